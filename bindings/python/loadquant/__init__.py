@@ -1,0 +1,28 @@
+"""Quantizes a model's state dict in place while it loads.
+
+The package calls the C library through ctypes. It takes torch tensors and numpy arrays, and imports neither.
+"""
+
+from ._api import convert, dequantize_state_dict, inspect, plan, probe, quantize_state_dict, recipes
+from ._errors import ErrorCode, LoadquantError
+from ._options import Options
+from ._reports import Answer, Layer, Report
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Answer",
+    "ErrorCode",
+    "Layer",
+    "LoadquantError",
+    "Options",
+    "Report",
+    "__version__",
+    "convert",
+    "dequantize_state_dict",
+    "inspect",
+    "plan",
+    "probe",
+    "quantize_state_dict",
+    "recipes",
+]

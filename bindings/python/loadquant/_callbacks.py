@@ -1,0 +1,122 @@
+"""Python callbacks as `lq_hooks`. No exception can cross the C library, so each is kept and raised after the call."""
+
+from __future__ import annotations
+
+import ctypes
+import signal
+import threading
+from array import array
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from . import _ffi
+from ._errors import LoadquantError
+from ._tensors import cuda_stream
+
+ProgressCallback = Callable[[int, int, str], object]
+ReduceAmaxCallback = Callable[[str, str, "memoryview[float]"], object]
+TransformCallback = Callable[[str, Any], Any]
+
+
+def check_callable(**callbacks: object) -> None:
+    for name, callback in callbacks.items():
+        if callback is not None and not callable(callback):
+            raise LoadquantError(f"{name} must be callable, not {type(callback).__name__}")
+
+
+class Shield:
+    """Holds Ctrl-C, and the first exception of `run`, until the `with` block ends.
+
+    A `try` in each hook would not do: Python handles a pending signal as soon as it enters the hook, before the
+    `try`, and ctypes then prints the KeyboardInterrupt and drops it.
+    """
+
+    def __init__(self) -> None:
+        self._failure: BaseException | None = None
+        self._handler: Any = None
+        self._interruptible = False
+
+    def __enter__(self) -> Shield:
+        handler = signal.getsignal(signal.SIGINT)
+        if callable(handler) and threading.current_thread() is threading.main_thread():
+            self._handler = handler
+            signal.signal(signal.SIGINT, self._on_interrupt)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._handler is not None and signal.getsignal(signal.SIGINT) == self._on_interrupt:
+            signal.signal(signal.SIGINT, self._handler)
+        if self._failure is not None:
+            try:
+                raise self._failure from self._failure.__cause__
+            finally:
+                self._failure = None  # Its traceback refers to this object; a cycle would keep tensors alive.
+
+    def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
+        try:
+            self._handler(number, frame)
+        except BaseException as failure:
+            if self._interruptible:
+                raise
+            self._keep(failure)
+
+    @property
+    def failed(self) -> bool:
+        return self._failure is not None
+
+    def _keep(self, failure: BaseException) -> None:
+        if not self.failed:
+            self._failure = failure
+
+    def run(self, function: Callable[[], object]) -> int:
+        """Runs the caller's code, which Ctrl-C may interrupt. Returns nonzero if the library must stop."""
+        if not self.failed:
+            try:
+                self._interruptible = True
+                function()
+                self._interruptible = False
+            except BaseException as failure:
+                self._interruptible = False
+                self._keep(failure)
+        return int(self.failed)
+
+
+def make_hooks(
+    shield: Shield, progress: ProgressCallback | None, reduce_amax: ReduceAmaxCallback | None = None, gpu: bool = False
+) -> _ffi.Hooks:
+    """Sets only the hooks that are needed, because each call of one has to wait for the GIL."""
+    hooks = _ffi.Hooks(ctypes.sizeof(_ffi.Hooks))
+
+    if progress is not None:
+
+        def on_progress(_user: int, pointer: Any) -> int:
+            now = pointer[0]
+            return shield.run(lambda: progress(now.bytes_done, now.bytes_total, now.name.decode()))
+
+        hooks.progress = _ffi.ProgressHook(on_progress)
+
+    if reduce_amax is not None:
+
+        def on_reduce_amax(_user: int, name: bytes, scope: int, amax: Any, count: int) -> int:
+            def reduce() -> None:
+                # A copy, so that a view which the callback keeps never points into the library's memory.
+                values = array("f", ctypes.string_at(amax, 4 * count))
+                view: Any = memoryview(values)
+                reduce_amax(name.decode(), "rows" if scope == _ffi.AMAX_ROWS else "tensor", view)
+                ctypes.memmove(amax, values.tobytes(), 4 * count)
+
+            return shield.run(reduce)
+
+        hooks.reduce_amax = _ffi.ReduceAmaxHook(on_reduce_amax)
+
+    if gpu:
+
+        def on_stream(_user: int, ordinal: int) -> int:
+            streams: list[int] = []
+            shield.run(lambda: streams.append(cuda_stream(ordinal)))
+            return streams[0] if streams else 0
+
+        hooks.stream = _ffi.StreamHook(on_stream)
+
+    return hooks

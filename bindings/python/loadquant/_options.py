@@ -1,0 +1,70 @@
+"""Keyword arguments to the library's JSON options. The library checks their names and values."""
+
+from __future__ import annotations
+
+import json
+import operator
+import os
+from collections.abc import Collection, Mapping
+from typing import Any, SupportsIndex, TypedDict, Union
+
+from ._errors import ErrorCode, LoadquantError
+
+Path = Union[str, "os.PathLike[str]"]
+Recipe = Union[Path, Mapping[str, Any]]
+
+
+class Options(TypedDict, total=False):
+    """The options besides `recipe` and `format`, as described in loadquant.h. None leaves the default."""
+
+    target: str | None
+    dialect: str | None
+    scales: str | None
+    backend: str | None
+    device: object
+    requantize: bool | None
+    budget: int | str | None
+    include: str | Collection[str] | None
+    exclude: str | Collection[str] | None
+    keep_first: int | None
+    keep_last: int | None
+    native: Collection[str] | None
+    loadable: Collection[str] | None
+    threads: int | None
+    source_config: Mapping[str, Any] | None
+    folder: Path | None
+
+
+def encode(options: Mapping[str, object]) -> bytes:
+    members = []
+    for key, value in options.items():
+        if value is None:
+            continue
+        try:
+            members.append(f"{json.dumps(key)}:{json.dumps(value, default=_as_json, allow_nan=False)}")
+        except (TypeError, ValueError, RecursionError) as cause:
+            raise LoadquantError(f"option {key}: {cause}", ErrorCode.INVALID_OPTIONS) from None
+    return ("{" + ",".join(members) + "}").encode()
+
+
+def _as_json(value: object) -> object:
+    if isinstance(value, os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Collection) and not isinstance(value, (bytes, bytearray)):
+        return list(value)
+    if isinstance(value, SupportsIndex):
+        return operator.index(value)
+    if (type(value).__module__, type(value).__name__) == ("torch", "device"):
+        return str(value)
+    raise TypeError(f"a value of type {type(value).__name__} cannot be used")
+
+
+def plain_format(dtype: object) -> str:
+    """The format that dequantizes to `dtype`, which is a name, or a dtype of torch or numpy."""
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    formats = {"bf16": "bf16", "bfloat16": "bf16", "f16": "f16", "float16": "f16"}
+    if name not in formats:
+        raise LoadquantError(f"dtype must be bf16 or f16, not {name}", ErrorCode.INVALID_OPTIONS)
+    return formats[name]

@@ -1,0 +1,82 @@
+"""The library's answers. They hold no native memory, so they can be copied and pickled."""
+
+from __future__ import annotations
+
+import json
+from ctypes import c_void_p
+from functools import cached_property
+from typing import Any, TypedDict, TypeVar
+
+from . import _ffi
+
+
+class Layer(TypedDict):
+    """The decision on one matrix. `format` is None if it stays as it is."""
+
+    name: str
+    format: str | None
+    reason: str
+
+
+class Answer:
+    """Prints as text for people, and gives the keys of its JSON as attributes and items."""
+
+    def __init__(self, handle: c_void_p) -> None:
+        self._text: bytes = _ffi.library().lq_report_text(handle)
+        self._json: bytes = _ffi.library().lq_report_json(handle)
+
+    @cached_property
+    def _fields(self) -> dict[str, Any]:
+        return self.to_dict()
+
+    def to_dict(self) -> dict[str, Any]:
+        """A fresh copy of the JSON."""
+        fields: dict[str, Any] = json.loads(self._json)
+        return fields
+
+    def __getitem__(self, key: str) -> Any:
+        return self._fields[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._fields
+
+    def __getattr__(self, key: str) -> Any:
+        if key.startswith("_") or key not in self._fields:
+            raise AttributeError(f"{type(self).__name__} has no field {key!r}")
+        return self._fields[key]
+
+    def __str__(self) -> str:
+        return self._text.decode()
+
+    __repr__ = __str__
+
+
+class Report(Answer):
+    """What was converted, or would be, with a reason for every matrix."""
+
+    converted: int
+    recipe: str
+    bytes_before: int
+    bytes_after: int
+    layers: list[Layer]
+    notes: list[str]
+    warnings: list[str]
+
+    def __init__(self, handle: c_void_p) -> None:
+        super().__init__(handle)
+        self.converted = _ffi.library().lq_report_converted(handle)
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        """The quantization config that an engine dialect's loader needs, or None."""
+        return self._fields.get("config")
+
+
+AnswerType = TypeVar("AnswerType", bound=Answer)
+
+
+def ask(kind: type[AnswerType], function: str, *arguments: object) -> AnswerType:
+    """Calls a function whose last arguments are a report and an error."""
+    with _ffi.owned("lq_report_free") as handle:
+        _ffi.call(function, *arguments, handle)
+        return kind(handle)

@@ -1,0 +1,77 @@
+"""From a state dict to the library's entries, table and plan."""
+
+from __future__ import annotations
+
+import ctypes
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from . import _ffi
+from ._errors import LoadquantError
+from ._tensors import View, framework_of
+
+
+class _SizeArrays(dict[tuple[int, ...], int]):
+    """Gives the address of a C array that holds a shape or strides. Equal ones share an array."""
+
+    def __init__(self) -> None:
+        self._arrays: list[array[int]] = []
+
+    def __missing__(self, sizes: tuple[int, ...]) -> int:
+        self._arrays.append(array("q", sizes or [0]))
+        address = self[sizes] = self._arrays[-1].buffer_info()[0]
+        return address
+
+
+class Entries:
+    """An array of `lq_entry`, with the names and shapes that it points to. The caller keeps the tensors alive."""
+
+    def __init__(self, names: Sequence[str], views: Iterator[View | None]) -> None:
+        """Leaves out the names whose view is None."""
+        encoded = [_ffi.c_string(name, "a tensor's name") for name in names]
+        self._names = ctypes.create_string_buffer(b"\0".join(encoded))
+        self._sizes = sizes = _SizeArrays()
+        name_address, pack, rows = ctypes.addressof(self._names), _ffi.PACKED_ENTRY.pack, []
+        for name, view in zip(encoded, views):
+            if view is not None:
+                data, length, shape, strides, dtype, device, ordinal = view
+                steps = sizes[strides] if strides else 0
+                rows.append(
+                    pack(name_address, data, length, sizes[shape], steps, len(shape), dtype, device, ordinal, 0, 0)
+                )
+            name_address += len(name) + 1
+        self.count = len(rows)
+        self.array = (_ffi.Entry * len(rows)).from_buffer_copy(b"".join(rows))
+
+
+def view_of(value: object) -> View | None:
+    """None for a value that the library is not told about, and that therefore stays as it is."""
+    framework = framework_of(value)
+    return None if framework is None else framework.view(value)
+
+
+@contextmanager
+def planned(
+    state_dict: Mapping[str, Any], metadata: Mapping[str, str] | None, options: bytes
+) -> Iterator[ctypes.c_void_p]:
+    """A plan for `state_dict`. It holds no reference to a tensor."""
+    with _ffi.owned("lq_plan_free") as plan:
+        _make_plan(state_dict, metadata, options, plan)
+        yield plan
+
+
+def _make_plan(
+    state_dict: Mapping[str, Any], metadata: Mapping[str, str] | None, options: bytes, plan: ctypes.c_void_p
+) -> None:
+    if metadata is not None and not isinstance(metadata, Mapping):
+        raise LoadquantError(f"metadata must be a mapping, not {type(metadata).__name__}")
+    tensors = {name: value for name, value in state_dict.items() if isinstance(name, str)}
+    entries = Entries(list(tensors), map(view_of, tensors.values()))
+    with _ffi.owned("lq_table_free") as table:
+        _ffi.call("lq_table_new", entries.array, entries.count, table)
+        for key, value in (metadata or {}).items():
+            pair = _ffi.c_string(key, "a metadata key"), _ffi.c_string(value, f"the metadata value of {key!r}")
+            _ffi.call("lq_table_set_metadata", table, *pair)
+        _ffi.call("lq_plan_new", _ffi.context(), table, options, plan)

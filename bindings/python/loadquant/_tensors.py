@@ -1,0 +1,216 @@
+"""All that the package knows about torch and numpy: how to describe their tensors, and how to make new ones."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple, Optional, Protocol
+
+from ._errors import ErrorCode, tensor_error
+from ._ffi import DEVICE_CPU, DEVICE_CUDA, DTYPES, MAX_DIMENSIONS
+
+# torch, numpy and ml_dtypes agree on these names.
+_NUMBERS = {
+    "bfloat16": DTYPES["BF16"],
+    "float16": DTYPES["F16"],
+    "float32": DTYPES["F32"],
+    "float64": DTYPES["F64"],
+    "float8_e4m3fn": DTYPES["F8_E4M3"],
+    "float8_e5m2": DTYPES["F8_E5M2"],
+    "float8_e8m0fnu": DTYPES["F8_E8M0"],
+    "float8_e4m3fnuz": DTYPES["F8_E4M3FNUZ"],
+    "float8_e5m2fnuz": DTYPES["F8_E5M2FNUZ"],
+    "uint8": DTYPES["U8"],
+    "int8": DTYPES["I8"],
+    "uint16": DTYPES["U16"],
+    "int16": DTYPES["I16"],
+    "uint32": DTYPES["U32"],
+    "int32": DTYPES["I32"],
+    "uint64": DTYPES["U64"],
+    "int64": DTYPES["I64"],
+    "bool": DTYPES["BOOL"],
+    "complex64": DTYPES["C64"],
+}
+_NAMES = {number: name for name, number in _NUMBERS.items()}
+
+# An entry's address, byte length, shape, strides, dtype, device and ordinal. The address is 0 if the library cannot
+# read the tensor as it lies. It is a plain tuple because a state dict can need 100,000 of them.
+View = tuple[int, int, tuple[int, ...], Optional[tuple[int, ...]], int, int, int]
+
+
+class Output(NamedTuple):
+    """A tensor that a step writes."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: int
+    device: int
+    ordinal: int
+
+
+class Framework(Protocol):
+    def view(self, tensor: Any) -> View | None:
+        """Describes a tensor without copying it, or gives None if the C ABI has no way to."""
+
+    def obstacle(self, tensor: Any) -> str | None:
+        """Why the tensor's values are out of the library's reach, if they are."""
+
+    def resolved(self, tensor: Any) -> Any:
+        """The tensor itself, or a copy if its bytes in memory are not its values."""
+
+    def output_dtype(self, output: Output) -> Any:
+        """The framework's dtype for `output`. Raises if the framework cannot hold it."""
+
+    def empty(self, output: Output) -> Any:
+        """A contiguous tensor for `output`."""
+
+
+def framework_of(value: object) -> Framework | None:
+    kind: type = type(value)
+    return _framework_of_type(kind)
+
+
+@cache
+def _framework_of_type(kind: type) -> Framework | None:
+    # Whoever holds a tensor has imported its framework already.
+    torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
+    if issubclass(kind, getattr(torch, "Tensor", ())):
+        return Torch(torch, kind)
+    if issubclass(kind, getattr(numpy, "ndarray", ())):
+        return Numpy(numpy)
+    return None
+
+
+def cuda_stream(ordinal: int) -> int:
+    """The stream that torch queues its work on. Only torch's tensors can be on a GPU."""
+    stream: int = sys.modules["torch"].cuda.current_stream(ordinal).cuda_stream
+    return stream
+
+
+def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The number of elements from the lowest address to the highest."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * abs(stride) for size, stride in zip(shape, strides))
+
+
+def _dtype_in(module: Any, output: Output, advice: str) -> Any:
+    """FP8 codes fall back to bytes, which the library reads back under their marker. Other values cannot."""
+    name = _NAMES.get(output.dtype, f"dtype {output.dtype}")
+    if name.startswith("float8") and not hasattr(module, name):
+        return module.uint8
+    if not hasattr(module, name):
+        raise tensor_error(output.name, f"it would be {name}, which {module.__name__} lacks; {advice}")
+    return getattr(module, name)
+
+
+class Torch:
+    """The tensors of one torch class."""
+
+    def __init__(self, torch: Any, kind: Any) -> None:
+        self._torch = torch
+        self._numbers = {getattr(torch, name): number for name, number in _NUMBERS.items() if hasattr(torch, name)}
+        # A class that takes over dispatch, such as DTensor, does not keep its values at `data_ptr`.
+        self._is_wrapper = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+    def view(self, tensor: Any) -> View | None:
+        number = self._numbers.get(tensor.dtype)
+        if number is None or tensor.is_nested:
+            return None
+        try:
+            shape, size, count = tensor.size(), tensor.element_size(), tensor.numel()
+        except (RuntimeError, ValueError):  # A lazy module's parameter has no shape yet.
+            return None
+        if len(shape) > MAX_DIMENSIONS:
+            return None
+        device, ordinal = (DEVICE_CUDA, tensor.get_device()) if tensor.is_cuda else (DEVICE_CPU, 0)
+        if self._is_opaque(tensor) or tensor.is_neg() or tensor.is_conj():
+            return 0, count * size, shape, None, number, device, ordinal
+        if tensor.is_contiguous():
+            return tensor.data_ptr(), count * size, shape, None, number, device, ordinal
+        strides = tensor.stride()
+        return tensor.data_ptr(), _span(shape, strides) * size, shape, strides, number, device, ordinal
+
+    def _is_opaque(self, tensor: Any) -> bool:
+        return self._is_wrapper or tensor.layout is not self._torch.strided or not (tensor.is_cpu or tensor.is_cuda)
+
+    def obstacle(self, tensor: Any) -> str | None:
+        if self._is_wrapper:
+            return f"it is a {type(tensor).__name__}, which wraps its data; pass a plain tensor"
+        if tensor.layout is not self._torch.strided:
+            return f"its layout is {tensor.layout}; pass a dense tensor"
+        if tensor.is_meta:
+            return "it is a meta tensor, which has no data"
+        if self._is_opaque(tensor):
+            return f"it is on {tensor.device}; move it to the CPU or a CUDA device"
+        if tensor.is_cuda and self._torch.version.hip:
+            return "it is on a ROCm device; move it to the CPU"
+        # Sharding and offloading code frees a tensor's memory by resizing its storage.
+        span = _span(tensor.size(), tensor.stride())
+        if span and (tensor.storage_offset() + span) * tensor.element_size() > tensor.untyped_storage().nbytes():
+            return "its storage has been freed or shrunk"
+        return None
+
+    def resolved(self, tensor: Any) -> Any:
+        return tensor.detach().resolve_neg().resolve_conj() if tensor.is_neg() or tensor.is_conj() else tensor
+
+    def output_dtype(self, output: Output) -> Any:
+        return _dtype_in(self._torch, output, "upgrade torch")
+
+    def empty(self, output: Output) -> Any:
+        device = f"cuda:{output.ordinal}" if output.device == DEVICE_CUDA else "cpu"
+        if output.device == DEVICE_CUDA and not self._torch.cuda.is_available():
+            raise tensor_error(output.name, f"it would go to {device}, but torch has no GPU", ErrorCode.CUDA)
+        return self._torch.empty(output.shape, dtype=self.output_dtype(output), device=device)
+
+
+class Numpy:
+    def __init__(self, numpy: Any) -> None:
+        self._numpy = numpy
+        # Reading `dtype.name` takes microseconds.
+        self._number_of = cache(lambda dtype: _NUMBERS.get(dtype.name))
+
+    def view(self, tensor: Any) -> View | None:
+        number = self._number_of(tensor.dtype)
+        if number is None or tensor.ndim > MAX_DIMENSIONS:
+            return None
+        shape, size = tensor.shape, tensor.itemsize
+        if self._needs_copy(tensor):
+            return 0, tensor.nbytes, shape, None, number, DEVICE_CPU, 0
+        address = tensor.ctypes.data
+        if tensor.flags.c_contiguous:
+            return address, tensor.nbytes, shape, None, number, DEVICE_CPU, 0
+        strides = tuple(stride // size for stride in tensor.strides)
+        return address, _span(shape, strides) * size, shape, strides, number, DEVICE_CPU, 0
+
+    def _needs_copy(self, tensor: Any) -> bool:
+        """The C ABI takes little-endian values, a whole number of elements apart."""
+        if not tensor.dtype.isnative:
+            return True
+        return not tensor.flags.c_contiguous and any(stride % tensor.itemsize for stride in tensor.strides)
+
+    def obstacle(self, tensor: Any) -> str | None:
+        masked = type(tensor) is not self._numpy.ndarray and self._numpy.ma.is_masked(tensor)
+        return "some of its values are masked; fill them in" if masked else None
+
+    def resolved(self, tensor: Any) -> Any:
+        return tensor.astype(tensor.dtype.newbyteorder("="), order="C") if self._needs_copy(tensor) else tensor
+
+    def output_dtype(self, output: Output) -> Any:
+        if output.device != DEVICE_CPU:
+            raise tensor_error(output.name, "a numpy array cannot go to a GPU; pass torch tensors")
+        name = _NAMES.get(output.dtype, "")
+        if name.startswith(("bfloat", "float8")):
+            return _dtype_in(_ml_dtypes() or self._numpy, output, "install ml_dtypes, or use f16")
+        return self._numpy.dtype(name) if name else _dtype_in(self._numpy, output, "pass torch tensors")
+
+    def empty(self, output: Output) -> Any:
+        return self._numpy.empty(output.shape, self.output_dtype(output))
+
+
+@cache
+def _ml_dtypes() -> Any:
+    try:
+        return importlib.import_module("ml_dtypes")
+    except ImportError:
+        return None
