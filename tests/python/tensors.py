@@ -1,6 +1,8 @@
-"""Making and comparing tensors."""
+"""Making, converting and comparing tensors."""
 
 import torch
+
+import loadquant
 
 SOURCE_DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -33,3 +35,21 @@ def assert_untouched(state, before):
     """`state` holds the very objects of `before`, a shallow copy taken earlier."""
     assert sorted(state) == sorted(before)
     assert [name for name in before if state[name] is not before[name]] == []
+
+
+def quantized(weight, format, **options):
+    """The state dict that loadquant makes of one weight, as the layer "layer"."""
+    state = {"layer.weight": weight}
+    report = loadquant.quantize_state_dict(state, recipe="all-linear", format=format, **options)
+    assert report.converted == 1, str(report)
+    return state
+
+
+def decisions(report):
+    """A report's {"name", "format", "reason"} rows, by name."""
+    return {row["name"]: row for row in report.to_dict()["layers"]}
+
+
+def chosen(report):
+    """The format of each layer that a report converts, by name."""
+    return {name: row["format"] for name, row in decisions(report).items() if row["format"]}
