@@ -97,7 +97,8 @@ def warm_ratios(case: Case, bench: Json) -> tuple[float, list[Json]]:
     rates = {(row["source"], row["threads"]): row["rate"] for row in rows}
     threads = bench["threads"]
     warm = rates["bf16", threads]
-    ratios = [ratio("warm buffers / memcpy", warm / bench["memcpy"], case.over_memcpy)]
+    over_memcpy = next(row["over_memcpy"] for row in rows if (row["source"], row["threads"]) == ("bf16", threads))
+    ratios = [ratio("warm buffers / memcpy", over_memcpy, case.over_memcpy)]
     if ("f16", threads) in rates:
         ratios.append(ratio("F16 / BF16 source", rates["f16", threads] / warm, 0.75))
     if threads > 1 and ("bf16", 1) in rates:
@@ -144,7 +145,7 @@ def planning_seconds() -> float:
 
 
 def run_benchmark(names: list[str], peers: list[str], quick: bool) -> Json:
-    command = [os.environ["LOADQUANT_COMMAND"], "bench", "--json"]
+    command = [os.environ["LOADQUANT_COMMAND"], "bench", "--json", *(["--quick"] if quick else [])]
     bench = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     torch.set_num_threads(bench["threads"])
     weights = make_weights(row_divisor=8 if quick else 1)
