@@ -1,0 +1,372 @@
+// The driver calls that need a context. Work stays queued on its stream until that is waited for,
+// and only then looks up its memory, so a missing wait or an early free shows.
+
+#include <cstdio>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <vector>
+
+#include "memory.h"
+
+namespace {
+
+struct Stream {
+    int device;
+    // Whether it takes turns with the default stream.
+    bool is_blocking;
+    std::deque<std::function<void()>> queue;
+};
+
+struct Context {
+    int references;
+    size_t used;
+    Stream default_stream;
+};
+
+struct Function {
+    int device;
+    const Kernel* kernel;
+    unsigned long most_threads;
+};
+
+struct Module {
+    int device;
+    std::string ptx;
+    std::map<std::string, Function> functions;
+};
+
+std::mutex big_lock;
+Context contexts[MOST_DEVICES];
+thread_local Context* current;
+std::map<uintptr_t, std::unique_ptr<Allocation>> allocations;
+std::set<Stream*> streams;
+std::set<Module*> modules;
+std::set<const Function*> functions;
+std::map<std::string, long long> counts;
+std::string work_log;
+
+void require(bool holds, int code, const char* otherwise) {
+    if (!holds) throw Misuse{code, otherwise};
+}
+
+// Runs a call's body, which may return an error that is no misuse.
+template <class Body>
+int guarded(Body body) {
+    const std::lock_guard<std::mutex> guard(big_lock);
+    try {
+        if constexpr (std::is_void_v<decltype(body())>) return body(), SUCCESS;
+        else return body();
+    } catch (const Misuse& misuse) {
+        ++counts["misuses"];
+        fprintf(stderr, "stand-in: %s\n", misuse.what.c_str());
+        return misuse.code;
+    }
+}
+
+template <class Body>
+int call(Body body) {
+    const int error = begin_call();
+    return error ? error : guarded(body);
+}
+
+// A call that frees does so even when it is made to fail: its caller could do nothing more.
+template <class Body>
+int freeing_call(Body body) {
+    const int error = begin_call(), outcome = guarded(body);
+    return error ? error : outcome;
+}
+
+int current_device() {
+    require(current && current->references > 0, INVALID_CONTEXT, "no context is current");
+    return int(current - contexts);
+}
+
+void require_current(int device) {
+    require(device == current_device(), INVALID_CONTEXT, "the current context is another device's");
+}
+
+const Allocation* allocation_at(uintptr_t address) {
+    auto after = allocations.upper_bound(address);
+    if (after == allocations.begin()) return nullptr;
+    const Allocation* found = std::prev(after)->second.get();
+    return address - found->address() < found->len ? found : nullptr;
+}
+
+char* bytes_at(int device, uintptr_t address, size_t len, int code = INVALID_VALUE) {
+    const Allocation* found = allocation_at(address);
+    require(found && found->device == device, code, "an address is not live memory of the right device");
+    require(len <= found->address() + found->len - address, code, "a range runs past the end of its allocation");
+    return found->at(address);
+}
+
+uintptr_t allocate(int device, size_t len) {
+    require(len > 0, INVALID_VALUE, "an allocation of no bytes");
+    auto allocation = std::make_unique<Allocation>(device, len);
+    const uintptr_t address = allocation->address();
+    allocations[address] = std::move(allocation);
+    return address;
+}
+
+// Gives the length that was freed.
+size_t deallocate(int device, uintptr_t address) {
+    const auto found = allocations.find(address);
+    require(found != allocations.end() && found->second->device == device, INVALID_VALUE, "a bad address is freed");
+    const auto allocation = std::move(allocations.extract(found).mapped());
+    require(allocation->has_clean_margins(), ILLEGAL_ADDRESS, "something wrote just outside an allocation");
+    return allocation->len;
+}
+
+void add_used(const char* kind, long long bytes) {
+    long long& peak = counts[std::string("peak_") + kind];
+    peak = std::max(peak, counts[kind] += bytes);
+}
+
+// The handles 0, 1 and 2 name a default stream.
+Stream& stream_of(Stream* handle) {
+    const int device = current_device();
+    if (reinterpret_cast<uintptr_t>(handle) <= 2) return current->default_stream;
+    require(streams.count(handle), INVALID_HANDLE, "there is no such stream");
+    require(handle->device == device, INVALID_HANDLE, "the stream is another device's");
+    return *handle;
+}
+
+void drain(Stream& stream) {
+    while (!stream.queue.empty()) {
+        const auto work = std::move(stream.queue.front());
+        stream.queue.pop_front();
+        --counts["queued"];
+        work();
+    }
+}
+
+void enqueue(Stream* handle, const std::string& what, size_t size, std::function<void()> work) {
+    Stream& stream = stream_of(handle);
+    if (stream.is_blocking) drain(current->default_stream);
+    for (Stream* other : streams) {
+        if (&stream == &current->default_stream && other->is_blocking && other->device == current_device()) drain(*other);
+    }
+    stream.queue.push_back(std::move(work));
+    counts["peak_queued"] = std::max(counts["peak_queued"], ++counts["queued"]);
+    work_log += what + " " + std::to_string(size) + " " + std::to_string(current_device()) + " " +
+                std::to_string(reinterpret_cast<uintptr_t>(handle)) + "\n";
+}
+
+void enqueue_copy(Stream* stream, const char* what, int to_device, uintptr_t to, int from_device, uintptr_t from, size_t len) {
+    bytes_at(to_device, to, len), bytes_at(from_device, from, len);
+    enqueue(stream, what, len, [=] { memmove(bytes_at(to_device, to, len), bytes_at(from_device, from, len), len); });
+}
+
+// Pageable memory is copied during the call, as a driver does.
+void upload(uintptr_t to, const char* from, size_t len, Stream* stream) {
+    const int device = current_device();
+    if (len == 0) return;
+    if (allocation_at(uintptr_t(from))) return enqueue_copy(stream, "upload", device, to, Allocation::HOST, uintptr_t(from), len);
+    bytes_at(device, to, len);
+    enqueue(stream, "upload", len, [=, copy = std::string(from, len)] { memcpy(bytes_at(device, to, len), copy.data(), len); });
+}
+
+void download(char* to, uintptr_t from, size_t len, Stream* stream) {
+    const int device = current_device();
+    if (len == 0) return;
+    if (allocation_at(uintptr_t(to))) return enqueue_copy(stream, "download", Allocation::HOST, uintptr_t(to), device, from, len);
+    bytes_at(device, from, len);
+    enqueue(stream, "download", len, [=] { memcpy(to, bytes_at(device, from, len), len); });
+    drain(stream_of(stream));
+}
+
+// The number that follows `label` in `text`.
+unsigned long number_after(const std::string& text, const std::string& label, unsigned long otherwise) {
+    const size_t at = text.find(label);
+    return at == text.npos ? otherwise : strtoul(text.c_str() + at + label.size(), nullptr, 10);
+}
+
+}  // namespace
+
+extern "C" {
+
+EXPORT long long stand_in_count(const char* name) {
+    const std::lock_guard<std::mutex> guard(big_lock);
+    long long live = allocations.size() + streams.size() + modules.size();
+    for (const Context& context : contexts) live += context.references;
+    return strcmp(name, "live") == 0 ? live : counts[name];
+}
+
+// Gives the log and empties it. Each peak starts again from its present value.
+EXPORT const char* stand_in_take_log() {
+    const std::lock_guard<std::mutex> guard(big_lock);
+    static std::string taken;
+    taken = std::move(work_log), work_log.clear();
+    for (const std::string kind : {"device_bytes", "pinned_bytes", "queued"}) counts["peak_" + kind] = counts[kind];
+    return taken.c_str();
+}
+
+EXPORT int cuDevicePrimaryCtxRetain(Context** context, int device) {
+    return call([&] {
+        require(sm_of(device), INVALID_DEVICE, "there is no such device");
+        ++counts["retains"];
+        ++(*context = &contexts[device])->references;
+    });
+}
+
+EXPORT int cuDevicePrimaryCtxRelease_v2(int device) {
+    return freeing_call([&] {
+        require(unsigned(device) < MOST_DEVICES && contexts[device].references > 0, INVALID_CONTEXT, "a release too many");
+        --contexts[device].references;
+    });
+}
+
+EXPORT int cuCtxGetCurrent(Context** context) { return call([&] { *context = current; }); }
+EXPORT int cuCtxGetDevice(int* device) { return call([&] { *device = current_device(); }); }
+
+EXPORT int cuCtxSetCurrent(Context* context) {
+    return call([&] {
+        require(!context || (context >= contexts && context < std::end(contexts)), INVALID_CONTEXT, "no such context");
+        current = context;
+    });
+}
+
+EXPORT int cuCtxSynchronize() {
+    return call([] {
+        drain(stream_of(nullptr));
+        for (Stream* stream : streams) {
+            if (stream->device == current_device()) drain(*stream);
+        }
+    });
+}
+
+EXPORT int cuStreamCreate(Stream** stream, unsigned flags) {
+    return call([&] { streams.insert(*stream = new Stream{current_device(), flags == 0, {}}); });
+}
+
+EXPORT int cuStreamDestroy_v2(Stream* stream) {
+    return freeing_call([&] {
+        require(streams.count(stream), INVALID_HANDLE, "there is no such stream");
+        drain(stream_of(stream));
+        streams.erase(stream);
+        delete stream;
+    });
+}
+
+EXPORT int cuStreamSynchronize(Stream* stream) { return call([&] { drain(stream_of(stream)); }); }
+
+EXPORT int cuMemAlloc_v2(uintptr_t* address, size_t len) {
+    return call([&] {
+        const int device = current_device();
+        if (current->used + len > memory_of_a_device()) return OUT_OF_MEMORY;
+        *address = allocate(device, len);
+        current->used += len, add_used("device_bytes", len);
+        return SUCCESS;
+    });
+}
+
+EXPORT int cuMemFree_v2(uintptr_t address) {
+    return freeing_call([&] {
+        const long long len = deallocate(current_device(), address);
+        current->used -= len, add_used("device_bytes", -len);
+    });
+}
+
+EXPORT int cuMemHostAlloc(uintptr_t* address, size_t len, unsigned) {
+    return call([&] { current_device(), *address = allocate(Allocation::HOST, len), add_used("pinned_bytes", len); });
+}
+
+EXPORT int cuMemFreeHost(uintptr_t address) {
+    return freeing_call([&] { current_device(), add_used("pinned_bytes", -(long long)deallocate(Allocation::HOST, address)); });
+}
+
+EXPORT int cuPointerGetAttribute(int* value, int attribute, uintptr_t address) {
+    return call([&] {
+        require(attribute == 9, INVALID_VALUE, "the only pointer attribute here is the device's ordinal");
+        const Allocation* found = allocation_at(address);
+        if (found) *value = std::max(found->device, 0);
+        return found ? SUCCESS : INVALID_VALUE;
+    });
+}
+
+EXPORT int cuMemcpyHtoDAsync_v2(uintptr_t to, const char* from, size_t len, Stream* stream) {
+    return call([&] { upload(to, from, len, stream); });
+}
+
+EXPORT int cuMemcpyDtoHAsync_v2(char* to, uintptr_t from, size_t len, Stream* stream) {
+    return call([&] { download(to, from, len, stream); });
+}
+
+EXPORT int cuMemcpyDtoDAsync_v2(uintptr_t to, uintptr_t from, size_t len, Stream* stream) {
+    return call([&] { enqueue_copy(stream, "copy", current_device(), to, current_device(), from, len); });
+}
+
+EXPORT int cuMemcpyHtoD_v2(uintptr_t to, const char* from, size_t len) {
+    return call([&] { upload(to, from, len, nullptr), drain(stream_of(nullptr)); });
+}
+
+EXPORT int cuMemcpyDtoH_v2(char* to, uintptr_t from, size_t len) {
+    return call([&] { download(to, from, len, nullptr), drain(stream_of(nullptr)); });
+}
+
+EXPORT int cuMemsetD8Async(uintptr_t to, unsigned char value, size_t len, Stream* stream) {
+    return call([&] {
+        const int device = current_device();
+        bytes_at(device, to, len);
+        enqueue(stream, "fill", len, [=] { memset(bytes_at(device, to, len), value, len); });
+    });
+}
+
+EXPORT int cuModuleLoadData(Module** module, const char* ptx) {
+    return call([&] {
+        const int device = current_device();
+        require(number_after(ptx, "\n.target sm_", 9999) <= unsigned(sm_of(device)), INVALID_PTX, "no PTX for this SM");
+        modules.insert(*module = new Module{device, ptx, {}});
+    });
+}
+
+EXPORT int cuModuleUnload(Module* module) {
+    return freeing_call([&] {
+        require(modules.count(module), INVALID_HANDLE, "there is no such module");
+        require_current(module->device);
+        for (const auto& named : module->functions) functions.erase(&named.second);
+        modules.erase(module);
+        delete module;
+    });
+}
+
+EXPORT int cuModuleGetFunction(const Function** function, Module* module, const char* c_name) {
+    return call([&] {
+        require(modules.count(module), INVALID_HANDLE, "there is no such module");
+        require_current(module->device);
+        const std::string name = c_name, &ptx = module->ptx;
+        if (!module->functions.count(name)) {
+            const size_t at = ptx.find(".entry " + name + "(");
+            const Kernel* kernel = find_kernel(name);
+            require(at != ptx.npos && kernel, NOT_FOUND, "the PTX has no such kernel");
+            const std::string head = ptx.substr(at, ptx.find('{', at) - at);
+            require(number_after(head, "_param_0[", 0) == kernel->argument_size, INVALID_PTX, "the PTX is stale");
+            module->functions[name] = {module->device, kernel, number_after(head, ".maxntid ", 1024)};
+        }
+        functions.insert(*function = &module->functions[name]);
+    });
+}
+
+EXPORT int cuLaunchKernel(const Function* function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
+                          unsigned block_y, unsigned block_z, unsigned shared, Stream* stream, char** arguments, void**) {
+    return call([&] {
+        require(functions.count(function), INVALID_HANDLE, "there is no such function");
+        require_current(function->device);
+        require(blocks >= 1 && blocks < 1u << 31 && threads >= 1 && threads <= function->most_threads, INVALID_VALUE,
+                "a launch is beyond the limits");
+        require(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && shared == 0 && threads % 32 == 0,
+                INVALID_VALUE, "the stand-in runs only rows of whole warps, with no shared memory");
+        const Kernel* kernel = function->kernel;
+        std::vector<char> argument(arguments[0], arguments[0] + kernel->argument_size);
+        enqueue(stream, kernel->name, blocks, [=]() mutable {
+            require(functions.count(function), LAUNCH_FAILED, "a module was unloaded under its kernel");
+            kernel->translate(argument.data(), [&](const void* address) {
+                return bytes_at(function->device, uintptr_t(address), 1, ILLEGAL_ADDRESS);
+            });
+            run_grid(*kernel, argument.data(), blocks, threads);
+        });
+    });
+}
+
+}  // extern "C"
