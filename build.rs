@@ -1,0 +1,40 @@
+//! Lists the built-in recipes, checks that the PTX is fresh, and sets how the shared library is linked.
+
+use std::path::{Path, PathBuf};
+use std::{env, fs};
+
+use sha2::{Digest, Sha256};
+
+fn main() {
+    let root = PathBuf::from(env::var_os("CARGO_MANIFEST_DIR").unwrap());
+    list_recipes(&root.join("src/recipe/builtin"));
+    check_ptx(&root.join("kernels"));
+    if env::var("CARGO_CFG_TARGET_OS").unwrap() == "linux" {
+        // Rust's runtime registers thread-exit destructors, and cudarc keeps the driver open, so
+        // the code must stay mapped: with `nodelete`, dlclose is safe at any time.
+        println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+    }
+}
+
+/// Makes a new model one JSON file, with no Rust to edit.
+fn list_recipes(folder: &Path) {
+    println!("cargo::rerun-if-changed={}", folder.display());
+    let mut files: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    files.retain(|path| path.extension().is_some_and(|extension| extension == "json"));
+    files.sort_by_key(|path| path.file_stem().map(ToOwned::to_owned));
+    let items: Vec<_> = files.iter().map(|path| format!("include_str!({path:?})")).collect();
+    fs::write(Path::new(&env::var_os("OUT_DIR").unwrap()).join("recipes.rs"), format!("[{}]", items.join(",")))
+        .unwrap();
+}
+
+/// The PTX is committed so that building needs no CUDA toolkit. It starts with its sources' hash.
+fn check_ptx(folder: &Path) {
+    println!("cargo::rerun-if-changed={}", folder.display());
+    // Git on Windows may have changed the line ends.
+    let read = |name: &str| fs::read_to_string(folder.join(name)).unwrap().replace("\r\n", "\n");
+    let digest = Sha256::digest(["element.cuh", "matrix.cuh", "loadquant.cu"].map(read).concat());
+    let hash: String = digest.iter().map(|byte| format!("{byte:02x}")).collect();
+    if !read("loadquant.ptx").starts_with(&format!("// Sources: {hash}\n")) {
+        println!("cargo::error=kernels/loadquant.ptx is older than its sources; run scripts/build_ptx.py");
+    }
+}

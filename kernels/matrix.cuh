@@ -1,0 +1,182 @@
+// Reading and writing stored matrices, eight values to a thread.
+//
+// A warp covers a segment of 256 values of one row, so blocks and rotations need only shuffles.
+// Lanes past the end of a row hold zeros, and still take part in them.
+#pragma once
+
+#include "element.cuh"
+
+// The numbers of `Scaling` and `Placement` in src/format.
+enum Scaling : u32 { UNSCALED, TENSOR, ROW, TILE, MX, NV };
+enum Placement : u32 { PLAIN, SWIZZLED, INLINED };
+
+constexpr u32 SEGMENT = 256, TILE_SIZE = 128;
+
+// These two structs mirror src/cuda/arguments.rs. Every pointer is aligned to 16 bytes.
+struct Matrix {
+    u8* codes;
+    u8* scales;
+    u64 row_bytes, scale_columns;
+    u32 element, scaling, group, even_high, placement, float_scales;
+    float tensor_scale;
+    u32 unused;
+};
+
+struct Arguments {
+    Matrix source, target;
+    const float* column_scales;
+    const float* row_amax;
+    // The bits of the amax, or of each row's. An encoder leaves it alone unless it is not finite.
+    u32* amax;
+    u64 rows, width;
+    float top, least_scale;
+    u32 search, per_row;
+};
+
+#define EACH(j) _Pragma("unroll") for (u32 j = 0; j < 8; ++j)
+
+struct Eight {
+    float x[8];
+};
+
+INLINE u32 lane() { return threadIdx.x % 32; }
+INLINE u32 exchange(u32 value, u32 distance) { return __shfl_xor_sync(0xffffffffu, value, distance); }
+INLINE float exchange(float value, u32 distance) { return float_of(exchange(bits_of(value), distance)); }
+
+INLINE u32 amax_of(const Eight& values) {
+    u32 amax = 0;
+    EACH(j) amax = most(amax, magnitude_of(values.x[j]));
+    return amax;
+}
+
+// The maximum over each aligned group of `lanes` lanes.
+INLINE u32 most_over(u32 value, u32 lanes) {
+    for (u32 distance = lanes / 2; distance > 0; distance /= 2) value = most(value, exchange(value, distance));
+    return value;
+}
+
+// ConvRot's rotation, adding in the order of src/format/rotate.rs.
+INLINE void rotate(Eight& values, u32 group) {
+    if (group == 1) return;
+    float* x = values.x;
+    float sum[8], difference[8];
+    EACH(j) sum[j] = x[j] + x[j ^ 1], difference[j] = x[j] - x[j ^ 1];
+    EACH(j) x[j] = sum[j] + difference[j ^ 2];
+    float normaliser = 0.5f;
+    if (group >= 16) {
+        EACH(j) sum[j] = x[j] + x[j ^ 4], difference[j] = x[j] - x[j ^ 4];
+        EACH(j) x[j] = sum[j] + exchange(difference[j], 1);
+        normaliser = 0.25f;
+    }
+    for (u32 distance = 2; 32 * distance <= group; distance *= 4, normaliser *= 0.5f) {
+        EACH(j) {
+            const float other = exchange(x[j], distance);
+            x[j] = (x[j] + other) + exchange(x[j] - other, 2 * distance);
+        }
+    }
+    EACH(j) x[j] *= normaliser;
+}
+
+// The byte that holds the block scale of `row` and `block`.
+INLINE u8* block_scale(const Matrix& m, u64 row, u64 block) {
+    if (m.placement == PLAIN) return m.scales + row * m.scale_columns + block;
+    if (m.placement == INLINED) return m.codes + row * m.row_bytes + (m.scaling == NV ? block / 4 * 36 + block % 4 : block * 17);
+    const u64 tile = row / 128 * ((m.scale_columns + 3) / 4) + block / 4;
+    return m.scales + 512 * tile + 16 * (row % 32) + 4 * (row % 128 / 32) + block % 4;
+}
+
+INLINE u32 code_at(const u8* codes, u32 bits, u64 index, u32 even_high) {
+    if (bits == 32) return reinterpret_cast<const u32*>(codes)[index];
+    if (bits == 16) return reinterpret_cast<const unsigned short*>(codes)[index];
+    return bits == 8 ? codes[index] : codes[index / 2] >> 4 * (index % 2 ^ even_high) & 0xf;
+}
+
+INLINE float source_scale(const Matrix& m, u64 row, u64 column) {
+    if (m.scaling == MX) return decode_e8m0(*block_scale(m, row, column / 32));
+    if (m.scaling == NV) return m.tensor_scale * E4m3::decode(*block_scale(m, row, column / 16));
+    if (m.scaling <= TENSOR) return m.tensor_scale;
+    const u64 index = m.scaling == ROW ? row : row / TILE_SIZE * m.scale_columns + column / TILE_SIZE;
+    return decode(m.float_scales, code_at(m.scales, element_bits(m.float_scales), index, 0));
+}
+
+// The eight source values from `column` on. DENSE promises plain BF16 or F16 rows of a whole
+// number of 16-byte loads; otherwise the source may be anything that the library reads.
+template <bool DENSE>
+INLINE Eight load(const Arguments& a, u64 row, u64 column) {
+    const Matrix& m = a.source;
+    const u32 bits = DENSE ? 16 : element_bits(m.element);
+    const u8* codes = m.codes + row * m.row_bytes;
+    u32 raw[8] = {};
+    if (column >= a.width) {
+        // Zeros.
+    } else if (DENSE) {
+        const uint4 words = *reinterpret_cast<const uint4*>(codes + 2 * column);
+        const u32 pairs[4] = {words.x, words.y, words.z, words.w};
+        EACH(j) raw[j] = j % 2 ? pairs[j / 2] >> 16 : pairs[j / 2] & 0xffff;
+    } else if (bits == 32 && a.width % 8 == 0) {
+        const uint4* words = reinterpret_cast<const uint4*>(codes + 4 * column);
+        const uint4 low = words[0], high = words[1];
+        const u32 all[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+        EACH(j) raw[j] = all[j];
+    } else {
+        EACH(j) if (column + j < a.width) raw[j] = code_at(codes, bits, column + j, m.even_high);
+    }
+
+    Eight values;
+    if (DENSE) {
+        if (m.element == BF16) {
+            EACH(j) values.x[j] = decode(BF16, raw[j]);
+        } else {
+            EACH(j) values.x[j] = decode(F16, raw[j]);
+        }
+        return values;
+    }
+    const float scale = column < a.width ? source_scale(m, row, column) : 0.0f;
+    EACH(j) values.x[j] = decode(m.element, raw[j]) * scale;
+    rotate(values, m.group);
+    if (a.column_scales) EACH(j) if (column + j < a.width) values.x[j] *= a.column_scales[column + j];
+    return values;
+}
+
+// Rounds eight scaled values to ELEMENT, and stores their codes. All lanes must call it.
+template <u32 ELEMENT>
+INLINE void store_as(const Arguments& a, u64 row, u64 column, const Eight& scaled) {
+    const Matrix& m = a.target;
+    u32 c[8];
+    EACH(j) c[j] = encode(ELEMENT, scaled.x[j]);
+    u8* codes = m.codes + row * m.row_bytes;
+    if (element_bits(ELEMENT) == 4) {
+        u32 word = 0;
+        EACH(j) word |= c[j] << 4 * (j ^ m.even_high);
+        if (m.placement != INLINED) {
+            if (column < a.width) *reinterpret_cast<u32*>(codes + column / 2) = word;
+            return;
+        }
+        // A byte pairs a value in the first half of its block with one in the second.
+        const u32 block = m.scaling == NV ? 16 : 32;
+        const u32 upper = exchange(word, block / 16);
+        if (column >= a.width || column % block >= block / 2) return;
+        codes += column % block + (m.scaling == NV ? column / 64 * 36 + 4 + column % 64 / 16 * 8 : column / 32 * 17 + 1);
+        EACH(j) codes[j] = u8(c[j] | (upper >> 4 * j) << 4);
+    } else if (a.width % 8 != 0) {
+        EACH(j) if (column + j < a.width) {
+            if (element_bits(ELEMENT) == 8) codes[column + j] = u8(c[j]);
+            else reinterpret_cast<unsigned short*>(codes)[column + j] = (unsigned short)c[j];
+        }
+    } else if (column >= a.width) {
+        // Nothing to store.
+    } else if (element_bits(ELEMENT) == 8) {
+        *reinterpret_cast<uint2*>(codes + column) =
+            uint2{c[0] | c[1] << 8 | c[2] << 16 | c[3] << 24, c[4] | c[5] << 8 | c[6] << 16 | c[7] << 24};
+    } else {
+        *reinterpret_cast<uint4*>(codes + 2 * column) =
+            uint4{c[0] | c[1] << 16, c[2] | c[3] << 16, c[4] | c[5] << 16, c[6] | c[7] << 16};
+    }
+}
+
+// Divides by `scale`. A scale of zero marks a block whose codes are all zero.
+INLINE Eight divided(const Eight& values, float scale) {
+    Eight scaled = {};
+    if (scale != 0.0f) EACH(j) scaled.x[j] = values.x[j] / scale;
+    return scaled;
+}

@@ -1,0 +1,69 @@
+#!/usr/bin/env python3
+"""Compiles kernels/loadquant.cu to the committed PTX. With --check, fails if that would change it.
+
+It needs no GPU and no toolkit: it installs a pinned NVRTC from PyPI under target/. Linux only.
+"""
+
+import argparse
+import ctypes
+import hashlib
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+KERNELS = ROOT / "kernels"
+# In the order in which build.rs hashes them; the last is the one that is compiled.
+SOURCES = ["element.cuh", "matrix.cuh", "loadquant.cu"]
+# PTX needs a driver at least as new as its compiler, and 12.1 goes with driver 530.
+NVRTC_VERSION = "12.1.105"
+FLAGS = b"--gpu-architecture=compute_75 --std=c++17 -default-device --fmad=false --ftz=false --prec-div=true".split()
+
+
+def load_nvrtc() -> ctypes.CDLL:
+    folder = ROOT / "target" / f"nvrtc-{NVRTC_VERSION}"
+    libraries = folder / "nvidia" / "cuda_nvrtc" / "lib"
+    if not libraries.exists():
+        package = f"nvidia-cuda-nvrtc-cu12=={NVRTC_VERSION}"
+        subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", str(folder), package], check=True)
+    ctypes.CDLL(str(libraries / "libnvrtc-builtins.so.12.1"))
+    return ctypes.CDLL(str(libraries / "libnvrtc.so.12"))
+
+
+def strings(items: list[bytes]) -> "ctypes.Array[ctypes.c_char_p]":
+    return (ctypes.c_char_p * len(items))(*items)
+
+
+def compile_ptx() -> str:
+    nvrtc = load_nvrtc()
+    texts = [(KERNELS / name).read_text().encode() for name in SOURCES]
+    names = [name.encode() for name in SOURCES]
+    program = ctypes.c_void_p()
+    headers = len(SOURCES) - 1, strings(texts[:-1]), strings(names[:-1])
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), texts[-1], names[-1], *headers)
+
+    def fetch(what: str) -> str:
+        size = ctypes.c_size_t()
+        nvrtc[f"nvrtcGet{what}Size"](program, ctypes.byref(size))
+        text = ctypes.create_string_buffer(size.value)
+        nvrtc[f"nvrtcGet{what}"](program, text)
+        return text.value.decode()
+
+    if nvrtc.nvrtcCompileProgram(program, len(FLAGS), strings(FLAGS)) != 0:
+        sys.exit(fetch("ProgramLog"))
+    return f"// Sources: {hashlib.sha256(b''.join(texts)).hexdigest()}\n{fetch('PTX')}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true", help="compare, and write nothing")
+    check, path = parser.parse_args().check, KERNELS / "loadquant.ptx"
+    ptx = compile_ptx()
+    if not check:
+        path.write_text(ptx)
+    elif path.read_text() != ptx:
+        sys.exit("kernels/loadquant.ptx is not what its sources compile to; run scripts/build_ptx.py")
+
+
+if __name__ == "__main__":
+    main()

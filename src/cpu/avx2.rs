@@ -1,0 +1,87 @@
+//! x86-64 with AVX2 and F16C.
+
+use std::arch::x86_64::*;
+
+use super::vector::{Vector, methods};
+
+pub(super) const NAME: &str = "AVX2";
+
+pub(super) fn is_available() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
+}
+
+super::entry_points!(Avx2, "avx2,f16c");
+
+#[derive(Clone, Copy)]
+struct Avx2(__m256i);
+
+impl Avx2 {
+    methods! {
+        fn floats(self) -> __m256 { _mm256_castsi256_ps(self.0) }
+        fn of(floats: __m256) -> Self { Self(_mm256_castps_si256(floats)) }
+    }
+}
+
+impl Vector for Avx2 {
+    methods! {
+        fn splat_bits(bits: u32) -> Self { Self(_mm256_set1_epi32(bits as i32)) }
+        fn load(bytes: &[u8; 32]) -> Self { Self(_mm256_loadu_si256(bytes.as_ptr().cast())) }
+        fn widen_bf16(bytes: &[u8; 16]) -> Self {
+            // The broadcast is free as part of the load, which leaves one in-lane shuffle.
+            let twice = _mm256_broadcastsi128_si256(_mm_loadu_si128(bytes.as_ptr().cast()));
+            let to_high_halves = _mm256_setr_epi16(
+                -1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, -1, 0x0908, -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e,
+            );
+            Self(_mm256_shuffle_epi8(twice, to_high_halves))
+        }
+        fn widen_f16(bytes: &[u8; 16]) -> Self { Self::of(_mm256_cvtph_ps(_mm_loadu_si128(bytes.as_ptr().cast()))) }
+        fn to_bits(self) -> [u32; 8] { bytemuck::cast(self.0) }
+
+        fn add(self, other: Self) -> Self { Self::of(_mm256_add_ps(self.floats(), other.floats())) }
+        fn sub(self, other: Self) -> Self { Self::of(_mm256_sub_ps(self.floats(), other.floats())) }
+        fn mul(self, other: Self) -> Self { Self::of(_mm256_mul_ps(self.floats(), other.floats())) }
+        fn div(self, other: Self) -> Self { Self::of(_mm256_div_ps(self.floats(), other.floats())) }
+        fn less_than(self, other: Self) -> Self { Self::of(_mm256_cmp_ps::<_CMP_LT_OQ>(self.floats(), other.floats())) }
+
+        fn and(self, other: Self) -> Self { Self(_mm256_and_si256(self.0, other.0)) }
+        fn or(self, other: Self) -> Self { Self(_mm256_or_si256(self.0, other.0)) }
+        fn add_bits(self, other: Self) -> Self { Self(_mm256_add_epi32(self.0, other.0)) }
+        fn min_bits(self, other: Self) -> Self { Self(_mm256_min_epu32(self.0, other.0)) }
+        fn max_bits(self, other: Self) -> Self { Self(_mm256_max_epu32(self.0, other.0)) }
+        fn max_halves(self, other: Self) -> Self { Self(_mm256_max_epu16(self.0, other.0)) }
+        fn shift_left(self, count: u32) -> Self { Self(_mm256_sll_epi32(self.0, _mm_cvtsi32_si128(count as i32))) }
+        fn shift_right(self, count: u32) -> Self { Self(_mm256_srl_epi32(self.0, _mm_cvtsi32_si128(count as i32))) }
+        fn select(self, chosen: Self, other: Self) -> Self {
+            Self::of(_mm256_blendv_ps(other.floats(), chosen.floats(), self.floats()))
+        }
+        fn round_to_int(self) -> Self { Self(_mm256_cvtps_epi32(self.floats())) }
+
+        fn swap<const DISTANCE: usize>(self) -> Self {
+            Self(match DISTANCE {
+                1 => _mm256_shuffle_epi32::<0b10_11_00_01>(self.0),
+                2 => _mm256_shuffle_epi32::<0b01_00_11_10>(self.0),
+                _ => _mm256_permute2x128_si256::<0x01>(self.0, self.0),
+            })
+        }
+        fn pair_up<const DISTANCE: usize>(a: Self, b: Self) -> (Self, Self) {
+            let (a, b) = (a.floats(), b.floats());
+            let (low, high) = match DISTANCE {
+                1 => (_mm256_shuffle_ps::<0b10_00_10_00>(a, b), _mm256_shuffle_ps::<0b11_01_11_01>(a, b)),
+                2 => (_mm256_shuffle_ps::<0b01_00_01_00>(a, b), _mm256_shuffle_ps::<0b11_10_11_10>(a, b)),
+                // Crossed, which takes one slow lane-crossing shuffle in place of two.
+                _ => (_mm256_blend_ps::<0xf0>(a, b), _mm256_permute2f128_ps::<0x21>(a, b)),
+            };
+            (Self::of(low), Self::of(high))
+        }
+        fn narrow(vectors: [Self; 4]) -> Self {
+            let [a, b, c, d] = vectors;
+            let bytes = _mm256_packs_epi16(_mm256_packs_epi32(a.0, b.0), _mm256_packs_epi32(c.0, d.0));
+            Self(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)))
+        }
+        fn join_nibbles(self, even_high: bool) -> [u8; 16] {
+            let pairs = _mm256_maddubs_epi16(self.0, _mm256_set1_epi16(if even_high { 0x0110 } else { 0x1001 }));
+            bytemuck::cast(_mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256::<1>(pairs)))
+        }
+        fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+}

@@ -1,0 +1,149 @@
+//! Loading floats and storing codes, 32 at a time.
+
+use super::vector::{Vector, lanes};
+use crate::format::Element;
+use crate::format::element::{E2M1, E4M3, E5M2, Minifloat};
+
+/// How far ahead of its loads a kernel prefetches, in bytes.
+const PREFETCH_DISTANCE: usize = 2048;
+
+/// A type of source float.
+pub(super) trait Float {
+    const ELEMENT: Element;
+    const SIZE: usize = Self::ELEMENT.bytes(1);
+
+    /// The `index`-th eight values of `bytes`.
+    fn load<V: Vector>(bytes: &[u8], index: usize) -> V;
+
+    /// Prefetches as many bytes as `bytes` has, some way ahead of it.
+    #[inline(always)]
+    fn prefetch<V: Vector>(bytes: &[u8]) {
+        for line in (0..bytes.len()).step_by(64) {
+            V::prefetch(bytes.as_ptr().wrapping_add(PREFETCH_DISTANCE + line));
+        }
+    }
+
+    /// Folds 32 more bytes into running maxima of magnitudes, without widening them.
+    #[inline(always)]
+    fn max_raw<V: Vector>(maxima: V, raw: V) -> V {
+        if Self::SIZE == 2 { maxima.max_halves(raw.and(V::splat_bits(0x7fff_7fff))) } else { maxima.max_bits(raw.abs()) }
+    }
+
+    /// Leaves one maximum in each lane. These still compare as bits.
+    #[inline(always)]
+    fn settle<V: Vector>(maxima: V) -> V {
+        if Self::SIZE == 2 { maxima.max_halves(maxima.shift_left(16)) } else { maxima }
+    }
+
+    /// Turns settled maxima into floats.
+    #[inline(always)]
+    fn widen_settled<V: Vector>(maxima: V) -> V {
+        match Self::ELEMENT {
+            Element::Bf16 => maxima.and(V::splat_bits(0xffff_0000)),
+            Element::F16 => {
+                let (bits, mut halves) = (maxima.to_bits(), [0u16; 8]);
+                for lane in 0..8 {
+                    halves[lane] = (bits[lane] >> 16) as u16;
+                }
+                V::widen_f16(&bytemuck::cast(halves))
+            }
+            _ => maxima,
+        }
+    }
+}
+
+macro_rules! float {
+    ($name:ident, $load:ident, $bytes:literal) => {
+        pub(super) struct $name;
+
+        impl Float for $name {
+            const ELEMENT: Element = Element::$name;
+
+            #[inline(always)]
+            fn load<V: Vector>(bytes: &[u8], index: usize) -> V {
+                V::$load(&bytes.as_chunks::<$bytes>().0[index])
+            }
+        }
+    };
+}
+
+float!(Bf16, widen_bf16, 16);
+float!(F16, widen_f16, 16);
+float!(F32, load, 32);
+
+/// A type of code. It is a type, not a value, so that each kernel is compiled for it.
+pub(super) trait Code {
+    const ELEMENT: Element;
+    /// The bytes of 32 codes.
+    const RUN_BYTES: usize = Self::ELEMENT.bytes(32);
+
+    /// Rounds 32 scaled values and stores their codes.
+    #[inline(always)]
+    fn store<V: Vector>(scaled: [V; 4], even_high: bool, out: &mut [u8]) {
+        let codes = match Self::ELEMENT {
+            Element::E4m3 => minifloat_codes(E4M3, scaled),
+            Element::E5m2 => minifloat_codes(E5M2, scaled),
+            Element::E2m1 => minifloat_codes(E2M1, scaled),
+            // A row's scale keeps INT8 in range.
+            Element::I8 => V::narrow(lanes!(i in 4 => scaled[i].round_to_int())),
+            _ => {
+                let clamp = V::splat(Element::I4.largest());
+                let signs = V::splat_bits(1 << 31);
+                let clamped = lanes!(i in 4 => scaled[i].abs().min_bits(clamp).or(scaled[i].and(signs)));
+                V::narrow(lanes!(i in 4 => clamped[i].round_to_int())).and(V::splat_bits(0x0f0f_0f0f))
+            }
+        };
+        if Self::RUN_BYTES == 32 {
+            out.copy_from_slice(&codes.to_bytes());
+        } else {
+            out.copy_from_slice(&codes.join_nibbles(even_high));
+        }
+    }
+}
+
+macro_rules! codes {
+    ($($name:ident),*) => {$(
+        pub(super) struct $name;
+
+        impl Code for $name {
+            const ELEMENT: Element = Element::$name;
+        }
+    )*};
+}
+
+codes!(E4m3, E5m2, E2m1, I8, I4);
+
+/// Rounds a magnitude by adding a power of two so large that the last place of the sum is the
+/// minifloat's step. Gives the sum and that power.
+#[inline(always)]
+fn add_rounder<V: Vector>(float: Minifloat, magnitude: V) -> (V, V) {
+    let magnitude = magnitude.min_bits(V::splat(float.largest));
+    let least_normal = V::splat_bits(((float.least_exponent + 127) as u32) << 23);
+    let binade = magnitude.and(V::splat_bits(0x7f80_0000)).max_bits(least_normal);
+    let rounder = binade.add_bits(V::splat_bits((23 - float.mantissa_bits) << 23));
+    (magnitude.add(rounder), rounder)
+}
+
+/// The nearest value of the minifloat to a magnitude.
+#[inline(always)]
+pub(super) fn round<V: Vector>(float: Minifloat, magnitude: V) -> V {
+    let (sum, rounder) = add_rounder(float, magnitude);
+    sum.sub(rounder)
+}
+
+/// The minifloat's code for a magnitude.
+#[inline(always)]
+pub(super) fn code_of<V: Vector>(float: Minifloat, magnitude: V) -> V {
+    // The sum holds the count of steps in its low bits, and the binade in its exponent.
+    let (sum, _) = add_rounder(float, magnitude);
+    let first_binade = ((float.least_exponent + 127) as u32 + 23 - float.mantissa_bits) << float.mantissa_bits;
+    let code = sum.add_bits(sum.shift_right(23 - float.mantissa_bits));
+    code.add_bits(V::splat_bits(first_binade.wrapping_neg())).and(V::splat_bits(0x7f))
+}
+
+#[inline(always)]
+fn minifloat_codes<V: Vector>(float: Minifloat, scaled: [V; 4]) -> V {
+    // Narrowing with saturation keeps each lane's sign in the top bit of its byte.
+    let signs = V::narrow(scaled).and(V::splat_bits(0x8080_8080)).shift_right(7 - float.sign.trailing_zeros());
+    V::narrow(lanes!(i in 4 => code_of(float, scaled[i].abs()))).or(signs)
+}

@@ -1,0 +1,89 @@
+//! The vector kernels against the scalar reference.
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::Format;
+
+const SCALAR: Kernels = Kernels { vector: false };
+const SOURCES: [Element; 3] = [Element::Bf16, Element::F16, Element::F32];
+
+/// Encodes and decodes with both, as every format that fits, and compares all bytes.
+fn assert_same(element: Element, values: &[f32], width: usize) {
+    let vector = Kernels::best();
+    assert!(vector.vector, "this CPU lacks the vector instructions that the test is for");
+    // One byte in, so that nothing is aligned.
+    let mut bytes = vec![0; 1 + element.bytes(values.len())];
+    values.iter().enumerate().for_each(|(i, &value)| element.write(&mut bytes[1..], i, false, element.encode(value)));
+    let source = Floats { element, bytes: &bytes[1..] };
+    let amax = SCALAR.amax(source);
+    assert_eq!(vector.amax(source).to_bits(), amax.to_bits());
+
+    for format in Format::all().filter(|format| width.is_multiple_of(format.traits().width_multiple)) {
+        let scheme = format.scheme(width);
+        if scheme.scaling.has_tensor_scale() && !amax.is_finite() {
+            continue;
+        }
+        for variant in [false, true].into_iter().take(if format.bits() == 4 { 2 } else { 1 }) {
+            let mut encoding = Encoding { search: variant, even_high: variant, ..Encoding::new(scheme, width) };
+            if scheme.scaling.has_tensor_scale() {
+                encoding.tensor_scale = encoding.scale_for(amax);
+            }
+            let packing = crate::format::Packing { scheme, layout: crate::format::Layout::PLAIN, rows: values.len() / width, width };
+            let [ours, reference] = [vector, SCALAR].map(|kernels| {
+                let (mut codes, mut scales) = (vec![0xff; packing.codes_len()], vec![0xff; packing.scales_len()]);
+                kernels.encode(&encoding, source, None, &mut vec![0.0; width], &mut codes, &mut scales).ok()?;
+                let mut decoded = vec![0.0; values.len()];
+                kernels.decode(&encoding, &codes, &scales, &mut decoded);
+                let bits = |value: &f32| if value.is_nan() { u32::MAX } else { value.to_bits() };
+                Some((scales, codes, decoded.iter().map(bits).collect::<Vec<_>>()))
+            });
+            assert!(ours == reference, "{format} from {element:?}, width {width}, variant {variant}");
+            assert!(amax.is_finite() || ours.is_none(), "{format} took a non-finite value");
+        }
+    }
+}
+
+#[test]
+fn every_16_bit_value() {
+    for element in [Element::Bf16, Element::F16] {
+        let (finite, other): (Vec<f32>, _) = (0..65536).map(|code| element.decode(code)).partition(|v| v.is_finite());
+        // In order, each value meets scales near its own; shuffled, it meets those of others.
+        for stride in [1, 7, 4099] {
+            let shuffled: Vec<_> = (0..65536).map(|index| finite[index * stride % finite.len()]).collect();
+            assert_same(element, &shuffled, 512);
+            // The largest BF16 values overflow a rotation, so try the rest without them.
+            assert_same(element, &shuffled.iter().map(|v| v.clamp(-3.0, 3.0)).collect::<Vec<_>>(), 512);
+        }
+        for (index, value) in other.into_iter().enumerate() {
+            let mut row = [1.0; 256];
+            row[index % 256] = value;
+            assert_same(element, &row, 256);
+        }
+    }
+}
+
+#[test]
+fn zeros_of_both_signs() {
+    for element in SOURCES {
+        assert_same(element, &[0.0, -0.0].repeat(256), 256);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(300) })]
+
+    #[test]
+    fn any_shape_and_scale(
+        element in prop::sample::select(&SOURCES),
+        width in prop::sample::select(&[1, 8, 12, 16, 48, 60, 64, 96, 128, 320, 768]),
+        exponent in -149..120,
+        spread in 1..24,
+        noise in prop::collection::vec((-1.0f32..1.0, 0..1000), 768..4000),
+    ) {
+        let value = |&(unit, pick): &(f32, i32)| (f64::from(unit) * 2f64.powi(exponent - pick % spread)) as f32;
+        let values: Vec<_> = noise.iter().map(value).take((noise.len() / width).min(128) * width).collect();
+        assert_same(element, &values, width);
+    }
+}

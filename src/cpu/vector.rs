@@ -1,0 +1,107 @@
+//! The few vector operations that the kernels need.
+
+/// Eight 32-bit lanes, seen as floats or as bits.
+///
+/// An implementation is private to its instruction set's file, whose entry points are the only
+/// code that names it. That is why its methods can be safe.
+pub(super) trait Vector: Copy {
+    fn splat_bits(bits: u32) -> Self;
+    fn load(bytes: &[u8; 32]) -> Self;
+    fn widen_bf16(bytes: &[u8; 16]) -> Self;
+    fn widen_f16(bytes: &[u8; 16]) -> Self;
+    fn to_bits(self) -> [u32; 8];
+
+    fn add(self, other: Self) -> Self;
+    fn sub(self, other: Self) -> Self;
+    fn mul(self, other: Self) -> Self;
+    fn div(self, other: Self) -> Self;
+    /// All ones in the lanes where `self < other` as floats.
+    fn less_than(self, other: Self) -> Self;
+
+    fn and(self, other: Self) -> Self;
+    fn or(self, other: Self) -> Self;
+    fn add_bits(self, other: Self) -> Self;
+    /// On magnitudes these order like floats, with a NaN above all.
+    fn min_bits(self, other: Self) -> Self;
+    fn max_bits(self, other: Self) -> Self;
+    /// The maximum of each of the sixteen 16-bit halves, unsigned.
+    fn max_halves(self, other: Self) -> Self;
+    fn shift_left(self, count: u32) -> Self;
+    fn shift_right(self, count: u32) -> Self;
+    /// `chosen` where this mask is all ones, and `other` where it is zero.
+    fn select(self, chosen: Self, other: Self) -> Self;
+    /// The nearest integer, ties to even.
+    fn round_to_int(self) -> Self;
+
+    /// Lane `i` becomes lane `i ^ DISTANCE`, for a distance of 1, 2 or 4.
+    fn swap<const DISTANCE: usize>(self) -> Self;
+    /// Two vectors that between them hold all lanes of `a` and `b`, such that the same lane of
+    /// both comes from lanes `DISTANCE` apart in one source. See [`fold`].
+    fn pair_up<const DISTANCE: usize>(a: Self, b: Self) -> (Self, Self);
+    /// Narrows 32 signed lanes to bytes, in order, with saturation.
+    fn narrow(vectors: [Self; 4]) -> Self;
+    /// Joins each two bytes of `self`, all below 16, into one.
+    fn join_nibbles(self, even_high: bool) -> [u8; 16];
+    /// Hints that the cache line at `address` is read soon. The address may be anywhere.
+    fn prefetch(address: *const u8);
+
+    #[inline(always)]
+    fn splat(value: f32) -> Self {
+        Self::splat_bits(value.to_bits())
+    }
+
+    #[inline(always)]
+    fn abs(self) -> Self {
+        self.and(Self::splat_bits(0x7fff_ffff))
+    }
+
+    #[inline(always)]
+    fn to_floats(self) -> [f32; 8] {
+        bytemuck::cast(self.to_bits())
+    }
+
+    #[inline(always)]
+    fn to_bytes(self) -> [u8; 32] {
+        bytemuck::cast(self.to_bits())
+    }
+}
+
+/// Builds an array from an expression of its index. A closure would do, but it would not inherit
+/// the instruction set of the entry point into which the kernels are inlined.
+macro_rules! lanes {
+    ($index:ident in $count:expr => $value:expr) => {{
+        let mut vectors = [V::splat_bits(0); $count];
+        for ($index, vector) in vectors.iter_mut().enumerate() {
+            *vector = $value;
+        }
+        vectors
+    }};
+}
+
+/// Defines methods whose bodies are intrinsics.
+macro_rules! methods {
+    ($(fn $name:ident $(<const $distance:ident: usize>)? ($($argument:tt)*) $(-> $result:ty)? $body:block)*) => {$(
+        #[inline(always)]
+        #[allow(unused_unsafe)]
+        fn $name $(<const $distance: usize>)? ($($argument)*) $(-> $result)? {
+            // SAFETY: only the entry points name this type, and their callers have checked the
+            // CPU. Every load reads exactly the array that it is given.
+            unsafe { $body }
+        }
+    )*};
+}
+
+pub(super) use {lanes, methods};
+
+/// Reduces eight vectors at once: lane `i` of the result is the sum (or, with `MAX`, the largest
+/// bits) of vector `i`, taken by halves as in `reference::sum_by_halves`.
+#[inline(always)]
+pub(super) fn fold<V: Vector, const MAX: bool>(vectors: [V; 8]) -> V {
+    #[inline(always)]
+    fn merge<V: Vector, const MAX: bool>((low, high): (V, V)) -> V {
+        if MAX { low.max_bits(high) } else { low.add(high) }
+    }
+    let fours = lanes!(i in 4 => merge::<V, MAX>(V::pair_up::<4>(vectors[i], vectors[i + 4])));
+    let twos = lanes!(i in 2 => merge::<V, MAX>(V::pair_up::<2>(fours[2 * i], fours[2 * i + 1])));
+    merge::<V, MAX>(V::pair_up::<1>(twos[0], twos[1]))
+}

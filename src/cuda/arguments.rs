@@ -1,0 +1,107 @@
+//! What the kernels are given. These structs mirror those in `kernels/`.
+
+use std::ffi::CStr;
+
+use crate::format::{Element, Encoding, Nibbles, Packing, Scaling};
+use crate::run::matrix::Input;
+use crate::table::{MAX_DIMENSIONS, Strides, Tensor};
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(super) struct Matrix {
+    codes: u64,
+    scales: u64,
+    row_bytes: u64,
+    scale_columns: u64,
+    element: u32,
+    scaling: u32,
+    group: u32,
+    even_high: u32,
+    placement: u32,
+    float_scales: u32,
+    tensor_scale: f32,
+    unused: u32,
+}
+
+impl Matrix {
+    pub fn new(packing: &Packing, codes: u64, scales: u64, tensor_scale: f32) -> Self {
+        Self {
+            codes,
+            scales,
+            row_bytes: packing.row_bytes() as u64,
+            scale_columns: packing.scale_columns() as u64,
+            element: packing.scheme.element as u32,
+            scaling: packing.scheme.scaling as u32,
+            group: packing.scheme.group as u32,
+            even_high: (packing.layout.nibbles == Nibbles::EvenHigh).into(),
+            placement: packing.layout.placement as u32,
+            float_scales: packing.layout.float_scales as u32,
+            tensor_scale,
+            unused: 0,
+        }
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub(super) struct Arguments {
+    pub source: Matrix,
+    pub target: Matrix,
+    pub column_scales: u64,
+    pub row_amax: u64,
+    pub amax: u64,
+    pub rows: u64,
+    pub width: u64,
+    pub top: f32,
+    pub least_scale: f32,
+    pub search: u32,
+    pub per_row: u32,
+}
+
+#[repr(C)]
+pub(super) struct Gather {
+    first_element: u64,
+    out: u64,
+    offset: u64,
+    len: u64,
+    element_size: u64,
+    dimensions: u64,
+    shape: [u64; MAX_DIMENSIONS],
+    steps: [i64; MAX_DIMENSIONS],
+}
+
+impl Gather {
+    pub const KERNEL: &CStr = c"gather";
+
+    /// Copies `len` bytes from `offset` of a contiguous copy of `tensor` to `out`.
+    pub fn new(tensor: &Tensor, strides: &Strides, offset: usize, len: usize, out: u64) -> Self {
+        let shape = tensor.info.shape();
+        Self {
+            first_element: tensor.address().unwrap_or(0) as u64,
+            out,
+            offset: offset as u64,
+            len: len as u64,
+            element_size: tensor.info.dtype().bitsize() as u64 / 8,
+            dimensions: shape.len() as u64,
+            shape: std::array::from_fn(|index| shape.get(index).map_or(1, |&size| size as u64)),
+            steps: std::array::from_fn(|index| strides.steps.get(index).map_or(0, |&step| step as i64)),
+        }
+    }
+}
+
+/// The kernel that encodes `input` or, with no encoding, finds its amax.
+pub(super) fn kernel_for(input: &Input, encoding: Option<&Encoding>) -> &'static CStr {
+    let [dense, any] = match encoding.map(|encoding| (encoding.scheme.scaling, encoding.scheme.element, encoding.search)) {
+        None => [c"find_amax_dense", c"find_amax_any"],
+        Some((Scaling::None, ..)) => [c"encode_floats_dense", c"encode_floats_any"],
+        Some((Scaling::Tensor, ..)) => [c"encode_tensor_dense", c"encode_tensor_any"],
+        Some((Scaling::Row, ..)) => [c"encode_rows_dense", c"encode_rows_any"],
+        Some((Scaling::Tile, ..)) => [c"encode_tiles_dense", c"encode_tiles_any"],
+        Some((Scaling::Mx, Element::E4m3, _)) => [c"encode_mxfp8_dense", c"encode_mxfp8_any"],
+        Some((Scaling::Mx, ..)) => [c"encode_mxfp4_dense", c"encode_mxfp4_any"],
+        Some((Scaling::Nv, _, false)) => [c"encode_nvfp4_dense", c"encode_nvfp4_any"],
+        Some((Scaling::Nv, _, true)) => [c"search_nvfp4_dense", c"search_nvfp4_any"],
+    };
+    let is_dense = input.is_plain() && input.packing.scheme.element.bits() == 16 && input.packing.width.is_multiple_of(8);
+    if is_dense { dense } else { any }
+}

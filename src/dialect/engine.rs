@@ -1,0 +1,95 @@
+//! The dialects of the serving engines, compressed-tensors and ModelOpt. Both keep scales
+//! row-major and put the even column in the low nibble; they differ in names and shapes.
+
+use safetensors::Dtype;
+
+use super::{Dialect, Entries, Entry, Layer, Misfit, Quantized, Readable, layer_of, sibling};
+use crate::Format;
+use crate::format::{Element, Layout, Scaling, TILE};
+use crate::table::{Metadata, Table, TensorInfo};
+
+/// These dialects have no markers, so this metadata key records which layouts a table holds. It
+/// lets a later call, or a second call after a failure, read them.
+pub(crate) const LAYOUTS_KEY: &str = "loadquant.layouts";
+
+/// Sibling layers that the engines fuse into one matrix, under one tensor scale.
+const FUSED: [&[&str]; 4] =
+    [&["q_proj", "k_proj", "v_proj"], &["gate_proj", "up_proj"], &["w1", "w3"], &["q_a_proj", "kv_a_proj_with_mqa"]];
+
+/// A name that the layers that an engine fuses with the weight `key` have in common.
+pub(crate) fn fused_group(key: &str) -> Option<String> {
+    let layer = layer_of(key);
+    let group = FUSED.iter().find(|group| group.contains(&layer.rsplit('.').next().unwrap_or(layer)))?;
+    Some(sibling(layer, &group.join("+")))
+}
+
+pub(super) fn entries(dialect: Dialect, layer: &Layer) -> Result<Entries, Misfit> {
+    let packing = layer.packing(Layout::PLAIN);
+    let is_modelopt = dialect == Dialect::Modelopt;
+    let named = |name, dtype, shape: &[usize]| Entry::new(sibling(layer.key, name), dtype, shape);
+    let element = packing.scheme.element;
+    let codes = if element.bits() == 4 && !is_modelopt { "weight_packed" } else { "weight" };
+    let mut entries = Entries::new(packing, named(codes, element.dtype(), &[packing.rows, packing.row_bytes()]));
+
+    let [rows, columns] = packing.scales_shape();
+    let scale = |dtype, shape: &[usize]| Some(named("weight_scale", dtype, shape));
+    entries.scales = match packing.scheme.scaling {
+        Scaling::Mx => scale(Dtype::U8, &[rows, columns]),
+        Scaling::Nv => scale(Dtype::F8_E4M3, &[rows, columns]),
+        Scaling::Row if is_modelopt => scale(Dtype::F32, &[rows]),
+        Scaling::Tile if is_modelopt && !packing.rows.is_multiple_of(TILE) => {
+            return Err(Misfit::Other(format!("its height, {}, is not divisible by {TILE}", packing.rows)));
+        }
+        Scaling::Tile if is_modelopt => scale(Dtype::F32, &[rows, 1, columns, 1]),
+        Scaling::Row | Scaling::Tile => scale(Dtype::F32, &[rows, columns]),
+        Scaling::Tensor | Scaling::None => None,
+    };
+    entries.tensor_scale = match packing.scheme.scaling {
+        Scaling::Nv if is_modelopt => Some(named("weight_scale_2", Dtype::F32, &[])),
+        Scaling::Nv => Some(named("weight_global_scale", Dtype::F32, &[1])),
+        Scaling::Tensor => scale(Dtype::F32, &[]),
+        _ => None,
+    };
+    entries.reciprocal = packing.scheme.scaling == Scaling::Nv && !is_modelopt;
+    Ok(entries)
+}
+
+/// Recognises `weight` if its layer has just the entries that we would write in this layout.
+pub(super) fn read(table: &Table, weight: &TensorInfo, dialect: Dialect, format: Format) -> Option<Quantized> {
+    let &[rows, stored_width] = weight.shape() else { return None };
+    let shape = [rows, stored_width * 8 / format.bits()];
+    let key = &sibling(weight.name(), "weight");
+    let layer = Layer { key, format, shape: &shape, is_bank: false, full_precision: false, input_scale: None };
+    let mut expected = dialect.entries(&layer).ok().filter(|_| weight.elements() > 0 && !format.is_float())?;
+    if expected.codes.key != weight.name() || !expected.codes.matches(weight) {
+        return None;
+    }
+    if let Some(scales) = &mut expected.scales {
+        let found = table.info(&scales.key)?;
+        if scales.dtype == Dtype::F32 {
+            (expected.packing.layout.float_scales, scales.dtype) = (Element::of_float(found.dtype())?, found.dtype());
+        }
+        scales.matches(found).then_some(())?;
+    }
+    if let Some(scale) = &expected.tensor_scale {
+        table.info(&scale.key).filter(|found| found.elements() == 1 && Element::of_float(found.dtype()).is_some())?;
+    }
+    let readable = Readable {
+        packing: expected.packing,
+        shape: shape.to_vec(),
+        is_bank: false,
+        scales: expected.scales.map(|entry| entry.key),
+        tensor_scale: expected.tensor_scale.map(|entry| entry.key),
+        reciprocal: expected.reciprocal,
+    };
+    Some(Quantized::new(readable, Some(dialect)))
+}
+
+pub(super) fn recorded_layouts(metadata: &Metadata) -> Vec<(Dialect, Format)> {
+    metadata.get(LAYOUTS_KEY).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+}
+
+/// The value of [`LAYOUTS_KEY`], or `None` to delete it.
+pub(crate) fn layouts_text(layouts: &[(Dialect, Format)]) -> Option<String> {
+    serde_json::to_string(layouts).ok().filter(|_| !layouts.is_empty())
+}

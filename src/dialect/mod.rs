@@ -1,0 +1,196 @@
+//! Dialects: how each consumer names and packs a layer. They write a layer's entries, and
+//! recognise a layer that is quantized already.
+
+mod comfy;
+mod comfy_read;
+mod engine;
+mod engine_config;
+mod ggml;
+mod survey;
+
+use safetensors::Dtype;
+
+use crate::error::Result;
+use crate::format::{Layout, Packing};
+use crate::table::TensorInfo;
+use crate::text::named_enum;
+use crate::Format;
+pub(crate) use comfy::{HEADER_MARKERS, legacy_flag, marker_entry, refuse_diffusers_names};
+pub(crate) use engine::{LAYOUTS_KEY, fused_group, layouts_text};
+pub(crate) use engine_config::{config, modelopt_file};
+pub(crate) use survey::{Fault, Peek, Quantized, Readable, Survey, is_companion};
+
+named_enum! {
+    /// How a layer is named and packed.
+    Dialect, "dialect" {
+        /// ComfyUI, with a marker for each layer.
+        Comfy = "comfy",
+        /// ComfyUI's older "scaled FP8" files.
+        ComfyLegacy = "comfy-legacy",
+        /// vLLM, SGLang and transformers.
+        CompressedTensors = "compressed-tensors",
+        /// NVIDIA Model Optimizer's export, for TensorRT-LLM, vLLM and SGLang.
+        Modelopt = "modelopt",
+        /// ggml's blocks, in memory.
+        Ggml = "ggml",
+    }
+}
+
+impl Dialect {
+    /// The quantized formats that this dialect's consumers load.
+    pub fn formats(self) -> &'static [Format] {
+        use Format::*;
+        match self {
+            Self::Comfy => &[Fp8, Fp8E5m2, Mxfp8, Nvfp4, Int8, Int8Convrot, Int4Convrot],
+            Self::ComfyLegacy => &[Fp8],
+            Self::CompressedTensors | Self::Modelopt => &[Fp8Channel, Fp8Block, Mxfp8, Nvfp4, Mxfp4, Int8],
+            Self::Ggml => &[Nvfp4, Mxfp4],
+        }
+    }
+
+    /// The order in which `auto` tries formats when the recipe has none to offer.
+    pub(crate) fn preferences(self) -> &'static [Format] {
+        use Format::*;
+        match self {
+            Self::Comfy => &[Mxfp8, Int8Convrot, Nvfp4, Int4Convrot],
+            Self::CompressedTensors => &[Mxfp8, Fp8Channel, Int8],
+            Self::Modelopt => &[Mxfp8, Fp8Channel],
+            Self::ComfyLegacy | Self::Ggml => self.formats(),
+        }
+    }
+
+    pub(crate) fn is_comfy(self) -> bool {
+        matches!(self, Self::Comfy | Self::ComfyLegacy)
+    }
+
+    /// Whether its consumers need a `quantization_config`.
+    pub(crate) fn has_config(self) -> bool {
+        matches!(self, Self::CompressedTensors | Self::Modelopt)
+    }
+
+    /// The entries of `layer`, or why it cannot be written.
+    pub(crate) fn entries(self, layer: &Layer) -> Result<Entries, Misfit> {
+        if layer.format.is_float() {
+            let codes = Entry::new(layer.key, layer.format.traits().element.dtype(), layer.shape);
+            return Ok(Entries::new(layer.packing(Layout::PLAIN), codes));
+        }
+        layer.require_width(layer.format.traits().width_multiple)?;
+        if !self.is_comfy() && (layer.shape.len() != 2 || !layer.key.ends_with(".weight")) {
+            return Err(Misfit::Other(format!("the {self} dialect takes 2-D weights only")));
+        }
+        match self {
+            Self::Comfy => comfy::entries(layer),
+            Self::ComfyLegacy => comfy::legacy_entries(layer),
+            Self::CompressedTensors | Self::Modelopt => engine::entries(self, layer),
+            Self::Ggml => ggml::entries(layer),
+        }
+    }
+}
+
+/// Whether the dialects keep their own records under this metadata key.
+pub(crate) fn is_reserved(metadata_key: &str) -> bool {
+    [HEADER_MARKERS, LAYOUTS_KEY].contains(&metadata_key)
+}
+
+/// The module that a key belongs to: `a.b` for `a.b.weight`.
+pub(crate) fn layer_of(key: &str) -> &str {
+    key.rsplit_once('.').map_or("", |(layer, _)| layer)
+}
+
+/// The key called `name` in the same module as `key`.
+pub(crate) fn sibling(key: &str, name: &str) -> String {
+    [&key[..key.rfind('.').map_or(0, |dot| dot + 1)], name].concat()
+}
+
+/// A layer to write.
+pub(crate) struct Layer<'a> {
+    pub key: &'a str,
+    pub format: Format,
+    /// The shape of the values, which is not empty.
+    pub shape: &'a [usize],
+    /// Whether the first dimension counts experts that are encoded one by one.
+    pub is_bank: bool,
+    pub full_precision: bool,
+    pub input_scale: Option<f32>,
+}
+
+impl Layer<'_> {
+    fn packing(&self, layout: Layout) -> Packing {
+        let (rows, width) = rows_and_width(&self.shape[usize::from(self.is_bank)..]);
+        Packing { scheme: self.format.scheme(width), layout, rows, width }
+    }
+
+    fn require_width(&self, multiple: usize) -> Result<(), Misfit> {
+        match rows_and_width(self.shape) {
+            (_, width) if width.is_multiple_of(multiple) => Ok(()),
+            (_, width) => Err(Misfit::Width(format!("its width, {width}, is not divisible by {multiple}, as {} needs", self.format))),
+        }
+    }
+}
+
+/// Any shape as a matrix: the last dimension is the width. A long vector is cut into rows, so
+/// that it is streamed and spread over threads like any other tensor.
+pub(crate) fn rows_and_width(shape: &[usize]) -> (usize, usize) {
+    let width = match shape {
+        [] => 1,
+        &[len] => (1..=len.min(4096)).rfind(|&width| len.is_multiple_of(width)).unwrap_or(1),
+        [.., width] => *width,
+    };
+    (shape.iter().product::<usize>() / width.max(1), width)
+}
+
+/// Why a layer cannot be written in a format.
+pub(crate) enum Misfit {
+    Width(String),
+    Other(String),
+}
+
+/// An entry to write.
+pub(crate) struct Entry {
+    pub key: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    /// Its bytes, if they are known before the encoding.
+    pub constant: Option<Vec<u8>>,
+}
+
+impl Entry {
+    pub fn new(key: impl Into<String>, dtype: Dtype, shape: impl Into<Vec<usize>>) -> Self {
+        Self { key: key.into(), dtype, shape: shape.into(), constant: None }
+    }
+
+    pub fn bytes(key: String, bytes: Vec<u8>) -> Self {
+        Self { key, dtype: Dtype::U8, shape: vec![bytes.len()], constant: Some(bytes) }
+    }
+
+    fn floats(key: String, values: &[f32]) -> Self {
+        Self { constant: Some(bytemuck::cast_slice(values).to_vec()), ..Self::new(key, Dtype::F32, [values.len()]) }
+    }
+
+    fn matches(&self, info: &TensorInfo) -> bool {
+        info.dtype() == self.dtype && info.shape() == self.shape
+    }
+}
+
+/// All the entries of one layer.
+pub(crate) struct Entries {
+    pub packing: Packing,
+    pub codes: Entry,
+    pub scales: Option<Entry>,
+    pub tensor_scale: Option<Entry>,
+    /// Whether the tensor scale is stored as a divisor.
+    pub reciprocal: bool,
+    /// A marker, or an input scale.
+    pub constant: Option<Entry>,
+}
+
+impl Entries {
+    fn new(packing: Packing, codes: Entry) -> Self {
+        Self { packing, codes, scales: None, tensor_scale: None, reciprocal: false, constant: None }
+    }
+
+    pub fn byte_len(&self) -> u64 {
+        let all = [&self.scales, &self.tensor_scale, &self.constant].into_iter().flatten().chain([&self.codes]);
+        all.map(|entry| (entry.shape.iter().product::<usize>() * entry.dtype.bitsize() / 8) as u64).sum()
+    }
+}

@@ -1,0 +1,109 @@
+//! The C ABI. The conventions that make each call sound stand once, at the top of the header
+//! (`include/cbindgen.toml`).
+
+#![allow(non_camel_case_types, missing_docs, clippy::missing_safety_doc)]
+
+mod entry;
+mod error;
+mod file;
+mod hooks;
+mod plan;
+mod report;
+mod table;
+mod types;
+
+use std::ffi::{CStr, CString, c_char};
+
+use crate::error::{Result, bail, error};
+use crate::{Context, Options};
+pub use {error::*, file::*, plan::*, report::*, table::*, types::*};
+
+/// Owns what is costly to make, such as CUDA modules and pinned buffers. It makes them lazily.
+/// Several threads may use one context at once.
+pub struct lq_context(Context);
+
+/// The library's version, such as "0.1.0".
+#[unsafe(no_mangle)]
+pub extern "C" fn lq_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}
+
+/// Makes a context. This does not touch the GPU.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_context_new(context: *mut *mut lq_context, error: *mut *mut lq_error) -> lq_status {
+    // SAFETY: the header's conventions cover both pointers.
+    unsafe { guard_new(context, "context", error, || Ok(lq_context(Context::new()))) }
+}
+
+/// Frees a context. Tables, plans and reports may outlive it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_context_free(context: *mut lq_context) {
+    // SAFETY: it is null, or came from `lq_context_new` and is freed once.
+    unsafe { free(context) }
+}
+
+/// Safety: `pointer` is null or valid for `'a`.
+unsafe fn required<'a, T>(pointer: *const T, what: &str) -> Result<&'a T> {
+    // SAFETY: the caller's promise.
+    unsafe { pointer.as_ref() }.ok_or_else(|| error!(InvalidArgument, "{what} is a null pointer"))
+}
+
+/// Safety: `pointer` is null or valid for `'a`, and not used elsewhere meanwhile.
+unsafe fn required_mut<'a, T>(pointer: *mut T, what: &str) -> Result<&'a mut T> {
+    // SAFETY: the caller's promise.
+    unsafe { pointer.as_mut() }.ok_or_else(|| error!(InvalidArgument, "{what} is a null pointer"))
+}
+
+/// Safety: `pointer` is null or points to `count` values that are valid for `'a`.
+unsafe fn array<'a, T>(pointer: *const T, count: usize, what: &str) -> Result<&'a [T]> {
+    if count == 0 {
+        return Ok(&[]);
+    }
+    if pointer.is_null() {
+        bail!(InvalidArgument, "{what} is a null pointer");
+    }
+    if !pointer.is_aligned() || count > isize::MAX as usize / size_of::<T>() {
+        bail!(InvalidArgument, "{what} is misaligned, or cannot have {count} items");
+    }
+    // SAFETY: the caller's promise and the checks above.
+    Ok(unsafe { std::slice::from_raw_parts(pointer, count) })
+}
+
+/// Safety: `pointer` is null or a C string that is valid for `'a`.
+unsafe fn string<'a>(pointer: *const c_char, what: &str) -> Result<&'a str> {
+    if pointer.is_null() {
+        bail!(InvalidArgument, "{what} is a null pointer");
+    }
+    // SAFETY: the caller's promise.
+    let text = unsafe { CStr::from_ptr(pointer) };
+    text.to_str().map_err(|_| error!(InvalidArgument, "{what} is not UTF-8: {text:?}"))
+}
+
+/// Safety: as for [`string`].
+unsafe fn optional_string<'a>(pointer: *const c_char, what: &str) -> Result<Option<&'a str>> {
+    // SAFETY: the caller's promise.
+    (!pointer.is_null()).then(|| unsafe { string(pointer, what) }).transpose()
+}
+
+/// Safety: as for [`string`].
+unsafe fn parse_options(json: *const c_char) -> Result<Options> {
+    // SAFETY: the caller's promise.
+    Options::from_json(unsafe { optional_string(json, "options") }?.unwrap_or("{}"))
+}
+
+/// Safety: `object` is null, or a box that this library handed out and that is freed only here.
+unsafe fn free<T>(object: *mut T) {
+    if !object.is_null() {
+        // SAFETY: the caller's promise; there is no error pointer.
+        unsafe {
+            guard(std::ptr::null_mut(), || {
+                drop(Box::from_raw(object));
+                Ok(())
+            })
+        };
+    }
+}
+
+fn c_string(text: &str) -> CString {
+    CString::new(text.replace('\0', "\\0")).unwrap_or_default()
+}

@@ -1,0 +1,161 @@
+//! Plans, and running one step into the caller's buffers.
+
+use std::ffi::{CString, c_char};
+use std::ptr::null;
+use std::sync::Mutex;
+
+use once_cell::sync::OnceCell;
+
+use super::entry::{Exported, import_all};
+use super::hooks::CHooks;
+use super::*;
+use crate::plan::{Plan, Step};
+use crate::report::Work;
+
+/// The steps that would rewrite a table. It does not refer to the table that it was made from.
+pub struct lq_plan {
+    plan: Plan,
+    exported: Vec<OnceCell<Box<ExportedStep>>>,
+    work: Mutex<Work>,
+}
+
+/// An `lq_step` together with all that it points to.
+struct ExportedStep {
+    step: lq_step,
+    _backing: (Vec<Exported>, Vec<lq_entry>, Vec<CString>, Vec<*const c_char>, Vec<lq_pair>),
+}
+
+impl ExportedStep {
+    fn new(step: &Step) -> Self {
+        let exported: Vec<_> = step.inputs.iter().chain(step.outputs()).map(Exported::described).collect();
+        let entries: Vec<_> = exported.iter().map(|exported| exported.entry).collect();
+        let (inputs, outputs) = entries.split_at(step.inputs.len());
+
+        let mut strings = Vec::new();
+        let mut keep = |text: &str| {
+            strings.push(c_string(text));
+            strings[strings.len() - 1].as_ptr()
+        };
+        let removed: Vec<_> = step.removed.iter().map(|name| keep(name)).collect();
+        let renamed = step.renamed.iter().map(|(old, new)| (old, Some(new)));
+        let pairs: Vec<_> = renamed
+            .chain(step.metadata.iter().map(|(key, value)| (key, value.as_ref())))
+            .map(|(key, value)| lq_pair { key: keep(key), value: value.map_or(null(), |value| keep(value)) })
+            .collect();
+        let (renamed, metadata) = pairs.split_at(step.renamed.len());
+
+        let step = lq_step {
+            name: keep(&step.name),
+            inputs: inputs.as_ptr(),
+            input_count: inputs.len(),
+            outputs: outputs.as_ptr(),
+            output_count: outputs.len(),
+            removed: removed.as_ptr(),
+            removed_count: removed.len(),
+            renamed: renamed.as_ptr(),
+            renamed_count: renamed.len(),
+            metadata: metadata.as_ptr(),
+            metadata_count: metadata.len(),
+        };
+        Self { step, _backing: (exported, entries, strings, removed, pairs) }
+    }
+}
+
+/// Decides what to convert, from names, shapes, dtypes and markers. It changes nothing.
+/// `options` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_plan_new(
+    context: *const lq_context,
+    table: *const lq_table,
+    options: *const c_char,
+    plan: *mut *mut lq_plan,
+    error: *mut *mut lq_error,
+) -> lq_status {
+    // SAFETY: the header's conventions cover every pointer.
+    unsafe {
+        guard_new(plan, "plan", error, || {
+            let (context, table) = (required(context, "context")?, required(table, "table")?);
+            let plan = context.0.plan(&table.table, &parse_options(options)?)?;
+            let exported = plan.steps.iter().map(|_| OnceCell::new()).collect();
+            Ok(lq_plan { plan, exported, work: Mutex::default() })
+        })
+    }
+}
+
+/// Frees a plan.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_plan_free(plan: *mut lq_plan) {
+    // SAFETY: it is null, or came from `lq_plan_new` and is freed once.
+    unsafe { free(plan) }
+}
+
+/// The number of steps. Commit them in order.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_plan_step_count(plan: *const lq_plan) -> usize {
+    // SAFETY: it is null or a live plan.
+    unsafe { plan.as_ref() }.map_or(0, |plan| plan.plan.steps.len())
+}
+
+/// The step at `index`, or null past the end. It lives as long as the plan.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_plan_step(plan: *const lq_plan, index: usize) -> *const lq_step {
+    // SAFETY: it is null or a live plan.
+    match unsafe { plan.as_ref() } {
+        Some(lq_plan { plan, exported, .. }) if index < exported.len() => {
+            &exported[index].get_or_init(|| Box::new(ExportedStep::new(&plan.steps[index]))).step
+        }
+        _ => null(),
+    }
+}
+
+/// The plan's report. It also says where the steps that have run so far were encoded.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_plan_report(
+    plan: *const lq_plan,
+    report: *mut *mut lq_report,
+    error: *mut *mut lq_error,
+) -> lq_status {
+    // SAFETY: the header's conventions cover every pointer.
+    unsafe {
+        guard_new(report, "report", error, || {
+            let plan = required(plan, "plan")?;
+            let mut report = plan.plan.report().clone();
+            report.work = crate::lock(&plan.work).clone();
+            Ok(lq_report::of_plan(report))
+        })
+    }
+}
+
+/// Runs step `index` into your buffers, and commits nothing.
+///
+/// `inputs` and `outputs` follow the order of the step's own lists, with data filled in. A BF16,
+/// F16 or F32 weight may come in another of those dtypes than was planned, say after a merge.
+/// Outputs are contiguous, and every byte of them is written. They overlap neither each other
+/// nor an input, except that a weight's codes may have the pointer of that weight if it is
+/// flagged `LQ_ENTRY_OVERWRITE`. After a failure the inputs are unchanged, and the outputs
+/// hold nothing of use. `hooks` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_run_step(
+    context: *const lq_context,
+    plan: *const lq_plan,
+    index: usize,
+    inputs: *const lq_entry,
+    input_count: usize,
+    outputs: *const lq_entry,
+    output_count: usize,
+    hooks: *const lq_hooks,
+    error: *mut *mut lq_error,
+) -> lq_status {
+    // SAFETY: the header's conventions cover every pointer, and `run_step` refuses overlapping
+    // buffers before it touches them.
+    unsafe {
+        guard(error, || {
+            let (context, plan) = (required(context, "context")?, required(plan, "plan")?);
+            let mut inputs = import_all(array(inputs, input_count, "inputs")?, false)?;
+            let mut outputs = import_all(array(outputs, output_count, "outputs")?, true)?;
+            let work = context.0.run_step(&plan.plan, index, &mut inputs, &mut outputs, &mut CHooks::new(hooks)?)?;
+            crate::lock(&plan.work).add(work);
+            Ok(())
+        })
+    }
+}

@@ -1,0 +1,97 @@
+//! Reports, and the calls that only answer a question.
+
+use std::ffi::{CString, c_char};
+use std::fmt::Display;
+
+use once_cell::sync::OnceCell;
+use serde::Serialize;
+
+use super::*;
+use crate::Report;
+
+/// An answer, as text for people and as JSON for programs.
+pub struct lq_report {
+    answer: Box<dyn Answer>,
+    converted: usize,
+    text: OnceCell<CString>,
+    json: OnceCell<CString>,
+}
+
+pub(super) trait Answer: Display + Send + Sync {
+    fn json(&self) -> String;
+}
+
+impl<T: Display + Serialize + Send + Sync> Answer for T {
+    fn json(&self) -> String {
+        serde_json::to_string(self).unwrap_or_default()
+    }
+}
+
+impl lq_report {
+    pub(super) fn new(answer: impl Answer + 'static) -> Self {
+        Self { answer: Box::new(answer), converted: 0, text: OnceCell::new(), json: OnceCell::new() }
+    }
+
+    pub(super) fn of_plan(report: Report) -> Self {
+        Self { converted: report.converted, ..Self::new(report) }
+    }
+}
+
+/// The report for people. Never null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_report_text(report: *const lq_report) -> *const c_char {
+    // SAFETY: it is null or a live report.
+    let Some(report) = (unsafe { report.as_ref() }) else { return c"".as_ptr() };
+    report.text.get_or_init(|| c_string(&report.answer.to_string())).as_ptr()
+}
+
+/// The report as JSON. Never null. Later releases may add keys.
+///
+/// A plan's has "recipe", "converted", "bytes_before", "bytes_after", "notes", "warnings", and
+/// "layers": a {"name", "format", "reason"} for each matrix, "format" null if it stays as it is.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_report_json(report: *const lq_report) -> *const c_char {
+    // SAFETY: it is null or a live report.
+    let Some(report) = (unsafe { report.as_ref() }) else { return c"null".as_ptr() };
+    report.json.get_or_init(|| c_string(&report.answer.json())).as_ptr()
+}
+
+/// The number of layers that were, or would be, converted.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_report_converted(report: *const lq_report) -> usize {
+    // SAFETY: it is null or a live report.
+    unsafe { report.as_ref() }.map_or(0, |report| report.converted)
+}
+
+/// Frees a report.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_report_free(report: *mut lq_report) {
+    // SAFETY: it is null, or came from this library and is freed once.
+    unsafe { free(report) }
+}
+
+/// Asks the driver about the GPUs, without making a CUDA context. The JSON is {"gpus":
+/// [{"ordinal", "name", "sm", "memory", "native"}], "driver", "reason"}. A missing or failing
+/// driver is no error: there are no GPUs, and "reason" says why.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_probe(report: *mut *mut lq_report, error: *mut *mut lq_error) -> lq_status {
+    // SAFETY: the header's conventions cover both pointers.
+    unsafe { guard_new(report, "report", error, || Ok(lq_report::new(crate::probe()))) }
+}
+
+/// With a null `name`, lists the built-in recipes as [{"name", "description"}]. Otherwise gives
+/// that recipe's JSON, from which to start your own.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_recipes(
+    name: *const c_char,
+    report: *mut *mut lq_report,
+    error: *mut *mut lq_error,
+) -> lq_status {
+    // SAFETY: the header's conventions cover every pointer.
+    unsafe {
+        guard_new(report, "report", error, || match optional_string(name, "name")? {
+            Some(name) => crate::recipe_json(name).map(lq_report::new),
+            None => Ok(lq_report::new(crate::recipes())),
+        })
+    }
+}

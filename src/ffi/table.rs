@@ -1,0 +1,141 @@
+//! The table, and the call that rewrites it.
+
+use std::ffi::{CString, c_char};
+use std::ptr::null;
+
+use once_cell::sync::OnceCell;
+
+use super::entry::{Exported, import_all};
+use super::hooks::CHooks;
+use super::*;
+use crate::Table;
+
+/// A state dict: named tensors, and the metadata of their file's header. It copies names and
+/// shapes, and borrows data.
+pub struct lq_table {
+    pub(super) table: Table<'static>,
+    exported: OnceCell<Contents>,
+}
+
+/// The table in C's terms, made when it is first read after a change.
+struct Contents {
+    entries: Vec<Exported>,
+    metadata: Vec<(CString, CString)>,
+}
+
+impl lq_table {
+    fn contents(&self) -> &Contents {
+        self.exported.get_or_init(|| Contents {
+            entries: self.table.tensors().map(Exported::new).collect(),
+            metadata: self.table.metadata.iter().map(|(key, value)| (c_string(key), c_string(value))).collect(),
+        })
+    }
+}
+
+/// Checks `count` entries and makes a table of them. Their data must stay valid and unchanged
+/// until it is released, or the table is freed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_table_new(
+    entries: *const lq_entry,
+    count: usize,
+    table: *mut *mut lq_table,
+    error: *mut *mut lq_error,
+) -> lq_status {
+    // SAFETY: the header's conventions cover every pointer.
+    unsafe {
+        guard_new(table, "table", error, || {
+            let mut table = Table::new();
+            for tensor in import_all(array(entries, count, "entries")?, false)? {
+                table.insert(tensor)?;
+            }
+            Ok(lq_table { table, exported: OnceCell::new() })
+        })
+    }
+}
+
+/// Frees a table, and the data that it allocated. Your own data is left alone.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_table_free(table: *mut lq_table) {
+    // SAFETY: it is null, or came from `lq_table_new` and is freed once.
+    unsafe { free(table) }
+}
+
+/// The number of entries.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_table_count(table: *const lq_table) -> usize {
+    // SAFETY: it is null or a live table.
+    unsafe { table.as_ref() }.map_or(0, |table| table.table.len())
+}
+
+/// The entry at `index`, or null past the end. It is valid until the table changes, and a
+/// change may reorder the entries.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_table_entry(table: *const lq_table, index: usize) -> *const lq_entry {
+    // SAFETY: it is null or a live table.
+    let found = unsafe { table.as_ref() }.and_then(|table| table.contents().entries.get(index));
+    found.map_or(null(), |exported| &exported.entry)
+}
+
+/// The entry called `name`, or null. It is valid until the table changes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_table_find(table: *const lq_table, name: *const c_char) -> *const lq_entry {
+    // SAFETY: the header's conventions cover both pointers.
+    unsafe {
+        let index = table.as_ref().and_then(|table| table.table.position(string(name, "name").ok()?));
+        index.map_or(null(), |index| lq_table_entry(table, index))
+    }
+}
+
+/// Sets one key of the metadata, or deletes it if `value` is null. Pass in all of your file's
+/// metadata before you plan: some files mark their quantized layers only there.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_table_set_metadata(
+    table: *mut lq_table,
+    key: *const c_char,
+    value: *const c_char,
+    error: *mut *mut lq_error,
+) -> lq_status {
+    // SAFETY: the header's conventions cover every pointer.
+    unsafe {
+        guard(error, || {
+            let table = required_mut(table, "table")?;
+            table.table.set_metadata(string(key, "key")?, optional_string(value, "value")?);
+            table.exported.take();
+            Ok(())
+        })
+    }
+}
+
+/// The metadata's key and value at `index`, or two nulls past the end. They are valid until the
+/// table changes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_table_metadata(table: *const lq_table, index: usize) -> lq_pair {
+    // SAFETY: it is null or a live table.
+    match unsafe { table.as_ref() }.and_then(|table| table.contents().metadata.get(index)) {
+        Some((key, value)) => lq_pair { key: key.as_ptr(), value: value.as_ptr() },
+        None => lq_pair { key: null(), value: null() },
+    }
+}
+
+/// Plans, runs and commits every step, rewriting `table`. Nothing to convert is no error: the
+/// report says why. After an error or a cancel the table is loadable, with some layers
+/// converted, and a second call finishes the job. `options`, `hooks` and `report` may be null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_quantize(
+    context: *const lq_context,
+    table: *mut lq_table,
+    options: *const c_char,
+    hooks: *const lq_hooks,
+    report: *mut *mut lq_report,
+    error: *mut *mut lq_error,
+) -> lq_status {
+    // SAFETY: the header's conventions cover every pointer.
+    unsafe {
+        guard_optional(report, error, || {
+            let (context, table) = (required(context, "context")?, required_mut(table, "table")?);
+            let (options, mut hooks) = (parse_options(options)?, CHooks::new(hooks)?);
+            table.exported.take();
+            context.0.quantize(&mut table.table, &options, &mut hooks).map(lq_report::of_plan)
+        })
+    }
+}

@@ -1,0 +1,152 @@
+//! Reads and writes the header of one safetensors file.
+
+use std::fmt;
+use std::fs::File;
+use std::path::Path;
+
+use serde::de::{Deserialize, Deserializer, Error as _, MapAccess, Visitor};
+use serde_json::{Map, Value, json};
+
+use crate::error::{Result, bail, error};
+use crate::memory::zeroed;
+use crate::run::storage::SharedFile;
+use crate::table::{Metadata, TensorInfo};
+use crate::text::{self, MAX_JSON_BYTES};
+
+/// The largest real models have a few hundred thousand tensors, over all their shards.
+pub(super) const MAX_TENSORS: usize = 1_000_000;
+
+const METADATA: &str = "__metadata__";
+
+pub(super) struct Header {
+    /// Each tensor, with its position in the file.
+    pub tensors: Vec<(TensorInfo, u64)>,
+    pub metadata: Metadata,
+}
+
+/// Opens a file and checks its header. Bytes after the last tensor are allowed, as is any alignment.
+pub(super) fn open(path: &Path) -> Result<(SharedFile, Header)> {
+    let unreadable = |cause| error!(Io, "{}: cannot read it: {cause}", path.display());
+    // Opening a pipe could wait for ever.
+    let status = path.metadata().map_err(unreadable)?;
+    if !status.is_file() {
+        bail!(InvalidFile, "{}: it is not a regular file", path.display());
+    }
+    let file = SharedFile { file: File::open(path).map_err(unreadable)?, path: path.to_owned() };
+    let mut start = vec![0; status.len().min(512) as usize];
+    file.read_at(0, &mut start)?;
+    let mut json = zeroed(header_len(&start, status.len()).map_err(|failure| failure.within(path.display()))?)?;
+    file.read_at(8, &mut json)?;
+    let header = parse(&json, status.len()).map_err(|failure| failure.within(path.display()))?;
+    Ok((file, header))
+}
+
+fn cut_off(len: u64, needed: u64) -> crate::Error {
+    error!(InvalidFile, "it is cut off: it has {len} bytes and needs at least {needed}. The download is incomplete; get it again")
+}
+
+/// The length of the JSON, from the first bytes of a file; or what the file is instead.
+fn header_len(start: &[u8], file_len: u64) -> Result<usize> {
+    let declared = start.first_chunk().map(|bytes| u64::from_le_bytes(*bytes));
+    let opens_json = start.get(8..).is_some_and(|json| json.trim_ascii_start().starts_with(b"{"));
+    match declared {
+        Some(len) if len <= MAX_JSON_BYTES as u64 && (opens_json || start.len() == 8) => {
+            return if 8 + len <= file_len { Ok(len as usize) } else { Err(cut_off(file_len, 8 + len)) };
+        }
+        _ => {}
+    }
+    let what = match start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(start).trim_ascii_start() {
+        _ if start.is_empty() => "empty; the download is incomplete, so get it again",
+        text if text.starts_with(b"version https://git-lfs") => "a Git LFS pointer, not the weights; run `git lfs pull`",
+        [b'G', b'G', b'U', b'F', ..] => "a GGUF file, not safetensors; use the model's safetensors release",
+        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => "a PyTorch pickle, not safetensors; save it again with the safetensors package",
+        [b'<', b'!' | b'?' | b'a'..=b'z' | b'A'..=b'Z', ..] => "an HTML page, probably a download's error or login page; get the file again",
+        [b'{', b'"' | b' ' | b'\n' | b'\r', ..] => "JSON text, not safetensors; an index must be named *.json",
+        _ if declared.is_none() => return Err(cut_off(file_len, 8)),
+        _ if opens_json => bail!(InvalidFile, "its header has {} bytes, and the limit is {MAX_JSON_BYTES}", declared.unwrap_or(0)),
+        _ => "not a safetensors file",
+    };
+    bail!(InvalidFile, "it is {what}")
+}
+
+fn parse(json: &[u8], file_len: u64) -> Result<Header> {
+    let json = std::str::from_utf8(json).map_err(|cause| error!(InvalidFile, "its header is damaged: {cause}"))?;
+    let RawHeader { tensors, metadata } =
+        text::parse_json(json).map_err(|cause| error!(InvalidFile, "its header cannot be read: {cause}"))?;
+    let data_start = 8 + json.len() as u64;
+    let mut checked = Vec::with_capacity(tensors.len());
+    for (name, raw) in tensors {
+        let (begin, end) = raw.data_offsets;
+        let info = TensorInfo::new(name, raw.dtype, raw.shape)?;
+        if end.checked_sub(begin) != Some(info.byte_len()) {
+            let (shape, dtype) = (info.shape(), info.dtype());
+            let misfit = error!(InvalidFile, "its offsets {begin} to {end} do not fit its shape {shape:?} of {dtype}");
+            return Err(misfit.in_tensor(info.name()));
+        }
+        checked.push((info, data_start.saturating_add(begin as u64)));
+    }
+    // In the file's order, reading is sequential.
+    checked.sort_by_key(|(info, offset)| (*offset, info.byte_len()));
+    let end_of = |(info, offset): &(TensorInfo, u64)| offset.saturating_add(info.byte_len() as u64);
+    if let Some(needed) = checked.iter().map(end_of).max().filter(|&needed| needed > file_len) {
+        return Err(cut_off(file_len, needed));
+    }
+    let filled: Vec<_> = checked.iter().filter(|(info, _)| info.byte_len() > 0).collect();
+    if let Some(pair) = filled.windows(2).find(|pair| end_of(pair[0]) > pair[1].1) {
+        return Err(error!(InvalidFile, "its bytes overlap those of '{}'", pair[0].0.name()).in_tensor(pair[1].0.name()));
+    }
+    Ok(Header { tensors: checked, metadata })
+}
+
+/// The header as a list, because a map would hide a repeated name.
+struct RawHeader {
+    tensors: Vec<(String, safetensors::tensor::TensorInfo)>,
+    metadata: Metadata,
+}
+
+impl<'de> Deserialize<'de> for RawHeader {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_map(RawHeader { tensors: Vec::new(), metadata: Metadata::new() })
+    }
+}
+
+impl<'de> Visitor<'de> for RawHeader {
+    type Value = Self;
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object of tensors")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
+        while let Some(name) = map.next_key::<String>()? {
+            if name == METADATA {
+                self.metadata = map.next_value::<Option<_>>()?.unwrap_or_default();
+            } else if self.tensors.len() == MAX_TENSORS {
+                return Err(A::Error::custom(format_args!("it has more tensors than the limit of {MAX_TENSORS}")));
+            } else {
+                self.tensors.push((name, map.next_value()?));
+            }
+        }
+        Ok(self)
+    }
+}
+
+/// The bytes that come before `tensors`, which follow in this order with no gaps.
+pub(super) fn encode(tensors: &[&TensorInfo], metadata: &Metadata) -> Result<Vec<u8>> {
+    let mut header = Map::new();
+    if !metadata.is_empty() {
+        header.insert(METADATA.to_owned(), json!(metadata));
+    }
+    let mut offset = 0;
+    for info in tensors {
+        let data_offsets = [offset, offset + info.byte_len()];
+        header.insert(info.name().to_owned(), json!({"dtype": info.dtype(), "shape": info.shape(), "data_offsets": data_offsets}));
+        offset += info.byte_len();
+    }
+    let mut json = Value::Object(header).to_string().into_bytes();
+    json.resize((8 + json.len()).next_multiple_of(64) - 8, b' ');
+    if json.len() > MAX_JSON_BYTES {
+        bail!(Unsupported, "the output's header would exceed the {MAX_JSON_BYTES} bytes that safetensors readers accept");
+    }
+    Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
+}

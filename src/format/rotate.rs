@@ -1,0 +1,34 @@
+//! ConvRot's rotation: the Kronecker power of the 4 x 4 matrix with -1 on the anti-diagonal and
+//! +1 elsewhere, normalised. It is symmetric and its own inverse.
+
+/// The sizes of rotation that are read, largest first.
+pub(crate) const GROUPS: [usize; 4] = [256, 64, 16, 4];
+
+/// The size of rotation for rows of `width` values, which is a multiple of 16.
+pub(crate) fn group_for(width: usize) -> usize {
+    GROUPS.into_iter().find(|&group| width.is_multiple_of(group)).unwrap_or(1)
+}
+
+/// `1 / sqrt(group)`, which is a power of two.
+#[inline]
+pub(crate) fn normaliser(group: usize) -> f32 {
+    1.0 / (group as f32).sqrt()
+}
+
+/// Rotates each run of `group` values. Every back end adds in exactly this order.
+pub(crate) fn rotate(values: &mut [f32], group: usize) {
+    let mut stride = 1;
+    while stride < group {
+        for run in values.chunks_exact_mut(4 * stride) {
+            for first in 0..stride {
+                let x = [0, 1, 2, 3].map(|i| run[first + i * stride]);
+                for i in 0..4 {
+                    run[first + i * stride] = (x[i] + x[i ^ 1]) + (x[i ^ 2] - x[i ^ 3]);
+                }
+            }
+        }
+        stride *= 4;
+    }
+    let normaliser = normaliser(group);
+    values.iter_mut().for_each(|value| *value *= normaliser);
+}

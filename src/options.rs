@@ -1,0 +1,176 @@
+//! What a caller can ask for. Each option has one name in JSON, Python and on the command line.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use serde::{Deserialize, Deserializer};
+use serde_json::{Map, Value};
+
+use crate::error::{Error, Result, bail, error};
+use crate::text::{self, named_enum, serde_as_text};
+use crate::{Device, Dialect, Format, Sm};
+
+/// The options of a plan. `None` leaves the choice to the recipe or the machine.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Options {
+    /// A built-in recipe's name, a path, or a recipe's JSON. `None` detects the model.
+    #[serde(deserialize_with = "auto_or")]
+    pub recipe: Option<String>,
+    /// The format to write, whatever the target.
+    #[serde(deserialize_with = "auto_or")]
+    pub format: Option<Format>,
+    /// The GPU that will run the model. `None` probes this machine.
+    #[serde(deserialize_with = "auto_or")]
+    pub target: Option<Target>,
+    /// Where the encoding runs. It never changes the result.
+    #[serde(deserialize_with = "auto_or")]
+    pub backend: Option<Backend>,
+    /// How 4-bit scales are chosen; by default, by search.
+    #[serde(deserialize_with = "auto_or")]
+    pub scales: Option<Scales>,
+    /// How a layer is named and packed.
+    #[serde(deserialize_with = "auto_or")]
+    pub dialect: Option<Dialect>,
+    /// Where results go; by default, beside their source.
+    #[serde(deserialize_with = "auto_or")]
+    pub device: Option<Device>,
+    /// Also convert layers that are quantized already.
+    pub requantize: bool,
+    /// Convert only as far as needed to fit.
+    pub budget: Option<Budget>,
+    /// Globs. If there are any, only the recipe's layers that match one are converted.
+    #[serde(deserialize_with = "one_or_many")]
+    pub include: Vec<String>,
+    /// Globs for layers to leave alone.
+    #[serde(deserialize_with = "one_or_many")]
+    pub exclude: Vec<String>,
+    /// How many blocks stay at the start of each stack of blocks.
+    pub keep_first: Option<usize>,
+    /// How many blocks stay at the end of each stack of blocks.
+    pub keep_last: Option<usize>,
+    /// Narrows the formats that count as native on the target.
+    pub native: Option<Vec<Format>>,
+    /// All the formats that the caller's loader can load.
+    pub loadable: Option<Vec<Format>>,
+    /// The number of CPU threads; 0 for all cores.
+    pub threads: usize,
+    /// The `quantization_config` of a source in an engine dialect.
+    pub source_config: Option<Value>,
+    /// Where the files lie that a recipe attaches; by default, beside an input file.
+    pub folder: Option<PathBuf>,
+    /// Let a conversion replace an existing output file.
+    pub overwrite: bool,
+}
+
+impl Options {
+    /// Reads a JSON object. An unknown key is an error, and null stands for the default.
+    pub fn from_json(json: &str) -> Result<Self> {
+        let parse = || {
+            let mut given: Map<String, Value> = text::parse_json(if json.trim().is_empty() { "{}" } else { json })?;
+            given.retain(|_, value| !value.is_null());
+            text::parse_json(&Value::Object(given).to_string())
+        };
+        parse().map_err(|cause| error!(InvalidOptions, "options: {cause}"))
+    }
+
+    pub(crate) fn thread_count(&self) -> usize {
+        match self.threads {
+            0 => std::thread::available_parallelism().map_or(1, usize::from),
+            given => given,
+        }
+    }
+}
+
+fn auto_or<'de, D: Deserializer<'de>, T: FromStr<Err: fmt::Display>>(from: D) -> Result<Option<T>, D::Error> {
+    match text::any_as_text(from)? {
+        given if text::fold(&given) == "auto" => Ok(None),
+        given => given.parse().map(Some).map_err(serde::de::Error::custom),
+    }
+}
+
+pub(crate) fn one_or_many<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    match Value::deserialize(from)? {
+        Value::String(one) => Ok(vec![one]),
+        many => Vec::deserialize(many).map_err(serde::de::Error::custom),
+    }
+}
+
+named_enum! {
+    /// Where the encoding runs.
+    Backend, "backend" {
+        /// On the CPU's cores.
+        Cpu = "cpu",
+        /// On a GPU; a failure there is an error.
+        Cuda = "cuda",
+    }
+}
+
+named_enum! {
+    /// How the scales of the 4-bit formats are chosen.
+    Scales, "scales" {
+        /// From the largest magnitude: the bytes that comfy-kitchen writes.
+        Absmax = "absmax",
+        /// The best of several candidates: the same layout, with less error.
+        Search = "search",
+    }
+}
+
+/// The GPU that will run the model.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Target {
+    /// No NVIDIA GPU.
+    None,
+    /// A GPU of this compute capability.
+    Sm(Sm),
+}
+
+impl FromStr for Target {
+    type Err = Error;
+
+    fn from_str(given: &str) -> Result<Self> {
+        match text::fold(given).as_str() {
+            "none" | "cpu" => Ok(Self::None),
+            _ => given.parse().map(Self::Sm),
+        }
+    }
+}
+
+/// A limit on the size of the result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Budget {
+    /// So many bytes.
+    Bytes(u64),
+    /// The probed GPU's memory, less room for activations.
+    Gpu,
+}
+
+impl FromStr for Budget {
+    type Err = Error;
+
+    fn from_str(given: &str) -> Result<Self> {
+        if text::fold(given) == "gpu" {
+            return Ok(Self::Gpu);
+        }
+        let whole = given.trim().parse::<f64>().ok().filter(|bytes| bytes.fract() == 0.0).map(|bytes| bytes as u64);
+        match whole.or_else(|| Some(given.trim().parse::<bytesize::ByteSize>().ok()?.0)) {
+            Some(bytes) if bytes > 0 => Ok(Self::Bytes(bytes)),
+            _ => bail!(InvalidOptions, "'{given}' is no budget; use a number of bytes, a size such as 12GiB, or gpu"),
+        }
+    }
+}
+
+impl fmt::Display for Budget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Bytes(bytes) => bytes.fmt(f),
+            Self::Gpu => f.write_str("gpu"),
+        }
+    }
+}
+
+serde_as_text!(Budget);

@@ -1,0 +1,217 @@
+//! The plan: from names, shapes, markers, a recipe and a target to steps, reasons and byte counts.
+
+mod assemble;
+mod assign;
+mod formats;
+mod guard;
+mod select;
+mod step;
+
+use std::sync::atomic::AtomicBool;
+
+use crate::dialect::{self, Peek, Survey};
+use crate::error::{Result, error};
+use crate::options::{Backend, Budget, Options, Target};
+use crate::probe::Probe;
+use crate::recipe::{self, Model};
+use crate::report::{LayerReport, Report, Speed, Work};
+use crate::table::Table;
+use crate::{Dialect, Format, text};
+use formats::Machine;
+use select::{Candidate, Selector};
+pub(crate) use step::{Job, Parts};
+pub use step::Step;
+
+/// The steps that rewrite a table, and the reasons for them.
+pub struct Plan {
+    pub(crate) steps: Vec<Step>,
+    /// What the steps read, in bytes.
+    pub(crate) source_bytes: u64,
+    pub(crate) threads: usize,
+    pub(crate) backend: Option<Backend>,
+    /// The complaints about `include` and `exclude`.
+    pub(crate) unmatched: Vec<String>,
+    /// Set when `auto` has fallen back to the CPU, so that later steps do not try again.
+    pub(crate) gpu_has_failed: AtomicBool,
+    report: Report,
+}
+
+impl Plan {
+    /// The steps, to be committed in order.
+    pub fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+
+    /// The explanation of each decision.
+    pub fn report(&self) -> &Report {
+        &self.report
+    }
+
+    pub(crate) fn into_report(self) -> Report {
+        self.report
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Destination {
+    Memory,
+    File,
+}
+
+/// What is known before any layer is decided.
+struct Planner<'a> {
+    table: &'a Table<'a>,
+    options: &'a Options,
+    survey: Survey,
+    model: Model,
+    machine: Machine,
+    dialect: Dialect,
+    /// The format that the caller or the recipe has fixed.
+    format: Option<Format>,
+    requantize: bool,
+}
+
+pub(crate) fn make<'p>(
+    table: &Table,
+    peek: Peek,
+    options: &Options,
+    probe: &dyn Fn() -> &'p Probe,
+    destination: Destination,
+) -> Result<Plan> {
+    let planner = Planner::new(table, peek, options, probe)?;
+    planner.check_input()?;
+    let mut selector = Selector::new(&planner)?;
+    let mut candidates = selector.candidates();
+
+    let mut notes = Vec::new();
+    if options.recipe.is_none() && planner.model.family.is_none() && !planner.dequantizes() {
+        notes.push("the model is of no known family, so the careful generic recipe applies".to_owned());
+    }
+    let ladder = planner.ladder();
+    let kept_for_width = planner.assign_all(&mut candidates, ladder.first().copied());
+    let mut warnings = selector.unmatched();
+    if let Some(budget) = options.budget.filter(|_| !ladder.is_empty()) {
+        let bytes = budget_bytes(budget, probe)?;
+        match planner.fit_budget(&mut candidates, &ladder, bytes) {
+            Ok(()) => notes.push(format!("the model fits the budget of {}", text::size(bytes))),
+            Err(smallest) => warnings.push(format!(
+                "nothing fits the budget of {}: the smallest size possible is {} ({smallest} bytes). This is the plan for no budget",
+                text::size(bytes),
+                text::size(smallest)
+            )),
+        }
+    }
+    planner.settle_leftovers(&mut candidates, ladder.first().copied())?;
+    warnings.extend(planner.warnings(&candidates, peek)?);
+
+    let mut steps = planner.assemble(&selector, &candidates, destination)?;
+    let bytes_after = planner.rehearse(&mut steps)?;
+    let mut source_bytes = 0;
+    for step in &mut steps {
+        step.bytes_before = source_bytes;
+        source_bytes = source_bytes.saturating_add(step.source_bytes());
+    }
+    if ladder.is_empty() {
+        notes.push(planner.no_format_note());
+    } else if steps.is_empty() {
+        notes.push(nothing_to_convert(&candidates));
+    }
+
+    let report = Report { kept_for_width, bytes_after, notes, warnings, ..planner.report(candidates) };
+    let (threads, gpu_has_failed) = (options.thread_count(), AtomicBool::new(false));
+    Ok(Plan { steps, source_bytes, threads, backend: options.backend, unmatched: selector.unmatched(), gpu_has_failed, report })
+}
+
+impl<'a> Planner<'a> {
+    fn new<'p>(table: &'a Table, peek: Peek, options: &'a Options, probe: &dyn Fn() -> &'p Probe) -> Result<Self> {
+        let mut model = recipe::identify(table, options.recipe.as_deref())?;
+        let format = options.format.or(model.recipe.format);
+        let dequantizes = format.is_some_and(Format::is_float);
+        if dequantizes && options.recipe.is_none() {
+            // Going back to floats needs no model's rules, and must not trip over them.
+            model.recipe = recipe::Recipe::load("all-linear")?;
+            model.prefix.clear();
+        }
+        let dialect = options.dialect.or(model.recipe.dialect).unwrap_or(Dialect::Comfy);
+        format.map_or(Ok(()), |format| formats::check_loadable(format, dialect, options))?;
+        Ok(Self {
+            survey: Survey::of(table, peek, options.source_config.as_ref())?,
+            machine: Machine::new(options.target.or(dequantizes.then_some(Target::None)), probe),
+            requantize: options.requantize || model.recipe.requantize,
+            table,
+            options,
+            model,
+            dialect,
+            format,
+        })
+    }
+
+    fn dequantizes(&self) -> bool {
+        self.format.is_some_and(Format::is_float)
+    }
+
+    /// A key without the model's prefix, if it has it.
+    fn relative<'k>(&self, key: &'k str) -> Option<&'k str> {
+        key.strip_prefix(self.model.prefix.as_str())
+    }
+
+    /// The part of the report that follows from the layers alone.
+    fn report(&self, candidates: Vec<Candidate>) -> Report {
+        let converted = || candidates.iter().filter_map(|layer| Some((layer, layer.taken.as_ref()?, layer.format?)));
+        let quantized = || converted().filter(|(.., format)| !format.is_float());
+        let blocks = || converted().filter_map(|(_, taken, _)| Some(taken.block?.0));
+        let is_faster = !self.gains_memory_only()
+            && self.dialect != Dialect::Ggml
+            && quantized().any(|(layer, taken, format)| self.is_native(format) && !self.is_full_precision(layer, taken, format));
+        Report {
+            recipe: self.model.recipe.name.clone(),
+            prefix: self.model.prefix.clone(),
+            dialect: self.dialect,
+            target: self.machine.sm.map(|sm| sm.to_string()),
+            converted: converted().count(),
+            blocks: blocks().min().zip(blocks().max()).map(Into::into),
+            kept_for_width: 0,
+            bytes_before: self.table.byte_len(),
+            bytes_after: 0,
+            speed: quantized().next().map(|_| if is_faster { Speed::Faster } else { Speed::OnlySmaller }),
+            notes: Vec::new(),
+            warnings: Vec::new(),
+            config: quantized().next().and_then(|(.., format)| self.config(&candidates, format)),
+            work: Work::default(),
+            layers: candidates.into_iter().map(|layer| LayerReport { name: layer.key.to_owned(), format: layer.format, reason: layer.reason }).collect(),
+        }
+    }
+
+    fn config(&self, candidates: &[Candidate], format: Format) -> Option<serde_json::Value> {
+        self.dialect.has_config().then(|| {
+            let is_float = |layer: &&Candidate| layer.format.map_or(layer.quantized.is_none(), Format::is_float);
+            let mut ignore: Vec<_> = candidates.iter().filter(is_float).filter_map(|layer| layer.new_key.strip_suffix(".weight")).collect();
+            // A tied head is a linear layer to the engine, though the file does not hold it.
+            if candidates.iter().all(|layer| layer.new_key != "lm_head.weight") {
+                ignore.push("lm_head");
+            }
+            dialect::config(self.dialect, format, &ignore)
+        })
+    }
+}
+
+fn budget_bytes<'p>(budget: Budget, probe: &dyn Fn() -> &'p Probe) -> Result<u64> {
+    const LEAST_ROOM: u64 = 2 << 30;
+    match budget {
+        Budget::Bytes(bytes) => Ok(bytes),
+        Budget::Gpu => {
+            let gpu = probe().gpus.first().ok_or_else(|| error!(InvalidOptions, "budget gpu needs a GPU to ask; give a size such as 12GiB"))?;
+            // A fifth of the memory is left for activations.
+            Ok(gpu.memory.saturating_sub((gpu.memory / 5).max(LEAST_ROOM)))
+        }
+    }
+}
+
+/// Sums up why no layer is converted, by the commonest reasons.
+fn nothing_to_convert(candidates: &[Candidate]) -> String {
+    let mut counts: indexmap::IndexMap<&str, usize> = indexmap::IndexMap::new();
+    candidates.iter().for_each(|layer| *counts.entry(&layer.reason).or_default() += 1);
+    counts.sort_by(|_, a, _, b| b.cmp(a));
+    let reasons: Vec<_> = counts.iter().take(4).map(|(reason, &count)| format!("{}: {reason}", text::count(count, "layer"))).collect();
+    format!("there is nothing to convert ({})", if reasons.is_empty() { "no matrix was found".to_owned() } else { reasons.join("; ") })
+}

@@ -1,0 +1,162 @@
+//! A step: a group of changes to the table that commits whole or not at all.
+
+use crate::dialect::{Entries, Entry, Readable};
+use crate::error::{Result, error};
+use crate::format::{Encoding, Nibbles, Packing};
+use crate::memory::Device;
+use crate::table::{Table, Tensor, TensorInfo};
+
+/// One step of a plan. To commit it: delete `removed`, apply `renamed`, insert the outputs, and
+/// apply `metadata`.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Step {
+    /// The key of the first weight that it converts, or a description.
+    pub name: String,
+    /// The entries that it reads.
+    pub inputs: Vec<TensorInfo>,
+    /// The keys that leave the table, the inputs among them.
+    pub removed: Vec<String>,
+    /// Entries that keep their data: the old name and the new.
+    pub renamed: Vec<(String, String)>,
+    /// Metadata to set; `None` deletes its key.
+    pub metadata: Vec<(String, Option<String>)>,
+    pub(crate) outputs: Vec<Output>,
+    pub(crate) jobs: Vec<Job>,
+    /// Whether its jobs get one tensor scale.
+    pub(crate) shares_amax: bool,
+    /// The source bytes of all earlier steps.
+    pub(crate) bytes_before: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Output {
+    pub info: TensorInfo,
+    /// Its bytes, unless a job writes them.
+    pub constant: Option<Vec<u8>>,
+}
+
+/// The conversion of one weight.
+#[derive(Debug)]
+pub(crate) struct Job {
+    pub name: String,
+    pub source: Parts,
+    pub target: Parts,
+    pub encoding: Encoding,
+    /// The input whose factors are folded into the columns.
+    pub column_scales: Option<usize>,
+}
+
+/// Where a stored weight's parts are among a step's inputs, or its outputs.
+#[derive(Debug)]
+pub(crate) struct Parts {
+    pub packing: Packing,
+    /// How many matrices are stacked; 1 except in an expert bank.
+    pub experts: usize,
+    pub codes: usize,
+    pub scales: Option<usize>,
+    pub tensor_scale: Option<usize>,
+    pub reciprocal: bool,
+}
+
+impl Step {
+    /// The entries that it writes, each with the device where it belongs.
+    pub fn outputs(&self) -> impl ExactSizeIterator<Item = &TensorInfo> {
+        self.outputs.iter().map(|output| &output.info)
+    }
+
+    pub(crate) fn named(name: &str) -> Self {
+        Self { name: name.to_owned(), ..Self::default() }
+    }
+
+    pub(crate) fn source_bytes(&self) -> u64 {
+        self.jobs.iter().map(|job| (job.source.experts * job.source.packing.rows * job.source.packing.row_bytes()) as u64).sum()
+    }
+
+    fn add_input(&mut self, table: &Table, key: &str) -> Result<usize> {
+        self.inputs.push(table.info(key).ok_or_else(|| error!(Internal, "'{key}' is not in the table"))?.clone());
+        self.remove(key);
+        Ok(self.inputs.len() - 1)
+    }
+
+    pub(crate) fn remove(&mut self, key: &str) {
+        if !self.removed.iter().any(|removed| removed == key) {
+            self.removed.push(key.to_owned());
+        }
+    }
+
+    /// Adds an output. Constants stay on the host, where ComfyUI reads its markers.
+    pub(crate) fn add_output(&mut self, entry: Entry, device: Device) -> Result<usize> {
+        let device = if entry.constant.is_some() { Device::Cpu } else { device };
+        let info = TensorInfo::new(entry.key, entry.dtype, entry.shape)?.on(device);
+        self.outputs.push(Output { info, constant: entry.constant });
+        Ok(self.outputs.len() - 1)
+    }
+
+    /// Adds the inputs of the weight `key`. Gives their places, and that of any column factors.
+    pub(crate) fn read_weight(&mut self, table: &Table, key: &str, source: &Readable) -> Result<(Parts, Option<usize>)> {
+        let codes = self.add_input(table, key)?;
+        let mut optional = |key: Option<&str>| key.map(|key| self.add_input(table, key)).transpose();
+        let (scales, tensor_scale) = (optional(source.scales.as_deref())?, optional(source.tensor_scale.as_deref())?);
+        // Only some formats' loaders apply AWQ's factors to the activations, so they are folded in.
+        let factors = table.info(&crate::dialect::sibling(key, "pre_quant_scale")).filter(|_| key.contains("weight"));
+        if let Some(factors) = factors
+            && (factors.elements() != source.packing.width || crate::format::Element::of_float(factors.dtype()).is_none())
+        {
+            return Err(error!(InvalidTensor, "it must hold one float for each column of its layer").in_tensor(factors.name()));
+        }
+        let column_scales = optional(factors.map(TensorInfo::name))?;
+        Ok((Parts { packing: source.packing, experts: source.experts(), codes, scales, tensor_scale, reciprocal: source.reciprocal }, column_scales))
+    }
+
+    /// Adds the conversion of the weight `key` to `target`.
+    pub(crate) fn add_job(
+        &mut self,
+        table: &Table,
+        key: &str,
+        source: &Readable,
+        target: Entries,
+        encoding: Encoding,
+        device: Option<Device>,
+    ) -> Result<()> {
+        let (parts, column_scales) = self.read_weight(table, key, source)?;
+        let device = device.unwrap_or(self.inputs[parts.codes].device());
+        let codes = self.add_output(target.codes, device)?;
+        let mut optional = |entry: Option<Entry>| entry.map(|entry| self.add_output(entry, device)).transpose();
+        let (scales, tensor_scale) = (optional(target.scales)?, optional(target.tensor_scale)?);
+        // Packed banks share their marker.
+        if let Some(constant) = target.constant.filter(|new| self.outputs().all(|output| output.name() != new.key)) {
+            self.add_output(constant, device)?;
+        }
+        self.jobs.push(Job {
+            name: key.to_owned(),
+            source: parts,
+            target: Parts { packing: target.packing, experts: source.experts(), codes, scales, tensor_scale, reciprocal: target.reciprocal },
+            encoding: Encoding { even_high: target.packing.layout.nibbles == Nibbles::EvenHigh, ..encoding },
+            column_scales,
+        });
+        Ok(())
+    }
+
+    /// Applies the step to `table`. Gives the tensors that have left it.
+    pub(crate) fn commit<'a>(&self, table: &mut Table<'a>, outputs: Vec<Tensor<'a>>) -> Vec<Tensor<'a>> {
+        // What an output replaces keeps its place in the order.
+        let replaced: std::collections::HashSet<_> = self.outputs().map(TensorInfo::name).collect();
+        let gone = self.removed.iter().filter(|key| !replaced.contains(key.as_str()));
+        let mut left: Vec<_> = gone.filter_map(|key| table.remove(key)).collect();
+        for (old, new) in &self.renamed {
+            if let Some(mut tensor) = table.remove(old) {
+                tensor.info.rename(new);
+                left.extend(table.replace(tensor));
+            }
+        }
+        for mut output in outputs {
+            if let Some(region) = &mut output.region {
+                region.freeze(output.info.byte_len());
+            }
+            left.extend(table.replace(output));
+        }
+        self.metadata.iter().for_each(|(key, value)| table.set_metadata(key, value.as_deref()));
+        left
+    }
+}

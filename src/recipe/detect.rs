@@ -1,0 +1,81 @@
+//! Finds which model a table holds, and under which prefix.
+
+use super::{Kind, Recipe, families};
+use crate::error::Result;
+use crate::table::Table;
+
+/// Where a full checkpoint keeps its diffusion model.
+const CHECKPOINT_PREFIX: &str = "model.diffusion_model.";
+
+pub(crate) struct Model {
+    pub recipe: Recipe,
+    /// The recipe's patterns apply below this prefix, and nothing outside it is touched.
+    pub prefix: String,
+    /// The family whose signature is present, with its prefix, whichever recipe was asked for.
+    pub family: Option<(&'static Recipe, String)>,
+}
+
+/// Loads the recipe that was asked for, or else picks the detected family's or `generic`.
+pub(crate) fn identify(table: &Table, asked: Option<&str>) -> Result<Model> {
+    let is_checkpoint = table.names().any(|name| name.starts_with(CHECKPOINT_PREFIX));
+    // A checkpoint is named for its diffusion model. Among equals the longer signature is the
+    // more specific: Flux.2 has all of Flux.1's, and one key more.
+    let family = families()
+        .filter(|recipe| recipe.kind == Kind::Diffusion || !is_checkpoint)
+        .filter_map(|recipe| Some((recipe, find_signature(table, &recipe.detect)?)))
+        .max_by_key(|(recipe, (_, keys))| (recipe.kind == Kind::Diffusion, *keys))
+        .map(|(recipe, (prefix, _))| (recipe, prefix));
+
+    let recipe = match (asked, &family) {
+        (Some(asked), _) => Recipe::load(asked)?,
+        (None, Some((recipe, _))) => (*recipe).clone(),
+        (None, None) => Recipe::load("generic")?,
+    };
+    let scope = match &family {
+        _ if recipe.kind != Kind::Diffusion => "",
+        Some((family, prefix)) if family.kind == Kind::Diffusion => prefix,
+        _ if is_checkpoint => CHECKPOINT_PREFIX,
+        _ => "",
+    };
+    let prefix = match find_signature(table, &recipe.detect) {
+        Some((prefix, _)) => prefix,
+        None => shortest_prefix(table, &recipe, scope)?,
+    };
+    Ok(Model { recipe, prefix, family })
+}
+
+/// The shortest prefix under which one of the signatures holds, and how many keys that needs.
+pub(crate) fn find_signature(table: &Table, signatures: &[Vec<String>]) -> Option<(String, usize)> {
+    let find = |signature: &Vec<String>| {
+        let needed = || signature.iter().filter(|key| !key.starts_with('!'));
+        let first = needed().next()?;
+        let holds = |prefix: &&str| {
+            let has = |key: &str| table.get(&format!("{prefix}{key}")).is_some();
+            signature.iter().all(|key| key.strip_prefix('!').map_or_else(|| has(key), |absent| !has(absent)))
+        };
+        let prefixes = table.names().filter_map(|name| name.strip_suffix(first.as_str()));
+        let prefix = prefixes.filter(|prefix| prefix.is_empty() || prefix.ends_with('.')).filter(holds).min_by_key(|p| p.len())?;
+        Some((prefix.to_owned(), needed().count()))
+    };
+    signatures.iter().filter_map(find).min_by_key(|(prefix, _)| prefix.len())
+}
+
+/// For a model without the recipe's signature: the shortest prefix, from `scope` on, under which
+/// one of the recipe's rules matches a key.
+fn shortest_prefix(table: &Table, recipe: &Recipe, scope: &str) -> Result<String> {
+    const MOST_PARTS: usize = 8;
+    let rules = recipe.layers.iter().map(|rule| Ok((rule.patterns.compile()?, rule.except.compile()?)));
+    let rules = rules.collect::<Result<Vec<_>>>()?;
+    for parts in 0..=MOST_PARTS {
+        let prefix_of = |name: &'_ str| {
+            let name = name.strip_prefix(scope)?;
+            let rest = name.splitn(parts + 1, '.').nth(parts)?;
+            let matches = rules.iter().any(|(patterns, except)| patterns.matches(rest) && !except.matches(name));
+            matches.then(|| format!("{scope}{}", &name[..name.len() - rest.len()]))
+        };
+        if let Some(prefix) = table.names().find_map(prefix_of) {
+            return Ok(prefix);
+        }
+    }
+    Ok(scope.to_owned())
+}

@@ -1,0 +1,160 @@
+//! What a plan does and why, for people and for programs.
+
+use std::fmt;
+
+use indexmap::IndexMap;
+use serde::Serialize;
+
+use crate::error::printable;
+use crate::{Dialect, Format, text};
+
+/// The explanation of a plan.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The recipe's name.
+    pub recipe: String,
+    /// The prefix under which the model's keys lie.
+    pub prefix: String,
+    /// How the converted layers are named and packed.
+    pub dialect: Dialect,
+    /// The GPU that was planned for, such as "sm_120".
+    pub target: Option<String>,
+    /// The number of layers that are converted.
+    pub converted: usize,
+    /// The lowest and highest numbered block with a converted layer.
+    pub blocks: Option<[usize; 2]>,
+    /// How many layers stay because their width does not fit the format.
+    pub kept_for_width: usize,
+    /// The size of all tensors before.
+    pub bytes_before: u64,
+    /// The size of all tensors after.
+    pub bytes_after: u64,
+    /// What the conversion gains on the target.
+    pub speed: Option<Speed>,
+    /// Why the plan is as it is.
+    pub notes: Vec<String>,
+    /// What may not be as the caller expects.
+    pub warnings: Vec<String>,
+    /// The `quantization_config` that an engine dialect's consumer needs.
+    pub config: Option<serde_json::Value>,
+    /// Where the encoding ran.
+    pub work: Work,
+    /// One row for each matrix.
+    pub layers: Vec<LayerReport>,
+}
+
+/// The decision on one matrix.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct LayerReport {
+    /// Its key in the input.
+    pub name: String,
+    /// Its new format, or `None` if it stays as it is.
+    pub format: Option<Format>,
+    /// Why.
+    pub reason: String,
+}
+
+/// What a conversion gains on the target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Speed {
+    /// The target multiplies the result natively.
+    Faster,
+    /// The weights are decoded for each multiplication.
+    OnlySmaller,
+}
+
+/// Where the encoding ran.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Work {
+    /// The layers that the CPU encoded.
+    pub cpu_layers: usize,
+    /// The layers that a GPU encoded.
+    pub gpu_layers: usize,
+    /// The GPU failure after which the CPU took over.
+    pub gpu_failure: Option<String>,
+}
+
+impl Work {
+    pub(crate) fn add(&mut self, more: Self) {
+        self.cpu_layers += more.cpu_layers;
+        self.gpu_layers += more.gpu_layers;
+        self.gpu_failure = self.gpu_failure.take().or(more.gpu_failure);
+    }
+}
+
+impl Report {
+    fn headline(&self) -> String {
+        let mut formats: Vec<_> = self.layers.iter().filter_map(|layer| layer.format).collect();
+        formats.sort();
+        formats.dedup();
+        let mut line = format!("Recipe {}: {}", self.recipe, text::count(self.converted, "layer"));
+        if !formats.is_empty() {
+            line += &format!(" to {}", text::list(formats));
+        }
+        if let Some([first, last]) = self.blocks {
+            line += &format!(", in blocks {first} to {last}");
+        }
+        line + &format!("; {} -> {}.", text::size(self.bytes_before), text::size(self.bytes_after))
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut lines = vec![self.headline()];
+        let target = self.target.as_deref().unwrap_or("a machine with no NVIDIA GPU");
+        lines.extend(self.speed.map(|speed| match speed {
+            Speed::Faster => format!("Smaller and faster: {target} multiplies it natively."),
+            Speed::OnlySmaller => format!("Only smaller, not faster, on {target}."),
+        }));
+        if self.kept_for_width > 0 {
+            lines.push(format!("Kept because of their width: {}.", text::count(self.kept_for_width, "layer")));
+        }
+
+        let mut decisions: IndexMap<_, Vec<&str>> = IndexMap::new();
+        for layer in &self.layers {
+            decisions.entry((layer.format, layer.reason.as_str())).or_default().push(&layer.name);
+        }
+        decisions.sort_by(|a, _, b, _| a.0.is_none().cmp(&b.0.is_none()));
+        for ((format, reason), names) in decisions {
+            let outcome = format.map_or("kept".to_owned(), |format| format!("to {format}"));
+            lines.push(format!("  {} {outcome}: {reason}", names.len()));
+            lines.extend(abbreviate(&names).into_iter().map(|name| format!("      {name}")));
+        }
+
+        if self.work.gpu_layers > 0 {
+            lines.push(format!("Encoded {} on the GPU and {} on the CPU.", self.work.gpu_layers, self.work.cpu_layers));
+        }
+        lines.extend(self.work.gpu_failure.iter().map(|cause| format!("Note: the GPU failed, so the CPU took over: {cause}")));
+        lines.extend(self.notes.iter().map(|note| format!("Note: {note}")));
+        lines.extend(self.warnings.iter().map(|warning| format!("Warning: {warning}")));
+        f.write_str(&lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n"))
+    }
+}
+
+/// Merges names that differ in their block number: `blocks.{0-1,47-49}.mlp.fc1.weight`.
+fn abbreviate(names: &[&str]) -> Vec<String> {
+    const MOST_LINES: usize = 40;
+    let mut families: IndexMap<_, Vec<usize>> = IndexMap::new();
+    for &name in names {
+        match text::split_block(name) {
+            Some((stack, number, rest)) => families.entry((stack, rest)).or_default().push(number),
+            None => drop(families.entry((name, "")).or_default()),
+        }
+    }
+    let more = families.len().checked_sub(MOST_LINES + 1).map(|more| format!("... and {} more", more + 1));
+    let line = |((stack, rest), mut numbers): ((&str, &str), Vec<usize>)| {
+        numbers.sort_unstable();
+        let span = |run: &[usize]| match run {
+            [first, .., last] => format!("{first}-{last}"),
+            _ => text::list(run),
+        };
+        let spans = numbers.chunk_by(|a, b| a + 1 == *b).map(span).collect::<Vec<_>>().join(",");
+        if numbers.len() > 1 { format!("{stack}{{{spans}}}{rest}") } else { format!("{stack}{spans}{rest}") }
+    };
+    families.into_iter().take(MOST_LINES).map(line).chain(more).collect()
+}

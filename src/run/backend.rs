@@ -1,0 +1,174 @@
+//! Picks where a step runs, and falls back to the CPU if a GPU that was only a preference fails.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Hooks;
+use super::host::Host;
+use super::matrix::{Input, Task};
+use super::step::{Data, StepData};
+use super::storage::{Origin, Sink, Source};
+use super::workers::Tick;
+use crate::cpu::Kernels;
+use crate::cuda::{Gpu, Pass};
+use crate::error::{Error, ErrorKind, Result, bail};
+use crate::format::Element;
+use crate::memory::{Device, Stream};
+use crate::plan::{Job, Plan, Step};
+use crate::report::Work;
+use crate::{Context, options};
+
+/// Rough costs, which only steer `auto`: a round trip over PCIe 3, in input bytes a second, and
+/// the seconds to start a GPU and to run one step on it.
+const PCIE_RATE: f64 = 8e9;
+const START_SECONDS: f64 = 0.5;
+const STEP_SECONDS: f64 = 2e-4;
+
+pub(crate) struct Backend<'a> {
+    pub host: Host,
+    plan: &'a Plan,
+    gpu: Option<Arc<Gpu>>,
+    /// The caller's stream, if any tensor lies on the GPU.
+    stream: Option<Stream>,
+    /// Whether the CPU may take over.
+    is_optional: bool,
+    failure: Option<String>,
+}
+
+impl<'a> Backend<'a> {
+    pub fn choose(context: &Context, plan: &'a Plan, step: &Step, data: &StepData, hooks: &mut dyn Hooks) -> Result<Self> {
+        let host = Host { kernels: Kernels::best(), threads: plan.threads };
+        let mut backend = Self { host, plan, gpu: None, stream: None, is_optional: false, failure: None };
+        let resident = gpu_addresses(data);
+        let overwrites = data.inputs.iter().any(|input| matches!(input.data, Data::Overwritten(_)));
+        if let Some(&(ordinal, _)) = resident.first() {
+            if plan.backend == Some(options::Backend::Cpu) || overwrites {
+                bail!(Unsupported, "it lies on, or is to go to, GPU {ordinal}, which the CPU cannot reach; use backend auto");
+            }
+            if let Some((other, _)) = resident.iter().find(|(other, _)| *other != ordinal) {
+                bail!(Unsupported, "one layer cannot span GPU {ordinal} and GPU {other}; move its tensors to one of them");
+            }
+            let gpu = backend.gpu.insert(context.gpus.get(ordinal)?);
+            resident.iter().try_for_each(|&(_, address)| gpu.check_owns(address))?;
+            backend.stream = Some(hooks.stream(ordinal));
+        } else if overwrites || step.jobs.is_empty() {
+            // Nothing for a GPU to do.
+        } else if plan.backend == Some(options::Backend::Cuda) {
+            backend.gpu = Some(context.gpus.get(0)?);
+        } else if plan.backend.is_none() && gpu_pays(context, plan, step) {
+            backend.is_optional = true;
+            backend.gpu = context.gpus.get(0).map_err(|failure| backend.give_up(&failure)).ok();
+        }
+        Ok(backend)
+    }
+
+    fn give_up(&mut self, failure: &Error) {
+        self.plan.gpu_has_failed.store(true, Relaxed);
+        (self.gpu, self.failure) = (None, Some(failure.to_string()));
+    }
+
+    fn pass(&self) -> Pass {
+        Pass { stream: self.stream, threads: self.host.threads }
+    }
+
+    /// Reads a small input, wherever it lies.
+    pub fn read(&self, source: Source) -> Result<Vec<u8>> {
+        match &self.gpu {
+            Some(gpu) if source.device() != Device::Cpu => gpu.download(source, self.stream),
+            _ => source.to_vec(),
+        }
+    }
+
+    /// Writes a small output, wherever it lies.
+    pub fn write(&self, sink: Sink, bytes: &[u8]) -> Result<()> {
+        match (&self.gpu, sink) {
+            (Some(gpu), Sink::Gpu { address, len, .. }) => gpu.upload(address, &bytes[..len], self.stream.unwrap_or_default()),
+            (_, sink) => sink.write(bytes),
+        }
+    }
+
+    /// Host tensors are scanned by the CPU, so that they cross the bus once.
+    pub fn amax(&self, inputs: &[Input], per_row: bool, tick: Tick) -> Result<Vec<f32>> {
+        match &self.gpu {
+            Some(gpu) if [inputs[0].codes, inputs[0].scales].iter().any(|part| part.device() != Device::Cpu) => {
+                gpu.amax(inputs, per_row, self.pass(), tick)
+            }
+            _ => self.host.amax(inputs, per_row, tick),
+        }
+    }
+
+    pub fn encode(&mut self, tasks: &mut [Task], tick: Tick) -> Result<()> {
+        let mut reported = 0;
+        if let Some(gpu) = &self.gpu {
+            let mut counting = |bytes| {
+                reported += bytes;
+                tick(bytes)
+            };
+            match gpu.encode(tasks, self.pass(), &mut counting) {
+                Err(failure) if self.is_optional && matches!(failure.kind(), ErrorKind::Cuda | ErrorKind::OutOfMemory) => {
+                    self.give_up(&failure);
+                }
+                outcome => return outcome,
+            }
+        }
+        // What the GPU did before it failed is done again, but not counted again.
+        self.host.encode(tasks, &mut |bytes| {
+            let repeated = bytes.min(reported);
+            reported -= repeated;
+            tick(bytes - repeated)
+        })
+    }
+
+    pub fn work(self, step: &Step) -> Work {
+        let gpu_layers = if self.gpu.is_some() { step.jobs.len() } else { 0 };
+        Work { cpu_layers: step.jobs.len() - gpu_layers, gpu_layers, gpu_failure: self.failure }
+    }
+}
+
+impl Context {
+    /// Reads a marker or the like for the planner, wherever it lies.
+    pub(crate) fn read_small(&self, source: Source) -> Result<Vec<u8>> {
+        match source.device() {
+            Device::Cuda(ordinal) => self.gpus.get(ordinal)?.download(source, None),
+            Device::Cpu => source.to_vec(),
+        }
+    }
+}
+
+/// The GPU and the address of each of the step's tensors that lies on one.
+fn gpu_addresses(data: &StepData) -> Vec<(u32, usize)> {
+    let inputs = data.inputs.iter().filter_map(|input| match input.data {
+        Data::ReadOnly(source @ Source { origin: Origin::Tensor(tensor), .. }) => match source.device() {
+            Device::Cuda(ordinal) => Some((ordinal, tensor.address()?)),
+            Device::Cpu => None,
+        },
+        _ => None,
+    });
+    let outputs = data.outputs.iter().filter_map(|sink| match *sink {
+        Sink::Gpu { ordinal, address, len } if len > 0 => Some((ordinal, address)),
+        _ => None,
+    });
+    inputs.chain(outputs).collect()
+}
+
+/// Whether sending a step's host tensors to a GPU is likely to beat the CPU. The driver is left
+/// alone unless it is.
+fn gpu_pays(context: &Context, plan: &Plan, step: &Step) -> bool {
+    let bytes = step.source_bytes() as f64;
+    let saving = bytes / (thread_rate(&step.jobs[0]) * plan.threads as f64) - bytes / PCIE_RATE - STEP_SECONDS;
+    let saving_to_come = saving / bytes * (plan.source_bytes - step.bytes_before) as f64;
+    saving > 0.0
+        && !plan.gpu_has_failed.load(Relaxed)
+        && (context.gpus.is_started(0) || (saving_to_come > START_SECONDS && !context.probed().gpus.is_empty()))
+}
+
+/// Roughly how many source bytes a second one CPU thread converts.
+fn thread_rate(job: &Job) -> f64 {
+    let scheme = job.encoding.scheme;
+    match scheme.element {
+        Element::E2m1 | Element::I4 if job.encoding.search => 0.6e9,
+        _ if !job.source.packing.scheme.is_float() => 1e9,
+        _ if scheme.group > 1 || scheme.scaling.has_tensor_scale() => 4e9,
+        _ => 8e9,
+    }
+}

@@ -1,0 +1,73 @@
+//! A matrix to read and a matrix to write, and how both are cut into bands of rows.
+
+use super::storage::{Sink, Source};
+use crate::format::layout::BAND;
+use crate::format::{Encoding, Packing};
+
+/// A stored matrix, of floats or quantized.
+#[derive(Clone, Copy)]
+pub(crate) struct Input<'a> {
+    pub packing: Packing,
+    pub codes: Source<'a>,
+    pub scales: Source<'a>,
+    pub tensor_scale: f32,
+    /// Factors to fold into each column.
+    pub column_scales: Option<&'a [f32]>,
+}
+
+impl Input<'_> {
+    /// Whether the stored bytes are the values, with nothing to decode.
+    pub fn is_plain(&self) -> bool {
+        self.packing.scheme.is_float() && self.column_scales.is_none()
+    }
+
+    /// The measure of progress.
+    pub fn byte_len(&self) -> usize {
+        self.packing.rows * self.packing.row_bytes()
+    }
+
+    /// Rows per band, for bands of about `elements` values.
+    pub fn band_rows(&self, elements: usize) -> usize {
+        (elements / self.packing.width / BAND).max(1) * BAND
+    }
+
+    /// Cuts the matrix at every `rows` rows, a multiple of [`BAND`].
+    pub fn bands(self, rows: usize) -> impl Iterator<Item = Self> {
+        (0..self.packing.rows).step_by(rows).map(move |first| {
+            let before = self.packing.with_rows(first);
+            let packing = self.packing.with_rows(rows.min(self.packing.rows - first));
+            let codes = self.codes.slice(before.codes_len(), packing.rows * packing.row_bytes());
+            Self { packing, codes, scales: self.scales.slice(before.scales_len(), packing.scales_len()), ..self }
+        })
+    }
+}
+
+/// Room for an encoded matrix.
+pub(crate) struct Output<'a> {
+    pub packing: Packing,
+    pub encoding: Encoding,
+    pub codes: Sink<'a>,
+    pub scales: Sink<'a>,
+    /// Each row's amax, when it was found beforehand.
+    pub row_amax: Option<&'a [f32]>,
+}
+
+/// A matrix, or a band of one, to convert.
+pub(crate) struct Task<'a> {
+    pub input: Input<'a>,
+    pub output: Output<'a>,
+}
+
+impl Task<'_> {
+    /// Cuts the task into bands of about `elements` values.
+    pub fn bands(&mut self, elements: usize) -> impl Iterator<Item = Task<'_>> {
+        let Output { packing, encoding, mut row_amax, .. } = self.output;
+        let (mut codes, mut scales) = (self.output.codes.reborrow(), self.output.scales.reborrow());
+        self.input.bands(self.input.band_rows(elements)).map(move |input| {
+            let packing = packing.with_rows(input.packing.rows);
+            let row_amax = row_amax.as_mut().and_then(|amax| amax.split_off(..packing.rows));
+            let (codes, scales) = (codes.take(packing.codes_len()), scales.take(packing.scales_len()));
+            Task { input, output: Output { packing, encoding, codes, scales, row_amax } }
+        })
+    }
+}

@@ -1,0 +1,42 @@
+//! Encodes a weight over its own bytes.
+//!
+//! Codes are at most half the size of their source. Once the first n rows are done, their bytes
+//! are free for the codes of the next n, so the work proceeds in waves that double in size, each
+//! on all threads. Only the first band goes through a buffer.
+
+use super::host::{BAND_ELEMENTS, Host};
+use super::matrix::Task;
+use super::storage::{Sink, Source};
+use super::workers::Tick;
+use crate::error::Result;
+use crate::memory::zeroed;
+
+/// Runs `tasks`, whose sources lie one after another in `buffer`, writing their codes from the
+/// start of `buffer`. The tasks' own `codes` are placeholders.
+pub(super) fn encode_in_place(host: Host, buffer: &mut [u8], tasks: &mut [Task], tick: Tick) -> Result<()> {
+    let mut bands = tasks.iter_mut().flat_map(|task| task.bands(BAND_ELEMENTS)).peekable();
+    let (mut read, mut written) = (0, 0);
+    while let Some(first) = bands.next() {
+        let mut wave_len = first.output.packing.codes_len();
+        let mut wave = vec![first];
+        while let Some(band) = bands.next_if(|band| written + wave_len + band.output.packing.codes_len() <= read) {
+            wave_len += band.output.packing.codes_len();
+            wave.push(band);
+        }
+        let fits = written + wave_len <= read;
+        let mut staged = zeroed::<u8>(if fits { 0 } else { wave_len })?;
+
+        let (free, unread) = buffer.split_at_mut(read);
+        let (mut unread, mut codes) = (&*unread, Sink::Bytes(if fits { &mut free[written..] } else { &mut staged }));
+        let mut wave: Vec<Task> = wave;
+        for band in &mut wave {
+            band.input.codes = Source::of_bytes(unread.split_off(..band.input.byte_len()).unwrap_or_default());
+            band.output.codes = codes.take(band.output.packing.codes_len());
+            read += band.input.byte_len();
+        }
+        host.encode(&mut wave, tick)?;
+        buffer[written..written + staged.len()].copy_from_slice(&staged);
+        written += wave_len;
+    }
+    Ok(())
+}

@@ -1,0 +1,181 @@
+//! Runs one step: the amax phase, then the encoding.
+
+use super::backend::Backend;
+use super::matrix::{Input, Output, Task};
+use super::overwrite::encode_in_place;
+use super::storage::{Sink, Source};
+use super::{AmaxScope, Meter};
+use crate::Context;
+use crate::cpu::with_ieee_floats;
+use crate::error::Result;
+use crate::format::{Element, Encoding, NonFinite, Packing, Scaling};
+use crate::plan::{Job, Parts, Plan, Step};
+use crate::report::Work;
+
+/// A step's data, in the order of its inputs and outputs.
+pub(crate) struct StepData<'a> {
+    pub inputs: Vec<Operand<'a>>,
+    pub outputs: Vec<Sink<'a>>,
+}
+
+/// One input of a step.
+pub(crate) struct Operand<'a> {
+    pub data: Data<'a>,
+    /// Its type if it holds plain floats, which may differ from the plan's.
+    pub float: Option<Element>,
+}
+
+pub(crate) enum Data<'a> {
+    ReadOnly(Source<'a>),
+    /// A weight whose codes replace it. The sink of those codes is a placeholder.
+    Overwritten(&'a mut [u8]),
+}
+
+impl Operand<'_> {
+    fn source(&self) -> Source<'_> {
+        match &self.data {
+            Data::ReadOnly(source) => *source,
+            Data::Overwritten(bytes) => Source::of_bytes(bytes),
+        }
+    }
+}
+
+/// The small float inputs of a job, on the host.
+pub(crate) struct Factors {
+    tensor_scales: Vec<f32>,
+    column_scales: Option<Vec<f32>>,
+}
+
+impl Factors {
+    pub fn read(weight: &Parts, column_scales: Option<usize>, inputs: &[Operand], mut read: impl FnMut(Source) -> Result<Vec<u8>>) -> Result<Self> {
+        let mut floats = |index: usize| -> Result<Vec<f32>> {
+            Ok(inputs[index].float.unwrap_or(Element::F32).read_all(&read(inputs[index].source())?).collect())
+        };
+        let mut tensor_scales = weight.tensor_scale.map_or(Ok(vec![1.0]), &mut floats)?;
+        if weight.reciprocal {
+            with_ieee_floats(|| tensor_scales.iter_mut().for_each(|scale| *scale = scale.recip()));
+        }
+        Ok(Self { tensor_scales, column_scales: column_scales.map(floats).transpose()? })
+    }
+
+    /// The weight: one matrix, or one for each expert.
+    pub fn matrices<'a>(&'a self, parts: &Parts, inputs: &'a [Operand]) -> Vec<Input<'a>> {
+        let weight = &inputs[parts.codes];
+        let scales = parts.scales.map_or(Source::of_bytes(&[]), |index| inputs[index].source());
+        let mut packing = parts.packing;
+        packing.scheme.element = weight.float.unwrap_or(packing.scheme.element);
+        let matrix = |expert: usize| {
+            let share = |all: Source<'a>| all.slice(all.len / parts.experts * expert, all.len / parts.experts);
+            Input {
+                packing,
+                codes: share(weight.source()),
+                scales: share(scales),
+                tensor_scale: self.tensor_scales[expert % self.tensor_scales.len()],
+                column_scales: self.column_scales.as_deref(),
+            }
+        };
+        (0..parts.experts).map(matrix).collect()
+    }
+}
+
+/// Runs `step`. After a failure the inputs are unchanged.
+pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepData, meter: &mut Meter) -> Result<Work> {
+    meter.advance(&step.name, 0)?;
+    let mut backend = Backend::choose(context, plan, step, &data, meter.hooks).map_err(|e| e.in_tensor(&step.name))?;
+    for (output, sink) in step.outputs.iter().zip(&mut data.outputs) {
+        if let Some(bytes) = &output.constant {
+            backend.write(sink.reborrow(), bytes)?;
+        }
+    }
+
+    let mut prepared = Vec::new();
+    for job in &step.jobs {
+        let prepare = || {
+            let factors = Factors::read(&job.source, job.column_scales, &data.inputs, |source| backend.read(source))?;
+            let amax = find_amax(&mut backend, job, &data.inputs, &factors, meter)?;
+            Ok((factors, amax))
+        };
+        prepared.push(named(job, prepare)?);
+    }
+    if step.shares_amax {
+        // Layers that an engine fuses must agree on their tensor scale.
+        let shared = prepared.iter().flat_map(|(_, amax)| amax).map(|amax| amax.to_bits()).max().unwrap_or(0);
+        prepared.iter_mut().for_each(|(_, amax)| amax.fill(f32::from_bits(shared)));
+    }
+
+    // From the first byte that is overwritten there is no way back, so a cancel is not heard.
+    let overwrites = data.inputs.iter().any(|input| matches!(input.data, Data::Overwritten(_)));
+    for (job, (factors, amax)) in step.jobs.iter().zip(&prepared) {
+        let mut tick = |bytes| meter.advance(&job.name, bytes).or_else(|stop| if overwrites { Ok(()) } else { Err(stop) });
+        named(job, || encode(&mut backend, job, &mut data, factors, amax, &mut tick))?;
+    }
+    Ok(backend.work(step))
+}
+
+fn named<T>(job: &Job, action: impl FnOnce() -> Result<T>) -> Result<T> {
+    action().map_err(|failure| failure.in_tensor(&job.name))
+}
+
+/// The amax of each matrix or row, if something needs it before the encoding; otherwise nothing.
+fn find_amax(backend: &mut Backend, job: &Job, inputs: &[Operand], factors: &Factors, meter: &mut Meter) -> Result<Vec<f32>> {
+    let scheme = job.encoding.scheme;
+    let overwrites = matches!(inputs[job.source.codes].data, Data::Overwritten(_));
+    let per_row = scheme.scaling == Scaling::Row && scheme.group == 1 && meter.hooks.reduces_amax();
+    let is_used = per_row || scheme.scaling.has_tensor_scale();
+    if !is_used && !overwrites {
+        return Ok(Vec::new());
+    }
+    let mut amax = backend.amax(&factors.matrices(&job.source, inputs), per_row, &mut |_| meter.advance(&job.name, 0))?;
+    if is_used && meter.hooks.reduces_amax() {
+        // A rank with a NaN still joins the collective, so that all fail and none hangs.
+        amax.iter_mut().filter(|amax| amax.is_nan()).for_each(|amax| *amax = f32::INFINITY);
+        meter.hooks.reduce_amax(&job.name, if per_row { AmaxScope::Rows } else { AmaxScope::Tensor }, &mut amax)?;
+    }
+    for amax in &amax {
+        // A rotation adds up `group` values, which must not overflow halfway through an overwrite.
+        NonFinite::check(amax * scheme.group as f32)?;
+    }
+    Ok(if is_used { amax } else { Vec::new() })
+}
+
+fn encode(
+    backend: &mut Backend,
+    job: &Job,
+    data: &mut StepData,
+    factors: &Factors,
+    amax: &[f32],
+    tick: super::workers::Tick,
+) -> Result<()> {
+    let packing = job.target.packing;
+    let has_tensor_scale = packing.scheme.scaling.has_tensor_scale();
+    let scale_of = |expert: usize| if has_tensor_scale { job.encoding.scale_for(amax[expert]) } else { 1.0 };
+    let tensor_scales: Vec<f32> = with_ieee_floats(|| (0..job.target.experts).map(scale_of).collect());
+    if let Some(index) = job.target.tensor_scale {
+        let stored = |&scale: &f32| if job.target.reciprocal { scale.recip() } else { scale }.to_le_bytes();
+        let bytes: Vec<u8> = with_ieee_floats(|| tensor_scales.iter().flat_map(stored).collect());
+        backend.write(data.outputs[index].reborrow(), &bytes)?;
+    }
+
+    let mut codes = std::mem::take(&mut data.outputs[job.target.codes]);
+    let mut scales = job.target.scales.map(|index| std::mem::take(&mut data.outputs[index])).unwrap_or_default();
+    let mut rows = amax.chunks(packing.rows).filter(|_| !has_tensor_scale);
+    let outputs = tensor_scales.iter().map(|&tensor_scale| Output {
+        packing,
+        encoding: Encoding { tensor_scale, ..job.encoding },
+        codes: codes.take(packing.codes_len()),
+        scales: scales.take(packing.scales_len()),
+        row_amax: rows.next(),
+    });
+
+    if let Operand { data: Data::Overwritten(buffer), float: Some(element) } = &mut data.inputs[job.source.codes] {
+        let packing = Packing { scheme: crate::format::Scheme::plain(*element), ..job.source.packing };
+        let empty = Source::of_bytes(&[]);
+        let placeholder = Source { len: packing.codes_len(), ..empty };
+        let input = Input { packing, codes: placeholder, scales: empty, tensor_scale: 1.0, column_scales: None };
+        let mut tasks: Vec<_> = outputs.map(|output| Task { input, output }).collect();
+        return encode_in_place(backend.host, buffer, &mut tasks, tick);
+    }
+    let inputs = factors.matrices(&job.source, &data.inputs);
+    let mut tasks: Vec<_> = inputs.into_iter().zip(outputs).map(|(input, output)| Task { input, output }).collect();
+    backend.encode(&mut tasks, tick)
+}

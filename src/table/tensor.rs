@@ -1,0 +1,167 @@
+//! One tensor: its description, and its data.
+
+use safetensors::Dtype;
+
+use super::Strides;
+use crate::error::{Result, error};
+use crate::memory::{Device, Region};
+
+pub(crate) const MAX_DIMENSIONS: usize = 32;
+
+/// No tensor is larger, which leaves room to pad and widen one without overflow.
+const MAX_BYTES: usize = 1 << 48;
+
+/// A tensor's name, dtype, shape and device. Its size is known not to overflow.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorInfo {
+    name: String,
+    dtype: Dtype,
+    shape: Vec<usize>,
+    device: Device,
+}
+
+impl TensorInfo {
+    /// Describes a host tensor.
+    pub fn new(name: impl Into<String>, dtype: Dtype, shape: impl Into<Vec<usize>>) -> Result<Self> {
+        let info = Self { name: name.into(), dtype, shape: shape.into(), device: Device::Cpu };
+        let shape = &info.shape;
+        let bits = shape.iter().try_fold(dtype.bitsize(), |bits, &size| bits.checked_mul(size.max(1)));
+        let fault = if info.name.contains('\0') {
+            "its name holds a NUL character".to_owned()
+        } else if shape.len() > MAX_DIMENSIONS {
+            format!("it has {} dimensions, and the limit is {MAX_DIMENSIONS}", shape.len())
+        } else if bits.is_none_or(|bits| bits / 8 > MAX_BYTES) {
+            format!("its shape {shape:?} overflows the largest possible size")
+        } else if !(info.elements() * dtype.bitsize()).is_multiple_of(8) {
+            format!("its shape {shape:?} of {dtype} is not a whole number of bytes")
+        } else {
+            return Ok(info);
+        };
+        Err(error!(InvalidTensor, "{fault}").in_tensor(&info.name))
+    }
+
+    /// The tensor's key.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    /// Its sizes, outermost first.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// Where its data lies.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The number of elements.
+    pub fn elements(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// The size of a contiguous copy.
+    pub fn byte_len(&self) -> usize {
+        self.elements() * self.dtype.bitsize() / 8
+    }
+
+    pub(crate) fn on(self, device: Device) -> Self {
+        Self { device, ..self }
+    }
+
+    pub(crate) fn rename(&mut self, name: &str) {
+        name.clone_into(&mut self.name);
+    }
+}
+
+/// A tensor's description and, unless it is only to be planned, its data.
+pub struct Tensor<'a> {
+    pub(crate) info: TensorInfo,
+    pub(crate) region: Option<Region<'a>>,
+    /// Absent for row-major data.
+    pub(crate) strides: Option<Strides>,
+    /// A C caller's cookie.
+    pub(crate) owner: usize,
+}
+
+impl<'a> Tensor<'a> {
+    /// A tensor with no data, which is enough to plan.
+    pub fn described(info: TensorInfo) -> Self {
+        Self { info, region: None, strides: None, owner: 0 }
+    }
+
+    /// Borrows row-major, little-endian bytes, which are only read.
+    pub fn new(info: TensorInfo, bytes: &'a [u8]) -> Result<Self> {
+        Self::checked(info, Region::from_slice(bytes))
+    }
+
+    /// Borrows bytes that may be written: an output, or a source that its codes may overwrite.
+    pub fn writable(info: TensorInfo, bytes: &'a mut [u8]) -> Result<Self> {
+        Self::checked(info, Region::from_mut_slice(bytes))
+    }
+
+    fn checked(info: TensorInfo, region: Region<'a>) -> Result<Self> {
+        let (len, needed) = (region.addresses().len(), info.byte_len());
+        if len != needed {
+            let TensorInfo { name, shape, dtype, .. } = &info;
+            let fault = error!(InvalidTensor, "its length is {len} bytes, but its shape {shape:?} of {dtype} needs {needed}");
+            return Err(fault.in_tensor(name));
+        }
+        Ok(Self::in_region(info.on(Device::Cpu), region))
+    }
+
+    pub(crate) fn in_region(info: TensorInfo, region: Region<'a>) -> Self {
+        Self { region: Some(region), ..Self::described(info) }
+    }
+
+    /// Its name, dtype, shape and device.
+    pub fn info(&self) -> &TensorInfo {
+        &self.info
+    }
+
+    /// Its data, if that is contiguous and on the host.
+    pub fn bytes(&self) -> Option<&[u8]> {
+        self.region.as_ref().filter(|_| self.strides.is_none())?.bytes()
+    }
+
+    /// The address of the first element.
+    pub(crate) fn address(&self) -> Option<usize> {
+        Some(self.region.as_ref()?.addresses().start + self.strides.as_ref().map_or(0, |strides| strides.origin))
+    }
+
+    pub(crate) fn is_writable(&self) -> bool {
+        self.region.as_ref().is_some_and(Region::is_writable)
+    }
+
+    pub(crate) fn require_data(&self) -> Result<()> {
+        match self.region {
+            None if self.info.byte_len() > 0 => {
+                Err(error!(InvalidArgument, "its data is a null pointer").in_tensor(self.info.name()))
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Finds a writable tensor that shares bytes with another. The writable one comes first.
+pub(crate) fn find_overlap<'t, 'a: 't>(tensors: impl Iterator<Item = &'t Tensor<'a>>) -> Option<[&'t str; 2]> {
+    let spans = tensors.filter_map(|tensor| Some((tensor.region.as_ref()?.addresses(), tensor)));
+    let mut spans: Vec<_> = spans.filter(|(span, _)| !span.is_empty()).collect();
+    spans.sort_by_key(|(span, tensor)| (tensor.info.device, span.start));
+    // Whatever overlaps an earlier span overlaps the one that reaches furthest.
+    let mut furthest: Option<(usize, &Tensor)> = None;
+    for (span, tensor) in spans {
+        match furthest.filter(|(end, earlier)| earlier.info.device == tensor.info.device && span.start < *end) {
+            Some((_, earlier)) if earlier.is_writable() => return Some([earlier.info.name(), tensor.info.name()]),
+            Some((_, earlier)) if tensor.is_writable() => return Some([tensor.info.name(), earlier.info.name()]),
+            Some((end, _)) if span.end <= end => {}
+            _ => furthest = Some((span.end, tensor)),
+        }
+    }
+    None
+}
