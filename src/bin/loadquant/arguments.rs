@@ -1,0 +1,120 @@
+//! The commands and their flags.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand};
+use loadquant::{Options, Result};
+use serde::Serialize;
+
+/// Quantizes a model into the format that your GPU multiplies natively.
+#[derive(Parser)]
+#[command(version, after_help = "Exit status: 0 done, 1 failed, 2 wrong usage.")]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Print the result as JSON
+    #[arg(long, global = true)]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Convert a small built-in model in memory, with no download
+    Demo,
+    /// List the GPUs, and the formats that each multiplies natively
+    Probe,
+    /// Say what would be converted, and why, from the headers and markers alone
+    Plan {
+        /// A safetensors file, a shard index, or a folder of shards
+        input: PathBuf,
+        #[command(flatten)]
+        options: PlanOptions,
+    },
+    /// Convert a model on disk, in bounded memory
+    Convert {
+        /// A safetensors file, a shard index, or a folder of shards
+        input: PathBuf,
+        /// A safetensors file; in the compressed-tensors and modelopt dialects, a folder
+        output: PathBuf,
+        #[command(flatten)]
+        options: PlanOptions,
+        /// Replace the output if it exists
+        #[arg(long)]
+        overwrite: bool,
+    },
+    /// Count formats and dtypes, and name what would load wrongly; exits with 1 on a fault
+    Inspect {
+        /// A safetensors file, a shard index, or a folder of shards
+        file: PathBuf,
+        /// The model that it was made from, to measure each layer's error
+        #[arg(long, value_name = "SOURCE")]
+        against: Option<PathBuf>,
+    },
+    /// List the built-in recipes, or print one as JSON to start your own
+    Recipes {
+        /// The recipe to print
+        name: Option<String>,
+    },
+    /// Measure each format's speed against memcpy
+    Bench(crate::bench::Settings),
+}
+
+/// The library reads the values, so that they mean the same everywhere.
+#[derive(Args, Serialize)]
+pub struct PlanOptions {
+    /// A built-in recipe or a JSON file [default: detect the model]
+    #[arg(long)]
+    recipe: Option<String>,
+    /// fp8, fp8-e5m2, mxfp8, nvfp4, int8, int8-convrot, int4-convrot; fp8-channel, fp8-block or
+    /// mxfp4 in an engine dialect; bf16 or f16 to dequantize [default: the best for the target]
+    #[arg(long)]
+    format: Option<String>,
+    /// The GPU that will run the model, such as sm_86 or sm_120 [default: probe this machine]
+    #[arg(long)]
+    target: Option<String>,
+    /// comfy, comfy-legacy, compressed-tensors or modelopt [default: comfy]
+    #[arg(long)]
+    dialect: Option<String>,
+    /// search (less error at 4 bits) or absmax (comfy-kitchen's bytes) [default: search]
+    #[arg(long)]
+    scales: Option<String>,
+    /// Where the encoding runs: auto, cpu or cuda. It never changes the result
+    #[arg(long)]
+    backend: Option<String>,
+    /// Also convert layers that are quantized already
+    #[arg(long)]
+    requantize: bool,
+    /// Convert only as far as needed to fit: bytes, a size such as 12GiB, or gpu
+    #[arg(long)]
+    budget: Option<String>,
+    /// Convert only those of the recipe's layers that match; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    include: Vec<String>,
+    /// Leave the layers that match; may be repeated
+    #[arg(long, value_name = "GLOB")]
+    exclude: Vec<String>,
+    /// Leave this many blocks at the start
+    #[arg(long, value_name = "N")]
+    keep_first: Option<usize>,
+    /// Leave this many blocks at the end
+    #[arg(long, value_name = "N")]
+    keep_last: Option<usize>,
+    /// The formats that your software multiplies natively, if fewer than the target's
+    #[arg(long, value_name = "FORMATS", value_delimiter = ',')]
+    native: Option<Vec<String>>,
+    /// The only formats that your loader can load
+    #[arg(long, value_name = "FORMATS", value_delimiter = ',')]
+    loadable: Option<Vec<String>>,
+    /// Where the files lie that the recipe attaches [default: beside the input]
+    #[arg(long)]
+    folder: Option<String>,
+    /// CPU threads [default: all cores]
+    #[arg(long, value_name = "N")]
+    threads: Option<usize>,
+}
+
+impl PlanOptions {
+    pub fn parse(&self) -> Result<Options> {
+        Options::from_json(&serde_json::json!(self).to_string())
+    }
+}

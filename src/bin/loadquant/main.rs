@@ -1,0 +1,75 @@
+//! The `loadquant` command: a thin caller of the library.
+
+mod arguments;
+mod bench;
+mod demo;
+mod progress;
+mod weights;
+
+use std::fmt::Display;
+use std::io::Write;
+use std::process::ExitCode;
+use std::time::Instant;
+
+use clap::Parser;
+use loadquant::{Context, Error, ErrorKind, Result};
+use serde::Serialize;
+
+use arguments::{Arguments, Command};
+use progress::Display as ProgressDisplay;
+
+fn main() -> ExitCode {
+    run(Arguments::parse()).unwrap_or_else(|error| {
+        // Nothing more can be done if standard error is closed.
+        let _ = writeln!(std::io::stderr(), "error: {error}");
+        ExitCode::from(if error.kind() == ErrorKind::InvalidOptions { 2 } else { 1 })
+    })
+}
+
+fn run(Arguments { command, json }: Arguments) -> Result<ExitCode> {
+    let context = Context::new();
+    match command {
+        Command::Demo => demo::run()?,
+        Command::Probe => print(&loadquant::probe(), json)?,
+        Command::Recipes { name: None } => print(&loadquant::recipes(), json)?,
+        Command::Recipes { name: Some(name) } => print(&loadquant::recipe_json(&name)?, json)?,
+        Command::Bench(settings) => print(&bench::run(&settings)?, json)?,
+        Command::Plan { input, options } => print(&context.plan_file(&input, &options.parse()?)?, json)?,
+        Command::Convert { input, output, options, overwrite } => {
+            let (mut options, start) = (options.parse()?, Instant::now());
+            options.overwrite = overwrite;
+            let report = context.convert_file(&input, &output, &options, &mut ProgressDisplay::new(json))?;
+            print(&report, json)?;
+            if !json {
+                let (size, seconds) =
+                    (bytesize::ByteSize(report.bytes_after).display().si(), start.elapsed().as_secs_f64());
+                say(format_args!("Wrote {}: {size} in {seconds:.1} s.", output.display()))?;
+            }
+        }
+        Command::Inspect { file, against } => {
+            let inspection = loadquant::inspect_file(&file, against.as_deref(), &mut ProgressDisplay::new(json))?;
+            print(&inspection, json)?;
+            if inspection.has_faults() {
+                return Ok(ExitCode::FAILURE);
+            }
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn print(answer: &(impl Display + Serialize), json: bool) -> Result<()> {
+    match json {
+        true => say(serde_json::to_string_pretty(answer).map_err(|cause| Error::new(ErrorKind::Internal, cause))?),
+        false => say(answer),
+    }
+}
+
+/// Prints a line. A reader that has gone, such as `head`, is no failure.
+fn say(text: impl Display) -> Result<()> {
+    match writeln!(std::io::stdout(), "{text}") {
+        Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(Error::new(ErrorKind::Io, format_args!("cannot print the result: {cause}")))
+        }
+        _ => Ok(()),
+    }
+}
