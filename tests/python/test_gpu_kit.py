@@ -1,0 +1,89 @@
+"""The folder for a real GPU is packed, moved, and run against the stand-in driver."""
+
+import ast
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import loadquant
+
+# Runs the command that follows its options, as compute-sanitizer does, and reports no error.
+SANITIZER = """#!/bin/sh
+while [ "${1#--}" != "$1" ]; do shift 2; done
+"$@" && echo "========= ERROR SUMMARY: 0 errors"
+"""
+
+
+@pytest.fixture(scope="module")
+def kit(root, library, command, tmp_path_factory):
+    packed, elsewhere = tmp_path_factory.mktemp("packed"), tmp_path_factory.mktemp("else where")
+    subprocess.run([root / "scripts" / "pack_gpu_checks", packed], check=True)
+    # copyfile drops the modes, as some ways of copying do.
+    kit = shutil.copytree(packed / "gpu-checks", elsewhere / "kit", copy_function=shutil.copyfile)
+    shutil.rmtree(packed)
+    return kit
+
+
+@pytest.fixture(scope="module")
+def driver(root, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    subprocess.run([sys.executable, root / "tests" / "cuda" / "stand_in.py", folder], check=True)
+    return folder
+
+
+def run_kit(kit, driver, out, *arguments, **variables):
+    """Nothing of the repository is in its environment. Compiling the peers for the CPU would take a minute."""
+    environment = {"LD_LIBRARY_PATH": str(driver), "TORCH_COMPILE_DISABLE": "1", **variables}
+    command = [sys.executable, "run.py", "--stand-in", "--out", out, *arguments]
+    done = subprocess.run(command, cwd=kit, env=environment, capture_output=True, text=True)
+    print(done.stdout, done.stderr)
+    assert done.stdout == (out / "results.txt").read_text()
+    checks = json.loads((out / "results.json").read_text())["checks"]
+    return done.returncode, {name: check["status"] for name, check in checks.items()}, checks
+
+
+def test_folder_is_under_40_mib(kit):
+    assert sum(path.stat().st_size for path in kit.rglob("*")) < 40 << 20
+
+
+def test_every_check_passes(kit, driver, tmp_path):
+    (tmp_path / "compute-sanitizer").write_text(SANITIZER)
+    (tmp_path / "compute-sanitizer").chmod(0o755)
+    status, statuses, checks = run_kit(kit, driver, tmp_path, PATH=f"{tmp_path}:{os.defpath}")
+
+    passed = dict.fromkeys(["streams", "parity", "large", "sanitizer"], "passed")
+    assert (status, statuses) == (0, {**passed, "machine": "measured", "benchmark": "measured"})
+    rows = checks["benchmark"]["rows"]
+    assert all("meaningless" in row["detail"] for row in rows)
+    assert sorted(row["figures"]["target"] for row in rows if "target" in row["figures"]) == sorted([0.8, 0.85, 1] * 3)
+
+
+def test_failure_stops_no_other_check_and_missing_sanitizer_is_skipped(kit, driver, tmp_path):
+    only = ["--only", "streams", "large", "sanitizer"]
+    status, statuses, checks = run_kit(kit, driver, tmp_path, *only, PATH=str(tmp_path), STAND_IN_SM="70")
+
+    assert status == 1
+    assert statuses == {"machine": "measured", "streams": "failed", "large": "failed", "sanitizer": "skipped"}
+    assert all("sm_75 or later" in row["detail"] for row in checks["large"]["rows"])
+
+
+def test_parity_lists_every_format_of_the_library(kit):
+    source = ast.parse((kit / "parity.py").read_text())
+    lists = [node for node in source.body if isinstance(node, ast.Assign) and node.targets[0].id.endswith("FORMATS")]
+    names = {}
+    exec(compile(ast.Module(lists, []), "parity.py", "exec"), names)
+
+    def refusal(**options):
+        with pytest.raises(loadquant.LoadquantError) as error:
+            loadquant.plan({"a.weight": torch.ones(32, 32)}, recipe="all-linear", target="sm_120", **options)
+        return set(str(error.value).rpartition(": ")[2].partition(" at line")[0].split(", "))
+
+    assert refusal(dialect="unknown") == set(names["FORMATS"])
+    for dialect, formats in names["FORMATS"].items():
+        foreign = "mxfp4" if dialect.startswith("comfy") else "int4-convrot"
+        assert refusal(dialect=dialect, format=foreign) == set(formats)
