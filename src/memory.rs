@@ -139,7 +139,8 @@ impl<'a> Region<'a> {
     pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
         let start = std::ptr::with_exposed_provenance_mut(self.address);
         // SAFETY: the constructor's promise, and `&mut self`.
-        (self.device == Device::Cpu && self.writable).then(|| unsafe { std::slice::from_raw_parts_mut(start, self.len) })
+        (self.device == Device::Cpu && self.writable)
+            .then(|| unsafe { std::slice::from_raw_parts_mut(start, self.len) })
     }
 }
 

@@ -129,7 +129,9 @@ impl fmt::Display for Report {
         if self.work.gpu_layers > 0 {
             lines.push(format!("Encoded {} on the GPU and {} on the CPU.", self.work.gpu_layers, self.work.cpu_layers));
         }
-        lines.extend(self.work.gpu_failure.iter().map(|cause| format!("Note: the GPU failed, so the CPU took over: {cause}")));
+        lines.extend(
+            self.work.gpu_failure.iter().map(|cause| format!("Note: the GPU failed, so the CPU took over: {cause}")),
+        );
         lines.extend(self.notes.iter().map(|note| format!("Note: {note}")));
         lines.extend(self.warnings.iter().map(|warning| format!("Warning: {warning}")));
         f.write_str(&lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n"))

@@ -26,7 +26,11 @@ pub(super) trait Float {
     /// Folds 32 more bytes into running maxima of magnitudes, without widening them.
     #[inline(always)]
     fn max_raw<V: Vector>(maxima: V, raw: V) -> V {
-        if Self::SIZE == 2 { maxima.max_halves(raw.and(V::splat_bits(0x7fff_7fff))) } else { maxima.max_bits(raw.abs()) }
+        if Self::SIZE == 2 {
+            maxima.max_halves(raw.and(V::splat_bits(0x7fff_7fff)))
+        } else {
+            maxima.max_bits(raw.abs())
+        }
     }
 
     /// Leaves one maximum in each lane. These still compare as bits.

@@ -41,10 +41,16 @@ fn encode_from<V: Vector, F: Float>(mut run: Run) -> Result<(), NonFinite> {
     let ahead = values.as_ptr().wrapping_add(2048);
     match (scheme.scaling, scheme.element) {
         (Scaling::None, _) => cast::<V, F>(scheme.element, values, codes)?,
-        (Scaling::Tensor, Element::E4m3) => rows::encode_run::<V, F, E4m3>(encoding, values, encoding.tensor_scale, codes, ahead),
+        (Scaling::Tensor, Element::E4m3) => {
+            rows::encode_run::<V, F, E4m3>(encoding, values, encoding.tensor_scale, codes, ahead)
+        }
         (Scaling::Tensor, _) => rows::encode_run::<V, F, E5m2>(encoding, values, encoding.tensor_scale, codes, ahead),
-        (Scaling::Row, Element::I8) => rows::encode_rows::<V, F, I8>(encoding, values, row_amax, rotated, codes, scales)?,
-        (Scaling::Row, Element::I4) => rows::encode_rows::<V, F, I4>(encoding, values, row_amax, rotated, codes, scales)?,
+        (Scaling::Row, Element::I8) => {
+            rows::encode_rows::<V, F, I8>(encoding, values, row_amax, rotated, codes, scales)?
+        }
+        (Scaling::Row, Element::I4) => {
+            rows::encode_rows::<V, F, I4>(encoding, values, row_amax, rotated, codes, scales)?
+        }
         (Scaling::Row, _) => rows::encode_rows::<V, F, E4m3>(encoding, values, row_amax, rotated, codes, scales)?,
         (Scaling::Tile, _) => rows::encode_tiles::<V, F, E4m3>(encoding, values, codes, scales)?,
         (Scaling::Mx, Element::E4m3) => blocks::encode_mx::<V, F, E4m3>(encoding, values, codes, scales)?,
@@ -64,7 +70,9 @@ fn cast<V: Vector, F: Float>(element: Element, values: &[u8], codes: &mut [u8]) 
         let (wide, narrow) = (&mut wide[..codes.len() / 2], &mut narrow[..codes.len() / 2]);
         rows::widen::<V, F>(values, wide);
         match element {
-            Element::Bf16 => narrow.iter_mut().zip(wide).for_each(|(out, value)| *out = bf16::from_f32(*value).to_bits()),
+            Element::Bf16 => {
+                narrow.iter_mut().zip(wide).for_each(|(out, value)| *out = bf16::from_f32(*value).to_bits())
+            }
             _ => half::slice::HalfBitsSliceExt::reinterpret_cast_mut::<f16>(narrow).convert_from_f32_slice(wide),
         }
         codes.copy_from_slice(bytemuck::cast_slice(narrow));
@@ -77,9 +85,8 @@ type ByteValues = [[f32; 2]; 256];
 
 fn byte_values(element: Element) -> &'static ByteValues {
     static TABLES: Lazy<[ByteValues; 4]> = Lazy::new(|| {
-        [Element::E4m3, Element::E5m2, Element::E2m1, Element::I4].map(|element| {
-            std::array::from_fn(|byte| [0, 1].map(|index| element.read(&[byte as u8, 0], index, false)))
-        })
+        [Element::E4m3, Element::E5m2, Element::E2m1, Element::I4]
+            .map(|element| std::array::from_fn(|byte| [0, 1].map(|index| element.read(&[byte as u8, 0], index, false))))
     });
     &TABLES[match element {
         Element::E4m3 => 0,
@@ -105,7 +112,9 @@ pub(super) fn decode<V: Vector>(encoding: &Encoding, codes: &[u8], scales: &[u8]
     let runs_per_row = width.div_ceil(run_len);
     let rows = values.chunks_exact_mut(width).zip(codes.chunks_exact(scheme.element.bytes(width)));
     for (row, (values, codes)) in rows.enumerate() {
-        for (run, (values, codes)) in values.chunks_mut(run_len).zip(codes.chunks(scheme.element.bytes(run_len))).enumerate() {
+        for (run, (values, codes)) in
+            values.chunks_mut(run_len).zip(codes.chunks(scheme.element.bytes(run_len))).enumerate()
+        {
             let scale = match scheme.scaling {
                 Scaling::None | Scaling::Tensor => tensor_scale,
                 Scaling::Row => Element::F32.read(scales, row, false),

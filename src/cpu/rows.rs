@@ -33,7 +33,13 @@ fn padded(rest: &[u8]) -> [u8; 128] {
 
 /// Encodes values under one scale. Meanwhile it prefetches `ahead` bytes in front of them.
 #[inline(always)]
-pub(super) fn encode_run<V: Vector, F: Float, C: Code>(encoding: &Encoding, values: &[u8], scale: f32, codes: &mut [u8], next: *const u8) {
+pub(super) fn encode_run<V: Vector, F: Float, C: Code>(
+    encoding: &Encoding,
+    values: &[u8],
+    scale: f32,
+    codes: &mut [u8],
+    next: *const u8,
+) {
     let scale = V::splat(scale);
     let (mut runs, mut outs) = (values.chunks_exact(32 * F::SIZE), codes.chunks_exact_mut(C::RUN_BYTES));
     for (index, (run, out)) in (&mut runs).zip(&mut outs).enumerate() {

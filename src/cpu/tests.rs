@@ -30,7 +30,12 @@ fn assert_same(element: Element, values: &[f32], width: usize) {
             if scheme.scaling.has_tensor_scale() {
                 encoding.tensor_scale = encoding.scale_for(amax);
             }
-            let packing = crate::format::Packing { scheme, layout: crate::format::Layout::PLAIN, rows: values.len() / width, width };
+            let packing = crate::format::Packing {
+                scheme,
+                layout: crate::format::Layout::PLAIN,
+                rows: values.len() / width,
+                width,
+            };
             let [ours, reference] = [vector, SCALAR].map(|kernels| {
                 let (mut codes, mut scales) = (vec![0xff; packing.codes_len()], vec![0xff; packing.scales_len()]);
                 kernels.encode(&encoding, source, None, &mut vec![0.0; width], &mut codes, &mut scales).ok()?;

@@ -91,17 +91,19 @@ impl Gather {
 
 /// The kernel that encodes `input` or, with no encoding, finds its amax.
 pub(super) fn kernel_for(input: &Input, encoding: Option<&Encoding>) -> &'static CStr {
-    let [dense, any] = match encoding.map(|encoding| (encoding.scheme.scaling, encoding.scheme.element, encoding.search)) {
-        None => [c"find_amax_dense", c"find_amax_any"],
-        Some((Scaling::None, ..)) => [c"encode_floats_dense", c"encode_floats_any"],
-        Some((Scaling::Tensor, ..)) => [c"encode_tensor_dense", c"encode_tensor_any"],
-        Some((Scaling::Row, ..)) => [c"encode_rows_dense", c"encode_rows_any"],
-        Some((Scaling::Tile, ..)) => [c"encode_tiles_dense", c"encode_tiles_any"],
-        Some((Scaling::Mx, Element::E4m3, _)) => [c"encode_mxfp8_dense", c"encode_mxfp8_any"],
-        Some((Scaling::Mx, ..)) => [c"encode_mxfp4_dense", c"encode_mxfp4_any"],
-        Some((Scaling::Nv, _, false)) => [c"encode_nvfp4_dense", c"encode_nvfp4_any"],
-        Some((Scaling::Nv, _, true)) => [c"search_nvfp4_dense", c"search_nvfp4_any"],
-    };
-    let is_dense = input.is_plain() && input.packing.scheme.element.bits() == 16 && input.packing.width.is_multiple_of(8);
+    let [dense, any] =
+        match encoding.map(|encoding| (encoding.scheme.scaling, encoding.scheme.element, encoding.search)) {
+            None => [c"find_amax_dense", c"find_amax_any"],
+            Some((Scaling::None, ..)) => [c"encode_floats_dense", c"encode_floats_any"],
+            Some((Scaling::Tensor, ..)) => [c"encode_tensor_dense", c"encode_tensor_any"],
+            Some((Scaling::Row, ..)) => [c"encode_rows_dense", c"encode_rows_any"],
+            Some((Scaling::Tile, ..)) => [c"encode_tiles_dense", c"encode_tiles_any"],
+            Some((Scaling::Mx, Element::E4m3, _)) => [c"encode_mxfp8_dense", c"encode_mxfp8_any"],
+            Some((Scaling::Mx, ..)) => [c"encode_mxfp4_dense", c"encode_mxfp4_any"],
+            Some((Scaling::Nv, _, false)) => [c"encode_nvfp4_dense", c"encode_nvfp4_any"],
+            Some((Scaling::Nv, _, true)) => [c"search_nvfp4_dense", c"search_nvfp4_any"],
+        };
+    let is_dense =
+        input.is_plain() && input.packing.scheme.element.bits() == 16 && input.packing.width.is_multiple_of(8);
     if is_dense { dense } else { any }
 }

@@ -80,7 +80,8 @@ impl Gpu {
             bail!(Internal, "there is nothing to download");
         };
         let span = region.addresses();
-        let (start, len) = if tensor.strides.is_some() { (span.start, span.len()) } else { (span.start + source.offset, source.len) };
+        let (start, len) =
+            if tensor.strides.is_some() { (span.start, span.len()) } else { (span.start + source.offset, source.len) };
         self.check_owns(start)?;
         let mut bytes = zeroed::<u8>(len)?;
         if stream.is_none() {
@@ -88,7 +89,9 @@ impl Gpu {
             result::ctx::synchronize()?;
         }
         // SAFETY: the range is a validated tensor's, and `bytes` outlives the wait.
-        self.wait_after(stream.unwrap_or_default(), |stream| unsafe { result::memcpy_dtoh_async(&mut bytes, start as u64, stream) })?;
+        self.wait_after(stream.unwrap_or_default(), |stream| unsafe {
+            result::memcpy_dtoh_async(&mut bytes, start as u64, stream)
+        })?;
         let Some(strides) = &tensor.strides else { return Ok(bytes) };
         let mut gathered = zeroed(source.len)?;
         strides.gather(&tensor.info, &bytes, source.offset, &mut gathered);
@@ -101,7 +104,11 @@ impl Gpu {
         self.wait_after(stream, |stream| unsafe { result::memcpy_htod_async(address as u64, bytes, stream) })
     }
 
-    fn wait_after(&self, stream: Stream, queue: impl FnOnce(sys::CUstream) -> Result<(), result::DriverError>) -> Result<()> {
+    fn wait_after(
+        &self,
+        stream: Stream,
+        queue: impl FnOnce(sys::CUstream) -> Result<(), result::DriverError>,
+    ) -> Result<()> {
         let _current = self.primary.enter()?;
         queue(stream.as_raw().cast())?;
         wait(stream.as_raw().cast())
@@ -129,7 +136,12 @@ impl Gpu {
     }
 
     /// Sends the bands round the ring. Gives their amax values, in order.
-    fn stream_bands<'a>(&self, bands: impl Iterator<Item = (Input<'a>, Order<'a>)>, pass: Pass, tick: Tick) -> Result<Vec<f32>> {
+    fn stream_bands<'a>(
+        &self,
+        bands: impl Iterator<Item = (Input<'a>, Order<'a>)>,
+        pass: Pass,
+        tick: Tick,
+    ) -> Result<Vec<f32>> {
         let module = self.module.get_or_try_init(|| Module::load(&self.primary))?;
         let mut ring = lock(&self.ring);
         while ring.len() < SLOTS {
@@ -142,7 +154,8 @@ impl Gpu {
         if let Some(stream) = pass.stream.filter(|_| !is_resident) {
             self.wait_after(stream, |_| Ok(()))?;
         }
-        let stream_of = |slot: &Slot| pass.stream.filter(|_| is_resident).map_or(slot.own_stream.stream.0, |s| s.as_raw().cast());
+        let stream_of =
+            |slot: &Slot| pass.stream.filter(|_| is_resident).map_or(slot.own_stream.stream.0, |s| s.as_raw().cast());
 
         // Declared after the ring and so dropped before it, on every way out.
         let mut queued = Queued { primary: &self.primary, streams: VecDeque::new() };

@@ -13,10 +13,27 @@ use crate::memory::{Device, Region};
 
 /// What the GPU back end calls, beyond what the probe does.
 const SYMBOLS: [&str; 21] = [
-    "cuDevicePrimaryCtxRetain", "cuDevicePrimaryCtxRelease_v2", "cuCtxGetCurrent", "cuCtxSetCurrent", "cuCtxSynchronize",
-    "cuModuleLoadData", "cuModuleUnload", "cuModuleGetFunction", "cuLaunchKernel", "cuMemAlloc_v2", "cuMemFree_v2",
-    "cuMemHostAlloc", "cuMemFreeHost", "cuMemsetD8Async", "cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2",
-    "cuMemcpyDtoDAsync_v2", "cuStreamCreate", "cuStreamDestroy_v2", "cuStreamSynchronize", "cuPointerGetAttribute",
+    "cuDevicePrimaryCtxRetain",
+    "cuDevicePrimaryCtxRelease_v2",
+    "cuCtxGetCurrent",
+    "cuCtxSetCurrent",
+    "cuCtxSynchronize",
+    "cuModuleLoadData",
+    "cuModuleUnload",
+    "cuModuleGetFunction",
+    "cuLaunchKernel",
+    "cuMemAlloc_v2",
+    "cuMemFree_v2",
+    "cuMemHostAlloc",
+    "cuMemFreeHost",
+    "cuMemsetD8Async",
+    "cuMemcpyHtoDAsync_v2",
+    "cuMemcpyDtoHAsync_v2",
+    "cuMemcpyDtoDAsync_v2",
+    "cuStreamCreate",
+    "cuStreamDestroy_v2",
+    "cuStreamSynchronize",
+    "cuPointerGetAttribute",
 ];
 
 /// A reference to a device's primary context, the one that PyTorch uses too.
@@ -127,7 +144,14 @@ impl Module {
         // SAFETY: the caller's promise. The driver copies the argument during the call.
         unsafe {
             let kernel = result::module::get_function(self.module.0, name.to_owned())?;
-            Ok(result::launch_kernel(kernel, (blocks, 1, 1), (Self::BLOCK, 1, 1), 0, stream, &mut [(&raw mut argument).cast()])?)
+            Ok(result::launch_kernel(
+                kernel,
+                (blocks, 1, 1),
+                (Self::BLOCK, 1, 1),
+                0,
+                stream,
+                &mut [(&raw mut argument).cast()],
+            )?)
         }
     }
 }

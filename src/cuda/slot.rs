@@ -110,7 +110,8 @@ impl Slot {
         };
         let target = output.as_ref().map(|output| (output.packing, output.encoding));
         let floats = |values: Option<_>| Source::of_bytes(bytemuck::cast_slice::<f32, u8>(values.unwrap_or(&[])));
-        let sources = [input.codes, input.scales, floats(input.column_scales), floats(output.as_ref().and_then(|o| o.row_amax))];
+        let sources =
+            [input.codes, input.scales, floats(input.column_scales), floats(output.as_ref().and_then(|o| o.row_amax))];
         let sinks = output.map_or_else(Default::default, |output| [output.codes, output.scales]);
 
         // The amax comes first in both buffers.
@@ -129,7 +130,8 @@ impl Slot {
         let _current = self.primary.enter()?;
         let (base, pinned) = self.reserve(device_len, pinned_len)?;
         let address = |place: Result<u64, usize>| place.unwrap_or_else(|offset| base + offset as u64);
-        let ([codes, scales, column_scales, row_amax], [out_codes, out_scales]) = (source_places.map(address), sink_places.map(address));
+        let ([codes, scales, column_scales, row_amax], [out_codes, out_scales]) =
+            (source_places.map(address), sink_places.map(address));
 
         let mut arguments = Arguments {
             source: Matrix::new(&input.packing, codes, scales, input.tensor_scale),
@@ -144,10 +146,12 @@ impl Slot {
         let mut to_clear = vec![(base, 4 * amax_count)];
         if let Some((packing, encoding)) = &target {
             arguments.target = Matrix::new(packing, out_codes, out_scales, encoding.tensor_scale);
-            (arguments.top, arguments.least_scale, arguments.search) = (encoding.top, encoding.least_scale, encoding.search.into());
+            (arguments.top, arguments.least_scale, arguments.search) =
+                (encoding.top, encoding.least_scale, encoding.search.into());
             let written = rows * packing.row_bytes();
             to_clear.push((out_codes + written as u64, packing.codes_len() - written));
-            if packing.layout.placement == Placement::Swizzled && packing.scales_len() != packing.plain_scales_len(rows) {
+            if packing.layout.placement == Placement::Swizzled && packing.scales_len() != packing.plain_scales_len(rows)
+            {
                 to_clear.push((out_scales, packing.scales_len()));
             }
         }
@@ -156,7 +160,9 @@ impl Slot {
         // SAFETY: the context is current. Each address is a validated tensor's or lies in the
         // buffers reserved above, whose ranges are disjoint and, by the caller's promise, idle.
         unsafe {
-            for (source, offset) in sources.iter().zip(source_places).filter_map(|(source, place)| Some((source, place.err()?))) {
+            for (source, offset) in
+                sources.iter().zip(source_places).filter_map(|(source, place)| Some((source, place.err()?)))
+            {
                 let to = base + offset as u64;
                 match source.origin {
                     Origin::Tensor(tensor) if source.device() != Device::Cpu => match &tensor.strides {
@@ -164,7 +170,12 @@ impl Slot {
                             let gather = Gather::new(tensor, strides, source.offset, source.len, to);
                             module.launch(Gather::KERNEL, source.len / 64, gather, stream)?;
                         }
-                        None => result::memcpy_dtod_async(to, (tensor.address().unwrap_or(0) + source.offset) as u64, source.len, stream)?,
+                        None => result::memcpy_dtod_async(
+                            to,
+                            (tensor.address().unwrap_or(0) + source.offset) as u64,
+                            source.len,
+                            stream,
+                        )?,
                     },
                     _ => {
                         let staged = pinned.range(offset, source.len);
@@ -178,7 +189,9 @@ impl Slot {
             }
             let kernel = kernel_for(input, target.as_ref().map(|(_, encoding)| encoding));
             module.launch(kernel, rows * width.div_ceil(1024), arguments, stream)?;
-            for (sink, offset) in sinks.into_iter().zip(sink_places).filter_map(|(sink, place)| Some((sink, place.err()?))) {
+            for (sink, offset) in
+                sinks.into_iter().zip(sink_places).filter_map(|(sink, place)| Some((sink, place.err()?)))
+            {
                 if let Sink::Gpu { address, len, .. } = sink {
                     result::memcpy_dtod_async(address as u64, base + offset as u64, len, stream)?;
                 } else {
@@ -200,7 +213,9 @@ impl Slot {
             // SAFETY: the caller's promise.
             let staged = unsafe { pinned.range(offset, sink.len()) };
             let pieces = staged.chunks(COPY_PIECE).map(|piece| (piece, sink.take(piece.len()))).collect();
-            workers::for_each(threads, pieces, &mut |_| Ok(()), |(): &mut (), (piece, sink): (_, Sink)| sink.write(piece).map(|()| 0))?;
+            workers::for_each(threads, pieces, &mut |_| Ok(()), |(): &mut (), (piece, sink): (_, Sink)| {
+                sink.write(piece).map(|()| 0)
+            })?;
         }
         // SAFETY: the caller's promise.
         Ok(bytemuck::pod_collect_to_vec(unsafe { pinned.range(0, 4 * band.amax_count) }))

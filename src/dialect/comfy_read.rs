@@ -61,8 +61,12 @@ impl Markers {
                 len => parse(&peek(info.name(), 0, len)?),
             };
             match parsed {
-                Ok(fields) => drop(markers.0.insert(layer_of(info.name()).to_owned(), Marker { fields, is_header_only: false })),
-                Err(why) => fault(info.name(), format!("the layer's marker is {why}; get the file again from its source"), true),
+                Ok(fields) => {
+                    drop(markers.0.insert(layer_of(info.name()).to_owned(), Marker { fields, is_header_only: false }))
+                }
+                Err(why) => {
+                    fault(info.name(), format!("the layer's marker is {why}; get the file again from its source"), true)
+                }
             }
         }
 
@@ -89,7 +93,9 @@ impl Markers {
                 continue;
             };
             let tensor = markers.0.get(layer).map(|marker| &marker.fields);
-            if tensor.is_some_and(|tensor| ["format", "convrot", "convrot_groupsize"].iter().any(|&key| tensor.get(key) != fields.get(key))) {
+            if tensor.is_some_and(|tensor| {
+                ["format", "convrot", "convrot_groupsize"].iter().any(|&key| tensor.get(key) != fields.get(key))
+            }) {
                 fault(layer, "its marker and the header's disagree, and ComfyUI takes the header's".to_owned(), false);
             }
             if tensor != Some(&fields) {
@@ -137,13 +143,19 @@ impl<'a> Resolver<'a> {
 }
 
 /// A weight with a marker. `fault` hears of what loads wrongly, but can still be read.
-pub(super) fn marked(table: &Table, weight: &TensorInfo, marker: &Marker, fault: &mut dyn FnMut(&str)) -> Result<Quantized, String> {
+pub(super) fn marked(
+    table: &Table,
+    weight: &TensorInfo,
+    marker: &Marker,
+    fault: &mut dyn FnMut(&str),
+) -> Result<Quantized, String> {
     let key = weight.name();
     let mut repair = None;
     let name = match marker.fields.get("format").and_then(Value::as_str) {
         Some(name) => name,
         None => {
-            let name = missing_format(table, weight, marker).ok_or("its marker names no format, and it has more than one reading")?;
+            let name = missing_format(table, weight, marker)
+                .ok_or("its marker names no format, and it has more than one reading")?;
             fault("its marker has no \"format\", so ComfyUI refuses it; convert adds it");
             let mut fields = marker.fields.clone();
             fields.insert("format".into(), name.into());
@@ -153,7 +165,8 @@ pub(super) fn marked(table: &Table, weight: &TensorInfo, marker: &Marker, fault:
     };
     let mut layer = Quantized { label: name.to_owned(), dialect: Some(Dialect::Comfy), ..Quantized::default() };
     if let Some(&(format, _)) = MARKER_NAMES.iter().find(|(_, known)| *known == name) {
-        let scale = [format!("{key}_scale"), format!("{key}.weight_scale")].into_iter().find_map(|key| table.info(&key));
+        let scale =
+            [format!("{key}_scale"), format!("{key}.weight_scale")].into_iter().find_map(|key| table.info(&key));
         let scale = scale.ok_or_else(|| format!("its marker says {name}, but its scale '{key}_scale' is missing"))?;
         let (readable, may_be_padded) = describe(table, weight, scale, format, marker)?;
         let Scheme { element, scaling, group } = readable.packing.scheme;
@@ -176,7 +189,10 @@ pub(super) fn marked(table: &Table, weight: &TensorInfo, marker: &Marker, fault:
 fn missing_format(table: &Table, weight: &TensorInfo, marker: &Marker) -> Option<&'static str> {
     let format = match weight.dtype() {
         _ if marker.field("format").is_some() => {
-            return MARKER_NAMES.iter().map(|&(_, name)| name).find(|&name| marker.field("format") == Some(&name.into()));
+            return MARKER_NAMES
+                .iter()
+                .map(|&(_, name)| name)
+                .find(|&name| marker.field("format") == Some(&name.into()));
         }
         // INT4 is stored as I8 too, but its marker has no "convrot" and its scales are no column.
         Dtype::I8 if marker.is_set("convrot") => Format::Int8,
@@ -185,11 +201,17 @@ fn missing_format(table: &Table, weight: &TensorInfo, marker: &Marker) -> Option
         _ => return None,
     };
     let scale = table.info(&format!("{}_scale", weight.name()))?;
-    (Element::of_float(scale.dtype()).is_some() && (scale.shape().len() != 1 || scale.elements() == 1)).then(|| comfy::marker_name(format))
+    (Element::of_float(scale.dtype()).is_some() && (scale.shape().len() != 1 || scale.elements() == 1))
+        .then(|| comfy::marker_name(format))
 }
 
 /// FP8 whose scale is called `scale_weight`.
-pub(super) fn legacy(table: &Table, weight: &TensorInfo, flag: Option<&TensorInfo>, fault: &mut dyn FnMut(&str)) -> Result<Quantized, String> {
+pub(super) fn legacy(
+    table: &Table,
+    weight: &TensorInfo,
+    flag: Option<&TensorInfo>,
+    fault: &mut dyn FnMut(&str),
+) -> Result<Quantized, String> {
     let scale = table.info(&sibling(weight.name(), "scale_weight")).ok_or("its scale is missing")?;
     let format = if weight.dtype() == Dtype::F8_E5M2 { Format::Fp8E5m2 } else { Format::Fp8 };
     if flag.is_none() || table.metadata.contains_key(HEADER_MARKERS) {
@@ -204,7 +226,13 @@ pub(super) fn legacy(table: &Table, weight: &TensorInfo, flag: Option<&TensorInf
 }
 
 /// Checks a weight and its scales against `format`. Also says whether its true height is unknown.
-fn describe(table: &Table, weight: &TensorInfo, scale: &TensorInfo, format: Format, marker: &Marker) -> Result<(Readable, bool), String> {
+fn describe(
+    table: &Table,
+    weight: &TensorInfo,
+    scale: &TensorInfo,
+    format: Format,
+    marker: &Marker,
+) -> Result<(Readable, bool), String> {
     let (key, stored, element) = (weight.name(), weight.shape(), format.traits().element);
     let misfit = |info: &TensorInfo| {
         format!("it is marked as {format}, which '{}', {} {:?}, does not fit", info.name(), info.dtype(), info.shape())
@@ -229,7 +257,8 @@ fn describe(table: &Table, weight: &TensorInfo, scale: &TensorInfo, format: Form
 
     let mut packing = Packing { scheme, layout: comfy::layout(format), rows: stored_rows, width };
     let mut readable = Readable { is_bank, ..Readable::plain(weight, element) };
-    let is_per_tensor = |info: &TensorInfo| Element::of_float(info.dtype()).is_some() && [1, experts].contains(&info.elements());
+    let is_per_tensor =
+        |info: &TensorInfo| Element::of_float(info.dtype()).is_some() && [1, experts].contains(&info.elements());
     let mut may_be_padded = false;
     if matches!(scheme.scaling, Scaling::Mx | Scaling::Nv) {
         if stored.len() != 2 + usize::from(is_bank) || !width.is_multiple_of(format.traits().width_multiple) {
@@ -240,8 +269,10 @@ fn describe(table: &Table, weight: &TensorInfo, scale: &TensorInfo, format: Form
         }
         if scheme.scaling == Scaling::Nv {
             let second = table.info(&format!("{key}_scale_2"));
-            let second = second.ok_or_else(|| format!("its marker says nvfp4, but its scale '{key}_scale_2' is missing"))?;
-            readable.tensor_scale = Some(is_per_tensor(second).then(|| second.name().to_owned()).ok_or_else(|| misfit(second))?);
+            let second =
+                second.ok_or_else(|| format!("its marker says nvfp4, but its scale '{key}_scale_2' is missing"))?;
+            readable.tensor_scale =
+                Some(is_per_tensor(second).then(|| second.name().to_owned()).ok_or_else(|| misfit(second))?);
         }
         readable.scales = Some(scale.name().to_owned());
         let rows = true_rows(table, weight, marker, &packing)?;

@@ -91,11 +91,15 @@ pub(super) fn layouts(config: &Value) -> Vec<(Dialect, Format)> {
         let names = || members("quantized_layers").chain([config]).filter_map(|layer| layer["quant_algo"].as_str());
         let declared = ALGORITHMS.iter().filter(|(_, known)| names().any(|name| name.eq_ignore_ascii_case(known)));
         layouts.extend(declared.map(|&(format, _)| (Dialect::Modelopt, format)));
-    } else if config["quant_method"] == "compressed-tensors" && config["transform_config"].as_object().is_none_or(|t| t.is_empty()) {
+    } else if config["quant_method"] == "compressed-tensors"
+        && config["transform_config"].as_object().is_none_or(|t| t.is_empty())
+    {
         let keys = ["num_bits", "type", "symmetric", "strategy", "group_size", "block_structure"];
         for &format in Dialect::CompressedTensors.formats().iter().chain(&[Format::Fp8]) {
             let ours = scheme(format).1;
-            if members("config_groups").any(|group| keys.iter().all(|key| ours[key].is_null() || ours[key] == group["weights"][key])) {
+            if members("config_groups")
+                .any(|group| keys.iter().all(|key| ours[key].is_null() || ours[key] == group["weights"][key]))
+            {
                 layouts.push((Dialect::CompressedTensors, format));
             }
         }

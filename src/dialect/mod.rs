@@ -10,11 +10,11 @@ mod survey;
 
 use safetensors::Dtype;
 
+use crate::Format;
 use crate::error::Result;
 use crate::format::{Layout, Packing};
 use crate::table::TensorInfo;
 use crate::text::named_enum;
-use crate::Format;
 pub(crate) use comfy::{HEADER_MARKERS, legacy_flag, marker_entry, refuse_diffusers_names};
 pub(crate) use engine::{LAYOUTS_KEY, fused_group, layouts_text};
 pub(crate) use engine_config::{config, modelopt_file};
@@ -123,7 +123,10 @@ impl Layer<'_> {
     fn require_width(&self, multiple: usize) -> Result<(), Misfit> {
         match rows_and_width(self.shape) {
             (_, width) if width.is_multiple_of(multiple) => Ok(()),
-            (_, width) => Err(Misfit::Width(format!("its width, {width}, is not divisible by {multiple}, as {} needs", self.format))),
+            (_, width) => Err(Misfit::Width(format!(
+                "its width, {width}, is not divisible by {multiple}, as {} needs",
+                self.format
+            ))),
         }
     }
 }

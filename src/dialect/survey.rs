@@ -9,18 +9,25 @@ use serde_json::Value;
 use super::comfy::{LEGACY_FLAG, MARKER};
 use super::comfy_read::{Marker, Markers};
 use super::{Dialect, comfy_read, engine, engine_config, layer_of, rows_and_width, sibling};
+use crate::Format;
 use crate::error::{Error, Result, error};
 use crate::format::{Element, Layout, Packing, Scheme};
 use crate::table::{Table, TensorInfo};
-use crate::Format;
 
 /// Reads a few bytes of a tensor: its name, the start and the length.
 pub(crate) type Peek<'a> = &'a dyn Fn(&str, usize, usize) -> Result<Vec<u8>>;
 
 /// What goes stale beside a weight when it is encoded anew.
 const COMPANIONS: [&str; 9] = [
-    "weight_scale", "weight_scale_2", "weight_global_scale", "weight_shape", "scale_weight",
-    "input_scale", "input_global_scale", "scale_input", "pre_quant_scale",
+    "weight_scale",
+    "weight_scale_2",
+    "weight_global_scale",
+    "weight_shape",
+    "scale_weight",
+    "input_scale",
+    "input_global_scale",
+    "scale_input",
+    "pre_quant_scale",
 ];
 
 /// A stored weight that we can decode.
@@ -44,7 +51,14 @@ impl Readable {
     pub fn plain(info: &TensorInfo, element: Element) -> Self {
         let (rows, width) = rows_and_width(info.shape());
         let packing = Packing { scheme: Scheme::plain(element), layout: Layout::PLAIN, rows, width };
-        Self { packing, shape: info.shape().to_vec(), is_bank: false, scales: None, tensor_scale: None, reciprocal: false }
+        Self {
+            packing,
+            shape: info.shape().to_vec(),
+            is_bank: false,
+            scales: None,
+            tensor_scale: None,
+            reciprocal: false,
+        }
     }
 }
 
@@ -196,7 +210,9 @@ impl Reader<'_> {
         if info.dtype().bitsize() > 8 && last_part(key) != "weight_packed" {
             return Ok(None);
         }
-        if let Some(layer) = layouts.iter().find_map(|&(dialect, format)| engine::read(self.table, info, dialect, format)) {
+        if let Some(layer) =
+            layouts.iter().find_map(|&(dialect, format)| engine::read(self.table, info, dialect, format))
+        {
             return Ok(Some(layer));
         }
         let is_scaled = self.scaled_layers.contains(layer_of(key)) && last_part(key) != "bias";
@@ -204,7 +220,10 @@ impl Reader<'_> {
         match fp8 {
             Some(element) if !is_scaled => Ok(Some(Quantized::new(Readable::plain(info, element), None))),
             Some(_) if is_weight && has("scale_weight") => {
-                let flag = self.flags.iter().find(|flag| key.starts_with(&flag.name()[..flag.name().len() - LEGACY_FLAG.len()]));
+                let flag = self
+                    .flags
+                    .iter()
+                    .find(|flag| key.starts_with(&flag.name()[..flag.name().len() - LEGACY_FLAG.len()]));
                 comfy_read::legacy(self.table, info, flag.copied(), &mut fault).map(Some)
             }
             _ if !is_scaled || !(is_bank || last_part(key).starts_with("weight")) => Ok(None),
@@ -215,7 +234,9 @@ impl Reader<'_> {
                 let read = fp8.and_then(|_| comfy_read::marked(self.table, info, &guess, &mut |_| {}).ok());
                 Ok(Some(match read.filter(|_| !has("weight_scale_2")) {
                     Some(layer) => {
-                        fault("it is FP8 with a scale but no marker, so ComfyUI ignores the scale; convert adds the marker");
+                        fault(
+                            "it is FP8 with a scale but no marker, so ComfyUI ignores the scale; convert adds the marker",
+                        );
                         Quantized { repair: Some(guess.json()), dialect: None, ..layer }
                     }
                     None => {

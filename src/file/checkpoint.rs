@@ -30,12 +30,15 @@ impl Checkpoint {
     pub fn open(input: &Path) -> Result<Self> {
         let Shards { files, index, is_folder } = shards::find(input)?;
         let folder = if input.is_dir() { input } else { shards::parent(input) }.to_owned();
-        let mut this = Self { table: Table::new(), files: Vec::new(), places: HashMap::new(), folder, quantization_config: None };
+        let mut this =
+            Self { table: Table::new(), files: Vec::new(), places: HashMap::new(), folder, quantization_config: None };
         files.iter().try_for_each(|path| this.add_file(path))?;
         if let Some((path, weight_map)) = index
             && let Some((name, file)) = weight_map.iter().find(|(name, _)| !this.places.contains_key(*name))
         {
-            return Err(error!(InvalidFile, "it is not in {file}, where the index puts it").in_tensor(name).within(path.display()));
+            return Err(error!(InvalidFile, "it is not in {file}, where the index puts it")
+                .in_tensor(name)
+                .within(path.display()));
         }
         // A config beside some other single file may well be another model's.
         if is_folder || input.file_name().is_some_and(|name| name == "model.safetensors") {
@@ -63,7 +66,8 @@ impl Checkpoint {
             let kept = self.table.metadata.entry(key).or_insert_with(|| value.clone());
             if is_markers && *kept != value {
                 let joined = join_markers(kept, &value);
-                *kept = joined.ok_or_else(|| error!(InvalidFile, "{}: its {HEADER_MARKERS} cannot be read", path.display()))?;
+                *kept = joined
+                    .ok_or_else(|| error!(InvalidFile, "{}: its {HEADER_MARKERS} cannot be read", path.display()))?;
             }
         }
         Ok(())
@@ -72,7 +76,10 @@ impl Checkpoint {
     /// A JSON file of the model's folder, if it is there.
     pub fn json(&self, name: &str) -> Result<Option<Value>> {
         let path = self.folder.join(name);
-        let read = || text::parse_json(&text::read_text(&path)?).map_err(|cause| error!(InvalidFile, "{}: {cause}", path.display()));
+        let read = || {
+            text::parse_json(&text::read_text(&path)?)
+                .map_err(|cause| error!(InvalidFile, "{}: {cause}", path.display()))
+        };
         path.is_file().then(read).transpose()
     }
 
@@ -91,7 +98,9 @@ impl Checkpoint {
 
     /// The inputs of a step.
     pub fn operands(&self, inputs: &[TensorInfo]) -> Result<Vec<Operand<'_>>> {
-        let operand = |info: &TensorInfo| Ok(Operand { data: Data::ReadOnly(self.source(info.name())?), float: Element::of_float(info.dtype()) });
+        let operand = |info: &TensorInfo| {
+            Ok(Operand { data: Data::ReadOnly(self.source(info.name())?), float: Element::of_float(info.dtype()) })
+        };
         inputs.iter().map(operand).collect()
     }
 

@@ -29,7 +29,12 @@ pub(super) struct LayerError {
 
 type Surveyed<'a> = (&'a Checkpoint, &'a Survey);
 
-pub(super) fn compare((file, survey): Surveyed, source: Surveyed, faults: &mut Vec<Fault>, hooks: &mut dyn Hooks) -> Result<Vec<LayerError>> {
+pub(super) fn compare(
+    (file, survey): Surveyed,
+    source: Surveyed,
+    faults: &mut Vec<Fault>,
+    hooks: &mut dyn Hooks,
+) -> Result<Vec<LayerError>> {
     let layers = || file.table.infos().filter_map(|info| Some((info, survey.quantized.get(info.name())?)));
     let mut meter = Meter { hooks, done: 0, total: layers().map(|(info, _)| info.byte_len() as u64).sum() };
     let mut errors = Vec::new();
@@ -41,12 +46,23 @@ pub(super) fn compare((file, survey): Surveyed, source: Surveyed, faults: &mut V
         };
         let error = relative_error([(file, key, readable), (source.0, &source_key, &original)], &mut meter)?;
         if error.is_nan() || error > IMPLAUSIBLE_ERROR {
-            faults.push(Fault::new(key, "it does not decode to its source: the layout or a scale is wrong, or this is another model"));
+            faults.push(Fault::new(
+                key,
+                "it does not decode to its source: the layout or a scale is wrong, or this is another model",
+            ));
         }
-        errors.push(LayerError { name: key.to_owned(), format: layer.label.clone(), error: if error.is_nan() { f64::INFINITY } else { error } });
+        errors.push(LayerError {
+            name: key.to_owned(),
+            format: layer.label.clone(),
+            error: if error.is_nan() { f64::INFINITY } else { error },
+        });
     }
     if errors.is_empty() && layers().next().is_some() {
-        bail!(InvalidFile, "{}: it has none of the file's layers, so it is not its source", source.0.files[0].path.display());
+        bail!(
+            InvalidFile,
+            "{}: it has none of the file's layers, so it is not its source",
+            source.0.files[0].path.display()
+        );
     }
     errors.sort_by(|a, b| b.error.total_cmp(&a.error));
     Ok(errors)
@@ -54,7 +70,12 @@ pub(super) fn compare((file, survey): Surveyed, source: Surveyed, faults: &mut V
 
 /// The source's weight for `key`, seen as the same matrices.
 fn counterpart((source, survey): Surveyed, key: &str, ours: &Readable) -> Option<(String, Readable)> {
-    let names = [key.to_owned(), sibling(key, "weight"), sibling(key, "weight_packed"), key.trim_end_matches(".weight").to_owned()];
+    let names = [
+        key.to_owned(),
+        sibling(key, "weight"),
+        sibling(key, "weight_packed"),
+        key.trim_end_matches(".weight").to_owned(),
+    ];
     let info = names.iter().find_map(|name| source.table.info(name))?;
     let mut theirs = match survey.quantized.get(info.name()) {
         Some(layer) => layer.readable.clone()?,
@@ -65,7 +86,8 @@ fn counterpart((source, survey): Surveyed, key: &str, ours: &Readable) -> Option
     }
     // Another tool's padding rows may remain in ours, and are not compared.
     let padding = ours.packing.rows.checked_sub(theirs.packing.rows)?;
-    let is_alike = (theirs.experts(), theirs.packing.width) == (ours.experts(), ours.packing.width) && theirs.packing.rows > 0;
+    let is_alike =
+        (theirs.experts(), theirs.packing.width) == (ours.experts(), ours.packing.width) && theirs.packing.rows > 0;
     (is_alike && padding < ours.packing.layout.row_multiple).then(|| (info.name().to_owned(), theirs))
 }
 
@@ -81,21 +103,30 @@ fn relative_error(sides: [(&Checkpoint, &str, &Readable); 2], meter: &mut Meter)
     let matrices = |side: usize| opened[side].2.matrices(&opened[side].0, &opened[side].1);
     let mut pairs = Vec::new();
     for (ours, theirs) in matrices(0).into_iter().zip(matrices(1)) {
-        let (ours, rows) = (Input { packing: ours.packing.with_rows(theirs.packing.rows), ..ours }, theirs.band_rows(1 << 18));
+        let (ours, rows) =
+            (Input { packing: ours.packing.with_rows(theirs.packing.rows), ..ours }, theirs.band_rows(1 << 18));
         pairs.extend(ours.bands(rows).zip(theirs.bands(rows)));
     }
 
     let host = Host { kernels: Kernels::best(), threads: Options::default().thread_count() };
     let sums = Mutex::new([0.0f64; 2]);
     let tick = &mut |bytes| meter.advance(sides[0].1, bytes);
-    workers::for_each(host.threads_for(&pairs[0].1, true)?, pairs, tick, |(reader, buffers): &mut (Reader, [Scratch; 2]), (ours, theirs)| {
-        let [first, second] = buffers;
-        let (decoded, original) = (values(host.kernels, reader, &ours, first)?, values(host.kernels, reader, &theirs, second)?);
-        let squares = |sums: [f64; 2], (&a, &b): (&f32, &f32)| [sums[0] + f64::from(a - b).powi(2), sums[1] + f64::from(b).powi(2)];
-        let band = decoded.iter().zip(original).fold([0.0; 2], squares);
-        lock(&sums).iter_mut().zip(band).for_each(|(sum, more)| *sum += more);
-        Ok(ours.byte_len())
-    })?;
+    workers::for_each(
+        host.threads_for(&pairs[0].1, true)?,
+        pairs,
+        tick,
+        |(reader, buffers): &mut (Reader, [Scratch; 2]), (ours, theirs)| {
+            let [first, second] = buffers;
+            let (decoded, original) =
+                (values(host.kernels, reader, &ours, first)?, values(host.kernels, reader, &theirs, second)?);
+            let squares = |sums: [f64; 2], (&a, &b): (&f32, &f32)| {
+                [sums[0] + f64::from(a - b).powi(2), sums[1] + f64::from(b).powi(2)]
+            };
+            let band = decoded.iter().zip(original).fold([0.0; 2], squares);
+            lock(&sums).iter_mut().zip(band).for_each(|(sum, more)| *sum += more);
+            Ok(ours.byte_len())
+        },
+    )?;
     let [difference, norm] = *lock(&sums);
     Ok(if difference == 0.0 { 0.0 } else { (difference / norm).sqrt() })
 }

@@ -31,19 +31,29 @@ impl Context {
 
     /// Converts `input` to `output` in bounded memory. The output appears whole or not at all.
     /// In an engine dialect it is a folder, unless its name ends in `.safetensors`.
-    pub fn convert_file(&self, input: &Path, output: &Path, options: &Options, hooks: &mut dyn Hooks) -> Result<Report> {
+    pub fn convert_file(
+        &self,
+        input: &Path,
+        output: &Path,
+        options: &Options,
+        hooks: &mut dyn Hooks,
+    ) -> Result<Report> {
         let checkpoint = Checkpoint::open(input)?;
         let plan = self.plan_checkpoint(&checkpoint, options)?;
         let report = plan.report();
         if report.dialect == crate::Dialect::Ggml {
-            bail!(Unsupported, "no consumer loads ggml's blocks from a safetensors file; that dialect works in memory only");
+            bail!(
+                Unsupported,
+                "no consumer loads ggml's blocks from a safetensors file; that dialect works in memory only"
+            );
         }
         if !plan.unmatched.is_empty() || plan.steps.is_empty() {
             let reasons = if plan.unmatched.is_empty() { &report.notes } else { &plan.unmatched };
             bail!(Unsupported, "{}: nothing was written: {}", input.display(), reasons.join("; "));
         }
         let names_a_file = output.extension().is_some_and(|extension| extension == "safetensors" || extension == "sft");
-        let is_engine_model = report.dialect.has_config() || (report.speed.is_none() && checkpoint.quantization_config.is_some());
+        let is_engine_model =
+            report.dialect.has_config() || (report.speed.is_none() && checkpoint.quantization_config.is_some());
         let destination = Destination::new(output, is_engine_model && !names_a_file, options.overwrite, &checkpoint)?;
         let work = self.write(&checkpoint, &plan, &destination, hooks).map_err(|failure| checkpoint.locate(failure))?;
         Ok(Report { work, ..plan.into_report() })
@@ -57,7 +67,8 @@ impl Context {
         options.source_config = options.source_config.or_else(|| input.quantization_config.clone());
         options.folder.get_or_insert_with(|| input.folder.clone());
         let peek = |name: &str, start, len| input.peek(name, start, len);
-        plan::make(&input.table, &peek, &options, &|| self.probed(), plan::Destination::File).map_err(|failure| input.locate(failure))
+        plan::make(&input.table, &peek, &options, &|| self.probed(), plan::Destination::File)
+            .map_err(|failure| input.locate(failure))
     }
 
     fn write(&self, input: &Checkpoint, plan: &Plan, destination: &Destination, hooks: &mut dyn Hooks) -> Result<Work> {
@@ -71,7 +82,8 @@ impl Context {
         }
         let draft = destination.begin(result.byte_len())?;
         let (mut files, places) = lay_out(&draft, &result, shards)?;
-        let sink = |name: &str| places.get(name).map(|&(file, offset, len)| Sink::File { file: &files[file], offset, len });
+        let sink =
+            |name: &str| places.get(name).map(|&(file, offset, len)| Sink::File { file: &files[file], offset, len });
 
         let mut copies = Vec::new();
         for name in result.names() {
@@ -85,11 +97,13 @@ impl Context {
         let mut work = Work::default();
         for (index, step) in plan.steps.iter().enumerate() {
             // A marker that a later step replaces has no place in the file.
-            let is_final = |name: &str| result.get(name).is_some() && origins.get(name) == Some(&Provenance::Step(index));
+            let is_final =
+                |name: &str| result.get(name).is_some() && origins.get(name) == Some(&Provenance::Step(index));
             let spare = step.outputs().map(|info| zeroed(if is_final(info.name()) { 0 } else { info.byte_len() }));
             let mut spare = spare.collect::<Result<Vec<Vec<u8>>>>()?;
             let outputs = step.outputs().zip(&mut spare);
-            let outputs = outputs.map(|(info, spare)| sink(info.name()).filter(|_| is_final(info.name())).unwrap_or(Sink::Bytes(spare)));
+            let outputs = outputs
+                .map(|(info, spare)| sink(info.name()).filter(|_| is_final(info.name())).unwrap_or(Sink::Bytes(spare)));
             let data = StepData { inputs: input.operands(&step.inputs)?, outputs: outputs.collect() };
             work.add(step::run(self, plan, step, data, &mut meter)?);
         }
@@ -156,9 +170,12 @@ fn copy(copies: Vec<(Source, Sink)>, threads: usize, meter: &mut Meter) -> Resul
         pieces.extend((0..source.len).step_by(PIECE).map(piece));
     }
     // A few threads saturate a file.
-    workers::for_each(threads.min(8), pieces, &mut |bytes| meter.advance("copying", bytes), |scratch: &mut Scratch, (source, sink)| {
-        sink.write(source.read(scratch)?).map(|()| source.len)
-    })
+    workers::for_each(
+        threads.min(8),
+        pieces,
+        &mut |bytes| meter.advance("copying", bytes),
+        |scratch: &mut Scratch, (source, sink)| sink.write(source.read(scratch)?).map(|()| source.len),
+    )
 }
 
 fn write_side_file(draft: &Draft, name: &str, contents: &Contents, meter: &mut Meter) -> Result<SharedFile> {
@@ -169,7 +186,14 @@ fn write_side_file(draft: &Draft, name: &str, contents: &Contents, meter: &mut M
             let unreadable = |cause| error!(Io, "{}: cannot read it: {cause}", path.display());
             let original = SharedFile { file: File::open(path).map_err(unreadable)?, path: path.clone() };
             let len = original.file.metadata().map_err(unreadable)?.len() as usize;
-            copy(vec![(Source { origin: Origin::File(&original), offset: 0, len }, Sink::File { file: &file, offset: 0, len })], 1, meter)?;
+            copy(
+                vec![(
+                    Source { origin: Origin::File(&original), offset: 0, len },
+                    Sink::File { file: &file, offset: 0, len },
+                )],
+                1,
+                meter,
+            )?;
         }
     }
     Ok(file)

@@ -41,7 +41,9 @@ impl Destination {
                 bail!(InvalidArgument, "{shown}: the output is the input, or holds it; choose another output");
             }
             match (is_folder, real.is_dir()) {
-                (false, _) if !real.is_file() => bail!(InvalidArgument, "{shown}: it is not a regular file; name a .safetensors file"),
+                (false, _) if !real.is_file() => {
+                    bail!(InvalidArgument, "{shown}: it is not a regular file; name a .safetensors file")
+                }
                 (true, false) => bail!(InvalidArgument, "{shown}: it is a file, and this dialect's output is a folder"),
                 _ => {}
             }
@@ -63,7 +65,10 @@ impl Destination {
         if self.is_folder {
             let has_subfolder = self.path.read_dir().into_iter().flatten().flatten().any(|entry| entry.path().is_dir());
             if has_subfolder || !list(&self.path)?.iter().any(|name| name == super::folder::INDEX) {
-                bail!(Io, "{shown}: it is not just a converted model, so it is not replaced; remove it, or choose another output");
+                bail!(
+                    Io,
+                    "{shown}: it is not just a converted model, so it is not replaced; remove it, or choose another output"
+                );
             }
         }
         Ok(())

@@ -17,8 +17,20 @@ const SHARD_BYTES: usize = 5_000_000_000;
 
 /// The endings of weights in any framework's format, and of what we write anew.
 const NOT_COPIED: [&str; 14] = [
-    ".safetensors", ".index.json", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".ot", ".tflite",
-    "hf_quant_config.json", "recipe.yaml",
+    ".safetensors",
+    ".index.json",
+    ".bin",
+    ".pt",
+    ".pth",
+    ".ckpt",
+    ".gguf",
+    ".h5",
+    ".msgpack",
+    ".onnx",
+    ".ot",
+    ".tflite",
+    "hf_quant_config.json",
+    "recipe.yaml",
 ];
 
 /// A safetensors file to write, and its tensors.
@@ -53,7 +65,12 @@ pub(super) enum Contents {
 }
 
 /// The other files of the output folder, by name.
-pub(super) fn side_files(input: &Checkpoint, report: &Report, shards: &[Shard], stays_quantized: bool) -> Result<Vec<(String, Contents)>> {
+pub(super) fn side_files(
+    input: &Checkpoint,
+    report: &Report,
+    shards: &[Shard],
+    stays_quantized: bool,
+) -> Result<Vec<(String, Contents)>> {
     let Some(Value::Object(mut config)) = input.json("config.json")? else {
         bail!(
             InvalidFile,
@@ -64,13 +81,17 @@ pub(super) fn side_files(input: &Checkpoint, report: &Report, shards: &[Shard], 
     };
     match &report.config {
         Some(quantization) => drop(config.insert("quantization_config".to_owned(), quantization.clone())),
-        None if stays_quantized => bail!(Unsupported, "a folder's config cannot describe a partly dequantized model; drop include and exclude"),
+        None if stays_quantized => {
+            bail!(Unsupported, "a folder's config cannot describe a partly dequantized model; drop include and exclude")
+        }
         None => drop(config.shift_remove("quantization_config")),
     }
-    let places = shards.iter().flat_map(|(file, tensors)| tensors.iter().map(move |info| (info.name().to_owned(), json!(file))));
+    let places =
+        shards.iter().flat_map(|(file, tensors)| tensors.iter().map(move |info| (info.name().to_owned(), json!(file))));
     let index = json!({"metadata": {"total_size": report.bytes_after}, "weight_map": places.collect::<Map<_, _>>()});
 
-    let mut files = vec![("config.json".to_owned(), Contents::Json(config.into())), (INDEX.to_owned(), Contents::Json(index))];
+    let mut files =
+        vec![("config.json".to_owned(), Contents::Json(config.into())), (INDEX.to_owned(), Contents::Json(index))];
     if let Some(quantization) = report.config.as_ref().filter(|_| report.dialect == Dialect::Modelopt) {
         files.push(("hf_quant_config.json".to_owned(), Contents::Json(modelopt_file(quantization))));
     }

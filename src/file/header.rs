@@ -42,7 +42,10 @@ pub(super) fn open(path: &Path) -> Result<(SharedFile, Header)> {
 }
 
 fn cut_off(len: u64, needed: u64) -> crate::Error {
-    error!(InvalidFile, "it is cut off: it has {len} bytes and needs at least {needed}. The download is incomplete; get it again")
+    error!(
+        InvalidFile,
+        "it is cut off: it has {len} bytes and needs at least {needed}. The download is incomplete; get it again"
+    )
 }
 
 /// The length of the JSON, from the first bytes of a file; or what the file is instead.
@@ -57,13 +60,21 @@ fn header_len(start: &[u8], file_len: u64) -> Result<usize> {
     }
     let what = match start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(start).trim_ascii_start() {
         _ if start.is_empty() => "empty; the download is incomplete, so get it again",
-        text if text.starts_with(b"version https://git-lfs") => "a Git LFS pointer, not the weights; run `git lfs pull`",
+        text if text.starts_with(b"version https://git-lfs") => {
+            "a Git LFS pointer, not the weights; run `git lfs pull`"
+        }
         [b'G', b'G', b'U', b'F', ..] => "a GGUF file, not safetensors; use the model's safetensors release",
-        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => "a PyTorch pickle, not safetensors; save it again with the safetensors package",
-        [b'<', b'!' | b'?' | b'a'..=b'z' | b'A'..=b'Z', ..] => "an HTML page, probably a download's error or login page; get the file again",
+        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => {
+            "a PyTorch pickle, not safetensors; save it again with the safetensors package"
+        }
+        [b'<', b'!' | b'?' | b'a'..=b'z' | b'A'..=b'Z', ..] => {
+            "an HTML page, probably a download's error or login page; get the file again"
+        }
         [b'{', b'"' | b' ' | b'\n' | b'\r', ..] => "JSON text, not safetensors; an index must be named *.json",
         _ if declared.is_none() => return Err(cut_off(file_len, 8)),
-        _ if opens_json => bail!(InvalidFile, "its header has {} bytes, and the limit is {MAX_JSON_BYTES}", declared.unwrap_or(0)),
+        _ if opens_json => {
+            bail!(InvalidFile, "its header has {} bytes, and the limit is {MAX_JSON_BYTES}", declared.unwrap_or(0))
+        }
         _ => "not a safetensors file",
     };
     bail!(InvalidFile, "it is {what}")
@@ -93,7 +104,9 @@ fn parse(json: &[u8], file_len: u64) -> Result<Header> {
     }
     let filled: Vec<_> = checked.iter().filter(|(info, _)| info.byte_len() > 0).collect();
     if let Some(pair) = filled.windows(2).find(|pair| end_of(pair[0]) > pair[1].1) {
-        return Err(error!(InvalidFile, "its bytes overlap those of '{}'", pair[0].0.name()).in_tensor(pair[1].0.name()));
+        return Err(
+            error!(InvalidFile, "its bytes overlap those of '{}'", pair[0].0.name()).in_tensor(pair[1].0.name())
+        );
     }
     Ok(Header { tensors: checked, metadata })
 }
@@ -140,13 +153,19 @@ pub(super) fn encode(tensors: &[&TensorInfo], metadata: &Metadata) -> Result<Vec
     let mut offset = 0;
     for info in tensors {
         let data_offsets = [offset, offset + info.byte_len()];
-        header.insert(info.name().to_owned(), json!({"dtype": info.dtype(), "shape": info.shape(), "data_offsets": data_offsets}));
+        header.insert(
+            info.name().to_owned(),
+            json!({"dtype": info.dtype(), "shape": info.shape(), "data_offsets": data_offsets}),
+        );
         offset += info.byte_len();
     }
     let mut json = Value::Object(header).to_string().into_bytes();
     json.resize((8 + json.len()).next_multiple_of(64) - 8, b' ');
     if json.len() > MAX_JSON_BYTES {
-        bail!(Unsupported, "the output's header would exceed the {MAX_JSON_BYTES} bytes that safetensors readers accept");
+        bail!(
+            Unsupported,
+            "the output's header would exceed the {MAX_JSON_BYTES} bytes that safetensors readers accept"
+        );
     }
     Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
 }

@@ -52,7 +52,12 @@ pub fn inspect_file(input: &Path, against: Option<&Path>, hooks: &mut dyn Hooks)
             faults.extend(found.into_iter().flatten().map(|message| Fault::new(info.name(), message)));
         }
     }
-    let comfy_layer = survey.quantized.iter().filter(|(_, layer)| layer.dialect.is_some_and(Dialect::is_comfy)).map(|(key, _)| key).min();
+    let comfy_layer = survey
+        .quantized
+        .iter()
+        .filter(|(_, layer)| layer.dialect.is_some_and(Dialect::is_comfy))
+        .map(|(key, _)| key)
+        .min();
     if let (Some(key), Err(refusal)) = (comfy_layer, dialect::refuse_diffusers_names(&file.table)) {
         faults.push(Fault::new(key, &refusal.to_string()));
     }
@@ -74,7 +79,11 @@ struct DetectionKeys(Option<(String, recipe::Matcher)>);
 impl DetectionKeys {
     fn of(file: &Checkpoint) -> Result<Self> {
         let family = recipe::identify(&file.table, None)?.family;
-        Ok(Self(family.map(|(family, prefix)| family.columns_read.compile().map(|matcher| (prefix, matcher))).transpose()?))
+        Ok(Self(
+            family
+                .map(|(family, prefix)| family.columns_read.compile().map(|matcher| (prefix, matcher)))
+                .transpose()?,
+        ))
     }
 
     fn fault(&self, key: &str, layer: &Quantized) -> Option<&'static str> {
@@ -117,13 +126,17 @@ impl Inspection {
 impl fmt::Display for Inspection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut lines = vec![format!("{}, {}", text::count(self.tensors, "tensor"), text::size(self.bytes))];
-        let dtype = |(dtype, census): (&String, &Census)| format!("  {dtype:<14}{:>8}{:>12}", census.tensors, text::size(census.bytes));
+        let dtype = |(dtype, census): (&String, &Census)| {
+            format!("  {dtype:<14}{:>8}{:>12}", census.tensors, text::size(census.bytes))
+        };
         lines.extend(self.dtypes.iter().map(dtype));
         lines.push(text::count(self.formats.values().sum(), "quantized layer"));
         lines.extend(self.formats.iter().map(|(format, layers)| format!("  {format:<14}{layers:>8}")));
         if !self.errors.is_empty() {
             lines.push("Relative L2 error, worst first".to_owned());
-            lines.extend(self.errors.iter().map(|layer| format!("  {:.4}  {:<14}{}", layer.error, layer.format, layer.name)));
+            lines.extend(
+                self.errors.iter().map(|layer| format!("  {:.4}  {:<14}{}", layer.error, layer.format, layer.name)),
+            );
         }
         lines.push(if self.has_faults() { text::count(self.faults.len(), "fault") } else { "No faults".to_owned() });
         lines.extend(self.faults.iter().map(|fault| format!("  {}: {}", fault.name, fault.message)));

@@ -26,9 +26,12 @@ pub(super) fn parent(path: &Path) -> &Path {
 
 /// The names in a folder, sorted, without hidden ones.
 pub(super) fn list(folder: &Path) -> Result<Vec<String>> {
-    let names = folder.read_dir().and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect::<Result<Vec<_>, _>>());
+    let names = folder
+        .read_dir()
+        .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect::<Result<Vec<_>, _>>());
     let names = names.map_err(|cause| error!(Io, "{}: cannot list it: {cause}", folder.display()))?;
-    let visible: BTreeSet<_> = names.into_iter().filter_map(|name| name.into_string().ok()).filter(|name| !name.starts_with('.')).collect();
+    let visible: BTreeSet<_> =
+        names.into_iter().filter_map(|name| name.into_string().ok()).filter(|name| !name.starts_with('.')).collect();
     Ok(visible.into_iter().collect())
 }
 
@@ -53,7 +56,8 @@ fn from_index(path: &Path) -> Result<Shards> {
     let mut files = Vec::new();
     for name in names {
         // Symbolic links may lead anywhere, because a Hugging Face snapshot is made of them.
-        let stays_inside = Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+        let stays_inside =
+            Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
         if !stays_inside || name.contains("..\\") {
             bail!(InvalidFile, "{}: it names '{name}', which is outside its folder", path.display());
         }
@@ -69,7 +73,9 @@ fn in_folder(folder: &Path) -> Result<Shards> {
     let names = list(folder)?;
     let ending = |end: &str| names.iter().filter(|name| name.ends_with(end)).collect::<Vec<_>>();
     let (indexes, weights) = (ending(".safetensors.index.json"), ending(EXTENSION));
-    let several = |what: String| error!(InvalidFile, "{}: it holds several models ({what}); name one file or index", folder.display());
+    let several = |what: String| {
+        error!(InvalidFile, "{}: it holds several models ({what}); name one file or index", folder.display())
+    };
     match indexes[..] {
         [] => {}
         [index] => return from_index(&folder.join(index)),
@@ -86,7 +92,11 @@ fn in_folder(folder: &Path) -> Result<Shards> {
             let total: usize = count.parse().unwrap_or(0);
             let name = |number: usize| format!("{stem}-{number:0digits$}-of-{count}{EXTENSION}");
             // A few publishers count from zero, and then may or may not go up to the total.
-            let (first, last) = if names.contains(&name(0)) { (0, total - usize::from(!names.contains(&name(total)))) } else { (1, total) };
+            let (first, last) = if names.contains(&name(0)) {
+                (0, total - usize::from(!names.contains(&name(total))))
+            } else {
+                (1, total)
+            };
             (first..=last).map(|number| require_shard(folder, &name(number))).collect::<Result<_>>()?
         }
         None if weights.iter().any(|name| *name == "model.safetensors") => vec![folder.join("model.safetensors")],

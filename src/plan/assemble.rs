@@ -14,16 +14,24 @@ use crate::options::Scales;
 use crate::{Dialect, Format};
 
 impl Planner<'_> {
-    pub(super) fn assemble(&self, selector: &Selector, candidates: &[Candidate], destination: Destination) -> Result<Vec<Step>> {
+    pub(super) fn assemble(
+        &self,
+        selector: &Selector,
+        candidates: &[Candidate],
+        destination: Destination,
+    ) -> Result<Vec<Step>> {
         let mut steps = self.layer_steps(candidates)?;
-        let converted: HashSet<_> = candidates.iter().filter(|layer| layer.format.is_some()).map(|layer| layer.key).collect();
+        let converted: HashSet<_> =
+            candidates.iter().filter(|layer| layer.format.is_some()).map(|layer| layer.key).collect();
         let mut housekeeping = self.housekeeping(selector, &converted)?;
         if !steps.is_empty() {
             steps.extend(self.cast_steps(selector, &converted)?);
         }
         // In memory, a model with nothing to convert is left exactly as it is.
-        let rearranges = !(housekeeping.removed.is_empty() && housekeeping.renamed.is_empty() && housekeeping.outputs.is_empty());
-        let needs_repair = self.dialect.is_comfy() && self.survey.quantized.values().any(|layer| layer.repair.is_some());
+        let rearranges =
+            !(housekeeping.removed.is_empty() && housekeeping.renamed.is_empty() && housekeeping.outputs.is_empty());
+        let needs_repair =
+            self.dialect.is_comfy() && self.survey.quantized.values().any(|layer| layer.repair.is_some());
         let is_wanted = (rearranges && self.format.is_some()) || (needs_repair && destination == Destination::File);
         if steps.is_empty() && !is_wanted {
             return Ok(steps);
@@ -33,7 +41,9 @@ impl Planner<'_> {
         if !markers.outputs.is_empty() || !markers.metadata.is_empty() {
             steps.insert(0, markers);
         }
-        housekeeping.metadata.extend(self.model.recipe.metadata.iter().map(|(key, value)| (key.clone(), Some(value.clone()))));
+        housekeeping
+            .metadata
+            .extend(self.model.recipe.metadata.iter().map(|(key, value)| (key.clone(), Some(value.clone()))));
         if rearranges || !housekeeping.metadata.is_empty() {
             steps.push(housekeeping);
         }
@@ -44,21 +54,32 @@ impl Planner<'_> {
     /// One step for each converted layer, or for each group that shares a marker or a scale.
     fn layer_steps(&self, candidates: &[Candidate]) -> Result<Vec<Step>> {
         let mut users: HashMap<&str, usize> = HashMap::new();
-        self.survey.quantized.values().filter_map(|layer| layer.shared.as_deref()).for_each(|key| *users.entry(key).or_default() += 1);
+        self.survey
+            .quantized
+            .values()
+            .filter_map(|layer| layer.shared.as_deref())
+            .for_each(|key| *users.entry(key).or_default() += 1);
 
         let mut steps: IndexMap<String, Step> = IndexMap::new();
         for candidate in candidates {
             let (Some(format), Some(taken)) = (candidate.format, &candidate.taken) else { continue };
-            let entries = self.entries(candidate, taken, format).map_err(|_| error!(Internal, "a chosen format does not fit"))?;
+            let entries =
+                self.entries(candidate, taken, format).map_err(|_| error!(Internal, "a chosen format does not fit"))?;
             let scheme = entries.packing.scheme;
-            let fused = (self.dialect.has_config() && scheme.scaling.has_tensor_scale()).then(|| dialect::fused_group(&candidate.new_key)).flatten();
+            let fused = (self.dialect.has_config() && scheme.scaling.has_tensor_scale())
+                .then(|| dialect::fused_group(&candidate.new_key))
+                .flatten();
             let shares_amax = fused.is_some();
             let group = fused.unwrap_or_else(|| sibling(&candidate.new_key, ""));
             let step = steps.entry(group).or_insert_with(|| Step { shares_amax, ..Step::named(candidate.key) });
 
-            let mut encoding = Encoding { search: self.options.scales != Some(Scales::Absmax), ..Encoding::new(scheme, entries.packing.width) };
+            let mut encoding = Encoding {
+                search: self.options.scales != Some(Scales::Absmax),
+                ..Encoding::new(scheme, entries.packing.width)
+            };
             if matches!(scheme.element, Element::E4m3 | Element::E5m2) && scheme.scaling != Scaling::Mx {
-                encoding.top = taken.rule.and_then(|(_, rule)| rule.top).map_or(encoding.top, |top| top.min(encoding.top));
+                encoding.top =
+                    taken.rule.and_then(|(_, rule)| rule.top).map_or(encoding.top, |top| top.min(encoding.top));
                 if taken.source.packing.scheme.element == Element::F16 {
                     // A loader that computes in F16 must be able to invert the scale.
                     encoding.least_scale = 1.0 / Element::F16.largest();
@@ -81,7 +102,8 @@ impl Planner<'_> {
                 }
             }
         }
-        if let (Some(first), Some(flag)) = (steps.first_mut(), flag.filter(|flag| self.table.get(&flag.key).is_none())) {
+        if let (Some(first), Some(flag)) = (steps.first_mut(), flag.filter(|flag| self.table.get(&flag.key).is_none()))
+        {
             first.add_output(flag, Device::Cpu)?;
         }
         Ok(steps)
@@ -89,7 +111,10 @@ impl Planner<'_> {
 
     fn legacy_flag(&self, candidates: &[Candidate]) -> Option<Entry> {
         let needs_full_precision = |layer: &Candidate| {
-            layer.format.zip(layer.taken.as_ref()).is_some_and(|(format, taken)| self.is_full_precision(layer, taken, format))
+            layer
+                .format
+                .zip(layer.taken.as_ref())
+                .is_some_and(|(format, taken)| self.is_full_precision(layer, taken, format))
         };
         let is_legacy = self.dialect == Dialect::ComfyLegacy && !self.dequantizes();
         is_legacy.then(|| dialect::legacy_flag(&self.model.prefix, candidates.iter().any(needs_full_precision)))
@@ -99,7 +124,8 @@ impl Planner<'_> {
     /// that are missing. It comes first, so that each later step deals with tensors alone.
     fn marker_step(&self) -> Result<Step> {
         let mut step = Step::named("markers");
-        let mut repairs: Vec<_> = self.survey.quantized.iter().filter_map(|(key, layer)| Some((key, layer.repair.as_ref()?))).collect();
+        let mut repairs: Vec<_> =
+            self.survey.quantized.iter().filter_map(|(key, layer)| Some((key, layer.repair.as_ref()?))).collect();
         repairs.sort();
         let moved = self.survey.header_only.iter().map(|(key, json)| (key, json));
         let markers = moved.chain(repairs.into_iter().filter(|_| self.dialect.is_comfy()));
@@ -130,7 +156,12 @@ impl Planner<'_> {
             })?;
             let path = folder.join(file);
             let bytes = std::fs::read(&path).map_err(|cause| {
-                error!(Io, "{}: recipe {} needs this file beside the weights: {cause}", path.display(), self.model.recipe.name)
+                error!(
+                    Io,
+                    "{}: recipe {} needs this file beside the weights: {cause}",
+                    path.display(),
+                    self.model.recipe.name
+                )
             })?;
             step.add_output(Entry::bytes(key.clone(), bytes), Device::Cpu)?;
         }
@@ -149,8 +180,17 @@ impl Planner<'_> {
         let mut steps = Vec::new();
         for info in self.table.infos().filter(|info| self.is_cast(info.name())) {
             let key = info.name();
-            let layer = Layer { key: &selector.new_key(key), format, shape: info.shape(), is_bank: false, full_precision: false, input_scale: None };
-            if let (Ok(entries), false) = (self.dialect.entries(&layer), converted.contains(key) || selector.is_dropped(key)) {
+            let layer = Layer {
+                key: &selector.new_key(key),
+                format,
+                shape: info.shape(),
+                is_bank: false,
+                full_precision: false,
+                input_scale: None,
+            };
+            if let (Ok(entries), false) =
+                (self.dialect.entries(&layer), converted.contains(key) || selector.is_dropped(key))
+            {
                 let source = Readable::plain(info, Element::of_float(info.dtype()).unwrap_or(Element::F32));
                 let encoding = Encoding::new(entries.packing.scheme, entries.packing.width);
                 let mut step = Step::named(key);
@@ -167,7 +207,8 @@ impl Planner<'_> {
         let format = candidates.iter().find_map(|layer| layer.format.filter(|format| !format.is_float()));
         let new = format.filter(|_| self.dialect.has_config()).map(|format| (self.dialect, format));
         let stays = |layout: &&(Dialect, Format)| {
-            let remaining = candidates.iter().filter(|layer| layer.format.is_none()).filter_map(|layer| layer.quantized);
+            let remaining =
+                candidates.iter().filter(|layer| layer.format.is_none()).filter_map(|layer| layer.quantized);
             remaining.into_iter().any(|layer| layer.dialect == Some(layout.0))
         };
         let old = || self.survey.layouts.iter().filter(|&&layout| Some(layout) != new);

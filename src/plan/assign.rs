@@ -20,12 +20,17 @@ impl Planner<'_> {
         let entries = self.dialect.entries(&layer)?;
         let is_padded = entries.packing.stored_rows() != entries.packing.rows;
         if (taken.keeps_columns && format.bits() == 4) || ((taken.keeps_columns || taken.keeps_rows) && is_padded) {
-            return Err(Misfit::Other(format!("ComfyUI reads its stored shape to detect the model, and {format} would change it")));
+            return Err(Misfit::Other(format!(
+                "ComfyUI reads its stored shape to detect the model, and {format} would change it"
+            )));
         }
         // Encoding a layer again in the format that it has would only add error.
         let source = taken.source.packing.scheme;
         let same_numbers = source.format() == Some(format) && source.scaling == entries.packing.scheme.scaling;
-        if same_numbers && source.scaling != Scaling::None && candidate.quantized.and_then(|layer| layer.dialect) == Some(self.dialect) {
+        if same_numbers
+            && source.scaling != Scaling::None
+            && candidate.quantized.and_then(|layer| layer.dialect) == Some(self.dialect)
+        {
             return Err(Misfit::Other(format!("it is already {format}")));
         }
         Ok(entries)
@@ -66,21 +71,27 @@ impl Planner<'_> {
         for (index, candidate) in candidates.iter().enumerate() {
             if let Some(taken) = &candidate.taken {
                 let marker = candidate.quantized.and_then(|layer| layer.shared.as_deref()).map_or(0, size_of);
-                let companions: u64 = Survey::companions(self.table, candidate.key).iter().map(|key| size_of(key)).sum();
+                let companions: u64 =
+                    Survey::companions(self.table, candidate.key).iter().map(|key| size_of(key)).sum();
                 layers.push((index, taken, size_of(candidate.key) + companions + marker, None));
             }
         }
         // Weight error is nearly the same in every layer and ranks nothing. The ends of a stack are
         // known to be the sensitive part, so the middle goes first.
-        let from_middle = |taken: &Taken| taken.block.map_or(usize::MAX, |(number, count)| (2 * number + 1).abs_diff(count) * 1000 / count);
-        layers.sort_by_key(|&(index, taken, ..)| (taken.rule.map(|(order, _)| order), from_middle(taken), candidates[index].key));
+        let from_middle = |taken: &Taken| {
+            taken.block.map_or(usize::MAX, |(number, count)| (2 * number + 1).abs_diff(count) * 1000 / count)
+        };
+        layers.sort_by_key(|&(index, taken, ..)| {
+            (taken.rule.map(|(order, _)| order), from_middle(taken), candidates[index].key)
+        });
 
         for &format in ladder {
             for (index, taken, size, chosen) in &mut layers {
                 if total <= budget {
                     break;
                 }
-                let lowered = self.entries(&candidates[*index], taken, format).map_or(*size, |entries| entries.byte_len());
+                let lowered =
+                    self.entries(&candidates[*index], taken, format).map_or(*size, |entries| entries.byte_len());
                 if lowered < *size {
                     (total, *size, *chosen) = (total.saturating_sub(*size - lowered), lowered, Some(format));
                 }
@@ -94,7 +105,9 @@ impl Planner<'_> {
             let candidate = &mut candidates[index];
             match chosen {
                 Some(_) => candidate.reason = "lowered to fit the budget".to_owned(),
-                None if candidate.format.is_some() => candidate.reason = "the budget has room for it as it is".to_owned(),
+                None if candidate.format.is_some() => {
+                    candidate.reason = "the budget has room for it as it is".to_owned()
+                }
                 None => {}
             }
             candidate.format = chosen;

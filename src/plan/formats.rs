@@ -60,7 +60,11 @@ impl Planner<'_> {
             return vec![format];
         }
         let usable = |formats: &[Format]| -> Vec<Format> {
-            formats.iter().copied().filter(|&format| check_loadable(format, self.dialect, self.options).is_ok()).collect()
+            formats
+                .iter()
+                .copied()
+                .filter(|&format| check_loadable(format, self.dialect, self.options).is_ok())
+                .collect()
         };
         let mut preferences = usable(&self.model.recipe.formats);
         if preferences.is_empty() || self.dialect != Dialect::Comfy {
@@ -88,6 +92,8 @@ impl Planner<'_> {
             (None, Some(reason)) => format!("no GPU was found ({reason})"),
             (None, None) => "the target has no NVIDIA GPU".to_owned(),
         };
-        format!("nothing is converted, because {cause}. Set target to the GPU that will run the model, such as sm_120, or choose a format")
+        format!(
+            "nothing is converted, because {cause}. Set target to the GPU that will run the model, such as sm_120, or choose a format"
+        )
     }
 }

@@ -58,7 +58,10 @@ impl Planner<'_> {
             }
             let Some(readable) = layer.readable.clone().filter(|_| self.requantize) else {
                 let (label, dialect) = (&layer.label, self.dialect);
-                let clash = error!(Unsupported, "it is already {label}, in a layout that a {dialect} loader would misread; set requantize");
+                let clash = error!(
+                    Unsupported,
+                    "it is already {label}, in a layout that a {dialect} loader would misread; set requantize"
+                );
                 return Err(clash.in_tensor(candidate.key));
             };
             candidate.reason = format!("{}, and a {} loader cannot read it as it is", candidate.reason, self.dialect);
@@ -70,24 +73,36 @@ impl Planner<'_> {
     pub(super) fn warnings(&self, candidates: &[Candidate], peek: Peek) -> Result<Vec<String>> {
         let mut warnings = Vec::new();
         let converted = || candidates.iter().filter(|candidate| candidate.format.is_some());
-        let again = converted().filter(|layer| layer.quantized.is_some() && layer.format.is_some_and(|format| !format.is_float())).count();
+        let again = converted()
+            .filter(|layer| layer.quantized.is_some() && layer.format.is_some_and(|format| !format.is_float()))
+            .count();
         if again > 0 {
             let layers = text::count(again, "layer");
-            warnings.push(format!("{layers} requantized: the losses of both formats add up, so a BF16 source gives a better result"));
+            warnings.push(format!(
+                "{layers} requantized: the losses of both formats add up, so a BF16 source gives a better result"
+            ));
         }
         for candidate in converted().filter(|candidate| candidate.quantized.is_some_and(|layer| layer.may_be_padded)) {
             let (Some(info), Some(taken)) = (self.table.info(candidate.key), &candidate.taken) else { continue };
             let row = taken.source.packing.row_bytes();
             // A table that is only planned has no data to look at.
             if peek(candidate.key, info.byte_len() - row, row).is_ok_and(|codes| codes.iter().all(|&byte| byte == 0)) {
-                warnings.push(format!("'{}' ends in zero rows that may be padding; with no bias to tell, they are kept", candidate.key));
+                warnings.push(format!(
+                    "'{}' ends in zero rows that may be padding; with no bias to tell, they are kept",
+                    candidate.key
+                ));
             }
         }
         if self.dialect.is_comfy() {
             let mut faults: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
             self.survey.faults.iter().for_each(|fault| faults.entry(&fault.message).or_default().push(&fault.name));
-            let others = |names: &[&str]| if names.len() > 1 { format!(" and {} more", names.len() - 1) } else { String::new() };
-            warnings.extend(faults.iter().map(|(message, names)| format!("in the input, '{}'{}: {message}", names[0], others(names))));
+            let others =
+                |names: &[&str]| if names.len() > 1 { format!(" and {} more", names.len() - 1) } else { String::new() };
+            warnings.extend(
+                faults
+                    .iter()
+                    .map(|(message, names)| format!("in the input, '{}'{}: {message}", names[0], others(names))),
+            );
         }
         if self.dialect.has_config() {
             let mut groups = BTreeMap::new();
@@ -98,7 +113,9 @@ impl Planner<'_> {
                 }
             }
             let split = groups.iter().find(|(_, seen)| **seen == [true; 2]);
-            warnings.extend(split.map(|(group, _)| format!("only some of {group} are quantized; vLLM and SGLang fuse them, and refuse that")));
+            warnings.extend(split.map(|(group, _)| {
+                format!("only some of {group} are quantized; vLLM and SGLang fuse them, and refuse that")
+            }));
         }
         Ok(warnings)
     }
@@ -113,7 +130,8 @@ impl Planner<'_> {
         };
         for Step { removed, renamed, outputs, .. } in steps {
             removed.retain(|key| size(&changed, key).is_some());
-            let mut arriving: Vec<_> = outputs.iter().map(|output| (output.info.name(), output.info.byte_len() as u64)).collect();
+            let mut arriving: Vec<_> =
+                outputs.iter().map(|output| (output.info.name(), output.info.byte_len() as u64)).collect();
             arriving.extend(renamed.iter().map(|(old, new)| (new.as_str(), size(&changed, old).unwrap_or(0))));
             for key in removed.iter().chain(renamed.iter().map(|(old, _)| old)) {
                 total = total.saturating_sub(size(&changed, key).unwrap_or(0));
@@ -121,7 +139,11 @@ impl Planner<'_> {
             }
             for (key, bytes) in arriving {
                 if size(&changed, key).is_some() {
-                    return Err(error!(InvalidTensor, "the conversion needs this name, but it is taken; exclude its layer").in_tensor(key));
+                    return Err(error!(
+                        InvalidTensor,
+                        "the conversion needs this name, but it is taken; exclude its layer"
+                    )
+                    .in_tensor(key));
                 }
                 total = total.saturating_add(bytes);
                 changed.insert(key, Some(bytes));

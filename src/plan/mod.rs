@@ -19,8 +19,8 @@ use crate::table::Table;
 use crate::{Dialect, Format, text};
 use formats::Machine;
 use select::{Candidate, Selector};
-pub(crate) use step::{Job, Parts};
 pub use step::Step;
+pub(crate) use step::{Job, Parts};
 
 /// The steps that rewrite a table, and the reasons for them.
 pub struct Plan {
@@ -119,7 +119,15 @@ pub(crate) fn make<'p>(
 
     let report = Report { kept_for_width, bytes_after, notes, warnings, ..planner.report(candidates) };
     let (threads, gpu_has_failed) = (options.thread_count(), AtomicBool::new(false));
-    Ok(Plan { steps, source_bytes, threads, backend: options.backend, unmatched: selector.unmatched(), gpu_has_failed, report })
+    Ok(Plan {
+        steps,
+        source_bytes,
+        threads,
+        backend: options.backend,
+        unmatched: selector.unmatched(),
+        gpu_has_failed,
+        report,
+    })
 }
 
 impl<'a> Planner<'a> {
@@ -162,7 +170,8 @@ impl<'a> Planner<'a> {
         let blocks = || converted().filter_map(|(_, taken, _)| Some(taken.block?.0));
         let is_faster = !self.gains_memory_only()
             && self.dialect != Dialect::Ggml
-            && quantized().any(|(layer, taken, format)| self.is_native(format) && !self.is_full_precision(layer, taken, format));
+            && quantized()
+                .any(|(layer, taken, format)| self.is_native(format) && !self.is_full_precision(layer, taken, format));
         Report {
             recipe: self.model.recipe.name.clone(),
             prefix: self.model.prefix.clone(),
@@ -178,14 +187,18 @@ impl<'a> Planner<'a> {
             warnings: Vec::new(),
             config: quantized().next().and_then(|(.., format)| self.config(&candidates, format)),
             work: Work::default(),
-            layers: candidates.into_iter().map(|layer| LayerReport { name: layer.key.to_owned(), format: layer.format, reason: layer.reason }).collect(),
+            layers: candidates
+                .into_iter()
+                .map(|layer| LayerReport { name: layer.key.to_owned(), format: layer.format, reason: layer.reason })
+                .collect(),
         }
     }
 
     fn config(&self, candidates: &[Candidate], format: Format) -> Option<serde_json::Value> {
         self.dialect.has_config().then(|| {
             let is_float = |layer: &&Candidate| layer.format.map_or(layer.quantized.is_none(), Format::is_float);
-            let mut ignore: Vec<_> = candidates.iter().filter(is_float).filter_map(|layer| layer.new_key.strip_suffix(".weight")).collect();
+            let mut ignore: Vec<_> =
+                candidates.iter().filter(is_float).filter_map(|layer| layer.new_key.strip_suffix(".weight")).collect();
             // A tied head is a linear layer to the engine, though the file does not hold it.
             if candidates.iter().all(|layer| layer.new_key != "lm_head.weight") {
                 ignore.push("lm_head");
@@ -200,7 +213,10 @@ fn budget_bytes<'p>(budget: Budget, probe: &dyn Fn() -> &'p Probe) -> Result<u64
     match budget {
         Budget::Bytes(bytes) => Ok(bytes),
         Budget::Gpu => {
-            let gpu = probe().gpus.first().ok_or_else(|| error!(InvalidOptions, "budget gpu needs a GPU to ask; give a size such as 12GiB"))?;
+            let gpu = probe()
+                .gpus
+                .first()
+                .ok_or_else(|| error!(InvalidOptions, "budget gpu needs a GPU to ask; give a size such as 12GiB"))?;
             // A fifth of the memory is left for activations.
             Ok(gpu.memory.saturating_sub((gpu.memory / 5).max(LEAST_ROOM)))
         }
@@ -212,6 +228,10 @@ fn nothing_to_convert(candidates: &[Candidate]) -> String {
     let mut counts: indexmap::IndexMap<&str, usize> = indexmap::IndexMap::new();
     candidates.iter().for_each(|layer| *counts.entry(&layer.reason).or_default() += 1);
     counts.sort_by(|_, a, _, b| b.cmp(a));
-    let reasons: Vec<_> = counts.iter().take(4).map(|(reason, &count)| format!("{}: {reason}", text::count(count, "layer"))).collect();
-    format!("there is nothing to convert ({})", if reasons.is_empty() { "no matrix was found".to_owned() } else { reasons.join("; ") })
+    let reasons: Vec<_> =
+        counts.iter().take(4).map(|(reason, &count)| format!("{}: {reason}", text::count(count, "layer"))).collect();
+    format!(
+        "there is nothing to convert ({})",
+        if reasons.is_empty() { "no matrix was found".to_owned() } else { reasons.join("; ") }
+    )
 }

@@ -72,7 +72,8 @@ impl<'a> Listed<'a> {
 
     /// These lists are facts about ComfyUI.
     fn has(&self, planner: &Planner, key: &str) -> bool {
-        let matches = |(prefix, matcher): &(&str, Matcher)| key.strip_prefix(prefix).is_some_and(|name| matcher.matches(name));
+        let matches =
+            |(prefix, matcher): &(&str, Matcher)| key.strip_prefix(prefix).is_some_and(|name| matcher.matches(name));
         planner.dialect.is_comfy() && self.0.iter().any(matches)
     }
 }
@@ -126,7 +127,9 @@ impl<'a> Selector<'a> {
         let mut warnings = Vec::new();
         for (option, patterns, filter) in filters {
             for (pattern, _) in patterns.iter().zip(&filter.matched).filter(|&(_, &matched)| !matched) {
-                warnings.push(format!("{option} pattern '{pattern}' matches no layer; patterns are globs, such as blocks.*.mlp"));
+                warnings.push(format!(
+                    "{option} pattern '{pattern}' matches no layer; patterns are globs, such as blocks.*.mlp"
+                ));
             }
         }
         warnings
@@ -136,7 +139,9 @@ impl<'a> Selector<'a> {
     pub fn new_key(&self, key: &'a str) -> Cow<'a, str> {
         match self.planner.relative(key) {
             _ if key.ends_with(".weight_packed") => sibling(key, "weight").into(),
-            Some(name) if !key.ends_with(".weight") && self.append_weight.matches(name) => format!("{key}.weight").into(),
+            Some(name) if !key.ends_with(".weight") && self.append_weight.matches(name) => {
+                format!("{key}.weight").into()
+            }
             _ => key.into(),
         }
     }
@@ -149,7 +154,10 @@ impl<'a> Selector<'a> {
         let (key, new_key) = (info.name(), self.new_key(info.name()));
         let quantized = self.planner.survey.quantized.get(key);
         let mut verdict = self.judge(info, &new_key, quantized);
-        if verdict.is_err() && info.shape().len() != 2 && !(info.shape().len() == 3 && (quantized.is_some() || key.contains("expert"))) {
+        if verdict.is_err()
+            && info.shape().len() != 2
+            && !(info.shape().len() == 3 && (quantized.is_some() || key.contains("expert")))
+        {
             return None;
         }
         let included = self.include.matches(&new_key) || self.include.matched.is_empty();
@@ -168,7 +176,9 @@ impl<'a> Selector<'a> {
             return Err("the recipe drops it".into());
         }
         let source = match (quantized, Element::of_float(info.dtype())) {
-            (Some(Quantized { readable: None, label, .. }), _) => return Err(format!("it is in {label}, which loadquant cannot read")),
+            (Some(Quantized { readable: None, label, .. }), _) => {
+                return Err(format!("it is in {label}, which loadquant cannot read"));
+            }
             (Some(layer), _) if !planner.requantize && !planner.dequantizes() => {
                 return Err(format!("it is already {}; requantize converts it", layer.label));
             }
@@ -185,7 +195,9 @@ impl<'a> Selector<'a> {
             return Ok(taken);
         }
 
-        let name = planner.relative(key).ok_or_else(|| format!("it lies outside the model's prefix, {}", planner.model.prefix))?;
+        let name = planner
+            .relative(key)
+            .ok_or_else(|| format!("it lies outside the model's prefix, {}", planner.model.prefix))?;
         let mut refusal = Cow::from("it is not among the recipe's layers");
         for (index, (rule, (patterns, except))) in planner.model.recipe.layers.iter().zip(&self.rules).enumerate() {
             if patterns.matches(name) {
@@ -204,12 +216,17 @@ impl<'a> Selector<'a> {
             taken.source.packing.rows = taken.source.shape[1];
         }
 
-        taken.block = text::split_block(name).map(|(stack, number, _)| (number, self.stacks.get(stack).copied().unwrap_or(number + 1)));
+        taken.block = text::split_block(name)
+            .map(|(stack, number, _)| (number, self.stacks.get(stack).copied().unwrap_or(number + 1)));
         let keep_first = planner.options.keep_first.unwrap_or(planner.model.recipe.keep_first);
         let keep_last = planner.options.keep_last.unwrap_or(planner.model.recipe.keep_last);
         match taken.block {
-            Some((number, _)) if number < keep_first => Err(format!("it is in the first {}", text::count(keep_first, "block"))),
-            Some((number, count)) if count - number <= keep_last => Err(format!("it is in the last {}", text::count(keep_last, "block"))),
+            Some((number, _)) if number < keep_first => {
+                Err(format!("it is in the first {}", text::count(keep_first, "block")))
+            }
+            Some((number, count)) if count - number <= keep_last => {
+                Err(format!("it is in the last {}", text::count(keep_last, "block")))
+            }
             _ => Ok(Taken {
                 keeps_columns: self.columns_read.has(planner, key),
                 keeps_rows: self.rows_read.has(planner, key),
@@ -228,7 +245,12 @@ impl Taken<'_> {
 }
 
 /// Checks all of a rule but its patterns.
-fn check_rule(rule: &Rule, key: &str, source: &Readable, quantized: Option<&Quantized>) -> Result<(), Cow<'static, str>> {
+fn check_rule(
+    rule: &Rule,
+    key: &str,
+    source: &Readable,
+    quantized: Option<&Quantized>,
+) -> Result<(), Cow<'static, str>> {
     let shape = &source.shape;
     let (rows, width) = rows_and_width(&shape[shape.len().saturating_sub(2)..]);
     let dimensions_fit = match rule.take {
@@ -239,12 +261,16 @@ fn check_rule(rule: &Rule, key: &str, source: &Readable, quantized: Option<&Quan
     let marked = quantized.and_then(|layer| layer.marked.as_ref());
     Err(match &rule.marked {
         _ if !rule.bare && !key.ends_with(".weight") => "it is a bare parameter, not a layer's weight".into(),
-        _ if !dimensions_fit || shape.len() < rule.min_dimensions => format!("it has {} dimensions", shape.len()).into(),
+        _ if !dimensions_fit || shape.len() < rule.min_dimensions => {
+            format!("it has {} dimensions", shape.len()).into()
+        }
         Some(wanted) if marked != Some(wanted) => match marked {
             Some(marked) => format!("it is marked {marked}, not {wanted}").into(),
             None => format!("it is not marked {wanted}").into(),
         },
-        _ if shape.iter().product::<usize>() < rule.min_elements => format!("it has fewer than {} elements", rule.min_elements).into(),
+        _ if shape.iter().product::<usize>() < rule.min_elements => {
+            format!("it has fewer than {} elements", rule.min_elements).into()
+        }
         _ if rows.min(width) < rule.min_short_side => format!("it has a side under {}", rule.min_short_side).into(),
         _ if rows.max(width) < rule.min_long_side => format!("both its sides are under {}", rule.min_long_side).into(),
         _ => return Ok(()),

@@ -70,7 +70,10 @@ impl Step {
     }
 
     pub(crate) fn source_bytes(&self) -> u64 {
-        self.jobs.iter().map(|job| (job.source.experts * job.source.packing.rows * job.source.packing.row_bytes()) as u64).sum()
+        self.jobs
+            .iter()
+            .map(|job| (job.source.experts * job.source.packing.rows * job.source.packing.row_bytes()) as u64)
+            .sum()
     }
 
     fn add_input(&mut self, table: &Table, key: &str) -> Result<usize> {
@@ -94,19 +97,37 @@ impl Step {
     }
 
     /// Adds the inputs of the weight `key`. Gives their places, and that of any column factors.
-    pub(crate) fn read_weight(&mut self, table: &Table, key: &str, source: &Readable) -> Result<(Parts, Option<usize>)> {
+    pub(crate) fn read_weight(
+        &mut self,
+        table: &Table,
+        key: &str,
+        source: &Readable,
+    ) -> Result<(Parts, Option<usize>)> {
         let codes = self.add_input(table, key)?;
         let mut optional = |key: Option<&str>| key.map(|key| self.add_input(table, key)).transpose();
         let (scales, tensor_scale) = (optional(source.scales.as_deref())?, optional(source.tensor_scale.as_deref())?);
         // Only some formats' loaders apply AWQ's factors to the activations, so they are folded in.
         let factors = table.info(&crate::dialect::sibling(key, "pre_quant_scale")).filter(|_| key.contains("weight"));
         if let Some(factors) = factors
-            && (factors.elements() != source.packing.width || crate::format::Element::of_float(factors.dtype()).is_none())
+            && (factors.elements() != source.packing.width
+                || crate::format::Element::of_float(factors.dtype()).is_none())
         {
-            return Err(error!(InvalidTensor, "it must hold one float for each column of its layer").in_tensor(factors.name()));
+            return Err(
+                error!(InvalidTensor, "it must hold one float for each column of its layer").in_tensor(factors.name())
+            );
         }
         let column_scales = optional(factors.map(TensorInfo::name))?;
-        Ok((Parts { packing: source.packing, experts: source.experts(), codes, scales, tensor_scale, reciprocal: source.reciprocal }, column_scales))
+        Ok((
+            Parts {
+                packing: source.packing,
+                experts: source.experts(),
+                codes,
+                scales,
+                tensor_scale,
+                reciprocal: source.reciprocal,
+            },
+            column_scales,
+        ))
     }
 
     /// Adds the conversion of the weight `key` to `target`.
@@ -131,7 +152,14 @@ impl Step {
         self.jobs.push(Job {
             name: key.to_owned(),
             source: parts,
-            target: Parts { packing: target.packing, experts: source.experts(), codes, scales, tensor_scale, reciprocal: target.reciprocal },
+            target: Parts {
+                packing: target.packing,
+                experts: source.experts(),
+                codes,
+                scales,
+                tensor_scale,
+                reciprocal: target.reciprocal,
+            },
             encoding: Encoding { even_high: target.packing.layout.nibbles == Nibbles::EvenHigh, ..encoding },
             column_scales,
         });

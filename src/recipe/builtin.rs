@@ -44,7 +44,8 @@ struct Summary {
 
 /// Lists the built-in recipes.
 pub fn recipes() -> RecipeList {
-    let summary = |Builtin { recipe, .. }: &'static Builtin| Summary { name: &recipe.name, description: &recipe.description };
+    let summary =
+        |Builtin { recipe, .. }: &'static Builtin| Summary { name: &recipe.name, description: &recipe.description };
     RecipeList(BUILTIN.iter().map(summary).collect())
 }
 

@@ -54,7 +54,10 @@ pub(crate) fn find_signature(table: &Table, signatures: &[Vec<String>]) -> Optio
             signature.iter().all(|key| key.strip_prefix('!').map_or_else(|| has(key), |absent| !has(absent)))
         };
         let prefixes = table.names().filter_map(|name| name.strip_suffix(first.as_str()));
-        let prefix = prefixes.filter(|prefix| prefix.is_empty() || prefix.ends_with('.')).filter(holds).min_by_key(|p| p.len())?;
+        let prefix = prefixes
+            .filter(|prefix| prefix.is_empty() || prefix.ends_with('.'))
+            .filter(holds)
+            .min_by_key(|p| p.len())?;
         Some((prefix.to_owned(), needed().count()))
     };
     signatures.iter().filter_map(find).min_by_key(|(prefix, _)| prefix.len())

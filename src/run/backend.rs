@@ -36,17 +36,29 @@ pub(crate) struct Backend<'a> {
 }
 
 impl<'a> Backend<'a> {
-    pub fn choose(context: &Context, plan: &'a Plan, step: &Step, data: &StepData, hooks: &mut dyn Hooks) -> Result<Self> {
+    pub fn choose(
+        context: &Context,
+        plan: &'a Plan,
+        step: &Step,
+        data: &StepData,
+        hooks: &mut dyn Hooks,
+    ) -> Result<Self> {
         let host = Host { kernels: Kernels::best(), threads: plan.threads };
         let mut backend = Self { host, plan, gpu: None, stream: None, is_optional: false, failure: None };
         let resident = gpu_addresses(data);
         let overwrites = data.inputs.iter().any(|input| matches!(input.data, Data::Overwritten(_)));
         if let Some(&(ordinal, _)) = resident.first() {
             if plan.backend == Some(options::Backend::Cpu) || overwrites {
-                bail!(Unsupported, "it lies on, or is to go to, GPU {ordinal}, which the CPU cannot reach; use backend auto");
+                bail!(
+                    Unsupported,
+                    "it lies on, or is to go to, GPU {ordinal}, which the CPU cannot reach; use backend auto"
+                );
             }
             if let Some((other, _)) = resident.iter().find(|(other, _)| *other != ordinal) {
-                bail!(Unsupported, "one layer cannot span GPU {ordinal} and GPU {other}; move its tensors to one of them");
+                bail!(
+                    Unsupported,
+                    "one layer cannot span GPU {ordinal} and GPU {other}; move its tensors to one of them"
+                );
             }
             let gpu = backend.gpu.insert(context.gpus.get(ordinal)?);
             resident.iter().try_for_each(|&(_, address)| gpu.check_owns(address))?;
@@ -82,7 +94,9 @@ impl<'a> Backend<'a> {
     /// Writes a small output, wherever it lies.
     pub fn write(&self, sink: Sink, bytes: &[u8]) -> Result<()> {
         match (&self.gpu, sink) {
-            (Some(gpu), Sink::Gpu { address, len, .. }) => gpu.upload(address, &bytes[..len], self.stream.unwrap_or_default()),
+            (Some(gpu), Sink::Gpu { address, len, .. }) => {
+                gpu.upload(address, &bytes[..len], self.stream.unwrap_or_default())
+            }
             (_, sink) => sink.write(bytes),
         }
     }
@@ -105,7 +119,9 @@ impl<'a> Backend<'a> {
                 tick(bytes)
             };
             match gpu.encode(tasks, self.pass(), &mut counting) {
-                Err(failure) if self.is_optional && matches!(failure.kind(), ErrorKind::Cuda | ErrorKind::OutOfMemory) => {
+                Err(failure)
+                    if self.is_optional && matches!(failure.kind(), ErrorKind::Cuda | ErrorKind::OutOfMemory) =>
+                {
                     self.give_up(&failure);
                 }
                 outcome => return outcome,

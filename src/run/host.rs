@@ -45,7 +45,8 @@ impl Host {
         let mut rows = zeroed::<f32>(inputs.iter().map(|input| input.packing.rows).sum())?;
         let mut unclaimed = rows.as_mut_slice();
         let bands = inputs.iter().flat_map(|input| input.bands(input.band_rows(BAND_ELEMENTS)));
-        let tasks = bands.map(|band| (band, unclaimed.split_off_mut(..band.packing.rows).unwrap_or_default())).collect();
+        let tasks =
+            bands.map(|band| (band, unclaimed.split_off_mut(..band.packing.rows).unwrap_or_default())).collect();
         workers::for_each(self.threads_for(&inputs[0], false)?, tasks, tick, |reader: &mut Reader, (band, amax)| {
             reader.for_each_chunk(self.kernels, &band, false, |first, values| {
                 let run = if per_row { band.packing.width } else { values.len() };
@@ -56,7 +57,11 @@ impl Host {
             })?;
             Ok(0)
         })?;
-        Ok(if per_row { rows } else { rows.chunks(inputs[0].packing.rows).map(crate::format::reference::amax).collect() })
+        Ok(if per_row {
+            rows
+        } else {
+            rows.chunks(inputs[0].packing.rows).map(crate::format::reference::amax).collect()
+        })
     }
 
     pub fn encode(&self, tasks: &mut [Task], tick: Tick) -> Result<()> {

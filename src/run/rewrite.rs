@@ -48,7 +48,8 @@ impl Context {
         let mut work = Work::default();
         for step in &plan.steps {
             let mut inputs: Vec<_> = step.inputs.iter().filter_map(|info| table.lend(info.name())).collect();
-            let overwrites = |job: &&Job| can_overwrite(job, &inputs[job.source.codes], &step.outputs[job.target.codes].info);
+            let overwrites =
+                |job: &&Job| can_overwrite(job, &inputs[job.source.codes], &step.outputs[job.target.codes].info);
             let in_place: Vec<_> = step.jobs.iter().filter(overwrites).collect();
             let mut outputs = Vec::new();
             let outcome = self
@@ -73,7 +74,13 @@ impl Context {
         Ok(Report { work, ..plan.into_report() })
     }
 
-    fn allocate_outputs(&self, step: &Step, in_place: &[&Job], outputs: &mut Vec<Tensor>, hooks: &mut dyn Hooks) -> Result<()> {
+    fn allocate_outputs(
+        &self,
+        step: &Step,
+        in_place: &[&Job],
+        outputs: &mut Vec<Tensor>,
+        hooks: &mut dyn Hooks,
+    ) -> Result<()> {
         for (index, info) in step.outputs().enumerate() {
             let mut allocate = || -> Result<Tensor> {
                 if in_place.iter().any(|job| job.target.codes == index) {
@@ -122,7 +129,11 @@ impl Context {
 fn can_overwrite(job: &Job, weight: &Tensor, codes: &TensorInfo) -> bool {
     let shrinks = job.source.packing.scheme.is_float() && !job.target.packing.scheme.is_float();
     let on_host = weight.info.device() == Device::Cpu && codes.device() == Device::Cpu;
-    weight.is_writable() && shrinks && on_host && job.column_scales.is_none() && codes.byte_len() <= weight.info.byte_len()
+    weight.is_writable()
+        && shrinks
+        && on_host
+        && job.column_scales.is_none()
+        && codes.byte_len() <= weight.info.byte_len()
 }
 
 fn refuse_overlap<'t, 'a: 't>(tensors: impl Iterator<Item = &'t Tensor<'a>>) -> Result<()> {

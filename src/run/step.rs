@@ -47,7 +47,12 @@ pub(crate) struct Factors {
 }
 
 impl Factors {
-    pub fn read(weight: &Parts, column_scales: Option<usize>, inputs: &[Operand], mut read: impl FnMut(Source) -> Result<Vec<u8>>) -> Result<Self> {
+    pub fn read(
+        weight: &Parts,
+        column_scales: Option<usize>,
+        inputs: &[Operand],
+        mut read: impl FnMut(Source) -> Result<Vec<u8>>,
+    ) -> Result<Self> {
         let mut floats = |index: usize| -> Result<Vec<f32>> {
             Ok(inputs[index].float.unwrap_or(Element::F32).read_all(&read(inputs[index].source())?).collect())
         };
@@ -106,7 +111,8 @@ pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepDat
     // From the first byte that is overwritten there is no way back, so a cancel is not heard.
     let overwrites = data.inputs.iter().any(|input| matches!(input.data, Data::Overwritten(_)));
     for (job, (factors, amax)) in step.jobs.iter().zip(&prepared) {
-        let mut tick = |bytes| meter.advance(&job.name, bytes).or_else(|stop| if overwrites { Ok(()) } else { Err(stop) });
+        let mut tick =
+            |bytes| meter.advance(&job.name, bytes).or_else(|stop| if overwrites { Ok(()) } else { Err(stop) });
         named(job, || encode(&mut backend, job, &mut data, factors, amax, &mut tick))?;
     }
     Ok(backend.work(step))
@@ -117,7 +123,13 @@ fn named<T>(job: &Job, action: impl FnOnce() -> Result<T>) -> Result<T> {
 }
 
 /// The amax of each matrix or row, if something needs it before the encoding; otherwise nothing.
-fn find_amax(backend: &mut Backend, job: &Job, inputs: &[Operand], factors: &Factors, meter: &mut Meter) -> Result<Vec<f32>> {
+fn find_amax(
+    backend: &mut Backend,
+    job: &Job,
+    inputs: &[Operand],
+    factors: &Factors,
+    meter: &mut Meter,
+) -> Result<Vec<f32>> {
     let scheme = job.encoding.scheme;
     let overwrites = matches!(inputs[job.source.codes].data, Data::Overwritten(_));
     let per_row = scheme.scaling == Scaling::Row && scheme.group == 1 && meter.hooks.reduces_amax();
@@ -125,7 +137,8 @@ fn find_amax(backend: &mut Backend, job: &Job, inputs: &[Operand], factors: &Fac
     if !is_used && !overwrites {
         return Ok(Vec::new());
     }
-    let mut amax = backend.amax(&factors.matrices(&job.source, inputs), per_row, &mut |_| meter.advance(&job.name, 0))?;
+    let mut amax =
+        backend.amax(&factors.matrices(&job.source, inputs), per_row, &mut |_| meter.advance(&job.name, 0))?;
     if is_used && meter.hooks.reduces_amax() {
         // A rank with a NaN still joins the collective, so that all fail and none hangs.
         amax.iter_mut().filter(|amax| amax.is_nan()).for_each(|amax| *amax = f32::INFINITY);

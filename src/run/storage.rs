@@ -21,9 +21,13 @@ impl SharedFile {
         let read_some = std::os::unix::fs::FileExt::read_at;
         #[cfg(windows)]
         let read_some = std::os::windows::fs::FileExt::seek_read;
-        repeat_until(out.len(), |done| read_some(&self.file, &mut out[done..], offset + done as u64)).map_err(|cause| match cause.kind() {
-            io::ErrorKind::UnexpectedEof => error!(Io, "{}: the file shrank while it was read", self.path.display()),
-            _ => error!(Io, "{}: cannot read it: {cause}", self.path.display()),
+        repeat_until(out.len(), |done| read_some(&self.file, &mut out[done..], offset + done as u64)).map_err(|cause| {
+            match cause.kind() {
+                io::ErrorKind::UnexpectedEof => {
+                    error!(Io, "{}: the file shrank while it was read", self.path.display())
+                }
+                _ => error!(Io, "{}: cannot read it: {cause}", self.path.display()),
+            }
         })
     }
 

@@ -27,7 +27,8 @@ pub(crate) fn for_each<Task: Send, State: Default>(
     let threads = threads.min(tasks.len()).max(1);
     let share = tasks.len().div_ceil(threads);
     let mut tasks = tasks.into_iter();
-    let queues: Vec<Mutex<VecDeque<Task>>> = (0..threads).map(|_| Mutex::new(tasks.by_ref().take(share).collect())).collect();
+    let queues: Vec<Mutex<VecDeque<Task>>> =
+        (0..threads).map(|_| Mutex::new(tasks.by_ref().take(share).collect())).collect();
     let (done, failure) = (AtomicUsize::new(0), OnceCell::new());
 
     let run = |own: usize, after_each: &mut dyn FnMut() -> Result<()>| {

@@ -109,7 +109,8 @@ impl<'a> Tensor<'a> {
         let (len, needed) = (region.addresses().len(), info.byte_len());
         if len != needed {
             let TensorInfo { name, shape, dtype, .. } = &info;
-            let fault = error!(InvalidTensor, "its length is {len} bytes, but its shape {shape:?} of {dtype} needs {needed}");
+            let fault =
+                error!(InvalidTensor, "its length is {len} bytes, but its shape {shape:?} of {dtype} needs {needed}");
             return Err(fault.in_tensor(name));
         }
         Ok(Self::in_region(info.on(Device::Cpu), region))

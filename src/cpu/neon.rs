@@ -1,0 +1,93 @@
+//! AArch64 with NEON, where a vector is a pair of registers.
+
+use std::arch::aarch64::*;
+
+use bytemuck::cast;
+
+use super::vector::{Vector, methods};
+
+pub(super) const NAME: &str = "NEON";
+
+pub(super) fn is_available() -> bool {
+    std::arch::is_aarch64_feature_detected!("neon")
+}
+
+super::entry_points!(Neon, "neon");
+
+#[derive(Clone, Copy)]
+struct Neon(uint32x4_t, uint32x4_t);
+
+/// Applies an intrinsic to both halves, reinterpreted as the types that it takes.
+macro_rules! both {
+    ($intrinsic:expr, $($vector:expr),+) => {
+        Neon(cast($intrinsic($(cast($vector.0)),+)), cast($intrinsic($(cast($vector.1)),+)))
+    };
+}
+
+impl Vector for Neon {
+    methods! {
+        fn splat_bits(bits: u32) -> Self { Self(vdupq_n_u32(bits), vdupq_n_u32(bits)) }
+        fn load(bytes: &[u8; 32]) -> Self {
+            let [low, high] = cast(*bytes);
+            Self(low, high)
+        }
+        fn widen_bf16(bytes: &[u8; 16]) -> Self {
+            let halves: uint16x8_t = cast(*bytes);
+            Self(vshll_n_u16::<16>(vget_low_u16(halves)), vshll_high_n_u16::<16>(halves))
+        }
+        fn widen_f16(bytes: &[u8; 16]) -> Self {
+            // The instructions are in every AArch64 CPU; their intrinsics need a newer compiler.
+            let (halves, low, high): (uint16x8_t, _, _);
+            halves = cast(*bytes);
+            std::arch::asm!(
+                "fcvtl {low:v}.4s, {halves:v}.4h", "fcvtl2 {high:v}.4s, {halves:v}.8h",
+                halves = in(vreg) halves, low = out(vreg) low, high = lateout(vreg) high, options(pure, nomem, nostack),
+            );
+            Self(low, high)
+        }
+        fn to_bits(self) -> [u32; 8] { cast([self.0, self.1]) }
+
+        fn add(self, other: Self) -> Self { both!(vaddq_f32, self, other) }
+        fn sub(self, other: Self) -> Self { both!(vsubq_f32, self, other) }
+        fn mul(self, other: Self) -> Self { both!(vmulq_f32, self, other) }
+        fn div(self, other: Self) -> Self { both!(vdivq_f32, self, other) }
+        fn less_than(self, other: Self) -> Self { both!(vcltq_f32, self, other) }
+
+        fn and(self, other: Self) -> Self { both!(vandq_u32, self, other) }
+        fn or(self, other: Self) -> Self { both!(vorrq_u32, self, other) }
+        fn add_bits(self, other: Self) -> Self { both!(vaddq_u32, self, other) }
+        fn min_bits(self, other: Self) -> Self { both!(vminq_u32, self, other) }
+        fn max_bits(self, other: Self) -> Self { both!(vmaxq_u32, self, other) }
+        fn max_halves(self, other: Self) -> Self { both!(vmaxq_u16, self, other) }
+        fn shift_left(self, count: u32) -> Self { both!(vshlq_u32, self, Self::splat_bits(count)) }
+        fn shift_right(self, count: u32) -> Self { both!(vshlq_u32, self, Self::splat_bits(count.wrapping_neg())) }
+        fn select(self, chosen: Self, other: Self) -> Self { both!(vbslq_u32, self, chosen, other) }
+        fn round_to_int(self) -> Self { both!(vcvtnq_s32_f32, self) }
+
+        fn swap<const DISTANCE: usize>(self) -> Self {
+            match DISTANCE {
+                1 => both!(vrev64q_u32, self),
+                2 => both!(vextq_u32::<2>, self, self),
+                _ => Self(self.1, self.0),
+            }
+        }
+        fn pair_up<const DISTANCE: usize>(a: Self, b: Self) -> (Self, Self) {
+            match DISTANCE {
+                1 => (both!(vuzp1q_u32, a, b), both!(vuzp2q_u32, a, b)),
+                2 => (both!(vzip1q_u64, a, b), both!(vzip2q_u64, a, b)),
+                _ => (Self(a.0, b.0), Self(a.1, b.1)),
+            }
+        }
+        fn narrow(vectors: [Self; 4]) -> Self {
+            let [a, b, c, d] = vectors.map(|vector| vqmovn_high_s32(vqmovn_s32(cast(vector.0)), cast(vector.1)));
+            Self(cast(vqmovn_high_s16(vqmovn_s16(a), b)), cast(vqmovn_high_s16(vqmovn_s16(c), d)))
+        }
+        fn join_nibbles(self, even_high: bool) -> [u8; 16] {
+            let (even, odd) = (vuzp1q_u8(cast(self.0), cast(self.1)), vuzp2q_u8(cast(self.0), cast(self.1)));
+            cast(if even_high { vsliq_n_u8::<4>(odd, even) } else { vsliq_n_u8::<4>(even, odd) })
+        }
+        fn prefetch(address: *const u8) {
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        }
+    }
+}
