@@ -48,6 +48,7 @@ impl Vector for Avx2 {
         fn add_bits(self, other: Self) -> Self { Self(_mm256_add_epi32(self.0, other.0)) }
         fn min_bits(self, other: Self) -> Self { Self(_mm256_min_epu32(self.0, other.0)) }
         fn max_bits(self, other: Self) -> Self { Self(_mm256_max_epu32(self.0, other.0)) }
+        fn min_halves(self, other: Self) -> Self { Self(_mm256_min_epu16(self.0, other.0)) }
         fn max_halves(self, other: Self) -> Self { Self(_mm256_max_epu16(self.0, other.0)) }
         fn shift_left(self, count: u32) -> Self { Self(_mm256_sll_epi32(self.0, _mm_cvtsi32_si128(count as i32))) }
         fn shift_right(self, count: u32) -> Self { Self(_mm256_srl_epi32(self.0, _mm_cvtsi32_si128(count as i32))) }
@@ -68,8 +69,7 @@ impl Vector for Avx2 {
             let (low, high) = match DISTANCE {
                 1 => (_mm256_shuffle_ps::<0b10_00_10_00>(a, b), _mm256_shuffle_ps::<0b11_01_11_01>(a, b)),
                 2 => (_mm256_shuffle_ps::<0b01_00_01_00>(a, b), _mm256_shuffle_ps::<0b11_10_11_10>(a, b)),
-                // Crossed, which takes one slow lane-crossing shuffle in place of two.
-                _ => (_mm256_blend_ps::<0xf0>(a, b), _mm256_permute2f128_ps::<0x21>(a, b)),
+                _ => (_mm256_permute2f128_ps::<0x20>(a, b), _mm256_permute2f128_ps::<0x31>(a, b)),
             };
             (Self::of(low), Self::of(high))
         }
@@ -77,6 +77,10 @@ impl Vector for Avx2 {
             let [a, b, c, d] = vectors;
             let bytes = _mm256_packs_epi16(_mm256_packs_epi32(a.0, b.0), _mm256_packs_epi32(c.0, d.0));
             Self(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)))
+        }
+        fn low_bytes(self) -> [u8; 8] {
+            let halves = _mm_packus_epi32(_mm256_castsi256_si128(self.0), _mm256_extracti128_si256::<1>(self.0));
+            _mm_cvtsi128_si64(_mm_packus_epi16(halves, halves)).to_le_bytes()
         }
         fn join_nibbles(self, even_high: bool) -> [u8; 16] {
             let pairs = _mm256_maddubs_epi16(self.0, _mm256_set1_epi16(if even_high { 0x0110 } else { 0x1001 }));

@@ -1,10 +1,14 @@
 //! The block formats, eight blocks at a time: one lane finds each block's scale.
 
-use super::codec::{Code, E2m1, Float, code_of, round};
-use super::vector::{Vector, fold, lanes};
+use super::codec::{Code, E2m1, Float, code_of, prefetch, round};
+use super::vector::{Vector, fold, lanes, transpose};
 use crate::format::element::{E2M1, E4M3};
-use crate::format::reference::NV_SEARCH;
+use crate::format::reference::{self, NV_SEARCH};
 use crate::format::{Element, Encoding, MX_BLOCK, NV_BLOCK, NonFinite};
+
+/// The batches of eight blocks whose scales are found before any of their codes. A scale is a
+/// long chain of dependent operations, and the CPU overlaps only chains that lie side by side.
+const BATCHES: usize = 8;
 
 /// Encodes MXFP8 or MXFP4. `scales` has a multiple of eight bytes.
 #[inline(always)]
@@ -14,69 +18,83 @@ pub(super) fn encode_mx<V: Vector, F: Float, C: Code>(
     codes: &mut [u8],
     scales: &mut [u8],
 ) -> Result<(), NonFinite> {
-    let largest = C::ELEMENT.largest().to_bits();
+    let (batch_bytes, largest) = (8 * MX_BLOCK * F::SIZE, C::ELEMENT.largest().to_bits());
     let mut overall = V::splat_bits(0);
-    let batches = values.chunks_exact(8 * MX_BLOCK * F::SIZE).zip(codes.chunks_exact_mut(8 * C::RUN_BYTES));
-    for ((values, codes), scales) in batches.zip(scales.as_chunks_mut::<8>().0) {
-        F::prefetch::<V>(values);
-        let amax = block_amax::<V, F>(values, MX_BLOCK);
-        overall = overall.max_bits(amax);
-        // The addition carries into the exponent just when the mantissa exceeds the largest code's.
-        let exponent = amax.add_bits(V::splat_bits(0x7f_ffff - (largest & 0x7f_ffff))).shift_right(23);
-        let offset = (largest >> 23) - 127;
-        let mut byte = exponent.max_bits(V::splat_bits(offset)).add_bits(V::splat_bits(offset.wrapping_neg()));
-        if C::ELEMENT == Element::E2m1 && encoding.search {
-            let lower = byte.max_bits(V::splat_bits(1)).add_bits(V::splat_bits(u32::MAX));
-            let error = block_errors::<V, F, 4>(values, e8m0(byte));
-            byte = block_errors::<V, F, 4>(values, e8m0(lower)).less_than(error).select(lower, byte);
+    let groups = values.chunks(BATCHES * batch_bytes).zip(codes.chunks_mut(BATCHES * 8 * C::RUN_BYTES));
+    for ((values, codes), scales) in groups.zip(scales.as_chunks_mut::<8>().0.chunks_mut(BATCHES)) {
+        let (mut inverses, mut smallest) = ([[0.0; 8]; BATCHES], V::splat_bits(u32::MAX));
+        for ((values, scales), inverses) in values.chunks_exact(batch_bytes).zip(scales).zip(&mut inverses) {
+            let amax = block_amax::<V, F>(values, MX_BLOCK);
+            (overall, smallest) = (overall.max_bits(amax), smallest.min_bits(amax));
+            // The addition carries into the exponent just when the mantissa exceeds the largest code's.
+            let exponent = amax.add_bits(V::splat_bits(0x7f_ffff - (largest & 0x7f_ffff))).shift_right(23);
+            let offset = (largest >> 23) - 127;
+            let mut byte = exponent.max_bits(V::splat_bits(offset)).add_bits(V::splat_bits(offset.wrapping_neg()));
+            if C::ELEMENT == Element::E2m1 && encoding.search {
+                let columns = magnitude_columns::<V, F, MX_BLOCK>(values);
+                let lower = byte.max_bits(V::splat_bits(1)).add_bits(V::splat_bits(u32::MAX));
+                byte = block_errors(&columns, e8m0(lower))
+                    .less_than(block_errors(&columns, e8m0(byte)))
+                    .select(lower, byte);
+            }
+            *scales = byte.low_bytes();
+            // Dividing by a power of two is multiplying by its inverse, exactly. Zero marks a zero block.
+            *inverses = V::splat(1.0).div(e8m0(byte)).and(V::splat(0.0).less_than(amax)).to_floats();
         }
-        *scales = low_bytes(byte);
-
-        // Dividing by a power of two is multiplying by its inverse, exactly.
-        let inverse = V::splat(1.0).div(e8m0(byte)).to_floats();
-        for (block, codes) in codes.chunks_exact_mut(C::RUN_BYTES).enumerate() {
-            let scaled = lanes!(i in 4 => F::load::<V>(values, 4 * block + i).mul(V::splat(inverse[block])));
-            C::store(scaled, encoding.even_high, codes);
+        let blocks = values.chunks_exact(MX_BLOCK * F::SIZE).zip(codes.chunks_exact_mut(C::RUN_BYTES));
+        for ((block, codes), &inverse) in blocks.zip(inverses.as_flattened()) {
+            prefetch::<V>(block, BATCHES * batch_bytes);
+            C::store(lanes!(i in 4 => F::load::<V>(block, i).mul(V::splat(inverse))), encoding.even_high, codes);
         }
-        clear_blocks(amax, codes);
+        clear_zero_blocks(smallest, &inverses, codes, C::RUN_BYTES);
     }
-    check(overall)
+    NonFinite::check(reference::amax(&overall.to_floats())).map(drop)
 }
 
 /// Encodes NVFP4, whose amax phase has ruled out non-finite values. `scales` has a multiple of
 /// eight bytes.
 #[inline(always)]
 pub(super) fn encode_nv<V: Vector, F: Float>(encoding: &Encoding, values: &[u8], codes: &mut [u8], scales: &mut [u8]) {
-    let tensor_scale = V::splat(encoding.tensor_scale);
-    let batches = values.chunks_exact(8 * NV_BLOCK * F::SIZE).zip(codes.as_chunks_mut::<64>().0);
-    for ((values, codes), scales) in batches.zip(scales.as_chunks_mut::<8>().0) {
-        F::prefetch::<V>(values);
-        let wanted = block_amax::<V, F>(values, NV_BLOCK).div(V::splat(E2M1.largest)).div(tensor_scale);
-        let (mut code, mut scale) = (code_of(E4M3, wanted), tensor_scale.mul(round(E4M3, wanted)));
-        if encoding.search {
-            let (first, mut least) = (code, block_errors::<V, F, 2>(values, scale));
-            for offset in NV_SEARCH {
-                // Out of range, a candidate repeats an earlier one, and so cannot win.
-                let biased = first.add_bits(V::splat_bits((offset + 2) as u32));
-                let in_range = biased.max_bits(V::splat_bits(1 + 2)).min_bits(V::splat_bits(126 + 2));
-                let candidate = in_range.add_bits(V::splat_bits(2u32.wrapping_neg()));
-                let candidate_scale = tensor_scale.mul(e4m3(candidate));
-                let error = block_errors::<V, F, 2>(values, candidate_scale);
-                let is_better = error.less_than(least);
-                code = is_better.select(candidate, code);
-                scale = is_better.select(candidate_scale, scale);
-                least = is_better.select(error, least);
+    let (batch_bytes, tensor_scale) = (8 * NV_BLOCK * F::SIZE, V::splat(encoding.tensor_scale));
+    let groups = values.chunks(BATCHES * batch_bytes).zip(codes.chunks_mut(BATCHES * 8 * NV_BLOCK / 2));
+    for ((values, codes), scales) in groups.zip(scales.as_chunks_mut::<8>().0.chunks_mut(BATCHES)) {
+        let (mut divisors, mut smallest) = ([[0.0; 8]; BATCHES], V::splat_bits(u32::MAX));
+        for ((values, scales), divisors) in values.chunks_exact(batch_bytes).zip(scales).zip(&mut divisors) {
+            let wanted = block_amax::<V, F>(values, NV_BLOCK).div(V::splat(E2M1.largest)).div(tensor_scale);
+            let mut code = code_of(E4M3, wanted);
+            if encoding.search {
+                code = search_nv(&magnitude_columns::<V, F, NV_BLOCK>(values), code, tensor_scale);
             }
+            let scale = tensor_scale.mul(e4m3(code));
+            (*scales, *divisors, smallest) = (code.low_bytes(), scale.to_floats(), smallest.min_bits(scale));
         }
-        *scales = low_bytes(code);
-
-        let divisors = scale.to_floats();
-        for (pair, codes) in codes.chunks_exact_mut(E2m1::RUN_BYTES).enumerate() {
-            let scaled = lanes!(i in 4 => F::load::<V>(values, 4 * pair + i).div(V::splat(divisors[2 * pair + i / 2])));
-            E2m1::store(scaled, encoding.even_high, codes);
+        let pairs = values.chunks_exact(2 * NV_BLOCK * F::SIZE).zip(codes.chunks_exact_mut(E2m1::RUN_BYTES));
+        for ((pair, codes), divisors) in pairs.zip(divisors.as_flattened().as_chunks::<2>().0) {
+            prefetch::<V>(pair, BATCHES * batch_bytes);
+            E2m1::store(
+                lanes!(i in 4 => F::load::<V>(pair, i).div(V::splat(divisors[i / 2]))),
+                encoding.even_high,
+                codes,
+            );
         }
-        clear_blocks(scale, codes);
+        clear_zero_blocks(smallest, &divisors, codes, NV_BLOCK / 2);
     }
+}
+
+/// The scale code with the least error for each of eight blocks, near its absmax code.
+#[inline(always)]
+fn search_nv<V: Vector>(columns: &[V; NV_BLOCK], first: V, tensor_scale: V) -> V {
+    let (mut best, mut least) = (first, block_errors(columns, tensor_scale.mul(e4m3(first))));
+    for offset in NV_SEARCH {
+        // Out of range, a candidate repeats an earlier one, and so cannot win.
+        let biased = first.add_bits(V::splat_bits((offset + 2) as u32));
+        let in_range = biased.max_bits(V::splat_bits(1 + 2)).min_bits(V::splat_bits(126 + 2));
+        let candidate = in_range.add_bits(V::splat_bits(2u32.wrapping_neg()));
+        let error = block_errors(columns, tensor_scale.mul(e4m3(candidate)));
+        let is_better = error.less_than(least);
+        (best, least) = (is_better.select(candidate, best), is_better.select(error, least));
+    }
+    best
 }
 
 /// The amax of each of eight blocks.
@@ -93,41 +111,39 @@ fn block_amax<V: Vector, F: Float>(values: &[u8], block: usize) -> V {
     F::widen_settled(fold::<V, true>(maxima))
 }
 
-/// The squared error of each of eight E2M1 blocks of `VECTORS` vectors, under its scale.
+/// The magnitudes of eight blocks, with one block in each lane.
 #[inline(always)]
-fn block_errors<V: Vector, F: Float, const VECTORS: usize>(values: &[u8], scales: V) -> V {
-    let scales = scales.to_floats();
-    fold::<V, false>(lanes!(block in 8 => {
-        let scale = V::splat(scales[block]);
-        let squares = lanes!(i in VECTORS => {
-            let magnitude = F::load::<V>(values, VECTORS * block + i).abs();
-            let error = magnitude.sub(round(E2M1, magnitude.div(scale)).mul(scale));
-            error.mul(error)
-        });
-        match squares[..] {
-            [a, b, c, d] => a.add(c).add(b.add(d)),
-            _ => squares[0].add(squares[1]),
+fn magnitude_columns<V: Vector, F: Float, const BLOCK: usize>(values: &[u8]) -> [V; BLOCK] {
+    let mut columns = [V::splat_bits(0); BLOCK];
+    for (part, columns) in columns.as_chunks_mut::<8>().0.iter_mut().enumerate() {
+        *columns = transpose(lanes!(block in 8 => F::load::<V>(values, block * BLOCK / 8 + part).abs()));
+    }
+    columns
+}
+
+/// The squared error of each of eight E2M1 blocks under its scale, summed by halves.
+#[inline(always)]
+fn block_errors<V: Vector, const BLOCK: usize>(columns: &[V; BLOCK], scale: V) -> V {
+    let mut sums = lanes!(i in BLOCK => {
+        let error = columns[i].sub(round(E2M1, columns[i].div(scale)).mul(scale));
+        error.mul(error)
+    });
+    for half in [16, 8, 4, 2, 1] {
+        for i in 0..if half < BLOCK { half } else { 0 } {
+            sums[i] = sums[i].add(sums[i + half]);
         }
-    }))
+    }
+    sums[0]
 }
 
-/// Zeroes the codes of each block whose lane of `marks` is zero, signs and all.
+/// Zeroes the codes of each block whose factor is zero, signs and all. Only a zero lane in
+/// `smallest` makes it worth looking.
 #[inline(always)]
-fn clear_blocks<V: Vector>(marks: V, codes: &mut [u8]) {
-    let marks = marks.to_bits();
-    if marks.iter().fold(false, |any, &mark| any | (mark == 0)) {
-        let blocks = codes.chunks_exact_mut(codes.len() / 8);
-        blocks.zip(marks).filter(|&(_, mark)| mark == 0).for_each(|(block, _)| block.fill(0));
+fn clear_zero_blocks<V: Vector>(smallest: V, factors: &[[f32; 8]; BATCHES], codes: &mut [u8], block_bytes: usize) {
+    if smallest.to_bits().contains(&0) {
+        let blocks = codes.chunks_exact_mut(block_bytes).zip(factors.as_flattened());
+        blocks.filter(|&(_, &factor)| factor == 0.0).for_each(|(block, _)| block.fill(0));
     }
-}
-
-#[inline(always)]
-fn low_bytes<V: Vector>(lanes: V) -> [u8; 8] {
-    let (bits, mut bytes) = (lanes.to_bits(), [0; 8]);
-    for lane in 0..8 {
-        bytes[lane] = bits[lane] as u8;
-    }
-    bytes
 }
 
 /// The values of E8M0 bytes. Byte 0 is the one subnormal.
@@ -142,9 +158,4 @@ fn e4m3<V: Vector>(codes: V) -> V {
     let normal = codes.shift_left(20).add_bits(V::splat_bits(120 << 23));
     let least_normal = V::splat(1.0 / 64.0);
     normal.less_than(least_normal).select(normal.add(normal).sub(least_normal), normal)
-}
-
-#[inline(always)]
-fn check<V: Vector>(amax: V) -> Result<(), NonFinite> {
-    NonFinite::check(crate::format::reference::amax(&amax.to_floats())).map(drop)
 }

@@ -2,10 +2,18 @@
 
 use super::vector::{Vector, lanes};
 use crate::format::Element;
-use crate::format::element::{E2M1, E4M3, E5M2, Minifloat};
+use crate::format::element::{E4M3, E5M2, Minifloat};
 
-/// How far ahead of its loads a kernel prefetches, in bytes.
-const PREFETCH_DISTANCE: usize = 2048;
+/// How far ahead of a plain stream of loads or stores a kernel prefetches, in bytes.
+pub(super) const AHEAD: usize = 2048;
+
+/// Prefetches as many bytes as `bytes` has, `distance` further on.
+#[inline(always)]
+pub(super) fn prefetch<V: Vector>(bytes: &[u8], distance: usize) {
+    for line in 0..bytes.len().div_ceil(64) {
+        V::prefetch(bytes.as_ptr().wrapping_add(distance + 64 * line));
+    }
+}
 
 /// A type of source float.
 pub(super) trait Float {
@@ -14,14 +22,6 @@ pub(super) trait Float {
 
     /// The `index`-th eight values of `bytes`.
     fn load<V: Vector>(bytes: &[u8], index: usize) -> V;
-
-    /// Prefetches as many bytes as `bytes` has, some way ahead of it.
-    #[inline(always)]
-    fn prefetch<V: Vector>(bytes: &[u8]) {
-        for line in (0..bytes.len()).step_by(64) {
-            V::prefetch(bytes.as_ptr().wrapping_add(PREFETCH_DISTANCE + line));
-        }
-    }
 
     /// Folds 32 more bytes into running maxima of magnitudes, without widening them.
     #[inline(always)]
@@ -85,9 +85,9 @@ pub(super) trait Code {
     #[inline(always)]
     fn store<V: Vector>(scaled: [V; 4], even_high: bool, out: &mut [u8]) {
         let codes = match Self::ELEMENT {
-            Element::E4m3 => minifloat_codes(E4M3, scaled),
-            Element::E5m2 => minifloat_codes(E5M2, scaled),
-            Element::E2m1 => minifloat_codes(E2M1, scaled),
+            Element::E4m3 => fp8_codes(E4M3, scaled),
+            Element::E5m2 => fp8_codes(E5M2, scaled),
+            Element::E2m1 => e2m1_codes(scaled),
             // A row's scale keeps INT8 in range.
             Element::I8 => V::narrow(lanes!(i in 4 => scaled[i].round_to_int())),
             _ => {
@@ -97,6 +97,7 @@ pub(super) trait Code {
                 V::narrow(lanes!(i in 4 => clamped[i].round_to_int())).and(V::splat_bits(0x0f0f_0f0f))
             }
         };
+        prefetch::<V>(out, AHEAD);
         if Self::RUN_BYTES == 32 {
             out.copy_from_slice(&codes.to_bytes());
         } else {
@@ -145,9 +146,27 @@ pub(super) fn code_of<V: Vector>(float: Minifloat, magnitude: V) -> V {
     code.add_bits(V::splat_bits(first_binade.wrapping_neg())).and(V::splat_bits(0x7f))
 }
 
+/// The sign of each of 32 values, in the top bit of a byte: narrowing with saturation keeps it.
 #[inline(always)]
-fn minifloat_codes<V: Vector>(float: Minifloat, scaled: [V; 4]) -> V {
-    // Narrowing with saturation keeps each lane's sign in the top bit of its byte.
-    let signs = V::narrow(scaled).and(V::splat_bits(0x8080_8080)).shift_right(7 - float.sign.trailing_zeros());
-    V::narrow(lanes!(i in 4 => code_of(float, scaled[i].abs()))).or(signs)
+fn signs<V: Vector>(scaled: [V; 4]) -> V {
+    V::narrow(scaled).and(V::splat_bits(0x8080_8080))
+}
+
+#[inline(always)]
+fn fp8_codes<V: Vector>(float: Minifloat, scaled: [V; 4]) -> V {
+    V::narrow(lanes!(i in 4 => code_of(float, scaled[i].abs()))).or(signs(scaled))
+}
+
+/// As a function of the magnitude `m`, an E2M1 code is the least of the lines `2m`, `m + 2`,
+/// `m / 2 + 4` and 7, rounded. Each addition below leaves one rounded line in its low bits.
+#[inline(always)]
+fn e2m1_codes<V: Vector>(scaled: [V; 4]) -> V {
+    const UNIT: f32 = 8_388_608.0;
+    let codes = lanes!(i in 4 => {
+        let m = scaled[i].abs();
+        let steep = m.add(V::splat(UNIT / 2.0)).min_halves(m.add(V::splat(UNIT + 2.0)));
+        // The constant's upper half is zero, which clears the exponents.
+        steep.min_halves(m.add(V::splat(2.0 * UNIT + 8.0)).min_halves(V::splat_bits(7)))
+    });
+    V::narrow(codes).or(signs(scaled).shift_right(4))
 }

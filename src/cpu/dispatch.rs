@@ -4,7 +4,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use once_cell::sync::Lazy;
 
-use super::codec::{Bf16, E2m1, E4m3, E5m2, F16, F32, Float, I4, I8};
+use super::codec::{AHEAD, Bf16, E2m1, E4m3, E5m2, F16, F32, Float, I4, I8};
 use super::vector::Vector;
 use super::{Floats, Run, blocks, rows};
 use crate::format::element::decode_e8m0;
@@ -38,7 +38,7 @@ fn encode_from<V: Vector, F: Float>(mut run: Run) -> Result<(), NonFinite> {
         run.split_off_blocks(run.scales.len() % 8).encode_by_reference()?;
     }
     let Run { values: Floats { bytes: values, .. }, row_amax, rotated, codes, scales, .. } = run;
-    let ahead = values.as_ptr().wrapping_add(2048);
+    let ahead = values.as_ptr().wrapping_add(AHEAD);
     match (scheme.scaling, scheme.element) {
         (Scaling::None, _) => cast::<V, F>(scheme.element, values, codes)?,
         (Scaling::Tensor, Element::E4m3) => {

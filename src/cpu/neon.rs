@@ -58,6 +58,7 @@ impl Vector for Neon {
         fn add_bits(self, other: Self) -> Self { both!(vaddq_u32, self, other) }
         fn min_bits(self, other: Self) -> Self { both!(vminq_u32, self, other) }
         fn max_bits(self, other: Self) -> Self { both!(vmaxq_u32, self, other) }
+        fn min_halves(self, other: Self) -> Self { both!(vminq_u16, self, other) }
         fn max_halves(self, other: Self) -> Self { both!(vmaxq_u16, self, other) }
         fn shift_left(self, count: u32) -> Self { both!(vshlq_u32, self, Self::splat_bits(count)) }
         fn shift_right(self, count: u32) -> Self { both!(vshlq_u32, self, Self::splat_bits(count.wrapping_neg())) }
@@ -82,6 +83,7 @@ impl Vector for Neon {
             let [a, b, c, d] = vectors.map(|vector| vqmovn_high_s32(vqmovn_s32(cast(vector.0)), cast(vector.1)));
             Self(cast(vqmovn_high_s16(vqmovn_s16(a), b)), cast(vqmovn_high_s16(vqmovn_s16(c), d)))
         }
+        fn low_bytes(self) -> [u8; 8] { cast(vmovn_u16(vmovn_high_u32(vmovn_u32(self.0), self.1))) }
         fn join_nibbles(self, even_high: bool) -> [u8; 16] {
             let (even, odd) = (vuzp1q_u8(cast(self.0), cast(self.1)), vuzp2q_u8(cast(self.0), cast(self.1)));
             cast(if even_high { vsliq_n_u8::<4>(odd, even) } else { vsliq_n_u8::<4>(even, odd) })

@@ -1,6 +1,6 @@
 //! The formats whose float scale spans a tensor, a row or a tile, and ConvRot's rotation.
 
-use super::codec::{Code, F32, Float};
+use super::codec::{AHEAD, Code, F32, Float, prefetch};
 use super::vector::{Vector, fold, lanes};
 use crate::format::reference::{self, INT4_SEARCH};
 use crate::format::rotate::{self, normaliser};
@@ -12,7 +12,7 @@ pub(super) fn amax<V: Vector, F: Float>(values: &[u8]) -> f32 {
     let (runs, rest) = values.as_chunks::<128>();
     let mut maxima = [V::splat_bits(0); 4];
     for run in runs {
-        F::prefetch::<V>(run);
+        prefetch::<V>(run, AHEAD);
         maxima = lanes!(i in 4 => F::max_raw(maxima[i], V::load(&run.as_chunks().0[i])));
     }
     if !rest.is_empty() {
@@ -31,7 +31,7 @@ fn padded(rest: &[u8]) -> [u8; 128] {
     run
 }
 
-/// Encodes values under one scale. Meanwhile it prefetches `ahead` bytes in front of them.
+/// Encodes values under one scale. Meanwhile it prefetches from `next` on.
 #[inline(always)]
 pub(super) fn encode_run<V: Vector, F: Float, C: Code>(
     encoding: &Encoding,

@@ -24,7 +24,8 @@ pub(super) trait Vector: Copy {
     /// On magnitudes these order like floats, with a NaN above all.
     fn min_bits(self, other: Self) -> Self;
     fn max_bits(self, other: Self) -> Self;
-    /// The maximum of each of the sixteen 16-bit halves, unsigned.
+    /// These two work on the sixteen 16-bit halves, unsigned.
+    fn min_halves(self, other: Self) -> Self;
     fn max_halves(self, other: Self) -> Self;
     fn shift_left(self, count: u32) -> Self;
     fn shift_right(self, count: u32) -> Self;
@@ -35,11 +36,13 @@ pub(super) trait Vector: Copy {
 
     /// Lane `i` becomes lane `i ^ DISTANCE`, for a distance of 1, 2 or 4.
     fn swap<const DISTANCE: usize>(self) -> Self;
-    /// Two vectors that between them hold all lanes of `a` and `b`, such that the same lane of
-    /// both comes from lanes `DISTANCE` apart in one source. See [`fold`].
+    /// Two vectors that between them hold all lanes of `a` and `b`, such that each lane of
+    /// the second comes from `DISTANCE` lanes after that of the first: one stage of [`transpose`].
     fn pair_up<const DISTANCE: usize>(a: Self, b: Self) -> (Self, Self);
     /// Narrows 32 signed lanes to bytes, in order, with saturation.
     fn narrow(vectors: [Self; 4]) -> Self;
+    /// The lanes, all below 256, as bytes.
+    fn low_bytes(self) -> [u8; 8];
     /// Joins each two bytes of `self`, all below 16, into one.
     fn join_nibbles(self, even_high: bool) -> [u8; 16];
     /// Hints that the cache line at `address` is read soon. The address may be anywhere.
@@ -104,4 +107,20 @@ pub(super) fn fold<V: Vector, const MAX: bool>(vectors: [V; 8]) -> V {
     let fours = lanes!(i in 4 => merge::<V, MAX>(V::pair_up::<4>(vectors[i], vectors[i + 4])));
     let twos = lanes!(i in 2 => merge::<V, MAX>(V::pair_up::<2>(fours[2 * i], fours[2 * i + 1])));
     merge::<V, MAX>(V::pair_up::<1>(twos[0], twos[1]))
+}
+
+/// Lane `j` of vector `i` becomes lane `i` of vector `j`.
+#[inline(always)]
+pub(super) fn transpose<V: Vector>(rows: [V; 8]) -> [V; 8] {
+    let (mut halves, mut quarters, mut columns) = (rows, rows, rows);
+    for i in 0..4 {
+        (halves[i], halves[i + 4]) = V::pair_up::<4>(rows[i], rows[i + 4]);
+    }
+    for (from, to) in [(0, 0), (2, 1), (4, 4), (6, 5)] {
+        (quarters[to], quarters[to + 2]) = V::pair_up::<2>(halves[from], halves[from + 1]);
+    }
+    for i in [0, 2, 4, 6] {
+        (columns[i], columns[i + 1]) = V::pair_up::<1>(quarters[i], quarters[i + 1]);
+    }
+    columns
 }
