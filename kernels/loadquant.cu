@@ -18,12 +18,17 @@ INLINE void for_each_segment(const Arguments& a, Visit visit) {
     const u64 per_row = (a.width + COUNT * SEGMENT - 1) / (COUNT * SEGMENT);
     for (u64 item = first_warp(); item < a.rows * per_row; item += warp_count()) {
         const u64 row = item / per_row, start = (item - row * per_row) * COUNT * SEGMENT;
-        Eight values[COUNT];
-#pragma unroll
-        for (u32 i = 0; i < COUNT; ++i) values[i] = load<DENSE>(a, row, start + i * SEGMENT + 8 * lane());
+        // Unpacking waits for its load, so it comes after all of them.
+        uint4 words[COUNT] = {};
 #pragma unroll
         for (u32 i = 0; i < COUNT; ++i) {
-            if (start + i * SEGMENT < a.width) visit(row, start + i * SEGMENT + 8 * lane(), values[i]);
+            if (DENSE) words[i] = fetch_dense(a, row, start + i * SEGMENT + 8 * lane());
+        }
+#pragma unroll
+        for (u32 i = 0; i < COUNT; ++i) {
+            if (start + i * SEGMENT >= a.width) break;
+            const u64 column = start + i * SEGMENT + 8 * lane();
+            visit(row, column, DENSE ? unpack_dense(a, words[i]) : load_any(a, row, column));
         }
     }
 }
@@ -221,8 +226,11 @@ extern "C" __global__ void gather(const __grid_constant__ Gather g) {
     X(find_amax) X(encode_floats) X(encode_tensor) X(encode_mxfp8) X(encode_mxfp4) X(encode_nvfp4) X(search_nvfp4) \
     X(encode_rows) X(encode_tiles)
 
+// `__grid_constant__` lets `load_any` read the arguments where they lie, with no copy for each thread.
 #define DEFINE_KERNELS(name) \
     extern "C" __global__ void __launch_bounds__(128) name##_dense(const Arguments a) { name<true>(a); } \
-    extern "C" __global__ void __launch_bounds__(128) name##_any(const Arguments a) { name<false>(a); }
+    extern "C" __global__ void __launch_bounds__(128, 4) name##_any(const __grid_constant__ Arguments a) { \
+        name<false>(a); \
+    }
 
 FOR_EACH_KERNEL(DEFINE_KERNELS)

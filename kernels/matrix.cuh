@@ -99,21 +99,35 @@ INLINE float source_scale(const Matrix& m, u64 row, u64 column) {
     return decode(m.float_scales, code_at(m.scales, element_bits(m.float_scales), index, 0));
 }
 
-// The eight source values from `column` on. DENSE promises plain BF16 or F16 rows of a whole
-// number of 16-byte loads; otherwise the source may be anything that the library reads.
-template <bool DENSE>
-INLINE Eight load(const Arguments& a, u64 row, u64 column) {
+// Eight values of plain BF16 or F16, from rows that are a whole number of 16-byte loads.
+INLINE uint4 fetch_dense(const Arguments& a, u64 row, u64 column) {
+    const u8* codes = a.source.codes + row * a.source.row_bytes;
+    uint4 words = {};
+    if (column < a.width) words = *reinterpret_cast<const uint4*>(codes + 2 * column);
+    return words;
+}
+
+INLINE Eight unpack_dense(const Arguments& a, uint4 words) {
+    const u32 pairs[4] = {words.x, words.y, words.z, words.w};
+    u32 raw[8];
+    EACH(j) raw[j] = j % 2 ? pairs[j / 2] >> 16 : pairs[j / 2] & 0xffff;
+    Eight values;
+    if (a.source.element == BF16) {
+        EACH(j) values.x[j] = decode(BF16, raw[j]);
+    } else {
+        EACH(j) values.x[j] = decode(F16, raw[j]);
+    }
+    return values;
+}
+
+// Eight values of anything that the library reads. It is out of line because the driver compiles
+// the PTX on first use, and a copy in each kernel would make that wait much longer.
+__device__ __noinline__ Eight load_any(const Arguments& a, u64 row, u64 column) {
     const Matrix& m = a.source;
-    const u32 bits = DENSE ? 16 : element_bits(m.element);
+    const u32 bits = element_bits(m.element);
     const u8* codes = m.codes + row * m.row_bytes;
     u32 raw[8] = {};
-    if (column >= a.width) {
-        // Zeros.
-    } else if (DENSE) {
-        const uint4 words = *reinterpret_cast<const uint4*>(codes + 2 * column);
-        const u32 pairs[4] = {words.x, words.y, words.z, words.w};
-        EACH(j) raw[j] = j % 2 ? pairs[j / 2] >> 16 : pairs[j / 2] & 0xffff;
-    } else if (bits == 32 && a.width % 8 == 0) {
+    if (column < a.width && bits == 32 && a.width % 8 == 0) {
         const uint4* words = reinterpret_cast<const uint4*>(codes + 4 * column);
         const uint4 low = words[0], high = words[1];
         const u32 all[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
@@ -123,19 +137,17 @@ INLINE Eight load(const Arguments& a, u64 row, u64 column) {
     }
 
     Eight values;
-    if (DENSE) {
-        if (m.element == BF16) {
-            EACH(j) values.x[j] = decode(BF16, raw[j]);
-        } else {
-            EACH(j) values.x[j] = decode(F16, raw[j]);
-        }
-        return values;
-    }
     const float scale = column < a.width ? source_scale(m, row, column) : 0.0f;
     EACH(j) values.x[j] = decode(m.element, raw[j]) * scale;
     rotate(values, m.group);
     if (a.column_scales) EACH(j) if (column + j < a.width) values.x[j] *= a.column_scales[column + j];
     return values;
+}
+
+// The eight source values from `column` on. All lanes must call it.
+template <bool DENSE>
+INLINE Eight load(const Arguments& a, u64 row, u64 column) {
+    return DENSE ? unpack_dense(a, fetch_dense(a, row, column)) : load_any(a, row, column);
 }
 
 // Rounds eight scaled values to ELEMENT, and stores their codes. All lanes must call it.
