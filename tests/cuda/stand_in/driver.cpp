@@ -143,9 +143,10 @@ void drain(Stream& stream) {
 
 void enqueue(Stream* handle, const std::string& what, size_t size, std::function<void()> work) {
     Stream& stream = stream_of(handle);
+    const bool is_default = &stream == &current->default_stream;
     if (stream.is_blocking) drain(current->default_stream);
     for (Stream* other : streams) {
-        if (&stream == &current->default_stream && other->is_blocking && other->device == current_device()) drain(*other);
+        if (is_default && other->is_blocking && other->device == current_device()) drain(*other);
     }
     stream.queue.push_back(std::move(work));
     counts["peak_queued"] = std::max(counts["peak_queued"], ++counts["queued"]);
@@ -153,7 +154,8 @@ void enqueue(Stream* handle, const std::string& what, size_t size, std::function
                 std::to_string(reinterpret_cast<uintptr_t>(handle)) + "\n";
 }
 
-void enqueue_copy(Stream* stream, const char* what, int to_device, uintptr_t to, int from_device, uintptr_t from, size_t len) {
+void enqueue_copy(Stream* stream, const char* what, int to_device, uintptr_t to, int from_device, uintptr_t from,
+                  size_t len) {
     bytes_at(to_device, to, len), bytes_at(from_device, from, len);
     enqueue(stream, what, len, [=] { memmove(bytes_at(to_device, to, len), bytes_at(from_device, from, len), len); });
 }
@@ -162,15 +164,18 @@ void enqueue_copy(Stream* stream, const char* what, int to_device, uintptr_t to,
 void upload(uintptr_t to, const char* from, size_t len, Stream* stream) {
     const int device = current_device();
     if (len == 0) return;
-    if (allocation_at(uintptr_t(from))) return enqueue_copy(stream, "upload", device, to, Allocation::HOST, uintptr_t(from), len);
+    const auto pinned = uintptr_t(from);
+    if (allocation_at(pinned)) return enqueue_copy(stream, "upload", device, to, Allocation::HOST, pinned, len);
     bytes_at(device, to, len);
-    enqueue(stream, "upload", len, [=, copy = std::string(from, len)] { memcpy(bytes_at(device, to, len), copy.data(), len); });
+    const std::string copy(from, len);
+    enqueue(stream, "upload", len, [=] { memcpy(bytes_at(device, to, len), copy.data(), len); });
 }
 
 void download(char* to, uintptr_t from, size_t len, Stream* stream) {
     const int device = current_device();
     if (len == 0) return;
-    if (allocation_at(uintptr_t(to))) return enqueue_copy(stream, "download", Allocation::HOST, uintptr_t(to), device, from, len);
+    const auto pinned = uintptr_t(to);
+    if (allocation_at(pinned)) return enqueue_copy(stream, "download", Allocation::HOST, pinned, device, from, len);
     bytes_at(device, from, len);
     enqueue(stream, "download", len, [=] { memcpy(to, bytes_at(device, from, len), len); });
     drain(stream_of(stream));
@@ -212,7 +217,7 @@ EXPORT int cuDevicePrimaryCtxRetain(Context** context, int device) {
 
 EXPORT int cuDevicePrimaryCtxRelease_v2(int device) {
     return freeing_call([&] {
-        require(unsigned(device) < MOST_DEVICES && contexts[device].references > 0, INVALID_CONTEXT, "a release too many");
+        require(unsigned(device) < MOST_DEVICES && contexts[device].references, INVALID_CONTEXT, "not retained");
         --contexts[device].references;
     });
 }
@@ -273,7 +278,10 @@ EXPORT int cuMemHostAlloc(uintptr_t* address, size_t len, unsigned) {
 }
 
 EXPORT int cuMemFreeHost(uintptr_t address) {
-    return freeing_call([&] { current_device(), add_used("pinned_bytes", -(long long)deallocate(Allocation::HOST, address)); });
+    return freeing_call([&] {
+        current_device();
+        add_used("pinned_bytes", -(long long)deallocate(Allocation::HOST, address));
+    });
 }
 
 EXPORT int cuPointerGetAttribute(int* value, int attribute, uintptr_t address) {
@@ -349,7 +357,8 @@ EXPORT int cuModuleGetFunction(const Function** function, Module* module, const 
 }
 
 EXPORT int cuLaunchKernel(const Function* function, unsigned blocks, unsigned grid_y, unsigned grid_z, unsigned threads,
-                          unsigned block_y, unsigned block_z, unsigned shared, Stream* stream, char** arguments, void**) {
+                          unsigned block_y, unsigned block_z, unsigned shared, Stream* stream, char** arguments,
+                          void**) {
     return call([&] {
         require(functions.count(function), INVALID_HANDLE, "there is no such function");
         require_current(function->device);

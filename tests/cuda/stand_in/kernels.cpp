@@ -80,7 +80,8 @@ extern "C" void __ubsan_handle_type_mismatch_v1(void*, void*) { fault(MISALIGNED
 #define __device__
 #define __global__
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
+#define __noinline__ __attribute__((noinline))
 #define __forceinline__ inline __attribute__((always_inline))
 
 #include "../../../kernels/loadquant.cu"

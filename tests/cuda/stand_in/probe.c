@@ -17,7 +17,9 @@ static long long setting(const char *name, long long otherwise) {
 
 /* Fails `count` calls with `error`, from the `nth` from now; the next call is the first. */
 EXPORT void stand_in_fail(long long nth, long long count, int error) {
-    first_failing = calls + nth, failing_count = count, failure = error;
+    first_failing = calls + nth;
+    failing_count = count;
+    failure = error;
 }
 
 EXPORT long long stand_in_calls(void) { return calls; }

@@ -1,0 +1,138 @@
+"""The kernels give the bytes of the scalar reference, through the real host code."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from isolation import isolated
+from rig import BF16, CAST_TO_F16, Driver, assert_same, converted, layers, on_cpu, take_log, weight
+
+FORMATS = {
+    "comfy": ["fp8", "fp8-e5m2", "mxfp8", "nvfp4", "int8", "int8-convrot", "int4-convrot"],
+    "comfy-legacy": ["fp8"],
+    "compressed-tensors": ["fp8-channel", "fp8-block", "mxfp8", "nvfp4", "mxfp4", "int8"],
+    "modelopt": ["fp8-channel", "fp8-block", "mxfp8", "nvfp4", "mxfp4", "int8"],
+    "ggml": ["nvfp4", "mxfp4"],
+}
+PAIRS = [(dialect, format) for dialect, formats in FORMATS.items() for format in formats]
+DTYPES = [BF16, np.float16, np.float32]
+# Widths around a load of 8, a block, a rotation, a warp's segment of 256 and its batch of 1024; heights around the
+# paddings of 16, 32 and 128. Each format takes those that fit it.
+SHAPES = [(1, 1), (3, 7), (5, 12), (2, 263), (17, 16), (33, 48), (31, 32), (129, 96), (1, 64), (130, 128), (7, 192)]
+SHAPES += [(16, 256), (3, 320), (128, 384), (256, 128), (2, 1024), (3, 1088), (2, 2304)]
+
+
+def extremes(dtype):
+    """Matrices of awkward values, 128 by 128 so that every format takes them."""
+    info_of = {BF16: (-133, 119), np.float16: (-24, 15), np.float32: (-149, 119)}
+    least, most = info_of[dtype]
+    signs = np.random.default_rng(1).uniform(-1, 1, (128, 128))
+    holes = weight(128, 128, dtype=dtype)
+    holes[::3], holes[1, 32:64], holes[2, :16], holes[4, ::2], holes[5] = 0, 0, -0.0, -0.0, -0.0
+    outlier = weight(128, 128, dtype=dtype, scale=1e-4)
+    outlier[-1, -1] = -60000
+    # Multiples of a quarter under an amax of 6 or 448 land halfway between codes.
+    ties = np.resize(np.arange(-24, 25) / 4, (128, 128))
+    ties[:, ::16], ties[64:, 1] = 6, 448
+    matrices = {
+        "zeros": np.zeros((128, 128)),
+        "holes": holes,
+        "outlier": outlier,
+        "ties": ties,
+        "tiny": signs * 2.0 ** (least + 5),
+        "huge": signs * 2.0**most,
+        "every_exponent": signs * 2.0 ** np.linspace(least, most, 512).repeat(32).reshape(128, 128),
+    }
+    return {name: matrix.astype(dtype) for name, matrix in matrices.items()}
+
+
+def awkward_state():
+    weights = {}
+    for dtype in DTYPES:
+        name = np.dtype(dtype).name
+        weights |= {f"{name}.r{rows}c{width}": weight(rows, width, dtype=dtype) for rows, width in SHAPES}
+        weights |= {f"{name}.{kind}": matrix for kind, matrix in extremes(dtype).items()}
+    return layers(weights)
+
+
+def check(state, metadata=None, at_least=1, **options):
+    """From the host, and from where it lies on the GPU."""
+    expected = on_cpu(state, metadata, **options)
+    with Driver() as driver:
+        for where, tensors in [("host", state), ("resident", driver.upload_all(state))]:
+            actual, _, report = converted(tensors, metadata, backend="cuda", **options)
+            assert report.work["gpu_layers"] == report.converted >= at_least, str(report)
+            assert_same(actual, expected, (where, options))
+
+
+@pytest.mark.parametrize(("dialect", "format"), PAIRS)
+@isolated
+def test_every_dtype_shape_and_awkward_value(dialect, format):
+    for scales in ["absmax", "search"] if "4" in format else ["absmax"]:
+        check(awkward_state(), at_least=27, dialect=dialect, format=format, scales=scales)
+
+
+@isolated
+def test_expert_banks():
+    # The experts of the narrow bank start at addresses that no vector load can take.
+    banks = {"a.bank": weight(5, 33, 64), "b.bank": weight(4, 130, 96, dtype=np.float32), "c.bank": weight(3, 3, 7)}
+    banks["a.bank"][1] = 0
+    banks["a.bank"][3] *= BF16(100)
+    for format in ["fp8", "mxfp8", "nvfp4", "int8"]:
+        check(layers(banks), at_least=2, format=format)
+        quantized, metadata, _ = converted(layers(banks), format=format, backend="cpu")
+        check(quantized, metadata, at_least=2, format="bf16")
+
+
+@pytest.mark.parametrize("dialect", ["comfy", "comfy-legacy", "compressed-tensors", "modelopt"])
+@isolated
+def test_quantized_sources(dialect):
+    shapes = [(3, 7), (17, 48), (33, 96), (5, 320), (256, 128), (2, 1280)]
+    state = layers({f"r{rows}c{width}": weight(rows, width) for rows, width in shapes})
+    state |= layers({"holes": extremes(BF16)["holes"], "tiny": extremes(BF16)["tiny"]})
+    for source in FORMATS[dialect]:
+        quantized, metadata, _ = converted(state, dialect=dialect, format=source, backend="cpu")
+        check(quantized, metadata, at_least=3, format="bf16")
+        check(quantized, metadata, at_least=3, format="f16")
+        others = [format for format in FORMATS[dialect] if format != source]
+        # Two targets for each source reach every kernel.
+        for target in (others * 2)[FORMATS[dialect].index(source) :][:2]:
+            check(quantized, metadata, dialect=dialect, format=target, requantize=True)
+
+
+@isolated
+def test_column_scales_are_folded_in():
+    state = layers({"layer": weight(40, 320)})
+    quantized, metadata, _ = converted(state, format="nvfp4", backend="cpu")
+    unscaled = on_cpu(quantized, metadata, format="bf16")["layer.weight"]
+    quantized["layer.pre_quant_scale"] = weight(320, scale=2)
+    assert (on_cpu(quantized, metadata, format="bf16")["layer.weight"] != unscaled).any()
+    check(quantized, metadata, format="bf16")
+    check(quantized, metadata, format="int8", requantize=True)
+
+
+@isolated
+def test_amax_from_other_ranks():
+    def raise_odd_ones(_user, _name, _scope, amax, count):
+        for index in range(0, count, 2):
+            amax[index] *= 3
+        return 0
+
+    state = layers({"a": weight(37, 1088), "b": weight(130, 64, dtype=np.float32)})
+    for format in ["fp8", "nvfp4", "int8"]:
+        check(state, at_least=2, format=format, reduce_amax=raise_odd_ones)
+
+
+@isolated
+def test_every_kernel_in_the_ptx_is_used():
+    state = layers({"dense": weight(128, 128), "any": weight(128, 128, dtype=np.float32), "first": weight(128, 128).T})
+    with Driver() as driver:
+        resident = driver.upload_all(state)
+        for dialect, format in PAIRS:
+            for scales in ["absmax", "search"]:
+                converted(resident, dialect=dialect, format=format, scales=scales)
+        assert_same(converted(resident, recipe=CAST_TO_F16)[0], on_cpu(state, recipe=CAST_TO_F16))
+    ptx = (Path(__file__).parents[2] / "kernels" / "loadquant.ptx").read_text()
+    unused = set(re.findall(r"\.entry (\w+)", ptx)) - {work.what for work in take_log()}
+    assert not unused, unused
