@@ -19,6 +19,7 @@ pub(super) struct Checkpoint {
     /// The tensors' descriptions, with no data.
     pub table: Table<'static>,
     pub files: Vec<SharedFile>,
+    pub index: Option<PathBuf>,
     /// Each tensor's file and position.
     places: HashMap<String, (usize, u64)>,
     pub folder: PathBuf,
@@ -30,8 +31,14 @@ impl Checkpoint {
     pub fn open(input: &Path) -> Result<Self> {
         let Shards { files, index, is_folder } = shards::find(input)?;
         let folder = if input.is_dir() { input } else { shards::parent(input) }.to_owned();
-        let mut this =
-            Self { table: Table::new(), files: Vec::new(), places: HashMap::new(), folder, quantization_config: None };
+        let mut this = Self {
+            table: Table::new(),
+            files: Vec::new(),
+            index: index.as_ref().map(|(path, _)| path.clone()),
+            places: HashMap::new(),
+            folder,
+            quantization_config: None,
+        };
         files.iter().try_for_each(|path| this.add_file(path))?;
         if let Some((path, weight_map)) = index
             && let Some((name, file)) = weight_map.iter().find(|(name, _)| !this.places.contains_key(*name))

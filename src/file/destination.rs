@@ -2,7 +2,7 @@
 //! appears there whole, by a sync and a rename, or not at all.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use tempfile::{Builder, TempDir};
@@ -13,43 +13,56 @@ use crate::error::{Result, bail, error};
 use crate::run::storage::SharedFile;
 use crate::text;
 
+const DRAFT_PREFIX: &str = ".loadquant-";
+/// In a draft: a file that holds the output's name, and is locked while its process lives.
+const LOCK: &str = "lock";
+/// In a draft: the folder that it replaces.
+const REPLACED: &str = "replaced";
+
 pub(super) struct Destination {
     path: PathBuf,
     pub is_folder: bool,
     overwrite: bool,
+    /// The real paths of the input's files, and of their folders.
+    inputs: Vec<PathBuf>,
 }
 
 /// A result under construction. Dropping it removes it.
 pub(super) struct Draft<'a> {
     destination: &'a Destination,
+    /// Before `work`, because Windows removes no open file.
+    _lock: File,
     /// It holds the new file or folder, and for a moment the folder that it replaces.
     work: TempDir,
 }
 
 impl Destination {
-    /// Checks that writing to `path` would destroy nothing that the caller has not given up.
     pub fn new(path: &Path, is_folder: bool, overwrite: bool, input: &Checkpoint) -> Result<Self> {
-        let this = Self { path: path.components().collect(), is_folder, overwrite };
-        let shown = path.display();
         if path.file_name().is_none() {
-            bail!(InvalidArgument, "{shown}: the output needs a name");
+            bail!(InvalidArgument, "{}: the output needs a name", path.display());
         }
-        if let Ok(real) = path.canonicalize() {
-            let inputs = input.files.iter().flat_map(|file| [&file.path, parent(&file.path)]);
-            let mut inputs = inputs.filter_map(|path| path.canonicalize().ok());
-            if inputs.any(|input| if is_folder { input.starts_with(&real) } else { input == real && input.is_file() }) {
+        let files = input.files.iter().map(|file| &file.path).chain(&input.index);
+        let inputs = files.flat_map(|file| [file, parent(file)]).filter_map(|path| path.canonicalize().ok()).collect();
+        let this = Self { path: path.components().collect(), is_folder, overwrite, inputs };
+        this.check()?;
+        Ok(this)
+    }
+
+    /// Checks that writing would destroy nothing that the caller has not given up.
+    fn check(&self) -> Result<()> {
+        let shown = self.path.display();
+        if let Ok(real) = self.path.canonicalize() {
+            if self.is_folder && !real.is_dir() {
+                bail!(InvalidArgument, "{shown}: it is a file, and this dialect's output is a folder");
+            }
+            if !self.is_folder && !real.is_file() {
+                bail!(InvalidArgument, "{shown}: it is not a regular file; name a .safetensors file");
+            }
+            if self.inputs.iter().any(|input| input.starts_with(&real)) {
                 bail!(InvalidArgument, "{shown}: the output is the input, or holds it; choose another output");
             }
-            match (is_folder, real.is_dir()) {
-                (false, _) if !real.is_file() => {
-                    bail!(InvalidArgument, "{shown}: it is not a regular file; name a .safetensors file")
-                }
-                (true, false) => bail!(InvalidArgument, "{shown}: it is a file, and this dialect's output is a folder"),
-                _ => {}
-            }
         }
-        this.check_free()?;
-        Ok(this)
+        self.check_free()
     }
 
     fn check_free(&self) -> Result<()> {
@@ -67,7 +80,8 @@ impl Destination {
             if has_subfolder || !list(&self.path)?.iter().any(|name| name == super::folder::INDEX) {
                 bail!(
                     Io,
-                    "{shown}: it is not just a converted model, so it is not replaced; remove it, or choose another output"
+                    "{shown}: it is not just a converted model, so it is not replaced; \
+                     remove it, or choose another output"
                 );
             }
         }
@@ -78,8 +92,27 @@ impl Destination {
         error!(Io, "{}: cannot write it: {cause}", self.path.display())
     }
 
+    fn name(&self) -> &[u8] {
+        self.path.file_name().unwrap_or_default().as_encoded_bytes()
+    }
+
+    /// Removes what killed conversions to this same output left: hidden, and as large as a model.
+    fn remove_abandoned_drafts(&self) {
+        let is_abandoned = |draft: &Path| {
+            fs::read(draft.join(LOCK)).is_ok_and(|name| name == self.name())
+                && File::options().write(true).open(draft.join(LOCK)).is_ok_and(|lock| lock.try_lock().is_ok())
+                && !draft.join(REPLACED).exists()
+        };
+        for entry in parent(&self.path).read_dir().into_iter().flatten().flatten() {
+            if entry.file_name().to_string_lossy().starts_with(DRAFT_PREFIX) && is_abandoned(&entry.path()) {
+                let _ = fs::remove_dir_all(entry.path());
+            }
+        }
+    }
+
     /// Makes the missing folders, and checks that `bytes` more fit on the disk.
     pub fn begin(&self, bytes: u64) -> Result<Draft<'_>> {
+        self.remove_abandoned_drafts();
         let folder = parent(&self.path);
         let existing = folder.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(Path::new("."));
         if let Some(free) = fs4::available_space(existing).ok().filter(|&free| free < bytes) {
@@ -88,7 +121,13 @@ impl Destination {
         }
         let make = || {
             fs::create_dir_all(folder)?;
-            let draft = Draft { destination: self, work: Builder::new().prefix(".loadquant-").tempdir_in(folder)? };
+            let work = Builder::new().prefix(DRAFT_PREFIX).tempdir_in(folder)?;
+            let mut lock = File::create_new(work.path().join(LOCK))?;
+            // Named only once it is locked, so that a live draft never looks abandoned.
+            if lock.try_lock().is_ok() {
+                lock.write_all(self.name())?;
+            }
+            let draft = Draft { destination: self, _lock: lock, work };
             if self.is_folder {
                 fs::create_dir(draft.result())?;
             }
@@ -117,9 +156,9 @@ impl Draft<'_> {
         let Destination { path, is_folder, .. } = self.destination;
         files.into_iter().try_for_each(|file| file.file.sync_all()).map_err(|cause| self.destination.failed(cause))?;
         sync_folder(&self.result());
-        // Something may have appeared there in the meantime.
-        self.destination.check_free()?;
-        let (result, old) = (self.result(), self.work.path().join("replaced"));
+        // Something may have appeared there since, and `new/../input` leads somewhere only now.
+        self.destination.check()?;
+        let (result, old) = (self.result(), self.work.path().join(REPLACED));
         let sets_aside = *is_folder && path.exists();
         if sets_aside {
             fs::rename(path, &old).map_err(|cause| self.destination.failed(cause))?;

@@ -60,6 +60,9 @@ fn header_len(start: &[u8], file_len: u64) -> Result<usize> {
     }
     let what = match start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(start).trim_ascii_start() {
         _ if start.is_empty() => "empty; the download is incomplete, so get it again",
+        _ if start.iter().all(|&byte| byte == 0) => {
+            "zeros where its header should be; the download is incomplete, so get it again"
+        }
         text if text.starts_with(b"version https://git-lfs") => {
             "a Git LFS pointer, not the weights; run `git lfs pull`"
         }

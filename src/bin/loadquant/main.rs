@@ -38,6 +38,7 @@ fn run(Arguments { command, json }: Arguments) -> Result<ExitCode> {
         Command::Convert { input, output, options, overwrite } => {
             let (mut options, start) = (options.parse()?, Instant::now());
             options.overwrite = overwrite;
+            progress::catch_signals();
             let report = context.convert_file(&input, &output, &options, &mut ProgressDisplay::new(json))?;
             print(&report, json)?;
             if !json {

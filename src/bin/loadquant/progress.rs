@@ -5,9 +5,27 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use bytesize::ByteSize;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressFinish, ProgressStyle};
-use loadquant::{Error, Hooks, Progress, Result};
+use loadquant::{Error, ErrorKind, Hooks, Progress, Result};
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
+
+/// Lets a conversion remove its draft, where a signal would have ended the process.
+pub fn catch_signals() {
+    // Without the handler Ctrl-C still stops the process, only less tidily.
+    let _ = ctrlc::set_handler(|| INTERRUPTED.store(true, Relaxed));
+    #[cfg(unix)]
+    {
+        extern "C" fn interrupt(_: libc::c_int) {
+            INTERRUPTED.store(true, Relaxed);
+        }
+        // SAFETY: the handler only stores to an atomic, which is safe at any moment.
+        unsafe {
+            libc::signal(libc::SIGTERM, interrupt as extern "C" fn(libc::c_int) as libc::sighandler_t);
+            // A write past `ulimit -f` then fails like any other.
+            libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
+        }
+    }
+}
 
 pub enum Display {
     Bar(ProgressBar),
@@ -20,8 +38,6 @@ pub enum Display {
 
 impl Display {
     pub fn new(json: bool) -> Self {
-        // Without the handler Ctrl-C still stops the process, only less tidily.
-        let _ = ctrlc::set_handler(|| INTERRUPTED.store(true, Relaxed));
         if !stderr().is_terminal() {
             return if json { Self::Silent } else { Self::Lines { tenths: 0 } };
         }
@@ -46,6 +62,10 @@ impl Hooks for Display {
             }
             _ => {}
         }
-        if INTERRUPTED.load(Relaxed) { Err(Error::cancelled()) } else { Ok(()) }
+        if INTERRUPTED.load(Relaxed) {
+            Err(Error::new(ErrorKind::Cancelled, "cancelled; nothing was written"))
+        } else {
+            Ok(())
+        }
     }
 }
