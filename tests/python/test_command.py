@@ -1,0 +1,299 @@
+"""The command as people type it: statuses, options, outputs, progress and `inspect`."""
+
+import contextlib
+import json
+import os
+import pty
+import re
+import subprocess
+
+import kitchen
+import pytest
+import torch
+from checkpoints import FP8, LAYERS, answer, command_line, refusal, run, save, save_shards, small_model, snapshot
+from safetensors.torch import load_file
+from tensors import random_weight, relative_error
+
+pytestmark = pytest.mark.usefixtures("command")
+
+LAYER = LAYERS[0]
+ENGINE = ["--format", "fp8-channel", "--dialect", "compressed-tensors"]
+
+
+@pytest.fixture
+def source(tmp_path):
+    return save(tmp_path / "in.safetensors")
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.safetensors"
+
+
+@pytest.fixture
+def index(tmp_path):
+    index = save_shards(tmp_path / "model", [small_model()])
+    index.with_name("config.json").write_text('{"model_type": "llama"}')
+    return index
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--fromat", "fp8"], "--format"),
+        (["--format", "nvpf4"], "Did you mean 'nvfp4'?"),
+        (["--target", "fast"], "sm_"),
+        (["--budget", "plenty"], "12GiB"),
+        (["--keep-first", "some"], "--keep-first"),
+        ([*FP8, "--include", "blocks.{0"], "blocks.{0"),
+    ],
+)
+def test_wrong_usage_exits_with_2(source, out, arguments, cause):
+    assert cause in refusal("convert", source, out, *arguments, status=2)
+    assert not out.exists()
+
+
+def test_missing_arguments_exit_with_2_and_a_missing_file_with_1(source, out):
+    assert "Usage" in run(status=2).stderr
+    assert "<OUTPUT>" in refusal("convert", source, status=2)
+    assert str(out) in refusal("plan", out)
+    assert str(out) in refusal("inspect", source, "--against", out, "--json")
+
+
+@pytest.mark.parametrize(
+    ("typed", "format"),
+    [("NVFP4", "nvfp4"), ("fp8_e4m3fn", "fp8"), ("float8_e5m2", "fp8-e5m2"), ("int8_convrot", "int8-convrot")],
+)
+def test_formats_as_people_type_them(source, typed, format):
+    assert {row["format"] for row in answer("plan", source, "--format", typed)["layers"]} == {format}
+
+
+@pytest.mark.parametrize("typed", ["sm120", "SM_120", "12.0", "120"])
+def test_targets_as_people_type_them(source, typed):
+    assert answer("plan", source, "--target", typed)["target"] == "sm_120"
+
+
+@pytest.mark.parametrize(("typed", "size"), [("12GB", "12.0"), ("12 GiB", "12.9"), ("1.5gb", "1.5"), ("12e9", "12.0")])
+def test_budgets_as_people_type_them(source, typed, size):
+    assert f"budget of {size} GB" in run("plan", source, "--target", "sm_120", "--budget", typed).stdout
+
+
+def test_plan_foretells_convert(source, out, tmp_path):
+    options = ["--target", "sm_86", "--keep-first", "1"]
+    plan = answer("plan", source, *options)
+    assert list(tmp_path.iterdir()) == [source]
+    done = run("convert", source, out, *options, "--json")
+    assert done.stderr == ""
+    assert json.loads(done.stdout) | {"work": None} == plan | {"work": None}
+    assert plan["recipe"] == "generic"
+    assert [row["format"] for row in plan["layers"]] == [None, "int8-convrot", "int8-convrot"]
+    assert [row["name"] for row in plan["layers"] if row["reason"]] == [f"{layer}.weight" for layer in LAYERS]
+    sizes = [sum(tensor.nbytes for tensor in load_file(path).values()) for path in (source, out)]
+    assert [plan["bytes_before"], plan["bytes_after"]] == sizes
+
+
+def test_each_printed_recipe_is_a_working_recipe(source, tmp_path):
+    names = [recipe["name"] for recipe in answer("recipes")]
+    assert {"generic", "all-linear", "minimax-h3"} <= set(names)
+    assert [line.split()[0] for line in run("recipes").stdout.splitlines()] == names
+    for name in names:
+        copy = tmp_path / "copy.json"
+        copy.write_text(run("recipes", name).stdout)
+        assert answer("recipes", name) == json.loads(copy.read_text())
+        plan = command_line("plan", source, "--target", "sm_120", "--recipe")
+        built_in, copied = (subprocess.run([*plan, recipe], capture_output=True) for recipe in (name, copy))
+        assert (copied.returncode, copied.stdout) == (built_in.returncode, built_in.stdout)
+    assert "Did you mean 'minimax-h3'?" in refusal("recipes", "minimax-3")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ([*FP8, "--include", "attn"], "include pattern 'attn' matches no layer"),
+        ([*FP8, "--include", "mlp", "--include", "attn"], "include pattern 'attn' matches no layer"),
+        ([*FP8, "--exclude", "attn"], "exclude pattern 'attn' matches no layer"),
+        ([*FP8, "--exclude", "mlp"], "nothing to convert"),
+        ([*FP8, "--recipe", "minimax-h3"], "nothing to convert"),
+        (["--target", "none"], "choose a format"),
+    ],
+)
+def test_choosing_nothing_is_reported_and_writes_nothing(source, tmp_path, arguments, cause):
+    assert cause in run("plan", source, *arguments).stdout
+    assert cause in refusal("convert", source, tmp_path / "new" / "out.safetensors", *arguments)
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_pattern_that_would_backtrack_for_ever(tmp_path):
+    source = save(tmp_path / "in.safetensors", {f"blocks.0.{'a' * 5000}.weight": random_weight(256, 256)})
+    for pattern in ["*a" * 200 + "b", "{a,aa}" * 100 + "b"]:
+        assert answer("plan", source, *FP8, "--include", pattern)["converted"] == 0
+    assert "at most" in refusal("plan", source, *FP8, "--include", "*a" * 5000, status=2)
+    refusal("plan", source, *FP8, "--include", "{a," * 240 + "}" * 240 + "#" * 30, status=2)
+
+
+def test_an_existing_output_needs_overwrite(source, out, tmp_path):
+    out.write_bytes(b"earlier")
+    assert "--overwrite" in refusal("convert", source, out, *FP8)
+    assert out.read_bytes() == b"earlier"
+    run("convert", source, out, *FP8, "--overwrite")
+    assert f"{LAYER}.comfy_quant" in load_file(out)
+    assert sorted(tmp_path.iterdir()) == [source, out]
+
+
+@pytest.mark.parametrize("output", ["out.safetensors", "new/models é/out.safetensors"])
+def test_missing_folders_are_made_and_the_umask_applies(source, tmp_path, output):
+    run("convert", source.name, output, *FP8, cwd=tmp_path, umask=0o027)
+    assert (tmp_path / output).stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.parametrize("output", ["in.safetensors", "./in.safetensors", "link", "new/../in.safetensors"])
+def test_the_input_is_never_the_output(source, tmp_path, output):
+    (tmp_path / "link").symlink_to(source)
+    before = source.read_bytes()
+    assert "the output is the input" in refusal("convert", source, output, *FP8, "--overwrite", cwd=tmp_path)
+    assert source.read_bytes() == before
+
+
+def test_no_part_of_a_sharded_input_is_the_output(index, tmp_path):
+    before = snapshot(tmp_path)
+    shard = next(index.parent.glob("*.safetensors"))
+    for output, options in [(index, FP8), (shard, FP8), (index.parent, ENGINE), (tmp_path, ENGINE)]:
+        assert "the output is the input" in refusal("convert", index, output, *options, "--overwrite")
+    assert "name a .safetensors file" in refusal("convert", index, index.parent, *FP8, "--overwrite")
+    assert snapshot(tmp_path) == before
+
+
+def test_overwrite_replaces_a_converted_folder_and_no_other(index, tmp_path):
+    out = tmp_path / "out"
+    run("convert", index, out, *ENGINE)
+    assert "--overwrite" in refusal("convert", index, out, *ENGINE)
+    run("convert", index, out, *ENGINE, "--keep-last", "1", "--overwrite")
+    assert answer("inspect", out)["formats"] == {"fp8-channel": 2}
+    assert sorted(tmp_path.iterdir()) == [index.parent, out]
+    (out / "photos").mkdir()
+    before = snapshot(tmp_path)
+    assert "not replaced" in refusal("convert", index, out, *ENGINE, "--overwrite")
+    assert snapshot(tmp_path) == before
+
+
+def test_progress_is_plain_lines_in_a_log(source, out):
+    lines = run("convert", source, out, *FP8).stderr.splitlines()
+    percents = [int(re.fullmatch(r" *(\d+)% of [\d.]+ kB", line)[1]) for line in lines]
+    assert len(percents) > 1 and percents == sorted(set(percents)) and percents[-1] == 100
+
+
+def test_progress_is_a_bar_on_a_terminal(source, out):
+    screen, terminal = pty.openpty()
+    arguments, environment = command_line("convert", source, out, *FP8), os.environ | {"TERM": "xterm"}
+    with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=terminal, env=environment) as process:
+        os.close(terminal)
+        shown = b""
+        with contextlib.suppress(OSError):  # how a terminal says that its other end has closed
+            while more := os.read(screen, 4096):
+                shown += more
+        assert b"Wrote" in process.stdout.read()
+    os.close(screen)
+    assert re.search(r"█.* of .*B/s, .* left", shown.decode())
+    assert shown.endswith(b"\x1b[2K"), "the bar is cleared"
+
+
+def test_control_characters_in_a_name_print_as_text(tmp_path, out):
+    layer = "blocks.0.\x1b[2J\r\n\x07\x9bmlp"
+    source = save(tmp_path / "in.safetensors", {f"{layer}.weight": random_weight(256, 256)})
+    broken = save(tmp_path / "nan.safetensors", {f"{layer}.weight": torch.full((256, 256), torch.nan)})
+    for text in [
+        run("convert", source, out, *FP8).stdout,
+        run("inspect", out, "--against", source).stdout,
+        refusal("convert", broken, out, *FP8, "--overwrite"),
+    ]:
+        assert r"blocks.0.\u{1b}[2J\r\n\u{7}\u{9b}mlp.weight" in text
+        assert text.replace("\n", "").isprintable()
+    assert answer("plan", source)["layers"][0]["name"] == f"{layer}.weight"
+    assert f"{layer}.weight" in load_file(out)
+
+
+def encoded(format, layer=LAYER, **changes):
+    """comfy-kitchen's layer, with some entries replaced or, for None, dropped."""
+    state = kitchen.encode(layer, random_weight(256, 256), format)
+    state |= {f"{layer}.{suffix}": tensor for suffix, tensor in changes.items()}
+    return {name: tensor for name, tensor in state.items() if tensor is not None}
+
+
+def test_census_and_errors_against_the_source(tmp_path, out):
+    original = {f"blocks.{seed}.mlp.weight": random_weight(256, 256, seed=seed) for seed in range(len(kitchen.FORMATS))}
+    state, expected = {"norm.weight": torch.ones(256)}, []
+    for (name, weight), format in zip(original.items(), kitchen.FORMATS):
+        layer = name.removesuffix(".weight")
+        state |= kitchen.encode(layer, weight, format)
+        expected.append((relative_error(kitchen.decode(state, layer), weight), name, format))
+    census = answer("inspect", save(out, state), "--against", save(tmp_path / "in.safetensors", original))
+
+    assert census["formats"] == dict.fromkeys(kitchen.FORMATS, 1)
+    assert (census["tensors"], census["bytes"]) == (len(state), sum(tensor.nbytes for tensor in state.values()))
+    assert census["dtypes"]["F8_E5M2"] == {"tensors": 1, "bytes": 256 * 256}
+    assert census["faults"] == []
+    worst_first = [(pytest.approx(error, rel=1e-4), *rest) for error, *rest in sorted(expected, reverse=True)]
+    assert [(row["error"], row["name"], row["format"]) for row in census["errors"]] == worst_first
+    text = run("inspect", out).stdout
+    assert "7 quantized layers" in text and "No faults" in text
+
+
+def test_against_finds_swapped_nibbles_and_a_wrong_source(source, out, tmp_path):
+    codes = encoded("nvfp4")[f"{LAYER}.weight"]
+    save(out, encoded("nvfp4", weight=codes << 4 | codes >> 4))
+    run("inspect", out)
+    assert "does not decode to its source" in run("inspect", out, "--against", source, status=1).stdout
+    other = save(tmp_path / "other.safetensors", {"other.weight": torch.ones(4, 4)})
+    assert "not its source" in refusal("inspect", out, "--against", other)
+
+
+def marked(format, fields, **changes):
+    return encoded(format, comfy_quant=kitchen.marker_tensor(fields), **changes)
+
+
+def filled(byte):
+    return torch.full((256, 8), byte, dtype=torch.uint8)
+
+
+ROTATED = {"format": "int8_tensorwise", "convrot": True}
+H3_KEYS = {f"{name}_patch_proj.weight": torch.ones(4, 4) for name in ("video", "audio")}
+BANK = {"weight": torch.ones(2, 256, 256, dtype=torch.int8), "weight_scale": torch.ones(2, 256, 1)}
+# A state dict, the header's markers, and what `inspect` must say.
+FAULTS = {
+    "no marker": (encoded("fp8", comfy_quant=None), None, "no marker"),
+    "unidentified": (encoded("nvfp4", comfy_quant=None), None, "shapes alone cannot tell"),
+    "no format": (marked("int8-convrot", {"convrot": True}), None, 'no "format"'),
+    "empty marker": (encoded("fp8", comfy_quant=torch.empty(0, dtype=torch.uint8)), None, "empty"),
+    "zero marker": (encoded("fp8", comfy_quant=torch.zeros(9, dtype=torch.uint8)), None, "all zeros"),
+    "marker not json": (encoded("fp8", comfy_quant=torch.ones(9, dtype=torch.uint8)), None, "not a JSON"),
+    "no scale": (encoded("mxfp8", weight_scale=None), None, "is missing"),
+    "no second scale": (encoded("nvfp4", weight_scale_2=None), None, "weight_scale_2' is missing"),
+    "wrong marker": (marked("int8", {"format": "nvfp4"}), None, "does not fit"),
+    "marked floats": (encoded("fp8", weight=random_weight(256, 256)), None, "does not fit"),
+    "marker alone": (encoded("fp8", weight=None, weight_scale=None), None, "no quantized weight"),
+    "wrong group": (marked("int8-convrot", ROTATED | {"convrot_groupsize": 100}), None, "convrot_groupsize"),
+    "wrong height": (marked("mxfp8", {"format": "mxfp8", "orig_shape": [17, 256]}), None, "orig_shape"),
+    "flat row scales": (encoded("int8", weight_scale=torch.ones(256)), None, "not a column"),
+    "infinite scale": (encoded("fp8", weight_scale=torch.tensor(torch.inf)), None, "NaN or an infinity"),
+    "nan block scale": (encoded("mxfp8", weight_scale=filled(0xFF)), None, "NaN or an infinity"),
+    "legacy, no flag": (
+        encoded("fp8", comfy_quant=None, weight_scale=None, scale_weight=torch.tensor(1.0)),
+        None,
+        "scaled_fp8",
+    ),
+    "rotated bank": (marked("int8", ROTATED, **BANK), None, "rotated expert bank"),
+    "block embedding": (encoded("mxfp8", "model.embed_tokens"), None, "embedding"),
+    "packed for detection": (encoded("nvfp4", "condition_proj") | H3_KEYS, None, "detect the model"),
+    "diffusers' names": (encoded("fp8", "single_transformer_blocks.0.attn.to_q"), None, "diffusers"),
+    "stale header": (encoded("fp8"), {LAYER: {"format": "float8_e5m2"}}, "disagree"),
+    "header for no layer": (encoded("fp8"), {"gone": {"format": "nvfp4"}}, "no single layer"),
+}
+
+
+@pytest.mark.parametrize("kind", FAULTS)
+def test_inspect_names_each_fault(out, kind):
+    state, markers, cause = FAULTS[kind]
+    save(out, state, markers and {"_quantization_metadata": json.dumps({"layers": markers})})
+    fault = next(fault for fault in answer("inspect", out, status=1)["faults"] if cause in fault["message"])
+    assert fault["name"].startswith(next(iter(markers or state)).rsplit(".", 1)[0])
+    assert f"{fault['name']}: {fault['message']}" in run("inspect", out, status=1).stdout

@@ -1,0 +1,280 @@
+"""What `convert` reads and writes: awkward files, shards, wrong files, limits and memory."""
+
+import io
+import json
+import os
+import shutil
+import struct
+import subprocess
+import sys
+
+import kitchen
+import pytest
+import torch
+from checkpoints import (
+    FP8,
+    LAYERS,
+    answer,
+    command_line,
+    framed,
+    packed,
+    read_header,
+    refusal,
+    run,
+    save,
+    save_shards,
+    save_zeros,
+    small_model,
+    snapshot,
+)
+from safetensors import safe_open
+from safetensors.torch import load_file
+from tensors import assert_same_bytes, assert_same_state, random_weight, relative_error
+
+import loadquant
+
+pytestmark = pytest.mark.usefixtures("command")
+
+ENCODINGS = {
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "utf-16-le": lambda text: f"\ufeff{text}".encode("utf-16-le"),
+    "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+}
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.safetensors"
+
+
+@pytest.fixture
+def index(tmp_path):
+    return save_shards(tmp_path / "model", [{name: tensor} for name, tensor in small_model().items()])
+
+
+def shard(index, number):
+    return index.with_name(f"model-{number:05}-of-00004.safetensors")
+
+
+def assert_is_small_model_in_fp8(path):
+    state, source = load_file(path), small_model()
+    for layer in LAYERS:
+        kitchen.assert_layer_matches(state, layer, source[f"{layer}.weight"], "fp8")
+    assert_same_bytes(state["norm.weight"], source["norm.weight"])
+
+
+@pytest.mark.parametrize("format", kitchen.FORMATS)
+def test_file_and_memory_give_the_same_bytes(tmp_path, out, format):
+    # The large layer spans many chunks, and ends inside a tile of scales.
+    state = small_model() | {"blocks.3.mlp.weight": random_weight(2100, 1024, dtype=torch.float16)}
+    run("convert", save(tmp_path / "in.safetensors", state), out, "--format", format)
+    assert loadquant.quantize_state_dict(state, format=format).converted == 4
+    assert_same_state(load_file(out), state)
+
+
+def test_metadata_is_kept(tmp_path, out):
+    metadata = {"config": json.dumps({"transformer": {"layers": 3}}), "author": "Zoë\n"}
+    run("convert", save(tmp_path / "in.safetensors", metadata=metadata), out, *FP8)
+    with safe_open(out, "pt") as file:
+        assert file.metadata() == metadata
+
+
+def test_unaligned_input_with_trailing_bytes_gives_an_aligned_output(tmp_path, out):
+    blob, source = torch.arange(19, dtype=torch.uint8), tmp_path / "in.safetensors"
+    source.write_bytes(packed({"blob": blob} | small_model()) + b"extra")
+    run("convert", source, out, *FP8)
+    assert_is_small_model_in_fp8(out)
+    assert_same_bytes(load_file(out)["blob"], blob)
+
+
+def test_kept_tensors_are_copied_and_laid_out_widest_first(tmp_path, out):
+    dtypes = [torch.bool, torch.int64, torch.uint8, torch.float16, torch.float64, torch.int32, torch.float8_e4m3fn]
+    kept = {f"buffer{number}": torch.arange(19).to(dtype) for number, dtype in enumerate(dtypes)}
+    kept |= {"flag": torch.empty(0), "scalar": torch.tensor(2.5), "table": random_weight(3_000_001)}
+    run("convert", save(tmp_path / "in.safetensors", small_model() | kept), out, *FP8)
+    state = load_file(out)
+    assert_same_state({name: state[name] for name in kept}, kept)
+    start, header = read_header(out)
+    places = sorted((entry["data_offsets"], state[name].itemsize) for name, entry in header.items())
+    assert all((start + begin) % width == 0 for (begin, _), width in places)
+    widths = [width for _, width in places]
+    assert widths == sorted(widths, reverse=True)
+
+
+@pytest.mark.parametrize("given", ["index", "folder", "folder without index"])
+def test_shards_are_one_model(index, out, given):
+    if given == "folder without index":
+        index.unlink()
+    run("convert", index if given == "index" else index.parent, out, *FP8)
+    assert_is_small_model_in_fp8(out)
+
+
+def test_a_scale_is_found_in_another_shard(tmp_path, out):
+    layer = kitchen.encode(LAYERS[0], random_weight(256, 256), "nvfp4")
+    index = save_shards(tmp_path / "model", [{name: tensor} for name, tensor in layer.items()])
+    run("convert", index, out, "--format", "bf16")
+    ((name, weight),) = load_file(out).items()
+    assert name == f"{LAYERS[0]}.weight"
+    assert relative_error(weight, kitchen.decode(layer, LAYERS[0])) < 2**-8
+
+
+@pytest.mark.parametrize("number", [1, 2, 4])
+@pytest.mark.parametrize("has_index", [True, False])
+def test_a_missing_shard_is_named(index, out, has_index, number):
+    shard(index, number).unlink()
+    if not has_index:
+        index.unlink()
+    assert f"{shard(index, number)}: this shard is missing" in refusal("convert", index.parent, out, *FP8)
+
+
+def test_a_key_in_two_shards_names_both(index, out):
+    save(shard(index, 4), {"norm.weight": torch.ones(4), "blocks.0.mlp.weight": torch.ones(4)})
+    message = refusal("convert", index, out, *FP8)
+    assert all(str(part) in message for part in ["blocks.0.mlp.weight", shard(index, 1), shard(index, 4)])
+
+
+def test_a_key_that_its_shard_lacks_is_named(index, out):
+    save(shard(index, 4), {"other": torch.ones(4)})
+    assert f"'norm.weight': it is not in {shard(index, 4).name}" in refusal("convert", index, out, *FP8)
+
+
+def test_a_nan_names_its_shard_and_tensor(index, out, tmp_path):
+    save(shard(index, 3), {"blocks.2.mlp.weight": torch.full((256, 256), torch.nan)})
+    before = snapshot(tmp_path)
+    assert f"{shard(index, 3)}: tensor 'blocks.2.mlp.weight'" in refusal("convert", index, out, *FP8)
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["../outside.safetensors", "sub/../../outside.safetensors", "{absolute}"])
+def test_an_index_cannot_name_a_path_outside_its_folder(index, tmp_path, name):
+    outside = save(tmp_path / "outside.safetensors")
+    (index.parent / "sub").mkdir()
+    index.write_text(json.dumps({"weight_map": {"norm.weight": name.format(absolute=outside)}}))
+    assert "outside its folder" in refusal("plan", index)
+
+
+def test_symbolic_links_are_followed_as_in_a_hub_snapshot(index, tmp_path, out):
+    (tmp_path / "blobs").mkdir()
+    for number, path in enumerate(list(index.parent.iterdir())):
+        path.rename(tmp_path / "blobs" / str(number))
+        path.symlink_to(f"../blobs/{number}")
+    run("convert", index.parent, out, *FP8)
+    assert_is_small_model_in_fp8(out)
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_an_index_and_a_recipe_as_windows_saves_them(index, tmp_path, out, encoding):
+    recipe = tmp_path / "recipe.json"
+    recipe.write_bytes(ENCODINGS[encoding](run("recipes", "generic").stdout))
+    index.write_bytes(ENCODINGS[encoding](index.read_text()))
+    run("convert", index, out, "--recipe", recipe, *FP8)
+    assert_is_small_model_in_fp8(out)
+
+
+def pickled(**options):
+    buffer = io.BytesIO()
+    torch.save({"weight": torch.ones(4)}, buffer, **options)
+    return buffer.getvalue()
+
+
+def entry(shape, begin, end, dtype="F32"):
+    return {"dtype": dtype, "shape": shape, "data_offsets": [begin, end]}
+
+
+ONE_FLOAT = json.dumps(entry([1], 0, 4))
+WRONG_FILES = {
+    "empty": (b"", "empty"),
+    "cut in the length": (packed(small_model())[:5], "cut off"),
+    "cut in the header": (packed(small_model())[:100], "cut off"),
+    "cut in the data": (packed(small_model())[:-1], "cut off"),
+    "reserved, never filled": (bytes(4096), "download is incomplete"),
+    "lfs": (b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n", "Git LFS pointer"),
+    "html": (b"<!DOCTYPE html>\n<html><body>403</body></html>", "HTML"),
+    "html after blanks": (b"\xef\xbb\xbf\r\n <html></html>", "HTML"),
+    "zipped pickle": (pickled(), "pickle"),
+    "old pickle": (pickled(_use_new_zipfile_serialization=False), "pickle"),
+    "gguf": (b"GGUF" + struct.pack("<IQQ", 3, 0, 0), "GGUF"),
+    "json": (b'{"error": "Entry not found"}', "JSON text"),
+    "wrong offsets": (framed({"a": entry([2], 0, 4)}) + bytes(8), "'a': its offsets"),
+    "overlap": (framed({"a": entry([2], 0, 8), "b": entry([1], 4, 8)}) + bytes(8), "'b': its bytes overlap"),
+    "overflow": (framed({"a": entry([2**40, 2**40], 0, 0)}), "'a'"),
+    "unknown dtype": (framed({"a": entry([1], 0, 4, "F33")}) + bytes(4), "F33"),
+    "repeated key": (framed(f'{{"a": {ONE_FLOAT}, "a": {json.dumps(entry([1], 4, 8))}}}') + bytes(8), "duplicate"),
+}
+
+
+@pytest.mark.parametrize("kind", WRONG_FILES)
+def test_a_wrong_file_is_told_for_what_it_is(tmp_path, out, kind):
+    content, cause = WRONG_FILES[kind]
+    source = tmp_path / "in.safetensors"
+    source.write_bytes(content)
+    for arguments in [("plan", source), ("inspect", source), ("convert", source, out, *FP8)]:
+        place, _, message = refusal(*arguments).partition(f"{source}: ")
+        assert place == "error: " and cause in message
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_pipe_or_an_empty_folder_is_refused(tmp_path):
+    assert "holds no .safetensors file" in refusal("plan", tmp_path)
+    os.mkfifo(tmp_path / "pipe")
+    assert "not a regular file" in refusal("plan", tmp_path / "pipe")
+
+
+def test_limit_on_header_size(tmp_path):
+    source = tmp_path / "in.safetensors"
+    source.write_bytes(struct.pack("<Q", 2**36) + b"{")
+    os.truncate(source, 2**36 + 8)
+    assert "the limit is 100000000" in refusal("plan", source)
+
+
+def test_limit_on_tensor_count(tmp_path):
+    source = tmp_path / "in.safetensors"
+    empty = json.dumps(entry([0], 0, 0))
+    source.write_bytes(framed("{" + ",".join(f'"{number}":{empty}' for number in range(1_000_001)) + "}"))
+    assert "limit of 1000000" in refusal("plan", source)
+    source.unlink()
+
+
+def test_deep_json_is_refused_wherever_it_is_read(index, tmp_path):
+    deep = "[" * 100_000 + "]" * 100_000
+    source, recipe = tmp_path / "in.safetensors", tmp_path / "recipe.json"
+    source.write_bytes(framed(f'{{"__metadata__": {{"a": {deep}}}}}'))
+    assert "header cannot be read" in refusal("plan", source)
+    recipe.write_text(f'{{"version": 1, "name": "deep", "layers": [{{"match": {deep}}}]}}')
+    assert "recursion limit" in refusal("plan", index, "--recipe", recipe)
+    index.with_name("config.json").write_text(deep)
+    assert "config.json: recursion limit" in refusal("plan", index)
+    index.write_text(f'{{"weight_map": {deep}}}')
+    assert "not a shard index" in refusal("plan", index)
+
+
+def test_a_model_larger_than_the_address_space_is_planned(tmp_path):
+    shapes = {f"blocks.{block}.mlp.weight": [32768, 32768] for block in range(31)}
+    arguments = command_line("plan", save_zeros(tmp_path / "in.safetensors", shapes), *FP8, "--backend=cpu", "--json")
+    limited = subprocess.check_output(["prlimit", f"--as={2**30}", *arguments, "--target", "sm_120"])
+    assert json.loads(limited)["bytes_before"] == 31 * 2**31
+
+
+def test_rows_too_wide_for_bounded_memory_are_refused(tmp_path, out):
+    source = save_zeros(tmp_path / "in.safetensors", {"a.weight": [32, 2**24]})
+    message = refusal("convert", source, out, "--recipe=all-linear", "--format=mxfp8", "--backend=cpu")
+    assert "'a.weight'" in message and "too wide" in message
+    assert list(tmp_path.iterdir()) == [source]
+
+
+# A child's peak starts at its parent's, so a parent without torch does the measuring.
+PEAK_KIB = (
+    "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL);"
+    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+)
+
+
+def test_memory_stays_under_512_mib_for_a_tensor_of_2_gib(tmp_path):
+    source = save_zeros(tmp_path / "in.safetensors", {"blocks.0.mlp.weight": [65536, 16384]})
+    out = tmp_path / "large" / "out.safetensors"
+    arguments = command_line("convert", source, out, "--format=nvfp4", "--scales=absmax", "--backend=cpu", "--json")
+    peak = 1024 * int(subprocess.check_output([sys.executable, "-c", PEAK_KIB, *arguments]))
+    # The output alone would not fit either.
+    assert peak < 512 * 2**20 < answer("inspect", out)["bytes"]
+    shutil.rmtree(out.parent)

@@ -1,0 +1,111 @@
+"""However a conversion ends early, the input and the earlier output are intact."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import subprocess
+import time
+
+import pytest
+from checkpoints import FP8, answer, command_line, refusal, run, save_zeros, snapshot
+
+pytestmark = pytest.mark.usefixtures("command")
+
+SHAPES = {f"blocks.{block}.mlp.weight": [1024, 1024] for block in range(20)}  # 42 MB, and half that as FP8
+
+
+@pytest.fixture
+def source(tmp_path):
+    return save_zeros(tmp_path / "in.safetensors", SHAPES)
+
+
+@pytest.fixture
+def out(tmp_path):
+    path = tmp_path / "out.safetensors"
+    path.write_bytes(b"an earlier output")
+    return path
+
+
+@contextlib.contextmanager
+def paused_convert(source, out, *options):
+    """A conversion that waits at a tenth of its work, because its first line of progress meets a full pipe.
+
+    It goes on when the block ends, and then has `returncode` and `log`.
+    """
+    reader, writer = os.pipe()
+    os.write(writer, b" " * fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ))
+    arguments = command_line("convert", source, out, *FP8, *options)
+    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=writer) as process, open(reader) as log:
+        os.close(writer)
+        deadline = time.monotonic() + 60
+        while not any(out.parent.glob(".loadquant-*/partial")):
+            assert process.poll() is None and time.monotonic() < deadline
+            time.sleep(0.01)
+        yield process
+        process.log = log.read().strip()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=lambda stop: stop.name)
+def test_ctrl_c_leaves_nothing_behind(source, out, tmp_path, stop):
+    before = snapshot(tmp_path)
+    with paused_convert(source, out, "--overwrite") as process:
+        process.send_signal(stop)
+        time.sleep(0.3)  # the handler runs on a thread of its own
+    assert process.returncode == 1 and "cancelled" in process.log
+    assert snapshot(tmp_path) == before
+
+
+def test_a_kill_leaves_only_a_draft_which_the_next_run_removes(source, out, tmp_path):
+    before = snapshot(tmp_path)
+    with paused_convert(source, out, "--overwrite") as process:
+        process.kill()
+    assert process.returncode == -signal.SIGKILL
+    assert {path: path.read_bytes() for path in tmp_path.glob("*.safetensors")} == before
+    run("convert", source, out, *FP8, "--overwrite")
+    assert sorted(tmp_path.iterdir()) == [source, out]
+
+
+def test_an_output_that_appears_meanwhile_is_kept(source, tmp_path):
+    out = tmp_path / "out.safetensors"
+    with paused_convert(source, out) as process:
+        run("convert", source, out, "--format", "int8")
+        assert any(tmp_path.glob(".loadquant-*/partial")), "a live draft is not taken for an abandoned one"
+    assert process.returncode == 1 and "--overwrite" in process.log
+    assert answer("inspect", out)["formats"] == {"int8": 20}
+
+
+def test_an_input_that_shrinks(source, out, tmp_path):
+    with paused_convert(source, out, "--overwrite") as process:
+        os.truncate(source, source.stat().st_size // 2)
+    assert process.returncode == 1 and f"{source}: the file shrank" in process.log
+    assert sorted(tmp_path.iterdir()) == [source, out]
+    assert out.read_bytes() == b"an earlier output"
+
+
+def test_a_write_that_fails_midway(source, out, tmp_path):
+    before = snapshot(tmp_path)
+    arguments = ["prlimit", "--fsize=10000000", *command_line("convert", source, out, *FP8, "--overwrite")]
+    done = subprocess.run(arguments, capture_output=True, text=True)
+    assert done.returncode == 1 and f"{out}: cannot write it: File too large" in done.stderr
+    assert snapshot(tmp_path) == before
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    mount = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", disk], capture_output=True, text=True)
+    if mount.returncode:
+        pytest.skip(f"a small disk cannot be mounted: {mount.stderr.strip()}")
+    yield disk
+    subprocess.run(["umount", disk], check=True)
+
+
+def test_a_full_disk_is_refused_before_any_work(source, small_disk):
+    (small_disk / "out.safetensors").write_bytes(b"an earlier output")
+    before = snapshot(small_disk)
+    for output in ["out.safetensors", "new/out.safetensors"]:
+        message = refusal("convert", source, small_disk / output, *FP8, "--overwrite")
+        assert "it needs 21.0 MB, and the disk has 1.0 MB" in message
+    assert snapshot(small_disk) == before
