@@ -20,33 +20,28 @@ impl Planner<'_> {
         candidates: &[Candidate],
         destination: Destination,
     ) -> Result<Vec<Step>> {
-        let mut steps = self.layer_steps(candidates)?;
+        let layers = self.layer_steps(candidates)?;
         let converted: HashSet<_> =
             candidates.iter().filter(|layer| layer.format.is_some()).map(|layer| layer.key).collect();
         let mut housekeeping = self.housekeeping(selector, &converted)?;
-        if !steps.is_empty() {
-            steps.extend(self.cast_steps(selector, &converted)?);
-        }
-        // In memory, a model with nothing to convert is left exactly as it is.
-        let rearranges =
-            !(housekeeping.removed.is_empty() && housekeeping.renamed.is_empty() && housekeeping.outputs.is_empty());
+        // A model with nothing to convert is left as it is, unless it is asked for in floats, or is a file to repair.
         let needs_repair =
             self.dialect.is_comfy() && self.survey.quantized.values().any(|layer| layer.repair.is_some());
-        let is_wanted = (rearranges && self.format.is_some()) || (needs_repair && destination == Destination::File);
-        if steps.is_empty() && !is_wanted {
-            return Ok(steps);
+        let is_wanted =
+            (self.dequantizes() && !housekeeping.is_empty()) || (needs_repair && destination == Destination::File);
+        if layers.is_empty() && !is_wanted {
+            return Ok(layers);
         }
 
-        let markers = self.marker_step()?;
-        if !markers.outputs.is_empty() || !markers.metadata.is_empty() {
-            steps.insert(0, markers);
+        let metadata = self.model.recipe.metadata.iter();
+        housekeeping.metadata.extend(metadata.map(|(key, value)| (key.clone(), Some(value.clone()))));
+        // The layers come last: while anything is left to do, a layer is too, so a second call takes up the job.
+        let mut steps = vec![self.marker_step(selector)?, housekeeping];
+        steps.retain(|step| !step.is_empty());
+        if !layers.is_empty() {
+            steps.extend(self.cast_steps(selector, &converted)?);
         }
-        housekeeping
-            .metadata
-            .extend(self.model.recipe.metadata.iter().map(|(key, value)| (key.clone(), Some(value.clone()))));
-        if rearranges || !housekeeping.metadata.is_empty() {
-            steps.push(housekeeping);
-        }
+        steps.extend(layers);
         self.record_layouts(candidates, &mut steps);
         Ok(steps)
     }
@@ -122,14 +117,16 @@ impl Planner<'_> {
 
     /// Moves the header's markers into tensors, where they cannot go stale, and writes the markers
     /// that are missing. It comes first, so that each later step deals with tensors alone.
-    fn marker_step(&self) -> Result<Step> {
+    fn marker_step(&self, selector: &Selector) -> Result<Step> {
         let mut step = Step::named("markers");
         let mut repairs: Vec<_> =
             self.survey.quantized.iter().filter_map(|(key, layer)| Some((key, layer.repair.as_ref()?))).collect();
         repairs.sort();
         let moved = self.survey.header_only.iter().map(|(key, json)| (key, json));
         let markers = moved.chain(repairs.into_iter().filter(|_| self.dialect.is_comfy()));
-        let entries = markers.map(|(key, json)| dialect::marker_entry(key, json.clone()));
+        let entries = markers
+            .filter(|(key, _)| !selector.is_dropped(key))
+            .map(|(key, json)| dialect::marker_entry(key, json.clone()));
         for (key, entry) in entries.map(|entry| (entry.key.clone(), entry)).collect::<IndexMap<_, _>>() {
             step.removed.extend(self.table.get(&key).map(|_| key));
             step.add_output(entry, Device::Cpu)?;

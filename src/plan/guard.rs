@@ -70,6 +70,30 @@ impl Planner<'_> {
         Ok(())
     }
 
+    /// Packed banks in one module share a marker, which would be false for a bank that stayed behind.
+    pub(super) fn settle_shared_markers(&self, candidates: &mut [Candidate]) -> Result<()> {
+        let group_of = |layer: &Candidate| {
+            let dimensions = self.table.info(layer.key)?.shape().len();
+            (!layer.new_key.ends_with(".weight")).then(|| (dialect::sibling(layer.key, ""), dimensions))
+        };
+        let changes_marker = |layer: &&Candidate| self.dialect.is_comfy() || layer.quantized.is_some();
+        let converted = candidates.iter().filter(changes_marker);
+        let formats: HashMap<_, _> = converted.filter_map(|layer| Some((group_of(layer)?, layer.format?))).collect();
+        for candidate in candidates.iter_mut().filter(|candidate| candidate.format.is_none()) {
+            let Some(&format) = group_of(candidate).and_then(|group| formats.get(&group)) else { continue };
+            if format.is_float() && candidate.quantized.is_none_or(|layer| layer.shared.is_none()) {
+                continue;
+            }
+            if candidate.taken.as_ref().is_none_or(|taken| self.entries(candidate, taken, format).is_err()) {
+                let advice = "it shares a marker with a tensor that is converted, so convert both or neither";
+                return Err(error!(Unsupported, "{}, but {advice}", candidate.reason).in_tensor(candidate.key));
+            }
+            candidate.format = Some(format);
+            "it shares a marker with a tensor that is converted".clone_into(&mut candidate.reason);
+        }
+        Ok(())
+    }
+
     pub(super) fn warnings(&self, candidates: &[Candidate], peek: Peek) -> Result<Vec<String>> {
         let mut warnings = Vec::new();
         let converted = || candidates.iter().filter(|candidate| candidate.format.is_some());

@@ -101,6 +101,7 @@ pub(crate) fn make<'p>(
             )),
         }
     }
+    planner.settle_shared_markers(&mut candidates)?;
     planner.settle_leftovers(&mut candidates, ladder.first().copied())?;
     warnings.extend(planner.warnings(&candidates, peek)?);
 

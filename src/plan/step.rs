@@ -69,6 +69,10 @@ impl Step {
         Self { name: name.to_owned(), ..Self::default() }
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.removed.is_empty() && self.renamed.is_empty() && self.outputs.is_empty() && self.metadata.is_empty()
+    }
+
     pub(crate) fn source_bytes(&self) -> u64 {
         self.jobs
             .iter()
