@@ -186,7 +186,7 @@ typedef struct lq_entry {
 
 /**
  * Optional callbacks. Zero the struct, set `struct_size`, and fill in those that you need.
- * They run on the calling thread. They must not unwind, or use the table of the running call.
+ * They run on the calling thread. They must not unwind, or use the running call's context or table.
  */
 typedef struct lq_hooks {
   /**

@@ -71,7 +71,9 @@ impl Options {
         let parse = || {
             let mut given: Map<String, Value> = text::parse_json(if json.trim().is_empty() { "{}" } else { json })?;
             given.retain(|_, value| !value.is_null());
-            text::parse_json(&Value::Object(given).to_string())
+            // A position in this rewritten text would mean nothing to the caller.
+            let without_position = |cause: String| cause.split(" at line 1 column ").next().unwrap_or("").to_owned();
+            text::parse_json(&Value::Object(given).to_string()).map_err(without_position)
         };
         parse().map_err(|cause| error!(InvalidOptions, "options: {cause}"))
     }

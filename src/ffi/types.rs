@@ -148,7 +148,7 @@ pub const LQ_AMAX_TENSOR: u32 = 0;
 pub const LQ_AMAX_ROWS: u32 = 1;
 
 /// Optional callbacks. Zero the struct, set `struct_size`, and fill in those that you need.
-/// They run on the calling thread. They must not unwind, or use the table of the running call.
+/// They run on the calling thread. They must not unwind, or use the running call's context or table.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct lq_hooks {
