@@ -1,0 +1,183 @@
+"""Merges LoRAs into a part's weights in F32, one weight at a time."""
+
+from __future__ import annotations
+
+import json
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .library import loadquant
+from .machine import ALGORITHMS
+from .parts import MARKER, Part, Patch, Place, StateDict
+
+WIDE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+@dataclass(frozen=True)
+class Lora:
+    path: Path
+    strength: float
+    strength_clip: float
+
+
+class WatchedDict(dict[str, Any]):
+    """Remembers which keys were read."""
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        super().__init__(entries)
+        self.unread = set(entries)
+
+    def __getitem__(self, key: str) -> Any:
+        self.unread.discard(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.unread.discard(key)
+        return super().get(key, default)
+
+
+def attach(lora: Lora, changes: Mapping[Any, Any], unread: set[str], places: Mapping[str, Place]) -> list[str]:
+    """Files each result of ComfyUI's `load_lora` under its weight, and returns the lines of the report."""
+    name, unmatched, weights = lora.path.name, sorted(unread), set()
+    for target, change in changes.items():
+        key, offset, function = (target, None, None) if isinstance(target, str) else (*target, None)[:3]
+        place = places.get(key)
+        if place is None or (place.rows and offset):
+            unmatched.append(key)
+            continue
+        weights.add(key)
+        strength = lora.strength_clip if place.part.is_text_encoder else lora.strength
+        if strength != 0:
+            patch = Patch(name, strength, change, offset or place.rows, function)
+            place.part.patches.setdefault(place.key, []).append(patch)
+    lines = [f"LoRA {name}: weights matched: {len(weights)}."]
+    if unmatched:
+        lines += [f"Warning: LoRA {name}: unmatched keys: {len(unmatched)}", *excerpt(unmatched)]
+    return lines
+
+
+def excerpt(items: Sequence[str], most: int = 12) -> list[str]:
+    more = [f"... and {len(items) - most} more"] if len(items) > most else []
+    return [f"      {item}" for item in (*items[:most], *more)]
+
+
+@contextmanager
+def logged_problems() -> Iterator[list[str]]:
+    """Collects this thread's warnings. They are the only sign that ComfyUI gives of a patch that did not apply."""
+    problems: list[str] = []
+    thread = threading.get_ident()
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if record.thread == thread:
+                problems.append(record.getMessage())
+
+    root, collector = logging.getLogger(), Collector(logging.WARNING)
+    level = root.level
+    root.setLevel(min(level, logging.WARNING))
+    root.addHandler(collector)
+    try:
+        yield problems
+    finally:
+        root.removeHandler(collector)
+        root.setLevel(level)
+
+
+@dataclass
+class Merger:
+    """Gives each weight of `part` its final value, once. `apply` may write into the weight that it is given."""
+
+    part: Part
+    apply: Callable[[Patch, torch.Tensor, str], torch.Tensor]
+    round_to: Callable[[torch.Tensor, torch.dtype, str], torch.Tensor]
+    failures: list[str] = field(default_factory=list)
+
+    def transform(self, key: str, weight: torch.Tensor) -> torch.Tensor:
+        """The weight to encode."""
+        if key in self.part.deferred:
+            weight = self.part.deferred.pop(key)()
+        if key not in self.part.patches:
+            return weight
+        return self._merge(key, weight, self.part.patches.pop(key))
+
+    def settle(self, key: str) -> None:
+        """Finishes a weight that is not encoded."""
+        stored = self.part.tensors[key]
+        self.part.tensors[key] = self._rounded(self.transform(key, stored), stored.dtype, key)
+
+    def set_aside_quantized(self) -> dict[str, tuple[StateDict, list[Patch]]]:
+        """Takes out the patches of weights that are stored as codes, each with its layer's present entries."""
+        aside = {}
+        for key in list(self.part.patches):
+            stem = key.rpartition(".")[0]
+            is_marked = stem + MARKER in self.part.tensors
+            if self.part.tensors[key].dtype not in WIDE_DTYPES and (is_marked or key not in self.part.deferred):
+                layer = {"layer." + leaf: self.part.tensors[f"{stem}.{leaf}"] for leaf in self._leaves(stem)}
+                aside[key] = layer, self.part.patches.pop(key)
+        return aside
+
+    def settle_quantized(self, key: str, layer: StateDict, patches: list[Patch], planned: str | None) -> None:
+        """Decodes, merges and encodes a layer again: to `planned`, or else to the format that it had."""
+        stem, _, leaf = key.rpartition(".")
+        if "layer" + MARKER not in layer and planned is None:
+            codes = self.part.tensors[key]
+            self.part.tensors[key] = self._rounded(self._merge(key, codes, patches), codes.dtype, key)
+            return
+        marker = _marker(self.part.tensors, stem)
+        format = planned or _format_of(marker)
+        if "layer" + MARKER in layer:
+            loadquant.dequantize_state_dict(layer, recipe="all-linear", target="none")
+        if leaf != "weight" or ("layer" + MARKER in layer):
+            self.failures += [f"{patch.lora}: {key}: its quantized layout cannot be decoded" for patch in patches]
+            return
+        result = {"layer.weight": self._merge(key, layer.pop("layer.weight"), patches)}
+        if format in ALGORITHMS:
+            loadquant.quantize_state_dict(result, recipe="all-linear", format=format, target="none")
+        if "layer" + MARKER not in result:
+            result["layer.weight"] = result["layer.weight"].to(torch.float16 if format == "f16" else torch.bfloat16)
+        elif marker.get("full_precision_matrix_mult"):
+            text = json.dumps({**_marker(result, "layer"), "full_precision_matrix_mult": True})
+            result["layer" + MARKER] = torch.tensor(list(text.encode()), dtype=torch.uint8)
+        # The activations' scale is still good for a layer that stays quantized.
+        kept = ("bias", "input_scale", "pre_quant_scale") if len(result) > 1 else ("bias",)
+        for stale in self._leaves(stem):
+            if stale not in kept:
+                del self.part.tensors[f"{stem}.{stale}"]
+        self.part.tensors.update({stem + name.removeprefix("layer"): tensor for name, tensor in result.items()})
+
+    def _leaves(self, stem: str) -> list[str]:
+        return [key.rpartition(".")[2] for key in self.part.tensors if key.rpartition(".")[0] == stem]
+
+    def _merge(self, key: str, weight: torch.Tensor, patches: list[Patch]) -> torch.Tensor:
+        # Always a copy: the source is often a file mapping.
+        weight = weight.to(torch.float32, copy=True)
+        for patch in patches:
+            with logged_problems() as problems:
+                try:
+                    weight = self.apply(patch, weight, key)
+                except (RuntimeError, ValueError, IndexError) as cause:
+                    problems.append(str(cause))
+            self.failures += [f"{patch.lora}: {key}: {problem}" for problem in problems[:1]]
+        return weight
+
+    def _rounded(self, weight: torch.Tensor, dtype: torch.dtype, key: str) -> torch.Tensor:
+        is_plain_fp8 = dtype.is_floating_point and dtype not in WIDE_DTYPES
+        return self.round_to(weight, dtype, key) if is_plain_fp8 and weight.dtype != dtype else weight.to(dtype)
+
+
+def _marker(tensors: StateDict, stem: str) -> dict[str, Any]:
+    marker: dict[str, Any] = json.loads(bytes(tensors[stem + MARKER].tolist())) if stem + MARKER in tensors else {}
+    return marker
+
+
+def _format_of(marker: Mapping[str, Any]) -> str | None:
+    if marker.get("format") == "int8_tensorwise":
+        return "int8-convrot" if marker.get("convrot", marker.get("params", {}).get("convrot")) else "int8"
+    return next((format for format, algorithm in ALGORITHMS.items() if algorithm == marker.get("format")), None)
