@@ -123,12 +123,17 @@ pub(crate) struct Survey {
     pub header_only: Vec<(String, String)>,
     /// The engine layouts that the source is declared to be in.
     pub layouts: Vec<(Dialect, Format)>,
+    /// The keys named in [`COMPANIONS`], by layer.
+    companions: HashMap<String, Vec<String>>,
 }
 
 impl Survey {
     pub fn of(table: &Table, peek: Peek, source_config: Option<&Value>) -> Result<Self> {
         let mut survey = Self { layouts: engine::recorded_layouts(&table.metadata), ..Self::default() };
         survey.layouts.extend(source_config.map(engine_config::layouts).unwrap_or_default());
+        for key in table.names().filter(|key| COMPANIONS.contains(&last_part(key))) {
+            survey.companions.entry(layer_of(key).to_owned()).or_default().push(key.to_owned());
+        }
         let markers = Markers::read(table, peek, &mut survey.faults)?;
         let flags = table.infos().filter(|info| last_part(info.name()) == LEGACY_FLAG).collect();
         let is_weight_scale = |name: &&str| {
@@ -159,12 +164,14 @@ impl Survey {
     }
 
     /// The keys beside the weight `key` that go stale when it is encoded anew.
-    pub fn companions(table: &Table, key: &str) -> Vec<String> {
-        let own = match last_part(key) {
-            "weight" | "weight_packed" => COMPANIONS.map(|name| sibling(key, name)).to_vec(),
-            _ => vec![format!("{key}_scale"), format!("{key}.weight_scale")],
-        };
-        own.into_iter().filter(|key| table.get(key).is_some()).collect()
+    pub fn companions(&self, table: &Table, key: &str) -> Vec<String> {
+        if ["weight", "weight_packed"].contains(&last_part(key)) {
+            return self.companions.get(layer_of(key)).cloned().unwrap_or_default();
+        }
+        [format!("{key}_scale"), format!("{key}.weight_scale")]
+            .into_iter()
+            .filter(|key| table.get(key).is_some())
+            .collect()
     }
 }
 

@@ -22,7 +22,8 @@ pub struct lq_plan {
 /// An `lq_step` together with all that it points to.
 struct ExportedStep {
     step: lq_step,
-    _backing: (Vec<Exported>, Vec<lq_entry>, Vec<CString>, Vec<*const c_char>, Vec<lq_pair>),
+    _entries: (Vec<Exported>, Vec<lq_entry>),
+    _names: (Vec<CString>, Vec<*const c_char>, Vec<lq_pair>),
 }
 
 impl ExportedStep {
@@ -57,7 +58,7 @@ impl ExportedStep {
             metadata: metadata.as_ptr(),
             metadata_count: metadata.len(),
         };
-        Self { step, _backing: (exported, entries, strings, removed, pairs) }
+        Self { step, _entries: (exported, entries), _names: (strings, removed, pairs) }
     }
 }
 

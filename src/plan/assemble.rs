@@ -1,12 +1,11 @@
 //! Turns the decisions on layers into steps, each of which leaves the table loadable.
 
-use std::collections::{HashMap, HashSet};
-
+use foldhash::{HashMap, HashSet};
 use indexmap::IndexMap;
 
 use super::select::{Candidate, Selector};
 use super::{Destination, Planner, Step};
-use crate::dialect::{self, Entry, HEADER_MARKERS, LAYOUTS_KEY, Layer, Readable, Survey, is_companion, sibling};
+use crate::dialect::{self, Entry, HEADER_MARKERS, LAYOUTS_KEY, Layer, Readable, is_companion, sibling};
 use crate::error::{Result, error};
 use crate::format::{Element, Encoding, Scaling};
 use crate::memory::Device;
@@ -48,14 +47,14 @@ impl Planner<'_> {
 
     /// One step for each converted layer, or for each group that shares a marker or a scale.
     fn layer_steps(&self, candidates: &[Candidate]) -> Result<Vec<Step>> {
-        let mut users: HashMap<&str, usize> = HashMap::new();
+        let mut users: HashMap<&str, usize> = HashMap::default();
         self.survey
             .quantized
             .values()
             .filter_map(|layer| layer.shared.as_deref())
             .for_each(|key| *users.entry(key).or_default() += 1);
 
-        let mut steps: IndexMap<String, Step> = IndexMap::new();
+        let mut steps: IndexMap<String, Step, foldhash::fast::RandomState> = IndexMap::default();
         for candidate in candidates {
             let (Some(format), Some(taken)) = (candidate.format, &candidate.taken) else { continue };
             let entries =
@@ -83,7 +82,7 @@ impl Planner<'_> {
                 encoding.least_scale = f32::MIN_POSITIVE;
             }
             step.add_job(self.table, candidate.key, &taken.source, entries, encoding, self.options.device)?;
-            Survey::companions(self.table, candidate.key).iter().for_each(|key| step.remove(key));
+            self.survey.companions(self.table, candidate.key).iter().for_each(|key| step.remove(key));
         }
 
         let mut steps: Vec<_> = steps.into_values().collect();

@@ -3,7 +3,7 @@
 use super::Planner;
 use super::select::{Candidate, Taken};
 use crate::Format;
-use crate::dialect::{Entries, Layer, Misfit, Survey};
+use crate::dialect::{Entries, Layer, Misfit};
 use crate::format::Scaling;
 
 impl Planner<'_> {
@@ -72,7 +72,7 @@ impl Planner<'_> {
             if let Some(taken) = &candidate.taken {
                 let marker = candidate.quantized.and_then(|layer| layer.shared.as_deref()).map_or(0, size_of);
                 let companions: u64 =
-                    Survey::companions(self.table, candidate.key).iter().map(|key| size_of(key)).sum();
+                    self.survey.companions(self.table, candidate.key).iter().map(|key| size_of(key)).sum();
                 layers.push((index, taken, size_of(candidate.key) + companions + marker, None));
             }
         }

@@ -1,6 +1,8 @@
 //! Refuses what would come out loadable but wrong, and warns of what may surprise.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+
+use foldhash::{HashMap, HashMapExt};
 
 use super::select::{Candidate, Taken};
 use super::{Planner, Step};

@@ -66,7 +66,8 @@ impl Step {
     }
 
     pub(crate) fn named(name: &str) -> Self {
-        Self { name: name.to_owned(), ..Self::default() }
+        // Most steps have one job, and a plan can have very many steps.
+        Self { name: name.to_owned(), jobs: Vec::with_capacity(1), inputs: Vec::with_capacity(1), ..Self::default() }
     }
 
     pub(crate) fn is_empty(&self) -> bool {

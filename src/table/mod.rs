@@ -18,7 +18,7 @@ pub type Metadata = BTreeMap<String, String>;
 /// A state dict: named tensors, and the metadata of their file.
 #[derive(Default)]
 pub struct Table<'a> {
-    tensors: IndexMap<String, Tensor<'a>>,
+    tensors: IndexMap<String, Tensor<'a>, foldhash::fast::RandomState>,
     /// Read for markers, and kept in agreement with the tensors.
     pub metadata: Metadata,
 }
