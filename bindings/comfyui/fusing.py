@@ -17,14 +17,13 @@ def rename_lazily(part: Part, rename: Callable[[StateDict], StateDict]) -> None:
     `rename` must combine only entries of one block, and give the result their dtype. It may change its argument.
     """
     sources = part.tensors
-    ghosts = {key: ghost(tensor) for key, tensor in sources.items()}
     # An inference tensor does not count the writes to it.
     with torch.inference_mode(False):
-        watched = {key: ghost(tensor) for key, tensor in sources.items()}
-        unread = dict(watched)
+        ghosts = {key: ghost(tensor) for key, tensor in sources.items()}
+        unread = dict(ghosts)
         renamed = rename(unread)
-    overwritten = {key for key, tensor in watched.items() if tensor.is_meta and tensor._version > 0}
-    intact = {id(tensor): key for key, tensor in watched.items() if key not in overwritten}
+    overwritten = {key for key, tensor in ghosts.items() if tensor.is_meta and tensor._version > 0}
+    intact = {id(tensor): key for key, tensor in ghosts.items() if key not in overwritten}
     moved = {name: intact[id(tensor)] for name, tensor in renamed.items() if id(tensor) in intact}
 
     def compute(name: str, keys: list[str]) -> torch.Tensor:

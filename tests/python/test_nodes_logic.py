@@ -1,0 +1,291 @@
+"""The ComfyUI nodes' own logic, with a stand-in for the few things that it asks of ComfyUI."""
+
+import importlib.util
+import json
+import logging
+import os
+import shutil
+import subprocess
+import sys
+import weakref
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from tensors import assert_same_state
+
+import loadquant
+
+FOLDER = Path(__file__).parents[2] / "bindings/comfyui"
+spec = importlib.util.spec_from_file_location("loadquant_nodes", FOLDER / "__init__.py")
+sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules[spec.name])
+
+from loadquant_nodes.conversion import Settings, convert, options_for  # noqa: E402
+from loadquant_nodes.fusing import rename_lazily  # noqa: E402
+from loadquant_nodes.machine import ALGORITHMS, Machine  # noqa: E402
+from loadquant_nodes.merging import Lora, WatchedDict, attach  # noqa: E402
+from loadquant_nodes.parts import Part, Patch, Place, Tracer  # noqa: E402
+
+BLACKWELL = Machine((12, 0), set(ALGORITHMS.values()), set(), True, (2, 10), 13)
+FIRST, SECOND, NORM = "blocks.0.fc.weight", "blocks.1.fc.weight", "blocks.0.norm.weight"
+
+
+class Host:
+    """A patch's change is a tensor to add. Like ComfyUI, it writes in place and only logs a mismatch."""
+
+    def __init__(self, folder, machine=BLACKWELL):
+        self.folder, self.machine = folder, lambda: machine
+
+    def cache_folder(self):
+        return self.folder / "cache"
+
+    def read(self, path):
+        with safe_open(path, "pt") as file:
+            return load_file(path), file.metadata() or {}
+
+    def progress_bar(self):
+        return lambda *_: self.check_interrupt()
+
+    def check_interrupt(self):
+        pass
+
+    def apply(self, patch, weight, key):
+        target = weight.narrow(*patch.offset) if patch.offset else weight
+        if target.shape == patch.change.shape:
+            target += patch.strength * patch.change
+        else:
+            logging.warning("shape mismatch")
+        return weight
+
+    def resizes(self, patch, weight, key):
+        return False
+
+    def round_to(self, weight, dtype, key):
+        return weight.to(dtype)
+
+
+def noise(*shape, seed=0, scale=0.02):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed)) * scale
+
+
+def weights():
+    tensors = {FIRST: noise(256, 256, seed=1), SECOND: noise(256, 256, seed=2), NORM: noise(256, seed=3)}
+    return {key: tensor.bfloat16() for key, tensor in tensors.items()}
+
+
+def quantized(tensors, format):
+    loadquant.quantize_state_dict(tensors, format=format, target="none")
+    return tensors
+
+
+@pytest.fixture
+def load(tmp_path):
+    path = tmp_path / "model.safetensors"
+    save_file(weights(), path)
+
+    def load(tensors=None, machine=BLACKWELL, part=None, host=None, **settings):
+        part = Part("Model", path, tensors or load_file(path), {"config": "{}"}, **(part or {}))
+        return part, "\n".join(convert(part, Settings(**settings), host or Host(tmp_path, machine)))
+
+    return load
+
+
+def patched(changes, strength=1.0):
+    return {"patches": {key: [Patch("style", strength, change)] for key, change in changes.items()}}
+
+
+@pytest.mark.parametrize(
+    ("machine", "format"),
+    [
+        (BLACKWELL, "mxfp8"),
+        (replace(BLACKWELL, torch_version=(2, 9), emulated={"mxfp8"}), "int8-convrot"),
+        (replace(BLACKWELL, algorithms={"int8_tensorwise"}), "int8-convrot"),
+        (replace(BLACKWELL, capability=(8, 6), emulated={"fp8", "fp8-e5m2", "mxfp8", "nvfp4"}), "int8-convrot"),
+    ],
+)
+def test_auto_takes_what_comfyui_runs_natively(load, machine, format):
+    part, report = load(machine=machine)
+    assert_same_state(part.tensors, quantized(weights(), format))
+    assert "Smaller and faster" in report
+
+
+@pytest.mark.parametrize(
+    ("machine", "reason"),
+    [
+        (replace(BLACKWELL, capability=None), "not computing on an NVIDIA GPU"),
+        (replace(BLACKWELL, capability=(8, 6), has_kernels=False, cuda_version=12), "built for CUDA 13, not CUDA 12"),
+    ],
+)
+def test_auto_says_why_it_converts_nothing(load, machine, reason):
+    part, report = load(machine=machine)
+    assert_same_state(part.tensors, weights())
+    assert reason in report
+
+
+def test_an_explicit_format_says_why_it_is_only_smaller(load):
+    _, report = load(machine=replace(BLACKWELL, torch_version=(2, 9), emulated={"mxfp8"}), format="mxfp8")
+    assert "Only smaller" in report and "needs torch 2.10 for it, and this is 2.9" in report
+
+
+def test_a_format_that_comfyui_cannot_load_is_refused(load):
+    with pytest.raises(loadquant.LoadquantError, match="cannot load nvfp4"):
+        load(machine=replace(BLACKWELL, algorithms={"float8_e4m3fn"}), format="nvfp4")
+
+
+def test_a_text_encoder_is_never_called_faster(load):
+    _, report = load(part={"is_text_encoder": True}, format="mxfp8")
+    assert "Only smaller" in report and "text encoders at full precision" in report
+
+
+@pytest.mark.parametrize(("unquantizable", "markers"), [({FIRST}, ["blocks.1.fc.comfy_quant"]), ({FIRST, SECOND}, [])])
+def test_layers_that_comfyui_would_not_load_quantized_stay(load, unquantizable, markers):
+    part, _ = load(part={"unquantizable": unquantizable})
+    assert [key for key in part.tensors if key.endswith("comfy_quant")] == markers
+
+
+def test_exclude_is_split_at_commas_outside_braces():
+    part = Part("Model", Path("model"), {}, {})
+    assert options_for(part, Settings(exclude=" a.*, b.{0,1}.*\nc,"), BLACKWELL)["exclude"] == ["a.*", "b.{0,1}.*", "c"]
+
+
+def test_a_conversion_that_changes_the_detected_model_is_refused(load):
+    with pytest.raises(loadquant.LoadquantError, match=r"model\.safetensors.*width: 256 -> 128"):
+        load(part={"detect": lambda tensors: {"width": tensors[FIRST].shape[1]}}, format="nvfp4")
+
+
+def test_an_interrupt_stops_the_load(load, tmp_path):
+    class Interrupted(Host):
+        def check_interrupt(self):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        load(host=Interrupted(tmp_path), cache_gb=1)
+    assert not list(tmp_path.glob("cache/*.safetensors"))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_lora_is_merged_in_f32_into_converted_and_kept_weights_and_not_into_the_source(load, dtype):
+    source = {key: tensor.to(dtype) for key, tensor in weights().items()}
+    changes = {FIRST: noise(256, 256, scale=1e-4), NORM: noise(256)}
+    part, _ = load(dict(source), part=patched(changes, 0.5), format="int8")
+    expected = {**source, **{key: source[key].float() + 0.5 * change for key, change in changes.items()}}
+    assert_same_state(part.tensors, quantized({**expected, NORM: expected[NORM].to(dtype)}, "int8"))
+    assert_same_state(source, {key: tensor.to(dtype) for key, tensor in weights().items()})
+
+
+def test_one_f32_copy_lives_at_a_time(load, tmp_path):
+    copies = []
+
+    class Counting(Host):
+        def apply(self, patch, weight, key):
+            assert all(copy() is None for copy in copies)
+            copies.append(weakref.ref(weight))
+            return weight
+
+    load(part=patched({FIRST: None, SECOND: None, NORM: None}), host=Counting(tmp_path))
+    assert len(copies) == 3
+
+
+@pytest.mark.parametrize("stored", ALGORITHMS)
+@pytest.mark.parametrize("requantize", [False, True])
+def test_a_layer_that_is_quantized_already_gets_the_lora(load, stored, requantize):
+    change, source = noise(256, 256, seed=9), quantized(weights(), stored)
+    part, report = load(dict(source), part=patched({FIRST: change}), format="mxfp8", requantize=requantize)
+    loadquant.dequantize_state_dict(source)
+    expected = quantized({FIRST: source[FIRST].float() + change}, "mxfp8" if requantize else stored)
+    assert_same_state({key: tensor for key, tensor in part.tensors.items() if "0.fc" in key}, expected)
+    assert "rounded again for a LoRA: 1" in report
+
+
+def test_a_merged_layer_keeps_its_full_precision_flag(load):
+    source = quantized(weights(), "fp8")
+    marker = {"format": "float8_e4m3fn", "full_precision_matrix_mult": True}
+    source["blocks.0.fc.comfy_quant"] = torch.tensor(list(json.dumps(marker).encode()), dtype=torch.uint8)
+    part, _ = load(source, part=patched({FIRST: noise(256, 256)}))
+    assert json.loads(bytes(part.tensors["blocks.0.fc.comfy_quant"].tolist())) == marker
+
+
+def test_a_patch_that_fails_is_reported_every_time(load):
+    for _ in range(2):
+        _, report = load(part=patched({FIRST: noise(8, 8)}), cache_gb=1)
+        assert f"style: {FIRST}: shape mismatch" in report
+
+
+def test_patches_find_their_rows_and_strength_and_the_rest_is_reported():
+    model, encoder = Part("", Path(), {}, {}), Part("", Path(), {}, {}, is_text_encoder=True)
+    places = {"qkv": Place(model, "file.qkv"), "k": Place(encoder, "in_proj", (0, 8, 8))}
+    file = WatchedDict({"used.up": 1, "used.alpha": 2, "stray.up": 3})
+    changes = {("qkv", (0, 4, 4)): file["used.up"], "k": file.get("used.alpha"), "absent.bias": 4}
+    report = "\n".join(attach(Lora(Path("style"), 0.5, 0.25), changes, file.unread, places))
+    assert model.patches == {"file.qkv": [Patch("style", 0.5, 1, (0, 4, 4))]}
+    assert encoder.patches == {"in_proj": [Patch("style", 0.25, 2, (0, 8, 8))]}
+    assert report.split("unmatched keys: ")[1].split() == ["2", "stray.up", "absent.bias"]
+
+
+def test_weights_are_traced_through_renames_and_splits():
+    part = Part("", Path(), weights(), {}, prefix="model.")
+    tracer = Tracer([part])
+    [ghosts] = tracer.state_dicts()
+    first = ghosts["model." + FIRST]
+    places = tracer.places(
+        {"renamed": ghosts["model." + NORM], "k": first[64:128], "turned": first.T, "new": first * 2}
+    )
+    assert {name: place[1:] for name, place in places.items()} == {"renamed": (NORM, None), "k": (FIRST, (0, 64, 64))}
+
+
+def test_fused_weights_are_made_in_turn_and_the_source_is_not_written(load):
+    def rename(tensors):
+        tensors["out.weight"][:] = tensors["out.weight"].flip(0)
+        result = {"head.weight": tensors.pop("out.weight"), NORM: tensors.pop("b.0.norm.weight")}
+        for block in range(2):
+            halves = [tensors.pop(f"b.{block}.{name}.weight") for name in "qk"]
+            result[f"blocks.{block}.fc.weight"] = torch.cat(halves)
+        return result
+
+    def source():
+        names = ["b.0.q", "b.0.k", "b.1.q", "b.1.k", "b.0.norm", "out"]
+        return {f"{name}.weight": noise(128, 256, seed=seed).bfloat16() for seed, name in enumerate(names)}
+
+    original = source()
+    lazy = Part("", Path(), dict(original), {})
+    with torch.inference_mode():
+        rename_lazily(lazy, rename)
+    assert lazy.tensors[FIRST].untyped_storage().nbytes() == 2 and lazy.tensors[NORM] is original["b.0.norm.weight"]
+    part, _ = load(lazy.tensors, part={"deferred": lazy.deferred}, format="nvfp4")
+    assert_same_state(part.tensors, quantized(rename(source()), "nvfp4"))
+    assert_same_state(original, source())
+
+
+def test_the_cache_hits_only_for_the_same_load(load, tmp_path):
+    lora = tmp_path / "style"
+    lora.write_bytes(b"one")
+
+    def run(strength=1.0, **settings):
+        changes = patched({FIRST: noise(256, 256)}, strength)
+        part, report = load(part=changes, loras=(Lora(lora, strength, 1.0),), cache_gb=1, **settings)
+        return part, "Loaded from the cache" in report
+
+    (cold, was_hit), (warm, is_hit) = run(), run()
+    assert (was_hit, is_hit, warm.metadata) == (False, True, {"config": "{}"})
+    assert_same_state(warm.tensors, cold.tensors)
+    assert not any([run(0.5)[1], run(format="fp8")[1], run(exclude="blocks.1.*")[1]])
+    lora.write_bytes(b"another")
+    assert not run()[1]
+
+
+@pytest.mark.parametrize("is_bundled", [True, False])
+def test_the_package_is_found_in_the_folder_or_its_absence_is_explained(tmp_path, is_bundled):
+    shutil.copytree(FOLDER, tmp_path / "installed_nodes")
+    if is_bundled:
+        shutil.copytree(Path(loadquant.__file__).parent, tmp_path / "installed_nodes/loadquant")
+    code = "import installed_nodes.library, loadquant; print(loadquant.__file__)"
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
+    result = subprocess.run([sys.executable, "-S", "-c", code], env=environment, capture_output=True, text=True)
+    if is_bundled:
+        assert Path(result.stdout.strip()) == tmp_path / "installed_nodes/loadquant/__init__.py"
+    else:
+        assert "nodes need the loadquant package" in result.stderr
