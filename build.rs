@@ -13,6 +13,8 @@ fn main() {
         // Rust's runtime registers thread-exit destructors, and cudarc keeps the driver open, so
         // the code must stay mapped: with `nodelete`, dlclose is safe at any time.
         println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
+        // The ABI only grows, so the number never changes.
+        println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libloadquant.so.0");
     }
 }
 

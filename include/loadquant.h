@@ -59,7 +59,9 @@
 
 /**
  * The codes may be written over this entry's own bytes. The entry must be contiguous host
- * memory that no other entry overlaps. Its pointer stays, and it is not released.
+ * memory that no other entry overlaps. If the codes go there, its pointer stays and it is not
+ * released. Where they cannot (padding makes them larger, or the source is quantized), the entry
+ * is replaced and released like any other.
  */
 #define LQ_ENTRY_OVERWRITE 1
 
@@ -198,7 +200,8 @@ typedef struct lq_hooks {
    */
   void *user;
   /**
-   * Called between and during steps. Return nonzero to cancel.
+   * Called between and during steps. Return nonzero to cancel, and go on returning it:
+   * a step that has begun to overwrite its source finishes first.
    */
   int32_t (*progress)(void *user, const struct lq_progress *progress);
   /**

@@ -65,7 +65,9 @@ pub const LQ_DEVICE_CPU: u32 = 0;
 pub const LQ_DEVICE_CUDA: u32 = 1;
 
 /// The codes may be written over this entry's own bytes. The entry must be contiguous host
-/// memory that no other entry overlaps. Its pointer stays, and it is not released.
+/// memory that no other entry overlaps. If the codes go there, its pointer stays and it is not
+/// released. Where they cannot (padding makes them larger, or the source is quantized), the entry
+/// is replaced and released like any other.
 pub const LQ_ENTRY_OVERWRITE: u32 = 1;
 /// Set by loadquant: the table allocated the data, and frees it. Ignored in entries passed in.
 pub const LQ_ENTRY_TABLE_OWNED: u32 = 2;
@@ -156,7 +158,8 @@ pub struct lq_hooks {
     pub struct_size: usize,
     /// Passed to every hook.
     pub user: *mut c_void,
-    /// Called between and during steps. Return nonzero to cancel.
+    /// Called between and during steps. Return nonzero to cancel, and go on returning it:
+    /// a step that has begun to overwrite its source finishes first.
     pub progress: Option<unsafe extern "C" fn(user: *mut c_void, progress: *const lq_progress) -> i32>,
     /// For `lq_quantize`: point `entry->data` at `entry->byte_len` bytes on the entry's device,
     /// and set `entry->owner` if you like. Return nonzero on failure. The memory is yours to

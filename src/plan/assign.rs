@@ -69,12 +69,17 @@ impl Planner<'_> {
         let mut total: u64 = self.table.names().filter(|key| self.relative(key).is_some()).map(size_of).sum();
         let mut layers = Vec::new();
         for (index, candidate) in candidates.iter().enumerate() {
-            if let Some(taken) = &candidate.taken {
-                let marker = candidate.quantized.and_then(|layer| layer.shared.as_deref()).map_or(0, size_of);
-                let companions: u64 =
-                    self.survey.companions(self.table, candidate.key).iter().map(|key| size_of(key)).sum();
-                layers.push((index, taken, size_of(candidate.key) + companions + marker, None));
+            let marker = candidate.quantized.and_then(|layer| layer.shared.as_deref()).map_or(0, size_of);
+            let companions: u64 =
+                self.survey.companions(self.table, candidate.key).iter().map(|key| size_of(key)).sum();
+            let mut size = size_of(candidate.key) + companions + marker;
+            // A layer in another consumer's dialect cannot stay as it is: unless lowered, it becomes BF16.
+            let foreign = candidate.quantized.filter(|layer| layer.dialect.is_some_and(|dialect| !dialect.is_comfy()));
+            if let Some(readable) = foreign.and_then(|layer| layer.readable.as_ref()) {
+                let as_bf16 = 2 * readable.shape.iter().product::<usize>() as u64;
+                (total, size) = (total.saturating_add(as_bf16).saturating_sub(size), as_bf16);
             }
+            layers.extend(candidate.taken.as_ref().map(|taken| (index, taken, size, None)));
         }
         // Weight error is nearly the same in every layer and ranks nothing. The ends of a stack are
         // known to be the sensitive part, so the middle goes first.

@@ -154,7 +154,12 @@ impl Planner<'_> {
         let size = |changed: &HashMap<&str, Option<u64>>, key: &str| {
             changed.get(key).copied().unwrap_or_else(|| self.table.info(key).map(|info| info.byte_len() as u64))
         };
-        for Step { removed, renamed, outputs, .. } in steps {
+        for Step { inputs, removed, renamed, outputs, .. } in steps {
+            if let Some(gone) = inputs.iter().find(|input| changed.contains_key(input.name())) {
+                let clash =
+                    error!(InvalidRecipe, "the recipe drops or replaces it, but its layer's conversion needs it");
+                return Err(clash.in_tensor(gone.name()));
+            }
             removed.retain(|key| size(&changed, key).is_some());
             let mut arriving: Vec<_> =
                 outputs.iter().map(|output| (output.info.name(), output.info.byte_len() as u64)).collect();

@@ -111,8 +111,9 @@ impl Step {
         let codes = self.add_input(table, key)?;
         let mut optional = |key: Option<&str>| key.map(|key| self.add_input(table, key)).transpose();
         let (scales, tensor_scale) = (optional(source.scales.as_deref())?, optional(source.tensor_scale.as_deref())?);
+        let is_weight = key.ends_with("weight") || key.ends_with("weight_packed");
         // Only some formats' loaders apply AWQ's factors to the activations, so they are folded in.
-        let factors = table.info(&crate::dialect::sibling(key, "pre_quant_scale")).filter(|_| key.contains("weight"));
+        let factors = table.info(&crate::dialect::sibling(key, "pre_quant_scale")).filter(|_| is_weight);
         if let Some(factors) = factors
             && (factors.elements() != source.packing.width
                 || crate::format::Element::of_float(factors.dtype()).is_none())

@@ -7,6 +7,9 @@ use crate::table::Table;
 /// Where a full checkpoint keeps its diffusion model.
 const CHECKPOINT_PREFIX: &str = "model.diffusion_model.";
 
+/// compressed-tensors appends this to the key of a 4-bit weight, which must not hide the model.
+const PACKED: &str = "_packed";
+
 pub(crate) struct Model {
     pub recipe: Recipe,
     /// The recipe's patterns apply below this prefix, and nothing outside it is touched.
@@ -50,10 +53,10 @@ pub(crate) fn find_signature(table: &Table, signatures: &[Vec<String>]) -> Optio
         let needed = || signature.iter().filter(|key| !key.starts_with('!'));
         let first = needed().next()?;
         let holds = |prefix: &&str| {
-            let has = |key: &str| table.get(&format!("{prefix}{key}")).is_some();
+            let has = |key: &str| ["", PACKED].iter().any(|end| table.get(&format!("{prefix}{key}{end}")).is_some());
             signature.iter().all(|key| key.strip_prefix('!').map_or_else(|| has(key), |absent| !has(absent)))
         };
-        let prefixes = table.names().filter_map(|name| name.strip_suffix(first.as_str()));
+        let prefixes = table.names().filter_map(|name| name.trim_end_matches(PACKED).strip_suffix(first.as_str()));
         let prefix = prefixes
             .filter(|prefix| prefix.is_empty() || prefix.ends_with('.'))
             .filter(holds)

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Hooks;
-use super::host::Host;
+use super::host::{Converters, Host};
 use super::matrix::{Input, Task};
 use super::step::{Data, StepData};
 use super::storage::{Origin, Sink, Source};
@@ -26,6 +26,7 @@ const STEP_SECONDS: f64 = 2e-4;
 
 pub(crate) struct Backend<'a> {
     pub host: Host,
+    pub converters: Converters,
     plan: &'a Plan,
     gpu: Option<Arc<Gpu>>,
     /// The caller's stream, if any tensor lies on the GPU.
@@ -44,7 +45,15 @@ impl<'a> Backend<'a> {
         hooks: &mut dyn Hooks,
     ) -> Result<Self> {
         let host = Host { kernels: Kernels::best(), threads: plan.threads };
-        let mut backend = Self { host, plan, gpu: None, stream: None, is_optional: false, failure: None };
+        let mut backend = Self {
+            host,
+            converters: Converters::default(),
+            plan,
+            gpu: None,
+            stream: None,
+            is_optional: false,
+            failure: None,
+        };
         let resident = gpu_addresses(data);
         let overwrites = data.inputs.iter().any(|input| matches!(input.data, Data::Overwritten(_)));
         if let Some(&(ordinal, _)) = resident.first() {
@@ -128,7 +137,7 @@ impl<'a> Backend<'a> {
             }
         }
         // What the GPU did before it failed is done again, but not counted again.
-        self.host.encode(tasks, &mut |bytes| {
+        self.host.encode(&self.converters, tasks, &mut |bytes| {
             let repeated = bytes.min(reported);
             reported -= repeated;
             tick(bytes - repeated)

@@ -1,11 +1,14 @@
 //! The CPU back end: walks each band in chunks that stay in the cache, and calls the kernels.
 
+use std::sync::Mutex;
+
 use super::matrix::{Input, Output, Task};
 use super::workers::{self, Tick};
 use crate::cpu::{Floats, Kernels};
 use crate::error::{Result, bail};
 use crate::format::layout::BAND;
-use crate::format::{Element, Encoding, Nibbles, Placement, Scaling, TILE};
+use crate::format::{Element, Encoding, Nibbles, Packing, Placement, Scaling, TILE};
+use crate::lock;
 use crate::memory::{Scratch, zeroed};
 
 /// The values in a band, which is what a thread takes at a time.
@@ -39,7 +42,29 @@ struct Converter {
     staged: Scratch,
 }
 
+/// The converters that no thread is using.
+#[derive(Default)]
+pub(crate) struct Converters(Mutex<Vec<Converter>>);
+
 impl Host {
+    /// Allocates all the scratch memory that encoding `input`, which is plain floats in memory,
+    /// as `target` will need.
+    pub fn reserve(&self, converters: &Converters, input: &Input, target: &Packing) -> Result<()> {
+        let band_rows = input.band_rows(BAND_ELEMENTS).min(target.rows);
+        let mut converters = lock(&converters.0);
+        let threads = self.threads_for(input, target.scheme.scaling == Scaling::Tile)?.max(converters.len());
+        converters.resize_with(threads, Converter::default);
+        for converter in converters.iter_mut() {
+            converter.reader.scales.bytes(0)?;
+            converter.scales.bytes(target.plain_scales_len(band_rows))?;
+            converter.rotated.floats(if target.scheme.group > 1 { target.width } else { 0 })?;
+            if target.layout.placement == Placement::Inline {
+                converter.unpacked.bytes(chunk_rows(input, false) * target.row_bytes())?;
+            }
+        }
+        Ok(())
+    }
+
     /// The amax of each input or, with `per_row`, of each of their rows.
     pub fn amax(&self, inputs: &[Input], per_row: bool, tick: Tick) -> Result<Vec<f32>> {
         let mut rows = zeroed::<f32>(inputs.iter().map(|input| input.packing.rows).sum())?;
@@ -64,11 +89,13 @@ impl Host {
         })
     }
 
-    pub fn encode(&self, tasks: &mut [Task], tick: Tick) -> Result<()> {
+    pub fn encode(&self, converters: &Converters, tasks: &mut [Task], tick: Tick) -> Result<()> {
         let threads = self.threads_for(&tasks[0].input, tasks[0].output.packing.scheme.scaling == Scaling::Tile)?;
         let bands = tasks.iter_mut().flat_map(|task| task.bands(BAND_ELEMENTS)).collect();
-        workers::for_each(threads, bands, tick, |converter: &mut Converter, band: Task| {
+        workers::for_each(threads, bands, tick, |(): &mut (), band: Task| {
+            let mut converter = lock(&converters.0).pop().unwrap_or_default();
             converter.convert(self.kernels, &band.input, band.output)?;
+            lock(&converters.0).push(converter);
             Ok(band.input.byte_len())
         })
     }

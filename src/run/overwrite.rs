@@ -4,16 +4,30 @@
 //! are free for the codes of the next n, so the work proceeds in waves that double in size, each
 //! on all threads. Only the first band goes through a buffer.
 
-use super::host::{BAND_ELEMENTS, Host};
-use super::matrix::Task;
+use super::backend::Backend;
+use super::host::BAND_ELEMENTS;
+use super::matrix::{Input, Task};
 use super::storage::{Sink, Source};
 use super::workers::Tick;
 use crate::error::Result;
-use crate::memory::zeroed;
+use crate::format::Packing;
+use crate::memory::Scratch;
+
+/// Allocates what [`encode_in_place`] needs, because it must not fail once it has begun.
+pub(super) fn reserve(backend: &Backend, staging: &mut Scratch, input: &Input, target: &Packing) -> Result<()> {
+    staging.bytes(target.with_rows(input.band_rows(BAND_ELEMENTS).min(target.rows)).codes_len())?;
+    backend.host.reserve(&backend.converters, input, target)
+}
 
 /// Runs `tasks`, whose sources lie one after another in `buffer`, writing their codes from the
 /// start of `buffer`. The tasks' own `codes` are placeholders.
-pub(super) fn encode_in_place(host: Host, buffer: &mut [u8], tasks: &mut [Task], tick: Tick) -> Result<()> {
+pub(super) fn encode_in_place(
+    backend: &Backend,
+    staging: &mut Scratch,
+    buffer: &mut [u8],
+    tasks: &mut [Task],
+    tick: Tick,
+) -> Result<()> {
     let mut bands = tasks.iter_mut().flat_map(|task| task.bands(BAND_ELEMENTS)).peekable();
     let (mut read, mut written) = (0, 0);
     while let Some(first) = bands.next() {
@@ -24,18 +38,18 @@ pub(super) fn encode_in_place(host: Host, buffer: &mut [u8], tasks: &mut [Task],
             wave.push(band);
         }
         let fits = written + wave_len <= read;
-        let mut staged = zeroed::<u8>(if fits { 0 } else { wave_len })?;
+        let staged = staging.bytes(if fits { 0 } else { wave_len })?;
 
         let (free, unread) = buffer.split_at_mut(read);
-        let (mut unread, mut codes) = (&*unread, Sink::Bytes(if fits { &mut free[written..] } else { &mut staged }));
+        let (mut unread, mut codes) = (&*unread, Sink::Bytes(if fits { &mut free[written..] } else { &mut *staged }));
         let mut wave: Vec<Task> = wave;
         for band in &mut wave {
             band.input.codes = Source::of_bytes(unread.split_off(..band.input.byte_len()).unwrap_or_default());
             band.output.codes = codes.take(band.output.packing.codes_len());
             read += band.input.byte_len();
         }
-        host.encode(&mut wave, tick)?;
-        buffer[written..written + staged.len()].copy_from_slice(&staged);
+        backend.host.encode(&backend.converters, &mut wave, tick)?;
+        buffer[written..written + staged.len()].copy_from_slice(staged);
         written += wave_len;
     }
     Ok(())

@@ -1,6 +1,7 @@
 //! Steps on tensors in memory: one into the caller's buffers, or all of them on a table.
 
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use super::step::{self, Data, Operand, StepData};
 use super::storage::{Sink, Source};
@@ -52,9 +53,15 @@ impl Context {
                 |job: &&Job| can_overwrite(job, &inputs[job.source.codes], &step.outputs[job.target.codes].info);
             let in_place: Vec<_> = step.jobs.iter().filter(overwrites).collect();
             let mut outputs = Vec::new();
-            let outcome = self
-                .allocate_outputs(step, &in_place, &mut outputs, hooks)
-                .and_then(|()| self.run_on_tensors(&plan, step, &mut inputs, &mut outputs, &in_place, hooks));
+            let run = || {
+                self.allocate_outputs(step, &in_place, &mut outputs, hooks)?;
+                self.run_on_tensors(&plan, step, &mut inputs, &mut outputs, &in_place, hooks)
+            };
+            // The inputs go back into the table even if a hook panics.
+            let outcome = catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
+                inputs.drain(..).for_each(|input| drop(table.replace(input)));
+                resume_unwind(panic)
+            });
             if outcome.is_ok() {
                 for job in in_place {
                     let (weight, codes) = (&mut inputs[job.source.codes], &mut outputs[job.target.codes]);

@@ -2,13 +2,13 @@
 
 use super::backend::Backend;
 use super::matrix::{Input, Output, Task};
-use super::overwrite::encode_in_place;
 use super::storage::{Sink, Source};
-use super::{AmaxScope, Meter};
+use super::{AmaxScope, Meter, overwrite};
 use crate::Context;
 use crate::cpu::with_ieee_floats;
 use crate::error::Result;
 use crate::format::{Element, Encoding, NonFinite, Packing, Scaling};
+use crate::memory::Scratch;
 use crate::plan::{Job, Parts, Plan, Step};
 use crate::report::Work;
 
@@ -16,6 +16,12 @@ use crate::report::Work;
 pub(crate) struct StepData<'a> {
     pub inputs: Vec<Operand<'a>>,
     pub outputs: Vec<Sink<'a>>,
+}
+
+impl StepData<'_> {
+    fn overwrites(&self, job: &Job) -> bool {
+        matches!(self.inputs[job.source.codes].data, Data::Overwritten(_))
+    }
 }
 
 /// One input of a step.
@@ -93,11 +99,15 @@ pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepDat
         }
     }
 
-    let mut prepared = Vec::new();
+    let (mut prepared, mut staging) = (Vec::new(), Scratch::default());
     for job in &step.jobs {
         let prepare = || {
             let factors = Factors::read(&job.source, job.column_scales, &data.inputs, |source| backend.read(source))?;
             let amax = find_amax(&mut backend, job, &data.inputs, &factors, meter)?;
+            if data.overwrites(job) {
+                let matrix = factors.matrices(&job.source, &data.inputs)[0];
+                overwrite::reserve(&backend, &mut staging, &matrix, &job.target.packing)?;
+            }
             Ok((factors, amax))
         };
         prepared.push(named(job, prepare)?);
@@ -108,12 +118,15 @@ pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepDat
         prepared.iter_mut().for_each(|(_, amax)| amax.fill(f32::from_bits(shared)));
     }
 
-    // From the first byte that is overwritten there is no way back, so a cancel is not heard.
-    let overwrites = data.inputs.iter().any(|input| matches!(input.data, Data::Overwritten(_)));
-    for (job, (factors, amax)) in step.jobs.iter().zip(&prepared) {
+    // From the first byte that is overwritten there is no way back. So the jobs that can still fail
+    // go first, and after them a cancel is not heard.
+    let mut jobs: Vec<_> = step.jobs.iter().zip(&prepared).collect();
+    jobs.sort_by_key(|(job, _)| data.overwrites(job));
+    for (job, (factors, amax)) in jobs {
+        let overwrites = data.overwrites(job);
         let mut tick =
             |bytes| meter.advance(&job.name, bytes).or_else(|stop| if overwrites { Ok(()) } else { Err(stop) });
-        named(job, || encode(&mut backend, job, &mut data, factors, amax, &mut tick))?;
+        named(job, || encode(&mut backend, &mut staging, job, &mut data, factors, amax, &mut tick))?;
     }
     Ok(backend.work(step))
 }
@@ -146,13 +159,14 @@ fn find_amax(
     }
     for amax in &amax {
         // A rotation adds up `group` values, which must not overflow halfway through an overwrite.
-        NonFinite::check(amax * scheme.group as f32)?;
+        NonFinite::check(with_ieee_floats(|| amax * scheme.group as f32))?;
     }
     Ok(if is_used { amax } else { Vec::new() })
 }
 
 fn encode(
     backend: &mut Backend,
+    staging: &mut Scratch,
     job: &Job,
     data: &mut StepData,
     factors: &Factors,
@@ -186,7 +200,7 @@ fn encode(
         let placeholder = Source { len: packing.codes_len(), ..empty };
         let input = Input { packing, codes: placeholder, scales: empty, tensor_scale: 1.0, column_scales: None };
         let mut tasks: Vec<_> = outputs.map(|output| Task { input, output }).collect();
-        return encode_in_place(backend.host, buffer, &mut tasks, tick);
+        return overwrite::encode_in_place(backend, staging, buffer, &mut tasks, tick);
     }
     let inputs = factors.matrices(&job.source, &data.inputs);
     let mut tasks: Vec<_> = inputs.into_iter().zip(outputs).map(|(input, output)| Task { input, output }).collect();

@@ -152,3 +152,12 @@ def test_if_nothing_fits_the_plan_is_that_for_no_budget():
     smallest = loadquant.plan(state_dict, target="sm_120", format="nvfp4").bytes_after
     assert f"{smallest} bytes" in report.warnings[0]
     assert loadquant.plan(state_dict, target="sm_120", budget=smallest).bytes_after == smallest
+
+
+def test_a_budget_counts_layers_that_must_go_back_to_bf16():
+    state_dict, metadata = {f"blocks.{block}.fc.weight": torch.ones(256, 256) for block in range(8)}, {}
+    options = {"recipe": "all-linear", "target": "sm_120", "metadata": metadata}
+    loadquant.quantize_state_dict(state_dict, format="fp8-channel", dialect="modelopt", **options)
+    report = loadquant.quantize_state_dict(state_dict, requantize=True, budget=800_000, **options)
+    assert set(formats_of(report).values()) == {"mxfp8", "bf16"}
+    assert sum(tensor.nbytes for tensor in state_dict.values()) <= 800_000

@@ -75,3 +75,11 @@ def test_misspelt_option_suggests_the_near_one(options, wrong, near):
 
 def test_unknown_target_is_named():
     assert "toaster" in error_message(target="toaster")
+
+
+def test_a_recipe_cannot_drop_what_a_layer_needs():
+    state = {"a.weight": random_weight(32, 32), "a.pre_quant_scale": random_weight(32)}
+    recipe = {"version": 1, "format": "fp8", "layers": [{"match": "*"}], "drop": "*.pre_quant_scale"}
+    with pytest.raises(loadquant.LoadquantError, match=r"a\.pre_quant_scale.*drops"):
+        loadquant.quantize_state_dict(state, recipe=recipe, target="none")
+    assert list(state) == ["a.weight", "a.pre_quant_scale"]
