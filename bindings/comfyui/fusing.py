@@ -17,12 +17,11 @@ def rename_lazily(part: Part, rename: Callable[[StateDict], StateDict]) -> None:
     `rename` must combine only entries of one block, and give the result their dtype. It may change its argument.
     """
     sources = part.tensors
-    # An inference tensor does not count the writes to it.
+    ghosts = {key: ghost(tensor) for key, tensor in sources.items()}
+    unread = dict(ghosts)
     with torch.inference_mode(False):
-        ghosts = {key: ghost(tensor) for key, tensor in sources.items()}
-        unread = dict(ghosts)
         renamed = rename(unread)
-    overwritten = {key for key, tensor in ghosts.items() if tensor.is_meta and tensor._version > 0}
+    overwritten = {key for key, tensor in ghosts.items() if tensor._version > 0}
     intact = {id(tensor): key for key, tensor in ghosts.items() if key not in overwritten}
     moved = {name: intact[id(tensor)] for name, tensor in renamed.items() if id(tensor) in intact}
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import json
 import logging
+import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -47,7 +49,8 @@ def attach(lora: Lora, changes: Mapping[Any, Any], unread: set[str], places: Map
     """Files each result of ComfyUI's `load_lora` under its weight, and returns the lines of the report."""
     name, unmatched, weights = lora.path.name, sorted(unread), set()
     for target, change in changes.items():
-        key, offset, function = (target, None, None) if isinstance(target, str) else (*target, None)[:3]
+        fields: list[Any] = [target] if isinstance(target, str) else list(target)
+        key, offset, function = fields + [None] * (3 - len(fields))
         place = places.get(key)
         if place is None or (place.rows and offset):
             unmatched.append(key)
@@ -156,6 +159,7 @@ class Merger:
         return [key.rpartition(".")[2] for key in self.part.tensors if key.rpartition(".")[0] == stem]
 
     def _merge(self, key: str, weight: torch.Tensor, patches: list[Patch]) -> torch.Tensor:
+        _release_freed_memory()
         # Always a copy: the source is often a file mapping.
         weight = weight.to(torch.float32, copy=True)
         for patch in patches:
@@ -170,6 +174,12 @@ class Merger:
     def _rounded(self, weight: torch.Tensor, dtype: torch.dtype, key: str) -> torch.Tensor:
         is_plain_fp8 = dtype.is_floating_point and dtype not in WIDE_DTYPES
         return self.round_to(weight, dtype, key) if is_plain_fp8 and weight.dtype != dtype else weight.to(dtype)
+
+
+def _release_freed_memory() -> None:
+    """glibc keeps the freed working copies of each merge, as holes between the results. They would double the peak."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))
 
 
 def _marker(tensors: StateDict, stem: str) -> dict[str, Any]:

@@ -91,7 +91,7 @@ class Tracer:
 
 
 def ghost(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor on the meta device. Markers and tokenizers keep their bytes, because ComfyUI parses them."""
-    if tensor.ndim < 2 and not tensor.is_floating_point():
-        return tensor.detach()
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    """A matrix on the meta device. A vector or a scalar is copied: ComfyUI parses some, and keeps some on the CPU."""
+    # An inference tensor knows neither what it is a view of, nor how often it was written.
+    with torch.inference_mode(False):
+        return tensor.clone() if tensor.ndim < 2 else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

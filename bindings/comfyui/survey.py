@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -134,10 +136,19 @@ def text_encoder_part(path: Path, tensors: StateDict, metadata: dict[str, str], 
 
 @contextmanager
 def _without_data() -> Iterator[dict[str, Any]]:
-    """The options that build a text encoder on the meta device."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*non-meta parameter")
-        yield {"initial_device": META, "load_device": CPU, "offload_device": CPU}
+    """The options that build a text encoder on the meta device. It is thrown away, so its log would only mislead."""
+    thread = threading.get_ident()
+
+    def is_from_another_thread(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    logging.getLogger().addFilter(is_from_another_thread)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message=".*non-meta parameter")
+            yield {"initial_device": META, "load_device": CPU, "offload_device": CPU}
+    finally:
+        logging.getLogger().removeFilter(is_from_another_thread)
 
 
 def survey_text_encoders(parts: Sequence[Part], build: Callable[..., Any], targets: LoraTargets) -> None:
