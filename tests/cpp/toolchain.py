@@ -1,0 +1,27 @@
+"""Running compilers and the programs that they build."""
+
+import os
+import subprocess
+
+import pytest
+
+WARNINGS = ["-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Werror"]
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+CC, CXX = os.environ.get("CC", "cc"), os.environ.get("CXX", "c++")
+
+
+def attempt(*command, cwd=None, **environment):
+    environment = os.environ | {name: str(value) for name, value in environment.items()}
+    return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300, check=False)
+
+
+def run(*command, **keywords):
+    result = attempt(*command, **keywords)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def require(found, what):
+    """Skips without a tool, except in CI, which installs them all."""
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
