@@ -1,0 +1,45 @@
+"""Tests in a real ComfyUI. Run them with its interpreter: `COMFYUI=path/to/ComfyUI python -m pytest tests/comfyui`."""
+
+import logging
+import re
+import tempfile
+
+import pytest
+import startup
+
+if startup.CHECKOUT:
+    base = tempfile.TemporaryDirectory()
+    startup.start_in_this_process(base.name)
+    pytest.register_assert_rewrite("graph")
+
+
+class NeedsComfyui(pytest.Module):
+    def collect(self):
+        pytest.skip("set COMFYUI to a ComfyUI checkout to run these tests")
+
+
+def pytest_pycollect_makemodule(module_path, parent):
+    return None if startup.CHECKOUT else NeedsComfyui.from_parent(parent, path=module_path)
+
+
+def pytest_unconfigure():
+    if startup.CHECKOUT:
+        base.cleanup()
+
+
+@pytest.fixture(autouse=True)
+def every_key_is_loaded(caplog):
+    """ComfyUI only logs the keys that it misses or leaves over, and goes on."""
+    caplog.set_level(logging.DEBUG)
+    yield
+    complaint = re.compile(r"(unet|clip) (missing|unexpected)|left over keys in|Missing (weight|VAE keys)|ERROR")
+    # The probe is only in the loader's trial build of a text encoder, which has no data and is thrown away.
+    messages = [record.message for record in caplog.get_records("call") if "loadquant_probe" not in record.message]
+    assert list(filter(complaint.match, messages)) == []
+
+
+@pytest.fixture
+def small_text_encoders(monkeypatch):
+    import small_models
+
+    small_models.shrink_text_encoders(monkeypatch)

@@ -1,0 +1,66 @@
+"""Running nodes, and the models that they give."""
+
+import comfy.model_management
+import nodes
+import torch
+from comfy.quant_ops import QuantizedTensor
+from small_models import TEXT_WIDTH
+from tensors import random_weight
+
+# The relative error of a weight in each format, from docs/formats.md.
+WEIGHT_ERROR = {
+    "fp8": 0.0265,
+    "fp8-e5m2": 0.0527,
+    "mxfp8": 0.0266,
+    "nvfp4": 0.0813,
+    "int8": 0.0085,
+    "int8-convrot": 0.0078,
+    "int4-convrot": 0.1135,
+}
+
+
+def run(node_name, **inputs):
+    node = nodes.NODE_CLASS_MAPPINGS[node_name]()
+    with torch.inference_mode():
+        outputs = getattr(node, node.FUNCTION)(**inputs)
+    return outputs.get("result") if isinstance(outputs, dict) else outputs
+
+
+def load(name, **settings):
+    return run("LoadquantDiffusionLoader", unet_name=name, **settings)[0]
+
+
+def stock_load(name):
+    return run("UNETLoader", unet_name=name, weight_dtype="default")[0]
+
+
+def loras(name, strength=1.0, **more):
+    return run("LoadquantLora", lora_name=name, strength=strength, **more)[0]
+
+
+def quantized_weights(module):
+    weights = {name: getattr(layer, "weight", None) for name, layer in module.named_modules()}
+    return {name: weight for name, weight in weights.items() if isinstance(weight, QuantizedTensor)}
+
+
+def noise(*shape):
+    return random_weight(*shape, dtype=torch.float32, scale=1)
+
+
+@torch.inference_mode()
+def forward(model):
+    """One pass of a small model of any family, with its patches applied as for sampling."""
+    comfy.model_management.load_models_gpu([model])
+    network, time = model.model.diffusion_model, torch.tensor([0.5])
+    family = model.model.model_config.unet_config["image_model"]
+    if family == "flux":
+        return network(noise(1, 16, 8, 8), time, noise(1, 8, TEXT_WIDTH), y=noise(1, 64), guidance=time)
+    if family == "wan2.1":
+        return network(noise(1, 16, 2, 8, 8), 1000 * time, noise(1, 8, 4096))
+    streams = network([noise(1, 24, 2, 8, 8), noise(1, 32, 2, 4)], 1000 * time, noise(1, 8, TEXT_WIDTH))
+    return torch.cat([stream.flatten() for stream in streams])
+
+
+@torch.inference_mode()
+def encode(clip):
+    return clip.encode_from_tokens(clip.tokenize("a lighthouse in the fog"))

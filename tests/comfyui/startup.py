@@ -1,0 +1,28 @@
+"""Starts the ComfyUI that the environment variable COMFYUI names, on the CPU, with the nodes installed."""
+
+import asyncio
+import os
+import sys
+from pathlib import Path
+
+NODES = Path(__file__).resolve().parents[2] / "bindings" / "comfyui"
+CHECKOUT = os.environ.get("COMFYUI")
+
+
+def install(base):
+    """Installs the nodes in the base directory `base`. Returns the arguments that make ComfyUI use it."""
+    link = Path(base, "custom_nodes", "comfyui-loadquant")
+    if not link.exists():
+        link.parent.mkdir()
+        link.symlink_to(NODES)
+    return ["--cpu", "--disable-api-nodes", "--base-directory", str(base)]
+
+
+def start_in_this_process(base):
+    sys.path.insert(0, CHECKOUT)
+    from comfy import cli_args
+
+    cli_args.parser.parse_args(install(base), namespace=cli_args.args)
+    import nodes
+
+    assert asyncio.run(nodes.load_custom_node(str(Path(base, "custom_nodes", "comfyui-loadquant"))))

@@ -1,0 +1,153 @@
+"""What the loaders give is a working ComfyUI model."""
+
+import shutil
+from pathlib import Path
+
+import comfy.model_management
+import comfy.utils
+import folder_paths
+import pytest
+import torch
+from comfy_extras.nodes_torch_compile import TorchCompileModel
+from graph import WEIGHT_ERROR, encode, forward, load, noise, quantized_weights, run, stock_load
+from small_models import checkpoint, clip_l, flux, flux_with_diffusers_names, h3, path_of, saved, t5, wan
+from tensors import assert_same_state, relative_error
+
+LAYERS = {h3: 3 * 4, flux: 2 * 10 + 2 * 3, wan: 2 * 10, t5: 2 * 7}
+
+
+def assert_close(actual, expected, format):
+    """Rounding errors add in quadrature over a few layers. A wrong layout or scale gives an error near 1."""
+    error = relative_error(actual, expected)
+    print(f"{format}: error {error:.4f}")
+    assert 0 < error < 3 * WEIGHT_ERROR[format]
+
+
+@torch.inference_mode()
+def rebuilt(patcher):
+    """The fresh copy that ComfyUI makes for TorchCompile, hooks or another GPU."""
+    factory, arguments, *index = patcher.cached_patcher_init
+    result = factory(*arguments, disable_dynamic=True)
+    copy = result[index[0]] if index else result
+    assert copy.model is not patcher.model
+    return copy
+
+
+def save_into(folder, prefix, **parts):
+    """Runs the save node, and moves its file to where the stock loaders look."""
+    run("LoadquantSave", filename_prefix=prefix, **parts)
+    (file,) = Path(folder_paths.base_path).rglob(f"{prefix}*.safetensors")
+    shutil.move(file, path_of(folder, file.name))
+    return file.name
+
+
+@pytest.mark.parametrize("format", WEIGHT_ERROR)
+@pytest.mark.parametrize("family", [h3, flux, wan])
+def test_forward_pass_is_close_to_bf16(family, format):
+    model, stock = load(saved(family), format=format), stock_load(saved(family))
+    assert (type(model), type(model.model)) == (type(stock), type(stock.model))
+    assert len(quantized_weights(model.model)) == LAYERS[family]
+    assert_close(forward(model), forward(stock), format)
+
+
+def test_auto_converts_nothing_without_a_gpu_and_says_why():
+    model, report = run("LoadquantDiffusionLoader", unet_name=saved(wan))
+    assert torch.equal(forward(model), forward(stock_load(saved(wan))))
+    assert "not computing on an NVIDIA GPU" in report
+
+
+def test_report_says_what_was_converted_and_that_it_is_only_smaller():
+    _, report = run("LoadquantDiffusionLoader", unet_name=saved(wan), format="nvfp4")
+    assert all(words in report for words in (f"{LAYERS[wan]} ", "nvfp4", "smaller", "Not native here"))
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_diffusers_names_give_the_same_model(format):
+    renamed, native = (load(saved(build), format=format) for build in (flux_with_diffusers_names, flux))
+    assert_same_state(renamed.model.state_dict(), native.model.state_dict())
+
+
+@torch.inference_mode()
+def test_clones_and_rebuilt_copies_are_the_same_quantized_model():
+    model = load(saved(flux), format="nvfp4")
+    expected = forward(model)
+    for copy in (model.clone(), rebuilt(model), model.deepclone_multigpu()):
+        assert torch.equal(forward(copy), expected)
+
+
+def test_torch_compile_node_runs():
+    model = load(saved(wan), format="fp8")
+    graphs = []
+
+    def backend(graph, inputs, **options):
+        graphs.append(graph)
+        return graph
+
+    def denoise(patcher):
+        comfy.model_management.load_models_gpu([patcher])
+        inputs = noise(1, 16, 1, 8, 8), torch.tensor([0.5])
+        options = {"wrappers": patcher.wrappers}
+        return patcher.model.apply_model(*inputs, c_crossattn=noise(1, 8, 4096), transformer_options=options)
+
+    with torch.inference_mode():
+        assert relative_error(denoise(TorchCompileModel.execute(model, backend)[0]), denoise(model)) < 1e-5
+    assert graphs
+
+
+@pytest.mark.parametrize("format", WEIGHT_ERROR)
+def test_saved_model_loads_with_the_stock_loader(format):
+    model = load(saved(wan), format=format)
+    expected = forward(model)
+    stock = stock_load(save_into("diffusion_models", f"saved-{format}-wan", model=model))
+    assert len(quantized_weights(stock.model)) == LAYERS[wan]
+    assert torch.equal(forward(stock), expected)
+
+
+@pytest.mark.parametrize("format", WEIGHT_ERROR)
+def test_text_encoder_is_close_to_bf16(small_text_encoders, format):
+    name = saved(t5, "text_encoders")
+    clip, _ = run("LoadquantTextEncoderLoader", clip_name=name, type="mochi", format=format)
+    assert len(quantized_weights(clip.cond_stage_model)) == LAYERS[t5]
+    assert_close(encode(clip), encode(run("CLIPLoader", clip_name=name, type="mochi")[0]), format)
+
+
+def test_text_encoder_is_rebuilt_and_saved(small_text_encoders):
+    clip, _ = run("LoadquantTextEncoderLoader", clip_name=saved(t5, "text_encoders"), type="mochi", format="int8")
+    assert_same_state(rebuilt(clip.patcher).model.state_dict(), clip.patcher.model.state_dict())
+    (stock,) = run("CLIPLoader", clip_name=save_into("text_encoders", "saved-t5", clip=clip), type="mochi")
+    assert torch.equal(encode(stock), encode(clip))
+
+
+def test_two_text_encoders_load_together(small_text_encoders):
+    first, second = saved(clip_l, "text_encoders"), saved(t5, "text_encoders")
+    clip, _ = run("LoadquantTextEncoderLoader", clip_name=first, clip_name2=second, type="flux", format="int8")
+    (stock,) = run("DualCLIPLoader", clip_name1=first, clip_name2=second, type="flux")
+    assert len(quantized_weights(clip.cond_stage_model.t5xxl)) == LAYERS[t5]
+    assert_close(encode(clip), encode(stock), "int8")
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_checkpoint_gives_all_three_parts(small_text_encoders, format):
+    name = saved(checkpoint, "checkpoints")
+    model, clip, vae, _ = run("LoadquantCheckpointLoader", ckpt_name=name, format=format)
+    _, stock_clip, stock_vae = run("CheckpointLoaderSimple", ckpt_name=name)
+    assert torch.equal(forward(model), forward(load(saved(flux), format=format)))
+    assert len(quantized_weights(clip.cond_stage_model)) == LAYERS[t5]
+    assert_close(encode(clip), encode(stock_clip), format)
+    assert_same_state(vae.get_sd(), stock_vae.get_sd())
+    for patcher in (model, clip.patcher, vae.patcher):
+        assert_same_state(rebuilt(patcher).model.state_dict(), patcher.model.state_dict())
+
+
+def test_interrupt_stops_the_load_and_the_next_one_works(monkeypatch):
+    seen = []
+
+    def press_cancel(value, total, *preview, **node):
+        seen.append(value / total)
+        comfy.model_management.interrupt_current_processing()
+
+    with monkeypatch.context() as patch, pytest.raises(comfy.model_management.InterruptProcessingException):
+        patch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", press_cancel)
+        load(saved(flux), format="fp8")
+    assert 0 <= max(seen) < 0.5
+    assert len(quantized_weights(load(saved(flux), format="fp8").model)) == LAYERS[flux]

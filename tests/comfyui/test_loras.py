@@ -1,0 +1,90 @@
+"""LoRAs given to the loader, and stock LoRA nodes behind it."""
+
+import pytest
+import torch
+from graph import WEIGHT_ERROR, encode, forward, load, loras, quantized_weights, run, stock_load
+from small_models import TEXT_WIDTH, WIDTH, flux, flux_with_diffusers_names, lora, save, saved, t5, wan
+from tensors import assert_same_state, relative_error
+
+LAYER, SHAPE = "diffusion_model.blocks.0.ffn.0", (4 * WIDTH, WIDTH)
+WEIGHT_SIZE = WIDTH**-0.5
+
+
+def behind(model, name):
+    return run("LoraLoaderModelOnly", model=model, lora_name=name, strength_model=1.0)[0]
+
+
+def share(actual, intended):
+    """How much of the intended change is in the actual one. Rounding noise is at right angles to it."""
+    return ((actual * intended).sum() / intended.square().sum()).item()
+
+
+def patched_weight(model):
+    forward(model)
+    return quantized_weights(model.model)[LAYER].dequantize().double()
+
+
+@pytest.mark.parametrize("format", WEIGHT_ERROR)
+def test_stock_lora_node_works_behind_the_loader(format):
+    name, _ = lora("strong", LAYER, SHAPE, 2 * WEIGHT_SIZE)
+    model, stock = load(saved(wan), format=format), stock_load(saved(wan))
+    plain, effect = forward(model), forward(behind(stock, name)) - forward(stock)
+    assert 0.85 < share(forward(behind(model, name)) - plain, effect) < 1.15
+    assert torch.equal(forward(model), plain)
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8", "nvfp4"])
+def test_small_lora_survives_only_if_merged_first(format):
+    name, change = lora("faint", LAYER, SHAPE, WEIGHT_SIZE * WEIGHT_ERROR[format] / 10)
+    source = wan()["blocks.0.ffn.0.weight"].double()
+    model = load(saved(wan), format=format)
+    plain = patched_weight(model)
+    first = patched_weight(load(saved(wan), format=format, loras=loras(name)))
+    stock = patched_weight(behind(model, name))
+    rounded = {"blocks.0.ffn.0.weight": (plain + change).float()}
+    afterwards = patched_weight(load(save("diffusion_models", "rounded", wan() | rounded), format=format))
+    errors = [relative_error(weight, source + change) for weight in (first, stock)]
+    kept_first, kept_afterwards, kept_stock = (share(weight - plain, change) for weight in (first, afterwards, stock))
+    print(f"{format}: kept {kept_first:.2f} first, {kept_afterwards:.2f} afterwards, {kept_stock:.2f} by the node")
+    assert 0.85 < kept_first < 1.15
+    assert kept_afterwards < 0.3
+    # ComfyUI's own node rounds at random in some formats, which keeps the LoRA on average at the price of more error.
+    assert kept_stock < 0.3 or errors[0] < errors[1]
+
+
+def test_merged_loras_add_up_by_strength():
+    name, change = lora("chained", LAYER, SHAPE, WEIGHT_SIZE)
+    model = load(saved(wan), format="int8", loras=loras(name, -0.5, loras=loras(name, 2.0)))
+    expected = wan()["blocks.0.ffn.0.weight"] + 1.5 * change
+    assert relative_error(patched_weight(model), expected) < 1.5 * WEIGHT_ERROR["int8"]
+
+
+@pytest.mark.parametrize("source", [flux, flux_with_diffusers_names])
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [("transformer.transformer_blocks.0.attn.to_v", (WIDTH, WIDTH)), ("diffusion_model.img_in", (WIDTH, 64))],
+    ids=["part of a fused layer", "kept layer"],
+)
+def test_merged_lora_does_what_the_stock_node_does(source, layer, shape):
+    name, _ = lora("flux", layer, shape, 4 * WEIGHT_SIZE)
+    expected = forward(behind(stock_load(saved(flux)), name))
+    merged = forward(load(saved(source), format="int8", loras=loras(name)))
+    assert relative_error(merged, expected) < relative_error(forward(stock_load(saved(flux))), expected) / 5
+
+
+def test_lora_is_merged_into_a_text_encoder(small_text_encoders):
+    layer = "text_encoders.t5xxl.transformer.encoder.block.0.layer.1.DenseReluDense.wo"
+    name, _ = lora("t5", layer, (TEXT_WIDTH, 512), WEIGHT_SIZE)
+    inputs = {"clip_name": saved(t5, "text_encoders"), "type": "mochi"}
+    (stock,) = run("CLIPLoader", **inputs)
+    _, patched = run("LoraLoader", model=None, clip=stock, lora_name=name, strength_model=0, strength_clip=0.5)
+    merged, _ = run("LoadquantTextEncoderLoader", **inputs, format="int8", loras=loras(name, strength_clip=0.5))
+    expected = encode(patched)
+    assert relative_error(encode(merged), expected) < relative_error(encode(stock), expected) / 5
+
+
+def test_unmatched_keys_are_reported():
+    name, _ = lora("foreign", "diffusion_model.no_such_layer", SHAPE, WEIGHT_SIZE)
+    model, report = run("LoadquantDiffusionLoader", unet_name=saved(wan), format="fp8", loras=loras(name))
+    assert "no_such_layer" in report
+    assert_same_state(model.model.state_dict(), load(saved(wan), format="fp8").model.state_dict())
