@@ -5,18 +5,19 @@ use serde_json::{Value, json};
 use super::Dialect;
 use crate::Format;
 
-/// ModelOpt's `quant_algo` for each format. The first of a format is the one that is written.
+/// ModelOpt's `quant_algo` for each format. The first of a format is the one that is written:
+/// the one that needs no calibrated `input_scale`.
 const ALGORITHMS: [(Format, &str); 11] = [
     (Format::Fp8Channel, "FP8_PER_CHANNEL_PER_TOKEN"),
     (Format::Fp8Block, "FP8_PB_WO"),
     (Format::Mxfp8, "MXFP8"),
     (Format::Nvfp4, "W4A16_NVFP4"),
-    (Format::Mxfp4, "W4A8_MXFP4_FP8"),
+    (Format::Mxfp4, "W4A16_MXFP4"),
     (Format::Int8, "W8A16"),
     (Format::Nvfp4, "NVFP4"),
     (Format::Nvfp4, "NVFP4_AWQ"),
     (Format::Mxfp4, "MXFP4"),
-    (Format::Mxfp4, "W4A16_MXFP4"),
+    (Format::Mxfp4, "W4A8_MXFP4_FP8"),
     (Format::Fp8, "FP8"),
 ];
 
