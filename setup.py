@@ -2,9 +2,15 @@
 
 import os
 
-from setuptools import setup
+from setuptools import Distribution, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+from setuptools_rust import Binding, RustBin, RustExtension
+
+
+class NativeDistribution(Distribution):
+    def has_ext_modules(self) -> bool:
+        return True
 
 
 class AnyPythonWheel(bdist_wheel):
@@ -17,4 +23,12 @@ class PlainLibraryName(build_ext):
         return os.path.join(*fullname.split(".")) + (".dll" if os.name == "nt" else ".so")
 
 
-setup(cmdclass={"bdist_wheel": AnyPythonWheel, "build_ext": PlainLibraryName})
+library = RustExtension("loadquant._native", binding=Binding.NoBinding, debug=False, args=["--locked"])
+command = RustBin("loadquant", debug=False, args=["--locked"])
+
+setup(
+    # scripts/release adds the two files itself, from its cross builds.
+    rust_extensions=[] if os.environ.get("LOADQUANT_SKIP_RUST") else [library, command],
+    distclass=NativeDistribution,
+    cmdclass={"bdist_wheel": AnyPythonWheel, "build_ext": PlainLibraryName},
+)

@@ -143,11 +143,19 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
 }
 
 
+def _bundled_library() -> str:
+    """A wheel has one library. The ComfyUI nodes' copy of the package has one for each platform."""
+    stem = os.path.join(os.path.dirname(__file__), "_native")
+    if os.name == "nt":
+        return f"{stem}.dll"
+    for_this_machine = f"{stem}-{os.uname().machine}.so"
+    return for_this_machine if os.path.exists(for_this_machine) else f"{stem}.so"
+
+
 @cache
 def library() -> ctypes.CDLL:
     """Loads the library on first use. `CDLL` releases the GIL during every call."""
-    bundled = os.path.join(os.path.dirname(__file__), "_native.dll" if os.name == "nt" else "_native.so")
-    path = os.environ.get("LOADQUANT_LIBRARY") or bundled
+    path = os.environ.get("LOADQUANT_LIBRARY") or _bundled_library()
     try:
         loaded = ctypes.CDLL(path)
         for name, (result, *arguments) in FUNCTIONS.items():
