@@ -1,0 +1,46 @@
+name: release
+
+on:
+  push:
+    tags: ["v*"]
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  packages:
+    runs-on: ubuntu-24.04
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - name: Install mingw
+        run: sudo apt-get update && sudo apt-get install -y --no-install-recommends gcc-mingw-w64-x86-64
+      - run: scripts/release
+      - run: .ci/try_packages manylinux_2_17_x86_64
+      - uses: actions/upload-artifact@v4
+        with:
+          name: packages
+          path: dist/
+          if-no-files-found: error
+
+  # The other two wheels, on the real systems.
+  demo:
+    needs: packages
+    strategy:
+      matrix:
+        os: [windows-2022, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - uses: actions/download-artifact@v5
+        with:
+          name: packages
+          path: dist
+      - run: pip install --no-index --only-binary loadquant --find-links dist loadquant
+      - run: loadquant demo
+      - run: python -c "import loadquant; print(loadquant.probe())"
