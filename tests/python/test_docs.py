@@ -1,0 +1,207 @@
+"""Every fenced block of README.md and docs/*.md runs here, or is listed in NOT_RUN with the reason."""
+
+import json
+import os
+import re
+import shutil
+import sys
+import textwrap
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+from checkpoints import answer, save
+from cpp.toolchain import CC, CXX, require, run
+from safetensors.torch import load_file
+from tensors import random_weight
+
+import loadquant
+
+ROOT = Path(__file__).parents[2]
+SURROUNDINGS = Path(__file__).with_name("doc_surroundings")
+
+# Shell lines, by how they start. The other lines of their block still run.
+NOT_RUN = {
+    r"scripts/(demo|test|release|build_ptx\.py)\b": "builds the project",
+    r"scripts/install\b": "installs; tests/cpp runs it into a folder of its own",
+    r"(\S*/)?(pip|pipx|uv|cargo) |(\S*/)?python3? -m pip ": "installs or builds",
+    r"sudo apt-get |micromamba create ": "installs what the tests need; .ci/run does the same",
+    r"(\S*/)?(python3? )?benches/|loadquant bench\b": "a benchmark",
+    r"ln -s .*ComfyUI/": "changes the reader's ComfyUI; tests/comfyui loads the nodes",
+    r"cmake .*target/example|target/example/": "tests/cpp builds and runs this example",
+}
+
+
+class Block(NamedTuple):
+    page: str
+    line: int
+    language: str
+    code: str
+
+
+def read_blocks():
+    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+        text = path.read_text()
+        for found in re.finditer(r"^ *```(.*?)\n(.*?)^ *```$", text, flags=re.DOTALL | re.MULTILINE):
+            yield Block(path.name, text.count("\n", 0, found.start()) + 1, found[1], textwrap.dedent(found[2]))
+
+
+BLOCKS = list(read_blocks())
+TESTED_LANGUAGES = set()
+
+
+def each_block(*languages, where=bool):
+    TESTED_LANGUAGES.update(languages)
+    blocks = [block for block in BLOCKS if block.language in languages and where(block)]
+    return pytest.mark.parametrize("block", blocks, ids=lambda block: f"{block.page}:{block.line}")
+
+
+def linears(names, blocks):
+    layers = [f"blocks.{block}.{name}.weight" for block in range(blocks) for name in names]
+    return {layer: random_weight(256, 256, seed=seed) for seed, layer in enumerate(layers)}
+
+
+def model():
+    return linears(["attn.qkv", "mlp.fc1", "mlp.fc2"], 2) | {"patch_in.weight": random_weight(256, 16)}
+
+
+def write_llama(folder):
+    state = {f"model.layers.0.mlp.{name}_proj.weight": random_weight(256, 256) for name in ["gate", "up", "down"]}
+    folder.mkdir()
+    save(folder / "model.safetensors", state)
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "architectures": ["LlamaForCausalLM"]}))
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch, command):
+    """The working folder, with small models under the names that the docs use."""
+    h3 = linears(["mlp.fc1", "attn.qkv_proj"], 7)
+    h3 |= {f"{kind}_patch_proj.weight": random_weight(256, 32) for kind in ["video", "audio"]}
+    save(tmp_path / "h3.safetensors", h3)
+    loadquant.quantize_state_dict(h3, format="int8-convrot")
+    save(tmp_path / "h3-int8.safetensors", h3)
+    save(tmp_path / "model.safetensors", model())
+    write_llama(tmp_path / "SmolLM2-135M-Instruct")
+    (tmp_path / "tests").symlink_to(ROOT / "tests")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", f"{command.parent}{os.pathsep}{Path(sys.executable).parent}", prepend=os.pathsep)
+    return tmp_path
+
+
+def shell_lines(block):
+    lines = block.code.replace("\\\n", "").splitlines()
+    return [line for line in lines if line.strip() and not line.startswith("#")]
+
+
+def runnable_lines(block):
+    return [line for line in shell_lines(block) if not any(re.match(start, line) for start in NOT_RUN)]
+
+
+@each_block("sh", where=runnable_lines)
+def test_shell(block, folder):
+    for line in runnable_lines(block):
+        # Nothing else is started unseen: a line that installs something must not run by accident.
+        assert re.match(r"(\w+=\S+ )*(loadquant|python tests/cuda/stand_in\.py) ", line), f"not in NOT_RUN: {line}"
+        assert run("bash", "-c", line), f"no output from {line}"
+
+
+def test_no_exception_is_stale():
+    lines = [line for block in BLOCKS if block.language == "sh" for line in shell_lines(block)]
+    assert [start for start in NOT_RUN if not any(re.match(start, line) for line in lines)] == []
+
+
+@each_block("")
+def test_synopsis(block, command):
+    """A block with no language is the command's usage. Its subcommands and flags must exist."""
+    for line in block.code.splitlines():
+        assert line.startswith("loadquant "), "give this block a language"
+        subcommands = re.match(r"loadquant (\w+(?: \| \w+)*)", line)[1].split(" | ")
+        for subcommand in subcommands:
+            usage = run(command, subcommand, "--help")
+            assert all(flag in usage for flag in re.findall(r"--[\w-]+", line))
+
+
+@pytest.fixture
+def names(block, folder, monkeypatch):
+    """What the Python blocks leave to the reader, on a machine whose probe finds a GPU."""
+    quantize = loadquant.quantize_state_dict
+    reports = []
+
+    def on_sm_120(*arguments, **options):
+        reports.append(quantize(*arguments, **{"target": "sm_120"} | options))
+        return reports[-1]
+
+    monkeypatch.setattr(loadquant, "quantize_state_dict", on_sm_120)
+    dist = torch.distributed
+    if "dist." in block.code:
+        monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        dist.init_process_group("gloo", store=dist.FileStore(str(folder / "ranks"), 1), rank=0, world_size=1)
+    yield {
+        "reports": reports,
+        "loadquant": loadquant,
+        "torch": torch,
+        "dist": dist,
+        "sd": model(),
+        "loras": {"blocks.0.mlp.fc1.weight": (random_weight(256, 4), random_weight(4, 256))},
+        "shard": load_file("SmolLM2-135M-Instruct/model.safetensors"),
+        "is_split_by_columns": lambda name: "down_proj" in name,
+    }
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+@each_block("python")
+def test_python(block, names):
+    reports = names.pop("reports")
+    exec(compile("\n" * block.line + block.code, block.page, "exec"), names)
+    assert reports and all(report.converted for report in reports)
+
+
+@each_block("json")
+def test_recipe(block, folder):
+    Path("my-model.json").write_text(block.code)
+    plan = answer("plan", "model.safetensors", "--recipe", "my-model.json", "--target", "sm_120")
+    assert plan["recipe"] == json.loads(block.code)["name"] and plan["converted"] > 0
+
+
+def surrounded(block):
+    """Puts a fragment into the program in doc_surroundings whose `FRAGMENT: text` line quotes it."""
+    for path in SURROUNDINGS.glob(f"*.{block.language}"):
+        program = path.read_text()
+        slot = re.search(r"/\* FRAGMENT: (.*) \*/", program)
+        if slot[1] in block.code:
+            # Includes and functions go before `main`.
+            outer = "\n".join(line for line in block.code.splitlines() if line.startswith(("#include", "static ")))
+            inner = "\n".join(line for line in block.code.splitlines() if line not in outer.splitlines())
+            return program.replace("int main(", f"{outer}\nint main(").replace(slot[0], inner)
+    assert "int main(" in block.code, f"a fragment needs a program in {SURROUNDINGS}"
+    return block.code
+
+
+@each_block("c", "cpp")
+def test_compiled(block, library, tmp_path):
+    source = tmp_path / f"example.{block.language}"
+    source.write_text(surrounded(block))
+    compiler = [CC, "-std=c11"] if block.language == "c" else [CXX, "-std=c++17"]
+    flags = ["-Wall", "-Werror", "-fsanitize=address", "-I", ROOT / "include", "-I", ROOT / "tests/c"]
+    run(*compiler, *flags, source, "-o", tmp_path / "example", library, f"-Wl,-rpath,{library.parent}")
+    run(tmp_path / "example")
+
+
+@each_block("cmake")
+def test_cmake(block, library, tmp_path):
+    require(shutil.which("cmake"), "cmake")
+    run(ROOT / "scripts/install", tmp_path / "prefix", LOADQUANT_LIBRARY=library)
+    shutil.copy(ROOT / "examples/first.c", tmp_path)
+    start = "cmake_minimum_required(VERSION 3.19)\nproject(engine C)\nadd_executable(engine first.c)\n"
+    (tmp_path / "CMakeLists.txt").write_text(start + block.code)
+    run("cmake", "-S", tmp_path, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={tmp_path / 'prefix'}")
+    run("cmake", "--build", tmp_path / "build")
+    assert "bytes became" in run(tmp_path / "build/engine")
+
+
+def test_no_block_escapes():
+    assert [block[:3] for block in BLOCKS if block.language not in TESTED_LANGUAGES] == []
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    assert sum(len(re.findall("```|~~~", page.read_text())) for page in pages) == 2 * len(BLOCKS) > 0
