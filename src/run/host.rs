@@ -3,6 +3,7 @@
 use std::sync::Mutex;
 
 use super::matrix::{Input, Output, Task};
+use super::storage::Origin;
 use super::workers::{self, Tick};
 use crate::cpu::{Floats, Kernels};
 use crate::error::{Result, bail};
@@ -105,10 +106,11 @@ impl Host {
         let width = input.packing.width;
         let chunk = chunk_rows(input, whole_tiles).min(input.packing.rows) * width;
         let scratch = 12 * chunk + BAND * width / 4 + BAND_ELEMENTS;
-        if scratch > SCRATCH_LIMIT {
+        // Only a file promises bounded memory. A tensor that is in memory already gets one thread.
+        if scratch > SCRATCH_LIMIT && matches!(input.codes.origin, Origin::File(_)) {
             bail!(Unsupported, "its rows of {width} values are too wide to convert in bounded memory; exclude it");
         }
-        Ok(self.threads.min(SCRATCH_LIMIT / scratch))
+        Ok(self.threads.min(SCRATCH_LIMIT / scratch).max(1))
     }
 }
 

@@ -209,3 +209,9 @@ def test_keys_on_one_buffer(format):
     assert_same_bytes(shared, copy)
     kitchen.assert_layer_matches(state, "a", copy, format)
     kitchen.assert_layer_matches(state, "b", copy[:32], format)
+
+
+def test_a_row_too_wide_for_a_file_converts_in_memory():
+    row = random_weight(1, 64)
+    codes = quantized(row.repeat(1, 1 << 18), "int8")["layer.weight"]
+    assert_same_bytes(codes, quantized(row, "int8")["layer.weight"].repeat(1, 1 << 18))

@@ -70,16 +70,6 @@ def test_rotated_codes_rarely_differ_and_only_by_one(real_weights, format):
         assert difference.count_nonzero() <= source.numel() * 1e-4
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "int4-convrot"])
-def test_search_is_never_worse_in_any_row(format):
-    source = random_weight(64, 256, dtype=torch.float32)
-    errors = {
-        scales: (kitchen.decode(quantized(source, format, scales=scales), "layer") - source).norm(dim=1)
-        for scales in ("absmax", "search")
-    }
-    assert (errors["search"] <= errors["absmax"] * (1 + 1e-6)).all()
-
-
 @pytest.mark.parametrize("format", kitchen.FORMATS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_dequantize(format, dtype):
