@@ -154,7 +154,8 @@ def _load_entry(part: Part, path: Path | None, host: Host) -> bool:
 
 
 def _report(part: Part, report: loadquant.Report, settings: Settings, machine: Machine) -> list[str]:
-    headline, *details = str(report).splitlines()
+    # The nodes have no target input: the target is always the card that ComfyUI computes on.
+    headline, *details = re.sub(r"Set target to .*, or choose", "Choose", str(report)).splitlines()
     formats = set(_decisions(report).values())
     if part.is_text_encoder:
         reasons = ["ComfyUI multiplies text encoders at full precision."] if formats & ALGORITHMS.keys() else []
