@@ -6,6 +6,7 @@ use safetensors::Dtype;
 use super::{Entries, Entry, Layer, Misfit, sibling};
 use crate::Format;
 use crate::format::{Layout, Placement};
+use crate::table::Table;
 
 pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
     let packing = layer.packing(Layout { placement: Placement::Inline, ..Layout::PLAIN });
@@ -16,4 +17,13 @@ pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
         entries.tensor_scale = Some(Entry::new(sibling(layer.key, "scale"), Dtype::F32, [1]));
     }
     Ok(entries)
+}
+
+/// Whether `key` has the entries that we write for NVFP4. These blocks are never read back, but a
+/// second call must get past them.
+pub(crate) fn is_ggml_nvfp4(table: &Table, key: &str) -> bool {
+    let is_blocks = table
+        .info(key)
+        .is_some_and(|info| info.dtype() == Dtype::U8 && matches!(info.shape(), [_, bytes] if bytes % 36 == 0));
+    is_blocks && table.info(&sibling(key, "scale")).is_some_and(|scale| scale.shape() == [1])
 }

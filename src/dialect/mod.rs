@@ -18,6 +18,7 @@ use crate::text::named_enum;
 pub(crate) use comfy::{HEADER_MARKERS, legacy_flag, marker_entry, refuse_diffusers_names};
 pub(crate) use engine::{LAYOUTS_KEY, fused_group, layouts_text};
 pub(crate) use engine_config::{config, modelopt_file};
+pub(crate) use ggml::is_ggml_nvfp4;
 pub(crate) use survey::{Fault, Peek, Quantized, Readable, Survey, is_companion};
 
 named_enum! {

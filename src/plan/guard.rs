@@ -9,7 +9,7 @@ use super::{Planner, Step};
 use crate::dialect::{self, Peek};
 use crate::error::{Result, bail, error};
 use crate::recipe::Check;
-use crate::{Format, text};
+use crate::{Dialect, Format, text};
 
 impl Planner<'_> {
     /// The checks that come before any layer is chosen.
@@ -45,6 +45,10 @@ impl Planner<'_> {
         let writes = candidates.iter().any(|candidate| candidate.format.is_some_and(|format| !format.is_float()));
         for candidate in candidates.iter_mut().filter(|candidate| candidate.format.is_none()) {
             let Some(layer) = candidate.quantized else { continue };
+            if self.dialect == Dialect::Ggml && dialect::is_ggml_nvfp4(self.table, candidate.key) {
+                candidate.reason = "it is in ggml's blocks already".to_owned();
+                continue;
+            }
             if layer.readable.is_none() && layer.dialect.is_none() && (self.requantize || self.dequantizes()) {
                 let advice = "it is quantized, but no marker or config says in which layout, and layouts with equal shapes \
                               differ. Convert the folder that has its config.json, or pass source_config";

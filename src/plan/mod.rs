@@ -2,6 +2,7 @@
 
 mod assemble;
 mod assign;
+mod explain;
 mod formats;
 mod guard;
 mod select;
@@ -9,16 +10,16 @@ mod step;
 
 use std::sync::atomic::AtomicBool;
 
-use crate::dialect::{self, Peek, Survey};
+use crate::dialect::{Peek, Survey};
 use crate::error::{Result, error};
 use crate::options::{Backend, Budget, Options, Target};
 use crate::probe::Probe;
 use crate::recipe::{self, Model};
-use crate::report::{LayerReport, Report, Speed, Work};
+use crate::report::Report;
 use crate::table::Table;
 use crate::{Dialect, Format, text};
 use formats::Machine;
-use select::{Candidate, Selector};
+use select::Selector;
 pub use step::Step;
 pub(crate) use step::{Job, Parts};
 
@@ -115,7 +116,7 @@ pub(crate) fn make<'p>(
     if ladder.is_empty() {
         notes.push(planner.no_format_note());
     } else if steps.is_empty() {
-        notes.push(nothing_to_convert(&candidates));
+        notes.push(explain::nothing_to_convert(&candidates));
     }
 
     let report = Report { kept_for_width, bytes_after, notes, warnings, ..planner.report(candidates) };
@@ -163,50 +164,6 @@ impl<'a> Planner<'a> {
     fn relative<'k>(&self, key: &'k str) -> Option<&'k str> {
         key.strip_prefix(self.model.prefix.as_str())
     }
-
-    /// The part of the report that follows from the layers alone.
-    fn report(&self, candidates: Vec<Candidate>) -> Report {
-        let converted = || candidates.iter().filter_map(|layer| Some((layer, layer.taken.as_ref()?, layer.format?)));
-        let quantized = || converted().filter(|(.., format)| !format.is_float());
-        let blocks = || converted().filter_map(|(_, taken, _)| Some(taken.block?.0));
-        let is_faster = !self.gains_memory_only()
-            && self.dialect != Dialect::Ggml
-            && quantized()
-                .any(|(layer, taken, format)| self.is_native(format) && !self.is_full_precision(layer, taken, format));
-        Report {
-            recipe: self.model.recipe.name.clone(),
-            prefix: self.model.prefix.clone(),
-            dialect: self.dialect,
-            target: self.machine.sm.map(|sm| sm.to_string()),
-            converted: converted().count(),
-            blocks: blocks().min().zip(blocks().max()).map(Into::into),
-            kept_for_width: 0,
-            bytes_before: self.table.byte_len(),
-            bytes_after: 0,
-            speed: quantized().next().map(|_| if is_faster { Speed::Faster } else { Speed::OnlySmaller }),
-            notes: Vec::new(),
-            warnings: Vec::new(),
-            config: quantized().next().and_then(|(.., format)| self.config(&candidates, format)),
-            work: Work::default(),
-            layers: candidates
-                .into_iter()
-                .map(|layer| LayerReport { name: layer.key.to_owned(), format: layer.format, reason: layer.reason })
-                .collect(),
-        }
-    }
-
-    fn config(&self, candidates: &[Candidate], format: Format) -> Option<serde_json::Value> {
-        self.dialect.has_config().then(|| {
-            let is_float = |layer: &&Candidate| layer.format.map_or(layer.quantized.is_none(), Format::is_float);
-            let mut ignore: Vec<_> =
-                candidates.iter().filter(is_float).filter_map(|layer| layer.new_key.strip_suffix(".weight")).collect();
-            // A tied head is a linear layer to the engine, though the file does not hold it.
-            if candidates.iter().all(|layer| layer.new_key != "lm_head.weight") {
-                ignore.push("lm_head");
-            }
-            dialect::config(self.dialect, format, &ignore)
-        })
-    }
 }
 
 fn budget_bytes<'p>(budget: Budget, probe: &dyn Fn() -> &'p Probe) -> Result<u64> {
@@ -222,17 +179,4 @@ fn budget_bytes<'p>(budget: Budget, probe: &dyn Fn() -> &'p Probe) -> Result<u64
             Ok(gpu.memory.saturating_sub((gpu.memory / 5).max(LEAST_ROOM)))
         }
     }
-}
-
-/// Sums up why no layer is converted, by the commonest reasons.
-fn nothing_to_convert(candidates: &[Candidate]) -> String {
-    let mut counts: indexmap::IndexMap<&str, usize> = indexmap::IndexMap::new();
-    candidates.iter().for_each(|layer| *counts.entry(&layer.reason).or_default() += 1);
-    counts.sort_by(|_, a, _, b| b.cmp(a));
-    let reasons: Vec<_> =
-        counts.iter().take(4).map(|(reason, &count)| format!("{}: {reason}", text::count(count, "layer"))).collect();
-    format!(
-        "there is nothing to convert ({})",
-        if reasons.is_empty() { "no matrix was found".to_owned() } else { reasons.join("; ") }
-    )
 }

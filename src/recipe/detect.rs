@@ -56,7 +56,8 @@ pub(crate) fn find_signature(table: &Table, signatures: &[Vec<String>]) -> Optio
             let has = |key: &str| ["", PACKED].iter().any(|end| table.get(&format!("{prefix}{key}{end}")).is_some());
             signature.iter().all(|key| key.strip_prefix('!').map_or_else(|| has(key), |absent| !has(absent)))
         };
-        let prefixes = table.names().filter_map(|name| name.trim_end_matches(PACKED).strip_suffix(first.as_str()));
+        let prefixes =
+            table.names().filter_map(|name| name.strip_suffix(PACKED).unwrap_or(name).strip_suffix(first.as_str()));
         let prefix = prefixes
             .filter(|prefix| prefix.is_empty() || prefix.ends_with('.'))
             .filter(holds)
