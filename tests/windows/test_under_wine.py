@@ -9,7 +9,7 @@ from checkpoints import FP8, run, save, save_shards, small_model, snapshot
 
 HERE = Path(__file__).parent
 # The others in tests/c need POSIX.
-C_TESTS = ["bad_input", "overwrite", "ownership", "progress", "steps"]
+C_TESTS = ["bad_input", "float_mode", "overwrite", "ownership", "progress", "steps"]
 ENGINE = ["--dialect", "compressed-tensors", "--format"]
 
 
