@@ -222,7 +222,11 @@ impl Reader<'_> {
         {
             return Ok(Some(layer));
         }
-        let is_scaled = self.scaled_layers.contains(layer_of(key)) && last_part(key) != "bias";
+        // Any scale beside a weight may be its own. A bare parameter's is named after it.
+        let is_scaled = match last_part(key).starts_with("weight") {
+            true => self.scaled_layers.contains(layer_of(key)),
+            false => ["_scale", ".weight_scale"].iter().any(|end| self.table.get(&format!("{key}{end}")).is_some()),
+        };
         let has = |name: &str| self.table.get(&sibling(key, name)).is_some();
         match fp8 {
             Some(element) if !is_scaled => Ok(Some(Quantized::new(Readable::plain(info, element), None))),

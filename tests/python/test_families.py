@@ -128,7 +128,9 @@ def test_fp8_marks_the_layers_that_overflow_as_full_precision():
     assert marked == ["attn.out_proj", "mlp.fc2"]
 
 
-@pytest.mark.parametrize(("target", "eight", "four"), [("sm_120", "mxfp8", "nvfp4"), ("sm_86", "int8-convrot", "int4-convrot")])
+@pytest.mark.parametrize(
+    ("target", "eight", "four"), [("sm_120", "mxfp8", "nvfp4"), ("sm_86", "int8-convrot", "int4-convrot")]
+)
 def test_a_budget_lowers_no_more_than_it_must(target, eight, four):
     state_dict = manifests.load("wan22_t2v_14b").state_dict()
     largest_saving = 13824 * 5120

@@ -239,3 +239,11 @@ def test_nvfp4_of_another_dialect_needs_its_config(dialect, tmp_path):
     output = tmp_path / "new" / "out.safetensors"
     loadquant.convert(tmp_path, output, format="int8", **REQUANTIZE)
     assert_same_state(read(output)[0], state)
+
+
+def test_a_cast_parameter_with_scale_in_its_name_is_plain_fp8():
+    shapes = {"blocks.0.scale_shift_table": (6, 64), "blocks.0.norm.scale": (64,), "blocks.0.fc.weight": (32, 64)}
+    source = {name: random_weight(*shape).to(torch.float8_e4m3fn) for name, shape in shapes.items()}
+    state = dict(source)
+    assert not loadquant.dequantize_state_dict(state).warnings
+    assert_same_state(state, {name: tensor.bfloat16() for name, tensor in source.items()})
