@@ -15,6 +15,18 @@ fn main() {
         println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
         // The ABI only grows, so the number never changes.
         println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libloadquant.so.0");
+        #[cfg(unix)]
+        link_soname();
+    }
+}
+
+/// A program that is linked against `target/release` looks there for the library under its soname.
+#[cfg(unix)]
+fn link_soname() {
+    let out = PathBuf::from(env::var_os("OUT_DIR").unwrap());
+    if let Some(build) = out.ancestors().find(|folder| folder.ends_with("build")) {
+        // It may be there already, and nothing but that convenience depends on it.
+        let _ = std::os::unix::fs::symlink("libloadquant.so", build.with_file_name("libloadquant.so.0"));
     }
 }
 

@@ -32,8 +32,6 @@ set_up() {
     release="$(cd "${CARGO_TARGET_DIR:-target}/release" && pwd)"
     library="$release/libloadquant.so"
     [ "$(uname)" != Darwin ] || library="$release/libloadquant.dylib"
-    # Programs that link the library look for it under its soname.
-    ln -sf libloadquant.so "$release/libloadquant.so.0"
     export LOADQUANT_LIBRARY="$library" LOADQUANT_COMMAND="$release/loadquant"
     ln -sf "$LOADQUANT_LIBRARY" bindings/python/loadquant/_native.so
     ln -sf "$LOADQUANT_COMMAND" .venv/bin/loadquant
