@@ -7,7 +7,7 @@ from comfy.quant_ops import QuantizedTensor
 from small_models import TEXT_WIDTH
 from tensors import random_weight
 
-# The relative error of a weight in each format, from docs/formats.md.
+# The relative error of a weight in each format, from docs/accuracy.md.
 WEIGHT_ERROR = {
     "fp8": 0.0265,
     "fp8-e5m2": 0.0527,
