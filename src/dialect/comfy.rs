@@ -52,7 +52,7 @@ pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
     let stacked = |shape: &[usize]| [experts, shape].concat();
     let shape = if is_matrix { stacked(&[packing.stored_rows(), packing.row_bytes()]) } else { layer.shape.to_vec() };
     let mut entries = Entries::new(packing, Entry::new(key, packing.scheme.element.dtype(), shape));
-    let scale = |dtype, shape: &[usize]| Some(Entry::new(format!("{key}_scale"), dtype, stacked(shape)));
+    let scale = |dtype, shape: &[usize]| Some(Entry::new([key, "_scale"].concat(), dtype, stacked(shape)));
     match packing.scheme.scaling {
         // One of ComfyUI's two file readers has no F8_E8M0.
         Scaling::Mx => entries.scales = scale(Dtype::U8, &packing.scales_shape()),
@@ -66,7 +66,8 @@ pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
     }
 
     // Spaced as Python's json.dumps does, so that the bytes equal those that ComfyUI saves.
-    let mut marker = format!(r#"{{"format": "{}""#, marker_name(format));
+    let mut marker = String::with_capacity(32);
+    marker.extend([r#"{"format": ""#, marker_name(format), "\""]);
     if layer.full_precision {
         marker += r#", "full_precision_matrix_mult": true"#;
     }

@@ -1,11 +1,13 @@
 //! Turns the decisions on layers into steps, each of which leaves the table loadable.
 
-use foldhash::{HashMap, HashSet};
+use std::borrow::Cow;
+
+use foldhash::{HashMap, HashMapExt, HashSet, HashSetExt};
 use indexmap::IndexMap;
 
 use super::select::{Candidate, Selector};
 use super::{Destination, Planner, Step};
-use crate::dialect::{self, Entry, HEADER_MARKERS, LAYOUTS_KEY, Layer, Readable, is_companion, sibling};
+use crate::dialect::{self, Entry, HEADER_MARKERS, LAYOUTS_KEY, Layer, Readable, is_companion, layer_of};
 use crate::error::{Result, error};
 use crate::format::{Element, Encoding, Scaling};
 use crate::memory::Device;
@@ -19,9 +21,9 @@ impl Planner<'_> {
         candidates: &[Candidate],
         destination: Destination,
     ) -> Result<Vec<Step>> {
-        let layers = self.layer_steps(candidates)?;
-        let converted: HashSet<_> =
-            candidates.iter().filter(|layer| layer.format.is_some()).map(|layer| layer.key).collect();
+        let mut layers = self.layer_steps(candidates)?;
+        let mut converted = HashSet::with_capacity(candidates.len());
+        converted.extend(candidates.iter().filter(|layer| layer.format.is_some()).map(|layer| layer.key));
         let mut housekeeping = self.housekeeping(selector, &converted)?;
         // A model with nothing to convert is left as it is, unless it is asked for in floats, or is a file to repair.
         let needs_repair =
@@ -40,9 +42,9 @@ impl Planner<'_> {
         if !layers.is_empty() {
             steps.extend(self.cast_steps(selector, &converted)?);
         }
-        steps.extend(layers);
-        self.record_layouts(candidates, &mut steps);
-        Ok(steps)
+        layers.splice(..0, steps);
+        self.record_layouts(candidates, &mut layers);
+        Ok(layers)
     }
 
     /// One step for each converted layer, or for each group that shares a marker or a scale.
@@ -54,7 +56,8 @@ impl Planner<'_> {
             .filter_map(|layer| layer.shared.as_deref())
             .for_each(|key| *users.entry(key).or_default() += 1);
 
-        let mut steps: IndexMap<String, Step, foldhash::fast::RandomState> = IndexMap::default();
+        let mut steps: Vec<Step> = Vec::with_capacity(candidates.len());
+        let mut step_of_group: HashMap<Cow<str>, usize> = HashMap::with_capacity(candidates.len());
         for candidate in candidates {
             let (Some(format), Some(taken)) = (candidate.format, &candidate.taken) else { continue };
             let entries =
@@ -64,8 +67,12 @@ impl Planner<'_> {
                 .then(|| dialect::fused_group(&candidate.new_key))
                 .flatten();
             let shares_amax = fused.is_some();
-            let group = fused.unwrap_or_else(|| sibling(&candidate.new_key, ""));
-            let step = steps.entry(group).or_insert_with(|| Step { shares_amax, ..Step::named(candidate.key) });
+            let group = fused.map_or(Cow::from(layer_of(&candidate.new_key)), Cow::from);
+            let index = *step_of_group.entry(group).or_insert_with(|| {
+                steps.push(Step { shares_amax, ..Step::named(candidate.key) });
+                steps.len() - 1
+            });
+            let step = &mut steps[index];
 
             let mut encoding = Encoding {
                 search: self.options.scales != Some(Scales::Absmax),
@@ -85,7 +92,6 @@ impl Planner<'_> {
             self.survey.companions(self.table, candidate.key).iter().for_each(|key| step.remove(key));
         }
 
-        let mut steps: Vec<_> = steps.into_values().collect();
         let flag = self.legacy_flag(candidates);
         for step in &mut steps {
             let shared = step.jobs.iter().filter_map(|job| self.survey.quantized.get(&job.name)?.shared.as_deref());

@@ -117,7 +117,11 @@ impl<'a> Selector<'a> {
     /// Every matrix and every tensor that is taken, with no format yet.
     pub fn candidates(&mut self) -> Vec<Candidate<'a>> {
         let table = self.planner.table;
-        table.infos().filter(|info| !is_companion(table, info.name())).filter_map(|info| self.consider(info)).collect()
+        let mut candidates = Vec::with_capacity(table.len());
+        candidates.extend(
+            table.infos().filter(|info| !is_companion(table, info.name())).filter_map(|info| self.consider(info)),
+        );
+        candidates
     }
 
     /// A warning for each `include` or `exclude` pattern that matched no matrix.

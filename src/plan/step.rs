@@ -67,7 +67,14 @@ impl Step {
 
     pub(crate) fn named(name: &str) -> Self {
         // Most steps have one job, and a plan can have very many steps.
-        Self { name: name.to_owned(), jobs: Vec::with_capacity(1), inputs: Vec::with_capacity(1), ..Self::default() }
+        Self {
+            name: name.to_owned(),
+            jobs: Vec::with_capacity(1),
+            inputs: Vec::with_capacity(1),
+            removed: Vec::with_capacity(1),
+            outputs: Vec::with_capacity(3),
+            ..Self::default()
+        }
     }
 
     pub(crate) fn is_empty(&self) -> bool {
