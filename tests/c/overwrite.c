@@ -1,40 +1,17 @@
 /* LQ_ENTRY_OVERWRITE: the codes land in the source's bytes. Its memory use is tested in tests/cpp. */
 #include <fenv.h>
 
-#include "support.h"
+#include "formats.h"
 
 enum { MAX_ENTRIES = 12 };
 
 #define LINEAR "\"all-linear\""
 #define BANKS "{\"version\": 1, \"name\": \"banks\", \"layers\": [{\"match\": \"*\", \"take\": \"experts\"}]}"
 
-static const struct {
-    const char *dialect, *format;
-} KINDS[] = {
-    {"comfy", "fp8"},
-    {"comfy", "fp8-e5m2"},
-    {"comfy", "mxfp8"},
-    {"comfy", "nvfp4"},
-    {"comfy", "int8"},
-    {"comfy", "int8-convrot"},
-    {"comfy", "int4-convrot"},
-    {"comfy-legacy", "fp8"},
-    {"compressed-tensors", "fp8-channel"},
-    {"compressed-tensors", "fp8-block"},
-    {"compressed-tensors", "mxfp8"},
-    {"compressed-tensors", "nvfp4"},
-    {"compressed-tensors", "mxfp4"},
-    {"compressed-tensors", "int8"},
-    {"modelopt", "fp8-block"},
-    {"modelopt", "nvfp4"},
-    {"ggml", "nvfp4"},
-    {"ggml", "mxfp4"},
-};
-
-static const char *options_for(const char *recipe, size_t kind, int threads) {
+static const char *recipe_options(const char *recipe, size_t kind, int threads) {
     static char options[512];
     snprintf(options, sizeof options, "{\"recipe\": %s, \"dialect\": \"%s\", \"format\": \"%s\", \"threads\": %d}",
-             recipe, KINDS[kind].dialect, KINDS[kind].format, threads);
+             recipe, LAYOUTS[kind].dialect, LAYOUTS[kind].format, threads);
     return options;
 }
 
@@ -113,14 +90,14 @@ static void step_by_step(lq_context *context, lq_entry source, const char *optio
 static void same_bytes(lq_context *context, const char *recipe, size_t kind, lq_entry source) {
     lq_table *expected = new_table(&source, 1);
     lq_report *report;
-    OK(lq_quantize(context, expected, options_for(recipe, kind, 1), NULL, &report, &error));
-    if (lq_report_converted(report) != 1) fail(__FILE__, __LINE__, KINDS[kind].format, lq_report_text(report));
+    OK(lq_quantize(context, expected, recipe_options(recipe, kind, 1), NULL, &report, &error));
+    if (lq_report_converted(report) != 1) fail(__FILE__, __LINE__, LAYOUTS[kind].format, lq_report_text(report));
     lq_report_free(report);
 
-    through_the_table(context, source, options_for(recipe, kind, 1), expected);
-    step_by_step(context, source, options_for(recipe, kind, 3), expected);
+    through_the_table(context, source, recipe_options(recipe, kind, 1), expected);
+    step_by_step(context, source, recipe_options(recipe, kind, 3), expected);
     CHECK(!fesetround(FE_UPWARD));
-    through_the_table(context, source, options_for(recipe, kind, 8), expected);
+    through_the_table(context, source, recipe_options(recipe, kind, 8), expected);
     CHECK(fegetround() == FE_UPWARD && !fesetround(FE_TONEAREST));
     lq_table_free(expected);
     free(source.data);
@@ -134,7 +111,7 @@ static void damage_leaves_the_source_intact(lq_context *context, size_t kind, ui
     lq_entry weight = writable_copy(source);
     lq_table *table = new_table(&weight, 1);
     CHECK(!fesetround(rounding));
-    FAILS(lq_quantize(context, table, options_for(LINEAR, kind, 3), NULL, NULL, &error), LQ_ERROR_NON_FINITE,
+    FAILS(lq_quantize(context, table, recipe_options(LINEAR, kind, 3), NULL, NULL, &error), LQ_ERROR_NON_FINITE,
           "a.weight", "NaN");
     CHECK(!fesetround(FE_TONEAREST));
     check_same_entry(lq_table_find(table, "a.weight"), &source);
@@ -208,21 +185,21 @@ int main(void) {
     static const int64_t RAGGED[] = {2101, 768}, WHOLE_BLOCKS[] = {1152, 768}, SMALL[] = {128, 256};
     static const int64_t BANK[] = {5, 288, 768};
     lq_context *context = new_context();
-    for (size_t kind = 0; kind < COUNT(KINDS); kind++) {
-        int rotates = strstr(KINDS[kind].format, "convrot") != NULL;
-        const int64_t *large = strcmp(KINDS[kind].format, "fp8-block") ? RAGGED : WHOLE_BLOCKS;
+    for (size_t kind = 0; kind < COUNT(LAYOUTS); kind++) {
+        int rotates = strstr(LAYOUTS[kind].format, "convrot") != NULL;
+        const int64_t *large = strcmp(LAYOUTS[kind].format, "fp8-block") ? RAGGED : WHOLE_BLOCKS;
         same_bytes(context, LINEAR, kind, new_source("a.weight", large, 2, LQ_DTYPE_BF16));
         same_bytes(context, LINEAR, kind, new_source("a.weight", WHOLE_BLOCKS, 2, LQ_DTYPE_F32));
         same_bytes(context, LINEAR, kind, new_source("a.weight", SMALL, 2, LQ_DTYPE_BF16));
         /* No other consumer loads a bank. */
-        if (!strcmp(KINDS[kind].dialect, "comfy") && !rotates)
+        if (!strcmp(LAYOUTS[kind].dialect, "comfy") && !rotates)
             same_bytes(context, BANKS, kind, new_source("a.experts.weight", BANK, 3, LQ_DTYPE_BF16));
         damage_leaves_the_source_intact(context, kind, BF16_NAN, FE_TONEAREST);
         damage_leaves_the_source_intact(context, kind, BF16_NAN, FE_TOWARDZERO);
         damage_leaves_the_source_intact(context, kind, BF16_INFINITY, FE_DOWNWARD);
         if (rotates) {
-            overflow_leaves_the_source_intact(context, options_for(LINEAR, kind, 3), FE_TONEAREST);
-            overflow_leaves_the_source_intact(context, options_for(LINEAR, kind, 3), FE_TOWARDZERO);
+            overflow_leaves_the_source_intact(context, recipe_options(LINEAR, kind, 3), FE_TONEAREST);
+            overflow_leaves_the_source_intact(context, recipe_options(LINEAR, kind, 3), FE_TOWARDZERO);
         }
     }
     neighbours(context, 0);
