@@ -1,4 +1,4 @@
-"""Tests in a real ComfyUI. Run them with its interpreter: `COMFYUI=path/to/ComfyUI python -m pytest tests/comfyui`."""
+"""Tests in a real ComfyUI: the checkout that COMFYUI names. scripts/test sets it to the pinned one if it is unset."""
 
 import logging
 import re
@@ -6,6 +6,7 @@ import tempfile
 
 import pytest
 import startup
+from cpp.toolchain import require
 
 if startup.CHECKOUT:
     base = tempfile.TemporaryDirectory()
@@ -15,7 +16,7 @@ if startup.CHECKOUT:
 
 class NeedsComfyui(pytest.Module):
     def collect(self):
-        pytest.skip("set COMFYUI to a ComfyUI checkout to run these tests")
+        require(False, "a ComfyUI checkout: run scripts/test, or set COMFYUI")
 
 
 def pytest_pycollect_makemodule(module_path, parent):

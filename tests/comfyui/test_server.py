@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pytest
 import startup
+from cpp.toolchain import require
+from playwright.sync_api import sync_playwright
 from safetensors.torch import save_file
 from small_models import clip_l, flux, t5, vae
 
@@ -92,9 +94,9 @@ def test_example_workflows_loader_runs(server):
 
 def test_example_workflow_runs_in_a_browser_and_shows_its_reports(server, tmp_path):
     """Leaves a screenshot in pytest's temporary folder."""
-    playwright = pytest.importorskip("playwright.sync_api")
-    chromium = shutil.which("chromium") or pytest.skip("chromium is not on the PATH")
-    with playwright.sync_playwright() as driver:
+    chromium = shutil.which("chromium")
+    require(chromium, "chromium on the PATH")
+    with sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
         page = browser.new_page(viewport={"width": 1500, "height": 1150})
         page.set_default_timeout(180_000)
