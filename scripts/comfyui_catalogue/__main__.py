@@ -1,0 +1,36 @@
+"""Rewrites src/consumer/comfyui.json from a ComfyUI checkout."""
+
+import argparse
+import gc
+import logging
+import sys
+from pathlib import Path
+
+SCRIPTS = Path(__file__).resolve().parents[1]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python scripts/comfyui_catalogue", description=__doc__)
+    parser.add_argument("comfyui", type=Path, help="the checkout's folder")
+    parser.add_argument("--output", type=Path, default=SCRIPTS.parent / "src" / "consumer" / "comfyui.json")
+    arguments = parser.parse_args()
+    if not (arguments.comfyui / "comfy" / "supported_models.py").is_file():
+        parser.error(f"{arguments.comfyui} is not a ComfyUI checkout")
+
+    # ComfyUI chooses its device when it is imported.
+    sys.path[:1] = [str(SCRIPTS), str(arguments.comfyui)]
+    from comfy import cli_args
+
+    cli_args.args.cpu = True
+    logging.disable()
+    gc.disable()  # The models are many small objects, and all are kept.
+    from comfyui_catalogue import catalogue
+
+    derived = catalogue.derive(catalogue.every_specimen())
+    arguments.output.write_text(catalogue.as_text(derived), encoding="utf-8", newline="\n")
+    names = {name for model in derived["models"] for name in model["names"]}
+    print(f"{arguments.output}: {len(names)} models of ComfyUI {derived['version']}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,111 @@
+"""Finds which keys and sizes make ComfyUI choose a model, by changing each one that its detection asks about."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from .specimen import Specimen, StateDict, empty
+from .spying import keys_asked, shapes_asked
+
+Size = tuple[str, int, int]  # A key, a dimension and its size.
+FAILS = "detection raises"
+# No model's size is seven times another's, so this never turns one published variant into the next.
+ODD_FACTOR = 7
+
+
+class Conditions(NamedTuple):
+    has: tuple[tuple[str, ...], ...]
+    lacks: tuple[str, ...]
+    sizes: tuple[Size, ...]
+
+
+def branches(specimen: Specimen) -> list[str]:
+    """The keys that open the top-level branches of the detection for this kind of model, in ComfyUI's order."""
+    return keys_asked(specimen.identify, {})
+
+
+def conditions(specimen: Specimen, known: StateDict) -> Conditions:
+    """`known` has the tensors of all models, to try a key that this one lacks in its usual shape."""
+    model = specimen.identify(specimen.tensors)
+
+    def changes_choice(tensors: StateDict) -> bool:
+        return _attempt(specimen.identify, tensors) not in (model, FAILS)
+
+    least, needed = _keys_needed(specimen)
+    asked = keys_asked(specimen.identify, least)
+    has = tuple(sorted(tuple(sorted([key, *_alternatives(specimen, least, key)])) for key in needed))
+    # What was asked before the first needed key belongs to earlier branches, whose entries come first.
+    absent = [key for key in asked[min(map(asked.index, needed)) :] if key not in specimen.tensors]
+    lacks = [key for key in absent if changes_choice(specimen.tensors | {key: known.get(key, empty(1, 1))})]
+    sizes = [
+        (key, dimension, size)
+        for key in shapes_asked(specimen.identify, specimen.tensors)
+        for dimension, size in enumerate(specimen.tensors[key].shape)
+        if changes_choice(_resized(specimen.tensors, key, dimension, size * ODD_FACTOR))
+    ]
+    return Conditions(has, tuple(sorted(lacks)), tuple(sorted([*sizes, *specimen.telltale_sizes()])))
+
+
+def _keys_needed(specimen: Specimen) -> tuple[StateDict, list[str]]:
+    """The specimen without the keys that are asked for in vain, and the keys that the choice then depends on."""
+    model, openers = specimen.identify(specimen.tensors), set(branches(specimen))
+
+    def branches_tried(tensors: StateDict) -> set[str]:
+        return openers.intersection(keys_asked(specimen.identify, tensors))
+
+    least, needed, tried = specimen.tensors, [], set[str]()
+    # What is not needed stays out, so that of two keys that would each do, the second is found to be needed.
+    while untried := [key for key in keys_asked(specimen.identify, least) if key in least and key not in tried]:
+        tried.update(untried)
+        for key in untried:
+            rest = _without(least, key)
+            outcome = _attempt(specimen.identify, rest)
+            if outcome == model:
+                least = rest
+            # A failure in the same branch shows only that the model's sizes are read from this key.
+            elif outcome != FAILS or branches_tried(rest) != branches_tried(least):
+                needed.append(key)
+    return least, needed
+
+
+def _alternatives(specimen: Specimen, least: StateDict, key: str) -> list[str]:
+    """The keys that detection accepts in place of `key`."""
+    model, rest = specimen.identify(least), _without(least, key)
+    asked = keys_asked(specimen.identify, rest)
+    # Detection asks for the alternatives next to each other.
+    place = asked.index(key)
+    nearby = [other for other in asked[max(place - 3, 0) : place + 4] if other not in least]
+    return [other for other in nearby if _attempt(specimen.identify, rest | {other: least[key]}) == model]
+
+
+def shapes_read(specimen: Specimen) -> tuple[set[str], set[str]]:
+    """The matrices whose number of columns, and of rows, the detected config depends on."""
+    detected = specimen.detect(specimen.tensors)
+    keys = [key for key in shapes_asked(specimen.detect, specimen.tensors) if specimen.tensors[key].ndim == 2]
+
+    def matters(key: str, dimension: int, factor: float) -> bool:
+        size = int(specimen.tensors[key].shape[dimension] * factor)
+        return _attempt(specimen.detect, _resized(specimen.tensors, key, dimension, size)) != detected
+
+    # How much padding adds depends on a file's sizes, so the rows are changed by more than any rounding hides.
+    return {key for key in keys if matters(key, 1, 0.5)}, {key for key in keys if matters(key, 0, ODD_FACTOR)}
+
+
+def _attempt(ask: Callable[[StateDict], object], tensors: StateDict) -> object:
+    try:
+        return ask(tensors)
+    except Exception:
+        return FAILS
+
+
+def _without(tensors: StateDict, key: str) -> StateDict:
+    rest = dict(tensors)
+    del rest[key]
+    return rest
+
+
+def _resized(tensors: StateDict, key: str, dimension: int, size: int) -> StateDict:
+    shape = list(tensors[key].shape)
+    shape[dimension] = size
+    return tensors | {key: empty(*shape)}

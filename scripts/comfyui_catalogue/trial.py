@@ -1,0 +1,74 @@
+"""Finds out by trial which layers ComfyUI loads quantized."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import comfy.quant_ops
+import torch
+
+from .specimen import Specimen, StateDict, empty
+
+MARKER = ".comfy_quant"
+FP8_MARKER = torch.tensor(list(json.dumps({"format": "float8_e4m3fn"}).encode()), dtype=torch.uint8)
+
+
+def matrices(tensors: StateDict) -> list[str]:
+    """The keys that a planner might take for a layer."""
+    return [key for key, tensor in tensors.items() if tensor.ndim in (2, 3) and tensor.is_floating_point()]
+
+
+def marked(tensors: StateDict, keys: Iterable[str]) -> StateDict:
+    """A copy in which these weights are FP8, each with a marker and a scale."""
+    result = dict(tensors)
+    for key in keys:
+        result[key] = empty(*tensors[key].shape, dtype=torch.float8_e4m3fn)
+        result[key + "_scale"] = empty(dtype=torch.float32)
+        result[key.removesuffix(".weight") + MARKER] = FP8_MARKER
+    return result
+
+
+def quantized_layers(specimen: Specimen) -> set[str]:
+    candidates = [key for key in matrices(specimen.tensors) if key.endswith(".weight")]
+    loaded = specimen.load(marked(specimen.tensors, specimen.left_whole(candidates)))
+    return {key for key, is_quantized in loaded.items() if is_quantized}
+
+
+class Watch:
+    """Sees which layer of a model receives which stored tensor, whatever ComfyUI has renamed on the way."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        self._stored: StateDict = {}
+        self._keys: dict[int, str] = {}
+        self._loaded: dict[str, bool] = {}
+        for module in model.modules():
+            load = partial(self._load_layer, module, module._load_from_state_dict)
+            module._load_from_state_dict = load  # type: ignore[method-assign]
+
+    def during(self, load: Callable[[], object], stored: StateDict) -> dict[str, bool]:
+        self._stored, self._loaded = stored, {}
+        self._keys = {id(tensor): key for key, tensor in stored.items()}
+        load()
+        return self._loaded
+
+    def _load_layer(self, layer: Any, load: Callable[..., None], given: StateDict, prefix: str, *rest: object) -> None:
+        key = self._keys.get(id(given.get(prefix + "weight")))
+        if key is None or not (hasattr(layer, "weight") or hasattr(layer, "_orig_shape")):
+            return
+        stem = key.removesuffix("weight")
+        companions = "comfy_quant", "weight_scale", "weight_scale_2"
+        is_complete = all(given.get(prefix + leaf) is self._stored.get(stem + leaf) for leaf in companions)
+        # Any other layer would copy the codes as if they were values, and meta tensors are slow to copy.
+        is_linear = hasattr(layer, "_orig_shape")
+        if is_linear and is_complete and stem + "comfy_quant" in self._stored:
+            load(
+                {prefix + leaf: given[prefix + leaf] for leaf in ("weight", *companions) if prefix + leaf in given},
+                prefix,
+                *rest,
+            )
+            self._loaded[key] = isinstance(layer.weight, comfy.quant_ops.QuantizedTensor)
+        else:
+            self._loaded[key] = False
