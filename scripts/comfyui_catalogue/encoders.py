@@ -7,10 +7,10 @@ import inspect
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import comfy.ops
 import comfy.sd
@@ -22,12 +22,23 @@ from .specimen import META, Specimen, StateDict, name_in, quietly, stored_tensor
 from .trial import Watch, matrices
 
 
-class Route(NamedTuple):
+class Choice:
+    """Takes the place of comfy.sd.CLIP, which also reads a tokenizer and builds its model anew each time."""
+
+    def __init__(self, target: Any, state_dict: list[StateDict], model_options: dict[str, Any], **_: object) -> None:
+        self.build = partial(target.clip, **target.params, model_options=model_options)
+        self.files = state_dict
+        self.description = repr((_describe(target.clip), target.params, model_options))
+
+
+@dataclass(frozen=True)
+class Route:
     """One way to load an encoder: the loader's type, and the other files."""
 
     clip_type: Any
     before: tuple[StateDict, ...] = ()
     after: tuple[StateDict, ...] = ()
+    _built: dict[str, tuple[Any, Watch]] = field(default_factory=dict)
 
     def choose(self, tensors: StateDict) -> Choice:
         """Runs ComfyUI's loader up to where it would build the model."""
@@ -37,25 +48,12 @@ class Route(NamedTuple):
         return choice
 
     def load(self, tensors: StateDict) -> dict[str, bool]:
-        return self.choose(tensors).load(tensors)
-
-
-class Choice:
-    """Takes the place of comfy.sd.CLIP, which also reads a tokenizer and builds its model anew each time."""
-
-    _built: dict[str, tuple[Any, Watch]] = {}  # noqa: RUF012
-
-    def __init__(self, target: Any, state_dict: list[StateDict], model_options: dict[str, Any], **_: object) -> None:
-        self._build = partial(target.clip, **target.params, model_options=model_options)
-        self._files = state_dict
-        self.description = repr((_describe(target.clip), target.params, model_options))
-
-    def load(self, stored: StateDict) -> dict[str, bool]:
-        if self.description not in self._built:
-            model = self._build(device=META, dtype=torch.bfloat16)
-            self._built[self.description] = model, Watch(model)
-        model, watch = self._built[self.description]
-        return watch.during(lambda: [model.load_sd(file) for file in self._files], stored)
+        choice = self.choose(tensors)
+        if choice.description not in self._built:
+            model = choice.build(device=META, dtype=torch.bfloat16)
+            self._built[choice.description] = model, Watch(model)
+        model, watch = self._built[choice.description]
+        return watch.during(lambda: [model.load_sd(file) for file in choice.files], tensors)
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +105,7 @@ def _exists(label: str, seed: Seed) -> bool:
 
 def _build(seed: Seed) -> torch.nn.Module:
     module, _, name = f"comfy.{seed.model_class}".rpartition(".")
-    cls = getattr(importlib.import_module(module), name)
+    cls: Any = getattr(importlib.import_module(module), name)
     if seed.model_type is not None:
         cls = type(name, (cls,), {"model_type": seed.model_type})
     config = seed.config

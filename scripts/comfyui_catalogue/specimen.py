@@ -65,7 +65,7 @@ def stored_tensors(model: torch.nn.Module) -> StateDict:
     # A layer that can be quantized has no weight until one is loaded, and lists nothing until then.
     for name, module in model.named_modules():
         if hasattr(module, "_orig_shape"):
-            tensors[f"{name}.weight"] = empty(*module._orig_shape)  # type: ignore[misc]
+            tensors[f"{name}.weight"] = empty(*module._orig_shape)
             tensors |= {f"{name}.{leaf}": empty(*tensor.shape) for leaf, tensor in module.named_parameters()}
     return tensors
 
