@@ -32,7 +32,8 @@
  *   include, exclude        globs that narrow the recipe's layers
  *   keep_first, keep_last   how many blocks stay as they are at either end
  *   native      formats: narrows what "auto" takes the target to multiply natively
- *   loadable    formats: all that your loader can load
+ *   loadable    formats: all that your loader can load. Under "auto" or a budget, a layer that
+ *               misfits takes the next of them that fits
  *   threads     how many CPU threads; all cores by default
  *   source_config   the quantization_config of tensors in an engine dialect
  *   folder      where the files lie that a recipe attaches, such as a tokenizer
@@ -386,7 +387,7 @@ extern "C" {
 #endif // __cplusplus
 
 /**
- * The library's version, such as "0.1.0".
+ * The library's version, such as "0.2.0".
  */
 const char *lq_version(void);
 
@@ -479,7 +480,8 @@ size_t lq_plan_step_count(const struct lq_plan *plan);
 const struct lq_step *lq_plan_step(const struct lq_plan *plan, size_t index);
 
 /**
- * The plan's report. It also says where the steps that have run so far were encoded.
+ * The plan's report. It also has the error that was measured in the steps that have run so far,
+ * with any warning about it, and says where they were encoded.
  */
 lq_status lq_plan_report(const struct lq_plan *plan, struct lq_report **report, struct lq_error **error);
 
@@ -513,6 +515,8 @@ const char *lq_report_text(const struct lq_report *report);
  *
  * A plan's has "recipe", "converted", "bytes_before", "bytes_after", "notes", "warnings", and
  * "layers": a {"name", "format", "reason"} for each matrix, "format" null if it stays as it is.
+ * Once layers are converted, "error" is their {"typical", "worst", "worst_layer"} relative L2 error.
+ * Show the warnings to your user: they say what may not load or compute as expected.
  */
 const char *lq_report_json(const struct lq_report *report);
 

@@ -94,7 +94,8 @@ template <bool DENSE, u32 ELEMENT>
 INLINE void encode_mx(const Arguments& a) {
     for_each_segment<DENSE>(a, [&](u64 row, u64 column, const Eight& values) {
         const u32 amax = most_over(amax_of(values), 4), largest = bits_of(ELEMENT == E4M3 ? 448.0f : 6.0f);
-        report_if_beyond(a, amax, INFINITY_BITS);
+        // `Scheme::check_amax`: 248 * 2^120 and 3.5 * 2^126 are the least magnitudes that decode to infinity.
+        report_if_beyond(a, amax, ELEMENT == E4M3 ? 0x7f780000u : 0x7f600000u);
         // The addition carries into the exponent just when the mantissa exceeds the largest code's.
         const u32 offset = (largest >> 23) - 127;
         u32 byte = most((amax + 0x7fffff - (largest & 0x7fffff)) >> 23, offset) - offset;

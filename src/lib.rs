@@ -19,6 +19,7 @@
 #[cfg(not(all(any(target_arch = "x86_64", target_arch = "aarch64"), target_endian = "little")))]
 compile_error!("loadquant runs on x86-64 and little-endian AArch64");
 
+mod consumer;
 #[allow(unsafe_code)]
 mod cpu;
 #[allow(unsafe_code)]
@@ -37,6 +38,7 @@ mod probe;
 mod recipe;
 mod report;
 mod run;
+mod survey;
 mod table;
 mod text;
 
@@ -53,7 +55,7 @@ pub use options::{Backend, Budget, Options, Scales, Target};
 pub use plan::{Plan, Step};
 pub use probe::{Gpu, Probe, Sm, probe};
 pub use recipe::{RecipeJson, RecipeList, recipe_json, recipes};
-pub use report::{LayerReport, Report, Speed, Work};
+pub use report::{LayerReport, MeasuredError, Report, Speed, Work};
 pub use run::{AmaxScope, Hooks, Progress};
 pub use safetensors::Dtype;
 pub use table::{Metadata, Table, Tensor, TensorInfo};
@@ -77,7 +79,7 @@ impl Context {
             let tensor = table.get(name).ok_or_else(|| error::error!(Internal, "'{name}' is not in the table"))?;
             self.read_small(run::storage::Source::of_tensor(tensor)?.slice(start, len))
         };
-        plan::make(table, &peek, options, &|| self.probed(), plan::Destination::Memory)
+        plan::make(table, &peek, options, &|| self.probed(), plan::Medium::Memory)
     }
 
     fn probed(&self) -> &Probe {

@@ -17,10 +17,13 @@ impl Sm {
     pub fn is_native(self, format: Format) -> bool {
         match format {
             // SM 103 has only a slow legacy path for integers.
-            Format::Int8 | Format::Int8Convrot | Format::Int4Convrot => self.0 >= 75 && self.0 != 103,
-            Format::Fp8 | Format::Fp8E5m2 | Format::Fp8Channel | Format::Fp8Block => self.0 >= 89,
+            Format::Int8 | Format::Int8Convrot => self.0 >= 75 && self.0 != 103,
+            // From SM 90 on, it is widened to INT8 for each product.
+            Format::Int4Convrot => (75..90).contains(&self.0),
+            Format::Fp8 | Format::Fp8Channel | Format::Fp8Block => self.0 >= 89,
             Format::Mxfp8 | Format::Mxfp4 | Format::Nvfp4 => self.0 >= 100,
-            Format::Bf16 | Format::F16 => false,
+            // The activations would be E5M2 as well, and cuBLAS has no product of two such operands.
+            Format::Fp8E5m2 | Format::Bf16 | Format::F16 => false,
         }
     }
 }

@@ -6,6 +6,7 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use crate::error::printable;
+use crate::format::accuracy::Accuracy;
 use crate::{Dialect, Format, text};
 
 /// The explanation of a plan.
@@ -32,6 +33,8 @@ pub struct Report {
     pub bytes_after: u64,
     /// What the conversion gains on the target.
     pub speed: Option<Speed>,
+    /// The error of the layers that have been quantized; none in a plan that has not run.
+    pub error: Option<MeasuredError>,
     /// Why the plan is as it is.
     pub notes: Vec<String>,
     /// What may not be as the caller expects.
@@ -56,6 +59,25 @@ pub struct LayerReport {
     pub reason: String,
 }
 
+/// The relative L2 error of the weights, from a few rows of each layer.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct MeasuredError {
+    /// The median over the layers.
+    pub typical: f64,
+    /// The largest.
+    pub worst: f64,
+    /// The key, in the input, of the layer that has it.
+    pub worst_layer: String,
+}
+
+/// What was measured on one layer's rows.
+#[derive(Clone, Debug)]
+pub(crate) struct Sample {
+    pub layer: String,
+    pub accuracy: Accuracy,
+}
+
 /// What a conversion gains on the target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -77,6 +99,8 @@ pub struct Work {
     pub gpu_layers: usize,
     /// The GPU failure after which the CPU took over.
     pub gpu_failure: Option<String>,
+    #[serde(skip)]
+    pub(crate) samples: Vec<Sample>,
 }
 
 impl Work {
@@ -84,10 +108,33 @@ impl Work {
         self.cpu_layers += more.cpu_layers;
         self.gpu_layers += more.gpu_layers;
         self.gpu_failure = self.gpu_failure.take().or(more.gpu_failure);
+        self.samples.extend(more.samples);
     }
 }
 
 impl Report {
+    /// Adds what running the steps has shown.
+    pub(crate) fn with_work(mut self, mut work: Work) -> Self {
+        work.samples.sort_by(|a, b| b.accuracy.error.total_cmp(&a.accuracy.error));
+        self.error = work.samples.first().map(|worst| MeasuredError {
+            typical: work.samples[work.samples.len() / 2].accuracy.error,
+            worst: worst.accuracy.error,
+            worst_layer: worst.layer.clone(),
+        });
+        let ruined = work.samples.iter().filter(|sample| sample.accuracy.is_ruined);
+        let mut findings = text::Findings::default();
+        findings
+            .extend(ruined.map(|sample| ((&sample.layer, format!("{:.2}", sample.accuracy.error)), &*sample.layer)));
+        let warnings = findings.lines(|(_, error), layer| {
+            format!(
+                "an outlier has ruined {layer}: its other values have an error of {error}. Exclude the layer, or choose \
+                 a format with finer scales, such as mxfp8"
+            )
+        });
+        self.warnings.splice(..0, warnings);
+        Self { work, ..self }
+    }
+
     fn headline(&self) -> String {
         let mut formats: Vec<_> = self.layers.iter().filter_map(|layer| layer.format).collect();
         formats.sort();
@@ -101,40 +148,52 @@ impl Report {
         }
         line + &format!("; {} -> {}.", text::size(self.bytes_before), text::size(self.bytes_after))
     }
-}
 
-impl fmt::Display for Report {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    /// What happened, what it cost, and what to do about it.
+    fn summary(&self) -> Vec<String> {
         let mut lines = vec![self.headline()];
         let target = self.target.as_deref().unwrap_or("a machine with no NVIDIA GPU");
         lines.extend(self.speed.map(|speed| match speed {
             Speed::Faster => format!("Smaller and faster: {target} multiplies it natively."),
             Speed::OnlySmaller => format!("Only smaller, not faster, on {target}."),
         }));
-        if self.kept_for_width > 0 {
-            lines.push(format!("Kept because of their width: {}.", text::count(self.kept_for_width, "layer")));
-        }
-
-        let mut decisions: IndexMap<_, Vec<&str>> = IndexMap::new();
-        for layer in &self.layers {
-            decisions.entry((layer.format, layer.reason.as_str())).or_default().push(&layer.name);
-        }
-        decisions.sort_by(|a, _, b, _| a.0.is_none().cmp(&b.0.is_none()));
-        for ((format, reason), names) in decisions {
-            let outcome = format.map_or("kept".to_owned(), |format| format!("to {format}"));
-            lines.push(format!("  {} {outcome}: {reason}", names.len()));
-            lines.extend(abbreviate(&names).into_iter().map(|name| format!("      {name}")));
-        }
-
+        lines.extend(self.warnings.iter().map(|warning| format!("Warning: {warning}")));
+        lines.extend(self.error.iter().map(|MeasuredError { typical, worst, worst_layer }| {
+            format!("Weight error, from sampled rows: typically {typical:.4}; at worst {worst:.4}, in {worst_layer}.")
+        }));
+        lines.extend(self.notes.iter().map(|note| format!("Note: {note}")));
         if self.work.gpu_layers > 0 {
             lines.push(format!("Encoded {} on the GPU and {} on the CPU.", self.work.gpu_layers, self.work.cpu_layers));
         }
         lines.extend(
             self.work.gpu_failure.iter().map(|cause| format!("Note: the GPU failed, so the CPU took over: {cause}")),
         );
-        lines.extend(self.notes.iter().map(|note| format!("Note: {note}")));
-        lines.extend(self.warnings.iter().map(|warning| format!("Warning: {warning}")));
-        f.write_str(&lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n"))
+        lines
+    }
+
+    /// The layers, by what becomes of them and why.
+    fn layer_lists(&self) -> Vec<String> {
+        let mut decisions: IndexMap<_, Vec<&str>> = IndexMap::new();
+        for layer in &self.layers {
+            decisions.entry((layer.format, layer.reason.as_str())).or_default().push(&layer.name);
+        }
+        decisions.sort_by(|a, _, b, _| a.0.is_none().cmp(&b.0.is_none()));
+        let mut lines = Vec::new();
+        for ((format, reason), names) in decisions {
+            let outcome = format.map_or("kept".to_owned(), |format| format!("to {format}"));
+            lines.push(format!("  {} {outcome}: {reason}", names.len()));
+            lines.extend(abbreviate(&names).into_iter().map(|name| format!("      {name}")));
+        }
+        lines
+    }
+}
+
+/// The summary, a blank line, and the layers.
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let parts = [self.summary(), self.layer_lists()].into_iter().filter(|lines| !lines.is_empty());
+        let paragraphs = parts.map(|lines| lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n"));
+        f.write_str(&paragraphs.collect::<Vec<_>>().join("\n\n"))
     }
 }
 

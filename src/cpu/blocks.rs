@@ -48,7 +48,7 @@ pub(super) fn encode_mx<V: Vector, F: Float, C: Code>(
         }
         clear_zero_blocks(smallest, &inverses, codes, C::RUN_BYTES);
     }
-    NonFinite::check(reference::amax(&overall.to_floats())).map(drop)
+    encoding.scheme.check_amax(reference::amax(&overall.to_floats())).map(drop)
 }
 
 /// Encodes NVFP4, whose amax phase has ruled out non-finite values. `scales` has a multiple of

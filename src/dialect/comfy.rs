@@ -6,10 +6,10 @@ use super::{Entries, Entry, Layer, Misfit, sibling};
 use crate::Format;
 use crate::error::{Result, bail};
 use crate::format::{Element, Layout, Nibbles, Placement, Scaling};
-use crate::table::Table;
+use crate::table::Names;
 
-pub(super) const MARKER: &str = "comfy_quant";
-pub(super) const LEGACY_FLAG: &str = "scaled_fp8";
+pub(crate) const MARKER: &str = "comfy_quant";
+pub(crate) const LEGACY_FLAG: &str = "scaled_fp8";
 /// The metadata key whose markers override the marker tensors in ComfyUI.
 pub(crate) const HEADER_MARKERS: &str = "_quantization_metadata";
 
@@ -42,11 +42,11 @@ pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
     let packing = layer.packing(layout(format));
     let experts = &layer.shape[..usize::from(layer.is_bank)];
     if layer.is_bank && packing.scheme.group > 1 {
-        return Err(Misfit::Other("ComfyUI loads a rotated expert bank, but multiplies it wrongly".into()));
+        return Err(Misfit::RotatedBank);
     }
     let is_matrix = layer.shape.len() == 2 + experts.len() && key.ends_with(".weight");
     if !is_matrix && packing.scheme.scaling != Scaling::Tensor {
-        return Err(Misfit::Other(format!("it is not a linear layer's matrix, so only fp8 fits it, not {format}")));
+        return Err(Misfit::NotLinear);
     }
 
     let stacked = |shape: &[usize]| [experts, shape].concat();
@@ -94,7 +94,7 @@ pub(crate) fn marker_entry(key: &str, json: String) -> Entry {
 
 pub(super) fn legacy_entries(layer: &Layer) -> Result<Entries, Misfit> {
     if layer.is_bank || !layer.key.ends_with(".weight") {
-        return Err(Misfit::Other("the comfy-legacy dialect has no expert banks".into()));
+        return Err(Misfit::LegacyBank);
     }
     Ok(Entries {
         tensor_scale: Some(Entry::new(sibling(layer.key, "scale_weight"), Dtype::F32, [])),
@@ -109,10 +109,10 @@ pub(crate) fn legacy_flag(prefix: &str, full_precision: bool) -> Entry {
 }
 
 /// Refuses a model that ComfyUI renames and fuses as it loads, because it leaves the scales behind.
-pub(crate) fn refuse_diffusers_names(table: &Table) -> Result<()> {
+pub(crate) fn refuse_diffusers_names(names: &Names) -> Result<()> {
     let signatures: Vec<Vec<String>> =
         serde_json::from_str(include_str!("diffusers_names.json")).expect("the built-in list is valid");
-    if crate::recipe::find_signature(table, &signatures).is_some() {
+    if crate::recipe::find_signature(names, &signatures).is_some() {
         bail!(
             Unsupported,
             "this model has diffusers' names. ComfyUI renames such a model and fuses q, k and v as it loads, and would \

@@ -2,8 +2,11 @@
 //! row-major and put the even column in the low nibble; they differ in names and shapes.
 
 use safetensors::Dtype;
+use serde_json::Value;
 
-use super::{Dialect, Entries, Entry, Layer, Misfit, Quantized, Readable, layer_of, sibling};
+use super::{
+    Convention, Dialect, Entries, Entry, Layer, Misfit, Quantized, Readable, engine_config, layer_of, sibling,
+};
 use crate::Format;
 use crate::format::{Element, Layout, Scaling, TILE};
 use crate::table::{Metadata, Table, TensorInfo};
@@ -38,7 +41,7 @@ pub(super) fn entries(dialect: Dialect, layer: &Layer) -> Result<Entries, Misfit
         Scaling::Nv => scale(Dtype::F8_E4M3, &[rows, columns]),
         Scaling::Row if is_modelopt => scale(Dtype::F32, &[rows]),
         Scaling::Tile if is_modelopt && !packing.rows.is_multiple_of(TILE) => {
-            return Err(Misfit::Other(format!("its height, {}, is not divisible by {TILE}", packing.rows)));
+            return Err(Misfit::Height { height: packing.rows, multiple: TILE });
         }
         Scaling::Tile if is_modelopt => scale(Dtype::F32, &[rows, 1, columns, 1]),
         Scaling::Row | Scaling::Tile => scale(Dtype::F32, &[rows, columns]),
@@ -55,7 +58,7 @@ pub(super) fn entries(dialect: Dialect, layer: &Layer) -> Result<Entries, Misfit
 }
 
 /// Recognises `weight` if its layer has just the entries that we would write in this layout.
-pub(super) fn read(table: &Table, weight: &TensorInfo, dialect: Dialect, format: Format) -> Option<Quantized> {
+pub(crate) fn read(table: &Table, weight: &TensorInfo, dialect: Dialect, format: Format) -> Option<Quantized> {
     let &[rows, stored_width] = weight.shape() else { return None };
     let shape = [rows, stored_width * 8 / format.bits()];
     let key = &sibling(weight.name(), "weight");
@@ -80,13 +83,16 @@ pub(super) fn read(table: &Table, weight: &TensorInfo, dialect: Dialect, format:
         is_bank: false,
         scales: expected.scales.map(|entry| entry.key),
         tensor_scale: expected.tensor_scale.map(|entry| entry.key),
+        column_scales: None,
         reciprocal: expected.reciprocal,
     };
-    Some(Quantized::new(readable, Some(dialect)))
+    Some(Quantized { readable, convention: Convention::Engine(dialect) })
 }
 
-pub(super) fn recorded_layouts(metadata: &Metadata) -> Vec<(Dialect, Format)> {
-    metadata.get(LAYOUTS_KEY).and_then(|json| serde_json::from_str(json).ok()).unwrap_or_default()
+/// The layouts that the metadata records, and then those that the config declares.
+pub(crate) fn declared_layouts(metadata: &Metadata, config: Option<&Value>) -> Vec<(Dialect, Format)> {
+    let recorded = metadata.get(LAYOUTS_KEY).and_then(|json| serde_json::from_str(json).ok());
+    [recorded.unwrap_or_default(), config.map(engine_config::layouts).unwrap_or_default()].concat()
 }
 
 /// The value of [`LAYOUTS_KEY`], or `None` to delete it.

@@ -6,7 +6,7 @@ use safetensors::Dtype;
 use super::{Entries, Entry, Layer, Misfit, sibling};
 use crate::Format;
 use crate::format::{Layout, Placement};
-use crate::table::Table;
+use crate::table::TensorInfo;
 
 pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
     let packing = layer.packing(Layout { placement: Placement::Inline, ..Layout::PLAIN });
@@ -19,11 +19,13 @@ pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
     Ok(entries)
 }
 
-/// Whether `key` has the entries that we write for NVFP4. These blocks are never read back, but a
-/// second call must get past them.
-pub(crate) fn is_ggml_nvfp4(table: &Table, key: &str) -> bool {
-    let is_blocks = table
-        .info(key)
-        .is_some_and(|info| info.dtype() == Dtype::U8 && matches!(info.shape(), [_, bytes] if bytes % 36 == 0));
-    is_blocks && table.info(&sibling(key, "scale")).is_some_and(|scale| scale.shape() == [1])
+/// Whether a weight and its `scale` are entries that we write. These blocks are never read back,
+/// but a second call must get past them.
+pub(crate) fn is_ggml_blocks(weight: &TensorInfo, scale: Option<&TensorInfo>) -> bool {
+    let block_bytes = match scale.map(TensorInfo::shape) {
+        None => 17,
+        Some([1]) => 36,
+        Some(_) => return false,
+    };
+    weight.dtype() == Dtype::U8 && matches!(weight.shape(), [_, bytes] if bytes % block_bytes == 0)
 }

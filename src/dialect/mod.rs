@@ -5,8 +5,10 @@ mod comfy;
 mod comfy_read;
 mod engine;
 mod engine_config;
+mod float_scales;
 mod ggml;
-mod survey;
+mod markers;
+mod stored;
 
 use safetensors::Dtype;
 
@@ -15,11 +17,14 @@ use crate::error::Result;
 use crate::format::{Layout, Packing};
 use crate::table::TensorInfo;
 use crate::text::named_enum;
-pub(crate) use comfy::{HEADER_MARKERS, legacy_flag, marker_entry, refuse_diffusers_names};
-pub(crate) use engine::{LAYOUTS_KEY, fused_group, layouts_text};
+pub(crate) use comfy::{HEADER_MARKERS, LEGACY_FLAG, MARKER, legacy_flag, marker_entry, refuse_diffusers_names};
+pub(crate) use comfy_read::{is_embedding, read_legacy, read_marked, read_unmarked};
+pub(crate) use engine::{LAYOUTS_KEY, declared_layouts, fused_group, layouts_text, read as read_engine};
 pub(crate) use engine_config::{config, modelopt_file};
-pub(crate) use ggml::is_ggml_nvfp4;
-pub(crate) use survey::{Fault, Peek, Quantized, Readable, Survey, is_companion};
+pub(crate) use float_scales::Reach;
+pub(crate) use ggml::is_ggml_blocks;
+pub(crate) use markers::Markers;
+pub(crate) use stored::{Convention, Evidence, Fault, Peek, Quantized, Readable, State, Tool};
 
 named_enum! {
     /// How a layer is named and packed.
@@ -69,6 +74,37 @@ impl Dialect {
         matches!(self, Self::CompressedTensors | Self::Modelopt)
     }
 
+    /// Whether each layer says its own format, so that one model may have several.
+    pub(crate) fn mixes_formats(self) -> bool {
+        self.is_comfy()
+    }
+
+    /// The name under which its consumer reads the scale of an FP8 layer's input.
+    pub(crate) fn input_scale_name(self) -> Option<&'static str> {
+        match self {
+            Self::Comfy => Some("input_scale"),
+            Self::ComfyLegacy => Some("scale_input"),
+            Self::CompressedTensors | Self::Modelopt | Self::Ggml => None,
+        }
+    }
+
+    /// Whether its consumer reads a weight in `state` as before, once other layers are written in `format`.
+    pub(crate) fn can_hold(self, state: &State, format: Option<Format>) -> bool {
+        match (state, state.dialect()) {
+            (State::Plain, _) => true,
+            (_, Some(theirs)) if self.is_comfy() => theirs.is_comfy() || theirs == Self::Ggml,
+            (State::Quantized(layer), Some(theirs)) => theirs == self && layer.format() == format,
+            (State::Quantized(layer), None) => match layer.convention {
+                // These may be our own, from a call whose record of layouts the caller has not kept.
+                Convention::Unmarked(_) => true,
+                _ => self.is_comfy(),
+            },
+            (State::Unexplained(_), None) => true,
+            (State::Foreign(_), None | Some(Self::Ggml)) => !self.has_config(),
+            (State::Foreign(_) | State::Unexplained(_), Some(_)) => false,
+        }
+    }
+
     /// The entries of `layer`, or why it cannot be written.
     pub(crate) fn entries(self, layer: &Layer) -> Result<Entries, Misfit> {
         if layer.format.is_float() {
@@ -77,7 +113,7 @@ impl Dialect {
         }
         layer.require_width(layer.format.traits().width_multiple)?;
         if !self.is_comfy() && (layer.shape.len() != 2 || !layer.key.ends_with(".weight")) {
-            return Err(Misfit::Other(format!("the {self} dialect takes 2-D weights only")));
+            return Err(Misfit::NotMatrixIn(self));
         }
         match self {
             Self::Comfy => comfy::entries(layer),
@@ -96,6 +132,11 @@ pub(crate) fn is_reserved(metadata_key: &str) -> bool {
 /// The module that a key belongs to: `a.b` for `a.b.weight`.
 pub(crate) fn layer_of(key: &str) -> &str {
     key.rsplit_once('.').map_or("", |(layer, _)| layer)
+}
+
+/// The name of a key in its module: `weight` for `a.b.weight`.
+pub(crate) fn last_part(key: &str) -> &str {
+    key.rsplit_once('.').map_or(key, |(_, part)| part)
 }
 
 /// The key called `name` in the same module as `key`.
@@ -124,10 +165,7 @@ impl Layer<'_> {
     fn require_width(&self, multiple: usize) -> Result<(), Misfit> {
         match rows_and_width(self.shape) {
             (_, width) if width.is_multiple_of(multiple) => Ok(()),
-            (_, width) => Err(Misfit::Width(format!(
-                "its width, {width}, is not divisible by {multiple}, as {} needs",
-                self.format
-            ))),
+            (_, width) => Err(Misfit::Width { width, multiple }),
         }
     }
 }
@@ -144,9 +182,22 @@ pub(crate) fn rows_and_width(shape: &[usize]) -> (usize, usize) {
 }
 
 /// Why a layer cannot be written in a format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Misfit {
-    Width(String),
-    Other(String),
+    Width {
+        width: usize,
+        multiple: usize,
+    },
+    Height {
+        height: usize,
+        multiple: usize,
+    },
+    /// The dialect takes 2-D weights only.
+    NotMatrixIn(Dialect),
+    /// Only one scale for the whole tensor fits it.
+    NotLinear,
+    RotatedBank,
+    LegacyBank,
 }
 
 /// An entry to write.

@@ -109,7 +109,8 @@ pub unsafe extern "C" fn lq_plan_step(plan: *const lq_plan, index: usize) -> *co
     }
 }
 
-/// The plan's report. It also says where the steps that have run so far were encoded.
+/// The plan's report. It also has the error that was measured in the steps that have run so far,
+/// with any warning about it, and says where they were encoded.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_plan_report(
     plan: *const lq_plan,
@@ -120,9 +121,8 @@ pub unsafe extern "C" fn lq_plan_report(
     unsafe {
         guard_new(report, "report", error, || {
             let plan = required(plan, "plan")?;
-            let mut report = plan.plan.report().clone();
-            report.work = crate::lock(&plan.work).clone();
-            Ok(lq_report::of_plan(report))
+            let work = crate::lock(&plan.work).clone();
+            Ok(lq_report::of_plan(plan.plan.report().clone().with_work(work)))
         })
     }
 }

@@ -49,6 +49,8 @@ pub unsafe extern "C" fn lq_report_text(report: *const lq_report) -> *const c_ch
 ///
 /// A plan's has "recipe", "converted", "bytes_before", "bytes_after", "notes", "warnings", and
 /// "layers": a {"name", "format", "reason"} for each matrix, "format" null if it stays as it is.
+/// Once layers are converted, "error" is their {"typical", "worst", "worst_layer"} relative L2 error.
+/// Show the warnings to your user: they say what may not load or compute as expected.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_report_json(report: *const lq_report) -> *const c_char {
     // SAFETY: it is null or a live report.

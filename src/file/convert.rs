@@ -12,7 +12,6 @@ use super::checkpoint::Checkpoint;
 use super::destination::{Destination, Draft};
 use super::folder::{self, Contents, Shard};
 use super::header;
-use crate::dialect::LAYOUTS_KEY;
 use crate::error::{Result, bail, error};
 use crate::memory::{Scratch, start_writeback, zeroed};
 use crate::plan::{self, Plan};
@@ -56,7 +55,7 @@ impl Context {
             report.dialect.has_config() || (report.speed.is_none() && checkpoint.quantization_config.is_some());
         let destination = Destination::new(output, is_engine_model && !names_a_file, options.overwrite, &checkpoint)?;
         let work = self.write(&checkpoint, &plan, &destination, hooks).map_err(|failure| checkpoint.locate(failure))?;
-        Ok(Report { work, ..plan.into_report() })
+        Ok(plan.into_report().with_work(work))
     }
 
     fn plan_checkpoint(&self, input: &Checkpoint, options: &Options) -> Result<Plan> {
@@ -67,7 +66,7 @@ impl Context {
         options.source_config = options.source_config.or_else(|| input.quantization_config.clone());
         options.folder.get_or_insert_with(|| input.folder.clone());
         let peek = |name: &str, start, len| input.peek(name, start, len);
-        plan::make(&input.table, &peek, &options, &|| self.probed(), plan::Destination::File)
+        plan::make(&input.table, &peek, &options, &|| self.probed(), plan::Medium::File)
             .map_err(|failure| input.locate(failure))
     }
 
@@ -78,7 +77,7 @@ impl Context {
         if destination.is_folder {
             result.metadata.entry("format".to_owned()).or_insert_with(|| "pt".to_owned());
             shards = folder::shards(result.infos());
-            side_files = folder::side_files(input, plan.report(), &shards, result.metadata.contains_key(LAYOUTS_KEY))?;
+            side_files = folder::side_files(input, plan.report(), &shards, plan.needs_source_config.as_deref())?;
         }
         let draft = destination.begin(result.byte_len())?;
         let (mut files, places) = lay_out(&draft, &result, shards)?;

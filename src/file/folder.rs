@@ -69,7 +69,7 @@ pub(super) fn side_files(
     input: &Checkpoint,
     report: &Report,
     shards: &[Shard],
-    stays_quantized: bool,
+    stays_quantized: Option<&str>,
 ) -> Result<Vec<(String, Contents)>> {
     let Some(Value::Object(mut config)) = input.json("config.json")? else {
         bail!(
@@ -79,12 +79,14 @@ pub(super) fn side_files(
             report.dialect
         );
     };
-    match &report.config {
-        Some(quantization) => drop(config.insert("quantization_config".to_owned(), quantization.clone())),
-        None if stays_quantized => {
-            bail!(Unsupported, "a folder's config cannot describe a partly dequantized model; drop include and exclude")
-        }
-        None => drop(config.shift_remove("quantization_config")),
+    match (&report.config, stays_quantized) {
+        (Some(quantization), _) => drop(config.insert("quantization_config".to_owned(), quantization.clone())),
+        (None, Some(key)) => bail!(
+            Unsupported,
+            "'{key}' would stay quantized, and a folder's config cannot describe a partly dequantized model; \
+             drop include and exclude, or name a .safetensors output"
+        ),
+        (None, None) => drop(config.shift_remove("quantization_config")),
     }
     let places =
         shards.iter().flat_map(|(file, tensors)| tensors.iter().map(move |info| (info.name().to_owned(), json!(file))));

@@ -1,7 +1,6 @@
 //! Safetensors files and shards, streamed.
 
 mod checkpoint;
-mod compare;
 mod convert;
 mod destination;
 mod folder;

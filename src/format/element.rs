@@ -79,6 +79,11 @@ impl Element {
         }
     }
 
+    /// The element of an FP8 tensor.
+    pub fn of_fp8(dtype: Dtype) -> Option<Self> {
+        [Self::E4m3, Self::E5m2].into_iter().find(|element| element.dtype() == dtype)
+    }
+
     /// The dtype of a tensor of these codes.
     pub fn dtype(self) -> Dtype {
         match self {

@@ -1,5 +1,6 @@
 //! The numbers of each format. This module is the specification that every back end must match.
 
+pub(crate) mod accuracy;
 pub(crate) mod element;
 pub(crate) mod layout;
 pub(crate) mod reference;
@@ -186,6 +187,18 @@ impl Scheme {
         let alike = || TABLE.iter().filter(|row| row.element == self.element && row.rotated == (self.group > 1));
         let nearest = alike().find(|row| row.scaling == self.scaling).or_else(|| alike().next());
         nearest.map(|row| row.format)
+    }
+
+    /// Refuses a magnitude that is not finite, or that would decode to infinity: a power-of-two scale
+    /// is rounded up, so the largest values can round up to 2^128.
+    #[inline]
+    pub fn check_amax(self, amax: f32) -> Result<f32, NonFinite> {
+        let limit = match (self.scaling, self.element) {
+            (Scaling::Mx, Element::E4m3) => 248.0 * element::power_of_two(120),
+            (Scaling::Mx, _) => 3.5 * element::power_of_two(126),
+            _ => f32::INFINITY,
+        };
+        if amax < limit { Ok(amax) } else { Err(NonFinite) }
     }
 
     /// How many scales a row of `width` values reads, beside the tensor's own.

@@ -29,7 +29,7 @@ pub(crate) fn encode(
     let element = scheme.element;
     let mut values = values.to_vec();
     rotate(&mut values, scheme.group);
-    let largest = NonFinite::check(amax(&values))?;
+    let largest = scheme.check_amax(amax(&values))?;
 
     // A scale of zero marks a block whose codes are all zero.
     let mut write_run = |start: usize, run: &[f32], scale: f32| {

@@ -1,64 +1,142 @@
-//! Turns the decisions on layers into a report.
+//! Turns the decisions on layers into a report: its verdict, its notes and its rows.
 
-use super::Planner;
-use super::select::Candidate;
+use indexmap::IndexMap;
+
+use super::budget::Fit;
+use super::decision::{Conversion, Decision, quantizations};
+use super::ladder::Ladder;
+use super::reason::Reason;
+use super::request::Request;
 use crate::report::{LayerReport, Report, Speed, Work};
-use crate::{Dialect, Format, dialect, text};
+use crate::{Dialect, Format, consumer, dialect, text};
 
-impl Planner<'_> {
-    /// The part of the report that follows from the layers alone.
-    pub(super) fn report(&self, candidates: Vec<Candidate>) -> Report {
-        let converted = || candidates.iter().filter_map(|layer| Some((layer, layer.taken.as_ref()?, layer.format?)));
-        let quantized = || converted().filter(|(.., format)| !format.is_float());
-        let blocks = || converted().filter_map(|(_, taken, _)| Some(taken.block?.0));
-        let is_faster = !self.gains_memory_only()
-            && self.dialect != Dialect::Ggml
-            && quantized()
-                .any(|(layer, taken, format)| self.is_native(format) && !self.is_full_precision(layer, taken, format));
-        Report {
-            recipe: self.model.recipe.name.clone(),
-            prefix: self.model.prefix.clone(),
-            dialect: self.dialect,
-            target: self.machine.sm.map(|sm| sm.to_string()),
-            converted: converted().count(),
-            blocks: blocks().min().zip(blocks().max()).map(Into::into),
-            kept_for_width: 0,
-            bytes_before: self.table.byte_len(),
-            bytes_after: 0,
-            speed: quantized().next().map(|_| if is_faster { Speed::Faster } else { Speed::OnlySmaller }),
-            notes: Vec::new(),
-            warnings: Vec::new(),
-            config: self.config(&candidates),
-            work: Work::default(),
-            layers: candidates
-                .into_iter()
-                .map(|layer| LayerReport { name: layer.key.to_owned(), format: layer.format, reason: layer.reason })
-                .collect(),
-        }
-    }
-
-    /// The engine's config for the result, whether its layers are converted now or were before.
-    fn config(&self, candidates: &[Candidate]) -> Option<serde_json::Value> {
-        let final_format = |layer: &Candidate| {
-            let earlier = || layer.quantized.filter(|earlier| earlier.dialect == Some(self.dialect))?.format();
-            layer.format.or_else(earlier).filter(|format| !format.is_float())
-        };
-        let format = candidates.iter().find_map(final_format).filter(|_| self.dialect.has_config())?;
-        let is_float = |layer: &&Candidate| layer.format.map_or(layer.quantized.is_none(), Format::is_float);
-        let mut ignore: Vec<_> =
-            candidates.iter().filter(is_float).filter_map(|layer| layer.new_key.strip_suffix(".weight")).collect();
-        // A tied head is a linear layer to the engine, though the file does not hold it.
-        if candidates.iter().all(|layer| layer.new_key != "lm_head.weight") {
-            ignore.push("lm_head");
-        }
-        Some(dialect::config(self.dialect, format, &ignore))
+/// The part of the report that follows from the layers alone.
+pub(super) fn report(request: &Request, decisions: &[Decision]) -> Report {
+    let converted = || decisions.iter().filter_map(Decision::conversion);
+    let blocks = || converted().filter_map(|layer| Some(layer.taken.block?.0));
+    let row = |layer: &Decision| LayerReport {
+        name: layer.weight.key.to_owned(),
+        format: layer.format(),
+        reason: layer.reason.to_string(),
+    };
+    Report {
+        recipe: request.model.recipe.name.clone(),
+        prefix: request.model.prefix.clone(),
+        dialect: request.dialect,
+        target: request.sm.map(|sm| sm.to_string()),
+        converted: converted().count(),
+        blocks: blocks().min().zip(blocks().max()).map(Into::into),
+        kept_for_width: decisions.iter().filter(|layer| layer.reason.is_width()).count(),
+        bytes_before: request.table.byte_len(),
+        bytes_after: 0,
+        speed: speed(request, decisions),
+        error: None,
+        notes: Vec::new(),
+        warnings: Vec::new(),
+        config: config(request, decisions),
+        work: Work::default(),
+        layers: decisions.iter().map(row).collect(),
     }
 }
 
+/// Faster, if at least half of the values that are quantized are multiplied natively.
+fn speed(request: &Request, decisions: &[Decision]) -> Option<Speed> {
+    quantizations(decisions).next()?;
+    let is_native = |layer: &Conversion| {
+        request.is_native(layer.format) && layer.uses_kernel(request) && layer.unmet_need(request).is_none()
+    };
+    let values = |layer: Conversion| layer.taken.source.shape.iter().product::<usize>() as u128;
+    let native: u128 = quantizations(decisions).filter(is_native).map(values).sum();
+    let is_faster = 2 * native >= quantizations(decisions).map(values).sum() && !flags_all_layers(request, decisions);
+    Some(if is_faster { Speed::Faster } else { Speed::OnlySmaller })
+}
+
+/// A legacy file has one flag, so if one layer needs full precision, all get it.
+pub(super) fn flags_all_layers(request: &Request, decisions: &[Decision]) -> bool {
+    request.dialect == Dialect::ComfyLegacy && quantizations(decisions).any(Conversion::is_full_precision)
+}
+
+/// The engine's config for the result, whether its layers are converted now or were before.
+fn config(request: &Request, decisions: &[Decision]) -> Option<serde_json::Value> {
+    let final_format = |layer: &Decision| {
+        let earlier = || layer.weight.state.quantized().filter(|old| old.dialect() == Some(request.dialect))?.format();
+        layer.format().or_else(earlier).filter(|format| !format.is_float())
+    };
+    let format = decisions.iter().find_map(final_format).filter(|_| request.dialect.has_config())?;
+    let is_float = |layer: &&Decision| layer.format().map_or(layer.weight.state.is_plain(), Format::is_float);
+    let mut ignore: Vec<_> =
+        decisions.iter().filter(is_float).filter_map(|layer| layer.weight.new_key.strip_suffix(".weight")).collect();
+    // A tied head is a linear layer to the engine, though the file does not hold it.
+    if decisions.iter().all(|layer| layer.weight.new_key != "lm_head.weight") {
+        ignore.push("lm_head");
+    }
+    Some(dialect::config(request.dialect, format, &ignore))
+}
+
+/// Why the plan is as it is.
+pub(super) fn notes(
+    request: &Request,
+    ladder: &Ladder,
+    decisions: &[Decision],
+    fit: Option<Fit>,
+    has_no_steps: bool,
+) -> Vec<String> {
+    let is_loaded_plain = |layer: &Decision| matches!(layer.reason, Reason::LoadedPlain);
+    if decisions.iter().any(is_loaded_plain) && decisions.iter().all(|layer| layer.taken().is_none()) {
+        return vec![format!(
+            "nothing is converted, because ComfyUI {} does not load this model quantized: it would ignore the scales. \
+             For another loader, name a recipe, such as {}",
+            consumer::comfyui_version(),
+            request.model.recipe.name
+        )];
+    }
+    let mut notes = Vec::new();
+    if ladder.rungs.is_empty() {
+        notes.push(no_format(request));
+    } else if has_no_steps {
+        notes.push(nothing_to_convert(decisions));
+    }
+    if request.options.recipe.is_none() && request.model.family.is_none() && !request.dequantizes() {
+        notes.push("the model is of no known family of recipes, so the careful generic recipe applies".to_owned());
+    }
+    if let Some(Fit::Within { budget }) = fit {
+        notes.push(format!("the model fits the budget of {}", text::size(budget)));
+    }
+    let flagged = quantizations(decisions).filter(|layer| layer.is_full_precision()).count();
+    if flagged > 0 && request.dialect.is_comfy() {
+        let slowed = if flags_all_layers(request, decisions) { "in this dialect no layer is" } else { "those are not" };
+        let layers = text::count(flagged, "layer");
+        notes
+            .push(format!("the source or the recipe asks for full-precision products in {layers}, so {slowed} faster"));
+    }
+    let loses_scale = |layer: &Conversion| layer.input_scale(request) != layer.lasting_input_scale(request);
+    let mut losing = decisions.iter().filter_map(Decision::conversion).filter(loses_scale);
+    if let Some(key) = losing.next().and_then(|first| first.input_scale(request)) {
+        let keys = text::first_and_more(key, 1 + losing.count());
+        notes.push(format!("calibrated input scales are dropped where they do not hold for the new layer: {keys}"));
+    }
+    notes
+}
+
+/// Why `auto` has no format to offer.
+fn no_format(request: &Request) -> String {
+    let cause = match (&request.sm, &request.no_gpu_reason) {
+        (Some(sm), _) => format!("none of the recipe's formats is native on {sm} with this software"),
+        (None, Some(reason)) => format!("no GPU was found ({reason})"),
+        (None, None) => "the target has no NVIDIA GPU".to_owned(),
+    };
+    // A caller that says what is native runs the model itself, so its user has no other target to name.
+    let advice = match request.options.native {
+        Some(_) => "Choose a format",
+        None => "Set target to the GPU that will run the model, such as sm_120, or choose a format",
+    };
+    format!("nothing is converted, because {cause}. {advice}")
+}
+
 /// Sums up why no layer is converted, by the commonest reasons.
-pub(super) fn nothing_to_convert(candidates: &[Candidate]) -> String {
-    let mut counts: indexmap::IndexMap<&str, usize> = indexmap::IndexMap::new();
-    candidates.iter().for_each(|layer| *counts.entry(&layer.reason).or_default() += 1);
+fn nothing_to_convert(decisions: &[Decision]) -> String {
+    let mut counts: IndexMap<String, usize> = IndexMap::new();
+    decisions.iter().for_each(|layer| *counts.entry(layer.reason.to_string()).or_default() += 1);
     counts.sort_by(|_, a, _, b| b.cmp(a));
     let reasons: Vec<_> =
         counts.iter().take(4).map(|(reason, &count)| format!("{}: {reason}", text::count(count, "layer"))).collect();

@@ -1,25 +1,37 @@
 //! The plan: from names, shapes, markers, a recipe and a target to steps, reasons and byte counts.
+//!
+//! Each phase is a function from one type to the next:
+//! [`Request`] → `select` → `assign` → `reconcile` → `assemble`; `explain` puts the decisions into words.
 
 mod assemble;
 mod assign;
+mod budget;
+mod decision;
+mod edits;
 mod explain;
-mod formats;
-mod guard;
+mod housekeeping;
+mod ladder;
+mod reason;
+mod reconcile;
+mod refuse;
+mod request;
 mod select;
 mod step;
+#[cfg(test)]
+mod tests;
+mod warnings;
 
 use std::sync::atomic::AtomicBool;
 
-use crate::dialect::{Peek, Survey};
-use crate::error::{Result, error};
-use crate::options::{Backend, Budget, Options, Target};
+use crate::dialect::Peek;
+use crate::error::Result;
+use crate::options::{Backend, Options};
 use crate::probe::Probe;
-use crate::recipe::{self, Model};
 use crate::report::Report;
 use crate::table::Table;
-use crate::{Dialect, Format, text};
-use formats::Machine;
-use select::Selector;
+use edits::Edits;
+use ladder::Ladder;
+use request::Request;
 pub use step::Step;
 pub(crate) use step::{Job, Parts};
 
@@ -32,6 +44,8 @@ pub struct Plan {
     pub(crate) backend: Option<Backend>,
     /// The complaints about `include` and `exclude`.
     pub(crate) unmatched: Vec<String>,
+    /// A weight that stays quantized, and that only the source's config may describe.
+    pub(crate) needs_source_config: Option<String>,
     /// Set when `auto` has fallen back to the CPU, so that later steps do not try again.
     pub(crate) gpu_has_failed: AtomicBool,
     report: Report,
@@ -53,23 +67,11 @@ impl Plan {
     }
 }
 
+/// Where the result goes. A file is worth writing for a repair alone.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Destination {
+pub(crate) enum Medium {
     Memory,
     File,
-}
-
-/// What is known before any layer is decided.
-struct Planner<'a> {
-    table: &'a Table<'a>,
-    options: &'a Options,
-    survey: Survey,
-    model: Model,
-    machine: Machine,
-    dialect: Dialect,
-    /// The format that the caller or the recipe has fixed.
-    format: Option<Format>,
-    requantize: bool,
 }
 
 pub(crate) fn make<'p>(
@@ -77,106 +79,31 @@ pub(crate) fn make<'p>(
     peek: Peek,
     options: &Options,
     probe: &dyn Fn() -> &'p Probe,
-    destination: Destination,
+    medium: Medium,
 ) -> Result<Plan> {
-    let planner = Planner::new(table, peek, options, probe)?;
-    planner.check_input()?;
-    let mut selector = Selector::new(&planner)?;
-    let mut candidates = selector.candidates();
+    let request = Request::new(table, peek, options, probe)?;
+    refuse::check_input(&request)?;
+    let (edits, ladder) = (Edits::new(&request)?, Ladder::new(&request));
 
-    let mut notes = Vec::new();
-    if options.recipe.is_none() && planner.model.family.is_none() && !planner.dequantizes() {
-        notes.push("the model is of no known family, so the careful generic recipe applies".to_owned());
-    }
-    let ladder = planner.ladder();
-    let kept_for_width = planner.assign_all(&mut candidates, ladder.first().copied());
-    let mut warnings = selector.unmatched();
-    if let Some(budget) = options.budget.filter(|_| !ladder.is_empty()) {
-        let bytes = budget_bytes(budget, probe)?;
-        match planner.fit_budget(&mut candidates, &ladder, bytes) {
-            Ok(()) => notes.push(format!("the model fits the budget of {}", text::size(bytes))),
-            Err(smallest) => warnings.push(format!(
-                "nothing fits the budget of {}: the smallest size possible is {} ({smallest} bytes). This is the plan for no budget",
-                text::size(bytes),
-                text::size(smallest)
-            )),
-        }
-    }
-    planner.settle_shared_markers(&mut candidates)?;
-    planner.settle_leftovers(&mut candidates, ladder.first().copied())?;
-    warnings.extend(planner.warnings(&candidates, peek)?);
+    let (selected, unmatched) = select::select(&request, &edits)?;
+    let decisions = assign::assign(&request, &ladder, selected);
+    let (decisions, fit) = match options.budget.filter(|_| !ladder.rungs.is_empty()) {
+        Some(given) => budget::fit(&request, &ladder, decisions, budget::bytes(given, probe)?),
+        None => (decisions, None),
+    };
+    let decisions = reconcile::reconcile(&request, ladder.first(), decisions)?;
+    let (steps, bytes_after) = assemble::assemble(&request, &edits, &decisions, medium)?;
 
-    let mut steps = planner.assemble(&selector, &candidates, destination)?;
-    let bytes_after = planner.rehearse(&mut steps)?;
-    let mut source_bytes = 0;
-    for step in &mut steps {
-        step.bytes_before = source_bytes;
-        source_bytes = source_bytes.saturating_add(step.source_bytes());
-    }
-    if ladder.is_empty() {
-        notes.push(planner.no_format_note());
-    } else if steps.is_empty() {
-        notes.push(explain::nothing_to_convert(&candidates));
-    }
-
-    let report = Report { kept_for_width, bytes_after, notes, warnings, ..planner.report(candidates) };
-    let (threads, gpu_has_failed) = (options.thread_count(), AtomicBool::new(false));
+    let warnings = [unmatched.clone(), warnings::warnings(&request, &decisions, fit, peek)].concat();
+    let notes = explain::notes(&request, &ladder, &decisions, fit, steps.is_empty());
     Ok(Plan {
+        source_bytes: steps.last().map_or(0, |last| last.bytes_before.saturating_add(last.source_bytes())),
         steps,
-        source_bytes,
-        threads,
+        threads: options.thread_count(),
         backend: options.backend,
-        unmatched: selector.unmatched(),
-        gpu_has_failed,
-        report,
+        unmatched,
+        needs_source_config: reconcile::needs_source_config(&decisions).map(str::to_owned),
+        gpu_has_failed: AtomicBool::new(false),
+        report: Report { bytes_after, notes, warnings, ..explain::report(&request, &decisions) },
     })
-}
-
-impl<'a> Planner<'a> {
-    fn new<'p>(table: &'a Table, peek: Peek, options: &'a Options, probe: &dyn Fn() -> &'p Probe) -> Result<Self> {
-        let mut model = recipe::identify(table, options.recipe.as_deref())?;
-        let format = options.format.or(model.recipe.format);
-        let dequantizes = format.is_some_and(Format::is_float);
-        if dequantizes && options.recipe.is_none() {
-            // Going back to floats needs no model's rules, and must not trip over them.
-            model.recipe = recipe::Recipe::load("all-linear")?;
-            model.prefix.clear();
-        }
-        let dialect = options.dialect.or(model.recipe.dialect).unwrap_or(Dialect::Comfy);
-        format.map_or(Ok(()), |format| formats::check_loadable(format, dialect, options))?;
-        Ok(Self {
-            survey: Survey::of(table, peek, options.source_config.as_ref())?,
-            machine: Machine::new(options.target.or(dequantizes.then_some(Target::None)), probe),
-            requantize: options.requantize || model.recipe.requantize,
-            table,
-            options,
-            model,
-            dialect,
-            format,
-        })
-    }
-
-    fn dequantizes(&self) -> bool {
-        self.format.is_some_and(Format::is_float)
-    }
-
-    /// A key without the model's prefix, if it has it.
-    fn relative<'k>(&self, key: &'k str) -> Option<&'k str> {
-        key.strip_prefix(self.model.prefix.as_str())
-    }
-}
-
-fn budget_bytes<'p>(budget: Budget, probe: &dyn Fn() -> &'p Probe) -> Result<u64> {
-    const LEAST_ROOM: u64 = 2 << 30;
-    match budget {
-        Budget::Bytes(bytes) => Ok(bytes),
-        Budget::Gpu => {
-            let gpu = probe()
-                .gpus
-                .first()
-                .ok_or_else(|| error!(InvalidOptions, "budget gpu needs a GPU to ask; give a size such as 12GiB"))?;
-            // A fifth of the memory is left for activations.
-            Ok(gpu.memory.saturating_sub((gpu.memory / 5).max(LEAST_ROOM)))
-        }
-    }
 }

@@ -2,8 +2,9 @@
 
 use crate::dialect::{Entries, Entry, Readable};
 use crate::error::{Result, error};
-use crate::format::{Encoding, Nibbles, Packing};
+use crate::format::{Element, Encoding, Nibbles, Packing};
 use crate::memory::Device;
+use crate::survey::pre_quant_scale;
 use crate::table::{Table, Tensor, TensorInfo};
 
 /// One step of a plan. To commit it: delete `removed`, apply `renamed`, insert the outputs, and
@@ -25,6 +26,8 @@ pub struct Step {
     pub(crate) jobs: Vec<Job>,
     /// Whether its jobs get one tensor scale.
     pub(crate) shares_amax: bool,
+    /// Its place in the plan.
+    pub(crate) number: usize,
     /// The source bytes of all earlier steps.
     pub(crate) bytes_before: u64,
 }
@@ -43,8 +46,6 @@ pub(crate) struct Job {
     pub source: Parts,
     pub target: Parts,
     pub encoding: Encoding,
-    /// The input whose factors are folded into the columns.
-    pub column_scales: Option<usize>,
 }
 
 /// Where a stored weight's parts are among a step's inputs, or its outputs.
@@ -56,6 +57,8 @@ pub(crate) struct Parts {
     pub codes: usize,
     pub scales: Option<usize>,
     pub tensor_scale: Option<usize>,
+    /// The inputs whose factors are folded into the columns.
+    pub column_scales: Vec<usize>,
     pub reciprocal: bool,
 }
 
@@ -108,39 +111,31 @@ impl Step {
         Ok(self.outputs.len() - 1)
     }
 
-    /// Adds the inputs of the weight `key`. Gives their places, and that of any column factors.
-    pub(crate) fn read_weight(
-        &mut self,
-        table: &Table,
-        key: &str,
-        source: &Readable,
-    ) -> Result<(Parts, Option<usize>)> {
-        let codes = self.add_input(table, key)?;
-        let mut optional = |key: Option<&str>| key.map(|key| self.add_input(table, key)).transpose();
-        let (scales, tensor_scale) = (optional(source.scales.as_deref())?, optional(source.tensor_scale.as_deref())?);
-        let is_weight = key.ends_with("weight") || key.ends_with("weight_packed");
+    /// Adds the inputs of the weight `key`, and gives their places.
+    pub(crate) fn read_weight(&mut self, table: &Table, key: &str, source: &Readable) -> Result<Parts> {
         // Only some formats' loaders apply AWQ's factors to the activations, so they are folded in.
-        let factors = table.info(&crate::dialect::sibling(key, "pre_quant_scale")).filter(|_| is_weight);
+        let factors = pre_quant_scale(table, key);
         if let Some(factors) = factors
-            && (factors.elements() != source.packing.width
-                || crate::format::Element::of_float(factors.dtype()).is_none())
+            && (factors.elements() != source.packing.width || Element::of_float(factors.dtype()).is_none())
         {
             return Err(
                 error!(InvalidTensor, "it must hold one float for each column of its layer").in_tensor(factors.name())
             );
         }
-        let column_scales = optional(factors.map(TensorInfo::name))?;
-        Ok((
-            Parts {
-                packing: source.packing,
-                experts: source.experts(),
-                codes,
-                scales,
-                tensor_scale,
-                reciprocal: source.reciprocal,
-            },
-            column_scales,
-        ))
+        let mut add = |key: &str| self.add_input(table, key);
+        let codes = add(key)?;
+        let scales = source.scales.as_deref().map(&mut add).transpose()?;
+        let tensor_scale = source.tensor_scale.as_deref().map(&mut add).transpose()?;
+        let column_scales = source.column_scales.as_deref().into_iter().chain(factors.map(TensorInfo::name));
+        Ok(Parts {
+            packing: source.packing,
+            experts: source.experts(),
+            codes,
+            scales,
+            tensor_scale,
+            column_scales: column_scales.map(add).collect::<Result<_>>()?,
+            reciprocal: source.reciprocal,
+        })
     }
 
     /// Adds the conversion of the weight `key` to `target`.
@@ -153,7 +148,7 @@ impl Step {
         encoding: Encoding,
         device: Option<Device>,
     ) -> Result<()> {
-        let (parts, column_scales) = self.read_weight(table, key, source)?;
+        let parts = self.read_weight(table, key, source)?;
         let device = device.unwrap_or(self.inputs[parts.codes].device());
         let codes = self.add_output(target.codes, device)?;
         let mut optional = |entry: Option<Entry>| entry.map(|entry| self.add_output(entry, device)).transpose();
@@ -171,10 +166,10 @@ impl Step {
                 codes,
                 scales,
                 tensor_scale,
+                column_scales: Vec::new(),
                 reciprocal: target.reciprocal,
             },
             encoding: Encoding { even_high: target.packing.layout.nibbles == Nibbles::EvenHigh, ..encoding },
-            column_scales,
         });
         Ok(())
     }

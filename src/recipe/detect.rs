@@ -2,13 +2,10 @@
 
 use super::{Kind, Recipe, families};
 use crate::error::Result;
-use crate::table::Table;
+use crate::table::{Names, Table};
 
 /// Where a full checkpoint keeps its diffusion model.
 const CHECKPOINT_PREFIX: &str = "model.diffusion_model.";
-
-/// compressed-tensors appends this to the key of a 4-bit weight, which must not hide the model.
-const PACKED: &str = "_packed";
 
 pub(crate) struct Model {
     pub recipe: Recipe,
@@ -19,13 +16,13 @@ pub(crate) struct Model {
 }
 
 /// Loads the recipe that was asked for, or else picks the detected family's or `generic`.
-pub(crate) fn identify(table: &Table, asked: Option<&str>) -> Result<Model> {
-    let is_checkpoint = table.names().any(|name| name.starts_with(CHECKPOINT_PREFIX));
+pub(crate) fn identify(names: &Names, asked: Option<&str>) -> Result<Model> {
+    let is_checkpoint = names.iter().any(|name| name.starts_with(CHECKPOINT_PREFIX));
     // A checkpoint is named for its diffusion model. Among equals the longer signature is the
     // more specific: Flux.2 has all of Flux.1's, and one key more.
     let family = families()
         .filter(|recipe| recipe.kind == Kind::Diffusion || !is_checkpoint)
-        .filter_map(|recipe| Some((recipe, find_signature(table, &recipe.detect)?)))
+        .filter_map(|recipe| Some((recipe, find_signature(names, &recipe.detect)?)))
         .max_by_key(|(recipe, (_, keys))| (recipe.kind == Kind::Diffusion, *keys))
         .map(|(recipe, (prefix, _))| (recipe, prefix));
 
@@ -40,24 +37,34 @@ pub(crate) fn identify(table: &Table, asked: Option<&str>) -> Result<Model> {
         _ if is_checkpoint => CHECKPOINT_PREFIX,
         _ => "",
     };
-    let prefix = match find_signature(table, &recipe.detect) {
+    let prefix = match find_signature(names, &recipe.detect) {
         Some((prefix, _)) => prefix,
-        None => shortest_prefix(table, &recipe, scope)?,
+        None => shortest_prefix(names, &recipe, scope)?,
     };
     Ok(Model { recipe, prefix, family })
 }
 
+/// Whether most of the table's bytes are the factors of a LoRA or one of its kin.
+pub(crate) fn is_lora(table: &Table) -> bool {
+    let is_factor = |part: &str| {
+        ["lora_", "hada_w", "lokr_w"].iter().any(|start| part.starts_with(start))
+            || part == "lora"
+            || part.ends_with("_lora")
+    };
+    let factors = table.infos().filter(|info| info.name().split('.').any(is_factor));
+    factors.fold(0u64, |sum, info| sum.saturating_add(info.byte_len() as u64)) > table.byte_len() / 2
+}
+
 /// The shortest prefix under which one of the signatures holds, and how many keys that needs.
-pub(crate) fn find_signature(table: &Table, signatures: &[Vec<String>]) -> Option<(String, usize)> {
+pub(crate) fn find_signature(names: &Names, signatures: &[Vec<String>]) -> Option<(String, usize)> {
     let find = |signature: &Vec<String>| {
         let needed = || signature.iter().filter(|key| !key.starts_with('!'));
         let first = needed().next()?;
         let holds = |prefix: &&str| {
-            let has = |key: &str| ["", PACKED].iter().any(|end| table.get(&format!("{prefix}{key}{end}")).is_some());
+            let has = |key: &str| names.get(prefix, key).is_some();
             signature.iter().all(|key| key.strip_prefix('!').map_or_else(|| has(key), |absent| !has(absent)))
         };
-        let prefixes =
-            table.names().filter_map(|name| name.strip_suffix(PACKED).unwrap_or(name).strip_suffix(first.as_str()));
+        let prefixes = names.iter().filter_map(|name| name.strip_suffix(first.as_str()));
         let prefix = prefixes
             .filter(|prefix| prefix.is_empty() || prefix.ends_with('.'))
             .filter(holds)
@@ -69,7 +76,7 @@ pub(crate) fn find_signature(table: &Table, signatures: &[Vec<String>]) -> Optio
 
 /// For a model without the recipe's signature: the shortest prefix, from `scope` on, under which
 /// one of the recipe's rules matches a key.
-fn shortest_prefix(table: &Table, recipe: &Recipe, scope: &str) -> Result<String> {
+fn shortest_prefix(names: &Names, recipe: &Recipe, scope: &str) -> Result<String> {
     const MOST_PARTS: usize = 8;
     let rules = recipe.layers.iter().map(|rule| Ok((rule.patterns.compile()?, rule.except.compile()?)));
     let rules = rules.collect::<Result<Vec<_>>>()?;
@@ -80,7 +87,7 @@ fn shortest_prefix(table: &Table, recipe: &Recipe, scope: &str) -> Result<String
             let matches = rules.iter().any(|(patterns, except)| patterns.matches(rest) && !except.matches(name));
             matches.then(|| format!("{scope}{}", &name[..name.len() - rest.len()]))
         };
-        if let Some(prefix) = table.names().find_map(prefix_of) {
+        if let Some(prefix) = names.iter().find_map(prefix_of) {
             return Ok(prefix);
         }
     }

@@ -13,7 +13,7 @@ use crate::error::{Result, bail, error};
 use crate::{Dialect, Format, text};
 pub(crate) use builtin::families;
 pub use builtin::{RecipeJson, RecipeList, recipe_json, recipes};
-pub(crate) use detect::{Model, find_signature, identify};
+pub(crate) use detect::{Model, find_signature, identify, is_lora};
 pub(crate) use pattern::{Matcher, Patterns};
 
 /// The version of the recipe format.
@@ -125,6 +125,17 @@ impl Recipe {
                 Self::parse(&json, &stem).map_err(|failure| failure.within(format_args!("recipe {given}")))
             }
         }
+    }
+
+    /// Reads one of the files that it attaches.
+    pub fn read_attachment(&self, folder: Option<&Path>, file: &str) -> Result<Vec<u8>> {
+        let name = &self.name;
+        let path = folder
+            .ok_or_else(|| error!(InvalidOptions, "recipe {name} needs {file}; set folder to where it lies"))?
+            .join(file);
+        std::fs::read(&path).map_err(|cause| {
+            error!(Io, "{}: recipe {name} needs this file beside the weights: {cause}", path.display())
+        })
     }
 
     fn parse(json: &str, default_name: &str) -> Result<Self> {

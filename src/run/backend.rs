@@ -146,7 +146,7 @@ impl<'a> Backend<'a> {
 
     pub fn work(self, step: &Step) -> Work {
         let gpu_layers = if self.gpu.is_some() { step.jobs.len() } else { 0 };
-        Work { cpu_layers: step.jobs.len() - gpu_layers, gpu_layers, gpu_failure: self.failure }
+        Work { cpu_layers: step.jobs.len() - gpu_layers, gpu_layers, gpu_failure: self.failure, samples: Vec::new() }
     }
 }
 

@@ -33,12 +33,14 @@ impl Input<'_> {
 
     /// Cuts the matrix at every `rows` rows, a multiple of [`BAND`].
     pub fn bands(self, rows: usize) -> impl Iterator<Item = Self> {
-        (0..self.packing.rows).step_by(rows).map(move |first| {
-            let before = self.packing.with_rows(first);
-            let packing = self.packing.with_rows(rows.min(self.packing.rows - first));
-            let codes = self.codes.slice(before.codes_len(), packing.rows * packing.row_bytes());
-            Self { packing, codes, scales: self.scales.slice(before.scales_len(), packing.scales_len()), ..self }
-        })
+        (0..self.packing.rows).step_by(rows).map(move |first| self.rows(first, rows.min(self.packing.rows - first)))
+    }
+
+    /// `count` rows from `first`, a multiple of [`BAND`].
+    pub fn rows(self, first: usize, count: usize) -> Self {
+        let (before, packing) = (self.packing.with_rows(first), self.packing.with_rows(count));
+        let codes = self.codes.slice(before.codes_len(), count * packing.row_bytes());
+        Self { packing, codes, scales: self.scales.slice(before.scales_len(), packing.scales_len()), ..self }
     }
 }
 

@@ -5,6 +5,7 @@ pub(crate) mod host;
 pub(crate) mod matrix;
 mod overwrite;
 mod rewrite;
+mod sample;
 pub(crate) mod step;
 pub(crate) mod storage;
 pub(crate) mod workers;

@@ -78,7 +78,7 @@ impl Context {
             leaving.iter().filter(|tensor| owners.forget(tensor)).for_each(|tensor| hooks.release(tensor));
             work.add(outcome?);
         }
-        Ok(Report { work, ..plan.into_report() })
+        Ok(plan.into_report().with_work(work))
     }
 
     fn allocate_outputs(
@@ -139,7 +139,7 @@ fn can_overwrite(job: &Job, weight: &Tensor, codes: &TensorInfo) -> bool {
     weight.is_writable()
         && shrinks
         && on_host
-        && job.column_scales.is_none()
+        && job.source.column_scales.is_empty()
         && codes.byte_len() <= weight.info.byte_len()
 }
 

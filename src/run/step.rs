@@ -3,14 +3,14 @@
 use super::backend::Backend;
 use super::matrix::{Input, Output, Task};
 use super::storage::{Sink, Source};
-use super::{AmaxScope, Meter, overwrite};
+use super::{AmaxScope, Meter, overwrite, sample};
 use crate::Context;
 use crate::cpu::with_ieee_floats;
 use crate::error::Result;
-use crate::format::{Element, Encoding, NonFinite, Packing, Scaling};
+use crate::format::{Element, Encoding, Packing, Scaling};
 use crate::memory::Scratch;
 use crate::plan::{Job, Parts, Plan, Step};
-use crate::report::Work;
+use crate::report::{Sample, Work};
 
 /// A step's data, in the order of its inputs and outputs.
 pub(crate) struct StepData<'a> {
@@ -53,12 +53,7 @@ pub(crate) struct Factors {
 }
 
 impl Factors {
-    pub fn read(
-        weight: &Parts,
-        column_scales: Option<usize>,
-        inputs: &[Operand],
-        mut read: impl FnMut(Source) -> Result<Vec<u8>>,
-    ) -> Result<Self> {
+    pub fn read(weight: &Parts, inputs: &[Operand], mut read: impl FnMut(Source) -> Result<Vec<u8>>) -> Result<Self> {
         let mut floats = |index: usize| -> Result<Vec<f32>> {
             Ok(inputs[index].float.unwrap_or(Element::F32).read_all(&read(inputs[index].source())?).collect())
         };
@@ -66,7 +61,16 @@ impl Factors {
         if weight.reciprocal {
             with_ieee_floats(|| tensor_scales.iter_mut().for_each(|scale| *scale = scale.recip()));
         }
-        Ok(Self { tensor_scales, column_scales: column_scales.map(floats).transpose()? })
+        let mut column_scales = None;
+        for &index in &weight.column_scales {
+            // One factor for all, or one row of them, repeats.
+            let factors = floats(index)?;
+            let all = column_scales.get_or_insert_with(|| vec![1.0; weight.experts * weight.packing.width]);
+            with_ieee_floats(|| {
+                all.iter_mut().zip(factors.iter().cycle()).for_each(|(scale, factor)| *scale *= factor)
+            });
+        }
+        Ok(Self { tensor_scales, column_scales })
     }
 
     /// The weight: one matrix, or one for each expert.
@@ -82,7 +86,7 @@ impl Factors {
                 codes: share(weight.source()),
                 scales: share(scales),
                 tensor_scale: self.tensor_scales[expert % self.tensor_scales.len()],
-                column_scales: self.column_scales.as_deref(),
+                column_scales: self.column_scales.as_ref().map(|all| &all[expert * packing.width..][..packing.width]),
             }
         };
         (0..parts.experts).map(matrix).collect()
@@ -102,7 +106,7 @@ pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepDat
     let (mut prepared, mut staging) = (Vec::new(), Scratch::default());
     for job in &step.jobs {
         let prepare = || {
-            let factors = Factors::read(&job.source, job.column_scales, &data.inputs, |source| backend.read(source))?;
+            let factors = Factors::read(&job.source, &data.inputs, |source| backend.read(source))?;
             let amax = find_amax(&mut backend, job, &data.inputs, &factors, meter)?;
             if data.overwrites(job) {
                 let matrix = factors.matrices(&job.source, &data.inputs)[0];
@@ -118,6 +122,11 @@ pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepDat
         prepared.iter_mut().for_each(|(_, amax)| amax.fill(f32::from_bits(shared)));
     }
 
+    let measure = |(job, (factors, amax)): (&Job, &(Factors, Vec<f32>))| {
+        sample_of(&backend, step.number, job, &factors.matrices(&job.source, &data.inputs), amax)
+    };
+    let samples = step.jobs.iter().zip(&prepared).filter_map(measure).collect();
+
     // From the first byte that is overwritten there is no way back. So the jobs that can still fail
     // go first, and after them a cancel is not heard.
     let mut jobs: Vec<_> = step.jobs.iter().zip(&prepared).collect();
@@ -128,7 +137,19 @@ pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepDat
             |bytes| meter.advance(&job.name, bytes).or_else(|stop| if overwrites { Ok(()) } else { Err(stop) });
         named(job, || encode(&mut backend, &mut staging, job, &mut data, factors, amax, &mut tick))?;
     }
-    Ok(backend.work(step))
+    Ok(Work { samples, ..backend.work(step) })
+}
+
+fn sample_of(backend: &Backend, step: usize, job: &Job, matrices: &[Input], amax: &[f32]) -> Option<Sample> {
+    let accuracy = if job.encoding.scheme.scaling.has_tensor_scale() {
+        // If an expert has an outlier, it is the one with the largest amax.
+        let (&matrix, &amax) = matrices.iter().zip(amax).max_by_key(|(_, amax)| amax.to_bits())?;
+        let encoding = Encoding { tensor_scale: with_ieee_floats(|| job.encoding.scale_for(amax)), ..job.encoding };
+        sample::measure(backend, step, matrix, &encoding, None)
+    } else {
+        sample::measure(backend, step, matrices[0], &job.encoding, Some(amax).filter(|amax| !amax.is_empty()))
+    };
+    Some(Sample { layer: job.name.clone(), accuracy: accuracy? })
 }
 
 fn named<T>(job: &Job, action: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -159,7 +180,7 @@ fn find_amax(
     }
     for amax in &amax {
         // A rotation adds up `group` values, which must not overflow halfway through an overwrite.
-        NonFinite::check(with_ieee_floats(|| amax * scheme.group as f32))?;
+        scheme.check_amax(with_ieee_floats(|| amax * scheme.group as f32))?;
     }
     Ok(if is_used { amax } else { Vec::new() })
 }

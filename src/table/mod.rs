@@ -1,5 +1,6 @@
 //! Validated views of the caller's tensors. Sizes are checked once, here, and trusted afterwards.
 
+mod names;
 mod strides;
 mod tensor;
 
@@ -8,6 +9,7 @@ use std::collections::BTreeMap;
 use indexmap::IndexMap;
 
 use crate::error::{Result, error};
+pub(crate) use names::Names;
 pub(crate) use strides::Strides;
 pub(crate) use tensor::{MAX_DIMENSIONS, find_overlap};
 pub use tensor::{Tensor, TensorInfo};

@@ -8,7 +8,7 @@ from ._errors import ErrorCode, LoadquantError
 from ._options import Options
 from ._reports import Answer, Layer, Report
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Answer",

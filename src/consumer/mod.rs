@@ -1,0 +1,7 @@
+//! Facts about the programs that load our output: what they load, and what they multiply natively.
+
+mod comfyui;
+mod kernels;
+
+pub(crate) use comfyui::{Loading, Models, ShapeRead, comfyui_loads, comfyui_version};
+pub(crate) use kernels::{KernelNeed, has_kernel, unmet_need};

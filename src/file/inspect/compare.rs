@@ -1,0 +1,141 @@
+//! A file against the model that it was made from: each layer's error, and what is lost or spoiled.
+
+use std::sync::Mutex;
+
+use foldhash::HashSet;
+use serde::Serialize;
+
+use super::Surveyed;
+use super::decode::{self, Opened};
+use crate::dialect::{Fault, Readable};
+use crate::error::{Result, bail};
+use crate::format::accuracy::{Accuracy, Tally};
+use crate::run::Meter;
+use crate::table::{Names, TensorInfo};
+use crate::{lock, recipe};
+
+/// No format comes near this error; a wrong layout or scale goes far beyond it.
+const IMPLAUSIBLE_ERROR: f64 = 0.5;
+
+#[derive(Debug, Serialize)]
+pub(super) struct LayerError {
+    pub name: String,
+    pub format: String,
+    pub error: f64,
+}
+
+/// The error of each quantized layer, worst first.
+pub(super) fn compare(
+    model: Surveyed,
+    source: Surveyed,
+    faults: &mut Vec<Fault>,
+    meter: &mut Meter,
+) -> Result<Vec<LayerError>> {
+    let ((file, survey), source_names) = (model, source.1.names());
+    let (mut errors, mut matched) = (Vec::new(), HashSet::default());
+    for info in file.table.infos().filter(|info| survey.stands_alone(info.name())) {
+        let (key, state) = (info.name(), survey.state(info.name()));
+        let original = counterpart(&source_names, &survey.model_key(key));
+        matched.extend(original.map(TensorInfo::name));
+        let theirs = original.and_then(|original| decode::readable(original, source.1.state(original.name())));
+        let fault = match (decode::readable(info, state), original, theirs) {
+            (Some(ours), Some(original), Some(theirs)) => match aligned(&ours, theirs) {
+                Some(theirs) => {
+                    // Bands pair up only if both sides are cut into the same matrices.
+                    let ours = if theirs.is_bank && !ours.is_bank { ours.into_bank() } else { ours };
+                    let sides = [Opened::new(file, key, &ours)?, Opened::new(source.0, original.name(), &theirs)?];
+                    let accuracy = accuracy(key, &sides, theirs.packing.rows, meter)?;
+                    let error = if accuracy.error.is_nan() { f64::INFINITY } else { accuracy.error };
+                    errors.extend((!state.is_plain()).then(|| LayerError {
+                        name: key.to_owned(),
+                        format: state.label(),
+                        error,
+                    }));
+                    judge(accuracy, state.is_plain())
+                }
+                None => Some("the source has no weight of this name and shape"),
+            },
+            (Some(_), ..) if !state.is_plain() => Some("the source has no weight of this name and shape"),
+            (_, Some(original), _) => {
+                (!is_copy(model, info, source, original)?).then_some("it was kept, but differs from its source")
+            }
+            // A recipe may attach a tensor.
+            (_, None, _) => None,
+        };
+        faults.extend(fault.map(|message| Fault::new(key, message)));
+    }
+    if errors.is_empty() && (survey.quantized().next().is_some() || (matched.is_empty() && !file.table.is_empty())) {
+        let path = source.0.files[0].path.display();
+        bail!(InvalidFile, "{path}: it has none of the file's layers, so it is not its source");
+    }
+    faults.extend(missing(source, &source_names, &matched)?);
+    errors.sort_by(|a, b| b.error.total_cmp(&a.error));
+    Ok(errors)
+}
+
+fn judge(Accuracy { error, is_ruined, whole_error }: Accuracy, was_kept: bool) -> Option<&'static str> {
+    if was_kept {
+        (error.is_nan() || error > IMPLAUSIBLE_ERROR)
+            .then_some("it is not quantized, but its values are far from its source's")
+    } else if whole_error.is_nan() || whole_error > IMPLAUSIBLE_ERROR {
+        Some("it does not decode to its source: the layout or a scale is wrong, or this is another model")
+    } else {
+        is_ruined.then_some("an outlier has ruined its other values; convert the source to mxfp8, or exclude it")
+    }
+}
+
+/// The source's tensor for `key`. A recipe may have appended `.weight`.
+fn counterpart<'a>(source: &Names<'a>, key: &str) -> Option<&'a TensorInfo> {
+    source.get("", key).or_else(|| source.get("", key.strip_suffix(".weight")?))
+}
+
+/// The source's tensors that the file lacks, though it has others of the same model.
+fn missing((source, survey): Surveyed, names: &Names, matched: &HashSet<&str>) -> Result<Vec<Fault>> {
+    let model = recipe::identify(names, None)?;
+    let dropped = model.recipe.drop.compile()?;
+    // A file may hold a checkpoint's diffusion model alone.
+    let scope = if matched.iter().all(|key| key.starts_with(&model.prefix)) { model.prefix.as_str() } else { "" };
+    let is_dropped = |key: &str| key.strip_prefix(&model.prefix).is_some_and(|name| dropped.matches(name));
+    let expected =
+        source.table.names().filter(|key| key.starts_with(scope) && survey.stands_alone(key) && !is_dropped(key));
+    let lacking = expected.filter(|key| !matched.contains(key));
+    Ok(lacking.map(|key| Fault::new(key, "the source has it, but the file does not")).collect())
+}
+
+/// The source's weight, seen as the same matrices as ours, if it can be.
+fn aligned(ours: &Readable, theirs: Readable) -> Option<Readable> {
+    if theirs.shape == ours.shape && ours.is_bank != theirs.is_bank {
+        return Some(if ours.is_bank { theirs.into_bank() } else { theirs });
+    }
+    // Another tool's padding rows may remain in ours, and are not compared.
+    let padding = ours.packing.rows.checked_sub(theirs.packing.rows)?;
+    let is_alike = (theirs.experts(), theirs.packing.width) == (ours.experts(), ours.packing.width);
+    (is_alike && padding < ours.packing.layout.row_multiple).then_some(theirs)
+}
+
+/// How far the first `rows` rows of each of our matrices lie from the source's.
+fn accuracy(key: &str, [ours, theirs]: &[Opened; 2], rows: usize, meter: &mut Meter) -> Result<Accuracy> {
+    let all = Mutex::new(Tally::default());
+    let pairs = ours.bands(rows).zip(theirs.bands(rows)).map(Into::into).collect();
+    decode::for_each(pairs, &mut |bytes| meter.advance(key, bytes), |[decoded, original]| {
+        let mut tally = Tally::default();
+        tally.add(original, decoded);
+        lock(&all).merge(&tally);
+    })?;
+    Ok(lock(&all).accuracy())
+}
+
+/// Whether a tensor that we cannot decode is as it was.
+fn is_copy((file, _): Surveyed, ours: &TensorInfo, (source, _): Surveyed, theirs: &TensorInfo) -> Result<bool> {
+    const PIECE: usize = 1 << 20;
+    if (ours.dtype(), ours.shape()) != (theirs.dtype(), theirs.shape()) {
+        return Ok(ours.elements() == 0 && theirs.elements() == 0);
+    }
+    for start in (0..ours.byte_len()).step_by(PIECE) {
+        let len = PIECE.min(ours.byte_len() - start);
+        if file.peek(ours.name(), start, len)? != source.peek(theirs.name(), start, len)? {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}

@@ -1,0 +1,80 @@
+//! Reads a file's weights as F32, a band at a time, on all cores.
+
+use super::super::checkpoint::Checkpoint;
+use crate::Options;
+use crate::cpu::Kernels;
+use crate::dialect::{Readable, State};
+use crate::error::Result;
+use crate::format::{Element, Encoding, Scheme};
+use crate::memory::Scratch;
+use crate::plan::{Parts, Step};
+use crate::run::host::{Host, Reader};
+use crate::run::matrix::Input;
+use crate::run::step::{Factors, Operand};
+use crate::run::workers::{self, Tick};
+use crate::table::TensorInfo;
+
+/// How to read a tensor's values, if it has any and we can.
+pub(super) fn readable(info: &TensorInfo, state: &State) -> Option<Readable> {
+    match state {
+        _ if info.elements() == 0 => None,
+        State::Plain => Some(Readable::plain(info, Element::of_float(info.dtype())?)),
+        State::Quantized(layer) => Some(layer.readable.clone()),
+        State::Foreign(_) | State::Unexplained(_) => None,
+    }
+}
+
+/// A weight whose small scales have been read.
+pub(super) struct Opened<'a> {
+    parts: Parts,
+    operands: Vec<Operand<'a>>,
+    factors: Factors,
+}
+
+impl<'a> Opened<'a> {
+    pub fn new(file: &'a Checkpoint, key: &str, readable: &Readable) -> Result<Self> {
+        let mut step = Step::named(key);
+        let parts = step.read_weight(&file.table, key, readable)?;
+        let operands = file.operands(&step.inputs)?;
+        let factors = Factors::read(&parts, &operands, |source| source.to_vec())?;
+        Ok(Self { parts, operands, factors })
+    }
+
+    /// The first `rows` rows of each expert, in bands.
+    pub fn bands(&self, rows: usize) -> impl Iterator<Item = Input<'_>> {
+        self.factors.matrices(&self.parts, &self.operands).into_iter().flat_map(move |matrix| {
+            Input { packing: matrix.packing.with_rows(rows), ..matrix }.bands(matrix.band_rows(1 << 18))
+        })
+    }
+}
+
+/// Gives `visit` the values of each group of like bands. The first of a group counts as progress.
+pub(super) fn for_each<const SIDES: usize>(
+    groups: Vec<[Input; SIDES]>,
+    tick: Tick,
+    visit: impl Fn([&[f32]; SIDES]) + Sync,
+) -> Result<()> {
+    let host = Host { kernels: Kernels::best(), threads: Options::default().thread_count() };
+    let threads = groups.first().map_or(Ok(1), |bands| host.threads_for(&bands[0], true))?;
+    workers::for_each(threads, groups, tick, |(reader, buffers): &mut (Reader, Vec<Scratch>), bands| {
+        buffers.resize_with(SIDES, Scratch::default);
+        let mut sides: [&[f32]; SIDES] = [&[]; SIDES];
+        for ((side, band), buffer) in sides.iter_mut().zip(&bands).zip(buffers) {
+            *side = values(host.kernels, reader, band, buffer)?;
+        }
+        visit(sides);
+        Ok(bands[0].byte_len())
+    })
+}
+
+/// A whole band as F32.
+fn values<'s>(kernels: Kernels, reader: &mut Reader, band: &Input, scratch: &'s mut Scratch) -> Result<&'s [f32]> {
+    let width = band.packing.width;
+    let values = scratch.floats(band.packing.rows * width)?;
+    reader.for_each_chunk(kernels, band, false, |first, chunk| {
+        let widening = Encoding::new(Scheme::plain(chunk.element), width);
+        kernels.decode(&widening, chunk.bytes, &[], &mut values[first * width..][..chunk.len()]);
+        Ok(())
+    })?;
+    Ok(values)
+}

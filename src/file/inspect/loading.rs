@@ -1,0 +1,110 @@
+//! What a file's names and shapes say about how it will load.
+
+use super::Surveyed;
+use crate::Dialect;
+use crate::consumer::{self, Loading, Models};
+use crate::dialect::{self, Convention, Evidence, Fault, Quantized, State, Tool};
+use crate::error::Result;
+use crate::recipe;
+use crate::text::Findings;
+
+enum Finding {
+    Fault(String),
+    Warning(String),
+}
+
+/// The faults, and the warnings.
+pub(super) fn check((file, survey): Surveyed) -> Result<(Vec<Fault>, Vec<String>)> {
+    let names = survey.names();
+    let family = recipe::identify(&names, None)?.family;
+    let columns_read = family.map(|(family, prefix)| family.columns_read.compile().map(|read| (prefix, read)));
+    let comfyui = Comfyui { models: Models::find(&names), columns_read: columns_read.transpose()? };
+
+    let (mut faults, mut warnings) = (survey.faults.clone(), Findings::default());
+    for (info, state) in survey.layers() {
+        match comfyui.finding(info.name(), state) {
+            Some(Finding::Fault(message)) => faults.push(Fault::new(info.name(), message)),
+            Some(Finding::Warning(message)) => warnings.extend([(message, info.name())]),
+            None => {}
+        }
+    }
+    if let Some((first, _)) = survey.layers().find(|(_, state)| state.dialect().is_some_and(Dialect::is_comfy)) {
+        if let (false, Err(refusal)) = (comfyui.models.has_diffusion_model(), dialect::refuse_diffusers_names(&names)) {
+            faults.push(Fault::new(first.name(), refusal));
+        }
+        if recipe::is_lora(&file.table) {
+            faults.push(Fault::new(first.name(), "this is a LoRA, and loaders apply no scales to a LoRA's factors"));
+        }
+    }
+    Ok((faults, warnings.lines(|message, layers| format!("{layers}: {message}"))))
+}
+
+struct Comfyui {
+    models: Models,
+    /// The detected recipe's own list, under its prefix.
+    columns_read: Option<(String, recipe::Matcher)>,
+}
+
+impl Comfyui {
+    fn finding(&self, key: &str, state: &State) -> Option<Finding> {
+        let version = consumer::comfyui_version();
+        Some(match state {
+            State::Plain => return None,
+            State::Unexplained(evidence @ Evidence::BesideMarked(_)) => {
+                Finding::Warning(format!("{evidence}; it is not checked"))
+            }
+            State::Unexplained(evidence) => Finding::Fault(evidence.to_string()),
+            State::Foreign(Tool::Marker(name)) if !consumer::comfyui_loads(name) => {
+                Finding::Fault(format!("its marker names the format {name}, which ComfyUI {version} does not load"))
+            }
+            State::Foreign(tool) => {
+                Finding::Warning(format!("it is in {tool}, which loadquant cannot decode; it is not checked"))
+            }
+            State::Quantized(layer) if matches!(layer.convention, Convention::Tool(_)) => {
+                Finding::Warning(format!("it is in {layer}, whose scales ComfyUI ignores; convert it with requantize"))
+            }
+            State::Quantized(layer) if layer.dialect().is_some_and(Dialect::is_comfy) => {
+                self.about_marked(key, layer)?
+            }
+            State::Quantized(_) => return None,
+        })
+    }
+
+    fn about_marked(&self, key: &str, layer: &Quantized) -> Option<Finding> {
+        let (version, format, packing) = (consumer::comfyui_version(), layer.marked_format()?, layer.readable.packing);
+        let (loading, read) = (self.models.loading(key), self.models.shape_read(key));
+        let is_listed = |(prefix, listed): &(String, recipe::Matcher)| {
+            key.strip_prefix(prefix).is_some_and(|name| listed.matches(name))
+        };
+        let is_packed = format.bits() == 4 && (read.columns || self.columns_read.as_ref().is_some_and(is_listed));
+        let is_padded = read.rows && packing.stored_rows() != packing.rows;
+        let uses_kernel = !layer.is_full_precision() && !self.models.is_in_text_encoder(key);
+        let raises = consumer::unmet_need(format, [packing.rows, packing.width], || false)
+            .filter(|need| need.raises && uses_kernel);
+        // ComfyUI looks a token table's rows up in FP8 or INT8.
+        Some(if loading == Loading::Plain && !dialect::is_embedding(key) {
+            Finding::Fault(format!(
+                "ComfyUI {version} does not load it quantized, and ignores its scales; use the source"
+            ))
+        } else if is_packed {
+            Finding::Fault(
+                "it is packed, but ComfyUI reads its stored width to detect the model; convert the source again".into(),
+            )
+        } else if is_padded {
+            Finding::Fault(
+                "it is padded, but ComfyUI reads its stored height to detect the model; convert the source again"
+                    .into(),
+            )
+        } else if let Some(need) = raises {
+            let message = format!(
+                "its {} is not divisible by {}, so on a GPU ComfyUI's INT8 kernel raises an error",
+                need.side, need.multiple
+            );
+            if loading == Loading::Quantized { Finding::Fault(message) } else { Finding::Warning(message) }
+        } else if loading == Loading::UnknownModel {
+            Finding::Warning(format!("ComfyUI {version} does not know this model, so whether it loads is not checked"))
+        } else {
+            return None;
+        })
+    }
+}

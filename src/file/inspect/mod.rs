@@ -1,0 +1,100 @@
+//! A census of a file, and the faults that would make it load wrongly.
+
+mod compare;
+mod decode;
+mod loading;
+mod values;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::checkpoint::Checkpoint;
+use crate::dialect::Fault;
+use crate::error::{Result, printable};
+use crate::run::{Hooks, Meter};
+use crate::survey::Survey;
+use crate::text;
+use compare::{LayerError, compare};
+
+type Surveyed<'a> = (&'a Checkpoint, &'a Survey<'a>);
+
+/// What a file holds, and what is wrong with it.
+#[derive(Debug, Serialize)]
+pub struct Inspection {
+    tensors: usize,
+    bytes: u64,
+    /// The number of quantized layers in each format.
+    formats: BTreeMap<String, usize>,
+    dtypes: BTreeMap<String, Census>,
+    faults: Vec<Fault>,
+    /// What could not be checked, and what is wrong for some loaders only.
+    warnings: Vec<String>,
+    /// With a source: each layer's relative L2 error, worst first.
+    errors: Vec<LayerError>,
+}
+
+#[derive(Debug, Default, Serialize)]
+struct Census {
+    tensors: usize,
+    bytes: u64,
+}
+
+/// Inspects a safetensors file, a shard index, or a folder of shards. With `against`, the model
+/// that it was made from, it also measures each quantized layer's error.
+pub fn inspect_file(input: &Path, against: Option<&Path>, hooks: &mut dyn Hooks) -> Result<Inspection> {
+    let (file, source) = (Checkpoint::open(input)?, against.map(Checkpoint::open).transpose()?);
+    let survey = survey_of(&file)?;
+    let (mut formats, mut dtypes) = (BTreeMap::new(), BTreeMap::new());
+    for info in file.table.infos() {
+        let census: &mut Census = dtypes.entry(info.dtype().to_string()).or_default();
+        (census.tensors, census.bytes) = (census.tensors + 1, census.bytes + info.byte_len() as u64);
+    }
+    survey.layers().for_each(|(_, state)| *formats.entry(state.label()).or_default() += 1);
+
+    let (model, bytes) = ((&file, &survey), file.table.byte_len());
+    let mut meter = Meter { hooks, done: 0, total: if source.is_some() { 2 * bytes } else { bytes } };
+    let (mut faults, warnings) = loading::check(model)?;
+    faults.extend(values::faults(model, source.is_some(), &mut meter)?);
+    let errors = match &source {
+        Some(source) => compare(model, (source, &survey_of(source)?), &mut faults, &mut meter)?,
+        None => Vec::new(),
+    };
+    Ok(Inspection { tensors: file.table.len(), bytes, formats, dtypes, faults, warnings, errors })
+}
+
+fn survey_of(file: &Checkpoint) -> Result<Survey<'_>> {
+    Survey::of(&file.table, &|name, start, len| file.peek(name, start, len), file.quantization_config.as_ref())
+}
+
+impl Inspection {
+    /// Whether anything would load wrongly.
+    pub fn has_faults(&self) -> bool {
+        !self.faults.is_empty()
+    }
+}
+
+impl fmt::Display for Inspection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut lines =
+            vec![if self.has_faults() { text::count(self.faults.len(), "fault") } else { "No faults".to_owned() }];
+        lines.extend(self.faults.iter().map(|fault| format!("  {}: {}", fault.name, fault.message)));
+        lines.extend(self.warnings.iter().map(|warning| format!("Warning: {warning}")));
+        lines.push(format!("{}, {}", text::count(self.tensors, "tensor"), text::size(self.bytes)));
+        let dtype = |(dtype, census): (&String, &Census)| {
+            format!("  {dtype:<14}{:>8}{:>12}", census.tensors, text::size(census.bytes))
+        };
+        lines.extend(self.dtypes.iter().map(dtype));
+        lines.push(text::count(self.formats.values().sum(), "quantized layer"));
+        lines.extend(self.formats.iter().map(|(format, layers)| format!("  {format:<14}{layers:>8}")));
+        if !self.errors.is_empty() {
+            lines.push("Relative L2 error, worst first".to_owned());
+            lines.extend(
+                self.errors.iter().map(|layer| format!("  {:.4}  {:<14}{}", layer.error, layer.format, layer.name)),
+            );
+        }
+        f.write_str(&lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n"))
+    }
+}

@@ -1,0 +1,163 @@
+//! The faults that lie in a file's numbers, and show without its source.
+
+use std::sync::Mutex;
+
+use super::Surveyed;
+use super::decode::{self, Opened};
+use crate::dialect::{Fault, Readable};
+use crate::error::Result;
+use crate::format::{Element, Scaling, TILE};
+use crate::run::Meter;
+use crate::table::TensorInfo;
+use crate::{lock, survey};
+
+const PIECE: usize = 1 << 20;
+
+/// Reads every tensor. Without a source, an outlier's work can only be told from the zeros that it leaves.
+pub(super) fn faults(model: Surveyed, has_source: bool, meter: &mut Meter) -> Result<Vec<Fault>> {
+    let (file, survey) = model;
+    let mut faults = Vec::new();
+    for info in file.table.infos() {
+        let (key, state) = (info.name(), survey.state(info.name()));
+        let fault = match decode::readable(info, state) {
+            Some(_) if survey::is_input_scale(key) && survey.doubtful_weight(key).is_none() => {
+                input_scale_fault(model, info)?
+            }
+            Some(_) if !survey.stands_alone(key) => None,
+            // A float tensor is its own values, whatever factors stand beside it.
+            Some(_) if state.is_plain() => has_nan(model, info, meter)?.then_some("it holds a NaN"),
+            Some(readable) => match scale_fault(model, key, &readable)? {
+                None => code_fault(model, key, &readable, has_source, meter)?,
+                found => found,
+            },
+            None => None,
+        };
+        faults.extend(fault.map(|message| Fault::new(key, message)));
+    }
+    Ok(faults)
+}
+
+/// Whether `test` holds for any piece of a tensor's bytes. It gets the piece's offset too.
+fn any_piece((file, _): Surveyed, key: &str, mut test: impl FnMut(usize, &[u8]) -> Result<bool>) -> Result<bool> {
+    let (source, mut scratch) = (file.source(key)?, Default::default());
+    for start in (0..source.len).step_by(PIECE) {
+        if test(start, source.slice(start, PIECE.min(source.len - start)).read(&mut scratch)?)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// An infinity is no fault here: attention masks hold them.
+fn has_nan(model: Surveyed, info: &TensorInfo, meter: &mut Meter) -> Result<bool> {
+    let (element, kernels) = (Element::of_float(info.dtype()).unwrap_or(Element::F32), crate::cpu::Kernels::best());
+    any_piece(model, info.name(), |_, bytes| {
+        meter.advance(info.name(), bytes.len())?;
+        Ok(kernels.amax(crate::cpu::Floats { element, bytes }).is_nan())
+    })
+}
+
+fn input_scale_fault(model: Surveyed, info: &TensorInfo) -> Result<Option<&'static str>> {
+    let element = Element::of_float(info.dtype()).unwrap_or(Element::F32);
+    let is_unsound = |_, bytes: &[u8]| Ok(element.read_all(bytes).any(|scale| !(scale.is_finite() && scale > 0.0)));
+    Ok(any_piece(model, info.name(), is_unsound)?.then_some("this input scale is a NaN, an infinity or not positive"))
+}
+
+/// Reads all of a layer's scales, padding included, because a NaN there reaches the product.
+fn scale_fault(model: Surveyed, key: &str, readable: &Readable) -> Result<Option<&'static str>> {
+    for scale in readable.scale_keys().filter_map(|scale| model.0.table.info(scale)) {
+        let float = Element::of_float(scale.dtype());
+        let is_not_finite = |_, bytes: &[u8]| {
+            Ok(match float {
+                Some(float) => !float.read_all(bytes).all(f32::is_finite),
+                None => {
+                    bytes.contains(&0xff) || (readable.packing.scheme.scaling == Scaling::Nv && bytes.contains(&0x7f))
+                }
+            })
+        };
+        if any_piece(model, scale.name(), is_not_finite)? {
+            return Ok(Some("one of its scales is a NaN or an infinity; convert the source again"));
+        }
+        let Some(float) = float else { continue };
+        // Some tools give a zero row a zero scale, which is no fault.
+        let erases_codes = |start: usize, bytes: &[u8]| {
+            for (index, _) in (start / float.bytes(1)..).zip(float.read_all(bytes)).filter(|&(_, value)| value == 0.0) {
+                if has_codes_under(model, key, readable, scale, index)? {
+                    return Ok(true);
+                }
+            }
+            Ok(false)
+        };
+        if any_piece(model, scale.name(), erases_codes)? {
+            return Ok(Some("one of its scales is zero, and erases codes that are not; convert the source again"));
+        }
+    }
+    Ok(None)
+}
+
+/// Whether the first codes that value `index` of a float scale multiplies are not all zero.
+fn has_codes_under((file, _): Surveyed, key: &str, layer: &Readable, scale: &TensorInfo, index: usize) -> Result<bool> {
+    let (packing, total) = (layer.packing, file.source(key)?.len);
+    let (row, per_expert) = (packing.row_bytes(), (scale.elements() / layer.experts()).max(1));
+    let (expert, index) = (index / per_expert, index % per_expert);
+    let (start, len) = match packing.scheme.scaling {
+        Scaling::Row => (index * row, row),
+        Scaling::Tile => {
+            let (down, across) = (index / packing.scale_columns() * TILE, index % packing.scale_columns() * TILE);
+            (down * row + across, TILE.min(row - across))
+        }
+        Scaling::None if per_expert > 1 => (index, 1),
+        Scaling::None | Scaling::Tensor | Scaling::Mx | Scaling::Nv => (0, total / layer.experts()),
+    };
+    let codes = file.peek(key, expert * (total / layer.experts()) + start, len.min(PIECE))?;
+    let element = packing.scheme.element;
+    Ok((0..codes.len() * 8 / element.bits()).any(|at| element.read(&codes, at, false) != 0.0))
+}
+
+/// The number of decoded values with each binary exponent. Zeros come first, and what is not finite last.
+type Exponents = [u64; 256];
+
+fn code_fault(
+    model: Surveyed,
+    key: &str,
+    readable: &Readable,
+    has_source: bool,
+    meter: &mut Meter,
+) -> Result<Option<&'static str>> {
+    let opened = match Opened::new(model.0, key, readable) {
+        Err(failure) if failure.kind() == crate::ErrorKind::InvalidTensor => {
+            return Ok(Some("its pre_quant_scale does not hold one float for each column"));
+        }
+        opened => opened?,
+    };
+    let all = Mutex::new([0; 256]);
+    let bands = opened.bands(readable.packing.rows).map(|band| [band]).collect();
+    decode::for_each(bands, &mut |bytes| meter.advance(key, bytes), |[values]| {
+        let mut counts: Exponents = [0; 256];
+        values.iter().for_each(|value| counts[usize::from((value.to_bits() >> 23) as u8)] += 1);
+        lock(&all).iter_mut().zip(counts).for_each(|(sum, more)| *sum += more);
+    })?;
+    let counts: Exponents = *lock(&all);
+    let scheme = readable.packing.scheme;
+    // A zeroed E8M0 byte is 2^-127, so what it multiplies is not zero, but far below any weight.
+    let is_erased = counts[16..].iter().all(|&count| count == 0) && matches!(scheme.scaling, Scaling::Mx | Scaling::Nv);
+    Ok(if counts[255] > 0 {
+        Some("it decodes to a NaN or an infinity; convert the source again")
+    } else if is_erased && any_piece(model, key, |_, codes| Ok(codes.iter().any(|byte| byte & 0x77 != 0)))? {
+        Some("its scales are zero, and erase codes that are not; convert the source again")
+    } else if !has_source && scheme.scaling.has_tensor_scale() && shows_an_outlier(&counts, readable.packing.rows) {
+        Some(
+            "an outlier has ruined it: most of its other values have become zero; convert the source to mxfp8, or exclude it",
+        )
+    } else {
+        None
+    })
+}
+
+/// Whether most values are zero, and a handful tower over all the others. A pruned or diagonal
+/// matrix is mostly zero too, but it has a large value in most rows.
+fn shows_an_outlier(counts: &Exponents, rows: usize) -> bool {
+    const OCTAVES: usize = 8;
+    let large: u64 = counts[1..].iter().rev().skip_while(|&&count| count == 0).take(OCTAVES).sum();
+    2 * counts[0] > counts.iter().sum() && (1..=rows as u64 / 8).contains(&large)
+}

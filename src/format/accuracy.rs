@@ -1,0 +1,111 @@
+//! How far decoded values lie from their source.
+//!
+//! Relative L2 error alone hides the worst case: one outlier can hold nearly all of a layer's norm
+//! and be encoded exactly, while its scale rounds every other value to zero. So the sums are kept
+//! for each binary exponent, and the error is also taken without the largest values.
+
+/// Four bits give errors up to about 0.2. Beyond this, a layer's ordinary values are lost.
+const RUINOUS_ERROR: f64 = 0.3;
+/// At most one value in this many counts as an outlier.
+const VALUES_PER_OUTLIER: u64 = 100;
+
+#[derive(Clone, Copy, Default)]
+struct Sums {
+    count: u64,
+    /// Of the source's squares.
+    signal: f64,
+    /// Of the differences' squares.
+    noise: f64,
+}
+
+impl Sums {
+    fn plus(self, more: &Self) -> Self {
+        Self { count: self.count + more.count, signal: self.signal + more.signal, noise: self.noise + more.noise }
+    }
+
+    fn error(self) -> f64 {
+        if self.noise == 0.0 { 0.0 } else { (self.noise / self.signal).sqrt() }
+    }
+}
+
+/// Sums by the exponent of the source's value. The first has the zeros.
+pub(crate) struct Tally([Sums; 256]);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Accuracy {
+    /// The relative L2 error; of a ruined layer, that of its ordinary values.
+    pub error: f64,
+    /// That of all values, outliers included.
+    pub whole_error: f64,
+    pub is_ruined: bool,
+}
+
+impl Default for Tally {
+    fn default() -> Self {
+        Self([Sums::default(); 256])
+    }
+}
+
+impl Tally {
+    pub fn add(&mut self, source: &[f32], decoded: &[f32]) {
+        for (&value, &result) in source.iter().zip(decoded) {
+            let sums = &mut self.0[usize::from((value.to_bits() >> 23) as u8)];
+            // A mask's infinities equal their copies.
+            let difference = if value == result { 0.0 } else { f64::from(value) - f64::from(result) };
+            *sums = sums.plus(&Sums { count: 1, signal: f64::from(value).powi(2), noise: difference.powi(2) });
+        }
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        self.0.iter_mut().zip(&other.0).for_each(|(sums, more)| *sums = sums.plus(more));
+    }
+
+    /// Whether the source had nothing but zeros.
+    pub fn is_blank(&self) -> bool {
+        self.0[1..].iter().all(|sums| sums.count == 0)
+    }
+
+    pub fn accuracy(&self) -> Accuracy {
+        let all = self.0.iter().fold(Sums::default(), Sums::plus);
+        let mut outliers = (all.count - self.0[0].count).div_ceil(VALUES_PER_OUTLIER);
+        let is_outlier = |sums: &&Sums| outliers.checked_sub(sums.count).map(|left| outliers = left).is_some();
+        let ordinary = self.0.iter().rev().skip_while(is_outlier).fold(Sums::default(), Sums::plus);
+        let is_ruined = ordinary.signal > 0.0 && ordinary.error() > RUINOUS_ERROR;
+        let whole_error = all.error();
+        Accuracy {
+            error: if is_ruined { ordinary.error().max(whole_error) } else { whole_error },
+            whole_error,
+            is_ruined,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn accuracy(source: &[f32], decode: impl Fn(f32) -> f32) -> Accuracy {
+        let mut tally = Tally::default();
+        tally.add(source, &source.iter().copied().map(decode).collect::<Vec<_>>());
+        tally.accuracy()
+    }
+
+    #[test]
+    fn the_error_is_relative_l2() {
+        let Accuracy { error, is_ruined, .. } = accuracy(&[3.0, -4.0, 0.0], |value| value * 1.125);
+        assert_eq!((error, is_ruined), (0.125, false));
+    }
+
+    #[test]
+    fn an_exact_outlier_does_not_hide_the_loss_of_the_rest() {
+        let source = [[0.02; 999].as_slice(), &[1e5]].concat();
+        let Accuracy { error, is_ruined, .. } = accuracy(&source, |value| if value > 1.0 { value } else { 0.0 });
+        assert_eq!((error, is_ruined), (1.0, true));
+    }
+
+    #[test]
+    fn dead_rows_that_round_to_zero_ruin_nothing() {
+        let source = [[1e-9; 900].as_slice(), &[0.02; 100]].concat();
+        assert!(!accuracy(&source, |value| if value > 1e-3 { value } else { 0.0 }).is_ruined);
+    }
+}

@@ -1,0 +1,180 @@
+//! What the phases hand to each other: a weight, how the recipe takes it, and what becomes of it.
+
+use std::borrow::Cow;
+
+use super::reason::Reason;
+use super::request::Request;
+use crate::consumer::{self, KernelNeed, ShapeRead};
+use crate::dialect::{Convention, Entries, Layer, Quantized, Readable, State, Tool, sibling};
+use crate::format::{Element, Scaling};
+use crate::recipe::Rule;
+use crate::{Format, survey};
+
+/// A matrix, or another tensor that the plan may convert.
+pub(super) struct Weight<'a> {
+    pub key: &'a str,
+    /// Its key once it is converted.
+    pub new_key: Cow<'a, str>,
+    pub state: &'a State,
+}
+
+/// How the recipe takes a weight.
+pub(super) struct Taken<'a> {
+    pub source: Readable,
+    /// The rule and its index; none for a layer that is only dequantized.
+    pub rule: Option<(usize, &'a Rule)>,
+    /// Its block's number, and the number of blocks in that stack.
+    pub block: Option<(usize, usize)>,
+    pub shape_read: ShapeRead,
+    pub overflows_fp8: bool,
+}
+
+impl Taken<'_> {
+    /// A layer that no rule governs, because it only goes back to floats.
+    pub fn dequantized(source: Readable) -> Self {
+        Self { source, rule: None, block: None, shape_read: ShapeRead::default(), overflows_fp8: false }
+    }
+}
+
+pub(super) struct Selected<'a> {
+    pub weight: Weight<'a>,
+    pub verdict: Result<Taken<'a>, Reason<'a>>,
+}
+
+pub(super) enum Outcome<'a> {
+    /// The recipe does not take it.
+    Left,
+    /// The recipe takes it, but it stays.
+    Spared(Taken<'a>),
+    Converted(Taken<'a>, Format),
+}
+
+impl<'a> Outcome<'a> {
+    pub fn into_taken(self) -> Option<Taken<'a>> {
+        match self {
+            Self::Left => None,
+            Self::Spared(taken) | Self::Converted(taken, _) => Some(taken),
+        }
+    }
+}
+
+pub(super) struct Decision<'a> {
+    pub weight: Weight<'a>,
+    pub outcome: Outcome<'a>,
+    pub reason: Reason<'a>,
+}
+
+impl<'a> Decision<'a> {
+    pub fn taken(&self) -> Option<&Taken<'a>> {
+        match &self.outcome {
+            Outcome::Left => None,
+            Outcome::Spared(taken) | Outcome::Converted(taken, _) => Some(taken),
+        }
+    }
+
+    pub fn conversion(&self) -> Option<Conversion<'_>> {
+        match &self.outcome {
+            Outcome::Converted(taken, format) => Some(Conversion { weight: &self.weight, taken, format: *format }),
+            Outcome::Left | Outcome::Spared(_) => None,
+        }
+    }
+
+    /// The format that it gets.
+    pub fn format(&self) -> Option<Format> {
+        self.conversion().map(|conversion| conversion.format)
+    }
+}
+
+/// The layers that get a quantized format.
+pub(super) fn quantizations<'d>(decisions: &'d [Decision]) -> impl Iterator<Item = Conversion<'d>> {
+    decisions.iter().filter_map(Decision::conversion).filter(|conversion| !conversion.format.is_float())
+}
+
+/// A taken weight in some format, decided or only considered.
+#[derive(Clone, Copy)]
+pub(super) struct Conversion<'a> {
+    pub weight: &'a Weight<'a>,
+    pub taken: &'a Taken<'a>,
+    pub format: Format,
+}
+
+impl<'a> Conversion<'a> {
+    /// The entries that it would have, or why it cannot have this format.
+    pub fn entries(self, request: &Request) -> Result<Entries, Reason<'static>> {
+        let Self { weight, taken, format } = self;
+        let layer = Layer {
+            key: &weight.new_key,
+            format,
+            shape: &taken.source.shape,
+            is_bank: taken.source.is_bank,
+            full_precision: self.is_full_precision(),
+            input_scale: self.recipes_input_scale(),
+        };
+        let entries = request.dialect.entries(&layer).map_err(|misfit| Reason::Misfit(format, misfit))?;
+        let is_padded = entries.packing.stored_rows() != entries.packing.rows;
+        let ShapeRead { columns, rows } = taken.shape_read;
+        if (columns && format.bits() == 4) || ((columns || rows) && is_padded) {
+            return Err(Reason::ShapeIsRead(format));
+        }
+        // Encoding a layer again in the format that it has would only add error.
+        let source = taken.source.packing.scheme;
+        let same_numbers = source.format() == Some(format) && source.scaling == entries.packing.scheme.scaling;
+        if same_numbers && source.scaling != Scaling::None && weight.state.dialect() == Some(request.dialect) {
+            return Err(Reason::HasFormat(format));
+        }
+        Ok(entries)
+    }
+
+    /// Whether ComfyUI is to leave its activations unquantized.
+    pub fn is_full_precision(self) -> bool {
+        let is_fp8 = |format| matches!(format, Format::Fp8 | Format::Fp8E5m2);
+        // An FP8 layer's flag is about FP8's range. Other formats scale their activations as they come.
+        let still_holds = |layer: &Quantized| is_fp8(self.format) || !layer.marked_format().is_some_and(is_fp8);
+        let was = self.weight.state.quantized().is_some_and(|layer| layer.is_full_precision() && still_holds(layer));
+        was || (self.taken.overflows_fp8 && is_fp8(self.format))
+    }
+
+    /// Whether its consumer quantizes the activations too, and multiplies the codes, where the GPU can.
+    pub fn uses_kernel(self, request: &Request) -> bool {
+        let is_text_encoder = request.gains_memory_only() || request.comfyui.is_in_text_encoder(&self.weight.new_key);
+        let is_told_not_to = request.dialect.is_comfy() && self.is_full_precision();
+        !is_text_encoder && !is_told_not_to && request.dialect != crate::Dialect::Ggml
+    }
+
+    /// What ComfyUI's kernel for the format needs, and this layer lacks.
+    pub fn unmet_need(self, request: &Request) -> Option<KernelNeed> {
+        let source = &self.taken.source;
+        let matrix = source.shape[usize::from(source.is_bank)..].try_into().ok()?;
+        let has_bias = || request.table.get(&sibling(&self.weight.new_key, "bias")).is_some();
+        let need = consumer::unmet_need(self.format, matrix, has_bias)?;
+        (request.is_for_comfyui() && self.uses_kernel(request)).then_some(need)
+    }
+
+    pub fn recipes_input_scale(self) -> Option<f32> {
+        self.taken.rule.and_then(|(_, rule)| rule.input_scale)
+    }
+
+    /// The source's calibrated input scale, if it has one.
+    pub fn input_scale<'r>(self, request: &Request<'r>) -> Option<&'r str> {
+        // quanto writes a scale of 1 beside every layer, calibrated or not.
+        let is_quanto = |layer: &Quantized| matches!(layer.convention, Convention::Tool(Tool::Quanto));
+        let scale = request.survey.companions(self.weight.key).iter().find(|key| survey::is_input_scale(key));
+        scale.copied().filter(|_| !self.weight.state.quantized().is_some_and(is_quanto))
+    }
+
+    /// The same, if it still holds: it maps the same inputs to the same range.
+    pub fn lasting_input_scale<'r>(self, request: &Request<'r>) -> Option<&'r str> {
+        let key = self.input_scale(request).filter(|key| !key.ends_with("input_global_scale"))?;
+        let scheme = self.taken.source.packing.scheme;
+        let was_for_fp8 = scheme.is_float() || (scheme.element == Element::E4m3 && scheme.scaling != Scaling::Mx);
+        let is_one_float = |info: &crate::TensorInfo| info.elements() == 1 && Element::of_float(info.dtype()).is_some();
+        let is_replaced = request.dialect == crate::Dialect::ComfyLegacy && self.recipes_input_scale().is_some();
+        let holds = self.format == Format::Fp8
+            && was_for_fp8
+            && !is_replaced
+            && request.dialect.input_scale_name().is_some()
+            && request.table.info(key).is_some_and(is_one_float)
+            && survey::pre_quant_scale(request.table, self.weight.key).is_none();
+        holds.then_some(key)
+    }
+}

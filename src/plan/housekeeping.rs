@@ -1,0 +1,82 @@
+//! The steps that come before the layers': markers, renames, attachments and casts.
+
+use foldhash::HashSet;
+use indexmap::IndexMap;
+
+use super::Step;
+use super::edits::Edits;
+use super::request::Request;
+use crate::dialect::{self, Entry, HEADER_MARKERS, Layer, Readable};
+use crate::error::Result;
+use crate::format::{Element, Encoding};
+use crate::memory::Device;
+use crate::table::TensorInfo;
+
+/// Moves the header's markers into tensors, where they cannot go stale, and writes the markers
+/// that are missing. It comes first, so that each later step deals with tensors alone.
+pub(super) fn markers<'a>(request: &'a Request<'a>, edits: &Edits<'a>) -> Result<Step> {
+    let mut step = Step::named("markers");
+    let mut repairs: Vec<_> =
+        request.survey.quantized().filter_map(|(key, layer)| Some((key, layer.repair()?))).collect();
+    repairs.sort();
+    let moved = request.survey.header_only.iter().map(|(key, json)| (key.as_str(), json.clone()));
+    let markers = moved.chain(repairs.into_iter().filter(|_| request.dialect.is_comfy()));
+    let entries = markers.filter(|(key, _)| !edits.is_dropped(key)).map(|(key, json)| dialect::marker_entry(key, json));
+    for (key, entry) in entries.map(|entry| (entry.key.clone(), entry)).collect::<IndexMap<_, _>>() {
+        step.removed.extend(request.table.get(&key).map(|_| key));
+        step.add_output(entry, Device::Cpu)?;
+    }
+    if request.table.metadata.contains_key(HEADER_MARKERS) {
+        step.metadata.push((HEADER_MARKERS.to_owned(), None));
+    }
+    Ok(step)
+}
+
+/// Drops, renames and attaches what the recipe says.
+pub(super) fn renames<'a>(request: &'a Request<'a>, edits: &Edits<'a>, converted: &HashSet<&str>) -> Result<Step> {
+    let mut step = Step::named("renames and attachments");
+    for info in request.table.infos().filter(|info| !converted.contains(info.name())) {
+        let key = info.name();
+        if edits.is_dropped(key) {
+            step.removed.push(key.to_owned());
+        } else if edits.new_key(key) != key && is_free(request, key) && cast_from(request, info).is_none() {
+            step.renamed.push((key.to_owned(), edits.new_key(key).into_owned()));
+        }
+    }
+    let recipe = &request.model.recipe;
+    for (key, file) in recipe.attach.iter().filter(|(key, _)| request.table.get(key).is_none()) {
+        let bytes = recipe.read_attachment(request.options.folder.as_deref(), file)?;
+        step.add_output(Entry::bytes(key.clone(), bytes), Device::Cpu)?;
+    }
+    Ok(step)
+}
+
+/// Whether no quantized weight depends on this tensor's name or type.
+fn is_free(request: &Request, key: &str) -> bool {
+    request.survey.state(key).is_plain() && request.survey.stands_alone(key)
+}
+
+/// The tensor's type, if `cast_rest` applies to it where no rule converts it.
+fn cast_from(request: &Request, info: &TensorInfo) -> Option<Element> {
+    let target = request.model.recipe.cast_rest?.traits().element;
+    let applies = info.elements() > 0 && request.relative(info.name()).is_some() && is_free(request, info.name());
+    Element::of_float(info.dtype()).filter(|&element| element != target && applies)
+}
+
+pub(super) fn casts<'a>(request: &'a Request<'a>, edits: &Edits<'a>, converted: &HashSet<&str>) -> Result<Vec<Step>> {
+    let Some(format) = request.model.recipe.cast_rest else { return Ok(Vec::new()) };
+    let mut steps = Vec::new();
+    for info in request.table.infos().filter(|info| !converted.contains(info.name()) && !edits.is_dropped(info.name()))
+    {
+        let (key, shape) = (&edits.new_key(info.name()), info.shape());
+        let layer = Layer { key, format, shape, is_bank: false, full_precision: false, input_scale: None };
+        let Some(element) = cast_from(request, info) else { continue };
+        if let Ok(entries) = request.dialect.entries(&layer) {
+            let encoding = Encoding::new(entries.packing.scheme, entries.packing.width);
+            let (mut step, source) = (Step::named(info.name()), Readable::plain(info, element));
+            step.add_job(request.table, info.name(), &source, entries, encoding, request.options.device)?;
+            steps.push(step);
+        }
+    }
+    Ok(steps)
+}

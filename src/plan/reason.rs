@@ -1,0 +1,154 @@
+//! Why a layer is converted or kept, and the words for it.
+
+use std::fmt;
+
+use safetensors::Dtype;
+
+use crate::consumer::KernelNeed;
+use crate::dialect::{Misfit, State};
+use crate::{Dialect, Format, text};
+
+#[derive(Clone, Debug)]
+pub(super) enum Reason<'a> {
+    // Converted.
+    Taken,
+    Decoded(&'a State),
+    /// In place of a format that does not fit it, for this reason.
+    Fallback(Box<Reason<'a>>),
+    /// The format is fixed, so it holds in spite of this reason.
+    Despite(Box<Reason<'a>>),
+    Lowered,
+    SharesMarker,
+    /// It goes back to floats, though it would be kept for this reason.
+    Misread(Box<Reason<'a>>, Dialect),
+
+    // Kept for what it is.
+    Stored(&'a State),
+    NotQuantized,
+    NotFloat(Dtype),
+    Empty,
+    LoadedPlain,
+
+    // Kept by the recipe or the options.
+    Dropped,
+    OutsidePrefix(&'a str),
+    NotListed,
+    Excepted,
+    Bare,
+    Dimensions(usize),
+    NotMarked {
+        wanted: &'a str,
+        marked: Option<&'static str>,
+    },
+    FewElements(usize),
+    ShortSide(usize),
+    ShortSides(usize),
+    FirstBlocks(usize),
+    LastBlocks(usize),
+    Excluded,
+    NotIncluded,
+
+    // Taken, but kept.
+    NoFormat,
+    RoomInBudget,
+    HasFormat(Format),
+    Misfit(Format, Misfit),
+    ShapeIsRead(Format),
+    NoKernel(Format, KernelNeed),
+    /// Kept for this reason, though another format fits it.
+    Remediable(Box<Reason<'a>>, Remedy),
+}
+
+/// A format that would take a layer, and whether `auto` would use it if `loadable` listed it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Remedy {
+    List(Format),
+    Choose(Format),
+}
+
+impl Reason<'_> {
+    /// The reason without its remedy.
+    pub fn cause(&self) -> &Self {
+        match self {
+            Self::Remediable(cause, _) => cause,
+            _ => self,
+        }
+    }
+
+    pub fn is_width(&self) -> bool {
+        matches!(
+            self.cause(),
+            Self::Misfit(_, Misfit::Width { .. }) | Self::NoKernel(_, KernelNeed { side: "width", .. })
+        )
+    }
+}
+
+impl fmt::Display for Reason<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Taken => f.write_str("the recipe takes it"),
+            Self::Decoded(state) => write!(f, "decoded from {}", state.label()),
+            Self::Fallback(cause) => write!(f, "{cause}, so it takes the next format"),
+            Self::Despite(cause) => write!(f, "the format is asked for, though {cause}"),
+            Self::Lowered => f.write_str("lowered to fit the budget"),
+            Self::SharesMarker => f.write_str("it shares a marker with a tensor that is converted"),
+            Self::Misread(cause, dialect) => write!(f, "{cause}, and a {dialect} loader cannot read it as it is"),
+
+            Self::Stored(State::Foreign(tool)) => write!(f, "it is in {tool}, which loadquant leaves whole"),
+            Self::Stored(State::Unexplained(evidence)) => evidence.fmt(f),
+            Self::Stored(state) => write!(f, "it is already {}; requantize converts it", state.label()),
+            Self::NotQuantized => f.write_str("it is not quantized"),
+            Self::NotFloat(dtype) => write!(f, "it is {dtype}, not BF16, F16 or F32"),
+            Self::Empty => f.write_str("it is empty"),
+            Self::LoadedPlain => f.write_str("ComfyUI does not load it quantized: it would ignore the scales"),
+
+            Self::Dropped => f.write_str("the recipe drops it"),
+            Self::OutsidePrefix(prefix) => write!(f, "it lies outside the model's prefix, {prefix}"),
+            Self::NotListed => f.write_str("it is not among the recipe's layers"),
+            Self::Excepted => f.write_str("the recipe excepts it by name"),
+            Self::Bare => f.write_str("it is a bare parameter, not a layer's weight"),
+            Self::Dimensions(count) => write!(f, "it has {count} dimensions"),
+            Self::NotMarked { wanted, marked: Some(marked) } => write!(f, "it is marked {marked}, not {wanted}"),
+            Self::NotMarked { wanted, marked: None } => write!(f, "it is not marked {wanted}"),
+            Self::FewElements(least) => write!(f, "it has fewer than {least} elements"),
+            Self::ShortSide(least) => write!(f, "it has a side under {least}"),
+            Self::ShortSides(least) => write!(f, "both its sides are under {least}"),
+            Self::FirstBlocks(count) => write!(f, "it is in the first {}", text::count(*count, "block")),
+            Self::LastBlocks(count) => write!(f, "it is in the last {}", text::count(*count, "block")),
+            Self::Excluded => f.write_str("it matches exclude"),
+            Self::NotIncluded => f.write_str("it does not match include"),
+
+            Self::NoFormat => f.write_str("no format suits the target"),
+            Self::RoomInBudget => f.write_str("the budget has room for it as it is"),
+            Self::HasFormat(format) => write!(f, "it is already {format}"),
+            Self::Misfit(format, misfit) => match misfit {
+                Misfit::Width { width, multiple } => {
+                    write!(f, "its width, {width}, is not divisible by {multiple}, as {format} needs")
+                }
+                Misfit::Height { height, multiple } => {
+                    write!(f, "its height, {height}, is not divisible by {multiple}")
+                }
+                Misfit::NotMatrixIn(dialect) => write!(f, "the {dialect} dialect takes 2-D weights only"),
+                Misfit::NotLinear => write!(f, "it is not a linear layer's matrix, so only fp8 fits it, not {format}"),
+                Misfit::RotatedBank => f.write_str("ComfyUI loads a rotated expert bank, but multiplies it wrongly"),
+                Misfit::LegacyBank => f.write_str("the comfy-legacy dialect has no expert banks"),
+            },
+            Self::ShapeIsRead(format) => {
+                write!(f, "ComfyUI reads its stored shape to detect the model, and {format} would change it")
+            }
+            Self::NoKernel(format, KernelNeed { side, size, multiple, .. }) => {
+                write!(f, "its {side}, {size}, is not divisible by {multiple}, as ComfyUI's {format} kernel needs")
+            }
+            Self::Remediable(cause, remedy) => write!(f, "{cause}; {remedy}"),
+        }
+    }
+}
+
+impl fmt::Display for Remedy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::List(format) => write!(f, "{format} takes it if loadable lists that format"),
+            Self::Choose(format) => write!(f, "{format} would take it"),
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Makes the layers that stay agree with those that change, or refuses the plan.
+
+use foldhash::HashMap;
+
+use super::decision::{Conversion, Decision, Outcome, Taken, quantizations};
+use super::reason::Reason;
+use super::request::Request;
+use crate::Format;
+use crate::dialect::{self, Convention, Evidence, State};
+use crate::error::{Result, error};
+
+/// `format` is the one that the layers go to first.
+pub(super) fn reconcile<'a>(
+    request: &Request,
+    format: Option<Format>,
+    decisions: Vec<Decision<'a>>,
+) -> Result<Vec<Decision<'a>>> {
+    let changes_marker = |layer: &&Decision| request.dialect.is_comfy() || !layer.weight.state.is_plain();
+    let converted = decisions.iter().filter(changes_marker);
+    let formats: HashMap<_, _> =
+        converted.filter_map(|layer| Some((bank_group(request, layer)?, layer.format()?))).collect();
+    let writes = quantizations(&decisions).next().is_some();
+    let settle = |decision: Decision<'a>| {
+        let decision = match bank_group(request, &decision).and_then(|group| formats.get(&group)) {
+            Some(&format) if decision.format().is_none() => follow_group(request, decision, format)?,
+            _ => decision,
+        };
+        if decision.format().is_some() { Ok(decision) } else { settle_leftover(request, decision, format, writes) }
+    };
+    decisions.into_iter().map(settle).collect()
+}
+
+/// Packed banks in one module share a marker.
+fn bank_group(request: &Request, Decision { weight, .. }: &Decision) -> Option<(String, usize)> {
+    let info = (!weight.new_key.ends_with(".weight")).then(|| request.table.info(weight.key))??;
+    Some((dialect::sibling(weight.key, ""), info.shape().len()))
+}
+
+/// The shared marker would be false for a bank that stayed behind.
+fn follow_group<'a>(request: &Request, decision: Decision<'a>, format: Format) -> Result<Decision<'a>> {
+    let shares = decision.weight.state.quantized().and_then(|layer| layer.shared_record(decision.weight.key)).is_some();
+    if format.is_float() && !shares {
+        return Ok(decision);
+    }
+    let Decision { weight, outcome, reason } = decision;
+    match outcome.into_taken().filter(|taken| Conversion { weight: &weight, taken, format }.entries(request).is_ok()) {
+        Some(taken) => {
+            Ok(Decision { weight, outcome: Outcome::Converted(taken, format), reason: Reason::SharesMarker })
+        }
+        None => {
+            let shares = Reason::SharesMarker;
+            Err(error!(Unsupported, "{reason}, but {shares}, so convert both or neither").in_tensor(weight.key))
+        }
+    }
+}
+
+/// Whether a layer that is not converted becomes BF16, because the result's consumer would misread it.
+pub(super) fn goes_back_to_floats(request: &Request, state: &State, format: Option<Format>) -> bool {
+    let is_tools = |layer: &dialect::Quantized| matches!(layer.convention, Convention::Tool(_));
+    request.requantize
+        && state.quantized().is_some_and(|layer| is_tools(layer) || !request.dialect.can_hold(state, format))
+}
+
+/// Deals with a layer that would stay. `writes` says whether any other is quantized.
+fn settle_leftover<'a>(
+    request: &Request,
+    decision: Decision<'a>,
+    format: Option<Format>,
+    writes: bool,
+) -> Result<Decision<'a>> {
+    let (key, state, dialect) = (decision.weight.key, decision.weight.state, request.dialect);
+    if matches!(state, State::Unexplained(Evidence::NoConfig)) && (request.requantize || request.dequantizes()) {
+        let advice = "it is quantized, but no marker or config says in which layout, and layouts with equal shapes \
+                      differ. Convert the folder that has its config.json, or pass source_config";
+        return Err(error!(Unsupported, "{advice}").in_tensor(key));
+    }
+    if let Some(layer) = state.quantized().filter(|_| writes && goes_back_to_floats(request, state, format)) {
+        let outcome = Outcome::Converted(Taken::dequantized(layer.readable.clone()), Format::Bf16);
+        return Ok(Decision { outcome, reason: Reason::Misread(Box::new(decision.reason), dialect), ..decision });
+    }
+    if writes && !dialect.can_hold(state, format) {
+        let advice = if state.is_understood() { "set requantize" } else { "convert the model that it was made from" };
+        let label = state.label();
+        let clash =
+            error!(Unsupported, "it is already {label}, in a layout that a {dialect} loader would misread; {advice}");
+        return Err(clash.in_tensor(key));
+    }
+    Ok(decision)
+}
+
+/// A weight that stays quantized in a way that only the source's config may describe.
+pub(super) fn needs_source_config<'a>(decisions: &[Decision<'a>]) -> Option<&'a str> {
+    let describes_itself = |state: &State| match state.quantized().map(|layer| &layer.convention) {
+        Some(Convention::Cast) => true,
+        _ => state.is_plain() || state.dialect().is_some_and(crate::Dialect::is_comfy),
+    };
+    let mut staying = decisions.iter().filter(|decision| decision.format().is_none());
+    staying.find(|decision| !describes_itself(decision.weight.state)).map(|decision| decision.weight.key)
+}

@@ -1,0 +1,92 @@
+//! All that is known before any layer is decided. The phases read it, and none changes it.
+
+use crate::consumer::Models;
+use crate::dialect::Peek;
+use crate::error::Result;
+use crate::options::{Options, Target};
+use crate::probe::{Probe, Sm};
+use crate::recipe::{self, Kind, Model};
+use crate::survey::Survey;
+use crate::table::Table;
+use crate::{Dialect, Format};
+
+pub(super) struct Request<'a> {
+    pub table: &'a Table<'a>,
+    pub options: &'a Options,
+    pub survey: Survey<'a>,
+    pub model: Model,
+    /// What ComfyUI would find in the table; nothing if the result is not for ComfyUI.
+    pub comfyui: Models,
+    /// The GPU that will run the model.
+    pub sm: Option<Sm>,
+    /// Why there is none, if the probe found none.
+    pub no_gpu_reason: Option<String>,
+    pub dialect: Dialect,
+    /// The format that the caller or the recipe has fixed.
+    pub format: Option<Format>,
+    pub requantize: bool,
+}
+
+impl<'a> Request<'a> {
+    pub fn new<'p>(table: &'a Table, peek: Peek, options: &'a Options, probe: &dyn Fn() -> &'p Probe) -> Result<Self> {
+        let survey = Survey::of(table, peek, options.source_config.as_ref())?;
+        let names = survey.names();
+        let mut model = recipe::identify(&names, options.recipe.as_deref())?;
+        let format = options.format.or(model.recipe.format);
+        let dequantizes = format.is_some_and(Format::is_float);
+        if dequantizes && options.recipe.is_none() {
+            // Going back to floats needs no model's rules, and must not trip over them.
+            model.recipe = recipe::Recipe::load("all-linear")?;
+            model.prefix.clear();
+        }
+        let dialect = options.dialect.or(model.recipe.dialect).unwrap_or(Dialect::Comfy);
+        format.map_or(Ok(()), |format| super::ladder::check_loadable(format, dialect, options))?;
+        let (sm, no_gpu_reason) = match options.target.or(dequantizes.then_some(Target::None)) {
+            Some(Target::Sm(sm)) => (Some(sm), None),
+            Some(Target::None) => (None, None),
+            None => (probe().gpus.first().map(|gpu| gpu.sm), probe().reason.clone()),
+        };
+        Ok(Self {
+            comfyui: if dialect.is_comfy() && !dequantizes { Models::find(&names) } else { Models::default() },
+            requantize: options.requantize || model.recipe.requantize,
+            table,
+            options,
+            survey,
+            model,
+            sm,
+            no_gpu_reason,
+            dialect,
+            format,
+        })
+    }
+
+    pub fn dequantizes(&self) -> bool {
+        self.format.is_some_and(Format::is_float)
+    }
+
+    /// Whether it is quantized for ComfyUI, so that the facts about ComfyUI apply.
+    pub fn is_for_comfyui(&self) -> bool {
+        self.dialect.is_comfy() && !self.dequantizes()
+    }
+
+    /// A key without the model's prefix, if it has it.
+    pub fn relative<'k>(&self, key: &'k str) -> Option<&'k str> {
+        key.strip_prefix(self.model.prefix.as_str())
+    }
+
+    /// Whether the caller's software has kernels for `format`.
+    pub fn software_allows(&self, format: Format) -> bool {
+        // Naming a family, such as int8, allows its variants too.
+        let allows = |named: &Format| *named == format || (*named, format) == (Format::Int8, Format::Int8Convrot);
+        self.options.native.as_ref().is_none_or(|native| native.iter().any(allows))
+    }
+
+    pub fn is_native(&self, format: Format) -> bool {
+        self.software_allows(format) && self.sm.is_some_and(|sm| sm.is_native(format))
+    }
+
+    /// Whether the recipe is for a model whose weights are decoded for each multiplication on any GPU.
+    pub fn gains_memory_only(&self) -> bool {
+        self.model.recipe.kind == Kind::TextEncoder && self.dialect.is_comfy()
+    }
+}

@@ -1,0 +1,168 @@
+//! What may not be as the caller expects, the gravest first.
+
+use std::collections::BTreeMap;
+
+use super::budget::Fit;
+use super::decision::{Conversion, Decision, quantizations};
+use super::explain::flags_all_layers;
+use super::reason::Reason;
+use super::request::Request;
+use crate::consumer::{self, Loading};
+use crate::dialect::{self, Convention, Peek, State};
+use crate::text::{self, Findings};
+use crate::{Dialect, Format};
+
+pub(super) fn warnings(request: &Request, decisions: &[Decision], fit: Option<Fit>, peek: Peek) -> Vec<String> {
+    let mut warnings = Vec::new();
+    if let Some(Fit::Over { budget, smallest }) = fit {
+        warnings.push(format!(
+            "nothing fits the budget of {}: the smallest size possible is {} ({smallest} bytes). This is the plan for no budget",
+            text::size(budget),
+            text::size(smallest)
+        ));
+    }
+    if request.is_for_comfyui() {
+        warnings.extend(about_loading(request, decisions));
+        warnings.extend(about_kernels(request, decisions));
+    }
+    if !matches!(fit, Some(Fit::Within { .. })) {
+        warnings.extend(about_misfits(request, decisions));
+    }
+    warnings.extend(about_the_source(request, decisions, peek));
+    if request.dialect.has_config() {
+        warnings.extend(about_fused_groups(decisions));
+    }
+    warnings
+}
+
+/// Layers that ComfyUI is known to misload, or not known to load.
+fn about_loading(request: &Request, decisions: &[Decision]) -> Vec<String> {
+    let (version, mut findings) = (consumer::comfyui_version(), Findings::default());
+    for layer in quantizations(decisions) {
+        let loading = request.comfyui.loading(&layer.weight.new_key);
+        findings.extend((loading != Loading::Quantized).then_some((loading, layer.weight.key)));
+    }
+    findings.lines(|loading, layers| match loading {
+        Loading::Plain => {
+            format!("ComfyUI {version} does not load {layers} quantized: it ignores the scales, and computes nonsense")
+        }
+        Loading::UnknownLayer => {
+            format!("this model has no {layers} in ComfyUI {version}, so whether it loads that quantized is not known")
+        }
+        Loading::UnknownModel | Loading::Quantized => format!(
+            "ComfyUI {version} does not know this model, so whether a loader reads these scales is not known; \
+             compare its output with the source's"
+        ),
+    })
+}
+
+/// Layers that ComfyUI loads, but multiplies slowly, wrongly or not at all.
+fn about_kernels(request: &Request, decisions: &[Decision]) -> Vec<String> {
+    let (mut needs, mut clipped) = (Findings::default(), Findings::default());
+    let flags_all = flags_all_layers(request, decisions);
+    for layer in quantizations(decisions).filter(|_| !flags_all) {
+        // With no target named, the file may be for any card.
+        let would_be_native = || request.sm.is_none() || request.is_native(layer.format);
+        let need = layer.unmet_need(request).filter(|need| need.raises || would_be_native());
+        needs.extend(need.map(|need| ((layer.format, need), layer.weight.key)));
+        let has_scale = |layer: Conversion| {
+            let is_written = request.dialect == Dialect::ComfyLegacy && layer.recipes_input_scale().is_some();
+            is_written || layer.lasting_input_scale(request).is_some()
+        };
+        let clips = layer.format == Format::Fp8 && request.software_allows(Format::Fp8) && layer.uses_kernel(request);
+        clipped.extend((clips && !has_scale(layer)).then_some(((), layer.weight.key)));
+    }
+    let mut warnings = needs.lines(|&(format, need), layers| {
+        let effect = if need.raises { "raises an error at" } else { "is slower, since it decodes on each call," };
+        format!("on a GPU, ComfyUI {effect} {layers}: {}; exclude them, or use auto", Reason::NoKernel(format, need))
+    });
+    warnings.extend(clipped.lines(|(), layers| {
+        format!(
+            "there is no calibrated input scale for {layers}, so on SM 89 and later ComfyUI clips their activations \
+             at 448; int8-convrot and mxfp8 need none"
+        )
+    }));
+    warnings
+}
+
+/// How much the recipe wanted and the format could not take.
+fn about_misfits(request: &Request, decisions: &[Decision]) -> Option<String> {
+    let misfits = |layer: &&Decision| {
+        layer.weight.state.is_plain() && matches!(layer.reason.cause(), Reason::Misfit(..) | Reason::NoKernel(..))
+    };
+    let size = |layer: &Decision| request.table.info(layer.weight.key).map_or(0, |info| info.byte_len() as u64);
+    let all = || decisions.iter().filter(misfits);
+    let largest = all().rev().max_by_key(|layer| (matches!(layer.reason, Reason::Remediable(..)), size(layer)))?;
+    let is_f32 = request.table.info(largest.weight.key)?.dtype() == crate::Dtype::F32;
+    Some(format!(
+        "{} in {} stayed in {} bits, because the format does not fit. For '{}', {}",
+        text::size(all().map(size).fold(0, u64::saturating_add)),
+        text::count(all().count(), "layer"),
+        if is_f32 { 32 } else { 16 },
+        largest.weight.key,
+        largest.reason
+    ))
+}
+
+/// What was quantized before.
+fn about_the_source(request: &Request, decisions: &[Decision], peek: Peek) -> Vec<String> {
+    let mut findings = Findings::default();
+    for decision in decisions {
+        let message = match (decision.weight.state, decision.conversion()) {
+            (State::Foreign(_) | State::Unexplained(_), _) if matches!(decision.reason, Reason::Dropped) => None,
+            // It is the result's own layout, from an earlier call.
+            (state @ State::Foreign(_), _)
+                if state.dialect() == Some(Dialect::Ggml) && request.dialect == Dialect::Ggml =>
+            {
+                None
+            }
+            (State::Foreign(tool), _) => {
+                Some(format!("it is in {tool}, which loadquant cannot decode; it is left whole"))
+            }
+            (State::Unexplained(evidence), _) => Some(format!("{evidence}; it is left whole")),
+            (State::Quantized(layer), None)
+                if matches!(layer.convention, Convention::Tool(_)) && request.is_for_comfyui() =>
+            {
+                Some(format!("it stays in {layer}, whose scales ComfyUI ignores; set requantize"))
+            }
+            (State::Quantized(layer), Some(conversion))
+                if layer.may_be_padded() && ends_in_zeros(request, conversion, peek) =>
+            {
+                Some("it ends in zero rows that may be padding; with no bias to tell, they are kept".to_owned())
+            }
+            (State::Plain | State::Quantized(_), _) => None,
+        };
+        findings.extend(message.map(|message| (message, decision.weight.key)));
+    }
+    let faults = request.survey.faults.iter().filter(|_| request.dialect.is_comfy());
+    findings.extend(faults.map(|fault| (fault.message.clone(), fault.name.as_str())));
+    let mut warnings = findings.lines(|message, layers| format!("in the input, {layers}: {message}"));
+
+    let again = quantizations(decisions).filter(|layer| !layer.weight.state.is_plain()).count();
+    if again > 0 {
+        let layers = text::count(again, "layer");
+        warnings.push(format!(
+            "{layers} requantized: the losses of both formats add up, so a BF16 source gives a better result"
+        ));
+    }
+    warnings
+}
+
+fn ends_in_zeros(request: &Request, Conversion { weight, taken, .. }: Conversion, peek: Peek) -> bool {
+    let (end, row) =
+        (request.table.info(weight.key).map_or(0, |info| info.byte_len()), taken.source.packing.row_bytes());
+    // A table that is only planned has no data to look at.
+    peek(weight.key, end - row, row).is_ok_and(|codes| codes.iter().all(|&byte| byte == 0))
+}
+
+fn about_fused_groups(decisions: &[Decision]) -> Option<String> {
+    let mut groups = BTreeMap::new();
+    for decision in decisions {
+        let is_quantized = decision.format().map_or(!decision.weight.state.is_plain(), |format| !format.is_float());
+        if let Some(group) = dialect::fused_group(&decision.weight.new_key) {
+            groups.entry(group).or_insert([false; 2])[usize::from(is_quantized)] = true;
+        }
+    }
+    let (group, _) = groups.iter().find(|(_, seen)| **seen == [true; 2])?;
+    Some(format!("only some of {group} are quantized; vLLM and SGLang fuse them, and refuse that"))
+}

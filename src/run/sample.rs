@@ -1,0 +1,97 @@
+//! Measures a layer's error on a few of its rows.
+//!
+//! The rows are encoded once more on the CPU, before the layer is. Every back end gives the same
+//! bytes, so this needs nothing of the output, which may be on a GPU, in a file, or over its source.
+
+use super::backend::Backend;
+use super::host::Reader;
+use super::matrix::Input;
+use super::storage::{Origin, Source};
+use crate::cpu::with_ieee_floats;
+use crate::error::Result;
+use crate::format::accuracy::{Accuracy, Tally};
+use crate::format::layout::BAND;
+use crate::format::{Encoding, Layout, Packing, Scheme};
+use crate::memory::{Device, Scratch};
+
+/// A first look takes one value in this many, in whole rows, and at least one row.
+const SHARE: usize = 4096;
+const MOST_VALUES: usize = 1 << 14;
+/// A second look, at what seems blank or ruined, takes this many rows from up to [`SPOTS`] places.
+const ROWS_TO_CONFIRM: usize = 32;
+const SPOTS: usize = 4;
+/// Wider rows are no model's, and would take much memory.
+const WIDEST: usize = 1 << 20;
+/// Reading rows back makes a GPU wait. Without a tensor scale no outlier can ruin a whole layer,
+/// so there only one step in this many is sampled.
+const GPU_STEPS: usize = 16;
+
+#[derive(Default)]
+struct Sampler {
+    reader: Reader,
+    floats: Scratch,
+    bytes: Scratch,
+    tally: Tally,
+}
+
+/// The accuracy that `input` will have in `encoding`, if it is sampled. `step` is its step's number.
+pub(super) fn measure(
+    backend: &Backend,
+    step: usize,
+    input: Input,
+    encoding: &Encoding,
+    row_amax: Option<&[f32]>,
+) -> Option<Accuracy> {
+    let Packing { rows, width, .. } = input.packing;
+    let on_gpu = [input.codes, input.scales].into_iter().filter(|part| part.device() != Device::Cpu);
+    let is_cheap = |part: Source| {
+        // Any part of a strided tensor on a GPU costs a copy of all of it.
+        let is_strided = matches!(part.origin, Origin::Tensor(tensor) if tensor.strides.is_some());
+        !is_strided && (encoding.scheme.scaling.has_tensor_scale() || step.is_multiple_of(GPU_STEPS))
+    };
+    if encoding.scheme.is_float() || width > WIDEST || !on_gpu.into_iter().all(is_cheap) {
+        return None;
+    }
+    // A failure here is one that the encoding will meet and report.
+    let look = |bands: &[usize], count: usize| {
+        let mut sampler = Sampler::default();
+        for first in bands.iter().map(|band| band * BAND) {
+            let (part, row_amax) = (input.rows(first, count.min(rows - first)), row_amax.map(|amax| &amax[first..]));
+            with_ieee_floats(|| sampler.add(backend, part, encoding, row_amax)).ok()?;
+        }
+        Some(sampler.tally)
+    };
+    let bands = rows.div_ceil(BAND);
+    let tally = look(&[(bands - 1) / 2], ((rows * width / SHARE).min(MOST_VALUES) / width).clamp(1, BAND))?;
+    let accuracy = tally.accuracy();
+    if !accuracy.is_ruined && !tally.is_blank() {
+        return Some(accuracy);
+    }
+    let spots: Vec<_> = (0..bands).step_by(bands.div_ceil(SPOTS)).collect();
+    look(&spots, ROWS_TO_CONFIRM / spots.len()).filter(|tally| !tally.is_blank()).map(|tally| tally.accuracy())
+}
+
+impl Sampler {
+    fn add(&mut self, backend: &Backend, part: Input, encoding: &Encoding, row_amax: Option<&[f32]>) -> Result<()> {
+        let (kernels, width) = (backend.host.kernels, encoding.width);
+        let fetch = |source: Source| (source.device() != Device::Cpu).then(|| backend.read(source)).transpose();
+        let (codes, scales) = (fetch(part.codes)?, fetch(part.scales)?);
+        let part = Input {
+            codes: codes.as_deref().map_or(part.codes, Source::of_bytes),
+            scales: scales.as_deref().map_or(part.scales, Source::of_bytes),
+            ..part
+        };
+        self.reader.for_each_chunk(kernels, &part, false, |first, values| {
+            let packing = Packing { scheme: encoding.scheme, layout: Layout::PLAIN, rows: values.len() / width, width };
+            let bytes = self.bytes.bytes(packing.codes_len() + packing.scales_len())?;
+            let (codes, scales) = bytes.split_at_mut(packing.codes_len());
+            let (source, decoded) = self.floats.floats(2 * values.len())?.split_at_mut(values.len());
+            let row_amax = row_amax.map(|amax| &amax[first..][..packing.rows]);
+            kernels.encode(encoding, values, row_amax, &mut decoded[..width], codes, scales)?;
+            kernels.decode(encoding, codes, scales, decoded);
+            kernels.decode(&Encoding::new(Scheme::plain(values.element), width), values.bytes, &[], source);
+            self.tally.add(source, decoded);
+            Ok(())
+        })
+    }
+}

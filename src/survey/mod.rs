@@ -1,0 +1,172 @@
+//! The survey: gives each weight of a table one [`State`], and accounts for the tensors beside it.
+
+mod module;
+mod read;
+#[cfg(test)]
+mod tests;
+mod tools;
+
+use std::borrow::Cow;
+
+use foldhash::{HashMap, HashSet};
+use serde_json::Value;
+
+use crate::Format;
+use crate::dialect::{self, Dialect, Fault, LEGACY_FLAG, Markers, Peek, Quantized, State, last_part, layer_of};
+use crate::error::Result;
+use crate::table::{Names, Table, TensorInfo};
+
+use module::{Module, Role};
+use read::{Reader, Weights};
+use tools::Declaration;
+
+pub(crate) struct Survey<'a> {
+    table: &'a Table<'a>,
+    /// The weights that are not plain.
+    states: HashMap<&'a str, State>,
+    /// What goes stale when a weight is encoded anew, by that weight.
+    companions: HashMap<&'a str, Vec<&'a str>>,
+    /// The tensors that are no weights in their own right, and the weight that each belongs to.
+    owners: HashMap<&'a str, &'a str>,
+    pub faults: Vec<Fault>,
+    /// The header's markers that no marker tensor repeats: a weight's key, and the JSON.
+    pub header_only: Vec<(String, String)>,
+    /// The engine layouts that the source is declared to be in.
+    pub layouts: Vec<(Dialect, Format)>,
+}
+
+impl<'a> Survey<'a> {
+    pub fn of(table: &'a Table<'a>, peek: Peek, source_config: Option<&Value>) -> Result<Self> {
+        let layouts = dialect::declared_layouts(&table.metadata, source_config);
+        let mut faults = Vec::new();
+        let markers = Markers::read(table, peek, &mut faults)?;
+        let modules = Module::all(table, |name| markers.0.contains_key(name));
+        let flags = table.infos().filter(|info| last_part(info.name()) == LEGACY_FLAG);
+        let scales = modules.iter().flat_map(|module| module.with_role(Role::Scale));
+        let reader = Reader {
+            table,
+            peek,
+            markers: &markers,
+            flags: flags.map(|flag| (&flag.name()[..flag.name().len() - LEGACY_FLAG.len()], flag)).collect(),
+            scaled_names: scales
+                .filter_map(|scale| Some((scaled_name(scale.name())?, last_part(scale.name()))))
+                .collect(),
+            layouts: &layouts,
+            declared: source_config.map(Declaration::of).unwrap_or_default(),
+        };
+
+        let (states, companions, owners) = Default::default();
+        let header_only = Vec::new();
+        let mut survey = Self { table, states, companions, owners, faults, header_only, layouts: layouts.clone() };
+        for module in &modules {
+            let weights = reader.read(module, &mut survey.faults);
+            survey.add(module, weights);
+        }
+        survey.match_markers(&markers);
+        Ok(survey)
+    }
+
+    fn add(&mut self, module: &Module<'a>, weights: Weights<'a>) {
+        if let Some((doubtful, _)) = weights.iter().find(|(_, state)| !state.is_understood()) {
+            // Any of them may be needed to read it.
+            self.owners.extend(module.tensors.iter().map(|info| (info.name(), doubtful.name())));
+        }
+        for (info, state) in weights {
+            let key = info.name();
+            self.owners.remove(key);
+            if state.is_understood() {
+                let mut companions: Vec<_> = read::companions(module, info, &state).map(TensorInfo::name).collect();
+                if state.is_plain() && module.role_of(info) == Role::Weight {
+                    // It would not be plain if such a scale were other than 1.
+                    let scales = module.tensors.iter().filter(|info| module::is_weight_scale(module.name_of(info)));
+                    companions.extend(scales.map(|info| info.name()));
+                }
+                self.owners.extend(companions.iter().map(|&companion| (companion, key)));
+                self.companions.insert(key, companions);
+            }
+            if !state.is_plain() {
+                self.states.insert(key, state);
+            }
+        }
+    }
+
+    /// Finds the markers that have no weight, and those that only the header has.
+    fn match_markers(&mut self, markers: &Markers) {
+        let named = self.states.keys().copied().chain(self.faults.iter().map(|fault| fault.name.as_str()));
+        let claimed: HashSet<String> = named.map(|key| layer_of(key).to_owned()).collect();
+        for (layer, marker) in &markers.0 {
+            let key = weight_of(layer);
+            if !claimed.contains(layer) {
+                self.faults.push(Fault::new(&key, "it has a marker, but no quantized weight"));
+            } else if marker.is_header_only {
+                self.header_only.push((key, marker.json()));
+            }
+        }
+    }
+
+    pub fn state(&self, key: &str) -> &State {
+        self.states.get(key).unwrap_or(&State::Plain)
+    }
+
+    /// The weights that are not plain, in the table's order.
+    pub fn layers(&self) -> impl Iterator<Item = (&'a TensorInfo, &State)> {
+        self.table.infos().filter_map(|info| Some((info, self.states.get(info.name())?)))
+    }
+
+    /// Those of them that we can decode.
+    pub fn quantized(&self) -> impl Iterator<Item = (&'a str, &Quantized)> {
+        self.layers().filter_map(|(info, state)| Some((info.name(), state.quantized()?)))
+    }
+
+    /// The keys beside the weight `key` that go stale when it is encoded anew.
+    pub fn companions(&self, key: &str) -> &[&'a str] {
+        self.companions.get(key).map_or(&[], Vec::as_slice)
+    }
+
+    /// Whether `key` is a tensor of the model's own, and no scale, marker or other part of a weight.
+    pub fn stands_alone(&self, key: &str) -> bool {
+        self.states.contains_key(key) || !(self.owners.contains_key(key) || module::is_quantizers_name(last_part(key)))
+    }
+
+    /// The weight that is not understood, if `key` is that weight or stands beside it.
+    pub fn doubtful_weight(&self, key: &'a str) -> Option<&'a str> {
+        Some(self.owners.get(key).copied().unwrap_or(key)).filter(|weight| !self.state(weight).is_understood())
+    }
+
+    /// The key that the model has for the stored weight `key`: `fc.weight` for `fc.weight_packed`.
+    pub fn model_key(&self, key: &'a str) -> Cow<'a, str> {
+        match self.states.contains_key(key).then(|| module::layer_of_weight(key)).flatten() {
+            Some(layer) if last_part(key) != "weight" => weight_of(layer).into(),
+            _ => key.into(),
+        }
+    }
+
+    /// The table's names, with the model's own for the weights that a tool has renamed.
+    pub fn names(&self) -> Names<'a> {
+        let renamed = |(info, _): (&'a TensorInfo, _)| match self.model_key(info.name()) {
+            Cow::Owned(key) => Some((key, info)),
+            Cow::Borrowed(_) => None,
+        };
+        Names::new(self.table, self.layers().filter_map(renamed))
+    }
+}
+
+/// AWQ's factors for the columns of the weight `key`, if it has them.
+pub(crate) fn pre_quant_scale<'t>(table: &'t Table, key: &str) -> Option<&'t TensorInfo> {
+    table.info(&dialect::sibling(&weight_of(module::layer_of_weight(key)?), module::PRE_QUANT_SCALE))
+}
+
+/// Whether `key` is a calibrated scale of a layer's input.
+pub(crate) fn is_input_scale(key: &str) -> bool {
+    module::INPUT_SCALES.contains(&last_part(key))
+}
+
+fn weight_of(layer: &str) -> String {
+    if layer.is_empty() { "weight".to_owned() } else { format!("{layer}.weight") }
+}
+
+/// `attn.q` for `attn.q_scale` and `attn.q_weight_scale_inv`.
+fn scaled_name(scale: &str) -> Option<&str> {
+    let stem = &scale[..scale.rfind("_scale")?];
+    Some(stem.strip_suffix("_weight").unwrap_or(stem))
+}
