@@ -228,11 +228,15 @@ def test_other_values_pass_through():
 
 
 def test_a_value_that_is_no_tensor_is_not_overwritten():
+    """The plan either leaves the layer whole or is refused, and then nothing has changed."""
     state = model() | {LAST + "_scale": 1.0}
     before = dict(state)
-    with pytest.raises(LoadquantError, match="holds a float"):
+    try:
         quantized(state)
-    assert_untouched(state, before)
+    except LoadquantError as error:
+        assert error.tensor.startswith(LAST)
+        assert_untouched(state, before)
+    assert all(state[key] is before[key] for key in (LAST, LAST + "_scale"))
 
 
 def test_each_source_is_dropped_before_the_next_step():
@@ -477,3 +481,14 @@ def test_files_are_planned_converted_and_inspected(tmp_path):
     loadquant.convert(source, output, overwrite=True, **OPTIONS | {"format": "fp8"})
     assert_same_state(load_file(output), quantized(model(), format="fp8"))
     assert loadquant.inspect(output, against=source).faults == []
+
+
+def test_the_measured_error_and_an_inspection_s_warnings_are_fields(tmp_path):
+    assert loadquant.plan(model(), **OPTIONS).error is None
+    error = loadquant.quantize_state_dict(model(), **OPTIONS).error
+    assert error.keys() == loadquant.MeasuredError.__annotations__.keys()
+    assert 0.02 < error["typical"] <= error["worst"] < 0.04 and error["worst_layer"] in model()
+    nf4 = {FIRST: torch.ones(8192, 1, dtype=torch.uint8), FIRST + ".absmax": torch.ones(256)}
+    save_file(nf4, tmp_path / "nf4.safetensors")
+    (warning,) = loadquant.inspect(tmp_path / "nf4.safetensors").warnings
+    assert FIRST in warning

@@ -6,7 +6,7 @@ The package calls the C library through ctypes. It takes torch tensors and numpy
 from ._api import convert, dequantize_state_dict, inspect, plan, probe, quantize_state_dict, recipes
 from ._errors import ErrorCode, LoadquantError
 from ._options import Options
-from ._reports import Answer, Layer, Report
+from ._reports import Answer, Layer, MeasuredError, Report
 
 __version__ = "0.2.0"
 
@@ -15,6 +15,7 @@ __all__ = [
     "ErrorCode",
     "Layer",
     "LoadquantError",
+    "MeasuredError",
     "Options",
     "Report",
     "__version__",

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, overload
 from . import _ffi
 from ._callbacks import ProgressCallback, ReduceAmaxCallback, Shield, TransformCallback, check_callable, make_hooks
 from ._errors import ErrorCode, LoadquantError
+from ._merge import MergeFunction, check_merge
 from ._options import Options, Path, Recipe, encode, plain_format
 from ._reports import Answer, Report, ask
 from ._rewrite import Rewrite
@@ -27,13 +28,17 @@ def quantize_state_dict(
     progress: ProgressCallback | None = None,
     reduce_amax: ReduceAmaxCallback | None = None,
     transform: TransformCallback | None = None,
+    merge: MutableMapping[str, MergeFunction] | None = None,
     **options: Unpack[Options],
 ) -> Report:
     """Quantizes `sd` in place, a layer at a time, and updates the file's `metadata` to match.
 
     `progress(bytes_done, bytes_total, name)` is called as the work goes on. `reduce_amax(name, scope, values)`
     replaces float32 `values` by their maximum over tensor-parallel ranks; `scope` is "tensor" or "rows".
-    `transform(name, tensor)` returns the weight to encode in place of `tensor`.
+    `transform(name, tensor)` returns the weight to encode in place of `tensor`, for each weight that is converted.
+
+    `merge` maps a weight's key to a function from that weight, in float32, to the new weight. Each is applied once,
+    whether or not the weight is converted, and its entry is then removed from `merge`.
 
     An exception from a callback stops the work and is raised as it is. After any exception `sd` is loadable, with
     some layers converted, and a second call finishes the job.
@@ -43,9 +48,10 @@ def quantize_state_dict(
     if metadata is not None and not isinstance(metadata, MutableMapping):
         raise LoadquantError(f"metadata must be a mutable mapping, not {type(metadata).__name__}")
     check_callable(progress=progress, reduce_amax=reduce_amax, transform=transform)
-    with planned(sd, metadata, encode({"recipe": recipe, "format": format, **options})) as handle:
-        Rewrite(handle, sd, metadata, progress, reduce_amax, transform).run()
-        return ask(Report, "lq_plan_report", handle)
+    merge = {} if merge is None else merge
+    check_merge(merge, sd)
+    rewrite = Rewrite(sd, {} if metadata is None else metadata, progress, reduce_amax, transform, merge)
+    return rewrite.run({"recipe": recipe, "format": format, **options})
 
 
 def dequantize_state_dict(
@@ -103,7 +109,7 @@ def convert(
 
 
 def inspect(path: Path, against: Path | None = None, *, progress: ProgressCallback | None = None) -> Answer:
-    """A file's census and its `faults`. Given the file that it was made from, also each layer's error."""
+    """A file's census, `faults` and `warnings`. Given the file that it was made from, also each layer's error."""
     check_callable(progress=progress)
     paths = _ffi.c_path(path, "the input"), None if against is None else _ffi.c_path(against, "against")
     with Shield() as shield:

@@ -18,6 +18,14 @@ class Layer(TypedDict):
     reason: str
 
 
+class MeasuredError(TypedDict):
+    """The relative L2 error of the quantized weights, from a few rows of each: the median and the largest."""
+
+    typical: float
+    worst: float
+    worst_layer: str
+
+
 class Answer:
     """Prints as text for people, and gives the keys of its JSON as attributes and items."""
 
@@ -58,6 +66,7 @@ class Report(Answer):
     recipe: str
     bytes_before: int
     bytes_after: int
+    error: MeasuredError | None  # None until a layer has been quantized.
     layers: list[Layer]
     notes: list[str]
     warnings: list[str]

@@ -12,6 +12,10 @@ from . import _ffi
 from ._errors import LoadquantError
 from ._tensors import View, framework_of
 
+# What the library is told of a value that it cannot be given. It must know that something stands beside a weight: the
+# value may be that weight's scale.
+_PLACEHOLDER: View = (0, 0, (0,), None, _ffi.DTYPES["U8"], _ffi.DEVICE_CPU, 0)
+
 
 class _SizeArrays(dict[tuple[int, ...], int]):
     """Gives the address of a C array that holds a shape or strides. Equal ones share an array."""
@@ -29,25 +33,22 @@ class Entries:
     """An array of `lq_entry`, with the names and shapes that it points to. The caller keeps the tensors alive."""
 
     def __init__(self, names: Sequence[str], views: Iterator[View | None]) -> None:
-        """Leaves out the names whose view is None."""
+        """A name whose view is None gets a placeholder."""
         encoded = [_ffi.c_string(name, "a tensor's name") for name in names]
         self._names = ctypes.create_string_buffer(b"\0".join(encoded))
         self._sizes = sizes = _SizeArrays()
         name_address, pack, rows = ctypes.addressof(self._names), _ffi.PACKED_ENTRY.pack, []
         for name, view in zip(encoded, views):
-            if view is not None:
-                data, length, shape, strides, dtype, device, ordinal = view
-                steps = sizes[strides] if strides else 0
-                rows.append(
-                    pack(name_address, data, length, sizes[shape], steps, len(shape), dtype, device, ordinal, 0, 0)
-                )
+            data, length, shape, strides, dtype, device, ordinal = view or _PLACEHOLDER
+            steps = sizes[strides] if strides else 0
+            rows.append(pack(name_address, data, length, sizes[shape], steps, len(shape), dtype, device, ordinal, 0, 0))
             name_address += len(name) + 1
         self.count = len(rows)
         self.array = (_ffi.Entry * len(rows)).from_buffer_copy(b"".join(rows))
 
 
 def view_of(value: object) -> View | None:
-    """None for a value that the library is not told about, and that therefore stays as it is."""
+    """None for a value that the library sees only as a placeholder. Such a value always stays as it is."""
     framework = framework_of(value)
     return None if framework is None else framework.view(value)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple, Optional, Protocol
 
@@ -34,6 +34,7 @@ _NUMBERS = {
     "complex64": DTYPES["C64"],
 }
 _NAMES = {number: name for name, number in _NUMBERS.items()}
+_FLOATS = {DTYPES[name] for name in ("BF16", "F16", "F32", "F64")}
 
 # An entry's address, byte length, shape, strides, dtype, device and ordinal. The address is 0 if the library cannot
 # read the tensor as it lies. It is a plain tuple because a state dict can need 100,000 of them.
@@ -66,6 +67,15 @@ class Framework(Protocol):
     def empty(self, output: Output) -> Any:
         """A contiguous tensor for `output`."""
 
+    def zeros(self, output: Output) -> Any:
+        """A tensor that looks like `output`, and takes no memory."""
+
+    def float32(self, tensor: Any, copy: bool) -> Any:
+        """The tensor's values in F32."""
+
+    def like(self, tensor: Any, model: Any) -> Any:
+        """The tensor's values in the dtype of `model`, and on its device."""
+
 
 def framework_of(value: object) -> Framework | None:
     kind: type = type(value)
@@ -81,6 +91,13 @@ def _framework_of_type(kind: type) -> Framework | None:
     if issubclass(kind, getattr(numpy, "ndarray", ())):
         return Numpy(numpy)
     return None
+
+
+def holds_floats(value: object) -> bool:
+    """Whether it is a tensor of floats that are wider than any codes."""
+    framework = framework_of(value)
+    view = None if framework is None else framework.view(value)
+    return view is not None and view[4] in _FLOATS
 
 
 def cuda_stream(ordinal: int) -> int:
@@ -112,6 +129,7 @@ class Torch:
         self._numbers = {getattr(torch, name): number for name, number in _NUMBERS.items() if hasattr(torch, name)}
         # A class that takes over dispatch, such as DTensor, does not keep its values at `data_ptr`.
         self._is_wrapper = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        self._is_subclass = kind not in (torch.Tensor, torch.nn.Parameter)
 
     def view(self, tensor: Any) -> View | None:
         number = self._numbers.get(tensor.dtype)
@@ -121,7 +139,7 @@ class Torch:
             shape, size, count = tensor.size(), tensor.element_size(), tensor.numel()
         except (RuntimeError, ValueError):  # A lazy module's parameter has no shape yet.
             return None
-        if len(shape) > MAX_DIMENSIONS:
+        if len(shape) > MAX_DIMENSIONS or (self._is_subclass and self._is_quantized(tensor)):
             return None
         device, ordinal = (DEVICE_CUDA, tensor.get_device()) if tensor.is_cuda else (DEVICE_CPU, 0)
         if self._is_opaque(tensor) or tensor.is_neg() or tensor.is_conj():
@@ -130,6 +148,21 @@ class Torch:
             return tensor.data_ptr(), count * size, shape, None, number, device, ordinal
         strides = tensor.stride()
         return tensor.data_ptr(), _span(shape, strides) * size, shape, strides, number, device, ordinal
+
+    def _is_quantized(self, tensor: Any) -> bool:
+        """Whether it holds codes or scales of its own, as torchao's, quanto's and comfy-kitchen's classes do."""
+        if not self._is_wrapper and tensor.element_size() > 1:
+            return False
+        return any(inner.dtype != tensor.dtype for inner in self._inner_tensors(tensor))
+
+    def _inner_tensors(self, tensor: Any) -> Iterator[Any]:
+        names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else vars(tensor)
+        for name in names:
+            if isinstance(inner := getattr(tensor, name), self._torch.Tensor):
+                yield inner
+                # A DTensor may wrap a quantized tensor in turn.
+                if hasattr(inner, "__tensor_flatten__"):
+                    yield from self._inner_tensors(inner)
 
     def _is_opaque(self, tensor: Any) -> bool:
         return self._is_wrapper or tensor.layout is not self._torch.strided or not (tensor.is_cpu or tensor.is_cuda)
@@ -162,6 +195,15 @@ class Torch:
         if output.device == DEVICE_CUDA and not self._torch.cuda.is_available():
             raise tensor_error(output.name, f"it would go to {device}, but torch has no GPU", ErrorCode.CUDA)
         return self._torch.empty(output.shape, dtype=self.output_dtype(output), device=device)
+
+    def zeros(self, output: Output) -> Any:
+        return self.empty(output._replace(shape=())).zero_().expand(output.shape)
+
+    def float32(self, tensor: Any, copy: bool) -> Any:
+        return tensor.detach().to(self._torch.float32, copy=copy)
+
+    def like(self, tensor: Any, model: Any) -> Any:
+        return tensor.to(model.device, model.dtype)
 
 
 class Numpy:
@@ -206,6 +248,15 @@ class Numpy:
 
     def empty(self, output: Output) -> Any:
         return self._numpy.empty(output.shape, self.output_dtype(output))
+
+    def zeros(self, output: Output) -> Any:
+        return self._numpy.broadcast_to(self._numpy.zeros((), self.output_dtype(output)), output.shape)
+
+    def float32(self, tensor: Any, copy: bool) -> Any:
+        return tensor.astype(self._numpy.float32, copy=copy)
+
+    def like(self, tensor: Any, model: Any) -> Any:
+        return tensor.astype(model.dtype, copy=False)
 
 
 @cache

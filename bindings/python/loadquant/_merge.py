@@ -1,0 +1,42 @@
+"""The functions of `merge`: checking them, and applying one to a plain weight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+from ._errors import ErrorCode, LoadquantError, tensor_error
+from ._steps import ABSENT, check_readable, commit
+from ._tensors import framework_of, holds_floats
+
+MergeFunction = Callable[[Any], Any]
+
+
+def check_merge(merge: object, state_dict: Mapping[str, Any]) -> None:
+    if not isinstance(merge, MutableMapping):
+        raise LoadquantError(f"merge must be a mutable mapping, not {type(merge).__name__}")
+    for name, function in merge.items():
+        if not isinstance(name, str) or name not in state_dict:
+            raise tensor_error(str(name), "merge names it, but it is not in the state dict", ErrorCode.INVALID_ARGUMENT)
+        if not callable(function):
+            cause = f"merge must give it a function, not a {type(function).__name__}"
+            raise tensor_error(name, cause, ErrorCode.INVALID_ARGUMENT)
+        check_readable(name, state_dict[name])
+
+
+def merged(name: str, weight: Any, function: MergeFunction) -> Any:
+    """The new weight, in F32. The function gets a copy, so a failure cannot leave the source half merged."""
+    framework = check_readable(name, weight)
+    result = function(framework.float32(weight, copy=True))
+    is_alike = type(framework_of(result)) is type(framework) and holds_floats(result)
+    if not is_alike or tuple(result.shape) != tuple(weight.shape):
+        cause = f"its merge function must return the kind of tensor that it gets: floats of shape {list(weight.shape)}"
+        raise tensor_error(name, cause, ErrorCode.INVALID_ARGUMENT)
+    return check_readable(name, result).float32(result, copy=False)
+
+
+def settle(name: str, state_dict: MutableMapping[str, Any], merge: MutableMapping[str, MergeFunction]) -> None:
+    """Merges a weight that keeps its dtype."""
+    weight = state_dict[name]
+    result = check_readable(name, weight).like(merged(name, weight, merge[name]), weight)
+    commit((state_dict, {name: result}), (merge, {name: ABSENT}))

@@ -1,0 +1,167 @@
+"""A plan's steps: reading them, foreseeing their failures, running one, and committing its result."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, MutableMapping, Sequence
+from ctypes import c_void_p
+from dataclasses import dataclass
+from typing import Any
+
+from . import _ffi
+from ._callbacks import ProgressCallback, ReduceAmaxCallback, Shield, make_hooks
+from ._errors import ErrorCode, LoadquantError, tensor_error
+from ._reports import Report, ask
+from ._table import Entries, view_of
+from ._tensors import Framework, Output, framework_of
+
+ABSENT = object()  # The value of a key that is, or is to be, deleted.
+_WRITTEN = object()  # Stands for an output in the rehearsal.
+
+# A mapping, and the new value of some of its keys.
+Edit = tuple[MutableMapping[str, Any], Mapping[str, object]]
+
+
+@dataclass
+class Step:
+    """A copy of an `lq_step`. It can run as long as its plan lives."""
+
+    plan: c_void_p
+    index: int
+    inputs: list[str]
+    outputs: list[Output]
+    removed: list[str]
+    renamed: dict[str, str]
+    metadata: dict[str, object]
+
+    @classmethod
+    def read(cls, plan: c_void_p, index: int) -> Step:
+        step = _ffi.library().lq_plan_step(plan, index)[0]
+        return cls(
+            plan,
+            index,
+            [entry.name.decode() for entry in step.inputs[: step.input_count]],
+            [
+                Output(entry.name.decode(), tuple(entry.shape[: entry.ndim]), entry.dtype, entry.device, entry.ordinal)
+                for entry in step.outputs[: step.output_count]
+            ],
+            [name.decode() for name in step.removed[: step.removed_count]],
+            {pair.key.decode(): pair.value.decode() for pair in step.renamed[: step.renamed_count]},
+            {
+                pair.key.decode(): ABSENT if pair.value is None else pair.value.decode()
+                for pair in step.metadata[: step.metadata_count]
+            },
+        )
+
+    def changes(self, state_dict: Mapping[str, Any], outputs: Sequence[object]) -> dict[str, object]:
+        """The new value of each key that the step touches. A placeholder stays, even if the recipe drops its key."""
+        leaving = [name for name in (*self.removed, *self.renamed) if not _is_placeholder(state_dict, name)]
+        changes = dict.fromkeys(leaving, ABSENT)
+        changes.update({self.renamed[old]: state_dict[old] for old in leaving if old in self.renamed})
+        changes.update({output.name: tensor for output, tensor in zip(self.outputs, outputs)})
+        return changes
+
+    def run(
+        self,
+        inputs: Sequence[object],
+        framework: Framework,
+        progress: ProgressCallback | None = None,
+        reduce_amax: ReduceAmaxCallback | None = None,
+    ) -> list[object]:
+        """Makes the outputs, and changes nothing."""
+        inputs = [_resolved(name, tensor) for name, tensor in zip(self.inputs, inputs)]
+        outputs = [_allocate(framework, output) for output in self.outputs]
+        sources = Entries(self.inputs, map(view_of, inputs))
+        results = Entries([output.name for output in self.outputs], map(view_of, outputs))
+        # An FP8 output that the framework holds as bytes is still FP8 to the library.
+        for entry, output in zip(results.array, self.outputs):
+            entry.dtype = output.dtype
+        gpu = any(entry.device == _ffi.DEVICE_CUDA for entry in (*sources.array, *results.array))
+        with Shield() as shield:
+            hooks = make_hooks(shield, progress, reduce_amax, gpu)
+            buffers = sources.array, sources.count, results.array, results.count
+            _ffi.call("lq_run_step", _ffi.context(), self.plan, self.index, *buffers, hooks)
+        return outputs
+
+
+def steps_of(plan: c_void_p) -> list[Step]:
+    return [Step.read(plan, index) for index in range(_ffi.library().lq_plan_step_count(plan))]
+
+
+def converted_by(plan: c_void_p) -> set[str]:
+    return {layer["name"] for layer in ask(Report, "lq_plan_report", plan).layers if layer["format"]}
+
+
+def commit(*edits: Edit) -> None:
+    """Applies all of the edits, or none: a weight without its scale would load as garbage."""
+    undo = [(mapping, {key: mapping.get(key, ABSENT) for key in changes}) for mapping, changes in edits]
+    with Shield():
+        try:
+            for mapping, changes in edits:
+                apply(mapping, changes)
+        except BaseException:
+            for mapping, changes in undo:
+                apply(mapping, changes)
+            raise
+
+
+def apply(mapping: MutableMapping[str, Any], changes: Mapping[str, object]) -> None:
+    for key, value in changes.items():
+        if value is ABSENT:
+            mapping.pop(key, None)
+        elif mapping.get(key, ABSENT) is not value:
+            mapping[key] = value
+
+
+def rehearse(steps: Sequence[Step], state_dict: Mapping[str, Any]) -> list[Framework]:
+    """Raises what can be foreseen before any step runs, and picks the framework of each step's outputs."""
+    if not steps:
+        return []
+    frameworks = []
+    values = dict(state_dict)
+    # A step without inputs, such as one that attaches a tokenizer, follows the rest of the state dict.
+    default = next(filter(None, map(framework_of, values.values())), None)
+    for step in steps:
+        readable = [check_readable(name, values[name]) for name in step.inputs if values[name] is not _WRITTEN]
+        framework = readable[0] if readable else default
+        if framework is None:
+            raise LoadquantError("the state dict holds no torch tensor or numpy array")
+        for output in step.outputs:
+            framework.output_dtype(output)
+        changes = step.changes(values, [_WRITTEN] * len(step.outputs))
+        for name in changes:
+            if _is_placeholder(values, name):
+                raise tensor_error(name, f"the result needs this key, but it holds a {type(values[name]).__name__}")
+        apply(values, changes)
+        frameworks.append(framework)
+    return frameworks
+
+
+def check_readable(name: str, tensor: object) -> Framework:
+    framework = framework_of(tensor)
+    if framework is None or framework.view(tensor) is None:
+        raise tensor_error(
+            name, f"it is a {type(tensor).__name__} that loadquant cannot read", ErrorCode.INVALID_TENSOR
+        )
+    obstacle = framework.obstacle(tensor)
+    if obstacle is not None:
+        raise tensor_error(name, obstacle)
+    return framework
+
+
+def _is_placeholder(state_dict: Mapping[str, Any], name: str) -> bool:
+    return name in state_dict and state_dict[name] is not _WRITTEN and view_of(state_dict[name]) is None
+
+
+def _resolved(name: str, tensor: object) -> object:
+    framework = check_readable(name, tensor)
+    try:
+        return framework.resolved(tensor)
+    except (MemoryError, RuntimeError) as cause:
+        raise tensor_error(name, f"cannot copy it: {cause}", ErrorCode.OUT_OF_MEMORY) from cause
+
+
+def _allocate(framework: Framework, output: Output) -> object:
+    try:
+        return framework.empty(output)
+    except (MemoryError, RuntimeError) as cause:
+        raise tensor_error(output.name, f"cannot allocate it: {cause}", ErrorCode.OUT_OF_MEMORY) from cause
