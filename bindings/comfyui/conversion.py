@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from .cache import Cache
 from .library import loadquant
 from .machine import ALGORITHMS, Machine
-from .merging import Lora, Merger, excerpt
+from .merging import Lora, Merger
 from .parts import Part, Patch, StateDict
+from .reporting import excerpt, part_report
+
+OUTCOME_KEY = "loadquant_outcome"  # In a cache entry's metadata.
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,13 @@ class Settings:
     requantize: bool = False
     cache_gb: float = 0.0
     loras: tuple[Lora, ...] = ()
+
+
+class Outcome(NamedTuple):
+    """What only the conversion itself can tell, such as its error. The cache keeps it, so that a hit can repeat it."""
+
+    report: str
+    warnings: list[str]
 
 
 class Host(Protocol):
@@ -72,23 +83,18 @@ def convert(part: Part, settings: Settings, host: Host) -> list[str]:
             merger.settle(key)
 
     options = options_for(part, settings, machine)
-    plan = loadquant.plan(part.tensors, metadata=part.metadata, **options)
-    decisions = _decisions(plan)
-    refused = sorted(part.unquantizable & decisions.keys())
-    if refused and len(refused) == len(decisions):
+    decisions, refused = _plan(part, options)
+    if not decisions and (refused or _only_loads_plain(part)):
         _finish(merger, host)
         return [f"{part.title}: left as it is: ComfyUI does not load it quantized.", *_failures(merger)]
-    if refused:
-        options["exclude"] = [*(options["exclude"] or ()), *(key.removeprefix(plan["prefix"]) for key in refused)]
-        plan = loadquant.plan(part.tensors, metadata=part.metadata, **options)
-        decisions = _decisions(plan)
+    reasons = [*_refusals(refused), *_why_not_native(part, set(decisions.values()), settings, machine)]
 
     cache, entry = None, ""
     if settings.cache_gb > 0 and (decisions or has_patches):
         cache = Cache(host.cache_folder(), int(settings.cache_gb * 1e9))
         entry = _cache_key(cache, part, settings, options, decisions)
-        if _load_entry(part, cache.lookup(entry), host):
-            return [*_report(part, plan, settings, machine), "Loaded from the cache."]
+        if (cached := _load_entry(part, cache.lookup(entry), host)) is not None:
+            return part_report(part, cached.report, [*cached.warnings, *reasons, "Loaded from the cache."])
 
     before = part.detect(part.tensors)
     aside = merger.set_aside_quantized()
@@ -96,25 +102,55 @@ def convert(part: Part, settings: Settings, host: Host) -> list[str]:
         part.tensors, metadata=part.metadata, progress=host.progress_bar(), transform=merger.transform, **options
     )
     _finish(merger, host, aside, decisions)
-    after = part.detect(part.tensors)
-    if after != before:
-        raise loadquant.LoadquantError(
-            f"{part.path.name}: ComfyUI detects another model after the conversion ({_difference(before, after)}). "
-            "Choose a format that keeps the shapes, such as int8-convrot or fp8, or exclude the layer that it reads."
-        )
+    _check_detection(part, before)
 
-    lines = [*_report(part, report, settings, machine), *_failures(merger)]
-    if aside:
-        lines.append(f"Warning: layers that were quantized already, and rounded again for a LoRA: {len(aside)}.")
-    # A hit could not repeat the failures, and their cause may have been a passing lack of memory.
+    rounded = f"Warning: layers that were quantized already, and rounded again for a LoRA: {len(aside)}."
+    outcome = Outcome(str(report), [*_failures(merger), *([rounded] if aside else [])])
+    lines = [*outcome.warnings, *reasons]
+    # A failure's cause may have been a passing lack of memory.
     if cache is not None and not merger.failures:
-        is_stored = _load_entry(part, cache.store(entry, part.tensors, part.metadata), host)
-        lines.append("Stored in the cache." if is_stored else "Warning: not stored: no room in the cache or on disk.")
-    return lines
+        lines.append(_store_entry(part, cache, entry, outcome, host))
+    return part_report(part, outcome.report, lines)
 
 
-def _decisions(plan: loadquant.Report) -> dict[str, str]:
-    return {layer["name"]: layer["format"] for layer in plan.layers if layer["format"]}
+def _plan(part: Part, options: dict[str, Any]) -> tuple[dict[str, str], list[str]]:
+    """Each converted weight's format, and the weights that it adds to the options' `exclude` for ComfyUI's sake."""
+    refused: list[str] = []
+    while True:  # Under a budget, other layers take the place of the excluded ones.
+        plan = loadquant.plan(part.tensors, metadata=part.metadata, **options)
+        decisions = {layer["name"]: layer["format"] for layer in plan.layers if layer["format"]}
+        # ComfyUI loads any layer in floats.
+        more = [key for key, format in decisions.items() if key in part.unquantizable and format in ALGORITHMS]
+        if not more:
+            return decisions, refused
+        if not set(more).isdisjoint(refused):
+            raise loadquant.LoadquantError(
+                f"{part.path.name}: the recipe converts {more[0]} even if it is excluded, "
+                "and ComfyUI does not load it quantized. Choose another recipe."
+            )
+        refused += more
+        options["exclude"] = [*(options["exclude"] or ()), *more]
+
+
+def _only_loads_plain(part: Part) -> bool:
+    matrices = {key for key, tensor in part.tensors.items() if tensor.ndim > 1}
+    return bool(matrices) and matrices <= part.unquantizable
+
+
+def _check_detection(part: Part, before: object) -> None:
+    advice = "Choose a format that keeps the shapes, such as int8-convrot or fp8, or exclude the layer that it reads."
+    unknown = f"{part.path.name}: ComfyUI no longer recognises the model after the conversion. {advice}"
+    try:
+        after = part.detect(part.tensors)
+    except Exception as cause:  # Detection computes with the shapes, and fails in any way on those that it never met.
+        raise loadquant.LoadquantError(unknown) from cause
+    if after is None and before is not None:
+        raise loadquant.LoadquantError(unknown)
+    if after != before:
+        change = _difference(before, after)
+        raise loadquant.LoadquantError(
+            f"{part.path.name}: ComfyUI detects another model after the conversion ({change}). {advice}"
+        )
 
 
 def _finish(
@@ -141,30 +177,38 @@ def _cache_key(cache: Cache, part: Part, settings: Settings, options: dict[str, 
     return cache.key(files, [part.is_text_encoder, part.prefix, options, decisions, strengths, reached])
 
 
-def _load_entry(part: Part, path: Path | None, host: Host) -> bool:
+def _store_entry(part: Part, cache: Cache, entry: str, outcome: Outcome, host: Host) -> str:
+    """Swaps the part's memory for the entry's mapping, and returns a line for the report."""
+    metadata = {**part.metadata, OUTCOME_KEY: json.dumps(outcome)}
+    if _load_entry(part, cache.store(entry, part.tensors, metadata), host) is None:
+        return "Warning: not stored: no room in the cache or on disk."
+    return "Stored in the cache."
+
+
+def _load_entry(part: Part, path: Path | None, host: Host) -> Outcome | None:
+    """Gives `part` the entry's contents. None if there is no entry to read."""
     if path is None:
-        return False
+        return None
     try:
-        part.tensors, part.metadata = host.read(path)
+        tensors, metadata = host.read(path)
+        outcome = Outcome(*json.loads(metadata.pop(OUTCOME_KEY)))
     except Exception as cause:  # Another process may have evicted it, and each reader has errors of its own.
         logging.warning("loadquant: cannot read the cache entry %s: %s", path, cause)
-        return False
-    part.deferred, part.patches = {}, {}
-    return True
+        return None
+    part.tensors, part.metadata, part.deferred, part.patches = tensors, metadata, {}, {}
+    return outcome
 
 
-def _report(part: Part, report: loadquant.Report, settings: Settings, machine: Machine) -> list[str]:
-    # The nodes have no target input: the target is always the card that ComfyUI computes on.
-    headline, *details = re.sub(r"Set target to .*, or choose", "Choose", str(report)).splitlines()
-    formats = set(_decisions(report).values())
+def _why_not_native(part: Part, formats: set[str], settings: Settings, machine: Machine) -> list[str]:
+    # Where `auto` took no format, each one needs its reason.
+    asked = set(ALGORITHMS) if settings.format == "auto" and not formats else formats & ALGORITHMS.keys()
     if part.is_text_encoder:
-        reasons = ["ComfyUI multiplies text encoders at full precision."] if formats & ALGORITHMS.keys() else []
-    elif settings.format == "auto" and not formats:
-        reasons = machine.explain(ALGORITHMS)
-    else:
-        reasons = machine.explain(formats)
-    speed = 0 if report["speed"] is None else 1
-    return [f"{part.title}: {part.path.name}", headline, *details[:speed], *reasons, *details[speed:]]
+        return ["ComfyUI multiplies text encoders at full precision."] if asked else []
+    return machine.explain(asked)
+
+
+def _refusals(keys: list[str]) -> list[str]:
+    return [f"Excluded, because this ComfyUI does not load them quantized: {len(keys)}", *excerpt(keys)] if keys else []
 
 
 def _failures(merger: Merger) -> list[str]:

@@ -44,7 +44,7 @@ class ComfyHost:
 
     def read(self, path: Path) -> tuple[StateDict, dict[str, str]]:
         tensors, metadata = comfy.utils.load_torch_file(str(path), safe_load=True, return_metadata=True)
-        return {key: value for key, value in tensors.items() if isinstance(value, torch.Tensor)}, dict(metadata or {})
+        return {key: _as_tensor(value) for key, value in tensors.items() if isinstance(key, str)}, dict(metadata or {})
 
     def progress_bar(self) -> Callable[[int, int, str], None]:
         bar = comfy.utils.ProgressBar(1)
@@ -69,6 +69,13 @@ class ComfyHost:
         """Rounds to unscaled FP8 as ComfyUI does: at random, so that a small change survives on average."""
         rounded: torch.Tensor = comfy.float.stochastic_rounding(weight, dtype, seed=comfy.utils.string_to_seed(key))
         return rounded
+
+
+def _as_tensor(value: object) -> torch.Tensor:
+    """A pickle may hold other values. Their keys must stay: a number may be a scale, and `v_pred` is a flag."""
+    if isinstance(value, torch.Tensor):
+        return value
+    return torch.tensor(value) if isinstance(value, float) else torch.empty(0, dtype=torch.uint8)
 
 
 def _as_comfy(patch: Patch) -> list[tuple[Any, ...]]:

@@ -10,9 +10,11 @@ import comfy.sd
 import folder_paths
 
 from . import survey
+from .checkpoint import take_text_encoders
 from .conversion import Settings, convert
 from .host import ComfyHost
 from .parts import Part, StateDict
+from .reporting import whole_report
 
 HOST = ComfyHost()
 
@@ -21,24 +23,37 @@ def _embeddings() -> Any:
     return folder_paths.get_folder_paths("embeddings")
 
 
+def _survey(model: Part, settings: Settings) -> survey.LoraTargets:
+    survey.survey_diffusion_model(model)
+    targets = survey.LoraTargets()
+    if settings.loras:
+        targets.add_diffusion_model(model)
+    return targets
+
+
+def _convert_alone(model: Part, settings: Settings) -> list[str]:
+    lora_lines = _survey(model, settings).attach(settings.loras)
+    return whole_report([convert(model, settings, HOST)], lora_lines)
+
+
+def _build_alone(model: Part, disable_dynamic: bool) -> Any:
+    return comfy.sd.load_diffusion_model_state_dict(
+        model.prefixed(), metadata=model.metadata, disable_dynamic=disable_dynamic
+    )
+
+
 @dataclass(frozen=True)
 class DiffusionLoad:
     path: Path
     settings: Settings
 
     def convert(self) -> tuple[Part, list[str]]:
-        part, _ = survey.diffusion_part(self.path, *HOST.read(self.path))
-        targets = survey.LoraTargets()
-        if self.settings.loras:
-            targets.add_diffusion_model(part)
-        lora_lines = targets.attach(self.settings.loras)
-        return part, [*convert(part, self.settings, HOST), *lora_lines]
+        part = survey.diffusion_part(self.path, *HOST.read(self.path))
+        return part, _convert_alone(part, self.settings)
 
     def load(self, disable_dynamic: bool = False) -> tuple[Any, list[str]]:
         part, lines = self.convert()
-        model = comfy.sd.load_diffusion_model_state_dict(
-            part.prefixed(), metadata=part.metadata, disable_dynamic=disable_dynamic
-        )
+        model = _build_alone(part, disable_dynamic)
         model.cached_patcher_init = (DiffusionLoad.patcher, (self,))
         return model, lines
 
@@ -61,7 +76,7 @@ class TextEncoderLoad:
         targets = survey.LoraTargets()
         survey.survey_text_encoders(parts, self._build, targets)
         lora_lines = targets.attach(self.settings.loras)
-        return parts, [*(line for part in parts for line in convert(part, self.settings, HOST)), *lora_lines]
+        return parts, whole_report([convert(part, self.settings, HOST) for part in parts], lora_lines)
 
     def load(self, disable_dynamic: bool = False) -> tuple[Any, list[str]]:
         parts, lines = self.convert()
@@ -83,41 +98,68 @@ class CheckpointLoad:
     path: Path
     settings: Settings
 
-    def convert(self, with_model: bool = True) -> tuple[StateDict, dict[str, str], list[str]]:
+    def convert(self) -> tuple[StateDict, dict[str, str], list[str]]:
         """The whole checkpoint, its metadata and the report."""
-        model, rest = survey.diffusion_part(self.path, *HOST.read(self.path))
-        # ComfyUI's checkpoint loader looks for a bare diffusion model's keys under this prefix too.
-        model.prefix = model.prefix or "model.diffusion_model."
-        targets = survey.LoraTargets()
-        if self.settings.loras:
-            targets.add_diffusion_model(model)
-        encoders = survey.checkpoint_text_parts(model, rest, targets)
+        model = self._read()
+        lines = self._convert(model)
+        return model.as_loaded(model.tensors)[0], model.metadata, lines
+
+    def convert_model(self) -> Part:
+        """The diffusion model, with the rest of the checkpoint as it is in the file."""
+        model = self._read()
+        _convert_alone(model, self.settings)
+        return model
+
+    def load(self, disable_dynamic: bool = False) -> tuple[Any, Any, Any, list[str]]:
+        part = self._read()
+        lines = self._convert(part)
+        model, clip, vae = self._build(part, disable_dynamic)
+        return model, clip, vae, lines
+
+    def patcher(self, disable_dynamic: bool = False) -> Any:
+        return self._build(self.convert_model(), disable_dynamic, output_clip=False, output_vae=False)[0]
+
+    def clip_patcher(self, disable_dynamic: bool = False) -> Any:
+        part = self._read()
+        # A text encoder under the model's prefix, as SAM3's is, is found only while the model loads.
+        with_model = part.prefix == ""
+        self._convert(part, with_model)
+        return self._build(part, disable_dynamic, output_model=with_model, output_vae=False)[1].patcher
+
+    def _read(self) -> Part:
+        return survey.diffusion_part(self.path, *HOST.read(self.path), may_be_checkpoint=True)
+
+    def _convert(self, model: Part, with_model: bool = True) -> list[str]:
+        """Converts the model, and the text encoders in its surroundings. Returns the report."""
+        rest = model.surroundings
+        if rest is None:
+            return _convert_alone(model, self.settings)
+        targets = _survey(model, self.settings)
+        encoders = take_text_encoders(model, rest, targets)
         lora_lines = targets.attach(self.settings.loras)
-        lines = convert(model, self.settings, HOST) if with_model else []
+        reports = [convert(model, self.settings, HOST)] if with_model else []
         for encoder in encoders:
             # The recipe and the budget are the diffusion model's.
-            lines += convert(encoder, replace(self.settings, recipe="auto", budget=""), HOST)
-        for part in (model, *encoders):
-            rest.update(part.prefixed())
-        return rest, model.metadata, [*lines, *lora_lines]
+            reports.append(convert(encoder, replace(self.settings, recipe="auto", budget=""), HOST))
+            rest.update(encoder.prefixed())
+        return whole_report(reports, lora_lines)
 
-    def load(self, disable_dynamic: bool = False, only_clip: bool = False) -> tuple[Any, Any, Any, list[str]]:
-        tensors, metadata, lines = self.convert(with_model=not only_clip)
-        model, clip, vae, _ = comfy.sd.load_state_dict_guess_config(
-            tensors,
-            output_vae=not only_clip,
-            output_model=not only_clip,
-            embedding_directory=_embeddings(),
-            metadata=metadata,
-            disable_dynamic=disable_dynamic,
-        )
+    def _build(self, part: Part, disable_dynamic: bool, **outputs: bool) -> tuple[Any, Any, Any]:
+        if part.surroundings is None:
+            # As the stock loader does. This VAE raises an error when it is used.
+            model, clip, vae = _build_alone(part, disable_dynamic), None, comfy.sd.VAE(sd={})
+        else:
+            model, clip, vae, _ = comfy.sd.load_state_dict_guess_config(
+                part.as_loaded(part.tensors)[0],
+                embedding_directory=_embeddings(),
+                metadata=part.metadata,
+                disable_dynamic=disable_dynamic,
+                **outputs,
+            )
         if model is not None:
-            model.cached_patcher_init = (DiffusionLoad.patcher, (DiffusionLoad(self.path, self.settings),))
+            model.cached_patcher_init = (CheckpointLoad.patcher, (self,))
         if clip is not None:
             clip.patcher.cached_patcher_init = (CheckpointLoad.clip_patcher, (self,))
         if getattr(vae, "patcher", None) is not None:
             vae.patcher.cached_patcher_init = (comfy.sd.load_checkpoint_vae_patcher, (str(self.path),))
-        return model, clip, vae, lines
-
-    def clip_patcher(self, disable_dynamic: bool = False) -> Any:
-        return self.load(disable_dynamic, only_clip=True)[1].patcher
+        return model, clip, vae

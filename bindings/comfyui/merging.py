@@ -7,7 +7,7 @@ import json
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,8 +18,10 @@ import torch
 from .library import loadquant
 from .machine import ALGORITHMS
 from .parts import MARKER, Part, Patch, Place, StateDict
+from .reporting import excerpt
 
 WIDE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+SIGNS_OF_CODES = (MARKER, ".weight_scale", ".scale_weight")
 
 
 @dataclass(frozen=True)
@@ -64,11 +66,6 @@ def attach(lora: Lora, changes: Mapping[Any, Any], unread: set[str], places: Map
     if unmatched:
         lines += [f"Warning: LoRA {name}: unmatched keys: {len(unmatched)}", *excerpt(unmatched)]
     return lines
-
-
-def excerpt(items: Sequence[str], most: int = 12) -> list[str]:
-    more = [f"... and {len(items) - most} more"] if len(items) > most else []
-    return [f"      {item}" for item in (*items[:most], *more)]
 
 
 @contextmanager
@@ -120,8 +117,9 @@ class Merger:
         aside = {}
         for key in list(self.part.patches):
             stem = key.rpartition(".")[0]
-            is_marked = stem + MARKER in self.part.tensors
-            if self.part.tensors[key].dtype not in WIDE_DTYPES and (is_marked or key not in self.part.deferred):
+            # Codes may have been cast to a wide dtype.
+            is_scaled = key.endswith(".weight") and any(stem + leaf in self.part.tensors for leaf in SIGNS_OF_CODES)
+            if is_scaled or (self.part.tensors[key].dtype not in WIDE_DTYPES and key not in self.part.deferred):
                 layer = {"layer." + leaf: self.part.tensors[f"{stem}.{leaf}"] for leaf in self._leaves(stem)}
                 aside[key] = layer, self.part.patches.pop(key)
         return aside
@@ -129,15 +127,14 @@ class Merger:
     def settle_quantized(self, key: str, layer: StateDict, patches: list[Patch], planned: str | None) -> None:
         """Decodes, merges and encodes a layer again: to `planned`, or else to the format that it had."""
         stem, _, leaf = key.rpartition(".")
-        if "layer" + MARKER not in layer and planned is None:
+        if planned is None and _is_unscaled(layer, leaf):
             codes = self.part.tensors[key]
             self.part.tensors[key] = self._rounded(self._merge(key, codes, patches), codes.dtype, key)
             return
         marker = _marker(self.part.tensors, stem)
         format = planned or _format_of(marker)
-        if "layer" + MARKER in layer:
-            loadquant.dequantize_state_dict(layer, recipe="all-linear", target="none")
-        if leaf != "weight" or ("layer" + MARKER in layer):
+        was_smoothed = "layer.pre_quant_scale" in layer
+        if leaf != "weight" or not _decode(layer):
             self.failures += [f"{patch.lora}: {key}: its quantized layout cannot be decoded" for patch in patches]
             return
         result = {"layer.weight": self._merge(key, layer.pop("layer.weight"), patches)}
@@ -148,15 +145,17 @@ class Merger:
         elif marker.get("full_precision_matrix_mult"):
             text = json.dumps({**_marker(result, "layer"), "full_precision_matrix_mult": True})
             result["layer" + MARKER] = torch.tensor(list(text.encode()), dtype=torch.uint8)
-        # The activations' scale is still good for a layer that stays quantized.
-        kept = ("bias", "input_scale", "pre_quant_scale") if len(result) > 1 else ("bias",)
+        # Decoding has folded `pre_quant_scale` into the weight. The input scale was measured behind those factors.
+        kept = ("bias", "input_scale") if len(result) > 1 and not was_smoothed else ("bias",)
         for stale in self._leaves(stem):
             if stale not in kept:
                 del self.part.tensors[f"{stem}.{stale}"]
         self.part.tensors.update({stem + name.removeprefix("layer"): tensor for name, tensor in result.items()})
 
     def _leaves(self, stem: str) -> list[str]:
-        return [key.rpartition(".")[2] for key in self.part.tensors if key.rpartition(".")[0] == stem]
+        """The names of a layer's entries. Some tools put the scales under the weight, as `weight.absmax`."""
+        names = (key.removeprefix(stem + ".") for key in self.part.tensors if key.startswith(stem + "."))
+        return [name for name in names if "." not in name or name.startswith("weight.")]
 
     def _merge(self, key: str, weight: torch.Tensor, patches: list[Patch]) -> torch.Tensor:
         _release_freed_memory()
@@ -174,6 +173,22 @@ class Merger:
     def _rounded(self, weight: torch.Tensor, dtype: torch.dtype, key: str) -> torch.Tensor:
         is_plain_fp8 = dtype.is_floating_point and dtype not in WIDE_DTYPES
         return self.round_to(weight, dtype, key) if is_plain_fp8 and weight.dtype != dtype else weight.to(dtype)
+
+
+def _decode(layer: StateDict) -> bool:
+    """Whether the library could turn the layer's codes into floats."""
+    try:
+        return loadquant.dequantize_state_dict(layer, recipe="all-linear", target="none").converted > 0
+    except loadquant.LoadquantError:
+        return False
+
+
+def _is_unscaled(layer: StateDict, leaf: str) -> bool:
+    """Whether the entry `leaf` is FP8 that was merely cast. Whatever stands beside a weight may be its scale."""
+    beside = {name.removeprefix("layer.") for name in layer} - {leaf, "bias"}
+    if leaf != "weight":
+        beside = {name for name in beside if name.startswith(leaf) or "." + name == MARKER}
+    return layer["layer." + leaf].is_floating_point() and not beside
 
 
 def _release_freed_memory() -> None:

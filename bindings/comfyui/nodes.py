@@ -17,7 +17,7 @@ from .saving import save
 
 LORAS = "LOADQUANT_LORAS"
 NO_FILE = "none"
-REPORT = "What was converted, the size before and after, and whether it is faster or only smaller here."
+REPORT = "What was converted, the size before and after, whether it is faster here, its error, and any warnings."
 Input = tuple[object, dict[str, object]]
 Inputs = dict[str, dict[str, Input]]
 

@@ -41,9 +41,17 @@ class Part:
     # Weights that are made when their turn comes. Until then `tensors` has only their shape and dtype.
     deferred: dict[str, Callable[[], torch.Tensor]] = field(default_factory=dict)
     patches: dict[str, list[Patch]] = field(default_factory=dict)
+    # The rest of the checkpoint, if it is one's diffusion model. ComfyUI reads that too, to detect and build the model.
+    surroundings: StateDict | None = None
 
     def prefixed(self) -> StateDict:
         return {self.prefix + key: tensor for key, tensor in self.tensors.items()}
+
+    def as_loaded(self, tensors: StateDict) -> tuple[StateDict, str]:
+        """The state dict and the prefix that ComfyUI's loader would work with, if the part held `tensors`."""
+        if self.surroundings is None:
+            return dict(tensors), ""
+        return {**self.surroundings, **{self.prefix + key: tensor for key, tensor in tensors.items()}}, self.prefix
 
 
 class Place(NamedTuple):

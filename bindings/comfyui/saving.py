@@ -14,21 +14,23 @@ import folder_paths
 from .cache import write_safetensors
 from .library import loadquant
 from .loading import CheckpointLoad, DiffusionLoad, TextEncoderLoad
-from .parts import StateDict
+from .merging import WatchedDict
+from .parts import Part, StateDict
+from .survey import build_without_data
 
 Load = DiffusionLoad | TextEncoderLoad | CheckpointLoad
 
 
 def save(filename_prefix: str, model: Any, clip: Any) -> list[Path]:
     patchers = {"model": model, "clip": None if clip is None else clip.patcher}
-    loads = [_load_behind(patcher, name) for name, patcher in patchers.items() if patcher is not None]
+    loads = {name: _load_behind(patcher, name) for name, patcher in patchers.items() if patcher is not None}
     if not loads:
         raise loadquant.LoadquantError("there is nothing to save: connect a model, a clip or both")
-    if isinstance(loads[-1], CheckpointLoad) and loads[0] == DiffusionLoad(loads[-1].path, loads[-1].settings):
-        del loads[0]  # The checkpoint holds it.
+    if "clip" in loads and loads.get("model") == loads["clip"]:
+        del loads["model"]  # The checkpoint holds it.
     paths = []
-    for load in loads:
-        for suffix, tensors, metadata in _files(load):
+    for output_name, load in loads.items():
+        for suffix, tensors, metadata in _files(load, output_name):
             output = folder_paths.get_output_directory()
             folder, name, counter, *_ = folder_paths.get_save_image_path(filename_prefix + suffix, output)
             paths.append(Path(folder) / f"{name}_{counter:05}_.safetensors")
@@ -49,13 +51,38 @@ def _load_behind(patcher: Any, name: str) -> Load:
     return load
 
 
-def _files(load: Load) -> Iterator[tuple[str, StateDict, dict[str, str]]]:
+def _files(load: Load, output_name: str) -> Iterator[tuple[str, StateDict, dict[str, str]]]:
     if isinstance(load, DiffusionLoad):
         part, _ = load.convert()
         yield "", part.prefixed(), part.metadata
     elif isinstance(load, TextEncoderLoad):
         for part in load.convert()[0]:
             yield f"_{part.path.stem}", part.tensors, part.metadata
+    elif output_name == "model":
+        part = load.convert_model()
+        needed = _needed_surroundings(part)
+        # Load Diffusion Model throws away all that lies outside a prefix.
+        yield "", {**part.tensors, **needed} if needed else part.prefixed(), part.metadata
     else:
         tensors, metadata, _ = load.convert()
         yield "_checkpoint", tensors, metadata
+
+
+def _needed_surroundings(model: Part) -> StateDict:
+    """What ComfyUI reads beside a checkpoint's model to build it, such as SDXL's `v_pred`."""
+    tensors, prefix = model.as_loaded(model.tensors)
+    file = _WatchedFile(tensors)
+    build_without_data(file, prefix, model.metadata)
+    return {key: tensor for key, tensor in (model.surroundings or {}).items() if key not in file.unread}
+
+
+class _WatchedFile(WatchedDict):
+    """Asking for a key, or taking it, counts as reading it."""
+
+    def __contains__(self, key: object) -> bool:
+        self.unread.discard(key)
+        return super().__contains__(key)
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self.unread.discard(key)
+        return super().pop(key, *default)

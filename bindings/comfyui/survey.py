@@ -7,7 +7,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,21 +38,13 @@ class LoraTargets:
     places: dict[str, Place] = field(default_factory=dict)
 
     def add_diffusion_model(self, part: Part) -> None:
-        config = model_config(part.tensors, part.metadata)
-        config.quant_config = None
-        config.set_inference_dtype(torch.float32, None)
-        model = config.get_model(dict(part.tensors), "", device=META)
+        config, model = build_without_data(*part.as_loaded(part.tensors), part.metadata)
         comfy.lora.model_lora_keys_unet(_with_all_weights(model), self.key_map)
-        tracer = Tracer([part])
-        renamed = config.process_unet_state_dict(take(tracer.state_dicts()[0], part.prefix))
-        self.places.update(tracer.places(renamed, "diffusion_model."))
+        self.places.update(_model_places(part, config))
 
-    def add_text_encoder(self, model: torch.nn.Module, places: dict[str, Place]) -> None:
+    def add_text_encoder(self, model: torch.nn.Module, parts: Sequence[Part], places: dict[str, Place]) -> None:
         """Also notes in each part which weights ComfyUI would not load quantized."""
-        modules = dict(model.named_modules())
-        for name, place in places.items():
-            if not type(modules.get(name.rpartition(".")[0])).__qualname__.startswith("mixed_precision_ops."):
-                place.part.unquantizable.add(place.key)
+        _note_unquantizable(model, parts, places)
         comfy.lora.model_lora_keys_clip(_with_all_weights(model), self.key_map)
         self.places.update(places)
 
@@ -66,6 +58,23 @@ class LoraTargets:
         return lines
 
 
+def survey_diffusion_model(part: Part) -> None:
+    """Notes in `part` which weights ComfyUI would not load quantized."""
+    config, model = build_without_data(*part.as_loaded(part.tensors), part.metadata, is_marked=True)
+    _note_unquantizable(model, [part], _model_places(part, config))
+
+
+def _note_unquantizable(model: torch.nn.Module, parts: Sequence[Part], places: dict[str, Place]) -> None:
+    modules = dict(model.named_modules(remove_duplicate=False))
+    # A weight that ComfyUI splits, computes or leaves out has no module that would read its marker.
+    for part in parts:
+        part.unquantizable = set(part.tensors)
+    for name, place in places.items():
+        kinds = type(modules.get(name.rpartition(".")[0])).__mro__
+        if place.rows is None and any(kind.__qualname__.startswith("mixed_precision_ops.") for kind in kinds):
+            place.part.unquantizable.discard(place.key)
+
+
 def _with_all_weights(model: torch.nn.Module) -> torch.nn.Module:
     """Some of ComfyUI's layers have no weight until one is loaded, and its key maps list only those that exist."""
     for module in model.modules():
@@ -76,6 +85,24 @@ def _with_all_weights(model: torch.nn.Module) -> torch.nn.Module:
 
 def model_config(tensors: StateDict, metadata: dict[str, str], prefix: str = "") -> Any:
     return comfy.model_detection.model_config_from_unet(tensors, prefix, metadata=metadata)
+
+
+def build_without_data(
+    file: StateDict, prefix: str, metadata: dict[str, str], is_marked: bool = False
+) -> tuple[Any, Any]:
+    """ComfyUI's config and model for the diffusion model in `file`. Building may take entries out of `file`.
+
+    `is_marked` gives the layers that ComfyUI builds for a file with a marker.
+    """
+    with _quietly():
+        config = model_config(file, metadata, prefix)
+        config.quant_config = {"mixed_ops": True} if is_marked else None
+        config.set_inference_dtype(torch.float32, None)
+        try:
+            return config, config.get_model(file, prefix, device=META)
+        except RuntimeError:
+            # ACE-Step 1.5 computes with its tensors while it is built. Weights that are never written take no memory.
+            return config, config.get_model(file, prefix, device=CPU)
 
 
 def with_markers(tensors: StateDict, metadata: dict[str, str], prefix: str = "") -> StateDict:
@@ -94,23 +121,45 @@ def with_markers(tensors: StateDict, metadata: dict[str, str], prefix: str = "")
     return tensors
 
 
-def diffusion_part(path: Path, tensors: StateDict, metadata: dict[str, str]) -> tuple[Part, StateDict]:
-    """The diffusion model under ComfyUI's own names, and the rest of the file."""
+def diffusion_part(path: Path, tensors: StateDict, metadata: dict[str, str], may_be_checkpoint: bool = False) -> Part:
+    """The diffusion model under ComfyUI's own names. If it is a checkpoint's, the rest is in its `surroundings`."""
     prefix = comfy.model_detection.unet_prefix_from_state_dict(tensors)
-    if not any(key.startswith(prefix) for key in tensors):
-        prefix = ""
-    rest = with_markers(tensors, metadata, prefix)
-
-    def detect(tensors: StateDict) -> object:
-        config = model_config(tensors, metadata)
-        return config and {"model": type(config).__name__, **config.unet_config}
-
-    part = Part("Diffusion model", path, take(rest, prefix), metadata, prefix, detect=detect)
-    if detect(part.tensors) is None:
+    own_prefix = prefix if any(key.startswith(prefix) for key in tensors) else ""
+    rest = with_markers(tensors, metadata, own_prefix)
+    # ComfyUI's checkpoint loader reads a file that fails this test as a diffusion model alone.
+    is_checkpoint = may_be_checkpoint and model_config(rest, metadata, prefix) is not None
+    own, surroundings = take(rest, own_prefix), rest if is_checkpoint else None
+    part = Part("Diffusion model", path, own, metadata, own_prefix, surroundings=surroundings)
+    # A copy without the tensors, since a reference to `part` would be a cycle that keeps them alive.
+    part.detect = partial(_detect, replace(part, tensors={}))
+    if part.detect(part.tensors) is None:
         _rename_diffusers(part)
-    if detect(part.tensors) is None:
+    if part.detect(part.tensors) is None:
         raise loadquant.LoadquantError(f"{path.name}: ComfyUI does not recognise a diffusion model in it")
-    return part, rest
+    rest.update(_take_text_encoder(part))
+    return part
+
+
+def _detect(part: Part, tensors: StateDict) -> object:
+    file, prefix = part.as_loaded(tensors)
+    config = model_config(file, part.metadata, prefix)
+    return config and {"model": type(config).__name__, **config.unet_config}
+
+
+def _take_text_encoder(part: Part) -> StateDict:
+    """SAM3's text encoder lies under the model's prefix. Its keys are those that the model's config sets aside."""
+    file, prefix = part.as_loaded(part.tensors)
+    config = model_config(file, part.metadata, prefix)
+    inside = [key for key in part.tensors if (part.prefix + key).startswith(tuple(config.text_encoder_key_prefix))]
+    if not inside:
+        return {}
+    used = {place.key for place in _model_places(part, config).values()}
+    return {part.prefix + key: part.tensors.pop(key) for key in inside if key not in used}
+
+
+def _model_places(part: Part, config: Any) -> dict[str, Place]:
+    tracer = Tracer([part])
+    return tracer.places(config.process_unet_state_dict(take(tracer.state_dicts()[0], part.prefix)), "diffusion_model.")
 
 
 def _rename_diffusers(part: Part) -> None:
@@ -135,8 +184,15 @@ def text_encoder_part(path: Path, tensors: StateDict, metadata: dict[str, str], 
 
 
 @contextmanager
-def _without_data() -> Iterator[dict[str, Any]]:
-    """The options that build a text encoder on the meta device. It is thrown away, so its log would only mislead."""
+def without_data() -> Iterator[dict[str, Any]]:
+    """The options that build a text encoder on the meta device."""
+    with _quietly():
+        yield {"initial_device": META, "load_device": CPU, "offload_device": CPU}
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """A model without data is thrown away, so its log would only mislead."""
     thread = threading.get_ident()
 
     def is_from_another_thread(record: logging.LogRecord) -> bool:
@@ -146,7 +202,7 @@ def _without_data() -> Iterator[dict[str, Any]]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*non-meta parameter")
-            yield {"initial_device": META, "load_device": CPU, "offload_device": CPU}
+            yield
     finally:
         logging.getLogger().removeFilter(is_from_another_thread)
 
@@ -155,7 +211,7 @@ def survey_text_encoders(parts: Sequence[Part], build: Callable[..., Any], targe
     """`build(state_dicts, model_options=)` is ComfyUI's loader, which renames the entries in that list."""
     tracer = Tracer(parts)
     state_dicts = [{**tensors, PROBE: torch.empty(0)} for tensors in tracer.state_dicts()]
-    with _without_data() as options:
+    with without_data() as options:
         clip = build(state_dicts, model_options=options)
 
     # Each encoder has its own rule for which file goes where, so they are loaded once more to see who gets what.
@@ -169,32 +225,4 @@ def survey_text_encoders(parts: Sequence[Part], build: Callable[..., Any], targe
         module._load_from_state_dict = partial(record, name)
     for tensors in state_dicts:
         clip.load_sd(tensors)
-    targets.add_text_encoder(clip.cond_stage_model, tracer.places(received))
-
-
-def checkpoint_text_parts(model: Part, rest: StateDict, targets: LoraTargets) -> list[Part]:
-    """Moves a checkpoint's text encoders out of `rest`."""
-    config = model_config(model.tensors, model.metadata)
-    roots = tuple(config.text_encoder_key_prefix)
-    keys = [key for key in rest if key.startswith((*roots, "conditioner."))]
-    prefixes = sorted({key.partition(".transformer.")[0] + ".transformer." for key in keys if ".transformer." in key})
-    # OpenCLIP's names have a "transformer" too, in the middle of the encoder.
-    prefixes = [prefix for prefix in prefixes if not prefix.endswith(".model.transformer.")]
-    parts = [text_encoder_part(model.path, take(rest, prefix), {}, prefix) for prefix in prefixes]
-    others = text_encoder_part(model.path, {key: rest.pop(key) for key in keys if key in rest}, {})
-    others.unquantizable = set(others.tensors)
-    parts += [others] if others.tensors else []
-    if not parts:
-        return []
-
-    tracer = Tracer(parts)
-    ghosts = {key: tensor for tensors in tracer.state_dicts() for key, tensor in tensors.items()}
-    whole = {**rest, **model.prefixed(), **ghosts, **{prefix + PROBE: torch.empty(0) for prefix in prefixes}}
-    with _without_data() as options:
-        _, clip, *_ = comfy.sd.load_state_dict_guess_config(
-            whole, output_vae=False, output_model=False, te_model_options=options, metadata=model.metadata
-        )
-    if clip is None:
-        return []
-    targets.add_text_encoder(clip.cond_stage_model, tracer.places(config.process_clip_state_dict(ghosts)))
-    return parts
+    targets.add_text_encoder(clip.cond_stage_model, parts, tracer.places(received))

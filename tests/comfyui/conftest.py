@@ -35,7 +35,11 @@ def every_key_is_loaded(caplog):
     yield
     complaint = re.compile(r"(unet|clip) (missing|unexpected)|left over keys in|Missing (weight|VAE keys)|ERROR")
     # The probe is only in the loader's trial build of a text encoder, which has no data and is thrown away.
-    messages = [record.message for record in caplog.get_records("call") if "loadquant_probe" not in record.message]
+    records = [record for record in caplog.get_records("call") if "loadquant_probe" not in record.message]
+    # ComfyUI lowers the level if an encoder misses only what no checkpoint has, such as SDXL's logit scale.
+    messages = [
+        record.message for record in records if record.levelno > logging.DEBUG or "clip missing" not in record.message
+    ]
     assert list(filter(complaint.match, messages)) == []
 
 

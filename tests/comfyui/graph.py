@@ -38,6 +38,16 @@ def loras(name, strength=1.0, **more):
     return run("LoadquantLora", lora_name=name, strength=strength, **more)[0]
 
 
+@torch.inference_mode()
+def rebuilt(patcher):
+    """The fresh copy that ComfyUI makes for TorchCompile, hooks or another GPU."""
+    factory, arguments, *index = patcher.cached_patcher_init
+    result = factory(*arguments, disable_dynamic=True)
+    copy = result[index[0]] if index else result
+    assert copy.model is not patcher.model
+    return copy
+
+
 def quantized_weights(module):
     weights = {name: getattr(layer, "weight", None) for name, layer in module.named_modules()}
     return {name: weight for name, weight in weights.items() if isinstance(weight, QuantizedTensor)}

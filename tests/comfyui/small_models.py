@@ -2,7 +2,6 @@
 
 import json
 import zlib
-from collections import ChainMap
 from functools import cache
 from pathlib import Path
 
@@ -17,7 +16,6 @@ from comfy.ldm.flux.model import Flux
 from comfy.ldm.minimax.model import MiniMaxH3Model
 from comfy.ldm.wan.model import WanModel
 from comfy.taesd.taesd import TAESD
-from comfy.text_encoders.sd3_clip import t5_xxl_detect
 from safetensors.torch import save_file
 from tensors import random_weight
 
@@ -34,7 +32,9 @@ H3 = {
     **{"text_dim": TEXT_WIDTH, "time_embed_hidden_size": WIDTH, "time_embed_dim": 64},
 }
 T5 = {"d_model": TEXT_WIDTH, "d_ff": 512, "num_heads": 4, "num_layers": 2}
-CLIP_L = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 2}
+# ComfyUI and the library know T5-XXL by this weight's height. The small one's file has it, though its model does not.
+T5_XXL_SIGN = "encoder.block.23.layer.1.DenseReluDense.wi_1.weight"
+CLIP_L = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 3}
 
 
 def random_state(module):
@@ -75,7 +75,7 @@ def flux_with_diffusers_names():
 
 
 def shrink_text_encoders(monkeypatch):
-    """ComfyUI has one fixed size for each text encoder, and knows T5-XXL by that size."""
+    """ComfyUI has one fixed size for each text encoder."""
 
     def shrink(model_class, sizes):
         build = model_class.__init__
@@ -83,10 +83,11 @@ def shrink_text_encoders(monkeypatch):
 
     shrink(comfy.text_encoders.t5.T5, T5)
     shrink(comfy.clip_model.CLIPTextModel, CLIP_L)
-    detect = comfy.sd.detect_te_model
-    larger = {comfy.sd.TEModel.T5_BASE: comfy.sd.TEModel.T5_XXL}
-    monkeypatch.setattr(comfy.sd, "detect_te_model", lambda state: larger.get(detect(state), detect(state)))
-    monkeypatch.setattr(comfy.sd, "t5xxl_detect", lambda states: t5_xxl_detect(ChainMap(*states)))
+
+    def drop_the_sign(self, state, prefix, *_):
+        state.pop(prefix + T5_XXL_SIGN, None)
+
+    monkeypatch.setattr(comfy.text_encoders.t5.T5, "_load_from_state_dict", drop_the_sign)
 
 
 def text_encoder(model_class, config_file, sizes):
@@ -98,6 +99,7 @@ def t5():
     state = text_encoder(comfy.text_encoders.t5.T5, "text_encoders/t5_config_xxl.json", T5)
     # As T5 is initialised: tokens have size 1.
     state["shared.weight"] *= TEXT_WIDTH**0.5
+    state[T5_XXL_SIGN] = random_weight(10240, 1)
     # T5 does not scale its attention scores: its queries start small instead.
     return {name: tensor / 8 if name.endswith(".q.weight") else tensor for name, tensor in state.items()}
 

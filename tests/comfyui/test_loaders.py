@@ -4,13 +4,15 @@ import shutil
 from pathlib import Path
 
 import comfy.model_management
+import comfy.ops
 import comfy.utils
 import folder_paths
 import pytest
 import torch
+from comfy.ldm.wan.model import WanModel
 from comfy_extras.nodes_torch_compile import TorchCompileModel
-from graph import WEIGHT_ERROR, encode, forward, load, noise, quantized_weights, run, stock_load
-from small_models import checkpoint, clip_l, flux, flux_with_diffusers_names, h3, path_of, saved, t5, wan
+from graph import WEIGHT_ERROR, encode, forward, load, noise, quantized_weights, rebuilt, run, stock_load
+from small_models import WIDTH, checkpoint, clip_l, flux, flux_with_diffusers_names, h3, path_of, saved, t5, wan
 from tensors import assert_same_state, relative_error
 
 LAYERS = {h3: 3 * 4, flux: 2 * 10 + 2 * 3, wan: 2 * 10, t5: 2 * 7}
@@ -21,16 +23,6 @@ def assert_close(actual, expected, format):
     error = relative_error(actual, expected)
     print(f"{format}: error {error:.4f}")
     assert 0 < error < 3 * WEIGHT_ERROR[format]
-
-
-@torch.inference_mode()
-def rebuilt(patcher):
-    """The fresh copy that ComfyUI makes for TorchCompile, hooks or another GPU."""
-    factory, arguments, *index = patcher.cached_patcher_init
-    result = factory(*arguments, disable_dynamic=True)
-    copy = result[index[0]] if index else result
-    assert copy.model is not patcher.model
-    return copy
 
 
 def save_into(folder, prefix, **parts):
@@ -58,7 +50,33 @@ def test_auto_converts_nothing_without_a_gpu_and_says_why():
 
 def test_report_says_what_was_converted_and_that_it_is_only_smaller():
     _, report = run("LoadquantDiffusionLoader", unet_name=saved(wan), format="nvfp4")
-    assert all(words in report for words in (f"{LAYERS[wan]} ", "nvfp4", "smaller", "Not native here"))
+    assert all(words in report for words in (f"{LAYERS[wan]} ", "nvfp4", "smaller", "Weight error", "Not native here"))
+
+
+def test_a_layer_that_the_running_comfyui_loads_only_plain_is_kept(monkeypatch):
+    build = WanModel.__init__
+
+    def build_with_a_plain_layer(self, *arguments, **options):
+        build(self, *arguments, **options)
+        self.blocks[0].ffn[0] = comfy.ops.manual_cast.Linear(WIDTH, 4 * WIDTH, device=options["device"])
+
+    monkeypatch.setattr(WanModel, "__init__", build_with_a_plain_layer)
+    model, report = run("LoadquantDiffusionLoader", unet_name=saved(wan), format="int8")
+    assert len(quantized_weights(model.model)) == LAYERS[wan] - 1
+    assert "does not load them quantized: 1\n      blocks.0.ffn.0.weight" in report
+    assert_close(forward(model), forward(stock_load(saved(wan))), "int8")
+
+
+def test_a_model_that_computes_while_it_is_built_loads(monkeypatch):
+    """As ACE-Step 1.5 does, so that it cannot be built on the meta device."""
+    build = WanModel.__init__
+
+    def build_and_compute(self, *arguments, **options):
+        build(self, *arguments, **options)
+        torch.ones(1, device=options["device"]).item()
+
+    monkeypatch.setattr(WanModel, "__init__", build_and_compute)
+    assert len(quantized_weights(load(saved(wan), format="int8").model)) == LAYERS[wan]
 
 
 @pytest.mark.parametrize("format", ["fp8", "nvfp4"])

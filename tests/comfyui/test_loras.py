@@ -2,9 +2,11 @@
 
 import pytest
 import torch
-from graph import WEIGHT_ERROR, encode, forward, load, loras, quantized_weights, run, stock_load
+from graph import WEIGHT_ERROR, encode, forward, load, loras, noise, quantized_weights, run, stock_load
 from small_models import TEXT_WIDTH, WIDTH, flux, flux_with_diffusers_names, lora, save, saved, t5, wan
 from tensors import assert_same_state, relative_error
+
+import loadquant
 
 LAYER, SHAPE = "diffusion_model.blocks.0.ffn.0", (4 * WIDTH, WIDTH)
 WEIGHT_SIZE = WIDTH**-0.5
@@ -81,6 +83,19 @@ def test_lora_is_merged_into_a_text_encoder(small_text_encoders):
     merged, _ = run("LoadquantTextEncoderLoader", **inputs, format="int8", loras=loras(name, strength_clip=0.5))
     expected = encode(patched)
     assert relative_error(encode(merged), expected) < relative_error(encode(stock), expected) / 5
+
+
+def test_smoothing_factors_are_applied_once_under_a_lora():
+    name, change = lora("smoothed", LAYER, SHAPE, WEIGHT_SIZE)
+    stem, state = LAYER.removeprefix("diffusion_model."), wan()
+    intended = 2 * state[f"{stem}.weight"].float() + change
+    loadquant.quantize_state_dict(state, format="nvfp4", include=stem, target="none")
+    source = save("diffusion_models", "smoothed", state | {f"{stem}.pre_quant_scale": torch.full((WIDTH,), 2.0)})
+    model = load(source, loras=loras(name))
+    forward(model)
+    layer, inputs = model.model.get_submodule(LAYER), noise(8, WIDTH)
+    with torch.inference_mode():
+        assert relative_error(layer(inputs) - layer.bias, inputs @ intended.T) < 2 * WEIGHT_ERROR["nvfp4"]
 
 
 def test_unmatched_keys_are_reported():

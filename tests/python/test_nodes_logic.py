@@ -15,7 +15,7 @@ import pytest
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from tensors import assert_same_state
+from tensors import assert_same_state, relative_error
 
 import loadquant
 
@@ -29,6 +29,7 @@ from loadquant_nodes.fusing import rename_lazily  # noqa: E402
 from loadquant_nodes.machine import ALGORITHMS, Machine  # noqa: E402
 from loadquant_nodes.merging import Lora, WatchedDict, attach  # noqa: E402
 from loadquant_nodes.parts import Part, Patch, Place, Tracer  # noqa: E402
+from loadquant_nodes.reporting import whole_report  # noqa: E402
 
 BLACKWELL = Machine((12, 0), set(ALGORITHMS.values()), set(), True, (2, 10), 13)
 FIRST, SECOND, NORM = "blocks.0.fc.weight", "blocks.1.fc.weight", "blocks.0.norm.weight"
@@ -147,6 +148,53 @@ def test_layers_that_comfyui_would_not_load_quantized_stay(load, unquantizable, 
     assert [key for key in part.tensors if key.endswith("comfy_quant")] == markers
 
 
+LEFT = "Model: left as it is: ComfyUI does not load it quantized."
+
+
+@pytest.mark.parametrize("format", ["auto", "int8"])
+def test_an_encoder_that_comfyui_loads_only_plain_gets_one_verdict(load, format):
+    part, report = load(part={"is_text_encoder": True, "unquantizable": {FIRST, SECOND}}, format=format)
+    assert report == LEFT
+    assert_same_state(part.tensors, weights())
+
+
+@pytest.mark.parametrize("refused", [FIRST, SECOND])
+def test_a_budget_never_takes_a_layer_that_comfyui_would_not_load_quantized(load, refused):
+    source = weights() | {"blocks.2.fc.weight": noise(256, 256).bfloat16()}
+    part, report = load(source, part={"unquantizable": {refused, "blocks.2.fc.weight"}}, budget="340000")
+    assert sum(key.endswith("comfy_quant") for key in part.tensors) == 1
+    assert part.tensors[refused].dtype == part.tensors["blocks.2.fc.weight"].dtype == torch.bfloat16
+    assert "fits the budget" in report
+
+
+def test_a_layer_that_misfits_takes_the_next_format(load):
+    part, report = load(weights() | {SECOND: noise(256, 264).bfloat16()})
+    assert [part.tensors[key].dtype for key in (FIRST, SECOND)] == [torch.float8_e4m3fn, torch.int8]
+    assert "so it takes the next format" in report
+
+
+def test_an_encoder_that_comfyui_loads_only_plain_is_decoded(load):
+    source = quantized(weights(), "int8")
+    part, _ = load(source, part={"is_text_encoder": True, "unquantizable": set(source)}, format="bf16")
+    assert sorted(part.tensors) == sorted(weights())
+
+
+def test_the_library_s_sentences_are_kept_and_the_nodes_own_come_before_the_layers(load, monkeypatch):
+    monkeypatch.setattr(loadquant.Report, "__str__", lambda _: "Head.\nSet target to x, or choose y.\n\n  layers")
+    machine = replace(BLACKWELL, capability=None)
+    _, report = load(machine=machine, format="int8", part=patched({FIRST: noise(8, 8)}))
+    starts = ["Model: ", "Head.", "Set target to x, or choose y.", "Warning: LoRA", "      style", "Not native here"]
+    summary, layers = report.split("\n\n")
+    assert [line[: len(start)] for line, start in zip(summary.splitlines(), starts, strict=True)] == starts
+    assert layers == "  layers"
+
+
+def test_every_verdict_and_lora_comes_before_any_layer_list():
+    parts = [["A", "faster", "", "  a"], ["B: left"], ["C", "smaller", "", "  c"]]
+    summaries = ["A", "faster", "B: left", "C", "smaller", "LoRA"]
+    assert whole_report(parts, ["LoRA"]) == [*summaries, "", "A", "  a", "", "C", "  c"]
+
+
 def test_exclude_is_split_at_commas_outside_braces():
     part = Part("Model", Path("model"), {}, {})
     assert options_for(part, Settings(exclude=" a.*, b.{0,1}.*\nc,"), BLACKWELL)["exclude"] == ["a.*", "b.{0,1}.*", "c"]
@@ -155,6 +203,12 @@ def test_exclude_is_split_at_commas_outside_braces():
 def test_a_conversion_that_changes_the_detected_model_is_refused(load):
     with pytest.raises(loadquant.LoadquantError, match=r"model\.safetensors.*width: 256 -> 128"):
         load(part={"detect": lambda tensors: {"width": tensors[FIRST].shape[1]}}, format="nvfp4")
+
+
+@pytest.mark.parametrize("failure", [lambda: None, lambda: None.unet_config], ids=["gives None", "raises"])
+def test_a_conversion_after_which_detection_fails_is_refused(load, failure):
+    with pytest.raises(loadquant.LoadquantError, match=r"model\.safetensors: ComfyUI no longer recognises"):
+        load(part={"detect": lambda tensors: tensors[FIRST].shape[1] == 256 or failure()}, format="nvfp4")
 
 
 def test_an_interrupt_stops_the_load(load, tmp_path):
@@ -207,6 +261,39 @@ def test_a_merged_layer_keeps_its_full_precision_flag(load):
     source["blocks.0.fc.comfy_quant"] = torch.tensor(list(json.dumps(marker).encode()), dtype=torch.uint8)
     part, _ = load(source, part=patched({FIRST: noise(256, 256)}))
     assert json.loads(bytes(part.tensors["blocks.0.fc.comfy_quant"].tolist())) == marker
+
+
+@pytest.mark.parametrize("requantize", [False, True])
+def test_smoothing_factors_are_applied_once(load, requantize):
+    change, source = noise(256, 256, seed=9), quantized(weights(), "nvfp4")
+    source |= {"blocks.0.fc.pre_quant_scale": torch.full((256,), 2.0), "blocks.0.fc.input_scale": torch.tensor(0.1)}
+    part, _ = load(source, part=patched({FIRST: change}), format="mxfp8", requantize=requantize)
+    assert not {"blocks.0.fc.pre_quant_scale", "blocks.0.fc.input_scale"} & part.tensors.keys()
+    loadquant.dequantize_state_dict(part.tensors)
+    assert relative_error(part.tensors[FIRST], 2 * weights()[FIRST] + change) < 0.15
+
+
+@pytest.mark.parametrize("requantize", [False, True])
+def test_a_lora_is_not_added_to_codes_whose_scale_has_no_marker(load, requantize):
+    change, source = noise(256, 256, seed=9), weights() | quantized({FIRST: weights()[FIRST]}, "fp8")
+    del source["blocks.0.fc.comfy_quant"]
+    part, _ = load(source, part=patched({FIRST: change}), format="int8", requantize=requantize)
+    loadquant.dequantize_state_dict(part.tensors)
+    assert relative_error(part.tensors[FIRST], weights()[FIRST] + change) < 0.05
+
+
+def test_a_lora_is_not_added_to_codes_that_were_cast_to_bf16(load):
+    change, source = noise(256, 256, seed=9), quantized(weights(), "fp8")
+    part, _ = load(source | {FIRST: source[FIRST].bfloat16()}, part=patched({FIRST: change}))
+    loadquant.dequantize_state_dict(part.tensors)
+    assert relative_error(part.tensors[FIRST], weights()[FIRST] + change) < 0.05
+
+
+def test_a_lora_on_a_layout_that_cannot_be_decoded_is_reported(load):
+    layer = {FIRST: torch.ones(256, 128, dtype=torch.uint8), FIRST + ".absmax": torch.ones(1024)}
+    part, report = load(weights() | layer, part=patched({FIRST: noise(256, 128)}), format="int8")
+    assert f"{FIRST}: its quantized layout cannot be decoded" in report
+    assert all(part.tensors[key] is tensor for key, tensor in layer.items())
 
 
 def test_a_patch_that_fails_is_reported_every_time(load):
@@ -275,6 +362,15 @@ def test_the_cache_hits_only_for_the_same_load(load, tmp_path):
     assert not any([run(0.5)[1], run(format="fp8")[1], run(exclude="blocks.1.*")[1]])
     lora.write_bytes(b"another")
     assert not run()[1]
+
+
+def test_a_cache_hit_repeats_the_measured_error_and_the_warnings(load):
+    source = weights()
+    source[FIRST][:, 0] = 1e5
+    (cold, first), (warm, second) = (load(dict(source), format="fp8", cache_gb=1) for _ in range(2))
+    assert f"Warning: an outlier has ruined '{FIRST}'" in first and "Weight error" in first
+    assert second == first.replace("Stored in the cache.", "Loaded from the cache.") != first
+    assert cold.metadata == warm.metadata == {"config": "{}"}
 
 
 @pytest.mark.parametrize("is_bundled", [True, False])

@@ -1,0 +1,75 @@
+"""Finds a checkpoint's text encoders, by following its tensors through ComfyUI's own renaming."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from itertools import takewhile
+from typing import Any
+
+import comfy.sd
+import torch
+
+from .parts import Part, Place, StateDict, Tracer, ghost, take
+from .survey import PROBE, LoraTargets, model_config, text_encoder_part, without_data
+
+TRANSFORMER = ".transformer."
+
+
+def take_text_encoders(model: Part, rest: StateDict, targets: LoraTargets) -> list[Part]:
+    """Moves the text encoders out of `rest`. Whatever else it holds stays, such as Stable Audio's `conditioner.*`."""
+    file, prefix = model.as_loaded(model.tensors)
+    config = model_config(file, model.metadata, prefix)
+    target = config.clip_target(state_dict=file)
+    if target is None:
+        return []
+    _, places = _trace(model, config, [text_encoder_part(model.path, rest, {})])
+    # The first word of a weight's name in ComfyUI is its encoder, such as clip_g.
+    encoder_of = {place.key: name.partition(".")[0] for name, place in places.items()}
+
+    prefixes = sorted(set(filter(None, map(_transformer_prefix, encoder_of))))
+    parts = [text_encoder_part(model.path, take(rest, prefix), {}, prefix) for prefix in prefixes]
+    renamed = []
+    for encoder in sorted(set(encoder_of.values())):
+        keys = [key for key, owner in encoder_of.items() if owner == encoder and key in rest]
+        if any(rest[key].ndim > 1 for key in keys):
+            prefix = _common_prefix(keys)
+            tensors = {key.removeprefix(prefix): rest.pop(key) for key in keys}
+            renamed.append(text_encoder_part(model.path, tensors, {}, prefix))
+    if not parts and not renamed:
+        return []
+
+    probes = {prefix + PROBE: torch.empty(0) for prefix in prefixes}
+    others = text_encoder_part(model.path, {**rest, **probes}, {})
+    tensors, places = _trace(model, config, [*parts, *renamed, others])
+    with without_data() as options:
+        target = config.clip_target(state_dict={**file, **probes})
+        clip = comfy.sd.CLIP(target, tokenizer_data=tensors, model_options=options)
+    places = {name: place for name, place in places.items() if place.part is not others}
+    targets.add_text_encoder(clip.cond_stage_model, parts, places)
+    for part in renamed:  # The renaming knows nothing of markers and scales.
+        part.unquantizable = set(part.tensors)
+    return [*parts, *renamed]
+
+
+def _trace(model: Part, config: Any, parts: list[Part]) -> tuple[StateDict, dict[str, Place]]:
+    """The state dict that ComfyUI would give the text encoders, without data, and where its entries lie in `parts`."""
+    tracer = Tracer(parts)
+    file = {key: ghost(tensor) for key, tensor in model.prefixed().items()}
+    for ghosts in tracer.state_dicts():
+        file.update(ghosts)
+    # As in the loader, the model goes first: SAM3's config sets its text encoder aside then.
+    config.process_unet_state_dict(take(file, model.prefix))
+    tensors: StateDict = config.process_clip_state_dict(file)
+    return tensors, tracer.places(tensors)
+
+
+def _transformer_prefix(key: str) -> str | None:
+    """The prefix of the encoder that `key` lies in, if it has ComfyUI's own names."""
+    prefix, found, name = key.partition(TRANSFORMER)
+    # OpenCLIP's names have a "transformer" too, in the middle of the encoder.
+    return prefix + found if found and not name.startswith("resblocks.") else None
+
+
+def _common_prefix(keys: Collection[str]) -> str:
+    levels = zip(*(key.split(".")[:-1] for key in keys))
+    return "".join(f"{words[0]}." for words in takewhile(lambda words: len(set(words)) == 1, levels))

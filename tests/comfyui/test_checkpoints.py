@@ -1,0 +1,147 @@
+"""Whatever the stock checkpoint loader loads, ours loads, with the same outputs."""
+
+import json
+import logging
+import sys
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import comfy.model_base
+import comfy.utils
+import nodes
+import pytest
+import torch
+from graph import encode, loras, quantized_weights, rebuilt, run, stock_load
+from hollow_checkpoints import sam31, sdxl, stable_audio, svd, zero123
+from small_models import lora, path_of, save, saved, wan
+from tensors import assert_same_state
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*non-meta parameter")
+
+META = torch.device("meta")
+# One layer of each model, to convert. The others would only cost time.
+LAYER = {
+    stable_audio: "transformer.layers.1.self_attn.to_out",
+    sam31: "detector.backbone.vision_backbone.trunk.blocks.1.attn.proj",
+    zero123: "middle_block.1.transformer_blocks.0.attn1.to_q",
+    sdxl: "middle_block.1.transformer_blocks.0.attn1.to_q",
+}
+state_of = cache(lambda build: build())
+
+
+def nodes_module(name):
+    """ComfyUI imports the nodes under a name of its own."""
+    return sys.modules[f"{nodes.NODE_CLASS_MAPPINGS['LoadquantSave'].__module__.rpartition('.')[0]}.{name}"]
+
+
+@pytest.fixture
+def files(monkeypatch, small_text_encoders):
+    """State dicts that stand in for files, by name. Diffusion models are built without data."""
+    files, read = {}, comfy.utils.load_torch_file
+
+    def load_torch_file(path, **options):
+        state = files.get(Path(path).name)
+        return read(path, **options) if state is None else (dict(state), None)
+
+    build = comfy.model_base.BaseModel.__init__
+
+    def build_without_data(self, config, *arguments, **options):
+        build(self, config, *arguments, **options | {"device": META})
+
+    monkeypatch.setattr(comfy.utils, "load_torch_file", load_torch_file)
+    monkeypatch.setattr(comfy.model_base.BaseModel, "__init__", build_without_data)
+    monkeypatch.setattr(comfy.model_base.BaseModel, "to", lambda self, *_: self)
+    return files
+
+
+def hollow(files, build):
+    name = save("checkpoints", build.__name__, {})
+    files[name] = state_of(build)
+    return name
+
+
+def recipe_for(build, folder):
+    path = folder / "recipe.json"
+    path.write_text(json.dumps({"version": 1, "name": "one-layer", "layers": [{"match": [f"{LAYER[build]}.weight"]}]}))
+    return str(path)
+
+
+def beside_the_network(patcher):
+    """What a model has from outside its prefix."""
+    state = {name: value for name, value in patcher.model.named_parameters() if not name.startswith("diffusion_model.")}
+    return {name: value for name, value in state.items() if not value.is_meta}
+
+
+def assert_same_model(model, stock):
+    assert (type(model.model), model.model.model_type) == (type(stock.model), stock.model.model_type)
+    assert_same_state(beside_the_network(model), beside_the_network(stock))
+
+
+@pytest.mark.parametrize("build", LAYER)
+def test_outputs_are_those_of_the_stock_loader(files, build, tmp_path):
+    name, layer = hollow(files, build), f"diffusion_model.{LAYER[build]}"
+    stock, stock_clip, _ = run("CheckpointLoaderSimple", ckpt_name=name)
+    shape = next(value.shape for key, value in files[name].items() if key.endswith(f"{LAYER[build]}.weight"))
+    settings = {"format": "int8", "recipe": recipe_for(build, tmp_path)}
+    settings["loras"] = loras(lora(f"for-{build.__name__}", layer, shape, 0.01)[0])
+    model, clip, _, report = run("LoadquantCheckpointLoader", ckpt_name=name, **settings)
+    assert "weights matched: 1" in report
+    for patcher in (model, rebuilt(model)):
+        assert_same_model(patcher, stock)
+        assert list(quantized_weights(patcher.model)) == [layer]
+    assert (clip is None) == (stock_clip is None) == (build in (stable_audio, zero123))
+    if clip is not None:
+        assert torch.equal(encode(clip), encode(stock_clip))
+        clip.cond_stage_model = rebuilt(clip.patcher).model
+        assert torch.equal(encode(clip), encode(stock_clip))
+
+
+@pytest.mark.parametrize("build", [stable_audio, sdxl])
+def test_a_saved_model_has_what_it_needs_from_the_checkpoint(files, build, tmp_path, monkeypatch, caplog):
+    inputs = {"ckpt_name": hollow(files, build), "format": "int8", "recipe": recipe_for(build, tmp_path)}
+    model, *_ = run("LoadquantCheckpointLoader", **inputs)
+    name = save("diffusion_models", "saved-hollow", {})
+    monkeypatch.setattr(nodes_module("saving"), "write_safetensors", lambda _, state, __: files.update({name: state}))
+    run("LoadquantSave", filename_prefix="hollow", model=model)
+    assert not any("embedders" in key for key in files[name])
+    with caplog.at_level(logging.ERROR):  # The stock loader reads `v_pred`, and then calls it unexpected.
+        assert_same_model(stock_load(name), model)
+
+
+def test_svd_loads_in_four_bits(files):
+    only_the_first_blocks = "middle_block.*, output_blocks.*, input_blocks.{4,5,7,8}.*"
+    inputs = {"ckpt_name": hollow(files, svd), "format": "int4-convrot", "exclude": only_the_first_blocks}
+    model, *_ = run("LoadquantCheckpointLoader", **inputs)
+    assert type(model.model).__name__ == "SVD_img2vid" and quantized_weights(model.model)
+
+
+def test_each_part_of_sdxl_gets_one_true_verdict(files, tmp_path, monkeypatch):
+    host = nodes_module("loading").HOST
+    ampere = replace(
+        host.machine(), capability=(8, 6), emulated={"fp8", "fp8-e5m2", "mxfp8", "nvfp4"}, has_kernels=True
+    )
+    monkeypatch.setattr(host, "machine", lambda: ampere)
+    *_, report = run("LoadquantCheckpointLoader", ckpt_name=hollow(files, sdxl), recipe=recipe_for(sdxl, tmp_path))
+    left = "left as it is: ComfyUI does not load it quantized."
+    summary = report.partition("\n\n")[0].splitlines()
+    assert summary[-2:] == [
+        f"Text encoder conditioner.embedders.{part}: {left}" for part in ("0.transformer", "1.model")
+    ]
+    assert "Smaller and faster" in report and report.count("native") == 1
+
+
+def test_a_diffusion_model_alone_is_loaded_as_the_stock_loader_does():
+    name = saved(wan, "checkpoints")
+    model, clip, vae, _ = run("LoadquantCheckpointLoader", ckpt_name=name, format="int8")
+    assert clip is None and vae.first_stage_model is None
+    assert_same_state(rebuilt(model).model.state_dict(), model.model.state_dict())
+    assert quantized_weights(model.model)
+
+
+def test_values_of_a_pickle_that_are_no_tensors_keep_their_keys():
+    path = path_of("checkpoints", "values.pt")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    torch.save({"v_pred": True, "fc.weight_scale": 0.5, "fc.weight": torch.ones(1)}, path)
+    tensors, _ = nodes_module("loading").HOST.read(path)
+    assert "v_pred" in tensors and tensors["fc.weight_scale"].item() == 0.5
