@@ -34,6 +34,8 @@
  *   native      formats: narrows what "auto" takes the target to multiply natively
  *   loadable    formats: all that your loader can load. Under "auto" or a budget, a layer that
  *               misfits takes the next of them that fits
+ *   checked     true if you have asked your loader about each layer, and exclude those that it
+ *               does not load quantized; otherwise a catalogue of ComfyUI's models decides
  *   threads     how many CPU threads; all cores by default
  *   source_config   the quantization_config of tensors in an engine dialect
  *   folder      where the files lie that a recipe attaches, such as a tokenizer

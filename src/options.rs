@@ -55,6 +55,9 @@ pub struct Options {
     pub native: Option<Vec<Format>>,
     /// All the formats that the caller's loader can load.
     pub loadable: Option<Vec<Format>>,
+    /// The caller has asked its own loader about each layer, and excludes those that do not load quantized. So the
+    /// catalogue of ComfyUI's models holds no layer back, and an unknown model gets no warning.
+    pub checked: bool,
     /// The number of CPU threads; 0 for all cores.
     pub threads: usize,
     /// The `quantization_config` of a source in an engine dialect.

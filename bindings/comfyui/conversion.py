@@ -67,6 +67,7 @@ def options_for(part: Part, settings: Settings, machine: Machine) -> dict[str, A
         "target": machine.target,
         "backend": "cpu" if machine.capability is None else "auto",
         "loadable": machine.loadable,
+        "checked": True,  # `_plan` excludes what this ComfyUI does not load quantized.
         # ComfyUI multiplies every text encoder at full precision, whichever recipe it gets.
         "native": [] if part.is_text_encoder else machine.native,
     }

@@ -156,10 +156,7 @@ impl<'a> Conversion<'a> {
 
     /// The source's calibrated input scale, if it has one.
     pub fn input_scale<'r>(self, request: &Request<'r>) -> Option<&'r str> {
-        // quanto writes a scale of 1 beside every layer, calibrated or not.
-        let is_quanto = |layer: &Quantized| matches!(layer.convention, Convention::Tool(Tool::Quanto));
-        let scale = request.survey.companions(self.weight.key).iter().find(|key| survey::is_input_scale(key));
-        scale.copied().filter(|_| !self.weight.state.quantized().is_some_and(is_quanto))
+        request.survey.input_scale(self.weight.key)
     }
 
     /// The same, if it still holds: it maps the same inputs to the same range.
@@ -169,7 +166,10 @@ impl<'a> Conversion<'a> {
         let was_for_fp8 = scheme.is_float() || (scheme.element == Element::E4m3 && scheme.scaling != Scaling::Mx);
         let is_one_float = |info: &crate::TensorInfo| info.elements() == 1 && Element::of_float(info.dtype()).is_some();
         let is_replaced = request.dialect == crate::Dialect::ComfyLegacy && self.recipes_input_scale().is_some();
+        // quanto's may be for activations in INT8.
+        let is_quanto = |layer: &Quantized| matches!(layer.convention, Convention::Tool(Tool::Quanto));
         let holds = self.format == Format::Fp8
+            && !self.weight.state.quantized().is_some_and(is_quanto)
             && was_for_fp8
             && !is_replaced
             && request.dialect.input_scale_name().is_some()

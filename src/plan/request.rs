@@ -1,6 +1,6 @@
 //! All that is known before any layer is decided. The phases read it, and none changes it.
 
-use crate::consumer::Models;
+use crate::consumer::{Loading, Models};
 use crate::dialect::Peek;
 use crate::error::Result;
 use crate::options::{Options, Target};
@@ -67,6 +67,11 @@ impl<'a> Request<'a> {
     /// Whether it is quantized for ComfyUI, so that the facts about ComfyUI apply.
     pub fn is_for_comfyui(&self) -> bool {
         self.dialect.is_comfy() && !self.dequantizes()
+    }
+
+    /// What ComfyUI does with the weight `key` once it is quantized. The caller's own check outranks the catalogue.
+    pub fn loading(&self, key: &str) -> Loading {
+        if self.options.checked { Loading::Quantized } else { self.comfyui.loading(key) }
     }
 
     /// A key without the model's prefix, if it has it.

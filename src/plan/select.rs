@@ -135,7 +135,7 @@ impl<'a> Judge<'a> {
             source = source.into_bank();
         }
         // A recipe that is named is obeyed, under a warning.
-        if request.options.recipe.is_none() && request.comfyui.loading(key) == Loading::Plain {
+        if request.options.recipe.is_none() && request.loading(key) == Loading::Plain {
             return Err(Reason::LoadedPlain);
         }
         let read = request.comfyui.shape_read(key);

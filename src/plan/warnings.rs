@@ -39,7 +39,7 @@ pub(super) fn warnings(request: &Request, decisions: &[Decision], fit: Option<Fi
 fn about_loading(request: &Request, decisions: &[Decision]) -> Vec<String> {
     let (version, mut findings) = (consumer::comfyui_version(), Findings::default());
     for layer in quantizations(decisions) {
-        let loading = request.comfyui.loading(&layer.weight.new_key);
+        let loading = request.loading(&layer.weight.new_key);
         findings.extend((loading != Loading::Quantized).then_some((loading, layer.weight.key)));
     }
     findings.lines(|loading, layers| match loading {

@@ -28,6 +28,8 @@ pub(crate) struct Survey<'a> {
     companions: HashMap<&'a str, Vec<&'a str>>,
     /// The tensors that are no weights in their own right, and the weight that each belongs to.
     owners: HashMap<&'a str, &'a str>,
+    /// The calibrated scale of a layer's input, by its weight.
+    input_scales: HashMap<&'a str, &'a str>,
     pub faults: Vec<Fault>,
     /// The header's markers that no marker tensor repeats: a weight's key, and the JSON.
     pub header_only: Vec<(String, String)>,
@@ -42,34 +44,34 @@ impl<'a> Survey<'a> {
         let markers = Markers::read(table, peek, &mut faults)?;
         let modules = Module::all(table, |name| markers.0.contains_key(name));
         let flags = table.infos().filter(|info| last_part(info.name()) == LEGACY_FLAG);
-        let scales = modules.iter().flat_map(|module| module.with_role(Role::Scale));
         let reader = Reader {
             table,
             peek,
             markers: &markers,
             flags: flags.map(|flag| (&flag.name()[..flag.name().len() - LEGACY_FLAG.len()], flag)).collect(),
-            scaled_names: scales
-                .filter_map(|scale| Some((scaled_name(scale.name())?, last_part(scale.name()))))
-                .collect(),
+            scales_above: scales_above(&modules),
             layouts: &layouts,
             declared: source_config.map(Declaration::of).unwrap_or_default(),
         };
 
-        let (states, companions, owners) = Default::default();
+        let (states, companions, owners, input_scales) = Default::default();
         let header_only = Vec::new();
-        let mut survey = Self { table, states, companions, owners, faults, header_only, layouts: layouts.clone() };
+        let mut survey =
+            Self { table, states, companions, owners, input_scales, faults, header_only, layouts: layouts.clone() };
         for module in &modules {
             let weights = reader.read(module, &mut survey.faults);
-            survey.add(module, weights);
+            survey.add(&reader, module, weights);
         }
         survey.match_markers(&markers);
         Ok(survey)
     }
 
-    fn add(&mut self, module: &Module<'a>, weights: Weights<'a>) {
+    fn add(&mut self, reader: &Reader<'a, '_>, module: &Module<'a>, weights: Weights<'a>) {
         if let Some((doubtful, _)) = weights.iter().find(|(_, state)| !state.is_understood()) {
             // Any of them may be needed to read it.
-            self.owners.extend(module.tensors.iter().map(|info| (info.name(), doubtful.name())));
+            let above = reader.scales_above.get(module.name).into_iter().flatten().copied();
+            let beside = module.tensors.iter().map(|info| info.name()).chain(above);
+            self.owners.extend(beside.map(|key| (key, doubtful.name())));
         }
         for (info, state) in weights {
             let key = info.name();
@@ -82,6 +84,10 @@ impl<'a> Survey<'a> {
                     companions.extend(scales.map(|info| info.name()));
                 }
                 self.owners.extend(companions.iter().map(|&companion| (companion, key)));
+                let is_calibrated = |scale: &&str| self.table.info(scale).is_some_and(|scale| !reader.is_one(scale));
+                let input_scale =
+                    companions.iter().copied().filter(|key| is_input_scale(key)).filter(is_calibrated).min();
+                self.input_scales.extend(input_scale.map(|scale| (key, scale)));
                 self.companions.insert(key, companions);
             }
             if !state.is_plain() {
@@ -121,6 +127,11 @@ impl<'a> Survey<'a> {
     /// The keys beside the weight `key` that go stale when it is encoded anew.
     pub fn companions(&self, key: &str) -> &[&'a str] {
         self.companions.get(key).map_or(&[], Vec::as_slice)
+    }
+
+    /// The calibrated scale of the input that the weight `key` multiplies.
+    pub fn input_scale(&self, key: &str) -> Option<&'a str> {
+        self.input_scales.get(key).copied()
     }
 
     /// Whether `key` is a tensor of the model's own, and no scale, marker or other part of a weight.
@@ -165,8 +176,13 @@ fn weight_of(layer: &str) -> String {
     if layer.is_empty() { "weight".to_owned() } else { format!("{layer}.weight") }
 }
 
-/// `attn.q` for `attn.q_scale` and `attn.q_weight_scale_inv`.
-fn scaled_name(scale: &str) -> Option<&str> {
-    let stem = &scale[..scale.rfind("_scale")?];
-    Some(stem.strip_suffix("_weight").unwrap_or(stem))
+/// The scales by the name that each extends: `attn.q` for `attn.q_scale` and `attn.q_weight_scale_inv`.
+fn scales_above<'a>(modules: &[Module<'a>]) -> HashMap<&'a str, Vec<&'a str>> {
+    let mut by_stem: HashMap<_, Vec<_>> = HashMap::default();
+    for key in modules.iter().flat_map(|module| module.with_role(Role::Scale)).map(TensorInfo::name) {
+        if let Some((stem, _)) = key.rsplit_once("_scale") {
+            by_stem.entry(stem.strip_suffix("_weight").unwrap_or(stem)).or_default().push(key);
+        }
+    }
+    by_stem
 }

@@ -112,6 +112,11 @@ impl<'a> Module<'a> {
         self.table.info(&if self.name.is_empty() { name.to_owned() } else { [self.name, name].join(".") })
     }
 
+    /// A binding passes an empty tensor in place of a value that is no tensor.
+    pub fn has_data(&self, name: &str) -> bool {
+        self.get(name).is_some_and(|info| info.elements() > 0)
+    }
+
     /// A tensor's name in the module.
     pub fn name_of(&self, info: &'a TensorInfo) -> &'a str {
         let rest = &info.name()[self.name.len()..];

@@ -17,19 +17,19 @@ const LARGEST_TYPICAL_WEIGHT: f32 = 4.0;
 /// The weights of a module that are not plain, and those that are but have companions.
 pub(super) type Weights<'a> = Vec<(&'a TensorInfo, State)>;
 
-pub(super) struct Reader<'a> {
+pub(super) struct Reader<'a, 'r> {
     pub table: &'a Table<'a>,
-    pub peek: Peek<'a>,
-    pub markers: &'a Markers,
+    pub peek: Peek<'r>,
+    pub markers: &'r Markers,
     /// The legacy flags, by the prefix that each governs.
     pub flags: HashMap<&'a str, &'a TensorInfo>,
-    /// The names that some scale's name extends: `attn.q` for `attn.q_scale`.
-    pub scaled_names: HashMap<&'a str, &'a str>,
-    pub layouts: &'a [(Dialect, Format)],
+    /// The scales that stand one level above a module, by that module: `attn.q_scale` under `attn.q`.
+    pub scales_above: HashMap<&'a str, Vec<&'a str>>,
+    pub layouts: &'r [(Dialect, Format)],
     pub declared: Declaration,
 }
 
-impl Reader<'_> {
+impl Reader<'_, '_> {
     /// Either all the weights are understood and nothing unexplained stands beside them, or none is.
     pub fn read<'m>(&self, module: &Module<'m>, faults: &mut Vec<Fault>) -> Weights<'m> {
         let (mut weights, mut found) = (Weights::new(), Vec::new());
@@ -74,7 +74,7 @@ impl Reader<'_> {
             return dialect::read_marked(self.table, info, marker, &mut fault);
         }
         let is_float = Element::of_float(info.dtype()).is_some();
-        if name == "weight" && module.get("scale_weight").is_some() {
+        if name == "weight" && module.has_data("scale_weight") {
             let flag = self.flag_of(key);
             if is_fp8 || (is_float && flag.is_some() && info.shape().len() == 2) {
                 return dialect::read_legacy(self.table, info, flag, &mut fault).map(State::from);
@@ -111,7 +111,7 @@ impl Reader<'_> {
         let all = || strangers.iter().copied().filter(|other| module.role_of(other) != Role::Independent);
         // Bare parameters share their module, so only a name can tie a scale to one of them.
         let own = || all().filter(|other| is_weight || extends_name(other));
-        let lacks_config = || is_weight && self.layouts.is_empty() && module.get("weight_scale").is_some();
+        let lacks_config = || is_weight && self.layouts.is_empty() && module.has_data("weight_scale");
         match state {
             State::Foreign(_) => None,
             State::Plain => {
@@ -126,12 +126,19 @@ impl Reader<'_> {
             State::Unexplained(evidence) => {
                 Some(all().next().map_or(evidence.clone(), |other| Evidence::Beside(name_of(other))))
             }
+            State::Quantized(layer) if self.may_be_decoded_already(info, layer) => layer
+                .readable
+                .scale_keys()
+                .next()
+                .map(|scale| Evidence::ScaledFloats(dialect::last_part(scale).to_owned())),
             State::Quantized(layer) => match layer.convention {
                 Convention::Marked(_) => own().next().map(|other| Evidence::BesideMarked(name_of(other))),
                 Convention::Cast if lacks_config() => Some(Evidence::NoConfig),
                 Convention::Cast if is_lone_scale(module, info) => Some(Evidence::LoneScale),
                 Convention::Cast => (all().next().map(name_of))
-                    .or_else(|| self.scaled_names.get(module.name).map(|&scale| scale.to_owned()))
+                    .or_else(|| {
+                        self.scales_above.get(module.name).map(|scales| dialect::last_part(scales[0]).to_owned())
+                    })
                     .map(Evidence::Beside)
                     .or_else(|| self.is_too_large(info).then_some(Evidence::TooLarge)),
                 _ => own().next().map(|other| Evidence::Beside(name_of(other))),
@@ -139,20 +146,34 @@ impl Reader<'_> {
         }
     }
 
-    /// A few values from the middle of a tensor. A table that is only planned has none to give.
+    /// A few values from several places in a tensor. A table that is only planned has none to give.
     fn glimpse(&self, info: &TensorInfo) -> Vec<f32> {
-        const COUNT: usize = 512;
+        const PLACES: usize = 4;
+        const COUNT: usize = 128;
         let Some(element) = Element::of_float(info.dtype()).or(Element::of_fp8(info.dtype())) else {
             return Vec::new();
         };
         let count = info.elements().min(COUNT);
-        let bytes = (self.peek)(info.name(), element.bytes((info.elements() - count) / 2), element.bytes(count));
-        element.read_all(&bytes.unwrap_or_default()).collect()
+        let starts = (1..=PLACES).map(|place| (info.elements() - count) / (PLACES + 1) * place);
+        let pieces =
+            starts.filter_map(|start| (self.peek)(info.name(), element.bytes(start), element.bytes(count)).ok());
+        element.read_all(&pieces.flatten().collect::<Vec<_>>()).collect()
     }
 
-    /// Some converters give a scale of 1 to the layers that they leave in floats.
-    fn is_one(&self, scale: &TensorInfo) -> bool {
-        scale.elements() == 1 && self.glimpse(scale) == [1.0]
+    /// Whether floats that are marked as FP8 hold other values than FP8's, under a scale that would change them.
+    fn may_be_decoded_already(&self, info: &TensorInfo, layer: &Quantized) -> bool {
+        let Some(format) = layer.marked_format().filter(|_| layer.readable.packing.scheme.is_float()) else {
+            return false;
+        };
+        let element = format.traits().element;
+        let scale_is_one =
+            layer.readable.scale_keys().filter_map(|key| self.table.info(key)).all(|key| self.is_one(key));
+        !scale_is_one && self.glimpse(info).into_iter().any(|value| element.decode(element.encode(value)) != value)
+    }
+
+    /// Converters write a scale of 1 for a layer that they leave in floats, or have not calibrated.
+    pub fn is_one(&self, scale: &TensorInfo) -> bool {
+        scale.elements() == 1 && self.glimpse(scale).first() == Some(&1.0)
     }
 
     /// Whether a matrix holds codes, by their size. This finds a scale that is lost, or lies anywhere else.

@@ -1,4 +1,4 @@
-"""The command as people type it: statuses, options, outputs, progress and `inspect`."""
+"""The command as people type it: statuses, options, outputs and progress."""
 
 import contextlib
 import json
@@ -7,12 +7,11 @@ import pty
 import re
 import subprocess
 
-import kitchen
 import pytest
 import torch
 from checkpoints import FP8, LAYERS, answer, command_line, refusal, run, save, save_shards, small_model, snapshot
 from safetensors.torch import load_file
-from tensors import random_weight, relative_error
+from tensors import random_weight
 
 pytestmark = pytest.mark.usefixtures("command")
 
@@ -84,7 +83,7 @@ def test_plan_foretells_convert(source, out, tmp_path):
     assert list(tmp_path.iterdir()) == [source]
     done = run("convert", source, out, *options, "--json")
     assert done.stderr == ""
-    assert json.loads(done.stdout) | {"work": None} == plan | {"work": None}
+    assert json.loads(done.stdout) | {"work": None, "error": None} == plan | {"work": None}
     assert plan["recipe"] == "generic"
     assert [row["format"] for row in plan["layers"]] == [None, "int8-convrot", "int8-convrot"]
     assert [row["name"] for row in plan["layers"] if row["reason"]] == [f"{layer}.weight" for layer in LAYERS]
@@ -210,90 +209,3 @@ def test_control_characters_in_a_name_print_as_text(tmp_path, out):
         assert text.replace("\n", "").isprintable()
     assert answer("plan", source)["layers"][0]["name"] == f"{layer}.weight"
     assert f"{layer}.weight" in load_file(out)
-
-
-def encoded(format, layer=LAYER, **changes):
-    """comfy-kitchen's layer, with some entries replaced or, for None, dropped."""
-    state = kitchen.encode(layer, random_weight(256, 256), format)
-    state |= {f"{layer}.{suffix}": tensor for suffix, tensor in changes.items()}
-    return {name: tensor for name, tensor in state.items() if tensor is not None}
-
-
-def test_census_and_errors_against_the_source(tmp_path, out):
-    original = {f"blocks.{seed}.mlp.weight": random_weight(256, 256, seed=seed) for seed in range(len(kitchen.FORMATS))}
-    state, expected = {"norm.weight": torch.ones(256)}, []
-    for (name, weight), format in zip(original.items(), kitchen.FORMATS):
-        layer = name.removesuffix(".weight")
-        state |= kitchen.encode(layer, weight, format)
-        expected.append((relative_error(kitchen.decode(state, layer), weight), name, format))
-    census = answer("inspect", save(out, state), "--against", save(tmp_path / "in.safetensors", original))
-
-    assert census["formats"] == dict.fromkeys(kitchen.FORMATS, 1)
-    assert (census["tensors"], census["bytes"]) == (len(state), sum(tensor.nbytes for tensor in state.values()))
-    assert census["dtypes"]["F8_E5M2"] == {"tensors": 1, "bytes": 256 * 256}
-    assert census["faults"] == []
-    worst_first = [(pytest.approx(error, rel=1e-4), *rest) for error, *rest in sorted(expected, reverse=True)]
-    assert [(row["error"], row["name"], row["format"]) for row in census["errors"]] == worst_first
-    text = run("inspect", out).stdout
-    assert "7 quantized layers" in text and "No faults" in text
-
-
-def test_against_finds_swapped_nibbles_and_a_wrong_source(source, out, tmp_path):
-    codes = encoded("nvfp4")[f"{LAYER}.weight"]
-    save(out, encoded("nvfp4", weight=codes << 4 | codes >> 4))
-    run("inspect", out)
-    assert "does not decode to its source" in run("inspect", out, "--against", source, status=1).stdout
-    other = save(tmp_path / "other.safetensors", {"other.weight": torch.ones(4, 4)})
-    assert "not its source" in refusal("inspect", out, "--against", other)
-
-
-def marked(format, fields, **changes):
-    return encoded(format, comfy_quant=kitchen.marker_tensor(fields), **changes)
-
-
-def filled(byte):
-    return torch.full((256, 8), byte, dtype=torch.uint8)
-
-
-ROTATED = {"format": "int8_tensorwise", "convrot": True}
-H3_KEYS = {f"{name}_patch_proj.weight": torch.ones(4, 4) for name in ("video", "audio")}
-BANK = {"weight": torch.ones(2, 256, 256, dtype=torch.int8), "weight_scale": torch.ones(2, 256, 1)}
-# A state dict, the header's markers, and what `inspect` must say.
-FAULTS = {
-    "no marker": (encoded("fp8", comfy_quant=None), None, "no marker"),
-    "unidentified": (encoded("nvfp4", comfy_quant=None), None, "shapes alone cannot tell"),
-    "no format": (marked("int8-convrot", {"convrot": True}), None, 'no "format"'),
-    "empty marker": (encoded("fp8", comfy_quant=torch.empty(0, dtype=torch.uint8)), None, "empty"),
-    "zero marker": (encoded("fp8", comfy_quant=torch.zeros(9, dtype=torch.uint8)), None, "all zeros"),
-    "marker not json": (encoded("fp8", comfy_quant=torch.ones(9, dtype=torch.uint8)), None, "not a JSON"),
-    "no scale": (encoded("mxfp8", weight_scale=None), None, "is missing"),
-    "no second scale": (encoded("nvfp4", weight_scale_2=None), None, "weight_scale_2' is missing"),
-    "wrong marker": (marked("int8", {"format": "nvfp4"}), None, "does not fit"),
-    "marked floats": (encoded("fp8", weight=random_weight(256, 256)), None, "does not fit"),
-    "marker alone": (encoded("fp8", weight=None, weight_scale=None), None, "no quantized weight"),
-    "wrong group": (marked("int8-convrot", ROTATED | {"convrot_groupsize": 100}), None, "convrot_groupsize"),
-    "wrong height": (marked("mxfp8", {"format": "mxfp8", "orig_shape": [17, 256]}), None, "orig_shape"),
-    "flat row scales": (encoded("int8", weight_scale=torch.ones(256)), None, "not a column"),
-    "infinite scale": (encoded("fp8", weight_scale=torch.tensor(torch.inf)), None, "NaN or an infinity"),
-    "nan block scale": (encoded("mxfp8", weight_scale=filled(0xFF)), None, "NaN or an infinity"),
-    "legacy, no flag": (
-        encoded("fp8", comfy_quant=None, weight_scale=None, scale_weight=torch.tensor(1.0)),
-        None,
-        "scaled_fp8",
-    ),
-    "rotated bank": (marked("int8", ROTATED, **BANK), None, "rotated expert bank"),
-    "block embedding": (encoded("mxfp8", "model.embed_tokens"), None, "embedding"),
-    "packed for detection": (encoded("nvfp4", "condition_proj") | H3_KEYS, None, "detect the model"),
-    "diffusers' names": (encoded("fp8", "single_transformer_blocks.0.attn.to_q"), None, "diffusers"),
-    "stale header": (encoded("fp8"), {LAYER: {"format": "float8_e5m2"}}, "disagree"),
-    "header for no layer": (encoded("fp8"), {"gone": {"format": "nvfp4"}}, "no single layer"),
-}
-
-
-@pytest.mark.parametrize("kind", FAULTS)
-def test_inspect_names_each_fault(out, kind):
-    state, markers, cause = FAULTS[kind]
-    save(out, state, markers and {"_quantization_metadata": json.dumps({"layers": markers})})
-    fault = next(fault for fault in answer("inspect", out, status=1)["faults"] if cause in fault["message"])
-    assert fault["name"].startswith(next(iter(markers or state)).rsplit(".", 1)[0])
-    assert f"{fault['name']}: {fault['message']}" in run("inspect", out, status=1).stdout

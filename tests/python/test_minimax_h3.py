@@ -105,7 +105,7 @@ def test_report_gives_count_blocks_and_layers_left_for_their_width():
     text = str(loadquant.quantize_state_dict(state, **BLACKWELL))
     assert re.search(r"\b25 layers", text), text
     assert re.search(r"blocks 2( to |-|\.\.)8\b", text), text
-    assert re.search(r"width: 3 layers", text), text
+    assert re.search(r"3 kept: its width, 48", text), text
 
 
 @pytest.mark.parametrize(

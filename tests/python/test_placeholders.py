@@ -18,11 +18,8 @@ CODES = (100 * WEIGHT).to(torch.float8_e4m3fn)
 def test_codes_are_never_decoded_without_a_scale_that_is_no_tensor(format, name, scale):
     source = {"L.weight": CODES, f"L.{name}": scale}
     state = dict(source)
-    try:
-        complaint = " ".join(loadquant.quantize_state_dict(state, **OPTIONS, format=format, requantize=True).warnings)
-    except LoadquantError as error:
-        complaint = str(error)
-    assert "'L.weight'" in complaint
+    [warning] = loadquant.quantize_state_dict(state, **OPTIONS, format=format, requantize=True).warnings
+    assert f"'L.weight': '{name}' stands beside it" in warning
     assert_untouched(state, source)
 
 

@@ -79,6 +79,8 @@ def test_any_format_to_any_other(kind, format):
     state, report = convert_both_ways(source | {"layer.input_scale": torch.tensor(0.5)}, format=format, **REQUANTIZE)
     assert any("losses" in warning for warning in report.warnings)
     expected = quantized(values, format)
+    if format == "fp8" and kind in ("plain fp8", "legacy", "fp8 per row"):
+        expected["layer.input_scale"] = torch.tensor(0.5)
     if "convrot" in SAME_FORMAT.get(kind, kind):
         # comfy-kitchen undoes the rotation with additions in another order.
         assert sorted(state) == sorted(expected)

@@ -30,6 +30,7 @@ class Options(TypedDict, total=False):
     keep_last: int | None
     native: Collection[str] | None
     loadable: Collection[str] | None
+    checked: bool | None
     threads: int | None
     source_config: Mapping[str, Any] | None
     folder: Path | None

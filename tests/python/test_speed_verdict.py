@@ -1,0 +1,104 @@
+"""Whether a result is faster depends on the consumer, the format and the shape."""
+
+import kitchen
+import pytest
+import torch
+from other_tools import WEIGHT, scaled
+from tensors import chosen, decisions, random_weight
+from two_paths import convert_both_ways
+
+import loadquant
+
+
+def plan(shape, *, bias=False, **options):
+    state = {"blocks.0.fc.weight": torch.empty(shape, dtype=torch.bfloat16, device="meta")}
+    state |= {"blocks.0.fc.bias": torch.zeros(shape[0])} if bias else {}
+    return loadquant.plan(state, recipe="all-linear", **options)
+
+
+def warning_with(report, words):
+    [warning] = [warning for warning in report.warnings if words in warning]
+    return warning
+
+
+@pytest.mark.parametrize(
+    ("format", "shape", "bias", "effect"),
+    [
+        ("int8", (256, 258), False, "raises an error"),
+        ("int8", (258, 256), False, "raises an error"),
+        ("int8-convrot", (258, 256), False, "raises an error"),
+        ("nvfp4", (256, 272), False, "decodes on each call"),
+        ("fp8", (264, 256), False, "decodes on each call"),
+        ("fp8", (256, 264), False, "decodes on each call"),
+        ("mxfp8", (272, 256), True, "decodes on each call"),
+        ("nvfp4", (264, 256), True, "decodes on each call"),
+    ],
+)
+def test_a_named_format_names_the_layers_that_its_kernel_cannot_take(format, shape, bias, effect):
+    report = plan(shape, bias=bias, format=format, target="sm_120")
+    assert (report.converted, report.speed) == (1, "only-smaller")
+    assert "'blocks.0.fc.weight'" in warning_with(report, effect)
+    assert plan((256, 256), bias=bias, format=format, target="sm_120").speed == "faster"
+
+
+@pytest.mark.parametrize(("format", "shape"), [("mxfp8", (272, 256)), ("nvfp4", (264, 256))])
+def test_padded_rows_need_no_decoding_without_a_bias(format, shape):
+    assert plan(shape, format=format, target="sm_120").speed == "faster"
+
+
+@pytest.mark.parametrize(("target", "shape"), [("sm_86", (258, 256)), ("sm_120", (258, 256)), ("sm_86", (256, 258))])
+def test_auto_avoids_them(target, shape):
+    report = plan(shape, bias=True, target=target, loadable=kitchen.FORMATS)
+    assert report.converted == 0
+    assert "not divisible" in warning_with(report, "stayed in 16 bits")
+
+
+@pytest.mark.parametrize(
+    ("target", "shape", "second"),
+    [("sm_86", (256, 2520), "int8"), ("sm_120", (256, 2520), "int8"), ("sm_120", (272, 256), "int8-convrot")],
+)
+def test_a_misfit_takes_the_next_format_only_if_loadable_lists_it(target, shape, second):
+    for budget in [None, 1.5 * shape[0] * shape[1]]:
+        options = {"bias": True, "target": target, "budget": budget and int(budget)}
+        assert chosen(plan(shape, loadable=kitchen.FORMATS, **options)) == {"blocks.0.fc.weight": second}
+    report = plan(shape, bias=True, target=target)
+    assert report.converted == 0
+    assert f"{second} takes it if loadable lists that format" in warning_with(report, "stayed in 16 bits")
+
+
+def test_a_named_format_has_no_second_and_says_what_would_take_the_rest():
+    report = plan((256, 3360), format="int4-convrot", loadable=kitchen.FORMATS)
+    assert report.converted == 0
+    assert "int8-convrot would take it" in warning_with(report, "1.7 MB in 1 layer stayed in 16 bits")
+
+
+@pytest.mark.parametrize(
+    ("format", "target", "speed"),
+    [
+        ("fp8-e5m2", "sm_89", "only-smaller"),
+        ("fp8-e5m2", "sm_120", "only-smaller"),
+        ("int4-convrot", "sm_86", "faster"),
+        ("int4-convrot", "sm_89", "faster"),
+        ("int4-convrot", "sm_90", "only-smaller"),
+        ("int4-convrot", "sm_120", "only-smaller"),
+    ],
+)
+def test_formats_that_are_not_native(format, target, speed):
+    assert plan((256, 256), format=format, target=target).speed == speed
+
+
+def test_fp8_without_an_input_scale_warns_of_clipping():
+    assert "'blocks.0.fc.weight'" in warning_with(plan((256, 256), format="fp8", target="sm_89"), "at 448")
+    calibrated = {"fc.weight": random_weight(256, 256), "fc.input_scale": torch.tensor(0.5)}
+    assert "448" not in str(loadquant.plan(calibrated, recipe="all-linear", format="fp8", target="sm_89"))
+
+
+@pytest.mark.parametrize(("format", "keeps_flag"), [("int8-convrot", False), ("mxfp8", False), ("fp8", True)])
+def test_the_legacy_flag_for_full_precision_stays_only_with_fp8(format, keeps_flag):
+    codes, scale = scaled(WEIGHT, (0, 1))
+    source = {"fc.weight": codes, "fc.scale_weight": scale.reshape(()), "scaled_fp8": torch.zeros(2).to(codes.dtype)}
+    state, report = convert_both_ways(source, recipe="all-linear", format=format, requantize=True, target="sm_120")
+    assert decisions(report)["fc.weight"]["format"] == format
+    assert kitchen.marker(state, "fc").get("full_precision_matrix_mult", False) == keeps_flag
+    assert report.speed == ("only-smaller" if keeps_flag else "faster")
+    assert any("full-precision" in note for note in report.notes) == keeps_flag
