@@ -6,4 +6,5 @@ diffusion, encoders              build a specimen of each model, and detect and 
 recognition                      which keys and sizes choose a model, and which shapes its detection reads
 trial                            which layers load quantized
 catalogue                        the file: assembling it, writing it, and looking things up in it
+savings                          what `--savings` prints: the counts, and the models that 8 bits shrink little
 """

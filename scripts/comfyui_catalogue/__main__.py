@@ -13,6 +13,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python scripts/comfyui_catalogue", description=__doc__)
     parser.add_argument("comfyui", type=Path, help="the checkout's folder")
     parser.add_argument("--output", type=Path, default=SCRIPTS.parent / "src" / "consumer" / "comfyui.json")
+    parser.add_argument(
+        "--savings",
+        action="store_true",
+        help="write nothing; count the models, and say which of them loadquant shrinks little at 8 bits, and why",
+    )
     arguments = parser.parse_args()
     if not (arguments.comfyui / "comfy" / "supported_models.py").is_file():
         parser.error(f"{arguments.comfyui} is not a ComfyUI checkout")
@@ -26,6 +31,12 @@ def main() -> None:
     gc.disable()  # The models are many small objects, and all are kept.
     from comfyui_catalogue import catalogue
 
+    if arguments.savings:
+        # Only this needs the library, which cannot be built without the catalogue.
+        from comfyui_catalogue import savings
+
+        print("\n".join(savings.report(catalogue.every_specimen(full_depth=True))))
+        return
     derived = catalogue.derive(catalogue.every_specimen())
     arguments.output.write_text(catalogue.as_text(derived), encoding="utf-8", newline="\n")
     names = {name for model in derived["models"] for name in model["names"]}

@@ -42,17 +42,22 @@ class DiffusionSpecimen(Specimen):
         return [key for key in keys if id(self.tensors[key]) in whole]
 
 
+def names() -> set[str]:
+    return {cls.__name__ for cls in comfy.supported_models.models}
+
+
+def labels() -> list[str]:
+    """Those of the seeds that this ComfyUI has."""
+    return [label for label in SEEDS if name_in(label) in names()]
+
+
 def specimens(full_depth: bool = False) -> list[DiffusionSpecimen]:
     classes = {cls.__name__: cls for cls in comfy.supported_models.models}
     unseeded = classes.keys() - map(name_in, SEEDS)
     if unseeded:
         raise LookupError(f"diffusion_seeds.py has no seed for {', '.join(sorted(unseeded))}")
     with quietly():
-        return [
-            _grow(label, classes[name_in(label)], seed, full_depth)
-            for label, seed in SEEDS.items()
-            if name_in(label) in classes
-        ]
+        return [_grow(label, classes[name_in(label)], SEEDS[label], full_depth) for label in labels()]
 
 
 def _grow(label: str, cls: Any, seed: Seed, full_depth: bool) -> DiffusionSpecimen:

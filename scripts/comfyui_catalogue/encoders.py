@@ -83,13 +83,21 @@ class EncoderSpecimen(Specimen):
         return [] if key is None else [(key, 0, len(self.tensors[key]))]
 
 
+def names() -> set[str]:
+    return set(comfy.sd.TEModel.__members__)
+
+
+def labels() -> list[str]:
+    """Those of the seeds that this ComfyUI has."""
+    return [label for label, seed in SEEDS.items() if name_in(label) in names() and _exists(label, seed)]
+
+
 def specimens() -> list[EncoderSpecimen]:
-    names = set(comfy.sd.TEModel.__members__)
-    unseeded = names - set(map(name_in, SEEDS))
+    unseeded = names() - set(map(name_in, SEEDS))
     if unseeded:
         raise LookupError(f"encoder_seeds.py has no seed for {', '.join(sorted(unseeded))}")
     with quietly():
-        seeds = {label: seed for label, seed in SEEDS.items() if name_in(label) in names and _exists(label, seed)}
+        seeds = {label: SEEDS[label] for label in labels()}
         files = {label: seed.publish(stored_tensors(_build(seed))) for label, seed in seeds.items()}
         for label, tensors in files.items():
             if _te_model(tensors) != name_in(label):
@@ -103,7 +111,7 @@ def _exists(label: str, seed: Seed) -> bool:
     return label == name_in(label) or importlib.util.find_spec(module) is not None
 
 
-def _build(seed: Seed) -> torch.nn.Module:
+def _build(seed: Seed) -> Any:
     module, _, name = f"comfy.{seed.model_class}".rpartition(".")
     cls: Any = getattr(importlib.import_module(module), name)
     if seed.model_type is not None:
@@ -111,12 +119,9 @@ def _build(seed: Seed) -> torch.nn.Module:
     config = seed.config
     if isinstance(config, str):
         config = json.loads((Path(comfy.sd.__file__).parent / config).read_text())
-    model: torch.nn.Module
     if "model_options" in inspect.signature(cls).parameters:
-        model = cls(device=META, dtype=torch.bfloat16, projection_config=config)
-    else:
-        model = cls(config, torch.bfloat16, META, comfy.ops.mixed_precision_ops())
-    return model
+        return cls(device=META, dtype=torch.bfloat16, projection_config=config)
+    return cls(config, torch.bfloat16, META, comfy.ops.mixed_precision_ops())
 
 
 def _routes(label: str, files: dict[str, StateDict]) -> list[Route]:

@@ -12,6 +12,7 @@ Size = tuple[str, int, int]  # A key, a dimension and its size.
 FAILS = "detection raises"
 # No model's size is seven times another's, so this never turns one published variant into the next.
 ODD_FACTOR = 7
+ROWS, COLUMNS = 0, 1
 
 
 class Conditions(NamedTuple):
@@ -81,15 +82,23 @@ def _alternatives(specimen: Specimen, least: StateDict, key: str) -> list[str]:
 
 def shapes_read(specimen: Specimen) -> tuple[set[str], set[str]]:
     """The matrices whose number of columns, and of rows, the detected config depends on."""
-    detected = specimen.detect(specimen.tensors)
-    keys = [key for key in shapes_asked(specimen.detect, specimen.tensors) if specimen.tensors[key].ndim == 2]
+    keys, detected = matrices_asked(specimen), specimen.detect(specimen.tensors)
+    columns, rows = (
+        {key for key in keys if detect_resized(specimen, [key], dimension) != detected} for dimension in (COLUMNS, ROWS)
+    )
+    return columns, rows
 
-    def matters(key: str, dimension: int, factor: float) -> bool:
-        size = int(specimen.tensors[key].shape[dimension] * factor)
-        return _attempt(specimen.detect, _resized(specimen.tensors, key, dimension, size)) != detected
 
-    # How much padding adds depends on a file's sizes, so the rows are changed by more than any rounding hides.
-    return {key for key in keys if matters(key, 1, 0.5)}, {key for key in keys if matters(key, 0, ODD_FACTOR)}
+def matrices_asked(specimen: Specimen) -> list[str]:
+    return [key for key in shapes_asked(specimen.detect, specimen.tensors) if specimen.tensors[key].ndim == 2]
+
+
+def detect_resized(specimen: Specimen, keys: list[str], dimension: int) -> object:
+    """Packing halves the columns. What padding adds to the rows varies, so they grow beyond any rounding."""
+    tensors, factor = specimen.tensors, 0.5 if dimension == COLUMNS else ODD_FACTOR
+    for key in keys:
+        tensors = _resized(tensors, key, dimension, int(tensors[key].shape[dimension] * factor))
+    return _attempt(specimen.detect, tensors)
 
 
 def _attempt(ask: Callable[[StateDict], object], tensors: StateDict) -> object:

@@ -31,10 +31,15 @@ def marked(tensors: StateDict, keys: Iterable[str]) -> StateDict:
     return result
 
 
-def quantized_layers(specimen: Specimen) -> set[str]:
+def load_all_marked(specimen: Specimen) -> dict[str, bool]:
+    """For each matrix that reaches a layer whole, whether it loads quantized."""
     candidates = [key for key in matrices(specimen.tensors) if key.endswith(".weight")]
     loaded = specimen.load(marked(specimen.tensors, specimen.left_whole(candidates)))
-    return {key for key, is_quantized in loaded.items() if is_quantized}
+    return {key: loaded[key] for key in candidates if key in loaded}
+
+
+def quantized_layers(specimen: Specimen) -> set[str]:
+    return {key for key, is_quantized in load_all_marked(specimen).items() if is_quantized}
 
 
 class Watch:
