@@ -1,0 +1,70 @@
+"""Models that a plan must know by name: their layers load plain, misfit a format, or lie outside the usual blocks."""
+
+import pytest
+import torch
+from checkpoints import answer, refusal, run, save_zeros
+from every_model import specimens
+from kitchen import FORMATS
+from tensors import chosen
+
+import loadquant
+
+LOADED_PLAIN = ["CLIP_L", "CLIP_H", "CLIP_G", "T5_XL", "T5_BASE", "BYT5_SMALL_GLYPH", "T5_GEMMA", "JINA_CLIP_2"]
+
+
+def plan(label, **options):
+    return loadquant.plan(specimens()[label].tensors, **options)
+
+
+@pytest.mark.parametrize("label", LOADED_PLAIN)
+def test_an_encoder_that_loads_plain_is_converted_only_under_a_named_recipe_and_a_warning(label):
+    report = plan(label, target="sm_86")
+    assert (report.converted, report.speed) == (0, None)
+    assert "does not load this model quantized" in report.notes[0]
+    report = plan(label, target="sm_86", recipe="generic")
+    assert report.converted > 0
+    assert "computes nonsense" in report.warnings[0]
+    assert report.speed == "only-smaller"
+
+
+def test_the_command_refuses_clip_and_inspect_finds_one_that_was_converted(tmp_path):
+    shapes = {name: list(tensor.shape) for name, tensor in specimens()["CLIP_L"].tensors.items()}
+    source, output = save_zeros(tmp_path / "clip_l.safetensors", shapes), tmp_path / "out.safetensors"
+    assert "would ignore the scales" in refusal("convert", source, output, "--target", "sm_86")
+    assert not output.exists()
+    run("convert", source, output, "--target", "sm_86", "--recipe", "generic", "--include", "layers.0.mlp")
+    faults = answer("inspect", output, status=1)["faults"]
+    assert ["ignores its scales" in fault["message"] for fault in faults] == [True, True]
+
+
+def test_a_caller_that_has_checked_the_layers_overrules_the_catalogue():
+    assert plan("CLIP_L", format="int8", checked=True).converted > 0
+    unknown = {"blocks.0.fc.weight": torch.empty(256, 256, dtype=torch.bfloat16, device="meta")}
+    [warning] = loadquant.plan(unknown, format="int8").warnings
+    assert "does not know this model" in warning
+    assert loadquant.plan(unknown, format="int8", checked=True).warnings == []
+
+
+def test_omnigen2_takes_int8_where_no_rotation_fits():
+    report = plan("Omnigen2", target="sm_86", loadable=FORMATS)
+    assert set(chosen(report).values()) == {"int8", "int8-convrot"}
+    assert report.bytes_after == pytest.approx(plan("Omnigen2", format="int8").bytes_after, rel=0.001)
+    assert "int8 takes it if loadable lists that format" in plan("Omnigen2", target="sm_86").warnings[0]
+
+
+def test_boogu_in_four_bits_says_at_once_what_stayed_and_what_would_take_it():
+    warning = str(plan("Boogu", format="int4-convrot", target="sm_86")).splitlines()[2]
+    assert "stayed in 16 bits" in warning and "int8-convrot would take it" in warning
+
+
+@pytest.mark.parametrize(
+    ("label", "layer"),
+    [
+        ("WAN21_Vace", "vace_blocks.0.ffn.0"),
+        ("WAN21_Vace", "vace_blocks.0.self_attn.q"),
+        ("FluxSchnell/Ovis", "double_blocks.0.img_mlp.gate_proj"),
+        ("FluxSchnell/Ovis", "double_blocks.0.txt_mlp.down_proj"),
+    ],
+)
+def test_a_variants_own_layers_are_converted(label, layer):
+    assert f"{layer}.weight" in chosen(plan(label, target="sm_86"))
