@@ -209,8 +209,24 @@ def _quietly() -> Iterator[None]:
 
 def survey_text_encoders(parts: Sequence[Part], build: Callable[..., Any], targets: LoraTargets) -> None:
     """`build(state_dicts, model_options=)` is ComfyUI's loader, which renames the entries in that list."""
+    model, places = _trace_text_encoders(parts, build, marked=parts)
+    targets.add_text_encoder(model, parts, places)
+    # ACE-Step's encoders are built by the first file's markers, and that file may end up with none.
+    for part in parts:
+        if len(parts) > 1 and part.unquantizable != set(part.tensors):
+            model, places = _trace_text_encoders(parts, build, marked=[part])
+            _note_unquantizable(model, [part], {name: place for name, place in places.items() if place.part is part})
+
+
+def _trace_text_encoders(
+    parts: Sequence[Part], build: Callable[..., Any], marked: Sequence[Part]
+) -> tuple[torch.nn.Module, dict[str, Place]]:
+    """The model that ComfyUI builds if the `marked` parts have a marker, and where its weights come from."""
     tracer = Tracer(parts)
-    state_dicts = [{**tensors, PROBE: torch.empty(0)} for tensors in tracer.state_dicts()]
+    state_dicts = tracer.state_dicts()
+    for part, tensors in zip(parts, state_dicts):
+        if any(part is other for other in marked):
+            tensors[PROBE] = torch.empty(0)
     with without_data() as options:
         clip = build(state_dicts, model_options=options)
 
@@ -225,4 +241,4 @@ def survey_text_encoders(parts: Sequence[Part], build: Callable[..., Any], targe
         module._load_from_state_dict = partial(record, name)
     for tensors in state_dicts:
         clip.load_sd(tensors)
-    targets.add_text_encoder(clip.cond_stage_model, parts, tracer.places(received))
+    return clip.cond_stage_model, tracer.places(received)

@@ -1,5 +1,6 @@
 """A file without data for each model of the ComfyUI under test. They are built once for all the tests."""
 
+import atexit
 import gc
 from functools import cache
 
@@ -16,4 +17,5 @@ def specimens():
         return {specimen.label: specimen for specimen in catalogue.every_specimen()}
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # Some extensions complain at length of objects that are never freed.
         gc.enable()
