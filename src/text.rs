@@ -114,6 +114,14 @@ impl<'a, Finding: Hash + Eq> Extend<(Finding, &'a str)> for Findings<'a, Finding
 }
 
 impl<Finding> Findings<'_, Finding> {
+    pub fn sorted(mut self) -> Self
+    where
+        Finding: Ord,
+    {
+        self.0.sort_keys();
+        self
+    }
+
     /// A line for each of the first findings. `say` gets it with the words for its layers.
     pub fn lines(&self, say: impl Fn(&Finding, String) -> String) -> Vec<String> {
         const MOST_LINES: usize = 12;

@@ -17,7 +17,7 @@ from typing import Any
 import comfy.quant_ops
 import comfyui_version
 
-from . import diffusion, encoders, recognition, trial
+from . import add_ons, diffusion, encoders, recognition, trial
 from .recognition import Conditions
 from .specimen import Specimen, StateDict, quietly
 
@@ -76,6 +76,10 @@ def derive(specimens: Sequence[Specimen]) -> Json:
     for model in models:
         model["family"] = next(name for name, family in families.items() if family == families[model["family"]])
     families = {name: families[name] for name in sorted({model["family"] for model in models})}
+
+    # A ControlNet outranks the model whose keys it has. Some whole models have a patch's keys.
+    models = [add_ons.controlnet(), *models, add_ons.model_patch()]
+    families[add_ons.FAMILY] = {"is_all_plain": True}
 
     algorithms = sorted(comfy.quant_ops.QUANT_ALGOS)
     whole = {"version": comfyui_version.__version__, "algorithms": algorithms, "models": models, "families": families}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, KeysView
 from contextlib import suppress
 from typing import Any
 
@@ -31,6 +31,9 @@ def keys_asked(ask: Callable[[StateDict], object], tensors: StateDict) -> list[s
 
         def get(self, key: str, default: Any = None) -> Any:
             return self[key] if key in self else default  # noqa: SIM401
+
+        def keys(self) -> Any:
+            return KeysView(self)
 
         def copy(self) -> Spy:
             return Spy(self)

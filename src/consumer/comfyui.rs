@@ -40,6 +40,8 @@ struct Model {
 #[derive(Default, Deserialize)]
 #[serde(default, bound = "'de: 'static")]
 struct Family {
+    /// Whether its loader reads no scales at all.
+    is_all_plain: bool,
     quantized: Layers,
     plain: Layers,
     columns_read: Vec<Text>,
@@ -60,7 +62,7 @@ pub(crate) fn comfyui_loads(marker_format: &str) -> bool {
 }
 
 /// What ComfyUI does with a layer's marker and scales.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Loading {
     Quantized,
     /// It takes the codes for the weights.
@@ -99,7 +101,7 @@ impl Models {
 
     /// Whether there is a diffusion model that ComfyUI takes under the names that it has.
     pub fn has_diffusion_model(&self) -> bool {
-        self.0.values().any(|model| !model.is_text_encoder())
+        self.0.values().any(|model| model.kind == "diffusion")
     }
 
     /// The models that the weight `key` lies in, outermost first, and its name in each.
@@ -154,7 +156,7 @@ impl Family {
         };
         let name = key.strip_suffix(".weight").unwrap_or(key);
         let pattern = without_numbers(name);
-        if lists(&self.plain, name) || lists(&self.plain, &pattern) {
+        if self.is_all_plain || lists(&self.plain, name) || lists(&self.plain, &pattern) {
             return Some(Loading::Plain);
         }
         lists(&self.quantized, &pattern).then_some(Loading::Quantized)

@@ -60,9 +60,9 @@ impl Tally {
         self.0.iter_mut().zip(&other.0).for_each(|(sums, more)| *sums = sums.plus(more));
     }
 
-    /// Whether the source had nothing but zeros.
-    pub fn is_blank(&self) -> bool {
-        self.0[1..].iter().all(|sums| sums.count == 0)
+    /// Rows of zeros say nothing about the others.
+    pub fn accuracy_unless_blank(&self) -> Option<Accuracy> {
+        self.0[1..].iter().any(|sums| sums.count > 0).then(|| self.accuracy())
     }
 
     pub fn accuracy(&self) -> Accuracy {

@@ -36,7 +36,11 @@ pub(super) fn select<'a>(request: &'a Request<'a>, edits: &Edits<'a>) -> Result<
             verdict = verdict.and(Err(Reason::NotIncluded));
         }
         if let (Ok(_), State::Unexplained(evidence)) = (&verdict, weight.state) {
-            return Err(error!(Unsupported, "{evidence}; remove that scale if so, or exclude the layer").in_tensor(key));
+            return Err(error!(
+                Unsupported,
+                "{evidence}; if so remove that scale, and if not multiply it in first; or exclude the layer"
+            )
+            .in_tensor(key));
         }
         selected.push(Selected { weight, verdict });
     }

@@ -42,12 +42,12 @@ fn about_loading(request: &Request, decisions: &[Decision]) -> Vec<String> {
         let loading = request.loading(&layer.weight.new_key);
         findings.extend((loading != Loading::Quantized).then_some((loading, layer.weight.key)));
     }
-    findings.lines(|loading, layers| match loading {
-        Loading::Plain => {
-            format!("ComfyUI {version} does not load {layers} quantized: it ignores the scales, and computes nonsense")
-        }
+    findings.sorted().lines(|loading, layers| match loading {
+        Loading::Plain => format!("ComfyUI {version} ignores the scales of {layers}, and so computes nonsense"),
         Loading::UnknownLayer => {
-            format!("this model has no {layers} in ComfyUI {version}, so whether it loads that quantized is not known")
+            format!(
+                "ComfyUI {version} knows this model, but not {layers}; whether a loader reads their scales is not known"
+            )
         }
         Loading::UnknownModel | Loading::Quantized => format!(
             "ComfyUI {version} does not know this model, so whether a loader reads these scales is not known; \

@@ -31,7 +31,6 @@ struct Sampler {
     reader: Reader,
     floats: Scratch,
     bytes: Scratch,
-    tally: Tally,
 }
 
 /// The accuracy that `input` will have in `encoding`, if it is sampled. `step` is its step's number.
@@ -53,26 +52,46 @@ pub(super) fn measure(
         return None;
     }
     // A failure here is one that the encoding will meet and report.
-    let look = |bands: &[usize], count: usize| {
-        let mut sampler = Sampler::default();
-        for first in bands.iter().map(|band| band * BAND) {
-            let (part, row_amax) = (input.rows(first, count.min(rows - first)), row_amax.map(|amax| &amax[first..]));
-            with_ieee_floats(|| sampler.add(backend, part, encoding, row_amax)).ok()?;
-        }
-        Some(sampler.tally)
+    let mut sampler = Sampler::default();
+    let mut look = |band: usize, count: usize, visit: Visit| {
+        let first = band * BAND;
+        let (part, row_amax) = (input.rows(first, count.min(rows - first)), row_amax.map(|amax| &amax[first..]));
+        with_ieee_floats(|| sampler.compare(backend, part, encoding, row_amax, visit)).ok()
     };
-    let bands = rows.div_ceil(BAND);
-    let tally = look(&[(bands - 1) / 2], ((rows * width / SHARE).min(MOST_VALUES) / width).clamp(1, BAND))?;
-    let accuracy = tally.accuracy();
-    if !accuracy.is_ruined && !tally.is_blank() {
+    let (bands, mut tally) = (rows.div_ceil(BAND), Tally::default());
+    let count = ((rows * width / SHARE).min(MOST_VALUES) / width).clamp(1, BAND);
+    look((bands - 1) / 2, count, &mut |source, decoded| tally.add(source, decoded))?;
+    if let Some(accuracy) = tally.accuracy_unless_blank().filter(|accuracy| !accuracy.is_ruined) {
         return Some(accuracy);
     }
-    let spots: Vec<_> = (0..bands).step_by(bands.div_ceil(SPOTS)).collect();
-    look(&spots, ROWS_TO_CONFIRM / spots.len()).filter(|tally| !tally.is_blank()).map(|tally| tally.accuracy())
+
+    // The median row speaks for the layer, since the outliers may fill a row of their own.
+    let (spots, mut of_rows) = ((0..bands).step_by(bands.div_ceil(SPOTS)), Vec::new());
+    for band in spots.clone() {
+        look(band, ROWS_TO_CONFIRM / spots.len(), &mut |source, decoded| {
+            for (source, decoded) in source.chunks(width).zip(decoded.chunks(width)) {
+                let mut tally = Tally::default();
+                tally.add(source, decoded);
+                of_rows.extend(tally.accuracy_unless_blank());
+            }
+        })?;
+    }
+    of_rows.sort_by(|a, b| a.error.total_cmp(&b.error));
+    of_rows.get(of_rows.len() / 2).copied()
 }
 
+/// It gets some rows' values, and what they decode to.
+type Visit<'a> = &'a mut dyn FnMut(&[f32], &[f32]);
+
 impl Sampler {
-    fn add(&mut self, backend: &Backend, part: Input, encoding: &Encoding, row_amax: Option<&[f32]>) -> Result<()> {
+    fn compare(
+        &mut self,
+        backend: &Backend,
+        part: Input,
+        encoding: &Encoding,
+        row_amax: Option<&[f32]>,
+        visit: Visit,
+    ) -> Result<()> {
         let (kernels, width) = (backend.host.kernels, encoding.width);
         let fetch = |source: Source| (source.device() != Device::Cpu).then(|| backend.read(source)).transpose();
         let (codes, scales) = (fetch(part.codes)?, fetch(part.scales)?);
@@ -90,7 +109,7 @@ impl Sampler {
             kernels.encode(encoding, values, row_amax, &mut decoded[..width], codes, scales)?;
             kernels.decode(encoding, codes, scales, decoded);
             kernels.decode(&Encoding::new(Scheme::plain(values.element), width), values.bytes, &[], source);
-            self.tally.add(source, decoded);
+            visit(source, decoded);
             Ok(())
         })
     }

@@ -1,5 +1,6 @@
 //! The survey: gives each weight of a table one [`State`], and accounts for the tensors beside it.
 
+mod doubt;
 mod module;
 mod read;
 #[cfg(test)]
@@ -42,14 +43,16 @@ impl<'a> Survey<'a> {
         let layouts = dialect::declared_layouts(&table.metadata, source_config);
         let mut faults = Vec::new();
         let markers = Markers::read(table, peek, &mut faults)?;
-        let modules = Module::all(table, |name| markers.0.contains_key(name));
+        let scales_above = scales_above(table);
+        let modules = Module::all(table, |name| markers.0.contains_key(name) || scales_above.contains_key(name));
         let flags = table.infos().filter(|info| last_part(info.name()) == LEGACY_FLAG);
         let reader = Reader {
             table,
             peek,
             markers: &markers,
             flags: flags.map(|flag| (&flag.name()[..flag.name().len() - LEGACY_FLAG.len()], flag)).collect(),
-            scales_above: scales_above(&modules),
+            scales_above,
+            is_t5: table.names().any(|key| key.contains(doubt::T5_POSITIONS)),
             layouts: &layouts,
             declared: source_config.map(Declaration::of).unwrap_or_default(),
         };
@@ -177,9 +180,9 @@ fn weight_of(layer: &str) -> String {
 }
 
 /// The scales by the name that each extends: `attn.q` for `attn.q_scale` and `attn.q_weight_scale_inv`.
-fn scales_above<'a>(modules: &[Module<'a>]) -> HashMap<&'a str, Vec<&'a str>> {
+fn scales_above<'a>(table: &'a Table) -> HashMap<&'a str, Vec<&'a str>> {
     let mut by_stem: HashMap<_, Vec<_>> = HashMap::default();
-    for key in modules.iter().flat_map(|module| module.with_role(Role::Scale)).map(TensorInfo::name) {
+    for key in table.names().filter(|key| key.contains("_scale") && Role::of(last_part(key)) == Role::Scale) {
         if let Some((stem, _)) = key.rsplit_once("_scale") {
             by_stem.entry(stem.strip_suffix("_weight").unwrap_or(stem)).or_default().push(key);
         }

@@ -18,8 +18,8 @@ pub(super) const INPUT_SCALES: [&str; 4] = ["input_scale", "scale_input", "input
 pub(super) const PRE_QUANT_SCALE: &str = "pre_quant_scale";
 
 /// What holds whatever the weight's format is.
-const INDEPENDENT: [&str; 6] =
-    ["running_mean", "running_var", "num_batches_tracked", "k_scale", "v_scale", "output_scale"];
+const INDEPENDENT: [&str; 7] =
+    ["running_mean", "running_var", "num_batches_tracked", "k_scale", "v_scale", "output_scale", "logit_scale"];
 
 /// What a tensor is, as far as its name tells.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,7 +42,12 @@ impl Role {
         let has = |word: &&str| name.contains(word);
         match name {
             _ if WEIGHTS.contains(&name) => Self::Weight,
-            _ if name == "bias" || name.ends_with("_bias") || INDEPENDENT.contains(&name) => Self::Independent,
+            _ if ["bias", "bias_k", "bias_v"].contains(&name)
+                || name.ends_with("_bias")
+                || INDEPENDENT.contains(&name) =>
+            {
+                Self::Independent
+            }
             MARKER | LEGACY_FLAG => Self::Record,
             _ if INPUT_SCALES.contains(&name) || [PRE_QUANT_SCALE, "weight_shape"].contains(&name) => Self::Calibration,
             _ if ["scale", "zero_point", "zeros", "absmax"].iter().any(has) && !has(&"shift") => Self::Scale,
@@ -58,9 +63,9 @@ pub(super) fn is_quantizers_name(name: &str) -> bool {
         || ["weight_global_scale", "scale_weight", "weight_codebook"].contains(&name)
 }
 
-/// Whether this is any tool's name for a weight's scale.
+/// Whether this is any tool's name for a weight's scale. That of a submodule, such as `weight_fake_quant`, is its own.
 pub(super) fn is_weight_scale(name: &str) -> bool {
-    Role::of(name) == Role::Scale && name.contains("weight")
+    Role::of(name) == Role::Scale && name.contains("weight") && (name.starts_with("weight.") || !name.contains('.'))
 }
 
 /// Whether the dtype is one that holds codes, be they single or packed into words.
@@ -77,11 +82,11 @@ pub(super) struct Module<'a> {
 }
 
 impl<'a> Module<'a> {
-    /// Every module that is marked, or holds more than a float weight and bias, in the table's order.
-    pub fn all(table: &'a Table, is_marked: impl Fn(&str) -> bool) -> Vec<Self> {
+    /// Every module that is described elsewhere, or holds more than a float weight and bias, in the table's order.
+    pub fn all(table: &'a Table, is_described: impl Fn(&str) -> bool) -> Vec<Self> {
         let is_ordinary = |info: &TensorInfo| {
             let is_float = Element::of_float(info.dtype()).is_some();
-            is_float && ["weight", "bias"].contains(&last_part(info.name())) && !is_marked(layer_of(info.name()))
+            is_float && ["weight", "bias"].contains(&last_part(info.name())) && !is_described(layer_of(info.name()))
         };
         let layers: HashSet<&str> = table.names().filter_map(layer_of_weight).collect();
         let module_of = |key: &'a str| {

@@ -2,7 +2,8 @@
 
 use foldhash::{HashMap, HashSet};
 
-use super::module::{Module, Role, holds_codes, is_quantizers_name, is_weight_scale};
+use super::doubt::Strangers;
+use super::module::{Module, Role, holds_codes, is_quantizers_name};
 use super::tools::{self, Declaration};
 use crate::Format;
 use crate::dialect::{
@@ -10,9 +11,6 @@ use crate::dialect::{
 };
 use crate::format::Element;
 use crate::table::{Table, TensorInfo};
-
-/// No trained matrix has most of its values beyond this, while FP8 codes reach 448.
-const LARGEST_TYPICAL_WEIGHT: f32 = 4.0;
 
 /// The weights of a module that are not plain, and those that are but have companions.
 pub(super) type Weights<'a> = Vec<(&'a TensorInfo, State)>;
@@ -25,6 +23,8 @@ pub(super) struct Reader<'a, 'r> {
     pub flags: HashMap<&'a str, &'a TensorInfo>,
     /// The scales that stand one level above a module, by that module: `attn.q_scale` under `attn.q`.
     pub scales_above: HashMap<&'a str, Vec<&'a str>>,
+    /// T5 has tables with values as large as codes.
+    pub is_t5: bool,
     pub layouts: &'r [(Dialect, Format)],
     pub declared: Declaration,
 }
@@ -33,23 +33,27 @@ impl Reader<'_, '_> {
     /// Either all the weights are understood and nothing unexplained stands beside them, or none is.
     pub fn read<'m>(&self, module: &Module<'m>, faults: &mut Vec<Fault>) -> Weights<'m> {
         let (mut weights, mut found) = (Weights::new(), Vec::new());
+        let mut is_broken = false;
         for info in candidates(module) {
             match self.recognise(module, info, &mut found) {
                 Ok(state) => weights.push((info, state)),
-                Err(message) => faults.push(Fault { is_fatal: true, ..Fault::new(info.name(), message) }),
+                Err(message) => {
+                    faults.push(Fault { is_fatal: true, ..Fault::new(info.name(), message) });
+                    is_broken = true;
+                }
             }
         }
         let explained: HashSet<&str> =
             weights.iter().flat_map(|(info, state)| explained_by(module, info, state)).collect();
-        let strangers: Vec<_> =
-            module.tensors.iter().copied().filter(|info| !explained.contains(info.name())).collect();
+        let unexplained = || module.tensors.iter().copied().filter(|info| !explained.contains(info.name()));
+        let strangers = Strangers::among(module, unexplained());
         let doubt = weights.iter().find_map(|(info, state)| self.doubt(module, info, state, &strangers));
         let Some(evidence) = doubt else {
             faults.append(&mut found);
-            // A cast bias is decoded with its weight.
-            let cast = |info| Some((info, cast(info)?.into()));
-            if weights.iter().all(|(_, state)| state.is_understood()) {
-                weights.extend(module.with_role(Role::Independent).filter_map(cast));
+            // A cast bias is decoded with its weight, as is any other parameter that was cast with it.
+            if weights.iter().all(|(_, state)| state.is_understood()) && !is_broken {
+                let own = unexplained().filter(|info| !is_quantizers_name(module.name_of(info)));
+                weights.extend(own.filter_map(|info| Some((info, cast(info)?.into()))));
             }
             return weights;
         };
@@ -96,95 +100,6 @@ impl Reader<'_, '_> {
         let prefixes = [0].into_iter().chain(key.match_indices('.').map(|(dot, _)| dot + 1)).take(MOST_PARTS);
         prefixes.map(|end| &key[..end]).find_map(|prefix| self.flags.get(prefix).copied())
     }
-
-    /// What speaks against the state that a weight's names suggest.
-    fn doubt<'m>(
-        &self,
-        module: &Module<'m>,
-        info: &'m TensorInfo,
-        state: &State,
-        strangers: &[&'m TensorInfo],
-    ) -> Option<Evidence> {
-        let is_weight = module.role_of(info) == Role::Weight;
-        let extends_name = |other: &&TensorInfo| other.name().starts_with(info.name());
-        let name_of = |other: &'m TensorInfo| module.name_of(other).to_owned();
-        let all = || strangers.iter().copied().filter(|other| module.role_of(other) != Role::Independent);
-        // Bare parameters share their module, so only a name can tie a scale to one of them.
-        let own = || all().filter(|other| is_weight || extends_name(other));
-        let lacks_config = || is_weight && self.layouts.is_empty() && module.has_data("weight_scale");
-        match state {
-            State::Foreign(_) => None,
-            State::Plain => {
-                let is_its_scale = |other: &&'m TensorInfo| match is_weight {
-                    true => is_weight_scale(module.name_of(other)) && !self.is_one(other),
-                    false => module.role_of(other) == Role::Scale && info.shape().len() == 3,
-                };
-                let scale = own().find(is_its_scale).map(|scale| Evidence::ScaledFloats(name_of(scale)));
-                scale.or_else(|| own().next().filter(|_| self.is_too_large(info)).map(name_of).map(Evidence::Beside))
-            }
-            State::Unexplained(_) if lacks_config() => Some(Evidence::NoConfig),
-            State::Unexplained(evidence) => {
-                Some(all().next().map_or(evidence.clone(), |other| Evidence::Beside(name_of(other))))
-            }
-            State::Quantized(layer) if self.may_be_decoded_already(info, layer) => layer
-                .readable
-                .scale_keys()
-                .next()
-                .map(|scale| Evidence::ScaledFloats(dialect::last_part(scale).to_owned())),
-            State::Quantized(layer) => match layer.convention {
-                Convention::Marked(_) => own().next().map(|other| Evidence::BesideMarked(name_of(other))),
-                Convention::Cast if lacks_config() => Some(Evidence::NoConfig),
-                Convention::Cast if is_lone_scale(module, info) => Some(Evidence::LoneScale),
-                Convention::Cast => (all().next().map(name_of))
-                    .or_else(|| {
-                        self.scales_above.get(module.name).map(|scales| dialect::last_part(scales[0]).to_owned())
-                    })
-                    .map(Evidence::Beside)
-                    .or_else(|| self.is_too_large(info).then_some(Evidence::TooLarge)),
-                _ => own().next().map(|other| Evidence::Beside(name_of(other))),
-            },
-        }
-    }
-
-    /// A few values from several places in a tensor. A table that is only planned has none to give.
-    fn glimpse(&self, info: &TensorInfo) -> Vec<f32> {
-        const PLACES: usize = 4;
-        const COUNT: usize = 128;
-        let Some(element) = Element::of_float(info.dtype()).or(Element::of_fp8(info.dtype())) else {
-            return Vec::new();
-        };
-        let count = info.elements().min(COUNT);
-        let starts = (1..=PLACES).map(|place| (info.elements() - count) / (PLACES + 1) * place);
-        let pieces =
-            starts.filter_map(|start| (self.peek)(info.name(), element.bytes(start), element.bytes(count)).ok());
-        element.read_all(&pieces.flatten().collect::<Vec<_>>()).collect()
-    }
-
-    /// Whether floats that are marked as FP8 hold other values than FP8's, under a scale that would change them.
-    fn may_be_decoded_already(&self, info: &TensorInfo, layer: &Quantized) -> bool {
-        let Some(format) = layer.marked_format().filter(|_| layer.readable.packing.scheme.is_float()) else {
-            return false;
-        };
-        let element = format.traits().element;
-        let scale_is_one =
-            layer.readable.scale_keys().filter_map(|key| self.table.info(key)).all(|key| self.is_one(key));
-        !scale_is_one && self.glimpse(info).into_iter().any(|value| element.decode(element.encode(value)) != value)
-    }
-
-    /// Converters write a scale of 1 for a layer that they leave in floats, or have not calibrated.
-    pub fn is_one(&self, scale: &TensorInfo) -> bool {
-        scale.elements() == 1 && self.glimpse(scale).first() == Some(&1.0)
-    }
-
-    /// Whether a matrix holds codes, by their size. This finds a scale that is lost, or lies anywhere else.
-    fn is_too_large(&self, info: &TensorInfo) -> bool {
-        if info.shape().len() < 2 || dialect::is_embedding(info.name()) {
-            return false;
-        }
-        let values = self.glimpse(info);
-        let count = |least: f32| values.iter().filter(|value| value.abs() > least).count();
-        2 * count(LARGEST_TYPICAL_WEIGHT) > count(0.0)
-    }
 }
 
 /// The tensors of a module that hold a layer's values, in whatever form.
@@ -215,10 +130,6 @@ fn candidates<'m>(module: &Module<'m>) -> Vec<&'m TensorInfo> {
 /// FP8 whose elements are its values.
 fn cast(info: &TensorInfo) -> Option<Quantized> {
     Some(Quantized { readable: Readable::plain(info, Element::of_fp8(info.dtype())?), convention: Convention::Cast })
-}
-
-fn is_lone_scale<'m>(module: &Module<'m>, info: &'m TensorInfo) -> bool {
-    module.role_of(info) == Role::Scale && (info.shape().len() >= 2 || is_quantizers_name(module.name_of(info)))
 }
 
 /// The keys that a weight in this state accounts for.

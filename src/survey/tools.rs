@@ -44,13 +44,15 @@ pub(super) fn identify(module: &Module) -> Option<Tool> {
     let has = |wanted: &str| names().any(|name| name == wanted);
     let has_start = |start: &str| names().any(|name| name.starts_with(start));
     let codes = module.with_role(Role::Weight).find(|info| holds_codes(info));
+    let is_float_matrix = |info: &TensorInfo| info.shape().len() >= 2 && Element::of_float(info.dtype()).is_some();
     Some(match codes.map(|info| module.name_of(info)) {
         // bitsandbytes may store its packed codes under a float dtype.
         _ if has("weight.quant_state.bitsandbytes__fp4") => Tool::BitsandbytesFp4,
         _ if has("weight.absmax") || has_start("weight.quant_state") => Tool::BitsandbytesNf4,
         Some("weight") if has("SCB") => Tool::Bitsandbytes8,
         Some("weight") if is_ggml_blocks(codes?, module.get("scale")) && !has_start("weight_") => Tool::Ggml,
-        Some("weight") if module.get("scale").is_some_and(|scale| scale.shape().len() >= 2) => Tool::Sdnq,
+        Some("weight") if module.get("scale").is_some_and(is_float_matrix) => Tool::Sdnq,
+        Some("weight") if codes?.dtype() == Dtype::U32 && has("scales") => Tool::Mlx,
         Some("qweight") if has("wscales") => Tool::Nunchaku,
         // GPTQ packs the inputs, and AWQ the outputs.
         Some("qweight") if codes?.shape().last() == module.get("scales")?.shape().last() => Tool::Gptq,

@@ -1,11 +1,14 @@
 """Models that a plan must know by name: their layers load plain, misfit a format, or lie outside the usual blocks."""
 
+import comfy.controlnet
 import pytest
+import small_models
 import torch
 from checkpoints import answer, refusal, run, save_zeros
+from comfy.ldm.flux.controlnet import ControlNetFlux
 from every_model import specimens
 from kitchen import FORMATS
-from tensors import chosen
+from tensors import chosen, relative_error
 
 import loadquant
 
@@ -35,6 +38,21 @@ def test_the_command_refuses_clip_and_inspect_finds_one_that_was_converted(tmp_p
     run("convert", source, output, "--target", "sm_86", "--recipe", "generic", "--include", "layers.0.mlp")
     faults = answer("inspect", output, status=1)["faults"]
     assert ["ignores its scales" in fault["message"] for fault in faults] == [True, True]
+
+
+def test_a_controlnet_is_not_taken_for_its_base_model():
+    network = ControlNetFlux(**small_models.FLUX | {"depth_single_blocks": 0}, **small_models.SHAPES_ONLY)
+    source = {
+        key.replace("_norm.weight", "_norm.scale"): tensor for key, tensor in small_models.random_state(network).items()
+    }
+    state = dict(source)
+    assert "would ignore the scales" in loadquant.quantize_state_dict(state, target="sm_86").notes[0]
+
+    report = loadquant.quantize_state_dict(state, target="sm_86", recipe="flux1")
+    assert "computes nonsense" in report.warnings[0]
+    key = next(iter(chosen(report)))
+    loaded = comfy.controlnet.load_controlnet_state_dict(state).control_model.state_dict()[key]
+    assert relative_error(loaded, source[key]) > 10
 
 
 def test_a_caller_that_has_checked_the_layers_overrules_the_catalogue():

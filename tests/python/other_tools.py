@@ -80,6 +80,7 @@ SHAPES = {
     "AWQ": {"qweight": (I32, 256, 32), "qzeros": (I32, 2, 32), "scales": (F16, 2, 256)},
     "gpt-oss MXFP4": {"down_proj_blocks": (U8, 2, 256, 8, 16), "down_proj_scales": (U8, 2, 256, 8)},
     "Nunchaku": {"qweight": (I8, 256, 128), "wscales": (E4M3, 16, 256), **LOW_RANK},
+    "MLX": {"weight": (torch.uint32, 256, 32), "scales": (F16, 256, 4), "biases": (F16, 256, 4)},
     "SDNQ": {"weight": (U8, 256, 4, 32), "scale": (F32, 256, 4, 1), "zero_point": (F32, 256, 4, 1)},
     "SDNQ, FP8": {"weight": (E4M3, 256, 256), "scale": (F32, 256, 1)},
     "quanto, INT8": {"weight._data": (I8, 256, 256), "weight._scale": (BF16, 256, 1)},

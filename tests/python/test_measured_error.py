@@ -60,6 +60,14 @@ def test_an_outlier_is_a_warning_and_a_fault(format, place, tmp_path):
     assert found.errors[0]["error"] > 0.3
 
 
+@pytest.mark.parametrize("row", [0, 5, 500])
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_a_whole_row_of_outliers_is_a_warning(format, row):
+    state = {"layer.weight": random_weight(1024, 1024)}
+    state["layer.weight"][row] *= 1e6
+    assert "ruined" in loadquant.quantize_state_dict(state, format=format, **ALL).warnings[0]
+
+
 @pytest.mark.parametrize("format", ["mxfp8", "int8", "int8-convrot"])
 def test_an_outlier_that_harms_one_row_ruins_no_layer(format):
     state = {"layer.weight": with_outlier(place=(0, 0))}

@@ -215,3 +215,19 @@ def test_a_wrong_result_is_refused(result, format):
 def test_a_wrong_merge_argument_is_named(merge, named):
     with pytest.raises(LoadquantError, match=named):
         convert(model(), merge=merge)
+
+
+@pytest.mark.parametrize(
+    ("beside", "function", "cause"),
+    [
+        ({"fc.pre_quant_scale": torch.full((64,), 2.0)}, lambda weight: weight + 1, "pre_quant_scale"),
+        ({}, lambda weight: weight * torch.nan, "NaN"),
+        ({}, lambda weight: weight + 1e6, "infinity"),
+    ],
+)
+def test_a_merge_that_would_spoil_a_kept_weight_is_an_error(beside, function, cause):
+    source = {"fc.weight": random_weight(64, 64, dtype=torch.float16)} | beside
+    state = dict(source)
+    with pytest.raises(loadquant.LoadquantError, match=rf"fc\.weight.*{cause}"):
+        loadquant.quantize_state_dict(state, target="none", merge={"fc.weight": function})
+    assert_untouched(state, source)

@@ -117,6 +117,8 @@ UNEXPLAINED = {
     "a scale one level down": {"layer.weight": CODES, "layer.weight_quantizer.amax": SCALE * 448},
     "a scale one level up": {"layer.q.weight": CODES, "layer.q_scale": SCALE},
     "a scale in another module": {"layer.weight": CODES, "scales.0": SCALE},
+    "a token table that lost its scale": {"layer.embed_tokens.weight": CODES},
+    "floats as large as codes, under a scale": {"layer.q.weight": CODES.bfloat16(), "layer.q_scale": SCALE},
     "a Python float": {"layer.weight": CODES, "layer.weight_scale": SCALE.item()},
     "a bank with a strange scale": {"layer.w1": CODES.reshape(4, 64, 256), "layer.w1_factor": torch.ones(4)},
     "blocks of another size": transformers_blocks("layer.weight", WEIGHT, (64, 64))[0],
@@ -215,3 +217,41 @@ def test_a_lora_is_refused_unless_a_recipe_is_named(factors):
         loadquant.quantize_state_dict(state, format="fp8")
     assert_untouched(state, source)
     assert loadquant.quantize_state_dict(state, format="fp8", recipe="generic").converted == 4
+
+
+@pytest.mark.parametrize("own", ["scale", "mask", "norm.scale", "weight_fake_quant.scale"])
+@pytest.mark.parametrize("dialect", ["comfy", "comfy-legacy", "compressed-tensors"])
+def test_a_layer_with_a_tensor_of_the_models_own_is_converted_and_read_back(own, dialect, tmp_path):
+    source = {"layer.weight": WEIGHT, f"layer.{own}": random_weight(256)}
+    before, after = save(source, tmp_path / "in.safetensors"), tmp_path / "out.safetensors"
+    loadquant.convert(
+        before, after, recipe="all-linear", dialect=dialect, format="fp8" if "legacy" in dialect else "int8"
+    )
+    assert loadquant.inspect(after, before).faults == []
+    state, metadata = read(after)
+    assert loadquant.dequantize_state_dict(state, metadata=metadata).warnings == []
+    assert sorted(state) == sorted(source) and relative_error(state["layer.weight"], WEIGHT) < 0.03
+
+
+def cast(*shape, scale=0.02):
+    return random_weight(*shape, scale=scale).to(E4M3)
+
+
+PLAIN_CASTS = {
+    "OpenCLIP": {"positional_embedding": cast(77, 1024), "text_projection": cast(256, 256), "logit_scale": cast()},
+    "with a float logit scale": {"text_projection": cast(256, 256), "logit_scale": torch.tensor(4.6)},
+    "Swin": {"attn.bias_table": cast(169, 4), "attn.position_index": torch.zeros(49, 49, dtype=torch.int64)},
+    "shifts and scales": {"ada.attn_shift": cast(256), "ada.attn_scale": cast(256), "block.layer_scale": cast(8, 1, 1)},
+    "partly cast": {"block.modulation": cast(1, 6, 256), "block.gate": random_weight(256)},
+    "attention": {"attn.in_proj_weight": cast(768, 256), "attn.bias_k": random_weight(1, 1, 256)},
+    "a weight and its gain": {"fc.weight": cast(256, 256), "fc.gain": cast(256)},
+    "T5": {"shared.weight": cast(64, 64, scale=20), "attn.relative_attention_bias.weight": cast(32, 12, scale=10)},
+}
+
+
+@pytest.mark.parametrize("kind", PLAIN_CASTS)
+def test_a_model_that_was_cast_is_decoded_whole(kind):
+    source = PLAIN_CASTS[kind]
+    state, report = convert_both_ways(source, format="bf16")
+    assert report.warnings == []
+    assert_same_state(state, {name: part.bfloat16() if part.dtype == E4M3 else part for name, part in source.items()})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
@@ -22,6 +23,9 @@ def check_merge(merge: object, state_dict: Mapping[str, Any]) -> None:
             cause = f"merge must give it a function, not a {type(function).__name__}"
             raise tensor_error(name, cause, ErrorCode.INVALID_ARGUMENT)
         check_readable(name, state_dict[name])
+        # Decoding folds these factors in before the merge. Beside floats they would multiply the merged weight.
+        if holds_floats(state_dict[name]) and name.removesuffix("weight") + "pre_quant_scale" in state_dict:
+            raise tensor_error(name, "cannot merge it: multiply its pre_quant_scale into its columns first")
 
 
 def merged(name: str, weight: Any, function: MergeFunction) -> Any:
@@ -39,4 +43,6 @@ def settle(name: str, state_dict: MutableMapping[str, Any], merge: MutableMappin
     """Merges a weight that keeps its dtype."""
     weight = state_dict[name]
     result = check_readable(name, weight).like(merged(name, weight, merge[name]), weight)
+    if not (abs(result) < math.inf).all():
+        raise tensor_error(name, "after the merge it holds a NaN or an infinity", ErrorCode.INVALID_TENSOR)
     commit((state_dict, {name: result}), (merge, {name: ABSENT}))

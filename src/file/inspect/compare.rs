@@ -56,6 +56,8 @@ pub(super) fn compare(
                 None => Some("the source has no weight of this name and shape"),
             },
             (Some(_), ..) if !state.is_plain() => Some("the source has no weight of this name and shape"),
+            // It was converted to what we cannot read, which has its own fault or warning.
+            (None, Some(_), Some(_)) if !state.is_understood() => None,
             (_, Some(original), _) => {
                 (!is_copy(model, info, source, original)?).then_some("it was kept, but differs from its source")
             }
@@ -68,6 +70,7 @@ pub(super) fn compare(
         let path = source.0.files[0].path.display();
         bail!(InvalidFile, "{path}: it has none of the file's layers, so it is not its source");
     }
+    matched.extend(file.table.names().filter_map(|key| source.0.table.info(key)).map(TensorInfo::name));
     faults.extend(missing(source, &source_names, &matched)?);
     errors.sort_by(|a, b| b.error.total_cmp(&a.error));
     Ok(errors)
