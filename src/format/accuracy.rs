@@ -66,10 +66,11 @@ impl Tally {
     }
 
     pub fn accuracy(&self) -> Accuracy {
-        let all = self.0.iter().fold(Sums::default(), Sums::plus);
+        let filled = || self.0.iter().filter(|sums| sums.count > 0);
+        let all = filled().fold(Sums::default(), Sums::plus);
         let mut outliers = (all.count - self.0[0].count).div_ceil(VALUES_PER_OUTLIER);
         let is_outlier = |sums: &&Sums| outliers.checked_sub(sums.count).map(|left| outliers = left).is_some();
-        let ordinary = self.0.iter().rev().skip_while(is_outlier).fold(Sums::default(), Sums::plus);
+        let ordinary = filled().rev().skip_while(is_outlier).fold(Sums::default(), Sums::plus);
         let is_ruined = ordinary.signal > 0.0 && ordinary.error() > RUINOUS_ERROR;
         let whole_error = all.error();
         Accuracy {

@@ -5,12 +5,15 @@ from pathlib import Path
 
 import comfy.quant_ops
 import comfyui_version
+import pytest
 import startup
 from every_model import specimens
 from packaging.version import Version
 
 from comfyui_catalogue import catalogue, diffusion, encoders, recognition, trial
 from comfyui_catalogue.specimen import quietly
+
+pytestmark = pytest.mark.sweep
 
 TEXT = (Path(__file__).resolve().parents[2] / "src" / "consumer" / "comfyui.json").read_text(encoding="utf-8")
 CATALOGUE = json.loads(TEXT)

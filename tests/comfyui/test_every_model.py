@@ -17,6 +17,8 @@ from comfyui_catalogue import diffusion, encoders, savings, trial
 from comfyui_catalogue.savings import COMFY_FORMATS
 from comfyui_catalogue.specimen import empty, name_in, quietly, stored_tensors
 
+pytestmark = pytest.mark.sweep
+
 # ComfyUI imports the nodes under a name of its own.
 PACKAGE = nodes.NODE_CLASS_MAPPINGS["LoadquantSave"].__module__.rpartition(".")[0]
 conversion, loading = sys.modules[f"{PACKAGE}.conversion"], sys.modules[f"{PACKAGE}.loading"]

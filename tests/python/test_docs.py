@@ -28,6 +28,7 @@ NOT_RUN = {
     r"(\S*/)?(pip|pipx|uv|cargo) |(\S*/)?python3? -m pip ": "installs or builds",
     r"sudo apt-get |micromamba create ": "installs what the tests need; .ci/run does the same",
     r"(\S*/)?(python3? )?benches/|loadquant bench\b": "a benchmark",
+    r"python scripts/comfyui_catalogue ": "needs a ComfyUI checkout; tests/comfyui runs it",
     r"ln -s .*ComfyUI/": "changes the reader's ComfyUI; tests/comfyui loads the nodes",
     r"cmake .*target/example|target/example/": "tests/cpp builds and runs this example",
 }
