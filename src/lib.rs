@@ -55,7 +55,7 @@ pub use options::{Backend, Budget, Options, Scales, Target};
 pub use plan::{Plan, Step};
 pub use probe::{Gpu, Probe, Sm, probe};
 pub use recipe::{RecipeJson, RecipeList, recipe_json, recipes};
-pub use report::{LayerReport, MeasuredError, Report, Speed, Work};
+pub use report::{LayerReport, LeftOut, MeasuredError, Report, Speed, Work};
 pub use run::{AmaxScope, Hooks, Progress};
 pub use safetensors::Dtype;
 pub use table::{Metadata, Table, Tensor, TensorInfo};

@@ -41,6 +41,10 @@ pub struct Report {
     pub warnings: Vec<String>,
     /// The `quantization_config` that an engine dialect's consumer needs.
     pub config: Option<serde_json::Value>,
+    /// In an engine dialect: those of transformers, vLLM and SGLang that load the result.
+    pub engines: Vec<String>,
+    /// What the input's folder has, and the output lacks.
+    pub left_out: Vec<LeftOut>,
     /// Where the encoding ran.
     pub work: Work,
     /// One row for each matrix.
@@ -55,6 +59,16 @@ pub struct LayerReport {
     pub name: String,
     /// Its new format, or `None` if it stays as it is.
     pub format: Option<Format>,
+    /// Why.
+    pub reason: String,
+}
+
+/// A file or folder that is not carried over.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct LeftOut {
+    /// Its path in the input's folder.
+    pub name: String,
     /// Why.
     pub reason: String,
 }
@@ -162,6 +176,7 @@ impl Report {
             format!("Weight error, from sampled rows: typically {typical:.4}; at worst {worst:.4}, in {worst_layer}.")
         }));
         lines.extend(self.notes.iter().map(|note| format!("Note: {note}")));
+        lines.extend(self.lines_on_left_out());
         if self.work.gpu_layers > 0 {
             lines.push(format!("Encoded {} on the GPU and {} on the CPU.", self.work.gpu_layers, self.work.cpu_layers));
         }
@@ -169,6 +184,21 @@ impl Report {
             self.work.gpu_failure.iter().map(|cause| format!("Note: the GPU failed, so the CPU took over: {cause}")),
         );
         lines
+    }
+
+    fn lines_on_left_out(&self) -> Vec<String> {
+        const MOST_NAMES: usize = 20;
+        let mut by_reason: IndexMap<&str, Vec<&str>> = IndexMap::new();
+        self.left_out.iter().for_each(|file| by_reason.entry(&file.reason).or_default().push(&file.name));
+        let line = |(reason, names): (&str, Vec<&str>)| {
+            let more = (names.len() > MOST_NAMES).then(|| format!(" and {} more", names.len() - MOST_NAMES));
+            format!(
+                "Left out, since {reason}: {}{}",
+                text::list(names.iter().take(MOST_NAMES)),
+                more.unwrap_or_default()
+            )
+        };
+        by_reason.into_iter().map(line).collect()
     }
 
     /// The layers, by what becomes of them and why.

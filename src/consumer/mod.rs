@@ -1,7 +1,10 @@
 //! Facts about the programs that load our output: what they load, and what they multiply natively.
 
 mod comfyui;
+mod engines;
 mod kernels;
+pub(crate) mod transformers;
 
 pub(crate) use comfyui::{Loading, Models, ShapeRead, comfyui_loads, comfyui_version};
+pub(crate) use engines::{Engine, Obstacle, Served};
 pub(crate) use kernels::{KernelNeed, has_kernel, unmet_need};

@@ -4,9 +4,7 @@
 use safetensors::Dtype;
 use serde_json::Value;
 
-use super::{
-    Convention, Dialect, Entries, Entry, Layer, Misfit, Quantized, Readable, engine_config, layer_of, sibling,
-};
+use super::{Convention, Dialect, Entries, Entry, Layer, Misfit, Quantized, Readable, SourceConfig, sibling};
 use crate::Format;
 use crate::format::{Element, Layout, Scaling, TILE};
 use crate::table::{Metadata, Table, TensorInfo};
@@ -14,17 +12,6 @@ use crate::table::{Metadata, Table, TensorInfo};
 /// These dialects have no markers, so this metadata key records which layouts a table holds. It
 /// lets a later call, or a second call after a failure, read them.
 pub(crate) const LAYOUTS_KEY: &str = "loadquant.layouts";
-
-/// Sibling layers that the engines fuse into one matrix, under one tensor scale.
-const FUSED: [&[&str]; 4] =
-    [&["q_proj", "k_proj", "v_proj"], &["gate_proj", "up_proj"], &["w1", "w3"], &["q_a_proj", "kv_a_proj_with_mqa"]];
-
-/// A name that the layers that an engine fuses with the weight `key` have in common.
-pub(crate) fn fused_group(key: &str) -> Option<String> {
-    let layer = layer_of(key);
-    let group = FUSED.iter().find(|group| group.contains(&layer.rsplit('.').next().unwrap_or(layer)))?;
-    Some(sibling(layer, &group.join("+")))
-}
 
 pub(super) fn entries(dialect: Dialect, layer: &Layer) -> Result<Entries, Misfit> {
     let packing = layer.packing(Layout::PLAIN);
@@ -92,7 +79,8 @@ pub(crate) fn read(table: &Table, weight: &TensorInfo, dialect: Dialect, format:
 /// The layouts that the metadata records, and then those that the config declares.
 pub(crate) fn declared_layouts(metadata: &Metadata, config: Option<&Value>) -> Vec<(Dialect, Format)> {
     let recorded = metadata.get(LAYOUTS_KEY).and_then(|json| serde_json::from_str(json).ok());
-    [recorded.unwrap_or_default(), config.map(engine_config::layouts).unwrap_or_default()].concat()
+    [recorded.unwrap_or_default(), config.and_then(SourceConfig::of).map(SourceConfig::layouts).unwrap_or_default()]
+        .concat()
 }
 
 /// The value of [`LAYOUTS_KEY`], or `None` to delete it.

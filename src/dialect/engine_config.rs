@@ -1,13 +1,13 @@
-//! The `quantization_config` of the engine dialects, written and read.
+//! The `quantization_config` of the engine dialects, as we write it.
 
 use serde_json::{Value, json};
 
-use super::Dialect;
+use super::{Dialect, LayerNames, SourceConfig, patterns};
 use crate::Format;
 
 /// ModelOpt's `quant_algo` for each format. The first of a format is the one that is written:
 /// the one that needs no calibrated `input_scale`.
-const ALGORITHMS: [(Format, &str); 11] = [
+pub(super) const ALGORITHMS: [(Format, &str); 11] = [
     (Format::Fp8Channel, "FP8_PER_CHANNEL_PER_TOKEN"),
     (Format::Fp8Block, "FP8_PB_WO"),
     (Format::Mxfp8, "MXFP8"),
@@ -49,61 +49,49 @@ fn scheme(format: Format) -> (&'static str, Value, Value) {
     }
 }
 
-fn algorithm(format: Format) -> Option<&'static str> {
+pub(super) fn weights(format: Format) -> Value {
+    scheme(format).1
+}
+
+/// Null for a weight-only config.
+pub(super) fn activations(dialect: Dialect, format: Format) -> Value {
+    match (dialect, format) {
+        (Dialect::Modelopt, Format::Fp8Block | Format::Int8) => Value::Null,
+        _ => scheme(format).2,
+    }
+}
+
+pub(super) fn algorithm(format: Format) -> Option<&'static str> {
     ALGORITHMS.iter().find(|&&(known, _)| known == format).map(|&(_, name)| name)
 }
 
-/// The config of a model whose linear layers are all in `format`, except those in `ignore`.
-pub(crate) fn config(dialect: Dialect, format: Format, ignore: &[&str]) -> Value {
-    let (name, weights, activations) = scheme(format);
-    let mut group = json!({"targets": ["Linear"], "weights": weights, "input_activations": activations});
-    if dialect == Dialect::Modelopt {
-        if matches!(format, Format::Fp8Block | Format::Int8) {
-            group["input_activations"] = Value::Null;
-        }
+/// The config of a model whose quantized layers are in `format`. It keeps what `source` says of the caches.
+pub(crate) fn config(dialect: Dialect, format: Format, names: &LayerNames, source: Option<SourceConfig>) -> Value {
+    let group = |targets: Vec<String>| json!({"group_0": {"targets": targets, "weights": weights(format), "input_activations": activations(dialect, format)}});
+    let mut config = if dialect == Dialect::Modelopt {
         let producer = json!({"name": "modelopt", "version": concat!("loadquant-", env!("CARGO_PKG_VERSION"))});
-        return json!({
+        json!({
             "quant_method": "modelopt", "quant_algo": algorithm(format), "producer": producer,
-            "ignore": ignore, "config_groups": {"group_0": group},
-        });
+            "ignore": patterns::excluded_modules(names), "config_groups": group(vec!["Linear".to_owned()]),
+        })
+    } else {
+        json!({
+            "quant_method": "compressed-tensors", "format": scheme(format).0, "quantization_status": "compressed",
+            "ignore": patterns::ignore(names), "config_groups": group(patterns::targets(names)),
+        })
+    };
+    if let Some(scheme) = source.and_then(|source| source.cache_scheme(dialect)) {
+        config["kv_cache_scheme"] = scheme;
     }
-    json!({
-        "quant_method": "compressed-tensors", "format": name, "quantization_status": "compressed",
-        "ignore": ignore, "config_groups": {"group_0": group},
-    })
+    config
 }
 
 /// The `hf_quant_config.json` that goes with a ModelOpt config. vLLM needs all four inner keys.
 pub(crate) fn modelopt_file(config: &Value) -> Value {
+    let cache_algorithm = config.get("kv_cache_scheme").map(|_| "FP8");
     let quantization = json!({
-        "quant_algo": config["quant_algo"], "kv_cache_quant_algo": null,
+        "quant_algo": config["quant_algo"], "kv_cache_quant_algo": cache_algorithm,
         "group_size": config["config_groups"]["group_0"]["weights"]["group_size"], "exclude_modules": config["ignore"],
     });
     json!({"producer": config["producer"], "quantization": quantization})
-}
-
-/// The layouts that a config declares and that we read. It may be a whole `config.json`, its
-/// `quantization_config`, or an `hf_quant_config.json`.
-pub(super) fn layouts(config: &Value) -> Vec<(Dialect, Format)> {
-    let config = config.get("quantization_config").or(config.get("quantization")).unwrap_or(config);
-    let members = |key: &str| config[key].as_object().into_iter().flat_map(|members| members.values());
-    let mut layouts = Vec::new();
-    if config["quant_algo"].is_string() {
-        let names = || members("quantized_layers").chain([config]).filter_map(|layer| layer["quant_algo"].as_str());
-        let declared = ALGORITHMS.iter().filter(|(_, known)| names().any(|name| name.eq_ignore_ascii_case(known)));
-        layouts.extend(declared.map(|&(format, _)| (Dialect::Modelopt, format)));
-    } else if config["quant_method"] == "compressed-tensors"
-        && config["transform_config"].as_object().is_none_or(|t| t.is_empty())
-    {
-        let keys = ["num_bits", "type", "symmetric", "strategy", "group_size", "block_structure"];
-        for &format in Dialect::CompressedTensors.formats().iter().chain(&[Format::Fp8]) {
-            let ours = scheme(format).1;
-            if members("config_groups")
-                .any(|group| keys.iter().all(|key| ours[key].is_null() || ours[key] == group["weights"][key]))
-            {
-                layouts.push((Dialect::CompressedTensors, format));
-            }
-        }
-    }
-    layouts
 }

@@ -1,13 +1,18 @@
 //! Dialects: how each consumer names and packs a layer. They write a layer's entries, and
 //! recognise a layer that is quantized already.
 
+mod bank;
 mod comfy;
 mod comfy_read;
 mod engine;
 mod engine_config;
 mod float_scales;
+mod fused;
 mod ggml;
+mod layer_names;
 mod markers;
+mod patterns;
+mod source_config;
 mod stored;
 
 use safetensors::Dtype;
@@ -17,13 +22,17 @@ use crate::error::Result;
 use crate::format::{Layout, Packing};
 use crate::table::TensorInfo;
 use crate::text::named_enum;
+pub(crate) use bank::Cut;
 pub(crate) use comfy::{HEADER_MARKERS, LEGACY_FLAG, MARKER, legacy_flag, marker_entry, refuse_diffusers_names};
 pub(crate) use comfy_read::{is_embedding, read_legacy, read_marked, read_unmarked};
-pub(crate) use engine::{LAYOUTS_KEY, declared_layouts, fused_group, layouts_text, read as read_engine};
+pub(crate) use engine::{LAYOUTS_KEY, declared_layouts, layouts_text, read as read_engine};
 pub(crate) use engine_config::{config, modelopt_file};
 pub(crate) use float_scales::Reach;
+pub(crate) use fused::{bank_of, fused_group, scale_group};
 pub(crate) use ggml::is_ggml_blocks;
+pub(crate) use layer_names::{LayerNames, Place};
 pub(crate) use markers::Markers;
+pub(crate) use source_config::SourceConfig;
 pub(crate) use stored::{Convention, Evidence, Fault, Peek, Quantized, Readable, State, Tool};
 
 named_enum! {
@@ -79,6 +88,15 @@ impl Dialect {
         self.is_comfy()
     }
 
+    /// Whether its consumers round the activations too, and so multiply the codes.
+    pub(crate) fn quantizes_activations(self, format: Format) -> bool {
+        match self {
+            Self::Comfy | Self::ComfyLegacy => true,
+            Self::CompressedTensors | Self::Modelopt => !engine_config::activations(self, format).is_null(),
+            Self::Ggml => false,
+        }
+    }
+
     /// The name under which its consumer reads the scale of an FP8 layer's input.
     pub(crate) fn input_scale_name(self) -> Option<&'static str> {
         match self {
@@ -113,7 +131,7 @@ impl Dialect {
         }
         layer.require_width(layer.format.traits().width_multiple)?;
         if !self.is_comfy() && (layer.shape.len() != 2 || !layer.key.ends_with(".weight")) {
-            return Err(Misfit::NotMatrixIn(self));
+            return Err(if layer.is_bank && self.has_config() { Misfit::Bank } else { Misfit::NotMatrixIn(self) });
         }
         match self {
             Self::Comfy => comfy::entries(layer),
@@ -196,6 +214,8 @@ pub(crate) enum Misfit {
     NotMatrixIn(Dialect),
     /// Only one scale for the whole tensor fits it.
     NotLinear,
+    /// A bank that is not known to load as single experts.
+    Bank,
     RotatedBank,
     LegacyBank,
 }

@@ -1,28 +1,31 @@
 //! A model on disk, under one index over all its shards. Data is read by position, never mapped.
 
-use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
+use super::config::{CONFIG, Config, MODELOPT_CONFIG};
 use super::header::{self, MAX_TENSORS};
 use super::shards::{self, Shards};
 use crate::dialect::HEADER_MARKERS;
 use crate::error::{Result, bail, error};
 use crate::format::Element;
+use crate::run::shared_file::SharedFile;
 use crate::run::step::{Data, Operand};
-use crate::run::storage::{Origin, SharedFile, Source};
+use crate::run::storage::{Origin, Source};
 use crate::table::{Table, Tensor, TensorInfo};
-use crate::text;
 
 pub(super) struct Checkpoint {
     /// The tensors' descriptions, with no data.
     pub table: Table<'static>,
-    pub files: Vec<SharedFile>,
-    pub index: Option<PathBuf>,
-    /// Each tensor's file and position.
-    places: HashMap<String, (usize, u64)>,
+    files: Vec<SharedFile>,
+    index: Option<PathBuf>,
+    /// Each tensor's file and position, in the table's order.
+    places: Vec<(usize, u64)>,
     pub folder: PathBuf,
+    /// Whether the input stands for that whole folder. A config beside some single file may well be another model's.
+    pub is_folder: bool,
+    pub config: Option<Config>,
     /// The config that says how an engine dialect's layers are laid out.
     pub quantization_config: Option<Value>,
 }
@@ -30,42 +33,49 @@ pub(super) struct Checkpoint {
 impl Checkpoint {
     pub fn open(input: &Path) -> Result<Self> {
         let Shards { files, index, is_folder } = shards::find(input)?;
-        let folder = if input.is_dir() { input } else { shards::parent(input) }.to_owned();
         let mut this = Self {
             table: Table::new(),
             files: Vec::new(),
             index: index.as_ref().map(|(path, _)| path.clone()),
-            places: HashMap::new(),
-            folder,
+            places: Vec::new(),
+            folder: if input.is_dir() { input } else { shards::parent(input) }.to_owned(),
+            is_folder: is_folder || input.file_name().is_some_and(|name| name == "model.safetensors"),
+            config: None,
             quantization_config: None,
         };
         files.iter().try_for_each(|path| this.add_file(path))?;
         if let Some((path, weight_map)) = index
-            && let Some((name, file)) = weight_map.iter().find(|(name, _)| !this.places.contains_key(*name))
+            && let Some((name, file)) = weight_map.iter().find(|(name, _)| this.table.get(name).is_none())
         {
             return Err(error!(InvalidFile, "it is not in {file}, where the index puts it")
                 .in_tensor(name)
                 .within(path.display()));
         }
-        // A config beside some other single file may well be another model's.
-        if is_folder || input.file_name().is_some_and(|name| name == "model.safetensors") {
-            let in_config = this.json("config.json")?.and_then(|config| config.get("quantization_config").cloned());
-            this.quantization_config = this.json("hf_quant_config.json")?.or(in_config);
+        if this.is_folder {
+            this.read_config()?;
         }
         Ok(this)
     }
 
+    pub fn read_config(&mut self) -> Result<()> {
+        self.config = Config::read(&self.folder.join(CONFIG))?;
+        let modelopt = Config::read(&self.folder.join(MODELOPT_CONFIG))?.map(|config| config.value);
+        self.quantization_config = modelopt.or_else(|| self.config.as_ref()?.quantization().cloned());
+        Ok(())
+    }
+
     fn add_file(&mut self, path: &Path) -> Result<()> {
-        let (file, header) = header::open(path)?;
+        let (file, header) = header::open(path, self.files.len())?;
         self.files.push(file);
         if self.table.len() + header.tensors.len() > MAX_TENSORS {
             bail!(InvalidFile, "{}: the model has more tensors than the limit of {MAX_TENSORS}", path.display());
         }
         for (info, offset) in header.tensors {
-            if let Some((earlier, _)) = self.places.insert(info.name().to_owned(), (self.files.len() - 1, offset)) {
-                let twice = error!(InvalidFile, "duplicate name: it is also in {}", self.files[earlier].path.display());
+            if let Some((earlier, _)) = self.place(info.name()) {
+                let twice = error!(InvalidFile, "duplicate name: it is also in {}", earlier.path.display());
                 return Err(twice.in_tensor(info.name()).within(path.display()));
             }
+            self.places.push((self.files.len() - 1, offset));
             self.table.replace(Tensor::described(info));
         }
         for (key, value) in header.metadata {
@@ -80,20 +90,36 @@ impl Checkpoint {
         Ok(())
     }
 
-    /// A JSON file of the model's folder, if it is there.
-    pub fn json(&self, name: &str) -> Result<Option<Value>> {
-        let path = self.folder.join(name);
-        let read = || {
-            text::parse_json(&text::read_text(&path)?)
-                .map_err(|cause| error!(InvalidFile, "{}: {cause}", path.display()))
+    pub fn model_type(&self) -> Option<&str> {
+        self.config.as_ref()?.model_type()
+    }
+
+    /// Its shards and their index.
+    pub fn weight_files(&self) -> impl Iterator<Item = &Path> {
+        self.files.iter().map(|file| &file.path).chain(&self.index).map(PathBuf::as_path)
+    }
+
+    pub fn config_files(&self) -> [PathBuf; 2] {
+        [CONFIG, MODELOPT_CONFIG].map(|name| self.folder.join(name))
+    }
+
+    /// Whether `path` is a safetensors file with one of this model's keys: a copy of it, or a conversion.
+    pub fn shares_a_tensor_with(&self, path: &Path) -> bool {
+        let is_ours = |(info, _): &(TensorInfo, u64)| {
+            self.table.get(info.name().strip_suffix("_packed").unwrap_or(info.name())).is_some()
         };
-        path.is_file().then(read).transpose()
+        header::open(path, 0).is_ok_and(|(_, header)| header.tensors.iter().any(is_ours))
+    }
+
+    fn place(&self, name: &str) -> Option<(&SharedFile, u64)> {
+        let (file, offset) = self.places[self.table.position(name)?];
+        Some((&self.files[file], offset))
     }
 
     pub fn source(&self, name: &str) -> Result<Source<'_>> {
-        match (self.places.get(name), self.table.info(name)) {
-            (Some(&(file, offset)), Some(info)) => {
-                Ok(Source { origin: Origin::File(&self.files[file]), offset: offset as usize, len: info.byte_len() })
+        match (self.place(name), self.table.info(name)) {
+            (Some((file, offset)), Some(info)) => {
+                Ok(Source { origin: Origin::File(file), offset: offset as usize, len: info.byte_len() })
             }
             _ => bail!(Internal, "'{name}' is not in the input"),
         }
@@ -113,9 +139,9 @@ impl Checkpoint {
 
     /// Names the file of the tensor that an error is about.
     pub fn locate(&self, failure: crate::Error) -> crate::Error {
-        let file = failure.tensor().map(|name| self.places.get(name).map_or(0, |&(file, _)| file));
+        let file = failure.tensor().map(|name| self.place(name).map_or(&self.files[0], |(file, _)| file));
         match file {
-            Some(file) if failure.kind() != crate::ErrorKind::Io => failure.within(self.files[file].path.display()),
+            Some(file) if failure.kind() != crate::ErrorKind::Io => failure.within(file.path.display()),
             _ => failure,
         }
     }

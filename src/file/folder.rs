@@ -1,37 +1,28 @@
-//! The files beside the weights in a Hugging Face folder: config, tokenizer and index.
+//! The files that a conversion writes anew in a Hugging Face folder: shards, their index, and the configs.
 
-use std::path::PathBuf;
+use std::collections::BTreeMap;
 
-use serde_json::{Map, Value, json};
+use serde::Serialize;
+use serde_json::json;
 
 use super::checkpoint::Checkpoint;
-use super::shards::list;
+use super::config::{CONFIG, MODELOPT_CONFIG};
+use super::shards::split_series;
 use crate::Dialect;
 use crate::dialect::modelopt_file;
-use crate::error::{Result, bail};
-use crate::report::Report;
+use crate::error::{Result, bail, error};
+use crate::plan::Plan;
 use crate::table::TensorInfo;
 
-pub(super) const INDEX: &str = "model.safetensors.index.json";
+const INDEX: &str = "model.safetensors.index.json";
+const ONLY_SHARD: &str = "model.safetensors";
 const SHARD_BYTES: usize = 5_000_000_000;
 
-/// The endings of weights in any framework's format, and of what we write anew.
-const NOT_COPIED: [&str; 14] = [
-    ".safetensors",
-    ".index.json",
-    ".bin",
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".gguf",
-    ".h5",
-    ".msgpack",
-    ".onnx",
-    ".ot",
-    ".tflite",
-    "hf_quant_config.json",
-    "recipe.yaml",
-];
+/// Whether a conversion writes a file of this name, in some dialect or at some size.
+pub(super) fn is_written_name(name: &str) -> bool {
+    [CONFIG, MODELOPT_CONFIG, INDEX, ONLY_SHARD].contains(&name)
+        || split_series(name).is_some_and(|(stem, ..)| stem == "model")
+}
 
 /// A safetensors file to write, and its tensors.
 pub(super) type Shard<'a> = (String, Vec<&'a TensorInfo>);
@@ -52,26 +43,30 @@ pub(super) fn shards<'a>(tensors: impl Iterator<Item = &'a TensorInfo>) -> Vec<S
         filled += bytes;
     }
     let name = |number: usize, count: usize| match count {
-        1 => "model.safetensors".to_owned(),
+        1 => ONLY_SHARD.to_owned(),
         _ => format!("model-{number:05}-of-{count:05}.safetensors"),
     };
     let count = shards.len();
     (1..).zip(shards).map(|(number, tensors)| (name(number, count), tensors)).collect()
 }
 
-pub(super) enum Contents {
-    Json(Value),
-    CopyOf(PathBuf),
+/// A file to write, and its text.
+pub(super) type TextFile = (&'static str, String);
+
+pub(super) fn index(shards: &[Shard], total_size: u64) -> Result<TextFile> {
+    #[derive(Serialize)]
+    struct Index<'a> {
+        metadata: serde_json::Value,
+        weight_map: BTreeMap<&'a str, &'a str>,
+    }
+    let places = shards.iter().flat_map(|(file, tensors)| tensors.iter().map(move |info| (info.name(), file.as_str())));
+    let index = Index { metadata: json!({"total_size": total_size}), weight_map: places.collect() };
+    Ok((INDEX, serde_json::to_string_pretty(&index).map_err(|cause| error!(Internal, "{cause}"))? + "\n"))
 }
 
-/// The other files of the output folder, by name.
-pub(super) fn side_files(
-    input: &Checkpoint,
-    report: &Report,
-    shards: &[Shard],
-    stays_quantized: Option<&str>,
-) -> Result<Vec<(String, Contents)>> {
-    let Some(Value::Object(mut config)) = input.json("config.json")? else {
+pub(super) fn configs(input: &Checkpoint, plan: &Plan) -> Result<Vec<TextFile>> {
+    let report = plan.report();
+    let Some(config) = &input.config else {
         bail!(
             InvalidFile,
             "{}: there is no config.json, which the {} dialect's folder needs; for the weights alone, name a .safetensors output",
@@ -79,29 +74,16 @@ pub(super) fn side_files(
             report.dialect
         );
     };
-    match (&report.config, stays_quantized) {
-        (Some(quantization), _) => drop(config.insert("quantization_config".to_owned(), quantization.clone())),
-        (None, Some(key)) => bail!(
+    if let (None, Some(key)) = (&report.config, &plan.needs_source_config) {
+        bail!(
             Unsupported,
             "'{key}' would stay quantized, and a folder's config cannot describe a partly dequantized model; \
              drop include and exclude, or name a .safetensors output"
-        ),
-        (None, None) => drop(config.shift_remove("quantization_config")),
+        );
     }
-    let places =
-        shards.iter().flat_map(|(file, tensors)| tensors.iter().map(move |info| (info.name().to_owned(), json!(file))));
-    let index = json!({"metadata": {"total_size": report.bytes_after}, "weight_map": places.collect::<Map<_, _>>()});
-
-    let mut files =
-        vec![("config.json".to_owned(), Contents::Json(config.into())), (INDEX.to_owned(), Contents::Json(index))];
+    let mut files = vec![(CONFIG, config.with(report.config.as_ref())?)];
     if let Some(quantization) = report.config.as_ref().filter(|_| report.dialect == Dialect::Modelopt) {
-        files.push(("hf_quant_config.json".to_owned(), Contents::Json(modelopt_file(quantization))));
-    }
-    for name in list(&input.folder)? {
-        let path = input.folder.join(&name);
-        if path.is_file() && name != "config.json" && !NOT_COPIED.iter().any(|end| name.ends_with(end)) {
-            files.push((name, Contents::CopyOf(path)));
-        }
+        files.push((MODELOPT_CONFIG, format!("{:#}\n", modelopt_file(quantization))));
     }
     Ok(files)
 }

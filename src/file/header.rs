@@ -5,11 +5,11 @@ use std::fs::File;
 use std::path::Path;
 
 use serde::de::{Deserialize, Deserializer, Error as _, MapAccess, Visitor};
-use serde_json::{Map, Value, json};
+use serde_json::json;
 
 use crate::error::{Result, bail, error};
 use crate::memory::zeroed;
-use crate::run::storage::SharedFile;
+use crate::run::shared_file::SharedFile;
 use crate::table::{Metadata, TensorInfo};
 use crate::text::{self, MAX_JSON_BYTES};
 
@@ -24,15 +24,16 @@ pub(super) struct Header {
     pub metadata: Metadata,
 }
 
-/// Opens a file and checks its header. Bytes after the last tensor are allowed, as is any alignment.
-pub(super) fn open(path: &Path) -> Result<(SharedFile, Header)> {
+/// Opens a model's `number`th file, and checks its header. Bytes after the last tensor are allowed, as is any alignment.
+pub(super) fn open(path: &Path, number: usize) -> Result<(SharedFile, Header)> {
     let unreadable = |cause| error!(Io, "{}: cannot read it: {cause}", path.display());
     // Opening a pipe could wait for ever.
     let status = path.metadata().map_err(unreadable)?;
     if !status.is_file() {
         bail!(InvalidFile, "{}: it is not a regular file", path.display());
     }
-    let file = SharedFile { file: File::open(path).map_err(unreadable)?, path: path.to_owned() };
+    let file =
+        SharedFile::open(path.to_owned(), File::options().read(true), path.to_owned(), number).map_err(unreadable)?;
     let mut start = vec![0; status.len().min(512) as usize];
     file.read_at(0, &mut start)?;
     let mut json = zeroed(header_len(&start, status.len()).map_err(|failure| failure.within(path.display()))?)?;
@@ -149,20 +150,20 @@ impl<'de> Visitor<'de> for RawHeader {
 
 /// The bytes that come before `tensors`, which follow in this order with no gaps.
 pub(super) fn encode(tensors: &[&TensorInfo], metadata: &Metadata) -> Result<Vec<u8>> {
-    let mut header = Map::new();
+    // A tree of all the members would take more memory than the plan.
+    let mut json = b"{".to_vec();
+    let mut add = |key: &str, value: serde_json::Value| json.extend(format!("{}:{value},", json!(key)).bytes());
     if !metadata.is_empty() {
-        header.insert(METADATA.to_owned(), json!(metadata));
+        add(METADATA, json!(metadata));
     }
     let mut offset = 0;
     for info in tensors {
         let data_offsets = [offset, offset + info.byte_len()];
-        header.insert(
-            info.name().to_owned(),
-            json!({"dtype": info.dtype(), "shape": info.shape(), "data_offsets": data_offsets}),
-        );
+        add(info.name(), json!({"dtype": info.dtype(), "shape": info.shape(), "data_offsets": data_offsets}));
         offset += info.byte_len();
     }
-    let mut json = Value::Object(header).to_string().into_bytes();
+    json.pop_if(|last| *last == b',');
+    json.push(b'}');
     json.resize((8 + json.len()).next_multiple_of(64) - 8, b' ');
     if json.len() > MAX_JSON_BYTES {
         bail!(
@@ -170,5 +171,6 @@ pub(super) fn encode(tensors: &[&TensorInfo], metadata: &Metadata) -> Result<Vec
             "the output's header would exceed the {MAX_JSON_BYTES} bytes that safetensors readers accept"
         );
     }
-    Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
+    json.splice(..0, (json.len() as u64).to_le_bytes());
+    Ok(json)
 }

@@ -1,11 +1,15 @@
 //! Safetensors files and shards, streamed.
 
+mod belongings;
 mod checkpoint;
+mod config;
 mod convert;
 mod destination;
+mod draft;
 mod folder;
 mod header;
 mod inspect;
 mod shards;
+mod write;
 
 pub use inspect::{Inspection, inspect_file};

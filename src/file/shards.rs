@@ -9,6 +9,8 @@ use crate::error::{Result, bail, error};
 use crate::text;
 
 const EXTENSION: &str = ".safetensors";
+const INDEX_ENDING: &str = ".safetensors.index.json";
+const PIPELINE_INDEX: &str = "model_index.json";
 
 #[derive(Default)]
 pub(super) struct Shards {
@@ -38,6 +40,8 @@ pub(super) fn list(folder: &Path) -> Result<Vec<String>> {
 pub(super) fn find(input: &Path) -> Result<Shards> {
     if input.is_dir() {
         in_folder(input)
+    } else if input.file_name().is_some_and(|name| name == PIPELINE_INDEX) && input.is_file() {
+        Err(no_weights(parent(input), &list(parent(input))?))
     } else if input.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
         from_index(input)
     } else {
@@ -45,13 +49,18 @@ pub(super) fn find(input: &Path) -> Result<Shards> {
     }
 }
 
-fn from_index(path: &Path) -> Result<Shards> {
+fn weight_map(path: &Path) -> Result<BTreeMap<String, String>> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
     }
     let Index { weight_map } = text::parse_json(&text::read_text(path)?)
         .map_err(|cause| error!(InvalidFile, "{}: it is not a shard index: {cause}", path.display()))?;
+    Ok(weight_map)
+}
+
+fn from_index(path: &Path) -> Result<Shards> {
+    let weight_map = weight_map(path)?;
     let names: BTreeSet<_> = weight_map.values().collect();
     let mut files = Vec::new();
     for name in names {
@@ -72,7 +81,7 @@ fn from_index(path: &Path) -> Result<Shards> {
 fn in_folder(folder: &Path) -> Result<Shards> {
     let names = list(folder)?;
     let ending = |end: &str| names.iter().filter(|name| name.ends_with(end)).collect::<Vec<_>>();
-    let (indexes, weights) = (ending(".safetensors.index.json"), ending(EXTENSION));
+    let (indexes, weights) = (ending(INDEX_ENDING), ending(EXTENSION));
     let several = |what: String| {
         error!(InvalidFile, "{}: it holds several models ({what}); name one file or index", folder.display())
     };
@@ -103,13 +112,47 @@ fn in_folder(folder: &Path) -> Result<Shards> {
         None => weights.iter().map(|name| folder.join(name)).collect(),
     };
     if files.is_empty() {
-        bail!(InvalidFile, "{}: it holds no {EXTENSION} file", folder.display());
+        return Err(no_weights(folder, &names));
     }
     Ok(Shards { files, index: None, is_folder: true })
 }
 
+/// Says what a folder without weights holds in their place.
+fn no_weights(folder: &Path, names: &[String]) -> crate::Error {
+    let has_weights =
+        |name: &&String| list(&folder.join(name)).is_ok_and(|names| names.iter().any(|name| name.ends_with(EXTENSION)));
+    let (shown, parts) = (folder.display(), names.iter().filter(has_weights).collect::<Vec<_>>());
+    let is_pickle = |name: &&String| [".bin", ".pt", ".pth", ".ckpt"].iter().any(|end| name.ends_with(end));
+    let what = match names.iter().any(|name| name == PIPELINE_INDEX) {
+        true => "it is a diffusers pipeline, whose parts are models of their own".to_owned(),
+        false => format!("it holds no {EXTENSION} file"),
+    };
+    match (&parts[..], names.iter().find(is_pickle)) {
+        ([], None) => error!(InvalidFile, "{shown}: it holds no {EXTENSION} file"),
+        ([], Some(pickle)) => {
+            error!(
+                InvalidFile,
+                "{shown}: it holds no {EXTENSION} file; save {pickle} again with the safetensors package"
+            )
+        }
+        _ => error!(InvalidFile, "{shown}: {what}; name one of these folders in it: {}", text::list(parts)),
+    }
+}
+
+/// Whether the file is one of several that make a model, by its name or by an index beside it.
+pub(super) fn is_one_shard(path: &Path) -> bool {
+    let Some(name) = path.file_name().and_then(|name| name.to_str()) else { return false };
+    let is_among_others = |index: &String| {
+        let is_this = |file: &String| Path::new(file).components().next_back() == Path::new(name).components().next();
+        weight_map(&parent(path).join(index)).is_ok_and(|map| map.values().any(is_this) && !map.values().all(is_this))
+    };
+    let names = list(parent(path)).unwrap_or_default();
+    split_series(name).is_some_and(|(_, _, count)| count.parse().is_ok_and(|count: u32| count > 1))
+        || names.iter().filter(|name| name.ends_with(INDEX_ENDING)).any(is_among_others)
+}
+
 /// Splits `model-00001-of-00003.safetensors` into `model`, 5 digits and `00003`.
-fn split_series(name: &str) -> Option<(&str, usize, &str)> {
+pub(super) fn split_series(name: &str) -> Option<(&str, usize, &str)> {
     let (front, count) = name.strip_suffix(EXTENSION)?.rsplit_once("-of-")?;
     let (stem, number) = front.rsplit_once('-')?;
     (number.parse::<u32>().is_ok() && count.parse::<u32>().is_ok()).then_some((stem, number.len(), count))

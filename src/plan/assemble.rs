@@ -59,22 +59,22 @@ fn layer_steps(request: &Request, decisions: &[Decision]) -> Result<Vec<Step>> {
         let weight = conversion.weight;
         let entries = conversion.entries(request).map_err(|_| error!(Internal, "a chosen format does not fit"))?;
         let is_fusable = request.dialect.has_config() && entries.packing.scheme.scaling.has_tensor_scale();
-        let fused = is_fusable.then(|| dialect::fused_group(&weight.new_key)).flatten();
+        let fused = is_fusable.then(|| dialect::scale_group(&weight.new_key)).flatten();
         let shares_amax = fused.is_some();
         let group = fused.map_or(Cow::from(layer_of(&weight.new_key)), Cow::from);
         let index = *step_of_group.entry(group).or_insert_with(|| {
             steps.push(Step { shares_amax, ..Step::named(weight.key) });
             steps.len() - 1
         });
-        let encoding = encoding(request, conversion, &entries);
-        steps[index].add_job(
-            request.table,
-            weight.key,
-            &conversion.taken.source,
-            entries,
-            encoding,
-            request.options.device,
-        )?;
+        let (encoding, device) = (encoding(request, conversion, &entries), request.options.device);
+        let source = &conversion.taken.source;
+        match conversion.taken.cut.as_deref() {
+            None => steps[index].add_job(request.table, weight.key, source, entries, encoding, device)?,
+            Some(&cut) => {
+                let targets = cut.keys(weight.key).filter_map(|key| conversion.entries_under(request, &key).ok());
+                steps[index].add_bank(request.table, weight.key, source, cut, targets, encoding, device)?;
+            }
+        }
         retire_companions(request, conversion, &mut steps[index]);
     }
 

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use super::reason::Reason;
 use super::request::Request;
 use crate::consumer::{self, KernelNeed, ShapeRead};
-use crate::dialect::{Convention, Entries, Layer, Quantized, Readable, State, Tool, sibling};
+use crate::dialect::{Convention, Cut, Entries, Layer, Quantized, Readable, State, Tool, sibling};
 use crate::format::{Element, Scaling};
 use crate::recipe::Rule;
 use crate::{Format, survey};
@@ -27,12 +27,14 @@ pub(super) struct Taken<'a> {
     pub block: Option<(usize, usize)>,
     pub shape_read: ShapeRead,
     pub overflows_fp8: bool,
+    /// For a bank that becomes a layer for each expert.
+    pub cut: Option<Box<Cut>>,
 }
 
 impl Taken<'_> {
     /// A layer that no rule governs, because it only goes back to floats.
     pub fn dequantized(source: Readable) -> Self {
-        Self { source, rule: None, block: None, shape_read: ShapeRead::default(), overflows_fp8: false }
+        Self { source, rule: None, block: None, shape_read: ShapeRead::default(), overflows_fp8: false, cut: None }
     }
 }
 
@@ -99,14 +101,19 @@ pub(super) struct Conversion<'a> {
 }
 
 impl<'a> Conversion<'a> {
-    /// The entries that it would have, or why it cannot have this format.
+    /// The entries that it would have, or why it cannot have this format. Of a bank that is cut, its first layer's.
     pub fn entries(self, request: &Request) -> Result<Entries, Reason<'static>> {
+        let first = self.taken.cut.as_ref().and_then(|cut| cut.keys(self.weight.key).next());
+        self.entries_under(request, first.as_deref().unwrap_or(&self.weight.new_key))
+    }
+
+    pub fn entries_under(self, request: &Request, key: &str) -> Result<Entries, Reason<'static>> {
         let Self { weight, taken, format } = self;
         let layer = Layer {
-            key: &weight.new_key,
+            key,
             format,
-            shape: &taken.source.shape,
-            is_bank: taken.source.is_bank,
+            shape: taken.cut.as_ref().map_or(&taken.source.shape[..], |cut| &cut.shape),
+            is_bank: taken.source.is_bank && taken.cut.is_none(),
             full_precision: self.is_full_precision(),
             input_scale: self.recipes_input_scale(),
         };
@@ -138,7 +145,7 @@ impl<'a> Conversion<'a> {
     pub fn uses_kernel(self, request: &Request) -> bool {
         let is_text_encoder = request.gains_memory_only() || request.comfyui.is_in_text_encoder(&self.weight.new_key);
         let is_told_not_to = request.dialect.is_comfy() && self.is_full_precision();
-        !is_text_encoder && !is_told_not_to && request.dialect != crate::Dialect::Ggml
+        !is_text_encoder && !is_told_not_to && request.dialect.quantizes_activations(self.format)
     }
 
     /// What ComfyUI's kernel for the format needs, and this layer lacks.

@@ -8,7 +8,7 @@ use super::ladder::Ladder;
 use super::reason::Reason;
 use super::request::Request;
 use crate::report::{LayerReport, Report, Speed, Work};
-use crate::{Dialect, Format, consumer, dialect, text};
+use crate::{Dialect, consumer, text};
 
 /// The part of the report that follows from the layers alone.
 pub(super) fn report(request: &Request, decisions: &[Decision]) -> Report {
@@ -33,7 +33,9 @@ pub(super) fn report(request: &Request, decisions: &[Decision]) -> Report {
         error: None,
         notes: Vec::new(),
         warnings: Vec::new(),
-        config: config(request, decisions),
+        config: None,
+        engines: Vec::new(),
+        left_out: Vec::new(),
         work: Work::default(),
         layers: decisions.iter().map(row).collect(),
     }
@@ -54,23 +56,6 @@ fn speed(request: &Request, decisions: &[Decision]) -> Option<Speed> {
 /// A legacy file has one flag, so if one layer needs full precision, all get it.
 pub(super) fn flags_all_layers(request: &Request, decisions: &[Decision]) -> bool {
     request.dialect == Dialect::ComfyLegacy && quantizations(decisions).any(Conversion::is_full_precision)
-}
-
-/// The engine's config for the result, whether its layers are converted now or were before.
-fn config(request: &Request, decisions: &[Decision]) -> Option<serde_json::Value> {
-    let final_format = |layer: &Decision| {
-        let earlier = || layer.weight.state.quantized().filter(|old| old.dialect() == Some(request.dialect))?.format();
-        layer.format().or_else(earlier).filter(|format| !format.is_float())
-    };
-    let format = decisions.iter().find_map(final_format).filter(|_| request.dialect.has_config())?;
-    let is_float = |layer: &&Decision| layer.format().map_or(layer.weight.state.is_plain(), Format::is_float);
-    let mut ignore: Vec<_> =
-        decisions.iter().filter(is_float).filter_map(|layer| layer.weight.new_key.strip_suffix(".weight")).collect();
-    // A tied head is a linear layer to the engine, though the file does not hold it.
-    if decisions.iter().all(|layer| layer.weight.new_key != "lm_head.weight") {
-        ignore.push("lm_head");
-    }
-    Some(dialect::config(request.dialect, format, &ignore))
 }
 
 /// Why the plan is as it is.
@@ -96,7 +81,7 @@ pub(super) fn notes(
     } else if has_no_steps {
         notes.push(nothing_to_convert(decisions));
     }
-    if request.options.recipe.is_none() && request.model.family.is_none() && !request.dequantizes() {
+    if request.options.recipe.is_none() && request.model.recipe.name == "generic" {
         notes.push("the model is of no known family of recipes, so the careful generic recipe applies".to_owned());
     }
     if let Some(Fit::Within { budget }) = fit {

@@ -2,13 +2,16 @@
 //!
 //! Each phase is a function from one type to the next:
 //! [`Request`] → `select` → `assign` → `reconcile` → `assemble`; `explain` puts the decisions into words.
+//! For a serving engine, `declare` then writes the config, and `serving` says who loads the result.
 
 mod assemble;
 mod assign;
 mod budget;
 mod decision;
+mod declare;
 mod edits;
 mod explain;
+mod fusing;
 mod housekeeping;
 mod ladder;
 mod reason;
@@ -16,6 +19,7 @@ mod reconcile;
 mod refuse;
 mod request;
 mod select;
+mod serving;
 mod step;
 #[cfg(test)]
 mod tests;
@@ -91,11 +95,23 @@ pub(crate) fn make<'p>(
         Some(given) => budget::fit(&request, &ladder, decisions, budget::bytes(given, probe)?),
         None => (decisions, None),
     };
-    let decisions = reconcile::reconcile(&request, ladder.first(), decisions)?;
+    let decisions = reconcile::reconcile(&request, ladder.first(), fusing::keep_groups_whole(&request, decisions))?;
+    let (config, verdict) = match declare::served_format(&request, &decisions) {
+        Some(format) if decision::quantizations(&decisions).next().is_some() => {
+            declare::check_source(&request, &decisions, format, medium == Medium::File)?;
+            fusing::check_scales(&request, &decisions)?;
+            (Some(declare::config(&request, &decisions, format)?), serving::judge(&request, &decisions, format)?)
+        }
+        Some(format) => (Some(declare::config(&request, &decisions, format)?), serving::Verdict::default()),
+        None => Default::default(),
+    };
     let (steps, bytes_after) = assemble::assemble(&request, &edits, &decisions, medium)?;
 
-    let warnings = [unmatched.clone(), warnings::warnings(&request, &decisions, fit, peek)].concat();
-    let notes = explain::notes(&request, &ladder, &decisions, fit, steps.is_empty());
+    let mut warnings =
+        [unmatched.clone(), verdict.warnings, warnings::warnings(&request, &decisions, fit, peek)].concat();
+    warnings.extend(declare::lost_cache_scheme(&request, config.is_some()).filter(|_| !steps.is_empty()));
+    let notes = [verdict.notes, explain::notes(&request, &ladder, &decisions, fit, steps.is_empty())].concat();
+    let engines = verdict.engines;
     Ok(Plan {
         source_bytes: steps.last().map_or(0, |last| last.bytes_before.saturating_add(last.source_bytes())),
         steps,
@@ -104,6 +120,6 @@ pub(crate) fn make<'p>(
         unmatched,
         needs_source_config: reconcile::needs_source_config(&decisions).map(str::to_owned),
         gpu_has_failed: AtomicBool::new(false),
-        report: Report { bytes_after, notes, warnings, ..explain::report(&request, &decisions) },
+        report: Report { bytes_after, notes, warnings, config, engines, ..explain::report(&request, &decisions) },
     })
 }

@@ -53,6 +53,7 @@ pub(super) enum Reason<'a> {
     RoomInBudget,
     HasFormat(Format),
     Misfit(Format, Misfit),
+    FusedWithMisfit,
     ShapeIsRead(Format),
     NoKernel(Format, KernelNeed),
     /// Kept for this reason, though another format fits it.
@@ -130,9 +131,13 @@ impl fmt::Display for Reason<'_> {
                 }
                 Misfit::NotMatrixIn(dialect) => write!(f, "the {dialect} dialect takes 2-D weights only"),
                 Misfit::NotLinear => write!(f, "it is not a linear layer's matrix, so only fp8 fits it, not {format}"),
+                Misfit::Bank => f.write_str(
+                    "it is a 3-D bank of experts, and the engines are not known to load this model_type's quantized",
+                ),
                 Misfit::RotatedBank => f.write_str("ComfyUI loads a rotated expert bank, but multiplies it wrongly"),
                 Misfit::LegacyBank => f.write_str("the comfy-legacy dialect has no expert banks"),
             },
+            Self::FusedWithMisfit => f.write_str("engines fuse it with a layer that does not fit"),
             Self::ShapeIsRead(format) => {
                 write!(f, "ComfyUI reads its stored shape to detect the model, and {format} would change it")
             }

@@ -22,6 +22,8 @@ pub(super) struct Request<'a> {
     /// Why there is none, if the probe found none.
     pub no_gpu_reason: Option<String>,
     pub dialect: Dialect,
+    /// What the model's `config.json` calls its architecture.
+    pub model_type: Option<&'a str>,
     /// The format that the caller or the recipe has fixed.
     pub format: Option<Format>,
     pub requantize: bool,
@@ -32,6 +34,10 @@ impl<'a> Request<'a> {
         let survey = Survey::of(table, peek, options.source_config.as_ref())?;
         let names = survey.names();
         let mut model = recipe::identify(&names, options.recipe.as_deref())?;
+        let is_diffusion = model.family.as_ref().is_some_and(|(family, _)| family.kind == Kind::Diffusion);
+        if options.recipe.is_none() && options.dialect.is_some_and(Dialect::has_config) && !is_diffusion {
+            model = recipe::identify(&names, Some(recipe::SERVING))?;
+        }
         let format = options.format.or(model.recipe.format);
         let dequantizes = format.is_some_and(Format::is_float);
         if dequantizes && options.recipe.is_none() {
@@ -49,6 +55,10 @@ impl<'a> Request<'a> {
         Ok(Self {
             comfyui: if dialect.is_comfy() && !dequantizes { Models::find(&names) } else { Models::default() },
             requantize: options.requantize || model.recipe.requantize,
+            model_type: options
+                .model_type
+                .as_deref()
+                .or_else(|| options.source_config.as_ref()?["model_type"].as_str()),
             table,
             options,
             survey,

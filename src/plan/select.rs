@@ -6,8 +6,8 @@ use super::decision::{Selected, Taken, Weight};
 use super::edits::Edits;
 use super::reason::Reason;
 use super::request::Request;
-use crate::consumer::{Loading, ShapeRead};
-use crate::dialect::{Evidence, Readable, State, rows_and_width};
+use crate::consumer::{Loading, ShapeRead, transformers};
+use crate::dialect::{Cut, Evidence, Readable, State, rows_and_width};
 use crate::error::{Result, error};
 use crate::format::Element;
 use crate::recipe::{Matcher, Patterns, Recipe, Rule, Take, families};
@@ -143,7 +143,10 @@ impl<'a> Judge<'a> {
             return Err(Reason::LoadedPlain);
         }
         let read = request.comfyui.shape_read(key);
+        let is_cut = request.dialect.has_config() && source.is_bank && weight.state.is_plain();
+        let is_cut = is_cut && request.model_type.is_some_and(transformers::loads_experts_one_by_one);
         Ok(Taken {
+            cut: is_cut.then(|| Cut::of(request.table, info)).flatten().map(Box::new),
             source,
             rule: Some((index, rule)),
             block: self.block(name)?,

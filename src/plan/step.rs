@@ -1,11 +1,11 @@
 //! A step: a group of changes to the table that commits whole or not at all.
 
-use crate::dialect::{Entries, Entry, Readable};
+use crate::dialect::{Cut, Entries, Entry, Readable};
 use crate::error::{Result, error};
 use crate::format::{Element, Encoding, Nibbles, Packing};
 use crate::memory::Device;
 use crate::survey::pre_quant_scale;
-use crate::table::{Table, Tensor, TensorInfo};
+use crate::table::{Metadata, Table, Tensor, TensorInfo};
 
 /// One step of a plan. To commit it: delete `removed`, apply `renamed`, insert the outputs, and
 /// apply `metadata`.
@@ -40,16 +40,18 @@ pub(crate) struct Output {
 }
 
 /// The conversion of one weight.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Job {
     pub name: String,
     pub source: Parts,
     pub target: Parts,
     pub encoding: Encoding,
+    /// If its source is a bank that is cut: how, and which of all the bank's layers this is.
+    pub piece: Option<Box<(Cut, usize)>>,
 }
 
 /// Where a stored weight's parts are among a step's inputs, or its outputs.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Parts {
     pub packing: Packing,
     /// How many matrices are stacked; 1 except in an expert bank.
@@ -149,6 +151,40 @@ impl Step {
         device: Option<Device>,
     ) -> Result<()> {
         let parts = self.read_weight(table, key, source)?;
+        self.add_encoding(key, parts, target, encoding, device)
+    }
+
+    /// Adds the conversion of each layer in the bank `key` to its own target.
+    #[expect(clippy::too_many_arguments)]
+    pub(crate) fn add_bank(
+        &mut self,
+        table: &Table,
+        key: &str,
+        source: &Readable,
+        cut: Cut,
+        targets: impl Iterator<Item = Entries>,
+        encoding: Encoding,
+        device: Option<Device>,
+    ) -> Result<()> {
+        let bank = self.read_weight(table, key, source)?;
+        let [rows, width] = cut.shape;
+        let layer = Parts { packing: Packing { rows, width, ..bank.packing }, experts: 1, ..bank };
+        for (number, target) in targets.enumerate() {
+            self.add_encoding(key, layer.clone(), target, encoding, device)?;
+            self.jobs.last_mut().into_iter().for_each(|job| job.piece = Some(Box::new((cut, number))));
+        }
+        Ok(())
+    }
+
+    fn add_encoding(
+        &mut self,
+        key: &str,
+        parts: Parts,
+        target: Entries,
+        encoding: Encoding,
+        device: Option<Device>,
+    ) -> Result<()> {
+        let experts = parts.experts;
         let device = device.unwrap_or(self.inputs[parts.codes].device());
         let codes = self.add_output(target.codes, device)?;
         let mut optional = |entry: Option<Entry>| entry.map(|entry| self.add_output(entry, device)).transpose();
@@ -162,7 +198,7 @@ impl Step {
             source: parts,
             target: Parts {
                 packing: target.packing,
-                experts: source.experts(),
+                experts,
                 codes,
                 scales,
                 tensor_scale,
@@ -170,16 +206,29 @@ impl Step {
                 reciprocal: target.reciprocal,
             },
             encoding: Encoding { even_high: target.packing.layout.nibbles == Nibbles::EvenHigh, ..encoding },
+            piece: None,
         });
         Ok(())
     }
 
+    /// The keys that leave for good. What an output replaces keeps its place in the table's order.
+    pub(crate) fn gone(&self) -> impl Iterator<Item = &str> {
+        let replaced: foldhash::HashSet<_> = self.outputs().map(TensorInfo::name).collect();
+        self.removed.iter().map(String::as_str).filter(move |key| !replaced.contains(key))
+    }
+
+    pub(crate) fn edit_metadata(&self, metadata: &mut Metadata) {
+        for (key, value) in &self.metadata {
+            match value {
+                Some(value) => metadata.insert(key.clone(), value.clone()),
+                None => metadata.remove(key),
+            };
+        }
+    }
+
     /// Applies the step to `table`. Gives the tensors that have left it.
     pub(crate) fn commit<'a>(&self, table: &mut Table<'a>, outputs: Vec<Tensor<'a>>) -> Vec<Tensor<'a>> {
-        // What an output replaces keeps its place in the order.
-        let replaced: std::collections::HashSet<_> = self.outputs().map(TensorInfo::name).collect();
-        let gone = self.removed.iter().filter(|key| !replaced.contains(key.as_str()));
-        let mut left: Vec<_> = gone.filter_map(|key| table.remove(key)).collect();
+        let mut left: Vec<_> = self.gone().filter_map(|key| table.remove(key)).collect();
         for (old, new) in &self.renamed {
             if let Some(mut tensor) = table.remove(old) {
                 tensor.info.rename(new);
@@ -192,7 +241,7 @@ impl Step {
             }
             left.extend(table.replace(output));
         }
-        self.metadata.iter().for_each(|(key, value)| table.set_metadata(key, value.as_deref()));
+        self.edit_metadata(&mut table.metadata);
         left
     }
 }

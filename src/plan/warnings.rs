@@ -1,14 +1,12 @@
 //! What may not be as the caller expects, the gravest first.
 
-use std::collections::BTreeMap;
-
 use super::budget::Fit;
 use super::decision::{Conversion, Decision, quantizations};
 use super::explain::flags_all_layers;
 use super::reason::Reason;
 use super::request::Request;
-use crate::consumer::{self, Loading};
-use crate::dialect::{self, Convention, Peek, State};
+use crate::consumer::{self, Loading, transformers};
+use crate::dialect::{Convention, Peek, State, bank_of};
 use crate::text::{self, Findings};
 use crate::{Dialect, Format};
 
@@ -29,10 +27,15 @@ pub(super) fn warnings(request: &Request, decisions: &[Decision], fit: Option<Fi
         warnings.extend(about_misfits(request, decisions));
     }
     warnings.extend(about_the_source(request, decisions, peek));
-    if request.dialect.has_config() {
-        warnings.extend(about_fused_groups(decisions));
-    }
+    warnings.extend(about_decoded_experts(request, decisions));
     warnings
+}
+
+fn about_decoded_experts(request: &Request, decisions: &[Decision]) -> Option<String> {
+    let model_type =
+        request.model_type.filter(|&name| request.dequantizes() && transformers::needs_float_banks(name))?;
+    decisions.iter().find(|layer| layer.format().is_some() && bank_of(layer.weight.key).is_some())?;
+    Some(format!("the experts stay one by one, and transformers loads those of a float {model_type} only as 3-D banks"))
 }
 
 /// Layers that ComfyUI is known to misload, or not known to load.
@@ -88,11 +91,16 @@ fn about_kernels(request: &Request, decisions: &[Decision]) -> Vec<String> {
 /// How much the recipe wanted and the format could not take.
 fn about_misfits(request: &Request, decisions: &[Decision]) -> Option<String> {
     let misfits = |layer: &&Decision| {
-        layer.weight.state.is_plain() && matches!(layer.reason.cause(), Reason::Misfit(..) | Reason::NoKernel(..))
+        let cause = layer.reason.cause();
+        layer.weight.state.is_plain()
+            && matches!(cause, Reason::Misfit(..) | Reason::NoKernel(..) | Reason::FusedWithMisfit)
     };
     let size = |layer: &Decision| request.table.info(layer.weight.key).map_or(0, |info| info.byte_len() as u64);
     let all = || decisions.iter().filter(misfits);
-    let largest = all().rev().max_by_key(|layer| (matches!(layer.reason, Reason::Remediable(..)), size(layer)))?;
+    let rank = |layer: &&Decision| {
+        (matches!(layer.reason, Reason::Remediable(..)), !matches!(layer.reason, Reason::FusedWithMisfit), size(layer))
+    };
+    let largest = all().rev().max_by_key(rank)?;
     let is_f32 = request.table.info(largest.weight.key)?.dtype() == crate::Dtype::F32;
     Some(format!(
         "{} in {} stayed in {} bits, because the format does not fit. For '{}', {}",
@@ -153,16 +161,4 @@ fn ends_in_zeros(request: &Request, Conversion { weight, taken, .. }: Conversion
         (request.table.info(weight.key).map_or(0, |info| info.byte_len()), taken.source.packing.row_bytes());
     // A table that is only planned has no data to look at.
     peek(weight.key, end - row, row).is_ok_and(|codes| codes.iter().all(|&byte| byte == 0))
-}
-
-fn about_fused_groups(decisions: &[Decision]) -> Option<String> {
-    let mut groups = BTreeMap::new();
-    for decision in decisions {
-        let is_quantized = decision.format().map_or(!decision.weight.state.is_plain(), |format| !format.is_float());
-        if let Some(group) = dialect::fused_group(&decision.weight.new_key) {
-            groups.entry(group).or_insert([false; 2])[usize::from(is_quantized)] = true;
-        }
-    }
-    let (group, _) = groups.iter().find(|(_, seen)| **seen == [true; 2])?;
-    Some(format!("only some of {group} are quantized; vLLM and SGLang fuse them, and refuse that"))
 }

@@ -16,6 +16,9 @@ pub use builtin::{RecipeJson, RecipeList, recipe_json, recipes};
 pub(crate) use detect::{Model, find_signature, identify, is_lora};
 pub(crate) use pattern::{Matcher, Patterns};
 
+/// The recipe for the engine dialects, where the model is of no family of diffusion models.
+pub(crate) const SERVING: &str = "serving";
+
 /// The version of the recipe format.
 const VERSION: u64 = 1;
 

@@ -6,8 +6,10 @@ pub(crate) mod matrix;
 mod overwrite;
 mod rewrite;
 mod sample;
+pub(crate) mod shared_file;
 pub(crate) mod step;
 pub(crate) mod storage;
+pub(crate) mod transpose;
 pub(crate) mod workers;
 
 use crate::error::Result;

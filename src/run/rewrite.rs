@@ -139,6 +139,7 @@ fn can_overwrite(job: &Job, weight: &Tensor, codes: &TensorInfo) -> bool {
     weight.is_writable()
         && shrinks
         && on_host
+        && job.piece.is_none()
         && job.source.column_scales.is_empty()
         && codes.byte_len() <= weight.info.byte_len()
 }

@@ -3,9 +3,11 @@
 use super::backend::Backend;
 use super::matrix::{Input, Output, Task};
 use super::storage::{Sink, Source};
+use super::transpose::transposed;
 use super::{AmaxScope, Meter, overwrite, sample};
 use crate::Context;
 use crate::cpu::with_ieee_floats;
+use crate::dialect::Cut;
 use crate::error::Result;
 use crate::format::{Element, Encoding, Packing, Scaling};
 use crate::memory::Scratch;
@@ -103,41 +105,89 @@ pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepDat
         }
     }
 
+    let (mut samples, mut expert) = (Vec::new(), Scratch::default());
+    let expert_of = |job: &Job| job.piece.as_deref().map(|(cut, number)| (job.source.codes, number / cut.layers.len()));
+    for jobs in step.jobs.chunk_by(|a, b| expert_of(a) == expert_of(b)) {
+        samples.extend(match jobs[0].piece.as_deref() {
+            None => run_jobs(&mut backend, step, jobs, step.shares_amax, &mut data, meter)?,
+            Some(&(cut, first)) => {
+                let bank = &data.inputs[jobs[0].source.codes];
+                let layers = expert_layers(bank, cut, first, |source| backend.read(source), &mut expert);
+                let inputs = layers.map_err(|failure| failure.in_tensor(&jobs[0].name))?;
+                let own =
+                    |(codes, job): (usize, &Job)| Job { source: Parts { codes, ..job.source.clone() }, ..job.clone() };
+                let jobs: Vec<_> = jobs.iter().enumerate().map(own).collect();
+                let mut data = StepData { inputs, outputs: data.outputs.iter_mut().map(Sink::reborrow).collect() };
+                let shares_amax = jobs[0].encoding.scheme.scaling.has_tensor_scale();
+                run_jobs(&mut backend, step, &jobs, shares_amax, &mut data, meter)?
+            }
+        });
+    }
+    Ok(Work { samples, ..backend.work(step) })
+}
+
+/// The layers of one expert in a bank, from layer `first` on, each as `[out, in]`.
+pub(crate) fn expert_layers<'a>(
+    bank: &'a Operand,
+    cut: Cut,
+    first: usize,
+    read: impl Fn(Source) -> Result<Vec<u8>>,
+    scratch: &'a mut Scratch,
+) -> Result<Vec<Operand<'a>>> {
+    let (all, count, [rows, width]) = (bank.source(), cut.layers.len(), cut.shape);
+    let len = all.len / cut.experts / count;
+    let mut expert = all.slice(first * len, count * len);
+    if cut.is_transposed {
+        expert = Source::of_bytes(transposed(expert, width, len / rows / width, read, scratch)?);
+    }
+    Ok((0..count)
+        .map(|layer| Operand { data: Data::ReadOnly(expert.slice(layer * len, len)), float: bank.float })
+        .collect())
+}
+
+fn run_jobs(
+    backend: &mut Backend,
+    step: &Step,
+    jobs: &[Job],
+    shares_amax: bool,
+    data: &mut StepData,
+    meter: &mut Meter,
+) -> Result<Vec<Sample>> {
     let (mut prepared, mut staging) = (Vec::new(), Scratch::default());
-    for job in &step.jobs {
+    for job in jobs {
         let prepare = || {
             let factors = Factors::read(&job.source, &data.inputs, |source| backend.read(source))?;
-            let amax = find_amax(&mut backend, job, &data.inputs, &factors, meter)?;
+            let amax = find_amax(backend, job, &data.inputs, &factors, meter)?;
             if data.overwrites(job) {
                 let matrix = factors.matrices(&job.source, &data.inputs)[0];
-                overwrite::reserve(&backend, &mut staging, &matrix, &job.target.packing)?;
+                overwrite::reserve(backend, &mut staging, &matrix, &job.target.packing)?;
             }
             Ok((factors, amax))
         };
         prepared.push(named(job, prepare)?);
     }
-    if step.shares_amax {
+    if shares_amax {
         // Layers that an engine fuses must agree on their tensor scale.
         let shared = prepared.iter().flat_map(|(_, amax)| amax).map(|amax| amax.to_bits()).max().unwrap_or(0);
         prepared.iter_mut().for_each(|(_, amax)| amax.fill(f32::from_bits(shared)));
     }
 
     let measure = |(job, (factors, amax)): (&Job, &(Factors, Vec<f32>))| {
-        sample_of(&backend, step.number, job, &factors.matrices(&job.source, &data.inputs), amax)
+        sample_of(backend, step.number, job, &factors.matrices(&job.source, &data.inputs), amax)
     };
-    let samples = step.jobs.iter().zip(&prepared).filter_map(measure).collect();
+    let samples = jobs.iter().zip(&prepared).filter_map(measure).collect();
 
     // From the first byte that is overwritten there is no way back. So the jobs that can still fail
     // go first, and after them a cancel is not heard.
-    let mut jobs: Vec<_> = step.jobs.iter().zip(&prepared).collect();
+    let mut jobs: Vec<_> = jobs.iter().zip(&prepared).collect();
     jobs.sort_by_key(|(job, _)| data.overwrites(job));
     for (job, (factors, amax)) in jobs {
         let overwrites = data.overwrites(job);
         let mut tick =
             |bytes| meter.advance(&job.name, bytes).or_else(|stop| if overwrites { Ok(()) } else { Err(stop) });
-        named(job, || encode(&mut backend, &mut staging, job, &mut data, factors, amax, &mut tick))?;
+        named(job, || encode(backend, &mut staging, job, data, factors, amax, &mut tick))?;
     }
-    Ok(Work { samples, ..backend.work(step) })
+    Ok(samples)
 }
 
 fn sample_of(backend: &Backend, step: usize, job: &Job, matrices: &[Input], amax: &[f32]) -> Option<Sample> {

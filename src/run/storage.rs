@@ -1,59 +1,9 @@
 //! Where a step's bytes come from and go to: host memory, a GPU, or a file.
 
-use std::fs::File;
-use std::io;
-use std::path::PathBuf;
-
+use super::shared_file::SharedFile;
 use crate::error::{Result, bail, error};
 use crate::memory::{Device, Scratch, advise_huge_pages, zeroed};
 use crate::table::Tensor;
-
-/// A file that many threads read or write at positions of their own.
-pub(crate) struct SharedFile {
-    pub file: File,
-    /// The name to use in messages.
-    pub path: PathBuf,
-}
-
-impl SharedFile {
-    pub fn read_at(&self, offset: u64, out: &mut [u8]) -> Result<()> {
-        #[cfg(unix)]
-        let read_some = std::os::unix::fs::FileExt::read_at;
-        #[cfg(windows)]
-        let read_some = std::os::windows::fs::FileExt::seek_read;
-        repeat_until(out.len(), |done| read_some(&self.file, &mut out[done..], offset + done as u64)).map_err(|cause| {
-            match cause.kind() {
-                io::ErrorKind::UnexpectedEof => {
-                    error!(Io, "{}: the file shrank while it was read", self.path.display())
-                }
-                _ => error!(Io, "{}: cannot read it: {cause}", self.path.display()),
-            }
-        })
-    }
-
-    pub fn write_at(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        #[cfg(unix)]
-        let write_some = std::os::unix::fs::FileExt::write_at;
-        #[cfg(windows)]
-        let write_some = std::os::windows::fs::FileExt::seek_write;
-        repeat_until(bytes.len(), |done| write_some(&self.file, &bytes[done..], offset + done as u64))
-            .map_err(|cause| error!(Io, "{}: cannot write it: {cause}", self.path.display()))
-    }
-}
-
-/// Repeats a partial read or write, which is told how much is done, until `len` bytes are.
-fn repeat_until(len: usize, mut transfer: impl FnMut(usize) -> io::Result<usize>) -> io::Result<()> {
-    let mut done = 0;
-    while done < len {
-        match transfer(done) {
-            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
-            Ok(count) => done += count,
-            Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
-            Err(cause) => return Err(cause),
-        }
-    }
-    Ok(())
-}
 
 #[derive(Clone, Copy)]
 pub(crate) enum Origin<'a> {

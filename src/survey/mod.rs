@@ -54,7 +54,7 @@ impl<'a> Survey<'a> {
             scales_above,
             is_t5: table.names().any(|key| key.contains(doubt::T5_POSITIONS)),
             layouts: &layouts,
-            declared: source_config.map(Declaration::of).unwrap_or_default(),
+            declared: source_config.and_then(dialect::SourceConfig::of).map(Declaration::of).unwrap_or_default(),
         };
 
         let (states, companions, owners, input_scales) = Default::default();

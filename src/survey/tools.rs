@@ -4,7 +4,7 @@ use safetensors::Dtype;
 use serde_json::Value;
 
 use super::module::{Module, Role, holds_codes};
-use crate::dialect::{Convention, Quantized, Reach, Readable, Tool, is_ggml_blocks};
+use crate::dialect::{Convention, Quantized, Reach, Readable, SourceConfig, Tool, is_ggml_blocks};
 use crate::format::{Element, TILE};
 use crate::table::TensorInfo;
 
@@ -16,13 +16,11 @@ pub(super) struct Declaration {
 }
 
 impl Declaration {
-    pub fn of(config: &Value) -> Self {
-        let config = config.get("quantization_config").or(config.get("quantization")).unwrap_or(config);
-        let method = ["quant_method", "quant_algo"].iter().find_map(|&key| config[key].as_str());
+    pub fn of(config: SourceConfig) -> Self {
         Self {
             // A layer of a block-FP8 model that we cannot read is broken, not another tool's.
-            method: method.filter(|&method| method != "fp8").map(|method| method.chars().take(80).collect()),
-            block_size: config.get("weight_block_size").filter(|size| !size.is_null()).cloned(),
+            method: config.method().filter(|&method| method != "fp8").map(|method| method.chars().take(80).collect()),
+            block_size: config.block_size().cloned(),
         }
     }
 

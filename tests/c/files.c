@@ -20,6 +20,25 @@ static int32_t cancel(void *user, const lq_progress *progress) {
     return progress->bytes_done > 0;
 }
 
+/* Another rank has a far larger value. */
+static int32_t reduce(void *user, const char *name, uint32_t scope, float *amax, size_t count) {
+    CHECK(!strcmp(name, "a.weight") && scope == LQ_AMAX_TENSOR && count == 1);
+    ++*(int *)user;
+    amax[0] = 448 * 1024;
+    return 0;
+}
+
+static int holds_float(const char *path, float value) {
+    static char bytes[1 << 14];
+    FILE *file = fopen(path, "rb");
+    CHECK(file);
+    size_t len = fread(bytes, 1, sizeof bytes, file);
+    CHECK(!fclose(file));
+    for (size_t at = 0; at + 4 <= len; at += 4)
+        if (!memcmp(bytes + at, &value, 4)) return 1;
+    return 0;
+}
+
 int main(void) {
     char folder[] = "/tmp/loadquant-files-XXXXXX";
     CHECK(mkdtemp(folder) && !chdir(folder));
@@ -50,6 +69,13 @@ int main(void) {
     CHECK(strstr(lq_report_text(report), "No faults") && strstr(lq_report_text(report), "nvfp4"));
     CHECK(strstr(lq_report_json(report), "\"a.weight\""));
     lq_report_free(report);
+
+    int reductions = 0;
+    hooks = new_hooks(&reductions);
+    hooks.reduce_amax = reduce;
+    const char *fp8 = "{\"recipe\": \"all-linear\", \"format\": \"fp8\", \"overwrite\": true}";
+    OK(lq_convert_file(context, in, out, fp8, &hooks, NULL, &error));
+    CHECK(reductions == 1 && holds_float(out, 1024));
 
     lq_context_free(context);
     /* Removing the folder shows that no temporary file was left. */

@@ -33,6 +33,7 @@ class Options(TypedDict, total=False):
     checked: bool | None
     threads: int | None
     source_config: Mapping[str, Any] | None
+    model_type: str | None
     folder: Path | None
 
 
@@ -42,7 +43,9 @@ def encode(options: Mapping[str, object]) -> bytes:
         if value is None:
             continue
         try:
-            members.append(f"{json.dumps(key)}:{json.dumps(value, default=_as_json, allow_nan=False)}")
+            # Some models' configs hold Infinity.
+            text = json.dumps(value, default=_as_json, allow_nan=key == "source_config")
+            members.append(f"{json.dumps(key)}:{text}")
         except (TypeError, ValueError, RecursionError) as cause:
             raise LoadquantError(f"option {key}: {cause}", ErrorCode.INVALID_OPTIONS) from None
     return ("{" + ",".join(members) + "}").encode()

@@ -18,6 +18,13 @@ class Layer(TypedDict):
     reason: str
 
 
+class LeftOut(TypedDict):
+    """A file or folder of the input's that the output lacks."""
+
+    name: str
+    reason: str
+
+
 class MeasuredError(TypedDict):
     """The relative L2 error of the quantized weights, from a few rows of each: the median and the largest."""
 
@@ -66,8 +73,10 @@ class Report(Answer):
     recipe: str
     bytes_before: int
     bytes_after: int
+    engines: list[str]  # In an engine dialect, those that load the result.
     error: MeasuredError | None  # None until a layer has been quantized.
     layers: list[Layer]
+    left_out: list[LeftOut]
     notes: list[str]
     warnings: list[str]
 

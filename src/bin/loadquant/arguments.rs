@@ -105,6 +105,9 @@ pub struct PlanOptions {
     /// The only formats that your loader can load
     #[arg(long, value_name = "FORMATS", value_delimiter = ',')]
     loadable: Option<Vec<String>>,
+    /// The model_type of its config.json, for an engine dialect [default: read it beside the input]
+    #[arg(long, value_name = "TYPE")]
+    model_type: Option<String>,
     /// Where the files lie that the recipe attaches [default: beside the input]
     #[arg(long)]
     folder: Option<String>,

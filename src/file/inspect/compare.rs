@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::Surveyed;
 use super::decode::{self, Opened};
-use crate::dialect::{Fault, Readable};
+use crate::dialect::{Fault, Readable, State};
 use crate::error::{Result, bail};
 use crate::format::accuracy::{Accuracy, Tally};
 use crate::run::Meter;
@@ -24,19 +24,51 @@ pub(super) struct LayerError {
     pub error: f64,
 }
 
+/// What has been found so far.
+#[derive(Default)]
+pub(super) struct Comparison<'a> {
+    errors: Vec<LayerError>,
+    pub faults: Vec<Fault>,
+    /// The source's tensors that the file has.
+    pub matched: HashSet<&'a str>,
+    /// The file's weights that have been compared with a part of a bank.
+    pub cut_out: HashSet<&'a str>,
+}
+
+impl Comparison<'_> {
+    /// Compares the first `rows` rows of each of our matrices with the source's.
+    pub fn measure(
+        &mut self,
+        key: &str,
+        state: &State,
+        sides: &[Opened; 2],
+        rows: usize,
+        meter: &mut Meter,
+    ) -> Result<()> {
+        let accuracy = accuracy(key, sides, rows, meter)?;
+        if !state.is_plain() {
+            let error = if accuracy.error.is_nan() { f64::INFINITY } else { accuracy.error };
+            self.errors.push(LayerError { name: key.to_owned(), format: state.label(), error });
+        }
+        self.faults.extend(judge(accuracy, state.is_plain()).map(|message| Fault::new(key, message)));
+        Ok(())
+    }
+}
+
 /// The error of each quantized layer, worst first.
-pub(super) fn compare(
-    model: Surveyed,
-    source: Surveyed,
+pub(super) fn compare<'a>(
+    model: Surveyed<'a>,
+    source: Surveyed<'a>,
     faults: &mut Vec<Fault>,
     meter: &mut Meter,
 ) -> Result<Vec<LayerError>> {
-    let ((file, survey), source_names) = (model, source.1.names());
-    let (mut errors, mut matched) = (Vec::new(), HashSet::default());
-    for info in file.table.infos().filter(|info| survey.stands_alone(info.name())) {
+    let ((file, survey), source_names, mut found) = (model, source.1.names(), Comparison::default());
+    super::banks::compare(model, source, &mut found, meter)?;
+    let cut_out = std::mem::take(&mut found.cut_out);
+    for info in file.table.infos().filter(|info| survey.stands_alone(info.name()) && !cut_out.contains(info.name())) {
         let (key, state) = (info.name(), survey.state(info.name()));
         let original = counterpart(&source_names, &survey.model_key(key));
-        matched.extend(original.map(TensorInfo::name));
+        found.matched.extend(original.map(TensorInfo::name));
         let theirs = original.and_then(|original| decode::readable(original, source.1.state(original.name())));
         let fault = match (decode::readable(info, state), original, theirs) {
             (Some(ours), Some(original), Some(theirs)) => match aligned(&ours, theirs) {
@@ -44,14 +76,8 @@ pub(super) fn compare(
                     // Bands pair up only if both sides are cut into the same matrices.
                     let ours = if theirs.is_bank && !ours.is_bank { ours.into_bank() } else { ours };
                     let sides = [Opened::new(file, key, &ours)?, Opened::new(source.0, original.name(), &theirs)?];
-                    let accuracy = accuracy(key, &sides, theirs.packing.rows, meter)?;
-                    let error = if accuracy.error.is_nan() { f64::INFINITY } else { accuracy.error };
-                    errors.extend((!state.is_plain()).then(|| LayerError {
-                        name: key.to_owned(),
-                        format: state.label(),
-                        error,
-                    }));
-                    judge(accuracy, state.is_plain())
+                    found.measure(key, state, &sides, theirs.packing.rows, meter)?;
+                    None
                 }
                 None => Some("the source has no weight of this name and shape"),
             },
@@ -64,10 +90,12 @@ pub(super) fn compare(
             // A recipe may attach a tensor.
             (_, None, _) => None,
         };
-        faults.extend(fault.map(|message| Fault::new(key, message)));
+        found.faults.extend(fault.map(|message| Fault::new(key, message)));
     }
+    let Comparison { mut errors, mut matched, .. } = found;
+    faults.append(&mut found.faults);
     if errors.is_empty() && (survey.quantized().next().is_some() || (matched.is_empty() && !file.table.is_empty())) {
-        let path = source.0.files[0].path.display();
+        let path = source.0.weight_files().next().unwrap_or(&source.0.folder).display();
         bail!(InvalidFile, "{path}: it has none of the file's layers, so it is not its source");
     }
     matched.extend(file.table.names().filter_map(|key| source.0.table.info(key)).map(TensorInfo::name));

@@ -5,7 +5,7 @@ use crate::Options;
 use crate::cpu::Kernels;
 use crate::dialect::{Readable, State};
 use crate::error::Result;
-use crate::format::{Element, Encoding, Scheme};
+use crate::format::{Element, Encoding, Layout, Packing, Scheme};
 use crate::memory::Scratch;
 use crate::plan::{Parts, Step};
 use crate::run::host::{Host, Reader};
@@ -38,6 +38,22 @@ impl<'a> Opened<'a> {
         let operands = file.operands(&step.inputs)?;
         let factors = Factors::read(&parts, &operands, |source| source.to_vec())?;
         Ok(Self { parts, operands, factors })
+    }
+
+    /// A matrix of plain floats.
+    pub fn of_floats(operand: Operand<'a>, [rows, width]: [usize; 2]) -> Result<Self> {
+        let scheme = Scheme::plain(operand.float.unwrap_or(Element::F32));
+        let parts = Parts {
+            packing: Packing { scheme, layout: Layout::PLAIN, rows, width },
+            experts: 1,
+            codes: 0,
+            scales: None,
+            tensor_scale: None,
+            column_scales: Vec::new(),
+            reciprocal: false,
+        };
+        let operands = vec![operand];
+        Ok(Self { factors: Factors::read(&parts, &operands, |source| source.to_vec())?, parts, operands })
     }
 
     /// The first `rows` rows of each expert, in bands.

@@ -1,5 +1,6 @@
 //! A census of a file, and the faults that would make it load wrongly.
 
+mod banks;
 mod compare;
 mod decode;
 mod loading;

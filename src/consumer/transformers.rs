@@ -1,0 +1,96 @@
+//! What transformers does with the compressed-tensors dialect. `scripts/transformers_catalogue` derives both files.
+
+use foldhash::HashMap;
+use once_cell::sync::Lazy;
+use serde::Deserialize;
+
+use crate::Format;
+
+type Text = &'static str;
+
+#[derive(Deserialize)]
+#[serde(bound = "'de: 'static")]
+struct Sweep {
+    version: Text,
+    /// The formats in which it has loaded quantized experts.
+    expert_formats: Vec<Format>,
+    /// By `model_type`.
+    architectures: HashMap<Text, Architecture>,
+}
+
+/// What became of one small model in each format.
+#[derive(Deserialize)]
+#[serde(bound = "'de: 'static")]
+pub(crate) struct Architecture {
+    /// The layers that were quantized, by their names in a block, with `#` for each number.
+    layers: Vec<Text>,
+    fails: Vec<Format>,
+    /// The same for a mixture whose experts are left in floats.
+    fails_with_float_experts: Option<Vec<Format>>,
+}
+
+/// The layers whose modules are called otherwise than their keys, in some models.
+#[derive(Deserialize)]
+#[serde(bound = "'de: 'static")]
+pub(crate) struct Renames {
+    model_types: Vec<Text>,
+    /// A stack's name and a layer's name in its block: those of the file, and those of the module.
+    layers: Vec<[Text; 4]>,
+}
+
+static SWEEP: Lazy<Sweep> =
+    Lazy::new(|| serde_json::from_str(include_str!("transformers.json")).expect("the built-in sweep is valid"));
+static RENAMES: Lazy<Vec<Renames>> =
+    Lazy::new(|| serde_json::from_str(include_str!("transformers_names.json")).expect("the built-in names are valid"));
+
+/// The models whose banks of experts all three engines also load as a layer for each expert, and quantized only so.
+const CUT_INTO_EXPERTS: [&str; 4] = ["llama4", "llama4_text", "qwen3_5_moe", "qwen3_5_moe_text"];
+
+pub(crate) fn loads_experts_one_by_one(model_type: &str) -> bool {
+    CUT_INTO_EXPERTS.contains(&model_type)
+}
+
+/// Whether it does so only under a quantization config.
+pub(crate) fn needs_float_banks(model_type: &str) -> bool {
+    model_type.starts_with("llama4")
+}
+
+pub(crate) fn version() -> &'static str {
+    SWEEP.version
+}
+
+pub(super) fn loads_experts_in(format: Format) -> bool {
+    SWEEP.expert_formats.contains(&format)
+}
+
+impl Architecture {
+    pub fn tested(model_type: &str) -> Option<&'static Self> {
+        SWEEP.architectures.get(model_type)
+    }
+
+    /// Whether the test had this layer of a block quantized.
+    pub fn covers(&self, name_in_block: &str) -> bool {
+        let is_same = |(ours, theirs): (&str, &str)| ours == theirs || (ours == "#" && theirs.parse::<u32>().is_ok());
+        let count = name_in_block.split('.').count();
+        let matches = |layer: &Text| {
+            layer.split('.').count() == count && layer.split('.').zip(name_in_block.split('.')).all(is_same)
+        };
+        self.layers.iter().any(matches)
+    }
+
+    pub(super) fn fails(&self, format: Format, with_float_experts: bool) -> bool {
+        let failures = self.fails_with_float_experts.as_ref().filter(|_| with_float_experts);
+        failures.unwrap_or(&self.fails).contains(&format)
+    }
+}
+
+impl Renames {
+    pub fn of(model_type: &str) -> Option<&'static Self> {
+        RENAMES.iter().find(|renames| renames.model_types.contains(&model_type))
+    }
+
+    /// The module's stack and name for those of a key.
+    pub fn module(&self, stack: &str, name_in_block: &str) -> Option<(Text, Text)> {
+        self.layers.iter().find(|names| names[..2] == [stack, name_in_block]).map(|&[.., stack, name]| (stack, name))
+    }
+}

@@ -1,0 +1,231 @@
+//! The patterns by which a config tells the quantized layers from the others.
+//!
+//! Each pattern says as little about a name as it can, so that it still matches once a consumer has renamed the layer.
+//! The targets match every quantized layer, and perhaps others. What is ignored wins: it matches every float layer, and
+//! is checked to match no quantized one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use foldhash::HashSet;
+use indexmap::{IndexMap, IndexSet};
+use once_cell::unsync::Lazy;
+
+use super::last_part;
+use super::layer_names::{ANY_EXPERT, LayerNames, Place, last_two_parts};
+
+/// The words that consumers add to the start of a name, or take from it.
+const WRAPPERS: [&str; 4] = ["model", "language_model", "transformer", "backbone"];
+/// Any number of whole parts.
+const ANY_PARTS: &str = r"(.*\.)?";
+
+/// A way to single out a float layer, from the loosest to the strictest.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Pattern<'a> {
+    /// Any name with this part.
+    Word(&'a str),
+    /// All of this block, in any tower.
+    Block(&'a str, u32),
+    /// In this block of any tower.
+    InBlock(Ending<'a>, u32),
+    /// This name, after any wrappers.
+    Unwrapped(&'a str),
+    Exact(&'a str),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Ending<'a> {
+    stack: &'a str,
+    text: &'a str,
+    /// Whether other parts may lie between the block's number and the text.
+    is_loose: bool,
+}
+
+/// compressed-tensors' `targets`.
+pub(super) fn targets(names: &LayerNames) -> Vec<String> {
+    let (mut in_blocks, mut others) = (Blocks::default(), IndexSet::new());
+    for name in &names.quantized {
+        match Place::of(name) {
+            Some(place) => {
+                in_blocks.add(Ending { stack: place.stack, text: place.leaf(), is_loose: true }, place.number)
+            }
+            None => drop(others.insert(last_two_parts(name))),
+        }
+    }
+    let others = others.iter().map(|ending| format!("re:{ANY_PARTS}{}$", regex(ending)));
+    sorted(in_blocks.regexes().chain(others))
+}
+
+/// compressed-tensors' `ignore`.
+pub(super) fn ignore(names: &LayerNames) -> Vec<String> {
+    let (mut in_blocks, mut others) = (Blocks::default(), BTreeSet::new());
+    let mut whole_blocks: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+    for_each_float(names, true, |_, pattern| match pattern {
+        Pattern::Block(stack, number) => drop(whole_blocks.entry(stack).or_default().insert(number)),
+        Pattern::InBlock(ending, number) => in_blocks.add(ending, number),
+        Pattern::Word(word) => drop(others.insert(format!(r"re:{ANY_PARTS}{}(\..*)?$", regex(word)))),
+        Pattern::Unwrapped(name) => drop(others.insert(format!(r"re:(({})\.)*{}$", WRAPPERS.join("|"), regex(name)))),
+        Pattern::Exact(name) => drop(others.insert(format!("re:{}$", regex(name)))),
+    });
+    let whole = |(stack, numbers)| format!(r"re:{ANY_PARTS}{}\.({})\..*", regex(stack), numbers_regex(&numbers));
+    sorted(others.into_iter().chain(whole_blocks.into_iter().map(whole)).chain(in_blocks.regexes()).chain(head(names)))
+}
+
+/// ModelOpt's `exclude_modules`: globs. It has no targets, and all else counts as quantized.
+pub(super) fn excluded_modules(names: &LayerNames) -> Vec<String> {
+    /// SGLang excludes a layer whose glob ends in one of these from every block.
+    const MATCHED_ANYWHERE: [&str; 4] = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"];
+    let mut globs = BTreeSet::new();
+    for_each_float(names, false, |name, pattern| {
+        let end = if MATCHED_ANYWHERE.contains(&last_part(name)) { "*" } else { "" };
+        let in_any_tower = |ending: String| {
+            let has_no_tower = Place::of(name).is_some_and(|place| place.tower.is_empty());
+            [format!("*.{ending}")].into_iter().chain(has_no_tower.then_some(ending))
+        };
+        match pattern {
+            Pattern::Word(word) if word == last_part(name) => globs.extend([format!("*.{}", glob(word))]),
+            Pattern::Word(word) => globs.extend([format!("{}.*", glob(word)), format!("*.{}.*", glob(word))]),
+            Pattern::Block(stack, number) => globs.extend(in_any_tower(format!("{}.{number}.*", glob(stack)))),
+            Pattern::InBlock(Ending { stack, text, .. }, number) => {
+                globs.extend(in_any_tower(glob(&format!("{stack}.{number}.{text}")) + end));
+            }
+            Pattern::Unwrapped(_) | Pattern::Exact(_) => globs.extend([glob(name) + end]),
+        }
+        // ModelOpt's own export names these in full.
+        globs.extend(Place::of(name).is_none().then(|| glob(name)));
+    });
+    sorted(globs.into_iter().chain(head(names)))
+}
+
+/// A tied head is a linear layer to an engine, though the file does not hold it.
+fn head(names: &LayerNames) -> Option<String> {
+    names.quantized.iter().all(|name| last_part(name) != "lm_head").then(|| "lm_head".to_owned())
+}
+
+/// The order of a table changes as it is converted, and the config should not.
+fn sorted(patterns: impl Iterator<Item = String>) -> Vec<String> {
+    patterns.collect::<BTreeSet<_>>().into_iter().collect()
+}
+
+/// Gives `visit` each float layer with the loosest patterns for it that match no quantized one.
+fn for_each_float<'a>(names: &'a LayerNames, may_be_loose: bool, mut visit: impl FnMut(&'a str, Pattern<'a>)) {
+    let words: HashSet<&str> = names.quantized.iter().flat_map(|name| name.split('.')).filter(is_word).collect();
+    let is_foreign = |word: &&str| is_word(word) && !words.contains(word) && !WRAPPERS.contains(word);
+    let taken = Lazy::new(|| names.quantized.iter().flat_map(|name| patterns_matching(name)).collect::<HashSet<_>>());
+    for name in &names.float {
+        let place = Place::of(name);
+        if let Some(first) = name.split('.').find(is_foreign) {
+            // A consumer may rename one of a tower's words, but hardly all of them.
+            let of_tower = place.into_iter().flat_map(|place| place.tower.split('.')).filter(is_foreign);
+            of_tower.chain([first]).for_each(|word| visit(name, Pattern::Word(word)));
+            continue;
+        }
+        let in_block = |text, is_loose| {
+            place.map(|Place { stack, number, .. }| Pattern::InBlock(Ending { stack, text, is_loose }, number))
+        };
+        let choices = [
+            place.map(|place| Pattern::Block(place.stack, place.number)),
+            place.filter(|_| may_be_loose).and_then(|place| in_block(place.leaf(), true)),
+            place.and_then(|place| in_block(place.rest, false)),
+            Some(Pattern::Unwrapped(unwrapped(name))),
+        ];
+        let free = choices.into_iter().flatten().find(|pattern| !taken.contains(pattern));
+        visit(name, free.unwrap_or(Pattern::Exact(name)));
+    }
+}
+
+/// Every pattern but a word that could be chosen for another layer, and would match this one.
+fn patterns_matching(name: &str) -> impl Iterator<Item = Pattern<'_>> {
+    let in_blocks = Place::all(name).flat_map(|place @ Place { stack, number, rest, .. }| {
+        let endings = [(last_part(rest), true), (last_two_parts(rest), true), (place.leaf(), true), (rest, false)];
+        let in_block = endings.map(|(text, is_loose)| Pattern::InBlock(Ending { stack, text, is_loose }, number));
+        in_block.into_iter().chain([Pattern::Block(stack, number)])
+    });
+    in_blocks.chain([Pattern::Unwrapped(unwrapped(name))])
+}
+
+fn is_word(part: &&str) -> bool {
+    *part != ANY_EXPERT && !part.bytes().all(|byte| byte.is_ascii_digit())
+}
+
+fn unwrapped(mut name: &str) -> &str {
+    while let Some((_, rest)) = name.split_once('.').filter(|(first, _)| WRAPPERS.contains(first)) {
+        name = rest;
+    }
+    name
+}
+
+/// The blocks that have each ending.
+#[derive(Default)]
+struct Blocks<'a>(IndexMap<Ending<'a>, BTreeSet<u32>>);
+
+impl<'a> Blocks<'a> {
+    fn add(&mut self, ending: Ending<'a>, number: u32) {
+        self.0.entry(ending).or_default().insert(number);
+    }
+
+    /// One for all the endings that lie in the same blocks.
+    fn regexes(&self) -> impl Iterator<Item = String> {
+        let mut by_blocks: BTreeMap<_, BTreeSet<String>> = BTreeMap::new();
+        for (ending, numbers) in &self.0 {
+            by_blocks.entry((ending.stack, numbers, ending.is_loose)).or_default().insert(regex(ending.text));
+        }
+        by_blocks.into_iter().map(|((stack, numbers, is_loose), texts)| {
+            let (between, texts) = (if is_loose { ANY_PARTS } else { "" }, Vec::from_iter(texts).join("|"));
+            format!(r"re:{ANY_PARTS}{}\.({})\.{between}({texts})$", regex(stack), numbers_regex(numbers))
+        })
+    }
+}
+
+/// `[0-9]|1[0-9]|2[0-3]` for 0 to 23.
+fn numbers_regex(numbers: &BTreeSet<u32>) -> String {
+    let decade = |numbers: &[u32]| {
+        let tens = if numbers[0] < 10 { String::new() } else { (numbers[0] / 10).to_string() };
+        let (first, last) = (numbers[0] % 10, numbers[numbers.len() - 1] % 10);
+        match numbers.len() {
+            1 => format!("{tens}{first}"),
+            count if count as u32 == last - first + 1 => format!("{tens}[{first}-{last}]"),
+            _ => format!("{tens}[{}]", numbers.iter().map(|number| (number % 10).to_string()).collect::<String>()),
+        }
+    };
+    Vec::from_iter(numbers.iter().copied()).chunk_by(|a, b| a / 10 == b / 10).map(decade).collect::<Vec<_>>().join("|")
+}
+
+fn regex(text: &str) -> String {
+    regex_syntax::escape(text).replace(ANY_EXPERT, r"\d+")
+}
+
+fn glob(text: &str) -> String {
+    globset::escape(text).replace(ANY_EXPERT, "*")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn names(quantized: &[&str], float: &[&str]) -> LayerNames {
+        let mut names = LayerNames::default();
+        for (layers, is_quantized) in [(quantized, true), (float, false)] {
+            layers.iter().for_each(|layer| assert!(names.add(&format!("{layer}.weight"), is_quantized)));
+        }
+        names.with_aliases(|_, _| None)
+    }
+
+    #[test]
+    fn block_numbers_are_listed_by_tens() {
+        assert_eq!(numbers_regex(&(0..24).collect()), "[0-9]|1[0-9]|2[0-3]");
+        assert_eq!(numbers_regex(&[1, 3, 4, 10, 107, 108].into()), "[134]|10|10[7-8]");
+    }
+
+    #[test]
+    fn a_tower_is_ignored_by_its_own_words() {
+        let names = names(&["model.layers.0.mlp.fc2"], &["model.vision.encoder.layers.0.mlp.fc2"]);
+        assert_eq!(targets(&names), [r"re:(.*\.)?layers\.(0)\.(.*\.)?(fc2)$"]);
+        assert_eq!(ignore(&names), ["lm_head", r"re:(.*\.)?encoder(\..*)?$", r"re:(.*\.)?vision(\..*)?$"]);
+    }
+
+    #[test]
+    fn a_layer_that_ends_like_a_quantized_one_is_named_in_full() {
+        let names = names(&["layer.0.attention.output.dense"], &["layer.0.output.dense"]);
+        assert_eq!(ignore(&names), ["lm_head", r"re:(.*\.)?layer\.(0)\.(output\.dense)$"]);
+    }
+}

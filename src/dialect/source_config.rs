@@ -1,0 +1,117 @@
+//! The `quantization_config` that a source comes with, whoever wrote it.
+
+use serde_json::{Value, json};
+
+use super::Dialect;
+use super::engine_config::{ALGORITHMS, activations, algorithm, weights};
+use crate::Format;
+
+#[derive(Clone, Copy)]
+pub(crate) struct SourceConfig<'a>(&'a Value);
+
+impl<'a> SourceConfig<'a> {
+    /// Finds it in a whole `config.json`, in an `hf_quant_config.json`, or by itself.
+    pub fn of(given: &'a Value) -> Option<Self> {
+        let places =
+            [&given["quantization_config"], &given["text_config"]["quantization_config"], &given["quantization"]];
+        let says_something = |config: &&Value| {
+            let keys = ["quant_method", "quant_algo", "config_groups", "kv_cache_scheme", "kv_cache_quant_algo"];
+            keys.iter().chain(&["weight_block_size"]).any(|&key| !config[key].is_null())
+        };
+        places.into_iter().chain([given]).find(says_something).map(Self)
+    }
+
+    pub fn method(self) -> Option<&'a str> {
+        ["quant_method", "quant_algo"].iter().find_map(|&key| self.0[key].as_str())
+    }
+
+    pub fn block_size(self) -> Option<&'a Value> {
+        self.0.get("weight_block_size").filter(|size| !size.is_null())
+    }
+
+    fn dialect(self) -> Option<Dialect> {
+        match self.0["quant_method"].as_str() {
+            Some("compressed-tensors") => Some(Dialect::CompressedTensors),
+            Some("modelopt") => Some(Dialect::Modelopt),
+            _ => ["quant_algo", "kv_cache_quant_algo"]
+                .iter()
+                .any(|&key| self.0[key].is_string())
+                .then_some(Dialect::Modelopt),
+        }
+    }
+
+    fn has(self, key: &str) -> bool {
+        !self.0[key].is_null() && self.0[key] != json!({})
+    }
+
+    /// Whether it says of its quantized layers just what ours would.
+    pub fn is(self, dialect: Dialect, format: Format) -> bool {
+        let is_alike = |ours: &Value, theirs: &Value| {
+            let keys = ["num_bits", "type", "strategy", "dynamic", "group_size"];
+            keys.iter().all(|&key| ours[key] == theirs[key] || (key == "group_size" && ours[key].is_null()))
+        };
+        let is_ours = |group: &Value| {
+            is_alike(&weights(format), &group["weights"])
+                && is_alike(&activations(dialect, format), &group["input_activations"])
+                && group["output_activations"].is_null()
+        };
+        match self.dialect().filter(|&theirs| theirs == dialect) {
+            Some(Dialect::Modelopt) => {
+                self.0["quant_algo"].as_str().zip(algorithm(format)).is_some_and(|(a, b)| a.eq_ignore_ascii_case(b))
+            }
+            Some(_) => self.0["config_groups"].as_object().is_none_or(|groups| groups.values().all(is_ours)),
+            None => false,
+        }
+    }
+
+    /// What it declares that no decoded layer accounts for, so that a new config would lose it.
+    pub fn unexplained(self, has_decoded_layers: bool) -> Option<String> {
+        let is_about_weights = self.has("config_groups") || self.has("quant_algo") || self.dialect().is_none();
+        if self.has("transform_config") {
+            Some("transforms that its engine applies at run time".to_owned())
+        } else {
+            let method = self.method().map(|method| method.chars().take(80).collect::<String>());
+            method.filter(|_| is_about_weights && !has_decoded_layers).map(|method| format!("the method '{method}'"))
+        }
+    }
+
+    pub fn has_cache_scheme(self) -> bool {
+        self.has("kv_cache_scheme") || self.has("kv_cache_quant_algo")
+    }
+
+    /// Its `kv_cache_scheme`, for a config in `dialect`. The dialects keep the caches' scales under different names.
+    pub fn cache_scheme(self, dialect: Dialect) -> Option<Value> {
+        let fp8 = || json!({"dynamic": false, "num_bits": 8, "type": "float"});
+        let scheme = &self.0["kv_cache_scheme"];
+        match self.dialect().filter(|&theirs| theirs == dialect)? {
+            Dialect::Modelopt => {
+                let is_fp8 = ["num_bits", "type"].iter().all(|&key| scheme[key] == fp8()[key]);
+                (is_fp8 || self.0["kv_cache_quant_algo"] == "FP8").then(fp8)
+            }
+            _ => self.has("kv_cache_scheme").then(|| scheme.clone()),
+        }
+    }
+
+    /// The layouts that it declares and that we read.
+    pub(super) fn layouts(self) -> Vec<(Dialect, Format)> {
+        let config = self.0;
+        let members = |key: &str| config[key].as_object().into_iter().flat_map(|members| members.values());
+        let mut layouts = Vec::new();
+        if config["quant_algo"].is_string() {
+            let names = || members("quantized_layers").chain([config]).filter_map(|layer| layer["quant_algo"].as_str());
+            let declared = ALGORITHMS.iter().filter(|(_, known)| names().any(|name| name.eq_ignore_ascii_case(known)));
+            layouts.extend(declared.map(|&(format, _)| (Dialect::Modelopt, format)));
+        } else if config["quant_method"] == "compressed-tensors" && !self.has("transform_config") {
+            let keys = ["num_bits", "type", "symmetric", "strategy", "group_size", "block_structure"];
+            for &format in Dialect::CompressedTensors.formats().iter().chain(&[Format::Fp8]) {
+                let ours = weights(format);
+                if members("config_groups")
+                    .any(|group| keys.iter().all(|key| ours[key].is_null() || ours[key] == group["weights"][key]))
+                {
+                    layouts.push((Dialect::CompressedTensors, format));
+                }
+            }
+        }
+        layouts
+    }
+}

@@ -1,0 +1,44 @@
+//! Compares a source's banks of experts with the layers that a conversion has cut them into.
+
+use super::Surveyed;
+use super::compare::Comparison;
+use super::decode::{self, Opened};
+use crate::dialect::{Cut, Fault};
+use crate::error::Result;
+use crate::memory::Scratch;
+use crate::run::Meter;
+use crate::run::step::expert_layers;
+
+pub(super) fn compare<'a>(
+    (file, survey): Surveyed<'a>,
+    (source, source_survey): Surveyed<'a>,
+    found: &mut Comparison<'a>,
+    meter: &mut Meter,
+) -> Result<()> {
+    let (names, mut scratch) = (survey.names(), Scratch::default());
+    for bank in source.table.infos().filter(|info| info.shape().len() == 3 && file.table.get(info.name()).is_none()) {
+        let is_plain = source_survey.state(bank.name()).is_plain() && bank.elements() > 0;
+        let Some(cut) = Cut::of(&source.table, bank).filter(|_| is_plain) else { continue };
+        let keys: Vec<_> = cut.keys(bank.name()).collect();
+        if keys.iter().all(|key| names.get("", key).is_none()) {
+            continue;
+        }
+        found.matched.insert(bank.name());
+        let operands = source.operands(std::slice::from_ref(bank))?;
+        for (expert, keys) in keys.chunks(cut.layers.len()).enumerate() {
+            let layers = expert_layers(&operands[0], cut, expert * keys.len(), |part| part.to_vec(), &mut scratch)?;
+            for (key, theirs) in keys.iter().zip(layers) {
+                let ours = names.get("", key).map(|info| (info, survey.state(info.name())));
+                match ours.and_then(|(info, state)| Some((info.name(), state, decode::readable(info, state)?))) {
+                    Some((key, state, ours)) if ours.shape == cut.shape => {
+                        let sides = [Opened::new(file, key, &ours)?, Opened::of_floats(theirs, cut.shape)?];
+                        found.measure(key, state, &sides, cut.shape[0], meter)?;
+                        found.cut_out.insert(key);
+                    }
+                    _ => found.faults.push(Fault::new(key, "the source's bank has it, but the file does not")),
+                }
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,92 @@
+//! The config of a result in an engine dialect. It declares the quantized layers and no others, and never takes the
+//! place of one that says something else.
+
+use serde_json::Value;
+
+use super::decision::{Decision, quantizations};
+use super::request::Request;
+use crate::Format;
+use crate::consumer::transformers::Renames;
+use crate::dialect::{self, LayerNames, SourceConfig, State};
+use crate::error::{Result, bail, error};
+use crate::format::Element;
+
+/// The one format of the result, whether its layers are converted now or were before.
+pub(super) fn served_format(request: &Request, decisions: &[Decision]) -> Option<Format> {
+    let earlier = |layer: &Decision| {
+        let old = layer.weight.state.quantized().filter(|old| old.dialect() == Some(request.dialect));
+        old.filter(|_| layer.format().is_none())?.format()
+    };
+    let now = quantizations(decisions).next().map(|layer| layer.format);
+    let is_ours = |&format: &Format| now.is_some() || source(request).is_none_or(|old| old.is(request.dialect, format));
+    now.or_else(|| decisions.iter().find_map(earlier)).filter(|_| request.dialect.has_config()).filter(is_ours)
+}
+
+/// Whether the result holds codes for this weight.
+pub(super) fn ends_quantized(request: &Request, layer: &Decision) -> bool {
+    let holds_codes =
+        || request.table.info(layer.weight.key).is_some_and(|info| Element::of_float(info.dtype()).is_none());
+    layer.format().map_or_else(|| !layer.weight.state.is_plain() && holds_codes(), |format| !format.is_float())
+}
+
+fn source<'a>(request: &Request<'a>) -> Option<SourceConfig<'a>> {
+    SourceConfig::of(request.options.source_config.as_ref()?)
+}
+
+/// Refuses to replace a config that is still needed, or to write one over weights that nothing explains.
+pub(super) fn check_source(request: &Request, decisions: &[Decision], format: Format, is_file: bool) -> Result<()> {
+    let (source, dialect) = (source(request), request.dialect);
+    for layer in decisions.iter().filter(|layer| layer.format().is_none() && !layer.weight.state.is_plain()) {
+        let state = layer.weight.state;
+        let cause = match (state, &source) {
+            (State::Quantized(_), Some(old)) if state.dialect() == Some(dialect) && !old.is(dialect, format) => {
+                format!(
+                    "it would stay {format} under another tool's config, which ours would misdescribe; \
+                 convert the model to bf16 first, or use the model that it was made from"
+                )
+            }
+            _ if state.dialect() == Some(dialect) => continue,
+            // In memory they may be our own, from a call whose record of layouts the caller has not kept.
+            (_, None) if !is_file || !ends_quantized(request, layer) => continue,
+            (State::Unexplained(evidence), _) => {
+                format!("{evidence}, so no {dialect} config can describe it; use the model that it was made from")
+            }
+            _ => format!("it is already {}, which a {dialect} config would misdescribe; set requantize", state.label()),
+        };
+        return Err(error!(Unsupported, "{cause}").in_tensor(layer.weight.key));
+    }
+    match source.and_then(|old| old.unexplained(request.survey.quantized().next().is_some())) {
+        Some(what) => bail!(
+            Unsupported,
+            "the model's quantization_config declares {what}, which loadquant cannot carry over, so it is not \
+             replaced; use the model that it was made from, or remove that config if it no longer holds"
+        ),
+        None => Ok(()),
+    }
+}
+
+pub(super) fn config(request: &Request, decisions: &[Decision], format: Format) -> Result<Value> {
+    let mut names = LayerNames::default();
+    let matrices = decisions.iter().map(|layer| (&*layer.weight.new_key, ends_quantized(request, layer)));
+    // An engine may load a convolution, or a bank under a weight's name, as one of its linear layers.
+    let is_deep = |info: &&crate::TensorInfo| info.shape().len() == 3 && request.survey.state(info.name()).is_plain();
+    let others = request.table.infos().filter(is_deep).map(|info| (info.name(), false));
+    for (key, is_quantized) in matrices.chain(others.filter(|(key, _)| key.ends_with(".weight"))) {
+        let is_bias = key.ends_with("bias");
+        if !is_bias && !names.add(key, is_quantized) {
+            let cause = "it is quantized in some experts only, which no engine loads; take all of a block's, or none";
+            return Err(error!(Unsupported, "{cause}").in_tensor(key));
+        }
+    }
+    let renames = request.model_type.and_then(Renames::of);
+    let names = names.with_aliases(|stack, name| renames?.module(stack, name));
+    Ok(dialect::config(request.dialect, format, &names, source(request)))
+}
+
+/// What the source's config says of the key and value caches, where the result's cannot.
+pub(super) fn lost_cache_scheme(request: &Request, has_config: bool) -> Option<String> {
+    let source = source(request).filter(|source| source.has_cache_scheme())?;
+    (!has_config || source.cache_scheme(request.dialect).is_none()).then(|| {
+        "the source's kv_cache_scheme is left out, since only a config of the same dialect can hold it".to_owned()
+    })
+}

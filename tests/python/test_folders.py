@@ -1,0 +1,225 @@
+"""A model's folder arrives whole, or the report lists what is left out; and no file is ever lost."""
+
+import json
+import math
+import os
+import subprocess
+
+import pytest
+import torch
+from checkpoints import (
+    FP8,
+    LAYERS,
+    answer,
+    command_line,
+    refusal,
+    run,
+    save,
+    save_shards,
+    small_model,
+    snapshot,
+)
+from safetensors.torch import load_file
+from tensors import random_weight
+
+import loadquant
+
+pytestmark = pytest.mark.usefixtures("command")
+
+ENGINE = ["--format", "fp8-channel", "--dialect", "compressed-tensors"]
+WRITTEN = {"config.json", "model.safetensors", "model.safetensors.index.json"}
+
+
+@pytest.fixture
+def model(tmp_path):
+    state = list(small_model().items())
+    save_shards(tmp_path / "model", [dict(state[:2]), dict(state[2:])])
+    write(tmp_path / "model", {"config.json": '{"model_type": "llama"}', "tokenizer.json": "{}"})
+    return tmp_path / "model"
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+
+
+def files_in(folder):
+    return {str(path.relative_to(folder)): data for path, data in snapshot(folder).items() if data is not False}
+
+
+@pytest.mark.parametrize("shard", ["model-00001-of-00002.safetensors", "part-a.safetensors"])
+def test_one_shard_is_not_taken_for_the_model(model, tmp_path, out, shard):
+    index, first = model / "model.safetensors.index.json", "model-00001-of-00002.safetensors"
+    index.write_text(index.read_text().replace(first, shard))
+    shard, file = (model / first).rename(model / shard), out.with_suffix(".safetensors")
+    before = snapshot(tmp_path)
+    for arguments in [(out, *ENGINE), (out, *ENGINE, "--recipe=generic"), (file, *FP8)]:
+        assert f"give its folder, '{model}'" in refusal("convert", shard, *arguments)
+    assert snapshot(tmp_path) == before
+    assert "only one shard" in answer("plan", shard, *FP8)["warnings"][0]
+
+    report = answer("convert", shard, file, *FP8, "--recipe=generic")
+    assert report["converted"] == 2 and "only one shard" in report["warnings"][0]
+
+
+def test_a_file_beside_another_models_index_is_no_shard(model, out):
+    assert answer("convert", save(model / "whole.safetensors"), out.with_suffix(".safetensors"), *FP8)["converted"] == 3
+
+
+def test_every_file_is_carried_over_or_listed(model, out):
+    carried = ["speaker.pt", "code/modeling.py", "2_Dense/pytorch_model.bin", "original/params.json", "é [1].txt"]
+    copies = ["pytorch_model.bin", "original/consolidated.00.pth", "model.gguf", "optimizer.pt", ".gitattributes"]
+    write(model, {name: name for name in [*carried, *copies, ".git/HEAD"]})
+    write(model, {"checkpoint-5/config.json": '{"model_type": "llama"}', "vocoder/config.json": '{"model_type": "b"}'})
+    save(model / "mtp.safetensors", {"mtp.fc.weight": random_weight(8, 8)})
+    save(model / "earlier.safetensors")
+    (model / "gone.txt").symlink_to("nowhere")
+    (model / "code/up").symlink_to("..")
+    os.mkfifo(model / "pipe")
+
+    report = loadquant.convert(model, out, format="fp8-channel", dialect="compressed-tensors")
+    arrived = files_in(out)
+    assert set(arrived) == WRITTEN | {*carried, "tokenizer.json", "mtp.safetensors", "vocoder/config.json"}
+    assert all(arrived[name] == (model / name).read_bytes() for name in set(arrived) - WRITTEN)
+    left_out = {*copies, ".git", "checkpoint-5", "earlier.safetensors", "gone.txt", "code/up", "pipe"}
+    assert {file["name"] for file in report.left_out} == left_out
+    assert all(name in str(report) for name in left_out)
+    assert any("mtp.safetensors" in warning for warning in report.warnings)
+
+
+def test_an_output_file_lists_the_tensors_that_it_lacks(model, out):
+    save(model / "mtp.safetensors", {"mtp.fc.weight": random_weight(8, 8)})
+    report = answer("convert", model, out.with_suffix(".safetensors"), *FP8)
+    assert [file["name"] for file in report["left_out"]] == ["mtp.safetensors"]
+
+
+def test_outputs_inside_the_models_folder_are_not_copied_into_each_other(model):
+    for name in ["first", "second", "second"]:
+        run("convert", ".", name, *ENGINE, "--overwrite", cwd=model)
+    assert set(files_in(model / "second")) == WRITTEN | {"tokenizer.json"}
+
+
+def test_a_folder_that_is_far_too_full_is_refused(model, out):
+    for number in range(10_001):
+        (model / str(number)).touch()
+    assert "limit of 10000 files" in refusal("convert", model, out, *ENGINE)
+
+
+@pytest.mark.parametrize("stranger", ["notes.txt", "photos/cat.png", "adapter_model.safetensors"])
+def test_overwrite_refuses_a_folder_with_a_file_that_it_would_not_write(model, tmp_path, out, stranger):
+    save_shards(out, [small_model(), {"other": torch.ones(1)}])
+    write(out, {stranger: "mine"})
+    before = snapshot(tmp_path)
+    assert f"holds '{stranger.split('/')[0]}'" in refusal("convert", model, out, *ENGINE, "--overwrite")
+    assert snapshot(tmp_path) == before
+
+
+def test_overwrite_replaces_all_of_an_earlier_result_and_keeps_what_is_hidden(model, out):
+    write(model, {"code/modeling.py": "old"})
+    run("convert", model, out, "--format=nvfp4", "--dialect=modelopt")
+    write(model, {"code/modeling.py": "new"})
+    write(out, {".git/HEAD": "mine", "code/.notes": "mine", "model-00001-of-00002.safetensors": "stale"})
+    run("convert", model, out, *ENGINE, "--overwrite")
+    files = files_in(out)
+    assert set(files) == WRITTEN | {"tokenizer.json", "code/modeling.py", ".git/HEAD", "code/.notes"}
+    assert files["code/modeling.py"] == b"new" and answer("inspect", out)["formats"] == {"fp8-channel": 3}
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "mtp.safetensors", "../notes.txt", "../link.sft"])
+def test_an_output_file_replaces_no_file_of_the_input_and_no_other_kind(model, tmp_path, name):
+    save(model / "mtp.safetensors", {"mtp.fc.weight": random_weight(8, 8)})
+    write(tmp_path, {"notes.txt": "mine"})
+    (tmp_path / "link.sft").symlink_to(model / "tokenizer.json")
+    before = snapshot(tmp_path)
+    assert "choose another output" in refusal("convert", model, model / name, *FP8, "--overwrite")
+    assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("name", ["fp8.safetensors", "fp8"])
+def test_an_earlier_output_in_the_models_folder_is_replaced(model, name):
+    for format in ["fp8", "int8"]:
+        run("convert", model, model / name, "--format", format, "--overwrite")
+    assert answer("inspect", model / name)["formats"] == {"int8": 3}
+
+
+def test_a_folder_that_the_inputs_links_lead_into_is_not_replaced(model, tmp_path, out):
+    out.mkdir()
+    (model / "tokenizer.json").rename(out / "tokenizer.json")
+    (model / "tokenizer.json").symlink_to(out / "tokenizer.json")
+    assert "the output is the input" in refusal("convert", model, out, *ENGINE, "--overwrite")
+
+
+@pytest.mark.parametrize("exists", [True, False])
+@pytest.mark.parametrize(("name", "options"), [("out", ENGINE), ("out.safetensors", FP8)])
+def test_a_link_is_written_through(model, tmp_path, name, options, exists):
+    link, place = tmp_path / name, tmp_path / "disk" / name
+    link.symlink_to(f"disk/{name}")
+    if exists:
+        run("convert", model, place, *options, "--keep-last=2")
+    run("convert", model, f"{link}/" if name == "out" else link, *options, *["--overwrite"] * exists)
+    assert link.is_symlink() and sum(answer("inspect", place)["formats"].values()) == 3
+    assert list(place.parent.iterdir()) == [place]
+
+
+def test_a_loop_of_links_is_refused(model, out):
+    out.symlink_to(out.name)
+    assert "leads back to itself" in refusal("convert", model, out, *ENGINE)
+
+
+def test_an_empty_mount_point_is_filled(model, out):
+    out.mkdir()
+    mount = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", out], capture_output=True, text=True)
+    if mount.returncode:
+        pytest.skip(f"a small disk cannot be mounted: {mount.stderr.strip()}")
+    try:
+        (out / "lost+found").mkdir()
+        run("convert", model, out, *ENGINE)
+        run("convert", model, out, *ENGINE, "--overwrite")
+        assert {path.name for path in out.iterdir()} == WRITTEN | {"tokenizer.json", "lost+found"}
+    finally:
+        subprocess.run(["umount", out], check=True)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_is_written_back_as_python_wrote_it(model, out, encoding):
+    config = {"limits": [0.0, math.inf, -math.inf], "seed": 2**70, "tiny": 1e-320, 'é"': {"Infinity": "Infinity"}}
+    (model / "config.json").write_text(json.dumps(config | {"odd": math.nan}, indent=2), encoding=encoding)
+    assert answer("plan", model, *ENGINE)["converted"] == 3
+    report = answer("convert", model, out, *ENGINE)
+    written = json.loads((out / "config.json").read_text())
+    assert math.isnan(written.pop("odd")) and written == config | {"quantization_config": report["config"]}
+    state = load_file(out / "model.safetensors")
+    assert loadquant.dequantize_state_dict(state, source_config=written).converted == 3
+
+
+def test_a_pipeline_is_told_for_what_it_is(tmp_path):
+    write(tmp_path, {"model_index.json": "{}", "scheduler/scheduler_config.json": "{}"})
+    for part in ["transformer", "vae"]:
+        save_shards(tmp_path / part, [small_model()])
+    for given in [tmp_path, tmp_path / "model_index.json"]:
+        message = refusal("plan", given)
+        assert "diffusers pipeline" in message and message.endswith(": transformer, vae\n")
+
+
+def test_a_thousand_shards_and_as_many_other_files_need_few_descriptors(tmp_path, out):
+    weights = {f"layers.{number}.o_proj.weight": random_weight(32, 32, seed=number) for number in range(1000)}
+    folder = save_shards(tmp_path / "model", [dict([weight]) for weight in weights.items()]).parent
+    write(folder, {"config.json": "{}"} | {f"voices/{number}.txt": str(number) for number in range(1000)})
+    for arguments in [("convert", folder, out, *ENGINE), ("inspect", out, "--against", folder)]:
+        printed = subprocess.check_output(["prlimit", "--nofile=128", *command_line(*arguments, "--json")])
+    errors = [layer["error"] for layer in json.loads(printed)["errors"]]
+    assert len(errors) == 1000 and max(errors) < 0.04
+    assert (out / "voices/999.txt").read_text() == "999"
+
+
+def test_the_config_beside_a_single_file_is_not_written_over(tmp_path, out):
+    write(tmp_path / "model", {"config.json": '{"quantization_config": {"quant_method": "hqq"}}'})
+    source = save(tmp_path / "model" / "weights.safetensors")
+    assert "'hqq'" in refusal("convert", source, out, *ENGINE)
+    assert answer("convert", source, out.with_suffix(".safetensors"), *ENGINE)["converted"] == len(LAYERS)
