@@ -30,7 +30,8 @@ def main() -> int:
 
     engines = [Vllm(folder / "vllm"), Sglang(folder / "sglang")]
     lacking = {
-        engine.name: [s.model_type for s in SPECIMENS if not engine.class_for(s.class_name)] for engine in engines
+        engine.name: [specimen.model_type for specimen in SPECIMENS if not engine.class_for(specimen.class_name)]
+        for engine in engines
     }
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(model_types)}" for name, model_types in lacking.items())
     (ROOT / "src/consumer/engines_lack.json").write_text(f"{{\n{lines}\n}}\n", encoding="utf-8", newline="\n")
@@ -46,7 +47,9 @@ def main() -> int:
                     continue
                 answers = engine.matcher(model_class, report.config)
                 for layer in report.layers:
-                    if not layer["name"].endswith((".weight", "_proj")):
+                    # No engine asks a ModelOpt config about a token table.
+                    is_table = dialect == "modelopt" and "embed_tokens" in layer["name"]
+                    if is_table or not layer["name"].endswith((".weight", "_proj")):
                         continue
                     try:
                         answer: object = answers(layer["name"])

@@ -107,7 +107,7 @@ class Sglang(Engine):
         super().__init__()
         models, quantization = package / "srt/models", package / "srt/layers/quantization"
         config = quantization / "compressed_tensors/compressed_tensors.py"
-        self.names.take(models / "utils.py", "WeightsMapper")
+        self.names.take(package / "srt/model_loader/auto_loader.py", "WeightsMapper")
         self.names.take(quantization / "utils.py", "_FALLBACK_FUSED_SHARDS")
         self.names.take_functions(config.with_name("utils.py"))
         methods = ["get_scheme_dict", "apply_weight_name_mapper"]

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -16,14 +17,18 @@ def one_on_each_line(items: Iterable[str]) -> str:
 
 
 def main() -> None:
-    argparse.ArgumentParser(prog="python scripts/transformers_catalogue", description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(prog="python scripts/transformers_catalogue", description=__doc__)
+    parser.add_argument("--keep-names", action="store_true", help="repeat only the sweep, as for a new small model")
+    arguments = parser.parse_args()
+    os.environ["HF_HUB_OFFLINE"] = "1"  # Some default configs would fetch a backbone's.
     sys.path[:1] = [str(ROOT / "scripts")]
     from transformers_catalogue import names, sweep
 
-    renames = one_on_each_line(map(json.dumps, names.derive(names.every_model_class())))
-    (DATA / "transformers_names.json").write_text(f"[{renames}]\n", encoding="utf-8", newline="\n")
-    # The configs that the sweep tries are made from those names.
-    subprocess.run(["cargo", "build", "--release"], cwd=ROOT, check=True)
+    if not arguments.keep_names:
+        renames = one_on_each_line(map(json.dumps, names.derive(names.every_model_class())))
+        (DATA / "transformers_names.json").write_text(f"[{renames}]\n", encoding="utf-8", newline="\n")
+        # The configs that the sweep tries are made from those names.
+        subprocess.run(["cargo", "build", "--release"], cwd=ROOT, check=True)
 
     facts = sweep.derive()
     rows = one_on_each_line(f"{json.dumps(name)}: {json.dumps(row)}" for name, row in facts["architectures"].items())

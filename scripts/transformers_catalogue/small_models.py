@@ -9,18 +9,20 @@ from typing import Any
 import torch
 import transformers
 
-# Every width is a multiple of 128, so that each format takes each layer. A config gets the sizes that it has.
+# A config gets the sizes that it has. Every width is a multiple of 128, so that each format takes each layer. An expert
+# has more than one such tile, since a single scale would be applied rightly by accident.
 SIZES: dict[str, Any] = {
     **dict.fromkeys(["hidden_size", "d_model", "dim", "embed_dim", "out_hidden_size", "word_embed_proj_dim"], 128),
     **dict.fromkeys(["intermediate_size", "intermediate_size_mlp", "ffn_dim", "d_ff", "hidden_dim", "n_inner"], 256),
     **dict.fromkeys(["encoder_ffn_dim", "decoder_ffn_dim"], 256),
-    **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 128),
+    **dict.fromkeys(["moe_intermediate_size", "shared_expert_intermediate_size"], 256),
     **dict.fromkeys(["num_hidden_layers", "num_layers", "num_decoder_layers", "encoder_layers", "decoder_layers"], 2),
     **dict.fromkeys(["num_attention_heads", "num_heads", "encoder_attention_heads", "decoder_attention_heads"], 4),
-    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts"], 4),
+    # Every token goes to every expert, so that a small error cannot send it elsewhere.
+    **dict.fromkeys(["num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok"], 3),
     **dict.fromkeys(["n_group", "topk_group", "first_k_dense_replace"], 1),
     **dict.fromkeys(["head_dim", "d_kv"], 32),
-    **dict.fromkeys(["depth", "num_key_value_heads", "num_experts_per_tok"], 2),
+    **dict.fromkeys(["depth", "num_key_value_heads"], 2),
     "vocab_size": 320,
     "pad_token_id": 0,
     "bos_token_id": 1,

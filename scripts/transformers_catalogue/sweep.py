@@ -42,13 +42,18 @@ def derive() -> dict[str, Any]:
             if has_experts(row):
                 row["fails_with_float_experts"] = failing_formats(trial, exclude="experts")
         architectures[specimen.model_type] = row
-    # Llama 4's experts are linear layers once there is a quantization config, so they show nothing about others'.
-    mixtures = [row for row in architectures.values() if has_experts(row) and not row["fails_with_float_experts"]]
+    # Llama 4's experts become linear layers under a quantization config, so they show nothing about others'.
+    mixtures = [row for name, row in architectures.items() if has_experts(row) and not name.startswith("llama4")]
     return {
         "version": transformers.__version__,
-        "expert_formats": [format for format in FORMATS if any(format not in row["fails"] for row in mixtures)],
+        "expert_formats": passed_by_all(mixtures, "fails"),
+        "float_expert_formats": passed_by_all(mixtures, "fails_with_float_experts"),
         "architectures": architectures,
     }
+
+
+def passed_by_all(rows: list[dict[str, Any]], failures: str) -> list[str]:
+    return [format for format in FORMATS if all(format not in row[failures] for row in rows)]
 
 
 def table(facts: dict[str, Any]) -> str:

@@ -20,7 +20,7 @@ from .small_models import Specimen, inputs_for
 # The largest relative error of a weight in each format, with some room. A wrong layout or scale gives about 1.
 WEIGHT_ERRORS = {"fp8-channel": 0.04, "fp8-block": 0.04, "mxfp8": 0.04, "nvfp4": 0.12, "mxfp4": 0.15, "int8": 0.02}
 FORMATS = list(WEIGHT_ERRORS)
-# Errors add up over the layers, the activations are rounded too, and a few tokens go to other experts.
+# Errors add up over the layers, and the activations are rounded too.
 OUTPUT_OVER_WEIGHT_ERROR = 4
 
 

@@ -46,7 +46,9 @@ pub(crate) struct Served<'a> {
     /// The keys of its quantized weights.
     pub quantized: Vec<&'a str>,
     pub has_quantized_experts: bool,
+    /// Float experts as 2-D layers, and as 3-D banks.
     pub has_float_experts: bool,
+    pub has_float_banks: bool,
     /// Layers that the servers fuse, and of which only some are quantized.
     pub mixed_group: Option<String>,
 }
@@ -103,16 +105,17 @@ impl fmt::Display for Engine {
 }
 
 fn transformers_obstacle(model: &Served, format: Format) -> Option<Obstacle<'static>> {
-    let Some(tested) = model.model_type.and_then(Architecture::tested) else {
-        let is_misread = model.has_quantized_experts && !transformers::loads_experts_in(format);
-        return is_misread.then_some(Obstacle::QuantizedExperts);
-    };
-    match (tested.fails(format, false), tested.fails(format, true)) {
-        (true, true) => Some(Obstacle::FormatOfModel),
-        (true, false) => model.has_quantized_experts.then_some(Obstacle::QuantizedExperts),
-        (false, true) => model.has_float_experts.then_some(Obstacle::FloatExperts),
-        (false, false) => None,
+    if model.model_type.is_some_and(transformers::unbanks_experts) {
+        if model.has_float_banks {
+            return Some(Obstacle::FloatExperts);
+        }
+    } else if model.has_quantized_experts && !transformers::merges_experts(format, true) {
+        return Some(Obstacle::QuantizedExperts);
+    } else if model.has_float_experts && !transformers::merges_experts(format, false) {
+        return Some(Obstacle::FloatExperts);
     }
+    // A mixture that failed only one way failed for its experts, which are judged above.
+    Architecture::tested(model.model_type?)?.always_fails(format).then_some(Obstacle::FormatOfModel)
 }
 
 impl Server {

@@ -12,8 +12,10 @@ type Text = &'static str;
 #[serde(bound = "'de: 'static")]
 struct Sweep {
     version: Text,
-    /// The formats in which it has loaded quantized experts.
+    /// The formats in which it merges a file's quantized experts rightly into its banks.
     expert_formats: Vec<Format>,
+    /// Those in which it does so for experts that are left in floats.
+    float_expert_formats: Vec<Format>,
     /// By `model_type`.
     architectures: HashMap<Text, Architecture>,
 }
@@ -50,8 +52,8 @@ pub(crate) fn loads_experts_one_by_one(model_type: &str) -> bool {
     CUT_INTO_EXPERTS.contains(&model_type)
 }
 
-/// Whether it does so only under a quantization config.
-pub(crate) fn needs_float_banks(model_type: &str) -> bool {
+/// Whether transformers has a linear layer for each expert under a quantization config, and banks without one.
+pub(crate) fn unbanks_experts(model_type: &str) -> bool {
     model_type.starts_with("llama4")
 }
 
@@ -59,8 +61,8 @@ pub(crate) fn version() -> &'static str {
     SWEEP.version
 }
 
-pub(super) fn loads_experts_in(format: Format) -> bool {
-    SWEEP.expert_formats.contains(&format)
+pub(super) fn merges_experts(format: Format, are_quantized: bool) -> bool {
+    if are_quantized { &SWEEP.expert_formats } else { &SWEEP.float_expert_formats }.contains(&format)
 }
 
 impl Architecture {
@@ -78,9 +80,9 @@ impl Architecture {
         self.layers.iter().any(matches)
     }
 
-    pub(super) fn fails(&self, format: Format, with_float_experts: bool) -> bool {
-        let failures = self.fails_with_float_experts.as_ref().filter(|_| with_float_experts);
-        failures.unwrap_or(&self.fails).contains(&format)
+    pub(super) fn always_fails(&self, format: Format) -> bool {
+        self.fails.contains(&format)
+            && self.fails_with_float_experts.as_ref().is_none_or(|fails| fails.contains(&format))
     }
 }
 

@@ -67,10 +67,15 @@ pub(super) fn judge(request: &Request, decisions: &[Decision], format: Format) -
 
 fn served<'a>(request: &Request<'a>, decisions: &'a [Decision]) -> Served<'a> {
     let (mut quantized, mut experts, mut groups) = (Vec::new(), [false; 2], BTreeMap::new());
+    let mut has_float_banks = false;
     for layer in decisions {
         let (key, is_quantized) = (&*layer.weight.new_key, ends_quantized(request, layer));
         quantized.extend(is_quantized.then_some(key));
-        experts[usize::from(is_quantized)] |= dialect::bank_of(key).is_some();
+        match dialect::bank_of(key) {
+            Some(_) if !is_quantized && !key.ends_with(".weight") => has_float_banks = true,
+            Some(_) => experts[usize::from(is_quantized)] = true,
+            None => {}
+        }
         if let Some(group) = dialect::fused_group(key) {
             groups.entry(group).or_insert([false; 2])[usize::from(is_quantized)] = true;
         }
@@ -82,6 +87,7 @@ fn served<'a>(request: &Request<'a>, decisions: &'a [Decision]) -> Served<'a> {
         quantized,
         has_quantized_experts: experts[1],
         has_float_experts: experts[0],
+        has_float_banks,
         mixed_group: groups.into_iter().find(|(_, seen)| *seen == [true; 2]).map(|(group, _)| group),
     }
 }
@@ -105,7 +111,7 @@ fn complaint(engine: Engine, obstacle: Obstacle, model: &Served, format: Format)
         Obstacle::Format => format!("{fails} {format} in the {dialect} dialect"),
         Obstacle::FormatOfModel => format!("{fails} {name} in {format}"),
         Obstacle::QuantizedExperts => format!("{fails} experts in {format}"),
-        Obstacle::FloatExperts => format!("{fails} {name} unless all its experts are quantized too"),
+        Obstacle::FloatExperts => format!("{fails} {name} in {format} with any experts left in floats"),
         Obstacle::MixedGroup(group) => format!("fuses {group}, and refuses them since only some are quantized"),
         Obstacle::TakenForFloats(key) => format!("takes '{key}' for floats in this dialect; exclude that tower"),
         Obstacle::NeedsSm(least) => format!("loads {format} only from {least} on"),

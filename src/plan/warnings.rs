@@ -32,8 +32,7 @@ pub(super) fn warnings(request: &Request, decisions: &[Decision], fit: Option<Fi
 }
 
 fn about_decoded_experts(request: &Request, decisions: &[Decision]) -> Option<String> {
-    let model_type =
-        request.model_type.filter(|&name| request.dequantizes() && transformers::needs_float_banks(name))?;
+    let model_type = request.model_type.filter(|&name| request.dequantizes() && transformers::unbanks_experts(name))?;
     decisions.iter().find(|layer| layer.format().is_some() && bank_of(layer.weight.key).is_some())?;
     Some(format!("the experts stay one by one, and transformers loads those of a float {model_type} only as 3-D banks"))
 }
