@@ -1,0 +1,192 @@
+"""A config declares the converted layers and no others, and never replaces one that says something else."""
+
+import json
+import random
+from fnmatch import fnmatchcase
+
+import pytest
+import torch
+from checkpoints import save, snapshot
+from compressed_tensors.utils.match import match_name
+from engines import DIALECTS, read_folder, tiny_llama
+from other_tools import BLOCK_CONFIG, LEFT_WHOLE, WEIGHT, transformers_blocks
+from tensors import assert_untouched, chosen, random_weight
+
+import loadquant
+
+DIALECT = "compressed-tensors"
+both_dialects = pytest.mark.parametrize("dialect", DIALECTS)
+
+
+def declares(config, name):
+    if config["quant_method"] == "modelopt":
+        return not any(fnmatchcase(name, glob) for glob in config["ignore"])
+    (group,) = config["config_groups"].values()
+    is_target = any(match_name(name, target) for target in group["targets"])
+    is_ignored = any(match_name(name, pattern) for pattern in config["ignore"])
+    assert is_target or is_ignored, f"SGLang raises an error at {name}"
+    return is_target and not is_ignored
+
+
+def plan_of(quantized, floats, dialect=DIALECT, **options):
+    """Only the layers in `quantized` are large enough for the recipe."""
+    state = {f"{name}.weight": torch.empty(64 if name in quantized else 32, 32) for name in [*quantized, *floats]}
+    recipe = {"version": 1, "layers": [{"match": "*", "min_long_side": 64}]}
+    return loadquant.plan(state, recipe=recipe, format="int8", dialect=dialect, **options)
+
+
+@both_dialects
+def test_any_choice_of_layers_under_any_names_is_declared_exactly(dialect):
+    chance = random.Random(0)
+    words = ["model", "layers", "encoder", "mlp", "output", "dense", "q_proj", "qkv_proj", "lm_head", "w1"]
+    words += ["0", "1", "10", "01", "a+b", "x[0]", "é$", "(", "a|b", "*"]
+    for _ in range(400):
+        few = chance.sample(words, 5)
+        names = sorted({".".join(chance.choices(few, k=chance.randint(1, 6))) for _ in range(12)})
+        quantized = chance.sample(names, chance.randint(1, len(names)))
+        config = plan_of(quantized, [name for name in names if name not in quantized], dialect).config
+        assert {name for name in names if declares(config, name)} == set(quantized), config
+
+
+@both_dialects
+def test_the_config_survives_prefixes_and_fusing(dialect):
+    block = ["attn.q_proj", "attn.k_proj", "attn.v_proj", "moe.experts.0.w1", "moe.experts.0.w2", "moe.experts.0.w3"]
+    quantized = [f"model.layers.1.{name}" for name in block]
+    floats = [f"model.layers.0.{name}" for name in block] + ["model.layers.1.moe.gate", "tower.layers.1.attn.q_proj"]
+    config = plan_of(quantized, floats, dialect).config
+    for asked in ["attn.qkv_proj", "moe.experts", "moe.experts.0.gate_proj", "moe.experts.7.down_proj"]:
+        assert declares(config, f"language_model.model.layers.1.{asked}")
+        assert not declares(config, f"language_model.model.layers.0.{asked}")
+    assert not declares(config, "model.tower.layers.1.attn.qkv_proj")
+    assert not declares(config, "language_model.lm_head")
+
+
+def test_some_experts_alone_cannot_be_declared():
+    with pytest.raises(loadquant.LoadquantError, match="some experts only"):
+        plan_of(["layers.0.experts.0.w1"], ["layers.0.experts.1.w1"])
+
+
+def folder_with(tmp_path, state, quantization):
+    folder = tmp_path / "source"
+    folder.mkdir()
+    save(folder / "model.safetensors", state | {"layers.0.o_proj.weight": random_weight(256, 256)})
+    (folder / "config.json").write_text(json.dumps({"model_type": "llama", "quantization_config": quantization}))
+    return folder
+
+
+def in_block(state):
+    return {key.replace("layer.", "layers.0.down_proj.", 1): tensor.contiguous() for key, tensor in state.items()}
+
+
+def assert_refused(folder, cause, **options):
+    before = snapshot(folder.parent)
+    with pytest.raises(loadquant.LoadquantError, match=cause):
+        loadquant.convert(folder, folder.with_name("out"), **{"format": "nvfp4", "dialect": DIALECT} | options)
+    assert snapshot(folder.parent) == before
+
+
+@both_dialects
+@pytest.mark.parametrize("requantize", [False, True])
+@pytest.mark.parametrize("tool", ["AWQ", "bitsandbytes NF4", "gpt-oss MXFP4"])
+def test_another_tools_folder_with_one_float_layer_is_refused(tmp_path, tool, requantize, dialect):
+    folder = folder_with(tmp_path, in_block(LEFT_WHOLE[tool]), {"quant_method": "theirs"})
+    assert_refused(folder, tool, dialect=dialect, requantize=requantize)
+
+
+def marked_fp8():
+    state = {"layer.weight": WEIGHT}
+    loadquant.quantize_state_dict(state, recipe="all-linear", format="fp8")
+    return state
+
+
+@pytest.mark.parametrize(
+    ("make", "config"), [(lambda: transformers_blocks("layer.weight", WEIGHT)[0], BLOCK_CONFIG), (marked_fp8, None)]
+)
+def test_fp8_beside_floats_is_requantized_whole_or_refused(tmp_path, make, config):
+    folder = folder_with(tmp_path, in_block(make()), config)
+    assert_refused(folder, "set requantize")
+    loadquant.convert(folder, tmp_path / "out", format="nvfp4", dialect=DIALECT, requantize=True)
+    assert loadquant.inspect(tmp_path / "out").formats == {"nvfp4": 2}
+
+
+@pytest.mark.parametrize(
+    "names", [["weight"], ["weight", "weight_scale"], ["weight", "mystery"]], ids=["no scale", "unmarked", "mystery"]
+)
+def test_codes_that_nothing_explains_get_no_config(tmp_path, names):
+    tensors = {"weight": (WEIGHT * 9000).to(torch.float8_e4m3fn), "weight_scale": torch.tensor(0.5)}
+    state = {f"layers.0.down_proj.{name}": tensors.get(name, torch.ones(2)) for name in names}
+    assert_refused(folder_with(tmp_path, state, None), "down_proj")
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [({"quant_method": "hqq"}, "hqq"), ({"quant_method": DIALECT, "transform_config": {"a": 1}}, "transforms")],
+)
+def test_a_config_that_no_layer_explains_is_not_replaced(tmp_path, config, cause):
+    assert_refused(folder_with(tmp_path, {}, config), cause)
+
+
+def test_layers_of_our_format_under_another_scheme_are_not_redeclared(tmp_path):
+    tiny_llama().save_pretrained(tmp_path / "source")
+    half = tmp_path / "half"
+    loadquant.convert(tmp_path / "source", half, format="nvfp4", dialect=DIALECT, include="mlp")
+    assert loadquant.convert(half, tmp_path / "whole", format="nvfp4", dialect=DIALECT).converted == 4
+
+    config = json.loads((half / "config.json").read_text())
+    group = config["quantization_config"]["config_groups"]["group_0"]
+    group["input_activations"] = group["weights"] | {"dynamic": "local"}
+    (half / "config.json").write_text(json.dumps(config))
+    assert_refused(half, "another tool's config")
+
+
+def test_the_scheme_of_the_caches_is_carried_over_or_reported(tmp_path):
+    scheme = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False, "symmetric": True}
+    scales = {f"layers.0.self_attn.{name}": torch.tensor([0.5]) for name in ["k_scale", "v_scale"]}
+    folder = folder_with(tmp_path, scales, {"quant_method": DIALECT, "config_groups": {}, "kv_cache_scheme": scheme})
+    loadquant.convert(folder, tmp_path / "same", format="int8", dialect=DIALECT)
+    state, config = read_folder(tmp_path / "same")
+    assert config["quantization_config"]["kv_cache_scheme"] == scheme and set(scales) < set(state)
+    for name, options in [("other", {"format": "nvfp4", "dialect": "modelopt"}), ("plain", {"format": "bf16"})]:
+        report = loadquant.convert(tmp_path / "same", tmp_path / name, requantize=True, **options)
+        assert any("kv_cache_scheme is left out" in warning for warning in report.warnings)
+
+
+FUSED = [
+    ["self.query", "self.key", "self.value"],
+    ["in_proj_qkv", "in_proj_z"],
+    ["in_proj_b", "in_proj_a"],
+    ["wq", "wk", "wv"],
+    ["wq_a", "wkv"],
+    ["wkv", "wgate"],
+    ["fc1", "fc3"],
+    ["attn.q", "attn.k", "attn.v"],
+    ["attn.q_proj", "attn.k_proj", "attn.v_proj", "attn.gate_proj"],
+    ["q_proj", "k_proj", "v_proj", "g_proj"],
+]
+
+
+@pytest.mark.parametrize("group", FUSED, ids="+".join)
+def test_each_fused_group_has_one_scale(group):
+    layers = [f"layers.0.{name}" for name in [*group, "o_proj"]]
+    state = {f"{layer}.weight": random_weight(256, 256, scale=0.01 * size) for size, layer in enumerate(layers, 1)}
+    loadquant.quantize_state_dict(state, format="nvfp4", dialect=DIALECT)
+    *shared, other = [state[f"{layer}.weight_global_scale"].item() for layer in layers]
+    assert len(set(shared)) == 1 and other not in shared
+
+
+@pytest.mark.parametrize("options", [{"metadata": {}}, {}, {"metadata": {}, "requantize": True}])
+def test_a_second_call_does_not_give_a_fused_layer_a_scale_of_its_own(options):
+    state, options = tiny_llama().state_dict(), {"format": "nvfp4", "dialect": DIALECT} | options
+    first = loadquant.quantize_state_dict(state, exclude="k_proj", **options)
+    assert first.engines == ["transformers"] and "only some are quantized" in first.warnings[0]
+    before = dict(state)
+    with pytest.raises(loadquant.LoadquantError, match=r"k_proj.*under one scale"):
+        loadquant.quantize_state_dict(state, **options)
+    assert_untouched(state, before)
+
+
+def test_a_group_stays_whole_if_one_of_its_layers_misfits():
+    shapes = {"q_proj": (128, 128), "k_proj": (64, 128), "o_proj": (128, 128)}
+    shapes |= {"experts.0.up_proj": (128, 128), "experts.0.down_proj": (128, 96)}
+    state = {f"layers.0.{name}.weight": torch.empty(shape) for name, shape in shapes.items()}
+    assert list(chosen(loadquant.plan(state, format="fp8-block", dialect="modelopt"))) == ["layers.0.o_proj.weight"]

@@ -1,0 +1,134 @@
+"""Models whose names, heads or experts a config must take care of, judged by transformers."""
+
+import json
+import re
+
+import pytest
+import torch
+from checkpoints import answer, refusal
+from safetensors.torch import load_file
+from tensors import assert_same_state, chosen
+
+import loadquant
+from transformers_catalogue.small_models import SPECIMENS, inputs_for
+from transformers_catalogue.trial import quietly, relative_error, trial_of
+
+DIALECT = "compressed-tensors"
+
+
+def trial_for(model_type):
+    return trial_of(next(specimen for specimen in SPECIMENS if specimen.model_type == model_type))
+
+
+@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "gemma3", "whisper", "bert", "vit", "llama4", "gpt_oss"])
+@pytest.mark.parametrize("format", ["fp8-channel", "nvfp4"])
+def test_renamed_modules_tied_heads_and_banks_work(model_type, format):
+    with trial_for(model_type) as trial:
+        report, folder = trial.convert(format)
+        assert trial.fault(folder, format) is None
+        assert "transformers" in report.engines and report.converted >= 8
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "bert"])
+def test_every_linear_layer_may_be_asked_for_under_a_warning(model_type):
+    with trial_for(model_type) as trial:
+        report, folder = trial.convert("fp8-channel", recipe="all-linear")
+        assert trial.fault(folder, "fp8-channel") is None
+        assert any("is tested, but not with" in warning for warning in report.warnings)
+
+
+def test_the_judge_notices_a_false_config():
+    with trial_for("gemma3") as trial:
+        _, folder = trial.convert("fp8-channel")
+        config = json.loads((folder / "config.json").read_text())
+        config["quantization_config"]["ignore"] = ["lm_head"]
+        (folder / "config.json").write_text(json.dumps(config))
+        assert trial.fault(folder, "fp8-channel") is not None
+
+
+@pytest.mark.parametrize("dialect", [DIALECT, "modelopt"])
+def test_gpt2_is_refused(dialect, command, tmp_path):
+    with trial_for("gpt2") as trial:
+        assert "Conv1D" in refusal("convert", trial.folder, tmp_path / "out", "--format=int8", "--dialect", dialect)
+        state = load_file(trial.folder / "model.safetensors")
+    with pytest.raises(loadquant.LoadquantError, match="Conv1D"):
+        loadquant.quantize_state_dict(state, format="int8", dialect=dialect, include="attn.c_proj")
+    report = loadquant.plan(state, format="int8", dialect=dialect, recipe="all-linear")
+    assert "Conv1D" in report.warnings[0] and report.engines == []
+
+
+def test_what_no_engine_loads_is_refused_with_a_format_that_works():
+    with trial_for("t5") as trial:
+        with pytest.raises(loadquant.LoadquantError, match=r"transformers.*t5 in nvfp4; it loads fp8-channel"):
+            trial.convert("nvfp4")
+        report, _ = trial.convert("fp8-channel")
+        assert {name.split(".")[0] for name in chosen(report)} == {"encoder", "decoder"}
+
+
+def test_experts_that_transformers_misloads_get_a_warning_with_a_format_that_it_loads():
+    with trial_for("qwen3_moe") as trial:
+        for model_type in ["qwen3_moe", "unheard_of"]:
+            report, folder = trial.convert("nvfp4", model_type=model_type)
+            assert re.match(r"transformers \S+ .* experts in nvfp4; it loads fp8-channel", report.warnings[0])
+            assert report.engines == ["vLLM", "SGLang"]
+        assert "output has an error" in trial.fault(folder, "nvfp4")
+
+
+@pytest.mark.parametrize("model_type", ["mixtral", "llama4_text", "qwen3_5_moe_text"])
+def test_the_experts_are_converted(model_type):
+    with trial_for(model_type) as trial:
+        report, folder = trial.convert("fp8-channel")
+        assert trial.fault(folder, "fp8-channel") is None
+        assert report.bytes_after < 0.58 * report.bytes_before and report.warnings == []
+
+
+def test_banks_that_stay_in_floats_are_reported():
+    with trial_for("gpt_oss") as trial:
+        report, _ = trial.convert("fp8-channel")
+        assert any("stayed in 16 bits" in warning and "bank of experts" in warning for warning in report.warnings)
+
+
+@pytest.mark.parametrize("model_type", ["llama4_text", "qwen3_5_moe_text"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_bank_gives_the_bytes_of_its_experts_saved_one_by_one(model_type, dtype):
+    with trial_for(model_type) as trial:
+        banks = {key: weight.to(dtype) for key, weight in load_file(trial.folder / "model.safetensors").items()}
+    layers = dict(banks)
+    for key in [key for key in banks if ".experts." in key]:
+        bank, _, name = key.rpartition(".")
+        names = ["gate_proj", "up_proj"] if name == "gate_up_proj" else [name]
+        for number, expert in enumerate(layers.pop(key)):
+            parts = (expert.T if model_type == "llama4_text" else expert).chunk(len(names))
+            layers |= {f"{bank}.{number}.{name}.weight": part.contiguous() for name, part in zip(names, parts)}
+    options = {"format": "nvfp4", "dialect": "modelopt", "model_type": model_type}
+    assert loadquant.quantize_state_dict(banks, **options).config == loadquant.plan(layers, **options).config
+    loadquant.quantize_state_dict(layers, **options)
+    assert_same_state(banks, layers)
+
+
+def test_inspect_compares_experts_with_the_bank_that_they_came_from(command):
+    with trial_for("llama4_text") as trial:
+        _, folder = trial.convert("fp8-channel")
+        layers = answer("inspect", folder, "--against", trial.folder)["errors"]
+        errors = {layer["name"]: layer["error"] for layer in layers}
+        assert sum(".experts." in name for name in errors) == 2 * 3 * 3 and max(errors.values()) < 0.04
+
+        bank = trial.model.model.layers[1].feed_forward.experts.down_proj.data
+        bank.copy_(bank.flip(0))
+        trial.model.save_pretrained(trial.folder)
+        faults = answer("inspect", folder, "--against", trial.folder, status=1)["faults"]
+        assert [fault["name"].split("experts.")[1] for fault in faults] == ["0.down_proj.weight", "2.down_proj.weight"]
+
+        decoded = loadquant.convert(folder, folder.with_name("plain"), format="bf16")
+        assert "only as 3-D banks" in decoded.warnings[0]
+
+
+def test_a_real_encoder_and_decoder(flan_t5_folder, tmp_path):
+    from transformers import T5ForConditionalGeneration
+
+    report = loadquant.convert(flan_t5_folder, tmp_path / "out", format="fp8-channel", dialect=DIALECT, target="sm_90")
+    assert (report.converted, report.engines, report.warnings) == (12 * 7 + 12 * 11, ["transformers"], [])
+    with quietly():
+        ours, theirs = map(T5ForConditionalGeneration.from_pretrained, [tmp_path / "out", flan_t5_folder])
+        inputs = inputs_for(theirs)
+        assert 0 < relative_error(ours(**inputs).logits, theirs(**inputs).logits) < 0.1

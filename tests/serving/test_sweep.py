@@ -1,0 +1,51 @@
+"""Small models of transformers' own classes: each gives its BF16 output, or is refused or warned of by name."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import loadquant
+from transformers_catalogue import names, sweep
+from transformers_catalogue.small_models import SPECIMENS
+from transformers_catalogue.trial import FORMATS, trial_of
+
+ROOT = Path(__file__).resolve().parents[2]
+FACTS = json.loads((ROOT / "src/consumer/transformers.json").read_text())
+RENAMES = json.loads((ROOT / "src/consumer/transformers_names.json").read_text())
+ADVICE = "if transformers has changed, run `python scripts/transformers_catalogue`, then build the library again"
+
+
+def outcome(trial, format, **options):
+    """Checks the report against what transformers does, and returns whether that works."""
+    try:
+        report, folder = trial.convert(format, **options)
+    except loadquant.LoadquantError as refusal:
+        assert "no engine would load" in str(refusal) and "transformers" in str(refusal)
+        report, folder = trial.convert(format, recipe="serving", **options)
+    fault = trial.fault(folder, format)
+    warnings = [warning for warning in report.warnings if "transformers" in warning]
+    assert ("transformers" in report.engines, not warnings) == (fault is None,) * 2, f"{format}: {fault}; {ADVICE}"
+    assert not any("not tested" in warning or "but not with" in warning for warning in report.warnings)
+    return fault is None
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("specimen", SPECIMENS, ids=lambda specimen: specimen.model_type)
+def test_no_model_is_silently_wrong(specimen):
+    facts = FACTS["architectures"][specimen.model_type]
+    with trial_of(specimen) as trial:
+        assert [format for format in FORMATS if not outcome(trial, format)] == facts["fails"], ADVICE
+        assert sweep.quantized_layers(trial) == facts["layers"]
+        # Now float layers lie among quantized ones of the same name.
+        outcome(trial, "fp8-channel", keep_first=1)
+        if sweep.has_experts(facts):
+            outcome(trial, "int8", exclude="experts")
+        listed = [row["layers"] for row in RENAMES if specimen.model_type in row["model_types"]]
+        assert set(names.renames_of(trial.model)) <= {tuple(rename) for rows in listed for rename in rows}, ADVICE
+
+
+def test_the_sweep_is_broad_and_the_docs_have_its_table():
+    assert list(FACTS["architectures"]) == [specimen.model_type for specimen in SPECIMENS]
+    assert sum("fp8-channel" not in row["fails"] for row in FACTS["architectures"].values()) >= 50
+    assert sweep.table(FACTS) in (ROOT / "docs/engines.md").read_text()
