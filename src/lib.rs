@@ -79,7 +79,7 @@ impl Context {
             let tensor = table.get(name).ok_or_else(|| error::error!(Internal, "'{name}' is not in the table"))?;
             self.read_small(run::storage::Source::of_tensor(tensor)?.slice(start, len))
         };
-        plan::make(table, &peek, options, &|| self.probed(), plan::Medium::Memory)
+        plan::for_memory(table, &peek, options, &|| self.probed())
     }
 
     fn probed(&self) -> &Probe {

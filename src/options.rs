@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer};
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::error::{Error, Result, bail, error};
 use crate::text::{self, named_enum, serde_as_text};
@@ -74,7 +74,7 @@ impl Options {
     /// Reads a JSON object. An unknown key is an error, and null stands for the default.
     pub fn from_json(json: &str) -> Result<Self> {
         let parse = || {
-            let mut given = text::parse_python_json(if json.trim().is_empty() { "{}" } else { json })?;
+            let mut given: Map<String, Value> = text::parse_json(if json.trim().is_empty() { "{}" } else { json })?;
             given.retain(|_, value| !value.is_null());
             // A position in this rewritten text would mean nothing to the caller.
             let without_position = |cause: String| cause.split(" at line 1 column ").next().unwrap_or("").to_owned();

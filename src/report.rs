@@ -88,7 +88,7 @@ pub struct MeasuredError {
 /// What was measured on one layer's rows.
 #[derive(Clone, Debug)]
 pub(crate) struct Sample {
-    pub layer: String,
+    pub layer: std::sync::Arc<str>,
     pub accuracy: Accuracy,
 }
 
@@ -133,7 +133,7 @@ impl Report {
         self.error = work.samples.first().map(|worst| MeasuredError {
             typical: work.samples[work.samples.len() / 2].accuracy.error,
             worst: worst.accuracy.error,
-            worst_layer: worst.layer.clone(),
+            worst_layer: worst.layer.to_string(),
         });
         let ruined = work.samples.iter().filter(|sample| sample.accuracy.is_ruined);
         let mut findings = text::Findings::default();

@@ -59,15 +59,6 @@ pub(crate) fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     Ok(value)
 }
 
-/// Parses an object as Python writes it, which may hold `Infinity` and `NaN`. Those become null.
-pub(crate) fn parse_python_json(text: &str) -> Result<serde_json::Map<String, serde_json::Value>, String> {
-    const MOST_LEVELS: usize = 127;
-    let parser = jiter::serde::JiterDeserializer::new(text.as_bytes());
-    let mut parser = parser.with_allow_inf_nan().with_recursion_limit(MOST_LEVELS);
-    let object = Deserialize::deserialize(&mut parser).and_then(|object| parser.finish().map(|()| object));
-    object.map_err(|failure| failure.description(text.as_bytes()))
-}
-
 /// Reads a text file in UTF-8, or in the encoding that its byte-order mark names.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();

@@ -1,6 +1,6 @@
 //! What transformers does with the compressed-tensors dialect. `scripts/transformers_catalogue` derives both files.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use once_cell::sync::Lazy;
 use serde::Deserialize;
 
@@ -65,19 +65,22 @@ pub(super) fn merges_experts(format: Format, are_quantized: bool) -> bool {
     if are_quantized { &SWEEP.expert_formats } else { &SWEEP.float_expert_formats }.contains(&format)
 }
 
+/// Whether a layer of this name, in a block, was quantized in any of the tests.
+pub(crate) fn has_tested(last_part: &str) -> bool {
+    static NAMES: Lazy<HashSet<Text>> = Lazy::new(|| {
+        SWEEP
+            .architectures
+            .values()
+            .flat_map(|tested| &tested.layers)
+            .filter_map(|name| name.rsplit('.').next())
+            .collect()
+    });
+    NAMES.contains(last_part)
+}
+
 impl Architecture {
     pub fn tested(model_type: &str) -> Option<&'static Self> {
         SWEEP.architectures.get(model_type)
-    }
-
-    /// Whether the test had this layer of a block quantized.
-    pub fn covers(&self, name_in_block: &str) -> bool {
-        let is_same = |(ours, theirs): (&str, &str)| ours == theirs || (ours == "#" && theirs.parse::<u32>().is_ok());
-        let count = name_in_block.split('.').count();
-        let matches = |layer: &Text| {
-            layer.split('.').count() == count && layer.split('.').zip(name_in_block.split('.')).all(is_same)
-        };
-        self.layers.iter().any(matches)
     }
 
     pub(super) fn always_fails(&self, format: Format) -> bool {

@@ -66,7 +66,7 @@ pub(crate) fn read(table: &Table, weight: &TensorInfo, dialect: Dialect, format:
     }
     let readable = Readable {
         packing: expected.packing,
-        shape: shape.to_vec(),
+        shape: shape.into(),
         is_bank: false,
         scales: expected.scales.map(|entry| entry.key),
         tensor_scale: expected.tensor_scale.map(|entry| entry.key),

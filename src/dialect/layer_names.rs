@@ -11,6 +11,8 @@ use super::{last_part, layer_of};
 /// In a name, it stands for every expert's number. No key holds it.
 pub(super) const ANY_EXPERT: &str = "\0";
 
+pub(super) const HEAD: &str = "lm_head";
+
 pub(super) type NameSet = IndexSet<String, foldhash::fast::RandomState>;
 
 /// No name is in both sets.
@@ -55,6 +57,10 @@ impl LayerNames {
             let all = names.iter().flat_map(|name| of_engines(name).into_iter().chain(of_transformers(name)));
             all.filter(|alias| !taken.contains(alias)).collect()
         };
+        // A tied head is a linear layer to an engine, though the file does not hold it.
+        if self.quantized.iter().all(|name| last_part(name) != HEAD) {
+            self.float.insert(HEAD.to_owned());
+        }
         let more = aliases(&self.quantized, &self.float);
         self.quantized.extend(more);
         let more = aliases(&self.float, &self.quantized);

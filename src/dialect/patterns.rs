@@ -11,7 +11,7 @@ use indexmap::{IndexMap, IndexSet};
 use once_cell::unsync::Lazy;
 
 use super::last_part;
-use super::layer_names::{ANY_EXPERT, LayerNames, Place, last_two_parts};
+use super::layer_names::{ANY_EXPERT, HEAD, LayerNames, Place, last_two_parts};
 
 /// The words that consumers add to the start of a name, or take from it.
 const WRAPPERS: [&str; 4] = ["model", "language_model", "transformer", "backbone"];
@@ -67,7 +67,9 @@ pub(super) fn ignore(names: &LayerNames) -> Vec<String> {
         Pattern::Exact(name) => drop(others.insert(format!("re:{}$", regex(name)))),
     });
     let whole = |(stack, numbers)| format!(r"re:{ANY_PARTS}{}\.({})\..*", regex(stack), numbers_regex(&numbers));
-    sorted(others.into_iter().chain(whole_blocks.into_iter().map(whole)).chain(in_blocks.regexes()).chain(head(names)))
+    // Some readers look for the head by its plain name.
+    others.extend(names.float.get(HEAD).filter(|_| !names.quantized.iter().any(|name| name.ends_with(HEAD))).cloned());
+    sorted(others.into_iter().chain(whole_blocks.into_iter().map(whole)).chain(in_blocks.regexes()))
 }
 
 /// ModelOpt's `exclude_modules`: globs. It has no targets, and all else counts as quantized.
@@ -93,12 +95,7 @@ pub(super) fn excluded_modules(names: &LayerNames) -> Vec<String> {
         // ModelOpt's own export names these in full.
         globs.extend(Place::of(name).is_none().then(|| glob(name)));
     });
-    sorted(globs.into_iter().chain(head(names)))
-}
-
-/// A tied head is a linear layer to an engine, though the file does not hold it.
-fn head(names: &LayerNames) -> Option<String> {
-    names.quantized.iter().all(|name| last_part(name) != "lm_head").then(|| "lm_head".to_owned())
+    sorted(globs.into_iter())
 }
 
 /// The order of a table changes as it is converted, and the config should not.
@@ -202,6 +199,8 @@ fn glob(text: &str) -> String {
 mod tests {
     use super::*;
 
+    const HEAD_ANYWHERE: &str = r"re:(.*\.)?lm_head(\..*)?$";
+
     fn names(quantized: &[&str], float: &[&str]) -> LayerNames {
         let mut names = LayerNames::default();
         for (layers, is_quantized) in [(quantized, true), (float, false)] {
@@ -220,12 +219,15 @@ mod tests {
     fn a_tower_is_ignored_by_its_own_words() {
         let names = names(&["model.layers.0.mlp.fc2"], &["model.vision.encoder.layers.0.mlp.fc2"]);
         assert_eq!(targets(&names), [r"re:(.*\.)?layers\.(0)\.(.*\.)?(fc2)$"]);
-        assert_eq!(ignore(&names), ["lm_head", r"re:(.*\.)?encoder(\..*)?$", r"re:(.*\.)?vision(\..*)?$"]);
+        assert_eq!(
+            ignore(&names),
+            ["lm_head", r"re:(.*\.)?encoder(\..*)?$", HEAD_ANYWHERE, r"re:(.*\.)?vision(\..*)?$"]
+        );
     }
 
     #[test]
     fn a_layer_that_ends_like_a_quantized_one_is_named_in_full() {
         let names = names(&["layer.0.attention.output.dense"], &["layer.0.output.dense"]);
-        assert_eq!(ignore(&names), ["lm_head", r"re:(.*\.)?layer\.(0)\.(output\.dense)$"]);
+        assert_eq!(ignore(&names), ["lm_head", r"re:(.*\.)?layer\.(0)\.(output\.dense)$", HEAD_ANYWHERE]);
     }
 }

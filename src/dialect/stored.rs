@@ -9,7 +9,7 @@ use super::{Dialect, rows_and_width, sibling};
 use crate::Format;
 use crate::error::{Error, Result, error};
 use crate::format::{Element, Layout, Packing, Scheme};
-use crate::table::TensorInfo;
+use crate::table::{Shape, TensorInfo};
 
 /// Reads a few bytes of a tensor: its name, the start and the length.
 pub(crate) type Peek<'a> = &'a dyn Fn(&str, usize, usize) -> Result<Vec<u8>>;
@@ -73,7 +73,7 @@ impl From<Quantized> for State {
 pub(crate) struct Readable {
     pub packing: Packing,
     /// The shape of its values.
-    pub shape: Vec<usize>,
+    pub shape: Shape,
     pub is_bank: bool,
     pub scales: Option<String>,
     pub tensor_scale: Option<String>,
@@ -88,7 +88,7 @@ impl Readable {
         let (rows, width) = rows_and_width(info.shape());
         Self {
             packing: Packing { scheme: Scheme::plain(element), layout: Layout::PLAIN, rows, width },
-            shape: info.shape().to_vec(),
+            shape: info.shape().into(),
             is_bank: false,
             scales: None,
             tensor_scale: None,

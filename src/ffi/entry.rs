@@ -94,7 +94,7 @@ unsafe fn import(name: &str, entry: &lq_entry, is_output: bool) -> Result<Tensor
         Some(start) => Some(unsafe { Region::from_raw(start, span, device, writable) }),
         None => bail!(InvalidTensor, "its data pointer and size overflow the address space"),
     };
-    Ok(Tensor { info, region, strides, owner: entry.owner.expose_provenance() })
+    Ok(Tensor { info, region, strides: strides.map(Box::new), owner: entry.owner.expose_provenance() })
 }
 
 /// An `lq_entry` together with the name and arrays that it points to.
@@ -115,7 +115,7 @@ impl Exported {
         let name = c_string(info.name());
         let shape: Vec<_> = info.shape().iter().map(|&size| size as i64).collect();
         let in_elements = |strides: &Strides| strides.steps.iter().map(|step| (step / element) as i64).collect();
-        let strides: Option<Vec<_>> = tensor.strides.as_ref().map(in_elements);
+        let strides: Option<Vec<_>> = tensor.strides.as_deref().map(in_elements);
         let (device, ordinal) = match info.device() {
             Device::Cpu => (LQ_DEVICE_CPU, 0),
             Device::Cuda(ordinal) => (LQ_DEVICE_CUDA, ordinal),

@@ -140,5 +140,5 @@ fn is_of_a_model(input: &Checkpoint, path: &Path) -> bool {
 /// As a training run's checkpoints do, and earlier conversions.
 fn holds_the_same_model(input: &Checkpoint, folder: &Path) -> bool {
     let theirs = Config::read(&folder.join(CONFIG)).ok().flatten();
-    input.model_type().is_some() && theirs.is_some_and(|config| config.model_type() == input.model_type())
+    input.model_type().is_some() && theirs.is_some_and(|config| config.model_type.as_deref() == input.model_type())
 }

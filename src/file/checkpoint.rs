@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::config::{CONFIG, Config, MODELOPT_CONFIG};
+use super::config::{self, CONFIG, Config, MODELOPT_CONFIG};
 use super::header::{self, MAX_TENSORS};
 use super::shards::{self, Shards};
 use crate::dialect::HEADER_MARKERS;
@@ -59,8 +59,8 @@ impl Checkpoint {
 
     pub fn read_config(&mut self) -> Result<()> {
         self.config = Config::read(&self.folder.join(CONFIG))?;
-        let modelopt = Config::read(&self.folder.join(MODELOPT_CONFIG))?.map(|config| config.value);
-        self.quantization_config = modelopt.or_else(|| self.config.as_ref()?.quantization().cloned());
+        let modelopt = config::read_with(&self.folder.join(MODELOPT_CONFIG), crate::text::parse_json)?;
+        self.quantization_config = modelopt.or_else(|| self.config.as_ref()?.quantization.clone());
         Ok(())
     }
 
@@ -70,6 +70,7 @@ impl Checkpoint {
         if self.table.len() + header.tensors.len() > MAX_TENSORS {
             bail!(InvalidFile, "{}: the model has more tensors than the limit of {MAX_TENSORS}", path.display());
         }
+        self.table.reserve(header.tensors.len());
         for (info, offset) in header.tensors {
             if let Some((earlier, _)) = self.place(info.name()) {
                 let twice = error!(InvalidFile, "duplicate name: it is also in {}", earlier.path.display());
@@ -91,7 +92,7 @@ impl Checkpoint {
     }
 
     pub fn model_type(&self) -> Option<&str> {
-        self.config.as_ref()?.model_type()
+        self.config.as_ref()?.model_type.as_deref()
     }
 
     /// Its shards and their index.
@@ -116,13 +117,15 @@ impl Checkpoint {
         Some((&self.files[file], offset))
     }
 
+    /// The data of the tensor at this place in the table.
+    pub fn source_at(&self, place: usize) -> Source<'_> {
+        let ((file, offset), len) = (self.places[place], self.table.info_at(place).byte_len());
+        Source { origin: Origin::File(&self.files[file]), offset: offset as usize, len }
+    }
+
     pub fn source(&self, name: &str) -> Result<Source<'_>> {
-        match (self.place(name), self.table.info(name)) {
-            (Some((file, offset)), Some(info)) => {
-                Ok(Source { origin: Origin::File(file), offset: offset as usize, len: info.byte_len() })
-            }
-            _ => bail!(Internal, "'{name}' is not in the input"),
-        }
+        let place = self.table.position(name).ok_or_else(|| error!(Internal, "'{name}' is not in the input"))?;
+        Ok(self.source_at(place))
     }
 
     pub fn peek(&self, name: &str, start: usize, len: usize) -> Result<Vec<u8>> {

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use indexmap::IndexMap;
 use jiter::{Jiter, JiterError};
 use serde_json::Value;
 
@@ -15,66 +16,71 @@ const QUANTIZATION: &str = "quantization_config";
 const TEXT_CONFIG: &str = "text_config";
 
 pub(super) struct Config {
-    json: String,
-    /// With null for each `Infinity` and `NaN`.
-    pub value: Value,
+    members: Members,
+    /// Those of its [`TEXT_CONFIG`].
+    text_members: Members,
+    pub model_type: Option<String>,
+    pub quantization: Option<Value>,
 }
 
+/// An object's keys, each with the text of its value. Python writes `Infinity` and integers of any size.
+type Members = IndexMap<String, String>;
+
 impl Config {
-    /// Reads the file, if it is there.
+    /// Reads the file, if it is there and holds an object.
     pub fn read(path: &Path) -> Result<Option<Self>> {
-        if !path.is_file() {
-            return Ok(None);
-        }
-        let json = text::read_text(path)?;
-        match text::parse_python_json(&json) {
-            Ok(object) => Ok(Some(Self { json, value: Value::Object(object) })),
-            Err(cause) => Err(error!(InvalidFile, "{}: {cause}", path.display())),
-        }
-    }
-
-    pub fn model_type(&self) -> Option<&str> {
-        self.value["model_type"].as_str()
-    }
-
-    pub fn quantization(&self) -> Option<&Value> {
-        [&self.value[QUANTIZATION], &self.value[TEXT_CONFIG][QUANTIZATION]].into_iter().find(|config| !config.is_null())
+        let parse = |json: &str| -> Result<Option<Self>, String> {
+            if !json.trim_start().starts_with('{') {
+                return text::parse_json(json).map(|_: Value| None);
+            }
+            let members = members_of(json)?;
+            let text_config = members.get(TEXT_CONFIG).filter(|json| json.starts_with('{'));
+            let text_members = text_config.map_or(Ok(Members::new()), |json| members_of(json))?;
+            let declared =
+                |of: &Members| of.get(QUANTIZATION).filter(|json| *json != "null").map(|json| text::parse_json(json));
+            let quantization = declared(&members).or_else(|| declared(&text_members)).transpose()?;
+            let model_type = members.get("model_type").and_then(|json| text::parse_json(json).ok());
+            Ok(Some(Self { members, text_members, model_type, quantization }))
+        };
+        Ok(read_with(path, parse)?.flatten())
     }
 
     /// Its text, with `quantization` in place of what it says about that.
-    pub fn with(&self, quantization: Option<&Value>) -> Result<String> {
-        let rewrite = || {
-            let mut members = other_members(&self.json)?;
-            for (key, json) in &mut members {
-                if key == TEXT_CONFIG && self.value[TEXT_CONFIG].get(QUANTIZATION).is_some() {
-                    *json = object_of(&other_members(json)?, "  ");
-                }
-            }
-            let indented = |config: &Value| format!("{config:#}").replace('\n', "\n  ");
-            members.extend(quantization.map(|config| (QUANTIZATION.to_owned(), indented(config))));
-            Ok(object_of(&members, "") + "\n")
-        };
-        rewrite().map_err(|cause: JiterError| error!(Internal, "{CONFIG}: {cause}"))
-    }
-}
-
-/// The keys of an object other than [`QUANTIZATION`], each with the text of its value.
-fn other_members(object: &str) -> Result<Vec<(String, String)>, JiterError> {
-    let (mut parser, mut members) = (Jiter::new(object.as_bytes()).with_allow_inf_nan(), Vec::new());
-    let mut next = parser.next_object()?.map(str::to_owned);
-    while let Some(key) = next {
-        let start = parser.current_index();
-        parser.next_skip()?;
-        if key != QUANTIZATION {
-            members.push((key, object[start..parser.current_index()].trim().replace("\r\n", "\n")));
+    pub fn with(&self, quantization: Option<&Value>) -> String {
+        let (mut members, mut text_members) = (self.members.clone(), self.text_members.clone());
+        if text_members.shift_remove(QUANTIZATION).is_some() {
+            members.insert(TEXT_CONFIG.to_owned(), object_of(&text_members, "  "));
         }
-        next = parser.next_key()?.map(str::to_owned);
+        match quantization {
+            Some(config) => members.insert(QUANTIZATION.to_owned(), format!("{config:#}").replace('\n', "\n  ")),
+            None => members.shift_remove(QUANTIZATION),
+        };
+        object_of(&members, "") + "\n"
     }
-    Ok(members)
 }
 
-fn object_of(members: &[(String, String)], indent: &str) -> String {
-    let lines: Vec<_> =
-        members.iter().map(|(key, json)| format!("{indent}  {}: {json}", Value::from(&**key))).collect();
-    format!("{{\n{}\n{indent}}}", lines.join(",\n"))
+/// Parses a text file, if it is there.
+pub(super) fn read_with<T>(path: &Path, parse: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>> {
+    let read = || parse(&text::read_text(path)?).map_err(|cause| error!(InvalidFile, "{}: {cause}", path.display()));
+    path.is_file().then(read).transpose()
+}
+
+fn members_of(object: &str) -> Result<Members, String> {
+    let (mut parser, mut members) = (Jiter::new(object.as_bytes()).with_allow_inf_nan(), Members::new());
+    let mut read = || -> Result<(), JiterError> {
+        let mut next = parser.next_object()?.map(str::to_owned);
+        while let Some(key) = next {
+            let start = parser.current_index();
+            parser.next_skip()?;
+            members.insert(key, object[start..parser.current_index()].trim().replace("\r\n", "\n"));
+            next = parser.next_key()?.map(str::to_owned);
+        }
+        parser.finish()
+    };
+    read().map(|()| members).map_err(|failure| failure.description(&parser))
+}
+
+fn object_of(members: &Members, indent: &str) -> String {
+    let line = |(key, json): (&String, &String)| format!("{indent}  {}: {json}", Value::from(key.as_str()));
+    format!("{{\n{}\n{indent}}}", members.iter().map(line).collect::<Vec<_>>().join(",\n"))
 }

@@ -7,7 +7,7 @@ use super::checkpoint::Checkpoint;
 use super::destination::{Destination, names_a_file};
 use super::{shards, write};
 use crate::error::{Result, bail};
-use crate::plan::{self, Plan};
+use crate::plan::{self, Plan, Replay};
 use crate::report::Report;
 use crate::run::Hooks;
 use crate::{Context, Device, Dialect, Options};
@@ -16,7 +16,7 @@ impl Context {
     /// Plans from the headers and markers of a safetensors file, a shard index, or a folder of shards.
     pub fn plan_file(&self, input: &Path, options: &Options) -> Result<Report> {
         let checkpoint = Checkpoint::open(input)?;
-        let mut report = self.plan_checkpoint(&checkpoint, options)?.into_report();
+        let mut report = self.plan_checkpoint(&checkpoint, options, |_, _| Ok(()))?.0;
         report.warnings.splice(..0, part_of_a_model(input, &checkpoint));
         Ok(report)
     }
@@ -37,33 +37,39 @@ impl Context {
             _ => Ok(()),
         };
         refuse_partial(options.recipe.is_none())?;
-        let mut plan = self.plan_checkpoint(&checkpoint, options)?;
-        let report = plan.report();
-        let is_engine_model =
-            report.dialect.has_config() || (report.speed.is_none() && checkpoint.quantization_config.is_some());
-        let is_folder = is_engine_model && !names_a_file(output);
-        refuse_partial(is_folder)?;
-        if is_folder && !checkpoint.is_folder {
+        if !checkpoint.is_folder && !names_a_file(output) && self.plan_file(input, options)?.dialect.has_config() {
             // The config beside a single file becomes the result's, so what it says of the weights counts too.
+            refuse_partial(true)?;
             checkpoint.read_config()?;
-            plan = self.plan_checkpoint(&checkpoint, options)?;
         }
-        check_worth_writing(input, &plan)?;
 
-        let belongings = match is_folder {
-            true => Belongings::for_folder(&checkpoint, output.canonicalize().ok().as_deref())?,
-            false if checkpoint.is_folder => Belongings::for_file(&checkpoint)?,
-            false => Belongings::default(),
-        };
-        let destination = Destination::new(output, is_folder, options.overwrite, &checkpoint, &belongings.carried)?;
-        let work = write::write(self, &checkpoint, &plan, &belongings, &destination, hooks);
-        let mut report = plan.into_report().with_work(work.map_err(|failure| checkpoint.locate(failure))?);
+        let checkpoint = &checkpoint;
+        let (report, (work, belongings)) = self.plan_checkpoint(checkpoint, options, |plan, steps| {
+            check_worth_writing(input, plan)?;
+            let report = plan.report();
+            let is_engine_model =
+                report.dialect.has_config() || (report.speed.is_none() && checkpoint.quantization_config.is_some());
+            let is_folder = is_engine_model && !names_a_file(output);
+            let belongings = match is_folder {
+                true => Belongings::for_folder(checkpoint, output.canonicalize().ok().as_deref())?,
+                false if checkpoint.is_folder => Belongings::for_file(checkpoint)?,
+                false => Belongings::default(),
+            };
+            let destination = Destination::new(output, is_folder, options.overwrite, checkpoint, &belongings.carried)?;
+            Ok((write::write(self, checkpoint, plan, steps, &belongings, &destination, hooks)?, belongings))
+        })?;
+        let mut report = report.with_work(work);
         report.warnings.splice(..0, partial);
         report.warnings.extend(belongings.warning());
         Ok(Report { left_out: belongings.left_out, ..report })
     }
 
-    fn plan_checkpoint(&self, input: &Checkpoint, options: &Options) -> Result<Plan> {
+    fn plan_checkpoint<T>(
+        &self,
+        input: &Checkpoint,
+        options: &Options,
+        run: impl FnOnce(&Plan, Replay) -> Result<T>,
+    ) -> Result<(Report, T)> {
         if options.device.is_some_and(|device| device != Device::Cpu) {
             bail!(InvalidOptions, "device is for tensors in memory; for a file, set backend");
         }
@@ -72,8 +78,7 @@ impl Context {
         options.model_type = options.model_type.or_else(|| input.model_type().map(str::to_owned));
         options.folder.get_or_insert_with(|| input.folder.clone());
         let peek = |name: &str, start, len| input.peek(name, start, len);
-        plan::make(&input.table, &peek, &options, &|| self.probed(), plan::Medium::File)
-            .map_err(|failure| input.locate(failure))
+        plan::for_file(&input.table, &peek, &options, &|| self.probed(), run).map_err(|failure| input.locate(failure))
     }
 }
 
@@ -94,7 +99,7 @@ fn check_worth_writing(input: &Path, plan: &Plan) -> Result<()> {
             "no consumer loads ggml's blocks from a safetensors file; that dialect works in memory only"
         );
     }
-    if !plan.unmatched.is_empty() || plan.steps.is_empty() {
+    if !plan.unmatched.is_empty() || !plan.has_work {
         let reasons = if plan.unmatched.is_empty() { &report.notes } else { &plan.unmatched };
         bail!(Unsupported, "{}: nothing was written: {}", input.display(), reasons.join("; "));
     }

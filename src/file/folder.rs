@@ -1,22 +1,24 @@
 //! The files that a conversion writes anew in a Hugging Face folder: shards, their index, and the configs.
 
-use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::ops::Range;
 
-use serde::Serialize;
 use serde_json::json;
 
 use super::checkpoint::Checkpoint;
 use super::config::{CONFIG, MODELOPT_CONFIG};
 use super::shards::split_series;
 use crate::Dialect;
-use crate::dialect::modelopt_file;
-use crate::error::{Result, bail, error};
+use crate::dialect::{layer_of, modelopt_file};
+use crate::error::{Result, bail};
 use crate::plan::Plan;
 use crate::table::TensorInfo;
 
-const INDEX: &str = "model.safetensors.index.json";
+pub(super) const INDEX: &str = "model.safetensors.index.json";
 const ONLY_SHARD: &str = "model.safetensors";
 const SHARD_BYTES: usize = 5_000_000_000;
+/// With this many, a shard's header stays well under the size that readers accept.
+const SHARD_TENSORS: usize = 200_000;
 
 /// Whether a conversion writes a file of this name, in some dialect or at some size.
 pub(super) fn is_written_name(name: &str) -> bool {
@@ -24,47 +26,42 @@ pub(super) fn is_written_name(name: &str) -> bool {
         || split_series(name).is_some_and(|(stem, ..)| stem == "model")
 }
 
-/// A safetensors file to write, and its tensors.
-pub(super) type Shard<'a> = (String, Vec<&'a TensorInfo>);
-
-/// Splits tensors into shards of a few gigabytes.
-pub(super) fn shards<'a>(tensors: impl Iterator<Item = &'a TensorInfo>) -> Vec<Shard<'a>> {
-    // Sorted by name, a layer's scales lie in the same shard as its weight.
-    let mut tensors: Vec<_> = tensors.collect();
-    tensors.sort_by_key(|info| info.name());
-    let (mut shards, mut filled) = (vec![Vec::new()], 0);
-    for layer in tensors.chunk_by(|a, b| crate::dialect::layer_of(a.name()) == crate::dialect::layer_of(b.name())) {
+/// Splits tensors into shards of a few gigabytes, between layers. Gives each shard's name, and its tensors' places.
+pub(super) fn shards<'a>(tensors: impl Iterator<Item = &'a TensorInfo>) -> Vec<(String, Range<usize>)> {
+    let tensors: Vec<_> = tensors.collect();
+    let (mut shards, mut last, mut filled) = (Vec::new(), 0..0, 0);
+    for layer in tensors.chunk_by(|a, b| layer_of(a.name()) == layer_of(b.name())) {
         let bytes: usize = layer.iter().map(|info| info.byte_len()).sum();
-        if filled > 0 && filled + bytes > SHARD_BYTES {
-            shards.push(Vec::new());
-            filled = 0;
+        if (filled > 0 && filled + bytes > SHARD_BYTES) || last.len() >= SHARD_TENSORS {
+            shards.push(last.clone());
+            (last.start, filled) = (last.end, 0);
         }
-        shards.last_mut().into_iter().for_each(|shard| shard.extend(layer));
-        filled += bytes;
+        (last.end, filled) = (last.end + layer.len(), filled + bytes);
     }
+    shards.push(last);
     let name = |number: usize, count: usize| match count {
         1 => ONLY_SHARD.to_owned(),
         _ => format!("model-{number:05}-of-{count:05}.safetensors"),
     };
     let count = shards.len();
-    (1..).zip(shards).map(|(number, tensors)| (name(number, count), tensors)).collect()
+    (1..).zip(shards).map(|(number, places)| (name(number, count), places)).collect()
 }
 
-/// A file to write, and its text.
-pub(super) type TextFile = (&'static str, String);
-
-pub(super) fn index(shards: &[Shard], total_size: u64) -> Result<TextFile> {
-    #[derive(Serialize)]
-    struct Index<'a> {
-        metadata: serde_json::Value,
-        weight_map: BTreeMap<&'a str, &'a str>,
+/// Writes the index as it goes, from each tensor's name and its shard's.
+pub(super) fn write_index<'a>(
+    out: &mut dyn Write,
+    weight_map: impl Iterator<Item = (&'a str, &'a str)>,
+    total_size: u64,
+) -> io::Result<()> {
+    write!(out, "{{\n  \"metadata\": {{\n    \"total_size\": {total_size}\n  }},\n  \"weight_map\": {{")?;
+    for (number, (tensor, shard)) in weight_map.enumerate() {
+        write!(out, "{}\n    {}: {}", if number == 0 { "" } else { "," }, json!(tensor), json!(shard))?;
     }
-    let places = shards.iter().flat_map(|(file, tensors)| tensors.iter().map(move |info| (info.name(), file.as_str())));
-    let index = Index { metadata: json!({"total_size": total_size}), weight_map: places.collect() };
-    Ok((INDEX, serde_json::to_string_pretty(&index).map_err(|cause| error!(Internal, "{cause}"))? + "\n"))
+    writeln!(out, "\n  }}\n}}")
 }
 
-pub(super) fn configs(input: &Checkpoint, plan: &Plan) -> Result<Vec<TextFile>> {
+/// Each config's name and text.
+pub(super) fn configs(input: &Checkpoint, plan: &Plan) -> Result<Vec<(&'static str, String)>> {
     let report = plan.report();
     let Some(config) = &input.config else {
         bail!(
@@ -81,7 +78,7 @@ pub(super) fn configs(input: &Checkpoint, plan: &Plan) -> Result<Vec<TextFile>> 
              drop include and exclude, or name a .safetensors output"
         );
     }
-    let mut files = vec![(CONFIG, config.with(report.config.as_ref())?)];
+    let mut files = vec![(CONFIG, config.with(report.config.as_ref()))];
     if let Some(quantization) = report.config.as_ref().filter(|_| report.dialect == Dialect::Modelopt) {
         files.push((MODELOPT_CONFIG, format!("{:#}\n", modelopt_file(quantization))));
     }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::fs::File;
+use std::io::{self, Write};
 use std::path::Path;
 
 use serde::de::{Deserialize, Deserializer, Error as _, MapAccess, Visitor};
@@ -148,29 +149,43 @@ impl<'de> Visitor<'de> for RawHeader {
     }
 }
 
-/// The bytes that come before `tensors`, which follow in this order with no gaps.
-pub(super) fn encode(tensors: &[&TensorInfo], metadata: &Metadata) -> Result<Vec<u8>> {
-    // A tree of all the members would take more memory than the plan.
-    let mut json = b"{".to_vec();
-    let mut add = |key: &str, value: serde_json::Value| json.extend(format!("{}:{value},", json!(key)).bytes());
-    if !metadata.is_empty() {
-        add(METADATA, json!(metadata));
-    }
-    let mut offset = 0;
-    for info in tensors {
-        let data_offsets = [offset, offset + info.byte_len()];
-        add(info.name(), json!({"dtype": info.dtype(), "shape": info.shape(), "data_offsets": data_offsets}));
-        offset += info.byte_len();
-    }
-    json.pop_if(|last| *last == b',');
-    json.push(b'}');
-    json.resize((8 + json.len()).next_multiple_of(64) - 8, b' ');
-    if json.len() > MAX_JSON_BYTES {
+/// The number of bytes that come before `tensors`, which follow in this order with no gaps.
+pub(super) fn len<'a>(tensors: impl Iterator<Item = &'a TensorInfo>, metadata: &Metadata) -> Result<u64> {
+    let len = (8 + pieces(tensors, metadata).map(|piece| piece.len()).sum::<usize>()).next_multiple_of(64);
+    if len - 8 > MAX_JSON_BYTES {
         bail!(
             Unsupported,
             "the output's header would exceed the {MAX_JSON_BYTES} bytes that safetensors readers accept"
         );
     }
-    json.splice(..0, (json.len() as u64).to_le_bytes());
-    Ok(json)
+    Ok(len as u64)
+}
+
+/// Writes those `len` bytes.
+pub(super) fn write<'a>(
+    out: &mut dyn Write,
+    len: u64,
+    tensors: impl Iterator<Item = &'a TensorInfo>,
+    metadata: &Metadata,
+) -> io::Result<()> {
+    let mut padding = len as usize - 8;
+    out.write_all(&(len - 8).to_le_bytes())?;
+    for piece in pieces(tensors, metadata) {
+        out.write_all(piece.as_bytes())?;
+        padding -= piece.len();
+    }
+    out.write_all(&vec![b' '; padding])
+}
+
+/// The header's JSON, a member at a time. Whole, it could take more memory than all else.
+fn pieces<'a>(tensors: impl Iterator<Item = &'a TensorInfo>, metadata: &Metadata) -> impl Iterator<Item = String> {
+    let first = (!metadata.is_empty()).then(|| format!("{}:{}", json!(METADATA), json!(metadata)));
+    let described = tensors.scan(0, |end, info| {
+        let (start, [name, dtype, shape]) = (*end, [json!(info.name()), json!(info.dtype()), json!(info.shape())]);
+        *end += info.byte_len();
+        Some(format!(r#"{name}:{{"dtype":{dtype},"shape":{shape},"data_offsets":[{start},{end}]}}"#))
+    });
+    let members = first.into_iter().chain(described).enumerate();
+    let members = members.map(|(number, member)| if number == 0 { member } else { format!(",{member}") });
+    ["{".to_owned()].into_iter().chain(members).chain(["}".to_owned()])
 }

@@ -9,6 +9,7 @@ mod draft;
 mod folder;
 mod header;
 mod inspect;
+mod layout;
 mod shards;
 mod write;
 

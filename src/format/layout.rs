@@ -7,14 +7,14 @@ use super::{Element, Scaling, Scheme, TILE};
 pub(crate) const BAND: usize = 128;
 
 /// The order of 4-bit codes. The numbers are shared with the CUDA kernels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Nibbles {
     EvenLow = 0,
     EvenHigh = 1,
 }
 
 /// Where block scales go. The numbers are shared with the CUDA kernels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Placement {
     /// Row-major, in a tensor of their own.
     Plain = 0,
@@ -25,7 +25,7 @@ pub(crate) enum Placement {
 }
 
 /// The layout descriptor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Layout {
     pub nibbles: Nibbles,
     pub placement: Placement,
@@ -41,7 +41,7 @@ impl Layout {
 }
 
 /// A stored matrix: its numbers, its layout and its size.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Packing {
     pub scheme: Scheme,
     pub layout: Layout,

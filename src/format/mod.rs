@@ -45,7 +45,7 @@ pub enum Format {
 }
 
 /// Which values share a scale. The numbers are shared with the CUDA kernels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Scaling {
     /// Plain floats.
     None = 0,
@@ -163,7 +163,7 @@ text::serde_as_text!(Format);
 
 /// How stored codes become values. It covers more than [`Format`] does, because other
 /// tools write combinations that we only read, such as INT8 with one scale per tensor.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Scheme {
     pub element: Element,
     pub scaling: Scaling,

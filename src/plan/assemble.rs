@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use foldhash::{HashMap, HashMapExt, HashSet};
+use foldhash::{HashMap, HashMapExt};
 
 use super::decision::{Conversion, Decision, quantizations};
 use super::edits::Edits;
@@ -14,77 +14,88 @@ use crate::error::{Result, error};
 use crate::format::{Element, Encoding, Scaling};
 use crate::memory::Device;
 use crate::options::Scales;
-use crate::table::Table;
 use crate::{Dialect, Format};
 
-/// The steps, and the table's size after the last.
+pub(crate) type Visit<'v> = &'v mut dyn FnMut(Step) -> Result<()>;
+
+/// Gives `visit` each step in turn. There may be millions, so none is kept.
 pub(super) fn assemble<'a>(
     request: &'a Request<'a>,
     edits: &Edits<'a>,
     decisions: &[Decision<'a>],
     medium: Medium,
-) -> Result<(Vec<Step>, u64)> {
-    let mut layers = layer_steps(request, decisions)?;
-    let converted: HashSet<_> =
-        decisions.iter().filter(|layer| layer.format().is_some()).map(|layer| layer.weight.key).collect();
-    let mut renames = housekeeping::renames(request, edits, &converted)?;
-    // A model with nothing to convert is left as it is, unless it is asked for in floats, or is a file to repair.
-    let needs_repair =
-        || request.dialect.is_comfy() && request.survey.quantized().any(|(_, layer)| layer.repair().is_some());
-    let has_other_work =
-        || (request.dequantizes() && !renames.is_empty()) || (medium == Medium::File && needs_repair());
-    if layers.is_empty() && !has_other_work() {
-        return Ok((layers, request.table.byte_len()));
-    }
-
-    let metadata = request.model.recipe.metadata.iter();
-    renames.metadata.extend(metadata.map(|(key, value)| (key.clone(), Some(value.clone()))));
+    visit: Visit,
+) -> Result<()> {
+    let members = group_members(request, decisions);
+    let groups = || members.chunk_by(|a, b| a.group == b.group);
+    let before = housekeeping::steps(request, edits, decisions, medium)?;
+    let (count, layouts) = (before.len() + groups().count(), Layouts::new(request, decisions));
+    let (mut number, mut bytes_before) = (0, 0u64);
+    let mut emit = |mut step: Step| {
+        layouts.record(request, &mut step, number == 0, number + 1 == count);
+        (step.number, step.bytes_before) = (number, bytes_before);
+        (number, bytes_before) = (number + 1, bytes_before.saturating_add(step.source_bytes()));
+        visit(step)
+    };
     // The layers come last: while anything is left to do, a layer is too, so a second call takes up the job.
-    let mut before = vec![housekeeping::markers(request, edits)?, renames];
-    before.retain(|step| !step.is_empty());
-    if !layers.is_empty() {
-        before.extend(housekeeping::casts(request, edits, &converted)?);
-    }
-    layers.splice(..0, before);
-    record_layouts(request, decisions, &mut layers);
-    let bytes_after = walk_through(request.table, &mut layers)?;
-    Ok((layers, bytes_after))
-}
-
-/// One step for each converted layer, or for each group that shares a marker or a scale.
-fn layer_steps(request: &Request, decisions: &[Decision]) -> Result<Vec<Step>> {
-    let mut steps: Vec<Step> = Vec::with_capacity(decisions.len());
-    let mut step_of_group: HashMap<Cow<str>, usize> = HashMap::with_capacity(decisions.len());
-    for conversion in decisions.iter().filter_map(Decision::conversion) {
-        let weight = conversion.weight;
-        let entries = conversion.entries(request).map_err(|_| error!(Internal, "a chosen format does not fit"))?;
-        let is_fusable = request.dialect.has_config() && entries.packing.scheme.scaling.has_tensor_scale();
-        let fused = is_fusable.then(|| dialect::scale_group(&weight.new_key)).flatten();
-        let shares_amax = fused.is_some();
-        let group = fused.map_or(Cow::from(layer_of(&weight.new_key)), Cow::from);
-        let index = *step_of_group.entry(group).or_insert_with(|| {
-            steps.push(Step { shares_amax, ..Step::named(weight.key) });
-            steps.len() - 1
-        });
-        let (encoding, device) = (encoding(request, conversion, &entries), request.options.device);
-        let source = &conversion.taken.source;
-        match conversion.taken.cut.as_deref() {
-            None => steps[index].add_job(request.table, weight.key, source, entries, encoding, device)?,
-            Some(&cut) => {
-                let targets = cut.keys(weight.key).filter_map(|key| conversion.entries_under(request, &key).ok());
-                steps[index].add_bank(request.table, weight.key, source, cut, targets, encoding, device)?;
-            }
-        }
-        retire_companions(request, conversion, &mut steps[index]);
-    }
+    before.into_iter().try_for_each(&mut emit)?;
 
     let is_legacy = request.dialect == Dialect::ComfyLegacy && !request.dequantizes();
-    let flag = is_legacy.then(|| dialect::legacy_flag(&request.model.prefix, flags_all_layers(request, decisions)));
-    retire_shared_records(request, &mut steps, flag.as_ref().map(|flag| flag.key.as_str()));
-    if let (Some(first), Some(flag)) = (steps.first_mut(), flag.filter(|flag| request.table.get(&flag.key).is_none())) {
-        first.add_output(flag, Device::Cpu)?;
+    let mut flag = is_legacy.then(|| dialect::legacy_flag(&request.model.prefix, flags_all_layers(request, decisions)));
+    let mut records = SharedRecords::new(request, flag.as_ref().map(|flag| flag.key.clone()));
+    for group in groups() {
+        let conversions = group.iter().filter_map(|member| decisions[member.decision].conversion());
+        let mut step = layer_step(request, conversions)?;
+        records.retire(request, &mut step);
+        if let Some(flag) = flag.take().filter(|flag| request.table.get(&flag.key).is_none()) {
+            step.add_output(flag, Device::Cpu)?;
+        }
+        emit(step)?;
     }
-    Ok(steps)
+    Ok(())
+}
+
+/// A converted layer, by its place among the decisions; and its group, by the place of the group's first.
+struct Member {
+    group: usize,
+    decision: usize,
+}
+
+/// The converted layers, with those together that share a marker or a scale.
+fn group_members(request: &Request, decisions: &[Decision]) -> Vec<Member> {
+    let mut firsts: HashMap<Cow<str>, usize> = HashMap::with_capacity(decisions.len());
+    let mut members = Vec::with_capacity(decisions.len());
+    for (decision, conversion) in (0..).zip(decisions).filter_map(|(place, layer)| Some((place, layer.conversion()?))) {
+        let name = scale_group(request, conversion).map_or(Cow::from(layer_of(&conversion.weight.new_key)), Cow::from);
+        members.push(Member { group: *firsts.entry(name).or_insert(decision), decision });
+    }
+    members.sort_by_key(|member| member.group);
+    members
+}
+
+fn scale_group(request: &Request, conversion: Conversion) -> Option<String> {
+    let is_fusable = request.dialect.has_config() && conversion.format.traits().scaling.has_tensor_scale();
+    is_fusable.then(|| dialect::scale_group(&conversion.weight.new_key)).flatten()
+}
+
+fn layer_step<'a>(request: &Request, group: impl Iterator<Item = Conversion<'a>>) -> Result<Step> {
+    let mut started = None;
+    for conversion in group {
+        let (key, source) = (conversion.weight.key, &conversion.taken.source);
+        let shares_amax = || scale_group(request, conversion).is_some();
+        let step = started.get_or_insert_with(|| Step { shares_amax: shares_amax(), ..Step::named(key) });
+        let entries = conversion.entries(request).map_err(|_| error!(Internal, "a chosen format does not fit"))?;
+        let (encoding, device) = (encoding(request, conversion, &entries), request.options.device);
+        match conversion.taken.cut.as_deref() {
+            None => step.add_job(request.table, key, source, entries, encoding, device)?,
+            Some(&cut) => {
+                let targets = cut.keys(key).filter_map(|key| conversion.entries_under(request, &key).ok());
+                step.add_bank(request.table, key, source, cut, targets, encoding, device)?;
+            }
+        }
+        retire_companions(request, conversion, step);
+    }
+    Ok(started.unwrap_or_default())
 }
 
 fn encoding(request: &Request, Conversion { taken, .. }: Conversion, entries: &Entries) -> Encoding {
@@ -120,83 +131,68 @@ fn retire_companions(request: &Request, conversion: Conversion, step: &mut Step)
     }
 }
 
-/// Removes each marker or flag with the last weight that uses it, unless it is the `lasting` one.
-fn retire_shared_records(request: &Request, steps: &mut [Step], lasting: Option<&str>) {
-    let mut users: HashMap<String, usize> = HashMap::new();
-    let records = request.survey.quantized().filter_map(|(key, layer)| layer.shared_record(key));
-    records.for_each(|record| *users.entry(record).or_default() += 1);
-    // A weight that is not understood may depend on any flag.
-    let has_doubts = request.survey.layers().any(|(_, state)| !state.is_understood() && state.dialect().is_none());
-    for step in steps {
+/// The markers and flags that several weights use, each with the number of those that are left.
+struct SharedRecords {
+    users: HashMap<String, usize>,
+    /// The flag that the result needs too.
+    lasting: Option<String>,
+    /// A weight that is not understood may depend on any flag.
+    has_doubts: bool,
+}
+
+impl SharedRecords {
+    fn new(request: &Request, lasting: Option<String>) -> Self {
+        let mut users: HashMap<String, usize> = HashMap::new();
+        let records = request.survey.quantized().filter_map(|(key, layer)| layer.shared_record(key));
+        records.for_each(|record| *users.entry(record).or_default() += 1);
+        let has_doubts = request.survey.layers().any(|(_, state)| !state.is_understood() && state.dialect().is_none());
+        Self { users, lasting, has_doubts }
+    }
+
+    /// Removes each with the last weight that uses it.
+    fn retire(&mut self, request: &Request, step: &mut Step) {
         let record_of = |key: &str| request.survey.state(key).quantized()?.shared_record(key);
         for record in step.jobs.iter().filter_map(|job| record_of(&job.name)).collect::<Vec<_>>() {
-            let left = users.get_mut(&record).map_or(0, |count| {
+            let left = self.users.get_mut(&record).map_or(0, |count| {
                 *count -= 1;
                 *count
             });
-            if left == 0 && lasting != Some(&record) && !(has_doubts && record.ends_with(dialect::LEGACY_FLAG)) {
+            let may_be_needed = self.has_doubts && record.ends_with(dialect::LEGACY_FLAG);
+            if left == 0 && self.lasting.as_ref() != Some(&record) && !may_be_needed {
                 step.remove(&record);
             }
         }
     }
 }
 
-/// Keeps the record of engine layouts true: old and new while both are in the table, and then
-/// those that remain.
-fn record_layouts(request: &Request, decisions: &[Decision], steps: &mut [Step]) {
-    let format = quantizations(decisions).next().map(|layer| layer.format);
-    let new = format.filter(|_| request.dialect.has_config()).map(|format| (request.dialect, format));
-    let stays = |(dialect, _): &&(Dialect, Format)| {
-        let may_be_in_it =
-            |state: &dialect::State| state.dialect().map_or(!state.is_understood(), |theirs| theirs == *dialect);
-        decisions.iter().any(|layer| layer.format().is_none() && may_be_in_it(layer.weight.state))
-    };
-    let old = || request.survey.layouts.iter().filter(|&&layout| Some(layout) != new);
-    let during = dialect::layouts_text(&new.iter().chain(old()).copied().collect::<Vec<_>>());
-    let after = dialect::layouts_text(&new.iter().chain(old().filter(stays)).copied().collect::<Vec<_>>());
-    if let Some(first) = steps.first_mut().filter(|_| during.as_ref() != request.table.metadata.get(LAYOUTS_KEY)) {
-        first.metadata.push((LAYOUTS_KEY.to_owned(), during.clone()));
-    }
-    if let Some(last) = steps.last_mut().filter(|_| after != during) {
-        last.metadata.push((LAYOUTS_KEY.to_owned(), after));
-    }
+/// The record of engine layouts: old and new while both are in the table, and then those that remain.
+struct Layouts {
+    during: Option<String>,
+    after: Option<String>,
 }
 
-/// Numbers the steps, drops removals of keys that are not there, refuses an output whose name is
-/// taken, and gives the final size.
-fn walk_through(table: &Table, steps: &mut [Step]) -> Result<u64> {
-    let mut read = 0u64;
-    for (number, step) in steps.iter_mut().enumerate() {
-        (step.number, step.bytes_before) = (number, read);
-        read = read.saturating_add(step.source_bytes());
-    }
-    let mut total = table.byte_len();
-    let mut changed: HashMap<&str, Option<u64>> = HashMap::with_capacity(3 * steps.len());
-    let size = |changed: &HashMap<&str, Option<u64>>, key: &str| {
-        changed.get(key).copied().unwrap_or_else(|| table.info(key).map(|info| info.byte_len() as u64))
-    };
-    for Step { inputs, removed, renamed, outputs, .. } in steps {
-        if let Some(gone) = inputs.iter().find(|input| changed.contains_key(input.name())) {
-            let clash = error!(InvalidRecipe, "the recipe drops or replaces it, but its layer's conversion needs it");
-            return Err(clash.in_tensor(gone.name()));
-        }
-        removed.retain(|key| size(&changed, key).is_some());
-        renamed.retain(|(old, _)| size(&changed, old).is_some());
-        let mut arriving: Vec<_> =
-            outputs.iter().map(|output| (output.info.name(), output.info.byte_len() as u64)).collect();
-        arriving.extend(renamed.iter().map(|(old, new)| (new.as_str(), size(&changed, old).unwrap_or(0))));
-        for key in removed.iter().chain(renamed.iter().map(|(old, _)| old)) {
-            total = total.saturating_sub(size(&changed, key).unwrap_or(0));
-            changed.insert(key, None);
-        }
-        for (key, bytes) in arriving {
-            if size(&changed, key).is_some() {
-                let clash = error!(InvalidTensor, "the conversion needs this name, but it is taken; exclude its layer");
-                return Err(clash.in_tensor(key));
-            }
-            total = total.saturating_add(bytes);
-            changed.insert(key, Some(bytes));
+impl Layouts {
+    fn new(request: &Request, decisions: &[Decision]) -> Self {
+        let format = quantizations(decisions).next().map(|layer| layer.format);
+        let new = format.filter(|_| request.dialect.has_config()).map(|format| (request.dialect, format));
+        let stays = |(dialect, _): &&(Dialect, Format)| {
+            let may_be_in_it =
+                |state: &dialect::State| state.dialect().map_or(!state.is_understood(), |theirs| theirs == *dialect);
+            decisions.iter().any(|layer| layer.format().is_none() && may_be_in_it(layer.weight.state))
+        };
+        let old = || request.survey.layouts.iter().filter(|&&layout| Some(layout) != new);
+        Self {
+            during: dialect::layouts_text(&new.iter().chain(old()).copied().collect::<Vec<_>>()),
+            after: dialect::layouts_text(&new.iter().chain(old().filter(stays)).copied().collect::<Vec<_>>()),
         }
     }
-    Ok(total)
+
+    fn record(&self, request: &Request, step: &mut Step, is_first: bool, is_last: bool) {
+        if is_first && self.during.as_ref() != request.table.metadata.get(LAYOUTS_KEY) {
+            step.metadata.push((LAYOUTS_KEY.to_owned(), self.during.clone()));
+        }
+        if is_last && self.after != self.during {
+            step.metadata.push((LAYOUTS_KEY.to_owned(), self.after.clone()));
+        }
+    }
 }

@@ -10,15 +10,19 @@ use super::request::Request;
 use crate::report::{LayerReport, Report, Speed, Work};
 use crate::{Dialect, consumer, text};
 
-/// The part of the report that follows from the layers alone.
-pub(super) fn report(request: &Request, decisions: &[Decision]) -> Report {
-    let converted = || decisions.iter().filter_map(Decision::conversion);
-    let blocks = || converted().filter_map(|layer| Some(layer.taken.block?.0));
+pub(super) fn rows(decisions: &[Decision]) -> Vec<LayerReport> {
     let row = |layer: &Decision| LayerReport {
         name: layer.weight.key.to_owned(),
         format: layer.format(),
         reason: layer.reason.to_string(),
     };
+    decisions.iter().map(row).collect()
+}
+
+/// The part of the report that follows from the layers alone, but for its rows.
+pub(super) fn report(request: &Request, decisions: &[Decision]) -> Report {
+    let converted = || decisions.iter().filter_map(Decision::conversion);
+    let blocks = || converted().filter_map(|layer| Some(layer.taken.block?.0));
     Report {
         recipe: request.model.recipe.name.clone(),
         prefix: request.model.prefix.clone(),
@@ -37,7 +41,7 @@ pub(super) fn report(request: &Request, decisions: &[Decision]) -> Report {
         engines: Vec::new(),
         left_out: Vec::new(),
         work: Work::default(),
-        layers: decisions.iter().map(row).collect(),
+        layers: Vec::new(),
     }
 }
 

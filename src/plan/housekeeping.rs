@@ -3,18 +3,47 @@
 use foldhash::HashSet;
 use indexmap::IndexMap;
 
-use super::Step;
+use super::decision::Decision;
 use super::edits::Edits;
 use super::request::Request;
+use super::{Medium, Step};
 use crate::dialect::{self, Entry, HEADER_MARKERS, Layer, Readable};
 use crate::error::Result;
 use crate::format::{Element, Encoding};
 use crate::memory::Device;
 use crate::table::TensorInfo;
 
+pub(super) fn steps<'a>(
+    request: &'a Request<'a>,
+    edits: &Edits<'a>,
+    decisions: &[Decision],
+    medium: Medium,
+) -> Result<Vec<Step>> {
+    let converted: HashSet<_> =
+        decisions.iter().filter(|layer| layer.format().is_some()).map(|layer| layer.weight.key).collect();
+    let mut renames = renames(request, edits, &converted)?;
+    // A model with nothing to convert is left as it is, unless it is asked for in floats, or is a file to repair.
+    let needs_repair =
+        || request.dialect.is_comfy() && request.survey.quantized().any(|(_, layer)| layer.repair().is_some());
+    let has_other_work =
+        || (request.dequantizes() && !renames.is_empty()) || (medium == Medium::File && needs_repair());
+    if converted.is_empty() && !has_other_work() {
+        return Ok(Vec::new());
+    }
+
+    let metadata = request.model.recipe.metadata.iter();
+    renames.metadata.extend(metadata.map(|(key, value)| (key.clone(), Some(value.clone()))));
+    let mut steps = vec![markers(request, edits)?, renames];
+    steps.retain(|step| !step.is_empty());
+    if !converted.is_empty() {
+        steps.extend(casts(request, edits, &converted)?);
+    }
+    Ok(steps)
+}
+
 /// Moves the header's markers into tensors, where they cannot go stale, and writes the markers
 /// that are missing. It comes first, so that each later step deals with tensors alone.
-pub(super) fn markers<'a>(request: &'a Request<'a>, edits: &Edits<'a>) -> Result<Step> {
+fn markers<'a>(request: &'a Request<'a>, edits: &Edits<'a>) -> Result<Step> {
     let mut step = Step::named("markers");
     let mut repairs: Vec<_> =
         request.survey.quantized().filter_map(|(key, layer)| Some((key, layer.repair()?))).collect();
@@ -33,7 +62,7 @@ pub(super) fn markers<'a>(request: &'a Request<'a>, edits: &Edits<'a>) -> Result
 }
 
 /// Drops, renames and attaches what the recipe says.
-pub(super) fn renames<'a>(request: &'a Request<'a>, edits: &Edits<'a>, converted: &HashSet<&str>) -> Result<Step> {
+fn renames<'a>(request: &'a Request<'a>, edits: &Edits<'a>, converted: &HashSet<&str>) -> Result<Step> {
     let mut step = Step::named("renames and attachments");
     for info in request.table.infos().filter(|info| !converted.contains(info.name())) {
         let key = info.name();
@@ -63,7 +92,7 @@ fn cast_from(request: &Request, info: &TensorInfo) -> Option<Element> {
     Element::of_float(info.dtype()).filter(|&element| element != target && applies)
 }
 
-pub(super) fn casts<'a>(request: &'a Request<'a>, edits: &Edits<'a>, converted: &HashSet<&str>) -> Result<Vec<Step>> {
+fn casts<'a>(request: &'a Request<'a>, edits: &Edits<'a>, converted: &HashSet<&str>) -> Result<Vec<Step>> {
     let Some(format) = request.model.recipe.cast_rest else { return Ok(Vec::new()) };
     let mut steps = Vec::new();
     for info in request.table.infos().filter(|info| !converted.contains(info.name()) && !edits.is_dropped(info.name()))

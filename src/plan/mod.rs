@@ -23,6 +23,7 @@ mod serving;
 mod step;
 #[cfg(test)]
 mod tests;
+mod walk;
 mod warnings;
 
 use std::sync::atomic::AtomicBool;
@@ -33,15 +34,21 @@ use crate::options::{Backend, Options};
 use crate::probe::Probe;
 use crate::report::Report;
 use crate::table::Table;
+pub(crate) use assemble::Visit;
 use edits::Edits;
 use ladder::Ladder;
 use request::Request;
 pub use step::Step;
 pub(crate) use step::{Job, Parts};
+use walk::Walk;
 
 /// The steps that rewrite a table, and the reasons for them.
 pub struct Plan {
     pub(crate) steps: Vec<Step>,
+    /// A file's plan keeps no steps.
+    pub(crate) has_work: bool,
+    /// How many tensors the result has.
+    pub(crate) tensors_after: usize,
     /// What the steps read, in bytes.
     pub(crate) source_bytes: u64,
     pub(crate) threads: usize,
@@ -73,18 +80,43 @@ impl Plan {
 
 /// Where the result goes. A file is worth writing for a repair alone.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Medium {
+enum Medium {
     Memory,
     File,
 }
 
-pub(crate) fn make<'p>(
+/// Makes a plan's steps anew, and gives each to a visitor.
+pub(crate) type Replay<'r> = &'r dyn Fn(Visit) -> Result<()>;
+
+pub(crate) fn for_memory<'p>(
+    table: &Table,
+    peek: Peek,
+    options: &Options,
+    probe: &dyn Fn() -> &'p Probe,
+) -> Result<Plan> {
+    make(table, peek, options, probe, Medium::Memory, |_, _| Ok(())).map(|(plan, ())| plan)
+}
+
+/// Has `run` work with a plan that keeps no steps, since a file may have a million layers.
+pub(crate) fn for_file<'p, T>(
+    table: &Table,
+    peek: Peek,
+    options: &Options,
+    probe: &dyn Fn() -> &'p Probe,
+    run: impl FnOnce(&Plan, Replay) -> Result<T>,
+) -> Result<(Report, T)> {
+    make(table, peek, options, probe, Medium::File, run).map(|(plan, result)| (plan.report, result))
+}
+
+/// `run` sees the plan before its report has the rows.
+fn make<'p, T>(
     table: &Table,
     peek: Peek,
     options: &Options,
     probe: &dyn Fn() -> &'p Probe,
     medium: Medium,
-) -> Result<Plan> {
+    run: impl FnOnce(&Plan, Replay) -> Result<T>,
+) -> Result<(Plan, T)> {
     let request = Request::new(table, peek, options, probe)?;
     refuse::check_input(&request)?;
     let (edits, ladder) = (Edits::new(&request)?, Ladder::new(&request));
@@ -96,30 +128,37 @@ pub(crate) fn make<'p>(
         None => (decisions, None),
     };
     let decisions = reconcile::reconcile(&request, ladder.first(), fusing::keep_groups_whole(&request, decisions))?;
-    let (config, verdict) = match declare::served_format(&request, &decisions) {
-        Some(format) if decision::quantizations(&decisions).next().is_some() => {
-            declare::check_source(&request, &decisions, format, medium == Medium::File)?;
-            fusing::check_scales(&request, &decisions)?;
-            (Some(declare::config(&request, &decisions, format)?), serving::judge(&request, &decisions, format)?)
-        }
-        Some(format) => (Some(declare::config(&request, &decisions, format)?), serving::Verdict::default()),
-        None => Default::default(),
-    };
-    let (steps, bytes_after) = assemble::assemble(&request, &edits, &decisions, medium)?;
+    let (config, verdict) = serving::describe(&request, &decisions, medium)?;
+
+    let replay = |visit: Visit| assemble::assemble(&request, &edits, &decisions, medium, visit);
+    let (mut walk, mut shared, mut steps) = (Walk::new(table), step::Shared::default(), Vec::new());
+    replay(&mut |mut step| {
+        walk.take(&mut step)?;
+        steps.extend((medium == Medium::Memory).then(|| shared.compact(step)));
+        Ok(())
+    })?;
+    let (has_work, bytes_after, tensors_after, source_bytes) =
+        (walk.steps > 0, walk.bytes, walk.tensors, walk.source_bytes);
+    drop(walk);
 
     let mut warnings =
         [unmatched.clone(), verdict.warnings, warnings::warnings(&request, &decisions, fit, peek)].concat();
-    warnings.extend(declare::lost_cache_scheme(&request, config.is_some()).filter(|_| !steps.is_empty()));
-    let notes = [verdict.notes, explain::notes(&request, &ladder, &decisions, fit, steps.is_empty())].concat();
+    warnings.extend(declare::lost_cache_scheme(&request, config.is_some()).filter(|_| has_work));
+    let notes = [verdict.notes, explain::notes(&request, &ladder, &decisions, fit, !has_work)].concat();
     let engines = verdict.engines;
-    Ok(Plan {
-        source_bytes: steps.last().map_or(0, |last| last.bytes_before.saturating_add(last.source_bytes())),
+    let mut plan = Plan {
         steps,
+        has_work,
+        tensors_after,
+        source_bytes,
         threads: options.thread_count(),
         backend: options.backend,
         unmatched,
         needs_source_config: reconcile::needs_source_config(&decisions).map(str::to_owned),
         gpu_has_failed: AtomicBool::new(false),
         report: Report { bytes_after, notes, warnings, config, engines, ..explain::report(&request, &decisions) },
-    })
+    };
+    let result = run(&plan, &replay)?;
+    plan.report.layers = explain::rows(&decisions);
+    Ok((plan, result))
 }

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::decision::Decision;
-use super::declare::ends_quantized;
+use serde_json::Value;
+
+use super::decision::{Decision, quantizations};
+use super::declare::{self, ends_quantized};
 use super::request::Request;
+use super::{Medium, fusing};
 use crate::consumer::transformers::{self, Architecture};
 use crate::consumer::{Engine, Obstacle, Served};
 use crate::dialect::{self, Place};
@@ -19,7 +22,18 @@ pub(super) struct Verdict {
     pub notes: Vec<String>,
 }
 
-pub(super) fn judge(request: &Request, decisions: &[Decision], format: Format) -> Result<Verdict> {
+/// The config of a result in an engine dialect, and who loads it.
+pub(super) fn describe(request: &Request, decisions: &[Decision], medium: Medium) -> Result<(Option<Value>, Verdict)> {
+    let Some(format) = declare::served_format(request, decisions) else { return Ok(Default::default()) };
+    if quantizations(decisions).next().is_none() {
+        return Ok((Some(declare::config(request, decisions, format)?), Verdict::default()));
+    }
+    declare::check_source(request, decisions, format, medium == Medium::File)?;
+    fusing::check_scales(request, decisions)?;
+    Ok((Some(declare::config(request, decisions, format)?), judge(request, decisions, format)?))
+}
+
+fn judge(request: &Request, decisions: &[Decision], format: Format) -> Result<Verdict> {
     // A recipe that is named is obeyed, under a warning.
     let refuse = |causes: Vec<String>| match request.options.recipe {
         Some(_) => Ok(Verdict { warnings: causes, ..Verdict::default() }),
@@ -146,15 +160,15 @@ fn untested(model: &Served) -> Vec<String> {
     let Some(model_type) = model.model_type else {
         return vec![format!("the architecture is not known, so it counts as not tested; set model_type, or {ADVICE}")];
     };
-    let Some(tested) = Architecture::tested(model_type) else {
+    if Architecture::tested(model_type).is_none() {
         let (name, version) = (model_type.chars().take(80).collect::<String>(), transformers::version());
         return vec![format!(
             "the architecture '{name}' is not tested in transformers {version} or any engine; {ADVICE}"
         )];
-    };
+    }
     let is_covered = |key: &str| {
-        let is_bank = !key.ends_with(".weight");
-        is_bank || Place::of(dialect::layer_of(key)).is_some_and(|place| tested.covers(place.rest))
+        let layer = key.strip_suffix(".weight").unwrap_or(key);
+        Place::of(layer).is_some() && transformers::has_tested(dialect::last_part(layer))
     };
     let mut findings = Findings::default();
     findings.extend(model.quantized.iter().filter(|key| !is_covered(key)).map(|&key| ((), key)));

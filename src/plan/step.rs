@@ -1,5 +1,9 @@
 //! A step: a group of changes to the table that commits whole or not at all.
 
+use std::sync::Arc;
+
+use foldhash::HashSet;
+
 use crate::dialect::{Cut, Entries, Entry, Readable};
 use crate::error::{Result, error};
 use crate::format::{Element, Encoding, Nibbles, Packing};
@@ -36,22 +40,22 @@ pub struct Step {
 pub(crate) struct Output {
     pub info: TensorInfo,
     /// Its bytes, unless a job writes them.
-    pub constant: Option<Vec<u8>>,
+    pub constant: Option<Arc<[u8]>>,
 }
 
 /// The conversion of one weight.
 #[derive(Clone, Debug)]
 pub(crate) struct Job {
-    pub name: String,
-    pub source: Parts,
-    pub target: Parts,
+    pub name: Arc<str>,
+    pub source: Arc<Parts>,
+    pub target: Arc<Parts>,
     pub encoding: Encoding,
     /// If its source is a bank that is cut: how, and which of all the bank's layers this is.
     pub piece: Option<Box<(Cut, usize)>>,
 }
 
 /// Where a stored weight's parts are among a step's inputs, or its outputs.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Parts {
     pub packing: Packing,
     /// How many matrices are stacked; 1 except in an expert bank.
@@ -62,6 +66,34 @@ pub(crate) struct Parts {
     /// The inputs whose factors are folded into the columns.
     pub column_scales: Vec<usize>,
     pub reciprocal: bool,
+}
+
+/// What many steps have alike, so that a plan keeps one copy of each.
+#[derive(Default)]
+pub(super) struct Shared {
+    parts: HashSet<Arc<Parts>>,
+    constants: HashSet<Arc<[u8]>>,
+}
+
+impl Shared {
+    /// The same step in as little memory as it can have.
+    pub fn compact(&mut self, mut step: Step) -> Step {
+        fn share<T: Eq + std::hash::Hash + ?Sized>(known: &mut HashSet<Arc<T>>, value: &mut Arc<T>) {
+            match known.get(value) {
+                Some(same) => *value = same.clone(),
+                None => drop(known.insert(value.clone())),
+            }
+        }
+        let parts = step.jobs.iter_mut().flat_map(|job| [&mut job.source, &mut job.target]);
+        parts.for_each(|parts| share(&mut self.parts, parts));
+        let constants = step.outputs.iter_mut().filter_map(|output| output.constant.as_mut());
+        constants.for_each(|constant| share(&mut self.constants, constant));
+        step.inputs.shrink_to_fit();
+        step.removed.shrink_to_fit();
+        step.outputs.shrink_to_fit();
+        step.jobs.shrink_to_fit();
+        step
+    }
 }
 
 impl Step {
@@ -99,17 +131,16 @@ impl Step {
         Ok(self.inputs.len() - 1)
     }
 
+    /// A key may be given twice: the walk through the finished steps keeps the first.
     pub(crate) fn remove(&mut self, key: &str) {
-        if !self.removed.iter().any(|removed| removed == key) {
-            self.removed.push(key.to_owned());
-        }
+        self.removed.push(key.to_owned());
     }
 
     /// Adds an output. Constants stay on the host, where ComfyUI reads its markers.
     pub(crate) fn add_output(&mut self, entry: Entry, device: Device) -> Result<usize> {
         let device = if entry.constant.is_some() { Device::Cpu } else { device };
         let info = TensorInfo::new(entry.key, entry.dtype, entry.shape)?.on(device);
-        self.outputs.push(Output { info, constant: entry.constant });
+        self.outputs.push(Output { info, constant: entry.constant.map(Into::into) });
         Ok(self.outputs.len() - 1)
     }
 
@@ -151,7 +182,7 @@ impl Step {
         device: Option<Device>,
     ) -> Result<()> {
         let parts = self.read_weight(table, key, source)?;
-        self.add_encoding(key, parts, target, encoding, device)
+        self.add_encoding(parts, target, encoding, device)
     }
 
     /// Adds the conversion of each layer in the bank `key` to its own target.
@@ -170,7 +201,7 @@ impl Step {
         let [rows, width] = cut.shape;
         let layer = Parts { packing: Packing { rows, width, ..bank.packing }, experts: 1, ..bank };
         for (number, target) in targets.enumerate() {
-            self.add_encoding(key, layer.clone(), target, encoding, device)?;
+            self.add_encoding(layer.clone(), target, encoding, device)?;
             self.jobs.last_mut().into_iter().for_each(|job| job.piece = Some(Box::new((cut, number))));
         }
         Ok(())
@@ -178,7 +209,6 @@ impl Step {
 
     fn add_encoding(
         &mut self,
-        key: &str,
         parts: Parts,
         target: Entries,
         encoding: Encoding,
@@ -187,16 +217,18 @@ impl Step {
         let experts = parts.experts;
         let device = device.unwrap_or(self.inputs[parts.codes].device());
         let codes = self.add_output(target.codes, device)?;
+        self.outputs[codes].info.share_name(&self.inputs[parts.codes]);
         let mut optional = |entry: Option<Entry>| entry.map(|entry| self.add_output(entry, device)).transpose();
         let (scales, tensor_scale) = (optional(target.scales)?, optional(target.tensor_scale)?);
         // Packed banks share their marker.
-        if let Some(constant) = target.constant.filter(|new| self.outputs().all(|output| output.name() != new.key)) {
+        let is_new = |new: &Entry| self.outputs().all(|output| output.name() != new.key);
+        if let Some(constant) = target.constant.filter(is_new) {
             self.add_output(constant, device)?;
         }
         self.jobs.push(Job {
-            name: key.to_owned(),
-            source: parts,
-            target: Parts {
+            name: self.inputs[parts.codes].shared_name(),
+            source: Arc::new(parts),
+            target: Arc::new(Parts {
                 packing: target.packing,
                 experts,
                 codes,
@@ -204,7 +236,7 @@ impl Step {
                 tensor_scale,
                 column_scales: Vec::new(),
                 reciprocal: target.reciprocal,
-            },
+            }),
             encoding: Encoding { even_high: target.packing.layout.nibbles == Nibbles::EvenHigh, ..encoding },
             piece: None,
         });
@@ -213,7 +245,7 @@ impl Step {
 
     /// The keys that leave for good. What an output replaces keeps its place in the table's order.
     pub(crate) fn gone(&self) -> impl Iterator<Item = &str> {
-        let replaced: foldhash::HashSet<_> = self.outputs().map(TensorInfo::name).collect();
+        let replaced: HashSet<_> = self.outputs().map(TensorInfo::name).collect();
         self.removed.iter().map(String::as_str).filter(move |key| !replaced.contains(key))
     }
 

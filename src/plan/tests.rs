@@ -107,8 +107,10 @@ fn reconcile_decodes_a_leftover_that_the_consumer_would_misread() {
 fn assemble_retires_a_layers_companions_in_its_own_step() {
     with_request(QUANTO, json!({"format": "bf16"}), |request| {
         let edits = Edits::new(request).unwrap();
-        let (steps, bytes) = assemble::assemble(request, &edits, &assigned(request), Medium::Memory).unwrap();
-        assert_eq!((steps.len(), bytes), (1, 2 * 256 * 256));
+        let (mut steps, mut walk) = (Vec::new(), Walk::new(request.table));
+        let mut keep = |mut step| walk.take(&mut step).map(|()| steps.push(step));
+        assemble::assemble(request, &edits, &assigned(request), Medium::Memory, &mut keep).unwrap();
+        assert_eq!((steps.len(), walk.bytes), (1, 2 * 256 * 256));
         assert_eq!(steps[0].removed, ["old.weight._data", "old.weight._scale"]);
         assert_eq!(steps[0].outputs[0].info.name(), "old.weight");
     });

@@ -1,7 +1,7 @@
 //! A file that many threads read or write at positions of their own.
 
 use std::fs::{File, OpenOptions};
-use std::io;
+use std::io::{self, Write};
 use std::path::PathBuf;
 
 use crate::error::{Result, error};
@@ -60,6 +60,15 @@ impl SharedFile {
         let write_some = std::os::windows::fs::FileExt::seek_write;
         self.with_file(|file| repeat_until(bytes.len(), |done| write_some(file, &bytes[done..], offset + done as u64)))
             .map_err(|cause| self.unwritable(cause))
+    }
+
+    /// Has `write` fill a new file from its start.
+    pub fn write_stream(&self, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
+        let buffered = |file: &File| {
+            let mut out = io::BufWriter::new(file);
+            write(&mut out).and_then(|()| out.flush())
+        };
+        self.with_file(buffered).map_err(|cause| self.unwritable(cause))
     }
 
     /// Waits until what was written is on the disk.

@@ -114,8 +114,10 @@ pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepDat
                 let bank = &data.inputs[jobs[0].source.codes];
                 let layers = expert_layers(bank, cut, first, |source| backend.read(source), &mut expert);
                 let inputs = layers.map_err(|failure| failure.in_tensor(&jobs[0].name))?;
-                let own =
-                    |(codes, job): (usize, &Job)| Job { source: Parts { codes, ..job.source.clone() }, ..job.clone() };
+                let own = |(codes, job): (usize, &Job)| Job {
+                    source: Parts { codes, ..Parts::clone(&job.source) }.into(),
+                    ..job.clone()
+                };
                 let jobs: Vec<_> = jobs.iter().enumerate().map(own).collect();
                 let mut data = StepData { inputs, outputs: data.outputs.iter_mut().map(Sink::reborrow).collect() };
                 let shares_amax = jobs[0].encoding.scheme.scaling.has_tensor_scale();

@@ -5,13 +5,14 @@ mod strides;
 mod tensor;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use indexmap::IndexMap;
 
 use crate::error::{Result, error};
 pub(crate) use names::Names;
 pub(crate) use strides::Strides;
-pub(crate) use tensor::{MAX_DIMENSIONS, find_overlap};
+pub(crate) use tensor::{MAX_DIMENSIONS, Shape, find_overlap};
 pub use tensor::{Tensor, TensorInfo};
 
 /// The string pairs of a safetensors header.
@@ -20,7 +21,7 @@ pub type Metadata = BTreeMap<String, String>;
 /// A state dict: named tensors, and the metadata of their file.
 #[derive(Default)]
 pub struct Table<'a> {
-    tensors: IndexMap<String, Tensor<'a>, foldhash::fast::RandomState>,
+    tensors: IndexMap<Arc<str>, Tensor<'a>, foldhash::fast::RandomState>,
     /// Read for markers, and kept in agreement with the tensors.
     pub metadata: Metadata,
 }
@@ -69,12 +70,20 @@ impl<'a> Table<'a> {
         self.get(name).map(|tensor| &tensor.info)
     }
 
+    pub(crate) fn info_at(&self, position: usize) -> &TensorInfo {
+        &self.tensors[position].info
+    }
+
     pub(crate) fn infos(&self) -> impl Iterator<Item = &TensorInfo> {
         self.tensors().map(|tensor| &tensor.info)
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> + Clone {
-        self.tensors.keys().map(String::as_str)
+        self.tensors.keys().map(|name| &**name)
+    }
+
+    pub(crate) fn reserve(&mut self, more: usize) {
+        self.tensors.reserve(more);
     }
 
     pub(crate) fn position(&self, name: &str) -> Option<usize> {
@@ -82,7 +91,7 @@ impl<'a> Table<'a> {
     }
 
     pub(crate) fn replace(&mut self, tensor: Tensor<'a>) -> Option<Tensor<'a>> {
-        self.tensors.insert(tensor.info.name().to_owned(), tensor)
+        self.tensors.insert(tensor.info.shared_name(), tensor)
     }
 
     /// Takes a tensor out, and leaves its description in its place.

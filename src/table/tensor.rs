@@ -1,6 +1,9 @@
 //! One tensor: its description, and its data.
 
+use std::sync::Arc;
+
 use safetensors::Dtype;
+use smallvec::SmallVec;
 
 use super::Strides;
 use crate::error::{Result, error};
@@ -11,19 +14,23 @@ pub(crate) const MAX_DIMENSIONS: usize = 32;
 /// No tensor is larger, which leaves room to pad and widen one without overflow.
 const MAX_BYTES: usize = 1 << 48;
 
+pub(crate) type Shape = SmallVec<[usize; 2]>;
+
 /// A tensor's name, dtype, shape and device. Its size is known not to overflow.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TensorInfo {
-    name: String,
+    // A plan may describe millions of tensors, so a copy of a matrix's description allocates nothing.
+    name: Arc<str>,
     dtype: Dtype,
-    shape: Vec<usize>,
+    shape: Shape,
     device: Device,
 }
 
 impl TensorInfo {
     /// Describes a host tensor.
     pub fn new(name: impl Into<String>, dtype: Dtype, shape: impl Into<Vec<usize>>) -> Result<Self> {
-        let info = Self { name: name.into(), dtype, shape: shape.into(), device: Device::Cpu };
+        let info =
+            Self { name: name.into().into(), dtype, shape: Shape::from_slice(&shape.into()), device: Device::Cpu };
         let shape = &info.shape;
         let bits = shape.iter().try_fold(dtype.bitsize(), |bits, &size| bits.checked_mul(size.max(1)));
         let fault = if info.name.contains('\0') {
@@ -75,7 +82,18 @@ impl TensorInfo {
     }
 
     pub(crate) fn rename(&mut self, name: &str) {
-        name.clone_into(&mut self.name);
+        self.name = name.into();
+    }
+
+    pub(crate) fn shared_name(&self) -> Arc<str> {
+        self.name.clone()
+    }
+
+    /// Keeps one copy of the name, if `other` has the same.
+    pub(crate) fn share_name(&mut self, other: &Self) {
+        if self.name == other.name {
+            self.name = other.shared_name();
+        }
     }
 }
 
@@ -84,7 +102,7 @@ pub struct Tensor<'a> {
     pub(crate) info: TensorInfo,
     pub(crate) region: Option<Region<'a>>,
     /// Absent for row-major data.
-    pub(crate) strides: Option<Strides>,
+    pub(crate) strides: Option<Box<Strides>>,
     /// A C caller's cookie.
     pub(crate) owner: usize,
 }

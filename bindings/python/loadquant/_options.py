@@ -43,9 +43,10 @@ def encode(options: Mapping[str, object]) -> bytes:
         if value is None:
             continue
         try:
-            # Some models' configs hold Infinity.
-            text = json.dumps(value, default=_as_json, allow_nan=key == "source_config")
-            members.append(f"{json.dumps(key)}:{text}")
+            if key == "source_config":
+                # Some models' configs hold Infinity, which is no JSON, and of no use here.
+                value = json.loads(json.dumps(value, default=_as_json), parse_constant=lambda _: None)
+            members.append(f"{json.dumps(key)}:{json.dumps(value, default=_as_json, allow_nan=False)}")
         except (TypeError, ValueError, RecursionError) as cause:
             raise LoadquantError(f"option {key}: {cause}", ErrorCode.INVALID_OPTIONS) from None
     return ("{" + ",".join(members) + "}").encode()

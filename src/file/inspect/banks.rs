@@ -30,7 +30,7 @@ pub(super) fn compare<'a>(
             for (key, theirs) in keys.iter().zip(layers) {
                 let ours = names.get("", key).map(|info| (info, survey.state(info.name())));
                 match ours.and_then(|(info, state)| Some((info.name(), state, decode::readable(info, state)?))) {
-                    Some((key, state, ours)) if ours.shape == cut.shape => {
+                    Some((key, state, ours)) if ours.shape[..] == cut.shape => {
                         let sides = [Opened::new(file, key, &ours)?, Opened::of_floats(theirs, cut.shape)?];
                         found.measure(key, state, &sides, cut.shape[0], meter)?;
                         found.cut_out.insert(key);

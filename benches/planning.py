@@ -1,0 +1,97 @@
+"""The time and memory of planning and converting many small tensors, each run under a cap of 1.5 kB a tensor."""
+
+import argparse
+import json
+import os
+import struct
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+BYTES_PER_TENSOR = 1500
+# What the command takes for a model of no size: its code, its threads' stacks and their buffers.
+BASE_BYTES = 32 << 20
+TENSORS_PER_SHARD = 100_000
+MATRIX = ("BF16", [16, 32], 1024)
+
+Tensors = Iterator[tuple[str, tuple[str, list[int], int]]]
+
+
+def experts(count: int) -> Tensors:
+    for number in range(count):
+        expert, layer = divmod(number, 3)
+        name = ["gate_proj", "up_proj", "down_proj"][layer]
+        yield f"model.layers.{expert // 1000}.mlp.experts.{expert % 1000}.{name}.weight", MATRIX
+
+
+def blocks(count: int) -> Tensors:
+    return ((f"blocks.{number}.attn.proj.weight", MATRIX) for number in range(count))
+
+
+def flagged(count: int) -> Tensors:
+    """As many small FP8 models as fit, each under a flag of its own."""
+    for number in range(count // 3):
+        yield f"part{number}.scaled_fp8", ("F8_E4M3", [0], 0)
+        yield f"part{number}.fc.weight", ("F8_E4M3", [16, 32], 512)
+        yield f"part{number}.fc.scale_weight", ("F32", [], 4)
+
+
+CASES: dict[str, tuple[Callable[[int], Tensors], list[str]]] = {
+    "comfy": (blocks, ["--recipe=all-linear", "--format=mxfp8"]),
+    "experts": (experts, ["--dialect=compressed-tensors", "--format=nvfp4"]),
+    "flags": (flagged, ["--format=bf16"]),
+}
+
+
+def write_model(folder: Path, tensors: Tensors) -> None:
+    """Sparse shards of zeros."""
+    folder.mkdir()
+    (folder / "config.json").write_text("{}")
+    for shard in range(1_000_000):
+        header, end = {}, 0
+        for _, (name, (dtype, shape, size)) in zip(range(TENSORS_PER_SHARD), tensors):
+            header[name], end = {"dtype": dtype, "shape": shape, "data_offsets": [end, end + size]}, end + size
+        if not header:
+            return
+        text, path = json.dumps(header).encode(), folder / f"{shard}.safetensors"
+        os.truncate(path, path.write_bytes(struct.pack("<Q", len(text)) + text) + end)
+
+
+def measure(count: int, *arguments: object) -> str:
+    """The cap is on the heap. GNU time gives the peak of resident memory."""
+    cap = ["prlimit", f"--data={BASE_BYTES + BYTES_PER_TENSOR * count}"]
+    command = [os.environ.get("LOADQUANT_COMMAND", "target/release/loadquant"), *map(str, arguments)]
+    start = time.perf_counter()
+    done = subprocess.run(
+        ["time", "--format=%M", *cap, *command, "--target=none", "--backend=cpu", "--threads=2"],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+    seconds, (*messages, peak) = time.perf_counter() - start, done.stderr.splitlines()
+    if done.returncode:
+        return f"FAILED after {1024 * int(peak) / count:.0f} B: {messages[0][:150]}"
+    return f"{1e6 * seconds / count:5.1f} us {1024 * int(peak) / count:5.0f} B"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--counts", nargs="+", type=int, default=[20_000, 200_000, 1_000_000])
+    parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
+    arguments = parser.parse_args()
+    print("For each tensor of the input: time, and peak resident memory")
+    for name in arguments.cases:
+        tensors, options = CASES[name]
+        for count in arguments.counts:
+            with tempfile.TemporaryDirectory() as temporary:
+                model = Path(temporary, "model")
+                write_model(model, tensors(count))
+                planned = measure(count, "plan", model, *options)
+                converted = measure(count, "convert", model, model.with_name("out"), *options)
+            print(f"{name:<8}{count:>10,}   plan {planned}   convert {converted}")
+
+
+if __name__ == "__main__":
+    main()
