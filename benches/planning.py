@@ -59,8 +59,8 @@ def write_model(folder: Path, tensors: Tensors) -> None:
         os.truncate(path, path.write_bytes(struct.pack("<Q", len(text)) + text) + end)
 
 
-def measure(count: int, *arguments: object) -> str:
-    """The cap is on the heap. GNU time gives the peak of resident memory."""
+def measure(count: int, *arguments: object) -> tuple[float, int, str | None]:
+    """The seconds, the peak of resident memory as GNU time gives it, and the error if any. The cap is on the heap."""
     cap = ["prlimit", f"--data={BASE_BYTES + BYTES_PER_TENSOR * count}"]
     command = [os.environ.get("LOADQUANT_COMMAND", "target/release/loadquant"), *map(str, arguments)]
     start = time.perf_counter()
@@ -70,10 +70,16 @@ def measure(count: int, *arguments: object) -> str:
         stderr=subprocess.PIPE,
         text=True,
     )
-    seconds, (*messages, peak) = time.perf_counter() - start, done.stderr.splitlines()
-    if done.returncode:
-        return f"FAILED after {1024 * int(peak) / count:.0f} B: {messages[0][:150]}"
-    return f"{1e6 * seconds / count:5.1f} us {1024 * int(peak) / count:5.0f} B"
+    *messages, peak = done.stderr.splitlines()
+    return time.perf_counter() - start, 1024 * int(peak), messages[0] if done.returncode else None
+
+
+def plan_and_convert(case: str, count: int) -> list[tuple[float, int, str | None]]:
+    tensors, options = CASES[case]
+    with tempfile.TemporaryDirectory() as temporary:
+        model, output = Path(temporary, "model"), Path(temporary, "out")
+        write_model(model, tensors(count))
+        return [measure(count, "plan", model, *options), measure(count, "convert", model, output, *options)]
 
 
 def main() -> None:
@@ -81,16 +87,15 @@ def main() -> None:
     parser.add_argument("--counts", nargs="+", type=int, default=[20_000, 200_000, 1_000_000])
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
     arguments = parser.parse_args()
-    print("For each tensor of the input: time, and peak resident memory")
-    for name in arguments.cases:
-        tensors, options = CASES[name]
+    print("plan, and convert. For each tensor of the input: the time, and the memory beyond that for three tensors")
+    for case in arguments.cases:
+        bases = plan_and_convert(case, 3)
         for count in arguments.counts:
-            with tempfile.TemporaryDirectory() as temporary:
-                model = Path(temporary, "model")
-                write_model(model, tensors(count))
-                planned = measure(count, "plan", model, *options)
-                converted = measure(count, "convert", model, model.with_name("out"), *options)
-            print(f"{name:<8}{count:>10,}   plan {planned}   convert {converted}")
+            cells = [
+                error or f"{1e6 * seconds / count:5.0f} us {(peak - base) / count:5.0f} B"
+                for (seconds, peak, error), (_, base, _) in zip(plan_and_convert(case, count), bases)
+            ]
+            print(f"{case:<8}{count:>10,}", *cells, sep="   ")
 
 
 if __name__ == "__main__":

@@ -38,6 +38,7 @@
  *               does not load quantized; otherwise a catalogue of ComfyUI's models decides
  *   threads     how many CPU threads; all cores by default
  *   source_config   the quantization_config of tensors in an engine dialect
+ *   model_type  that of the model's config.json: the report then says which engines load it
  *   folder      where the files lie that a recipe attaches, such as a tokenizer
  *   overwrite   true to let lq_convert_file replace an existing output
  */
@@ -518,6 +519,8 @@ const char *lq_report_text(const struct lq_report *report);
  * A plan's has "recipe", "converted", "bytes_before", "bytes_after", "notes", "warnings", and
  * "layers": a {"name", "format", "reason"} for each matrix, "format" null if it stays as it is.
  * Once layers are converted, "error" is their {"typical", "worst", "worst_layer"} relative L2 error.
+ * In an engine dialect, "config" is the quantization_config, and "engines" names those that load the result.
+ * After `lq_convert_file`, "left_out" has a {"name", "reason"} for each file of the input that the output lacks.
  * Show the warnings to your user: they say what may not load or compute as expected.
  */
 const char *lq_report_json(const struct lq_report *report);

@@ -10,13 +10,16 @@ use super::request::Request;
 use crate::report::{LayerReport, Report, Speed, Work};
 use crate::{Dialect, consumer, text};
 
-pub(super) fn rows(decisions: &[Decision]) -> Vec<LayerReport> {
-    let row = |layer: &Decision| LayerReport {
+/// The rows take the decisions' place in memory.
+pub(super) fn rows(decisions: Vec<Decision>) -> Vec<LayerReport> {
+    let row = |layer: Decision| LayerReport {
         name: layer.weight.key.to_owned(),
         format: layer.format(),
         reason: layer.reason.to_string(),
     };
-    decisions.iter().map(row).collect()
+    let mut rows: Vec<_> = decisions.into_iter().map(row).collect();
+    rows.shrink_to_fit();
+    rows
 }
 
 /// The part of the report that follows from the layers alone, but for its rows.

@@ -159,6 +159,6 @@ fn make<'p, T>(
         report: Report { bytes_after, notes, warnings, config, engines, ..explain::report(&request, &decisions) },
     };
     let result = run(&plan, &replay)?;
-    plan.report.layers = explain::rows(&decisions);
+    plan.report.layers = explain::rows(decisions);
     Ok((plan, result))
 }

@@ -29,6 +29,8 @@ NOT_RUN = {
     r"sudo apt-get |micromamba create ": "installs what the tests need; .ci/run does the same",
     r"(\S*/)?(python3? )?benches/|loadquant bench\b": "a benchmark",
     r"python scripts/comfyui_catalogue ": "needs a ComfyUI checkout; tests/comfyui runs it",
+    r"python scripts/transformers_catalogue ": "rewrites the library's data; tests/serving runs its parts",
+    r"python scripts/engine_matchers ": "needs the engines' source",
     r"ln -s .*ComfyUI/": "changes the reader's ComfyUI; tests/comfyui loads the nodes",
     r"cmake .*target/example|target/example/": "tests/cpp builds and runs this example",
 }

@@ -256,6 +256,18 @@ def test_a_model_larger_than_the_address_space_is_planned(tmp_path):
     assert json.loads(limited)["bytes_before"] == 31 * 2**31
 
 
+@pytest.mark.parametrize("dialect", ["comfy", "compressed-tensors"])
+def test_many_small_tensors_take_at_most_1500_bytes_each(tmp_path, dialect):
+    count = 60_000
+    shapes = {f"model.layers.{n // 1000}.mlp.experts.{n % 1000}.up_proj.weight": [16, 32] for n in range(count)}
+    source = save_zeros(tmp_path / "model.safetensors", shapes)
+    (tmp_path / "config.json").write_text("{}")
+    options = ["--recipe=all-linear", "--format=nvfp4", "--dialect", dialect, "--backend=cpu", "--target=none"]
+    cap = ["prlimit", f"--data={2**24 + 1500 * count}"]
+    done = subprocess.run([*cap, *command_line("convert", source, tmp_path / "out", *options)], capture_output=True)
+    assert done.returncode == 0 and f"{count} layers".encode() in done.stdout, done.stderr[-300:]
+
+
 def test_rows_too_wide_for_bounded_memory_are_refused(tmp_path, out):
     source = save_zeros(tmp_path / "in.safetensors", {"a.weight": [32, 2**24]})
     message = refusal("convert", source, out, "--recipe=all-linear", "--format=mxfp8", "--backend=cpu")
