@@ -73,12 +73,11 @@ class Classes:
 
     def value(self, expression: ast.expr, path: Path) -> Any:
         """It may refer to another class's attributes, and to its module's own definitions."""
-        known = {}
+        known: dict[str, Any] = {}
         for node in ast.walk(expression):
             if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id in self.files:
                 owner = known.setdefault(node.value.id, types.SimpleNamespace())
                 setattr(owner, node.attr, self.attribute(node.value.id, node.attr))
-            elif isinstance(node, ast.Name) and node.id not in self.files:
-                defined = {name_of(definition) for definition in tree(path).body}
-                self.names.take(path, *defined & {node.id})
+            elif isinstance(node, ast.Name) and node.id not in self.files and node.id in map(name_of, tree(path).body):
+                self.names.take(path, node.id)
         return eval(ast.unparse(expression), self.names | known)

@@ -137,7 +137,7 @@ fn describe(
     if let Some(float) = Element::of_float(weight.dtype()).filter(|_| is_fp8 && weight.elements() > 0) {
         let plain = Readable::plain(weight, float);
         Reach::of(scale, &plain).filter(|&reach| reach == Reach::Matrix).ok_or_else(|| misfit(scale))?;
-        return Ok((Readable { column_scales: Some(scale.name().to_owned()), ..plain }, false));
+        return Ok((Readable { column_scales: Some(scale.name().into()), ..plain }, false));
     }
     // numpy has no FP8, so its codes may come as bytes.
     let is_fp8_as_bytes = weight.dtype() == Dtype::U8 && matches!(element, Element::E4m3 | Element::E5m2);
@@ -172,9 +172,9 @@ fn describe(
             let second =
                 second.ok_or_else(|| format!("its marker says nvfp4, but its scale '{key}_scale_2' is missing"))?;
             Reach::of(second, &readable).filter(|&reach| reach == Reach::Matrix).ok_or_else(|| misfit(second))?;
-            readable.tensor_scale = Some(second.name().to_owned());
+            readable.tensor_scale = Some(second.name().into());
         }
-        readable.scales = Some(scale.name().to_owned());
+        readable.scales = Some(scale.name().into());
         let rows = true_rows(table, weight, marker, &packing)?;
         (readable.packing.rows, may_be_padded) = (rows.unwrap_or(stored_rows), rows.is_none());
     } else {

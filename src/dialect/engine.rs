@@ -68,8 +68,8 @@ pub(crate) fn read(table: &Table, weight: &TensorInfo, dialect: Dialect, format:
         packing: expected.packing,
         shape: shape.into(),
         is_bank: false,
-        scales: expected.scales.map(|entry| entry.key),
-        tensor_scale: expected.tensor_scale.map(|entry| entry.key),
+        scales: expected.scales.map(|entry| entry.key.into()),
+        tensor_scale: expected.tensor_scale.map(|entry| entry.key.into()),
         column_scales: None,
         reciprocal: expected.reciprocal,
     };

@@ -67,17 +67,18 @@ pub(super) fn algorithm(format: Format) -> Option<&'static str> {
 
 /// The config of a model whose quantized layers are in `format`. It keeps what `source` says of the caches.
 pub(crate) fn config(dialect: Dialect, format: Format, names: &LayerNames, source: Option<SourceConfig>) -> Value {
-    let group = |targets: Vec<String>| json!({"group_0": {"targets": targets, "weights": weights(format), "input_activations": activations(dialect, format)}});
+    let group =
+        json!({"targets": ["Linear"], "weights": weights(format), "input_activations": activations(dialect, format)});
     let mut config = if dialect == Dialect::Modelopt {
         let producer = json!({"name": "modelopt", "version": concat!("loadquant-", env!("CARGO_PKG_VERSION"))});
         json!({
             "quant_method": "modelopt", "quant_algo": algorithm(format), "producer": producer,
-            "ignore": patterns::excluded_modules(names), "config_groups": group(vec!["Linear".to_owned()]),
+            "ignore": patterns::excluded_modules(names), "config_groups": {"group_0": group},
         })
     } else {
         json!({
             "quant_method": "compressed-tensors", "format": scheme(format).0, "quantization_status": "compressed",
-            "ignore": patterns::ignore(names), "config_groups": group(patterns::targets(names)),
+            "ignore": patterns::ignore(names), "config_groups": {"group_0": group},
         })
     };
     if let Some(scheme) = source.and_then(|source| source.cache_scheme(dialect)) {

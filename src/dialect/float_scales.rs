@@ -35,7 +35,7 @@ impl Reach {
 
     /// `codes`, under `scale`.
     pub fn apply(self, scale: &TensorInfo, mut codes: Readable) -> Readable {
-        let key = Some(scale.name().to_owned());
+        let key = Some(scale.name().into());
         match self {
             Self::Matrix => (codes.packing.scheme.scaling, codes.tensor_scale) = (Scaling::Tensor, key),
             Self::Columns => (codes.packing.scheme.scaling, codes.column_scales) = (Scaling::None, key),

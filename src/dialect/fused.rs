@@ -76,6 +76,10 @@ pub(super) fn fused_names(layer: &str) -> impl Iterator<Item = String> {
     group_of(layer).into_iter().flat_map(|group| group.names).map(|name| sibling(layer, name))
 }
 
+pub(super) fn is_fused_name(word: &str) -> bool {
+    GROUPS.iter().any(|group| group.names.contains(&word))
+}
+
 /// The experts that `key` belongs to: `mlp.experts` for `mlp.experts.3.w1.weight` and for `mlp.experts.down_proj`.
 pub(crate) fn bank_of(key: &str) -> Option<&str> {
     let is_bank = || last_part(layer_of(key)) == "experts" && !key.ends_with("bias");

@@ -6,7 +6,7 @@
 use indexmap::IndexSet;
 
 use super::fused::{EXPERT_LAYERS, fused_names, split_expert};
-use super::{last_part, layer_of};
+use super::{last_part, layer_of, sibling};
 
 /// In a name, it stands for every expert's number. No key holds it.
 pub(super) const ANY_EXPERT: &str = "\0";
@@ -48,14 +48,22 @@ impl LayerNames {
 
     /// Adds the other names of each layer. `renamed` gives transformers' for what lies in a block.
     pub fn with_aliases(mut self, renamed: impl Fn(&str, &str) -> Option<(&'static str, &'static str)>) -> Self {
+        // DeepSeek's multi-token prediction is one more block of the stack. To SGLang it is `model.decoder`.
+        let all = || self.quantized.iter().chain(&self.float);
+        let drafts: NameSet = all().filter_map(|name| name.strip_suffix("eh_proj")).map(str::to_owned).collect();
         let aliases = |names: &NameSet, taken: &NameSet| -> NameSet {
-            let of_transformers = |name: &str| {
-                let place = Place::of(name)?;
-                let (stack, rest) = renamed(place.stack, place.rest)?;
-                Some(format!("{}{stack}.{}.{rest}", place.tower, place.number))
+            let moved = |name: &str| {
+                let Place { tower, stack, number, rest } = Place::of(name)?;
+                if drafts.contains(&name[..name.len() - rest.len()]) {
+                    return Some(format!("model.decoder.{rest}"));
+                }
+                renamed(stack, rest).map(|(stack, rest)| format!("{tower}{stack}.{number}.{rest}"))
             };
-            let all = names.iter().flat_map(|name| of_engines(name).into_iter().chain(of_transformers(name)));
-            all.filter(|alias| !taken.contains(alias)).collect()
+            let of = |name: &String| {
+                let moved = moved(name);
+                [of_engines(name), moved.iter().flat_map(|moved| of_engines(moved)).collect(), Vec::from_iter(moved)]
+            };
+            names.iter().flat_map(of).flatten().filter(|alias| !taken.contains(alias)).collect()
         };
         // A tied head is a linear layer to an engine, though the file does not hold it.
         if self.quantized.iter().all(|name| last_part(name) != HEAD) {
@@ -70,7 +78,9 @@ impl LayerNames {
 }
 
 fn of_engines(name: &str) -> Vec<String> {
-    let Some((bank, layer)) = name.split_once(ANY_EXPERT) else { return fused_names(name).collect() };
+    let Some((bank, layer)) = name.split_once(ANY_EXPERT) else {
+        return fused_names(name).chain((last_part(name) == "out_proj").then(|| sibling(name, "o_proj"))).collect();
+    };
     let [gate, up, down] = EXPERT_LAYERS;
     let usual: &[&str] = match &layer[1..] {
         "w1" => &[gate],

@@ -1,15 +1,16 @@
 //! The patterns by which a config tells the quantized layers from the others.
 //!
-//! Each pattern says as little about a name as it can, so that it still matches once a consumer has renamed the layer.
-//! The targets match every quantized layer, and perhaps others. What is ignored wins: it matches every float layer, and
-//! is checked to match no quantized one.
+//! A config targets the class `Linear`, since the engines rename layers freely, give some no name, and in places look for
+//! that very target. So all lies in what it ignores. Each pattern says as little about a float layer as it can, so that it
+//! still matches once that is renamed, and is checked to match no quantized one.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use foldhash::HashSet;
-use indexmap::{IndexMap, IndexSet};
+use indexmap::IndexMap;
 use once_cell::unsync::Lazy;
 
+use super::fused::is_fused_name;
 use super::last_part;
 use super::layer_names::{ANY_EXPERT, HEAD, LayerNames, Place, last_two_parts};
 
@@ -40,19 +41,17 @@ struct Ending<'a> {
     is_loose: bool,
 }
 
-/// compressed-tensors' `targets`.
-pub(super) fn targets(names: &LayerNames) -> Vec<String> {
-    let (mut in_blocks, mut others) = (Blocks::default(), IndexSet::new());
+/// Matches every name outside the quantized layers' blocks. It covers what the file does not hold, such as a tied head.
+fn everything_else(names: &LayerNames) -> String {
+    let (mut blocks, mut places) = (BTreeMap::<_, BTreeSet<_>>::new(), BTreeSet::new());
     for name in &names.quantized {
         match Place::of(name) {
-            Some(place) => {
-                in_blocks.add(Ending { stack: place.stack, text: place.leaf(), is_loose: true }, place.number)
-            }
-            None => drop(others.insert(last_two_parts(name))),
-        }
+            Some(place) => blocks.entry(place.stack).or_default().insert(place.number),
+            None => places.insert(regex(last_two_parts(name))),
+        };
     }
-    let others = others.iter().map(|ending| format!("re:{ANY_PARTS}{}$", regex(ending)));
-    sorted(in_blocks.regexes().chain(others))
+    places.extend(blocks.iter().map(|(stack, numbers)| format!(r"{}\.({})", regex(stack), numbers_regex(numbers))));
+    format!(r"re:(?!{ANY_PARTS}({})(\.|$)).+", Vec::from_iter(places).join("|"))
 }
 
 /// compressed-tensors' `ignore`.
@@ -67,6 +66,7 @@ pub(super) fn ignore(names: &LayerNames) -> Vec<String> {
         Pattern::Exact(name) => drop(others.insert(format!("re:{}$", regex(name)))),
     });
     let whole = |(stack, numbers)| format!(r"re:{ANY_PARTS}{}\.({})\..*", regex(stack), numbers_regex(&numbers));
+    others.insert(everything_else(names));
     // Some readers look for the head by its plain name.
     others.extend(names.float.get(HEAD).filter(|_| !names.quantized.iter().any(|name| name.ends_with(HEAD))).cloned());
     sorted(others.into_iter().chain(whole_blocks.into_iter().map(whole)).chain(in_blocks.regexes()))
@@ -113,7 +113,9 @@ fn for_each_float<'a>(names: &'a LayerNames, may_be_loose: bool, mut visit: impl
         if let Some(first) = name.split('.').find(is_foreign) {
             // A consumer may rename one of a tower's words, but hardly all of them.
             let of_tower = place.into_iter().flat_map(|place| place.tower.split('.')).filter(is_foreign);
-            of_tower.chain([first]).for_each(|word| visit(name, Pattern::Word(word)));
+            // A fused layer may lie under another parent than its parts.
+            let fused = Some(last_part(name)).filter(|word| is_fused_name(word) && is_foreign(word));
+            of_tower.chain([first]).chain(fused).for_each(|word| visit(name, Pattern::Word(word)));
             continue;
         }
         let in_block = |text, is_loose| {
@@ -199,8 +201,6 @@ fn glob(text: &str) -> String {
 mod tests {
     use super::*;
 
-    const HEAD_ANYWHERE: &str = r"re:(.*\.)?lm_head(\..*)?$";
-
     fn names(quantized: &[&str], float: &[&str]) -> LayerNames {
         let mut names = LayerNames::default();
         for (layers, is_quantized) in [(quantized, true), (float, false)] {
@@ -215,19 +215,24 @@ mod tests {
         assert_eq!(numbers_regex(&[1, 3, 4, 10, 107, 108].into()), "[134]|10|10[7-8]");
     }
 
+    /// What it ignores besides the head, and all that is outside the quantized blocks.
+    fn ignored_by_name(names: &LayerNames) -> Vec<String> {
+        ignore(names)
+            .into_iter()
+            .filter(|pattern| !pattern.contains(HEAD) && *pattern != everything_else(names))
+            .collect()
+    }
+
     #[test]
     fn a_tower_is_ignored_by_its_own_words() {
         let names = names(&["model.layers.0.mlp.fc2"], &["model.vision.encoder.layers.0.mlp.fc2"]);
-        assert_eq!(targets(&names), [r"re:(.*\.)?layers\.(0)\.(.*\.)?(fc2)$"]);
-        assert_eq!(
-            ignore(&names),
-            ["lm_head", r"re:(.*\.)?encoder(\..*)?$", HEAD_ANYWHERE, r"re:(.*\.)?vision(\..*)?$"]
-        );
+        assert_eq!(everything_else(&names), r"re:(?!(.*\.)?(layers\.(0))(\.|$)).+");
+        assert_eq!(ignored_by_name(&names), [r"re:(.*\.)?encoder(\..*)?$", r"re:(.*\.)?vision(\..*)?$"]);
     }
 
     #[test]
     fn a_layer_that_ends_like_a_quantized_one_is_named_in_full() {
         let names = names(&["layer.0.attention.output.dense"], &["layer.0.output.dense"]);
-        assert_eq!(ignore(&names), ["lm_head", r"re:(.*\.)?layer\.(0)\.(output\.dense)$", HEAD_ANYWHERE]);
+        assert_eq!(ignored_by_name(&names), [r"re:(.*\.)?layer\.(0)\.(output\.dense)$"]);
     }
 }

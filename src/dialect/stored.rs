@@ -75,10 +75,10 @@ pub(crate) struct Readable {
     /// The shape of its values.
     pub shape: Shape,
     pub is_bank: bool,
-    pub scales: Option<String>,
-    pub tensor_scale: Option<String>,
+    pub scales: Option<Box<str>>,
+    pub tensor_scale: Option<Box<str>>,
     /// One factor for each column of each expert, or one for all.
-    pub column_scales: Option<String>,
+    pub column_scales: Option<Box<str>>,
     pub reciprocal: bool,
 }
 
@@ -108,7 +108,7 @@ impl Readable {
 
     /// The keys of all its scales.
     pub fn scale_keys(&self) -> impl Iterator<Item = &str> {
-        [&self.scales, &self.tensor_scale, &self.column_scales].into_iter().flatten().map(String::as_str)
+        [&self.scales, &self.tensor_scale, &self.column_scales].into_iter().flatten().map(|key| &**key)
     }
 }
 

@@ -101,7 +101,7 @@ impl Belongings {
 fn own_files(input: &Checkpoint) -> HashSet<PathBuf> {
     // A bare name lies in ".", and the walk spells it so.
     let weights = input.weight_files().map(|path| input.folder.join(relative(input, path)));
-    weights.chain(input.config_files()).collect()
+    weights.chain(input.config_files()).chain([input.folder.join(folder::INDEX)]).collect()
 }
 
 fn relative<'p>(input: &Checkpoint, path: &'p Path) -> &'p Path {
@@ -120,7 +120,7 @@ fn reason_to_leave(input: &Checkpoint, entry: &DirEntry) -> Option<&'static str>
         (is_export || holds_the_same_model(input, entry.path())).then_some(ANOTHER_COPY)?
     } else if !entry.file_type().is_file() {
         "it is not a regular file"
-    } else if is_export || is_whole_model || (is_top && is_of_a_model(input, entry.path())) {
+    } else if is_export || is_whole_model || is_of_the_model(input, entry) {
         ANOTHER_COPY
     } else if is_top && name == "recipe.yaml" {
         "it describes an earlier quantization"
@@ -132,9 +132,14 @@ fn reason_to_leave(input: &Checkpoint, entry: &DirEntry) -> Option<&'static str>
 }
 
 /// Whether a loader would take this file for a part of the result, or it holds tensors that the result has too.
-fn is_of_a_model(input: &Checkpoint, path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy();
-    folder::is_written_name(&name) || name.contains(".safetensors.index.") || input.shares_a_tensor_with(path)
+fn is_of_the_model(input: &Checkpoint, entry: &DirEntry) -> bool {
+    let (name, path) = (entry.file_name().to_string_lossy(), entry.path());
+    match entry.depth() {
+        1 if folder::is_written_name(&name) || name.contains(".safetensors.index.") => true,
+        1 => input.shares_a_tensor_with(path),
+        // Under a config of its own it is another model, whatever its keys.
+        _ => !path.with_file_name(CONFIG).exists() && input.shares_a_tensor_with(path),
+    }
 }
 
 /// As a training run's checkpoints do, and earlier conversions.

@@ -66,6 +66,9 @@ impl<'a> Destination<'a> {
             bail!(InvalidArgument, "{shown}: the output is the input, or holds it; choose another output");
         }
         let old_files = if self.is_folder { self.files_in(&real)? } else { Vec::new() };
+        if !old_files.is_empty() && self.is_in_inputs_folder(&real) && !self.is_earlier_result(&real, &old_files) {
+            bail!(InvalidArgument, "{shown}: the output is the input, or a part of it; choose another output");
+        }
         let is_free = self.is_folder && old_files.is_empty();
         if !is_free && !self.overwrite {
             bail!(Io, "{shown}: it exists already; pass --overwrite to replace it");
@@ -81,16 +84,23 @@ impl<'a> Destination<'a> {
         let others = self.carried.iter().map(|name| input.folder.join(name)).chain(input.config_files());
         // An earlier output may lie in the model's folder, but so may a part of the model that its index does not name.
         let is_other_part = || {
-            let is_beside = input
-                .folder
-                .canonicalize()
-                .is_ok_and(|folder| parent(&self.given).canonicalize().is_ok_and(|place| place.starts_with(folder)));
+            let is_beside = parent(&self.given).canonicalize().is_ok_and(|place| self.is_in_inputs_folder(&place));
             input.is_folder && is_beside && real.is_file() && !is_empty(real) && !input.shares_a_tensor_with(real)
         };
         is_inside(&input.folder)
             || input.weight_files().any(is_inside)
             || others.into_iter().any(|path| is_inside(&path))
             || is_other_part()
+    }
+
+    fn is_in_inputs_folder(&self, real: &Path) -> bool {
+        self.input.folder.canonicalize().is_ok_and(|folder| real.starts_with(folder))
+    }
+
+    /// Whether a folder with these files is a conversion's, and beside a whole model, one of that model.
+    fn is_earlier_result(&self, folder: &Path, files: &[PathBuf]) -> bool {
+        let is_of_input = || files.iter().any(|name| self.input.shares_a_tensor_with(&folder.join(name)));
+        files.contains(&folder::INDEX.into()) && (!self.input.is_folder || is_of_input())
     }
 
     /// The files in an existing output folder. Each must be one that a conversion of this model writes.

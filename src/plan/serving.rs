@@ -146,11 +146,11 @@ fn common_formats(model: &Served) -> String {
         find(&Served { sm: None, quantized: model.quantized.clone(), mixed_group: model.mixed_group.clone(), ..*model })
     };
     match (find(model), model.sm) {
-        (formats, _) if !formats.is_empty() => format!("; all of them load {formats}"),
+        (formats, _) if !formats.is_empty() => format!(". Formats that every engine loads: {formats}"),
         (_, Some(sm)) if !on_other_cards().is_empty() => {
-            format!("; no format suits all of them on {sm}, but on newer cards all load {}", on_other_cards())
+            format!(". On {sm} no format suits every engine; on newer cards: {}", on_other_cards())
         }
-        _ => "; no format suits all of them".to_owned(),
+        _ => ". No format suits every engine".to_owned(),
     }
 }
 

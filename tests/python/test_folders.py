@@ -79,6 +79,10 @@ def test_every_file_is_carried_over_or_listed(model, out):
     write(model, {"checkpoint-5/config.json": '{"model_type": "llama"}', "vocoder/config.json": '{"model_type": "b"}'})
     save(model / "mtp.safetensors", {"mtp.fc.weight": random_weight(8, 8)})
     save(model / "earlier.safetensors")
+    save(model / "original/w.safetensors")
+    save(model / "vocoder/model.safetensors")
+    carried.append("vocoder/model.safetensors")
+    copies.append("original/w.safetensors")
     (model / "gone.txt").symlink_to("nowhere")
     (model / "code/up").symlink_to("..")
     os.mkfifo(model / "pipe")
@@ -146,6 +150,16 @@ def test_an_earlier_output_in_the_models_folder_is_replaced(model, name):
     for format in ["fp8", "int8"]:
         run("convert", model, model / name, "--format", format, "--overwrite")
     assert answer("inspect", model / name)["formats"] == {"int8": 3}
+
+
+@pytest.mark.parametrize("state", [small_model(), {"linear.weight": torch.ones(4, 4)}], ids=["checkpoint", "part"])
+def test_a_subfolder_of_the_input_is_not_replaced(model, tmp_path, state):
+    write(model, {"2_Dense/config.json": "{}"})
+    save(model / "2_Dense/model.safetensors", state)
+    before = snapshot(tmp_path)
+    for flags in [[], ["--overwrite"]]:
+        assert "the output is the input" in refusal("convert", model, model / "2_Dense", *ENGINE, *flags)
+    assert snapshot(tmp_path) == before
 
 
 def test_a_folder_that_the_inputs_links_lead_into_is_not_replaced(model, tmp_path, out):

@@ -7,6 +7,7 @@ from types import MappingProxyType
 import numpy as np
 import pytest
 import torch
+from compressed_tensors.utils.match import match_name
 from tensors import assert_same_state, assert_untouched, random_weight, relative_error
 
 import loadquant
@@ -126,7 +127,8 @@ def test_an_engine_layer_needs_a_new_config_and_gets_a_true_one():
         convert(state, source_config=config, merge=merge)
     assert_untouched(state, source)
     new_config = convert(state, **options, source_config=config, keep_first=1, merge=merge).config
-    assert "blocks.0.proj" in new_config["ignore"] and KEYS[1] + "_packed" in state and merge == {}
+    is_ignored = [any(match_name(f"blocks.{n}.proj", pattern) for pattern in new_config["ignore"]) for n in range(2)]
+    assert is_ignored == [True, False] and KEYS[1] + "_packed" in state and merge == {}
     expected = merged_by_hand(converted(source, format="bf16", source_config=config), KEYS[:2])
     convert(state, format="bf16", source_config=new_config)
     assert all(relative_error(state[key], expected[key]) < 0.1 for key in KEYS)

@@ -21,11 +21,8 @@ both_dialects = pytest.mark.parametrize("dialect", DIALECTS)
 def declares(config, name):
     if config["quant_method"] == "modelopt":
         return not any(fnmatchcase(name, glob) for glob in config["ignore"])
-    (group,) = config["config_groups"].values()
-    is_target = any(match_name(name, target) for target in group["targets"])
-    is_ignored = any(match_name(name, pattern) for pattern in config["ignore"])
-    assert is_target or is_ignored, f"SGLang raises an error at {name}"
-    return is_target and not is_ignored
+    assert [group["targets"] for group in config["config_groups"].values()] == [["Linear"]]
+    return not any(match_name(name, pattern) for pattern in config["ignore"])
 
 
 def plan_of(quantized, floats, dialect=DIALECT, **options):
@@ -59,6 +56,31 @@ def test_the_config_survives_prefixes_and_fusing(dialect):
         assert not declares(config, f"language_model.model.layers.0.{asked}")
     assert not declares(config, "model.tower.layers.1.attn.qkv_proj")
     assert not declares(config, "language_model.lm_head")
+
+
+def test_a_layer_that_the_file_lacks_is_quantized_only_in_a_quantized_block():
+    config = plan_of(["model.layers.0.self_attn.out_proj"], []).config
+    # SGLang renames OPT's layer, and gives Phi's no name.
+    assert declares(config, "model.layers.0.self_attn.o_proj") and declares(config, "")
+    assert not any(declares(config, name) for name in ["proj_out", "pooler.dense", "model.layers.1.self_attn.o_proj"])
+
+
+@both_dialects
+def test_float_layers_are_ignored_under_the_engines_names(dialect):
+    floats = [f"layer.0.attention.{name}" for name in ["self.query", "self.key", "self.value", "out_proj"]]
+    config = plan_of(["layer.0.attention.output.dense"], floats, dialect).config
+    assert not any(declares(config, f"bert.layer.0.attention.{name}") for name in ["output.qkv_proj", "o_proj"])
+
+
+@both_dialects
+@pytest.mark.parametrize("is_quantized", [True, False])
+def test_a_block_for_multi_token_prediction_is_declared_under_sglangs_name(dialect, is_quantized):
+    draft = [f"model.layers.1.{name}" for name in ["mlp.up_proj", "mlp.experts.0.up_proj"]]
+    quantized, floats = ["model.layers.0.mlp.up_proj"], ["model.layers.1.eh_proj"]
+    (quantized if is_quantized else floats).extend(draft)
+    config = plan_of(quantized, floats, dialect).config
+    for name in ["gate_up_proj", "experts", "experts.0.gate_proj"]:
+        assert declares(config, f"model.decoder.mlp.{name}") == is_quantized
 
 
 def test_some_experts_alone_cannot_be_declared():

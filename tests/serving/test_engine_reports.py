@@ -22,9 +22,9 @@ def test_a_format_that_all_load_needs_no_warning():
 @pytest.mark.parametrize(
     ("options", "engines", "common"),
     [
-        ({"target": "sm_120"}, ALL[:2], "all of them load fp8-channel"),
-        ({"target": "sm_75"}, ALL[:2], "no format suits all of them on sm_75, but on newer cards all load fp8-channel"),
-        ({"target": "sm_90", "dialect": "modelopt"}, ["vLLM"], "all of them load nvfp4"),
+        ({"target": "sm_120"}, ALL[:2], "every engine loads: fp8-channel"),
+        ({"target": "sm_75"}, ALL[:2], "On sm_75 no format suits every engine; on newer cards: fp8-channel"),
+        ({"target": "sm_90", "dialect": "modelopt"}, ["vLLM"], "every engine loads: nvfp4"),
     ],
 )
 def test_an_engine_that_refuses_the_format_is_named(options, engines, common):

@@ -30,12 +30,11 @@ def test_renamed_modules_tied_heads_and_banks_work(model_type, format):
 
 
 @pytest.mark.parametrize("model_type", ["gemma3", "bert"])
-def test_every_linear_layer_may_be_asked_for(model_type):
+def test_every_linear_layer_may_be_asked_for_under_a_warning(model_type):
     with trial_for(model_type) as trial:
         report, folder = trial.convert("fp8-channel", recipe="all-linear")
         assert trial.fault(folder, "fp8-channel") is None
-        # BERT's head lies outside the blocks.
-        assert any("is tested, but not with" in warning for warning in report.warnings) == (model_type == "bert")
+        assert any("is tested, but not with" in warning for warning in report.warnings)
 
 
 def test_the_judge_notices_a_false_config():

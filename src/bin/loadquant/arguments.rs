@@ -105,7 +105,7 @@ pub struct PlanOptions {
     /// The only formats that your loader can load
     #[arg(long, value_name = "FORMATS", value_delimiter = ',')]
     loadable: Option<Vec<String>>,
-    /// The model_type of its config.json, for an engine dialect [default: read it beside the input]
+    /// The model_type of its config.json, for an engine dialect [default: that of an input folder]
     #[arg(long, value_name = "TYPE")]
     model_type: Option<String>,
     /// Where the files lie that the recipe attaches [default: beside the input]
