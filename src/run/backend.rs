@@ -145,8 +145,10 @@ impl<'a> Backend<'a> {
     }
 
     pub fn work(self, step: &Step) -> Work {
-        let gpu_layers = if self.gpu.is_some() { step.jobs.len() } else { 0 };
-        Work { cpu_layers: step.jobs.len() - gpu_layers, gpu_layers, gpu_failure: self.failure, samples: Vec::new() }
+        // A bank that is cut counts once, as it does in the report.
+        let count = step.jobs.iter().filter(|job| job.piece.as_deref().is_none_or(|&(_, number)| number == 0)).count();
+        let gpu_layers = if self.gpu.is_some() { count } else { 0 };
+        Work { cpu_layers: count - gpu_layers, gpu_layers, gpu_failure: self.failure, samples: Vec::new() }
     }
 }
 

@@ -3,7 +3,7 @@
 use super::backend::Backend;
 use super::matrix::{Input, Output, Task};
 use super::storage::{Sink, Source};
-use super::transpose::transposed;
+use super::transpose::Transposer;
 use super::{AmaxScope, Meter, overwrite, sample};
 use crate::Context;
 use crate::cpu::with_ieee_floats;
@@ -105,14 +105,14 @@ pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepDat
         }
     }
 
-    let (mut samples, mut expert) = (Vec::new(), Scratch::default());
+    let (mut samples, mut transposer) = (Vec::new(), Transposer::new(plan.threads));
     let expert_of = |job: &Job| job.piece.as_deref().map(|(cut, number)| (job.source.codes, number / cut.layers.len()));
     for jobs in step.jobs.chunk_by(|a, b| expert_of(a) == expert_of(b)) {
         samples.extend(match jobs[0].piece.as_deref() {
             None => run_jobs(&mut backend, step, jobs, step.shares_amax, &mut data, meter)?,
             Some(&(cut, first)) => {
                 let bank = &data.inputs[jobs[0].source.codes];
-                let layers = expert_layers(bank, cut, first, |source| backend.read(source), &mut expert);
+                let layers = expert_layers(bank, cut, first, |source| backend.read(source), &mut transposer);
                 let inputs = layers.map_err(|failure| failure.in_tensor(&jobs[0].name))?;
                 let own = |(codes, job): (usize, &Job)| Job {
                     source: Parts { codes, ..Parts::clone(&job.source) }.into(),
@@ -133,14 +133,14 @@ pub(crate) fn expert_layers<'a>(
     bank: &'a Operand,
     cut: Cut,
     first: usize,
-    read: impl Fn(Source) -> Result<Vec<u8>>,
-    scratch: &'a mut Scratch,
+    download: impl Fn(Source) -> Result<Vec<u8>>,
+    transposer: &'a mut Transposer,
 ) -> Result<Vec<Operand<'a>>> {
     let (all, count, [rows, width]) = (bank.source(), cut.layers.len(), cut.shape);
     let len = all.len / cut.experts / count;
     let mut expert = all.slice(first * len, count * len);
     if cut.is_transposed {
-        expert = Source::of_bytes(transposed(expert, width, len / rows / width, read, scratch)?);
+        expert = Source::of_bytes(transposer.transposed(expert, width, len / rows / width, download)?);
     }
     Ok((0..count)
         .map(|layer| Operand { data: Data::ReadOnly(expert.slice(layer * len, len)), float: bank.float })

@@ -1,37 +1,80 @@
 //! Turns a matrix that is stored as `[in, out]` into the `[out, in]` that the kernels read.
 
 use super::storage::Source;
+use super::workers;
 use crate::error::Result;
-use crate::memory::Scratch;
+use crate::memory::{Device, Scratch, advise_huge_pages};
 
-/// So many of the source's rows give runs of a cache line or two in the result.
-const ROWS_AT_ONCE: usize = 64;
+/// A tile's rows are whole cache lines. Rows lie a power of two apart, so a line does not last until a second visit.
+const TILE: usize = 32;
+/// The source is read, and the threads are started, for so many of its rows at a time.
+const ROWS_AT_ONCE: usize = 16 * TILE;
 
-/// `source` has `rows` rows of elements of `size` bytes, 2 or 4. `read` fetches a part of it.
-pub(crate) fn transposed<'s>(
-    source: Source,
-    rows: usize,
-    size: usize,
-    read: impl Fn(Source) -> Result<Vec<u8>>,
-    scratch: &'s mut Scratch,
-) -> Result<&'s [u8]> {
-    let (result, row_bytes) = (scratch.bytes(source.len)?, source.len / rows);
-    for first in (0..rows).step_by(ROWS_AT_ONCE) {
-        let band = read(source.slice(first * row_bytes, ROWS_AT_ONCE.min(rows - first) * row_bytes))?;
-        match size {
-            2 => scatter::<2>(&band, result, first, rows),
-            _ => scatter::<4>(&band, result, first, rows),
-        }
-    }
-    Ok(result)
+pub(crate) struct Transposer {
+    threads: usize,
+    band: Scratch,
+    result: Scratch,
 }
 
-/// Writes the rows of `band` as the columns of `result` from `first` on. `result` is `width` wide.
-fn scatter<const SIZE: usize>(band: &[u8], result: &mut [u8], first: usize, width: usize) {
-    let (band, result) = (band.as_chunks::<SIZE>().0, result.as_chunks_mut::<SIZE>().0);
-    let height = result.len() / width;
-    for (row, out) in result.chunks_exact_mut(width).enumerate() {
-        out[first..].iter_mut().zip(band[row..].iter().step_by(height)).for_each(|(out, value)| *out = *value);
+impl Transposer {
+    pub fn new(threads: usize) -> Self {
+        Self { threads, band: Scratch::default(), result: Scratch::default() }
+    }
+
+    /// `source` has `rows` rows of elements of `size` bytes, 2 or 4. `download` fetches a part of it from a GPU.
+    pub fn transposed(
+        &mut self,
+        source: Source,
+        rows: usize,
+        size: usize,
+        download: impl Fn(Source) -> Result<Vec<u8>>,
+    ) -> Result<&[u8]> {
+        let (result, row_bytes) = (self.result.bytes(source.len)?, source.len / rows);
+        let columns = row_bytes / size;
+        advise_huge_pages(result);
+        for first in (0..rows).step_by(ROWS_AT_ONCE) {
+            let part = source.slice(first * row_bytes, ROWS_AT_ONCE.min(rows - first) * row_bytes);
+            let downloaded = (part.device() != Device::Cpu).then(|| download(part)).transpose()?;
+            let band = downloaded.as_deref().map_or(part, Source::of_bytes).read(&mut self.band)?;
+            let strips: Vec<_> = (0..).step_by(TILE).zip(result.chunks_mut(TILE * rows * size)).collect();
+            // Starting a thread costs as much as some hundred kilobytes do.
+            let threads = self.threads.min(band.len().div_ceil(1 << 20));
+            workers::for_each(threads, strips, &mut |_| Ok(()), |(): &mut (), (column, out)| {
+                let strip = Strip { columns, column, rows, first };
+                if size == 2 {
+                    strip.fill::<2>(band, out)
+                } else {
+                    strip.fill::<4>(band, out)
+                }
+                Ok(0)
+            })?;
+        }
+        Ok(result)
+    }
+}
+
+/// A tile's width of the source's `columns`, from `column` on; in a band of its `rows`, from `first` on.
+struct Strip {
+    columns: usize,
+    column: usize,
+    rows: usize,
+    first: usize,
+}
+
+impl Strip {
+    /// `out` is the rows of the result that these columns become.
+    fn fill<const SIZE: usize>(&self, band: &[u8], out: &mut [u8]) {
+        let (band, out) = (band.as_chunks::<SIZE>().0, out.as_chunks_mut::<SIZE>().0);
+        let (width, mut tile) = (out.len() / self.rows, [[[0; SIZE]; TILE]; TILE]);
+        for (start, rows) in (self.first..).step_by(TILE).zip(band.chunks(TILE * self.columns)) {
+            for (line, row) in tile.iter_mut().zip(rows.chunks(self.columns)) {
+                line[..width].copy_from_slice(&row[self.column..][..width]);
+            }
+            let height = rows.len() / self.columns;
+            for (column, out) in (0..TILE).zip(out.chunks_mut(self.rows)) {
+                out[start..][..height].iter_mut().zip(&tile).for_each(|(out, line)| *out = line[column]);
+            }
+        }
     }
 }
 
@@ -41,10 +84,10 @@ mod tests {
 
     #[test]
     fn every_element_moves_to_its_mirror_place() {
-        let (rows, columns) = (ROWS_AT_ONCE + 3, 5);
-        let values: Vec<u16> = (0..(rows * columns) as u16).collect();
-        let (source, mut scratch) = (Source::of_bytes(bytemuck::cast_slice(&values)), Scratch::default());
-        let result: &[u16] = bytemuck::cast_slice(transposed(source, rows, 2, |s| s.to_vec(), &mut scratch).unwrap());
+        let (rows, columns) = (ROWS_AT_ONCE + TILE + 3, 20 * TILE + 5);
+        let values: Vec<u32> = (0..(rows * columns) as u32).collect();
+        let (source, mut transposer) = (Source::of_bytes(bytemuck::cast_slice(&values)), Transposer::new(2));
+        let result: &[u32] = bytemuck::cast_slice(transposer.transposed(source, rows, 4, |_| unreachable!()).unwrap());
         assert!((0..result.len()).all(|at| result[at] == values[at % rows * columns + at / rows]));
     }
 }

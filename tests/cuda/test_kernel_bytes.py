@@ -85,6 +85,13 @@ def test_expert_banks():
         check(quantized, metadata, at_least=2, format="bf16")
 
 
+@isolated
+def test_banks_that_are_cut_into_experts():
+    for gate_up, down in [((3, 128, 96), (3, 48, 128)), ((3, 96, 128), (3, 128, 48))]:
+        state = {"layers.0.experts.gate_up_proj": weight(*gate_up), "layers.0.experts.down_proj": weight(*down)}
+        check(state, at_least=2, recipe="serving", dialect="modelopt", format="nvfp4", model_type="llama4")
+
+
 @pytest.mark.parametrize("dialect", ["comfy", "comfy-legacy", "compressed-tensors", "modelopt"])
 @isolated
 def test_quantized_sources(dialect):

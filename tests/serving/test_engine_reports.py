@@ -45,6 +45,13 @@ def test_a_weight_only_config_is_not_called_faster(dialect):
     assert plan(format="mxfp8", target="sm_120", dialect=dialect).speed == "faster"
 
 
+@pytest.mark.parametrize("bank", ["experts.down_proj", "mlp.experts.down_proj", "moe.input_linear.weight"])
+def test_a_bank_that_stays_in_floats_is_reported(bank):
+    state = {"layers.0.o_proj.weight": torch.empty(8, 8), f"layers.0.{bank}": torch.empty(2, 8, 8)}
+    (warning,) = loadquant.plan(state, dialect="compressed-tensors", format="int8", model_type="llama").warnings
+    assert "bank of experts" in warning
+
+
 def test_an_architecture_that_is_not_tested_says_so():
     assert "'unheard_of' is not tested" in plan(format="int8", model_type="unheard_of").warnings[0]
     assert "set model_type" in plan(format="int8", model_type=None).warnings[0]

@@ -3,11 +3,12 @@
 use super::Surveyed;
 use super::compare::Comparison;
 use super::decode::{self, Opened};
+use crate::Options;
 use crate::dialect::{Cut, Fault};
 use crate::error::Result;
-use crate::memory::Scratch;
 use crate::run::Meter;
 use crate::run::step::expert_layers;
+use crate::run::transpose::Transposer;
 
 pub(super) fn compare<'a>(
     (file, survey): Surveyed<'a>,
@@ -15,7 +16,7 @@ pub(super) fn compare<'a>(
     found: &mut Comparison<'a>,
     meter: &mut Meter,
 ) -> Result<()> {
-    let (names, mut scratch) = (survey.names(), Scratch::default());
+    let (names, mut transposer) = (survey.names(), Transposer::new(Options::default().thread_count()));
     for bank in source.table.infos().filter(|info| info.shape().len() == 3 && file.table.get(info.name()).is_none()) {
         let is_plain = source_survey.state(bank.name()).is_plain() && bank.elements() > 0;
         let Some(cut) = Cut::of(&source.table, bank).filter(|_| is_plain) else { continue };
@@ -26,7 +27,7 @@ pub(super) fn compare<'a>(
         found.matched.insert(bank.name());
         let operands = source.operands(std::slice::from_ref(bank))?;
         for (expert, keys) in keys.chunks(cut.layers.len()).enumerate() {
-            let layers = expert_layers(&operands[0], cut, expert * keys.len(), |part| part.to_vec(), &mut scratch)?;
+            let layers = expert_layers(&operands[0], cut, expert * keys.len(), |part| part.to_vec(), &mut transposer)?;
             for (key, theirs) in keys.iter().zip(layers) {
                 let ours = names.get("", key).map(|info| (info, survey.state(info.name())));
                 match ours.and_then(|(info, state)| Some((info.name(), state, decode::readable(info, state)?))) {
