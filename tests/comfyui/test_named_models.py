@@ -12,6 +12,9 @@ from tensors import chosen, relative_error
 
 import loadquant
 
+# They need a specimen of every model, which the sweeps build anyway.
+pytestmark = pytest.mark.sweep
+
 LOADED_PLAIN = ["CLIP_L", "CLIP_H", "CLIP_G", "T5_XL", "T5_BASE", "BYT5_SMALL_GLYPH", "T5_GEMMA", "JINA_CLIP_2"]
 
 

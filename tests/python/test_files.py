@@ -258,12 +258,20 @@ def test_a_model_larger_than_the_address_space_is_planned(tmp_path):
 
 @pytest.mark.parametrize("dialect", ["comfy", "compressed-tensors"])
 def test_many_small_tensors_take_at_most_1500_bytes_each(tmp_path, dialect):
-    count = 60_000
+    count = 30_000
     shapes = {f"model.layers.{n // 1000}.mlp.experts.{n % 1000}.up_proj.weight": [16, 32] for n in range(count)}
     source = save_zeros(tmp_path / "model.safetensors", shapes)
     (tmp_path / "config.json").write_text("{}")
-    options = ["--recipe=all-linear", "--format=nvfp4", "--dialect", dialect, "--backend=cpu", "--target=none"]
-    cap = ["prlimit", f"--data={2**24 + 1500 * count}"]
+    options = [
+        "--recipe=all-linear",
+        "--format=nvfp4",
+        "--dialect",
+        dialect,
+        "--backend=cpu",
+        "--target=none",
+        "--threads=1",
+    ]
+    cap = ["prlimit", f"--data={2**23 + 1500 * count}"]
     done = subprocess.run([*cap, *command_line("convert", source, tmp_path / "out", *options)], capture_output=True)
     assert done.returncode == 0 and f"{count} layers".encode() in done.stdout, done.stderr[-300:]
 

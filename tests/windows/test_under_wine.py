@@ -86,7 +86,7 @@ def test_replaces_a_file_only_when_told(windows, on_linux, source, tmp_path):
 def test_replaces_a_folder(windows, source, tmp_path):
     (tmp_path / "config.json").write_text("{}")
     windows("convert", source.name, "out", *ENGINE, "fp8-channel")
-    (tmp_path / "out" / "stale").touch()
+    (tmp_path / "out" / "model-00001-of-00002.safetensors").touch()
     windows("convert", source.name, "out", *ENGINE, "fp8-block", "--overwrite")
     run("convert", source, tmp_path / "expected", *ENGINE, "fp8-block")
     found, expected = ({p.name: p.read_bytes() for p in (tmp_path / name).iterdir()} for name in ("out", "expected"))
