@@ -116,6 +116,8 @@ fn reason_to_leave(input: &Checkpoint, entry: &DirEntry) -> Option<&'static str>
         WEIGHTS_NAMES.iter().any(|start| name.starts_with(start)) && (is_top || name.starts_with("consolidated"));
     Some(if name.starts_with('.') {
         "it is hidden"
+    } else if entry.file_type().is_dir() && !input.is_folder {
+        "the input is one file, and a folder beside it may be anything"
     } else if entry.file_type().is_dir() {
         (is_export || holds_the_same_model(input, entry.path())).then_some(ANOTHER_COPY)?
     } else if !entry.file_type().is_file() {
@@ -145,5 +147,6 @@ fn is_of_the_model(input: &Checkpoint, entry: &DirEntry) -> bool {
 /// As a training run's checkpoints do, and earlier conversions.
 fn holds_the_same_model(input: &Checkpoint, folder: &Path) -> bool {
     let theirs = Config::read(&folder.join(CONFIG)).ok().flatten();
-    input.model_type().is_some() && theirs.is_some_and(|config| config.model_type.as_deref() == input.model_type())
+    let has_evidence = input.model_type().is_some() || folder.join(folder::INDEX).exists();
+    has_evidence && theirs.is_some_and(|config| config.model_type.as_deref() == input.model_type())
 }

@@ -103,7 +103,15 @@ def test_an_output_file_lists_the_tensors_that_it_lacks(model, out):
     assert [file["name"] for file in report["left_out"]] == ["mtp.safetensors"]
 
 
-def test_outputs_inside_the_models_folder_are_not_copied_into_each_other(model):
+def test_the_folders_beside_a_single_file_are_listed_and_not_copied(tmp_path, out):
+    write(tmp_path, {"config.json": "{}", "photos/cat.png": "mine"})
+    report = answer("convert", save(tmp_path / "weights.safetensors"), out, *ENGINE)
+    assert set(files_in(out)) == WRITTEN and [file["name"] for file in report["left_out"]] == ["photos"]
+
+
+@pytest.mark.parametrize("config", ["{}", '{"model_type": "llama"}'])
+def test_outputs_inside_the_models_folder_are_not_copied_into_each_other(model, config):
+    write(model, {"config.json": config})
     for name in ["first", "second", "second"]:
         run("convert", ".", name, *ENGINE, "--overwrite", cwd=model)
     assert set(files_in(model / "second")) == WRITTEN | {"tokenizer.json"}
