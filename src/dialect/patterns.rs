@@ -69,7 +69,9 @@ pub(super) fn ignore(names: &LayerNames) -> Vec<String> {
     others.insert(everything_else(names));
     // Some readers look for the head by its plain name.
     others.extend(names.float.get(HEAD).filter(|_| !names.quantized.iter().any(|name| name.ends_with(HEAD))).cloned());
-    sorted(others.into_iter().chain(whole_blocks.into_iter().map(whole)).chain(in_blocks.regexes()))
+    // Sorted, since the order of a table changes as it is converted, and the config should not.
+    others.extend(whole_blocks.into_iter().map(whole).chain(in_blocks.regexes()));
+    others.into_iter().collect()
 }
 
 /// ModelOpt's `exclude_modules`: globs. It has no targets, and all else counts as quantized.
@@ -95,12 +97,7 @@ pub(super) fn excluded_modules(names: &LayerNames) -> Vec<String> {
         // ModelOpt's own export names these in full.
         globs.extend(Place::of(name).is_none().then(|| glob(name)));
     });
-    sorted(globs.into_iter())
-}
-
-/// The order of a table changes as it is converted, and the config should not.
-fn sorted(patterns: impl Iterator<Item = String>) -> Vec<String> {
-    patterns.collect::<BTreeSet<_>>().into_iter().collect()
+    globs.into_iter().collect()
 }
 
 /// Gives `visit` each float layer with the loosest patterns for it that match no quantized one.

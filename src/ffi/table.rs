@@ -99,7 +99,11 @@ pub unsafe extern "C" fn lq_table_set_metadata(
     unsafe {
         guard(error, || {
             let table = required_mut(table, "table")?;
-            table.table.set_metadata(string(key, "key")?, optional_string(value, "value")?);
+            crate::table::set_metadata(
+                &mut table.table.metadata,
+                string(key, "key")?,
+                optional_string(value, "value")?,
+            );
             table.exported.take();
             Ok(())
         })

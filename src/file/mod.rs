@@ -1,5 +1,6 @@
 //! Safetensors files and shards, streamed.
 
+mod arrangement;
 mod belongings;
 mod checkpoint;
 mod config;
@@ -9,7 +10,6 @@ mod draft;
 mod folder;
 mod header;
 mod inspect;
-mod layout;
 mod shards;
 mod write;
 

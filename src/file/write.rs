@@ -7,12 +7,12 @@
 use std::fs::File;
 use std::path::Path;
 
+use super::arrangement::{Arrangement, Provenance};
 use super::belongings::Belongings;
 use super::checkpoint::Checkpoint;
 use super::destination::Destination;
 use super::draft::Draft;
 use super::folder;
-use super::layout::{Layout, Provenance};
 use crate::Context;
 use crate::error::{Result, error};
 use crate::memory::{Scratch, start_writeback, zeroed};
@@ -34,12 +34,12 @@ pub(super) fn write(
     hooks: &mut dyn Hooks,
 ) -> Result<Work> {
     let configs = if destination.is_folder { folder::configs(input, plan)? } else { Vec::new() };
-    let (mut layout, bytes) = (Layout::foresee(input, plan, steps)?, plan.report().bytes_after);
+    let (mut arrangement, bytes) = (Arrangement::foresee(input, plan, steps)?, plan.report().bytes_after);
     let mut draft = Draft::begin(destination, bytes.saturating_add(belongings.bytes))?;
     let mut files = if destination.is_folder {
-        layout.create_shards(&mut draft, bytes)?
+        arrangement.create_shards(&mut draft, bytes)?
     } else {
-        layout.create_file(&mut draft)?
+        arrangement.create_file(&mut draft)?
     };
     let mut side_files = Vec::new();
     for (name, text) in configs {
@@ -49,7 +49,7 @@ pub(super) fn write(
     }
 
     let kept = || {
-        layout.tensors.values().filter_map(|tensor| match tensor.provenance {
+        arrangement.tensors.values().filter_map(|tensor| match tensor.provenance {
             Provenance::Input(place) => Some((input.source_at(place as usize), tensor.sink(&files))),
             Provenance::Step(_) => None,
         })
@@ -65,7 +65,7 @@ pub(super) fn write(
     steps(&mut |step| {
         // A marker that a later step replaces has no place in the file.
         let is_final = Provenance::Step(step.number as u32);
-        let place = |info: &TensorInfo| layout.tensors.get(info.name()).filter(|it| it.provenance == is_final);
+        let place = |info: &TensorInfo| arrangement.tensors.get(info.name()).filter(|it| it.provenance == is_final);
         let spare = step.outputs().map(|info| zeroed(if place(info).is_some() { 0 } else { info.byte_len() }));
         let mut spare = spare.collect::<Result<Vec<Vec<u8>>>>()?;
         let outputs = step.outputs().zip(&mut spare);

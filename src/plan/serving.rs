@@ -25,12 +25,13 @@ pub(super) struct Verdict {
 /// The config of a result in an engine dialect, and who loads it.
 pub(super) fn describe(request: &Request, decisions: &[Decision], medium: Medium) -> Result<(Option<Value>, Verdict)> {
     let Some(format) = declare::served_format(request, decisions) else { return Ok(Default::default()) };
-    if quantizations(decisions).next().is_none() {
-        return Ok((Some(declare::config(request, decisions, format)?), Verdict::default()));
+    let converts = quantizations(decisions).next().is_some();
+    if converts {
+        declare::check_source(request, decisions, format, medium == Medium::File)?;
+        fusing::check_scales(request, decisions)?;
     }
-    declare::check_source(request, decisions, format, medium == Medium::File)?;
-    fusing::check_scales(request, decisions)?;
-    Ok((Some(declare::config(request, decisions, format)?), judge(request, decisions, format)?))
+    let config = declare::config(request, decisions, format)?;
+    Ok((Some(config), if converts { judge(request, decisions, format)? } else { Verdict::default() }))
 }
 
 fn judge(request: &Request, decisions: &[Decision], format: Format) -> Result<Verdict> {
@@ -65,14 +66,14 @@ fn judge(request: &Request, decisions: &[Decision], format: Format) -> Result<Ve
 
     let loaders = || obstacles.iter().filter(|(_, obstacle)| obstacle.is_none()).map(|&(engine, _)| engine);
     let mut warnings = complaints(true);
-    warnings.extend(untested(&model));
     let mut notes = vec![match loaders().next() {
         Some(_) => format!("engines that load this format: {}", text::list(loaders())),
         None => "no engine is known to load it".to_owned(),
     }];
-    if !complaints(true).is_empty() {
+    if !warnings.is_empty() {
         notes[0] += &common_formats(&model);
     }
+    warnings.extend(untested(&model));
     if !dialect.quantizes_activations(format) {
         notes.push(format!("the config is weight-only: activations stay in floats, so {format} saves memory only"));
     }
@@ -142,13 +143,16 @@ fn common_formats(model: &Served) -> String {
             .all(|engine| matches!(engine.obstacle(model, format), None | Some(Obstacle::NoSuchModel)))
     };
     let find = |model: &Served| text::list(model.dialect.formats().iter().filter(|&&format| suits_all(model, format)));
-    let on_other_cards = || {
-        find(&Served { sm: None, quantized: model.quantized.clone(), mixed_group: model.mixed_group.clone(), ..*model })
-    };
+    let on_any_card = find(&Served {
+        sm: None,
+        quantized: model.quantized.clone(),
+        mixed_group: model.mixed_group.clone(),
+        ..*model
+    });
     match (find(model), model.sm) {
         (formats, _) if !formats.is_empty() => format!(". Formats that every engine loads: {formats}"),
-        (_, Some(sm)) if !on_other_cards().is_empty() => {
-            format!(". On {sm} no format suits every engine; on newer cards: {}", on_other_cards())
+        (_, Some(sm)) if !on_any_card.is_empty() => {
+            format!(". On {sm} no format suits every engine; on newer cards: {on_any_card}")
         }
         _ => ". No format suits every engine".to_owned(),
     }

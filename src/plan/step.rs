@@ -9,7 +9,7 @@ use crate::error::{Result, error};
 use crate::format::{Element, Encoding, Nibbles, Packing};
 use crate::memory::Device;
 use crate::survey::pre_quant_scale;
-use crate::table::{Metadata, Table, Tensor, TensorInfo};
+use crate::table::{Metadata, Table, Tensor, TensorInfo, set_metadata};
 
 /// One step of a plan. To commit it: delete `removed`, apply `renamed`, insert the outputs, and
 /// apply `metadata`.
@@ -250,12 +250,7 @@ impl Step {
     }
 
     pub(crate) fn edit_metadata(&self, metadata: &mut Metadata) {
-        for (key, value) in &self.metadata {
-            match value {
-                Some(value) => metadata.insert(key.clone(), value.clone()),
-                None => metadata.remove(key),
-            };
-        }
+        self.metadata.iter().for_each(|(key, value)| set_metadata(metadata, key, value.as_deref()));
     }
 
     /// Applies the step to `table`. Gives the tensors that have left it.

@@ -102,11 +102,12 @@ impl<'a> Table<'a> {
     pub(crate) fn remove(&mut self, name: &str) -> Option<Tensor<'a>> {
         self.tensors.swap_remove(name)
     }
+}
 
-    pub(crate) fn set_metadata(&mut self, key: &str, value: Option<&str>) {
-        match value {
-            Some(value) => self.metadata.insert(key.to_owned(), value.to_owned()),
-            None => self.metadata.remove(key),
-        };
-    }
+/// `None` deletes the key.
+pub(crate) fn set_metadata(metadata: &mut Metadata, key: &str, value: Option<&str>) {
+    match value {
+        Some(value) => metadata.insert(key.to_owned(), value.to_owned()),
+        None => metadata.remove(key),
+    };
 }

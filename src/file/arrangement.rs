@@ -39,12 +39,12 @@ impl Placed {
     }
 }
 
-pub(super) struct Layout {
+pub(super) struct Arrangement {
     pub tensors: IndexMap<Arc<str>, Placed, foldhash::fast::RandomState>,
     metadata: Metadata,
 }
 
-impl Layout {
+impl Arrangement {
     /// The tensors are in the order that committing the steps would give a table.
     pub fn foresee(input: &Checkpoint, plan: &Plan, steps: Replay) -> Result<Self> {
         let mut tensors = IndexMap::with_capacity_and_hasher(plan.tensors_after, Default::default());
