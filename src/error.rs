@@ -85,7 +85,7 @@ impl Error {
 /// Builds an [`Error`] from a kind and a format string.
 macro_rules! error {
     ($kind:ident, $($message:tt)*) => {
-        $crate::Error::new($crate::ErrorKind::$kind, format_args!($($message)*))
+        $crate::error::Error::new($crate::error::ErrorKind::$kind, format_args!($($message)*))
     };
 }
 

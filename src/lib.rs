@@ -19,6 +19,7 @@
 #[cfg(not(all(any(target_arch = "x86_64", target_arch = "aarch64"), target_endian = "little")))]
 compile_error!("loadquant runs on x86-64 and little-endian AArch64");
 
+// `tests/layers.rs` has the order in which these may import each other.
 mod consumer;
 #[allow(unsafe_code)]
 mod cpu;
@@ -29,12 +30,16 @@ mod error;
 #[allow(unsafe_code)]
 pub mod ffi;
 mod file;
+#[allow(unsafe_code)]
+mod float_mode;
 mod format;
+mod gpu;
+mod lock;
+mod matrix;
 #[allow(unsafe_code)]
 mod memory;
 mod options;
 mod plan;
-mod probe;
 mod recipe;
 mod report;
 mod run;
@@ -42,57 +47,18 @@ mod survey;
 mod table;
 mod text;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-use once_cell::sync::OnceCell;
-
+pub use cpu::cpu_kernels;
+pub use cuda::probe;
 pub use dialect::Dialect;
 pub use error::{Error, ErrorKind, Result, printable};
 pub use file::{Inspection, inspect_file};
 pub use format::Format;
+pub use gpu::{Gpu, Probe, Sm};
 pub use memory::{Device, Stream};
 pub use options::{Backend, Budget, Options, Scales, Target};
 pub use plan::{Plan, Step};
-pub use probe::{Gpu, Probe, Sm, probe};
 pub use recipe::{RecipeJson, RecipeList, recipe_json, recipes};
 pub use report::{LayerReport, LeftOut, MeasuredError, Report, Speed, Work};
-pub use run::{AmaxScope, Hooks, Progress};
+pub use run::{AmaxScope, Context, Hooks, Progress};
 pub use safetensors::Dtype;
 pub use table::{Metadata, Table, Tensor, TensorInfo};
-
-/// Owns what is costly to make, and makes it when first needed. Threads may share one.
-#[derive(Default)]
-pub struct Context {
-    probe: OnceCell<Probe>,
-    gpus: cuda::Gpus,
-}
-
-impl Context {
-    /// Makes a context. This does not touch the GPU.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Decides what to convert, from names, shapes, dtypes and markers. It changes nothing.
-    pub fn plan(&self, table: &Table, options: &Options) -> Result<Plan> {
-        let peek = |name: &str, start: usize, len: usize| {
-            let tensor = table.get(name).ok_or_else(|| error::error!(Internal, "'{name}' is not in the table"))?;
-            self.read_small(run::storage::Source::of_tensor(tensor)?.slice(start, len))
-        };
-        plan::for_memory(table, &peek, options, &|| self.probed())
-    }
-
-    fn probed(&self) -> &Probe {
-        self.probe.get_or_init(probe)
-    }
-}
-
-/// The instruction set that the CPU kernels use on this machine.
-pub fn cpu_kernels() -> &'static str {
-    cpu::Kernels::best().name()
-}
-
-/// No lock in this crate guards an invariant that a panic could break.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

@@ -7,9 +7,12 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
+use crate::dialect::Dialect;
 use crate::error::{Error, Result, bail, error};
+use crate::format::Format;
+use crate::gpu::Sm;
+use crate::memory::Device;
 use crate::text::{self, named_enum, serde_as_text};
-use crate::{Device, Dialect, Format, Sm};
 
 /// The options of a plan. `None` leaves the choice to the recipe or the machine.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -42,10 +45,10 @@ pub struct Options {
     /// Convert only as far as needed to fit.
     pub budget: Option<Budget>,
     /// Globs. If there are any, only the recipe's layers that match one are converted.
-    #[serde(deserialize_with = "one_or_many")]
+    #[serde(deserialize_with = "text::one_or_many")]
     pub include: Vec<String>,
     /// Globs for layers to leave alone.
-    #[serde(deserialize_with = "one_or_many")]
+    #[serde(deserialize_with = "text::one_or_many")]
     pub exclude: Vec<String>,
     /// How many blocks stay at the start of each stack of blocks.
     pub keep_first: Option<usize>,
@@ -95,13 +98,6 @@ fn auto_or<'de, D: Deserializer<'de>, T: FromStr<Err: fmt::Display>>(from: D) ->
     match text::any_as_text(from)? {
         given if text::fold(&given) == "auto" => Ok(None),
         given => given.parse().map(Some).map_err(serde::de::Error::custom),
-    }
-}
-
-pub(crate) fn one_or_many<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
-    match Value::deserialize(from)? {
-        Value::String(one) => Ok(vec![one]),
-        many => Vec::deserialize(many).map_err(serde::de::Error::custom),
     }
 }
 

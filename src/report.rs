@@ -5,9 +5,11 @@ use std::fmt;
 use indexmap::IndexMap;
 use serde::Serialize;
 
+use crate::dialect::Dialect;
 use crate::error::printable;
+use crate::format::Format;
 use crate::format::accuracy::Accuracy;
-use crate::{Dialect, Format, text};
+use crate::text;
 
 /// The explanation of a plan.
 #[derive(Clone, Debug, Serialize)]

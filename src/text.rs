@@ -88,6 +88,14 @@ pub(crate) fn any_as_text<'de, D: Deserializer<'de>>(from: D) -> Result<String, 
     })
 }
 
+/// A list of strings, or one alone.
+pub(crate) fn one_or_many<'de, D: Deserializer<'de>>(from: D) -> Result<Vec<String>, D::Error> {
+    match serde_json::Value::deserialize(from)? {
+        serde_json::Value::String(one) => Ok(vec![one]),
+        many => Vec::deserialize(many).map_err(serde::de::Error::custom),
+    }
+}
+
 /// "1 layer", "2 layers".
 pub(crate) fn count(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
@@ -183,9 +191,9 @@ macro_rules! named_enum {
         }
 
         impl std::str::FromStr for $type {
-            type Err = $crate::Error;
+            type Err = $crate::error::Error;
 
-            fn from_str(text: &str) -> $crate::Result<Self> {
+            fn from_str(text: &str) -> $crate::error::Result<Self> {
                 $crate::text::choose($what, text, &[$(($name, Self::$variant),)*])
             }
         }

@@ -5,6 +5,7 @@ use foldhash::{HashMap, HashMapExt};
 use once_cell::sync::Lazy;
 use serde::Deserialize;
 
+use crate::error::{Result, bail};
 use crate::table::Names;
 
 /// No model lies deeper in a file than this many parts of a key.
@@ -21,13 +22,13 @@ struct Catalogue {
     /// The formats that a marker may name.
     algorithms: Vec<Text>,
     /// Under one prefix, the first whose conditions hold is the model.
-    models: Vec<Model>,
+    models: Vec<Architecture>,
     families: HashMap<Text, Family>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, bound = "'de: 'static")]
-struct Model {
+struct Architecture {
     kind: Text,
     family: Text,
     /// One key of each list is present.
@@ -61,6 +62,20 @@ pub(crate) fn comfyui_loads(marker_format: &str) -> bool {
     CATALOGUE.algorithms.contains(&marker_format)
 }
 
+/// Refuses a model that ComfyUI renames and fuses as it loads, because it leaves the scales behind.
+pub(crate) fn refuse_diffusers_names(names: &Names) -> Result<()> {
+    let signatures: Vec<Vec<String>> =
+        serde_json::from_str(include_str!("diffusers_names.json")).expect("the built-in list is valid");
+    if names.find_signature(&signatures).is_some() {
+        bail!(
+            Unsupported,
+            "this model has diffusers' names. ComfyUI renames such a model and fuses q, k and v as it loads, and would \
+             leave the scales behind. Use a file with ComfyUI's own names, or loadquant's ComfyUI nodes, which rename first"
+        );
+    }
+    Ok(())
+}
+
 /// What ComfyUI does with a layer's marker and scales.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Loading {
@@ -81,7 +96,7 @@ pub(crate) struct ShapeRead {
 
 /// The models that ComfyUI would find in a table, by their prefixes.
 #[derive(Default)]
-pub(crate) struct Models(HashMap<String, &'static Model>);
+pub(crate) struct Models(HashMap<String, &'static Architecture>);
 
 impl Models {
     pub fn find(names: &Names) -> Self {
@@ -105,7 +120,7 @@ impl Models {
     }
 
     /// The models that the weight `key` lies in, outermost first, and its name in each.
-    fn around<'k>(&self, key: &'k str) -> impl Iterator<Item = (&'static Model, &'k str)> {
+    fn around<'k>(&self, key: &'k str) -> impl Iterator<Item = (&'static Architecture, &'k str)> {
         splits(key).take_while(|_| !self.0.is_empty()).filter_map(|(prefix, rest)| Some((*self.0.get(prefix)?, rest)))
     }
 
@@ -130,7 +145,7 @@ impl Models {
     }
 }
 
-impl Model {
+impl Architecture {
     fn is_in(&self, names: &Names, prefix: &str) -> bool {
         let has = |key: &Text| names.get(prefix, key).is_some();
         let fits = |&(key, dimension, size): &(Text, usize, usize)| {

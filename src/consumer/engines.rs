@@ -10,7 +10,9 @@ use once_cell::sync::Lazy;
 use serde::Deserialize;
 
 use super::transformers::{self, Architecture};
-use crate::{Dialect, Format, Sm};
+use crate::dialect::Dialect;
+use crate::format::Format;
+use crate::gpu::Sm;
 
 type Text = &'static str;
 

@@ -1,6 +1,7 @@
 //! What ComfyUI's GPU kernels ask of a layer. These facts are read from its source and comfy-kitchen's.
 
-use crate::{Format, Sm};
+use crate::format::Format;
+use crate::gpu::Sm;
 
 /// A size that a kernel needs and a layer lacks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -5,6 +5,6 @@ mod engines;
 mod kernels;
 pub(crate) mod transformers;
 
-pub(crate) use comfyui::{Loading, Models, ShapeRead, comfyui_loads, comfyui_version};
+pub(crate) use comfyui::{Loading, Models, ShapeRead, comfyui_loads, comfyui_version, refuse_diffusers_names};
 pub(crate) use engines::{Engine, Obstacle, Served};
 pub(crate) use kernels::{KernelNeed, has_kernel, unmet_need};

@@ -4,7 +4,7 @@ use foldhash::{HashMap, HashSet};
 use once_cell::sync::Lazy;
 use serde::Deserialize;
 
-use crate::Format;
+use crate::format::Format;
 
 type Text = &'static str;
 

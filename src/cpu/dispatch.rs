@@ -133,6 +133,6 @@ pub(super) fn decode<V: Vector>(encoding: &Encoding, codes: &[u8], scales: &[u8]
                 }
             }
         }
-        rows::rotate::<V>(values, scheme.group);
+        rows::rotate::<V>(values, scheme.rotation);
     }
 }

@@ -11,7 +11,7 @@ mod native;
 mod blocks;
 mod codec;
 mod dispatch;
-mod float_mode;
+pub(crate) mod host;
 mod rows;
 #[cfg(test)]
 mod tests;
@@ -20,7 +20,6 @@ mod vector;
 use once_cell::sync::Lazy;
 
 use crate::format::{Element, Encoding, MX_BLOCK, NV_BLOCK, NonFinite, Scaling, reference};
-pub(crate) use float_mode::with_ieee_floats;
 
 /// Little-endian BF16, F16 or F32 values, at any alignment.
 #[derive(Clone, Copy)]
@@ -144,4 +143,9 @@ impl Kernels {
             reference::decode(encoding, codes, scales, values);
         }
     }
+}
+
+/// The instruction set that the CPU kernels use on this machine.
+pub fn cpu_kernels() -> &'static str {
+    Kernels::best().name()
 }

@@ -69,13 +69,13 @@ pub(super) fn encode_rows<V: Vector, F: Float, C: Code>(
         // While a row is encoded from the cache, the next one streams in.
         let next = row.as_ptr_range().end;
         let mut scale;
-        if encoding.scheme.group == 1 {
+        if encoding.scheme.rotation == 1 {
             let amax = if let Some(given) = row_amax { given[index] } else { amax::<V, F>(row) };
             scale = encoding.scale_for(NonFinite::check(amax)?);
             encode_run::<V, F, C>(encoding, row, scale, codes, next);
         } else {
             widen::<V, F>(row, rotated);
-            rotate::<V>(rotated, encoding.scheme.group);
+            rotate::<V>(rotated, encoding.scheme.rotation);
             let row = bytemuck::cast_slice(rotated);
             scale = encoding.scale_for(NonFinite::check(amax::<V, F32>(row))?);
             if C::ELEMENT == Element::I4 && encoding.search {
@@ -129,23 +129,23 @@ fn butterfly<V: Vector>(own: V, first: V, second: V, third: V) -> V {
 
 /// The vector form of [`rotate::rotate`].
 #[inline(always)]
-pub(super) fn rotate<V: Vector>(values: &mut [f32], group: usize) {
-    match group {
+pub(super) fn rotate<V: Vector>(values: &mut [f32], rotation: usize) {
+    match rotation {
         1 => {}
-        16 => rotate_groups::<V, 2>(values),
-        64 => rotate_groups::<V, 8>(values),
-        256 => rotate_groups::<V, 32>(values),
-        _ => rotate::rotate(values, group),
+        16 => rotate_runs::<V, 2>(values),
+        64 => rotate_runs::<V, 8>(values),
+        256 => rotate_runs::<V, 32>(values),
+        _ => rotate::rotate(values, rotation),
     }
 }
 
 #[inline(always)]
-fn rotate_groups<V: Vector, const VECTORS: usize>(values: &mut [f32]) {
+fn rotate_runs<V: Vector, const VECTORS: usize>(values: &mut [f32]) {
     let normaliser = V::splat(normaliser(8 * VECTORS));
-    for group in values.as_chunks_mut::<8>().0.as_chunks_mut::<VECTORS>().0 {
+    for values in values.as_chunks_mut::<8>().0.as_chunks_mut::<VECTORS>().0 {
         // Strides 1 and 4 lie within two vectors.
         let mut x = [V::splat_bits(0); VECTORS];
-        for (pair, out) in group.as_chunks::<2>().0.iter().zip(x.as_chunks_mut::<2>().0) {
+        for (pair, out) in values.as_chunks::<2>().0.iter().zip(x.as_chunks_mut::<2>().0) {
             let [a, b] = lanes!(i in 2 => {
                 let own = V::load(bytemuck::cast_ref(&pair[i]));
                 own.add(own.swap::<1>()).add(own.sub(own.swap::<1>()).swap::<2>())
@@ -163,7 +163,7 @@ fn rotate_groups<V: Vector, const VECTORS: usize>(values: &mut [f32]) {
                 }
             }
         }
-        for (out, vector) in group.iter_mut().zip(&x) {
+        for (out, vector) in values.iter_mut().zip(&x) {
             *out = vector.mul(normaliser).to_floats();
         }
     }

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::Format;
+use crate::format::Format;
 
 const SCALAR: Kernels = Kernels { vector: false };
 const SOURCES: [Element; 3] = [Element::Bf16, Element::F16, Element::F32];

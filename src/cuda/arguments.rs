@@ -3,7 +3,7 @@
 use std::ffi::CStr;
 
 use crate::format::{Element, Encoding, Nibbles, Packing, Scaling};
-use crate::run::matrix::Input;
+use crate::matrix::Input;
 use crate::table::{MAX_DIMENSIONS, Strides, Tensor};
 
 #[repr(C)]
@@ -15,7 +15,7 @@ pub(super) struct Matrix {
     scale_columns: u64,
     element: u32,
     scaling: u32,
-    group: u32,
+    rotation: u32,
     even_high: u32,
     placement: u32,
     float_scales: u32,
@@ -32,7 +32,7 @@ impl Matrix {
             scale_columns: packing.scale_columns() as u64,
             element: packing.scheme.element as u32,
             scaling: packing.scheme.scaling as u32,
-            group: packing.scheme.group as u32,
+            rotation: packing.scheme.rotation as u32,
             even_high: (packing.layout.nibbles == Nibbles::EvenHigh).into(),
             placement: packing.layout.placement as u32,
             float_scales: packing.layout.float_scales as u32,

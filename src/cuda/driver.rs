@@ -5,7 +5,7 @@ use cudarc::driver::{DriverError, result};
 use once_cell::sync::Lazy;
 
 use crate::error::{Error, Result, bail, error};
-use crate::probe::Sm;
+use crate::gpu::Sm;
 
 /// What the probe calls.
 const PROBE_SYMBOLS: [&str; 6] =
@@ -60,7 +60,7 @@ pub(super) fn compute_capability(device: sys::CUdevice) -> Result<Sm> {
 }
 
 /// Each device's name, compute capability and memory.
-pub(crate) fn devices() -> Result<Vec<(String, Sm, u64)>> {
+pub(super) fn devices() -> Result<Vec<(String, Sm, u64)>> {
     init()?;
     let describe = |ordinal| {
         let device = result::device::get(ordinal)?;
@@ -72,7 +72,7 @@ pub(crate) fn devices() -> Result<Vec<(String, Sm, u64)>> {
 }
 
 /// The newest CUDA version that the driver supports.
-pub(crate) fn driver_version() -> Option<String> {
+pub(super) fn driver_version() -> Option<String> {
     require(&["cuDriverGetVersion"]).ok()?;
     let mut version = 0;
     // SAFETY: the function exists, and writes one integer.

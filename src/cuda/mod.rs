@@ -2,6 +2,7 @@
 
 mod arguments;
 mod driver;
+mod probe;
 mod resources;
 mod slot;
 
@@ -13,13 +14,13 @@ use once_cell::sync::OnceCell;
 
 use crate::error::{Result, bail};
 use crate::format::{NonFinite, reference};
-use crate::lock;
+use crate::lock::lock;
+use crate::matrix::storage::{Origin, Source};
+use crate::matrix::workers::Tick;
+use crate::matrix::{Input, Task};
 use crate::memory::{Region, Stream, zeroed};
-use crate::run::matrix::{Input, Task};
-use crate::run::storage::{Origin, Source};
-use crate::run::workers::Tick;
-pub(crate) use driver::{devices, driver_version};
-use resources::{Buffer, Module, Primary};
+pub use probe::probe;
+use resources::{Buffer, LoadedPtx, Primary};
 use slot::{InFlight, Order, Slot, direct_sink, direct_source};
 
 /// One band is copied in while another is encoded and a third is copied out.
@@ -29,15 +30,15 @@ const STAGED_ELEMENTS: usize = 16 << 20;
 
 /// The GPUs that a context has used.
 #[derive(Default)]
-pub(crate) struct Gpus(Mutex<BTreeMap<u32, Arc<Gpu>>>);
+pub(crate) struct Cards(Mutex<BTreeMap<u32, Arc<Card>>>);
 
-impl Gpus {
-    pub fn get(&self, ordinal: u32) -> Result<Arc<Gpu>> {
+impl Cards {
+    pub fn get(&self, ordinal: u32) -> Result<Arc<Card>> {
         let mut gpus = lock(&self.0);
         if let Some(gpu) = gpus.get(&ordinal) {
             return Ok(gpu.clone());
         }
-        let gpu = Gpu { primary: Primary::retain(ordinal)?, module: OnceCell::new(), ring: Mutex::default() };
+        let gpu = Card { primary: Primary::retain(ordinal)?, module: OnceCell::new(), ring: Mutex::default() };
         Ok(gpus.entry(ordinal).or_insert(Arc::new(gpu)).clone())
     }
 
@@ -47,9 +48,10 @@ impl Gpus {
     }
 }
 
-pub(crate) struct Gpu {
+/// A GPU that is open for work.
+pub(crate) struct Card {
     primary: Arc<Primary>,
-    module: OnceCell<Module>,
+    module: OnceCell<LoadedPtx>,
     /// Locked for a whole pass, which bounds the memory however many threads call.
     ring: Mutex<Vec<Slot>>,
 }
@@ -63,7 +65,7 @@ pub(crate) struct Pass {
     pub threads: usize,
 }
 
-impl Gpu {
+impl Card {
     pub fn allocate(&self, len: usize) -> Result<Region<'static>> {
         Ok(Buffer::new(&self.primary, len)?.into_region())
     }
@@ -76,7 +78,7 @@ impl Gpu {
 
     /// Copies a small tensor from the GPU, after the work on `stream` or, with none, on all streams.
     pub fn download(&self, source: Source, stream: Option<Stream>) -> Result<Vec<u8>> {
-        let Origin::Tensor(tensor @ crate::Tensor { region: Some(region), .. }) = source.origin else {
+        let Origin::Tensor(tensor @ crate::table::Tensor { region: Some(region), .. }) = source.origin else {
             bail!(Internal, "there is nothing to download");
         };
         let span = region.addresses();
@@ -142,13 +144,13 @@ impl Gpu {
         pass: Pass,
         tick: Tick,
     ) -> Result<Vec<f32>> {
-        let module = self.module.get_or_try_init(|| Module::load(&self.primary))?;
+        let module = self.module.get_or_try_init(|| LoadedPtx::load(&self.primary))?;
         let mut ring = lock(&self.ring);
         while ring.len() < SLOTS {
             ring.push(Slot::new(&self.primary)?);
         }
         let mut bands = bands.peekable();
-        let is_resident = bands.peek().is_some_and(|(band, _)| band.codes.device() != crate::Device::Cpu);
+        let is_resident = bands.peek().is_some_and(|(band, _)| band.codes.device() != crate::memory::Device::Cpu);
         // Host tensors overlap their copies on streams of our own, once the caller's has finished
         // with any output that lies on the GPU.
         if let Some(stream) = pass.stream.filter(|_| !is_resident) {

@@ -118,12 +118,12 @@ impl Drop for Current {
 }
 
 /// The kernels, loaded into one context.
-pub(super) struct Module {
+pub(super) struct LoadedPtx {
     primary: Arc<Primary>,
     module: Handle<sys::CUmod_st>,
 }
 
-impl Module {
+impl LoadedPtx {
     const PTX: &str = concat!(include_str!("../../kernels/loadquant.ptx"), "\0");
     const BLOCK: u32 = 128;
 
@@ -156,7 +156,7 @@ impl Module {
     }
 }
 
-impl Drop for Module {
+impl Drop for LoadedPtx {
     fn drop(&mut self) {
         // SAFETY: the module is loaded, and every call waits for its kernels before it returns.
         self.primary.release(|| unsafe { sys::cuModuleUnload(self.module.0) });

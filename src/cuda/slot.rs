@@ -8,13 +8,12 @@ use std::sync::Arc;
 use cudarc::driver::{result, sys};
 
 use super::arguments::{Arguments, Gather, Matrix, kernel_for};
-use super::resources::{Buffer, Module, OwnStream, Pinned, Primary};
+use super::resources::{Buffer, LoadedPtx, OwnStream, Pinned, Primary};
 use crate::error::{Result, bail};
 use crate::format::Placement;
+use crate::matrix::storage::{Origin, Sink, Source};
+use crate::matrix::{Input, Output, workers};
 use crate::memory::Device;
-use crate::run::matrix::{Input, Output};
-use crate::run::storage::{Origin, Sink, Source};
-use crate::run::workers;
 
 /// The most memory of a slot. Three of them, with the module, stay under 512 MiB.
 const LIMIT: usize = 160 << 20;
@@ -97,7 +96,7 @@ impl Slot {
     /// used again, and before the memory of `input` and `order` is given back.
     pub unsafe fn submit<'a>(
         &mut self,
-        module: &Module,
+        module: &LoadedPtx,
         stream: sys::CUstream,
         input: &Input,
         order: Order<'a>,

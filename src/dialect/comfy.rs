@@ -3,10 +3,7 @@
 use safetensors::Dtype;
 
 use super::{Entries, Entry, Layer, Misfit, sibling};
-use crate::Format;
-use crate::error::{Result, bail};
-use crate::format::{Element, Layout, Nibbles, Placement, Scaling};
-use crate::table::Names;
+use crate::format::{Element, Format, Layout, Nibbles, Placement, Scaling};
 
 pub(crate) const MARKER: &str = "comfy_quant";
 pub(crate) const LEGACY_FLAG: &str = "scaled_fp8";
@@ -41,7 +38,7 @@ pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
     let Layer { key, format, .. } = *layer;
     let packing = layer.packing(layout(format));
     let experts = &layer.shape[..usize::from(layer.is_bank)];
-    if layer.is_bank && packing.scheme.group > 1 {
+    if layer.is_bank && packing.scheme.rotation > 1 {
         return Err(Misfit::RotatedBank);
     }
     let is_matrix = layer.shape.len() == 2 + experts.len() && key.ends_with(".weight");
@@ -74,8 +71,8 @@ pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
     if format == Format::Int8Convrot {
         marker += r#", "convrot": true"#;
     }
-    if packing.scheme.group > 1 {
-        marker += &format!(r#", "convrot_groupsize": {}"#, packing.scheme.group);
+    if packing.scheme.rotation > 1 {
+        marker += &format!(r#", "convrot_groupsize": {}"#, packing.scheme.rotation);
     }
     if let [count] = experts {
         marker += &format!(r#", "num_experts": {count}"#);
@@ -106,18 +103,4 @@ pub(super) fn legacy_entries(layer: &Layer) -> Result<Entries, Misfit> {
 /// The tensor that flags a legacy file. With two elements, all layers are multiplied at full precision.
 pub(crate) fn legacy_flag(prefix: &str, full_precision: bool) -> Entry {
     Entry::floats(format!("{prefix}{LEGACY_FLAG}"), &[1.0; 2][..1 + usize::from(full_precision)])
-}
-
-/// Refuses a model that ComfyUI renames and fuses as it loads, because it leaves the scales behind.
-pub(crate) fn refuse_diffusers_names(names: &Names) -> Result<()> {
-    let signatures: Vec<Vec<String>> =
-        serde_json::from_str(include_str!("diffusers_names.json")).expect("the built-in list is valid");
-    if crate::recipe::find_signature(names, &signatures).is_some() {
-        bail!(
-            Unsupported,
-            "this model has diffusers' names. ComfyUI renames such a model and fuses q, k and v as it loads, and would \
-             leave the scales behind. Use a file with ComfyUI's own names, or loadquant's ComfyUI nodes, which rename first"
-        );
-    }
-    Ok(())
 }

@@ -8,9 +8,8 @@ use super::comfy::{self, HEADER_MARKERS, MARKER_NAMES};
 use super::markers::Marker;
 use super::stored::Marking;
 use super::{Convention, Quantized, Reach, Readable, State, Tool, layer_of, rows_and_width, sibling};
-use crate::Format;
-use crate::format::rotate::GROUPS;
-use crate::format::{Element, Packing, Scaling, Scheme};
+use crate::format::rotate;
+use crate::format::{Element, Format, Packing, Scaling, Scheme};
 use crate::table::{Table, TensorInfo};
 
 /// Whether `key` is a token table, by its name.
@@ -47,8 +46,8 @@ pub(crate) fn read_marked(
     let scale = scale_of(table, key)
         .ok_or_else(|| format!("its marker says {name}, but its scale '{key}_scale' is missing"))?;
     let (readable, may_be_padded) = describe(table, weight, scale, format, marker)?;
-    let Scheme { element, scaling, group } = readable.packing.scheme;
-    if readable.is_bank && group > 1 {
+    let Scheme { element, scaling, rotation } = readable.packing.scheme;
+    if readable.is_bank && rotation > 1 {
         fault("it is a rotated expert bank, which ComfyUI multiplies wrongly; requantize it to another format");
     }
     if scaling == Scaling::Row && element != Element::I4 && scale.shape().last() != Some(&1) {
@@ -148,13 +147,16 @@ fn describe(
     let experts = if is_bank { stored[0] } else { 1 };
     let (stored_rows, stored_width) = rows_and_width(&stored[usize::from(is_bank)..]);
     let width = stored_width * 8 / element.bits();
-    let mut scheme = Scheme { group: 1, ..format.scheme(width) };
+    let mut scheme = Scheme { rotation: 1, ..format.scheme(width) };
     if format == Format::Int4Convrot || (format == Format::Int8 && marker.is_set("convrot")) {
-        let group = marker.field("convrot_groupsize").map_or(Some(256), Value::as_u64).unwrap_or(0) as usize;
-        if !GROUPS.contains(&group) || !width.is_multiple_of(group) {
-            return Err(format!("its convrot_groupsize must be one of {GROUPS:?} and divide its width, {width}"));
+        let rotation = marker.field("convrot_groupsize").map_or(Some(256), Value::as_u64).unwrap_or(0) as usize;
+        if !rotate::SIZES.contains(&rotation) || !width.is_multiple_of(rotation) {
+            return Err(format!(
+                "its convrot_groupsize must be one of {:?} and divide its width, {width}",
+                rotate::SIZES
+            ));
         }
-        scheme.group = group;
+        scheme.rotation = rotation;
     }
 
     let packing = Packing { scheme, layout: comfy::layout(format), rows: stored_rows, width };

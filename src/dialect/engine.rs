@@ -5,8 +5,7 @@ use safetensors::Dtype;
 use serde_json::Value;
 
 use super::{Convention, Dialect, Entries, Entry, Layer, Misfit, Quantized, Readable, SourceConfig, sibling};
-use crate::Format;
-use crate::format::{Element, Layout, Scaling, TILE};
+use crate::format::{Element, Format, Layout, Scaling, TILE};
 use crate::table::{Metadata, Table, TensorInfo};
 
 /// These dialects have no markers, so this metadata key records which layouts a table holds. It

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Dialect, LayerNames, SourceConfig, patterns};
-use crate::Format;
+use crate::format::Format;
 
 /// ModelOpt's `quant_algo` for each format. The first of a format is the one that is written:
 /// the one that needs no calibrated `input_scale`.

@@ -4,8 +4,7 @@
 use safetensors::Dtype;
 
 use super::{Entries, Entry, Layer, Misfit, sibling};
-use crate::Format;
-use crate::format::{Layout, Placement};
+use crate::format::{Format, Layout, Placement};
 use crate::table::TensorInfo;
 
 pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {

@@ -8,8 +8,9 @@ use serde_json::{Map, Value};
 use super::comfy::{self, HEADER_MARKERS, MARKER};
 use super::{Fault, Peek, last_part, layer_of};
 use crate::error::Result;
+use crate::format::Format;
 use crate::table::Table;
-use crate::{Format, text};
+use crate::text;
 
 const MAX_MARKER_BYTES: usize = 1 << 16;
 

@@ -17,13 +17,12 @@ mod stored;
 
 use safetensors::Dtype;
 
-use crate::Format;
 use crate::error::Result;
-use crate::format::{Layout, Packing};
+use crate::format::{Format, Layout, Packing};
 use crate::table::TensorInfo;
 use crate::text::named_enum;
 pub(crate) use bank::Cut;
-pub(crate) use comfy::{HEADER_MARKERS, LEGACY_FLAG, MARKER, legacy_flag, marker_entry, refuse_diffusers_names};
+pub(crate) use comfy::{HEADER_MARKERS, LEGACY_FLAG, MARKER, legacy_flag, marker_entry};
 pub(crate) use comfy_read::{is_embedding, read_legacy, read_marked, read_unmarked};
 pub(crate) use engine::{LAYOUTS_KEY, declared_layouts, layouts_text, read as read_engine};
 pub(crate) use engine_config::{config, modelopt_file};

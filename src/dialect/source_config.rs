@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::Dialect;
 use super::engine_config::{ALGORITHMS, activations, algorithm, weights};
-use crate::Format;
+use crate::format::Format;
 
 #[derive(Clone, Copy)]
 pub(crate) struct SourceConfig<'a>(&'a Value);

@@ -6,9 +6,8 @@ use serde::Serialize;
 
 use super::comfy::{MARKER, marker_name};
 use super::{Dialect, rows_and_width, sibling};
-use crate::Format;
 use crate::error::{Error, Result, error};
-use crate::format::{Element, Layout, Packing, Scheme};
+use crate::format::{Element, Format, Layout, Packing, Scheme};
 use crate::table::{Shape, TensorInfo};
 
 /// Reads a few bytes of a tensor: its name, the start and the length.

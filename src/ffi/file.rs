@@ -63,7 +63,7 @@ pub unsafe extern "C" fn lq_inspect_file(
     unsafe {
         guard_new(report, "report", error, || {
             let (input, against) = (Path::new(string(input, "input")?), optional_string(against, "against")?);
-            crate::inspect_file(input, against.map(Path::new), &mut CHooks::new(hooks)?).map(lq_report::new)
+            crate::file::inspect_file(input, against.map(Path::new), &mut CHooks::new(hooks)?).map(lq_report::new)
         })
     }
 }

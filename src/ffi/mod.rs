@@ -15,7 +15,8 @@ mod types;
 use std::ffi::{CStr, CString, c_char};
 
 use crate::error::{Result, bail, error};
-use crate::{Context, Options};
+use crate::options::Options;
+use crate::run::Context;
 pub use {error::*, file::*, plan::*, report::*, table::*, types::*};
 
 /// Owns what is costly to make, such as CUDA modules and pinned buffers. It makes them lazily.

@@ -9,6 +9,7 @@ use once_cell::sync::OnceCell;
 use super::entry::{Exported, import_all};
 use super::hooks::CHooks;
 use super::*;
+use crate::lock::lock;
 use crate::plan::{Plan, Step};
 use crate::report::Work;
 
@@ -121,7 +122,7 @@ pub unsafe extern "C" fn lq_plan_report(
     unsafe {
         guard_new(report, "report", error, || {
             let plan = required(plan, "plan")?;
-            let work = crate::lock(&plan.work).clone();
+            let work = lock(&plan.work).clone();
             Ok(lq_report::of_plan(plan.plan.report().clone().with_work(work)))
         })
     }
@@ -155,7 +156,7 @@ pub unsafe extern "C" fn lq_run_step(
             let mut inputs = import_all(array(inputs, input_count, "inputs")?, false)?;
             let mut outputs = import_all(array(outputs, output_count, "outputs")?, true)?;
             let work = context.0.run_step(&plan.plan, index, &mut inputs, &mut outputs, &mut CHooks::new(hooks)?)?;
-            crate::lock(&plan.work).add(work);
+            lock(&plan.work).add(work);
             Ok(())
         })
     }

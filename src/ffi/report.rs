@@ -7,7 +7,7 @@ use once_cell::sync::OnceCell;
 use serde::Serialize;
 
 use super::*;
-use crate::Report;
+use crate::report::Report;
 
 /// An answer, as text for people and as JSON for programs.
 pub struct lq_report {
@@ -80,7 +80,7 @@ pub unsafe extern "C" fn lq_report_free(report: *mut lq_report) {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_probe(report: *mut *mut lq_report, error: *mut *mut lq_error) -> lq_status {
     // SAFETY: the header's conventions cover both pointers.
-    unsafe { guard_new(report, "report", error, || Ok(lq_report::new(crate::probe()))) }
+    unsafe { guard_new(report, "report", error, || Ok(lq_report::new(crate::cuda::probe()))) }
 }
 
 /// With a null `name`, lists the built-in recipes as [{"name", "description"}]. Otherwise gives
@@ -94,8 +94,8 @@ pub unsafe extern "C" fn lq_recipes(
     // SAFETY: the header's conventions cover every pointer.
     unsafe {
         guard_new(report, "report", error, || match optional_string(name, "name")? {
-            Some(name) => crate::recipe_json(name).map(lq_report::new),
-            None => Ok(lq_report::new(crate::recipes())),
+            Some(name) => crate::recipe::recipe_json(name).map(lq_report::new),
+            None => Ok(lq_report::new(crate::recipe::recipes())),
         })
     }
 }

@@ -8,7 +8,7 @@ use once_cell::sync::OnceCell;
 use super::entry::{Exported, import_all};
 use super::hooks::CHooks;
 use super::*;
-use crate::Table;
+use crate::table::Table;
 
 /// A state dict: named tensors, and the metadata of their file's header. It copies names and
 /// shapes, and borrows data.

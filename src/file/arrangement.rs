@@ -9,9 +9,9 @@ use super::checkpoint::Checkpoint;
 use super::draft::Draft;
 use super::{folder, header};
 use crate::error::Result;
+use crate::matrix::shared_file::SharedFile;
+use crate::matrix::storage::Sink;
 use crate::plan::{Plan, Replay};
-use crate::run::shared_file::SharedFile;
-use crate::run::storage::Sink;
 use crate::table::{Metadata, TensorInfo};
 
 /// Where a tensor of the output comes from.

@@ -10,9 +10,9 @@ use super::shards::{self, Shards};
 use crate::dialect::HEADER_MARKERS;
 use crate::error::{Result, bail, error};
 use crate::format::Element;
-use crate::run::shared_file::SharedFile;
+use crate::matrix::shared_file::SharedFile;
+use crate::matrix::storage::{Origin, Source};
 use crate::run::step::{Data, Operand};
-use crate::run::storage::{Origin, Source};
 use crate::table::{Table, Tensor, TensorInfo};
 
 pub(super) struct Checkpoint {
@@ -141,10 +141,10 @@ impl Checkpoint {
     }
 
     /// Names the file of the tensor that an error is about.
-    pub fn locate(&self, failure: crate::Error) -> crate::Error {
+    pub fn locate(&self, failure: crate::error::Error) -> crate::error::Error {
         let file = failure.tensor().map(|name| self.place(name).map_or(&self.files[0], |(file, _)| file));
         match file {
-            Some(file) if failure.kind() != crate::ErrorKind::Io => failure.within(file.path.display()),
+            Some(file) if failure.kind() != crate::error::ErrorKind::Io => failure.within(file.path.display()),
             _ => failure,
         }
     }

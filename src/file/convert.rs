@@ -6,11 +6,13 @@ use super::belongings::Belongings;
 use super::checkpoint::Checkpoint;
 use super::destination::{Destination, names_a_file};
 use super::{shards, write};
+use crate::dialect::Dialect;
 use crate::error::{Result, bail};
+use crate::memory::Device;
+use crate::options::Options;
 use crate::plan::{self, Plan, Replay};
 use crate::report::Report;
-use crate::run::Hooks;
-use crate::{Context, Device, Dialect, Options};
+use crate::run::{Context, Hooks};
 
 impl Context {
     /// Plans from the headers and markers of a safetensors file, a shard index, or a folder of shards.

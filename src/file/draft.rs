@@ -11,7 +11,7 @@ use super::config::CONFIG;
 use super::destination::{Destination, follow_links};
 use super::shards::parent;
 use crate::error::{Result, bail, error};
-use crate::run::shared_file::SharedFile;
+use crate::matrix::shared_file::SharedFile;
 use crate::text;
 
 const DRAFT_PREFIX: &str = ".loadquant-";
@@ -114,7 +114,7 @@ impl<'a> Draft<'a> {
     }
 }
 
-fn unwritable(destination: &Destination, cause: io::Error) -> crate::Error {
+fn unwritable(destination: &Destination, cause: io::Error) -> crate::error::Error {
     error!(Io, "{}: cannot write it: {cause}", destination.given.display())
 }
 

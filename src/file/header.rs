@@ -9,8 +9,8 @@ use serde::de::{Deserialize, Deserializer, Error as _, MapAccess, Visitor};
 use serde_json::json;
 
 use crate::error::{Result, bail, error};
+use crate::matrix::shared_file::SharedFile;
 use crate::memory::zeroed;
-use crate::run::shared_file::SharedFile;
 use crate::table::{Metadata, TensorInfo};
 use crate::text::{self, MAX_JSON_BYTES};
 
@@ -43,7 +43,7 @@ pub(super) fn open(path: &Path, number: usize) -> Result<(SharedFile, Header)> {
     Ok((file, header))
 }
 
-fn cut_off(len: u64, needed: u64) -> crate::Error {
+fn cut_off(len: u64, needed: u64) -> crate::error::Error {
     error!(
         InvalidFile,
         "it is cut off: it has {len} bytes and needs at least {needed}. The download is incomplete; get it again"

@@ -118,7 +118,7 @@ fn in_folder(folder: &Path) -> Result<Shards> {
 }
 
 /// Says what a folder without weights holds in their place.
-fn no_weights(folder: &Path, names: &[String]) -> crate::Error {
+fn no_weights(folder: &Path, names: &[String]) -> crate::error::Error {
     let has_weights =
         |name: &&String| list(&folder.join(name)).is_ok_and(|names| names.iter().any(|name| name.ends_with(EXTENSION)));
     let (shown, parts) = (folder.display(), names.iter().filter(has_weights).collect::<Vec<_>>());

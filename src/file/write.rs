@@ -13,15 +13,15 @@ use super::checkpoint::Checkpoint;
 use super::destination::Destination;
 use super::draft::Draft;
 use super::folder;
-use crate::Context;
 use crate::error::{Result, error};
+use crate::matrix::shared_file::SharedFile;
+use crate::matrix::storage::{Origin, Sink, Source};
+use crate::matrix::workers;
 use crate::memory::{Scratch, start_writeback, zeroed};
 use crate::plan::{Plan, Replay};
 use crate::report::Work;
-use crate::run::shared_file::SharedFile;
 use crate::run::step::{self, StepData};
-use crate::run::storage::{Origin, Sink, Source};
-use crate::run::{AmaxScope, Hooks, Meter, Progress, workers};
+use crate::run::{AmaxScope, Context, Hooks, Meter, Progress};
 use crate::table::TensorInfo;
 
 pub(super) fn write(

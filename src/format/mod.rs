@@ -135,8 +135,8 @@ impl Format {
     /// The numbers of this format for rows of `width` values.
     pub(crate) fn scheme(self, width: usize) -> Scheme {
         let row = self.traits();
-        let group = if row.rotated { rotate::group_for(width) } else { 1 };
-        Scheme { element: row.element, scaling: row.scaling, group }
+        let rotation = if row.rotated { rotate::size_for(width) } else { 1 };
+        Scheme { element: row.element, scaling: row.scaling, rotation }
     }
 }
 
@@ -168,13 +168,13 @@ pub(crate) struct Scheme {
     pub element: Element,
     pub scaling: Scaling,
     /// The size of the rotation; 1 for none.
-    pub group: usize,
+    pub rotation: usize,
 }
 
 impl Scheme {
     /// Values with no scale.
     pub fn plain(element: Element) -> Self {
-        Self { element, scaling: Scaling::None, group: 1 }
+        Self { element, scaling: Scaling::None, rotation: 1 }
     }
 
     /// Whether the codes are the BF16, F16 or F32 values themselves.
@@ -184,7 +184,7 @@ impl Scheme {
 
     /// The format that describes this scheme best.
     pub fn format(self) -> Option<Format> {
-        let alike = || TABLE.iter().filter(|row| row.element == self.element && row.rotated == (self.group > 1));
+        let alike = || TABLE.iter().filter(|row| row.element == self.element && row.rotated == (self.rotation > 1));
         let nearest = alike().find(|row| row.scaling == self.scaling).or_else(|| alike().next());
         nearest.map(|row| row.format)
     }

@@ -28,7 +28,7 @@ pub(crate) fn encode(
     let Encoding { scheme, width, even_high, .. } = *encoding;
     let element = scheme.element;
     let mut values = values.to_vec();
-    rotate(&mut values, scheme.group);
+    rotate(&mut values, scheme.rotation);
     let largest = scheme.check_amax(amax(&values))?;
 
     // A scale of zero marks a block whose codes are all zero.
@@ -95,7 +95,7 @@ pub(crate) fn decode(encoding: &Encoding, codes: &[u8], scales: &[u8], values: &
         };
         *value = scheme.element.read(codes, index, encoding.even_high) * scale;
     }
-    rotate(values, scheme.group);
+    rotate(values, scheme.rotation);
 }
 
 /// The E8M0 byte of the smallest `e` with `amax <= largest * 2^e`; for E2M1's search, the better

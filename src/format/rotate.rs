@@ -2,23 +2,23 @@
 //! +1 elsewhere, normalised. It is symmetric and its own inverse.
 
 /// The sizes of rotation that are read, largest first.
-pub(crate) const GROUPS: [usize; 4] = [256, 64, 16, 4];
+pub(crate) const SIZES: [usize; 4] = [256, 64, 16, 4];
 
 /// The size of rotation for rows of `width` values, which is a multiple of 16.
-pub(crate) fn group_for(width: usize) -> usize {
-    GROUPS.into_iter().find(|&group| width.is_multiple_of(group)).unwrap_or(1)
+pub(crate) fn size_for(width: usize) -> usize {
+    SIZES.into_iter().find(|&size| width.is_multiple_of(size)).unwrap_or(1)
 }
 
-/// `1 / sqrt(group)`, which is a power of two.
+/// `1 / sqrt(size)`, which is a power of two.
 #[inline]
-pub(crate) fn normaliser(group: usize) -> f32 {
-    1.0 / (group as f32).sqrt()
+pub(crate) fn normaliser(size: usize) -> f32 {
+    1.0 / (size as f32).sqrt()
 }
 
-/// Rotates each run of `group` values. Every back end adds in exactly this order.
-pub(crate) fn rotate(values: &mut [f32], group: usize) {
+/// Rotates each run of `size` values. Every back end adds in exactly this order.
+pub(crate) fn rotate(values: &mut [f32], size: usize) {
     let mut stride = 1;
-    while stride < group {
+    while stride < size {
         for run in values.chunks_exact_mut(4 * stride) {
             for first in 0..stride {
                 let x = [0, 1, 2, 3].map(|i| run[first + i * stride]);
@@ -29,6 +29,6 @@ pub(crate) fn rotate(values: &mut [f32], group: usize) {
         }
         stride *= 4;
     }
-    let normaliser = normaliser(group);
+    let normaliser = normaliser(size);
     values.iter_mut().for_each(|value| *value *= normaliser);
 }

@@ -9,12 +9,11 @@ use super::edits::Edits;
 use super::explain::flags_all_layers;
 use super::request::Request;
 use super::{Medium, Step, housekeeping};
-use crate::dialect::{self, Convention, Entries, LAYOUTS_KEY, Tool, layer_of, sibling};
+use crate::dialect::{self, Convention, Dialect, Entries, LAYOUTS_KEY, Tool, layer_of, sibling};
 use crate::error::{Result, error};
-use crate::format::{Element, Encoding, Scaling};
+use crate::format::{Element, Encoding, Format, Scaling};
 use crate::memory::Device;
 use crate::options::Scales;
-use crate::{Dialect, Format};
 
 pub(crate) type Visit<'v> = &'v mut dyn FnMut(Step) -> Result<()>;
 

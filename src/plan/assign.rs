@@ -4,7 +4,7 @@ use super::decision::{Conversion, Decision, Outcome, Selected, Taken, Weight};
 use super::ladder::{Ladder, Rung};
 use super::reason::{Reason, Remedy};
 use super::request::Request;
-use crate::Format;
+use crate::format::Format;
 
 pub(super) fn assign<'a>(request: &Request, ladder: &Ladder, selected: Vec<Selected<'a>>) -> Vec<Decision<'a>> {
     let decide = |Selected { weight, verdict }: Selected<'a>| {

@@ -6,8 +6,8 @@ use super::ladder::Ladder;
 use super::reason::Reason;
 use super::request::Request;
 use crate::error::{Result, error};
+use crate::gpu::Probe;
 use crate::options::Budget;
-use crate::probe::Probe;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fit {

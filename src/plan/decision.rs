@@ -6,9 +6,9 @@ use super::reason::Reason;
 use super::request::Request;
 use crate::consumer::{self, KernelNeed, ShapeRead};
 use crate::dialect::{Convention, Cut, Entries, Layer, Quantized, Readable, State, Tool, sibling};
-use crate::format::{Element, Scaling};
+use crate::format::{Element, Format, Scaling};
 use crate::recipe::Rule;
-use crate::{Format, survey};
+use crate::survey;
 
 /// A matrix, or another tensor that the plan may convert.
 pub(super) struct Weight<'a> {
@@ -171,8 +171,10 @@ impl<'a> Conversion<'a> {
         let key = self.input_scale(request).filter(|key| !key.ends_with("input_global_scale"))?;
         let scheme = self.taken.source.packing.scheme;
         let was_for_fp8 = scheme.is_float() || (scheme.element == Element::E4m3 && scheme.scaling != Scaling::Mx);
-        let is_one_float = |info: &crate::TensorInfo| info.elements() == 1 && Element::of_float(info.dtype()).is_some();
-        let is_replaced = request.dialect == crate::Dialect::ComfyLegacy && self.recipes_input_scale().is_some();
+        let is_one_float =
+            |info: &crate::table::TensorInfo| info.elements() == 1 && Element::of_float(info.dtype()).is_some();
+        let is_replaced =
+            request.dialect == crate::dialect::Dialect::ComfyLegacy && self.recipes_input_scale().is_some();
         // quanto's may be for activations in INT8.
         let is_quanto = |layer: &Quantized| matches!(layer.convention, Convention::Tool(Tool::Quanto));
         let holds = self.format == Format::Fp8

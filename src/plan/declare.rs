@@ -5,11 +5,10 @@ use serde_json::Value;
 
 use super::decision::{Decision, quantizations};
 use super::request::Request;
-use crate::Format;
 use crate::consumer::transformers::Renames;
 use crate::dialect::{self, LayerNames, SourceConfig, State};
 use crate::error::{Result, bail, error};
-use crate::format::Element;
+use crate::format::{Element, Format};
 
 /// The one format of the result, whether its layers are converted now or were before.
 pub(super) fn served_format(request: &Request, decisions: &[Decision]) -> Option<Format> {
@@ -69,7 +68,8 @@ pub(super) fn config(request: &Request, decisions: &[Decision], format: Format) 
     let mut names = LayerNames::default();
     let matrices = decisions.iter().map(|layer| (&*layer.weight.new_key, ends_quantized(request, layer)));
     // An engine may load a convolution, or a bank under a weight's name, as one of its linear layers.
-    let is_deep = |info: &&crate::TensorInfo| info.shape().len() == 3 && request.survey.state(info.name()).is_plain();
+    let is_deep =
+        |info: &&crate::table::TensorInfo| info.shape().len() == 3 && request.survey.state(info.name()).is_plain();
     let others = request.table.infos().filter(is_deep).map(|info| (info.name(), false));
     for (key, is_quantized) in matrices.chain(others.filter(|(key, _)| key.ends_with(".weight"))) {
         let is_bias = key.ends_with("bias");

@@ -7,8 +7,10 @@ use super::decision::{Conversion, Decision, quantizations};
 use super::ladder::Ladder;
 use super::reason::Reason;
 use super::request::Request;
+use crate::consumer;
+use crate::dialect::Dialect;
 use crate::report::{LayerReport, Report, Speed, Work};
-use crate::{Dialect, consumer, text};
+use crate::text;
 
 /// The rows take the decisions' place in memory.
 pub(super) fn rows(decisions: Vec<Decision>) -> Vec<LayerReport> {

@@ -1,9 +1,12 @@
 //! The formats that layers may go to, from the options, the recipe and the target.
 
 use super::request::Request;
+use crate::consumer;
+use crate::dialect::Dialect;
 use crate::error::{Result, bail};
+use crate::format::Format;
 use crate::options::Options;
-use crate::{Dialect, Format, consumer, text};
+use crate::text;
 
 /// These fit the widths that the preferred formats do not.
 const LAST_RESORTS: [Format; 2] = [Format::Int8Convrot, Format::Int8];

@@ -30,8 +30,8 @@ use std::sync::atomic::AtomicBool;
 
 use crate::dialect::Peek;
 use crate::error::Result;
+use crate::gpu::Probe;
 use crate::options::{Backend, Options};
-use crate::probe::Probe;
 use crate::report::Report;
 use crate::table::Table;
 pub(crate) use assemble::Visit;

@@ -5,8 +5,9 @@ use std::fmt;
 use safetensors::Dtype;
 
 use crate::consumer::KernelNeed;
-use crate::dialect::{Misfit, State};
-use crate::{Dialect, Format, text};
+use crate::dialect::{Dialect, Misfit, State};
+use crate::format::Format;
+use crate::text;
 
 #[derive(Clone, Debug)]
 pub(super) enum Reason<'a> {

@@ -1,7 +1,7 @@
 //! Refuses, before any layer is chosen, an input that would come out loadable but wrong.
 
 use super::request::Request;
-use crate::dialect;
+use crate::consumer;
 use crate::error::{Result, bail, error};
 use crate::recipe::{self, Check};
 
@@ -17,7 +17,7 @@ pub(super) fn check_input(request: &Request) -> Result<()> {
         );
     }
     if request.is_for_comfyui() && !request.comfyui.has_diffusion_model() {
-        dialect::refuse_diffusers_names(&request.survey.names())?;
+        consumer::refuse_diffusers_names(&request.survey.names())?;
     }
     if request.options.budget.is_some() && (!request.dialect.mixes_formats() || request.dequantizes()) {
         bail!(Unsupported, "a budget mixes quantized formats, which only ComfyUI's dialects allow");

@@ -1,14 +1,14 @@
 //! All that is known before any layer is decided. The phases read it, and none changes it.
 
 use crate::consumer::{Loading, Models};
-use crate::dialect::Peek;
+use crate::dialect::{Dialect, Peek};
 use crate::error::Result;
+use crate::format::Format;
+use crate::gpu::{Probe, Sm};
 use crate::options::{Options, Target};
-use crate::probe::{Probe, Sm};
 use crate::recipe::{self, Kind, Model};
 use crate::survey::Survey;
 use crate::table::Table;
-use crate::{Dialect, Format};
 
 pub(super) struct Request<'a> {
     pub table: &'a Table<'a>,

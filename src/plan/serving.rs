@@ -10,10 +10,10 @@ use super::request::Request;
 use super::{Medium, fusing};
 use crate::consumer::transformers::{self, Architecture};
 use crate::consumer::{Engine, Obstacle, Served};
-use crate::dialect::{self, Place};
+use crate::dialect::{self, Dialect, Place};
 use crate::error::{Result, bail};
+use crate::format::Format;
 use crate::text::{self, Findings};
-use crate::{Dialect, Format};
 
 #[derive(Default)]
 pub(super) struct Verdict {

@@ -26,7 +26,7 @@ pub struct Step {
     pub renamed: Vec<(String, String)>,
     /// Metadata to set; `None` deletes its key.
     pub metadata: Vec<(String, Option<String>)>,
-    pub(crate) outputs: Vec<Output>,
+    pub(crate) outputs: Vec<Product>,
     pub(crate) jobs: Vec<Job>,
     /// Whether its jobs get one tensor scale.
     pub(crate) shares_amax: bool,
@@ -37,7 +37,7 @@ pub struct Step {
 }
 
 #[derive(Debug)]
-pub(crate) struct Output {
+pub(crate) struct Product {
     pub info: TensorInfo,
     /// Its bytes, unless a job writes them.
     pub constant: Option<Arc<[u8]>>,
@@ -140,7 +140,7 @@ impl Step {
     pub(crate) fn add_output(&mut self, entry: Entry, device: Device) -> Result<usize> {
         let device = if entry.constant.is_some() { Device::Cpu } else { device };
         let info = TensorInfo::new(entry.key, entry.dtype, entry.shape)?.on(device);
-        self.outputs.push(Output { info, constant: entry.constant.map(Into::into) });
+        self.outputs.push(Product { info, constant: entry.constant.map(Into::into) });
         Ok(self.outputs.len() - 1)
     }
 

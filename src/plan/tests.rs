@@ -7,7 +7,7 @@ use super::budget::Fit;
 use super::decision::Decision;
 use super::reason::{Reason, Remedy};
 use super::*;
-use crate::Format::{self, Bf16, Int4Convrot, Int8, Int8Convrot, Mxfp8, Nvfp4};
+use crate::format::Format::{self, Bf16, Int4Convrot, Int8, Int8Convrot, Mxfp8, Nvfp4};
 use crate::table::{Tensor, TensorInfo};
 
 type Tensors<'a> = &'a [(&'a str, Dtype, &'a [usize])];

@@ -6,9 +6,9 @@ use super::explain::flags_all_layers;
 use super::reason::Reason;
 use super::request::Request;
 use crate::consumer::{self, Loading, transformers};
-use crate::dialect::{Convention, Peek, State, bank_of};
+use crate::dialect::{Convention, Dialect, Peek, State, bank_of};
+use crate::format::Format;
 use crate::text::{self, Findings};
-use crate::{Dialect, Format};
 
 pub(super) fn warnings(request: &Request, decisions: &[Decision], fit: Option<Fit>, peek: Peek) -> Vec<String> {
     let mut warnings = Vec::new();
@@ -100,7 +100,7 @@ fn about_misfits(request: &Request, decisions: &[Decision]) -> Option<String> {
         (matches!(layer.reason, Reason::Remediable(..)), !matches!(layer.reason, Reason::FusedWithMisfit), size(layer))
     };
     let largest = all().rev().max_by_key(rank)?;
-    let is_f32 = request.table.info(largest.weight.key)?.dtype() == crate::Dtype::F32;
+    let is_f32 = request.table.info(largest.weight.key)?.dtype() == safetensors::Dtype::F32;
     Some(format!(
         "{} in {} stayed in {} bits, because the format does not fit. For '{}', {}",
         text::size(all().map(size).fold(0, u64::saturating_add)),

@@ -22,7 +22,7 @@ pub(crate) fn identify(names: &Names, asked: Option<&str>) -> Result<Model> {
     // more specific: Flux.2 has all of Flux.1's, and one key more.
     let family = families()
         .filter(|recipe| recipe.kind == Kind::Diffusion || !is_checkpoint)
-        .filter_map(|recipe| Some((recipe, find_signature(names, &recipe.detect)?)))
+        .filter_map(|recipe| Some((recipe, names.find_signature(&recipe.detect)?)))
         .max_by_key(|(recipe, (_, keys))| (recipe.kind == Kind::Diffusion, *keys))
         .map(|(recipe, (prefix, _))| (recipe, prefix));
 
@@ -37,7 +37,7 @@ pub(crate) fn identify(names: &Names, asked: Option<&str>) -> Result<Model> {
         _ if is_checkpoint => CHECKPOINT_PREFIX,
         _ => "",
     };
-    let prefix = match find_signature(names, &recipe.detect) {
+    let prefix = match names.find_signature(&recipe.detect) {
         Some((prefix, _)) => prefix,
         None => shortest_prefix(names, &recipe, scope)?,
     };
@@ -53,25 +53,6 @@ pub(crate) fn is_lora(table: &Table) -> bool {
     };
     let factors = table.infos().filter(|info| info.name().split('.').any(is_factor));
     factors.fold(0u64, |sum, info| sum.saturating_add(info.byte_len() as u64)) > table.byte_len() / 2
-}
-
-/// The shortest prefix under which one of the signatures holds, and how many keys that needs.
-pub(crate) fn find_signature(names: &Names, signatures: &[Vec<String>]) -> Option<(String, usize)> {
-    let find = |signature: &Vec<String>| {
-        let needed = || signature.iter().filter(|key| !key.starts_with('!'));
-        let first = needed().next()?;
-        let holds = |prefix: &&str| {
-            let has = |key: &str| names.get(prefix, key).is_some();
-            signature.iter().all(|key| key.strip_prefix('!').map_or_else(|| has(key), |absent| !has(absent)))
-        };
-        let prefixes = names.iter().filter_map(|name| name.strip_suffix(first.as_str()));
-        let prefix = prefixes
-            .filter(|prefix| prefix.is_empty() || prefix.ends_with('.'))
-            .filter(holds)
-            .min_by_key(|p| p.len())?;
-        Some((prefix.to_owned(), needed().count()))
-    };
-    signatures.iter().filter_map(find).min_by_key(|(prefix, _)| prefix.len())
 }
 
 /// For a model without the recipe's signature: the shortest prefix, from `scope` on, under which

@@ -9,11 +9,13 @@ use std::path::Path;
 
 use serde::Deserialize;
 
+use crate::dialect::Dialect;
 use crate::error::{Result, bail, error};
-use crate::{Dialect, Format, text};
+use crate::format::Format;
+use crate::text;
 pub(crate) use builtin::families;
 pub use builtin::{RecipeJson, RecipeList, recipe_json, recipes};
-pub(crate) use detect::{Model, find_signature, identify, is_lora};
+pub(crate) use detect::{Model, identify, is_lora};
 pub(crate) use pattern::{Matcher, Patterns};
 
 /// The recipe for the engine dialects, where the model is of no family of diffusion models.

@@ -16,7 +16,7 @@ pub(crate) struct Patterns(pub Vec<String>);
 
 impl<'de> Deserialize<'de> for Patterns {
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        crate::options::one_or_many(from).map(Self)
+        crate::text::one_or_many(from).map(Self)
     }
 }
 

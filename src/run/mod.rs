@@ -1,20 +1,16 @@
 //! Runs the steps of a plan: tiles, threads, progress, cancel and commit.
 
-mod backend;
-pub(crate) mod host;
-pub(crate) mod matrix;
+mod context;
+mod executor;
 mod overwrite;
 mod rewrite;
 mod sample;
-pub(crate) mod shared_file;
 pub(crate) mod step;
-pub(crate) mod storage;
-pub(crate) mod transpose;
-pub(crate) mod workers;
 
 use crate::error::Result;
 use crate::memory::Stream;
 use crate::table::{Tensor, TensorInfo};
+pub use context::Context;
 
 /// How far the work has come.
 #[derive(Clone, Copy, Debug)]
@@ -40,7 +36,7 @@ pub enum AmaxScope {
 
 /// A caller's optional callbacks. They run on the calling thread. `()` has none.
 pub trait Hooks {
-    /// Called between and during steps. An error, such as [`crate::Error::cancelled`], stops the work.
+    /// Called between and during steps. An error, such as [`crate::error::Error::cancelled`], stops the work.
     fn progress(&mut self, _progress: &Progress) -> Result<()> {
         Ok(())
     }

@@ -4,25 +4,25 @@
 //! are free for the codes of the next n, so the work proceeds in waves that double in size, each
 //! on all threads. Only the first band goes through a buffer.
 
-use super::backend::Backend;
-use super::host::BAND_ELEMENTS;
-use super::matrix::{Input, Task};
-use super::storage::{Sink, Source};
-use super::workers::Tick;
+use super::executor::Executor;
+use crate::cpu::host::BAND_ELEMENTS;
 use crate::error::Result;
 use crate::format::Packing;
+use crate::matrix::storage::{Sink, Source};
+use crate::matrix::workers::Tick;
+use crate::matrix::{Input, Task};
 use crate::memory::Scratch;
 
 /// Allocates what [`encode_in_place`] needs, because it must not fail once it has begun.
-pub(super) fn reserve(backend: &Backend, staging: &mut Scratch, input: &Input, target: &Packing) -> Result<()> {
+pub(super) fn reserve(executor: &Executor, staging: &mut Scratch, input: &Input, target: &Packing) -> Result<()> {
     staging.bytes(target.with_rows(input.band_rows(BAND_ELEMENTS).min(target.rows)).codes_len())?;
-    backend.host.reserve(&backend.converters, input, target)
+    executor.host.reserve(&executor.converters, input, target)
 }
 
 /// Runs `tasks`, whose sources lie one after another in `buffer`, writing their codes from the
 /// start of `buffer`. The tasks' own `codes` are placeholders.
 pub(super) fn encode_in_place(
-    backend: &Backend,
+    executor: &Executor,
     staging: &mut Scratch,
     buffer: &mut [u8],
     tasks: &mut [Task],
@@ -48,7 +48,7 @@ pub(super) fn encode_in_place(
             band.output.codes = codes.take(band.output.packing.codes_len());
             read += band.input.byte_len();
         }
-        backend.host.encode(&backend.converters, &mut wave, tick)?;
+        executor.host.encode(&executor.converters, &mut wave, tick)?;
         buffer[written..written + staged.len()].copy_from_slice(staged);
         written += wave_len;
     }

@@ -4,15 +4,15 @@ use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use super::step::{self, Data, Operand, StepData};
-use super::storage::{Sink, Source};
-use super::{Hooks, Meter};
+use super::{Context, Hooks, Meter};
 use crate::error::{Result, bail, error};
 use crate::format::Element;
+use crate::matrix::storage::{Sink, Source};
 use crate::memory::{Device, Region};
+use crate::options::Options;
 use crate::plan::{Job, Plan, Step};
 use crate::report::{Report, Work};
 use crate::table::{Table, Tensor, TensorInfo, find_overlap};
-use crate::{Context, Options};
 
 impl Context {
     /// Runs step `index` of `plan` into writable `outputs`, and commits nothing. Both lists follow

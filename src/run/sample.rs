@@ -3,15 +3,15 @@
 //! The rows are encoded once more on the CPU, before the layer is. Every back end gives the same
 //! bytes, so this needs nothing of the output, which may be on a GPU, in a file, or over its source.
 
-use super::backend::Backend;
-use super::host::Reader;
-use super::matrix::Input;
-use super::storage::{Origin, Source};
-use crate::cpu::with_ieee_floats;
+use super::executor::Executor;
+use crate::cpu::host::BandReader;
 use crate::error::Result;
+use crate::float_mode::with_ieee_floats;
 use crate::format::accuracy::{Accuracy, Tally};
 use crate::format::layout::BAND;
 use crate::format::{Encoding, Layout, Packing, Scheme};
+use crate::matrix::Input;
+use crate::matrix::storage::{Origin, Source};
 use crate::memory::{Device, Scratch};
 
 /// A first look takes one value in this many, in whole rows, and at least one row.
@@ -28,14 +28,14 @@ const GPU_STEPS: usize = 16;
 
 #[derive(Default)]
 struct Sampler {
-    reader: Reader,
+    reader: BandReader,
     floats: Scratch,
     bytes: Scratch,
 }
 
 /// The accuracy that `input` will have in `encoding`, if it is sampled. `step` is its step's number.
 pub(super) fn measure(
-    backend: &Backend,
+    executor: &Executor,
     step: usize,
     input: Input,
     encoding: &Encoding,
@@ -53,10 +53,10 @@ pub(super) fn measure(
     }
     // A failure here is one that the encoding will meet and report.
     let mut sampler = Sampler::default();
-    let mut look = |band: usize, count: usize, visit: Visit| {
+    let mut look = |band: usize, count: usize, visit: Compare| {
         let first = band * BAND;
         let (part, row_amax) = (input.rows(first, count.min(rows - first)), row_amax.map(|amax| &amax[first..]));
-        with_ieee_floats(|| sampler.compare(backend, part, encoding, row_amax, visit)).ok()
+        with_ieee_floats(|| sampler.compare(executor, part, encoding, row_amax, visit)).ok()
     };
     let (bands, mut tally) = (rows.div_ceil(BAND), Tally::default());
     let count = ((rows * width / SHARE).min(MOST_VALUES) / width).clamp(1, BAND);
@@ -81,19 +81,19 @@ pub(super) fn measure(
 }
 
 /// It gets some rows' values, and what they decode to.
-type Visit<'a> = &'a mut dyn FnMut(&[f32], &[f32]);
+type Compare<'a> = &'a mut dyn FnMut(&[f32], &[f32]);
 
 impl Sampler {
     fn compare(
         &mut self,
-        backend: &Backend,
+        executor: &Executor,
         part: Input,
         encoding: &Encoding,
         row_amax: Option<&[f32]>,
-        visit: Visit,
+        visit: Compare,
     ) -> Result<()> {
-        let (kernels, width) = (backend.host.kernels, encoding.width);
-        let fetch = |source: Source| (source.device() != Device::Cpu).then(|| backend.read(source)).transpose();
+        let (kernels, width) = (executor.host.kernels, encoding.width);
+        let fetch = |source: Source| (source.device() != Device::Cpu).then(|| executor.read(source)).transpose();
         let (codes, scales) = (fetch(part.codes)?, fetch(part.scales)?);
         let part = Input {
             codes: codes.as_deref().map_or(part.codes, Source::of_bytes),

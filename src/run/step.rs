@@ -1,15 +1,14 @@
 //! Runs one step: the amax phase, then the encoding.
 
-use super::backend::Backend;
-use super::matrix::{Input, Output, Task};
-use super::storage::{Sink, Source};
-use super::transpose::Transposer;
-use super::{AmaxScope, Meter, overwrite, sample};
-use crate::Context;
-use crate::cpu::with_ieee_floats;
+use super::executor::Executor;
+use super::{AmaxScope, Context, Meter, overwrite, sample};
 use crate::dialect::Cut;
 use crate::error::Result;
+use crate::float_mode::with_ieee_floats;
 use crate::format::{Element, Encoding, Packing, Scaling};
+use crate::matrix::storage::{Sink, Source};
+use crate::matrix::transpose::Transposer;
+use crate::matrix::{Input, Output, Task};
 use crate::memory::Scratch;
 use crate::plan::{Job, Parts, Plan, Step};
 use crate::report::{Sample, Work};
@@ -98,10 +97,11 @@ impl Factors {
 /// Runs `step`. After a failure the inputs are unchanged.
 pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepData, meter: &mut Meter) -> Result<Work> {
     meter.advance(&step.name, 0)?;
-    let mut backend = Backend::choose(context, plan, step, &data, meter.hooks).map_err(|e| e.in_tensor(&step.name))?;
+    let mut executor =
+        Executor::choose(context, plan, step, &data, meter.hooks).map_err(|e| e.in_tensor(&step.name))?;
     for (output, sink) in step.outputs.iter().zip(&mut data.outputs) {
         if let Some(bytes) = &output.constant {
-            backend.write(sink.reborrow(), bytes)?;
+            executor.write(sink.reborrow(), bytes)?;
         }
     }
 
@@ -109,10 +109,10 @@ pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepDat
     let expert_of = |job: &Job| job.piece.as_deref().map(|(cut, number)| (job.source.codes, number / cut.layers.len()));
     for jobs in step.jobs.chunk_by(|a, b| expert_of(a) == expert_of(b)) {
         samples.extend(match jobs[0].piece.as_deref() {
-            None => run_jobs(&mut backend, step, jobs, step.shares_amax, &mut data, meter)?,
+            None => run_jobs(&mut executor, step, jobs, step.shares_amax, &mut data, meter)?,
             Some(&(cut, first)) => {
                 let bank = &data.inputs[jobs[0].source.codes];
-                let layers = expert_layers(bank, cut, first, |source| backend.read(source), &mut transposer);
+                let layers = expert_layers(bank, cut, first, |source| executor.read(source), &mut transposer);
                 let inputs = layers.map_err(|failure| failure.in_tensor(&jobs[0].name))?;
                 let own = |(codes, job): (usize, &Job)| Job {
                     source: Parts { codes, ..Parts::clone(&job.source) }.into(),
@@ -121,11 +121,11 @@ pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepDat
                 let jobs: Vec<_> = jobs.iter().enumerate().map(own).collect();
                 let mut data = StepData { inputs, outputs: data.outputs.iter_mut().map(Sink::reborrow).collect() };
                 let shares_amax = jobs[0].encoding.scheme.scaling.has_tensor_scale();
-                run_jobs(&mut backend, step, &jobs, shares_amax, &mut data, meter)?
+                run_jobs(&mut executor, step, &jobs, shares_amax, &mut data, meter)?
             }
         });
     }
-    Ok(Work { samples, ..backend.work(step) })
+    Ok(Work { samples, ..executor.work(step) })
 }
 
 /// The layers of one expert in a bank, from layer `first` on, each as `[out, in]`.
@@ -148,7 +148,7 @@ pub(crate) fn expert_layers<'a>(
 }
 
 fn run_jobs(
-    backend: &mut Backend,
+    executor: &mut Executor,
     step: &Step,
     jobs: &[Job],
     shares_amax: bool,
@@ -158,11 +158,11 @@ fn run_jobs(
     let (mut prepared, mut staging) = (Vec::new(), Scratch::default());
     for job in jobs {
         let prepare = || {
-            let factors = Factors::read(&job.source, &data.inputs, |source| backend.read(source))?;
-            let amax = find_amax(backend, job, &data.inputs, &factors, meter)?;
+            let factors = Factors::read(&job.source, &data.inputs, |source| executor.read(source))?;
+            let amax = find_amax(executor, job, &data.inputs, &factors, meter)?;
             if data.overwrites(job) {
                 let matrix = factors.matrices(&job.source, &data.inputs)[0];
-                overwrite::reserve(backend, &mut staging, &matrix, &job.target.packing)?;
+                overwrite::reserve(executor, &mut staging, &matrix, &job.target.packing)?;
             }
             Ok((factors, amax))
         };
@@ -175,7 +175,7 @@ fn run_jobs(
     }
 
     let measure = |(job, (factors, amax)): (&Job, &(Factors, Vec<f32>))| {
-        sample_of(backend, step.number, job, &factors.matrices(&job.source, &data.inputs), amax)
+        sample_of(executor, step.number, job, &factors.matrices(&job.source, &data.inputs), amax)
     };
     let samples = jobs.iter().zip(&prepared).filter_map(measure).collect();
 
@@ -187,19 +187,19 @@ fn run_jobs(
         let overwrites = data.overwrites(job);
         let mut tick =
             |bytes| meter.advance(&job.name, bytes).or_else(|stop| if overwrites { Ok(()) } else { Err(stop) });
-        named(job, || encode(backend, &mut staging, job, data, factors, amax, &mut tick))?;
+        named(job, || encode(executor, &mut staging, job, data, factors, amax, &mut tick))?;
     }
     Ok(samples)
 }
 
-fn sample_of(backend: &Backend, step: usize, job: &Job, matrices: &[Input], amax: &[f32]) -> Option<Sample> {
+fn sample_of(executor: &Executor, step: usize, job: &Job, matrices: &[Input], amax: &[f32]) -> Option<Sample> {
     let accuracy = if job.encoding.scheme.scaling.has_tensor_scale() {
         // If an expert has an outlier, it is the one with the largest amax.
         let (&matrix, &amax) = matrices.iter().zip(amax).max_by_key(|(_, amax)| amax.to_bits())?;
         let encoding = Encoding { tensor_scale: with_ieee_floats(|| job.encoding.scale_for(amax)), ..job.encoding };
-        sample::measure(backend, step, matrix, &encoding, None)
+        sample::measure(executor, step, matrix, &encoding, None)
     } else {
-        sample::measure(backend, step, matrices[0], &job.encoding, Some(amax).filter(|amax| !amax.is_empty()))
+        sample::measure(executor, step, matrices[0], &job.encoding, Some(amax).filter(|amax| !amax.is_empty()))
     };
     Some(Sample { layer: job.name.clone(), accuracy: accuracy? })
 }
@@ -210,7 +210,7 @@ fn named<T>(job: &Job, action: impl FnOnce() -> Result<T>) -> Result<T> {
 
 /// The amax of each matrix or row, if something needs it before the encoding; otherwise nothing.
 fn find_amax(
-    backend: &mut Backend,
+    executor: &mut Executor,
     job: &Job,
     inputs: &[Operand],
     factors: &Factors,
@@ -218,33 +218,33 @@ fn find_amax(
 ) -> Result<Vec<f32>> {
     let scheme = job.encoding.scheme;
     let overwrites = matches!(inputs[job.source.codes].data, Data::Overwritten(_));
-    let per_row = scheme.scaling == Scaling::Row && scheme.group == 1 && meter.hooks.reduces_amax();
+    let per_row = scheme.scaling == Scaling::Row && scheme.rotation == 1 && meter.hooks.reduces_amax();
     let is_used = per_row || scheme.scaling.has_tensor_scale();
     if !is_used && !overwrites {
         return Ok(Vec::new());
     }
     let mut amax =
-        backend.amax(&factors.matrices(&job.source, inputs), per_row, &mut |_| meter.advance(&job.name, 0))?;
+        executor.amax(&factors.matrices(&job.source, inputs), per_row, &mut |_| meter.advance(&job.name, 0))?;
     if is_used && meter.hooks.reduces_amax() {
         // A rank with a NaN still joins the collective, so that all fail and none hangs.
         amax.iter_mut().filter(|amax| amax.is_nan()).for_each(|amax| *amax = f32::INFINITY);
         meter.hooks.reduce_amax(&job.name, if per_row { AmaxScope::Rows } else { AmaxScope::Tensor }, &mut amax)?;
     }
     for amax in &amax {
-        // A rotation adds up `group` values, which must not overflow halfway through an overwrite.
-        scheme.check_amax(with_ieee_floats(|| amax * scheme.group as f32))?;
+        // A rotation adds up that many values, which must not overflow halfway through an overwrite.
+        scheme.check_amax(with_ieee_floats(|| amax * scheme.rotation as f32))?;
     }
     Ok(if is_used { amax } else { Vec::new() })
 }
 
 fn encode(
-    backend: &mut Backend,
+    executor: &mut Executor,
     staging: &mut Scratch,
     job: &Job,
     data: &mut StepData,
     factors: &Factors,
     amax: &[f32],
-    tick: super::workers::Tick,
+    tick: crate::matrix::workers::Tick,
 ) -> Result<()> {
     let packing = job.target.packing;
     let has_tensor_scale = packing.scheme.scaling.has_tensor_scale();
@@ -253,7 +253,7 @@ fn encode(
     if let Some(index) = job.target.tensor_scale {
         let stored = |&scale: &f32| if job.target.reciprocal { scale.recip() } else { scale }.to_le_bytes();
         let bytes: Vec<u8> = with_ieee_floats(|| tensor_scales.iter().flat_map(stored).collect());
-        backend.write(data.outputs[index].reborrow(), &bytes)?;
+        executor.write(data.outputs[index].reborrow(), &bytes)?;
     }
 
     let mut codes = std::mem::take(&mut data.outputs[job.target.codes]);
@@ -273,9 +273,9 @@ fn encode(
         let placeholder = Source { len: packing.codes_len(), ..empty };
         let input = Input { packing, codes: placeholder, scales: empty, tensor_scale: 1.0, column_scales: None };
         let mut tasks: Vec<_> = outputs.map(|output| Task { input, output }).collect();
-        return overwrite::encode_in_place(backend, staging, buffer, &mut tasks, tick);
+        return overwrite::encode_in_place(executor, staging, buffer, &mut tasks, tick);
     }
     let inputs = factors.matrices(&job.source, &data.inputs);
     let mut tasks: Vec<_> = inputs.into_iter().zip(outputs).map(|(input, output)| Task { input, output }).collect();
-    backend.encode(&mut tasks, tick)
+    executor.encode(&mut tasks, tick)
 }

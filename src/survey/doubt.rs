@@ -2,7 +2,7 @@
 
 use safetensors::Dtype;
 
-use super::module::{Module, Role, is_quantizers_name, is_weight_scale};
+use super::module::{Module, Purpose, is_quantizers_name, is_weight_scale};
 use super::read::Reader;
 use crate::dialect::{self, Convention, Evidence, Quantized, State, last_part};
 use crate::format::Element;
@@ -25,7 +25,7 @@ pub(super) struct Strangers<'m> {
 impl<'m> Strangers<'m> {
     pub fn among(module: &Module<'m>, unexplained: impl Iterator<Item = &'m TensorInfo>) -> Self {
         let may_be_scale = |info: &&'m TensorInfo| match info.dtype() {
-            _ if module.role_of(info) == Role::Independent => false,
+            _ if module.purpose_of(info) == Purpose::Independent => false,
             Dtype::I64 | Dtype::U64 | Dtype::BOOL => false,
             // Under another name it is a parameter of a model that was cast whole.
             dtype if Element::of_fp8(dtype).is_some() => has_a_scales_name(module.name_of(info)),
@@ -38,7 +38,7 @@ impl<'m> Strangers<'m> {
 
     /// All of them, for a layer's weight. Bare parameters share their module, so only a name ties a scale to one.
     fn of(&self, module: &Module<'m>, info: &'m TensorInfo) -> impl Iterator<Item = &'m TensorInfo> {
-        let start = if module.role_of(info) == Role::Weight { "" } else { info.name() };
+        let start = if module.purpose_of(info) == Purpose::Weight { "" } else { info.name() };
         let first = self.by_name.partition_point(|other| other.name() < start);
         self.by_name[first..].iter().copied().take_while(move |other| other.name().starts_with(start))
     }
@@ -63,7 +63,7 @@ impl Reader<'_, '_> {
         state: &State,
         strangers: &Strangers<'m>,
     ) -> Option<Evidence> {
-        let is_weight = module.role_of(info) == Role::Weight;
+        let is_weight = module.purpose_of(info) == Purpose::Weight;
         let name_of = |other: &'m TensorInfo| module.name_of(other).to_owned();
         let own = || strangers.of(module, info);
         let own_named = |counts: &dyn Fn(&str) -> bool| own().map(name_of).find(|name| !is_weight || counts(name));
@@ -74,7 +74,7 @@ impl Reader<'_, '_> {
             State::Plain => {
                 let is_its_scale = |other: &&'m TensorInfo| match is_weight {
                     true => is_weight_scale(module.name_of(other)) && !self.is_one(other),
-                    false => module.role_of(other) == Role::Scale,
+                    false => module.purpose_of(other) == Purpose::Scale,
                 };
                 let scale = (is_weight || info.shape().len() == 3).then(|| own().find(is_its_scale)).flatten();
                 let any = || own().next().map(name_of).or_else(above).filter(|_| self.is_too_large(info));

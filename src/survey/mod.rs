@@ -12,12 +12,12 @@ use std::borrow::Cow;
 use foldhash::{HashMap, HashSet};
 use serde_json::Value;
 
-use crate::Format;
 use crate::dialect::{self, Dialect, Fault, LEGACY_FLAG, Markers, Peek, Quantized, State, last_part, layer_of};
 use crate::error::Result;
+use crate::format::Format;
 use crate::table::{Names, Table, TensorInfo};
 
-use module::{Module, Role};
+use module::{Module, Purpose};
 use read::{Reader, Weights};
 use tools::Declaration;
 
@@ -81,7 +81,7 @@ impl<'a> Survey<'a> {
             self.owners.remove(key);
             if state.is_understood() {
                 let mut companions: Vec<_> = read::companions(module, info, &state).map(TensorInfo::name).collect();
-                if state.is_plain() && module.role_of(info) == Role::Weight {
+                if state.is_plain() && module.purpose_of(info) == Purpose::Weight {
                     // It would not be plain if such a scale were other than 1.
                     let scales = module.tensors.iter().filter(|info| module::is_weight_scale(module.name_of(info)));
                     companions.extend(scales.map(|info| info.name()));
@@ -182,7 +182,7 @@ fn weight_of(layer: &str) -> String {
 /// The scales by the name that each extends: `attn.q` for `attn.q_scale` and `attn.q_weight_scale_inv`.
 fn scales_above<'a>(table: &'a Table) -> HashMap<&'a str, Vec<&'a str>> {
     let mut by_stem: HashMap<_, Vec<_>> = HashMap::default();
-    for key in table.names().filter(|key| key.contains("_scale") && Role::of(last_part(key)) == Role::Scale) {
+    for key in table.names().filter(|key| key.contains("_scale") && Purpose::of(last_part(key)) == Purpose::Scale) {
         if let Some((stem, _)) = key.rsplit_once("_scale") {
             by_stem.entry(stem.strip_suffix("_weight").unwrap_or(stem)).or_default().push(key);
         }

@@ -23,7 +23,7 @@ const INDEPENDENT: [&str; 7] =
 
 /// What a tensor is, as far as its name tells.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Role {
+pub(super) enum Purpose {
     Weight,
     /// A bias or the like.
     Independent,
@@ -37,7 +37,7 @@ pub(super) enum Role {
     Other,
 }
 
-impl Role {
+impl Purpose {
     pub fn of(name: &str) -> Self {
         let has = |word: &&str| name.contains(word);
         match name {
@@ -58,14 +58,16 @@ impl Role {
 
 /// Whether only quantizers use this name, whatever stands beside it.
 pub(super) fn is_quantizers_name(name: &str) -> bool {
-    matches!(Role::of(name), Role::Record | Role::Calibration)
+    matches!(Purpose::of(name), Purpose::Record | Purpose::Calibration)
         || name.starts_with("weight_s")
         || ["weight_global_scale", "scale_weight", "weight_codebook"].contains(&name)
 }
 
 /// Whether this is any tool's name for a weight's scale. That of a submodule, such as `weight_fake_quant`, is its own.
 pub(super) fn is_weight_scale(name: &str) -> bool {
-    Role::of(name) == Role::Scale && name.contains("weight") && (name.starts_with("weight.") || !name.contains('.'))
+    Purpose::of(name) == Purpose::Scale
+        && name.contains("weight")
+        && (name.starts_with("weight.") || !name.contains('.'))
 }
 
 /// Whether the dtype is one that holds codes, be they single or packed into words.
@@ -128,12 +130,12 @@ impl<'a> Module<'a> {
         rest.strip_prefix('.').unwrap_or(rest)
     }
 
-    pub fn role_of(&self, info: &'a TensorInfo) -> Role {
-        Role::of(self.name_of(info))
+    pub fn purpose_of(&self, info: &'a TensorInfo) -> Purpose {
+        Purpose::of(self.name_of(info))
     }
 
-    pub fn with_role(&self, role: Role) -> impl Iterator<Item = &'a TensorInfo> {
-        self.tensors.iter().copied().filter(move |info| self.role_of(info) == role)
+    pub fn with_purpose(&self, purpose: Purpose) -> impl Iterator<Item = &'a TensorInfo> {
+        self.tensors.iter().copied().filter(move |info| self.purpose_of(info) == purpose)
     }
 }
 

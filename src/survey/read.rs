@@ -3,13 +3,12 @@
 use foldhash::{HashMap, HashSet};
 
 use super::doubt::Strangers;
-use super::module::{Module, Role, holds_codes, is_quantizers_name};
+use super::module::{Module, Purpose, holds_codes, is_quantizers_name};
 use super::tools::{self, Declaration};
-use crate::Format;
 use crate::dialect::{
     self, Convention, Dialect, Evidence, Fault, LEGACY_FLAG, Markers, Peek, Quantized, Readable, State, Tool, layer_of,
 };
-use crate::format::Element;
+use crate::format::{Element, Format};
 use crate::table::{Table, TensorInfo};
 
 /// The weights of a module that are not plain, and those that are but have companions.
@@ -107,23 +106,23 @@ fn candidates<'m>(module: &Module<'m>) -> Vec<&'m TensorInfo> {
     let is_fp8 = |info: &TensorInfo| Element::of_fp8(info.dtype()).is_some();
     let is_float = |info: &TensorInfo| Element::of_float(info.dtype()).is_some();
     let is_codes = |info: &TensorInfo| is_fp8(info) || (holds_codes(info) && info.elements() > 0);
-    let has_scale = module.with_role(Role::Scale).next().is_some();
-    let find = |role, wanted: &dyn Fn(&TensorInfo) -> bool| -> Vec<_> {
-        module.with_role(role).filter(|info| wanted(info)).collect()
+    let has_scale = module.with_purpose(Purpose::Scale).next().is_some();
+    let find = |purpose, wanted: &dyn Fn(&TensorInfo) -> bool| -> Vec<_> {
+        module.with_purpose(purpose).filter(|info| wanted(info)).collect()
     };
-    let weights = find(Role::Weight, &is_codes);
+    let weights = find(Purpose::Weight, &is_codes);
     if !weights.is_empty() {
         return weights;
     }
     // Integers with no scale beside them are masks, indices and tokenizers.
     let is_scaled_matrix =
         |info: &TensorInfo| has_scale && info.shape().len() >= 2 && (is_codes(info) || is_float(info));
-    let mut weights = find(Role::Other, &|info| is_fp8(info) || is_scaled_matrix(info));
+    let mut weights = find(Purpose::Other, &|info| is_fp8(info) || is_scaled_matrix(info));
     if !weights.iter().any(|info| is_codes(info)) {
         // Flux calls its norms' weights `scale`, and an FP8 file may have cast them.
-        weights.extend(find(Role::Scale, &is_fp8));
+        weights.extend(find(Purpose::Scale, &is_fp8));
     }
-    weights.extend(find(Role::Weight, &|info| is_float(info) && info.shape().len() >= 2));
+    weights.extend(find(Purpose::Weight, &|info| is_float(info) && info.shape().len() >= 2));
     weights
 }
 
@@ -150,13 +149,13 @@ pub(super) fn companions<'m>(
     let layer = state.quantized();
     let scales = layer.into_iter().flat_map(|layer| layer.readable.scale_keys());
     let scales = scales.filter_map(|key| module.get(key[module.name.len()..].trim_start_matches('.')));
-    let is_weight = module.role_of(info) == Role::Weight;
+    let is_weight = module.purpose_of(info) == Purpose::Weight;
     let unused: &[&str] = match layer.map(|layer| &layer.convention) {
         // The config has said that the layer is symmetric.
         Some(Convention::Engine(_)) => &["weight_zero_point"],
         Some(Convention::Tool(Tool::Quanto)) => &["output_scale"],
         _ => &[],
     };
-    let calibration = is_weight.then(|| module.with_role(Role::Calibration)).into_iter().flatten();
+    let calibration = is_weight.then(|| module.with_purpose(Purpose::Calibration)).into_iter().flatten();
     scales.chain(calibration).chain(unused.iter().filter_map(|name| module.get(name)))
 }

@@ -3,7 +3,7 @@
 use safetensors::Dtype;
 use serde_json::Value;
 
-use super::module::{Module, Role, holds_codes};
+use super::module::{Module, Purpose, holds_codes};
 use crate::dialect::{Convention, Quantized, Reach, Readable, SourceConfig, Tool, is_ggml_blocks};
 use crate::format::{Element, TILE};
 use crate::table::TensorInfo;
@@ -41,7 +41,7 @@ pub(super) fn identify(module: &Module) -> Option<Tool> {
     let names = || module.tensors.iter().map(|info| module.name_of(info));
     let has = |wanted: &str| names().any(|name| name == wanted);
     let has_start = |start: &str| names().any(|name| name.starts_with(start));
-    let codes = module.with_role(Role::Weight).find(|info| holds_codes(info));
+    let codes = module.with_purpose(Purpose::Weight).find(|info| holds_codes(info));
     let is_float_matrix = |info: &TensorInfo| info.shape().len() >= 2 && Element::of_float(info.dtype()).is_some();
     Some(match codes.map(|info| module.name_of(info)) {
         // bitsandbytes may store its packed codes under a float dtype.

@@ -22,4 +22,23 @@ impl<'a> Names<'a> {
     pub fn iter(&self) -> impl Iterator<Item = &str> {
         self.table.names().chain(self.aliases.keys().map(String::as_str))
     }
+
+    /// The shortest prefix under which one of the signatures holds, and how many keys that needs.
+    pub fn find_signature(&self, signatures: &[Vec<String>]) -> Option<(String, usize)> {
+        let find = |signature: &Vec<String>| {
+            let needed = || signature.iter().filter(|key| !key.starts_with('!'));
+            let first = needed().next()?;
+            let holds = |prefix: &&str| {
+                let has = |key: &str| self.get(prefix, key).is_some();
+                signature.iter().all(|key| key.strip_prefix('!').map_or_else(|| has(key), |absent| !has(absent)))
+            };
+            let prefixes = self.iter().filter_map(|name| name.strip_suffix(first.as_str()));
+            let prefix = prefixes
+                .filter(|prefix| prefix.is_empty() || prefix.ends_with('.'))
+                .filter(holds)
+                .min_by_key(|p| p.len())?;
+            Some((prefix.to_owned(), needed().count()))
+        };
+        signatures.iter().filter_map(find).min_by_key(|(prefix, _)| prefix.len())
+    }
 }

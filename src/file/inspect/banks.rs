@@ -3,12 +3,12 @@
 use super::Surveyed;
 use super::compare::Comparison;
 use super::decode::{self, Opened};
-use crate::Options;
 use crate::dialect::{Cut, Fault};
 use crate::error::Result;
+use crate::matrix::transpose::Transposer;
+use crate::options::Options;
 use crate::run::Meter;
 use crate::run::step::expert_layers;
-use crate::run::transpose::Transposer;
 
 pub(super) fn compare<'a>(
     (file, survey): Surveyed<'a>,

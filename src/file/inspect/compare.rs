@@ -10,9 +10,10 @@ use super::decode::{self, Opened};
 use crate::dialect::{Fault, Readable, State};
 use crate::error::{Result, bail};
 use crate::format::accuracy::{Accuracy, Tally};
+use crate::lock::lock;
+use crate::recipe;
 use crate::run::Meter;
 use crate::table::{Names, TensorInfo};
-use crate::{lock, recipe};
 
 /// No format comes near this error; a wrong layout or scale goes far beyond it.
 const IMPLAUSIBLE_ERROR: f64 = 0.5;

@@ -1,17 +1,17 @@
 //! Reads a file's weights as F32, a band at a time, on all cores.
 
 use super::super::checkpoint::Checkpoint;
-use crate::Options;
 use crate::cpu::Kernels;
+use crate::cpu::host::{BandReader, Host};
 use crate::dialect::{Readable, State};
 use crate::error::Result;
 use crate::format::{Element, Encoding, Layout, Packing, Scheme};
+use crate::matrix::Input;
+use crate::matrix::workers::{self, Tick};
 use crate::memory::Scratch;
+use crate::options::Options;
 use crate::plan::{Parts, Step};
-use crate::run::host::{Host, Reader};
-use crate::run::matrix::Input;
 use crate::run::step::{Factors, Operand};
-use crate::run::workers::{self, Tick};
 use crate::table::TensorInfo;
 
 /// How to read a tensor's values, if it has any and we can.
@@ -72,7 +72,7 @@ pub(super) fn for_each<const SIDES: usize>(
 ) -> Result<()> {
     let host = Host { kernels: Kernels::best(), threads: Options::default().thread_count() };
     let threads = groups.first().map_or(Ok(1), |bands| host.threads_for(&bands[0], true))?;
-    workers::for_each(threads, groups, tick, |(reader, buffers): &mut (Reader, Vec<Scratch>), bands| {
+    workers::for_each(threads, groups, tick, |(reader, buffers): &mut (BandReader, Vec<Scratch>), bands| {
         buffers.resize_with(SIDES, Scratch::default);
         let mut sides: [&[f32]; SIDES] = [&[]; SIDES];
         for ((side, band), buffer) in sides.iter_mut().zip(&bands).zip(buffers) {
@@ -84,7 +84,7 @@ pub(super) fn for_each<const SIDES: usize>(
 }
 
 /// A whole band as F32.
-fn values<'s>(kernels: Kernels, reader: &mut Reader, band: &Input, scratch: &'s mut Scratch) -> Result<&'s [f32]> {
+fn values<'s>(kernels: Kernels, reader: &mut BandReader, band: &Input, scratch: &'s mut Scratch) -> Result<&'s [f32]> {
     let width = band.packing.width;
     let values = scratch.floats(band.packing.rows * width)?;
     reader.for_each_chunk(kernels, band, false, |first, chunk| {

@@ -1,9 +1,8 @@
 //! What a file's names and shapes say about how it will load.
 
 use super::Surveyed;
-use crate::Dialect;
 use crate::consumer::{self, Loading, Models};
-use crate::dialect::{self, Convention, Evidence, Fault, Quantized, State, Tool};
+use crate::dialect::{self, Convention, Dialect, Evidence, Fault, Quantized, State, Tool};
 use crate::error::Result;
 use crate::recipe;
 use crate::text::Findings;
@@ -29,7 +28,8 @@ pub(super) fn check((file, survey): Surveyed) -> Result<(Vec<Fault>, Vec<String>
         }
     }
     if let Some((first, _)) = survey.layers().find(|(_, state)| state.dialect().is_some_and(Dialect::is_comfy)) {
-        if let (false, Err(refusal)) = (comfyui.models.has_diffusion_model(), dialect::refuse_diffusers_names(&names)) {
+        if let (false, Err(refusal)) = (comfyui.models.has_diffusion_model(), consumer::refuse_diffusers_names(&names))
+        {
             faults.push(Fault::new(first.name(), refusal));
         }
         if recipe::is_lora(&file.table) {

@@ -7,9 +7,10 @@ use super::decode::{self, Opened};
 use crate::dialect::{Fault, Readable};
 use crate::error::Result;
 use crate::format::{Element, Scaling, TILE};
+use crate::lock::lock;
 use crate::run::Meter;
+use crate::survey;
 use crate::table::TensorInfo;
-use crate::{lock, survey};
 
 const PIECE: usize = 1 << 20;
 
@@ -125,7 +126,7 @@ fn code_fault(
     meter: &mut Meter,
 ) -> Result<Option<&'static str>> {
     let opened = match Opened::new(model.0, key, readable) {
-        Err(failure) if failure.kind() == crate::ErrorKind::InvalidTensor => {
+        Err(failure) if failure.kind() == crate::error::ErrorKind::InvalidTensor => {
             return Ok(Some("its pre_quant_scale does not hold one float for each column"));
         }
         opened => opened?,

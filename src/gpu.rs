@@ -1,4 +1,4 @@
-//! Facts about the GPUs. What to do with them is the plan's business.
+//! What an SM and a card are: plain values, with no driver and no policy.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,7 +6,8 @@ use std::str::FromStr;
 use serde::Serialize;
 
 use crate::error::{Error, Result, bail};
-use crate::{Format, text};
+use crate::format::Format;
+use crate::text;
 
 /// A compute capability: 86 for SM 8.6.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -78,22 +79,6 @@ pub struct Probe {
     pub driver: Option<String>,
     /// Why there is no GPU, if there is none.
     pub reason: Option<String>,
-}
-
-/// Asks the driver about the GPUs, without making a CUDA context. It cannot fail: a missing or
-/// broken driver is an answer, with a reason.
-pub fn probe() -> Probe {
-    let describe = |(ordinal, (name, sm, memory)): (u32, (String, Sm, u64))| {
-        let families = [Format::Int8, Format::Fp8, Format::Mxfp8, Format::Nvfp4];
-        Gpu { ordinal, name, sm, memory, native: families.into_iter().filter(|&format| sm.is_native(format)).collect() }
-    };
-    match crate::cuda::devices() {
-        Ok(devices) => {
-            let reason = devices.is_empty().then(|| "the CUDA driver reports no device".to_owned());
-            Probe { gpus: (0..).zip(devices).map(describe).collect(), driver: crate::cuda::driver_version(), reason }
-        }
-        Err(cause) => Probe { gpus: Vec::new(), driver: None, reason: Some(cause.to_string()) },
-    }
 }
 
 impl fmt::Display for Probe {

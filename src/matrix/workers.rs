@@ -8,9 +8,9 @@ use std::thread;
 
 use once_cell::sync::OnceCell;
 
-use crate::cpu::with_ieee_floats;
 use crate::error::Result;
-use crate::lock;
+use crate::float_mode::with_ieee_floats;
+use crate::lock::lock;
 
 /// Told on the calling thread how many more bytes are done. An error stops the work.
 pub(crate) type Tick<'a> = &'a mut dyn FnMut(usize) -> Result<()>;

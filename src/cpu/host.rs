@@ -2,18 +2,18 @@
 
 use std::sync::Mutex;
 
-use super::matrix::{Input, Output, Task};
-use super::storage::Origin;
-use super::workers::{self, Tick};
 use crate::cpu::{Floats, Kernels};
 use crate::error::{Result, bail};
 use crate::format::layout::BAND;
 use crate::format::{Element, Encoding, Nibbles, Packing, Placement, Scaling, TILE};
-use crate::lock;
+use crate::lock::lock;
+use crate::matrix::storage::Origin;
+use crate::matrix::workers::{self, Tick};
+use crate::matrix::{Input, Output, Task};
 use crate::memory::{Scratch, zeroed};
 
 /// The values in a band, which is what a thread takes at a time.
-pub(super) const BAND_ELEMENTS: usize = 1 << 20;
+pub(crate) const BAND_ELEMENTS: usize = 1 << 20;
 /// The values in a chunk: as F32, half of a small L2 cache.
 const CHUNK_ELEMENTS: usize = 1 << 16;
 /// The scratch memory of all threads together stays below this.
@@ -27,7 +27,7 @@ pub(crate) struct Host {
 
 /// One thread's buffers for reading.
 #[derive(Default)]
-pub(crate) struct Reader {
+pub(crate) struct BandReader {
     stored: Scratch,
     scales: Scratch,
     values: Scratch,
@@ -36,7 +36,7 @@ pub(crate) struct Reader {
 /// One thread's buffers for converting.
 #[derive(Default)]
 struct Converter {
-    reader: Reader,
+    reader: BandReader,
     scales: Scratch,
     unpacked: Scratch,
     rotated: Scratch,
@@ -58,7 +58,7 @@ impl Host {
         for converter in converters.iter_mut() {
             converter.reader.scales.bytes(0)?;
             converter.scales.bytes(target.plain_scales_len(band_rows))?;
-            converter.rotated.floats(if target.scheme.group > 1 { target.width } else { 0 })?;
+            converter.rotated.floats(if target.scheme.rotation > 1 { target.width } else { 0 })?;
             if target.layout.placement == Placement::Inline {
                 converter.unpacked.bytes(chunk_rows(input, false) * target.row_bytes())?;
             }
@@ -73,16 +73,21 @@ impl Host {
         let bands = inputs.iter().flat_map(|input| input.bands(input.band_rows(BAND_ELEMENTS)));
         let tasks =
             bands.map(|band| (band, unclaimed.split_off_mut(..band.packing.rows).unwrap_or_default())).collect();
-        workers::for_each(self.threads_for(&inputs[0], false)?, tasks, tick, |reader: &mut Reader, (band, amax)| {
-            reader.for_each_chunk(self.kernels, &band, false, |first, values| {
-                let run = if per_row { band.packing.width } else { values.len() };
-                for (amax, values) in amax[first..].iter_mut().zip(values.chunks(run)) {
-                    *amax = self.kernels.amax(values);
-                }
-                Ok(())
-            })?;
-            Ok(0)
-        })?;
+        workers::for_each(
+            self.threads_for(&inputs[0], false)?,
+            tasks,
+            tick,
+            |reader: &mut BandReader, (band, amax)| {
+                reader.for_each_chunk(self.kernels, &band, false, |first, values| {
+                    let run = if per_row { band.packing.width } else { values.len() };
+                    for (amax, values) in amax[first..].iter_mut().zip(values.chunks(run)) {
+                        *amax = self.kernels.amax(values);
+                    }
+                    Ok(())
+                })?;
+                Ok(0)
+            },
+        )?;
         Ok(if per_row {
             rows
         } else {
@@ -119,7 +124,7 @@ fn chunk_rows(input: &Input, whole_tiles: bool) -> usize {
     if whole_tiles { TILE } else { (CHUNK_ELEMENTS / input.packing.width).max(1) }
 }
 
-impl Reader {
+impl BandReader {
     /// Gives `visit` the band's values, some whole rows at a time, with the first row's index.
     pub fn for_each_chunk(
         &mut self,
@@ -162,7 +167,7 @@ impl Converter {
     fn convert(&mut self, kernels: Kernels, input: &Input, output: Output) -> Result<()> {
         let Output { packing, encoding, mut codes, row_amax, .. } = output;
         let scales = self.scales.bytes(packing.plain_scales_len(packing.rows))?;
-        let rotated = self.rotated.floats(if packing.scheme.group > 1 { packing.width } else { 0 })?;
+        let rotated = self.rotated.floats(if packing.scheme.rotation > 1 { packing.width } else { 0 })?;
         self.reader.for_each_chunk(kernels, input, packing.scheme.scaling == Scaling::Tile, |first, values| {
             let end = first + values.len() / packing.width;
             let scales = &mut scales[packing.plain_scales_len(first)..packing.plain_scales_len(end)];

@@ -3,20 +3,20 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Hooks;
-use super::host::{Converters, Host};
-use super::matrix::{Input, Task};
 use super::step::{Data, StepData};
-use super::storage::{Origin, Sink, Source};
-use super::workers::Tick;
+use super::{Context, Hooks};
 use crate::cpu::Kernels;
-use crate::cuda::{Gpu, Pass};
+use crate::cpu::host::{Converters, Host};
+use crate::cuda::{Card, Pass};
 use crate::error::{Error, ErrorKind, Result, bail};
 use crate::format::Element;
+use crate::matrix::storage::{Origin, Sink, Source};
+use crate::matrix::workers::Tick;
+use crate::matrix::{Input, Task};
 use crate::memory::{Device, Stream};
+use crate::options;
 use crate::plan::{Job, Plan, Step};
 use crate::report::Work;
-use crate::{Context, options};
 
 /// Rough costs, which only steer `auto`: a round trip over PCIe 3, in input bytes a second, and
 /// the seconds to start a GPU and to run one step on it.
@@ -24,11 +24,11 @@ const PCIE_RATE: f64 = 8e9;
 const START_SECONDS: f64 = 0.5;
 const STEP_SECONDS: f64 = 2e-4;
 
-pub(crate) struct Backend<'a> {
+pub(crate) struct Executor<'a> {
     pub host: Host,
     pub converters: Converters,
     plan: &'a Plan,
-    gpu: Option<Arc<Gpu>>,
+    gpu: Option<Arc<Card>>,
     /// The caller's stream, if any tensor lies on the GPU.
     stream: Option<Stream>,
     /// Whether the CPU may take over.
@@ -36,7 +36,7 @@ pub(crate) struct Backend<'a> {
     failure: Option<String>,
 }
 
-impl<'a> Backend<'a> {
+impl<'a> Executor<'a> {
     pub fn choose(
         context: &Context,
         plan: &'a Plan,
@@ -45,7 +45,7 @@ impl<'a> Backend<'a> {
         hooks: &mut dyn Hooks,
     ) -> Result<Self> {
         let host = Host { kernels: Kernels::best(), threads: plan.threads };
-        let mut backend = Self {
+        let mut executor = Self {
             host,
             converters: Converters::default(),
             plan,
@@ -69,18 +69,18 @@ impl<'a> Backend<'a> {
                     "one layer cannot span GPU {ordinal} and GPU {other}; move its tensors to one of them"
                 );
             }
-            let gpu = backend.gpu.insert(context.gpus.get(ordinal)?);
+            let gpu = executor.gpu.insert(context.gpus.get(ordinal)?);
             resident.iter().try_for_each(|&(_, address)| gpu.check_owns(address))?;
-            backend.stream = Some(hooks.stream(ordinal));
+            executor.stream = Some(hooks.stream(ordinal));
         } else if overwrites || step.jobs.is_empty() {
             // Nothing for a GPU to do.
         } else if plan.backend == Some(options::Backend::Cuda) {
-            backend.gpu = Some(context.gpus.get(0)?);
+            executor.gpu = Some(context.gpus.get(0)?);
         } else if plan.backend.is_none() && gpu_pays(context, plan, step) {
-            backend.is_optional = true;
-            backend.gpu = context.gpus.get(0).map_err(|failure| backend.give_up(&failure)).ok();
+            executor.is_optional = true;
+            executor.gpu = context.gpus.get(0).map_err(|failure| executor.give_up(&failure)).ok();
         }
-        Ok(backend)
+        Ok(executor)
     }
 
     fn give_up(&mut self, failure: &Error) {
@@ -152,16 +152,6 @@ impl<'a> Backend<'a> {
     }
 }
 
-impl Context {
-    /// Reads a marker or the like for the planner, wherever it lies.
-    pub(crate) fn read_small(&self, source: Source) -> Result<Vec<u8>> {
-        match source.device() {
-            Device::Cuda(ordinal) => self.gpus.get(ordinal)?.download(source, None),
-            Device::Cpu => source.to_vec(),
-        }
-    }
-}
-
 /// The GPU and the address of each of the step's tensors that lies on one.
 fn gpu_addresses(data: &StepData) -> Vec<(u32, usize)> {
     let inputs = data.inputs.iter().filter_map(|input| match input.data {
@@ -195,7 +185,7 @@ fn thread_rate(job: &Job) -> f64 {
     match scheme.element {
         Element::E2m1 | Element::I4 if job.encoding.search => 0.6e9,
         _ if !job.source.packing.scheme.is_float() => 1e9,
-        _ if scheme.group > 1 || scheme.scaling.has_tensor_scale() => 4e9,
+        _ if scheme.rotation > 1 || scheme.scaling.has_tensor_scale() => 4e9,
         _ => 8e9,
     }
 }

@@ -1,8 +1,13 @@
-//! A matrix to read and a matrix to write, and how both are cut into bands of rows.
+//! What both back ends stand on: a matrix to read, a matrix to write, and their bands of rows.
 
-use super::storage::{Sink, Source};
+pub(crate) mod shared_file;
+pub(crate) mod storage;
+pub(crate) mod transpose;
+pub(crate) mod workers;
+
 use crate::format::layout::BAND;
 use crate::format::{Encoding, Packing};
+use storage::{Sink, Source};
 
 /// A stored matrix, of floats or quantized.
 #[derive(Clone, Copy)]

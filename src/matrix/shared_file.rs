@@ -76,7 +76,7 @@ impl SharedFile {
         self.with_file(File::sync_all).map_err(|cause| self.unwritable(cause))
     }
 
-    fn unwritable(&self, cause: io::Error) -> crate::Error {
+    fn unwritable(&self, cause: io::Error) -> crate::error::Error {
         error!(Io, "{}: cannot write it: {cause}", self.path.display())
     }
 }
