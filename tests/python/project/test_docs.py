@@ -18,7 +18,7 @@ from tensors import random_weight
 
 import loadquant
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 SURROUNDINGS = Path(__file__).with_name("doc_surroundings")
 
 # Shell lines, by how they start. The other lines of their block still run.

@@ -16,7 +16,7 @@ from tensors import assert_same_state, quantized, random_weight
 
 import loadquant
 
-spec = importlib.util.spec_from_file_location("cache", Path(__file__).parents[2] / "bindings/comfyui/cache.py")
+spec = importlib.util.spec_from_file_location("cache", Path(__file__).parents[3] / "bindings/comfyui/cache.py")
 module = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(module)
 

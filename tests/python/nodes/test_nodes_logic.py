@@ -19,7 +19,7 @@ from tensors import assert_same_state, relative_error
 
 import loadquant
 
-FOLDER = Path(__file__).parents[2] / "bindings/comfyui"
+FOLDER = Path(__file__).parents[3] / "bindings/comfyui"
 spec = importlib.util.spec_from_file_location("loadquant_nodes", FOLDER / "__init__.py")
 sys.modules[spec.name] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules[spec.name])

@@ -13,7 +13,7 @@ from test_cache import module as cache
 
 import loadquant
 
-FROZEN = Path(__file__).parents[1] / "abi" / "v1"
+FROZEN = Path(__file__).parents[2] / "abi" / "v1"
 CACHE_KEY = "0123456789abcdef" * 2
 
 
