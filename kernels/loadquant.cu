@@ -1,4 +1,4 @@
-// The kernels. Each gives the bytes of src/format/reference.rs, from any source that the library
+// The kernels. Each gives the bytes of a codec in src/format/family, from any source that the library
 // reads, so decoding is encoding to BF16 or F16. Compile without fused multiply-add.
 //
 // Warps work alone: there is no shared memory and no barrier. Any grid covers any matrix.
@@ -94,7 +94,7 @@ template <bool DENSE, u32 ELEMENT>
 INLINE void encode_mx(const Arguments& a) {
     for_each_segment<DENSE>(a, [&](u64 row, u64 column, const Eight& values) {
         const u32 amax = most_over(amax_of(values), 4), largest = bits_of(ELEMENT == E4M3 ? 448.0f : 6.0f);
-        // `Scheme::check_amax`: 248 * 2^120 and 3.5 * 2^126 are the least magnitudes that decode to infinity.
+        // `Mx::limit`: 248 * 2^120 and 3.5 * 2^126 are the least magnitudes that decode to infinity.
         report_if_beyond(a, amax, ELEMENT == E4M3 ? 0x7f780000u : 0x7f600000u);
         // The addition carries into the exponent just when the mantissa exceeds the largest code's.
         const u32 offset = (largest >> 23) - 127;
@@ -147,7 +147,7 @@ INLINE void encode_rows(const Arguments& a) {
         const auto pass = [&](auto visit) {
             for (u64 start = 0; start < a.width; start += SEGMENT) {
                 Eight values = load<DENSE>(a, row, start + 8 * lane());
-                rotate(values, a.target.group);
+                rotate(values, a.target.rotation);
                 visit(start + 8 * lane(), values);
             }
         };
@@ -173,7 +173,7 @@ INLINE void encode_rows(const Arguments& a) {
                 if (errors[i] < lowest) lowest = errors[i], scale = first * multiples[i];
             }
         }
-        if (lane() == 0) reinterpret_cast<float*>(a.target.scales)[row] = scale;
+        if (lane() == 0) reinterpret_cast<float*>(a.target.row_scales)[row] = scale;
         pass([&](u64 column, const Eight& values) {
             const Eight scaled = divided(values, scale);
             if (a.target.element == I8) store_as<I8>(a, row, column, scaled);
@@ -196,7 +196,7 @@ INLINE void encode_tiles(const Arguments& a) {
         report_if_beyond(a, amax, INFINITY_BITS);
         const float scale = scale_for(a, float_of(amax));
         if (column < a.width && column % TILE_SIZE == 0) {
-            reinterpret_cast<float*>(a.target.scales)[band * a.target.scale_columns + column / TILE_SIZE] = scale;
+            reinterpret_cast<float*>(a.target.block_scales)[band * a.target.blocks_per_row + column / TILE_SIZE] = scale;
         }
         for (u64 row = first; row < end; ++row) store_as<E4M3>(a, row, column, divided(load<DENSE>(a, row, column), scale));
     }

@@ -6,8 +6,8 @@
 
 #include "element.cuh"
 
-// The numbers of `Scaling` and `Placement` in src/format.
-enum Scaling : u32 { UNSCALED, TENSOR, ROW, TILE, MX, NV };
+// The numbers that src/cuda/arguments.rs gives `Family` and `Placement`.
+enum Family : u32 { UNSCALED, TENSOR, ROW, TILE, MX, NV };
 enum Placement : u32 { PLAIN, SWIZZLED, INLINED };
 
 constexpr u32 SEGMENT = 256, TILE_SIZE = 128;
@@ -15,9 +15,10 @@ constexpr u32 SEGMENT = 256, TILE_SIZE = 128;
 // These two structs mirror src/cuda/arguments.rs. Every pointer is aligned to 16 bytes.
 struct Matrix {
     u8* codes;
-    u8* scales;
-    u64 row_bytes, scale_columns;
-    u32 element, scaling, group, even_high, placement, float_scales;
+    u8* block_scales;
+    u8* row_scales;
+    u64 row_bytes, blocks_per_row;
+    u32 element, family, rotation, even_high, placement, float_scales;
     float tensor_scale;
     u32 unused;
 };
@@ -56,19 +57,19 @@ INLINE u32 most_over(u32 value, u32 lanes) {
 }
 
 // ConvRot's rotation, adding in the order of src/format/rotate.rs.
-INLINE void rotate(Eight& values, u32 group) {
-    if (group == 1) return;
+INLINE void rotate(Eight& values, u32 rotation) {
+    if (rotation == 1) return;
     float* x = values.x;
     float sum[8], difference[8];
     EACH(j) sum[j] = x[j] + x[j ^ 1], difference[j] = x[j] - x[j ^ 1];
     EACH(j) x[j] = sum[j] + difference[j ^ 2];
     float normaliser = 0.5f;
-    if (group >= 16) {
+    if (rotation >= 16) {
         EACH(j) sum[j] = x[j] + x[j ^ 4], difference[j] = x[j] - x[j ^ 4];
         EACH(j) x[j] = sum[j] + exchange(difference[j], 1);
         normaliser = 0.25f;
     }
-    for (u32 distance = 2; 32 * distance <= group; distance *= 4, normaliser *= 0.5f) {
+    for (u32 distance = 2; 32 * distance <= rotation; distance *= 4, normaliser *= 0.5f) {
         EACH(j) {
             const float other = exchange(x[j], distance);
             x[j] = (x[j] + other) + exchange(x[j] - other, 2 * distance);
@@ -79,10 +80,10 @@ INLINE void rotate(Eight& values, u32 group) {
 
 // The byte that holds the block scale of `row` and `block`.
 INLINE u8* block_scale(const Matrix& m, u64 row, u64 block) {
-    if (m.placement == PLAIN) return m.scales + row * m.scale_columns + block;
-    if (m.placement == INLINED) return m.codes + row * m.row_bytes + (m.scaling == NV ? block / 4 * 36 + block % 4 : block * 17);
-    const u64 tile = row / 128 * ((m.scale_columns + 3) / 4) + block / 4;
-    return m.scales + 512 * tile + 16 * (row % 32) + 4 * (row % 128 / 32) + block % 4;
+    if (m.placement == PLAIN) return m.block_scales + row * m.blocks_per_row + block;
+    if (m.placement == INLINED) return m.codes + row * m.row_bytes + (m.family == NV ? block / 4 * 36 + block % 4 : block * 17);
+    const u64 tile = row / 128 * ((m.blocks_per_row + 3) / 4) + block / 4;
+    return m.block_scales + 512 * tile + 16 * (row % 32) + 4 * (row % 128 / 32) + block % 4;
 }
 
 INLINE u32 code_at(const u8* codes, u32 bits, u64 index, u32 even_high) {
@@ -92,11 +93,11 @@ INLINE u32 code_at(const u8* codes, u32 bits, u64 index, u32 even_high) {
 }
 
 INLINE float source_scale(const Matrix& m, u64 row, u64 column) {
-    if (m.scaling == MX) return decode_e8m0(*block_scale(m, row, column / 32));
-    if (m.scaling == NV) return m.tensor_scale * E4m3::decode(*block_scale(m, row, column / 16));
-    if (m.scaling <= TENSOR) return m.tensor_scale;
-    const u64 index = m.scaling == ROW ? row : row / TILE_SIZE * m.scale_columns + column / TILE_SIZE;
-    return decode(m.float_scales, code_at(m.scales, element_bits(m.float_scales), index, 0));
+    if (m.family == MX) return decode_e8m0(*block_scale(m, row, column / 32));
+    if (m.family == NV) return m.tensor_scale * E4m3::decode(*block_scale(m, row, column / 16));
+    if (m.family <= TENSOR) return m.tensor_scale;
+    const u64 index = m.family == ROW ? row : row / TILE_SIZE * m.blocks_per_row + column / TILE_SIZE;
+    return decode(m.float_scales, code_at(m.family == ROW ? m.row_scales : m.block_scales, element_bits(m.float_scales), index, 0));
 }
 
 // Eight values of plain BF16 or F16, from rows that are a whole number of 16-byte loads.
@@ -139,7 +140,7 @@ __device__ __noinline__ Eight load_any(const Arguments& a, u64 row, u64 column) 
     Eight values;
     const float scale = column < a.width ? source_scale(m, row, column) : 0.0f;
     EACH(j) values.x[j] = decode(m.element, raw[j]) * scale;
-    rotate(values, m.group);
+    rotate(values, m.rotation);
     if (a.column_scales) EACH(j) if (column + j < a.width) values.x[j] *= a.column_scales[column + j];
     return values;
 }
@@ -165,10 +166,10 @@ INLINE void store_as(const Arguments& a, u64 row, u64 column, const Eight& scale
             return;
         }
         // A byte pairs a value in the first half of its block with one in the second.
-        const u32 block = m.scaling == NV ? 16 : 32;
+        const u32 block = m.family == NV ? 16 : 32;
         const u32 upper = exchange(word, block / 16);
         if (column >= a.width || column % block >= block / 2) return;
-        codes += column % block + (m.scaling == NV ? column / 64 * 36 + 4 + column % 64 / 16 * 8 : column / 32 * 17 + 1);
+        codes += column % block + (m.family == NV ? column / 64 * 36 + 4 + column % 64 / 16 * 8 : column / 32 * 17 + 1);
         EACH(j) codes[j] = u8(c[j] | (upper >> 4 * j) << 4);
     } else if (a.width % 8 != 0) {
         EACH(j) if (column + j < a.width) {

@@ -23,7 +23,7 @@ struct Catalogue {
     algorithms: Vec<Text>,
     /// Under one prefix, the first whose conditions hold is the model.
     models: Vec<Architecture>,
-    families: HashMap<Text, Family>,
+    families: HashMap<Text, Facts>,
 }
 
 #[derive(Default, Deserialize)]
@@ -40,7 +40,7 @@ struct Architecture {
 
 #[derive(Default, Deserialize)]
 #[serde(default, bound = "'de: 'static")]
-struct Family {
+struct Facts {
     /// Whether its loader reads no scales at all.
     is_all_plain: bool,
     quantized: Layers,
@@ -127,7 +127,7 @@ impl Models {
     pub fn loading(&self, key: &str) -> Loading {
         match self.around(key).next() {
             Some(_) => {
-                self.around(key).find_map(|(model, name)| model.family().loading(name)).unwrap_or(Loading::UnknownLayer)
+                self.around(key).find_map(|(model, name)| model.facts().loading(name)).unwrap_or(Loading::UnknownLayer)
             }
             None => Loading::UnknownModel,
         }
@@ -135,7 +135,7 @@ impl Models {
 
     pub fn shape_read(&self, key: &str) -> ShapeRead {
         let is_in =
-            |list: fn(&Family) -> &[Text]| self.around(key).any(|(model, name)| list(model.family()).contains(&name));
+            |list: fn(&Facts) -> &[Text]| self.around(key).any(|(model, name)| list(model.facts()).contains(&name));
         ShapeRead { columns: is_in(|family| &family.columns_read), rows: is_in(|family| &family.rows_read) }
     }
 
@@ -158,12 +158,12 @@ impl Architecture {
         self.kind == "text-encoder"
     }
 
-    fn family(&self) -> &'static Family {
+    fn facts(&self) -> &'static Facts {
         &CATALOGUE.families[self.family]
     }
 }
 
-impl Family {
+impl Facts {
     fn loading(&self, key: &str) -> Option<Loading> {
         let lists = |layers: &Layers, name: &str| {
             let (parent, leaf) = name.rsplit_once('.').unwrap_or(("", name));
@@ -211,10 +211,10 @@ mod tests {
 
     #[test]
     fn an_exact_name_overrides_its_pattern() {
-        let family = Family {
+        let family = Facts {
             quantized: Layers::from_iter([("blocks.#", vec!["fc#"])]),
             plain: Layers::from_iter([("blocks.0", vec!["fc2"])]),
-            ..Family::default()
+            ..Facts::default()
         };
         assert_eq!(family.loading("blocks.12.fc2.weight"), Some(Loading::Quantized));
         assert_eq!(family.loading("blocks.0.fc2.weight"), Some(Loading::Plain));

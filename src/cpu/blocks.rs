@@ -1,23 +1,21 @@
 //! The block formats, eight blocks at a time: one lane finds each block's scale.
 
-use super::codec::{Code, E2m1, Float, code_of, prefetch, round};
+use super::Run;
+use super::codes::{Code, E2m1, Float, code_of, prefetch, round};
 use super::vector::{Vector, fold, lanes, transpose};
 use crate::format::element::{E2M1, E4M3};
-use crate::format::reference::{self, NV_SEARCH};
-use crate::format::{Element, Encoding, MX_BLOCK, NV_BLOCK, NonFinite};
+use crate::format::family::nv::NV_SEARCH;
+use crate::format::{Element, MX_BLOCK, NV_BLOCK, NonFinite, Planes, reference};
 
 /// The batches of eight blocks whose scales are found before any of their codes. A scale is a
 /// long chain of dependent operations, and the CPU overlaps only chains that lie side by side.
 const BATCHES: usize = 8;
 
-/// Encodes MXFP8 or MXFP4. `scales` has a multiple of eight bytes.
+/// Encodes MXFP8 or MXFP4.
 #[inline(always)]
-pub(super) fn encode_mx<V: Vector, F: Float, C: Code>(
-    encoding: &Encoding,
-    values: &[u8],
-    codes: &mut [u8],
-    scales: &mut [u8],
-) -> Result<(), NonFinite> {
+pub(super) fn encode_mx<V: Vector, F: Float, C: Code>(mut run: Run) -> Result<(), NonFinite> {
+    run.split_off_odd_blocks(MX_BLOCK).encode_by_reference()?;
+    let (encoding, values, Planes([codes, scales, ..])) = (run.encoding, run.values.bytes, run.planes);
     let (batch_bytes, largest) = (8 * MX_BLOCK * F::SIZE, C::ELEMENT.largest().to_bits());
     let mut overall = V::splat_bits(0);
     let groups = values.chunks(BATCHES * batch_bytes).zip(codes.chunks_mut(BATCHES * 8 * C::RUN_BYTES));
@@ -51,10 +49,11 @@ pub(super) fn encode_mx<V: Vector, F: Float, C: Code>(
     encoding.scheme.check_amax(reference::amax(&overall.to_floats())).map(drop)
 }
 
-/// Encodes NVFP4, whose amax phase has ruled out non-finite values. `scales` has a multiple of
-/// eight bytes.
+/// Encodes NVFP4, whose amax phase has ruled out non-finite values.
 #[inline(always)]
-pub(super) fn encode_nv<V: Vector, F: Float>(encoding: &Encoding, values: &[u8], codes: &mut [u8], scales: &mut [u8]) {
+pub(super) fn encode_nv<V: Vector, F: Float>(mut run: Run) -> Result<(), NonFinite> {
+    run.split_off_odd_blocks(NV_BLOCK).encode_by_reference()?;
+    let (encoding, values, Planes([codes, scales, ..])) = (run.encoding, run.values.bytes, run.planes);
     let (batch_bytes, tensor_scale) = (8 * NV_BLOCK * F::SIZE, V::splat(encoding.tensor_scale));
     let groups = values.chunks(BATCHES * batch_bytes).zip(codes.chunks_mut(BATCHES * 8 * NV_BLOCK / 2));
     for ((values, codes), scales) in groups.zip(scales.as_chunks_mut::<8>().0.chunks_mut(BATCHES)) {
@@ -79,6 +78,7 @@ pub(super) fn encode_nv<V: Vector, F: Float>(encoding: &Encoding, values: &[u8],
         }
         clear_zero_blocks(smallest, &divisors, codes, NV_BLOCK / 2);
     }
+    Ok(())
 }
 
 /// The scale code with the least error for each of eight blocks, near its absmax code.

@@ -1,11 +1,12 @@
-//! The CPU back end: walks each band in chunks that stay in the cache, and calls the kernels.
+//! Spreads bands over threads, walks each in chunks that stay in the cache, and calls the kernels.
 
+use std::mem::take;
 use std::sync::Mutex;
 
-use crate::cpu::{Floats, Kernels};
+use crate::cpu::{Floats, Kernels, Run};
 use crate::error::{Result, bail};
 use crate::format::layout::BAND;
-use crate::format::{Element, Encoding, Nibbles, Packing, Placement, Scaling, TILE};
+use crate::format::{Element, Encoding, Nibbles, Packing, Placement, Planes, Role, reference};
 use crate::lock::lock;
 use crate::matrix::storage::Origin;
 use crate::matrix::workers::{self, Tick};
@@ -53,14 +54,14 @@ impl Host {
     pub fn reserve(&self, converters: &Converters, input: &Input, target: &Packing) -> Result<()> {
         let band_rows = input.band_rows(BAND_ELEMENTS).min(target.rows);
         let mut converters = lock(&converters.0);
-        let threads = self.threads_for(input, target.scheme.scaling == Scaling::Tile)?.max(converters.len());
+        let threads = self.threads_for(input, rows_together(target))?.max(converters.len());
         converters.resize_with(threads, Converter::default);
         for converter in converters.iter_mut() {
             converter.reader.scales.bytes(0)?;
-            converter.scales.bytes(target.plain_scales_len(band_rows))?;
+            converter.scales.bytes(scale_lens(&target.with_rows(band_rows)).total())?;
             converter.rotated.floats(if target.scheme.rotation > 1 { target.width } else { 0 })?;
             if target.layout.placement == Placement::Inline {
-                converter.unpacked.bytes(chunk_rows(input, false) * target.row_bytes())?;
+                converter.unpacked.bytes(chunk_rows(input, 1) * target.row_bytes())?;
             }
         }
         Ok(())
@@ -73,30 +74,21 @@ impl Host {
         let bands = inputs.iter().flat_map(|input| input.bands(input.band_rows(BAND_ELEMENTS)));
         let tasks =
             bands.map(|band| (band, unclaimed.split_off_mut(..band.packing.rows).unwrap_or_default())).collect();
-        workers::for_each(
-            self.threads_for(&inputs[0], false)?,
-            tasks,
-            tick,
-            |reader: &mut BandReader, (band, amax)| {
-                reader.for_each_chunk(self.kernels, &band, false, |first, values| {
-                    let run = if per_row { band.packing.width } else { values.len() };
-                    for (amax, values) in amax[first..].iter_mut().zip(values.chunks(run)) {
-                        *amax = self.kernels.amax(values);
-                    }
-                    Ok(())
-                })?;
-                Ok(0)
-            },
-        )?;
-        Ok(if per_row {
-            rows
-        } else {
-            rows.chunks(inputs[0].packing.rows).map(crate::format::reference::amax).collect()
-        })
+        workers::for_each(self.threads_for(&inputs[0], 1)?, tasks, tick, |reader: &mut BandReader, (band, amax)| {
+            reader.for_each_chunk(self.kernels, &band, 1, |first, values| {
+                let run = if per_row { band.packing.width } else { values.len() };
+                for (amax, values) in amax[first..].iter_mut().zip(values.chunks(run)) {
+                    *amax = self.kernels.amax(values);
+                }
+                Ok(())
+            })?;
+            Ok(0)
+        })?;
+        Ok(if per_row { rows } else { rows.chunks(inputs[0].packing.rows).map(reference::amax).collect() })
     }
 
     pub fn encode(&self, converters: &Converters, tasks: &mut [Task], tick: Tick) -> Result<()> {
-        let threads = self.threads_for(&tasks[0].input, tasks[0].output.packing.scheme.scaling == Scaling::Tile)?;
+        let threads = self.threads_for(&tasks[0].input, rows_together(&tasks[0].output.packing))?;
         let bands = tasks.iter_mut().flat_map(|task| task.bands(BAND_ELEMENTS)).collect();
         workers::for_each(threads, bands, tick, |(): &mut (), band: Task| {
             let mut converter = lock(&converters.0).pop().unwrap_or_default();
@@ -106,22 +98,35 @@ impl Host {
         })
     }
 
-    /// Fewer threads work on rows so wide that their scratch memory would add up.
-    pub fn threads_for(&self, input: &Input, whole_tiles: bool) -> Result<usize> {
+    /// Fewer threads work on rows so wide that their scratch memory would add up. `together` rows
+    /// are held at once.
+    pub fn threads_for(&self, input: &Input, together: usize) -> Result<usize> {
         let width = input.packing.width;
-        let chunk = chunk_rows(input, whole_tiles).min(input.packing.rows) * width;
+        let chunk = chunk_rows(input, together).min(input.packing.rows) * width;
         let scratch = 12 * chunk + BAND * width / 4 + BAND_ELEMENTS;
         // Only a file promises bounded memory. A tensor that is in memory already gets one thread.
-        if scratch > SCRATCH_LIMIT && matches!(input.codes.origin, Origin::File(_)) {
+        if scratch > SCRATCH_LIMIT && matches!(input.planes[Role::Codes].origin, Origin::File(_)) {
             bail!(Unsupported, "its rows of {width} values are too wide to convert in bounded memory; exclude it");
         }
         Ok(self.threads.min(SCRATCH_LIMIT / scratch).max(1))
     }
 }
 
-fn chunk_rows(input: &Input, whole_tiles: bool) -> usize {
-    let whole_tiles = whole_tiles || input.packing.scheme.scaling == Scaling::Tile;
-    if whole_tiles { TILE } else { (CHUNK_ELEMENTS / input.packing.width).max(1) }
+fn rows_together(packing: &Packing) -> usize {
+    packing.scheme.family.codec().rows_together()
+}
+
+/// The rows in a chunk of `input`, for a visitor that needs `together` of them at once.
+fn chunk_rows(input: &Input, together: usize) -> usize {
+    match together.max(rows_together(&input.packing)) {
+        1 => (CHUNK_ELEMENTS / input.packing.width).max(1),
+        rows => rows,
+    }
+}
+
+/// The bytes of a band's scales as a codec has them. Unlike its codes, they pass through a buffer all at once.
+fn scale_lens(band: &Packing) -> Planes<usize> {
+    band.unplaced().lens().with(Role::Codes, 0)
 }
 
 impl BandReader {
@@ -130,28 +135,33 @@ impl BandReader {
         &mut self,
         kernels: Kernels,
         band: &Input,
-        whole_tiles: bool,
+        together: usize,
         mut visit: impl FnMut(usize, Floats) -> Result<()>,
     ) -> Result<()> {
         let packing = band.packing;
-        let scales = self.scales.bytes(packing.plain_scales_len(packing.rows))?;
-        packing.gather_scales(band.scales.read(&mut self.stored)?, scales);
+        let lens = scale_lens(&packing);
+        let mut scales = lens.carve(self.scales.bytes(lens.total())?);
+        for role in Role::ALL.into_iter().filter(|&role| lens[role] > 0) {
+            packing.gather(role, band.planes[role].read(&mut self.stored)?, &mut scales[role][..]);
+        }
+        let scales = scales.freeze();
         let encoding = Encoding {
             even_high: packing.layout.nibbles == Nibbles::EvenHigh,
             tensor_scale: band.tensor_scale,
             ..Encoding::new(packing.scheme, packing.width)
         };
-        let step = chunk_rows(band, whole_tiles);
+        let (step, row_bytes) = (chunk_rows(band, together), packing.row_bytes());
         for first in (0..packing.rows).step_by(step) {
             let rows = step.min(packing.rows - first);
-            let stored = band.codes.slice(first * packing.row_bytes(), rows * packing.row_bytes());
-            let bytes = stored.read(&mut self.stored)?;
+            let bytes = band.planes[Role::Codes].slice(first * row_bytes, rows * row_bytes).read(&mut self.stored)?;
             if band.is_plain() {
                 visit(first, Floats { element: packing.scheme.element, bytes })?;
                 continue;
             }
             let values = self.values.floats(rows * packing.width)?;
-            kernels.decode(&encoding, bytes, &scales[packing.plain_scales_len(first)..], values);
+            let spans = packing.unplaced().spans(first, rows).with(Role::Codes, 0..0);
+            let planes = Planes::from_fn(|role| &scales[role][spans[role].clone()]);
+            kernels.decode(&encoding, planes.with(Role::Codes, bytes), values);
             if let Some(factors) = band.column_scales {
                 for row in values.chunks_exact_mut(packing.width) {
                     row.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor);
@@ -165,32 +175,49 @@ impl BandReader {
 
 impl Converter {
     fn convert(&mut self, kernels: Kernels, input: &Input, output: Output) -> Result<()> {
-        let Output { packing, encoding, mut codes, row_amax, .. } = output;
-        let scales = self.scales.bytes(packing.plain_scales_len(packing.rows))?;
+        let Output { packing, encoding, planes: mut sinks, row_amax } = output;
+        let lens = scale_lens(&packing);
+        let mut scales = lens.carve(self.scales.bytes(lens.total())?);
         let rotated = self.rotated.floats(if packing.scheme.rotation > 1 { packing.width } else { 0 })?;
-        self.reader.for_each_chunk(kernels, input, packing.scheme.scaling == Scaling::Tile, |first, values| {
-            let end = first + values.len() / packing.width;
-            let scales = &mut scales[packing.plain_scales_len(first)..packing.plain_scales_len(end)];
-            let row_amax = row_amax.map(|amax| &amax[first..end]);
-            codes.take((end - first) * packing.row_bytes()).fill(&mut self.staged, |stored| {
-                if packing.layout.placement != Placement::Inline {
-                    return Ok(kernels.encode(&encoding, values, row_amax, rotated, stored, scales)?);
-                }
-                let unpacked = self.unpacked.bytes(packing.scheme.element.bytes(values.len()))?;
-                kernels.encode(&encoding, values, row_amax, rotated, unpacked, scales)?;
-                packing.interleave(unpacked, scales, stored);
+        // A chunk's codes go straight to their place, while they are in the cache.
+        self.reader.for_each_chunk(kernels, input, rows_together(&packing), |first, values| {
+            let rows = values.len() / packing.width;
+            let mut encode = |codes: &mut [u8]| {
+                let (spans, mut all) =
+                    (packing.unplaced().spans(first, rows).with(Role::Codes, 0..0), scales.reborrow());
+                let planes = Planes::from_fn(|role| &mut take(&mut all[role])[spans[role].clone()]);
+                let row_amax = row_amax.map(|amax| &amax[first..][..rows]);
+                kernels.encode(Run {
+                    encoding: &encoding,
+                    values,
+                    row_amax,
+                    rotated,
+                    planes: planes.with(Role::Codes, codes),
+                })
+            };
+            if packing.layout.placement != Placement::Inline {
+                let codes = sinks[Role::Codes].take(rows * packing.row_bytes());
+                return codes.fill(&mut self.staged, |stored| Ok(encode(stored)?));
+            }
+            let unpacked = self.unpacked.bytes(packing.scheme.element.bytes(values.len()))?;
+            encode(unpacked)?;
+            sinks[Role::Codes].take(rows * packing.row_bytes()).fill(&mut self.staged, |stored| {
+                packing.interleave(unpacked, &scales[Role::BlockScale][first * packing.blocks_per_row()..], stored);
                 Ok(())
             })
         })?;
-        while codes.len() > 0 {
-            codes.take(CHUNK_ELEMENTS).fill(&mut self.staged, |padding| {
+        while sinks[Role::Codes].len() > 0 {
+            sinks[Role::Codes].take(CHUNK_ELEMENTS).fill(&mut self.staged, |padding| {
                 padding.fill(0);
                 Ok(())
             })?;
         }
-        output.scales.fill(&mut self.staged, |stored| {
-            packing.place_scales(scales, stored);
-            Ok(())
-        })
+        for (role, sink) in Role::ALL.into_iter().zip(sinks.0).filter(|(_, sink)| sink.len() > 0) {
+            sink.fill(&mut self.staged, |stored| {
+                packing.place(role, scales[role], stored);
+                Ok(())
+            })?;
+        }
+        Ok(())
     }
 }

@@ -1,5 +1,5 @@
-//! The CPU kernels, written once over a small vector trait. They take whole rows and buffers,
-//! and know nothing of threads or layouts.
+//! The CPU back end. Its kernels are written once over a small vector trait. They take whole rows
+//! and buffers, and leave threads and layouts to `host`.
 
 #[cfg(target_arch = "x86_64")]
 #[path = "avx2.rs"]
@@ -9,7 +9,8 @@ mod native;
 mod native;
 
 mod blocks;
-mod codec;
+mod codes;
+mod decode;
 mod dispatch;
 pub(crate) mod host;
 mod rows;
@@ -19,7 +20,7 @@ mod vector;
 
 use once_cell::sync::Lazy;
 
-use crate::format::{Element, Encoding, MX_BLOCK, NV_BLOCK, NonFinite, Scaling, reference};
+use crate::format::{Element, Encoding, NonFinite, Planes, Role, Scheme, reference};
 
 /// Little-endian BF16, F16 or F32 values, at any alignment.
 #[derive(Clone, Copy)]
@@ -42,34 +43,31 @@ impl Floats<'_> {
     }
 }
 
-/// Whole rows to encode, and where their codes and row-major scales go.
-struct Run<'a> {
-    encoding: &'a Encoding,
-    values: Floats<'a>,
-    row_amax: Option<&'a [f32]>,
-    rotated: &'a mut [f32],
-    codes: &'a mut [u8],
-    scales: &'a mut [u8],
+/// Whole rows to encode, and the planes, as a codec has them, where they go.
+pub(crate) struct Run<'a> {
+    pub encoding: &'a Encoding,
+    pub values: Floats<'a>,
+    /// What replaces each row's own amax.
+    pub row_amax: Option<&'a [f32]>,
+    /// Room for one row, if the scheme rotates.
+    pub rotated: &'a mut [f32],
+    pub planes: Planes<&'a mut [u8]>,
 }
 
 impl Run<'_> {
-    /// Splits off the last `count` blocks of a block format.
-    fn split_off_blocks(&mut self, count: usize) -> Self {
-        let scheme = self.encoding.scheme;
-        let kept = self.scales.len() - count;
-        let kept_values = kept * if scheme.scaling == Scaling::Mx { MX_BLOCK } else { NV_BLOCK };
-        let bytes = self.values.bytes.split_off(self.values.element.bytes(kept_values)..).unwrap_or_default();
-        Self {
-            values: Floats { bytes, ..self.values },
-            rotated: &mut [],
-            codes: self.codes.split_off_mut(scheme.element.bytes(kept_values)..).unwrap_or_default(),
-            scales: self.scales.split_off_mut(kept..).unwrap_or_default(),
-            ..*self
+    /// Splits off the blocks of `size` values that do not fill a vector's eight lanes.
+    fn split_off_odd_blocks(&mut self, size: usize) -> Self {
+        let kept = self.planes[Role::BlockScale].len() / 8 * 8;
+        let bytes = self.values.bytes.split_off(self.values.element.bytes(kept * size)..).unwrap_or_default();
+        let mut planes = Planes::default();
+        for (role, len) in [(Role::Codes, self.encoding.scheme.element.bytes(kept * size)), (Role::BlockScale, kept)] {
+            planes[role] = self.planes[role].split_off_mut(len..).unwrap_or_default();
         }
+        Self { values: Floats { bytes, ..self.values }, rotated: &mut [], planes, ..*self }
     }
 
     fn encode_by_reference(self) -> Result<(), NonFinite> {
-        reference::encode(self.encoding, &self.values.to_vec(), self.row_amax, self.codes, self.scales)
+        reference::encode(self.encoding, self.values.to_vec(), self.row_amax, self.planes)
     }
 }
 
@@ -87,8 +85,8 @@ macro_rules! entry_points {
         }
 
         #[target_feature(enable = $features)]
-        pub(super) fn decode(encoding: &super::Encoding, codes: &[u8], scales: &[u8], values: &mut [f32]) {
-            super::dispatch::decode::<$vector>(encoding, codes, scales, values)
+        pub(super) fn decode(encoding: &super::Encoding, planes: super::Planes<&[u8]>, values: &mut [f32]) {
+            super::decode::decode::<$vector>(encoding, planes, values)
         }
     };
 }
@@ -118,30 +116,27 @@ impl Kernels {
         if self.vector { unsafe { native::amax(values) } } else { reference::amax(&values.to_vec()) }
     }
 
-    /// See [`reference::encode`]. `rotated` has room for one row if the scheme rotates. Tiles come
-    /// one band at a time, and under a tensor scale the values are known to be finite.
-    pub fn encode(
-        self,
-        encoding: &Encoding,
-        values: Floats,
-        row_amax: Option<&[f32]>,
-        rotated: &mut [f32],
-        codes: &mut [u8],
-        scales: &mut [u8],
-    ) -> Result<(), NonFinite> {
-        let run = Run { encoding, values, row_amax, rotated, codes, scales };
+    /// See [`reference::encode`]. Tiles come one band at a time, and under a tensor scale the values
+    /// are known to be finite.
+    pub fn encode(self, run: Run) -> Result<(), NonFinite> {
         // SAFETY: `vector` is set only where the CPU has the instructions.
         if self.vector { unsafe { native::encode(run) } } else { run.encode_by_reference() }
     }
 
     /// See [`reference::decode`].
-    pub fn decode(self, encoding: &Encoding, codes: &[u8], scales: &[u8], values: &mut [f32]) {
+    pub fn decode(self, encoding: &Encoding, planes: Planes<&[u8]>, values: &mut [f32]) {
         if self.vector {
             // SAFETY: `vector` is set only where the CPU has the instructions.
-            unsafe { native::decode(encoding, codes, scales, values) }
+            unsafe { native::decode(encoding, planes, values) }
         } else {
-            reference::decode(encoding, codes, scales, values);
+            reference::decode(encoding, planes, values);
         }
+    }
+
+    /// Turns plain floats into F32.
+    pub fn widen(self, floats: Floats, values: &mut [f32]) {
+        let encoding = Encoding::new(Scheme::plain(floats.element), values.len());
+        self.decode(&encoding, Planes::default().with(Role::Codes, floats.bytes), values);
     }
 }
 

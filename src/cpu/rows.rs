@@ -1,10 +1,12 @@
 //! The formats whose float scale spans a tensor, a row or a tile, and ConvRot's rotation.
 
-use super::codec::{AHEAD, Code, F32, Float, prefetch};
+use super::Run;
+use super::codes::{AHEAD, Code, F32, Float, prefetch};
 use super::vector::{Vector, fold, lanes};
-use crate::format::reference::{self, INT4_SEARCH};
+use crate::format::family::rows::INT4_SEARCH;
 use crate::format::rotate::{self, normaliser};
-use crate::format::{Element, Encoding, NonFinite, TILE};
+use crate::format::search::sum_by_halves;
+use crate::format::{Element, Encoding, NonFinite, Planes, TILE, reference};
 
 /// The largest magnitude; an infinity or a NaN wins.
 #[inline(always)]
@@ -33,7 +35,7 @@ fn padded(rest: &[u8]) -> [u8; 128] {
 
 /// Encodes values under one scale. Meanwhile it prefetches from `next` on.
 #[inline(always)]
-pub(super) fn encode_run<V: Vector, F: Float, C: Code>(
+fn encode_run<V: Vector, F: Float, C: Code>(
     encoding: &Encoding,
     values: &[u8],
     scale: f32,
@@ -54,17 +56,19 @@ pub(super) fn encode_run<V: Vector, F: Float, C: Code>(
     }
 }
 
-/// Encodes rows that each have a scale. `rotated` has room for a row, if the scheme rotates.
+/// Encodes values under the tensor's scale.
 #[inline(always)]
-pub(super) fn encode_rows<V: Vector, F: Float, C: Code>(
-    encoding: &Encoding,
-    values: &[u8],
-    row_amax: Option<&[f32]>,
-    rotated: &mut [f32],
-    codes: &mut [u8],
-    scales: &mut [u8],
-) -> Result<(), NonFinite> {
-    let rows = values.chunks_exact(encoding.width * F::SIZE);
+pub(super) fn encode_tensor<V: Vector, F: Float, C: Code>(run: Run) -> Result<(), NonFinite> {
+    let (encoding, values, Planes([codes, ..])) = (run.encoding, run.values.bytes, run.planes);
+    encode_run::<V, F, C>(encoding, values, encoding.tensor_scale, codes, values.as_ptr().wrapping_add(AHEAD));
+    Ok(())
+}
+
+/// Encodes rows that each have a scale.
+#[inline(always)]
+pub(super) fn encode_rows<V: Vector, F: Float, C: Code>(run: Run) -> Result<(), NonFinite> {
+    let Run { encoding, values, row_amax, rotated, planes: Planes([codes, _, scales, ..]) } = run;
+    let rows = values.bytes.chunks_exact(encoding.width * F::SIZE);
     for (index, (row, codes)) in rows.zip(codes.chunks_exact_mut(C::ELEMENT.bytes(encoding.width))).enumerate() {
         // While a row is encoded from the cache, the next one streams in.
         let next = row.as_ptr_range().end;
@@ -90,12 +94,8 @@ pub(super) fn encode_rows<V: Vector, F: Float, C: Code>(
 
 /// Encodes one band of tiles.
 #[inline(always)]
-pub(super) fn encode_tiles<V: Vector, F: Float, C: Code>(
-    encoding: &Encoding,
-    values: &[u8],
-    codes: &mut [u8],
-    scales: &mut [u8],
-) -> Result<(), NonFinite> {
+pub(super) fn encode_tiles<V: Vector, F: Float, C: Code>(run: Run) -> Result<(), NonFinite> {
+    let (encoding, values, Planes([codes, scales, ..])) = (run.encoding, run.values.bytes, run.planes);
     let (runs, columns) = (values.chunks_exact(TILE * F::SIZE), encoding.width / TILE);
     let mut tile_scales = vec![0.0; columns];
     for (column, run) in (0..columns).cycle().zip(runs.clone()) {
@@ -185,7 +185,7 @@ fn search_int4<V: Vector>(row: &[u8], absmax_scale: f32) -> f32 {
                 error.mul(error)
             })));
         }
-        let error = reference::sum_by_halves(sums[0].add(sums[2]).add(sums[1].add(sums[3])).to_floats().into_iter());
+        let error = sum_by_halves(sums[0].add(sums[2]).add(sums[1].add(sums[3])).to_floats().into_iter());
         if error < best.1 {
             best = (absmax_scale * multiple, error);
         }

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::format::Format;
+use crate::format::{Format, Layout, Packing};
 
 const SCALAR: Kernels = Kernels { vector: false };
 const SOURCES: [Element; 3] = [Element::Bf16, Element::F16, Element::F32];
@@ -22,27 +22,23 @@ fn assert_same(element: Element, values: &[f32], width: usize) {
 
     for format in Format::all().filter(|format| width.is_multiple_of(format.traits().width_multiple)) {
         let scheme = format.scheme(width);
-        if scheme.scaling.has_tensor_scale() && !amax.is_finite() {
+        if scheme.family.has_tensor_scale() && !amax.is_finite() {
             continue;
         }
         for variant in [false, true].into_iter().take(if format.bits() == 4 { 2 } else { 1 }) {
             let mut encoding = Encoding { search: variant, even_high: variant, ..Encoding::new(scheme, width) };
-            if scheme.scaling.has_tensor_scale() {
+            if scheme.family.has_tensor_scale() {
                 encoding.tensor_scale = encoding.scale_for(amax);
             }
-            let packing = crate::format::Packing {
-                scheme,
-                layout: crate::format::Layout::PLAIN,
-                rows: values.len() / width,
-                width,
-            };
+            let lens = Packing { scheme, layout: Layout::PLAIN, rows: values.len() / width, width }.lens();
             let [ours, reference] = [vector, SCALAR].map(|kernels| {
-                let (mut codes, mut scales) = (vec![0xff; packing.codes_len()], vec![0xff; packing.scales_len()]);
-                kernels.encode(&encoding, source, None, &mut vec![0.0; width], &mut codes, &mut scales).ok()?;
+                let (mut bytes, rotated) = (vec![0xff; lens.total()], &mut vec![0.0; width]);
+                let planes = lens.carve(&mut bytes);
+                kernels.encode(Run { encoding: &encoding, values: source, row_amax: None, rotated, planes }).ok()?;
                 let mut decoded = vec![0.0; values.len()];
-                kernels.decode(&encoding, &codes, &scales, &mut decoded);
+                kernels.decode(&encoding, lens.carve(&mut bytes).freeze(), &mut decoded);
                 let bits = |value: &f32| if value.is_nan() { u32::MAX } else { value.to_bits() };
-                Some((scales, codes, decoded.iter().map(bits).collect::<Vec<_>>()))
+                Some((bytes, decoded.iter().map(bits).collect::<Vec<_>>()))
             });
             assert!(ours == reference, "{format} from {element:?}, width {width}, variant {variant}");
             assert!(amax.is_finite() || ours.is_none(), "{format} took a non-finite value");

@@ -97,7 +97,7 @@ macro_rules! methods {
 pub(super) use {lanes, methods};
 
 /// Reduces eight vectors at once: lane `i` of the result is the sum (or, with `MAX`, the largest
-/// bits) of vector `i`, taken by halves as in `reference::sum_by_halves`.
+/// bits) of vector `i`, taken by halves as in `search::sum_by_halves`.
 #[inline(always)]
 pub(super) fn fold<V: Vector, const MAX: bool>(vectors: [V; 8]) -> V {
     #[inline(always)]

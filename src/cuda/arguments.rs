@@ -2,7 +2,7 @@
 
 use std::ffi::CStr;
 
-use crate::format::{Element, Encoding, Nibbles, Packing, Scaling};
+use crate::format::{Element, Encoding, Family, Nibbles, Packing, Planes, Role};
 use crate::matrix::Input;
 use crate::table::{MAX_DIMENSIONS, Strides, Tensor};
 
@@ -10,11 +10,12 @@ use crate::table::{MAX_DIMENSIONS, Strides, Tensor};
 #[derive(Clone, Copy, Default)]
 pub(super) struct Matrix {
     codes: u64,
-    scales: u64,
+    block_scales: u64,
+    row_scales: u64,
     row_bytes: u64,
-    scale_columns: u64,
+    blocks_per_row: u64,
     element: u32,
-    scaling: u32,
+    family: u32,
     rotation: u32,
     even_high: u32,
     placement: u32,
@@ -24,14 +25,22 @@ pub(super) struct Matrix {
 }
 
 impl Matrix {
-    pub fn new(packing: &Packing, codes: u64, scales: u64, tensor_scale: f32) -> Self {
+    pub fn new(packing: &Packing, addresses: Planes<u64>, tensor_scale: f32) -> Self {
         Self {
-            codes,
-            scales,
+            codes: addresses[Role::Codes],
+            block_scales: addresses[Role::BlockScale],
+            row_scales: addresses[Role::RowScale],
             row_bytes: packing.row_bytes() as u64,
-            scale_columns: packing.scale_columns() as u64,
+            blocks_per_row: packing.blocks_per_row() as u64,
             element: packing.scheme.element as u32,
-            scaling: packing.scheme.scaling as u32,
+            family: match packing.scheme.family {
+                Family::Unscaled => 0,
+                Family::Tensor => 1,
+                Family::Rows => 2,
+                Family::Tiles => 3,
+                Family::Mx => 4,
+                Family::Nv => 5,
+            },
             rotation: packing.scheme.rotation as u32,
             even_high: (packing.layout.nibbles == Nibbles::EvenHigh).into(),
             placement: packing.layout.placement as u32,
@@ -92,17 +101,16 @@ impl Gather {
 /// The kernel that encodes `input` or, with no encoding, finds its amax.
 pub(super) fn kernel_for(input: &Input, encoding: Option<&Encoding>) -> &'static CStr {
     let [dense, any] =
-        match encoding.map(|encoding| (encoding.scheme.scaling, encoding.scheme.element, encoding.search)) {
-            None => [c"find_amax_dense", c"find_amax_any"],
-            Some((Scaling::None, ..)) => [c"encode_floats_dense", c"encode_floats_any"],
-            Some((Scaling::Tensor, ..)) => [c"encode_tensor_dense", c"encode_tensor_any"],
-            Some((Scaling::Row, ..)) => [c"encode_rows_dense", c"encode_rows_any"],
-            Some((Scaling::Tile, ..)) => [c"encode_tiles_dense", c"encode_tiles_any"],
-            Some((Scaling::Mx, Element::E4m3, _)) => [c"encode_mxfp8_dense", c"encode_mxfp8_any"],
-            Some((Scaling::Mx, ..)) => [c"encode_mxfp4_dense", c"encode_mxfp4_any"],
-            Some((Scaling::Nv, _, false)) => [c"encode_nvfp4_dense", c"encode_nvfp4_any"],
-            Some((Scaling::Nv, _, true)) => [c"search_nvfp4_dense", c"search_nvfp4_any"],
-        };
+        encoding.map_or([c"find_amax_dense", c"find_amax_any"], |encoding| match encoding.scheme.family {
+            Family::Unscaled => [c"encode_floats_dense", c"encode_floats_any"],
+            Family::Tensor => [c"encode_tensor_dense", c"encode_tensor_any"],
+            Family::Rows => [c"encode_rows_dense", c"encode_rows_any"],
+            Family::Tiles => [c"encode_tiles_dense", c"encode_tiles_any"],
+            Family::Mx if encoding.scheme.element == Element::E4m3 => [c"encode_mxfp8_dense", c"encode_mxfp8_any"],
+            Family::Mx => [c"encode_mxfp4_dense", c"encode_mxfp4_any"],
+            Family::Nv if encoding.search => [c"search_nvfp4_dense", c"search_nvfp4_any"],
+            Family::Nv => [c"encode_nvfp4_dense", c"encode_nvfp4_any"],
+        });
     let is_dense =
         input.is_plain() && input.packing.scheme.element.bits() == 16 && input.packing.width.is_multiple_of(8);
     if is_dense { dense } else { any }

@@ -13,7 +13,7 @@ use cudarc::driver::{result, sys};
 use once_cell::sync::OnceCell;
 
 use crate::error::{Result, bail};
-use crate::format::{NonFinite, reference};
+use crate::format::{NonFinite, Role, reference};
 use crate::lock::lock;
 use crate::matrix::storage::{Origin, Source};
 use crate::matrix::workers::Tick;
@@ -126,10 +126,8 @@ impl Card {
     }
 
     pub fn encode(&self, tasks: &mut [Task], pass: Pass, tick: Tick) -> Result<()> {
-        let is_direct = |task: &Task| {
-            let sinks = [&task.output.codes, &task.output.scales];
-            is_direct(&task.input) && sinks.into_iter().all(|sink| direct_sink(sink).is_some())
-        };
+        let is_direct =
+            |task: &Task| is_direct(&task.input) && task.output.planes.0.iter().all(|sink| direct_sink(sink).is_some());
         let elements = if tasks.iter().all(is_direct) { usize::MAX / 2 } else { STAGED_ELEMENTS };
         let bands = tasks.iter_mut().flat_map(|task| task.bands(elements));
         let found = self.stream_bands(bands.map(|band| (band.input, Order::Encode(band.output))), pass, tick)?;
@@ -150,7 +148,8 @@ impl Card {
             ring.push(Slot::new(&self.primary)?);
         }
         let mut bands = bands.peekable();
-        let is_resident = bands.peek().is_some_and(|(band, _)| band.codes.device() != crate::memory::Device::Cpu);
+        let is_resident =
+            bands.peek().is_some_and(|(band, _)| band.planes[Role::Codes].device() != crate::memory::Device::Cpu);
         // Host tensors overlap their copies on streams of our own, once the caller's has finished
         // with any output that lies on the GPU.
         if let Some(stream) = pass.stream.filter(|_| !is_resident) {
@@ -184,7 +183,7 @@ impl Card {
 }
 
 fn is_direct(input: &Input) -> bool {
-    direct_source(&input.codes).is_some() && direct_source(&input.scales).is_some()
+    input.planes.0.iter().all(|plane| direct_source(plane).is_some())
 }
 
 /// Waits for a stream of the current context. Memory may be freed next, so a failure gets a second try.

@@ -10,7 +10,7 @@ use cudarc::driver::{result, sys};
 use super::arguments::{Arguments, Gather, Matrix, kernel_for};
 use super::resources::{Buffer, LoadedPtx, OwnStream, Pinned, Primary};
 use crate::error::{Result, bail};
-use crate::format::Placement;
+use crate::format::{Placement, Planes, Role};
 use crate::matrix::storage::{Origin, Sink, Source};
 use crate::matrix::{Input, Output, workers};
 use crate::memory::Device;
@@ -30,6 +30,7 @@ pub(super) struct Slot {
 }
 
 /// What a band is to have done.
+#[expect(clippy::large_enum_variant, reason = "there is one at a time")]
 pub(super) enum Order<'a> {
     Amax { per_row: bool },
     Encode(Output<'a>),
@@ -109,9 +110,8 @@ impl Slot {
         };
         let target = output.as_ref().map(|output| (output.packing, output.encoding));
         let floats = |values: Option<_>| Source::of_bytes(bytemuck::cast_slice::<f32, u8>(values.unwrap_or(&[])));
-        let sources =
-            [input.codes, input.scales, floats(input.column_scales), floats(output.as_ref().and_then(|o| o.row_amax))];
-        let sinks = output.map_or_else(Default::default, |output| [output.codes, output.scales]);
+        let extras = [floats(input.column_scales), floats(output.as_ref().and_then(|output| output.row_amax))];
+        let sinks = output.map_or_else(Planes::default, |output| output.planes).0;
 
         // The amax comes first in both buffers.
         let amax_count = if per_row { rows } else { 1 };
@@ -124,16 +124,16 @@ impl Slot {
                 offset
             })
         };
-        let source_places = sources.map(|source| place(direct_source(&source), source.len, source.device()));
+        let mut place_source = |source: Source| place(direct_source(&source), source.len, source.device());
+        let (plane_places, extra_places) = (input.planes.0.map(&mut place_source), extras.map(place_source));
         let sink_places = sinks.each_ref().map(|sink| place(direct_sink(sink), sink.len(), sink.device()));
         let _current = self.primary.enter()?;
         let (base, pinned) = self.reserve(device_len, pinned_len)?;
         let address = |place: Result<u64, usize>| place.unwrap_or_else(|offset| base + offset as u64);
-        let ([codes, scales, column_scales, row_amax], [out_codes, out_scales]) =
-            (source_places.map(address), sink_places.map(address));
+        let ([column_scales, row_amax], out) = (extra_places.map(address), Planes(sink_places.map(address)));
 
         let mut arguments = Arguments {
-            source: Matrix::new(&input.packing, codes, scales, input.tensor_scale),
+            source: Matrix::new(&input.packing, Planes(plane_places.map(address)), input.tensor_scale),
             column_scales,
             row_amax,
             amax: base,
@@ -144,24 +144,23 @@ impl Slot {
         };
         let mut to_clear = vec![(base, 4 * amax_count)];
         if let Some((packing, encoding)) = &target {
-            arguments.target = Matrix::new(packing, out_codes, out_scales, encoding.tensor_scale);
+            arguments.target = Matrix::new(packing, out, encoding.tensor_scale);
             (arguments.top, arguments.least_scale, arguments.search) =
                 (encoding.top, encoding.least_scale, encoding.search.into());
-            let written = rows * packing.row_bytes();
-            to_clear.push((out_codes + written as u64, packing.codes_len() - written));
-            if packing.layout.placement == Placement::Swizzled && packing.scales_len() != packing.plain_scales_len(rows)
-            {
-                to_clear.push((out_scales, packing.scales_len()));
+            let (written, lens) =
+                (packing.unplaced().lens().with(Role::Codes, rows * packing.row_bytes()), packing.lens());
+            to_clear.push((out[Role::Codes] + written[Role::Codes] as u64, lens[Role::Codes] - written[Role::Codes]));
+            if packing.layout.placement == Placement::Swizzled && lens[Role::BlockScale] != written[Role::BlockScale] {
+                to_clear.push((out[Role::BlockScale], lens[Role::BlockScale]));
             }
         }
 
+        let sources = input.planes.0.iter().zip(plane_places).chain(extras.iter().zip(extra_places));
         let mut downloads = Vec::new();
         // SAFETY: the context is current. Each address is a validated tensor's or lies in the
         // buffers reserved above, whose ranges are disjoint and, by the caller's promise, idle.
         unsafe {
-            for (source, offset) in
-                sources.iter().zip(source_places).filter_map(|(source, place)| Some((source, place.err()?)))
-            {
+            for (source, offset) in sources.filter_map(|(source, place)| Some((source, place.err()?))) {
                 let to = base + offset as u64;
                 match source.origin {
                     Origin::Tensor(tensor) if source.device() != Device::Cpu => match &tensor.strides {

@@ -3,7 +3,7 @@
 use safetensors::Dtype;
 
 use super::{Entries, Entry, Layer, Misfit, sibling};
-use crate::format::{Element, Format, Layout, Nibbles, Placement, Scaling};
+use crate::format::{Family, Format, Layout, Nibbles, Placement, Role};
 
 pub(crate) const MARKER: &str = "comfy_quant";
 pub(crate) const LEGACY_FLAG: &str = "scaled_fp8";
@@ -34,6 +34,15 @@ pub(super) fn layout(format: Format) -> Layout {
     }
 }
 
+/// What is appended to a weight's key for one of its planes.
+pub(super) fn suffix(family: Family, role: Role) -> &'static str {
+    match role {
+        Role::Codes => "",
+        Role::TensorScale if family == Family::Nv => "_scale_2",
+        Role::BlockScale | Role::RowScale | Role::TensorScale => "_scale",
+    }
+}
+
 pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
     let Layer { key, format, .. } = *layer;
     let packing = layer.packing(layout(format));
@@ -42,24 +51,21 @@ pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
         return Err(Misfit::RotatedBank);
     }
     let is_matrix = layer.shape.len() == 2 + experts.len() && key.ends_with(".weight");
-    if !is_matrix && packing.scheme.scaling != Scaling::Tensor {
+    if !is_matrix && packing.scheme.family != Family::Tensor {
         return Err(Misfit::NotLinear);
     }
 
     let stacked = |shape: &[usize]| [experts, shape].concat();
     let shape = if is_matrix { stacked(&[packing.stored_rows(), packing.row_bytes()]) } else { layer.shape.to_vec() };
     let mut entries = Entries::new(packing, Entry::new(key, packing.scheme.element.dtype(), shape));
-    let scale = |dtype, shape: &[usize]| Some(Entry::new([key, "_scale"].concat(), dtype, stacked(shape)));
-    match packing.scheme.scaling {
-        // One of ComfyUI's two file readers has no F8_E8M0.
-        Scaling::Mx => entries.scales = scale(Dtype::U8, &packing.scales_shape()),
-        Scaling::Nv => {
-            entries.scales = scale(Dtype::F8_E4M3, &packing.scales_shape());
-            entries.tensor_scale = Some(Entry::new(format!("{key}_scale_2"), Dtype::F32, experts));
-        }
-        Scaling::Row if packing.scheme.element == Element::I4 => entries.scales = scale(Dtype::F32, &[packing.rows]),
-        Scaling::Row => entries.scales = scale(Dtype::F32, &[packing.rows, 1]),
-        _ => entries.tensor_scale = scale(Dtype::F32, &[]),
+    for (role, plane) in packing.side_planes() {
+        let shape = match role {
+            Role::TensorScale => &[],
+            Role::RowScale if packing.scheme.bits() < 8 => &plane.shape[..1],
+            Role::Codes | Role::BlockScale | Role::RowScale => &plane.shape[..],
+        };
+        let key = [key, suffix(packing.scheme.family, role)].concat();
+        entries.side_planes.push((role, Entry::new(key, plane.dtype, stacked(shape))));
     }
 
     // Spaced as Python's json.dumps does, so that the bytes equal those that ComfyUI saves.
@@ -94,7 +100,7 @@ pub(super) fn legacy_entries(layer: &Layer) -> Result<Entries, Misfit> {
         return Err(Misfit::LegacyBank);
     }
     Ok(Entries {
-        tensor_scale: Some(Entry::new(sibling(layer.key, "scale_weight"), Dtype::F32, [])),
+        side_planes: vec![(Role::TensorScale, Entry::new(sibling(layer.key, "scale_weight"), Dtype::F32, []))],
         constant: layer.input_scale.map(|scale| Entry::floats(sibling(layer.key, "scale_input"), &[scale])),
         ..Entries::new(layer.packing(Layout::PLAIN), Entry::new(layer.key, Dtype::F8_E4M3, layer.shape))
     })

@@ -8,8 +8,7 @@ use super::comfy::{self, HEADER_MARKERS, MARKER_NAMES};
 use super::markers::Marker;
 use super::stored::Marking;
 use super::{Convention, Quantized, Reach, Readable, State, Tool, layer_of, rows_and_width, sibling};
-use crate::format::rotate;
-use crate::format::{Element, Format, Packing, Scaling, Scheme};
+use crate::format::{Element, Family, Format, Packing, Role, Scheme, rotate};
 use crate::table::{Table, TensorInfo};
 
 /// Whether `key` is a token table, by its name.
@@ -46,14 +45,14 @@ pub(crate) fn read_marked(
     let scale = scale_of(table, key)
         .ok_or_else(|| format!("its marker says {name}, but its scale '{key}_scale' is missing"))?;
     let (readable, may_be_padded) = describe(table, weight, scale, format, marker)?;
-    let Scheme { element, scaling, rotation } = readable.packing.scheme;
+    let Scheme { element, family, rotation } = readable.packing.scheme;
     if readable.is_bank && rotation > 1 {
         fault("it is a rotated expert bank, which ComfyUI multiplies wrongly; requantize it to another format");
     }
-    if scaling == Scaling::Row && element != Element::I4 && scale.shape().last() != Some(&1) {
+    if family == Family::Rows && element != Element::I4 && scale.shape().last() != Some(&1) {
         fault("its row scales are not a column, so ComfyUI applies them along the wrong side; requantize it");
     }
-    if matches!(scaling, Scaling::Mx | Scaling::Nv) && is_embedding(key) {
+    if matches!(family, Family::Mx | Family::Nv) && is_embedding(key) {
         fault("it is an embedding in a block format, which ComfyUI refuses or loads as garbage; dequantize it");
     }
     let marking =
@@ -162,21 +161,21 @@ fn describe(
     let packing = Packing { scheme, layout: comfy::layout(format), rows: stored_rows, width };
     let mut readable = Readable { is_bank, packing, ..Readable::plain(weight, element) };
     let mut may_be_padded = false;
-    if matches!(scheme.scaling, Scaling::Mx | Scaling::Nv) {
+    if matches!(scheme.family, Family::Mx | Family::Nv) {
         if stored.len() != 2 + usize::from(is_bank) || !width.is_multiple_of(format.traits().width_multiple) {
             return Err(misfit(weight));
         }
-        if scale.dtype().bitsize() != 8 || scale.byte_len() != experts * packing.scales_len() {
+        if scale.dtype().bitsize() != 8 || scale.byte_len() != experts * packing.lens()[Role::BlockScale] {
             return Err(misfit(scale));
         }
-        if scheme.scaling == Scaling::Nv {
+        readable.add_plane(Role::BlockScale, scale.name());
+        if scheme.family == Family::Nv {
             let second = table.info(&format!("{key}_scale_2"));
             let second =
                 second.ok_or_else(|| format!("its marker says nvfp4, but its scale '{key}_scale_2' is missing"))?;
             Reach::of(second, &readable).filter(|&reach| reach == Reach::Matrix).ok_or_else(|| misfit(second))?;
-            readable.tensor_scale = Some(second.name().into());
+            readable.add_plane(Role::TensorScale, second.name());
         }
-        readable.scales = Some(scale.name().into());
         let rows = true_rows(table, weight, marker, &packing)?;
         (readable.packing.rows, may_be_padded) = (rows.unwrap_or(stored_rows), rows.is_none());
     } else {

@@ -5,7 +5,7 @@ use safetensors::Dtype;
 use serde_json::Value;
 
 use super::{Convention, Dialect, Entries, Entry, Layer, Misfit, Quantized, Readable, SourceConfig, sibling};
-use crate::format::{Element, Format, Layout, Scaling, TILE};
+use crate::format::{Element, Family, Format, Layout, Plane, Role, TILE};
 use crate::table::{Metadata, Table, TensorInfo};
 
 /// These dialects have no markers, so this metadata key records which layouts a table holds. It
@@ -20,26 +20,22 @@ pub(super) fn entries(dialect: Dialect, layer: &Layer) -> Result<Entries, Misfit
     let codes = if element.bits() == 4 && !is_modelopt { "weight_packed" } else { "weight" };
     let mut entries = Entries::new(packing, named(codes, element.dtype(), &[packing.rows, packing.row_bytes()]));
 
-    let [rows, columns] = packing.scales_shape();
-    let scale = |dtype, shape: &[usize]| Some(named("weight_scale", dtype, shape));
-    entries.scales = match packing.scheme.scaling {
-        Scaling::Mx => scale(Dtype::U8, &[rows, columns]),
-        Scaling::Nv => scale(Dtype::F8_E4M3, &[rows, columns]),
-        Scaling::Row if is_modelopt => scale(Dtype::F32, &[rows]),
-        Scaling::Tile if is_modelopt && !packing.rows.is_multiple_of(TILE) => {
-            return Err(Misfit::Height { height: packing.rows, multiple: TILE });
-        }
-        Scaling::Tile if is_modelopt => scale(Dtype::F32, &[rows, 1, columns, 1]),
-        Scaling::Row | Scaling::Tile => scale(Dtype::F32, &[rows, columns]),
-        Scaling::Tensor | Scaling::None => None,
-    };
-    entries.tensor_scale = match packing.scheme.scaling {
-        Scaling::Nv if is_modelopt => Some(named("weight_scale_2", Dtype::F32, &[])),
-        Scaling::Nv => Some(named("weight_global_scale", Dtype::F32, &[1])),
-        Scaling::Tensor => scale(Dtype::F32, &[]),
-        _ => None,
-    };
-    entries.reciprocal = packing.scheme.scaling == Scaling::Nv && !is_modelopt;
+    let family = packing.scheme.family;
+    if family == Family::Tiles && is_modelopt && !packing.rows.is_multiple_of(TILE) {
+        return Err(Misfit::Height { height: packing.rows, multiple: TILE });
+    }
+    entries.reciprocal = family == Family::Nv && !is_modelopt;
+    for (role, Plane { dtype, shape: [rows, columns] }) in packing.side_planes() {
+        let (name, shape): (_, &[usize]) = match role {
+            Role::TensorScale if entries.reciprocal => ("weight_global_scale", &[1]),
+            Role::TensorScale if family == Family::Nv => ("weight_scale_2", &[]),
+            Role::TensorScale => ("weight_scale", &[]),
+            Role::RowScale if is_modelopt => ("weight_scale", &[rows]),
+            Role::BlockScale if family == Family::Tiles && is_modelopt => ("weight_scale", &[rows, 1, columns, 1]),
+            _ => ("weight_scale", &[rows, columns]),
+        };
+        entries.side_planes.push((role, named(name, dtype, shape)));
+    }
     Ok(entries)
 }
 
@@ -53,22 +49,22 @@ pub(crate) fn read(table: &Table, weight: &TensorInfo, dialect: Dialect, format:
     if expected.codes.key != weight.name() || !expected.codes.matches(weight) {
         return None;
     }
-    if let Some(scales) = &mut expected.scales {
+    for (role, scales) in &mut expected.side_planes {
         let found = table.info(&scales.key)?;
+        if *role == Role::TensorScale {
+            Element::of_float(found.dtype()).filter(|_| found.elements() == 1)?;
+            continue;
+        }
         if scales.dtype == Dtype::F32 {
             (expected.packing.layout.float_scales, scales.dtype) = (Element::of_float(found.dtype())?, found.dtype());
         }
         scales.matches(found).then_some(())?;
     }
-    if let Some(scale) = &expected.tensor_scale {
-        table.info(&scale.key).filter(|found| found.elements() == 1 && Element::of_float(found.dtype()).is_some())?;
-    }
     let readable = Readable {
         packing: expected.packing,
         shape: shape.into(),
         is_bank: false,
-        scales: expected.scales.map(|entry| entry.key.into()),
-        tensor_scale: expected.tensor_scale.map(|entry| entry.key.into()),
+        side_planes: expected.side_planes.into_iter().map(|(role, entry)| (role, entry.key.into())).collect(),
         column_scales: None,
         reciprocal: expected.reciprocal,
     };

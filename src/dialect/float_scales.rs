@@ -1,7 +1,7 @@
 //! Tells from the shape of a float scale which codes each of its values multiplies.
 
 use super::Readable;
-use crate::format::{Element, Scaling, TILE};
+use crate::format::{Element, Family, Role, TILE};
 use crate::table::TensorInfo;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,15 +35,17 @@ impl Reach {
 
     /// `codes`, under `scale`.
     pub fn apply(self, scale: &TensorInfo, mut codes: Readable) -> Readable {
-        let key = Some(scale.name().into());
-        match self {
-            Self::Matrix => (codes.packing.scheme.scaling, codes.tensor_scale) = (Scaling::Tensor, key),
-            Self::Columns => (codes.packing.scheme.scaling, codes.column_scales) = (Scaling::None, key),
-            Self::Rows | Self::Tiles => {
-                codes.packing.scheme.scaling = if self == Self::Rows { Scaling::Row } else { Scaling::Tile };
-                codes.packing.layout.float_scales = Element::of_float(scale.dtype()).unwrap_or(Element::F32);
-                codes.scales = key;
-            }
+        let (family, role) = match self {
+            Self::Matrix => (Family::Tensor, Some(Role::TensorScale)),
+            Self::Rows => (Family::Rows, Some(Role::RowScale)),
+            Self::Tiles => (Family::Tiles, Some(Role::BlockScale)),
+            Self::Columns => (Family::Unscaled, None),
+        };
+        codes.packing.scheme.family = family;
+        codes.packing.layout.float_scales = Element::of_float(scale.dtype()).unwrap_or(Element::F32);
+        match role {
+            Some(role) => codes.add_plane(role, scale.name()),
+            None => codes.column_scales = Some(scale.name().into()),
         }
         codes
     }

@@ -4,7 +4,7 @@
 use safetensors::Dtype;
 
 use super::{Entries, Entry, Layer, Misfit, sibling};
-use crate::format::{Format, Layout, Placement};
+use crate::format::{Format, Layout, Placement, Role};
 use crate::table::TensorInfo;
 
 pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
@@ -13,7 +13,7 @@ pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
     if layer.format == Format::Nvfp4 {
         // ggml packs four blocks of 16 together.
         layer.require_width(64)?;
-        entries.tensor_scale = Some(Entry::new(sibling(layer.key, "scale"), Dtype::F32, [1]));
+        entries.side_planes.push((Role::TensorScale, Entry::new(sibling(layer.key, "scale"), Dtype::F32, [1])));
     }
     Ok(entries)
 }

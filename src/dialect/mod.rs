@@ -18,7 +18,7 @@ mod stored;
 use safetensors::Dtype;
 
 use crate::error::Result;
-use crate::format::{Format, Layout, Packing};
+use crate::format::{Format, Layout, Packing, Role};
 use crate::table::TensorInfo;
 use crate::text::named_enum;
 pub(crate) use bank::Cut;
@@ -250,8 +250,7 @@ impl Entry {
 pub(crate) struct Entries {
     pub packing: Packing,
     pub codes: Entry,
-    pub scales: Option<Entry>,
-    pub tensor_scale: Option<Entry>,
+    pub side_planes: Vec<(Role, Entry)>,
     /// Whether the tensor scale is stored as a divisor.
     pub reciprocal: bool,
     /// A marker, or an input scale.
@@ -260,11 +259,11 @@ pub(crate) struct Entries {
 
 impl Entries {
     fn new(packing: Packing, codes: Entry) -> Self {
-        Self { packing, codes, scales: None, tensor_scale: None, reciprocal: false, constant: None }
+        Self { packing, codes, side_planes: Vec::new(), reciprocal: false, constant: None }
     }
 
     pub fn byte_len(&self) -> u64 {
-        let all = [&self.scales, &self.tensor_scale, &self.constant].into_iter().flatten().chain([&self.codes]);
+        let all = self.side_planes.iter().map(|(_, entry)| entry).chain(&self.constant).chain([&self.codes]);
         all.map(|entry| (entry.shape.iter().product::<usize>() * entry.dtype.bitsize() / 8) as u64).sum()
     }
 }

@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::comfy::{MARKER, marker_name};
 use super::{Dialect, rows_and_width, sibling};
 use crate::error::{Error, Result, error};
-use crate::format::{Element, Format, Layout, Packing, Scheme};
+use crate::format::{Element, Format, Layout, Packing, Role, Scheme};
 use crate::table::{Shape, TensorInfo};
 
 /// Reads a few bytes of a tensor: its name, the start and the length.
@@ -74,8 +74,8 @@ pub(crate) struct Readable {
     /// The shape of its values.
     pub shape: Shape,
     pub is_bank: bool,
-    pub scales: Option<Box<str>>,
-    pub tensor_scale: Option<Box<str>>,
+    /// The key of each plane beside the codes.
+    pub side_planes: Vec<(Role, Box<str>)>,
     /// One factor for each column of each expert, or one for all.
     pub column_scales: Option<Box<str>>,
     pub reciprocal: bool,
@@ -89,8 +89,7 @@ impl Readable {
             packing: Packing { scheme: Scheme::plain(element), layout: Layout::PLAIN, rows, width },
             shape: info.shape().into(),
             is_bank: false,
-            scales: None,
-            tensor_scale: None,
+            side_planes: Vec::new(),
             column_scales: None,
             reciprocal: false,
         }
@@ -105,9 +104,15 @@ impl Readable {
         if self.is_bank { self.shape[0] } else { 1 }
     }
 
+    pub fn add_plane(&mut self, role: Role, key: &str) {
+        // There may be a million layers.
+        self.side_planes.reserve_exact(1);
+        self.side_planes.push((role, key.into()));
+    }
+
     /// The keys of all its scales.
     pub fn scale_keys(&self) -> impl Iterator<Item = &str> {
-        [&self.scales, &self.tensor_scale, &self.column_scales].into_iter().flatten().map(|key| &**key)
+        self.side_planes.iter().map(|(_, key)| key).chain(&self.column_scales).map(|key| &**key)
     }
 }
 

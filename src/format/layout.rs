@@ -1,6 +1,10 @@
 //! Where codes and scales lie in memory: all that a dialect tells the kernels.
 
-use super::{Element, Scaling, Scheme, TILE};
+use std::ops::Range;
+
+use safetensors::Dtype;
+
+use super::{Element, Family, Plane, Planes, Role, Scheme};
 
 /// Work is cut at multiples of this many rows. Such a band is a whole matrix in every layout:
 /// its codes are contiguous, and so are its scales.
@@ -58,76 +62,86 @@ impl Packing {
         self.rows.next_multiple_of(self.layout.row_multiple)
     }
 
+    /// The same matrix as a codec sees it.
+    pub fn unplaced(self) -> Self {
+        Self { layout: Layout::PLAIN, ..self }
+    }
+
     pub fn row_bytes(&self) -> usize {
-        let inline = if self.layout.placement == Placement::Inline { self.scale_columns() } else { 0 };
-        self.scheme.element.bytes(self.width) + inline
+        let inline = if self.layout.placement == Placement::Inline { self.blocks_per_row() } else { 0 };
+        self.width * self.scheme.bits() / 8 + inline
     }
 
-    pub fn codes_len(&self) -> usize {
-        self.stored_rows() * self.row_bytes()
+    pub fn blocks_per_row(&self) -> usize {
+        self.scheme.family.codec().side_planes(0, self.width)[Role::BlockScale].map_or(0, |plane| plane.shape[1])
     }
 
-    pub fn scale_columns(&self) -> usize {
-        self.scheme.scales_per_row(self.width)
-    }
-
-    /// The rows and columns of the scale tensor, with their padding.
-    pub fn scales_shape(&self) -> [usize; 2] {
-        let columns = self.scale_columns();
-        match self.layout.placement {
-            Placement::Plain if self.scheme.scaling == Scaling::Tile => [self.rows.div_ceil(TILE), columns],
-            Placement::Plain => [self.rows, columns],
-            Placement::Swizzled => [self.rows.next_multiple_of(BAND), columns.next_multiple_of(4)],
-            Placement::Inline => [0, 0],
+    /// The planes as they are stored, with their padding.
+    pub fn planes(&self) -> Planes<Option<Plane>> {
+        let mut planes = self.scheme.family.codec().side_planes(self.rows, self.width);
+        for role in [Role::BlockScale, Role::RowScale] {
+            if let Some(plane) = planes[role].as_mut().filter(|plane| plane.dtype == Dtype::F32) {
+                plane.dtype = self.layout.float_scales.dtype();
+            }
         }
+        planes[Role::BlockScale] = planes[Role::BlockScale].and_then(|plane| match self.layout.placement {
+            Placement::Plain => Some(plane),
+            Placement::Swizzled => Some(Plane {
+                shape: [plane.shape[0].next_multiple_of(BAND), plane.shape[1].next_multiple_of(4)],
+                ..plane
+            }),
+            Placement::Inline => None,
+        });
+        let dtype = self.scheme.element.dtype();
+        planes.and(Role::Codes, dtype, [self.stored_rows(), self.row_bytes() / (dtype.bitsize() / 8)])
     }
 
-    pub fn scales_len(&self) -> usize {
-        let [rows, columns] = self.scales_shape();
-        rows * columns * if self.has_float_scales() { self.layout.float_scales.bytes(1) } else { 1 }
+    /// Those of them that stand beside the codes.
+    pub fn side_planes(&self) -> impl Iterator<Item = (Role, Plane)> + use<> {
+        Role::ALL.into_iter().zip(self.planes().0).skip(1).filter_map(|(role, plane)| Some((role, plane?)))
     }
 
-    /// The bytes of the row-major scales that the kernels use for the first `rows` rows.
-    pub fn plain_scales_len(&self, rows: usize) -> usize {
-        Self { layout: Layout::PLAIN, rows, ..*self }.scales_len()
+    /// The bytes of each plane that the kernels read or write. They get the tensor scale as a number.
+    pub fn lens(&self) -> Planes<usize> {
+        Planes(self.planes().0.map(|plane| plane.map_or(0, |plane| plane.byte_len()))).with(Role::TensorScale, 0)
     }
 
-    fn has_float_scales(&self) -> bool {
-        matches!(self.scheme.scaling, Scaling::Row | Scaling::Tile)
+    /// Where `count` rows from `first` lie in each plane, without the codes' padding.
+    pub fn spans(&self, first: usize, count: usize) -> Planes<Range<usize>> {
+        let (starts, lens) = (self.with_rows(first).lens(), self.with_rows(count).lens());
+        let span = |role: Role| if role.is_banded() { starts[role]..starts[role] + lens[role] } else { 0..lens[role] };
+        Planes::from_fn(span).with(Role::Codes, first * self.row_bytes()..(first + count) * self.row_bytes())
     }
 
-    /// Moves row-major scales to their stored places, and zeroes the padding.
-    pub fn place_scales(&self, plain: &[u8], stored: &mut [u8]) {
-        match self.layout.placement {
-            Placement::Plain => stored.copy_from_slice(plain),
-            Placement::Inline => {}
-            Placement::Swizzled => {
-                let columns = self.scale_columns();
-                if plain.len() != stored.len() {
-                    stored.fill(0);
-                }
-                for (row, scales) in plain.chunks_exact(columns).enumerate() {
-                    let stored = &mut stored[swizzle(row, 0, columns)..];
-                    let (quads, rest) = scales.as_chunks::<4>();
-                    for (quad, tile) in quads.iter().zip(stored.chunks_mut(512)) {
-                        tile[..4].copy_from_slice(quad);
-                    }
-                    if !rest.is_empty() {
-                        stored[512 * quads.len()..][..rest.len()].copy_from_slice(rest);
-                    }
-                }
+    /// Moves a codec's scales to their stored places, and zeroes the padding.
+    pub fn place(&self, role: Role, plain: &[u8], stored: &mut [u8]) {
+        if (role, self.layout.placement) != (Role::BlockScale, Placement::Swizzled) {
+            return stored.copy_from_slice(plain);
+        }
+        let columns = self.blocks_per_row();
+        if plain.len() != stored.len() {
+            stored.fill(0);
+        }
+        for (row, scales) in plain.chunks_exact(columns).enumerate() {
+            let stored = &mut stored[swizzle(row, 0, columns)..];
+            let (quads, rest) = scales.as_chunks::<4>();
+            for (quad, tile) in quads.iter().zip(stored.chunks_mut(512)) {
+                tile[..4].copy_from_slice(quad);
+            }
+            if !rest.is_empty() {
+                stored[512 * quads.len()..][..rest.len()].copy_from_slice(rest);
             }
         }
     }
 
-    /// The reverse of [`Self::place_scales`]. Float scales are widened to F32.
-    pub fn gather_scales(&self, stored: &[u8], plain: &mut [u8]) {
-        let columns = self.scale_columns();
-        if self.has_float_scales() {
-            for (bytes, scale) in plain.chunks_exact_mut(4).zip(self.layout.float_scales.read_all(stored)) {
+    /// The reverse of [`Self::place`]. Float scales are widened to F32.
+    pub fn gather(&self, role: Role, stored: &[u8], plain: &mut [u8]) {
+        if let Some(float) = self.planes()[role].and_then(|plane| Element::of_float(plane.dtype)) {
+            for (bytes, scale) in plain.chunks_exact_mut(4).zip(float.read_all(stored)) {
                 bytes.copy_from_slice(&scale.to_le_bytes());
             }
-        } else if self.layout.placement == Placement::Swizzled {
+        } else if (role, self.layout.placement) == (Role::BlockScale, Placement::Swizzled) {
+            let columns = self.blocks_per_row();
             for (row, scales) in plain.chunks_exact_mut(columns).enumerate() {
                 for (column, scale) in scales.iter_mut().enumerate() {
                     *scale = stored[swizzle(row, column, columns)];
@@ -140,7 +154,7 @@ impl Packing {
 
     /// Packs even-low 4-bit codes and their scales into [`Placement::Inline`] blocks.
     pub fn interleave(&self, codes: &[u8], scales: &[u8], stored: &mut [u8]) {
-        let (scales_per_unit, block_bytes) = if self.scheme.scaling == Scaling::Nv { (4, 8) } else { (1, 16) };
+        let (scales_per_unit, block_bytes) = if self.scheme.family == Family::Nv { (4, 8) } else { (1, 16) };
         let units = stored.chunks_exact_mut(scales_per_unit * (1 + block_bytes));
         let mut blocks = codes.chunks_exact(block_bytes);
         for (unit, scales) in units.zip(scales.chunks_exact(scales_per_unit)) {

@@ -6,15 +6,15 @@ pub(crate) mod transpose;
 pub(crate) mod workers;
 
 use crate::format::layout::BAND;
-use crate::format::{Encoding, Packing};
+use crate::format::{Encoding, Packing, Planes, Role};
+use crate::memory::Device;
 use storage::{Sink, Source};
 
 /// A stored matrix, of floats or quantized.
 #[derive(Clone, Copy)]
 pub(crate) struct Input<'a> {
     pub packing: Packing,
-    pub codes: Source<'a>,
-    pub scales: Source<'a>,
+    pub planes: Planes<Source<'a>>,
     pub tensor_scale: f32,
     /// Factors to fold into each column.
     pub column_scales: Option<&'a [f32]>,
@@ -24,6 +24,10 @@ impl Input<'_> {
     /// Whether the stored bytes are the values, with nothing to decode.
     pub fn is_plain(&self) -> bool {
         self.packing.scheme.is_float() && self.column_scales.is_none()
+    }
+
+    pub fn is_on_gpu(&self) -> bool {
+        self.planes.0.iter().any(|plane| plane.device() != Device::Cpu)
     }
 
     /// The measure of progress.
@@ -43,9 +47,9 @@ impl Input<'_> {
 
     /// `count` rows from `first`, a multiple of [`BAND`].
     pub fn rows(self, first: usize, count: usize) -> Self {
-        let (before, packing) = (self.packing.with_rows(first), self.packing.with_rows(count));
-        let codes = self.codes.slice(before.codes_len(), count * packing.row_bytes());
-        Self { packing, codes, scales: self.scales.slice(before.scales_len(), packing.scales_len()), ..self }
+        let spans = self.packing.spans(first, count);
+        let planes = Planes::from_fn(|role| self.planes[role].slice(spans[role].start, spans[role].len()));
+        Self { packing: self.packing.with_rows(count), planes, ..self }
     }
 }
 
@@ -53,8 +57,8 @@ impl Input<'_> {
 pub(crate) struct Output<'a> {
     pub packing: Packing,
     pub encoding: Encoding,
-    pub codes: Sink<'a>,
-    pub scales: Sink<'a>,
+    /// Those that are cut into bands.
+    pub planes: Planes<Sink<'a>>,
     /// Each row's amax, when it was found beforehand.
     pub row_amax: Option<&'a [f32]>,
 }
@@ -69,12 +73,17 @@ impl Task<'_> {
     /// Cuts the task into bands of about `elements` values.
     pub fn bands(&mut self, elements: usize) -> impl Iterator<Item = Task<'_>> {
         let Output { packing, encoding, mut row_amax, .. } = self.output;
-        let (mut codes, mut scales) = (self.output.codes.reborrow(), self.output.scales.reborrow());
+        let mut planes = Planes(self.output.planes.0.each_mut().map(Sink::reborrow));
         self.input.bands(self.input.band_rows(elements)).map(move |input| {
             let packing = packing.with_rows(input.packing.rows);
             let row_amax = row_amax.as_mut().and_then(|amax| amax.split_off(..packing.rows));
-            let (codes, scales) = (codes.take(packing.codes_len()), scales.take(packing.scales_len()));
-            Task { input, output: Output { packing, encoding, codes, scales, row_amax } }
+            Task { input, output: Output { packing, encoding, planes: take_matrix(&mut planes, &packing), row_amax } }
         })
     }
+}
+
+/// Splits the room for one matrix off the front of each plane.
+pub(crate) fn take_matrix<'a>(room: &mut Planes<Sink<'a>>, packing: &Packing) -> Planes<Sink<'a>> {
+    let lens = packing.lens();
+    Planes::from_fn(|role: Role| room[role].take(lens[role]))
 }

@@ -21,6 +21,12 @@ pub(crate) struct Source<'a> {
     pub len: usize,
 }
 
+impl Default for Source<'_> {
+    fn default() -> Self {
+        Self::of_bytes(&[])
+    }
+}
+
 impl<'a> Source<'a> {
     pub fn of_bytes(bytes: &'a [u8]) -> Self {
         Self { origin: Origin::Bytes(bytes), offset: 0, len: bytes.len() }

@@ -11,7 +11,7 @@ use super::request::Request;
 use super::{Medium, Step, housekeeping};
 use crate::dialect::{self, Convention, Dialect, Entries, LAYOUTS_KEY, Tool, layer_of, sibling};
 use crate::error::{Result, error};
-use crate::format::{Element, Encoding, Format, Scaling};
+use crate::format::{Element, Encoding, Family, Format};
 use crate::memory::Device;
 use crate::options::Scales;
 
@@ -73,7 +73,7 @@ fn group_members(request: &Request, decisions: &[Decision]) -> Vec<Member> {
 }
 
 fn scale_group(request: &Request, conversion: Conversion) -> Option<String> {
-    let is_fusable = request.dialect.has_config() && conversion.format.traits().scaling.has_tensor_scale();
+    let is_fusable = request.dialect.has_config() && conversion.format.traits().family.has_tensor_scale();
     is_fusable.then(|| dialect::scale_group(&conversion.weight.new_key)).flatten()
 }
 
@@ -101,7 +101,7 @@ fn encoding(request: &Request, Conversion { taken, .. }: Conversion, entries: &E
     let scheme = entries.packing.scheme;
     let search = request.options.scales != Some(Scales::Absmax);
     let mut encoding = Encoding { search, ..Encoding::new(scheme, entries.packing.width) };
-    if matches!(scheme.element, Element::E4m3 | Element::E5m2) && scheme.scaling != Scaling::Mx {
+    if matches!(scheme.element, Element::E4m3 | Element::E5m2) && scheme.family != Family::Mx {
         encoding.top = taken.rule.and_then(|(_, rule)| rule.top).map_or(encoding.top, |top| top.min(encoding.top));
         if taken.source.packing.scheme.element == Element::F16 {
             // A loader that computes in F16 must be able to invert the scale.

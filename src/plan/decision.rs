@@ -6,7 +6,7 @@ use super::reason::Reason;
 use super::request::Request;
 use crate::consumer::{self, KernelNeed, ShapeRead};
 use crate::dialect::{Convention, Cut, Entries, Layer, Quantized, Readable, State, Tool, sibling};
-use crate::format::{Element, Format, Scaling};
+use crate::format::{Element, Family, Format};
 use crate::recipe::Rule;
 use crate::survey;
 
@@ -125,8 +125,8 @@ impl<'a> Conversion<'a> {
         }
         // Encoding a layer again in the format that it has would only add error.
         let source = taken.source.packing.scheme;
-        let same_numbers = source.format() == Some(format) && source.scaling == entries.packing.scheme.scaling;
-        if same_numbers && source.scaling != Scaling::None && weight.state.dialect() == Some(request.dialect) {
+        let same_numbers = source.format() == Some(format) && source.family == entries.packing.scheme.family;
+        if same_numbers && source.family != Family::Unscaled && weight.state.dialect() == Some(request.dialect) {
             return Err(Reason::HasFormat(format));
         }
         Ok(entries)
@@ -170,7 +170,7 @@ impl<'a> Conversion<'a> {
     pub fn lasting_input_scale<'r>(self, request: &Request<'r>) -> Option<&'r str> {
         let key = self.input_scale(request).filter(|key| !key.ends_with("input_global_scale"))?;
         let scheme = self.taken.source.packing.scheme;
-        let was_for_fp8 = scheme.is_float() || (scheme.element == Element::E4m3 && scheme.scaling != Scaling::Mx);
+        let was_for_fp8 = scheme.is_float() || (scheme.element == Element::E4m3 && scheme.family != Family::Mx);
         let is_one_float =
             |info: &crate::table::TensorInfo| info.elements() == 1 && Element::of_float(info.dtype()).is_some();
         let is_replaced =

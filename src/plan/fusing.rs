@@ -36,7 +36,7 @@ pub(super) fn check_scales(request: &Request, decisions: &[Decision]) -> Result<
     let earlier = decisions.iter().filter(|layer| layer.format().is_none() && ends_quantized(request, layer));
     let scaled: HashMap<String, &str> =
         earlier.filter_map(|layer| Some((dialect::scale_group(&layer.weight.new_key)?, layer.weight.key))).collect();
-    let has_tensor_scale = |format: crate::format::Format| format.traits().scaling.has_tensor_scale();
+    let has_tensor_scale = |format: crate::format::Format| format.traits().family.has_tensor_scale();
     for layer in quantizations(decisions).filter(|layer| !scaled.is_empty() && has_tensor_scale(layer.format)) {
         if let Some(other) = dialect::scale_group(&layer.weight.new_key).and_then(|group| scaled.get(&group)) {
             let clash = error!(

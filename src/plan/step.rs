@@ -6,7 +6,7 @@ use foldhash::HashSet;
 
 use crate::dialect::{Cut, Entries, Entry, Readable};
 use crate::error::{Result, error};
-use crate::format::{Element, Encoding, Nibbles, Packing};
+use crate::format::{Element, Encoding, Nibbles, Packing, Role};
 use crate::memory::Device;
 use crate::survey::pre_quant_scale;
 use crate::table::{Metadata, Table, Tensor, TensorInfo, set_metadata};
@@ -61,11 +61,17 @@ pub(crate) struct Parts {
     /// How many matrices are stacked; 1 except in an expert bank.
     pub experts: usize,
     pub codes: usize,
-    pub scales: Option<usize>,
-    pub tensor_scale: Option<usize>,
+    pub side_planes: Vec<(Role, usize)>,
     /// The inputs whose factors are folded into the columns.
     pub column_scales: Vec<usize>,
     pub reciprocal: bool,
+}
+
+impl Parts {
+    pub fn place_of(&self, role: Role) -> Option<usize> {
+        let places = [(Role::Codes, self.codes)].into_iter().chain(self.side_planes.iter().copied());
+        places.filter(|&(own, _)| own == role).map(|(_, place)| place).next()
+    }
 }
 
 /// What many steps have alike, so that a plan keeps one copy of each.
@@ -157,15 +163,13 @@ impl Step {
         }
         let mut add = |key: &str| self.add_input(table, key);
         let codes = add(key)?;
-        let scales = source.scales.as_deref().map(&mut add).transpose()?;
-        let tensor_scale = source.tensor_scale.as_deref().map(&mut add).transpose()?;
+        let side_planes = source.side_planes.iter().map(|(role, key)| Ok((*role, add(key)?))).collect::<Result<_>>()?;
         let column_scales = source.column_scales.as_deref().into_iter().chain(factors.map(TensorInfo::name));
         Ok(Parts {
             packing: source.packing,
             experts: source.experts(),
             codes,
-            scales,
-            tensor_scale,
+            side_planes,
             column_scales: column_scales.map(add).collect::<Result<_>>()?,
             reciprocal: source.reciprocal,
         })
@@ -218,8 +222,8 @@ impl Step {
         let device = device.unwrap_or(self.inputs[parts.codes].device());
         let codes = self.add_output(target.codes, device)?;
         self.outputs[codes].info.share_name(&self.inputs[parts.codes]);
-        let mut optional = |entry: Option<Entry>| entry.map(|entry| self.add_output(entry, device)).transpose();
-        let (scales, tensor_scale) = (optional(target.scales)?, optional(target.tensor_scale)?);
+        let add = |(role, entry)| Ok((role, self.add_output(entry, device)?));
+        let side_planes = target.side_planes.into_iter().map(add).collect::<Result<_>>()?;
         // Packed banks share their marker.
         let is_new = |new: &Entry| self.outputs().all(|output| output.name() != new.key);
         if let Some(constant) = target.constant.filter(is_new) {
@@ -232,8 +236,7 @@ impl Step {
                 packing: target.packing,
                 experts,
                 codes,
-                scales,
-                tensor_scale,
+                side_planes,
                 column_scales: Vec::new(),
                 reciprocal: target.reciprocal,
             }),

@@ -113,9 +113,7 @@ impl<'a> Executor<'a> {
     /// Host tensors are scanned by the CPU, so that they cross the bus once.
     pub fn amax(&self, inputs: &[Input], per_row: bool, tick: Tick) -> Result<Vec<f32>> {
         match &self.gpu {
-            Some(gpu) if [inputs[0].codes, inputs[0].scales].iter().any(|part| part.device() != Device::Cpu) => {
-                gpu.amax(inputs, per_row, self.pass(), tick)
-            }
+            Some(gpu) if inputs[0].is_on_gpu() => gpu.amax(inputs, per_row, self.pass(), tick),
             _ => self.host.amax(inputs, per_row, tick),
         }
     }
@@ -185,7 +183,7 @@ fn thread_rate(job: &Job) -> f64 {
     match scheme.element {
         Element::E2m1 | Element::I4 if job.encoding.search => 0.6e9,
         _ if !job.source.packing.scheme.is_float() => 1e9,
-        _ if scheme.rotation > 1 || scheme.scaling.has_tensor_scale() => 4e9,
+        _ if scheme.rotation > 1 || scheme.family.has_tensor_scale() => 4e9,
         _ => 8e9,
     }
 }

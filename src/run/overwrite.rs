@@ -7,7 +7,7 @@
 use super::executor::Executor;
 use crate::cpu::host::BAND_ELEMENTS;
 use crate::error::Result;
-use crate::format::Packing;
+use crate::format::{Packing, Role};
 use crate::matrix::storage::{Sink, Source};
 use crate::matrix::workers::Tick;
 use crate::matrix::{Input, Task};
@@ -15,12 +15,12 @@ use crate::memory::Scratch;
 
 /// Allocates what [`encode_in_place`] needs, because it must not fail once it has begun.
 pub(super) fn reserve(executor: &Executor, staging: &mut Scratch, input: &Input, target: &Packing) -> Result<()> {
-    staging.bytes(target.with_rows(input.band_rows(BAND_ELEMENTS).min(target.rows)).codes_len())?;
+    staging.bytes(target.with_rows(input.band_rows(BAND_ELEMENTS).min(target.rows)).lens()[Role::Codes])?;
     executor.host.reserve(&executor.converters, input, target)
 }
 
 /// Runs `tasks`, whose sources lie one after another in `buffer`, writing their codes from the
-/// start of `buffer`. The tasks' own `codes` are placeholders.
+/// start of `buffer`. The tasks' own codes are placeholders.
 pub(super) fn encode_in_place(
     executor: &Executor,
     staging: &mut Scratch,
@@ -31,10 +31,12 @@ pub(super) fn encode_in_place(
     let mut bands = tasks.iter_mut().flat_map(|task| task.bands(BAND_ELEMENTS)).peekable();
     let (mut read, mut written) = (0, 0);
     while let Some(first) = bands.next() {
-        let mut wave_len = first.output.packing.codes_len();
+        let mut wave_len = first.output.packing.lens()[Role::Codes];
         let mut wave = vec![first];
-        while let Some(band) = bands.next_if(|band| written + wave_len + band.output.packing.codes_len() <= read) {
-            wave_len += band.output.packing.codes_len();
+        while let Some(band) =
+            bands.next_if(|band| written + wave_len + band.output.packing.lens()[Role::Codes] <= read)
+        {
+            wave_len += band.output.packing.lens()[Role::Codes];
             wave.push(band);
         }
         let fits = written + wave_len <= read;
@@ -44,8 +46,9 @@ pub(super) fn encode_in_place(
         let (mut unread, mut codes) = (&*unread, Sink::Bytes(if fits { &mut free[written..] } else { &mut *staged }));
         let mut wave: Vec<Task> = wave;
         for band in &mut wave {
-            band.input.codes = Source::of_bytes(unread.split_off(..band.input.byte_len()).unwrap_or_default());
-            band.output.codes = codes.take(band.output.packing.codes_len());
+            band.input.planes[Role::Codes] =
+                Source::of_bytes(unread.split_off(..band.input.byte_len()).unwrap_or_default());
+            band.output.planes[Role::Codes] = codes.take(band.output.packing.lens()[Role::Codes]);
             read += band.input.byte_len();
         }
         executor.host.encode(&executor.converters, &mut wave, tick)?;

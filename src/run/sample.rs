@@ -4,12 +4,13 @@
 //! bytes, so this needs nothing of the output, which may be on a GPU, in a file, or over its source.
 
 use super::executor::Executor;
+use crate::cpu::Run;
 use crate::cpu::host::BandReader;
 use crate::error::Result;
 use crate::float_mode::with_ieee_floats;
 use crate::format::accuracy::{Accuracy, Tally};
 use crate::format::layout::BAND;
-use crate::format::{Encoding, Layout, Packing, Scheme};
+use crate::format::{Encoding, Layout, Packing, Planes, Role};
 use crate::matrix::Input;
 use crate::matrix::storage::{Origin, Source};
 use crate::memory::{Device, Scratch};
@@ -42,11 +43,11 @@ pub(super) fn measure(
     row_amax: Option<&[f32]>,
 ) -> Option<Accuracy> {
     let Packing { rows, width, .. } = input.packing;
-    let on_gpu = [input.codes, input.scales].into_iter().filter(|part| part.device() != Device::Cpu);
+    let on_gpu = input.planes.0.into_iter().filter(|part| part.device() != Device::Cpu);
     let is_cheap = |part: Source| {
         // Any part of a strided tensor on a GPU costs a copy of all of it.
         let is_strided = matches!(part.origin, Origin::Tensor(tensor) if tensor.strides.is_some());
-        !is_strided && (encoding.scheme.scaling.has_tensor_scale() || step.is_multiple_of(GPU_STEPS))
+        !is_strided && (encoding.scheme.family.has_tensor_scale() || step.is_multiple_of(GPU_STEPS))
     };
     if encoding.scheme.is_float() || width > WIDEST || !on_gpu.into_iter().all(is_cheap) {
         return None;
@@ -93,22 +94,26 @@ impl Sampler {
         visit: Compare,
     ) -> Result<()> {
         let (kernels, width) = (executor.host.kernels, encoding.width);
-        let fetch = |source: Source| (source.device() != Device::Cpu).then(|| executor.read(source)).transpose();
-        let (codes, scales) = (fetch(part.codes)?, fetch(part.scales)?);
-        let part = Input {
-            codes: codes.as_deref().map_or(part.codes, Source::of_bytes),
-            scales: scales.as_deref().map_or(part.scales, Source::of_bytes),
-            ..part
-        };
-        self.reader.for_each_chunk(kernels, &part, false, |first, values| {
-            let packing = Packing { scheme: encoding.scheme, layout: Layout::PLAIN, rows: values.len() / width, width };
-            let bytes = self.bytes.bytes(packing.codes_len() + packing.scales_len())?;
-            let (codes, scales) = bytes.split_at_mut(packing.codes_len());
+        let mut fetched = Planes::<Option<Vec<u8>>>::default();
+        for role in Role::ALL.into_iter().filter(|&role| part.planes[role].device() != Device::Cpu) {
+            fetched[role] = Some(executor.read(part.planes[role])?);
+        }
+        let planes = Planes::from_fn(|role| fetched[role].as_deref().map_or(part.planes[role], Source::of_bytes));
+        self.reader.for_each_chunk(kernels, &Input { planes, ..part }, 1, |first, values| {
+            let rows = values.len() / width;
+            let lens = Packing { scheme: encoding.scheme, layout: Layout::PLAIN, rows, width }.lens();
+            let mut planes = lens.carve(self.bytes.bytes(lens.total())?);
             let (source, decoded) = self.floats.floats(2 * values.len())?.split_at_mut(values.len());
-            let row_amax = row_amax.map(|amax| &amax[first..][..packing.rows]);
-            kernels.encode(encoding, values, row_amax, &mut decoded[..width], codes, scales)?;
-            kernels.decode(encoding, codes, scales, decoded);
-            kernels.decode(&Encoding::new(Scheme::plain(values.element), width), values.bytes, &[], source);
+            let row_amax = row_amax.map(|amax| &amax[first..][..rows]);
+            kernels.encode(Run {
+                encoding,
+                values,
+                row_amax,
+                rotated: &mut decoded[..width],
+                planes: planes.reborrow(),
+            })?;
+            kernels.decode(encoding, planes.freeze(), decoded);
+            kernels.widen(values, source);
             visit(source, decoded);
             Ok(())
         })

@@ -5,10 +5,10 @@ use super::{AmaxScope, Context, Meter, overwrite, sample};
 use crate::dialect::Cut;
 use crate::error::Result;
 use crate::float_mode::with_ieee_floats;
-use crate::format::{Element, Encoding, Packing, Scaling};
+use crate::format::{Element, Encoding, Family, Packing, Planes, Role, Scheme};
 use crate::matrix::storage::{Sink, Source};
 use crate::matrix::transpose::Transposer;
-use crate::matrix::{Input, Output, Task};
+use crate::matrix::{Input, Output, Task, take_matrix};
 use crate::memory::Scratch;
 use crate::plan::{Job, Parts, Plan, Step};
 use crate::report::{Sample, Work};
@@ -58,7 +58,7 @@ impl Factors {
         let mut floats = |index: usize| -> Result<Vec<f32>> {
             Ok(inputs[index].float.unwrap_or(Element::F32).read_all(&read(inputs[index].source())?).collect())
         };
-        let mut tensor_scales = weight.tensor_scale.map_or(Ok(vec![1.0]), &mut floats)?;
+        let mut tensor_scales = weight.place_of(Role::TensorScale).map_or(Ok(vec![1.0]), &mut floats)?;
         if weight.reciprocal {
             with_ieee_floats(|| tensor_scales.iter_mut().for_each(|scale| *scale = scale.recip()));
         }
@@ -77,15 +77,16 @@ impl Factors {
     /// The weight: one matrix, or one for each expert.
     pub fn matrices<'a>(&'a self, parts: &Parts, inputs: &'a [Operand]) -> Vec<Input<'a>> {
         let weight = &inputs[parts.codes];
-        let scales = parts.scales.map_or(Source::of_bytes(&[]), |index| inputs[index].source());
+        let whole =
+            Planes::from_fn(|role| parts.place_of(role).map_or_else(Source::default, |index| inputs[index].source()));
+        let whole = whole.with(Role::TensorScale, Source::default());
         let mut packing = parts.packing;
         packing.scheme.element = weight.float.unwrap_or(packing.scheme.element);
         let matrix = |expert: usize| {
             let share = |all: Source<'a>| all.slice(all.len / parts.experts * expert, all.len / parts.experts);
             Input {
                 packing,
-                codes: share(weight.source()),
-                scales: share(scales),
+                planes: Planes(whole.0.map(share)),
                 tensor_scale: self.tensor_scales[expert % self.tensor_scales.len()],
                 column_scales: self.column_scales.as_ref().map(|all| &all[expert * packing.width..][..packing.width]),
             }
@@ -120,7 +121,7 @@ pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepDat
                 };
                 let jobs: Vec<_> = jobs.iter().enumerate().map(own).collect();
                 let mut data = StepData { inputs, outputs: data.outputs.iter_mut().map(Sink::reborrow).collect() };
-                let shares_amax = jobs[0].encoding.scheme.scaling.has_tensor_scale();
+                let shares_amax = jobs[0].encoding.scheme.family.has_tensor_scale();
                 run_jobs(&mut executor, step, &jobs, shares_amax, &mut data, meter)?
             }
         });
@@ -193,7 +194,7 @@ fn run_jobs(
 }
 
 fn sample_of(executor: &Executor, step: usize, job: &Job, matrices: &[Input], amax: &[f32]) -> Option<Sample> {
-    let accuracy = if job.encoding.scheme.scaling.has_tensor_scale() {
+    let accuracy = if job.encoding.scheme.family.has_tensor_scale() {
         // If an expert has an outlier, it is the one with the largest amax.
         let (&matrix, &amax) = matrices.iter().zip(amax).max_by_key(|(_, amax)| amax.to_bits())?;
         let encoding = Encoding { tensor_scale: with_ieee_floats(|| job.encoding.scale_for(amax)), ..job.encoding };
@@ -218,8 +219,8 @@ fn find_amax(
 ) -> Result<Vec<f32>> {
     let scheme = job.encoding.scheme;
     let overwrites = matches!(inputs[job.source.codes].data, Data::Overwritten(_));
-    let per_row = scheme.scaling == Scaling::Row && scheme.rotation == 1 && meter.hooks.reduces_amax();
-    let is_used = per_row || scheme.scaling.has_tensor_scale();
+    let per_row = scheme.family == Family::Rows && scheme.rotation == 1 && meter.hooks.reduces_amax();
+    let is_used = per_row || scheme.family.has_tensor_scale();
     if !is_used && !overwrites {
         return Ok(Vec::new());
     }
@@ -247,31 +248,32 @@ fn encode(
     tick: crate::matrix::workers::Tick,
 ) -> Result<()> {
     let packing = job.target.packing;
-    let has_tensor_scale = packing.scheme.scaling.has_tensor_scale();
+    let has_tensor_scale = packing.scheme.family.has_tensor_scale();
     let scale_of = |expert: usize| if has_tensor_scale { job.encoding.scale_for(amax[expert]) } else { 1.0 };
     let tensor_scales: Vec<f32> = with_ieee_floats(|| (0..job.target.experts).map(scale_of).collect());
-    if let Some(index) = job.target.tensor_scale {
+    if let Some(index) = job.target.place_of(Role::TensorScale) {
         let stored = |&scale: &f32| if job.target.reciprocal { scale.recip() } else { scale }.to_le_bytes();
         let bytes: Vec<u8> = with_ieee_floats(|| tensor_scales.iter().flat_map(stored).collect());
         executor.write(data.outputs[index].reborrow(), &bytes)?;
     }
 
-    let mut codes = std::mem::take(&mut data.outputs[job.target.codes]);
-    let mut scales = job.target.scales.map(|index| std::mem::take(&mut data.outputs[index])).unwrap_or_default();
+    let mut room = Planes::from_fn(|role| match job.target.place_of(role) {
+        Some(index) if role.is_banded() => std::mem::take(&mut data.outputs[index]),
+        _ => Sink::default(),
+    });
     let mut rows = amax.chunks(packing.rows).filter(|_| !has_tensor_scale);
     let outputs = tensor_scales.iter().map(|&tensor_scale| Output {
         packing,
         encoding: Encoding { tensor_scale, ..job.encoding },
-        codes: codes.take(packing.codes_len()),
-        scales: scales.take(packing.scales_len()),
+        planes: take_matrix(&mut room, &packing),
         row_amax: rows.next(),
     });
 
     if let Operand { data: Data::Overwritten(buffer), float: Some(element) } = &mut data.inputs[job.source.codes] {
-        let packing = Packing { scheme: crate::format::Scheme::plain(*element), ..job.source.packing };
-        let empty = Source::of_bytes(&[]);
-        let placeholder = Source { len: packing.codes_len(), ..empty };
-        let input = Input { packing, codes: placeholder, scales: empty, tensor_scale: 1.0, column_scales: None };
+        let packing = Packing { scheme: Scheme::plain(*element), ..job.source.packing };
+        let placeholder = Source { len: packing.lens()[Role::Codes], ..Source::default() };
+        let planes = Planes::default().with(Role::Codes, placeholder);
+        let input = Input { packing, planes, tensor_scale: 1.0, column_scales: None };
         let mut tasks: Vec<_> = outputs.map(|output| Task { input, output }).collect();
         return overwrite::encode_in_place(executor, staging, buffer, &mut tasks, tick);
     }

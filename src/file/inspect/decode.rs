@@ -5,7 +5,8 @@ use crate::cpu::Kernels;
 use crate::cpu::host::{BandReader, Host};
 use crate::dialect::{Readable, State};
 use crate::error::Result;
-use crate::format::{Element, Encoding, Layout, Packing, Scheme};
+use crate::format::layout::BAND;
+use crate::format::{Element, Layout, Packing, Scheme};
 use crate::matrix::Input;
 use crate::matrix::workers::{self, Tick};
 use crate::memory::Scratch;
@@ -47,8 +48,7 @@ impl<'a> Opened<'a> {
             packing: Packing { scheme, layout: Layout::PLAIN, rows, width },
             experts: 1,
             codes: 0,
-            scales: None,
-            tensor_scale: None,
+            side_planes: Vec::new(),
             column_scales: Vec::new(),
             reciprocal: false,
         };
@@ -71,7 +71,7 @@ pub(super) fn for_each<const SIDES: usize>(
     visit: impl Fn([&[f32]; SIDES]) + Sync,
 ) -> Result<()> {
     let host = Host { kernels: Kernels::best(), threads: Options::default().thread_count() };
-    let threads = groups.first().map_or(Ok(1), |bands| host.threads_for(&bands[0], true))?;
+    let threads = groups.first().map_or(Ok(1), |bands| host.threads_for(&bands[0], BAND))?;
     workers::for_each(threads, groups, tick, |(reader, buffers): &mut (BandReader, Vec<Scratch>), bands| {
         buffers.resize_with(SIDES, Scratch::default);
         let mut sides: [&[f32]; SIDES] = [&[]; SIDES];
@@ -87,9 +87,8 @@ pub(super) fn for_each<const SIDES: usize>(
 fn values<'s>(kernels: Kernels, reader: &mut BandReader, band: &Input, scratch: &'s mut Scratch) -> Result<&'s [f32]> {
     let width = band.packing.width;
     let values = scratch.floats(band.packing.rows * width)?;
-    reader.for_each_chunk(kernels, band, false, |first, chunk| {
-        let widening = Encoding::new(Scheme::plain(chunk.element), width);
-        kernels.decode(&widening, chunk.bytes, &[], &mut values[first * width..][..chunk.len()]);
+    reader.for_each_chunk(kernels, band, 1, |first, chunk| {
+        kernels.widen(chunk, &mut values[first * width..][..chunk.len()]);
         Ok(())
     })?;
     Ok(values)

@@ -6,7 +6,7 @@ use super::Surveyed;
 use super::decode::{self, Opened};
 use crate::dialect::{Fault, Readable};
 use crate::error::Result;
-use crate::format::{Element, Scaling, TILE};
+use crate::format::{Element, Family, TILE};
 use crate::lock::lock;
 use crate::run::Meter;
 use crate::survey;
@@ -72,7 +72,7 @@ fn scale_fault(model: Surveyed, key: &str, readable: &Readable) -> Result<Option
             Ok(match float {
                 Some(float) => !float.read_all(bytes).all(f32::is_finite),
                 None => {
-                    bytes.contains(&0xff) || (readable.packing.scheme.scaling == Scaling::Nv && bytes.contains(&0x7f))
+                    bytes.contains(&0xff) || (readable.packing.scheme.family == Family::Nv && bytes.contains(&0x7f))
                 }
             })
         };
@@ -101,14 +101,14 @@ fn has_codes_under((file, _): Surveyed, key: &str, layer: &Readable, scale: &Ten
     let (packing, total) = (layer.packing, file.source(key)?.len);
     let (row, per_expert) = (packing.row_bytes(), (scale.elements() / layer.experts()).max(1));
     let (expert, index) = (index / per_expert, index % per_expert);
-    let (start, len) = match packing.scheme.scaling {
-        Scaling::Row => (index * row, row),
-        Scaling::Tile => {
-            let (down, across) = (index / packing.scale_columns() * TILE, index % packing.scale_columns() * TILE);
+    let (start, len) = match packing.scheme.family {
+        Family::Rows => (index * row, row),
+        Family::Tiles => {
+            let (down, across) = (index / packing.blocks_per_row() * TILE, index % packing.blocks_per_row() * TILE);
             (down * row + across, TILE.min(row - across))
         }
-        Scaling::None if per_expert > 1 => (index, 1),
-        Scaling::None | Scaling::Tensor | Scaling::Mx | Scaling::Nv => (0, total / layer.experts()),
+        Family::Unscaled if per_expert > 1 => (index, 1),
+        Family::Unscaled | Family::Tensor | Family::Mx | Family::Nv => (0, total / layer.experts()),
     };
     let codes = file.peek(key, expert * (total / layer.experts()) + start, len.min(PIECE))?;
     let element = packing.scheme.element;
@@ -141,12 +141,12 @@ fn code_fault(
     let counts: Exponents = *lock(&all);
     let scheme = readable.packing.scheme;
     // A zeroed E8M0 byte is 2^-127, so what it multiplies is not zero, but far below any weight.
-    let is_erased = counts[16..].iter().all(|&count| count == 0) && matches!(scheme.scaling, Scaling::Mx | Scaling::Nv);
+    let is_erased = counts[16..].iter().all(|&count| count == 0) && matches!(scheme.family, Family::Mx | Family::Nv);
     Ok(if counts[255] > 0 {
         Some("it decodes to a NaN or an infinity; convert the source again")
     } else if is_erased && any_piece(model, key, |_, codes| Ok(codes.iter().any(|byte| byte & 0x77 != 0)))? {
         Some("its scales are zero, and erase codes that are not; convert the source again")
-    } else if !has_source && scheme.scaling.has_tensor_scale() && shows_an_outlier(&counts, readable.packing.rows) {
+    } else if !has_source && scheme.family.has_tensor_scale() && shows_an_outlier(&counts, readable.packing.rows) {
         Some(
             "an outlier has ruined it: most of its other values have become zero; convert the source to mxfp8, or exclude it",
         )

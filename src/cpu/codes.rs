@@ -75,6 +75,19 @@ float!(Bf16, widen_bf16, 16);
 float!(F16, widen_f16, 16);
 float!(F32, load, 32);
 
+/// Calls a kernel with the type of `$element` as its second type argument.
+macro_rules! for_source {
+    ($element:expr, $($kernel:ident)::+($($argument:expr),*)) => {
+        match $element {
+            Element::Bf16 => $($kernel)::+::<V, super::codes::Bf16>($($argument),*),
+            Element::F16 => $($kernel)::+::<V, super::codes::F16>($($argument),*),
+            _ => $($kernel)::+::<V, super::codes::F32>($($argument),*),
+        }
+    };
+}
+
+pub(super) use for_source;
+
 /// A type of code. It is a type, not a value, so that each kernel is compiled for it.
 pub(super) trait Code {
     const ELEMENT: Element;

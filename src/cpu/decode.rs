@@ -1,0 +1,75 @@
+//! Decodes any scheme, for any instruction set.
+
+use once_cell::sync::Lazy;
+
+use super::codes::for_source;
+use super::rows;
+use super::vector::Vector;
+use crate::format::element::decode_e8m0;
+use crate::format::{Element, Encoding, Family, MX_BLOCK, NV_BLOCK, Planes, Role, TILE};
+
+/// The values of the two nibbles of each byte, low first; an 8-bit code has the first alone.
+type ByteValues = [[f32; 2]; 256];
+
+fn byte_values(element: Element) -> &'static ByteValues {
+    static TABLES: Lazy<[ByteValues; 4]> = Lazy::new(|| {
+        [Element::E4m3, Element::E5m2, Element::E2m1, Element::I4]
+            .map(|element| std::array::from_fn(|byte| [0, 1].map(|index| element.read(&[byte as u8, 0], index, false))))
+    });
+    &TABLES[match element {
+        Element::E4m3 => 0,
+        Element::E5m2 => 1,
+        Element::E2m1 => 2,
+        _ => 3,
+    }]
+}
+
+#[inline(always)]
+pub(super) fn decode<V: Vector>(encoding: &Encoding, planes: Planes<&[u8]>, values: &mut [f32]) {
+    let Encoding { scheme, width, tensor_scale, .. } = *encoding;
+    let (codes, blocks) = (planes[Role::Codes], planes[Role::BlockScale]);
+    if scheme.is_float() {
+        return for_source!(scheme.element, rows::widen(codes, values));
+    }
+    let (e4m3, row_bytes) = (byte_values(Element::E4m3), width * scheme.bits() / 8);
+    for (row, (values, codes)) in values.chunks_exact_mut(width).zip(codes.chunks_exact(row_bytes)).enumerate() {
+        let row_scale = || Element::F32.read(planes[Role::RowScale], row, false);
+        match scheme.family {
+            Family::Unscaled | Family::Tensor => decode_runs(encoding, codes, values, width, |_| tensor_scale),
+            Family::Rows => decode_runs(encoding, codes, values, width, |_| row_scale()),
+            Family::Tiles => {
+                let first = row / TILE * width.div_ceil(TILE);
+                decode_runs(encoding, codes, values, TILE, |run| Element::F32.read(blocks, first + run, false));
+            }
+            Family::Mx => {
+                let scales = &blocks[row * width / MX_BLOCK..];
+                decode_runs(encoding, codes, values, MX_BLOCK, |run| decode_e8m0(scales[run]));
+            }
+            Family::Nv => {
+                let scales = &blocks[row * width / NV_BLOCK..];
+                decode_runs(encoding, codes, values, NV_BLOCK, |run| tensor_scale * e4m3[usize::from(scales[run])][0]);
+            }
+        }
+        rows::rotate::<V>(values, scheme.rotation);
+    }
+}
+
+/// Decodes a row in which each run of `len` values has a scale.
+#[inline(always)]
+fn decode_runs(encoding: &Encoding, codes: &[u8], values: &mut [f32], len: usize, scale_of: impl Fn(usize) -> f32) {
+    let element = encoding.scheme.element;
+    let table = byte_values(element);
+    for (run, (values, codes)) in values.chunks_mut(len).zip(codes.chunks(element.bytes(len))).enumerate() {
+        let scale = scale_of(run);
+        if element == Element::I8 {
+            values.iter_mut().zip(codes).for_each(|(value, &code)| *value = f32::from(code as i8) * scale);
+        } else if element.bits() == 8 {
+            values.iter_mut().zip(codes).for_each(|(value, &code)| *value = table[usize::from(code)][0] * scale);
+        } else {
+            for (pair, &code) in values.as_chunks_mut::<2>().0.iter_mut().zip(codes) {
+                let [even, odd] = table[usize::from(if encoding.even_high { code.rotate_left(4) } else { code })];
+                *pair = [even * scale, odd * scale];
+            }
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! The families of formats. Each has a module with its planes, and with the scalar codec that defines its bytes.
+
+pub(crate) mod mx;
+pub(crate) mod nv;
+pub(crate) mod rows;
+mod tensor;
+pub(crate) mod tiles;
+mod unscaled;
+
+use super::{Element, Encoding, Plane, Planes};
+
+/// Which values share a scale.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Family {
+    Unscaled,
+    Tensor,
+    Rows,
+    Tiles,
+    Mx,
+    Nv,
+}
+
+impl Family {
+    pub fn codec(&self) -> &dyn Codec {
+        match self {
+            Self::Unscaled => &unscaled::Unscaled,
+            Self::Tensor => &tensor::TensorScaled,
+            Self::Rows => &rows::RowScaled,
+            Self::Tiles => &tiles::TileScaled,
+            Self::Mx => &mx::Mx,
+            Self::Nv => &nv::Nv,
+        }
+    }
+
+    /// Whether the tensor's amax must be known before any value is encoded.
+    pub fn has_tensor_scale(self) -> bool {
+        self.codec().side_planes(0, 0)[super::Role::TensorScale].is_some()
+    }
+}
+
+/// Whole rows to encode: finite, and rotated if the scheme rotates.
+#[derive(Clone, Copy)]
+pub(crate) struct Rows<'a> {
+    pub values: &'a [f32],
+    /// What replaces each row's own amax, if a row is split over several ranks.
+    pub amax: Option<&'a [f32]>,
+}
+
+/// A family's arithmetic, slow and plain. It knows nothing of threads or layouts: its planes are row-major and
+/// unpadded, with float scales in F32. The tensor scale comes in the [`Encoding`].
+pub(crate) trait Codec {
+    /// The planes beside the codes.
+    fn side_planes(&self, rows: usize, width: usize) -> Planes<Option<Plane>>;
+
+    /// Writes every byte of the planes that are cut into bands.
+    fn encode(&self, encoding: &Encoding, rows: Rows, planes: Planes<&mut [u8]>);
+
+    /// The values, before they are rotated back.
+    fn decode(&self, encoding: &Encoding, planes: Planes<&[u8]>, values: &mut [f32]);
+
+    /// Bits per weight, not counting scales.
+    fn code_bits(&self, element: Element) -> usize {
+        element.bits()
+    }
+
+    /// The value to which a float scale maps its amax.
+    fn top(&self, element: Element) -> f32 {
+        element.largest()
+    }
+
+    /// The least magnitude that would decode to infinity.
+    fn limit(&self, _element: Element) -> f32 {
+        f32::INFINITY
+    }
+
+    /// How many rows share scales, and so must be encoded together.
+    fn rows_together(&self) -> usize {
+        1
+    }
+}
+
+/// Writes the codes of `run` from value `start` on. A scale of zero marks a block whose codes are all zero.
+fn write_run(encoding: &Encoding, codes: &mut [u8], start: usize, run: &[f32], scale: f32) {
+    let element = encoding.scheme.element;
+    for (index, value) in (start..).zip(run) {
+        let code = if scale == 0.0 { 0 } else { element.encode(value / scale) };
+        element.write(codes, index, encoding.even_high, code);
+    }
+}
+
+/// Multiplies each code by the scale that its index has.
+fn read_scaled(encoding: &Encoding, codes: &[u8], values: &mut [f32], scale_at: impl Fn(usize) -> f32) {
+    for (index, value) in values.iter_mut().enumerate() {
+        *value = encoding.scheme.element.read(codes, index, encoding.even_high) * scale_at(index);
+    }
+}

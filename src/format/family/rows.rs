@@ -1,0 +1,50 @@
+//! One float scale for each row: INT8, INT4 and FP8.
+
+use safetensors::Dtype;
+
+use super::{Codec, Rows, read_scaled, write_run};
+use crate::format::reference::amax;
+use crate::format::search::{least_error, squared_error, sum_by_halves};
+use crate::format::{Element, Encoding, Plane, Planes, Role};
+
+/// The multiples of its absmax scale that INT4's search tries for a row.
+pub(crate) const INT4_SEARCH: [f32; 11] = [1.0, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.65, 0.6, 0.55, 0.5];
+
+pub(super) struct RowScaled;
+
+impl Codec for RowScaled {
+    fn side_planes(&self, rows: usize, _width: usize) -> Planes<Option<Plane>> {
+        Planes::default().and(Role::RowScale, Dtype::F32, [rows, 1])
+    }
+
+    fn encode(&self, encoding: &Encoding, rows: Rows, mut planes: Planes<&mut [u8]>) {
+        for (index, row) in rows.values.chunks_exact(encoding.width).enumerate() {
+            let scale = row_scale(encoding, row, rows.amax.map_or_else(|| amax(row), |given| given[index]));
+            Element::F32.write(&mut planes[Role::RowScale][..], index, false, scale.to_bits());
+            write_run(encoding, &mut planes[Role::Codes][..], index * encoding.width, row, scale);
+        }
+    }
+
+    fn decode(&self, encoding: &Encoding, planes: Planes<&[u8]>, values: &mut [f32]) {
+        let scale_at = |index| Element::F32.read(planes[Role::RowScale], index / encoding.width, false);
+        read_scaled(encoding, planes[Role::Codes], values, scale_at);
+    }
+}
+
+fn row_scale(encoding: &Encoding, row: &[f32], amax: f32) -> f32 {
+    let scale = encoding.scale_for(amax);
+    if !encoding.search || encoding.scheme.element != Element::I4 {
+        return scale;
+    }
+    least_error(scale, INT4_SEARCH[1..].iter().map(|multiple| scale * multiple), |scale| row_error(row, scale))
+}
+
+/// The squared error of an INT4 row. Runs of 8 are added in turn to 32 running sums, an order
+/// that suits a vector unit and a CUDA warp alike.
+fn row_error(row: &[f32], scale: f32) -> f32 {
+    let mut sums = [0.0; 32];
+    for (index, run) in row.chunks_exact(8).enumerate() {
+        sums[index % 32] += sum_by_halves(run.iter().map(|&value| squared_error(Element::I4, value, scale)));
+    }
+    sum_by_halves(sums.into_iter())
+}

@@ -1,0 +1,37 @@
+//! What the searches for a scale share. The order of their sums is part of the bytes.
+
+use super::Element;
+
+/// The candidate with the least error. The earlier one wins a tie.
+pub(super) fn least_error<T: Copy>(first: T, others: impl IntoIterator<Item = T>, error: impl Fn(T) -> f32) -> T {
+    let mut best = (first, error(first));
+    for candidate in others {
+        let error = error(candidate);
+        if error < best.1 {
+            best = (candidate, error);
+        }
+    }
+    best.0
+}
+
+pub(super) fn squared_error(element: Element, value: f32, scale: f32) -> f32 {
+    let error = value - element.decode(element.encode(value / scale)) * scale;
+    error * error
+}
+
+/// The squared error of an E2M1 block.
+pub(super) fn e2m1_error(block: &[f32], scale: f32) -> f32 {
+    sum_by_halves(block.iter().map(|&value| squared_error(Element::E2m1, value, scale)))
+}
+
+/// Adds the upper half to the lower until one value is left. The count is a power of two up to 32.
+pub(crate) fn sum_by_halves(terms: impl ExactSizeIterator<Item = f32>) -> f32 {
+    let mut count = terms.len();
+    let mut sums = [0.0; 32];
+    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum = term);
+    while count > 1 {
+        count /= 2;
+        (0..count).for_each(|index| sums[index] += sums[index + count]);
+    }
+    sums[0]
+}
