@@ -46,7 +46,7 @@ fn check_ptx(folder: &Path) {
     println!("cargo::rerun-if-changed={}", folder.display());
     // Git on Windows may have changed the line ends.
     let read = |name: &str| fs::read_to_string(folder.join(name)).unwrap().replace("\r\n", "\n");
-    let digest = Sha256::digest(["element.cuh", "matrix.cuh", "loadquant.cu"].map(read).concat());
+    let digest = Sha256::digest(["element.cuh", "matrix.cuh", "grouped.cuh", "loadquant.cu"].map(read).concat());
     let hash: String = digest.iter().map(|byte| format!("{byte:02x}")).collect();
     if !read("loadquant.ptx").starts_with(&format!("// Sources: {hash}\n")) {
         println!("cargo::error=kernels/loadquant.ptx is older than its sources; run scripts/build_ptx.py");

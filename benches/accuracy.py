@@ -23,9 +23,9 @@ import loadquant
 ROOT = Path(__file__).resolve().parent.parent
 SMOLLM, FLAN_T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-base"
 WINDOW, WINDOWS_PER_TEXT = 512, 2
-COMFY = ["fp8", "fp8-e5m2", "mxfp8", "int8", "int8-convrot", "nvfp4", "int4-convrot"]
+COMFY = ["fp8", "fp8-e5m2", "mxfp8", "int8", "int8-convrot", "nvfp4", "int4-convrot", "w4a8"]
 ENGINE = ["fp8-channel", "fp8-block", "mxfp8", "int8", "nvfp4", "mxfp4"]
-SEARCHED = ["nvfp4", "int4-convrot", "mxfp4"]
+SEARCHED = ["nvfp4", "int4-convrot", "w4a8", "mxfp4"]
 
 # The consumers' decoders are the ones that the tests use.
 sys.path.insert(0, str(ROOT / "tests" / "python"))

@@ -20,11 +20,11 @@
  * Options are one JSON object. Every key is optional, and an unknown key is an error.
  *   recipe      "auto", a built-in name (see lq_recipes), a path, or a recipe object
  *   format      "auto", "fp8", "fp8-e5m2", "mxfp8", "nvfp4", "int8", "int8-convrot",
- *               "int4-convrot"; "fp8-channel", "fp8-block", "mxfp4" in the engine dialects;
- *               "bf16" or "f16" to dequantize
+ *               "int4-convrot", "w4a8";
+ *               "fp8-channel", "fp8-block", "mxfp4" in the engine dialects; "bf16" or "f16" to dequantize
  *   target      the GPU that will run the model: "auto" (probe), "none", or "sm_120" and such
  *   dialect     "comfy", "comfy-legacy", "compressed-tensors", "modelopt", "ggml"
- *   scales      "search" (default; lower error at 4 bits) or "absmax" (comfy-kitchen's bytes)
+ *   scales      "search" (default; lower error below 8 bits) or "absmax" (no search)
  *   backend     "auto", "cpu", "cuda"; it never changes the result
  *   device      where results go: "cpu", "cuda:0" and such; by default beside their source
  *   requantize  true to convert layers that are quantized already

@@ -3,6 +3,7 @@
 //
 // Warps work alone: there is no shared memory and no barrier. Any grid covers any matrix.
 
+#include "grouped.cuh"
 #include "matrix.cuh"
 
 // A warp loads this many segments before it computes, to keep enough memory traffic in flight.
@@ -140,30 +141,37 @@ INLINE void encode_nv(const Arguments& a) {
 template <bool DENSE> INLINE void encode_nvfp4(const Arguments& a) { encode_nv<DENSE, false>(a); }
 template <bool DENSE> INLINE void search_nvfp4(const Arguments& a) { encode_nv<DENSE, true>(a); }
 
+// Calls `visit(column, values)` on all lanes, for every segment of a row as the target rotates it.
+template <bool DENSE, class Visit>
+INLINE void pass_over_row(const Arguments& a, u64 row, Visit visit) {
+    for (u64 start = 0; start < a.width; start += SEGMENT) {
+        Eight values = load<DENSE>(a, row, start + 8 * lane());
+        rotate(values, a.target.rotation);
+        visit(start + 8 * lane(), values);
+    }
+}
+
+template <bool DENSE>
+INLINE float absmax_row_scale(const Arguments& a, u64 row) {
+    u32 amax = 0;
+    if (a.row_amax) amax = bits_of(a.row_amax[row]);
+    else pass_over_row<DENSE>(a, row, [&](u64, const Eight& values) { amax = most(amax, amax_of(values)); });
+    amax = most_over(amax, 32);
+    report_if_beyond(a, amax, INFINITY_BITS);
+    return scale_for(a, float_of(amax));
+}
+
 // A warp takes a row, and reads it again from the cache for each pass.
 template <bool DENSE>
 INLINE void encode_rows(const Arguments& a) {
     for (u64 row = first_warp(); row < a.rows; row += warp_count()) {
-        const auto pass = [&](auto visit) {
-            for (u64 start = 0; start < a.width; start += SEGMENT) {
-                Eight values = load<DENSE>(a, row, start + 8 * lane());
-                rotate(values, a.target.rotation);
-                visit(start + 8 * lane(), values);
-            }
-        };
-        u32 amax = 0;
-        if (a.row_amax) amax = bits_of(a.row_amax[row]);
-        else pass([&](u64, const Eight& values) { amax = most(amax, amax_of(values)); });
-        amax = most_over(amax, 32);
-        report_if_beyond(a, amax, INFINITY_BITS);
-        float scale = scale_for(a, float_of(amax));
-
+        float scale = absmax_row_scale<DENSE>(a, row);
         if (a.target.element == I4 && a.search) {
             constexpr u32 COUNT = 11;
             const float multiples[COUNT] = {1.0f, 0.95f, 0.9f, 0.85f, 0.8f, 0.75f, 0.7f, 0.65f, 0.6f, 0.55f, 0.5f};
             float errors[COUNT] = {}, lowest = float_of(INFINITY_BITS);
             const float first = scale;
-            pass([&](u64, const Eight& values) {
+            pass_over_row<DENSE>(a, row, [&](u64, const Eight& values) {
 #pragma unroll
                 for (u32 i = 0; i < COUNT; ++i) errors[i] += squared_error<I4, 1>(values, first * multiples[i]);
             });
@@ -174,12 +182,21 @@ INLINE void encode_rows(const Arguments& a) {
             }
         }
         if (lane() == 0) reinterpret_cast<float*>(a.target.row_scales)[row] = scale;
-        pass([&](u64 column, const Eight& values) {
+        pass_over_row<DENSE>(a, row, [&](u64 column, const Eight& values) {
             const Eight scaled = divided(values, scale);
             if (a.target.element == I8) store_as<I8>(a, row, column, scaled);
             else if (a.target.element == I4) store_as<I4>(a, row, column, scaled);
             else store_as<E4M3>(a, row, column, scaled);
         });
+    }
+}
+
+template <bool DENSE>
+INLINE void encode_grouped(const Arguments& a) {
+    for (u64 row = first_warp(); row < a.rows; row += warp_count()) {
+        const float scale = absmax_row_scale<DENSE>(a, row);
+        if (lane() == 0) reinterpret_cast<float*>(a.target.row_scales)[row] = scale;
+        pass_over_row<DENSE>(a, row, [&](u64 column, const Eight& values) { store_grouped(a, row, column, values, scale); });
     }
 }
 
@@ -225,7 +242,7 @@ extern "C" __global__ void gather(const __grid_constant__ Gather g) {
 // Each of these is two kernels that take `Arguments`: NAME_dense and NAME_any. See `load`.
 #define FOR_EACH_KERNEL(X) \
     X(find_amax) X(encode_floats) X(encode_tensor) X(encode_mxfp8) X(encode_mxfp4) X(encode_nvfp4) X(search_nvfp4) \
-    X(encode_rows) X(encode_tiles)
+    X(encode_rows) X(encode_grouped) X(encode_tiles)
 
 // `__grid_constant__` lets `load_any` read the arguments where they lie, with no copy for each thread.
 #define DEFINE_KERNELS(name) \

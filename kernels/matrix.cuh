@@ -7,7 +7,7 @@
 #include "element.cuh"
 
 // The numbers that src/cuda/arguments.rs gives `Family` and `Placement`.
-enum Family : u32 { UNSCALED, TENSOR, ROW, TILE, MX, NV };
+enum Family : u32 { UNSCALED, TENSOR, ROW, TILE, MX, NV, GROUPED };
 enum Placement : u32 { PLAIN, SWIZZLED, INLINED };
 
 constexpr u32 SEGMENT = 256, TILE_SIZE = 128;
@@ -17,21 +17,28 @@ struct Matrix {
     u8* codes;
     u8* block_scales;
     u8* row_scales;
+    const float* codebook;
     u64 row_bytes, blocks_per_row;
     u32 element, family, rotation, even_high, placement, float_scales;
     float tensor_scale;
-    u32 unused;
+    // The bits of a grouped code, the values in a group, and the element of its scale.
+    u32 group_bits, group_size, group_scales;
 };
+
+struct Tables;
 
 struct Arguments {
     Matrix source, target;
     const float* column_scales;
     const float* row_amax;
+    const Tables* tables;
     // The bits of the amax, or of each row's. An encoder leaves it alone unless it is not finite.
     u32* amax;
     u64 rows, width;
     float top, least_scale;
     u32 search, per_row;
+    // `Grouped::mirror` of the target.
+    u32 mirror, unused;
 };
 
 #define EACH(j) _Pragma("unroll") for (u32 j = 0; j < 8; ++j)
@@ -121,25 +128,62 @@ INLINE Eight unpack_dense(const Arguments& a, uint4 words) {
     return values;
 }
 
-// Eight values of anything that the library reads. It is out of line because the driver compiles
-// the PTX on first use, and a copy in each kernel would make that wait much longer.
-__device__ __noinline__ Eight load_any(const Arguments& a, u64 row, u64 column) {
-    const Matrix& m = a.source;
+// The bits of a grouped code that lie in the first of a row's two bit planes.
+INLINE u32 low_plane_bits(const Matrix& m) { return m.group_bits >= 4 ? 4 : 2; }
+
+// Eight grouped values inside a row, before they are rotated back.
+INLINE Eight decode_grouped(const Matrix& m, u64 width, u64 row, u64 column) {
+    const u32 low = low_plane_bits(m), high = m.group_bits - low;
+    const u8* codes = m.codes + row * m.row_bytes;
+    // Eight codes take as many bytes of a plane as each has bits in it.
+    u32 low_word = 0, high_word = 0;
+    for (u32 byte = 0; byte < low; ++byte) low_word |= u32(codes[column / 8 * low + byte]) << 8 * byte;
+    for (u32 byte = 0; byte < high; ++byte) high_word |= u32(codes[(width * low + column * high) / 8 + byte]) << 8 * byte;
+    // No group has fewer than four values.
+    float scales[2];
+    for (u32 half = 0; half < 2; ++half) {
+        const u64 group = row * m.blocks_per_row + (column + 4 * half) / m.group_size;
+        scales[half] = m.group_scales == F32 ? float_of(code_at(m.block_scales, 32, group, 0)) : E4m3::decode(m.block_scales[group]);
+    }
+    const float row_scale = reinterpret_cast<const float*>(m.row_scales)[row];
+    Eight values;
+    EACH(j) {
+        const u32 code = (low_word >> low * j & ((1 << low) - 1)) | (high_word >> high * j & ((1 << high) - 1)) << low;
+        const float level = m.codebook ? m.codebook[code] : float(int(code) - (1 << (m.group_bits - 1)));
+        const float product = level * scales[j / 4];
+        const bool is_nan = magnitude_of(product) > INFINITY_BITS;
+        values.x[j] = (is_nan ? product : decode(I8, encode(I8, product))) * row_scale;
+    }
+    return values;
+}
+
+// Eight values of any other family, before they are rotated back.
+INLINE Eight decode_scaled(const Matrix& m, u64 width, u64 row, u64 column) {
     const u32 bits = element_bits(m.element);
     const u8* codes = m.codes + row * m.row_bytes;
     u32 raw[8] = {};
-    if (column < a.width && bits == 32 && a.width % 8 == 0) {
+    if (bits == 32 && width % 8 == 0) {
         const uint4* words = reinterpret_cast<const uint4*>(codes + 4 * column);
         const uint4 low = words[0], high = words[1];
         const u32 all[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
         EACH(j) raw[j] = all[j];
     } else {
-        EACH(j) if (column + j < a.width) raw[j] = code_at(codes, bits, column + j, m.even_high);
+        EACH(j) if (column + j < width) raw[j] = code_at(codes, bits, column + j, m.even_high);
     }
-
     Eight values;
-    const float scale = column < a.width ? source_scale(m, row, column) : 0.0f;
+    const float scale = source_scale(m, row, column);
     EACH(j) values.x[j] = decode(m.element, raw[j]) * scale;
+    return values;
+}
+
+// Eight values of anything that the library reads. It is out of line because the driver compiles
+// the PTX on first use, and a copy in each kernel would make that wait much longer.
+__device__ __noinline__ Eight load_any(const Arguments& a, u64 row, u64 column) {
+    const Matrix& m = a.source;
+    Eight values = {};
+    if (column < a.width) {
+        values = m.family == GROUPED ? decode_grouped(m, a.width, row, column) : decode_scaled(m, a.width, row, column);
+    }
     rotate(values, m.rotation);
     if (a.column_scales) EACH(j) if (column + j < a.width) values.x[j] *= a.column_scales[column + j];
     return values;

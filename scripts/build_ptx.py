@@ -14,7 +14,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 KERNELS = ROOT / "kernels"
 # In the order in which build.rs hashes them; the last is the one that is compiled.
-SOURCES = ["element.cuh", "matrix.cuh", "loadquant.cu"]
+SOURCES = ["element.cuh", "matrix.cuh", "grouped.cuh", "loadquant.cu"]
 # PTX needs a driver at least as new as its compiler, and 12.1 goes with driver 530.
 NVRTC_VERSION = "12.1.105"
 FLAGS = b"--gpu-architecture=compute_75 --std=c++17 -default-device --fmad=false --ftz=false --prec-div=true".split()

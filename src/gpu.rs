@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde::Serialize;
 
 use crate::error::{Error, Result, bail};
-use crate::format::Format;
+use crate::format::{Element, Format};
 use crate::text;
 
 /// A compute capability: 86 for SM 8.6.
@@ -16,15 +16,15 @@ pub struct Sm(pub u32);
 impl Sm {
     /// Whether tensor cores multiply `format` at full speed. An unknown newer SM counts as Blackwell.
     pub fn is_native(self, format: Format) -> bool {
-        match format {
+        match format.traits().element {
             // SM 103 has only a slow legacy path for integers.
-            Format::Int8 | Format::Int8Convrot => self.0 >= 75 && self.0 != 103,
+            Element::I8 => self.0 >= 75 && self.0 != 103,
             // From SM 90 on, it is widened to INT8 for each product.
-            Format::Int4Convrot => (75..90).contains(&self.0),
-            Format::Fp8 | Format::Fp8Channel | Format::Fp8Block => self.0 >= 89,
-            Format::Mxfp8 | Format::Mxfp4 | Format::Nvfp4 => self.0 >= 100,
-            // The activations would be E5M2 as well, and cuBLAS has no product of two such operands.
-            Format::Fp8E5m2 | Format::Bf16 | Format::F16 => false,
+            Element::I4 => (75..90).contains(&self.0),
+            Element::E4m3 if format != Format::Mxfp8 => self.0 >= 89,
+            Element::E4m3 | Element::E2m1 => self.0 >= 100,
+            // With E5M2 the activations would be E5M2 as well, and cuBLAS has no product of two such operands.
+            Element::E5m2 | Element::Bf16 | Element::F16 | Element::F32 => false,
         }
     }
 }

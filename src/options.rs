@@ -31,7 +31,7 @@ pub struct Options {
     /// Where the encoding runs. It never changes the result.
     #[serde(deserialize_with = "auto_or")]
     pub backend: Option<Backend>,
-    /// How 4-bit scales are chosen; by default, by search.
+    /// How scales are chosen below 8 bits; by default, by search.
     #[serde(deserialize_with = "auto_or")]
     pub scales: Option<Scales>,
     /// How a layer is named and packed.
@@ -112,9 +112,9 @@ named_enum! {
 }
 
 named_enum! {
-    /// How the scales of the 4-bit formats are chosen.
+    /// How the scales of the formats below 8 bits are chosen.
     Scales, "scales" {
-        /// From the largest magnitude: the bytes that comfy-kitchen writes.
+        /// From the largest magnitude: but for the grouped formats, the bytes that comfy-kitchen writes.
         Absmax = "absmax",
         /// The best of several candidates: the same layout, with less error.
         Search = "search",

@@ -14,6 +14,7 @@ ALGORITHMS = {
     "int8": "int8_tensorwise",
     "int8-convrot": "int8_tensorwise",
     "int4-convrot": "convrot_w4a4",
+    "w4a8": "asym_w4a8_int8",
 }
 
 

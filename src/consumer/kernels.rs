@@ -1,6 +1,6 @@
 //! What ComfyUI's GPU kernels ask of a layer. These facts are read from its source and comfy-kitchen's.
 
-use crate::format::Format;
+use crate::format::{Element, Family, Format};
 use crate::gpu::Sm;
 
 /// A size that a kernel needs and a layer lacks.
@@ -22,22 +22,23 @@ pub(crate) fn unmet_need(
 ) -> Option<KernelNeed> {
     // Padded rows do not match an unpadded bias.
     let unless_padded = |multiple| if height.is_multiple_of(multiple) || has_bias() { multiple } else { 1 };
-    let (height_multiple, width_multiple, raises) = match format {
-        Format::Int8 | Format::Int8Convrot => (4, 4, true),
-        Format::Fp8 => (16, 16, false),
-        Format::Mxfp8 => (unless_padded(32), 32, false),
-        Format::Nvfp4 => (unless_padded(16), 32, false),
-        Format::Int4Convrot
-        | Format::Fp8E5m2
-        | Format::Fp8Channel
-        | Format::Fp8Block
-        | Format::Mxfp4
-        | Format::Bf16
-        | Format::F16 => return None,
+    // Each need is a side, a multiple, and whether ComfyUI raises without it.
+    let needs = match (format.traits().family, format.traits().element) {
+        (Family::Rows, Element::I8) => [("width", 4, true), ("height", 4, true)],
+        // They end in the INT8 product, and only the largest rotation has a fast way there.
+        (Family::Grouped(_), _) => [("height", 4, true), ("width", 256, false)],
+        (Family::Tensor, Element::E4m3) => [("width", 16, false), ("height", 16, false)],
+        (Family::Mx, Element::E4m3) => [("width", 32, false), ("height", unless_padded(32), false)],
+        (Family::Nv, _) => [("width", 32, false), ("height", unless_padded(16), false)],
+        (Family::Unscaled | Family::Tensor | Family::Rows | Family::Tiles | Family::Mx, _) => return None,
     };
-    let sides = [("width", width, width_multiple), ("height", height, height_multiple)];
-    let (side, size, multiple) = sides.into_iter().find(|&(_, size, multiple)| !size.is_multiple_of(multiple))?;
-    Some(KernelNeed { side, size, multiple, raises })
+    let with_size = |(side, multiple, raises)| KernelNeed {
+        side,
+        size: if side == "width" { width } else { height },
+        multiple,
+        raises,
+    };
+    needs.into_iter().map(with_size).find(|need| !need.size.is_multiple_of(need.multiple))
 }
 
 /// Whether `format` is multiplied without being decoded to floats, though perhaps not natively.

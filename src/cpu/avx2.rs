@@ -56,6 +56,7 @@ impl Vector for Avx2 {
             Self::of(_mm256_blendv_ps(other.floats(), chosen.floats(), self.floats()))
         }
         fn round_to_int(self) -> Self { Self(_mm256_cvtps_epi32(self.floats())) }
+        fn truncate_to_int(self) -> Self { Self(_mm256_cvttps_epi32(self.floats())) }
 
         fn swap<const DISTANCE: usize>(self) -> Self {
             Self(match DISTANCE {

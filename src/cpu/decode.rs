@@ -3,8 +3,8 @@
 use once_cell::sync::Lazy;
 
 use super::codes::for_source;
-use super::rows;
 use super::vector::Vector;
+use super::{grouped, rows};
 use crate::format::element::decode_e8m0;
 use crate::format::{Element, Encoding, Family, MX_BLOCK, NV_BLOCK, Planes, Role, TILE};
 
@@ -48,6 +48,14 @@ pub(super) fn decode<V: Vector>(encoding: &Encoding, planes: Planes<&[u8]>, valu
             Family::Nv => {
                 let scales = &blocks[row * width / NV_BLOCK..];
                 decode_runs(encoding, codes, values, NV_BLOCK, |run| tensor_scale * e4m3[usize::from(scales[run])][0]);
+            }
+            Family::Grouped(form) => {
+                let first = row * width / usize::from(form.size);
+                let group_scale = |group: usize| match form.scale {
+                    Element::E4m3 => e4m3[usize::from(blocks[first + group])][0],
+                    float => float.read(blocks, first + group, false),
+                };
+                grouped::decode_row(form, codes, planes[Role::Codebook], group_scale, row_scale(), values);
             }
         }
         rows::rotate::<V>(values, scheme.rotation);

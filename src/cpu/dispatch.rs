@@ -5,7 +5,7 @@ use half::{bf16, f16};
 
 use super::codes::{E2m1, E4m3, E5m2, Float, I4, I8, for_source};
 use super::vector::Vector;
-use super::{Floats, Run, blocks, rows};
+use super::{Floats, Run, blocks, grouped, rows};
 use crate::format::{Element, Family, NonFinite, Planes};
 
 #[inline(always)]
@@ -33,6 +33,7 @@ fn encode_from<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite> {
         (Family::Mx, Element::E4m3) => blocks::encode_mx::<V, F, E4m3>(run),
         (Family::Mx, Element::E2m1) => blocks::encode_mx::<V, F, E2m1>(run),
         (Family::Nv, Element::E2m1) => blocks::encode_nv::<V, F>(run),
+        (Family::Grouped(form), Element::I8) => grouped::encode::<V, F>(form, run),
         _ => run.encode_by_reference(),
     }
 }

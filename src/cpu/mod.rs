@@ -12,6 +12,7 @@ mod blocks;
 mod codes;
 mod decode;
 mod dispatch;
+mod grouped;
 pub(crate) mod host;
 mod rows;
 #[cfg(test)]
@@ -75,18 +76,22 @@ impl Run<'_> {
 macro_rules! entry_points {
     ($vector:ty, $features:literal) => {
         #[target_feature(enable = $features)]
-        pub(super) fn amax(values: super::Floats) -> f32 {
-            super::dispatch::amax::<$vector>(values)
+        pub(super) fn amax(values: crate::cpu::Floats) -> f32 {
+            crate::cpu::dispatch::amax::<$vector>(values)
         }
 
         #[target_feature(enable = $features)]
-        pub(super) fn encode(run: super::Run) -> Result<(), super::NonFinite> {
-            super::dispatch::encode::<$vector>(run)
+        pub(super) fn encode(run: crate::cpu::Run) -> Result<(), crate::format::NonFinite> {
+            crate::cpu::dispatch::encode::<$vector>(run)
         }
 
         #[target_feature(enable = $features)]
-        pub(super) fn decode(encoding: &super::Encoding, planes: super::Planes<&[u8]>, values: &mut [f32]) {
-            super::decode::decode::<$vector>(encoding, planes, values)
+        pub(super) fn decode(
+            encoding: &crate::format::Encoding,
+            planes: crate::format::Planes<&[u8]>,
+            values: &mut [f32],
+        ) {
+            crate::cpu::decode::decode::<$vector>(encoding, planes, values)
         }
     };
 }

@@ -64,6 +64,7 @@ impl Vector for Neon {
         fn shift_right(self, count: u32) -> Self { both!(vshlq_u32, self, Self::splat_bits(count.wrapping_neg())) }
         fn select(self, chosen: Self, other: Self) -> Self { both!(vbslq_u32, self, chosen, other) }
         fn round_to_int(self) -> Self { both!(vcvtnq_s32_f32, self) }
+        fn truncate_to_int(self) -> Self { both!(vcvtq_s32_f32, self) }
 
         fn swap<const DISTANCE: usize>(self) -> Self {
             match DISTANCE {

@@ -25,7 +25,7 @@ fn assert_same(element: Element, values: &[f32], width: usize) {
         if scheme.family.has_tensor_scale() && !amax.is_finite() {
             continue;
         }
-        for variant in [false, true].into_iter().take(if format.bits() == 4 { 2 } else { 1 }) {
+        for variant in [false, true].into_iter().take(if format.bits() < 8 { 2 } else { 1 }) {
             let mut encoding = Encoding { search: variant, even_high: variant, ..Encoding::new(scheme, width) };
             if scheme.family.has_tensor_scale() {
                 encoding.tensor_scale = encoding.scale_for(amax);

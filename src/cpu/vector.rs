@@ -33,6 +33,7 @@ pub(super) trait Vector: Copy {
     fn select(self, chosen: Self, other: Self) -> Self;
     /// The nearest integer, ties to even.
     fn round_to_int(self) -> Self;
+    fn truncate_to_int(self) -> Self;
 
     /// Lane `i` becomes lane `i ^ DISTANCE`, for a distance of 1, 2 or 4.
     fn swap<const DISTANCE: usize>(self) -> Self;

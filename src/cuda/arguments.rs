@@ -12,6 +12,7 @@ pub(super) struct Matrix {
     codes: u64,
     block_scales: u64,
     row_scales: u64,
+    codebook: u64,
     row_bytes: u64,
     blocks_per_row: u64,
     element: u32,
@@ -21,32 +22,39 @@ pub(super) struct Matrix {
     placement: u32,
     float_scales: u32,
     tensor_scale: f32,
-    unused: u32,
+    group_bits: u32,
+    group_size: u32,
+    group_scales: u32,
 }
 
 impl Matrix {
     pub fn new(packing: &Packing, addresses: Planes<u64>, tensor_scale: f32) -> Self {
+        let (family, grouped) = match packing.scheme.family {
+            Family::Unscaled => (0, None),
+            Family::Tensor => (1, None),
+            Family::Rows => (2, None),
+            Family::Tiles => (3, None),
+            Family::Mx => (4, None),
+            Family::Nv => (5, None),
+            Family::Grouped(form) => (6, Some(form)),
+        };
         Self {
             codes: addresses[Role::Codes],
             block_scales: addresses[Role::BlockScale],
             row_scales: addresses[Role::RowScale],
+            codebook: addresses[Role::Codebook],
             row_bytes: packing.row_bytes() as u64,
             blocks_per_row: packing.blocks_per_row() as u64,
             element: packing.scheme.element as u32,
-            family: match packing.scheme.family {
-                Family::Unscaled => 0,
-                Family::Tensor => 1,
-                Family::Rows => 2,
-                Family::Tiles => 3,
-                Family::Mx => 4,
-                Family::Nv => 5,
-            },
+            family,
             rotation: packing.scheme.rotation as u32,
             even_high: (packing.layout.nibbles == Nibbles::EvenHigh).into(),
             placement: packing.layout.placement as u32,
             float_scales: packing.layout.float_scales as u32,
             tensor_scale,
-            unused: 0,
+            group_bits: grouped.map_or(0, |form| form.bits.into()),
+            group_size: grouped.map_or(0, |form| form.size.into()),
+            group_scales: grouped.map_or(0, |form| form.scale as u32),
         }
     }
 }
@@ -58,6 +66,7 @@ pub(super) struct Arguments {
     pub target: Matrix,
     pub column_scales: u64,
     pub row_amax: u64,
+    pub tables: u64,
     pub amax: u64,
     pub rows: u64,
     pub width: u64,
@@ -65,6 +74,8 @@ pub(super) struct Arguments {
     pub least_scale: f32,
     pub search: u32,
     pub per_row: u32,
+    pub mirror: u32,
+    pub unused: u32,
 }
 
 #[repr(C)]
@@ -110,6 +121,7 @@ pub(super) fn kernel_for(input: &Input, encoding: Option<&Encoding>) -> &'static
             Family::Mx => [c"encode_mxfp4_dense", c"encode_mxfp4_any"],
             Family::Nv if encoding.search => [c"search_nvfp4_dense", c"search_nvfp4_any"],
             Family::Nv => [c"encode_nvfp4_dense", c"encode_nvfp4_any"],
+            Family::Grouped(_) => [c"encode_grouped_dense", c"encode_grouped_any"],
         });
     let is_dense =
         input.is_plain() && input.packing.scheme.element.bits() == 16 && input.packing.width.is_multiple_of(8);

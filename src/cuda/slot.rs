@@ -10,6 +10,7 @@ use cudarc::driver::{result, sys};
 use super::arguments::{Arguments, Gather, Matrix, kernel_for};
 use super::resources::{Buffer, LoadedPtx, OwnStream, Pinned, Primary};
 use crate::error::{Result, bail};
+use crate::format::family::grouped::Tables;
 use crate::format::{Placement, Planes, Role};
 use crate::matrix::storage::{Origin, Sink, Source};
 use crate::matrix::{Input, Output, workers};
@@ -110,7 +111,12 @@ impl Slot {
         };
         let target = output.as_ref().map(|output| (output.packing, output.encoding));
         let floats = |values: Option<_>| Source::of_bytes(bytemuck::cast_slice::<f32, u8>(values.unwrap_or(&[])));
-        let extras = [floats(input.column_scales), floats(output.as_ref().and_then(|output| output.row_amax))];
+        let grouped = target.and_then(|(packing, _)| packing.scheme.family.grouped());
+        let extras = [
+            floats(input.column_scales),
+            floats(output.as_ref().and_then(|output| output.row_amax)),
+            Source::of_bytes(grouped.map_or(&[], |form| bytemuck::bytes_of(Tables::of(form)))),
+        ];
         let sinks = output.map_or_else(Planes::default, |output| output.planes).0;
 
         // The amax comes first in both buffers.
@@ -130,12 +136,14 @@ impl Slot {
         let _current = self.primary.enter()?;
         let (base, pinned) = self.reserve(device_len, pinned_len)?;
         let address = |place: Result<u64, usize>| place.unwrap_or_else(|offset| base + offset as u64);
-        let ([column_scales, row_amax], out) = (extra_places.map(address), Planes(sink_places.map(address)));
+        let ([column_scales, row_amax, tables], out) = (extra_places.map(address), Planes(sink_places.map(address)));
 
         let mut arguments = Arguments {
             source: Matrix::new(&input.packing, Planes(plane_places.map(address)), input.tensor_scale),
             column_scales,
             row_amax,
+            tables,
+            mirror: grouped.map_or(0, |form| form.mirror().into()),
             amax: base,
             rows: rows as u64,
             width: width as u64,

@@ -1,9 +1,10 @@
 //! Writes layers as ComfyUI loads them.
 
+use once_cell::sync::Lazy;
 use safetensors::Dtype;
 
 use super::{Entries, Entry, Layer, Misfit, sibling};
-use crate::format::{Family, Format, Layout, Nibbles, Placement, Role};
+use crate::format::{Family, Format, Grouped, Layout, Nibbles, Placement, Role};
 
 pub(crate) const MARKER: &str = "comfy_quant";
 pub(crate) const LEGACY_FLAG: &str = "scaled_fp8";
@@ -11,7 +12,7 @@ pub(crate) const LEGACY_FLAG: &str = "scaled_fp8";
 pub(crate) const HEADER_MARKERS: &str = "_quantization_metadata";
 
 /// What a marker calls each format. Rotation is a field of its own for INT8.
-pub(super) const MARKER_NAMES: [(Format, &str); 7] = [
+pub(super) const MARKER_NAMES: &[(Format, &str)] = &[
     (Format::Fp8, "float8_e4m3fn"),
     (Format::Fp8E5m2, "float8_e5m2"),
     (Format::Mxfp8, "mxfp8"),
@@ -19,7 +20,11 @@ pub(super) const MARKER_NAMES: [(Format, &str); 7] = [
     (Format::Int8, "int8_tensorwise"),
     (Format::Int8Convrot, "int8_tensorwise"),
     (Format::Int4Convrot, "convrot_w4a4"),
+    (Format::W4a8, "asym_w4a8_int8"),
 ];
+
+/// The formats that have such a name.
+pub(super) static FORMATS: Lazy<Vec<Format>> = Lazy::new(|| MARKER_NAMES.iter().map(|&(format, _)| format).collect());
 
 pub(super) fn marker_name(format: Format) -> &'static str {
     MARKER_NAMES.iter().find(|&&(known, _)| known == format).map_or("", |&(_, name)| name)
@@ -38,6 +43,9 @@ pub(super) fn layout(format: Format) -> Layout {
 pub(super) fn suffix(family: Family, role: Role) -> &'static str {
     match role {
         Role::Codes => "",
+        Role::Codebook => "_codebook",
+        Role::BlockScale if family.grouped().is_some() => "_s_rel",
+        Role::RowScale if family.grouped().is_some() => "_s_channel",
         Role::TensorScale if family == Family::Nv => "_scale_2",
         Role::BlockScale | Role::RowScale | Role::TensorScale => "_scale",
     }
@@ -55,17 +63,20 @@ pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
         return Err(Misfit::NotLinear);
     }
 
+    let grouped = packing.scheme.family.grouped();
     let stacked = |shape: &[usize]| [experts, shape].concat();
     let shape = if is_matrix { stacked(&[packing.stored_rows(), packing.row_bytes()]) } else { layer.shape.to_vec() };
     let mut entries = Entries::new(packing, Entry::new(key, packing.scheme.element.dtype(), shape));
     for (role, plane) in packing.side_planes() {
         let shape = match role {
             Role::TensorScale => &[],
+            Role::Codebook => &plane.shape[1..],
             Role::RowScale if packing.scheme.bits() < 8 => &plane.shape[..1],
             Role::Codes | Role::BlockScale | Role::RowScale => &plane.shape[..],
         };
         let key = [key, suffix(packing.scheme.family, role)].concat();
-        entries.side_planes.push((role, Entry::new(key, plane.dtype, stacked(shape))));
+        let constant = grouped.filter(|_| role == Role::Codebook).map(Grouped::codebook);
+        entries.side_planes.push((role, Entry { constant, ..Entry::new(key, plane.dtype, stacked(shape)) }));
     }
 
     // Spaced as Python's json.dumps does, so that the bytes equal those that ComfyUI saves.
@@ -76,6 +87,9 @@ pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
     }
     if format == Format::Int8Convrot {
         marker += r#", "convrot": true"#;
+    }
+    if let Some(Grouped { size, .. }) = grouped {
+        marker += &format!(r#", "group_size": {size}"#);
     }
     if packing.scheme.rotation > 1 {
         marker += &format!(r#", "convrot_groupsize": {}"#, packing.scheme.rotation);

@@ -5,10 +5,11 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::comfy::{self, HEADER_MARKERS, MARKER_NAMES};
+use super::comfy_grouped;
 use super::markers::Marker;
 use super::stored::Marking;
 use super::{Convention, Quantized, Reach, Readable, State, Tool, layer_of, rows_and_width, sibling};
-use crate::format::{Element, Family, Format, Packing, Role, Scheme, rotate};
+use crate::format::{Element, Family, Format, Packing, Role, Scheme};
 use crate::table::{Table, TensorInfo};
 
 /// Whether `key` is a token table, by its name.
@@ -42,17 +43,25 @@ pub(crate) fn read_marked(
     let Some(&(format, _)) = MARKER_NAMES.iter().find(|(_, known)| *known == name) else {
         return Ok(State::Foreign(Tool::Marker(name.to_owned())));
     };
-    let scale = scale_of(table, key)
-        .ok_or_else(|| format!("its marker says {name}, but its scale '{key}_scale' is missing"))?;
-    let (readable, may_be_padded) = describe(table, weight, scale, format, marker)?;
+    let (readable, may_be_padded) = if format.traits().family.grouped().is_some() {
+        let Some(readable) = comfy_grouped::read(table, weight, format, marker, fault) else {
+            return Ok(State::Foreign(Tool::Marker(name.to_owned())));
+        };
+        (readable, false)
+    } else {
+        let scale = scale_of(table, key)
+            .ok_or_else(|| format!("its marker says {name}, but its scale '{key}_scale' is missing"))?;
+        describe(table, weight, scale, format, marker)?
+    };
     let Scheme { element, family, rotation } = readable.packing.scheme;
     if readable.is_bank && rotation > 1 {
         fault("it is a rotated expert bank, which ComfyUI multiplies wrongly; requantize it to another format");
     }
-    if family == Family::Rows && element != Element::I4 && scale.shape().last() != Some(&1) {
+    let is_column = |scale: &TensorInfo| scale.shape().last() == Some(&1);
+    if family == Family::Rows && element != Element::I4 && !scale_of(table, key).is_some_and(is_column) {
         fault("its row scales are not a column, so ComfyUI applies them along the wrong side; requantize it");
     }
-    if matches!(family, Family::Mx | Family::Nv) && is_embedding(key) {
+    if matches!(family, Family::Mx | Family::Nv | Family::Grouped(_)) && is_embedding(key) {
         fault("it is an embedding in a block format, which ComfyUI refuses or loads as garbage; dequantize it");
     }
     let marking =
@@ -148,14 +157,7 @@ fn describe(
     let width = stored_width * 8 / element.bits();
     let mut scheme = Scheme { rotation: 1, ..format.scheme(width) };
     if format == Format::Int4Convrot || (format == Format::Int8 && marker.is_set("convrot")) {
-        let rotation = marker.field("convrot_groupsize").map_or(Some(256), Value::as_u64).unwrap_or(0) as usize;
-        if !rotate::SIZES.contains(&rotation) || !width.is_multiple_of(rotation) {
-            return Err(format!(
-                "its convrot_groupsize must be one of {:?} and divide its width, {width}",
-                rotate::SIZES
-            ));
-        }
-        scheme.rotation = rotation;
+        scheme.rotation = marker.rotation(width)?;
     }
 
     let packing = Packing { scheme, layout: comfy::layout(format), rows: stored_rows, width };

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use super::comfy::{self, HEADER_MARKERS, MARKER};
 use super::{Fault, Peek, last_part, layer_of};
 use crate::error::Result;
-use crate::format::Format;
+use crate::format::{Format, rotate};
 use crate::table::Table;
 use crate::text;
 
@@ -31,6 +31,20 @@ impl Marker {
 
     pub fn field(&self, name: &str) -> Option<&Value> {
         self.fields.get(name).or_else(|| self.fields.get("params")?.get(name))
+    }
+
+    /// A count. Zero stands for what is none.
+    pub fn count(&self, name: &str, default: usize) -> usize {
+        self.field(name).map_or(default, |value| value.as_u64().unwrap_or(0) as usize)
+    }
+
+    /// The size of the rotation of rows of `width` values.
+    pub fn rotation(&self, width: usize) -> Result<usize, String> {
+        Some(self.count("convrot_groupsize", 256))
+            .filter(|size| rotate::SIZES.contains(size) && width.is_multiple_of(*size))
+            .ok_or_else(|| {
+                format!("its convrot_groupsize must be one of {:?} and divide its width, {width}", rotate::SIZES)
+            })
     }
 
     /// A flag, by Python's idea of truth.

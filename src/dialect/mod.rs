@@ -3,6 +3,7 @@
 
 mod bank;
 mod comfy;
+mod comfy_grouped;
 mod comfy_read;
 mod engine;
 mod engine_config;
@@ -55,7 +56,7 @@ impl Dialect {
     pub fn formats(self) -> &'static [Format] {
         use Format::*;
         match self {
-            Self::Comfy => &[Fp8, Fp8E5m2, Mxfp8, Nvfp4, Int8, Int8Convrot, Int4Convrot],
+            Self::Comfy => &comfy::FORMATS,
             Self::ComfyLegacy => &[Fp8],
             Self::CompressedTensors | Self::Modelopt => &[Fp8Channel, Fp8Block, Mxfp8, Nvfp4, Mxfp4, Int8],
             Self::Ggml => &[Nvfp4, Mxfp4],

@@ -44,7 +44,9 @@ impl State {
     pub fn dialect(&self) -> Option<Dialect> {
         match self {
             Self::Quantized(layer) => layer.dialect(),
-            Self::Foreign(Tool::Marker(_)) | Self::Unexplained(Evidence::BesideMarked(_)) => Some(Dialect::Comfy),
+            Self::Foreign(Tool::Marker(_)) | Self::Unexplained(Evidence::BesideMarked(_) | Evidence::NoCodebook) => {
+                Some(Dialect::Comfy)
+            }
             Self::Foreign(Tool::Ggml) => Some(Dialect::Ggml),
             Self::Plain | Self::Foreign(_) | Self::Unexplained(_) => None,
         }
@@ -110,7 +112,11 @@ impl Readable {
         self.side_planes.push((role, key.into()));
     }
 
-    /// The keys of all its scales.
+    pub fn key_of(&self, role: Role) -> Option<&str> {
+        self.side_planes.iter().find(|(own, _)| *own == role).map(|(_, key)| &**key)
+    }
+
+    /// The keys of all its scales, and of its codebook.
     pub fn scale_keys(&self) -> impl Iterator<Item = &str> {
         self.side_planes.iter().map(|(_, key)| key).chain(&self.column_scales).map(|key| &**key)
     }
@@ -277,6 +283,8 @@ pub(crate) enum Evidence {
     /// An engine's names, with no config.
     NoConfig,
     NoScale,
+    /// Grouped codes whose scales only suit a codebook, with none.
+    NoCodebook,
     TooLarge,
     LoneScale,
 }
@@ -292,6 +300,9 @@ impl fmt::Display for Evidence {
             }
             Self::NoConfig => {
                 f.write_str("it is quantized, but no marker or config says how, and shapes alone cannot tell")
+            }
+            Self::NoCodebook => {
+                f.write_str("its group scales are those of a codebook, but its weight_codebook is missing")
             }
             Self::NoScale => f.write_str("it holds codes with no scale"),
             Self::TooLarge => {

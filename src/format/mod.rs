@@ -17,6 +17,7 @@ use crate::error::{Error, Result};
 use crate::text;
 pub(crate) use element::Element;
 pub(crate) use family::Family;
+pub(crate) use family::grouped::Grouped;
 pub(crate) use family::mx::MX_BLOCK;
 pub(crate) use family::nv::NV_BLOCK;
 pub(crate) use family::tiles::TILE;
@@ -52,6 +53,8 @@ pub enum Format {
     Bf16,
     /// Dequantizes to F16.
     F16,
+    /// 4-bit codes for the levels of a codebook, with an E4M3 scale per 16 values. They decode to `Int8Convrot`.
+    W4a8,
 }
 
 /// One row of the format table.
@@ -60,6 +63,7 @@ pub(crate) struct Traits {
     name: &'static str,
     /// Other spellings that people type.
     aliases: &'static [&'static str],
+    /// The type of a code; in a grouped format, of what a code becomes for the product.
     pub element: Element,
     pub family: Family,
     pub rotated: bool,
@@ -68,10 +72,13 @@ pub(crate) struct Traits {
 }
 
 #[rustfmt::skip]
-const TABLE: [Traits; 12] = {
+const TABLE: &[Traits] = &{
     use {Element as E, Format as F, Family as S};
     const fn row(format: F, name: &'static str, element: E, family: S, rotated: bool, width_multiple: usize, aliases: &'static [&'static str]) -> Traits {
         Traits { format, name, aliases, element, family, rotated, width_multiple }
+    }
+    const fn grouped(format: F, name: &'static str, bits: u8, width_multiple: usize, aliases: &'static [&'static str]) -> Traits {
+        row(format, name, E::I8, S::Grouped(Grouped::written(bits)), true, width_multiple, aliases)
     }
     [
         row(F::Fp8,         "fp8",          E::E4m3, S::Tensor,   false, 1,   &["fp8-e4m3", "fp8-e4m3fn", "float8-e4m3fn", "e4m3", "fp8-scaled"]),
@@ -84,6 +91,7 @@ const TABLE: [Traits; 12] = {
         row(F::Int8,        "int8",         E::I8,   S::Rows,     false, 1,   &["int8-tensorwise"]),
         row(F::Int8Convrot, "int8-convrot", E::I8,   S::Rows,     true,  16,  &[]),
         row(F::Int4Convrot, "int4-convrot", E::I4,   S::Rows,     true,  64,  &["convrot-w4a4"]),
+        grouped(F::W4a8,    "w4a8",         4, 16, &["asym-w4a8-int8", "w4a8-int8"]),
         row(F::Bf16,        "bf16",         E::Bf16, S::Unscaled, false, 1,   &["bfloat16"]),
         row(F::F16,         "f16",          E::F16,  S::Unscaled, false, 1,   &["fp16", "float16", "half"]),
     ]
@@ -136,7 +144,7 @@ impl FromStr for Format {
         let is_alias = |row: &&Traits| row.aliases.iter().any(|alias| text::fold(alias) == folded);
         match TABLE.iter().find(is_alias) {
             Some(row) => Ok(row.format),
-            None => text::choose("format", name, &TABLE.map(|row| (row.name, row.format))),
+            None => text::choose("format", name, &TABLE.iter().map(|row| (row.name, row.format)).collect::<Vec<_>>()),
         }
     }
 }

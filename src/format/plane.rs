@@ -11,16 +11,18 @@ pub(crate) enum Role {
     BlockScale,
     RowScale,
     TensorScale,
+    /// The levels that the codes stand for.
+    Codebook,
 }
 
 impl Role {
-    pub const ALL: [Self; 4] = [Self::Codes, Self::BlockScale, Self::RowScale, Self::TensorScale];
+    pub const ALL: [Self; 5] = [Self::Codes, Self::BlockScale, Self::RowScale, Self::TensorScale, Self::Codebook];
 
     /// Whether each band of rows has its own part of the plane. Otherwise all bands read all of it.
     pub fn is_banded(self) -> bool {
         match self {
             Self::Codes | Self::BlockScale | Self::RowScale => true,
-            Self::TensorScale => false,
+            Self::TensorScale | Self::Codebook => false,
         }
     }
 }

@@ -1,6 +1,7 @@
 //! What the phases hand to each other: a weight, how the recipe takes it, and what becomes of it.
 
 use std::borrow::Cow;
+use std::mem::discriminant;
 
 use super::reason::Reason;
 use super::request::Request;
@@ -120,12 +121,13 @@ impl<'a> Conversion<'a> {
         let entries = request.dialect.entries(&layer).map_err(|misfit| Reason::Misfit(format, misfit))?;
         let is_padded = entries.packing.stored_rows() != entries.packing.rows;
         let ShapeRead { columns, rows } = taken.shape_read;
-        if (columns && format.bits() == 4) || ((columns || rows) && is_padded) {
+        if (columns && format.bits() < 8) || ((columns || rows) && is_padded) {
             return Err(Reason::ShapeIsRead(format));
         }
         // Encoding a layer again in the format that it has would only add error.
         let source = taken.source.packing.scheme;
-        let same_numbers = source.format() == Some(format) && source.family == entries.packing.scheme.family;
+        let same_family = discriminant(&source.family) == discriminant(&entries.packing.scheme.family);
+        let same_numbers = source.format() == Some(format) && same_family;
         if same_numbers && source.family != Family::Unscaled && weight.state.dialect() == Some(request.dialect) {
             return Err(Reason::HasFormat(format));
         }

@@ -3,7 +3,7 @@
 use crate::consumer::{Loading, Models};
 use crate::dialect::{Dialect, Peek};
 use crate::error::Result;
-use crate::format::Format;
+use crate::format::{Element, Format};
 use crate::gpu::{Probe, Sm};
 use crate::options::{Options, Target};
 use crate::recipe::{self, Kind, Model};
@@ -91,8 +91,11 @@ impl<'a> Request<'a> {
 
     /// Whether the caller's software has kernels for `format`.
     pub fn software_allows(&self, format: Format) -> bool {
-        // Naming a family, such as int8, allows its variants too.
-        let allows = |named: &Format| *named == format || (*named, format) == (Format::Int8, Format::Int8Convrot);
+        // Naming a family, such as int8, allows its variants too: those that end in the same product.
+        let is_rotated_int8 = format.traits().element == Element::I8 && format.traits().rotated;
+        let allows = |&named: &Format| {
+            named == format || (is_rotated_int8 && matches!(named, Format::Int8 | Format::Int8Convrot))
+        };
         self.options.native.as_ref().is_none_or(|native| native.iter().any(allows))
     }
 

@@ -142,9 +142,7 @@ impl Step {
         self.removed.push(key.to_owned());
     }
 
-    /// Adds an output. Constants stay on the host, where ComfyUI reads its markers.
     pub(crate) fn add_output(&mut self, entry: Entry, device: Device) -> Result<usize> {
-        let device = if entry.constant.is_some() { Device::Cpu } else { device };
         let info = TensorInfo::new(entry.key, entry.dtype, entry.shape)?.on(device);
         self.outputs.push(Product { info, constant: entry.constant.map(Into::into) });
         Ok(self.outputs.len() - 1)
@@ -224,10 +222,10 @@ impl Step {
         self.outputs[codes].info.share_name(&self.inputs[parts.codes]);
         let add = |(role, entry)| Ok((role, self.add_output(entry, device)?));
         let side_planes = target.side_planes.into_iter().map(add).collect::<Result<_>>()?;
-        // Packed banks share their marker.
+        // Packed banks share their marker. It stays on the host, where ComfyUI reads it.
         let is_new = |new: &Entry| self.outputs().all(|output| output.name() != new.key);
         if let Some(constant) = target.constant.filter(is_new) {
-            self.add_output(constant, device)?;
+            self.add_output(constant, Device::Cpu)?;
         }
         self.jobs.push(Job {
             name: self.inputs[parts.codes].shared_name(),

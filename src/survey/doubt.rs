@@ -5,7 +5,7 @@ use safetensors::Dtype;
 use super::module::{Module, Purpose, is_quantizers_name, is_weight_scale};
 use super::read::Reader;
 use crate::dialect::{self, Convention, Evidence, Quantized, State, last_part};
-use crate::format::Element;
+use crate::format::{Element, Role};
 use crate::table::TensorInfo;
 
 /// Outside T5's tables, no trained matrix has most of its values beyond this, while FP8 codes reach 448.
@@ -87,6 +87,7 @@ impl Reader<'_, '_> {
             State::Quantized(layer) if self.may_be_decoded_already(info, layer) => {
                 layer.readable.scale_keys().next().map(|scale| Evidence::ScaledFloats(last_part(scale).to_owned()))
             }
+            State::Quantized(layer) if self.has_lost_its_codebook(layer) => Some(Evidence::NoCodebook),
             // A marker or a config settles the layout, so a tensor of the model's own may stand beside the weight.
             State::Quantized(layer) => match layer.convention {
                 Convention::Marked(_) => own_named(&is_about_codes).map(Evidence::BesideMarked),
@@ -124,6 +125,15 @@ impl Reader<'_, '_> {
         let mut scales = layer.readable.scale_keys().filter_map(|key| self.table.info(key));
         !scales.all(|scale| self.is_one(scale))
             && self.glimpse(info).into_iter().any(|value| element.decode(element.encode(value)) != value)
+    }
+
+    /// A codebook's levels end at 1, so its scales go up to 127. Integer levels under such scales would nearly all clip.
+    fn has_lost_its_codebook(&self, Quantized { readable, .. }: &Quantized) -> bool {
+        let may_have_had_one =
+            readable.packing.scheme.family.grouped().is_some_and(|form| form.bits == 4 && !form.has_codebook);
+        let scales =
+            readable.key_of(Role::BlockScale).filter(|_| may_have_had_one).and_then(|key| self.table.info(key));
+        scales.is_some_and(|scales| self.glimpse(scales).into_iter().any(|scale| scale > 64.0))
     }
 
     /// Converters write a scale of 1 for a layer that they leave in floats, or have not calibrated.

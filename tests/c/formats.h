@@ -16,6 +16,7 @@ static const layout LAYOUTS[] = {
     {"comfy", "int8"},
     {"comfy", "int8-convrot"},
     {"comfy", "int4-convrot"},
+    {"comfy", "w4a8"},
     {"comfy-legacy", "fp8"},
     {"compressed-tensors", "fp8-channel"},
     {"compressed-tensors", "fp8-block"},

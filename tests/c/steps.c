@@ -125,7 +125,8 @@ static void buffers_that_contradict_the_plan_are_refused(lq_context *context) {
 }
 
 int main(void) {
-    static const char *const FORMATS[] = {"fp8", "fp8-e5m2", "mxfp8", "nvfp4", "int8", "int8-convrot", "int4-convrot"};
+    static const char *const FORMATS[] = {"fp8", "fp8-e5m2", "mxfp8", "nvfp4", "int8",
+                                          "int8-convrot", "int4-convrot", "w4a8"};
     lq_context *context = new_context();
     for (size_t i = 0; i < COUNT(FORMATS); i++) {
         every_output_byte_is_written(context, FORMATS[i], 17, 64);

@@ -8,7 +8,7 @@ from toolchain import CC, WARNINGS, run
 
 LIMIT = 16 << 20
 KINDS = [
-    *(("comfy", format) for format in ["fp8", "mxfp8", "nvfp4", "int8", "int8-convrot", "int4-convrot"]),
+    *(("comfy", format) for format in ["fp8", "mxfp8", "nvfp4", "int8", "int8-convrot", "int4-convrot", "w4a8"]),
     ("compressed-tensors", "fp8-block"),
     ("ggml", "mxfp4"),
 ]

@@ -150,7 +150,7 @@ def test_threads_share_a_context():
 
 @isolated
 def test_non_finite_values_are_caught():
-    formats = [("comfy", format) for format in [*FORMATS, "int8", "int4-convrot"]]
+    formats = [("comfy", format) for format in [*FORMATS, "int8", "int4-convrot", "w4a8"]]
     formats += [("compressed-tensors", "fp8-block"), ("ggml", "mxfp4")]
     for dialect, format in formats:
         for dtype, value, at in [(BF16, np.nan, -1), (np.float16, -np.inf, 0), (np.float32, np.inf, 9001)]:

@@ -55,7 +55,7 @@ def test_launches_are_strict():
 
         def launch(codes, threads=128):
             # `Arguments` for one row of eight BF16 values, and their amax.
-            arguments = struct.pack("Q136xQQQ16x", codes, memory + 48, 1, 8)
+            arguments = struct.pack("Q192xQQQ24x", codes, memory + 48, 1, 8)
             return kernel, 1, 1, 1, threads, 1, 1, 0, None, (c_char_p * 1)(arguments), None
 
         refused(1, "cuLaunchKernel", *launch(memory, threads=256))

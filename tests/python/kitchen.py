@@ -9,12 +9,16 @@ import comfy_kitchen as ck
 import torch
 from comfy_kitchen.tensor.convrot_w4a4 import TensorCoreConvRotW4A4Layout as Int4Layout
 from comfy_kitchen.tensor.int8 import TensorWiseINT8Layout as Int8Layout
+from comfy_kitchen.tensor.w4a8_int8 import AsymW4A8Int8Layout as GroupedLayout
 from tensors import assert_same_bytes
 
 FP8_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8-e5m2": torch.float8_e5m2}
 # The rotated formats are not exact: comfy-kitchen adds in another order, so a rare code differs by one.
 EXACT_FORMATS = [*FP8_DTYPES, "mxfp8", "nvfp4", "int8"]
 FORMATS = [*EXACT_FORMATS, "int8-convrot", "int4-convrot"]
+# Each grouped format's marker. They have other tensors than the formats above, and each encoder has its own bytes.
+GROUPED = {"w4a8": "asym_w4a8_int8"}
+ALL_FORMATS = [*FORMATS, *GROUPED]
 
 
 def marker_tensor(fields):
@@ -30,9 +34,33 @@ def tensor_scale(values, top):
     return amax / top if amax > 0 else torch.tensor(1.0)
 
 
-def encode_parts(weight, format):
+def encode_grouped(values, format, **variant):
+    rotation = variant.pop("convrot_groupsize", None) or rotation_group(values.shape[1])
+    codes, params = GroupedLayout.quantize(values, bits=int(format[1]), convrot_groupsize=rotation, **variant)
+    fields = {"format": GROUPED[format], "group_size": params.group_size, "convrot_groupsize": rotation}
+    parts = GroupedLayout.state_dict_tensors(codes, params)
+    return fields, {f"weight{suffix}": part for suffix, part in parts.items()}
+
+
+def decode_grouped(state, layer):
+    fields, codes, group_scales = marker(state, layer), state[f"{layer}.weight"], state[f"{layer}.weight_s_rel"]
+    params = GroupedLayout.Params(
+        scale=group_scales.view(torch.float8_e4m3fn) if group_scales.dtype == torch.uint8 else group_scales,
+        s_channel=state[f"{layer}.weight_s_channel"],
+        codebook=state.get(f"{layer}.weight_codebook"),
+        orig_dtype=torch.float32,
+        orig_shape=(len(codes), group_scales.shape[1] * fields["group_size"]),
+        group_size=fields["group_size"],
+        convrot_groupsize=fields["convrot_groupsize"],
+    )
+    return GroupedLayout.dequantize(codes, params)
+
+
+def encode_parts(weight, format, **variant):
     """The marker, and the other entries by suffix. On 16-bit input comfy-kitchen would compute in 16 bits."""
     values = weight.float().contiguous()
+    if format in GROUPED:
+        return encode_grouped(values, format, **variant)
     if format in FP8_DTYPES:
         # Plain division, as in comfy-kitchen's CUDA kernel; its CPU path multiplies by a reciprocal.
         dtype = FP8_DTYPES[format]
@@ -69,9 +97,9 @@ def rotation_group(width):
     return next(group for group in (256, 64, 16) if width % group == 0)
 
 
-def encode(layer, weight, format):
+def encode(layer, weight, format, **variant):
     """The entries of one quantized layer, as a state dict."""
-    fields, parts = encode_parts(weight, format)
+    fields, parts = encode_parts(weight, format, **variant)
     if len(parts["weight"]) != len(weight):
         fields["orig_shape"] = list(weight.shape)
     return {f"{layer}.{suffix}": part for suffix, part in (parts | {"comfy_quant": marker_tensor(fields)}).items()}
@@ -98,6 +126,8 @@ def decode_matrix(fields, codes, scale, scale_2=None):
 def decode(state, layer):
     """A layer or an expert bank in F32, read by its marker, without the padding rows that the marker declares."""
     fields = marker(state, layer)
+    if fields["format"] in GROUPED.values():
+        return decode_grouped(state, layer)
     fields |= fields.get("params", {})
     names = [f"{layer}.{suffix}" for suffix in ("weight", "weight_scale", "weight_scale_2")]
     parts = [state[name] for name in names if name in state]

@@ -57,7 +57,9 @@ def test_probe_finds_nvcuda_dll(windows, mingw, root, tmp_path):
     assert "finds no device" in windows("probe", STAND_IN_INIT_ERROR="100").stdout
 
 
-@pytest.mark.parametrize("format", ["fp8", "fp8-e5m2", "mxfp8", "nvfp4", "int8", "int8-convrot", "int4-convrot"])
+@pytest.mark.parametrize(
+    "format", ["fp8", "fp8-e5m2", "mxfp8", "nvfp4", "int8", "int8-convrot", "int4-convrot", "w4a8"]
+)
 def test_bytes_are_those_of_linux(windows, on_linux, source, tmp_path, format):
     windows("convert", source.name, "out.safetensors", "--format", format)
     assert (tmp_path / "out.safetensors").read_bytes() == on_linux("--format", format)

@@ -65,7 +65,7 @@ pub struct PlanOptions {
     /// A built-in recipe or a JSON file [default: detect the model]
     #[arg(long)]
     recipe: Option<String>,
-    /// fp8, fp8-e5m2, mxfp8, nvfp4, int8, int8-convrot, int4-convrot; fp8-channel, fp8-block or
+    /// fp8, fp8-e5m2, mxfp8, nvfp4, int8, int8-convrot, int4-convrot, w4a8; fp8-channel, fp8-block or
     /// mxfp4 in an engine dialect; bf16 or f16 to dequantize [default: the best for the target]
     #[arg(long)]
     format: Option<String>,
@@ -75,7 +75,7 @@ pub struct PlanOptions {
     /// comfy, comfy-legacy, compressed-tensors or modelopt [default: comfy]
     #[arg(long)]
     dialect: Option<String>,
-    /// search (less error at 4 bits) or absmax (comfy-kitchen's bytes) [default: search]
+    /// search (less error below 8 bits) or absmax (faster) [default: search]
     #[arg(long)]
     scales: Option<String>,
     /// Where the encoding runs: auto, cpu or cuda. It never changes the result

@@ -55,10 +55,10 @@ pub fn run(settings: &Settings) -> Result<Results> {
         let mut model = Model::new(dtype, if settings.quick { 8 } else { 1 })?;
         for &threads in thread_counts {
             for format in Format::all().filter(is_chosen) {
-                for scales in ["absmax", "search"].into_iter().take(if format.bits() == 4 { 2 } else { 1 }) {
+                for scales in ["absmax", "search"].into_iter().take(if format.bits() < 8 { 2 } else { 1 }) {
                     let (rate, memcpy) = model.measure(format, scales, threads)?;
                     results.memcpy = results.memcpy.max(memcpy);
-                    let name = if format.bits() == 4 { format!("{format}, {scales}") } else { format.to_string() };
+                    let name = if format.bits() < 8 { format!("{format}, {scales}") } else { format.to_string() };
                     let source = dtype.to_string().to_lowercase();
                     results.formats.push(Row {
                         name,

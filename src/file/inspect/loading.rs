@@ -76,7 +76,7 @@ impl Comfyui {
         let is_listed = |(prefix, listed): &(String, recipe::Matcher)| {
             key.strip_prefix(prefix).is_some_and(|name| listed.matches(name))
         };
-        let is_packed = format.bits() == 4 && (read.columns || self.columns_read.as_ref().is_some_and(is_listed));
+        let is_packed = format.bits() < 8 && (read.columns || self.columns_read.as_ref().is_some_and(is_listed));
         let is_padded = read.rows && packing.stored_rows() != packing.rows;
         let uses_kernel = !layer.is_full_precision() && !self.models.is_in_text_encoder(key);
         let raises = consumer::unmet_need(format, [packing.rows, packing.width], || false)

@@ -6,7 +6,8 @@ use super::Surveyed;
 use super::decode::{self, Opened};
 use crate::dialect::{Fault, Readable};
 use crate::error::Result;
-use crate::format::{Element, Family, TILE};
+use crate::file::checkpoint::Checkpoint;
+use crate::format::{Element, Family, Role, TILE};
 use crate::lock::lock;
 use crate::run::Meter;
 use crate::survey;
@@ -72,7 +73,7 @@ fn scale_fault(model: Surveyed, key: &str, readable: &Readable) -> Result<Option
             Ok(match float {
                 Some(float) => !float.read_all(bytes).all(f32::is_finite),
                 None => {
-                    bytes.contains(&0xff) || (readable.packing.scheme.family == Family::Nv && bytes.contains(&0x7f))
+                    bytes.contains(&0xff) || (readable.packing.scheme.family != Family::Mx && bytes.contains(&0x7f))
                 }
             })
         };
@@ -107,12 +108,38 @@ fn has_codes_under((file, _): Surveyed, key: &str, layer: &Readable, scale: &Ten
             let (down, across) = (index / packing.blocks_per_row() * TILE, index % packing.blocks_per_row() * TILE);
             (down * row + across, TILE.min(row - across))
         }
+        Family::Grouped(_) => return has_group_scales_under(file, layer, scale, index),
         Family::Unscaled if per_expert > 1 => (index, 1),
         Family::Unscaled | Family::Tensor | Family::Mx | Family::Nv => (0, total / layer.experts()),
     };
     let codes = file.peek(key, expert * (total / layer.experts()) + start, len.min(PIECE))?;
     let element = packing.scheme.element;
     Ok((0..codes.len() * 8 / element.bits()).any(|at| element.read(&codes, at, false) != 0.0))
+}
+
+/// Every grouped code stands for a level, so it is the group scales that tell an empty row from an erased one.
+fn has_group_scales_under(file: &Checkpoint, layer: &Readable, scale: &TensorInfo, row: usize) -> Result<bool> {
+    let (Some(groups), true) = (layer.key_of(Role::BlockScale), layer.key_of(Role::RowScale) == Some(scale.name()))
+    else {
+        return Ok(false);
+    };
+    let len = layer.packing.with_rows(1).lens()[Role::BlockScale];
+    Ok(file.peek(groups, row * len, len.min(PIECE))?.iter().any(|&byte| byte != 0))
+}
+
+/// Whether scales that are all zero have made a layer's values vanish.
+fn is_erased(model: Surveyed, key: &str, layer: &Readable, counts: &Exponents) -> Result<bool> {
+    let has_bits = |key, mask: u8| any_piece(model, key, |_, bytes| Ok(bytes.iter().any(|byte| byte & mask != 0)));
+    // A zeroed E8M0 byte is 2^-127, so what it multiplies is not zero, but far below any weight.
+    Ok(counts[16..].iter().all(|&count| count == 0)
+        && match layer.packing.scheme.family {
+            Family::Mx | Family::Nv => has_bits(key, 0x77)?,
+            // Encoders give even a layer of zeros some scales.
+            Family::Grouped(_) => {
+                !layer.scale_keys().try_fold(true, |all, key| has_bits(key, 0xff).map(|has| all && has))?
+            }
+            Family::Unscaled | Family::Tensor | Family::Rows | Family::Tiles => false,
+        })
 }
 
 /// The number of decoded values with each binary exponent. Zeros come first, and what is not finite last.
@@ -140,11 +167,9 @@ fn code_fault(
     })?;
     let counts: Exponents = *lock(&all);
     let scheme = readable.packing.scheme;
-    // A zeroed E8M0 byte is 2^-127, so what it multiplies is not zero, but far below any weight.
-    let is_erased = counts[16..].iter().all(|&count| count == 0) && matches!(scheme.family, Family::Mx | Family::Nv);
     Ok(if counts[255] > 0 {
         Some("it decodes to a NaN or an infinity; convert the source again")
-    } else if is_erased && any_piece(model, key, |_, codes| Ok(codes.iter().any(|byte| byte & 0x77 != 0)))? {
+    } else if is_erased(model, key, readable, &counts)? {
         Some("its scales are zero, and erase codes that are not; convert the source again")
     } else if !has_source && scheme.family.has_tensor_scale() && shows_an_outlier(&counts, readable.packing.rows) {
         Some(

@@ -1,5 +1,6 @@
 //! The families of formats. Each has a module with its planes, and with the scalar codec that defines its bytes.
 
+pub(crate) mod grouped;
 pub(crate) mod mx;
 pub(crate) mod nv;
 pub(crate) mod rows;
@@ -18,6 +19,7 @@ pub(crate) enum Family {
     Tiles,
     Mx,
     Nv,
+    Grouped(grouped::Grouped),
 }
 
 impl Family {
@@ -29,7 +31,12 @@ impl Family {
             Self::Tiles => &tiles::TileScaled,
             Self::Mx => &mx::Mx,
             Self::Nv => &nv::Nv,
+            Self::Grouped(grouped) => grouped,
         }
+    }
+
+    pub fn grouped(self) -> Option<grouped::Grouped> {
+        if let Self::Grouped(form) = self { Some(form) } else { None }
     }
 
     /// Whether the tensor's amax must be known before any value is encoded.
@@ -52,7 +59,7 @@ pub(crate) trait Codec {
     /// The planes beside the codes.
     fn side_planes(&self, rows: usize, width: usize) -> Planes<Option<Plane>>;
 
-    /// Writes every byte of the planes that are cut into bands.
+    /// Writes every byte of every plane but the tensor scale.
     fn encode(&self, encoding: &Encoding, rows: Rows, planes: Planes<&mut [u8]>);
 
     /// The values, before they are rotated back.

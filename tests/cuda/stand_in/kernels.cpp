@@ -96,8 +96,10 @@ void translate_each(const Translate& translate, T*&... pointers) {
 void translate_pointers(Gather& g, const Translate& translate) { translate_each(translate, g.first_element, g.out); }
 
 void translate_pointers(Arguments& a, const Translate& translate) {
-    for (Matrix* m : {&a.source, &a.target}) translate_each(translate, m->codes, m->block_scales, m->row_scales);
-    translate_each(translate, a.column_scales, a.row_amax, a.amax);
+    for (Matrix* m : {&a.source, &a.target}) {
+        translate_each(translate, m->codes, m->block_scales, m->row_scales, m->codebook);
+    }
+    translate_each(translate, a.column_scales, a.row_amax, a.tables, a.amax);
 }
 
 template <class Argument, void (*FUNCTION)(Argument)>

@@ -18,7 +18,7 @@ NORM = "blocks.0.norm.weight"
 CHANGE = random_weight(256, 256, dtype=torch.float32, seed=9)
 # Each source's dialect and format.
 STORED = [
-    *(("comfy", format) for format in ["fp8", "mxfp8", "nvfp4", "int8", "int8-convrot", "int4-convrot"]),
+    *(("comfy", format) for format in ["fp8", "mxfp8", "nvfp4", "int8", "int8-convrot", "int4-convrot", "w4a8"]),
     ("comfy-legacy", "fp8"),
 ]
 

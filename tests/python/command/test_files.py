@@ -64,7 +64,7 @@ def assert_is_small_model_in_fp8(path):
     assert_same_bytes(state["norm.weight"], source["norm.weight"])
 
 
-@pytest.mark.parametrize("format", kitchen.FORMATS)
+@pytest.mark.parametrize("format", kitchen.ALL_FORMATS)
 def test_file_and_memory_give_the_same_bytes(tmp_path, out, format):
     # The large layer spans many chunks, and ends inside a tile of scales.
     state = small_model() | {"blocks.3.mlp.weight": random_weight(2100, 1024, dtype=torch.float16)}

@@ -31,22 +31,24 @@ def encoded(format, layer=LAYER, **changes):
 
 
 def test_census_and_errors_against_the_source(tmp_path, out):
-    original = {f"blocks.{seed}.mlp.weight": random_weight(256, 256, seed=seed) for seed in range(len(kitchen.FORMATS))}
+    original = {
+        f"blocks.{seed}.mlp.weight": random_weight(256, 256, seed=seed) for seed in range(len(kitchen.ALL_FORMATS))
+    }
     state, expected = {"norm.weight": torch.ones(256)}, []
-    for (name, weight), format in zip(original.items(), kitchen.FORMATS):
+    for (name, weight), format in zip(original.items(), kitchen.ALL_FORMATS):
         layer = name.removesuffix(".weight")
         state |= kitchen.encode(layer, weight, format)
         expected.append((relative_error(kitchen.decode(state, layer), weight), name, format))
     census = answer("inspect", save(out, state), "--against", save(tmp_path / "in.safetensors", original))
 
-    assert census["formats"] == dict.fromkeys(kitchen.FORMATS, 1)
+    assert census["formats"] == dict.fromkeys(kitchen.ALL_FORMATS, 1)
     assert (census["tensors"], census["bytes"]) == (len(state), sum(tensor.nbytes for tensor in state.values()))
     assert census["dtypes"]["F8_E5M2"] == {"tensors": 1, "bytes": 256 * 256}
     assert census["faults"] == []
     worst_first = [(pytest.approx(error, rel=1e-4), *rest) for error, *rest in sorted(expected, reverse=True)]
     assert [(row["error"], row["name"], row["format"]) for row in census["errors"]] == worst_first
     text = run("inspect", out).stdout
-    assert "7 quantized layers" in text and "No faults" in text
+    assert f"{len(original)} quantized layers" in text and "No faults" in text
 
 
 def test_against_finds_swapped_nibbles_and_a_wrong_source(source, out, tmp_path):

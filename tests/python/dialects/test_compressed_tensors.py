@@ -2,6 +2,7 @@
 
 import json
 
+import kitchen
 import pytest
 import torch
 from checkpoints import refusal, run
@@ -202,13 +203,13 @@ def test_two_formats_are_not_mixed_under_a_config_for_one():
 
 
 REFUSED = [
-    *[(dialect, format) for dialect in DIALECTS for format in ["fp8", "fp8-e5m2", "int8-convrot", "int4-convrot"]],
+    *[(dialect, format) for dialect in DIALECTS for format in ["fp8", "fp8-e5m2", "int4-convrot", "w4a8"]],
     *[("comfy", format) for format in ["fp8-channel", "fp8-block", "mxfp4"]],
     ("comfy-legacy", "nvfp4"),
     ("ggml", "mxfp8"),
 ]
 LOADABLE = dict.fromkeys(DIALECTS, ", ".join(FORMATS)) | {
-    "comfy": "fp8, fp8-e5m2, mxfp8, nvfp4, int8, int8-convrot, int4-convrot",
+    "comfy": ", ".join(kitchen.ALL_FORMATS),
     "comfy-legacy": "fp8",
     "ggml": "nvfp4, mxfp4",
 }

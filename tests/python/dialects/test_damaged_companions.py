@@ -34,7 +34,9 @@ def engine(dialect, format):
     return state, WEIGHT, config
 
 
-SOURCES = DECODED | {"legacy": legacy} | {format: lambda format=format: marked(format) for format in kitchen.FORMATS}
+SOURCES = (
+    DECODED | {"legacy": legacy} | {format: lambda format=format: marked(format) for format in kitchen.ALL_FORMATS}
+)
 SOURCES |= {
     f"{dialect} {format}": lambda dialect=dialect, format=format: engine(dialect, format)
     for dialect in ("compressed-tensors", "modelopt")

@@ -28,14 +28,16 @@ USUAL_ERROR = {
     "int8": 0.01,
     "int8-convrot": 0.01,
     "int4-convrot": 0.15,
+    "w4a8": 0.08,
 }
 WIDTH_MULTIPLE = {"fp8": 1, "fp8-e5m2": 1, "mxfp8": 32, "nvfp4": 16, "int8": 1, "int8-convrot": 16, "int4-convrot": 64}
-every_format = pytest.mark.parametrize("format", kitchen.FORMATS)
+WIDTH_MULTIPLE |= {"w4a8": 16}
+every_format = pytest.mark.parametrize("format", kitchen.ALL_FORMATS)
 
 
 def decode_checking_scales(state, layer="layer"):
     for name, tensor in state.items():
-        if "scale" in name:
+        if "scale" in name or "weight_s_" in name:
             nan_e8m0 = tensor.dtype == torch.uint8 and (tensor == 0xFF).any()
             assert tensor.float().isfinite().all() and not nan_e8m0, name
     return kitchen.decode(state, layer)

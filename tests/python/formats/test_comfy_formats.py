@@ -149,7 +149,7 @@ def test_legacy_dialect(prefix):
     assert_same_state(convert_both_ways(state, format="bf16")[0], {f"{prefix}layer.weight": decoded})
 
 
-@pytest.mark.parametrize("format", [format for format in kitchen.FORMATS if format != "fp8"])
+@pytest.mark.parametrize("format", [format for format in kitchen.ALL_FORMATS if format != "fp8"])
 def test_legacy_dialect_has_e4m3_only(format):
     with pytest.raises(loadquant.LoadquantError, match=f"{format}.*comfy-legacy"):
         quantized(random_weight(32, 64), format, dialect="comfy-legacy")

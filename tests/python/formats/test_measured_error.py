@@ -18,7 +18,7 @@ def with_outlier(value=1e5, place=(3, 200)):
     return weight
 
 
-@pytest.mark.parametrize("format", kitchen.FORMATS)
+@pytest.mark.parametrize("format", kitchen.ALL_FORMATS)
 def test_the_sample_is_near_the_whole_error_on_real_weights(format, real_weights):
     state = dict(real_weights)
     report = loadquant.quantize_state_dict(state, format=format, **ALL)
@@ -85,7 +85,7 @@ def test_no_real_layer_is_called_ruined(folder, format, request):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("top", [1e38, 3.2e38, 3.38e38])
-@pytest.mark.parametrize("format", kitchen.FORMATS)
+@pytest.mark.parametrize("format", kitchen.ALL_FORMATS)
 def test_the_largest_values_decode_finite_or_are_an_error(format, top, dtype):
     weight = with_outlier(top).to(dtype)
     state = {"layer.weight": weight}

@@ -23,7 +23,7 @@ CASES = [
     *[(dialect, format, axis) for dialect in DIALECTS for format in FORMATS for axis in (ROWS, COLUMNS)],
     *[("comfy", format, axis) for format in ["fp8", "fp8-e5m2", "int8"] for axis in (ROWS, COLUMNS)],
     # Swizzled scales are joined by whole tiles of rows, and a rotated row's amax is not reduced.
-    *[("comfy", format, ROWS) for format in ["mxfp8", "nvfp4", "int8-convrot", "int4-convrot"]],
+    *[("comfy", format, ROWS) for format in ["mxfp8", "nvfp4", "int8-convrot", "int4-convrot", "w4a8"]],
 ]
 NAN_CASES = [("modelopt", "nvfp4", ROWS), ("compressed-tensors", "fp8-channel", COLUMNS), ("comfy", "fp8", COLUMNS)]
 
@@ -92,7 +92,7 @@ def test_the_shards_join_to_the_bytes_of_one_process(ranks, dialect, format, axi
     for name, whole in expected.items():
         parts = [state[name] for state in states]
         is_row_scale = name.endswith("scale") and format in ("fp8-channel", "int8")
-        if whole.numel() == 1 or name.endswith("comfy_quant") or (is_row_scale and axis == COLUMNS):
+        if whole.numel() == 1 or name.endswith(("comfy_quant", "codebook")) or (is_row_scale and axis == COLUMNS):
             for part in parts:
                 assert_same_bytes(part, whole, name)
         else:

@@ -1,0 +1,61 @@
+// Encodes the grouped formats by the tables of src/format/family/grouped. A group is two lanes.
+#pragma once
+
+#include "matrix.cuh"
+
+constexpr u32 BINS = 512, CANDIDATES = 8;
+constexpr float BINS_PER_CODE = 4.0f;
+
+// This struct mirrors src/format/family/grouped/tables.rs.
+struct Tables {
+    unsigned short errors[BINS][136];
+    u8 nearest[128][BINS];
+    u8 absmax[BINS], first_candidate[BINS];
+};
+
+// The E4M3 code of a group's scale. All lanes must call it.
+INLINE u32 group_scale(const Tables& tables, const u32 (&bins)[8], bool search) {
+    u32 largest = 0;
+    EACH(j) largest = most(largest, bins[j]);
+    largest = most_over(largest, 2);
+    if (!search) return tables.absmax[largest];
+    const u32 first = tables.first_candidate[largest];
+    u32 best = ~0u;
+#pragma unroll
+    for (u32 index = 0; index < CANDIDATES; ++index) {
+        u32 sum = 0;
+        EACH(j) sum += tables.errors[bins[j]][first + index];
+        // With its index in the low bits, the least sum brings that index along, and the earlier wins a tie.
+        best = least(best, least(sum + exchange(sum, 1), 0xffff) * CANDIDATES + index);
+    }
+    return first + best % CANDIDATES;
+}
+
+// Stores `bits` bits of each of eight codes, from bit `first` on, in their bit plane.
+INLINE void store_bit_plane(u8* row, u64 width, u64 column, const u32 (&codes)[8], u32 first, u32 bits) {
+    u32 word = 0;
+    EACH(j) word |= (codes[j] >> first & ((1 << bits) - 1)) << bits * j;
+    u8* at = row + (width * first + column * bits) / 8;
+    if (bits == 4) *reinterpret_cast<u32*>(at) = word;
+    if (bits == 2) *reinterpret_cast<unsigned short*>(at) = (unsigned short)word;
+    if (bits == 1) *at = u8(word);
+}
+
+// Encodes eight rotated values under their row's scale. All lanes must call it.
+INLINE void store_grouped(const Arguments& a, u64 row, u64 column, const Eight& values, float row_scale) {
+    const Matrix& m = a.target;
+    const float factor = BINS_PER_CODE / row_scale;
+    u32 bins[8], codes[8];
+    // Comparing bits keeps a NaN, which is reported elsewhere, inside the tables.
+    EACH(j) bins[j] = u32(float_of(least(magnitude_of(values.x[j] * factor), bits_of(float(BINS - 1)))));
+    const u32 scale = group_scale(*a.tables, bins, a.search);
+    if (column >= a.width) return;
+    if (column % 16 == 0) m.block_scales[row * m.blocks_per_row + column / 16] = u8(scale);
+    EACH(j) {
+        const u32 code = a.tables->nearest[scale][bins[j]];
+        codes[j] = bits_of(values.x[j]) & SIGN ? a.mirror - code : code;
+    }
+    const u32 low = low_plane_bits(m);
+    store_bit_plane(m.codes + row * m.row_bytes, a.width, column, codes, 0, low);
+    store_bit_plane(m.codes + row * m.row_bytes, a.width, column, codes, low, m.group_bits - low);
+}
