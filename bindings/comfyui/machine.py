@@ -15,6 +15,7 @@ ALGORITHMS = {
     "int8-convrot": "int8_tensorwise",
     "int4-convrot": "convrot_w4a4",
     "w4a8": "asym_w4a8_int8",
+    "w6a8": "w6a8_int8",
 }
 
 

@@ -55,6 +55,8 @@ pub enum Format {
     F16,
     /// 4-bit codes for the levels of a codebook, with an E4M3 scale per 16 values. They decode to `Int8Convrot`.
     W4a8,
+    /// As `W4a8`, with 6-bit integers.
+    W6a8,
 }
 
 /// One row of the format table.
@@ -92,6 +94,7 @@ const TABLE: &[Traits] = &{
         row(F::Int8Convrot, "int8-convrot", E::I8,   S::Rows,     true,  16,  &[]),
         row(F::Int4Convrot, "int4-convrot", E::I4,   S::Rows,     true,  64,  &["convrot-w4a4"]),
         grouped(F::W4a8,    "w4a8",         4, 16, &["asym-w4a8-int8", "w4a8-int8"]),
+        grouped(F::W6a8,    "w6a8",         6, 32, &["w6a8-int8"]),
         row(F::Bf16,        "bf16",         E::Bf16, S::Unscaled, false, 1,   &["bfloat16"]),
         row(F::F16,         "f16",          E::F16,  S::Unscaled, false, 1,   &["fp16", "float16", "half"]),
     ]

@@ -29,9 +29,10 @@ USUAL_ERROR = {
     "int8-convrot": 0.01,
     "int4-convrot": 0.15,
     "w4a8": 0.08,
+    "w6a8": 0.025,
 }
 WIDTH_MULTIPLE = {"fp8": 1, "fp8-e5m2": 1, "mxfp8": 32, "nvfp4": 16, "int8": 1, "int8-convrot": 16, "int4-convrot": 64}
-WIDTH_MULTIPLE |= {"w4a8": 16}
+WIDTH_MULTIPLE |= {"w4a8": 16, "w6a8": 32}
 every_format = pytest.mark.parametrize("format", kitchen.ALL_FORMATS)
 
 

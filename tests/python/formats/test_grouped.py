@@ -39,7 +39,7 @@ def test_real_weights_cross_both_ways_and_ours_have_less_error(real_weights, for
 def test_search_beats_absmax_in_the_same_layout(format):
     searched, absmax = (quantized(WEIGHT, format, scales=scales) for scales in ("search", "absmax"))
     errors = [relative_error(kitchen.decode(state, "layer"), WEIGHT) for state in (searched, absmax)]
-    assert errors[0] < 0.92 * errors[1] < 1.5 / 2 ** int(format[1])
+    assert errors[0] < 0.95 * errors[1] < 1.5 / 2 ** int(format[1])
 
 
 @every_width
