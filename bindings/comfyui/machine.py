@@ -16,6 +16,8 @@ ALGORITHMS = {
     "int4-convrot": "convrot_w4a4",
     "w4a8": "asym_w4a8_int8",
     "w6a8": "w6a8_int8",
+    "w5a8": "w5a8_int8",
+    "w3a8": "w3a8_int8",
 }
 
 

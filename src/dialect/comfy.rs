@@ -22,6 +22,8 @@ pub(super) const MARKER_NAMES: &[(Format, &str)] = &[
     (Format::Int4Convrot, "convrot_w4a4"),
     (Format::W4a8, "asym_w4a8_int8"),
     (Format::W6a8, "w6a8_int8"),
+    (Format::W5a8, "w5a8_int8"),
+    (Format::W3a8, "w3a8_int8"),
 ];
 
 /// The formats that have such a name.

@@ -57,6 +57,10 @@ pub enum Format {
     W4a8,
     /// As `W4a8`, with 6-bit integers.
     W6a8,
+    /// As `W4a8`, with 5-bit integers.
+    W5a8,
+    /// As `W4a8`, with 3-bit codes for the levels of a codebook.
+    W3a8,
 }
 
 /// One row of the format table.
@@ -95,6 +99,8 @@ const TABLE: &[Traits] = &{
         row(F::Int4Convrot, "int4-convrot", E::I4,   S::Rows,     true,  64,  &["convrot-w4a4"]),
         grouped(F::W4a8,    "w4a8",         4, 16, &["asym-w4a8-int8", "w4a8-int8"]),
         grouped(F::W6a8,    "w6a8",         6, 32, &["w6a8-int8"]),
+        grouped(F::W5a8,    "w5a8",         5, 64, &["w5a8-int8"]),
+        grouped(F::W3a8,    "w3a8",         3, 64, &["w3a8-int8"]),
         row(F::Bf16,        "bf16",         E::Bf16, S::Unscaled, false, 1,   &["bfloat16"]),
         row(F::F16,         "f16",          E::F16,  S::Unscaled, false, 1,   &["fp16", "float16", "half"]),
     ]

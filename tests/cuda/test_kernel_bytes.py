@@ -9,7 +9,19 @@ from isolation import isolated
 from rig import BF16, CAST_TO_F16, Driver, assert_same, converted, layers, on_cpu, take_log, weight
 
 FORMATS = {
-    "comfy": ["fp8", "fp8-e5m2", "mxfp8", "nvfp4", "int8", "int8-convrot", "int4-convrot", "w4a8", "w6a8"],
+    "comfy": [
+        "fp8",
+        "fp8-e5m2",
+        "mxfp8",
+        "nvfp4",
+        "int8",
+        "int8-convrot",
+        "int4-convrot",
+        "w4a8",
+        "w6a8",
+        "w5a8",
+        "w3a8",
+    ],
     "comfy-legacy": ["fp8"],
     "compressed-tensors": ["fp8-channel", "fp8-block", "mxfp8", "nvfp4", "mxfp4", "int8"],
     "modelopt": ["fp8-channel", "fp8-block", "mxfp8", "nvfp4", "mxfp4", "int8"],

@@ -17,7 +17,7 @@ FP8_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8-e5m2": torch.float8_e5m2}
 EXACT_FORMATS = [*FP8_DTYPES, "mxfp8", "nvfp4", "int8"]
 FORMATS = [*EXACT_FORMATS, "int8-convrot", "int4-convrot"]
 # Each grouped format's marker. They have other tensors than the formats above, and each encoder has its own bytes.
-GROUPED = {"w4a8": "asym_w4a8_int8", "w6a8": "w6a8_int8"}
+GROUPED = {"w4a8": "asym_w4a8_int8", "w6a8": "w6a8_int8", "w5a8": "w5a8_int8", "w3a8": "w3a8_int8"}
 ALL_FORMATS = [*FORMATS, *GROUPED]
 
 

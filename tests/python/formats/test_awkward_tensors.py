@@ -30,9 +30,11 @@ USUAL_ERROR = {
     "int4-convrot": 0.15,
     "w4a8": 0.08,
     "w6a8": 0.025,
+    "w5a8": 0.045,
+    "w3a8": 0.16,
 }
 WIDTH_MULTIPLE = {"fp8": 1, "fp8-e5m2": 1, "mxfp8": 32, "nvfp4": 16, "int8": 1, "int8-convrot": 16, "int4-convrot": 64}
-WIDTH_MULTIPLE |= {"w4a8": 16, "w6a8": 32}
+WIDTH_MULTIPLE |= {"w4a8": 16, "w6a8": 32, "w5a8": 64, "w3a8": 64}
 every_format = pytest.mark.parametrize("format", kitchen.ALL_FORMATS)
 
 
