@@ -23,9 +23,10 @@ import loadquant
 ROOT = Path(__file__).resolve().parent.parent
 SMOLLM, FLAN_T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-base"
 WINDOW, WINDOWS_PER_TEXT = 512, 2
-COMFY = ["fp8", "fp8-e5m2", "mxfp8", "int8", "int8-convrot", "nvfp4", "int4-convrot", "w4a8"]
+GROUPED = ["w6a8", "w5a8", "w4a8", "w3a8"]
+COMFY = ["fp8", "fp8-e5m2", "mxfp8", "int8", "int8-convrot", "nvfp4", "int4-convrot", *GROUPED]
 ENGINE = ["fp8-channel", "fp8-block", "mxfp8", "int8", "nvfp4", "mxfp4"]
-SEARCHED = ["nvfp4", "int4-convrot", "w4a8", "mxfp4"]
+SEARCHED = ["nvfp4", "int4-convrot", *GROUPED, "mxfp4"]
 
 # The consumers' decoders are the ones that the tests use.
 sys.path.insert(0, str(ROOT / "tests" / "python"))
@@ -106,6 +107,18 @@ def comfy_table() -> None:
             print_row(format, scales, len(decoded), error, reference.divergence(reference.model))
 
 
+def grouped_table() -> None:
+    """The weight error beside that of comfy-kitchen's encoder, on every eighth layer: it is slow."""
+    print_header("model", "format", "layers", "loadquant", "comfy-kitchen", "ratio")
+    for model in (SMOLLM, FLAN_T5):
+        weights = load_file(download(model) / "model.safetensors")
+        for format in GROUPED:
+            ours = dict(list(round_trip(weights, format, "search").items())[::8])
+            theirs = {name: kitchen.decode(kitchen.encode("layer", weights[name], format), "layer") for name in ours}
+            errors = weight_error(ours, weights), weight_error(theirs, weights)
+            print_row(model.partition("/")[2], format, len(ours), *errors, errors[0] / errors[1])
+
+
 def transformers_table() -> None:
     reference = Reference()
     print_header("format", "scales", "activations", "layers", "weight error", "KL")
@@ -142,7 +155,12 @@ def search_table() -> None:
 
 
 def main() -> None:
-    tables = {"comfy": comfy_table, "transformers": transformers_table, "search": search_table}
+    tables = {
+        "comfy": comfy_table,
+        "transformers": transformers_table,
+        "search": search_table,
+        "grouped": grouped_table,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=list(tables), default=list(tables))
     with torch.no_grad():

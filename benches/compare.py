@@ -50,6 +50,7 @@ CASES = {
     "nvfp4": Case("nvfp4", over_memcpy=0.45, over_clone=1.5, over_kitchen=10),
     "int8-convrot": Case("int8-convrot", over_memcpy=0.3, over_clone=1.0),
     "nvfp4-search": Case("nvfp4", "search", over_memcpy=0.08, over_clone=0.3),
+    **{f"w{bits}a8": Case(f"w{bits}a8", "search", over_memcpy=0.08, over_kitchen=30) for bits in (6, 5, 4, 3)},
 }
 REQUANTIZE = "convrot-to-nvfp4"
 
@@ -111,7 +112,7 @@ def measure(case: Case, weights: Weights, peer_rate: Callable[[str, str], float 
     ours = best_rate(work, weights, run["runs"])
     warm, ratios = warm_ratios(case, run["bench"])
     ratios.append(ratio("loadquant / clone", ours / run["clone"], case.over_clone))
-    # No peer searches, so that case meets their absmax.
+    # No peer searches for NVFP4's scales, so that case meets their absmax.
     outcomes = {peer: peer_rate(peer, case.format) for peer in run["peers"]}
     peers = {peer: rate for peer, rate in outcomes.items() if not isinstance(rate, str)}
     if "comfy-kitchen" in peers:

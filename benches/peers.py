@@ -36,6 +36,7 @@ def comfy_kitchen(format: str) -> Encoder:
         "nvfp4": tensor.TensorCoreNVFP4Layout.quantize,
         "int8": int8,
         "int8-convrot": functools.partial(int8, convrot=True),
+        **{f"w{bits}a8": functools.partial(tensor.AsymW4A8Int8Layout.quantize, bits=bits) for bits in (6, 5, 4, 3)},
     }
     return pick(encoders, format)
 

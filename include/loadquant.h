@@ -20,7 +20,7 @@
  * Options are one JSON object. Every key is optional, and an unknown key is an error.
  *   recipe      "auto", a built-in name (see lq_recipes), a path, or a recipe object
  *   format      "auto", "fp8", "fp8-e5m2", "mxfp8", "nvfp4", "int8", "int8-convrot",
- *               "int4-convrot", "w4a8";
+ *               "int4-convrot", "w6a8", "w5a8", "w4a8", "w3a8";
  *               "fp8-channel", "fp8-block", "mxfp4" in the engine dialects; "bf16" or "f16" to dequantize
  *   target      the GPU that will run the model: "auto" (probe), "none", or "sm_120" and such
  *   dialect     "comfy", "comfy-legacy", "compressed-tensors", "modelopt", "ggml"
@@ -32,8 +32,9 @@
  *   include, exclude        globs that narrow the recipe's layers
  *   keep_first, keep_last   how many blocks stay as they are at either end
  *   native      formats: narrows what "auto" takes the target to multiply natively
- *   loadable    formats: all that your loader can load. Under "auto" or a budget, a layer that
- *               misfits takes the next of them that fits
+ *   loadable    formats: all that your loader can load; or its release, such as "comfyui-0.38".
+ *               Under "auto" or a budget, a layer that misfits takes the next of them that fits.
+ *               A budget uses "w6a8", "w5a8" and "w4a8" only if they are among them
  *   checked     true if you have asked your loader about each layer, and exclude those that it
  *               does not load quantized; otherwise a catalogue of ComfyUI's models decides
  *   threads     how many CPU threads; all cores by default

@@ -7,6 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
+use crate::consumer::Release;
 use crate::dialect::Dialect;
 use crate::error::{Error, Result, bail, error};
 use crate::format::Format;
@@ -56,8 +57,12 @@ pub struct Options {
     pub keep_last: Option<usize>,
     /// Narrows the formats that count as native on the target.
     pub native: Option<Vec<Format>>,
-    /// All the formats that the caller's loader can load.
+    /// All the formats that the caller's loader can load. In JSON, `comfyui-0.38` stands for those of that release.
+    #[serde(deserialize_with = "loadable_formats")]
     pub loadable: Option<Vec<Format>>,
+    /// The release that `loadable` has named.
+    #[serde(skip)]
+    pub(crate) comfyui: Option<Release>,
     /// The caller has asked its own loader about each layer, and excludes those that do not load quantized. So the
     /// catalogue of ComfyUI's models holds no layer back, and an unknown model gets no warning.
     pub checked: bool,
@@ -81,9 +86,16 @@ impl Options {
             given.retain(|_, value| !value.is_null());
             // A position in this rewritten text would mean nothing to the caller.
             let without_position = |cause: String| cause.split(" at line 1 column ").next().unwrap_or("").to_owned();
-            text::parse_json(&Value::Object(given).to_string()).map_err(without_position)
+            let loadable = given.get("loadable").and_then(|names| Loadable::read(names).ok());
+            let options: Self = text::parse_json(&Value::Object(given).to_string()).map_err(without_position)?;
+            Ok(Self { comfyui: loadable.and_then(|loadable| loadable.release), ..options })
         };
-        parse().map_err(|cause| error!(InvalidOptions, "options: {cause}"))
+        parse().map_err(|cause: String| error!(InvalidOptions, "options: {cause}"))
+    }
+
+    /// Whether the caller has said that its loader loads `format`.
+    pub(crate) fn lists(&self, format: Format) -> bool {
+        self.loadable.as_ref().is_some_and(|formats| formats.contains(&format))
     }
 
     pub(crate) fn thread_count(&self) -> usize {
@@ -99,6 +111,38 @@ fn auto_or<'de, D: Deserializer<'de>, T: FromStr<Err: fmt::Display>>(from: D) ->
         given if text::fold(&given) == "auto" => Ok(None),
         given => given.parse().map(Some).map_err(serde::de::Error::custom),
     }
+}
+
+/// The option `loadable` as it is written: formats and a release, in a list or with commas between them.
+#[derive(Default)]
+struct Loadable {
+    formats: Vec<Format>,
+    release: Option<Release>,
+}
+
+impl Loadable {
+    fn read(names: &Value) -> Result<Self, String> {
+        let mut loadable = Self::default();
+        let names = text::one_or_many(names).map_err(|cause| cause.to_string())?;
+        for name in names.iter().flat_map(|names| names.split(',')) {
+            if !Release::is_named_by(name) {
+                loadable
+                    .formats
+                    .push(name.parse().map_err(|cause| format!("{cause}; or a release, such as comfyui-0.38"))?);
+            } else if loadable.release.replace(name.parse().map_err(|cause: Error| cause.to_string())?).is_some() {
+                return Err("it names more than one release; name the oldest that must load the result".to_owned());
+            }
+        }
+        let of_release = loadable.release.into_iter().flat_map(Release::formats);
+        let more: Vec<_> = of_release.filter(|format| !loadable.formats.contains(format)).collect();
+        loadable.formats.extend(more);
+        Ok(loadable)
+    }
+}
+
+fn loadable_formats<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<Format>>, D::Error> {
+    let read = |names: Value| Loadable::read(&names).map(|loadable| loadable.formats).map_err(serde::de::Error::custom);
+    Option::deserialize(from)?.map(read).transpose()
 }
 
 named_enum! {

@@ -51,7 +51,7 @@ def _setting_inputs() -> dict[str, Input]:
         "budget": _input(
             "STRING",
             "Empty for none. A size such as 12GiB, or gpu for this card's memory less room for activations: "
-            "the most precise mix of 16, 8 and 4 bits that fits.",
+            "the most precise formats that fit, down to 4 bits.",
             default="",
         ),
         "exclude": _input(

@@ -8,13 +8,14 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import comfy.lora
 import comfy.lora_convert
 import comfy.model_detection
+import comfy.ops
 import comfy.sd
 import comfy.utils
 import torch
@@ -70,9 +71,24 @@ def _note_unquantizable(model: torch.nn.Module, parts: Sequence[Part], places: d
     for part in parts:
         part.unquantizable = set(part.tensors)
     for name, place in places.items():
-        kinds = type(modules.get(name.rpartition(".")[0])).__mro__
-        if place.rows is None and any(kind.__qualname__.startswith("mixed_precision_ops.") for kind in kinds):
+        module = modules.get(name.rpartition(".")[0])
+        reads_markers = any(kind.__qualname__.startswith("mixed_precision_ops.") for kind in type(module).__mro__)
+        if place.rows is None and reads_markers and (not isinstance(module, torch.nn.Embedding) or loads_int8_tables()):
             place.part.unquantizable.discard(place.key)
+
+
+@cache
+def loads_int8_tables() -> bool:
+    """Tries one. A ComfyUI that knows only other formats for a table takes the codes for values, with no error."""
+    values = torch.linspace(-1, 1, 64).reshape(4, 16)
+    state = {"table.weight": values}
+    loadquant.quantize_state_dict(state, recipe="all-linear", format="int8-convrot", target="none", backend="cpu")
+    try:
+        table = comfy.ops.mixed_precision_ops(compute_dtype=torch.float32).Embedding(4, 16, dtype=torch.float32)
+        torch.nn.ModuleDict({"table": table}).load_state_dict(state, strict=False)
+        return torch.allclose(table(torch.arange(4), out_dtype=torch.float32), values, atol=0.05)
+    except Exception:  # Each version fails in its own way.
+        return False
 
 
 def _with_all_weights(model: torch.nn.Module) -> torch.nn.Module:

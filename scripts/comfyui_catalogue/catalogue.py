@@ -3,6 +3,7 @@
 `models` is ordered, and the first entry whose conditions hold is the model. Each list in `has` needs one of its keys,
 the keys in `lacks` are absent, and `sizes` are [key, dimension, size]. A family's layers are named without ".weight",
 with "#" for each number, and grouped by what precedes the last dot. An exact name in `plain` overrides its pattern.
+`tables` are the keys of the token tables that load in 8 bits. They load in nothing else, so they are in `plain` too.
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ class Facts:
 
     quantized: set[str] = field(default_factory=set)
     plain: set[str] = field(default_factory=set)
+    tables: set[str] = field(default_factory=set)
     columns_read: set[str] = field(default_factory=set)
     rows_read: set[str] = field(default_factory=set)
 
@@ -38,18 +40,20 @@ class Facts:
         with quietly():
             quantized = trial.quantized_layers(specimen)
             plain = set(trial.matrices(specimen.tensors)) - quantized
-            return cls(quantized, plain, *recognition.shapes_read(specimen))
+            return cls(quantized, plain, trial.token_tables(specimen, quantized), *recognition.shapes_read(specimen))
 
     def add(self, other: Facts) -> None:
         for name, keys in vars(other).items():
             getattr(self, name).update(keys)
 
     def as_json(self) -> Json:
-        patterns = {pattern(key) for key in self.quantized - self.plain}
-        plain = {layer(key) if pattern(key) in patterns else pattern(key) for key in self.plain}
+        tables = self.tables - self.plain
+        patterns = {pattern(key) for key in self.quantized - self.plain - tables}
+        plain = {layer(key) if pattern(key) in patterns else pattern(key) for key in self.plain | tables}
         return _compact(
             quantized=_by_parent(patterns),
             plain=_by_parent(plain),
+            tables=sorted(tables),
             columns_read=sorted(self.columns_read),
             rows_read=sorted(self.rows_read),
         )
@@ -182,6 +186,8 @@ def recognise(catalogue: Json, tensors: StateDict) -> Json | None:
 
 def listing(family: Json, key: str) -> str:
     """Whether the family calls this stored key "quantized" or "plain", or leaves it "unlisted"."""
+    if key in family.get("tables", ()):
+        return "quantized"
     for name, heading in (layer(key), "plain"), (pattern(key), "plain"), (pattern(key), "quantized"):
         parent, _, leaf = name.rpartition(".")
         if leaf in family.get(heading, {}).get(parent, ()):

@@ -51,7 +51,7 @@ class Route:
         choice = self.choose(tensors)
         if choice.description not in self._built:
             model = choice.build(device=META, dtype=torch.bfloat16)
-            self._built[choice.description] = model, Watch(model)
+            self._built[choice.description] = model, Watch(model, with_tables=True)
         model, watch = self._built[choice.description]
         return watch.during(lambda: [model.load_sd(file) for file in choice.files], tensors)
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import comfy.quant_ops
 import comfyui_version
 
 import loadquant
@@ -20,6 +21,7 @@ LITTLE = 0.4
 LEAST_SHARE_SHOWN = 0.01
 MOST_PATTERNS_SHOWN = 4
 COMFY_FORMATS = ["fp8", "fp8-e5m2", "mxfp8", "nvfp4", "int8", "int8-convrot", "int4-convrot"]
+COMFY_FORMATS += ["w4a8"] * ("asym_w4a8_int8" in comfy.quant_ops.QUANT_ALGOS)
 # A target and a format.
 CASES = [("sm_86", "auto"), ("sm_120", "mxfp8")]
 # A named layer under a number, which `time_embed.0.weight` is not.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -14,6 +15,8 @@ from .specimen import Specimen, StateDict, empty
 
 MARKER = ".comfy_quant"
 FP8_MARKER = torch.tensor(list(json.dumps({"format": "float8_e4m3fn"}).encode()), dtype=torch.uint8)
+# Position tables are left out: they are small, and some models read their weights directly.
+TOKEN_TABLE = re.compile(r"(^|\.)(embed_tokens\w*|token_embedding|word_embeddings|shared)\.weight$")
 
 
 def matrices(tensors: StateDict) -> list[str]:
@@ -42,10 +45,16 @@ def quantized_layers(specimen: Specimen) -> set[str]:
     return {key for key, is_quantized in load_all_marked(specimen).items() if is_quantized}
 
 
+def token_tables(specimen: Specimen, keys: Iterable[str]) -> set[str]:
+    """Those of `keys` that are a text encoder's token tables. In diffusion models some linears have such names."""
+    return set(filter(TOKEN_TABLE.search, keys)) if specimen.kind == "text-encoder" else set()
+
+
 class Watch:
     """Sees which layer of a model receives which stored tensor, whatever ComfyUI has renamed on the way."""
 
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, with_tables: bool = False) -> None:
+        self._with_tables = with_tables
         self._stored: StateDict = {}
         self._keys: dict[int, str] = {}
         self._loaded: dict[str, bool] = {}
@@ -67,8 +76,9 @@ class Watch:
         companions = "comfy_quant", "weight_scale", "weight_scale_2"
         is_complete = all(given.get(prefix + leaf) is self._stored.get(stem + leaf) for leaf in companions)
         # Any other layer would copy the codes as if they were values, and meta tensors are slow to copy.
-        is_linear = hasattr(layer, "_orig_shape")
-        if is_linear and is_complete and stem + "comfy_quant" in self._stored:
+        reads_markers = any(kind.__qualname__.startswith("mixed_precision_ops.") for kind in type(layer).__mro__)
+        is_table = self._with_tables and reads_markers and TOKEN_TABLE.search(key)
+        if (hasattr(layer, "_orig_shape") or is_table) and is_complete and stem + "comfy_quant" in self._stored:
             load(
                 {prefix + leaf: given[prefix + leaf] for leaf in ("weight", *companions) if prefix + leaf in given},
                 prefix,

@@ -45,6 +45,8 @@ struct Facts {
     is_all_plain: bool,
     quantized: Layers,
     plain: Layers,
+    /// The token tables that it looks up in 8 bits. For any other format they count as plain.
+    tables: Vec<Text>,
     columns_read: Vec<Text>,
     rows_read: Vec<Text>,
 }
@@ -137,6 +139,11 @@ impl Models {
         let is_in =
             |list: fn(&Facts) -> &[Text]| self.around(key).any(|(model, name)| list(model.facts()).contains(&name));
         ShapeRead { columns: is_in(|family| &family.columns_read), rows: is_in(|family| &family.rows_read) }
+    }
+
+    /// Whether the weight `key` is a text encoder's token table, and ComfyUI loads it in INT8.
+    pub fn is_token_table(&self, key: &str) -> bool {
+        self.around(key).any(|(model, name)| model.is_text_encoder() && model.facts().tables.contains(&name))
     }
 
     /// Whether the weight `key` is a text encoder's, which ComfyUI multiplies at full precision.

@@ -29,6 +29,10 @@ pub(super) const MARKER_NAMES: &[(Format, &str)] = &[
 /// The formats that have such a name.
 pub(super) static FORMATS: Lazy<Vec<Format>> = Lazy::new(|| MARKER_NAMES.iter().map(|&(format, _)| format).collect());
 
+pub(crate) fn is_marker_name(name: &str) -> bool {
+    MARKER_NAMES.iter().any(|&(_, known)| known == name)
+}
+
 pub(super) fn marker_name(format: Format) -> &'static str {
     MARKER_NAMES.iter().find(|&&(known, _)| known == format).map_or("", |&(_, name)| name)
 }

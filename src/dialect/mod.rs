@@ -23,7 +23,7 @@ use crate::format::{Format, Layout, Packing, Role};
 use crate::table::TensorInfo;
 use crate::text::named_enum;
 pub(crate) use bank::Cut;
-pub(crate) use comfy::{HEADER_MARKERS, LEGACY_FLAG, MARKER, legacy_flag, marker_entry};
+pub(crate) use comfy::{HEADER_MARKERS, LEGACY_FLAG, MARKER, is_marker_name, legacy_flag, marker_entry};
 pub(crate) use comfy_read::{is_embedding, read_legacy, read_marked, read_unmarked};
 pub(crate) use engine::{LAYOUTS_KEY, declared_layouts, layouts_text, read as read_engine};
 pub(crate) use engine_config::{config, modelopt_file};

@@ -4,12 +4,14 @@ use super::decision::{Conversion, Decision, Outcome, Selected, Taken, Weight};
 use super::ladder::{Ladder, Rung};
 use super::reason::{Reason, Remedy};
 use super::request::Request;
+use crate::consumer::KernelNeed;
 use crate::format::Format;
 
 pub(super) fn assign<'a>(request: &Request, ladder: &Ladder, selected: Vec<Selected<'a>>) -> Vec<Decision<'a>> {
     let decide = |Selected { weight, verdict }: Selected<'a>| {
         let (outcome, reason) = match (verdict, ladder.rungs.first()) {
             (Err(reason), _) => (Outcome::Left, reason),
+            (Ok(taken), _) if taken.is_token_table => (Outcome::Spared(taken), Reason::RoomInBudget),
             (Ok(taken), None) => (Outcome::Spared(taken), Reason::NoFormat),
             (Ok(taken), Some(rung)) => match choose(request, rung, &weight, &taken) {
                 Ok(Choice { format, reason, .. }) => (Outcome::Converted(taken, format), reason),
@@ -35,10 +37,12 @@ pub(super) fn choose<'a>(
     weight: &Weight<'a>,
     taken: &Taken,
 ) -> Result<Choice<'a>, Reason<'a>> {
-    let size_in = |format, must_be_fast: bool| {
+    let size_in = |format: Format, must_be_fast: bool| {
         let conversion = Conversion { weight, taken, format };
         let bytes = conversion.entries(request)?.byte_len();
-        let need = must_be_fast.then(|| conversion.unmet_need(request)).flatten();
+        // A grouped format is chosen for its size, and what could take its place is far less accurate.
+        let matters = |need: &KernelNeed| need.raises || format.traits().family.grouped().is_none();
+        let need = must_be_fast.then(|| conversion.unmet_need(request)).flatten().filter(matters);
         need.map_or(Ok(bytes), |need| Err(Reason::NoKernel(format, need)))
     };
     let cause = match size_in(rung.format, !rung.is_fixed) {
@@ -55,8 +59,7 @@ pub(super) fn choose<'a>(
         Err(cause) => Box::new(cause),
     };
     // A released caller may have no kernel for a further format, so it must have listed it.
-    let is_allowed =
-        |format| !rung.is_fixed && request.options.loadable.iter().flatten().any(|&listed| listed == format);
+    let is_allowed = |format| !rung.is_fixed && request.options.lists(format);
     let mut remedy = None;
     for &format in &rung.others {
         match size_in(format, true) {

@@ -30,8 +30,8 @@ pub(super) fn bytes<'p>(budget: Budget, probe: &dyn Fn() -> &'p Probe) -> Result
     }
 }
 
-/// Lowers layers down the ladder, one at a time, until the model fits. If it never does, the
-/// decisions stay as they are.
+/// Lowers layers one at a time, and all of them to one rung before any goes to the next, until the model fits or
+/// can get no smaller. Every budget takes the same path, so a tighter one never gives a larger model.
 pub(super) fn fit<'a>(
     request: &Request,
     ladder: &Ladder,
@@ -51,8 +51,8 @@ pub(super) fn fit<'a>(
         (0..).zip(&decisions).filter_map(|(index, layer)| Some((index, layer, layer.taken()?))).collect();
     order.sort_by_key(|(_, layer, taken)| (taken.rule.map(|(order, _)| order), from_middle(taken), layer.weight.key));
     let mut lowered = vec![None; decisions.len()];
-    for rung in &ladder.rungs {
-        for &(index, layer, taken) in &order {
+    for (rung, is_for_tables) in ladder.descent() {
+        for &(index, layer, taken) in order.iter().filter(|(.., taken)| taken.is_token_table == is_for_tables) {
             if total <= budget {
                 break;
             }
@@ -64,20 +64,21 @@ pub(super) fn fit<'a>(
             }
         }
     }
-    if total > budget {
-        return (decisions, Some(Fit::Over { budget, smallest: total }));
-    }
-
+    let fit = if total > budget { Fit::Over { budget, smallest: total } } else { Fit::Within { budget } };
+    let unlowered = if total > budget { Reason::NoSmaller } else { Reason::RoomInBudget };
     let decide = |(Decision { weight, outcome, reason }, format)| match (outcome, format) {
         (Outcome::Converted(taken, _) | Outcome::Spared(taken), Some(format)) => {
             Decision { weight, outcome: Outcome::Converted(taken, format), reason: Reason::Lowered }
         }
         (Outcome::Converted(taken, _), None) => {
-            Decision { weight, outcome: Outcome::Spared(taken), reason: Reason::RoomInBudget }
+            Decision { weight, outcome: Outcome::Spared(taken), reason: unlowered.clone() }
+        }
+        (outcome, None) if matches!(reason, Reason::RoomInBudget) => {
+            Decision { weight, outcome, reason: unlowered.clone() }
         }
         (outcome, _) => Decision { weight, outcome, reason },
     };
-    (decisions.into_iter().zip(lowered).map(decide).collect(), Some(Fit::Within { budget }))
+    (decisions.into_iter().zip(lowered).map(decide).collect(), Some(fit))
 }
 
 /// A layer's size now, and its size in the result if it is not lowered.

@@ -22,20 +22,30 @@ pub(super) struct Weight<'a> {
 /// How the recipe takes a weight.
 pub(super) struct Taken<'a> {
     pub source: Readable,
-    /// The rule and its index; none for a layer that is only dequantized.
+    /// The rule and its index; none for a token table, or a layer that is only dequantized.
     pub rule: Option<(usize, &'a Rule)>,
     /// Its block's number, and the number of blocks in that stack.
     pub block: Option<(usize, usize)>,
     pub shape_read: ShapeRead,
     pub overflows_fp8: bool,
+    /// A token table is looked up, not multiplied. It has its own format, and only a budget lowers it.
+    pub is_token_table: bool,
     /// For a bank that becomes a layer for each expert.
     pub cut: Option<Box<Cut>>,
 }
 
 impl Taken<'_> {
-    /// A layer that no rule governs, because it only goes back to floats.
-    pub fn dequantized(source: Readable) -> Self {
-        Self { source, rule: None, block: None, shape_read: ShapeRead::default(), overflows_fp8: false, cut: None }
+    /// A layer that no rule governs.
+    pub fn without_rule(source: Readable) -> Self {
+        Self {
+            source,
+            rule: None,
+            block: None,
+            shape_read: ShapeRead::default(),
+            overflows_fp8: false,
+            is_token_table: false,
+            cut: None,
+        }
     }
 }
 

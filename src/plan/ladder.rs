@@ -11,9 +11,14 @@ use crate::text;
 /// These fit the widths that the preferred formats do not.
 const LAST_RESORTS: [Format; 2] = [Format::Int8Convrot, Format::Int8];
 
-/// The most precise rung comes first. There are two only under a budget, and none if no format suits.
+/// What a budget goes down through once `loadable` lists it. W3A8 costs too much accuracy to come unasked.
+const FURTHER_FORMATS: [Format; 3] = [Format::W6a8, Format::W5a8, Format::W4a8];
+
 pub(super) struct Ladder {
+    /// One for each width, the widest first. There are several only under a budget, and none if no format suits.
     pub rungs: Vec<Rung>,
+    /// The rung of the token tables, and how many of the others come before it.
+    tables: Option<(usize, Rung)>,
 }
 
 pub(super) struct Rung {
@@ -26,47 +31,83 @@ pub(super) struct Rung {
 
 impl Ladder {
     pub fn new(request: &Request) -> Self {
-        let resorts = if request.dialect == Dialect::Comfy { &LAST_RESORTS[..] } else { &[] };
-        if let Some(format) = request.format {
-            let others = resorts.iter().copied().filter(|&other| other != format && !format.is_float()).collect();
-            return Self { rungs: vec![Rung { format, is_fixed: true, others }] };
-        }
-        let is_loadable = |format: &Format| check_loadable(*format, request.dialect, request.options).is_ok();
-        let mut preferences = request.model.recipe.formats.as_slice();
-        if !preferences.iter().any(is_loadable) || request.dialect != Dialect::Comfy {
-            preferences = request.dialect.preferences();
-        }
-        let runs = |format: &Format| {
-            request.software_allows(*format) && request.sm.is_some_and(|sm| consumer::has_kernel(sm, *format))
+        let rungs = match request.format {
+            Some(format) => {
+                let is_other = |&other: &Format| other != format && !format.is_float();
+                vec![Rung { format, is_fixed: true, others: last_resorts(request).filter(is_other).collect() }]
+            }
+            None => rungs_of(request, &preferences(request)),
         };
-        let rung = |bits: usize| {
-            let of_size = || preferences.iter().copied().filter(|format| format.bits() == bits);
-            let (any, running) = (of_size().find(is_loadable), of_size().filter(is_loadable).find(runs));
-            let format = match request.gains_memory_only() {
-                true if bits == 8 => any,
-                true => running.or(any),
-                false => running,
-            }?;
-            let suits = |other: &Format| {
-                let is_written = request.dialect.mixes_formats() && request.dialect.formats().contains(other);
-                is_written && *other != format && other.bits() == bits && (request.gains_memory_only() || runs(other))
-            };
-            Some(Rung {
-                format,
-                is_fixed: false,
-                others: of_size().chain(resorts.iter().copied()).filter(suits).collect(),
-            })
-        };
-        // Four bits cost ten times the divergence, so they are for a budget, or where there is nothing else.
-        let has_only_four_bits =
-            preferences.iter().filter(|format| is_loadable(format)).all(|format| format.bits() == 4);
-        let four = rung(4).filter(|_| request.options.budget.is_some() || has_only_four_bits);
-        Self { rungs: rung(8).into_iter().chain(four).collect() }
+        // A table in INT8 costs less than any layer below 8 bits. But a caller that names nothing newer than the
+        // tables gets them last, so that a budget which it could meet without them gives the same model as ever.
+        let options = request.options;
+        let is_new = options.comfyui.is_some() || FURTHER_FORMATS.iter().any(|&format| options.lists(format));
+        let place = rungs.iter().take_while(|rung| rung.format.bits() >= 8 || !is_new).count();
+        let tables = request.table_format().map(|format| (place, Rung { format, is_fixed: false, others: Vec::new() }));
+        Self { rungs, tables }
     }
 
     pub fn first(&self) -> Option<Format> {
         self.rungs.first().map(|rung| rung.format)
     }
+
+    /// Each rung in the order in which a budget uses them, and whether it is that of the token tables.
+    pub fn descent(&self) -> Vec<(&Rung, bool)> {
+        let mut rungs: Vec<_> = self.rungs.iter().map(|rung| (rung, false)).collect();
+        self.tables.iter().for_each(|(place, rung)| rungs.insert(*place, (rung, true)));
+        rungs
+    }
+}
+
+fn last_resorts(request: &Request) -> impl Iterator<Item = Format> {
+    LAST_RESORTS.into_iter().filter(|_| request.dialect == Dialect::Comfy)
+}
+
+fn is_loadable(request: &Request, format: Format) -> bool {
+    check_loadable(format, request.dialect, request.options).is_ok()
+}
+
+/// The formats that `auto` may use. Of those with one width, the earlier is the better.
+fn preferences(request: &Request) -> Vec<Format> {
+    let mut formats = request.model.recipe.formats.clone();
+    if !formats.iter().any(|&format| is_loadable(request, format)) || request.dialect != Dialect::Comfy {
+        formats = request.dialect.preferences().to_vec();
+    }
+    // A recipe that stops at 8 bits means to.
+    let narrowest = formats.iter().map(|format| format.bits()).min().unwrap_or(8);
+    for format in FURTHER_FORMATS {
+        if request.options.lists(format) && format.bits() >= narrowest && !formats.contains(&format) {
+            // INT4 rounds the activations to 4 bits too, and has several times the divergence of W4A8.
+            let before = formats.iter().position(|&other| other == Format::Int4Convrot);
+            formats.insert(before.unwrap_or(formats.len()), format);
+        }
+    }
+    formats
+}
+
+fn rungs_of(request: &Request, preferences: &[Format]) -> Vec<Rung> {
+    let is_loadable = |format: &Format| is_loadable(request, *format);
+    let runs = |format: &Format| {
+        request.software_allows(*format) && request.sm.is_some_and(|sm| consumer::has_kernel(sm, *format))
+    };
+    let rung = |bits: usize| {
+        let of_size = || preferences.iter().copied().filter(|format| format.bits() == bits);
+        let (any, running) = (of_size().find(is_loadable), of_size().filter(is_loadable).find(runs));
+        let format = match request.gains_memory_only() {
+            true if bits == 8 => any,
+            true => running.or(any),
+            false => running,
+        }?;
+        let suits = |other: &Format| {
+            let is_written = request.dialect.mixes_formats() && request.dialect.formats().contains(other);
+            is_written && *other != format && other.bits() == bits && (request.gains_memory_only() || runs(other))
+        };
+        Some(Rung { format, is_fixed: false, others: of_size().chain(last_resorts(request)).filter(suits).collect() })
+    };
+    // Each bit less doubles the error, so the narrow formats are for a budget, or where there is nothing else.
+    let widest = preferences.iter().copied().filter(is_loadable).map(Format::bits).max().unwrap_or(8).min(8);
+    let narrowest = if request.options.budget.is_some() { 1 } else { widest };
+    (narrowest..=widest).rev().filter_map(rung).collect()
 }
 
 /// Refuses a format that its consumer would not load.

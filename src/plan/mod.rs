@@ -31,7 +31,7 @@ use std::sync::atomic::AtomicBool;
 use crate::dialect::Peek;
 use crate::error::Result;
 use crate::gpu::Probe;
-use crate::options::{Backend, Options};
+use crate::options::{Backend, Budget, Options};
 use crate::report::Report;
 use crate::table::Table;
 pub(crate) use assemble::Visit;
@@ -123,7 +123,8 @@ fn make<'p, T>(
 
     let (selected, unmatched) = select::select(&request, &edits)?;
     let decisions = assign::assign(&request, &ladder, selected);
-    let (decisions, fit) = match options.budget.filter(|_| !ladder.rungs.is_empty()) {
+    // With no format there may be no GPU to ask, which the report says.
+    let (decisions, fit) = match options.budget.filter(|&given| given != Budget::Gpu || !ladder.rungs.is_empty()) {
         Some(given) => budget::fit(&request, &ladder, decisions, budget::bytes(given, probe)?),
         None => (decisions, None),
     };
@@ -141,8 +142,9 @@ fn make<'p, T>(
         (walk.steps > 0, walk.bytes, walk.tensors, walk.source_bytes);
     drop(walk);
 
+    let miss = Vec::from_iter(warnings::about_the_budget(&request, &ladder, fit));
     let mut warnings =
-        [unmatched.clone(), verdict.warnings, warnings::warnings(&request, &decisions, fit, peek)].concat();
+        [miss, unmatched.clone(), verdict.warnings, warnings::warnings(&request, &decisions, fit, peek)].concat();
     warnings.extend(declare::lost_cache_scheme(&request, config.is_some()).filter(|_| has_work));
     let notes = [verdict.notes, explain::notes(&request, &ladder, &decisions, fit, !has_work)].concat();
     let engines = verdict.engines;

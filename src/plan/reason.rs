@@ -52,6 +52,7 @@ pub(super) enum Reason<'a> {
     // Taken, but kept.
     NoFormat,
     RoomInBudget,
+    NoSmaller,
     HasFormat(Format),
     Misfit(Format, Misfit),
     FusedWithMisfit,
@@ -122,6 +123,7 @@ impl fmt::Display for Reason<'_> {
 
             Self::NoFormat => f.write_str("no format suits the target"),
             Self::RoomInBudget => f.write_str("the budget has room for it as it is"),
+            Self::NoSmaller => f.write_str("no format that the budget may use makes it smaller"),
             Self::HasFormat(format) => write!(f, "it is already {format}"),
             Self::Misfit(format, misfit) => match misfit {
                 Misfit::Width { width, multiple } => {

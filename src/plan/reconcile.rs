@@ -74,8 +74,12 @@ fn settle_leftover<'a>(
                       differ. Convert the folder that has its config.json, or pass source_config";
         return Err(error!(Unsupported, "{advice}").in_tensor(key));
     }
-    if let Some(layer) = state.quantized().filter(|_| writes && goes_back_to_floats(request, state, format)) {
-        let outcome = Outcome::Converted(Taken::dequantized(layer.readable.clone()), Format::Bf16);
+    // A budget has counted it as floats, even if it then found room for every layer.
+    let is_for_the_consumer = writes || (request.options.budget.is_some() && format.is_some());
+    if let Some(layer) =
+        state.quantized().filter(|_| is_for_the_consumer && goes_back_to_floats(request, state, format))
+    {
+        let outcome = Outcome::Converted(Taken::without_rule(layer.readable.clone()), Format::Bf16);
         return Ok(Decision { outcome, reason: Reason::Misread(Box::new(decision.reason), dialect), ..decision });
     }
     if writes && !dialect.can_hold(state, format) {

@@ -1,6 +1,6 @@
 //! All that is known before any layer is decided. The phases read it, and none changes it.
 
-use crate::consumer::{Loading, Models};
+use crate::consumer::{Loading, Models, Release};
 use crate::dialect::{Dialect, Peek};
 use crate::error::Result;
 use crate::format::{Element, Format};
@@ -82,6 +82,18 @@ impl<'a> Request<'a> {
     /// What ComfyUI does with the weight `key` once it is quantized. The caller's own check outranks the catalogue.
     pub fn loading(&self, key: &str) -> Loading {
         if self.options.checked { Loading::Quantized } else { self.comfyui.loading(key) }
+    }
+
+    /// The format in which a budget may store a text encoder's token tables.
+    pub fn table_format(&self) -> Option<Format> {
+        let options = self.options;
+        // A caller that has fixed a format of another kind may have nothing but that one.
+        let may_be_unlisted =
+            options.loadable.is_none() && self.format.is_none_or(|format| format.traits().element == Element::I8);
+        let is_loaded = options.comfyui.is_none_or(Release::loads_int8_tables);
+        let format =
+            [Format::Int8Convrot, Format::Int8].into_iter().find(|&format| may_be_unlisted || options.lists(format));
+        format.filter(|_| options.budget.is_some() && self.dialect == Dialect::Comfy && is_loaded)
     }
 
     /// A key without the model's prefix, if it has it.

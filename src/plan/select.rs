@@ -131,10 +131,15 @@ impl<'a> Judge<'a> {
         let (request, key) = (self.request, &*weight.new_key);
         let mut source = self.source(info, weight.state)?;
         if request.dequantizes() {
-            return Ok(Taken::dequantized(source));
+            return Ok(Taken::without_rule(source));
         }
         let name = request.relative(key).ok_or(Reason::OutsidePrefix(&request.model.prefix))?;
-        let (index, rule) = self.rule(name, weight, &source)?;
+        let (index, rule) = match self.rule(name, weight, &source) {
+            Err(refusal) if self.takes_as_token_table(key, &source, &refusal) => {
+                return Ok(Taken { is_token_table: true, ..Taken::without_rule(source) });
+            }
+            verdict => verdict?,
+        };
         if rule.take == Take::Experts && !source.is_bank {
             source = source.into_bank();
         }
@@ -155,7 +160,16 @@ impl<'a> Judge<'a> {
                 rows: read.rows || self.rows_read.has(key),
             },
             overflows_fp8: self.overflows_fp8.has(key),
+            is_token_table: false,
         })
+    }
+
+    /// A recipe that is named is obeyed, unless it is for a text encoder and says nothing of the table.
+    fn takes_as_token_table(&self, key: &str, source: &Readable, refusal: &Reason) -> bool {
+        let request = self.request;
+        let is_open =
+            request.options.recipe.is_none() || (request.gains_memory_only() && matches!(refusal, Reason::NotListed));
+        request.table_format().is_some() && is_open && source.shape.len() == 2 && request.comfyui.is_token_table(key)
     }
 
     /// How to read a weight, if what it is lets it be converted.

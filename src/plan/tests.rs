@@ -7,7 +7,7 @@ use super::budget::Fit;
 use super::decision::Decision;
 use super::reason::{Reason, Remedy};
 use super::*;
-use crate::format::Format::{self, Bf16, Int4Convrot, Int8, Int8Convrot, Mxfp8, Nvfp4};
+use crate::format::Format::{self, Bf16, Int4Convrot, Int8, Int8Convrot, Mxfp8, Nvfp4, W4a8, W6a8};
 use crate::table::{Tensor, TensorInfo};
 
 type Tensors<'a> = &'a [(&'a str, Dtype, &'a [usize])];
@@ -57,10 +57,11 @@ fn select_gives_every_matrix_a_verdict_and_finds_idle_patterns() {
 
 #[test]
 fn the_ladder_reaches_four_bits_only_under_a_budget() {
-    let cases: [(Value, &[Format]); 4] = [
+    let cases: [(Value, &[Format]); 5] = [
         (json!({"target": "sm_120"}), &[Mxfp8]),
         (json!({"target": "sm_120", "budget": 1}), &[Mxfp8, Nvfp4]),
         (json!({"target": "sm_90", "budget": 1}), &[Int8Convrot, Int4Convrot]),
+        (json!({"target": "sm_90", "budget": 1, "loadable": "comfyui-0.38"}), &[Int8Convrot, W6a8, W4a8]),
         (json!({"target": "sm_61"}), &[]),
     ];
     for (options, expected) in cases {

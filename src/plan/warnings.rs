@@ -1,8 +1,11 @@
 //! What may not be as the caller expects, the gravest first.
 
+use std::collections::BTreeSet;
+
 use super::budget::Fit;
 use super::decision::{Conversion, Decision, quantizations};
 use super::explain::flags_all_layers;
+use super::ladder::{Ladder, check_loadable};
 use super::reason::Reason;
 use super::request::Request;
 use crate::consumer::{self, Loading, transformers};
@@ -10,16 +13,34 @@ use crate::dialect::{Convention, Dialect, Peek, State, bank_of};
 use crate::format::Format;
 use crate::text::{self, Findings};
 
+/// By how much the smallest plan misses the budget, and what would go further.
+pub(super) fn about_the_budget(request: &Request, ladder: &Ladder, fit: Option<Fit>) -> Option<String> {
+    let Some(Fit::Over { budget, smallest }) = fit else { return None };
+    let mut advice = Vec::new();
+    if !request.requantize && request.survey.quantized().next().is_some() {
+        advice.push("set requantize");
+    }
+    let narrowest = ladder.rungs.last().map(|rung| rung.format.bits()).filter(|_| request.dialect == Dialect::Comfy);
+    match narrowest {
+        Some(5..) if request.format.is_some() => advice.push("leave the format to auto"),
+        Some(4..) if check_loadable(Format::W3a8, request.dialect, request.options).is_ok() => {
+            advice.push("ask for a narrower format, down to w3a8, at a much larger error");
+        }
+        _ => {}
+    }
+    Some(format!(
+        "nothing fits the budget of {}. This is the smallest plan, and at {} ({smallest} bytes) it misses by {}{}",
+        text::size(budget),
+        text::size(smallest),
+        text::size(smallest - budget),
+        if advice.is_empty() { String::new() } else { format!(". To go further, {}", advice.join(", or ")) }
+    ))
+}
+
 pub(super) fn warnings(request: &Request, decisions: &[Decision], fit: Option<Fit>, peek: Peek) -> Vec<String> {
     let mut warnings = Vec::new();
-    if let Some(Fit::Over { budget, smallest }) = fit {
-        warnings.push(format!(
-            "nothing fits the budget of {}: the smallest size possible is {} ({smallest} bytes). This is the plan for no budget",
-            text::size(budget),
-            text::size(smallest)
-        ));
-    }
     if request.is_for_comfyui() {
+        warnings.extend(about_new_formats(request, decisions));
         warnings.extend(about_loading(request, decisions));
         warnings.extend(about_kernels(request, decisions));
     }
@@ -37,10 +58,16 @@ fn about_decoded_experts(request: &Request, decisions: &[Decision]) -> Option<St
     Some(format!("the experts stay one by one, and transformers loads those of a float {model_type} only as 3-D banks"))
 }
 
+/// Formats that many a ComfyUI is too old for, unless the caller has said that its own is not.
+fn about_new_formats(request: &Request, decisions: &[Decision]) -> Vec<String> {
+    let formats: BTreeSet<_> = quantizations(decisions).map(|layer| layer.format).collect();
+    formats.into_iter().filter(|&format| !request.options.lists(format)).filter_map(consumer::too_new).collect()
+}
+
 /// Layers that ComfyUI is known to misload, or not known to load.
 fn about_loading(request: &Request, decisions: &[Decision]) -> Vec<String> {
     let (version, mut findings) = (consumer::comfyui_version(), Findings::default());
-    for layer in quantizations(decisions) {
+    for layer in quantizations(decisions).filter(|layer| !layer.taken.is_token_table) {
         let loading = request.loading(&layer.weight.new_key);
         findings.extend((loading != Loading::Quantized).then_some((loading, layer.weight.key)));
     }
@@ -76,7 +103,9 @@ fn about_kernels(request: &Request, decisions: &[Decision]) -> Vec<String> {
     }
     let mut warnings = needs.lines(|&(format, need), layers| {
         let effect = if need.raises { "raises an error at" } else { "is slower, since it decodes on each call," };
-        format!("on a GPU, ComfyUI {effect} {layers}: {}; exclude them, or use auto", Reason::NoKernel(format, need))
+        let advice =
+            if request.format.is_some() { "exclude them, or use auto" } else { "exclude them if there is room" };
+        format!("on a GPU, ComfyUI {effect} {layers}: {}; {advice}", Reason::NoKernel(format, need))
     });
     warnings.extend(clipped.lines(|(), layers| {
         format!(

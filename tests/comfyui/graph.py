@@ -1,7 +1,10 @@
 """Running nodes, and the models that they give."""
 
 import comfy.model_management
+import comfy.quant_ops
+import kitchen
 import nodes
+import pytest
 import torch
 from comfy.quant_ops import QuantizedTensor
 from small_models import TEXT_WIDTH
@@ -16,7 +19,14 @@ WEIGHT_ERROR = {
     "int8": 0.0085,
     "int8-convrot": 0.0078,
     "int4-convrot": 0.1135,
+    "w6a8": 0.0200,
+    "w5a8": 0.0397,
+    "w4a8": 0.0708,
+    "w3a8": 0.1448,
 }
+HAS_W4A8 = "asym_w4a8_int8" in comfy.quant_ops.QUANT_ALGOS
+needs_w4a8 = pytest.mark.skipif(not HAS_W4A8, reason="needs ComfyUI 0.31 or later, which no package index has")
+FORMATS = [*kitchen.FORMATS, pytest.param("w4a8", marks=needs_w4a8)]
 
 
 def run(node_name, **inputs):

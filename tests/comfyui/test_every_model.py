@@ -78,6 +78,17 @@ def test_a_converted_model_is_detected_as_before_and_loads_quantized(label, file
     assert converted["fp8"] or not savings.block_linears(specimen, set()) or not trial.quantized_layers(specimen)
 
 
+@pytest.mark.parametrize("label", encoders.labels())
+def test_a_budget_takes_the_token_tables_that_load_quantized(label):
+    specimen = specimens()[label]
+    tensors = dict(specimen.tensors)
+    without_data.quantize_state_dict(tensors, format="int8-convrot", target="none", budget=1)
+    assert faults(specimen, specimen.detect(specimen.tensors), tensors) == []
+    # Another version of ComfyUI may load more of them than the catalogue knows.
+    loading = trial.token_tables(specimen, trial.quantized_layers(specimen))
+    assert bool(trial.token_tables(specimen, marked_weights(tensors))) == bool(loading)
+
+
 def surveyed(specimen, files):
     """The part that the nodes' loader would convert. It does not depend on the format."""
     if specimen.kind == "diffusion":

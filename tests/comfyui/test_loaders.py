@@ -1,19 +1,50 @@
 """What the loaders give is a working ComfyUI model."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
 import comfy.model_management
 import comfy.ops
+import comfy.quant_ops
+import comfy.text_encoders.llama
 import comfy.utils
 import folder_paths
+import kitchen
 import pytest
 import torch
 from comfy.ldm.wan.model import WanModel
 from comfy_extras.nodes_torch_compile import TorchCompileModel
-from graph import WEIGHT_ERROR, encode, forward, load, noise, quantized_weights, rebuilt, run, stock_load
-from small_models import WIDTH, checkpoint, clip_l, flux, flux_with_diffusers_names, h3, path_of, saved, t5, wan
+from graph import (
+    FORMATS,
+    WEIGHT_ERROR,
+    encode,
+    forward,
+    load,
+    needs_w4a8,
+    noise,
+    quantized_weights,
+    rebuilt,
+    run,
+    stock_load,
+)
+from small_models import (
+    WIDTH,
+    checkpoint,
+    clip_l,
+    flux,
+    flux_with_diffusers_names,
+    h3,
+    path_of,
+    random_state,
+    save,
+    saved,
+    t5,
+    wan,
+)
 from tensors import assert_same_state, relative_error
+
+import loadquant
 
 LAYERS = {h3: 3 * 4, flux: 2 * 10 + 2 * 3, wan: 2 * 10, t5: 2 * 7}
 
@@ -33,13 +64,28 @@ def save_into(folder, prefix, **parts):
     return file.name
 
 
-@pytest.mark.parametrize("format", WEIGHT_ERROR)
+@pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("family", [h3, flux, wan])
 def test_forward_pass_is_close_to_bf16(family, format):
     model, stock = load(saved(family), format=format), stock_load(saved(family))
     assert (type(model), type(model.model)) == (type(stock), type(stock.model))
     assert len(quantized_weights(model.model)) == LAYERS[family]
     assert_close(forward(model), forward(stock), format)
+
+
+@needs_w4a8
+@pytest.mark.parametrize("format", kitchen.GROUPED)
+def test_the_stock_loader_runs_every_grouped_width(format):
+    """A ComfyUI that lacks a width's name still loads it under that of W4A8."""
+    state = flux()
+    loadquant.quantize_state_dict(state, format=format)
+    if kitchen.GROUPED[format] not in comfy.quant_ops.QUANT_ALGOS:
+        for layer in [key.removesuffix(".comfy_quant") for key in state if key.endswith(".comfy_quant")]:
+            fields = kitchen.marker(state, layer) | {"format": kitchen.GROUPED["w4a8"]}
+            state[f"{layer}.comfy_quant"] = kitchen.marker_tensor(fields)
+    model = stock_load(save("diffusion_models", f"flux-{format}", state))
+    assert len(quantized_weights(model.model)) == LAYERS[flux]
+    assert_close(forward(model), forward(stock_load(saved(flux))), format)
 
 
 def test_auto_converts_nothing_without_a_gpu_and_says_why():
@@ -112,7 +158,7 @@ def test_torch_compile_node_runs():
     assert graphs
 
 
-@pytest.mark.parametrize("format", WEIGHT_ERROR)
+@pytest.mark.parametrize("format", FORMATS)
 def test_saved_model_loads_with_the_stock_loader(format):
     model = load(saved(wan), format=format)
     expected = forward(model)
@@ -121,12 +167,39 @@ def test_saved_model_loads_with_the_stock_loader(format):
     assert torch.equal(forward(stock), expected)
 
 
-@pytest.mark.parametrize("format", WEIGHT_ERROR)
+@pytest.mark.parametrize("format", FORMATS)
 def test_text_encoder_is_close_to_bf16(small_text_encoders, format):
     name = saved(t5, "text_encoders")
     clip, _ = run("LoadquantTextEncoderLoader", clip_name=name, type="mochi", format=format)
     assert len(quantized_weights(clip.cond_stage_model)) == LAYERS[t5]
     assert_close(encode(clip), encode(run("CLIPLoader", clip_name=name, type="mochi")[0]), format)
+
+
+def test_a_budget_takes_a_text_encoders_token_table(small_text_encoders):
+    name = saved(t5, "text_encoders")
+    clip, report = run("LoadquantTextEncoderLoader", clip_name=name, type="mochi", format="int8", budget="1MB")
+    assert "t5xxl.transformer.shared" in quantized_weights(clip.cond_stage_model), report
+    assert_close(encode(clip), encode(run("CLIPLoader", clip_name=name, type="mochi")[0]), "int8")
+    (stock,) = run("CLIPLoader", clip_name=save_into("text_encoders", "saved-table", clip=clip), type="mochi")
+    assert torch.equal(encode(stock), encode(clip))
+
+
+@torch.inference_mode()
+def test_a_table_that_is_also_the_head_gives_the_same_logits():
+    sizes = {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
+    build = partial(comfy.text_encoders.llama.Qwen3_06B, sizes, torch.float32, "cpu")
+    source = random_state(build(comfy.ops.manual_cast))
+    state = dict(source)
+    loadquant.quantize_state_dict(
+        state, recipe={"version": 1, "layers": [{"match": "*embed_tokens"}]}, format="int8-convrot"
+    )
+    logits = []
+    for tensors in (state, source):
+        model = build(comfy.ops.mixed_precision_ops(compute_dtype=torch.float32, full_precision_mm=True))
+        model.load_state_dict(tensors, strict=False)
+        logits.append(model.logits(model(torch.arange(8)[None])[0]))
+    assert "model.embed_tokens.comfy_quant" in state
+    assert_close(*logits, "int8")
 
 
 def test_text_encoder_is_rebuilt_and_saved(small_text_encoders):

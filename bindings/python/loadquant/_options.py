@@ -29,7 +29,7 @@ class Options(TypedDict, total=False):
     keep_first: int | None
     keep_last: int | None
     native: Collection[str] | None
-    loadable: Collection[str] | None
+    loadable: str | Collection[str] | None
     checked: bool | None
     threads: int | None
     source_config: Mapping[str, Any] | None

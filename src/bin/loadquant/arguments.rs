@@ -65,8 +65,9 @@ pub struct PlanOptions {
     /// A built-in recipe or a JSON file [default: detect the model]
     #[arg(long)]
     recipe: Option<String>,
-    /// fp8, fp8-e5m2, mxfp8, nvfp4, int8, int8-convrot, int4-convrot, w4a8; fp8-channel, fp8-block or
-    /// mxfp4 in an engine dialect; bf16 or f16 to dequantize [default: the best for the target]
+    /// fp8, fp8-e5m2, mxfp8, nvfp4, int8, int8-convrot, int4-convrot, w6a8, w5a8, w4a8, w3a8;
+    /// fp8-channel, fp8-block or mxfp4 in an engine dialect; bf16 or f16 to dequantize
+    /// [default: the best for the target]
     #[arg(long)]
     format: Option<String>,
     /// The GPU that will run the model, such as sm_86 or sm_120 [default: probe this machine]
@@ -102,7 +103,8 @@ pub struct PlanOptions {
     /// The formats that your software multiplies natively, if fewer than the target's
     #[arg(long, value_name = "FORMATS", value_delimiter = ',')]
     native: Option<Vec<String>>,
-    /// The only formats that your loader can load
+    /// The only formats that your loader can load, or its release, such as comfyui-0.38. A budget
+    /// uses w6a8, w5a8 and w4a8 only if this allows them
     #[arg(long, value_name = "FORMATS", value_delimiter = ',')]
     loadable: Option<Vec<String>>,
     /// The model_type of its config.json, for an engine dialect [default: that of an input folder]

@@ -54,7 +54,7 @@ impl Comfyui {
                 Finding::Warning(format!("{evidence}; it is not checked"))
             }
             State::Unexplained(evidence) => Finding::Fault(evidence.to_string()),
-            State::Foreign(Tool::Marker(name)) if !consumer::comfyui_loads(name) => {
+            State::Foreign(Tool::Marker(name)) if !consumer::comfyui_loads(name) && !dialect::is_marker_name(name) => {
                 Finding::Fault(format!("its marker names the format {name}, which ComfyUI {version} does not load"))
             }
             State::Foreign(tool) => {
@@ -101,6 +101,8 @@ impl Comfyui {
                 need.side, need.multiple
             );
             if loading == Loading::Quantized { Finding::Fault(message) } else { Finding::Warning(message) }
+        } else if let Some(message) = consumer::too_new(format) {
+            Finding::Warning(message)
         } else if loading == Loading::UnknownModel {
             Finding::Warning(format!("ComfyUI {version} does not know this model, so whether it loads is not checked"))
         } else {

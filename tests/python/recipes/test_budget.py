@@ -1,0 +1,178 @@
+"""A budget goes down through the widths that `loadable` allows."""
+
+import kitchen
+import manifests
+import pytest
+import torch
+from tensors import chosen, decisions
+
+import loadquant
+
+WAN = manifests.load("wan22_t2v_14b").state_dict()
+NEWEST = "comfyui-0.38"
+TABLES = {"qwen3_4b": "model.embed_tokens.weight", "gemma3_12b": "model.embed_tokens.weight", "t5xxl": "shared.weight"}
+
+
+def formats(state_dict, **options):
+    return set(chosen(loadquant.plan(state_dict, **options)).values())
+
+
+@pytest.mark.parametrize(
+    ("target", "eight", "four"), [("sm_120", "mxfp8", "nvfp4"), ("sm_86", "int8-convrot", "int4-convrot")]
+)
+def test_a_budget_lowers_no_more_than_it_must(target, eight, four):
+    largest_saving = 13824 * 5120
+    for budget, expected in [(30e9, set()), (25e9, {eight}), (12e9, {eight, four})]:
+        report = loadquant.plan(WAN, target=target, budget=int(budget))
+        assert set(chosen(report).values()) == expected
+        assert report.bytes_after <= budget
+        assert not expected or report.bytes_after > budget - largest_saving
+    assert report.converted == 400
+
+
+def test_a_budget_starts_with_the_middle_blocks_of_the_first_rule():
+    report = loadquant.plan(WAN, target="sm_86", budget="28.05GB")
+    assert set(chosen(report)) == {f"blocks.{block}.ffn.{n}.weight" for block in range(18, 22) for n in (0, 2)}
+
+
+def test_if_nothing_fits_the_plan_is_the_smallest():
+    smallest = loadquant.plan(WAN, target="sm_120", format="nvfp4")
+    report = loadquant.plan(WAN, target="sm_120", budget=smallest.bytes_after - 2 * 10**9)
+    assert chosen(report) == chosen(smallest)
+    assert f"({smallest.bytes_after} bytes) it misses by 2.0 GB" in str(report).splitlines()[2]
+    assert loadquant.plan(WAN, target="sm_120", budget=smallest.bytes_after).warnings == []
+
+
+def test_a_budget_counts_layers_that_must_go_back_to_bf16():
+    state_dict, metadata = {f"blocks.{block}.fc.weight": torch.ones(256, 256) for block in range(8)}, {}
+    options = {"recipe": "all-linear", "target": "sm_120", "metadata": metadata}
+    loadquant.quantize_state_dict(state_dict, format="fp8-channel", dialect="modelopt", **options)
+    report = loadquant.quantize_state_dict(state_dict, requantize=True, budget=800_000, **options)
+    assert set(chosen(report).values()) == {"mxfp8", "bf16"}
+    assert sum(tensor.nbytes for tensor in state_dict.values()) <= 800_000
+
+
+def test_a_looser_budget_decodes_them_too():
+    state_dict, metadata = {f"blocks.{block}.fc.weight": torch.ones(256, 256) for block in range(8)}, {}
+    options = {"recipe": "all-linear", "target": "sm_120", "metadata": metadata}
+    loadquant.quantize_state_dict(state_dict, format="fp8-channel", dialect="modelopt", **options)
+    assert formats(state_dict, requantize=True, budget="1GB", **options) == {"bf16"}
+
+
+@pytest.mark.parametrize(
+    ("target", "loadable", "ladder"),
+    [
+        ("sm_86", NEWEST, ["int8-convrot", "w6a8", "w4a8"]),
+        ("sm_86", [NEWEST, "w5a8", "w3a8"], ["int8-convrot", "w6a8", "w5a8", "w4a8"]),
+        ("sm_90", "comfyui-0.33", ["int8-convrot", "w4a8"]),
+        ("sm_86", "comfyui-0.30", ["int8-convrot", "int4-convrot"]),
+        ("sm_86", None, ["int8-convrot", "int4-convrot"]),
+        ("sm_120", NEWEST, ["mxfp8", "w6a8", "nvfp4"]),
+        ("sm_103", NEWEST, ["mxfp8", "nvfp4"]),
+    ],
+)
+def test_the_whole_model_takes_one_width_before_any_layer_takes_the_next(target, loadable, ladder):
+    seen = []
+    for gigabytes in range(15, 6, -1):
+        for budget in (gigabytes * 10**9, gigabytes * 10**9 - 5 * 10**8):
+            steps = sorted(map(ladder.index, formats(WAN, target=target, loadable=loadable, budget=budget)))
+            assert steps[-1] - steps[0] <= 1, budget
+            seen += steps
+    assert set(seen) == set(range(len(ladder)))
+
+
+@pytest.mark.parametrize("model", ["flux2_dev", "sdxl_unet", "qwen3_4b"])
+@pytest.mark.parametrize("loadable", [None, kitchen.ALL_FORMATS], ids=["unlisted", "listed"])
+def test_a_tighter_budget_never_gives_a_larger_model(model, loadable):
+    state_dict, sizes = manifests.load(model).state_dict(), []
+    whole = sum(tensor.nbytes for tensor in state_dict.values())
+    for budget in range(whole, 0, -whole // 14):
+        report = loadquant.plan(state_dict, target="sm_86", loadable=loadable, budget=budget)
+        assert (report.bytes_after > budget) == ("misses by" in "".join(report.warnings[:1]))
+        sizes.append(report.bytes_after)
+    assert sizes == sorted(sizes, reverse=True) and sizes[-1] < 0.5 * whole
+
+
+def test_w3a8_is_for_whoever_asks():
+    recipe = {"version": 1, "layers": [{"match": "blocks.*"}]}
+    options = {"target": "sm_86", "budget": 1}
+    assert formats(WAN, recipe=recipe | {"formats": ["int8-convrot", "w4a8", "w3a8"]}, **options) == {"w3a8"}
+    assert formats(WAN, format="w3a8", **options) == {"w3a8"}
+    assert formats(WAN, recipe=recipe | {"formats": ["int8-convrot"]}, loadable=NEWEST, **options) == {"int8-convrot"}
+
+
+def test_with_no_budget_a_newer_loader_changes_nothing():
+    assert formats(WAN, target="sm_86", loadable=kitchen.ALL_FORMATS) == {"int8-convrot"}
+    assert formats(WAN, target="sm_86", loadable=["w6a8", "int4-convrot"]) == {"w6a8"}
+
+
+def test_a_budget_that_has_no_format_says_that_it_is_missed():
+    assert "misses by" in loadquant.plan(WAN, target="none", budget="1GiB").warnings[0]
+
+
+@pytest.mark.parametrize(
+    "loadable",
+    ["comfyui-0.31", " ComfyUI 0.31.2", ["comfyui_v0.31.0"], "w4a8, int8-convrot", ["comfyui-0.3.75", "w4a8"]],
+)
+def test_loadable_as_people_type_it(loadable):
+    assert formats(WAN, target="sm_86", loadable=loadable, budget=1) == {"w4a8"}
+
+
+@pytest.mark.parametrize(
+    ("loadable", "format", "words"),
+    [
+        ("comfyui", "auto", "give its version"),
+        ("comfyui-latest", "auto", "give its version"),
+        (["comfyui-0.30", NEWEST], "auto", "more than one release"),
+        ("0.38", "auto", NEWEST),
+        ("comfyui-0.30", "w4a8", "cannot load w4a8"),
+        ("comfyui-0.3.75", "nvfp4", "cannot load nvfp4"),
+        ("comfyui-1.0", "w5a8", "cannot load w5a8"),
+    ],
+)
+def test_what_loadable_refuses(loadable, format, words):
+    with pytest.raises(loadquant.LoadquantError, match=words):
+        loadquant.plan(WAN, target="sm_86", loadable=loadable, format=format)
+
+
+@pytest.mark.parametrize(("format", "words"), [("w6a8", "ComfyUI 0.38"), ("w5a8", "not known"), ("w3a8", "not known")])
+def test_a_width_that_needs_a_newer_comfyui_says_so(format, words):
+    assert words in loadquant.plan(WAN, target="sm_86", format=format).warnings[0]
+    assert loadquant.plan(WAN, target="sm_86", format=format, loadable=format).warnings == []
+
+
+@pytest.mark.parametrize("model", TABLES)
+def test_a_token_table_goes_to_int8_before_any_layer_goes_below(model):
+    state_dict, table = manifests.load(model).state_dict(), TABLES[model]
+    eight = loadquant.plan(state_dict, target="sm_86", loadable=NEWEST)
+    assert table not in chosen(eight)
+    report = loadquant.plan(state_dict, target="sm_86", loadable=NEWEST, budget=eight.bytes_after - 1)
+    assert chosen(report) == chosen(eight) | {table: "int8-convrot"}
+    assert report.warnings == []
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, "int8-convrot"),
+        ({"format": "w4a8"}, "int8-convrot"),
+        ({"loadable": ["int8", "nvfp4"]}, "int8"),
+        ({"format": "nvfp4", "loadable": NEWEST}, "int8-convrot"),
+        ({"recipe": "llama"}, "int8-convrot"),
+        ({"format": "nvfp4"}, None),
+        ({"loadable": ["fp8", "nvfp4"]}, None),
+        ({"loadable": "comfyui-0.29"}, None),
+        ({"exclude": "*embed_tokens"}, None),
+        ({"recipe": {"version": 1, "layers": [{"match": "model.layers.*"}]}}, None),
+    ],
+    ids=str,
+)
+def test_who_gets_a_token_table(options, expected):
+    report = loadquant.plan(manifests.load("qwen3_4b").state_dict(), target="sm_86", budget=1, **options)
+    assert decisions(report)[TABLES["qwen3_4b"]]["format"] == expected
+
+
+def test_a_caller_that_names_nothing_new_gets_the_table_last():
+    state_dict = manifests.load("qwen3_4b").state_dict()
+    four = loadquant.plan(state_dict, target="sm_86", format="int4-convrot")
+    assert chosen(loadquant.plan(state_dict, target="sm_86", budget=four.bytes_after)) == chosen(four)
