@@ -15,7 +15,8 @@ const BATCHES: usize = 8;
 #[inline(always)]
 pub(super) fn encode_mx<V: Vector, F: Float, C: Code>(mut run: Run) -> Result<(), NonFinite> {
     run.split_off_odd_blocks(MX_BLOCK).encode_by_reference()?;
-    let (encoding, values, Planes([codes, scales, ..])) = (run.encoding, run.values.bytes, run.planes);
+    // A copy of the encoding stays in registers, where the original would be read again after each store.
+    let (encoding, values, Planes([codes, scales, ..])) = (*run.encoding, run.values.bytes, run.planes);
     let (batch_bytes, largest) = (8 * MX_BLOCK * F::SIZE, C::ELEMENT.largest().to_bits());
     let mut overall = V::splat_bits(0);
     let groups = values.chunks(BATCHES * batch_bytes).zip(codes.chunks_mut(BATCHES * 8 * C::RUN_BYTES));
@@ -53,7 +54,7 @@ pub(super) fn encode_mx<V: Vector, F: Float, C: Code>(mut run: Run) -> Result<()
 #[inline(always)]
 pub(super) fn encode_nv<V: Vector, F: Float>(mut run: Run) -> Result<(), NonFinite> {
     run.split_off_odd_blocks(NV_BLOCK).encode_by_reference()?;
-    let (encoding, values, Planes([codes, scales, ..])) = (run.encoding, run.values.bytes, run.planes);
+    let (encoding, values, Planes([codes, scales, ..])) = (*run.encoding, run.values.bytes, run.planes);
     let (batch_bytes, tensor_scale) = (8 * NV_BLOCK * F::SIZE, V::splat(encoding.tensor_scale));
     let groups = values.chunks(BATCHES * batch_bytes).zip(codes.chunks_mut(BATCHES * 8 * NV_BLOCK / 2));
     for ((values, codes), scales) in groups.zip(scales.as_chunks_mut::<8>().0.chunks_mut(BATCHES)) {

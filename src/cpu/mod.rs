@@ -68,6 +68,9 @@ impl Run<'_> {
     }
 
     fn encode_by_reference(self) -> Result<(), NonFinite> {
+        if self.values.bytes.is_empty() {
+            return Ok(());
+        }
         reference::encode(self.encoding, self.values.to_vec(), self.row_amax, self.planes)
     }
 }

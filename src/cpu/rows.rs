@@ -42,16 +42,16 @@ fn encode_run<V: Vector, F: Float, C: Code>(
     codes: &mut [u8],
     next: *const u8,
 ) {
-    let scale = V::splat(scale);
+    let (scale, even_high) = (V::splat(scale), encoding.even_high);
     let (mut runs, mut outs) = (values.chunks_exact(32 * F::SIZE), codes.chunks_exact_mut(C::RUN_BYTES));
     for (index, (run, out)) in (&mut runs).zip(&mut outs).enumerate() {
         V::prefetch(next.wrapping_add(64 * index));
-        C::store(lanes!(i in 4 => F::load::<V>(run, i).div(scale)), encoding.even_high, out);
+        C::store(lanes!(i in 4 => F::load::<V>(run, i).div(scale)), even_high, out);
     }
     let rest = outs.into_remainder();
     if !rest.is_empty() {
         let (run, mut out) = (padded(runs.remainder()), [0; 32]);
-        C::store(lanes!(i in 4 => F::load::<V>(&run, i).div(scale)), encoding.even_high, &mut out[..C::RUN_BYTES]);
+        C::store(lanes!(i in 4 => F::load::<V>(&run, i).div(scale)), even_high, &mut out[..C::RUN_BYTES]);
         rest.copy_from_slice(&out[..rest.len()]);
     }
 }
