@@ -23,6 +23,12 @@ impl Avx2 {
 }
 
 impl Vector for Avx2 {
+    #[inline(always)]
+    fn apart<Output>(kernel: impl FnOnce() -> Output) -> Output {
+        // SAFETY: only the entry points name this type, and their callers have checked the CPU.
+        unsafe { apart(kernel) }
+    }
+
     methods! {
         fn splat_bits(bits: u32) -> Self { Self(_mm256_set1_epi32(bits as i32)) }
         fn load(bytes: &[u8; 32]) -> Self { Self(_mm256_loadu_si256(bytes.as_ptr().cast())) }

@@ -21,19 +21,27 @@ pub(super) fn encode<V: Vector>(run: Run) -> Result<(), NonFinite> {
 /// A pairing that has no kernel falls to the reference.
 #[inline(always)]
 fn encode_from<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite> {
+    macro_rules! apart {
+        ($kernel:expr) => {
+            V::apart(
+                #[inline(always)]
+                || $kernel,
+            )
+        };
+    }
     let scheme = run.encoding.scheme;
     match (scheme.family, scheme.element) {
-        (Family::Unscaled, Element::Bf16 | Element::F16) => cast::<V, F>(run),
-        (Family::Tensor, Element::E4m3) => rows::encode_tensor::<V, F, E4m3>(run),
-        (Family::Tensor, Element::E5m2) => rows::encode_tensor::<V, F, E5m2>(run),
-        (Family::Rows, Element::I8) => rows::encode_rows::<V, F, I8>(run),
-        (Family::Rows, Element::I4) => rows::encode_rows::<V, F, I4>(run),
-        (Family::Rows, Element::E4m3) => rows::encode_rows::<V, F, E4m3>(run),
-        (Family::Tiles, Element::E4m3) => rows::encode_tiles::<V, F, E4m3>(run),
-        (Family::Mx, Element::E4m3) => blocks::encode_mx::<V, F, E4m3>(run),
-        (Family::Mx, Element::E2m1) => blocks::encode_mx::<V, F, E2m1>(run),
-        (Family::Nv, Element::E2m1) => blocks::encode_nv::<V, F>(run),
-        (Family::Grouped(form), Element::I8) => grouped::encode::<V, F>(form, run),
+        (Family::Unscaled, Element::Bf16 | Element::F16) => apart!(cast::<V, F>(run)),
+        (Family::Tensor, Element::E4m3) => apart!(rows::encode_tensor::<V, F, E4m3>(run)),
+        (Family::Tensor, Element::E5m2) => apart!(rows::encode_tensor::<V, F, E5m2>(run)),
+        (Family::Rows, Element::I8) => apart!(rows::encode_rows::<V, F, I8>(run)),
+        (Family::Rows, Element::I4) => apart!(rows::encode_rows::<V, F, I4>(run)),
+        (Family::Rows, Element::E4m3) => apart!(rows::encode_rows::<V, F, E4m3>(run)),
+        (Family::Tiles, Element::E4m3) => apart!(rows::encode_tiles::<V, F, E4m3>(run)),
+        (Family::Mx, Element::E4m3) => apart!(blocks::encode_mx::<V, F, E4m3>(run)),
+        (Family::Mx, Element::E2m1) => apart!(blocks::encode_mx::<V, F, E2m1>(run)),
+        (Family::Nv, Element::E2m1) => apart!(blocks::encode_nv::<V, F>(run)),
+        (Family::Grouped(form), Element::I8) => apart!(grouped::encode::<V, F>(form, run)),
         _ => run.encode_by_reference(),
     }
 }

@@ -78,6 +78,12 @@ impl Run<'_> {
 /// Compiles the kernels for one vector type.
 macro_rules! entry_points {
     ($vector:ty, $features:literal) => {
+        #[inline(never)]
+        #[target_feature(enable = $features)]
+        fn apart<Output>(kernel: impl FnOnce() -> Output) -> Output {
+            kernel()
+        }
+
         #[target_feature(enable = $features)]
         pub(super) fn amax(values: crate::cpu::Floats) -> f32 {
             crate::cpu::dispatch::amax::<$vector>(values)

@@ -25,6 +25,12 @@ macro_rules! both {
 }
 
 impl Vector for Neon {
+    #[inline(always)]
+    fn apart<Output>(kernel: impl FnOnce() -> Output) -> Output {
+        // SAFETY: only the entry points name this type, and their callers have checked the CPU.
+        unsafe { apart(kernel) }
+    }
+
     methods! {
         fn splat_bits(bits: u32) -> Self { Self(vdupq_n_u32(bits), vdupq_n_u32(bits)) }
         fn load(bytes: &[u8; 32]) -> Self {

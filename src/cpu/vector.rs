@@ -48,6 +48,9 @@ pub(super) trait Vector: Copy {
     fn join_nibbles(self, even_high: bool) -> [u8; 16];
     /// Hints that the cache line at `address` is read soon. The address may be anywhere.
     fn prefetch(address: *const u8);
+    /// Runs a kernel in a function of its own, so that the others do not compete for its registers.
+    /// Mark the closure `#[inline(always)]`: that is how it gets the instruction set.
+    fn apart<Output>(kernel: impl FnOnce() -> Output) -> Output;
 
     #[inline(always)]
     fn splat(value: f32) -> Self {
