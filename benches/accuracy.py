@@ -47,7 +47,9 @@ def round_trip(weights: Weights, format: str, scales: str) -> Weights:
     """The layers that the model's recipe converts to `format`, as their consumer decodes them."""
     state = dict(weights)
     dialect = "comfy" if format in COMFY else "compressed-tensors"
-    report = loadquant.quantize_state_dict(state, format=format, scales=scales, dialect=dialect, target="none")
+    # Without `checked`, T5-base would stay as it is, because ComfyUI does not load it quantized.
+    options = {"format": format, "scales": scales, "dialect": dialect, "target": "none", "checked": True}
+    report = loadquant.quantize_state_dict(state, **options)
     if dialect == "comfy":
         return {f"{layer}.weight": kitchen.decode(state, layer) for layer in converted(report)}
     decode = engines.decode_compressed_tensors

@@ -66,7 +66,7 @@ def options_for(part: Part, settings: Settings, machine: Machine) -> dict[str, A
         "requantize": settings.requantize,
         "target": machine.target,
         "backend": "cpu" if machine.capability is None else "auto",
-        "loadable": machine.loadable,
+        "loadable": [*machine.loadable, *machine.release],
         "checked": True,  # `_plan` excludes what this ComfyUI does not load quantized.
         # ComfyUI multiplies every text encoder at full precision, whichever recipe it gets.
         "native": [] if part.is_text_encoder else machine.native,

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,10 +15,27 @@ from . import survey
 from .checkpoint import take_text_encoders
 from .conversion import Settings, convert
 from .host import ComfyHost
+from .library import loadquant
+from .machine import ALGORITHMS
 from .parts import Part, StateDict
 from .reporting import whole_report
 
 HOST = ComfyHost()
+
+
+@contextmanager
+def _explaining_formats() -> Iterator[None]:
+    """ComfyUI raises a bare KeyError at a marker whose format it lacks."""
+    try:
+        yield
+    except KeyError as cause:
+        formats = [format for format, algorithm in ALGORITHMS.items() if cause.args == (algorithm,)]
+        if not formats:
+            raise
+        raise loadquant.LoadquantError(
+            f"The file has layers in {formats[0]}, which this ComfyUI does not load. "
+            "Turn requantize on, or update ComfyUI."
+        ) from cause
 
 
 def _embeddings() -> Any:
@@ -51,6 +70,7 @@ class DiffusionLoad:
         part = survey.diffusion_part(self.path, *HOST.read(self.path))
         return part, _convert_alone(part, self.settings)
 
+    @_explaining_formats()
     def load(self, disable_dynamic: bool = False) -> tuple[Any, list[str]]:
         part, lines = self.convert()
         model = _build_alone(part, disable_dynamic)
@@ -78,6 +98,7 @@ class TextEncoderLoad:
         lora_lines = targets.attach(self.settings.loras)
         return parts, whole_report([convert(part, self.settings, HOST) for part in parts], lora_lines)
 
+    @_explaining_formats()
     def load(self, disable_dynamic: bool = False) -> tuple[Any, list[str]]:
         parts, lines = self.convert()
         clip = self._build([part.tensors for part in parts], disable_dynamic=disable_dynamic)
@@ -110,6 +131,7 @@ class CheckpointLoad:
         _convert_alone(model, self.settings)
         return model
 
+    @_explaining_formats()
     def load(self, disable_dynamic: bool = False) -> tuple[Any, Any, Any, list[str]]:
         part = self._read()
         lines = self._convert(part)

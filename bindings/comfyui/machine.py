@@ -39,6 +39,12 @@ class Machine:
         return [format for format, algorithm in ALGORITHMS.items() if algorithm in self.algorithms]
 
     @property
+    def release(self) -> list[str]:
+        """Lets a budget take the token tables early, as for the first release that loads them. The survey tries one."""
+        its_formats = {"fp8", "fp8-e5m2", "mxfp8", "nvfp4", "int8", "int8-convrot", "int4-convrot"}
+        return ["comfyui-0.30"] if its_formats <= set(self.loadable) else []
+
+    @property
     def native(self) -> list[str]:
         """What the software allows. The library narrows it to what the card can do."""
         return [format for format in ALGORITHMS if self.obstacle(format) is None]

@@ -25,18 +25,21 @@ const FIRST_RELEASES: [(Format, Release); 9] = [
 ];
 
 impl Release {
+    /// The oldest release that was seen to look tokens up in INT8 tables.
+    pub const FIRST_WITH_INT8_TABLES: Self = Self(0, 30);
+
     /// Whether `text` is meant to name a release, and not a format.
     pub fn is_named_by(text: &str) -> bool {
-        text.trim().to_lowercase().starts_with("comfy")
+        let text = text.trim().to_lowercase();
+        text.starts_with("comfy") || text.trim_start_matches('v').starts_with(|first: char| first.is_ascii_digit())
     }
 
     pub fn formats(self) -> impl Iterator<Item = Format> {
         FIRST_RELEASES.into_iter().filter(move |&(_, first)| first <= self).map(|(format, _)| format)
     }
 
-    /// Whether it looks tokens up in INT8 tables. This is the oldest release that was seen to.
     pub fn loads_int8_tables(self) -> bool {
-        self >= Self(0, 30)
+        self >= Self::FIRST_WITH_INT8_TABLES
     }
 }
 

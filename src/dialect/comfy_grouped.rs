@@ -29,7 +29,8 @@ pub(super) fn read(
     let bits = readable.packing.scheme.bits();
     if bits != named.bits() {
         fault(&format!(
-            "it is marked as {named}, but its codes have {bits} bits, which newer versions of ComfyUI refuse"
+            "it is marked as {named}, but its codes have {bits} bits, which newer versions of ComfyUI refuse; \
+             requantize it"
         ));
     }
     Some(readable)
@@ -67,8 +68,10 @@ fn describe(table: &Table, weight: &TensorInfo, named: Format, marker: &Marker) 
         is_size_allowed && has_these_bits && width.is_multiple_of(format.traits().width_multiple)
     };
     let written = Format::all().filter(fits).find_map(|format| format.traits().family.grouped()).ok_or_else(|| {
+        let size = marker.field("group_size").map_or(GROUP.to_string(), ToString::to_string);
         format!(
-            "it is marked as {named}, but no grouped format has {groups} groups of its group_size in {row_bytes} bytes"
+            "it is marked as {named}, but no grouped format has {groups} groups of its group_size, {size}, in \
+             {row_bytes} bytes"
         )
     })?;
     // Four bits may do without their codebook.

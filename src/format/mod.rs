@@ -13,7 +13,7 @@ pub(crate) mod search;
 use std::fmt;
 use std::str::FromStr;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, bail};
 use crate::text;
 pub(crate) use element::Element;
 pub(crate) use family::Family;
@@ -150,6 +150,12 @@ impl FromStr for Format {
 
     fn from_str(name: &str) -> Result<Self> {
         let folded = text::fold(name);
+        // The likeliest spelling would be another format.
+        match folded.as_str() {
+            "w8a8" => bail!(InvalidOptions, "'{name}' names no one format; choose int8-convrot, int8, fp8 or mxfp8"),
+            "w4a4" => bail!(InvalidOptions, "'{name}' names no one format; choose nvfp4 or int4-convrot"),
+            _ => {}
+        }
         let is_alias = |row: &&Traits| row.aliases.iter().any(|alias| text::fold(alias) == folded);
         match TABLE.iter().find(is_alias) {
             Some(row) => Ok(row.format),

@@ -2,9 +2,11 @@
 
 use super::assign::{Choice, choose};
 use super::decision::{Decision, Outcome, Taken};
+use super::explain::flags_all_layers;
 use super::ladder::Ladder;
 use super::reason::Reason;
 use super::request::Request;
+use crate::dialect::{self, Dialect};
 use crate::error::{Result, error};
 use crate::gpu::Probe;
 use crate::options::Budget;
@@ -51,6 +53,7 @@ pub(super) fn fit<'a>(
         (0..).zip(&decisions).filter_map(|(index, layer)| Some((index, layer, layer.taken()?))).collect();
     order.sort_by_key(|(_, layer, taken)| (taken.rule.map(|(order, _)| order), from_middle(taken), layer.weight.key));
     let mut lowered = vec![None; decisions.len()];
+    let mut flag_bytes = flag_bytes(request, &decisions);
     for (rung, is_for_tables) in ladder.descent() {
         for &(index, layer, taken) in order.iter().filter(|(.., taken)| taken.is_token_table == is_for_tables) {
             if total <= budget {
@@ -59,7 +62,7 @@ pub(super) fn fit<'a>(
             if let Ok(Choice { format, bytes, .. }) = choose(request, rung, &layer.weight, taken)
                 && bytes < sizes[index]
             {
-                total = total.saturating_sub(sizes[index] - bytes);
+                total = total.saturating_sub(sizes[index] - bytes) + std::mem::take(&mut flag_bytes);
                 (sizes[index], lowered[index]) = (bytes, Some(format));
             }
         }
@@ -79,6 +82,13 @@ pub(super) fn fit<'a>(
         (outcome, _) => Decision { weight, outcome, reason },
     };
     (decisions.into_iter().zip(lowered).map(decide).collect(), Some(fit))
+}
+
+/// The most that the first layer in the legacy dialect adds with its flag.
+fn flag_bytes(request: &Request, decisions: &[Decision]) -> u64 {
+    let flag = dialect::legacy_flag(&request.model.prefix, flags_all_layers(request, decisions));
+    let is_added = request.dialect == Dialect::ComfyLegacy && request.table.get(&flag.key).is_none();
+    flag.constant.filter(|_| is_added).map_or(0, |bytes| bytes.len() as u64)
 }
 
 /// A layer's size now, and its size in the result if it is not lowered.

@@ -137,7 +137,9 @@ impl<'a> Conversion<'a> {
         // Encoding a layer again in the format that it has would only add error.
         let source = taken.source.packing.scheme;
         let same_family = discriminant(&source.family) == discriminant(&entries.packing.scheme.family);
-        let same_numbers = source.format() == Some(format) && same_family;
+        let marked = weight.state.quantized().and_then(Quantized::marked_format);
+        let is_marked_so = marked.is_none_or(|marked| marked.bits() == format.bits());
+        let same_numbers = source.format() == Some(format) && same_family && is_marked_so;
         if same_numbers && source.family != Family::Unscaled && weight.state.dialect() == Some(request.dialect) {
             return Err(Reason::HasFormat(format));
         }

@@ -9,6 +9,7 @@ use super::reason::Reason;
 use super::request::Request;
 use crate::consumer;
 use crate::dialect::Dialect;
+use crate::format::Format;
 use crate::report::{LayerReport, Report, Speed, Work};
 use crate::text;
 
@@ -96,6 +97,18 @@ pub(super) fn notes(
     if let Some(Fit::Within { budget }) = fit {
         notes.push(format!("the model fits the budget of {}", text::size(budget)));
     }
+    let is_lowered_to_int4 = |layer: &Decision| layer.format() == Some(Format::Int4Convrot) && fit.is_some();
+    if request.format.is_none() && request.options.loadable.is_none() && decisions.iter().any(is_lowered_to_int4) {
+        notes.push(
+            "with loadable set to comfyui-0.31 or later, the budget uses w4a8, which is far more accurate".into(),
+        );
+    }
+    if let Some(table) = quantizations(decisions).find(|layer| layer.taken.is_token_table) {
+        notes.push(format!(
+            "ComfyUI's LoRA node does not patch the quantized token table '{}'; merge such a LoRA first, or exclude it",
+            table.weight.key
+        ));
+    }
     let flagged = quantizations(decisions).filter(|layer| layer.is_full_precision()).count();
     if flagged > 0 && request.dialect.is_comfy() {
         let slowed = if flags_all_layers(request, decisions) { "in this dialect no layer is" } else { "those are not" };
@@ -114,6 +127,13 @@ pub(super) fn notes(
 
 /// Why `auto` has no format to offer.
 fn no_format(request: &Request) -> String {
+    if let (Some(sm), Some(loadable), None) = (&request.sm, &request.options.loadable, &request.options.native) {
+        return format!(
+            "nothing is converted, because none of the recipe's formats is both loadable and native on {sm}. To save \
+             memory all the same, choose a format from: {}",
+            text::list(loadable)
+        );
+    }
     let cause = match (&request.sm, &request.no_gpu_reason) {
         (Some(sm), _) => format!("none of the recipe's formats is native on {sm} with this software"),
         (None, Some(reason)) => format!("no GPU was found ({reason})"),

@@ -22,6 +22,8 @@ pub(super) enum Reason<'a> {
     SharesMarker,
     /// It goes back to floats, though it would be kept for this reason.
     Misread(Box<Reason<'a>>, Dialect),
+    /// It goes back to floats from this format.
+    Unloadable(Format),
 
     // Kept for what it is.
     Stored(&'a State),
@@ -96,6 +98,7 @@ impl fmt::Display for Reason<'_> {
             Self::Lowered => f.write_str("lowered to fit the budget"),
             Self::SharesMarker => f.write_str("it shares a marker with a tensor that is converted"),
             Self::Misread(cause, dialect) => write!(f, "{cause}, and a {dialect} loader cannot read it as it is"),
+            Self::Unloadable(format) => write!(f, "it is in {format}, which this loader cannot load"),
 
             Self::Stored(State::Foreign(tool)) => write!(f, "it is in {tool}, which loadquant leaves whole"),
             Self::Stored(State::Unexplained(evidence)) => evidence.fmt(f),

@@ -57,8 +57,8 @@ fn follow_group<'a>(request: &Request, decision: Decision<'a>, format: Format) -
 /// Whether a layer that is not converted becomes BF16, because the result's consumer would misread it.
 pub(super) fn goes_back_to_floats(request: &Request, state: &State, format: Option<Format>) -> bool {
     let is_tools = |layer: &dialect::Quantized| matches!(layer.convention, Convention::Tool(_));
-    request.requantize
-        && state.quantized().is_some_and(|layer| is_tools(layer) || !request.dialect.can_hold(state, format))
+    let is_misread = |layer| is_tools(layer) || !request.dialect.can_hold(state, format);
+    request.requantize && (state.quantized().is_some_and(is_misread) || request.unloadable(state).is_some())
 }
 
 /// Deals with a layer that would stay. `writes` says whether any other is quantized.
@@ -75,12 +75,17 @@ fn settle_leftover<'a>(
         return Err(error!(Unsupported, "{advice}").in_tensor(key));
     }
     // A budget has counted it as floats, even if it then found room for every layer.
-    let is_for_the_consumer = writes || (request.options.budget.is_some() && format.is_some());
+    let is_counted = request.options.budget.is_some() && format.is_some();
+    let is_for_the_consumer = writes || is_counted || request.unloadable(state).is_some();
     if let Some(layer) =
         state.quantized().filter(|_| is_for_the_consumer && goes_back_to_floats(request, state, format))
     {
         let outcome = Outcome::Converted(Taken::without_rule(layer.readable.clone()), Format::Bf16);
-        return Ok(Decision { outcome, reason: Reason::Misread(Box::new(decision.reason), dialect), ..decision });
+        let reason = match request.unloadable(state) {
+            Some(format) => Reason::Unloadable(format),
+            None => Reason::Misread(Box::new(decision.reason), dialect),
+        };
+        return Ok(Decision { outcome, reason, ..decision });
     }
     if writes && !dialect.can_hold(state, format) {
         let advice = if state.is_understood() { "set requantize" } else { "convert the model that it was made from" };

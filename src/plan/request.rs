@@ -1,7 +1,7 @@
 //! All that is known before any layer is decided. The phases read it, and none changes it.
 
 use crate::consumer::{Loading, Models, Release};
-use crate::dialect::{Dialect, Peek};
+use crate::dialect::{Dialect, Peek, State};
 use crate::error::Result;
 use crate::format::{Element, Format};
 use crate::gpu::{Probe, Sm};
@@ -82,6 +82,14 @@ impl<'a> Request<'a> {
     /// What ComfyUI does with the weight `key` once it is quantized. The caller's own check outranks the catalogue.
     pub fn loading(&self, key: &str) -> Loading {
         if self.options.checked { Loading::Quantized } else { self.comfyui.loading(key) }
+    }
+
+    /// The format of a marked layer, if the caller has listed what its loader loads and that is not among it.
+    pub fn unloadable(&self, state: &State) -> Option<Format> {
+        let layer = state.quantized().filter(|_| self.is_for_comfyui() && self.options.loadable.is_some())?;
+        let marked = layer.marked_format()?;
+        let is_listed = [Some(marked), layer.format()].into_iter().flatten().any(|format| self.options.lists(format));
+        (!is_listed).then_some(marked)
     }
 
     /// The format in which a budget may store a text encoder's token tables.

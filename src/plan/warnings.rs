@@ -8,7 +8,7 @@ use super::explain::flags_all_layers;
 use super::ladder::{Ladder, check_loadable};
 use super::reason::Reason;
 use super::request::Request;
-use crate::consumer::{self, Loading, transformers};
+use crate::consumer::{self, Loading, Release, transformers};
 use crate::dialect::{Convention, Dialect, Peek, State, bank_of};
 use crate::format::Format;
 use crate::text::{self, Findings};
@@ -20,16 +20,20 @@ pub(super) fn about_the_budget(request: &Request, ladder: &Ladder, fit: Option<F
     if !request.requantize && request.survey.quantized().next().is_some() {
         advice.push("set requantize");
     }
-    let narrowest = ladder.rungs.last().map(|rung| rung.format.bits()).filter(|_| request.dialect == Dialect::Comfy);
-    match narrowest {
-        Some(5..) if request.format.is_some() => advice.push("leave the format to auto"),
-        Some(4..) if check_loadable(Format::W3a8, request.dialect, request.options).is_ok() => {
-            advice.push("ask for a narrower format, down to w3a8, at a much larger error");
-        }
-        _ => {}
+    let narrowest = ladder.rungs.last().map(|rung| rung.format).filter(|_| request.dialect == Dialect::Comfy);
+    if narrowest.is_some_and(|format| format.bits() > 4) && request.options.format.is_some() {
+        advice.push("leave the format to auto");
     }
+    let is_loadable = |format| check_loadable(format, request.dialect, request.options).is_ok();
+    if narrowest == Some(Format::W4a8) && is_loadable(Format::Int4Convrot) {
+        advice.push("ask for int4-convrot, which is a tenth smaller than w4a8 and far less accurate");
+    }
+    if narrowest.is_some_and(|format| format.bits() > 3) && request.options.lists(Format::W3a8) {
+        advice.push("ask for w3a8, at twice the error of w4a8");
+    }
+    let unit = if budget < 1000 { format!(". A bare number is bytes; is {budget}GiB meant?") } else { String::new() };
     Some(format!(
-        "nothing fits the budget of {}. This is the smallest plan, and at {} ({smallest} bytes) it misses by {}{}",
+        "nothing fits the budget of {}. This is the smallest plan, and at {} ({smallest} bytes) it misses by {}{}{unit}",
         text::size(budget),
         text::size(smallest),
         text::size(smallest - budget),
@@ -61,7 +65,17 @@ fn about_decoded_experts(request: &Request, decisions: &[Decision]) -> Option<St
 /// Formats that many a ComfyUI is too old for, unless the caller has said that its own is not.
 fn about_new_formats(request: &Request, decisions: &[Decision]) -> Vec<String> {
     let formats: BTreeSet<_> = quantizations(decisions).map(|layer| layer.format).collect();
-    formats.into_iter().filter(|&format| !request.options.lists(format)).filter_map(consumer::too_new).collect()
+    let unlisted = formats.into_iter().filter(|&format| !request.options.lists(format));
+    let mut warnings: Vec<_> = unlisted.filter_map(consumer::too_new).collect();
+    let is_known = request.options.checked || request.options.comfyui.is_some();
+    let table = quantizations(decisions).find(|layer| layer.taken.is_token_table && !is_known);
+    warnings.extend(table.map(|table| {
+        let (key, first) = (table.weight.key, Release::FIRST_WITH_INT8_TABLES);
+        format!(
+            "the token table '{key}' is in INT8, which needs ComfyUI {first} or later; for an older one, exclude it"
+        )
+    }));
+    warnings
 }
 
 /// Layers that ComfyUI is known to misload, or not known to load.
@@ -156,6 +170,9 @@ fn about_the_source(request: &Request, decisions: &[Decision], peek: Peek) -> Ve
                 Some(format!("it is in {tool}, which loadquant cannot decode; it is left whole"))
             }
             (State::Unexplained(evidence), _) => Some(format!("{evidence}; it is left whole")),
+            (state @ State::Quantized(_), None) if request.unloadable(state).is_some() => {
+                Some(format!("it stays in {}, which this loader cannot load; set requantize", state.label()))
+            }
             (State::Quantized(layer), None)
                 if matches!(layer.convention, Convention::Tool(_)) && request.is_for_comfyui() =>
             {

@@ -133,7 +133,12 @@ impl Reader<'_, '_> {
             readable.packing.scheme.family.grouped().is_some_and(|form| form.bits == 4 && !form.has_codebook);
         let scales =
             readable.key_of(Role::BlockScale).filter(|_| may_have_had_one).and_then(|key| self.table.info(key));
-        scales.is_some_and(|scales| self.glimpse(scales).into_iter().any(|scale| scale > 64.0))
+        // All are read, since a glimpse may meet only empty rows. Few files have this form.
+        const PIECE: usize = 1 << 16;
+        let Some(scales) = scales else { return false };
+        let (element, len) = (Element::of_float(scales.dtype()).unwrap_or(Element::E4m3), scales.byte_len());
+        let piece = |start: usize| (self.peek)(scales.name(), start, PIECE.min(len - start)).ok();
+        (0..len).step_by(PIECE).map_while(piece).any(|bytes| element.read_all(&bytes).any(|scale| scale > 64.0))
     }
 
     /// Converters write a scale of 1 for a layer that they leave in floats, or have not calibrated.

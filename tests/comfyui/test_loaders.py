@@ -184,6 +184,23 @@ def test_a_budget_takes_a_text_encoders_token_table(small_text_encoders):
     assert torch.equal(encode(stock), encode(clip))
 
 
+def test_a_budget_takes_the_table_before_any_layer_goes_below_8_bits(small_text_encoders):
+    name = saved(t5, "text_encoders")
+    eight = loadquant.plan(t5(), format="int8", recipe="t5").bytes_after
+    clip, report = run("LoadquantTextEncoderLoader", clip_name=name, type="mochi", budget=str(int(eight * 0.99)))
+    assert "t5xxl.transformer.shared" in quantized_weights(clip.cond_stage_model), report
+    assert not any(format in report for format in ("nvfp4", "int4-convrot", "w4a8"))
+
+
+def test_a_format_that_this_comfyui_lacks_is_named_and_can_be_requantized():
+    state = flux()
+    loadquant.quantize_state_dict(state, format="w5a8")
+    name = save("diffusion_models", "flux-w5a8", state)
+    with pytest.raises(loadquant.LoadquantError, match=r"layers in w5a8.*requantize"):
+        load(name)
+    assert_close(forward(load(name, requantize=True)), forward(stock_load(saved(flux))), "nvfp4")
+
+
 @torch.inference_mode()
 def test_a_table_that_is_also_the_head_gives_the_same_logits():
     sizes = {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}

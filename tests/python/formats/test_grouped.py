@@ -115,9 +115,15 @@ def faults_of(state, folder):
     return [fault["message"] for fault in loadquant.inspect(save(state, folder / "model.safetensors")).faults]
 
 
+def all_but_the_last_row_empty(scales):
+    return torch.cat([torch.zeros_like(scales[:-1]), scales[-1:]])
+
+
 UNREADABLE = {
     "weight_correction": lambda: kitchen.encode("layer", WEIGHT, "w4a8", symmetric=False, codebook=False),
     "weight_codebook is missing": lambda: changed(weight_codebook=None),
+    "codebook is missing": lambda: changed(weight_codebook=None, weight_s_rel=lambda scales: scales.view(torch.uint8)),
+    "is missing": lambda: changed(weight_codebook=None, weight_s_rel=all_but_the_last_row_empty),
     "no weight_s_rel": lambda: changed(weight_s_rel=None),
     "no weight_s_channel": lambda: changed(weight_s_channel=None),
     "weight_s_rel, BF16": lambda: changed(weight_s_rel=torch.Tensor.bfloat16),
@@ -125,7 +131,7 @@ UNREADABLE = {
     "weight_s_channel, F32 [132, 1]": lambda: changed(weight_s_channel=lambda scales: scales[:, None]),
     "weight_codebook, F32 [8]": lambda: changed(weight_codebook=lambda levels: levels[:8]),
     "weight, BF16": lambda: changed(weight=torch.Tensor.bfloat16),
-    "group_size": lambda: changed(marker={"group_size": 32}),
+    "group_size, 32,": lambda: changed(marker={"group_size": 32}),
     "groups of its group_size": lambda: changed(marker={"group_size": 2**40}),
     "convrot_groupsize": lambda: changed(marker={"convrot_groupsize": 128}),
 }
@@ -140,6 +146,13 @@ def test_what_cannot_be_read_is_left_whole_with_its_cause(cause, format, tmp_pat
     assert_untouched(state, source)
     assert any(cause in warning for warning in report.warnings), report.warnings
     assert any(cause in fault for fault in faults_of(source, tmp_path))
+
+
+def test_requantize_mends_a_marker_that_names_another_width():
+    source = changed("w6a8", marker={"format": kitchen.GROUPED["w4a8"]})
+    state, _ = convert_both_ways(source, recipe="all-linear", format="w6a8", requantize=True)
+    assert kitchen.marker(state, "layer")["format"] == kitchen.GROUPED["w6a8"]
+    assert relative_error(kitchen.decode(state, "layer"), WEIGHT) < 0.04
 
 
 def test_banks_are_neither_written_nor_read():

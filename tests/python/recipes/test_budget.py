@@ -112,7 +112,14 @@ def test_a_budget_that_has_no_format_says_that_it_is_missed():
 
 @pytest.mark.parametrize(
     "loadable",
-    ["comfyui-0.31", " ComfyUI 0.31.2", ["comfyui_v0.31.0"], "w4a8, int8-convrot", ["comfyui-0.3.75", "w4a8"]],
+    [
+        "comfyui-0.31",
+        " ComfyUI 0.31.2",
+        ["comfyui_v0.31.0"],
+        "v0.33.0",
+        "w4a8, int8-convrot",
+        ["comfyui-0.3.75", "w4a8"],
+    ],
 )
 def test_loadable_as_people_type_it(loadable):
     assert formats(WAN, target="sm_86", loadable=loadable, budget=1) == {"w4a8"}
@@ -124,7 +131,8 @@ def test_loadable_as_people_type_it(loadable):
         ("comfyui", "auto", "give its version"),
         ("comfyui-latest", "auto", "give its version"),
         (["comfyui-0.30", NEWEST], "auto", "more than one release"),
-        ("0.38", "auto", NEWEST),
+        ("0.30.2", "w4a8", "cannot load w4a8"),
+        ("w8a8", "auto", "no one format"),
         ("comfyui-0.30", "w4a8", "cannot load w4a8"),
         ("comfyui-0.3.75", "nvfp4", "cannot load nvfp4"),
         ("comfyui-1.0", "w5a8", "cannot load w5a8"),
@@ -176,3 +184,43 @@ def test_a_caller_that_names_nothing_new_gets_the_table_last():
     state_dict = manifests.load("qwen3_4b").state_dict()
     four = loadquant.plan(state_dict, target="sm_86", format="int4-convrot")
     assert chosen(loadquant.plan(state_dict, target="sm_86", budget=four.bytes_after)) == chosen(four)
+
+
+def test_a_token_table_says_what_it_needs():
+    state_dict = manifests.load("qwen3_4b").state_dict()
+    for loadable, warns in [(None, True), (["int8-convrot"], True), (NEWEST, False)]:
+        report = loadquant.plan(state_dict, target="sm_86", budget=1, loadable=loadable)
+        assert any("needs ComfyUI 0.30" in warning for warning in report.warnings) == warns
+        assert "LoRA node does not patch" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("options", "said", "unsaid"),
+    [
+        ({"loadable": NEWEST}, "ask for int4-convrot", "w3a8"),
+        ({"loadable": [NEWEST, "w3a8"]}, "ask for w3a8", "auto"),
+        ({"format": "int8"}, "leave the format to auto", "w3a8"),
+        ({"recipe": {"version": 1, "format": "int8", "layers": [{"match": "*"}]}}, "is 24GiB meant?", "auto"),
+    ],
+)
+def test_a_miss_advises_only_what_would_help(options, said, unsaid):
+    warning = loadquant.plan(WAN, target="sm_86", budget=24, **options).warnings[0]
+    assert said in warning and unsaid not in warning
+
+
+def test_a_loader_with_no_fast_format_is_named_as_the_cause():
+    assert "both loadable and native" in str(loadquant.plan(WAN, target="sm_86", loadable="comfyui-0.26"))
+
+
+def test_a_budget_counts_the_legacy_flag():
+    options = {"target": "sm_89", "dialect": "comfy-legacy", "format": "fp8"}
+    size = loadquant.plan(WAN, budget="20GB", **options).bytes_after
+    assert loadquant.plan(WAN, budget=size - 1, **options).bytes_after < size
+
+
+@pytest.mark.parametrize("options", [{"budget": "1GB"}, {"exclude": "*"}, {"target": "none"}, {}], ids=str)
+def test_no_layer_stays_in_a_format_that_the_loader_lacks_unsaid(options):
+    source = kitchen.encode("blocks.0.fc", torch.ones(256, 256), "w6a8")
+    options = {"recipe": "all-linear", "target": "sm_86", "loadable": "comfyui-0.33"} | options
+    assert any("w6a8, which this loader cannot load" in line for line in loadquant.plan(source, **options).warnings)
+    assert formats(source, requantize=True, **options) in ({"bf16"}, {"int8-convrot"})
