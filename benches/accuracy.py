@@ -43,12 +43,12 @@ def converted(report: loadquant.Report) -> list[str]:
     return [layer["name"].removesuffix(".weight") for layer in report.layers if layer["format"]]
 
 
-def round_trip(weights: Weights, format: str, scales: str) -> Weights:
+def round_trip(weights: Weights, format: str, scales: str = "search", **options: Any) -> Weights:
     """The layers that the model's recipe converts to `format`, as their consumer decodes them."""
     state = dict(weights)
     dialect = "comfy" if format in COMFY else "compressed-tensors"
     # Without `checked`, T5-base would stay as it is, because ComfyUI does not load it quantized.
-    options = {"format": format, "scales": scales, "dialect": dialect, "target": "none", "checked": True}
+    options |= {"format": format, "scales": scales, "dialect": dialect, "target": "none", "checked": True}
     report = loadquant.quantize_state_dict(state, **options)
     if dialect == "comfy":
         return {f"{layer}.weight": kitchen.decode(state, layer) for layer in converted(report)}
@@ -75,6 +75,16 @@ def print_header(*cells: str) -> None:
     print_row(*["---"] * len(cells))
 
 
+def scored_windows(folder: Path) -> torch.Tensor:
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+    texts = [
+        " ".join(text.split())[:10_000]
+        for text in ((ROOT / "LICENSE-APACHE").read_text(), pydoc_data.topics.topics["types"])
+    ]
+    tokens = [tokenizer(text, verbose=False).input_ids[: WINDOW * WINDOWS_PER_TEXT] for text in texts]
+    return torch.tensor(tokens).reshape(-1, 1, WINDOW)
+
+
 class Reference:
     """SmolLM2 with its BF16 weights, run in F32."""
 
@@ -82,10 +92,7 @@ class Reference:
         self.folder = download(SMOLLM)
         self.weights = load_file(self.folder / "model.safetensors")
         self.model: Any = AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
-        tokenizer: Any = AutoTokenizer.from_pretrained(self.folder)
-        texts = [(ROOT / "LICENSE-APACHE").read_text(), pydoc_data.topics.topics["types"]]
-        tokens = [tokenizer(" ".join(text.split())[:10_000]).input_ids[: WINDOW * WINDOWS_PER_TEXT] for text in texts]
-        self.windows = torch.tensor(tokens).reshape(-1, 1, WINDOW)
+        self.windows = scored_windows(self.folder)
         self.expected = [self.model(window).logits.log_softmax(-1) for window in self.windows]
 
     def divergence(self, model: Any) -> float:

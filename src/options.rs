@@ -35,6 +35,10 @@ pub struct Options {
     /// How scales are chosen below 8 bits; by default, by search.
     #[serde(deserialize_with = "auto_or")]
     pub scales: Option<Scales>,
+    /// A profile of the model's activations, which guides the rounding and gives FP8 its input scales.
+    pub profile: Option<PathBuf>,
+    /// In an engine dialect: have `nvfp4` round the activations to 4 bits too, under scales from the profile.
+    pub quantize_activations: bool,
     /// How a layer is named and packed.
     #[serde(deserialize_with = "auto_or")]
     pub dialect: Option<Dialect>,

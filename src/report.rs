@@ -37,6 +37,8 @@ pub struct Report {
     pub speed: Option<Speed>,
     /// The error of the layers that have been quantized; none in a plan that has not run.
     pub error: Option<MeasuredError>,
+    /// How far the profile reaches, if there is one.
+    pub profile: Option<ProfileUse>,
     /// Why the plan is as it is.
     pub notes: Vec<String>,
     /// What may not be as the caller expects.
@@ -63,6 +65,31 @@ pub struct LayerReport {
     pub format: Option<Format>,
     /// Why.
     pub reason: String,
+    /// Once a profile has guided its rounding.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_error: Option<OutputError>,
+}
+
+/// The relative L2 error that a layer's output is expected to have on inputs like the profile's, from a few rows.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
+pub struct OutputError {
+    /// As it would be without the profile.
+    pub plain: f32,
+    /// As it is.
+    pub guided: f32,
+}
+
+/// What a profile does in a plan.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ProfileUse {
+    /// The number of layers whose rounding it guides.
+    pub guided: usize,
+    /// The number that are rounded plainly, because it lacks them.
+    pub lacking: usize,
+    /// The tokens that it has recorded for a typical guided layer.
+    pub tokens: u64,
 }
 
 /// A file or folder that is not carried over.
@@ -92,6 +119,7 @@ pub struct MeasuredError {
 pub(crate) struct Sample {
     pub layer: std::sync::Arc<str>,
     pub accuracy: Accuracy,
+    pub output_error: Option<OutputError>,
 }
 
 /// What a conversion gains on the target.
@@ -148,6 +176,9 @@ impl Report {
             )
         });
         self.warnings.splice(..0, warnings);
+        let guided: IndexMap<_, _> =
+            work.samples.iter().filter_map(|sample| Some((&*sample.layer, sample.output_error?))).collect();
+        self.layers.iter_mut().for_each(|layer| layer.output_error = guided.get(layer.name.as_str()).copied());
         Self { work, ..self }
     }
 
@@ -177,6 +208,11 @@ impl Report {
         lines.extend(self.error.iter().map(|MeasuredError { typical, worst, worst_layer }| {
             format!("Weight error, from sampled rows: typically {typical:.4}; at worst {worst:.4}, in {worst_layer}.")
         }));
+        lines.extend(self.profile.iter().map(|ProfileUse { guided, lacking, tokens }| {
+            let guided = text::count(*guided, "layer");
+            format!("The profile, of {tokens} tokens, guides {guided} on the CPU, and lacks {lacking}.")
+        }));
+        lines.extend(typical(self.layers.iter()).map(|errors| format!("Expected output error: typically {errors}.")));
         lines.extend(self.notes.iter().map(|note| format!("Note: {note}")));
         lines.extend(self.lines_on_left_out());
         if self.work.gpu_layers > 0 {
@@ -203,6 +239,17 @@ impl Report {
         by_reason.into_iter().map(line).collect()
     }
 
+    /// Each guided layer's expected errors, the largest first.
+    fn output_errors(&self) -> Vec<String> {
+        let mut layers: Vec<_> =
+            self.layers.iter().filter_map(|layer| Some((layer.output_error?, &layer.name))).collect();
+        layers.sort_by(|a, b| b.0.guided.total_cmp(&a.0.guided));
+        let heading =
+            (!layers.is_empty()).then(|| "  Expected output error, without the profile and with it".to_owned());
+        let row = |(OutputError { plain, guided }, name)| format!("      {plain:.4}  {guided:.4}  {name}");
+        heading.into_iter().chain(layers.into_iter().map(row)).collect()
+    }
+
     /// The layers, by what becomes of them and why.
     fn layer_lists(&self) -> Vec<String> {
         let mut decisions: IndexMap<_, Vec<&str>> = IndexMap::new();
@@ -223,10 +270,22 @@ impl Report {
 /// The summary, a blank line, and the layers.
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parts = [self.summary(), self.layer_lists()].into_iter().filter(|lines| !lines.is_empty());
+        let parts =
+            [self.summary(), self.layer_lists(), self.output_errors()].into_iter().filter(|lines| !lines.is_empty());
         let paragraphs = parts.map(|lines| lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n"));
         f.write_str(&paragraphs.collect::<Vec<_>>().join("\n\n"))
     }
+}
+
+/// The medians of the guided layers' expected errors.
+fn typical<'l>(layers: impl Iterator<Item = &'l LayerReport>) -> Option<String> {
+    let errors: Vec<_> = layers.filter_map(|layer| layer.output_error).collect();
+    let median = |pick: fn(&OutputError) -> f32| {
+        let mut values: Vec<_> = errors.iter().map(pick).collect();
+        values.sort_by(f32::total_cmp);
+        values.get(values.len() / 2).copied()
+    };
+    Some(format!("{:.4}, and {:.4} without the profile", median(|error| error.guided)?, median(|error| error.plain)?))
 }
 
 /// Merges names that differ in their block number: `blocks.{0-1,47-49}.mlp.fc1.weight`.

@@ -6,11 +6,11 @@ use std::path::Path;
 use walkdir::WalkDir;
 
 #[rustfmt::skip]
-const ORDER: [&str; 21] = [
+const ORDER: [&str; 23] = [
     "error", "text", "lock", "float_mode", "memory",
     "format", "gpu", "table",
-    "matrix", "cpu", "cuda",
-    "dialect", "consumer", "recipe", "survey",
+    "matrix", "safetensors_header", "cpu", "cuda",
+    "dialect", "consumer", "recipe", "survey", "profile",
     "options", "report", "plan", "run", "file", "ffi",
 ];
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -33,6 +33,7 @@ class Settings:
     requantize: bool = False
     cache_gb: float = 0.0
     loras: tuple[Lora, ...] = ()
+    profile: Path | None = None
 
 
 class Outcome(NamedTuple):
@@ -70,7 +71,25 @@ def options_for(part: Part, settings: Settings, machine: Machine) -> dict[str, A
         "checked": True,  # `_plan` excludes what this ComfyUI does not load quantized.
         # ComfyUI multiplies every text encoder at full precision, whichever recipe it gets.
         "native": [] if part.is_text_encoder else machine.native,
+        **({} if part.profile is None else {"profile": str(part.profile)}),
     }
+
+
+def offer_profile(parts: Sequence[Part], profile: Path | None, must_fit: bool = True) -> None:
+    """Gives the profile to the parts that it covers. With `must_fit`, it is an error if there are none."""
+    if profile is None:
+        return
+    for part in parts:
+        try:
+            options: dict[str, Any] = {"recipe": "all-linear", "format": "int8", "target": "none", "exclude": "*"}
+            loadquant.plan(part.tensors, metadata=part.metadata, profile=profile, **options)
+            part.profile = profile
+        except loadquant.LoadquantError as refusal:
+            if refusal.code != loadquant.ErrorCode.INVALID_OPTIONS:
+                raise
+            part.profile_misfit = str(refusal)
+    if must_fit and all(part.profile is None for part in parts):
+        raise loadquant.LoadquantError(str(parts[0].profile_misfit), loadquant.ErrorCode.INVALID_OPTIONS)
 
 
 def convert(part: Part, settings: Settings, host: Host) -> list[str]:
@@ -90,6 +109,9 @@ def convert(part: Part, settings: Settings, host: Host) -> list[str]:
         return [f"{part.title}: left as it is: ComfyUI does not load it quantized.", *_failures(merger)]
     reasons = [*_refusals(refused), *_why_not_native(part, set(decisions.values()), settings, machine)]
 
+    if decisions and part.profile_misfit:
+        reasons.insert(0, f"Warning: this part is rounded without the profile: {part.profile_misfit}")
+
     cache, entry = None, ""
     if settings.cache_gb > 0 and (decisions or has_patches):
         cache = Cache(host.cache_folder(), int(settings.cache_gb * 1e9))
@@ -106,6 +128,7 @@ def convert(part: Part, settings: Settings, host: Host) -> list[str]:
     _check_detection(part, before)
 
     rounded = f"Warning: layers that were quantized already, and rounded again for a LoRA: {len(aside)}."
+    rounded += " The profile does not guide that rounding." if part.profile else ""
     outcome = Outcome(str(report), [*_failures(merger), *([rounded] if aside else [])])
     lines = [*outcome.warnings, *reasons]
     # A failure's cause may have been a passing lack of memory.
@@ -172,6 +195,7 @@ def _finish(
 def _cache_key(cache: Cache, part: Part, settings: Settings, options: dict[str, Any], decisions: dict[str, str]) -> str:
     recipe = Path(options["recipe"])
     files = [part.path, *(lora.path for lora in settings.loras), *([recipe] if recipe.is_file() else [])]
+    files += [part.profile] if part.profile else []
     strengths = [lora.strength_clip if part.is_text_encoder else lora.strength for lora in settings.loras]
     # Which weights a LoRA reaches depends on ComfyUI's version, and on the encoder that is loaded beside this one.
     reached = {key: len(patches) for key, patches in part.patches.items()}

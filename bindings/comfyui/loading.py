@@ -13,7 +13,7 @@ import folder_paths
 
 from . import survey
 from .checkpoint import take_text_encoders
-from .conversion import Settings, convert
+from .conversion import Settings, convert, offer_profile
 from .host import ComfyHost
 from .library import loadquant
 from .machine import ALGORITHMS
@@ -51,6 +51,7 @@ def _survey(model: Part, settings: Settings) -> survey.LoraTargets:
 
 
 def _convert_alone(model: Part, settings: Settings) -> list[str]:
+    offer_profile([model], settings.profile)
     lora_lines = _survey(model, settings).attach(settings.loras)
     return whole_report([convert(model, settings, HOST)], lora_lines)
 
@@ -93,6 +94,7 @@ class TextEncoderLoad:
             tensors, metadata = HOST.read(path)
             parts.append(survey.text_encoder_part(path, survey.with_markers(tensors, metadata), metadata))
         del tensors
+        offer_profile(parts, self.settings.profile)
         targets = survey.LoraTargets()
         survey.survey_text_encoders(parts, self._build, targets)
         lora_lines = targets.attach(self.settings.loras)
@@ -128,7 +130,9 @@ class CheckpointLoad:
     def convert_model(self) -> Part:
         """The diffusion model, with the rest of the checkpoint as it is in the file."""
         model = self._read()
-        _convert_alone(model, self.settings)
+        # The whole load has accepted the profile, which may be of the text encoders alone.
+        offer_profile([model], self.settings.profile, must_fit=False)
+        _convert_alone(model, replace(self.settings, profile=None))
         return model
 
     @_explaining_formats()
@@ -158,6 +162,7 @@ class CheckpointLoad:
             return _convert_alone(model, self.settings)
         targets = _survey(model, self.settings)
         encoders = take_text_encoders(model, rest, targets)
+        offer_profile([model, *encoders], self.settings.profile)
         lora_lines = targets.attach(self.settings.loras)
         reports = [convert(model, self.settings, HOST)] if with_model else []
         for encoder in encoders:

@@ -10,7 +10,9 @@ from typing import Any
 import folder_paths
 import nodes as stock
 
+from . import recording
 from .conversion import Settings
+from .library import loadquant
 from .loading import HOST, CheckpointLoad, DiffusionLoad, TextEncoderLoad
 from .merging import Lora
 from .saving import save
@@ -69,11 +71,20 @@ def _setting_inputs() -> dict[str, Input]:
             step=1.0,
         ),
         "loras": _input(LORAS, "LoRAs to merge before the weights are rounded, from a LoRA (loadquant) node."),
+        "profile": _input(
+            [NO_FILE, *folder_paths.get_filename_list(recording.FOLDER)],
+            "A profile of this model, from Record Profile (loadquant). The load is slower, and more accurate.",
+            default=NO_FILE,
+        ),
     }
 
 
-def _settings(loras: Sequence[Lora] | None = None, **inputs: Any) -> Settings:
-    return Settings(loras=tuple(loras or ()), **inputs)
+def _profile(name: str | None) -> Path | None:
+    return _path(recording.FOLDER, name) if name and name != NO_FILE else None
+
+
+def _settings(loras: Sequence[Lora] | None = None, profile: str | None = None, **inputs: Any) -> Settings:
+    return Settings(loras=tuple(loras or ()), profile=_profile(profile), **inputs)
 
 
 def _shown(lines: Sequence[str], *outputs: object) -> dict[str, Any]:
@@ -82,7 +93,15 @@ def _shown(lines: Sequence[str], *outputs: object) -> dict[str, Any]:
     return {"ui": {"text": [report]}, "result": (*outputs, report)}
 
 
-class LoadquantDiffusionLoader:
+class _Loader:
+    @classmethod
+    def IS_CHANGED(cls, profile: str | None = None, **_: object) -> int:
+        """A profile keeps its name as runs are added to it."""
+        path = _profile(profile)
+        return 0 if path is None else path.stat().st_mtime_ns
+
+
+class LoadquantDiffusionLoader(_Loader):
     DESCRIPTION = "Loads a diffusion model, and quantizes it for this card on the way."
     CATEGORY = "loadquant"
     FUNCTION = "load"
@@ -100,7 +119,7 @@ class LoadquantDiffusionLoader:
         return _shown(lines, model)
 
 
-class LoadquantTextEncoderLoader:
+class LoadquantTextEncoderLoader(_Loader):
     DESCRIPTION = "Loads one or two text encoders, and quantizes them on the way. That saves memory, not time."
     CATEGORY = "loadquant"
     FUNCTION = "load"
@@ -131,7 +150,7 @@ class LoadquantTextEncoderLoader:
         return _shown(lines, clip)
 
 
-class LoadquantCheckpointLoader:
+class LoadquantCheckpointLoader(_Loader):
     DESCRIPTION = "Loads a checkpoint, and quantizes its diffusion model and large text encoders. The VAE is untouched."
     CATEGORY = "loadquant"
     FUNCTION = "load"
@@ -204,12 +223,41 @@ class LoadquantSave:
         return {"ui": {"text": ["\n".join(lines)]}}
 
 
+class LoadquantRecord:
+    DESCRIPTION = "Records a profile of the model's activations as you generate, for the profile input of a loader."
+    CATEGORY = "loadquant"
+    FUNCTION = "record"
+    RETURN_TYPES = ("MODEL", "CLIP")
+    OUTPUT_TOOLTIPS = ("Each time that it samples, a run is added.", "Each time that it encodes, a run is added.")
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        name = "The file in models/loadquant_profiles. If it exists, runs are added to it; delete it to start again."
+        return {
+            "required": {"name": _input("STRING", name, default="model")},
+            "optional": {
+                "model": _input("MODEL", "From any loader, in 16 bits or in 8."),
+                "clip": _input("CLIP", "From any loader. Its text encoders go into the same file."),
+            },
+        }
+
+    def record(self, name: str, model: object = None, clip: object = None) -> tuple[object, object]:
+        if model is None and clip is None:
+            raise loadquant.LoadquantError("there is nothing to record: connect a model, a clip or both")
+        path = recording.path_for(name)
+        return (
+            None if model is None else recording.recording_model(model, path),
+            None if clip is None else recording.recording_clip(clip, path),
+        )
+
+
 _TITLES = {
     LoadquantDiffusionLoader: "Load Diffusion Model (loadquant)",
     LoadquantTextEncoderLoader: "Load Text Encoder (loadquant)",
     LoadquantCheckpointLoader: "Load Checkpoint (loadquant)",
     LoadquantLora: "LoRA (loadquant)",
     LoadquantSave: "Save Quantized (loadquant)",
+    LoadquantRecord: "Record Profile (loadquant)",
 }
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _TITLES}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: title for node, title in _TITLES.items()}

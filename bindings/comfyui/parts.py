@@ -43,6 +43,9 @@ class Part:
     patches: dict[str, list[Patch]] = field(default_factory=dict)
     # The rest of the checkpoint, if it is one's diffusion model. ComfyUI reads that too, to detect and build the model.
     surroundings: StateDict | None = None
+    # The loader's profile, if that covers this part; or else why it does not.
+    profile: Path | None = None
+    profile_misfit: str | None = None
 
     def prefixed(self) -> StateDict:
         return {self.prefix + key: tensor for key, tensor in self.tensors.items()}

@@ -12,13 +12,22 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 import loadquant
 
 from .small_models import Specimen, inputs_for
 
 # The largest relative error of a weight in each format, with some room. A wrong layout or scale gives about 1.
-WEIGHT_ERRORS = {"fp8-channel": 0.04, "fp8-block": 0.04, "mxfp8": 0.04, "nvfp4": 0.12, "mxfp4": 0.15, "int8": 0.02}
+WEIGHT_ERRORS = {
+    "fp8-channel": 0.04,
+    "fp8-block": 0.04,
+    "mxfp8": 0.04,
+    "nvfp4": 0.12,
+    "mxfp4": 0.15,
+    "int8": 0.02,
+    "fp8": 0.04,
+}
 FORMATS = list(WEIGHT_ERRORS)
 # Errors add up over the layers, and the activations are rounded too.
 OUTPUT_OVER_WEIGHT_ERROR = 4
@@ -46,7 +55,22 @@ class Trial:
     def convert(self, format: str, **options: Any) -> tuple[loadquant.Report, Path]:
         output = self.folder.with_name("converted")
         options = {"dialect": "compressed-tensors", "target": "none"} | options
+        if format == "fp8" or options.get("quantize_activations"):
+            options.setdefault("profile", self.even_profile())
         return loadquant.convert(self.folder, output, overwrite=True, format=format, **options), output
+
+    def even_profile(self) -> Path:
+        """One that has every matrix of the file, each with even inputs. It says nothing but their size."""
+        tensors = {}
+        for key, weight in load_file(self.folder / "model.safetensors").items():
+            if weight.ndim == 2:
+                width = weight.shape[1]
+                parts = {"energy": torch.ones(width), "directions": torch.zeros(width, 1)}
+                parts |= {"amax": torch.tensor(4.0), "tokens": torch.tensor(4096)}
+                tensors |= {f"{kind}/{key}": part for kind, part in parts.items()}
+        path = self.folder.with_name("profile.safetensors")
+        save_file(tensors, path, {"loadquant.profile": "1"})
+        return path
 
     def fault(self, folder: Path, format: str) -> str | None:
         """What is wrong with the model that transformers makes of `folder`."""

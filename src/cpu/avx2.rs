@@ -1,4 +1,4 @@
-//! x86-64 with AVX2 and F16C.
+//! x86-64 with AVX2, F16C and FMA.
 
 use std::arch::x86_64::*;
 
@@ -7,10 +7,10 @@ use super::vector::{Vector, methods};
 pub(super) const NAME: &str = "AVX2";
 
 pub(super) fn is_available() -> bool {
-    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c")
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") && is_x86_feature_detected!("fma")
 }
 
-super::entry_points!(Avx2, "avx2,f16c");
+super::entry_points!(Avx2, "avx2,f16c,fma");
 
 #[derive(Clone, Copy)]
 struct Avx2(__m256i);
@@ -47,6 +47,9 @@ impl Vector for Avx2 {
         fn sub(self, other: Self) -> Self { Self::of(_mm256_sub_ps(self.floats(), other.floats())) }
         fn mul(self, other: Self) -> Self { Self::of(_mm256_mul_ps(self.floats(), other.floats())) }
         fn div(self, other: Self) -> Self { Self::of(_mm256_div_ps(self.floats(), other.floats())) }
+        fn mul_add(self, factor: Self, addend: Self) -> Self {
+            Self::of(_mm256_fmadd_ps(self.floats(), factor.floats(), addend.floats()))
+        }
         fn less_than(self, other: Self) -> Self { Self::of(_mm256_cmp_ps::<_CMP_LT_OQ>(self.floats(), other.floats())) }
 
         fn and(self, other: Self) -> Self { Self(_mm256_and_si256(self.0, other.0)) }
@@ -63,6 +66,7 @@ impl Vector for Avx2 {
         }
         fn round_to_int(self) -> Self { Self(_mm256_cvtps_epi32(self.floats())) }
         fn truncate_to_int(self) -> Self { Self(_mm256_cvttps_epi32(self.floats())) }
+        fn int_to_float(self) -> Self { Self::of(_mm256_cvtepi32_ps(self.0)) }
 
         fn swap<const DISTANCE: usize>(self) -> Self {
             Self(match DISTANCE {

@@ -17,7 +17,7 @@ pub(super) fn encode_mx<V: Vector, F: Float, C: Code>(mut run: Run) -> Result<()
     run.split_off_odd_blocks(MX_BLOCK).encode_by_reference()?;
     // A copy of the encoding stays in registers, where the original would be read again after each store.
     let (encoding, values, Planes([codes, scales, ..])) = (*run.encoding, run.values.bytes, run.planes);
-    let (batch_bytes, largest) = (8 * MX_BLOCK * F::SIZE, C::ELEMENT.largest().to_bits());
+    let batch_bytes = 8 * MX_BLOCK * F::SIZE;
     let mut overall = V::splat_bits(0);
     let groups = values.chunks(BATCHES * batch_bytes).zip(codes.chunks_mut(BATCHES * 8 * C::RUN_BYTES));
     for ((values, codes), scales) in groups.zip(scales.as_chunks_mut::<8>().0.chunks_mut(BATCHES)) {
@@ -25,10 +25,7 @@ pub(super) fn encode_mx<V: Vector, F: Float, C: Code>(mut run: Run) -> Result<()
         for ((values, scales), inverses) in values.chunks_exact(batch_bytes).zip(scales).zip(&mut inverses) {
             let amax = block_amax::<V, F>(values, MX_BLOCK);
             (overall, smallest) = (overall.max_bits(amax), smallest.min_bits(amax));
-            // The addition carries into the exponent just when the mantissa exceeds the largest code's.
-            let exponent = amax.add_bits(V::splat_bits(0x7f_ffff - (largest & 0x7f_ffff))).shift_right(23);
-            let offset = (largest >> 23) - 127;
-            let mut byte = exponent.max_bits(V::splat_bits(offset)).add_bits(V::splat_bits(offset.wrapping_neg()));
+            let mut byte = mx_byte::<V, C>(amax);
             if C::ELEMENT == Element::E2m1 && encoding.search {
                 let columns = magnitude_columns::<V, F, MX_BLOCK>(values);
                 let lower = byte.max_bits(V::splat_bits(1)).add_bits(V::splat_bits(u32::MAX));
@@ -48,6 +45,24 @@ pub(super) fn encode_mx<V: Vector, F: Float, C: Code>(mut run: Run) -> Result<()
         clear_zero_blocks(smallest, &inverses, codes, C::RUN_BYTES);
     }
     encoding.scheme.check_amax(reference::amax(&overall.to_floats())).map(drop)
+}
+
+/// The E8M0 byte of the least scale under which a code reaches `amax`.
+#[inline(always)]
+pub(super) fn mx_byte<V: Vector, C: Code>(amax: V) -> V {
+    let largest = C::ELEMENT.largest().to_bits();
+    // The addition carries into the exponent just when the mantissa exceeds the largest code's.
+    let exponent = amax.add_bits(V::splat_bits(0x7f_ffff - (largest & 0x7f_ffff))).shift_right(23);
+    let offset = (largest >> 23) - 127;
+    exponent.max_bits(V::splat_bits(offset)).add_bits(V::splat_bits(offset.wrapping_neg()))
+}
+
+/// The E4M3 code that lies `offset` from `code`, within those of the positive finite values.
+#[inline(always)]
+pub(super) fn nearby_code<V: Vector>(code: V, offset: i32) -> V {
+    let biased = code.add_bits(V::splat_bits((offset + 2) as u32));
+    let in_range = biased.max_bits(V::splat_bits(1 + 2)).min_bits(V::splat_bits(126 + 2));
+    in_range.add_bits(V::splat_bits(2u32.wrapping_neg()))
 }
 
 /// Encodes NVFP4, whose amax phase has ruled out non-finite values.
@@ -88,9 +103,7 @@ fn search_nv<V: Vector>(columns: &[V; NV_BLOCK], first: V, tensor_scale: V) -> V
     let (mut best, mut least) = (first, block_errors(columns, tensor_scale.mul(e4m3(first))));
     for offset in NV_SEARCH {
         // Out of range, a candidate repeats an earlier one, and so cannot win.
-        let biased = first.add_bits(V::splat_bits((offset + 2) as u32));
-        let in_range = biased.max_bits(V::splat_bits(1 + 2)).min_bits(V::splat_bits(126 + 2));
-        let candidate = in_range.add_bits(V::splat_bits(2u32.wrapping_neg()));
+        let candidate = nearby_code(first, offset);
         let error = block_errors(columns, tensor_scale.mul(e4m3(candidate)));
         let is_better = error.less_than(least);
         (best, least) = (is_better.select(candidate, best), is_better.select(error, least));
@@ -149,13 +162,13 @@ fn clear_zero_blocks<V: Vector>(smallest: V, factors: &[[f32; 8]; BATCHES], code
 
 /// The values of E8M0 bytes. Byte 0 is the one subnormal.
 #[inline(always)]
-fn e8m0<V: Vector>(bytes: V) -> V {
+pub(super) fn e8m0<V: Vector>(bytes: V) -> V {
     bytes.shift_left(23).max_bits(V::splat_bits(1 << 22))
 }
 
 /// The values of positive E4M3 codes.
 #[inline(always)]
-fn e4m3<V: Vector>(codes: V) -> V {
+pub(super) fn e4m3<V: Vector>(codes: V) -> V {
     let normal = codes.shift_left(20).add_bits(V::splat_bits(120 << 23));
     let least_normal = V::splat(1.0 / 64.0);
     normal.less_than(least_normal).select(normal.add(normal).sub(least_normal), normal)

@@ -5,8 +5,18 @@ use half::{bf16, f16};
 
 use super::codes::{E2m1, E4m3, E5m2, Float, I4, I8, for_source};
 use super::vector::Vector;
-use super::{Floats, Run, blocks, grouped, rows};
-use crate::format::{Element, Family, NonFinite, Planes};
+use super::{Floats, Run, blocks, grouped, guided, rows};
+use crate::format::guide::BLOCK;
+use crate::format::{Element, Family, Guide, NonFinite, Planes};
+
+macro_rules! apart {
+    ($kernel:expr) => {
+        V::apart(
+            #[inline(always)]
+            || $kernel,
+        )
+    };
+}
 
 #[inline(always)]
 pub(super) fn amax<V: Vector>(values: Floats) -> f32 {
@@ -14,21 +24,45 @@ pub(super) fn amax<V: Vector>(values: Floats) -> f32 {
 }
 
 #[inline(always)]
-pub(super) fn encode<V: Vector>(run: Run) -> Result<(), NonFinite> {
-    for_source!(run.values.element, encode_from(run))
+pub(super) fn encode<V: Vector>(mut run: Run) -> Result<(), NonFinite> {
+    let (guide, width) = (run.guide, run.encoding.width);
+    if guide.is_some() && !width.is_multiple_of(BLOCK) {
+        return run.encode_by_reference();
+    }
+    // A guide leaves these families the scales that they have without one.
+    if guide.is_none() || matches!(run.encoding.scheme.family, Family::Rows | Family::Tiles) {
+        let room = &mut run.room[..Run::room_for(run.encoding.scheme, width, false)];
+        let plain = Run { guide: None, room, planes: run.planes.reborrow(), ..run };
+        for_source!(plain.values.element, encode_from(plain))?;
+    }
+    guide.map_or(
+        Ok(()),
+        #[inline(always)]
+        |guide| encode_guided::<V>(guide, run),
+    )
+}
+
+#[inline(always)]
+fn encode_guided<V: Vector>(guide: &Guide, run: Run) -> Result<(), NonFinite> {
+    let scheme = run.encoding.scheme;
+    match (scheme.family, scheme.element) {
+        (Family::Tensor | Family::Rows | Family::Tiles, Element::E4m3) => {
+            apart!(guided::encode_fixed::<V, _>(E4m3, guide, run))
+        }
+        (Family::Tensor, Element::E5m2) => apart!(guided::encode_fixed::<V, _>(E5m2, guide, run)),
+        (Family::Rows, Element::I8) => apart!(guided::encode_fixed::<V, _>(I8, guide, run)),
+        (Family::Rows, Element::I4) => apart!(guided::encode_fixed::<V, _>(I4, guide, run)),
+        (Family::Mx, Element::E4m3) => apart!(guided::encode_mx::<V, _>(E4m3, guide, run)),
+        (Family::Mx, Element::E2m1) => apart!(guided::encode_mx::<V, _>(E2m1, guide, run)),
+        (Family::Nv, Element::E2m1) => apart!(guided::encode_nv::<V>(guide, run)),
+        (Family::Grouped(form), Element::I8) => apart!(guided::encode_grouped::<V>(form, guide, run)),
+        _ => run.encode_by_reference(),
+    }
 }
 
 /// A pairing that has no kernel falls to the reference.
 #[inline(always)]
 fn encode_from<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite> {
-    macro_rules! apart {
-        ($kernel:expr) => {
-            V::apart(
-                #[inline(always)]
-                || $kernel,
-            )
-        };
-    }
     let scheme = run.encoding.scheme;
     match (scheme.family, scheme.element) {
         (Family::Unscaled, Element::Bf16 | Element::F16) => apart!(cast::<V, F>(run)),

@@ -11,7 +11,8 @@ const STRETCH: usize = 256;
 
 #[inline(always)]
 pub(super) fn encode<V: Vector, F: Float>(form: Grouped, run: Run) -> Result<(), NonFinite> {
-    let Run { encoding, values, rotated, planes: Planes([codes, group_scales, row_scales, _, codebook]), .. } = run;
+    let Run { encoding, values, room: rotated, planes: Planes([codes, group_scales, row_scales, _, codebook]), .. } =
+        run;
     let (width, tables) = (encoding.width, Tables::of(form));
     form.write_codebook(codebook);
     let codes = codes.chunks_exact_mut(width * usize::from(form.bits) / 8);
@@ -39,18 +40,23 @@ pub(super) fn encode<V: Vector, F: Float>(form: Grouped, run: Run) -> Result<(),
             for (code, value) in unpacked.iter_mut().zip(values) {
                 *code = if value.is_sign_negative() { mirror - *code } else { *code };
             }
-            for plane in form.bit_planes() {
-                let (from, out) =
-                    (&unpacked[..values.len()], &mut codes[plane.start(width) + start * plane.bits / 8..]);
-                match plane.bits {
-                    1 => pack::<1>(from, plane, out),
-                    2 => pack::<2>(from, plane, out),
-                    _ => pack::<4>(from, plane, out),
-                }
-            }
+            pack_codes(form, &unpacked[..values.len()], start, width, codes);
         }
     }
     Ok(())
+}
+
+/// Packs codes of a byte each into a row of `width`, from column `start` on.
+#[inline(always)]
+pub(super) fn pack_codes(form: Grouped, unpacked: &[u8], start: usize, width: usize, row: &mut [u8]) {
+    for plane in form.bit_planes() {
+        let out = &mut row[plane.start(width) + start * plane.bits / 8..];
+        match plane.bits {
+            1 => pack::<1>(unpacked, plane, out),
+            2 => pack::<2>(unpacked, plane, out),
+            _ => pack::<4>(unpacked, plane, out),
+        }
+    }
 }
 
 /// Finds each value's bin, and each group's absmax scale or, for a search, its first candidate.
@@ -78,7 +84,7 @@ fn find_bins<V: Vector>(
 
 /// The best of the scales from `first` on. The compiler adds all candidates' errors in one instruction.
 #[inline(always)]
-fn search(tables: &Tables, bins: &[u32; GROUP], first: u8) -> u8 {
+pub(super) fn search(tables: &Tables, bins: &[u32; GROUP], first: u8) -> u8 {
     let mut sums = [0u16; CANDIDATES];
     for &bin in bins {
         let errors = &tables.errors[bin as usize % BINS][usize::from(first) % 128..][..CANDIDATES];

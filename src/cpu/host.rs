@@ -3,7 +3,7 @@
 use std::mem::take;
 use std::sync::Mutex;
 
-use crate::cpu::{Floats, Kernels, Run};
+use crate::cpu::{Floats, Kernels, Run, guided};
 use crate::error::{Result, bail};
 use crate::format::layout::BAND;
 use crate::format::{Element, Encoding, Nibbles, Packing, Placement, Planes, Role, reference};
@@ -40,7 +40,7 @@ struct Converter {
     reader: BandReader,
     scales: Scratch,
     unpacked: Scratch,
-    rotated: Scratch,
+    room: Scratch,
     staged: Scratch,
 }
 
@@ -51,17 +51,18 @@ pub(crate) struct Converters(Mutex<Vec<Converter>>);
 impl Host {
     /// Allocates all the scratch memory that encoding `input`, which is plain floats in memory,
     /// as `target` will need.
-    pub fn reserve(&self, converters: &Converters, input: &Input, target: &Packing) -> Result<()> {
+    pub fn reserve(&self, converters: &Converters, input: &Input, target: &Packing, is_guided: bool) -> Result<()> {
         let band_rows = input.band_rows(BAND_ELEMENTS).min(target.rows);
         let mut converters = lock(&converters.0);
-        let threads = self.threads_for(input, rows_together(target))?.max(converters.len());
+        let together = rows_together(target, is_guided);
+        let threads = self.threads_for(input, together)?.max(converters.len());
         converters.resize_with(threads, Converter::default);
         for converter in converters.iter_mut() {
             converter.reader.scales.bytes(0)?;
             converter.scales.bytes(scale_lens(&target.with_rows(band_rows)).total())?;
-            converter.rotated.floats(if target.scheme.rotation > 1 { target.width } else { 0 })?;
+            converter.room.floats(Run::room_for(target.scheme, target.width, is_guided))?;
             if target.layout.placement == Placement::Inline {
-                converter.unpacked.bytes(chunk_rows(input, 1) * target.row_bytes())?;
+                converter.unpacked.bytes(chunk_rows(input, together) * target.row_bytes())?;
             }
         }
         Ok(())
@@ -88,7 +89,8 @@ impl Host {
     }
 
     pub fn encode(&self, converters: &Converters, tasks: &mut [Task], tick: Tick) -> Result<()> {
-        let threads = self.threads_for(&tasks[0].input, rows_together(&tasks[0].output.packing))?;
+        let Task { input, output } = &tasks[0];
+        let threads = self.threads_for(input, rows_together(&output.packing, output.guide.is_some()))?;
         let bands = tasks.iter_mut().flat_map(|task| task.bands(BAND_ELEMENTS)).collect();
         workers::for_each(threads, bands, tick, |(): &mut (), band: Task| {
             let mut converter = lock(&converters.0).pop().unwrap_or_default();
@@ -112,13 +114,13 @@ impl Host {
     }
 }
 
-fn rows_together(packing: &Packing) -> usize {
-    packing.scheme.family.codec().rows_together()
+fn rows_together(packing: &Packing, is_guided: bool) -> usize {
+    packing.scheme.family.codec().rows_together().max(if is_guided { guided::ROWS } else { 1 })
 }
 
 /// The rows in a chunk of `input`, for a visitor that needs `together` of them at once.
 fn chunk_rows(input: &Input, together: usize) -> usize {
-    match together.max(rows_together(&input.packing)) {
+    match together.max(rows_together(&input.packing, false)) {
         1 => (CHUNK_ELEMENTS / input.packing.width).max(1),
         rows => rows,
     }
@@ -175,12 +177,12 @@ impl BandReader {
 
 impl Converter {
     fn convert(&mut self, kernels: Kernels, input: &Input, output: Output) -> Result<()> {
-        let Output { packing, encoding, planes: mut sinks, row_amax } = output;
+        let Output { packing, encoding, planes: mut sinks, row_amax, guide } = output;
         let lens = scale_lens(&packing);
         let mut scales = lens.carve(self.scales.bytes(lens.total())?);
-        let rotated = self.rotated.floats(if packing.scheme.rotation > 1 { packing.width } else { 0 })?;
+        let room = self.room.floats(Run::room_for(packing.scheme, packing.width, guide.is_some()))?;
         // A chunk's codes go straight to their place, while they are in the cache.
-        self.reader.for_each_chunk(kernels, input, rows_together(&packing), |first, values| {
+        self.reader.for_each_chunk(kernels, input, rows_together(&packing, guide.is_some()), |first, values| {
             let rows = values.len() / packing.width;
             let mut encode = |codes: &mut [u8]| {
                 let (spans, mut all) =
@@ -191,7 +193,8 @@ impl Converter {
                     encoding: &encoding,
                     values,
                     row_amax,
-                    rotated,
+                    guide,
+                    room,
                     planes: planes.with(Role::Codes, codes),
                 })
             };

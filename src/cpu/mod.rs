@@ -12,7 +12,9 @@ mod blocks;
 mod codes;
 mod decode;
 mod dispatch;
+mod grids;
 mod grouped;
+mod guided;
 pub(crate) mod host;
 mod rows;
 #[cfg(test)]
@@ -21,7 +23,7 @@ mod vector;
 
 use once_cell::sync::Lazy;
 
-use crate::format::{Element, Encoding, NonFinite, Planes, Role, Scheme, reference};
+use crate::format::{Element, Encoding, Guide, NonFinite, Planes, Role, Scheme, reference};
 
 /// Little-endian BF16, F16 or F32 values, at any alignment.
 #[derive(Clone, Copy)]
@@ -50,12 +52,22 @@ pub(crate) struct Run<'a> {
     pub values: Floats<'a>,
     /// What replaces each row's own amax.
     pub row_amax: Option<&'a [f32]>,
-    /// Room for one row, if the scheme rotates.
-    pub rotated: &'a mut [f32],
+    pub guide: Option<&'a Guide>,
+    /// As many floats as [`Run::room_for`] says.
+    pub room: &'a mut [f32],
     pub planes: Planes<&'a mut [u8]>,
 }
 
 impl Run<'_> {
+    /// The floats that a kernel needs to work in.
+    pub fn room_for(scheme: Scheme, width: usize, is_guided: bool) -> usize {
+        match is_guided {
+            true => guided::room_for(width),
+            false if scheme.rotation > 1 => width,
+            false => 0,
+        }
+    }
+
     /// Splits off the blocks of `size` values that do not fill a vector's eight lanes.
     fn split_off_odd_blocks(&mut self, size: usize) -> Self {
         let kept = self.planes[Role::BlockScale].len() / 8 * 8;
@@ -64,14 +76,14 @@ impl Run<'_> {
         for (role, len) in [(Role::Codes, self.encoding.scheme.element.bytes(kept * size)), (Role::BlockScale, kept)] {
             planes[role] = self.planes[role].split_off_mut(len..).unwrap_or_default();
         }
-        Self { values: Floats { bytes, ..self.values }, rotated: &mut [], planes, ..*self }
+        Self { values: Floats { bytes, ..self.values }, room: &mut [], planes, ..*self }
     }
 
     fn encode_by_reference(self) -> Result<(), NonFinite> {
         if self.values.bytes.is_empty() {
             return Ok(());
         }
-        reference::encode(self.encoding, self.values.to_vec(), self.row_amax, self.planes)
+        reference::encode(self.encoding, self.values.to_vec(), self.row_amax, self.guide, self.planes)
     }
 }
 

@@ -57,6 +57,7 @@ impl Vector for Neon {
         fn sub(self, other: Self) -> Self { both!(vsubq_f32, self, other) }
         fn mul(self, other: Self) -> Self { both!(vmulq_f32, self, other) }
         fn div(self, other: Self) -> Self { both!(vdivq_f32, self, other) }
+        fn mul_add(self, factor: Self, addend: Self) -> Self { both!(vfmaq_f32, addend, self, factor) }
         fn less_than(self, other: Self) -> Self { both!(vcltq_f32, self, other) }
 
         fn and(self, other: Self) -> Self { both!(vandq_u32, self, other) }
@@ -71,6 +72,7 @@ impl Vector for Neon {
         fn select(self, chosen: Self, other: Self) -> Self { both!(vbslq_u32, self, chosen, other) }
         fn round_to_int(self) -> Self { both!(vcvtnq_s32_f32, self) }
         fn truncate_to_int(self) -> Self { both!(vcvtq_s32_f32, self) }
+        fn int_to_float(self) -> Self { both!(vcvtq_f32_s32, self) }
 
         fn swap<const DISTANCE: usize>(self) -> Self {
             match DISTANCE {

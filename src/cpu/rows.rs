@@ -67,7 +67,7 @@ pub(super) fn encode_tensor<V: Vector, F: Float, C: Code>(run: Run) -> Result<()
 /// Encodes rows that each have a scale.
 #[inline(always)]
 pub(super) fn encode_rows<V: Vector, F: Float, C: Code>(run: Run) -> Result<(), NonFinite> {
-    let Run { encoding, values, row_amax, rotated, planes: Planes([codes, _, scales, ..]) } = run;
+    let Run { encoding, values, row_amax, room: rotated, planes: Planes([codes, _, scales, ..]), .. } = run;
     let rows = values.bytes.chunks_exact(encoding.width * F::SIZE);
     for (index, (row, codes)) in rows.zip(codes.chunks_exact_mut(C::ELEMENT.bytes(encoding.width))).enumerate() {
         // While a row is encoded from the cache, the next one streams in.

@@ -4,13 +4,17 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::format::{Format, Layout, Packing};
+use crate::format::{Format, Layout, Moment, Packing};
 
 const SCALAR: Kernels = Kernels { vector: false };
 const SOURCES: [Element; 3] = [Element::Bf16, Element::F16, Element::F32];
 
 /// Encodes and decodes with both, as every format that fits, and compares all bytes.
 fn assert_same(element: Element, values: &[f32], width: usize) {
+    assert_same_under(None, element, values, width);
+}
+
+fn assert_same_under(moment: Option<&Moment>, element: Element, values: &[f32], width: usize) {
     let vector = Kernels::best();
     assert!(vector.vector, "this CPU lacks the vector instructions that the test is for");
     // One byte in, so that nothing is aligned.
@@ -25,6 +29,7 @@ fn assert_same(element: Element, values: &[f32], width: usize) {
         if scheme.family.has_tensor_scale() && !amax.is_finite() {
             continue;
         }
+        let guide = moment.filter(|_| !format.is_float()).map(|moment| Guide::new(moment, scheme));
         for variant in [false, true].into_iter().take(if format.bits() < 8 { 2 } else { 1 }) {
             let mut encoding = Encoding { search: variant, even_high: variant, ..Encoding::new(scheme, width) };
             if scheme.family.has_tensor_scale() {
@@ -32,9 +37,12 @@ fn assert_same(element: Element, values: &[f32], width: usize) {
             }
             let lens = Packing { scheme, layout: Layout::PLAIN, rows: values.len() / width, width }.lens();
             let [ours, reference] = [vector, SCALAR].map(|kernels| {
-                let (mut bytes, rotated) = (vec![0xff; lens.total()], &mut vec![0.0; width]);
+                let (mut bytes, guide) = (vec![0xff; lens.total()], guide.as_ref());
+                let room = &mut vec![f32::NAN; Run::room_for(scheme, width, guide.is_some())];
                 let planes = lens.carve(&mut bytes);
-                kernels.encode(Run { encoding: &encoding, values: source, row_amax: None, rotated, planes }).ok()?;
+                kernels
+                    .encode(Run { encoding: &encoding, values: source, row_amax: None, guide, room, planes })
+                    .ok()?;
                 let mut decoded = vec![0.0; values.len()];
                 kernels.decode(&encoding, lens.carve(&mut bytes).freeze(), &mut decoded);
                 let bits = |value: &f32| if value.is_nan() { u32::MAX } else { value.to_bits() };
@@ -86,5 +94,31 @@ proptest! {
         let value = |&(unit, pick): &(f32, i32)| (f64::from(unit) * 2f64.powi(exponent - pick % spread)) as f32;
         let values: Vec<_> = noise.iter().map(value).take((noise.len() / width).min(128) * width).collect();
         assert_same(element, &values, width);
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..ProptestConfig::with_cases(120) })]
+
+    #[test]
+    fn any_guide(
+        element in prop::sample::select(&SOURCES),
+        width in prop::sample::select(&[12, 16, 48, 64, 96, 128, 256]),
+        exponent in prop_oneof![-149..56, -12..4],
+        spread in 1..24,
+        noise in prop::collection::vec((-1.0f32..1.0, 0..1000), 256..5000),
+        // At 1 the directions explain nearly all, and the shifts are at their largest.
+        strength in prop::sample::select(&[0.0, 0.5, 0.999, 1.0]),
+    ) {
+        let value = |&(unit, pick): &(f32, i32)| (f64::from(unit) * 2f64.powi(exponent - pick % spread)) as f32;
+        let value = |draw: &(f32, i32)| if draw.1 % 50 == 0 { 0.0 } else { value(draw) };
+        let values: Vec<_> = noise.iter().map(value).take((noise.len() / width).min(128) * width).collect();
+        let energy: Vec<_> = noise[..width].iter().map(|&(_, pick)| ((pick % 40) as f32).powi(4)).collect();
+        let direction = |column: usize| {
+            let parts = std::array::from_fn(|number| noise[(column * 31 + number * 7) % noise.len()].0);
+            parts.map(|part| part * strength / Moment::share(&parts).sqrt())
+        };
+        let moment = Moment::new(&energy, (0..width).map(direction).collect(), 1u64 << spread);
+        assert_same_under(Some(&moment), element, &values, width);
     }
 }

@@ -15,6 +15,8 @@ pub(super) trait Vector: Copy {
     fn sub(self, other: Self) -> Self;
     fn mul(self, other: Self) -> Self;
     fn div(self, other: Self) -> Self;
+    /// `self * factor + addend`, rounded once.
+    fn mul_add(self, factor: Self, addend: Self) -> Self;
     /// All ones in the lanes where `self < other` as floats.
     fn less_than(self, other: Self) -> Self;
 
@@ -34,6 +36,7 @@ pub(super) trait Vector: Copy {
     /// The nearest integer, ties to even.
     fn round_to_int(self) -> Self;
     fn truncate_to_int(self) -> Self;
+    fn int_to_float(self) -> Self;
 
     /// Lane `i` becomes lane `i ^ DISTANCE`, for a distance of 1, 2 or 4.
     fn swap<const DISTANCE: usize>(self) -> Self;
@@ -55,6 +58,16 @@ pub(super) trait Vector: Copy {
     #[inline(always)]
     fn splat(value: f32) -> Self {
         Self::splat_bits(value.to_bits())
+    }
+
+    #[inline(always)]
+    fn of_floats(values: &[f32; 8]) -> Self {
+        Self::load(bytemuck::cast_ref(values))
+    }
+
+    #[inline(always)]
+    fn of_bits(bits: [u32; 8]) -> Self {
+        Self::load(&bytemuck::cast(bits))
     }
 
     #[inline(always)]

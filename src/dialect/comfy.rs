@@ -107,7 +107,8 @@ pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
     if packing.stored_rows() != packing.rows {
         marker += &format!(r#", "orig_shape": {:?}"#, layer.shape);
     }
-    entries.constant = Some(marker_entry(key, marker + "}"));
+    entries.marker = Some(marker_entry(key, marker + "}"));
+    entries.input_scale = layer.calibrated_scale().map(|scale| Entry::scalar(sibling(key, "input_scale"), scale));
     Ok(entries)
 }
 
@@ -120,9 +121,10 @@ pub(super) fn legacy_entries(layer: &Layer) -> Result<Entries, Misfit> {
     if layer.is_bank || !layer.key.ends_with(".weight") {
         return Err(Misfit::LegacyBank);
     }
+    let input_scale = layer.calibrated_scale().or(layer.input_scale);
     Ok(Entries {
         side_planes: vec![(Role::TensorScale, Entry::new(sibling(layer.key, "scale_weight"), Dtype::F32, []))],
-        constant: layer.input_scale.map(|scale| Entry::floats(sibling(layer.key, "scale_input"), &[scale])),
+        input_scale: input_scale.map(|scale| Entry::floats(sibling(layer.key, "scale_input"), &[scale])),
         ..Entries::new(layer.packing(Layout::PLAIN), Entry::new(layer.key, Dtype::F8_E4M3, layer.shape))
     })
 }

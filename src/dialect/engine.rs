@@ -5,6 +5,7 @@ use safetensors::Dtype;
 use serde_json::Value;
 
 use super::{Convention, Dialect, Entries, Entry, Layer, Misfit, Quantized, Readable, SourceConfig, sibling};
+use crate::float_mode::with_ieee_floats;
 use crate::format::{Element, Family, Format, Layout, Plane, Role, TILE};
 use crate::table::{Metadata, Table, TensorInfo};
 
@@ -29,13 +30,19 @@ pub(super) fn entries(dialect: Dialect, layer: &Layer) -> Result<Entries, Misfit
         let (name, shape): (_, &[usize]) = match role {
             Role::TensorScale if entries.reciprocal => ("weight_global_scale", &[1]),
             Role::TensorScale if family == Family::Nv => ("weight_scale_2", &[]),
-            Role::TensorScale => ("weight_scale", &[]),
+            Role::TensorScale if is_modelopt => ("weight_scale", &[]),
             Role::RowScale if is_modelopt => ("weight_scale", &[rows]),
             Role::BlockScale if family == Family::Tiles && is_modelopt => ("weight_scale", &[rows, 1, columns, 1]),
+            Role::TensorScale => ("weight_scale", &[1]),
             _ => ("weight_scale", &[rows, columns]),
         };
         entries.side_planes.push((role, named(name, dtype, shape)));
     }
+    entries.input_scale = layer.calibrated_scale().map(|scale| match (is_modelopt, entries.reciprocal) {
+        (true, _) => Entry::scalar(sibling(layer.key, "input_scale"), scale),
+        (false, true) => Entry::floats(sibling(layer.key, "input_global_scale"), &[with_ieee_floats(|| scale.recip())]),
+        (false, false) => Entry::floats(sibling(layer.key, "input_scale"), &[scale]),
+    });
     Ok(entries)
 }
 
@@ -44,7 +51,7 @@ pub(crate) fn read(table: &Table, weight: &TensorInfo, dialect: Dialect, format:
     let &[rows, stored_width] = weight.shape() else { return None };
     let shape = [rows, stored_width * 8 / format.bits()];
     let key = &sibling(weight.name(), "weight");
-    let layer = Layer { key, format, shape: &shape, is_bank: false, full_precision: false, input_scale: None };
+    let layer = Layer::plain(key, format, &shape);
     let mut expected = dialect.entries(&layer).ok().filter(|_| weight.elements() > 0 && !format.is_float())?;
     if expected.codes.key != weight.name() || !expected.codes.matches(weight) {
         return None;

@@ -5,8 +5,7 @@ use serde_json::{Value, json};
 use super::{Dialect, LayerNames, SourceConfig, patterns};
 use crate::format::Format;
 
-/// ModelOpt's `quant_algo` for each format. The first of a format is the one that is written:
-/// the one that needs no calibrated `input_scale`.
+/// ModelOpt's `quant_algo` for each format. The first of a format is the one that is written, unless it is calibrated.
 pub(super) const ALGORITHMS: [(Format, &str); 11] = [
     (Format::Fp8Channel, "FP8_PER_CHANNEL_PER_TOKEN"),
     (Format::Fp8Block, "FP8_PB_WO"),
@@ -21,8 +20,8 @@ pub(super) const ALGORITHMS: [(Format, &str); 11] = [
     (Format::Fp8, "FP8"),
 ];
 
-/// compressed-tensors' name for a format, its `weights` and its `input_activations`. Activations
-/// are scaled at run time or not at all, because nothing here is calibrated.
+/// compressed-tensors' name for a format, its `weights` and its `input_activations` without calibration: they
+/// are scaled at run time, or not at all.
 fn scheme(format: Format) -> (&'static str, Value, Value) {
     let arguments = |strategy: &str, dynamic: bool, extra: Value| {
         let kind = if format == Format::Int8 { "int" } else { "float" };
@@ -53,38 +52,59 @@ pub(super) fn weights(format: Format) -> Value {
     scheme(format).1
 }
 
-/// Null for a weight-only config.
-pub(super) fn activations(dialect: Dialect, format: Format) -> Value {
-    match (dialect, format) {
-        (Dialect::Modelopt, Format::Fp8Block | Format::Int8) => Value::Null,
-        _ => scheme(format).2,
-    }
+/// What a config says of the quantized layers.
+#[derive(Clone, Copy)]
+pub(crate) struct Declared {
+    pub dialect: Dialect,
+    pub format: Format,
+    /// Whether each has a scale for its input.
+    pub is_calibrated: bool,
 }
 
-pub(super) fn algorithm(format: Format) -> Option<&'static str> {
-    ALGORITHMS.iter().find(|&&(known, _)| known == format).map(|&(_, name)| name)
-}
-
-/// The config of a model whose quantized layers are in `format`. It keeps what `source` says of the caches.
-pub(crate) fn config(dialect: Dialect, format: Format, names: &LayerNames, source: Option<SourceConfig>) -> Value {
-    let group =
-        json!({"targets": ["Linear"], "weights": weights(format), "input_activations": activations(dialect, format)});
-    let mut config = if dialect == Dialect::Modelopt {
-        let producer = json!({"name": "modelopt", "version": concat!("loadquant-", env!("CARGO_PKG_VERSION"))});
-        json!({
-            "quant_method": "modelopt", "quant_algo": algorithm(format), "producer": producer,
-            "ignore": patterns::excluded_modules(names), "config_groups": {"group_0": group},
-        })
-    } else {
-        json!({
-            "quant_method": "compressed-tensors", "format": scheme(format).0, "quantization_status": "compressed",
-            "ignore": patterns::ignore(names), "config_groups": {"group_0": group},
-        })
-    };
-    if let Some(scheme) = source.and_then(|source| source.cache_scheme(dialect)) {
-        config["kv_cache_scheme"] = scheme;
+impl Declared {
+    /// Null for a weight-only config.
+    pub(super) fn activations(self) -> Value {
+        let mut like_the_weights = weights(self.format);
+        match (self.dialect, self.format) {
+            (Dialect::CompressedTensors, Format::Nvfp4) if self.is_calibrated => {
+                // The blocks' scales are found at run time, under the calibrated one.
+                like_the_weights["dynamic"] = "local".into();
+                like_the_weights
+            }
+            _ if self.is_calibrated => like_the_weights,
+            (Dialect::Modelopt, Format::Fp8Block | Format::Int8) => Value::Null,
+            _ => scheme(self.format).2,
+        }
     }
-    config
+
+    pub(super) fn algorithm(self) -> Option<&'static str> {
+        match self.format {
+            Format::Nvfp4 if self.is_calibrated => Some("NVFP4"),
+            format => ALGORITHMS.iter().find(|&&(known, _)| known == format).map(|&(_, name)| name),
+        }
+    }
+
+    /// The whole config. It keeps what `source` says of the caches.
+    pub fn config(self, names: &LayerNames, source: Option<SourceConfig>) -> Value {
+        let group =
+            json!({"targets": ["Linear"], "weights": weights(self.format), "input_activations": self.activations()});
+        let mut config = if self.dialect == Dialect::Modelopt {
+            let producer = json!({"name": "modelopt", "version": concat!("loadquant-", env!("CARGO_PKG_VERSION"))});
+            json!({
+                "quant_method": "modelopt", "quant_algo": self.algorithm(), "producer": producer,
+                "ignore": patterns::excluded_modules(names), "config_groups": {"group_0": group},
+            })
+        } else {
+            json!({
+                "quant_method": "compressed-tensors", "format": scheme(self.format).0, "quantization_status": "compressed",
+                "ignore": patterns::ignore(names), "config_groups": {"group_0": group},
+            })
+        };
+        if let Some(scheme) = source.and_then(|source| source.cache_scheme(self.dialect)) {
+            config["kv_cache_scheme"] = scheme;
+        }
+        config
+    }
 }
 
 /// The `hf_quant_config.json` that goes with a ModelOpt config. vLLM needs all four inner keys.

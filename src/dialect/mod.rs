@@ -19,14 +19,15 @@ mod stored;
 use safetensors::Dtype;
 
 use crate::error::Result;
-use crate::format::{Format, Layout, Packing, Role};
+use crate::float_mode::with_ieee_floats;
+use crate::format::{Element, Format, Layout, Packing, Role};
 use crate::table::TensorInfo;
 use crate::text::named_enum;
 pub(crate) use bank::Cut;
 pub(crate) use comfy::{HEADER_MARKERS, LEGACY_FLAG, MARKER, is_marker_name, legacy_flag, marker_entry};
 pub(crate) use comfy_read::{is_embedding, read_legacy, read_marked, read_unmarked};
 pub(crate) use engine::{LAYOUTS_KEY, declared_layouts, layouts_text, read as read_engine};
-pub(crate) use engine_config::{config, modelopt_file};
+pub(crate) use engine_config::{Declared, modelopt_file};
 pub(crate) use float_scales::Reach;
 pub(crate) use fused::{bank_of, fused_group, scale_group};
 pub(crate) use ggml::is_ggml_blocks;
@@ -63,6 +64,11 @@ impl Dialect {
         }
     }
 
+    /// Whether it has a layout for `format` that needs a calibrated scale for each layer's input.
+    pub(crate) fn has_calibrated(self, format: Format) -> bool {
+        self.has_config() && matches!(format, Format::Fp8 | Format::Nvfp4)
+    }
+
     /// The order in which `auto` tries formats when the recipe has none to offer.
     pub(crate) fn preferences(self) -> &'static [Format] {
         use Format::*;
@@ -89,10 +95,12 @@ impl Dialect {
     }
 
     /// Whether its consumers round the activations too, and so multiply the codes.
-    pub(crate) fn quantizes_activations(self, format: Format) -> bool {
+    pub(crate) fn quantizes_activations(self, format: Format, is_calibrated: bool) -> bool {
         match self {
             Self::Comfy | Self::ComfyLegacy => true,
-            Self::CompressedTensors | Self::Modelopt => !engine_config::activations(self, format).is_null(),
+            Self::CompressedTensors | Self::Modelopt => {
+                !Declared { dialect: self, format, is_calibrated }.activations().is_null()
+            }
             Self::Ggml => false,
         }
     }
@@ -171,10 +179,26 @@ pub(crate) struct Layer<'a> {
     /// Whether the first dimension counts experts that are encoded one by one.
     pub is_bank: bool,
     pub full_precision: bool,
+    /// The recipe's own, for the legacy dialect.
     pub input_scale: Option<f32>,
+    /// The magnitude that a calibrated scale of its input is to reach, if it gets one.
+    pub input_reach: Option<f32>,
 }
 
-impl Layer<'_> {
+impl<'a> Layer<'a> {
+    /// A single matrix with nothing special about it.
+    pub fn plain(key: &'a str, format: Format, shape: &'a [usize]) -> Self {
+        Self { key, format, shape, is_bank: false, full_precision: false, input_scale: None, input_reach: None }
+    }
+
+    /// The factor from the codes of its input to their values. NVFP4's also has the block's scale to pass through.
+    fn calibrated_scale(&self) -> Option<f32> {
+        // A loader that computes in F16 must be able to hold it, and to invert it.
+        const LEAST: f32 = 1.0 / 16384.0;
+        let blocks = if self.format == Format::Nvfp4 { Element::E2m1.largest() } else { 1.0 };
+        self.input_reach.map(|reach| with_ieee_floats(|| (reach / Element::E4m3.largest() / blocks).max(LEAST)))
+    }
+
     fn packing(&self, layout: Layout) -> Packing {
         let (rows, width) = rows_and_width(&self.shape[usize::from(self.is_bank)..]);
         Packing { scheme: self.format.scheme(width), layout, rows, width }
@@ -242,6 +266,10 @@ impl Entry {
         Self { constant: Some(bytemuck::cast_slice(values).to_vec()), ..Self::new(key, Dtype::F32, [values.len()]) }
     }
 
+    fn scalar(key: String, value: f32) -> Self {
+        Self { shape: Vec::new(), ..Self::floats(key, &[value]) }
+    }
+
     fn matches(&self, info: &TensorInfo) -> bool {
         info.dtype() == self.dtype && info.shape() == self.shape
     }
@@ -254,17 +282,23 @@ pub(crate) struct Entries {
     pub side_planes: Vec<(Role, Entry)>,
     /// Whether the tensor scale is stored as a divisor.
     pub reciprocal: bool,
-    /// A marker, or an input scale.
-    pub constant: Option<Entry>,
+    pub marker: Option<Entry>,
+    pub input_scale: Option<Entry>,
 }
 
 impl Entries {
     fn new(packing: Packing, codes: Entry) -> Self {
-        Self { packing, codes, side_planes: Vec::new(), reciprocal: false, constant: None }
+        Self { packing, codes, side_planes: Vec::new(), reciprocal: false, marker: None, input_scale: None }
     }
 
     pub fn byte_len(&self) -> u64 {
-        let all = self.side_planes.iter().map(|(_, entry)| entry).chain(&self.constant).chain([&self.codes]);
+        let all = self
+            .side_planes
+            .iter()
+            .map(|(_, entry)| entry)
+            .chain(&self.marker)
+            .chain(&self.input_scale)
+            .chain([&self.codes]);
         all.map(|entry| (entry.shape.iter().product::<usize>() * entry.dtype.bitsize() / 8) as u64).sum()
     }
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::Dialect;
-use super::engine_config::{ALGORITHMS, activations, algorithm, weights};
+use super::engine_config::{ALGORITHMS, Declared, weights};
 use crate::format::Format;
 
 #[derive(Clone, Copy)]
@@ -45,19 +45,20 @@ impl<'a> SourceConfig<'a> {
     }
 
     /// Whether it says of its quantized layers just what ours would.
-    pub fn is(self, dialect: Dialect, format: Format) -> bool {
+    pub fn is(self, declared: Declared) -> bool {
+        let Declared { dialect, format, .. } = declared;
         let is_alike = |ours: &Value, theirs: &Value| {
             let keys = ["num_bits", "type", "strategy", "dynamic", "group_size"];
             keys.iter().all(|&key| ours[key] == theirs[key] || (key == "group_size" && ours[key].is_null()))
         };
         let is_ours = |group: &Value| {
             is_alike(&weights(format), &group["weights"])
-                && is_alike(&activations(dialect, format), &group["input_activations"])
+                && is_alike(&declared.activations(), &group["input_activations"])
                 && group["output_activations"].is_null()
         };
         match self.dialect().filter(|&theirs| theirs == dialect) {
             Some(Dialect::Modelopt) => {
-                self.0["quant_algo"].as_str().zip(algorithm(format)).is_some_and(|(a, b)| a.eq_ignore_ascii_case(b))
+                self.0["quant_algo"].as_str().zip(declared.algorithm()).is_some_and(|(a, b)| a.eq_ignore_ascii_case(b))
             }
             Some(_) => self.0["config_groups"].as_object().is_none_or(|groups| groups.values().all(is_ours)),
             None => false,

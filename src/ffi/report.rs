@@ -50,6 +50,8 @@ pub unsafe extern "C" fn lq_report_text(report: *const lq_report) -> *const c_ch
 /// A plan's has "recipe", "converted", "bytes_before", "bytes_after", "notes", "warnings", and
 /// "layers": a {"name", "format", "reason"} for each matrix, "format" null if it stays as it is.
 /// Once layers are converted, "error" is their {"typical", "worst", "worst_layer"} relative L2 error.
+/// With a profile, "profile" counts the {"guided", "lacking"} layers and the "tokens", and each converted layer that it
+/// guides has its expected {"plain", "guided"} "output_error".
 /// In an engine dialect, "config" is the quantization_config, and "engines" names those that load the result.
 /// After `lq_convert_file`, "left_out" has a {"name", "reason"} for each file of the input that the output lacks.
 /// Show the warnings to your user: they say what may not load or compute as expected.

@@ -7,11 +7,12 @@ use indexmap::IndexMap;
 
 use super::checkpoint::Checkpoint;
 use super::draft::Draft;
-use super::{folder, header};
+use super::folder;
 use crate::error::Result;
 use crate::matrix::shared_file::SharedFile;
 use crate::matrix::storage::Sink;
 use crate::plan::{Plan, Replay};
+use crate::safetensors_header as header;
 use crate::table::{Metadata, TensorInfo};
 
 /// Where a tensor of the output comes from.

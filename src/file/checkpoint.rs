@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::config::{self, CONFIG, Config, MODELOPT_CONFIG};
-use super::header::{self, MAX_TENSORS};
 use super::shards::{self, Shards};
 use crate::dialect::HEADER_MARKERS;
 use crate::error::{Result, bail, error};
@@ -13,6 +12,7 @@ use crate::format::Element;
 use crate::matrix::shared_file::SharedFile;
 use crate::matrix::storage::{Origin, Source};
 use crate::run::step::{Data, Operand};
+use crate::safetensors_header::{self as header, MAX_TENSORS};
 use crate::table::{Table, Tensor, TensorInfo};
 
 pub(super) struct Checkpoint {

@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use walkdir::WalkDir;
 
 use super::checkpoint::Checkpoint;
+use super::folder;
 use super::shards::parent;
-use super::{folder, header};
 use crate::error::{Result, bail, error};
+use crate::safetensors_header as header;
 
 pub(super) struct Destination<'a> {
     /// As the caller has spelled it, for messages.

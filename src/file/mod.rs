@@ -8,7 +8,6 @@ mod convert;
 mod destination;
 mod draft;
 mod folder;
-mod header;
 mod inspect;
 mod shards;
 mod write;

@@ -3,6 +3,7 @@
 pub(crate) mod accuracy;
 pub(crate) mod element;
 pub(crate) mod family;
+pub(crate) mod guide;
 pub(crate) mod layout;
 mod plane;
 pub(crate) mod reference;
@@ -21,6 +22,7 @@ pub(crate) use family::grouped::Grouped;
 pub(crate) use family::mx::MX_BLOCK;
 pub(crate) use family::nv::NV_BLOCK;
 pub(crate) use family::tiles::TILE;
+pub(crate) use guide::{Guide, Moment};
 pub(crate) use layout::{Layout, Nibbles, Packing, Placement};
 pub(crate) use plane::{Plane, Planes, Role};
 pub(crate) use scheme::{Encoding, NonFinite, Scheme};

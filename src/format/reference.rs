@@ -2,7 +2,7 @@
 
 use super::family::Rows;
 use super::rotate::rotate;
-use super::{Encoding, NonFinite, Planes};
+use super::{Encoding, Guide, NonFinite, Planes};
 
 /// The largest magnitude. Comparing bits lets an infinity or a NaN win.
 pub(crate) fn amax(values: &[f32]) -> f32 {
@@ -14,12 +14,14 @@ pub(crate) fn encode(
     encoding: &Encoding,
     mut values: Vec<f32>,
     row_amax: Option<&[f32]>,
+    guide: Option<&Guide>,
     planes: Planes<&mut [u8]>,
 ) -> Result<(), NonFinite> {
     let scheme = encoding.scheme;
     rotate(&mut values, scheme.rotation);
-    scheme.check_amax(amax(&values))?;
-    scheme.family.codec().encode(encoding, Rows { values: &values, amax: row_amax }, planes);
+    let amax = scheme.check_amax(amax(&values))?;
+    guide.map_or(Ok(amax), |_| Guide::check_amax(amax))?;
+    scheme.family.codec().encode(encoding, Rows { values: &values, amax: row_amax, guide }, planes);
     Ok(())
 }
 

@@ -1,6 +1,7 @@
 //! What the searches for a scale share. The order of their sums is part of the bytes.
 
 use super::Element;
+use super::guide::{Block, inverse};
 
 /// The candidate with the least error. The earlier one wins a tie.
 pub(super) fn least_error<T: Copy>(first: T, others: impl IntoIterator<Item = T>, error: impl Fn(T) -> f32) -> T {
@@ -22,6 +23,16 @@ pub(super) fn squared_error(element: Element, value: f32, scale: f32) -> f32 {
 /// The squared error of an E2M1 block.
 pub(super) fn e2m1_error(block: &[f32], scale: f32) -> f32 {
     sum_by_halves(block.iter().map(|&value| squared_error(Element::E2m1, value, scale)))
+}
+
+/// What the errors of a guided E2M1 block cost.
+pub(super) fn e2m1_cost(block: &Block, expected: &[f32], scale: f32) -> f32 {
+    let in_steps = block.columns.iter().zip(expected).fold(0.0, |sum, (column, value)| {
+        let scaled = value.abs() * inverse(scale);
+        let error = scaled - Element::E2m1.decode(Element::E2m1.encode(scaled));
+        (error * column.cost).mul_add(error, sum)
+    });
+    in_steps * scale * scale
 }
 
 /// Adds the upper half to the lower until one value is left. The count is a power of two up to 32.

@@ -86,7 +86,10 @@ fn layer_step<'a>(request: &Request, group: impl Iterator<Item = Conversion<'a>>
         let entries = conversion.entries(request).map_err(|_| error!(Internal, "a chosen format does not fit"))?;
         let (encoding, device) = (encoding(request, conversion, &entries), request.options.device);
         match conversion.taken.cut.as_deref() {
-            None => step.add_job(request.table, key, source, entries, encoding, device)?,
+            None => {
+                step.add_job(request.table, key, source, entries, encoding, device)?;
+                step.jobs.last_mut().into_iter().for_each(|job| job.inputs = conversion.inputs(request).cloned());
+            }
             Some(&cut) => {
                 let targets = cut.keys(key).filter_map(|key| conversion.entries_under(request, &key).ok());
                 step.add_bank(request.table, key, source, cut, targets, encoding, device)?;

@@ -2,12 +2,14 @@
 
 use std::borrow::Cow;
 use std::mem::discriminant;
+use std::sync::Arc;
 
 use super::reason::Reason;
 use super::request::Request;
 use crate::consumer::{self, KernelNeed, ShapeRead};
 use crate::dialect::{Convention, Cut, Entries, Layer, Quantized, Readable, State, Tool, sibling};
 use crate::format::{Element, Family, Format};
+use crate::profile::Entry;
 use crate::recipe::Rule;
 use crate::survey;
 
@@ -127,6 +129,7 @@ impl<'a> Conversion<'a> {
             is_bank: taken.source.is_bank && taken.cut.is_none(),
             full_precision: self.is_full_precision(),
             input_scale: self.recipes_input_scale(),
+            input_reach: self.input_reach(request),
         };
         let entries = request.dialect.entries(&layer).map_err(|misfit| Reason::Misfit(format, misfit))?;
         let is_padded = entries.packing.stored_rows() != entries.packing.rows;
@@ -142,6 +145,9 @@ impl<'a> Conversion<'a> {
         let same_numbers = source.format() == Some(format) && same_family && is_marked_so;
         if same_numbers && source.family != Family::Unscaled && weight.state.dialect() == Some(request.dialect) {
             return Err(Reason::HasFormat(format));
+        }
+        if request.is_calibrated(format) && layer.input_reach.is_none() {
+            return Err(Reason::NotInProfile);
         }
         Ok(entries)
     }
@@ -159,7 +165,7 @@ impl<'a> Conversion<'a> {
     pub fn uses_kernel(self, request: &Request) -> bool {
         let is_text_encoder = request.gains_memory_only() || request.comfyui.is_in_text_encoder(&self.weight.new_key);
         let is_told_not_to = request.dialect.is_comfy() && self.is_full_precision();
-        !is_text_encoder && !is_told_not_to && request.dialect.quantizes_activations(self.format)
+        !is_text_encoder && !is_told_not_to && request.quantizes_activations(self.format)
     }
 
     /// What ComfyUI's kernel for the format needs, and this layer lacks.
@@ -169,6 +175,19 @@ impl<'a> Conversion<'a> {
         let has_bias = || request.table.get(&sibling(&self.weight.new_key, "bias")).is_some();
         let need = consumer::unmet_need(self.format, matrix, has_bias)?;
         (request.is_for_comfyui() && self.uses_kernel(request)).then_some(need)
+    }
+
+    /// What the profile has recorded of its inputs. A token table has none, though it may be a head's weight too.
+    pub fn inputs<'r>(self, request: &'r Request) -> Option<&'r Arc<Entry>> {
+        let is_layer = self.taken.source.shape.len() == 2 && !self.taken.is_token_table && !self.format.is_float();
+        request.profile.as_ref().filter(|_| is_layer)?.entry(&self.weight.new_key)
+    }
+
+    /// The magnitude for the scale of its input, if the profile gives it one.
+    pub fn input_reach(self, request: &Request) -> Option<f32> {
+        let takes_one =
+            request.is_calibrated(self.format) || (self.format == Format::Fp8 && request.dialect.is_comfy());
+        self.inputs(request).filter(|_| takes_one).map(|inputs| inputs.reach())
     }
 
     pub fn recipes_input_scale(self) -> Option<f32> {
@@ -195,6 +214,7 @@ impl<'a> Conversion<'a> {
             && !self.weight.state.quantized().is_some_and(is_quanto)
             && was_for_fp8
             && !is_replaced
+            && self.input_reach(request).is_none()
             && request.dialect.input_scale_name().is_some()
             && request.table.info(key).is_some_and(is_one_float)
             && survey::pre_quant_scale(request.table, self.weight.key).is_none();

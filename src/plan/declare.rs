@@ -3,22 +3,30 @@
 
 use serde_json::Value;
 
-use super::decision::{Decision, quantizations};
+use super::decision::{Conversion, Decision, quantizations};
 use super::request::Request;
 use crate::consumer::transformers::Renames;
-use crate::dialect::{self, LayerNames, SourceConfig, State};
+use crate::dialect::{Declared, LayerNames, SourceConfig, State};
 use crate::error::{Result, bail, error};
-use crate::format::{Element, Format};
+use crate::format::Element;
+use crate::survey;
 
-/// The one format of the result, whether its layers are converted now or were before.
-pub(super) fn served_format(request: &Request, decisions: &[Decision]) -> Option<Format> {
-    let earlier = |layer: &Decision| {
-        let old = layer.weight.state.quantized().filter(|old| old.dialect() == Some(request.dialect));
-        old.filter(|_| layer.format().is_none())?.format()
-    };
-    let now = quantizations(decisions).next().map(|layer| layer.format);
-    let is_ours = |&format: &Format| now.is_some() || source(request).is_none_or(|old| old.is(request.dialect, format));
-    now.or_else(|| decisions.iter().find_map(earlier)).filter(|_| request.dialect.has_config()).filter(is_ours)
+/// The one layout of the result, whether its layers are converted now or were before.
+pub(super) fn served_layout(request: &Request, decisions: &[Decision]) -> Option<Declared> {
+    let dialect = Some(request.dialect).filter(|dialect| dialect.has_config())?;
+    if let Some(Conversion { format, .. }) = quantizations(decisions).next() {
+        return Some(Declared { dialect, format, is_calibrated: request.is_calibrated(format) });
+    }
+    let earlier = decisions.iter().find_map(|layer| staying_layout(request, layer))?;
+    source(request).is_none_or(|old| old.is(earlier)).then_some(earlier)
+}
+
+/// The layout of a layer that stays, if it is in the result's dialect.
+fn staying_layout(request: &Request, layer: &Decision) -> Option<Declared> {
+    let old = layer.weight.state.quantized().filter(|old| old.dialect() == Some(request.dialect));
+    let (dialect, format) = (request.dialect, old.filter(|_| layer.format().is_none())?.format()?);
+    let has_scale = request.survey.companions(layer.weight.key).iter().any(|key| survey::is_input_scale(key));
+    Some(Declared { dialect, format, is_calibrated: has_scale && dialect.has_calibrated(format) })
 }
 
 /// Whether the result holds codes for this weight.
@@ -33,15 +41,21 @@ fn source<'a>(request: &Request<'a>) -> Option<SourceConfig<'a>> {
 }
 
 /// Refuses to replace a config that is still needed, or to write one over weights that nothing explains.
-pub(super) fn check_source(request: &Request, decisions: &[Decision], format: Format, is_file: bool) -> Result<()> {
-    let (source, dialect) = (source(request), request.dialect);
+pub(super) fn check_source(request: &Request, decisions: &[Decision], declared: Declared, is_file: bool) -> Result<()> {
+    let (source, Declared { dialect, format, is_calibrated }) = (source(request), declared);
     for layer in decisions.iter().filter(|layer| layer.format().is_none() && !layer.weight.state.is_plain()) {
         let state = layer.weight.state;
         let cause = match (state, &source) {
-            (State::Quantized(_), Some(old)) if state.dialect() == Some(dialect) && !old.is(dialect, format) => {
+            (State::Quantized(_), Some(old)) if state.dialect() == Some(dialect) && !old.is(declared) => {
                 format!(
                     "it would stay {format} under another tool's config, which ours would misdescribe; \
                  convert the model to bf16 first, or use the model that it was made from"
+                )
+            }
+            _ if staying_layout(request, layer).is_some_and(|old| old.is_calibrated != is_calibrated) => {
+                let (has, others) = if is_calibrated { ("no", "would") } else { ("an", "would not") };
+                format!(
+                    "it has {has} input scale, and the others {others}; convert them all at once, from their source"
                 )
             }
             _ if state.dialect() == Some(dialect) => continue,
@@ -64,7 +78,7 @@ pub(super) fn check_source(request: &Request, decisions: &[Decision], format: Fo
     }
 }
 
-pub(super) fn config(request: &Request, decisions: &[Decision], format: Format) -> Result<Value> {
+pub(super) fn config(request: &Request, decisions: &[Decision], declared: Declared) -> Result<Value> {
     let mut names = LayerNames::default();
     let matrices = decisions.iter().map(|layer| (&*layer.weight.new_key, ends_quantized(request, layer)));
     // An engine may load a convolution, or a bank under a weight's name, as one of its linear layers.
@@ -80,7 +94,7 @@ pub(super) fn config(request: &Request, decisions: &[Decision], format: Format) 
     }
     let renames = request.model_type.and_then(Renames::of);
     let names = names.with_aliases(|stack, name| renames?.module(stack, name));
-    Ok(dialect::config(request.dialect, format, &names, source(request)))
+    Ok(declared.config(&names, source(request)))
 }
 
 /// What the source's config says of the key and value caches, where the result's cannot.

@@ -19,6 +19,7 @@ pub(super) fn rows(decisions: Vec<Decision>) -> Vec<LayerReport> {
         name: layer.weight.key.to_owned(),
         format: layer.format(),
         reason: layer.reason.to_string(),
+        output_error: None,
     };
     let mut rows: Vec<_> = decisions.into_iter().map(row).collect();
     rows.shrink_to_fit();
@@ -41,6 +42,7 @@ pub(super) fn report(request: &Request, decisions: &[Decision]) -> Report {
         bytes_after: 0,
         speed: speed(request, decisions),
         error: None,
+        profile: super::profiling::describe(request, decisions),
         notes: Vec::new(),
         warnings: Vec::new(),
         config: None,
@@ -116,7 +118,9 @@ pub(super) fn notes(
         notes
             .push(format!("the source or the recipe asks for full-precision products in {layers}, so {slowed} faster"));
     }
-    let loses_scale = |layer: &Conversion| layer.input_scale(request) != layer.lasting_input_scale(request);
+    let loses_scale = |layer: &Conversion| {
+        layer.input_scale(request) != layer.lasting_input_scale(request) && layer.input_reach(request).is_none()
+    };
     let mut losing = decisions.iter().filter_map(Decision::conversion).filter(loses_scale);
     if let Some(key) = losing.next().and_then(|first| first.input_scale(request)) {
         let keys = text::first_and_more(key, 1 + losing.count());

@@ -98,7 +98,7 @@ fn casts<'a>(request: &'a Request<'a>, edits: &Edits<'a>, converted: &HashSet<&s
     for info in request.table.infos().filter(|info| !converted.contains(info.name()) && !edits.is_dropped(info.name()))
     {
         let (key, shape) = (&edits.new_key(info.name()), info.shape());
-        let layer = Layer { key, format, shape, is_bank: false, full_precision: false, input_scale: None };
+        let layer = Layer::plain(key, format, shape);
         let Some(element) = cast_from(request, info) else { continue };
         if let Ok(entries) = request.dialect.entries(&layer) {
             let encoding = Encoding::new(entries.packing.scheme, entries.packing.width);

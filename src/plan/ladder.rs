@@ -115,8 +115,14 @@ pub(super) fn check_loadable(format: Format, dialect: Dialect, options: &Options
     if format.is_float() {
         return Ok(());
     }
-    if !dialect.formats().contains(&format) {
+    if !dialect.formats().contains(&format) && !(dialect.has_calibrated(format) && options.profile.is_some()) {
         let works = text::list(dialect.formats());
+        if dialect.has_calibrated(format) {
+            bail!(
+                Unsupported,
+                "in the {dialect} dialect, {format} needs a profile for its input scales. The formats that work without: {works}"
+            );
+        }
         bail!(Unsupported, "no consumer loads {format} in the {dialect} dialect. The formats that work there: {works}");
     }
     match &options.loadable {

@@ -14,6 +14,7 @@ mod explain;
 mod fusing;
 mod housekeeping;
 mod ladder;
+mod profiling;
 mod reason;
 mod reconcile;
 mod refuse;
@@ -120,6 +121,7 @@ fn make<'p, T>(
     let request = Request::new(table, peek, options, probe)?;
     refuse::check_input(&request)?;
     let (edits, ladder) = (Edits::new(&request)?, Ladder::new(&request));
+    profiling::check_options(&request, &ladder)?;
 
     let (selected, unmatched) = select::select(&request, &edits)?;
     let decisions = assign::assign(&request, &ladder, selected);
@@ -145,6 +147,7 @@ fn make<'p, T>(
     let miss = Vec::from_iter(warnings::about_the_budget(&request, &ladder, fit));
     let mut warnings =
         [miss, unmatched.clone(), verdict.warnings, warnings::warnings(&request, &decisions, fit, peek)].concat();
+    warnings.extend(profiling::warnings(&request, &decisions));
     warnings.extend(declare::lost_cache_scheme(&request, config.is_some()).filter(|_| has_work));
     let notes = [verdict.notes, explain::notes(&request, &ladder, &decisions, fit, !has_work)].concat();
     let engines = verdict.engines;

@@ -58,6 +58,7 @@ pub(super) enum Reason<'a> {
     HasFormat(Format),
     Misfit(Format, Misfit),
     FusedWithMisfit,
+    NotInProfile,
     ShapeIsRead(Format),
     NoKernel(Format, KernelNeed),
     /// Kept for this reason, though another format fits it.
@@ -144,6 +145,7 @@ impl fmt::Display for Reason<'_> {
                 Misfit::LegacyBank => f.write_str("the comfy-legacy dialect has no expert banks"),
             },
             Self::FusedWithMisfit => f.write_str("engines fuse it with a layer that does not fit"),
+            Self::NotInProfile => f.write_str("it needs an input scale, and the profile lacks it"),
             Self::ShapeIsRead(format) => {
                 write!(f, "ComfyUI reads its stored shape to detect the model, and {format} would change it")
             }

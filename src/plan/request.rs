@@ -6,6 +6,7 @@ use crate::error::Result;
 use crate::format::{Element, Format};
 use crate::gpu::{Probe, Sm};
 use crate::options::{Options, Target};
+use crate::profile::Matched;
 use crate::recipe::{self, Kind, Model};
 use crate::survey::Survey;
 use crate::table::Table;
@@ -27,6 +28,7 @@ pub(super) struct Request<'a> {
     /// The format that the caller or the recipe has fixed.
     pub format: Option<Format>,
     pub requantize: bool,
+    pub profile: Option<Matched>,
 }
 
 impl<'a> Request<'a> {
@@ -52,7 +54,9 @@ impl<'a> Request<'a> {
             Some(Target::None) => (None, None),
             None => (probe().gpus.first().map(|gpu| gpu.sm), probe().reason.clone()),
         };
+        let path = options.profile.as_deref().filter(|_| !dequantizes);
         Ok(Self {
+            profile: path.map(|path| super::profiling::open(path, table, peek, &survey, &model.prefix)).transpose()?,
             comfyui: if dialect.is_comfy() && !dequantizes { Models::find(&names) } else { Models::default() },
             requantize: options.requantize || model.recipe.requantize,
             model_type: options
@@ -82,6 +86,15 @@ impl<'a> Request<'a> {
     /// What ComfyUI does with the weight `key` once it is quantized. The caller's own check outranks the catalogue.
     pub fn loading(&self, key: &str) -> Loading {
         if self.options.checked { Loading::Quantized } else { self.comfyui.loading(key) }
+    }
+
+    /// Whether a layer in `format` cannot be written without a scale for its input.
+    pub fn is_calibrated(&self, format: Format) -> bool {
+        self.dialect.has_calibrated(format) && (format == Format::Fp8 || self.options.quantize_activations)
+    }
+
+    pub fn quantizes_activations(&self, format: Format) -> bool {
+        self.dialect.quantizes_activations(format, self.is_calibrated(format))
     }
 
     /// The format of a marked layer, if the caller has listed what its loader loads and that is not among it.

@@ -24,14 +24,14 @@ pub(super) struct Verdict {
 
 /// The config of a result in an engine dialect, and who loads it.
 pub(super) fn describe(request: &Request, decisions: &[Decision], medium: Medium) -> Result<(Option<Value>, Verdict)> {
-    let Some(format) = declare::served_format(request, decisions) else { return Ok(Default::default()) };
+    let Some(declared) = declare::served_layout(request, decisions) else { return Ok(Default::default()) };
     let converts = quantizations(decisions).next().is_some();
     if converts {
-        declare::check_source(request, decisions, format, medium == Medium::File)?;
+        declare::check_source(request, decisions, declared, medium == Medium::File)?;
         fusing::check_scales(request, decisions)?;
     }
-    let config = declare::config(request, decisions, format)?;
-    Ok((Some(config), if converts { judge(request, decisions, format)? } else { Verdict::default() }))
+    let config = declare::config(request, decisions, declared)?;
+    Ok((Some(config), if converts { judge(request, decisions, declared.format)? } else { Verdict::default() }))
 }
 
 fn judge(request: &Request, decisions: &[Decision], format: Format) -> Result<Verdict> {
@@ -74,7 +74,7 @@ fn judge(request: &Request, decisions: &[Decision], format: Format) -> Result<Ve
         notes[0] += &common_formats(&model);
     }
     warnings.extend(untested(&model));
-    if !dialect.quantizes_activations(format) {
+    if !request.quantizes_activations(format) {
         notes.push(format!("the config is weight-only: activations stay in floats, so {format} saves memory only"));
     }
     Ok(Verdict { engines: loaders().map(|engine| engine.name().to_owned()).collect(), warnings, notes })

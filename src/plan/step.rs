@@ -8,6 +8,7 @@ use crate::dialect::{Cut, Entries, Entry, Readable};
 use crate::error::{Result, error};
 use crate::format::{Element, Encoding, Nibbles, Packing, Role};
 use crate::memory::Device;
+use crate::profile;
 use crate::survey::pre_quant_scale;
 use crate::table::{Metadata, Table, Tensor, TensorInfo, set_metadata};
 
@@ -50,6 +51,8 @@ pub(crate) struct Job {
     pub source: Arc<Parts>,
     pub target: Arc<Parts>,
     pub encoding: Encoding,
+    /// What guides its rounding.
+    pub inputs: Option<Arc<profile::Entry>>,
     /// If its source is a bank that is cut: how, and which of all the bank's layers this is.
     pub piece: Option<Box<(Cut, usize)>>,
 }
@@ -224,8 +227,13 @@ impl Step {
         let side_planes = target.side_planes.into_iter().map(add).collect::<Result<_>>()?;
         // Packed banks share their marker. It stays on the host, where ComfyUI reads it.
         let is_new = |new: &Entry| self.outputs().all(|output| output.name() != new.key);
-        if let Some(constant) = target.constant.filter(is_new) {
-            self.add_output(constant, Device::Cpu)?;
+        if let Some(marker) = target.marker.filter(is_new) {
+            self.add_output(marker, Device::Cpu)?;
+        }
+        if let Some(scale) = target.input_scale {
+            // A recipe's fixed scale for the legacy dialect is read on the host too.
+            let is_legacy = scale.key.ends_with("scale_input");
+            self.add_output(scale, if is_legacy { Device::Cpu } else { device })?;
         }
         self.jobs.push(Job {
             name: self.inputs[parts.codes].shared_name(),
@@ -239,6 +247,7 @@ impl Step {
                 reciprocal: target.reciprocal,
             }),
             encoding: Encoding { even_high: target.packing.layout.nibbles == Nibbles::EvenHigh, ..encoding },
+            inputs: None,
             piece: None,
         });
         Ok(())

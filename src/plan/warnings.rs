@@ -110,7 +110,7 @@ fn about_kernels(request: &Request, decisions: &[Decision]) -> Vec<String> {
         needs.extend(need.map(|need| ((layer.format, need), layer.weight.key)));
         let has_scale = |layer: Conversion| {
             let is_written = request.dialect == Dialect::ComfyLegacy && layer.recipes_input_scale().is_some();
-            is_written || layer.lasting_input_scale(request).is_some()
+            is_written || layer.input_reach(request).is_some() || layer.lasting_input_scale(request).is_some()
         };
         let clips = layer.format == Format::Fp8 && request.software_allows(Format::Fp8) && layer.uses_kernel(request);
         clipped.extend((clips && !has_scale(layer)).then_some(((), layer.weight.key)));
@@ -124,7 +124,7 @@ fn about_kernels(request: &Request, decisions: &[Decision]) -> Vec<String> {
     warnings.extend(clipped.lines(|(), layers| {
         format!(
             "there is no calibrated input scale for {layers}, so on SM 89 and later ComfyUI clips their activations \
-             at 448; int8-convrot and mxfp8 need none"
+             at 448; a profile gives one, and int8-convrot and mxfp8 need none"
         )
     }));
     warnings

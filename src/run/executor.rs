@@ -9,11 +9,11 @@ use crate::cpu::Kernels;
 use crate::cpu::host::{Converters, Host};
 use crate::cuda::{Card, Pass};
 use crate::error::{Error, ErrorKind, Result, bail};
-use crate::format::Element;
+use crate::format::{Element, Planes, Role};
 use crate::matrix::storage::{Origin, Sink, Source};
 use crate::matrix::workers::Tick;
-use crate::matrix::{Input, Task};
-use crate::memory::{Device, Stream};
+use crate::matrix::{Input, Output, Task};
+use crate::memory::{Device, Stream, zeroed};
 use crate::options;
 use crate::plan::{Job, Plan, Step};
 use crate::report::Work;
@@ -72,7 +72,7 @@ impl<'a> Executor<'a> {
             let gpu = executor.gpu.insert(context.gpus.get(ordinal)?);
             resident.iter().try_for_each(|&(_, address)| gpu.check_owns(address))?;
             executor.stream = Some(hooks.stream(ordinal));
-        } else if overwrites || step.jobs.is_empty() {
+        } else if overwrites || step.jobs.iter().all(|job| job.inputs.is_some()) {
             // Nothing for a GPU to do.
         } else if plan.backend == Some(options::Backend::Cuda) {
             executor.gpu = Some(context.gpus.get(0)?);
@@ -120,6 +120,9 @@ impl<'a> Executor<'a> {
 
     pub fn encode(&mut self, tasks: &mut [Task], tick: Tick) -> Result<()> {
         let mut reported = 0;
+        if self.gpu.is_some() && tasks[0].output.guide.is_some() {
+            return tasks.iter_mut().try_for_each(|task| self.encode_by_way_of_the_host(task, tick));
+        }
         if let Some(gpu) = &self.gpu {
             let mut counting = |bytes| {
                 reported += bytes;
@@ -142,11 +145,45 @@ impl<'a> Executor<'a> {
         })
     }
 
+    /// The GPU has no kernel for guided rounding, so what lies there is fetched, and its result sent back.
+    fn encode_by_way_of_the_host(&self, Task { input, output }: &mut Task, tick: Tick) -> Result<()> {
+        let fetched = self.fetch(input)?;
+        let lens = Planes::from_fn(|role| output.planes[role].len());
+        let mut staged = zeroed(lens.total())?;
+        let planes = Planes(lens.carve(&mut staged).0.map(Sink::Bytes));
+        let task = Task { input: fetched.input(), output: Output { planes, ..*output } };
+        self.host.encode(&self.converters, &mut [task], tick)?;
+        let results = output.planes.0.iter_mut().zip(lens.carve(&mut staged).0);
+        results.filter(|(_, bytes)| !bytes.is_empty()).try_for_each(|(sink, bytes)| self.write(sink.reborrow(), bytes))
+    }
+
+    /// Copies those of a matrix's planes to the host that lie on the GPU.
+    pub fn fetch<'i>(&self, input: &Input<'i>) -> Result<Fetched<'i>> {
+        let mut copies = Planes::<Option<Vec<u8>>>::default();
+        for role in Role::ALL.into_iter().filter(|&role| input.planes[role].device() != Device::Cpu) {
+            copies[role] = Some(self.read(input.planes[role])?);
+        }
+        Ok(Fetched { original: *input, copies })
+    }
+
     pub fn work(self, step: &Step) -> Work {
         // A bank that is cut counts once, as it does in the report.
-        let count = step.jobs.iter().filter(|job| job.piece.as_deref().is_none_or(|&(_, number)| number == 0)).count();
-        let gpu_layers = if self.gpu.is_some() { count } else { 0 };
+        let layers = || step.jobs.iter().filter(|job| job.piece.as_deref().is_none_or(|&(_, number)| number == 0));
+        let (count, gpu_layers) =
+            (layers().count(), layers().filter(|job| self.gpu.is_some() && job.inputs.is_none()).count());
         Work { cpu_layers: count - gpu_layers, gpu_layers, gpu_failure: self.failure, samples: Vec::new() }
+    }
+}
+
+pub(crate) struct Fetched<'a> {
+    original: Input<'a>,
+    copies: Planes<Option<Vec<u8>>>,
+}
+
+impl Fetched<'_> {
+    pub fn input(&self) -> Input<'_> {
+        let plane = |role| self.copies[role].as_deref().map_or(self.original.planes[role], Source::of_bytes);
+        Input { planes: Planes::from_fn(plane), ..self.original }
     }
 }
 

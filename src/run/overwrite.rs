@@ -14,9 +14,15 @@ use crate::matrix::{Input, Task};
 use crate::memory::Scratch;
 
 /// Allocates what [`encode_in_place`] needs, because it must not fail once it has begun.
-pub(super) fn reserve(executor: &Executor, staging: &mut Scratch, input: &Input, target: &Packing) -> Result<()> {
+pub(super) fn reserve(
+    executor: &Executor,
+    staging: &mut Scratch,
+    input: &Input,
+    target: &Packing,
+    is_guided: bool,
+) -> Result<()> {
     staging.bytes(target.with_rows(input.band_rows(BAND_ELEMENTS).min(target.rows)).lens()[Role::Codes])?;
-    executor.host.reserve(&executor.converters, input, target)
+    executor.host.reserve(&executor.converters, input, target, is_guided)
 }
 
 /// Runs `tasks`, whose sources lie one after another in `buffer`, writing their codes from the

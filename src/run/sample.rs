@@ -10,10 +10,12 @@ use crate::error::Result;
 use crate::float_mode::with_ieee_floats;
 use crate::format::accuracy::{Accuracy, Tally};
 use crate::format::layout::BAND;
-use crate::format::{Encoding, Layout, Packing, Planes, Role};
+use crate::format::{Encoding, Guide, Layout, Moment, Packing};
 use crate::matrix::Input;
 use crate::matrix::storage::{Origin, Source};
 use crate::memory::{Device, Scratch};
+use crate::plan::Job;
+use crate::report::OutputError;
 
 /// A first look takes one value in this many, in whole rows, and at least one row.
 const SHARE: usize = 4096;
@@ -21,6 +23,8 @@ const MOST_VALUES: usize = 1 << 14;
 /// A second look, at what seems blank or ruined, takes this many rows from up to [`SPOTS`] places.
 const ROWS_TO_CONFIRM: usize = 32;
 const SPOTS: usize = 4;
+/// The rows from which a guided layer's errors are taken.
+const GUIDED_ROWS: usize = 16;
 /// Wider rows are no model's, and would take much memory.
 const WIDEST: usize = 1 << 20;
 /// Reading rows back makes a GPU wait. Without a tensor scale no outlier can ruin a whole layer,
@@ -32,36 +36,103 @@ struct Sampler {
     reader: BandReader,
     floats: Scratch,
     bytes: Scratch,
+    room: Scratch,
 }
 
-/// The accuracy that `input` will have in `encoding`, if it is sampled. `step` is its step's number.
+/// A matrix, and how it is to be encoded.
+pub(super) struct Subject<'a> {
+    pub input: Input<'a>,
+    pub encoding: Encoding,
+    pub row_amax: Option<&'a [f32]>,
+}
+
+/// A job's guide, and the moment by which its result is judged.
+pub(super) struct Guidance {
+    pub guide: Guide,
+    moment: Moment,
+}
+
+impl Guidance {
+    pub fn of(job: &Job) -> Result<Option<Self>> {
+        let Some(inputs) = &job.inputs else { return Ok(None) };
+        let moment = inputs.moment(job.encoding.scheme.rotation > 1)?;
+        Ok(Some(Self { guide: with_ieee_floats(|| Guide::new(&moment, job.encoding.scheme)), moment }))
+    }
+}
+
+/// The accuracy that `subject` will have, if it is sampled. `step` is its step's number.
 pub(super) fn measure(
     executor: &Executor,
     step: usize,
-    input: Input,
-    encoding: &Encoding,
-    row_amax: Option<&[f32]>,
-) -> Option<Accuracy> {
-    let Packing { rows, width, .. } = input.packing;
+    subject: &Subject,
+    guidance: Option<&Guidance>,
+) -> Option<(Accuracy, Option<OutputError>)> {
+    let Subject { input, encoding, .. } = subject;
     let on_gpu = input.planes.0.into_iter().filter(|part| part.device() != Device::Cpu);
     let is_cheap = |part: Source| {
         // Any part of a strided tensor on a GPU costs a copy of all of it.
         let is_strided = matches!(part.origin, Origin::Tensor(tensor) if tensor.strides.is_some());
         !is_strided && (encoding.scheme.family.has_tensor_scale() || step.is_multiple_of(GPU_STEPS))
     };
-    if encoding.scheme.is_float() || width > WIDEST || !on_gpu.into_iter().all(is_cheap) {
+    if encoding.scheme.is_float()
+        || input.packing.width > WIDEST
+        || (guidance.is_none() && !on_gpu.into_iter().all(is_cheap))
+    {
         return None;
     }
     // A failure here is one that the encoding will meet and report.
     let mut sampler = Sampler::default();
-    let mut look = |band: usize, count: usize, visit: Compare| {
+    let mut look = |band: usize, count: usize, guide: Option<&Guide>, visit: Compare| {
         let first = band * BAND;
-        let (part, row_amax) = (input.rows(first, count.min(rows - first)), row_amax.map(|amax| &amax[first..]));
-        with_ieee_floats(|| sampler.compare(executor, part, encoding, row_amax, visit)).ok()
+        let input = input.rows(first, count.min(input.packing.rows - first));
+        let part = Subject { input, row_amax: subject.row_amax.map(|amax| &amax[first..]), ..*subject };
+        with_ieee_floats(|| sampler.compare(executor, &part, guide, visit)).ok()
     };
+    // A guide moves values on purpose, so it is the plain rounding that tells whether an outlier has ruined them.
+    let plain = plain_accuracy(input.packing, &mut look)?;
+    match guidance.and_then(|guidance| guided_accuracy(input.packing, guidance, &mut look)) {
+        Some((guided, output_error)) if !plain.is_ruined => {
+            Some((Accuracy { error: guided.whole_error, is_ruined: false, ..guided }, Some(output_error)))
+        }
+        guided => Some((plain, guided.map(|(_, output_error)| output_error))),
+    }
+}
+
+/// Encodes some rows from the start of a band, with a guide or without.
+type Look<'a> = &'a mut dyn FnMut(usize, usize, Option<&Guide>, Compare) -> Option<()>;
+
+fn guided_accuracy(
+    Packing { rows, width, .. }: Packing,
+    guidance: &Guidance,
+    look: Look,
+) -> Option<(Accuracy, OutputError)> {
+    let (Guidance { guide, moment }, bands) = (guidance, rows.div_ceil(BAND));
+    let (mut tally, mut signal, mut noise) = (Tally::default(), 0.0, [0.0; 2]);
+    // Another band is tried only if one is blank.
+    for band in (0..bands).cycle().skip((bands - 1) / 2).take(bands) {
+        for (noise, guide) in noise.iter_mut().zip([None, Some(guide)]) {
+            look(band, GUIDED_ROWS, guide, &mut |source, decoded| {
+                for (source, decoded) in source.chunks(width).zip(decoded.chunks(width)) {
+                    *noise += moment.output_energy(decoded.iter().zip(source).map(|(decoded, value)| decoded - value));
+                    if guide.is_some() {
+                        signal += moment.output_energy(source.iter().copied());
+                        tally.add(source, decoded);
+                    }
+                }
+            })?;
+        }
+        if let Some(accuracy) = tally.accuracy_unless_blank() {
+            let [plain, guided] = noise.map(|noise| if signal > 0.0 { (noise / signal).sqrt() as f32 } else { 0.0 });
+            return Some((accuracy, OutputError { plain, guided }));
+        }
+    }
+    None
+}
+
+fn plain_accuracy(Packing { rows, width, .. }: Packing, look: Look) -> Option<Accuracy> {
     let (bands, mut tally) = (rows.div_ceil(BAND), Tally::default());
     let count = ((rows * width / SHARE).min(MOST_VALUES) / width).clamp(1, BAND);
-    look((bands - 1) / 2, count, &mut |source, decoded| tally.add(source, decoded))?;
+    look((bands - 1) / 2, count, None, &mut |source, decoded| tally.add(source, decoded))?;
     if let Some(accuracy) = tally.accuracy_unless_blank().filter(|accuracy| !accuracy.is_ruined) {
         return Some(accuracy);
     }
@@ -69,7 +140,7 @@ pub(super) fn measure(
     // The median row speaks for the layer, since the outliers may fill a row of their own.
     let (spots, mut of_rows) = ((0..bands).step_by(bands.div_ceil(SPOTS)), Vec::new());
     for band in spots.clone() {
-        look(band, ROWS_TO_CONFIRM / spots.len(), &mut |source, decoded| {
+        look(band, ROWS_TO_CONFIRM / spots.len(), None, &mut |source, decoded| {
             for (source, decoded) in source.chunks(width).zip(decoded.chunks(width)) {
                 let mut tally = Tally::default();
                 tally.add(source, decoded);
@@ -85,37 +156,37 @@ pub(super) fn measure(
 type Compare<'a> = &'a mut dyn FnMut(&[f32], &[f32]);
 
 impl Sampler {
-    fn compare(
-        &mut self,
-        executor: &Executor,
-        part: Input,
-        encoding: &Encoding,
-        row_amax: Option<&[f32]>,
-        visit: Compare,
-    ) -> Result<()> {
+    fn compare(&mut self, executor: &Executor, subject: &Subject, guide: Option<&Guide>, visit: Compare) -> Result<()> {
+        let Subject { input: part, ref encoding, row_amax } = *subject;
         let (kernels, width) = (executor.host.kernels, encoding.width);
-        let mut fetched = Planes::<Option<Vec<u8>>>::default();
-        for role in Role::ALL.into_iter().filter(|&role| part.planes[role].device() != Device::Cpu) {
-            fetched[role] = Some(executor.read(part.planes[role])?);
-        }
-        let planes = Planes::from_fn(|role| fetched[role].as_deref().map_or(part.planes[role], Source::of_bytes));
-        self.reader.for_each_chunk(kernels, &Input { planes, ..part }, 1, |first, values| {
-            let rows = values.len() / width;
-            let lens = Packing { scheme: encoding.scheme, layout: Layout::PLAIN, rows, width }.lens();
-            let mut planes = lens.carve(self.bytes.bytes(lens.total())?);
-            let (source, decoded) = self.floats.floats(2 * values.len())?.split_at_mut(values.len());
-            let row_amax = row_amax.map(|amax| &amax[first..][..rows]);
-            kernels.encode(Run {
-                encoding,
-                values,
-                row_amax,
-                rotated: &mut decoded[..width],
-                planes: planes.reborrow(),
-            })?;
-            kernels.decode(encoding, planes.freeze(), decoded);
-            kernels.widen(values, source);
-            visit(source, decoded);
-            Ok(())
-        })
+        let fetched = executor.fetch(&part)?;
+        self.reader.for_each_chunk(
+            kernels,
+            &fetched.input(),
+            if guide.is_some() { GUIDED_ROWS } else { 1 },
+            |first, values| {
+                let rows = values.len() / width;
+                let lens = Packing { scheme: encoding.scheme, layout: Layout::PLAIN, rows, width }.lens();
+                let mut planes = lens.carve(self.bytes.bytes(lens.total())?);
+                let (source, decoded) = self.floats.floats(2 * values.len())?.split_at_mut(values.len());
+                let row_amax = row_amax.map(|amax| &amax[first..][..rows]);
+                kernels.encode(Run {
+                    encoding,
+                    values,
+                    row_amax,
+                    guide,
+                    room: if guide.is_some() {
+                        self.room.floats(Run::room_for(encoding.scheme, width, true))?
+                    } else {
+                        &mut decoded[..width]
+                    },
+                    planes: planes.reborrow(),
+                })?;
+                kernels.decode(encoding, planes.freeze(), decoded);
+                kernels.widen(values, source);
+                visit(source, decoded);
+                Ok(())
+            },
+        )
     }
 }

@@ -1,11 +1,12 @@
 //! Runs one step: the amax phase, then the encoding.
 
 use super::executor::Executor;
+use super::sample::{Guidance, Subject};
 use super::{AmaxScope, Context, Meter, overwrite, sample};
 use crate::dialect::Cut;
 use crate::error::Result;
 use crate::float_mode::with_ieee_floats;
-use crate::format::{Element, Encoding, Family, Packing, Planes, Role, Scheme};
+use crate::format::{Element, Encoding, Family, Guide, Packing, Planes, Role, Scheme};
 use crate::matrix::storage::{Sink, Source};
 use crate::matrix::transpose::Transposer;
 use crate::matrix::{Input, Output, Task, take_matrix};
@@ -95,6 +96,13 @@ impl Factors {
     }
 }
 
+/// What a job has found out before its encoding.
+struct Prepared {
+    factors: Factors,
+    amax: Vec<f32>,
+    guidance: Option<Guidance>,
+}
+
 /// Runs `step`. After a failure the inputs are unchanged.
 pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepData, meter: &mut Meter) -> Result<Work> {
     meter.advance(&step.name, 0)?;
@@ -163,46 +171,46 @@ fn run_jobs(
             let amax = find_amax(executor, job, &data.inputs, &factors, meter)?;
             if data.overwrites(job) {
                 let matrix = factors.matrices(&job.source, &data.inputs)[0];
-                overwrite::reserve(executor, &mut staging, &matrix, &job.target.packing)?;
+                overwrite::reserve(executor, &mut staging, &matrix, &job.target.packing, job.inputs.is_some())?;
             }
-            Ok((factors, amax))
+            Ok(Prepared { factors, amax, guidance: Guidance::of(job)? })
         };
         prepared.push(named(job, prepare)?);
     }
     if shares_amax {
         // Layers that an engine fuses must agree on their tensor scale.
-        let shared = prepared.iter().flat_map(|(_, amax)| amax).map(|amax| amax.to_bits()).max().unwrap_or(0);
-        prepared.iter_mut().for_each(|(_, amax)| amax.fill(f32::from_bits(shared)));
+        let shared = prepared.iter().flat_map(|job| &job.amax).map(|amax| amax.to_bits()).max().unwrap_or(0);
+        prepared.iter_mut().for_each(|job| job.amax.fill(f32::from_bits(shared)));
     }
 
-    let measure = |(job, (factors, amax)): (&Job, &(Factors, Vec<f32>))| {
-        sample_of(executor, step.number, job, &factors.matrices(&job.source, &data.inputs), amax)
-    };
+    let measure = |(job, prepared)| sample_of(executor, step.number, job, prepared, &data.inputs);
     let samples = jobs.iter().zip(&prepared).filter_map(measure).collect();
 
     // From the first byte that is overwritten there is no way back. So the jobs that can still fail
     // go first, and after them a cancel is not heard.
     let mut jobs: Vec<_> = jobs.iter().zip(&prepared).collect();
     jobs.sort_by_key(|(job, _)| data.overwrites(job));
-    for (job, (factors, amax)) in jobs {
+    for (job, prepared) in jobs {
         let overwrites = data.overwrites(job);
         let mut tick =
             |bytes| meter.advance(&job.name, bytes).or_else(|stop| if overwrites { Ok(()) } else { Err(stop) });
-        named(job, || encode(executor, &mut staging, job, data, factors, amax, &mut tick))?;
+        named(job, || encode(executor, &mut staging, job, data, prepared, &mut tick))?;
     }
     Ok(samples)
 }
 
-fn sample_of(executor: &Executor, step: usize, job: &Job, matrices: &[Input], amax: &[f32]) -> Option<Sample> {
-    let accuracy = if job.encoding.scheme.family.has_tensor_scale() {
+fn sample_of(executor: &Executor, step: usize, job: &Job, prepared: &Prepared, inputs: &[Operand]) -> Option<Sample> {
+    let (matrices, amax) = (prepared.factors.matrices(&job.source, inputs), &prepared.amax[..]);
+    let subject = if job.encoding.scheme.family.has_tensor_scale() {
         // If an expert has an outlier, it is the one with the largest amax.
-        let (&matrix, &amax) = matrices.iter().zip(amax).max_by_key(|(_, amax)| amax.to_bits())?;
+        let (&input, &amax) = matrices.iter().zip(amax).max_by_key(|(_, amax)| amax.to_bits())?;
         let encoding = Encoding { tensor_scale: with_ieee_floats(|| job.encoding.scale_for(amax)), ..job.encoding };
-        sample::measure(executor, step, matrix, &encoding, None)
+        Subject { input, encoding, row_amax: None }
     } else {
-        sample::measure(executor, step, matrices[0], &job.encoding, Some(amax).filter(|amax| !amax.is_empty()))
+        Subject { input: matrices[0], encoding: job.encoding, row_amax: Some(amax).filter(|amax| !amax.is_empty()) }
     };
-    Some(Sample { layer: job.name.clone(), accuracy: accuracy? })
+    let (accuracy, output_error) = sample::measure(executor, step, &subject, prepared.guidance.as_ref())?;
+    Some(Sample { layer: job.name.clone(), accuracy, output_error })
 }
 
 fn named<T>(job: &Job, action: impl FnOnce() -> Result<T>) -> Result<T> {
@@ -233,7 +241,8 @@ fn find_amax(
     }
     for amax in &amax {
         // A rotation adds up that many values, which must not overflow halfway through an overwrite.
-        scheme.check_amax(with_ieee_floats(|| amax * scheme.rotation as f32))?;
+        let sum = scheme.check_amax(with_ieee_floats(|| amax * scheme.rotation as f32))?;
+        job.inputs.as_ref().map(|_| Guide::check_amax(sum)).transpose()?;
     }
     Ok(if is_used { amax } else { Vec::new() })
 }
@@ -243,8 +252,7 @@ fn encode(
     staging: &mut Scratch,
     job: &Job,
     data: &mut StepData,
-    factors: &Factors,
-    amax: &[f32],
+    Prepared { factors, amax, guidance }: &Prepared,
     tick: crate::matrix::workers::Tick,
 ) -> Result<()> {
     let packing = job.target.packing;
@@ -267,6 +275,7 @@ fn encode(
         encoding: Encoding { tensor_scale, ..job.encoding },
         planes: take_matrix(&mut room, &packing),
         row_amax: rows.next(),
+        guide: guidance.as_ref().map(|guidance| &guidance.guide),
     });
 
     if let Operand { data: Data::Overwritten(buffer), float: Some(element) } = &mut data.inputs[job.source.codes] {

@@ -2,6 +2,7 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from rig import (
     take_log,
     weight,
 )
+from safetensors.numpy import save_file
 
 from loadquant import ErrorCode, LoadquantError
 
@@ -199,3 +201,26 @@ def test_wrong_placement_is_refused():
             with pytest.raises(LoadquantError, match=message):
                 converted({"a.weight": tensor}, format="fp8", **options)
         converted({"a.weight": resident}, format="fp8")
+
+
+@isolated
+def test_the_cpu_takes_the_layers_that_a_profile_guides():
+    state = layers({"guided": weight(300, 256), "strided": weight(256, 40).T, "lacking": weight(64, 256)})
+    parts = {"energy": np.ones(256, np.float32), "directions": weight(256, 32, dtype=np.float32, scale=0.1)}
+    parts |= {"amax": np.ones(1, np.float32), "tokens": np.array([4096])}
+    with TemporaryDirectory() as folder:
+        profile = os.path.join(folder, "profile.safetensors")
+        entries = {f"{kind}/{name}.weight": part for kind, part in parts.items() for name in ("guided", "strided")}
+        save_file(entries, profile, {"loadquant.profile": "1"})
+        for format in [*FORMATS, "w4a8"]:
+            expected = on_cpu(state, format=format, profile=profile)
+            assert expected["guided.weight"].tobytes() != on_cpu(state, format=format)["guided.weight"].tobytes()
+            with Driver() as driver:
+                for tensors, options in [
+                    (driver.upload_all(state), {}),
+                    (state, {"backend": "cuda"}),
+                    (state, {"device": "cuda:0"}),
+                ]:
+                    result, _, report = converted(tensors, format=format, profile=profile, **options)
+                    assert_same(result, expected, format)
+                    assert (report.work["cpu_layers"], report.work["gpu_layers"]) == (2, 1)

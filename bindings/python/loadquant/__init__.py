@@ -3,7 +3,7 @@
 The package calls the C library through ctypes. It takes torch tensors and numpy arrays, and imports neither.
 """
 
-from ._api import convert, dequantize_state_dict, inspect, plan, probe, quantize_state_dict, recipes
+from ._api import convert, dequantize_state_dict, inspect, plan, probe, quantize_state_dict, recipes, record
 from ._errors import ErrorCode, LoadquantError
 from ._options import Options
 from ._reports import Answer, Layer, MeasuredError, Report
@@ -26,4 +26,5 @@ __all__ = [
     "probe",
     "quantize_state_dict",
     "recipes",
+    "record",
 ]

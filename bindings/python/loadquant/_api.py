@@ -16,7 +16,10 @@ from ._rewrite import Rewrite
 from ._table import planned
 
 if TYPE_CHECKING:
+    import torch
     from typing_extensions import Unpack
+
+    from ._recording import Profile
 
 
 def quantize_state_dict(
@@ -119,6 +122,17 @@ def inspect(path: Path, against: Path | None = None, *, progress: ProgressCallba
 def _file_hooks(shield: Shield, progress: ProgressCallback | None) -> _ffi.Hooks:
     # A whole file is one call, and Python sees Ctrl-C only while a hook runs.
     return make_hooks(shield, (lambda *_: None) if progress is None else progress)
+
+
+def record(model: torch.nn.Module, *, add_to: Path | None = None, prefix: str = "") -> Profile:
+    """Records the inputs of `model`'s linear layers inside a `with` block, for the `profile` option.
+
+    What is saved includes the profile `add_to`. `prefix` goes before each key, so that one file can hold several
+    models. This needs torch, numpy and safetensors.
+    """
+    from ._recording import Profile
+
+    return Profile(model, add_to, prefix)
 
 
 def probe() -> Answer:

@@ -20,6 +20,8 @@ class Options(TypedDict, total=False):
     target: str | None
     dialect: str | None
     scales: str | None
+    profile: Path | None
+    quantize_activations: bool | None
     backend: str | None
     device: object
     requantize: bool | None

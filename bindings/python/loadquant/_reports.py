@@ -10,7 +10,26 @@ from typing import Any, TypedDict, TypeVar
 from . import _ffi
 
 
-class Layer(TypedDict):
+class OutputError(TypedDict):
+    """The relative L2 error that a layer's output is expected to have, without the profile and with it."""
+
+    plain: float
+    guided: float
+
+
+class ProfileUse(TypedDict):
+    """How many layers the profile guides and lacks, and the tokens that it has for a typical one."""
+
+    guided: int
+    lacking: int
+    tokens: int
+
+
+class _Guided(TypedDict, total=False):
+    output_error: OutputError  # Once a profile has guided its rounding.
+
+
+class Layer(_Guided):
     """The decision on one matrix. `format` is None if it stays as it is."""
 
     name: str
@@ -78,6 +97,7 @@ class Report(Answer):
     layers: list[Layer]
     left_out: list[LeftOut]
     notes: list[str]
+    profile: ProfileUse | None
     warnings: list[str]
 
     def __init__(self, handle: c_void_p) -> None:

@@ -79,6 +79,12 @@ pub struct PlanOptions {
     /// search (less error below 8 bits) or absmax (faster) [default: search]
     #[arg(long)]
     scales: Option<String>,
+    /// A profile of the model's activations, which guides the rounding and gives fp8 its input scales
+    #[arg(long, value_name = "FILE")]
+    profile: Option<String>,
+    /// In an engine dialect, with a profile: nvfp4 rounds the activations to 4 bits too
+    #[arg(long)]
+    quantize_activations: bool,
     /// Where the encoding runs: auto, cpu or cuda. It never changes the result
     #[arg(long)]
     backend: Option<String>,

@@ -1,12 +1,14 @@
 //! Each format's speed into warm buffers, as a ratio to memcpy in the same run.
 
 use std::fmt;
+use std::path::Path;
 use std::time::Instant;
 
 use clap::Args;
 use comfy_table::{Table as TextTable, presets};
-use loadquant::{Context, Dialect, Dtype, Format, Options, Result, Table, Tensor, TensorInfo};
+use loadquant::{Context, Dialect, Dtype, Error, ErrorKind, Format, Options, Result, Table, Tensor, TensorInfo};
 use serde::Serialize;
+use tempfile::TempPath;
 
 use crate::weights;
 
@@ -23,6 +25,9 @@ pub struct Settings {
     /// Use an eighth of each matrix's rows
     #[arg(long)]
     quick: bool,
+    /// Measure rounding that a profile guides, with its preparation
+    #[arg(long)]
+    guided: bool,
 }
 
 #[derive(Serialize)]
@@ -51,14 +56,17 @@ pub fn run(settings: &Settings) -> Result<Results> {
     let is_chosen =
         |format: &Format| !format.is_float() && (settings.formats.is_empty() || settings.formats.contains(format));
     let mut results = Results { threads, cpu: loadquant::cpu_kernels(), memcpy: 0.0, formats: Vec::new() };
+    let profile =
+        settings.guided.then(temporary_profile).transpose().map_err(|cause| Error::new(ErrorKind::Io, cause))?;
     for (dtype, thread_counts) in [(Dtype::BF16, &[threads, 1][..threads.min(2)]), (Dtype::F16, &[threads][..])] {
         let mut model = Model::new(dtype, if settings.quick { 8 } else { 1 })?;
         for &threads in thread_counts {
             for format in Format::all().filter(is_chosen) {
                 for scales in ["absmax", "search"].into_iter().take(if format.bits() < 8 { 2 } else { 1 }) {
-                    let (rate, memcpy) = model.measure(format, scales, threads)?;
+                    let (rate, memcpy) = model.measure(format, scales, threads, profile.as_deref())?;
                     results.memcpy = results.memcpy.max(memcpy);
                     let name = if format.bits() < 8 { format!("{format}, {scales}") } else { format.to_string() };
+                    let name = if settings.guided { format!("{name}, guided") } else { name };
                     let source = dtype.to_string().to_lowercase();
                     results.formats.push(Row {
                         name,
@@ -74,6 +82,12 @@ pub fn run(settings: &Settings) -> Result<Results> {
         }
     }
     Ok(results)
+}
+
+fn temporary_profile() -> std::io::Result<TempPath> {
+    let path = tempfile::NamedTempFile::new()?.into_temp_path();
+    std::fs::write(&path, weights::profile().map_err(std::io::Error::other)?)?;
+    Ok(path)
 }
 
 /// One block's weights, and room for a copy of the largest.
@@ -94,7 +108,7 @@ impl Model {
     }
 
     /// The rates of the format and of memcpy, each from the best time for each weight.
-    fn measure(&mut self, format: Format, scales: &str, threads: usize) -> Result<(f64, f64)> {
+    fn measure(&mut self, format: Format, scales: &str, threads: usize, profile: Option<&Path>) -> Result<(f64, f64)> {
         let dialect =
             if Dialect::Comfy.formats().contains(&format) { Dialect::Comfy } else { Dialect::CompressedTensors };
         let options = serde_json::json!({
@@ -103,7 +117,12 @@ impl Model {
         });
         let (context, mut table) = (Context::new(), Table::new());
         self.weights.iter().try_for_each(|(info, _)| table.insert(Tensor::described(info.clone())))?;
-        let plan = context.plan(&table, &Options::from_json(&options.to_string())?)?;
+        let mut options = Options::from_json(&options.to_string())?;
+        options.profile = profile.map(Path::to_owned);
+        let start = Instant::now();
+        let plan = context.plan(&table, &options)?;
+        // It is the plan that reads and checks a profile.
+        let planning = profile.map_or(0.0, |_| start.elapsed().as_secs_f64());
 
         let mut best = vec![[f64::INFINITY; 2]; self.weights.len()];
         let start = Instant::now();
@@ -128,8 +147,9 @@ impl Model {
                 best[index][1] = best[index][1].min(start.elapsed().as_secs_f64());
             }
         }
-        let rate = |which: usize| table.byte_len() as f64 / 1e9 / best.iter().map(|times| times[which]).sum::<f64>();
-        Ok((rate(0), rate(1)))
+        let (gigabytes, seconds) =
+            (table.byte_len() as f64 / 1e9, |which: usize| best.iter().map(|times| times[which]).sum::<f64>());
+        Ok((gigabytes / (planning + seconds(0)), gigabytes / seconds(1)))
     }
 }
 

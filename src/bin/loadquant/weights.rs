@@ -2,6 +2,8 @@
 
 use half::{bf16, f16};
 use loadquant::Dtype;
+use safetensors::SafeTensorError;
+use safetensors::tensor::TensorView;
 
 /// The linears of one block: name, rows and width.
 pub const BLOCK: [(&str, usize, usize); 4] =
@@ -24,4 +26,23 @@ pub fn random(dtype: Dtype, count: usize) -> Vec<u8> {
     let mut bytes = pattern.repeat(count.div_ceil(PERIOD));
     bytes.truncate(2 * count);
     bytes
+}
+
+/// A profile's file for [`BLOCK`]. What its numbers are does not change the speed.
+pub fn profile() -> Result<Vec<u8>, SafeTensorError> {
+    const RANK: usize = 32;
+    let mut tensors = Vec::new();
+    for (name, _, width) in BLOCK {
+        let parts = [
+            ("energy", Dtype::F32, vec![width], 1f32.to_le_bytes().repeat(width)),
+            ("directions", Dtype::F16, vec![width, RANK], random(Dtype::F16, width * RANK)),
+            ("amax", Dtype::F32, vec![], 1f32.to_le_bytes().to_vec()),
+            ("tokens", Dtype::I64, vec![], 4096i64.to_le_bytes().to_vec()),
+        ];
+        tensors.extend(parts.map(|(kind, dtype, shape, bytes)| (format!("{kind}/{name}.weight"), dtype, shape, bytes)));
+    }
+    let views =
+        tensors.iter().map(|(name, dtype, shape, bytes)| Ok((name, TensorView::new(*dtype, shape.clone(), bytes)?)));
+    let version = [("loadquant.profile".to_owned(), "1".to_owned())];
+    safetensors::serialize(views.collect::<Result<Vec<_>, SafeTensorError>>()?, Some(version.into()))
 }

@@ -15,6 +15,7 @@ use serde::Serialize;
 use super::checkpoint::Checkpoint;
 use crate::dialect::Fault;
 use crate::error::{Result, printable};
+use crate::profile::{self, Profile};
 use crate::run::{Hooks, Meter};
 use crate::survey::Survey;
 use crate::text;
@@ -35,6 +36,16 @@ pub struct Inspection {
     warnings: Vec<String>,
     /// With a source: each layer's relative L2 error, worst first.
     errors: Vec<LayerError>,
+    /// If it is a sound profile, and no model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    profile: Option<ProfileSize>,
+}
+
+#[derive(Debug, Serialize)]
+struct ProfileSize {
+    layers: usize,
+    /// Those of a typical layer.
+    tokens: u64,
 }
 
 #[derive(Debug, Default, Serialize)]
@@ -47,15 +58,32 @@ struct Census {
 /// that it was made from, it also measures each quantized layer's error.
 pub fn inspect_file(input: &Path, against: Option<&Path>, hooks: &mut dyn Hooks) -> Result<Inspection> {
     let (file, source) = (Checkpoint::open(input)?, against.map(Checkpoint::open).transpose()?);
-    let survey = survey_of(&file)?;
     let (mut formats, mut dtypes) = (BTreeMap::new(), BTreeMap::new());
     for info in file.table.infos() {
         let census: &mut Census = dtypes.entry(info.dtype().to_string()).or_default();
         (census.tensors, census.bytes) = (census.tensors + 1, census.bytes + info.byte_len() as u64);
     }
+    let (tensors, bytes) = (file.table.len(), file.table.byte_len());
+    if let Some(path) = file.weight_files().next().filter(|_| profile::is_profile(&file.table.metadata)) {
+        let profile =
+            Profile::open(path).map(|profile| ProfileSize { layers: profile.layers(), tokens: profile.tokens() });
+        let faults = Vec::from_iter(profile.as_ref().err().map(|failure| Fault::new("profile", failure)));
+        let warnings = Vec::from_iter(profile.iter().filter_map(|size| profile::too_few(size.tokens)));
+        return Ok(Inspection {
+            tensors,
+            bytes,
+            formats,
+            dtypes,
+            faults,
+            warnings,
+            errors: Vec::new(),
+            profile: profile.ok(),
+        });
+    }
+    let survey = survey_of(&file)?;
     survey.layers().for_each(|(_, state)| *formats.entry(state.label()).or_default() += 1);
 
-    let (model, bytes) = ((&file, &survey), file.table.byte_len());
+    let model = (&file, &survey);
     let mut meter = Meter { hooks, done: 0, total: if source.is_some() { 2 * bytes } else { bytes } };
     let (mut faults, warnings) = loading::check(model)?;
     faults.extend(values::faults(model, source.is_some(), &mut meter)?);
@@ -63,7 +91,7 @@ pub fn inspect_file(input: &Path, against: Option<&Path>, hooks: &mut dyn Hooks)
         Some(source) => compare(model, (source, &survey_of(source)?), &mut faults, &mut meter)?,
         None => Vec::new(),
     };
-    Ok(Inspection { tensors: file.table.len(), bytes, formats, dtypes, faults, warnings, errors })
+    Ok(Inspection { tensors, bytes, formats, dtypes, faults, warnings, errors, profile: None })
 }
 
 fn survey_of(file: &Checkpoint) -> Result<Survey<'_>> {
@@ -88,7 +116,12 @@ impl fmt::Display for Inspection {
             format!("  {dtype:<14}{:>8}{:>12}", census.tensors, text::size(census.bytes))
         };
         lines.extend(self.dtypes.iter().map(dtype));
-        lines.push(text::count(self.formats.values().sum(), "quantized layer"));
+        lines.push(match self.profile {
+            Some(ProfileSize { layers, tokens }) => {
+                format!("A profile of {}, with {tokens} tokens for a typical one", text::count(layers, "layer"))
+            }
+            None => text::count(self.formats.values().sum(), "quantized layer"),
+        });
         lines.extend(self.formats.iter().map(|(format, layers)| format!("  {format:<14}{layers:>8}")));
         if !self.errors.is_empty() {
             lines.push("Relative L2 error, worst first".to_owned());

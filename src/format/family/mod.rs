@@ -8,7 +8,8 @@ mod tensor;
 pub(crate) mod tiles;
 mod unscaled;
 
-use super::{Element, Encoding, Plane, Planes};
+use super::guide::{Block, inverse};
+use super::{Element, Encoding, Guide, Plane, Planes};
 
 /// Which values share a scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,6 +52,7 @@ pub(crate) struct Rows<'a> {
     pub values: &'a [f32],
     /// What replaces each row's own amax, if a row is split over several ranks.
     pub amax: Option<&'a [f32]>,
+    pub guide: Option<&'a Guide>,
 }
 
 /// A family's arithmetic, slow and plain. It knows nothing of threads or layouts: its planes are row-major and
@@ -92,6 +94,25 @@ fn write_run(encoding: &Encoding, codes: &mut [u8], start: usize, run: &[f32], s
     for (index, value) in (start..).zip(run) {
         let code = if scale == 0.0 { 0 } else { element.encode(value / scale) };
         element.write(codes, index, encoding.even_high, code);
+    }
+}
+
+/// Writes the codes with a guide. `choose` gives a block's scale from its row's number and its expected values.
+fn write_guided(
+    encoding: &Encoding,
+    guide: &Guide,
+    values: &[f32],
+    codes: &mut [u8],
+    mut choose: impl FnMut(usize, &Block, &[f32]) -> f32,
+) {
+    let (element, width) = (encoding.scheme.element, encoding.width);
+    for (row, values) in values.chunks_exact(width).enumerate() {
+        let round = |scale: f32, column, value: f32| {
+            let code = element.encode(value * inverse(scale));
+            element.write(codes, row * width + column, encoding.even_high, code);
+            element.decode(code) * scale
+        };
+        guide.round_row(values, |block, expected| choose(row, block, expected), round);
     }
 }
 

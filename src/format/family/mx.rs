@@ -2,13 +2,16 @@
 
 use safetensors::Dtype;
 
-use super::{Codec, Rows, read_scaled, write_run};
+use super::{Codec, Rows, read_scaled, write_guided, write_run};
 use crate::format::element::{decode_e8m0, power_of_two};
 use crate::format::reference::amax;
-use crate::format::search::{e2m1_error, least_error};
+use crate::format::search::{e2m1_cost, e2m1_error, least_error};
 use crate::format::{Element, Encoding, Plane, Planes, Role};
 
 pub(crate) const MX_BLOCK: usize = 32;
+
+/// A guided block's scale reaches at most this multiple of its row's amax, so that errors cannot feed on each other.
+pub(crate) const GUIDED_REACH: f32 = 2.0;
 
 pub(super) struct Mx;
 
@@ -19,8 +22,18 @@ impl Codec for Mx {
     }
 
     fn encode(&self, encoding: &Encoding, rows: Rows, mut planes: Planes<&mut [u8]>) {
+        if let Some(guide) = rows.guide {
+            let Planes([codes, scales, ..]) = planes;
+            let row_amax: Vec<_> = rows.values.chunks_exact(encoding.width).map(amax).collect();
+            return write_guided(encoding, guide, rows.values, codes, |row, block, expected| {
+                let amax = amax(expected).min(GUIDED_REACH * row_amax[row]);
+                let byte = mx_scale(encoding, amax, |scale| e2m1_cost(block, expected, scale));
+                scales[(row * encoding.width + block.start) / MX_BLOCK] = byte;
+                decode_e8m0(byte)
+            });
+        }
         for (index, block) in rows.values.chunks_exact(MX_BLOCK).enumerate() {
-            let byte = mx_scale(encoding, block);
+            let byte = mx_scale(encoding, amax(block), |scale| e2m1_error(block, scale));
             planes[Role::BlockScale][index] = byte;
             let scale = if amax(block) == 0.0 { 0.0 } else { decode_e8m0(byte) };
             write_run(encoding, &mut planes[Role::Codes][..], index * MX_BLOCK, block, scale);
@@ -40,13 +53,13 @@ impl Codec for Mx {
 
 /// The E8M0 byte of the smallest `e` with `amax <= largest * 2^e`; for E2M1's search, the better
 /// of `e` and `e - 1`.
-fn mx_scale(encoding: &Encoding, block: &[f32]) -> u8 {
+fn mx_scale(encoding: &Encoding, amax: f32, error: impl Fn(f32) -> f32) -> u8 {
     let element = encoding.scheme.element;
-    let (amax, largest) = (amax(block).to_bits(), element.largest().to_bits());
+    let (amax, largest) = (amax.to_bits(), element.largest().to_bits());
     let rounds_up = amax & 0x7f_ffff > largest & 0x7f_ffff;
     let byte = ((amax >> 23) + 127 + u32::from(rounds_up)).saturating_sub(largest >> 23) as u8;
     if !encoding.search || element != Element::E2m1 || byte == 0 {
         return byte;
     }
-    least_error(byte, [byte - 1], |byte| e2m1_error(block, decode_e8m0(byte)))
+    least_error(byte, [byte - 1], |byte| error(decode_e8m0(byte)))
 }

@@ -2,10 +2,11 @@
 
 use safetensors::Dtype;
 
-use super::{Codec, Rows, read_scaled, write_run};
+use super::{Codec, Rows, read_scaled, write_guided, write_run};
 use crate::format::element::{E2M1, E4M3};
+use crate::format::guide::Block;
 use crate::format::reference::amax;
-use crate::format::search::{e2m1_error, least_error};
+use crate::format::search::{e2m1_cost, e2m1_error, least_error};
 use crate::format::{Element, Encoding, Plane, Planes, Role};
 
 pub(crate) const NV_BLOCK: usize = 16;
@@ -22,6 +23,14 @@ impl Codec for Nv {
     }
 
     fn encode(&self, encoding: &Encoding, rows: Rows, mut planes: Planes<&mut [u8]>) {
+        if let Some(guide) = rows.guide {
+            let Planes([codes, scales, ..]) = planes;
+            return write_guided(encoding, guide, rows.values, codes, |row, block, expected| {
+                let code = guided_scale(encoding, block, expected);
+                scales[(row * encoding.width + block.start) / NV_BLOCK] = code as u8;
+                encoding.tensor_scale * E4M3.decode(code)
+            });
+        }
         for (index, block) in rows.values.chunks_exact(NV_BLOCK).enumerate() {
             let code = nv_scale(encoding, block);
             planes[Role::BlockScale][index] = code as u8;
@@ -49,4 +58,12 @@ fn nv_scale(encoding: &Encoding, block: &[f32]) -> u32 {
     let nearby = NV_SEARCH.iter().map(|&offset| code.wrapping_add_signed(offset));
     let error = |code| e2m1_error(block, encoding.tensor_scale * E4M3.decode(code));
     least_error(code, nearby.filter(|code| (1..=126).contains(code)), error)
+}
+
+/// The same for a guided block. It is never zero, since the block's values may still shift.
+fn guided_scale(encoding: &Encoding, block: &Block, expected: &[f32]) -> u32 {
+    let code = E4M3.encode(amax(expected) / E2M1.largest / encoding.tensor_scale).max(1);
+    let nearby =
+        NV_SEARCH.iter().filter(|_| encoding.search).map(|&offset| code.saturating_add_signed(offset).clamp(1, 126));
+    least_error(code, nearby, |code| e2m1_cost(block, expected, encoding.tensor_scale * E4M3.decode(code)))
 }

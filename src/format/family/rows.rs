@@ -2,7 +2,7 @@
 
 use safetensors::Dtype;
 
-use super::{Codec, Rows, read_scaled, write_run};
+use super::{Codec, Rows, read_scaled, write_guided, write_run};
 use crate::format::reference::amax;
 use crate::format::search::{least_error, squared_error, sum_by_halves};
 use crate::format::{Element, Encoding, Plane, Planes, Role};
@@ -22,6 +22,9 @@ impl Codec for RowScaled {
             let scale = row_scale(encoding, row, rows.amax.map_or_else(|| amax(row), |given| given[index]));
             Element::F32.write(&mut planes[Role::RowScale][..], index, false, scale.to_bits());
             write_run(encoding, &mut planes[Role::Codes][..], index * encoding.width, row, scale);
+        }
+        if let (Some(guide), Planes([codes, _, scales, ..])) = (rows.guide, planes) {
+            write_guided(encoding, guide, rows.values, codes, |row, _, _| Element::F32.read(scales, row, false));
         }
     }
 

@@ -2,7 +2,7 @@
 
 use safetensors::Dtype;
 
-use super::{Codec, Rows, read_scaled, write_run};
+use super::{Codec, Rows, read_scaled, write_guided, write_run};
 use crate::format::{Encoding, Plane, Planes, Role};
 
 pub(super) struct TensorScaled;
@@ -13,7 +13,11 @@ impl Codec for TensorScaled {
     }
 
     fn encode(&self, encoding: &Encoding, rows: Rows, mut planes: Planes<&mut [u8]>) {
-        write_run(encoding, &mut planes[Role::Codes][..], 0, rows.values, encoding.tensor_scale);
+        let (codes, scale) = (&mut planes[Role::Codes][..], encoding.tensor_scale);
+        match rows.guide {
+            None => write_run(encoding, codes, 0, rows.values, scale),
+            Some(guide) => write_guided(encoding, guide, rows.values, codes, |_, _, _| scale),
+        }
     }
 
     fn decode(&self, encoding: &Encoding, planes: Planes<&[u8]>, values: &mut [f32]) {

@@ -2,7 +2,7 @@
 
 use safetensors::Dtype;
 
-use super::{Codec, Rows, read_scaled, write_run};
+use super::{Codec, Rows, read_scaled, write_guided, write_run};
 use crate::format::reference::amax;
 use crate::format::{Element, Encoding, Plane, Planes, Role};
 
@@ -29,16 +29,24 @@ impl Codec for TileScaled {
                 }
             }
         }
+        if let (Some(guide), Planes([codes, scales, ..])) = (rows.guide, planes) {
+            write_guided(encoding, guide, rows.values, codes, |row, block, _| {
+                tile_scale(scales, width, row, block.start)
+            });
+        }
     }
 
     fn decode(&self, encoding: &Encoding, planes: Planes<&[u8]>, values: &mut [f32]) {
         let width = encoding.width;
-        let tile_of = |index: usize| index / width / TILE * width.div_ceil(TILE) + index % width / TILE;
-        let scale_at = |index| Element::F32.read(planes[Role::BlockScale], tile_of(index), false);
+        let scale_at = |index| tile_scale(planes[Role::BlockScale], width, index / width, index % width);
         read_scaled(encoding, planes[Role::Codes], values, scale_at);
     }
 
     fn rows_together(&self) -> usize {
         TILE
     }
+}
+
+pub(crate) fn tile_scale(scales: &[u8], width: usize, row: usize, column: usize) -> f32 {
+    Element::F32.read(scales, row / TILE * width.div_ceil(TILE) + column / TILE, false)
 }

@@ -5,9 +5,10 @@ mod tables;
 use safetensors::Dtype;
 
 use super::{Codec, Rows};
+use crate::format::guide::Block;
 use crate::format::reference::amax;
 use crate::format::{Element, Encoding, Plane, Planes, Role};
-pub(crate) use tables::{BINS, BINS_PER_CODE, CANDIDATES, Tables};
+pub(crate) use tables::{BINS, BINS_PER_CODE, CANDIDATES, Roundings, Tables};
 
 /// The values that share a scale in what is written.
 pub(crate) const GROUP: usize = 16;
@@ -135,13 +136,33 @@ impl Codec for Grouped {
             let row_scale = encoding.scale_for(amax(values));
             Element::F32.write(row_scales, row, false, row_scale.to_bits());
             let bin_of = |value: f32| ((value.abs() * (BINS_PER_CODE / row_scale)) as usize).min(BINS - 1);
-            for (group, values) in values.as_chunks::<GROUP>().0.iter().enumerate() {
-                let scale = group_scale(tables, values.map(bin_of), encoding.search);
-                group_scales[row * width / GROUP + group] = scale as u8;
-                for (column, &value) in (group * GROUP..).zip(values) {
-                    let code = tables.nearest[scale][bin_of(value)];
-                    let code = if value.is_sign_negative() { self.mirror() - code } else { code };
-                    self.write_code(codes, width, column, code);
+            let mut choose = |start: usize, values: &[f32]| {
+                let scale = group_scale(tables, std::array::from_fn(|i| bin_of(values[i])), encoding.search);
+                group_scales[(row * width + start) / GROUP] = scale as u8;
+                scale
+            };
+            let mut round = |scale: usize, column: usize, value: f32| {
+                let code = tables.nearest[scale][bin_of(value)];
+                self.write_code(
+                    codes,
+                    width,
+                    column,
+                    if value.is_sign_negative() { self.mirror() - code } else { code },
+                );
+                code
+            };
+            if let Some(guide) = rows.guide {
+                let decoded = |scale, column, value: f32| {
+                    let level = self.level(codebook, round(scale, column, value));
+                    (int8_code(level, Element::E4m3.decode(scale as u32)) * row_scale).copysign(value)
+                };
+                guide.round_row(values, |block: &Block, expected| choose(block.start, expected), decoded);
+                continue;
+            }
+            for (start, values) in (0..).step_by(GROUP).zip(values.chunks_exact(GROUP)) {
+                let scale = choose(start, values);
+                for (column, &value) in (start..).zip(values) {
+                    round(scale, column, value);
                 }
             }
         }

@@ -69,3 +69,25 @@ impl Tables {
         tables
     }
 }
+
+/// By scale and bin, in one run: the nearest level's code, and what it decodes to. Guided rounding needs both at once.
+#[repr(transparent)]
+#[derive(Clone, Copy, Zeroable)]
+pub(crate) struct Roundings(pub [[u8; 2]; 128 * BINS]);
+
+impl Roundings {
+    pub fn of(grouped: Grouped) -> &'static Self {
+        static BY_BITS: [OnceCell<Box<Roundings>>; 8] = [const { OnceCell::new() }; 8];
+        BY_BITS[usize::from(grouped.bits)].get_or_init(|| with_ieee_floats(|| Self::new(grouped)))
+    }
+
+    fn new(grouped: Grouped) -> Box<Self> {
+        let (mut roundings, codebook) = (bytemuck::zeroed_box::<Self>(), grouped.codebook());
+        for scale in 1..=LAST_SCALE {
+            for (rounding, code) in roundings.0[scale * BINS..].iter_mut().zip(Tables::of(grouped).nearest[scale]) {
+                *rounding = [code, int8_code(grouped.level(&codebook, code), E4M3.decode(scale as u32)) as u8];
+            }
+        }
+        roundings
+    }
+}

@@ -15,18 +15,18 @@ use crate::table::{Metadata, TensorInfo};
 use crate::text::{self, MAX_JSON_BYTES};
 
 /// The largest real models have a few hundred thousand tensors, over all their shards.
-pub(super) const MAX_TENSORS: usize = 1_000_000;
+pub(crate) const MAX_TENSORS: usize = 1_000_000;
 
 const METADATA: &str = "__metadata__";
 
-pub(super) struct Header {
+pub(crate) struct Header {
     /// Each tensor, with its position in the file.
     pub tensors: Vec<(TensorInfo, u64)>,
     pub metadata: Metadata,
 }
 
 /// Opens a model's `number`th file, and checks its header. Bytes after the last tensor are allowed, as is any alignment.
-pub(super) fn open(path: &Path, number: usize) -> Result<(SharedFile, Header)> {
+pub(crate) fn open(path: &Path, number: usize) -> Result<(SharedFile, Header)> {
     let unreadable = |cause| error!(Io, "{}: cannot read it: {cause}", path.display());
     // Opening a pipe could wait for ever.
     let status = path.metadata().map_err(unreadable)?;
@@ -150,7 +150,7 @@ impl<'de> Visitor<'de> for RawHeader {
 }
 
 /// The number of bytes that come before `tensors`, which follow in this order with no gaps.
-pub(super) fn len<'a>(tensors: impl Iterator<Item = &'a TensorInfo>, metadata: &Metadata) -> Result<u64> {
+pub(crate) fn len<'a>(tensors: impl Iterator<Item = &'a TensorInfo>, metadata: &Metadata) -> Result<u64> {
     let len = (8 + pieces(tensors, metadata).map(|piece| piece.len()).sum::<usize>()).next_multiple_of(64);
     if len - 8 > MAX_JSON_BYTES {
         bail!(
@@ -162,7 +162,7 @@ pub(super) fn len<'a>(tensors: impl Iterator<Item = &'a TensorInfo>, metadata: &
 }
 
 /// Writes those `len` bytes.
-pub(super) fn write<'a>(
+pub(crate) fn write<'a>(
     out: &mut dyn Write,
     len: u64,
     tensors: impl Iterator<Item = &'a TensorInfo>,

@@ -1,0 +1,128 @@
+"""Records the inputs of a torch module's linear layers."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from . import _options, _profile_file
+from ._api import inspect, plan
+from ._errors import ErrorCode, LoadquantError
+from ._sketch import Entry, Sums
+
+LANDMARK, MOST_LANDMARKS, COLUMNS_PER_LANDMARK = 32, 32, 256
+FLOATS = torch.float32, torch.float16, torch.bfloat16
+
+
+class Profile:
+    """It records inside a `with` block. Enter it again to add more runs."""
+
+    def __init__(self, model: torch.nn.Module, add_to: _options.Path | None, prefix: str) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise LoadquantError(f"record takes a torch module, not {type(model).__name__}; of a pipeline, take one")
+        self._layers: dict[torch.nn.Module, list[str]] = {}
+        for name, module in model.named_modules(remove_duplicate=False):
+            # Quantized layers have all sorts of classes, but they keep this attribute.
+            if isinstance(getattr(module, "in_features", None), int):
+                self._layers.setdefault(module, []).append(f"{prefix}{name}.weight" if name else f"{prefix}weight")
+        if not self._layers:
+            raise LoadquantError(f"this {type(model).__name__} has no linear layers to record")
+        self._model, self._prefix = model, prefix
+        self._sums: dict[torch.nn.Module, Sums] = {}
+        self._spoiled: set[str] = set()
+        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self._lock = threading.Lock()
+        self._earlier = _profile_file.Contents() if add_to is None else self._read_earlier(Path(os.fsdecode(add_to)))
+
+    def __enter__(self) -> Profile:
+        if self._hooks:
+            raise LoadquantError("this profile is recording already")
+
+        # A function, where a method would take this profile into any deep copy of the model.
+        @torch.compiler.disable  # type: ignore[untyped-decorator]
+        def hook(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            self._observe(module, next(iter((*args, *kwargs.values())), None))
+
+        self._hooks = [module.register_forward_pre_hook(hook, with_kwargs=True) for module in self._layers]
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def save(self, path: _options.Path) -> None:
+        """Writes all that is recorded so far, in place of any file at `path`. It warns of too few tokens."""
+        recorded = {module: sums for module, sums in self._sums.items() if sums.tokens}
+        if not recorded:
+            cause = "every input held a NaN or an infinity" if self._spoiled else "run the model inside the with block"
+            raise LoadquantError(f"nothing was recorded: {cause}")
+        entries = dict(self._earlier.entries)
+        distinct: dict[object, Entry] = {}
+        for module, sums in recorded.items():
+            for key in self._layers[module]:
+                earlier = entries.get(key)
+                # q, k and v have one input, and so the same sums.
+                identity = id(earlier), sums.tokens, sums.squares.numpy().tobytes(), sums.sketch[0].numpy().tobytes()
+                entries[key] = distinct[identity] = distinct.get(identity) or sums.entry(earlier)
+        others = {key: values for key, values in self._earlier.landmarks.items() if not key.startswith(self._prefix)}
+        landmarks = self._landmarks(sum(len(sums.squares) for sums in recorded.values()))
+        _profile_file.write(Path(os.fsdecode(path)), _profile_file.Contents(entries, {**others, **landmarks}))
+        if self._spoiled:
+            message = (
+                f"inputs that were not finite are left out, in {len(self._spoiled)} layers from {min(self._spoiled)}"
+            )
+            warnings.warn(message, stacklevel=2)
+        for message in inspect(path).warnings:
+            warnings.warn(message, stacklevel=2)
+
+    def _observe(self, module: torch.nn.Module, inputs: object) -> None:
+        if not isinstance(inputs, torch.Tensor) or inputs.is_meta or not inputs.is_floating_point():
+            return
+        # A deep copy of the model has the hook too.
+        if module not in self._layers or inputs.numel() == 0:
+            return
+        with self._lock, torch.no_grad(), torch.autocast(inputs.device.type, enabled=False):
+            for part in inputs.unbind() if inputs.is_nested else [inputs]:
+                if part.shape[-1:] != (module.in_features,):
+                    return
+                if module not in self._sums:
+                    self._sums[module] = Sums(part.shape[-1])
+                if not self._sums[module].add(part.detach().reshape(-1, part.shape[-1])):
+                    self._spoiled.add(self._layers[module][0])
+
+    def _first_rows(self) -> dict[str, torch.Tensor]:
+        """Of the vectors and matrices that hold plain floats, and enough of them for a landmark."""
+        return {
+            self._prefix + name: tensor.detach()[: 1 if tensor.ndim == 2 else None].to("cpu", torch.float32, copy=True)
+            for name, tensor in self._model.named_parameters()
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.dtype in FLOATS and not tensor.is_meta
+            if tensor.ndim in (1, 2) and tensor.shape[-1] >= LANDMARK and tensor.numel() > 0
+        }
+
+    def _landmarks(self, columns: int) -> dict[str, torch.Tensor]:
+        """Vectors are preferred, since neither a quantizer nor most LoRAs change them."""
+        starts = {key: row[..., :LANDMARK] for key, row in self._first_rows().items()}
+        varied = {key: start for key, start in starts.items() if start.isfinite().all() and start.std() > 0}
+        keys = [key for key, start in varied.items() if start.ndim == 1] or list(varied)
+        count = min(MOST_LANDMARKS, max(1, columns // COLUMNS_PER_LANDMARK))
+        return {key: varied[key].flatten().clone() for key in keys[:: max(1, len(keys) // count)][:count]}
+
+    def _read_earlier(self, path: Path) -> _profile_file.Contents:
+        """What the file has under this prefix must be of this model."""
+        earlier = _profile_file.read(path)
+        if not any(key.startswith(self._prefix) for key in earlier.entries):
+            return earlier
+        widths: dict[str, Any] = {key: module.in_features for module, keys in self._layers.items() for key in keys}
+        if widths.keys().isdisjoint(earlier.entries):
+            cause = f"it has none of this model's layers under their names here, such as '{next(iter(widths))}'"
+            raise LoadquantError(f"{path}: {cause}", ErrorCode.INVALID_OPTIONS)
+        # The library judges that, on a model of which only the landmarks have values.
+        outline = {key: torch.zeros(1, width, device="cpu") for key, width in widths.items()}
+        outline.update({key: row for key, row in self._first_rows().items() if key in earlier.landmarks})
+        plan(outline, recipe="all-linear", format="int8", target="none", profile=path)
+        return earlier

@@ -1,0 +1,205 @@
+//! Each family's part in guided rounding: it chooses a block's scale, and rounds under it. A lane is a row.
+
+use super::blocks::{e4m3, e8m0, mx_byte, nearby_code};
+use super::codes::{Code, E2m1, code_of, round};
+use super::grouped;
+use super::vector::{Vector, lanes, transpose};
+use crate::format::element::{E2M1, E4M3, E5M2};
+use crate::format::family::grouped::{BINS, BINS_PER_CODE, GROUP, Roundings, Tables};
+use crate::format::family::mx::GUIDED_REACH;
+use crate::format::family::nv::NV_SEARCH;
+use crate::format::guide::Column;
+use crate::format::{Element, Encoding};
+
+/// One block of eight rows.
+pub(super) struct Site<'a, V> {
+    pub first_row: usize,
+    pub first_column: usize,
+    pub row_amax: V,
+    pub columns: &'a [Column],
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Scale<V> {
+    /// The byte that is stored for it, where each block has one.
+    pub byte: V,
+    step: V,
+    inverse: V,
+}
+
+impl<V: Vector> Scale<V> {
+    #[inline(always)]
+    pub fn new(byte: V, step: V) -> Self {
+        Self { byte, step, inverse: V::splat(1.0).div(step).min_bits(V::splat(f32::MAX)) }
+    }
+}
+
+pub(super) trait Grid<const BLOCK: usize> {
+    fn choose<V: Vector>(&self, site: Site<V>, expected: &[V; BLOCK]) -> Scale<V>;
+
+    /// The code, and what it decodes to.
+    fn round<V: Vector>(&self, scale: &Scale<V>, value: V) -> (V, V);
+}
+
+/// The families whose scales do not depend on the guide. The function gives that of a row and a column.
+pub(super) struct Fixed<C, ScaleAt>(pub C, pub ScaleAt);
+
+impl<C: Code, ScaleAt: Fn(usize, usize) -> f32, const BLOCK: usize> Grid<BLOCK> for Fixed<C, ScaleAt> {
+    #[inline(always)]
+    fn choose<V: Vector>(&self, site: Site<V>, _: &[V; BLOCK]) -> Scale<V> {
+        let steps = std::array::from_fn(|lane| self.1(site.first_row + lane, site.first_column));
+        Scale::new(V::splat_bits(0), V::of_floats(&steps))
+    }
+
+    #[inline(always)]
+    fn round<V: Vector>(&self, scale: &Scale<V>, value: V) -> (V, V) {
+        round_scaled::<V, C>(scale, value)
+    }
+}
+
+pub(super) struct Mx<C> {
+    pub _code: C,
+    pub search: bool,
+}
+
+impl<C: Code, const BLOCK: usize> Grid<BLOCK> for Mx<C> {
+    #[inline(always)]
+    fn choose<V: Vector>(&self, site: Site<V>, expected: &[V; BLOCK]) -> Scale<V> {
+        let (magnitudes, amax) = magnitudes(expected);
+        let mut byte = mx_byte::<V, C>(amax.min_bits(site.row_amax.mul(V::splat(GUIDED_REACH))));
+        if C::ELEMENT == Element::E2m1 && self.search {
+            let lower = byte.max_bits(V::splat_bits(1)).add_bits(V::splat_bits(u32::MAX));
+            let [own, of_lower] = e2m1_costs(site.columns, &magnitudes, [e8m0(byte), e8m0(lower)]);
+            byte = of_lower.less_than(own).select(lower, byte);
+        }
+        Scale::new(byte, e8m0(byte))
+    }
+
+    #[inline(always)]
+    fn round<V: Vector>(&self, scale: &Scale<V>, value: V) -> (V, V) {
+        round_scaled::<V, C>(scale, value)
+    }
+}
+
+pub(super) struct Nv(pub Encoding);
+
+impl<const BLOCK: usize> Grid<BLOCK> for Nv {
+    #[inline(always)]
+    fn choose<V: Vector>(&self, site: Site<V>, expected: &[V; BLOCK]) -> Scale<V> {
+        let ((magnitudes, amax), tensor_scale) = (magnitudes(expected), V::splat(self.0.tensor_scale));
+        let first = nearby_code(code_of(E4M3, amax.div(V::splat(E2M1.largest)).div(tensor_scale)), 0);
+        let (mut best, mut least) = (first, V::splat(f32::INFINITY));
+        if self.0.search {
+            let all =
+                lanes!(i in 1 + NV_SEARCH.len() => if i == 0 { first } else { nearby_code(first, NV_SEARCH[i - 1]) });
+            for codes in all.as_chunks::<3>().0 {
+                let costs = e2m1_costs(site.columns, &magnitudes, lanes!(i in 3 => tensor_scale.mul(e4m3(codes[i]))));
+                for (&code, cost) in codes.iter().zip(costs) {
+                    let is_better = cost.less_than(least);
+                    (best, least) = (is_better.select(code, best), is_better.select(cost, least));
+                }
+            }
+        }
+        Scale::new(best, tensor_scale.mul(e4m3(best)))
+    }
+
+    #[inline(always)]
+    fn round<V: Vector>(&self, scale: &Scale<V>, value: V) -> (V, V) {
+        round_scaled::<V, E2m1>(scale, value)
+    }
+}
+
+pub(super) struct Grouped {
+    pub encoding: Encoding,
+    pub mirror: u8,
+    pub tables: &'static Tables,
+    pub roundings: &'static Roundings,
+}
+
+impl Grid<GROUP> for Grouped {
+    #[inline(always)]
+    fn choose<V: Vector>(&self, site: Site<V>, expected: &[V; GROUP]) -> Scale<V> {
+        let mut row_scales = site.row_amax.to_floats();
+        row_scales.iter_mut().for_each(|amax| *amax = self.encoding.scale_for(*amax));
+        let step = V::of_floats(&row_scales);
+        let inverse = V::splat(BINS_PER_CODE).div(step);
+        let [low, high] =
+            [lanes!(i in 8 => bin_of(expected[i], inverse)), lanes!(i in 8 => bin_of(expected[8 + i], inverse))];
+        let mut bytes = bin_of(magnitudes(expected).1, inverse).to_bits();
+        for (byte, (low, high)) in bytes.iter_mut().zip(transpose(low).iter().zip(&transpose(high))) {
+            let largest = *byte as usize % BINS;
+            *byte = u32::from(match self.encoding.search {
+                true => grouped::search(
+                    self.tables,
+                    &bytemuck::cast([low.to_bits(), high.to_bits()]),
+                    self.tables.first_candidate[largest],
+                ),
+                false => self.tables.absmax[largest],
+            });
+        }
+        Scale { byte: V::of_bits(bytes), step, inverse }
+    }
+
+    #[inline(always)]
+    fn round<V: Vector>(&self, scale: &Scale<V>, value: V) -> (V, V) {
+        let (table, sign) = (&self.roundings.0, value.and(V::splat_bits(1 << 31)));
+        let mut found = scale.byte.shift_left(BINS.ilog2()).or(bin_of(value, scale.inverse)).to_bits();
+        found.iter_mut().for_each(|lane| *lane = u16::from_le_bytes(table[*lane as usize % table.len()]).into());
+        let (code, level) = (V::of_bits(found).and(V::splat_bits(0xff)), V::of_bits(found).shift_right(8));
+        let mirrored = V::splat(self.mirror.into()).sub(code.int_to_float()).round_to_int();
+        let is_negative = V::splat(1.0).or(sign).less_than(V::splat(0.0));
+        (is_negative.select(mirrored, code), level.int_to_float().mul(scale.step).or(sign))
+    }
+}
+
+/// A shifted value may lie far beyond its row's amax, so it is limited before it becomes an integer.
+#[inline(always)]
+fn bin_of<V: Vector>(value: V, bins_per_unit: V) -> V {
+    value.abs().mul(bins_per_unit).min_bits(V::splat((BINS - 1) as f32)).truncate_to_int()
+}
+
+/// With the largest of them.
+#[inline(always)]
+fn magnitudes<V: Vector, const BLOCK: usize>(values: &[V; BLOCK]) -> ([V; BLOCK], V) {
+    let mut amax = V::splat_bits(0);
+    let magnitudes = lanes!(i in BLOCK => {
+        amax = amax.max_bits(values[i].abs());
+        values[i].abs()
+    });
+    (magnitudes, amax)
+}
+
+/// The vector form of `search::e2m1_cost`. Several scales at once keep the CPU busy while each sum waits for itself.
+#[inline(always)]
+fn e2m1_costs<V: Vector, const BLOCK: usize, const SCALES: usize>(
+    columns: &[Column],
+    magnitudes: &[V; BLOCK],
+    scales: [V; SCALES],
+) -> [V; SCALES] {
+    let inverses = lanes!(i in SCALES => Scale::new(scales[i], scales[i]).inverse);
+    let mut sums = [V::splat(0.0); SCALES];
+    for (column, magnitude) in columns.iter().zip(magnitudes) {
+        sums = lanes!(i in SCALES => {
+            let scaled = magnitude.mul(inverses[i]);
+            let error = scaled.sub(round(E2M1, scaled));
+            error.mul(V::splat(column.cost)).mul_add(error, sums[i])
+        });
+    }
+    lanes!(i in SCALES => sums[i].mul(scales[i]).mul(scales[i]))
+}
+
+#[inline(always)]
+fn round_scaled<V: Vector, C: Code>(scale: &Scale<V>, value: V) -> (V, V) {
+    let scaled = value.mul(scale.inverse);
+    let (magnitude, sign, bits) = (scaled.abs(), scaled.and(V::splat_bits(1 << 31)), C::ELEMENT.bits() as u32);
+    let float = match C::ELEMENT {
+        Element::E4m3 => E4M3,
+        Element::E5m2 => E5M2,
+        Element::E2m1 => E2M1,
+        _ => {
+            let integer = magnitude.min_bits(V::splat(C::ELEMENT.largest())).or(sign).round_to_int();
+            return (integer.and(V::splat_bits((1 << bits) - 1)), integer.int_to_float().mul(scale.step));
+        }
+    };
+    (code_of(float, magnitude).or(sign.shift_right(32 - bits)), round(float, magnitude).or(sign).mul(scale.step))
+}

@@ -1,0 +1,77 @@
+//! The profile's part in a plan: finding its layers, and saying how far it reaches.
+
+use std::path::Path;
+
+use super::decision::{Decision, quantizations};
+use super::ladder::Ladder;
+use super::reason::Reason;
+use super::request::Request;
+use crate::dialect::{Peek, State};
+use crate::error::{Result, bail};
+use crate::profile::{self, Matched, Profile};
+use crate::report::ProfileUse;
+use crate::survey::Survey;
+use crate::table::{Table, TensorInfo};
+use crate::text::Findings;
+
+/// Opens a profile of the model that lies under `prefix`.
+pub(super) fn open(path: &Path, table: &Table, peek: Peek, survey: &Survey, prefix: &str) -> Result<Matched> {
+    let matrix = |info: &TensorInfo| {
+        let shape = match survey.state(info.name()) {
+            State::Plain => info.shape(),
+            State::Quantized(layer) => &layer.readable.shape,
+            State::Foreign(_) | State::Unexplained(_) => return None,
+        };
+        let &[_, width] = shape else { return None };
+        survey.stands_alone(info.name()).then(|| (survey.model_key(info.name()).into_owned(), width))
+    };
+    let matrices: Vec<_> = table.infos().filter(|info| info.name().starts_with(prefix)).filter_map(matrix).collect();
+    let matched = Matched::find(Profile::open(path)?, &matrices)?;
+    matched.check_landmarks(table, peek, |key| survey.state(key).is_plain())?;
+    Ok(matched)
+}
+
+pub(super) fn check_options(request: &Request, ladder: &Ladder) -> Result<()> {
+    let asked = ladder.first().filter(|format| request.options.quantize_activations && !format.is_float());
+    match asked.filter(|&format| !request.dialect.is_comfy() && !request.dialect.quantizes_activations(format, false)) {
+        Some(format) if !request.dialect.has_calibrated(format) => bail!(
+            Unsupported,
+            "quantize_activations: in the {} dialect, {format} is for weights only. It applies to nvfp4, in the \
+             compressed-tensors and modelopt dialects",
+            request.dialect
+        ),
+        Some(_) if request.profile.is_none() => {
+            bail!(InvalidOptions, "quantize_activations needs a profile for its scales")
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn describe(request: &Request, decisions: &[Decision]) -> Option<ProfileUse> {
+    request.profile.as_ref()?;
+    let guided = || quantizations(decisions).filter_map(|layer| layer.inputs(request));
+    Some(ProfileUse {
+        guided: guided().count(),
+        lacking: lacking(request, decisions).count(),
+        tokens: profile::median_tokens(guided()),
+    })
+}
+
+/// The layers that are rounded plainly.
+fn lacking<'d>(request: &Request, decisions: &'d [Decision]) -> impl Iterator<Item = &'d str> {
+    let layers = quantizations(decisions).filter(|layer| request.profile.is_some() && !layer.taken.is_token_table);
+    layers.filter(|layer| layer.inputs(request).is_none()).map(|layer| layer.weight.key)
+}
+
+pub(super) fn warnings(request: &Request, decisions: &[Decision]) -> Vec<String> {
+    let (mut plain, mut kept) = (Findings::default(), Findings::default());
+    plain.extend(lacking(request, decisions).map(|key| ((), key)));
+    let is_kept = |layer: &&Decision| matches!(layer.reason.cause(), Reason::NotInProfile);
+    kept.extend(decisions.iter().filter(is_kept).map(|layer| ((), layer.weight.key)));
+    [
+        plain.lines(|(), layers| format!("the profile lacks {layers}, so there the rounding is plain")),
+        kept.lines(|(), layers| format!("the profile has no input scale for {layers}, so there the floats stay")),
+        Vec::from_iter(describe(request, decisions).and_then(|used| profile::too_few(used.tokens))),
+    ]
+    .concat()
+}

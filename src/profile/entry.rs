@@ -1,0 +1,109 @@
+//! One input's statistics, and the second moment that they stand for.
+
+use std::fmt;
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use safetensors::Dtype;
+
+use super::Stored;
+use crate::error::Result;
+use crate::float_mode::with_ieee_floats;
+use crate::format::Moment;
+use crate::format::guide::RANK;
+use crate::matrix::shared_file::SharedFile;
+
+/// The tensors that may stand beside an `energy`.
+pub(super) const PARTS: [&str; 4] = ["directions", "rotated_directions", "amax", "tokens"];
+/// No model has wider layers, and a guide takes some 400 bytes for each column.
+const WIDEST: usize = 1 << 18;
+/// The directions explain at most all of a column's energy, but for their rounding.
+const LARGEST_SHARE: f32 = 1.05;
+/// Other inputs reach further than the recorded ones. Activations are floats, so the room costs them little.
+const MARGIN: f32 = 4.0;
+
+pub(crate) struct Entry {
+    file: Arc<SharedFile>,
+    energy: Stored,
+    directions: Stored,
+    rotated_directions: Option<Stored>,
+    amax: f32,
+    pub tokens: u64,
+}
+
+impl Entry {
+    pub(super) fn read(file: &Arc<SharedFile>, stored: &IndexMap<String, Stored>, key: &str) -> Result<Self> {
+        let part = |kind: &str| stored.get(&format!("{kind}/{key}")).cloned();
+        let energy = stored[&format!("energy/{key}")].clone();
+        let required = |kind: &str| part(kind).ok_or_else(|| energy.fault(format!("has no {kind} beside it")));
+        if !matches!(energy.0.shape(), [1..=WIDEST]) {
+            return Err(energy.fault(format!("must be a vector of 1 to {WIDEST} values")));
+        }
+        let (amax, tokens) = (required("amax")?, required("tokens")?);
+        let largest = if amax.0.elements() == 1 { amax.floats(file)?[0] } else { -1.0 };
+        if !(0.0..f32::MAX / MARGIN).contains(&largest) {
+            return Err(amax.fault("must be one magnitude"));
+        }
+        let is_one_integer = tokens.0.dtype() == Dtype::I64 && tokens.0.elements() == 1;
+        let count: i64 = if is_one_integer { bytemuck::pod_read_unaligned(&tokens.bytes(file)?) } else { 0 };
+        if count <= 0 {
+            return Err(tokens.fault("must be one positive I64"));
+        }
+        let (directions, rotated_directions) = (required("directions")?, part("rotated_directions"));
+        let entry =
+            Self { file: file.clone(), energy, directions, rotated_directions, amax: largest, tokens: count as u64 };
+        entry.read_energy()?;
+        [&entry.directions]
+            .into_iter()
+            .chain(&entry.rotated_directions)
+            .try_for_each(|set| entry.read_directions(set).map(drop))?;
+        Ok(entry)
+    }
+
+    pub fn width(&self) -> usize {
+        self.energy.0.elements()
+    }
+
+    /// The magnitude that a scale for this input must reach.
+    pub fn reach(&self) -> f32 {
+        self.amax * MARGIN
+    }
+
+    /// The moment for a format that rotates, or for one that does not.
+    pub fn moment(&self, is_rotated: bool) -> Result<Moment> {
+        let set = self.rotated_directions.as_ref().filter(|_| is_rotated).unwrap_or(&self.directions);
+        let read =
+            || with_ieee_floats(|| Ok(Moment::new(&self.read_energy()?, self.read_directions(set)?, self.tokens)));
+        read().map_err(|failure: crate::error::Error| failure.within(self.file.path.display()))
+    }
+
+    fn read_energy(&self) -> Result<Vec<f32>> {
+        let energy = self.energy.floats(&self.file)?;
+        if energy.iter().any(|&value| value < 0.0) {
+            Err(self.energy.fault("holds a negative value"))
+        } else {
+            Ok(energy)
+        }
+    }
+
+    fn read_directions(&self, set: &Stored) -> Result<Vec<[f32; RANK]>> {
+        let rank = match *set.0.shape() {
+            [width, rank @ 1..=RANK] if width == self.width() => rank,
+            _ => return Err(set.fault(format!("must have {} rows, and 1 to {RANK} columns", self.width()))),
+        };
+        let mut directions = vec![[0.0; RANK]; self.width()];
+        for (padded, row) in directions.iter_mut().zip(set.floats(&self.file)?.chunks(rank)) {
+            padded[..rank].copy_from_slice(row);
+        }
+        if directions.iter().any(|row| Moment::share(row) > LARGEST_SHARE) {
+            return Err(set.fault("has a row that is longer than 1"));
+        }
+        Ok(directions)
+    }
+}
+
+impl fmt::Debug for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.energy.0.name())
+    }
+}

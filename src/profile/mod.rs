@@ -1,0 +1,165 @@
+//! A profile: what was recorded of the inputs of a model's layers. `docs/profiles.md` defines the file.
+//!
+//! All of it is checked when it is opened. A layer's numbers are read again when their turn comes, so that memory does
+//! not grow with the model.
+
+mod entry;
+mod matching;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+
+use crate::cpu::{Floats, Kernels};
+use crate::error::{Result, bail, error};
+use crate::format::Element;
+use crate::matrix::shared_file::SharedFile;
+use crate::memory::zeroed;
+use crate::safetensors_header::{self, Header};
+use crate::table::{Metadata, TensorInfo};
+use crate::text;
+pub(crate) use entry::Entry;
+pub(crate) use matching::Matched;
+
+const VERSION_KEY: &str = "loadquant.profile";
+const VERSION: &str = "1";
+const SHARED_KEY: &str = "loadquant.profile.shared";
+const CHECKSUM_KEY: &str = "loadquant.profile.crc32";
+
+/// With fewer tokens than this, a guide gains clearly less than it could.
+const ENOUGH_TOKENS: u64 = 1024;
+/// The values in a landmark.
+const LANDMARK: usize = 32;
+
+pub(crate) struct Profile {
+    file: Arc<SharedFile>,
+    /// By the key of the layer's weight.
+    entries: IndexMap<String, Arc<Entry>>,
+    /// The first values of some of the model's own tensors, by their keys.
+    landmarks: Vec<(String, Vec<f32>)>,
+}
+
+/// A tensor of the file, and its position.
+#[derive(Clone, Debug)]
+struct Stored(TensorInfo, u64);
+
+impl Stored {
+    fn bytes(&self, file: &SharedFile) -> Result<Vec<u8>> {
+        let mut bytes = zeroed(self.0.byte_len())?;
+        file.read_at(self.1, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn floats(&self, file: &SharedFile) -> Result<Vec<f32>> {
+        let element = Element::of_float(self.0.dtype()).ok_or_else(|| self.fault("must be F32, F16 or BF16"))?;
+        let (kernels, bytes, mut values) = (Kernels::best(), self.bytes(file)?, zeroed(self.0.elements())?);
+        if !kernels.amax(Floats { element, bytes: &bytes }).is_finite() {
+            return Err(self.fault("holds a NaN or an infinity"));
+        }
+        kernels.widen(Floats { element, bytes: &bytes }, &mut values);
+        Ok(values)
+    }
+
+    fn fault(&self, cause: impl fmt::Display) -> crate::error::Error {
+        error!(InvalidFile, "the profile is damaged: its '{}' {cause}. Record it again", self.0.name())
+    }
+}
+
+pub(crate) fn is_profile(metadata: &Metadata) -> bool {
+    metadata.contains_key(VERSION_KEY)
+}
+
+impl Profile {
+    pub fn open(path: &Path) -> Result<Self> {
+        let (file, header) = safetensors_header::open(path, 0).map_err(|failure| failure.within("profile"))?;
+        Self::read(Arc::new(file), header).map_err(|failure| failure.within(path.display()))
+    }
+
+    fn read(file: Arc<SharedFile>, Header { tensors, metadata }: Header) -> Result<Self> {
+        match metadata.get(VERSION_KEY).map(String::as_str) {
+            Some(VERSION) => {}
+            Some(other) => {
+                bail!(Unsupported, "it is a profile of version '{other:.20}', and this loadquant reads {VERSION}")
+            }
+            None => {
+                bail!(InvalidFile, "it is no profile: its metadata lacks {VERSION_KEY}. loadquant.record makes one")
+            }
+        }
+        let mut stored = IndexMap::new();
+        for (info, position) in tensors {
+            if let Some(twice) = stored.insert(info.name().to_owned(), Stored(info, position)) {
+                return Err(twice.fault("is there twice"));
+            }
+        }
+        stored.sort_keys();
+
+        let (mut entries, mut landmarks) = (IndexMap::new(), Vec::new());
+        for (name, tensor) in &stored {
+            match name.split_once('/') {
+                Some(("energy", key)) => {
+                    drop(entries.insert(key.to_owned(), Arc::new(Entry::read(&file, &stored, key)?)))
+                }
+                Some(("landmark", key)) if tensor.0.shape() == [LANDMARK] => {
+                    landmarks.push((key.to_owned(), tensor.floats(&file)?));
+                }
+                Some((kind, key)) if entry::PARTS.contains(&kind) && stored.contains_key(&format!("energy/{key}")) => {}
+                _ => return Err(tensor.fault("is no part of a whole entry, and no landmark")),
+            }
+        }
+        if entries.is_empty() {
+            bail!(InvalidFile, "the profile has no layers. Run the model while it is recorded");
+        }
+        add_shared(&mut entries, &metadata)?;
+        metadata.get(CHECKSUM_KEY).map_or(Ok(()), |expected| check_sum(&file, stored.values(), expected))?;
+        Ok(Self { file, entries, landmarks })
+    }
+
+    pub fn layers(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn tokens(&self) -> u64 {
+        median_tokens(self.entries.values())
+    }
+}
+
+/// Layers with the same input name one entry.
+fn add_shared(entries: &mut IndexMap<String, Arc<Entry>>, metadata: &Metadata) -> Result<()> {
+    let damaged = |cause: String| error!(InvalidFile, "the profile is damaged: {SHARED_KEY}: {cause}");
+    let shared: Metadata =
+        metadata.get(SHARED_KEY).map_or(Ok(Metadata::new()), |json| text::parse_json(json)).map_err(damaged)?;
+    for (key, owner) in shared {
+        let entry = entries.get(&owner).cloned().ok_or_else(|| damaged(format!("there is no entry '{owner}'")))?;
+        entries.entry(key).or_insert(entry);
+    }
+    Ok(())
+}
+
+fn check_sum<'s>(file: &SharedFile, by_name: impl Iterator<Item = &'s Stored>, expected: &str) -> Result<()> {
+    let mut sum = crc32fast::Hasher::new();
+    for tensor in by_name {
+        sum.update(&tensor.bytes(file)?);
+    }
+    if expected.trim().parse() != Ok(sum.finalize()) {
+        bail!(InvalidFile, "the profile is damaged: its bytes do not give its {CHECKSUM_KEY}. Copy or record it again");
+    }
+    Ok(())
+}
+
+/// The tokens that a typical one of `entries` has seen. Some layers see just one for each step, so the least says little.
+pub(crate) fn median_tokens<'e>(entries: impl Iterator<Item = &'e Arc<Entry>>) -> u64 {
+    let mut tokens: Vec<_> = entries.map(|entry| entry.tokens).collect();
+    tokens.sort_unstable();
+    tokens.get(tokens.len() / 2).copied().unwrap_or(0)
+}
+
+pub(crate) fn too_few(tokens: u64) -> Option<String> {
+    (1..ENOUGH_TOKENS).contains(&tokens).then(|| {
+        format!(
+            "the profile has too few tokens: {tokens} for a typical layer, where it should have {ENOUGH_TOKENS} or more. \
+             Add runs with other inputs"
+        )
+    })
+}

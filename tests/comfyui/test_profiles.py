@@ -1,0 +1,127 @@
+"""Record while sampling, load with the profile, and sample again."""
+
+from pathlib import Path
+
+import folder_paths
+import nodes
+import pytest
+import torch
+from graph import encode, forward, load, needs_w4a8, noise, quantized_weights, rebuilt, run, stock_load
+from small_models import TEXT_WIDTH, checkpoint, flux, h3, path_of, saved, t5, wan
+from tensors import assert_same_state, relative_error
+
+import loadquant
+
+pytestmark = pytest.mark.usefixtures("no_profiles")
+PROFILE = "test.safetensors"
+
+
+@pytest.fixture
+def no_profiles():
+    path_of("loadquant_profiles", PROFILE).unlink(missing_ok=True)
+
+
+def recording(**models):
+    return run("LoadquantRecord", name="test", **models)
+
+
+def sample(model, seed=0):
+    """Two steps of ComfyUI's own sampler. The prompt's tokens lie near a few directions, as real ones do."""
+    is_flux = model.model.model_config.unet_config["image_model"] == "flux"
+    context = noise(1, 16, 4) @ noise(4, TEXT_WIDTH if is_flux else 4096)
+    prompt = [[context, {"pooled_output": noise(1, 64)}]]
+    latent = {"samples": torch.zeros(1, 16, 32, 32) if is_flux else torch.zeros(1, 16, 1, 32, 32)}
+    settings = {"seed": seed, "steps": 2, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple"}
+    return run("KSampler", model=model, positive=prompt, negative=prompt, latent_image=latent, **settings)[0]["samples"]
+
+
+def tokens():
+    return loadquant.inspect(path_of("loadquant_profiles", PROFILE)).profile["tokens"]
+
+
+@pytest.mark.parametrize("format", ["nvfp4", pytest.param("w4a8", marks=needs_w4a8)])
+def test_record_load_and_sample(format):
+    stock = stock_load(saved(flux))
+    expected = sample(stock, seed=9)
+    recorder, _ = recording(model=stock)
+    assert torch.equal(sample(recorder, seed=1), sample(stock, seed=1))
+    first = tokens()
+    sample(recorder, seed=2)
+    assert tokens() == 2 * first
+
+    guided, report = run("LoadquantDiffusionLoader", unet_name=saved(flux), format=format, profile=PROFILE)
+    assert "and lacks 0." in report
+    plain = load(saved(flux), format=format)
+    assert relative_error(sample(guided, seed=9), expected) < 0.8 * relative_error(sample(plain, seed=9), expected)
+    assert torch.equal(forward(rebuilt(guided)), forward(guided))
+
+
+@pytest.mark.parametrize("format", ["int8-convrot", "fp8", "mxfp8"])
+def test_a_model_in_8_bits_gives_every_layer(format):
+    """Wan's MLP is one of those that ComfyUI fuses in INT8."""
+    sample(recording(model=load(saved(wan), format=format))[0])
+    _, report = run("LoadquantDiffusionLoader", unet_name=saved(wan), format="nvfp4", profile=PROFILE)
+    assert "guides 20 layers on the CPU, and lacks 0." in report
+
+
+def test_comfyui_takes_the_fp8_input_scales():
+    stock = stock_load(saved(flux))
+    sample(recording(model=stock)[0])
+    model = load(saved(flux), format="fp8", profile=PROFILE)
+    scales = [model.model.get_submodule(name).input_scale for name in quantized_weights(model.model)]
+    assert scales and all(0 < scale < 1 for scale in scales)
+    assert relative_error(sample(model), sample(stock)) < 0.1
+
+
+def test_a_text_encoder(small_text_encoders):
+    name = saved(t5, "text_encoders")
+    (stock,) = run("CLIPLoader", clip_name=name, type="mochi")
+    _, recorder = recording(clip=stock)
+    expected = encode(recorder.clone())
+    first = tokens()
+    assert torch.equal(encode(stock), expected) and tokens() == first
+    loads = [
+        run("LoadquantTextEncoderLoader", clip_name=name, type="mochi", format="nvfp4", profile=it)
+        for it in (PROFILE, "none")
+    ]
+    assert "and lacks 0." in loads[0][1]
+    assert relative_error(encode(loads[0][0]), expected) < 0.8 * relative_error(encode(loads[1][0]), expected)
+
+
+def test_a_checkpoint_takes_what_the_profile_has_of_it(small_text_encoders):
+    name = saved(checkpoint, "checkpoints")
+    model, clip = recording(**dict(zip(["model", "clip"], run("CheckpointLoaderSimple", ckpt_name=name))))
+    for record, parts in [(lambda: encode(clip), 1), (lambda: sample(model), 2)]:
+        record()
+        loaded, *_, report = run("LoadquantCheckpointLoader", ckpt_name=name, format="nvfp4", profile=PROFILE)
+        assert (report.count("and lacks 0."), report.count("rounded without the profile:")) == (parts, 2 - parts)
+        assert_same_state(rebuilt(loaded).model.state_dict(), loaded.model.state_dict())
+
+
+def test_another_models_profile_is_refused_by_the_loader_and_the_recorder():
+    sample(recording(model=stock_load(saved(flux)))[0])
+    with pytest.raises(loadquant.LoadquantError, match="another model"):
+        load(saved(h3), format="nvfp4", profile=PROFILE)
+    with pytest.raises(loadquant.LoadquantError, match="none of this model's layers"):
+        sample(recording(model=stock_load(saved(wan)))[0])
+
+
+def test_an_added_run_is_a_miss_in_both_caches():
+    def state():
+        _, report = run("LoadquantDiffusionLoader", unet_name=saved(flux), format="nvfp4", profile=PROFILE, cache_gb=1)
+        return "from the cache" in report, nodes.NODE_CLASS_MAPPINGS["LoadquantDiffusionLoader"].IS_CHANGED(PROFILE)
+
+    recorder, _ = recording(model=stock_load(saved(flux)))
+    sample(recorder, seed=3)
+    (_, before), again = state(), state()
+    assert again == (True, before)
+    sample(recorder, seed=4)
+    is_hit, after = state()
+    assert not is_hit and after != before
+    assert PROFILE in folder_paths.get_filename_list("loadquant_profiles")
+
+
+@pytest.mark.parametrize("name", ["", "../outside", "..\\outside", str(Path.home() / "outside"), "folder/"])
+def test_a_name_stays_in_its_folder(name):
+    with pytest.raises(loadquant.LoadquantError, match="no name for a file"):
+        run("LoadquantRecord", name=name, model=object())

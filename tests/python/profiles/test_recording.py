@@ -1,0 +1,155 @@
+"""`loadquant.record`."""
+
+import copy
+
+import kitchen
+import pytest
+import torch
+from made_up_profiles import entry_of, inputs_for, output_error
+from tensors import assert_same_state, quantized, random_weight
+from two_paths import read
+
+import loadquant
+
+WIDTH = 512
+WEIGHT = random_weight(64, WIDTH)
+
+
+class Model(torch.nn.Module):
+    def __init__(self, width=WIDTH, seed=0):
+        super().__init__()
+        self.layer, self.twin, self.idle = (torch.nn.Linear(width, 64, bias=False) for _ in range(3))
+        for number, parameter in enumerate(self.parameters()):
+            parameter.data = random_weight(64, width, seed=seed + number).float()
+
+    def forward(self, inputs):
+        return self.layer(inputs) + self.twin(input=inputs)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "profile.safetensors"
+
+
+def record(model, path, *batches, **options):
+    with loadquant.record(model, **options) as profile:
+        for batch in batches:
+            model(batch)
+    profile.save(path)
+    return read(path)[0]
+
+
+def error_with(profile, format="nvfp4"):
+    return output_error(kitchen.decode(quantized(WEIGHT, format, profile=profile), "layer"), WEIGHT)
+
+
+def test_it_holds_the_inputs_statistics_once_in_160_bytes_a_column(path):
+    inputs = inputs_for(WIDTH, tokens=5000)
+    tensors, exact = record(Model(), path, inputs.reshape(2, -1, WIDTH)), entry_of(inputs)
+    for kind in ("energy", "amax", "tokens"):
+        torch.testing.assert_close(tensors[f"{kind}/layer.weight"], exact[kind])
+    ours, theirs = (
+        parts.float() @ parts.float().T for parts in (tensors["directions/layer.weight"], exact["directions"])
+    )
+    assert (ours - theirs).norm() < 0.05 * theirs.norm()
+    assert path.stat().st_size < 160 * WIDTH
+    report = loadquant.plan(Model().state_dict(), recipe="all-linear", format="nvfp4", profile=path)
+    assert report.profile == {"guided": 2, "lacking": 1, "tokens": 5000}
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "w4a8"])
+def test_runs_add_up_in_memory_and_in_a_file(format, path):
+    # Each run has strong directions of its own, so that neither does for both.
+    model, runs = Model(), [inputs_for(WIDTH), inputs_for(WIDTH, seed=2).roll(1, dims=1)]
+    together = record(model, path, *runs)
+    error = error_with(path, format)
+
+    profile = loadquant.record(model)
+    for run in runs:
+        with profile:
+            model(run)
+    profile.save(path)
+    assert_same_state(read(path)[0], together)
+
+    record(model, path, runs[0])
+    added = record(model, path, runs[1], add_to=path)
+    assert sorted(added) == sorted(together) and added["tokens/layer.weight"] == 4096
+    torch.testing.assert_close(added["energy/layer.weight"], together["energy/layer.weight"])
+    assert error_with(path, format) == pytest.approx(error, rel=0.05)
+    record(model, path, runs[1])
+    assert error_with(path, format) > 1.5 * error
+
+
+def test_runs_of_another_model_are_not_added(path):
+    record(Model(), path, inputs_for(WIDTH))
+    for other in (Model(width=256), Model(seed=5), torch.nn.Sequential(Model())):
+        with pytest.raises(loadquant.LoadquantError, match=r"another model|none of this model's"):
+            loadquant.record(other, add_to=path)
+
+
+def test_two_models_share_a_file_under_prefixes(path):
+    record(Model(), path, inputs_for(WIDTH), prefix="a.")
+    tensors = record(Model(width=64), path, inputs_for(64), prefix="b.", add_to=path)
+    assert {"energy/a.layer.weight", "energy/b.layer.weight"} < set(tensors)
+
+
+def test_a_flipped_bit_is_found(path):
+    record(Model(), path, inputs_for(WIDTH))
+    data = bytearray(path.read_bytes())
+    data[-100] ^= 1
+    path.write_bytes(data)
+    for use in (lambda: error_with(path), lambda: loadquant.record(Model(), add_to=path)):
+        with pytest.raises(loadquant.LoadquantError, match="damaged"):
+            use()
+
+
+def test_the_model_is_left_as_it_was(path):
+    model, inputs = Model(), inputs_for(WIDTH)
+    with pytest.raises(KeyError), loadquant.record(model) as profile:
+        outputs, twin = model(inputs), copy.deepcopy(model)
+        twin(inputs)
+        raise KeyError
+    assert torch.equal(outputs, model(inputs)) and outputs.requires_grad
+    profile.save(path)
+    assert read(path)[0]["tokens/layer.weight"] == len(inputs)
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu", dtype=torch.bfloat16)])
+def test_the_callers_mode_changes_nothing(mode, path):
+    expected = record(Model(), path, inputs_for(WIDTH))
+    model, inputs = Model(), inputs_for(WIDTH)
+    with mode():
+        assert_same_state(record(model, path, inputs), expected)
+
+
+def test_f16_inputs_whose_squares_overflow_f16(path):
+    inputs = (inputs_for(WIDTH) * 300).half()
+    torch.testing.assert_close(
+        record(Model().half(), path, inputs)["energy/layer.weight"], inputs.float().square().mean(0)
+    )
+
+
+def test_inputs_that_are_not_finite_are_left_out_with_a_warning(path):
+    bad = torch.full((4, WIDTH), torch.nan)
+    with pytest.raises(loadquant.LoadquantError, match="NaN"):
+        record(Model(), path, bad)
+    with pytest.warns(match="not finite"):
+        assert record(Model(), path, bad, inputs_for(WIDTH))["tokens/layer.weight"] == 2048
+
+
+@pytest.mark.parametrize("inputs", [torch.ones(WIDTH), torch.zeros(3, WIDTH), inputs_for(WIDTH, tokens=40)])
+def test_too_few_tokens_is_a_warning(inputs, path):
+    with pytest.warns(match="too few tokens"):
+        record(Model(), path, inputs)
+    assert error_with(path) < 1.1 * error_with(None)
+
+
+def test_what_cannot_be_recorded_or_saved(path):
+    for model, words in [({}, "torch module"), (torch.nn.Conv2d(1, 1, 1), "no linear layers")]:
+        with pytest.raises(loadquant.LoadquantError, match=words):
+            loadquant.record(model)
+    with pytest.raises(loadquant.LoadquantError, match="nothing was recorded"):
+        record(Model(), path, torch.zeros(0, WIDTH))
+    with pytest.raises(loadquant.LoadquantError, match="cannot write"):
+        record(Model(), path / "missing" / "profile", inputs_for(WIDTH))
+    assert list(path.parent.iterdir()) == []

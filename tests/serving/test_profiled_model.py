@@ -1,0 +1,46 @@
+"""SmolLM2, recorded on one text, converted with the profile, and run by transformers on another."""
+
+import pydoc_data.topics
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import loadquant
+
+
+@pytest.mark.sweep
+@torch.no_grad()
+def test_a_profile_lowers_the_divergence_and_its_scales_load(smollm_folder, root, tmp_path):
+    tokenizer, profile = AutoTokenizer.from_pretrained(smollm_folder), tmp_path / "profile.safetensors"
+
+    def tokens(text, count):
+        return tokenizer(" ".join(text.split())[:8000], return_tensors="pt").input_ids[:, :count]
+
+    def predictions(model):
+        # The first call decodes the weights, to BF16, which a CPU multiplies slowly.
+        model(scored[:, :1])
+        for parameter in model.parameters():
+            parameter.data = parameter.data.float()
+        return model(scored).logits.log_softmax(-1)
+
+    source = AutoModelForCausalLM.from_pretrained(smollm_folder, dtype=torch.float32)
+    with loadquant.record(source) as recording:
+        for topic in ("compound", "debugger"):
+            source.model(tokens(pydoc_data.topics.topics[topic], 600))
+    recording.save(profile)
+    scored = tokens((root / "LICENSE-APACHE").read_text(), 256)
+    expected = predictions(source)
+
+    def divergence(**options):
+        folder = tmp_path / "converted"
+        report = loadquant.convert(smollm_folder, folder, True, dialect="compressed-tensors", target="none", **options)
+        model, keys = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+        assert report.converted == 210 and "transformers" in report.engines and not any(keys.values())
+        return float((expected.exp() * (expected - predictions(model))).sum(-1).mean())
+
+    plain, guided = divergence(format="nvfp4"), divergence(format="nvfp4", profile=profile)
+    assert guided < 0.75 * plain
+    # The activations are rounded too. A scale that is inverted, or far off, gives several nats.
+    assert guided < divergence(format="nvfp4", profile=profile, quantize_activations=True) < 0.6
+    assert divergence(format="fp8", profile=profile) < 0.06
