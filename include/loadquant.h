@@ -25,6 +25,11 @@
  *   target      the GPU that will run the model: "auto" (probe), "none", or "sm_120" and such
  *   dialect     "comfy", "comfy-legacy", "compressed-tensors", "modelopt", "ggml"
  *   scales      "search" (default; lower error below 8 bits) or "absmax" (no search)
+ *   profile     the path of a profile of the model's activations (docs/profiles.md). It guides
+ *               the rounding, on the CPU, gives "fp8" its input scales, and lets the engine
+ *               dialects write "fp8". A plan keeps the file open
+ *   quantize_activations   true to have an engine round the activations of "nvfp4" to 4 bits;
+ *               it needs a profile
  *   backend     "auto", "cpu", "cuda"; it never changes the result
  *   device      where results go: "cpu", "cuda:0" and such; by default beside their source
  *   requantize  true to convert layers that are quantized already
@@ -520,6 +525,8 @@ const char *lq_report_text(const struct lq_report *report);
  * A plan's has "recipe", "converted", "bytes_before", "bytes_after", "notes", "warnings", and
  * "layers": a {"name", "format", "reason"} for each matrix, "format" null if it stays as it is.
  * Once layers are converted, "error" is their {"typical", "worst", "worst_layer"} relative L2 error.
+ * With a profile, "profile" counts the {"guided", "lacking"} layers and the "tokens", and each converted layer that it
+ * guides has its expected {"plain", "guided"} "output_error".
  * In an engine dialect, "config" is the quantization_config, and "engines" names those that load the result.
  * After `lq_convert_file`, "left_out" has a {"name", "reason"} for each file of the input that the output lacks.
  * Show the warnings to your user: they say what may not load or compute as expected.

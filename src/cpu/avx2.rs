@@ -2,6 +2,9 @@
 
 use std::arch::x86_64::*;
 
+use bytemuck::{Pod, Zeroable, cast};
+
+use super::products::{self, Tall};
 use super::vector::{Vector, methods};
 
 pub(super) const NAME: &str = "AVX2";
@@ -12,7 +15,8 @@ pub(super) fn is_available() -> bool {
 
 super::entry_points!(Avx2, "avx2,f16c,fma");
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(transparent)]
 struct Avx2(__m256i);
 
 impl Avx2 {
@@ -29,6 +33,16 @@ impl Vector for Avx2 {
         unsafe { apart(kernel) }
     }
 
+    #[inline(always)]
+    fn add_products<const TERMS: usize>(sums: &mut [Tall<Self>], factors: &[f32], values: &[Tall<Self>; TERMS]) {
+        if is_x86_feature_detected!("avx512f") {
+            // SAFETY: the CPU has the instructions.
+            unsafe { add_wide_products(sums, factors, values) }
+        } else {
+            products::add_products(sums, factors, values);
+        }
+    }
+
     methods! {
         fn splat_bits(bits: u32) -> Self { Self(_mm256_set1_epi32(bits as i32)) }
         fn load(bytes: &[u8; 32]) -> Self { Self(_mm256_loadu_si256(bytes.as_ptr().cast())) }
@@ -41,7 +55,7 @@ impl Vector for Avx2 {
             Self(_mm256_shuffle_epi8(twice, to_high_halves))
         }
         fn widen_f16(bytes: &[u8; 16]) -> Self { Self::of(_mm256_cvtph_ps(_mm_loadu_si128(bytes.as_ptr().cast()))) }
-        fn to_bits(self) -> [u32; 8] { bytemuck::cast(self.0) }
+        fn to_bits(self) -> [u32; 8] { cast(self.0) }
 
         fn add(self, other: Self) -> Self { Self::of(_mm256_add_ps(self.floats(), other.floats())) }
         fn sub(self, other: Self) -> Self { Self::of(_mm256_sub_ps(self.floats(), other.floats())) }
@@ -95,8 +109,50 @@ impl Vector for Avx2 {
         }
         fn join_nibbles(self, even_high: bool) -> [u8; 16] {
             let pairs = _mm256_maddubs_epi16(self.0, _mm256_set1_epi16(if even_high { 0x0110 } else { 0x1001 }));
-            bytemuck::cast(_mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256::<1>(pairs)))
+            cast(_mm_packus_epi16(_mm256_castsi256_si128(pairs), _mm256_extracti128_si256::<1>(pairs)))
         }
         fn prefetch(address: *const u8) { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+}
+
+/// The same sums in the same order, in vectors of twice the width. Only this is bound by nothing but arithmetic.
+#[target_feature(enable = "avx512f")]
+fn add_wide_products<const TERMS: usize>(sums: &mut [Tall<Avx2>], factors: &[f32], values: &[Tall<Avx2>; TERMS]) {
+    for (sums, factors) in sums.as_chunks_mut::<8>().0.iter_mut().zip(factors.as_chunks::<TERMS>().0.as_chunks::<8>().0)
+    {
+        let mut wide: [[__m512; 2]; 8] = cast(*sums);
+        for (term, &values) in values.iter().enumerate() {
+            let [low, high] = cast(values);
+            for (sums, factors) in wide.iter_mut().zip(factors) {
+                let factor = _mm512_set1_ps(factors[term]);
+                *sums = [_mm512_fmadd_ps(factor, low, sums[0]), _mm512_fmadd_ps(factor, high, sums[1])];
+            }
+        }
+        *sums = cast(wide);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The other tests meet only the form that this CPU takes.
+    #[test]
+    fn both_forms_of_the_product_have_the_scalar_bits() {
+        assert!(is_available());
+        let noise: Vec<f32> = (0..1024).map(|index| (index as f32).sin()).collect();
+        let tall =
+            |start: usize| -> Tall<Avx2> { bytemuck::pod_read_unaligned(bytemuck::cast_slice(&noise[start..][..32])) };
+        let (values, start): ([_; 16], [_; 8]) =
+            (std::array::from_fn(|term| tall(32 * term)), std::array::from_fn(tall));
+        let (mut narrow, mut best) = (start, start);
+        products::add_products(&mut narrow, &noise[500..628], &values);
+        Avx2::add_products(&mut best, &noise[500..628], &values);
+        let sum = |row: usize, lane: usize| {
+            (0..16)
+                .fold(noise[row + lane], |sum, term| noise[500 + 16 * row + term].mul_add(noise[32 * term + lane], sum))
+        };
+        let expected: [[f32; 32]; 8] = std::array::from_fn(|row| std::array::from_fn(|lane| sum(row, lane)));
+        assert_eq!([narrow, best].map(cast::<_, [[f32; 32]; 8]>), [expected; 2]);
     }
 }

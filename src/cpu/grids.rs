@@ -7,8 +7,9 @@ use super::vector::{Vector, lanes, transpose};
 use crate::format::element::{E2M1, E4M3, E5M2};
 use crate::format::family::grouped::{BINS, BINS_PER_CODE, GROUP, Roundings, Tables};
 use crate::format::family::mx::GUIDED_REACH;
-use crate::format::family::nv::NV_SEARCH;
+use crate::format::family::nv::GUIDED_SEARCH;
 use crate::format::guide::Column;
+use crate::format::search::E2M1_ROUNDER;
 use crate::format::{Element, Encoding};
 
 /// One block of eight rows.
@@ -90,8 +91,7 @@ impl<const BLOCK: usize> Grid<BLOCK> for Nv {
         let first = nearby_code(code_of(E4M3, amax.div(V::splat(E2M1.largest)).div(tensor_scale)), 0);
         let (mut best, mut least) = (first, V::splat(f32::INFINITY));
         if self.0.search {
-            let all =
-                lanes!(i in 1 + NV_SEARCH.len() => if i == 0 { first } else { nearby_code(first, NV_SEARCH[i - 1]) });
+            let all = lanes!(i in 1 + GUIDED_SEARCH.len() => if i == 0 { first } else { nearby_code(first, GUIDED_SEARCH[i - 1]) });
             for codes in all.as_chunks::<3>().0 {
                 let costs = e2m1_costs(site.columns, &magnitudes, lanes!(i in 3 => tensor_scale.mul(e4m3(codes[i]))));
                 for (&code, cost) in codes.iter().zip(costs) {
@@ -111,7 +111,6 @@ impl<const BLOCK: usize> Grid<BLOCK> for Nv {
 
 pub(super) struct Grouped {
     pub encoding: Encoding,
-    pub mirror: u8,
     pub tables: &'static Tables,
     pub roundings: &'static Roundings,
 }
@@ -142,13 +141,13 @@ impl Grid<GROUP> for Grouped {
 
     #[inline(always)]
     fn round<V: Vector>(&self, scale: &Scale<V>, value: V) -> (V, V) {
-        let (table, sign) = (&self.roundings.0, value.and(V::splat_bits(1 << 31)));
-        let mut found = scale.byte.shift_left(BINS.ilog2()).or(bin_of(value, scale.inverse)).to_bits();
-        found.iter_mut().for_each(|lane| *lane = u16::from_le_bytes(table[*lane as usize % table.len()]).into());
-        let (code, level) = (V::of_bits(found).and(V::splat_bits(0xff)), V::of_bits(found).shift_right(8));
-        let mirrored = V::splat(self.mirror.into()).sub(code.int_to_float()).round_to_int();
-        let is_negative = V::splat(1.0).or(sign).less_than(V::splat(0.0));
-        (is_negative.select(mirrored, code), level.int_to_float().mul(scale.step).or(sign))
+        let places = scale.byte.shift_left(BINS.ilog2()).or(bin_of(value, scale.inverse)).to_bits();
+        // Loading the places from memory is far quicker than taking a vector apart, which the compiler would do.
+        let (places, table) = (std::hint::black_box(&places), &self.roundings.0);
+        let found = V::of_bits(std::array::from_fn(|lane| table[usize::from(places[lane] as u16)]));
+        let sign = value.and(V::splat_bits(1 << 31));
+        let code = V::splat(1.0).or(sign).less_than(V::splat(0.0)).select(found.shift_right(8), found);
+        (code.and(V::splat_bits(0xff)), found.and(V::splat_bits(0xffff_0000)).mul(scale.step).or(sign))
     }
 }
 
@@ -181,7 +180,9 @@ fn e2m1_costs<V: Vector, const BLOCK: usize, const SCALES: usize>(
     for (column, magnitude) in columns.iter().zip(magnitudes) {
         sums = lanes!(i in SCALES => {
             let scaled = magnitude.mul(inverses[i]);
-            let error = scaled.sub(round(E2M1, scaled));
+            let reachable = scaled.min_bits(V::splat(E2M1.largest));
+            let binade = reachable.max_bits(V::splat(1.0));
+            let error = scaled.sub(binade.mul_add(V::splat(-E2M1_ROUNDER), binade.mul_add(V::splat(E2M1_ROUNDER), reachable)));
             error.mul(V::splat(column.cost)).mul_add(error, sums[i])
         });
     }

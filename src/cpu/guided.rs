@@ -3,26 +3,25 @@
 //! Most of the work is two small matrix products for each block: from the drift to the shifts, and from the errors
 //! back to the drift.
 
-use super::codes::{Code, F32, for_source, prefetch};
+use super::codes::{Code, for_source};
 use super::grids::{self, Grid, Scale, Site};
+use super::products::{Tall, VECTORS, add_product};
 use super::vector::{Vector, lanes, transpose};
 use super::{Floats, Run, grouped, rows};
 use crate::format::family::grouped::{Roundings, Tables};
 use crate::format::family::tiles::tile_scale;
-use crate::format::guide::{BLOCK, Column, RANK};
+use crate::format::guide::{BLOCK, Block, Column, RANK};
 use crate::format::{Element, Encoding, Family, Grouped, Guide, MX_BLOCK, NonFinite, Planes};
 
-/// A column must wait for the one before it, and it takes this many vectors to fill that wait.
-const VECTORS: usize = 4;
 /// The rows that are rounded together.
 pub(super) const ROWS: usize = 8 * VECTORS;
 
-/// A column of those rows.
-type Tall<V> = [V; VECTORS];
+/// One block of those rows, by vector and then by column: the bits of their values, until their codes replace them.
+type Tile<const SIZE: usize> = [[[u32; 8]; SIZE]; VECTORS];
 
-/// Each of the rows is kept as floats, and as a byte for each code.
+/// The tiles, and eight rows on their way in or out.
 pub(super) fn room_for(width: usize) -> usize {
-    ROWS * width + ROWS * width / 4
+    (ROWS + 8) * width
 }
 
 /// Rounds again under the scales that the plain kernel has written.
@@ -58,7 +57,7 @@ pub(super) fn encode_grouped<V: Vector>(form: Grouped, guide: &Guide, run: Run) 
     let Run { encoding, values, room, planes: Planes([codes, block_scales, row_scales, _, codebook]), .. } = run;
     form.write_codebook(codebook);
     let (width, tables, roundings) = (encoding.width, Tables::of(form), Roundings::of(form));
-    let grid = grids::Grouped { encoding: *encoding, mirror: form.mirror(), tables, roundings };
+    let grid = grids::Grouped { encoding: *encoding, tables, roundings };
     Work { encoding, guide, values, room, block_scales }.round::<V, BLOCK>(
         &grid,
         #[inline(always)]
@@ -103,143 +102,130 @@ impl Work<'_> {
         mut finish: impl FnMut(usize, f32, &[u8]),
     ) -> Result<(), NonFinite> {
         let width = self.encoding.width;
-        let (floats, codes) = self.room.split_at_mut(ROWS * width);
-        let codes: &mut [u8] = bytemuck::cast_slice_mut(codes);
+        let (tiles, eight_rows) = self.room.split_at_mut(ROWS * width);
+        let tiles: &mut [Tile<SIZE>] = bytemuck::cast_slice_mut(tiles);
+        let [mut expected, mut errors] = [[[V::splat(0.0); VECTORS]; SIZE]; 2];
         for (first_row, rows) in (0..).step_by(ROWS).zip(self.values.chunks(ROWS * width)) {
-            let (count, mut amax) = (rows.len() / width, [0.0; ROWS]);
-            for ((row, floats), amax) in rows.chunks(width).zip(floats.chunks_mut(width)).zip(&mut amax) {
-                for_source!(row.element, rows::widen(row.bytes, floats));
-                rows::rotate::<V>(floats, self.encoding.scheme.rotation);
-                *amax = Guide::check_amax(rows::amax::<V, F32>(bytemuck::cast_slice(floats)))?;
-            }
-            floats[count * width..].fill(0.0);
-
+            let (count, amax) = (rows.len() / width, load::<V, SIZE>(self.encoding, rows, eight_rows, tiles)?);
             let mut drift = [[V::splat(0.0); VECTORS]; RANK];
             for (turn, block) in self.guide.blocks.iter().enumerate() {
-                if let Some(next) = self.guide.blocks.get(turn + 1) {
-                    floats
-                        .chunks(width)
-                        .for_each(|row| prefetch::<V>(bytemuck::cast_slice(&row[next.start..][..SIZE]), 0));
-                }
                 let columns: &[Column; SIZE] =
                     block.columns[..].try_into().expect("the width is a multiple of the block");
-                let source = load_columns::<V, SIZE>(&floats[block.start..], width);
-                let expected = shifted(columns, &source, &drift);
+                let tile = &tiles[block.start / SIZE];
+                for (values, column) in expected.iter_mut().zip(columns) {
+                    *values = lanes!(part in VECTORS => V::of_bits(tile[part][column.offset % SIZE]));
+                }
+                V::add_products(&mut expected, block.for_drift(), &drift);
                 let mut scales = [Scale::new(V::splat(1.0), V::splat(1.0)); VECTORS];
                 for (part, scale) in scales.iter_mut().enumerate() {
-                    let row_amax = V::of_floats(&amax.as_chunks().0[part]);
+                    let row_amax = V::of_floats(&amax[part]);
                     let site = Site { first_row: first_row + 8 * part, first_column: block.start, row_amax, columns };
                     *scale = grid.choose(site, &lanes!(i in SIZE => expected[i][part]));
                 }
                 if !self.block_scales.is_empty() {
-                    let bytes = [0, 1, 2, 3].map(
-                        #[inline(always)]
-                        |part| scales[part].byte.low_bytes(),
-                    );
+                    let mut bytes = [[0; 8]; VECTORS];
+                    (0..VECTORS).for_each(|part| bytes[part] = scales[part].byte.to_bits());
                     for (row, &byte) in (first_row..).zip(&bytes.as_flattened()[..count]) {
-                        self.block_scales[(row * width + block.start) / SIZE] = byte;
+                        self.block_scales[row * (width / SIZE) + block.start / SIZE] = byte as u8;
                     }
                 }
-                let (block_codes, errors) = round_block(grid, columns, &scales, &source, &expected);
-                store_columns(&block_codes, &mut codes[block.start..], width);
-                add_to_drift(columns, &errors, &mut drift);
+                let next = self.guide.blocks.get(turn + 1).unwrap_or(block);
+                round_block(grid, [block, next], &scales, tiles, &mut expected, &mut errors);
+                V::add_products(&mut drift, block.directions(), &errors);
             }
-            for (row, codes) in codes.chunks(width).take(count).enumerate() {
-                finish(first_row + row, amax[row], codes);
+            let codes = &mut bytemuck::cast_slice_mut(eight_rows)[..8 * width];
+            for part in 0..count.div_ceil(8) {
+                gather_codes::<V, SIZE>(tiles, part, codes);
+                for (lane, codes) in codes.chunks(width).take(count - 8 * part).enumerate() {
+                    finish(first_row + 8 * part + lane, amax[part][lane], codes);
+                }
             }
         }
         Ok(())
     }
 }
 
+/// Widens, rotates and transposes `rows` into the tiles. Gives each row's amax. Missing rows are zeros.
 #[inline(always)]
-fn load_columns<V: Vector, const SIZE: usize>(rows: &[f32], width: usize) -> [Tall<V>; SIZE] {
-    let mut columns = [[V::splat(0.0); VECTORS]; SIZE];
-    for part in 0..VECTORS {
-        for (eighth, columns) in columns.as_chunks_mut::<8>().0.iter_mut().enumerate() {
-            let tile = lanes!(row in 8 => V::of_floats(&rows[(8 * part + row) * width..].as_chunks().0[eighth]));
-            columns.iter_mut().zip(transpose(tile)).for_each(|(column, vector)| column[part] = vector);
+fn load<V: Vector, const SIZE: usize>(
+    encoding: &Encoding,
+    rows: Floats,
+    eight_rows: &mut [f32],
+    tiles: &mut [Tile<SIZE>],
+) -> Result<[[f32; 8]; VECTORS], NonFinite> {
+    let (width, mut all_amax) = (encoding.width, [[0.0; 8]; VECTORS]);
+    let mut rows = rows.chunks(width);
+    for (part, amax) in all_amax.iter_mut().enumerate() {
+        for floats in eight_rows.chunks_mut(width) {
+            match rows.next() {
+                Some(row) => for_source!(row.element, rows::widen(row.bytes, floats)),
+                None => floats.fill(0.0),
+            }
+            rows::rotate::<V>(floats, encoding.scheme.rotation);
         }
+        let (runs, mut largest) = (eight_rows.as_chunks::<8>().0, V::splat_bits(0));
+        let starts: [_; 8] = std::array::from_fn(|row| &runs[row * width / 8..][..width / 8]);
+        for run in 0..width / 8 {
+            let columns = transpose(lanes!(row in 8 => V::of_floats(&starts[row][run])));
+            for (out, column) in tiles[run / (SIZE / 8)][part][run % (SIZE / 8) * 8..].iter_mut().zip(columns) {
+                (*out, largest) = (column.to_bits(), largest.max_bits(column.abs()));
+            }
+        }
+        *amax = largest.to_floats();
+        amax.iter().try_for_each(|&amax| Guide::check_amax(amax).map(drop))?;
     }
-    columns
+    Ok(all_amax)
 }
 
-/// Stores the low byte of each lane.
+/// The codes of one vector's eight rows, a byte each.
 #[inline(always)]
-fn store_columns<V: Vector, const SIZE: usize>(columns: &[Tall<V>; SIZE], rows: &mut [u8], width: usize) {
-    for part in 0..VECTORS {
-        let words = lanes!(word in 8 => match columns.as_chunks::<4>().0.get(word) {
-            Some([a, b, c, d]) => a[part].or(b[part].shift_left(8)).or(c[part].shift_left(16)).or(d[part].shift_left(24)),
+fn gather_codes<V: Vector, const SIZE: usize>(tiles: &[Tile<SIZE>], part: usize, rows: &mut [u8]) {
+    let width = rows.len() / 8;
+    for (start, tile) in (0..).step_by(SIZE).zip(tiles) {
+        let words = lanes!(word in 8 => match tile[part].as_chunks::<4>().0.get(word) {
+            Some(&[a, b, c, d]) => {
+                V::of_bits(a).or(V::of_bits(b).shift_left(8)).or(V::of_bits(c).shift_left(16)).or(V::of_bits(d).shift_left(24))
+            }
             None => V::splat_bits(0),
         });
         for (row, bytes) in transpose(words).into_iter().enumerate() {
-            rows[(8 * part + row) * width..][..SIZE].copy_from_slice(&bytes.to_bytes()[..SIZE]);
+            rows[row * width + start..][..SIZE].copy_from_slice(&bytes.to_bytes()[..SIZE]);
         }
     }
 }
 
-#[inline(always)]
-fn add_product<V: Vector>(sums: &mut Tall<V>, factor: f32, values: &Tall<V>) {
-    *sums = lanes!(i in VECTORS => V::splat(factor).mul_add(values[i], sums[i]));
-}
-
-/// The values that the columns are expected to have, in the order in which they are rounded.
-#[inline(always)]
-fn shifted<V: Vector, const SIZE: usize>(
-    columns: &[Column; SIZE],
-    source: &[Tall<V>; SIZE],
-    drift: &[Tall<V>; RANK],
-) -> [Tall<V>; SIZE] {
-    let mut expected = [[V::splat(0.0); VECTORS]; SIZE];
-    // Two columns make eight sums, which is what the CPU needs to start a product in each cycle.
-    for ([a, b], out) in columns.as_chunks().0.iter().zip(expected.as_chunks_mut().0) {
-        let (mut first, mut second) = (source[a.offset % SIZE], source[b.offset % SIZE]);
-        for (number, drift) in drift.iter().enumerate() {
-            add_product(&mut first, a.for_drift[number], drift);
-            add_product(&mut second, b.for_drift[number], drift);
-        }
-        *out = [first, second];
-    }
-    expected
-}
-
-/// The codes, by their place in the block; and each column's distance from its source, in the order of rounding.
+/// Leaves the codes in the block's tile, and each column's distance from its source in `errors`. It uses `expected` up.
+/// Meanwhile what the next block needs comes into the cache.
 #[inline(always)]
 fn round_block<V: Vector, const SIZE: usize>(
     grid: &impl Grid<SIZE>,
-    columns: &[Column; SIZE],
+    [block, next]: [&Block; 2],
     scales: &[Scale<V>; VECTORS],
-    source: &[Tall<V>; SIZE],
-    expected: &[Tall<V>; SIZE],
-) -> ([Tall<V>; SIZE], [Tall<V>; SIZE]) {
-    let [mut codes, mut from_expected, mut from_source] = [[[V::splat(0.0); VECTORS]; SIZE]; 3];
-    for (turn, column) in columns.iter().enumerate() {
-        let (mut values, offset) = (expected[turn], column.offset % SIZE);
-        for (&factor, errors) in column.for_errors.iter().zip(&from_expected[..turn]) {
-            add_product(&mut values, factor, errors);
+    tiles: &mut [Tile<SIZE>],
+    expected: &mut [Tall<V>; SIZE],
+    errors: &mut [Tall<V>; SIZE],
+) {
+    V::prefetch(next.columns.as_ptr().cast());
+    let factors_in_a_turn = 2 * RANK + SIZE / 2;
+    let ahead: [(*const u8, usize); 2] =
+        [(next.factors.as_ptr().cast(), 4 * factors_in_a_turn), (tiles[next.start / SIZE].as_ptr().cast(), 4 * ROWS)];
+    let tile = &mut tiles[block.start / SIZE];
+    for (turn, column) in block.columns[..SIZE].iter().enumerate() {
+        for (start, len) in ahead {
+            for line in 0..len.div_ceil(64) {
+                V::prefetch(start.wrapping_add(turn * len + 64 * line));
+            }
+        }
+        let mut values = expected[turn];
+        // The earlier columns' expected values have made way for their distances from those.
+        for (&factor, missed) in block.for_errors(turn).iter().zip(&*expected) {
+            add_product(&mut values, factor, missed);
         }
         for part in 0..VECTORS {
             let (code, decoded) = grid.round(&scales[part], values[part]);
-            codes[offset][part] = code;
-            from_expected[turn][part] = decoded.sub(expected[turn][part]);
-            from_source[turn][part] = decoded.sub(source[offset][part]);
+            let source = std::mem::replace(&mut tile[part][column.offset % SIZE], code.to_bits());
+            expected[turn][part] = decoded.sub(expected[turn][part]);
+            errors[turn][part] = decoded.sub(V::of_bits(source));
         }
-    }
-    (codes, from_source)
-}
-
-#[inline(always)]
-fn add_to_drift<V: Vector, const SIZE: usize>(
-    columns: &[Column; SIZE],
-    errors: &[Tall<V>; SIZE],
-    drift: &mut [Tall<V>; RANK],
-) {
-    for (pair, sums) in drift.as_chunks_mut::<2>().0.iter_mut().enumerate() {
-        let [mut first, mut second] = *sums;
-        for (column, errors) in columns.iter().zip(errors) {
-            add_product(&mut first, column.direction[2 * pair], errors);
-            add_product(&mut second, column.direction[2 * pair + 1], errors);
-        }
-        *sums = [first, second];
     }
 }

@@ -16,6 +16,7 @@ mod grids;
 mod grouped;
 mod guided;
 pub(crate) mod host;
+mod products;
 mod rows;
 #[cfg(test)]
 mod tests;
@@ -23,7 +24,7 @@ mod vector;
 
 use once_cell::sync::Lazy;
 
-use crate::format::{Element, Encoding, Guide, NonFinite, Planes, Role, Scheme, reference};
+use crate::format::{Element, Encoding, Guide, Moment, NonFinite, Planes, Role, Scheme, reference};
 
 /// Little-endian BF16, F16 or F32 values, at any alignment.
 #[derive(Clone, Copy)]
@@ -107,6 +108,11 @@ macro_rules! entry_points {
         }
 
         #[target_feature(enable = $features)]
+        pub(super) fn guide(moment: &crate::format::Moment, scheme: crate::format::Scheme) -> crate::format::Guide {
+            crate::format::Guide::new(moment, scheme)
+        }
+
+        #[target_feature(enable = $features)]
         pub(super) fn decode(
             encoding: &crate::format::Encoding,
             planes: crate::format::Planes<&[u8]>,
@@ -147,6 +153,11 @@ impl Kernels {
     pub fn encode(self, run: Run) -> Result<(), NonFinite> {
         // SAFETY: `vector` is set only where the CPU has the instructions.
         if self.vector { unsafe { native::encode(run) } } else { run.encode_by_reference() }
+    }
+
+    pub fn guide(self, moment: &Moment, scheme: Scheme) -> Guide {
+        // SAFETY: `vector` is set only where the CPU has the instructions.
+        if self.vector { unsafe { native::guide(moment, scheme) } } else { Guide::new(moment, scheme) }
     }
 
     /// See [`reference::decode`].

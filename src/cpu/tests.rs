@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::format::{Format, Layout, Moment, Packing};
+use crate::format::{Format, Layout, Packing};
 
 const SCALAR: Kernels = Kernels { vector: false };
 const SOURCES: [Element; 3] = [Element::Bf16, Element::F16, Element::F32];
@@ -29,7 +29,6 @@ fn assert_same_under(moment: Option<&Moment>, element: Element, values: &[f32], 
         if scheme.family.has_tensor_scale() && !amax.is_finite() {
             continue;
         }
-        let guide = moment.filter(|_| !format.is_float()).map(|moment| Guide::new(moment, scheme));
         for variant in [false, true].into_iter().take(if format.bits() < 8 { 2 } else { 1 }) {
             let mut encoding = Encoding { search: variant, even_high: variant, ..Encoding::new(scheme, width) };
             if scheme.family.has_tensor_scale() {
@@ -37,6 +36,7 @@ fn assert_same_under(moment: Option<&Moment>, element: Element, values: &[f32], 
             }
             let lens = Packing { scheme, layout: Layout::PLAIN, rows: values.len() / width, width }.lens();
             let [ours, reference] = [vector, SCALAR].map(|kernels| {
+                let guide = moment.filter(|_| !format.is_float()).map(|moment| kernels.guide(moment, scheme));
                 let (mut bytes, guide) = (vec![0xff; lens.total()], guide.as_ref());
                 let room = &mut vec![f32::NAN; Run::room_for(scheme, width, guide.is_some())];
                 let planes = lens.carve(&mut bytes);

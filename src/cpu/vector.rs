@@ -1,5 +1,7 @@
 //! The few vector operations that the kernels need.
 
+use super::products::{self, Tall};
+
 /// Eight 32-bit lanes, seen as floats or as bits.
 ///
 /// An implementation is private to its instruction set's file, whose entry points are the only
@@ -54,6 +56,12 @@ pub(super) trait Vector: Copy {
     /// Runs a kernel in a function of its own, so that the others do not compete for its registers.
     /// Mark the closure `#[inline(always)]`: that is how it gets the instruction set.
     fn apart<Output>(kernel: impl FnOnce() -> Output) -> Output;
+
+    /// See [`products::add_products`]. The number of sums is a multiple of eight.
+    #[inline(always)]
+    fn add_products<const TERMS: usize>(sums: &mut [Tall<Self>], factors: &[f32], values: &[Tall<Self>; TERMS]) {
+        products::add_products(sums, factors, values);
+    }
 
     #[inline(always)]
     fn splat(value: f32) -> Self {

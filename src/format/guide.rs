@@ -59,7 +59,7 @@ impl Moment {
         let (mut diagonal, mut along) = (0.0, [0.0; RANK]);
         for ((value, &rest), direction) in row.zip(&self.rest).zip(&self.directions) {
             diagonal += f64::from(rest) * f64::from(value).powi(2);
-            along.iter_mut().zip(direction).for_each(|(sum, part)| *sum += value * part);
+            along = std::array::from_fn(|number| along[number] + value * direction[number]);
         }
         diagonal + along.iter().map(|&sum| f64::from(sum).powi(2)).sum::<f64>()
     }
@@ -115,25 +115,22 @@ pub(crate) struct Guide {
 pub(crate) struct Block {
     /// Its first column.
     pub start: usize,
-    /// In the order in which they are rounded.
+    /// In the order in which they are rounded. A column's number in that order is its *turn*.
     pub columns: Vec<Column>,
+    /// The three matrices that its methods give, in one run so that a kernel can prefetch them.
+    pub factors: Vec<f32>,
 }
 
-#[derive(Clone)]
 pub(crate) struct Column {
     /// Its place in the block.
     pub offset: usize,
     /// What a squared error here costs, once the later columns have made up for it as far as they can.
     pub cost: f32,
-    /// How its value is to shift for the drift at the start of its block.
-    pub for_drift: [f32; RANK],
-    /// How it is to shift further for the error of each earlier column of the block.
-    pub for_errors: [f32; MX_BLOCK],
-    /// What its own error adds to the drift.
-    pub direction: [f32; RANK],
 }
 
 impl Guide {
+    /// It is inlined, so that a back end can compile it for wider vectors. That changes no bit.
+    #[inline(always)]
     pub fn new(moment: &Moment, scheme: Scheme) -> Self {
         let mut moment = moment.damped();
         if scheme.rotation > 1 {
@@ -142,7 +139,10 @@ impl Guide {
         let order = moment.order(if scheme.family == Family::Mx { MX_BLOCK } else { BLOCK });
         // After the last column nothing is left to make up for the drift, so all of it counts.
         let mut drift_cost = std::array::from_fn(|row| std::array::from_fn(|column| f64::from(row == column)));
-        let mut blocks: Vec<_> = order.iter().rev().map(|block| Block::new(&moment, block, &mut drift_cost)).collect();
+        let mut blocks = Vec::with_capacity(order.len());
+        for columns in order.iter().rev() {
+            blocks.push(Block::new(&moment, columns, &mut drift_cost));
+        }
         blocks.reverse();
         Self { blocks }
     }
@@ -161,17 +161,18 @@ impl Guide {
     ) {
         let mut drift = [0.0; RANK];
         for block in &self.blocks {
-            let source = |column: &Column| row[block.start + column.offset];
-            let expected: Vec<_> =
-                block.columns.iter().map(|column| add_products(source(column), &column.for_drift, &drift)).collect();
-            let (scale, mut errors) = (choose(block, &expected), Vec::new());
-            for (column, &expected) in block.columns.iter().zip(&expected) {
-                let decoded =
-                    round(scale, block.start + column.offset, add_products(expected, &column.for_errors, &errors));
-                errors.push(decoded - expected);
-                for (drift, part) in drift.iter_mut().zip(column.direction) {
-                    *drift = part.mul_add(decoded - source(column), *drift);
-                }
+            let source: Vec<_> = block.columns.iter().map(|column| row[block.start + column.offset]).collect();
+            let shifts = source.iter().zip(block.for_drift().chunks(RANK));
+            let expected: Vec<_> = shifts.map(|(&value, factors)| add_products(value, factors, &drift)).collect();
+            let (scale, mut from_expected, mut from_source) = (choose(block, &expected), Vec::new(), Vec::new());
+            for (turn, column) in block.columns.iter().enumerate() {
+                let value = add_products(expected[turn], block.for_errors(turn), &from_expected);
+                let decoded = round(scale, block.start + column.offset, value);
+                from_expected.push(decoded - expected[turn]);
+                from_source.push(decoded - source[turn]);
+            }
+            for (drift, parts) in drift.iter_mut().zip(block.directions().chunks(source.len())) {
+                *drift = add_products(*drift, parts, &from_source);
             }
         }
     }
@@ -185,6 +186,7 @@ type Wide = [f64; RANK];
 
 impl Block {
     /// A drift `z` costs `z' drift_cost z`: on entry after this block, and on return before it.
+    #[inline(always)]
     fn new(moment: &Moment, columns: &[usize], drift_cost: &mut [Wide; RANK]) -> Self {
         let start = columns.iter().copied().min().unwrap_or(0);
         let directions: Vec<Wide> = columns.iter().map(|&column| moment.directions[column].map(f64::from)).collect();
@@ -192,31 +194,63 @@ impl Block {
         let (mut costs, mut shifts) = (vec![0.0; columns.len()], vec![[0.0; RANK]; columns.len()]);
         for (turn, direction) in directions.iter().enumerate().rev() {
             let mut pull = [0.0; RANK];
-            drift_cost.iter().zip(direction).for_each(|(row, &part)| add_multiple(&mut pull, row, part));
+            for (row, &part) in drift_cost.iter().zip(direction) {
+                add_multiple(&mut pull, row, part);
+            }
             costs[turn] = f64::from(moment.rest[columns[turn]]) + dot(direction, &pull);
             add_multiple(&mut shifts[turn], &pull, -costs[turn].recip());
-            drift_cost.iter_mut().zip(pull).for_each(|(row, part)| add_multiple(row, &shifts[turn], part));
+            let shift = shifts[turn];
+            for (row, part) in drift_cost.iter_mut().zip(pull) {
+                add_multiple(row, &shift, part);
+            }
         }
         // That drift is the block's first, plus the shifts and errors of the columns before.
-        let column = |turn: usize| {
-            let (own, mut for_errors) = (shifts[turn], [0.0; MX_BLOCK]);
-            for earlier in 0..turn {
+        let count = columns.len();
+        let mut factors = vec![0.0; 2 * count * RANK + count * (count - 1) / 2];
+        let (for_drift, rest) = factors.split_at_mut(count * RANK);
+        let (transposed, mut for_errors) = rest.split_at_mut(count * RANK);
+        for turn in 0..count {
+            let own = shifts[turn];
+            for (earlier, factor) in for_errors.split_off_mut(..turn).into_iter().flatten().enumerate() {
                 let (share, shift) = (dot(&own, &directions[earlier]), shifts[earlier]);
                 add_multiple(&mut shifts[turn], &shift, share);
-                for_errors[earlier] = share as f32;
+                *factor = share as f32;
             }
-            let (for_drift, direction) = (shifts[turn].map(|part| part as f32), moment.directions[columns[turn]]);
-            Column { offset: columns[turn] - start, cost: costs[turn] as f32, for_drift, for_errors, direction }
-        };
-        Self { start, columns: (0..columns.len()).map(column).collect() }
+            for number in 0..RANK {
+                for_drift[turn * RANK + number] = shifts[turn][number] as f32;
+                transposed[number * count + turn] = directions[turn][number] as f32;
+            }
+        }
+        let column = |(column, cost): (&usize, f64)| Column { offset: column - start, cost: cost as f32 };
+        Self { start, columns: columns.iter().zip(costs).map(column).collect(), factors }
+    }
+
+    /// By turn and direction: how a value is to shift for the drift at the start of the block.
+    #[inline]
+    pub fn for_drift(&self) -> &[f32] {
+        &self.factors[..self.columns.len() * RANK]
+    }
+
+    /// By direction and turn: what an error adds to the drift.
+    #[inline]
+    pub fn directions(&self) -> &[f32] {
+        &self.factors[self.columns.len() * RANK..2 * self.columns.len() * RANK]
+    }
+
+    /// How a value is to shift further for the error of each earlier turn.
+    #[inline]
+    pub fn for_errors(&self, turn: usize) -> &[f32] {
+        &self.factors[2 * self.columns.len() * RANK + turn * turn.saturating_sub(1) / 2..][..turn]
     }
 }
 
+#[inline(always)]
 fn add_multiple(sums: &mut Wide, values: &Wide, factor: f64) {
     sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += value * factor);
 }
 
 /// Four running sums, which the compiler may keep in one vector.
+#[inline(always)]
 fn dot(a: &Wide, b: &Wide) -> f64 {
     let mut sums = [0.0; 4];
     for (a, b) in a.as_chunks::<4>().0.iter().zip(b.as_chunks::<4>().0) {

@@ -25,11 +25,17 @@ pub(super) fn e2m1_error(block: &[f32], scale: f32) -> f32 {
     sum_by_halves(block.iter().map(|&value| squared_error(Element::E2m1, value, scale)))
 }
 
+/// The last place of a magnitude times this is E2M1's step at that magnitude. So adding that product, and taking it away
+/// again, rounds to a step: nearly always the nearest, which is good enough to compare scales.
+pub(crate) const E2M1_ROUNDER: f32 = (1 << 22) as f32;
+
 /// What the errors of a guided E2M1 block cost.
 pub(super) fn e2m1_cost(block: &Block, expected: &[f32], scale: f32) -> f32 {
     let in_steps = block.columns.iter().zip(expected).fold(0.0, |sum, (column, value)| {
         let scaled = value.abs() * inverse(scale);
-        let error = scaled - Element::E2m1.decode(Element::E2m1.encode(scaled));
+        let reachable = scaled.min(Element::E2m1.largest());
+        let binade = reachable.max(1.0);
+        let error = scaled - binade.mul_add(-E2M1_ROUNDER, binade.mul_add(E2M1_ROUNDER, reachable));
         (error * column.cost).mul_add(error, sum)
     });
     in_steps * scale * scale

@@ -4,8 +4,8 @@
 //! bytes, so this needs nothing of the output, which may be on a GPU, in a file, or over its source.
 
 use super::executor::Executor;
-use crate::cpu::Run;
 use crate::cpu::host::BandReader;
+use crate::cpu::{Kernels, Run};
 use crate::error::Result;
 use crate::float_mode::with_ieee_floats;
 use crate::format::accuracy::{Accuracy, Tally};
@@ -56,7 +56,7 @@ impl Guidance {
     pub fn of(job: &Job) -> Result<Option<Self>> {
         let Some(inputs) = &job.inputs else { return Ok(None) };
         let moment = inputs.moment(job.encoding.scheme.rotation > 1)?;
-        Ok(Some(Self { guide: with_ieee_floats(|| Guide::new(&moment, job.encoding.scheme)), moment }))
+        Ok(Some(Self { guide: with_ieee_floats(|| Kernels::best().guide(&moment, job.encoding.scheme)), moment }))
     }
 }
 

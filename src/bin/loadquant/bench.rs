@@ -172,7 +172,7 @@ impl fmt::Display for Results {
                 source.clone(),
                 threads.to_string(),
                 format!("{rate:.2}"),
-                format!("{over_memcpy:.2}"),
+                format!("{over_memcpy:.3}"),
             ]);
         }
         writeln!(f, "MiniMax-H3's block shapes into warm buffers, in GB/s of input, with {}.", self.cpu)?;

@@ -14,6 +14,9 @@ pub(crate) const NV_BLOCK: usize = 16;
 /// The offsets from its absmax code at which the search tries a block's scale.
 pub(crate) const NV_SEARCH: [i32; 8] = [-2, -1, 1, 2, 3, 4, 5, 6];
 
+/// A guided search tries only those that win most often. The others would take 1 to 3% off the squared error.
+pub(crate) const GUIDED_SEARCH: [i32; 5] = [-1, 1, 4, 5, 6];
+
 pub(super) struct Nv;
 
 impl Codec for Nv {
@@ -63,7 +66,9 @@ fn nv_scale(encoding: &Encoding, block: &[f32]) -> u32 {
 /// The same for a guided block. It is never zero, since the block's values may still shift.
 fn guided_scale(encoding: &Encoding, block: &Block, expected: &[f32]) -> u32 {
     let code = E4M3.encode(amax(expected) / E2M1.largest / encoding.tensor_scale).max(1);
-    let nearby =
-        NV_SEARCH.iter().filter(|_| encoding.search).map(|&offset| code.saturating_add_signed(offset).clamp(1, 126));
+    let nearby = GUIDED_SEARCH
+        .iter()
+        .filter(|_| encoding.search)
+        .map(|&offset| code.saturating_add_signed(offset).clamp(1, 126));
     least_error(code, nearby, |code| e2m1_cost(block, expected, encoding.tensor_scale * E4M3.decode(code)))
 }

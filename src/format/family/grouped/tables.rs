@@ -70,10 +70,11 @@ impl Tables {
     }
 }
 
-/// By scale and bin, in one run: the nearest level's code, and what it decodes to. Guided rounding needs both at once.
+/// By scale and bin, in one run, all that guided rounding needs: the nearest level's code in the lowest byte, its mirror
+/// in the next, and what it decodes to in the upper half, as the bits of a float.
 #[repr(transparent)]
 #[derive(Clone, Copy, Zeroable)]
-pub(crate) struct Roundings(pub [[u8; 2]; 128 * BINS]);
+pub(crate) struct Roundings(pub [u32; 128 * BINS]);
 
 impl Roundings {
     pub fn of(grouped: Grouped) -> &'static Self {
@@ -85,7 +86,8 @@ impl Roundings {
         let (mut roundings, codebook) = (bytemuck::zeroed_box::<Self>(), grouped.codebook());
         for scale in 1..=LAST_SCALE {
             for (rounding, code) in roundings.0[scale * BINS..].iter_mut().zip(Tables::of(grouped).nearest[scale]) {
-                *rounding = [code, int8_code(grouped.level(&codebook, code), E4M3.decode(scale as u32)) as u8];
+                let level = int8_code(grouped.level(&codebook, code), E4M3.decode(scale as u32));
+                *rounding = level.to_bits() | u32::from(grouped.mirror() - code) << 8 | u32::from(code);
             }
         }
         roundings
