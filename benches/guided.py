@@ -55,7 +55,8 @@ def print_reach(subject: Subject, profile: Path) -> None:
         subject.score()
     recording.save(scored := profile.with_name("scored"))
     recorded = load_file(profile)
-    ratios = [float(amax / recorded[name]) for name, amax in load_file(scored).items() if name.startswith("amax/")]
+    reached = load_file(scored)
+    ratios = [float(reached[name] / amax) for name, amax in recorded.items() if name.startswith("amax/")]
     print(f"\nThe scored inputs of {subject.name} reach at most {max(ratios):.2f} times a layer's recorded amax.")
 
 

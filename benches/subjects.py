@@ -111,8 +111,8 @@ class Diffusion(Subject):
 
     def __init__(self) -> None:
         self.name, self.options = DDPM.partition("/")[2], {"recipe": "all-linear", "exclude": ["conv_in", "conv_out"]}
-        self.model = UNet2DModel.from_pretrained(DDPM)
-        self.scheduler: Any = DDIMScheduler.from_pretrained(DDPM)
+        self.model = UNet2DModel.from_pretrained(DDPM)  # type: ignore[no-untyped-call]
+        self.scheduler: Any = DDIMScheduler.from_pretrained(DDPM)  # type: ignore[no-untyped-call]
         self.scheduler.set_timesteps(STEPS)
         for name, module in list(self.model.named_modules()):
             if isinstance(module, torch.nn.Conv2d):

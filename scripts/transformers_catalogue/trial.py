@@ -61,7 +61,7 @@ class Trial:
 
     def even_profile(self) -> Path:
         """One that has every matrix of the file, each with even inputs. It says nothing but their size."""
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for key, weight in load_file(self.folder / "model.safetensors").items():
             if weight.ndim == 2:
                 width = weight.shape[1]

@@ -134,10 +134,10 @@ impl Work<'_> {
                 V::add_products(&mut drift, block.directions(), &errors);
             }
             let codes = &mut bytemuck::cast_slice_mut(eight_rows)[..8 * width];
-            for part in 0..count.div_ceil(8) {
+            for (part, amax) in amax.iter().enumerate().take(count.div_ceil(8)) {
                 gather_codes::<V, SIZE>(tiles, part, codes);
                 for (lane, codes) in codes.chunks(width).take(count - 8 * part).enumerate() {
-                    finish(first_row + 8 * part + lane, amax[part][lane], codes);
+                    finish(first_row + 8 * part + lane, amax[lane], codes);
                 }
             }
         }

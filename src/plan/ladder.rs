@@ -115,7 +115,8 @@ pub(super) fn check_loadable(format: Format, dialect: Dialect, options: &Options
     if format.is_float() {
         return Ok(());
     }
-    if !dialect.formats().contains(&format) && !(dialect.has_calibrated(format) && options.profile.is_some()) {
+    let can_be_calibrated = dialect.has_calibrated(format) && options.profile.is_some();
+    if !dialect.formats().contains(&format) && !can_be_calibrated {
         let works = text::list(dialect.formats());
         if dialect.has_calibrated(format) {
             bail!(

@@ -8,7 +8,8 @@ use super::reason::Reason;
 use super::request::Request;
 use crate::dialect::{Peek, State};
 use crate::error::{Result, bail};
-use crate::profile::{self, Matched, Profile};
+use crate::format::Element;
+use crate::profile::{self, LANDMARK, Matched, Profile};
 use crate::report::ProfileUse;
 use crate::survey::Survey;
 use crate::table::{Table, TensorInfo};
@@ -26,9 +27,12 @@ pub(super) fn open(path: &Path, table: &Table, peek: Peek, survey: &Survey, pref
         survey.stands_alone(info.name()).then(|| (survey.model_key(info.name()).into_owned(), width))
     };
     let matrices: Vec<_> = table.infos().filter(|info| info.name().starts_with(prefix)).filter_map(matrix).collect();
-    let matched = Matched::find(Profile::open(path)?, &matrices)?;
-    matched.check_landmarks(table, peek, |key| survey.state(key).is_plain())?;
-    Ok(matched)
+    let glimpse = |key: &str| {
+        let info = table.info(key).filter(|info| info.elements() >= LANDMARK && survey.state(key).is_plain())?;
+        let element = Element::of_float(info.dtype())?;
+        Some(element.read_all(&peek(key, 0, element.bytes(LANDMARK)).ok()?).collect())
+    };
+    Profile::open(path)?.find_in(&matrices, &glimpse)
 }
 
 pub(super) fn check_options(request: &Request, ladder: &Ladder) -> Result<()> {

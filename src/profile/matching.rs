@@ -2,13 +2,12 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
+use indexmap::IndexMap;
 
-use super::{Entry, LANDMARK, Profile};
-use crate::dialect::Peek;
+use super::{Entry, Profile};
 use crate::error::{Error, Result, error};
-use crate::format::Element;
-use crate::table::Table;
+use crate::text;
 
 /// A name's end that more of the profile's layers have says little about the prefixes.
 const MOST_CANDIDATES: usize = 16;
@@ -16,76 +15,111 @@ const MOST_CANDIDATES: usize = 16;
 const MOST_PREFIX_PARTS: usize = 8;
 /// A fine-tune's tensors correlate far better than this with its base's, and another training's far worse.
 const LEAST_CORRELATION: f64 = 0.7;
+/// A model's towers may each have another prefix in its file than in memory.
+const MOST_TOWERS: usize = 4;
 
-/// A profile, and how its keys become the table's.
-pub(crate) struct Matched {
-    profile: Profile,
-    own_prefix: String,
-    table_prefix: String,
+/// A weight that might be a layer's: its key and its width.
+type Matrix = (String, usize);
+
+/// A prefix of the profile's keys, and the one of the table's that stands for it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Prefixes<'k> {
+    own: &'k str,
+    table: &'k str,
 }
 
-impl Matched {
-    /// `matrices` has the key and the width of each weight that might be a layer's.
-    pub fn find(profile: Profile, matrices: &[(String, usize)]) -> Result<Self> {
-        let mut ranked: Vec<_> = votes(&profile, matrices).into_iter().collect();
-        ranked.sort_by(|a, b| b.1.cmp(&a.1).then(a.0.cmp(&b.0)));
-        let Some(&((own_prefix, table_prefix), best)) = ranked.first() else {
-            let first = profile.entries.keys().next().map_or("", String::as_str);
-            return Err(profile.of_another_model(format!("none of its layers, such as '{first}', is in this one")));
-        };
-        if let Some(((other_own, other), _)) = ranked.get(1).filter(|(_, second)| *second == best && best.fitting > 0) {
-            return Err(error!(
-                InvalidOptions,
-                "{}: the profile's layers under '{own_prefix}' fit those under '{table_prefix}', and just as well those \
-                 under '{other_own}' fit those under '{other}'. Convert one model at a time, with a profile of it alone",
-                profile.file.path.display()
-            ));
-        }
-        let matched = Self { own_prefix: own_prefix.to_owned(), table_prefix: table_prefix.to_owned(), profile };
-        let mut found = 0;
-        for (key, width, entry) in matrices.iter().filter_map(|(key, width)| Some((key, *width, matched.entry(key)?))) {
-            found += 1;
-            if entry.width() != width {
-                let cause = format!("'{key}' has {width} columns, but {} in the profile", entry.width());
-                return Err(matched.profile.of_another_model(cause));
-            }
-        }
-        // Either may be a part of the other. But unrelated models have a few names in common too.
-        let layers = matched.profile.layers();
-        if 2 * found < layers.min(matrices.len()) {
-            return Err(matched
-                .profile
-                .of_another_model(format!("only {found} of its {layers} layers are in this one")));
-        }
-        Ok(matched)
-    }
+/// A profile's entries under the table's keys.
+pub(crate) struct Matched(HashMap<String, Arc<Entry>>);
 
+impl Matched {
     /// The inputs of the table's weight `key`.
     pub fn entry(&self, key: &str) -> Option<&Arc<Entry>> {
-        self.profile.entries.get(&[&self.own_prefix, key.strip_prefix(&self.table_prefix)?].concat())
+        self.0.get(key)
+    }
+}
+
+/// Gives the first values of a tensor of the table, if it has that one in plain floats, with data.
+pub(crate) type Glimpse<'g> = &'g dyn Fn(&str) -> Option<Vec<f32>>;
+
+impl Profile {
+    pub fn find_in(&self, matrices: &[Matrix], glimpse: Glimpse) -> Result<Matched> {
+        let mut left: IndexMap<&str, &Arc<Entry>> = self.entries.iter().map(|(key, entry)| (&**key, entry)).collect();
+        let (mut unmatched, mut found): (Vec<_>, _) = (matrices.iter().collect(), HashMap::default());
+        for tower in 0..MOST_TOWERS {
+            let Some(prefixes) = self.best_prefixes(&left, &unmatched, tower == 0)? else { break };
+            self.check_landmarks(prefixes, glimpse)?;
+            for ((key, width), own) in pairs(prefixes, &left, &unmatched) {
+                if left[own].width() != *width {
+                    let cause = format!("'{key}' has {width} columns, but {} in the profile", left[own].width());
+                    return Err(self.of_another_model(cause));
+                }
+                found.insert(key.clone(), self.entries[own].clone());
+            }
+            for (_, own) in pairs(prefixes, &left, &unmatched) {
+                left.swap_remove(own);
+            }
+            unmatched.retain(|(key, _)| !found.contains_key(key));
+        }
+        // Either may be a part of the other. But unrelated models have a few names in common too.
+        if found.is_empty() || 2 * found.len() < self.layers().min(matrices.len()) {
+            let share = if found.is_empty() {
+                "none of its".to_owned()
+            } else {
+                format!("only {} of its {}", found.len(), self.layers())
+            };
+            let missing = left.keys().min().unwrap_or(&"");
+            return Err(
+                self.of_another_model(format!("{share} layers are here under their names, and not '{missing}'"))
+            );
+        }
+        Ok(Matched(found))
+    }
+
+    /// The prefixes that bring the most layers together. After the first, only a whole stack of blocks counts.
+    fn best_prefixes<'k>(
+        &self,
+        left: &Left<'k>,
+        unmatched: &[&'k Matrix],
+        is_first: bool,
+    ) -> Result<Option<Prefixes<'k>>> {
+        let is_sound = |(_, votes): &(_, Votes)| is_first || votes.fitting == votes.named;
+        let mut ranked: Vec<_> = votes(left, unmatched, !is_first).into_iter().filter(is_sound).collect();
+        ranked.sort_by(|a, b| b.1.cmp(&a.1).then(a.0.cmp(&b.0)));
+        let Some(&(best, most)) = ranked.first() else { return Ok(None) };
+        let (keys, own_keys): (HashSet<_>, HashSet<_>) = pairs(best, left, unmatched).into_iter().unzip();
+        let competes = |other: &Prefixes| {
+            pairs(*other, left, unmatched).iter().any(|(key, own)| keys.contains(key) || own_keys.contains(own))
+        };
+        let equals = ranked[1..].iter().take(MOST_CANDIDATES).filter(|(_, votes)| *votes == most && most.fitting > 0);
+        match equals.map(|&(other, _)| other).find(competes) {
+            None => Ok(Some(best)),
+            Some(_) if !is_first => Ok(None),
+            Some(other) => Err(error!(
+                InvalidOptions,
+                "{}: the profile's layers under '{}' fit those under '{}', and just as well those under '{}' fit those \
+                 under '{}'. Convert one model at a time, with a profile of it alone",
+                self.file.path.display(),
+                best.own,
+                best.table,
+                other.own,
+                other.table
+            )),
+        }
     }
 
     /// Tells two models of equal shapes apart, as far as the table has data to look at.
-    pub fn check_landmarks(&self, table: &Table, peek: Peek, is_plain: impl Fn(&str) -> bool) -> Result<()> {
+    fn check_landmarks(&self, prefixes: Prefixes, glimpse: Glimpse) -> Result<()> {
         let compare = |(key, recorded): &(String, Vec<f32>)| {
-            let key = [&self.table_prefix, key.strip_prefix(&self.own_prefix)?].concat();
-            let info = table.info(&key).filter(|info| info.elements() >= LANDMARK && is_plain(&key))?;
-            let element = Element::of_float(info.dtype())?;
-            let values: Vec<_> = element.read_all(&peek(&key, 0, element.bytes(LANDMARK)).ok()?).collect();
-            Some((correlation(recorded, &values)? >= LEAST_CORRELATION, key))
+            let key = [prefixes.table, key.strip_prefix(prefixes.own)?].concat();
+            Some((correlation(recorded, &glimpse(&key)?)? >= LEAST_CORRELATION, key))
         };
-        let (alike, unlike): (Vec<_>, Vec<_>) =
-            self.profile.landmarks.iter().filter_map(compare).partition(|found| found.0);
+        let (alike, unlike): (Vec<_>, Vec<_>) = self.landmarks.iter().filter_map(compare).partition(|found| found.0);
         match unlike.first().filter(|_| unlike.len() > alike.len()) {
-            Some((_, key)) => {
-                Err(self.profile.of_another_model(format!("the shapes agree, but '{key}' has other values")))
-            }
+            Some((_, key)) => Err(self.of_another_model(format!("the names agree, but '{key}' has other values"))),
             None => Ok(()),
         }
     }
-}
 
-impl Profile {
     fn of_another_model(&self, cause: String) -> Error {
         error!(InvalidOptions, "{}: it is the profile of another model: {cause}", self.file.path.display())
     }
@@ -98,27 +132,36 @@ struct Votes {
     named: usize,
 }
 
-/// Each matrix votes for the prefixes, the profile's and the table's, that the longest common end of a key leaves.
-fn votes<'k>(profile: &'k Profile, matrices: &'k [(String, usize)]) -> HashMap<(&'k str, &'k str), Votes> {
+/// The profile's entries that no matrix has yet.
+type Left<'k> = IndexMap<&'k str, &'k Arc<Entry>>;
+
+/// The matrices that have an entry under these prefixes, each with the entry's key.
+fn pairs<'k>(prefixes: Prefixes, left: &Left<'k>, unmatched: &[&'k Matrix]) -> Vec<(&'k Matrix, &'k str)> {
+    let own_key = |key: &str| left.get_key_value(&*[prefixes.own, key.strip_prefix(prefixes.table)?].concat());
+    unmatched.iter().filter_map(|&matrix| Some((matrix, *own_key(&matrix.0)?.0))).collect()
+}
+
+/// Each matrix votes for the prefixes that the longest common end of a key leaves.
+fn votes<'k>(left: &Left<'k>, unmatched: &[&'k Matrix], needs_block: bool) -> HashMap<Prefixes<'k>, Votes> {
     let mut by_end: HashMap<&str, Vec<(&str, usize)>> = HashMap::default();
-    for (key, entry) in &profile.entries {
-        for (prefix, end) in splits(key) {
+    for (key, entry) in left {
+        for (prefix, end) in splits(key).filter(|(_, end)| !needs_block || text::split_block(end).is_some()) {
             let candidates = by_end.entry(end).or_default();
             candidates.extend((candidates.len() <= MOST_CANDIDATES).then_some((prefix, entry.width())));
         }
     }
     let mut votes: HashMap<_, Votes> = HashMap::default();
-    for (key, width) in matrices {
-        let Some((prefix, end, candidates)) =
+    for (key, width) in unmatched {
+        let Some((table, end, candidates)) =
             splits(key).find_map(|(prefix, end)| Some((prefix, end, by_end.get(end)?)))
         else {
             continue;
         };
         for &(own, own_width) in candidates.iter().filter(|_| candidates.len() <= MOST_CANDIDATES) {
             // One block is not another, and `weight` alone names nothing.
-            let is_other_block = ends_in_number(own) && ends_in_number(prefix);
-            if !is_other_block && (end.contains('.') || own.is_empty() || prefix.is_empty()) {
-                let pair = votes.entry((own, prefix)).or_default();
+            let is_other_block = block_of(own).zip(block_of(table)).is_some_and(|(a, b)| a != b);
+            if !is_other_block && (end.contains('.') || own.is_empty() || table.is_empty()) {
+                let pair = votes.entry(Prefixes { own, table }).or_default();
                 *pair = Votes { fitting: pair.fitting + usize::from(own_width == *width), named: pair.named + 1 };
             }
         }
@@ -132,8 +175,9 @@ fn splits(key: &str) -> impl Iterator<Item = (&str, &str)> {
     [0].into_iter().chain(ends).map(|end| key.split_at(end))
 }
 
-fn ends_in_number(prefix: &str) -> bool {
-    prefix.rsplit('.').nth(1).is_some_and(|part| part.parse::<usize>().is_ok())
+/// The number in which a prefix ends.
+fn block_of(prefix: &str) -> Option<usize> {
+    prefix.rsplit('.').nth(1)?.parse().ok()
 }
 
 /// Pearson's, unless one side is constant or not finite.

@@ -31,7 +31,7 @@ const CHECKSUM_KEY: &str = "loadquant.profile.crc32";
 /// With fewer tokens than this, a guide gains clearly less than it could.
 const ENOUGH_TOKENS: u64 = 1024;
 /// The values in a landmark.
-const LANDMARK: usize = 32;
+pub(crate) const LANDMARK: usize = 32;
 
 pub(crate) struct Profile {
     file: Arc<SharedFile>,

@@ -88,7 +88,7 @@ class Profile:
             return
         with self._lock, torch.no_grad(), torch.autocast(inputs.device.type, enabled=False):
             for part in inputs.unbind() if inputs.is_nested else [inputs]:
-                if part.shape[-1:] != (module.in_features,):
+                if part.ndim == 0 or part.shape[-1] != module.in_features:
                     return
                 if module not in self._sums:
                     self._sums[module] = Sums(part.shape[-1])

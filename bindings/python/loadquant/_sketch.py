@@ -43,7 +43,7 @@ class Sums:
     def add(self, tokens: torch.Tensor) -> bool:
         """Computes where `tokens` lie. False if some were left out for not being finite."""
         signs = _signs(len(self.squares)).to(tokens.device).float()
-        return all([self._add_some(some.float(), signs) for some in tokens.split(TOKENS_AT_ONCE)])
+        return all([self._add_some(some.float(), signs) for some in torch.split(tokens, TOKENS_AT_ONCE)])
 
     def _add_some(self, tokens: torch.Tensor, signs: torch.Tensor) -> bool:
         amax = float(tokens.abs().max())

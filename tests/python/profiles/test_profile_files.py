@@ -71,6 +71,14 @@ def test_a_profile_of_two_models_serves_each(path):
         assert converted(model(width=width), path)[1].profile["guided"] == 6
 
 
+def test_each_tower_may_have_its_own_prefix(path):
+    """As transformers saves LLaVA and Gemma 3."""
+    profile_for(path, model("model.language_model.") | model("model.vision_tower.", width=128))
+    assert (
+        converted(model("language_model.model.") | model("vision_tower.", width=128), path)[1].profile["guided"] == 12
+    )
+
+
 def test_shared_entries(path):
     keys = [key for key in model() if key != NORM]
     expected, _ = converted(model(), profile_for(path, model()))

@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 import textwrap
+from collections import OrderedDict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import pytest
 import torch
 from checkpoints import answer, save
 from cpp.toolchain import CC, CXX, require, run
+from made_up_profiles import profile_for
 from safetensors.torch import load_file
 from tensors import random_weight
 
@@ -85,6 +87,7 @@ def folder(tmp_path, monkeypatch, command):
     loadquant.quantize_state_dict(h3, format="int8-convrot")
     save(tmp_path / "h3-int8.safetensors", h3)
     save(tmp_path / "model.safetensors", model())
+    profile_for(tmp_path / "model.profile.safetensors", model())
     write_llama(tmp_path / "SmolLM2-135M-Instruct")
     (tmp_path / "tests").symlink_to(ROOT / "tests")
     monkeypatch.chdir(tmp_path)
@@ -146,6 +149,8 @@ def names(block, folder, monkeypatch):
         "torch": torch,
         "dist": dist,
         "sd": model(),
+        "model": torch.nn.Sequential(OrderedDict(blocks=torch.nn.Sequential(torch.nn.Linear(256, 256)))),
+        "batches": [torch.rand(1024, 256)],
         "loras": {"blocks.0.mlp.fc1.weight": (random_weight(256, 4), random_weight(4, 256))},
         "shard": load_file("SmolLM2-135M-Instruct/model.safetensors"),
         "is_split_by_columns": lambda name: "down_proj" in name,
