@@ -209,8 +209,11 @@ impl Report {
             format!("Weight error, from sampled rows: typically {typical:.4}; at worst {worst:.4}, in {worst_layer}.")
         }));
         lines.extend(self.profile.iter().map(|ProfileUse { guided, lacking, tokens }| {
-            let guided = text::count(*guided, "layer");
-            format!("The profile, of {tokens} tokens, guides {guided} on the CPU, and lacks {lacking}.")
+            let layers = text::count(*guided, "layer");
+            match guided {
+                0 => format!("The profile guides no layer, and lacks {lacking}."),
+                _ => format!("The profile, of {tokens} tokens, guides {layers} on the CPU, and lacks {lacking}."),
+            }
         }));
         lines.extend(typical(self.layers.iter()).map(|errors| format!("Expected output error: typically {errors}.")));
         lines.extend(self.notes.iter().map(|note| format!("Note: {note}")));

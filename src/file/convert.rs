@@ -11,6 +11,7 @@ use crate::error::{Result, bail};
 use crate::memory::Device;
 use crate::options::Options;
 use crate::plan::{self, Plan, Replay};
+use crate::profile;
 use crate::report::Report;
 use crate::run::{Context, Hooks};
 
@@ -32,6 +33,9 @@ impl Context {
         options: &Options,
         hooks: &mut dyn Hooks,
     ) -> Result<Report> {
+        if profile::lies_at(output) {
+            bail!(InvalidArgument, "{}: it is a profile, and is not replaced by a model", output.display());
+        }
         let mut checkpoint = Checkpoint::open(input)?;
         let partial = part_of_a_model(input, &checkpoint);
         let refuse_partial = |is_refused: bool| match &partial {

@@ -6,6 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use serde::Deserialize;
 
 use crate::error::{Result, bail, error};
+use crate::profile;
 use crate::text;
 
 const EXTENSION: &str = ".safetensors";
@@ -109,7 +110,7 @@ fn in_folder(folder: &Path) -> Result<Shards> {
             (first..=last).map(|number| require_shard(folder, &name(number))).collect::<Result<_>>()?
         }
         None if weights.iter().any(|name| *name == "model.safetensors") => vec![folder.join("model.safetensors")],
-        None => weights.iter().map(|name| folder.join(name)).collect(),
+        None => weights.iter().map(|name| folder.join(name)).filter(|path| !profile::lies_at(path)).collect(),
     };
     if files.is_empty() {
         return Err(no_weights(folder, &names));

@@ -143,7 +143,12 @@ impl<'a> Conversion<'a> {
         let marked = weight.state.quantized().and_then(Quantized::marked_format);
         let is_marked_so = marked.is_none_or(|marked| marked.bits() == format.bits());
         let same_numbers = source.format() == Some(format) && same_family && is_marked_so;
-        if same_numbers && source.family != Family::Unscaled && weight.state.dialect() == Some(request.dialect) {
+        let gains_input_scale = layer.input_reach.is_some() && self.input_scale(request).is_none();
+        if same_numbers
+            && !gains_input_scale
+            && source.family != Family::Unscaled
+            && weight.state.dialect() == Some(request.dialect)
+        {
             return Err(Reason::HasFormat(format));
         }
         if request.is_calibrated(format) && layer.input_reach.is_none() {

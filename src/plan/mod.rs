@@ -149,7 +149,8 @@ fn make<'p, T>(
         [miss, unmatched.clone(), verdict.warnings, warnings::warnings(&request, &decisions, fit, peek)].concat();
     warnings.extend(profiling::warnings(&request, &decisions));
     warnings.extend(declare::lost_cache_scheme(&request, config.is_some()).filter(|_| has_work));
-    let notes = [verdict.notes, explain::notes(&request, &ladder, &decisions, fit, !has_work)].concat();
+    let mut notes = [verdict.notes, explain::notes(&request, &ladder, &decisions, fit, !has_work)].concat();
+    notes.extend(profiling::note(&request));
     let engines = verdict.engines;
     let mut plan = Plan {
         steps,

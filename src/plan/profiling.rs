@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use foldhash::HashSet;
+
 use super::decision::{Decision, quantizations};
 use super::ladder::Ladder;
 use super::reason::Reason;
@@ -24,13 +26,16 @@ pub(super) fn open(path: &Path, table: &Table, peek: Peek, survey: &Survey, pref
             State::Foreign(_) | State::Unexplained(_) => return None,
         };
         let &[_, width] = shape else { return None };
-        survey.stands_alone(info.name()).then(|| (survey.model_key(info.name()).into_owned(), width))
+        survey.stands_alone(info.name()).then(|| (profile::unwrapped(&survey.model_key(info.name())), width))
     };
     let matrices: Vec<_> = table.infos().filter(|info| info.name().starts_with(prefix)).filter_map(matrix).collect();
     let glimpse = |key: &str| {
-        let info = table.info(key).filter(|info| info.elements() >= LANDMARK && survey.state(key).is_plain())?;
-        let element = Element::of_float(info.dtype())?;
-        Some(element.read_all(&peek(key, 0, element.bytes(LANDMARK)).ok()?).collect())
+        let info = table.info(key).filter(|info| info.elements() >= LANDMARK)?;
+        // The first FP8 codes of a row share their scale, if they have one.
+        let element = Element::of_float(info.dtype()).or(Element::of_fp8(info.dtype()))?;
+        let values: Vec<_> = element.read_all(&peek(key, 0, element.bytes(LANDMARK)).ok()?).collect();
+        // With few levels, the differences are mostly rounding.
+        (values.iter().map(|value| value.to_bits()).collect::<HashSet<_>>().len() >= 8).then_some(values)
     };
     Profile::open(path)?.find_in(&matrices, &glimpse)
 }
@@ -78,4 +83,10 @@ pub(super) fn warnings(request: &Request, decisions: &[Decision]) -> Vec<String>
         Vec::from_iter(describe(request, decisions).and_then(|used| profile::too_few(used.tokens))),
     ]
     .concat()
+}
+
+pub(super) fn note(request: &Request) -> Option<String> {
+    let words =
+        "no landmark could be compared, so a profile of another model with these names and widths would pass too";
+    request.profile.as_ref().filter(|matched| !matched.is_confirmed).map(|_| words.to_owned())
 }

@@ -1,5 +1,6 @@
 //! Finds a profile's layers in a table, whatever prefix either has, and refuses a profile of another model.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
@@ -18,7 +19,7 @@ const LEAST_CORRELATION: f64 = 0.7;
 /// A model's towers may each have another prefix in its file than in memory.
 const MOST_TOWERS: usize = 4;
 
-/// A weight that might be a layer's: its key and its width.
+/// A weight that might be a layer's: its [`unwrapped`] key and its width.
 type Matrix = (String, usize);
 
 /// A prefix of the profile's keys, and the one of the table's that stands for it.
@@ -28,26 +29,66 @@ struct Prefixes<'k> {
     table: &'k str,
 }
 
+/// How far two prefixes have the same parts.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Kinship {
+    None,
+    /// One has all the parts of the other.
+    Near,
+    Same,
+}
+
+impl Prefixes<'_> {
+    fn kinship(self) -> Kinship {
+        let covers = |a: &str, b: &str| b.split('.').all(|part| a.split('.').any(|other| other == part));
+        match self.own == self.table {
+            true => Kinship::Same,
+            false if covers(self.own, self.table) || covers(self.table, self.own) => Kinship::Near,
+            false => Kinship::None,
+        }
+    }
+}
+
+/// What the landmarks say.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Likeness {
+    /// With the key of one that differs.
+    Unlike(String),
+    Unknown,
+    Alike,
+}
+
+/// The key that a tensor has in its model's file. torch.compile, PEFT and FSDP add a part to it, at any depth.
+pub(crate) fn unwrapped(key: &str) -> String {
+    const WRAPPERS: [&str; 4] = ["_orig_mod", "base_layer", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
+    key.split('.').filter(|part| !WRAPPERS.contains(part)).collect::<Vec<_>>().join(".")
+}
+
 /// A profile's entries under the table's keys.
-pub(crate) struct Matched(HashMap<String, Arc<Entry>>);
+pub(crate) struct Matched {
+    entries: HashMap<String, Arc<Entry>>,
+    /// Whether landmarks have shown that it is of this very model.
+    pub is_confirmed: bool,
+}
 
 impl Matched {
     /// The inputs of the table's weight `key`.
     pub fn entry(&self, key: &str) -> Option<&Arc<Entry>> {
-        self.0.get(key)
+        self.entries.get(&unwrapped(key))
     }
 }
 
-/// Gives the first values of a tensor of the table, if it has that one in plain floats, with data.
+/// Gives the first values of a tensor of the table, if it has that one in floats, with data.
 pub(crate) type Glimpse<'g> = &'g dyn Fn(&str) -> Option<Vec<f32>>;
 
 impl Profile {
     pub fn find_in(&self, matrices: &[Matrix], glimpse: Glimpse) -> Result<Matched> {
         let mut left: IndexMap<&str, &Arc<Entry>> = self.entries.iter().map(|(key, entry)| (&**key, entry)).collect();
         let (mut unmatched, mut found): (Vec<_>, _) = (matrices.iter().collect(), HashMap::default());
+        let mut is_confirmed = false;
         for tower in 0..MOST_TOWERS {
-            let Some(prefixes) = self.best_prefixes(&left, &unmatched, tower == 0)? else { break };
-            self.check_landmarks(prefixes, glimpse)?;
+            let Some(prefixes) = self.best_prefixes(&left, &unmatched, glimpse, tower == 0)? else { break };
+            is_confirmed |= self.likeness(prefixes, glimpse) == Likeness::Alike;
             for ((key, width), own) in pairs(prefixes, &left, &unmatched) {
                 if left[own].width() != *width {
                     let cause = format!("'{key}' has {width} columns, but {} in the profile", left[own].width());
@@ -62,37 +103,47 @@ impl Profile {
         }
         // Either may be a part of the other. But unrelated models have a few names in common too.
         if found.is_empty() || 2 * found.len() < self.layers().min(matrices.len()) {
-            let share = if found.is_empty() {
-                "none of its".to_owned()
-            } else {
-                format!("only {} of its {}", found.len(), self.layers())
-            };
-            let missing = left.keys().min().unwrap_or(&"");
-            return Err(
-                self.of_another_model(format!("{share} layers are here under their names, and not '{missing}'"))
-            );
+            let (count, missing) = (found.len(), left.keys().min().unwrap_or(&""));
+            return Err(self.of_another_model(match count {
+                0 => format!("none of its layers, such as '{missing}', is in this one. Was this part recorded?"),
+                _ => format!("only {count} of its {} layers are in this one, which lacks '{missing}'", self.layers()),
+            }));
         }
-        Ok(Matched(found))
+        Ok(Matched { entries: found, is_confirmed })
     }
 
-    /// The prefixes that bring the most layers together. After the first, only a whole stack of blocks counts.
+    /// The prefixes that bring the most layers together. After the first, what is left on each side may have nothing to
+    /// do with the other, so more than names and widths must speak for them.
     fn best_prefixes<'k>(
         &self,
         left: &Left<'k>,
         unmatched: &[&'k Matrix],
+        glimpse: Glimpse,
         is_first: bool,
     ) -> Result<Option<Prefixes<'k>>> {
-        let is_sound = |(_, votes): &(_, Votes)| is_first || votes.fitting == votes.named;
-        let mut ranked: Vec<_> = votes(left, unmatched, !is_first).into_iter().filter(is_sound).collect();
-        ranked.sort_by(|a, b| b.1.cmp(&a.1).then(a.0.cmp(&b.0)));
-        let Some(&(best, most)) = ranked.first() else { return Ok(None) };
-        let (keys, own_keys): (HashSet<_>, HashSet<_>) = pairs(best, left, unmatched).into_iter().unzip();
+        let mut ranked: Vec<_> = votes(left, unmatched, !is_first).into_iter().collect();
+        ranked.sort_by_key(|&(prefixes, votes)| (Reverse(votes), Reverse(prefixes.kinship()), prefixes));
+        let judge = |(prefixes, votes): (Prefixes<'k>, _)| {
+            ((votes, self.likeness(prefixes, glimpse), prefixes.kinship()), prefixes)
+        };
+        let mut judged: Vec<_> = ranked.into_iter().take(MOST_CANDIDATES).map(judge).collect();
+        judged.retain(|((votes, likeness, kinship), _)| {
+            let is_likely =
+                *likeness == Likeness::Alike || (*likeness == Likeness::Unknown && *kinship > Kinship::None);
+            is_first || (is_likely && votes.fitting == votes.named)
+        });
+        judged.sort_by(|a, b| b.0.cmp(&a.0));
+        let Some(((merit, best), others)) = judged.split_first() else { return Ok(None) };
+        if let (_, Likeness::Unlike(key), _) = merit {
+            return Err(self.of_another_model(format!("the names agree, but '{key}' has other values")));
+        }
+        let (keys, own_keys): (HashSet<_>, HashSet<_>) = pairs(*best, left, unmatched).into_iter().unzip();
         let competes = |other: &Prefixes| {
             pairs(*other, left, unmatched).iter().any(|(key, own)| keys.contains(key) || own_keys.contains(own))
         };
-        let equals = ranked[1..].iter().take(MOST_CANDIDATES).filter(|(_, votes)| *votes == most && most.fitting > 0);
-        match equals.map(|&(other, _)| other).find(competes) {
-            None => Ok(Some(best)),
+        let equals = others.iter().filter(|(other, _)| other == merit && merit.0.fitting > 0);
+        match equals.map(|&(_, other)| other).find(competes) {
+            None => Ok(Some(*best)),
             Some(_) if !is_first => Ok(None),
             Some(other) => Err(error!(
                 InvalidOptions,
@@ -108,15 +159,17 @@ impl Profile {
     }
 
     /// Tells two models of equal shapes apart, as far as the table has data to look at.
-    fn check_landmarks(&self, prefixes: Prefixes, glimpse: Glimpse) -> Result<()> {
+    fn likeness(&self, prefixes: Prefixes, glimpse: Glimpse) -> Likeness {
         let compare = |(key, recorded): &(String, Vec<f32>)| {
             let key = [prefixes.table, key.strip_prefix(prefixes.own)?].concat();
             Some((correlation(recorded, &glimpse(&key)?)? >= LEAST_CORRELATION, key))
         };
-        let (alike, unlike): (Vec<_>, Vec<_>) = self.landmarks.iter().filter_map(compare).partition(|found| found.0);
-        match unlike.first().filter(|_| unlike.len() > alike.len()) {
-            Some((_, key)) => Err(self.of_another_model(format!("the names agree, but '{key}' has other values"))),
-            None => Ok(()),
+        let (alike, mut unlike): (Vec<_>, Vec<_>) =
+            self.landmarks.iter().filter_map(compare).partition(|found| found.0);
+        match alike.len() {
+            count if count < unlike.len() => Likeness::Unlike(unlike.swap_remove(0).1),
+            0 => Likeness::Unknown,
+            _ => Likeness::Alike,
         }
     }
 

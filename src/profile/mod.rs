@@ -21,7 +21,7 @@ use crate::safetensors_header::{self, Header};
 use crate::table::{Metadata, TensorInfo};
 use crate::text;
 pub(crate) use entry::Entry;
-pub(crate) use matching::Matched;
+pub(crate) use matching::{Matched, unwrapped};
 
 const VERSION_KEY: &str = "loadquant.profile";
 const VERSION: &str = "1";
@@ -71,6 +71,11 @@ pub(crate) fn is_profile(metadata: &Metadata) -> bool {
     metadata.contains_key(VERSION_KEY)
 }
 
+/// A profile may be kept in its model's folder, and is no part of the model.
+pub(crate) fn lies_at(path: &Path) -> bool {
+    safetensors_header::open(path, 0).is_ok_and(|(_, header)| is_profile(&header.metadata))
+}
+
 impl Profile {
     pub fn open(path: &Path) -> Result<Self> {
         let (file, header) = safetensors_header::open(path, 0).map_err(|failure| failure.within("profile"))?;
@@ -102,7 +107,7 @@ impl Profile {
                     drop(entries.insert(key.to_owned(), Arc::new(Entry::read(&file, &stored, key)?)))
                 }
                 Some(("landmark", key)) if tensor.0.shape() == [LANDMARK] => {
-                    landmarks.push((key.to_owned(), tensor.floats(&file)?));
+                    landmarks.push((unwrapped(key), tensor.floats(&file)?));
                 }
                 Some((kind, key)) if entry::PARTS.contains(&kind) && stored.contains_key(&format!("energy/{key}")) => {}
                 _ => return Err(tensor.fault("is no part of a whole entry, and no landmark")),
@@ -112,7 +117,8 @@ impl Profile {
             bail!(InvalidFile, "the profile has no layers. Run the model while it is recorded");
         }
         add_shared(&mut entries, &metadata)?;
-        metadata.get(CHECKSUM_KEY).map_or(Ok(()), |expected| check_sum(&file, stored.values(), expected))?;
+        check_sum(&file, &metadata, stored.values())?;
+        let entries = entries.into_iter().map(|(key, entry)| (unwrapped(&key), entry)).collect();
         Ok(Self { file, entries, landmarks })
     }
 
@@ -137,8 +143,10 @@ fn add_shared(entries: &mut IndexMap<String, Arc<Entry>>, metadata: &Metadata) -
     Ok(())
 }
 
-fn check_sum<'s>(file: &SharedFile, by_name: impl Iterator<Item = &'s Stored>, expected: &str) -> Result<()> {
+fn check_sum<'s>(file: &SharedFile, metadata: &Metadata, by_name: impl Iterator<Item = &'s Stored>) -> Result<()> {
+    let Some(expected) = metadata.get(CHECKSUM_KEY) else { return Ok(()) };
     let mut sum = crc32fast::Hasher::new();
+    sum.update(metadata.get(SHARED_KEY).map_or(&[], String::as_bytes));
     for tensor in by_name {
         sum.update(&tensor.bytes(file)?);
     }

@@ -65,6 +65,8 @@ def _as_json(value: object) -> object:
         return operator.index(value)
     if (type(value).__module__, type(value).__name__) == ("torch", "device"):
         return str(value)
+    if type(value).__name__ == "Profile":
+        raise TypeError("save the profile, and give its path")
     raise TypeError(f"a value of type {type(value).__name__} cannot be used")
 
 

@@ -6,6 +6,7 @@ import json
 import os
 import uuid
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -49,6 +50,11 @@ def read(path: Path) -> Contents:
 
 def write(path: Path, contents: Contents) -> None:
     """The file appears whole or not at all."""
+    if not path.parent.is_dir():
+        raise LoadquantError(f"{path}: cannot write it: there is no folder {path.parent}", ErrorCode.IO)
+    with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
+        if VERSION not in (file.metadata() or {}):
+            raise LoadquantError(f"{path}: it holds other tensors, and is not replaced by a profile")
     tensors = {f"landmark/{key}": values for key, values in contents.landmarks.items()}
     owners: dict[int, str] = {}
     shared = {}
@@ -57,12 +63,13 @@ def write(path: Path, contents: Contents) -> None:
             shared[key] = owner
         else:
             tensors.update({f"{kind}/{key}": part.contiguous().clone() for kind, part in entry._asdict().items()})
-    checksum = 0
+    shared_text = json.dumps(shared)
+    checksum = zlib.crc32(shared_text.encode())
     for name in sorted(tensors):
         checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
     draft = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        save_file(tensors, draft, {VERSION: "1", SHARED: json.dumps(shared), CHECKSUM: str(checksum)})
+        save_file(tensors, draft, {VERSION: "1", SHARED: shared_text, CHECKSUM: str(checksum)})
         os.replace(draft, path)
     except (OSError, SafetensorError) as cause:
         raise LoadquantError(f"{path}: cannot write it: {cause}", ErrorCode.IO) from cause

@@ -5,18 +5,21 @@ from __future__ import annotations
 import os
 import threading
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
+from statistics import median_high
 from typing import Any
 
 import torch
 
 from . import _options, _profile_file
-from ._api import inspect, plan
+from ._api import plan
 from ._errors import ErrorCode, LoadquantError
 from ._sketch import Entry, Sums
 
 LANDMARK, MOST_LANDMARKS, COLUMNS_PER_LANDMARK = 32, 32, 256
-FLOATS = torch.float32, torch.float16, torch.bfloat16
+FLOATS = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
+ENOUGH_TOKENS = 1024  # As the library has it. Its own count, in a file of several models, could be another's.
 
 
 class Profile:
@@ -25,38 +28,44 @@ class Profile:
     def __init__(self, model: torch.nn.Module, add_to: _options.Path | None, prefix: str) -> None:
         if not isinstance(model, torch.nn.Module):
             raise LoadquantError(f"record takes a torch module, not {type(model).__name__}; of a pipeline, take one")
+        self._model, self._prefix = model, prefix
         self._layers: dict[torch.nn.Module, list[str]] = {}
         for name, module in model.named_modules(remove_duplicate=False):
             # Quantized layers have all sorts of classes, but they keep this attribute.
             if isinstance(getattr(module, "in_features", None), int):
-                self._layers.setdefault(module, []).append(f"{prefix}{name}.weight" if name else f"{prefix}weight")
+                self._layers.setdefault(module, []).append(self._key(f"{name}.weight" if name else "weight"))
         if not self._layers:
             raise LoadquantError(f"this {type(model).__name__} has no linear layers to record")
-        self._model, self._prefix = model, prefix
         self._sums: dict[torch.nn.Module, Sums] = {}
         self._spoiled: set[str] = set()
-        self._hooks: list[torch.utils.hooks.RemovableHandle] = []
+        self._undo: ExitStack | None = None
         self._lock = threading.Lock()
         self._earlier = _profile_file.Contents() if add_to is None else self._read_earlier(Path(os.fsdecode(add_to)))
 
     def __enter__(self) -> Profile:
-        if self._hooks:
+        if self._undo is not None:
             raise LoadquantError("this profile is recording already")
 
         # A function, where a method would take this profile into any deep copy of the model.
-        @torch.compiler.disable  # type: ignore[untyped-decorator]
         def hook(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             self._observe(module, next(iter((*args, *kwargs.values())), None))
 
-        self._hooks = [module.register_forward_pre_hook(hook, with_kwargs=True) for module in self._layers]
+        with ExitStack() as undo:
+            # Code that is compiled already would not call the hooks.
+            if hasattr(torch.compiler, "set_stance"):
+                undo.enter_context(torch.compiler.set_stance("force_eager"))
+            for module in self._layers:
+                undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+            self._undo = undo.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+        if self._undo is not None:
+            self._undo.close()
+        self._undo = None
 
     def save(self, path: _options.Path) -> None:
-        """Writes all that is recorded so far, in place of any file at `path`. It warns of too few tokens."""
+        """Writes all that is recorded so far, in place of any profile at `path`. It warns of too few tokens."""
         recorded = {module: sums for module, sums in self._sums.items() if sums.tokens}
         if not recorded:
             cause = "every input held a NaN or an infinity" if self._spoiled else "run the model inside the with block"
@@ -69,16 +78,28 @@ class Profile:
                 # q, k and v have one input, and so the same sums.
                 identity = id(earlier), sums.tokens, sums.squares.numpy().tobytes(), sums.sketch[0].numpy().tobytes()
                 entries[key] = distinct[identity] = distinct.get(identity) or sums.entry(earlier)
-        others = {key: values for key, values in self._earlier.landmarks.items() if not key.startswith(self._prefix)}
-        landmarks = self._landmarks(sum(len(sums.squares) for sums in recorded.values()))
-        _profile_file.write(Path(os.fsdecode(path)), _profile_file.Contents(entries, {**others, **landmarks}))
+        landmarks = self._earlier.landmarks
+        if not any(key.startswith(self._prefix) for key in landmarks):
+            landmarks = {**landmarks, **self._landmarks(sum(len(sums.squares) for sums in recorded.values()))}
+        _profile_file.write(Path(os.fsdecode(path)), _profile_file.Contents(entries, landmarks))
         if self._spoiled:
             message = (
                 f"inputs that were not finite are left out, in {len(self._spoiled)} layers from {min(self._spoiled)}"
             )
             warnings.warn(message, stacklevel=2)
-        for message in inspect(path).warnings:
-            warnings.warn(message, stacklevel=2)
+        tokens = median_high(
+            int(entries[keys[0]].tokens) for module, keys in self._layers.items() if module in recorded
+        )
+        if tokens < ENOUGH_TOKENS:
+            warnings.warn(
+                f"{self._prefix.rstrip('.') or 'the profile'} has too few tokens: {tokens} for a typical layer, "
+                f"where it should have {ENOUGH_TOKENS} or more. Add runs with other inputs",
+                stacklevel=2,
+            )
+
+    def _key(self, name: str) -> str:
+        """A compiled module has the keys of the plain one."""
+        return self._prefix + name.replace("_orig_mod.", "")
 
     def _observe(self, module: torch.nn.Module, inputs: object) -> None:
         if not isinstance(inputs, torch.Tensor) or inputs.is_meta or not inputs.is_floating_point():
@@ -96,9 +117,9 @@ class Profile:
                     self._spoiled.add(self._layers[module][0])
 
     def _first_rows(self) -> dict[str, torch.Tensor]:
-        """Of the vectors and matrices that hold plain floats, and enough of them for a landmark."""
+        """Of the vectors and matrices that hold floats, and enough of them for a landmark."""
         return {
-            self._prefix + name: tensor.detach()[: 1 if tensor.ndim == 2 else None].to("cpu", torch.float32, copy=True)
+            self._key(name): tensor.detach()[: 1 if tensor.ndim == 2 else None].to("cpu", torch.float32, copy=True)
             for name, tensor in self._model.named_parameters()
             if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.dtype in FLOATS and not tensor.is_meta
             if tensor.ndim in (1, 2) and tensor.shape[-1] >= LANDMARK and tensor.numel() > 0
@@ -107,7 +128,12 @@ class Profile:
     def _landmarks(self, columns: int) -> dict[str, torch.Tensor]:
         """Vectors are preferred, since neither a quantizer nor most LoRAs change them."""
         starts = {key: row[..., :LANDMARK] for key, row in self._first_rows().items()}
-        varied = {key: start for key, start in starts.items() if start.isfinite().all() and start.std() > 0}
+        # Values that hardly differ would be all rounding, in a copy of the model in BF16.
+        varied = {
+            key: start
+            for key, start in starts.items()
+            if start.isfinite().all() and len(set(start.bfloat16().flatten().tolist())) >= 8
+        }
         keys = [key for key, start in varied.items() if start.ndim == 1] or list(varied)
         count = min(MOST_LANDMARKS, max(1, columns // COLUMNS_PER_LANDMARK))
         return {key: varied[key].flatten().clone() for key in keys[:: max(1, len(keys) // count)][:count]}

@@ -44,6 +44,17 @@ def test_it_replaces_the_sources_scale_and_other_formats_get_none(profile):
         assert "layer.input_scale" not in quantized(WEIGHT, format, profile=profile)
 
 
+def test_an_fp8_layer_gains_a_scale_and_keeps_its_values(profile):
+    state = quantized(WEIGHT, "fp8")
+    before = kitchen.decode(state, "layer")
+    for expected in (1, 0):
+        report = loadquant.quantize_state_dict(
+            state, recipe="all-linear", format="fp8", requantize=True, profile=profile
+        )
+        assert report.converted == expected and "layer.input_scale" in state
+    torch.testing.assert_close(kitchen.decode(state, "layer"), before)
+
+
 @pytest.mark.parametrize(("format", "algorithm", "top"), [("fp8", "FP8", 448), ("nvfp4", "NVFP4", 448 * 6)])
 def test_modelopt(profile, format, algorithm, top):
     options = ENGINE | {"dialect": "modelopt", "format": format, "quantize_activations": True}

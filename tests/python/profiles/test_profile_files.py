@@ -6,7 +6,7 @@ import pytest
 import torch
 from made_up_profiles import inputs_for, profile_for
 from tensors import assert_same_state, assert_untouched, decisions, random_weight
-from two_paths import save
+from two_paths import read, save
 
 import loadquant
 from loadquant import ErrorCode
@@ -79,6 +79,40 @@ def test_each_tower_may_have_its_own_prefix(path):
     )
 
 
+def landmark(state, prefix=""):
+    return {f"landmark/{prefix}{NORM}": state[prefix + NORM][:32].float()}
+
+
+@pytest.mark.parametrize("has_landmark", [False, True])
+def test_a_tower_that_is_left_over_guides_no_other(has_landmark, path):
+    recorded = model("main.", blocks=4) | model("refiner.", blocks=1, seed=3)
+    profile_for(path, recorded, changes=landmark(recorded, "refiner.") if has_landmark else {})
+    _, report = converted(model("main.", blocks=4) | model("control.", blocks=1, seed=7), path)
+    assert (report.profile["guided"], report.profile["lacking"]) == (8, 2)
+
+
+@pytest.mark.parametrize(("recorded", "has_landmark"), [("encoder.", False), ("model.encoder.", False), ("", True)])
+def test_equal_towers_are_told_apart_by_name_or_by_value(recorded, has_landmark, path):
+    profile_for(path, model(recorded), changes=landmark(model(recorded), recorded) if has_landmark else {})
+    _, report = converted(model("decoder.", seed=7) | model("encoder."), path)
+    assert {key.partition(".")[0] for key, row in decisions(report).items() if "output_error" in row} == {"encoder"}
+
+
+def test_wrappers_inside_a_key_are_ignored(path):
+    wrapped = {key.replace(".attn.q.", "._orig_mod.attn.q.base_layer."): weight for key, weight in model().items()}
+    assert converted(model(), profile_for(path, wrapped))[1].profile["guided"] == 6
+    assert converted(wrapped, profile_for(path, model()))[1].profile["guided"] == 6
+
+
+def test_a_profile_in_the_models_folder_is_neither_converted_nor_replaced(path):
+    save(model(), path.with_name("diffusion_pytorch_model.safetensors"))
+    output = path.parent / "out" / "model.safetensors"
+    loadquant.convert(path.parent, output, profile=profile_for(path, model()), **OPTIONS)
+    assert_same_state(read(output)[0], converted(model(), path)[0])
+    with pytest.raises(loadquant.LoadquantError, match="it is a profile"):
+        loadquant.convert(path.parent, path, overwrite=True, profile=path, **OPTIONS)
+
+
 def test_shared_entries(path):
     keys = [key for key in model() if key != NORM]
     expected, _ = converted(model(), profile_for(path, model()))
@@ -102,10 +136,11 @@ def test_a_profile_of_another_model_is_refused(words, path):
 
 
 def test_landmarks_tell_another_training_from_a_fine_tune(path):
-    profile_for(path, model(), changes={f"landmark/{NORM}": model()[NORM][:32].float()})
+    profile_for(path, model(), changes=landmark(model()))
     assert_refused(model(seed=7), path, "has other values", ErrorCode.INVALID_OPTIONS)
     tuned = {key: tensor + random_weight(*tensor.shape, scale=0.03, seed=9) for key, tensor in model().items()}
-    assert converted(tuned, path)[1].profile["guided"] == 6
+    assert converted(tuned, path)[1].notes == []
+    assert "no landmark" in converted(tuned, profile_for(path, model()))[1].notes[0]
 
 
 def spoiled(value, *shape):

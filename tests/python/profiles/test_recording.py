@@ -7,7 +7,7 @@ import pytest
 import torch
 from made_up_profiles import entry_of, inputs_for, output_error
 from tensors import assert_same_state, quantized, random_weight
-from two_paths import read
+from two_paths import read, save
 
 import loadquant
 
@@ -87,16 +87,51 @@ def test_runs_of_another_model_are_not_added(path):
             loadquant.record(other, add_to=path)
 
 
+def test_a_model_that_is_cast_to_fp8_is_told_from_another(path):
+    def cast(model):
+        for layer in model.children():
+            layer.to(torch.float8_e4m3fn).forward = lambda input: input[..., :64]
+        return model
+
+    record(cast(Model()), path, inputs_for(WIDTH))
+    options = {"recipe": "all-linear", "format": "int8", "profile": path}
+    assert loadquant.plan(Model().state_dict(), **options).notes == []
+    for other in (Model(seed=5), cast(Model(seed=5))):
+        with pytest.raises(loadquant.LoadquantError, match="other values"):
+            loadquant.plan(other.state_dict(), **options)
+        with pytest.raises(loadquant.LoadquantError, match="other values"):
+            loadquant.record(other, add_to=path)
+
+
+def test_a_model_that_is_compiled_already(path):
+    compiled, inputs = torch.compile(Model(), backend="eager", fullgraph=True), inputs_for(WIDTH)
+    compiled(inputs)
+    record(compiled, path, inputs)
+    assert record(Model(), path, inputs, add_to=path)["tokens/layer.weight"] == 2 * len(inputs)
+
+
 def test_two_models_share_a_file_under_prefixes(path):
     record(Model(), path, inputs_for(WIDTH), prefix="a.")
-    tensors = record(Model(width=64), path, inputs_for(64), prefix="b.", add_to=path)
-    assert {"energy/a.layer.weight", "energy/b.layer.weight"} < set(tensors)
+    with pytest.warns(match="b has too few tokens: 5 "):
+        record(Model(seed=5), path, inputs_for(WIDTH, tokens=5), prefix="b.", add_to=path)
+    for seed, tokens in [(0, 2048), (5, 5)]:
+        report = loadquant.plan(Model(seed=seed).state_dict(), recipe="all-linear", format="int8", profile=path)
+        assert report.profile["tokens"] == tokens
 
 
-def test_a_flipped_bit_is_found(path):
+def test_a_copy_in_bf16_is_the_same_model(path):
+    for seed in range(10):
+        model = torch.nn.Sequential(torch.nn.LayerNorm(WIDTH, bias=False), Model())
+        model[0].weight.data += random_weight(WIDTH, dtype=torch.float32, scale=0.001, seed=seed)
+        record(model, path, inputs_for(WIDTH))
+        assert loadquant.plan(model.bfloat16().state_dict(), recipe="all-linear", format="int8", profile=path).profile
+
+
+@pytest.mark.parametrize("where", [lambda data: -100, lambda data: data.index(b"twin")])
+def test_a_flipped_bit_is_found(where, path):
     record(Model(), path, inputs_for(WIDTH))
     data = bytearray(path.read_bytes())
-    data[-100] ^= 1
+    data[where(data)] ^= 1
     path.write_bytes(data)
     for use in (lambda: error_with(path), lambda: loadquant.record(Model(), add_to=path)):
         with pytest.raises(loadquant.LoadquantError, match="damaged"):
@@ -153,3 +188,7 @@ def test_what_cannot_be_recorded_or_saved(path):
     with pytest.raises(loadquant.LoadquantError, match="cannot write"):
         record(Model(), path / "missing" / "profile", inputs_for(WIDTH))
     assert list(path.parent.iterdir()) == []
+    with pytest.raises(loadquant.LoadquantError, match="not replaced"):
+        record(Model(), save({"weight": WEIGHT}, path), inputs_for(WIDTH))
+    with pytest.raises(loadquant.LoadquantError, match="save the profile"):
+        error_with(loadquant.record(Model()))
