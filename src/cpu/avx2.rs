@@ -34,6 +34,20 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
+    fn apart_with_more_registers<Output>(kernel: impl FnOnce() -> Output) -> Output {
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512vl,avx512bw,avx512dq")]
+        fn with_32_registers<Output>(kernel: impl FnOnce() -> Output) -> Output {
+            kernel()
+        }
+        let has_them = is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq");
+        // SAFETY: the CPU has the instructions.
+        if has_them { unsafe { with_32_registers(kernel) } } else { Self::apart(kernel) }
+    }
+
+    #[inline(always)]
     fn add_products<const TERMS: usize>(sums: &mut [Tall<Self>], factors: &[f32], values: &[Tall<Self>; TERMS]) {
         if is_x86_feature_detected!("avx512f") {
             // SAFETY: the CPU has the instructions.

@@ -54,8 +54,14 @@ fn encode_guided<V: Vector>(guide: &Guide, run: Run) -> Result<(), NonFinite> {
         (Family::Rows, Element::I4) => apart!(guided::encode_fixed::<V, _>(I4, guide, run)),
         (Family::Mx, Element::E4m3) => apart!(guided::encode_mx::<V, _>(E4m3, guide, run)),
         (Family::Mx, Element::E2m1) => apart!(guided::encode_mx::<V, _>(E2m1, guide, run)),
-        (Family::Nv, Element::E2m1) => apart!(guided::encode_nv::<V>(guide, run)),
-        (Family::Grouped(form), Element::I8) => apart!(guided::encode_grouped::<V>(form, guide, run)),
+        (Family::Nv, Element::E2m1) => V::apart_with_more_registers(
+            #[inline(always)]
+            || guided::encode_nv::<V>(guide, run),
+        ),
+        (Family::Grouped(form), Element::I8) => V::apart_with_more_registers(
+            #[inline(always)]
+            || guided::encode_grouped::<V>(form, guide, run),
+        ),
         _ => run.encode_by_reference(),
     }
 }

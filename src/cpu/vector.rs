@@ -57,6 +57,12 @@ pub(super) trait Vector: Copy {
     /// Mark the closure `#[inline(always)]`: that is how it gets the instruction set.
     fn apart<Output>(kernel: impl FnOnce() -> Output) -> Output;
 
+    /// As [`Self::apart`], for a kernel that is short of registers. It is compiled again for a CPU that has more.
+    #[inline(always)]
+    fn apart_with_more_registers<Output>(kernel: impl FnOnce() -> Output) -> Output {
+        Self::apart(kernel)
+    }
+
     /// See [`products::add_products`]. The number of sums is a multiple of eight.
     #[inline(always)]
     fn add_products<const TERMS: usize>(sums: &mut [Tall<Self>], factors: &[f32], values: &[Tall<Self>; TERMS]) {
