@@ -18,15 +18,15 @@ from rows import Mismatch, Row, attempt
 from loadquant import ErrorCode, LoadquantError, _tensors
 
 ENGINE_FORMATS = ["fp8-channel", "fp8-block", "mxfp8", "nvfp4", "mxfp4", "int8"]
-GROUPED = ["w6a8", "w5a8", "w4a8", "w3a8"]
+GROUPED_FORMATS = ["w6a8", "w5a8", "w4a8", "w3a8"]
 FORMATS = {
-    "comfy": ["fp8", "fp8-e5m2", "mxfp8", "nvfp4", "int8", "int8-convrot", "int4-convrot", *GROUPED],
+    "comfy": ["fp8", "fp8-e5m2", "mxfp8", "nvfp4", "int8", "int8-convrot", "int4-convrot", *GROUPED_FORMATS],
     "comfy-legacy": ["fp8"],
     "compressed-tensors": ENGINE_FORMATS,
     "modelopt": ENGINE_FORMATS,
     "ggml": ["nvfp4", "mxfp4"],
 }
-SEARCHED = {"nvfp4", "mxfp4", "int4-convrot", *GROUPED}
+SEARCHED = {"nvfp4", "mxfp4", "int4-convrot", *GROUPED_FORMATS}
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 # Each format takes those whose width suits it.
 SHAPES = [(1, 1), (5, 7), (1, 32), (3, 48), (33, 96), (127, 64), (128, 128), (129, 256), (257, 2304), (2, 65792)]

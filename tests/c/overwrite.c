@@ -186,7 +186,7 @@ int main(void) {
     static const int64_t BANK[] = {5, 288, 768};
     lq_context *context = new_context();
     for (size_t kind = 0; kind < COUNT(LAYOUTS); kind++) {
-        int rotates = strstr(LAYOUTS[kind].format, "convrot") != NULL;
+        int rotates = strstr(LAYOUTS[kind].format, "convrot") || strstr(LAYOUTS[kind].format, "a8");
         const int64_t *large = strcmp(LAYOUTS[kind].format, "fp8-block") ? RAGGED : WHOLE_BLOCKS;
         same_bytes(context, LINEAR, kind, new_source("a.weight", large, 2, LQ_DTYPE_BF16));
         same_bytes(context, LINEAR, kind, new_source("a.weight", WHOLE_BLOCKS, 2, LQ_DTYPE_F32));

@@ -103,7 +103,7 @@ static inline size_t whole_layers(const lq_table *table) {
         const lq_entry *weight = find_part(table, layer, "weight");
         CHECK(weight && weight->data);
         int quantized = weight->dtype != LQ_DTYPE_BF16;
-        CHECK(quantized == (find_part(table, layer, "weight_scale") != NULL));
+        CHECK(quantized == (find_part(table, layer, "weight_scale") || find_part(table, layer, "weight_s_rel")));
         CHECK(quantized == (find_part(table, layer, "comfy_quant") != NULL));
         converted += quantized && !strcmp(suffix, "weight");
     }

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from graph import WEIGHT_ERROR, encode, forward, load, loras, noise, quantized_weights, run, stock_load
+from graph import FORMATS, WEIGHT_ERROR, encode, forward, load, loras, noise, quantized_weights, run, stock_load
 from small_models import TEXT_WIDTH, WIDTH, flux, flux_with_diffusers_names, lora, save, saved, t5, wan
 from tensors import assert_same_state, relative_error
 
@@ -26,7 +26,7 @@ def patched_weight(model):
     return quantized_weights(model.model)[LAYER].dequantize().double()
 
 
-@pytest.mark.parametrize("format", WEIGHT_ERROR)
+@pytest.mark.parametrize("format", FORMATS)
 def test_stock_lora_node_works_behind_the_loader(format):
     name, _ = lora("strong", LAYER, SHAPE, 2 * WEIGHT_SIZE)
     model, stock = load(saved(wan), format=format), stock_load(saved(wan))

@@ -70,6 +70,12 @@ def damage(state, rng):
     return state, weight, story
 
 
+def is_kept(name, before, after):
+    """Small FP8 scales under a name outside their layer look like any cast parameter, and are widened with no loss."""
+    may_be_widened = not name.startswith("layer.") and before.dtype == torch.float8_e4m3fn and after is not None
+    return after is before or (may_be_widened and torch.equal(after, before.bfloat16()))
+
+
 def outcome(damaged, weight, values, **options):
     state = damaged | OTHER
     try:
@@ -78,7 +84,7 @@ def outcome(damaged, weight, values, **options):
         is_untouched = state.keys() == (damaged | OTHER).keys() and all(state[key] is damaged[key] for key in damaged)
         return "error" if is_untouched else "changed before an error"
     if state.get(weight) is damaged[weight]:
-        if any(state.get(name) is not tensor for name, tensor in damaged.items()):
+        if not all(is_kept(name, tensor, state.get(name)) for name, tensor in damaged.items()):
             return "stripped"
         return "whole" if report.warnings else "left in silence"
     result = state.get("layer.weight", state.get(weight))

@@ -71,6 +71,12 @@ def model():
     return linears(["attn.qkv", "mlp.fc1", "mlp.fc2"], 2) | {"patch_in.weight": random_weight(256, 16)}
 
 
+def nested(module, name):
+    for part in reversed(name.split(".")):
+        module = torch.nn.Sequential(OrderedDict({part: module}))
+    return module
+
+
 def write_llama(folder):
     state = {f"model.layers.0.mlp.{name}_proj.weight": random_weight(256, 256) for name in ["gate", "up", "down"]}
     folder.mkdir()
@@ -149,7 +155,7 @@ def names(block, folder, monkeypatch):
         "torch": torch,
         "dist": dist,
         "sd": model(),
-        "model": torch.nn.Sequential(OrderedDict(blocks=torch.nn.Sequential(torch.nn.Linear(256, 256)))),
+        "model": nested(torch.nn.Linear(256, 256), "blocks.0.fc"),
         "batches": [torch.rand(1024, 256)],
         "loras": {"blocks.0.mlp.fc1.weight": (random_weight(256, 4), random_weight(4, 256))},
         "shard": load_file("SmolLM2-135M-Instruct/model.safetensors"),
