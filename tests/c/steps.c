@@ -1,7 +1,7 @@
 /* lq_plan_new and lq_run_step, into the caller's buffers. */
 #include "support.h"
 
-enum { MAX_OUTPUTS = 4 };
+enum { MAX_OUTPUTS = 5 };
 
 /* Buffers for a step, filled with `fill`, at odd addresses and ending where the sanitizer watches. */
 static void new_outputs(const lq_step *step, lq_entry *outputs, int fill) {
