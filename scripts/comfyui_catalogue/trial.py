@@ -14,6 +14,7 @@ import torch
 from .specimen import Specimen, StateDict, empty
 
 MARKER = ".comfy_quant"
+COMPANIONS = "comfy_quant", "weight_scale", "weight_scale_2", "weight_s_rel", "weight_s_channel", "weight_codebook"
 FP8_MARKER = torch.tensor(list(json.dumps({"format": "float8_e4m3fn"}).encode()), dtype=torch.uint8)
 # Position tables are left out: they are small, and some models read their weights directly.
 TOKEN_TABLE = re.compile(r"(^|\.)(embed_tokens\w*|token_embedding|word_embeddings|shared)\.weight$")
@@ -73,14 +74,13 @@ class Watch:
         if key is None or not (hasattr(layer, "weight") or hasattr(layer, "_orig_shape")):
             return
         stem = key.removesuffix("weight")
-        companions = "comfy_quant", "weight_scale", "weight_scale_2"
-        is_complete = all(given.get(prefix + leaf) is self._stored.get(stem + leaf) for leaf in companions)
+        is_complete = all(given.get(prefix + leaf) is self._stored.get(stem + leaf) for leaf in COMPANIONS)
         # Any other layer would copy the codes as if they were values, and meta tensors are slow to copy.
         reads_markers = any(kind.__qualname__.startswith("mixed_precision_ops.") for kind in type(layer).__mro__)
         is_table = self._with_tables and reads_markers and TOKEN_TABLE.search(key)
         if (hasattr(layer, "_orig_shape") or is_table) and is_complete and stem + "comfy_quant" in self._stored:
             load(
-                {prefix + leaf: given[prefix + leaf] for leaf in ("weight", *companions) if prefix + leaf in given},
+                {prefix + leaf: given[prefix + leaf] for leaf in ("weight", *COMPANIONS) if prefix + leaf in given},
                 prefix,
                 *rest,
             )

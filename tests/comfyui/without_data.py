@@ -1,6 +1,7 @@
 """Stand-ins for the few steps of a load that need data."""
 
 import inspect
+import math
 from functools import cache
 
 import comfy.model_base
@@ -26,7 +27,7 @@ def quantize_state_dict(tensors, *, metadata=None, progress=None, transform=None
         formats = {layer["name"]: layer["format"] for layer in report.layers}
         for step in steps_of(plan):
             outputs = [
-                marker(formats[step.inputs[0]])
+                marker(formats[step.inputs[0]], math.gcd(tensors[step.inputs[0]].shape[-1], 256))
                 if output.name.endswith(MARKER)
                 else torch.empty(output.shape, dtype=TORCH.output_dtype(output), device=META)
                 for output in step.outputs
@@ -37,9 +38,9 @@ def quantize_state_dict(tensors, *, metadata=None, progress=None, transform=None
 
 
 @cache
-def marker(format):
-    """ComfyUI parses a marker, so it is taken from a small layer that is really converted."""
-    tensors = {"blocks.0.fc.weight": torch.ones(256, 256, dtype=torch.bfloat16)}
+def marker(format, width):
+    """ComfyUI parses a marker, so it is taken from a small layer that is really converted, and rotated alike."""
+    tensors = {"blocks.0.fc.weight": torch.ones(256, width, dtype=torch.bfloat16)}
     quantize_with_data(tensors, recipe="all-linear", format=format, target="sm_120", backend="cpu")
     return tensors["blocks.0.fc" + MARKER]
 
