@@ -18,6 +18,14 @@ pub(crate) fn fold(name: &str) -> String {
     letters.flat_map(char::to_lowercase).collect()
 }
 
+/// Each way to cut `key` into a prefix, which is empty or ends in a dot, and the rest. The shortest prefix is first.
+pub(crate) fn splits(key: &str) -> impl Iterator<Item = (&str, &str)> {
+    // No model lies deeper in a file than this many parts of a key.
+    const MOST_PREFIX_PARTS: usize = 8;
+    let ends = key.bytes().enumerate().filter(|&(_, byte)| byte == b'.').map(|(dot, _)| dot + 1);
+    [0].into_iter().chain(ends.take(MOST_PREFIX_PARTS)).map(|end| key.split_at(end))
+}
+
 /// Says that `given` is no known `what`, with the nearest choice and the full list.
 pub(crate) fn unknown(what: &str, given: &str, choices: &[&str]) -> String {
     let start: String = given.chars().take(80).collect();

@@ -50,8 +50,8 @@ def _survey(model: Part, settings: Settings) -> survey.LoraTargets:
     return targets
 
 
-def _convert_alone(model: Part, settings: Settings) -> list[str]:
-    offer_profile([model], settings.profile)
+def _convert_alone(model: Part, settings: Settings, profile_must_fit: bool = True) -> list[str]:
+    offer_profile([model], settings.profile, profile_must_fit)
     lora_lines = _survey(model, settings).attach(settings.loras)
     return whole_report([convert(model, settings, HOST)], lora_lines)
 
@@ -131,8 +131,7 @@ class CheckpointLoad:
         """The diffusion model, with the rest of the checkpoint as it is in the file."""
         model = self._read()
         # The whole load has accepted the profile, which may be of the text encoders alone.
-        offer_profile([model], self.settings.profile, must_fit=False)
-        _convert_alone(model, replace(self.settings, profile=None))
+        _convert_alone(model, self.settings, profile_must_fit=False)
         return model
 
     @_explaining_formats()

@@ -55,8 +55,8 @@ class Trial:
     def convert(self, format: str, **options: Any) -> tuple[loadquant.Report, Path]:
         output = self.folder.with_name("converted")
         options = {"dialect": "compressed-tensors", "target": "none"} | options
-        if format == "fp8" or options.get("quantize_activations"):
-            options.setdefault("profile", self.even_profile())
+        if format == "fp8":
+            options["profile"] = self.even_profile()
         return loadquant.convert(self.folder, output, overwrite=True, format=format, **options), output
 
     def even_profile(self) -> Path:

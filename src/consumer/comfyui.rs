@@ -7,9 +7,7 @@ use serde::Deserialize;
 
 use crate::error::{Result, bail};
 use crate::table::Names;
-
-/// No model lies deeper in a file than this many parts of a key.
-const MOST_PREFIX_PARTS: usize = 8;
+use crate::text::splits;
 
 type Text = &'static str;
 /// Layers' last parts, by all that comes before them.
@@ -183,12 +181,6 @@ impl Facts {
         }
         lists(&self.quantized, &pattern).then_some(Loading::Quantized)
     }
-}
-
-/// Each way to cut `key` into a prefix, which is empty or ends in a dot, and the rest.
-fn splits(key: &str) -> impl Iterator<Item = (&str, &str)> {
-    let ends = key.bytes().enumerate().filter(|&(_, byte)| byte == b'.').map(|(dot, _)| dot + 1);
-    [0].into_iter().chain(ends.take(MOST_PREFIX_PARTS)).map(|end| key.split_at(end))
 }
 
 /// `blocks.#.fc#` for `blocks.12.fc1`.

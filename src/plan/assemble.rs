@@ -88,7 +88,10 @@ fn layer_step<'a>(request: &Request, group: impl Iterator<Item = Conversion<'a>>
         match conversion.taken.cut.as_deref() {
             None => {
                 step.add_job(request.table, key, source, entries, encoding, device)?;
-                step.jobs.last_mut().into_iter().for_each(|job| job.inputs = conversion.inputs(request).cloned());
+                step.jobs
+                    .last_mut()
+                    .into_iter()
+                    .for_each(|job| job.input_stats = conversion.input_stats(request).cloned());
             }
             Some(&cut) => {
                 let targets = cut.keys(key).filter_map(|key| conversion.entries_under(request, &key).ok());

@@ -9,7 +9,7 @@ use super::request::Request;
 use crate::consumer::{self, KernelNeed, ShapeRead};
 use crate::dialect::{Convention, Cut, Entries, Layer, Quantized, Readable, State, Tool, sibling};
 use crate::format::{Element, Family, Format};
-use crate::profile::Entry;
+use crate::profile::InputStats;
 use crate::recipe::Rule;
 use crate::survey;
 
@@ -183,7 +183,7 @@ impl<'a> Conversion<'a> {
     }
 
     /// What the profile has recorded of its inputs. A token table has none, though it may be a head's weight too.
-    pub fn inputs<'r>(self, request: &'r Request) -> Option<&'r Arc<Entry>> {
+    pub fn input_stats<'r>(self, request: &'r Request) -> Option<&'r Arc<InputStats>> {
         let is_layer = self.taken.source.shape.len() == 2 && !self.taken.is_token_table && !self.format.is_float();
         request.profile.as_ref().filter(|_| is_layer)?.entry(&self.weight.new_key)
     }
@@ -192,7 +192,7 @@ impl<'a> Conversion<'a> {
     pub fn input_reach(self, request: &Request) -> Option<f32> {
         let takes_one =
             request.is_calibrated(self.format) || (self.format == Format::Fp8 && request.dialect.is_comfy());
-        self.inputs(request).filter(|_| takes_one).map(|inputs| inputs.reach())
+        self.input_stats(request).filter(|_| takes_one).map(|stats| stats.reach())
     }
 
     pub fn recipes_input_scale(self) -> Option<f32> {

@@ -42,7 +42,7 @@ pub(super) fn report(request: &Request, decisions: &[Decision]) -> Report {
         bytes_after: 0,
         speed: speed(request, decisions),
         error: None,
-        profile: super::profiling::describe(request, decisions),
+        profile: None,
         notes: Vec::new(),
         warnings: Vec::new(),
         config: None,

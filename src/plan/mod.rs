@@ -147,7 +147,8 @@ fn make<'p, T>(
     let miss = Vec::from_iter(warnings::about_the_budget(&request, &ladder, fit));
     let mut warnings =
         [miss, unmatched.clone(), verdict.warnings, warnings::warnings(&request, &decisions, fit, peek)].concat();
-    warnings.extend(profiling::warnings(&request, &decisions));
+    let profile = profiling::describe(&request, &decisions);
+    warnings.extend(profiling::warnings(&request, &decisions, profile.as_ref()));
     warnings.extend(declare::lost_cache_scheme(&request, config.is_some()).filter(|_| has_work));
     let mut notes = [verdict.notes, explain::notes(&request, &ladder, &decisions, fit, !has_work)].concat();
     notes.extend(profiling::note(&request));
@@ -162,7 +163,15 @@ fn make<'p, T>(
         unmatched,
         needs_source_config: reconcile::needs_source_config(&decisions).map(str::to_owned),
         gpu_has_failed: AtomicBool::new(false),
-        report: Report { bytes_after, notes, warnings, config, engines, ..explain::report(&request, &decisions) },
+        report: Report {
+            bytes_after,
+            profile,
+            notes,
+            warnings,
+            config,
+            engines,
+            ..explain::report(&request, &decisions)
+        },
     };
     let result = run(&plan, &replay)?;
     plan.report.layers = explain::rows(decisions);

@@ -58,7 +58,7 @@ pub(super) fn check_options(request: &Request, ladder: &Ladder) -> Result<()> {
 
 pub(super) fn describe(request: &Request, decisions: &[Decision]) -> Option<ProfileUse> {
     request.profile.as_ref()?;
-    let guided = || quantizations(decisions).filter_map(|layer| layer.inputs(request));
+    let guided = || quantizations(decisions).filter_map(|layer| layer.input_stats(request));
     Some(ProfileUse {
         guided: guided().count(),
         lacking: lacking(request, decisions).count(),
@@ -69,10 +69,10 @@ pub(super) fn describe(request: &Request, decisions: &[Decision]) -> Option<Prof
 /// The layers that are rounded plainly.
 fn lacking<'d>(request: &Request, decisions: &'d [Decision]) -> impl Iterator<Item = &'d str> {
     let layers = quantizations(decisions).filter(|layer| request.profile.is_some() && !layer.taken.is_token_table);
-    layers.filter(|layer| layer.inputs(request).is_none()).map(|layer| layer.weight.key)
+    layers.filter(|layer| layer.input_stats(request).is_none()).map(|layer| layer.weight.key)
 }
 
-pub(super) fn warnings(request: &Request, decisions: &[Decision]) -> Vec<String> {
+pub(super) fn warnings(request: &Request, decisions: &[Decision], used: Option<&ProfileUse>) -> Vec<String> {
     let (mut plain, mut kept) = (Findings::default(), Findings::default());
     plain.extend(lacking(request, decisions).map(|key| ((), key)));
     let is_kept = |layer: &&Decision| matches!(layer.reason.cause(), Reason::NotInProfile);
@@ -80,7 +80,7 @@ pub(super) fn warnings(request: &Request, decisions: &[Decision]) -> Vec<String>
     [
         plain.lines(|(), layers| format!("the profile lacks {layers}, so there the rounding is plain")),
         kept.lines(|(), layers| format!("the profile has no input scale for {layers}, so there the floats stay")),
-        Vec::from_iter(describe(request, decisions).and_then(|used| profile::too_few(used.tokens))),
+        Vec::from_iter(used.and_then(|used| profile::too_few(used.tokens))),
     ]
     .concat()
 }

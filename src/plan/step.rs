@@ -52,7 +52,7 @@ pub(crate) struct Job {
     pub target: Arc<Parts>,
     pub encoding: Encoding,
     /// What guides its rounding.
-    pub inputs: Option<Arc<profile::Entry>>,
+    pub input_stats: Option<Arc<profile::InputStats>>,
     /// If its source is a bank that is cut: how, and which of all the bank's layers this is.
     pub piece: Option<Box<(Cut, usize)>>,
 }
@@ -247,7 +247,7 @@ impl Step {
                 reciprocal: target.reciprocal,
             }),
             encoding: Encoding { even_high: target.packing.layout.nibbles == Nibbles::EvenHigh, ..encoding },
-            inputs: None,
+            input_stats: None,
             piece: None,
         });
         Ok(())

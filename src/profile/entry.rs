@@ -15,14 +15,14 @@ use crate::matrix::shared_file::SharedFile;
 
 /// The tensors that may stand beside an `energy`.
 pub(super) const PARTS: [&str; 4] = ["directions", "rotated_directions", "amax", "tokens"];
-/// No model has wider layers, and a guide takes some 400 bytes for each column.
+/// No model has wider layers, and a guide takes some 300 bytes for each column.
 const WIDEST: usize = 1 << 18;
 /// The directions explain at most all of a column's energy, but for their rounding.
 const LARGEST_SHARE: f32 = 1.05;
 /// Other inputs reach further than the recorded ones. Activations are floats, so the room costs them little.
 const MARGIN: f32 = 4.0;
 
-pub(crate) struct Entry {
+pub(crate) struct InputStats {
     file: Arc<SharedFile>,
     energy: Stored,
     directions: Stored,
@@ -31,7 +31,7 @@ pub(crate) struct Entry {
     pub tokens: u64,
 }
 
-impl Entry {
+impl InputStats {
     pub(super) fn read(file: &Arc<SharedFile>, stored: &IndexMap<String, Stored>, key: &str) -> Result<Self> {
         let part = |kind: &str| stored.get(&format!("{kind}/{key}")).cloned();
         let energy = stored[&format!("energy/{key}")].clone();
@@ -102,7 +102,7 @@ impl Entry {
     }
 }
 
-impl fmt::Debug for Entry {
+impl fmt::Debug for InputStats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.energy.0.name())
     }

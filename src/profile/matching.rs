@@ -6,14 +6,12 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 use indexmap::IndexMap;
 
-use super::{Entry, Profile};
+use super::{InputStats, Profile};
 use crate::error::{Error, Result, error};
-use crate::text;
+use crate::text::{self, splits};
 
 /// A name's end that more of the profile's layers have says little about the prefixes.
 const MOST_CANDIDATES: usize = 16;
-/// No model lies deeper in a file than this many parts of a key.
-const MOST_PREFIX_PARTS: usize = 8;
 /// A fine-tune's tensors correlate far better than this with its base's, and another training's far worse.
 const LEAST_CORRELATION: f64 = 0.7;
 /// A model's towers may each have another prefix in its file than in memory.
@@ -66,14 +64,14 @@ pub(crate) fn unwrapped(key: &str) -> String {
 
 /// A profile's entries under the table's keys.
 pub(crate) struct Matched {
-    entries: HashMap<String, Arc<Entry>>,
+    entries: HashMap<String, Arc<InputStats>>,
     /// Whether landmarks have shown that it is of this very model.
     pub is_confirmed: bool,
 }
 
 impl Matched {
     /// The inputs of the table's weight `key`.
-    pub fn entry(&self, key: &str) -> Option<&Arc<Entry>> {
+    pub fn entry(&self, key: &str) -> Option<&Arc<InputStats>> {
         self.entries.get(&unwrapped(key))
     }
 }
@@ -83,20 +81,19 @@ pub(crate) type Glimpse<'g> = &'g dyn Fn(&str) -> Option<Vec<f32>>;
 
 impl Profile {
     pub fn find_in(&self, matrices: &[Matrix], glimpse: Glimpse) -> Result<Matched> {
-        let mut left: IndexMap<&str, &Arc<Entry>> = self.entries.iter().map(|(key, entry)| (&**key, entry)).collect();
+        let mut left: IndexMap<&str, &Arc<InputStats>> =
+            self.entries.iter().map(|(key, entry)| (&**key, entry)).collect();
         let (mut unmatched, mut found): (Vec<_>, _) = (matrices.iter().collect(), HashMap::default());
         let mut is_confirmed = false;
         for tower in 0..MOST_TOWERS {
-            let Some(prefixes) = self.best_prefixes(&left, &unmatched, glimpse, tower == 0)? else { break };
-            is_confirmed |= self.likeness(prefixes, glimpse) == Likeness::Alike;
+            let Some((prefixes, is_alike)) = self.best_prefixes(&left, &unmatched, glimpse, tower == 0)? else { break };
+            is_confirmed |= is_alike;
             for ((key, width), own) in pairs(prefixes, &left, &unmatched) {
                 if left[own].width() != *width {
                     let cause = format!("'{key}' has {width} columns, but {} in the profile", left[own].width());
                     return Err(self.of_another_model(cause));
                 }
                 found.insert(key.clone(), self.entries[own].clone());
-            }
-            for (_, own) in pairs(prefixes, &left, &unmatched) {
                 left.swap_remove(own);
             }
             unmatched.retain(|(key, _)| !found.contains_key(key));
@@ -112,15 +109,15 @@ impl Profile {
         Ok(Matched { entries: found, is_confirmed })
     }
 
-    /// The prefixes that bring the most layers together. After the first, what is left on each side may have nothing to
-    /// do with the other, so more than names and widths must speak for them.
+    /// The prefixes that bring the most layers together, and whether landmarks confirm them. After the first, what is
+    /// left on each side may have nothing to do with the other, so more than names and widths must speak for them.
     fn best_prefixes<'k>(
         &self,
         left: &Left<'k>,
         unmatched: &[&'k Matrix],
         glimpse: Glimpse,
         is_first: bool,
-    ) -> Result<Option<Prefixes<'k>>> {
+    ) -> Result<Option<(Prefixes<'k>, bool)>> {
         let mut ranked: Vec<_> = votes(left, unmatched, !is_first).into_iter().collect();
         ranked.sort_by_key(|&(prefixes, votes)| (Reverse(votes), Reverse(prefixes.kinship()), prefixes));
         let judge = |(prefixes, votes): (Prefixes<'k>, _)| {
@@ -143,7 +140,7 @@ impl Profile {
         };
         let equals = others.iter().filter(|(other, _)| other == merit && merit.0.fitting > 0);
         match equals.map(|&(_, other)| other).find(competes) {
-            None => Ok(Some(*best)),
+            None => Ok(Some((*best, merit.1 == Likeness::Alike))),
             Some(_) if !is_first => Ok(None),
             Some(other) => Err(error!(
                 InvalidOptions,
@@ -186,7 +183,7 @@ struct Votes {
 }
 
 /// The profile's entries that no matrix has yet.
-type Left<'k> = IndexMap<&'k str, &'k Arc<Entry>>;
+type Left<'k> = IndexMap<&'k str, &'k Arc<InputStats>>;
 
 /// The matrices that have an entry under these prefixes, each with the entry's key.
 fn pairs<'k>(prefixes: Prefixes, left: &Left<'k>, unmatched: &[&'k Matrix]) -> Vec<(&'k Matrix, &'k str)> {
@@ -220,12 +217,6 @@ fn votes<'k>(left: &Left<'k>, unmatched: &[&'k Matrix], needs_block: bool) -> Ha
         }
     }
     votes
-}
-
-/// Each way to cut `key` into a prefix, which is empty or ends in a dot, and its end. The longest end is first.
-fn splits(key: &str) -> impl Iterator<Item = (&str, &str)> {
-    let ends = key.match_indices('.').map(|(dot, _)| dot + 1).take(MOST_PREFIX_PARTS);
-    [0].into_iter().chain(ends).map(|end| key.split_at(end))
 }
 
 /// The number in which a prefix ends.

@@ -20,7 +20,7 @@ use crate::memory::zeroed;
 use crate::safetensors_header::{self, Header};
 use crate::table::{Metadata, TensorInfo};
 use crate::text;
-pub(crate) use entry::Entry;
+pub(crate) use entry::InputStats;
 pub(crate) use matching::{Matched, unwrapped};
 
 const VERSION_KEY: &str = "loadquant.profile";
@@ -36,7 +36,7 @@ pub(crate) const LANDMARK: usize = 32;
 pub(crate) struct Profile {
     file: Arc<SharedFile>,
     /// By the key of the layer's weight.
-    entries: IndexMap<String, Arc<Entry>>,
+    entries: IndexMap<String, Arc<InputStats>>,
     /// The first values of some of the model's own tensors, by their keys.
     landmarks: Vec<(String, Vec<f32>)>,
 }
@@ -104,7 +104,7 @@ impl Profile {
         for (name, tensor) in &stored {
             match name.split_once('/') {
                 Some(("energy", key)) => {
-                    drop(entries.insert(key.to_owned(), Arc::new(Entry::read(&file, &stored, key)?)))
+                    drop(entries.insert(key.to_owned(), Arc::new(InputStats::read(&file, &stored, key)?)))
                 }
                 Some(("landmark", key)) if tensor.0.shape() == [LANDMARK] => {
                     landmarks.push((unwrapped(key), tensor.floats(&file)?));
@@ -132,7 +132,7 @@ impl Profile {
 }
 
 /// Layers with the same input name one entry.
-fn add_shared(entries: &mut IndexMap<String, Arc<Entry>>, metadata: &Metadata) -> Result<()> {
+fn add_shared(entries: &mut IndexMap<String, Arc<InputStats>>, metadata: &Metadata) -> Result<()> {
     let damaged = |cause: String| error!(InvalidFile, "the profile is damaged: {SHARED_KEY}: {cause}");
     let shared: Metadata =
         metadata.get(SHARED_KEY).map_or(Ok(Metadata::new()), |json| text::parse_json(json)).map_err(damaged)?;
@@ -157,7 +157,7 @@ fn check_sum<'s>(file: &SharedFile, metadata: &Metadata, by_name: impl Iterator<
 }
 
 /// The tokens that a typical one of `entries` has seen. Some layers see just one for each step, so the least says little.
-pub(crate) fn median_tokens<'e>(entries: impl Iterator<Item = &'e Arc<Entry>>) -> u64 {
+pub(crate) fn median_tokens<'e>(entries: impl Iterator<Item = &'e Arc<InputStats>>) -> u64 {
     let mut tokens: Vec<_> = entries.map(|entry| entry.tokens).collect();
     tokens.sort_unstable();
     tokens.get(tokens.len() / 2).copied().unwrap_or(0)

@@ -72,7 +72,7 @@ impl<'a> Executor<'a> {
             let gpu = executor.gpu.insert(context.gpus.get(ordinal)?);
             resident.iter().try_for_each(|&(_, address)| gpu.check_owns(address))?;
             executor.stream = Some(hooks.stream(ordinal));
-        } else if overwrites || step.jobs.iter().all(|job| job.inputs.is_some()) {
+        } else if overwrites || step.jobs.iter().all(|job| job.input_stats.is_some()) {
             // Nothing for a GPU to do.
         } else if plan.backend == Some(options::Backend::Cuda) {
             executor.gpu = Some(context.gpus.get(0)?);
@@ -170,7 +170,7 @@ impl<'a> Executor<'a> {
         // A bank that is cut counts once, as it does in the report.
         let layers = || step.jobs.iter().filter(|job| job.piece.as_deref().is_none_or(|&(_, number)| number == 0));
         let (count, gpu_layers) =
-            (layers().count(), layers().filter(|job| self.gpu.is_some() && job.inputs.is_none()).count());
+            (layers().count(), layers().filter(|job| self.gpu.is_some() && job.input_stats.is_none()).count());
         Work { cpu_layers: count - gpu_layers, gpu_layers, gpu_failure: self.failure, samples: Vec::new() }
     }
 }

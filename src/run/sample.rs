@@ -54,8 +54,8 @@ pub(super) struct Guidance {
 
 impl Guidance {
     pub fn of(job: &Job) -> Result<Option<Self>> {
-        let Some(inputs) = &job.inputs else { return Ok(None) };
-        let moment = inputs.moment(job.encoding.scheme.rotation > 1)?;
+        let Some(stats) = &job.input_stats else { return Ok(None) };
+        let moment = stats.moment(job.encoding.scheme.rotation > 1)?;
         Ok(Some(Self { guide: with_ieee_floats(|| Kernels::best().guide(&moment, job.encoding.scheme)), moment }))
     }
 }

@@ -171,7 +171,7 @@ fn run_jobs(
             let amax = find_amax(executor, job, &data.inputs, &factors, meter)?;
             if data.overwrites(job) {
                 let matrix = factors.matrices(&job.source, &data.inputs)[0];
-                overwrite::reserve(executor, &mut staging, &matrix, &job.target.packing, job.inputs.is_some())?;
+                overwrite::reserve(executor, &mut staging, &matrix, &job.target.packing, job.input_stats.is_some())?;
             }
             Ok(Prepared { factors, amax, guidance: Guidance::of(job)? })
         };
@@ -242,7 +242,7 @@ fn find_amax(
     for amax in &amax {
         // A rotation adds up that many values, which must not overflow halfway through an overwrite.
         let sum = scheme.check_amax(with_ieee_floats(|| amax * scheme.rotation as f32))?;
-        job.inputs.as_ref().map(|_| Guide::check_amax(sum)).transpose()?;
+        job.input_stats.as_ref().map(|_| Guide::check_amax(sum)).transpose()?;
     }
     Ok(if is_used { amax } else { Vec::new() })
 }
