@@ -37,6 +37,9 @@
  *   include, exclude        globs that narrow the recipe's layers
  *   keep_first, keep_last   how many blocks stay as they are at either end
  *   native      formats: narrows what "auto" takes the target to multiply natively
+ *   measured    {format: {"speed", "error"}} for each format that works where the model runs:
+ *               a layer's speed over the unquantized one, and its output's relative error. It
+ *               replaces what target and native say, and "auto" chooses from it
  *   loadable    formats: all that your loader can load; or its release, such as "comfyui-0.38".
  *               Under "auto" or a budget, a layer that misfits takes the next of them that fits.
  *               A budget uses "w6a8", "w5a8" and "w4a8" only if they are among them
@@ -464,6 +467,15 @@ lq_status lq_inspect_file(const char *input,
                           struct lq_error **error);
 
 /**
+ * Finds the files of a model from any one of its shards, from their index or from their folder. The JSON is
+ * {"files", "metadata"}: the paths in order, and their headers' metadata together. A missing shard, or a tensor that
+ * is in two, is an error. A file that stands alone is not opened, and its "metadata" is null.
+ */
+lq_status lq_model_files(const char *input,
+                         struct lq_report **report,
+                         struct lq_error **error);
+
+/**
  * Decides what to convert, from names, shapes, dtypes and markers. It changes nothing.
  * `options` may be null.
  */
@@ -524,6 +536,7 @@ const char *lq_report_text(const struct lq_report *report);
  *
  * A plan's has "recipe", "converted", "bytes_before", "bytes_after", "notes", "warnings", and
  * "layers": a {"name", "format", "reason"} for each matrix, "format" null if it stays as it is.
+ * "kept_quantized" has a {"layout", "bits", "layers", "is_fast"} for each layout that only requantize would convert.
  * Once layers are converted, "error" is their {"typical", "worst", "worst_layer"} relative L2 error.
  * With a profile, "profile" counts the {"guided", "lacking"} layers and the "tokens", and each converted layer that it
  * guides has its expected {"plain", "guided"} "output_error".

@@ -351,6 +351,11 @@ inline Report inspect_file(const std::string &input, const std::optional<std::st
     return Report(detail::report_with_hooks(hooks, lq_inspect_file, input.c_str(), source));
 }
 
+/// All the files of a model, from any one shard, their index or their folder.
+inline Report model_files(const std::string &input) {
+    return Report(detail::make<lq_report>(lq_model_files, input.c_str()));
+}
+
 /// The GPUs. A missing driver is no error.
 inline Report probe() { return Report(detail::make<lq_report>(lq_probe)); }
 

@@ -1,5 +1,6 @@
 //! What a caller can ask for. Each option has one name in JSON, Python and on the command line.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -61,6 +62,9 @@ pub struct Options {
     pub keep_last: Option<usize>,
     /// Narrows the formats that count as native on the target.
     pub native: Option<Vec<Format>>,
+    /// The formats that work where the model runs, as the caller has measured them. This replaces what `target` and
+    /// `native` say of speed, and `auto` uses no other format.
+    pub measured: Option<BTreeMap<Format, Measurement>>,
     /// All the formats that the caller's loader can load. In JSON, `comfyui-0.38` stands for those of that release.
     #[serde(deserialize_with = "loadable_formats")]
     pub loadable: Option<Vec<Format>>,
@@ -166,6 +170,29 @@ named_enum! {
         Absmax = "absmax",
         /// The best of several candidates: the same layout, with less error.
         Search = "search",
+    }
+}
+
+/// How one layer in a format compares with the same layer unquantized.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Measurement {
+    /// How many times as fast it runs.
+    pub speed: f64,
+    /// The relative L2 error of its output.
+    pub error: f64,
+}
+
+impl Measurement {
+    /// A measured speed and error.
+    pub fn new(speed: f64, error: f64) -> Self {
+        Self { speed, error }
+    }
+
+    /// A smaller gain may be noise in the timing, and is not worth the error.
+    pub(crate) fn is_faster(self) -> bool {
+        self.speed >= 1.05
     }
 }
 

@@ -29,6 +29,11 @@ pub struct Report {
     pub blocks: Option<[usize; 2]>,
     /// How many layers stay because their width does not fit the format.
     pub kept_for_width: usize,
+    /// The layers that stay because they are quantized already, by their layout.
+    pub kept_quantized: Vec<KeptQuantized>,
+    /// Whether `speed` comes from the option `measured`.
+    #[serde(skip)]
+    pub(crate) is_measured: bool,
     /// The size of all tensors before.
     pub bytes_before: u64,
     /// The size of all tensors after.
@@ -68,6 +73,20 @@ pub struct LayerReport {
     /// Once a profile has guided its rounding.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output_error: Option<OutputError>,
+}
+
+/// The layers of one layout that only `requantize` would convert.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct KeptQuantized {
+    /// The layout, in words.
+    pub layout: String,
+    /// The width of a code, if the layout is one of our formats.
+    pub bits: Option<usize>,
+    /// How many layers have it.
+    pub layers: usize,
+    /// Whether the target multiplies it natively, or it was measured as faster.
+    pub is_fast: bool,
 }
 
 /// The relative L2 error that a layer's output is expected to have on inputs like the profile's, from a few rows.
@@ -193,7 +212,13 @@ impl Report {
         if let Some([first, last]) = self.blocks {
             line += &format!(", in blocks {first} to {last}");
         }
-        line + &format!("; {} -> {}.", text::size(self.bytes_before), text::size(self.bytes_after))
+        line += &format!("; {} -> {}.", text::size(self.bytes_before), text::size(self.bytes_after));
+        if !self.kept_quantized.is_empty() {
+            let layers = text::count(self.kept_quantized.iter().map(|kept| kept.layers).sum(), "layer");
+            let layouts = text::list(self.kept_quantized.iter().take(3).map(|kept| &kept.layout));
+            line += &format!(" Quantized already, and converted only with requantize: {layers} ({layouts}).");
+        }
+        line
     }
 
     /// What happened, what it cost, and what to do about it.
@@ -201,6 +226,8 @@ impl Report {
         let mut lines = vec![self.headline()];
         let target = self.target.as_deref().unwrap_or("a machine with no NVIDIA GPU");
         lines.extend(self.speed.map(|speed| match speed {
+            Speed::Faster if self.is_measured => "Smaller and faster, as measured on this machine.".to_owned(),
+            Speed::OnlySmaller if self.is_measured => "Only smaller, not faster, on this machine.".to_owned(),
             Speed::Faster => format!("Smaller and faster: {target} multiplies it natively."),
             Speed::OnlySmaller => format!("Only smaller, not faster, on {target}."),
         }));

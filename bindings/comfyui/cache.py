@@ -21,7 +21,7 @@ from pathlib import Path
 
 import torch
 
-import loadquant
+from .library import loadquant
 
 FORMAT_VERSION = 1
 HASH_DIGITS = 32

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
@@ -14,26 +12,13 @@ import torch
 
 from .cache import Cache
 from .library import loadquant
-from .machine import ALGORITHMS, Machine
-from .merging import Lora, Merger
+from .machine import Machine
+from .merging import Merger, Patcher
 from .parts import Part, Patch, StateDict
+from .planning import Settings, plan_part
 from .reporting import excerpt, part_report
 
 OUTCOME_KEY = "loadquant_outcome"  # In a cache entry's metadata.
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The inputs that all loaders have."""
-
-    format: str = "auto"
-    recipe: str = "auto"
-    budget: str = ""
-    exclude: str = ""
-    requantize: bool = False
-    cache_gb: float = 0.0
-    loras: tuple[Lora, ...] = ()
-    profile: Path | None = None
 
 
 class Outcome(NamedTuple):
@@ -43,58 +28,28 @@ class Outcome(NamedTuple):
     warnings: list[str]
 
 
-class Host(Protocol):
+class Host(Patcher, Protocol):
     """What a conversion needs of ComfyUI."""
 
-    def machine(self) -> Machine: ...
+    def device(self, on_cpu: bool) -> torch.device: ...
+    def machine(self, on_cpu: bool) -> Machine: ...
     def cache_folder(self) -> Path: ...
     def read(self, path: Path) -> tuple[StateDict, dict[str, str]]: ...
     def progress_bar(self) -> Callable[[int, int, str], None]: ...
     def check_interrupt(self) -> None: ...
-    def apply(self, patch: Patch, weight: torch.Tensor, key: str) -> torch.Tensor: ...
     def resizes(self, patch: Patch, weight: torch.Tensor, key: str) -> bool: ...
-    def round_to(self, weight: torch.Tensor, dtype: torch.dtype, key: str) -> torch.Tensor: ...
 
 
-def options_for(part: Part, settings: Settings, machine: Machine) -> dict[str, Any]:
-    # A comma inside braces belongs to its pattern.
-    patterns = re.findall(r"(?:\{[^}]*\}|[^,\s])+", settings.exclude)
-    return {
-        "format": settings.format,
-        "recipe": settings.recipe.strip() or "auto",
-        "budget": settings.budget.strip() or None,
-        "exclude": patterns or None,
-        "requantize": settings.requantize,
-        "target": machine.target,
-        "backend": "cpu" if machine.capability is None else "auto",
-        "loadable": [*machine.loadable, *machine.release],
-        "checked": True,  # `_plan` excludes what this ComfyUI does not load quantized.
-        # ComfyUI multiplies every text encoder at full precision, whichever recipe it gets.
-        "native": [] if part.is_text_encoder else machine.native,
-        **({} if part.profile is None else {"profile": str(part.profile)}),
-    }
-
-
-def offer_profile(parts: Sequence[Part], profile: Path | None, must_fit: bool = True) -> None:
-    """Gives the profile to the parts that it covers. With `must_fit`, it is an error if there are none."""
-    if profile is None:
-        return
-    for part in parts:
-        try:
-            options: dict[str, Any] = {"recipe": "all-linear", "format": "int8", "target": "none", "exclude": "*"}
-            loadquant.plan(part.tensors, metadata=part.metadata, profile=profile, **options)
-            part.profile = profile
-        except loadquant.LoadquantError as refusal:
-            if refusal.code != loadquant.ErrorCode.INVALID_OPTIONS:
-                raise
-            part.profile_misfit = str(refusal)
-    if must_fit and all(part.profile is None for part in parts):
-        raise loadquant.LoadquantError(str(parts[0].profile_misfit), loadquant.ErrorCode.INVALID_OPTIONS)
+def leave(part: Part, settings: Settings, host: Host) -> list[str]:
+    """Only merges the part's LoRAs. Returns the lines about those that failed."""
+    merger = Merger(part, host, host.device(settings.on_cpu))
+    _finish(merger, host)
+    return _failures(merger)
 
 
 def convert(part: Part, settings: Settings, host: Host) -> list[str]:
     """Leaves the result in `part`, and returns the lines of its report."""
-    machine, merger = host.machine(), Merger(part, host.apply, host.round_to)
+    merger = Merger(part, host, host.device(settings.on_cpu))
     has_patches = bool(part.patches)
     # A LoRA that widens a layer changes the plan and the model, so it goes first.
     for key, patches in list(part.patches.items()):
@@ -102,15 +57,12 @@ def convert(part: Part, settings: Settings, host: Host) -> list[str]:
         if weight.element_size() > 1 and any(host.resizes(patch, weight, key) for patch in patches):
             merger.settle(key)
 
-    options = options_for(part, settings, machine)
-    decisions, refused = _plan(part, options)
-    if not decisions and (refused or _only_loads_plain(part)):
+    plan = plan_part(part, settings, host.machine(settings.on_cpu))
+    if plan.left_because is not None:
         _finish(merger, host)
-        return [f"{part.title}: left as it is: ComfyUI does not load it quantized.", *_failures(merger)]
-    reasons = [*_refusals(refused), *_why_not_native(part, set(decisions.values()), settings, machine)]
-
-    if decisions and part.profile_misfit:
-        reasons.insert(0, f"Warning: this part is rounded without the profile: {part.profile_misfit}")
+        return part_report(part, f"Left as it is: {plan.left_because}", _failures(merger))
+    options, decisions, reasons = plan.options, plan.decisions, plan.notes
+    part.is_converted = bool(decisions)
 
     cache, entry = None, ""
     if settings.cache_gb > 0 and (decisions or has_patches):
@@ -135,30 +87,6 @@ def convert(part: Part, settings: Settings, host: Host) -> list[str]:
     if cache is not None and not merger.failures:
         lines.append(_store_entry(part, cache, entry, outcome, host))
     return part_report(part, outcome.report, lines)
-
-
-def _plan(part: Part, options: dict[str, Any]) -> tuple[dict[str, str], list[str]]:
-    """Each converted weight's format, and the weights that it adds to the options' `exclude` for ComfyUI's sake."""
-    refused: list[str] = []
-    while True:  # Under a budget, other layers take the place of the excluded ones.
-        plan = loadquant.plan(part.tensors, metadata=part.metadata, **options)
-        decisions = {layer["name"]: layer["format"] for layer in plan.layers if layer["format"]}
-        # ComfyUI loads any layer in floats.
-        more = [key for key, format in decisions.items() if key in part.unquantizable and format in ALGORITHMS]
-        if not more:
-            return decisions, refused
-        if not set(more).isdisjoint(refused):
-            raise loadquant.LoadquantError(
-                f"{part.path.name}: the recipe converts {more[0]} even if it is excluded, "
-                "and ComfyUI does not load it quantized. Choose another recipe."
-            )
-        refused += more
-        options["exclude"] = [*(options["exclude"] or ()), *more]
-
-
-def _only_loads_plain(part: Part) -> bool:
-    matrices = {key for key, tensor in part.tensors.items() if tensor.ndim > 1}
-    return bool(matrices) and matrices <= part.unquantizable
 
 
 def _check_detection(part: Part, before: object) -> None:
@@ -194,12 +122,15 @@ def _finish(
 
 def _cache_key(cache: Cache, part: Part, settings: Settings, options: dict[str, Any], decisions: dict[str, str]) -> str:
     recipe = Path(options["recipe"])
-    files = [part.path, *(lora.path for lora in settings.loras), *([recipe] if recipe.is_file() else [])]
+    files = [*loadquant.model_files(part.path).files, *(lora.path for lora in settings.loras)]
+    files += [recipe] if recipe.is_file() else []
     files += [part.profile] if part.profile else []
     strengths = [lora.strength_clip if part.is_text_encoder else lora.strength for lora in settings.loras]
     # Which weights a LoRA reaches depends on ComfyUI's version, and on the encoder that is loaded beside this one.
     reached = {key: len(patches) for key, patches in part.patches.items()}
-    return cache.key(files, [part.is_text_encoder, part.prefix, options, decisions, strengths, reached])
+    # New timings differ a little each time. What they decide is in the decisions.
+    lasting = {**options, "measured": None}
+    return cache.key(files, [part.is_text_encoder, part.prefix, lasting, decisions, strengths, reached])
 
 
 def _store_entry(part: Part, cache: Cache, entry: str, outcome: Outcome, host: Host) -> str:
@@ -222,18 +153,6 @@ def _load_entry(part: Part, path: Path | None, host: Host) -> Outcome | None:
         return None
     part.tensors, part.metadata, part.deferred, part.patches = tensors, metadata, {}, {}
     return outcome
-
-
-def _why_not_native(part: Part, formats: set[str], settings: Settings, machine: Machine) -> list[str]:
-    # Where `auto` took no format, each one needs its reason.
-    asked = set(ALGORITHMS) if settings.format == "auto" and not formats else formats & ALGORITHMS.keys()
-    if part.is_text_encoder:
-        return ["ComfyUI multiplies text encoders at full precision."] if asked else []
-    return machine.explain(asked)
-
-
-def _refusals(keys: list[str]) -> list[str]:
-    return [f"Excluded, because this ComfyUI does not load them quantized: {len(keys)}", *excerpt(keys)] if keys else []
 
 
 def _failures(merger: Merger) -> list[str]:

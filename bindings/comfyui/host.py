@@ -9,32 +9,23 @@ from typing import Any
 import comfy.float
 import comfy.lora
 import comfy.model_management
-import comfy.quant_ops
 import comfy.utils
+import comfy.weight_adapter
 import folder_paths
 import torch
 
+from . import measuring
+from .library import loadquant
 from .machine import Machine
-from .parts import Patch, StateDict
+from .parts import Factors, Patch, StateDict
 
 
 class ComfyHost:
-    def machine(self) -> Machine:
-        management = comfy.model_management
-        device = management.get_torch_device()
-        is_nvidia = device.type == "cuda" and management.is_nvidia()
-        families = {"fp8": "fp8", "fp8-e5m2": "fp8", "mxfp8": "mxfp8", "nvfp4": "nvfp4"}
-        # An older ComfyUI lacks the question for a format that it does not know.
-        asks = {format: getattr(management, f"supports_{family}_compute", None) for format, family in families.items()}
-        kitchen = getattr(comfy.quant_ops, "ck", None)
-        return Machine(
-            capability=torch.cuda.get_device_capability(device) if is_nvidia else None,
-            algorithms=set(comfy.quant_ops.QUANT_ALGOS) if kitchen else set(),
-            emulated={format for format, ask in asks.items() if not (is_nvidia and ask and ask(device))},
-            has_kernels=kitchen is not None and kitchen.registry.is_available("cuda"),
-            torch_version=management.torch_version_numeric,
-            cuda_version=int(torch.version.cuda.split(".")[0]) if torch.version.cuda else None,
-        )
+    def device(self, on_cpu: bool = False) -> torch.device:
+        return torch.device("cpu" if on_cpu else comfy.model_management.get_torch_device())
+
+    def machine(self, on_cpu: bool = False) -> Machine:
+        return measuring.machine(self.device(on_cpu))
 
     def cache_folder(self) -> Path:
         """A `loadquant_cache` entry in extra_model_paths.yaml moves it."""
@@ -43,8 +34,13 @@ class ComfyHost:
         return Path(folder_paths.models_dir) / "loadquant_cache"
 
     def read(self, path: Path) -> tuple[StateDict, dict[str, str]]:
-        tensors, metadata = comfy.utils.load_torch_file(str(path), safe_load=True, return_metadata=True)
-        return {key: _as_tensor(value) for key, value in tensors.items() if isinstance(key, str)}, dict(metadata or {})
+        """A whole model, from its file, any of its shards or their index."""
+        model = loadquant.model_files(path)
+        tensors: StateDict = {}
+        for file in model.files:
+            read, metadata = comfy.utils.load_torch_file(file, safe_load=True, return_metadata=True)
+            tensors.update({key: _as_tensor(value) for key, value in read.items() if isinstance(key, str)})
+        return tensors, dict(model.metadata or metadata or {})
 
     def progress_bar(self) -> Callable[[int, int, str], None]:
         bar = comfy.utils.ProgressBar(1)
@@ -61,6 +57,15 @@ class ComfyHost:
     def apply(self, patch: Patch, weight: torch.Tensor, key: str) -> torch.Tensor:
         merged: torch.Tensor = comfy.lora.calculate_weight(_as_comfy(patch), weight, key, torch.float32)
         return merged
+
+    def factors(self, patch: Patch) -> Factors | None:
+        """The two matrices of an ordinary LoRA. None for DoRA, LoKr and the rest, which only ComfyUI applies."""
+        if type(patch.change) is not comfy.weight_adapter.LoRAAdapter or patch.function is not None:
+            return None
+        up, down, alpha, *extras = patch.change.weights
+        if any(extra is not None for extra in extras) or (up.ndim, down.ndim) != (2, 2) or len(down) == 0:
+            return None
+        return Factors(up, down, patch.strength * (1.0 if alpha is None else alpha / len(down)))
 
     def resizes(self, patch: Patch, weight: torch.Tensor, key: str) -> bool:
         return tuple(comfy.lora.calculate_shape(_as_comfy(patch), weight, key)) != tuple(weight.shape)

@@ -1,32 +1,86 @@
-"""Finds the loadquant package: the copy that a release bundles in this folder, or else the installed one."""
+"""Finds a loadquant package whose library works: the archive's own, the clone's, or else the installed one."""
 
+from __future__ import annotations
+
+import re
 import sys
+from collections.abc import Iterator
 from importlib import import_module
-from importlib.util import find_spec
+from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
-__all__ = ["loadquant"]
+__all__ = ["PROBLEM", "loadquant", "require"]
+
+FOLDER = Path(__file__).resolve().parent
+CLONE = FOLDER.parents[1] if FOLDER.match("bindings/comfyui") else None
 
 
-def _find() -> ModuleType:
-    bundled = Path(__file__).parent / "loadquant"
-    if (bundled / "__init__.py").is_file():
-        package = import_module(".loadquant", __package__)
-        sys.modules.setdefault("loadquant", package)  # For cache.py, which also works outside this folder.
-        return package
+def _candidates() -> Iterator[Path]:
+    """Each package's `__init__.py`."""
+    yield FOLDER / "loadquant" / "__init__.py"
+    if CLONE is not None:
+        yield CLONE / "bindings" / "python" / "loadquant" / "__init__.py"
     installed = find_spec("loadquant")
-    # Any folder of that name on the path, such as a clone of the repository, is found too, but has no origin.
-    if installed is None or installed.origin is None:
-        raise ImportError(
-            f"the loadquant nodes need the loadquant package, which is neither in {bundled} nor installed. "
-            "Use the release archive of the nodes, or install the package with the pip of ComfyUI's Python."
-        )
-    return import_module("loadquant")
+    if installed is not None and installed.origin is not None:
+        yield Path(installed.origin)
 
 
+def _load(file: Path, private_name: str) -> ModuleType:
+    """Imports it by its own name if that leads to it, so that a program has one copy. Otherwise it hides no other."""
+    known = find_spec("loadquant")
+    if known is not None and known.origin is not None and Path(known.origin).resolve() == file.resolve():
+        return import_module("loadquant")
+    spec = spec_from_file_location(private_name, file)
+    assert spec is not None and spec.loader is not None
+    sys.modules[private_name] = package = module_from_spec(spec)
+    spec.loader.exec_module(package)
+    return package
+
+
+def _find() -> tuple[ModuleType | None, str | None]:
+    causes = []
+    for number, file in enumerate(filter(Path.is_file, dict.fromkeys(_candidates()))):
+        try:
+            package = _load(file, f"{__package__}.loadquant{number or ''}")
+            # The newest option that the nodes use, since a library from before an update loads too.
+            package.plan({}, target="none", measured={})
+            if find_spec("loadquant") is None:
+                sys.modules["loadquant"] = package
+            return package, None
+        except Exception as cause:  # An older package fails in its own way.
+            causes.append(str(cause.__cause__ or cause))
+    return None, _what_to_get(causes[0] if causes else "the loadquant package is not in its folder")
+
+
+def _what_to_get(cause: str) -> str:
+    (version,) = re.findall(r'^version = "(.*)"', (FOLDER / "pyproject.toml").read_text(), flags=re.MULTILINE)
+    unzip = f"unzip comfyui-loadquant-{version}.zip, from the project's release page, into custom_nodes"
+    if CLONE is None:
+        build = f'run "{sys.executable}" -m pip install . in a clone of the project'
+    else:
+        build = f'run "{sys.executable}" "{CLONE / "install.py"}"'
+    return (
+        f"The loadquant library is missing or out of date. On Windows or Linux, {unzip} in place of these nodes' "
+        f"folder. Or install Rust with rustup, and {build}. Then restart ComfyUI. (Cause: {cause})"
+    )
+
+
+def require() -> None:
+    if PROBLEM is not None:
+        raise RuntimeError(PROBLEM)
+
+
+class _Missing:
+    """Lets the nodes load without the package, so that workflows open and ComfyUI can say what to get."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise RuntimeError(PROBLEM)
+
+
+_package, PROBLEM = _find()
 if TYPE_CHECKING:
     import loadquant
 else:
-    loadquant = _find()
+    loadquant = _package or _Missing()

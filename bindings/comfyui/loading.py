@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,14 +13,33 @@ import folder_paths
 
 from . import survey
 from .checkpoint import take_text_encoders
-from .conversion import Settings, convert, offer_profile
+from .conversion import convert, leave
 from .host import ComfyHost
 from .library import loadquant
 from .machine import ALGORITHMS
 from .parts import Part, StateDict
+from .planning import Settings, offer_profile
 from .reporting import whole_report
 
 HOST = ComfyHost()
+
+
+class NothingConverted(Exception):
+    """Behind a stock loader, that loader had better do the work. The argument is the report's lines."""
+
+
+def _require_a_change(parts: Sequence[Part], settings: Settings, lines: list[str]) -> None:
+    # A stock loader would read just one shard.
+    if settings.behind_stock and not any(part.is_converted or _is_sharded(part.path) for part in parts):
+        raise NothingConverted(lines)
+
+
+def _is_sharded(path: Path) -> bool:
+    return loadquant.model_files(path).metadata is not None
+
+
+def _whole_report(reports: Sequence[list[str]], lora_lines: Sequence[str], settings: Settings) -> list[str]:
+    return whole_report(reports, [*lora_lines, *HOST.machine(settings.on_cpu).describe()])
 
 
 @contextmanager
@@ -53,7 +72,7 @@ def _survey(model: Part, settings: Settings) -> survey.LoraTargets:
 def _convert_alone(model: Part, settings: Settings, profile_must_fit: bool = True) -> list[str]:
     offer_profile([model], settings.profile, profile_must_fit)
     lora_lines = _survey(model, settings).attach(settings.loras)
-    return whole_report([convert(model, settings, HOST)], lora_lines)
+    return _whole_report([convert(model, settings, HOST)], lora_lines, settings)
 
 
 def _build_alone(model: Part, disable_dynamic: bool) -> Any:
@@ -74,6 +93,7 @@ class DiffusionLoad:
     @_explaining_formats()
     def load(self, disable_dynamic: bool = False) -> tuple[Any, list[str]]:
         part, lines = self.convert()
+        _require_a_change([part], self.settings, lines)
         model = _build_alone(part, disable_dynamic)
         model.cached_patcher_init = (DiffusionLoad.patcher, (self,))
         return model, lines
@@ -87,28 +107,36 @@ class TextEncoderLoad:
     paths: tuple[Path, ...]
     type: str
     settings: Settings
+    # LTX's checkpoint, which holds the layers behind its text encoder. It is never converted here.
+    checkpoint: Path | None = None
 
     def convert(self) -> tuple[list[Part], list[str]]:
-        parts = []
-        for path in self.paths:
-            tensors, metadata = HOST.read(path)
-            parts.append(survey.text_encoder_part(path, survey.with_markers(tensors, metadata), metadata))
-        del tensors
-        offer_profile(parts, self.settings.profile)
+        """A part for each of `paths`, then one for the checkpoint; and the report."""
+        parts = [self._read(path) for path in (*self.paths, self.checkpoint) if path is not None]
+        encoders, others = parts[: len(self.paths)], parts[len(self.paths) :]
+        offer_profile(encoders, self.settings.profile)
         targets = survey.LoraTargets()
         survey.survey_text_encoders(parts, self._build, targets)
         lora_lines = targets.attach(self.settings.loras)
-        return parts, whole_report([convert(part, self.settings, HOST) for part in parts], lora_lines)
+        lora_lines += [line for part in others for line in leave(part, self.settings, HOST)]
+        reports = [convert(part, self.settings, HOST) for part in encoders]
+        return parts, _whole_report(reports, lora_lines, self.settings)
 
     @_explaining_formats()
     def load(self, disable_dynamic: bool = False) -> tuple[Any, list[str]]:
         parts, lines = self.convert()
-        clip = self._build([part.tensors for part in parts], disable_dynamic=disable_dynamic)
+        _require_a_change(parts, self.settings, lines)
+        options = {"load_device": survey.CPU, "offload_device": survey.CPU} if self.settings.on_cpu else {}
+        clip = self._build([part.tensors for part in parts], model_options=options, disable_dynamic=disable_dynamic)
         clip.patcher.cached_patcher_init = (TextEncoderLoad.patcher, (self,))
         return clip, lines
 
     def patcher(self, disable_dynamic: bool = False) -> Any:
         return self.load(disable_dynamic)[0].patcher
+
+    def _read(self, path: Path) -> Part:
+        tensors, metadata = HOST.read(path)
+        return survey.text_encoder_part(path, survey.with_markers(tensors, metadata), metadata)
 
     def _build(self, state_dicts: list[StateDict], **options: Any) -> Any:
         # The stock loaders have names, such as "sdxl", that mean the default.
@@ -120,6 +148,8 @@ class TextEncoderLoad:
 class CheckpointLoad:
     path: Path
     settings: Settings
+    # Whether the second output is the image encoder, in place of the text encoder.
+    is_image_only: bool = False
 
     def convert(self) -> tuple[StateDict, dict[str, str], list[str]]:
         """The whole checkpoint, its metadata and the report."""
@@ -138,8 +168,10 @@ class CheckpointLoad:
     def load(self, disable_dynamic: bool = False) -> tuple[Any, Any, Any, list[str]]:
         part = self._read()
         lines = self._convert(part)
-        model, clip, vae = self._build(part, disable_dynamic)
-        return model, clip, vae, lines
+        _require_a_change([part], self.settings, lines)
+        outputs = {"output_clip": False, "output_clipvision": True} if self.is_image_only else {}
+        model, clip, vae, vision = self._build(part, disable_dynamic, **outputs)
+        return model, vision if self.is_image_only else clip, vae, lines
 
     def patcher(self, disable_dynamic: bool = False) -> Any:
         return self._build(self.convert_model(), disable_dynamic, output_clip=False, output_vae=False)[0]
@@ -151,13 +183,16 @@ class CheckpointLoad:
         self._convert(part, with_model)
         return self._build(part, disable_dynamic, output_model=with_model, output_vae=False)[1].patcher
 
+    def vae_patcher(self, disable_dynamic: bool = False) -> Any:
+        return self._build(self._read(), disable_dynamic, output_model=False, output_clip=False)[2].patcher
+
     def _read(self) -> Part:
         return survey.diffusion_part(self.path, *HOST.read(self.path), may_be_checkpoint=True)
 
     def _convert(self, model: Part, with_model: bool = True) -> list[str]:
         """Converts the model, and the text encoders in its surroundings. Returns the report."""
         rest = model.surroundings
-        if rest is None:
+        if rest is None or self.is_image_only:
             return _convert_alone(model, self.settings)
         targets = _survey(model, self.settings)
         encoders = take_text_encoders(model, rest, targets)
@@ -168,14 +203,15 @@ class CheckpointLoad:
             # The recipe and the budget are the diffusion model's.
             reports.append(convert(encoder, replace(self.settings, recipe="auto", budget=""), HOST))
             rest.update(encoder.prefixed())
-        return whole_report(reports, lora_lines)
+            model.is_converted |= encoder.is_converted
+        return _whole_report(reports, lora_lines, self.settings)
 
-    def _build(self, part: Part, disable_dynamic: bool, **outputs: bool) -> tuple[Any, Any, Any]:
+    def _build(self, part: Part, disable_dynamic: bool, **outputs: bool) -> tuple[Any, Any, Any, Any]:
         if part.surroundings is None:
             # As the stock loader does. This VAE raises an error when it is used.
-            model, clip, vae = _build_alone(part, disable_dynamic), None, comfy.sd.VAE(sd={})
+            model, clip, vae, vision = _build_alone(part, disable_dynamic), None, comfy.sd.VAE(sd={}), None
         else:
-            model, clip, vae, _ = comfy.sd.load_state_dict_guess_config(
+            model, clip, vae, vision = comfy.sd.load_state_dict_guess_config(
                 part.as_loaded(part.tensors)[0],
                 embedding_directory=_embeddings(),
                 metadata=part.metadata,
@@ -187,5 +223,5 @@ class CheckpointLoad:
         if clip is not None:
             clip.patcher.cached_patcher_init = (CheckpointLoad.clip_patcher, (self,))
         if getattr(vae, "patcher", None) is not None:
-            vae.patcher.cached_patcher_init = (comfy.sd.load_checkpoint_vae_patcher, (str(self.path),))
-        return model, clip, vae
+            vae.patcher.cached_patcher_init = (CheckpointLoad.vae_patcher, (self,))
+        return model, clip, vae, vision

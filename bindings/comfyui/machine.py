@@ -1,9 +1,13 @@
-"""Turns what the running ComfyUI can do into the library's `target`, `loadable` and `native`."""
+"""What the running ComfyUI loads, and how each format has fared on its compute device."""
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+
+import torch
+
+from .library import loadquant
 
 # Each format, and its name in ComfyUI's QUANT_ALGOS and in a layer's marker.
 ALGORITHMS = {
@@ -20,56 +24,51 @@ ALGORITHMS = {
     "w3a8": "w3a8_int8",
 }
 
+EIGHT_BITS = ("mxfp8", "int8-convrot", "fp8", "int8")
+DTYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32"}
+
+
+def loadable(algorithms: Collection[str]) -> list[str]:
+    return [format for format, algorithm in ALGORITHMS.items() if algorithm in algorithms]
+
 
 @dataclass(frozen=True)
 class Machine:
-    capability: tuple[int, int] | None  # None unless ComfyUI computes on an NVIDIA GPU.
-    algorithms: Collection[str]  # What ComfyUI loads.
-    emulated: Collection[str]  # The formats that ComfyUI decodes for each multiplication on this device.
-    has_kernels: bool  # Whether comfy-kitchen's CUDA back end is enabled.
-    torch_version: tuple[int, int]
-    cuda_version: int | None
-
-    @property
-    def target(self) -> str:
-        return "none" if self.capability is None else "sm_{}{}".format(*self.capability)
-
-    @property
-    def loadable(self) -> list[str]:
-        return [format for format, algorithm in ALGORITHMS.items() if algorithm in self.algorithms]
+    name: str
+    dtype: torch.dtype  # What ComfyUI computes in.
+    timings: Mapping[str, loadquant.Timing]  # One for each format that ComfyUI loads.
+    room: int  # The bytes that ComfyUI would give to weights.
+    is_nvidia: bool = False
+    has_kernels: bool = True  # Whether comfy-kitchen's CUDA back end is on.
 
     @property
     def release(self) -> list[str]:
         """Lets a budget take the token tables early, as for the first release that loads them. The survey tries one."""
         its_formats = {"fp8", "fp8-e5m2", "mxfp8", "nvfp4", "int8", "int8-convrot", "int4-convrot"}
-        return ["comfyui-0.30"] if its_formats <= set(self.loadable) else []
+        return ["comfyui-0.30"] if its_formats <= self.timings.keys() else []
 
     @property
-    def native(self) -> list[str]:
-        """What the software allows. The library narrows it to what the card can do."""
-        return [format for format in ALGORITHMS if self.obstacle(format) is None]
+    def working(self) -> dict[str, loadquant.Timing]:
+        return {format: timing for format, timing in self.timings.items() if "failure" not in timing}
 
-    def obstacle(self, format: str) -> str | None:
-        """Why ComfyUI does not multiply `format` natively."""
-        if self.capability is None:
-            return "ComfyUI is not computing on an NVIDIA GPU"
-        if format not in self.loadable:
-            return "this ComfyUI does not load it; update ComfyUI and comfy-kitchen"
-        if format in self.emulated:
-            if format == "mxfp8" and self.capability >= (10, 0) and self.torch_version < (2, 10):
-                return "ComfyUI needs torch 2.10 for it, and this is {}.{}".format(*self.torch_version)
-            return f"ComfyUI emulates it on {self.target}"
-        # FP8 is multiplied by torch itself.
-        if not self.has_kernels and not format.startswith("fp8"):
-            if self.cuda_version is not None and self.cuda_version < 13:
-                return f"comfy-kitchen's kernels need a torch built for CUDA 13, not CUDA {self.cuda_version}"
-            return "comfy-kitchen's CUDA back end is not available"
-        return None
+    @property
+    def has_faster(self) -> bool:
+        """Whether `auto` would convert a layer for speed."""
+        layer = {"fc.weight": torch.empty(256, 256, dtype=torch.bfloat16)}
+        return loadquant.plan(layer, recipe="all-linear", target="none", measured=self.working).converted > 0
 
-    def explain(self, formats: Collection[str]) -> list[str]:
-        """A line for each reason that some of `formats` are not native."""
-        blocked: dict[str, list[str]] = {}
-        for format in ALGORITHMS:
-            if format in formats and (obstacle := self.obstacle(format)):
-                blocked.setdefault(obstacle, []).append(format)
-        return [f"Not native here: {', '.join(names)}: {obstacle}." for obstacle, names in blocked.items()]
+    def failures(self, formats: Collection[str]) -> list[str]:
+        failed = ((format, timing.get("failure")) for format, timing in self.timings.items() if format in formats)
+        return [f"{format} does not work on {self.name}: {failure}" for format, failure in failed if failure]
+
+    def describe(self) -> list[str]:
+        fastest_first = sorted(self.working.items(), key=lambda item: -item[1]["speed"])
+        figures = ", ".join(
+            f"{format} {timing['speed']:.2f} ({timing['error']:.3f})" for format, timing in fastest_first
+        )
+        baseline = DTYPE_NAMES.get(self.dtype, self.dtype)
+        lines = [f"A layer's speed over {baseline} (and its error) on {self.name}: {figures or 'no format works'}."]
+        lines += [f"Not offered: {failure}" for failure in self.failures(self.timings)]
+        if self.is_nvidia and not self.has_kernels:
+            lines.append("comfy-kitchen's CUDA kernels are off. They need a torch built for CUDA 13 or later.")
+        return lines

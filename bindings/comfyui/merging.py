@@ -7,17 +7,19 @@ import json
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
+from . import bands
+from .bands import CPU, Product, Scratch
 from .library import loadquant
 from .machine import ALGORITHMS
-from .parts import MARKER, Part, Patch, Place, StateDict
+from .parts import MARKER, Factors, Part, Patch, Place, StateDict
 from .reporting import excerpt
 
 WIDE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -90,14 +92,23 @@ def logged_problems() -> Iterator[list[str]]:
         root.setLevel(level)
 
 
+class Patcher(Protocol):
+    """What a merge needs of ComfyUI. `apply` may write into the weight that it is given."""
+
+    def apply(self, patch: Patch, weight: torch.Tensor, key: str) -> torch.Tensor: ...
+    def factors(self, patch: Patch) -> Factors | None: ...
+    def round_to(self, weight: torch.Tensor, dtype: torch.dtype, key: str) -> torch.Tensor: ...
+
+
 @dataclass
 class Merger:
-    """Gives each weight of `part` its final value, once. `apply` may write into the weight that it is given."""
+    """Gives each weight of `part` its final value, once."""
 
     part: Part
-    apply: Callable[[Patch, torch.Tensor, str], torch.Tensor]
-    round_to: Callable[[torch.Tensor, torch.dtype, str], torch.Tensor]
+    patcher: Patcher
+    device: torch.device = CPU
     failures: list[str] = field(default_factory=list)
+    scratch: Scratch = field(default_factory=Scratch)
 
     def transform(self, key: str, weight: torch.Tensor) -> torch.Tensor:
         """The weight to encode."""
@@ -158,21 +169,45 @@ class Merger:
         return [name for name in names if "." not in name or name.startswith("weight.")]
 
     def _merge(self, key: str, weight: torch.Tensor, patches: list[Patch]) -> torch.Tensor:
+        """The result may lie in the scratch memory, so it is for encoding or copying, not for keeping."""
+        if self.device != CPU:
+            with suppress(RuntimeError):  # The device may be full, or lack an operation.
+                merged, failures = self._merge_on(self.device, key, weight, patches)
+                if not failures:
+                    return merged
+        merged, failures = self._merge_on(CPU, key, weight, patches)
+        self.failures += failures
+        return merged
+
+    def _merge_on(
+        self, device: torch.device, key: str, weight: torch.Tensor, patches: list[Patch]
+    ) -> tuple[torch.Tensor, list[str]]:
+        products = [self._product(patch, weight) for patch in patches]
+        if all(products):
+            merged = self.scratch.lend(weight.shape)
+            bands.add(weight, list(filter(None, products)), device, merged)
+            return merged, []
+        self.scratch = Scratch()
         _release_freed_memory()
         # Always a copy: the source is often a file mapping.
-        weight = weight.to(torch.float32, copy=True)
+        weight, failures = weight.to(device).to(torch.float32, copy=True), []
         for patch in patches:
             with logged_problems() as problems:
                 try:
-                    weight = self.apply(patch, weight, key)
+                    weight = self.patcher.apply(patch, weight, key)
                 except (RuntimeError, ValueError, IndexError) as cause:
                     problems.append(str(cause))
-            self.failures += [f"{patch.lora}: {key}: {problem}" for problem in problems[:1]]
-        return weight
+            failures += [f"{patch.lora}: {key}: {problem}" for problem in problems[:1]]
+        return weight.cpu(), failures
+
+    def _product(self, patch: Patch, weight: torch.Tensor) -> Product | None:
+        factors = self.patcher.factors(patch)
+        return None if factors is None else Product.on(weight, factors, patch.offset)
 
     def _rounded(self, weight: torch.Tensor, dtype: torch.dtype, key: str) -> torch.Tensor:
-        is_plain_fp8 = dtype.is_floating_point and dtype not in WIDE_DTYPES
-        return self.round_to(weight, dtype, key) if is_plain_fp8 and weight.dtype != dtype else weight.to(dtype)
+        if dtype.is_floating_point and dtype not in WIDE_DTYPES and weight.dtype != dtype:
+            return self.patcher.round_to(weight, dtype, key)
+        return weight.to(dtype, copy=True)
 
 
 def _decode(layer: StateDict) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,59 +9,46 @@ from typing import Any
 import folder_paths
 import nodes as stock
 
-from . import recording
-from .conversion import Settings
-from .library import loadquant
-from .loading import HOST, CheckpointLoad, DiffusionLoad, TextEncoderLoad
+from . import measuring, recording
+from .library import loadquant, require
+from .loading import CheckpointLoad, DiffusionLoad, TextEncoderLoad
 from .merging import Lora
+from .planning import Settings
 from .saving import save
+from .sockets import Input, Inputs, model_file, model_names, path_of, shown, socket
 
 LORAS = "LOADQUANT_LORAS"
 NO_FILE = "none"
 REPORT = "What was converted, the size before and after, whether it is faster here, its error, and any warnings."
-Input = tuple[object, dict[str, object]]
-Inputs = dict[str, dict[str, Input]]
-
-
-def _input(kind: object, tooltip: str, **options: object) -> Input:
-    return kind, {"tooltip": tooltip, **options}
-
-
-def _file(folder: str, tooltip: str) -> Input:
-    return _input(folder_paths.get_filename_list(folder), tooltip)
-
-
-def _path(folder: str, name: str) -> Path:
-    return Path(folder_paths.get_full_path_or_raise(folder, name))
 
 
 def _setting_inputs() -> dict[str, Input]:
     return {
-        "format": _input(
-            ["auto", *HOST.machine().loadable, "bf16", "f16"],
-            "auto takes the best format that this card and this ComfyUI multiply natively. Any other is obeyed, "
+        "format": socket(
+            ["auto", *measuring.formats(), "bf16", "f16"],
+            "auto times each format on this machine, once, and takes the best. Any other is obeyed, "
             "even where it only saves memory. bf16 and f16 decode a quantized file.",
             default="auto",
         ),
-        "recipe": _input(
+        "recipe": socket(
             "STRING",
             "Which layers to convert. auto detects the model. Or a recipe's name, such as generic or all-linear, "
             "or the path of a JSON recipe.",
             default="auto",
         ),
-        "budget": _input(
+        "budget": socket(
             "STRING",
-            "Empty for none. A size such as 12GiB, or gpu for this card's memory less room for activations: "
+            "Empty for none. A size such as 12GiB, or gpu for the memory that ComfyUI would give to weights: "
             "the most precise formats that fit, down to 4 bits.",
             default="",
         ),
-        "exclude": _input(
+        "exclude": socket(
             "STRING", "Layers to leave as they are: patterns with commas between them, such as *.img_mod.*", default=""
         ),
-        "requantize": _input(
+        "requantize": socket(
             "BOOLEAN", "Also convert layers that are quantized already. The two losses add up.", default=False
         ),
-        "cache_gb": _input(
+        "cache_gb": socket(
             "FLOAT",
             "Keep results on disk, in models/loadquant_cache, up to this many gigabytes in all. 0 is off.",
             default=0.0,
@@ -70,8 +56,8 @@ def _setting_inputs() -> dict[str, Input]:
             max=100000.0,
             step=1.0,
         ),
-        "loras": _input(LORAS, "LoRAs to merge before the weights are rounded, from a LoRA (loadquant) node."),
-        "profile": _input(
+        "loras": socket(LORAS, "LoRAs to merge before the weights are rounded, from a LoRA (loadquant) node."),
+        "profile": socket(
             [NO_FILE, *folder_paths.get_filename_list(recording.FOLDER)],
             "A profile of this model, from Record Profile (loadquant). The load is slower, and more accurate.",
             default=NO_FILE,
@@ -80,17 +66,18 @@ def _setting_inputs() -> dict[str, Input]:
 
 
 def _profile(name: str | None) -> Path | None:
-    return _path(recording.FOLDER, name) if name and name != NO_FILE else None
+    return path_of(recording.FOLDER, name) if name and name != NO_FILE else None
 
 
-def _settings(loras: Sequence[Lora] | None = None, profile: str | None = None, **inputs: Any) -> Settings:
-    return Settings(loras=tuple(loras or ()), profile=_profile(profile), **inputs)
+def _settings(
+    loras: Sequence[Lora] | None = None, profile: str | None = None, device: str = "default", **inputs: Any
+) -> Settings:
+    require()
+    return Settings(loras=tuple(loras or ()), profile=_profile(profile), on_cpu=device == "cpu", **inputs)
 
 
-def _shown(lines: Sequence[str], *outputs: object) -> dict[str, Any]:
-    report = "\n".join(lines)
-    logging.info("loadquant: %s", report)
-    return {"ui": {"text": [report]}, "result": (*outputs, report)}
+def _device_input() -> Input:
+    return socket(["default", "cpu"], "cpu keeps the encoder off the card, as in Load CLIP.", default="default")
 
 
 class _Loader:
@@ -111,16 +98,16 @@ class LoadquantDiffusionLoader(_Loader):
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
-        file = _file("diffusion_models", "The diffusion model. A BF16 or FP16 file gives the best result.")
+        file = model_file("diffusion_models", "The diffusion model. A BF16 or FP16 file gives the best result.")
         return {"required": {"unet_name": file}, "optional": _setting_inputs()}
 
     def load(self, unet_name: str, **settings: Any) -> dict[str, Any]:
-        model, lines = DiffusionLoad(_path("diffusion_models", unet_name), _settings(**settings)).load()
-        return _shown(lines, model)
+        model, lines = DiffusionLoad(path_of("diffusion_models", unet_name), _settings(**settings)).load()
+        return shown(lines, model)
 
 
 class LoadquantTextEncoderLoader(_Loader):
-    DESCRIPTION = "Loads one or two text encoders, and quantizes them on the way. That saves memory, not time."
+    DESCRIPTION = "Loads up to four text encoders, and quantizes them on the way. That saves memory, not time."
     CATEGORY = "loadquant"
     FUNCTION = "load"
     RETURN_TYPES = ("CLIP", "STRING")
@@ -131,23 +118,52 @@ class LoadquantTextEncoderLoader(_Loader):
     def INPUT_TYPES(cls) -> Inputs:
         loaders = stock.CLIPLoader, stock.DualCLIPLoader
         types = dict.fromkeys(name for loader in loaders for name in loader.INPUT_TYPES()["required"]["type"][0])
-        second = [NO_FILE, *folder_paths.get_filename_list("text_encoders")]
+        further = [NO_FILE, *model_names("text_encoders")]
         return {
             "required": {
-                "clip_name": _file("text_encoders", "The text encoder."),
-                "type": _input(list(types), "The model that it is for, as in Load CLIP and DualCLIPLoader."),
+                "clip_name": model_file("text_encoders", "The text encoder."),
+                "type": socket(list(types), "The model that it is for, as in Load CLIP and DualCLIPLoader."),
             },
             "optional": {
-                "clip_name2": _input(second, "The second encoder, for a model that has two.", default=NO_FILE),
+                "clip_name2": socket(further, "The second encoder, for a model that has two.", default=NO_FILE),
                 **_setting_inputs(),
+                # A saved workflow has its values by position, so later inputs go last.
+                "clip_name3": socket(further, "The third, as for SD3. The type then does not matter.", default=NO_FILE),
+                "clip_name4": socket(further, "The fourth, as for HiDream.", default=NO_FILE),
+                "device": _device_input(),
             },
         }
 
-    def load(self, clip_name: str, type: str, clip_name2: str | None = None, **settings: Any) -> dict[str, Any]:
-        names = [clip_name, clip_name2] if clip_name2 and clip_name2 != NO_FILE else [clip_name]
-        paths = tuple(_path("text_encoders", name) for name in names)
+    def load(self, clip_name: str, type: str, **settings: Any) -> dict[str, Any]:
+        further = (settings.pop(f"clip_name{number}", None) for number in (2, 3, 4))
+        names = [clip_name, *(name for name in further if name and name != NO_FILE)]
+        paths = tuple(path_of("text_encoders", name) for name in names)
         clip, lines = TextEncoderLoad(paths, type, _settings(**settings)).load()
-        return _shown(lines, clip)
+        return shown(lines, clip)
+
+
+class LoadquantLtxTextEncoderLoader(_Loader):
+    DESCRIPTION = "Loads LTX's text encoder, and quantizes it on the way. That saves memory, not time."
+    CATEGORY = "loadquant"
+    FUNCTION = "load"
+    RETURN_TYPES = ("CLIP", "STRING")
+    RETURN_NAMES = ("CLIP", "report")
+    OUTPUT_TOOLTIPS = ("The text encoder.", REPORT)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        return {
+            "required": {
+                "text_encoder": model_file("text_encoders", "The Gemma that this LTX was trained with."),
+                "ckpt_name": model_file("checkpoints", "LTX's checkpoint, for the layers behind the encoder."),
+            },
+            "optional": {"device": _device_input(), **_setting_inputs()},
+        }
+
+    def load(self, text_encoder: str, ckpt_name: str, **settings: Any) -> dict[str, Any]:
+        encoder, checkpoint = path_of("text_encoders", text_encoder), path_of("checkpoints", ckpt_name)
+        clip, lines = TextEncoderLoad((encoder,), "ltxv", _settings(**settings), checkpoint).load()
+        return shown(lines, clip)
 
 
 class LoadquantCheckpointLoader(_Loader):
@@ -157,15 +173,25 @@ class LoadquantCheckpointLoader(_Loader):
     RETURN_TYPES = ("MODEL", "CLIP", "VAE", "STRING")
     RETURN_NAMES = ("MODEL", "CLIP", "VAE", "report")
     OUTPUT_TOOLTIPS = ("The diffusion model.", "The text encoder.", "The VAE, as it is in the file.", REPORT)
+    IS_IMAGE_ONLY = False
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
-        file = _file("checkpoints", "The checkpoint. recipe and budget apply to its diffusion model.")
+        file = model_file("checkpoints", "The checkpoint. recipe and budget apply to its diffusion model.")
         return {"required": {"ckpt_name": file}, "optional": _setting_inputs()}
 
     def load(self, ckpt_name: str, **settings: Any) -> dict[str, Any]:
-        model, clip, vae, lines = CheckpointLoad(_path("checkpoints", ckpt_name), _settings(**settings)).load()
-        return _shown(lines, model, clip, vae)
+        load = CheckpointLoad(path_of("checkpoints", ckpt_name), _settings(**settings), self.IS_IMAGE_ONLY)
+        model, encoder, vae, lines = load.load()
+        return shown(lines, model, encoder, vae)
+
+
+class LoadquantImageOnlyCheckpointLoader(LoadquantCheckpointLoader):
+    DESCRIPTION = "Loads a checkpoint that is prompted with an image, and quantizes its diffusion model."
+    RETURN_TYPES = ("MODEL", "CLIP_VISION", "VAE", "STRING")
+    RETURN_NAMES = ("MODEL", "CLIP_VISION", "VAE", "report")
+    OUTPUT_TOOLTIPS = ("The diffusion model.", "The image encoder, as in the file.", "The VAE, as in the file.", REPORT)
+    IS_IMAGE_ONLY = True
 
 
 class LoadquantLora:
@@ -181,19 +207,21 @@ class LoadquantLora:
         limits = {"default": 1.0, "min": -100.0, "max": 100.0, "step": 0.01}
         return {
             "required": {
-                "lora_name": _file("loras", "The LoRA, of any kind that ComfyUI knows."),
-                "strength": _input("FLOAT", "How strongly it changes the diffusion model.", **limits),
+                "lora_name": socket(
+                    folder_paths.get_filename_list("loras"), "The LoRA, of any kind that ComfyUI knows."
+                ),
+                "strength": socket("FLOAT", "How strongly it changes the diffusion model.", **limits),
             },
             "optional": {
-                "strength_clip": _input("FLOAT", "How strongly it changes the text encoder.", **limits),
-                "loras": _input(LORAS, "LoRAs to merge before this one."),
+                "strength_clip": socket("FLOAT", "How strongly it changes the text encoder.", **limits),
+                "loras": socket(LORAS, "LoRAs to merge before this one."),
             },
         }
 
     def load(
         self, lora_name: str, strength: float, strength_clip: float | None = None, loras: Sequence[Lora] | None = None
     ) -> tuple[tuple[Lora, ...]]:
-        lora = Lora(_path("loras", lora_name), strength, strength if strength_clip is None else strength_clip)
+        lora = Lora(path_of("loras", lora_name), strength, strength if strength_clip is None else strength_clip)
         return ((*(loras or ()), lora),)
 
 
@@ -206,12 +234,12 @@ class LoadquantSave:
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
-        prefix = _input("STRING", "The start of each file's path in the output folder.", default="loadquant/model")
+        prefix = socket("STRING", "The start of each file's path in the output folder.", default="loadquant/model")
         return {
             "required": {"filename_prefix": prefix},
             "optional": {
-                "model": _input("MODEL", "From a loadquant loader. Saved for Load Diffusion Model."),
-                "clip": _input(
+                "model": socket("MODEL", "From a loadquant loader. Saved for Load Diffusion Model."),
+                "clip": socket(
                     "CLIP", "From a loadquant loader. Saved for Load CLIP; a checkpoint's as the whole checkpoint."
                 ),
             },
@@ -234,14 +262,15 @@ class LoadquantRecord:
     def INPUT_TYPES(cls) -> Inputs:
         name = "The file in models/loadquant_profiles. If it exists, runs are added to it; delete it to start again."
         return {
-            "required": {"name": _input("STRING", name, default="model")},
+            "required": {"name": socket("STRING", name, default="model")},
             "optional": {
-                "model": _input("MODEL", "From any loader, in 16 bits or in 8."),
-                "clip": _input("CLIP", "From any loader. Its text encoders go into the same file."),
+                "model": socket("MODEL", "From any loader, in 16 bits or in 8."),
+                "clip": socket("CLIP", "From any loader. Its text encoders go into the same file."),
             },
         }
 
     def record(self, name: str, model: object = None, clip: object = None) -> tuple[object, object]:
+        require()
         if model is None and clip is None:
             raise loadquant.LoadquantError("there is nothing to record: connect a model, a clip or both")
         path = recording.path_for(name)
@@ -249,15 +278,3 @@ class LoadquantRecord:
             None if model is None else recording.recording_model(model, path),
             None if clip is None else recording.recording_clip(clip, path),
         )
-
-
-_TITLES = {
-    LoadquantDiffusionLoader: "Load Diffusion Model (loadquant)",
-    LoadquantTextEncoderLoader: "Load Text Encoder (loadquant)",
-    LoadquantCheckpointLoader: "Load Checkpoint (loadquant)",
-    LoadquantLora: "LoRA (loadquant)",
-    LoadquantSave: "Save Quantized (loadquant)",
-    LoadquantRecord: "Record Profile (loadquant)",
-}
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in _TITLES}
-NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: title for node, title in _TITLES.items()}

@@ -24,6 +24,14 @@ class Patch(NamedTuple):
     function: Callable[[torch.Tensor], torch.Tensor] | None = None
 
 
+class Factors(NamedTuple):
+    """A change of `scale * up @ down`."""
+
+    up: torch.Tensor
+    down: torch.Tensor
+    scale: float
+
+
 @dataclass
 class Part:
     """One model of a file. Its keys lack `prefix`."""
@@ -46,6 +54,7 @@ class Part:
     # The loader's profile, if that covers this part; or else why it does not.
     profile: Path | None = None
     profile_misfit: str | None = None
+    is_converted: bool = False
 
     def prefixed(self) -> StateDict:
         return {self.prefix + key: tensor for key, tensor in self.tensors.items()}

@@ -10,20 +10,21 @@ from .parts import Part
 def part_report(part: Part, report: str, own_lines: Sequence[str]) -> list[str]:
     """The library's report as it is, with the nodes' `own_lines` between its summary and its layer lists."""
     summary, _, layers = report.partition("\n\n")
-    lines = [f"{part.title}: {part.path.name}", *summary.splitlines(), *own_lines]
+    lines = [*f"{part.title}: {part.path.name}. {summary}".splitlines(), *own_lines]
     return [*lines, "", *layers.splitlines()] if layers else lines
 
 
-def whole_report(parts: Sequence[list[str]], lora_lines: Sequence[str]) -> list[str]:
+def whole_report(parts: Sequence[list[str]], shared_lines: Sequence[str]) -> list[str]:
     """Joins the parts' reports, so that no layer list stands before a verdict or a warning."""
     summaries: list[str] = []
     layer_lists: list[str] = []
-    for lines in parts:
+    # A part that stays because it is quantized already may be why the settings did nothing, so it comes first.
+    for lines in sorted(parts, key=lambda lines: "requantize" not in lines[0]):
         blank = lines.index("") if "" in lines else len(lines)
         summaries += lines[:blank]
         if layers := lines[blank + 1 :]:
             layer_lists += ["", *(lines[:1] if len(parts) > 1 else []), *layers]
-    return [*summaries, *lora_lines, *layer_lists]
+    return [*summaries, *shared_lines, *layer_lists]
 
 
 def excerpt(items: Sequence[str], most: int = 12) -> list[str]:

@@ -56,7 +56,7 @@ def _files(load: Load, output_name: str) -> Iterator[tuple[str, StateDict, dict[
         part, _ = load.convert()
         yield "", part.prefixed(), part.metadata
     elif isinstance(load, TextEncoderLoad):
-        for part in load.convert()[0]:
+        for part in load.convert()[0][: len(load.paths)]:
             yield f"_{part.path.stem}", part.tensors, part.metadata
     elif output_name == "model":
         part = load.convert_model()

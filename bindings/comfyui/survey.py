@@ -110,7 +110,7 @@ def build_without_data(
 
     `is_marked` gives the layers that ComfyUI builds for a file with a marker.
     """
-    with _quietly():
+    with quietly():
         config = model_config(file, metadata, prefix)
         config.quant_config = {"mixed_ops": True} if is_marked else None
         config.set_inference_dtype(torch.float32, None)
@@ -202,13 +202,13 @@ def text_encoder_part(path: Path, tensors: StateDict, metadata: dict[str, str], 
 @contextmanager
 def without_data() -> Iterator[dict[str, Any]]:
     """The options that build a text encoder on the meta device."""
-    with _quietly():
+    with quietly():
         yield {"initial_device": META, "load_device": CPU, "offload_device": CPU}
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """A model without data is thrown away, so its log would only mislead."""
+def quietly() -> Iterator[None]:
+    """What ComfyUI logs of a model that is thrown away would only mislead."""
     thread = threading.get_ident()
 
     def is_from_another_thread(record: logging.LogRecord) -> bool:

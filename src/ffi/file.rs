@@ -67,3 +67,20 @@ pub unsafe extern "C" fn lq_inspect_file(
         })
     }
 }
+
+/// Finds the files of a model from any one of its shards, from their index or from their folder. The JSON is
+/// {"files", "metadata"}: the paths in order, and their headers' metadata together. A missing shard, or a tensor that
+/// is in two, is an error. A file that stands alone is not opened, and its "metadata" is null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_model_files(
+    input: *const c_char,
+    report: *mut *mut lq_report,
+    error: *mut *mut lq_error,
+) -> lq_status {
+    // SAFETY: the header's conventions cover every pointer.
+    unsafe {
+        guard_new(report, "report", error, || {
+            crate::file::model_files(Path::new(string(input, "input")?)).map(lq_report::new)
+        })
+    }
+}

@@ -32,7 +32,15 @@ pub(super) struct Checkpoint {
 
 impl Checkpoint {
     pub fn open(input: &Path) -> Result<Self> {
-        let Shards { files, index, is_folder } = shards::find(input)?;
+        let mut this = Self::of_shards(input, shards::find(input)?)?;
+        if this.is_folder {
+            this.read_config()?;
+        }
+        Ok(this)
+    }
+
+    /// Reads the headers, and no config.
+    pub fn of_shards(input: &Path, Shards { files, index, is_folder }: Shards) -> Result<Self> {
         let mut this = Self {
             table: Table::new(),
             files: Vec::new(),
@@ -50,9 +58,6 @@ impl Checkpoint {
             return Err(error!(InvalidFile, "it is not in {file}, where the index puts it")
                 .in_tensor(name)
                 .within(path.display()));
-        }
-        if this.is_folder {
-            this.read_config()?;
         }
         Ok(this)
     }

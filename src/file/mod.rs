@@ -9,7 +9,9 @@ mod destination;
 mod draft;
 mod folder;
 mod inspect;
+mod model_files;
 mod shards;
 mod write;
 
 pub use inspect::{Inspection, inspect_file};
+pub use model_files::{ModelFiles, model_files};

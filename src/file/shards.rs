@@ -98,17 +98,7 @@ fn in_folder(folder: &Path) -> Result<Shards> {
     let series: BTreeSet<_> = weights.iter().filter_map(|name| split_series(name)).collect();
     let files = match series.first() {
         Some(_) if series.len() > 1 => return Err(several(text::list(&weights))),
-        Some(&(stem, digits, count)) => {
-            let total: usize = count.parse().unwrap_or(0);
-            let name = |number: usize| format!("{stem}-{number:0digits$}-of-{count}{EXTENSION}");
-            // A few publishers count from zero, and then may or may not go up to the total.
-            let (first, last) = if names.contains(&name(0)) {
-                (0, total - usize::from(!names.contains(&name(total))))
-            } else {
-                (1, total)
-            };
-            (first..=last).map(|number| require_shard(folder, &name(number))).collect::<Result<_>>()?
-        }
+        Some(&series) => series_files(folder, &names, series, "")?,
         None if weights.iter().any(|name| *name == "model.safetensors") => vec![folder.join("model.safetensors")],
         None => weights.iter().map(|name| folder.join(name)).filter(|path| !profile::lies_at(path)).collect(),
     };
@@ -140,16 +130,44 @@ fn no_weights(folder: &Path, names: &[String]) -> crate::error::Error {
     }
 }
 
-/// Whether the file is one of several that make a model, by its name or by an index beside it.
+/// The files of the model that `input` stands for, or is one shard of.
+pub(super) fn with_siblings(input: &Path) -> Result<Shards> {
+    siblings(input).unwrap_or_else(|| find(input))
+}
+
 pub(super) fn is_one_shard(path: &Path) -> bool {
-    let Some(name) = path.file_name().and_then(|name| name.to_str()) else { return false };
-    let is_among_others = |index: &String| {
-        let is_this = |file: &String| Path::new(file).components().next_back() == Path::new(name).components().next();
-        weight_map(&parent(path).join(index)).is_ok_and(|map| map.values().any(is_this) && !map.values().all(is_this))
+    siblings(path).is_some()
+}
+
+/// All the shards, if the file is one of several that make a model, by an index beside it or by its name.
+fn siblings(path: &Path) -> Option<Result<Shards>> {
+    let (folder, name) = (parent(path), path.file_name()?.to_str().filter(|name| name.ends_with(EXTENSION))?);
+    let is_among_others = |index: &PathBuf| {
+        let is_this = |file: &String| file.trim_start_matches("./") == name;
+        weight_map(index).is_ok_and(|map| map.values().any(is_this) && !map.values().all(is_this))
     };
-    let names = list(parent(path)).unwrap_or_default();
-    split_series(name).is_some_and(|(_, _, count)| count.parse().is_ok_and(|count: u32| count > 1))
-        || names.iter().filter(|name| name.ends_with(INDEX_ENDING)).any(is_among_others)
+    let names = list(folder).unwrap_or_default();
+    // diffusers writes a variant as in `NAME.safetensors.index.fp16.json`.
+    let indexes = names.iter().filter(|name| name.contains(".index.") && name.ends_with(".json"));
+    if let Some(index) = indexes.map(|name| folder.join(name)).find(is_among_others) {
+        return Some(from_index(&index));
+    }
+    // Its older releases put the variant after the count: `NAME-00001-of-00002.fp16.safetensors`.
+    let count_at = name.rfind("-of-")?;
+    let (front, variant) = name.strip_suffix(EXTENSION)?.split_at(count_at + name[count_at..].find('.')?);
+    let plain_name = format!("{front}{EXTENSION}");
+    let series = split_series(&plain_name).filter(|(.., count)| count.parse().is_ok_and(|count: u32| count > 1))?;
+    Some(series_files(folder, &names, series, variant).map(|files| Shards { files, ..Shards::default() }))
+}
+
+fn series_files(folder: &Path, names: &[String], series: (&str, usize, &str), variant: &str) -> Result<Vec<PathBuf>> {
+    let (stem, digits, count) = series;
+    let total: usize = count.parse().unwrap_or(0);
+    let name = |number: usize| format!("{stem}-{number:0digits$}-of-{count}{variant}{EXTENSION}");
+    // A few publishers count from zero, and then may or may not go up to the total.
+    let (first, last) =
+        if names.contains(&name(0)) { (0, total - usize::from(!names.contains(&name(total)))) } else { (1, total) };
+    (first..=last).map(|number| require_shard(folder, &name(number))).collect()
 }
 
 /// Splits `model-00001-of-00003.safetensors` into `model`, 5 digits and `00003`.

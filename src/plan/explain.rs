@@ -8,9 +8,9 @@ use super::ladder::Ladder;
 use super::reason::Reason;
 use super::request::Request;
 use crate::consumer;
-use crate::dialect::Dialect;
+use crate::dialect::{Dialect, State};
 use crate::format::Format;
-use crate::report::{LayerReport, Report, Speed, Work};
+use crate::report::{KeptQuantized, LayerReport, Report, Speed, Work};
 use crate::text;
 
 /// The rows take the decisions' place in memory.
@@ -38,6 +38,8 @@ pub(super) fn report(request: &Request, decisions: &[Decision]) -> Report {
         converted: converted().count(),
         blocks: blocks().min().zip(blocks().max()).map(Into::into),
         kept_for_width: decisions.iter().filter(|layer| layer.reason.is_width()).count(),
+        kept_quantized: kept_quantized(request, decisions),
+        is_measured: request.options.measured.is_some(),
         bytes_before: request.table.byte_len(),
         bytes_after: 0,
         speed: speed(request, decisions),
@@ -51,6 +53,24 @@ pub(super) fn report(request: &Request, decisions: &[Decision]) -> Report {
         work: Work::default(),
         layers: Vec::new(),
     }
+}
+
+/// The layers that only `requantize` would convert, the commonest layout first.
+fn kept_quantized(request: &Request, decisions: &[Decision]) -> Vec<KeptQuantized> {
+    let mut layouts: IndexMap<String, KeptQuantized> = IndexMap::new();
+    for decision in decisions {
+        let Reason::Stored(State::Quantized(layer)) = decision.reason.cause() else { continue };
+        let first = |layout: &String| KeptQuantized {
+            layout: layout.clone(),
+            bits: layer.format().map(Format::bits),
+            layers: 0,
+            // With no marker, ComfyUI widens the weight for each product.
+            is_fast: layer.marked_format().and(layer.format()).is_some_and(|format| request.is_native(format)),
+        };
+        layouts.entry(layer.to_string()).or_insert_with_key(first).layers += 1;
+    }
+    layouts.sort_by(|_, a, _, b| b.layers.cmp(&a.layers));
+    layouts.into_values().collect()
 }
 
 /// Faster, if at least half of the values that are quantized are multiplied natively.
@@ -131,6 +151,16 @@ pub(super) fn notes(
 
 /// Why `auto` has no format to offer.
 fn no_format(request: &Request) -> String {
+    if request.options.measured.is_some() {
+        return match request.gains_memory_only() || request.options.budget.is_some() {
+            true => "nothing is converted, because none of the recipe's formats works on this machine",
+            false => {
+                "nothing is converted, because none of the recipe's formats is faster on this machine. To save memory \
+                 all the same, choose a format or a budget"
+            }
+        }
+        .to_owned();
+    }
     if let (Some(sm), Some(loadable), None) = (&request.sm, &request.options.loadable, &request.options.native) {
         return format!(
             "nothing is converted, because none of the recipe's formats is both loadable and native on {sm}. To save \

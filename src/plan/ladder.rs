@@ -14,6 +14,9 @@ const LAST_RESORTS: [Format; 2] = [Format::Int8Convrot, Format::Int8];
 /// What a budget goes down through once `loadable` lists it. W3A8 costs too much accuracy to come unasked.
 const FURTHER_FORMATS: [Format; 3] = [Format::W6a8, Format::W5a8, Format::W4a8];
 
+/// No card prefers these, but some software multiplies nothing else quickly.
+const IF_MEASURED: [Format; 2] = [Format::Fp8, Format::Int8];
+
 pub(super) struct Ladder {
     /// One for each width, the widest first. There are several only under a budget, and none if no format suits.
     pub rungs: Vec<Rung>,
@@ -33,7 +36,7 @@ impl Ladder {
     pub fn new(request: &Request) -> Self {
         let rungs = match request.format {
             Some(format) => {
-                let is_other = |&other: &Format| other != format && !format.is_float();
+                let is_other = |&other: &Format| other != format && !format.is_float() && !request.has_failed(other);
                 vec![Rung { format, is_fixed: true, others: last_resorts(request).filter(is_other).collect() }]
             }
             None => rungs_of(request, &preferences(request)),
@@ -75,6 +78,11 @@ fn preferences(request: &Request) -> Vec<Format> {
     }
     // A recipe that stops at 8 bits means to.
     let narrowest = formats.iter().map(|format| format.bits()).min().unwrap_or(8);
+    if request.options.measured.is_some() && formats.iter().any(|format| format.bits() == 8) {
+        let more =
+            IF_MEASURED.into_iter().filter(|format| request.dialect == Dialect::Comfy && !formats.contains(format));
+        formats.extend(more.collect::<Vec<_>>());
+    }
     for format in FURTHER_FORMATS {
         if request.options.lists(format) && format.bits() >= narrowest && !formats.contains(&format) {
             // INT4 rounds the activations to 4 bits too, and has several times the divergence of W4A8.
@@ -92,6 +100,12 @@ fn rungs_of(request: &Request, preferences: &[Format]) -> Vec<Rung> {
     };
     let rung = |bits: usize| {
         let of_size = || preferences.iter().copied().filter(|format| format.bits() == bits);
+        if let Some(measured) = &request.options.measured {
+            let ranked = super::measured::ranked(request, measured, of_size().filter(is_loadable));
+            let (&format, others) = ranked.split_first()?;
+            let others = others.iter().copied().filter(|_| request.dialect.mixes_formats()).collect();
+            return Some(Rung { format, is_fixed: false, others });
+        }
         let (any, running) = (of_size().find(is_loadable), of_size().filter(is_loadable).find(runs));
         let format = match request.gains_memory_only() {
             true if bits == 8 => any,

@@ -14,6 +14,7 @@ mod explain;
 mod fusing;
 mod housekeeping;
 mod ladder;
+mod measured;
 mod profiling;
 mod reason;
 mod reconcile;

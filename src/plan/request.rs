@@ -114,6 +114,7 @@ impl<'a> Request<'a> {
         let is_loaded = options.comfyui.is_none_or(Release::loads_int8_tables);
         let format =
             [Format::Int8Convrot, Format::Int8].into_iter().find(|&format| may_be_unlisted || options.lists(format));
+        let format = format.filter(|&format| !self.has_failed(format));
         format.filter(|_| options.budget.is_some() && self.dialect == Dialect::Comfy && is_loaded)
     }
 
@@ -124,6 +125,9 @@ impl<'a> Request<'a> {
 
     /// Whether the caller's software has kernels for `format`.
     pub fn software_allows(&self, format: Format) -> bool {
+        if self.options.measured.is_some() {
+            return self.is_native(format);
+        }
         // Naming a family, such as int8, allows its variants too: those that end in the same product.
         let is_rotated_int8 = format.traits().element == Element::I8 && format.traits().rotated;
         let allows = |&named: &Format| {
@@ -133,7 +137,15 @@ impl<'a> Request<'a> {
     }
 
     pub fn is_native(&self, format: Format) -> bool {
-        self.software_allows(format) && self.sm.is_some_and(|sm| sm.is_native(format))
+        match &self.options.measured {
+            Some(measured) => measured.get(&format).is_some_and(|result| result.is_faster()),
+            None => self.software_allows(format) && self.sm.is_some_and(|sm| sm.is_native(format)),
+        }
+    }
+
+    /// Whether the caller has measured its formats, and this is not among those that work.
+    pub fn has_failed(&self, format: Format) -> bool {
+        self.options.measured.as_ref().is_some_and(|measured| !measured.contains_key(&format))
     }
 
     /// Whether the recipe is for a model whose weights are decoded for each multiplication on any GPU.

@@ -105,7 +105,8 @@ fn about_kernels(request: &Request, decisions: &[Decision]) -> Vec<String> {
     let flags_all = flags_all_layers(request, decisions);
     for layer in quantizations(decisions).filter(|_| !flags_all) {
         // With no target named, the file may be for any card.
-        let would_be_native = || request.sm.is_none() || request.is_native(layer.format);
+        let is_for_any = request.sm.is_none() && request.options.measured.is_none();
+        let would_be_native = || is_for_any || request.is_native(layer.format);
         let need = layer.unmet_need(request).filter(|need| need.raises || would_be_native());
         needs.extend(need.map(|need| ((layer.format, need), layer.weight.key)));
         let has_scale = |layer: Conversion| {

@@ -4,6 +4,7 @@ import logging
 import re
 import tempfile
 
+import made_up_timings
 import pytest
 import startup
 from cpp.toolchain import require
@@ -48,3 +49,21 @@ def small_text_encoders(monkeypatch):
     import small_models
 
     small_models.shrink_text_encoders(monkeypatch)
+
+
+@pytest.fixture(autouse=True)
+def use_timings(monkeypatch):
+    """What `auto` does must not depend on this CPU, so the timings are made up. None has them measured."""
+    import torch
+    from graph import nodes_module
+
+    measuring = nodes_module("measuring")
+    measured = measuring.machine
+
+    def use(timings, room=1 << 40):
+        loaded = timings and {format: timings[format] for format in measuring.formats()}
+        machine = nodes_module("machine").Machine("a made-up card", torch.bfloat16, loaded, room)
+        monkeypatch.setattr(measuring, "machine", measured if timings is None else lambda _: machine)
+
+    use(made_up_timings.NOTHING_FASTER)
+    return use

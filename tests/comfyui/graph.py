@@ -1,5 +1,7 @@
 """Running nodes, and the models that they give."""
 
+import sys
+
 import comfy.model_management
 import comfy.quant_ops
 import kitchen
@@ -33,7 +35,22 @@ def run(node_name, **inputs):
     node = nodes.NODE_CLASS_MAPPINGS[node_name]()
     with torch.inference_mode():
         outputs = getattr(node, node.FUNCTION)(**inputs)
-    return outputs.get("result") if isinstance(outputs, dict) else outputs
+    return outputs.get("result") if isinstance(outputs, dict) else getattr(outputs, "args", outputs)
+
+
+def nodes_module(name):
+    """ComfyUI imports the nodes under a name of its own."""
+    return sys.modules[f"{nodes.NODE_CLASS_MAPPINGS['LoadquantSave'].__module__.rpartition('.')[0]}.{name}"]
+
+
+def behind(loader, format, budget="", **inputs):
+    """Runs a stock loader with the switch on. Returns its outputs and the report."""
+    switch = nodes_module("switch")
+    values = switch.read({"LOADQUANT_ALL": format, "LOADQUANT_BUDGET": budget}, {})
+    (node,) = switch.rewritten({"1": {"class_type": loader, "inputs": inputs}}, values, [loader]).values()
+    with torch.inference_mode():
+        result = nodes.NODE_CLASS_MAPPINGS[node["class_type"]]().load(**node["inputs"])
+    return result["result"], result["ui"]["loadquant"][0]
 
 
 def load(name, **settings):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 NODES = Path(__file__).resolve().parents[2] / "bindings" / "comfyui"
 CHECKOUT = os.environ.get("COMFYUI")
+STOCK_LOADER_MODULES = ["nodes_sd3", "nodes_hidream", "nodes_lt_audio", "nodes_video_model"]
 
 
 def install(base):
@@ -25,4 +26,6 @@ def start_in_this_process(base):
     cli_args.parser.parse_args(install(base), namespace=cli_args.args)
     import nodes
 
+    for name in STOCK_LOADER_MODULES:
+        assert asyncio.run(nodes.load_custom_node(f"{CHECKOUT}/comfy_extras/{name}.py", module_parent="comfy_extras"))
     assert asyncio.run(nodes.load_custom_node(str(Path(base, "custom_nodes", "comfyui-loadquant"))))

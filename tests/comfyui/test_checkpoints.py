@@ -2,17 +2,16 @@
 
 import json
 import logging
-import sys
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+import comfy.clip_vision
 import comfy.model_base
 import comfy.utils
-import nodes
+import made_up_timings
 import pytest
 import torch
-from graph import encode, loras, quantized_weights, rebuilt, run, stock_load
+from graph import behind, encode, loras, nodes_module, quantized_weights, rebuilt, run, stock_load
 from hollow_checkpoints import sam31, sdxl, stable_audio, svd, zero123
 from small_models import lora, path_of, save, saved, wan
 from tensors import assert_same_state
@@ -28,11 +27,6 @@ LAYER = {
     sdxl: "middle_block.1.transformer_blocks.0.attn1.to_q",
 }
 state_of = cache(lambda build: build())
-
-
-def nodes_module(name):
-    """ComfyUI imports the nodes under a name of its own."""
-    return sys.modules[f"{nodes.NODE_CLASS_MAPPINGS['LoadquantSave'].__module__.rpartition('.')[0]}.{name}"]
 
 
 @pytest.fixture
@@ -116,19 +110,32 @@ def test_svd_loads_in_four_bits(files):
     assert type(model.model).__name__ == "SVD_img2vid" and quantized_weights(model.model)
 
 
-def test_each_part_of_sdxl_gets_one_true_verdict(files, tmp_path, monkeypatch):
-    host = nodes_module("loading").HOST
-    ampere = replace(
-        host.machine(), capability=(8, 6), emulated={"fp8", "fp8-e5m2", "mxfp8", "nvfp4"}, has_kernels=True
-    )
-    monkeypatch.setattr(host, "machine", lambda: ampere)
+def test_each_part_of_sdxl_gets_one_true_verdict(files, tmp_path, use_timings):
+    use_timings(made_up_timings.AMPERE)
     *_, report = run("LoadquantCheckpointLoader", ckpt_name=hollow(files, sdxl), recipe=recipe_for(sdxl, tmp_path))
-    left = "left as it is: ComfyUI does not load it quantized."
+    left = "sdxl.safetensors. Left as it is: ComfyUI does not load it quantized."
     summary = report.partition("\n\n")[0].splitlines()
-    assert summary[-2:] == [
+    assert summary[-3:-1] == [
         f"Text encoder conditioner.embedders.{part}: {left}" for part in ("0.transformer", "1.model")
     ]
-    assert "Smaller and faster" in report and report.count("native") == 1
+    assert report.count("faster") == report.count("Smaller and faster") == 1
+
+
+@pytest.mark.parametrize("loader", ["own", "switch"])
+def test_an_image_only_checkpoint_gives_its_image_encoder(files, monkeypatch, loader):
+    """ComfyUI knows its image encoders only at full size, so what it is given stands for one."""
+    monkeypatch.setattr(
+        comfy.clip_vision, "load_clipvision_from_sd", lambda state, prefix, _: parts.take(state, prefix)
+    )
+    parts, name = nodes_module("parts"), hollow(files, svd)
+    stock, stock_vision, stock_vae = run("ImageOnlyCheckpointLoader", ckpt_name=name)
+    if loader == "own":
+        model, vision, vae, _ = run("LoadquantImageOnlyCheckpointLoader", ckpt_name=name, format="int8")
+    else:
+        (model, vision, vae), _ = behind("ImageOnlyCheckpointLoader", "int8", ckpt_name=name)
+    assert_same_model(model, stock)
+    assert quantized_weights(model.model) and stock_vision and type(vae) is type(stock_vae)
+    assert_same_state(vision, stock_vision)
 
 
 def test_a_diffusion_model_alone_is_loaded_as_the_stock_loader_does():

@@ -1,16 +1,16 @@
 """Every model that ComfyUI has, in every format, by the library and by the nodes. ComfyUI itself is the judge."""
 
 import gc
-import sys
 from dataclasses import replace
 from pathlib import Path
 
 import comfy.model_detection
 import comfy.sd
-import nodes
+import made_up_timings
 import pytest
 import without_data
 from every_model import specimens
+from graph import nodes_module
 
 import loadquant
 from comfyui_catalogue import diffusion, encoders, savings, trial
@@ -19,17 +19,14 @@ from comfyui_catalogue.specimen import empty, name_in, quietly, stored_tensors
 
 pytestmark = pytest.mark.sweep
 
-# ComfyUI imports the nodes under a name of its own.
-PACKAGE = nodes.NODE_CLASS_MAPPINGS["LoadquantSave"].__module__.rpartition(".")[0]
-conversion, loading = sys.modules[f"{PACKAGE}.conversion"], sys.modules[f"{PACKAGE}.loading"]
+conversion, loading = nodes_module("conversion"), nodes_module("loading")
 
 
 @pytest.fixture(autouse=True)
-def files(monkeypatch):
+def files(monkeypatch, use_timings):
     """The tensors and metadata of each file, by its name, on a machine that multiplies every format."""
     files = {}
-    blackwell = replace(loading.HOST.machine(), capability=(12, 0), emulated=(), has_kernels=True)
-    monkeypatch.setattr(loading.HOST, "machine", lambda: blackwell)
+    use_timings(made_up_timings.BLACKWELL)
     monkeypatch.setattr(loading.HOST, "read", lambda path: tuple(map(dict, files[path.name])))
     monkeypatch.setattr(loadquant, "quantize_state_dict", without_data.quantize_state_dict)
     monkeypatch.setattr(comfy.sd, "CLIP", without_data.Clip)

@@ -88,15 +88,15 @@ def test_the_stock_loader_runs_every_grouped_width(format):
     assert_close(forward(model), forward(stock_load(saved(flux))), format)
 
 
-def test_auto_converts_nothing_without_a_gpu_and_says_why():
+def test_auto_converts_nothing_where_no_format_is_faster_and_says_why():
     model, report = run("LoadquantDiffusionLoader", unet_name=saved(wan))
     assert torch.equal(forward(model), forward(stock_load(saved(wan))))
-    assert "not computing on an NVIDIA GPU" in report
+    assert "none of the recipe's formats is faster" in report
 
 
 def test_report_says_what_was_converted_and_that_it_is_only_smaller():
     _, report = run("LoadquantDiffusionLoader", unet_name=saved(wan), format="nvfp4")
-    assert all(words in report for words in (f"{LAYERS[wan]} ", "nvfp4", "smaller", "Weight error", "Not native here"))
+    assert all(words in report for words in (f"{LAYERS[wan]} ", "nvfp4", "smaller", "Weight error", "speed over BF16"))
 
 
 def test_a_layer_that_the_running_comfyui_loads_only_plain_is_kept(monkeypatch):

@@ -103,3 +103,22 @@ def test_unmatched_keys_are_reported():
     model, report = run("LoadquantDiffusionLoader", unet_name=saved(wan), format="fp8", loras=loras(name))
     assert "no_such_layer" in report
     assert_same_state(model.model.state_dict(), load(saved(wan), format="fp8").model.state_dict())
+
+
+KINDS = {
+    "with alpha": lambda rows, width: {"lora_up.weight": (rows, 4), "lora_down.weight": (4, width), "alpha": ()},
+    "PEFT": lambda rows, width: {"lora_B.weight": (rows, 4), "lora_A.weight": (4, width)},
+    "DoRA": lambda rows, width: {"lora_up.weight": (rows, 4), "lora_down.weight": (4, width), "dora_scale": (rows, 1)},
+    "LoKr": lambda rows, width: {"lokr_w1": (4, 4), "lokr_w2": (rows // 4, width // 4)},
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_merge_gives_the_weight_that_comfyui_computes(kind):
+    state = {f"{LAYER}.{leaf}": noise(1, *shape)[0] / 8 + (not shape) for leaf, shape in KINDS[kind](*SHAPE).items()}
+    name = save("loras", f"kind-{kind}", state)
+    source = save("diffusion_models", "wan-f32", {key: tensor.float() for key, tensor in wan().items()})
+    merged, stock = load(source, loras=loras(name, 1.0)), behind(stock_load(source), name)
+    forward(stock)
+    actual, expected = (model.model.get_submodule(LAYER).weight for model in (merged, stock))
+    assert relative_error(actual, expected) < 1e-6 < 0.01 < relative_error(expected, wan()["blocks.0.ffn.0.weight"])

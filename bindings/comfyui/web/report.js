@@ -1,16 +1,17 @@
 // Shows the text that a loadquant node returns, on the node.
 import { app } from "../../scripts/app.js";
 
-const REPORTING = ["LoadquantDiffusionLoader", "LoadquantTextEncoderLoader", "LoadquantCheckpointLoader", "LoadquantSave"];
+const REPORTING = /^Loadquant(?!Behind)(\w+Loader|Save|Compare)$/;
 
 app.registerExtension({
   name: "loadquant.report",
   nodeCreated(node) {
-    if (!REPORTING.includes(node.comfyClass)) return;
+    if (!REPORTING.test(node.comfyClass)) return;
     const box = document.createElement("textarea");
     box.className = "comfy-multiline-input loadquant-report";
     box.readOnly = true;
-    box.placeholder = "The report appears here after a run.";
+    // Without the library, the description says what to get.
+    box.placeholder = `${node.constructor.nodeData?.description ?? ""}\n\nThe report appears here after a run.`;
     const widget = node.addDOMWidget("report", "loadquant-report", box, {
       getValue: () => box.value,
       setValue: () => {},

@@ -3,10 +3,21 @@
 The package calls the C library through ctypes. It takes torch tensors and numpy arrays, and imports neither.
 """
 
-from ._api import convert, dequantize_state_dict, inspect, plan, probe, quantize_state_dict, recipes, record
+from ._api import (
+    convert,
+    dequantize_state_dict,
+    inspect,
+    model_files,
+    plan,
+    probe,
+    quantize_state_dict,
+    recipes,
+    record,
+    time_formats,
+)
 from ._errors import ErrorCode, LoadquantError
 from ._options import Options
-from ._reports import Answer, Layer, MeasuredError, Report
+from ._reports import Answer, Layer, MeasuredError, Report, Timing
 
 __version__ = "0.2.0"
 
@@ -18,13 +29,16 @@ __all__ = [
     "MeasuredError",
     "Options",
     "Report",
+    "Timing",
     "__version__",
     "convert",
     "dequantize_state_dict",
     "inspect",
+    "model_files",
     "plan",
     "probe",
     "quantize_state_dict",
     "recipes",
     "record",
+    "time_formats",
 ]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, MutableMapping
+import pathlib
+from collections.abc import Iterable, Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, overload
 
 from . import _ffi
@@ -11,7 +12,7 @@ from ._callbacks import ProgressCallback, ReduceAmaxCallback, Shield, TransformC
 from ._errors import ErrorCode, LoadquantError
 from ._merge import MergeFunction, check_merge
 from ._options import Options, Path, Recipe, encode, plain_format
-from ._reports import Answer, Report, ask
+from ._reports import Answer, Report, Timing, ask
 from ._rewrite import Rewrite
 from ._table import planned
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from ._recording import Profile
+    from ._timing import MakeLayer
 
 
 def quantize_state_dict(
@@ -119,6 +121,14 @@ def inspect(path: Path, against: Path | None = None, *, progress: ProgressCallba
         return ask(Answer, "lq_inspect_file", *paths, _file_hooks(shield, progress))
 
 
+def model_files(path: Path) -> Answer:
+    """The `files` of a model, from any one shard, their index or their folder; and their `metadata` together.
+
+    A file that stands alone is not opened, and its `metadata` is None.
+    """
+    return ask(Answer, "lq_model_files", _ffi.c_path(path, "the input"))
+
+
 def _file_hooks(shield: Shield, progress: ProgressCallback | None) -> _ffi.Hooks:
     # A whole file is one call, and Python sees Ctrl-C only while a hook runs.
     return make_hooks(shield, (lambda *_: None) if progress is None else progress)
@@ -133,6 +143,21 @@ def record(model: torch.nn.Module, *, add_to: Path | None = None, prefix: str = 
     from ._recording import Profile
 
     return Profile(model, add_to, prefix)
+
+
+def time_formats(
+    formats: Iterable[str], make_layer: MakeLayer, device: torch.device, dtype: torch.dtype, path: Path | None = None
+) -> dict[str, Timing]:
+    """Checks and times one layer in each format on `device`. Those without a `failure` make the option `measured`.
+
+    `make_layer(state, side)` loads a square linear layer the way that the model's layers are loaded. `state` has
+    `layer.weight` and `layer.bias`, plain or in the comfy dialect. The layer is called with inputs of `dtype`.
+
+    The JSON file `path` keeps the timings, and a format that it has is not run again. This needs torch.
+    """
+    from . import _timing
+
+    return _timing.time_formats(formats, make_layer, device, dtype, None if path is None else pathlib.Path(path))
 
 
 def probe() -> Answer:

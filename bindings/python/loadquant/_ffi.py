@@ -5,10 +5,12 @@ from __future__ import annotations
 import ctypes
 import os
 import struct
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_float, c_int32, c_int64, c_size_t, c_uint32, c_uint64, c_void_p
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from ._errors import ErrorCode, LoadquantError
@@ -120,6 +122,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "lq_plan_file": (_status, _handle, c_char_p, c_char_p, _out, _out),
     "lq_convert_file": (_status, _handle, c_char_p, c_char_p, c_char_p, _hooks, _out, _out),
     "lq_inspect_file": (_status, c_char_p, c_char_p, _hooks, _out, _out),
+    "lq_model_files": (_status, c_char_p, _out, _out),
     "lq_plan_new": (_status, _handle, _handle, c_char_p, _out, _out),
     "lq_plan_free": (None, _handle),
     "lq_plan_step_count": (c_size_t, _handle),
@@ -144,12 +147,14 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
 
 
 def _bundled_library() -> str:
-    """A wheel has one library. The ComfyUI nodes' copy of the package has one for each platform."""
-    stem = os.path.join(os.path.dirname(__file__), "_native")
-    if os.name == "nt":
-        return f"{stem}.dll"
-    for_this_machine = f"{stem}-{os.uname().machine}.so"
-    return for_this_machine if os.path.exists(for_this_machine) else f"{stem}.so"
+    """A wheel has one library, the ComfyUI nodes' archive one for each platform, and a clone what cargo has built."""
+    package = Path(__file__).resolve().parent
+    names = ["_native.dll"] if os.name == "nt" else [f"_native-{os.uname().machine}.so", "_native.so"]
+    paths = [package / name for name in names]
+    if package.match("bindings/python/loadquant"):
+        built = {"win32": "loadquant.dll", "darwin": "libloadquant.dylib"}.get(sys.platform, "libloadquant.so")
+        paths.append(package.parents[2] / "target" / "release" / built)
+    return str(next(filter(Path.exists, paths), paths[-1]))
 
 
 @cache

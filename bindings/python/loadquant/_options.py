@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     keep_first: int | None
     keep_last: int | None
     native: Collection[str] | None
+    measured: Mapping[str, Mapping[str, object]] | None
     loadable: str | Collection[str] | None
     checked: bool | None
     threads: int | None

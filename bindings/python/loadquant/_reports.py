@@ -44,12 +44,29 @@ class LeftOut(TypedDict):
     reason: str
 
 
+class KeptQuantized(TypedDict):
+    """The layers of one layout that only `requantize` would convert."""
+
+    layout: str
+    bits: int | None
+    layers: int
+    is_fast: bool
+
+
 class MeasuredError(TypedDict):
     """The relative L2 error of the quantized weights, from a few rows of each: the median and the largest."""
 
     typical: float
     worst: float
     worst_layer: str
+
+
+class Timing(TypedDict, total=False):
+    """A format's speed over the unquantized layer and its output's relative error, or else why it does not work."""
+
+    speed: float
+    error: float
+    failure: str
 
 
 class Answer:
@@ -94,6 +111,7 @@ class Report(Answer):
     bytes_after: int
     engines: list[str]  # In an engine dialect, those that load the result.
     error: MeasuredError | None  # None until a layer has been quantized.
+    kept_quantized: list[KeptQuantized]
     layers: list[Layer]
     left_out: list[LeftOut]
     notes: list[str]

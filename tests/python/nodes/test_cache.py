@@ -1,7 +1,6 @@
 """The ComfyUI nodes' disk cache, which needs no ComfyUI."""
 
 import errno
-import importlib.util
 import multiprocessing
 import os
 import resource
@@ -10,15 +9,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from node_package import node_module
 from safetensors import safe_open
 from safetensors.torch import load_file
 from tensors import assert_same_state, quantized, random_weight
 
 import loadquant
 
-spec = importlib.util.spec_from_file_location("cache", Path(__file__).parents[3] / "bindings/comfyui/cache.py")
-module = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(module)
+module = node_module("cache")
 
 STATE = {"weight": random_weight(100, 50)}
 ROOM_FOR_TWO = 25_000

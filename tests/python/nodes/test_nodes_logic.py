@@ -1,140 +1,29 @@
 """The ComfyUI nodes' own logic, with a stand-in for the few things that it asks of ComfyUI."""
 
-import importlib.util
 import json
-import logging
-import os
-import shutil
-import subprocess
-import sys
 import weakref
-from dataclasses import replace
 from pathlib import Path
 
+import node_package  # noqa: F401
 import pytest
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
+from stand_in_host import BLACKWELL, FIRST, NORM, SECOND, Host, machine_with, noise, patched, quantized, weights
 from tensors import assert_same_state, relative_error
 
 import loadquant
 
-FOLDER = Path(__file__).parents[3] / "bindings/comfyui"
-spec = importlib.util.spec_from_file_location("loadquant_nodes", FOLDER / "__init__.py")
-sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules[spec.name])
-
-from loadquant_nodes.conversion import Settings, convert, options_for  # noqa: E402
-from loadquant_nodes.fusing import rename_lazily  # noqa: E402
-from loadquant_nodes.machine import ALGORITHMS, Machine  # noqa: E402
-from loadquant_nodes.merging import Lora, WatchedDict, attach  # noqa: E402
-from loadquant_nodes.parts import Part, Patch, Place, Tracer  # noqa: E402
-from loadquant_nodes.reporting import whole_report  # noqa: E402
-
-BLACKWELL = Machine((12, 0), set(ALGORITHMS.values()), set(), True, (2, 10), 13)
-FIRST, SECOND, NORM = "blocks.0.fc.weight", "blocks.1.fc.weight", "blocks.0.norm.weight"
-
-
-class Host:
-    """A patch's change is a tensor to add. Like ComfyUI, it writes in place and only logs a mismatch."""
-
-    def __init__(self, folder, machine=BLACKWELL):
-        self.folder, self.machine = folder, lambda: machine
-
-    def cache_folder(self):
-        return self.folder / "cache"
-
-    def read(self, path):
-        with safe_open(path, "pt") as file:
-            return load_file(path), file.metadata() or {}
-
-    def progress_bar(self):
-        return lambda *_: self.check_interrupt()
-
-    def check_interrupt(self):
-        pass
-
-    def apply(self, patch, weight, key):
-        target = weight.narrow(*patch.offset) if patch.offset else weight
-        if target.shape == patch.change.shape:
-            target += patch.strength * patch.change
-        else:
-            logging.warning("shape mismatch")
-        return weight
-
-    def resizes(self, patch, weight, key):
-        return False
-
-    def round_to(self, weight, dtype, key):
-        return weight.to(dtype)
-
-
-def noise(*shape, seed=0, scale=0.02):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed)) * scale
-
-
-def weights():
-    tensors = {FIRST: noise(256, 256, seed=1), SECOND: noise(256, 256, seed=2), NORM: noise(256, seed=3)}
-    return {key: tensor.bfloat16() for key, tensor in tensors.items()}
-
-
-def quantized(tensors, format):
-    loadquant.quantize_state_dict(tensors, format=format, target="none")
-    return tensors
-
-
-@pytest.fixture
-def load(tmp_path):
-    path = tmp_path / "model.safetensors"
-    save_file(weights(), path)
-
-    def load(tensors=None, machine=BLACKWELL, part=None, host=None, **settings):
-        part = Part("Model", path, tensors or load_file(path), {"config": "{}"}, **(part or {}))
-        return part, "\n".join(convert(part, Settings(**settings), host or Host(tmp_path, machine)))
-
-    return load
-
-
-def patched(changes, strength=1.0):
-    return {"patches": {key: [Patch("style", strength, change)] for key, change in changes.items()}}
-
-
-@pytest.mark.parametrize(
-    ("machine", "format"),
-    [
-        (BLACKWELL, "mxfp8"),
-        (replace(BLACKWELL, torch_version=(2, 9), emulated={"mxfp8"}), "int8-convrot"),
-        (replace(BLACKWELL, algorithms={"int8_tensorwise"}), "int8-convrot"),
-        (replace(BLACKWELL, capability=(8, 6), emulated={"fp8", "fp8-e5m2", "mxfp8", "nvfp4"}), "int8-convrot"),
-    ],
-)
-def test_auto_takes_what_comfyui_runs_natively(load, machine, format):
-    part, report = load(machine=machine)
-    assert_same_state(part.tensors, quantized(weights(), format))
-    assert "Smaller and faster" in report
-
-
-@pytest.mark.parametrize(
-    ("machine", "reason"),
-    [
-        (replace(BLACKWELL, capability=None), "not computing on an NVIDIA GPU"),
-        (replace(BLACKWELL, capability=(8, 6), has_kernels=False, cuda_version=12), "built for CUDA 13, not CUDA 12"),
-    ],
-)
-def test_auto_says_why_it_converts_nothing(load, machine, reason):
-    part, report = load(machine=machine)
-    assert_same_state(part.tensors, weights())
-    assert reason in report
-
-
-def test_an_explicit_format_says_why_it_is_only_smaller(load):
-    _, report = load(machine=replace(BLACKWELL, torch_version=(2, 9), emulated={"mxfp8"}), format="mxfp8")
-    assert "Only smaller" in report and "needs torch 2.10 for it, and this is 2.9" in report
+# isort: split
+from loadquant_nodes.fusing import rename_lazily
+from loadquant_nodes.machine import ALGORITHMS
+from loadquant_nodes.merging import Lora, WatchedDict, attach
+from loadquant_nodes.parts import Part, Patch, Place, Tracer
+from loadquant_nodes.planning import Settings, options_for
+from loadquant_nodes.reporting import whole_report
 
 
 def test_a_format_that_comfyui_cannot_load_is_refused(load):
     with pytest.raises(loadquant.LoadquantError, match="cannot load nvfp4"):
-        load(machine=replace(BLACKWELL, algorithms={"float8_e4m3fn"}), format="nvfp4")
+        load(machine=machine_with({"fp8": BLACKWELL.timings["fp8"]}), format="nvfp4")
 
 
 def test_a_text_encoder_is_never_called_faster(load):
@@ -148,7 +37,7 @@ def test_layers_that_comfyui_would_not_load_quantized_stay(load, unquantizable, 
     assert [key for key in part.tensors if key.endswith("comfy_quant")] == markers
 
 
-LEFT = "Model: left as it is: ComfyUI does not load it quantized."
+LEFT = "Model: model.safetensors. Left as it is: ComfyUI does not load it quantized."
 
 
 @pytest.mark.parametrize("format", ["auto", "int8"])
@@ -181,9 +70,8 @@ def test_an_encoder_that_comfyui_loads_only_plain_is_decoded(load):
 
 def test_the_library_s_sentences_are_kept_and_the_nodes_own_come_before_the_layers(load, monkeypatch):
     monkeypatch.setattr(loadquant.Report, "__str__", lambda _: "Head.\nSet target to x, or choose y.\n\n  layers")
-    machine = replace(BLACKWELL, capability=None)
-    _, report = load(machine=machine, format="int8", part=patched({FIRST: noise(8, 8)}))
-    starts = ["Model: ", "Head.", "Set target to x, or choose y.", "Warning: LoRA", "      style", "Not native here"]
+    _, report = load(format="int8", part=patched({FIRST: noise(8, 8)}))
+    starts = ["Model: model.safetensors. Head.", "Set target to x, or choose y.", "Warning: LoRA", "      style"]
     summary, layers = report.split("\n\n")
     assert [line[: len(start)] for line, start in zip(summary.splitlines(), starts, strict=True)] == starts
     assert layers == "  layers"
@@ -371,17 +259,3 @@ def test_a_cache_hit_repeats_the_measured_error_and_the_warnings(load):
     assert f"Warning: an outlier has ruined '{FIRST}'" in first and "Weight error" in first
     assert second == first.replace("Stored in the cache.", "Loaded from the cache.") != first
     assert cold.metadata == warm.metadata == {"config": "{}"}
-
-
-@pytest.mark.parametrize("is_bundled", [True, False])
-def test_the_package_is_found_in_the_folder_or_its_absence_is_explained(tmp_path, is_bundled):
-    shutil.copytree(FOLDER, tmp_path / "installed_nodes")
-    if is_bundled:
-        shutil.copytree(Path(loadquant.__file__).parent, tmp_path / "installed_nodes/loadquant")
-    code = "import installed_nodes.library, loadquant; print(loadquant.__file__)"
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path)}
-    result = subprocess.run([sys.executable, "-S", "-c", code], env=environment, capture_output=True, text=True)
-    if is_bundled:
-        assert Path(result.stdout.strip()) == tmp_path / "installed_nodes/loadquant/__init__.py"
-    else:
-        assert "nodes need the loadquant package" in result.stderr

@@ -1,0 +1,92 @@
+"""Times each format through ComfyUI's own layers, once for each device and each version of the software."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import platform
+from functools import cache, partial
+from importlib import metadata
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import comfy.model_management as management
+import comfy.ops
+import comfy.quant_ops
+import comfyui_version
+import folder_paths
+import torch
+
+from .library import loadquant
+from .machine import Machine, loadable
+from .parts import MARKER, StateDict
+from .survey import quietly
+
+WORKING_BYTES = 1 << 30
+
+
+def formats() -> list[str]:
+    return loadable(comfy.quant_ops.QUANT_ALGOS if _kitchen() else ())
+
+
+@cache
+def machine(device: torch.device) -> Machine:
+    dtype = management.unet_manual_cast(None, device, [torch.bfloat16, torch.float16, torch.float32])
+    path = record_path(device, dtype)
+    if not path.exists():
+        logging.info("loadquant: timing each format on %s, once; the result goes to %s", _name(device), path)
+        management.free_memory(WORKING_BYTES, device)
+    with quietly():
+        timings = loadquant.time_formats(formats(), partial(_layer, device, dtype), device, dtype, path)
+    return Machine(
+        name=_name(device),
+        dtype=dtype,
+        timings=timings,
+        room=max(1, int(management.maximum_vram_for_weights(device))),
+        is_nvidia=device.type == "cuda" and management.is_nvidia(),
+        has_kernels="cuda" in _backends(),
+    )
+
+
+def record_path(device: torch.device, dtype: torch.dtype) -> Path:
+    """Named after all that the timings depend on."""
+    facts = {
+        "device": _name(device),
+        "processor": [platform.processor(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()],
+        "system": platform.platform(),
+        "driver": loadquant.probe().driver,
+        "dtype": str(dtype),
+        "versions": [torch.__version__, comfyui_version.__version__, loadquant.__version__],
+        "kernels": [_backends(), [package.version for package in metadata.distributions(name="comfy-kitchen")]],
+        # Flags such as --fast and --supports-fp8-compute.
+        "flags": [sorted(map(str, management.args.fast)), management.supports_fp8_compute(device)],
+    }
+    name = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
+    return Path(folder_paths.get_system_user_directory("loadquant"), f"timings-{name}.json")
+
+
+def _layer(device: torch.device, dtype: torch.dtype, state: StateDict, side: int) -> Any:
+    """Built as ComfyUI builds a model's layers, for a file with markers or without."""
+    config = SimpleNamespace(quant_config={"mixed_ops": True} if "layer" + MARKER in state else None)
+    operations = comfy.ops.pick_operations(dtype, dtype, load_device=device, model_config=config)
+    layer = operations.Linear(side, side, device=device, dtype=dtype)
+    torch.nn.ModuleDict({"layer": layer}).load_state_dict(state, strict=False)
+    # Under dynamic VRAM a plain layer adopts the file's tensors as they are, and is cast on each call.
+    return layer if config.quant_config else layer.to(device, dtype)
+
+
+def _name(device: torch.device) -> str:
+    """Without its number, so that equal cards share a record."""
+    ask = getattr(getattr(torch, device.type, None), "get_device_name", None)
+    return str(ask(device)) if ask else f"the {device.type.upper()} device"
+
+
+def _kitchen() -> Any:
+    return getattr(comfy.quant_ops, "ck", None)
+
+
+def _backends() -> list[str]:
+    registry = _kitchen() and _kitchen().registry
+    return sorted(filter(registry.is_available, registry.list_backends())) if registry else []

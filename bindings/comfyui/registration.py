@@ -1,0 +1,29 @@
+"""Gives ComfyUI the nodes and the switch."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from . import nodes, twins
+from .comparing import LoadquantCompare
+from .library import PROBLEM
+
+_TITLES: dict[Any, str] = {
+    nodes.LoadquantDiffusionLoader: "Load Diffusion Model (loadquant)",
+    nodes.LoadquantTextEncoderLoader: "Load Text Encoder (loadquant)",
+    nodes.LoadquantLtxTextEncoderLoader: "Load LTX Text Encoder (loadquant)",
+    nodes.LoadquantCheckpointLoader: "Load Checkpoint (loadquant)",
+    nodes.LoadquantImageOnlyCheckpointLoader: "Load Image Only Checkpoint (loadquant)",
+    nodes.LoadquantLora: "LoRA (loadquant)",
+    nodes.LoadquantSave: "Save Quantized (loadquant)",
+    nodes.LoadquantRecord: "Record Profile (loadquant)",
+    LoadquantCompare: "Compare Models (loadquant)",
+}
+if PROBLEM is not None:
+    logging.warning("loadquant: %s", PROBLEM)
+    for node in _TITLES:
+        node.DESCRIPTION = PROBLEM
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (*_TITLES, *twins.install())}
+NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: title for node, title in _TITLES.items()}

@@ -1,0 +1,97 @@
+"""The switch: reads its settings, and rewrites a prompt so that each stock loader's twin runs in its place."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from .planning import Settings
+
+TWIN_PREFIX = "LoadquantBehind"
+# A twin's one input of its own. It holds the switch's values, so that a change of them loads the model again.
+INPUT = "loadquant"
+# Each value's variable in the environment, which goes first, and its ComfyUI setting.
+SOURCES = {
+    "format": ("LOADQUANT_ALL", "Loadquant.Format"),
+    "budget": ("LOADQUANT_BUDGET", "Loadquant.Budget"),
+    "cache_gb": ("LOADQUANT_CACHE_GB", "Loadquant.CacheGB"),
+}
+OFF = {"", "off", "0", "false", "no", "none"}
+ON = {"on", "1", "true", "yes"}
+# These nodes read a model's weights to make another model, which the rounding would spoil for good.
+READS_WEIGHTS = re.compile(r"(Model|CLIP)(Merge|Save)|(ImageOnly)?CheckpointSave|TrainLora")
+
+Prompt = dict[str, Any]
+
+
+def read(environment: Mapping[str, str], saved: Mapping[str, object]) -> dict[str, str] | None:
+    """The switch's values as text, or None if it is off."""
+    # The quotes of `set NAME="value"` become a part of the value on Windows.
+    given = {
+        name: environment.get(variable) or saved.get(setting) or "" for name, (variable, setting) in SOURCES.items()
+    }
+    values = {name: str(value).strip(" \t\r\n\"'").lower() for name, value in given.items()}
+    if values["format"] in OFF:
+        return None
+    format = "auto" if values["format"] in ON else values["format"]
+    return {**values, "format": format, "budget": "" if values["budget"] in OFF else values["budget"]}
+
+
+def settings_of(values: Mapping[str, str]) -> Settings:
+    size = re.fullmatch(r"(\d+(?:[.,]\d+)?) *(?:gi?b?)?", "0" if values["cache_gb"] in OFF else values["cache_gb"])
+    if size is None:
+        raise ValueError(f"the cache size is {values['cache_gb']!r}, which is no number of gigabytes")
+    cache_gb = float(size[1].replace(",", "."))
+    return Settings(format=values["format"], budget=values["budget"], cache_gb=cache_gb, behind_stock=True)
+
+
+def rewritten(prompt: Prompt, values: Mapping[str, str] | None, loaders: Collection[str]) -> Prompt:
+    """Subgraphs are flat by now. Twins, as in the prompt that an image has saved, follow the switch as it is today."""
+    nodes = {id: _as_stock(node, loaders) for id, node in prompt.items() if _is_node(node)}
+    if values is not None:
+        exact = _needed_exact(nodes)
+        for id, node in nodes.items():
+            if node["class_type"] in loaders:
+                own = json.dumps({**values, "stock_because": exact.get(id)})
+                nodes[id] = {
+                    **node,
+                    "class_type": TWIN_PREFIX + node["class_type"],
+                    "inputs": {**node["inputs"], INPUT: own},
+                }
+    return {**prompt, **nodes}
+
+
+def _is_node(node: object) -> bool:
+    """Anything else is left for ComfyUI to refuse."""
+    return isinstance(node, dict) and isinstance(node.get("class_type"), str) and isinstance(node.get("inputs"), dict)
+
+
+def _as_stock(node: dict[str, Any], loaders: Collection[str]) -> dict[str, Any]:
+    stock = node["class_type"].removeprefix(TWIN_PREFIX)
+    if stock == node["class_type"] or stock not in loaders:
+        return node
+    return {
+        **node,
+        "class_type": stock,
+        "inputs": {name: value for name, value in node["inputs"].items() if name != INPUT},
+    }
+
+
+def _needed_exact(nodes: Prompt) -> dict[str, str]:
+    """Each node whose output must not be quantized, and why."""
+    pending: list[tuple[object, str]] = []
+    for node in nodes.values():
+        if node["class_type"] == "LoadquantCompare":
+            pending.append((node["inputs"].get("reference"), "it is the reference of a comparison"))
+        elif READS_WEIGHTS.match(node["class_type"]):
+            pending += [(value, f"its weights go into {node['class_type']}") for value in node["inputs"].values()]
+    reasons: dict[str, str] = {}
+    while pending:
+        link, reason = pending.pop()
+        source = str(link[0]) if isinstance(link, list) and len(link) == 2 else None
+        if source is not None and source in nodes and source not in reasons:
+            reasons[source] = reason
+            pending += [(value, reason) for value in nodes[source]["inputs"].values()]
+    return reasons

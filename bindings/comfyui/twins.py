@@ -1,0 +1,139 @@
+"""A hidden twin of each stock loader, with its inputs and outputs, and the hook that puts them into prompts."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import nodes as stock
+from aiohttp import web
+from server import PromptServer
+
+from . import switch
+from .library import require
+from .loading import CheckpointLoad, DiffusionLoad, NothingConverted, TextEncoderLoad
+from .planning import Settings
+from .sockets import Inputs, path_of
+
+Loaded = tuple[Any, ...]  # The stock loader's outputs, then the lines of the report.
+
+
+def _diffusion(settings: Settings, unet_name: str, weight_dtype: str) -> Loaded:
+    model, lines = DiffusionLoad(path_of("diffusion_models", unet_name), settings).load()
+    if weight_dtype != "default":
+        lines.insert(1, f"Note: this takes the place of the loader's weight_dtype, {weight_dtype}.")
+    return model, lines
+
+
+def _encoders(settings: Settings, type: str = "stable_diffusion", device: str = "default", **names: str) -> Loaded:
+    if unknown := [name for name in names if not name.startswith("clip_name")]:
+        raise TypeError(f"the input {unknown[0]} is new to loadquant")
+    paths = tuple(path_of("text_encoders", names[name]) for name in sorted(names))
+    return TextEncoderLoad(paths, type, replace(settings, on_cpu=device == "cpu")).load()
+
+
+def _ltx_encoder(settings: Settings, text_encoder: str, ckpt_name: str, device: str = "default") -> Loaded:
+    encoder, checkpoint = path_of("text_encoders", text_encoder), path_of("checkpoints", ckpt_name)
+    return TextEncoderLoad((encoder,), "ltxv", replace(settings, on_cpu=device == "cpu"), checkpoint).load()
+
+
+def _checkpoint(settings: Settings, ckpt_name: str) -> Loaded:
+    return CheckpointLoad(path_of("checkpoints", ckpt_name), settings).load()
+
+
+def _image_only(settings: Settings, ckpt_name: str) -> Loaded:
+    return CheckpointLoad(path_of("checkpoints", ckpt_name), settings, is_image_only=True).load()
+
+
+# ControlNets and model patches are not here, because ComfyUI ignores their scales.
+LOADERS: dict[str, tuple[tuple[str, ...], Callable[..., Loaded]]] = {
+    "UNETLoader": (("MODEL",), _diffusion),
+    "CLIPLoader": (("CLIP",), _encoders),
+    "DualCLIPLoader": (("CLIP",), _encoders),
+    "TripleCLIPLoader": (("CLIP",), _encoders),
+    "QuadrupleCLIPLoader": (("CLIP",), _encoders),
+    "LTXAVTextEncoderLoader": (("CLIP",), _ltx_encoder),
+    "CheckpointLoaderSimple": (("MODEL", "CLIP", "VAE"), _checkpoint),
+    "ImageOnlyCheckpointLoader": (("MODEL", "CLIP_VISION", "VAE"), _image_only),
+}
+
+
+class Twin:
+    DESCRIPTION = "Takes a stock loader's place while loadquant's switch is on. Use the stock loader in workflows."
+    CATEGORY = "loadquant"
+    FUNCTION = "load"
+    DEV_ONLY = True
+    STOCK: ClassVar[str]
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        inputs: Inputs = stock.NODE_CLASS_MAPPINGS[cls.STOCK].INPUT_TYPES()
+        return {**inputs, "optional": {**inputs.get("optional", {}), switch.INPUT: ("LOADQUANT_SWITCH", {})}}
+
+    def load(self, **inputs: Any) -> dict[str, Any]:
+        outputs, lines = self._convert(json.loads(inputs.pop(switch.INPUT)), inputs)
+        report = "\n".join(lines)
+        logging.info("loadquant: %s", report)
+        if outputs is None:
+            loader = stock.NODE_CLASS_MAPPINGS[self.STOCK]()
+            result = getattr(loader, loader.FUNCTION)(**inputs)
+            outputs = getattr(result, "args", result)  # ComfyUI's newer kind of node wraps its outputs.
+        return {"ui": {"loadquant": [report]}, "result": tuple(outputs)}
+
+    def _convert(self, values: dict[str, str], inputs: dict[str, Any]) -> tuple[list[Any] | None, list[str]]:
+        """The outputs, or None if the stock loader is to make them; and the report."""
+        files = ", ".join(str(value) for name, value in inputs.items() if "name" in name or name == "text_encoder")
+        if values["stock_because"]:
+            return None, [f"Loaded as stock: {files}: {values['stock_because']}."]
+        try:
+            require()
+            *outputs, lines = LOADERS[self.STOCK][1](switch.settings_of(values), **inputs)
+            return outputs, lines
+        except NothingConverted as nothing:
+            first, *rest = nothing.args[0]
+            return None, [f"Loaded as stock. {first}", *rest]
+        except Exception as cause:  # The workflow ran without us, so it must still run. A cancel is no Exception.
+            logging.debug("loadquant: the conversion failed", exc_info=True)
+            return None, [f"Warning: loaded as stock: {files}: {str(cause) or type(cause).__name__}"]
+
+
+def install() -> list[type]:
+    """Hooks into the server, if there is one. Returns a twin for each stock loader that gives what we would."""
+    twins = {
+        name: type(switch.TWIN_PREFIX + name, (Twin,), {"STOCK": name, "RETURN_TYPES": outputs})
+        for name, (outputs, _) in LOADERS.items()
+        if tuple(getattr(stock.NODE_CLASS_MAPPINGS.get(name), "RETURN_TYPES", ())) == outputs
+    }
+    server = getattr(PromptServer, "instance", None)
+    if server is not None:
+        _hook(server, list(twins))
+    return list(twins.values())
+
+
+def _hook(server: Any, loaders: list[str]) -> None:
+    # A prompt handler is not told whose prompt it is, and settings belong to a user.
+    request: ContextVar[web.Request] = ContextVar("request")
+
+    @web.middleware
+    async def remember(current: web.Request, handler: Any) -> Any:
+        request.set(current)
+        return await handler(current)
+
+    def saved_settings() -> dict[str, object]:
+        with suppress(LookupError, web.HTTPException):  # No request, or no such user.
+            return dict(server.user_manager.settings.get_settings(request.get()))
+        return {}
+
+    def rewrite(body: Any) -> Any:
+        if isinstance(body, dict) and isinstance(body.get("prompt"), dict):
+            body["prompt"] = switch.rewritten(body["prompt"], switch.read(os.environ, saved_settings()), loaders)
+        return body
+
+    server.app.middlewares.append(remember)
+    server.add_on_prompt_handler(rewrite)

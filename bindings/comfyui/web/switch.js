@@ -1,0 +1,97 @@
+// The switch's settings, and the verdicts of the loaders that it has stepped behind, wherever those lie.
+import { api } from "../../scripts/api.js";
+import { app } from "../../scripts/app.js";
+
+const formats = ["off", "auto"];
+const reports = new Map(); // The latest of each node.
+const panel = document.createElement("div");
+panel.className = "loadquant-verdicts";
+panel.style.cssText = "padding: 12px; height: 100%; overflow: auto; font-size: 13px";
+
+// Reports hold file and tensor names, so they only ever become text.
+function element(tag, text, style) {
+  const made = document.createElement(tag);
+  made.textContent = text;
+  made.style.cssText = `white-space: pre-wrap; overflow-wrap: anywhere; ${style}`;
+  return made;
+}
+
+function entry(report) {
+  const [summary, ...layers] = report.split("\n\n");
+  const [verdict, ...rest] = summary.split("\n");
+  const section = element("section", "", "margin-bottom: 16px");
+  section.append(element("div", verdict, "font-weight: bold"), element("div", rest.join("\n"), ""));
+  if (layers.length > 0) {
+    const details = element("details", "", "");
+    details.append(element("summary", "Layers", "cursor: pointer"), element("div", layers.join("\n\n"), ""));
+    section.append(details);
+  }
+  return section;
+}
+
+function show(node, report) {
+  if (reports.get(node) === report) return; // ComfyUI sends a cached node's output again on each run.
+  if (reports.size === 0) {
+    app.extensionManager.registerSidebarTab({
+      id: "loadquant",
+      icon: "pi pi-bolt",
+      title: "loadquant",
+      tooltip: "What loadquant did to each model",
+      type: "custom",
+      render: (container) => container.replaceChildren(panel),
+    });
+  }
+  reports.delete(node);
+  reports.set(node, report);
+  panel.replaceChildren(...[...reports.values()].reverse().map(entry));
+
+  const [verdict, ...rest] = report.split("\n\n")[0].split("\n");
+  const lines = [verdict, ...rest.filter((line) => /^(Smaller|Only smaller|Warning|Note: nothing)/.test(line))];
+  const severity = lines.some((line) => line.startsWith("Warning")) ? "warn" : "info";
+  app.extensionManager.toast.add({ severity, summary: "loadquant", detail: lines.slice(0, 4).join("\n"), life: 12000 });
+}
+
+// The dialog lists a group's settings from the last to the first.
+const settings = [
+  {
+    id: "Loadquant.CacheGB",
+    name: "Cache size in GB",
+    tooltip: "Keeps converted models in models/loadquant_cache. 0 is off. LOADQUANT_CACHE_GB overrides it.",
+    type: "number",
+    defaultValue: 0,
+    attrs: { min: 0 },
+  },
+  {
+    id: "Loadquant.Budget",
+    name: "Budget for each model",
+    tooltip:
+      "Empty for none. With a size such as 12GiB, or gpu, a model is converted only as far as it takes to fit, " +
+      "down to 4 bits. LOADQUANT_BUDGET overrides it.",
+    type: "text",
+    defaultValue: "",
+  },
+  {
+    id: "Loadquant.Format",
+    name: "Quantize behind the stock loaders",
+    tooltip: "auto times each format on this machine, once, and takes the best. LOADQUANT_ALL overrides it.",
+    type: "combo",
+    defaultValue: "off",
+    options: () => formats,
+  },
+];
+
+app.registerExtension({
+  name: "loadquant.switch",
+  settings: settings.map((setting) => ({ ...setting, category: ["loadquant", "Every workflow", setting.id] })),
+  beforeRegisterNodeDef(_, definition) {
+    if (definition.name !== "LoadquantDiffusionLoader") return;
+    const quantized = definition.input.optional.format[0].filter((format) => !/^b?f16$/.test(format));
+    formats.splice(1, Infinity, ...quantized);
+  },
+  setup() {
+    api.addEventListener("executed", ({ detail }) => {
+      const report = detail.output?.loadquant?.[0];
+      if (report) show(detail.node, report);
+    });
+  },
+});

@@ -1,0 +1,50 @@
+//! What `auto` takes when the caller has timed each format on its machine.
+
+use std::collections::BTreeMap;
+
+use super::request::Request;
+use crate::format::Format;
+use crate::options::Measurement;
+
+/// Formats that are this close to the fastest count as equally fast, and the most accurate of them wins.
+const NEARLY_AS_FAST: f64 = 0.9;
+
+/// Of `candidates`, which have one width and are in the recipe's order, those that `auto` may use. The best is first.
+pub(super) fn ranked(
+    request: &Request,
+    measured: &BTreeMap<Format, Measurement>,
+    candidates: impl Iterator<Item = Format>,
+) -> Vec<Format> {
+    let mut formats: Vec<_> = candidates.filter(|format| measured.contains_key(format)).collect();
+    // INT4 has several times the divergence of W4A8, which no speed makes up for.
+    if formats.contains(&Format::W4a8) {
+        formats
+            .retain(|&format| format != Format::Int4Convrot || request.model.recipe.formats.first() == Some(&format));
+    }
+    let is_faster = |format: &Format| measured[format].is_faster();
+    let is_for_speed = formats.iter().any(is_faster);
+    if request.gains_memory_only() {
+        return formats;
+    }
+    if is_for_speed {
+        formats.retain(is_faster);
+    } else if request.options.budget.is_none() {
+        return Vec::new();
+    }
+
+    let is_narrow = formats.iter().any(|format| format.bits() < 8);
+    let has_first_choice = request.model.recipe.formats.first().is_some_and(|first| formats.first() == Some(first));
+    // Below 8 bits the errors differ too much to trade them for speed, and the recipe's order knows them.
+    if is_for_speed && (is_narrow || has_first_choice) {
+        return formats;
+    }
+    // One layer does not show how badly plain INT8 takes the outliers of some models.
+    let has_rotated = formats.contains(&Format::Int8Convrot);
+    let contends = |format: &Format| *format != Format::Int8 || !has_rotated;
+    let fastest =
+        formats.iter().filter(|format| contends(format)).map(|format| measured[format].speed).fold(0.0, f64::max);
+    let trails =
+        |format: &Format| !contends(format) || (!is_narrow && measured[format].speed < NEARLY_AS_FAST * fastest);
+    formats.sort_by(|a, b| trails(a).cmp(&trails(b)).then(measured[a].error.total_cmp(&measured[b].error)));
+    formats
+}

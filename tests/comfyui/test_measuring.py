@@ -1,0 +1,73 @@
+"""The machine test, really run on the CPU device through ComfyUI's own layers."""
+
+import json
+
+import comfy.ops
+import pytest
+import torch
+from graph import WEIGHT_ERROR, forward, nodes_module, quantized_weights, run, stock_load
+from small_models import saved, wan
+from tensors import relative_error
+
+from loadquant import _timing
+
+measuring = nodes_module("measuring")
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(autouse=True)
+def unmeasured(use_timings, monkeypatch, tmp_path):
+    use_timings(None)
+    monkeypatch.setattr(measuring.folder_paths, "get_system_user_directory", lambda _: tmp_path)
+    measuring.machine.cache_clear()
+    yield
+    measuring.machine.cache_clear()
+
+
+def test_every_format_works_and_the_report_shows_it(tmp_path):
+    model, report = run("LoadquantDiffusionLoader", unet_name=saved(wan))
+    timings = measuring.machine(CPU).timings
+    print(timings)
+    assert list(timings) == measuring.formats() and len(timings) >= 7
+    for format, timing in timings.items():
+        assert 0.9 * WEIGHT_ERROR[format] < timing["error"] < 0.03 + 2 * WEIGHT_ERROR[format]
+        assert f"{format} {timing['speed']:.2f} (" in report
+    is_faster = any(timings[format]["speed"] >= 1.05 for format in ("mxfp8", "fp8", "int8", "int8-convrot"))
+    assert bool(quantized_weights(model.model)) == is_faster
+    assert relative_error(forward(model), forward(stock_load(saved(wan)))) < 0.08
+    (record,) = tmp_path.iterdir()
+    assert json.loads(record.read_text()) == timings
+
+
+def test_it_runs_once_for_each_version_of_the_software(monkeypatch):
+    monkeypatch.setattr(_timing, "SIDES", (256,))
+    monkeypatch.setattr(_timing, "SECONDS_EACH", 0)
+    first = measuring.machine(CPU)
+    measuring.machine.cache_clear()
+    monkeypatch.setattr(comfy.ops, "pick_operations", None)
+    assert measuring.machine(CPU) == first
+    measuring.machine.cache_clear()
+    monkeypatch.setattr(measuring.comfyui_version, "__version__", "99.0.0")
+    with pytest.raises(TypeError):
+        measuring.machine(CPU)
+
+
+def test_a_format_that_raises_or_is_wrong_in_comfyui_is_not_offered(monkeypatch):
+    monkeypatch.setattr(_timing, "SIDES", (256,))
+    monkeypatch.setattr(_timing, "SECONDS_EACH", 0)
+    load = comfy.ops._load_quantized_module
+
+    def faulty(module, super_load, state, prefix, *rest, **options):
+        marker = json.loads(bytes(state[f"{prefix}comfy_quant"].tolist())) if f"{prefix}comfy_quant" in state else {}
+        if marker.get("convrot"):
+            # As a ComfyUI from before the rotation would read it.
+            state[f"{prefix}comfy_quant"] = torch.tensor(list(b'{"format": "int8_tensorwise"}'), dtype=torch.uint8)
+        elif marker.get("format") == "int8_tensorwise":
+            raise NotImplementedError("no integer product on this device")
+        load(module, super_load, state, prefix, *rest, **options)
+
+    monkeypatch.setattr(comfy.ops, "_load_quantized_module", faulty)
+    model, report = run("LoadquantDiffusionLoader", unet_name=saved(wan), budget="1")
+    assert "Not offered: int8-convrot does not work on the CPU device: its output is wrong" in report
+    assert "Not offered: int8 does not work on the CPU device: it raises NotImplementedError" in report
+    assert "int8" not in report.partition("\n")[0] and quantized_weights(model.model)

@@ -1,0 +1,136 @@
+"""With the switch on, each stock loader gives a quantized model, or else just what it would have given."""
+
+import json
+import re
+from importlib.resources import files
+
+import comfy.model_management
+import comfy.utils
+import made_up_timings
+import nodes
+import pytest
+import torch
+from graph import behind, encode, forward, load, nodes_module, quantized_weights, rebuilt, run, stock_load
+from small_models import checkpoint, clip_l, flux, save, saved, t5, wan
+from tensors import assert_same_state
+
+import loadquant
+
+twins = nodes_module("twins")
+
+
+def unet(name, format="auto", weight_dtype="default", **more):
+    (model,), report = behind("UNETLoader", format, unet_name=name, weight_dtype=weight_dtype, **more)
+    return model, report
+
+
+def is_stock(model):
+    return model.cached_patcher_init[0].__module__ == "comfy.sd"
+
+
+@pytest.mark.parametrize("loader", twins.LOADERS)
+def test_each_twin_has_the_stock_loaders_inputs_and_outputs(loader):
+    stock, twin = (nodes.NODE_CLASS_MAPPINGS[prefix + loader] for prefix in ("", "LoadquantBehind"))
+    inputs = twin.INPUT_TYPES()
+    del inputs["optional"]["loadquant"]
+    assert inputs == {"optional": {}} | stock.INPUT_TYPES() and tuple(stock.RETURN_TYPES) == twin.RETURN_TYPES
+
+
+def test_the_result_is_that_of_our_own_loader(use_timings):
+    use_timings(made_up_timings.AMPERE)
+    model, report = unet(saved(flux))
+    expected = forward(load(saved(flux), format="int8-convrot"))
+    assert torch.equal(forward(model), expected) and torch.equal(forward(rebuilt(model)), expected)
+    assert "to int8-convrot" in report.partition("\n")[0]
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({}, "none of the recipe's formats is faster"),
+        ({"format": "fp9"}, "fp9"),
+        ({"format": "fp8", "budget": "plenty"}, "'plenty' is no budget"),
+        ({"format": "fp8", "budget": "1TB"}, "fits the budget"),
+    ],
+)
+def test_a_model_that_is_not_converted_loads_as_stock_with_its_weight_dtype(settings, cause):
+    model, report = unet(saved(wan), weight_dtype="fp8_e5m2", **settings)
+    (stock,) = run("UNETLoader", unet_name=saved(wan), weight_dtype="fp8_e5m2")
+    assert_same_state(model.model.state_dict(), stock.model.state_dict())
+    assert is_stock(model) and "oaded as stock" in report.partition("\n")[0] and cause in report
+
+
+def test_a_model_that_we_cannot_convert_loads_as_stock():
+    state = wan()
+    state["blocks.1.ffn.0.weight"][0, 0] = torch.inf
+    model, report = unet(save("diffusion_models", "infinite", state), "int8")
+    assert is_stock(model) and re.match(r"Warning: loaded as stock: infinite.safetensors: .*blocks.1.ffn.0", report)
+
+
+def test_a_file_that_nobody_loads_fails_as_it_does_in_stock(caplog):
+    with pytest.raises(RuntimeError, match="Could not detect model type"):
+        unet(save("diffusion_models", "no-model", {"x": torch.zeros(1)}), "int8")
+    caplog.clear()
+
+
+def test_a_cancel_does_not_start_the_stock_loader(monkeypatch):
+    monkeypatch.setattr(comfy.utils, "PROGRESS_BAR_HOOK", lambda *_, **__: nodes.interrupt_processing())
+    with pytest.raises(comfy.model_management.InterruptProcessingException):
+        unet(saved(flux), "fp8")
+
+
+def test_an_fp8_file_is_requantized_only_where_it_is_slow(use_timings):
+    state = flux()
+    loadquant.quantize_state_dict(state, format="fp8")
+    name = save("diffusion_models", "flux-in-fp8", state)
+    use_timings(made_up_timings.BLACKWELL)
+    model, report = unet(name)
+    assert is_stock(model) and "fp8 already, which is fast on this machine" in report
+    use_timings(made_up_timings.AMPERE)
+    model, report = unet(name)
+    assert {layer._layout_cls for layer in quantized_weights(model.model).values()} == {"TensorWiseINT8Layout"}
+    assert torch.allclose(forward(model), forward(stock_load(name)), atol=0.1)
+
+
+def test_encoders_and_checkpoints_are_those_of_our_own_loaders(small_text_encoders):
+    first, second = saved(clip_l, "text_encoders"), saved(t5, "text_encoders")
+    own, _ = run("LoadquantTextEncoderLoader", clip_name=first, clip_name2=second, type="flux", format="int8")
+    (clip,), _ = behind("DualCLIPLoader", "int8", clip_name2=second, clip_name1=first, type="flux", device="cpu")
+    (model, inside, _), _ = behind("CheckpointLoaderSimple", "int8", ckpt_name=saved(checkpoint, "checkpoints"))
+    assert torch.equal(encode(clip), encode(own)) and quantized_weights(inside.cond_stage_model)
+    assert torch.equal(forward(model), forward(load(saved(flux), format="int8")))
+    (clip,), report = behind("CLIPLoader", "int8", clip_name=first, type="stable_diffusion")
+    assert is_stock(clip.patcher) and "ComfyUI does not load it quantized" in report.partition("\n")[0]
+
+
+# What else the templates load. None of these loaders reads scales for a diffusion model or a text encoder.
+ADD_ONS = {"ControlNetLoader", "ModelPatchLoader"}
+OTHERS = {
+    *("VAELoader", "LTXVAudioVAELoader", "LoraLoader", "LoraLoaderModelOnly", "CLIPVisionLoader", "StyleModelLoader"),
+    *("UpscaleModelLoader", "LatentUpscaleModelLoader", "AudioEncoderLoader", "ConditioningLoader", "LoadMoGeModel"),
+    *("LoadDA3Model", "SAM3DBody_Loader", "LoadBackgroundRemovalModel", "OpticalFlowLoader"),
+    "FrameInterpolationModelLoader",
+}
+
+
+def test_the_switch_reaches_every_diffusion_model_and_text_encoder_of_the_official_templates():
+    counts = dict.fromkeys(["with local files", "reached", "in a subgraph", "with an add-on"], 0)
+    for path in (files("comfyui_workflow_templates_json") / "templates").glob("*.json"):
+        workflow = json.loads(path.read_bytes())
+        if "nodes" not in workflow:
+            continue
+        subgraphs = {graph["id"]: graph for graph in workflow.get("definitions", {}).get("subgraphs", [])}
+        inner = [node for graph in subgraphs.values() for node in graph["nodes"]]
+        loaders = {
+            node["type"]
+            for node in workflow["nodes"] + inner
+            if re.search(r'\.(safetensors|sft|ckpt|pth?|bin)"', json.dumps(node.get("widgets_values")))
+            and node["type"] not in subgraphs
+            and "Note" not in node["type"]
+        }
+        assert loaders <= twins.LOADERS.keys() | ADD_ONS | OTHERS, path.name
+        is_inside = any(node["type"] in twins.LOADERS for node in inner)
+        for name, holds in zip(counts, (loaders, loaders & twins.LOADERS.keys(), is_inside, loaders & ADD_ONS)):
+            counts[name] += bool(holds)
+    # The figures in docs/comfyui.md.
+    assert list(counts.values()) == [261, 0, 0, 0], counts

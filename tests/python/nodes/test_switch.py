@@ -1,0 +1,82 @@
+"""The switch's values as people type them, and what it does to a prompt."""
+
+import copy
+import json
+
+import pytest
+from node_package import node_module
+
+switch = node_module("switch")
+LOADERS = ["UNETLoader", "CLIPLoader"]
+ON = switch.read({"LOADQUANT_ALL": "auto"}, {})
+
+
+def node(class_type, **inputs):
+    return {"class_type": class_type, "inputs": inputs, "_meta": {"title": class_type}}
+
+
+PROMPT = {
+    "5:1": node("UNETLoader", unet_name="a.safetensors", weight_dtype="default"),
+    "2": node("CLIPLoader", clip_name=["7", 0], type="wan"),
+    "3": node("LoraLoaderModelOnly", model=["5:1", 0]),
+    "4": node("KSampler", model=["3", 0]),
+}
+
+
+@pytest.mark.parametrize("value", ["", " ", "off", "OFF", "0", "false", "no", '""'])
+def test_values_that_mean_off(value):
+    assert switch.read({"LOADQUANT_ALL": value}, {}) is None
+
+
+@pytest.mark.parametrize("value", ["auto", " Auto ", '"auto"', "1", "true", "ON", "auto\r"])
+def test_values_that_mean_auto(value):
+    assert switch.settings_of(switch.read({"LOADQUANT_ALL": value}, {})).format == "auto"
+
+
+def test_the_environment_goes_before_each_setting():
+    saved = {"Loadquant.Format": "fp8", "Loadquant.Budget": "12GiB", "Loadquant.CacheGB": 40}
+    assert switch.read({}, {}) is None and switch.read({"LOADQUANT_ALL": "off"}, saved) is None
+    settings = switch.settings_of(switch.read({"LOADQUANT_ALL": "nvfp4", "LOADQUANT_BUDGET": ""}, saved))
+    assert (settings.format, settings.budget, settings.cache_gb, settings.behind_stock) == ("nvfp4", "12gib", 40, True)
+
+
+@pytest.mark.parametrize(
+    ("typed", "size"), [("20", 20), ("20GB", 20), ("2,5 gb", 2.5), ("off", 0), ("lots", None), ("-1", None)]
+)
+def test_cache_sizes(typed, size):
+    values = switch.read({"LOADQUANT_ALL": "1", "LOADQUANT_CACHE_GB": typed}, {})
+    if size is None:
+        with pytest.raises(ValueError, match=typed):
+            switch.settings_of(values)
+    else:
+        assert switch.settings_of(values).cache_gb == size
+
+
+def test_only_the_loaders_change_and_turning_it_off_undoes_that():
+    original = copy.deepcopy(PROMPT)
+    on = switch.rewritten(original, ON, LOADERS)
+    assert original == PROMPT == switch.rewritten(original, None, LOADERS) == switch.rewritten(on, None, LOADERS)
+    assert [id for id in PROMPT if on[id] != PROMPT[id]] == ["5:1", "2"]
+    assert switch.rewritten(on, ON, LOADERS) == on
+
+
+@pytest.mark.parametrize(
+    ("reader", "is_left"),
+    [
+        (node("ModelMergeSimple", model1=["3", 0]), True),
+        (node("CheckpointSave", model=["3", 0]), True),
+        (node("TrainLoraNode", model=["3", 0]), True),
+        (node("LoadquantCompare", reference=["3", 0]), True),
+        (node("LoadquantCompare", candidate=["3", 0]), False),
+        (node("LoadquantSave", model=["5:1", 0]), False),
+    ],
+)
+def test_a_model_whose_exact_weights_are_wanted_stays_stock(reader, is_left):
+    on = switch.rewritten(PROMPT | {"9": reader}, ON, LOADERS)
+    reasons = [json.loads(on[id]["inputs"]["loadquant"])["stock_because"] for id in ("5:1", "2")]
+    assert [reason is not None for reason in reasons] == [is_left, False]
+
+
+def test_a_malformed_prompt_is_left_for_comfyui_to_refuse():
+    prompt = {"1": None, "2": {"inputs": {}}, "3": {"class_type": "UNETLoader"}, "4": node("ModelSave", model=["4", 0])}
+    assert switch.rewritten(prompt, ON, LOADERS) == prompt

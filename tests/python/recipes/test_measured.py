@@ -1,0 +1,72 @@
+"""The option `measured`. All the timings here are made up."""
+
+import made_up_timings as made_up
+import pytest
+import torch
+
+import loadquant
+
+OWN_CHOICE = {"version": 1, "formats": ["mxfp8", "int8-convrot", "nvfp4"], "layers": [{"match": "*"}]}
+
+
+def formats(timings, width=512, **options):
+    state = {"fc.weight": torch.empty(512, width, dtype=torch.bfloat16)}
+    options = {"recipe": "all-linear", "loadable": list(timings), "target": "none", **options}
+    return loadquant.plan(state, measured=made_up.working(timings), **options).layers[0]["format"]
+
+
+@pytest.mark.parametrize(
+    ("speeds", "expected"),
+    [
+        ({"mxfp8": 2.0, "int8-convrot": 1.81}, "int8-convrot"),
+        ({"mxfp8": 2.0, "int8-convrot": 1.79}, "mxfp8"),
+        ({"fp8": 2.0, "mxfp8": 1.9}, "mxfp8"),
+        ({"fp8": 1.1, "int8-convrot": 1.0}, "fp8"),
+        ({"int8": 2.5, "int8-convrot": 2.0}, "int8-convrot"),
+        ({"int8": 2.5}, "int8"),
+        ({"int8-convrot": 1.04}, None),
+        ({"nvfp4": 4.0, "int4-convrot": 4.0}, None),
+    ],
+)
+def test_auto_takes_the_most_accurate_within_a_tenth_of_the_fastest(speeds, expected):
+    for target in ("none", "sm_86", "sm_120"):
+        assert formats(made_up.timings(speeds), target=target) == expected
+
+
+@pytest.mark.parametrize(
+    ("timings", "expected"),
+    [
+        (made_up.timings({"mxfp8": 1.2, "int8-convrot": 2.0}), "mxfp8"),
+        (made_up.timings({"mxfp8": 0.99, "int8-convrot": 2.0}), "int8-convrot"),
+        (made_up.timings({"int8-convrot": 2.0}, failures=["mxfp8"]), "int8-convrot"),
+        (made_up.ADA_WITH_CUDA_12, "fp8"),
+    ],
+)
+def test_a_recipes_first_choice_holds_where_it_works_and_is_faster(timings, expected):
+    assert formats(timings, recipe=OWN_CHOICE) == expected
+    assert loadquant.recipes("minimax-h3")["formats"][0] == OWN_CHOICE["formats"][0]
+
+
+@pytest.mark.parametrize(
+    ("timings", "expected"),
+    [
+        (made_up.AMPERE, "w4a8"),
+        (made_up.BLACKWELL, "nvfp4"),
+        (made_up.NOTHING_FASTER, "w4a8"),
+        (made_up.timings({"int4-convrot": 3}, failures=["w4a8"]), "int4-convrot"),
+        (made_up.timings({}, failures=["w4a8", "nvfp4", "int4-convrot"]), "w5a8"),
+    ],
+)
+def test_a_budget_goes_down_through_the_formats_that_work(timings, expected):
+    assert formats(timings, budget=1) == expected
+
+
+def test_a_layer_that_misfits_takes_only_a_format_that_is_faster():
+    assert formats(made_up.BLACKWELL, width=264) == "int8"
+    assert formats(made_up.timings({"mxfp8": 2}), width=264) is None
+
+
+@pytest.mark.parametrize("measured", [{"fp9": {"speed": 1, "error": 0}}, {"fp8": {"speed": 1}}, {"fp8": 2}, ["fp8"]])
+def test_a_malformed_value_is_refused_by_name(measured):
+    with pytest.raises(loadquant.LoadquantError, match="measured"):
+        loadquant.plan({}, measured=measured)
