@@ -44,3 +44,35 @@ jobs:
       - run: pip install --no-index --only-binary loadquant --find-links dist loadquant
       - run: loadquant demo
       - run: python -c "import loadquant; print(loadquant.probe())"
+
+  # Each index gets the packages only once its token is among the repository's secrets.
+  publish:
+    needs: demo
+    if: github.ref_type == 'tag'
+    runs-on: ubuntu-24.04
+    permissions:
+      contents: write
+    env:
+      HAS_PYPI_TOKEN: ${{ secrets.PYPI_TOKEN != '' }}
+      HAS_REGISTRY_TOKEN: ${{ secrets.COMFY_REGISTRY_TOKEN != '' }}
+    steps:
+      - uses: actions/checkout@v5
+      - uses: actions/setup-python@v6
+        with:
+          python-version: "3.11"
+      - uses: actions/download-artifact@v5
+        with:
+          name: packages
+          path: dist
+      - run: scripts/publish github "$GITHUB_REF_NAME"
+        env:
+          GH_TOKEN: ${{ github.token }}
+      - if: env.HAS_PYPI_TOKEN == 'true'
+        run: pip install twine && scripts/publish pypi "$GITHUB_REF_NAME"
+        env:
+          PYPI_TOKEN: ${{ secrets.PYPI_TOKEN }}
+      - if: env.HAS_REGISTRY_TOKEN == 'true'
+        run: pip install comfy-cli && scripts/publish registry "$GITHUB_REF_NAME"
+        env:
+          COMFY_REGISTRY_TOKEN: ${{ secrets.COMFY_REGISTRY_TOKEN }}
+          COMFY_PUBLISHER_ID: ${{ vars.COMFY_PUBLISHER_ID }}

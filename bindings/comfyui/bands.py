@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import mmap
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -37,7 +39,7 @@ class Product(NamedTuple):
 
 
 class Scratch:
-    """F32 memory that serves one weight after another. Fresh pages would cost more than the products do."""
+    """F32 memory that serves one weight after another. Faulting fresh pages in would cost as much as the products."""
 
     def __init__(self) -> None:
         self._memory = torch.empty(0, dtype=torch.float32)
@@ -46,8 +48,10 @@ class Scratch:
     def lend(self, shape: torch.Size) -> torch.Tensor:
         is_in_use = self._lent is not None and self._lent() is not None
         if is_in_use or self._memory.numel() < shape.numel():
-            del self._memory  # First, or both would count towards the peak.
-            self._memory = torch.empty(shape.numel(), dtype=torch.float32)
+            pages = mmap.mmap(-1, 4 * shape.numel(), access=mmap.ACCESS_COPY)
+            with suppress(AttributeError, OSError):  # Only Linux has them, and not always.
+                pages.madvise(mmap.MADV_HUGEPAGE)
+            self._memory = torch.frombuffer(pages, dtype=torch.float32)
         tensor = self._memory[: shape.numel()].view(shape)
         self._lent = weakref.ref(tensor)
         return tensor

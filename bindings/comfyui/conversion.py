@@ -16,7 +16,7 @@ from .machine import Machine
 from .merging import Merger, Patcher
 from .parts import Part, Patch, StateDict
 from .planning import Settings, plan_part
-from .reporting import excerpt, part_report
+from .reporting import LEFT, excerpt, part_report
 
 OUTCOME_KEY = "loadquant_outcome"  # In a cache entry's metadata.
 
@@ -60,7 +60,7 @@ def convert(part: Part, settings: Settings, host: Host) -> list[str]:
     plan = plan_part(part, settings, host.machine(settings.on_cpu))
     if plan.left_because is not None:
         _finish(merger, host)
-        return part_report(part, f"Left as it is: {plan.left_because}", _failures(merger))
+        return part_report(part, f"{LEFT}: {plan.left_because}", _failures(merger))
     options, decisions, reasons = plan.options, plan.decisions, plan.notes
     part.is_converted = bool(decisions)
 

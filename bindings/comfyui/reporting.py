@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from .parts import Part
 
+LEFT = "Left as it is"
+
 
 def part_report(part: Part, report: str, own_lines: Sequence[str]) -> list[str]:
     """The library's report as it is, with the nodes' `own_lines` between its summary and its layer lists."""
@@ -18,8 +20,8 @@ def whole_report(parts: Sequence[list[str]], shared_lines: Sequence[str]) -> lis
     """Joins the parts' reports, so that no layer list stands before a verdict or a warning."""
     summaries: list[str] = []
     layer_lists: list[str] = []
-    # A part that stays because it is quantized already may be why the settings did nothing, so it comes first.
-    for lines in sorted(parts, key=lambda lines: "requantize" not in lines[0]):
+    # A part that is quantized already may be why the settings did nothing, so it comes first. CLIP-L comes last.
+    for lines in sorted(parts, key=lambda lines: ("requantize" not in lines[0], LEFT in lines[0])):
         blank = lines.index("") if "" in lines else len(lines)
         summaries += lines[:blank]
         if layers := lines[blank + 1 :]:

@@ -36,7 +36,9 @@ def every_key_is_loaded(caplog):
     yield
     complaint = re.compile(r"(unet|clip) (missing|unexpected)|left over keys in|Missing (weight|VAE keys)|ERROR")
     # The probe is only in the loader's trial build of a text encoder, which has no data and is thrown away.
-    records = [record for record in caplog.get_records("call") if "loadquant_probe" not in record.message]
+    # The stock loaders too call a tokenizer unexpected.
+    harmless = re.compile(r".*loadquant_probe|clip unexpected: \['spiece_model'\]")
+    records = [record for record in caplog.get_records("call") if not harmless.match(record.message)]
     # ComfyUI lowers the level if an encoder misses only what no checkpoint has, such as SDXL's logit scale.
     messages = [
         record.message for record in records if record.levelno > logging.DEBUG or "clip missing" not in record.message
@@ -46,9 +48,9 @@ def every_key_is_loaded(caplog):
 
 @pytest.fixture
 def small_text_encoders(monkeypatch):
-    import small_models
+    import shrinking
 
-    small_models.shrink_text_encoders(monkeypatch)
+    shrinking.shrink_text_encoders(monkeypatch)
 
 
 @pytest.fixture(autouse=True)

@@ -17,10 +17,10 @@ from comfy.ldm.minimax.model import MiniMaxH3Model
 from comfy.ldm.wan.model import WanModel
 from comfy.taesd.taesd import TAESD
 from safetensors.torch import save_file
+from shrinking import CLIP_L, T5, T5_XXL_SIGN, TEXT_WIDTH
 from tensors import random_weight
 
 WIDTH = 256
-TEXT_WIDTH = 512
 SHAPES_ONLY = {"dtype": torch.bfloat16, "device": "meta", "operations": comfy.ops.disable_weight_init}
 FLUX = {
     **{"in_channels": 16, "out_channels": 16, "vec_in_dim": 64, "context_in_dim": TEXT_WIDTH, "hidden_size": WIDTH},
@@ -31,10 +31,6 @@ H3 = {
     **{"hidden_size": WIDTH, "num_layers": 8, "num_attention_heads": 2, "ffn_hidden_size": 512},
     **{"text_dim": TEXT_WIDTH, "time_embed_hidden_size": WIDTH, "time_embed_dim": 64},
 }
-T5 = {"d_model": TEXT_WIDTH, "d_ff": 512, "num_heads": 4, "num_layers": 2}
-# ComfyUI and the library know T5-XXL by this weight's height. The small one's file has it, though its model does not.
-T5_XXL_SIGN = "encoder.block.23.layer.1.DenseReluDense.wi_1.weight"
-CLIP_L = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_hidden_layers": 3}
 
 
 def random_state(module):
@@ -72,22 +68,6 @@ def flux_with_diffusers_names():
             tensor = state[source].narrow(*part) if part else state[source]
             renamed[name] = (reorder[0](tensor) if reorder else tensor).clone()
     return renamed
-
-
-def shrink_text_encoders(monkeypatch):
-    """ComfyUI has one fixed size for each text encoder."""
-
-    def shrink(model_class, sizes):
-        build = model_class.__init__
-        monkeypatch.setattr(model_class, "__init__", lambda self, config, *rest: build(self, config | sizes, *rest))
-
-    shrink(comfy.text_encoders.t5.T5, T5)
-    shrink(comfy.clip_model.CLIPTextModel, CLIP_L)
-
-    def drop_the_sign(self, state, prefix, *_):
-        state.pop(prefix + T5_XXL_SIGN, None)
-
-    monkeypatch.setattr(comfy.text_encoders.t5.T5, "_load_from_state_dict", drop_the_sign)
 
 
 def text_encoder(model_class, config_file, sizes):

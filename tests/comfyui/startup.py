@@ -16,6 +16,10 @@ def install(base):
     if not link.exists():
         link.parent.mkdir()
         link.symlink_to(NODES)
+    return arguments(base)
+
+
+def arguments(base):
     return ["--cpu", "--disable-api-nodes", "--base-directory", str(base)]
 
 

@@ -189,7 +189,7 @@ def test_a_budget_takes_the_table_before_any_layer_goes_below_8_bits(small_text_
     eight = loadquant.plan(t5(), format="int8", recipe="t5").bytes_after
     clip, report = run("LoadquantTextEncoderLoader", clip_name=name, type="mochi", budget=str(int(eight * 0.99)))
     assert "t5xxl.transformer.shared" in quantized_weights(clip.cond_stage_model), report
-    assert not any(format in report for format in ("nvfp4", "int4-convrot", "w4a8"))
+    assert not any(f"to {format}" in report for format in ("nvfp4", "int4-convrot", "w4a8"))
 
 
 def test_a_format_that_this_comfyui_lacks_is_named_and_can_be_requantized():

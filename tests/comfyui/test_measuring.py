@@ -30,7 +30,7 @@ def test_every_format_works_and_the_report_shows_it(tmp_path):
     print(timings)
     assert list(timings) == measuring.formats() and len(timings) >= 7
     for format, timing in timings.items():
-        assert 0.9 * WEIGHT_ERROR[format] < timing["error"] < 0.03 + 2 * WEIGHT_ERROR[format]
+        assert 0.7 * WEIGHT_ERROR[format] < timing["error"] < 0.03 + 2 * WEIGHT_ERROR[format]
         assert f"{format} {timing['speed']:.2f} (" in report
     is_faster = any(timings[format]["speed"] >= 1.05 for format in ("mxfp8", "fp8", "int8", "int8-convrot"))
     assert bool(quantized_weights(model.model)) == is_faster

@@ -6,6 +6,7 @@ import os
 
 import comfy.model_management
 import comfy.text_encoders.llama
+import comfy.text_encoders.lt
 import nodes
 import pytest
 import sentencepiece
@@ -36,13 +37,14 @@ def shrink(monkeypatch, model_class, **sizes):
     return random_state(model_class({}, *SHAPES_ONLY.values()))
 
 
-def assert_all_agree(stock_loader, stock_inputs, own_loader, own_inputs, quantized, encode=encode):
+def assert_all_agree(stock_loader, stock_inputs, own_loader, own_inputs, quantized, encode=encode, blocks=2):
     (stock,) = run(stock_loader, **stock_inputs)
     own, report = run(own_loader, format="int8-convrot", **own_inputs)
     (switched,), _ = behind(stock_loader, "int8-convrot", **stock_inputs)
     assert type(own.cond_stage_model).__name__ == type(stock.cond_stage_model).__name__
     assert {name.partition(".")[0] for name in quantized_weights(own.cond_stage_model)} == quantized, report
-    assert 0 < relative_error(encode(own), encode(stock)) < 0.05
+    # The errors of random blocks add in quadrature. A wrong layout gives an error near 1.
+    assert 0 < relative_error(encode(own), encode(stock)) < 0.035 * blocks**0.5
     assert torch.equal(encode(switched), encode(own))
     assert_same_state(rebuilt(own.patcher).model.state_dict(), own.patcher.model.state_dict())
     return own
@@ -66,12 +68,18 @@ def test_three_text_encoders(clips, monkeypatch):
     unloaded_weights_are_zero(monkeypatch)
     names = [*clips, saved(t5, "text_encoders")]
     own = numbered(names, "clip_name") | {"type": "flux"}
-    assert_all_agree("TripleCLIPLoader", numbered(names, "clip_name1"), "LoadquantTextEncoderLoader", own, {"t5xxl"})
+
+    def t5_alone(clip):
+        """The small ones' widths do not match."""
+        return clip.encode_from_tokens(clip.tokenize("a lighthouse") | {"l": [], "g": []})
+
+    stock = numbered(names, "clip_name1")
+    assert_all_agree("TripleCLIPLoader", stock, "LoadquantTextEncoderLoader", own, {"t5xxl"}, t5_alone)
 
 
 def test_four_text_encoders(clips, monkeypatch):
     unloaded_weights_are_zero(monkeypatch)
-    state = shrink(monkeypatch, llama.Llama2, num_hidden_layers=2)
+    state = shrink(monkeypatch, llama.Llama2, num_hidden_layers=2, vocab_size=128256)
     names = [*clips, saved(t5, "text_encoders"), save("text_encoders", "llama", state)]
 
     def with_llama(clip):
@@ -95,7 +103,15 @@ def test_ltx_text_encoder_leaves_the_checkpoint_alone(monkeypatch):
         sentence_iterator=sentences, model_writer=tokenizer, model_type="char", vocab_size=16, minloglevel=2
     )
     gemma["spiece_model"] = torch.tensor(list(tokenizer.getvalue()), dtype=torch.uint8)
-    projection = {"text_embedding_projection.aggregate_embed.weight": random_weight(3840, 256 * 49)}
+    projection = {"text_embedding_projection.aggregate_embed.weight": random_weight(64, 256 * 49)}
+    build = comfy.text_encoders.lt.LTXAVTEModel.__init__
+
+    def build_small(self, **options):
+        build(self, **options)
+        sizes = {"bias": False, "dtype": options["dtype"], "device": options["device"]}
+        self.text_embedding_projection = self.gemma3_12b.operations.Linear(256 * 49, 64, **sizes)
+
+    monkeypatch.setattr(comfy.text_encoders.lt.LTXAVTEModel, "__init__", build_small)
     inputs = {
         "text_encoder": save("text_encoders", "gemma", gemma),
         "ckpt_name": save(
@@ -109,7 +125,7 @@ def test_ltx_text_encoder_leaves_the_checkpoint_alone(monkeypatch):
             return clip.encode_from_tokens(tokens)
 
     own = assert_all_agree(
-        "LTXAVTextEncoderLoader", inputs, "LoadquantLtxTextEncoderLoader", inputs, {"gemma3_12b"}, briefly
+        "LTXAVTextEncoderLoader", inputs, "LoadquantLtxTextEncoderLoader", inputs, {"gemma3_12b"}, briefly, blocks=48
     )
     with torch.inference_mode():
         lines = nodes.NODE_CLASS_MAPPINGS["LoadquantSave"]().save("ltx-encoder", clip=own)["ui"]["text"][0].splitlines()

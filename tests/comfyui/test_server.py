@@ -1,122 +1,167 @@
-"""The server, on loopback, with the nodes installed and small models under the example workflow's file names."""
+"""The server, with a plain clone in `custom_nodes`, through its API and in a browser.
+
+The browser's tests leave screenshots in pytest's temporary folder.
+"""
 
 import json
-import os
 import shutil
-import socket
-import subprocess
-import sys
-import time
-import urllib.request
-from pathlib import Path
+from importlib.resources import files
 
 import pytest
-import startup
-from cpp.toolchain import require
-from playwright.sync_api import sync_playwright
+from clones import ROOT, clone_into
+from PIL import Image
 from safetensors.torch import save_file
-from small_models import clip_l, flux, t5, vae
+from servers import ask, browsing, execute, finished, node, serving, stock_prompt, verdicts, wait_for
+from small_models import flux
+from tensors import random_weight
 
-WORKFLOW = json.loads((startup.NODES / "example_workflows" / "flux_schnell.json").read_text())
-MODELS = {
-    "diffusion_models/flux1-schnell": flux,
-    "text_encoders/t5xxl_fp16": t5,
-    "text_encoders/clip_l": clip_l,
-    "vae/ae": vae,
-}
-SHRINKING_NODE = """
-import pytest, small_models
-small_models.shrink_text_encoders(pytest.MonkeyPatch())
-NODE_CLASS_MAPPINGS = {}
-"""
+import loadquant
+
+# As the first release saved it, before the loaders had their later inputs.
+WORKFLOW = json.loads((ROOT / "example_workflows" / "flux_schnell.json").read_text())
+TEMPLATE = files("comfyui_workflow_templates_json") / "templates" / "flux_dev_full_text_to_image.json"
+MARKUP = "<img src=x onerror=window.injected=1>"
 SET_WIDGET = """([type, name, value]) => {
     app.graph.findNodesByType(type)[0].widgets.find(widget => widget.name === name).value = value
 }"""
-CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-
-
-def wait_for(condition, seconds=180):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "the server took too long"
-        time.sleep(0.2)
-    return result
-
-
-def ask(url, body=None):
-    without_proxy = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with without_proxy.open(url, body and json.dumps(body).encode()) as response:
-        return json.load(response)
+SHOW_ALL = "app.canvas.ds.scale = 1; app.canvas.ds.offset = [70, 80]; app.canvas.setDirty(true, true)"
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    base = tmp_path_factory.mktemp("server")
-    arguments = startup.install(base)
-    (base / "custom_nodes" / "small_text_encoders.py").write_text(SHRINKING_NODE)
-    for name, build in MODELS.items():
-        path = base / "models" / f"{name}.safetensors"
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_file(build(), path)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    arguments += ["--listen", "127.0.0.1", "--port", str(port), "--database-url", "sqlite:///:memory:"]
-    environment = os.environ | {"PYTHONPATH": f"{os.environ['PYTHONPATH']}{os.pathsep}{Path(__file__).parent}"}
-    process = subprocess.Popen([sys.executable, Path(startup.CHECKOUT, "main.py"), *arguments], env=environment)
-
-    def listening():
-        assert process.poll() is None, "the server stopped"
-        with socket.socket() as client:
-            return client.connect_ex(("127.0.0.1", port)) == 0
-
-    try:
-        wait_for(listening)
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        process.kill()
-        process.wait()
+def base(tmp_path_factory):
+    return tmp_path_factory.mktemp("server")
 
 
-def test_example_workflows_loader_runs(server):
-    (loader,) = (node for node in WORKFLOW["nodes"] if node["type"] == "LoadquantDiffusionLoader")
-    order = ask(f"{server}/object_info/{loader['type']}")[loader["type"]]["input_order"]
-    inputs = dict(zip(order["required"] + order["optional"], loader["widgets_values"])) | {"format": "fp8"}
-    prompt = {
-        "loader": {"class_type": loader["type"], "inputs": inputs},
-        "save": {"class_type": "LoadquantSave", "inputs": {"filename_prefix": "example", "model": ["loader", 0]}},
-    }
-    job = ask(f"{server}/prompt", {"prompt": prompt})["prompt_id"]
-    result = wait_for(lambda: ask(f"{server}/history/{job}"))[job]
-    assert result["status"]["status_str"] == "success", result["status"]
-    assert "flux1" in result["outputs"]["loader"]["text"][0]
-    assert "flux_schnell" in ask(f"{server}/workflow_templates")["comfyui-loadquant"]
+@pytest.fixture(scope="module")
+def server(base, library):
+    built = clone_into(base / "custom_nodes" / "loadquant") / "target" / "release"
+    built.mkdir(parents=True)
+    shutil.copy(library, built)
+    with serving(base) as address:
+        yield address
 
 
-def test_example_workflow_runs_in_a_browser_and_shows_its_reports(server, tmp_path):
-    """Leaves a screenshot in pytest's temporary folder."""
-    chromium = shutil.which("chromium")
-    require(chromium, "chromium on the PATH")
-    with sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
-        page = browser.new_page(viewport={"width": 1500, "height": 1150})
-        page.set_default_timeout(180_000)
-        page.route(lambda url: not url.startswith(server), lambda route: route.abort())
-        page.request.post(f"{server}/settings", data={"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False})
-        page.goto(server)
-        page.wait_for_function("() => window.app?.extensionManager?.workflow?.activeWorkflow")
-        page.evaluate("async workflow => { await app.loadGraphData(workflow, true, true, 'flux_schnell') }", WORKFLOW)
-        # On the CPU, auto converts no diffusion model, and a full-size image takes minutes.
-        page.evaluate(SET_WIDGET, ["LoadquantDiffusionLoader", "format", "nvfp4"])
-        for side in ("width", "height"):
-            page.evaluate(SET_WIDGET, ["EmptySD3LatentImage", side, 128])
-        with page.expect_response("**/api/prompt") as queued:
-            page.evaluate("app.queuePrompt(0)")
-        job = queued.value.json()["prompt_id"]
-        result = wait_for(lambda: ask(f"{server}/history/{job}"))[job]
-        assert result["status"]["status_str"] == "success", result["status"]
-        page.evaluate("app.canvas.ds.scale = 1; app.canvas.ds.offset = [70, 80]; app.canvas.setDirty(true, true)")
-        reports = [output["text"][0] for output in result["outputs"].values() if "text" in output]
-        boxes = page.locator("textarea.loadquant-report:visible")
-        assert len(reports) == 2
-        wait_for(lambda: sorted(box.input_value() for box in boxes.all()) == sorted(reports), seconds=20)
-        page.screenshot(path=tmp_path / "comfyui.png")
+@pytest.fixture(scope="module")
+def page(server):
+    with browsing(server) as page:
+        yield page
+
+
+def switch(server, format):
+    ask(f"{server}/settings", {"Loadquant.Format": format})
+
+
+def open_workflow(page, workflow):
+    page.evaluate("async workflow => { await app.loadGraphData(workflow, true, true, 'example') }", workflow)
+
+
+def queue(page, server):
+    with page.expect_response("**/api/prompt") as queued:
+        page.evaluate("app.queuePrompt(0)")
+    return finished(server, queued.value.json()["prompt_id"])
+
+
+def report_boxes(page):
+    return sorted(box.input_value() for box in page.locator("textarea.loadquant-report:visible").all())
+
+
+def test_the_switch_quantizes_an_api_prompt_and_without_it_nothing_differs(server, base):
+    def run(format, prompt=None):
+        switch(server, format)
+        result = execute(server, prompt or stock_prompt())
+        return result, Image.open(base / "temp" / result["outputs"]["show"]["images"][0]["filename"])
+
+    (off, stock), (on, quantized) = run("off"), run("int8-convrot")
+    assert off["prompt"][2] == json.loads(stock.info["prompt"]) == stock_prompt() and list(off["outputs"]) == ["show"]
+    assert all("to int8-convrot" in verdicts(on)[id] for id in ("unet", "clip"))
+    assert quantized.tobytes() != stock.tobytes()
+    again, image = run("off", json.loads(quantized.info["prompt"]))
+    assert image.tobytes() == stock.tobytes() and not verdicts(again)
+
+
+def test_a_saved_workflow_runs_in_a_browser_and_shows_its_reports(server, page, tmp_path):
+    assert "flux_schnell" in ask(f"{server}/workflow_templates")["loadquant"]
+    assert ask(f"{server}/api/workflow_templates/loadquant/flux_schnell.json") == WORKFLOW
+    open_workflow(page, WORKFLOW)
+    # What auto does depends on this CPU, and a full-size image takes minutes.
+    page.evaluate(SET_WIDGET, ["LoadquantDiffusionLoader", "format", "nvfp4"])
+    for side in ("width", "height"):
+        page.evaluate(SET_WIDGET, ["EmptySD3LatentImage", side, 128])
+    result = queue(page, server)
+    encoder = result["prompt"][2]["3"]["inputs"]
+    assert [encoder[name] for name in ("clip_name2", "clip_name3", "device")] == [
+        "clip_l.safetensors",
+        "none",
+        "default",
+    ]
+    page.evaluate(SHOW_ALL)
+    reports = [output["text"][0] for output in result["outputs"].values() if "text" in output]
+    assert len(reports) == 2
+    wait_for(lambda: report_boxes(page) == sorted(reports), seconds=20)
+    page.screenshot(path=tmp_path / "loaders.png")
+
+
+def test_the_setting_quantizes_an_official_template_and_its_verdict_shows_outside_the_subgraph(server, page, tmp_path):
+    switch(server, "off")
+    page.evaluate("app.extensionManager.command.execute('Comfy.ShowSettingsDialog')")
+    dialog = page.get_by_role("dialog")
+    dialog.get_by_text("loadquant", exact=True).click()
+    dialog.get_by_text("off", exact=True).click()
+    page.get_by_role("option", name="int8-convrot").hover()
+    page.screenshot(path=tmp_path / "setting.png", animations="disabled")
+    page.get_by_role("option", name="int8-convrot").click()
+    wait_for(lambda: ask(f"{server}/settings/Loadquant.Format") == "int8-convrot", seconds=20)
+    dialog.get_by_role("button", name="Close").click()
+    dialog.wait_for(state="hidden")
+
+    workflow = json.loads(TEMPLATE.read_bytes())
+    (subgraph,) = workflow["definitions"]["subgraphs"]
+    (latent,) = (node for node in subgraph["nodes"] if node["type"] == "EmptySD3LatentImage")
+    latent["widgets_values"] = [128, 128, 1]
+    open_workflow(page, workflow)
+    reports = verdicts(queue(page, server))
+    assert len(reports) == 2 and all(":" in id and "to int8-convrot" in report for id, report in reports.items())
+    page.get_by_role("alert").filter(has_text="flux1-dev.safetensors. Recipe flux1").wait_for()
+    page.evaluate("app.extensionManager.sidebarTab.activeSidebarTabId = 'loadquant'")
+    page.locator(".loadquant-verdicts").get_by_text("A layer's speed over").first.wait_for()
+    page.screenshot(path=tmp_path / "verdict.png", animations="disabled")
+
+
+def test_names_in_a_verdict_stay_text(server, base, page):
+    name = f"{MARKUP}.safetensors"
+    save_file(flux() | {f"{MARKUP}.weight": random_weight(8, 8)}, base / "models" / "diffusion_models" / name)
+    switch(server, "fp8")
+    execute(server, stock_prompt(name), client_id=page.evaluate("app.api.clientId"))
+    page.get_by_role("alert").filter(has_text=name).wait_for()
+    page.evaluate("app.extensionManager.sidebarTab.activeSidebarTabId = 'loadquant'")
+    wait_for(lambda: f"{MARKUP}.weight" in page.locator(".loadquant-verdicts").text_content(), seconds=20)
+    assert page.locator("img[src=x]").count() == 0 and page.evaluate("window.injected") is None
+
+
+def test_the_comparison_shows_both_images_and_its_figures(server, page, tmp_path):
+    switch(server, "fp8")
+    open_workflow(page, json.loads((ROOT / "example_workflows" / "compare.json").read_text()))
+    page.evaluate(SET_WIDGET, ["LoadquantDiffusionLoader", "format", "int8-convrot"])
+    for side in ("width", "height"):
+        page.evaluate(SET_WIDGET, ["EmptySD3LatentImage", side, 128])
+    result = queue(page, server)
+    (comparison,) = (output for output in result["outputs"].values() if "images" in output)
+    assert len(comparison["images"]) == 2 and comparison["text"][0].startswith("PSNR of the images")
+    assert any("the reference of a comparison" in report for report in verdicts(result).values())
+    page.evaluate("app.extensionManager.sidebarTab.activeSidebarTabId = null; app.extensionManager.toast.removeAll()")
+    page.evaluate(SHOW_ALL)
+    wait_for(lambda: comparison["text"][0] in report_boxes(page), seconds=20)
+    page.wait_for_function("app.graph.findNodesByType('LoadquantCompare')[0].imgs?.length === 2")
+    page.screenshot(path=tmp_path / "comparison.png", animations="disabled")
+
+
+def test_with_no_library_the_server_starts_and_says_what_to_get(tmp_path):
+    clone = clone_into(tmp_path / "custom_nodes" / "ComfyUI-loadquant")
+    advice = f"comfyui-loadquant-{loadquant.__version__}.zip", str(clone / "install.py")
+    with serving(tmp_path, LOADQUANT_ALL="auto") as server:
+        verdict = verdicts(execute(server, stock_prompt()))["unet"]
+        own = stock_prompt() | {"unet": node("LoadquantDiffusionLoader", unet_name="flux1-dev.safetensors")}
+        error = execute(server, own, status="error")["status"]["messages"][-1][1]["exception_message"]
+        description = ask(f"{server}/object_info/LoadquantLora")["LoadquantLora"]["description"]
+    assert verdict.startswith("Warning: loaded as stock")
+    assert all(words in text for words in advice for text in (verdict, error, description))

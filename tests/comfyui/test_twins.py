@@ -133,4 +133,4 @@ def test_the_switch_reaches_every_diffusion_model_and_text_encoder_of_the_offici
         for name, holds in zip(counts, (loaders, loaders & twins.LOADERS.keys(), is_inside, loaders & ADD_ONS)):
             counts[name] += bool(holds)
     # The figures in docs/comfyui.md.
-    assert list(counts.values()) == [261, 0, 0, 0], counts
+    assert list(counts.values()) == [261, 252, 172, 14], counts

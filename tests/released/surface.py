@@ -85,7 +85,8 @@ def node_surface():
             "outputs": list(node.RETURN_TYPES),
         }
         for name, node in nodes.NODE_CLASS_MAPPINGS.items()
-        if name.startswith("Loadquant")
+        # A twin is in no saved workflow, and its inputs are those of a stock loader.
+        if name.startswith("Loadquant") and not name.startswith("LoadquantBehind")
     }
 
 

@@ -2,6 +2,7 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
+const MOST_REPORTS = 20;
 const formats = ["off", "auto"];
 const reports = new Map(); // The latest of each node.
 const panel = document.createElement("div");
@@ -43,12 +44,13 @@ function show(node, report) {
   }
   reports.delete(node);
   reports.set(node, report);
-  panel.replaceChildren(...[...reports.values()].reverse().map(entry));
+  panel.replaceChildren(...[...reports.values()].reverse().slice(0, MOST_REPORTS).map(entry));
 
   const [verdict, ...rest] = report.split("\n\n")[0].split("\n");
-  const lines = [verdict, ...rest.filter((line) => /^(Smaller|Only smaller|Warning|Note: nothing)/.test(line))];
+  const isNews = (line) => /^(Text encoder|Smaller|Only smaller|Warning|Note: nothing|Requantized|No format)/.test(line);
+  const lines = [verdict, ...rest.filter(isNews)];
   const severity = lines.some((line) => line.startsWith("Warning")) ? "warn" : "info";
-  app.extensionManager.toast.add({ severity, summary: "loadquant", detail: lines.slice(0, 4).join("\n"), life: 12000 });
+  app.extensionManager.toast.add({ severity, summary: "loadquant", detail: lines.join("\n"), life: 12000 });
 }
 
 // The dialog lists a group's settings from the last to the first.
