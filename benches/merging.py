@@ -21,8 +21,9 @@ SHAPES |= {"ffn.0": (13824, 5120), "ffn.2": (5120, 13824)}
 
 
 def seconds(work: Callable[[], object]) -> float:
+    time.sleep(1.5)  # Pages that were just freed are cheaper to get again, which would favour whichever comes second.
     start = time.perf_counter()
-    work()
+    _result = work()
     return time.perf_counter() - start
 
 
@@ -39,12 +40,13 @@ def main(comfyui: str) -> None:
     factors = {key: (torch.randn(len(w), RANK) / 50, torch.randn(RANK, w.shape[1]) / 50) for key, w in weights.items()}
     warm = torch.zeros(max(weight.numel() for weight in weights.values()))
 
-    def convert(with_lora: bool) -> None:
+    def convert(with_lora: bool) -> object:
         part = parts.Part("", Path(), dict(weights), {})
         for key, (up, down) in factors.items() if with_lora else ():
             part.patches[key] = [parts.Patch("", 0.8, adapter(set(), (up, down, 32.0, None, None, None)))]
         options = {"recipe": "all-linear", "format": "int8-convrot", "target": "none"}
         library.loadquant.quantize_state_dict(part.tensors, transform=merging.Merger(part, host).transform, **options)
+        return part
 
     def multiply(into_warm: bool) -> None:
         for key, (up, down) in factors.items():

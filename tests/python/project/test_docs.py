@@ -33,7 +33,6 @@ NOT_RUN = {
     r"python scripts/comfyui_catalogue ": "needs a ComfyUI checkout; tests/comfyui runs it",
     r"python scripts/transformers_catalogue ": "rewrites the library's data; tests/serving runs its parts",
     r"python scripts/engine_matchers ": "needs the engines' source",
-    r"ln -s .*ComfyUI/": "changes the reader's ComfyUI; tests/comfyui loads the nodes",
     r"cmake .*target/example|target/example/": "tests/cpp builds and runs this example",
 }
 
