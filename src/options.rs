@@ -179,9 +179,17 @@ named_enum! {
 #[non_exhaustive]
 pub struct Measurement {
     /// How many times as fast it runs.
+    #[serde(deserialize_with = "not_negative")]
     pub speed: f64,
     /// The relative L2 error of its output.
+    #[serde(deserialize_with = "not_negative")]
     pub error: f64,
+}
+
+fn not_negative<'de, D: Deserializer<'de>>(from: D) -> Result<f64, D::Error> {
+    Some(f64::deserialize(from)?)
+        .filter(|&value| value >= 0.0)
+        .ok_or_else(|| serde::de::Error::custom("it is negative"))
 }
 
 impl Measurement {

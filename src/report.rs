@@ -85,7 +85,7 @@ pub struct KeptQuantized {
     pub bits: Option<usize>,
     /// How many layers have it.
     pub layers: usize,
-    /// Whether the target multiplies it natively, or it was measured as faster.
+    /// Whether at least half of them are multiplied natively on the target, or in a format measured as faster.
     pub is_fast: bool,
 }
 

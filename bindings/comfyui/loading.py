@@ -11,7 +11,7 @@ from typing import Any
 import comfy.sd
 import folder_paths
 
-from . import survey
+from . import control_loras, survey
 from .checkpoint import take_text_encoders
 from .conversion import convert, leave
 from .host import ComfyHost
@@ -81,6 +81,12 @@ def _build_alone(model: Part, disable_dynamic: bool) -> Any:
     )
 
 
+def _guard(model: Any) -> None:
+    # Only the UNets have Control-LoRAs.
+    if model.model.model_config.quant_config and hasattr(model.model.diffusion_model, "input_blocks"):
+        control_loras.refuse_on(model)
+
+
 @dataclass(frozen=True)
 class DiffusionLoad:
     path: Path
@@ -96,6 +102,7 @@ class DiffusionLoad:
         _require_a_change([part], self.settings, lines)
         model = _build_alone(part, disable_dynamic)
         model.cached_patcher_init = (DiffusionLoad.patcher, (self,))
+        _guard(model)
         return model, lines
 
     def patcher(self, disable_dynamic: bool = False) -> Any:
@@ -220,6 +227,7 @@ class CheckpointLoad:
             )
         if model is not None:
             model.cached_patcher_init = (CheckpointLoad.patcher, (self,))
+            _guard(model)
         if clip is not None:
             clip.patcher.cached_patcher_init = (CheckpointLoad.clip_patcher, (self,))
         if getattr(vae, "patcher", None) is not None:

@@ -20,7 +20,7 @@ import folder_paths
 import torch
 
 from .library import loadquant
-from .machine import Machine, loadable
+from .machine import ALGORITHMS, Machine, loadable
 from .parts import MARKER, StateDict
 from .survey import quietly
 
@@ -31,15 +31,14 @@ def formats() -> list[str]:
     return loadable(comfy.quant_ops.QUANT_ALGOS if _kitchen() else ())
 
 
-@cache
 def machine(device: torch.device) -> Machine:
     dtype = management.unet_manual_cast(None, device, [torch.bfloat16, torch.float16, torch.float32])
-    path = record_path(device, dtype)
-    if not path.exists():
-        logging.info("loadquant: timing each format on %s, once; the result goes to %s", _name(device), path)
-        management.free_memory(WORKING_BYTES, device)
-    with quietly():
-        timings = loadquant.time_formats(formats(), partial(_layer, device, dtype), device, dtype, path)
+    try:
+        timings = timings_on(device, dtype)
+    except Exception as cause:  # A named format needs no timings, and the next load tries again.
+        logging.debug("loadquant: the timing failed", exc_info=True)
+        first_line = str(cause).strip().partition("\n")[0] or type(cause).__name__
+        timings = {format: {"failure": f"it could not be tried this time: {first_line}"} for format in formats()}
     return Machine(
         name=_name(device),
         dtype=dtype,
@@ -48,6 +47,16 @@ def machine(device: torch.device) -> Machine:
         is_nvidia=device.type == "cuda" and management.is_nvidia(),
         has_kernels="cuda" in _backends(),
     )
+
+
+@cache
+def timings_on(device: torch.device, dtype: torch.dtype) -> dict[str, loadquant.Timing]:
+    path = record_path(device, dtype)
+    if not path.exists():
+        logging.info("loadquant: timing each format on %s, once; the result goes to %s", _name(device), path)
+        management.free_memory(WORKING_BYTES, device)
+    with quietly():
+        return loadquant.time_formats(formats(), partial(_layer, device, dtype), device, dtype, path)
 
 
 def record_path(device: torch.device, dtype: torch.dtype) -> Path:
@@ -61,7 +70,7 @@ def record_path(device: torch.device, dtype: torch.dtype) -> Path:
         "versions": [torch.__version__, comfyui_version.__version__, loadquant.__version__],
         "kernels": [_backends(), [package.version for package in metadata.distributions(name="comfy-kitchen")]],
         # Flags such as --fast and --supports-fp8-compute.
-        "flags": [sorted(map(str, management.args.fast)), management.supports_fp8_compute(device)],
+        "flags": [sorted(map(str, management.args.fast)), management.args.supports_fp8_compute],
     }
     name = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
     return Path(folder_paths.get_system_user_directory("loadquant"), f"timings-{name}.json")
@@ -69,12 +78,22 @@ def record_path(device: torch.device, dtype: torch.dtype) -> Path:
 
 def _layer(device: torch.device, dtype: torch.dtype, state: StateDict, side: int) -> Any:
     """Built as ComfyUI builds a model's layers, for a file with markers or without."""
-    config = SimpleNamespace(quant_config={"mixed_ops": True} if "layer" + MARKER in state else None)
-    operations = comfy.ops.pick_operations(dtype, dtype, load_device=device, model_config=config)
-    layer = operations.Linear(side, side, device=device, dtype=dtype)
+    is_marked = "layer" + MARKER in state
+    layer = _operations(device, dtype, is_marked).Linear(side, side, device=device, dtype=dtype)
     torch.nn.ModuleDict({"layer": layer}).load_state_dict(state, strict=False)
     # Under dynamic VRAM a plain layer adopts the file's tensors as they are, and is cast on each call.
-    return layer if config.quant_config else layer.to(device, dtype)
+    return layer if is_marked else layer.to(device, dtype)
+
+
+def _operations(device: torch.device, dtype: torch.dtype, is_marked: bool) -> Any:
+    config = SimpleNamespace(quant_config={"mixed_ops": True} if is_marked else None)
+    if device.type != "cpu":
+        return comfy.ops.pick_operations(dtype, dtype, load_device=device, model_config=config)
+    # On a machine with an NVIDIA card, ComfyUI's own choice raises when it is asked about the CPU.
+    decoded = {ALGORITHMS[format] for format in ("fp8", "fp8-e5m2", "mxfp8", "nvfp4")}
+    if is_marked:
+        return comfy.ops.mixed_precision_ops(config.quant_config, dtype, disabled=decoded)
+    return comfy.ops.disable_weight_init
 
 
 def _name(device: torch.device) -> str:

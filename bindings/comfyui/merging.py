@@ -171,7 +171,7 @@ class Merger:
     def _merge(self, key: str, weight: torch.Tensor, patches: list[Patch]) -> torch.Tensor:
         """The result may lie in the scratch memory, so it is for encoding or copying, not for keeping."""
         if self.device != CPU:
-            with suppress(RuntimeError):  # The device may be full, or lack an operation.
+            with suppress(RuntimeError, TypeError):  # The device may be full, or lack an operation or a dtype.
                 merged, failures = self._merge_on(self.device, key, weight, patches)
                 if not failures:
                     return merged

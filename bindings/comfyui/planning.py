@@ -30,6 +30,7 @@ class Settings:
     on_cpu: bool = False
     # The switch has put us behind a stock loader, so nobody has chosen these settings for this file.
     behind_stock: bool = False
+    stock_is_fp8: bool = False  # That loader's `weight_dtype` would cast the whole model to 8 bits.
 
 
 @dataclass
@@ -90,10 +91,12 @@ def plan_part(part: Part, settings: Settings, machine: Machine) -> Plan:
     is_up_to_us = settings.format == "auto" and plan.options["budget"] is None and not is_chosen
     if not plan.decisions and (plan.refused or _only_loads_plain(part)):
         plan.left_because = "ComfyUI does not load it quantized."
-    elif settings.behind_stock and report.kept_quantized:
+    elif settings.behind_stock and sum(kept["layers"] for kept in report.kept_quantized) >= max(1, len(plan.decisions)):
         _requantize_if_slow(part, plan, report)
     elif is_up_to_us and not machine.has_faster:
         _convert_only_to_fit(part, plan, machine)
+    if settings.stock_is_fp8 and plan.decisions and not plan.left_because:
+        _leave_unless_it_beats_a_cast(part, plan)
 
     formats = set(plan.decisions.values())
     failures = machine.failures(formats)
@@ -133,6 +136,15 @@ def _only_loads_plain(part: Part) -> bool:
     return bool(matrices) and matrices <= part.unquantizable
 
 
+def _gains(report: loadquant.Report, bytes_otherwise: int) -> bool:
+    return bool(report["speed"] == "faster" or report.bytes_after < 0.9 * bytes_otherwise)
+
+
+def _leave_unless_it_beats_a_cast(part: Part, plan: Plan) -> None:
+    if not _gains(_decide(part, plan), sum(tensor.numel() for tensor in part.tensors.values())):
+        plan.left_because = "it would be neither faster nor smaller than under the loader's weight_dtype."
+
+
 def _requantize_if_slow(part: Part, plan: Plan, report: loadquant.Report) -> None:
     """A second rounding adds to the error, so it must gain something."""
     commonest = report.kept_quantized[0]
@@ -141,8 +153,7 @@ def _requantize_if_slow(part: Part, plan: Plan, report: loadquant.Report) -> Non
         cause += ", which is fast on this machine"
     elif not part.is_text_encoder and all(kept["bits"] == 8 for kept in report.kept_quantized):
         plan.options["requantize"] = True
-        again = _decide(part, plan)
-        if again["speed"] == "faster" or again.bytes_after < 0.9 * report.bytes_after:
+        if _gains(_decide(part, plan), report.bytes_after):
             plan.notes.append(f"Requantized, since {commonest['layout']} is slow here. The two roundings add up.")
             return
         cause += ", and converting it would gain nothing"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from .planning import Settings
@@ -20,8 +20,8 @@ SOURCES = {
 }
 OFF = {"", "off", "0", "false", "no", "none"}
 ON = {"on", "1", "true", "yes"}
-# These nodes read a model's weights to make another model, which the rounding would spoil for good.
-READS_WEIGHTS = re.compile(r"(Model|CLIP)(Merge|Save)|(ImageOnly)?CheckpointSave|TrainLora")
+# These nodes read a model's weights to make another model, which the rounding would spoil.
+READS_WEIGHTS = re.compile(r"(Model|CLIP)(Merge|Save)|(ImageOnly)?CheckpointSave|TrainLora|DiffControlNetLoader")
 
 Prompt = dict[str, Any]
 
@@ -47,11 +47,16 @@ def settings_of(values: Mapping[str, str]) -> Settings:
     return Settings(format=values["format"], budget=values["budget"], cache_gb=cache_gb, behind_stock=True)
 
 
-def rewritten(prompt: Prompt, values: Mapping[str, str] | None, loaders: Collection[str]) -> Prompt:
+def rewritten(
+    prompt: Prompt,
+    values: Mapping[str, str] | None,
+    loaders: Collection[str],
+    is_control_lora: Callable[[str], bool] = lambda _: False,
+) -> Prompt:
     """Subgraphs are flat by now. Twins, as in the prompt that an image has saved, follow the switch as it is today."""
     nodes = {id: _as_stock(node, loaders) for id, node in prompt.items() if _is_node(node)}
     if values is not None:
-        exact = _needed_exact(nodes)
+        exact = _read_by_control_loras(nodes, is_control_lora) | _needed_exact(nodes)
         for id, node in nodes.items():
             if node["class_type"] in loaders:
                 own = json.dumps({**values, "stock_because": exact.get(id)})
@@ -95,3 +100,11 @@ def _needed_exact(nodes: Prompt) -> dict[str, str]:
             reasons[source] = reason
             pending += [(value, reason) for value in nodes[source]["inputs"].values()]
     return reasons
+
+
+def _read_by_control_loras(nodes: Prompt, is_control_lora: Callable[[str], bool]) -> dict[str, str]:
+    """No link shows which model it will read, so all of them stay."""
+    names = (node["inputs"].get("control_net_name") for node in nodes.values())
+    found = next((name for name in names if isinstance(name, str) and is_control_lora(name)), None)
+    models = [id for id, node in nodes.items() if re.search("UNETLoader|CheckpointLoader", node["class_type"])]
+    return {} if found is None else dict.fromkeys(models, f"the Control-LoRA {found} reads its weights")

@@ -15,7 +15,7 @@ import nodes as stock
 from aiohttp import web
 from server import PromptServer
 
-from . import switch
+from . import control_loras, switch
 from .library import require
 from .loading import CheckpointLoad, DiffusionLoad, NothingConverted, TextEncoderLoad
 from .planning import Settings
@@ -25,6 +25,7 @@ Loaded = tuple[Any, ...]  # The stock loader's outputs, then the lines of the re
 
 
 def _diffusion(settings: Settings, unet_name: str, weight_dtype: str) -> Loaded:
+    settings = replace(settings, stock_is_fp8=weight_dtype.startswith("fp8"))
     model, lines = DiffusionLoad(path_of("diffusion_models", unet_name), settings).load()
     if weight_dtype != "default":
         lines.insert(1, f"Note: this takes the place of the loader's weight_dtype, {weight_dtype}.")
@@ -132,7 +133,8 @@ def _hook(server: Any, loaders: list[str]) -> None:
 
     def rewrite(body: Any) -> Any:
         if isinstance(body, dict) and isinstance(body.get("prompt"), dict):
-            body["prompt"] = switch.rewritten(body["prompt"], switch.read(os.environ, saved_settings()), loaders)
+            values = switch.read(os.environ, saved_settings())
+            body["prompt"] = switch.rewritten(body["prompt"], values, loaders, control_loras.is_one)
         return body
 
     server.app.middlewares.append(remember)

@@ -132,15 +132,16 @@ fn no_weights(folder: &Path, names: &[String]) -> crate::error::Error {
 
 /// The files of the model that `input` stands for, or is one shard of.
 pub(super) fn with_siblings(input: &Path) -> Result<Shards> {
-    siblings(input).unwrap_or_else(|| find(input))
+    // Tools pad a shard's number with zeros. People do not, and their `wan-1-of-2` may well be a whole model.
+    siblings(input, |numbering| numbering.starts_with("-0")).unwrap_or_else(|| find(input))
 }
 
 pub(super) fn is_one_shard(path: &Path) -> bool {
-    siblings(path).is_some()
+    siblings(path, |_| true).is_some()
 }
 
 /// All the shards, if the file is one of several that make a model, by an index beside it or by its name.
-fn siblings(path: &Path) -> Option<Result<Shards>> {
+fn siblings(path: &Path, is_series: fn(&str) -> bool) -> Option<Result<Shards>> {
     let (folder, name) = (parent(path), path.file_name()?.to_str().filter(|name| name.ends_with(EXTENSION))?);
     let is_among_others = |index: &PathBuf| {
         let is_this = |file: &String| file.trim_start_matches("./") == name;
@@ -157,7 +158,12 @@ fn siblings(path: &Path) -> Option<Result<Shards>> {
     let (front, variant) = name.strip_suffix(EXTENSION)?.split_at(count_at + name[count_at..].find('.')?);
     let plain_name = format!("{front}{EXTENSION}");
     let series = split_series(&plain_name).filter(|(.., count)| count.parse().is_ok_and(|count: u32| count > 1))?;
-    Some(series_files(folder, &names, series, variant).map(|files| Shards { files, ..Shards::default() }))
+    if !is_series(&name[series.0.len()..]) {
+        return None;
+    }
+    let files = series_files(folder, &names, series, variant);
+    let is_outside = files.as_ref().is_ok_and(|files| !files.contains(&folder.join(name)));
+    (!is_outside).then(|| files.map(|files| Shards { files, ..Shards::default() }))
 }
 
 fn series_files(folder: &Path, names: &[String], series: (&str, usize, &str), variant: &str) -> Result<Vec<PathBuf>> {

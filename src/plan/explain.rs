@@ -57,20 +57,21 @@ pub(super) fn report(request: &Request, decisions: &[Decision]) -> Report {
 
 /// The layers that only `requantize` would convert, the commonest layout first.
 fn kept_quantized(request: &Request, decisions: &[Decision]) -> Vec<KeptQuantized> {
-    let mut layouts: IndexMap<String, KeptQuantized> = IndexMap::new();
+    // Each layout, and how many of its layers are fast.
+    let mut layouts: IndexMap<String, (KeptQuantized, usize)> = IndexMap::new();
     for decision in decisions {
         let Reason::Stored(State::Quantized(layer)) = decision.reason.cause() else { continue };
-        let first = |layout: &String| KeptQuantized {
-            layout: layout.clone(),
-            bits: layer.format().map(Format::bits),
-            layers: 0,
-            // With no marker, ComfyUI widens the weight for each product.
-            is_fast: layer.marked_format().and(layer.format()).is_some_and(|format| request.is_native(format)),
-        };
-        layouts.entry(layer.to_string()).or_insert_with_key(first).layers += 1;
+        let bits = layer.format().map(Format::bits);
+        let first = |layout: &String| (KeptQuantized { layout: layout.clone(), bits, layers: 0, is_fast: false }, 0);
+        let (kept, fast) = layouts.entry(layer.to_string()).or_insert_with_key(first);
+        // With no marker, or one that asks for full precision, ComfyUI widens the weight for each product.
+        let multiplied = layer.marked_format().and(layer.format()).filter(|_| !layer.is_full_precision());
+        kept.layers += 1;
+        *fast += usize::from(multiplied.is_some_and(|format| request.is_native(format)));
+        kept.is_fast = 2 * *fast >= kept.layers;
     }
-    layouts.sort_by(|_, a, _, b| b.layers.cmp(&a.layers));
-    layouts.into_values().collect()
+    layouts.sort_by(|_, (a, _), _, (b, _)| b.layers.cmp(&a.layers));
+    layouts.into_values().map(|(kept, _)| kept).collect()
 }
 
 /// Faster, if at least half of the values that are quantized are multiplied natively.

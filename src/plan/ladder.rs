@@ -78,7 +78,10 @@ fn preferences(request: &Request) -> Vec<Format> {
     }
     // A recipe that stops at 8 bits means to.
     let narrowest = formats.iter().map(|format| format.bits()).min().unwrap_or(8);
-    if request.options.measured.is_some() && formats.iter().any(|format| format.bits() == 8) {
+    if request.options.measured.is_some()
+        && !request.model.recipe.has_users_formats()
+        && formats.iter().any(|format| format.bits() == 8)
+    {
         let more =
             IF_MEASURED.into_iter().filter(|format| request.dialect == Dialect::Comfy && !formats.contains(format));
         formats.extend(more.collect::<Vec<_>>());

@@ -38,13 +38,8 @@ pub(super) fn ranked(
     if is_for_speed && (is_narrow || has_first_choice) {
         return formats;
     }
-    // One layer does not show how badly plain INT8 takes the outliers of some models.
-    let has_rotated = formats.contains(&Format::Int8Convrot);
-    let contends = |format: &Format| *format != Format::Int8 || !has_rotated;
-    let fastest =
-        formats.iter().filter(|format| contends(format)).map(|format| measured[format].speed).fold(0.0, f64::max);
-    let trails =
-        |format: &Format| !contends(format) || (!is_narrow && measured[format].speed < NEARLY_AS_FAST * fastest);
+    let fastest = formats.iter().map(|format| measured[format].speed).fold(0.0, f64::max);
+    let trails = |format: &Format| is_for_speed && measured[format].speed < NEARLY_AS_FAST * fastest;
     formats.sort_by(|a, b| trails(a).cmp(&trails(b)).then(measured[a].error.total_cmp(&measured[b].error)));
     formats
 }

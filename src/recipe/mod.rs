@@ -132,6 +132,11 @@ impl Recipe {
         }
     }
 
+    /// Whether a user has listed its formats, so that no other of their width may join them.
+    pub fn has_users_formats(&self) -> bool {
+        !self.formats.is_empty() && !builtin::find(&self.name).is_ok_and(|ours| ours.recipe.formats == self.formats)
+    }
+
     /// Reads one of the files that it attaches.
     pub fn read_attachment(&self, folder: Option<&Path>, file: &str) -> Result<Vec<u8>> {
         let name = &self.name;

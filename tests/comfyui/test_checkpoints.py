@@ -7,6 +7,7 @@ from pathlib import Path
 
 import comfy.clip_vision
 import comfy.model_base
+import comfy.sampler_helpers
 import comfy.utils
 import made_up_timings
 import pytest
@@ -101,6 +102,20 @@ def test_a_saved_model_has_what_it_needs_from_the_checkpoint(files, build, tmp_p
     assert not any("embedders" in key for key in files[name])
     with caplog.at_level(logging.ERROR):  # The stock loader reads `v_pred`, and then calls it unexpected.
         assert_same_model(stock_load(name), model)
+
+
+def test_a_control_lora_is_known_and_may_not_copy_a_quantized_unet(files, tmp_path, monkeypatch):
+    name, is_one = save("controlnet", "lora", {"lora_controlnet": torch.zeros(1)}), nodes_module("control_loras").is_one
+    assert is_one(name) and not is_one(save("controlnet", "whole", {"a": torch.zeros(1)})) and not is_one("absent")
+    (control,) = run("ControlNetLoader", control_net_name=name)
+    monkeypatch.setattr(comfy.sampler_helpers, "_prepare_sampling", lambda *_, **__: pytest.fail("it is sampled"))
+    inputs = {"ckpt_name": hollow(files, sdxl), "format": "int8", "recipe": recipe_for(sdxl, tmp_path)}
+    model, *_ = run("LoadquantCheckpointLoader", **inputs)
+    text = [[torch.zeros(1, 8, 2048), {"control": control}]]
+    sampling = {"seed": 0, "steps": 1, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple"}
+    latent = {"samples": torch.ones(1, 4, 8, 8)}
+    with pytest.raises(Exception, match="A Control-LoRA cannot read a quantized model"):
+        run("KSampler", model=model, positive=text, negative=text, latent_image=latent, **sampling)
 
 
 def test_svd_loads_in_four_bits(files):

@@ -19,9 +19,9 @@ CPU = torch.device("cpu")
 def unmeasured(use_timings, monkeypatch, tmp_path):
     use_timings(None)
     monkeypatch.setattr(measuring.folder_paths, "get_system_user_directory", lambda _: tmp_path)
-    measuring.machine.cache_clear()
+    measuring.timings_on.cache_clear()
     yield
-    measuring.machine.cache_clear()
+    measuring.timings_on.cache_clear()
 
 
 def test_every_format_works_and_the_report_shows_it(tmp_path):
@@ -43,13 +43,32 @@ def test_it_runs_once_for_each_version_of_the_software(monkeypatch):
     monkeypatch.setattr(_timing, "SIDES", (256,))
     monkeypatch.setattr(_timing, "SECONDS_EACH", 0)
     first = measuring.machine(CPU)
-    measuring.machine.cache_clear()
-    monkeypatch.setattr(comfy.ops, "pick_operations", None)
+    measuring.timings_on.cache_clear()
+    monkeypatch.setattr(comfy.ops, "disable_weight_init", None)
     assert measuring.machine(CPU) == first
-    measuring.machine.cache_clear()
+    measuring.timings_on.cache_clear()
     monkeypatch.setattr(measuring.comfyui_version, "__version__", "99.0.0")
-    with pytest.raises(TypeError):
-        measuring.machine(CPU)
+    assert not measuring.machine(CPU).working
+
+
+def test_a_named_format_loads_although_the_test_runs_out_of_memory(monkeypatch):
+    def full(*_):
+        raise torch.cuda.OutOfMemoryError("the card is full")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(measuring, "_layer", full)
+        model, report = run("LoadquantDiffusionLoader", unet_name=saved(wan), format="int8")
+    assert quantized_weights(model.model) and "could not be tried this time: the card is full" in report
+    monkeypatch.setattr(_timing, "SIDES", (256,))
+    monkeypatch.setattr(_timing, "SECONDS_EACH", 0)
+    assert "int8" in measuring.machine(CPU).working
+
+
+def test_the_cpu_is_timed_on_a_machine_with_an_nvidia_card(monkeypatch):
+    monkeypatch.setattr(_timing, "SIDES", (256,))
+    monkeypatch.setattr(_timing, "SECONDS_EACH", 0)
+    monkeypatch.setattr(measuring.management, "is_nvidia", lambda: True)
+    assert list(measuring.machine(CPU).working) == measuring.formats()
 
 
 def test_a_format_that_raises_or_is_wrong_in_comfyui_is_not_offered(monkeypatch):

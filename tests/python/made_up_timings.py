@@ -20,7 +20,7 @@ INTEGERS = {"int8": 2.2, "int8-convrot": 2.0, "w6a8": 1.7, "w5a8": 1.7, "w4a8": 
 NOTHING_FASTER = timings({})
 AMPERE = timings(INTEGERS | {"int4-convrot": 3.0})
 ADA_WITH_CUDA_12 = timings({"fp8": 1.4, "int8": 1.1, "int8-convrot": 0.95})
-BLACKWELL = timings(INTEGERS | {"fp8": 2.3, "mxfp8": 2.4, "nvfp4": 3.5, "int4-convrot": 1.9})
+BLACKWELL = timings(INTEGERS | {"fp8": 2.4, "mxfp8": 2.5, "nvfp4": 3.5, "int4-convrot": 1.9})
 # INT8 is a little behind MXFP8, and more accurate.
 CLOSE_BLACKWELL = timings(INTEGERS | {"fp8": 2.1, "mxfp8": 2.15, "nvfp4": 3.5})
 RDNA_3 = timings({"int8": 1.35, "int8-convrot": 1.3}, failures=["mxfp8", "nvfp4"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -29,6 +30,8 @@ LEAST_ROUNDS = 3
 CHECKED_TOKENS = 256
 # A driver may end the process. Once could also be a user's Ctrl-C, or another process that is still at it.
 MOST_ATTEMPTS = 2
+# As MPS, the CUDA runtime, cuBLAS and the CPU's allocator say it.
+NO_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|can't allocate memory|not enough memory", re.IGNORECASE)
 
 
 @torch.inference_mode()
@@ -83,9 +86,9 @@ class _Bench:
             if not error <= limit:
                 return {"failure": f"its output is wrong, with an error of {error:.2f} where {limit:.2f} is the limit"}
             return {"speed": round(self._speed(layer), 3), "error": round(error, 4)}
-        except (MemoryError, torch.cuda.OutOfMemoryError):
-            raise  # That says nothing about the format.
         except Exception as cause:  # Each back end fails in its own way.
+            if isinstance(cause, MemoryError | torch.cuda.OutOfMemoryError) or NO_MEMORY.search(str(cause)):
+                raise  # That says nothing about the format.
             first_line = str(cause).strip().partition("\n")[0]
             return {"failure": f"it raises {type(cause).__name__}: {first_line[:200]}"}
 
@@ -141,7 +144,7 @@ class _Record:
             if "failure" in entry:
                 return {"failure": str(entry["failure"])}
             speed, error = float(entry["speed"]), float(entry["error"])
-            return {"speed": speed, "error": error} if math.isfinite(speed + error) else None
+            return {"speed": speed, "error": error} if math.isfinite(speed + error) and min(speed, error) >= 0 else None
         return None
 
     def set(self, format: str, entry: Timing | int) -> None:

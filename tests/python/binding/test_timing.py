@@ -96,10 +96,16 @@ def test_a_damaged_record_is_made_again(tmp_path, text):
     assert run(decoding, path) == json.loads(path.read_text())
 
 
-@pytest.mark.parametrize("error", [KeyboardInterrupt, MemoryError, torch.cuda.OutOfMemoryError])
+@pytest.mark.parametrize(
+    "error",
+    [
+        *(kind() for kind in (KeyboardInterrupt, MemoryError, torch.cuda.OutOfMemoryError)),
+        *map(RuntimeError, ["MPS backend out of memory", "CUDA error: CUBLAS_STATUS_ALLOC_FAILED"]),
+    ],
+)
 def test_a_cancel_or_a_lack_of_memory_is_held_against_no_format(tmp_path, error):
     for _ in range(3):
-        with pytest.raises(error):
+        with pytest.raises(type(error)):
             run(raising(error), tmp_path / "timings.json")
     assert "speed" in run(decoding, tmp_path / "timings.json")["fp8"]
 

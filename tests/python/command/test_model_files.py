@@ -48,7 +48,16 @@ def test_an_index_joins_files_of_any_name(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "name", ["a.ckpt", "a.sft", "best-of-2.safetensors", "a-00001-of-00001.safetensors", "a-of-.b.safetensors"]
+    "name",
+    [
+        "a.ckpt",
+        "a.sft",
+        "best-of-2.safetensors",
+        "a-00001-of-00001.safetensors",
+        "a-of-.b.safetensors",
+        "wan-1-of-2.safetensors",
+        "model-00004-of-00003.safetensors",
+    ],
 )
 def test_a_file_that_stands_alone_is_not_opened(tmp_path, name):
     write(tmp_path, *NAMINGS["transformers"])

@@ -53,7 +53,8 @@ def test_kept_f32_weights_do_not_share_the_scratch_memory(load):
     assert all(relative_error(part.tensors[key], source[key] + product(changes[key])) < 1e-6 for key in changes)
 
 
-def test_a_merge_that_fails_on_the_device_is_made_on_the_cpu(load, tmp_path):
+@pytest.mark.parametrize("failure", [torch.cuda.OutOfMemoryError(), TypeError("MPS has no Float8_e4m3fn")])
+def test_a_merge_that_fails_on_the_device_is_made_on_the_cpu(load, tmp_path, failure):
     calls = []
 
     class FullDevice(Host):
@@ -64,7 +65,7 @@ def test_a_merge_that_fails_on_the_device_is_made_on_the_cpu(load, tmp_path):
             calls.append(key)
             if len(calls) == 1:
                 weight += 1
-                raise torch.cuda.OutOfMemoryError
+                raise failure
             return super().apply(patch, weight, key)
 
     change = noise(256)

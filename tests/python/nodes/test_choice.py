@@ -126,3 +126,25 @@ def test_the_switch_leaves_a_text_encoder_that_fits_where_nothing_is_faster(load
     assert load(machine=machine_with(made_up.AMPERE), behind_stock=True, **inputs)[0].is_converted
     assert not load(machine=machine_with(made_up.NOTHING_FASTER), behind_stock=True, **inputs)[0].is_converted
     assert load(machine=machine_with(made_up.NOTHING_FASTER, room=1000), behind_stock=True, **inputs)[0].is_converted
+
+
+def test_the_switch_converts_a_file_that_is_mostly_in_16_bits(load):
+    source = quantized(weights(), "fp8") | {f"blocks.{n}.fc.weight": noise(256, 256).bfloat16() for n in (2, 3, 4)}
+    assert "3 layers to mxfp8" in load(source, behind_stock=True)[1]
+
+
+def test_the_switch_does_not_call_a_file_fast_that_asks_for_full_precision(load):
+    marker = torch.tensor(list(b'{"format": "float8_e4m3fn", "full_precision_matrix_mult": true}'), dtype=torch.uint8)
+    source = {key: marker if key.endswith("comfy_quant") else t for key, t in quantized(weights(), "fp8").items()}
+    assert "which is fast" not in load(source, behind_stock=True)[1]
+
+
+@pytest.mark.parametrize(
+    ("timings", "format", "is_converted"),
+    [(made_up.NOTHING_FASTER, "auto", False), (made_up.NOTHING_FASTER, "nvfp4", True), (made_up.AMPERE, "auto", True)],
+)
+def test_the_switch_replaces_an_fp8_weight_dtype_only_by_something_faster_or_smaller(
+    load, timings, format, is_converted
+):
+    part, _ = load(machine=machine_with(timings, room=SIZE - 1), format=format, behind_stock=True, stock_is_fp8=True)
+    assert part.is_converted == is_converted

@@ -66,13 +66,16 @@ def test_only_the_loaders_change_and_turning_it_off_undoes_that():
         (node("ModelMergeSimple", model1=["3", 0]), True),
         (node("CheckpointSave", model=["3", 0]), True),
         (node("TrainLoraNode", model=["3", 0]), True),
+        (node("DiffControlNetLoader", model=["3", 0], control_net_name="a"), True),
+        (node("ControlNetLoader", control_net_name="a Control-LoRA"), True),
+        (node("ControlNetLoader", control_net_name="a"), False),
         (node("LoadquantCompare", reference=["3", 0]), True),
         (node("LoadquantCompare", candidate=["3", 0]), False),
         (node("LoadquantSave", model=["5:1", 0]), False),
     ],
 )
 def test_a_model_whose_exact_weights_are_wanted_stays_stock(reader, is_left):
-    on = switch.rewritten(PROMPT | {"9": reader}, ON, LOADERS)
+    on = switch.rewritten(PROMPT | {"9": reader}, ON, LOADERS, lambda name: "LoRA" in name)
     reasons = [json.loads(on[id]["inputs"]["loadquant"])["stock_because"] for id in ("5:1", "2")]
     assert [reason is not None for reason in reasons] == [is_left, False]
 

@@ -6,7 +6,8 @@ import torch
 
 import loadquant
 
-OWN_CHOICE = {"version": 1, "formats": ["mxfp8", "int8-convrot", "nvfp4"], "layers": [{"match": "*"}]}
+H3_FORMATS = ["mxfp8", "int8-convrot", "nvfp4", "int4-convrot"]
+OWN_CHOICE = {"version": 1, "name": "minimax-h3", "formats": H3_FORMATS, "layers": [{"match": "*"}]}
 
 
 def formats(timings, width=512, **options):
@@ -22,7 +23,8 @@ def formats(timings, width=512, **options):
         ({"mxfp8": 2.0, "int8-convrot": 1.79}, "mxfp8"),
         ({"fp8": 2.0, "mxfp8": 1.9}, "mxfp8"),
         ({"fp8": 1.1, "int8-convrot": 1.0}, "fp8"),
-        ({"int8": 2.5, "int8-convrot": 2.0}, "int8-convrot"),
+        ({"int8": 2.2, "int8-convrot": 2.0}, "int8-convrot"),
+        ({"int8": 2.2, "int8-convrot": 1.06, "fp8": 1.3}, "int8"),
         ({"int8": 2.5}, "int8"),
         ({"int8-convrot": 1.04}, None),
         ({"nvfp4": 4.0, "int4-convrot": 4.0}, None),
@@ -44,7 +46,10 @@ def test_auto_takes_the_most_accurate_within_a_tenth_of_the_fastest(speeds, expe
 )
 def test_a_recipes_first_choice_holds_where_it_works_and_is_faster(timings, expected):
     assert formats(timings, recipe=OWN_CHOICE) == expected
-    assert loadquant.recipes("minimax-h3")["formats"][0] == OWN_CHOICE["formats"][0]
+
+
+def test_a_users_recipe_gets_no_format_that_it_does_not_list():
+    assert formats(made_up.ADA_WITH_CUDA_12, recipe={**OWN_CHOICE, "formats": ["int8-convrot"]}) is None
 
 
 @pytest.mark.parametrize(
@@ -66,7 +71,10 @@ def test_a_layer_that_misfits_takes_only_a_format_that_is_faster():
     assert formats(made_up.timings({"mxfp8": 2}), width=264) is None
 
 
-@pytest.mark.parametrize("measured", [{"fp9": {"speed": 1, "error": 0}}, {"fp8": {"speed": 1}}, {"fp8": 2}, ["fp8"]])
+@pytest.mark.parametrize(
+    "measured",
+    [{"fp9": {"speed": 1, "error": 0}}, {"fp8": {"speed": 1}}, {"fp8": {"speed": 1, "error": -1}}, {"fp8": 2}, ["fp8"]],
+)
 def test_a_malformed_value_is_refused_by_name(measured):
     with pytest.raises(loadquant.LoadquantError, match="measured"):
         loadquant.plan({}, measured=measured)
