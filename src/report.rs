@@ -226,6 +226,9 @@ impl Report {
         let mut lines = vec![self.headline()];
         let target = self.target.as_deref().unwrap_or("a machine with no NVIDIA GPU");
         lines.extend(self.speed.map(|speed| match speed {
+            Speed::Faster if self.is_measured && self.bytes_after >= self.bytes_before => {
+                "Faster, as measured on this machine.".to_owned()
+            }
             Speed::Faster if self.is_measured => "Smaller and faster, as measured on this machine.".to_owned(),
             Speed::OnlySmaller if self.is_measured => "Only smaller, not faster, on this machine.".to_owned(),
             Speed::Faster => format!("Smaller and faster: {target} multiplies it natively."),

@@ -10,6 +10,7 @@ from typing import Any
 
 import comfy.sd
 import folder_paths
+import torch
 
 from . import control_loras, survey
 from .checkpoint import take_text_encoders
@@ -22,6 +23,12 @@ from .planning import Settings, offer_profile
 from .reporting import whole_report
 
 HOST = ComfyHost()
+# What the stock diffusion loader makes of its `weight_dtype`.
+CASTS: dict[str, dict[str, Any]] = {
+    "fp8_e4m3fn": {"dtype": torch.float8_e4m3fn},
+    "fp8_e4m3fn_fast": {"dtype": torch.float8_e4m3fn, "fp8_optimizations": True},
+    "fp8_e5m2": {"dtype": torch.float8_e5m2},
+}
 
 
 class NothingConverted(Exception):
@@ -30,11 +37,11 @@ class NothingConverted(Exception):
 
 def _require_a_change(parts: Sequence[Part], settings: Settings, lines: list[str]) -> None:
     # A stock loader would read just one shard.
-    if settings.behind_stock and not any(part.is_converted or _is_sharded(part.path) for part in parts):
+    if settings.behind_stock and not any(part.is_converted or is_sharded(part.path) for part in parts):
         raise NothingConverted(lines)
 
 
-def _is_sharded(path: Path) -> bool:
+def is_sharded(path: Path) -> bool:
     return loadquant.model_files(path).metadata is not None
 
 
@@ -75,9 +82,9 @@ def _convert_alone(model: Part, settings: Settings, profile_must_fit: bool = Tru
     return _whole_report([convert(model, settings, HOST)], lora_lines, settings)
 
 
-def _build_alone(model: Part, disable_dynamic: bool) -> Any:
+def _build_alone(model: Part, disable_dynamic: bool, **options: Any) -> Any:
     return comfy.sd.load_diffusion_model_state_dict(
-        model.prefixed(), metadata=model.metadata, disable_dynamic=disable_dynamic
+        model.prefixed(), model_options=options, metadata=model.metadata, disable_dynamic=disable_dynamic
     )
 
 
@@ -100,7 +107,10 @@ class DiffusionLoad:
     def load(self, disable_dynamic: bool = False) -> tuple[Any, list[str]]:
         part, lines = self.convert()
         _require_a_change([part], self.settings, lines)
-        model = _build_alone(part, disable_dynamic)
+        cast = CASTS.get(self.settings.weight_dtype, {})
+        if cast and part.is_converted:
+            lines.insert(1, f"Note: this takes the place of the loader's weight_dtype, {self.settings.weight_dtype}.")
+        model = _build_alone(part, disable_dynamic, **({} if part.is_converted else cast))
         model.cached_patcher_init = (DiffusionLoad.patcher, (self,))
         _guard(model)
         return model, lines

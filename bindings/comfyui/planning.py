@@ -30,7 +30,8 @@ class Settings:
     on_cpu: bool = False
     # The switch has put us behind a stock loader, so nobody has chosen these settings for this file.
     behind_stock: bool = False
-    stock_is_fp8: bool = False  # That loader's `weight_dtype` would cast the whole model to 8 bits.
+    weight_dtype: str = "default"  # That loader's input. It holds if nothing is converted.
+    left_because: str | None = None  # Why the switch converts nothing, where the stock loader would miss shards.
 
 
 @dataclass
@@ -84,7 +85,9 @@ def offer_profile(parts: Sequence[Part], profile: Path | None, must_fit: bool = 
 
 
 def plan_part(part: Part, settings: Settings, machine: Machine) -> Plan:
-    plan = Plan(options_for(part, settings, machine))
+    plan = Plan(options_for(part, settings, machine), left_because=settings.left_because)
+    if plan.left_because:
+        return plan
     report = _decide(part, plan)
     # A text encoder's own loader is there to save memory, and a recipe may fix a format.
     is_chosen = bool(plan.decisions) and not settings.behind_stock
@@ -95,7 +98,7 @@ def plan_part(part: Part, settings: Settings, machine: Machine) -> Plan:
         _requantize_if_slow(part, plan, report)
     elif is_up_to_us and not machine.has_faster:
         _convert_only_to_fit(part, plan, machine)
-    if settings.stock_is_fp8 and plan.decisions and not plan.left_because:
+    if settings.weight_dtype.startswith("fp8") and plan.decisions and not plan.left_because:
         _leave_unless_it_beats_a_cast(part, plan)
 
     formats = set(plan.decisions.values())
@@ -156,8 +159,10 @@ def _requantize_if_slow(part: Part, plan: Plan, report: loadquant.Report) -> Non
         if _gains(_decide(part, plan), report.bytes_after):
             plan.notes.append(f"Requantized, since {commonest['layout']} is slow here. The two roundings add up.")
             return
-        cause += ", and converting it would gain nothing"
-    plan.left_because = f"{cause}. Only a loadquant loader with requantize converts it."
+        fits = plan.options["budget"] is not None and not plan.decisions
+        cause += ", and it fits the budget" if fits else ", and converting it would gain nothing"
+    warnings = "".join(f"\nWarning: {warning}" for warning in report.warnings if plan.options["budget"] is not None)
+    plan.left_because = f"{cause}. Only a loadquant loader with requantize converts it.{warnings}"
 
 
 def _convert_only_to_fit(part: Part, plan: Plan, machine: Machine) -> None:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import re
+from pathlib import Path
 from typing import Any
 
 from . import nodes, twins
@@ -24,6 +26,14 @@ if PROBLEM is not None:
     logging.warning("loadquant: %s", PROBLEM)
     for node in _TITLES:
         node.DESCRIPTION = PROBLEM
+_HERE = Path(__file__).parent
+_FOLDER = next((folder for folder in (_HERE, *_HERE.parents) if folder.parent.name == "custom_nodes"), _HERE).name
+if re.search(r"[^!-~]", _FOLDER):
+    logging.warning(
+        "loadquant: ComfyUI serves no scripts from a folder whose name has a space or a letter beyond ASCII, so the "
+        "settings and verdicts will not show. Rename '%s' to loadquant.",
+        _FOLDER,
+    )
 
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in (*_TITLES, *twins.install())}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: title for node, title in _TITLES.items()}

@@ -20,8 +20,8 @@ def whole_report(parts: Sequence[list[str]], shared_lines: Sequence[str]) -> lis
     """Joins the parts' reports, so that no layer list stands before a verdict or a warning."""
     summaries: list[str] = []
     layer_lists: list[str] = []
-    # A part that is quantized already may be why the settings did nothing, so it comes first. CLIP-L comes last.
-    for lines in sorted(parts, key=lambda lines: ("requantize" not in lines[0], LEFT in lines[0])):
+    # Such parts as CLIP-L come last. One that is quantized already may be why the settings did nothing.
+    for lines in sorted(parts, key=lambda lines: LEFT in lines[0] and "requantize" not in lines[0]):
         blank = lines.index("") if "" in lines else len(lines)
         summaries += lines[:blank]
         if layers := lines[blank + 1 :]:

@@ -18,10 +18,13 @@ SOURCES = {
     "budget": ("LOADQUANT_BUDGET", "Loadquant.Budget"),
     "cache_gb": ("LOADQUANT_CACHE_GB", "Loadquant.CacheGB"),
 }
-OFF = {"", "off", "0", "false", "no", "none"}
-ON = {"on", "1", "true", "yes"}
+OFF = {"", "off", "0", "false", "no", "none", "disabled"}
+ON = {"on", "1", "true", "yes", "enabled"}
 # These nodes read a model's weights to make another model, which the rounding would spoil.
 READS_WEIGHTS = re.compile(r"(Model|CLIP)(Merge|Save)|(ImageOnly)?CheckpointSave|TrainLora|DiffControlNetLoader")
+# ComfyUI's weight hooks raise on a quantized model or text encoder.
+HOOKS_WEIGHTS = re.compile(r"CreateHook(ModelAs)?Lora")
+NUMBER = r"\d*\.?\d+"
 
 Prompt = dict[str, Any]
 
@@ -40,11 +43,14 @@ def read(environment: Mapping[str, str], saved: Mapping[str, object]) -> dict[st
 
 
 def settings_of(values: Mapping[str, str]) -> Settings:
-    size = re.fullmatch(r"(\d+(?:[.,]\d+)?) *(?:gi?b?)?", "0" if values["cache_gb"] in OFF else values["cache_gb"])
+    """Here a bare number is gigabytes, and a comma may be the decimal mark."""
+    budget, cache = (values[name].replace(",", ".") for name in ("budget", "cache_gb"))
+    size = re.fullmatch(rf"({NUMBER}) *(?:([mgt])i?b?)?", "0" if cache in OFF else cache)
     if size is None:
         raise ValueError(f"the cache size is {values['cache_gb']!r}, which is no number of gigabytes")
-    cache_gb = float(size[1].replace(",", "."))
-    return Settings(format=values["format"], budget=values["budget"], cache_gb=cache_gb, behind_stock=True)
+    cache_gb = float(size[1]) * {"m": 1e-3, "t": 1e3}.get(size[2], 1)
+    is_gigabytes = re.fullmatch(NUMBER, budget) and float(budget) < 10_000
+    return Settings(values["format"], budget=budget + "gib" * bool(is_gigabytes), cache_gb=cache_gb, behind_stock=True)
 
 
 def rewritten(
@@ -56,7 +62,7 @@ def rewritten(
     """Subgraphs are flat by now. Twins, as in the prompt that an image has saved, follow the switch as it is today."""
     nodes = {id: _as_stock(node, loaders) for id, node in prompt.items() if _is_node(node)}
     if values is not None:
-        exact = _read_by_control_loras(nodes, is_control_lora) | _needed_exact(nodes)
+        exact = _read_without_a_link(nodes, is_control_lora) | _needed_exact(nodes)
         for id, node in nodes.items():
             if node["class_type"] in loaders:
                 own = json.dumps({**values, "stock_because": exact.get(id)})
@@ -102,8 +108,11 @@ def _needed_exact(nodes: Prompt) -> dict[str, str]:
     return reasons
 
 
-def _read_by_control_loras(nodes: Prompt, is_control_lora: Callable[[str], bool]) -> dict[str, str]:
-    """No link shows which model it will read, so all of them stay."""
+def _read_without_a_link(nodes: Prompt, is_control_lora: Callable[[str], bool]) -> dict[str, str]:
+    """Hooks and Control-LoRAs reach a model by way of the conditioning, so every model that they could reach stays."""
+    for node in nodes.values():
+        if HOOKS_WEIGHTS.match(node["class_type"]):
+            return dict.fromkeys(nodes, f"{node['class_type']} cannot patch quantized weights")
     names = (node["inputs"].get("control_net_name") for node in nodes.values())
     found = next((name for name in names if isinstance(name, str) and is_control_lora(name)), None)
     models = [id for id, node in nodes.items() if re.search("UNETLoader|CheckpointLoader", node["class_type"])]

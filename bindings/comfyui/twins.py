@@ -17,7 +17,7 @@ from server import PromptServer
 
 from . import control_loras, switch
 from .library import require
-from .loading import CheckpointLoad, DiffusionLoad, NothingConverted, TextEncoderLoad
+from .loading import CheckpointLoad, DiffusionLoad, NothingConverted, TextEncoderLoad, is_sharded
 from .planning import Settings
 from .sockets import Inputs, path_of
 
@@ -25,11 +25,7 @@ Loaded = tuple[Any, ...]  # The stock loader's outputs, then the lines of the re
 
 
 def _diffusion(settings: Settings, unet_name: str, weight_dtype: str) -> Loaded:
-    settings = replace(settings, stock_is_fp8=weight_dtype.startswith("fp8"))
-    model, lines = DiffusionLoad(path_of("diffusion_models", unet_name), settings).load()
-    if weight_dtype != "default":
-        lines.insert(1, f"Note: this takes the place of the loader's weight_dtype, {weight_dtype}.")
-    return model, lines
+    return DiffusionLoad(path_of("diffusion_models", unet_name), replace(settings, weight_dtype=weight_dtype)).load()
 
 
 def _encoders(settings: Settings, type: str = "stable_diffusion", device: str = "default", **names: str) -> Loaded:
@@ -82,26 +78,54 @@ class Twin:
         report = "\n".join(lines)
         logging.info("loadquant: %s", report)
         if outputs is None:
-            loader = stock.NODE_CLASS_MAPPINGS[self.STOCK]()
-            result = getattr(loader, loader.FUNCTION)(**inputs)
-            outputs = getattr(result, "args", result)  # ComfyUI's newer kind of node wraps its outputs.
+            outputs = self._load_as_stock(inputs, lines[0])
         return {"ui": {"loadquant": [report]}, "result": tuple(outputs)}
 
     def _convert(self, values: dict[str, str], inputs: dict[str, Any]) -> tuple[list[Any] | None, list[str]]:
         """The outputs, or None if the stock loader is to make them; and the report."""
-        files = ", ".join(str(value) for name, value in inputs.items() if "name" in name or name == "text_encoder")
-        if values["stock_because"]:
-            return None, [f"Loaded as stock: {files}: {values['stock_because']}."]
-        try:
-            require()
-            *outputs, lines = LOADERS[self.STOCK][1](switch.settings_of(values), **inputs)
+        load, prefix, reason = LOADERS[self.STOCK][1], "Loaded", values["stock_because"]
+        if not reason:
+            try:
+                require()
+                *outputs, lines = load(switch.settings_of(values), **inputs)
+                return outputs, lines
+            except NothingConverted as nothing:
+                first, *rest = nothing.args[0]
+                return None, [f"Loaded as stock. {first}", *rest]
+            except Exception as cause:  # The workflow ran without us, so it must still run. A cancel is no Exception.
+                logging.debug("loadquant: the conversion failed", exc_info=True)
+                prefix, reason = "Warning: loaded", str(cause) or type(cause).__name__
+
+        files = _files(inputs)
+        if _has_shards(files):
+            *outputs, lines = load(Settings(behind_stock=True, left_because=f"{reason}."), **inputs)
             return outputs, lines
-        except NothingConverted as nothing:
-            first, *rest = nothing.args[0]
-            return None, [f"Loaded as stock. {first}", *rest]
-        except Exception as cause:  # The workflow ran without us, so it must still run. A cancel is no Exception.
-            logging.debug("loadquant: the conversion failed", exc_info=True)
-            return None, [f"Warning: loaded as stock: {files}: {str(cause) or type(cause).__name__}"]
+        return None, [f"{prefix} as stock: {', '.join(name for _, name in files)}: {reason.rstrip('.')}."]
+
+    def _load_as_stock(self, inputs: dict[str, Any], verdict: str) -> Any:
+        loader = stock.NODE_CLASS_MAPPINGS[self.STOCK]()
+        try:
+            result = getattr(loader, loader.FUNCTION)(**inputs)
+        except RuntimeError as failure:
+            # A node that fails shows no verdict, and ours may name the cause, such as a missing shard.
+            failure.args = (f"{failure}\nloadquant: {verdict}",)
+            raise
+        return getattr(result, "args", result)  # ComfyUI's newer kind of node wraps its outputs.
+
+
+def _files(inputs: dict[str, Any]) -> list[tuple[str, str]]:
+    """The folder and the name of each file among a stock loader's inputs."""
+    folders = {"unet_name": "diffusion_models", "ckpt_name": "checkpoints"}
+    names = (name for name in inputs if "name" in name or name == "text_encoder")
+    return [(folders.get(name, "text_encoders"), str(inputs[name])) for name in names]
+
+
+def _has_shards(files: list[tuple[str, str]]) -> bool:
+    """Whether the stock loader would read just a part of a model that we can read whole."""
+    with suppress(Exception):  # No library, or a shard is missing.
+        require()
+        return any(is_sharded(path_of(*file)) for file in files)
+    return False
 
 
 def install() -> list[type]:

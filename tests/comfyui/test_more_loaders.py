@@ -169,6 +169,19 @@ def test_a_sharded_model_loads_from_its_index_or_any_shard(build):
     assert torch.equal(forward(unconverted), forward(load(saved(flux))))
 
 
+def test_a_sharded_model_that_the_switch_leaves_is_still_whole(caplog):
+    names = sharded("diffusion_models", "left shards", flux())
+    (stock,) = run("UNETLoader", unet_name=saved(flux), weight_dtype="fp8_e5m2")
+    for format in ("auto", "fp9"):
+        (left,), report = behind("UNETLoader", format, unet_name=names[1], weight_dtype="fp8_e5m2")
+        assert_same_state(left.model.state_dict(), stock.model.state_dict())
+        assert "takes the place" not in report
+    path_of("diffusion_models", names[2]).unlink()
+    _, report = behind("UNETLoader", "auto", unet_name=names[1], weight_dtype="default")
+    assert report.startswith("Warning") and "00002-of-00003.safetensors: this shard is missing" in report
+    caplog.clear()
+
+
 def test_the_cache_sees_a_change_in_another_shard():
     names = sharded("diffusion_models", "cached shards", flux())
 

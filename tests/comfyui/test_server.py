@@ -136,6 +136,9 @@ def test_names_in_a_verdict_stay_text(server, base, page):
     page.evaluate("app.extensionManager.sidebarTab.activeSidebarTabId = 'loadquant'")
     wait_for(lambda: f"{MARKUP}.weight" in page.locator(".loadquant-verdicts").text_content(), seconds=20)
     assert page.locator("img[src=x]").count() == 0 and page.evaluate("window.injected") is None
+    switch(server, "off")
+    execute(server, stock_prompt(name), client_id=page.evaluate("app.api.clientId"))
+    page.locator(".loadquant-verdicts").get_by_text("did not use the switch").wait_for()
 
 
 def test_the_comparison_shows_both_images_and_its_figures(server, page, tmp_path):

@@ -68,7 +68,7 @@ def test_a_model_that_we_cannot_convert_loads_as_stock():
 
 
 def test_a_file_that_nobody_loads_fails_as_it_does_in_stock(caplog):
-    with pytest.raises(RuntimeError, match="Could not detect model type"):
+    with pytest.raises(RuntimeError, match=r"(?s)Could not detect model type.*loadquant: Warning"):
         unet(save("diffusion_models", "no-model", {"x": torch.zeros(1)}), "int8")
     caplog.clear()
 

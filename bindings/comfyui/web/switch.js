@@ -2,9 +2,10 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
-const MOST_REPORTS = 20;
 const formats = ["off", "auto"];
-const reports = new Map(); // The latest of each node.
+const reports = new Map(); // Of each node in the latest run.
+const heard = new Set(); // The nodes that have reported in the present run.
+let hasTab = false;
 const panel = document.createElement("div");
 panel.className = "loadquant-verdicts";
 panel.style.cssText = "padding: 12px; height: 100%; overflow: auto; font-size: 13px";
@@ -30,9 +31,21 @@ function entry(report) {
   return section;
 }
 
+function draw() {
+  const entries = [...reports.values()].reverse().map(entry);
+  panel.replaceChildren(...(entries.length > 0 ? entries : [element("div", "The last run did not use the switch.", "")]));
+}
+
+function forgetEarlierRuns() {
+  for (const node of reports.keys()) if (!heard.has(node)) reports.delete(node);
+  draw();
+}
+
 function show(node, report) {
+  heard.add(node);
   if (reports.get(node) === report) return; // ComfyUI sends a cached node's output again on each run.
-  if (reports.size === 0) {
+  if (!hasTab) {
+    hasTab = true;
     app.extensionManager.registerSidebarTab({
       id: "loadquant",
       icon: "pi pi-bolt",
@@ -44,10 +57,11 @@ function show(node, report) {
   }
   reports.delete(node);
   reports.set(node, report);
-  panel.replaceChildren(...[...reports.values()].reverse().slice(0, MOST_REPORTS).map(entry));
+  draw();
 
   const [verdict, ...rest] = report.split("\n\n")[0].split("\n");
-  const isNews = (line) => /^(Text encoder|Smaller|Only smaller|Warning|Note: nothing|Requantized|No format)/.test(line);
+  const isNews = (line) =>
+    /^(Diffusion model|Text encoder|Smaller|Faster|Only smaller|Warning|Note: (nothing|the model)|Requantized|No format)/.test(line);
   const lines = [verdict, ...rest.filter(isNews)];
   const severity = lines.some((line) => line.startsWith("Warning")) ? "warn" : "info";
   app.extensionManager.toast.add({ severity, summary: "loadquant", detail: lines.join("\n"), life: 12000 });
@@ -91,6 +105,8 @@ app.registerExtension({
     formats.splice(1, Infinity, ...quantized);
   },
   setup() {
+    api.addEventListener("execution_start", () => heard.clear());
+    api.addEventListener("execution_success", forgetEarlierRuns);
     api.addEventListener("executed", ({ detail }) => {
       const report = detail.output?.loadquant?.[0];
       if (report) show(detail.node, report);

@@ -146,5 +146,18 @@ def test_the_switch_does_not_call_a_file_fast_that_asks_for_full_precision(load)
 def test_the_switch_replaces_an_fp8_weight_dtype_only_by_something_faster_or_smaller(
     load, timings, format, is_converted
 ):
-    part, _ = load(machine=machine_with(timings, room=SIZE - 1), format=format, behind_stock=True, stock_is_fp8=True)
+    part, _ = load(
+        machine=machine_with(timings, room=SIZE - 1), format=format, behind_stock=True, weight_dtype="fp8_e5m2"
+    )
     assert part.is_converted == is_converted
+
+
+def test_the_switch_says_what_a_budget_means_for_a_quantized_file(load):
+    source, inputs = quantized(weights(), "fp8"), {"machine": machine_with(made_up.AMPERE), "behind_stock": True}
+    assert "fp8 already, and it fits the budget" in load(dict(source), budget="1GB", **inputs)[1]
+    assert "Warning: nothing fits the budget" in load(dict(source), budget="1", behind_stock=True)[1]
+
+
+def test_a_part_that_is_converted_is_not_put_behind_one_that_is_quantized_already():
+    parts = [["Diffusion model: 2 layers to int8."], ["Text encoder: Left as it is: only requantize converts it."]]
+    assert node_module("reporting").whole_report(parts, []) == [*parts[0], *parts[1]]

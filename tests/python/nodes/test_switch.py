@@ -41,7 +41,18 @@ def test_the_environment_goes_before_each_setting():
 
 
 @pytest.mark.parametrize(
-    ("typed", "size"), [("20", 20), ("20GB", 20), ("2,5 gb", 2.5), ("off", 0), ("lots", None), ("-1", None)]
+    ("typed", "size"),
+    [
+        ("20", 20),
+        ("20GB", 20),
+        ("2,5 gb", 2.5),
+        ("off", 0),
+        ("500MB", 0.5),
+        ("1TB", 1000),
+        (".5", 0.5),
+        ("lots", None),
+        ("-1", None),
+    ],
 )
 def test_cache_sizes(typed, size):
     values = switch.read({"LOADQUANT_ALL": "1", "LOADQUANT_CACHE_GB": typed}, {})
@@ -50,6 +61,17 @@ def test_cache_sizes(typed, size):
             switch.settings_of(values)
     else:
         assert switch.settings_of(values).cache_gb == size
+
+
+@pytest.mark.parametrize(("typed", "budget"), [("12", "12gib"), ("8,5GB", "8.5gb"), ("GPU", "gpu"), ("12000000",) * 2])
+def test_budgets(typed, budget):
+    assert switch.settings_of(switch.read({"LOADQUANT_ALL": "1", "LOADQUANT_BUDGET": typed}, {})).budget == budget
+
+
+@pytest.mark.parametrize("hook", ["CreateHookLora", "CreateHookModelAsLoraModelOnly"])
+def test_with_a_weight_hook_every_model_stays_stock(hook):
+    on = switch.rewritten(PROMPT | {"9": node(hook)}, ON, LOADERS)
+    assert all(hook in json.loads(on[id]["inputs"]["loadquant"])["stock_because"] for id in ("5:1", "2"))
 
 
 def test_only_the_loaders_change_and_turning_it_off_undoes_that():
