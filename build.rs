@@ -10,7 +10,7 @@ fn main() {
     list_recipes(&root.join("src/recipe/builtin"));
     check_ptx(&root.join("kernels"));
     if env::var("CARGO_CFG_TARGET_OS").unwrap() == "linux" {
-        // Rust's runtime registers thread-exit destructors, and cudarc keeps the driver open, so
+        // Rust's runtime registers thread-exit destructors, and the CUDA driver stays open, so
         // the code must stay mapped: with `nodelete`, dlclose is safe at any time.
         println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
         // The ABI only grows, so the number never changes.
@@ -33,10 +33,7 @@ fn link_soname() {
 /// Makes a new model one JSON file, with no Rust to edit.
 fn list_recipes(folder: &Path) {
     println!("cargo::rerun-if-changed={}", folder.display());
-    let mut files: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
-    files.retain(|path| path.extension().is_some_and(|extension| extension == "json"));
-    files.sort_by_key(|path| path.file_stem().map(ToOwned::to_owned));
-    let items: Vec<_> = files.iter().map(|path| format!("include_str!({path:?})")).collect();
+    let items: Vec<_> = files_in(folder, "json").iter().map(|path| format!("include_str!({path:?})")).collect();
     fs::write(Path::new(&env::var_os("OUT_DIR").unwrap()).join("recipes.rs"), format!("[{}]", items.join(",")))
         .unwrap();
 }
@@ -44,11 +41,20 @@ fn list_recipes(folder: &Path) {
 /// The PTX is committed so that building needs no CUDA toolkit. It starts with its sources' hash.
 fn check_ptx(folder: &Path) {
     println!("cargo::rerun-if-changed={}", folder.display());
+    let files_of = |kind: &str| files_in(folder, kind).into_iter();
     // Git on Windows may have changed the line ends.
-    let read = |name: &str| fs::read_to_string(folder.join(name)).unwrap().replace("\r\n", "\n");
-    let digest = Sha256::digest(["element.cuh", "matrix.cuh", "grouped.cuh", "loadquant.cu"].map(read).concat());
+    let read = |path: &Path| fs::read_to_string(path).unwrap().replace("\r\n", "\n");
+    let digest = Sha256::digest(files_of("cuh").chain(files_of("cu")).map(|path| read(&path)).collect::<String>());
     let hash: String = digest.iter().map(|byte| format!("{byte:02x}")).collect();
-    if !read("loadquant.ptx").starts_with(&format!("// Sources: {hash}\n")) {
-        println!("cargo::error=kernels/loadquant.ptx is older than its sources; run scripts/build_ptx.py");
+    for stale in files_of("ptx").filter(|path| !read(path).starts_with(&format!("// Sources: {hash}\n"))) {
+        println!("cargo::error={} is older than its sources; run scripts/build_ptx.py", stale.display());
     }
+}
+
+/// A folder's files of one kind, by name.
+fn files_in(folder: &Path, kind: &str) -> Vec<PathBuf> {
+    let mut files: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    files.retain(|path| path.extension().is_some_and(|extension| extension == kind));
+    files.sort_by_key(|path| path.file_stem().map(ToOwned::to_owned));
+    files
 }

@@ -486,7 +486,7 @@ lq_status lq_plan_new(const struct lq_context *context,
                       struct lq_error **error);
 
 /**
- * Frees a plan.
+ * Frees a plan, and the GPU and pinned memory that its steps have staged tensors in.
  */
 void lq_plan_free(struct lq_plan *plan);
 
@@ -525,6 +525,28 @@ lq_status lq_run_step(const struct lq_context *context,
                       size_t output_count,
                       const struct lq_hooks *hooks,
                       struct lq_error **error);
+
+/**
+ * How many steps from `first` on can go into one call of `lq_run_steps`. It is 1 unless their tensors stay on a GPU, and 0
+ * past the end.
+ */
+size_t lq_plan_batch_len(const struct lq_plan *plan,
+                         size_t first);
+
+/**
+ * As `lq_run_step`, for `count` steps from `first` on, with one wait for the GPU. In `inputs` and `outputs` the steps'
+ * lists follow each other. After a failure no output is of use.
+ */
+lq_status lq_run_steps(const struct lq_context *context,
+                       const struct lq_plan *plan,
+                       size_t first,
+                       size_t count,
+                       const struct lq_entry *inputs,
+                       size_t input_count,
+                       const struct lq_entry *outputs,
+                       size_t output_count,
+                       const struct lq_hooks *hooks,
+                       struct lq_error **error);
 
 /**
  * The report for people. Never null.

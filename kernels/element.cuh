@@ -1,5 +1,5 @@
 // Single values: F32 to a code and back. This mirrors src/format/element.rs.
-// All of it is plain arithmetic, so one PTX serves every SM from 75 on.
+// All of it runs on every SM from 75 on.
 #pragma once
 
 typedef unsigned char u8;
@@ -53,10 +53,18 @@ typedef Minifloat<1, 0, 0x8, 6> E2m1;
 
 INLINE float decode_e8m0(u32 byte) { return float_of(byte == 255 ? 0x7fc00000u : most(byte << 23, 1u << 22)); }
 
+INLINE float decode_f16(u32 code) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((unsigned short)code));
+    return value;
+}
+
+// A sum with this has a last place of 1, and its low bits are the integer in two's complement.
+constexpr float INTEGER_ROUNDER = 12582912.0f;
+
 INLINE u32 encode_integer(float value, float largest) {
     const u32 clamped = least(magnitude_of(value), bits_of(largest)) | (bits_of(value) & SIGN);
-    // The sum's last place is 1, and its low bits are the integer in two's complement.
-    return bits_of(float_of(clamped) + 12582912.0f);
+    return bits_of(float_of(clamped) + INTEGER_ROUNDER);
 }
 
 INLINE u32 encode(u32 element, float value) {
@@ -74,7 +82,7 @@ INLINE u32 encode(u32 element, float value) {
 INLINE float decode(u32 element, u32 code) {
     switch (element) {
         case BF16: return float_of(code << 16);
-        case F16: return Half::decode(code);
+        case F16: return decode_f16(code);
         case F32: return float_of(code);
         case E4M3: return E4m3::decode(code);
         case E5M2: return E5m2::decode(code);

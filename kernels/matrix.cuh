@@ -4,86 +4,10 @@
 // Lanes past the end of a row hold zeros, and still take part in them.
 #pragma once
 
-#include "element.cuh"
-
-// The numbers that src/cuda/arguments.rs gives `Family` and `Placement`.
-enum Family : u32 { UNSCALED, TENSOR, ROW, TILE, MX, NV, GROUPED };
-enum Placement : u32 { PLAIN, SWIZZLED, INLINED };
+#include "arguments.cuh"
+#include "eight.cuh"
 
 constexpr u32 SEGMENT = 256, TILE_SIZE = 128;
-
-// These two structs mirror src/cuda/arguments.rs. Every pointer is aligned to 16 bytes.
-struct Matrix {
-    u8* codes;
-    u8* block_scales;
-    u8* row_scales;
-    const float* codebook;
-    u64 row_bytes, blocks_per_row;
-    u32 element, family, rotation, even_high, placement, float_scales;
-    float tensor_scale;
-    // The bits of a grouped code, the values in a group, and the element of its scale.
-    u32 group_bits, group_size, group_scales;
-};
-
-struct Tables;
-
-struct Arguments {
-    Matrix source, target;
-    const float* column_scales;
-    const float* row_amax;
-    const Tables* tables;
-    // The bits of the amax, or of each row's. An encoder leaves it alone unless it is not finite.
-    u32* amax;
-    u64 rows, width;
-    float top, least_scale;
-    u32 search, per_row;
-    // `Grouped::mirror` of the target.
-    u32 mirror, unused;
-};
-
-#define EACH(j) _Pragma("unroll") for (u32 j = 0; j < 8; ++j)
-
-struct Eight {
-    float x[8];
-};
-
-INLINE u32 lane() { return threadIdx.x % 32; }
-INLINE u32 exchange(u32 value, u32 distance) { return __shfl_xor_sync(0xffffffffu, value, distance); }
-INLINE float exchange(float value, u32 distance) { return float_of(exchange(bits_of(value), distance)); }
-
-INLINE u32 amax_of(const Eight& values) {
-    u32 amax = 0;
-    EACH(j) amax = most(amax, magnitude_of(values.x[j]));
-    return amax;
-}
-
-// The maximum over each aligned group of `lanes` lanes.
-INLINE u32 most_over(u32 value, u32 lanes) {
-    for (u32 distance = lanes / 2; distance > 0; distance /= 2) value = most(value, exchange(value, distance));
-    return value;
-}
-
-// ConvRot's rotation, adding in the order of src/format/rotate.rs.
-INLINE void rotate(Eight& values, u32 rotation) {
-    if (rotation == 1) return;
-    float* x = values.x;
-    float sum[8], difference[8];
-    EACH(j) sum[j] = x[j] + x[j ^ 1], difference[j] = x[j] - x[j ^ 1];
-    EACH(j) x[j] = sum[j] + difference[j ^ 2];
-    float normaliser = 0.5f;
-    if (rotation >= 16) {
-        EACH(j) sum[j] = x[j] + x[j ^ 4], difference[j] = x[j] - x[j ^ 4];
-        EACH(j) x[j] = sum[j] + exchange(difference[j], 1);
-        normaliser = 0.25f;
-    }
-    for (u32 distance = 2; 32 * distance <= rotation; distance *= 4, normaliser *= 0.5f) {
-        EACH(j) {
-            const float other = exchange(x[j], distance);
-            x[j] = (x[j] + other) + exchange(x[j] - other, 2 * distance);
-        }
-    }
-    EACH(j) x[j] *= normaliser;
-}
 
 // The byte that holds the block scale of `row` and `block`.
 INLINE u8* block_scale(const Matrix& m, u64 row, u64 block) {
@@ -105,27 +29,6 @@ INLINE float source_scale(const Matrix& m, u64 row, u64 column) {
     if (m.family <= TENSOR) return m.tensor_scale;
     const u64 index = m.family == ROW ? row : row / TILE_SIZE * m.blocks_per_row + column / TILE_SIZE;
     return decode(m.float_scales, code_at(m.family == ROW ? m.row_scales : m.block_scales, element_bits(m.float_scales), index, 0));
-}
-
-// Eight values of plain BF16 or F16, from rows that are a whole number of 16-byte loads.
-INLINE uint4 fetch_dense(const Arguments& a, u64 row, u64 column) {
-    const u8* codes = a.source.codes + row * a.source.row_bytes;
-    uint4 words = {};
-    if (column < a.width) words = *reinterpret_cast<const uint4*>(codes + 2 * column);
-    return words;
-}
-
-INLINE Eight unpack_dense(const Arguments& a, uint4 words) {
-    const u32 pairs[4] = {words.x, words.y, words.z, words.w};
-    u32 raw[8];
-    EACH(j) raw[j] = j % 2 ? pairs[j / 2] >> 16 : pairs[j / 2] & 0xffff;
-    Eight values;
-    if (a.source.element == BF16) {
-        EACH(j) values.x[j] = decode(BF16, raw[j]);
-    } else {
-        EACH(j) values.x[j] = decode(F16, raw[j]);
-    }
-    return values;
 }
 
 // The bits of a grouped code that lie in the first of a row's two bit planes.
@@ -184,15 +87,16 @@ __device__ __noinline__ Eight load_any(const Arguments& a, u64 row, u64 column) 
     if (column < a.width) {
         values = m.family == GROUPED ? decode_grouped(m, a.width, row, column) : decode_scaled(m, a.width, row, column);
     }
-    rotate(values, m.rotation);
+    values = rotated(values, m.rotation);
     if (a.column_scales) EACH(j) if (column + j < a.width) values.x[j] *= a.column_scales[column + j];
     return values;
 }
 
 // The eight source values from `column` on. All lanes must call it.
-template <bool DENSE>
 INLINE Eight load(const Arguments& a, u64 row, u64 column) {
-    return DENSE ? unpack_dense(a, fetch_dense(a, row, column)) : load_any(a, row, column);
+    if (!a.is_dense) return load_any(a, row, column);
+    const uint4 words = fetch_dense(a.source.codes + row * a.source.row_bytes, column, a.width);
+    return a.source.element == BF16 ? unpack<BF16>(words) : unpack<F16>(words);
 }
 
 // Rounds eight scaled values to ELEMENT, and stores their codes. All lanes must call it.

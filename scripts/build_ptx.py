@@ -13,11 +13,16 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 KERNELS = ROOT / "kernels"
-# In the order in which build.rs hashes them; the last is the one that is compiled.
-SOURCES = ["element.cuh", "matrix.cuh", "grouped.cuh", "loadquant.cu"]
+MAIN = "loadquant.cu"
+# The library gives Blackwell's PTX the header of the card at hand, which this compiler is too old to know.
+VARIANTS = {
+    "portable.ptx": b"--gpu-architecture=compute_75 -DHAS_E4M3=0 -DHAS_E2M1=0",
+    "sm_89.ptx": b"--gpu-architecture=compute_89 -DHAS_E4M3=1 -DHAS_E2M1=0",
+    "blackwell.ptx": b"--gpu-architecture=compute_89 -DHAS_E4M3=1 -DHAS_E2M1=1",
+}
 # PTX needs a driver at least as new as its compiler, and 12.1 goes with driver 530.
 NVRTC_VERSION = "12.1.105"
-FLAGS = b"--gpu-architecture=compute_75 --std=c++17 -default-device --fmad=false --ftz=false --prec-div=true".split()
+FLAGS = b"--std=c++17 -default-device --fmad=false --ftz=false --prec-div=true"
 
 
 def load_nvrtc() -> ctypes.CDLL:
@@ -34,12 +39,14 @@ def strings(items: list[bytes]) -> "ctypes.Array[ctypes.c_char_p]":
     return (ctypes.c_char_p * len(items))(*items)
 
 
-def compile_ptx() -> str:
+def compile_ptx(flags: list[bytes]) -> str:
     nvrtc = load_nvrtc()
-    texts = [(KERNELS / name).read_text().encode() for name in SOURCES]
-    names = [name.encode() for name in SOURCES]
+    # In the order in which build.rs hashes them.
+    sources = [*sorted(path.name for path in KERNELS.glob("*.cuh")), MAIN]
+    texts = [(KERNELS / name).read_text().encode() for name in sources]
+    names = [name.encode() for name in sources]
     program = ctypes.c_void_p()
-    headers = len(SOURCES) - 1, strings(texts[:-1]), strings(names[:-1])
+    headers = len(sources) - 1, strings(texts[:-1]), strings(names[:-1])
     nvrtc.nvrtcCreateProgram(ctypes.byref(program), texts[-1], names[-1], *headers)
 
     def fetch(what: str) -> str:
@@ -49,7 +56,7 @@ def compile_ptx() -> str:
         nvrtc[f"nvrtcGet{what}"](program, text)
         return text.value.decode()
 
-    if nvrtc.nvrtcCompileProgram(program, len(FLAGS), strings(FLAGS)) != 0:
+    if nvrtc.nvrtcCompileProgram(program, len(flags), strings(flags)) != 0:
         sys.exit(fetch("ProgramLog"))
     return f"// Sources: {hashlib.sha256(b''.join(texts)).hexdigest()}\n{fetch('PTX')}"
 
@@ -57,12 +64,13 @@ def compile_ptx() -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true", help="compare, and write nothing")
-    check, path = parser.parse_args().check, KERNELS / "loadquant.ptx"
-    ptx = compile_ptx()
-    if not check:
-        path.write_text(ptx)
-    elif path.read_text() != ptx:
-        sys.exit("kernels/loadquant.ptx is not what its sources compile to; run scripts/build_ptx.py")
+    check = parser.parse_args().check
+    for name, flags in VARIANTS.items():
+        ptx, path = compile_ptx([*flags.split(), *FLAGS.split()]), KERNELS / name
+        if not check:
+            path.write_text(ptx)
+        elif path.read_text() != ptx:
+            sys.exit(f"kernels/{name} is not what its sources compile to; run scripts/build_ptx.py")
 
 
 if __name__ == "__main__":

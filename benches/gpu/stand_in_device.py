@@ -48,7 +48,7 @@ class StandIn(Gpu):
     is_real = False
 
     def __init__(self) -> None:
-        self._driver = ctypes.CDLL("libcuda.so")
+        self._driver = ctypes.CDLL("libcuda.so.1")
         device, context = c_int(), c_void_p()
         self.stream, self._side_stream = c_void_p(), c_void_p()
         self._call("cuInit", 0)

@@ -16,7 +16,8 @@ from .library import loadquant
 def is_one(name: str) -> bool:
     """Whether this file among the ControlNets is one."""
     with suppress(OSError, safetensors.SafetensorError):  # Its own loader says what is wrong with it.
-        keys = safetensors.safe_open(folder_paths.get_full_path_or_raise("controlnet", name), "pt").keys()
+        file: Any = safetensors.safe_open(folder_paths.get_full_path_or_raise("controlnet", name), "pt")
+        keys = file.keys()
         return "lora_controlnet" in keys
     return False
 

@@ -1,10 +1,7 @@
 //! What the kernels are given. These structs mirror those in `kernels/`.
 
-use std::ffi::CStr;
-
-use crate::format::{Element, Encoding, Family, Nibbles, Packing, Planes, Role};
-use crate::matrix::Input;
-use crate::table::{MAX_DIMENSIONS, Strides, Tensor};
+use crate::format::{Family, Nibbles, Packing, Planes, Role};
+use crate::table::{MAX_DIMENSIONS, TensorInfo};
 
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -68,13 +65,18 @@ pub(super) struct Arguments {
     pub row_amax: u64,
     pub tables: u64,
     pub amax: u64,
+    pub stored_scale: u64,
     pub rows: u64,
     pub width: u64,
+    pub rows_per_block: u64,
+    pub scale_steps: [u32; 4],
     pub top: f32,
     pub least_scale: f32,
     pub search: u32,
     pub per_row: u32,
+    pub stores_reciprocal: u32,
     pub mirror: u32,
+    pub is_dense: u32,
     pub unused: u32,
 }
 
@@ -91,39 +93,18 @@ pub(super) struct Gather {
 }
 
 impl Gather {
-    pub const KERNEL: &CStr = c"gather";
-
-    /// Copies `len` bytes from `offset` of a contiguous copy of `tensor` to `out`.
-    pub fn new(tensor: &Tensor, strides: &Strides, offset: usize, len: usize, out: u64) -> Self {
-        let shape = tensor.info.shape();
+    /// Copies `len` bytes from `offset` of a contiguous copy of a strided tensor to `out`.
+    pub fn new(first_element: u64, info: &TensorInfo, steps: &[isize], offset: usize, len: usize, out: u64) -> Self {
+        let shape = info.shape();
         Self {
-            first_element: tensor.address().unwrap_or(0) as u64,
+            first_element,
             out,
             offset: offset as u64,
             len: len as u64,
-            element_size: tensor.info.dtype().bitsize() as u64 / 8,
+            element_size: info.dtype().bitsize() as u64 / 8,
             dimensions: shape.len() as u64,
             shape: std::array::from_fn(|index| shape.get(index).map_or(1, |&size| size as u64)),
-            steps: std::array::from_fn(|index| strides.steps.get(index).map_or(0, |&step| step as i64)),
+            steps: std::array::from_fn(|index| steps.get(index).map_or(0, |&step| step as i64)),
         }
     }
-}
-
-/// The kernel that encodes `input` or, with no encoding, finds its amax.
-pub(super) fn kernel_for(input: &Input, encoding: Option<&Encoding>) -> &'static CStr {
-    let [dense, any] =
-        encoding.map_or([c"find_amax_dense", c"find_amax_any"], |encoding| match encoding.scheme.family {
-            Family::Unscaled => [c"encode_floats_dense", c"encode_floats_any"],
-            Family::Tensor => [c"encode_tensor_dense", c"encode_tensor_any"],
-            Family::Rows => [c"encode_rows_dense", c"encode_rows_any"],
-            Family::Tiles => [c"encode_tiles_dense", c"encode_tiles_any"],
-            Family::Mx if encoding.scheme.element == Element::E4m3 => [c"encode_mxfp8_dense", c"encode_mxfp8_any"],
-            Family::Mx => [c"encode_mxfp4_dense", c"encode_mxfp4_any"],
-            Family::Nv if encoding.search => [c"search_nvfp4_dense", c"search_nvfp4_any"],
-            Family::Nv => [c"encode_nvfp4_dense", c"encode_nvfp4_any"],
-            Family::Grouped(_) => [c"encode_grouped_dense", c"encode_grouped_any"],
-        });
-    let is_dense =
-        input.is_plain() && input.packing.scheme.element.bits() == 16 && input.packing.width.is_multiple_of(8);
-    if is_dense { dense } else { any }
 }

@@ -1,32 +1,36 @@
 //! The GPU back end. It needs only the driver, which is loaded when it is first used.
 
 mod arguments;
+mod batch;
 mod driver;
+mod kernel;
+mod launch;
+mod modules;
 mod probe;
 mod resources;
+mod ring;
 mod slot;
 
-use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, Mutex};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, Weak};
 
-use cudarc::driver::{result, sys};
-use once_cell::sync::OnceCell;
+use safetensors::Dtype;
 
 use crate::error::{Result, bail};
-use crate::format::{NonFinite, Role, reference};
 use crate::lock::lock;
 use crate::matrix::storage::{Origin, Source};
-use crate::matrix::workers::Tick;
-use crate::matrix::{Input, Task};
 use crate::memory::{Region, Stream, zeroed};
+use crate::table::TensorInfo;
+use arguments::Gather;
+pub(crate) use batch::{Batch, Resident};
+use driver::Handle;
+pub(crate) use driver::current_device;
+pub(crate) use kernel::{Duty, Kernel, MOST_VALUES};
+pub(crate) use launch::StoredScale;
+use modules::Modules;
 pub use probe::probe;
-use resources::{Buffer, LoadedPtx, Primary};
-use slot::{InFlight, Order, Slot, direct_sink, direct_source};
-
-/// One band is copied in while another is encoded and a third is copied out.
-const SLOTS: usize = 3;
-/// The values in a band that passes through a slot's buffers.
-const STAGED_ELEMENTS: usize = 16 << 20;
+use resources::{Buffer, Primary, Queue};
+pub(crate) use ring::{Leases, is_direct};
 
 /// The GPUs that a context has used.
 #[derive(Default)]
@@ -38,45 +42,65 @@ impl Cards {
         if let Some(gpu) = gpus.get(&ordinal) {
             return Ok(gpu.clone());
         }
-        let gpu = Card { primary: Primary::retain(ordinal)?, module: OnceCell::new(), ring: Mutex::default() };
+        let primary = Primary::retain(ordinal)?;
+        let gpu = Card { modules: Modules::new(&primary), primary, ring: Mutex::default(), trials: Mutex::default() };
         Ok(gpus.entry(ordinal).or_insert(Arc::new(gpu)).clone())
     }
 
-    /// Whether the cost of starting this GPU has been paid.
-    pub fn is_started(&self, ordinal: u32) -> bool {
-        lock(&self.0).get(&ordinal).is_some_and(|gpu| gpu.module.get().is_some())
+    /// Those for which the cost of starting has been paid.
+    pub fn started(&self) -> Vec<u32> {
+        lock(&self.0).iter().filter(|(_, gpu)| gpu.modules.has_any()).map(|(&ordinal, _)| ordinal).collect()
     }
 }
 
 /// A GPU that is open for work.
 pub(crate) struct Card {
     primary: Arc<Primary>,
-    module: OnceCell<LoadedPtx>,
-    /// Locked for a whole pass, which bounds the memory however many threads call.
-    ring: Mutex<Vec<Slot>>,
+    modules: Modules,
+    ring: Mutex<Weak<ring::Ring>>,
+    /// Whether each use of a kernel that has been tried gave the CPU's result.
+    trials: Mutex<HashMap<String, bool>>,
 }
 
 /// How a pass over a matrix is run.
 #[derive(Clone, Copy)]
-pub(crate) struct Pass {
+pub(crate) struct Pass<'a> {
     /// The caller's stream, if any tensor lies on the GPU.
     pub stream: Option<Stream>,
     /// For copies to and from pinned memory.
     pub threads: usize,
+    pub leases: &'a Leases,
+}
+
+fn handle_of(stream: Stream) -> Handle {
+    Handle(stream.as_raw().cast())
 }
 
 impl Card {
+    pub fn ordinal(&self) -> u32 {
+        self.primary.ordinal
+    }
+
     pub fn allocate(&self, len: usize) -> Result<Region<'static>> {
         Ok(Buffer::new(&self.primary, len)?.into_region())
     }
 
     /// Refuses an address that is not this GPU's memory.
     pub fn check_owns(&self, address: usize) -> Result<()> {
-        let _current = self.primary.enter()?;
         self.primary.check_owns(address)
     }
 
-    /// Copies a small tensor from the GPU, after the work on `stream` or, with none, on all streams.
+    /// The outcome of `trial`, which is run the first time that `key` is asked about.
+    pub fn passes(&self, key: String, trial: impl FnOnce() -> Result<bool>) -> Result<bool> {
+        if let Some(&passed) = lock(&self.trials).get(&key) {
+            return Ok(passed);
+        }
+        let passed = trial()?;
+        lock(&self.trials).insert(key, passed);
+        Ok(passed)
+    }
+
+    /// Copies a tensor from the GPU, after the work on `stream` or, with none, on all streams.
     pub fn download(&self, source: Source, stream: Option<Stream>) -> Result<Vec<u8>> {
         let Origin::Tensor(tensor @ crate::table::Tensor { region: Some(region), .. }) = source.origin else {
             bail!(Internal, "there is nothing to download");
@@ -87,130 +111,45 @@ impl Card {
         self.check_owns(start)?;
         let mut bytes = zeroed::<u8>(len)?;
         if stream.is_none() {
-            let _current = self.primary.enter()?;
-            result::ctx::synchronize()?;
+            self.primary.wait_for_all_streams()?;
         }
         // SAFETY: the range is a validated tensor's, and `bytes` outlives the wait.
-        self.wait_after(stream.unwrap_or_default(), |stream| unsafe {
-            result::memcpy_dtoh_async(&mut bytes, start as u64, stream)
-        })?;
+        self.wait_after(stream.unwrap_or_default(), |queue| unsafe { queue.download(&mut bytes, start as u64) })?;
         let Some(strides) = &tensor.strides else { return Ok(bytes) };
         let mut gathered = zeroed(source.len)?;
         strides.gather(&tensor.info, &bytes, source.offset, &mut gathered);
         Ok(gathered)
     }
 
-    /// Copies a few bytes to an output on the GPU.
+    /// Copies bytes to an output on the GPU.
     pub fn upload(&self, address: usize, bytes: &[u8], stream: Stream) -> Result<()> {
         // SAFETY: the address is that of an output of this length, and `bytes` outlives the wait.
-        self.wait_after(stream, |stream| unsafe { result::memcpy_htod_async(address as u64, bytes, stream) })
+        self.wait_after(stream, |queue| unsafe { queue.upload(address as u64, bytes) })
     }
 
-    fn wait_after(
-        &self,
-        stream: Stream,
-        queue: impl FnOnce(sys::CUstream) -> Result<(), result::DriverError>,
-    ) -> Result<()> {
+    /// Whether the kernel that copies strided tensors transposes a small one correctly.
+    pub fn gathers_right(&self, stream: Stream) -> Result<bool> {
+        const ROWS: usize = 37;
+        const WIDTH: usize = 11;
+        let stored: Vec<u16> = (0..(ROWS * WIDTH) as u16).collect();
+        let (info, mut gathered) = (TensorInfo::new("trial", Dtype::U16, [WIDTH, ROWS])?, vec![0u16; stored.len()]);
+        let (len, buffer) = (info.byte_len(), Buffer::new(&self.primary, 2 * info.byte_len())?);
+        let (from, to) = (buffer.address, buffer.address + len as u64);
+        let gather = Gather::new(from, &info, &[2, 2 * WIDTH as isize], 0, len, to);
+        // SAFETY: both ranges lie in the buffer, which outlives the wait, as do the vectors.
+        self.wait_after(stream, |queue| unsafe {
+            queue.upload(from, bytemuck::cast_slice(&stored))?;
+            self.modules.launch(queue, &Kernel::gather(len), gather)?;
+            queue.download(bytemuck::cast_slice_mut(&mut gathered), to)
+        })?;
+        Ok(gathered.iter().enumerate().all(|(index, &value)| value == stored[index % ROWS * WIDTH + index / ROWS]))
+    }
+
+    /// Has `work` fill a queue while the context is current, and waits for it.
+    fn wait_after(&self, stream: Stream, work: impl FnOnce(&Queue) -> Result<()>) -> Result<()> {
         let _current = self.primary.enter()?;
-        queue(stream.as_raw().cast())?;
-        wait(stream.as_raw().cast())
-    }
-
-    /// The amax of each input or, with `per_row`, of each of their rows.
-    pub fn amax(&self, inputs: &[Input], per_row: bool, pass: Pass, tick: Tick) -> Result<Vec<f32>> {
-        let is_direct = inputs.iter().all(is_direct);
-        let elements = if is_direct && !per_row { usize::MAX / 2 } else { STAGED_ELEMENTS };
-        let bands = inputs.iter().flat_map(|input| input.bands(input.band_rows(elements)));
-        let found = self.stream_bands(bands.map(|band| (band, Order::Amax { per_row })), pass, &mut |_| tick(0))?;
-        Ok(if per_row { found } else { found.chunks(found.len() / inputs.len()).map(reference::amax).collect() })
-    }
-
-    pub fn encode(&self, tasks: &mut [Task], pass: Pass, tick: Tick) -> Result<()> {
-        let is_direct =
-            |task: &Task| is_direct(&task.input) && task.output.planes.0.iter().all(|sink| direct_sink(sink).is_some());
-        let elements = if tasks.iter().all(is_direct) { usize::MAX / 2 } else { STAGED_ELEMENTS };
-        let bands = tasks.iter_mut().flat_map(|task| task.bands(elements));
-        let found = self.stream_bands(bands.map(|band| (band.input, Order::Encode(band.output))), pass, tick)?;
-        NonFinite::check(reference::amax(&found))?;
-        Ok(())
-    }
-
-    /// Sends the bands round the ring. Gives their amax values, in order.
-    fn stream_bands<'a>(
-        &self,
-        bands: impl Iterator<Item = (Input<'a>, Order<'a>)>,
-        pass: Pass,
-        tick: Tick,
-    ) -> Result<Vec<f32>> {
-        let module = self.module.get_or_try_init(|| LoadedPtx::load(&self.primary))?;
-        let mut ring = lock(&self.ring);
-        while ring.len() < SLOTS {
-            ring.push(Slot::new(&self.primary)?);
-        }
-        let mut bands = bands.peekable();
-        let is_resident =
-            bands.peek().is_some_and(|(band, _)| band.planes[Role::Codes].device() != crate::memory::Device::Cpu);
-        // Host tensors overlap their copies on streams of our own, once the caller's has finished
-        // with any output that lies on the GPU.
-        if let Some(stream) = pass.stream.filter(|_| !is_resident) {
-            self.wait_after(stream, |_| Ok(()))?;
-        }
-        let stream_of =
-            |slot: &Slot| pass.stream.filter(|_| is_resident).map_or(slot.own_stream.stream.0, |s| s.as_raw().cast());
-
-        // Declared after the ring and so dropped before it, on every way out.
-        let mut queued = Queued { primary: &self.primary, streams: VecDeque::new() };
-        let mut in_flight: VecDeque<(usize, InFlight, usize)> = VecDeque::new();
-        let mut found = Vec::new();
-        for index in (0..SLOTS).cycle() {
-            if in_flight.len() == SLOTS || bands.peek().is_none() {
-                let Some((oldest, band, bytes)) = in_flight.pop_front() else { break };
-                queued.wait_for_oldest()?;
-                // SAFETY: its stream has just been waited for.
-                found.extend(unsafe { ring[oldest].collect(band, pass.threads) }?);
-                tick(bytes)?;
-            }
-            if let Some((input, order)) = bands.next() {
-                let stream = stream_of(&ring[index]);
-                queued.streams.push_back(stream);
-                // SAFETY: the slot's last band was collected above, and `queued` waits for the stream.
-                let band = unsafe { ring[index].submit(module, stream, &input, order, pass.threads) }?;
-                in_flight.push_back((index, band, input.byte_len()));
-            }
-        }
-        Ok(found)
-    }
-}
-
-fn is_direct(input: &Input) -> bool {
-    input.planes.0.iter().all(|plane| direct_source(plane).is_some())
-}
-
-/// Waits for a stream of the current context. Memory may be freed next, so a failure gets a second try.
-fn wait(stream: sys::CUstream) -> Result<()> {
-    // SAFETY: the stream is our own, or one that the caller vouches for.
-    let synchronize = || unsafe { result::stream::synchronize(stream) };
-    Ok(synchronize().inspect_err(|_| _ = synchronize())?)
-}
-
-/// The streams with queued bands, oldest first. No work outlives it, even after an error.
-struct Queued<'a> {
-    primary: &'a Primary,
-    streams: VecDeque<sys::CUstream>,
-}
-
-impl Queued<'_> {
-    fn wait_for_oldest(&mut self) -> Result<()> {
-        let _current = self.primary.enter()?;
-        self.streams.pop_front().map_or(Ok(()), wait)
-    }
-}
-
-impl Drop for Queued<'_> {
-    fn drop(&mut self) {
-        if !self.streams.is_empty() {
-            let _current = self.primary.enter().or_else(|_| self.primary.enter());
-            self.streams.iter().for_each(|&stream| drop(wait(stream)));
-        }
+        let queue = Queue::on(&self.primary, handle_of(stream));
+        work(&queue)?;
+        queue.finish()
     }
 }

@@ -1,6 +1,7 @@
 //! Asks the driver what this machine has.
 
 use super::driver;
+use crate::error::Result;
 use crate::format::Format;
 use crate::gpu::{Gpu, Probe, Sm};
 
@@ -11,11 +12,12 @@ pub fn probe() -> Probe {
         let families = [Format::Int8, Format::Fp8, Format::Mxfp8, Format::Nvfp4];
         Gpu { ordinal, name, sm, memory, native: families.into_iter().filter(|&format| sm.is_native(format)).collect() }
     };
-    match driver::devices() {
-        Ok(devices) => {
-            let reason = devices.is_empty().then(|| "the CUDA driver reports no device".to_owned());
-            Probe { gpus: (0..).zip(devices).map(describe).collect(), driver: driver::driver_version(), reason }
-        }
-        Err(cause) => Probe { gpus: Vec::new(), driver: None, reason: Some(cause.to_string()) },
-    }
+    let ask = || -> Result<Probe> {
+        let driver = driver::start()?;
+        let gpus = (0..driver.count()?).map(|ordinal| Ok(describe((ordinal, driver.describe(ordinal)?))));
+        let gpus = gpus.collect::<Result<Vec<_>>>()?;
+        let reason = gpus.is_empty().then(|| "the CUDA driver reports no device".to_owned());
+        Ok(Probe { gpus, driver: driver.version(), reason })
+    };
+    ask().unwrap_or_else(|cause| Probe { gpus: Vec::new(), driver: None, reason: Some(cause.to_string()) })
 }

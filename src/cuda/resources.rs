@@ -1,165 +1,153 @@
-//! Owners of the driver's objects. cudarc's own wrappers leave another context current, and cannot
-//! borrow a caller's stream or memory, so these stand on its thin `result` and `sys` layers.
+//! Owners of the driver's objects. Each leaves the caller's context current.
 
-use std::ffi::CStr;
-use std::ptr::null_mut;
+use std::ffi::c_int;
 use std::sync::Arc;
 
-use cudarc::driver::{result, sys};
-
-use super::driver::{self, check};
+use super::driver::{self, Handle, Status, Working, answer};
 use crate::error::{Result, bail};
+use crate::gpu::Sm;
 use crate::memory::{Device, Region};
-
-/// What the GPU back end calls, beyond what the probe does.
-const SYMBOLS: [&str; 21] = [
-    "cuDevicePrimaryCtxRetain",
-    "cuDevicePrimaryCtxRelease_v2",
-    "cuCtxGetCurrent",
-    "cuCtxSetCurrent",
-    "cuCtxSynchronize",
-    "cuModuleLoadData",
-    "cuModuleUnload",
-    "cuModuleGetFunction",
-    "cuLaunchKernel",
-    "cuMemAlloc_v2",
-    "cuMemFree_v2",
-    "cuMemHostAlloc",
-    "cuMemFreeHost",
-    "cuMemsetD8Async",
-    "cuMemcpyHtoDAsync_v2",
-    "cuMemcpyDtoHAsync_v2",
-    "cuMemcpyDtoDAsync_v2",
-    "cuStreamCreate",
-    "cuStreamDestroy_v2",
-    "cuStreamSynchronize",
-    "cuPointerGetAttribute",
-];
 
 /// A reference to a device's primary context, the one that PyTorch uses too.
 pub(super) struct Primary {
+    pub calls: &'static Working,
     pub ordinal: u32,
-    device: sys::CUdevice,
-    context: Handle<sys::CUctx_st>,
+    pub sm: Sm,
+    device: c_int,
+    context: Handle,
 }
 
-/// A driver object. The driver's calls are thread-safe.
-pub(super) struct Handle<T>(pub *mut T);
-
-// SAFETY: a handle is never dereferenced here, and the driver lets any thread use it.
-unsafe impl<T> Send for Handle<T> {}
-// SAFETY: as above.
-unsafe impl<T> Sync for Handle<T> {}
-
 /// Restores the caller's context when it is dropped.
-pub(super) struct Current(sys::CUcontext);
+pub(super) struct Current(&'static Working, Handle);
 
 impl Primary {
     pub fn retain(ordinal: u32) -> Result<Arc<Self>> {
-        driver::init()?;
-        driver::require(&SYMBOLS)?;
-        let count = result::device::get_count()?;
-        if i64::from(ordinal) >= count.into() {
+        let (driver, calls) = (driver::start()?, Working::get()?);
+        let count = driver.count()?;
+        if ordinal >= count {
             bail!(Cuda, "there is no GPU {ordinal}; the driver reports {count}");
         }
-        let device = result::device::get(ordinal as i32)?;
-        let sm = driver::compute_capability(device)?;
+        let device = driver.device(ordinal)?;
+        let sm = driver.compute_capability(device)?;
         if sm.0 < 75 {
             bail!(Cuda, "GPU {ordinal} is {sm}, and the kernels need sm_75 or later");
         }
         // SAFETY: the device came from the driver, and `drop` releases the reference.
-        let context = Handle(unsafe { result::primary_ctx::retain(device) }?);
-        Ok(Arc::new(Self { ordinal, device, context }))
+        let context = answer(Handle::NULL, |context| unsafe { (calls.cuDevicePrimaryCtxRetain)(context, device) })?;
+        Ok(Arc::new(Self { calls, ordinal, sm, device, context }))
     }
 
     /// Makes this context current until the guard is dropped.
     pub fn enter(&self) -> Result<Current> {
-        let previous = Current(result::ctx::get_current()?.unwrap_or(null_mut()));
-        // SAFETY: the context is retained.
-        unsafe { result::ctx::set_current(self.context.0) }?;
-        Ok(previous)
+        // SAFETY: the first writes one handle, and the context is retained.
+        unsafe {
+            let previous = Current(self.calls, answer(Handle::NULL, |context| (self.calls.cuCtxGetCurrent)(context))?);
+            (self.calls.cuCtxSetCurrent)(self.context).check()?;
+            Ok(previous)
+        }
     }
 
     /// Frees something in this context. Nothing more can be done if that fails twice.
-    fn release(&self, free: impl FnOnce() -> sys::CUresult) {
+    pub fn release(&self, free: impl FnOnce(&Working) -> Status) {
         let _current = self.enter().or_else(|_| self.enter());
-        free();
+        let _ = free(self.calls);
     }
 
     /// Refuses an address that is not this GPU's memory, before a kernel can fault on it.
     pub fn check_owns(&self, address: usize) -> Result<()> {
-        let mut ordinal = -1;
-        let which = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL;
+        const DEVICE_ORDINAL: c_int = 9;
+        let (_current, mut ordinal) = (self.enter()?, -1);
         // SAFETY: this attribute is one integer, and the driver accepts any address.
-        let status = unsafe { sys::cuPointerGetAttribute((&raw mut ordinal).cast(), which, address as u64) };
-        if status as u32 != sys::CUresult::CUDA_ERROR_INVALID_VALUE as u32 {
-            check(status)?;
+        let status = unsafe { (self.calls.cuPointerGetAttribute)(&raw mut ordinal, DEVICE_ORDINAL, address as u64) };
+        if status != Status::INVALID_VALUE {
+            status.check()?;
         }
-        if ordinal != self.ordinal as i32 {
+        if ordinal != self.ordinal as c_int {
             bail!(InvalidArgument, "its pointer is not memory of GPU {}", self.ordinal);
         }
         Ok(())
+    }
+
+    pub fn wait_for_all_streams(&self) -> Result<()> {
+        let _current = self.enter()?;
+        // SAFETY: it takes no argument.
+        unsafe { (self.calls.cuCtxSynchronize)() }.check()
     }
 }
 
 impl Drop for Primary {
     fn drop(&mut self) {
         // SAFETY: this releases the reference that `retain` took.
-        let _ = unsafe { result::primary_ctx::release(self.device) };
+        let _ = unsafe { (self.calls.cuDevicePrimaryCtxRelease_v2)(self.device) };
     }
 }
 
 impl Drop for Current {
     fn drop(&mut self) {
         // SAFETY: it was current a moment ago, or is null.
-        let restore = || unsafe { result::ctx::set_current(self.0) };
+        let restore = || unsafe { (self.0.cuCtxSetCurrent)(self.1) }.check();
         let _ = restore().or_else(|_| restore());
     }
 }
 
-/// The kernels, loaded into one context.
-pub(super) struct LoadedPtx {
-    primary: Arc<Primary>,
-    module: Handle<sys::CUmod_st>,
+/// A stream that work is put on. No work outlives it, even after an error.
+///
+/// Its unsafe methods need the context to be current, and the memory that they name to stay valid, and to be left alone
+/// by the host, until the queue is finished or dropped.
+pub(super) struct Queue<'a> {
+    primary: &'a Primary,
+    pub stream: Handle,
+    is_finished: bool,
 }
 
-impl LoadedPtx {
-    const PTX: &str = concat!(include_str!("../../kernels/loadquant.ptx"), "\0");
-    const BLOCK: u32 = 128;
-
-    pub fn load(primary: &Arc<Primary>) -> Result<Self> {
-        let _current = primary.enter()?;
-        // SAFETY: the PTX ends in a NUL.
-        let module = Handle(unsafe { result::module::load_data(Self::PTX.as_ptr().cast()) }?);
-        Ok(Self { primary: primary.clone(), module })
+impl<'a> Queue<'a> {
+    /// `stream` is our own, or one that the caller vouches for.
+    pub fn on(primary: &'a Primary, stream: Handle) -> Self {
+        Self { primary, stream, is_finished: false }
     }
 
-    /// Queues a kernel with enough threads for `warps` warps, within reason.
-    ///
-    /// Safety: the context is current, `argument` is what the kernel takes, and the memory that it
-    /// names stays valid until the stream is waited for.
-    pub unsafe fn launch<T>(&self, name: &CStr, warps: usize, mut argument: T, stream: sys::CUstream) -> Result<()> {
-        const MOST_BLOCKS: usize = 8192;
-        let blocks = warps.div_ceil(Self::BLOCK as usize / 32).clamp(1, MOST_BLOCKS) as u32;
-        // SAFETY: the caller's promise. The driver copies the argument during the call.
-        unsafe {
-            let kernel = result::module::get_function(self.module.0, name.to_owned())?;
-            Ok(result::launch_kernel(
-                kernel,
-                (blocks, 1, 1),
-                (Self::BLOCK, 1, 1),
-                0,
-                stream,
-                &mut [(&raw mut argument).cast()],
-            )?)
+    pub unsafe fn upload(&self, to: u64, from: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { (self.primary.calls.cuMemcpyHtoDAsync_v2)(to, from.as_ptr(), from.len(), self.stream) }.check()
+    }
+
+    pub unsafe fn download(&self, to: &mut [u8], from: u64) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { (self.primary.calls.cuMemcpyDtoHAsync_v2)(to.as_mut_ptr(), from, to.len(), self.stream) }.check()
+    }
+
+    pub unsafe fn copy(&self, to: u64, from: u64, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { (self.primary.calls.cuMemcpyDtoDAsync_v2)(to, from, len, self.stream) }.check()
+    }
+
+    pub unsafe fn clear(&self, address: u64, len: usize) -> Result<()> {
+        if len == 0 {
+            return Ok(());
         }
+        // SAFETY: the caller's promise.
+        unsafe { (self.primary.calls.cuMemsetD8Async)(address, 0, len, self.stream) }.check()
+    }
+
+    /// Waits for the work. Memory may be freed next, so after a failure `drop` tries again.
+    pub fn finish(mut self) -> Result<()> {
+        self.wait()?;
+        self.is_finished = true;
+        Ok(())
+    }
+
+    fn wait(&self) -> Result<()> {
+        let _current = self.primary.enter()?;
+        // SAFETY: the stream is valid; see `on`.
+        unsafe { (self.primary.calls.cuStreamSynchronize)(self.stream) }.check()
     }
 }
 
-impl Drop for LoadedPtx {
+impl Drop for Queue<'_> {
     fn drop(&mut self) {
-        // SAFETY: the module is loaded, and every call waits for its kernels before it returns.
-        self.primary.release(|| unsafe { sys::cuModuleUnload(self.module.0) });
+        if !self.is_finished {
+            let _ = self.wait().or_else(|_| self.wait());
+        }
     }
 }
 
@@ -174,7 +162,7 @@ impl Buffer {
     pub fn new(primary: &Arc<Primary>, len: usize) -> Result<Self> {
         let _current = primary.enter()?;
         // SAFETY: the context is current, and `drop` frees the memory.
-        let address = unsafe { result::malloc_sync(len.max(1)) }?;
+        let address = answer(0, |address| unsafe { (primary.calls.cuMemAlloc_v2)(address, len.max(1)) })?;
         Ok(Self { primary: primary.clone(), address, len })
     }
 
@@ -188,14 +176,14 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         // SAFETY: the memory is ours, and the driver waits for work that uses it.
-        self.primary.release(|| unsafe { sys::cuMemFree_v2(self.address) });
+        self.primary.release(|calls| unsafe { (calls.cuMemFree_v2)(self.address) });
     }
 }
 
 /// Page-locked host memory, which the GPU copies from and to without waiting for the CPU.
 pub(super) struct Pinned {
     primary: Arc<Primary>,
-    start: Handle<u8>,
+    start: Handle,
     pub len: usize,
 }
 
@@ -204,9 +192,9 @@ impl Pinned {
         let _current = primary.enter()?;
         // SAFETY: the context is current, and `drop` frees the memory, which is zeroed for Rust's sake.
         unsafe {
-            let start = result::malloc_host(len, 0)?.cast::<u8>();
-            start.write_bytes(0, len);
-            Ok(Self { primary: primary.clone(), start: Handle(start), len })
+            let start = answer(Handle::NULL, |start| (primary.calls.cuMemHostAlloc)(start, len, 0))?;
+            start.0.cast::<u8>().write_bytes(0, len);
+            Ok(Self { primary: primary.clone(), start, len })
         }
     }
 
@@ -214,27 +202,29 @@ impl Pinned {
     pub unsafe fn range(&mut self, offset: usize, len: usize) -> &mut [u8] {
         assert!(offset + len <= self.len, "a range outside a pinned buffer");
         // SAFETY: the caller's promise.
-        unsafe { std::slice::from_raw_parts_mut(self.start.0.add(offset), len) }
+        unsafe { std::slice::from_raw_parts_mut(self.start.0.cast::<u8>().add(offset), len) }
     }
 }
 
 impl Drop for Pinned {
     fn drop(&mut self) {
         // SAFETY: the memory is ours, and no copy is queued between calls.
-        self.primary.release(|| unsafe { sys::cuMemFreeHost(self.start.0.cast()) });
+        self.primary.release(|calls| unsafe { (calls.cuMemFreeHost)(self.start) });
     }
 }
 
-/// A stream of our own.
+/// A stream of our own, which does not take turns with the default one.
 pub(super) struct OwnStream {
     primary: Arc<Primary>,
-    pub stream: Handle<sys::CUstream_st>,
+    pub stream: Handle,
 }
 
 impl OwnStream {
     pub fn new(primary: &Arc<Primary>) -> Result<Self> {
+        const NON_BLOCKING: u32 = 1;
         let _current = primary.enter()?;
-        let stream = Handle(result::stream::create(result::stream::StreamKind::NonBlocking)?);
+        // SAFETY: the context is current, and `drop` destroys the stream.
+        let stream = answer(Handle::NULL, |stream| unsafe { (primary.calls.cuStreamCreate)(stream, NON_BLOCKING) })?;
         Ok(Self { primary: primary.clone(), stream })
     }
 }
@@ -242,6 +232,6 @@ impl OwnStream {
 impl Drop for OwnStream {
     fn drop(&mut self) {
         // SAFETY: the stream is ours.
-        self.primary.release(|| unsafe { sys::cuStreamDestroy_v2(self.stream.0) });
+        self.primary.release(|calls| unsafe { (calls.cuStreamDestroy_v2)(self.stream) });
     }
 }

@@ -84,7 +84,7 @@ pub unsafe extern "C" fn lq_plan_new(
     }
 }
 
-/// Frees a plan.
+/// Frees a plan, and the GPU and pinned memory that its steps have staged tensors in.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_plan_free(plan: *mut lq_plan) {
     // SAFETY: it is null, or came from `lq_plan_new` and is freed once.
@@ -148,14 +148,42 @@ pub unsafe extern "C" fn lq_run_step(
     hooks: *const lq_hooks,
     error: *mut *mut lq_error,
 ) -> lq_status {
-    // SAFETY: the header's conventions cover every pointer, and `run_step` refuses overlapping
+    // SAFETY: the same conventions hold.
+    unsafe { lq_run_steps(context, plan, index, 1, inputs, input_count, outputs, output_count, hooks, error) }
+}
+
+/// How many steps from `first` on can go into one call of `lq_run_steps`. It is 1 unless their tensors stay on a GPU, and 0
+/// past the end.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_plan_batch_len(plan: *const lq_plan, first: usize) -> usize {
+    // SAFETY: it is null or a live plan.
+    unsafe { plan.as_ref() }.map_or(0, |plan| plan.plan.batch_len(first))
+}
+
+/// As `lq_run_step`, for `count` steps from `first` on, with one wait for the GPU. In `inputs` and `outputs` the steps'
+/// lists follow each other. After a failure no output is of use.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_run_steps(
+    context: *const lq_context,
+    plan: *const lq_plan,
+    first: usize,
+    count: usize,
+    inputs: *const lq_entry,
+    input_count: usize,
+    outputs: *const lq_entry,
+    output_count: usize,
+    hooks: *const lq_hooks,
+    error: *mut *mut lq_error,
+) -> lq_status {
+    // SAFETY: the header's conventions cover every pointer, and `run_steps` refuses overlapping
     // buffers before it touches them.
     unsafe {
         guard(error, || {
             let (context, plan) = (required(context, "context")?, required(plan, "plan")?);
             let mut inputs = import_all(array(inputs, input_count, "inputs")?, false)?;
             let mut outputs = import_all(array(outputs, output_count, "outputs")?, true)?;
-            let work = context.0.run_step(&plan.plan, index, &mut inputs, &mut outputs, &mut CHooks::new(hooks)?)?;
+            let (steps, hooks) = (first..first.saturating_add(count), &mut CHooks::new(hooks)?);
+            let work = context.0.run_steps(&plan.plan, steps, &mut inputs, &mut outputs, hooks)?;
             lock(&plan.work).add(work);
             Ok(())
         })

@@ -84,7 +84,8 @@ impl Context {
         options.model_type = options.model_type.or_else(|| input.model_type().map(str::to_owned));
         options.folder.get_or_insert_with(|| input.folder.clone());
         let peek = |name: &str, start, len| input.peek(name, start, len);
-        plan::for_file(&input.table, &peek, &options, &|| self.probed(), run).map_err(|failure| input.locate(failure))
+        let probe = once_cell::unsync::Lazy::new(|| self.probed_for(None));
+        plan::for_file(&input.table, &peek, &options, &|| &probe, run).map_err(|failure| input.locate(failure))
     }
 }
 

@@ -48,6 +48,16 @@ impl<'a> Source<'a> {
         }
     }
 
+    /// Its address and length, if it lies in one piece on a GPU.
+    pub fn gpu_range(&self) -> Option<(u64, usize)> {
+        match self.origin {
+            Origin::Tensor(tensor) if self.device() != Device::Cpu && tensor.strides.is_none() => {
+                Some(((tensor.address()? + self.offset) as u64, self.len))
+            }
+            _ => None,
+        }
+    }
+
     pub fn slice(self, start: usize, len: usize) -> Self {
         assert!(start + len <= self.len, "a read past the end of a tensor");
         Self { offset: self.offset + start, len, ..self }

@@ -6,6 +6,7 @@
 
 mod assemble;
 mod assign;
+mod batches;
 mod budget;
 mod decision;
 mod declare;
@@ -30,6 +31,7 @@ mod warnings;
 
 use std::sync::atomic::AtomicBool;
 
+use crate::cuda::Leases;
 use crate::dialect::Peek;
 use crate::error::Result;
 use crate::gpu::Probe;
@@ -61,6 +63,8 @@ pub struct Plan {
     pub(crate) needs_source_config: Option<String>,
     /// Set when `auto` has fallen back to the CPU, so that later steps do not try again.
     pub(crate) gpu_has_failed: AtomicBool,
+    /// The GPUs' staging memory, which lasts from step to step, and no longer than the plan.
+    pub(crate) leases: Leases,
     report: Report,
 }
 
@@ -110,7 +114,7 @@ pub(crate) fn for_file<'p, T>(
     make(table, peek, options, probe, Medium::File, run).map(|(plan, result)| (plan.report, result))
 }
 
-/// `run` sees the plan before its report has the rows.
+/// `probe` lists only the GPU that will run the model. `run` sees the plan before its report has the rows.
 fn make<'p, T>(
     table: &Table,
     peek: Peek,
@@ -164,6 +168,7 @@ fn make<'p, T>(
         unmatched,
         needs_source_config: reconcile::needs_source_config(&decisions).map(str::to_owned),
         gpu_has_failed: AtomicBool::new(false),
+        leases: Leases::default(),
         report: Report {
             bytes_after,
             profile,

@@ -1,6 +1,7 @@
 //! What outlasts a call: the probe's answer and the GPUs that have been started.
 
 use once_cell::sync::OnceCell;
+use once_cell::unsync::Lazy;
 
 use crate::cuda;
 use crate::error::{Result, error};
@@ -30,7 +31,23 @@ impl Context {
             let tensor = table.get(name).ok_or_else(|| error!(Internal, "'{name}' is not in the table"))?;
             self.read_small(Source::of_tensor(tensor)?.slice(start, len))
         };
-        plan::for_memory(table, &peek, options, &|| self.probed())
+        let destination = options.device.into_iter().chain(table.infos().map(|info| info.device()));
+        let destination =
+            destination.filter_map(|device| if let Device::Cuda(gpu) = device { Some(gpu) } else { None });
+        let probe = Lazy::new(|| self.probed_for({ destination }.next()));
+        plan::for_memory(table, &peek, options, &|| &probe)
+    }
+
+    /// The probe's answer with only the GPU that will run the model: `destination`, or else the current device.
+    pub(crate) fn probed_for(&self, destination: Option<u32>) -> Probe {
+        let mut probe = self.probed().clone();
+        if probe.gpus.len() > 1 {
+            let ordinal = destination.or_else(|| cuda::current_device().ok());
+            // A destination that does not exist is an error when the plan runs.
+            let place = probe.gpus.iter().position(|gpu| Some(gpu.ordinal) == ordinal).unwrap_or(0);
+            probe.gpus = vec![probe.gpus.swap_remove(place)];
+        }
+        probe
     }
 
     pub(crate) fn probed(&self) -> &Probe {

@@ -4,11 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::step::{Data, StepData};
-use super::{Context, Hooks};
+use super::{Context, Hooks, trial};
 use crate::cpu::Kernels;
 use crate::cpu::host::{Converters, Host};
-use crate::cuda::{Card, Pass};
-use crate::error::{Error, ErrorKind, Result, bail};
+use crate::cuda::{self, Card, Duty, Pass};
+use crate::error::{Error, ErrorKind, Result, bail, error};
 use crate::format::{Element, Planes, Role};
 use crate::matrix::storage::{Origin, Sink, Source};
 use crate::matrix::workers::Tick;
@@ -28,12 +28,16 @@ pub(crate) struct Executor<'a> {
     pub host: Host,
     pub converters: Converters,
     plan: &'a Plan,
-    gpu: Option<Arc<Card>>,
+    pub gpu: Option<Arc<Card>>,
     /// The caller's stream, if any tensor lies on the GPU.
     stream: Option<Stream>,
     /// Whether the CPU may take over.
     is_optional: bool,
+    /// Set if a kernel is wrong, but the tensors lie on its GPU.
+    avoids_kernels: bool,
     failure: Option<String>,
+    /// Ranges of the GPU's memory that are on the host already, by their address.
+    pub at_hand: Vec<(u64, Vec<u8>)>,
 }
 
 impl<'a> Executor<'a> {
@@ -52,7 +56,9 @@ impl<'a> Executor<'a> {
             gpu: None,
             stream: None,
             is_optional: false,
+            avoids_kernels: false,
             failure: None,
+            at_hand: Vec::new(),
         };
         let resident = gpu_addresses(data);
         let overwrites = data.inputs.iter().any(|input| matches!(input.data, Data::Overwritten(_)));
@@ -75,10 +81,11 @@ impl<'a> Executor<'a> {
         } else if overwrites || step.jobs.iter().all(|job| job.input_stats.is_some()) {
             // Nothing for a GPU to do.
         } else if plan.backend == Some(options::Backend::Cuda) {
-            executor.gpu = Some(context.gpus.get(0)?);
+            executor.gpu = Some(context.gpus.get(cuda::current_device()?)?);
         } else if plan.backend.is_none() && gpu_pays(context, plan, step) {
             executor.is_optional = true;
-            executor.gpu = context.gpus.get(0).map_err(|failure| executor.give_up(&failure)).ok();
+            let gpu = cuda::current_device().and_then(|ordinal| context.gpus.get(ordinal));
+            executor.gpu = gpu.map_err(|failure| executor.give_up(&failure)).ok();
         }
         Ok(executor)
     }
@@ -88,15 +95,46 @@ impl<'a> Executor<'a> {
         (self.gpu, self.failure) = (None, Some(failure.to_string()));
     }
 
-    fn pass(&self) -> Pass {
-        Pass { stream: self.stream, threads: self.host.threads }
+    pub fn pass(&self) -> Pass<'a> {
+        Pass { stream: self.stream, threads: self.host.threads, leases: &self.plan.leases }
+    }
+
+    /// The GPU, if there is one and its kernels for `duty` have given the CPU's result in a trial.
+    pub fn trusted_gpu(&mut self, input: &Input, duty: Duty) -> Result<Option<Arc<Card>>> {
+        let Some(gpu) = self.gpu.clone().filter(|_| !self.avoids_kernels) else { return Ok(None) };
+        let failure = match trial::wrong_kernel(self, &gpu, input, duty) {
+            Ok(None) => return Ok(Some(gpu)),
+            Ok(Some(kernel)) => error!(
+                Cuda,
+                "the kernel {kernel} gives other bytes on GPU {} than the CPU does; please report that, and try \
+                 LOADQUANT_PORTABLE_PTX=1",
+                gpu.ordinal()
+            ),
+            Err(failure) => return self.fall_back(failure).map(|()| None),
+        };
+        if self.is_optional || self.plan.backend.is_some() {
+            return self.fall_back(failure).map(|()| None);
+        }
+        (self.avoids_kernels, self.failure) = (true, Some(failure.to_string()));
+        Ok(None)
+    }
+
+    /// Lets the CPU take over from a GPU that was only a preference. Any other failure stands.
+    fn fall_back(&mut self, failure: Error) -> Result<()> {
+        if !self.is_optional || !matches!(failure.kind(), ErrorKind::Cuda | ErrorKind::OutOfMemory) {
+            return Err(failure);
+        }
+        self.give_up(&failure);
+        Ok(())
     }
 
     /// Reads a small input, wherever it lies.
     pub fn read(&self, source: Source) -> Result<Vec<u8>> {
-        match &self.gpu {
-            Some(gpu) if source.device() != Device::Cpu => gpu.download(source, self.stream),
-            _ => source.to_vec(),
+        let is_it = |(address, bytes): &&(u64, Vec<u8>)| source.gpu_range() == Some((*address, bytes.len()));
+        match (self.at_hand.iter().find(is_it), &self.gpu) {
+            (Some((_, bytes)), _) => Ok(bytes.clone()),
+            (None, Some(gpu)) if source.device() != Device::Cpu => gpu.download(source, self.stream),
+            (None, _) => source.to_vec(),
         }
     }
 
@@ -111,31 +149,32 @@ impl<'a> Executor<'a> {
     }
 
     /// Host tensors are scanned by the CPU, so that they cross the bus once.
-    pub fn amax(&self, inputs: &[Input], per_row: bool, tick: Tick) -> Result<Vec<f32>> {
-        match &self.gpu {
-            Some(gpu) if inputs[0].is_on_gpu() => gpu.amax(inputs, per_row, self.pass(), tick),
-            _ => self.host.amax(inputs, per_row, tick),
+    pub fn amax(&mut self, inputs: &[Input], per_row: bool, tick: Tick) -> Result<Vec<f32>> {
+        if !inputs[0].is_on_gpu() {
+            return self.host.amax(inputs, per_row, tick);
         }
+        if let Some(gpu) = self.trusted_gpu(&inputs[0], Duty::Amax { per_row })? {
+            return gpu.amax(inputs, per_row, self.pass(), tick);
+        }
+        let by_way_of_the_host = |input| self.host.amax(&[self.fetch(input)?.input()], per_row, tick);
+        Ok(inputs.iter().map(by_way_of_the_host).collect::<Result<Vec<_>>>()?.concat())
     }
 
     pub fn encode(&mut self, tasks: &mut [Task], tick: Tick) -> Result<()> {
-        let mut reported = 0;
-        if self.gpu.is_some() && tasks[0].output.guide.is_some() {
-            return tasks.iter_mut().try_for_each(|task| self.encode_by_way_of_the_host(task, tick));
-        }
-        if let Some(gpu) = &self.gpu {
+        let (mut reported, Task { input, output }) = (0, &tasks[0]);
+        // The GPU has no kernel for guided rounding.
+        let trusted = if output.guide.is_none() { self.trusted_gpu(input, Duty::of(output))? } else { None };
+        if let Some(gpu) = trusted {
             let mut counting = |bytes| {
                 reported += bytes;
                 tick(bytes)
             };
             match gpu.encode(tasks, self.pass(), &mut counting) {
-                Err(failure)
-                    if self.is_optional && matches!(failure.kind(), ErrorKind::Cuda | ErrorKind::OutOfMemory) =>
-                {
-                    self.give_up(&failure);
-                }
-                outcome => return outcome,
+                Ok(()) => return Ok(()),
+                Err(failure) => self.fall_back(failure)?,
             }
+        } else if self.gpu.is_some() {
+            return tasks.iter_mut().try_for_each(|task| self.encode_by_way_of_the_host(task, tick));
         }
         // What the GPU did before it failed is done again, but not counted again.
         self.host.encode(&self.converters, tasks, &mut |bytes| {
@@ -145,7 +184,7 @@ impl<'a> Executor<'a> {
         })
     }
 
-    /// The GPU has no kernel for guided rounding, so what lies there is fetched, and its result sent back.
+    /// What lies on the GPU is fetched, and its result sent back.
     fn encode_by_way_of_the_host(&self, Task { input, output }: &mut Task, tick: Tick) -> Result<()> {
         let fetched = self.fetch(input)?;
         let lens = Planes::from_fn(|role| output.planes[role].len());
@@ -169,8 +208,8 @@ impl<'a> Executor<'a> {
     pub fn work(self, step: &Step) -> Work {
         // A bank that is cut counts once, as it does in the report.
         let layers = || step.jobs.iter().filter(|job| job.piece.as_deref().is_none_or(|&(_, number)| number == 0));
-        let (count, gpu_layers) =
-            (layers().count(), layers().filter(|job| self.gpu.is_some() && job.input_stats.is_none()).count());
+        let is_on_gpu = |job: &&Job| self.gpu.is_some() && !self.avoids_kernels && job.input_stats.is_none();
+        let (count, gpu_layers) = (layers().count(), layers().filter(is_on_gpu).count());
         Work { cpu_layers: count - gpu_layers, gpu_layers, gpu_failure: self.failure, samples: Vec::new() }
     }
 }
@@ -209,9 +248,11 @@ fn gpu_pays(context: &Context, plan: &Plan, step: &Step) -> bool {
     let bytes = step.source_bytes() as f64;
     let saving = bytes / (thread_rate(&step.jobs[0]) * plan.threads as f64) - bytes / PCIE_RATE - STEP_SECONDS;
     let saving_to_come = saving / bytes * (plan.source_bytes - step.bytes_before) as f64;
+    let started = context.gpus.started();
+    let is_started = || !started.is_empty() && cuda::current_device().is_ok_and(|ordinal| started.contains(&ordinal));
     saving > 0.0
         && !plan.gpu_has_failed.load(Relaxed)
-        && (context.gpus.is_started(0) || (saving_to_come > START_SECONDS && !context.probed().gpus.is_empty()))
+        && (is_started() || (saving_to_come > START_SECONDS && !context.probed().gpus.is_empty()))
 }
 
 /// Roughly how many source bytes a second one CPU thread converts.

@@ -1,11 +1,14 @@
 //! Runs the steps of a plan: tiles, threads, progress, cancel and commit.
 
+mod batch;
 mod context;
 mod executor;
 mod overwrite;
+mod owners;
 mod rewrite;
 mod sample;
 pub(crate) mod step;
+mod trial;
 
 use crate::error::Result;
 use crate::memory::Stream;

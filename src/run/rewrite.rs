@@ -1,11 +1,12 @@
 //! Steps on tensors in memory: one into the caller's buffers, or all of them on a table.
 
-use std::collections::HashMap;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
+use super::owners::Owners;
 use super::step::{self, Data, Operand, StepData};
-use super::{Context, Hooks, Meter};
-use crate::error::{Result, bail, error};
+use super::{Context, Hooks, Meter, batch};
+use crate::error::{ErrorKind, Result, bail, error};
 use crate::format::Element;
 use crate::matrix::storage::{Sink, Source};
 use crate::memory::{Device, Region};
@@ -25,18 +26,39 @@ impl Context {
         outputs: &mut [Tensor<'a>],
         hooks: &mut dyn Hooks,
     ) -> Result<Work> {
-        let Some(step) = plan.steps.get(index) else {
-            bail!(InvalidArgument, "there is no step {index} in a plan of {}", plan.steps.len());
-        };
-        check_against_plan(step, inputs, outputs)?;
+        self.run_steps(plan, index..index.saturating_add(1), inputs, outputs, hooks)
+    }
+
+    /// As [`Self::run_step`], for up to [`Plan::batch_len`] steps, whose lists follow each other. It waits once for the GPU.
+    pub fn run_steps<'a>(
+        &self,
+        plan: &Plan,
+        indices: Range<usize>,
+        mut inputs: &mut [Tensor<'a>],
+        mut outputs: &mut [Tensor<'a>],
+        hooks: &mut dyn Hooks,
+    ) -> Result<Work> {
+        let (first, count) = (indices.start, indices.len());
+        if first >= plan.steps.len() {
+            bail!(InvalidArgument, "there is no step {first} in a plan of {}", plan.steps.len());
+        }
+        if count != 1 && !(1..=plan.batch_len(first)).contains(&count) {
+            bail!(InvalidArgument, "a batch from step {first} has 1 to {} steps, not {count}", plan.batch_len(first));
+        }
+        let steps = &plan.steps[indices];
+        check_against_plan(steps, inputs, outputs)?;
         let shares_pointer = |job: &&Job| {
             let (weight, codes) = (&inputs[job.source.codes], &outputs[job.target.codes]);
-            can_overwrite(job, weight, &codes.info) && weight.address() == codes.address()
+            count == 1 && can_overwrite(job, weight, &codes.info) && weight.address() == codes.address()
         };
-        let in_place: Vec<_> = step.jobs.iter().filter(shares_pointer).collect();
+        let in_place: Vec<_> = steps[0].jobs.iter().filter(shares_pointer).collect();
         let is_separate = |(index, _): &(usize, &Tensor)| !in_place.iter().any(|job| job.target.codes == *index);
         refuse_overlap(inputs.iter().chain(outputs.iter().enumerate().filter(is_separate).map(|(_, output)| output)))?;
-        self.run_on_tensors(plan, step, inputs, outputs, &in_place, hooks)
+        let data_of = |step: &Step| {
+            let inputs = inputs.split_off_mut(..step.inputs.len()).unwrap_or_default();
+            step_data(inputs, outputs.split_off_mut(..step.outputs.len()).unwrap_or_default(), &in_place)
+        };
+        self.run_on_data(plan, steps, steps.iter().map(data_of).collect::<Result<_>>()?, hooks)
     }
 
     /// Plans, runs and commits every step. After an error the table is loadable, with some layers
@@ -45,40 +67,57 @@ impl Context {
         table.tensors().try_for_each(Tensor::require_data)?;
         refuse_overlap(table.tensors())?;
         let plan = self.plan(table, options)?;
-        let mut owners = Owners::of(table);
-        let mut work = Work::default();
-        for step in &plan.steps {
-            let mut inputs: Vec<_> = step.inputs.iter().filter_map(|info| table.lend(info.name())).collect();
-            let overwrites =
-                |job: &&Job| can_overwrite(job, &inputs[job.source.codes], &step.outputs[job.target.codes].info);
-            let in_place: Vec<_> = step.jobs.iter().filter(overwrites).collect();
-            let mut outputs = Vec::new();
-            let run = || {
-                self.allocate_outputs(step, &in_place, &mut outputs, hooks)?;
-                self.run_on_tensors(&plan, step, &mut inputs, &mut outputs, &in_place, hooks)
-            };
-            // The inputs go back into the table even if a hook panics.
-            let outcome = catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|panic| {
-                inputs.drain(..).for_each(|input| drop(table.replace(input)));
-                resume_unwind(panic)
-            });
-            if outcome.is_ok() {
-                for job in in_place {
-                    let (weight, codes) = (&mut inputs[job.source.codes], &mut outputs[job.target.codes]);
-                    owners.forget(weight);
-                    (codes.region, codes.owner) = (weight.region.take(), weight.owner);
+        let (mut owners, mut work, mut next) = (Owners::of(table), Work::default(), 0);
+        // Ranks that reduce their amax must not get out of step, as they would if one ran a batch again.
+        let mut in_batches = !hooks.reduces_amax();
+        while next < plan.steps.len() {
+            let count = if in_batches { plan.batch_len(next) } else { 1 };
+            match self.run_and_commit(&plan, &plan.steps[next..][..count], table, &mut owners, hooks) {
+                Err(failure) if count > 1 && failure.kind() == ErrorKind::OutOfMemory => in_batches = false,
+                outcome => {
+                    work.add(outcome?);
+                    next += count;
                 }
             }
-            inputs.into_iter().for_each(|input| drop(table.replace(input)));
-            outputs.iter().for_each(|output| owners.add(output));
-            let (leaving, outcome) = match outcome {
-                Ok(done) => (step.commit(table, outputs), Ok(done)),
-                Err(failure) => (outputs, Err(failure)),
-            };
-            leaving.iter().filter(|tensor| owners.forget(tensor)).for_each(|tensor| hooks.release(tensor));
-            work.add(outcome?);
         }
         Ok(plan.into_report().with_work(work))
+    }
+
+    /// Commits all of `steps`, or none.
+    fn run_and_commit<'a>(
+        &self,
+        plan: &Plan,
+        steps: &[Step],
+        table: &mut Table<'a>,
+        owners: &mut Owners,
+        hooks: &mut dyn Hooks,
+    ) -> Result<Work> {
+        let mut all: Vec<_> = steps.iter().map(|step| Lent::from(table, step)).collect();
+        let run = || {
+            for Lent { step, outputs, in_place, .. } in &mut all {
+                self.allocate_outputs(step, in_place, outputs, hooks)?;
+            }
+            let data = all.iter_mut().map(|lent| step_data(&mut lent.inputs, &mut lent.outputs, &lent.in_place));
+            self.run_on_data(plan, steps, data.collect::<Result<_>>()?, hooks)
+        };
+        let outcome = catch_unwind(AssertUnwindSafe(run));
+        let is_done = matches!(outcome, Ok(Ok(_)));
+        // The inputs go back into the table even if a hook panics.
+        for Lent { inputs, outputs, in_place, .. } in &mut all {
+            for job in in_place.iter().filter(|_| is_done) {
+                let (weight, codes) = (&mut inputs[job.source.codes], &mut outputs[job.target.codes]);
+                owners.forget(weight);
+                (codes.region, codes.owner) = (weight.region.take(), weight.owner);
+            }
+            inputs.drain(..).for_each(|input| drop(table.replace(input)));
+            outputs.iter().for_each(|output| owners.add(output));
+        }
+        let outcome = outcome.unwrap_or_else(|panic| resume_unwind(panic));
+        for Lent { step, outputs, .. } in all {
+            let leaving = if is_done { step.commit(table, outputs) } else { outputs };
+            leaving.iter().filter(|tensor| owners.forget(tensor)).for_each(|tensor| hooks.release(tensor));
+        }
+        outcome
     }
 
     fn allocate_outputs(
@@ -106,30 +145,52 @@ impl Context {
         Ok(())
     }
 
-    fn run_on_tensors(
-        &self,
-        plan: &Plan,
-        step: &Step,
-        inputs: &mut [Tensor],
-        outputs: &mut [Tensor],
-        in_place: &[&Job],
-        hooks: &mut dyn Hooks,
-    ) -> Result<Work> {
-        let mut data = StepData { inputs: Vec::new(), outputs: Vec::new() };
-        for (index, input) in inputs.iter_mut().enumerate() {
-            let float = Element::of_float(input.info.dtype());
-            let bytes = match in_place.iter().any(|job| job.source.codes == index) {
-                true => Data::Overwritten(input.region.as_mut().and_then(Region::bytes_mut).unwrap_or_default()),
-                false => Data::ReadOnly(Source::of_tensor(input)?),
-            };
-            data.inputs.push(Operand { data: bytes, float });
+    fn run_on_data(&self, plan: &Plan, steps: &[Step], mut data: Vec<StepData>, hooks: &mut dyn Hooks) -> Result<Work> {
+        let mut meter = Meter { hooks, done: steps[0].bytes_before, total: plan.source_bytes };
+        if let Some(work) = batch::run(self, plan, steps, &mut data, &mut meter)? {
+            return Ok(work);
         }
-        for (index, output) in outputs.iter_mut().enumerate() {
-            let is_placeholder = in_place.iter().any(|job| job.target.codes == index);
-            data.outputs.push(if is_placeholder { Sink::default() } else { Sink::of_tensor(output)? });
+        let mut work = Work::default();
+        for (step, data) in steps.iter().zip(data) {
+            work.add(step::run(self, plan, step, data, &mut meter)?);
         }
-        step::run(self, plan, step, data, &mut Meter { hooks, done: step.bytes_before, total: plan.source_bytes })
+        Ok(work)
     }
+}
+
+/// A step's inputs, while they are out of the table, and its outputs.
+struct Lent<'p, 'a> {
+    step: &'p Step,
+    inputs: Vec<Tensor<'a>>,
+    outputs: Vec<Tensor<'a>>,
+    /// The jobs whose codes replace their weights.
+    in_place: Vec<&'p Job>,
+}
+
+impl<'p, 'a> Lent<'p, 'a> {
+    fn from(table: &mut Table<'a>, step: &'p Step) -> Self {
+        let inputs: Vec<_> = step.inputs.iter().filter_map(|info| table.lend(info.name())).collect();
+        let overwrites =
+            |job: &&Job| can_overwrite(job, &inputs[job.source.codes], &step.outputs[job.target.codes].info);
+        Self { step, in_place: step.jobs.iter().filter(overwrites).collect(), inputs, outputs: Vec::new() }
+    }
+}
+
+fn step_data<'t>(inputs: &'t mut [Tensor], outputs: &'t mut [Tensor], in_place: &[&Job]) -> Result<StepData<'t>> {
+    let mut data = StepData { inputs: Vec::new(), outputs: Vec::new() };
+    for (index, input) in inputs.iter_mut().enumerate() {
+        let float = Element::of_float(input.info.dtype());
+        let bytes = match in_place.iter().any(|job| job.source.codes == index) {
+            true => Data::Overwritten(input.region.as_mut().and_then(Region::bytes_mut).unwrap_or_default()),
+            false => Data::ReadOnly(Source::of_tensor(input)?),
+        };
+        data.inputs.push(Operand { data: bytes, float });
+    }
+    for (index, output) in outputs.iter_mut().enumerate() {
+        let is_placeholder = in_place.iter().any(|job| job.target.codes == index);
+        data.outputs.push(if is_placeholder { Sink::default() } else { Sink::of_tensor(output)? });
+    }
+    Ok(data)
 }
 
 /// Whether the caller lets the codes replace `weight`, and they fit.
@@ -150,11 +211,20 @@ fn refuse_overlap<'t, 'a: 't>(tensors: impl Iterator<Item = &'t Tensor<'a>>) -> 
     })
 }
 
-fn check_against_plan(step: &Step, inputs: &[Tensor], outputs: &[Tensor]) -> Result<()> {
-    if (inputs.len(), outputs.len()) != (step.inputs.len(), step.outputs.len()) {
-        let (name, inputs, outputs) = (&step.name, step.inputs.len(), step.outputs.len());
-        bail!(InvalidArgument, "step '{name}' takes {inputs} inputs and {outputs} outputs");
+fn check_against_plan(steps: &[Step], mut inputs: &[Tensor], mut outputs: &[Tensor]) -> Result<()> {
+    let planned = steps.iter().fold((0, 0), |sum, step| (sum.0 + step.inputs.len(), sum.1 + step.outputs.len()));
+    if (inputs.len(), outputs.len()) != planned {
+        let (name, (inputs, outputs)) = (&steps[0].name, planned);
+        let what = if steps.len() == 1 { "step" } else { "the batch from step" };
+        bail!(InvalidArgument, "{what} '{name}' takes {inputs} inputs and {outputs} outputs");
     }
+    steps.iter().try_for_each(|step| {
+        let inputs = inputs.split_off(..step.inputs.len()).unwrap_or_default();
+        check_against_step(step, inputs, outputs.split_off(..step.outputs.len()).unwrap_or_default())
+    })
+}
+
+fn check_against_step(step: &Step, inputs: &[Tensor], outputs: &[Tensor]) -> Result<()> {
     let given = inputs.iter().chain(outputs).map(|tensor| &tensor.info);
     for (index, (given, planned)) in given.zip(step.inputs.iter().chain(step.outputs())).enumerate() {
         let is_float = |info: &TensorInfo| Element::of_float(info.dtype()).is_some();
@@ -167,38 +237,4 @@ fn check_against_plan(step: &Step, inputs: &[Tensor], outputs: &[Tensor]) -> Res
         }
     }
     Ok(())
-}
-
-/// Counts the entries on each of the caller's allocations, so that each is released once.
-struct Owners(HashMap<(bool, usize), usize>);
-
-impl Owners {
-    fn of(table: &Table) -> Self {
-        let mut owners = Self(HashMap::new());
-        table.tensors().for_each(|tensor| owners.add(tensor));
-        owners
-    }
-
-    fn key(tensor: &Tensor) -> Option<(bool, usize)> {
-        match &tensor.region {
-            Some(region) if region.is_owned() => None,
-            None if tensor.info.byte_len() > 0 => None,
-            _ if tensor.owner != 0 => Some((true, tensor.owner)),
-            _ => tensor.address().map(|address| (false, address)),
-        }
-    }
-
-    fn add(&mut self, tensor: &Tensor) {
-        if let Some(key) = Self::key(tensor) {
-            *self.0.entry(key).or_default() += 1;
-        }
-    }
-
-    /// Whether this was the last entry on its allocation.
-    fn forget(&mut self, tensor: &Tensor) -> bool {
-        Self::key(tensor).and_then(|key| self.0.get_mut(&key)).is_some_and(|count| {
-            *count -= 1;
-            *count == 0
-        })
-    }
 }

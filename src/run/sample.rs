@@ -12,7 +12,7 @@ use crate::format::accuracy::{Accuracy, Tally};
 use crate::format::layout::BAND;
 use crate::format::{Encoding, Guide, Layout, Moment, Packing};
 use crate::matrix::Input;
-use crate::matrix::storage::{Origin, Source};
+use crate::matrix::storage::Source;
 use crate::memory::{Device, Scratch};
 use crate::plan::Job;
 use crate::report::OutputError;
@@ -60,6 +60,30 @@ impl Guidance {
     }
 }
 
+fn is_sampled(step: usize, input: &Input, encoding: &Encoding, is_guided: bool) -> bool {
+    let mut on_gpu = input.planes.0.into_iter().filter(|part| part.device() != Device::Cpu);
+    // Any part of a strided tensor on a GPU costs a copy of all of it.
+    let is_cheap = |part: Source| {
+        part.gpu_range().is_some() && (encoding.scheme.family.has_tensor_scale() || step.is_multiple_of(GPU_STEPS))
+    };
+    !encoding.scheme.is_float() && input.packing.width <= WIDEST && (is_guided || on_gpu.all(is_cheap))
+}
+
+/// The band of a first look, and how many of its rows.
+fn first_look(Packing { rows, width, .. }: Packing) -> (usize, usize) {
+    ((rows.div_ceil(BAND) - 1) / 2, ((rows * width / SHARE).min(MOST_VALUES) / width).clamp(1, BAND))
+}
+
+fn rows_of<'a>(input: &Input<'a>, band: usize, count: usize) -> Input<'a> {
+    input.rows(band * BAND, count.min(input.packing.rows - band * BAND))
+}
+
+/// The rows that [`measure`] will read first, if any, when there is no guide.
+pub(super) fn first_rows<'a>(step: usize, input: &Input<'a>, encoding: &Encoding) -> Option<Input<'a>> {
+    let (band, count) = first_look(input.packing);
+    is_sampled(step, input, encoding, false).then(|| rows_of(input, band, count))
+}
+
 /// The accuracy that `subject` will have, if it is sampled. `step` is its step's number.
 pub(super) fn measure(
     executor: &Executor,
@@ -68,24 +92,14 @@ pub(super) fn measure(
     guidance: Option<&Guidance>,
 ) -> Option<(Accuracy, Option<OutputError>)> {
     let Subject { input, encoding, .. } = subject;
-    let on_gpu = input.planes.0.into_iter().filter(|part| part.device() != Device::Cpu);
-    let is_cheap = |part: Source| {
-        // Any part of a strided tensor on a GPU costs a copy of all of it.
-        let is_strided = matches!(part.origin, Origin::Tensor(tensor) if tensor.strides.is_some());
-        !is_strided && (encoding.scheme.family.has_tensor_scale() || step.is_multiple_of(GPU_STEPS))
-    };
-    if encoding.scheme.is_float()
-        || input.packing.width > WIDEST
-        || (guidance.is_none() && !on_gpu.into_iter().all(is_cheap))
-    {
+    if !is_sampled(step, input, encoding, guidance.is_some()) {
         return None;
     }
     // A failure here is one that the encoding will meet and report.
     let mut sampler = Sampler::default();
     let mut look = |band: usize, count: usize, guide: Option<&Guide>, visit: Compare| {
-        let first = band * BAND;
-        let input = input.rows(first, count.min(input.packing.rows - first));
-        let part = Subject { input, row_amax: subject.row_amax.map(|amax| &amax[first..]), ..*subject };
+        let row_amax = subject.row_amax.map(|amax| &amax[band * BAND..]);
+        let part = Subject { input: rows_of(input, band, count), row_amax, ..*subject };
         with_ieee_floats(|| sampler.compare(executor, &part, guide, visit)).ok()
     };
     // A guide moves values on purpose, so it is the plain rounding that tells whether an outlier has ruined them.
@@ -129,10 +143,10 @@ fn guided_accuracy(
     None
 }
 
-fn plain_accuracy(Packing { rows, width, .. }: Packing, look: Look) -> Option<Accuracy> {
+fn plain_accuracy(packing @ Packing { rows, width, .. }: Packing, look: Look) -> Option<Accuracy> {
     let (bands, mut tally) = (rows.div_ceil(BAND), Tally::default());
-    let count = ((rows * width / SHARE).min(MOST_VALUES) / width).clamp(1, BAND);
-    look((bands - 1) / 2, count, None, &mut |source, decoded| tally.add(source, decoded))?;
+    let (band, count) = first_look(packing);
+    look(band, count, None, &mut |source, decoded| tally.add(source, decoded))?;
     if let Some(accuracy) = tally.accuracy_unless_blank().filter(|accuracy| !accuracy.is_ruined) {
         return Some(accuracy);
     }

@@ -40,7 +40,7 @@ pub(crate) enum Data<'a> {
 }
 
 impl Operand<'_> {
-    fn source(&self) -> Source<'_> {
+    pub fn source(&self) -> Source<'_> {
         match &self.data {
             Data::ReadOnly(source) => *source,
             Data::Overwritten(bytes) => Source::of_bytes(bytes),
@@ -55,6 +55,11 @@ pub(crate) struct Factors {
 }
 
 impl Factors {
+    /// Those of plain floats.
+    pub fn none() -> Self {
+        Self { tensor_scales: vec![1.0], column_scales: None }
+    }
+
     pub fn read(weight: &Parts, inputs: &[Operand], mut read: impl FnMut(Source) -> Result<Vec<u8>>) -> Result<Self> {
         let mut floats = |index: usize| -> Result<Vec<f32>> {
             Ok(inputs[index].float.unwrap_or(Element::F32).read_all(&read(inputs[index].source())?).collect())
@@ -97,10 +102,10 @@ impl Factors {
 }
 
 /// What a job has found out before its encoding.
-struct Prepared {
-    factors: Factors,
-    amax: Vec<f32>,
-    guidance: Option<Guidance>,
+pub(super) struct Prepared {
+    pub factors: Factors,
+    pub amax: Vec<f32>,
+    pub guidance: Option<Guidance>,
 }
 
 /// Runs `step`. After a failure the inputs are unchanged.
@@ -199,7 +204,13 @@ fn run_jobs(
     Ok(samples)
 }
 
-fn sample_of(executor: &Executor, step: usize, job: &Job, prepared: &Prepared, inputs: &[Operand]) -> Option<Sample> {
+pub(super) fn sample_of(
+    executor: &Executor,
+    step: usize,
+    job: &Job,
+    prepared: &Prepared,
+    inputs: &[Operand],
+) -> Option<Sample> {
     let (matrices, amax) = (prepared.factors.matrices(&job.source, inputs), &prepared.amax[..]);
     let subject = if job.encoding.scheme.family.has_tensor_scale() {
         // If an expert has an outlier, it is the one with the largest amax.
@@ -247,6 +258,19 @@ fn find_amax(
     Ok(if is_used { amax } else { Vec::new() })
 }
 
+/// The tensor scale of each of a job's matrices.
+fn tensor_scales(job: &Job, amax: &[f32]) -> Vec<f32> {
+    let has_one = job.encoding.scheme.family.has_tensor_scale();
+    let scale_of = |expert: usize| if has_one { job.encoding.scale_for(amax[expert]) } else { 1.0 };
+    with_ieee_floats(|| (0..job.target.experts).map(scale_of).collect())
+}
+
+/// The bytes of the output that holds them.
+pub(super) fn stored_scales(job: &Job, amax: &[f32]) -> Vec<u8> {
+    let stored = |scale: f32| if job.target.reciprocal { scale.recip() } else { scale }.to_le_bytes();
+    with_ieee_floats(|| tensor_scales(job, amax).into_iter().flat_map(stored).collect())
+}
+
 fn encode(
     executor: &mut Executor,
     staging: &mut Scratch,
@@ -257,12 +281,8 @@ fn encode(
 ) -> Result<()> {
     let packing = job.target.packing;
     let has_tensor_scale = packing.scheme.family.has_tensor_scale();
-    let scale_of = |expert: usize| if has_tensor_scale { job.encoding.scale_for(amax[expert]) } else { 1.0 };
-    let tensor_scales: Vec<f32> = with_ieee_floats(|| (0..job.target.experts).map(scale_of).collect());
     if let Some(index) = job.target.place_of(Role::TensorScale) {
-        let stored = |&scale: &f32| if job.target.reciprocal { scale.recip() } else { scale }.to_le_bytes();
-        let bytes: Vec<u8> = with_ieee_floats(|| tensor_scales.iter().flat_map(stored).collect());
-        executor.write(data.outputs[index].reborrow(), &bytes)?;
+        executor.write(data.outputs[index].reborrow(), &stored_scales(job, amax))?;
     }
 
     let mut room = Planes::from_fn(|role| match job.target.place_of(role) {
@@ -270,7 +290,7 @@ fn encode(
         _ => Sink::default(),
     });
     let mut rows = amax.chunks(packing.rows).filter(|_| !has_tensor_scale);
-    let outputs = tensor_scales.iter().map(|&tensor_scale| Output {
+    let outputs = tensor_scales(job, amax).into_iter().map(|tensor_scale| Output {
         packing,
         encoding: Encoding { tensor_scale, ..job.encoding },
         planes: take_matrix(&mut room, &packing),

@@ -149,6 +149,14 @@ class Table:
         options = encode({"recipe": EVERY_LAYER, "target": "sm_120", **options})
         return ask(Report, "lq_quantize", self.context, self.handle, options, hooks)
 
+    def try_kernels(self, state, **options):
+        """Has the context's first use of these kernels, with its trials, over with."""
+        with Table(state) as other:
+            own, other.context = other.context, self.context
+            other.quantize(**options)
+            other.context = own
+        take_log()
+
     def entries(self):
         lq = _ffi.library()
         return [lq.lq_table_entry(self.handle, index)[0] for index in range(lq.lq_table_count(self.handle))]

@@ -1,5 +1,6 @@
 """The kernels give the bytes of the scalar reference, through the real host code."""
 
+import os
 import re
 from pathlib import Path
 
@@ -29,14 +30,14 @@ FORMATS = {
 }
 PAIRS = [(dialect, format) for dialect, formats in FORMATS.items() for format in formats]
 DTYPES = [BF16, np.float16, np.float32]
-# Widths around a load of 8, a block, a rotation, a warp's segment of 256 and its batch of 1024; heights around the
+# Widths around a load of 8, a block, a rotation, a warp's segment of 256 and a row of several warps; heights around the
 # paddings of 16, 32 and 128. Each format takes those that fit it.
 SHAPES = [(1, 1), (3, 7), (5, 12), (2, 263), (17, 16), (33, 48), (31, 32), (129, 96), (1, 64), (130, 128), (7, 192)]
 SHAPES += [(16, 256), (3, 320), (128, 384), (256, 128), (2, 1024), (3, 1088), (2, 2304)]
 
 
 def extremes(dtype):
-    """Matrices of awkward values, 128 by 128 so that every format takes them."""
+    """Matrices of awkward values, 128 by 128 so that every format takes them, and as 64 by 256 for the full rotation."""
     info_of = {BF16: (-133, 119), np.float16: (-24, 15), np.float32: (-149, 119)}
     least, most = info_of[dtype]
     signs = np.random.default_rng(1).uniform(-1, 1, (128, 128))
@@ -56,6 +57,7 @@ def extremes(dtype):
         "huge": signs * 2.0**most,
         "every_exponent": signs * 2.0 ** np.linspace(least, most, 512).repeat(32).reshape(128, 128),
     }
+    matrices |= {f"wide_{name}": matrix.reshape(64, 256) for name, matrix in matrices.items()}
     return {name: matrix.astype(dtype) for name, matrix in matrices.items()}
 
 
@@ -83,6 +85,38 @@ def check(state, metadata=None, at_least=1, **options):
 def test_every_dtype_shape_and_awkward_value(dialect, format):
     for scales in ["absmax", "search"] if "4" in format or format.endswith("a8") else ["absmax"]:
         check(awkward_state(), at_least=27, dialect=dialect, format=format, scales=scales)
+
+
+def every_value(dtype, most):
+    """Each 16-bit value up to `most`, in order and shuffled, so that it meets scales near its own and others."""
+    values = np.arange(1 << 16, dtype=np.uint16).view(dtype)
+    values = np.resize(values[np.abs(values.astype(np.float32)) <= most], 1 << 16)
+    return np.concatenate([values, np.random.default_rng(2).permutation(values)]).reshape(-1, 512)
+
+
+@pytest.mark.parametrize("sm", [75, 89, 120])
+@isolated
+def test_each_ptx_has_the_bytes_of_every_16_bit_value_under_any_scale(sm):
+    os.environ["STAND_IN_SM"] = str(sm)
+    limits = [1e-40, 3e-39, 1e-33, 3e-7, 0.0371, 1.0, 448.0, 2688.0, 6e4, 7e21, 1e35]
+    with np.errstate(invalid="ignore"):
+        weights = {f"b{n}": every_value(BF16, most) for n, most in enumerate(limits)}
+        weights |= {f"h{n}": every_value(np.float16, most) for n, most in enumerate(limits[3:-2])}
+    state = layers(weights | extremes(BF16))
+    for format, scales in [("fp8", "absmax"), ("mxfp8", "absmax"), ("nvfp4", "absmax"), ("nvfp4", "search")]:
+        check(state, format=format, scales=scales)
+    check(state, format="nvfp4", scales="absmax", dialect="compressed-tensors")
+    assert {work.size for work in take_log() if work.what == "module"} == {sm}
+    if sm == 75:
+        for format in ["int8", "int8-convrot", "int4-convrot"]:
+            check(state, format=format)
+
+
+@isolated
+def test_the_widest_rows_of_each_kernel():
+    state = layers({f"c{width}": weight(2, width) for width in [16384, 16640, 32768, 33024]})
+    for format in ["int8", "int8-convrot", "int4-convrot", "w4a8"]:
+        check(state, format=format)
 
 
 @isolated
@@ -145,13 +179,14 @@ def test_amax_from_other_ranks():
 
 @isolated
 def test_every_kernel_in_the_ptx_is_used():
-    state = layers({"dense": weight(128, 128), "any": weight(128, 128, dtype=np.float32), "first": weight(128, 128).T})
+    state = layers({f"d{n}": weight(128, 256, dtype=dtype) for n, dtype in enumerate(DTYPES)})
+    state |= layers({"first": weight(128, 128).T})
     with Driver() as driver:
         resident = driver.upload_all(state)
         for dialect, format in PAIRS:
             for scales in ["absmax", "search"]:
                 converted(resident, dialect=dialect, format=format, scales=scales)
         assert_same(converted(resident, recipe=CAST_TO_F16)[0], on_cpu(state, recipe=CAST_TO_F16))
-    ptx = (Path(__file__).parents[2] / "kernels" / "loadquant.ptx").read_text()
+    ptx = (Path(__file__).parents[2] / "kernels" / "portable.ptx").read_text()
     unused = set(re.findall(r"\.entry (\w+)", ptx)) - {work.what for work in take_log()}
     assert not unused, unused

@@ -40,8 +40,9 @@ def test_resident_tensors_stay_on_their_gpu_and_stream():
             # The uploads are still queued, so work on any other stream would read garbage.
             tensors = {name: driver.upload(state[name], gpu, stream=streams[gpu]) for gpu, name in enumerate(state)}
             seen = set()
-            take_log()
             with Table(tensors) as table:
+                others = {name: driver.upload(state[name], gpu) for gpu, name in enumerate(state)}
+                table.try_kernels(others, format=format)
                 table.quantize(
                     format=format, streams=streams, progress=lambda _, seen=seen: seen.add(current_context()) or 0
                 )
@@ -89,7 +90,7 @@ def test_results_go_to_the_device_that_is_asked_for():
                 (driver.upload_all(state), "cpu", None),
             ]:
                 with Table(tensors) as table:
-                    take_log()
+                    table.try_kernels(tensors, format=format, device=device)
                     table.quantize(format=format, device=device)
                     downloaded = max(work.size for work in take_log() if work.what == "download")
                     assert (downloaded > 4) == (gpu is None), (device, downloaded)
@@ -99,7 +100,7 @@ def test_results_go_to_the_device_that_is_asked_for():
 
 
 def large_weight(rows):
-    """4096 rows make a band. The period of 509 rows makes every band differ."""
+    """The period of 509 rows makes every band differ."""
     return np.resize(weight(509, 4096), (rows, 4096))
 
 
@@ -107,17 +108,19 @@ def large_weight(rows):
 def test_host_tensors_go_round_a_bounded_ring():
     # The scalar reference would take too long here.
     del os.environ["LOADQUANT_SCALAR"]
-    state = layers({"large": large_weight(4 * 4096 + 33)})
+    state = layers({"large": large_weight(4 * 512 + 33)})
     with Table(state) as table:
+        table.try_kernels(layers({"a": weight(8, 64)}), format="nvfp4", scales="absmax", backend="cuda")
         table.quantize(format="nvfp4", scales="absmax", backend="cuda")
+        assert count("device_bytes") == count("pinned_bytes") == 0, "the ring outlasts the call"
         assert_same(table.read(), on_cpu(state, format="nvfp4", scales="absmax"))
     peaks = {kind: count(f"peak_{kind}") for kind in ["device_bytes", "pinned_bytes", "queued"]}
     log = take_log()
-    kernels = [work for work in log if work.what.startswith("encode")]
+    kernels = [work for work in log if work.what == "bf16_nvfp4"]
     assert len(kernels) == 5 and len({work.stream for work in kernels} - {0}) == 3, kernels
     assert sum(work.size for work in log if work.what == "upload") == state["large.weight"].nbytes
-    # Three slots of 64 MiB, all of them busy at once.
-    assert max(peaks["device_bytes"], peaks["pinned_bytes"]) <= 192 << 20, peaks
+    # Three slots for bands of 4 MiB, all of them busy at once.
+    assert max(peaks["device_bytes"], peaks["pinned_bytes"]) <= 24 << 20, peaks
     assert peaks["queued"] >= 3 * len(log) // 5 - 1, peaks
 
 
@@ -125,8 +128,9 @@ def test_host_tensors_go_round_a_bounded_ring():
 def test_a_resident_tensor_needs_no_staging():
     del os.environ["LOADQUANT_SCALAR"]
     # More warps than a grid has, so that some take a second row.
-    state = layers({"tall": weight(33000, 32)})
+    state = layers({"tall": weight(33000, 32), "wide": weight(33000, 32, dtype=np.float32)})
     with Driver() as driver, Table(driver.upload_all(state)) as table:
+        table.try_kernels(table.state, format="mxfp8")
         before = count("device_bytes")
         table.quantize(format="mxfp8")
         actual = table.read()

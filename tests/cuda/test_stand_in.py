@@ -49,17 +49,19 @@ def test_memory_contexts_and_streams_are_strict():
 @isolated
 def test_launches_are_strict():
     with Driver() as driver, on_device(0):
-        module = made_by("cuModuleLoadData", (ROOT / "kernels" / "loadquant.ptx").read_bytes())
+        ptx = (ROOT / "kernels" / "portable.ptx").read_bytes()
+        refused(218, "cuModuleLoadData", byref(c_void_p()), ptx.replace(b"max.u32", b"min.u32", 1))
+        module = made_by("cuModuleLoadData", ptx)
         refused(500, "cuModuleGetFunction", byref(c_void_p()), module, b"absent")
-        kernel, memory = made_by("cuModuleGetFunction", module, b"find_amax_dense"), driver.allocate(64)
+        kernel, memory = made_by("cuModuleGetFunction", module, b"bf16_amax"), driver.allocate(64)
 
         def launch(codes, threads=128):
-            # `Arguments` for one row of eight BF16 values, and their amax.
-            arguments = struct.pack("Q192xQQQ24x", codes, memory + 48, 1, 8)
+            # `Arguments` for one row of 16 BF16 values, and their amax.
+            arguments = struct.pack("Q192xQ8xQQ56x", codes, memory + 48, 1, 16)
             return kernel, 1, 1, 1, threads, 1, 1, 0, None, (c_char_p * 1)(arguments), None
 
         refused(1, "cuLaunchKernel", *launch(memory, threads=256))
-        for codes, error in [(memory + 2, 716), (id(driver), 700)]:
+        for codes, error in [(memory + 2, 716), (memory + 48, 700), (id(driver) // 16 * 16, 700)]:
             call("cuLaunchKernel", *launch(codes))
             refused(error, "cuCtxSynchronize")
         call("cuLaunchKernel", *launch(memory))

@@ -9,11 +9,11 @@ from typing import Any
 
 from ._callbacks import ProgressCallback, ReduceAmaxCallback, TransformCallback
 from ._decoding import Decoder
-from ._errors import ErrorCode, tensor_error
+from ._errors import ErrorCode, LoadquantError, tensor_error
 from ._merge import MergeFunction, merged, settle
 from ._options import encode
 from ._reports import Report, ask
-from ._steps import ABSENT, Step, commit, converted_by, rehearse, steps_of
+from ._steps import ABSENT, Step, commit, converted_by, rehearse, run_together, steps_of
 from ._table import planned, view_of
 from ._tensors import Framework
 
@@ -40,10 +40,7 @@ class Rewrite:
 
             decoder.begin()
             self._merge_kept(decoder, weights.difference(*(step.renamed for step in steps)))
-            for step, framework in zip(steps, frameworks):
-                decoder.decode(*step.inputs, *step.removed, *step.renamed)
-                self._run_step(step, framework, weights)
-                weights.update(new for old, new in step.renamed.items() if old in weights)
+            self._run_all(steps, frameworks, decoder, weights)
             decoder.finish(steps)
             return ask(Report, "lq_plan_report", plan)
 
@@ -54,15 +51,33 @@ class Rewrite:
                 decoder.decode(name)
                 settle(name, self.state_dict, self.merge)
 
-    def _run_step(self, step: Step, framework: Framework, weights: set[str]) -> None:
+    def _run_all(self, steps: list[Step], frameworks: list[Framework], decoder: Decoder, weights: set[str]) -> None:
+        # A merged weight is made a layer at a time, and ranks must not get out of step by running a batch again.
+        in_batches, done = not weights and self.reduce_amax is None, 0
+        while done < len(steps):
+            batch = steps[done : done + (steps[done].batch_len() if in_batches else 1)]
+            for step in batch:
+                decoder.decode(*step.inputs, *step.removed, *step.renamed)
+            try:
+                self._run_batch(batch, frameworks[done], weights)
+            except LoadquantError as error:
+                if len(batch) == 1 or error.code != ErrorCode.OUT_OF_MEMORY:
+                    raise
+                in_batches = False
+            else:
+                done += len(batch)
+
+    def _run_batch(self, steps: list[Step], framework: Framework, weights: set[str]) -> None:
         """Only this call's locals refer to the sources, so they are freed when it returns."""
-        inputs = [self._weight(name) if name in weights else self.state_dict[name] for name in step.inputs]
-        outputs = step.run(inputs, framework, self.progress, self.reduce_amax)
-        commit(
-            (self.state_dict, step.changes(self.state_dict, outputs)),
-            (self.metadata, step.metadata),
-            (self.merge, dict.fromkeys(step.inputs, ABSENT)),
-        )
+        names = [name for step in steps for name in step.inputs]
+        inputs = [self._weight(name) if name in weights else self.state_dict[name] for name in names]
+        for step, outputs in zip(steps, run_together(steps, inputs, framework, self.progress, self.reduce_amax)):
+            commit(
+                (self.state_dict, step.changes(self.state_dict, outputs)),
+                (self.metadata, step.metadata),
+                (self.merge, dict.fromkeys(step.inputs, ABSENT)),
+            )
+            weights.update(new for old, new in step.renamed.items() if old in weights)
 
     def _weight(self, name: str) -> object:
         tensor = self.state_dict[name]

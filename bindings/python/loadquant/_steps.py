@@ -60,27 +60,37 @@ class Step:
         changes.update({output.name: tensor for output, tensor in zip(self.outputs, outputs)})
         return changes
 
-    def run(
-        self,
-        inputs: Sequence[object],
-        framework: Framework,
-        progress: ProgressCallback | None = None,
-        reduce_amax: ReduceAmaxCallback | None = None,
-    ) -> list[object]:
-        """Makes the outputs, and changes nothing."""
-        inputs = [_resolved(name, tensor) for name, tensor in zip(self.inputs, inputs)]
-        outputs = [_allocate(framework, output) for output in self.outputs]
-        sources = Entries(self.inputs, map(view_of, inputs))
-        results = Entries([output.name for output in self.outputs], map(view_of, outputs))
-        # An FP8 output that the framework holds as bytes is still FP8 to the library.
-        for entry, output in zip(results.array, self.outputs):
-            entry.dtype = output.dtype
-        gpu = any(entry.device == _ffi.DEVICE_CUDA for entry in (*sources.array, *results.array))
-        with Shield() as shield:
-            hooks = make_hooks(shield, progress, reduce_amax, gpu)
-            buffers = sources.array, sources.count, results.array, results.count
-            _ffi.call("lq_run_step", _ffi.context(), self.plan, self.index, *buffers, hooks)
-        return outputs
+    def run(self, inputs: Sequence[object], framework: Framework) -> list[object]:
+        return run_together([self], inputs, framework)[0]
+
+    def batch_len(self) -> int:
+        """How many steps from this one on can run together."""
+        return int(_ffi.library().lq_plan_batch_len(self.plan, self.index))
+
+
+def run_together(
+    steps: Sequence[Step],
+    inputs: Sequence[object],
+    framework: Framework,
+    progress: ProgressCallback | None = None,
+    reduce_amax: ReduceAmaxCallback | None = None,
+) -> list[list[object]]:
+    """Makes each step's outputs, and changes nothing. `inputs` has those of all the steps."""
+    names, planned = [name for step in steps for name in step.inputs], [out for step in steps for out in step.outputs]
+    inputs = [_resolved(name, tensor) for name, tensor in zip(names, inputs)]
+    outputs = [_allocate(framework, output) for output in planned]
+    sources = Entries(names, map(view_of, inputs))
+    results = Entries([output.name for output in planned], map(view_of, outputs))
+    # An FP8 output that the framework holds as bytes is still FP8 to the library.
+    for entry, output in zip(results.array, planned):
+        entry.dtype = output.dtype
+    gpu = any(entry.device == _ffi.DEVICE_CUDA for entry in (*sources.array, *results.array))
+    with Shield() as shield:
+        hooks = make_hooks(shield, progress, reduce_amax, gpu)
+        buffers = sources.array, sources.count, results.array, results.count
+        _ffi.call("lq_run_steps", _ffi.context(), steps[0].plan, steps[0].index, len(steps), *buffers, hooks)
+    unclaimed = iter(outputs)
+    return [[next(unclaimed) for _ in step.outputs] for step in steps]
 
 
 def steps_of(plan: c_void_p) -> list[Step]:

@@ -3,9 +3,11 @@
 
 #include <cstdio>
 #include <deque>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "memory.h"
@@ -28,12 +30,11 @@ struct Context {
 struct Function {
     int device;
     const Kernel* kernel;
-    unsigned long most_threads;
 };
 
 struct Module {
     int device;
-    std::string ptx;
+    const std::vector<Kernel>* kernels;
     std::map<std::string, Function> functions;
 };
 
@@ -60,7 +61,7 @@ int guarded(Body body) {
         else return body();
     } catch (const Misuse& misuse) {
         ++counts["misuses"];
-        fprintf(stderr, "stand-in: %s\n", misuse.what.c_str());
+        fprintf(stderr, "stand-in: %s\n", misuse.what);
         return misuse.code;
     }
 }
@@ -181,13 +182,34 @@ void download(char* to, uintptr_t from, size_t len, Stream* stream) {
     drain(stream_of(stream));
 }
 
-// The number that follows `label` in `text`.
-unsigned long number_after(const std::string& text, const std::string& label, unsigned long otherwise) {
-    const size_t at = text.find(label);
-    return at == text.npos ? otherwise : strtoul(text.c_str() + at + label.size(), nullptr, 10);
+// The kernels of each PTX that has been translated.
+std::map<std::string, std::vector<Kernel>>& translated() {
+    static std::map<std::string, std::vector<Kernel>> kernels;
+    return kernels;
+}
+
+// What a driver checks in the header of some PTX. A target such as sm_120a is for that SM alone.
+int check_header(const std::string& ptx, int sm) {
+    double version = 0;
+    int target = 0;
+    char suffix = 0;
+    sscanf(ptx.c_str() + ptx.find("\n.version"), " .version %lf .target sm_%d%c", &version, &target, &suffix);
+    const char* newest = getenv("STAND_IN_PTX_VERSION");
+    if (newest && version > atof(newest)) return UNSUPPORTED_PTX_VERSION;
+    require(suffix == 'a' ? target == sm : target <= sm, INVALID_PTX, "the PTX is not for this SM");
+    require(ptx.find("e2m1x2") == ptx.npos || (suffix == 'a' && version > 8.55), INVALID_PTX, "this target has no E2M1");
+    work_log += "module " + std::to_string(target) + " " + std::to_string(current_device()) + " 0\n";
+    return SUCCESS;
 }
 
 }  // namespace
+
+bool add_module(const char* text, std::initializer_list<Kernel> kernels) { return translated().emplace(text, kernels).second; }
+
+Span span_at(int device, uintptr_t address) {
+    const Allocation* found = allocation_at(address);
+    return found && found->device == device ? Span{found->address(), found->len, found->at(found->address())} : Span{};
+}
 
 extern "C" {
 
@@ -234,7 +256,7 @@ EXPORT int cuCtxSetCurrent(Context* context) {
 
 EXPORT int cuCtxSynchronize() {
     return call([] {
-        drain(stream_of(nullptr));
+        ++counts["waits"], drain(stream_of(nullptr));
         for (Stream* stream : streams) {
             if (stream->device == current_device()) drain(*stream);
         }
@@ -254,7 +276,7 @@ EXPORT int cuStreamDestroy_v2(Stream* stream) {
     });
 }
 
-EXPORT int cuStreamSynchronize(Stream* stream) { return call([&] { drain(stream_of(stream)); }); }
+EXPORT int cuStreamSynchronize(Stream* stream) { return call([&] { ++counts["waits"], drain(stream_of(stream)); }); }
 
 EXPORT int cuMemAlloc_v2(uintptr_t* address, size_t len) {
     return call([&] {
@@ -321,11 +343,14 @@ EXPORT int cuMemsetD8Async(uintptr_t to, unsigned char value, size_t len, Stream
     });
 }
 
-EXPORT int cuModuleLoadData(Module** module, const char* ptx) {
+EXPORT int cuModuleLoadData(Module** module, const char* text) {
     return call([&] {
-        const int device = current_device();
-        require(number_after(ptx, "\n.target sm_", 9999) <= unsigned(sm_of(device)), INVALID_PTX, "no PTX for this SM");
-        modules.insert(*module = new Module{device, ptx, {}});
+        const std::string ptx = text;
+        const auto found = translated().find(ptx.substr(std::min(ptx.find(".address_size"), ptx.size())));
+        require(found != translated().end(), INVALID_PTX, "this is not the PTX that the stand-in was built from");
+        const int refusal = check_header(ptx, sm_of(current_device()));
+        if (!refusal) modules.insert(*module = new Module{current_device(), &found->second, {}});
+        return refusal;
     });
 }
 
@@ -339,20 +364,14 @@ EXPORT int cuModuleUnload(Module* module) {
     });
 }
 
-EXPORT int cuModuleGetFunction(const Function** function, Module* module, const char* c_name) {
+EXPORT int cuModuleGetFunction(const Function** function, Module* module, const char* name) {
     return call([&] {
         require(modules.count(module), INVALID_HANDLE, "there is no such module");
         require_current(module->device);
-        const std::string name = c_name, &ptx = module->ptx;
-        if (!module->functions.count(name)) {
-            const size_t at = ptx.find(".entry " + name + "(");
-            const Kernel* kernel = find_kernel(name);
-            require(at != ptx.npos && kernel, NOT_FOUND, "the PTX has no such kernel");
-            const std::string head = ptx.substr(at, ptx.find('{', at) - at);
-            require(number_after(head, "_param_0[", 0) == kernel->argument_size, INVALID_PTX, "the PTX is stale");
-            module->functions[name] = {module->device, kernel, number_after(head, ".maxntid ", 1024)};
-        }
-        functions.insert(*function = &module->functions[name]);
+        const auto is_it = [&](const Kernel& kernel) { return strcmp(kernel.name, name) == 0; };
+        const auto kernel = std::find_if(module->kernels->begin(), module->kernels->end(), is_it);
+        require(kernel != module->kernels->end(), NOT_FOUND, "the PTX has no such kernel");
+        functions.insert(*function = &(module->functions[name] = {module->device, &*kernel}));
     });
 }
 
@@ -362,18 +381,15 @@ EXPORT int cuLaunchKernel(const Function* function, unsigned blocks, unsigned gr
     return call([&] {
         require(functions.count(function), INVALID_HANDLE, "there is no such function");
         require_current(function->device);
-        require(blocks >= 1 && blocks < 1u << 31 && threads >= 1 && threads <= function->most_threads, INVALID_VALUE,
+        require(blocks >= 1 && blocks < 1u << 31 && threads >= 1 && threads <= function->kernel->most_threads, INVALID_VALUE,
                 "a launch is beyond the limits");
         require(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && shared == 0 && threads % 32 == 0,
-                INVALID_VALUE, "the stand-in runs only rows of whole warps, with no shared memory");
+                INVALID_VALUE, "the stand-in runs only rows of whole warps, with no dynamic shared memory");
         const Kernel* kernel = function->kernel;
         std::vector<char> argument(arguments[0], arguments[0] + kernel->argument_size);
         enqueue(stream, kernel->name, blocks, [=]() mutable {
             require(functions.count(function), LAUNCH_FAILED, "a module was unloaded under its kernel");
-            kernel->translate(argument.data(), [&](const void* address) {
-                return bytes_at(function->device, uintptr_t(address), 1, ILLEGAL_ADDRESS);
-            });
-            run_grid(*kernel, argument.data(), blocks, threads);
+            run_grid(*kernel, argument.data(), function->device, blocks, threads);
         });
     });
 }

@@ -164,7 +164,7 @@ def test_sources_are_not_copied(monkeypatch):
     expected, addresses, call = [state[FIRST].data_ptr(), state[LAST].ctypes.data], [], _ffi.call
 
     def spy(function, *arguments):
-        if function == "lq_run_step":
+        if function == "lq_run_steps":
             addresses.append(arguments[3][0].data)
         call(function, *arguments)
 
@@ -374,7 +374,7 @@ def test_the_gil_is_released_while_encoding(monkeypatch):
     encoding, overlapped, finished = [False], [], threading.Event()
 
     def spy(function, *arguments):
-        encoding[0] = function == "lq_run_step"
+        encoding[0] = function == "lq_run_steps"
         call(function, *arguments)
         encoding[0] = False
 

@@ -1,0 +1,73 @@
+"""Counts the machine instructions that each tuned kernel spends on a BF16 value, on SM 90. It needs no GPU.
+
+    python benches/gpu_instructions.py
+
+A count is of all that a thread has before its last exit, both sides of each branch included, over the values that it takes.
+Only the subroutines of a division with extreme operands are left out. NVIDIA's tools are installed under target/.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+TOOLS = {"ptxas": "nvidia-cuda-nvcc-cu12==12.9.86", "nvdisasm": "nvidia-cuda-nvdisasm==13.5.76"}
+# The values of a thread, and how often each of its loops runs. The amax counts for one turn of its loop.
+KERNELS: dict[str, tuple[int, list[int]]] = {
+    "amax": (64, [1]),
+    "fp8": (32, []),
+    "mxfp8": (32, []),
+    "nvfp4": (64, []),
+    "nvfp4_search": (32, [9, 9]),
+    "int8": (32, []),
+    "int8_convrot": (32, []),
+    "int4_convrot": (32, []),
+}
+
+
+def tool(name: str) -> Path:
+    folder = ROOT / "target" / TOOLS[name].replace("==", "-")
+    if not any(folder.rglob(name)):
+        subprocess.run(
+            [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "-t", folder, TOOLS[name]], check=True
+        )
+    return next(folder.rglob(name))
+
+
+def disassembly(ptx: Path) -> str:
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([tool("ptxas"), "-arch=sm_90", ptx, "-o", f"{folder}/code"], check=True)
+        return subprocess.run(
+            [tool("nvdisasm"), "-c", f"{folder}/code"], capture_output=True, text=True, check=True
+        ).stdout
+
+
+def instructions(code: str, turns: list[int]) -> int:
+    labels: dict[str, int] = {}
+    steps: list[str] = []
+    for label, step in re.findall(r"^(\.L_x_\d+):|/\*[0-9a-f]{4,}\*/ +(.*);", code, re.MULTILINE):
+        if label:
+            labels[label] = len(steps)
+        else:
+            steps.append(step)
+    end = max(place for place, step in enumerate(steps) if "EXIT" in step) + 1
+    jumps = ((place, re.search(r"BRA.*\((\.L_x_\d+)\)", step)) for place, step in enumerate(steps[:end]))
+    loops = [place + 1 - labels[jump[1]] for place, jump in jumps if jump and labels[jump[1]] <= place]
+    if len(loops) != len(turns):
+        raise ValueError(f"the kernel has {len(loops)} loops, which is not what its count assumes")
+    return end + sum(length * (count - 1) for length, count in zip(loops, turns))
+
+
+def counts(ptx: Path) -> dict[str, float]:
+    """For each of `KERNELS` that the file has."""
+    codes = dict(re.findall(r"^\.text\.bf16_(\w+):$(.*?)(?=^//-----|\Z)", disassembly(ptx), re.MULTILINE | re.DOTALL))
+    return {
+        name: instructions(codes[name], turns) / values for name, (values, turns) in KERNELS.items() if name in codes
+    }
+
+
+if __name__ == "__main__":
+    for file in ("sm_89.ptx", "portable.ptx"):
+        print(file, *(f"{name} {count:.1f}" for name, count in counts(ROOT / "kernels" / file).items()), sep="\n  ")

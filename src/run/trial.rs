@@ -1,0 +1,106 @@
+//! Before a kernel's first use on a card, compares a small result of it with the CPU's.
+//!
+//! The driver compiles the kernels for each card, and some drivers only imitate NVIDIA's.
+
+use super::executor::Executor;
+use crate::cuda::{Card, Duty, Kernel, Pass};
+use crate::error::Result;
+use crate::float_mode::with_ieee_floats;
+use crate::format::layout::BAND;
+use crate::format::{Element, Encoding, Packing, Planes, Role};
+use crate::matrix::storage::{Origin, Sink, Source};
+use crate::matrix::{Input, Output, Task};
+use crate::memory::{Device, zeroed};
+
+/// About how many values a trial has.
+const VALUES: usize = 1 << 18;
+
+/// The name of a kernel that `duty` needs, and that gives other bytes than the CPU.
+pub(super) fn wrong_kernel(executor: &Executor, card: &Card, input: &Input, duty: Duty) -> Result<Option<String>> {
+    let is_gathered = |plane: &Source| {
+        plane.device() != Device::Cpu && matches!(plane.origin, Origin::Tensor(tensor) if tensor.strides.is_some())
+    };
+    let gathers_right = || card.gathers_right(executor.pass().stream.unwrap_or_default());
+    if input.planes.0.iter().any(is_gathered) && !card.passes("gather".to_owned(), gathers_right)? {
+        return Ok(Some("gather".to_owned()));
+    }
+    // A general kernel has other code for each source and target, so each pair is tried.
+    let (name, kind) = (Kernel::of(input, duty).name, |packing: Packing| (packing.scheme, packing.layout));
+    let target = match duty {
+        Duty::Amax { per_row } => (None, per_row),
+        Duty::Encode { packing, encoding, has_row_amax } => (Some((kind(packing), encoding.search)), has_row_amax),
+    };
+    let key = format!("{:?}", (&name, kind(input.packing), input.is_plain(), input.packing.width % 8 == 0, target));
+    Ok((!card.passes(key, || agrees(executor, card, input, duty))?).then_some(name))
+}
+
+fn agrees(executor: &Executor, card: &Card, input: &Input, duty: Duty) -> Result<bool> {
+    if !input.is_plain() {
+        // Only its own first rows are sure to be a valid matrix of a quantized source's kind.
+        let first_rows = executor.fetch(&input.rows(0, input.packing.rows.min(BAND)))?;
+        return agrees_on(executor, card, first_rows.input(), duty);
+    }
+    // With few values a row, it gets more rows than a band, which the layouts of the scales turn on.
+    let packing = input.packing.with_rows((VALUES / input.packing.width).clamp(2, BAND + 2));
+    let bytes = with_ieee_floats(|| awkward_values(packing.scheme.element, packing.rows * packing.width))?;
+    let planes = Planes::default().with(Role::Codes, Source::of_bytes(&bytes));
+    agrees_on(executor, card, Input { packing, planes, ..*input }, duty)
+}
+
+/// Noise like a weight's, in stretches of 64: some of them zeros, some tiny, and some with ties between two codes.
+fn awkward_values(element: Element, count: usize) -> Result<Vec<u8>> {
+    let mut bytes = zeroed(element.bytes(count))?;
+    for index in 0..count {
+        let hash = (index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let noise = (hash ^ hash >> 29).wrapping_mul(hash | 1).cast_signed() as f32 / i64::MAX as f32;
+        let value = match index / 64 % 13 {
+            3 => noise * 0.0,
+            6 => noise * 1e-38,
+            9 => noise * 1e-4,
+            12 => (noise * 24.0).round() / 32.0,
+            _ => noise * noise.abs(),
+        };
+        element.write(&mut bytes, index, false, element.encode(value));
+    }
+    Ok(bytes)
+}
+
+/// `sample` lies on the host.
+fn agrees_on(executor: &Executor, card: &Card, sample: Input, duty: Duty) -> Result<bool> {
+    let (host, pass) = (executor.host, Pass { stream: None, ..executor.pass() });
+    let host_amax = |per_row| host.amax(&[sample], per_row, &mut |_| Ok(()));
+    let (packing, encoding, has_row_amax) = match duty {
+        Duty::Amax { per_row } => {
+            let is_same = |(ours, hosts): (&f32, f32)| *ours == hosts || !(ours.is_finite() || hosts.is_finite());
+            let found = card.amax(&[sample], per_row, pass, &mut |_| Ok(()))?;
+            return Ok(found.iter().zip(host_amax(per_row)?).all(is_same));
+        }
+        Duty::Encode { packing, encoding, has_row_amax } => {
+            (packing.with_rows(sample.packing.rows), encoding, has_row_amax)
+        }
+    };
+    let amax = host_amax(has_row_amax)?;
+    let tensor_scale = match encoding.scheme.family.has_tensor_scale() {
+        true => with_ieee_floats(|| encoding.scheme.check_amax(amax[0]).map(|amax| encoding.scale_for(amax)))?,
+        false => 1.0,
+    };
+    let lens = Planes::from_fn(|role: Role| if role.is_banded() { packing.lens()[role] } else { 0 });
+    let encoded_by = |encode: &dyn Fn(&mut [Task]) -> Result<()>| -> Result<Vec<u8>> {
+        let mut bytes = zeroed(lens.total())?;
+        let output = Output {
+            packing,
+            encoding: Encoding { tensor_scale, ..encoding },
+            planes: Planes(lens.carve(&mut bytes).0.map(Sink::Bytes)),
+            row_amax: has_row_amax.then_some(&amax[..]),
+            guide: None,
+        };
+        encode(&mut [Task { input: sample, output }])?;
+        Ok(bytes)
+    };
+    let expected = encoded_by(&|tasks| host.encode(&executor.converters, tasks, &mut |_| Ok(())))?;
+    match encoded_by(&|tasks| card.encode(tasks, pass, &mut |_| Ok(()))) {
+        // The CPU has found them finite.
+        Err(failure) if failure.kind() == crate::error::ErrorKind::NonFinite => Ok(false),
+        found => Ok(found? == expected),
+    }
+}
