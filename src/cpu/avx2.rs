@@ -78,6 +78,9 @@ impl Vector for Avx2 {
         fn mul_add(self, factor: Self, addend: Self) -> Self {
             Self::of(_mm256_fmadd_ps(self.floats(), factor.floats(), addend.floats()))
         }
+        fn mul_sub(self, factor: Self, subtrahend: Self) -> Self {
+            Self::of(_mm256_fmsub_ps(self.floats(), factor.floats(), subtrahend.floats()))
+        }
         fn less_than(self, other: Self) -> Self { Self::of(_mm256_cmp_ps::<_CMP_LT_OQ>(self.floats(), other.floats())) }
 
         fn and(self, other: Self) -> Self { Self(_mm256_and_si256(self.0, other.0)) }
@@ -87,11 +90,14 @@ impl Vector for Avx2 {
         fn max_bits(self, other: Self) -> Self { Self(_mm256_max_epu32(self.0, other.0)) }
         fn min_halves(self, other: Self) -> Self { Self(_mm256_min_epu16(self.0, other.0)) }
         fn max_halves(self, other: Self) -> Self { Self(_mm256_max_epu16(self.0, other.0)) }
+        fn sub_halves(self, other: Self) -> Self { Self(_mm256_sub_epi16(self.0, other.0)) }
+        fn greater_halves(self, other: Self) -> Self { Self(_mm256_cmpgt_epi16(self.0, other.0)) }
         fn shift_left(self, count: u32) -> Self { Self(_mm256_sll_epi32(self.0, _mm_cvtsi32_si128(count as i32))) }
         fn shift_right(self, count: u32) -> Self { Self(_mm256_srl_epi32(self.0, _mm_cvtsi32_si128(count as i32))) }
         fn select(self, chosen: Self, other: Self) -> Self {
             Self::of(_mm256_blendv_ps(other.floats(), chosen.floats(), self.floats()))
         }
+        fn all(self) -> bool { _mm256_movemask_ps(self.floats()) == 0xff }
         fn round_to_int(self) -> Self { Self(_mm256_cvtps_epi32(self.floats())) }
         fn truncate_to_int(self) -> Self { Self(_mm256_cvttps_epi32(self.floats())) }
         fn int_to_float(self) -> Self { Self::of(_mm256_cvtepi32_ps(self.0)) }
@@ -112,10 +118,14 @@ impl Vector for Avx2 {
             };
             (Self::of(low), Self::of(high))
         }
+        fn zip(a: Self, b: Self) -> (Self, Self) { (Self(_mm256_unpacklo_epi32(a.0, b.0)), Self(_mm256_unpackhi_epi32(a.0, b.0))) }
         fn narrow(vectors: [Self; 4]) -> Self {
             let [a, b, c, d] = vectors;
             let bytes = _mm256_packs_epi16(_mm256_packs_epi32(a.0, b.0), _mm256_packs_epi32(c.0, d.0));
             Self(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)))
+        }
+        fn narrow_halves(vectors: [Self; 2]) -> Self {
+            Self(_mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi16(vectors[0].0, vectors[1].0)))
         }
         fn low_bytes(self) -> [u8; 8] {
             let halves = _mm_packus_epi32(_mm256_castsi256_si128(self.0), _mm256_extracti128_si256::<1>(self.0));

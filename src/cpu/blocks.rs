@@ -2,9 +2,10 @@
 
 use super::Run;
 use super::codes::{Code, E2m1, Float, code_of, prefetch, round};
-use super::vector::{Vector, fold, lanes, transpose};
+use super::search::search_nv;
+use super::thresholds::Thresholds;
+use super::vector::{MAX_BITS, MAX_HALVES, Vector, fold, lanes, transpose};
 use crate::format::element::{E2M1, E4M3};
-use crate::format::family::nv::NV_SEARCH;
 use crate::format::{Element, MX_BLOCK, NV_BLOCK, NonFinite, Planes, reference};
 
 /// The batches of eight blocks whose scales are found before any of their codes. A scale is a
@@ -71,44 +72,45 @@ pub(super) fn encode_nv<V: Vector, F: Float>(mut run: Run) -> Result<(), NonFini
     run.split_off_odd_blocks(NV_BLOCK).encode_by_reference()?;
     let (encoding, values, Planes([codes, scales, ..])) = (*run.encoding, run.values.bytes, run.planes);
     let (batch_bytes, tensor_scale) = (8 * NV_BLOCK * F::SIZE, V::splat(encoding.tensor_scale));
+    let mut thresholds = Thresholds::UNSET;
+    if F::SIZE == 2 {
+        thresholds.set::<V, F>(encoding.tensor_scale);
+    }
     let groups = values.chunks(BATCHES * batch_bytes).zip(codes.chunks_mut(BATCHES * 8 * NV_BLOCK / 2));
     for ((values, codes), scales) in groups.zip(scales.as_chunks_mut::<8>().0.chunks_mut(BATCHES)) {
+        // Each stage is a short loop of its own, whose turns the CPU overlaps.
+        let mut found = [V::splat_bits(0); BATCHES];
+        for (values, amax) in values.chunks_exact(batch_bytes).zip(&mut found) {
+            *amax = block_amax::<V, F>(values, NV_BLOCK);
+        }
+        for found in &mut found {
+            *found = code_of(E4M3, found.div(V::splat(E2M1.largest)).div(tensor_scale));
+        }
+        for (values, code) in values.chunks_exact(batch_bytes).zip(&mut found).filter(|_| encoding.search) {
+            prefetch::<V>(values, BATCHES * batch_bytes);
+            *code = search_nv(&magnitude_columns::<V, F, NV_BLOCK>(values), *code, encoding.tensor_scale);
+        }
         let (mut divisors, mut smallest) = ([[0.0; 8]; BATCHES], V::splat_bits(u32::MAX));
-        for ((values, scales), divisors) in values.chunks_exact(batch_bytes).zip(scales).zip(&mut divisors) {
-            let wanted = block_amax::<V, F>(values, NV_BLOCK).div(V::splat(E2M1.largest)).div(tensor_scale);
-            let mut code = code_of(E4M3, wanted);
-            if encoding.search {
-                code = search_nv(&magnitude_columns::<V, F, NV_BLOCK>(values), code, tensor_scale);
-            }
+        for ((&code, scales), divisors) in found.iter().zip(&mut *scales).zip(&mut divisors) {
             let scale = tensor_scale.mul(e4m3(code));
             (*scales, *divisors, smallest) = (code.low_bytes(), scale.to_floats(), smallest.min_bits(scale));
         }
-        let pairs = values.chunks_exact(2 * NV_BLOCK * F::SIZE).zip(codes.chunks_exact_mut(E2m1::RUN_BYTES));
-        for ((pair, codes), divisors) in pairs.zip(divisors.as_flattened().as_chunks::<2>().0) {
+
+        let pairs = values.chunks_exact(2 * NV_BLOCK * F::SIZE).zip(codes.as_chunks_mut::<NV_BLOCK>().0);
+        let factors = scales.as_flattened().as_chunks::<2>().0.iter().zip(divisors.as_flattened().as_chunks::<2>().0);
+        for ((pair, codes), (&scales, divisors)) in pairs.zip(factors) {
             prefetch::<V>(pair, BATCHES * batch_bytes);
-            E2m1::store(
-                lanes!(i in 4 => F::load::<V>(pair, i).div(V::splat(divisors[i / 2]))),
-                encoding.even_high,
-                codes,
-            );
+            if let Ok(pair) = pair.try_into() {
+                // Only two blocks of 16-bit values have that length.
+                thresholds.encode::<V>(pair, scales, encoding.even_high, codes);
+            } else {
+                let scaled = lanes!(i in 4 => F::load::<V>(pair, i).div(V::splat(divisors[i / 2])));
+                E2m1::store(scaled, encoding.even_high, codes);
+            }
         }
         clear_zero_blocks(smallest, &divisors, codes, NV_BLOCK / 2);
     }
     Ok(())
-}
-
-/// The scale code with the least error for each of eight blocks, near its absmax code.
-#[inline(always)]
-fn search_nv<V: Vector>(columns: &[V; NV_BLOCK], first: V, tensor_scale: V) -> V {
-    let (mut best, mut least) = (first, block_errors(columns, tensor_scale.mul(e4m3(first))));
-    for offset in NV_SEARCH {
-        // Out of range, a candidate repeats an earlier one, and so cannot win.
-        let candidate = nearby_code(first, offset);
-        let error = block_errors(columns, tensor_scale.mul(e4m3(candidate)));
-        let is_better = error.less_than(least);
-        (best, least) = (is_better.select(candidate, best), is_better.select(error, least));
-    }
-    best
 }
 
 /// The amax of each of eight blocks.
@@ -120,9 +122,9 @@ fn block_amax<V: Vector, F: Float>(values: &[u8], block: usize) -> V {
         for part in 0..per_block {
             maxima = F::max_raw(maxima, V::load(&raw[index * per_block + part]));
         }
-        F::settle(maxima)
+        maxima
     });
-    F::widen_settled(fold::<V, true>(maxima))
+    F::widen_settled(F::settle(if F::SIZE == 2 { fold::<V, MAX_HALVES>(maxima) } else { fold::<V, MAX_BITS>(maxima) }))
 }
 
 /// The magnitudes of eight blocks, with one block in each lane.
@@ -137,7 +139,7 @@ fn magnitude_columns<V: Vector, F: Float, const BLOCK: usize>(values: &[u8]) -> 
 
 /// The squared error of each of eight E2M1 blocks under its scale, summed by halves.
 #[inline(always)]
-fn block_errors<V: Vector, const BLOCK: usize>(columns: &[V; BLOCK], scale: V) -> V {
+pub(super) fn block_errors<V: Vector, const BLOCK: usize>(columns: &[V; BLOCK], scale: V) -> V {
     let mut sums = lanes!(i in BLOCK => {
         let error = columns[i].sub(round(E2M1, columns[i].div(scale)).mul(scale));
         error.mul(error)

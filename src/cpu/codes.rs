@@ -23,6 +23,17 @@ pub(super) trait Float {
     /// The `index`-th eight values of `bytes`.
     fn load<V: Vector>(bytes: &[u8], index: usize) -> V;
 
+    /// The even and the odd ones of the first sixteen values.
+    #[inline(always)]
+    fn load_split<V: Vector>(bytes: &[u8]) -> (V, V) {
+        if Self::ELEMENT == Element::Bf16 {
+            let pairs = V::load(&bytes.as_chunks().0[0]);
+            return (pairs.shift_left(16), pairs.and(V::splat_bits(0xffff_0000)));
+        }
+        let (low, high) = V::pair_up::<4>(Self::load(bytes, 0), Self::load(bytes, 1));
+        V::pair_up::<1>(low, high)
+    }
+
     /// Folds 32 more bytes into running maxima of magnitudes, without widening them.
     #[inline(always)]
     fn max_raw<V: Vector>(maxima: V, raw: V) -> V {

@@ -58,7 +58,7 @@ pub(super) fn decode<V: Vector>(encoding: &Encoding, planes: Planes<&[u8]>, valu
                 grouped::decode_row(form, codes, planes[Role::Codebook], group_scale, row_scale(), values);
             }
         }
-        rows::rotate::<V>(values, scheme.rotation);
+        super::rotation::rotate::<V>(values, scheme.rotation);
     }
 }
 

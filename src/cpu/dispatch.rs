@@ -10,6 +10,12 @@ use crate::format::guide::BLOCK;
 use crate::format::{Element, Family, Guide, NonFinite, Planes};
 
 macro_rules! apart {
+    (with more registers, $kernel:expr) => {
+        V::apart_with_more_registers(
+            #[inline(always)]
+            || $kernel,
+        )
+    };
     ($kernel:expr) => {
         V::apart(
             #[inline(always)]
@@ -54,14 +60,10 @@ fn encode_guided<V: Vector>(guide: &Guide, run: Run) -> Result<(), NonFinite> {
         (Family::Rows, Element::I4) => apart!(guided::encode_fixed::<V, _>(I4, guide, run)),
         (Family::Mx, Element::E4m3) => apart!(guided::encode_mx::<V, _>(E4m3, guide, run)),
         (Family::Mx, Element::E2m1) => apart!(guided::encode_mx::<V, _>(E2m1, guide, run)),
-        (Family::Nv, Element::E2m1) => V::apart_with_more_registers(
-            #[inline(always)]
-            || guided::encode_nv::<V>(guide, run),
-        ),
-        (Family::Grouped(form), Element::I8) => V::apart_with_more_registers(
-            #[inline(always)]
-            || guided::encode_grouped::<V>(form, guide, run),
-        ),
+        (Family::Nv, Element::E2m1) => apart!(with more registers, guided::encode_nv::<V>(guide, run)),
+        (Family::Grouped(form), Element::I8) => {
+            apart!(with more registers, guided::encode_grouped::<V>(form, guide, run))
+        }
         _ => run.encode_by_reference(),
     }
 }
@@ -69,18 +71,19 @@ fn encode_guided<V: Vector>(guide: &Guide, run: Run) -> Result<(), NonFinite> {
 /// A pairing that has no kernel falls to the reference.
 #[inline(always)]
 fn encode_from<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite> {
-    let scheme = run.encoding.scheme;
+    let (scheme, is_rotated) = (run.encoding.scheme, run.encoding.scheme.rotation > 1);
     match (scheme.family, scheme.element) {
         (Family::Unscaled, Element::Bf16 | Element::F16) => apart!(cast::<V, F>(run)),
         (Family::Tensor, Element::E4m3) => apart!(rows::encode_tensor::<V, F, E4m3>(run)),
         (Family::Tensor, Element::E5m2) => apart!(rows::encode_tensor::<V, F, E5m2>(run)),
+        (Family::Rows, Element::I8) if is_rotated => apart!(with more registers, rows::encode_rotated::<V, F, I8>(run)),
+        (Family::Rows, Element::I4) if is_rotated => apart!(with more registers, rows::encode_rotated::<V, F, I4>(run)),
         (Family::Rows, Element::I8) => apart!(rows::encode_rows::<V, F, I8>(run)),
-        (Family::Rows, Element::I4) => apart!(rows::encode_rows::<V, F, I4>(run)),
-        (Family::Rows, Element::E4m3) => apart!(rows::encode_rows::<V, F, E4m3>(run)),
+        (Family::Rows, Element::E4m3) if !is_rotated => apart!(rows::encode_rows::<V, F, E4m3>(run)),
         (Family::Tiles, Element::E4m3) => apart!(rows::encode_tiles::<V, F, E4m3>(run)),
         (Family::Mx, Element::E4m3) => apart!(blocks::encode_mx::<V, F, E4m3>(run)),
         (Family::Mx, Element::E2m1) => apart!(blocks::encode_mx::<V, F, E2m1>(run)),
-        (Family::Nv, Element::E2m1) => apart!(blocks::encode_nv::<V, F>(run)),
+        (Family::Nv, Element::E2m1) => apart!(with more registers, blocks::encode_nv::<V, F>(run)),
         (Family::Grouped(form), Element::I8) => apart!(grouped::encode::<V, F>(form, run)),
         _ => run.encode_by_reference(),
     }

@@ -1,8 +1,9 @@
 //! The grouped formats. The search adds up rows of a table, so most of the work is on 16-bit integers.
 
+use super::Run;
 use super::codes::{F32, Float};
+use super::rotation::load_rotated;
 use super::vector::{Vector, lanes};
-use super::{Run, rows};
 use crate::format::family::grouped::{BINS, BINS_PER_CODE, BitPlane, CANDIDATES, GROUP, Tables};
 use crate::format::{Grouped, NonFinite, Planes};
 
@@ -19,15 +20,12 @@ pub(super) fn encode<V: Vector, F: Float>(form: Grouped, run: Run) -> Result<(),
     let scales = group_scales.chunks_exact_mut(width / GROUP).zip(row_scales.chunks_exact_mut(4));
     let (mut bins, mut unpacked) = ([[0; GROUP]; STRETCH / GROUP], [0; STRETCH]);
     for ((row, codes), (group_scales, row_scale)) in values.bytes.chunks_exact(width * F::SIZE).zip(codes).zip(scales) {
-        rows::widen::<V, F>(row, rotated);
-        rows::rotate::<V>(rotated, encoding.scheme.rotation);
-        let scale = encoding.scale_for(NonFinite::check(rows::amax::<V, F32>(bytemuck::cast_slice(rotated)))?);
+        let amax = load_rotated::<V, F, true>(row, encoding.scheme.rotation, rotated, |_, _| ());
+        let scale = encoding.scale_for(NonFinite::check(amax)?);
         row_scale.copy_from_slice(&scale.to_le_bytes());
 
         let stretches = rotated.chunks(STRETCH).zip(group_scales.chunks_mut(STRETCH / GROUP));
         for (start, (values, scales)) in (0..).step_by(STRETCH).zip(stretches) {
-            // While a row is encoded from the cache, the next one streams in.
-            super::codes::prefetch::<V>(&row[start * F::SIZE..][..values.len() * F::SIZE], row.len());
             find_bins::<V>(tables, values, BINS_PER_CODE / scale, encoding.search, &mut bins, scales);
             if encoding.search {
                 scales.iter_mut().zip(&bins).for_each(|(scale, bins)| *scale = search(tables, bins, *scale));

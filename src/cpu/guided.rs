@@ -161,7 +161,7 @@ fn load<V: Vector, const SIZE: usize>(
                 Some(row) => for_source!(row.element, rows::widen(row.bytes, floats)),
                 None => floats.fill(0.0),
             }
-            rows::rotate::<V>(floats, encoding.scheme.rotation);
+            super::rotation::rotate::<V>(floats, encoding.scheme.rotation);
         }
         let (runs, mut largest) = (eight_rows.as_chunks::<8>().0, V::splat_bits(0));
         let starts: [_; 8] = std::array::from_fn(|row| &runs[row * width / 8..][..width / 8]);

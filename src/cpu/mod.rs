@@ -17,9 +17,12 @@ mod grouped;
 mod guided;
 pub(crate) mod host;
 mod products;
+mod rotation;
 mod rows;
+mod search;
 #[cfg(test)]
 mod tests;
+mod thresholds;
 mod vector;
 
 use once_cell::sync::Lazy;

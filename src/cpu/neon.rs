@@ -58,6 +58,7 @@ impl Vector for Neon {
         fn mul(self, other: Self) -> Self { both!(vmulq_f32, self, other) }
         fn div(self, other: Self) -> Self { both!(vdivq_f32, self, other) }
         fn mul_add(self, factor: Self, addend: Self) -> Self { both!(vfmaq_f32, addend, self, factor) }
+        fn mul_sub(self, factor: Self, subtrahend: Self) -> Self { self.mul_add(factor, both!(vnegq_f32, subtrahend)) }
         fn less_than(self, other: Self) -> Self { both!(vcltq_f32, self, other) }
 
         fn and(self, other: Self) -> Self { both!(vandq_u32, self, other) }
@@ -67,9 +68,12 @@ impl Vector for Neon {
         fn max_bits(self, other: Self) -> Self { both!(vmaxq_u32, self, other) }
         fn min_halves(self, other: Self) -> Self { both!(vminq_u16, self, other) }
         fn max_halves(self, other: Self) -> Self { both!(vmaxq_u16, self, other) }
+        fn sub_halves(self, other: Self) -> Self { both!(vsubq_s16, self, other) }
+        fn greater_halves(self, other: Self) -> Self { both!(vcgtq_s16, self, other) }
         fn shift_left(self, count: u32) -> Self { both!(vshlq_u32, self, Self::splat_bits(count)) }
         fn shift_right(self, count: u32) -> Self { both!(vshlq_u32, self, Self::splat_bits(count.wrapping_neg())) }
         fn select(self, chosen: Self, other: Self) -> Self { both!(vbslq_u32, self, chosen, other) }
+        fn all(self) -> bool { vminvq_u32(vandq_u32(self.0, self.1)) != 0 }
         fn round_to_int(self) -> Self { both!(vcvtnq_s32_f32, self) }
         fn truncate_to_int(self) -> Self { both!(vcvtq_s32_f32, self) }
         fn int_to_float(self) -> Self { both!(vcvtq_f32_s32, self) }
@@ -88,9 +92,14 @@ impl Vector for Neon {
                 _ => (Self(a.0, b.0), Self(a.1, b.1)),
             }
         }
+        fn zip(a: Self, b: Self) -> (Self, Self) { (both!(vzip1q_u32, a, b), both!(vzip2q_u32, a, b)) }
         fn narrow(vectors: [Self; 4]) -> Self {
             let [a, b, c, d] = vectors.map(|vector| vqmovn_high_s32(vqmovn_s32(cast(vector.0)), cast(vector.1)));
             Self(cast(vqmovn_high_s16(vqmovn_s16(a), b)), cast(vqmovn_high_s16(vqmovn_s16(c), d)))
+        }
+        fn narrow_halves(vectors: [Self; 2]) -> Self {
+            let [a, b] = vectors.map(|vector| vqmovn_high_s16(vqmovn_s16(cast(vector.0)), cast(vector.1)));
+            Self(cast(a), cast(b))
         }
         fn low_bytes(self) -> [u8; 8] { cast(vmovn_u16(vmovn_high_u32(vmovn_u32(self.0), self.1))) }
         fn join_nibbles(self, even_high: bool) -> [u8; 16] {

@@ -122,3 +122,24 @@ proptest! {
         assert_same_under(Some(&moment), element, &values, width);
     }
 }
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..ProptestConfig::with_cases(200) })]
+
+    /// On a coarse lattice, two scales often have the same error or nearly, and quotients land on midpoints. The searches'
+    /// estimates and the thresholds must not decide those differently.
+    #[test]
+    fn near_ties(
+        element in prop::sample::select(&SOURCES),
+        steps in 1..64,
+        unit in prop_oneof![Just(1.0f32), Just(0.75), Just(21.0 / 64.0), 1e-3f32..1.0],
+        outlier in prop_oneof![Just(1.0f32), Just(7.0), Just(21.0), 1.0f32..30_000.0],
+        nudge in prop::sample::select(&[0.0, 2e-7, 1e-5]),
+        noise in prop::collection::vec((-1.0f32..1.0, -1.0f32..1.0), 4096),
+    ) {
+        let value = |&(place, off): &(f32, f32)| (place * steps as f32).round() * unit * (1.0 + off * nudge);
+        let mut values: Vec<_> = noise.iter().map(value).collect();
+        values[0] = (steps as f32 * unit * outlier).min(60_000.0);
+        assert_same(element, &values, 64);
+    }
+}

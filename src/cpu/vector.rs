@@ -19,6 +19,8 @@ pub(super) trait Vector: Copy {
     fn div(self, other: Self) -> Self;
     /// `self * factor + addend`, rounded once.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
+    /// `self * factor - subtrahend`, rounded once.
+    fn mul_sub(self, factor: Self, subtrahend: Self) -> Self;
     /// All ones in the lanes where `self < other` as floats.
     fn less_than(self, other: Self) -> Self;
 
@@ -31,10 +33,15 @@ pub(super) trait Vector: Copy {
     /// These two work on the sixteen 16-bit halves, unsigned.
     fn min_halves(self, other: Self) -> Self;
     fn max_halves(self, other: Self) -> Self;
+    /// These two too, signed. The comparison gives all ones or zero.
+    fn sub_halves(self, other: Self) -> Self;
+    fn greater_halves(self, other: Self) -> Self;
     fn shift_left(self, count: u32) -> Self;
     fn shift_right(self, count: u32) -> Self;
     /// `chosen` where this mask is all ones, and `other` where it is zero.
     fn select(self, chosen: Self, other: Self) -> Self;
+    /// Whether this mask is all ones in every lane.
+    fn all(self) -> bool;
     /// The nearest integer, ties to even.
     fn round_to_int(self) -> Self;
     fn truncate_to_int(self) -> Self;
@@ -45,8 +52,12 @@ pub(super) trait Vector: Copy {
     /// Two vectors that between them hold all lanes of `a` and `b`, such that each lane of
     /// the second comes from `DISTANCE` lanes after that of the first: one stage of [`transpose`].
     fn pair_up<const DISTANCE: usize>(a: Self, b: Self) -> (Self, Self);
+    /// The first two lanes of each half of `a` and `b` in turns, and the last two.
+    fn zip(a: Self, b: Self) -> (Self, Self);
     /// Narrows 32 signed lanes to bytes, in order, with saturation.
     fn narrow(vectors: [Self; 4]) -> Self;
+    /// The same for 32 signed halves.
+    fn narrow_halves(vectors: [Self; 2]) -> Self;
     /// The lanes, all below 256, as bytes.
     fn low_bytes(self) -> [u8; 8];
     /// Joins each two bytes of `self`, all below 16, into one.
@@ -127,17 +138,26 @@ macro_rules! methods {
 
 pub(super) use {lanes, methods};
 
-/// Reduces eight vectors at once: lane `i` of the result is the sum (or, with `MAX`, the largest
-/// bits) of vector `i`, taken by halves as in `search::sum_by_halves`.
+/// How [`fold`] joins two values.
+pub(super) const SUM: u8 = 0;
+pub(super) const MAX_BITS: u8 = 1;
+pub(super) const MAX_HALVES: u8 = 2;
+
+/// Reduces eight vectors at once: lane `i` of the result joins all of vector `i`, by halves as in
+/// `search::sum_by_halves`.
 #[inline(always)]
-pub(super) fn fold<V: Vector, const MAX: bool>(vectors: [V; 8]) -> V {
+pub(super) fn fold<V: Vector, const JOIN: u8>(vectors: [V; 8]) -> V {
     #[inline(always)]
-    fn merge<V: Vector, const MAX: bool>((low, high): (V, V)) -> V {
-        if MAX { low.max_bits(high) } else { low.add(high) }
+    fn merge<V: Vector, const JOIN: u8>((low, high): (V, V)) -> V {
+        match JOIN {
+            SUM => low.add(high),
+            MAX_BITS => low.max_bits(high),
+            _ => low.max_halves(high),
+        }
     }
-    let fours = lanes!(i in 4 => merge::<V, MAX>(V::pair_up::<4>(vectors[i], vectors[i + 4])));
-    let twos = lanes!(i in 2 => merge::<V, MAX>(V::pair_up::<2>(fours[2 * i], fours[2 * i + 1])));
-    merge::<V, MAX>(V::pair_up::<1>(twos[0], twos[1]))
+    let fours = lanes!(i in 4 => merge::<V, JOIN>(V::pair_up::<4>(vectors[i], vectors[i + 4])));
+    let twos = lanes!(i in 2 => merge::<V, JOIN>(V::pair_up::<2>(fours[2 * i], fours[2 * i + 1])));
+    merge::<V, JOIN>(V::pair_up::<1>(twos[0], twos[1]))
 }
 
 /// Lane `j` of vector `i` becomes lane `i` of vector `j`.

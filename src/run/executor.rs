@@ -259,10 +259,10 @@ fn gpu_pays(context: &Context, plan: &Plan, step: &Step) -> bool {
 fn thread_rate(job: &Job) -> f64 {
     let scheme = job.encoding.scheme;
     match scheme.element {
-        Element::E2m1 | Element::I4 if job.encoding.search => 0.6e9,
+        Element::E2m1 | Element::I4 if job.encoding.search => 1.4e9,
         _ if scheme.family.grouped().is_some() && job.source.packing.scheme.is_float() => 1.5e9,
         _ if !job.source.packing.scheme.is_float() => 1e9,
-        _ if scheme.rotation > 1 || scheme.family.has_tensor_scale() => 4e9,
+        _ if scheme.rotation > 1 || scheme.family.has_tensor_scale() => 5e9,
         _ => 8e9,
     }
 }

@@ -1,0 +1,153 @@
+//! The searches for the scales of NVFP4 and INT4.
+//!
+//! Each first estimates every candidate's error, with no division and with fused operations. An estimate differs from
+//! the reference's sum only by rounding, so a clear winner is the reference's too. Near-ties are settled by its very sums.
+
+use super::blocks::{block_errors, e4m3, nearby_code};
+use super::codes::{F32, Float};
+use super::vector::{SUM, Vector, fold, lanes};
+use crate::format::element::E2M1;
+use crate::format::family::nv::NV_SEARCH;
+use crate::format::family::rows::INT4_SEARCH;
+use crate::format::search::{E2M1_ROUNDER, sum_by_halves};
+use crate::format::{Element, NV_BLOCK};
+
+/// Under these scales, no square overflows, and none that matters underflows.
+const TAME_SCALES: std::ops::Range<f32> = 1e-15..1e12;
+
+/// The scale code with the least error for each of eight blocks, near its absmax code `first`.
+#[inline(always)]
+pub(super) fn search_nv<V: Vector>(columns: &[V; NV_BLOCK], first: V, tensor_scale: f32) -> V {
+    if TAME_SCALES.contains(&tensor_scale)
+        && let Some(winners) = clear_nv_winners(columns, first, V::splat(tensor_scale))
+    {
+        return winners;
+    }
+    let tensor_scale = V::splat(tensor_scale);
+    let (mut best, mut least) = (first, block_errors(columns, tensor_scale.mul(e4m3(first))));
+    for offset in NV_SEARCH {
+        // Out of range, a candidate repeats an earlier one, and so cannot win.
+        let candidate = nearby_code(first, offset);
+        let error = block_errors(columns, tensor_scale.mul(e4m3(candidate)));
+        let is_better = error.less_than(least);
+        (best, least) = (is_better.select(candidate, best), is_better.select(error, least));
+    }
+    best
+}
+
+/// The winners, if each of the eight blocks has a clear one.
+#[inline(always)]
+fn clear_nv_winners<V: Vector>(columns: &[V; NV_BLOCK], first: V, tensor_scale: V) -> Option<V> {
+    // In steps of a scale, a value's error is off by at most 2^-19. That and the sums' roundings put a block's error `E` off
+    // by less than 2^-16 (E + scale²), and no candidate's scale is over 1.75 times the first. This covers two such errors.
+    const MARGIN: f32 = 1.0 / 8192.0;
+    const CANDIDATES: usize = NV_SEARCH.len() + 1;
+    const LAST_CODE: f32 = 448.0;
+    // The candidates are the codes from `lowest` on. Those below 8 are subnormal, and too far apart for `estimates`.
+    if !V::splat(9.0).less_than(first.int_to_float()).all() {
+        return None;
+    }
+    let lowest = first.add_bits(V::splat_bits(NV_SEARCH[0] as u32));
+    let factors =
+        lanes!(i in CANDIDATES => lowest.shift_left(20).add_bits(V::splat_bits((120 << 23) + ((i as u32) << 20))));
+
+    let inverses = lanes!(i in CANDIDATES => V::splat(1.0).div(tensor_scale.mul(factors[i])));
+    let threes = inverses.as_chunks::<3>().0;
+    // Only a scale below the first leaves values beyond E2M1's reach.
+    let sums = [
+        estimates::<V, 2>(columns, threes[0]),
+        estimates::<V, 0>(columns, threes[1]),
+        estimates::<V, 0>(columns, threes[2]),
+    ];
+
+    let (mut best, mut second) = (V::splat(f32::INFINITY), V::splat(f32::INFINITY));
+    for (number, (sum, &factor)) in sums.as_flattened().iter().zip(&factors).enumerate() {
+        let error = V::splat(LAST_CODE).less_than(factor).select(V::splat(f32::MAX), sum.mul(factor.mul(factor)));
+        // With its number in the low bits, the least error brings that number along.
+        let error = error.and(V::splat_bits(!0xf)).or(V::splat_bits(number as u32));
+        (best, second) = (best.min_bits(error), second.min_bits(best.max_bits(error)));
+    }
+    let first_factor = factors[NV_SEARCH[0].unsigned_abs() as usize];
+    let is_clear = first_factor.mul_add(first_factor, best).mul_add(V::splat(MARGIN), best).less_than(second);
+    is_clear.all().then_some(lowest.add_bits(best.and(V::splat_bits(0xf))))
+}
+
+/// The blocks' squared errors under three neighbouring scales, each in units of its own square.
+///
+/// Adding a power of two whose last place is E2M1's step rounds a quotient. The step changes at 2 and at 4, and within an
+/// eighth of those either step gives the same result. So the middle scale's step serves all three.
+#[inline(always)]
+fn estimates<V: Vector, const CLIPPED: usize>(columns: &[V; NV_BLOCK], inverses: [V; 3]) -> [V; 3] {
+    let (mut sums, to_rounder) = ([V::splat(0.0); 3], inverses[1].mul(V::splat(E2M1_ROUNDER)));
+    for &magnitude in columns {
+        let rounder = magnitude.mul(to_rounder).and(V::splat_bits(0x7f80_0000)).max_bits(V::splat(E2M1_ROUNDER));
+        sums = lanes!(i in 3 => {
+            let nearest = magnitude.mul_add(inverses[i], rounder).sub(rounder);
+            let nearest = if i < CLIPPED { nearest.min_bits(V::splat(E2M1.largest)) } else { nearest };
+            let error = magnitude.mul_sub(inverses[i], nearest);
+            error.mul_add(error, sums[i])
+        });
+    }
+    sums
+}
+
+/// Adding and subtracting 2^23 rounds a small magnitude to an integer.
+const INTEGER_ROUNDER: f32 = 8_388_608.0;
+
+/// The multiple of `absmax_scale` with the least squared error over a rotated F32 row.
+#[inline(always)]
+pub(super) fn search_int4<V: Vector>(row: &[u8], absmax_scale: f32) -> f32 {
+    let mut estimates = [0.0; INT4_SEARCH.len()];
+    if TAME_SCALES.contains(&absmax_scale) {
+        estimate_int4::<V, 6>(row, absmax_scale, &INT4_SEARCH[..6], &mut estimates[..6]);
+        estimate_int4::<V, 5>(row, absmax_scale, &INT4_SEARCH[6..], &mut estimates[6..]);
+    }
+    // A value's error is off by at most 2^-18 steps, which puts the row's error `E` off by 2^-18 (E + count). Each of the
+    // additions in a lane, here and in the reference, may add 2^-24 E to that. This covers two such errors.
+    let (count, least) = ((row.len() / 4) as f32, estimates.into_iter().fold(f32::INFINITY, f32::min));
+    let reach = least + (least + count) / 65536.0 + least * count * f32::EPSILON / 4.0;
+    let is_clear = estimates.iter().filter(|&&estimate| estimate <= reach).count() == 1;
+
+    let mut best = (absmax_scale, f32::INFINITY);
+    for (multiple, _) in INT4_SEARCH.into_iter().zip(estimates).filter(|&(_, estimate)| estimate <= reach) {
+        let error = if is_clear { 0.0 } else { int4_error::<V>(row, absmax_scale * multiple) };
+        if error < best.1 {
+            best = (absmax_scale * multiple, error);
+        }
+    }
+    best.0
+}
+
+/// The row's squared error under each of `COUNT` multiples, in units of `absmax_scale` squared.
+#[inline(always)]
+fn estimate_int4<V: Vector, const COUNT: usize>(row: &[u8], absmax_scale: f32, multiples: &[f32], out: &mut [f32]) {
+    let (rounder, largest) = (V::splat(INTEGER_ROUNDER), V::splat(INTEGER_ROUNDER + Element::I4.largest()));
+    let inverses = lanes!(i in COUNT => V::splat(1.0 / (absmax_scale * multiples[i])));
+    let mut sums = [V::splat(0.0); COUNT];
+    for values in row.as_chunks::<32>().0 {
+        let magnitude = V::load(values).abs();
+        sums = lanes!(i in COUNT => {
+            let nearest = magnitude.mul_add(inverses[i], rounder).min_bits(largest).sub(rounder);
+            let error = magnitude.mul_sub(inverses[i], nearest);
+            error.mul_add(error, sums[i])
+        });
+    }
+    for ((out, sums), multiple) in out.iter_mut().zip(sums).zip(multiples) {
+        *out = sums.to_floats().iter().sum::<f32>() * multiple * multiple;
+    }
+}
+
+/// The reference's `row_error`.
+#[inline(always)]
+fn int4_error<V: Vector>(row: &[u8], scale: f32) -> f32 {
+    let (rounder, largest, scale) = (V::splat(INTEGER_ROUNDER), V::splat(Element::I4.largest()), V::splat(scale));
+    let mut sums = [V::splat_bits(0); 4];
+    for (index, run) in row.as_chunks::<256>().0.iter().enumerate() {
+        sums[index % 4] = sums[index % 4].add(fold::<V, SUM>(lanes!(i in 8 => {
+            let magnitude = F32::load::<V>(run, i).abs();
+            let error = magnitude.sub(magnitude.div(scale).min_bits(largest).add(rounder).sub(rounder).mul(scale));
+            error.mul(error)
+        })));
+    }
+    sum_by_halves(sums[0].add(sums[2]).add(sums[1].add(sums[3])).to_floats().into_iter())
+}
