@@ -2,8 +2,8 @@
 
     python benches/gpu_instructions.py
 
-A count is of all that a thread has before its last exit, both sides of each branch included, over the values that it takes.
-Only the subroutines of a division with extreme operands are left out. NVIDIA's tools are installed under target/.
+A count is of all that a thread has before its last exit, with both sides of each branch, over the values that it
+takes. Only the subroutines of a division with extreme operands are left out. NVIDIA's tools go under target/.
 """
 
 import re

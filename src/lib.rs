@@ -41,6 +41,8 @@ mod memory;
 mod options;
 mod plan;
 mod profile;
+#[allow(unsafe_code)]
+mod read_ahead;
 mod recipe;
 mod report;
 mod run;

@@ -7,7 +7,7 @@ use walkdir::WalkDir;
 
 #[rustfmt::skip]
 const ORDER: [&str; 23] = [
-    "error", "text", "lock", "float_mode", "memory",
+    "error", "text", "lock", "float_mode", "memory", "read_ahead",
     "format", "gpu", "table",
     "matrix", "safetensors_header", "cpu", "cuda",
     "dialect", "consumer", "recipe", "survey", "profile",

@@ -9,22 +9,44 @@ from unittest import mock
 
 import torch
 from device import Gpu
-from models import Model, random_weight
+from models import Model, random_weight, staging_kept
 from peers import compiled_torch
 from rows import Row, Status
 
 from loadquant import _ffi
 
 SHAPES = {"qkv_proj": (21504, 5376), "out_proj": (5376, 7168), "fc1": (28672, 5376), "fc2": (5376, 14336)}
-# How often a format must read its source: a scale for the whole tensor is needed before the first code.
-READS = {"mxfp8": 1, "fp8": 2, "nvfp4": 2}
-OVER_COPY, OVER_COMPILED, OVER_UPLOAD = 0.85, 1.0, 0.8
+OVER_COMPILED, OVER_UPLOAD = 1.0, 0.8
+
+
+class Case(NamedTuple):
+    format: str
+    scales: str = "absmax"
+    reads: int = 1  # A scale for the whole tensor is needed before the first code.
+    over_copy: float | None = None
+    # Whether it is also timed from the host, and against torch.compile.
+    is_compared: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.format + " search" * (self.scales == "search")
+
+
+CASES = [
+    Case("mxfp8", over_copy=0.9, is_compared=True),
+    Case("fp8", reads=2, over_copy=0.9, is_compared=True),
+    Case("int8", over_copy=0.9),
+    Case("int8-convrot", over_copy=0.9),
+    Case("nvfp4", reads=2, over_copy=0.85, is_compared=True),
+    Case("nvfp4", "search", reads=2),
+    *(Case(format, "search") for format in ["int4-convrot", "w6a8", "w5a8", "w4a8", "w3a8"]),
+]
 
 
 class Timing(NamedTuple):
     """Median seconds."""
 
-    library: float  # inside lq_run_step, which returns when the GPU has finished
+    library: float  # inside lq_run_steps, which returns when the GPU has finished
     python: float  # all of quantize_state_dict, with its planning and allocation
 
 
@@ -56,19 +78,19 @@ def queued_seconds(gpu: Gpu, work: Callable[[], object]) -> float:
     return statistics.median(seconds_of(gpu, repeat)) / repeats
 
 
-def time_conversion(gpu: Gpu, model: Model, format: str, device: str | None = None) -> Timing:
+def time_conversion(gpu: Gpu, model: Model, case: Case, device: str | None = None) -> Timing:
     call = _ffi.call
     in_library: list[float] = []
 
     def timed_call(function: str, *arguments: object) -> None:
         start = time.perf_counter()
         call(function, *arguments)
-        if function == "lq_run_step":
+        if function == "lq_run_steps":
             in_library[-1] += time.perf_counter() - start
 
     def convert() -> Model:
         in_library.append(0.0)
-        return model.convert("cuda", format=format, scales="absmax", device=device)
+        return model.convert("cuda", format=case.format, scales=case.scales, device=device)
 
     with mock.patch.object(_ffi, "call", timed_call):
         whole = seconds_of(gpu, convert)
@@ -89,7 +111,7 @@ def ratio_row(gpu: Gpu, name: str, timing: Timing, yardstick: float, target: flo
     if target is not None:
         figures["target"] = target
         if gpu.is_real:
-            status = "passed" if ratio >= target else "failed"
+            status = "passed" if ratio >= target else "missed"
     return Row(name, status, detail, figures)
 
 
@@ -115,25 +137,29 @@ def measure(gpu: Gpu) -> Iterator[Row]:
         yield Row(name, "measured", f"{rate / 1e9:.1f} GB/s", {"bytes_per_second": rate})
 
     timings = {}
-    for format, reads in READS.items():
-        timings[format] = time_conversion(gpu, resident, format)
-        moved = reads * size + byte_count(resident.convert("cuda", format=format, scales="absmax"))
-        yield ratio_row(gpu, f"{format} resident / device copy", timings[format], moved / copy_rate, OVER_COPY)
+    for case in CASES:
+        timings[case] = time_conversion(gpu, resident, case)
+        moved = case.reads * size + byte_count(resident.convert("cuda", format=case.format, scales=case.scales))
+        yield ratio_row(gpu, f"{case.name} resident / device copy", timings[case], moved / copy_rate, case.over_copy)
+    compared = [case for case in CASES if case.is_compared]
+    for case in compared:
         for route, device, target in [("host", None, OVER_UPLOAD), ("host to GPU", "cuda:0", None)]:
-            timing = time_conversion(gpu, host, format, device)
-            yield ratio_row(gpu, f"{format} {route} / pinned upload", timing, size / upload_rate, target)
+            timing = time_conversion(gpu, host, case, device)
+            yield ratio_row(gpu, f"{case.name} {route} / pinned upload", timing, size / upload_rate, target)
 
     # Last, because compiling is what may run out of time.
-    for format in READS:
-        name = f"{format} resident / torch.compile"
+    for case in compared:
+        name = f"{case.name} resident / torch.compile"
         try:
-            yield ratio_row(gpu, name, timings[format], compiled_seconds(gpu, resident, format), OVER_COMPILED)
+            yield ratio_row(gpu, name, timings[case], compiled_seconds(gpu, resident, case.format), OVER_COMPILED)
         except Exception as failure:  # It needs Triton and a C compiler, and SM 89 for FP8.
             yield Row(name, "skipped", f"torch.compile failed: {str(failure)[:1000]}")
 
 
 def run(gpu: Gpu) -> Iterator[Row]:
-    for row in measure(gpu):
-        if not gpu.is_real and row.figures:
-            row.detail = f"meaningless on the stand-in: {row.detail}"
-        yield row
+    # A model's hundreds of layers share one allocation of the staging memory, and so do these runs of four.
+    with staging_kept(gpu):
+        for row in measure(gpu):
+            if not gpu.is_real and row.figures:
+                row.detail = f"meaningless on the stand-in: {row.detail}"
+            yield row

@@ -46,6 +46,9 @@ class Gpu:
     def free_bytes(self) -> int:
         return torch.cuda.mem_get_info()[0]
 
+    def uses_malloc_async(self) -> bool:
+        return torch.cuda.get_allocator_backend() == "cudaMallocAsync"
+
     def for_torch(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor, where torch can compute on it."""
         return tensor

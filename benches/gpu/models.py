@@ -1,5 +1,7 @@
 """State dicts to convert, and how to compare the results."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +10,9 @@ from device import Gpu, as_bytes
 from rows import Mismatch
 
 import loadquant
+from loadquant._options import encode
+from loadquant._steps import rehearse, steps_of
+from loadquant._table import planned
 
 RECIPE = {
     "version": 1,
@@ -43,6 +48,16 @@ class Model:
             raise Mismatch(f"backend {backend} was to convert the layers, but the work was {report.work}:\n{report}")
         kept = frozenset(name for name, tensor in tensors.items() if tensor is self.tensors.get(name))
         return Model(tensors, metadata, report.converted, kept)
+
+
+@contextmanager
+def staging_kept(gpu: Gpu) -> Iterator[None]:
+    """Keeps a plan alive that has run on the GPU, and with it the staging memory that later calls share."""
+    tensors = Model({"kept.weight": random_weight(8, 256)}).uploaded(gpu).tensors
+    with planned(tensors, {}, encode({"recipe": RECIPE, "format": "fp8", "target": "sm_120"})) as plan:
+        steps = steps_of(plan)
+        steps[0].run(list(tensors.values()), rehearse(steps, tensors)[0])
+        yield
 
 
 def random_weight(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:

@@ -30,7 +30,7 @@ SEARCHED = {"nvfp4", "mxfp4", "int4-convrot", *GROUPED_FORMATS}
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 # Each format takes those whose width suits it.
 SHAPES = [(1, 1), (5, 7), (1, 32), (3, 48), (33, 96), (127, 64), (128, 128), (129, 256), (257, 2304), (2, 65792)]
-FEW_SHAPES = [(5, 7), (33, 96), (3, 256)]
+FEW_SHAPES = [(5, 7), (33, 96), (3, 256), (2, 2304)]
 # More bands than the staging ring has slots.
 MANY_BANDS = (12400, 4096)
 
@@ -157,5 +157,5 @@ def run(gpu: Gpu) -> Iterator[Row]:
 
 
 def run_small(gpu: Gpu) -> Iterator[Row]:
-    """What compute-sanitizer watches. These two dialects have every format. Poison would blind its initcheck."""
+    """These two dialects have every format. Poison would blind compute-sanitizer's initcheck."""
     return tensor_rows(gpu, True, ["comfy", "compressed-tensors"] if gpu.is_real else ["comfy-legacy"])

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
-# "measured" is a figure that is not judged.
-Status = Literal["passed", "failed", "skipped", "measured"]
+# "failed" is a wrong result, "missed" a speed below its target, and "measured" a figure that is not judged.
+Status = Literal["passed", "failed", "missed", "skipped", "measured"]
 
 
 @dataclass
@@ -39,5 +39,5 @@ def attempt(name: str, check: Callable[..., object], *arguments: object) -> Row:
 
 def overall(statuses: Iterable[Status]) -> Status:
     seen = set(statuses)
-    worst_first: list[Status] = ["failed", "skipped", "passed", "measured"]
+    worst_first: list[Status] = ["failed", "missed", "skipped", "passed", "measured"]
     return next((status for status in worst_first if status in seen), "failed")

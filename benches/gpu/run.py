@@ -1,4 +1,7 @@
-"""Checks loadquant on a GPU, and measures it. Exit status: 0 all passed, 1 some failed, 3 some were skipped."""
+"""Checks loadquant on a GPU, and measures it.
+
+Exit status: 0 all passed, 1 some result is wrong, 4 only some speed is missed, 3 only some were skipped.
+"""
 
 import argparse
 import contextlib
@@ -19,7 +22,9 @@ from typing import Any
 import benchmark
 import large
 import parity
+import products
 import sanitizer
+import settings
 import streams
 import torch
 from device import Gpu
@@ -32,13 +37,15 @@ FOLDER = Path(__file__).resolve().parent
 Check = Callable[[Gpu], Iterator[Row]]
 # Each check's seconds, which add up to less than 8 minutes. What one leaves over goes to the next.
 CHECKS: dict[str, tuple[Check, int]] = {
-    "streams": (streams.run, 50),
-    "parity": (parity.run, 120),
-    "large": (large.run, 90),
+    "streams": (streams.run, 30),
+    "parity": (parity.run, 110),
+    "products": (products.run, 20),
+    "large": (large.run, 70),
     "benchmark": (benchmark.run, 110),
-    "sanitizer": (sanitizer.run, 80),
+    "settings": (settings.run, 50),
+    "sanitizer": (sanitizer.run, 70),
 }
-EXIT_STATUS = {"passed": 0, "measured": 0, "failed": 1, "skipped": 3}
+EXIT_STATUS = {"passed": 0, "measured": 0, "failed": 1, "skipped": 3, "missed": 4}
 
 
 def rows_of(check: Check, stand_in: bool) -> Iterator[Row]:
@@ -126,10 +133,10 @@ def run_checks(names: list[str], stand_in: bool, out: Path) -> int:
     return EXIT_STATUS[results["status"]]
 
 
-def run_watched(stand_in: bool) -> int:
-    """The run that compute-sanitizer starts. It stays in this process."""
-    rows = list(rows_of(parity.run_small, stand_in))
-    print(*(as_line(row) for row in rows if row.status != "passed"), sep="\n")
+def run_inner(name: str, stand_in: bool) -> int:
+    """A run that another check starts. It stays in this process."""
+    rows = list(rows_of(settings.INNER[name], stand_in))
+    print(*(as_line(row) for row in rows if row.status == "failed"), json.dumps(list(map(asdict, rows))), sep="\n")
     return EXIT_STATUS[overall(row.status for row in rows)]
 
 
@@ -138,7 +145,7 @@ def main() -> int:
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for results.json and results.txt")
     parser.add_argument("--only", nargs="+", choices=list(CHECKS), default=list(CHECKS), help="the checks to run")
     parser.add_argument("--stand-in", action="store_true", help="use the stand-in driver on LD_LIBRARY_PATH")
-    parser.add_argument("--watched", action="store_true", help=argparse.SUPPRESS)
+    parser.add_argument("--inner", choices=list(settings.INNER), help=argparse.SUPPRESS)
     arguments = parser.parse_args()
 
     # Always the build in this folder, whatever the machine has installed.
@@ -146,8 +153,8 @@ def main() -> int:
     os.environ["LOADQUANT_COMMAND"] = str(FOLDER / "bin" / "loadquant")
     with contextlib.suppress(OSError):
         os.chmod(os.environ["LOADQUANT_COMMAND"], 0o755)  # Some ways of copying a folder lose the mode.
-    if arguments.watched:
-        return run_watched(arguments.stand_in)
+    if arguments.inner:
+        return run_inner(arguments.inner, arguments.stand_in)
     return run_checks(arguments.only, arguments.stand_in, arguments.out)
 
 

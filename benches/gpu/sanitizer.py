@@ -2,18 +2,17 @@
 
 import glob
 import os
+import re
 import shutil
 import subprocess
-import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from device import Gpu
 from rows import Mismatch, Row, Skipped, attempt
+from settings import inner_command
 
-# No racecheck: it watches only shared memory, and the kernels use none.
-TOOLS = ["memcheck", "initcheck", "synccheck"]
+TOOLS = ["memcheck", "initcheck", "synccheck", "racecheck"]
 
 
 def find(gpu: Gpu) -> str | None:
@@ -28,13 +27,12 @@ def watch(gpu: Gpu, sanitizer: str, tool: str) -> None:
     command = [sanitizer, "--tool", tool, "--error-exitcode", "1", "--print-limit", "10", "--report-api-errors", "no"]
     # One allocation for each tensor, or an overrun would land in torch's pool and go unseen.
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "OMP_NUM_THREADS": "1"}
-    command += [sys.executable, str(Path(__file__).with_name("run.py")), "--watched"]
-    command += [] if gpu.is_real else ["--stand-in"]
+    command += inner_command(gpu, "parity")
     done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
     output = done.stdout.decode(errors="replace")
     if "Device not supported" in output:
         raise Skipped("compute-sanitizer does not support this device")
-    if done.returncode or "ERROR SUMMARY: 0 errors" not in output:
+    if done.returncode or not re.search(r"ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards", output):
         raise Mismatch(f"exit status {done.returncode}\n{output[:6000]}")
 
 

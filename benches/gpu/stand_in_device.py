@@ -101,5 +101,9 @@ class StandIn(Gpu):
     def free_bytes(self) -> int:
         return 1 << 30
 
+    def uses_malloc_async(self) -> bool:
+        """The stand-in has one allocator, so this only lets the rest run."""
+        return True
+
     def for_torch(self, tensor: torch.Tensor) -> torch.Tensor:
         return self.download(tensor)

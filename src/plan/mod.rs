@@ -36,6 +36,7 @@ use crate::dialect::Peek;
 use crate::error::Result;
 use crate::gpu::Probe;
 use crate::options::{Backend, Budget, Options};
+use crate::read_ahead::ReadAhead;
 use crate::report::Report;
 use crate::table::Table;
 pub(crate) use assemble::Visit;
@@ -65,6 +66,7 @@ pub struct Plan {
     pub(crate) gpu_has_failed: AtomicBool,
     /// The GPUs' staging memory, which lasts from step to step, and no longer than the plan.
     pub(crate) leases: Leases,
+    pub(crate) read_ahead: ReadAhead,
     report: Report,
 }
 
@@ -114,6 +116,14 @@ pub(crate) fn for_file<'p, T>(
     make(table, peek, options, probe, Medium::File, run).map(|(plan, result)| (plan.report, result))
 }
 
+fn read_ahead(table: &Table, steps: &[Step]) -> ReadAhead {
+    let inputs = steps.iter().flat_map(|step| step.inputs.iter().map(|info| (step.number, info.name())));
+    ReadAhead::new(inputs.filter_map(|(step, name)| {
+        let bytes = table.get(name)?.bytes()?.as_ptr_range();
+        Some((step, bytes.start.addr()..bytes.end.addr()))
+    }))
+}
+
 /// `probe` lists only the GPU that will run the model. `run` sees the plan before its report has the rows.
 fn make<'p, T>(
     table: &Table,
@@ -159,6 +169,7 @@ fn make<'p, T>(
     notes.extend(profiling::note(&request));
     let engines = verdict.engines;
     let mut plan = Plan {
+        read_ahead: read_ahead(table, &steps),
         steps,
         has_work,
         tensors_after,

@@ -152,7 +152,7 @@ impl Context {
         }
         let mut work = Work::default();
         for (step, data) in steps.iter().zip(data) {
-            work.add(step::run(self, plan, step, data, &mut meter)?);
+            work.add(plan.read_ahead.during(step.number, || step::run(self, plan, step, data, &mut meter))?);
         }
         Ok(work)
     }

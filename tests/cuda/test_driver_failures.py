@@ -83,7 +83,7 @@ def started(table):
 
 @isolated
 def test_auto_uses_a_gpu_only_where_it_pays():
-    state = SMALL | layers({"b": weight(32, 64), "c": weight(256, 512)})
+    state = SMALL | layers({"b": weight(32, 64), "c": weight(512, 512)})
     for options, on_gpu in [(SLOW_ON_CPU, 1), ({**SLOW_ON_CPU, "threads": 64}, 0), ({"format": "mxfp8"}, 0)]:
         with Table(state) as table:
             started(table)
@@ -94,7 +94,7 @@ def test_auto_uses_a_gpu_only_where_it_pays():
 
 @isolated
 def test_auto_starts_a_gpu_for_a_large_model():
-    state = layers({f"l{index:04}": array for index, array in enumerate([weight(256, 512)] * 3000)})
+    state = layers({f"l{index:04}": array for index, array in enumerate([weight(512, 512)] * 6000)})
     with Table(state) as table, pytest.raises(LoadquantError) as caught:
         table.quantize(**SLOW_ON_CPU, progress=lambda now: int(now.bytes_done > 0))
     assert caught.value.code == ErrorCode.CANCELLED and count("retains") == 1
@@ -102,7 +102,7 @@ def test_auto_starts_a_gpu_for_a_large_model():
 
 @isolated
 def test_a_full_gpu_is_an_error_only_for_cuda():
-    state = SMALL | layers({"b": weight(256, 512), "c": weight(256, 512, seed=1)})
+    state = SMALL | layers({"b": weight(512, 512), "c": weight(512, 512, seed=1)})
     with Table(state) as table:
         started(table)
         expected = on_cpu(table.read(), table.metadata(), **SLOW_ON_CPU)
@@ -171,7 +171,7 @@ def test_each_call_can_fail(case):
 @isolated
 def test_auto_finishes_on_the_cpu_whichever_call_fails():
     del os.environ["LOADQUANT_SCALAR"]
-    state = SMALL | layers({"b.bank": weight(4, 20, 1024)})
+    state = SMALL | layers({"b.bank": weight(4, 48, 1024)})
     with Table(state) as table:
         started(table)
         expected = on_cpu(table.read(), table.metadata(), **SLOW_ON_CPU)

@@ -37,7 +37,7 @@ SHAPES += [(16, 256), (3, 320), (128, 384), (256, 128), (2, 1024), (3, 1088), (2
 
 
 def extremes(dtype):
-    """Matrices of awkward values, 128 by 128 so that every format takes them, and as 64 by 256 for the full rotation."""
+    """Matrices of awkward values, 128 by 128 so that every format takes them, and 64 by 256 for the full rotation."""
     info_of = {BF16: (-133, 119), np.float16: (-24, 15), np.float32: (-149, 119)}
     least, most = info_of[dtype]
     signs = np.random.default_rng(1).uniform(-1, 1, (128, 128))

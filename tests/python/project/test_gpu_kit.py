@@ -56,11 +56,20 @@ def test_every_check_passes(kit, driver, tmp_path):
     (tmp_path / "compute-sanitizer").chmod(0o755)
     status, statuses, checks = run_kit(kit, driver, tmp_path, PATH=f"{tmp_path}:{os.defpath}")
 
-    passed = dict.fromkeys(["streams", "parity", "large", "sanitizer"], "passed")
+    passed = dict.fromkeys(["streams", "parity", "products", "large", "settings", "sanitizer"], "passed")
     assert (status, statuses) == (0, {**passed, "machine": "measured", "benchmark": "measured"})
     rows = checks["benchmark"]["rows"]
     assert all("meaningless" in row["detail"] for row in rows)
-    assert sorted(row["figures"]["target"] for row in rows if "target" in row["figures"]) == sorted([0.8, 0.85, 1] * 3)
+    targets = [row["figures"]["target"] for row in rows if "target" in row["figures"]]
+    assert targets == [0.9] * 4 + [0.85] + [0.8] * 3 + [1] * 3
+
+
+def test_a_missed_speed_is_no_wrong_result(kit):
+    code = """if True:
+        import types, benchmark, rows, run
+        row = benchmark.ratio_row(types.SimpleNamespace(is_real=True), "slow", benchmark.Timing(2, 2), 1, 0.9)
+        print(*(run.EXIT_STATUS[rows.overall([row.status, other])] for other in ["passed", "failed"]))"""
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=kit, text=True).split() == ["4", "1"]
 
 
 def test_failure_stops_no_other_check_and_missing_sanitizer_is_skipped(kit, driver, tmp_path):
