@@ -47,9 +47,10 @@ CASES = {
     "mxfp8": Case("mxfp8", over_memcpy=0.8, over_clone=2.0, over_kitchen=10),
     "fp8": Case("fp8", over_memcpy=0.55, over_clone=1.5, over_kitchen=4),
     "int8": Case("int8", over_memcpy=0.55, over_clone=1.5),
-    "nvfp4": Case("nvfp4", over_memcpy=0.45, over_clone=1.5, over_kitchen=10),
-    "int8-convrot": Case("int8-convrot", over_memcpy=0.3, over_clone=1.0),
-    "nvfp4-search": Case("nvfp4", "search", over_memcpy=0.08, over_clone=0.3),
+    "nvfp4": Case("nvfp4", over_memcpy=0.7, over_clone=1.5, over_kitchen=10),
+    "int8-convrot": Case("int8-convrot", over_memcpy=0.7, over_clone=1.0),
+    "nvfp4-search": Case("nvfp4", "search", over_memcpy=0.2, over_clone=0.3),
+    "int4-search": Case("int4-convrot", "search", over_memcpy=0.2),
     **{f"w{bits}a8": Case(f"w{bits}a8", "search", over_memcpy=0.08, over_kitchen=30) for bits in (6, 5, 4, 3)},
 }
 REQUANTIZE = "convrot-to-nvfp4"

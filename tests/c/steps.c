@@ -119,6 +119,14 @@ static void buffers_that_contradict_the_plan_are_refused(lq_context *context) {
     outputs[0] = good;
     OK(RUN(0, &weight, count));
 #undef RUN
+    CHECK(lq_plan_batch_len(plan, 0) == 1 && !lq_plan_batch_len(plan, 1) && !lq_plan_batch_len(NULL, 0));
+#define RUN(first, steps) lq_run_steps(context, plan, first, steps, &weight, 1, outputs, count, NULL, &error)
+    FAILS(RUN(0, 0), LQ_ERROR_INVALID_ARGUMENT, NULL, "batch");
+    FAILS(RUN(0, 2), LQ_ERROR_INVALID_ARGUMENT, NULL, "batch");
+    FAILS(RUN(0, SIZE_MAX), LQ_ERROR_INVALID_ARGUMENT, NULL, "batch");
+    FAILS(RUN(SIZE_MAX, 1), LQ_ERROR_INVALID_ARGUMENT, NULL, "step");
+    OK(RUN(0, 1));
+#undef RUN
     free_outputs(step, outputs);
     lq_plan_free(plan);
     free(weight.data);
