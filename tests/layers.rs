@@ -6,7 +6,7 @@ use std::path::Path;
 use walkdir::WalkDir;
 
 #[rustfmt::skip]
-const ORDER: [&str; 23] = [
+const ORDER: &[&str] = &[
     "error", "text", "lock", "float_mode", "memory", "read_ahead",
     "format", "gpu", "table",
     "matrix", "safetensors_header", "cpu", "cuda",
