@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -36,7 +36,10 @@ Weights = dict[str, torch.Tensor]
 
 
 def download(model: str) -> Path:
-    return Path(snapshot_download(model, allow_patterns=["model.safetensors", "*config.json", "tokenizer.json"]))
+    # By name, since not every mirror of the hub lists a model's files.
+    names = ["config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json", "model.safetensors"]
+    paths = [hf_hub_download(model, name) for name in names]
+    return Path(paths[0]).parent
 
 
 def converted(report: loadquant.Report) -> list[str]:

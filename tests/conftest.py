@@ -25,9 +25,12 @@ def built(variable):
 
 
 def download(model):
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    return Path(snapshot_download(model, allow_patterns=["model.safetensors", "*config.json", "tokenizer.json"]))
+    # By name, since not every mirror of the hub lists a model's files.
+    names = ["config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json", "model.safetensors"]
+    paths = [hf_hub_download(model, name) for name in names]
+    return Path(paths[0]).parent
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ const MOST_SOURCE_BYTES: u64 = 1 << 30;
 const MOST_STEPS: usize = 256;
 
 impl Plan {
-    /// How many steps from `first` on can go into one call of [`crate::Context::run_steps`]. It is 1 unless their tensors
+    /// How many steps from `first` on can go into one call of `Context::run_steps`. It is 1 unless their tensors
     /// stay on a GPU, and 0 past the end.
     pub fn batch_len(&self, first: usize) -> usize {
         let steps = self.steps.get(first..).unwrap_or_default();
