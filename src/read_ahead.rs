@@ -1,6 +1,6 @@
 //! Keeps the disk busy while a mapped file's weights are encoded, by faulting in those that come next.
 //!
-//! It only gives the kernel advice about addresses, and never reads them. So it does no harm if a weight has moved since.
+//! It only gives the kernel advice about addresses, and never reads them. So a weight may have moved since it was planned.
 
 use std::ops::Range;
 use std::sync::Mutex;
@@ -38,8 +38,8 @@ impl ReadAhead {
         Self { weights, ..Self::default() }
     }
 
-    /// Reads on a thread of its own, for as long as `run` takes to do `step`.
-    pub fn during<T>(&self, step: usize, run: impl FnOnce() -> T) -> T {
+    /// Reads on a thread of its own, for as long as `run` takes to do `step`, whose sources start at `addresses`.
+    pub fn during<T>(&self, step: usize, addresses: &[usize], run: impl FnOnce() -> T) -> T {
         // If other threads run steps of this plan too, one of them reads for all.
         let Ok(mut next) = self.next.try_lock() else { return run() };
         let own = self.weights.partition_point(|weight| weight.step < step);
@@ -54,12 +54,14 @@ impl ReadAhead {
             return run();
         }
 
+        // The advice for large pages stays on a mapping, so it is not for memory that may be another's by now.
+        let is_as_planned = self.weights.get(own).is_some_and(|weight| addresses.contains(&weight.addresses.start));
         let (next, has_ended) = (&mut *next, AtomicBool::new(false));
         let read = || {
             while next.0 < end && !has_ended.load(Relaxed) {
                 let addresses = &self.weights[next.0].addresses;
                 let piece = addresses.start + next.1..addresses.end.min(addresses.start + next.1 + PIECE);
-                if next.1 == 0 && system::is_on_disk(addresses) {
+                if next.1 == 0 && is_as_planned && system::is_on_disk(addresses) {
                     system::read_in_large_pages(addresses);
                 }
                 let goes_on = system::fault_in(&piece) && piece.end < addresses.end;
@@ -154,7 +156,7 @@ mod tests {
         assert!(system::is_on_disk(&second), "this file system keeps its files in memory");
 
         let gone = 1 << 16..LEN.min(3 << 20);
-        ReadAhead::new([first, gone, second.clone()].into_iter().enumerate()).during(0, || {
+        ReadAhead::new([first, gone, second.clone()].into_iter().enumerate()).during(0, &[], || {
             let deadline = Instant::now() + Duration::from_secs(60);
             while system::is_on_disk(&second) {
                 assert!(Instant::now() < deadline, "it was never read");

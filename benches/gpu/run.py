@@ -28,7 +28,7 @@ import settings
 import streams
 import torch
 from device import Gpu
-from rows import Row, overall
+from rows import Row, Status, overall
 from stand_in_device import StandIn
 
 import loadquant
@@ -78,7 +78,9 @@ def isolated(check: Check, stand_in: bool, deadline: float) -> Iterator[Row]:
             if (row := reader.recv()) is None:
                 return
             yield row
-        yield Row("the rest", "failed", "it ran out of time; --only gives one check all of it")
+        # Elsewhere it may be a kernel that hangs.
+        status: Status = "missed" if check is CHECKS["benchmark"][0] else "failed"
+        yield Row("the rest", status, "it ran out of time; --only gives one check all of it")
     except EOFError:
         process.join(5)
         yield Row("the rest", "failed", f"its process died, with exit code {process.exitcode}")

@@ -44,7 +44,9 @@ fn clear_nv_winners<V: Vector>(columns: &[V; NV_BLOCK], first: V, tensor_scale: 
     const CANDIDATES: usize = NV_SEARCH.len() + 1;
     const LAST_CODE: f32 = 448.0;
     // The candidates are the codes from `lowest` on. Those below 8 are subnormal, and too far apart for `estimates`.
-    if !V::splat(9.0).less_than(first.int_to_float()).all() {
+    // The last may have saturated, under a tensor scale that a hook has lowered.
+    let code = first.int_to_float();
+    if !V::splat(9.0).less_than(code).and(code.less_than(V::splat(126.0))).all() {
         return None;
     }
     let lowest = first.add_bits(V::splat_bits(NV_SEARCH[0] as u32));

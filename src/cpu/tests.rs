@@ -143,3 +143,21 @@ proptest! {
         assert_same(element, &values, 64);
     }
 }
+
+#[test]
+fn the_nvfp4_search_under_a_tensor_scale_that_is_too_small() {
+    let (scheme, values) = (Format::Nvfp4.scheme(4096), (0..4096).map(|i| (i as f32).sin()).collect::<Vec<_>>());
+    let mut encoding = Encoding { search: true, ..Encoding::new(scheme, 4096) };
+    encoding.tensor_scale = encoding.scale_for(0.25);
+    let lens = Packing { scheme, layout: Layout::PLAIN, rows: 1, width: 4096 }.lens();
+    let [ours, reference] = [Kernels::best(), SCALAR].map(|kernels| {
+        let (mut bytes, values) =
+            (vec![0; lens.total()], Floats { element: Element::F32, bytes: bytemuck::cast_slice(&values) });
+        let planes = lens.carve(&mut bytes);
+        kernels
+            .encode(Run { encoding: &encoding, values, row_amax: None, guide: None, room: &mut [], planes })
+            .unwrap();
+        bytes
+    });
+    assert!(ours == reference);
+}

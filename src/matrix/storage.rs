@@ -48,6 +48,11 @@ impl<'a> Source<'a> {
         }
     }
 
+    /// Its address, if it lies in one piece on the host.
+    pub fn host_address(&self) -> Option<usize> {
+        if let Origin::Bytes(bytes) = self.origin { Some(bytes.as_ptr().addr() + self.offset) } else { None }
+    }
+
     /// Its address and length, if it lies in one piece on a GPU.
     pub fn gpu_range(&self) -> Option<(u64, usize)> {
         match self.origin {

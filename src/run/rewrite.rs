@@ -152,7 +152,9 @@ impl Context {
         }
         let mut work = Work::default();
         for (step, data) in steps.iter().zip(data) {
-            work.add(plan.read_ahead.during(step.number, || step::run(self, plan, step, data, &mut meter))?);
+            let addresses: Vec<_> = data.inputs.iter().filter_map(|input| input.source().host_address()).collect();
+            let run = || step::run(self, plan, step, data, &mut meter);
+            work.add(plan.read_ahead.during(step.number, &addresses, run)?);
         }
         Ok(work)
     }

@@ -37,7 +37,8 @@ pub(super) fn wrong_kernel(executor: &Executor, card: &Card, input: &Input, duty
 fn agrees(executor: &Executor, card: &Card, input: &Input, duty: Duty) -> Result<bool> {
     if !input.is_plain() {
         // Only its own first rows are sure to be a valid matrix of a quantized source's kind.
-        let first_rows = executor.fetch(&input.rows(0, input.packing.rows.min(BAND)))?;
+        let first_rows =
+            executor.fetch(&input.rows(0, input.packing.rows.min((VALUES / input.packing.width).clamp(2, BAND))))?;
         return agrees_on(executor, card, first_rows.input(), duty);
     }
     // With few values a row, it gets more rows than a band, which the layouts of the scales turn on.

@@ -129,6 +129,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "lq_plan_step": (POINTER(Step), _handle, c_size_t),
     "lq_plan_report": (_status, _handle, _out, _out),
     "lq_plan_batch_len": (c_size_t, _handle, c_size_t),
+    "lq_run_step": (_status, _handle, _handle, c_size_t, _entries, c_size_t, _entries, c_size_t, _hooks, _out),
     "lq_run_steps": (
         _status,
         _handle,
