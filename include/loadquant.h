@@ -4,6 +4,7 @@
  * Describe your tensors as lq_entry and make a table with lq_table_new. Then either
  *   - call lq_quantize, which rewrites the table, and read it back with lq_table_find; or
  *   - call lq_plan_new, and lq_run_step for each step, into buffers of your own.
+ * To encode one matrix, with no table or plan, call lq_encode.
  *
  * Conventions
  *   - A call that can fail returns 0 or an LQ_ERROR_ number. If its last argument is not null,
@@ -21,13 +22,15 @@
  *   recipe      "auto", a built-in name (see lq_recipes), a path, or a recipe object
  *   format      "auto", "fp8", "fp8-e5m2", "mxfp8", "nvfp4", "int8", "int8-convrot",
  *               "int4-convrot", "w6a8", "w5a8", "w4a8", "w3a8";
- *               "fp8-channel", "fp8-block", "mxfp4" in the engine dialects; "bf16" or "f16" to dequantize
+ *               "fp8-channel", "fp8-block", "mxfp4" in the engine dialects;
+ *               "q8_0", "q6_k", "q5_k", "q4_k", "q4_0", which imply the ggml dialect;
+ *               "bf16", "f16" or "f32" to dequantize
  *   target      the GPU that will run the model: "auto" (probe), "none", or "sm_120" and such
  *   dialect     "comfy", "comfy-legacy", "compressed-tensors", "modelopt", "ggml"
  *   scales      "search" (default; lower error below 8 bits) or "absmax" (no search)
  *   profile     the path of a profile of the model's activations (docs/profiles.md). It guides
  *               the rounding, on the CPU, gives "fp8" its input scales, and lets the engine
- *               dialects write "fp8". A plan keeps the file open
+ *               dialects write "fp8". A plan keeps the file open. llama.cpp's imatrix will do too
  *   quantize_activations   true to have an engine round the activations of "nvfp4" to 4 bits;
  *               it needs a profile
  *   backend     "auto", "cpu", "cuda"; it never changes the result
@@ -59,6 +62,26 @@
 
 #include <stddef.h>
 #include <stdint.h>
+
+/**
+ * The places of a result's parts. ggml's types have the codes alone.
+ */
+#define LQ_PART_CODES 0
+
+#define LQ_PART_BLOCK_SCALES 1
+
+#define LQ_PART_ROW_SCALES 2
+
+#define LQ_PART_TENSOR_SCALE 3
+
+#define LQ_PART_CODEBOOK 4
+
+#define LQ_PART_COUNT 5
+
+/**
+ * No search for the scales, as with the option `scales` set to "absmax".
+ */
+#define LQ_ENCODE_ABSMAX 1
 
 /**
  * Host memory.
@@ -126,6 +149,56 @@ typedef struct lq_table lq_table;
 typedef int32_t lq_status;
 
 /**
+ * One of the `LQ_DTYPE_` numbers, which are named as in safetensors. Data is little-endian.
+ * F4 and F6 are packed, and their shapes count values.
+ */
+typedef uint32_t lq_dtype;
+
+/**
+ * A matrix, and what is to become of it. Zero the struct, set `struct_size`, and fill in what you need.
+ */
+typedef struct lq_encoding {
+  /**
+   * `sizeof(lq_encoding)`.
+   */
+  size_t struct_size;
+  /**
+   * As the option, in any case. The result of `ggml_type_name` will do.
+   */
+  const char *format;
+  /**
+   * Whose layout to write; null for the first of "comfy", "compressed-tensors" and "ggml" that has the format.
+   */
+  const char *dialect;
+  size_t rows;
+  size_t width;
+  /**
+   * `LQ_DTYPE_BF16`, `LQ_DTYPE_F16` or `LQ_DTYPE_F32`.
+   */
+  lq_dtype dtype;
+  /**
+   * `LQ_ENCODE_` bits.
+   */
+  uint32_t flags;
+  /**
+   * Null, or `width` values as in ggml's imatrix: the mean square of each column's inputs, in any unit.
+   */
+  const float *importance;
+  /**
+   * The most threads to use. With 0 or 1, all the work is done on the calling thread.
+   */
+  size_t threads;
+} lq_encoding;
+
+/**
+ * Host memory, at any alignment.
+ */
+typedef struct lq_buffer {
+  void *data;
+  size_t byte_len;
+} lq_buffer;
+
+/**
  * How far the work has come. Later releases may add fields at the end.
  */
 typedef struct lq_progress {
@@ -139,12 +212,6 @@ typedef struct lq_progress {
   uint64_t bytes_done;
   uint64_t bytes_total;
 } lq_progress;
-
-/**
- * One of the `LQ_DTYPE_` numbers, which are named as in safetensors. Data is little-endian.
- * F4 and F6 are packed, and their shapes count values.
- */
-typedef uint32_t lq_dtype;
 
 /**
  * One tensor. Zero the fields that you do not need.
@@ -414,6 +481,24 @@ lq_status lq_context_new(struct lq_context **context, struct lq_error **error);
 void lq_context_free(struct lq_context *context);
 
 /**
+ * Sets `byte_len` in each of `LQ_PART_COUNT` `parts`: to 0 for one that the format lacks. It leaves `data` alone.
+ */
+lq_status lq_encode_sizes(const struct lq_encoding *encoding,
+                          struct lq_buffer *parts,
+                          struct lq_error **error);
+
+/**
+ * Encodes the row-major matrix at `values`, in host memory at any alignment, on the CPU. The bytes are those that a plan
+ * gives it. `parts` are in the order of the `LQ_PART_` numbers, and may end with the last that the format has. Each has
+ * at least its size, and overlaps nothing else. After a failure they hold nothing of use.
+ */
+lq_status lq_encode(const struct lq_encoding *encoding,
+                    const void *values,
+                    const struct lq_buffer *parts,
+                    size_t part_count,
+                    struct lq_error **error);
+
+/**
  * The status that the failed call returned.
  */
 lq_status lq_error_code(const struct lq_error *error);
@@ -434,7 +519,7 @@ const char *lq_error_tensor(const struct lq_error *error);
 void lq_error_free(struct lq_error *error);
 
 /**
- * Plans from the headers and markers of `input`: a safetensors file, a shard index, or a folder
+ * Plans from the headers and markers of `input`: a safetensors or GGUF file, a shard index, or a folder
  * of shards. `options` may be null.
  */
 lq_status lq_plan_file(const struct lq_context *context,
@@ -445,6 +530,7 @@ lq_status lq_plan_file(const struct lq_context *context,
 
 /**
  * Converts `input` to `output` in bounded memory. The output appears whole or not at all.
+ * It is a GGUF file if its name ends in .gguf.
  * Having nothing to convert is an error. `options`, `hooks` and `report` may be null.
  */
 lq_status lq_convert_file(const struct lq_context *context,
@@ -474,6 +560,15 @@ lq_status lq_inspect_file(const char *input,
 lq_status lq_model_files(const char *input,
                          struct lq_report **report,
                          struct lq_error **error);
+
+/**
+ * Reads the header of a GGUF file, for a loader that maps it. The JSON is {"tensors", "metadata"}. Each tensor has its
+ * "name", "dtype", "shape" and "offset". Blocks are U8, and have the "decoded_shape" of their values. A table of those
+ * tensors, with that metadata, can be planned and converted.
+ */
+lq_status lq_gguf_contents(const char *input,
+                           struct lq_report **report,
+                           struct lq_error **error);
 
 /**
  * Decides what to convert, from names, shapes, dtypes and markers. It changes nothing.

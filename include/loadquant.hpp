@@ -356,6 +356,25 @@ inline Report model_files(const std::string &input) {
     return Report(detail::make<lq_report>(lq_model_files, input.c_str()));
 }
 
+/// Where the tensors of a GGUF file lie, and the metadata with which a table of them can be converted.
+inline Report gguf_contents(const std::string &input) {
+    return Report(detail::make<lq_report>(lq_gguf_contents, input.c_str()));
+}
+
+/// The parts that `encode` writes, by their `LQ_PART_` numbers: each with its size, and null data.
+inline std::vector<lq_buffer> encode_sizes(lq_encoding encoding) {
+    encoding.struct_size = sizeof encoding;
+    std::vector<lq_buffer> parts(LQ_PART_COUNT);
+    detail::call(lq_encode_sizes, &encoding, parts.data());
+    return parts;
+}
+
+/// Encodes one matrix into your buffers, with no table or plan.
+inline void encode(lq_encoding encoding, const void *values, const std::vector<lq_buffer> &parts) {
+    encoding.struct_size = sizeof encoding;
+    detail::call(lq_encode, &encoding, values, parts.data(), parts.size());
+}
+
 /// The GPUs. A missing driver is no error.
 inline Report probe() { return Report(detail::make<lq_report>(lq_probe)); }
 

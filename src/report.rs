@@ -107,7 +107,7 @@ pub struct ProfileUse {
     pub guided: usize,
     /// The number that are rounded plainly, because it lacks them.
     pub lacking: usize,
-    /// The tokens that it has recorded for a typical guided layer.
+    /// The tokens that it has recorded for a typical guided layer; 0 if it does not say.
     pub tokens: u64,
 }
 
@@ -226,6 +226,7 @@ impl Report {
         let mut lines = vec![self.headline()];
         let target = self.target.as_deref().unwrap_or("a machine with no NVIDIA GPU");
         lines.extend(self.speed.map(|speed| match speed {
+            _ if self.dialect == Dialect::Ggml => "Its speed is up to the engine that loads it.".to_owned(),
             Speed::Faster if self.is_measured && self.bytes_after >= self.bytes_before => {
                 "Faster, as measured on this machine.".to_owned()
             }
@@ -242,6 +243,7 @@ impl Report {
             let layers = text::count(*guided, "layer");
             match guided {
                 0 => format!("The profile guides no layer, and lacks {lacking}."),
+                _ if *tokens == 0 => format!("The profile guides {layers} on the CPU, and lacks {lacking}."),
                 _ => format!("The profile, of {tokens} tokens, guides {layers} on the CPU, and lacks {lacking}."),
             }
         }));

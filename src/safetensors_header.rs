@@ -25,8 +25,8 @@ pub(crate) struct Header {
     pub metadata: Metadata,
 }
 
-/// Opens a model's `number`th file, and checks its header. Bytes after the last tensor are allowed, as is any alignment.
-pub(crate) fn open(path: &Path, number: usize) -> Result<(SharedFile, Header)> {
+/// Opens a model's `number`th file, of any kind. Gives its length and its first bytes too.
+pub(crate) fn open_regular(path: &Path, number: usize) -> Result<(SharedFile, u64, Vec<u8>)> {
     let unreadable = |cause| error!(Io, "{}: cannot read it: {cause}", path.display());
     // Opening a pipe could wait for ever.
     let status = path.metadata().map_err(unreadable)?;
@@ -37,13 +37,19 @@ pub(crate) fn open(path: &Path, number: usize) -> Result<(SharedFile, Header)> {
         SharedFile::open(path.to_owned(), File::options().read(true), path.to_owned(), number).map_err(unreadable)?;
     let mut start = vec![0; status.len().min(512) as usize];
     file.read_at(0, &mut start)?;
-    let mut json = zeroed(header_len(&start, status.len()).map_err(|failure| failure.within(path.display()))?)?;
+    Ok((file, status.len(), start))
+}
+
+/// Opens a model's `number`th file, and checks its header. Bytes after the last tensor are allowed, as is any alignment.
+pub(crate) fn open(path: &Path, number: usize) -> Result<(SharedFile, Header)> {
+    let (file, len, start) = open_regular(path, number)?;
+    let mut json = zeroed(header_len(&start, len).map_err(|failure| failure.within(path.display()))?)?;
     file.read_at(8, &mut json)?;
-    let header = parse(&json, status.len()).map_err(|failure| failure.within(path.display()))?;
+    let header = parse(&json, len).map_err(|failure| failure.within(path.display()))?;
     Ok((file, header))
 }
 
-fn cut_off(len: u64, needed: u64) -> crate::error::Error {
+pub(crate) fn cut_off(len: u64, needed: u64) -> crate::error::Error {
     error!(
         InvalidFile,
         "it is cut off: it has {len} bytes and needs at least {needed}. The download is incomplete; get it again"
@@ -60,29 +66,36 @@ fn header_len(start: &[u8], file_len: u64) -> Result<usize> {
         }
         _ => {}
     }
-    let what = match start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(start).trim_ascii_start() {
-        _ if start.is_empty() => "empty; the download is incomplete, so get it again",
+    if let Some(what) = mistaken_for(start, "safetensors") {
+        bail!(InvalidFile, "it is {what}");
+    }
+    match declared {
+        None => Err(cut_off(file_len, 8)),
+        Some(len) if opens_json => bail!(InvalidFile, "its header has {len} bytes, and the limit is {MAX_JSON_BYTES}"),
+        Some(_) => bail!(InvalidFile, "it is not a safetensors file"),
+    }
+}
+
+/// What a file with these first bytes is, if it is one that people often have in place of the `expected` kind.
+pub(crate) fn mistaken_for(start: &[u8], expected: &str) -> Option<String> {
+    Some(match start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(start).trim_ascii_start() {
+        _ if start.is_empty() => "empty; the download is incomplete, so get it again".to_owned(),
         _ if start.iter().all(|&byte| byte == 0) => {
-            "zeros where its header should be; the download is incomplete, so get it again"
+            "zeros where its header should be; the download is incomplete, so get it again".to_owned()
         }
         text if text.starts_with(b"version https://git-lfs") => {
-            "a Git LFS pointer, not the weights; run `git lfs pull`"
+            "a Git LFS pointer, not the weights; run `git lfs pull`".to_owned()
         }
-        [b'G', b'G', b'U', b'F', ..] => "a GGUF file, not safetensors; use the model's safetensors release",
+        [b'G', b'G', b'U', b'F', ..] => format!("a GGUF file, not {expected}; give it the ending .gguf"),
         [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => {
-            "a PyTorch pickle, not safetensors; save it again with the safetensors package"
+            format!("a PyTorch pickle, not {expected}; save it again with the safetensors package")
         }
         [b'<', b'!' | b'?' | b'a'..=b'z' | b'A'..=b'Z', ..] => {
-            "an HTML page, probably a download's error or login page; get the file again"
+            "an HTML page, probably a download's error or login page; get the file again".to_owned()
         }
-        [b'{', b'"' | b' ' | b'\n' | b'\r', ..] => "JSON text, not safetensors; an index must be named *.json",
-        _ if declared.is_none() => return Err(cut_off(file_len, 8)),
-        _ if opens_json => {
-            bail!(InvalidFile, "its header has {} bytes, and the limit is {MAX_JSON_BYTES}", declared.unwrap_or(0))
-        }
-        _ => "not a safetensors file",
-    };
-    bail!(InvalidFile, "it is {what}")
+        [b'{', b'"' | b' ' | b'\n' | b'\r', ..] => format!("JSON text, not {expected}; an index must be named *.json"),
+        _ => return None,
+    })
 }
 
 fn parse(json: &[u8], file_len: u64) -> Result<Header> {
@@ -103,17 +116,26 @@ fn parse(json: &[u8], file_len: u64) -> Result<Header> {
     }
     // In the file's order, reading is sequential.
     checked.sort_by_key(|(info, offset)| (*offset, info.byte_len()));
-    let end_of = |(info, offset): &(TensorInfo, u64)| offset.saturating_add(info.byte_len() as u64);
-    if let Some(needed) = checked.iter().map(end_of).max().filter(|&needed| needed > file_len) {
+    check_places(checked.iter().map(|(info, offset)| (info, *offset)), file_len)?;
+    Ok(Header { tensors: checked, metadata })
+}
+
+/// Refuses tensors that overlap or end past the file. They come in the order of their positions.
+pub(crate) fn check_places<'a>(
+    tensors: impl Iterator<Item = (&'a TensorInfo, u64)> + Clone,
+    file_len: u64,
+) -> Result<()> {
+    let end_of = |(info, offset): (&TensorInfo, u64)| offset.saturating_add(info.byte_len() as u64);
+    if let Some(needed) = tensors.clone().map(end_of).max().filter(|&needed| needed > file_len) {
         return Err(cut_off(file_len, needed));
     }
-    let filled: Vec<_> = checked.iter().filter(|(info, _)| info.byte_len() > 0).collect();
-    if let Some(pair) = filled.windows(2).find(|pair| end_of(pair[0]) > pair[1].1) {
-        return Err(
-            error!(InvalidFile, "its bytes overlap those of '{}'", pair[0].0.name()).in_tensor(pair[1].0.name())
-        );
+    let filled = tensors.filter(|(info, _)| info.byte_len() > 0);
+    match filled.clone().zip(filled.skip(1)).find(|&(first, (_, next))| end_of(first) > next) {
+        Some(((first, _), (next, _))) => {
+            Err(error!(InvalidFile, "its bytes overlap those of '{}'", first.name()).in_tensor(next.name()))
+        }
+        None => Ok(()),
     }
-    Ok(Header { tensors: checked, metadata })
 }
 
 /// The header as a list, because a map would hide a repeated name.

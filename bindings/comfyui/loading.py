@@ -12,7 +12,7 @@ import comfy.sd
 import folder_paths
 import torch
 
-from . import control_loras, survey
+from . import control_loras, gguf_files, survey
 from .checkpoint import take_text_encoders
 from .conversion import convert, leave
 from .host import ComfyHost
@@ -100,8 +100,12 @@ class DiffusionLoad:
     settings: Settings
 
     def convert(self) -> tuple[Part, list[str]]:
-        part = survey.diffusion_part(self.path, *HOST.read(self.path))
-        return part, _convert_alone(part, self.settings)
+        if gguf_files.is_gguf(self.path):
+            part, notes = gguf_files.diffusion_part(self.path)
+        else:
+            part, notes = survey.diffusion_part(self.path, *HOST.read(self.path)), []
+        verdict, *lines = _convert_alone(part, self.settings)
+        return part, [verdict, *notes, *lines]
 
     @_explaining_formats()
     def load(self, disable_dynamic: bool = False) -> tuple[Any, list[str]]:

@@ -15,7 +15,7 @@ from .loading import CheckpointLoad, DiffusionLoad, TextEncoderLoad
 from .merging import Lora
 from .planning import Settings
 from .saving import save
-from .sockets import Input, Inputs, model_file, model_names, path_of, shown, socket
+from .sockets import Input, Inputs, gguf_names, model_file, model_names, path_of, shown, socket
 
 LORAS = "LOADQUANT_LORAS"
 NO_FILE = "none"
@@ -98,7 +98,8 @@ class LoadquantDiffusionLoader(_Loader):
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
-        file = model_file("diffusion_models", "The diffusion model. A BF16 or FP16 file gives the best result.")
+        tooltip = "The diffusion model. A BF16 or FP16 file gives the best result; a GGUF file works too."
+        file = model_file("diffusion_models", tooltip, gguf_names("diffusion_models"))
         return {"required": {"unet_name": file}, "optional": _setting_inputs()}
 
     def load(self, unet_name: str, **settings: Any) -> dict[str, Any]:

@@ -30,8 +30,16 @@ def model_names(folder: str) -> list[str]:
     return sorted({*names, *indexes})
 
 
-def model_file(folder: str, tooltip: str) -> Input:
-    return socket(model_names(folder), f"{tooltip} For a sharded model, its index or any shard.")
+def gguf_names(folder: str) -> list[str]:
+    """ComfyUI does not list these."""
+    names = (name for root in folder_paths.get_folder_paths(folder) for name in folder_paths.recursive_search(root)[0])
+    return [name for name in names if name.lower().endswith(".gguf")]
+
+
+def model_file(folder: str, tooltip: str, more_names: Sequence[str] = ()) -> Input:
+    return socket(
+        sorted({*model_names(folder), *more_names}), f"{tooltip} For a sharded model, its index or any shard."
+    )
 
 
 def path_of(folder: str, name: str) -> Path:

@@ -62,11 +62,16 @@ pub(crate) fn comfyui_loads(marker_format: &str) -> bool {
     CATALOGUE.algorithms.contains(&marker_format)
 }
 
-/// Refuses a model that ComfyUI renames and fuses as it loads, because it leaves the scales behind.
-pub(crate) fn refuse_diffusers_names(names: &Names) -> Result<()> {
+/// Whether ComfyUI renames the model as it loads, and fuses its layers.
+pub(crate) fn has_diffusers_names(names: &Names) -> bool {
     let signatures: Vec<Vec<String>> =
         serde_json::from_str(include_str!("diffusers_names.json")).expect("the built-in list is valid");
-    if names.find_signature(&signatures).is_some() {
+    names.find_signature(&signatures).is_some()
+}
+
+/// Refuses such a model, because ComfyUI leaves the scales behind.
+pub(crate) fn refuse_diffusers_names(names: &Names) -> Result<()> {
+    if has_diffusers_names(names) {
         bail!(
             Unsupported,
             "this model has diffusers' names. ComfyUI renames such a model and fuses q, k and v as it loads, and would \
@@ -114,9 +119,14 @@ impl Models {
         Self(first.into_iter().map(|(prefix, index)| (prefix.to_owned(), &CATALOGUE.models[index])).collect())
     }
 
-    /// Whether there is a diffusion model that ComfyUI takes under the names that it has.
-    pub fn has_diffusion_model(&self) -> bool {
-        self.0.values().any(|model| model.kind == "diffusion")
+    /// The prefix and the family of a diffusion model that ComfyUI takes under the names that it has.
+    pub fn diffusion_model(&self) -> Option<(&str, &'static str)> {
+        let all = self.0.iter().filter(|(_, model)| model.kind == "diffusion");
+        all.map(|(prefix, model)| (prefix.as_str(), model.family)).min_by_key(|&(prefix, _)| (prefix.len(), prefix))
+    }
+
+    pub fn has_text_encoder(&self) -> bool {
+        self.0.values().any(|model| model.is_text_encoder())
     }
 
     /// The models that the weight `key` lies in, outermost first, and its name in each.

@@ -30,7 +30,9 @@ pub(crate) fn unmet_need(
         (Family::Tensor, Element::E4m3) => [("width", 16, false), ("height", 16, false)],
         (Family::Mx, Element::E4m3) => [("width", 32, false), ("height", unless_padded(32), false)],
         (Family::Nv, _) => [("width", 32, false), ("height", unless_padded(16), false)],
-        (Family::Unscaled | Family::Tensor | Family::Rows | Family::Tiles | Family::Mx, _) => return None,
+        (Family::Unscaled | Family::Tensor | Family::Rows | Family::Tiles | Family::Mx | Family::Ggml(_), _) => {
+            return None;
+        }
     };
     let with_size = |(side, multiple, raises)| KernelNeed {
         side,

@@ -2,11 +2,14 @@
 
 mod comfyui;
 mod engines;
+pub(crate) mod gguf;
 mod kernels;
 mod releases;
 pub(crate) mod transformers;
 
-pub(crate) use comfyui::{Loading, Models, ShapeRead, comfyui_loads, comfyui_version, refuse_diffusers_names};
+pub(crate) use comfyui::{
+    Loading, Models, ShapeRead, comfyui_loads, comfyui_version, has_diffusers_names, refuse_diffusers_names,
+};
 pub(crate) use engines::{Engine, Obstacle, Served};
 pub(crate) use kernels::{KernelNeed, has_kernel, unmet_need};
 pub(crate) use releases::{Release, too_new};

@@ -4,6 +4,8 @@ use std::arch::x86_64::*;
 
 use bytemuck::{Pod, Zeroable, cast};
 
+use super::avx512::Sixteen;
+use super::eight::InEights;
 use super::products::{self, Tall};
 use super::vector::{Vector, methods};
 
@@ -26,7 +28,28 @@ impl Avx2 {
     }
 }
 
+fn has_avx512() -> bool {
+    is_x86_feature_detected!("avx512vl") && is_x86_feature_detected!("avx512bw") && is_x86_feature_detected!("avx512dq")
+}
+
+#[inline(never)]
+#[target_feature(enable = "avx512f,avx512vl,avx512bw,avx512dq")]
+fn with_avx512<Output>(kernel: impl FnOnce() -> Output) -> Output {
+    kernel()
+}
+
+impl InEights<Avx2> for Sixteen {
+    const EIGHTS: usize = 2;
+
+    #[inline(always)]
+    fn eights(&mut self) -> &mut [Avx2] {
+        bytemuck::cast_mut::<_, [Avx2; 2]>(self)
+    }
+}
+
 impl Vector for Avx2 {
+    type Wider = Sixteen;
+
     #[inline(always)]
     fn apart<Output>(kernel: impl FnOnce() -> Output) -> Output {
         // SAFETY: only the entry points name this type, and their callers have checked the CPU.
@@ -35,16 +58,14 @@ impl Vector for Avx2 {
 
     #[inline(always)]
     fn apart_with_more_registers<Output>(kernel: impl FnOnce() -> Output) -> Output {
-        #[inline(never)]
-        #[target_feature(enable = "avx512f,avx512vl,avx512bw,avx512dq")]
-        fn with_32_registers<Output>(kernel: impl FnOnce() -> Output) -> Output {
-            kernel()
-        }
-        let has_them = is_x86_feature_detected!("avx512vl")
-            && is_x86_feature_detected!("avx512bw")
-            && is_x86_feature_detected!("avx512dq");
         // SAFETY: the CPU has the instructions.
-        if has_them { unsafe { with_32_registers(kernel) } } else { Self::apart(kernel) }
+        if has_avx512() { unsafe { with_avx512(kernel) } } else { Self::apart(kernel) }
+    }
+
+    #[inline(always)]
+    fn apart_in_wider_lanes<Output>(kernel: impl FnOnce() -> Output) -> Option<Output> {
+        // SAFETY: the CPU has the instructions.
+        if has_avx512() { Some(unsafe { with_avx512(kernel) }) } else { None }
     }
 
     #[inline(always)]
@@ -81,6 +102,8 @@ impl Vector for Avx2 {
         fn mul_sub(self, factor: Self, subtrahend: Self) -> Self {
             Self::of(_mm256_fmsub_ps(self.floats(), factor.floats(), subtrahend.floats()))
         }
+        fn min(self, other: Self) -> Self { Self::of(_mm256_min_ps(self.floats(), other.floats())) }
+        fn max(self, other: Self) -> Self { Self::of(_mm256_max_ps(self.floats(), other.floats())) }
         fn less_than(self, other: Self) -> Self { Self::of(_mm256_cmp_ps::<_CMP_LT_OQ>(self.floats(), other.floats())) }
 
         fn and(self, other: Self) -> Self { Self(_mm256_and_si256(self.0, other.0)) }

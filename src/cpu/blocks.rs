@@ -115,7 +115,7 @@ pub(super) fn encode_nv<V: Vector, F: Float>(mut run: Run) -> Result<(), NonFini
 
 /// The amax of each of eight blocks.
 #[inline(always)]
-fn block_amax<V: Vector, F: Float>(values: &[u8], block: usize) -> V {
+pub(super) fn block_amax<V: Vector, F: Float>(values: &[u8], block: usize) -> V {
     let (raw, per_block) = (values.as_chunks::<32>().0, block * F::SIZE / 32);
     let maxima = lanes!(index in 8 => {
         let mut maxima = V::splat_bits(0);

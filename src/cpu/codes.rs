@@ -167,7 +167,7 @@ pub(super) fn code_of<V: Vector>(float: Minifloat, magnitude: V) -> V {
     let (sum, _) = add_rounder(float, magnitude);
     let first_binade = ((float.least_exponent + 127) as u32 + 23 - float.mantissa_bits) << float.mantissa_bits;
     let code = sum.add_bits(sum.shift_right(23 - float.mantissa_bits));
-    code.add_bits(V::splat_bits(first_binade.wrapping_neg())).and(V::splat_bits(0x7f))
+    code.add_bits(V::splat_bits(first_binade.wrapping_neg())).and(V::splat_bits(float.sign - 1))
 }
 
 /// The sign of each of 32 values, in the top bit of a byte: narrowing with saturation keeps it.

@@ -31,7 +31,7 @@ pub(super) fn decode<V: Vector>(encoding: &Encoding, planes: Planes<&[u8]>, valu
     if scheme.is_float() {
         return for_source!(scheme.element, rows::widen(codes, values));
     }
-    let (e4m3, row_bytes) = (byte_values(Element::E4m3), width * scheme.bits() / 8);
+    let (e4m3, row_bytes) = (byte_values(Element::E4m3), scheme.family.codec().row_bytes(scheme.element, width));
     for (row, (values, codes)) in values.chunks_exact_mut(width).zip(codes.chunks_exact(row_bytes)).enumerate() {
         let row_scale = || Element::F32.read(planes[Role::RowScale], row, false);
         match scheme.family {
@@ -57,6 +57,10 @@ pub(super) fn decode<V: Vector>(encoding: &Encoding, planes: Planes<&[u8]>, valu
                 };
                 grouped::decode_row(form, codes, planes[Role::Codebook], group_scale, row_scale(), values);
             }
+            Family::Ggml(block_type) => V::apart(
+                #[inline(always)]
+                || block_type.decode_blocks(codes, tensor_scale, values),
+            ),
         }
         super::rotation::rotate::<V>(values, scheme.rotation);
     }

@@ -4,10 +4,11 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
 use super::codes::{E2m1, E4m3, E5m2, Float, I4, I8, for_source};
+use super::eight::Eight;
 use super::vector::Vector;
-use super::{Floats, Run, blocks, grouped, guided, rows};
+use super::{Floats, Run, blocks, ggml, grouped, guided, rows};
 use crate::format::guide::BLOCK;
-use crate::format::{Element, Family, Guide, NonFinite, Planes};
+use crate::format::{BlockType, Element, Family, Guide, NonFinite, Planes};
 
 macro_rules! apart {
     (with more registers, $kernel:expr) => {
@@ -35,17 +36,41 @@ pub(super) fn encode<V: Vector>(mut run: Run) -> Result<(), NonFinite> {
     if guide.is_some() && !width.is_multiple_of(BLOCK) {
         return run.encode_by_reference();
     }
-    // A guide leaves these families the scales that they have without one.
-    if guide.is_none() || matches!(run.encoding.scheme.family, Family::Rows | Family::Tiles) {
+    // For these families the scales come first, and a guide then rounds again under them.
+    if let Family::Ggml(block_type) = run.encoding.scheme.family {
+        encode_ggml::<V>(block_type, Run { room: &mut [], planes: run.planes.reborrow(), ..run })?;
+    } else if guide.is_none() || matches!(run.encoding.scheme.family, Family::Rows | Family::Tiles) {
         let room = &mut run.room[..Run::room_for(run.encoding.scheme, width, false)];
         let plain = Run { guide: None, room, planes: run.planes.reborrow(), ..run };
         for_source!(plain.values.element, encode_from(plain))?;
     }
-    guide.map_or(
+    guide.filter(|guide| guide.carries_errors()).map_or(
         Ok(()),
         #[inline(always)]
         |guide| encode_guided::<V>(guide, run),
     )
+}
+
+#[inline(always)]
+fn encode_ggml<V: Vector>(block_type: BlockType, mut run: Run) -> Result<(), NonFinite> {
+    macro_rules! searched {
+        ($block_type:expr, $size:literal) => {{
+            let own = Run { room: &mut [], planes: run.planes.reborrow(), ..run };
+            let outcome = V::apart_in_wider_lanes(
+                #[inline(always)]
+                || ggml::encode_searched::<V, V::Wider, $size>($block_type, own),
+            );
+            outcome.unwrap_or_else(|| apart!(ggml::encode_searched::<V, Eight<V>, $size>($block_type, run)))
+        }};
+    }
+    match block_type {
+        BlockType::Q8_0 => apart!(for_source!(run.values.element, ggml::encode_q8_0(run))),
+        BlockType::Q4_0 => searched!(BlockType::Q4_0, 32),
+        BlockType::Q4K => searched!(BlockType::Q4K, 256),
+        BlockType::Q5K => searched!(BlockType::Q5K, 256),
+        BlockType::Q6K => searched!(BlockType::Q6K, 256),
+        _ => run.encode_by_reference(),
+    }
 }
 
 #[inline(always)]
@@ -64,6 +89,7 @@ fn encode_guided<V: Vector>(guide: &Guide, run: Run) -> Result<(), NonFinite> {
         (Family::Grouped(form), Element::I8) => {
             apart!(with more registers, guided::encode_grouped::<V>(form, guide, run))
         }
+        (Family::Ggml(block_type), _) => apart!(guided::encode_ggml::<V>(block_type, guide, run)),
         _ => run.encode_by_reference(),
     }
 }
@@ -73,7 +99,7 @@ fn encode_guided<V: Vector>(guide: &Guide, run: Run) -> Result<(), NonFinite> {
 fn encode_from<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite> {
     let (scheme, is_rotated) = (run.encoding.scheme, run.encoding.scheme.rotation > 1);
     match (scheme.family, scheme.element) {
-        (Family::Unscaled, Element::Bf16 | Element::F16) => apart!(cast::<V, F>(run)),
+        (Family::Unscaled, Element::Bf16 | Element::F16 | Element::F32) => apart!(cast::<V, F>(run)),
         (Family::Tensor, Element::E4m3) => apart!(rows::encode_tensor::<V, F, E4m3>(run)),
         (Family::Tensor, Element::E5m2) => apart!(rows::encode_tensor::<V, F, E5m2>(run)),
         (Family::Rows, Element::I8) if is_rotated => apart!(with more registers, rows::encode_rotated::<V, F, I8>(run)),
@@ -89,16 +115,20 @@ fn encode_from<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite> {
     }
 }
 
-/// Rounds to BF16 or F16.
+/// Rounds to BF16 or F16, or widens to F32.
 #[inline(always)]
 fn cast<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite> {
     const STEP: usize = 256;
     let (scheme, values, Planes([codes, ..])) = (run.encoding.scheme, run.values.bytes, run.planes);
     scheme.check_amax(rows::amax::<V, F>(values))?;
     let (mut wide, mut narrow) = ([0.0; STEP], [0u16; STEP]);
-    for (values, codes) in values.chunks(STEP * F::SIZE).zip(codes.chunks_mut(STEP * 2)) {
-        let (wide, narrow) = (&mut wide[..codes.len() / 2], &mut narrow[..codes.len() / 2]);
+    for (values, codes) in values.chunks(STEP * F::SIZE).zip(codes.chunks_mut(scheme.element.bytes(STEP))) {
+        let (wide, narrow) = (&mut wide[..values.len() / F::SIZE], &mut narrow[..values.len() / F::SIZE]);
         rows::widen::<V, F>(values, wide);
+        if scheme.element == Element::F32 {
+            codes.copy_from_slice(bytemuck::cast_slice(wide));
+            continue;
+        }
         match scheme.element {
             Element::Bf16 => {
                 narrow.iter_mut().zip(wide).for_each(|(out, value)| *out = bf16::from_f32(*value).to_bits())

@@ -1,16 +1,20 @@
 //! Each family's part in guided rounding: it chooses a block's scale, and rounds under it. A lane is a row.
 
+use std::cell::RefCell;
+
 use super::blocks::{e4m3, e8m0, mx_byte, nearby_code};
 use super::codes::{Code, E2m1, code_of, round};
+use super::eight::Eight;
 use super::grouped;
 use super::vector::{Vector, lanes, transpose};
 use crate::format::element::{E2M1, E4M3, E5M2};
+use crate::format::family::ggml::search::Line;
 use crate::format::family::grouped::{BINS, BINS_PER_CODE, GROUP, Roundings, Tables};
 use crate::format::family::mx::GUIDED_REACH;
 use crate::format::family::nv::GUIDED_SEARCH;
 use crate::format::guide::Column;
 use crate::format::search::E2M1_ROUNDER;
-use crate::format::{Element, Encoding};
+use crate::format::{BlockType, Element, Encoding};
 
 /// One block of eight rows.
 pub(super) struct Site<'a, V> {
@@ -22,7 +26,7 @@ pub(super) struct Site<'a, V> {
 
 #[derive(Clone, Copy)]
 pub(super) struct Scale<V> {
-    /// The byte that is stored for it, where each block has one.
+    /// The byte that is stored for it, where each block has one. For ggml's types, the offset.
     pub byte: V,
     step: V,
     inverse: V,
@@ -148,6 +152,33 @@ impl Grid<GROUP> for Grouped {
         let sign = value.and(V::splat_bits(1 << 31));
         let code = V::splat(1.0).or(sign).less_than(V::splat(0.0)).select(found.shift_right(8), found);
         (code.and(V::splat_bits(0xff)), found.and(V::splat_bits(0xffff_0000)).mul(scale.step).or(sign))
+    }
+}
+
+/// Rows of ggml's blocks, which have their scales. Their levels are written while others' scales are still to be read.
+pub(super) struct Ggml<'a> {
+    pub block_type: BlockType,
+    pub range: (f32, f32),
+    pub row_bytes: usize,
+    pub blocks: RefCell<&'a mut [u8]>,
+}
+
+impl<const BLOCK: usize> Grid<BLOCK> for Ggml<'_> {
+    #[inline(always)]
+    fn choose<V: Vector>(&self, site: Site<V>, _: &[V; BLOCK]) -> Scale<V> {
+        let (blocks, mut steps, mut offsets) = (self.blocks.borrow(), [0.0; 8], [0.0; 8]);
+        for (lane, row) in blocks.chunks(self.row_bytes).skip(site.first_row).take(8).enumerate() {
+            (steps[lane], offsets[lane]) = self.block_type.step_and_offset_in_row(row, site.first_column);
+        }
+        let line = Line::new(Eight(V::of_floats(&steps)), Eight(V::of_floats(&offsets)));
+        Scale { byte: line.offset.0, step: line.step.0, inverse: line.inverse.0 }
+    }
+
+    #[inline(always)]
+    fn round<V: Vector>(&self, scale: &Scale<V>, value: V) -> (V, V) {
+        let line = Line { step: Eight(scale.step), offset: Eight(scale.byte), inverse: Eight(scale.inverse) };
+        let level = line.nearest(Eight(value), self.range);
+        (level.0.truncate_to_int().and(V::splat_bits(0xff)), line.value(level).0)
     }
 }
 

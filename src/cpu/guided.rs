@@ -3,6 +3,8 @@
 //! Most of the work is two small matrix products for each block: from the drift to the shifts, and from the errors
 //! back to the drift.
 
+use std::cell::RefCell;
+
 use super::codes::{Code, for_source};
 use super::grids::{self, Grid, Scale, Site};
 use super::products::{Tall, VECTORS, add_product};
@@ -11,7 +13,7 @@ use super::{Floats, Run, grouped, rows};
 use crate::format::family::grouped::{Roundings, Tables};
 use crate::format::family::tiles::tile_scale;
 use crate::format::guide::{BLOCK, Block, Column, RANK};
-use crate::format::{Element, Encoding, Family, Grouped, Guide, MX_BLOCK, NonFinite, Planes};
+use crate::format::{BlockType, Element, Encoding, Family, Grouped, Guide, MX_BLOCK, NonFinite, Planes};
 
 /// The rows that are rounded together.
 pub(super) const ROWS: usize = 8 * VECTORS;
@@ -65,6 +67,19 @@ pub(super) fn encode_grouped<V: Vector>(form: Grouped, guide: &Guide, run: Run) 
             Element::F32.write(row_scales, row, false, encoding.scale_for(amax).to_bits());
             grouped::pack_codes(form, unpacked, 0, width, &mut codes[row * width * usize::from(form.bits) / 8..]);
         },
+    )
+}
+
+/// Rounds again under the scales that the blocks have.
+#[inline(always)]
+pub(super) fn encode_ggml<V: Vector>(block_type: BlockType, guide: &Guide, run: Run) -> Result<(), NonFinite> {
+    let Run { encoding, values, room, planes: Planes([blocks, ..]), .. } = run;
+    let row_bytes = blocks.len() / (values.len() / encoding.width);
+    let grid = grids::Ggml { block_type, range: block_type.level_range(), row_bytes, blocks: RefCell::new(blocks) };
+    Work { encoding, guide, values, room, block_scales: &mut [] }.round::<V, BLOCK>(
+        &grid,
+        #[inline(always)]
+        |row, _, levels| block_type.write_row_levels(levels, &mut grid.blocks.borrow_mut()[row * row_bytes..]),
     )
 }
 

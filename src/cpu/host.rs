@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use crate::cpu::{Floats, Kernels, Run, guided};
 use crate::error::{Result, bail};
 use crate::format::layout::BAND;
-use crate::format::{Element, Encoding, Nibbles, Packing, Placement, Planes, Role, reference};
+use crate::format::{Element, Encoding, Guide, Nibbles, Packing, Placement, Planes, Role, reference};
 use crate::lock::lock;
 use crate::matrix::storage::Origin;
 use crate::matrix::workers::{self, Tick};
@@ -90,7 +90,8 @@ impl Host {
 
     pub fn encode(&self, converters: &Converters, tasks: &mut [Task], tick: Tick) -> Result<()> {
         let Task { input, output } = &tasks[0];
-        let threads = self.threads_for(input, rows_together(&output.packing, output.guide.is_some()))?;
+        let threads =
+            self.threads_for(input, rows_together(&output.packing, output.guide.is_some_and(Guide::carries_errors)))?;
         let bands = tasks.iter_mut().flat_map(|task| task.bands(BAND_ELEMENTS)).collect();
         workers::for_each(threads, bands, tick, |(): &mut (), band: Task| {
             let mut converter = lock(&converters.0).pop().unwrap_or_default();
@@ -178,11 +179,11 @@ impl BandReader {
 impl Converter {
     fn convert(&mut self, kernels: Kernels, input: &Input, output: Output) -> Result<()> {
         let Output { packing, encoding, planes: mut sinks, row_amax, guide } = output;
-        let lens = scale_lens(&packing);
+        let (lens, is_guided) = (scale_lens(&packing), guide.is_some_and(Guide::carries_errors));
         let mut scales = lens.carve(self.scales.bytes(lens.total())?);
-        let room = self.room.floats(Run::room_for(packing.scheme, packing.width, guide.is_some()))?;
+        let room = self.room.floats(Run::room_for(packing.scheme, packing.width, is_guided))?;
         // A chunk's codes go straight to their place, while they are in the cache.
-        self.reader.for_each_chunk(kernels, input, rows_together(&packing, guide.is_some()), |first, values| {
+        self.reader.for_each_chunk(kernels, input, rows_together(&packing, is_guided), |first, values| {
             let rows = values.len() / packing.width;
             let mut encode = |codes: &mut [u8]| {
                 let (spans, mut all) =

@@ -8,10 +8,14 @@ mod native;
 #[path = "neon.rs"]
 mod native;
 
+#[cfg(target_arch = "x86_64")]
+mod avx512;
 mod blocks;
 mod codes;
 mod decode;
 mod dispatch;
+mod eight;
+mod ggml;
 mod grids;
 mod grouped;
 mod guided;

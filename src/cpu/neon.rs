@@ -25,6 +25,8 @@ macro_rules! both {
 }
 
 impl Vector for Neon {
+    type Wider = super::eight::Eight<Self>;
+
     #[inline(always)]
     fn apart<Output>(kernel: impl FnOnce() -> Output) -> Output {
         // SAFETY: only the entry points name this type, and their callers have checked the CPU.
@@ -59,6 +61,8 @@ impl Vector for Neon {
         fn div(self, other: Self) -> Self { both!(vdivq_f32, self, other) }
         fn mul_add(self, factor: Self, addend: Self) -> Self { both!(vfmaq_f32, addend, self, factor) }
         fn mul_sub(self, factor: Self, subtrahend: Self) -> Self { self.mul_add(factor, both!(vnegq_f32, subtrahend)) }
+        fn min(self, other: Self) -> Self { both!(vminq_f32, self, other) }
+        fn max(self, other: Self) -> Self { both!(vmaxq_f32, self, other) }
         fn less_than(self, other: Self) -> Self { both!(vcltq_f32, self, other) }
 
         fn and(self, other: Self) -> Self { both!(vandq_u32, self, other) }

@@ -103,10 +103,10 @@ proptest! {
     #[test]
     fn any_guide(
         element in prop::sample::select(&SOURCES),
-        width in prop::sample::select(&[12, 16, 48, 64, 96, 128, 256]),
+        width in prop::sample::select(&[12, 16, 48, 64, 96, 128, 256, 512]),
         exponent in prop_oneof![-149..56, -12..4],
         spread in 1..24,
-        noise in prop::collection::vec((-1.0f32..1.0, 0..1000), 256..5000),
+        noise in prop::collection::vec((-1.0f32..1.0, 0..1000), 512..5000),
         // At 1 the directions explain nearly all, and the shifts are at their largest.
         strength in prop::sample::select(&[0.0, 0.5, 0.999, 1.0]),
     ) {
@@ -120,6 +120,7 @@ proptest! {
         };
         let moment = Moment::new(&energy, (0..width).map(direction).collect(), 1u64 << spread);
         assert_same_under(Some(&moment), element, &values, width);
+        assert_same_under(Some(&Moment::diagonal(&energy)), element, &values, width);
     }
 }
 

@@ -1,5 +1,6 @@
 //! The few vector operations that the kernels need.
 
+use super::eight::InEights;
 use super::products::{self, Tall};
 
 /// Eight 32-bit lanes, seen as floats or as bits.
@@ -7,6 +8,9 @@ use super::products::{self, Tall};
 /// An implementation is private to its instruction set's file, whose entry points are the only
 /// code that names it. That is why its methods can be safe.
 pub(super) trait Vector: Copy {
+    /// More lanes, which only some CPUs with this instruction set have.
+    type Wider: InEights<Self>;
+
     fn splat_bits(bits: u32) -> Self;
     fn load(bytes: &[u8; 32]) -> Self;
     fn widen_bf16(bytes: &[u8; 16]) -> Self;
@@ -21,6 +25,9 @@ pub(super) trait Vector: Copy {
     fn mul_add(self, factor: Self, addend: Self) -> Self;
     /// `self * factor - subtrahend`, rounded once.
     fn mul_sub(self, factor: Self, subtrahend: Self) -> Self;
+    /// These two are for finite floats.
+    fn min(self, other: Self) -> Self;
+    fn max(self, other: Self) -> Self;
     /// All ones in the lanes where `self < other` as floats.
     fn less_than(self, other: Self) -> Self;
 
@@ -72,6 +79,12 @@ pub(super) trait Vector: Copy {
     #[inline(always)]
     fn apart_with_more_registers<Output>(kernel: impl FnOnce() -> Output) -> Output {
         Self::apart(kernel)
+    }
+
+    /// As [`Self::apart`], for a kernel that computes with [`Self::Wider`]. Without those, it is not run.
+    #[inline(always)]
+    fn apart_in_wider_lanes<Output>(_kernel: impl FnOnce() -> Output) -> Option<Output> {
+        None
     }
 
     /// See [`products::add_products`]. The number of sums is a multiple of eight.

@@ -34,6 +34,7 @@ impl Matrix {
             Family::Mx => (4, None),
             Family::Nv => (5, None),
             Family::Grouped(form) => (6, Some(form)),
+            Family::Ggml(_) => unreachable!("no kernel takes ggml's own types"),
         };
         Self {
             codes: addresses[Role::Codes],

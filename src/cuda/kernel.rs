@@ -1,6 +1,6 @@
 //! Picks the kernel for a job, and its grid. The names and sizes are those of `kernels/loadquant.cu`.
 
-use crate::format::{Element, Encoding, Family, Packing, Placement};
+use crate::format::{Element, Encoding, Family, Packing, Placement, Scheme};
 use crate::matrix::{Input, Output};
 
 /// The tuned kernels count in 32 bits, so a launch takes no more values than this, or than 128 rows have.
@@ -35,6 +35,11 @@ impl Duty {
     }
 }
 
+/// Whether the kernels read `source` and write `target`. The CPU does the rest.
+pub(crate) fn has_kernel(source: Scheme, target: Option<Scheme>) -> bool {
+    !source.family.is_ggml() && target.is_none_or(|target| !target.family.is_ggml() && target.element != Element::F32)
+}
+
 impl Kernel {
     pub fn of(input: &Input, duty: Duty) -> Self {
         Self::tuned(input, duty).unwrap_or_else(|| {
@@ -49,6 +54,7 @@ impl Kernel {
                     Family::Mx => "mxfp4",
                     Family::Nv => "nvfp4",
                     Family::Grouped(_) => "grouped",
+                    Family::Ggml(_) => unreachable!("no kernel takes ggml's own types"),
                 },
             };
             Self::looping(format!("any_{name}"), input.packing.rows * input.packing.width.div_ceil(256))

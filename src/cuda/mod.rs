@@ -25,7 +25,7 @@ use arguments::Gather;
 pub(crate) use batch::{Batch, Resident};
 use driver::Handle;
 pub(crate) use driver::current_device;
-pub(crate) use kernel::{Duty, Kernel, MOST_VALUES};
+pub(crate) use kernel::{Duty, Kernel, MOST_VALUES, has_kernel};
 pub(crate) use launch::StoredScale;
 use modules::Modules;
 pub use probe::probe;

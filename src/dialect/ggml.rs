@@ -1,30 +1,131 @@
-//! ggml's blocks. A weight becomes U8 `[rows, bytes per row]`, ready to be a `GGML_TYPE_NVFP4` or
-//! `GGML_TYPE_MXFP4` tensor. NVFP4's tensor scale is `<layer>.scale`, which multiplies the product.
+//! ggml's blocks. A weight becomes U8, with a row's bytes as its last size: the `data` of a ggml tensor. Shapes cannot tell
+//! the types apart, so the metadata has a record for each. NVFP4's tensor scale is `<layer>.scale`.
 
 use safetensors::Dtype;
 
-use super::{Entries, Entry, Layer, Misfit, sibling};
-use crate::format::{Format, Layout, Placement, Role};
-use crate::table::TensorInfo;
+use super::{Convention, Entries, Entry, Layer, Misfit, Quantized, Readable, State, Tool, rows_and_width, sibling};
+use crate::format::{BlockSize, BlockType, Element, Family, Format, Layout, Packing, Placement, Role, Scheme};
+use crate::table::{Metadata, Table, TensorInfo};
+
+const RECORD_PREFIX: &str = "loadquant.ggml.";
+
+pub(super) const FORMATS: &[Format] =
+    &[Format::Q8_0, Format::Q6K, Format::Q5K, Format::Q4K, Format::Q4_0, Format::Nvfp4, Format::Mxfp4];
 
 pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
-    let packing = layer.packing(Layout { placement: Placement::Inline, ..Layout::PLAIN });
-    let mut entries = Entries::new(packing, Entry::new(layer.key, Dtype::U8, [packing.rows, packing.row_bytes()]));
+    let placement = if layer.format.is_ggmls() { Placement::Plain } else { Placement::Inline };
+    let packing = layer.packing(Layout { placement, ..Layout::PLAIN });
+    let shape = [&layer.shape[..layer.shape.len() - 1], &[packing.row_bytes()]].concat();
+    let mut entries = Entries::new(packing, Entry::new(layer.key, Dtype::U8, shape));
     if layer.format == Format::Nvfp4 {
         // ggml packs four blocks of 16 together.
         layer.require_width(64)?;
-        entries.side_planes.push((Role::TensorScale, Entry::new(sibling(layer.key, "scale"), Dtype::F32, [1])));
+        if !layer.key.ends_with(".weight") {
+            return Err(Misfit::NotMatrixIn(super::Dialect::Ggml));
+        }
+        let count = if layer.is_bank { layer.shape[0] } else { 1 };
+        entries.side_planes.push((Role::TensorScale, Entry::new(sibling(layer.key, "scale"), Dtype::F32, [count])));
     }
     Ok(entries)
 }
 
-/// Whether a weight and its `scale` are entries that we write. These blocks are never read back,
-/// but a second call must get past them.
+/// The types that take a layer whose width does not fit `format`. None has fewer bits.
+pub(crate) fn next_types(format: Format) -> &'static [Format] {
+    match format {
+        Format::Q4K => &[Format::Q4_0, Format::Q8_0],
+        Format::Q5K | Format::Q6K => &[Format::Q8_0],
+        _ => &[],
+    }
+}
+
+/// What a record says: `q4_k`; or `q4_k 640x640`, if the values have another shape than their blocks are stored in.
+pub(crate) struct Record {
+    pub size: BlockSize,
+    /// That of the values.
+    pub shape: Vec<usize>,
+}
+
+impl Record {
+    pub fn key(tensor: &str) -> String {
+        [RECORD_PREFIX, tensor].concat()
+    }
+
+    pub fn is_key(key: &str) -> bool {
+        key.starts_with(RECORD_PREFIX)
+    }
+
+    /// The shape of the values in the blocks `info`, if it has whole ones.
+    fn stored_shape(size: BlockSize, info: &TensorInfo) -> Option<Vec<usize>> {
+        let (bytes, rows) = info.shape().split_last().filter(|(bytes, _)| bytes.is_multiple_of(size.bytes))?;
+        Some([rows, &[bytes / size.bytes * size.values]].concat())
+    }
+
+    pub fn text(&self, info: &TensorInfo) -> String {
+        match Self::stored_shape(self.size, info).as_ref() == Some(&self.shape) {
+            true => self.size.name.to_owned(),
+            false => {
+                format!("{} {}", self.size.name, self.shape.iter().map(usize::to_string).collect::<Vec<_>>().join("x"))
+            }
+        }
+    }
+
+    /// The record of `info`, if it is U8 and has one; or why that cannot be right.
+    pub fn of(metadata: &Metadata, info: &TensorInfo) -> Option<Result<Self, String>> {
+        let text = (info.dtype() == Dtype::U8).then(|| metadata.get(&Self::key(info.name())))??;
+        let read = || {
+            let (name, sizes) = text.split_once(' ').map_or((&**text, None), |(name, sizes)| (name, Some(sizes)));
+            let size = BlockSize::all().find(|size| size.name == name)?;
+            let stored = Self::stored_shape(size, info)?;
+            let parse = |sizes: &str| sizes.split('x').map(|size| size.parse().ok()).collect::<Option<Vec<usize>>>();
+            let shape = sizes.map_or(Some(stored.clone()), parse)?;
+            let count = TensorInfo::new("", Dtype::U8, shape.clone()).ok()?.elements();
+            (count == stored.iter().product::<usize>()).then_some(Self { size, shape })
+        };
+        Some(read().ok_or_else(|| format!("the metadata calls it '{text:.80}', which does not fit its bytes")))
+    }
+
+    pub fn state(self, table: &Table, key: &str) -> Result<State, String> {
+        let Some(block_type) = self.size.decodable().filter(|_| !self.shape.contains(&0)) else {
+            return Ok(State::Foreign(Tool::GgmlType(self.size.name)));
+        };
+        let (rows, width) = match rows_and_width(&self.shape) {
+            (rows, width) if width.is_multiple_of(self.size.values) => (rows, width),
+            // Its blocks run across the ends of its rows.
+            (rows, width) => (rows * width / self.size.values, self.size.values),
+        };
+        let scheme = Scheme { element: Element::I8, family: Family::Ggml(block_type), rotation: 1 };
+        let mut readable = Readable {
+            packing: Packing { scheme, layout: Layout::PLAIN, rows, width },
+            shape: self.shape[..].into(),
+            is_bank: false,
+            side_planes: Vec::new(),
+            column_scales: None,
+            reciprocal: false,
+        };
+        if let Some(scale) = table.info(&sibling(key, "scale")).filter(|_| block_type == BlockType::Nvfp4) {
+            match (scale.dtype(), scale.elements(), &self.shape[..]) {
+                (Dtype::F32, 1, _) => {}
+                (Dtype::F32, count, &[experts, _, columns]) if (count, width) == (experts, columns) => {
+                    readable = readable.into_bank();
+                }
+                _ => return Err(format!("'{}' must be one F32, or one for each expert", scale.name())),
+            }
+            readable.add_plane(Role::TensorScale, scale.name());
+        }
+        Ok(Quantized { readable, convention: Convention::Ggml(self.size.name) }.into())
+    }
+}
+
+/// Whether a weight and its `scale` may be entries that we write. Without their record they are never read back, but a
+/// second call must get past them.
 pub(crate) fn is_ggml_blocks(weight: &TensorInfo, scale: Option<&TensorInfo>) -> bool {
-    let block_bytes = match scale.map(TensorInfo::shape) {
-        None => 17,
-        Some([1]) => 36,
+    let has_scale = match scale.map(TensorInfo::shape) {
+        None => false,
+        Some(&[count]) if count == 1 || weight.shape().first() == Some(&count) => true,
         Some(_) => return false,
     };
-    weight.dtype() == Dtype::U8 && matches!(weight.shape(), [_, bytes] if bytes % block_bytes == 0)
+    let is_written = |size: &BlockSize| FORMATS.iter().any(|format| format.name() == size.name);
+    let mut sizes = BlockSize::all().filter(is_written).filter(|size| has_scale == (size.name == Format::Nvfp4.name()));
+    weight.dtype() == Dtype::U8
+        && matches!(weight.shape(), [_, bytes] | [_, _, bytes] if sizes.any(|size| bytes % size.bytes == 0))
 }

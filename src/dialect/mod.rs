@@ -30,7 +30,7 @@ pub(crate) use engine::{LAYOUTS_KEY, declared_layouts, layouts_text, read as rea
 pub(crate) use engine_config::{Declared, modelopt_file};
 pub(crate) use float_scales::Reach;
 pub(crate) use fused::{bank_of, fused_group, scale_group};
-pub(crate) use ggml::is_ggml_blocks;
+pub(crate) use ggml::{Record, is_ggml_blocks, next_types};
 pub(crate) use layer_names::{LayerNames, Place};
 pub(crate) use markers::Markers;
 pub(crate) use source_config::SourceConfig;
@@ -47,7 +47,7 @@ named_enum! {
         CompressedTensors = "compressed-tensors",
         /// NVIDIA Model Optimizer's export, for TensorRT-LLM, vLLM and SGLang.
         Modelopt = "modelopt",
-        /// ggml's blocks, in memory.
+        /// ggml's blocks, in memory or in a GGUF file.
         Ggml = "ggml",
     }
 }
@@ -60,7 +60,7 @@ impl Dialect {
             Self::Comfy => &comfy::FORMATS,
             Self::ComfyLegacy => &[Fp8],
             Self::CompressedTensors | Self::Modelopt => &[Fp8Channel, Fp8Block, Mxfp8, Nvfp4, Mxfp4, Int8],
-            Self::Ggml => &[Nvfp4, Mxfp4],
+            Self::Ggml => ggml::FORMATS,
         }
     }
 
@@ -76,7 +76,8 @@ impl Dialect {
             Self::Comfy => &[Mxfp8, Int8Convrot, Nvfp4, Int4Convrot],
             Self::CompressedTensors => &[Mxfp8, Fp8Channel, Int8],
             Self::Modelopt => &[Mxfp8, Fp8Channel],
-            Self::ComfyLegacy | Self::Ggml => self.formats(),
+            Self::ComfyLegacy => self.formats(),
+            Self::Ggml => &[Nvfp4, Mxfp4],
         }
     }
 
@@ -118,6 +119,7 @@ impl Dialect {
     pub(crate) fn can_hold(self, state: &State, format: Option<Format>) -> bool {
         match (state, state.dialect()) {
             (State::Plain, _) => true,
+            (State::Quantized(_), Some(Self::Ggml)) => self == Self::Ggml,
             (_, Some(theirs)) if self.is_comfy() => theirs.is_comfy() || theirs == Self::Ggml,
             (State::Quantized(layer), Some(theirs)) => theirs == self && layer.format() == format,
             (State::Quantized(layer), None) => match layer.convention {
@@ -138,7 +140,8 @@ impl Dialect {
             return Ok(Entries::new(layer.packing(Layout::PLAIN), codes));
         }
         layer.require_width(layer.format.traits().width_multiple)?;
-        if !self.is_comfy() && (layer.shape.len() != 2 || !layer.key.ends_with(".weight")) {
+        let is_ggml_bank = self == Self::Ggml && layer.is_bank;
+        if !self.is_comfy() && !is_ggml_bank && (layer.shape.len() != 2 || !layer.key.ends_with(".weight")) {
             return Err(if layer.is_bank && self.has_config() { Misfit::Bank } else { Misfit::NotMatrixIn(self) });
         }
         match self {
@@ -152,7 +155,7 @@ impl Dialect {
 
 /// Whether the dialects keep their own records under this metadata key.
 pub(crate) fn is_reserved(metadata_key: &str) -> bool {
-    [HEADER_MARKERS, LAYOUTS_KEY].contains(&metadata_key)
+    [HEADER_MARKERS, LAYOUTS_KEY].contains(&metadata_key) || Record::is_key(metadata_key)
 }
 
 /// The module that a key belongs to: `a.b` for `a.b.weight`.
@@ -242,6 +245,27 @@ pub(crate) enum Misfit {
     Bank,
     RotatedBank,
     LegacyBank,
+    /// A source in ggml's blocks, which run across the ends of its rows.
+    Reshaped,
+}
+
+impl Misfit {
+    pub fn explain(self, format: Format) -> String {
+        match self {
+            Self::Width { width, multiple } => {
+                format!("its width, {width}, is not divisible by {multiple}, as {format} needs")
+            }
+            Self::Height { height, multiple } => format!("its height, {height}, is not divisible by {multiple}"),
+            Self::NotMatrixIn(dialect) => format!("the {dialect} dialect takes 2-D weights only"),
+            Self::NotLinear => format!("it is not a linear layer's matrix, so only fp8 fits it, not {format}"),
+            Self::Bank => {
+                "it is a 3-D bank of experts, and the engines are not known to load this model_type's quantized".into()
+            }
+            Self::RotatedBank => "ComfyUI loads a rotated expert bank, but multiplies it wrongly".into(),
+            Self::LegacyBank => "the comfy-legacy dialect has no expert banks".into(),
+            Self::Reshaped => "its blocks run across the ends of its rows, so it can only be dequantized".into(),
+        }
+    }
 }
 
 /// An entry to write.

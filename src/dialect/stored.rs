@@ -40,6 +40,11 @@ impl State {
         matches!(self, Self::Plain | Self::Quantized(_))
     }
 
+    /// Whether it is in ggml's blocks, of a type that the metadata names.
+    pub fn is_recorded_ggml(&self) -> bool {
+        self.dialect() == Some(Dialect::Ggml) && !matches!(self, Self::Foreign(Tool::Ggml))
+    }
+
     /// The dialect whose consumers load it as it is, if it belongs to one.
     pub fn dialect(&self) -> Option<Dialect> {
         match self {
@@ -47,7 +52,7 @@ impl State {
             Self::Foreign(Tool::Marker(_)) | Self::Unexplained(Evidence::BesideMarked(_) | Evidence::NoCodebook) => {
                 Some(Dialect::Comfy)
             }
-            Self::Foreign(Tool::Ggml) => Some(Dialect::Ggml),
+            Self::Foreign(Tool::Ggml | Tool::GgmlType(_)) => Some(Dialect::Ggml),
             Self::Plain | Self::Foreign(_) | Self::Unexplained(_) => None,
         }
     }
@@ -102,6 +107,11 @@ impl Readable {
         Self { is_bank: true, packing: self.packing.with_rows(self.shape[1]), ..self }
     }
 
+    /// Whether it is in ggml's blocks, none of which runs across the end of a row.
+    pub fn has_whole_ggml_rows(&self) -> bool {
+        self.packing.scheme.family.is_ggml() && self.shape.last() == Some(&self.packing.width)
+    }
+
     pub fn experts(&self) -> usize {
         if self.is_bank { self.shape[0] } else { 1 }
     }
@@ -144,6 +154,8 @@ pub(crate) enum Convention {
     Engine(Dialect),
     /// Another tool's names for FP8 codes and their scales.
     Tool(Tool),
+    /// The record of its type, by ggml's name.
+    Ggml(&'static str),
 }
 
 #[derive(Debug)]
@@ -166,6 +178,7 @@ impl Quantized {
             Convention::Marked(_) => Some(Dialect::Comfy),
             Convention::Legacy { .. } => Some(Dialect::ComfyLegacy),
             Convention::Engine(dialect) => Some(dialect),
+            Convention::Ggml(_) => Some(Dialect::Ggml),
             Convention::Cast | Convention::Unmarked(_) | Convention::Tool(_) => None,
         }
     }
@@ -176,7 +189,7 @@ impl Quantized {
             Convention::Marked(Marking { format, .. })
             | Convention::Unmarked(format)
             | Convention::Legacy { format, .. } => Some(format),
-            Convention::Cast | Convention::Engine(_) | Convention::Tool(_) => None,
+            Convention::Cast | Convention::Engine(_) | Convention::Tool(_) | Convention::Ggml(_) => None,
         }
     }
 
@@ -211,7 +224,7 @@ impl Quantized {
         match &self.convention {
             Convention::Marked(_) | Convention::Unmarked(_) => Some(sibling(key, MARKER)),
             Convention::Legacy { flag, .. } => flag.clone(),
-            Convention::Cast | Convention::Engine(_) | Convention::Tool(_) => None,
+            Convention::Cast | Convention::Engine(_) | Convention::Tool(_) | Convention::Ggml(_) => None,
         }
     }
 }
@@ -219,6 +232,7 @@ impl Quantized {
 impl fmt::Display for Quantized {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.format().filter(|format| !format.is_float()), &self.convention) {
+            (_, Convention::Ggml(name)) => f.write_str(name),
             (None, _) => f.write_str("fp8 stored as floats"),
             (Some(format), Convention::Tool(tool)) => write!(f, "{format} ({tool})"),
             (Some(format), _) => write!(f, "{format}"),
@@ -234,7 +248,10 @@ pub(crate) enum Tool {
     BitsandbytesFp4,
     BitsandbytesNf4,
     ColumnScaledBank,
+    /// With no record of their type.
     Ggml,
+    /// A type that is not decoded.
+    GgmlType(&'static str),
     GptOss,
     Gptq,
     Mlx,
@@ -258,6 +275,7 @@ impl fmt::Display for Tool {
             Self::BitsandbytesNf4 => "bitsandbytes NF4",
             Self::ColumnScaledBank => "column scales",
             Self::Ggml => "ggml's blocks",
+            Self::GgmlType(name) => name,
             Self::GptOss => "gpt-oss MXFP4",
             Self::Gptq => "GPTQ",
             Self::Mlx => "MLX",

@@ -36,6 +36,11 @@ const DTYPES: [(lq_dtype, Dtype); 22] = [
     (LQ_DTYPE_F8_E5M2FNUZ, Dtype::F8_E5M2FNUZ),
 ];
 
+pub(super) fn dtype_of(number: lq_dtype) -> Result<Dtype> {
+    let known = DTYPES.iter().find(|(known, _)| *known == number);
+    known.map(|&(_, dtype)| dtype).ok_or_else(|| error!(InvalidTensor, "unknown dtype {number}"))
+}
+
 /// Validates an array of entries. `is_output` says that their data is there to be written.
 ///
 /// Safety: the entries' pointers are null or as `lq_entry` describes, and their data outlives
@@ -53,9 +58,7 @@ pub(super) unsafe fn import_all(entries: &[lq_entry], is_output: bool) -> Result
 
 /// Safety: as for [`import_all`].
 unsafe fn import(name: &str, entry: &lq_entry, is_output: bool) -> Result<Tensor<'static>> {
-    let Some(&(_, dtype)) = DTYPES.iter().find(|(number, _)| *number == entry.dtype) else {
-        bail!(InvalidTensor, "unknown dtype {}", entry.dtype);
-    };
+    let dtype = dtype_of(entry.dtype)?;
     let device = match entry.device {
         LQ_DEVICE_CPU => Device::Cpu,
         LQ_DEVICE_CUDA => Device::Cuda(entry.ordinal),

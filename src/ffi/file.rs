@@ -1,4 +1,4 @@
-//! The calls that work on files. `input` is a safetensors file, a shard index, or a folder of
+//! The calls that work on files. `input` is a safetensors or GGUF file, a shard index, or a folder of
 //! shards, and paths are UTF-8.
 
 use std::ffi::c_char;
@@ -7,7 +7,7 @@ use std::path::Path;
 use super::hooks::CHooks;
 use super::*;
 
-/// Plans from the headers and markers of `input`: a safetensors file, a shard index, or a folder
+/// Plans from the headers and markers of `input`: a safetensors or GGUF file, a shard index, or a folder
 /// of shards. `options` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_plan_file(
@@ -27,6 +27,7 @@ pub unsafe extern "C" fn lq_plan_file(
 }
 
 /// Converts `input` to `output` in bounded memory. The output appears whole or not at all.
+/// It is a GGUF file if its name ends in .gguf.
 /// Having nothing to convert is an error. `options`, `hooks` and `report` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_convert_file(
@@ -81,6 +82,23 @@ pub unsafe extern "C" fn lq_model_files(
     unsafe {
         guard_new(report, "report", error, || {
             crate::file::model_files(Path::new(string(input, "input")?)).map(lq_report::new)
+        })
+    }
+}
+
+/// Reads the header of a GGUF file, for a loader that maps it. The JSON is {"tensors", "metadata"}. Each tensor has its
+/// "name", "dtype", "shape" and "offset". Blocks are U8, and have the "decoded_shape" of their values. A table of those
+/// tensors, with that metadata, can be planned and converted.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_gguf_contents(
+    input: *const c_char,
+    report: *mut *mut lq_report,
+    error: *mut *mut lq_error,
+) -> lq_status {
+    // SAFETY: the header's conventions cover every pointer.
+    unsafe {
+        guard_new(report, "report", error, || {
+            crate::file::gguf_contents(Path::new(string(input, "input")?)).map(lq_report::new)
         })
     }
 }

@@ -3,6 +3,7 @@
 
 #![allow(non_camel_case_types, missing_docs, clippy::missing_safety_doc)]
 
+mod encode;
 mod entry;
 mod error;
 mod file;
@@ -17,7 +18,7 @@ use std::ffi::{CStr, CString, c_char};
 use crate::error::{Result, bail, error};
 use crate::options::Options;
 use crate::run::Context;
-pub use {error::*, file::*, plan::*, report::*, table::*, types::*};
+pub use {encode::*, error::*, file::*, plan::*, report::*, table::*, types::*};
 
 /// Owns what is costly to make, such as CUDA modules and pinned buffers. It makes them lazily.
 /// Several threads may use one context at once.

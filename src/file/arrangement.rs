@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 
 use super::checkpoint::Checkpoint;
 use super::draft::Draft;
-use super::folder;
+use super::{folder, gguf};
 use crate::error::Result;
 use crate::matrix::shared_file::SharedFile;
 use crate::matrix::storage::Sink;
@@ -70,6 +70,22 @@ impl Arrangement {
     /// Creates the one output file, with its header.
     pub fn create_file(&mut self, draft: &mut Draft) -> Result<Vec<SharedFile>> {
         Ok(vec![self.create(draft, "", 0, (0..self.tensors.len()).collect())?])
+    }
+
+    /// Creates the one output file as a GGUF file, with its header.
+    pub fn create_gguf(&mut self, input: &Checkpoint, draft: &mut Draft) -> Result<Vec<SharedFile>> {
+        let (header, alignment) =
+            gguf::header(input, self.tensors.values().map(|tensor| &tensor.info), &self.metadata)?;
+        let mut end = header.len() as u64;
+        for tensor in self.tensors.values_mut() {
+            tensor.offset = end.next_multiple_of(alignment);
+            end = tensor.offset + tensor.info.byte_len() as u64;
+        }
+        // ggml reads the last tensor's padding too.
+        let (len, file) = (end.next_multiple_of(alignment), draft.create(Path::new(""), end)?);
+        file.write_at(0, &header)?;
+        file.write_at(len - 1, &[header.get(len as usize - 1).copied().unwrap_or(0)])?;
+        Ok(vec![file])
     }
 
     /// Creates a folder's shards, with their headers, and after them their index.

@@ -5,10 +5,12 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::config::{self, CONFIG, Config, MODELOPT_CONFIG};
+use super::gguf;
 use super::shards::{self, Shards};
 use crate::dialect::HEADER_MARKERS;
 use crate::error::{Result, bail, error};
 use crate::format::Element;
+use crate::gguf::Pairs;
 use crate::matrix::shared_file::SharedFile;
 use crate::matrix::storage::{Origin, Source};
 use crate::run::step::{Data, Operand};
@@ -28,6 +30,8 @@ pub(super) struct Checkpoint {
     pub config: Option<Config>,
     /// The config that says how an engine dialect's layers are laid out.
     pub quantization_config: Option<Value>,
+    /// All the metadata of a GGUF file.
+    pub gguf: Option<Pairs>,
 }
 
 impl Checkpoint {
@@ -50,6 +54,7 @@ impl Checkpoint {
             is_folder: is_folder || input.file_name().is_some_and(|name| name == "model.safetensors"),
             config: None,
             quantization_config: None,
+            gguf: None,
         };
         files.iter().try_for_each(|path| this.add_file(path))?;
         if let Some((path, weight_map)) = index
@@ -70,7 +75,13 @@ impl Checkpoint {
     }
 
     fn add_file(&mut self, path: &Path) -> Result<()> {
-        let (file, header) = header::open(path, self.files.len())?;
+        let (file, header) = if self.index.is_none() && gguf::lies_at(path) {
+            let (file, header, pairs) = gguf::open(path)?;
+            self.gguf = Some(pairs);
+            (file, header)
+        } else {
+            header::open(path, self.files.len())?
+        };
         self.files.push(file);
         if self.table.len() + header.tensors.len() > MAX_TENSORS {
             bail!(InvalidFile, "{}: the model has more tensors than the limit of {MAX_TENSORS}", path.display());

@@ -5,27 +5,35 @@ use std::path::Path;
 use super::belongings::Belongings;
 use super::checkpoint::Checkpoint;
 use super::destination::{Destination, names_a_file};
-use super::{shards, write};
+use super::{gguf, shards, write};
+use crate::consumer::gguf::has_llama_cpp_names;
 use crate::dialect::Dialect;
 use crate::error::{Result, bail};
+use crate::format::Format;
 use crate::memory::Device;
 use crate::options::Options;
-use crate::plan::{self, Plan, Replay};
+use crate::plan::{self, Medium, Plan, Replay};
 use crate::profile;
 use crate::report::Report;
 use crate::run::{Context, Hooks};
 
 impl Context {
-    /// Plans from the headers and markers of a safetensors file, a shard index, or a folder of shards.
+    /// Plans from the headers and markers of a safetensors or GGUF file, a shard index, or a folder of shards.
     pub fn plan_file(&self, input: &Path, options: &Options) -> Result<Report> {
         let checkpoint = Checkpoint::open(input)?;
-        let mut report = self.plan_checkpoint(&checkpoint, options, |_, _| Ok(()))?.0;
+        let mut options = options.clone();
+        // Such a model can only go to another GGUF file.
+        if checkpoint.gguf.is_some() && has_llama_cpp_names(&checkpoint.table) {
+            options.dialect.get_or_insert(Dialect::Ggml);
+        }
+        let mut report = self.plan_checkpoint(&checkpoint, &options, |_, _| Ok(()))?.0;
         report.warnings.splice(..0, part_of_a_model(input, &checkpoint));
         Ok(report)
     }
 
     /// Converts `input` to `output` in bounded memory. The output appears whole or not at all.
-    /// In an engine dialect it is a folder, unless its name ends in `.safetensors`.
+    /// In an engine dialect it is a folder, unless its name ends in `.safetensors`. One that ends in `.gguf` is a GGUF
+    /// file, in the ggml dialect.
     pub fn convert_file(
         &self,
         input: &Path,
@@ -36,6 +44,7 @@ impl Context {
         if profile::lies_at(output) {
             bail!(InvalidArgument, "{}: it is a profile, and is not replaced by a model", output.display());
         }
+        let options = &for_output(output, options)?;
         let mut checkpoint = Checkpoint::open(input)?;
         let partial = part_of_a_model(input, &checkpoint);
         let refuse_partial = |is_refused: bool| match &partial {
@@ -51,7 +60,7 @@ impl Context {
 
         let checkpoint = &checkpoint;
         let (report, (work, belongings)) = self.plan_checkpoint(checkpoint, options, |plan, steps| {
-            check_worth_writing(input, plan)?;
+            check_worth_writing(input, checkpoint, output, options, plan)?;
             let report = plan.report();
             let is_engine_model =
                 report.dialect.has_config() || (report.speed.is_none() && checkpoint.quantization_config.is_some());
@@ -85,7 +94,8 @@ impl Context {
         options.folder.get_or_insert_with(|| input.folder.clone());
         let peek = |name: &str, start, len| input.peek(name, start, len);
         let probe = once_cell::unsync::Lazy::new(|| self.probed_for(None));
-        plan::for_file(&input.table, &peek, &options, &|| &probe, run).map_err(|failure| input.locate(failure))
+        let medium = if input.gguf.is_some() { Medium::Gguf } else { Medium::Safetensors };
+        plan::for_file(&input.table, &peek, &options, &|| &probe, medium, run).map_err(|failure| input.locate(failure))
     }
 }
 
@@ -98,15 +108,33 @@ fn part_of_a_model(input: &Path, checkpoint: &Checkpoint) -> Option<String> {
     })
 }
 
-fn check_worth_writing(input: &Path, plan: &Plan) -> Result<()> {
-    let report = plan.report();
-    if report.dialect == Dialect::Ggml {
+/// The options, with the dialect that the output's name implies.
+fn for_output(output: &Path, options: &Options) -> Result<Options> {
+    let mut options = options.clone();
+    if gguf::is_named_so(output) && *options.dialect.get_or_insert(Dialect::Ggml) != Dialect::Ggml {
+        bail!(InvalidOptions, "{}: a GGUF file is in the ggml dialect; leave the dialect out", output.display());
+    }
+    Ok(options)
+}
+
+fn check_worth_writing(
+    input: &Path,
+    checkpoint: &Checkpoint,
+    output: &Path,
+    options: &Options,
+    plan: &Plan,
+) -> Result<()> {
+    let (report, writes_gguf) = (plan.report(), gguf::is_named_so(output));
+    if report.dialect == Dialect::Ggml && !writes_gguf {
         bail!(
             Unsupported,
-            "no consumer loads ggml's blocks from a safetensors file; that dialect works in memory only"
+            "{}: no consumer loads ggml's blocks from a safetensors file; name a .gguf file",
+            output.display()
         );
     }
-    if !plan.unmatched.is_empty() || !plan.has_work {
+    // The same floats in the other container are worth having.
+    let is_repacked = checkpoint.gguf.is_some() != writes_gguf && options.format.is_some_and(Format::is_float);
+    if !plan.unmatched.is_empty() || !(plan.has_work || is_repacked) {
         let reasons = if plan.unmatched.is_empty() { &report.notes } else { &plan.unmatched };
         bail!(Unsupported, "{}: nothing was written: {}", input.display(), reasons.join("; "));
     }

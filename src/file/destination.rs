@@ -24,6 +24,7 @@ pub(super) struct Destination<'a> {
 /// Whether the name says that it is one file, in any dialect.
 pub(super) fn names_a_file(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension == "safetensors" || extension == "sft")
+        || super::gguf::is_named_so(path)
 }
 
 /// Where `path` leads if it is a symbolic link, even to what is not there yet.

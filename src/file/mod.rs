@@ -1,4 +1,4 @@
-//! Safetensors files and shards, streamed.
+//! Safetensors files and shards, and GGUF files, streamed.
 
 mod arrangement;
 mod belongings;
@@ -8,10 +8,12 @@ mod convert;
 mod destination;
 mod draft;
 mod folder;
+mod gguf;
 mod inspect;
 mod model_files;
 mod shards;
 mod write;
 
+pub use gguf::{GgufContents, GgufTensor, gguf_contents};
 pub use inspect::{Inspection, inspect_file};
 pub use model_files::{ModelFiles, model_files};

@@ -118,6 +118,10 @@ fn no_weights(folder: &Path, names: &[String]) -> crate::error::Error {
         true => "it is a diffusers pipeline, whose parts are models of their own".to_owned(),
         false => format!("it holds no {EXTENSION} file"),
     };
+    if let (true, Some(name)) = (parts.is_empty(), names.iter().find(|name| super::gguf::is_named_so(Path::new(name))))
+    {
+        return error!(InvalidFile, "{shown}: it holds no {EXTENSION} file; name the GGUF file itself, such as {name}");
+    }
     match (&parts[..], names.iter().find(is_pickle)) {
         ([], None) => error!(InvalidFile, "{shown}: it holds no {EXTENSION} file"),
         ([], Some(pickle)) => {

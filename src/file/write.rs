@@ -13,6 +13,7 @@ use super::checkpoint::Checkpoint;
 use super::destination::Destination;
 use super::draft::Draft;
 use super::folder;
+use crate::dialect::Dialect;
 use crate::error::{Result, error};
 use crate::matrix::shared_file::SharedFile;
 use crate::matrix::storage::{Origin, Sink, Source};
@@ -38,6 +39,8 @@ pub(super) fn write(
     let mut draft = Draft::begin(destination, bytes.saturating_add(belongings.bytes))?;
     let mut files = if destination.is_folder {
         arrangement.create_shards(&mut draft, bytes)?
+    } else if plan.report().dialect == Dialect::Ggml {
+        arrangement.create_gguf(input, &mut draft)?
     } else {
         arrangement.create_file(&mut draft)?
     };

@@ -16,7 +16,7 @@ pub(crate) enum Element {
     I4 = 7,
 }
 
-/// A float of at most eight bits, with subnormals.
+/// A small float, with subnormals.
 #[derive(Clone, Copy)]
 pub(crate) struct Minifloat {
     pub mantissa_bits: u32,
@@ -26,6 +26,7 @@ pub(crate) struct Minifloat {
     pub largest: f32,
 }
 
+pub(crate) const HALF: Minifloat = Minifloat { mantissa_bits: 10, least_exponent: -14, sign: 0x8000, largest: 65504.0 };
 pub(crate) const E4M3: Minifloat = Minifloat { mantissa_bits: 3, least_exponent: -6, sign: 0x80, largest: 448.0 };
 pub(crate) const E5M2: Minifloat = Minifloat { mantissa_bits: 2, least_exponent: -14, sign: 0x80, largest: 57344.0 };
 pub(crate) const E2M1: Minifloat = Minifloat { mantissa_bits: 1, least_exponent: 0, sign: 0x8, largest: 6.0 };

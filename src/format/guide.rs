@@ -8,6 +8,7 @@
 
 use std::cmp::Reverse;
 
+use super::family::ggml::MOST_VALUES;
 use super::rotate::rotate;
 use super::{Family, MX_BLOCK, NonFinite, Scheme};
 
@@ -28,6 +29,7 @@ const FLOOR: f32 = 0.1;
 /// The second moment of a layer's inputs, `diag(rest) + directions · directions'`, over their mean square.
 pub(crate) struct Moment {
     rest: Vec<f32>,
+    /// Empty if only the diagonal is known.
     directions: Vec<[f32; RANK]>,
     tokens: u64,
 }
@@ -45,6 +47,13 @@ impl Moment {
         Self { rest, directions, tokens }
     }
 
+    /// From each column's mean square alone, in any unit.
+    pub fn diagonal(energy: &[f32]) -> Self {
+        let unit = mean(energy);
+        let rest = energy.iter().map(|energy| if unit > 0.0 { energy / unit } else { 0.0 }).collect();
+        Self { rest, directions: Vec::new(), tokens: u64::MAX }
+    }
+
     /// The squared length of a column's parts. Eight running sums fit a vector.
     pub fn share(direction: &[f32; RANK]) -> f32 {
         let mut sums = [0.0; 8];
@@ -57,7 +66,8 @@ impl Moment {
     /// The mean square of the product of the inputs with a row.
     pub fn output_energy(&self, row: impl Iterator<Item = f32>) -> f64 {
         let (mut diagonal, mut along) = (0.0, [0.0; RANK]);
-        for ((value, &rest), direction) in row.zip(&self.rest).zip(&self.directions) {
+        let directions = self.directions.iter().chain(std::iter::repeat(&[0.0; RANK]));
+        for ((value, &rest), direction) in row.zip(&self.rest).zip(directions) {
             diagonal += f64::from(rest) * f64::from(value).powi(2);
             along = std::array::from_fn(|number| along[number] + value * direction[number]);
         }
@@ -67,11 +77,12 @@ impl Moment {
     /// The same with a larger diagonal, since other inputs will differ from those that were recorded.
     fn damped(&self) -> Self {
         let damping = DAMPING + DAMPING_FOR_ONE_TOKEN / self.tokens as f32;
-        let mut rest: Vec<_> =
-            self.rest.iter().zip(self.energy()).map(|(rest, energy)| rest + damping * energy).collect();
-        let floor = (FLOOR * mean(&rest)).max(1e-6);
-        rest.iter_mut().for_each(|rest| *rest += floor);
-        Self { rest, directions: self.directions.clone(), ..*self }
+        let mut damped = Self { rest: self.rest.clone(), directions: self.directions.clone(), ..*self };
+        damped.directions.resize(self.rest.len(), [0.0; RANK]);
+        damped.rest = self.rest.iter().zip(damped.energy()).map(|(rest, energy)| rest + damping * energy).collect();
+        let floor = (FLOOR * mean(&damped.rest)).max(1e-6);
+        damped.rest.iter_mut().for_each(|rest| *rest += floor);
+        damped
     }
 
     fn energy(&self) -> impl Iterator<Item = f32> {
@@ -108,8 +119,10 @@ fn mean(values: &[f32]) -> f32 {
 
 /// How to round any row of one layer.
 pub(crate) struct Guide {
-    /// In the order in which they are rounded.
+    /// In the order in which they are rounded. For ggml's types there are none if only the diagonal is known.
     pub blocks: Vec<Block>,
+    /// For ggml's types: how much each column's error counts in the search for the scales.
+    pub importance: Vec<f32>,
 }
 
 pub(crate) struct Block {
@@ -132,6 +145,9 @@ impl Guide {
     /// It is inlined, so that a back end can compile it for wider vectors. That changes no bit.
     #[inline(always)]
     pub fn new(moment: &Moment, scheme: Scheme) -> Self {
+        if scheme.family.is_ggml() && moment.directions.is_empty() {
+            return Self { blocks: Vec::new(), importance: importance(moment.rest.clone()) };
+        }
         let mut moment = moment.damped();
         if scheme.rotation > 1 {
             moment = moment.rotated(scheme.rotation);
@@ -144,7 +160,16 @@ impl Guide {
             blocks.push(Block::new(&moment, columns, &mut drift_cost));
         }
         blocks.reverse();
-        Self { blocks }
+        let mut costs = vec![0.0; if scheme.family.is_ggml() { moment.rest.len() } else { 0 }];
+        for block in blocks.iter().filter(|_| scheme.family.is_ggml()) {
+            block.columns.iter().for_each(|column| costs[block.start + column.offset] = column.cost);
+        }
+        Self { blocks, importance: importance(costs) }
+    }
+
+    /// Whether a column makes up for the errors of others.
+    pub fn carries_errors(&self) -> bool {
+        !self.blocks.is_empty()
     }
 
     pub fn check_amax(amax: f32) -> Result<f32, NonFinite> {
@@ -176,6 +201,15 @@ impl Guide {
             }
         }
     }
+}
+
+/// Only the ratios within a block matter. They get a mean of 1, and a floor that keeps the least squares stable.
+fn importance(mut costs: Vec<f32>) -> Vec<f32> {
+    for block in costs.chunks_mut(MOST_VALUES) {
+        let unit = mean(block);
+        block.iter_mut().for_each(|cost| *cost = if unit > 0.0 { *cost / unit + 1e-6 } else { 1.0 });
+    }
+    costs
 }
 
 fn add_products(start: f32, factors: &[f32], values: &[f32]) -> f32 {

@@ -69,7 +69,7 @@ impl Packing {
 
     pub fn row_bytes(&self) -> usize {
         let inline = if self.layout.placement == Placement::Inline { self.blocks_per_row() } else { 0 };
-        self.width * self.scheme.bits() / 8 + inline
+        self.scheme.family.codec().row_bytes(self.scheme.element, self.width) + inline
     }
 
     pub fn blocks_per_row(&self) -> usize {
@@ -92,7 +92,7 @@ impl Packing {
             }),
             Placement::Inline => None,
         });
-        let dtype = self.scheme.element.dtype();
+        let dtype = self.scheme.family.codec().codes_dtype(self.scheme.element);
         planes.and(Role::Codes, dtype, [self.stored_rows(), self.row_bytes() / (dtype.bitsize() / 8)])
     }
 

@@ -4,6 +4,7 @@ pub(crate) mod accuracy;
 pub(crate) mod element;
 pub(crate) mod family;
 pub(crate) mod guide;
+pub(crate) mod lanes;
 pub(crate) mod layout;
 mod plane;
 pub(crate) mod reference;
@@ -18,6 +19,7 @@ use crate::error::{Error, Result, bail};
 use crate::text;
 pub(crate) use element::Element;
 pub(crate) use family::Family;
+pub(crate) use family::ggml::{BlockSize, BlockType};
 pub(crate) use family::grouped::Grouped;
 pub(crate) use family::mx::MX_BLOCK;
 pub(crate) use family::nv::NV_BLOCK;
@@ -63,6 +65,18 @@ pub enum Format {
     W5a8,
     /// As `W4a8`, with 3-bit codes for the levels of a codebook.
     W3a8,
+    /// ggml's 8-bit integers, with a scale per 32 values.
+    Q8_0,
+    /// ggml's 6-bit K-quant, with a scale per 16 values.
+    Q6K,
+    /// ggml's 5-bit K-quant, with a scale and an offset per 32 values.
+    Q5K,
+    /// ggml's 4-bit K-quant, with a scale and an offset per 32 values.
+    Q4K,
+    /// ggml's 4-bit integers, with a scale per 32 values.
+    Q4_0,
+    /// Dequantizes to F32.
+    F32,
 }
 
 /// One row of the format table.
@@ -88,6 +102,9 @@ const TABLE: &[Traits] = &{
     const fn grouped(format: F, name: &'static str, bits: u8, width_multiple: usize, aliases: &'static [&'static str]) -> Traits {
         row(format, name, E::I8, S::Grouped(Grouped::written(bits)), true, width_multiple, aliases)
     }
+    const fn ggml(format: F, name: &'static str, block_type: BlockType, width_multiple: usize) -> Traits {
+        row(format, name, E::I8, S::Ggml(block_type), false, width_multiple, &[])
+    }
     [
         row(F::Fp8,         "fp8",          E::E4m3, S::Tensor,   false, 1,   &["fp8-e4m3", "fp8-e4m3fn", "float8-e4m3fn", "e4m3", "fp8-scaled"]),
         row(F::Fp8E5m2,     "fp8-e5m2",     E::E5m2, S::Tensor,   false, 1,   &["float8-e5m2", "e5m2"]),
@@ -103,8 +120,14 @@ const TABLE: &[Traits] = &{
         grouped(F::W6a8,    "w6a8",         6, 32, &["w6a8-int8"]),
         grouped(F::W5a8,    "w5a8",         5, 64, &["w5a8-int8"]),
         grouped(F::W3a8,    "w3a8",         3, 64, &["w3a8-int8"]),
+        ggml(F::Q8_0,       "q8_0",         BlockType::Q8_0, 32),
+        ggml(F::Q6K,        "q6_k",         BlockType::Q6K,  256),
+        ggml(F::Q5K,        "q5_k",         BlockType::Q5K,  256),
+        ggml(F::Q4K,        "q4_k",         BlockType::Q4K,  256),
+        ggml(F::Q4_0,       "q4_0",         BlockType::Q4_0, 32),
         row(F::Bf16,        "bf16",         E::Bf16, S::Unscaled, false, 1,   &["bfloat16"]),
         row(F::F16,         "f16",          E::F16,  S::Unscaled, false, 1,   &["fp16", "float16", "half"]),
+        row(F::F32,         "f32",          E::F32,  S::Unscaled, false, 1,   &["fp32", "float32"]),
     ]
 };
 
@@ -129,6 +152,11 @@ impl Format {
         self.traits().family == Family::Unscaled
     }
 
+    /// Whether it is one of ggml's own types, which no other dialect has.
+    pub(crate) fn is_ggmls(self) -> bool {
+        self.traits().family.is_ggml()
+    }
+
     pub(crate) fn traits(self) -> &'static Traits {
         TABLE.iter().find(|row| row.format == self).expect("every format has a row")
     }
@@ -151,11 +179,20 @@ impl FromStr for Format {
     type Err = Error;
 
     fn from_str(name: &str) -> Result<Self> {
+        // `lq_encode` parses a name in every call.
+        if let Some(row) = TABLE.iter().find(|row| row.name.eq_ignore_ascii_case(name)) {
+            return Ok(row.format);
+        }
         let folded = text::fold(name);
         // The likeliest spelling would be another format.
         match folded.as_str() {
             "w8a8" => bail!(InvalidOptions, "'{name}' names no one format; choose int8-convrot, int8, fp8 or mxfp8"),
             "w4a4" => bail!(InvalidOptions, "'{name}' names no one format; choose nvfp4 or int4-convrot"),
+            "q4km" | "q4ks" | "q5km" | "q5ks" => bail!(
+                InvalidOptions,
+                "'{name}' is llama.cpp's name for a mix of types; choose q{}_k, or for a mix add the recipe llama-cpp-mixed",
+                &folded[1..2]
+            ),
             _ => {}
         }
         let is_alias = |row: &&Traits| row.aliases.iter().any(|alias| text::fold(alias) == folded);

@@ -1,6 +1,6 @@
 //! How codes become values, and what decides the codes.
 
-use super::{Element, Family, Format};
+use super::{Element, Family, Format, Packing};
 use crate::error::{Error, error};
 
 /// How stored codes become values. It covers more than [`Format`] does, because other
@@ -24,6 +24,11 @@ impl Scheme {
         self.element.bits() >= 16
     }
 
+    /// Whether it is FP8 under a float scale.
+    pub fn is_scaled_fp8(self) -> bool {
+        matches!(self.element, Element::E4m3 | Element::E5m2) && self.family != Family::Mx
+    }
+
     /// Bits per weight, not counting scales.
     pub fn bits(self) -> usize {
         self.family.codec().code_bits(self.element)
@@ -31,6 +36,9 @@ impl Scheme {
 
     /// The format that describes this scheme best.
     pub fn format(self) -> Option<Format> {
+        if let Family::Ggml(block_type) = self.family {
+            return Format::all().find(|format| format.name() == block_type.size().name);
+        }
         let is_alike = |format: &Format| {
             let row = format.traits();
             (row.element, format.bits(), row.rotated) == (self.element, self.bits(), self.rotation > 1)
@@ -41,7 +49,7 @@ impl Scheme {
 
     /// Refuses a magnitude that is not finite, or that would decode to infinity.
     pub fn check_amax(self, amax: f32) -> Result<f32, NonFinite> {
-        if amax < self.family.codec().limit(self.element) { Ok(amax) } else { Err(NonFinite) }
+        NonFinite::check_below(amax, self.family.codec().limit(self.element))
     }
 }
 
@@ -69,6 +77,17 @@ impl Encoding {
         Self { scheme, width, even_high: false, search: false, top, least_scale: 0.0, tensor_scale: 1.0 }
     }
 
+    /// The same for a conversion, with no scale too small for its loader.
+    pub fn between(source: Scheme, target: &Packing, stores_reciprocal: bool) -> Self {
+        let least_scale = match target.scheme.is_scaled_fp8() {
+            // A loader that computes in F16 must be able to invert the scale.
+            true if source.element == Element::F16 => 1.0 / Element::F16.largest(),
+            false if stores_reciprocal => f32::MIN_POSITIVE,
+            _ => 0.0,
+        };
+        Self { least_scale, ..Self::new(target.scheme, target.width) }
+    }
+
     /// The float scale of a tensor, row or tile whose largest magnitude is `amax`.
     #[inline]
     pub fn scale_for(&self, amax: f32) -> f32 {
@@ -86,6 +105,11 @@ impl Encoding {
 pub(crate) struct NonFinite;
 
 impl NonFinite {
+    #[inline]
+    pub fn check_below(amax: f32, limit: f32) -> Result<f32, Self> {
+        if amax < limit { Ok(amax) } else { Err(Self) }
+    }
+
     #[inline]
     pub fn check(amax: f32) -> Result<f32, Self> {
         if amax.is_finite() { Ok(amax) } else { Err(Self) }

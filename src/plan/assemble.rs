@@ -8,10 +8,10 @@ use super::decision::{Conversion, Decision, quantizations};
 use super::edits::Edits;
 use super::explain::flags_all_layers;
 use super::request::Request;
-use super::{Medium, Step, housekeeping};
-use crate::dialect::{self, Convention, Dialect, Entries, LAYOUTS_KEY, Tool, layer_of, sibling};
+use super::{Step, housekeeping};
+use crate::dialect::{self, Convention, Dialect, Entries, LAYOUTS_KEY, Record, Tool, layer_of, sibling};
 use crate::error::{Result, error};
-use crate::format::{Element, Encoding, Family, Format};
+use crate::format::{Encoding, Format};
 use crate::memory::Device;
 use crate::options::Scales;
 
@@ -22,12 +22,11 @@ pub(super) fn assemble<'a>(
     request: &'a Request<'a>,
     edits: &Edits<'a>,
     decisions: &[Decision<'a>],
-    medium: Medium,
     visit: Visit,
 ) -> Result<()> {
     let members = group_members(request, decisions);
     let groups = || members.chunk_by(|a, b| a.group == b.group);
-    let before = housekeeping::steps(request, edits, decisions, medium)?;
+    let before = housekeeping::steps(request, edits, decisions)?;
     let (count, layouts) = (before.len() + groups().count(), Layouts::new(request, decisions));
     let (mut number, mut bytes_before) = (0, 0u64);
     let mut emit = |mut step: Step| {
@@ -99,24 +98,28 @@ fn layer_step<'a>(request: &Request, group: impl Iterator<Item = Conversion<'a>>
             }
         }
         retire_companions(request, conversion, step);
+        record_blocks(request, conversion, step);
     }
     Ok(started.unwrap_or_default())
 }
 
 fn encoding(request: &Request, Conversion { taken, .. }: Conversion, entries: &Entries) -> Encoding {
-    let scheme = entries.packing.scheme;
-    let search = request.options.scales != Some(Scales::Absmax);
-    let mut encoding = Encoding { search, ..Encoding::new(scheme, entries.packing.width) };
-    if matches!(scheme.element, Element::E4m3 | Element::E5m2) && scheme.family != Family::Mx {
-        encoding.top = taken.rule.and_then(|(_, rule)| rule.top).map_or(encoding.top, |top| top.min(encoding.top));
-        if taken.source.packing.scheme.element == Element::F16 {
-            // A loader that computes in F16 must be able to invert the scale.
-            encoding.least_scale = 1.0 / Element::F16.largest();
-        }
-    } else if entries.reciprocal {
-        encoding.least_scale = f32::MIN_POSITIVE;
+    let mut encoding = Encoding::between(taken.source.packing.scheme, &entries.packing, entries.reciprocal);
+    encoding.search = request.options.scales != Some(Scales::Absmax);
+    if let Some(top) = taken.rule.and_then(|(_, rule)| rule.top).filter(|_| encoding.scheme.is_scaled_fp8()) {
+        encoding.top = top.min(encoding.top);
     }
     encoding
+}
+
+/// Keeps the metadata's record of ggml's blocks true.
+fn record_blocks(request: &Request, Conversion { weight, format, .. }: Conversion, step: &mut Step) {
+    let (old, new) = (Record::key(weight.key), Record::key(&weight.new_key));
+    let is_recorded = request.dialect == Dialect::Ggml && !format.is_float();
+    if request.table.metadata.contains_key(&old) && !(is_recorded && old == new) {
+        step.metadata.push((old, None));
+    }
+    step.metadata.extend(is_recorded.then(|| (new, Some(format.name().to_owned()))));
 }
 
 /// Removes what described the weight as it was.

@@ -9,7 +9,9 @@ use crate::format::Format;
 
 pub(super) fn assign<'a>(request: &Request, ladder: &Ladder, selected: Vec<Selected<'a>>) -> Vec<Decision<'a>> {
     let decide = |Selected { weight, verdict }: Selected<'a>| {
-        let (outcome, reason) = match (verdict, ladder.rungs.first()) {
+        let own =
+            verdict.as_ref().ok().and_then(|taken| taken.rule?.1.format).map(|format| Rung::fixed(request, format));
+        let (outcome, reason) = match (verdict, ladder.rungs.first().or(own.as_ref())) {
             (Err(reason), _) => (Outcome::Left, reason),
             (Ok(taken), _) if taken.is_token_table => (Outcome::Spared(taken), Reason::RoomInBudget),
             (Ok(taken), None) => (Outcome::Spared(taken), Reason::NoFormat),
@@ -37,6 +39,8 @@ pub(super) fn choose<'a>(
     weight: &Weight<'a>,
     taken: &Taken,
 ) -> Result<Choice<'a>, Reason<'a>> {
+    let own = taken.rule.map_or(Ok(None), |(_, rule)| rung.under(request, rule))?;
+    let rung = own.as_ref().unwrap_or(rung);
     let size_in = |format: Format, must_be_fast: bool| {
         let conversion = Conversion { weight, taken, format };
         let bytes = conversion.entries(request)?.byte_len();
@@ -53,13 +57,17 @@ pub(super) fn choose<'a>(
                 None if weight.state.is_plain() => Reason::Taken,
                 None => Reason::Decoded(weight.state),
             };
-            return Ok(Choice { format: rung.format, bytes, reason });
+            let format = request.stored_format(&weight.new_key, &taken.source.shape, rung.format);
+            return Ok(Choice { format, bytes, reason });
         }
         Err(reason @ Reason::HasFormat(_)) => return Err(reason),
         Err(cause) => Box::new(cause),
     };
     // A released caller may have no kernel for a further format, so it must have listed it.
-    let is_allowed = |format| !rung.is_fixed && request.options.lists(format);
+    let is_allowed = |format: Format| match format.is_ggmls() {
+        true => request.options.loadable.is_none() || request.options.lists(format),
+        false => !rung.is_fixed && request.options.lists(format),
+    };
     let mut remedy = None;
     for &format in &rung.others {
         match size_in(format, true) {

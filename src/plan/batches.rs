@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use super::{Job, Plan, Step};
+use crate::cuda;
 use crate::memory::Device;
 
 /// All of a batch's outputs exist beside its sources. At an H100's rate, a wait costs a few percent of this many bytes.
@@ -51,6 +52,11 @@ impl Job {
     pub fn is_self_contained(&self) -> bool {
         let source = &self.source;
         let is_plain = source.packing.scheme.is_float() && source.side_planes.is_empty();
-        is_plain && source.column_scales.is_empty() && self.input_stats.is_none() && self.piece.is_none()
+        is_plain && source.column_scales.is_empty() && self.has_gpu_kernel() && self.piece.is_none()
+    }
+
+    /// There is none for guided rounding.
+    pub fn has_gpu_kernel(&self) -> bool {
+        self.input_stats.is_none() && cuda::has_kernel(self.source.packing.scheme, Some(self.encoding.scheme))
     }
 }

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use super::reason::Reason;
 use super::request::Request;
 use crate::consumer::{self, KernelNeed, ShapeRead};
-use crate::dialect::{Convention, Cut, Entries, Layer, Quantized, Readable, State, Tool, sibling};
-use crate::format::{Element, Family, Format};
+use crate::dialect::{Convention, Cut, Entries, Layer, Misfit, Quantized, Readable, State, Tool, sibling};
+use crate::format::{Element, Family, Format, Packing};
 use crate::profile::InputStats;
 use crate::recipe::Rule;
 use crate::survey;
@@ -131,15 +131,21 @@ impl<'a> Conversion<'a> {
             input_scale: self.recipes_input_scale(),
             input_reach: self.input_reach(request),
         };
-        let entries = request.dialect.entries(&layer).map_err(|misfit| Reason::Misfit(format, misfit))?;
+        let mut entries = request.dialect.entries(&layer).map_err(|misfit| Reason::Misfit(format, misfit))?;
+        let Packing { scheme: source, rows, width, .. } = taken.source.packing;
+        if source.family.is_ggml() && width != entries.packing.width {
+            // Floats are the same bytes in rows of any width.
+            entries.packing = Packing { rows, width, ..entries.packing };
+            format.is_float().then_some(()).ok_or(Reason::Misfit(format, Misfit::Reshaped))?;
+        }
         let is_padded = entries.packing.stored_rows() != entries.packing.rows;
         let ShapeRead { columns, rows } = taken.shape_read;
         if (columns && format.bits() < 8) || ((columns || rows) && is_padded) {
             return Err(Reason::ShapeIsRead(format));
         }
         // Encoding a layer again in the format that it has would only add error.
-        let source = taken.source.packing.scheme;
-        let same_family = discriminant(&source.family) == discriminant(&entries.packing.scheme.family);
+        let same_family =
+            source.family.is_ggml() || discriminant(&source.family) == discriminant(&entries.packing.scheme.family);
         let marked = weight.state.quantized().and_then(Quantized::marked_format);
         let is_marked_so = marked.is_none_or(|marked| marked.bits() == format.bits());
         let same_numbers = source.format() == Some(format) && same_family && is_marked_so;
@@ -184,15 +190,21 @@ impl<'a> Conversion<'a> {
 
     /// What the profile has recorded of its inputs. A token table has none, though it may be a head's weight too.
     pub fn input_stats<'r>(self, request: &'r Request) -> Option<&'r Arc<InputStats>> {
-        let is_layer = self.taken.source.shape.len() == 2 && !self.taken.is_token_table && !self.format.is_float();
-        request.profile.as_ref().filter(|_| is_layer)?.entry(&self.weight.new_key)
+        let is_layer = !self.taken.is_token_table && !self.format.is_float();
+        let stats = request.profile.as_ref().filter(|_| is_layer)?.entry(&self.weight.new_key)?;
+        let fits = match self.taken.source.shape[..] {
+            [_, width] => stats.fits(1, width),
+            [experts, _, width] => self.format.is_ggmls() && stats.fits(experts, width),
+            _ => false,
+        };
+        fits.then_some(stats)
     }
 
     /// The magnitude for the scale of its input, if the profile gives it one.
     pub fn input_reach(self, request: &Request) -> Option<f32> {
         let takes_one =
             request.is_calibrated(self.format) || (self.format == Format::Fp8 && request.dialect.is_comfy());
-        self.input_stats(request).filter(|_| takes_one).map(|stats| stats.reach())
+        self.input_stats(request).filter(|_| takes_one).and_then(|stats| stats.reach())
     }
 
     pub fn recipes_input_scale(self) -> Option<f32> {

@@ -10,6 +10,7 @@ use super::request::Request;
 use crate::consumer;
 use crate::dialect::{Dialect, State};
 use crate::format::Format;
+use crate::options::Backend;
 use crate::report::{KeptQuantized, LayerReport, Report, Speed, Work};
 use crate::text;
 
@@ -109,9 +110,9 @@ pub(super) fn notes(
         )];
     }
     let mut notes = Vec::new();
-    if ladder.rungs.is_empty() {
+    if ladder.rungs.is_empty() && quantizations(decisions).next().is_none() {
         notes.push(no_format(request));
-    } else if has_no_steps {
+    } else if has_no_steps && !(request.leaves_gguf() && request.dequantizes()) {
         notes.push(nothing_to_convert(decisions));
     }
     if request.options.recipe.is_none() && request.model.recipe.name == "generic" {
@@ -131,6 +132,11 @@ pub(super) fn notes(
             "ComfyUI's LoRA node does not patch the quantized token table '{}'; merge such a LoRA first, or exclude it",
             table.weight.key
         ));
+    }
+    let is_ggmls = |layer: Conversion| layer.format.is_ggmls() || layer.taken.source.packing.scheme.family.is_ggml();
+    if request.options.backend == Some(Backend::Cuda) && decisions.iter().filter_map(Decision::conversion).any(is_ggmls)
+    {
+        notes.push("no GPU kernel reads or writes ggml's own types, so the CPU converts those layers".to_owned());
     }
     let flagged = quantizations(decisions).filter(|layer| layer.is_full_precision()).count();
     if flagged > 0 && request.dialect.is_comfy() {

@@ -9,33 +9,33 @@ use super::request::Request;
 use super::{Medium, Step};
 use crate::dialect::{self, Entry, HEADER_MARKERS, Layer, Readable};
 use crate::error::Result;
-use crate::format::{Element, Encoding};
+use crate::format::{Element, Encoding, Format, Scheme};
 use crate::memory::Device;
 use crate::table::TensorInfo;
 
-pub(super) fn steps<'a>(
-    request: &'a Request<'a>,
-    edits: &Edits<'a>,
-    decisions: &[Decision],
-    medium: Medium,
-) -> Result<Vec<Step>> {
+pub(super) fn steps<'a>(request: &'a Request<'a>, edits: &Edits<'a>, decisions: &[Decision]) -> Result<Vec<Step>> {
     let converted: HashSet<_> =
         decisions.iter().filter(|layer| layer.format().is_some()).map(|layer| layer.weight.key).collect();
     let mut renames = renames(request, edits, &converted)?;
     // A model with nothing to convert is left as it is, unless it is asked for in floats, or is a file to repair.
     let needs_repair =
         || request.dialect.is_comfy() && request.survey.quantized().any(|(_, layer)| layer.repair().is_some());
-    let has_other_work =
-        || (request.dequantizes() && !renames.is_empty()) || (medium == Medium::File && needs_repair());
+    let enters_gguf = request.enters_gguf() && request.dequantizes();
+    let has_other_work = || {
+        enters_gguf
+            || (request.dequantizes() && !renames.is_empty())
+            || (request.medium != Medium::Memory && needs_repair())
+    };
     if converted.is_empty() && !has_other_work() {
         return Ok(Vec::new());
     }
 
+    renames.metadata.extend(request.gguf_metadata().map(|(key, value)| (key.to_owned(), Some(value.to_owned()))));
     let metadata = request.model.recipe.metadata.iter();
     renames.metadata.extend(metadata.map(|(key, value)| (key.clone(), Some(value.clone()))));
     let mut steps = vec![markers(request, edits)?, renames];
     steps.retain(|step| !step.is_empty());
-    if !converted.is_empty() {
+    if !converted.is_empty() || enters_gguf {
         steps.extend(casts(request, edits, &converted)?);
     }
     Ok(steps)
@@ -68,7 +68,7 @@ fn renames<'a>(request: &'a Request<'a>, edits: &Edits<'a>, converted: &HashSet<
         let key = info.name();
         if edits.is_dropped(key) {
             step.removed.push(key.to_owned());
-        } else if edits.new_key(key) != key && is_free(request, key) && cast_from(request, info).is_none() {
+        } else if edits.new_key(key) != key && is_free(request, key) && cast_of(request, info).is_none() {
             step.renamed.push((key.to_owned(), edits.new_key(key).into_owned()));
         }
     }
@@ -85,22 +85,22 @@ fn is_free(request: &Request, key: &str) -> bool {
     request.survey.state(key).is_plain() && request.survey.stands_alone(key)
 }
 
-/// The tensor's type, if `cast_rest` applies to it where no rule converts it.
-fn cast_from(request: &Request, info: &TensorInfo) -> Option<Element> {
-    let target = request.model.recipe.cast_rest?.traits().element;
+/// The tensor's type and its new one, if `cast_rest` or the file's loader has it cast where no rule converts it.
+fn cast_of(request: &Request, info: &TensorInfo) -> Option<(Element, Format)> {
+    let cast_rest = request.model.recipe.cast_rest;
+    let element = Element::of_float(info.dtype()).filter(|_| cast_rest.is_some() || request.enters_gguf())?;
+    let own = Scheme::plain(element).format()?;
+    let target = request.stored_format(info.name(), info.shape(), cast_rest.unwrap_or(own));
     let applies = info.elements() > 0 && request.relative(info.name()).is_some() && is_free(request, info.name());
-    Element::of_float(info.dtype()).filter(|&element| element != target && applies)
+    (applies && target != own).then_some((element, target))
 }
 
 fn casts<'a>(request: &'a Request<'a>, edits: &Edits<'a>, converted: &HashSet<&str>) -> Result<Vec<Step>> {
-    let Some(format) = request.model.recipe.cast_rest else { return Ok(Vec::new()) };
     let mut steps = Vec::new();
     for info in request.table.infos().filter(|info| !converted.contains(info.name()) && !edits.is_dropped(info.name()))
     {
-        let (key, shape) = (&edits.new_key(info.name()), info.shape());
-        let layer = Layer::plain(key, format, shape);
-        let Some(element) = cast_from(request, info) else { continue };
-        if let Ok(entries) = request.dialect.entries(&layer) {
+        let Some((element, format)) = cast_of(request, info) else { continue };
+        if let Ok(entries) = request.dialect.entries(&Layer::plain(&edits.new_key(info.name()), format, info.shape())) {
             let encoding = Encoding::new(entries.packing.scheme, entries.packing.width);
             let (mut step, source) = (Step::named(info.name()), Readable::plain(info, element));
             step.add_job(request.table, info.name(), &source, entries, encoding, request.options.device)?;

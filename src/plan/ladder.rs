@@ -1,11 +1,13 @@
 //! The formats that layers may go to, from the options, the recipe and the target.
 
+use super::reason::Reason;
 use super::request::Request;
 use crate::consumer;
-use crate::dialect::Dialect;
+use crate::dialect::{self, Dialect};
 use crate::error::{Result, bail};
 use crate::format::Format;
 use crate::options::Options;
+use crate::recipe::Rule;
 use crate::text;
 
 /// These fit the widths that the preferred formats do not.
@@ -24,6 +26,7 @@ pub(super) struct Ladder {
     tables: Option<(usize, Rung)>,
 }
 
+#[derive(Clone)]
 pub(super) struct Rung {
     pub format: Format,
     /// Whether the caller or the recipe has fixed the format, so that it holds even where it is slow.
@@ -32,13 +35,39 @@ pub(super) struct Rung {
     pub others: Vec<Format>,
 }
 
+impl Rung {
+    pub fn fixed(request: &Request, format: Format) -> Self {
+        let is_other = |&other: &Format| other != format && !format.is_float() && !request.has_failed(other);
+        let others = last_resorts(request).chain(dialect::next_types(format).iter().copied());
+        Self { format, is_fixed: true, others: others.filter(is_other).collect() }
+    }
+
+    /// The rung that a rule's layers get in place of this one, if the rule has a say.
+    pub fn under(&self, request: &Request, rule: &Rule) -> Result<Option<Self>, Reason<'static>> {
+        let own = |format| Ok(Some(Self::fixed(request, format)));
+        // A released caller knows FP4 blocks alone.
+        let is_expected = |least: Format| {
+            !least.is_ggmls() || self.format.is_ggmls() || request.writes_gguf() || request.options.lists(least)
+        };
+        match (rule.format, rule.at_least) {
+            (Some(format), _) => own(format),
+            (None, Some(least)) if !is_loadable(request, least) => Err(Reason::NeedsAtLeast(least)),
+            (None, Some(least)) if least.bits() > self.format.bits() => {
+                if is_expected(least) && !request.dialect.has_config() {
+                    own(least)
+                } else {
+                    Err(Reason::NeedsAtLeast(least))
+                }
+            }
+            (None, _) => Ok(None),
+        }
+    }
+}
+
 impl Ladder {
     pub fn new(request: &Request) -> Self {
         let rungs = match request.format {
-            Some(format) => {
-                let is_other = |&other: &Format| other != format && !format.is_float() && !request.has_failed(other);
-                vec![Rung { format, is_fixed: true, others: last_resorts(request).filter(is_other).collect() }]
-            }
+            Some(format) => vec![Rung::fixed(request, format)],
             None => rungs_of(request, &preferences(request)),
         };
         // A table in INT8 costs less than any layer below 8 bits. But a caller that names nothing newer than the

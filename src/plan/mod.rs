@@ -13,6 +13,7 @@ mod declare;
 mod edits;
 mod explain;
 mod fusing;
+mod gguf;
 mod housekeeping;
 mod ladder;
 mod measured;
@@ -86,11 +87,12 @@ impl Plan {
     }
 }
 
-/// Where the result goes. A file is worth writing for a repair alone.
+/// Where the model comes from. From a file it goes to a file, which is a GGUF file in the ggml dialect.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Medium {
+pub(crate) enum Medium {
     Memory,
-    File,
+    Safetensors,
+    Gguf,
 }
 
 /// Makes a plan's steps anew, and gives each to a visitor.
@@ -111,9 +113,10 @@ pub(crate) fn for_file<'p, T>(
     peek: Peek,
     options: &Options,
     probe: &dyn Fn() -> &'p Probe,
+    medium: Medium,
     run: impl FnOnce(&Plan, Replay) -> Result<T>,
 ) -> Result<(Report, T)> {
-    make(table, peek, options, probe, Medium::File, run).map(|(plan, result)| (plan.report, result))
+    make(table, peek, options, probe, medium, run).map(|(plan, result)| (plan.report, result))
 }
 
 fn read_ahead(table: &Table, steps: &[Step]) -> ReadAhead {
@@ -133,7 +136,7 @@ fn make<'p, T>(
     medium: Medium,
     run: impl FnOnce(&Plan, Replay) -> Result<T>,
 ) -> Result<(Plan, T)> {
-    let request = Request::new(table, peek, options, probe)?;
+    let request = Request::new(table, peek, options, probe, medium)?;
     refuse::check_input(&request)?;
     let (edits, ladder) = (Edits::new(&request)?, Ladder::new(&request));
     profiling::check_options(&request, &ladder)?;
@@ -146,9 +149,9 @@ fn make<'p, T>(
         None => (decisions, None),
     };
     let decisions = reconcile::reconcile(&request, ladder.first(), fusing::keep_groups_whole(&request, decisions))?;
-    let (config, verdict) = serving::describe(&request, &decisions, medium)?;
+    let (config, verdict) = serving::describe(&request, &decisions)?;
 
-    let replay = |visit: Visit| assemble::assemble(&request, &edits, &decisions, medium, visit);
+    let replay = |visit: Visit| assemble::assemble(&request, &edits, &decisions, visit);
     let (mut walk, mut shared, mut steps) = (Walk::new(table), step::Shared::default(), Vec::new());
     replay(&mut |mut step| {
         walk.take(&mut step)?;
@@ -162,6 +165,7 @@ fn make<'p, T>(
     let miss = Vec::from_iter(warnings::about_the_budget(&request, &ladder, fit));
     let mut warnings =
         [miss, unmatched.clone(), verdict.warnings, warnings::warnings(&request, &decisions, fit, peek)].concat();
+    warnings.extend(gguf::warnings(&request, &decisions));
     let profile = profiling::describe(&request, &decisions);
     warnings.extend(profiling::warnings(&request, &decisions, profile.as_ref()));
     warnings.extend(declare::lost_cache_scheme(&request, config.is_some()).filter(|_| has_work));

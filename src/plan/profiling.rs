@@ -8,6 +8,7 @@ use super::decision::{Decision, quantizations};
 use super::ladder::Ladder;
 use super::reason::Reason;
 use super::request::Request;
+use crate::consumer::gguf;
 use crate::dialect::{Peek, State};
 use crate::error::{Result, bail};
 use crate::format::Element;
@@ -19,14 +20,20 @@ use crate::text::Findings;
 
 /// Opens a profile of the model that lies under `prefix`.
 pub(super) fn open(path: &Path, table: &Table, peek: Peek, survey: &Survey, prefix: &str) -> Result<Matched> {
+    let mut profile = Profile::open(path)?;
+    if gguf::has_llama_cpp_names(table) {
+        profile.rename(gguf::llama_cpp_name);
+    }
     let matrix = |info: &TensorInfo| {
         let shape = match survey.state(info.name()) {
             State::Plain => info.shape(),
             State::Quantized(layer) => &layer.readable.shape,
             State::Foreign(_) | State::Unexplained(_) => return None,
         };
-        let &[_, width] = shape else { return None };
-        survey.stands_alone(info.name()).then(|| (profile::unwrapped(&survey.model_key(info.name())), width))
+        let (&[_, width] | &[_, _, width]) = shape else { return None };
+        let experts = if shape.len() == 3 { shape[0] } else { 1 };
+        let is_layer = survey.stands_alone(info.name()) && (shape.len() == 2 || profile.is_diagonal());
+        is_layer.then(|| (profile::unwrapped(&survey.model_key(info.name())), [experts, width]))
     };
     let matrices: Vec<_> = table.infos().filter(|info| info.name().starts_with(prefix)).filter_map(matrix).collect();
     let glimpse = |key: &str| {
@@ -37,7 +44,7 @@ pub(super) fn open(path: &Path, table: &Table, peek: Peek, survey: &Survey, pref
         // With few levels, the differences are mostly rounding.
         (values.iter().map(|value| value.to_bits()).collect::<HashSet<_>>().len() >= 8).then_some(values)
     };
-    Profile::open(path)?.find_in(&matrices, &glimpse)
+    profile.find_in(&matrices, &glimpse)
 }
 
 pub(super) fn check_options(request: &Request, ladder: &Ladder) -> Result<()> {
@@ -69,6 +76,8 @@ pub(super) fn describe(request: &Request, decisions: &[Decision]) -> Option<Prof
 /// The layers that are rounded plainly.
 fn lacking<'d>(request: &Request, decisions: &'d [Decision]) -> impl Iterator<Item = &'d str> {
     let layers = quantizations(decisions).filter(|layer| request.profile.is_some() && !layer.taken.is_token_table);
+    // llama.cpp's token table has no inputs either.
+    let layers = layers.filter(|layer| !layer.weight.key.ends_with("token_embd.weight"));
     layers.filter(|layer| layer.input_stats(request).is_none()).map(|layer| layer.weight.key)
 }
 

@@ -57,6 +57,7 @@ pub(super) enum Reason<'a> {
     NoSmaller,
     HasFormat(Format),
     Misfit(Format, Misfit),
+    NeedsAtLeast(Format),
     FusedWithMisfit,
     NotInProfile,
     ShapeIsRead(Format),
@@ -129,21 +130,10 @@ impl fmt::Display for Reason<'_> {
             Self::RoomInBudget => f.write_str("the budget has room for it as it is"),
             Self::NoSmaller => f.write_str("no format that the budget may use makes it smaller"),
             Self::HasFormat(format) => write!(f, "it is already {format}"),
-            Self::Misfit(format, misfit) => match misfit {
-                Misfit::Width { width, multiple } => {
-                    write!(f, "its width, {width}, is not divisible by {multiple}, as {format} needs")
-                }
-                Misfit::Height { height, multiple } => {
-                    write!(f, "its height, {height}, is not divisible by {multiple}")
-                }
-                Misfit::NotMatrixIn(dialect) => write!(f, "the {dialect} dialect takes 2-D weights only"),
-                Misfit::NotLinear => write!(f, "it is not a linear layer's matrix, so only fp8 fits it, not {format}"),
-                Misfit::Bank => f.write_str(
-                    "it is a 3-D bank of experts, and the engines are not known to load this model_type's quantized",
-                ),
-                Misfit::RotatedBank => f.write_str("ComfyUI loads a rotated expert bank, but multiplies it wrongly"),
-                Misfit::LegacyBank => f.write_str("the comfy-legacy dialect has no expert banks"),
-            },
+            Self::Misfit(format, misfit) => f.write_str(&misfit.explain(*format)),
+            Self::NeedsAtLeast(format) => {
+                write!(f, "the recipe asks for {format} at least, which is not to be had here")
+            }
             Self::FusedWithMisfit => f.write_str("engines fuse it with a layer that does not fit"),
             Self::NotInProfile => f.write_str("it needs an input scale, and the profile lacks it"),
             Self::ShapeIsRead(format) => {

@@ -15,7 +15,9 @@ pub(super) fn reconcile<'a>(
     format: Option<Format>,
     decisions: Vec<Decision<'a>>,
 ) -> Result<Vec<Decision<'a>>> {
-    let changes_marker = |layer: &&Decision| request.dialect.is_comfy() || !layer.weight.state.is_plain();
+    let changes_marker = |layer: &&Decision| {
+        request.dialect.is_comfy() || !(layer.weight.state.is_plain() || layer.weight.state.is_recorded_ggml())
+    };
     let converted = decisions.iter().filter(changes_marker);
     let formats: HashMap<_, _> =
         converted.filter_map(|layer| Some((bank_group(request, layer)?, layer.format()?))).collect();
@@ -57,7 +59,7 @@ fn follow_group<'a>(request: &Request, decision: Decision<'a>, format: Format) -
 /// Whether a layer that is not converted becomes BF16, because the result's consumer would misread it.
 pub(super) fn goes_back_to_floats(request: &Request, state: &State, format: Option<Format>) -> bool {
     let is_tools = |layer: &dialect::Quantized| matches!(layer.convention, Convention::Tool(_));
-    let is_misread = |layer| is_tools(layer) || !request.dialect.can_hold(state, format);
+    let is_misread = |layer| is_tools(layer) || !request.can_hold(state, format);
     request.requantize && (state.quantized().is_some_and(is_misread) || request.unloadable(state).is_some())
 }
 
@@ -76,19 +78,26 @@ fn settle_leftover<'a>(
     }
     // A budget has counted it as floats, even if it then found room for every layer.
     let is_counted = request.options.budget.is_some() && format.is_some();
+    // Between the containers, it is the file that must be able to hold it.
+    let writes = writes || request.enters_gguf() || (request.leaves_gguf() && format.is_some());
     let is_for_the_consumer = writes || is_counted || request.unloadable(state).is_some();
     if let Some(layer) =
         state.quantized().filter(|_| is_for_the_consumer && goes_back_to_floats(request, state, format))
     {
-        let outcome = Outcome::Converted(Taken::without_rule(layer.readable.clone()), Format::Bf16);
+        let float = request.stored_format(&decision.weight.new_key, &layer.readable.shape, Format::Bf16);
+        let outcome = Outcome::Converted(Taken::without_rule(layer.readable.clone()), float);
         let reason = match request.unloadable(state) {
             Some(format) => Reason::Unloadable(format),
             None => Reason::Misread(Box::new(decision.reason), dialect),
         };
         return Ok(Decision { outcome, reason, ..decision });
     }
-    if writes && !dialect.can_hold(state, format) {
-        let advice = if state.is_understood() { "set requantize" } else { "convert the model that it was made from" };
+    if writes && !request.can_hold(state, format) {
+        let advice = match state.is_understood() {
+            true if request.dequantizes() => "do not exclude it",
+            true => "set requantize",
+            false => "convert the model that it was made from",
+        };
         let label = state.label();
         let clash =
             error!(Unsupported, "it is already {label}, in a layout that a {dialect} loader would misread; {advice}");

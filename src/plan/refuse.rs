@@ -16,9 +16,10 @@ pub(super) fn check_input(request: &Request) -> Result<()> {
              as that is converted, or name a recipe to quantize it all the same"
         );
     }
-    if request.is_for_comfyui() && !request.comfyui.has_diffusion_model() {
+    if request.is_for_comfyui() && request.comfyui.diffusion_model().is_none() {
         consumer::refuse_diffusers_names(&request.survey.names())?;
     }
+    super::gguf::check_input(request)?;
     if request.options.budget.is_some() && (!request.dialect.mixes_formats() || request.dequantizes()) {
         bail!(Unsupported, "a budget mixes quantized formats, which only ComfyUI's dialects allow");
     }

@@ -1,8 +1,9 @@
 //! All that is known before any layer is decided. The phases read it, and none changes it.
 
+use super::Medium;
 use crate::consumer::{Loading, Models, Release};
 use crate::dialect::{Dialect, Peek, State};
-use crate::error::Result;
+use crate::error::{Result, bail};
 use crate::format::{Element, Format};
 use crate::gpu::{Probe, Sm};
 use crate::options::{Options, Target};
@@ -14,6 +15,7 @@ use crate::table::Table;
 pub(super) struct Request<'a> {
     pub table: &'a Table<'a>,
     pub options: &'a Options,
+    pub medium: Medium,
     pub survey: Survey<'a>,
     pub model: Model,
     /// What ComfyUI would find in the table; nothing if the result is not for ComfyUI.
@@ -32,7 +34,13 @@ pub(super) struct Request<'a> {
 }
 
 impl<'a> Request<'a> {
-    pub fn new<'p>(table: &'a Table, peek: Peek, options: &'a Options, probe: &dyn Fn() -> &'p Probe) -> Result<Self> {
+    pub fn new<'p>(
+        table: &'a Table,
+        peek: Peek,
+        options: &'a Options,
+        probe: &dyn Fn() -> &'p Probe,
+        medium: Medium,
+    ) -> Result<Self> {
         let survey = Survey::of(table, peek, options.source_config.as_ref())?;
         let names = survey.names();
         let mut model = recipe::identify(&names, options.recipe.as_deref())?;
@@ -40,16 +48,33 @@ impl<'a> Request<'a> {
         if options.recipe.is_none() && options.dialect.is_some_and(Dialect::has_config) && !is_diffusion {
             model = recipe::identify(&names, Some(recipe::SERVING))?;
         }
-        let format = options.format.or(model.recipe.format);
+        let mut format = options.format.or(model.recipe.format);
         let dequantizes = format.is_some_and(Format::is_float);
         if dequantizes && options.recipe.is_none() {
             // Going back to floats needs no model's rules, and must not trip over them.
             model.recipe = recipe::Recipe::load("all-linear")?;
             model.prefix.clear();
         }
-        let dialect = options.dialect.or(model.recipe.dialect).unwrap_or(Dialect::Comfy);
-        format.map_or(Ok(()), |format| super::ladder::check_loadable(format, dialect, options))?;
-        let (sm, no_gpu_reason) = match options.target.or(dequantizes.then_some(Target::None)) {
+        let of_rules = || model.recipe.layers.iter().filter_map(|rule| rule.format);
+        let implied = format.into_iter().chain(of_rules()).any(Format::is_ggmls).then_some(Dialect::Ggml);
+        let dialect = options.dialect.or(model.recipe.dialect).or(implied).unwrap_or(Dialect::Comfy);
+        let writes_gguf = medium != Medium::Memory && dialect == Dialect::Ggml;
+        if writes_gguf {
+            // Such a file is for any machine.
+            format.get_or_insert(Format::Q8_0);
+        }
+        if dialect.has_config() && !dequantizes && of_rules().next().is_some() {
+            bail!(
+                Unsupported,
+                "recipe {}: its rules have formats, and the {dialect} dialect has one for all layers",
+                model.recipe.name
+            );
+        }
+        for format in format.into_iter().chain(of_rules().filter(|_| !dequantizes)) {
+            super::ladder::check_loadable(format, dialect, options)?;
+        }
+        let needs_no_target = dequantizes || writes_gguf || format.is_some_and(Format::is_ggmls);
+        let (sm, no_gpu_reason) = match options.target.or(needs_no_target.then_some(Target::None)) {
             Some(Target::Sm(sm)) => (Some(sm), None),
             Some(Target::None) => (None, None),
             None => (probe().gpus.first().map(|gpu| gpu.sm), probe().reason.clone()),
@@ -57,8 +82,14 @@ impl<'a> Request<'a> {
         let path = options.profile.as_deref().filter(|_| !dequantizes);
         Ok(Self {
             profile: path.map(|path| super::profiling::open(path, table, peek, &survey, &model.prefix)).transpose()?,
-            comfyui: if dialect.is_comfy() && !dequantizes { Models::find(&names) } else { Models::default() },
-            requantize: options.requantize || model.recipe.requantize,
+            comfyui: if (dialect.is_comfy() && !dequantizes) || writes_gguf {
+                Models::find(&names)
+            } else {
+                Models::default()
+            },
+            // No safetensors loader reads ggml's blocks, so there is nothing else to do with them.
+            requantize: options.requantize || model.recipe.requantize || (medium == Medium::Gguf && !writes_gguf),
+            medium,
             model_type: options
                 .model_type
                 .as_deref()

@@ -147,7 +147,7 @@ impl<'a> Judge<'a> {
         if request.options.recipe.is_none() && request.loading(key) == Loading::Plain {
             return Err(Reason::LoadedPlain);
         }
-        let read = request.comfyui.shape_read(key);
+        let read = if request.is_for_comfyui() { request.comfyui.shape_read(key) } else { ShapeRead::default() };
         let is_cut = request.dialect.has_config() && source.is_bank && weight.state.is_plain();
         let is_cut = is_cut && request.model_type.is_some_and(transformers::loads_experts_one_by_one);
         Ok(Taken {
@@ -225,7 +225,7 @@ fn check_rule<'a>(rule: &'a Rule, weight: &Weight, source: &Readable) -> Result<
     let quantized = weight.state.quantized();
     let dimensions_fit = match rule.take {
         Take::Matrix => shape.len() == 2 || source.is_bank,
-        Take::Experts => shape.len() == 3 && (source.is_bank || quantized.is_none()),
+        Take::Experts => shape.len() == 3 && (source.is_bank || quantized.is_none() || source.has_whole_ggml_rows()),
         Take::Tensor => true,
     };
     let marked = quantized.and_then(|layer| layer.marker_name());

@@ -23,11 +23,11 @@ pub(super) struct Verdict {
 }
 
 /// The config of a result in an engine dialect, and who loads it.
-pub(super) fn describe(request: &Request, decisions: &[Decision], medium: Medium) -> Result<(Option<Value>, Verdict)> {
+pub(super) fn describe(request: &Request, decisions: &[Decision]) -> Result<(Option<Value>, Verdict)> {
     let Some(declared) = declare::served_layout(request, decisions) else { return Ok(Default::default()) };
     let converts = quantizations(decisions).next().is_some();
     if converts {
-        declare::check_source(request, decisions, declared, medium == Medium::File)?;
+        declare::check_source(request, decisions, declared, request.medium != Medium::Memory)?;
         fusing::check_scales(request, decisions)?;
     }
     let config = declare::config(request, decisions, declared)?;

@@ -28,7 +28,9 @@ fn with_request(tensors: Tensors, mut options: Value, check: impl for<'a> FnOnce
     options["recipe"] = "all-linear".into();
     let options = Options::from_json(&options.to_string()).unwrap();
     let peek = |_: &str, _, len| Ok(vec![0; len]);
-    check(&Request::new(&table, &peek, &options, &|| unreachable!("each test names its target")).unwrap());
+    check(
+        &Request::new(&table, &peek, &options, &|| unreachable!("each test names its target"), Medium::Memory).unwrap(),
+    );
 }
 
 fn assigned<'a>(request: &'a Request<'a>) -> Vec<Decision<'a>> {
@@ -110,7 +112,7 @@ fn assemble_retires_a_layers_companions_in_its_own_step() {
         let edits = Edits::new(request).unwrap();
         let (mut steps, mut walk) = (Vec::new(), Walk::new(request.table));
         let mut keep = |mut step| walk.take(&mut step).map(|()| steps.push(step));
-        assemble::assemble(request, &edits, &assigned(request), Medium::Memory, &mut keep).unwrap();
+        assemble::assemble(request, &edits, &assigned(request), &mut keep).unwrap();
         assert_eq!((steps.len(), walk.bytes), (1, 2 * 256 * 256));
         assert_eq!(steps[0].removed, ["old.weight._data", "old.weight._scale"]);
         assert_eq!(steps[0].outputs[0].info.name(), "old.weight");

@@ -9,7 +9,7 @@ use super::ladder::{Ladder, check_loadable};
 use super::reason::Reason;
 use super::request::Request;
 use crate::consumer::{self, Loading, Release, transformers};
-use crate::dialect::{Convention, Dialect, Peek, State, bank_of};
+use crate::dialect::{Convention, Dialect, Peek, State, Tool, bank_of};
 use crate::format::Format;
 use crate::text::{self, Findings};
 
@@ -162,11 +162,7 @@ fn about_the_source(request: &Request, decisions: &[Decision], peek: Peek) -> Ve
         let message = match (decision.weight.state, decision.conversion()) {
             (State::Foreign(_) | State::Unexplained(_), _) if matches!(decision.reason, Reason::Dropped) => None,
             // It is the result's own layout, from an earlier call.
-            (state @ State::Foreign(_), _)
-                if state.dialect() == Some(Dialect::Ggml) && request.dialect == Dialect::Ggml =>
-            {
-                None
-            }
+            (State::Foreign(Tool::Ggml), _) if request.dialect == Dialect::Ggml => None,
             (State::Foreign(tool), _) => {
                 Some(format!("it is in {tool}, which loadquant cannot decode; it is left whole"))
             }

@@ -17,6 +17,7 @@ use crate::matrix::shared_file::SharedFile;
 pub(super) const PARTS: [&str; 4] = ["directions", "rotated_directions", "amax", "tokens"];
 /// No model has wider layers, and a guide takes some 300 bytes for each column.
 const WIDEST: usize = 1 << 18;
+const MOST_COLUMNS: usize = 1 << 24;
 /// The directions explain at most all of a column's energy, but for their rounding.
 const LARGEST_SHARE: f32 = 1.05;
 /// Other inputs reach further than the recorded ones. Activations are floats, so the room costs them little.
@@ -24,10 +25,12 @@ const MARGIN: f32 = 4.0;
 
 pub(crate) struct InputStats {
     file: Arc<SharedFile>,
+    /// In an importance matrix, of one expert after another. That has nothing else.
     energy: Stored,
-    directions: Stored,
+    directions: Option<Stored>,
     rotated_directions: Option<Stored>,
-    amax: f32,
+    amax: Option<f32>,
+    /// 0 if it is not known.
     pub tokens: u64,
 }
 
@@ -49,32 +52,55 @@ impl InputStats {
         if count <= 0 {
             return Err(tokens.fault("must be one positive I64"));
         }
-        let (directions, rotated_directions) = (required("directions")?, part("rotated_directions"));
-        let entry =
-            Self { file: file.clone(), energy, directions, rotated_directions, amax: largest, tokens: count as u64 };
+        let (directions, rotated_directions) = (Some(required("directions")?), part("rotated_directions"));
+        let entry = Self {
+            file: file.clone(),
+            energy,
+            directions,
+            rotated_directions,
+            amax: Some(largest),
+            tokens: count as u64,
+        };
         entry.read_energy()?;
-        [&entry.directions]
-            .into_iter()
+        (entry.directions.iter())
             .chain(&entry.rotated_directions)
             .try_for_each(|set| entry.read_directions(set).map(drop))?;
         Ok(entry)
     }
 
-    pub fn width(&self) -> usize {
+    pub(super) fn diagonal(file: &Arc<SharedFile>, energy: Stored, tokens: u64) -> Result<Self> {
+        if !(1..=MOST_COLUMNS).contains(&energy.0.elements()) {
+            return Err(energy.fault(format!("must have 1 to {MOST_COLUMNS} values")));
+        }
+        let entry = Self { file: file.clone(), energy, directions: None, rotated_directions: None, amax: None, tokens };
+        entry.read_energy()?;
+        Ok(entry)
+    }
+
+    /// Those of all its experts together.
+    pub fn columns(&self) -> usize {
         self.energy.0.elements()
     }
 
-    /// The magnitude that a scale for this input must reach.
-    pub fn reach(&self) -> f32 {
-        self.amax * MARGIN
+    pub fn fits(&self, experts: usize, width: usize) -> bool {
+        self.columns() == experts * width && width <= WIDEST && (experts == 1 || self.directions.is_none())
     }
 
-    /// The moment for a format that rotates, or for one that does not.
-    pub fn moment(&self, is_rotated: bool) -> Result<Moment> {
-        let set = self.rotated_directions.as_ref().filter(|_| is_rotated).unwrap_or(&self.directions);
-        let read =
-            || with_ieee_floats(|| Ok(Moment::new(&self.read_energy()?, self.read_directions(set)?, self.tokens)));
-        read().map_err(|failure: crate::error::Error| failure.within(self.file.path.display()))
+    /// The magnitude that a scale for this input must reach.
+    pub fn reach(&self) -> Option<f32> {
+        self.amax.map(|amax| amax * MARGIN)
+    }
+
+    /// The moment of each expert's inputs, for a format that rotates or for one that does not.
+    pub fn moments(&self, width: usize, is_rotated: bool) -> Result<Vec<Moment>> {
+        let read = || {
+            let energy = self.read_energy()?;
+            Ok(match self.rotated_directions.as_ref().filter(|_| is_rotated).or(self.directions.as_ref()) {
+                Some(set) => vec![Moment::new(&energy, self.read_directions(set)?, self.tokens)],
+                None => energy.chunks(width).map(Moment::diagonal).collect(),
+            })
+        };
+        with_ieee_floats(read).map_err(|failure: crate::error::Error| failure.within(self.file.path.display()))
     }
 
     fn read_energy(&self) -> Result<Vec<f32>> {
@@ -88,10 +114,10 @@ impl InputStats {
 
     fn read_directions(&self, set: &Stored) -> Result<Vec<[f32; RANK]>> {
         let rank = match *set.0.shape() {
-            [width, rank @ 1..=RANK] if width == self.width() => rank,
-            _ => return Err(set.fault(format!("must have {} rows, and 1 to {RANK} columns", self.width()))),
+            [width, rank @ 1..=RANK] if width == self.columns() => rank,
+            _ => return Err(set.fault(format!("must have {} rows, and 1 to {RANK} columns", self.columns()))),
         };
-        let mut directions = vec![[0.0; RANK]; self.width()];
+        let mut directions = vec![[0.0; RANK]; self.columns()];
         for (padded, row) in directions.iter_mut().zip(set.floats(&self.file)?.chunks(rank)) {
             padded[..rank].copy_from_slice(row);
         }

@@ -17,8 +17,8 @@ const LEAST_CORRELATION: f64 = 0.7;
 /// A model's towers may each have another prefix in its file than in memory.
 const MOST_TOWERS: usize = 4;
 
-/// A weight that might be a layer's: its [`unwrapped`] key and its width.
-type Matrix = (String, usize);
+/// A weight that might be a layer's: its [`unwrapped`] key, its number of experts or 1, and its width.
+type Matrix = (String, [usize; 2]);
 
 /// A prefix of the profile's keys, and the one of the table's that stands for it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -88,9 +88,10 @@ impl Profile {
         for tower in 0..MOST_TOWERS {
             let Some((prefixes, is_alike)) = self.best_prefixes(&left, &unmatched, glimpse, tower == 0)? else { break };
             is_confirmed |= is_alike;
-            for ((key, width), own) in pairs(prefixes, &left, &unmatched) {
-                if left[own].width() != *width {
-                    let cause = format!("'{key}' has {width} columns, but {} in the profile", left[own].width());
+            for ((key, [experts, width]), own) in pairs(prefixes, &left, &unmatched) {
+                if !left[own].fits(*experts, *width) {
+                    let (columns, theirs) = (experts * width, left[own].columns());
+                    let cause = format!("'{key}' has {columns} columns, but {theirs} in the profile");
                     return Err(self.of_another_model(cause));
                 }
                 found.insert(key.clone(), self.entries[own].clone());
@@ -197,11 +198,11 @@ fn votes<'k>(left: &Left<'k>, unmatched: &[&'k Matrix], needs_block: bool) -> Ha
     for (key, entry) in left {
         for (prefix, end) in splits(key).filter(|(_, end)| !needs_block || text::split_block(end).is_some()) {
             let candidates = by_end.entry(end).or_default();
-            candidates.extend((candidates.len() <= MOST_CANDIDATES).then_some((prefix, entry.width())));
+            candidates.extend((candidates.len() <= MOST_CANDIDATES).then_some((prefix, entry.columns())));
         }
     }
     let mut votes: HashMap<_, Votes> = HashMap::default();
-    for (key, width) in unmatched {
+    for (key, [experts, width]) in unmatched {
         let Some((table, end, candidates)) =
             splits(key).find_map(|(prefix, end)| Some((prefix, end, by_end.get(end)?)))
         else {
@@ -212,7 +213,8 @@ fn votes<'k>(left: &Left<'k>, unmatched: &[&'k Matrix], needs_block: bool) -> Ha
             let is_other_block = block_of(own).zip(block_of(table)).is_some_and(|(a, b)| a != b);
             if !is_other_block && (end.contains('.') || own.is_empty() || table.is_empty()) {
                 let pair = votes.entry(Prefixes { own, table }).or_default();
-                *pair = Votes { fitting: pair.fitting + usize::from(own_width == *width), named: pair.named + 1 };
+                *pair =
+                    Votes { fitting: pair.fitting + usize::from(own_width == experts * width), named: pair.named + 1 };
             }
         }
     }

@@ -4,6 +4,7 @@
 //! not grow with the model.
 
 mod entry;
+mod imatrix;
 mod matching;
 
 use std::fmt;
@@ -74,10 +75,14 @@ pub(crate) fn is_profile(metadata: &Metadata) -> bool {
 /// A profile may be kept in its model's folder, and is no part of the model.
 pub(crate) fn lies_at(path: &Path) -> bool {
     safetensors_header::open(path, 0).is_ok_and(|(_, header)| is_profile(&header.metadata))
+        || matches!(imatrix::open(path), Ok(Some(_)))
 }
 
 impl Profile {
     pub fn open(path: &Path) -> Result<Self> {
+        if let Some(profile) = imatrix::open(path).map_err(|failure| failure.within("profile"))? {
+            return Ok(profile);
+        }
         let (file, header) = safetensors_header::open(path, 0).map_err(|failure| failure.within("profile"))?;
         Self::read(Arc::new(file), header).map_err(|failure| failure.within(path.display()))
     }
@@ -120,6 +125,18 @@ impl Profile {
         check_sum(&file, &metadata, stored.values())?;
         let entries = entries.into_iter().map(|(key, entry)| (unwrapped(&key), entry)).collect();
         Ok(Self { file, entries, landmarks })
+    }
+
+    /// Gives its layers and landmarks the names that they have in another program, where `other_name` knows those.
+    pub fn rename(&mut self, other_name: impl Fn(&str) -> Option<String>) {
+        let renamed = |key: String| other_name(&key).unwrap_or(key);
+        self.entries = self.entries.drain(..).map(|(key, entry)| (renamed(key), entry)).collect();
+        self.landmarks = self.landmarks.drain(..).map(|(key, values)| (renamed(key), values)).collect();
+    }
+
+    /// Whether it is an importance matrix. Only those have banks of experts.
+    pub fn is_diagonal(&self) -> bool {
+        self.entries.values().all(|entry| entry.reach().is_none())
     }
 
     pub fn layers(&self) -> usize {

@@ -78,6 +78,10 @@ pub(crate) struct Rule {
     pub patterns: Patterns,
     pub except: Patterns,
     pub take: Take,
+    /// The format of its layers, whatever the others get.
+    pub format: Option<Format>,
+    /// The format of its layers, if the others get fewer bits.
+    pub at_least: Option<Format>,
     /// Take keys that do not end in `.weight`.
     pub bare: bool,
     /// Take only layers whose marker names this format.
@@ -165,13 +169,18 @@ impl Recipe {
     fn check(&self) -> Result<(), &str> {
         let is_sane = |factor: &Option<f32>| factor.is_none_or(|factor| factor.is_normal() && factor > 0.0);
         let is_file_name = |name: &String| Path::new(name).file_name().is_some_and(|file| file == name.as_str());
+        let is_float = |rule: &Rule| rule.format.into_iter().chain(rule.at_least).any(Format::is_float);
         let faults = [
+            (
+                self.layers.iter().any(is_float),
+                "a rule's format is a quantized one; \"except\" leaves a layer in floats",
+            ),
             (self.version != VERSION, "it needs \"version\": 1"),
             (self.layers.is_empty(), "it needs \"layers\", a list of rules"),
             (self.layers.iter().any(|rule| rule.patterns.is_empty()), "each rule in \"layers\" needs \"match\""),
             (!self.layers.iter().all(|rule| is_sane(&rule.top)), "\"top\" must be a positive number"),
             (!self.layers.iter().all(|rule| is_sane(&rule.input_scale)), "\"input_scale\" must be a positive number"),
-            (self.cast_rest.is_some_and(|format| !format.is_float()), "\"cast_rest\" must be bf16 or f16"),
+            (self.cast_rest.is_some_and(|format| !format.is_float()), "\"cast_rest\" must be bf16, f16 or f32"),
             (self.formats.iter().any(|format| format.is_float()), "\"formats\" lists quantized formats only"),
             (!self.attach.values().all(is_file_name), "\"attach\" takes plain file names, with no folder"),
             (self.metadata.keys().any(|key| crate::dialect::is_reserved(key)), "\"metadata\" may not set markers"),

@@ -74,7 +74,7 @@ pub(super) fn run(
     for one in &queued {
         let (executor, inputs) = (&mut executors[one.step], &data[one.step].inputs);
         executor.at_hand.extend(one.sampled.map(|range| (batch.wanted[range].0, wanted[range].clone())));
-        let prepared = Prepared { factors: Factors::none(), amax: amax_of(one), guidance: None };
+        let prepared = Prepared { factors: Factors::none(), amax: amax_of(one), guidance: Vec::new() };
         work.samples.extend(step::sample_of(executor, steps[one.step].number, one.job, &prepared, inputs));
         meter.advance(&one.job.name, factors.matrices(&one.job.source, inputs).iter().map(|m| m.byte_len()).sum())?;
     }

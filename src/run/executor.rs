@@ -78,7 +78,7 @@ impl<'a> Executor<'a> {
             let gpu = executor.gpu.insert(context.gpus.get(ordinal)?);
             resident.iter().try_for_each(|&(_, address)| gpu.check_owns(address))?;
             executor.stream = Some(hooks.stream(ordinal));
-        } else if overwrites || step.jobs.iter().all(|job| job.input_stats.is_some()) {
+        } else if overwrites || !step.jobs.iter().any(Job::has_gpu_kernel) {
             // Nothing for a GPU to do.
         } else if plan.backend == Some(options::Backend::Cuda) {
             executor.gpu = Some(context.gpus.get(cuda::current_device()?)?);
@@ -101,7 +101,12 @@ impl<'a> Executor<'a> {
 
     /// The GPU, if there is one and its kernels for `duty` have given the CPU's result in a trial.
     pub fn trusted_gpu(&mut self, input: &Input, duty: Duty) -> Result<Option<Arc<Card>>> {
-        let Some(gpu) = self.gpu.clone().filter(|_| !self.avoids_kernels) else { return Ok(None) };
+        let target = match duty {
+            Duty::Amax { .. } => None,
+            Duty::Encode { packing, .. } => Some(packing.scheme),
+        };
+        let has_kernel = !self.avoids_kernels && cuda::has_kernel(input.packing.scheme, target);
+        let Some(gpu) = self.gpu.clone().filter(|_| has_kernel) else { return Ok(None) };
         let failure = match trial::wrong_kernel(self, &gpu, input, duty) {
             Ok(None) => return Ok(Some(gpu)),
             Ok(Some(kernel)) => error!(
@@ -208,7 +213,7 @@ impl<'a> Executor<'a> {
     pub fn work(self, step: &Step) -> Work {
         // A bank that is cut counts once, as it does in the report.
         let layers = || step.jobs.iter().filter(|job| job.piece.as_deref().is_none_or(|&(_, number)| number == 0));
-        let is_on_gpu = |job: &&Job| self.gpu.is_some() && !self.avoids_kernels && job.input_stats.is_none();
+        let is_on_gpu = |job: &&Job| self.gpu.is_some() && !self.avoids_kernels && job.has_gpu_kernel();
         let (count, gpu_layers) = (layers().count(), layers().filter(is_on_gpu).count());
         Work { cpu_layers: count - gpu_layers, gpu_layers, gpu_failure: self.failure, samples: Vec::new() }
     }

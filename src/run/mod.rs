@@ -2,6 +2,7 @@
 
 mod batch;
 mod context;
+mod encode;
 mod executor;
 mod overwrite;
 mod owners;
@@ -14,6 +15,7 @@ use crate::error::Result;
 use crate::memory::Stream;
 use crate::table::{Tensor, TensorInfo};
 pub use context::Context;
+pub use encode::{Encoder, PARTS};
 
 /// How far the work has come.
 #[derive(Clone, Copy, Debug)]

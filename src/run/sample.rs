@@ -53,10 +53,13 @@ pub(super) struct Guidance {
 }
 
 impl Guidance {
-    pub fn of(job: &Job) -> Result<Option<Self>> {
-        let Some(stats) = &job.input_stats else { return Ok(None) };
-        let moment = stats.moment(job.encoding.scheme.rotation > 1)?;
-        Ok(Some(Self { guide: with_ieee_floats(|| Kernels::best().guide(&moment, job.encoding.scheme)), moment }))
+    /// One for each of the job's matrices, or none.
+    pub fn of(job: &Job) -> Result<Vec<Self>> {
+        let (Some(stats), Encoding { scheme, width, .. }) = (&job.input_stats, job.encoding) else {
+            return Ok(Vec::new());
+        };
+        let guided = |moment| Self { guide: with_ieee_floats(|| Kernels::best().guide(&moment, scheme)), moment };
+        Ok(stats.moments(width, scheme.rotation > 1)?.into_iter().map(guided).collect())
     }
 }
 

@@ -105,7 +105,7 @@ impl Factors {
 pub(super) struct Prepared {
     pub factors: Factors,
     pub amax: Vec<f32>,
-    pub guidance: Option<Guidance>,
+    pub guidance: Vec<Guidance>,
 }
 
 /// Runs `step`. After a failure the inputs are unchanged.
@@ -220,7 +220,7 @@ pub(super) fn sample_of(
     } else {
         Subject { input: matrices[0], encoding: job.encoding, row_amax: Some(amax).filter(|amax| !amax.is_empty()) }
     };
-    let (accuracy, output_error) = sample::measure(executor, step, &subject, prepared.guidance.as_ref())?;
+    let (accuracy, output_error) = sample::measure(executor, step, &subject, prepared.guidance.first())?;
     Some(Sample { layer: job.name.clone(), accuracy, output_error })
 }
 
@@ -290,12 +290,12 @@ fn encode(
         _ => Sink::default(),
     });
     let mut rows = amax.chunks(packing.rows).filter(|_| !has_tensor_scale);
-    let outputs = tensor_scales(job, amax).into_iter().map(|tensor_scale| Output {
+    let outputs = tensor_scales(job, amax).into_iter().enumerate().map(|(expert, tensor_scale)| Output {
         packing,
         encoding: Encoding { tensor_scale, ..job.encoding },
         planes: take_matrix(&mut room, &packing),
         row_amax: rows.next(),
-        guide: guidance.as_ref().map(|guidance| &guidance.guide),
+        guide: guidance.get(expert).map(|guidance| &guidance.guide),
     });
 
     if let Operand { data: Data::Overwritten(buffer), float: Some(element) } = &mut data.inputs[job.source.codes] {

@@ -90,6 +90,7 @@ impl Reader<'_, '_> {
             State::Quantized(layer) if self.has_lost_its_codebook(layer) => Some(Evidence::NoCodebook),
             // A marker or a config settles the layout, so a tensor of the model's own may stand beside the weight.
             State::Quantized(layer) => match layer.convention {
+                Convention::Ggml(_) => None,
                 Convention::Marked(_) => own_named(&is_about_codes).map(Evidence::BesideMarked),
                 Convention::Legacy { .. } | Convention::Engine(_) => own_named(&is_about_codes).map(Evidence::Beside),
                 Convention::Unmarked(_) | Convention::Tool(_) => own().next().map(name_of).map(Evidence::Beside),

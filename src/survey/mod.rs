@@ -12,7 +12,7 @@ use std::borrow::Cow;
 use foldhash::{HashMap, HashSet};
 use serde_json::Value;
 
-use crate::dialect::{self, Dialect, Fault, LEGACY_FLAG, Markers, Peek, Quantized, State, last_part, layer_of};
+use crate::dialect::{self, Dialect, Fault, LEGACY_FLAG, Markers, Peek, Quantized, Record, State, last_part, layer_of};
 use crate::error::Result;
 use crate::format::Format;
 use crate::table::{Names, Table, TensorInfo};
@@ -44,7 +44,6 @@ impl<'a> Survey<'a> {
         let mut faults = Vec::new();
         let markers = Markers::read(table, peek, &mut faults)?;
         let scales_above = scales_above(table);
-        let modules = Module::all(table, |name| markers.0.contains_key(name) || scales_above.contains_key(name));
         let flags = table.infos().filter(|info| last_part(info.name()) == LEGACY_FLAG);
         let reader = Reader {
             table,
@@ -61,12 +60,35 @@ impl<'a> Survey<'a> {
         let header_only = Vec::new();
         let mut survey =
             Self { table, states, companions, owners, input_scales, faults, header_only, layouts: layouts.clone() };
-        for module in &modules {
+        survey.add_ggml_blocks();
+        let is_described = |name: &str| markers.0.contains_key(name) || reader.scales_above.contains_key(name);
+        let is_settled = |key: &str| survey.states.contains_key(key) || survey.owners.contains_key(key);
+        for module in &Module::all(table, is_described, is_settled) {
             let weights = reader.read(module, &mut survey.faults);
             survey.add(&reader, module, weights);
         }
         survey.match_markers(&markers);
         Ok(survey)
+    }
+
+    /// A record settles what a tensor is, whatever its name and its neighbours.
+    fn add_ggml_blocks(&mut self) {
+        let table = self.table;
+        for (info, record) in table.infos().filter_map(|info| Some((info, Record::of(&table.metadata, info)?))) {
+            let key = info.name();
+            match record.and_then(|record| record.state(table, key)) {
+                Ok(state) => {
+                    let scale = state.quantized().and_then(|layer| layer.readable.scale_keys().next());
+                    let input_scale = scale.map(|_| dialect::sibling(key, "input_scale"));
+                    let beside = scale.into_iter().chain(input_scale.as_deref());
+                    let companions: Vec<_> = beside.filter_map(|key| table.info(key)).map(TensorInfo::name).collect();
+                    self.owners.extend(companions.iter().map(|&companion| (companion, key)));
+                    self.companions.insert(key, companions);
+                    self.states.insert(key, state);
+                }
+                Err(message) => self.faults.push(Fault { is_fatal: true, ..Fault::new(key, message) }),
+            }
+        }
     }
 
     fn add(&mut self, reader: &Reader<'a, '_>, module: &Module<'a>, weights: Weights<'a>) {

@@ -32,10 +32,12 @@ static const layout LAYOUTS[] = {
     {"modelopt", "int8"},
     {"ggml", "nvfp4"},
     {"ggml", "mxfp4"},
+    {"ggml", "q8_0"},
+    {"ggml", "q4_k"},
 };
 static const layout DEQUANTIZED = {"comfy", "bf16"};
 
-/* ggml's blocks are plain bytes with no marker, so they are written and never read. */
+/* ggml's blocks are read by the table's metadata, which these copies lack. */
 static inline int is_readable(layout kind) { return strcmp(kind.dialect, "ggml"); }
 
 typedef struct {

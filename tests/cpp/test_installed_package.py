@@ -72,6 +72,18 @@ def test_ggml_multiplies_a_real_model(examples, smollm_folder, format, expected)
     assert max(errors) < 1.3 * expected
 
 
+def test_lq_encode_stands_in_for_ggml_quantize_chunk(examples):
+    rows = [line.split() for line in run(examples["static"].with_name("ggml_encoders")).splitlines()]
+    assert [name for name, theirs, ours in rows if float(ours) < float(theirs)] == [
+        "q8_0",
+        "q6_K",
+        "q5_K",
+        "q4_K",
+        "q4_0",
+    ]
+    assert rows[-1][0] == "q3_K" and rows[-1][1] == rows[-1][2]
+
+
 def test_only_the_shared_example_needs_the_soname(examples):
     assert [linking for linking, program in examples.items() if needs_shared_library(program)] == ["shared"]
 

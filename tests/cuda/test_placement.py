@@ -228,3 +228,19 @@ def test_the_cpu_takes_the_layers_that_a_profile_guides():
                     result, _, report = converted(tensors, format=format, profile=profile, **options)
                     assert_same(result, expected, format)
                     assert (report.work["cpu_layers"], report.work["gpu_layers"]) == (2, 1)
+
+
+@pytest.mark.parametrize("format", ["q8_0", "q4_k"])
+@isolated
+def test_ggmls_own_types_go_by_way_of_the_host(format):
+    state = layers({"a": weight(40, 256), "b": weight(8, 512)})
+    with Driver() as driver, Table(driver.upload_all(state)) as table:
+        report = table.quantize(format=format, backend="cuda")
+        assert_same(table.read(), on_cpu(state, format=format))
+        assert report.work["cpu_layers"] == 2 and "no GPU kernel" in str(report)
+        table.quantize(format="fp8", requantize=True)
+        table.quantize(format="f32")
+        with Table(state) as on_host:
+            for options in [{"format": format}, {"format": "fp8", "requantize": True}, {"format": "f32"}]:
+                on_host.quantize(backend="cpu", **options)
+            assert_same(table.read(), on_host.read())

@@ -2,6 +2,7 @@
 //! must agree with its own report. `tests/fuzz_replay.rs` runs these on `findings/`.
 
 use std::ffi::CString;
+use std::path::Path;
 use std::ptr::{null, null_mut};
 
 use arbitrary::Unstructured;
@@ -194,15 +195,42 @@ pub fn markers(input: &[u8]) {
     if place & 4 == 0 {
         table.insert(Tensor::new(TensorInfo::new(marker, Dtype::U8, [json.len()]).unwrap(), json).unwrap()).unwrap();
     } else {
-        let key = if place & 8 == 0 { "_quantization_metadata" } else { "loadquant.layouts" };
+        let keys = ["_quantization_metadata", "loadquant.layouts", "loadquant.ggml.blocks.0.k_proj.weight"];
+        let key = keys[usize::from(place >> 3) % keys.len()];
         table.metadata.insert(key.to_owned(), String::from_utf8_lossy(json).into_owned());
     }
     quantize(&mut table, &options(format_for(*to)));
 }
 
-/// A file, a header, an index or a config, by the first byte.
+/// A GGUF file from its counts on, as a model for either container and as an importance matrix.
+fn gguf(format: Format, header: &[u8]) {
+    let folder = tempfile::tempdir().unwrap();
+    let model = folder.path().join("model.gguf");
+    std::fs::write(&model, [b"GGUF\x03\0\0\0", header, &WEIGHTS].concat()).unwrap();
+    no_bug(loadquant::gguf_contents(&model));
+    no_bug(loadquant::inspect_file(&model, None, &mut ()));
+    for (name, dialect) in [("out.gguf", "ggml"), ("out.safetensors", "comfy")] {
+        let (output, options) = (folder.path().join(name), Options::from_json(&options_json(format, dialect)).unwrap());
+        if no_bug(Context::new().convert_file(&model, &output, &options, &mut ())).is_some() {
+            loadquant::inspect_file(&output, None, &mut ()).expect("what convert writes can be read");
+            no_bug(loadquant::inspect_file(&output, Some(&model), &mut ()));
+        }
+    }
+    guide_with(&model, format);
+}
+
+fn guide_with(profile: &Path, format: Format) {
+    let mut options = Options::from_json(&options_json(format, "ggml")).unwrap();
+    options.profile = Some(profile.to_owned());
+    quantize(&mut small_model(), &options);
+}
+
+/// A file, a header, an index, a config, a GGUF file or a profile, by the first byte.
 pub fn file(input: &[u8]) {
     let [kind, format, rest @ ..] = input else { return };
+    if *kind == b'g' {
+        return gguf(format_for(*format), rest);
+    }
     let with_data = |header: &[u8]| [&(header.len() as u64).to_le_bytes(), header, &WEIGHTS].concat();
     let valid = with_data(br#"{"a.weight":{"dtype":"F8_E4M3","shape":[2,32],"data_offsets":[0,64]},"a.weight_scale":{"dtype":"F32","shape":[2],"data_offsets":[64,72]}}"#);
     let folder = tempfile::tempdir().unwrap();
@@ -220,6 +248,7 @@ pub fn file(input: &[u8]) {
     match kind {
         b'i' => write("model.safetensors.index.json", rest),
         b'c' => write("config.json", rest),
+        b'p' => return guide_with(&model.join("model.safetensors"), format_for(*format)),
         _ => {}
     }
     if no_bug(loadquant::inspect_file(&model, None, &mut ())).is_some()

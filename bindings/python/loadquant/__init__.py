@@ -16,6 +16,7 @@ from ._api import (
     time_formats,
 )
 from ._errors import ErrorCode, LoadquantError
+from ._gguf import Gguf, read_gguf
 from ._options import Options
 from ._reports import Answer, Layer, MeasuredError, Report, Timing
 
@@ -24,6 +25,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Answer",
     "ErrorCode",
+    "Gguf",
     "Layer",
     "LoadquantError",
     "MeasuredError",
@@ -38,6 +40,7 @@ __all__ = [
     "plan",
     "probe",
     "quantize_state_dict",
+    "read_gguf",
     "recipes",
     "record",
     "time_formats",

@@ -68,7 +68,7 @@ def dequantize_state_dict(
     progress: ProgressCallback | None = None,
     **options: Unpack[Options],
 ) -> Report:
-    """Decodes the quantized layers of `sd` in place, to "bf16" or "f16", or the same dtypes of torch or numpy."""
+    """Decodes the quantized layers of `sd` in place, to "bf16", "f16" or "f32", or those dtypes of torch or numpy."""
     if "format" in options:
         raise LoadquantError("dequantize_state_dict takes dtype, not format", ErrorCode.INVALID_OPTIONS)
     format = plain_format(dtype)
@@ -83,7 +83,7 @@ def plan(
     metadata: Mapping[str, str] | None = None,
     **options: Unpack[Options],
 ) -> Report:
-    """Reports what would be converted in a state dict, a safetensors file, a shard index or a folder of shards."""
+    """Reports what would be converted in a state dict, a safetensors or GGUF file, an index or a folder."""
     encoded = encode({"recipe": recipe, "format": format, **options})
     if isinstance(sd_or_path, Mapping):
         with planned(sd_or_path, metadata, encoded) as handle:

@@ -48,7 +48,8 @@ class Decoder:
             return self.state_dict, self.metadata
         self._others = quantized.difference(*(step.inputs for step in wanted))
         # An engine's layout is declared by the caller, or in the header, where the layers' own steps keep it true.
-        self._has_config = bool(options.get("source_config")) or any(step.inputs and step.metadata for step in steps)
+        declares = any(step.inputs and "loadquant.layouts" in step.metadata for step in steps)
+        self._has_config = bool(options.get("source_config")) or declares
 
         table, metadata = dict(self.state_dict), dict(self.metadata)
         # Markers move from the header into tensors, or the header would be false for the decoded layers.
@@ -124,7 +125,7 @@ class Decoder:
 
 def _decoding_options(options: Mapping[str, object]) -> bytes:
     shared = {name: options.get(name) for name in ("source_config", "backend", "threads")}
-    return encode({**shared, "format": "f16" if options.get("format") == "f16" else "bf16"})
+    return encode({**shared, "format": options["format"] if options.get("format") in ("f16", "f32") else "bf16"})
 
 
 def _plain_reason(framework: Framework) -> str:

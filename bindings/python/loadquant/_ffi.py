@@ -108,6 +108,24 @@ class Hooks(ctypes.Structure):
     )
 
 
+class Encoding(ctypes.Structure):
+    _fields_ = (
+        ("struct_size", c_size_t),
+        ("format", c_char_p),
+        ("dialect", c_char_p),
+        ("rows", c_size_t),
+        ("width", c_size_t),
+        ("dtype", c_uint32),
+        ("flags", c_uint32),
+        ("importance", c_void_p),
+        ("threads", c_size_t),
+    )
+
+
+class Buffer(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("byte_len", c_size_t))
+
+
 _status, _handle, _entries, _hooks, _out = c_int32, c_void_p, c_void_p, POINTER(Hooks), POINTER(c_void_p)
 
 # Each function's result, then its arguments.
@@ -123,6 +141,9 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "lq_convert_file": (_status, _handle, c_char_p, c_char_p, c_char_p, _hooks, _out, _out),
     "lq_inspect_file": (_status, c_char_p, c_char_p, _hooks, _out, _out),
     "lq_model_files": (_status, c_char_p, _out, _out),
+    "lq_gguf_contents": (_status, c_char_p, _out, _out),
+    "lq_encode_sizes": (_status, POINTER(Encoding), POINTER(Buffer), _out),
+    "lq_encode": (_status, POINTER(Encoding), c_void_p, POINTER(Buffer), c_size_t, _out),
     "lq_plan_new": (_status, _handle, _handle, c_char_p, _out, _out),
     "lq_plan_free": (None, _handle),
     "lq_plan_step_count": (c_size_t, _handle),

@@ -74,7 +74,7 @@ def _as_json(value: object) -> object:
 def plain_format(dtype: object) -> str:
     """The format that dequantizes to `dtype`, which is a name, or a dtype of torch or numpy."""
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-    formats = {"bf16": "bf16", "bfloat16": "bf16", "f16": "f16", "float16": "f16"}
+    formats = {"bf16": "bf16", "bfloat16": "bf16", "f16": "f16", "float16": "f16", "f32": "f32", "float32": "f32"}
     if name not in formats:
-        raise LoadquantError(f"dtype must be bf16 or f16, not {name}", ErrorCode.INVALID_OPTIONS)
+        raise LoadquantError(f"dtype must be bf16, f16 or f32, not {name}", ErrorCode.INVALID_OPTIONS)
     return formats[name]

@@ -33,7 +33,7 @@ _NUMBERS = {
     "bool": DTYPES["BOOL"],
     "complex64": DTYPES["C64"],
 }
-_NAMES = {number: name for name, number in _NUMBERS.items()}
+DTYPE_NAMES = {number: name for name, number in _NUMBERS.items()}
 _FLOATS = {DTYPES[name] for name in ("BF16", "F16", "F32", "F64")}
 
 # An entry's address, byte length, shape, strides, dtype, device and ordinal. The address is 0 if the library cannot
@@ -113,7 +113,7 @@ def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 def _dtype_in(module: Any, output: Output, advice: str) -> Any:
     """FP8 codes fall back to bytes, which the library reads back under their marker. Other values cannot."""
-    name = _NAMES.get(output.dtype, f"dtype {output.dtype}")
+    name = DTYPE_NAMES.get(output.dtype, f"dtype {output.dtype}")
     if name.startswith("float8") and not hasattr(module, name):
         return module.uint8
     if not hasattr(module, name):
@@ -241,7 +241,7 @@ class Numpy:
     def output_dtype(self, output: Output) -> Any:
         if output.device != DEVICE_CPU:
             raise tensor_error(output.name, "a numpy array cannot go to a GPU; pass torch tensors")
-        name = _NAMES.get(output.dtype, "")
+        name = DTYPE_NAMES.get(output.dtype, "")
         if name.startswith(("bfloat", "float8")):
             return _dtype_in(_ml_dtypes() or self._numpy, output, "install ml_dtypes, or use f16")
         return self._numpy.dtype(name) if name else _dtype_in(self._numpy, output, "pass torch tensors")

@@ -25,16 +25,16 @@ pub enum Command {
     Probe,
     /// Say what would be converted, and why, from the headers and markers alone
     Plan {
-        /// A safetensors file, a shard index, or a folder of shards
+        /// A safetensors or GGUF file, a shard index, or a folder of shards
         input: PathBuf,
         #[command(flatten)]
         options: PlanOptions,
     },
     /// Convert a model on disk, in bounded memory
     Convert {
-        /// A safetensors file, a shard index, or a folder of shards
+        /// A safetensors or GGUF file, a shard index, or a folder of shards
         input: PathBuf,
-        /// A safetensors file; in the compressed-tensors and modelopt dialects, a folder
+        /// A safetensors file, or a .gguf file; in the compressed-tensors and modelopt dialects, a folder
         output: PathBuf,
         #[command(flatten)]
         options: PlanOptions,
@@ -44,7 +44,7 @@ pub enum Command {
     },
     /// Count formats and dtypes, and name what would load wrongly; exits with 1 on a fault
     Inspect {
-        /// A safetensors file, a shard index, or a folder of shards
+        /// A safetensors or GGUF file, a shard index, or a folder of shards
         file: PathBuf,
         /// The model that it was made from, to measure each layer's error
         #[arg(long, value_name = "SOURCE")]
@@ -66,20 +66,21 @@ pub struct PlanOptions {
     #[arg(long)]
     recipe: Option<String>,
     /// fp8, fp8-e5m2, mxfp8, nvfp4, int8, int8-convrot, int4-convrot, w6a8, w5a8, w4a8, w3a8;
-    /// fp8-channel, fp8-block or mxfp4 in an engine dialect; bf16 or f16 to dequantize
-    /// [default: the best for the target]
+    /// fp8-channel, fp8-block or mxfp4 in an engine dialect; q8_0, q6_k, q5_k, q4_k or q4_0 for a .gguf file;
+    /// bf16, f16 or f32 to dequantize [default: the best for the target; q8_0 for a .gguf file]
     #[arg(long)]
     format: Option<String>,
     /// The GPU that will run the model, such as sm_86 or sm_120 [default: probe this machine]
     #[arg(long)]
     target: Option<String>,
-    /// comfy, comfy-legacy, compressed-tensors or modelopt [default: comfy]
+    /// comfy, comfy-legacy, compressed-tensors, modelopt or ggml [default: comfy; ggml for a .gguf file]
     #[arg(long)]
     dialect: Option<String>,
     /// search (less error below 8 bits) or absmax (faster) [default: search]
     #[arg(long)]
     scales: Option<String>,
-    /// A profile of the model's activations, which guides the rounding and gives fp8 its input scales
+    /// A profile of the model's activations, which guides the rounding and gives fp8 its input scales; or
+    /// llama.cpp's imatrix
     #[arg(long, value_name = "FILE")]
     profile: Option<String>,
     /// In an engine dialect, with a profile: nvfp4 rounds the activations to 4 bits too

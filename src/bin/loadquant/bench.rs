@@ -109,8 +109,8 @@ impl Model {
 
     /// The rates of the format and of memcpy, each from the best time for each weight.
     fn measure(&mut self, format: Format, scales: &str, threads: usize, profile: Option<&Path>) -> Result<(f64, f64)> {
-        let dialect =
-            if Dialect::Comfy.formats().contains(&format) { Dialect::Comfy } else { Dialect::CompressedTensors };
+        let dialects = [Dialect::Comfy, Dialect::CompressedTensors, Dialect::Ggml];
+        let dialect = dialects.into_iter().find(|dialect| dialect.formats().contains(&format));
         let options = serde_json::json!({
             "recipe": "all-linear", "target": "none", "backend": "cpu",
             "format": format, "dialect": dialect, "scales": scales, "threads": threads,

@@ -72,10 +72,8 @@ pub(super) fn compare<'a>(
         found.matched.extend(original.map(TensorInfo::name));
         let theirs = original.and_then(|original| decode::readable(original, source.1.state(original.name())));
         let fault = match (decode::readable(info, state), original, theirs) {
-            (Some(ours), Some(original), Some(theirs)) => match aligned(&ours, theirs) {
-                Some(theirs) => {
-                    // Bands pair up only if both sides are cut into the same matrices.
-                    let ours = if theirs.is_bank && !ours.is_bank { ours.into_bank() } else { ours };
+            (Some(ours), Some(original), Some(theirs)) => match aligned(ours, theirs) {
+                Some((ours, theirs)) => {
                     let sides = [Opened::new(file, key, &ours)?, Opened::new(source.0, original.name(), &theirs)?];
                     found.measure(key, state, &sides, theirs.packing.rows, meter)?;
                     None
@@ -134,15 +132,22 @@ fn missing((source, survey): Surveyed, names: &Names, matched: &HashSet<&str>) -
     Ok(lacking.map(|key| Fault::new(key, "the source has it, but the file does not")).collect())
 }
 
-/// The source's weight, seen as the same matrices as ours, if it can be.
-fn aligned(ours: &Readable, theirs: Readable) -> Option<Readable> {
+/// Our weight and the source's, seen as the same matrices, if they can be. Only then do their bands pair up.
+fn aligned(mut ours: Readable, mut theirs: Readable) -> Option<(Readable, Readable)> {
     if theirs.shape == ours.shape && ours.is_bank != theirs.is_bank {
-        return Some(if ours.is_bank { theirs.into_bank() } else { theirs });
+        return Some(if ours.is_bank { (ours, theirs.into_bank()) } else { (ours.into_bank(), theirs) });
+    }
+    if theirs.shape == ours.shape && !ours.is_bank {
+        // Floats can follow ggml's blocks across the ends of their rows.
+        let (floats, other) = if ours.packing.scheme.is_float() { (&mut ours, &theirs) } else { (&mut theirs, &ours) };
+        if floats.packing.scheme.is_float() && other.packing.scheme.family.is_ggml() {
+            (floats.packing.rows, floats.packing.width) = (other.packing.rows, other.packing.width);
+        }
     }
     // Another tool's padding rows may remain in ours, and are not compared.
     let padding = ours.packing.rows.checked_sub(theirs.packing.rows)?;
     let is_alike = (theirs.experts(), theirs.packing.width) == (ours.experts(), ours.packing.width);
-    (is_alike && padding < ours.packing.layout.row_multiple).then_some(theirs)
+    (is_alike && padding < ours.packing.layout.row_multiple).then_some((ours, theirs))
 }
 
 /// How far the first `rows` rows of each of our matrices lie from the source's.

@@ -28,8 +28,7 @@ pub(super) fn check((file, survey): Surveyed) -> Result<(Vec<Fault>, Vec<String>
         }
     }
     if let Some((first, _)) = survey.layers().find(|(_, state)| state.dialect().is_some_and(Dialect::is_comfy)) {
-        if let (false, Err(refusal)) = (comfyui.models.has_diffusion_model(), consumer::refuse_diffusers_names(&names))
-        {
+        if let (None, Err(refusal)) = (comfyui.models.diffusion_model(), consumer::refuse_diffusers_names(&names)) {
             faults.push(Fault::new(first.name(), refusal));
         }
         if recipe::is_lora(&file.table) {

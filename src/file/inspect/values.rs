@@ -110,7 +110,7 @@ fn has_codes_under((file, _): Surveyed, key: &str, layer: &Readable, scale: &Ten
         }
         Family::Grouped(_) => return has_group_scales_under(file, layer, scale, index),
         Family::Unscaled if per_expert > 1 => (index, 1),
-        Family::Unscaled | Family::Tensor | Family::Mx | Family::Nv => (0, total / layer.experts()),
+        Family::Unscaled | Family::Tensor | Family::Mx | Family::Nv | Family::Ggml(_) => (0, total / layer.experts()),
     };
     let codes = file.peek(key, expert * (total / layer.experts()) + start, len.min(PIECE))?;
     let element = packing.scheme.element;
@@ -138,7 +138,7 @@ fn is_erased(model: Surveyed, key: &str, layer: &Readable, counts: &Exponents) -
             Family::Grouped(_) => {
                 !layer.scale_keys().try_fold(true, |all, key| has_bits(key, 0xff).map(|has| all && has))?
             }
-            Family::Unscaled | Family::Tensor | Family::Rows | Family::Tiles => false,
+            Family::Unscaled | Family::Tensor | Family::Rows | Family::Tiles | Family::Ggml(_) => false,
         })
 }
 

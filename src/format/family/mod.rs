@@ -1,5 +1,6 @@
 //! The families of formats. Each has a module with its planes, and with the scalar codec that defines its bytes.
 
+pub(crate) mod ggml;
 pub(crate) mod grouped;
 pub(crate) mod mx;
 pub(crate) mod nv;
@@ -7,6 +8,8 @@ pub(crate) mod rows;
 mod tensor;
 pub(crate) mod tiles;
 mod unscaled;
+
+use safetensors::Dtype;
 
 use super::guide::{Block, inverse};
 use super::{Element, Encoding, Guide, Plane, Planes};
@@ -21,6 +24,7 @@ pub(crate) enum Family {
     Mx,
     Nv,
     Grouped(grouped::Grouped),
+    Ggml(ggml::BlockType),
 }
 
 impl Family {
@@ -33,7 +37,12 @@ impl Family {
             Self::Mx => &mx::Mx,
             Self::Nv => &nv::Nv,
             Self::Grouped(grouped) => grouped,
+            Self::Ggml(block_type) => block_type,
         }
+    }
+
+    pub fn is_ggml(self) -> bool {
+        matches!(self, Self::Ggml(_))
     }
 
     pub fn grouped(self) -> Option<grouped::Grouped> {
@@ -70,6 +79,15 @@ pub(crate) trait Codec {
     /// Bits per weight, not counting scales.
     fn code_bits(&self, element: Element) -> usize {
         element.bits()
+    }
+
+    fn codes_dtype(&self, element: Element) -> Dtype {
+        element.dtype()
+    }
+
+    /// The bytes of one row in the plane of the codes.
+    fn row_bytes(&self, element: Element, width: usize) -> usize {
+        width * self.code_bits(element) / 8
     }
 
     /// The value to which a float scale maps its amax.

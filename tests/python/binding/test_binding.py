@@ -60,7 +60,7 @@ def test_the_binding_matches_the_header(root, tmp_path):
     facts = [f"sizeof(lq_entry) == {_ffi.PACKED_ENTRY.size}"]
     for name in ["DEVICE_CPU", "DEVICE_CUDA", "ENTRY_OVERWRITE", "ENTRY_TABLE_OWNED", "AMAX_TENSOR", "AMAX_ROWS"]:
         facts.append(f"LQ_{name} == {getattr(_ffi, name)}")
-    for struct in [_ffi.Entry, _ffi.Progress, _ffi.Pair, _ffi.Step, _ffi.Hooks]:
+    for struct in [_ffi.Entry, _ffi.Progress, _ffi.Pair, _ffi.Step, _ffi.Hooks, _ffi.Encoding, _ffi.Buffer]:
         name = f"lq_{struct.__name__.lower()}"
         facts.append(f"sizeof({name}) == {ctypes.sizeof(struct)}")
         facts += [f"offsetof({name}, {field}) == {getattr(struct, field).offset}" for field, _ in struct._fields_]

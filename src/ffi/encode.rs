@@ -1,0 +1,130 @@
+//! Encoding one matrix, for a caller that has its own rules and threads.
+
+use std::ffi::{c_char, c_void};
+use std::ops::Range;
+
+use super::entry::dtype_of;
+use super::*;
+use crate::options::Scales;
+use crate::run::{Encoder, PARTS};
+
+/// The places of a result's parts. ggml's types have the codes alone.
+pub const LQ_PART_CODES: usize = 0;
+pub const LQ_PART_BLOCK_SCALES: usize = 1;
+pub const LQ_PART_ROW_SCALES: usize = 2;
+pub const LQ_PART_TENSOR_SCALE: usize = 3;
+pub const LQ_PART_CODEBOOK: usize = 4;
+pub const LQ_PART_COUNT: usize = 5;
+
+/// No search for the scales, as with the option `scales` set to "absmax".
+pub const LQ_ENCODE_ABSMAX: u32 = 1;
+
+/// A matrix, and what is to become of it. Zero the struct, set `struct_size`, and fill in what you need.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct lq_encoding {
+    /// `sizeof(lq_encoding)`.
+    pub struct_size: usize,
+    /// As the option, in any case. The result of `ggml_type_name` will do.
+    pub format: *const c_char,
+    /// Whose layout to write; null for the first of "comfy", "compressed-tensors" and "ggml" that has the format.
+    pub dialect: *const c_char,
+    pub rows: usize,
+    pub width: usize,
+    /// `LQ_DTYPE_BF16`, `LQ_DTYPE_F16` or `LQ_DTYPE_F32`.
+    pub dtype: lq_dtype,
+    /// `LQ_ENCODE_` bits.
+    pub flags: u32,
+    /// Null, or `width` values as in ggml's imatrix: the mean square of each column's inputs, in any unit.
+    pub importance: *const f32,
+    /// The most threads to use. With 0 or 1, all the work is done on the calling thread.
+    pub threads: usize,
+}
+
+/// Host memory, at any alignment.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct lq_buffer {
+    pub data: *mut c_void,
+    pub byte_len: usize,
+}
+
+/// Safety: `encoding` is null or as `lq_encoding` describes, for `'a`.
+unsafe fn import<'a>(encoding: *const lq_encoding) -> Result<Encoder<'a>> {
+    // SAFETY: the caller's promise. The size is read first, since a shorter struct has nothing else.
+    unsafe {
+        let size = *required(encoding.cast::<usize>(), "encoding")?;
+        if size < size_of::<lq_encoding>() {
+            bail!(InvalidArgument, "the encoding's struct_size is {size}; set it to sizeof(lq_encoding)");
+        }
+        let given = *encoding;
+        if given.flags & !LQ_ENCODE_ABSMAX != 0 {
+            bail!(InvalidArgument, "unknown flags {:#x}", given.flags);
+        }
+        let format = string(given.format, "format")?.parse()?;
+        let mut encoder = Encoder::new(format, dtype_of(given.dtype)?, [given.rows, given.width]);
+        encoder.dialect = optional_string(given.dialect, "dialect")?.map(str::parse).transpose()?;
+        encoder.scales = if given.flags & LQ_ENCODE_ABSMAX != 0 { Scales::Absmax } else { Scales::Search };
+        encoder.threads = given.threads;
+        if !given.importance.is_null() {
+            encoder.importance = Some(array(given.importance, given.width, "importance")?);
+        }
+        Ok(encoder)
+    }
+}
+
+/// Sets `byte_len` in each of `LQ_PART_COUNT` `parts`: to 0 for one that the format lacks. It leaves `data` alone.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_encode_sizes(
+    encoding: *const lq_encoding,
+    parts: *mut lq_buffer,
+    error: *mut *mut lq_error,
+) -> lq_status {
+    // SAFETY: the header's conventions cover every pointer. The parts may be uninitialised, so they are only written.
+    unsafe {
+        guard(error, || {
+            if parts.is_null() {
+                bail!(InvalidArgument, "parts is a null pointer");
+            }
+            for (place, len) in import(encoding)?.part_lens()?.into_iter().enumerate() {
+                (&raw mut (*parts.add(place)).byte_len).write(len);
+            }
+            Ok(())
+        })
+    }
+}
+
+/// Encodes the row-major matrix at `values`, in host memory at any alignment, on the CPU. The bytes are those that a plan
+/// gives it. `parts` are in the order of the `LQ_PART_` numbers, and may end with the last that the format has. Each has
+/// at least its size, and overlaps nothing else. After a failure they hold nothing of use.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_encode(
+    encoding: *const lq_encoding,
+    values: *const c_void,
+    parts: *const lq_buffer,
+    part_count: usize,
+    error: *mut *mut lq_error,
+) -> lq_status {
+    // SAFETY: the header's conventions cover every pointer. No part is borrowed before it is known to overlap nothing.
+    unsafe {
+        guard(error, || {
+            let (encoder, given) = (import(encoding)?, array(parts, part_count, "parts")?);
+            let (lens, [rows, width]) = (encoder.part_lens()?, encoder.shape);
+            let values = array(values.cast::<u8>(), rows * width * (encoder.dtype.bitsize() / 8), "values")?;
+            let span = |bytes: &[u8]| bytes.as_ptr().addr()..bytes.as_ptr().addr().saturating_add(bytes.len());
+            let mut taken = vec![span(values), span(bytemuck::cast_slice(encoder.importance.unwrap_or_default()))];
+            let mut parts: [&mut [u8]; PARTS] = Default::default();
+            for (place, buffer) in given.iter().enumerate().take(PARTS).filter(|&(place, _)| lens[place] > 0) {
+                let own = span(array(buffer.data.cast::<u8>(), buffer.byte_len.min(lens[place]), "a part's data")?);
+                if taken.iter().any(|other: &Range<usize>| own.start.max(other.start) < own.end.min(other.end)) {
+                    bail!(InvalidArgument, "part {place} overlaps the values, the importance or another part");
+                }
+                if !own.is_empty() {
+                    parts[place] = std::slice::from_raw_parts_mut(buffer.data.cast(), own.len());
+                }
+                taken.push(own);
+            }
+            encoder.encode(values, &mut parts)
+        })
+    }
+}

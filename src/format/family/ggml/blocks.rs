@@ -1,0 +1,123 @@
+//! Reads and writes the bytes of one block. A value is `step * level - offset`.
+
+use half::f16;
+
+use super::types::{BitPlane, BlockType, Levels};
+use crate::format::element::{E4M3, power_of_two};
+
+/// The values in the largest block.
+pub(crate) const MOST_VALUES: usize = 256;
+
+impl BlockType {
+    /// The step and the offset of the value at `index`.
+    #[inline(always)]
+    pub fn step_and_offset(self, block: &[u8], index: usize) -> (f32, f32) {
+        let (run, half) = (index / self.row().run, |at: usize| f16::from_le_bytes([block[at], block[at + 1]]).to_f32());
+        // Six bits that lie in two places, less 32.
+        let joined = |low: u8, high: u8| f32::from(low & 15 | (high & 3) << 4) - 32.0;
+        match self {
+            Self::Q4_0 | Self::Q5_0 | Self::Q8_0 | Self::Iq4Nl => (half(0), 0.0),
+            Self::Q4_1 | Self::Q5_1 => (half(0), -half(2)),
+            Self::Q2K => (half(80) * f32::from(block[run] & 15), half(82) * f32::from(block[run] >> 4)),
+            Self::Q3K => {
+                let (low, high) = (block[96 + run % 8] >> (run / 8 * 4), block[104 + run % 4] >> (run / 4 * 2));
+                (half(108) * joined(low, high), 0.0)
+            }
+            Self::Q4K | Self::Q5K => {
+                // The first four runs have a byte for each multiple. The others have a nibble, and those bytes' top bits.
+                let multiple = |which: usize| match run {
+                    0..4 => block[4 + 4 * which + run] & 63,
+                    _ => block[8 + run] >> (4 * which) & 15 | block[4 * which + run] >> 6 << 4,
+                };
+                (half(0) * f32::from(multiple(0)), half(2) * f32::from(multiple(1)))
+            }
+            Self::Q6K => (half(208) * f32::from(block[192 + run].cast_signed()), 0.0),
+            Self::Iq4Xs => {
+                let (low, high) = (block[4 + run / 2] >> (run % 2 * 4), block[2 + run / 4] >> (run % 4 * 2));
+                (half(0) * joined(low, high), 0.0)
+            }
+            Self::Mxfp4 => {
+                (power_of_two(i32::from(block[0].max(1)) - 128) * if block[0] == 0 { 0.5 } else { 1.0 }, 0.0)
+            }
+            // ggml reads the code of a NaN as zero.
+            Self::Nvfp4 => (E4M3.decode(u32::from(block[run] & 0x7f)).max(0.0) / 2.0, 0.0),
+        }
+    }
+
+    /// Takes the bits of each of the [`Scales`](super::search::Scales).
+    #[inline(always)]
+    pub fn write_scales(self, unit: impl Fn(usize) -> u16, multiple: impl Fn(usize) -> u8, block: &mut [u8]) {
+        let half = |which: usize| unit(which).to_le_bytes();
+        match self {
+            Self::Q4_0 | Self::Q8_0 => block[..2].copy_from_slice(&half(0)),
+            Self::Q4K | Self::Q5K => {
+                block[..4].copy_from_slice([half(0), half(1)].as_flattened());
+                for run in 0..4 {
+                    block[4 + run] = multiple(run) | multiple(4 + run) >> 4 << 6;
+                    block[8 + run] = multiple(8 + run) | multiple(12 + run) >> 4 << 6;
+                    block[12 + run] = multiple(4 + run) & 15 | multiple(12 + run) << 4;
+                }
+            }
+            Self::Q6K => {
+                (0..16).for_each(|run| block[192 + run] = multiple(run));
+                block[208..].copy_from_slice(&half(0));
+            }
+            _ => unreachable!("{self:?} is only decoded"),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn read_levels(self, block: &[u8], levels: &mut [u8]) {
+        levels.fill(0);
+        let (low, high) = self.row().planes;
+        low.read(block, 0, levels);
+        if let Some(high) = high {
+            high.read(block, low.bits, levels);
+        }
+        for code in levels {
+            *code = match self.row().levels {
+                Levels::Biased(bias) => code.wrapping_sub(bias),
+                Levels::Table(table) => table[usize::from(*code % 16)].cast_unsigned(),
+            };
+        }
+    }
+
+    /// `levels` are signed bytes.
+    #[inline(always)]
+    pub fn write_levels(self, levels: &[u8], block: &mut [u8]) {
+        let Levels::Biased(bias) = self.row().levels else { unreachable!("{self:?} is only decoded") };
+        let ((low, high), levels) = (self.row().planes, &levels[..self.size().values]);
+        low.write(levels, bias, 0, block);
+        if let Some(high) = high {
+            high.write(levels, bias, low.bits, block);
+        }
+    }
+}
+
+/// In both, `place` is the lowest of a code's bits that the plane has.
+impl BitPlane {
+    #[inline(always)]
+    fn read(self, block: &[u8], place: usize, codes: &mut [u8]) {
+        let Self { start, bits, group } = self;
+        for (bytes, codes) in block[start..].chunks_exact(group).zip(codes.chunks_exact_mut(group * 8 / bits)) {
+            for (number, codes) in codes.chunks_exact_mut(group).enumerate() {
+                for (code, byte) in codes.iter_mut().zip(bytes) {
+                    *code |= (byte >> (number * bits) & u8::MAX >> (8 - bits)) << place;
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn write(self, levels: &[u8], bias: u8, place: usize, block: &mut [u8]) {
+        let Self { start, bits, group } = self;
+        for (bytes, levels) in block[start..].chunks_exact_mut(group).zip(levels.chunks_exact(group * 8 / bits)) {
+            bytes.fill(0);
+            for (number, levels) in levels.chunks_exact(group).enumerate() {
+                for (byte, level) in bytes.iter_mut().zip(levels) {
+                    *byte |= (level.wrapping_add(bias) >> place & u8::MAX >> (8 - bits)) << (number * bits);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! ggml's block types. A block holds its own scales, so the codes are the only plane.
+
+mod blocks;
+pub(crate) mod search;
+mod types;
+
+use safetensors::Dtype;
+
+use super::{Codec, Rows};
+use crate::format::element::HALF;
+use crate::format::{Element, Encoding, Guide, Plane, Planes, Role};
+pub(crate) use blocks::MOST_VALUES;
+use search::{Equal, Line};
+use types::with_constant_type;
+pub(crate) use types::{BlockSize, BlockType};
+
+impl Codec for BlockType {
+    fn side_planes(&self, _rows: usize, _width: usize) -> Planes<Option<Plane>> {
+        Planes::default()
+    }
+
+    fn encode(&self, encoding: &Encoding, rows: Rows, Planes([codes, ..]): Planes<&mut [u8]>) {
+        let size = self.size();
+        for (number, (values, block)) in rows.values.chunks(size.values).zip(codes.chunks_mut(size.bytes)).enumerate() {
+            let mut values = values.to_vec();
+            let scales = match rows.guide {
+                None => search::quantize(*self, encoding.search, &mut values, Equal),
+                Some(guide) => {
+                    let weights = &guide.importance[number * size.values % encoding.width..];
+                    search::quantize(*self, encoding.search, &mut values, weights)
+                }
+            };
+            // Adding zero drops the sign of a zero.
+            let unit = |which: usize| HALF.encode(scales.units[which] + 0.0) as u16;
+            self.write_scales(unit, |which| scales.multiples[which] as i32 as u8, block);
+            self.write_levels(&values.iter().map(|&level| level as i32 as u8).collect::<Vec<_>>(), block);
+        }
+        if let Some(guide) = rows.guide.filter(|guide| guide.carries_errors()) {
+            let blocks = codes.chunks_mut(self.row_bytes(encoding.scheme.element, encoding.width));
+            rows.values
+                .chunks(encoding.width)
+                .zip(blocks)
+                .for_each(|(row, blocks)| self.round_again(guide, row, blocks));
+        }
+    }
+
+    fn decode(&self, encoding: &Encoding, planes: Planes<&[u8]>, values: &mut [f32]) {
+        self.decode_blocks(planes[Role::Codes], encoding.tensor_scale, values);
+    }
+
+    fn code_bits(&self, _element: Element) -> usize {
+        self.bits()
+    }
+
+    fn codes_dtype(&self, _element: Element) -> Dtype {
+        Dtype::U8
+    }
+
+    fn row_bytes(&self, _element: Element, width: usize) -> usize {
+        width / self.size().values * self.size().bytes
+    }
+
+    fn limit(&self, _element: Element) -> f32 {
+        Self::LIMIT
+    }
+}
+
+impl BlockType {
+    /// Below this magnitude, every scale fits F16.
+    pub const LIMIT: f32 = 131_072.0;
+
+    /// It is inlined, so that a back end can compile it for wider vectors. Only NVFP4 has a tensor scale other than 1.
+    #[inline(always)]
+    pub fn decode_blocks(self, blocks: &[u8], tensor_scale: f32, values: &mut [f32]) {
+        let mut levels = [0; MOST_VALUES];
+        with_constant_type!(self, block_type => {
+            let (size, run) = (block_type.size(), block_type.row().run);
+            for (block, values) in blocks.chunks_exact(size.bytes).zip(values.chunks_exact_mut(size.values)) {
+                block_type.read_levels(block, &mut levels[..size.values]);
+                for (number, (values, levels)) in values.chunks_exact_mut(run).zip(levels.chunks_exact(run)).enumerate() {
+                    let (step, offset) = block_type.step_and_offset(block, number * run);
+                    for (value, level) in values.iter_mut().zip(levels) {
+                        *value = (step * f32::from(level.cast_signed()) - offset) * tensor_scale;
+                    }
+                }
+            }
+        });
+    }
+
+    /// The step and the offset at `column` of a row.
+    #[inline(always)]
+    pub fn step_and_offset_in_row(self, row: &[u8], column: usize) -> (f32, f32) {
+        let size = self.size();
+        self.step_and_offset(&row[column / size.values * size.bytes..], column % size.values)
+    }
+
+    #[inline(always)]
+    pub fn write_row_levels(self, levels: &[u8], row: &mut [u8]) {
+        for (levels, block) in levels.chunks_exact(self.size().values).zip(row.chunks_exact_mut(self.size().bytes)) {
+            self.write_levels(levels, block);
+        }
+    }
+
+    /// Gives a row other levels under the scales that it has.
+    fn round_again(self, guide: &Guide, values: &[f32], row: &mut [u8]) {
+        let mut levels = vec![0; values.len()];
+        let round = |(step, offset), column: usize, value| {
+            let (line, range) = (Line::<f32>::new(step, offset), self.level_range());
+            levels[column] = line.nearest(value, range) as i32 as u8;
+            line.value(line.nearest(value, range))
+        };
+        guide.round_row(values, |block, _| self.step_and_offset_in_row(row, block.start), round);
+        self.write_row_levels(&levels, row);
+    }
+}

@@ -1,0 +1,97 @@
+//! The header of a GGUF file. The crates that read one neither bound its sizes nor keep its values as they were written.
+
+mod read;
+mod write;
+
+use indexmap::IndexMap;
+use safetensors::Dtype;
+
+use crate::format::BlockSize;
+use crate::table::TensorInfo;
+pub(crate) use read::open;
+pub(crate) use write::{Description, header};
+
+pub(crate) const MAGIC: &[u8; 4] = b"GGUF";
+pub(crate) const ARCHITECTURE: &str = "general.architecture";
+const ALIGNMENT: &str = "general.alignment";
+
+/// The numbers of `ggml_type` for tensors that are no blocks.
+const PLAIN_TYPES: [(u32, Dtype); 8] = [
+    (0, Dtype::F32),
+    (1, Dtype::F16),
+    (24, Dtype::I8),
+    (25, Dtype::I16),
+    (26, Dtype::I32),
+    (27, Dtype::I64),
+    (28, Dtype::F64),
+    (30, Dtype::BF16),
+];
+
+/// The numbers of the types of values.
+const U16: u32 = 2;
+const U32: u32 = 4;
+const I32: u32 = 5;
+const STRING: u32 = 8;
+const ARRAY: u32 = 9;
+
+pub(crate) struct Header {
+    pub tensors: Vec<Stored>,
+    pub pairs: Pairs,
+}
+
+pub(crate) struct Stored {
+    /// Blocks are U8, with a row's bytes as their last size.
+    pub info: TensorInfo,
+    /// Its position in the file.
+    pub offset: u64,
+    /// If it holds blocks: their type, and the shape of their values.
+    pub blocks: Option<(BlockSize, Vec<usize>)>,
+}
+
+/// The metadata. Each value is its type's number and its bytes, as in the file.
+#[derive(Clone, Default)]
+pub(crate) struct Pairs(IndexMap<String, Vec<u8>>);
+
+impl Pairs {
+    fn bytes(&self, key: &str, value_type: u32) -> Option<&[u8]> {
+        self.0.get(key)?.strip_prefix(&value_type.to_le_bytes())
+    }
+
+    pub fn text(&self, key: &str) -> Option<&str> {
+        std::str::from_utf8(&self.bytes(key, STRING)?[8..]).ok()
+    }
+
+    /// The pairs whose values are text.
+    pub fn texts(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.keys().filter_map(|key| Some((key.as_str(), self.text(key)?)))
+    }
+
+    pub fn count(&self, key: &str) -> Option<u32> {
+        let short = || Some(u16::from_le_bytes(self.bytes(key, U16)?.try_into().ok()?).into());
+        self.bytes(key, U32).and_then(|bytes| Some(u32::from_le_bytes(bytes.try_into().ok()?))).or_else(short)
+    }
+
+    /// ComfyUI-GGUF's converter stores some tensors in rows of 256, and their own shape here.
+    fn original_shape(&self, tensor: &str) -> Option<Vec<usize>> {
+        let array = self.bytes(&format!("comfy.gguf.orig_shape.{tensor}"), ARRAY)?.strip_prefix(&I32.to_le_bytes())?;
+        Some(array[8..].as_chunks().0.iter().map(|&size| u32::from_le_bytes(size) as usize).collect())
+    }
+
+    pub fn alignment(&self) -> u64 {
+        self.count(ALIGNMENT).unwrap_or(32).into()
+    }
+
+    pub fn set_text(&mut self, key: &str, text: &str) {
+        let value = [&STRING.to_le_bytes()[..], &(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
+        self.0.insert(key.to_owned(), value);
+    }
+
+    pub fn set_count(&mut self, key: &str, count: u32) {
+        self.0.insert(key.to_owned(), [U32.to_le_bytes(), count.to_le_bytes()].concat());
+    }
+}
+
+/// Whether a reader takes the value of `key` for a number, so that no text may stand there.
+pub(crate) fn is_numeric(key: &str) -> bool {
+    [ALIGNMENT, "general.file_type", "general.quantization_version"].contains(&key) || key.starts_with("split.")
+}

@@ -1,0 +1,134 @@
+//! One matrix into the caller's buffers, with no table, name or plan.
+
+use safetensors::Dtype;
+
+use crate::cpu::Kernels;
+use crate::cpu::host::{Converters, Host};
+use crate::dialect::{Dialect, Layer};
+use crate::error::{Result, bail, error};
+use crate::float_mode::with_ieee_floats;
+use crate::format::{Element, Encoding, Format, Layout, Moment, Nibbles, Packing, Planes, Role, Scheme};
+use crate::matrix::storage::{Sink, Source};
+use crate::matrix::{Input, Output, Task};
+use crate::options::Scales;
+
+/// The number of [`Encoder::part_lens`].
+pub const PARTS: usize = Role::ALL.len();
+
+/// How to encode one matrix on the CPU. The bytes are those that a plan gives the same matrix.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Encoder<'a> {
+    /// What to write.
+    pub format: Format,
+    /// BF16, F16 or F32.
+    pub dtype: Dtype,
+    /// Its rows, and their width.
+    pub shape: [usize; 2],
+    /// Whose layout to write; by default, that of the first of comfy, compressed-tensors and ggml that has the format.
+    pub dialect: Option<Dialect>,
+    /// How scales are chosen below 8 bits.
+    pub scales: Scales,
+    /// For each column, the mean square of the inputs that it multiplies, in any unit.
+    pub importance: Option<&'a [f32]>,
+    /// The most threads to use, the calling one included.
+    pub threads: usize,
+}
+
+impl Encoder<'_> {
+    /// On the calling thread, with searched scales.
+    pub fn new(format: Format, dtype: Dtype, shape: [usize; 2]) -> Self {
+        Self { format, dtype, shape, dialect: None, scales: Scales::Search, importance: None, threads: 1 }
+    }
+
+    /// The bytes of the codes, the block scales, the row scales, the tensor scale and the codebook; 0 for a part that the
+    /// format lacks.
+    pub fn part_lens(&self) -> Result<[usize; PARTS]> {
+        self.target().map(|(packing, _)| lens(&packing).0)
+    }
+
+    /// Encodes row-major `values`. Each of `parts` has at least its length, and those after the last that has one may be
+    /// left out.
+    pub fn encode(&self, values: &[u8], parts: &mut [&mut [u8]]) -> Result<()> {
+        let ((packing, is_reciprocal), [rows, width]) = (self.target()?, self.shape);
+        let source = Packing { scheme: Scheme::plain(self.element()?), layout: Layout::PLAIN, rows, width };
+        if values.len() != rows * source.row_bytes() {
+            bail!(InvalidArgument, "the values have {} bytes, and need {}", values.len(), rows * source.row_bytes());
+        }
+        let (mut sinks, mut parts) = (Planes::<Sink>::default(), parts.iter_mut());
+        for (role, len) in Role::ALL.into_iter().zip(lens(&packing).0) {
+            let part = parts.next().map_or(&mut [][..], |part| part);
+            let too_short = || error!(InvalidArgument, "part {} needs {len} bytes", role as usize);
+            sinks[role] = Sink::Bytes(part.get_mut(..len).ok_or_else(too_short)?);
+        }
+        if rows == 0 {
+            return Ok(());
+        }
+
+        let host = Host { kernels: Kernels::best(), threads: self.threads.max(1) };
+        let planes = Planes::default().with(Role::Codes, Source::of_bytes(values));
+        let input = Input { packing: source, planes, tensor_scale: 1.0, column_scales: None };
+        let mut encoding = Encoding {
+            search: self.scales == Scales::Search,
+            even_high: packing.layout.nibbles == Nibbles::EvenHigh,
+            ..Encoding::between(source.scheme, &packing, is_reciprocal)
+        };
+        if packing.scheme.family.has_tensor_scale() {
+            let amax = packing.scheme.check_amax(host.amax(&[input], false, &mut |_| Ok(()))?[0])?;
+            encoding.tensor_scale = with_ieee_floats(|| encoding.scale_for(amax));
+            let stored =
+                if is_reciprocal { with_ieee_floats(|| encoding.tensor_scale.recip()) } else { encoding.tensor_scale };
+            std::mem::take(&mut sinks[Role::TensorScale]).write(&stored.to_le_bytes())?;
+        }
+        if let Some(form) = packing.scheme.family.grouped() {
+            std::mem::take(&mut sinks[Role::Codebook]).write(&form.codebook())?;
+        }
+        let guide = self
+            .checked_importance()?
+            .map(|importance| with_ieee_floats(|| host.kernels.guide(&Moment::diagonal(importance), packing.scheme)));
+        let output = Output { packing, encoding, planes: sinks, row_amax: None, guide: guide.as_ref() };
+        host.encode(&Converters::default(), &mut [Task { input, output }], &mut |_| Ok(()))
+    }
+
+    fn element(&self) -> Result<Element> {
+        Element::of_float(self.dtype)
+            .ok_or_else(|| error!(InvalidArgument, "the values are {}, not BF16, F16 or F32", self.dtype))
+    }
+
+    /// The stored matrix, and whether its tensor scale is a divisor.
+    fn target(&self) -> Result<(Packing, bool)> {
+        const MOST_VALUES: usize = 1 << 46;
+        let (format, [rows, width]) = (self.format, self.shape);
+        self.element()?;
+        if width == 0 || rows.max(1).checked_mul(width).is_none_or(|count| count > MOST_VALUES) {
+            bail!(InvalidArgument, "a matrix cannot have {rows} rows of {width} values");
+        }
+        let has_it = |dialect: &Dialect| {
+            format.is_float() || dialect.formats().contains(&format) || dialect.has_calibrated(format)
+        };
+        let first = || [Dialect::Comfy, Dialect::CompressedTensors].into_iter().find(has_it).unwrap_or(Dialect::Ggml);
+        let dialect = self.dialect.unwrap_or_else(first);
+        if !has_it(&dialect) {
+            bail!(Unsupported, "the {dialect} dialect has no {format}");
+        }
+        let entries = dialect.entries(&Layer::plain("layer.weight", format, &self.shape));
+        let entries =
+            entries.map_err(|misfit| error!(Unsupported, "the matrix does not fit: {}", misfit.explain(format)))?;
+        Ok((entries.packing, entries.reciprocal))
+    }
+
+    fn checked_importance(&self) -> Result<Option<&[f32]>> {
+        let is_sound =
+            |all: &[f32]| all.len() == self.shape[1] && all.iter().all(|value| (0.0..=f32::MAX).contains(value));
+        match self.importance {
+            Some(all) if !is_sound(all) => {
+                bail!(InvalidArgument, "the importance must be {} finite values, none of them negative", self.shape[1])
+            }
+            importance => Ok(importance.filter(|_| !self.format.is_float())),
+        }
+    }
+}
+
+fn lens(packing: &Packing) -> Planes<usize> {
+    Planes(packing.planes().0.map(|plane| plane.map_or(0, |plane| plane.byte_len())))
+}

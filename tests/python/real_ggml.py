@@ -1,0 +1,162 @@
+"""The real ggml and llama.cpp, which judge our blocks and files; and `lq_encode` from Python."""
+
+import ctypes
+import json
+import os
+import re
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import gguf
+import numpy as np
+import torch
+from safetensors.torch import load_file
+
+from loadquant import _ffi
+
+ROOT = Path(__file__).resolve().parents[2]
+LIBRARY = Path(os.environ.get("GGML_PREFIX", ROOT / "target" / "ggml"), "lib", "libggml-base.so")
+PROGRAMS = Path(os.environ.get("LLAMA_PREFIX", ROOT / "target" / "llama"), "bin")
+Type = gguf.GGMLQuantizationType
+WRITTEN = ["q8_0", "q6_k", "q5_k", "q4_k", "q4_0"]
+POINTER, INT64 = ctypes.c_void_p, ctypes.c_int64
+
+
+def require(path):
+    import pytest
+
+    if not path.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is missing; .ci/install gets it")
+
+
+@cache
+def library():
+    ggml = ctypes.CDLL(str(LIBRARY))
+    ggml.ggml_quantize_chunk.argtypes = [ctypes.c_int, POINTER, POINTER, INT64, INT64, INT64, POINTER]
+    ggml.ggml_bf16_to_fp32_row.argtypes = [POINTER, POINTER, INT64]
+    return ggml
+
+
+def empty_blocks(name, shape):
+    return torch.zeros(gguf.quant_shape_to_byte_shape(tuple(shape), Type[name.upper()]), dtype=torch.uint8)
+
+
+def address(tensor):
+    return None if tensor is None else tensor.data_ptr()
+
+
+def quantize(name, weight, importance=None, out=None):
+    """ggml's own encoder, on F32."""
+    out = empty_blocks(name, weight.shape) if out is None else out
+    assert weight.dtype == torch.float32 and weight.is_contiguous()
+    rows, width = weight.numel() // weight.shape[-1], weight.shape[-1]
+    library().ggml_quantize_chunk(
+        Type[name.upper()], address(weight), address(out), 0, rows, width, address(importance)
+    )
+    return out
+
+
+def dequantize(name, blocks):
+    values = torch.empty(gguf.quant_shape_from_byte_shape(tuple(blocks.shape), Type[name.upper()]))
+    decode = getattr(library(), "dequantize_row_" + re.sub("_k$", "_K", name))
+    decode(POINTER(blocks.data_ptr()), POINTER(values.data_ptr()), INT64(values.numel()))
+    return values
+
+
+def encoding_of(format, weight, importance=None, dialect=None, threads=1, absmax=False):
+    dtype = _ffi.DTYPES[{torch.bfloat16: "BF16", torch.float16: "F16", torch.float32: "F32"}[weight.dtype]]
+    names = format.encode(), dialect and dialect.encode()
+    return _ffi.Encoding(
+        ctypes.sizeof(_ffi.Encoding), *names, *weight.shape, dtype, absmax, address(importance), threads
+    )
+
+
+def encode(format, weight, *arguments, **options):
+    """The five parts that `lq_encode` gives, as bytes."""
+    encoding, buffers = encoding_of(format, weight, *arguments, **options), (_ffi.Buffer * 5)()
+    _ffi.call("lq_encode_sizes", encoding, buffers)
+    parts = [torch.full([buffer.byte_len], 0xAB, dtype=torch.uint8) for buffer in buffers]
+    for buffer, part in zip(buffers, parts):
+        buffer.data = part.data_ptr()
+    _ffi.call("lq_encode", encoding, weight.data_ptr(), buffers, len(buffers))
+    return parts
+
+
+def our_blocks(format, weight, *arguments, **options):
+    return encode(format, weight, *arguments, **options)[0].reshape(len(weight), -1)
+
+
+def squared_error(name, blocks, weight, importance=None):
+    squares = (dequantize(name, blocks) - weight.float()).double().square()
+    return float((squares if importance is None else squares * importance).sum())
+
+
+def write_gguf(path, tensors, architecture="flux", describe=lambda writer: None):
+    """Each tensor is one of torch, or a type's name and its blocks."""
+    writer = gguf.GGUFWriter(path, architecture)
+    describe(writer)
+    for key, tensor in tensors.items():
+        if not isinstance(tensor, tuple) and tensor.dtype == torch.bfloat16:
+            tensor = "bf16", tensor.contiguous().view(torch.uint8)
+        name, data = tensor if isinstance(tensor, tuple) else (None, tensor)
+        writer.add_tensor(key, data.numpy(), raw_dtype=name and Type[name.upper()])
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def read_gguf(path):
+    """Each tensor's type and values, and the metadata, all by the gguf package."""
+    reader, tensors = gguf.GGUFReader(path), {}
+    for tensor in reader.tensors:
+        is_integer = tensor.tensor_type.name in ("I8", "I16", "I32", "I64")
+        values = tensor.data if is_integer else gguf.dequantize(tensor.data, tensor.tensor_type)
+        shape = [int(size) for size in reversed(tensor.shape)]
+        tensors[tensor.name] = tensor.tensor_type.name.lower(), torch.from_numpy(np.array(values)).reshape(shape)
+    fields = {key: (field.types, field.contents()) for key, field in reader.fields.items() if "GGUF." not in key}
+    return tensors, fields
+
+
+def write_smollm(folder, path):
+    """SmolLM2 in BF16, as llama.cpp's own converter would write it."""
+    config, tokenizer = (json.loads((folder / name).read_text()) for name in ("config.json", "tokenizer.json"))
+    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]), {}
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    for key, weight in load_file(folder / "model.safetensors").items():
+        if count := heads.get(key.split(".")[-2]):
+            weight = weight.reshape(count, 2, -1, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
+        tensors[names.get_name(key, try_suffixes=[".weight"])] = weight.float() if weight.ndim == 1 else weight
+
+    def describe(writer):
+        writer.add_block_count(config["num_hidden_layers"])
+        writer.add_context_length(config["max_position_embeddings"])
+        writer.add_embedding_length(config["hidden_size"])
+        writer.add_feed_forward_length(config["intermediate_size"])
+        writer.add_head_count(heads["q_proj"])
+        writer.add_head_count_kv(heads["k_proj"])
+        writer.add_rope_freq_base(config["rope_theta"])
+        writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre("smollm")
+        vocabulary, special = tokenizer["model"]["vocab"], {token["id"] for token in tokenizer["added_tokens"]}
+        writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
+        writer.add_token_types([3 if number in special else 1 for number in range(len(vocabulary))])
+        writer.add_token_merges(
+            [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
+        )
+        writer.add_bos_token_id(config["bos_token_id"])
+        writer.add_eos_token_id(config["eos_token_id"])
+        writer.add_add_bos_token(False)
+
+    return write_gguf(path, tensors, "llama", describe)
+
+
+def llama(program, *arguments):
+    """What one of llama.cpp's programs prints."""
+    command = [PROGRAMS / f"llama-{program}", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", stdin=subprocess.DEVNULL)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
