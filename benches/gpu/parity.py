@@ -26,6 +26,8 @@ FORMATS = {
     "modelopt": ENGINE_FORMATS,
     "ggml": ["nvfp4", "mxfp4"],
 }
+# These have no kernel to check.
+CPU_FORMATS = {"ggml": ["q8_0", "q6_k", "q5_k", "q4_k", "q4_0"]}
 SEARCHED = {"nvfp4", "mxfp4", "int4-convrot", *GROUPED_FORMATS}
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}
 # Each format takes those whose width suits it.
@@ -140,8 +142,7 @@ def tensor_rows(gpu: Gpu, is_small: bool, dialects: list[str]) -> Iterator[Row]:
             continue
         name = " ".join(options.values())
         yield attempt(name, compare, gpu, source, options, options["dialect"] == "comfy")
-        # Nothing marks ggml's blocks, so they cannot be read back.
-        if options["scales"] == "absmax" and options["dialect"] != "ggml":
+        if options["scales"] == "absmax":
             for dtype in ["bf16", "f16"]:
                 yield attempt(f"{name} to {dtype}", compare_decoding, gpu, source, options, {"format": dtype})
     again = {"format": "nvfp4", "requantize": True}

@@ -1,4 +1,4 @@
-"""A diffusion model from a GGUF file. To ComfyUI and to the plan it is in BF16, and each weight is decoded in its turn."""
+"""A diffusion model from a GGUF file. It passes for BF16, and each weight is decoded in its turn."""
 
 from __future__ import annotations
 

@@ -3,7 +3,7 @@
 
 #include "formats.h"
 
-enum { ROWS = 161, WIDTH = 256 };
+enum { ROWS = 384, WIDTH = 256 };
 
 static lq_encoding encoding_for(const char *dialect, const char *format) {
     return (lq_encoding){.struct_size = sizeof(lq_encoding), .format = format, .dialect = dialect, .rows = ROWS,
@@ -21,7 +21,8 @@ static int has_entry(const lq_table *table, lq_buffer part) {
 static void each_part_is_an_entry_of_the_plan(lq_context *context, lq_entry weight, const char *dialect, const char *format) {
     char options[128];
     snprintf(options, sizeof options, "{\"recipe\": \"all-linear\", \"dialect\": \"%s\", \"format\": \"%s\"}", dialect, format);
-    lq_table *expected = converted_table(context, &weight, 1, options);
+    lq_table *expected = new_table(&weight, 1);
+    OK(lq_quantize(context, expected, options, NULL, NULL, &error));
     lq_encoding encoding = encoding_for(dialect, format);
     lq_buffer parts[LQ_PART_COUNT];
     OK(lq_encode_sizes(&encoding, parts, &error));

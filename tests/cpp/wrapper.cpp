@@ -114,6 +114,24 @@ static void files(const Context &context, const Entry &weight, const std::string
     CHECK(context.convert_file(input, output, MXFP8).converted() == 1);
     CHECK(holds(inspect_file(output).text(), "mxfp8"));
     CHECK(inspect_file(output, input).json() != inspect_file(output).json());
+
+    CHECK(context.convert_file(input, folder + "/out.gguf", R"({"recipe": "all-linear"})").converted() == 1);
+    CHECK(holds(gguf_contents(folder + "/out.gguf").json(), "q8_0"));
+}
+
+static void one_matrix_is_encoded_alone(const Entry &weight) {
+    lq_encoding encoding{};
+    encoding.format = "q8_0";
+    encoding.dtype = LQ_DTYPE_BF16;
+    encoding.rows = 64;
+    encoding.width = 256;
+    std::vector<lq_buffer> parts = encode_sizes(encoding);
+    Bytes blocks(parts[LQ_PART_CODES].byte_len);
+    CHECK(blocks.size() == 64 * 256 / 32 * 34);
+    CHECK(thrown_by<Error>([&] { encode(encoding, weight.data, parts); }).code() == LQ_ERROR_INVALID_ARGUMENT);
+    parts[LQ_PART_CODES].data = blocks.data();
+    encode(encoding, weight.data, parts);
+    CHECK(blocks != Bytes(blocks.size()));
 }
 
 static void dlpack_views_quantize_like_copies(const Context &context, const Entry &weight) {
@@ -182,6 +200,7 @@ int main(int argc, char **argv) {
     an_exception_cancels(context, "release", 1, 1);
     an_exception_cancels(context, "release", 3, 3);
     files(context, weights[0], argv[1]);
+    one_matrix_is_encoded_alone(weights[0]);
     dlpack_views_quantize_like_copies(context, weights[0]);
     every_dtype_survives_dlpack();
     CHECK(holds(probe().json(), "gpus") && holds(recipes().json(), "flux1") && !holds(recipes("t5").json(), "flux1"));

@@ -14,7 +14,7 @@ from loadquant import _ffi
 from loadquant._options import encode
 from loadquant._reports import Report, ask
 from loadquant._table import Entries, view_of
-from loadquant._tensors import _NAMES as DTYPE_NAMES
+from loadquant._tensors import DTYPE_NAMES
 
 BF16 = ml_dtypes.bfloat16
 EVERY_LAYER = {"version": 1, "layers": [{"match": "*.bank.weight", "take": "experts"}, {"match": "*"}]}

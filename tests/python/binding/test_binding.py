@@ -165,7 +165,7 @@ def test_sources_are_not_copied(monkeypatch):
 
     def spy(function, *arguments):
         if function == "lq_run_steps":
-            addresses.append(arguments[3][0].data)
+            addresses.append(arguments[4][0].data)
         call(function, *arguments)
 
     monkeypatch.setattr(_ffi, "call", spy)

@@ -108,7 +108,7 @@ def test_blocks_without_their_record_are_left_whole_and_a_false_record_is_refuse
     assert report.converted == 0 and "ggml's blocks" in report.warnings[0]
     with pytest.raises(LoadquantError, match=r"layer\.weight.*calls it 'q4_k'"):
         loadquant.dequantize_state_dict(state, metadata={RECORD: "q4_k"})
-    with pytest.raises(LoadquantError, match="already q8_0.*set requantize"):
+    with pytest.raises(LoadquantError, match=r"already q8_0.*set requantize"):
         loadquant.plan(
             state | {"b.weight": random_weight(8, 256)}, metadata={RECORD: "q8_0"}, recipe="all-linear", format="int8"
         )

@@ -116,7 +116,8 @@ def test_safetensors_to_gguf_and_back(tmp_path):
     }
     # Ollama's files have no ending.
     loadquant.convert((tmp_path / "a.gguf").rename(tmp_path / "sha256-00"), tmp_path / "back.safetensors", format="f32")
-    assert_same_state(load_file(tmp_path / "back.safetensors"), {key: values for key, (_, values) in tensors.items()})
+    back = load_file(tmp_path / "back.safetensors")
+    assert back.keys() == tensors.keys() and all(torch.equal(back[key], tensors[key][1]) for key in back)
 
 
 def test_an_fp8_file_needs_requantize_and_leaves_no_fp8(tmp_path):

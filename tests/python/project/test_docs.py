@@ -15,6 +15,7 @@ import torch
 from checkpoints import answer, save
 from cpp.toolchain import CC, CXX, require, run
 from made_up_profiles import profile_for
+from real_ggml import write_gguf
 from safetensors.torch import load_file
 from tensors import random_weight
 
@@ -83,6 +84,17 @@ def write_llama(folder):
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", "architectures": ["LlamaForCausalLM"]}))
 
 
+def write_gguf_sources(folder):
+    flux = {f"double_blocks.0.img_attn.{name}.weight": random_weight(256, 256) for name in ["qkv", "proj"]}
+    flux |= {"double_blocks.0.img_attn.norm.key_norm.scale": torch.ones(128), "img_in.weight": random_weight(256, 64)}
+    save(folder / "flux.safetensors", flux)
+    loadquant.convert(folder / "flux.safetensors", folder / "flux-Q8_0.gguf")
+    llama = {f"blk.0.{name}.weight": random_weight(256, 256) for name in ["attn_q", "ffn_down"]}
+    write_gguf(folder / "llama-bf16.gguf", llama, "llama")
+    sums = {f"{key}.in_sum2": torch.ones(1, 256) for key in llama}
+    write_gguf(folder / "imatrix.gguf", sums | {f"{key}.counts": torch.ones(1, 1) for key in llama})
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch, command):
     """The working folder, with small models under the names that the docs use."""
@@ -94,6 +106,7 @@ def folder(tmp_path, monkeypatch, command):
     save(tmp_path / "model.safetensors", model())
     profile_for(tmp_path / "model.profile.safetensors", model())
     write_llama(tmp_path / "SmolLM2-135M-Instruct")
+    write_gguf_sources(tmp_path)
     (tmp_path / "tests").symlink_to(ROOT / "tests")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{command.parent}{os.pathsep}{Path(sys.executable).parent}", prepend=os.pathsep)

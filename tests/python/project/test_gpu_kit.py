@@ -95,4 +95,4 @@ def test_parity_lists_every_format_of_the_library(kit):
     assert refusal(dialect="unknown") == set(names["FORMATS"])
     for dialect, formats in names["FORMATS"].items():
         foreign = "mxfp4" if dialect.startswith("comfy") else "int4-convrot"
-        assert refusal(dialect=dialect, format=foreign) == set(formats)
+        assert refusal(dialect=dialect, format=foreign) == {*formats, *names["CPU_FORMATS"].get(dialect, [])}

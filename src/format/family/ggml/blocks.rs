@@ -39,8 +39,12 @@ impl BlockType {
             Self::Mxfp4 => {
                 (power_of_two(i32::from(block[0].max(1)) - 128) * if block[0] == 0 { 0.5 } else { 1.0 }, 0.0)
             }
-            // ggml reads the code of a NaN as zero.
-            Self::Nvfp4 => (E4M3.decode(u32::from(block[run] & 0x7f)).max(0.0) / 2.0, 0.0),
+            Self::Nvfp4 => match block[run] {
+                // These are E4M3's NaNs, as ggml reads them.
+                0x7f => (0.0, 0.0),
+                0xff => (240.0, 0.0),
+                code => (E4M3.decode(code.into()).abs() / 2.0, 0.0),
+            },
         }
     }
 
