@@ -142,7 +142,8 @@ def tensor_rows(gpu: Gpu, is_small: bool, dialects: list[str]) -> Iterator[Row]:
             continue
         name = " ".join(options.values())
         yield attempt(name, compare, gpu, source, options, options["dialect"] == "comfy")
-        if options["scales"] == "absmax":
+        # ggml's blocks are decoded on the CPU alone.
+        if options["scales"] == "absmax" and options["dialect"] != "ggml":
             for dtype in ["bf16", "f16"]:
                 yield attempt(f"{name} to {dtype}", compare_decoding, gpu, source, options, {"format": dtype})
     again = {"format": "nvfp4", "requantize": True}
