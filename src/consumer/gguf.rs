@@ -44,7 +44,11 @@ pub(crate) fn architecture(models: &Models, table: &Table) -> Option<&'static st
 /// ComfyUI-GGUF holds BF16 as bytes, and only its linear and 2-D convolution layers decode them.
 pub(crate) fn loads_bf16(models: &Models, key: &str, shape: &[usize]) -> bool {
     const LEAST_VALUES: usize = 1025;
-    let is_layer = shape.len() == 4 || (shape.len() == 2 && models.loading(key) == Loading::Quantized);
+    // Only in a UNet are the convolutions large, and all of its own classes.
+    let is_convolution = shape.len() == 4 && models.diffusion_model().is_some_and(|(_, family)| family == "SD15");
+    // Lumina's pixel decoder casts its input to this weight's dtype.
+    let is_linear = shape.len() == 2 && !key.ends_with("dec_net.cond_embed.weight");
+    let is_layer = is_convolution || (is_linear && models.loading(key) == Loading::Quantized);
     key.ends_with(".weight") && is_layer && shape.iter().product::<usize>() >= LEAST_VALUES
 }
 

@@ -4,8 +4,8 @@ use super::Medium;
 use super::decision::{Decision, quantizations};
 use super::request::Request;
 use crate::consumer::{self, gguf};
-use crate::dialect::{Dialect, State};
-use crate::error::{Result, bail};
+use crate::dialect::{Dialect, State, sibling};
+use crate::error::{Result, bail, error};
 use crate::format::Format;
 use crate::gguf::ARCHITECTURE;
 use crate::recipe::Kind;
@@ -61,6 +61,9 @@ pub(super) fn check_input(request: &Request) -> Result<()> {
             request.dialect
         );
     }
+    if request.dialect != Dialect::Ggml {
+        refuse_scales_beside_blocks(request)?;
+    }
     // A recipe that is named is obeyed, under a warning.
     if !request.enters_gguf() || request.options.recipe.is_some() || request.comfyui.diffusion_model().is_some() {
         return Ok(());
@@ -79,6 +82,21 @@ pub(super) fn check_input(request: &Request) -> Result<()> {
             "this model has diffusers' names, under which ComfyUI-GGUF cannot load it. Use a file with ComfyUI's own \
              names; or, for stable-diffusion.cpp alone, name a recipe, such as generic"
         );
+    }
+    Ok(())
+}
+
+/// ggml's engines multiply by such a scale, and the loaders of a decoded weight would not.
+fn refuse_scales_beside_blocks(request: &Request) -> Result<()> {
+    let is_blocks = |key: &&str| request.survey.state(key).is_recorded_ggml();
+    for key in request.table.names().filter(is_blocks) {
+        let is_loose = |scale: &String| request.table.get(scale).is_some() && !request.survey.owns(key, scale);
+        if let Some(scale) =
+            ["weight_scale", "scale_weight", "scale"].map(|name| sibling(key, name)).into_iter().find(is_loose)
+        {
+            let cause = format!("'{scale}' stands beside its blocks, and nothing says how it applies");
+            return Err(error!(Unsupported, "{cause}; write a .gguf file, which keeps it").in_tensor(key));
+        }
     }
     Ok(())
 }

@@ -26,7 +26,9 @@ pub(super) fn select<'a>(request: &'a Request<'a>, edits: &Edits<'a>) -> Result<
         let weight = Weight { key, new_key: edits.new_key(key), state: request.survey.state(key) };
         let mut verdict = if edits.is_dropped(key) { Err(Reason::Dropped) } else { judge.judge(info, &weight) };
         let is_bank = info.shape().len() == 3 && (!weight.state.is_plain() || key.contains("expert"));
-        if verdict.is_err() && info.shape().len() != 2 && !is_bank && weight.state.is_understood() {
+        // GGUF has no FP8, so even a norm in it needs a decision.
+        let can_stay = weight.state.is_understood() && (weight.state.is_plain() || !request.enters_gguf());
+        if verdict.is_err() && info.shape().len() != 2 && !is_bank && can_stay {
             continue;
         }
         let is_included = include.matches(&weight.new_key) || include.patterns.is_empty();

@@ -71,6 +71,11 @@ impl<'a> Survey<'a> {
         Ok(survey)
     }
 
+    /// Whether `companion` is read as a part of the weight `key`.
+    pub fn owns(&self, key: &str, companion: &str) -> bool {
+        self.companions.get(key).is_some_and(|companions| companions.contains(&companion))
+    }
+
     /// A record settles what a tensor is, whatever its name and its neighbours.
     fn add_ggml_blocks(&mut self) {
         let table = self.table;

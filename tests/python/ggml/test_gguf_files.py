@@ -120,8 +120,28 @@ def test_safetensors_to_gguf_and_back(tmp_path):
     assert back.keys() == tensors.keys() and all(torch.equal(back[key], tensors[key][1]) for key in back)
 
 
+@pytest.mark.parametrize("format", ["bf16", "int8"])
+@pytest.mark.parametrize("scale", ["weight_scale", "scale_weight", "scale"])
+def test_a_scale_beside_blocks_stays_in_gguf(tmp_path, scale, format):
+    source = write_gguf(tmp_path / "in.gguf", {"a.weight": blocks("q8_0"), f"a.{scale}": torch.tensor([0.02])})
+    with pytest.raises(LoadquantError, match=f"'a.{scale}' stands beside its blocks"):
+        loadquant.convert(source, tmp_path / "out.safetensors", recipe="all-linear", format=format)
+    loadquant.convert(source, tmp_path / "out.gguf", recipe="all-linear", format="q4_k", requantize=True)
+    assert f"a.{scale}" in read_gguf(tmp_path / "out.gguf")[0]
+
+
+def test_bf16_stays_only_where_comfyui_gguf_decodes_it(tmp_path):
+    state = {f"double_blocks.0.img_attn.{name}.weight": random_weight(256, 256) for name in ["qkv", "proj"]}
+    state |= {"double_blocks.0.img_attn.norm.key_norm.scale": torch.ones(128), "img_in.weight": random_weight(256, 64)}
+    save_file(state | {"own_convolution.weight": random_weight(32, 32, 3, 3)}, source := tmp_path / "in.safetensors")
+    loadquant.convert(source, tmp_path / "out.gguf")
+    tensors, _ = read_gguf(tmp_path / "out.gguf")
+    assert (tensors["img_in.weight"][0], tensors["own_convolution.weight"][0]) == ("bf16", "f32")
+
+
 def test_an_fp8_file_needs_requantize_and_leaves_no_fp8(tmp_path):
     state = quantized(WEIGHT, "fp8") | {"table": WEIGHT.to(torch.float8_e4m3fn), "b.weight": WEIGHT.clone()}
+    state |= {"norm.weight": torch.ones(8).to(torch.float8_e4m3fn), "b.bias": torch.ones(24).to(torch.float8_e5m2)}
     save_file(state, source := tmp_path / "in.safetensors")
     with pytest.raises(LoadquantError, match="set requantize"):
         loadquant.convert(source, tmp_path / "out.gguf", recipe="all-linear")
@@ -130,7 +150,7 @@ def test_an_fp8_file_needs_requantize_and_leaves_no_fp8(tmp_path):
     assert {key: kind for key, (kind, _) in tensors.items()} == {
         "layer.weight": "q8_0",
         "b.weight": "q8_0",
-        "table": "f32",
+        **dict.fromkeys(["table", "norm.weight", "b.bias"], "f32"),
     }
     assert relative_error(tensors["layer.weight"][1], WEIGHT) < 0.03
 
