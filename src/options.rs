@@ -71,6 +71,12 @@ pub struct Options {
     /// The release that `loadable` has named.
     #[serde(skip)]
     pub(crate) comfyui: Option<Release>,
+    /// Whether `loadable` has named comfy-kitchen: the caller builds the layers itself, so no fact of ComfyUI's loader
+    /// applies, and those of the kernels do.
+    #[serde(skip)]
+    pub(crate) is_for_kitchen: bool,
+    /// Weights that the caller cannot take quantized, by their exact keys, each with the reason that the report gives.
+    pub held: BTreeMap<String, String>,
     /// The caller has asked its own loader about each layer, and excludes those that do not load quantized. So the
     /// catalogue of ComfyUI's models holds no layer back, and an unknown model gets no warning.
     pub checked: bool,
@@ -94,9 +100,9 @@ impl Options {
             given.retain(|_, value| !value.is_null());
             // A position in this rewritten text would mean nothing to the caller.
             let without_position = |cause: String| cause.split(" at line 1 column ").next().unwrap_or("").to_owned();
-            let loadable = given.get("loadable").and_then(|names| Loadable::read(names).ok());
+            let loadable = given.get("loadable").and_then(|names| Loadable::read(names).ok()).unwrap_or_default();
             let options: Self = text::parse_json(&Value::Object(given).to_string()).map_err(without_position)?;
-            Ok(Self { comfyui: loadable.and_then(|loadable| loadable.release), ..options })
+            Ok(Self { comfyui: loadable.release, is_for_kitchen: loadable.is_kitchen, ..options })
         };
         parse().map_err(|cause: String| error!(InvalidOptions, "options: {cause}"))
     }
@@ -126,6 +132,7 @@ fn auto_or<'de, D: Deserializer<'de>, T: FromStr<Err: fmt::Display>>(from: D) ->
 struct Loadable {
     formats: Vec<Format>,
     release: Option<Release>,
+    is_kitchen: bool,
 }
 
 impl Loadable {
@@ -133,7 +140,9 @@ impl Loadable {
         let mut loadable = Self::default();
         let names = text::one_or_many(names).map_err(|cause| cause.to_string())?;
         for name in names.iter().flat_map(|names| names.split(',')) {
-            if !Release::is_named_by(name) {
+            if name.trim().eq_ignore_ascii_case("comfy-kitchen") {
+                loadable.is_kitchen = true;
+            } else if !Release::is_named_by(name) {
                 loadable
                     .formats
                     .push(name.parse().map_err(|cause| format!("{cause}; or a release, such as comfyui-0.38"))?);
@@ -144,6 +153,9 @@ impl Loadable {
         let of_release = loadable.release.into_iter().flat_map(Release::formats);
         let more: Vec<_> = of_release.filter(|format| !loadable.formats.contains(format)).collect();
         loadable.formats.extend(more);
+        if loadable.is_kitchen && loadable.formats.is_empty() {
+            loadable.formats.extend(Dialect::Comfy.formats());
+        }
         Ok(loadable)
     }
 }

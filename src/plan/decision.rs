@@ -185,7 +185,7 @@ impl<'a> Conversion<'a> {
         let matrix = source.shape[usize::from(source.is_bank)..].try_into().ok()?;
         let has_bias = || request.table.get(&sibling(&self.weight.new_key, "bias")).is_some();
         let need = consumer::unmet_need(self.format, matrix, has_bias)?;
-        (request.is_for_comfyui() && self.uses_kernel(request)).then_some(need)
+        (request.has_kitchens_kernels() && self.uses_kernel(request)).then_some(need)
     }
 
     /// What the profile has recorded of its inputs. A token table has none, though it may be a head's weight too.

@@ -31,6 +31,8 @@ pub(super) enum Reason<'a> {
     NotFloat(Dtype),
     Empty,
     LoadedPlain,
+    /// In the caller's own words.
+    Held(&'a str),
 
     // Kept by the recipe or the options.
     Dropped,
@@ -108,6 +110,7 @@ impl fmt::Display for Reason<'_> {
             Self::NotQuantized => f.write_str("it is not quantized"),
             Self::NotFloat(dtype) => write!(f, "it is {dtype}, not BF16, F16 or F32"),
             Self::Empty => f.write_str("it is empty"),
+            Self::Held(reason) => f.write_str(reason),
             Self::LoadedPlain => f.write_str("ComfyUI does not load it quantized: it would ignore the scales"),
 
             Self::Dropped => f.write_str("the recipe drops it"),
@@ -140,7 +143,10 @@ impl fmt::Display for Reason<'_> {
                 write!(f, "ComfyUI reads its stored shape to detect the model, and {format} would change it")
             }
             Self::NoKernel(format, KernelNeed { side, size, multiple, .. }) => {
-                write!(f, "its {side}, {size}, is not divisible by {multiple}, as ComfyUI's {format} kernel needs")
+                write!(
+                    f,
+                    "its {side}, {size}, is not divisible by {multiple}, as comfy-kitchen's {format} kernel needs"
+                )
             }
             Self::Remediable(cause, remedy) => write!(f, "{cause}; {remedy}"),
         }

@@ -45,7 +45,10 @@ impl<'a> Request<'a> {
         let names = survey.names();
         let mut model = recipe::identify(&names, options.recipe.as_deref())?;
         let is_diffusion = model.family.as_ref().is_some_and(|(family, _)| family.kind == Kind::Diffusion);
-        if options.recipe.is_none() && options.dialect.is_some_and(Dialect::has_config) && !is_diffusion {
+        // The recipes of text encoders take only what ComfyUI has of such a model, which is no decoder.
+        let is_served =
+            options.dialect.is_some_and(Dialect::has_config) || (options.is_for_kitchen && model.family.is_some());
+        if options.recipe.is_none() && is_served && !is_diffusion {
             model = recipe::identify(&names, Some(recipe::SERVING))?;
         }
         let mut format = options.format.or(model.recipe.format);
@@ -82,7 +85,7 @@ impl<'a> Request<'a> {
         let path = options.profile.as_deref().filter(|_| !dequantizes);
         Ok(Self {
             profile: path.map(|path| super::profiling::open(path, table, peek, &survey, &model.prefix)).transpose()?,
-            comfyui: if (dialect.is_comfy() && !dequantizes) || writes_gguf {
+            comfyui: if (dialect.is_comfy() && !dequantizes && !options.is_for_kitchen) || writes_gguf {
                 Models::find(&names)
             } else {
                 Models::default()
@@ -111,6 +114,11 @@ impl<'a> Request<'a> {
 
     /// Whether it is quantized for ComfyUI, so that the facts about ComfyUI apply.
     pub fn is_for_comfyui(&self) -> bool {
+        self.has_kitchens_kernels() && !self.options.is_for_kitchen
+    }
+
+    /// Whether comfy-kitchen multiplies the result, in ComfyUI or outside it.
+    pub fn has_kitchens_kernels(&self) -> bool {
         self.dialect.is_comfy() && !self.dequantizes()
     }
 
@@ -181,6 +189,6 @@ impl<'a> Request<'a> {
 
     /// Whether the recipe is for a model whose weights are decoded for each multiplication on any GPU.
     pub fn gains_memory_only(&self) -> bool {
-        self.model.recipe.kind == Kind::TextEncoder && self.dialect.is_comfy()
+        self.model.recipe.kind == Kind::TextEncoder && self.dialect.is_comfy() && !self.options.is_for_kitchen
     }
 }

@@ -131,6 +131,9 @@ impl<'a> Judge<'a> {
 
     fn judge(&self, info: &TensorInfo, weight: &Weight<'a>) -> Result<Taken<'a>, Reason<'a>> {
         let (request, key) = (self.request, &*weight.new_key);
+        if let Some(reason) = request.options.held.get(weight.key) {
+            return Err(Reason::Held(reason));
+        }
         let mut source = self.source(info, weight.state)?;
         if request.dequantizes() {
             return Ok(Taken::without_rule(source));

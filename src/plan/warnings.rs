@@ -46,6 +46,8 @@ pub(super) fn warnings(request: &Request, decisions: &[Decision], fit: Option<Fi
     if request.is_for_comfyui() {
         warnings.extend(about_new_formats(request, decisions));
         warnings.extend(about_loading(request, decisions));
+    }
+    if request.has_kitchens_kernels() {
         warnings.extend(about_kernels(request, decisions));
     }
     if !matches!(fit, Some(Fit::Within { .. })) {
@@ -114,13 +116,14 @@ fn about_kernels(request: &Request, decisions: &[Decision]) -> Vec<String> {
             is_written || layer.input_reach(request).is_some() || layer.lasting_input_scale(request).is_some()
         };
         let clips = layer.format == Format::Fp8 && request.software_allows(Format::Fp8) && layer.uses_kernel(request);
-        clipped.extend((clips && !has_scale(layer)).then_some(((), layer.weight.key)));
+        clipped.extend((clips && request.is_for_comfyui() && !has_scale(layer)).then_some(((), layer.weight.key)));
     }
     let mut warnings = needs.lines(|&(format, need), layers| {
         let effect = if need.raises { "raises an error at" } else { "is slower, since it decodes on each call," };
         let advice =
             if request.format.is_some() { "exclude them, or use auto" } else { "exclude them if there is room" };
-        format!("on a GPU, ComfyUI {effect} {layers}: {}; {advice}", Reason::NoKernel(format, need))
+        let consumer = if request.is_for_comfyui() { "ComfyUI" } else { "comfy-kitchen" };
+        format!("on a GPU, {consumer} {effect} {layers}: {}; {advice}", Reason::NoKernel(format, need))
     });
     warnings.extend(clipped.lines(|(), layers| {
         format!(

@@ -3,6 +3,8 @@
 The package calls the C library through ctypes. It takes torch tensors and numpy arrays, and imports neither.
 """
 
+from typing import TYPE_CHECKING
+
 from ._api import (
     convert,
     dequantize_state_dict,
@@ -10,15 +12,20 @@ from ._api import (
     model_files,
     plan,
     probe,
+    quantize_model,
     quantize_state_dict,
     recipes,
     record,
     time_formats,
 )
 from ._errors import ErrorCode, LoadquantError
+from ._extra import require_torch_extra as _require_torch_extra
 from ._gguf import Gguf, read_gguf
 from ._options import Options
 from ._reports import Answer, Layer, MeasuredError, Report, Timing
+
+if TYPE_CHECKING:
+    from ._config import LoadquantConfig as LoadquantConfig
 
 __version__ = "0.2.0"
 
@@ -39,9 +46,20 @@ __all__ = [
     "model_files",
     "plan",
     "probe",
+    "quantize_model",
     "quantize_state_dict",
     "read_gguf",
     "recipes",
     "record",
     "time_formats",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """`LoadquantConfig` imports torch, so it is made when it is asked for, and `import *` leaves it out."""
+    if name != "LoadquantConfig":
+        raise AttributeError(f"module 'loadquant' has no attribute {name!r}")
+    _require_torch_extra(name)
+    from ._config import LoadquantConfig
+
+    return LoadquantConfig

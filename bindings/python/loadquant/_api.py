@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, overload
 from . import _ffi
 from ._callbacks import ProgressCallback, ReduceAmaxCallback, Shield, TransformCallback, check_callable, make_hooks
 from ._errors import ErrorCode, LoadquantError
+from ._extra import require_torch_extra
 from ._merge import MergeFunction, check_merge
 from ._options import Options, Path, Recipe, encode, plain_format
 from ._reports import Answer, Report, Timing, ask
@@ -57,6 +58,31 @@ def quantize_state_dict(
     check_merge(merge, sd)
     rewrite = Rewrite(sd, {} if metadata is None else metadata, progress, reduce_amax, transform, merge)
     return rewrite.run({"recipe": recipe, "format": format, **options})
+
+
+def quantize_model(
+    model: torch.nn.Module,
+    *,
+    recipe: Recipe | None = "auto",
+    format: str | None = "auto",
+    progress: ProgressCallback | None = None,
+    **options: Unpack[Options],
+) -> Report:
+    """Quantizes the linear layers of `model` in place, one at a time. This needs torch and comfy-kitchen.
+
+    After any exception the model runs, with some layers converted, and a second call finishes the job.
+    """
+    require_torch_extra("quantize_model")
+    import torch
+
+    from ._model import Conversion
+
+    if not isinstance(model, torch.nn.Module):
+        raise LoadquantError(
+            f"quantize_model takes a torch module, not {type(model).__name__}; of a pipeline, take one"
+        )
+    check_callable(progress=progress)
+    return Conversion(model, {"recipe": recipe, "format": format, **options}, progress).finish()
 
 
 def dequantize_state_dict(

@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     measured: Mapping[str, Mapping[str, object]] | None
     loadable: str | Collection[str] | None
     checked: bool | None
+    held: Mapping[str, str] | None
     threads: int | None
     source_config: Mapping[str, Any] | None
     model_type: str | None

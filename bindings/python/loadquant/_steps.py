@@ -74,11 +74,12 @@ def run_together(
     framework: Framework,
     progress: ProgressCallback | None = None,
     reduce_amax: ReduceAmaxCallback | None = None,
+    into: Mapping[str, object] | None = None,
 ) -> list[list[object]]:
-    """Makes each step's outputs, and changes nothing. `inputs` has those of all the steps."""
+    """Makes each step's outputs, or fills those of `into`, and changes nothing else. `inputs` has those of all steps."""
     names, planned = [name for step in steps for name in step.inputs], [out for step in steps for out in step.outputs]
     inputs = [_resolved(name, tensor) for name, tensor in zip(names, inputs)]
-    outputs = [_allocate(framework, output) for output in planned]
+    outputs = [into[out.name] if into and out.name in into else _allocate(framework, out) for out in planned]
     sources = Entries(names, map(view_of, inputs))
     results = Entries([output.name for output in planned], map(view_of, outputs))
     # An FP8 output that the framework holds as bytes is still FP8 to the library.

@@ -1,0 +1,55 @@
+"""The quantizer behind `from_pretrained` in diffusers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from diffusers.quantizers import auto
+from diffusers.quantizers.base import DiffusersQuantizer
+from diffusers.quantizers.pipe_quant_config import PipelineQuantizationConfig
+
+from ._loading import Loading, lacking, saved_layer
+from ._saved import METHOD
+
+CONFIG_BASE = PipelineQuantizationConfig
+
+
+def register(config_class: type) -> None:
+    auto.AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = config_class  # type: ignore[assignment]
+    auto.AUTO_QUANTIZER_MAPPING[METHOD] = Quantizer  # type: ignore[assignment]
+
+
+class Quantizer(Loading, DiffusersQuantizer):
+    use_keep_in_fp32_modules = True
+
+    def _process_model_before_weight_loading(self, model: Any, keep_in_fp32_modules: Any = None, **_: Any) -> None:
+        in_float32 = set(keep_in_fp32_modules or ())
+        keys = (key for key in model.state_dict() if in_float32.intersection(key.split(".")))
+        self.begin(model, dict.fromkeys(keys, "the model keeps it in float32"))
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        self.end(model)
+
+    def update_missing_keys(self, model: Any, missing_keys: list[str], prefix: str) -> list[str]:
+        for key in missing_keys:
+            if key.endswith(".packed"):
+                raise lacking(key)
+        return missing_keys
+
+    def check_if_quantized_param(self, model: Any, param_value: Any, param_name: str, *_: Any, **__: Any) -> bool:
+        return saved_layer(model, param_name) is not None if self.pre_quantized else self.awaits(param_name)
+
+    def create_quantized_param(self, model: Any, value: torch.Tensor, key: str, device: Any, *_: Any, **__: Any) -> Any:
+        if self.conversion is not None:
+            self.conversion.convert(key, value, device)
+        elif (layer := saved_layer(model, key)) is not None:
+            layer.check_layout(value)
+
+    @property
+    def supports_parallel_loading(self) -> bool:
+        return False  # The library has its own threads.
+
+    @property
+    def is_serializable(self) -> bool:
+        return True

@@ -1,0 +1,84 @@
+"""The quantizer behind `from_pretrained` in transformers."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+from transformers.core_model_loading import ConversionOps
+from transformers.quantizers import auto
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ._errors import LoadquantError
+from ._linear import QuantizedLinear
+from ._loading import Loading, lacking, saved_layer
+from ._saved import METHOD
+
+CONFIG_BASE = QuantizationConfigMixin
+
+
+def register(config_class: type) -> None:
+    auto.AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = config_class  # type: ignore[assignment]
+    auto.AUTO_QUANTIZER_MAPPING[METHOD] = Quantizer  # type: ignore[assignment]
+
+
+class Quantizer(Loading, HfQuantizer):
+    # transformers would log it, go on, and raise an error that names nothing.
+    failure: Exception | None = None
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        # The skeleton's weights are not tied yet.
+        ties = model.all_tied_weights_keys
+        held = dict.fromkeys([*ties, *ties.values()], "it is tied to another weight")
+        for pattern in model._get_dtype_plan(model.dtype):
+            keys = (key for key in model.state_dict() if re.search(pattern.replace("*", ".*"), key))
+            held.update(dict.fromkeys(keys, "the model keeps it in float32"))
+        self.begin(model, held)
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
+        if self.failure is not None:
+            raise self.failure
+        for layer in model.modules():
+            if isinstance(layer, QuantizedLinear) and self.pre_quantized and not _was_loaded(layer):
+                raise lacking(layer.key)
+        self.end(model)
+
+    def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
+        return saved_layer(model, param_name) is not None if self.pre_quantized else self.awaits(param_name)
+
+    def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
+        if self.conversion is not None and self.conversion.awaits(param_name):
+            return self.conversion.bytes_per_value(param_name)
+        return param.element_size()
+
+    def get_quantize_ops(self) -> ConversionOps:
+        return _Convert(self)
+
+    def is_serializable(self) -> bool:
+        return True
+
+
+def _was_loaded(layer: QuantizedLinear) -> bool:
+    return bool(layer.packed.is_meta or getattr(layer.packed, "_is_hf_initialized", False))
+
+
+class _Convert(ConversionOps):
+    def __init__(self, quantizer: Quantizer) -> None:
+        self.quantizer = quantizer
+
+    def convert(self, input_dict: dict[str, Any], *_: Any, **given: Any) -> dict[str, Any]:
+        """Returns what it does not take. One stored tensor may have been split into several weights."""
+        conversion, rest = self.quantizer.conversion, {}
+        for key, value in input_dict.items():
+            if conversion is not None and conversion.awaits(key):
+                try:
+                    if self.quantizer.failure is None:
+                        conversion.convert(key, value[0] if isinstance(value, list) else value)
+                except LoadquantError as failure:
+                    self.quantizer.failure = failure
+                given["missing_keys"].discard(key)
+            else:
+                rest[key] = value
+        return rest

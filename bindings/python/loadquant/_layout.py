@@ -1,0 +1,106 @@
+"""How one quantized weight lies in a single tensor of bytes, and the comfy-kitchen tensor that reads it.
+
+Offloading, sharding and saving code knows plain tensors, and casts only floats. So a layer keeps one of int8.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from comfy_kitchen import tensor as kitchen
+
+from ._errors import ErrorCode, LoadquantError
+
+VERSION = 1
+# Each part starts at a multiple of this, as a GPU's kernels expect of a tensor.
+ALIGNMENT = 256
+
+# A marker's format, and the layout class for it.
+_CLASSES = {
+    "float8_e4m3fn": "TensorCoreFP8Layout",
+    "float8_e5m2": "TensorCoreFP8Layout",
+    "mxfp8": "TensorCoreMXFP8Layout",
+    "nvfp4": "TensorCoreNVFP4Layout",
+    "int8_tensorwise": "TensorWiseINT8Layout",
+    "convrot_w4a4": "TensorCoreConvRotW4A4Layout",
+    **dict.fromkeys(["w6a8_int8", "w5a8_int8", "asym_w4a8_int8", "w3a8_int8"], "AsymW4A8Int8Layout"),
+}
+# A part's name, and its field in that class's `Params`.
+_FIELDS = {
+    "weight_scale": "scale",
+    "weight_s_rel": "scale",
+    "weight_s_channel": "s_channel",
+    "weight_codebook": "codebook",
+}
+_NVFP4_FIELDS = {"weight_scale": "block_scale", "weight_scale_2": "scale"}
+_MARKER_FIELDS = ("convrot", "convrot_groupsize", "group_size")
+
+
+def allocate(parts: Mapping[str, torch.Tensor], device: object) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
+    """Room for tensors like `parts`, and a view of each. A layer is encoded straight into it."""
+    length = sum(_padded(part.nbytes) for part in parts.values())
+    packed, views, start = torch.empty(length, dtype=torch.int8, device=device), {}, 0  # type: ignore[call-overload]
+    for key, part in parts.items():
+        views[key] = packed[start : start + part.nbytes].view(part.dtype).view(part.shape)
+        packed[start + part.nbytes : start + _padded(part.nbytes)] = 0
+        start += _padded(part.nbytes)
+    return packed, views
+
+
+def _padded(size: int) -> int:
+    return size + -size % ALIGNMENT
+
+
+def is_part(key: str) -> bool:
+    """Of a layer's entries in the comfy dialect, that leaves the marker, and an input scale: each input gets its own."""
+    return key.rpartition(".")[2].startswith("weight")
+
+
+def describe(parts: Mapping[str, torch.Tensor], marker: torch.Tensor, shape: tuple[int, ...]) -> str:
+    """The text of a `Layout`. Saved models hold it."""
+    listed = [[key.rpartition(".")[2], str(it.dtype).removeprefix("torch."), it.shape] for key, it in parts.items()]
+    fields = json.loads(bytes(marker.tolist()))
+    return json.dumps({"version": VERSION, "shape": shape, "marker": fields, "parts": listed})
+
+
+class Layout:
+    def __init__(self, text: str) -> None:
+        fields = json.loads(text)
+        if fields["version"] != VERSION:
+            raise ValueError(f"it has version {fields['version']}; upgrade loadquant")
+        self.format: str = fields["marker"]["format"]
+        self.shape: tuple[int, ...] = tuple(fields["shape"])
+        self.class_name = _CLASSES[self.format]
+        self.byte_len = 0
+        self._parts: list[tuple[str, slice, torch.dtype, list[int]]] = []
+        for name, dtype, sizes in fields["parts"]:
+            size = getattr(torch, dtype).itemsize * math.prod(sizes)
+            self._parts.append((name, slice(self.byte_len, self.byte_len + size), getattr(torch, dtype), sizes))
+            self.byte_len += _padded(size)
+        self._settings = {key: value for key, value in fields["marker"].items() if key in _MARKER_FIELDS}
+
+    def wrap(self, packed: torch.Tensor, dtype: torch.dtype) -> Any:
+        """comfy-kitchen's tensor, over the same memory."""
+        parts = {name: packed[span].view(stored).view(sizes) for name, span, stored, sizes in self._parts}
+        codes, names = parts.pop("weight"), _NVFP4_FIELDS if self.format == "nvfp4" else _FIELDS
+        fields = {names[name]: part for name, part in parts.items()}
+        if self.format == "mxfp8":
+            fields["scale"] = fields["scale"].view(torch.float8_e8m0fnu)
+        elif fields["scale"].dtype == torch.uint8:
+            fields["scale"] = fields["scale"].view(torch.float8_e4m3fn)
+        params = kitchen.get_layout_class(self.class_name).Params
+        settings = {"orig_dtype": dtype, "orig_shape": self.shape, **self._settings}
+        return kitchen.QuantizedTensor(codes, self.class_name, params(**fields, **settings))
+
+
+@cache
+def layout_of(text: str) -> Layout:
+    try:
+        return Layout(text)
+    except (ValueError, KeyError, TypeError, AttributeError) as cause:
+        raise LoadquantError(f"a layer's layout cannot be read: {cause!r}", ErrorCode.INVALID_FILE) from None

@@ -1,0 +1,96 @@
+"""The layer that takes a linear layer's place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import _product
+from ._errors import ErrorCode, tensor_error
+from ._layout import ALIGNMENT, layout_of
+from ._read_only import ReadOnlyWeight, refusal
+
+
+class QuantizedLinear(torch.nn.Linear):
+    """Its codes and scales are the parameter `packed`.
+
+    In a state dict its `weight` is the text of its layout. No float layer has that shape, so a loader that does not
+    know this class stops, where it would fill a missing weight with noise.
+    """
+
+    key: str
+    layout: str
+    weight_dtype: torch.dtype
+    packed: torch.nn.Parameter
+
+    @classmethod
+    def become(cls, linear: torch.nn.Linear, key: str, layout: str, packed: torch.Tensor) -> None:
+        """In place, so that whatever refers to the layer or hooks it still does."""
+        dtype = linear.weight.dtype
+        del linear.weight
+        linear.__class__ = cls
+        vars(linear).update(key=key, layout=layout, weight_dtype=dtype)
+        linear.packed = torch.nn.Parameter(packed, requires_grad=False)
+        vars(linear.packed)["_is_hf_initialized"] = not packed.is_meta
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if input.shape[-1] != self.in_features:
+            cause = f"its input is {input.shape[-1]} wide, not {self.in_features}"
+            raise tensor_error(self.key, cause, ErrorCode.INVALID_ARGUMENT)
+        if not input.is_meta and torch.is_autocast_enabled(input.device.type):
+            input = input.to(torch.get_autocast_dtype(input.device.type))
+        bias = None if self.bias is None else self.bias.to(input.dtype)
+        output: torch.Tensor = _product.linear(input, self.packed, bias, self.layout)
+        return output
+
+    @property
+    def weight(self) -> torch.Tensor:  # type: ignore[override]
+        packed, layout, dtype = self.packed, self.layout, self.weight_dtype
+        if torch.compiler.is_compiling():
+            decoded: torch.Tensor = _product.decode(packed, layout, dtype)
+            return decoded
+        like = torch.empty(self.out_features, self.in_features, dtype=dtype, device="meta")
+        return ReadOnlyWeight(self.key, like, packed.device, lambda: _product.decode(packed, layout, dtype))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "weight":
+            super().__setattr__(name, value)
+        elif isinstance(value, torch.Tensor) and value.dtype == torch.uint8:  # As transformers loads a saved one.
+            self.check_layout(value)
+        else:
+            raise refusal(self.key)
+
+    def check_layout(self, stored: torch.Tensor) -> None:
+        # diffusers may have cast it to floats.
+        if stored.ndim != 1 or not torch.equal(stored.to("cpu", torch.uint8), self._layout_tensor()):
+            cause = "the layer is quantized, and the state dict has it in another format or shape"
+            raise tensor_error(self.key, cause, ErrorCode.INVALID_TENSOR)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, format={layout_of(self.layout).format}"
+
+    def _layout_tensor(self) -> torch.Tensor:
+        # An odd length would misalign what follows it in a file.
+        text = self.layout.encode()
+        return torch.frombuffer(bytearray(text + b" " * (-len(text) % ALIGNMENT)), dtype=torch.uint8)
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        def dtype_after(dtype: torch.dtype) -> torch.dtype:
+            return fn(torch.empty(0, dtype=dtype, device=self.packed.device)).dtype
+
+        if dtype_after(torch.int8) != torch.int8:
+            raise tensor_error(self.key, "it is quantized, and its bytes cannot be cast; use .to(dtype), not .type")
+        self.weight_dtype = dtype_after(self.weight_dtype)
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination[f"{prefix}weight"] = self._layout_tensor()
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any, **more: Any) -> None:
+        if f"{prefix}weight" in state_dict:
+            self.check_layout(state_dict[f"{prefix}weight"])
+        others = {key: value for key, value in state_dict.items() if key != f"{prefix}weight"}
+        super()._load_from_state_dict(others, prefix, *rest, **more)  # type: ignore[no-untyped-call]

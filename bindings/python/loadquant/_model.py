@@ -1,0 +1,143 @@
+"""Converts a torch module's linear layers by one plan, each as soon as it has its weight."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from . import _layout, _machine, _saved
+from ._api import plan
+from ._callbacks import ProgressCallback
+from ._errors import ErrorCode, LoadquantError, tensor_error
+from ._ffi import DEVICE_CUDA
+from ._linear import QuantizedLinear
+from ._module_tree import ModuleTree
+from ._options import encode
+from ._reports import Report, ask
+from ._steps import check_readable, run_together, steps_of
+from ._table import planned
+
+_EIGHT_BITS = ("mxfp8", "int8-convrot", "fp8", "int8")
+_FOR_A_BUDGET = ("w6a8", "w5a8", "w4a8", "nvfp4", "int4-convrot")
+_NOT_FOR_MODULES = {
+    "dialect": "comfy-kitchen's kernels read the comfy dialect",
+    "device": "each layer stays where it is, so move the model with .to",
+    "requantize": "only float layers are converted",
+}
+_IN_A_BLOCK = re.compile(r".\.\d+\..+\.weight$")
+
+
+def check_options(options: Mapping[str, Any]) -> None:
+    """Raises what can be seen without a model."""
+    for name, reason in _NOT_FOR_MODULES.items():
+        if options.get(name) not in (None, False, "auto", "comfy"):
+            raise LoadquantError(f"a module takes no option {name}: {reason}", ErrorCode.INVALID_OPTIONS)
+    alone = {**_for_kitchen(options), "recipe": "all-linear", "profile": None, "target": "sm_120", "budget": None}
+    plan({}, **alone)
+    if str(options.get("format")).strip().lower() in ("bf16", "f16", "f32"):
+        raise LoadquantError(f"{options['format']} is no quantized format; cast the model", ErrorCode.INVALID_OPTIONS)
+
+
+def _for_kitchen(options: Mapping[str, Any]) -> dict[str, Any]:
+    listed = options.get("loadable") or []
+    listed = [listed] if isinstance(listed, str) else list(listed)
+    return {**options, "dialect": "comfy", "loadable": ["comfy-kitchen", *listed]}
+
+
+class Conversion:
+    """The module may be a skeleton on the meta device, whose weights come one by one."""
+
+    def __init__(self, model: torch.nn.Module, options: Mapping[str, Any], progress: ProgressCallback | None = None):
+        check_options(options)
+        self._tree, self._progress = ModuleTree(model, options.get("held") or {}), progress
+        self._options = {**_for_kitchen(options), "held": self._tree.held}
+        # The careful recipe for an unknown model takes only what is in a numbered block.
+        if options.get("recipe") in (None, "auto") and not any(map(_IN_A_BLOCK.search, self._tree.linears)):
+            self._options["recipe"] = "all-linear"
+        table = self._tree.table()
+        self._measure(table)
+        self._plans = ExitStack()
+        self._plan = self._plans.enter_context(planned(table, None, encode(self._options)))
+        table.clear()  # It would keep every source alive.
+        report = ask(Report, "lq_plan_report", self._plan)
+        self._steps = {step.inputs[0] if step.inputs else "": step for step in steps_of(self._plan)}
+        for key, step in self._steps.items():
+            if key not in self._tree.linears or step.renamed or not step.outputs[-1].name.endswith(".comfy_quant"):
+                cause = "it drops, renames, casts or adds tensors, and a module's stay as they are; name another"
+                raise LoadquantError(f"recipe {report.recipe}: {cause}", ErrorCode.INVALID_RECIPE)
+
+    def _measure(self, table: Mapping[str, torch.Tensor]) -> None:
+        """Lets `auto` choose by the machine test, and refuses a named format that fails it."""
+        options = self._options
+        if any(options.get(name) not in (None, "auto") for name in ("target", "native", "measured")):
+            return
+        # The plan has the format's name as the library spells it, and those that a recipe fixes.
+        fixed = {layer["format"] for layer in plan(table, **{**options, "measured": {}}).layers if layer["format"]}
+        is_free = options.get("format") in (None, "auto")
+        candidates = [*_EIGHT_BITS, *(_FOR_A_BUDGET if options.get("budget") is not None else ())] if is_free else []
+        weights = [linear.weight for linear in self._tree.linears.values() if linear.weight.is_floating_point()]
+        if not weights:
+            options["measured"] = {}
+            return
+        device = _machine.compute_device(weight.device for weight in weights)
+        timings = _machine.timings([*sorted(fixed), *candidates], device, max(weights, key=torch.numel).dtype)
+        for format in fixed:
+            if failure := timings[format].get("failure"):
+                raise LoadquantError(f"{format} does not work on {device}: {failure}", ErrorCode.UNSUPPORTED)
+        options["measured"] = {format: timing for format, timing in timings.items() if "failure" not in timing}
+
+    def awaits(self, key: str) -> bool:
+        return key in self._steps
+
+    def bytes_per_value(self, key: str) -> float:
+        """Scales aside. It lets a device map see the model's size."""
+        return math.prod(self._steps[key].outputs[0].shape) / self._tree.linears[key].weight.numel()
+
+    def convert(self, key: str, weight: torch.Tensor, device: object = None) -> None:
+        """The layer ends on `device`, or else where `weight` lies."""
+        step, linear = self._steps[key], self._tree.linears[key]
+        if weight.shape != linear.weight.shape:
+            cause = f"it has the shape {list(weight.shape)}, and its layer {list(linear.weight.shape)}"
+            raise tensor_error(key, cause, ErrorCode.INVALID_TENSOR)
+        planned_for = f"cuda:{step.outputs[0].ordinal}" if step.outputs[0].device == DEVICE_CUDA else "cpu"
+        source = weight.detach().to(planned_for, linear.weight.dtype)
+        framework = check_readable(key, source)
+        parts = {
+            output.name: torch.empty(output.shape, dtype=framework.output_dtype(output), device="meta")
+            for output in step.outputs
+            if _layout.is_part(output.name)
+        }
+        packed, views = _layout.allocate(parts, planned_for)
+        marker: Any = run_together([step], [source], framework, self._progress, into=views)[0][-1]
+        layout = _layout.describe(parts, marker, tuple(weight.shape))
+        QuantizedLinear.become(linear, key, layout, packed.to(weight.device if device is None else device))  # type: ignore[call-overload]
+        del self._steps[key]
+
+    def finish(self) -> Report:
+        """Converts the layers that are left, from the weights that they have."""
+        with self._plans:
+            for key in self._steps:
+                if self._tree.linears[key].weight.is_meta:
+                    raise tensor_error(
+                        key, "it is a meta tensor, which has no data; quantize a model before offloading it"
+                    )
+            try:
+                for key in list(self._steps):
+                    self.convert(key, self._tree.linears[key].weight)
+            finally:
+                _saved.declare(self._tree.model)
+            return ask(Report, "lq_plan_report", self._plan)
+
+    def check_profile(self) -> None:
+        """A skeleton had no values by which to tell whether the profile is of this model."""
+        if self._options.get("profile") is not None:
+            shapes = {
+                key: torch.empty(linear.weight.shape, device="meta") for key, linear in self._tree.linears.items()
+            }
+            loaded = {key: tensor for key, tensor in self._tree.table().items() if not key.endswith(".packed")}
+            plan({**loaded, **shapes}, **self._options)

@@ -1,0 +1,63 @@
+"""What a quantized layer shows as its `weight`: decoded whenever it is read, and an error whenever it is written.
+
+A write to a decoded copy would be lost without a word, and with it a fused LoRA.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ._errors import LoadquantError, tensor_error
+
+
+def refusal(key: str) -> LoadquantError:
+    return tensor_error(
+        key,
+        "it is quantized, so it cannot be changed: rounding again would lose most of a small change. "
+        "Leave a LoRA unfused, or fuse it before quantize_model",
+    )
+
+
+class ReadOnlyWeight(torch.Tensor):
+    key: str
+    decode: Callable[[], torch.Tensor]
+    _is_hf_initialized = True  # transformers would otherwise fill it with noise after loading.
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @staticmethod
+    def __new__(cls, key: str, like: torch.Tensor, device: torch.device, decode: Callable[[], torch.Tensor]) -> Any:
+        weight: Any = torch.Tensor._make_wrapper_subclass(
+            cls, like.shape, like.stride(), dtype=like.dtype, device=device
+        )
+        weight.key, weight.decode = key, decode
+        return weight
+
+    def __repr__(self, **_: object) -> str:
+        return f"ReadOnlyWeight({self.key}, {tuple(self.shape)}, {self.dtype})"
+
+    @property  # type: ignore[override]
+    def data(self) -> torch.Tensor:
+        return self
+
+    @data.setter
+    def data(self, _: torch.Tensor) -> None:
+        raise refusal(self.key)
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        given = {**{argument.name: value for argument, value in zip(function._schema.arguments, args)}, **kwargs}
+        for argument in function._schema.arguments:
+            if argument.alias_info is not None and argument.alias_info.is_write:
+                for tensor in tree_leaves(given.get(argument.name)):
+                    if isinstance(tensor, cls):
+                        raise refusal(tensor.key)
+        plain_args, plain_kwargs = tree_map_only(cls, lambda weight: weight.decode(), (args, kwargs))
+        result = function(*plain_args, **plain_kwargs)
+        if function.is_view and isinstance(args[0], cls):
+            return tree_map_only(torch.Tensor, lambda view: cls(args[0].key, view, view.device, lambda: view), result)
+        return result

@@ -1,0 +1,157 @@
+"""Flux, Wan and Qwen-Image, as diffusers loads, offloads, compiles, adapts and saves them."""
+
+import accelerate
+import diffusers
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from small_models import DIFFUSION, ERRORS, FLUX, quantized_layers
+from tensors import relative_error
+
+import loadquant
+from loadquant import LoadquantConfig, LoadquantError
+
+pytestmark = pytest.mark.filterwarnings("error:.*Recipe ")
+
+
+@pytest.fixture(autouse=True)
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(params=["int8-convrot", "nvfp4"])
+def flux(folders, request):
+    return FLUX.load(folders["flux"], quantization_config=LoadquantConfig(request.param))
+
+
+@pytest.mark.parametrize("format", ERRORS)
+@pytest.mark.parametrize("name", DIFFUSION)
+def test_each_model_runs_in_each_format_by_either_route_and_is_saved(folders, tmp_path, name, format):
+    kind, dtype = DIFFUSION[name], torch.bfloat16
+    model = kind.load(folders[name], dtype)
+    expected, options = kind.run(model, dtype), {"format": format, "target": "none"}
+    report = loadquant.quantize_model(model, **options)
+    output = kind.run(model, dtype)
+    assert report.converted >= 20 and not report.warnings and report.bytes_after < 0.7 * report.bytes_before
+    assert 0 < relative_error(output, expected) < ERRORS[format]
+
+    loaded = kind.load(folders[name], dtype, quantization_config=LoadquantConfig(**options))
+    assert loaded.loadquant_report.converted == len(quantized_layers(loaded)) == report.converted
+    assert torch.equal(kind.run(loaded, dtype), output)
+    (loaded if name == "wan" else model).save_pretrained(tmp_path, max_shard_size="1MB")
+    assert torch.equal(kind.run(kind.load(tmp_path, dtype), dtype), output)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)])
+def test_it_compiles_whole(flux, backend):
+    torch.compiler.reset()
+    expected = FLUX.run(flux)
+    flux.transformer_blocks[0].compile(backend=backend, fullgraph=True)
+    assert relative_error(FLUX.run(flux), expected) < 0.003
+
+
+@pytest.mark.parametrize("way", ["sequential", "groups", "groups on disk"])
+def test_it_is_offloaded(flux, tmp_path, way):
+    expected, cpu = FLUX.run(flux), torch.device("cpu")
+    if way == "sequential":
+        accelerate.cpu_offload(flux, cpu)
+        assert all(layer.packed.is_meta for layer in quantized_layers(flux).values())
+    else:
+        folder = str(tmp_path) if "disk" in way else None
+        flux.enable_group_offload(cpu, cpu, "leaf_level", offload_to_disk_path=folder)
+    assert torch.equal(FLUX.run(flux), expected) and torch.equal(FLUX.run(flux), expected)
+
+
+def add_lora(model, **more):
+    torch.manual_seed(2)
+    model.add_adapter(
+        peft.LoraConfig(r=8, lora_alpha=32, target_modules=["to_v", "proj_mlp"], init_lora_weights=False, **more)
+    )
+    return model
+
+
+@pytest.mark.parametrize("more", [{}, {"use_dora": True}], ids=["lora", "dora"])
+def test_a_lora_applies_and_fusing_it_fails_by_name(flux, folders, more):
+    base, expected = FLUX.run(flux), FLUX.run(add_lora(FLUX.load(folders["flux"]), **more))
+    adapted = FLUX.run(add_lora(flux, **more))
+    assert relative_error(adapted, expected) < 0.3 * relative_error(base, expected)
+    for safe_fusing in [False, True]:
+        with pytest.raises(LoadquantError, match=r"to_v\.weight: it is quantized.*LoRA unfused"):
+            flux.fuse_lora(safe_fusing=safe_fusing)
+        assert torch.equal(FLUX.run(flux), adapted)
+
+
+def test_a_lora_that_is_there_first_stays(folders):
+    model = add_lora(FLUX.load(folders["flux"]))
+    loadquant.quantize_model(model, format="int8-convrot")
+    later = add_lora(FLUX.load(folders["flux"], quantization_config=LoadquantConfig("int8-convrot")))
+    assert torch.equal(FLUX.run(model), FLUX.run(later))
+
+
+def test_fused_projections_have_the_decoded_weights(flux):
+    expected = FLUX.run(flux)
+    flux.fuse_qkv_projections()
+    assert relative_error(FLUX.run(flux), expected) < 0.005
+
+
+def test_a_saved_model_that_lacks_a_layer_is_refused(flux, tmp_path):
+    flux.save_pretrained(tmp_path)
+    [path] = tmp_path.glob("*.safetensors")
+    state = {key: tensor.clone() for key, tensor in load_file(path).items() if ".1.attn.to_q.packed" not in key}
+    save_file(state, path)
+    with pytest.raises(LoadquantError, match=r"1\.attn\.to_q.*the file lacks it"):
+        FLUX.load(tmp_path)
+
+
+@pytest.fixture(scope="module")
+def pipeline_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("pipeline")
+    t5 = transformers.T5Config(vocab_size=64, d_model=256, d_kv=64, d_ff=512, num_layers=2, num_heads=4)
+    vae = diffusers.AutoencoderKL(block_out_channels=(256,), latent_channels=4, shift_factor=0.0, layers_per_block=1)
+    parts = {"transformer": FLUX.build(), "text_encoder_2": transformers.T5EncoderModel(t5), "vae": vae}
+    absent = dict.fromkeys(["text_encoder", "tokenizer", "tokenizer_2"])
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    diffusers.FluxPipeline(scheduler=scheduler, **parts, **absent).save_pretrained(folder)
+    return folder
+
+
+def load_pipeline(folder, config=None):
+    absent = dict.fromkeys(["text_encoder", "tokenizer", "tokenizer_2"])
+    return diffusers.FluxPipeline.from_pretrained(folder, quantization_config=config, **absent)
+
+
+def image(pipeline):
+    text = pipeline.text_encoder_2(torch.arange(8)[None])[0]
+    sizes = {"height": 8, "width": 8, "num_inference_steps": 2, "output_type": "pt"}
+    prompt = {"prompt_embeds": text, "pooled_prompt_embeds": torch.ones(1, 32)}
+    return pipeline(**prompt, **sizes, generator=torch.Generator().manual_seed(0)).images
+
+
+def converted_parts(pipeline):
+    modules = {name: part for name, part in pipeline.components.items() if isinstance(part, torch.nn.Module)}
+    return {name for name, part in modules.items() if quantized_layers(part)}
+
+
+def test_a_whole_pipeline(pipeline_folder, tmp_path):
+    pipeline = load_pipeline(pipeline_folder, LoadquantConfig("int8-convrot")).to("cpu")
+    assert converted_parts(pipeline) == {"transformer", "text_encoder_2"}
+    result = image(pipeline)
+    assert 0 < relative_error(result, image(load_pipeline(pipeline_folder))) < 0.01
+    pipeline.save_pretrained(tmp_path)
+    assert torch.equal(image(load_pipeline(tmp_path)), result)
+
+
+def test_parts_of_a_pipeline(pipeline_folder):
+    one = load_pipeline(pipeline_folder, LoadquantConfig("fp8", components="transformer"))
+    assert converted_parts(one) == {"transformer"}
+    mapping = {"transformer": LoadquantConfig("fp8"), "text_encoder_2": LoadquantConfig("w4a8")}
+    each = load_pipeline(pipeline_folder, diffusers.PipelineQuantizationConfig(quant_mapping=mapping))
+    assert "to fp8" in str(each.transformer.loadquant_report) and "to w4a8" in str(each.text_encoder_2.loadquant_report)
+
+
+def test_a_load_that_converts_nothing_says_why(folders):
+    with pytest.warns(UserWarning, match="FluxTransformer2DModel.*\n?.*nothing is converted"):
+        FLUX.load(folders["flux"], quantization_config=LoadquantConfig(target="none"))
