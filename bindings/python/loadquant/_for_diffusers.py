@@ -16,8 +16,8 @@ CONFIG_BASE = PipelineQuantizationConfig
 
 
 def register(config_class: type) -> None:
-    auto.AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = config_class  # type: ignore[assignment]
-    auto.AUTO_QUANTIZER_MAPPING[METHOD] = Quantizer  # type: ignore[assignment]
+    auto.AUTO_QUANTIZATION_CONFIG_MAPPING[METHOD] = config_class
+    auto.AUTO_QUANTIZER_MAPPING[METHOD] = Quantizer
 
 
 class Quantizer(Loading, DiffusersQuantizer):

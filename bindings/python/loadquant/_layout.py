@@ -57,7 +57,7 @@ def _padded(size: int) -> int:
 
 
 def is_part(key: str) -> bool:
-    """Of a layer's entries in the comfy dialect, that leaves the marker, and an input scale: each input gets its own."""
+    """A layer's marker is none, and nor is its input scale: each input gets its own."""
     return key.rpartition(".")[2].startswith("weight")
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,7 +53,10 @@ class QuantizedLinear(torch.nn.Linear):
             decoded: torch.Tensor = _product.decode(packed, layout, dtype)
             return decoded
         like = torch.empty(self.out_features, self.in_features, dtype=dtype, device="meta")
-        return ReadOnlyWeight(self.key, like, packed.device, lambda: _product.decode(packed, layout, dtype))
+        weight: torch.Tensor = ReadOnlyWeight(
+            self.key, like, packed.device, partial(_product.decode, packed, layout, dtype)
+        )
+        return weight
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
@@ -87,10 +91,10 @@ class QuantizedLinear(torch.nn.Linear):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination[f"{prefix}weight"] = self._layout_tensor()
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any, **more: Any) -> None:
         if f"{prefix}weight" in state_dict:
             self.check_layout(state_dict[f"{prefix}weight"])
         others = {key: value for key, value in state_dict.items() if key != f"{prefix}weight"}
-        super()._load_from_state_dict(others, prefix, *rest, **more)  # type: ignore[no-untyped-call]
+        super()._load_from_state_dict(others, prefix, *rest, **more)

@@ -37,7 +37,13 @@ def check_options(options: Mapping[str, Any]) -> None:
     for name, reason in _NOT_FOR_MODULES.items():
         if options.get(name) not in (None, False, "auto", "comfy"):
             raise LoadquantError(f"a module takes no option {name}: {reason}", ErrorCode.INVALID_OPTIONS)
-    alone = {**_for_kitchen(options), "recipe": "all-linear", "profile": None, "target": "sm_120", "budget": None}
+    alone: dict[str, Any] = {
+        **_for_kitchen(options),
+        "recipe": "all-linear",
+        "profile": None,
+        "target": "sm_120",
+        "budget": None,
+    }
     plan({}, **alone)
     if str(options.get("format")).strip().lower() in ("bf16", "f16", "f32"):
         raise LoadquantError(f"{options['format']} is no quantized format; cast the model", ErrorCode.INVALID_OPTIONS)

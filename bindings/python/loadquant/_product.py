@@ -1,4 +1,4 @@
-"""A quantized layer's product, by comfy-kitchen's kernels. It is one torch operator, so it compiles and has a gradient."""
+"""A quantized layer's product, by comfy-kitchen's kernels. As one torch operator, it compiles and has a gradient."""
 
 from __future__ import annotations
 

@@ -36,10 +36,10 @@ class ReadOnlyWeight(torch.Tensor):
         weight.key, weight.decode = key, decode
         return weight
 
-    def __repr__(self, **_: object) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:
         return f"ReadOnlyWeight({self.key}, {tuple(self.shape)}, {self.dtype})"
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> torch.Tensor:
         return self
 

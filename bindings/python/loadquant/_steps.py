@@ -76,7 +76,7 @@ def run_together(
     reduce_amax: ReduceAmaxCallback | None = None,
     into: Mapping[str, object] | None = None,
 ) -> list[list[object]]:
-    """Makes each step's outputs, or fills those of `into`, and changes nothing else. `inputs` has those of all steps."""
+    """Makes each step's outputs, or fills those of `into`, and changes nothing else. `inputs` is for all steps."""
     names, planned = [name for step in steps for name in step.inputs], [out for step in steps for out in step.outputs]
     inputs = [_resolved(name, tensor) for name, tensor in zip(names, inputs)]
     outputs = [into[out.name] if into and out.name in into else _allocate(framework, out) for out in planned]
