@@ -146,6 +146,18 @@ def test_synopsis(block, command):
             assert all(flag in usage for flag in re.findall(r"--[\w-]+", line))
 
 
+def prepare_modules(folder, monkeypatch, reports):
+    import transformers
+
+    from loadquant._model import Conversion
+
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 64}
+    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(folder / "my-llm")
+    finish = Conversion.finish
+    monkeypatch.setattr(Conversion, "finish", lambda self: reports.append(finish(self)) or reports[-1])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
+
+
 @pytest.fixture
 def names(block, folder, monkeypatch):
     """What the Python blocks leave to the reader, on a machine whose probe finds a GPU."""
@@ -157,6 +169,8 @@ def names(block, folder, monkeypatch):
         return reports[-1]
 
     monkeypatch.setattr(loadquant, "quantize_state_dict", on_sm_120)
+    if block.page == "modules.md" or "LoadquantConfig" in block.code:
+        prepare_modules(folder, monkeypatch, reports)
     dist = torch.distributed
     if "dist." in block.code:
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
