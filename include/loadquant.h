@@ -46,6 +46,8 @@
  *   loadable    formats: all that your loader can load; or its release, such as "comfyui-0.38".
  *               Under "auto" or a budget, a layer that misfits takes the next of them that fits.
  *               A budget uses "w6a8", "w5a8" and "w4a8" only if they are among them
+ *               With "comfy-kitchen" you build the layers yourself, and ComfyUI's loader has no say
+ *   held        {key: reason} for the weights that you cannot take quantized
  *   checked     true if you have asked your loader about each layer, and exclude those that it
  *               does not load quantized; otherwise a catalogue of ComfyUI's models decides
  *   threads     how many CPU threads; all cores by default

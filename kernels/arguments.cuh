@@ -33,7 +33,7 @@ struct Arguments {
     float* stored_scale;
     u64 rows, width;
     // 2^63 over the target's blocks in a row, rounded up.
-    u64 rows_per_block;
+    u64 inverse_of_blocks;
     // The bytes from one of the target's block scales to that 1, 32 and 128 rows down, and 4 blocks on.
     u32 scale_steps[4];
     float top, least_scale;
@@ -41,8 +41,9 @@ struct Arguments {
     // `Grouped::mirror` of the target.
     u32 mirror;
     // Whether the source is plain BF16 or F16, in rows that are a whole number of 16-byte loads.
-    u32 is_dense, unused;
+    u32 is_dense, padding;
 };
+static_assert(sizeof(Arguments) == 288, "src/cuda/arguments.rs asserts the same size");
 
 INLINE void report_if_beyond(const Arguments& a, u32 amax, u32 limit) {
     if (amax >= limit) atomicMax(a.amax, INFINITY_BITS);

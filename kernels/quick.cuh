@@ -9,7 +9,7 @@ INLINE float lift_for(float scale) { return float_of((254 - least(most(bits_of(s
 
 // Gives the correctly rounded quotient without dividing. The product with the inverse is nearly it, and one fused
 // multiply-add finds exactly what it misses by. One correction is enough for every 16-bit dividend, and two for any.
-// The signs are those that keep -0.
+// Both products are negated, so that a dividend of -0 gives -0.
 struct Divisor {
     const float scale, inverse;
 

@@ -45,7 +45,8 @@ struct Runs {
 
 // The byte for the scale of the matrix's `index`-th block.
 INLINE u8& scale_of_block(const Arguments& a, u32 index) {
-    const u32 row = u32(__umul64hi(2 * index, a.rows_per_block)), block = index - row * u32(a.target.blocks_per_row);
+    // `index / blocks_per_row`, as a multiplication.
+    const u32 row = u32(__umul64hi(2 * index, a.inverse_of_blocks)), block = index - row * u32(a.target.blocks_per_row);
     const u32* steps = a.scale_steps;
     return a.target.block_scales[row % 32 * steps[0] + row / 32 % 4 * steps[1] + row / 128 * steps[2] + block / 4 * steps[3] + block % 4];
 }

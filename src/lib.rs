@@ -39,6 +39,7 @@ mod lock;
 mod matrix;
 #[allow(unsafe_code)]
 mod memory;
+mod model_file;
 mod options;
 mod plan;
 mod profile;

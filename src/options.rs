@@ -65,8 +65,7 @@ pub struct Options {
     /// The formats that work where the model runs, as the caller has measured them. This replaces what `target` and
     /// `native` say of speed, and `auto` uses no other format.
     pub measured: Option<BTreeMap<Format, Measurement>>,
-    /// All the formats that the caller's loader can load. In JSON, `comfyui-0.38` stands for those of that release.
-    #[serde(deserialize_with = "loadable_formats")]
+    /// All the formats that the caller's loader can load. [`Self::from_json`] also takes a release, such as `comfyui-0.38`.
     pub loadable: Option<Vec<Format>>,
     /// The release that `loadable` has named.
     #[serde(skip)]
@@ -100,9 +99,14 @@ impl Options {
             given.retain(|_, value| !value.is_null());
             // A position in this rewritten text would mean nothing to the caller.
             let without_position = |cause: String| cause.split(" at line 1 column ").next().unwrap_or("").to_owned();
-            let loadable = given.get("loadable").and_then(|names| Loadable::read(names).ok()).unwrap_or_default();
+            let loadable = given.remove("loadable").map(|names| Loadable::read(&names)).transpose();
             let options: Self = text::parse_json(&Value::Object(given).to_string()).map_err(without_position)?;
-            Ok(Self { comfyui: loadable.release, is_for_kitchen: loadable.is_kitchen, ..options })
+            Ok(match loadable.map_err(|cause| format!("loadable: {cause}"))? {
+                Some(Loadable { formats, release, is_kitchen }) => {
+                    Self { loadable: Some(formats), comfyui: release, is_for_kitchen: is_kitchen, ..options }
+                }
+                None => options,
+            })
         };
         parse().map_err(|cause: String| error!(InvalidOptions, "options: {cause}"))
     }
@@ -158,11 +162,6 @@ impl Loadable {
         }
         Ok(loadable)
     }
-}
-
-fn loadable_formats<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Vec<Format>>, D::Error> {
-    let read = |names: Value| Loadable::read(&names).map(|loadable| loadable.formats).map_err(serde::de::Error::custom);
-    Option::deserialize(from)?.map(read).transpose()
 }
 
 named_enum! {
@@ -272,3 +271,19 @@ impl fmt::Display for Budget {
 }
 
 serde_as_text!(Budget);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_release_is_understood_or_refused_and_never_half_read() {
+        let json = r#"{"loadable": ["comfyui-0.27"]}"#;
+        assert!(Options::from_json(json).unwrap().comfyui.is_some());
+        assert!(serde_json::from_str::<Options>(json).is_err());
+        assert_eq!(
+            serde_json::from_str::<Options>(r#"{"loadable": ["fp8"]}"#).unwrap().loadable,
+            Some(vec![Format::Fp8])
+        );
+    }
+}

@@ -1,7 +1,6 @@
 //! Reads and writes the header of one safetensors file.
 
 use std::fmt;
-use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
@@ -11,11 +10,9 @@ use serde_json::json;
 use crate::error::{Result, bail, error};
 use crate::matrix::shared_file::SharedFile;
 use crate::memory::zeroed;
+use crate::model_file::{MAX_TENSORS, check_places, cut_off, mistaken_for, open_regular};
 use crate::table::{Metadata, TensorInfo};
 use crate::text::{self, MAX_JSON_BYTES};
-
-/// The largest real models have a few hundred thousand tensors, over all their shards.
-pub(crate) const MAX_TENSORS: usize = 1_000_000;
 
 const METADATA: &str = "__metadata__";
 
@@ -25,21 +22,6 @@ pub(crate) struct Header {
     pub metadata: Metadata,
 }
 
-/// Opens a model's `number`th file, of any kind. Gives its length and its first bytes too.
-pub(crate) fn open_regular(path: &Path, number: usize) -> Result<(SharedFile, u64, Vec<u8>)> {
-    let unreadable = |cause| error!(Io, "{}: cannot read it: {cause}", path.display());
-    // Opening a pipe could wait for ever.
-    let status = path.metadata().map_err(unreadable)?;
-    if !status.is_file() {
-        bail!(InvalidFile, "{}: it is not a regular file", path.display());
-    }
-    let file =
-        SharedFile::open(path.to_owned(), File::options().read(true), path.to_owned(), number).map_err(unreadable)?;
-    let mut start = vec![0; status.len().min(512) as usize];
-    file.read_at(0, &mut start)?;
-    Ok((file, status.len(), start))
-}
-
 /// Opens a model's `number`th file, and checks its header. Bytes after the last tensor are allowed, as is any alignment.
 pub(crate) fn open(path: &Path, number: usize) -> Result<(SharedFile, Header)> {
     let (file, len, start) = open_regular(path, number)?;
@@ -47,13 +29,6 @@ pub(crate) fn open(path: &Path, number: usize) -> Result<(SharedFile, Header)> {
     file.read_at(8, &mut json)?;
     let header = parse(&json, len).map_err(|failure| failure.within(path.display()))?;
     Ok((file, header))
-}
-
-pub(crate) fn cut_off(len: u64, needed: u64) -> crate::error::Error {
-    error!(
-        InvalidFile,
-        "it is cut off: it has {len} bytes and needs at least {needed}. The download is incomplete; get it again"
-    )
 }
 
 /// The length of the JSON, from the first bytes of a file; or what the file is instead.
@@ -76,28 +51,6 @@ fn header_len(start: &[u8], file_len: u64) -> Result<usize> {
     }
 }
 
-/// What a file with these first bytes is, if it is one that people often have in place of the `expected` kind.
-pub(crate) fn mistaken_for(start: &[u8], expected: &str) -> Option<String> {
-    Some(match start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(start).trim_ascii_start() {
-        _ if start.is_empty() => "empty; the download is incomplete, so get it again".to_owned(),
-        _ if start.iter().all(|&byte| byte == 0) => {
-            "zeros where its header should be; the download is incomplete, so get it again".to_owned()
-        }
-        text if text.starts_with(b"version https://git-lfs") => {
-            "a Git LFS pointer, not the weights; run `git lfs pull`".to_owned()
-        }
-        [b'G', b'G', b'U', b'F', ..] => format!("a GGUF file, not {expected}; give it the ending .gguf"),
-        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => {
-            format!("a PyTorch pickle, not {expected}; save it again with the safetensors package")
-        }
-        [b'<', b'!' | b'?' | b'a'..=b'z' | b'A'..=b'Z', ..] => {
-            "an HTML page, probably a download's error or login page; get the file again".to_owned()
-        }
-        [b'{', b'"' | b' ' | b'\n' | b'\r', ..] => format!("JSON text, not {expected}; an index must be named *.json"),
-        _ => return None,
-    })
-}
-
 fn parse(json: &[u8], file_len: u64) -> Result<Header> {
     let json = std::str::from_utf8(json).map_err(|cause| error!(InvalidFile, "its header is damaged: {cause}"))?;
     let RawHeader { tensors, metadata } =
@@ -118,24 +71,6 @@ fn parse(json: &[u8], file_len: u64) -> Result<Header> {
     checked.sort_by_key(|(info, offset)| (*offset, info.byte_len()));
     check_places(checked.iter().map(|(info, offset)| (info, *offset)), file_len)?;
     Ok(Header { tensors: checked, metadata })
-}
-
-/// Refuses tensors that overlap or end past the file. They come in the order of their positions.
-pub(crate) fn check_places<'a>(
-    tensors: impl Iterator<Item = (&'a TensorInfo, u64)> + Clone,
-    file_len: u64,
-) -> Result<()> {
-    let end_of = |(info, offset): (&TensorInfo, u64)| offset.saturating_add(info.byte_len() as u64);
-    if let Some(needed) = tensors.clone().map(end_of).max().filter(|&needed| needed > file_len) {
-        return Err(cut_off(file_len, needed));
-    }
-    let filled = tensors.filter(|(info, _)| info.byte_len() > 0);
-    match filled.clone().zip(filled.skip(1)).find(|&(first, (_, next))| end_of(first) > next) {
-        Some(((first, _), (next, _))) => {
-            Err(error!(InvalidFile, "its bytes overlap those of '{}'", first.name()).in_tensor(next.name()))
-        }
-        None => Ok(()),
-    }
 }
 
 /// The header as a list, because a map would hide a repeated name.

@@ -9,7 +9,7 @@ use walkdir::WalkDir;
 const ORDER: &[&str] = &[
     "error", "text", "lock", "float_mode", "memory", "read_ahead",
     "format", "gpu", "table",
-    "matrix", "safetensors_header", "gguf", "cpu", "cuda",
+    "matrix", "model_file", "safetensors_header", "gguf", "cpu", "cuda",
     "dialect", "consumer", "recipe", "survey", "profile",
     "options", "report", "plan", "run", "file", "ffi",
 ];

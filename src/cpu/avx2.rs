@@ -162,7 +162,7 @@ impl Vector for Avx2 {
     }
 }
 
-/// The same sums in the same order, in vectors of twice the width. Only this is bound by nothing but arithmetic.
+/// The same sums in the same order, in vectors of twice the width. They gain because arithmetic alone limits them.
 #[target_feature(enable = "avx512f")]
 fn add_wide_products<const TERMS: usize>(sums: &mut [Tall<Avx2>], factors: &[f32], values: &[Tall<Avx2>; TERMS]) {
     for (sums, factors) in sums.as_chunks_mut::<8>().0.iter_mut().zip(factors.as_chunks::<TERMS>().0.as_chunks::<8>().0)

@@ -29,7 +29,7 @@ pub(super) fn encode_mx<V: Vector, F: Float, C: Code>(mut run: Run) -> Result<()
             let mut byte = mx_byte::<V, C>(amax);
             if C::ELEMENT == Element::E2m1 && encoding.search {
                 let columns = magnitude_columns::<V, F, MX_BLOCK>(values);
-                let lower = byte.max_bits(V::splat_bits(1)).add_bits(V::splat_bits(u32::MAX));
+                let lower = one_less(byte);
                 byte = block_errors(&columns, e8m0(lower))
                     .less_than(block_errors(&columns, e8m0(byte)))
                     .select(lower, byte);
@@ -56,6 +56,12 @@ pub(super) fn mx_byte<V: Vector, C: Code>(amax: V) -> V {
     let exponent = amax.add_bits(V::splat_bits(0x7f_ffff - (largest & 0x7f_ffff))).shift_right(23);
     let offset = (largest >> 23) - 127;
     exponent.max_bits(V::splat_bits(offset)).add_bits(V::splat_bits(offset.wrapping_neg()))
+}
+
+/// Each integer less one, but not below zero.
+#[inline(always)]
+pub(super) fn one_less<V: Vector>(integers: V) -> V {
+    integers.max_bits(V::splat_bits(1)).add_bits(V::splat_bits(u32::MAX))
 }
 
 /// The E4M3 code that lies `offset` from `code`, within those of the positive finite values.
@@ -86,9 +92,11 @@ pub(super) fn encode_nv<V: Vector, F: Float>(mut run: Run) -> Result<(), NonFini
         for found in &mut found {
             *found = code_of(E4M3, found.div(V::splat(E2M1.largest)).div(tensor_scale));
         }
-        for (values, code) in values.chunks_exact(batch_bytes).zip(&mut found).filter(|_| encoding.search) {
-            prefetch::<V>(values, BATCHES * batch_bytes);
-            *code = search_nv(&magnitude_columns::<V, F, NV_BLOCK>(values), *code, encoding.tensor_scale);
+        if encoding.search {
+            for (values, code) in values.chunks_exact(batch_bytes).zip(&mut found) {
+                prefetch::<V>(values, BATCHES * batch_bytes);
+                *code = search_nv(&magnitude_columns::<V, F, NV_BLOCK>(values), *code, encoding.tensor_scale);
+            }
         }
         let (mut divisors, mut smallest) = ([[0.0; 8]; BATCHES], V::splat_bits(u32::MAX));
         for ((&code, scales), divisors) in found.iter().zip(&mut *scales).zip(&mut divisors) {
@@ -100,8 +108,8 @@ pub(super) fn encode_nv<V: Vector, F: Float>(mut run: Run) -> Result<(), NonFini
         let factors = scales.as_flattened().as_chunks::<2>().0.iter().zip(divisors.as_flattened().as_chunks::<2>().0);
         for ((pair, codes), (&scales, divisors)) in pairs.zip(factors) {
             prefetch::<V>(pair, BATCHES * batch_bytes);
-            if let Ok(pair) = pair.try_into() {
-                // Only two blocks of 16-bit values have that length.
+            if F::SIZE == 2 {
+                let pair = pair.try_into().expect("two blocks of 16-bit values");
                 thresholds.encode::<V>(pair, scales, encoding.even_high, codes);
             } else {
                 let scaled = lanes!(i in 4 => F::load::<V>(pair, i).div(V::splat(divisors[i / 2])));
@@ -145,8 +153,10 @@ pub(super) fn block_errors<V: Vector, const BLOCK: usize>(columns: &[V; BLOCK], 
         error.mul(error)
     });
     for half in [16, 8, 4, 2, 1] {
-        for i in 0..if half < BLOCK { half } else { 0 } {
-            sums[i] = sums[i].add(sums[i + half]);
+        if half < BLOCK {
+            for i in 0..half {
+                sums[i] = sums[i].add(sums[i + half]);
+            }
         }
     }
     sums[0]

@@ -6,6 +6,7 @@ use super::codes::for_source;
 use super::vector::Vector;
 use super::{grouped, rows};
 use crate::format::element::decode_e8m0;
+use crate::format::family::tiles::tile_scale;
 use crate::format::{Element, Encoding, Family, MX_BLOCK, NV_BLOCK, Planes, Role, TILE};
 
 /// The values of the two nibbles of each byte, low first; an 8-bit code has the first alone.
@@ -38,8 +39,7 @@ pub(super) fn decode<V: Vector>(encoding: &Encoding, planes: Planes<&[u8]>, valu
             Family::Unscaled | Family::Tensor => decode_runs(encoding, codes, values, width, |_| tensor_scale),
             Family::Rows => decode_runs(encoding, codes, values, width, |_| row_scale()),
             Family::Tiles => {
-                let first = row / TILE * width.div_ceil(TILE);
-                decode_runs(encoding, codes, values, TILE, |run| Element::F32.read(blocks, first + run, false));
+                decode_runs(encoding, codes, values, TILE, |run| tile_scale(blocks, width, row, run * TILE));
             }
             Family::Mx => {
                 let scales = &blocks[row * width / MX_BLOCK..];

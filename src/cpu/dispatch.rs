@@ -36,10 +36,16 @@ pub(super) fn encode<V: Vector>(mut run: Run) -> Result<(), NonFinite> {
     if guide.is_some() && !width.is_multiple_of(BLOCK) {
         return run.encode_by_reference();
     }
-    // For these families the scales come first, and a guide then rounds again under them.
-    if let Family::Ggml(block_type) = run.encoding.scheme.family {
-        encode_ggml::<V>(block_type, Run { room: &mut [], planes: run.planes.reborrow(), ..run })?;
-    } else if guide.is_none() || matches!(run.encoding.scheme.family, Family::Rows | Family::Tiles) {
+    // Some families' scales do not depend on the guide. They come first, and it then rounds again under them.
+    let is_plain_first = match run.encoding.scheme.family {
+        Family::Ggml(block_type) => {
+            encode_ggml::<V>(block_type, Run { room: &mut [], planes: run.planes.reborrow(), ..run })?;
+            false
+        }
+        Family::Rows | Family::Tiles => true,
+        Family::Unscaled | Family::Tensor | Family::Mx | Family::Nv | Family::Grouped(_) => guide.is_none(),
+    };
+    if is_plain_first {
         let room = &mut run.room[..Run::room_for(run.encoding.scheme, width, false)];
         let plain = Run { guide: None, room, planes: run.planes.reborrow(), ..run };
         for_source!(plain.values.element, encode_from(plain))?;
@@ -78,13 +84,13 @@ fn encode_guided<V: Vector>(guide: &Guide, run: Run) -> Result<(), NonFinite> {
     let scheme = run.encoding.scheme;
     match (scheme.family, scheme.element) {
         (Family::Tensor | Family::Rows | Family::Tiles, Element::E4m3) => {
-            apart!(guided::encode_fixed::<V, _>(E4m3, guide, run))
+            apart!(guided::encode_fixed::<V, E4m3>(guide, run))
         }
-        (Family::Tensor, Element::E5m2) => apart!(guided::encode_fixed::<V, _>(E5m2, guide, run)),
-        (Family::Rows, Element::I8) => apart!(guided::encode_fixed::<V, _>(I8, guide, run)),
-        (Family::Rows, Element::I4) => apart!(guided::encode_fixed::<V, _>(I4, guide, run)),
-        (Family::Mx, Element::E4m3) => apart!(guided::encode_mx::<V, _>(E4m3, guide, run)),
-        (Family::Mx, Element::E2m1) => apart!(guided::encode_mx::<V, _>(E2m1, guide, run)),
+        (Family::Tensor, Element::E5m2) => apart!(guided::encode_fixed::<V, E5m2>(guide, run)),
+        (Family::Rows, Element::I8) => apart!(guided::encode_fixed::<V, I8>(guide, run)),
+        (Family::Rows, Element::I4) => apart!(guided::encode_fixed::<V, I4>(guide, run)),
+        (Family::Mx, Element::E4m3) => apart!(guided::encode_mx::<V, E4m3>(guide, run)),
+        (Family::Mx, Element::E2m1) => apart!(guided::encode_mx::<V, E2m1>(guide, run)),
         (Family::Nv, Element::E2m1) => apart!(with more registers, guided::encode_nv::<V>(guide, run)),
         (Family::Grouped(form), Element::I8) => {
             apart!(with more registers, guided::encode_grouped::<V>(form, guide, run))

@@ -115,7 +115,8 @@ pub(super) fn encode_q8_0<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite
             let amax = block_amax::<V, F>(values, 32);
             let step = amax.div(V::splat(top));
             overall = overall.max_bits(amax);
-            (*steps, *inverses) = (code_of(HALF, step).to_bits(), Eight(round(HALF, step)).inverse().0.to_floats());
+            (*steps, *inverses) =
+                (code_of(HALF, step).to_bits(), Eight(round(HALF, step)).inverse_or_zero().0.to_floats());
         }
         let blocks = values.chunks_exact(32 * F::SIZE).zip(batches.as_flattened_mut().as_chunks_mut::<BLOCK_BYTES>().0);
         for ((values, block), (&step, &inverse)) in blocks.zip(steps.as_flattened().iter().zip(inverses.as_flattened()))

@@ -1,8 +1,9 @@
 //! Each family's part in guided rounding: it chooses a block's scale, and rounds under it. A lane is a row.
 
 use std::cell::RefCell;
+use std::marker::PhantomData;
 
-use super::blocks::{e4m3, e8m0, mx_byte, nearby_code};
+use super::blocks::{e4m3, e8m0, mx_byte, nearby_code, one_less};
 use super::codes::{Code, E2m1, code_of, round};
 use super::eight::Eight;
 use super::grouped;
@@ -35,8 +36,14 @@ pub(super) struct Scale<V> {
 impl<V: Vector> Scale<V> {
     #[inline(always)]
     pub fn new(byte: V, step: V) -> Self {
-        Self { byte, step, inverse: V::splat(1.0).div(step).min_bits(V::splat(f32::MAX)) }
+        Self { byte, step, inverse: inverse(step) }
     }
+}
+
+/// The vector form of `guide::inverse`.
+#[inline(always)]
+fn inverse<V: Vector>(scale: V) -> V {
+    V::splat(1.0).div(scale).min_bits(V::splat(f32::MAX))
 }
 
 pub(super) trait Grid<const BLOCK: usize> {
@@ -47,12 +54,15 @@ pub(super) trait Grid<const BLOCK: usize> {
 }
 
 /// The families whose scales do not depend on the guide. The function gives that of a row and a column.
-pub(super) struct Fixed<C, ScaleAt>(pub C, pub ScaleAt);
+pub(super) struct Fixed<C, ScaleAt> {
+    pub code: PhantomData<C>,
+    pub scale_at: ScaleAt,
+}
 
 impl<C: Code, ScaleAt: Fn(usize, usize) -> f32, const BLOCK: usize> Grid<BLOCK> for Fixed<C, ScaleAt> {
     #[inline(always)]
     fn choose<V: Vector>(&self, site: Site<V>, _: &[V; BLOCK]) -> Scale<V> {
-        let steps = std::array::from_fn(|lane| self.1(site.first_row + lane, site.first_column));
+        let steps = std::array::from_fn(|lane| (self.scale_at)(site.first_row + lane, site.first_column));
         Scale::new(V::splat_bits(0), V::of_floats(&steps))
     }
 
@@ -63,7 +73,7 @@ impl<C: Code, ScaleAt: Fn(usize, usize) -> f32, const BLOCK: usize> Grid<BLOCK> 
 }
 
 pub(super) struct Mx<C> {
-    pub _code: C,
+    pub code: PhantomData<C>,
     pub search: bool,
 }
 
@@ -73,7 +83,7 @@ impl<C: Code, const BLOCK: usize> Grid<BLOCK> for Mx<C> {
         let (magnitudes, amax) = magnitudes(expected);
         let mut byte = mx_byte::<V, C>(amax.min_bits(site.row_amax.mul(V::splat(GUIDED_REACH))));
         if C::ELEMENT == Element::E2m1 && self.search {
-            let lower = byte.max_bits(V::splat_bits(1)).add_bits(V::splat_bits(u32::MAX));
+            let lower = one_less(byte);
             let [own, of_lower] = e2m1_costs(site.columns, &magnitudes, [e8m0(byte), e8m0(lower)]);
             byte = of_lower.less_than(own).select(lower, byte);
         }
@@ -206,7 +216,7 @@ fn e2m1_costs<V: Vector, const BLOCK: usize, const SCALES: usize>(
     magnitudes: &[V; BLOCK],
     scales: [V; SCALES],
 ) -> [V; SCALES] {
-    let inverses = lanes!(i in SCALES => Scale::new(scales[i], scales[i]).inverse);
+    let inverses = lanes!(i in SCALES => inverse(scales[i]));
     let mut sums = [V::splat(0.0); SCALES];
     for (column, magnitude) in columns.iter().zip(magnitudes) {
         sums = lanes!(i in SCALES => {

@@ -5,6 +5,7 @@ use super::codes::{F32, Float};
 use super::rotation::load_rotated;
 use super::vector::{Vector, lanes};
 use crate::format::family::grouped::{BINS, BINS_PER_CODE, BitPlane, CANDIDATES, GROUP, Tables};
+use crate::format::lanes::ROUNDER;
 use crate::format::{Grouped, NonFinite, Planes};
 
 /// The values that pass through each stage together. Short loops let the CPU overlap many groups.
@@ -151,7 +152,5 @@ pub(super) fn decode_row(
         let scale = group_scale(group);
         values.as_chunks_mut::<4>().0.iter_mut().for_each(|four| *four = four.map(|level| level * scale));
     }
-    // Adding and subtracting this rounds a small number of either sign to an integer.
-    const ROUNDER: f32 = 12_582_912.0;
     values.iter_mut().for_each(|value| *value = (value.clamp(-127.0, 127.0) + ROUNDER - ROUNDER) * row_scale);
 }

@@ -4,6 +4,7 @@
 //! back to the drift.
 
 use std::cell::RefCell;
+use std::marker::PhantomData;
 
 use super::codes::{Code, for_source};
 use super::grids::{self, Grid, Scale, Site};
@@ -28,7 +29,7 @@ pub(super) fn room_for(width: usize) -> usize {
 
 /// Rounds again under the scales that the plain kernel has written.
 #[inline(always)]
-pub(super) fn encode_fixed<V: Vector, C: Code>(code: C, guide: &Guide, run: Run) -> Result<(), NonFinite> {
+pub(super) fn encode_fixed<V: Vector, C: Code>(guide: &Guide, run: Run) -> Result<(), NonFinite> {
     let Run { encoding, values, room, planes: Planes([codes, tile_scales, row_scales, ..]), .. } = run;
     let last_row = values.len() / encoding.width - 1;
     let scale_at = |row: usize, column| match encoding.scheme.family {
@@ -37,14 +38,17 @@ pub(super) fn encode_fixed<V: Vector, C: Code>(code: C, guide: &Guide, run: Run)
         _ => encoding.tensor_scale,
     };
     let work = Work { encoding, guide, values, room, block_scales: &mut [] };
-    work.round::<V, BLOCK>(&grids::Fixed(code, scale_at), store::<V, C>(encoding, codes))
+    work.round::<V, BLOCK>(&grids::Fixed { code: PhantomData::<C>, scale_at }, store::<V, C>(encoding, codes))
 }
 
 #[inline(always)]
-pub(super) fn encode_mx<V: Vector, C: Code>(code: C, guide: &Guide, run: Run) -> Result<(), NonFinite> {
+pub(super) fn encode_mx<V: Vector, C: Code>(guide: &Guide, run: Run) -> Result<(), NonFinite> {
     let Run { encoding, values, room, planes: Planes([codes, block_scales, ..]), .. } = run;
     let work = Work { encoding, guide, values, room, block_scales };
-    work.round::<V, MX_BLOCK>(&grids::Mx { _code: code, search: encoding.search }, store::<V, C>(encoding, codes))
+    work.round::<V, MX_BLOCK>(
+        &grids::Mx { code: PhantomData::<C>, search: encoding.search },
+        store::<V, C>(encoding, codes),
+    )
 }
 
 #[inline(always)]
@@ -232,7 +236,7 @@ fn round_block<V: Vector, const SIZE: usize>(
             }
         }
         let mut values = expected[turn];
-        // The earlier columns' expected values have made way for their distances from those.
+        // For the earlier turns, `expected` by now holds the decoded value less the expected one.
         for (&factor, missed) in block.for_errors(turn).iter().zip(&*expected) {
             add_product(&mut values, factor, missed);
         }

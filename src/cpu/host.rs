@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use crate::cpu::{Floats, Kernels, Run, guided};
 use crate::error::{Result, bail};
 use crate::format::layout::BAND;
-use crate::format::{Element, Encoding, Guide, Nibbles, Packing, Placement, Planes, Role, reference};
+use crate::format::{Element, Encoding, Guide, Packing, Placement, Planes, Role, reference};
 use crate::lock::lock;
 use crate::matrix::storage::Origin;
 use crate::matrix::workers::{self, Tick};
@@ -58,6 +58,7 @@ impl Host {
         let threads = self.threads_for(input, together)?.max(converters.len());
         converters.resize_with(threads, Converter::default);
         for converter in converters.iter_mut() {
+            // Even an empty buffer allocates on its first use.
             converter.reader.scales.bytes(0)?;
             converter.scales.bytes(scale_lens(&target.with_rows(band_rows)).total())?;
             converter.room.floats(Run::room_for(target.scheme, target.width, is_guided))?;
@@ -106,6 +107,7 @@ impl Host {
     pub fn threads_for(&self, input: &Input, together: usize) -> Result<usize> {
         let width = input.packing.width;
         let chunk = chunk_rows(input, together).min(input.packing.rows) * width;
+        // Three buffers of a chunk in F32, a band's scales at a quarter of a byte for each value, and staged output.
         let scratch = 12 * chunk + BAND * width / 4 + BAND_ELEMENTS;
         // Only a file promises bounded memory. A tensor that is in memory already gets one thread.
         if scratch > SCRATCH_LIMIT && matches!(input.planes[Role::Codes].origin, Origin::File(_)) {
@@ -148,11 +150,7 @@ impl BandReader {
             packing.gather(role, band.planes[role].read(&mut self.stored)?, &mut scales[role][..]);
         }
         let scales = scales.freeze();
-        let encoding = Encoding {
-            even_high: packing.layout.nibbles == Nibbles::EvenHigh,
-            tensor_scale: band.tensor_scale,
-            ..Encoding::new(packing.scheme, packing.width)
-        };
+        let encoding = Encoding { tensor_scale: band.tensor_scale, ..Encoding::of(&packing) };
         let (step, row_bytes) = (chunk_rows(band, together), packing.row_bytes());
         for first in (0..packing.rows).step_by(step) {
             let rows = step.min(packing.rows - first);

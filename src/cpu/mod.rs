@@ -139,9 +139,9 @@ pub(crate) struct Kernels {
 }
 
 impl Kernels {
-    /// Setting `LOADQUANT_SCALAR` forces the reference, to check another back end against it.
+    /// `LOADQUANT_SCALAR=1` forces the reference, to check another back end against it.
     pub fn best() -> Self {
-        static IS_FORCED: Lazy<bool> = Lazy::new(|| std::env::var_os("LOADQUANT_SCALAR").is_some());
+        static IS_FORCED: Lazy<bool> = Lazy::new(|| crate::text::is_switched_on("LOADQUANT_SCALAR"));
         Self { vector: native::is_available() && !*IS_FORCED }
     }
 

@@ -23,7 +23,7 @@ pub(super) fn add_products<V: Vector, const TERMS: usize>(
     // Two sums are eight vectors, which is what the CPU needs to start two products in each cycle.
     for (sums, [a, b]) in sums.as_chunks_mut().0.iter_mut().zip(factors.as_chunks::<TERMS>().0.as_chunks().0) {
         let [mut first, mut second] = *sums;
-        // Nor must it spend its cycles on the loop.
+        // Four terms in a turn save the loop's overhead.
         for four in 0..TERMS / 4 {
             for term in (0..4).map(|step| 4 * four + step) {
                 add_product(&mut first, a[term], &values[term]);

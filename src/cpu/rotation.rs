@@ -96,11 +96,14 @@ fn rotate_run<V: Vector, F: Float, const SIZE: usize, const SIGNED_ZEROS: bool>(
             }
         }
     }
-    for first in 0..if SIZE == 256 { 8 } else { 0 } {
-        for (quarter, sums) in
-            butterflies::<V, SIGNED_ZEROS>(lanes!(i in 4 => V::of_floats(&out[first + 8 * i]))).into_iter().enumerate()
-        {
-            finish!(first + 8 * quarter, sums);
+    if SIZE == 256 {
+        for first in 0..8 {
+            for (quarter, sums) in butterflies::<V, SIGNED_ZEROS>(lanes!(i in 4 => V::of_floats(&out[first + 8 * i])))
+                .into_iter()
+                .enumerate()
+            {
+                finish!(first + 8 * quarter, sums);
+            }
         }
     }
     maxima

@@ -57,7 +57,8 @@ fn largest_with_code<V: Vector, F: Float>(code: usize, scales: V) -> V {
         let value = F::widen_settled(guess.add_bits(V::splat_bits(step as u32)).shift_left(16));
         value.div(scales).less_than(beyond).shift_right(31)
     });
-    guess.max_bits(V::splat_bits(1)).add_bits(V::splat_bits(u32::MAX)).add_bits(own.min_bits(guess)).add_bits(next)
+    // One less than the guess, plus 1 if the guess still gets this code, plus 1 if the value after it does too.
+    super::blocks::one_less(guess).add_bits(own.min_bits(guess)).add_bits(next)
 }
 
 /// The bits of the 16-bit float at or below each magnitude.

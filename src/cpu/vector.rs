@@ -142,8 +142,9 @@ macro_rules! methods {
         #[inline(always)]
         #[allow(unused_unsafe)]
         fn $name $(<const $distance: usize>)? ($($argument)*) $(-> $result)? {
-            // SAFETY: only the entry points name this type, and their callers have checked the
-            // CPU. Every load reads exactly the array that it is given.
+            // SAFETY: the CPU has been checked: by the callers of the entry points, which alone name the native vector,
+            // or by `apart_in_wider_lanes`, outside which nothing computes with `Wider`. Every load reads exactly the
+            // array that it is given.
             unsafe { $body }
         }
     )*};

@@ -69,7 +69,7 @@ pub(super) struct Arguments {
     pub stored_scale: u64,
     pub rows: u64,
     pub width: u64,
-    pub rows_per_block: u64,
+    pub inverse_of_blocks: u64,
     pub scale_steps: [u32; 4],
     pub top: f32,
     pub least_scale: f32,
@@ -78,8 +78,10 @@ pub(super) struct Arguments {
     pub stores_reciprocal: u32,
     pub mirror: u32,
     pub is_dense: u32,
-    pub unused: u32,
+    pub padding: u32,
 }
+
+const _: () = assert!(size_of::<Arguments>() == 288, "kernels/arguments.cuh asserts the same size");
 
 #[repr(C)]
 pub(super) struct Gather {

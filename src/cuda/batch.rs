@@ -34,7 +34,7 @@ impl Card {
                 all_tables.push(tables);
             }
         }
-        // On the device the amax values come first, then the tables; on the host they, then the wanted ranges.
+        // The device buffer has the amax values, then the tables. The pinned one has them too, then the wanted ranges.
         let amax_len = 4 * batch.groups.len();
         let stride = all_tables.iter().map(|tables| tables.len()).fold(amax_len, usize::max).next_multiple_of(256);
         let wanted_len: usize = batch.wanted.iter().map(|&(_, len)| len).sum();

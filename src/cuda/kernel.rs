@@ -4,14 +4,16 @@ use crate::format::{Element, Encoding, Family, Packing, Placement, Scheme};
 use crate::matrix::{Input, Output};
 
 /// The tuned kernels count in 32 bits, so a launch takes no more values than this, or than 128 rows have.
-pub(crate) const MOST_VALUES: usize = 1 << 33;
+pub(crate) const MOST_PER_LAUNCH: usize = 1 << 33;
 
 const THREADS: usize = 128;
 /// The grid of a kernel that loops.
 const MOST_BLOCKS: usize = 8192;
-/// `runs.cuh`: the values of a run. `rows.cuh`: those of a thread, and the most threads, without a search and with one.
+/// The values of a run, in `runs.cuh`.
 const RUN: usize = 16;
+/// The values of a row that one thread has, in `rows.cuh`.
 const ROW_SHARE: usize = 32;
+/// The most threads for a row. A search needs more registers, and so has fewer.
 const ROW_THREADS: usize = 1024;
 const SEARCH_THREADS: usize = 512;
 
@@ -37,7 +39,22 @@ impl Duty {
 
 /// Whether the kernels read `source` and write `target`. The CPU does the rest.
 pub(crate) fn has_kernel(source: Scheme, target: Option<Scheme>) -> bool {
-    !source.family.is_ggml() && target.is_none_or(|target| !target.family.is_ggml() && target.element != Element::F32)
+    !source.family.is_ggml() && target.is_none_or(|target| general_kernel(target).is_some())
+}
+
+/// The kernel of `general.cuh` that writes `target`. A new pairing has none until it is listed here.
+fn general_kernel(target: Scheme) -> Option<&'static str> {
+    Some(match (target.family, target.element) {
+        (Family::Unscaled, Element::Bf16 | Element::F16) => "floats",
+        (Family::Tensor, Element::E4m3 | Element::E5m2) => "tensor",
+        (Family::Rows, Element::E4m3 | Element::I8 | Element::I4) => "rows",
+        (Family::Tiles, Element::E4m3) => "tiles",
+        (Family::Mx, Element::E4m3) => "mxfp8",
+        (Family::Mx, Element::E2m1) => "mxfp4",
+        (Family::Nv, Element::E2m1) => "nvfp4",
+        (Family::Grouped(_), Element::I8) => "grouped",
+        _ => return None,
+    })
 }
 
 impl Kernel {
@@ -45,17 +62,7 @@ impl Kernel {
         Self::tuned(input, duty).unwrap_or_else(|| {
             let name = match duty {
                 Duty::Amax { .. } => "amax",
-                Duty::Encode { encoding, .. } => match encoding.scheme.family {
-                    Family::Unscaled => "floats",
-                    Family::Tensor => "tensor",
-                    Family::Rows => "rows",
-                    Family::Tiles => "tiles",
-                    Family::Mx if encoding.scheme.element == Element::E4m3 => "mxfp8",
-                    Family::Mx => "mxfp4",
-                    Family::Nv => "nvfp4",
-                    Family::Grouped(_) => "grouped",
-                    Family::Ggml(_) => unreachable!("no kernel takes ggml's own types"),
-                },
+                Duty::Encode { encoding, .. } => general_kernel(encoding.scheme).expect("`has_kernel` was asked"),
             };
             Self::looping(format!("any_{name}"), input.packing.rows * input.packing.width.div_ceil(256))
         })
@@ -72,7 +79,7 @@ impl Kernel {
 
     fn tuned(input: &Input, duty: Duty) -> Option<Self> {
         let Packing { scheme: source, rows, width, .. } = input.packing;
-        if !is_dense(input) || width > MOST_VALUES / 128 {
+        if !is_dense(input) || width > MOST_PER_LAUNCH / 128 {
             return None;
         }
         let named = |name: &str| format!("{}_{name}", if source.element == Element::Bf16 { "bf16" } else { "f16" });

@@ -52,7 +52,7 @@ pub(super) unsafe fn queue(modules: &Modules, queue: &Queue, input: &Input, duty
         Duty::Amax { per_row } => arguments.per_row = per_row.into(),
         Duty::Encode { packing, encoding, .. } => {
             arguments.target = Matrix::new(&packing, at.target, encoding.tensor_scale);
-            arguments.rows_per_block = (1u64 << 63).div_ceil(packing.blocks_per_row().max(1) as u64);
+            arguments.inverse_of_blocks = (1u64 << 63).div_ceil(packing.blocks_per_row().max(1) as u64);
             arguments.scale_steps = scale_steps(&packing);
             (arguments.top, arguments.least_scale) = (encoding.top, encoding.least_scale);
             arguments.search = encoding.search.into();

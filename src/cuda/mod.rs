@@ -18,14 +18,14 @@ use safetensors::Dtype;
 
 use crate::error::{Result, bail};
 use crate::lock::lock;
-use crate::matrix::storage::{Origin, Source};
+use crate::matrix::storage::{Origin, Sink, Source};
 use crate::memory::{Region, Stream, zeroed};
 use crate::table::TensorInfo;
 use arguments::Gather;
 pub(crate) use batch::{Batch, Resident};
 use driver::Handle;
 pub(crate) use driver::current_device;
-pub(crate) use kernel::{Duty, Kernel, MOST_VALUES, has_kernel};
+pub(crate) use kernel::{Duty, Kernel, MOST_PER_LAUNCH, has_kernel};
 pub(crate) use launch::StoredScale;
 use modules::Modules;
 pub use probe::probe;
@@ -121,10 +121,11 @@ impl Card {
         Ok(gathered)
     }
 
-    /// Copies bytes to an output on the GPU.
-    pub fn upload(&self, address: usize, bytes: &[u8], stream: Stream) -> Result<()> {
-        // SAFETY: the address is that of an output of this length, and `bytes` outlives the wait.
-        self.wait_after(stream, |queue| unsafe { queue.upload(address as u64, bytes) })
+    /// Fills `sink`, which lies on this GPU or on the host, from the start of `bytes`.
+    pub fn write(&self, sink: Sink, bytes: &[u8], stream: Stream) -> Result<()> {
+        let Sink::Gpu { address, len, .. } = sink else { return sink.write(bytes) };
+        // SAFETY: the range is a validated output's, and `bytes` outlives the wait.
+        self.wait_after(stream, |queue| unsafe { queue.upload(address as u64, &bytes[..len]) })
     }
 
     /// Whether the kernel that copies strided tensors transposes a small one correctly.

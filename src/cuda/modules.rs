@@ -81,7 +81,7 @@ impl Modules {
 
 /// The PTX to try before the portable one, the best first.
 fn newer_ptx(sm: Sm) -> Vec<String> {
-    if sm.0 < 89 || std::env::var_os("LOADQUANT_PORTABLE_PTX").is_some_and(|value| !value.is_empty() && value != "0") {
+    if sm.0 < 89 || crate::text::is_switched_on("LOADQUANT_PORTABLE_PTX") {
         return Vec::new();
     }
     let blackwell = E2M1_VERSIONS.iter().find(|&&(known, _)| known == sm.0).map(|(_, version)| {

@@ -208,7 +208,7 @@ impl Pinned {
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        // SAFETY: the memory is ours, and no copy is queued between calls.
+        // SAFETY: the memory is ours, and no copy uses it: a slot is grown or dropped only once its queue has finished.
         self.primary.release(|calls| unsafe { (calls.cuMemFreeHost)(self.start) });
     }
 }

@@ -131,6 +131,7 @@ impl Slot {
     }
 
     /// Grows the device buffer and the pinned one for results. Gives the first's address, and the second.
+    /// Whoever holds a slot has waited for its queue, so the old buffers are idle.
     pub fn reserve(&mut self, device_len: usize, pinned_len: usize) -> Result<(u64, &mut Pinned)> {
         let kept = self.device.take().filter(|buffer| buffer.len >= device_len);
         let device = self.device.insert(kept.map_or_else(|| Buffer::new(&self.primary, roomy(device_len)?), Ok)?);

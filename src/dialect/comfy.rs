@@ -119,7 +119,7 @@ pub(crate) fn marker_entry(key: &str, json: String) -> Entry {
 
 pub(super) fn legacy_entries(layer: &Layer) -> Result<Entries, Misfit> {
     if layer.is_bank || !layer.key.ends_with(".weight") {
-        return Err(Misfit::LegacyBank);
+        return Err(Misfit::NotLegacyLayer);
     }
     let input_scale = layer.calibrated_scale().or(layer.input_scale);
     Ok(Entries {

@@ -44,7 +44,9 @@ fn scheme(format: Format) -> (&'static str, Value, Value) {
             let blocks = json!({"group_size": 16, "scale_dtype": "torch.float8_e4m3fn"});
             ("nvfp4-pack-quantized", arguments("tensor_group", false, blocks), Value::Null)
         }
-        _ => ("float-quantized", arguments("tensor", false, Value::Null), Value::Null),
+        Format::Fp8 => ("float-quantized", arguments("tensor", false, Value::Null), Value::Null),
+        // Those that no engine dialect has.
+        _ => ("", Value::Null, Value::Null),
     }
 }
 

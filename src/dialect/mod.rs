@@ -244,7 +244,8 @@ pub(crate) enum Misfit {
     /// A bank that is not known to load as single experts.
     Bank,
     RotatedBank,
-    LegacyBank,
+    /// A bank, or a parameter that is no layer's weight.
+    NotLegacyLayer,
     /// A source in ggml's blocks, which run across the ends of its rows.
     Reshaped,
 }
@@ -262,7 +263,7 @@ impl Misfit {
                 "it is a 3-D bank of experts, and the engines are not known to load this model_type's quantized".into()
             }
             Self::RotatedBank => "ComfyUI loads a rotated expert bank, but multiplies it wrongly".into(),
-            Self::LegacyBank => "the comfy-legacy dialect has no expert banks".into(),
+            Self::NotLegacyLayer => "the comfy-legacy dialect has no expert banks or bare parameters".into(),
             Self::Reshaped => "its blocks run across the ends of its rows, so it can only be dequantized".into(),
         }
     }

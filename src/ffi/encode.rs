@@ -51,13 +51,9 @@ pub struct lq_buffer {
 
 /// Safety: `encoding` is null or as `lq_encoding` describes, for `'a`.
 unsafe fn import<'a>(encoding: *const lq_encoding) -> Result<Encoder<'a>> {
-    // SAFETY: the caller's promise. The size is read first, since a shorter struct has nothing else.
+    // SAFETY: the caller's promise. Zero is valid in every field.
     unsafe {
-        let size = *required(encoding.cast::<usize>(), "encoding")?;
-        if size < size_of::<lq_encoding>() {
-            bail!(InvalidArgument, "the encoding's struct_size is {size}; set it to sizeof(lq_encoding)");
-        }
-        let given = *encoding;
+        let given = sized_struct(encoding, size_of::<lq_encoding>(), "encoding")?;
         if given.flags & !LQ_ENCODE_ABSMAX != 0 {
             bail!(InvalidArgument, "unknown flags {:#x}", given.flags);
         }
@@ -71,6 +67,10 @@ unsafe fn import<'a>(encoding: *const lq_encoding) -> Result<Encoder<'a>> {
         }
         Ok(encoder)
     }
+}
+
+fn span<T>(items: &[T]) -> Range<usize> {
+    items.as_ptr_range().start.addr()..items.as_ptr_range().end.addr()
 }
 
 /// Sets `byte_len` in each of `LQ_PART_COUNT` `parts`: to 0 for one that the format lacks. It leaves `data` alone.
@@ -111,13 +111,18 @@ pub unsafe extern "C" fn lq_encode(
             let (encoder, given) = (import(encoding)?, array(parts, part_count, "parts")?);
             let (lens, [rows, width]) = (encoder.part_lens()?, encoder.shape);
             let values = array(values.cast::<u8>(), rows * width * (encoder.dtype.bitsize() / 8), "values")?;
-            let span = |bytes: &[u8]| bytes.as_ptr().addr()..bytes.as_ptr().addr().saturating_add(bytes.len());
-            let mut taken = vec![span(values), span(bytemuck::cast_slice(encoder.importance.unwrap_or_default()))];
+            let mut taken = vec![span(values), span(encoder.importance.unwrap_or_default()), span(given)];
             let mut parts: [&mut [u8]; PARTS] = Default::default();
             for (place, buffer) in given.iter().enumerate().take(PARTS).filter(|&(place, _)| lens[place] > 0) {
-                let own = span(array(buffer.data.cast::<u8>(), buffer.byte_len.min(lens[place]), "a part's data")?);
-                if taken.iter().any(|other: &Range<usize>| own.start.max(other.start) < own.end.min(other.end)) {
-                    bail!(InvalidArgument, "part {place} overlaps the values, the importance or another part");
+                let own = buffer.data.addr()..buffer.data.addr().saturating_add(buffer.byte_len.min(lens[place]));
+                if buffer.data.is_null() && !own.is_empty() {
+                    bail!(InvalidArgument, "a part's data is a null pointer");
+                }
+                if taken.iter().any(|other| own.start.max(other.start) < own.end.min(other.end)) {
+                    bail!(
+                        InvalidArgument,
+                        "part {place} overlaps the values, the importance, the list or another part"
+                    );
                 }
                 if !own.is_empty() {
                     parts[place] = std::slice::from_raw_parts_mut(buffer.data.cast(), own.len());

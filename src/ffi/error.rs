@@ -35,6 +35,11 @@ pub(super) unsafe fn guard(error: *mut *mut lq_error, body: impl FnOnce() -> Res
     status
 }
 
+/// For a getter, which has no status: a panic in `body` gives `default`.
+pub(super) fn guard_or<T>(default: T, body: impl FnOnce() -> Option<T>) -> T {
+    catch_unwind(AssertUnwindSafe(body)).ok().flatten().unwrap_or(default)
+}
+
 /// A [`guard`] for a call whose purpose is to hand out an object.
 ///
 /// Safety: `out` and `error` are null or writable.

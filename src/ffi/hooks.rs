@@ -2,10 +2,10 @@
 
 use std::ptr::null_mut;
 
-use super::c_string;
 use super::entry::Exported;
 use super::types::*;
-use crate::error::{Error, Result, bail, error};
+use super::{c_string, sized_struct};
+use crate::error::{Error, Result, error};
 use crate::memory::{Region, Stream};
 use crate::run::{AmaxScope, Hooks, Progress};
 use crate::table::{Tensor, TensorInfo};
@@ -17,25 +17,10 @@ impl CHooks {
     /// Safety: `hooks` is null or points to `struct_size` bytes, and each function in it can be
     /// called as `lq_hooks` describes.
     pub unsafe fn new(hooks: *const lq_hooks) -> Result<Self> {
-        // SAFETY: zero is a valid size, a null pointer, and `None` for a function.
-        let mut known: lq_hooks = unsafe { std::mem::zeroed() };
-        if hooks.is_null() {
-            return Ok(Self(known));
-        }
-        // SAFETY: every version of the struct starts with its size.
-        let size = unsafe { hooks.cast::<usize>().read_unaligned() };
-        if !(2 * size_of::<usize>()..=4096).contains(&size) || !size.is_multiple_of(size_of::<usize>()) {
-            bail!(InvalidArgument, "hooks.struct_size is {size}; set it to sizeof(lq_hooks)");
-        }
-        // SAFETY: the caller has `size` bytes, made of whole pointer-sized fields.
-        let given = unsafe { std::slice::from_raw_parts(hooks.cast::<u8>(), size) };
-        let (shared, newer) = given.split_at(size.min(size_of::<lq_hooks>()));
-        if newer.iter().any(|&byte| byte != 0) {
-            bail!(InvalidArgument, "hooks has a field set that this older library does not know");
-        }
-        // SAFETY: `shared` is no longer than `known`, and holds whole, valid fields of it.
-        unsafe { (&raw mut known).cast::<u8>().copy_from(shared.as_ptr(), shared.len()) };
-        Ok(Self(known))
+        const SIZE_AND_USER: usize = 2 * size_of::<usize>();
+        // SAFETY: the caller's promise. Zero is a valid size, a null pointer, and `None` for a function.
+        unsafe { if hooks.is_null() { Ok(std::mem::zeroed()) } else { sized_struct(hooks, SIZE_AND_USER, "hooks") } }
+            .map(Self)
     }
 }
 

@@ -71,6 +71,30 @@ unsafe fn array<'a, T>(pointer: *const T, count: usize, what: &str) -> Result<&'
     Ok(unsafe { std::slice::from_raw_parts(pointer, count) })
 }
 
+/// Copies a struct that starts with its size, which is at least `least`. The fields that an older caller lacks are zero.
+///
+/// Safety: `pointer` is null or points to as many bytes as it says. `T` is valid when zeroed, and has no padding.
+unsafe fn sized_struct<T>(pointer: *const T, least: usize, what: &str) -> Result<T> {
+    const MOST_BYTES: usize = 4096;
+    if pointer.is_null() {
+        bail!(InvalidArgument, "{what} is a null pointer");
+    }
+    // SAFETY: the caller's promise. The size is read first, since a short struct may have nothing else.
+    unsafe {
+        let size = pointer.cast::<usize>().read_unaligned();
+        if !(least..=MOST_BYTES).contains(&size) || !size.is_multiple_of(size_of::<usize>()) {
+            bail!(InvalidArgument, "{what}.struct_size is {size}; set it to sizeof(lq_{what})");
+        }
+        let (shared, newer) = std::slice::from_raw_parts(pointer.cast::<u8>(), size).split_at(size.min(size_of::<T>()));
+        if newer.iter().any(|&byte| byte != 0) {
+            bail!(InvalidArgument, "{what} has a field set that this older library does not know");
+        }
+        let mut known = std::mem::zeroed::<T>();
+        (&raw mut known).cast::<u8>().copy_from(shared.as_ptr(), shared.len());
+        Ok(known)
+    }
+}
+
 /// Safety: `pointer` is null or a C string that is valid for `'a`.
 unsafe fn string<'a>(pointer: *const c_char, what: &str) -> Result<&'a str> {
     if pointer.is_null() {

@@ -102,12 +102,11 @@ pub unsafe extern "C" fn lq_plan_step_count(plan: *const lq_plan) -> usize {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_plan_step(plan: *const lq_plan, index: usize) -> *const lq_step {
     // SAFETY: it is null or a live plan.
-    match unsafe { plan.as_ref() } {
-        Some(lq_plan { plan, exported, .. }) if index < exported.len() => {
-            &exported[index].get_or_init(|| Box::new(ExportedStep::new(&plan.steps[index]))).step
-        }
-        _ => null(),
-    }
+    let plan = unsafe { plan.as_ref() };
+    guard_or(null(), || {
+        let lq_plan { plan, exported, .. } = plan?;
+        Some(&raw const exported.get(index)?.get_or_init(|| Box::new(ExportedStep::new(&plan.steps[index]))).step)
+    })
 }
 
 /// The plan's report. It also has the error that was measured in the steps that have run so far,
@@ -157,7 +156,8 @@ pub unsafe extern "C" fn lq_run_step(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_plan_batch_len(plan: *const lq_plan, first: usize) -> usize {
     // SAFETY: it is null or a live plan.
-    unsafe { plan.as_ref() }.map_or(0, |plan| plan.plan.batch_len(first))
+    let plan = unsafe { plan.as_ref() };
+    guard_or(0, || Some(plan?.plan.batch_len(first)))
 }
 
 /// As `lq_run_step`, for `count` steps from `first` on, with one wait for the GPU. In `inputs` and `outputs` the steps'

@@ -41,8 +41,8 @@ impl lq_report {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_report_text(report: *const lq_report) -> *const c_char {
     // SAFETY: it is null or a live report.
-    let Some(report) = (unsafe { report.as_ref() }) else { return c"".as_ptr() };
-    report.text.get_or_init(|| c_string(&report.answer.to_string())).as_ptr()
+    let report = unsafe { report.as_ref() };
+    guard_or(c"".as_ptr(), || report.map(|it| it.text.get_or_init(|| c_string(&it.answer.to_string())).as_ptr()))
 }
 
 /// The report as JSON. Never null. Later releases may add keys.
@@ -59,8 +59,8 @@ pub unsafe extern "C" fn lq_report_text(report: *const lq_report) -> *const c_ch
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_report_json(report: *const lq_report) -> *const c_char {
     // SAFETY: it is null or a live report.
-    let Some(report) = (unsafe { report.as_ref() }) else { return c"null".as_ptr() };
-    report.json.get_or_init(|| c_string(&report.answer.json())).as_ptr()
+    let report = unsafe { report.as_ref() };
+    guard_or(c"null".as_ptr(), || report.map(|it| it.json.get_or_init(|| c_string(&it.answer.json())).as_ptr()))
 }
 
 /// The number of layers that were, or would be, converted.

@@ -72,18 +72,17 @@ pub unsafe extern "C" fn lq_table_count(table: *const lq_table) -> usize {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_table_entry(table: *const lq_table, index: usize) -> *const lq_entry {
     // SAFETY: it is null or a live table.
-    let found = unsafe { table.as_ref() }.and_then(|table| table.contents().entries.get(index));
-    found.map_or(null(), |exported| &exported.entry)
+    let table = unsafe { table.as_ref() };
+    guard_or(null(), || Some(&raw const table?.contents().entries.get(index)?.entry))
 }
 
 /// The entry called `name`, or null. It is valid until the table changes.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_table_find(table: *const lq_table, name: *const c_char) -> *const lq_entry {
     // SAFETY: the header's conventions cover both pointers.
-    unsafe {
-        let index = table.as_ref().and_then(|table| table.table.position(string(name, "name").ok()?));
-        index.map_or(null(), |index| lq_table_entry(table, index))
-    }
+    guard_or(null(), || unsafe {
+        Some(lq_table_entry(table, table.as_ref()?.table.position(string(name, "name").ok()?)?))
+    })
 }
 
 /// Sets one key of the metadata, or deletes it if `value` is null. Pass in all of your file's
@@ -115,10 +114,11 @@ pub unsafe extern "C" fn lq_table_set_metadata(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_table_metadata(table: *const lq_table, index: usize) -> lq_pair {
     // SAFETY: it is null or a live table.
-    match unsafe { table.as_ref() }.and_then(|table| table.contents().metadata.get(index)) {
-        Some((key, value)) => lq_pair { key: key.as_ptr(), value: value.as_ptr() },
-        None => lq_pair { key: null(), value: null() },
-    }
+    let table = unsafe { table.as_ref() };
+    guard_or(lq_pair { key: null(), value: null() }, || {
+        let (key, value) = table?.contents().metadata.get(index)?;
+        Some(lq_pair { key: key.as_ptr(), value: value.as_ptr() })
+    })
 }
 
 /// Plans, runs and commits every step, rewriting `table`. Nothing to convert is no error: the

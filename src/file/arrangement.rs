@@ -81,7 +81,7 @@ impl Arrangement {
             tensor.offset = end.next_multiple_of(alignment);
             end = tensor.offset + tensor.info.byte_len() as u64;
         }
-        // ggml reads the last tensor's padding too.
+        // ggml reads the last tensor's padding too, so the last byte is written. With no tensors, it is the header's.
         let (len, file) = (end.next_multiple_of(alignment), draft.create(Path::new(""), end)?);
         file.write_at(0, &header)?;
         file.write_at(len - 1, &[header.get(len as usize - 1).copied().unwrap_or(0)])?;

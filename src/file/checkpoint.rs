@@ -13,8 +13,9 @@ use crate::format::Element;
 use crate::gguf::Pairs;
 use crate::matrix::shared_file::SharedFile;
 use crate::matrix::storage::{Origin, Source};
-use crate::run::step::{Data, Operand};
-use crate::safetensors_header::{self as header, MAX_TENSORS};
+use crate::model_file::MAX_TENSORS;
+use crate::run::operand::{Data, Operand};
+use crate::safetensors_header as header;
 use crate::table::{Table, Tensor, TensorInfo};
 
 pub(super) struct Checkpoint {

@@ -62,8 +62,10 @@ impl Context {
         let (report, (work, belongings)) = self.plan_checkpoint(checkpoint, options, |plan, steps| {
             check_worth_writing(input, checkpoint, output, options, plan)?;
             let report = plan.report();
+            // An engine's model that goes back to floats needs its config rewritten too.
+            let quantizes_nothing = report.speed.is_none();
             let is_engine_model =
-                report.dialect.has_config() || (report.speed.is_none() && checkpoint.quantization_config.is_some());
+                report.dialect.has_config() || (quantizes_nothing && checkpoint.quantization_config.is_some());
             let is_folder = is_engine_model && !names_a_file(output);
             let belongings = match is_folder {
                 true => Belongings::for_folder(checkpoint, output.canonicalize().ok().as_deref())?,

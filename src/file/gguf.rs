@@ -11,7 +11,8 @@ use crate::dialect::{self, Record};
 use crate::error::{Result, bail, error};
 use crate::gguf::{self, Description, Pairs};
 use crate::matrix::shared_file::SharedFile;
-use crate::safetensors_header::{Header, open_regular};
+use crate::model_file::open_regular;
+use crate::safetensors_header::Header;
 use crate::table::{Metadata, TensorInfo};
 use crate::text;
 

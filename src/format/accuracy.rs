@@ -68,9 +68,13 @@ impl Tally {
     pub fn accuracy(&self) -> Accuracy {
         let filled = || self.0.iter().filter(|sums| sums.count > 0);
         let all = filled().fold(Sums::default(), Sums::plus);
+        // Whole exponents are left out from the top, while their values are few enough to be outliers.
         let mut outliers = (all.count - self.0[0].count).div_ceil(VALUES_PER_OUTLIER);
-        let is_outlier = |sums: &&Sums| outliers.checked_sub(sums.count).map(|left| outliers = left).is_some();
-        let ordinary = filled().rev().skip_while(is_outlier).fold(Sums::default(), Sums::plus);
+        let mut from_the_top = filled().rev().peekable();
+        while let Some(sums) = from_the_top.next_if(|sums| sums.count <= outliers) {
+            outliers -= sums.count;
+        }
+        let ordinary = from_the_top.fold(Sums::default(), Sums::plus);
         let is_ruined = ordinary.signal > 0.0 && ordinary.error() > RUINOUS_ERROR;
         let whole_error = all.error();
         Accuracy {

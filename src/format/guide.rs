@@ -8,7 +8,7 @@
 
 use std::cmp::Reverse;
 
-use super::family::ggml::MOST_VALUES;
+use super::family::ggml::LARGEST_BLOCK;
 use super::rotate::rotate;
 use super::{Family, MX_BLOCK, NonFinite, Scheme};
 
@@ -160,9 +160,13 @@ impl Guide {
             blocks.push(Block::new(&moment, columns, &mut drift_cost));
         }
         blocks.reverse();
-        let mut costs = vec![0.0; if scheme.family.is_ggml() { moment.rest.len() } else { 0 }];
-        for block in blocks.iter().filter(|_| scheme.family.is_ggml()) {
-            block.columns.iter().for_each(|column| costs[block.start + column.offset] = column.cost);
+        // Only ggml's searches weigh the columns beforehand.
+        let mut costs = Vec::new();
+        if scheme.family.is_ggml() {
+            costs.resize(moment.rest.len(), 0.0);
+            for block in &blocks {
+                block.columns.iter().for_each(|column| costs[block.start + column.offset] = column.cost);
+            }
         }
         Self { blocks, importance: importance(costs) }
     }
@@ -205,7 +209,7 @@ impl Guide {
 
 /// Only the ratios within a block matter. They get a mean of 1, and a floor that keeps the least squares stable.
 fn importance(mut costs: Vec<f32>) -> Vec<f32> {
-    for block in costs.chunks_mut(MOST_VALUES) {
+    for block in costs.chunks_mut(LARGEST_BLOCK) {
         let unit = mean(block);
         block.iter_mut().for_each(|cost| *cost = if unit > 0.0 { *cost / unit + 1e-6 } else { 1.0 });
     }

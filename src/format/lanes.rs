@@ -28,7 +28,7 @@ pub(crate) trait Lanes:
 
     /// The inverse, or zero for what is all but zero.
     #[inline(always)]
-    fn inverse(self) -> Self {
+    fn inverse_or_zero(self) -> Self {
         self.abs().if_less(Self::of(1e-30), Self::of(0.0), Self::of(1.0) / self)
     }
 
@@ -44,14 +44,14 @@ pub(crate) trait Lanes:
         self + rounder - rounder
     }
 
-    /// For a magnitude.
+    /// An F16 value at or just above this magnitude.
     #[inline(always)]
     fn f16_above(self) -> Self {
         self.f16_step().mul_add(Self::of(0.5), self).nearest_f16()
     }
 }
 
-/// The last place of its sum with a small value of either sign is 1.
+/// 1.5 * 2^23. Adding it and subtracting it again rounds a small float of either sign to an integer.
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
 
 impl Lanes for f32 {

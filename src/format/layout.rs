@@ -101,9 +101,14 @@ impl Packing {
         Role::ALL.into_iter().zip(self.planes().0).skip(1).filter_map(|(role, plane)| Some((role, plane?)))
     }
 
+    /// The bytes of each plane; 0 for one that it lacks.
+    pub fn all_lens(&self) -> Planes<usize> {
+        Planes(self.planes().0.map(|plane| plane.map_or(0, |plane| plane.byte_len())))
+    }
+
     /// The bytes of each plane that the kernels read or write. They get the tensor scale as a number.
     pub fn lens(&self) -> Planes<usize> {
-        Planes(self.planes().0.map(|plane| plane.map_or(0, |plane| plane.byte_len()))).with(Role::TensorScale, 0)
+        self.all_lens().with(Role::TensorScale, 0)
     }
 
     /// Where `count` rows from `first` lie in each plane, without the codes' padding.

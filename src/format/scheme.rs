@@ -1,6 +1,6 @@
 //! How codes become values, and what decides the codes.
 
-use super::{Element, Family, Format, Packing};
+use super::{Element, Family, Format, Nibbles, Packing};
 use crate::error::{Error, error};
 
 /// How stored codes become values. It covers more than [`Format`] does, because other
@@ -77,6 +77,11 @@ impl Encoding {
         Self { scheme, width, even_high: false, search: false, top, least_scale: 0.0, tensor_scale: 1.0 }
     }
 
+    /// The same, with the nibbles in the order of `packing`.
+    pub fn of(packing: &Packing) -> Self {
+        Self { even_high: packing.layout.nibbles == Nibbles::EvenHigh, ..Self::new(packing.scheme, packing.width) }
+    }
+
     /// The same for a conversion, with no scale too small for its loader.
     pub fn between(source: Scheme, target: &Packing, stores_reciprocal: bool) -> Self {
         let least_scale = match target.scheme.is_scaled_fp8() {
@@ -85,7 +90,7 @@ impl Encoding {
             false if stores_reciprocal => f32::MIN_POSITIVE,
             _ => 0.0,
         };
-        Self { least_scale, ..Self::new(target.scheme, target.width) }
+        Self { least_scale, ..Self::of(target) }
     }
 
     /// The float scale of a tensor, row or tile whose largest magnitude is `amax`.

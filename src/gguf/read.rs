@@ -10,7 +10,7 @@ use super::{ALIGNMENT, ARRAY, Header, MAGIC, PLAIN_TYPES, Pairs, STRING, Stored}
 use crate::error::{Result, bail, error};
 use crate::format::BlockSize;
 use crate::matrix::shared_file::SharedFile;
-use crate::safetensors_header::{MAX_TENSORS, check_places, cut_off, mistaken_for, open_regular};
+use crate::model_file::{MAX_TENSORS, check_places, cut_off, mistaken_for, open_regular};
 use crate::table::{MAX_DIMENSIONS, TensorInfo};
 use crate::text::MAX_JSON_BYTES;
 

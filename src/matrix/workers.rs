@@ -15,7 +15,7 @@ use crate::lock::lock;
 /// Told on the calling thread how many more bytes are done. An error stops the work.
 pub(crate) type Tick<'a> = &'a mut dyn FnMut(usize) -> Result<()>;
 
-/// Runs `work` on every task, with one `State` per thread. It returns the bytes that it has done.
+/// Runs `work` on every task, with one `State` per thread. `work` returns the bytes that it has done.
 pub(crate) fn for_each<Task: Send, State: Default>(
     threads: usize,
     tasks: Vec<Task>,

@@ -4,9 +4,8 @@ use std::borrow::Cow;
 
 use foldhash::{HashMap, HashMapExt};
 
-use super::decision::{Conversion, Decision, quantizations};
+use super::decision::{Conversion, Decision, flags_all_layers, quantizations};
 use super::edits::Edits;
-use super::explain::flags_all_layers;
 use super::request::Request;
 use super::{Step, housekeeping};
 use crate::dialect::{self, Convention, Dialect, Entries, LAYOUTS_KEY, Record, Tool, layer_of, sibling};
@@ -82,7 +81,8 @@ fn layer_step<'a>(request: &Request, group: impl Iterator<Item = Conversion<'a>>
         let (key, source) = (conversion.weight.key, &conversion.taken.source);
         let shares_amax = || scale_group(request, conversion).is_some();
         let step = started.get_or_insert_with(|| Step { shares_amax: shares_amax(), ..Step::named(key) });
-        let entries = conversion.entries(request).map_err(|_| error!(Internal, "a chosen format does not fit"))?;
+        let misfit = |_| error!(Internal, "a chosen format does not fit");
+        let entries = conversion.entries(request).map_err(misfit)?;
         let (encoding, device) = (encoding(request, conversion, &entries), request.options.device);
         match conversion.taken.cut.as_deref() {
             None => {
@@ -93,7 +93,7 @@ fn layer_step<'a>(request: &Request, group: impl Iterator<Item = Conversion<'a>>
                     .for_each(|job| job.input_stats = conversion.input_stats(request).cloned());
             }
             Some(&cut) => {
-                let targets = cut.keys(key).filter_map(|key| conversion.entries_under(request, &key).ok());
+                let targets = cut.keys(key).map(|key| conversion.entries_under(request, &key).map_err(misfit));
                 step.add_bank(request.table, key, source, cut, targets, encoding, device)?;
             }
         }

@@ -1,15 +1,20 @@
 //! Finds the most precise mix of formats that fits a budget.
 
+use std::borrow::Cow;
+
 use super::assign::{Choice, choose};
-use super::decision::{Decision, Outcome, Taken};
-use super::explain::flags_all_layers;
+use super::decision::{Decision, Outcome, Taken, Weight, flags_all_layers};
+use super::edits::Edits;
+use super::housekeeping;
 use super::ladder::Ladder;
 use super::reason::Reason;
+use super::reconcile::goes_back_to_floats;
 use super::request::Request;
 use crate::dialect::{self, Dialect};
 use crate::error::{Result, error};
 use crate::gpu::Probe;
 use crate::options::Budget;
+use crate::table::TensorInfo;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Fit {
@@ -35,38 +40,45 @@ pub(super) fn bytes<'p>(budget: Budget, probe: &dyn Fn() -> &'p Probe) -> Result
 /// Lowers layers one at a time, and all of them to one rung before any goes to the next, until the model fits or
 /// can get no smaller. Every budget takes the same path, so a tighter one never gives a larger model.
 pub(super) fn fit<'a>(
-    request: &Request,
+    request: &'a Request<'a>,
+    edits: &Edits<'a>,
     ladder: &Ladder,
     decisions: Vec<Decision<'a>>,
     budget: u64,
-) -> (Vec<Decision<'a>>, Option<Fit>) {
-    let model = request.table.infos().filter(|info| request.relative(info.name()).is_some());
-    let mut total = model.fold(0u64, |sum, info| sum.saturating_add(info.byte_len() as u64));
-    let mut sizes = Vec::with_capacity(decisions.len());
-    for decision in &decisions {
-        let (stored, unlowered) = sizes_of(request, ladder, decision);
-        total = total.saturating_add(unlowered).saturating_sub(stored);
-        sizes.push(unlowered);
+) -> (Vec<Decision<'a>>, Fit) {
+    // The first layer that changes brings the recipe's drops, casts and attachments with it, and the legacy flag.
+    let size_after = |info: &'a TensorInfo| housekeeping::size_after(request, edits, info);
+    let model = || request.table.infos().filter(|info| request.relative(info.name()).is_some());
+    let untouched = model().map(|info| info.byte_len() as u64).fold(0, u64::saturating_add);
+    let added = housekeeping::attached_bytes(request) + flag_bytes(request, &decisions);
+    let mut total = model().map(size_after).fold(added, u64::saturating_add);
+    let (mut sizes, mut is_changed) = (Vec::with_capacity(decisions.len()), false);
+    for Decision { weight, .. } in &decisions {
+        let stored: u64 = keys_of(request, weight).filter_map(|key| request.table.info(&key)).map(size_after).sum();
+        let as_floats = size_as_floats(request, ladder, weight);
+        total = total.saturating_add(as_floats.unwrap_or(stored)).saturating_sub(stored);
+        sizes.push(as_floats.unwrap_or(stored));
+        is_changed |= as_floats.is_some();
     }
 
     let mut order: Vec<_> =
         (0..).zip(&decisions).filter_map(|(index, layer)| Some((index, layer, layer.taken()?))).collect();
     order.sort_by_key(|(_, layer, taken)| (taken.rule.map(|(order, _)| order), from_middle(taken), layer.weight.key));
     let mut lowered = vec![None; decisions.len()];
-    let mut flag_bytes = flag_bytes(request, &decisions);
-    for (rung, is_for_tables) in ladder.descent() {
-        for &(index, layer, taken) in order.iter().filter(|(.., taken)| taken.is_token_table == is_for_tables) {
-            if total <= budget {
+    for (rung, is_for_token_tables) in ladder.descent() {
+        for &(index, layer, taken) in order.iter().filter(|(.., taken)| taken.is_token_table == is_for_token_tables) {
+            if (if is_changed { total } else { untouched }) <= budget {
                 break;
             }
             if let Ok(Choice { format, bytes, .. }) = choose(request, rung, &layer.weight, taken)
                 && bytes < sizes[index]
             {
-                total = total.saturating_sub(sizes[index] - bytes) + std::mem::take(&mut flag_bytes);
+                (total, is_changed) = (total.saturating_sub(sizes[index] - bytes), true);
                 (sizes[index], lowered[index]) = (bytes, Some(format));
             }
         }
     }
+    let total = if is_changed { total } else { untouched };
     let fit = if total > budget { Fit::Over { budget, smallest: total } } else { Fit::Within { budget } };
     let unlowered = if total > budget { Reason::NoSmaller } else { Reason::RoomInBudget };
     let decide = |(Decision { weight, outcome, reason }, format)| match (outcome, format) {
@@ -81,7 +93,7 @@ pub(super) fn fit<'a>(
         }
         (outcome, _) => Decision { weight, outcome, reason },
     };
-    (decisions.into_iter().zip(lowered).map(decide).collect(), Some(fit))
+    (decisions.into_iter().zip(lowered).map(decide).collect(), fit)
 }
 
 /// The most that the first layer in the legacy dialect adds with its flag.
@@ -91,17 +103,17 @@ fn flag_bytes(request: &Request, decisions: &[Decision]) -> u64 {
     flag.constant.filter(|_| is_added).map_or(0, |bytes| bytes.len() as u64)
 }
 
-/// A layer's size now, and its size in the result if it is not lowered.
-fn sizes_of(request: &Request, ladder: &Ladder, Decision { weight, .. }: &Decision) -> (u64, u64) {
-    let size_of = |key: &str| request.table.info(key).map_or(0, |info| info.byte_len() as u64);
-    let layer = weight.state.quantized();
-    let record = layer.and_then(|layer| layer.shared_record(weight.key)).map_or(0, |key| size_of(&key));
-    let companions: u64 = request.survey.companions(weight.key).iter().map(|key| size_of(key)).sum();
-    let stored = size_of(weight.key) + companions + record;
-    match layer.filter(|_| super::reconcile::goes_back_to_floats(request, weight.state, ladder.first())) {
-        Some(layer) => (stored, 2 * layer.readable.shape.iter().product::<usize>() as u64),
-        None => (stored, stored),
-    }
+/// All the tensors that leave with a weight.
+fn keys_of<'a>(request: &'a Request<'a>, weight: &Weight<'a>) -> impl Iterator<Item = Cow<'a, str>> {
+    let record = weight.state.quantized().and_then(|layer| layer.shared_record(weight.key));
+    let companions = request.survey.companions(weight.key).iter().copied();
+    [weight.key].into_iter().chain(companions).map(Cow::from).chain(record.map(Cow::from))
+}
+
+/// Its size in BF16, if `reconcile` takes it there unless it is lowered.
+fn size_as_floats(request: &Request, ladder: &Ladder, weight: &Weight) -> Option<u64> {
+    let layer = weight.state.quantized().filter(|_| goes_back_to_floats(request, weight.state, ladder.first()))?;
+    Some(2 * layer.readable.shape.iter().product::<usize>() as u64)
 }
 
 /// Weight error is nearly the same in every layer and ranks nothing. The ends of a stack are known

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::reason::Reason;
 use super::request::Request;
 use crate::consumer::{self, KernelNeed, ShapeRead};
-use crate::dialect::{Convention, Cut, Entries, Layer, Misfit, Quantized, Readable, State, Tool, sibling};
+use crate::dialect::{Convention, Cut, Dialect, Entries, Layer, Misfit, Quantized, Readable, State, Tool, sibling};
 use crate::format::{Element, Family, Format, Packing};
 use crate::profile::InputStats;
 use crate::recipe::Rule;
@@ -103,6 +103,11 @@ impl<'a> Decision<'a> {
 /// The layers that get a quantized format.
 pub(super) fn quantizations<'d>(decisions: &'d [Decision]) -> impl Iterator<Item = Conversion<'d>> {
     decisions.iter().filter_map(Decision::conversion).filter(|conversion| !conversion.format.is_float())
+}
+
+/// A legacy file has one flag, so if one layer needs full precision, all get it.
+pub(super) fn flags_all_layers(request: &Request, decisions: &[Decision]) -> bool {
+    request.dialect == Dialect::ComfyLegacy && quantizations(decisions).any(Conversion::is_full_precision)
 }
 
 /// A taken weight in some format, decided or only considered.
@@ -223,8 +228,7 @@ impl<'a> Conversion<'a> {
         let was_for_fp8 = scheme.is_float() || (scheme.element == Element::E4m3 && scheme.family != Family::Mx);
         let is_one_float =
             |info: &crate::table::TensorInfo| info.elements() == 1 && Element::of_float(info.dtype()).is_some();
-        let is_replaced =
-            request.dialect == crate::dialect::Dialect::ComfyLegacy && self.recipes_input_scale().is_some();
+        let is_replaced = request.dialect == Dialect::ComfyLegacy && self.recipes_input_scale().is_some();
         // quanto's may be for activations in INT8.
         let is_quanto = |layer: &Quantized| matches!(layer.convention, Convention::Tool(Tool::Quanto));
         let holds = self.format == Format::Fp8

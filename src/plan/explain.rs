@@ -3,12 +3,14 @@
 use indexmap::IndexMap;
 
 use super::budget::Fit;
-use super::decision::{Conversion, Decision, quantizations};
+use super::decision::{Conversion, Decision, flags_all_layers, quantizations};
 use super::ladder::Ladder;
 use super::reason::Reason;
 use super::request::Request;
+use super::serving::Verdict;
+use super::{declare, gguf, profiling, warnings};
 use crate::consumer;
-use crate::dialect::{Dialect, State};
+use crate::dialect::{Peek, State};
 use crate::format::Format;
 use crate::options::Backend;
 use crate::report::{KeptQuantized, LayerReport, Report, Speed, Work};
@@ -27,8 +29,31 @@ pub(super) fn rows(decisions: Vec<Decision>) -> Vec<LayerReport> {
     rows
 }
 
-/// The part of the report that follows from the layers alone, but for its rows.
-pub(super) fn report(request: &Request, decisions: &[Decision]) -> Report {
+/// What the phases have found, besides the decisions.
+pub(super) struct Found<'a> {
+    pub ladder: &'a Ladder,
+    pub fit: Option<Fit>,
+    /// The complaints about `include` and `exclude`.
+    pub unmatched: Vec<String>,
+    pub config: Option<serde_json::Value>,
+    pub engines: Verdict,
+    pub has_work: bool,
+    pub bytes_after: u64,
+}
+
+/// The report, but for its rows.
+pub(super) fn report(request: &Request, decisions: &[Decision], found: Found, peek: Peek) -> Report {
+    let Found { ladder, fit, unmatched, config, engines, has_work, bytes_after } = found;
+    let profile = profiling::describe(request, decisions);
+    let mut warnings = Vec::from_iter(warnings::about_the_budget(request, ladder, fit));
+    warnings.extend(unmatched.into_iter().chain(engines.warnings));
+    warnings.extend(warnings::warnings(request, decisions, fit, peek));
+    warnings.extend(gguf::warnings(request, decisions));
+    warnings.extend(profiling::warnings(request, decisions, profile.as_ref()));
+    warnings.extend(declare::lost_cache_scheme(request, config.is_some()).filter(|_| has_work));
+    let mut notes = [engines.notes, notes(request, ladder, decisions, fit, !has_work)].concat();
+    notes.extend(profiling::note(request));
+
     let converted = || decisions.iter().filter_map(Decision::conversion);
     let blocks = || converted().filter_map(|layer| Some(layer.taken.block?.0));
     Report {
@@ -42,14 +67,14 @@ pub(super) fn report(request: &Request, decisions: &[Decision]) -> Report {
         kept_quantized: kept_quantized(request, decisions),
         is_measured: request.options.measured.is_some(),
         bytes_before: request.table.byte_len(),
-        bytes_after: 0,
+        bytes_after,
         speed: speed(request, decisions),
         error: None,
-        profile: None,
-        notes: Vec::new(),
-        warnings: Vec::new(),
-        config: None,
-        engines: Vec::new(),
+        profile,
+        notes,
+        warnings,
+        config,
+        engines: engines.engines,
         left_out: Vec::new(),
         work: Work::default(),
         layers: Vec::new(),
@@ -87,13 +112,8 @@ fn speed(request: &Request, decisions: &[Decision]) -> Option<Speed> {
     Some(if is_faster { Speed::Faster } else { Speed::OnlySmaller })
 }
 
-/// A legacy file has one flag, so if one layer needs full precision, all get it.
-pub(super) fn flags_all_layers(request: &Request, decisions: &[Decision]) -> bool {
-    request.dialect == Dialect::ComfyLegacy && quantizations(decisions).any(Conversion::is_full_precision)
-}
-
 /// Why the plan is as it is.
-pub(super) fn notes(
+fn notes(
     request: &Request,
     ladder: &Ladder,
     decisions: &[Decision],

@@ -13,7 +13,7 @@ use crate::error::{Result, error};
 pub(super) fn keep_groups_whole<'a>(request: &Request, decisions: Vec<Decision<'a>>) -> Vec<Decision<'a>> {
     let misfits = |layer: &&Decision| match layer.reason.cause() {
         Reason::Misfit(..) | Reason::NotInProfile => true,
-        Reason::ShortSide(_) => request.options.recipe.is_none(),
+        Reason::OneSideUnder(_) => request.options.recipe.is_none(),
         _ => false,
     };
     let group_of = |layer: &Decision| dialect::fused_group(&layer.weight.new_key);

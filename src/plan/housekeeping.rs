@@ -80,6 +80,23 @@ fn renames<'a>(request: &'a Request<'a>, edits: &Edits<'a>, converted: &HashSet<
     Ok(step)
 }
 
+/// The bytes that the recipe attaches to the model. A file that cannot be read is for the step to report.
+pub(super) fn attached_bytes(request: &Request) -> u64 {
+    let (recipe, folder) = (&request.model.recipe, request.options.folder.as_deref());
+    let new =
+        recipe.attach.iter().filter(|(key, _)| request.relative(key).is_some() && request.table.get(key).is_none());
+    new.filter_map(|(_, file)| Some(folder?.join(file).metadata().ok()?.len())).sum()
+}
+
+/// The size of a tensor that no rule converts, once it is dropped or cast.
+pub(super) fn size_after<'a>(request: &Request, edits: &Edits<'a>, info: &'a TensorInfo) -> u64 {
+    match cast_of(request, info) {
+        _ if edits.is_dropped(info.name()) => 0,
+        Some((_, format)) => info.elements() as u64 * (format.bits() as u64 / 8),
+        None => info.byte_len() as u64,
+    }
+}
+
 /// Whether no quantized weight depends on this tensor's name or type.
 fn is_free(request: &Request, key: &str) -> bool {
     request.survey.state(key).is_plain() && request.survey.stands_alone(key)
@@ -101,7 +118,7 @@ fn casts<'a>(request: &'a Request<'a>, edits: &Edits<'a>, converted: &HashSet<&s
     {
         let Some((element, format)) = cast_of(request, info) else { continue };
         if let Ok(entries) = request.dialect.entries(&Layer::plain(&edits.new_key(info.name()), format, info.shape())) {
-            let encoding = Encoding::new(entries.packing.scheme, entries.packing.width);
+            let encoding = Encoding::of(&entries.packing);
             let (mut step, source) = (Step::named(info.name()), Readable::plain(info, element));
             step.add_job(request.table, info.name(), &source, entries, encoding, request.options.device)?;
             steps.push(step);

@@ -45,7 +45,7 @@ impl Rung {
     /// The rung that a rule's layers get in place of this one, if the rule has a say.
     pub fn under(&self, request: &Request, rule: &Rule) -> Result<Option<Self>, Reason<'static>> {
         let own = |format| Ok(Some(Self::fixed(request, format)));
-        // A released caller knows FP4 blocks alone.
+        // A caller written for 0.1.0 reads only FP4 blocks, so ggml's own types are for one that has asked for any.
         let is_expected = |least: Format| {
             !least.is_ggmls() || self.format.is_ggmls() || request.writes_gguf() || request.options.lists(least)
         };
@@ -70,12 +70,13 @@ impl Ladder {
             Some(format) => vec![Rung::fixed(request, format)],
             None => rungs_of(request, &preferences(request)),
         };
-        // A table in INT8 costs less than any layer below 8 bits. But a caller that names nothing newer than the
-        // tables gets them last, so that a budget which it could meet without them gives the same model as ever.
+        // Token tables go to INT8 before any layer goes below 8 bits, which costs more accuracy. But if `loadable` names
+        // no release and no grouped format they go last, so that a budget which 0.1.0 met gives the same model.
         let options = request.options;
-        let is_new = options.comfyui.is_some() || FURTHER_FORMATS.iter().any(|&format| options.lists(format));
-        let place = rungs.iter().take_while(|rung| rung.format.bits() >= 8 || !is_new).count();
-        let tables = request.table_format().map(|format| (place, Rung { format, is_fixed: false, others: Vec::new() }));
+        let is_newer_caller = options.comfyui.is_some() || FURTHER_FORMATS.iter().any(|&format| options.lists(format));
+        let place = rungs.iter().take_while(|rung| rung.format.bits() >= 8 || !is_newer_caller).count();
+        let tables =
+            request.token_table_format().map(|format| (place, Rung { format, is_fixed: false, others: Vec::new() }));
         Self { rungs, tables }
     }
 

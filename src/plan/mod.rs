@@ -42,6 +42,7 @@ use crate::report::Report;
 use crate::table::Table;
 pub(crate) use assemble::Visit;
 use edits::Edits;
+use explain::Found;
 use ladder::Ladder;
 use request::Request;
 pub use step::Step;
@@ -145,11 +146,14 @@ fn make<'p, T>(
     let decisions = assign::assign(&request, &ladder, selected);
     // With no format there may be no GPU to ask, which the report says.
     let (decisions, fit) = match options.budget.filter(|&given| given != Budget::Gpu || !ladder.rungs.is_empty()) {
-        Some(given) => budget::fit(&request, &ladder, decisions, budget::bytes(given, probe)?),
+        Some(given) => {
+            let (decisions, fit) = budget::fit(&request, &edits, &ladder, decisions, budget::bytes(given, probe)?);
+            (decisions, Some(fit))
+        }
         None => (decisions, None),
     };
     let decisions = reconcile::reconcile(&request, ladder.first(), fusing::keep_groups_whole(&request, decisions))?;
-    let (config, verdict) = serving::describe(&request, &decisions)?;
+    let (config, engines) = serving::describe(&request, &decisions)?;
 
     let replay = |visit: Visit| assemble::assemble(&request, &edits, &decisions, visit);
     let (mut walk, mut shared, mut steps) = (Walk::new(table), step::Shared::default(), Vec::new());
@@ -162,16 +166,7 @@ fn make<'p, T>(
         (walk.steps > 0, walk.bytes, walk.tensors, walk.source_bytes);
     drop(walk);
 
-    let miss = Vec::from_iter(warnings::about_the_budget(&request, &ladder, fit));
-    let mut warnings =
-        [miss, unmatched.clone(), verdict.warnings, warnings::warnings(&request, &decisions, fit, peek)].concat();
-    warnings.extend(gguf::warnings(&request, &decisions));
-    let profile = profiling::describe(&request, &decisions);
-    warnings.extend(profiling::warnings(&request, &decisions, profile.as_ref()));
-    warnings.extend(declare::lost_cache_scheme(&request, config.is_some()).filter(|_| has_work));
-    let mut notes = [verdict.notes, explain::notes(&request, &ladder, &decisions, fit, !has_work)].concat();
-    notes.extend(profiling::note(&request));
-    let engines = verdict.engines;
+    let found = Found { ladder: &ladder, fit, unmatched: unmatched.clone(), config, engines, has_work, bytes_after };
     let mut plan = Plan {
         read_ahead: read_ahead(table, &steps),
         steps,
@@ -184,15 +179,7 @@ fn make<'p, T>(
         needs_source_config: reconcile::needs_source_config(&decisions).map(str::to_owned),
         gpu_has_failed: AtomicBool::new(false),
         leases: Leases::default(),
-        report: Report {
-            bytes_after,
-            profile,
-            notes,
-            warnings,
-            config,
-            engines,
-            ..explain::report(&request, &decisions)
-        },
+        report: explain::report(&request, &decisions, found, peek),
     };
     let result = run(&plan, &replay)?;
     plan.report.layers = explain::rows(decisions);

@@ -83,15 +83,10 @@ impl<'a> Request<'a> {
             None => (probe().gpus.first().map(|gpu| gpu.sm), probe().reason.clone()),
         };
         let path = options.profile.as_deref().filter(|_| !dequantizes);
-        Ok(Self {
+        let mut request = Self {
             profile: path.map(|path| super::profiling::open(path, table, peek, &survey, &model.prefix)).transpose()?,
-            comfyui: if (dialect.is_comfy() && !dequantizes && !options.is_for_kitchen) || writes_gguf {
-                Models::find(&names)
-            } else {
-                Models::default()
-            },
-            // No safetensors loader reads ggml's blocks, so there is nothing else to do with them.
-            requantize: options.requantize || model.recipe.requantize || (medium == Medium::Gguf && !writes_gguf),
+            comfyui: Models::default(),
+            requantize: options.requantize || model.recipe.requantize,
             medium,
             model_type: options
                 .model_type
@@ -105,7 +100,13 @@ impl<'a> Request<'a> {
             no_gpu_reason,
             dialect,
             format,
-        })
+        };
+        if request.is_for_comfyui() || writes_gguf {
+            request.comfyui = Models::find(&request.survey.names());
+        }
+        // No safetensors loader reads ggml's blocks, so there is nothing else to do with them.
+        request.requantize |= request.leaves_gguf();
+        Ok(request)
     }
 
     pub fn dequantizes(&self) -> bool {
@@ -145,15 +146,14 @@ impl<'a> Request<'a> {
     }
 
     /// The format in which a budget may store a text encoder's token tables.
-    pub fn table_format(&self) -> Option<Format> {
+    pub fn token_table_format(&self) -> Option<Format> {
         let options = self.options;
         // A caller that has fixed a format of another kind may have nothing but that one.
         let may_be_unlisted =
             options.loadable.is_none() && self.format.is_none_or(|format| format.traits().element == Element::I8);
         let is_loaded = options.comfyui.is_none_or(Release::loads_int8_tables);
-        let format =
-            [Format::Int8Convrot, Format::Int8].into_iter().find(|&format| may_be_unlisted || options.lists(format));
-        let format = format.filter(|&format| !self.has_failed(format));
+        let works = |&format: &Format| (may_be_unlisted || options.lists(format)) && !self.has_failed(format);
+        let format = [Format::Int8Convrot, Format::Int8].into_iter().find(works);
         format.filter(|_| options.budget.is_some() && self.dialect == Dialect::Comfy && is_loaded)
     }
 

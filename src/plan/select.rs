@@ -37,6 +37,10 @@ pub(super) fn select<'a>(request: &'a Request<'a>, edits: &Edits<'a>) -> Result<
         } else if !is_included {
             verdict = verdict.and(Err(Reason::NotIncluded));
         }
+        // This comes last, because it promises that `requantize` would convert the layer.
+        if weight.state.quantized().is_some() && !request.requantize && !request.dequantizes() {
+            verdict = verdict.and(Err(Reason::Stored(weight.state)));
+        }
         if let (Ok(_), State::Unexplained(evidence)) = (&verdict, weight.state) {
             return Err(error!(
                 Unsupported,
@@ -118,10 +122,9 @@ impl<'a> Judge<'a> {
         for (stack, number, _) in request.table.names().filter_map(|key| text::split_block(request.relative(key)?)) {
             stacks.entry(stack).and_modify(|count: &mut usize| *count = (number + 1).max(*count)).or_insert(number + 1);
         }
-        let rules = recipe.layers.iter().map(|rule| Ok((rule.patterns.compile()?, rule.except.compile()?)));
         Ok(Self {
             request,
-            rules: rules.collect::<Result<_>>()?,
+            rules: recipe.compile_rules()?,
             columns_read: Listed::new(request, |recipe| &recipe.columns_read, recipe.protect_all_families)?,
             rows_read: Listed::new(request, |recipe| &recipe.rows_read, recipe.protect_all_families)?,
             overflows_fp8: Listed::new(request, |recipe| &recipe.fp8_full_precision, false)?,
@@ -174,14 +177,17 @@ impl<'a> Judge<'a> {
         let request = self.request;
         let is_open =
             request.options.recipe.is_none() || (request.gains_memory_only() && matches!(refusal, Reason::NotListed));
-        request.table_format().is_some() && is_open && source.shape.len() == 2 && request.comfyui.is_token_table(key)
+        request.token_table_format().is_some()
+            && is_open
+            && source.shape.len() == 2
+            && request.comfyui.is_token_table(key)
     }
 
     /// How to read a weight, if what it is lets it be converted.
     fn source(&self, info: &TensorInfo, state: &'a State) -> Result<Readable, Reason<'a>> {
         let dequantizes = self.request.dequantizes();
         let source = match (state, Element::of_float(info.dtype())) {
-            (State::Quantized(layer), _) if dequantizes || self.request.requantize => layer.readable.clone(),
+            (State::Quantized(layer), _) => layer.readable.clone(),
             (State::Plain, None) => return Err(Reason::NotFloat(info.dtype())),
             (State::Plain, Some(_)) if dequantizes => return Err(Reason::NotQuantized),
             (State::Plain, Some(element)) => Readable::plain(info, element),
@@ -189,7 +195,7 @@ impl<'a> Judge<'a> {
             (State::Unexplained(Evidence::ScaledFloats(_)), Some(element)) if !dequantizes => {
                 Readable::plain(info, element)
             }
-            (State::Quantized(_) | State::Foreign(_) | State::Unexplained(_), _) => return Err(Reason::Stored(state)),
+            (State::Foreign(_) | State::Unexplained(_), _) => return Err(Reason::Stored(state)),
         };
         if info.elements() == 0 { Err(Reason::Empty) } else { Ok(source) }
     }
@@ -239,8 +245,8 @@ fn check_rule<'a>(rule: &'a Rule, weight: &Weight, source: &Readable) -> Result<
         _ if !dimensions_fit || shape.len() < rule.min_dimensions => Reason::Dimensions(shape.len()),
         Some(wanted) if marked != Some(wanted) => Reason::NotMarked { wanted, marked },
         _ if shape.iter().product::<usize>() < rule.min_elements => Reason::FewElements(rule.min_elements),
-        _ if rows.min(width) < rule.min_short_side => Reason::ShortSide(rule.min_short_side),
-        _ if rows.max(width) < rule.min_long_side => Reason::ShortSides(rule.min_long_side),
+        _ if rows.min(width) < rule.min_short_side => Reason::OneSideUnder(rule.min_short_side),
+        _ if rows.max(width) < rule.min_long_side => Reason::BothSidesUnder(rule.min_long_side),
         _ => return Ok(()),
     })
 }

@@ -80,19 +80,33 @@ fn judge(request: &Request, decisions: &[Decision], format: Format) -> Result<Ve
     Ok(Verdict { engines: loaders().map(|engine| engine.name().to_owned()).collect(), warnings, notes })
 }
 
+/// What some layers end as.
+#[derive(Default)]
+struct Seen {
+    floats: bool,
+    quantized: bool,
+}
+
+impl Seen {
+    fn add(&mut self, is_quantized: bool) {
+        self.floats |= !is_quantized;
+        self.quantized |= is_quantized;
+    }
+}
+
 fn served<'a>(request: &Request<'a>, decisions: &'a [Decision]) -> Served<'a> {
-    let (mut quantized, mut experts, mut groups) = (Vec::new(), [false; 2], BTreeMap::new());
+    let (mut quantized, mut experts, mut groups) = (Vec::new(), Seen::default(), BTreeMap::<_, Seen>::new());
     let mut has_float_banks = false;
     for layer in decisions {
         let (key, is_quantized) = (&*layer.weight.new_key, ends_quantized(request, layer));
         quantized.extend(is_quantized.then_some(key));
         match dialect::bank_of(key) {
             Some(_) if !is_quantized && !key.ends_with(".weight") => has_float_banks = true,
-            Some(_) => experts[usize::from(is_quantized)] = true,
+            Some(_) => experts.add(is_quantized),
             None => {}
         }
         if let Some(group) = dialect::fused_group(key) {
-            groups.entry(group).or_insert([false; 2])[usize::from(is_quantized)] = true;
+            groups.entry(group).or_default().add(is_quantized);
         }
     }
     Served {
@@ -100,10 +114,10 @@ fn served<'a>(request: &Request<'a>, decisions: &'a [Decision]) -> Served<'a> {
         model_type: request.model_type,
         sm: request.sm,
         quantized,
-        has_quantized_experts: experts[1],
-        has_float_experts: experts[0],
+        has_quantized_experts: experts.quantized,
+        has_float_experts: experts.floats,
         has_float_banks,
-        mixed_group: groups.into_iter().find(|(_, seen)| *seen == [true; 2]).map(|(group, _)| group),
+        mixed_group: groups.into_iter().find(|(_, seen)| seen.floats && seen.quantized).map(|(group, _)| group),
     }
 }
 

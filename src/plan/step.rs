@@ -6,7 +6,7 @@ use foldhash::HashSet;
 
 use crate::dialect::{Cut, Entries, Entry, Readable};
 use crate::error::{Result, error};
-use crate::format::{Element, Encoding, Nibbles, Packing, Role};
+use crate::format::{Element, Encoding, Packing, Role};
 use crate::memory::Device;
 use crate::profile;
 use crate::survey::pre_quant_scale;
@@ -198,7 +198,7 @@ impl Step {
         key: &str,
         source: &Readable,
         cut: Cut,
-        targets: impl Iterator<Item = Entries>,
+        targets: impl Iterator<Item = Result<Entries>>,
         encoding: Encoding,
         device: Option<Device>,
     ) -> Result<()> {
@@ -206,7 +206,7 @@ impl Step {
         let [rows, width] = cut.shape;
         let layer = Parts { packing: Packing { rows, width, ..bank.packing }, experts: 1, ..bank };
         for (number, target) in targets.enumerate() {
-            self.add_encoding(layer.clone(), target, encoding, device)?;
+            self.add_encoding(layer.clone(), target?, encoding, device)?;
             self.jobs.last_mut().into_iter().for_each(|job| job.piece = Some(Box::new((cut, number))));
         }
         Ok(())
@@ -246,7 +246,7 @@ impl Step {
                 column_scales: Vec::new(),
                 reciprocal: target.reciprocal,
             }),
-            encoding: Encoding { even_high: target.packing.layout.nibbles == Nibbles::EvenHigh, ..encoding },
+            encoding,
             input_stats: None,
             piece: None,
         });

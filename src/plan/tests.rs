@@ -87,11 +87,12 @@ fn assign_falls_back_only_on_a_listed_format() {
 #[test]
 fn a_budget_lowers_the_middle_first_and_no_more_than_it_must() {
     with_request(BLOCKS, json!({"target": "sm_120", "budget": 1}), |request| {
-        let fit = |budget| budget::fit(request, &Ladder::new(request), assigned(request), budget);
+        let edits = Edits::new(request).unwrap();
+        let fit = |budget| budget::fit(request, &edits, &Ladder::new(request), assigned(request), budget);
         assert_eq!(formats(&fit(393_216).0), [None; 3]);
         assert_eq!(formats(&fit(393_215).0), [None, Some(Mxfp8), None]);
         assert_eq!(formats(&fit(190_000).0), [Some(Mxfp8), Some(Nvfp4), Some(Mxfp8)]);
-        assert!(matches!(fit(1).1, Some(Fit::Over { smallest: 110_000..112_000, .. })));
+        assert!(matches!(fit(1).1, Fit::Over { smallest: 110_000..112_000, .. }));
     });
 }
 

@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::budget::Fit;
-use super::decision::{Conversion, Decision, quantizations};
-use super::explain::flags_all_layers;
+use super::decision::{Conversion, Decision, flags_all_layers, quantizations};
 use super::ladder::{Ladder, check_loadable};
 use super::reason::Reason;
 use super::request::Request;

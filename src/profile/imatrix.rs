@@ -11,7 +11,7 @@ use super::{InputStats, Profile, Stored};
 use crate::error::{Result, bail, error};
 use crate::gguf;
 use crate::matrix::shared_file::SharedFile;
-use crate::safetensors_header::{MAX_TENSORS, check_places, cut_off, open_regular};
+use crate::model_file::{MAX_TENSORS, check_places, cut_off, open_regular};
 use crate::table::TensorInfo;
 
 /// Reads the file, if it is one by its first bytes.

@@ -89,12 +89,14 @@ impl Profile {
             let Some((prefixes, is_alike)) = self.best_prefixes(&left, &unmatched, glimpse, tower == 0)? else { break };
             is_confirmed |= is_alike;
             for ((key, [experts, width]), own) in pairs(prefixes, &left, &unmatched) {
-                if !left[own].fits(*experts, *width) {
-                    let (columns, theirs) = (experts * width, left[own].columns());
+                // A model and its compiled twin have one key, so it may have been taken from `left` already.
+                let entry = &self.entries[own];
+                if !entry.fits(*experts, *width) {
+                    let (columns, theirs) = (experts * width, entry.columns());
                     let cause = format!("'{key}' has {columns} columns, but {theirs} in the profile");
                     return Err(self.of_another_model(cause));
                 }
-                found.insert(key.clone(), self.entries[own].clone());
+                found.insert(key.clone(), entry.clone());
                 left.swap_remove(own);
             }
             unmatched.retain(|(key, _)| !found.contains_key(key));

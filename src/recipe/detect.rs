@@ -9,7 +9,7 @@ const CHECKPOINT_PREFIX: &str = "model.diffusion_model.";
 
 pub(crate) struct Model {
     pub recipe: Recipe,
-    /// The recipe's patterns apply below this prefix, and nothing outside it is touched.
+    /// The recipe's patterns apply below this prefix, and no layer outside it is quantized.
     pub prefix: String,
     /// The family whose signature is present, with its prefix, whichever recipe was asked for.
     pub family: Option<(&'static Recipe, String)>,
@@ -59,12 +59,12 @@ pub(crate) fn is_lora(table: &Table) -> bool {
 /// one of the recipe's rules matches a key.
 fn shortest_prefix(names: &Names, recipe: &Recipe, scope: &str) -> Result<String> {
     const MOST_PARTS: usize = 8;
-    let rules = recipe.layers.iter().map(|rule| Ok((rule.patterns.compile()?, rule.except.compile()?)));
-    let rules = rules.collect::<Result<Vec<_>>>()?;
+    let rules = recipe.compile_rules()?;
     for parts in 0..=MOST_PARTS {
         let prefix_of = |name: &'_ str| {
             let name = name.strip_prefix(scope)?;
             let rest = name.splitn(parts + 1, '.').nth(parts)?;
+            // `except` sees the whole name, so that a part which it excepts cannot become the prefix.
             let matches = rules.iter().any(|(patterns, except)| patterns.matches(rest) && !except.matches(name));
             matches.then(|| format!("{scope}{}", &name[..name.len() - rest.len()]))
         };

@@ -141,6 +141,12 @@ impl Recipe {
         !self.formats.is_empty() && !builtin::find(&self.name).is_ok_and(|ours| ours.recipe.formats == self.formats)
     }
 
+    /// Each rule's `match` and `except`.
+    pub fn compile_rules(&self) -> Result<Vec<(Matcher, Matcher)>> {
+        let rules = self.layers.iter().map(|rule| Ok((rule.patterns.compile()?, rule.except.compile()?)));
+        rules.collect::<Result<_>>().map_err(|failure| failure.within(format_args!("recipe {}", self.name)))
+    }
+
     /// Reads one of the files that it attaches.
     pub fn read_attachment(&self, folder: Option<&Path>, file: &str) -> Result<Vec<u8>> {
         let name = &self.name;

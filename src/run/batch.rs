@@ -1,7 +1,8 @@
 //! Runs steps whose tensors lie on one GPU, and waits for it once.
 
 use super::executor::Executor;
-use super::step::{self, Factors, Prepared, StepData};
+use super::operand::Factors;
+use super::step::{self, Prepared, StepData};
 use super::{Context, Meter, sample};
 use crate::cuda::{self, Batch, Duty, Resident, StoredScale};
 use crate::error::Result;
@@ -23,8 +24,8 @@ struct Queued<'a> {
     sampled: Option<usize>,
 }
 
-/// Gives nothing if the steps are not all such, or if their results are not in order. Then they are to be run one by one,
-/// which names the cause.
+/// Gives `None` if the steps cannot run as a batch, or if an amax or a scale has come back wrong. The caller then runs them
+/// one by one, which names the cause.
 pub(super) fn run(
     context: &Context,
     plan: &Plan,
@@ -119,7 +120,7 @@ fn add<'a>(
             let output =
                 Output { packing, encoding, planes: take_matrix(&mut room, &packing), row_amax: None, guide: None };
             let task = Task { input, output };
-            if !cuda::is_direct(&task) || packing.rows * packing.width > cuda::MOST_VALUES {
+            if !cuda::is_direct(&task) || packing.rows * packing.width > cuda::MOST_PER_LAUNCH {
                 return Ok(None);
             }
             let duties = has_tensor_scale.then_some(Duty::Amax { per_row: false });

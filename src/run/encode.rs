@@ -7,7 +7,7 @@ use crate::cpu::host::{Converters, Host};
 use crate::dialect::{Dialect, Layer};
 use crate::error::{Result, bail, error};
 use crate::float_mode::with_ieee_floats;
-use crate::format::{Element, Encoding, Format, Layout, Moment, Nibbles, Packing, Planes, Role, Scheme};
+use crate::format::{Element, Encoding, Format, Layout, Moment, Packing, Planes, Role, Scheme};
 use crate::matrix::storage::{Sink, Source};
 use crate::matrix::{Input, Output, Task};
 use crate::options::Scales;
@@ -44,7 +44,7 @@ impl Encoder<'_> {
     /// The bytes of the codes, the block scales, the row scales, the tensor scale and the codebook; 0 for a part that the
     /// format lacks.
     pub fn part_lens(&self) -> Result<[usize; PARTS]> {
-        self.target().map(|(packing, _)| lens(&packing).0)
+        self.target().map(|(packing, _)| packing.all_lens().0)
     }
 
     /// Encodes row-major `values`. Each of `parts` has at least its length, and those after the last that has one may be
@@ -56,7 +56,7 @@ impl Encoder<'_> {
             bail!(InvalidArgument, "the values have {} bytes, and need {}", values.len(), rows * source.row_bytes());
         }
         let (mut sinks, mut parts) = (Planes::<Sink>::default(), parts.iter_mut());
-        for (role, len) in Role::ALL.into_iter().zip(lens(&packing).0) {
+        for (role, len) in Role::ALL.into_iter().zip(packing.all_lens().0) {
             let part = parts.next().map_or(&mut [][..], |part| part);
             let too_short = || error!(InvalidArgument, "part {} needs {len} bytes", role as usize);
             sinks[role] = Sink::Bytes(part.get_mut(..len).ok_or_else(too_short)?);
@@ -70,7 +70,6 @@ impl Encoder<'_> {
         let input = Input { packing: source, planes, tensor_scale: 1.0, column_scales: None };
         let mut encoding = Encoding {
             search: self.scales == Scales::Search,
-            even_high: packing.layout.nibbles == Nibbles::EvenHigh,
             ..Encoding::between(source.scheme, &packing, is_reciprocal)
         };
         if packing.scheme.family.has_tensor_scale() {
@@ -97,10 +96,10 @@ impl Encoder<'_> {
 
     /// The stored matrix, and whether its tensor scale is a divisor.
     fn target(&self) -> Result<(Packing, bool)> {
-        const MOST_VALUES: usize = 1 << 46;
+        const LARGEST_MATRIX: usize = 1 << 46;
         let (format, [rows, width]) = (self.format, self.shape);
         self.element()?;
-        if width == 0 || rows.max(1).checked_mul(width).is_none_or(|count| count > MOST_VALUES) {
+        if width == 0 || rows.max(1).checked_mul(width).is_none_or(|count| count > LARGEST_MATRIX) {
             bail!(InvalidArgument, "a matrix cannot have {rows} rows of {width} values");
         }
         let has_it = |dialect: &Dialect| {
@@ -127,8 +126,4 @@ impl Encoder<'_> {
             importance => Ok(importance.filter(|_| !self.format.is_float())),
         }
     }
-}
-
-fn lens(packing: &Packing) -> Planes<usize> {
-    Planes(packing.planes().0.map(|plane| plane.map_or(0, |plane| plane.byte_len())))
 }

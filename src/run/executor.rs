@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::step::{Data, StepData};
+use super::operand::Data;
+use super::step::StepData;
 use super::{Context, Hooks, trial};
 use crate::cpu::Kernels;
 use crate::cpu::host::{Converters, Host};
@@ -145,11 +146,9 @@ impl<'a> Executor<'a> {
 
     /// Writes a small output, wherever it lies.
     pub fn write(&self, sink: Sink, bytes: &[u8]) -> Result<()> {
-        match (&self.gpu, sink) {
-            (Some(gpu), Sink::Gpu { address, len, .. }) => {
-                gpu.upload(address, &bytes[..len], self.stream.unwrap_or_default())
-            }
-            (_, sink) => sink.write(bytes),
+        match &self.gpu {
+            Some(gpu) => gpu.write(sink, bytes, self.stream.unwrap_or_default()),
+            None => sink.write(bytes),
         }
     }
 

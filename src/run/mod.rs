@@ -4,6 +4,7 @@ mod batch;
 mod context;
 mod encode;
 mod executor;
+pub(crate) mod operand;
 mod overwrite;
 mod owners;
 mod rewrite;

@@ -3,8 +3,9 @@
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
+use super::operand::{Data, Operand};
 use super::owners::Owners;
-use super::step::{self, Data, Operand, StepData};
+use super::step::{self, StepData};
 use super::{Context, Hooks, Meter, batch};
 use crate::error::{ErrorKind, Result, bail, error};
 use crate::format::Element;

@@ -19,7 +19,7 @@ use crate::report::OutputError;
 
 /// A first look takes one value in this many, in whole rows, and at least one row.
 const SHARE: usize = 4096;
-const MOST_VALUES: usize = 1 << 14;
+const MOST_SAMPLED: usize = 1 << 14;
 /// A second look, at what seems blank or ruined, takes this many rows from up to [`SPOTS`] places.
 const ROWS_TO_CONFIRM: usize = 32;
 const SPOTS: usize = 4;
@@ -74,7 +74,7 @@ fn is_sampled(step: usize, input: &Input, encoding: &Encoding, is_guided: bool) 
 
 /// The band of a first look, and how many of its rows.
 fn first_look(Packing { rows, width, .. }: Packing) -> (usize, usize) {
-    ((rows.div_ceil(BAND) - 1) / 2, ((rows * width / SHARE).min(MOST_VALUES) / width).clamp(1, BAND))
+    ((rows.div_ceil(BAND) - 1) / 2, ((rows * width / SHARE).min(MOST_SAMPLED) / width).clamp(1, BAND))
 }
 
 fn rows_of<'a>(input: &Input<'a>, band: usize, count: usize) -> Input<'a> {

@@ -1,12 +1,12 @@
 //! Runs one step: the amax phase, then the encoding.
 
 use super::executor::Executor;
+use super::operand::{Data, Factors, Operand, expert_layers};
 use super::sample::{Guidance, Subject};
 use super::{AmaxScope, Context, Meter, overwrite, sample};
-use crate::dialect::Cut;
 use crate::error::Result;
 use crate::float_mode::with_ieee_floats;
-use crate::format::{Element, Encoding, Family, Guide, Packing, Planes, Role, Scheme};
+use crate::format::{Encoding, Family, Guide, Packing, Planes, Role, Scheme};
 use crate::matrix::storage::{Sink, Source};
 use crate::matrix::transpose::Transposer;
 use crate::matrix::{Input, Output, Task, take_matrix};
@@ -23,81 +23,6 @@ pub(crate) struct StepData<'a> {
 impl StepData<'_> {
     fn overwrites(&self, job: &Job) -> bool {
         matches!(self.inputs[job.source.codes].data, Data::Overwritten(_))
-    }
-}
-
-/// One input of a step.
-pub(crate) struct Operand<'a> {
-    pub data: Data<'a>,
-    /// Its type if it holds plain floats, which may differ from the plan's.
-    pub float: Option<Element>,
-}
-
-pub(crate) enum Data<'a> {
-    ReadOnly(Source<'a>),
-    /// A weight whose codes replace it. The sink of those codes is a placeholder.
-    Overwritten(&'a mut [u8]),
-}
-
-impl Operand<'_> {
-    pub fn source(&self) -> Source<'_> {
-        match &self.data {
-            Data::ReadOnly(source) => *source,
-            Data::Overwritten(bytes) => Source::of_bytes(bytes),
-        }
-    }
-}
-
-/// The small float inputs of a job, on the host.
-pub(crate) struct Factors {
-    tensor_scales: Vec<f32>,
-    column_scales: Option<Vec<f32>>,
-}
-
-impl Factors {
-    /// Those of plain floats.
-    pub fn none() -> Self {
-        Self { tensor_scales: vec![1.0], column_scales: None }
-    }
-
-    pub fn read(weight: &Parts, inputs: &[Operand], mut read: impl FnMut(Source) -> Result<Vec<u8>>) -> Result<Self> {
-        let mut floats = |index: usize| -> Result<Vec<f32>> {
-            Ok(inputs[index].float.unwrap_or(Element::F32).read_all(&read(inputs[index].source())?).collect())
-        };
-        let mut tensor_scales = weight.place_of(Role::TensorScale).map_or(Ok(vec![1.0]), &mut floats)?;
-        if weight.reciprocal {
-            with_ieee_floats(|| tensor_scales.iter_mut().for_each(|scale| *scale = scale.recip()));
-        }
-        let mut column_scales = None;
-        for &index in &weight.column_scales {
-            // One factor for all, or one row of them, repeats.
-            let factors = floats(index)?;
-            let all = column_scales.get_or_insert_with(|| vec![1.0; weight.experts * weight.packing.width]);
-            with_ieee_floats(|| {
-                all.iter_mut().zip(factors.iter().cycle()).for_each(|(scale, factor)| *scale *= factor)
-            });
-        }
-        Ok(Self { tensor_scales, column_scales })
-    }
-
-    /// The weight: one matrix, or one for each expert.
-    pub fn matrices<'a>(&'a self, parts: &Parts, inputs: &'a [Operand]) -> Vec<Input<'a>> {
-        let weight = &inputs[parts.codes];
-        let whole =
-            Planes::from_fn(|role| parts.place_of(role).map_or_else(Source::default, |index| inputs[index].source()));
-        let whole = whole.with(Role::TensorScale, Source::default());
-        let mut packing = parts.packing;
-        packing.scheme.element = weight.float.unwrap_or(packing.scheme.element);
-        let matrix = |expert: usize| {
-            let share = |all: Source<'a>| all.slice(all.len / parts.experts * expert, all.len / parts.experts);
-            Input {
-                packing,
-                planes: Planes(whole.0.map(share)),
-                tensor_scale: self.tensor_scales[expert % self.tensor_scales.len()],
-                column_scales: self.column_scales.as_ref().map(|all| &all[expert * packing.width..][..packing.width]),
-            }
-        };
-        (0..parts.experts).map(matrix).collect()
     }
 }
 
@@ -140,25 +65,6 @@ pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepDat
         });
     }
     Ok(Work { samples, ..executor.work(step) })
-}
-
-/// The layers of one expert in a bank, from layer `first` on, each as `[out, in]`.
-pub(crate) fn expert_layers<'a>(
-    bank: &'a Operand,
-    cut: Cut,
-    first: usize,
-    download: impl Fn(Source) -> Result<Vec<u8>>,
-    transposer: &'a mut Transposer,
-) -> Result<Vec<Operand<'a>>> {
-    let (all, count, [rows, width]) = (bank.source(), cut.layers.len(), cut.shape);
-    let len = all.len / cut.experts / count;
-    let mut expert = all.slice(first * len, count * len);
-    if cut.is_transposed {
-        expert = Source::of_bytes(transposer.transposed(expert, width, len / rows / width, download)?);
-    }
-    Ok((0..count)
-        .map(|layer| Operand { data: Data::ReadOnly(expert.slice(layer * len, len)), float: bank.float })
-        .collect())
 }
 
 fn run_jobs(

@@ -61,6 +61,15 @@ static void misuse_is_refused(lq_entry weight) {
     WITH(codes.byte_len--, LQ_ERROR_INVALID_ARGUMENT, "needs");
     WITH(codes.data = NULL, LQ_ERROR_INVALID_ARGUMENT, "null");
     WITH(codes.data = weight.data, LQ_ERROR_INVALID_ARGUMENT, "overlaps");
+    WITH(codes.data = &codes, LQ_ERROR_INVALID_ARGUMENT, "overlaps");
+    struct {
+        lq_encoding known;
+        size_t newer;
+    } grown = {good, 0};
+    grown.known.struct_size = sizeof grown;
+    OK(lq_encode(&grown.known, weight.data, &part, 1, &error));
+    grown.newer = 1;
+    FAILS(lq_encode(&grown.known, weight.data, &part, 1, &error), LQ_ERROR_INVALID_ARGUMENT, NULL, "does not know");
     FAILS(lq_encode(NULL, weight.data, &part, 1, &error), LQ_ERROR_INVALID_ARGUMENT, NULL, "null");
     FAILS(lq_encode(&good, NULL, &part, 1, &error), LQ_ERROR_INVALID_ARGUMENT, NULL, "null");
     FAILS(lq_encode_sizes(&good, NULL, &error), LQ_ERROR_INVALID_ARGUMENT, NULL, "null");

@@ -1,5 +1,5 @@
 import pytest
-from small_models import DIFFUSION
+from small_modules import DIFFUSION
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from small_models import quantized_layers
+from small_modules import quantized_layers
 from tensors import relative_error
 
 import loadquant

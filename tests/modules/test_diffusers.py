@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from small_models import DIFFUSION, ERRORS, FLUX, quantized_layers
+from small_modules import DIFFUSION, ERRORS, FLUX, quantized_layers
 from tensors import relative_error
 
 import loadquant

@@ -12,7 +12,7 @@ from unittest import mock
 import kitchen
 import pytest
 import torch
-from small_models import ERRORS, mlp, quantized_layers, reasons, tokens
+from small_modules import ERRORS, mlp, quantized_layers, reasons, tokens
 from tensors import relative_error
 from torch import nn
 

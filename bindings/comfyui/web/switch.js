@@ -61,7 +61,7 @@ function show(node, report) {
 
   const [verdict, ...rest] = report.split("\n\n")[0].split("\n");
   const isNews = (line) =>
-    /^(Diffusion model|Text encoder|Smaller|Faster|Only smaller|Warning|Note: (nothing|the model)|Requantized|No format)/.test(line);
+    /^(Diffusion model|Text encoder|Smaller|Faster|Only smaller|Neither|Warning|Note: (nothing|the model)|Requantized|No format)/.test(line);
   const lines = [verdict, ...rest.filter(isNews)];
   const severity = lines.some((line) => line.startsWith("Warning")) ? "warn" : "info";
   app.extensionManager.toast.add({ severity, summary: "loadquant", detail: lines.join("\n"), life: 12000 });

@@ -8,7 +8,7 @@ use crate::error::Result;
 use crate::matrix::transpose::Transposer;
 use crate::options::Options;
 use crate::run::Meter;
-use crate::run::step::expert_layers;
+use crate::run::operand::expert_layers;
 
 pub(super) fn compare<'a>(
     (file, survey): Surveyed<'a>,

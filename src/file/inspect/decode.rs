@@ -12,7 +12,7 @@ use crate::matrix::workers::{self, Tick};
 use crate::memory::Scratch;
 use crate::options::Options;
 use crate::plan::{Parts, Step};
-use crate::run::step::{Factors, Operand};
+use crate::run::operand::{Factors, Operand};
 use crate::table::TensorInfo;
 
 /// How to read a tensor's values, if it has any and we can.

@@ -72,6 +72,7 @@ fn scale_fault(model: Surveyed, key: &str, readable: &Readable) -> Result<Option
         let is_not_finite = |_, bytes: &[u8]| {
             Ok(match float {
                 Some(float) => !float.read_all(bytes).all(f32::is_finite),
+                // 0xff is the NaN of E8M0 and of E4M3, and 0x7f is E4M3's other one.
                 None => {
                     bytes.contains(&0xff) || (readable.packing.scheme.family != Family::Mx && bytes.contains(&0x7f))
                 }
@@ -131,9 +132,12 @@ fn has_group_scales_under(file: &Checkpoint, layer: &Readable, scale: &TensorInf
 fn is_erased(model: Surveyed, key: &str, layer: &Readable, counts: &Exponents) -> Result<bool> {
     let has_bits = |key, mask: u8| any_piece(model, key, |_, bytes| Ok(bytes.iter().any(|byte| byte & mask != 0)));
     // A zeroed E8M0 byte is 2^-127, so what it multiplies is not zero, but far below any weight.
-    Ok(counts[16..].iter().all(|&count| count == 0)
+    const NEGLIGIBLE_EXPONENTS: usize = 16;
+    // All but the signs of two E2M1 codes. Nearly every E4M3 code has one of these bits too.
+    const MAGNITUDE_BITS: u8 = 0x77;
+    Ok(counts[NEGLIGIBLE_EXPONENTS..].iter().all(|&count| count == 0)
         && match layer.packing.scheme.family {
-            Family::Mx | Family::Nv => has_bits(key, 0x77)?,
+            Family::Mx | Family::Nv => has_bits(key, MAGNITUDE_BITS)?,
             // Encoders give even a layer of zeros some scales.
             Family::Grouped(_) => {
                 !layer.scale_keys().try_fold(true, |all, key| has_bits(key, 0xff).map(|has| all && has))?

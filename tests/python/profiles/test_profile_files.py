@@ -209,3 +209,8 @@ def test_too_few_tokens_is_a_warning(path):
     profile_for(path, model(), changes={f"tokens/{FIRST}": torch.tensor(20)})
     assert not any("too few" in line for line in converted(model(), path)[1].warnings)
     assert loadquant.inspect(path).profile == {"layers": 6, "tokens": len(inputs_for(64))}
+
+
+def test_a_model_beside_its_compiled_twin_shares_its_profile(path):
+    _, report = converted(model() | model("_orig_mod."), profile_for(path, model()))
+    assert report.profile["guided"] == 12

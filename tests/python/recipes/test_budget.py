@@ -43,6 +43,25 @@ def test_if_nothing_fits_the_plan_is_the_smallest():
     assert loadquant.plan(WAN, target="sm_120", budget=smallest.bytes_after).warnings == []
 
 
+@pytest.mark.parametrize(
+    "edit", [{"cast_rest": "bf16"}, {"cast_rest": "f32"}, {"drop": "table"}, {"attach": {"words": "words.txt"}}], ids=str
+)
+def test_a_budget_counts_what_the_recipe_drops_casts_and_attaches(edit, tmp_path):
+    (tmp_path / "words.txt").write_bytes(bytes(100_000))
+    state_dict = {f"blocks.{block}.fc.weight": torch.ones(256, 256, dtype=torch.float16) for block in range(8)}
+    state_dict["table"] = torch.ones(300, 256)
+    options = {"recipe": {"version": 1, "layers": [{"match": "blocks.*"}], **edit}, "target": "sm_120", "folder": tmp_path}
+    untouched = sum(tensor.nbytes for tensor in state_dict.values())
+    assert loadquant.plan(state_dict, budget=untouched, **options).converted == 0
+    for budget in (untouched - 1, 1_000_000, 800_000):
+        report = loadquant.plan(state_dict, budget=budget, **options)
+        assert report.bytes_after <= budget and report.converted > 0
+        # It has lowered no more than it must: that very size gives the same plan.
+        assert chosen(loadquant.plan(state_dict, budget=report.bytes_after, **options)) == chosen(report)
+    smallest = loadquant.plan(state_dict, budget=1, **options)
+    assert f"({smallest.bytes_after} bytes)" in smallest.warnings[0]
+
+
 def test_a_budget_counts_layers_that_must_go_back_to_bf16():
     state_dict, metadata = {f"blocks.{block}.fc.weight": torch.ones(256, 256) for block in range(8)}, {}
     options = {"recipe": "all-linear", "target": "sm_120", "metadata": metadata}
@@ -167,6 +186,7 @@ def test_a_token_table_goes_to_int8_before_any_layer_goes_below(model):
         ({"loadable": ["int8", "nvfp4"]}, "int8"),
         ({"format": "nvfp4", "loadable": NEWEST}, "int8-convrot"),
         ({"recipe": "llama"}, "int8-convrot"),
+        ({"measured": {"int8": {"speed": 2, "error": 0.01}}}, "int8"),
         ({"format": "nvfp4"}, None),
         ({"loadable": ["fp8", "nvfp4"]}, None),
         ({"loadable": "comfyui-0.29"}, None),

@@ -83,3 +83,8 @@ def test_a_recipe_cannot_drop_what_a_layer_needs():
     with pytest.raises(loadquant.LoadquantError, match=r"a\.pre_quant_scale.*drops"):
         loadquant.quantize_state_dict(state, recipe=recipe, target="none")
     assert list(state) == ["a.weight", "a.pre_quant_scale"]
+
+
+def test_a_bad_pattern_names_its_recipe(tmp_path):
+    message = error_message(recipe=saved('{"version": 1, "layers": [{"match": "a{"}]}', tmp_path))
+    assert "recipe mine" in message and "'a{'" in message

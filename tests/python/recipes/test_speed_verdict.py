@@ -102,3 +102,23 @@ def test_the_legacy_flag_for_full_precision_stays_only_with_fp8(format, keeps_fl
     assert kitchen.marker(state, "fc").get("full_precision_matrix_mult", False) == keeps_flag
     assert report.speed == ("only-smaller" if keeps_flag else "faster")
     assert any("full-precision" in note for note in report.notes) == keeps_flag
+
+
+@pytest.mark.parametrize(
+    ("target", "verdict"), [("sm_120", "Faster: sm_120 multiplies"), ("sm_86", "Neither smaller nor faster, on sm_86.")]
+)
+def test_a_model_that_grows_is_not_called_smaller(target, verdict):
+    state = {"fc.weight": random_weight(256, 256)}
+    loadquant.quantize_state_dict(state, recipe="all-linear", format="nvfp4")
+    report = loadquant.plan(state, recipe="all-linear", format="mxfp8", requantize=True, target=target)
+    assert report.bytes_after > report.bytes_before and str(report).splitlines()[1].startswith(verdict)
+
+
+def test_requantize_is_advised_for_just_the_layers_that_it_would_convert():
+    state = {f"{name}.weight": random_weight(256, 256) for name in ("blocks.0.fc", "blocks.1.fc", "head")}
+    loadquant.quantize_state_dict(state, recipe="all-linear", format="fp8")
+    options = {"recipe": {"version": 1, "layers": [{"match": "blocks.*"}]}, "exclude": "blocks.1", "format": "int8"}
+    report = loadquant.plan(state, **options)
+    advised = {name for name, row in decisions(report).items() if "requantize" in row["reason"]}
+    assert advised == set(chosen(loadquant.plan(state, requantize=True, **options))) == {"blocks.0.fc.weight"}
+    assert [kept["layers"] for kept in report.kept_quantized] == [1]

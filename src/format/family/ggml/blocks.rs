@@ -6,7 +6,7 @@ use super::types::{BitPlane, BlockType, Levels};
 use crate::format::element::{E4M3, power_of_two};
 
 /// The values in the largest block.
-pub(crate) const MOST_VALUES: usize = 256;
+pub(crate) const LARGEST_BLOCK: usize = 256;
 
 impl BlockType {
     /// The step and the offset of the value at `index`.

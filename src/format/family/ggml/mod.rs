@@ -9,7 +9,7 @@ use safetensors::Dtype;
 use super::{Codec, Rows};
 use crate::format::element::HALF;
 use crate::format::{Element, Encoding, Guide, Plane, Planes, Role};
-pub(crate) use blocks::MOST_VALUES;
+pub(crate) use blocks::LARGEST_BLOCK;
 use search::{Equal, Line};
 use types::with_constant_type;
 pub(crate) use types::{BlockSize, BlockType};
@@ -72,7 +72,7 @@ impl BlockType {
     /// It is inlined, so that a back end can compile it for wider vectors. Only NVFP4 has a tensor scale other than 1.
     #[inline(always)]
     pub fn decode_blocks(self, blocks: &[u8], tensor_scale: f32, values: &mut [f32]) {
-        let mut levels = [0; MOST_VALUES];
+        let mut levels = [0; LARGEST_BLOCK];
         with_constant_type!(self, block_type => {
             let (size, run) = (block_type.size(), block_type.row().run);
             for (block, values) in blocks.chunks_exact(size.bytes).zip(values.chunks_exact_mut(size.values)) {

@@ -70,7 +70,7 @@ pub(crate) struct Line<L> {
 impl<L: Lanes> Line<L> {
     #[inline(always)]
     pub fn new(step: L, offset: L) -> Self {
-        Self { step, offset, inverse: step.inverse() }
+        Self { step, offset, inverse: step.inverse_or_zero() }
     }
 
     #[inline(always)]
@@ -143,12 +143,14 @@ fn refit_units<L: Lanes>(block_type: BlockType, values: &[L], weights: impl Weig
         (ae, be) = (ae + steps * products, be + b * misses);
     }
     // The ridge settles the case in which either unit could do all the work.
-    let share = ab * bb.inverse() * L::of(0.999);
-    let new_step =
-        (step_unit + (ae - share * be) * (aa - share * ab).inverse()).max(zero).min(L::of(HALF.largest)).nearest_f16();
+    let share = ab * bb.inverse_or_zero() * L::of(0.999);
+    let new_step = (step_unit + (ae - share * be) * (aa - share * ab).inverse_or_zero())
+        .max(zero)
+        .min(L::of(HALF.largest))
+        .nearest_f16();
     let more_step = new_step - step_unit;
     let new_offset =
-        (offset_unit + (ab * more_step - be) * bb.inverse()).max(zero).min(L::of(HALF.largest)).nearest_f16();
+        (offset_unit + (ab * more_step - be) * bb.inverse_or_zero()).max(zero).min(L::of(HALF.largest)).nearest_f16();
     let more_offset = new_offset - offset_unit;
     // Rounding to F16 may have undone the gain.
     let cost = more_step * (aa * more_step - ab * more_offset) + more_offset * (bb * more_offset - ab * more_step);
@@ -189,7 +191,7 @@ fn q4_0_step<L: Lanes, W: Weights<L>>(search: bool, values: &[L], weights: W) ->
     let (mut best, mut most_explained) = (greatest / L::of(range.0), zero);
     let count = if W::ARE_EQUAL { Q4_0_TOPS_UNWEIGHTED } else { Q4_0_TOPS.len() };
     for tops in Q4_0_TOPS[..if search { count } else { 0 }].as_chunks::<3>().0 {
-        let (mut inverses, mut products, mut squares) = ([greatest.inverse(); 3], [zero; 3], [zero; 3]);
+        let (mut inverses, mut products, mut squares) = ([greatest.inverse_or_zero(); 3], [zero; 3], [zero; 3]);
         for i in 0..3 {
             inverses[i] = inverses[i] * L::of(-tops[i]);
         }
@@ -201,7 +203,7 @@ fn q4_0_step<L: Lanes, W: Weights<L>>(search: bool, values: &[L], weights: W) ->
             }
         }
         for i in 0..3 {
-            let step = products[i] * squares[i].inverse();
+            let step = products[i] * squares[i].inverse_or_zero();
             let explained = step * products[i];
             (best, most_explained) = (most_explained.if_less(explained, step, best), most_explained.max(explained));
         }
@@ -241,7 +243,7 @@ fn q6_k_scales<L: Lanes, W: Weights<L>>(search: bool, values: &[L], weights: W, 
     let unit = (largest / L::of(if search { 122.0 } else { 127.0 })).f16_above();
     scales.units[0] = unit;
     for (number, (run, best)) in runs.iter().zip(&mut scales.multiples).enumerate() {
-        let first = (steps[number] * unit.inverse()).round_within(-127.0, 127.0);
+        let first = (steps[number] * unit.inverse_or_zero()).round_within(-127.0, 127.0);
         let (outwards, mut least) = (steps[number].if_less(zero, L::of(-1.0), L::of(1.0)), L::of(f32::MAX));
         *best = first;
         for nudges in Q6_K_NUDGES[..if search { Q6_K_NUDGES.len() } else { 0 }].as_chunks::<3>().0 {
@@ -256,13 +258,13 @@ fn q6_k_scales<L: Lanes, W: Weights<L>>(search: bool, values: &[L], weights: W, 
         }
         if search && !W::ARE_EQUAL {
             // A heavy column with a small level may be worth a very different step.
-            let (inverse, mut products, mut squares) = ((unit * *best).inverse(), zero, zero);
+            let (inverse, mut products, mut squares) = ((unit * *best).inverse_or_zero(), zero, zero);
             for (index, &value) in (16 * number..).zip(run) {
                 let level = trial_level(value, inverse, range);
                 let weighted = weights.times(index, level);
                 (products, squares) = (weighted.mul_add(value, products), weighted.mul_add(level, squares));
             }
-            let multiple = (products * (squares * unit).inverse()).round_within(-127.0, 127.0);
+            let multiple = (products * (squares * unit).inverse_or_zero()).round_within(-127.0, 127.0);
             let [error] = errors(run, weights.skip(16 * number), &[Line::new(unit * multiple, zero)], range);
             *best = error.if_less(least, multiple, *best);
         }
@@ -309,8 +311,9 @@ fn scales_with_offsets<L: Lanes>(
         for (i, (step_side, offset_side)) in
             [(-side, -side), (-side, side), (side, -side), (side, side)].into_iter().enumerate()
         {
-            let steps = fit.step.mul_add(step_unit.inverse(), L::of(step_side)).round_within(0.0, LARGEST_MULTIPLE);
-            let offsets = fit.offset_for(step_unit * steps).mul_add(offset_unit.inverse(), L::of(offset_side));
+            let steps =
+                fit.step.mul_add(step_unit.inverse_or_zero(), L::of(step_side)).round_within(0.0, LARGEST_MULTIPLE);
+            let offsets = fit.offset_for(step_unit * steps).mul_add(offset_unit.inverse_or_zero(), L::of(offset_side));
             multiples[i] = [steps, offsets.round_within(0.0, LARGEST_MULTIPLE)];
             lines[i] = Line::new(step_unit * steps, offset_unit * multiples[i][1]);
         }
@@ -342,7 +345,7 @@ fn fit_run<L: Lanes>(search: bool, top: f32, values: &[L; 32], weights: impl Wei
         // Levels count from that of the mean, or one heavy column would leave the sums no precision for the others.
         let (mut inverses, mut shifts, mut middles) = ([zero; 3], [zero; 3], [zero; 3]);
         for i in 0..3 {
-            inverses[i] = L::of(top + below + OVERHANGS[i]) * (high - low).inverse();
+            inverses[i] = L::of(top + below + OVERHANGS[i]) * (high - low).inverse_or_zero();
             shifts[i] = (mean_value - low) * inverses[i] - L::of(below);
             middles[i] = shifts[i].round_within(0.0, top) + L::of(ROUNDER);
         }
@@ -362,7 +365,7 @@ fn fit_run<L: Lanes>(search: bool, top: f32, values: &[L; 32], weights: impl Wei
             let from_middle = levels[i] / weight;
             let (mean_level, spread) =
                 (middles[i] - L::of(ROUNDER) + from_middle, squares[i] - levels[i] * from_middle);
-            let step = products[i] * spread.inverse();
+            let step = products[i] * spread.inverse_or_zero();
             // Levels that are all but equal say nothing of the step, and a negative offset cannot be stored.
             let explained = spread.if_less(squares[i] * L::of(1e-4), zero, step * products[i]);
             let explained = (step * mean_level).if_less(mean_value - step * L::of(0.25), zero, explained);
