@@ -65,6 +65,20 @@ def test_it_is_offloaded(flux, tmp_path, way):
     assert torch.equal(FLUX.run(flux), expected) and torch.equal(FLUX.run(flux), expected)
 
 
+def test_a_model_that_is_offloaded_first_is_refused(folders, tmp_path):
+    model, cpu = FLUX.load(folders["flux"]), torch.device("cpu")
+    model.enable_group_offload(cpu, cpu, "leaf_level", offload_to_disk_path=str(tmp_path))
+    with pytest.raises(LoadquantError, match="before offloading"):
+        loadquant.quantize_model(model, format="int8")
+
+
+def test_a_single_file_is_converted_as_a_folder_is(flux, folders):
+    [path] = folders["flux"].glob("*.safetensors")
+    config = flux.hf_quantizer.quantization_config
+    model = FLUX.kind.from_single_file(str(path), config=str(folders["flux"]), quantization_config=config)
+    assert torch.equal(FLUX.run(model), FLUX.run(flux))
+
+
 def add_lora(model, **more):
     torch.manual_seed(2)
     model.add_adapter(
@@ -152,6 +166,7 @@ def test_parts_of_a_pipeline(pipeline_folder):
     assert "to fp8" in str(each.transformer.loadquant_report) and "to w4a8" in str(each.text_encoder_2.loadquant_report)
 
 
-def test_a_load_that_converts_nothing_says_why(folders):
+def test_a_load_that_converts_nothing_says_why_and_is_saved_as_a_float_model(folders, tmp_path):
     with pytest.warns(UserWarning, match="FluxTransformer2DModel.*\n?.*nothing is converted"):
-        FLUX.load(folders["flux"], quantization_config=LoadquantConfig(target="none"))
+        FLUX.load(folders["flux"], quantization_config=LoadquantConfig(target="none")).save_pretrained(tmp_path)
+    assert FLUX.load(tmp_path, quantization_config=LoadquantConfig("int8")).loadquant_report.converted >= 20

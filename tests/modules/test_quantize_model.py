@@ -9,9 +9,11 @@ import sys
 import weakref
 from unittest import mock
 
+import accelerate
 import kitchen
 import pytest
 import torch
+from safetensors.torch import save
 from small_modules import ERRORS, mlp, quantized_layers, reasons, tokens
 from tensors import relative_error
 from torch import nn
@@ -50,6 +52,34 @@ def test_the_route_of_a_card_that_rounds_the_input_too(format, monkeypatch):
     monkeypatch.setattr(torch.nn.functional, "scaled_mm", mock.Mock(side_effect=RuntimeError))
     assert decoded < relative_error(layer(inputs).detach(), expected) < 1.5 * ERRORS[format]
     assert torch.equal(layer(0 * inputs)[0, 0], layer.bias)
+
+
+def test_a_layer_that_the_recipe_keeps_from_fp8_inputs_gets_none(monkeypatch):
+    model = quantized("fp8", recipe={"version": 1, "layers": [{"match": "*"}], "fp8_full_precision": "*"})
+    expected = model(tokens())
+    monkeypatch.setattr(_product, "is_native", lambda *_: True)
+    assert torch.equal(model(tokens()), expected)
+
+
+@pytest.mark.parametrize("format", ERRORS)
+def test_large_inputs_do_not_overflow_f16(format):
+    layer, inputs = nn.Linear(2048, 64).half(), 1000 * tokens(2048).half()
+    expected = layer(inputs).detach()
+    loadquant.quantize_model(layer, format=format, target="none")
+    assert relative_error(layer(inputs).detach(), expected) < ERRORS[format]
+
+
+def test_an_input_with_the_dtype_of_the_parameters_is_refused():
+    model = quantized()
+    with pytest.raises(LoadquantError, match=r"0\.weight: its input is torch\.int8"):
+        model(tokens().to(model[0].packed.dtype))
+
+
+def test_a_hooked_layer_multiplies_with_the_kernel():
+    model = mlp()
+    accelerate.hooks.add_hook_to_module(model[0], accelerate.hooks.ModelHook())
+    loadquant.quantize_model(model, format="int8-convrot")
+    assert torch.equal(model(tokens()), quantized()(tokens()))
 
 
 def test_the_tree_says_what_is_a_linear_layer():
@@ -136,7 +166,7 @@ def test_auto_and_budgets_ask_the_machine(tmp_path, monkeypatch):
     assert formats() == {None} and formats(budget=300_000) == {"int8-convrot"} and formats(budget=155_000) == {"w4a8"}
     record_timings(fp8=1.6)
     assert formats() == {"fp8"} and formats(target="sm_120") == {"mxfp8"}
-    with pytest.raises(LoadquantError, match="int8 does not work on cpu: it is made up"):
+    with pytest.raises(LoadquantError, match="int8 does not work on cpu: it is made up.*delete .*timings-"):
         formats(format="INT8")
 
 
@@ -195,6 +225,16 @@ def test_code_that_reads_a_weight_gets_its_values():
         assert loadquant.quantize_model(layer, format="int8").converted == 2
         assert 0 < relative_error(layer(tokens()), expected) < 0.01
     assert type(torch.cat([layer.linear1.weight.data] * 2)) is torch.Tensor
+
+
+def test_a_weight_is_copied_and_saved_as_its_values():
+    weight = quantized()[0].weight
+    values = weight.clone()
+    for same in [copy.deepcopy(weight), pickle.loads(pickle.dumps(weight)), torch.tensor(weight.tolist())]:
+        assert type(same) is torch.Tensor and torch.equal(same, values)
+    assert (weight.detach().numpy() == values.numpy()).all() and not weight.numpy().flags.writeable
+    with pytest.raises(LoadquantError, match=r"0\.weight.*clone"):
+        save({"weight": weight})
 
 
 def test_gradients_pass_through():

@@ -5,6 +5,7 @@ import pydoc_data.topics
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import peft
 import pytest
@@ -122,6 +123,49 @@ def test_it_is_saved_and_loaded_again(llama, tmp_path, format):
         assert torch.equal(AutoModel.from_pretrained(tmp_path / "again")(IDS)[0], later.model(IDS)[0])
 
 
+def test_a_weight_that_the_file_has_joined_is_saved_with_one_part_quantized(tmp_path):
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "num_attention_heads": 4}
+    transformers.NomicBertModel(transformers.NomicBertConfig(**sizes, vocab_size=64)).save_pretrained(tmp_path / "a")
+    model = AutoModel.from_pretrained(tmp_path / "a", quantization_config=LoadquantConfig("int8", exclude="*.k_proj"))
+    assert [name[-6:] for name in quantized_layers(model) if "attn" in name] == ["q_proj", "v_proj", "o_proj"]
+    model.save_pretrained(tmp_path / "b")
+    assert torch.equal(AutoModel.from_pretrained(tmp_path / "b")(IDS)[0], model(IDS)[0])
+
+
+def test_a_layer_that_the_model_keeps_in_float32_computes_so_after_loading(tmp_path):
+    config = transformers.T5Config(vocab_size=64, d_model=256, d_kv=64, d_ff=512, num_layers=1, num_heads=4)
+    transformers.T5EncoderModel(config).save_pretrained(tmp_path / "a")
+    model = transformers.T5EncoderModel.from_pretrained(tmp_path / "a", dtype=torch.float16)
+    loadquant.quantize_model(model, format="int8", recipe="all-linear", target="none")
+    model.save_pretrained(tmp_path / "b")
+    again = transformers.T5EncoderModel.from_pretrained(tmp_path / "b", dtype=torch.float16)
+    assert again.encoder.block[0].layer[1].DenseReluDense.wo.weight_dtype == torch.float32
+    assert torch.equal(again(IDS)[0], model(IDS)[0])
+
+
+def test_a_model_with_nothing_converted_is_saved_as_a_float_one(llama, tmp_path):
+    with pytest.warns(UserWarning, match="nothing is converted"):
+        load(llama, "auto", target="none").half().save_pretrained(tmp_path)
+    assert load(tmp_path).loadquant_report.converted == 14
+
+
+def test_the_config_of_another_model_is_refused(llama):
+    with pytest.raises(LoadquantError, match="make a LoadquantConfig"):
+        AutoModelForCausalLM.from_pretrained(llama, quantization_config=load(llama).config.quantization_config)
+
+
+def test_any_error_of_a_layer_reaches_the_caller(llama, monkeypatch):
+    monkeypatch.setattr("loadquant._layout.allocate", mock.Mock(side_effect=MemoryError("made up")))
+    with pytest.raises(MemoryError, match="made up"):
+        load(llama, target="none")
+
+
+def test_an_old_transformers_gives_the_command(llama, monkeypatch):
+    monkeypatch.setattr("loadquant._for_transformers.transformers.__version__", "4.57.1")
+    with pytest.raises(LoadquantError, match="pip install --upgrade transformers"):
+        load(llama)
+
+
 def test_a_saved_model_does_not_load_without_loadquant(llama, tmp_path):
     load(llama).save_pretrained(tmp_path)
     script = "import sys, transformers; transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])"
@@ -173,6 +217,15 @@ def test_a_lora_trains_and_is_not_merged(llama):
     assert model.base_model.model.model.layers[0].self_attn.q_proj.lora_B["default"].weight.any()
     with pytest.raises(LoadquantError, match=r"q_proj\.weight: it is quantized"):
         model.merge_and_unload()
+
+
+def test_a_layer_that_peft_trains_whole_stays_or_is_refused(llama):
+    config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["down_proj"])
+    with pytest.raises(LoadquantError, match=r"down_proj\.weight: it is quantized, so it cannot be trained"):
+        peft.get_peft_model(load(llama), config)
+    model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(llama), config)
+    assert loadquant.quantize_model(model, format="int8", recipe="all-linear").converted == 12
+    assert not any("down_proj" in name for name in quantized_layers(model))
 
 
 @pytest.mark.parametrize("library", ["transformers", "diffusers"])

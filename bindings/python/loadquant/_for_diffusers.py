@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from diffusers.configuration_utils import FrozenDict
 from diffusers.quantizers import auto
 from diffusers.quantizers.base import DiffusersQuantizer
 from diffusers.quantizers.pipe_quant_config import PipelineQuantizationConfig
@@ -23,13 +24,21 @@ def register(config_class: type) -> None:
 class Quantizer(Loading, DiffusersQuantizer):
     use_keep_in_fp32_modules = True
 
+    def __init__(self, quantization_config: Any, **given: Any) -> None:
+        # `from_single_file` does not say, and the default is that the file is quantized.
+        given.setdefault("pre_quantized", quantization_config.saved is not None)
+        super().__init__(quantization_config, **given)  # type: ignore[no-untyped-call]
+
     def _process_model_before_weight_loading(self, model: Any, keep_in_fp32_modules: Any = None, **_: Any) -> None:
-        in_float32 = set(keep_in_fp32_modules or ())
-        keys = (key for key in model.state_dict() if in_float32.intersection(key.split(".")))
-        self.begin(model, dict.fromkeys(keys, "the model keeps it in float32"))
+        names = set(keep_in_fp32_modules or ())
+        self.begin(model, {key for key in model.state_dict() if names.intersection(key.split("."))})
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         self.end(model)
+
+    def remove_quantization_config(self, model: Any) -> None:
+        model._internal_dict = FrozenDict({key: it for key, it in model.config.items() if key != "quantization_config"})
+        model.is_quantized = False
 
     def update_missing_keys(self, model: Any, missing_keys: list[str], prefix: str) -> list[str]:
         for key in missing_keys:

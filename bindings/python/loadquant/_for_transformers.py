@@ -6,12 +6,12 @@ import re
 from typing import Any
 
 import torch
-from transformers.core_model_loading import ConversionOps
+import transformers
 from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ._errors import LoadquantError
+from ._errors import ErrorCode, LoadquantError
 from ._linear import QuantizedLinear
 from ._loading import Loading, lacking, saved_layer
 from ._saved import METHOD
@@ -29,13 +29,13 @@ class Quantizer(Loading, HfQuantizer):
     failure: Exception | None = None
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        # The skeleton's weights are not tied yet.
+        if int(transformers.__version__.partition(".")[0]) < 5:
+            cause = f"LoadquantConfig needs transformers 5, not {transformers.__version__}"
+            raise LoadquantError(f"{cause}: pip install --upgrade transformers", ErrorCode.UNSUPPORTED)
+        patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(model.dtype)]
+        in_float32 = {key for key in model.state_dict() if any(re.search(pattern, key) for pattern in patterns)}
         ties = model.all_tied_weights_keys
-        held = dict.fromkeys([*ties, *ties.values()], "it is tied to another weight")
-        for pattern in model._get_dtype_plan(model.dtype):
-            keys = (key for key in model.state_dict() if re.search(pattern.replace("*", ".*"), key))
-            held.update(dict.fromkeys(keys, "the model keeps it in float32"))
-        self.begin(model, held)
+        self.begin(model, in_float32, [*ties, *ties.values()])
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         if self.failure is not None:
@@ -53,7 +53,7 @@ class Quantizer(Loading, HfQuantizer):
             return self.conversion.bytes_per_value(param_name)
         return param.element_size()
 
-    def get_quantize_ops(self) -> ConversionOps:
+    def get_quantize_ops(self) -> _Convert:
         return _Convert(self)
 
     def is_serializable(self) -> bool:
@@ -64,7 +64,9 @@ def _was_loaded(layer: QuantizedLinear) -> bool:
     return bool(layer.packed.is_meta or getattr(layer.packed, "_is_hf_initialized", False))
 
 
-class _Convert(ConversionOps):
+class _Convert:
+    """It acts as one of the `ConversionOps`. transformers 4 lacks that class, and must not break diffusers' loads."""
+
     def __init__(self, quantizer: Quantizer) -> None:
         self.quantizer = quantizer
 
@@ -76,7 +78,7 @@ class _Convert(ConversionOps):
                 try:
                     if self.quantizer.failure is None:
                         conversion.convert(key, value[0] if isinstance(value, list) else value)
-                except LoadquantError as failure:
+                except Exception as failure:
                     self.quantizer.failure = failure
                 given["missing_keys"].discard(key)
             else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -33,12 +34,19 @@ class QuantizedLinear(torch.nn.Linear):
         del linear.weight
         linear.__class__ = cls
         vars(linear).update(key=key, layout=layout, weight_dtype=dtype)
+        # accelerate's hooks keep the method that they wrap.
+        for name, value in list(vars(linear).items()):
+            if getattr(value, "__func__", None) is torch.nn.Linear.forward:
+                vars(linear)[name] = MethodType(cls.forward, linear)
         linear.packed = torch.nn.Parameter(packed, requires_grad=False)
         vars(linear.packed)["_is_hf_initialized"] = not packed.is_meta
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if input.shape[-1] != self.in_features:
             cause = f"its input is {input.shape[-1]} wide, not {self.in_features}"
+            raise tensor_error(self.key, cause, ErrorCode.INVALID_ARGUMENT)
+        if not input.is_floating_point():
+            cause = f"its input is {input.dtype}; the layer computes in the dtype of `weight`, not of `packed`"
             raise tensor_error(self.key, cause, ErrorCode.INVALID_ARGUMENT)
         if not input.is_meta and torch.is_autocast_enabled(input.device.type):
             input = input.to(torch.get_autocast_dtype(input.device.type))
@@ -65,6 +73,11 @@ class QuantizedLinear(torch.nn.Linear):
             self.check_layout(value)
         else:
             raise refusal(self.key)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        if requires_grad:  # As PEFT asks of its `modules_to_save`.
+            raise tensor_error(self.key, "it is quantized, so it cannot be trained; `exclude` it, or give it a LoRA")
+        return super().requires_grad_(False)
 
     def check_layout(self, stored: torch.Tensor) -> None:
         # diffusers may have cast it to floats.

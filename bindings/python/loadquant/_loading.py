@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
@@ -19,21 +19,26 @@ class Loading:
 
     quantization_config: Any
     pre_quantized: bool
+    remove_quantization_config: Callable[[Any], None]
     conversion: Conversion | None = None
 
     def validate_environment(self, *_: object, device_map: object = None, **__: object) -> None:
         if isinstance(device_map, Mapping) and "disk" in device_map.values():
             raise LoadquantError("a device_map with the disk cannot be quantized; set a budget", ErrorCode.UNSUPPORTED)
 
-    def begin(self, model: torch.nn.Module, held: Mapping[str, str]) -> None:
+    def begin(self, model: torch.nn.Module, in_float32: Collection[str], tied: Collection[str] = ()) -> None:
+        """`in_float32` and `tied` are keys of weights. A skeleton shows neither."""
         config = self.quantization_config
-        if not self.pre_quantized:
-            held = {**held, **(config.options.get("held") or {})}
-            self.conversion = Conversion(model, {**config.options, "held": held})
-        elif config.saved is None:
+        if self.pre_quantized and config.saved is None:
             raise LoadquantError("give LoadquantConfig to from_pretrained as quantization_config, not inside a config")
-        else:
-            _saved.rebuild(model, config.saved)
+        if not self.pre_quantized and config.saved is not None:
+            raise LoadquantError("this quantization_config describes another model's layers; make a LoadquantConfig")
+        if self.pre_quantized:
+            _saved.rebuild(model, config.saved, in_float32)
+            return
+        held = dict.fromkeys(tied, "it is tied to another weight")
+        held |= dict.fromkeys(in_float32, "the model keeps it in float32")
+        self.conversion = Conversion(model, {**config.options, "held": held | dict(config.options.get("held") or {})})
 
     def awaits(self, key: str) -> bool:
         return self.conversion is not None and self.conversion.awaits(key)
@@ -44,6 +49,8 @@ class Loading:
             return
         conversion.check_profile()
         model.loadquant_report = report = conversion.finish()
+        if not report.converted:
+            self.remove_quantization_config(model)  # It is saved as the float model that it is.
         # Nobody is handed the report, so what it would have them know is said.
         if report.warnings or not report.converted:
             warnings.warn(f"{type(model).__name__}: " + str(report).partition("\n\n")[0], stacklevel=2)

@@ -91,10 +91,12 @@ class Conversion:
             options["measured"] = {}
             return
         device = _machine.compute_device(weight.device for weight in weights)
-        timings = _machine.timings([*sorted(fixed), *candidates], device, max(weights, key=torch.numel).dtype)
+        dtype = max(weights, key=torch.numel).dtype
+        timings = _machine.timings([*sorted(fixed), *candidates], device, dtype)
         for format in fixed:
             if failure := timings[format].get("failure"):
-                raise LoadquantError(f"{format} does not work on {device}: {failure}", ErrorCode.UNSUPPORTED)
+                again = f"To test it again, delete {_machine.record_path(device, dtype)}"
+                raise LoadquantError(f"{format} does not work on {device}: {failure}. {again}", ErrorCode.UNSUPPORTED)
         options["measured"] = {format: timing for format, timing in timings.items() if "failure" not in timing}
 
     def awaits(self, key: str) -> bool:

@@ -7,10 +7,12 @@ from collections.abc import Hashable, Mapping
 
 import torch
 
+from ._errors import ErrorCode, LoadquantError
 from ._linear import QuantizedLinear
 
 # torch.compile and PEFT add these to a name.
 _WRAPPERS = {"_orig_mod", "base_layer"}
+_TRAINED_COPIES = {"modules_to_save", "original_module"}
 
 
 def plain_name(name: str) -> str:
@@ -24,6 +26,7 @@ def is_encodable(device: torch.device) -> bool:
 
 class ModuleTree:
     def __init__(self, model: torch.nn.Module, held: Mapping[str, str]) -> None:
+        _refuse_offloaded_groups(model)
         self.model = model
         self.linears: dict[str, torch.nn.Linear] = {}
         self.held = dict(held)
@@ -38,6 +41,8 @@ class ModuleTree:
                 self.held[key] = f"it is a {type(tensor).__name__}, not a plain, dense parameter"
             elif owners[_identity(tensor)] > 1:
                 self.held[key] = "it is tied to another weight"
+            elif _TRAINED_COPIES.intersection(key.split(".")):
+                self.held[key] = "PEFT trains a copy of it"
             elif key not in self.held:
                 self.linears[key] = module
 
@@ -59,6 +64,15 @@ class ModuleTree:
                 for own, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
                     tensors[f"{plain_name(name) or type(module).__name__.lower()}.{own}"] = module, tensor
         return tensors
+
+
+def _refuse_offloaded_groups(model: torch.nn.Module) -> None:
+    """diffusers keeps the weights of such a group elsewhere, and may leave noise in their place."""
+    for name, module in model.named_modules():
+        hooks = getattr(module, "_diffusers_hook", None)
+        if hooks is not None and hooks.get_hook("group_offloading") is not None:
+            cause = "it is offloaded in groups; quantize a model before offloading it"
+            raise LoadquantError(f"{name or type(module).__name__}: {cause}", ErrorCode.UNSUPPORTED)
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:

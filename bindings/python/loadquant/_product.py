@@ -23,15 +23,22 @@ def linear(inputs: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None
     if inputs.numel() == 0:  # An expert that got no token.
         return inputs.new_empty(shape)
     rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
-    if layout.format in _INPUT_TOPS and is_native(layout, inputs.device):
+    if layout.format == "convrot_w4a4" and rows.dtype == torch.float16 and not rows.is_cuda:
+        rows = rows.float()  # Its portable product overflows F16 before it applies the weight's scale.
+    weight = layout.wrap(packed, rows.dtype)
+    if layout.format in _INPUT_TOPS and not layout.is_full_precision and is_native(layout, inputs.device):
         rows = _quantized(rows, layout)
-    product = torch.nn.functional.linear(rows, layout.wrap(packed, inputs.dtype), bias)
+    product = torch.nn.functional.linear(rows, weight, bias)
     return product.to(inputs.dtype).reshape(shape).contiguous()
 
 
 def is_native(layout: Layout, device: torch.device) -> bool:
     """Elsewhere the weight is decoded for each product, and rounding the input would only add error."""
-    return device.type == "cuda" and bool(kitchen.get_layout_class(layout.class_name).supports_fast_matmul())
+    kind = kitchen.get_layout_class(layout.class_name)
+    if device.type != "cuda" or not kind.supports_fast_matmul():
+        return False
+    # comfy-kitchen has asked only the first card.
+    return bool(torch.cuda.get_device_capability(device) >= (kind.MIN_SM_VERSION or (0, 0)))
 
 
 def _quantized(rows: torch.Tensor, layout: Layout) -> Any:

@@ -6,7 +6,7 @@ A write to a decoded copy would be lost without a word, and with it a fused LoRA
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -18,7 +18,8 @@ def refusal(key: str) -> LoadquantError:
     return tensor_error(
         key,
         "it is quantized, so it cannot be changed: rounding again would lose most of a small change. "
-        "Leave a LoRA unfused, or fuse it before quantize_model",
+        "Leave a LoRA unfused, or fuse and unload it before quantize_model. "
+        "A fuse that stops here may have changed float layers: undo it with unfuse_lora or unmerge_adapter",
     )
 
 
@@ -38,6 +39,24 @@ class ReadOnlyWeight(torch.Tensor):
 
     def __repr__(self, *, tensor_contents: object = None) -> str:
         return f"ReadOnlyWeight({self.key}, {tuple(self.shape)}, {self.dtype})"
+
+    # These four do not go through the dispatcher.
+    def numpy(self, *, force: bool = False) -> Any:
+        values = self.decode().numpy(force=force)
+        values.flags.writeable = False
+        return values
+
+    def tolist(self) -> Any:
+        return self.decode().tolist()
+
+    def __deepcopy__(self, memo: object) -> torch.Tensor:
+        return self.decode().clone()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.decode().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def untyped_storage(self) -> NoReturn:
+        raise tensor_error(self.key, "it is quantized, and has no memory of its own; .clone() gives its values")
 
     @property
     def data(self) -> torch.Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -31,6 +31,8 @@ def declare(module: Any) -> None:
         return
     if _is_instance(module, "transformers", "PreTrainedModel"):
         module.config.quantization_config = config_of(module)
+        # Saving would join weights that the source file had as one, and quantized ones cannot be joined.
+        module._weight_conversions = []
     elif _is_instance(module, "diffusers", "ModelMixin"):
         module.register_to_config(quantization_config=config_of(module))
     else:
@@ -42,7 +44,7 @@ def _is_instance(module: object, package: str, name: str) -> bool:
     return package in sys.modules and isinstance(module, getattr(sys.modules[package], name))
 
 
-def rebuild(model: torch.nn.Module, config: Mapping[str, Any]) -> None:
+def rebuild(model: torch.nn.Module, config: Mapping[str, Any], in_float32: Collection[str]) -> None:
     """Gives a skeleton the quantized layers that were saved."""
     modules = dict(model.named_modules())
     # transformers loads a model with a head and one without from each other's files.
@@ -57,5 +59,7 @@ def rebuild(model: torch.nn.Module, config: Mapping[str, Any]) -> None:
             if type(linear) is not torch.nn.Linear or tuple(linear.weight.shape) != layout.shape:
                 cause = f"the config has a linear layer of the shape {list(layout.shape)}, and the model has {linear}"
                 raise LoadquantError(f"{name}: {cause}", ErrorCode.INVALID_FILE, f"{name}.weight")
+            if f"{name}.weight" in in_float32:
+                linear.float()  # T5 casts a layer's input to the dtype of its weight, and overflows in F16.
             packed = torch.empty(layout.byte_len, dtype=torch.int8, device="meta")
             QuantizedLinear.become(linear, f"{name}.weight", group["layout"], packed)

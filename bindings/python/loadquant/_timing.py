@@ -8,11 +8,12 @@ import os
 import re
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock  # torch requires it.
 
 from ._api import quantize_state_dict
 from ._reports import Timing
@@ -28,8 +29,9 @@ BATCH_SECONDS = 0.005
 SECONDS_EACH = 0.15
 LEAST_ROUNDS = 3
 CHECKED_TOKENS = 256
-# A driver may end the process. Once could also be a user's Ctrl-C, or another process that is still at it.
+# A driver may end the process. Once could also be a user's Ctrl-C.
 MOST_ATTEMPTS = 2
+LONGEST_WAIT_SECONDS = 60
 # As MPS, the CUDA runtime, cuBLAS and the CPU's allocator say it.
 NO_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|can't allocate memory|not enough memory", re.IGNORECASE)
 
@@ -38,7 +40,18 @@ NO_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|can't allocate memory|not en
 def time_formats(
     formats: Iterable[str], make_layer: MakeLayer, device: torch.device, dtype: torch.dtype, path: Path | None
 ) -> dict[str, Timing]:
-    record, bench, timings = _Record(path), None, {}
+    with ExitStack() as stack:
+        # Processes take turns. Each would spoil the other's timings, and count its attempt as a crash.
+        if path is not None:
+            with suppress(OSError, NotImplementedError):  # No folder to write to, no locks there, or a hung process.
+                stack.enter_context(FileLock(path.with_suffix(".lock"), timeout=LONGEST_WAIT_SECONDS))
+        return _time_missing(formats, make_layer, device, dtype, _Record(path))
+
+
+def _time_missing(
+    formats: Iterable[str], make_layer: MakeLayer, device: torch.device, dtype: torch.dtype, record: _Record
+) -> dict[str, Timing]:
+    bench, timings = None, {}
     for format in formats:
         timing = record.timing(format)
         if timing is None:

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -138,3 +139,9 @@ def test_a_format_that_ends_the_process_is_given_up(tmp_path):
     (path := tmp_path / "timings.json").write_text('{"fp8": 1}')
     assert subprocess.run([sys.executable, "-c", code, path]).returncode == 9
     assert "the process ended" in run(decoding, path)["fp8"]["failure"]
+
+
+def test_callers_that_start_together_take_turns_and_share_one_test(tmp_path):
+    with ThreadPoolExecutor(4) as pool:
+        first, *others = pool.map(lambda _: run(decoding, tmp_path / "timings.json"), range(4))
+    assert "speed" in first["fp8"] and others == [first] * 3
