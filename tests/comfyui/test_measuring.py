@@ -35,7 +35,7 @@ def test_every_format_works_and_the_report_shows_it(tmp_path):
     is_faster = any(timings[format]["speed"] >= 1.05 for format in ("mxfp8", "fp8", "int8", "int8-convrot"))
     assert bool(quantized_weights(model.model)) == is_faster
     assert relative_error(forward(model), forward(stock_load(saved(wan)))) < 0.08
-    (record,) = tmp_path.iterdir()
+    (record,) = tmp_path.glob("*.json")
     assert json.loads(record.read_text()) == timings
 
 

@@ -118,6 +118,8 @@ def test_the_setting_quantizes_an_official_template_and_its_verdict_shows_outsid
     (subgraph,) = workflow["definitions"]["subgraphs"]
     (latent,) = (node for node in subgraph["nodes"] if node["type"] == "EmptySD3LatentImage")
     latent["widgets_values"] = [128, 128, 1]
+    (sampler,) = (node for node in subgraph["nodes"] if node["type"] == "KSampler")
+    sampler["widgets_values"][2] = 1  # Steps. On a slow CPU, the verdict's toast would be gone before the twentieth.
     open_workflow(page, workflow)
     reports = verdicts(queue(page, server))
     assert len(reports) == 2 and all(":" in id and "to int8-convrot" in report for id, report in reports.items())

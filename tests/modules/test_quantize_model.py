@@ -54,13 +54,6 @@ def test_the_route_of_a_card_that_rounds_the_input_too(format, monkeypatch):
     assert torch.equal(layer(0 * inputs)[0, 0], layer.bias)
 
 
-def test_a_layer_that_the_recipe_keeps_from_fp8_inputs_gets_none(monkeypatch):
-    model = quantized("fp8", recipe={"version": 1, "layers": [{"match": "*"}], "fp8_full_precision": "*"})
-    expected = model(tokens())
-    monkeypatch.setattr(_product, "is_native", lambda *_: True)
-    assert torch.equal(model(tokens()), expected)
-
-
 @pytest.mark.parametrize("format", ERRORS)
 def test_large_inputs_do_not_overflow_f16(format):
     layer, inputs = nn.Linear(2048, 64).half(), 1000 * tokens(2048).half()
@@ -166,7 +159,7 @@ def test_auto_and_budgets_ask_the_machine(tmp_path, monkeypatch):
     assert formats() == {None} and formats(budget=300_000) == {"int8-convrot"} and formats(budget=155_000) == {"w4a8"}
     record_timings(fp8=1.6)
     assert formats() == {"fp8"} and formats(target="sm_120") == {"mxfp8"}
-    with pytest.raises(LoadquantError, match="int8 does not work on cpu: it is made up.*delete .*timings-"):
+    with pytest.raises(LoadquantError, match=r"int8 does not work on cpu: it is made up.*delete .*timings-"):
         formats(format="INT8")
 
 

@@ -75,7 +75,6 @@ class Layout:
             raise ValueError(f"it has version {fields['version']}; upgrade loadquant")
         self.format: str = fields["marker"]["format"]
         self.shape: tuple[int, ...] = tuple(fields["shape"])
-        self.is_full_precision = bool(fields["marker"].get("full_precision_matrix_mult"))
         self.class_name = _CLASSES[self.format]
         self.byte_len = 0
         self._parts: list[tuple[str, slice, torch.dtype, list[int]]] = []

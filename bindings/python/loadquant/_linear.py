@@ -74,11 +74,6 @@ class QuantizedLinear(torch.nn.Linear):
         else:
             raise refusal(self.key)
 
-    def requires_grad_(self, requires_grad: bool = True) -> Any:
-        if requires_grad:  # As PEFT asks of its `modules_to_save`.
-            raise tensor_error(self.key, "it is quantized, so it cannot be trained; `exclude` it, or give it a LoRA")
-        return super().requires_grad_(False)
-
     def check_layout(self, stored: torch.Tensor) -> None:
         # diffusers may have cast it to floats.
         if stored.ndim != 1 or not torch.equal(stored.to("cpu", torch.uint8), self._layout_tensor()):

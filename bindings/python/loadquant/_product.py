@@ -26,7 +26,7 @@ def linear(inputs: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None
     if layout.format == "convrot_w4a4" and rows.dtype == torch.float16 and not rows.is_cuda:
         rows = rows.float()  # Its portable product overflows F16 before it applies the weight's scale.
     weight = layout.wrap(packed, rows.dtype)
-    if layout.format in _INPUT_TOPS and not layout.is_full_precision and is_native(layout, inputs.device):
+    if layout.format in _INPUT_TOPS and is_native(layout, inputs.device):
         rows = _quantized(rows, layout)
     product = torch.nn.functional.linear(rows, weight, bias)
     return product.to(inputs.dtype).reshape(shape).contiguous()

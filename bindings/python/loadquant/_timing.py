@@ -28,6 +28,8 @@ LONGEST_CALL_SECONDS = 0.04
 BATCH_SECONDS = 0.005
 SECONDS_EACH = 0.15
 LEAST_ROUNDS = 3
+# One round settles a format that is this many times slower. Some CPUs take 100 times as long for an integer product.
+HOPELESS = 10
 CHECKED_TOKENS = 256
 # A driver may end the process. Once could also be a user's Ctrl-C.
 MOST_ATTEMPTS = 2
@@ -109,10 +111,13 @@ class _Bench:
         """The two take turns, so that a change of clock or load reaches both."""
         calls = max(1, int(BATCH_SECONDS / self.seconds))
         deadline = time.perf_counter() + SECONDS_EACH
-        rounds: list[tuple[float, float]] = []
-        while len(rounds) < LEAST_ROUNDS or time.perf_counter() < deadline:
-            rounds.append((_seconds(self.plain, self.inputs, calls), _seconds(layer, self.inputs, calls)))
-        return min(plain for plain, _ in rounds) / min(quantized for _, quantized in rounds)
+        plain, quantized = [], []
+        while True:
+            plain.append(_seconds(self.plain, self.inputs, calls))
+            quantized.append(_seconds(layer, self.inputs, calls))
+            speed = min(plain) / min(quantized)
+            if time.perf_counter() >= deadline and (len(plain) >= LEAST_ROUNDS or speed < 1 / HOPELESS):
+                return speed
 
 
 def _largest_bench(make_layer: MakeLayer, device: torch.device, dtype: torch.dtype) -> _Bench:

@@ -145,3 +145,20 @@ def test_callers_that_start_together_take_turns_and_share_one_test(tmp_path):
     with ThreadPoolExecutor(4) as pool:
         first, *others = pool.map(lambda _: run(decoding, tmp_path / "timings.json"), range(4))
     assert "speed" in first["fp8"] and others == [first] * 3
+
+
+def test_a_far_slower_format_is_timed_once(monkeypatch):
+    calls = []
+
+    def seconds(layer, inputs, count):
+        calls.append(layer.is_quantized)
+        return 100.0 if layer.is_quantized else 1.0
+
+    def make_layer(state, side):
+        is_quantized, layer = "layer.comfy_quant" in state, decoding(state, side)
+        layer.is_quantized = is_quantized
+        return layer
+
+    monkeypatch.setattr(_timing, "_seconds", seconds)
+    monkeypatch.setattr(_timing, "SECONDS_EACH", 0)
+    assert run(make_layer, formats=["int8"])["int8"]["speed"] == 0.01 and sum(calls) == 1

@@ -44,13 +44,19 @@ def test_if_nothing_fits_the_plan_is_the_smallest():
 
 
 @pytest.mark.parametrize(
-    "edit", [{"cast_rest": "bf16"}, {"cast_rest": "f32"}, {"drop": "table"}, {"attach": {"words": "words.txt"}}], ids=str
+    "edit",
+    [{"cast_rest": "bf16"}, {"cast_rest": "f32"}, {"drop": "table"}, {"attach": {"words": "words.txt"}}],
+    ids=str,
 )
 def test_a_budget_counts_what_the_recipe_drops_casts_and_attaches(edit, tmp_path):
     (tmp_path / "words.txt").write_bytes(bytes(100_000))
     state_dict = {f"blocks.{block}.fc.weight": torch.ones(256, 256, dtype=torch.float16) for block in range(8)}
     state_dict["table"] = torch.ones(300, 256)
-    options = {"recipe": {"version": 1, "layers": [{"match": "blocks.*"}], **edit}, "target": "sm_120", "folder": tmp_path}
+    options = {
+        "recipe": {"version": 1, "layers": [{"match": "blocks.*"}], **edit},
+        "target": "sm_120",
+        "folder": tmp_path,
+    }
     untouched = sum(tensor.nbytes for tensor in state_dict.values())
     assert loadquant.plan(state_dict, budget=untouched, **options).converted == 0
     for budget in (untouched - 1, 1_000_000, 800_000):
