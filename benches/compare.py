@@ -126,7 +126,7 @@ def measure(case: Case, weights: Weights, peer_rate: Callable[[str, str], float 
 
 def measure_requantize(weights: Weights, slices: Weights, runs: int) -> Json:
     """INT8 ConvRot to NVFP4. The rate counts the BF16 bytes that the layers stand for."""
-    from comfy_kitchen.tensor import TensorCoreNVFP4Layout, TensorWiseINT8Layout  # type: ignore[import-untyped]
+    from comfy_kitchen.tensor import TensorCoreNVFP4Layout, TensorWiseINT8Layout
 
     rotated = quantize(weights, format="int8-convrot")
     ours = best_rate(lambda: quantize(rotated, format="nvfp4", scales="absmax", requantize=True), weights, runs)

@@ -27,7 +27,7 @@ def pick(encoders: dict[str, Encoder], format: str) -> Encoder:
 
 def comfy_kitchen(format: str) -> Encoder:
     """Its layouts, called on BF16 as ComfyUI calls them."""
-    from comfy_kitchen import tensor  # type: ignore[import-untyped]
+    from comfy_kitchen import tensor
 
     int8 = functools.partial(tensor.TensorWiseINT8Layout.quantize, per_channel=True)
     encoders: dict[str, Encoder] = {

@@ -88,6 +88,7 @@ fn rotate_run<V: Vector, F: Float, const SIZE: usize, const SIGNED_ZEROS: bool>(
         for (part, values) in parts.iter_mut().zip(values.chunks_exact(16 * F::SIZE)) {
             *part = sixteen::<V, F, SIGNED_ZEROS>(values);
         }
+        #[expect(clippy::needless_range_loop, reason = "it indexes each of the four parts")]
         for half in 0..2 {
             for (part, sums) in butterflies::<V, SIGNED_ZEROS>(lanes!(i in 4 => parts[i][half])).into_iter().enumerate()
             {

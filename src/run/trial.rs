@@ -30,7 +30,8 @@ pub(super) fn wrong_kernel(executor: &Executor, card: &Card, input: &Input, duty
         Duty::Amax { per_row } => (None, per_row),
         Duty::Encode { packing, encoding, has_row_amax } => (Some((kind(packing), encoding.search)), has_row_amax),
     };
-    let key = format!("{:?}", (&name, kind(input.packing), input.is_plain(), input.packing.width % 8 == 0, target));
+    let key =
+        format!("{:?}", (&name, kind(input.packing), input.is_plain(), input.packing.width.is_multiple_of(8), target));
     Ok((!card.passes(key, || agrees(executor, card, input, duty))?).then_some(name))
 }
 

@@ -98,7 +98,7 @@ def surveyed(specimen, files):
         load = loading.TextEncoderLoad(tuple(map(Path, files)), route.clip_type.name, conversion.Settings())
     parts = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading, "convert", lambda part, *_: parts.append(part) or [])
+        patch.setattr(loading, "convert", lambda part, *_: parts.append(part) or ["surveyed"])
         load.convert()
     return parts[place]
 

@@ -76,7 +76,7 @@ def test_smollm_generates_with_a_profile_and_without(smollm_folder, root, tmp_pa
     question = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
     for path in [None, profile]:
-        model = load(LoadquantConfig("w4a8", profile=path))
+        model = load(LoadquantConfig("nvfp4", profile=path))
         assert "Paris" in tokenizer.decode(model.generate(**prompt, max_new_tokens=8, do_sample=False)[0])
         divergences.append((expected.exp() * (expected - model(scored).logits.log_softmax(-1))).sum(-1).mean())
     assert divergences[1] < 0.8 * divergences[0]

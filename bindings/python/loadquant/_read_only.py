@@ -37,7 +37,7 @@ class ReadOnlyWeight(torch.Tensor):
         weight.key, weight.decode = key, decode
         return weight
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"ReadOnlyWeight({self.key}, {tuple(self.shape)}, {self.dtype})"
 
     # These four do not go through the dispatcher.
