@@ -84,7 +84,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=4, help="of the wide model, at 436 MB each")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    transformers.logging.disable_progress_bar()
+    transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     with tempfile.TemporaryDirectory() as temporary:
         folders = [write_wide_llama(Path(temporary), arguments.layers), download(SMOLLM)]
         # The first round is left out: it has the imports and the machine test.

@@ -27,7 +27,7 @@ class Quantizer(Loading, DiffusersQuantizer):
     def __init__(self, quantization_config: Any, **given: Any) -> None:
         # `from_single_file` does not say, and the default is that the file is quantized.
         given.setdefault("pre_quantized", quantization_config.saved is not None)
-        super().__init__(quantization_config, **given)  # type: ignore[no-untyped-call]
+        super().__init__(quantization_config, **given)
 
     def _process_model_before_weight_loading(self, model: Any, keep_in_fp32_modules: Any = None, **_: Any) -> None:
         names = set(keep_in_fp32_modules or ())
@@ -37,7 +37,8 @@ class Quantizer(Loading, DiffusersQuantizer):
         self.end(model)
 
     def remove_quantization_config(self, model: Any) -> None:
-        model._internal_dict = FrozenDict({key: it for key, it in model.config.items() if key != "quantization_config"})
+        others = {key: value for key, value in model.config.items() if key != "quantization_config"}
+        model._internal_dict = FrozenDict(others)  # type: ignore[no-untyped-call]
         model.is_quantized = False
 
     def update_missing_keys(self, model: Any, missing_keys: list[str], prefix: str) -> list[str]:
