@@ -29,6 +29,7 @@ def lora_on_every_block():
 
 
 @pytest.mark.parametrize("merge", [False, True], ids=["plain", "lora"])
+@pytest.mark.sweep
 def test_peak_is_the_model_and_two_layers(merge):
     arguments = [folder_paths.base_path, saved(wan), saved(large_wan), lora_on_every_block() if merge else ""]
     script = Path(__file__).with_name("watch_load.py")

@@ -77,6 +77,7 @@ def test_three_text_encoders(clips, monkeypatch):
     assert_all_agree("TripleCLIPLoader", stock, "LoadquantTextEncoderLoader", own, {"t5xxl"}, t5_alone)
 
 
+@pytest.mark.sweep
 def test_four_text_encoders(clips, monkeypatch):
     unloaded_weights_are_zero(monkeypatch)
     state = shrink(monkeypatch, llama.Llama2, num_hidden_layers=2, vocab_size=128256)

@@ -17,6 +17,7 @@ def test_ptx_is_fresh():
     subprocess.run([sys.executable, ROOT / "scripts" / "build_ptx.py", "--check"], check=True)
 
 
+@pytest.mark.sweep
 def test_ptx_assembles_with_no_spills(tmp_path):
     assembler, ptx = COUNTING["tool"]("ptxas"), {path.stem: path.read_text() for path in ROOT.glob("kernels/*.ptx")}
     cases = [(f"sm_{sm}", ptx["portable"]) for sm in (75, 86, 89, 90, 100, 120)]

@@ -229,6 +229,7 @@ def test_a_layer_that_peft_trains_whole_stays_or_is_refused(llama):
 
 
 @pytest.mark.parametrize("library", ["transformers", "diffusers"])
+@pytest.mark.sweep
 def test_the_peak_is_the_quantized_size_and_two_layers(tmp_path, library):
     script = Path(__file__).with_name("peak_of_loading.py")
     figures = json.loads(subprocess.check_output([sys.executable, script, library, tmp_path]))

@@ -51,6 +51,7 @@ def test_folder_is_under_40_mib(kit):
     assert sum(path.stat().st_size for path in kit.rglob("*")) < 40 << 20
 
 
+@pytest.mark.sweep
 def test_every_check_passes(kit, driver, tmp_path):
     (tmp_path / "compute-sanitizer").write_text(SANITIZER)
     (tmp_path / "compute-sanitizer").chmod(0o755)

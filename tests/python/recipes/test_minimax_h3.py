@@ -158,6 +158,7 @@ def test_explicit_format_is_obeyed_without_a_gpu():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self/status")
+@pytest.mark.sweep
 def test_peak_memory_is_the_input_and_one_layer():
     blocks = int(os.environ.get("LOADQUANT_TEST_BLOCKS", "2"))  # a real-size block is 1.3 GB
     script = Path(__file__).parents[1] / "peak_memory.py"
