@@ -30,6 +30,12 @@ import pytest, shrinking
 shrinking.shrink_text_encoders(pytest.MonkeyPatch())
 NODE_CLASS_MAPPINGS = {}
 """
+# What would cover the page. A ComfyUI that is newer than the pinned frontend warns in a toast that stays.
+NO_OVERLAYS = {
+    "Comfy.TutorialCompleted": True,
+    "Comfy.Minimap.Visible": False,
+    "Comfy.VersionCompatibility.DisableWarnings": True,
+}
 CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
@@ -122,7 +128,7 @@ def browsing(server):
         page = browser.new_page(viewport={"width": 1600, "height": 1150})
         page.set_default_timeout(90_000)
         page.route(lambda url: not url.startswith(server), lambda route: route.abort())
-        ask(f"{server}/settings", {"Comfy.TutorialCompleted": True, "Comfy.Minimap.Visible": False})
+        ask(f"{server}/settings", NO_OVERLAYS)
         page.goto(server)
         page.wait_for_function("() => window.app?.extensionManager?.workflow?.activeWorkflow")
         yield page

@@ -28,6 +28,7 @@ def files(monkeypatch, use_timings):
     files = {}
     use_timings(made_up_timings.BLACKWELL)
     monkeypatch.setattr(loading.HOST, "read", lambda path: tuple(map(dict, files[path.name])))
+    nodes_module("survey").loads_int8_tables()  # Its trial needs data, and its answer is kept for later tests.
     monkeypatch.setattr(loadquant, "quantize_state_dict", without_data.quantize_state_dict)
     monkeypatch.setattr(comfy.sd, "CLIP", without_data.Clip)
     monkeypatch.setattr(comfy.sd, "VAE", without_data.Vae)
