@@ -171,7 +171,11 @@ pub(super) fn check_loadable(format: Format, dialect: Dialect, options: &Options
                 "in the {dialect} dialect, {format} needs a profile for its input scales. The formats that work without: {works}"
             );
         }
-        bail!(Unsupported, "no consumer loads {format} in the {dialect} dialect. The formats that work there: {works}");
+        let caveat = if dialect == Dialect::Ggml { " (nvfp4 in memory only)" } else { "" };
+        bail!(
+            Unsupported,
+            "no consumer loads {format} in the {dialect} dialect. The formats that work there: {works}{caveat}"
+        );
     }
     match &options.loadable {
         Some(loadable) if !loadable.contains(&format) => {

@@ -59,8 +59,10 @@ impl<'a> Request<'a> {
             model.prefix.clear();
         }
         let of_rules = || model.recipe.layers.iter().filter_map(|rule| rule.format);
-        let implied = format.into_iter().chain(of_rules()).any(Format::is_ggmls).then_some(Dialect::Ggml);
-        let dialect = options.dialect.or(model.recipe.dialect).or(implied).unwrap_or(Dialect::Comfy);
+        let dialect = match options.dialect.or(model.recipe.dialect) {
+            Some(dialect) => dialect,
+            None => implied_dialect(&format.into_iter().chain(of_rules()).collect::<Vec<_>>())?,
+        };
         let writes_gguf = medium != Medium::Memory && dialect == Dialect::Ggml;
         if writes_gguf {
             // Such a file is for any machine.
@@ -191,4 +193,17 @@ impl<'a> Request<'a> {
     pub fn gains_memory_only(&self) -> bool {
         self.model.recipe.kind == Kind::TextEncoder && self.dialect.is_comfy() && !self.options.is_for_kitchen
     }
+}
+
+/// The dialect where none is named, from the formats that are.
+fn implied_dialect(formats: &[Format]) -> Result<Dialect> {
+    let Some(ggmls) = formats.iter().find(|format| format.is_ggmls()) else { return Ok(Dialect::Comfy) };
+    if let Some(other) = formats.iter().find(|format| !format.is_float() && !Dialect::Ggml.formats().contains(format)) {
+        bail!(
+            Unsupported,
+            "the format and the recipe's rules ask for both {ggmls} and {other}. Only ggml's engines load {ggmls}, and \
+             they do not load {other}"
+        );
+    }
+    Ok(Dialect::Ggml)
 }

@@ -175,7 +175,9 @@ def test_a_rule_has_its_own_format(own, rest):
 @pytest.mark.parametrize(
     ("own", "options", "cause"),
     [
-        ("int8", {"format": "q4_k"}, "no consumer loads int8 in the ggml dialect"),
+        ("int8", {"format": "q4_k"}, "both q4_k and int8"),
+        ("q4_k", {"format": "mxfp8"}, "both q4_k and mxfp8"),
+        ("int8", {"format": "q4_k", "dialect": "ggml"}, "no consumer loads int8 in the ggml dialect"),
         ("int8", {"format": "mxfp8", "dialect": "compressed-tensors"}, "one for all layers"),
         ("bf16", {}, "a rule's format is a quantized one"),
         ("Q4_K_M", {}, "llama-cpp-mixed"),

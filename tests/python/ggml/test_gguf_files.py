@@ -159,7 +159,7 @@ def test_an_fp8_file_needs_requantize_and_leaves_no_fp8(tmp_path):
     ("more", "output", "options", "cause"),
     [
         ({}, "out.safetensors", {"format": "q4_k"}, r"name a \.gguf file"),
-        ({}, "out.gguf", {"format": "int8"}, "no consumer loads int8 in the ggml dialect"),
+        ({}, "out.gguf", {"format": "int8"}, "no consumer loads int8 in the ggml dialect.*nvfp4 in memory only"),
         ({}, "out.gguf", {"format": "nvfp4"}, "tensor scale that most loaders ignore"),
         ({}, "out.gguf", {"dialect": "comfy"}, "leave the dialect out"),
         ({"x" * 128: torch.ones(1)}, "out.gguf", {}, "127 bytes at most"),
