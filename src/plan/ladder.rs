@@ -174,7 +174,7 @@ pub(super) fn check_loadable(format: Format, dialect: Dialect, options: &Options
         let caveat = if dialect == Dialect::Ggml { " (nvfp4 in memory only)" } else { "" };
         bail!(
             Unsupported,
-            "no consumer loads {format} in the {dialect} dialect. The formats that work there: {works}{caveat}"
+            "no consumer loads {format} in the {dialect} dialect. The formats that work there{caveat}: {works}"
         );
     }
     match &options.loadable {
