@@ -59,10 +59,9 @@ impl<'a> Request<'a> {
             model.prefix.clear();
         }
         let of_rules = || model.recipe.layers.iter().filter_map(|rule| rule.format);
-        let dialect = match options.dialect.or(model.recipe.dialect) {
-            Some(dialect) => dialect,
-            None => implied_dialect(&format.into_iter().chain(of_rules()).collect::<Vec<_>>())?,
-        };
+        let named = options.dialect.or(model.recipe.dialect);
+        let implies_ggml = format.into_iter().chain(of_rules()).find(|format| named.is_none() && format.is_ggmls());
+        let dialect = named.or(implies_ggml.map(|_| Dialect::Ggml)).unwrap_or(Dialect::Comfy);
         let writes_gguf = medium != Medium::Memory && dialect == Dialect::Ggml;
         if writes_gguf {
             // Such a file is for any machine.
@@ -75,7 +74,14 @@ impl<'a> Request<'a> {
                 model.recipe.name
             );
         }
-        for format in format.into_iter().chain(of_rules().filter(|_| !dequantizes)) {
+        for format in format.into_iter().chain(of_rules()).filter(|_| !dequantizes) {
+            if let Some(ggmls) = implies_ggml.filter(|_| !dialect.formats().contains(&format)) {
+                bail!(
+                    Unsupported,
+                    "the format and the recipe's rules ask for both {ggmls} and {format}. Only ggml's engines load \
+                     {ggmls}, and they do not load {format}"
+                );
+            }
             super::ladder::check_loadable(format, dialect, options)?;
         }
         let needs_no_target = dequantizes || writes_gguf || format.is_some_and(Format::is_ggmls);
@@ -193,17 +199,4 @@ impl<'a> Request<'a> {
     pub fn gains_memory_only(&self) -> bool {
         self.model.recipe.kind == Kind::TextEncoder && self.dialect.is_comfy() && !self.options.is_for_kitchen
     }
-}
-
-/// The dialect where none is named, from the formats that are.
-fn implied_dialect(formats: &[Format]) -> Result<Dialect> {
-    let Some(ggmls) = formats.iter().find(|format| format.is_ggmls()) else { return Ok(Dialect::Comfy) };
-    if let Some(other) = formats.iter().find(|format| !format.is_float() && !Dialect::Ggml.formats().contains(format)) {
-        bail!(
-            Unsupported,
-            "the format and the recipe's rules ask for both {ggmls} and {other}. Only ggml's engines load {ggmls}, and \
-             they do not load {other}"
-        );
-    }
-    Ok(Dialect::Ggml)
 }

@@ -172,6 +172,16 @@ def test_a_rule_has_its_own_format(own, rest):
     assert not any("nothing is converted" in note for note in report.notes)
 
 
+def test_going_back_to_floats_ignores_the_rules_formats():
+    recipe = {"version": 1, "layers": [{"match": "a", "format": "q4_k"}, {"match": "b", "format": "int8"}]}
+    state = {name: random_weight(32, 256) for name in ("a.weight", "b.weight")}
+    loadquant.quantize_state_dict(state, recipe="all-linear", format="int8", target="none")
+    loadquant.quantize_state_dict(state, recipe=recipe, format="bf16")
+    assert {name: weight.dtype for name, weight in state.items()} == dict.fromkeys(
+        ["a.weight", "b.weight"], torch.bfloat16
+    )
+
+
 @pytest.mark.parametrize(
     ("own", "options", "cause"),
     [
