@@ -654,7 +654,8 @@ const char *lq_report_text(const struct lq_report *report);
  * The report as JSON. Never null. Later releases may add keys.
  *
  * A plan's has "recipe", "converted", "bytes_before", "bytes_after", "notes", "warnings", and
- * "layers": a {"name", "format", "reason"} for each matrix, "format" null if it stays as it is.
+ * "layers": a {"name", "format", "reason", "code"} for each matrix, "format" null if it stays as it is.
+ * The texts may change between releases. Programs should read "code", "note_codes" and "warning_codes".
  * "kept_quantized" has a {"layout", "bits", "layers", "is_fast"} for each layout that only requantize would convert.
  * Once layers are converted, "error" is their {"typical", "worst", "worst_layer"} relative L2 error.
  * With a profile, "profile" counts the {"guided", "lacking"} layers and the "tokens", and each converted layer that it

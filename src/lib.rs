@@ -39,6 +39,7 @@ mod lock;
 mod matrix;
 #[allow(unsafe_code)]
 mod memory;
+mod message;
 mod model_file;
 mod options;
 mod plan;
@@ -61,6 +62,7 @@ pub use file::{GgufContents, GgufTensor, Inspection, ModelFiles, gguf_contents, 
 pub use format::Format;
 pub use gpu::{Gpu, Probe, Sm};
 pub use memory::{Device, Stream};
+pub use message::Code;
 pub use options::{Backend, Budget, Measurement, Options, Scales, Target};
 pub use plan::{Plan, Step};
 pub use recipe::{RecipeJson, RecipeList, recipe_json, recipes};

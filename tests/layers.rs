@@ -7,7 +7,7 @@ use walkdir::WalkDir;
 
 #[rustfmt::skip]
 const ORDER: &[&str] = &[
-    "error", "text", "lock", "float_mode", "memory", "read_ahead",
+    "error", "message", "text", "lock", "float_mode", "memory", "read_ahead",
     "format", "gpu", "table",
     "matrix", "model_file", "safetensors_header", "gguf", "cpu", "cuda",
     "dialect", "consumer", "recipe", "survey", "profile",

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use super::comfyui::comfyui_version;
 use crate::error::{Error, Result, error};
 use crate::format::Format;
+use crate::message::{Code, Message};
 
 /// A release of ComfyUI, by the first two numbers of its version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,11 +45,14 @@ impl Release {
 }
 
 /// What to say of a format of the `comfy` dialect, if the catalogue's ComfyUI is too old for it.
-pub(crate) fn too_new(format: Format) -> Option<String> {
+pub(crate) fn too_new(format: Format) -> Option<Message> {
     let version = comfyui_version();
     match FIRST_RELEASES.into_iter().find(|&(known, _)| known == format) {
-        Some((_, first)) => (first > version.parse().ok()?).then(|| format!("{format} needs ComfyUI {first} or later")),
-        None => Some(format!("ComfyUI {version} does not load {format}, and the first release that does is not known")),
+        Some((_, first)) => (first > version.parse().ok()?)
+            .then(|| Code::NeedsNewerComfyui.message(format!("{format} needs ComfyUI {first} or later"))),
+        None => Some(Code::NeedsNewerComfyui.message(format!(
+            "ComfyUI {version} does not load {format}, and the first release that does is not known"
+        ))),
     }
 }
 

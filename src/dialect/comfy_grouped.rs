@@ -7,6 +7,7 @@ use super::comfy::suffix;
 use super::markers::Marker;
 use crate::format::family::grouped::GROUP;
 use crate::format::{Element, Family, Format, Grouped, Layout, Packing, Role, Scheme};
+use crate::message::Code;
 use crate::table::{Table, TensorInfo};
 
 /// A layer whose marker names the grouped format `named`. One that gives `None` is left whole.
@@ -15,23 +16,29 @@ pub(super) fn read(
     weight: &TensorInfo,
     named: Format,
     marker: &Marker,
-    fault: &mut dyn FnMut(&str),
+    fault: &mut dyn FnMut(Code, &str),
 ) -> Option<Readable> {
     // Only later versions of ComfyUI have grouped expert banks, and nothing here could check a reading of them.
     if weight.shape().len() > 2 || marker.field("num_experts").is_some() {
         return None;
     }
     if table.info(&format!("{}_correction", weight.name())).is_some() {
-        fault("it needs its weight_correction, which ComfyUI ignores; convert the source again");
+        fault(
+            Code::EngineCannotLoad,
+            "it needs its weight_correction, which ComfyUI ignores; convert the source again",
+        );
         return None;
     }
-    let readable = describe(table, weight, named, marker).inspect_err(|cause| fault(cause)).ok()?;
+    let readable = describe(table, weight, named, marker).inspect_err(|cause| fault(Code::InvalidLayer, cause)).ok()?;
     let bits = readable.packing.scheme.bits();
     if bits != named.bits() {
-        fault(&format!(
-            "it is marked as {named}, but its codes have {bits} bits, which newer versions of ComfyUI refuse; \
+        fault(
+            Code::InvalidMarker,
+            &format!(
+                "it is marked as {named}, but its codes have {bits} bits, which newer versions of ComfyUI refuse; \
              requantize it"
-        ));
+            ),
+        );
     }
     Some(readable)
 }

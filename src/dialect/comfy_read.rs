@@ -10,6 +10,7 @@ use super::markers::Marker;
 use super::stored::Marking;
 use super::{Convention, Quantized, Reach, Readable, State, Tool, layer_of, rows_and_width, sibling};
 use crate::format::{Element, Family, Format, Packing, Role, Scheme};
+use crate::message::Code;
 use crate::table::{Table, TensorInfo};
 
 /// Whether `key` is a token table, by its name.
@@ -24,7 +25,7 @@ pub(crate) fn read_marked(
     table: &Table,
     weight: &TensorInfo,
     marker: &Marker,
-    fault: &mut dyn FnMut(&str),
+    fault: &mut dyn FnMut(Code, &str),
 ) -> Result<State, String> {
     let key = weight.name();
     let mut repair = None;
@@ -33,7 +34,7 @@ pub(crate) fn read_marked(
         None => {
             let name = missing_format(table, weight, marker)
                 .ok_or("its marker names no format, and it has more than one reading")?;
-            fault("its marker has no \"format\", so ComfyUI refuses it; convert adds it");
+            fault(Code::InvalidMarker, "its marker has no \"format\", so ComfyUI refuses it; convert adds it");
             let mut fields = marker.fields.clone();
             fields.insert("format".into(), name.into());
             repair = Some(Value::Object(fields).to_string());
@@ -55,14 +56,23 @@ pub(crate) fn read_marked(
     };
     let Scheme { element, family, rotation } = readable.packing.scheme;
     if readable.is_bank && rotation > 1 {
-        fault("it is a rotated expert bank, which ComfyUI multiplies wrongly; requantize it to another format");
+        fault(
+            Code::EngineCannotLoad,
+            "it is a rotated expert bank, which ComfyUI multiplies wrongly; requantize it to another format",
+        );
     }
     let is_column = |scale: &TensorInfo| scale.shape().last() == Some(&1);
     if family == Family::Rows && element != Element::I4 && !scale_of(table, key).is_some_and(is_column) {
-        fault("its row scales are not a column, so ComfyUI applies them along the wrong side; requantize it");
+        fault(
+            Code::EngineCannotLoad,
+            "its row scales are not a column, so ComfyUI applies them along the wrong side; requantize it",
+        );
     }
     if matches!(family, Family::Mx | Family::Nv | Family::Grouped(_)) && is_embedding(key) {
-        fault("it is an embedding in a block format, which ComfyUI refuses or loads as garbage; dequantize it");
+        fault(
+            Code::EngineCannotLoad,
+            "it is an embedding in a block format, which ComfyUI refuses or loads as garbage; dequantize it",
+        );
     }
     let marking =
         Marking { format, full_precision: marker.is_set("full_precision_matrix_mult"), repair, may_be_padded };
@@ -78,14 +88,21 @@ fn fp8_format(weight: &TensorInfo) -> Format {
 }
 
 /// FP8 under float scales, which has one reading even without a marker. Other layouts can have equal shapes.
-pub(crate) fn read_unmarked(table: &Table, weight: &TensorInfo, fault: &mut dyn FnMut(&str)) -> Option<Quantized> {
+pub(crate) fn read_unmarked(
+    table: &Table,
+    weight: &TensorInfo,
+    fault: &mut dyn FnMut(Code, &str),
+) -> Option<Quantized> {
     Element::of_fp8(weight.dtype())?;
     let (format, scale) = (fp8_format(weight), scale_of(table, weight.name())?);
     let (readable, _) = describe(table, weight, scale, format, &Marker::naming(format)).ok()?;
     if readable.column_scales.is_some() {
         return Some(Quantized { readable, convention: Convention::Tool(Tool::ColumnScaledBank) });
     }
-    fault("it is FP8 with a scale but no marker, so ComfyUI ignores the scale; convert adds the marker");
+    fault(
+        Code::ScalesIgnored,
+        "it is FP8 with a scale but no marker, so ComfyUI ignores the scale; convert adds the marker",
+    );
     Some(Quantized { readable, convention: Convention::Unmarked(format) })
 }
 
@@ -114,12 +131,15 @@ pub(crate) fn read_legacy(
     table: &Table,
     weight: &TensorInfo,
     flag: Option<&TensorInfo>,
-    fault: &mut dyn FnMut(&str),
+    fault: &mut dyn FnMut(Code, &str),
 ) -> Result<Quantized, String> {
     let scale = table.info(&sibling(weight.name(), "scale_weight")).ok_or("its scale is missing")?;
     let format = fp8_format(weight);
     if flag.is_none() || table.metadata.contains_key(HEADER_MARKERS) {
-        fault("it has a legacy scale that ComfyUI ignores, for lack of a working scaled_fp8 flag; requantize it");
+        fault(
+            Code::ScalesIgnored,
+            "it has a legacy scale that ComfyUI ignores, for lack of a working scaled_fp8 flag; requantize it",
+        );
     }
     let (readable, _) = describe(table, weight, scale, format, &Marker::naming(format))?;
     let full_precision = flag.is_some_and(|flag| flag.elements() == 2);

@@ -9,6 +9,7 @@ use super::comfy::{self, HEADER_MARKERS, MARKER};
 use super::{Fault, Peek, last_part, layer_of};
 use crate::error::Result;
 use crate::format::{Format, rotate};
+use crate::message::Code;
 use crate::table::Table;
 use crate::text;
 
@@ -64,7 +65,7 @@ impl Markers {
     /// Reads the marker tensors, and then the header's markers, which override them.
     pub fn read(table: &Table, peek: Peek, faults: &mut Vec<Fault>) -> Result<Self> {
         let mut markers = Self(BTreeMap::new());
-        let mut fault = |name: &str, message, is_fatal| faults.push(Fault { name: name.to_owned(), message, is_fatal });
+        let mut fault = |name: &str, message, is_fatal| faults.push(Fault { is_fatal, ..Fault::new(name, message) });
         for info in table.infos().filter(|info| last_part(info.name()) == MARKER) {
             let parsed = match info.byte_len() {
                 0 => Err("empty".to_owned()),
@@ -75,9 +76,12 @@ impl Markers {
                 Ok(fields) => {
                     drop(markers.0.insert(layer_of(info.name()).to_owned(), Marker { fields, is_header_only: false }))
                 }
-                Err(why) => {
-                    fault(info.name(), format!("the layer's marker is {why}; get the file again from its source"), true)
-                }
+                Err(why) => fault(
+                    info.name(),
+                    Code::InvalidMarker
+                        .message(format!("the layer's marker is {why}; get the file again from its source")),
+                    true,
+                ),
             }
         }
 
@@ -89,7 +93,11 @@ impl Markers {
             None => return Ok(markers),
             Some(Ok(header)) => header.layers,
             Some(Err(cause)) => {
-                fault(HEADER_MARKERS, format!("the header's markers cannot be read: {cause}"), true);
+                fault(
+                    HEADER_MARKERS,
+                    Code::InvalidMarker.message(format!("the header's markers cannot be read: {cause}")),
+                    true,
+                );
                 return Ok(markers);
             }
         };
@@ -100,14 +108,22 @@ impl Markers {
                 format => Map::from_iter([("format".to_owned(), format)]),
             };
             let Some(layer) = resolver.resolve(&name) else {
-                fault(&name, "the header has a marker for it, which fits no single layer".to_owned(), false);
+                fault(
+                    &name,
+                    Code::StrayMarker.message("the header has a marker for it, which fits no single layer"),
+                    false,
+                );
                 continue;
             };
             let tensor = markers.0.get(layer).map(|marker| &marker.fields);
             if tensor.is_some_and(|tensor| {
                 ["format", "convrot", "convrot_groupsize"].iter().any(|&key| tensor.get(key) != fields.get(key))
             }) {
-                fault(layer, "its marker and the header's disagree, and ComfyUI takes the header's".to_owned(), false);
+                fault(
+                    layer,
+                    Code::InvalidMarker.message("its marker and the header's disagree, and ComfyUI takes the header's"),
+                    false,
+                );
             }
             if tensor != Some(&fields) {
                 markers.0.insert(layer.to_owned(), Marker { fields, is_header_only: true });

@@ -8,6 +8,7 @@ use super::comfy::{MARKER, marker_name};
 use super::{Dialect, rows_and_width, sibling};
 use crate::error::{Error, Result, error};
 use crate::format::{Element, Format, Layout, Packing, Role, Scheme};
+use crate::message::{Code, Message};
 use crate::table::{Shape, TensorInfo};
 
 /// Reads a few bytes of a tensor: its name, the start and the length.
@@ -335,6 +336,7 @@ impl fmt::Display for Evidence {
 #[derive(Clone, Debug, Serialize)]
 pub(crate) struct Fault {
     pub name: String,
+    pub code: Code,
     pub message: String,
     /// Whether it stops a conversion.
     #[serde(skip)]
@@ -343,8 +345,12 @@ pub(crate) struct Fault {
 
 impl Fault {
     /// A fault that does not stop a conversion.
-    pub fn new(name: &str, message: impl ToString) -> Self {
-        Self { name: name.to_owned(), message: message.to_string(), is_fatal: false }
+    pub fn new(name: &str, message: Message) -> Self {
+        Self { name: name.to_owned(), code: message.code, message: message.text, is_fatal: false }
+    }
+
+    pub fn fatal(name: &str, message: Message) -> Self {
+        Self { is_fatal: true, ..Self::new(name, message) }
     }
 
     pub fn to_error(&self) -> Error {

@@ -9,6 +9,7 @@ use super::checkpoint::Checkpoint;
 use super::config::{CONFIG, Config};
 use super::folder;
 use crate::error::{Result, bail};
+use crate::message::{Code, Message};
 use crate::report::LeftOut;
 
 /// No model has more. A folder that does is a home or a data set, with a model lying in it.
@@ -82,12 +83,14 @@ impl Belongings {
     }
 
     /// Some engines read every safetensors file at the top of a folder, under its config.
-    pub fn warning(&self) -> Option<String> {
+    pub fn warning(&self) -> Option<Message> {
         let is_weights = |name: &&PathBuf| name.components().count() == 1 && super::destination::names_a_file(name);
         let names: Vec<_> = self.carried.iter().filter(is_weights).map(|name| name.display()).collect();
         (!names.is_empty()).then(|| {
             let names = crate::text::list(names);
-            format!("copied unconverted, and not described by the config, since the index does not name it: {names}")
+            Code::UnlistedWeights.message(format!(
+                "copied unconverted, and not described by the config, since the index does not name it: {names}"
+            ))
         })
     }
 

@@ -11,6 +11,7 @@ use crate::dialect::Dialect;
 use crate::error::{Result, bail};
 use crate::format::Format;
 use crate::memory::Device;
+use crate::message::{Code, Message};
 use crate::options::Options;
 use crate::plan::{self, Medium, Plan, Replay};
 use crate::profile;
@@ -27,7 +28,7 @@ impl Context {
             options.dialect.get_or_insert(Dialect::Ggml);
         }
         let mut report = self.plan_checkpoint(&checkpoint, &options, |_, _| Ok(()))?.0;
-        report.warnings.splice(..0, part_of_a_model(input, &checkpoint));
+        report.insert_warnings(0, part_of_a_model(input, &checkpoint));
         Ok(report)
     }
 
@@ -48,7 +49,9 @@ impl Context {
         let mut checkpoint = Checkpoint::open(input)?;
         let partial = part_of_a_model(input, &checkpoint);
         let refuse_partial = |is_refused: bool| match &partial {
-            Some(cause) if is_refused => bail!(InvalidArgument, "{cause}, or name a recipe and a .safetensors output"),
+            Some(cause) if is_refused => {
+                bail!(InvalidArgument, "{}, or name a recipe and a .safetensors output", cause.text)
+            }
             _ => Ok(()),
         };
         refuse_partial(options.recipe.is_none())?;
@@ -76,8 +79,8 @@ impl Context {
             Ok((write::write(self, checkpoint, plan, steps, &belongings, &destination, hooks)?, belongings))
         })?;
         let mut report = report.with_work(work);
-        report.warnings.splice(..0, partial);
-        report.warnings.extend(belongings.warning());
+        report.insert_warnings(0, partial);
+        report.insert_warnings(report.warnings.len(), belongings.warning());
         Ok(Report { left_out: belongings.left_out, ..report })
     }
 
@@ -102,11 +105,12 @@ impl Context {
 }
 
 /// Says so, if `input` is only one shard.
-fn part_of_a_model(input: &Path, checkpoint: &Checkpoint) -> Option<String> {
+fn part_of_a_model(input: &Path, checkpoint: &Checkpoint) -> Option<Message> {
     let is_single_file = checkpoint.weight_files().eq([input]);
     (is_single_file && shards::is_one_shard(input)).then(|| {
         let (shard, folder) = (input.display(), checkpoint.folder.display());
-        format!("{shard} is only one shard of a model; for all of it, give its folder, '{folder}'")
+        Code::OneShard
+            .message(format!("{shard} is only one shard of a model; for all of it, give its folder, '{folder}'"))
     })
 }
 

@@ -9,6 +9,7 @@ use crate::consumer::transformers::Renames;
 use crate::dialect::{Declared, LayerNames, SourceConfig, State};
 use crate::error::{Result, bail, error};
 use crate::format::Element;
+use crate::message::{Code, Message};
 use crate::survey;
 
 /// The one layout of the result, whether its layers are converted now or were before.
@@ -98,9 +99,10 @@ pub(super) fn config(request: &Request, decisions: &[Decision], declared: Declar
 }
 
 /// What the source's config says of the key and value caches, where the result's cannot.
-pub(super) fn lost_cache_scheme(request: &Request, has_config: bool) -> Option<String> {
+pub(super) fn lost_cache_scheme(request: &Request, has_config: bool) -> Option<Message> {
     let source = source(request).filter(|source| source.has_cache_scheme())?;
     (!has_config || source.cache_scheme(request.dialect).is_none()).then(|| {
-        "the source's kv_cache_scheme is left out, since only a config of the same dialect can hold it".to_owned()
+        Code::CacheSchemeDropped
+            .message("the source's kv_cache_scheme is left out, since only a config of the same dialect can hold it")
     })
 }

@@ -12,6 +12,7 @@ use super::{declare, gguf, profiling, warnings};
 use crate::consumer;
 use crate::dialect::{Peek, State};
 use crate::format::Format;
+use crate::message::{self, Code, Message};
 use crate::options::Backend;
 use crate::report::{KeptQuantized, LayerReport, Report, Speed, Work};
 use crate::text;
@@ -22,6 +23,8 @@ pub(super) fn rows(decisions: Vec<Decision>) -> Vec<LayerReport> {
         name: layer.weight.key.to_owned(),
         format: layer.format(),
         reason: layer.reason.to_string(),
+        code: layer.reason.code(),
+        cause: layer.reason.underlying_code(),
         output_error: None,
     };
     let mut rows: Vec<_> = decisions.into_iter().map(row).collect();
@@ -46,13 +49,14 @@ pub(super) fn report(request: &Request, decisions: &[Decision], found: Found, pe
     let Found { ladder, fit, unmatched, config, engines, has_work, bytes_after } = found;
     let profile = profiling::describe(request, decisions);
     let mut warnings = Vec::from_iter(warnings::about_the_budget(request, ladder, fit));
-    warnings.extend(unmatched.into_iter().chain(engines.warnings));
+    warnings.extend(unmatched.into_iter().map(|text| Code::UnmatchedPattern.message(text)).chain(engines.warnings));
     warnings.extend(warnings::warnings(request, decisions, fit, peek));
     warnings.extend(gguf::warnings(request, decisions));
     warnings.extend(profiling::warnings(request, decisions, profile.as_ref()));
     warnings.extend(declare::lost_cache_scheme(request, config.is_some()).filter(|_| has_work));
     let mut notes = [engines.notes, notes(request, ladder, decisions, fit, !has_work)].concat();
     notes.extend(profiling::note(request));
+    let ((note_codes, notes), (warning_codes, warnings)) = (message::split(notes), message::split(warnings));
 
     let converted = || decisions.iter().filter_map(Decision::conversion);
     let blocks = || converted().filter_map(|layer| Some(layer.taken.block?.0));
@@ -72,7 +76,9 @@ pub(super) fn report(request: &Request, decisions: &[Decision], found: Found, pe
         error: None,
         profile,
         notes,
+        note_codes,
         warnings,
+        warning_codes,
         config,
         engines: engines.engines,
         left_out: Vec::new(),
@@ -119,51 +125,59 @@ fn notes(
     decisions: &[Decision],
     fit: Option<Fit>,
     has_no_steps: bool,
-) -> Vec<String> {
+) -> Vec<Message> {
     let is_loaded_plain = |layer: &Decision| matches!(layer.reason, Reason::LoadedPlain);
     if decisions.iter().any(is_loaded_plain) && decisions.iter().all(|layer| layer.taken().is_none()) {
-        return vec![format!(
+        return vec![Code::ScalesIgnored.message(format!(
             "nothing is converted, because ComfyUI {} does not load this model quantized: it would ignore the scales. \
              For another loader, name a recipe, such as {}",
             consumer::comfyui_version(),
             request.model.recipe.name
-        )];
+        ))];
     }
     let mut notes = Vec::new();
     if ladder.rungs.is_empty() && quantizations(decisions).next().is_none() {
-        notes.push(no_format(request));
+        notes.push(Code::NoFormat.message(no_format(request)));
     } else if has_no_steps && !(request.leaves_gguf() && request.dequantizes()) {
-        notes.push(nothing_to_convert(decisions));
+        notes.push(Code::NothingToConvert.message(nothing_to_convert(decisions)));
     }
     if request.options.recipe.is_none() && request.model.recipe.name == "generic" {
-        notes.push("the model is of no known family of recipes, so the careful generic recipe applies".to_owned());
+        notes.push(
+            Code::GenericRecipe
+                .message("the model is of no known family of recipes, so the careful generic recipe applies"),
+        );
     }
     if let Some(Fit::Within { budget }) = fit {
-        notes.push(format!("the model fits the budget of {}", text::size(budget)));
+        notes.push(Code::WithinBudget.message(format!("the model fits the budget of {}", text::size(budget))));
     }
     let is_lowered_to_int4 = |layer: &Decision| layer.format() == Some(Format::Int4Convrot) && fit.is_some();
     if request.format.is_none() && request.options.loadable.is_none() && decisions.iter().any(is_lowered_to_int4) {
         notes.push(
-            "with loadable set to comfyui-0.31 or later, the budget uses w4a8, which is far more accurate".into(),
+            Code::BetterFormatExists.message(
+                "with loadable set to comfyui-0.31 or later, the budget uses w4a8, which is far more accurate",
+            ),
         );
     }
     if let Some(table) = quantizations(decisions).find(|layer| layer.taken.is_token_table) {
-        notes.push(format!(
+        notes.push(Code::EmbeddingIgnoresLora.message(format!(
             "ComfyUI's LoRA node does not patch the quantized token table '{}'; merge such a LoRA first, or exclude it",
             table.weight.key
-        ));
+        )));
     }
     let is_ggmls = |layer: Conversion| layer.format.is_ggmls() || layer.taken.source.packing.scheme.family.is_ggml();
     if request.options.backend == Some(Backend::Cuda) && decisions.iter().filter_map(Decision::conversion).any(is_ggmls)
     {
-        notes.push("no GPU kernel reads or writes ggml's own types, so the CPU converts those layers".to_owned());
+        notes.push(
+            Code::CpuOnly.message("no GPU kernel reads or writes ggml's own types, so the CPU converts those layers"),
+        );
     }
     let flagged = quantizations(decisions).filter(|layer| layer.is_full_precision()).count();
     if flagged > 0 && request.dialect.is_comfy() {
         let slowed = if flags_all_layers(request, decisions) { "in this dialect no layer is" } else { "those are not" };
         let layers = text::count(flagged, "layer");
-        notes
-            .push(format!("the source or the recipe asks for full-precision products in {layers}, so {slowed} faster"));
+        notes.push(Code::FullPrecision.message(format!(
+            "the source or the recipe asks for full-precision products in {layers}, so {slowed} faster"
+        )));
     }
     let loses_scale = |layer: &Conversion| {
         layer.input_scale(request) != layer.lasting_input_scale(request) && layer.input_reach(request).is_none()
@@ -171,7 +185,11 @@ fn notes(
     let mut losing = decisions.iter().filter_map(Decision::conversion).filter(loses_scale);
     if let Some(key) = losing.next().and_then(|first| first.input_scale(request)) {
         let keys = text::first_and_more(key, 1 + losing.count());
-        notes.push(format!("calibrated input scales are dropped where they do not hold for the new layer: {keys}"));
+        notes.push(
+            Code::InputScalesDropped.message(format!(
+                "calibrated input scales are dropped where they do not hold for the new layer: {keys}"
+            )),
+        );
     }
     notes
 }

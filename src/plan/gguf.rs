@@ -8,6 +8,7 @@ use crate::dialect::{Dialect, State, sibling};
 use crate::error::{Result, bail, error};
 use crate::format::Format;
 use crate::gguf::ARCHITECTURE;
+use crate::message::{Code, Message};
 use crate::recipe::Kind;
 
 impl Request<'_> {
@@ -101,18 +102,20 @@ fn refuse_scales_beside_blocks(request: &Request) -> Result<()> {
     Ok(())
 }
 
-pub(super) fn warnings(request: &Request, decisions: &[Decision]) -> Vec<String> {
+pub(super) fn warnings(request: &Request, decisions: &[Decision]) -> Vec<Message> {
     let mut warnings = Vec::new();
     let is_named = request.gguf_metadata().is_some() || request.model.recipe.metadata.contains_key(ARCHITECTURE);
     if request.enters_gguf() && !is_named {
-        warnings.push(format!(
+        warnings.push(Code::UnknownModel.message(format!(
             "ComfyUI-GGUF has no architecture for this model, and may refuse the file. A recipe's \"metadata\" can set \
              {ARCHITECTURE}"
-        ));
+        )));
     }
     if request.enters_gguf() && quantizations(decisions).any(|layer| layer.format == Format::Mxfp4) {
-        warnings
-            .push("ComfyUI-GGUF decodes mxfp4 with numpy, which is very slow; q4_k is fast, and more accurate".into());
+        warnings.push(
+            Code::SlowKernel
+                .message("ComfyUI-GGUF decodes mxfp4 with numpy, which is very slow; q4_k is fast, and more accurate"),
+        );
     }
     warnings
 }

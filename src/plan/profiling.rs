@@ -12,6 +12,7 @@ use crate::consumer::gguf;
 use crate::dialect::{Peek, State};
 use crate::error::{Result, bail};
 use crate::format::Element;
+use crate::message::{Code, Message};
 use crate::profile::{self, LANDMARK, Matched, Profile};
 use crate::report::ProfileUse;
 use crate::survey::Survey;
@@ -81,21 +82,25 @@ fn lacking<'d>(request: &Request, decisions: &'d [Decision]) -> impl Iterator<It
     layers.filter(|layer| layer.input_stats(request).is_none()).map(|layer| layer.weight.key)
 }
 
-pub(super) fn warnings(request: &Request, decisions: &[Decision], used: Option<&ProfileUse>) -> Vec<String> {
+pub(super) fn warnings(request: &Request, decisions: &[Decision], used: Option<&ProfileUse>) -> Vec<Message> {
     let (mut plain, mut kept) = (Findings::default(), Findings::default());
     plain.extend(lacking(request, decisions).map(|key| ((), key)));
     let is_kept = |layer: &&Decision| matches!(layer.reason.cause(), Reason::NotInProfile);
     kept.extend(decisions.iter().filter(is_kept).map(|layer| ((), layer.weight.key)));
     [
-        plain.lines(|(), layers| format!("the profile lacks {layers}, so there the rounding is plain")),
-        kept.lines(|(), layers| format!("the profile has no input scale for {layers}, so there the floats stay")),
+        plain.lines(|(), layers| {
+            Code::NotInProfile.message(format!("the profile lacks {layers}, so there the rounding is plain"))
+        }),
+        kept.lines(|(), layers| {
+            Code::NoInputScale.message(format!("the profile has no input scale for {layers}, so there the floats stay"))
+        }),
         Vec::from_iter(used.and_then(|used| profile::too_few(used.tokens))),
     ]
     .concat()
 }
 
-pub(super) fn note(request: &Request) -> Option<String> {
+pub(super) fn note(request: &Request) -> Option<Message> {
     let words =
         "no landmark could be compared, so a profile of another model with these names and widths would pass too";
-    request.profile.as_ref().filter(|matched| !matched.is_confirmed).map(|_| words.to_owned())
+    request.profile.as_ref().filter(|matched| !matched.is_confirmed).map(|_| Code::ProfileUnconfirmed.message(words))
 }

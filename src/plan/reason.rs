@@ -84,6 +84,62 @@ impl Reason<'_> {
         }
     }
 
+    /// The stable name of the reason, for programs.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::Taken => "selected",
+            Self::Decoded(_) => "dequantized",
+            Self::Fallback(_) => "fallback",
+            Self::Despite(_) => "forced",
+            Self::Lowered => "lowered-for-budget",
+            Self::SharesMarker => "shares-marker",
+            Self::Misread(..) => "unreadable-layout",
+            Self::Unloadable(_) => "unloadable-format",
+
+            Self::Stored(State::Foreign(_)) => "foreign-format",
+            Self::Stored(State::Unexplained(_)) => "unknown-layout",
+            Self::Stored(_) => "already-quantized",
+            Self::NotQuantized => "not-quantized",
+            Self::NotFloat(_) => "not-float",
+            Self::Empty => "empty",
+            Self::LoadedPlain => "scales-ignored",
+            Self::Held(_) => "held",
+
+            Self::Dropped => "dropped",
+            Self::OutsidePrefix(_) => "outside-prefix",
+            Self::NotListed => "not-in-recipe",
+            Self::Excepted => "skipped-by-recipe",
+            Self::Bare => "not-a-layer",
+            Self::Dimensions(_) => "not-a-matrix",
+            Self::NotMarked { .. } => "not-marked",
+            Self::FewElements(_) | Self::OneSideUnder(_) | Self::BothSidesUnder(_) => "too-small",
+            Self::FirstBlocks(_) => "first-blocks",
+            Self::LastBlocks(_) => "last-blocks",
+            Self::Excluded => "excluded",
+            Self::NotIncluded => "not-included",
+
+            Self::NoFormat => "no-format",
+            Self::RoomInBudget => "within-budget",
+            Self::NoSmaller => "no-smaller-format",
+            Self::HasFormat(_) => "same-format",
+            Self::Misfit(..) => "unsupported-shape",
+            Self::NeedsAtLeast(_) => "needs-wider-format",
+            Self::FusedWithMisfit => "fused-with-kept-layer",
+            Self::NotInProfile => "no-input-scale",
+            Self::ShapeIsRead(_) => "shape-changed",
+            Self::NoKernel(..) => "no-kernel",
+            Self::Remediable(cause, _) => cause.code(),
+        }
+    }
+
+    /// The code of the reason that led to this one, if there is one.
+    pub fn underlying_code(&self) -> Option<&'static str> {
+        match self.cause() {
+            Self::Fallback(cause) | Self::Despite(cause) | Self::Misread(cause, _) => Some(cause.code()),
+            _ => None,
+        }
+    }
+
     pub fn is_width(&self) -> bool {
         matches!(
             self.cause(),

@@ -13,13 +13,14 @@ use crate::consumer::{Engine, Obstacle, Served};
 use crate::dialect::{self, Dialect, Place};
 use crate::error::{Result, bail};
 use crate::format::Format;
+use crate::message::{Code, Message};
 use crate::text::{self, Findings};
 
 #[derive(Default)]
 pub(super) struct Verdict {
     pub engines: Vec<String>,
-    pub warnings: Vec<String>,
-    pub notes: Vec<String>,
+    pub warnings: Vec<Message>,
+    pub notes: Vec<Message>,
 }
 
 /// The config of a result in an engine dialect, and who loads it.
@@ -35,9 +36,10 @@ pub(super) fn describe(request: &Request, decisions: &[Decision]) -> Result<(Opt
 }
 
 fn judge(request: &Request, decisions: &[Decision], format: Format) -> Result<Verdict> {
+    let as_warnings = |causes: Vec<String>| causes.iter().map(|cause| Code::EngineCannotLoad.message(cause)).collect();
     // A recipe that is named is obeyed, under a warning.
     let refuse = |causes: Vec<String>| match request.options.recipe {
-        Some(_) => Ok(Verdict { warnings: causes, ..Verdict::default() }),
+        Some(_) => Ok(Verdict { warnings: as_warnings(causes), ..Verdict::default() }),
         None => bail!(
             Unsupported,
             "no engine would load the result: {}. For another loader, name a recipe, such as {}",
@@ -65,17 +67,21 @@ fn judge(request: &Request, decisions: &[Decision], format: Format) -> Result<Ve
     }
 
     let loaders = || obstacles.iter().filter(|(_, obstacle)| obstacle.is_none()).map(|&(engine, _)| engine);
-    let mut warnings = complaints(true);
-    let mut notes = vec![match loaders().next() {
+    let mut warnings: Vec<_> = as_warnings(complaints(true));
+    let mut notes = vec![Code::Engines.message(match loaders().next() {
         Some(_) => format!("engines that load this format: {}", text::list(loaders())),
         None => "no engine is known to load it".to_owned(),
-    }];
+    })];
     if !warnings.is_empty() {
-        notes[0] += &common_formats(&model);
+        notes[0].text += &common_formats(&model);
     }
     warnings.extend(untested(&model));
     if !request.quantizes_activations(format) {
-        notes.push(format!("the config is weight-only: activations stay in floats, so {format} saves memory only"));
+        notes.push(
+            Code::WeightOnly.message(format!(
+                "the config is weight-only: activations stay in floats, so {format} saves memory only"
+            )),
+        );
     }
     Ok(Verdict { engines: loaders().map(|engine| engine.name().to_owned()).collect(), warnings, notes })
 }
@@ -173,16 +179,18 @@ fn common_formats(model: &Served) -> String {
 }
 
 /// Says what the tests of the engines have not covered.
-fn untested(model: &Served) -> Vec<String> {
+fn untested(model: &Served) -> Vec<Message> {
     const ADVICE: &str = "compare its output with the source's";
     let Some(model_type) = model.model_type else {
-        return vec![format!("the architecture is not known, so it counts as not tested; set model_type, or {ADVICE}")];
+        return vec![Code::UnknownModel.message(format!(
+            "the architecture is not known, so it counts as not tested; set model_type, or {ADVICE}"
+        ))];
     };
     if Architecture::tested(model_type).is_none() {
         let (name, version) = (model_type.chars().take(80).collect::<String>(), transformers::version());
-        return vec![format!(
+        return vec![Code::UnknownModel.message(format!(
             "the architecture '{name}' is not tested in transformers {version} or any engine; {ADVICE}"
-        )];
+        ))];
     }
     let is_covered = |key: &str| {
         let layer = key.strip_suffix(".weight").unwrap_or(key);
@@ -190,5 +198,7 @@ fn untested(model: &Served) -> Vec<String> {
     };
     let mut findings = Findings::default();
     findings.extend(model.quantized.iter().filter(|key| !is_covered(key)).map(|&key| ((), key)));
-    findings.lines(|(), layers| format!("{model_type} is tested, but not with {layers} quantized; {ADVICE}"))
+    findings.lines(|(), layers| {
+        Code::UnknownLayer.message(format!("{model_type} is tested, but not with {layers} quantized; {ADVICE}"))
+    })
 }

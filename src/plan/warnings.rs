@@ -10,10 +10,11 @@ use super::request::Request;
 use crate::consumer::{self, Loading, Release, transformers};
 use crate::dialect::{Convention, Dialect, Peek, State, Tool, bank_of};
 use crate::format::Format;
+use crate::message::{Code, Message};
 use crate::text::{self, Findings};
 
 /// By how much the smallest plan misses the budget, and what would go further.
-pub(super) fn about_the_budget(request: &Request, ladder: &Ladder, fit: Option<Fit>) -> Option<String> {
+pub(super) fn about_the_budget(request: &Request, ladder: &Ladder, fit: Option<Fit>) -> Option<Message> {
     let Some(Fit::Over { budget, smallest }) = fit else { return None };
     let mut advice = Vec::new();
     if !request.requantize && request.survey.quantized().next().is_some() {
@@ -31,16 +32,16 @@ pub(super) fn about_the_budget(request: &Request, ladder: &Ladder, fit: Option<F
         advice.push("ask for w3a8, at twice the error of w4a8");
     }
     let unit = if budget < 1000 { format!(". A bare number is bytes; is {budget}GiB meant?") } else { String::new() };
-    Some(format!(
+    Some(Code::OverBudget.message(format!(
         "nothing fits the budget of {}. This is the smallest plan, and at {} ({smallest} bytes) it misses by {}{}{unit}",
         text::size(budget),
         text::size(smallest),
         text::size(smallest - budget),
         if advice.is_empty() { String::new() } else { format!(". To go further, {}", advice.join(", or ")) }
-    ))
+    )))
 }
 
-pub(super) fn warnings(request: &Request, decisions: &[Decision], fit: Option<Fit>, peek: Peek) -> Vec<String> {
+pub(super) fn warnings(request: &Request, decisions: &[Decision], fit: Option<Fit>, peek: Peek) -> Vec<Message> {
     let mut warnings = Vec::new();
     if request.is_for_comfyui() {
         warnings.extend(about_new_formats(request, decisions));
@@ -57,14 +58,16 @@ pub(super) fn warnings(request: &Request, decisions: &[Decision], fit: Option<Fi
     warnings
 }
 
-fn about_decoded_experts(request: &Request, decisions: &[Decision]) -> Option<String> {
+fn about_decoded_experts(request: &Request, decisions: &[Decision]) -> Option<Message> {
     let model_type = request.model_type.filter(|&name| request.dequantizes() && transformers::unbanks_experts(name))?;
     decisions.iter().find(|layer| layer.format().is_some() && bank_of(layer.weight.key).is_some())?;
-    Some(format!("the experts stay one by one, and transformers loads those of a float {model_type} only as 3-D banks"))
+    Some(Code::ExpertsNotStacked.message(format!(
+        "the experts stay one by one, and transformers loads those of a float {model_type} only as 3-D banks"
+    )))
 }
 
 /// Formats that many a ComfyUI is too old for, unless the caller has said that its own is not.
-fn about_new_formats(request: &Request, decisions: &[Decision]) -> Vec<String> {
+fn about_new_formats(request: &Request, decisions: &[Decision]) -> Vec<Message> {
     let formats: BTreeSet<_> = quantizations(decisions).map(|layer| layer.format).collect();
     let unlisted = formats.into_iter().filter(|&format| !request.options.lists(format));
     let mut warnings: Vec<_> = unlisted.filter_map(consumer::too_new).collect();
@@ -72,36 +75,35 @@ fn about_new_formats(request: &Request, decisions: &[Decision]) -> Vec<String> {
     let table = quantizations(decisions).find(|layer| layer.taken.is_token_table && !is_known);
     warnings.extend(table.map(|table| {
         let (key, first) = (table.weight.key, Release::FIRST_WITH_INT8_TABLES);
-        format!(
+        Code::NeedsNewerComfyui.message(format!(
             "the token table '{key}' is in INT8, which needs ComfyUI {first} or later; for an older one, exclude it"
-        )
+        ))
     }));
     warnings
 }
 
 /// Layers that ComfyUI is known to misload, or not known to load.
-fn about_loading(request: &Request, decisions: &[Decision]) -> Vec<String> {
+fn about_loading(request: &Request, decisions: &[Decision]) -> Vec<Message> {
     let (version, mut findings) = (consumer::comfyui_version(), Findings::default());
     for layer in quantizations(decisions).filter(|layer| !layer.taken.is_token_table) {
         let loading = request.loading(&layer.weight.new_key);
         findings.extend((loading != Loading::Quantized).then_some((loading, layer.weight.key)));
     }
     findings.sorted().lines(|loading, layers| match loading {
-        Loading::Plain => format!("ComfyUI {version} ignores the scales of {layers}, and so computes nonsense"),
-        Loading::UnknownLayer => {
-            format!(
-                "ComfyUI {version} knows this model, but not {layers}; whether a loader reads their scales is not known"
-            )
-        }
-        Loading::UnknownModel | Loading::Quantized => format!(
+        Loading::Plain => Code::ScalesIgnored
+            .message(format!("ComfyUI {version} ignores the scales of {layers}, and so computes nonsense")),
+        Loading::UnknownLayer => Code::UnknownLayer.message(format!(
+            "ComfyUI {version} knows this model, but not {layers}; whether a loader reads their scales is not known"
+        )),
+        Loading::UnknownModel | Loading::Quantized => Code::UnknownModel.message(format!(
             "ComfyUI {version} does not know this model, so whether a loader reads these scales is not known; \
              compare its output with the source's"
-        ),
+        )),
     })
 }
 
 /// Layers that ComfyUI loads, but multiplies slowly, wrongly or not at all.
-fn about_kernels(request: &Request, decisions: &[Decision]) -> Vec<String> {
+fn about_kernels(request: &Request, decisions: &[Decision]) -> Vec<Message> {
     let (mut needs, mut clipped) = (Findings::default(), Findings::default());
     let flags_all = flags_all_layers(request, decisions);
     for layer in quantizations(decisions).filter(|_| !flags_all) {
@@ -121,20 +123,21 @@ fn about_kernels(request: &Request, decisions: &[Decision]) -> Vec<String> {
         let effect = if need.raises { "raises an error at" } else { "is slower, since it decodes on each call," };
         let advice =
             if request.format.is_some() { "exclude them, or use auto" } else { "exclude them if there is room" };
+        let code = if need.raises { Code::KernelFails } else { Code::SlowKernel };
         let consumer = if request.is_for_comfyui() { "ComfyUI" } else { "comfy-kitchen" };
-        format!("on a GPU, {consumer} {effect} {layers}: {}; {advice}", Reason::NoKernel(format, need))
+        code.message(format!("on a GPU, {consumer} {effect} {layers}: {}; {advice}", Reason::NoKernel(format, need)))
     });
     warnings.extend(clipped.lines(|(), layers| {
-        format!(
+        Code::ActivationsClipped.message(format!(
             "there is no calibrated input scale for {layers}, so on SM 89 and later ComfyUI clips their activations \
              at 448; a profile gives one, and int8-convrot and mxfp8 need none"
-        )
+        ))
     }));
     warnings
 }
 
 /// How much the recipe wanted and the format could not take.
-fn about_misfits(request: &Request, decisions: &[Decision]) -> Option<String> {
+fn about_misfits(request: &Request, decisions: &[Decision]) -> Option<Message> {
     let misfits = |layer: &&Decision| {
         let cause = layer.reason.cause();
         layer.weight.state.is_plain()
@@ -147,55 +150,66 @@ fn about_misfits(request: &Request, decisions: &[Decision]) -> Option<String> {
     };
     let largest = all().rev().max_by_key(rank)?;
     let is_f32 = request.table.info(largest.weight.key)?.dtype() == safetensors::Dtype::F32;
-    Some(format!(
+    Some(Code::UnsupportedShape.message(format!(
         "{} in {} stayed in {} bits, because the format does not fit. For '{}', {}",
         text::size(all().map(size).fold(0, u64::saturating_add)),
         text::count(all().count(), "layer"),
         if is_f32 { 32 } else { 16 },
         largest.weight.key,
         largest.reason
-    ))
+    )))
 }
 
 /// What was quantized before.
-fn about_the_source(request: &Request, decisions: &[Decision], peek: Peek) -> Vec<String> {
+fn about_the_source(request: &Request, decisions: &[Decision], peek: Peek) -> Vec<Message> {
     let mut findings = Findings::default();
     for decision in decisions {
         let message = match (decision.weight.state, decision.conversion()) {
             (State::Foreign(_) | State::Unexplained(_), _) if matches!(decision.reason, Reason::Dropped) => None,
             // It is the result's own layout, from an earlier call.
             (State::Foreign(Tool::Ggml), _) if request.dialect == Dialect::Ggml => None,
-            (State::Foreign(tool), _) => {
-                Some(format!("it is in {tool}, which loadquant cannot decode; it is left whole"))
+            (State::Foreign(tool), _) => Some(
+                Code::ForeignFormat
+                    .message(format!("it is in {tool}, which loadquant cannot decode; it is left whole")),
+            ),
+            (State::Unexplained(evidence), _) => {
+                Some(Code::UnknownLayout.message(format!("{evidence}; it is left whole")))
             }
-            (State::Unexplained(evidence), _) => Some(format!("{evidence}; it is left whole")),
-            (state @ State::Quantized(_), None) if request.unloadable(state).is_some() => {
-                Some(format!("it stays in {}, which this loader cannot load; set requantize", state.label()))
-            }
+            (state @ State::Quantized(_), None) if request.unloadable(state).is_some() => Some(
+                Code::UnloadableFormat
+                    .message(format!("it stays in {}, which this loader cannot load; set requantize", state.label())),
+            ),
             (State::Quantized(layer), None)
                 if matches!(layer.convention, Convention::Tool(_)) && request.is_for_comfyui() =>
             {
-                Some(format!("it stays in {layer}, whose scales ComfyUI ignores; set requantize"))
+                Some(
+                    Code::ScalesIgnored
+                        .message(format!("it stays in {layer}, whose scales ComfyUI ignores; set requantize")),
+                )
             }
             (State::Quantized(layer), Some(conversion))
                 if layer.may_be_padded() && ends_in_zeros(request, conversion, peek) =>
             {
-                Some("it ends in zero rows that may be padding; with no bias to tell, they are kept".to_owned())
+                Some(
+                    Code::PossiblePadding
+                        .message("it ends in zero rows that may be padding; with no bias to tell, they are kept"),
+                )
             }
             (State::Plain | State::Quantized(_), _) => None,
         };
         findings.extend(message.map(|message| (message, decision.weight.key)));
     }
     let faults = request.survey.faults.iter().filter(|_| request.dialect.is_comfy());
-    findings.extend(faults.map(|fault| (fault.message.clone(), fault.name.as_str())));
-    let mut warnings = findings.lines(|message, layers| format!("in the input, {layers}: {message}"));
+    findings.extend(faults.map(|fault| (fault.code.message(&fault.message), fault.name.as_str())));
+    let mut warnings =
+        findings.lines(|message, layers| message.code.message(format!("in the input, {layers}: {}", message.text)));
 
     let again = quantizations(decisions).filter(|layer| !layer.weight.state.is_plain()).count();
     if again > 0 {
         let layers = text::count(again, "layer");
-        warnings.push(format!(
+        warnings.push(Code::Requantized.message(format!(
             "{layers} requantized: the losses of both formats add up, so a BF16 source gives a better result"
-        ));
+        )));
     }
     warnings
 }

@@ -18,6 +18,7 @@ use crate::error::{Result, bail, error};
 use crate::format::Element;
 use crate::matrix::shared_file::SharedFile;
 use crate::memory::zeroed;
+use crate::message::{Code, Message};
 use crate::safetensors_header::{self, Header};
 use crate::table::{Metadata, TensorInfo};
 use crate::text;
@@ -180,11 +181,11 @@ pub(crate) fn median_tokens<'e>(entries: impl Iterator<Item = &'e Arc<InputStats
     tokens.get(tokens.len() / 2).copied().unwrap_or(0)
 }
 
-pub(crate) fn too_few(tokens: u64) -> Option<String> {
+pub(crate) fn too_few(tokens: u64) -> Option<Message> {
     (1..ENOUGH_TOKENS).contains(&tokens).then(|| {
-        format!(
+        Code::TooFewTokens.message(format!(
             "the profile has too few tokens: {tokens} for a typical layer, where it should have {ENOUGH_TOKENS} or more. \
              Add runs with other inputs"
-        )
+        ))
     })
 }

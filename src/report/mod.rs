@@ -8,6 +8,7 @@ use serde::Serialize;
 use crate::dialect::Dialect;
 use crate::format::Format;
 use crate::format::accuracy::Accuracy;
+use crate::message::{self, Code, Message};
 use crate::text;
 
 /// The explanation of a plan.
@@ -45,8 +46,12 @@ pub struct Report {
     pub profile: Option<ProfileUse>,
     /// Why the plan is as it is.
     pub notes: Vec<String>,
+    /// The code of each note, in the same order.
+    pub note_codes: Vec<Code>,
     /// What may not be as the caller expects.
     pub warnings: Vec<String>,
+    /// The code of each warning, in the same order.
+    pub warning_codes: Vec<Code>,
     /// The `quantization_config` that an engine dialect's consumer needs.
     pub config: Option<serde_json::Value>,
     /// In an engine dialect: those of transformers, vLLM and SGLang that load the result.
@@ -69,6 +74,11 @@ pub struct LayerReport {
     pub format: Option<Format>,
     /// Why.
     pub reason: String,
+    /// The reason's stable code, such as "unsupported-shape".
+    pub code: &'static str,
+    /// For the codes "fallback", "forced" and "unreadable-layout": the code of the reason behind it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<&'static str>,
     /// Once a profile has guided its rounding.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output_error: Option<OutputError>,
@@ -175,6 +185,12 @@ impl Work {
 }
 
 impl Report {
+    pub(crate) fn insert_warnings(&mut self, index: usize, warnings: impl IntoIterator<Item = Message>) {
+        let (codes, texts) = message::split(warnings);
+        self.warning_codes.splice(index..index, codes);
+        self.warnings.splice(index..index, texts);
+    }
+
     /// Adds what running the steps has shown.
     pub(crate) fn with_work(mut self, mut work: Work) -> Self {
         work.samples.sort_by(|a, b| b.accuracy.error.total_cmp(&a.accuracy.error));
@@ -188,12 +204,12 @@ impl Report {
         findings
             .extend(ruined.map(|sample| ((&sample.layer, format!("{:.2}", sample.accuracy.error)), &*sample.layer)));
         let warnings = findings.lines(|(_, error), layer| {
-            format!(
+            Code::Outlier.message(format!(
                 "an outlier has ruined {layer}: its other values have an error of {error}. Exclude the layer, or choose \
                  a format with finer scales, such as mxfp8"
-            )
+            ))
         });
-        self.warnings.splice(..0, warnings);
+        self.insert_warnings(0, warnings);
         let guided: IndexMap<_, _> =
             work.samples.iter().filter_map(|sample| Some((&*sample.layer, sample.output_error?))).collect();
         self.layers.iter_mut().for_each(|layer| layer.output_error = guided.get(layer.name.as_str()).copied());

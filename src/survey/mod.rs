@@ -15,6 +15,7 @@ use serde_json::Value;
 use crate::dialect::{self, Dialect, Fault, LEGACY_FLAG, Markers, Peek, Quantized, Record, State, last_part, layer_of};
 use crate::error::Result;
 use crate::format::Format;
+use crate::message::Code;
 use crate::table::{Names, Table, TensorInfo};
 
 use module::{Module, Purpose};
@@ -91,7 +92,7 @@ impl<'a> Survey<'a> {
                     self.companions.insert(key, companions);
                     self.states.insert(key, state);
                 }
-                Err(message) => self.faults.push(Fault { is_fatal: true, ..Fault::new(key, message) }),
+                Err(message) => self.faults.push(Fault::fatal(key, Code::InvalidLayer.message(message))),
             }
         }
     }
@@ -133,7 +134,8 @@ impl<'a> Survey<'a> {
         for (layer, marker) in &markers.0 {
             let key = weight_of(layer);
             if !claimed.contains(layer) {
-                self.faults.push(Fault::new(&key, "it has a marker, but no quantized weight"));
+                self.faults
+                    .push(Fault::new(&key, Code::StrayMarker.message("it has a marker, but no quantized weight")));
             } else if marker.is_header_only {
                 self.header_only.push((key, marker.json()));
             }

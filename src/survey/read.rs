@@ -9,6 +9,7 @@ use crate::dialect::{
     self, Convention, Dialect, Evidence, Fault, LEGACY_FLAG, Markers, Peek, Quantized, Readable, State, Tool, layer_of,
 };
 use crate::format::{Element, Format};
+use crate::message::Code;
 use crate::table::{Table, TensorInfo};
 
 /// The weights of a module that are not plain, and those that are but have companions.
@@ -37,7 +38,7 @@ impl Reader<'_, '_> {
             match self.recognise(module, info, &mut found) {
                 Ok(state) => weights.push((info, state)),
                 Err(message) => {
-                    faults.push(Fault { is_fatal: true, ..Fault::new(info.name(), message) });
+                    faults.push(Fault::fatal(info.name(), Code::InvalidLayer.message(message)));
                     is_broken = true;
                 }
             }
@@ -70,7 +71,7 @@ impl Reader<'_, '_> {
         faults: &mut Vec<Fault>,
     ) -> Result<State, String> {
         let (key, name) = (info.name(), module.name_of(info));
-        let mut fault = |message: &str| faults.push(Fault::new(key, message));
+        let mut fault = |code: Code, text: &str| faults.push(Fault::new(key, code.message(text)));
         let is_fp8 = Element::of_fp8(info.dtype()).is_some();
         let takes_marker = name == "weight" || (is_fp8 && info.shape().len() >= 2);
         if let Some(marker) = self.markers.0.get(layer_of(key)).filter(|_| takes_marker) {

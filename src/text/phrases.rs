@@ -4,6 +4,8 @@ use std::hash::Hash;
 
 use indexmap::IndexMap;
 
+use crate::message::{Code, Message};
+
 /// A size for people, in decimal units.
 pub(crate) fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).display().si().to_string()
@@ -49,13 +51,15 @@ impl<Finding> Findings<'_, Finding> {
     }
 
     /// A line for each of the first findings. `say` gets it with the words for its layers.
-    pub fn lines(&self, say: impl Fn(&Finding, String) -> String) -> Vec<String> {
+    pub fn lines(&self, say: impl Fn(&Finding, String) -> Message) -> Vec<Message> {
         const MOST_LINES: usize = 12;
         let lines = self.0.iter().map(|(finding, &(first, count))| say(finding, first_and_more(first, count)));
         let unsaid: usize = self.0.values().skip(MOST_LINES).map(|(_, count)| count).sum();
         lines
             .take(MOST_LINES)
-            .chain((unsaid > 0).then(|| format!("and the like for {}", count(unsaid, "more layer"))))
+            .chain(
+                (unsaid > 0).then(|| Code::More.message(format!("and the like for {}", count(unsaid, "more layer")))),
+            )
             .collect()
     }
 }

@@ -25,16 +25,18 @@ class ProfileUse(TypedDict):
     tokens: int
 
 
-class _Guided(TypedDict, total=False):
+class _OptionalLayerFields(TypedDict, total=False):
+    cause: str  # The code of the reason behind `code`, where there is one.
     output_error: OutputError  # Once a profile has guided its rounding.
 
 
-class Layer(_Guided):
+class Layer(_OptionalLayerFields):
     """The decision on one matrix. `format` is None if it stays as it is."""
 
     name: str
     format: str | None
     reason: str
+    code: str
 
 
 class LeftOut(TypedDict):
@@ -115,8 +117,10 @@ class Report(Answer):
     layers: list[Layer]
     left_out: list[LeftOut]
     notes: list[str]
+    note_codes: list[str]
     profile: ProfileUse | None
     warnings: list[str]
+    warning_codes: list[str]
 
     def __init__(self, handle: c_void_p) -> None:
         super().__init__(handle)

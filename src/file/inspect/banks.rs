@@ -6,6 +6,7 @@ use super::decode::{self, Opened};
 use crate::dialect::{Cut, Fault};
 use crate::error::Result;
 use crate::matrix::transpose::Transposer;
+use crate::message::Code;
 use crate::options::Options;
 use crate::run::Meter;
 use crate::run::operand::expert_layers;
@@ -36,7 +37,10 @@ pub(super) fn compare<'a>(
                         found.measure(key, state, &sides, cut.shape[0], meter)?;
                         found.cut_out.insert(key);
                     }
-                    _ => found.faults.push(Fault::new(key, "the source's bank has it, but the file does not")),
+                    _ => found.faults.push(Fault::new(
+                        key,
+                        Code::MissingTensor.message("the source's bank has it, but the file does not"),
+                    )),
                 }
             }
         }

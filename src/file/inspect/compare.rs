@@ -11,6 +11,7 @@ use crate::dialect::{Fault, Readable, State};
 use crate::error::{Result, bail};
 use crate::format::accuracy::{Accuracy, Tally};
 use crate::lock::lock;
+use crate::message::{Code, Message};
 use crate::recipe;
 use crate::run::Meter;
 use crate::table::{Names, TensorInfo};
@@ -78,14 +79,15 @@ pub(super) fn compare<'a>(
                     found.measure(key, state, &sides, theirs.packing.rows, meter)?;
                     None
                 }
-                None => Some("the source has no weight of this name and shape"),
+                None => Some(Code::NotInSource.message("the source has no weight of this name and shape")),
             },
-            (Some(_), ..) if !state.is_plain() => Some("the source has no weight of this name and shape"),
+            (Some(_), ..) if !state.is_plain() => {
+                Some(Code::NotInSource.message("the source has no weight of this name and shape"))
+            }
             // It was converted to what we cannot read, which has its own fault or warning.
             (None, Some(_), Some(_)) if !state.is_understood() => None,
-            (_, Some(original), _) => {
-                (!is_copy(model, info, source, original)?).then_some("it was kept, but differs from its source")
-            }
+            (_, Some(original), _) => (!is_copy(model, info, source, original)?)
+                .then(|| Code::DiffersFromSource.message("it was kept, but differs from its source")),
             // A recipe may attach a tensor.
             (_, None, _) => None,
         };
@@ -103,14 +105,19 @@ pub(super) fn compare<'a>(
     Ok(errors)
 }
 
-fn judge(Accuracy { error, is_ruined, whole_error }: Accuracy, was_kept: bool) -> Option<&'static str> {
+fn judge(Accuracy { error, is_ruined, whole_error }: Accuracy, was_kept: bool) -> Option<Message> {
     if was_kept {
         (error.is_nan() || error > IMPLAUSIBLE_ERROR)
-            .then_some("it is not quantized, but its values are far from its source's")
+            .then(|| Code::DiffersFromSource.message("it is not quantized, but its values are far from its source's"))
     } else if whole_error.is_nan() || whole_error > IMPLAUSIBLE_ERROR {
-        Some("it does not decode to its source: the layout or a scale is wrong, or this is another model")
+        Some(
+            Code::DiffersFromSource
+                .message("it does not decode to its source: the layout or a scale is wrong, or this is another model"),
+        )
     } else {
-        is_ruined.then_some("an outlier has ruined its other values; convert the source to mxfp8, or exclude it")
+        is_ruined.then(|| {
+            Code::Outlier.message("an outlier has ruined its other values; convert the source to mxfp8, or exclude it")
+        })
     }
 }
 
@@ -129,7 +136,9 @@ fn missing((source, survey): Surveyed, names: &Names, matched: &HashSet<&str>) -
     let expected =
         source.table.names().filter(|key| key.starts_with(scope) && survey.stands_alone(key) && !is_dropped(key));
     let lacking = expected.filter(|key| !matched.contains(key));
-    Ok(lacking.map(|key| Fault::new(key, "the source has it, but the file does not")).collect())
+    Ok(lacking
+        .map(|key| Fault::new(key, Code::MissingTensor.message("the source has it, but the file does not")))
+        .collect())
 }
 
 /// Our weight and the source's, seen as the same matrices, if they can be. Only then do their bands pair up.

@@ -4,16 +4,17 @@ use super::Surveyed;
 use crate::consumer::{self, Loading, Models};
 use crate::dialect::{self, Convention, Dialect, Evidence, Fault, Quantized, State, Tool};
 use crate::error::Result;
+use crate::message::{Code, Message};
 use crate::recipe;
 use crate::text::Findings;
 
 enum Finding {
-    Fault(String),
-    Warning(String),
+    Fault(Message),
+    Warning(Message),
 }
 
 /// The faults, and the warnings.
-pub(super) fn check((file, survey): Surveyed) -> Result<(Vec<Fault>, Vec<String>)> {
+pub(super) fn check((file, survey): Surveyed) -> Result<(Vec<Fault>, Vec<Message>)> {
     let names = survey.names();
     let family = recipe::identify(&names, None)?.family;
     let columns_read = family.map(|(family, prefix)| family.columns_read.compile().map(|read| (prefix, read)));
@@ -29,13 +30,16 @@ pub(super) fn check((file, survey): Surveyed) -> Result<(Vec<Fault>, Vec<String>
     }
     if let Some((first, _)) = survey.layers().find(|(_, state)| state.dialect().is_some_and(Dialect::is_comfy)) {
         if let (None, Err(refusal)) = (comfyui.models.diffusion_model(), consumer::refuse_diffusers_names(&names)) {
-            faults.push(Fault::new(first.name(), refusal));
+            faults.push(Fault::new(first.name(), Code::DiffusersNames.message(refusal)));
         }
         if recipe::is_lora(&file.table) {
-            faults.push(Fault::new(first.name(), "this is a LoRA, and loaders apply no scales to a LoRA's factors"));
+            faults.push(Fault::new(
+                first.name(),
+                Code::QuantizedLora.message("this is a LoRA, and loaders apply no scales to a LoRA's factors"),
+            ));
         }
     }
-    Ok((faults, warnings.lines(|message, layers| format!("{layers}: {message}"))))
+    Ok((faults, warnings.lines(|message, layers| message.code.message(format!("{layers}: {}", message.text)))))
 }
 
 struct Comfyui {
@@ -50,18 +54,23 @@ impl Comfyui {
         Some(match state {
             State::Plain => return None,
             State::Unexplained(evidence @ Evidence::BesideMarked(_)) => {
-                Finding::Warning(format!("{evidence}; it is not checked"))
+                Finding::Warning(Code::UnknownLayout.message(format!("{evidence}; it is not checked")))
             }
-            State::Unexplained(evidence) => Finding::Fault(evidence.to_string()),
+            State::Unexplained(evidence) => Finding::Fault(Code::UnknownLayout.message(evidence)),
             State::Foreign(Tool::Marker(name)) if !consumer::comfyui_loads(name) && !dialect::is_marker_name(name) => {
-                Finding::Fault(format!("its marker names the format {name}, which ComfyUI {version} does not load"))
+                Finding::Fault(
+                    Code::UnloadableFormat
+                        .message(format!("its marker names the format {name}, which ComfyUI {version} does not load")),
+                )
             }
-            State::Foreign(tool) => {
-                Finding::Warning(format!("it is in {tool}, which loadquant cannot decode; it is not checked"))
-            }
-            State::Quantized(layer) if matches!(layer.convention, Convention::Tool(_)) => {
-                Finding::Warning(format!("it is in {layer}, whose scales ComfyUI ignores; convert it with requantize"))
-            }
+            State::Foreign(tool) => Finding::Warning(
+                Code::ForeignFormat
+                    .message(format!("it is in {tool}, which loadquant cannot decode; it is not checked")),
+            ),
+            State::Quantized(layer) if matches!(layer.convention, Convention::Tool(_)) => Finding::Warning(
+                Code::ScalesIgnored
+                    .message(format!("it is in {layer}, whose scales ComfyUI ignores; convert it with requantize")),
+            ),
             State::Quantized(layer) if layer.dialect().is_some_and(Dialect::is_comfy) => {
                 self.about_marked(key, layer)?
             }
@@ -82,28 +91,30 @@ impl Comfyui {
             .filter(|need| need.raises && uses_kernel);
         // ComfyUI looks a token table's rows up in FP8 or INT8.
         Some(if loading == Loading::Plain && !dialect::is_embedding(key) {
-            Finding::Fault(format!(
+            Finding::Fault(Code::ScalesIgnored.message(format!(
                 "ComfyUI {version} does not load it quantized, and ignores its scales; use the source"
-            ))
+            )))
         } else if is_packed {
-            Finding::Fault(
-                "it is packed, but ComfyUI reads its stored width to detect the model; convert the source again".into(),
-            )
+            Finding::Fault(Code::ShapeChanged.message(
+                "it is packed, but ComfyUI reads its stored width to detect the model; convert the source again",
+            ))
         } else if is_padded {
-            Finding::Fault(
-                "it is padded, but ComfyUI reads its stored height to detect the model; convert the source again"
-                    .into(),
-            )
+            Finding::Fault(Code::ShapeChanged.message(
+                "it is padded, but ComfyUI reads its stored height to detect the model; convert the source again",
+            ))
         } else if let Some(need) = raises {
-            let message = format!(
+            let message = Code::KernelFails.message(format!(
                 "its {} is not divisible by {}, so on a GPU ComfyUI's INT8 kernel raises an error",
                 need.side, need.multiple
-            );
+            ));
             if loading == Loading::Quantized { Finding::Fault(message) } else { Finding::Warning(message) }
         } else if let Some(message) = consumer::too_new(format) {
             Finding::Warning(message)
         } else if loading == Loading::UnknownModel {
-            Finding::Warning(format!("ComfyUI {version} does not know this model, so whether it loads is not checked"))
+            Finding::Warning(
+                Code::UnknownModel
+                    .message(format!("ComfyUI {version} does not know this model, so whether it loads is not checked")),
+            )
         } else {
             return None;
         })

@@ -15,6 +15,7 @@ use serde::Serialize;
 use super::checkpoint::Checkpoint;
 use crate::dialect::Fault;
 use crate::error::{Result, printable};
+use crate::message::{self, Code};
 use crate::profile::{self, Profile};
 use crate::run::{Hooks, Meter};
 use crate::survey::Survey;
@@ -34,6 +35,8 @@ pub struct Inspection {
     faults: Vec<Fault>,
     /// What could not be checked, and what is wrong for some loaders only.
     warnings: Vec<String>,
+    /// The code of each warning, in the same order.
+    warning_codes: Vec<Code>,
     /// With a source: each layer's relative L2 error, worst first.
     errors: Vec<LayerError>,
     /// If it is a sound profile, and no model.
@@ -67,8 +70,10 @@ pub fn inspect_file(input: &Path, against: Option<&Path>, hooks: &mut dyn Hooks)
     if let Some(path) = file.weight_files().next().filter(|_| profile::is_profile(&file.table.metadata)) {
         let profile =
             Profile::open(path).map(|profile| ProfileSize { layers: profile.layers(), tokens: profile.tokens() });
-        let faults = Vec::from_iter(profile.as_ref().err().map(|failure| Fault::new("profile", failure)));
-        let warnings = Vec::from_iter(profile.iter().filter_map(|size| profile::too_few(size.tokens)));
+        let faults = Vec::from_iter(
+            profile.as_ref().err().map(|failure| Fault::new("profile", Code::InvalidProfile.message(failure))),
+        );
+        let (warning_codes, warnings) = message::split(profile.iter().filter_map(|size| profile::too_few(size.tokens)));
         return Ok(Inspection {
             tensors,
             bytes,
@@ -76,6 +81,7 @@ pub fn inspect_file(input: &Path, against: Option<&Path>, hooks: &mut dyn Hooks)
             dtypes,
             faults,
             warnings,
+            warning_codes,
             errors: Vec::new(),
             profile: profile.ok(),
         });
@@ -91,7 +97,8 @@ pub fn inspect_file(input: &Path, against: Option<&Path>, hooks: &mut dyn Hooks)
         Some(source) => compare(model, (source, &survey_of(source)?), &mut faults, &mut meter)?,
         None => Vec::new(),
     };
-    Ok(Inspection { tensors, bytes, formats, dtypes, faults, warnings, errors, profile: None })
+    let (warning_codes, warnings) = message::split(warnings);
+    Ok(Inspection { tensors, bytes, formats, dtypes, faults, warnings, warning_codes, errors, profile: None })
 }
 
 fn survey_of(file: &Checkpoint) -> Result<Survey<'_>> {

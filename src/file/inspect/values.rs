@@ -9,6 +9,7 @@ use crate::error::Result;
 use crate::file::checkpoint::Checkpoint;
 use crate::format::{Element, Family, Role, TILE};
 use crate::lock::lock;
+use crate::message::{Code, Message};
 use crate::run::Meter;
 use crate::survey;
 use crate::table::TensorInfo;
@@ -27,7 +28,9 @@ pub(super) fn faults(model: Surveyed, has_source: bool, meter: &mut Meter) -> Re
             }
             Some(_) if !survey.stands_alone(key) => None,
             // A float tensor is its own values, whatever factors stand beside it.
-            Some(_) if state.is_plain() => has_nan(model, info, meter)?.then_some("it holds a NaN"),
+            Some(_) if state.is_plain() => {
+                has_nan(model, info, meter)?.then(|| Code::NonFinite.message("it holds a NaN"))
+            }
             Some(readable) => match scale_fault(model, key, &readable)? {
                 None => code_fault(model, key, &readable, has_source, meter)?,
                 found => found,
@@ -59,14 +62,15 @@ fn has_nan(model: Surveyed, info: &TensorInfo, meter: &mut Meter) -> Result<bool
     })
 }
 
-fn input_scale_fault(model: Surveyed, info: &TensorInfo) -> Result<Option<&'static str>> {
+fn input_scale_fault(model: Surveyed, info: &TensorInfo) -> Result<Option<Message>> {
     let element = Element::of_float(info.dtype()).unwrap_or(Element::F32);
     let is_unsound = |_, bytes: &[u8]| Ok(element.read_all(bytes).any(|scale| !(scale.is_finite() && scale > 0.0)));
-    Ok(any_piece(model, info.name(), is_unsound)?.then_some("this input scale is a NaN, an infinity or not positive"))
+    Ok(any_piece(model, info.name(), is_unsound)?
+        .then(|| Code::InvalidScale.message("this input scale is a NaN, an infinity or not positive")))
 }
 
 /// Reads all of a layer's scales, padding included, because a NaN there reaches the product.
-fn scale_fault(model: Surveyed, key: &str, readable: &Readable) -> Result<Option<&'static str>> {
+fn scale_fault(model: Surveyed, key: &str, readable: &Readable) -> Result<Option<Message>> {
     for scale in readable.scale_keys().filter_map(|scale| model.0.table.info(scale)) {
         let float = Element::of_float(scale.dtype());
         let is_not_finite = |_, bytes: &[u8]| {
@@ -79,7 +83,9 @@ fn scale_fault(model: Surveyed, key: &str, readable: &Readable) -> Result<Option
             })
         };
         if any_piece(model, scale.name(), is_not_finite)? {
-            return Ok(Some("one of its scales is a NaN or an infinity; convert the source again"));
+            return Ok(Some(
+                Code::InvalidScale.message("one of its scales is a NaN or an infinity; convert the source again"),
+            ));
         }
         let Some(float) = float else { continue };
         // Some tools give a zero row a zero scale, which is no fault.
@@ -92,7 +98,10 @@ fn scale_fault(model: Surveyed, key: &str, readable: &Readable) -> Result<Option
             Ok(false)
         };
         if any_piece(model, scale.name(), erases_codes)? {
-            return Ok(Some("one of its scales is zero, and erases codes that are not; convert the source again"));
+            return Ok(Some(
+                Code::InvalidScale
+                    .message("one of its scales is zero, and erases codes that are not; convert the source again"),
+            ));
         }
     }
     Ok(None)
@@ -155,10 +164,10 @@ fn code_fault(
     readable: &Readable,
     has_source: bool,
     meter: &mut Meter,
-) -> Result<Option<&'static str>> {
+) -> Result<Option<Message>> {
     let opened = match Opened::new(model.0, key, readable) {
         Err(failure) if failure.kind() == crate::error::ErrorKind::InvalidTensor => {
-            return Ok(Some("its pre_quant_scale does not hold one float for each column"));
+            return Ok(Some(Code::InvalidLayer.message("its pre_quant_scale does not hold one float for each column")));
         }
         opened => opened?,
     };
@@ -172,12 +181,12 @@ fn code_fault(
     let counts: Exponents = *lock(&all);
     let scheme = readable.packing.scheme;
     Ok(if counts[255] > 0 {
-        Some("it decodes to a NaN or an infinity; convert the source again")
+        Some(Code::NonFinite.message("it decodes to a NaN or an infinity; convert the source again"))
     } else if is_erased(model, key, readable, &counts)? {
-        Some("its scales are zero, and erase codes that are not; convert the source again")
+        Some(Code::InvalidScale.message("its scales are zero, and erase codes that are not; convert the source again"))
     } else if !has_source && scheme.family.has_tensor_scale() && shows_an_outlier(&counts, readable.packing.rows) {
         Some(
-            "an outlier has ruined it: most of its other values have become zero; convert the source to mxfp8, or exclude it",
+            Code::Outlier.message("an outlier has ruined it: most of its other values have become zero; convert the source to mxfp8, or exclude it"),
         )
     } else {
         None
