@@ -10,8 +10,8 @@ ROOT = Path(__file__).resolve().parents[1]
 IMPORT_PATHS = [str(ROOT / "bindings" / "python"), str(ROOT / "tests" / "python")]
 
 # Through the environment, so that the package and every subprocess use the same build.
-os.environ.setdefault("LOADQUANT_LIBRARY", str(ROOT / "target" / "release" / "libloadquant.so"))
-os.environ.setdefault("LOADQUANT_COMMAND", str(ROOT / "target" / "release" / "loadquant"))
+os.environ.setdefault("LOADQUANT_LIBRARY", str(ROOT / "target" / "debug" / "libloadquant.so"))
+os.environ.setdefault("LOADQUANT_COMMAND", str(ROOT / "target" / "debug" / "loadquant"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*IMPORT_PATHS, os.environ.get("PYTHONPATH")]))
 sys.path[:0] = IMPORT_PATHS
 pytest.register_assert_rewrite("kitchen", "tensors")
@@ -20,7 +20,7 @@ pytest.register_assert_rewrite("kitchen", "tensors")
 def built(variable):
     path = Path(os.environ[variable]).resolve()
     if not path.exists():
-        pytest.fail(f"{path} is missing: run `cargo build --release`, or set {variable}")
+        pytest.fail(f"{path} is missing: run `cargo build`, or set {variable}")
     return path
 
 

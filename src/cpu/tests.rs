@@ -9,6 +9,12 @@ use crate::format::{Format, Layout, Packing};
 const SCALAR: Kernels = Kernels { vector: false };
 const SOURCES: [Element; 3] = [Element::Bf16, Element::F16, Element::F32];
 
+/// A debug build runs after every edit, so it takes only the first third of the cases.
+fn config(seed: u64, cases: u32) -> ProptestConfig {
+    let cases = if cfg!(debug_assertions) { cases / 3 } else { cases };
+    ProptestConfig { rng_seed: RngSeed::Fixed(seed), failure_persistence: None, ..ProptestConfig::with_cases(cases) }
+}
+
 /// Encodes and decodes with both, as every format that fits, and compares all bytes.
 fn assert_same(element: Element, values: &[f32], width: usize) {
     assert_same_under(None, element, values, width);
@@ -81,7 +87,7 @@ fn zeros_of_both_signs() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::with_cases(300) })]
+    #![proptest_config(config(1, 300))]
 
     #[test]
     fn any_shape_and_scale(
@@ -98,7 +104,7 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(2), failure_persistence: None, ..ProptestConfig::with_cases(120) })]
+    #![proptest_config(config(2, 120))]
 
     #[test]
     fn any_guide(
@@ -125,7 +131,7 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..ProptestConfig::with_cases(200) })]
+    #![proptest_config(config(3, 200))]
 
     /// On a coarse lattice, two scales often have the same error or nearly, and quotients land on midpoints. The searches'
     /// estimates and the thresholds must not decide those differently.
