@@ -1,41 +1,51 @@
-"""What programs built against the first header rely on. Nothing in tests/abi/v1 is ever edited to pass."""
+"""What programs built against a released header rely on. No released header or layout is ever edited to pass."""
 
 import ctypes
 import re
 from pathlib import Path
 
 import pytest
-from cpp.toolchain import CC, SANITIZERS, WARNINGS, run
+from cpp.toolchain import CC, CXX, SANITIZERS, WARNINGS, attempt, require, run
 from test_c_programs import shared
 
 from loadquant import _ffi
 
 ABI = Path(__file__).parents[1] / "abi"
-HEADER = re.sub(r"/\*.*?\*/", "", (ABI / "v1/loadquant.h").read_text(), flags=re.DOTALL)
-CONSTANTS = {name: int(value) for name, value in re.findall(r"#define (LQ_\w+) (\d+)", HEADER)}
-PROTOTYPES = re.findall(r"^\w[^;{}()#]*\blq_\w+\([^;]*\);", HEADER, flags=re.MULTILINE)
-LAYOUT = [line for line in (ABI / "v1/layout.txt").read_text().splitlines() if not line.startswith("#")]
+RELEASED = Path(__file__).parents[1] / "released"
+# Each release's folder, and how many constants and functions its header has.
+HEADERS = {ABI / "v1": (41, 30), RELEASED / "0.2.0": (48, 36)}
 EXPORTS = (ABI / "exports.txt").read_text().split()
 
 
-def assertions():
-    yield from (f"{name} == {value}" for name, value in CONSTANTS.items())
-    for line in LAYOUT:
-        name, *numbers = line.split()
-        struct, _, field = name.partition(".")
-        if field:
-            yield f"offsetof({struct}, {field}) == {numbers[0]} && sizeof((({struct} *)0)->{field}) == {numbers[1]}"
-        else:
-            yield f"sizeof({struct}) == {numbers[0]}"
+def declarations(folder):
+    header = re.sub(r"/\*.*?\*/", "", (folder / "loadquant.h").read_text(), flags=re.DOTALL)
+    constants = re.findall(r"#define (LQ_\w+) (\d+)", header)
+    return constants, re.findall(r"^\w[^;{}()#]*\blq_\w+\([^;]*\);", header, flags=re.MULTILINE)
 
 
-@pytest.mark.parametrize("folder", ["tests/abi/v1", "include"])
-def test_header_keeps_constants_layouts_and_signatures(root, tmp_path, folder):
-    assert (len(CONSTANTS), len(PROTOTYPES)) == (41, 30)
-    checks = [f'_Static_assert({condition}, "{condition}");' for condition in assertions()]
+def layout(folder):
+    return [line for line in (folder / "layout.txt").read_text().splitlines() if not line.startswith("#")]
+
+
+def layout_condition(line):
+    name, *numbers = line.split()
+    struct, _, field = name.partition(".")
+    if not field:
+        return f"sizeof({struct}) == {numbers[0]}"
+    return f"offsetof({struct}, {field}) == {numbers[0]} && sizeof((({struct} *)0)->{field}) == {numbers[1]}"
+
+
+@pytest.mark.parametrize("release", HEADERS, ids=lambda path: path.name)
+def test_header_keeps_constants_layouts_and_signatures(root, tmp_path, release):
+    constants, prototypes = declarations(release)
+    assert (len(constants), len(prototypes)) == HEADERS[release]
+    assert {re.search(r"(\w+)\(", prototype)[1] for prototype in prototypes} <= set(EXPORTS)
+    conditions = [*(f"{name} == {value}" for name, value in constants), *map(layout_condition, layout(release))]
+    checks = [f'_Static_assert({condition}, "{condition}");' for condition in conditions]
     # Declaring a function again with another type is an error.
-    (tmp_path / "check.c").write_text("\n".join(['#include "loadquant.h"', *checks, *PROTOTYPES]))
-    run(CC, "-std=c11", *WARNINGS, "-fsyntax-only", "-I", root / folder, tmp_path / "check.c")
+    (tmp_path / "check.c").write_text("\n".join(['#include "loadquant.h"', *checks, *prototypes]))
+    for folder in (release, root / "include"):
+        run(CC, "-std=c11", *WARNINGS, "-fsyntax-only", "-I", folder, tmp_path / "check.c")
 
 
 def test_ctypes_has_the_same_layout():
@@ -44,7 +54,7 @@ def test_ctypes_has_the_same_layout():
         name = f"lq_{struct.__name__.lower()}"
         fields = {field: getattr(struct, field) for field, _ in struct._fields_}
         lines += [f"{name} {ctypes.sizeof(struct)}", *(f"{name}.{f} {at.offset} {at.size}" for f, at in fields.items())]
-    assert lines == LAYOUT
+    assert lines == layout(ABI / "v1")
 
 
 def test_the_packed_entry_is_the_ctypes_entry():
@@ -59,7 +69,6 @@ def test_exports_are_the_listed_ones(library):
     exported = run("nm", "-D", "--defined-only", "--format=just-symbols", library).split()
     assert sorted(exported) == EXPORTS
     assert all(name.startswith("lq_") for name in EXPORTS)
-    assert {re.search(r"(\w+)\(", prototype)[1] for prototype in PROTOTYPES} <= set(EXPORTS)
 
 
 def test_first_program_runs_on_this_library(library, tmp_path):
@@ -70,3 +79,8 @@ def test_first_program_runs_on_this_library(library, tmp_path):
 def test_first_program_compiles_with_this_header(root, tmp_path):
     (tmp_path / "program.c").write_text((ABI / "v1/program.c").read_text())
     run(CC, "-std=c11", *WARNINGS, "-fsyntax-only", "-I", root / "include", tmp_path / "program.c")
+
+
+def test_released_cpp_program_compiles_with_these_headers(root):
+    require(attempt(CC, "-E", "-include", "dlpack/dlpack.h", "-xc", "/dev/null").returncode == 0, "dlpack/dlpack.h")
+    run(CXX, "-std=c++17", *WARNINGS, "-fsyntax-only", "-I", root / "include", RELEASED / "0.2.0/program.cpp")

@@ -1,32 +1,14 @@
-"""Describes what programs and saved workflows rely on, as plain data.
-
-`python tests/released/surface.py FOLDER` records it for a release, with a converted file in every layout. It needs
-COMFYUI, for the nodes.
-"""
+"""Describes the documented interface that programs and saved workflows rely on, as plain data."""
 
 import inspect
-import json
 import re
-import sys
-import tempfile
 from pathlib import Path
 
-sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("python", "comfyui")]
-
 from checkpoints import run
-from safetensors.torch import load_file, save_file
-from tensors import random_weight
 
 import loadquant
 
-ENGINE_FORMATS = ["fp8-channel", "fp8-block", "mxfp8", "nvfp4", "mxfp4", "int8"]
-LAYOUTS = {
-    "comfy": ["fp8", "fp8-e5m2", "mxfp8", "nvfp4", "int8", "int8-convrot", "int4-convrot"],
-    "comfy-legacy": ["fp8"],
-    "compressed-tensors": ENGINE_FORMATS,
-    "modelopt": ENGINE_FORMATS,
-    "ggml": ["nvfp4", "mxfp4"],
-}
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
 
 
 def parameters(function):
@@ -35,16 +17,18 @@ def parameters(function):
     return [f"{p.name} {p.kind.name}" + ("" if p.default is p.empty else f" = {p.default!r}") for p in described]
 
 
+def members(kind):
+    annotated = {name for base in kind.__mro__ for name in inspect.get_annotations(base)}
+    return sorted(member for member in {*vars(kind), *annotated} if member[0] != "_")
+
+
 def python_surface():
     public = {name: getattr(loadquant, name) for name in loadquant.__all__}
-    functions = {name: parameters(value) for name, value in public.items() if inspect.isfunction(value)}
-    functions["LoadquantError"] = parameters(loadquant.LoadquantError.__init__)
-    classes = {
-        name: sorted(member for member in {*vars(value), *inspect.get_annotations(value)} if member[0] != "_")
-        for name, value in public.items()
-        if inspect.isclass(value)
+    return {
+        "functions": {name: parameters(value) for name, value in public.items() if inspect.isfunction(value)},
+        "classes": {name: members(value) for name, value in public.items() if inspect.isclass(value)},
+        "codes": {code.name: code for code in loadquant.ErrorCode},
     }
-    return {"functions": functions, "classes": classes, "codes": {code.name: code for code in loadquant.ErrorCode}}
 
 
 def command_surface():
@@ -71,7 +55,7 @@ def node_surface():
 
     def describe(section, name, kind, options):
         is_choice = isinstance(kind, list)
-        choices = [choice for choice in kind if not choice.endswith(".safetensors")] if is_choice else []
+        choices = [choice for choice in kind if not choice.endswith((".safetensors", ".gguf"))] if is_choice else []
         fields = {key: options[key] for key in ("default", "min", "max") if key in options}
         return {"name": name, "section": section, "type": "choice" if is_choice else kind, "choices": choices, **fields}
 
@@ -85,45 +69,13 @@ def node_surface():
             "outputs": list(node.RETURN_TYPES),
         }
         for name, node in nodes.NODE_CLASS_MAPPINGS.items()
-        # A twin is in no saved workflow, and its inputs are those of a stock loader.
+        # The switch's hidden loaders have the inputs of a stock loader, which are ComfyUI's to change.
         if name.startswith("Loadquant") and not name.startswith("LoadquantBehind")
     }
 
 
-def convert(source, output, dialect, format):
-    """Writes one layout of the folder `source`. Returns the file that holds the weights."""
-    options = {"recipe": "all-linear", "dialect": dialect, "format": format, "target": "none"}
-    if dialect in ("compressed-tensors", "modelopt"):
-        loadquant.convert(source, output, **options)
-        return output / "model.safetensors"
-    output = output.with_suffix(".safetensors")
-    if dialect == "ggml":
-        state = load_file(source / "model.safetensors")
-        loadquant.quantize_state_dict(state, **options)
-        save_file(state, output)
-    else:
-        loadquant.convert(source, output, **options)
-    return output
-
-
-def record(folder):
-    import startup
-
-    source = folder / "files/source"
-    source.mkdir(parents=True)
-    # The least that every layout takes: ModelOpt's tiles are 128 by 128.
-    state = {"fc.weight": random_weight(128, 128), "fc.bias": random_weight(128)}
-    save_file(state, source / "model.safetensors", {"kept": "yes"})
-    (source / "config.json").write_text('{"model_type": "toy"}\n')
-    for dialect, formats in LAYOUTS.items():
-        for format in formats:
-            convert(source, folder / f"files/{dialect}_{format}", dialect, format)
-    with tempfile.TemporaryDirectory() as base:
-        startup.start_in_this_process(base)
-        surface = {"python": python_surface(), "commands": command_surface(), "nodes": node_surface()}
-    surface |= {"keys": answer_keys(source), "recipes": [recipe["name"] for recipe in loadquant.recipes()]}
-    (folder / "surface.json").write_text(json.dumps(surface, indent=1) + "\n")
-
-
-if __name__ == "__main__":
-    record(Path(sys.argv[1]))
+def assert_calls_still_bind(old, new):
+    """Compares two results of `parameters`."""
+    positional = [parameter for parameter in old if "POSITIONAL" in parameter]
+    assert new[: len(positional)] == positional and set(old) <= set(new)
+    assert [parameter for parameter in set(new) - set(old) if " = " not in parameter] == []
