@@ -1,6 +1,6 @@
 """ggml's types against ggml's own encoders: error and speed on real weights, and SmolLM2's divergence in llama.cpp.
 
-It needs what .ci/install gets. Prints the tables of docs/gguf.md, which describes the method.
+It needs what scripts/test installs, and a release build. Prints the tables of docs/gguf.md, which describes the method.
 """
 
 from __future__ import annotations

@@ -16,6 +16,8 @@ install_python_tools() {
         echo "uv failed; installing with pip" >&2
         .venv/bin/pip install --quiet 'pip>=25.1' && .venv/bin/pip install --quiet --group dev
     }
+    # `import loadquant` then finds this tree, and the library in target/release. `pip install -e .` would compile again.
+    echo "$PWD/bindings/python" >"$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/loadquant.pth"
 }
 
 # Unpacks the pinned ComfyUI into target/comfyui, unless COMFYUI names a checkout.
@@ -32,22 +34,77 @@ find_comfyui() {
     cp tests/comfyui/source.txt "$COMFYUI"
 }
 
-# Builds the library, the command and the Rust tests while the Python packages download, then makes
-# `import loadquant` in .venv use this tree and this build. Unlike `pip install -e .`, that compiles nothing again.
-set_up() {
-    local release library
-    echo "Installing the Python packages into .venv, and building" >&2
-    install_python_tools &
-    local installer=$! built=0
-    cargo build --release --locked --lib --bins --tests || built=$?
-    wait "$installer"
-    [ "$built" -eq 0 ] || return "$built"
+# install_debian_packages NAME...: installs those that are missing. It never asks for a password.
+install_debian_packages() {
+    ! dpkg -s "$@" >/dev/null 2>&1 || return 0
+    local as_root=(env)
+    [ "$(id -u)" -eq 0 ] || as_root=(sudo --non-interactive)
+    "${as_root[@]}" apt-get update -qq &&
+        "${as_root[@]}" DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >/dev/null
+}
 
-    release="$(cd "${CARGO_TARGET_DIR:-target}/release" && pwd)"
-    library="$release/libloadquant.so"
-    [ "$(uname)" != Darwin ] || library="$release/libloadquant.dylib"
-    export LOADQUANT_LIBRARY="$library" LOADQUANT_COMMAND="$release/loadquant"
-    ln -sf "$LOADQUANT_LIBRARY" bindings/python/loadquant/_native.so
-    ln -sf "$LOADQUANT_COMMAND" .venv/bin/loadquant
-    echo "$PWD/bindings/python" >"$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/loadquant.pth"
+# install_from_conda FOLDER FILE ARGUMENT...: makes the environment target/FOLDER, unless it has FILE already.
+install_from_conda() {
+    [ -e "target/$1/$2" ] || micromamba create -y -q -p "$PWD/target/$1" -c conda-forge "${@:3}"
+}
+
+# What the tests of C, C++ and ggml need. Where the machine does not allow it, those tests say that they are skipped.
+install_native_tools() {
+    install_debian_packages cmake make g++ pkg-config nlohmann-json3-dev libdlpack-dev util-linux ||
+        echo "The C++ tools could not be installed with apt-get, so some tests may be skipped." >&2
+    # llama.cpp's programs need its dependencies, and those must stay out of the C++ example's link.
+    install_from_conda ggml include/ggml.h --no-deps llama.cpp=9222 &&
+        install_from_conda llama bin/llama-completion 'llama.cpp=9222=cpu*' ||
+        echo "ggml could not be installed with micromamba, so its tests will be skipped." >&2
+}
+
+install_rust_component() {
+    cargo "$1" --version >/dev/null 2>&1 || rustup component add "$2"
+}
+
+install_rust_target() {
+    [ -d "$(rustc --print target-libdir --target "$1")" ] || rustup target add "$1"
+}
+
+# together COMMAND COMMAND: runs both at once, and fails after both have ended if either failed.
+together() {
+    local first second status=0
+    "$1" &
+    first=$!
+    "$2" &
+    second=$!
+    wait "$first" || status=$?
+    wait "$second" || status=$?
+    return "$status"
+}
+
+# Always with the tests, because their dependencies' features would otherwise cause a second build.
+build_for_tests() {
+    cargo build --locked --lib --bins --tests
+}
+
+# use_build PROFILE: makes the tests use the build in target/PROFILE.
+use_build() {
+    local built suffix=so
+    built="$(cd "${CARGO_TARGET_DIR:-target}/$1" && pwd)"
+    [ "$(uname)" != Darwin ] || suffix=dylib
+    export LOADQUANT_LIBRARY="$built/libloadquant.$suffix" LOADQUANT_COMMAND="$built/loadquant"
+}
+
+# Without its bytecode cache, Python takes ten seconds more for each import of torch.
+run_pytest() {
+    env -u PYTHONDONTWRITEBYTECODE .venv/bin/pytest "$@"
+}
+
+run_pytest_in_parallel() {
+    OMP_NUM_THREADS=1 run_pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal "$@"
+}
+
+# stage NAME COMMAND...: runs a command under a heading, and prints its time.
+stage() {
+    local name="$1" start=$SECONDS
+    shift
+    echo "== $name"
+    "$@"
+    echo "== $name: $((SECONDS - start)) s"
 }

@@ -11,15 +11,18 @@ permissions:
 jobs:
   packages:
     runs-on: ubuntu-24.04
+    # The checks install Debian's packages; Ubuntu has Chromium only as a snap.
+    container: python:3.11-bookworm
     steps:
       - uses: actions/checkout@v5
-      - uses: actions/setup-python@v6
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - uses: dtolnay/rust-toolchain@stable
+      - uses: mamba-org/setup-micromamba@v2
         with:
-          python-version: "3.11"
-      - name: Install mingw
-        run: sudo apt-get update && sudo apt-get install -y --no-install-recommends gcc-mingw-w64-x86-64
-      - run: scripts/release
-      - run: .ci/try_packages manylinux_2_17_x86_64
+          init-shell: none
+      - run: .ci/full
+      # Only the packages for the released platforms are published.
+      - run: rm dist/*-native.tar.gz dist/*-linux_x86_64.whl
       - uses: actions/upload-artifact@v4
         with:
           name: packages
