@@ -1,4 +1,5 @@
 import pytest
+from library_reports import conversions  # noqa: F401
 from node_package import node_module
 from safetensors.torch import load_file, save_file
 from stand_in_host import BLACKWELL, Host, weights

@@ -1,6 +1,8 @@
 """A stand-in for the few things that the nodes' logic asks of ComfyUI, and a small model to load through it."""
 
+import json
 import logging
+from collections import Counter
 
 import made_up_timings
 import torch
@@ -73,6 +75,18 @@ def weights():
 def quantized(tensors, format):
     loadquant.quantize_state_dict(tensors, format=format, target="none")
     return tensors
+
+
+def stored_formats(tensors):
+    """The number of layers in each format, according to their markers."""
+    names = {algorithm: format for format, algorithm in node_module("machine").ALGORITHMS.items()}
+    counts = Counter()
+    for key in tensors:
+        if key.endswith(parts.MARKER):
+            marker = json.loads(bytes(tensors[key].tolist()))
+            is_plain_int8 = marker["format"] == "int8_tensorwise" and not marker.get("convrot")
+            counts["int8" if is_plain_int8 else names[marker["format"]]] += 1
+    return counts
 
 
 def patched(changes, strength=1.0):

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from node_package import node_module
+from node_phrases import warnings_in
 from stand_in_host import FIRST, NORM, SECOND, Host, noise, parts, quantized, weights
 from tensors import assert_same_state, relative_error
 
@@ -72,4 +73,4 @@ def test_a_merge_that_fails_on_the_device_is_made_on_the_cpu(load, tmp_path, fai
     part, report = load(part={"patches": {NORM: [parts.Patch("style", 1, change)]}}, host=FullDevice(tmp_path))
     expected = weights() | {NORM: (weights()[NORM].float() + change).bfloat16()}
     assert_same_state(part.tensors, quantized(expected, "mxfp8"))
-    assert calls == [NORM, NORM] and "failed" not in report
+    assert calls == [NORM, NORM] and not warnings_in(report)

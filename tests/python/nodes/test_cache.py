@@ -110,7 +110,7 @@ def test_writing_copies_no_tensor(tmp_path):
 
 
 def test_unstorable_dtype_is_named(tmp_path):
-    with pytest.raises(ValueError, match=r"phases: .*complex128"):
+    with pytest.raises(ValueError, match=r"phases.*complex128"):
         module.write_safetensors(tmp_path / "model", {"phases": torch.zeros(1, dtype=torch.complex128)}, None)
 
 
@@ -121,10 +121,11 @@ def test_write_that_fails_midway_leaves_nothing(cache, source, caplog):
         resource.setrlimit(resource.RLIMIT_FSIZE, (4096, limits[1]))
         try:
             assert store(cache, "a") is None
-            with pytest.raises(OSError, match="too large"):
+            with pytest.raises(OSError) as failure:
                 module.write_safetensors(source, STATE, None)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert failure.value.errno == errno.EFBIG
     assert [path for path in source.parent.rglob("*") if path.is_file()] == [source]
     assert source.read_bytes() == before
 
@@ -192,7 +193,7 @@ def test_entry_over_the_limit_evicts_nothing(cache, caplog):
     store(cache, "a")
     assert cache.store(cache.key([], "large"), {"weight": torch.zeros(ROOM_FOR_TWO)}, None) is None
     assert held(cache, "a") == "a"
-    assert "exceed the limit" in caplog.text
+    assert str(ROOM_FOR_TWO) in caplog.text
 
 
 def test_unusable_folder_is_only_a_miss(source, settled):

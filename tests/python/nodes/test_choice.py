@@ -1,11 +1,18 @@
 """What `auto` and the switch decide from a machine's timings. All the timings here are made up."""
 
+import re
+
 import made_up_timings as made_up
+import node_phrases as phrases
 import pytest
 import torch
+from library_reports import assert_shows
 from node_package import node_module
-from stand_in_host import FIRST, SECOND, machine_with, noise, quantized, weights
+from node_phrases import first_line, warnings_in
+from stand_in_host import FIRST, SECOND, machine_with, noise, quantized, stored_formats, weights
 from tensors import assert_same_state
+
+reporting = node_module("reporting")
 
 SIZE = sum(tensor.nbytes for tensor in weights().values())
 
@@ -21,24 +28,26 @@ SIZE = sum(tensor.nbytes for tensor in weights().values())
         (made_up.BLACKWELL | made_up.timings({"int8-convrot": 2}, failures=["mxfp8", "fp8"]), "int8-convrot"),
     ],
 )
-def test_auto_follows_the_timings(load, timings, format):
+def test_auto_follows_the_timings(load, conversions, timings, format):
     part, report = load(machine=machine_with(timings))
     assert_same_state(part.tensors, quantized(weights(), format))
-    assert "Smaller and faster, as measured" in report
+    assert conversions[0].speed == "faster"
+    assert_shows(report, conversions[0])
 
 
 @pytest.mark.parametrize("timings", [made_up.NOTHING_FASTER, made_up.APPLE])
-def test_with_no_faster_format_a_model_that_fits_stays(load, timings):
+def test_with_no_faster_format_a_model_that_fits_stays(load, conversions, timings):
     part, report = load(machine=machine_with(timings, room=SIZE))
     assert_same_state(part.tensors, weights())
-    assert "none of the recipe's formats is faster on this machine" in report
+    assert "no-format" in conversions[0].note_codes
+    assert_shows(report, conversions[0])
 
 
 @pytest.mark.parametrize(("room", "layers"), [(SIZE - 1, 1), (SIZE * 6 // 10, 2), (1000, 2)])
 def test_with_no_faster_format_a_model_is_converted_as_far_as_it_must_and_to_8_bits(load, room, layers):
     part, report = load(machine=machine_with(made_up.APPLE, room=room))
-    assert sum(key.endswith("comfy_quant") for key in part.tensors) == layers
-    assert "to int8-convrot" in report and "converted only because it would not fit" in report
+    assert stored_formats(part.tensors) == {"int8-convrot": layers}
+    assert phrases.CONVERTED_ONLY_TO_FIT in report
 
 
 def test_what_fits_is_judged_by_the_dtype_that_comfyui_loads(load):
@@ -48,30 +57,36 @@ def test_what_fits_is_judged_by_the_dtype_that_comfyui_loads(load):
 
 
 @pytest.mark.parametrize("budget", ["gpu", " GPU "])
-def test_budget_gpu_is_what_comfyui_has_room_for(load, budget):
-    part, report = load(machine=machine_with(made_up.RDNA_3, room=SIZE - 1), budget=budget)
-    assert sum(key.endswith("comfy_quant") for key in part.tensors) == 1 and "fits the budget" in report
+def test_budget_gpu_is_what_comfyui_has_room_for(load, conversions, budget):
+    part, _ = load(machine=machine_with(made_up.RDNA_3, room=SIZE - 1), budget=budget)
+    assert stored_formats(part.tensors) == {"int8-convrot": 1}
+    assert "within-budget" in conversions[0].note_codes
 
 
-def test_a_text_encoder_takes_no_format_that_fails(load):
-    machine = machine_with(made_up.timings({}, failures=["int8", "int8-convrot"]))
-    _, report = load(machine=machine, part={"is_text_encoder": True}, recipe="all-linear", budget="1")
-    assert "int8" not in report.partition("\n")[0]
+@pytest.mark.parametrize(("failures", "format"), [([], "int8-convrot"), (["int8", "int8-convrot"], "mxfp8")])
+def test_a_text_encoder_takes_no_format_that_fails(load, failures, format):
+    machine = machine_with(made_up.timings({}, failures))
+    part, _ = load(machine=machine, part={"is_text_encoder": True}, recipe="all-linear", budget=str(SIZE * 6 // 10))
+    assert stored_formats(part.tensors) == {format: 2}
 
 
 def test_a_format_that_fails_is_obeyed_under_a_warning_but_not_behind_a_stock_loader(load):
-    machine = machine_with(made_up.APPLE)
+    machine, failure = machine_with(made_up.APPLE), made_up.APPLE["fp8"]["failure"]
     part, report = load(machine=machine, format="fp8")
-    assert part.is_converted and "Warning: fp8 does not work on a made-up card: it raises RuntimeError" in report
+    assert stored_formats(part.tensors) == {"fp8": 2}
+    assert any("fp8" in warning and failure in warning for warning in warnings_in(report))
     part, report = load(machine=machine, format="fp8", behind_stock=True)
     assert_same_state(part.tensors, weights())
-    assert "Left as it is: fp8 does not work" in report
+    assert failure in first_line(report)
 
 
-def test_the_report_has_the_timings_and_the_failures():
-    first, *failures = machine_with(made_up.RDNA_3).describe()
-    assert first.startswith("A layer's speed over BF16 (and its error) on a made-up card: int8 1.35 (0.030), int8-con")
-    assert [line.split()[2] for line in failures] == ["mxfp8", "nvfp4"] and "mxfp8" not in first
+def test_the_report_has_the_timings_fastest_first_and_the_failures():
+    machine = machine_with(made_up.RDNA_3)
+    first, *failures = machine.describe()
+    assert machine.name in first and "BF16" in first and "mxfp8" not in first
+    assert re.search(r"int8\D+1\.35\D+0\.030\D+int8-convrot\D+1\.30\D+0\.011", first)
+    for format, line in zip(["mxfp8", "nvfp4"], failures, strict=True):
+        assert format in line and made_up.RDNA_3[format]["failure"] in line
 
 
 @pytest.mark.parametrize(
@@ -79,10 +94,8 @@ def test_the_report_has_the_timings_and_the_failures():
 )
 def test_the_first_line_names_requantize_where_the_file_is_quantized_already(load, settings):
     _, report = load(quantized(weights(), "fp8"), **settings)
-    first_line = report.partition("\n")[0]
-    assert "requantize" in first_line and "fp8" in first_line and "already" in first_line
-    other = ["Text encoder: clip_l.safetensors. Left as it is."]
-    assert node_module("reporting").whole_report([other, report.splitlines()], [])[0] == first_line
+    assert "requantize" in first_line(report) and "fp8" in first_line(report)
+    assert reporting.whole_report([[reporting.LEFT], report.splitlines()], [])[0] == first_line(report)
 
 
 @pytest.mark.parametrize(
@@ -107,14 +120,14 @@ def test_the_switch_requantizes_only_an_8_bit_file_that_is_slow(load, stored, ti
     if result is None:
         assert_same_state(part.tensors, source)
     else:
-        assert f"3 layers to {result}" in report and f"since {stored} is slow here" in report
+        assert stored_formats(part.tensors) == {result: 3} and phrases.STORED_FORMAT_IS_SLOW in report
 
 
 def test_the_switch_counts_fp8_without_scales_as_slow(load):
     """ComfyUI widens it for each product, even on a card that multiplies FP8."""
     source = weights() | {key: weights()[key].to(torch.float8_e4m3fn) for key in (FIRST, SECOND)}
-    _, report = load(source, behind_stock=True)
-    assert "2 layers to mxfp8" in report
+    part, _ = load(source, behind_stock=True)
+    assert stored_formats(part.tensors) == {"mxfp8": 2}
 
 
 def test_the_switch_leaves_a_text_encoder_that_fits_where_nothing_is_faster(load):
@@ -130,13 +143,15 @@ def test_the_switch_leaves_a_text_encoder_that_fits_where_nothing_is_faster(load
 
 def test_the_switch_converts_a_file_that_is_mostly_in_16_bits(load):
     source = quantized(weights(), "fp8") | {f"blocks.{n}.fc.weight": noise(256, 256).bfloat16() for n in (2, 3, 4)}
-    assert "3 layers to mxfp8" in load(source, behind_stock=True)[1]
+    part, _ = load(source, behind_stock=True)
+    assert stored_formats(part.tensors) == {"fp8": 2, "mxfp8": 3}
 
 
 def test_the_switch_does_not_call_a_file_fast_that_asks_for_full_precision(load):
     marker = torch.tensor(list(b'{"format": "float8_e4m3fn", "full_precision_matrix_mult": true}'), dtype=torch.uint8)
     source = {key: marker if key.endswith("comfy_quant") else t for key, t in quantized(weights(), "fp8").items()}
-    assert "which is fast" not in load(source, behind_stock=True)[1]
+    assert phrases.STORED_FORMAT_IS_FAST in load(quantized(weights(), "fp8"), behind_stock=True)[1]
+    assert phrases.STORED_FORMAT_IS_FAST not in load(source, behind_stock=True)[1]
 
 
 @pytest.mark.parametrize(
@@ -154,10 +169,12 @@ def test_the_switch_replaces_an_fp8_weight_dtype_only_by_something_faster_or_sma
 
 def test_the_switch_says_what_a_budget_means_for_a_quantized_file(load):
     source, inputs = quantized(weights(), "fp8"), {"machine": machine_with(made_up.AMPERE), "behind_stock": True}
-    assert "fp8 already, and it fits the budget" in load(dict(source), budget="1GB", **inputs)[1]
-    assert "Warning: nothing fits the budget" in load(dict(source), budget="1", behind_stock=True)[1]
+    _, report = load(dict(source), budget="1GB", **inputs)
+    assert phrases.STORED_FORMAT_FITS in report and not warnings_in(report)
+    _, report = load(dict(source), budget="1", behind_stock=True)
+    assert phrases.STORED_FORMAT_FITS not in report and len(warnings_in(report)) == 1
 
 
-def test_a_part_that_is_converted_is_not_put_behind_one_that_is_quantized_already():
-    parts = [["Diffusion model: 2 layers to int8."], ["Text encoder: Left as it is: only requantize converts it."]]
-    assert node_module("reporting").whole_report(parts, []) == [*parts[0], *parts[1]]
+def test_a_part_that_is_converted_is_not_put_behind_one_that_is_quantized_already(load):
+    parts = [load(source, behind_stock=True)[1].splitlines()[:1] for source in (weights(), quantized(weights(), "fp8"))]
+    assert reporting.whole_report(parts, []) == [*parts[0], *parts[1]]

@@ -12,7 +12,10 @@ from node_package import FOLDER
 
 import loadquant
 
+pytestmark = pytest.mark.integration
+
 PACKAGE = Path(loadquant.__file__).parent
+ARCHIVE = f"comfyui-loadquant-{loadquant.__version__}.zip"
 FIND = "from {}.library import loadquant, PROBLEM; print(PROBLEM or loadquant._ffi.library()._name)"
 
 
@@ -47,22 +50,23 @@ def stand_in_cargo(home, script):
 
 def test_the_managers_script_builds_the_library_where_the_nodes_look(clone, library, tmp_path):
     stand_in_cargo(tmp_path, f"[ -f Cargo.toml ] && install -D -t target/release '{library}'")
-    assert python(clone / "install.py", folder=tmp_path, PATH="").returncode == 0
+    result = python(clone / "install.py", folder=tmp_path, PATH="")
+    assert result.returncode == 0 and ".zip" not in result.stdout
     assert found(tmp_path) == str(clone / "target/release/libloadquant.so")
     assert not (clone / "requirements.txt").exists()
 
 
-def test_a_build_that_fails_says_so(clone, tmp_path):
+def test_a_build_that_fails_points_to_the_archive(clone, tmp_path):
     stand_in_cargo(tmp_path, "exit 101")
     result = python(clone / "install.py", folder=tmp_path, PATH="")
-    assert result.returncode == 101 and "the build failed" in result.stdout
+    assert result.returncode == 101 and ".zip" in result.stdout
 
 
 def test_without_rust_the_script_and_the_nodes_say_what_to_get(clone, tmp_path):
     result = python(clone / "install.py", folder=tmp_path, PATH="")
-    assert result.returncode == 0 and "Rust was not found" in result.stdout
+    assert result.returncode == 0 and ".zip" in result.stdout
     message = found(tmp_path)
-    assert f"comfyui-loadquant-{loadquant.__version__}.zip" in message and f'"{clone / "install.py"}"' in message
+    assert ARCHIVE in message and str(clone / "install.py") in message
 
 
 def test_a_clone_that_is_not_built_uses_the_installed_package(clone, library, tmp_path):
@@ -73,14 +77,14 @@ def test_a_clone_that_is_not_built_uses_the_installed_package(clone, library, tm
 def test_an_installed_package_that_is_too_old_is_not_used(tmp_path):
     shutil.copytree(FOLDER, tmp_path / "nodes")
     (tmp_path / "loadquant.py").write_text("def plan(state, target): pass")
-    assert "missing or out of date" in found(tmp_path, "nodes")
+    assert ARCHIVE in found(tmp_path, "nodes")
 
 
 @pytest.mark.parametrize("is_bundled", [True, False])
 def test_the_nodes_folder_alone_needs_the_package_in_it(tmp_path, library, is_bundled):
     shutil.copytree(FOLDER, tmp_path / "nodes")
-    expected = package_with(library, tmp_path / "nodes") if is_bundled else "The loadquant library is missing"
-    assert found(tmp_path, "nodes").startswith(expected)
+    expected = package_with(library, tmp_path / "nodes") if is_bundled else ARCHIVE
+    assert expected in found(tmp_path, "nodes")
 
 
 @pytest.mark.parametrize("is_installed", [True, False])

@@ -1,14 +1,20 @@
 """The ComfyUI nodes' own logic, with a stand-in for the few things that it asks of ComfyUI."""
 
 import json
+import re
 import weakref
+from itertools import product
 from pathlib import Path
 
 import node_package  # noqa: F401
+import node_phrases as phrases
 import pytest
 import torch
+from library_reports import assert_shows
+from node_phrases import warnings_in
 from stand_in_host import BLACKWELL, FIRST, NORM, SECOND, Host, machine_with, noise, patched, quantized, weights
-from tensors import assert_same_state, relative_error
+from sweeps import sampled
+from tensors import assert_same_state, decisions, relative_error
 
 import loadquant
 
@@ -22,13 +28,18 @@ from loadquant_nodes.reporting import whole_report
 
 
 def test_a_format_that_comfyui_cannot_load_is_refused(load):
-    with pytest.raises(loadquant.LoadquantError, match="cannot load nvfp4"):
-        load(machine=machine_with({"fp8": BLACKWELL.timings["fp8"]}), format="nvfp4")
+    machine = machine_with({"fp8": BLACKWELL.timings["fp8"]})
+    assert load(machine=machine, format="fp8")[0].is_converted
+    with pytest.raises(loadquant.LoadquantError, match="nvfp4") as refusal:
+        load(machine=machine, format="nvfp4")
+    assert refusal.value.code == loadquant.ErrorCode.UNSUPPORTED
 
 
-def test_a_text_encoder_is_never_called_faster(load):
-    _, report = load(part={"is_text_encoder": True}, format="mxfp8")
-    assert "Only smaller" in report and "text encoders at full precision" in report
+@pytest.mark.parametrize(("is_text_encoder", "speed"), [(True, "only-smaller"), (False, "faster")])
+def test_a_text_encoder_is_never_called_faster(load, conversions, is_text_encoder, speed):
+    _, report = load(part={"is_text_encoder": is_text_encoder}, format="mxfp8")
+    assert conversions[0].speed == speed
+    assert (phrases.ENCODERS_AT_FULL_PRECISION in report) == is_text_encoder
 
 
 @pytest.mark.parametrize(("unquantizable", "markers"), [({FIRST}, ["blocks.1.fc.comfy_quant"]), ({FIRST, SECOND}, [])])
@@ -37,29 +48,27 @@ def test_layers_that_comfyui_would_not_load_quantized_stay(load, unquantizable, 
     assert [key for key in part.tensors if key.endswith("comfy_quant")] == markers
 
 
-LEFT = "Model: model.safetensors. Left as it is: ComfyUI does not load it quantized."
-
-
 @pytest.mark.parametrize("format", ["auto", "int8"])
 def test_an_encoder_that_comfyui_loads_only_plain_gets_one_verdict(load, format):
     part, report = load(part={"is_text_encoder": True, "unquantizable": {FIRST, SECOND}}, format=format)
-    assert report == LEFT
+    (line,) = report.splitlines()
+    assert "model.safetensors" in line and phrases.NOT_LOADED_QUANTIZED in line
     assert_same_state(part.tensors, weights())
 
 
 @pytest.mark.parametrize("refused", [FIRST, SECOND])
-def test_a_budget_never_takes_a_layer_that_comfyui_would_not_load_quantized(load, refused):
+def test_a_budget_never_takes_a_layer_that_comfyui_would_not_load_quantized(load, conversions, refused):
     source = weights() | {"blocks.2.fc.weight": noise(256, 256).bfloat16()}
-    part, report = load(source, part={"unquantizable": {refused, "blocks.2.fc.weight"}}, budget="340000")
+    part, _ = load(source, part={"unquantizable": {refused, "blocks.2.fc.weight"}}, budget="340000")
     assert sum(key.endswith("comfy_quant") for key in part.tensors) == 1
     assert part.tensors[refused].dtype == part.tensors["blocks.2.fc.weight"].dtype == torch.bfloat16
-    assert "fits the budget" in report
+    assert "within-budget" in conversions[0].note_codes
 
 
-def test_a_layer_that_misfits_takes_the_next_format(load):
-    part, report = load(weights() | {SECOND: noise(256, 264).bfloat16()})
+def test_a_layer_that_misfits_takes_the_next_format(load, conversions):
+    part, _ = load(weights() | {SECOND: noise(256, 264).bfloat16()})
     assert [part.tensors[key].dtype for key in (FIRST, SECOND)] == [torch.float8_e4m3fn, torch.int8]
-    assert "so it takes the next format" in report
+    assert decisions(conversions[0])[SECOND]["code"] == "fallback"
 
 
 def test_an_encoder_that_comfyui_loads_only_plain_is_decoded(load):
@@ -71,9 +80,10 @@ def test_an_encoder_that_comfyui_loads_only_plain_is_decoded(load):
 def test_the_library_s_sentences_are_kept_and_the_nodes_own_come_before_the_layers(load, monkeypatch):
     monkeypatch.setattr(loadquant.Report, "__str__", lambda _: "Head.\nSet target to x, or choose y.\n\n  layers")
     _, report = load(format="int8", part=patched({FIRST: noise(8, 8)}))
-    starts = ["Model: model.safetensors. Head.", "Set target to x, or choose y.", "Warning: LoRA", "      style"]
     summary, layers = report.split("\n\n")
-    assert [line[: len(start)] for line, start in zip(summary.splitlines(), starts, strict=True)] == starts
+    head, advice, warning, patch = summary.splitlines()
+    assert "model.safetensors" in head and head.endswith("Head.") and advice == "Set target to x, or choose y."
+    assert warnings_in(report) == [warning] and FIRST in patch
     assert layers == "  layers"
 
 
@@ -89,14 +99,16 @@ def test_exclude_is_split_at_commas_outside_braces():
 
 
 def test_a_conversion_that_changes_the_detected_model_is_refused(load):
-    with pytest.raises(loadquant.LoadquantError, match=r"model\.safetensors.*width: 256 -> 128"):
+    with pytest.raises(loadquant.LoadquantError, match=r"model\.safetensors.*width\D+256\D+128"):
         load(part={"detect": lambda tensors: {"width": tensors[FIRST].shape[1]}}, format="nvfp4")
 
 
 @pytest.mark.parametrize("failure", [lambda: None, lambda: None.unet_config], ids=["gives None", "raises"])
 def test_a_conversion_after_which_detection_fails_is_refused(load, failure):
-    with pytest.raises(loadquant.LoadquantError, match=r"model\.safetensors: ComfyUI no longer recognises"):
-        load(part={"detect": lambda tensors: tensors[FIRST].shape[1] == 256 or failure()}, format="nvfp4")
+    part = {"detect": lambda tensors: tensors[FIRST].shape[1] == 256 or failure()}
+    assert load(part=part, format="fp8")[0].is_converted
+    with pytest.raises(loadquant.LoadquantError, match=r"model\.safetensors"):
+        load(part=part, format="nvfp4")
 
 
 def test_an_interrupt_stops_the_load(load, tmp_path):
@@ -132,15 +144,20 @@ def test_one_f32_copy_lives_at_a_time(load, tmp_path):
     assert len(copies) == 3
 
 
-@pytest.mark.parametrize("stored", ALGORITHMS)
-@pytest.mark.parametrize("requantize", [False, True])
+@pytest.mark.parametrize(
+    ("stored", "requantize"),
+    sampled(
+        product(ALGORITHMS, [False, True]),
+        [*product(["fp8", "nvfp4", "int8", "int8-convrot", "w4a8"], [False]), ("int8-convrot", True)],
+    ),
+)
 def test_a_layer_that_is_quantized_already_gets_the_lora(load, stored, requantize):
     change, source = noise(256, 256, seed=9), quantized(weights(), stored)
     part, report = load(dict(source), part=patched({FIRST: change}), format="mxfp8", requantize=requantize)
     loadquant.dequantize_state_dict(source)
     expected = quantized({FIRST: source[FIRST].float() + change}, "mxfp8" if requantize else stored)
     assert_same_state({key: tensor for key, tensor in part.tensors.items() if "0.fc" in key}, expected)
-    assert "rounded again for a LoRA: 1" in report
+    assert any(phrases.ROUNDED_AGAIN in warning for warning in warnings_in(report))
 
 
 def test_a_merged_layer_keeps_its_full_precision_flag(load):
@@ -180,14 +197,14 @@ def test_a_lora_is_not_added_to_codes_that_were_cast_to_bf16(load):
 def test_a_lora_on_a_layout_that_cannot_be_decoded_is_reported(load):
     layer = {FIRST: torch.ones(256, 128, dtype=torch.uint8), FIRST + ".absmax": torch.ones(1024)}
     part, report = load(weights() | layer, part=patched({FIRST: noise(256, 128)}), format="int8")
-    assert f"{FIRST}: its quantized layout cannot be decoded" in report
+    assert any("style" in line and FIRST in line for line in report.splitlines())
     assert all(part.tensors[key] is tensor for key, tensor in layer.items())
 
 
 def test_a_patch_that_fails_is_reported_every_time(load):
     for _ in range(2):
         _, report = load(part=patched({FIRST: noise(8, 8)}), cache_gb=1)
-        assert f"style: {FIRST}: shape mismatch" in report
+        assert re.search(f"style.*{FIRST}.*shape mismatch", report)  # The last is what the host has logged.
 
 
 def test_patches_find_their_rows_and_strength_and_the_rest_is_reported():
@@ -195,10 +212,11 @@ def test_patches_find_their_rows_and_strength_and_the_rest_is_reported():
     places = {"qkv": Place(model, "file.qkv"), "k": Place(encoder, "in_proj", (0, 8, 8))}
     file = WatchedDict({"used.up": 1, "used.alpha": 2, "stray.up": 3})
     changes = {("qkv", (0, 4, 4)): file["used.up"], "k": file.get("used.alpha"), "absent.bias": 4}
-    report = "\n".join(attach(Lora(Path("style"), 0.5, 0.25), changes, file.unread, places))
+    matched, warning, *unmatched = attach(Lora(Path("style"), 0.5, 0.25), changes, file.unread, places)
     assert model.patches == {"file.qkv": [Patch("style", 0.5, 1, (0, 4, 4))]}
     assert encoder.patches == {"in_proj": [Patch("style", 0.25, 2, (0, 8, 8))]}
-    assert report.split("unmatched keys: ")[1].split() == ["2", "stray.up", "absent.bias"]
+    assert re.findall(r"\d+", matched) == re.findall(r"\d+", warning) == ["2"] and warnings_in(warning)
+    assert [line.strip() for line in unmatched] == ["stray.up", "absent.bias"]
 
 
 def test_weights_are_traced_through_renames_and_splits():
@@ -235,14 +253,15 @@ def test_fused_weights_are_made_in_turn_and_the_source_is_not_written(load):
     assert_same_state(original, source())
 
 
-def test_the_cache_hits_only_for_the_same_load(load, tmp_path):
+def test_the_cache_hits_only_for_the_same_load(load, conversions, tmp_path):
     lora = tmp_path / "style"
     lora.write_bytes(b"one")
 
     def run(strength=1.0, **settings):
         changes = patched({FIRST: noise(256, 256)}, strength)
-        part, report = load(part=changes, loras=(Lora(lora, strength, 1.0),), cache_gb=1, **settings)
-        return part, "Loaded from the cache" in report
+        conversions.clear()
+        part, _ = load(part=changes, loras=(Lora(lora, strength, 1.0),), cache_gb=1, **settings)
+        return part, not conversions
 
     (cold, was_hit), (warm, is_hit) = run(), run()
     assert (was_hit, is_hit, warm.metadata) == (False, True, {"config": "{}"})
@@ -252,10 +271,12 @@ def test_the_cache_hits_only_for_the_same_load(load, tmp_path):
     assert not run()[1]
 
 
-def test_a_cache_hit_repeats_the_measured_error_and_the_warnings(load):
+def test_a_cache_hit_repeats_the_measured_error_and_the_warnings(load, conversions):
     source = weights()
     source[FIRST][:, 0] = 1e5
     (cold, first), (warm, second) = (load(dict(source), format="fp8", cache_gb=1) for _ in range(2))
-    assert f"Warning: an outlier has ruined '{FIRST}'" in first and "Weight error" in first
-    assert second == first.replace("Stored in the cache.", "Loaded from the cache.") != first
+    (conversion,) = conversions
+    assert "outlier" in conversion.warning_codes and conversion.error["worst_layer"] == FIRST
+    assert_shows(first, conversion)
+    assert second == first.replace(phrases.CACHE_STORE, phrases.CACHE_HIT) != first
     assert cold.metadata == warm.metadata == {"config": "{}"}

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from node_package import node_module
 from safetensors import safe_open
 from safetensors.torch import load_file
 from tensors import random_weight
-from test_cache import module as cache
 
 import loadquant
+
+cache = node_module("cache")
 
 FROZEN = Path(__file__).parents[2] / "abi" / "v1"
 CACHE_KEY = "0123456789abcdef" * 2
@@ -47,7 +49,7 @@ def test_a_recipe_with_every_key_means_the_same(tmp_path):
 
 def test_that_recipe_still_forbids():
     state = recipe_model() | {"fc.lora_up.weight": random_weight(16, 2)}
-    with pytest.raises(loadquant.LoadquantError, match="merge the LoRA first"):
+    with pytest.raises(loadquant.LoadquantError, match="merge the LoRA first"):  # The text is in the recipe.
         loadquant.quantize_state_dict(state, recipe=str(FROZEN / "recipe.json"))
 
 
