@@ -13,13 +13,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ._errors import ErrorCode, LoadquantError, tensor_error
-from ._ffi import DEVICE_CPU, DTYPES
 from ._merge import MergeFunction
 from ._options import encode
 from ._reports import Layer, Report, ask
 from ._steps import ABSENT, Edit, Step, apply, check_readable, commit, converted_by, rehearse, steps_of
 from ._table import planned
-from ._tensors import Framework, Output, holds_floats
+from ._tensors import holds_floats
 
 
 @dataclass
@@ -68,11 +67,10 @@ class Decoder:
     def _check_plain(self, names: Sequence[str], layers: Mapping[str, Layer], steps: Sequence[Step]) -> None:
         """What the library does not decode may still be codes: those of a layer that it does not understand."""
         companions = {name for step in steps for name in step.removed}
-        plain_reason = _plain_reason(check_readable(names[0], self.state_dict[names[0]])) if names else None
         for name in names:
             if name in companions:
                 raise tensor_error(name, "cannot merge it: it belongs to a quantized weight")
-            if name in layers and layers[name]["reason"] != plain_reason:
+            if name in layers and layers[name]["code"] != "not-quantized":
                 raise tensor_error(name, f"cannot merge it: {layers[name]['reason']}")
             if not holds_floats(self.state_dict[name]):
                 raise tensor_error(name, "cannot merge it: it holds neither floats nor codes that loadquant can decode")
@@ -126,10 +124,3 @@ class Decoder:
 def _decoding_options(options: Mapping[str, object]) -> bytes:
     shared = {name: options.get(name) for name in ("source_config", "backend", "threads")}
     return encode({**shared, "format": options["format"] if options.get("format") in ("f16", "f32") else "bf16"})
-
-
-def _plain_reason(framework: Framework) -> str:
-    """Why the library does not decode a plain matrix. A matrix that it keeps for another reason is not plain."""
-    matrix = Output("layer.weight", (128, 128), DTYPES["F32"], DEVICE_CPU, 0)
-    with planned({matrix.name: framework.zeros(matrix)}, None, _decoding_options({})) as plan:
-        return ask(Report, "lq_plan_report", plan).layers[0]["reason"]
