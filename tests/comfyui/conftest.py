@@ -2,12 +2,18 @@
 
 import logging
 import re
+import sys
 import tempfile
+from pathlib import Path
 
 import made_up_timings
 import pytest
 import startup
 from cpp.toolchain import require
+
+# These tests share some helpers with those of the nodes' logic.
+sys.path.append(str(Path(__file__).parents[1] / "python" / "nodes"))
+from library_reports import conversions  # noqa: F401
 
 if startup.CHECKOUT:
     base = tempfile.TemporaryDirectory()
@@ -51,6 +57,7 @@ def small_text_encoders(monkeypatch):
     import shrinking
 
     shrinking.shrink_text_encoders(monkeypatch)
+    shrinking.share_tokenizers(monkeypatch)
 
 
 @pytest.fixture(autouse=True)

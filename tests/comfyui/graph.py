@@ -1,6 +1,7 @@
 """Running nodes, and the models that they give."""
 
 import sys
+from functools import cache
 
 import comfy.model_management
 import comfy.quant_ops
@@ -9,7 +10,7 @@ import nodes
 import pytest
 import torch
 from comfy.quant_ops import QuantizedTensor
-from small_models import TEXT_WIDTH
+from small_models import TEXT_WIDTH, saved
 from tensors import random_weight
 
 # The relative error of a weight in each format, from docs/accuracy.md.
@@ -28,7 +29,7 @@ WEIGHT_ERROR = {
 }
 HAS_W4A8 = "asym_w4a8_int8" in comfy.quant_ops.QUANT_ALGOS
 needs_w4a8 = pytest.mark.skipif(not HAS_W4A8, reason="needs ComfyUI 0.31 or later, which no package index has")
-FORMATS = [*kitchen.FORMATS, pytest.param("w4a8", marks=needs_w4a8)]
+FORMATS = [*kitchen.FORMATS, *["w4a8"] * HAS_W4A8]
 
 
 def run(node_name, **inputs):
@@ -96,6 +97,11 @@ def forward(model):
         return network(noise(1, 16, 2, 8, 8), 1000 * time, noise(1, 8, 4096))
     streams = network([noise(1, 24, 2, 8, 8), noise(1, 32, 2, 4)], 1000 * time, noise(1, 8, TEXT_WIDTH))
     return torch.cat([stream.flatten() for stream in streams])
+
+
+@cache
+def stock_output(family):
+    return forward(stock_load(saved(family)))
 
 
 @torch.inference_mode()

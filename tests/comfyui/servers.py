@@ -14,7 +14,6 @@ from pathlib import Path
 
 import startup
 from cpp.toolchain import require
-from playwright.sync_api import sync_playwright
 from safetensors.torch import save_file
 from small_models import clip_l, flux, t5, vae
 
@@ -28,6 +27,7 @@ MODELS = {
 SHRINKING_NODE = """
 import pytest, shrinking
 shrinking.shrink_text_encoders(pytest.MonkeyPatch())
+shrinking.share_tokenizers(pytest.MonkeyPatch())
 NODE_CLASS_MAPPINGS = {}
 """
 # What would cover the page. A ComfyUI that is newer than the pinned frontend warns in a toast that stays.
@@ -121,6 +121,8 @@ def serving(base, **variables):
 
 @contextmanager
 def browsing(server):
+    from playwright.sync_api import sync_playwright
+
     chromium = shutil.which("chromium")
     require(chromium, "chromium on the PATH")
     with sync_playwright() as driver:

@@ -1,7 +1,10 @@
-"""Makes ComfyUI build small text encoders. A server imports this too, so it needs no loadquant."""
+"""Makes ComfyUI's text encoders cheap to build. A server imports this too, so it needs no loadquant."""
+
+from functools import cache, partial
 
 import comfy.clip_model
 import comfy.text_encoders.t5
+from transformers import CLIPTokenizer, T5TokenizerFast
 
 TEXT_WIDTH = 512
 T5 = {"d_model": TEXT_WIDTH, "d_ff": 512, "num_heads": 4, "num_layers": 2}
@@ -24,3 +27,16 @@ def shrink_text_encoders(monkeypatch):
         state.pop(prefix + T5_XXL_SIGN, None)
 
     monkeypatch.setattr(comfy.text_encoders.t5.T5, "_load_from_state_dict", drop_the_sign)
+
+
+def share_tokenizers(monkeypatch):
+    """Reading its tokenizer is most of the time that a small encoder takes to load."""
+    for tokenizer_class in (CLIPTokenizer, T5TokenizerFast):
+        monkeypatch.setattr(tokenizer_class, "from_pretrained", partial(read_once, tokenizer_class.from_pretrained))
+
+
+@cache
+def read_once(read, path):
+    tokenizer = read(path)
+    tokenizer.get_vocab = cache(tokenizer.get_vocab)
+    return tokenizer

@@ -1,8 +1,11 @@
 """Starts the ComfyUI that the environment variable COMFYUI names, on the CPU, with the nodes installed."""
 
 import asyncio
+import atexit
+import gc
 import os
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 NODES = Path(__file__).resolve().parents[2] / "bindings" / "comfyui"
@@ -23,6 +26,23 @@ def arguments(base):
     return ["--cpu", "--disable-api-nodes", "--base-directory", str(base)]
 
 
+@contextmanager
+def long_lived():
+    """For code that makes many objects which all stay. Searching them for garbage, now or later, only costs time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        if was_enabled:
+            gc.enable()
+
+
+atexit.register(gc.unfreeze)  # Some extensions complain at length of objects that are never freed.
+
+
+@long_lived()
 def start_in_this_process(base):
     sys.path.insert(0, CHECKOUT)
     from comfy import cli_args

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from graph import load, loras, quantized_weights
 from small_models import WIDTH, lora, path_of, save, wan
+from sweeps import sampled
 from tensors import assert_same_state, random_weight
 
 LAYER = "diffusion_model.blocks.0.ffn.0"
@@ -16,7 +17,7 @@ LAYER = "diffusion_model.blocks.0.ffn.0"
 def source(request):
     """A model that no other test has cached."""
     own = {"head.head.bias": random_weight(64, seed=zlib.crc32(request.node.name.encode()))}
-    return save("diffusion_models", request.node.name, wan() | own)
+    return save("diffusion_models", request.node.name, wan(blocks=1) | own)
 
 
 def mapped_file(model):
@@ -48,7 +49,7 @@ def assert_like_a_cold_load(source, **settings):
     return model
 
 
-@pytest.mark.parametrize("format", ["fp8", "nvfp4", "int4-convrot"])
+@pytest.mark.parametrize("format", sampled(["fp8", "nvfp4", "int4-convrot"], ["nvfp4"]))
 def test_hit_is_byte_identical_and_file_backed(source, format, monkeypatch):
     cold = load(source, format=format)
     load(source, format=format, cache_gb=1.0)

@@ -7,13 +7,11 @@ import comfy.quant_ops
 import comfyui_version
 import pytest
 import startup
-from every_model import specimens
+from every_model import every_specimen, specimen_of
 from packaging.version import Version
 
 from comfyui_catalogue import catalogue, diffusion, encoders, recognition, trial
 from comfyui_catalogue.specimen import quietly
-
-pytestmark = pytest.mark.sweep
 
 TEXT = (Path(__file__).resolve().parents[2] / "src" / "consumer" / "comfyui.json").read_text(encoding="utf-8")
 CATALOGUE = json.loads(TEXT)
@@ -30,13 +28,14 @@ def test_no_model_or_format_is_missing():
     assert sorted(comfy.quant_ops.QUANT_ALGOS.keys() - set(CATALOGUE["algorithms"])) == [], ADVICE
 
 
+@pytest.mark.sweep
 def test_the_catalogue_says_what_comfyui_does():
     if THEIRS == OURS:
-        derived = catalogue.as_text(catalogue.derive(list(specimens().values())))
+        derived = catalogue.as_text(catalogue.derive(every_specimen()))
         assert derived.splitlines() == TEXT.splitlines(), ADVICE
     else:
         with quietly():
-            assert disagreements(CATALOGUE, specimens().values()) == [], ADVICE
+            assert disagreements(CATALOGUE, every_specimen()) == [], ADVICE
 
 
 def disagreements(known, models):
@@ -64,7 +63,7 @@ def disagreements(known, models):
 
 def test_each_kind_of_wrong_fact_is_noticed():
     """Across versions the check is lenient, so this shows that it is not empty."""
-    specimen = specimens()["WAN21_T2V"]
+    specimen = specimen_of("WAN21_T2V")
     name = catalogue.recognise(CATALOGUE, specimen.tensors)["family"]
     family = CATALOGUE["families"][name]
 
@@ -77,6 +76,7 @@ def test_each_kind_of_wrong_fact_is_noticed():
     assert "rows_read lacks" in found_with(families={name: family | {"rows_read": []}})
     assert "loads quantized" in found_with(families={name: family | {"plain": family["quantized"]}})
 
-    specimen = specimens()["CLIP_L"]
+    specimen = specimen_of("T5_BASE/UMT5")
     name = catalogue.recognise(CATALOGUE, specimen.tensors)["family"]
+    assert found_with() == ""
     assert "loads plain" in found_with(families={name: {"quantized": CATALOGUE["families"][name]["plain"]}})

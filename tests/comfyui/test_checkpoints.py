@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from functools import cache
 from pathlib import Path
 
@@ -10,12 +11,16 @@ import comfy.model_base
 import comfy.sampler_helpers
 import comfy.utils
 import made_up_timings
+import node_phrases as phrases
 import pytest
 import torch
 from graph import behind, encode, loras, nodes_module, quantized_weights, rebuilt, run, stock_load
 from hollow_checkpoints import sam31, sdxl, stable_audio, svd, zero123
 from small_models import lora, path_of, save, saved, wan
+from sweeps import sampled
 from tensors import assert_same_state
+
+import loadquant
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*non-meta parameter")
 
@@ -73,15 +78,17 @@ def assert_same_model(model, stock):
     assert_same_state(beside_the_network(model), beside_the_network(stock))
 
 
-@pytest.mark.parametrize("build", LAYER)
+@pytest.mark.parametrize("build", sampled(LAYER, [sdxl]))
 def test_outputs_are_those_of_the_stock_loader(files, build, tmp_path):
     name, layer = hollow(files, build), f"diffusion_model.{LAYER[build]}"
     stock, stock_clip, _ = run("CheckpointLoaderSimple", ckpt_name=name)
     shape = next(value.shape for key, value in files[name].items() if key.endswith(f"{LAYER[build]}.weight"))
     settings = {"format": "int8", "recipe": recipe_for(build, tmp_path)}
-    settings["loras"] = loras(lora(f"for-{build.__name__}", layer, shape, 0.01)[0])
+    lora_name, _ = lora(f"for-{build.__name__}", layer, shape, 0.01)
+    settings["loras"] = loras(lora_name)
     model, clip, _, report = run("LoadquantCheckpointLoader", ckpt_name=name, **settings)
-    assert "weights matched: 1" in report
+    (matched,) = (line.replace(lora_name, "") for line in report.splitlines() if lora_name in line)
+    assert re.findall(r"\d+", matched) == ["1"]
     for patcher in (model, rebuilt(model)):
         assert_same_model(patcher, stock)
         assert list(quantized_weights(patcher.model)) == [layer]
@@ -92,7 +99,7 @@ def test_outputs_are_those_of_the_stock_loader(files, build, tmp_path):
         assert torch.equal(encode(clip), encode(stock_clip))
 
 
-@pytest.mark.parametrize("build", [stable_audio, sdxl])
+@pytest.mark.parametrize("build", sampled([stable_audio, sdxl], [sdxl]))
 def test_a_saved_model_has_what_it_needs_from_the_checkpoint(files, build, tmp_path, monkeypatch, caplog):
     inputs = {"ckpt_name": hollow(files, build), "format": "int8", "recipe": recipe_for(build, tmp_path)}
     model, *_ = run("LoadquantCheckpointLoader", **inputs)
@@ -114,7 +121,7 @@ def test_a_control_lora_is_known_and_may_not_copy_a_quantized_unet(files, tmp_pa
     text = [[torch.zeros(1, 8, 2048), {"control": control}]]
     sampling = {"seed": 0, "steps": 1, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple"}
     latent = {"samples": torch.ones(1, 4, 8, 8)}
-    with pytest.raises(Exception, match="A Control-LoRA cannot read a quantized model"):
+    with pytest.raises(loadquant.LoadquantError, match="Control-LoRA"):
         run("KSampler", model=model, positive=text, negative=text, latent_image=latent, **sampling)
 
 
@@ -125,15 +132,14 @@ def test_svd_loads_in_four_bits(files):
     assert type(model.model).__name__ == "SVD_img2vid" and quantized_weights(model.model)
 
 
-def test_each_part_of_sdxl_gets_one_true_verdict(files, tmp_path, use_timings):
+def test_each_part_of_sdxl_gets_one_true_verdict(files, tmp_path, use_timings, conversions):
     use_timings(made_up_timings.AMPERE)
     *_, report = run("LoadquantCheckpointLoader", ckpt_name=hollow(files, sdxl), recipe=recipe_for(sdxl, tmp_path))
-    left = "sdxl.safetensors. Left as it is: ComfyUI does not load it quantized."
-    summary = report.partition("\n\n")[0].splitlines()
-    assert summary[-3:-1] == [
-        f"Text encoder conditioner.embedders.{part}: {left}" for part in ("0.transformer", "1.model")
-    ]
-    assert report.count("faster") == report.count("Smaller and faster") == 1
+    (conversion,) = conversions
+    assert conversion.speed == "faster"
+    verdicts = [line for line in report.partition("\n\n")[0].splitlines() if "sdxl.safetensors" in line]
+    assert [phrases.NOT_LOADED_QUANTIZED in verdict for verdict in verdicts] == [False, True, True]
+    assert "conditioner.embedders.0.transformer" in verdicts[1] and "conditioner.embedders.1.model" in verdicts[2]
 
 
 @pytest.mark.parametrize("loader", ["own", "switch"])

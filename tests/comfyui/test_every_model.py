@@ -9,17 +9,18 @@ import comfy.sd
 import made_up_timings
 import pytest
 import without_data
-from every_model import specimens
+from every_model import specimen_of
 from graph import nodes_module
+from sweeps import sampled
 
 import loadquant
 from comfyui_catalogue import diffusion, encoders, savings, trial
 from comfyui_catalogue.savings import COMFY_FORMATS
 from comfyui_catalogue.specimen import empty, name_in, quietly, stored_tensors
 
-pytestmark = pytest.mark.sweep
-
 conversion, loading = nodes_module("conversion"), nodes_module("loading")
+
+LABELS = diffusion.labels() + encoders.labels()
 
 
 @pytest.fixture(autouse=True)
@@ -39,7 +40,6 @@ def files(monkeypatch, use_timings):
 @pytest.fixture(autouse=True)
 def garbage_is_collected_once():
     """Python would search each model that is built many times over, which takes a tenth of the time."""
-    specimens()
     gc.disable()
     yield
     gc.collect(0)
@@ -47,12 +47,12 @@ def garbage_is_collected_once():
 
 
 def test_every_model_has_a_specimen():
-    assert set(map(name_in, specimens())) == diffusion.names() | encoders.names()
+    assert set(map(name_in, LABELS)) == diffusion.names() | encoders.names()
 
 
-@pytest.mark.parametrize("label", diffusion.labels() + encoders.labels())
+@pytest.mark.parametrize("label", sampled(LABELS, ["WAN21_T2V", "T5_XXL/UMT5"]))
 def test_a_converted_model_is_detected_as_before_and_loads_quantized(label, files):
-    specimen = specimens()[label]
+    specimen = specimen_of(label)
     detected, part = specimen.detect(specimen.tensors), surveyed(specimen, files)
     found, converted = [], {}
     for format in COMFY_FORMATS:
@@ -76,9 +76,9 @@ def test_a_converted_model_is_detected_as_before_and_loads_quantized(label, file
     assert converted["fp8"] or not savings.block_linears(specimen, set()) or not trial.quantized_layers(specimen)
 
 
-@pytest.mark.parametrize("label", encoders.labels())
+@pytest.mark.parametrize("label", sampled(encoders.labels(), ["T5_XXL/UMT5"]))
 def test_a_budget_takes_the_token_tables_that_load_quantized(label):
-    specimen = specimens()[label]
+    specimen = specimen_of(label)
     tensors = dict(specimen.tensors)
     without_data.quantize_state_dict(tensors, format="int8-convrot", target="none", budget=1)
     assert faults(specimen, specimen.detect(specimen.tensors), tensors) == []
@@ -130,9 +130,9 @@ def faults(specimen, detected, tensors):
     return [f"{len(plain)} of {len(weights)} layers do not load quantized, such as {plain[0]}"] if plain else []
 
 
-@pytest.mark.parametrize("name", sorted(diffusion.names()))
+@pytest.mark.parametrize("name", sampled(sorted(diffusion.names()), ["WAN21_T2V"]))
 def test_a_checkpoint_gives_the_outputs_of_the_stock_loader(name, files, monkeypatch):
-    specimen = specimens()[name]
+    specimen = specimen_of(name)
     without_data.reuse_network(monkeypatch, specimen.model)
     tensors = checkpoint(specimen)
     files["checkpoint"] = tensors, specimen.metadata

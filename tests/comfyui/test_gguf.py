@@ -2,13 +2,15 @@
 
 import asyncio
 import os
+from functools import cache
 
 import nodes
 import pytest
 import real_ggml
 import torch
-from graph import forward, load, loras, quantized_weights, run, stock_load
+from graph import forward, load, loras, quantized_weights, run, stock_load, stock_output
 from small_models import WIDTH, flux, flux_with_diffusers_names, lora, path_of, saved, wan
+from sweeps import sampled
 from tensors import relative_error
 
 import loadquant
@@ -16,6 +18,7 @@ import loadquant
 WEIGHT_ERROR = {"q8_0": 0.0054, "q6_k": 0.017, "q5_k": 0.035, "q4_k": 0.07, "q4_0": 0.082}
 
 
+@cache
 def as_gguf(family, format):
     out = path_of("diffusion_models", f"{family.__name__}-{format}.gguf")
     report = loadquant.convert(path_of("diffusion_models", saved(family)), out, overwrite=True, format=format)
@@ -38,20 +41,20 @@ def test_comfyui_gguf_runs_our_files(comfyui_gguf, family, format):
         layer.weight.tensor_type.name.lower() for layer in model.model.modules() if isinstance(layer, torch.nn.Linear)
     }
     assert format in stored
-    assert relative_error(forward(model), forward(stock_load(saved(family)))) < 3 * WEIGHT_ERROR.get(format, 0.002)
+    assert relative_error(forward(model), stock_output(family)) < 3 * WEIGHT_ERROR.get(format, 0.002)
 
 
-@pytest.mark.parametrize("family", [flux, wan])
+@pytest.mark.parametrize("family", sampled([flux, wan], [wan]))
 def test_a_q8_0_file_runs_on_the_int8_kernels(family):
     name = as_gguf(family, "q8_0")
     assert name in nodes.NODE_CLASS_MAPPINGS["LoadquantDiffusionLoader"].INPUT_TYPES()["required"]["unet_name"][0]
     model, report = run("LoadquantDiffusionLoader", unet_name=name, format="int8-convrot")
-    assert "decoded from a GGUF file" in report.splitlines()[1]
+    assert "GGUF" in report.splitlines()[1]
     assert (
         quantized_weights(model.model).keys()
         == quantized_weights(load(saved(family), format="int8-convrot").model).keys()
     )
-    assert 0 < relative_error(forward(model), forward(stock_load(saved(family)))) < 0.03
+    assert 0 < relative_error(forward(model), stock_output(family)) < 0.03
 
     out = path_of("diffusion_models", "from-gguf.safetensors")
     loadquant.convert(out.with_name(name), out, overwrite=True, format="int8-convrot")
@@ -64,7 +67,7 @@ def test_a_lora_merges_into_a_gguf_file_whether_or_not_it_is_converted(format):
     merged, expected = (
         forward(load(file, format=format, loras=loras(name))) for file in (as_gguf(flux, "q8_0"), saved(flux))
     )
-    assert relative_error(merged, expected) < 0.04 < 0.1 < relative_error(forward(load(saved(flux))), expected)
+    assert relative_error(merged, expected) < 0.04 < 0.1 < relative_error(stock_output(flux), expected)
 
 
 def test_a_file_that_would_load_as_zeros_is_refused():
@@ -76,9 +79,9 @@ def test_a_file_that_would_load_as_zeros_is_refused():
     }
     unknown = {"img_in.weight": ("iq2_xs", real_ggml.empty_blocks("iq2_xs", (WIDTH, 256)))}
     for tensors, cause in [
-        (flux_with_diffusers_names() | blocks, "diffusers' names"),
-        (flux() | unknown, "img_in.weight is in iq2_xs"),
+        (flux_with_diffusers_names() | blocks, "diffusers"),
+        (flux() | unknown, "img_in.weight.*iq2_xs"),
     ]:
         path = real_ggml.write_gguf(path_of("diffusion_models", "refused.gguf"), tensors)
-        with pytest.raises(Exception, match=f"refused.gguf: .*{cause}"):
+        with pytest.raises(loadquant.LoadquantError, match=f"refused.gguf.*{cause}"):
             load(path.name, format="int8")

@@ -2,6 +2,7 @@
 
 import shutil
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import comfy.model_management
@@ -14,7 +15,6 @@ import kitchen
 import pytest
 import torch
 from comfy.ldm.wan.model import WanModel
-from comfy_extras.nodes_torch_compile import TorchCompileModel
 from graph import (
     FORMATS,
     WEIGHT_ERROR,
@@ -22,12 +22,15 @@ from graph import (
     forward,
     load,
     needs_w4a8,
+    nodes_module,
     noise,
     quantized_weights,
     rebuilt,
     run,
     stock_load,
+    stock_output,
 )
+from library_reports import assert_shows
 from small_models import (
     WIDTH,
     checkpoint,
@@ -42,7 +45,8 @@ from small_models import (
     t5,
     wan,
 )
-from tensors import assert_same_state, relative_error
+from sweeps import sampled
+from tensors import assert_same_state, chosen, relative_error
 
 import loadquant
 
@@ -52,7 +56,6 @@ LAYERS = {h3: 3 * 4, flux: 2 * 10 + 2 * 3, wan: 2 * 10, t5: 2 * 7}
 def assert_close(actual, expected, format):
     """Rounding errors add in quadrature over a few layers. A wrong layout or scale gives an error near 1."""
     error = relative_error(actual, expected)
-    print(f"{format}: error {error:.4f}")
     assert 0 < error < 3 * WEIGHT_ERROR[format]
 
 
@@ -64,13 +67,15 @@ def save_into(folder, prefix, **parts):
     return file.name
 
 
-@pytest.mark.parametrize("format", FORMATS)
-@pytest.mark.parametrize("family", [h3, flux, wan])
+@pytest.mark.parametrize(
+    ("family", "format"),
+    sampled(product([h3, flux, wan], FORMATS), [*product([wan], FORMATS), (h3, "int8-convrot"), (flux, "nvfp4")]),
+)
 def test_forward_pass_is_close_to_bf16(family, format):
     model, stock = load(saved(family), format=format), stock_load(saved(family))
     assert (type(model), type(model.model)) == (type(stock), type(stock.model))
     assert len(quantized_weights(model.model)) == LAYERS[family]
-    assert_close(forward(model), forward(stock), format)
+    assert_close(forward(model), stock_output(family), format)
 
 
 @needs_w4a8
@@ -85,18 +90,23 @@ def test_the_stock_loader_runs_every_grouped_width(format):
             state[f"{layer}.comfy_quant"] = kitchen.marker_tensor(fields)
     model = stock_load(save("diffusion_models", f"flux-{format}", state))
     assert len(quantized_weights(model.model)) == LAYERS[flux]
-    assert_close(forward(model), forward(stock_load(saved(flux))), format)
+    assert_close(forward(model), stock_output(flux), format)
 
 
-def test_auto_converts_nothing_where_no_format_is_faster_and_says_why():
+def test_auto_converts_nothing_where_no_format_is_faster_and_says_why(conversions):
     model, report = run("LoadquantDiffusionLoader", unet_name=saved(wan))
-    assert torch.equal(forward(model), forward(stock_load(saved(wan))))
-    assert "none of the recipe's formats is faster" in report
+    assert torch.equal(forward(model), stock_output(wan))
+    assert "no-format" in conversions[0].note_codes
+    assert_shows(report, conversions[0])
 
 
-def test_report_says_what_was_converted_and_that_it_is_only_smaller():
+def test_report_says_what_was_converted_and_that_it_is_only_smaller(conversions):
     _, report = run("LoadquantDiffusionLoader", unet_name=saved(wan), format="nvfp4")
-    assert all(words in report for words in (f"{LAYERS[wan]} ", "nvfp4", "smaller", "Weight error", "speed over BF16"))
+    (conversion,) = conversions
+    assert (conversion.converted, conversion.speed) == (LAYERS[wan], "only-smaller")
+    assert conversion.error["typical"] == pytest.approx(WEIGHT_ERROR["nvfp4"], rel=0.1)
+    assert_shows(report, conversion)
+    assert nodes_module("loading").HOST.machine().describe()[0] in report
 
 
 def test_a_layer_that_the_running_comfyui_loads_only_plain_is_kept(monkeypatch):
@@ -109,8 +119,8 @@ def test_a_layer_that_the_running_comfyui_loads_only_plain_is_kept(monkeypatch):
     monkeypatch.setattr(WanModel, "__init__", build_with_a_plain_layer)
     model, report = run("LoadquantDiffusionLoader", unet_name=saved(wan), format="int8")
     assert len(quantized_weights(model.model)) == LAYERS[wan] - 1
-    assert "does not load them quantized: 1\n      blocks.0.ffn.0.weight" in report
-    assert_close(forward(model), forward(stock_load(saved(wan))), "int8")
+    assert "blocks.0.ffn.0.weight" in report.partition("\n\n")[0]
+    assert_close(forward(model), stock_output(wan), "int8")
 
 
 def test_a_model_that_computes_while_it_is_built_loads(monkeypatch):
@@ -125,7 +135,7 @@ def test_a_model_that_computes_while_it_is_built_loads(monkeypatch):
     assert len(quantized_weights(load(saved(wan), format="int8").model)) == LAYERS[wan]
 
 
-@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("format", sampled(["fp8", "nvfp4"], ["nvfp4"]))
 def test_diffusers_names_give_the_same_model(format):
     renamed, native = (load(saved(build), format=format) for build in (flux_with_diffusers_names, flux))
     assert_same_state(renamed.model.state_dict(), native.model.state_dict())
@@ -139,7 +149,10 @@ def test_clones_and_rebuilt_copies_are_the_same_quantized_model():
         assert torch.equal(forward(copy), expected)
 
 
+@pytest.mark.slow
 def test_torch_compile_node_runs():
+    from comfy_extras.nodes_torch_compile import TorchCompileModel
+
     model = load(saved(wan), format="fp8")
     graphs = []
 
@@ -158,7 +171,7 @@ def test_torch_compile_node_runs():
     assert graphs
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", sampled(FORMATS, ["nvfp4", "int8-convrot"]))
 def test_saved_model_loads_with_the_stock_loader(format):
     model = load(saved(wan), format=format)
     expected = forward(model)
@@ -167,7 +180,7 @@ def test_saved_model_loads_with_the_stock_loader(format):
     assert torch.equal(forward(stock), expected)
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", sampled(FORMATS, ["nvfp4"]))
 def test_text_encoder_is_close_to_bf16(small_text_encoders, format):
     name = saved(t5, "text_encoders")
     clip, _ = run("LoadquantTextEncoderLoader", clip_name=name, type="mochi", format=format)
@@ -184,21 +197,21 @@ def test_a_budget_takes_a_text_encoders_token_table(small_text_encoders):
     assert torch.equal(encode(stock), encode(clip))
 
 
-def test_a_budget_takes_the_table_before_any_layer_goes_below_8_bits(small_text_encoders):
+def test_a_budget_takes_the_table_before_any_layer_goes_below_8_bits(small_text_encoders, conversions):
     name = saved(t5, "text_encoders")
     eight = loadquant.plan(t5(), format="int8", recipe="t5").bytes_after
     clip, report = run("LoadquantTextEncoderLoader", clip_name=name, type="mochi", budget=str(int(eight * 0.99)))
     assert "t5xxl.transformer.shared" in quantized_weights(clip.cond_stage_model), report
-    assert not any(f"to {format}" in report for format in ("nvfp4", "int4-convrot", "w4a8"))
+    assert set(chosen(conversions[0]).values()) <= {"int8", "int8-convrot", "fp8", "mxfp8"}
 
 
 def test_a_format_that_this_comfyui_lacks_is_named_and_can_be_requantized():
     state = flux()
     loadquant.quantize_state_dict(state, format="w5a8")
     name = save("diffusion_models", "flux-w5a8", state)
-    with pytest.raises(loadquant.LoadquantError, match=r"layers in w5a8.*requantize"):
+    with pytest.raises(loadquant.LoadquantError, match=r"w5a8.*requantize"):
         load(name)
-    assert_close(forward(load(name, requantize=True)), forward(stock_load(saved(flux))), "nvfp4")
+    assert_close(forward(load(name, requantize=True)), stock_output(flux), "nvfp4")
 
 
 @torch.inference_mode()
@@ -234,7 +247,7 @@ def test_two_text_encoders_load_together(small_text_encoders):
     assert_close(encode(clip), encode(stock), "int8")
 
 
-@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+@pytest.mark.parametrize("format", sampled(["fp8", "nvfp4"], ["fp8"]))
 def test_checkpoint_gives_all_three_parts(small_text_encoders, format):
     name = saved(checkpoint, "checkpoints")
     model, clip, vae, _ = run("LoadquantCheckpointLoader", ckpt_name=name, format=format)

@@ -8,6 +8,7 @@ from pathlib import Path
 import folder_paths
 import pytest
 from small_models import save, saved, wan
+from sweeps import sampled
 from tensors import random_weight
 
 WIDTH, BLOCKS = 1024, 16
@@ -28,8 +29,8 @@ def lora_on_every_block():
     return save("loras", "every-block", state)
 
 
-@pytest.mark.parametrize("merge", [False, True], ids=["plain", "lora"])
-@pytest.mark.sweep
+@pytest.mark.parametrize("merge", sampled([False, True], [True]), ids=["plain", "lora"])
+@pytest.mark.slow
 def test_peak_is_the_model_and_two_layers(merge):
     arguments = [folder_paths.base_path, saved(wan), saved(large_wan), lora_on_every_block() if merge else ""]
     script = Path(__file__).with_name("watch_load.py")

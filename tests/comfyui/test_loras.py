@@ -1,9 +1,24 @@
 """LoRAs given to the loader, and stock LoRA nodes behind it."""
 
+from itertools import product
+
 import pytest
 import torch
-from graph import FORMATS, WEIGHT_ERROR, encode, forward, load, loras, noise, quantized_weights, run, stock_load
+from graph import (
+    FORMATS,
+    WEIGHT_ERROR,
+    encode,
+    forward,
+    load,
+    loras,
+    noise,
+    quantized_weights,
+    run,
+    stock_load,
+    stock_output,
+)
 from small_models import TEXT_WIDTH, WIDTH, flux, flux_with_diffusers_names, lora, save, saved, t5, wan
+from sweeps import sampled
 from tensors import assert_same_state, relative_error
 
 import loadquant
@@ -26,16 +41,16 @@ def patched_weight(model):
     return quantized_weights(model.model)[LAYER].dequantize().double()
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", sampled(FORMATS, ["fp8", "int8-convrot"]))
 def test_stock_lora_node_works_behind_the_loader(format):
     name, _ = lora("strong", LAYER, SHAPE, 2 * WEIGHT_SIZE)
     model, stock = load(saved(wan), format=format), stock_load(saved(wan))
-    plain, effect = forward(model), forward(behind(stock, name)) - forward(stock)
+    plain, effect = forward(model), forward(behind(stock, name)) - stock_output(wan)
     assert 0.85 < share(forward(behind(model, name)) - plain, effect) < 1.15
     assert torch.equal(forward(model), plain)
 
 
-@pytest.mark.parametrize("format", ["fp8", "int8", "nvfp4"])
+@pytest.mark.parametrize("format", sampled(["fp8", "int8", "nvfp4"], ["fp8"]))
 def test_small_lora_survives_only_if_merged_first(format):
     name, change = lora("faint", LAYER, SHAPE, WEIGHT_SIZE * WEIGHT_ERROR[format] / 10)
     source = wan()["blocks.0.ffn.0.weight"].double()
@@ -61,17 +76,25 @@ def test_merged_loras_add_up_by_strength():
     assert relative_error(patched_weight(model), expected) < 1.5 * WEIGHT_ERROR["int8"]
 
 
-@pytest.mark.parametrize("source", [flux, flux_with_diffusers_names])
+FLUX_LAYERS = {
+    "part of a fused layer": ("transformer.transformer_blocks.0.attn.to_v", (WIDTH, WIDTH)),
+    "kept layer": ("diffusion_model.img_in", (WIDTH, 64)),
+}
+
+
 @pytest.mark.parametrize(
-    ("layer", "shape"),
-    [("transformer.transformer_blocks.0.attn.to_v", (WIDTH, WIDTH)), ("diffusion_model.img_in", (WIDTH, 64))],
-    ids=["part of a fused layer", "kept layer"],
+    ("source", "kind"),
+    sampled(
+        product([flux, flux_with_diffusers_names], FLUX_LAYERS),
+        [(flux_with_diffusers_names, "part of a fused layer"), (flux, "kept layer")],
+    ),
 )
-def test_merged_lora_does_what_the_stock_node_does(source, layer, shape):
+def test_merged_lora_does_what_the_stock_node_does(source, kind):
+    layer, shape = FLUX_LAYERS[kind]
     name, _ = lora("flux", layer, shape, 4 * WEIGHT_SIZE)
     expected = forward(behind(stock_load(saved(flux)), name))
     merged = forward(load(saved(source), format="int8", loras=loras(name)))
-    assert relative_error(merged, expected) < relative_error(forward(stock_load(saved(flux))), expected) / 5
+    assert relative_error(merged, expected) < relative_error(stock_output(flux), expected) / 5
 
 
 def test_lora_is_merged_into_a_text_encoder(small_text_encoders):

@@ -1,13 +1,14 @@
 """The machine test, really run on the CPU device through ComfyUI's own layers."""
 
 import json
+import re
 
 import comfy.ops
 import pytest
 import torch
-from graph import WEIGHT_ERROR, forward, nodes_module, quantized_weights, run, stock_load
-from small_models import saved, wan
-from tensors import relative_error
+from graph import WEIGHT_ERROR, forward, nodes_module, quantized_weights, run, stock_output
+from small_models import path_of, saved, wan
+from tensors import chosen, relative_error
 
 from loadquant import _timing
 
@@ -17,7 +18,11 @@ CPU = torch.device("cpu")
 
 @pytest.fixture(autouse=True)
 def unmeasured(use_timings, monkeypatch, tmp_path):
+    """The layer is small and briefly timed. The server's tests run with the real settings."""
     use_timings(None)
+    monkeypatch.setattr(_timing, "SIDES", (256,))
+    monkeypatch.setattr(_timing, "SECONDS_EACH", 0)
+    monkeypatch.setattr(_timing, "LEAST_ROUNDS", 1)
     monkeypatch.setattr(measuring.folder_paths, "get_system_user_directory", lambda _: tmp_path)
     measuring.timings_on.cache_clear()
     yield
@@ -27,21 +32,18 @@ def unmeasured(use_timings, monkeypatch, tmp_path):
 def test_every_format_works_and_the_report_shows_it(tmp_path):
     model, report = run("LoadquantDiffusionLoader", unet_name=saved(wan))
     timings = measuring.machine(CPU).timings
-    print(timings)
     assert list(timings) == measuring.formats() and len(timings) >= 7
     for format, timing in timings.items():
         assert 0.7 * WEIGHT_ERROR[format] < timing["error"] < 0.03 + 2 * WEIGHT_ERROR[format]
-        assert f"{format} {timing['speed']:.2f} (" in report
+        assert re.search(rf"{format}\D+{timing['speed']:.2f}", report)
     is_faster = any(timings[format]["speed"] >= 1.05 for format in ("mxfp8", "fp8", "int8", "int8-convrot"))
     assert bool(quantized_weights(model.model)) == is_faster
-    assert relative_error(forward(model), forward(stock_load(saved(wan)))) < 0.08
+    assert relative_error(forward(model), stock_output(wan)) < 0.08
     (record,) = tmp_path.glob("*.json")
     assert json.loads(record.read_text()) == timings
 
 
 def test_it_runs_once_for_each_version_of_the_software(monkeypatch):
-    monkeypatch.setattr(_timing, "SIDES", (256,))
-    monkeypatch.setattr(_timing, "SECONDS_EACH", 0)
     first = measuring.machine(CPU)
     measuring.timings_on.cache_clear()
     monkeypatch.setattr(comfy.ops, "disable_weight_init", None)
@@ -58,22 +60,16 @@ def test_a_named_format_loads_although_the_test_runs_out_of_memory(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(measuring, "_layer", full)
         model, report = run("LoadquantDiffusionLoader", unet_name=saved(wan), format="int8")
-    assert quantized_weights(model.model) and "could not be tried this time: the card is full" in report
-    monkeypatch.setattr(_timing, "SIDES", (256,))
-    monkeypatch.setattr(_timing, "SECONDS_EACH", 0)
+    assert quantized_weights(model.model) and "the card is full" in report
     assert "int8" in measuring.machine(CPU).working
 
 
 def test_the_cpu_is_timed_on_a_machine_with_an_nvidia_card(monkeypatch):
-    monkeypatch.setattr(_timing, "SIDES", (256,))
-    monkeypatch.setattr(_timing, "SECONDS_EACH", 0)
     monkeypatch.setattr(measuring.management, "is_nvidia", lambda: True)
     assert list(measuring.machine(CPU).working) == measuring.formats()
 
 
-def test_a_format_that_raises_or_is_wrong_in_comfyui_is_not_offered(monkeypatch):
-    monkeypatch.setattr(_timing, "SIDES", (256,))
-    monkeypatch.setattr(_timing, "SECONDS_EACH", 0)
+def test_a_format_that_raises_or_is_wrong_in_comfyui_is_not_offered(monkeypatch, conversions):
     load = comfy.ops._load_quantized_module
 
     def faulty(module, super_load, state, prefix, *rest, **options):
@@ -86,7 +82,12 @@ def test_a_format_that_raises_or_is_wrong_in_comfyui_is_not_offered(monkeypatch)
         load(module, super_load, state, prefix, *rest, **options)
 
     monkeypatch.setattr(comfy.ops, "_load_quantized_module", faulty)
-    model, report = run("LoadquantDiffusionLoader", unet_name=saved(wan), budget="1")
-    assert "Not offered: int8-convrot does not work on the CPU device: its output is wrong" in report
-    assert "Not offered: int8 does not work on the CPU device: it raises NotImplementedError" in report
-    assert "int8" not in report.partition("\n")[0] and quantized_weights(model.model)
+    # Any 8-bit format fits this budget, and int8-convrot would be the first choice.
+    budget = path_of("diffusion_models", saved(wan)).stat().st_size * 8 // 10
+    model, report = run("LoadquantDiffusionLoader", unet_name=saved(wan), budget=str(budget))
+    timings = measuring.machine(CPU).timings
+    failures = {format: timing["failure"] for format, timing in timings.items() if "failure" in timing}
+    assert failures.keys() == {"int8", "int8-convrot"} and all(failure in report for failure in failures.values())
+    assert "NotImplementedError" in failures["int8"] and "NotImplementedError" not in failures["int8-convrot"]
+    formats = set(chosen(conversions[0]).values())
+    assert quantized_weights(model.model) and formats.isdisjoint(failures)

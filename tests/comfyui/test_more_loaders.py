@@ -11,7 +11,8 @@ import nodes
 import pytest
 import sentencepiece
 import torch
-from graph import behind, encode, forward, load, quantized_weights, rebuilt, run
+from graph import behind, encode, forward, load, quantized_weights, rebuilt, run, stock_output
+from node_phrases import warnings_in
 from safetensors.torch import save_file
 from small_models import (
     SHAPES_ONLY,
@@ -25,6 +26,7 @@ from small_models import (
     saved,
     t5,
 )
+from sweeps import sampled
 from tensors import assert_same_state, random_weight, relative_error
 
 llama = comfy.text_encoders.llama
@@ -92,6 +94,7 @@ def test_four_text_encoders(clips, monkeypatch):
     assert_all_agree("QuadrupleCLIPLoader", stock, "LoadquantTextEncoderLoader", own, {"t5xxl", "llama"}, with_llama)
 
 
+@pytest.mark.slow
 def test_ltx_text_encoder_leaves_the_checkpoint_alone(monkeypatch):
     vision = {"num_channels": 3, "hidden_act": "gelu", "hidden_size": 32, "image_size": 28, "intermediate_size": 32}
     vision |= {"model_type": "siglip_vision_model", "num_attention_heads": 2, "num_hidden_layers": 1, "patch_size": 14}
@@ -157,7 +160,7 @@ def sharded(folder, subfolder, state):
     return [os.path.join(subfolder, name) for name in (f"{stem}.safetensors.index.json", *shards)]
 
 
-@pytest.mark.parametrize("build", [flux, flux_with_diffusers_names])
+@pytest.mark.parametrize("build", sampled([flux, flux_with_diffusers_names], [flux_with_diffusers_names]))
 def test_a_sharded_model_loads_from_its_index_or_any_shard(build):
     names = sharded("diffusion_models", f"{build.__name__} [shards]", build())
     expected = load(saved(flux), format="int8").model.state_dict()
@@ -167,7 +170,7 @@ def test_a_sharded_model_loads_from_its_index_or_any_shard(build):
     for name in names:
         assert_same_state(load(name, format="int8").model.state_dict(), expected)
     (unconverted,), _ = behind("UNETLoader", "auto", unet_name=names[2], weight_dtype="default")
-    assert torch.equal(forward(unconverted), forward(load(saved(flux))))
+    assert torch.equal(forward(unconverted), stock_output(flux))
 
 
 def test_a_sharded_model_that_the_switch_leaves_is_still_whole(caplog):
@@ -176,20 +179,22 @@ def test_a_sharded_model_that_the_switch_leaves_is_still_whole(caplog):
     for format in ("auto", "fp9"):
         (left,), report = behind("UNETLoader", format, unet_name=names[1], weight_dtype="fp8_e5m2")
         assert_same_state(left.model.state_dict(), stock.model.state_dict())
-        assert "takes the place" not in report
+        assert "fp8_e5m2" not in report
+    _, report = behind("UNETLoader", "nvfp4", unet_name=names[1], weight_dtype="fp8_e5m2")
+    assert "fp8_e5m2" in report  # The report names the weight_dtype only where a conversion replaces it.
     path_of("diffusion_models", names[2]).unlink()
     _, report = behind("UNETLoader", "auto", unet_name=names[1], weight_dtype="default")
-    assert report.startswith("Warning") and "00002-of-00003.safetensors: this shard is missing" in report
+    assert "00002-of-00003.safetensors" in warnings_in(report)[0]
     caplog.clear()
 
 
-def test_the_cache_sees_a_change_in_another_shard():
+def test_the_cache_sees_a_change_in_another_shard(conversions):
     names = sharded("diffusion_models", "cached shards", flux())
 
     def is_hit():
-        return (
-            "Loaded from the cache" in run("LoadquantDiffusionLoader", unet_name=names[1], format="fp8", cache_gb=1)[1]
-        )
+        conversions.clear()
+        load(names[1], format="fp8", cache_gb=1)
+        return not conversions
 
     assert [is_hit(), is_hit()] == [False, True]
     last = path_of("diffusion_models", names[3])

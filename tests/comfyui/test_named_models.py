@@ -1,46 +1,47 @@
 """Models that a plan must know by name: their layers load plain, misfit a format, or lie outside the usual blocks."""
 
+import re
+
 import comfy.controlnet
 import pytest
 import small_models
 import torch
 from checkpoints import answer, refusal, run, save_zeros
 from comfy.ldm.flux.controlnet import ControlNetFlux
-from every_model import specimens
+from every_model import tensors_of
 from kitchen import FORMATS
+from sweeps import sampled
 from tensors import chosen, relative_error
 
 import loadquant
-
-# They need a specimen of every model, which the sweeps build anyway.
-pytestmark = pytest.mark.sweep
 
 LOADED_PLAIN = ["CLIP_L", "CLIP_H", "CLIP_G", "T5_XL", "T5_BASE", "BYT5_SMALL_GLYPH", "T5_GEMMA", "JINA_CLIP_2"]
 
 
 def plan(label, **options):
-    return loadquant.plan(specimens()[label].tensors, **options)
+    return loadquant.plan(tensors_of(label), **options)
 
 
-@pytest.mark.parametrize("label", LOADED_PLAIN)
+@pytest.mark.parametrize("label", sampled(LOADED_PLAIN, ["CLIP_L", "T5_BASE"]))
 def test_an_encoder_that_loads_plain_is_converted_only_under_a_named_recipe_and_a_warning(label):
     report = plan(label, target="sm_86")
     assert (report.converted, report.speed) == (0, None)
-    assert "does not load this model quantized" in report.notes[0]
+    assert report.note_codes == ["scales-ignored"]
     report = plan(label, target="sm_86", recipe="generic")
     assert report.converted > 0
-    assert "computes nonsense" in report.warnings[0]
+    assert report.warning_codes[0] == "scales-ignored"
     assert report.speed == "only-smaller"
 
 
 def test_the_command_refuses_clip_and_inspect_finds_one_that_was_converted(tmp_path):
-    shapes = {name: list(tensor.shape) for name, tensor in specimens()["CLIP_L"].tensors.items()}
+    shapes = {name: list(tensor.shape) for name, tensor in tensors_of("CLIP_L").items()}
     source, output = save_zeros(tmp_path / "clip_l.safetensors", shapes), tmp_path / "out.safetensors"
-    assert "would ignore the scales" in refusal("convert", source, output, "--target", "sm_86")
+    (note,) = plan("CLIP_L", target="sm_86").notes
+    assert note in refusal("convert", source, output, "--target", "sm_86")
     assert not output.exists()
     run("convert", source, output, "--target", "sm_86", "--recipe", "generic", "--include", "layers.0.mlp")
     faults = answer("inspect", output, status=1)["faults"]
-    assert ["ignores its scales" in fault["message"] for fault in faults] == [True, True]
+    assert [fault["code"] for fault in faults] == ["scales-ignored"] * 2
 
 
 def test_a_controlnet_is_not_taken_for_its_base_model():
@@ -49,10 +50,10 @@ def test_a_controlnet_is_not_taken_for_its_base_model():
         key.replace("_norm.weight", "_norm.scale"): tensor for key, tensor in small_models.random_state(network).items()
     }
     state = dict(source)
-    assert "would ignore the scales" in loadquant.quantize_state_dict(state, target="sm_86").notes[0]
+    assert loadquant.quantize_state_dict(state, target="sm_86").note_codes == ["scales-ignored"]
 
     report = loadquant.quantize_state_dict(state, target="sm_86", recipe="flux1")
-    assert "computes nonsense" in report.warnings[0]
+    assert report.warning_codes[0] == "scales-ignored"
     key = next(iter(chosen(report)))
     loaded = comfy.controlnet.load_controlnet_state_dict(state).control_model.state_dict()[key]
     assert relative_error(loaded, source[key]) > 10
@@ -61,8 +62,7 @@ def test_a_controlnet_is_not_taken_for_its_base_model():
 def test_a_caller_that_has_checked_the_layers_overrules_the_catalogue():
     assert plan("CLIP_L", format="int8", checked=True).converted > 0
     unknown = {"blocks.0.fc.weight": torch.empty(256, 256, dtype=torch.bfloat16, device="meta")}
-    [warning] = loadquant.plan(unknown, format="int8").warnings
-    assert "does not know this model" in warning
+    assert loadquant.plan(unknown, format="int8").warning_codes == ["unknown-model"]
     assert loadquant.plan(unknown, format="int8", checked=True).warnings == []
 
 
@@ -70,12 +70,15 @@ def test_omnigen2_takes_int8_where_no_rotation_fits():
     report = plan("Omnigen2", target="sm_86", loadable=FORMATS)
     assert set(chosen(report).values()) == {"int8", "int8-convrot"}
     assert report.bytes_after == pytest.approx(plan("Omnigen2", format="int8").bytes_after, rel=0.001)
-    assert "int8 takes it if loadable lists that format" in plan("Omnigen2", target="sm_86").warnings[0]
+    report = plan("Omnigen2", target="sm_86")
+    assert report.warning_codes[0] == "unsupported-shape"
+    assert re.search(r"\bint8\b(?!-)", report.warnings[0]) and "loadable" in report.warnings[0]
 
 
-def test_boogu_in_four_bits_says_at_once_what_stayed_and_what_would_take_it():
-    warning = str(plan("Boogu", format="int4-convrot", target="sm_86")).splitlines()[2]
-    assert "stayed in 16 bits" in warning and "int8-convrot would take it" in warning
+def test_boogu_in_four_bits_warns_of_unsupported_shapes_and_names_a_format_that_fits():
+    report = plan("Boogu", format="int4-convrot", target="sm_86")
+    assert report.warning_codes[0] == "unsupported-shape" and "int8-convrot" in report.warnings[0]
+    assert report.warnings[0] in str(report).partition("\n\n")[0]
 
 
 @pytest.mark.parametrize(

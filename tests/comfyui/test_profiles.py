@@ -3,11 +3,13 @@
 from pathlib import Path
 
 import folder_paths
+import node_phrases as phrases
 import nodes
 import pytest
 import torch
-from graph import encode, forward, load, needs_w4a8, noise, quantized_weights, rebuilt, run, stock_load
+from graph import HAS_W4A8, encode, forward, load, noise, quantized_weights, rebuilt, run, stock_load
 from small_models import TEXT_WIDTH, checkpoint, flux, h3, path_of, saved, t5, wan
+from sweeps import sampled
 from tensors import assert_same_state, relative_error
 
 import loadquant
@@ -35,12 +37,16 @@ def sample(model, seed=0):
     return run("KSampler", model=model, positive=prompt, negative=prompt, latent_image=latent, **settings)[0]["samples"]
 
 
+def is_fully_calibrated(report):
+    return report.profile is not None and report.profile["guided"] == report.converted > 0
+
+
 def tokens():
     return loadquant.inspect(path_of("loadquant_profiles", PROFILE)).profile["tokens"]
 
 
-@pytest.mark.parametrize("format", ["nvfp4", pytest.param("w4a8", marks=needs_w4a8)])
-def test_record_load_and_sample(format):
+@pytest.mark.parametrize("format", ["nvfp4", *["w4a8"] * HAS_W4A8])
+def test_record_load_and_sample(format, conversions):
     stock = stock_load(saved(flux))
     expected = sample(stock, seed=9)
     recorder, _ = recording(model=stock)
@@ -49,19 +55,19 @@ def test_record_load_and_sample(format):
     sample(recorder, seed=2)
     assert tokens() == 2 * first
 
-    guided, report = run("LoadquantDiffusionLoader", unet_name=saved(flux), format=format, profile=PROFILE)
-    assert "and lacks 0." in report
+    guided = load(saved(flux), format=format, profile=PROFILE)
+    assert is_fully_calibrated(conversions[0])
     plain = load(saved(flux), format=format)
     assert relative_error(sample(guided, seed=9), expected) < 0.8 * relative_error(sample(plain, seed=9), expected)
     assert torch.equal(forward(rebuilt(guided)), forward(guided))
 
 
-@pytest.mark.parametrize("format", ["int8-convrot", "fp8", "mxfp8"])
-def test_a_model_in_8_bits_gives_every_layer(format):
+@pytest.mark.parametrize("format", sampled(["int8-convrot", "fp8", "mxfp8"], ["int8-convrot"]))
+def test_a_model_in_8_bits_gives_every_layer(format, conversions):
     """Wan's MLP is one of those that ComfyUI fuses in INT8."""
     sample(recording(model=load(saved(wan), format=format))[0])
-    _, report = run("LoadquantDiffusionLoader", unet_name=saved(wan), format="nvfp4", profile=PROFILE)
-    assert "guides 20 layers on the CPU, and lacks 0." in report
+    load(saved(wan), format="nvfp4", profile=PROFILE)
+    assert is_fully_calibrated(conversions[-1]) and conversions[-1].converted == 20
 
 
 def test_comfyui_takes_the_fp8_input_scales():
@@ -73,7 +79,7 @@ def test_comfyui_takes_the_fp8_input_scales():
     assert relative_error(sample(model), sample(stock)) < 0.1
 
 
-def test_a_text_encoder(small_text_encoders):
+def test_a_text_encoder(small_text_encoders, conversions):
     name = saved(t5, "text_encoders")
     (stock,) = run("CLIPLoader", clip_name=name, type="mochi")
     _, recorder = recording(clip=stock)
@@ -84,32 +90,36 @@ def test_a_text_encoder(small_text_encoders):
         run("LoadquantTextEncoderLoader", clip_name=name, type="mochi", format="nvfp4", profile=it)
         for it in (PROFILE, "none")
     ]
-    assert "and lacks 0." in loads[0][1]
+    assert [is_fully_calibrated(report) for report in conversions] == [True, False]
     assert relative_error(encode(loads[0][0]), expected) < 0.8 * relative_error(encode(loads[1][0]), expected)
 
 
-def test_a_checkpoint_takes_what_the_profile_has_of_it(small_text_encoders):
+def test_a_checkpoint_takes_what_the_profile_has_of_it(small_text_encoders, conversions):
     name = saved(checkpoint, "checkpoints")
     model, clip = recording(**dict(zip(["model", "clip"], run("CheckpointLoaderSimple", ckpt_name=name))))
-    for record, parts in [(lambda: encode(clip), 1), (lambda: sample(model), 2)]:
+    for record, has_model in [(lambda: encode(clip), False), (lambda: sample(model), True)]:
         record()
+        conversions.clear()
         loaded, *_, report = run("LoadquantCheckpointLoader", ckpt_name=name, format="nvfp4", profile=PROFILE)
-        assert (report.count("and lacks 0."), report.count("rounded without the profile:")) == (parts, 2 - parts)
+        assert [is_fully_calibrated(conversion) for conversion in conversions] == [has_model, True]
+        assert report.count(phrases.ROUNDED_WITHOUT_PROFILE) == (0 if has_model else 1)
         assert_same_state(rebuilt(loaded).model.state_dict(), loaded.model.state_dict())
 
 
 def test_another_models_profile_is_refused_by_the_loader_and_the_recorder():
     sample(recording(model=stock_load(saved(flux)))[0])
-    with pytest.raises(loadquant.LoadquantError, match="another model"):
+    with pytest.raises(loadquant.LoadquantError, match=PROFILE) as by_loader:
         load(saved(h3), format="nvfp4", profile=PROFILE)
-    with pytest.raises(loadquant.LoadquantError, match="none of this model's layers"):
+    with pytest.raises(loadquant.LoadquantError, match=PROFILE) as by_recorder:
         sample(recording(model=stock_load(saved(wan)))[0])
+    assert by_loader.value.code == by_recorder.value.code == loadquant.ErrorCode.INVALID_OPTIONS
 
 
-def test_an_added_run_is_a_miss_in_both_caches():
+def test_an_added_run_is_a_miss_in_both_caches(conversions):
     def state():
-        _, report = run("LoadquantDiffusionLoader", unet_name=saved(flux), format="nvfp4", profile=PROFILE, cache_gb=1)
-        return "from the cache" in report, nodes.NODE_CLASS_MAPPINGS["LoadquantDiffusionLoader"].IS_CHANGED(PROFILE)
+        conversions.clear()
+        load(saved(flux), format="nvfp4", profile=PROFILE, cache_gb=1, exclude="double_blocks.*")
+        return not conversions, nodes.NODE_CLASS_MAPPINGS["LoadquantDiffusionLoader"].IS_CHANGED(PROFILE)
 
     recorder, _ = recording(model=stock_load(saved(flux)))
     sample(recorder, seed=3)
@@ -123,5 +133,5 @@ def test_an_added_run_is_a_miss_in_both_caches():
 
 @pytest.mark.parametrize("name", ["", "../outside", "..\\outside", str(Path.home() / "outside"), "folder/"])
 def test_a_name_stays_in_its_folder(name):
-    with pytest.raises(loadquant.LoadquantError, match="no name for a file"):
+    with pytest.raises(loadquant.LoadquantError, match="loadquant_profiles"):
         run("LoadquantRecord", name=name, model=object())

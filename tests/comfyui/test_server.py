@@ -7,8 +7,10 @@ import json
 import shutil
 from importlib.resources import files
 
+import node_phrases as phrases
 import pytest
 from clones import ROOT, clone_into
+from node_phrases import converted_to, first_line, warnings_in
 from PIL import Image
 from safetensors.torch import save_file
 from servers import ask, browsing, execute, finished, node, serving, stock_prompt, verdicts, wait_for
@@ -16,6 +18,8 @@ from small_models import flux
 from tensors import random_weight
 
 import loadquant
+
+pytestmark = pytest.mark.slow
 
 # As the first release saved it, before the loaders had their later inputs.
 WORKFLOW = json.loads((ROOT / "example_workflows" / "flux_schnell.json").read_text())
@@ -73,7 +77,7 @@ def test_the_switch_quantizes_an_api_prompt_and_without_it_nothing_differs(serve
 
     (off, stock), (on, quantized) = run("off"), run("int8-convrot")
     assert off["prompt"][2] == json.loads(stock.info["prompt"]) == stock_prompt() and list(off["outputs"]) == ["show"]
-    assert all("to int8-convrot" in verdicts(on)[id] for id in ("unet", "clip"))
+    assert all(converted_to("int8-convrot") in first_line(verdicts(on)[id]) for id in ("unet", "clip"))
     assert quantized.tobytes() != stock.tobytes()
     again, image = run("off", json.loads(quantized.info["prompt"]))
     assert image.tobytes() == stock.tobytes() and not verdicts(again)
@@ -122,10 +126,12 @@ def test_the_setting_quantizes_an_official_template_and_its_verdict_shows_outsid
     sampler["widgets_values"][2] = 1  # Steps. On a slow CPU, the verdict's toast would be gone before the twentieth.
     open_workflow(page, workflow)
     reports = verdicts(queue(page, server))
-    assert len(reports) == 2 and all(":" in id and "to int8-convrot" in report for id, report in reports.items())
-    page.get_by_role("alert").filter(has_text="flux1-dev.safetensors. Recipe flux1").wait_for()
+    assert len(reports) == 2
+    assert all(":" in id and converted_to("int8-convrot") in first_line(report) for id, report in reports.items())
+    (report,) = (report for report in reports.values() if "flux1-dev.safetensors" in report)
+    page.get_by_role("alert").filter(has_text=first_line(report)).wait_for()
     page.evaluate("app.extensionManager.sidebarTab.activeSidebarTabId = 'loadquant'")
-    page.locator(".loadquant-verdicts").get_by_text("A layer's speed over").first.wait_for()
+    page.locator(".loadquant-verdicts").get_by_text(report.partition("\n\n")[0].splitlines()[-1]).first.wait_for()
     page.screenshot(path=tmp_path / "verdict.png", animations="disabled")
 
 
@@ -140,7 +146,7 @@ def test_names_in_a_verdict_stay_text(server, base, page):
     assert page.locator("img[src=x]").count() == 0 and page.evaluate("window.injected") is None
     switch(server, "off")
     execute(server, stock_prompt(name), client_id=page.evaluate("app.api.clientId"))
-    page.locator(".loadquant-verdicts").get_by_text("did not use the switch").wait_for()
+    page.locator(".loadquant-verdicts").get_by_text(phrases.SWITCH_NOT_USED).wait_for()
 
 
 def test_the_comparison_shows_both_images_and_its_figures(server, page, tmp_path):
@@ -151,8 +157,8 @@ def test_the_comparison_shows_both_images_and_its_figures(server, page, tmp_path
         page.evaluate(SET_WIDGET, ["EmptySD3LatentImage", side, 128])
     result = queue(page, server)
     (comparison,) = (output for output in result["outputs"].values() if "images" in output)
-    assert len(comparison["images"]) == 2 and comparison["text"][0].startswith("PSNR of the images")
-    assert any("the reference of a comparison" in report for report in verdicts(result).values())
+    assert len(comparison["images"]) == 2 and "dB" in first_line(comparison["text"][0])
+    assert any(phrases.COMPARISON_REFERENCE in report for report in verdicts(result).values())
     page.evaluate("app.extensionManager.sidebarTab.activeSidebarTabId = null; app.extensionManager.toast.removeAll()")
     page.evaluate(SHOW_ALL)
     wait_for(lambda: comparison["text"][0] in report_boxes(page), seconds=20)
@@ -168,5 +174,5 @@ def test_with_no_library_the_server_starts_and_says_what_to_get(tmp_path):
         own = stock_prompt() | {"unet": node("LoadquantDiffusionLoader", unet_name="flux1-dev.safetensors")}
         error = execute(server, own, status="error")["status"]["messages"][-1][1]["exception_message"]
         description = ask(f"{server}/object_info/LoadquantLora")["LoadquantLora"]["description"]
-    assert verdict.startswith("Warning: loaded as stock")
+    assert warnings_in(verdict) == [verdict]
     assert all(words in text for words in advice for text in (verdict, error, description))

@@ -7,12 +7,15 @@ from importlib.resources import files
 import comfy.model_management
 import comfy.utils
 import made_up_timings
+import node_phrases as phrases
 import nodes
 import pytest
 import torch
 from graph import behind, encode, forward, load, nodes_module, quantized_weights, rebuilt, run, stock_load
+from library_reports import assert_shows
+from node_phrases import first_line, warnings_in
 from small_models import checkpoint, clip_l, flux, save, saved, t5, wan
-from tensors import assert_same_state
+from tensors import assert_same_state, relative_error
 
 import loadquant
 
@@ -41,34 +44,43 @@ def test_the_result_is_that_of_our_own_loader(use_timings):
     model, report = unet(saved(flux))
     expected = forward(load(saved(flux), format="int8-convrot"))
     assert torch.equal(forward(model), expected) and torch.equal(forward(rebuilt(model)), expected)
-    assert "to int8-convrot" in report.partition("\n")[0]
+    assert "int8-convrot" in first_line(report)
 
 
-@pytest.mark.parametrize(
-    ("settings", "cause"),
-    [
-        ({}, "none of the recipe's formats is faster"),
-        ({"format": "fp9"}, "fp9"),
-        ({"format": "fp8", "budget": "plenty"}, "'plenty' is no budget"),
-        ({"format": "fp8", "budget": "1TB"}, "fits the budget"),
-    ],
-)
-def test_a_model_that_is_not_converted_loads_as_stock_with_its_weight_dtype(settings, cause):
+def report_of_a_stock_load(**settings):
+    """Checks that the model is the stock loader's, with its weight_dtype."""
     model, report = unet(saved(wan), weight_dtype="fp8_e5m2", **settings)
     (stock,) = run("UNETLoader", unet_name=saved(wan), weight_dtype="fp8_e5m2")
     assert_same_state(model.model.state_dict(), stock.model.state_dict())
-    assert is_stock(model) and "oaded as stock" in report.partition("\n")[0] and cause in report
+    assert is_stock(model)
+    return report
+
+
+@pytest.mark.parametrize(
+    ("settings", "code"), [({}, "no-format"), ({"format": "fp8", "budget": "1TB"}, "within-budget")]
+)
+def test_a_model_that_needs_no_conversion_loads_as_stock(conversions, settings, code):
+    report = report_of_a_stock_load(**settings)
+    assert phrases.LOADED_AS_STOCK in first_line(report) and code in conversions[0].note_codes
+    assert_shows(report, conversions[0])
+
+
+@pytest.mark.parametrize(("name", "value"), [("format", "fp9"), ("budget", "plenty")])
+def test_with_an_invalid_setting_a_model_loads_as_stock(name, value):
+    (warning,) = warnings_in(report_of_a_stock_load(**{"format": "fp8", name: value}))
+    assert value in warning
 
 
 def test_a_model_that_we_cannot_convert_loads_as_stock():
     state = wan()
     state["blocks.1.ffn.0.weight"][0, 0] = torch.inf
     model, report = unet(save("diffusion_models", "infinite", state), "int8")
-    assert is_stock(model) and re.match(r"Warning: loaded as stock: infinite.safetensors: .*blocks.1.ffn.0", report)
+    assert is_stock(model) and re.search("infinite.safetensors.*blocks.1.ffn.0", warnings_in(report)[0])
 
 
 def test_a_file_that_nobody_loads_fails_as_it_does_in_stock(caplog):
-    with pytest.raises(RuntimeError, match=r"(?s)Could not detect model type.*loadquant: Warning"):
+    """The error has ComfyUI's words, and then ours."""
+    with pytest.raises(RuntimeError, match=r"(?s)Could not detect model type.*loadquant.*no-model"):
         unet(save("diffusion_models", "no-model", {"x": torch.zeros(1)}), "int8")
     caplog.clear()
 
@@ -85,11 +97,11 @@ def test_an_fp8_file_is_requantized_only_where_it_is_slow(use_timings):
     name = save("diffusion_models", "flux-in-fp8", state)
     use_timings(made_up_timings.BLACKWELL)
     model, report = unet(name)
-    assert is_stock(model) and "fp8 already, which is fast on this machine" in report
+    assert is_stock(model) and phrases.STORED_FORMAT_IS_FAST in report
     use_timings(made_up_timings.AMPERE)
     model, report = unet(name)
     assert {layer._layout_cls for layer in quantized_weights(model.model).values()} == {"TensorWiseINT8Layout"}
-    assert torch.allclose(forward(model), forward(stock_load(name)), atol=0.1)
+    assert relative_error(forward(model), forward(stock_load(name))) < 0.03
 
 
 def test_encoders_and_checkpoints_are_those_of_our_own_loaders(small_text_encoders):
@@ -100,7 +112,7 @@ def test_encoders_and_checkpoints_are_those_of_our_own_loaders(small_text_encode
     assert torch.equal(encode(clip), encode(own)) and quantized_weights(inside.cond_stage_model)
     assert torch.equal(forward(model), forward(load(saved(flux), format="int8")))
     (clip,), report = behind("CLIPLoader", "int8", clip_name=first, type="stable_diffusion")
-    assert is_stock(clip.patcher) and "ComfyUI does not load it quantized" in report.partition("\n")[0]
+    assert is_stock(clip.patcher) and phrases.NOT_LOADED_QUANTIZED in first_line(report)
 
 
 # What else the templates load. None of these loaders reads scales for a diffusion model or a text encoder.

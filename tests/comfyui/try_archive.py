@@ -3,6 +3,7 @@
 import zipfile
 
 from clones import ROOT
+from node_phrases import converted_to, first_line
 from servers import ask, execute, serving, stock_prompt, verdicts
 
 import loadquant
@@ -15,4 +16,4 @@ def test_the_archive_converts_with_no_package_installed(tmp_path):
         reports = verdicts(execute(server, stock_prompt()))
         assert "flux_schnell" in ask(f"{server}/workflow_templates")["comfyui-loadquant"]
         assert "/extensions/comfyui-loadquant/switch.js" in ask(f"{server}/extensions")
-    assert all("to nvfp4" in reports[id] for id in ("unet", "clip"))
+    assert all(converted_to("nvfp4") in first_line(reports[id]) for id in ("unet", "clip"))
