@@ -1,4 +1,4 @@
-"""The real ggml and llama.cpp, which judge our blocks and files; and `lq_encode` from Python."""
+"""The real ggml, llama.cpp and the gguf package, which judge our blocks and files; and `lq_encode` from Python."""
 
 import ctypes
 import json
@@ -20,6 +20,7 @@ LIBRARY = Path(os.environ.get("GGML_PREFIX", ROOT / "target" / "ggml"), "lib", "
 PROGRAMS = Path(os.environ.get("LLAMA_PREFIX", ROOT / "target" / "llama"), "bin")
 Type = gguf.GGMLQuantizationType
 WRITTEN = ["q8_0", "q6_k", "q5_k", "q4_k", "q4_0"]
+DECODED = [*WRITTEN, "q5_1", "q5_0", "q4_1", "q3_k", "q2_k", "iq4_nl", "iq4_xs", "mxfp4", "nvfp4"]
 POINTER, INT64 = ctypes.c_void_p, ctypes.c_int64
 
 
@@ -27,7 +28,7 @@ def require(path):
     import pytest
 
     if not path.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is missing; .ci/install gets it")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is missing; scripts/test installs it")
 
 
 @cache
@@ -62,6 +63,20 @@ def dequantize(name, blocks):
     decode = getattr(library(), "dequantize_row_" + re.sub("_k$", "_K", name))
     decode(POINTER(blocks.data_ptr()), POINTER(values.data_ptr()), INT64(values.numel()))
     return values
+
+
+def numpy_dequantize(name, blocks):
+    """The gguf package's decoder, which needs no ggml."""
+    with np.errstate(all="ignore"):
+        return torch.from_numpy(gguf.dequantize(blocks.numpy(), Type[name.upper()]))
+
+
+def random_blocks(name, shape, decode=numpy_dequantize):
+    """Random bytes in the shape of these values' blocks, which all decode to finite numbers."""
+    empty = empty_blocks(name, shape)
+    noise = torch.randint(256, [2 * empty.numel()], generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
+    blocks = noise.reshape(-1, gguf.GGML_QUANT_SIZES[Type[name.upper()]][1])
+    return blocks[decode(name, blocks).isfinite().all(1)].flatten()[: empty.numel()].reshape(empty.shape)
 
 
 def encoding_of(format, weight, importance=None, dialect=None, threads=1, absmax=False):

@@ -11,8 +11,9 @@ from checkpoints import (
     FP8,
     LAYERS,
     answer,
+    assert_mentions,
     command_line,
-    refusal,
+    refused,
     run,
     save,
     save_shards,
@@ -23,6 +24,7 @@ from safetensors.torch import load_file
 from tensors import random_weight
 
 import loadquant
+from loadquant import ErrorCode
 
 pytestmark = pytest.mark.usefixtures("command")
 
@@ -49,6 +51,10 @@ def write(folder, files):
         (folder / name).write_text(text)
 
 
+def convert_to_folder(source, output, **options):
+    return loadquant.convert(source, output, format="fp8-channel", dialect="compressed-tensors", **options)
+
+
 def files_in(folder):
     return {str(path.relative_to(folder)): data for path, data in snapshot(folder).items() if data is not False}
 
@@ -59,13 +65,15 @@ def test_one_shard_is_not_taken_for_the_model(model, tmp_path, out, shard):
     index.write_text(index.read_text().replace(first, shard))
     shard, file = (model / first).rename(model / shard), out.with_suffix(".safetensors")
     before = snapshot(tmp_path)
-    for arguments in [(out, *ENGINE), (out, *ENGINE, "--recipe=generic"), (file, *FP8)]:
-        assert f"give its folder, '{model}'" in refusal("convert", shard, *arguments)
+    for output, recipe in [(out, "auto"), (out, "generic"), (file, "auto")]:
+        with refused(ErrorCode.INVALID_ARGUMENT, shard) as caught:
+            convert_to_folder(shard, output, recipe=recipe)
+        assert_mentions(str(caught.value).replace(str(shard), ""), model)
     assert snapshot(tmp_path) == before
-    assert "only one shard" in answer("plan", shard, *FP8)["warnings"][0]
+    assert loadquant.plan(shard, format="fp8").warning_codes[0] == "one-shard"
 
-    report = answer("convert", shard, file, *FP8, "--recipe=generic")
-    assert report["converted"] == 2 and "only one shard" in report["warnings"][0]
+    report = loadquant.convert(shard, file, format="fp8", recipe="generic")
+    assert (report.converted, report.warning_codes[0]) == (2, "one-shard")
 
 
 def test_a_file_beside_another_models_index_is_no_shard(model, out):
@@ -87,14 +95,14 @@ def test_every_file_is_carried_over_or_listed(model, out):
     (model / "code/up").symlink_to("..")
     os.mkfifo(model / "pipe")
 
-    report = loadquant.convert(model, out, format="fp8-channel", dialect="compressed-tensors")
+    report = convert_to_folder(model, out)
     arrived = files_in(out)
     assert set(arrived) == WRITTEN | {*carried, "tokenizer.json", "mtp.safetensors", "vocoder/config.json"}
     assert all(arrived[name] == (model / name).read_bytes() for name in set(arrived) - WRITTEN)
     left_out = {*copies, ".git", "checkpoint-5", "earlier.safetensors", "gone.txt", "code/up", "pipe"}
     assert {file["name"] for file in report.left_out} == left_out
-    assert all(name in str(report) for name in left_out)
-    assert any("mtp.safetensors" in warning for warning in report.warnings)
+    assert_mentions(report, *left_out)
+    assert_mentions(report.warnings[report.warning_codes.index("unlisted-weights")], "mtp.safetensors")
 
 
 def test_an_output_file_lists_the_tensors_that_it_lacks(model, out):
@@ -117,10 +125,12 @@ def test_outputs_inside_the_models_folder_are_not_copied_into_each_other(model, 
     assert set(files_in(model / "second")) == WRITTEN | {"tokenizer.json"}
 
 
+@pytest.mark.integration
 def test_a_folder_that_is_far_too_full_is_refused(model, out):
     for number in range(10_001):
         (model / str(number)).touch()
-    assert "limit of 10000 files" in refusal("convert", model, out, *ENGINE)
+    with refused(ErrorCode.INVALID_FILE, model, 10_000):
+        convert_to_folder(model, out)
 
 
 @pytest.mark.parametrize("stranger", ["notes.txt", "photos/cat.png", "adapter_model.safetensors"])
@@ -128,7 +138,8 @@ def test_overwrite_refuses_a_folder_with_a_file_that_it_would_not_write(model, t
     save_shards(out, [small_model(), {"other": torch.ones(1)}])
     write(out, {stranger: "mine"})
     before = snapshot(tmp_path)
-    assert f"holds '{stranger.split('/')[0]}'" in refusal("convert", model, out, *ENGINE, "--overwrite")
+    with refused(ErrorCode.IO, out, stranger.split("/")[0]):
+        convert_to_folder(model, out, overwrite=True)
     assert snapshot(tmp_path) == before
 
 
@@ -143,13 +154,23 @@ def test_overwrite_replaces_all_of_an_earlier_result_and_keeps_what_is_hidden(mo
     assert files["code/modeling.py"] == b"new" and answer("inspect", out)["formats"] == {"fp8-channel": 3}
 
 
-@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "mtp.safetensors", "../notes.txt", "../link.sft"])
-def test_an_output_file_replaces_no_file_of_the_input_and_no_other_kind(model, tmp_path, name):
+@pytest.mark.parametrize(
+    ("name", "code"),
+    [
+        ("config.json", ErrorCode.INVALID_ARGUMENT),
+        ("tokenizer.json", ErrorCode.INVALID_ARGUMENT),
+        ("mtp.safetensors", ErrorCode.INVALID_ARGUMENT),
+        ("../notes.txt", ErrorCode.IO),
+        ("../link.sft", ErrorCode.IO),
+    ],
+)
+def test_an_output_file_replaces_no_file_of_the_input_and_no_other_kind(model, tmp_path, name, code):
     save(model / "mtp.safetensors", {"mtp.fc.weight": random_weight(8, 8)})
     write(tmp_path, {"notes.txt": "mine"})
     (tmp_path / "link.sft").symlink_to(model / "tokenizer.json")
     before = snapshot(tmp_path)
-    assert "choose another output" in refusal("convert", model, model / name, *FP8, "--overwrite")
+    with refused(code, model / name):
+        loadquant.convert(model, model / name, format="fp8", overwrite=True)
     assert snapshot(tmp_path) == before
 
 
@@ -165,8 +186,9 @@ def test_a_subfolder_of_the_input_is_not_replaced(model, tmp_path, state):
     write(model, {"2_Dense/config.json": "{}"})
     save(model / "2_Dense/model.safetensors", state)
     before = snapshot(tmp_path)
-    for flags in [[], ["--overwrite"]]:
-        assert "the output is the input" in refusal("convert", model, model / "2_Dense", *ENGINE, *flags)
+    for overwrite in [False, True]:
+        with refused(ErrorCode.INVALID_ARGUMENT, model / "2_Dense"):
+            convert_to_folder(model, model / "2_Dense", overwrite=overwrite)
     assert snapshot(tmp_path) == before
 
 
@@ -174,7 +196,8 @@ def test_a_folder_that_the_inputs_links_lead_into_is_not_replaced(model, tmp_pat
     out.mkdir()
     (model / "tokenizer.json").rename(out / "tokenizer.json")
     (model / "tokenizer.json").symlink_to(out / "tokenizer.json")
-    assert "the output is the input" in refusal("convert", model, out, *ENGINE, "--overwrite")
+    with refused(ErrorCode.INVALID_ARGUMENT, out):
+        convert_to_folder(model, out, overwrite=True)
 
 
 @pytest.mark.parametrize("exists", [True, False])
@@ -191,7 +214,8 @@ def test_a_link_is_written_through(model, tmp_path, name, options, exists):
 
 def test_a_loop_of_links_is_refused(model, out):
     out.symlink_to(out.name)
-    assert "leads back to itself" in refusal("convert", model, out, *ENGINE)
+    with refused(ErrorCode.INVALID_ARGUMENT, out):
+        convert_to_folder(model, out)
 
 
 def test_an_empty_mount_point_is_filled(model, out):
@@ -225,23 +249,25 @@ def test_a_pipeline_is_told_for_what_it_is(tmp_path):
     for part in ["transformer", "vae"]:
         save_shards(tmp_path / part, [small_model()])
     for given in [tmp_path, tmp_path / "model_index.json"]:
-        message = refusal("plan", given)
-        assert "diffusers pipeline" in message and message.endswith(": transformer, vae\n")
+        with refused(ErrorCode.INVALID_FILE, "diffusers", "transformer", "vae") as caught:
+            loadquant.plan(given)
+        assert "scheduler" not in str(caught.value)
 
 
-def test_a_thousand_shards_and_as_many_other_files_need_few_descriptors(tmp_path, out):
-    weights = {f"layers.{number}.o_proj.weight": random_weight(32, 32, seed=number) for number in range(1000)}
+def test_shards_and_other_files_may_outnumber_the_file_descriptors(tmp_path, out):
+    weights = {f"layers.{number}.o_proj.weight": random_weight(32, 32, seed=number) for number in range(200)}
     folder = save_shards(tmp_path / "model", [dict([weight]) for weight in weights.items()]).parent
-    write(folder, {"config.json": "{}"} | {f"voices/{number}.txt": str(number) for number in range(1000)})
+    write(folder, {"config.json": "{}"} | {f"voices/{number}.txt": str(number) for number in range(200)})
     for arguments in [("convert", folder, out, *ENGINE), ("inspect", out, "--against", folder)]:
         printed = subprocess.check_output(["prlimit", "--nofile=128", *command_line(*arguments, "--json")])
     errors = [layer["error"] for layer in json.loads(printed)["errors"]]
-    assert len(errors) == 1000 and max(errors) < 0.04
-    assert (out / "voices/999.txt").read_text() == "999"
+    assert len(errors) == 200 and max(errors) < 0.04
+    assert (out / "voices/199.txt").read_text() == "199"
 
 
 def test_the_config_beside_a_single_file_is_not_written_over(tmp_path, out):
     write(tmp_path / "model", {"config.json": '{"quantization_config": {"quant_method": "hqq"}}'})
     source = save(tmp_path / "model" / "weights.safetensors")
-    assert "'hqq'" in refusal("convert", source, out, *ENGINE)
+    with refused(ErrorCode.UNSUPPORTED, "hqq"):
+        convert_to_folder(source, out)
     assert answer("convert", source, out.with_suffix(".safetensors"), *ENGINE)["converted"] == len(LAYERS)

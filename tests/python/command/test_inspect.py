@@ -5,8 +5,11 @@ import json
 import kitchen
 import pytest
 import torch
-from checkpoints import LAYERS, answer, refusal, run, save
+from checkpoints import LAYERS, answer, assert_mentions, refused, run, save
 from tensors import random_weight, relative_error
+
+import loadquant
+from loadquant import ErrorCode
 
 pytestmark = pytest.mark.usefixtures("command")
 
@@ -30,6 +33,10 @@ def encoded(format, layer=LAYER, **changes):
     return {name: tensor for name, tensor in state.items() if tensor is not None}
 
 
+def faults_of(path, against=None):
+    return [(fault["name"], fault["code"]) for fault in loadquant.inspect(path, against).faults]
+
+
 def test_census_and_errors_against_the_source(tmp_path, out):
     original = {
         f"blocks.{seed}.mlp.weight": random_weight(256, 256, seed=seed) for seed in range(len(kitchen.ALL_FORMATS))
@@ -47,17 +54,19 @@ def test_census_and_errors_against_the_source(tmp_path, out):
     assert census["faults"] == []
     worst_first = [(pytest.approx(error, rel=1e-4), *rest) for error, *rest in sorted(expected, reverse=True)]
     assert [(row["error"], row["name"], row["format"]) for row in census["errors"]] == worst_first
-    text = run("inspect", out).stdout
-    assert f"{len(original)} quantized layers" in text and "No faults" in text
+    assert_mentions(run("inspect", out).stdout, len(original), len(state), *kitchen.ALL_FORMATS, "F8_E5M2")
 
 
 def test_against_finds_swapped_nibbles_and_a_wrong_source(source, out, tmp_path):
     codes = encoded("nvfp4")[f"{LAYER}.weight"]
     save(out, encoded("nvfp4", weight=codes << 4 | codes >> 4))
     run("inspect", out)
-    assert "does not decode to its source" in run("inspect", out, "--against", source, status=1).stdout
+    fault = answer("inspect", out, "--against", source, status=1)["faults"][0]
+    assert (fault["name"], fault["code"]) == (f"{LAYER}.weight", "differs-from-source")
+    assert_mentions(run("inspect", out, "--against", source, status=1).stdout, fault["name"], fault["message"])
     other = save(tmp_path / "other.safetensors", {"other.weight": torch.ones(4, 4)})
-    assert "not its source" in refusal("inspect", out, "--against", other)
+    with refused(ErrorCode.INVALID_FILE, other):
+        loadquant.inspect(out, other)
 
 
 def marked(format, fields, **changes):
@@ -77,87 +86,114 @@ def with_first_byte(format, suffix, byte):
 ROTATED = {"format": "int8_tensorwise", "convrot": True}
 H3_KEYS = {f"{name}_patch_proj.weight": torch.ones(4, 4) for name in ("video", "audio")}
 BANK = {"weight": torch.ones(2, 256, 256, dtype=torch.int8), "weight_scale": torch.ones(2, 256, 1)}
-# A state dict, the header's markers, and what `inspect` must say.
+# A state dict, the header's markers, and the code of the first fault.
 FAULTS = {
-    "no marker": (encoded("fp8", comfy_quant=None), None, "no marker"),
-    "unidentified": (encoded("nvfp4", comfy_quant=None), None, "shapes alone cannot tell"),
-    "no format": (marked("int8-convrot", {"convrot": True}), None, 'no "format"'),
-    "empty marker": (encoded("fp8", comfy_quant=torch.empty(0, dtype=torch.uint8)), None, "empty"),
-    "zero marker": (encoded("fp8", comfy_quant=torch.zeros(9, dtype=torch.uint8)), None, "all zeros"),
-    "marker not json": (encoded("fp8", comfy_quant=torch.ones(9, dtype=torch.uint8)), None, "not a JSON"),
-    "no scale": (encoded("mxfp8", weight_scale=None), None, "is missing"),
-    "no second scale": (encoded("nvfp4", weight_scale_2=None), None, "weight_scale_2' is missing"),
-    "wrong marker": (marked("int8", {"format": "nvfp4"}), None, "does not fit"),
-    "marked floats": (encoded("fp8", weight=random_weight(256, 256)), None, "applied already"),
-    "marker alone": (encoded("fp8", weight=None, weight_scale=None), None, "no quantized weight"),
-    "wrong group": (marked("int8-convrot", ROTATED | {"convrot_groupsize": 100}), None, "convrot_groupsize"),
-    "wrong height": (marked("mxfp8", {"format": "mxfp8", "orig_shape": [17, 256]}), None, "orig_shape"),
-    "flat row scales": (encoded("int8", weight_scale=torch.ones(256)), None, "not a column"),
-    "infinite scale": (encoded("fp8", weight_scale=torch.tensor(torch.inf)), None, "NaN or an infinity"),
-    "nan block scale": (encoded("mxfp8", weight_scale=filled(0xFF)), None, "NaN or an infinity"),
+    "no marker": (encoded("fp8", comfy_quant=None), None, "scales-ignored"),
+    "unidentified": (encoded("nvfp4", comfy_quant=None), None, "unknown-layout"),
+    "no format": (marked("int8-convrot", {"convrot": True}), None, "invalid-marker"),
+    "empty marker": (encoded("fp8", comfy_quant=torch.empty(0, dtype=torch.uint8)), None, "invalid-marker"),
+    "zero marker": (encoded("fp8", comfy_quant=torch.zeros(9, dtype=torch.uint8)), None, "invalid-marker"),
+    "marker not json": (encoded("fp8", comfy_quant=torch.ones(9, dtype=torch.uint8)), None, "invalid-marker"),
+    "no scale": (encoded("mxfp8", weight_scale=None), None, "invalid-layer"),
+    "no second scale": (encoded("nvfp4", weight_scale_2=None), None, "invalid-layer"),
+    "wrong marker": (marked("int8", {"format": "nvfp4"}), None, "invalid-layer"),
+    "marked floats": (encoded("fp8", weight=random_weight(256, 256)), None, "unknown-layout"),
+    "marker alone": (encoded("fp8", weight=None, weight_scale=None), None, "stray-marker"),
+    "wrong group": (marked("int8-convrot", ROTATED | {"convrot_groupsize": 100}), None, "invalid-layer"),
+    "wrong height": (marked("mxfp8", {"format": "mxfp8", "orig_shape": [17, 256]}), None, "invalid-layer"),
+    "flat row scales": (encoded("int8", weight_scale=torch.ones(256)), None, "engine-cannot-load"),
+    "infinite scale": (encoded("fp8", weight_scale=torch.tensor(torch.inf)), None, "invalid-scale"),
+    "nan block scale": (encoded("mxfp8", weight_scale=filled(0xFF)), None, "invalid-scale"),
     "legacy, no flag": (
         encoded("fp8", comfy_quant=None, weight_scale=None, scale_weight=torch.tensor(1.0)),
         None,
-        "scaled_fp8",
+        "scales-ignored",
     ),
-    "rotated bank": (marked("int8", ROTATED, **BANK), None, "rotated expert bank"),
-    "block embedding": (encoded("mxfp8", "model.embed_tokens"), None, "embedding"),
-    "packed for detection": (encoded("nvfp4", "condition_proj") | H3_KEYS, None, "detect the model"),
-    "diffusers' names": (encoded("fp8", "single_transformer_blocks.0.attn.to_q"), None, "diffusers"),
-    "stale header": (encoded("fp8"), {LAYER: {"format": "float8_e5m2"}}, "disagree"),
-    "header for no layer": (encoded("fp8"), {"gone": {"format": "nvfp4"}}, "no single layer"),
-    "nan code": (with_first_byte("fp8", "weight", 0x7F), None, "decodes to a NaN"),
-    "nan code in a block": (with_first_byte("mxfp8", "weight", 0xFF), None, "decodes to a NaN"),
-    "zero scale": (encoded("fp8", weight_scale=torch.tensor(0.0)), None, "is zero"),
-    "zero row scale": (encoded("int8", weight_scale=torch.arange(256.0)[:, None]), None, "is zero"),
-    "zero second scale": (encoded("nvfp4", weight_scale_2=torch.tensor(0.0)), None, "is zero"),
-    "zero block scales": (encoded("mxfp8", weight_scale=filled(0)), None, "scales are zero"),
-    "nan input scale": (encoded("fp8", input_scale=torch.tensor(torch.nan)), None, "input scale"),
-    "zero input scale": (encoded("fp8", input_scale=torch.tensor(0.0)), None, "input scale"),
-    "nan bias": (encoded("fp8", bias=torch.full((256,), torch.nan)), None, "NaN"),
-    "int8 alone": (encoded("int8", comfy_quant=None, weight_scale=None), None, "no scale"),
-    "fp8 that lost its scale": (encoded("fp8", comfy_quant=None, weight_scale=None), None, "scale is missing"),
-    "unknown format": (marked("int8", {"format": "int8_blockwise"}), None, "int8_blockwise"),
-    "lora": (encoded("fp8", "fc.lora_A") | encoded("fp8", "fc.lora_B"), None, "LoRA"),
-    "overflow": (encoded("fp8", weight_scale=torch.tensor(1e37)), None, "an infinity"),
+    "rotated bank": (marked("int8", ROTATED, **BANK), None, "engine-cannot-load"),
+    "block embedding": (encoded("mxfp8", "model.embed_tokens"), None, "engine-cannot-load"),
+    "packed for detection": (encoded("nvfp4", "condition_proj") | H3_KEYS, None, "shape-changed"),
+    "diffusers' names": (encoded("fp8", "single_transformer_blocks.0.attn.to_q"), None, "diffusers-names"),
+    "stale header": (encoded("fp8"), {LAYER: {"format": "float8_e5m2"}}, "invalid-marker"),
+    "header for no layer": (encoded("fp8"), {"gone": {"format": "nvfp4"}}, "stray-marker"),
+    "nan code": (with_first_byte("fp8", "weight", 0x7F), None, "non-finite"),
+    "nan code in a block": (with_first_byte("mxfp8", "weight", 0xFF), None, "non-finite"),
+    "zero scale": (encoded("fp8", weight_scale=torch.tensor(0.0)), None, "invalid-scale"),
+    "zero row scale": (encoded("int8", weight_scale=torch.arange(256.0)[:, None]), None, "invalid-scale"),
+    "zero second scale": (encoded("nvfp4", weight_scale_2=torch.tensor(0.0)), None, "invalid-scale"),
+    "zero block scales": (encoded("mxfp8", weight_scale=filled(0)), None, "invalid-scale"),
+    "nan input scale": (encoded("fp8", input_scale=torch.tensor(torch.nan)), None, "invalid-scale"),
+    "zero input scale": (encoded("fp8", input_scale=torch.tensor(0.0)), None, "invalid-scale"),
+    "nan bias": (encoded("fp8", bias=torch.full((256,), torch.nan)), None, "non-finite"),
+    "int8 alone": (encoded("int8", comfy_quant=None, weight_scale=None), None, "unknown-layout"),
+    "fp8 that lost its scale": (encoded("fp8", comfy_quant=None, weight_scale=None), None, "unknown-layout"),
+    "unknown format": (marked("int8", {"format": "int8_blockwise"}), None, "unloadable-format"),
+    "lora": (encoded("fp8", "fc.lora_A") | encoded("fp8", "fc.lora_B"), None, "quantized-lora"),
+    "overflow": (encoded("fp8", weight_scale=torch.tensor(1e37)), None, "non-finite"),
+}
+
+
+# What the message must name, where the code leaves the cause open.
+NAMED = {
+    "no scale": [f"{LAYER}.weight_scale"],
+    "no second scale": [f"{LAYER}.weight_scale_2"],
+    "wrong group": ["convrot_groupsize"],
+    "wrong height": ["orig_shape"],
+    "legacy, no flag": ["scaled_fp8"],
+    "unknown format": ["int8_blockwise"],
 }
 
 
 @pytest.mark.parametrize("kind", FAULTS)
 def test_inspect_names_each_fault(out, kind):
-    state, markers, cause = FAULTS[kind]
+    state, markers, code = FAULTS[kind]
     save(out, state, markers and {"_quantization_metadata": json.dumps({"layers": markers})})
-    fault = next(fault for fault in answer("inspect", out, status=1)["faults"] if cause in fault["message"])
+    fault = loadquant.inspect(out).faults[0]
+    assert fault["code"] == code
     assert fault["name"].startswith(next(iter(markers or state)).rsplit(".", 1)[0])
-    assert f"{fault['name']}: {fault['message']}" in run("inspect", out, status=1).stdout
+    assert_mentions(fault["message"], *NAMED.get(kind, []))
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        ["no format", "empty marker", "zero marker", "marker not json"],
+        ["infinite scale", "zero scale", "zero block scales", "zero input scale"],
+        ["flat row scales", "rotated bank", "block embedding"],
+        ["unidentified", "marked floats", "int8 alone", "fp8 that lost its scale"],
+    ],
+    ids=lambda kinds: FAULTS[kinds[0]][2],
+)
+def test_causes_that_share_a_code_have_their_own_messages(out, kinds):
+    messages = {loadquant.inspect(save(out, FAULTS[kind][0])).faults[0]["message"] for kind in kinds}
+    assert len(messages) == len(kinds)
 
 
 def test_a_zero_scale_over_a_zero_row_is_no_fault(out):
     state = encoded("int8")
     state[f"{LAYER}.weight"][5], state[f"{LAYER}.weight_scale"][5] = 0, 0
-    run("inspect", save(out, state))
+    assert faults_of(save(out, state)) == []
 
 
 WHOLE = {f"{layer}.weight": random_weight(256, 256) for layer in LAYERS[:2]}
 WHOLE |= {f"{LAYER}.bias": random_weight(256), "norm.weight": torch.ones(256), "ids": torch.arange(9)}
-# What is changed in a sound result, or for None removed; and what `inspect` must say of it.
+# What is changed in a sound result, or for None removed; and the code of the first fault.
 DIFFERENCES = {
-    "missing layer": (f"{LAYERS[1]}.weight", None, "the file does not"),
-    "missing bias": (f"{LAYER}.bias", None, "the file does not"),
-    "nan bias": (f"{LAYER}.bias", torch.full((256,), torch.nan), "NaN"),
-    "zeroed norm": ("norm.weight", torch.zeros(256), "far from its source"),
-    "zeroed layer": (f"{LAYERS[1]}.weight", torch.zeros(256, 256), "far from its source"),
-    "changed integers": ("ids", torch.arange(1, 10), "differs from its source"),
-    "other shape": ("norm.weight", torch.ones(128), "name and shape"),
+    "missing layer": (f"{LAYERS[1]}.weight", None, "missing-tensor"),
+    "missing bias": (f"{LAYER}.bias", None, "missing-tensor"),
+    "nan bias": (f"{LAYER}.bias", torch.full((256,), torch.nan), "non-finite"),
+    "zeroed norm": ("norm.weight", torch.zeros(256), "differs-from-source"),
+    "zeroed layer": (f"{LAYERS[1]}.weight", torch.zeros(256, 256), "differs-from-source"),
+    "changed integers": ("ids", torch.arange(1, 10), "differs-from-source"),
+    "other shape": ("norm.weight", torch.ones(128), "not-in-source"),
 }
 
 
 @pytest.mark.parametrize("kind", DIFFERENCES)
 def test_against_finds_what_is_lost_or_spoiled(kind, out, tmp_path):
     source, sound = save(tmp_path / "in.safetensors", WHOLE), WHOLE | encoded("fp8")
-    run("inspect", save(out, sound), "--against", source)
-    name, tensor, cause = DIFFERENCES[kind]
+    assert faults_of(save(out, sound), source) == []
+    name, tensor, code = DIFFERENCES[kind]
     save(out, {key: value for key, value in (sound | {name: tensor}).items() if value is not None})
-    faults = answer("inspect", out, "--against", source, status=1)["faults"]
-    assert {fault["name"] for fault in faults} == {name}
-    assert cause in faults[0]["message"]
+    faults = faults_of(out, source)
+    assert faults[0] == (name, code)
+    assert {faulty for faulty, _ in faults} == {name}

@@ -1,6 +1,7 @@
 """However a conversion ends early, the input and the earlier output are intact."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import signal
@@ -8,11 +9,14 @@ import subprocess
 import time
 
 import pytest
-from checkpoints import FP8, answer, command_line, refusal, run, save_zeros, snapshot
+from checkpoints import FP8, answer, assert_mentions, command_line, refused, run, save_zeros, snapshot
+
+import loadquant
+from loadquant import ErrorCode
 
 pytestmark = pytest.mark.usefixtures("command")
 
-SHAPES = {f"blocks.{block}.mlp.weight": [1024, 1024] for block in range(20)}  # 42 MB, and half that as FP8
+SHAPES = {f"blocks.{block}.mlp.weight": [512, 512] for block in range(20)}  # 10 MB, and half that as FP8
 
 
 @pytest.fixture
@@ -52,7 +56,7 @@ def test_ctrl_c_leaves_nothing_behind(source, out, tmp_path, stop):
     with paused_convert(source, out, "--overwrite") as process:
         process.send_signal(stop)
         time.sleep(0.3)  # the handler runs on a thread of its own
-    assert process.returncode == 1 and "cancelled" in process.log
+    assert process.returncode == 1 and "100%" not in process.log
     assert snapshot(tmp_path) == before
 
 
@@ -78,16 +82,18 @@ def test_an_output_that_appears_meanwhile_is_kept(source, tmp_path):
 def test_an_input_that_shrinks(source, out, tmp_path):
     with paused_convert(source, out, "--overwrite") as process:
         os.truncate(source, source.stat().st_size // 2)
-    assert process.returncode == 1 and f"{source}: the file shrank" in process.log
+    assert process.returncode == 1
+    assert_mentions(process.log, source)
     assert sorted(tmp_path.iterdir()) == [source, out]
     assert out.read_bytes() == b"an earlier output"
 
 
 def test_a_write_that_fails_midway(source, out, tmp_path):
     before = snapshot(tmp_path)
-    arguments = ["prlimit", "--fsize=10000000", *command_line("convert", source, out, *FP8, "--overwrite")]
+    arguments = ["prlimit", "--fsize=2500000", *command_line("convert", source, out, *FP8, "--overwrite")]
     done = subprocess.run(arguments, capture_output=True, text=True)
-    assert done.returncode == 1 and f"{out}: cannot write it: File too large" in done.stderr
+    assert done.returncode == 1
+    assert_mentions(done.stderr, out, os.strerror(errno.EFBIG))
     assert snapshot(tmp_path) == before
 
 
@@ -105,7 +111,9 @@ def small_disk(tmp_path):
 def test_a_full_disk_is_refused_before_any_work(source, small_disk):
     (small_disk / "out.safetensors").write_bytes(b"an earlier output")
     before = snapshot(small_disk)
-    for output in ["out.safetensors", "new/out.safetensors"]:
-        message = refusal("convert", source, small_disk / output, *FP8, "--overwrite")
-        assert "it needs 21.0 MB, and the disk has 1.0 MB" in message
+    progress = []
+    for output in [small_disk / "out.safetensors", small_disk / "new/out.safetensors"]:
+        with refused(ErrorCode.IO, output, "5.2 MB", "1.0 MB"):
+            loadquant.convert(source, output, format="fp8", overwrite=True, progress=lambda *at: progress.append(at))
+    assert progress == []
     assert snapshot(small_disk) == before

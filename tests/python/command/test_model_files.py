@@ -5,9 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from checkpoints import refused
 from safetensors.torch import save_file
 
 import loadquant
+from loadquant import ErrorCode
 
 NAMINGS = {
     "transformers": ("model-{:05}-of-00003.safetensors", "model.safetensors.index.json"),
@@ -71,8 +73,8 @@ def test_a_missing_or_repeated_shard_is_named(tmp_path, has_index):
     if not has_index:
         (tmp_path / NAMINGS["transformers"][1]).unlink()
     files[2].write_bytes(files[1].read_bytes())
-    with pytest.raises(loadquant.LoadquantError, match="duplicate name"):
+    with refused(ErrorCode.INVALID_FILE, files[1], files[2], tensor="layer1"):
         files_of(files[0])
     files[2].unlink()
-    with pytest.raises(loadquant.LoadquantError, match=r"00003-of-00003.*missing"):
+    with refused(ErrorCode.INVALID_FILE, files[2]):
         files_of(files[0])

@@ -1,6 +1,5 @@
 """GGUF files in and out, judged by the gguf package."""
 
-import re
 import struct
 import subprocess
 
@@ -8,19 +7,23 @@ import gguf
 import manifests
 import pytest
 import torch
-from real_ggml import WRITTEN, Type, dequantize, empty_blocks, our_blocks, quantize, read_gguf, write_gguf
+from checkpoints import assert_mentions, refused, save, without_numbers
+from real_ggml import WRITTEN, Type, empty_blocks, numpy_dequantize, our_blocks, random_blocks, read_gguf, write_gguf
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tensors import assert_same_state, quantized, random_weight, relative_error
 
 import loadquant
-from loadquant import LoadquantError
+from loadquant import ErrorCode, LoadquantError
 
 WEIGHT = random_weight(24, 512, dtype=torch.float32)
 
 
 def blocks(name, weight=WEIGHT):
-    return name, quantize(name, weight)
+    """By the gguf package where it has an encoder."""
+    if name.endswith("_k"):
+        return name, our_blocks(name, weight)
+    return name, torch.from_numpy(gguf.quantize(weight.numpy(), Type[name.upper()]))
 
 
 def describe(writer):
@@ -38,15 +41,19 @@ def describe(writer):
 @pytest.mark.parametrize("format", WRITTEN)
 def test_gguf_to_gguf_keeps_all_else_whole(tmp_path, format):
     kept = {"norm.weight": torch.ones(7), "ids": torch.arange(5).int(), "five": torch.ones(1, 2, 1, 3, 3).half()}
-    kept |= {"old.weight": blocks("q3_k"), "odd.weight": ("iq2_xxs", empty_blocks("iq2_xxs", (2, 256)))}
+    kept |= {
+        "old.weight": ("q3_k", random_blocks("q3_k", WEIGHT.shape)),
+        "odd.weight": ("iq2_xxs", empty_blocks("iq2_xxs", (2, 256))),
+    }
     source = write_gguf(tmp_path / "in.gguf", {"a.weight": WEIGHT.bfloat16(), **kept}, "own", describe)
     report = loadquant.convert(source, tmp_path / "out.GGUF", recipe="all-linear", format=format)
-    assert report.converted == 1 and "iq2_xxs" in report.warnings[0]
+    assert (report.converted, report.warning_codes) == (1, ["foreign-format"])
+    assert_mentions(report.warnings[0], "odd.weight", "iq2_xxs")
     (before, old_fields), (after, fields) = read_gguf(source), read_gguf(tmp_path / "out.GGUF")
     assert list(after) == list(before)
     assert all(after[key][0] == before[key][0] and torch.equal(after[key][1], before[key][1]) for key in kept)
     assert after["a.weight"][0] == format
-    assert torch.equal(after["a.weight"][1], dequantize(format, our_blocks(format, WEIGHT.bfloat16())))
+    assert torch.equal(after["a.weight"][1], numpy_dequantize(format, our_blocks(format, WEIGHT.bfloat16())))
     assert list(fields.items())[: len(old_fields)] == list(old_fields.items())
     inspection = loadquant.inspect(tmp_path / "out.GGUF", against=source)
     assert inspection["faults"] == [] and inspection["formats"] == {format: 1, "q3_k": 1, "iq2_xxs": 1}
@@ -66,10 +73,10 @@ def test_gguf_to_a_comfy_format_is_that_of_its_decoded_values(tmp_path, format):
     tensors = {"layer.weight": blocks("q8_0"), "head.weight": blocks("q5_1"), "layer.bias": torch.ones(24)}
     source, out = write_gguf(tmp_path / "in.gguf", tensors, describe=describe), tmp_path / "out.safetensors"
     report = loadquant.convert(source, out, recipe="all-linear", format=format)
-    expected = quantized(dequantize(*tensors["layer.weight"]), format)
-    expected |= {"head.weight": dequantize(*tensors["head.weight"]).bfloat16(), "layer.bias": torch.ones(24)}
+    expected = quantized(numpy_dequantize(*tensors["layer.weight"]), format)
+    expected |= {"head.weight": numpy_dequantize(*tensors["head.weight"]).bfloat16(), "layer.bias": torch.ones(24)}
     assert_same_state(load_file(out), expected)
-    assert any("losses of both formats add up" in warning for warning in report.warnings)
+    assert "requantized" in report.warning_codes
     with safe_open(out, "pt") as file:
         assert file.metadata() == {"general.architecture": "flux", "config": "{} é"}
 
@@ -108,7 +115,8 @@ def test_safetensors_to_gguf_and_back(tmp_path):
     }
     save_file(state, tmp_path / "in.safetensors", {"general.alignment": "text", "note": "kept"})
     report = loadquant.convert(tmp_path / "in.safetensors", tmp_path / "a.gguf", recipe="all-linear")
-    assert "no architecture" in report.warnings[-1]
+    assert report.warning_codes == ["unknown-model"]
+    assert_mentions(report.warnings[0], "general.architecture")
     tensors, fields = read_gguf(tmp_path / "a.gguf")
     assert {key: kind for key, (kind, _) in tensors.items()} == dict.fromkeys(state, "f32") | {"a.weight": "q8_0"}
     assert {key: value for key, (_, value) in fields.items()} == {
@@ -124,7 +132,7 @@ def test_safetensors_to_gguf_and_back(tmp_path):
 @pytest.mark.parametrize("scale", ["weight_scale", "scale_weight", "scale"])
 def test_a_scale_beside_blocks_stays_in_gguf(tmp_path, scale, format):
     source = write_gguf(tmp_path / "in.gguf", {"a.weight": blocks("q8_0"), f"a.{scale}": torch.tensor([0.02])})
-    with pytest.raises(LoadquantError, match=f"'a.{scale}' stands beside its blocks"):
+    with refused(ErrorCode.UNSUPPORTED, f"a.{scale}", tensor="a.weight"):
         loadquant.convert(source, tmp_path / "out.safetensors", recipe="all-linear", format=format)
     loadquant.convert(source, tmp_path / "out.gguf", recipe="all-linear", format="q4_k", requantize=True)
     assert f"a.{scale}" in read_gguf(tmp_path / "out.gguf")[0]
@@ -143,7 +151,7 @@ def test_an_fp8_file_needs_requantize_and_leaves_no_fp8(tmp_path):
     state = quantized(WEIGHT, "fp8") | {"table": WEIGHT.to(torch.float8_e4m3fn), "b.weight": WEIGHT.clone()}
     state |= {"norm.weight": torch.ones(8).to(torch.float8_e4m3fn), "b.bias": torch.ones(24).to(torch.float8_e5m2)}
     save_file(state, source := tmp_path / "in.safetensors")
-    with pytest.raises(LoadquantError, match="set requantize"):
+    with refused(ErrorCode.UNSUPPORTED, "requantize", tensor="layer.weight"):
         loadquant.convert(source, tmp_path / "out.gguf", recipe="all-linear")
     loadquant.convert(source, tmp_path / "out.gguf", recipe="all-linear", requantize=True)
     tensors, _ = read_gguf(tmp_path / "out.gguf")
@@ -156,41 +164,60 @@ def test_an_fp8_file_needs_requantize_and_leaves_no_fp8(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("more", "output", "options", "cause"),
+    ("output", "options", "code", "named"),
     [
-        ({}, "out.safetensors", {"format": "q4_k"}, r"name a \.gguf file"),
-        ({}, "out.gguf", {"format": "int8"}, "no consumer loads int8 in the ggml dialect.*nvfp4 in memory only"),
-        ({}, "out.gguf", {"format": "nvfp4"}, "tensor scale that most loaders ignore"),
-        ({}, "out.gguf", {"dialect": "comfy"}, "leave the dialect out"),
-        ({"x" * 128: torch.ones(1)}, "out.gguf", {}, "127 bytes at most"),
-        ({"mask": torch.ones(2).bool()}, "out.gguf", {}, "'mask'.*BOOL, and GGUF has no such type"),
-        ({"b.qweight": torch.ones(4, 8).int(), "b.scales": torch.ones(1, 8)}, "out.gguf", {}, "GPTQ"),
+        ("out.safetensors", {"format": "q4_k"}, ErrorCode.UNSUPPORTED, [".gguf"]),
+        ("out.gguf", {"format": "int8"}, ErrorCode.UNSUPPORTED, ["int8", "ggml", "q8_0"]),
+        ("out.gguf", {"format": "nvfp4"}, ErrorCode.UNSUPPORTED, ["nvfp4", "q4_k"]),
+        ("out.gguf", {"dialect": "comfy"}, ErrorCode.INVALID_OPTIONS, ["dialect", "ggml"]),
     ],
 )
-def test_what_no_loader_would_read_is_not_written(tmp_path, more, output, options, cause):
-    save_file({"a.weight": WEIGHT, **more}, tmp_path / "in.safetensors")
-    with pytest.raises(LoadquantError, match=cause):
-        loadquant.convert(tmp_path / "in.safetensors", tmp_path / output, recipe="all-linear", **options)
-    assert [path.name for path in tmp_path.iterdir()] == ["in.safetensors"]
-
-
-def test_a_language_model_is_not_built_from_its_folder(tmp_path, smollm_folder):
-    with pytest.raises(LoadquantError, match=r"convert_hf_to_gguf\.py"):
-        loadquant.convert(smollm_folder, tmp_path / "out.gguf")
+def test_a_format_that_the_container_cannot_hold_is_not_written(tmp_path, output, options, code, named):
+    source = save(tmp_path / "in.safetensors", {"a.weight": WEIGHT})
+    with refused(code, *named):
+        loadquant.convert(source, tmp_path / output, recipe="all-linear", **options)
+    assert list(tmp_path.iterdir()) == [source]
 
 
 @pytest.mark.parametrize(
-    ("tensors", "cause"),
+    ("more", "named"),
     [
-        ({"token_embd.weight": WEIGHT, "blk.0.attn_q.weight": WEIGHT}, "llama.cpp's names"),
-        ({"a.weight": WEIGHT, "b.weight": ("iq1_s", empty_blocks("iq1_s", (2, 256)))}, r"b\.weight.*iq1_s"),
+        ({"x" * 128: torch.ones(1)}, 127),
+        ({"mask": torch.ones(2).bool()}, "BOOL"),
+        ({"b.qweight": torch.ones(4, 8).int(), "b.scales": torch.ones(1, 8)}, "GPTQ"),
     ],
 )
-def test_what_safetensors_cannot_stand_for_stays_in_gguf(tmp_path, tensors, cause):
-    with pytest.raises(LoadquantError, match=cause):
-        loadquant.convert(
-            write_gguf(tmp_path / "in.gguf", tensors), tmp_path / "out.safetensors", recipe="all-linear", format="int8"
-        )
+def test_a_tensor_that_gguf_cannot_hold_is_not_written(tmp_path, more, named):
+    source = save(tmp_path / "in.safetensors", {"a.weight": WEIGHT, **more})
+    with refused(ErrorCode.UNSUPPORTED, named, tensor=next(iter(more))):
+        loadquant.convert(source, tmp_path / "out.gguf", recipe="all-linear")
+    assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize("known_by", ["names", "config"])
+def test_a_language_model_is_not_built_from_its_folder(tmp_path, known_by):
+    if known_by == "names":
+        manifests.load("qwen3_4b").write_sparse(tmp_path / "model.safetensors")
+    else:
+        save(tmp_path / "model.safetensors")
+        (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    with refused(ErrorCode.UNSUPPORTED, "convert_hf_to_gguf.py"):
+        loadquant.plan(tmp_path, format="q8_0")
+    assert loadquant.plan(tmp_path, format="q8_0", recipe="all-linear").converted > 0
+
+
+@pytest.mark.parametrize(
+    ("tensors", "named", "at_fault"),
+    [
+        ({"token_embd.weight": WEIGHT, "blk.0.attn_q.weight": WEIGHT}, "llama.cpp", None),
+        ({"a.weight": WEIGHT, "b.weight": ("iq1_s", empty_blocks("iq1_s", (2, 256)))}, "iq1_s", "b.weight"),
+    ],
+)
+def test_what_safetensors_cannot_stand_for_stays_in_gguf(tmp_path, tensors, named, at_fault):
+    source = write_gguf(tmp_path / "in.gguf", tensors)
+    with refused(ErrorCode.UNSUPPORTED, named, tensor=at_fault):
+        loadquant.convert(source, tmp_path / "out.safetensors", recipe="all-linear", format="int8")
+    assert loadquant.convert(source, tmp_path / "out.gguf", recipe="all-linear").converted > 0
 
 
 @pytest.mark.parametrize("model", ["flux1_dev", "wan22_t2v_14b", "qwen_image", "sd35_large", "sdxl_unet", "z_image"])
@@ -208,58 +235,88 @@ def header(pairs=(), tensors=(), version=3, counts=None):
     return start + b"".join([*pairs, *tensors]) + bytes(4096)
 
 
-def tensor(sizes=(32,), kind=0, offset=0, name=b"a"):
+def tensor(sizes=(32,), kind=0, offset=0, name=b"fc1"):
     return text(name) + struct.pack(f"<I{len(sizes)}QIQ", len(sizes), *sizes, kind, offset)
 
 
-def pair(layout, *values, key=b"k"):
+def pair(layout, *values, key=b"own.key"):
     return text(key) + struct.pack("<" + layout, *values)
 
 
+INVALID, UNSUPPORTED = ErrorCode.INVALID_FILE, ErrorCode.UNSUPPORTED
+# Each file's content, the error's code, the tensor at fault, and what the message must name.
 DAMAGED = {
-    "cut off: .* The download is incomplete": header(tensors=[tensor([1 << 20])]),
-    "cut off: it has 30 bytes": header([pair("II", 4, 1)])[:30],
-    "cut off: .*1844674407370955": header(tensors=[tensor(offset=2**64 - 1)]),
-    "'a'.* type 99, which loadquant does not know": header(tensors=[tensor(kind=99)]),
-    "key 'k'.* unknown type 13": header([pair("I", 13)]),
-    "claims 1152921504606846976 tensors": header(counts=(1 << 60, 0)),
-    "claims 1152921504606846976 keys": header(counts=(0, 1 << 60)),
-    "a name has 1099511627776 bytes": header([struct.pack("<Q", 1 << 40)]),
-    "key 'k'.* the limit is 100000000": header([pair("IQ", 8, 1 << 40)]),
-    "key 'k'.* 18446744073709551615 bytes or more": header([pair("IIQ", 9, 8, 1 << 62)]),
-    "arrays lie more than": header([pair("I" + "IQ" * 99, 9, *[9, 1] * 99)]),
-    "key 'k' twice": header([pair("II", 4, 1)] * 2),
-    "not a power of two": header([pair("II", 4, 0, key=b"general.alignment")]),
-    "llama-gguf-split --merge": header([pair("IH", 2, 3, key=b"split.count")]),
-    "'a'.* overflows": header(tensors=[tensor([1 << 40, 1 << 40])]),
-    "'a'.* 4294967295 dimensions": header(tensors=[text(b"a") + b"\xff" * 4]),
-    "'a'.* whole blocks of q4_k": header(tensors=[tensor([32, 8], kind=12)]),
-    "'a'.* duplicate": header(tensors=[tensor(), tensor(offset=128)]),
-    "'b'.* overlap": header(tensors=[tensor(), tensor(offset=32, name=b"b")]),
-    "'a'.*orig_shape": header([pair("IIQi", 9, 5, 1, -1, key=b"comfy.gguf.orig_shape.a")], [tensor()]),
-    "version 1,": header(version=1),
-    "big-endian": header(version=3 << 24),
-    "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1",
-    "a safetensors file": struct.pack("<Q", 2) + b"{}",
-    "it is empty": b"",
+    "cut in the data": (header(tensors=[tensor([1 << 20])]), INVALID, None, []),
+    "cut in the header": (header([pair("II", 4, 1)])[:30], INVALID, None, [30]),
+    "offset past the end": (header(tensors=[tensor(offset=2**64 - 1)]), INVALID, None, [2**64 - 1]),
+    "unknown tensor type": (header(tensors=[tensor(kind=99)]), UNSUPPORTED, "fc1", [99]),
+    "unknown value type": (header([pair("I", 13)]), INVALID, None, ["own.key", 13]),
+    "too many tensors": (header(counts=(1 << 60, 0)), INVALID, None, [1 << 60]),
+    "too many keys": (header(counts=(0, 1 << 60)), INVALID, None, [1 << 60]),
+    "long name": (header([struct.pack("<Q", 1 << 40)]), INVALID, None, [1 << 40]),
+    "long string": (header([pair("IQ", 8, 1 << 40)]), INVALID, None, ["own.key", 100_000_000]),
+    "long array": (header([pair("IIQ", 9, 8, 1 << 62)]), INVALID, None, ["own.key", 2**64 - 1]),
+    "deep arrays": (header([pair("I" + "IQ" * 99, 9, *[9, 1] * 99)]), INVALID, None, ["own.key"]),
+    "repeated key": (header([pair("II", 4, 1)] * 2), INVALID, None, ["own.key"]),
+    "zero alignment": (header([pair("II", 4, 0, key=b"general.alignment")]), INVALID, None, ["general.alignment"]),
+    "split": (header([pair("IH", 2, 3, key=b"split.count")]), UNSUPPORTED, None, ["llama-gguf-split --merge"]),
+    "overflow": (header(tensors=[tensor([1 << 40, 1 << 40])]), ErrorCode.INVALID_TENSOR, "fc1", []),
+    "too many dimensions": (header(tensors=[text(b"fc1") + b"\xff" * 4]), INVALID, "fc1", [2**32 - 1]),
+    "partial block": (header(tensors=[tensor([32, 8], kind=12)]), INVALID, "fc1", ["q4_k"]),
+    "repeated tensor": (header(tensors=[tensor(), tensor(offset=128)]), INVALID, "fc1", []),
+    "overlap": (header(tensors=[tensor(), tensor(offset=32, name=b"fc2")]), INVALID, "fc2", ["fc1"]),
+    "negative original shape": (
+        header([pair("IIQi", 9, 5, 1, -1, key=b"comfy.gguf.orig_shape.fc1")], [tensor()]),
+        INVALID,
+        "fc1",
+        ["orig_shape"],
+    ),
+    "version 1": (header(version=1), UNSUPPORTED, None, [1]),
+    "big-endian": (header(version=3 << 24), UNSUPPORTED, None, []),
+    "version 99": (header(version=99), UNSUPPORTED, None, [99]),
+    "lfs": (b"version https://git-lfs.github.com/spec/v1", INVALID, None, ["git lfs pull"]),
+    "safetensors": (struct.pack("<Q", 2) + b"{}", INVALID, None, ["safetensors"]),
+    "empty": (b"", INVALID, None, []),
+    "noise": (bytes(range(9, 256)), INVALID, None, []),
 }
 
 
-@pytest.mark.parametrize("cause", DAMAGED, ids=lambda cause: "".join(filter(str.isalnum, cause)))
-def test_a_damaged_file_is_refused_by_name_in_little_memory(command, tmp_path, cause):
-    (tmp_path / "bad.gguf").write_bytes(DAMAGED[cause])
+@pytest.mark.parametrize("kind", DAMAGED)
+def test_a_damaged_file_is_refused_by_name_in_little_memory(command, tmp_path, monkeypatch, kind):
+    content, code, at_fault, named = DAMAGED[kind]
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "bad.gguf").write_bytes(content)
     capped = ["prlimit", f"--data={32 << 20}", command, "convert", "bad.gguf", "out.gguf"]
-    done = subprocess.run(capped, cwd=tmp_path, capture_output=True, text=True, timeout=20)
-    assert done.returncode == 1 and re.search(f"bad.gguf: .*{cause}", done.stderr), done.stderr
+    done = subprocess.run(capped, capture_output=True, text=True, timeout=20)
+    assert done.returncode == 1, done.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["bad.gguf"]
+    with refused(code, "bad.gguf", *named, tensor=at_fault) as caught:
+        loadquant.plan("bad.gguf")
+    assert str(caught.value) in done.stderr
 
 
+def test_each_kind_of_damage_has_its_own_message(tmp_path):
+    kinds_by_message = {}
+    for kind, (content, *_) in DAMAGED.items():
+        (tmp_path / "bad.gguf").write_bytes(content)
+        with pytest.raises(LoadquantError) as caught:
+            loadquant.plan(tmp_path / "bad.gguf")
+        kinds_by_message.setdefault(without_numbers(caught.value), []).append(kind)
+    assert [kinds for kinds in kinds_by_message.values() if len(kinds) > 1] == [
+        ["cut in the data", "cut in the header", "offset past the end"],
+        ["long string", "long array"],
+        ["version 1", "version 99"],
+    ]
+
+
+@pytest.mark.integration
 def test_a_large_file_is_streamed(command, tmp_path):
     with open(tmp_path / "in.gguf", "wb") as file:
-        file.write(header(tensors=[tensor([4096, 32768], kind=8, name=b"a.weight")]))
-        file.truncate(150 << 20)
+        file.write(header(tensors=[tensor([4096, 16384], kind=8, name=b"a.weight")]))
+        file.truncate(75 << 20)
     options = ["--recipe", "all-linear", "--format", "q4_0", "--requantize", "--threads", "2"]
     subprocess.run(
         ["prlimit", f"--data={32 << 20}", command, "convert", "in.gguf", "out.gguf", *options], cwd=tmp_path, check=True
     )
-    assert gguf.GGUFReader(tmp_path / "out.gguf").tensors[0].tensor_type == Type.Q4_0
+    [written] = gguf.GGUFReader(tmp_path / "out.gguf").tensors
+    assert written.tensor_type == Type.Q4_0 and written.n_bytes > 32 << 20

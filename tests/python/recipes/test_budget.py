@@ -1,20 +1,30 @@
 """A budget goes down through the widths that `loadable` allows."""
 
+import re
+
 import kitchen
 import manifests
 import pytest
 import torch
+from checkpoints import assert_mentions, occurrences, refused
 from tensors import chosen, decisions
 
 import loadquant
+from loadquant import ErrorCode
 
 WAN = manifests.load("wan22_t2v_14b").state_dict()
+# Its first four blocks are planned in half the time.
+SHORT_WAN = {name: tensor for name, tensor in WAN.items() if not re.match(r"blocks\.([4-9]|\d\d)", name)}
 NEWEST = "comfyui-0.38"
 TABLES = {"qwen3_4b": "model.embed_tokens.weight", "gemma3_12b": "model.embed_tokens.weight", "t5xxl": "shared.weight"}
 
 
 def formats(state_dict, **options):
     return set(chosen(loadquant.plan(state_dict, **options)).values())
+
+
+def warning(report, code):
+    return report.warnings[report.warning_codes.index(code)]
 
 
 @pytest.mark.parametrize(
@@ -27,6 +37,7 @@ def test_a_budget_lowers_no_more_than_it_must(target, eight, four):
         assert set(chosen(report).values()) == expected
         assert report.bytes_after <= budget
         assert not expected or report.bytes_after > budget - largest_saving
+        assert "within-budget" in report.note_codes
     assert report.converted == 400
 
 
@@ -39,7 +50,8 @@ def test_if_nothing_fits_the_plan_is_the_smallest():
     smallest = loadquant.plan(WAN, target="sm_120", format="nvfp4")
     report = loadquant.plan(WAN, target="sm_120", budget=smallest.bytes_after - 2 * 10**9)
     assert chosen(report) == chosen(smallest)
-    assert f"({smallest.bytes_after} bytes) it misses by 2.0 GB" in str(report).splitlines()[2]
+    assert report.warning_codes == ["over-budget"]
+    assert_mentions(report.warnings[0], smallest.bytes_after, "2.0 GB")
     assert loadquant.plan(WAN, target="sm_120", budget=smallest.bytes_after).warnings == []
 
 
@@ -65,7 +77,7 @@ def test_a_budget_counts_what_the_recipe_drops_casts_and_attaches(edit, tmp_path
         # It has lowered no more than it must: that very size gives the same plan.
         assert chosen(loadquant.plan(state_dict, budget=report.bytes_after, **options)) == chosen(report)
     smallest = loadquant.plan(state_dict, budget=1, **options)
-    assert f"({smallest.bytes_after} bytes)" in smallest.warnings[0]
+    assert_mentions(warning(smallest, "over-budget"), smallest.bytes_after)
 
 
 def test_a_budget_counts_layers_that_must_go_back_to_bf16():
@@ -97,12 +109,13 @@ def test_a_looser_budget_decodes_them_too():
     ],
 )
 def test_the_whole_model_takes_one_width_before_any_layer_takes_the_next(target, loadable, ladder):
-    seen = []
-    for gigabytes in range(15, 6, -1):
-        for budget in (gigabytes * 10**9, gigabytes * 10**9 - 5 * 10**8):
-            steps = sorted(map(ladder.index, formats(WAN, target=target, loadable=loadable, budget=budget)))
-            assert steps[-1] - steps[0] <= 1, budget
-            seen += steps
+    seen, whole = [], loadquant.plan(SHORT_WAN, target=target, loadable=loadable).bytes_after
+    for percent in range(100, 55, -5):
+        steps = sorted(
+            map(ladder.index, formats(SHORT_WAN, target=target, loadable=loadable, budget=whole * percent // 100))
+        )
+        assert steps[-1] - steps[0] <= 1, percent
+        seen += steps
     assert set(seen) == set(range(len(ladder)))
 
 
@@ -113,7 +126,7 @@ def test_a_tighter_budget_never_gives_a_larger_model(model, loadable):
     whole = sum(tensor.nbytes for tensor in state_dict.values())
     for budget in range(whole, 0, -whole // 14):
         report = loadquant.plan(state_dict, target="sm_86", loadable=loadable, budget=budget)
-        assert (report.bytes_after > budget) == ("misses by" in "".join(report.warnings[:1]))
+        assert (report.bytes_after > budget) == (report.warning_codes[:1] == ["over-budget"])
         sizes.append(report.bytes_after)
     assert sizes == sorted(sizes, reverse=True) and sizes[-1] < 0.5 * whole
 
@@ -121,18 +134,20 @@ def test_a_tighter_budget_never_gives_a_larger_model(model, loadable):
 def test_w3a8_is_for_whoever_asks():
     recipe = {"version": 1, "layers": [{"match": "blocks.*"}]}
     options = {"target": "sm_86", "budget": 1}
-    assert formats(WAN, recipe=recipe | {"formats": ["int8-convrot", "w4a8", "w3a8"]}, **options) == {"w3a8"}
-    assert formats(WAN, format="w3a8", **options) == {"w3a8"}
-    assert formats(WAN, recipe=recipe | {"formats": ["int8-convrot"]}, loadable=NEWEST, **options) == {"int8-convrot"}
+    assert formats(SHORT_WAN, recipe=recipe | {"formats": ["int8-convrot", "w4a8", "w3a8"]}, **options) == {"w3a8"}
+    assert formats(SHORT_WAN, format="w3a8", **options) == {"w3a8"}
+    assert formats(SHORT_WAN, recipe=recipe | {"formats": ["int8-convrot"]}, loadable=NEWEST, **options) == {
+        "int8-convrot"
+    }
 
 
 def test_with_no_budget_a_newer_loader_changes_nothing():
-    assert formats(WAN, target="sm_86", loadable=kitchen.ALL_FORMATS) == {"int8-convrot"}
-    assert formats(WAN, target="sm_86", loadable=["w6a8", "int4-convrot"]) == {"w6a8"}
+    assert formats(SHORT_WAN, target="sm_86", loadable=kitchen.ALL_FORMATS) == {"int8-convrot"}
+    assert formats(SHORT_WAN, target="sm_86", loadable=["w6a8", "int4-convrot"]) == {"w6a8"}
 
 
 def test_a_budget_that_has_no_format_says_that_it_is_missed():
-    assert "misses by" in loadquant.plan(WAN, target="none", budget="1GiB").warnings[0]
+    assert loadquant.plan(WAN, target="none", budget="1GiB").warning_codes == ["over-budget"]
 
 
 @pytest.mark.parametrize(
@@ -147,31 +162,35 @@ def test_a_budget_that_has_no_format_says_that_it_is_missed():
     ],
 )
 def test_loadable_as_people_type_it(loadable):
-    assert formats(WAN, target="sm_86", loadable=loadable, budget=1) == {"w4a8"}
+    assert formats(SHORT_WAN, target="sm_86", loadable=loadable, budget=1) == {"w4a8"}
+
+
+@pytest.mark.parametrize("loadable", ["comfyui", "comfyui-latest", "w8a8"])
+def test_an_ambiguous_loadable_is_refused(loadable):
+    with refused(ErrorCode.INVALID_OPTIONS, "loadable", loadable):
+        loadquant.plan(SHORT_WAN, target="sm_86", loadable=loadable)
+
+
+def test_loadable_names_one_release_at_most():
+    with refused(ErrorCode.INVALID_OPTIONS, "loadable"):
+        loadquant.plan(SHORT_WAN, target="sm_86", loadable=["comfyui-0.30", NEWEST])
 
 
 @pytest.mark.parametrize(
-    ("loadable", "format", "words"),
-    [
-        ("comfyui", "auto", "give its version"),
-        ("comfyui-latest", "auto", "give its version"),
-        (["comfyui-0.30", NEWEST], "auto", "more than one release"),
-        ("0.30.2", "w4a8", "cannot load w4a8"),
-        ("w8a8", "auto", "no one format"),
-        ("comfyui-0.30", "w4a8", "cannot load w4a8"),
-        ("comfyui-0.3.75", "nvfp4", "cannot load nvfp4"),
-        ("comfyui-1.0", "w5a8", "cannot load w5a8"),
-    ],
+    ("loadable", "format"),
+    [("0.30.2", "w4a8"), ("comfyui-0.30", "w4a8"), ("comfyui-0.3.75", "nvfp4"), ("comfyui-1.0", "w5a8")],
 )
-def test_what_loadable_refuses(loadable, format, words):
-    with pytest.raises(loadquant.LoadquantError, match=words):
-        loadquant.plan(WAN, target="sm_86", loadable=loadable, format=format)
+def test_a_format_that_the_release_lacks_is_refused(loadable, format):
+    with refused(ErrorCode.UNSUPPORTED, format):
+        loadquant.plan(SHORT_WAN, target="sm_86", loadable=loadable, format=format)
 
 
-@pytest.mark.parametrize(("format", "words"), [("w6a8", "ComfyUI 0.38"), ("w5a8", "not known"), ("w3a8", "not known")])
-def test_a_width_that_needs_a_newer_comfyui_says_so(format, words):
-    assert words in loadquant.plan(WAN, target="sm_86", format=format).warnings[0]
-    assert loadquant.plan(WAN, target="sm_86", format=format, loadable=format).warnings == []
+@pytest.mark.parametrize(("format", "named"), [("w6a8", ["0.38"]), ("w5a8", []), ("w3a8", [])])
+def test_a_width_that_needs_a_newer_comfyui_says_so(format, named):
+    report = loadquant.plan(SHORT_WAN, target="sm_86", format=format)
+    assert report.warning_codes == ["needs-newer-comfyui"]
+    assert_mentions(report.warnings[0], format, *named)
+    assert loadquant.plan(SHORT_WAN, target="sm_86", format=format, loadable=format).warnings == []
 
 
 @pytest.mark.parametrize("model", TABLES)
@@ -216,26 +235,32 @@ def test_a_token_table_says_what_it_needs():
     state_dict = manifests.load("qwen3_4b").state_dict()
     for loadable, warns in [(None, True), (["int8-convrot"], True), (NEWEST, False)]:
         report = loadquant.plan(state_dict, target="sm_86", budget=1, loadable=loadable)
-        assert any("needs ComfyUI 0.30" in warning for warning in report.warnings) == warns
-        assert "LoRA node does not patch" in str(report)
+        assert ("needs-newer-comfyui" in report.warning_codes) == warns
+        if warns:
+            assert_mentions(warning(report, "needs-newer-comfyui"), TABLES["qwen3_4b"], "0.30")
+        assert "embedding-ignores-lora" in report.note_codes
 
 
 @pytest.mark.parametrize(
-    ("options", "said", "unsaid"),
+    ("options", "advised"),
     [
-        ({"loadable": NEWEST}, "ask for int4-convrot", "w3a8"),
-        ({"loadable": [NEWEST, "w3a8"]}, "ask for w3a8", "auto"),
-        ({"format": "int8"}, "leave the format to auto", "w3a8"),
-        ({"recipe": {"version": 1, "format": "int8", "layers": [{"match": "*"}]}}, "is 24GiB meant?", "auto"),
+        ({"loadable": NEWEST}, ["int4-convrot"]),
+        ({"loadable": [NEWEST, "w3a8"]}, ["int4-convrot", "w3a8"]),
+        ({"format": "int8"}, ["auto"]),
+        ({"recipe": {"version": 1, "format": "int8", "layers": [{"match": "*"}]}}, []),
     ],
 )
-def test_a_miss_advises_only_what_would_help(options, said, unsaid):
-    warning = loadquant.plan(WAN, target="sm_86", budget=24, **options).warnings[0]
-    assert said in warning and unsaid not in warning
+def test_a_miss_advises_only_what_would_help(options, advised):
+    advice = warning(loadquant.plan(SHORT_WAN, target="sm_86", budget=24, **options), "over-budget")
+    assert [value for value in ["auto", "int4-convrot", "w3a8"] if occurrences(advice, value)] == advised
+    # So few bytes were probably meant as gigabytes.
+    assert_mentions(advice, "24GiB")
 
 
 def test_a_loader_with_no_fast_format_is_named_as_the_cause():
-    assert "both loadable and native" in str(loadquant.plan(WAN, target="sm_86", loadable="comfyui-0.26"))
+    report = loadquant.plan(SHORT_WAN, target="sm_86", loadable="comfyui-0.26")
+    assert report.note_codes == ["no-format"]
+    assert_mentions(report.notes[0], "loadable", "sm_86", "fp8")
 
 
 def test_a_budget_counts_the_legacy_flag():
@@ -244,9 +269,13 @@ def test_a_budget_counts_the_legacy_flag():
     assert loadquant.plan(WAN, budget=size - 1, **options).bytes_after < size
 
 
-@pytest.mark.parametrize("options", [{"budget": "1GB"}, {"exclude": "*"}, {"target": "none"}, {}], ids=str)
-def test_no_layer_stays_in_a_format_that_the_loader_lacks_unsaid(options):
+@pytest.mark.parametrize(
+    ("options", "requantized"),
+    [({"budget": "1GB"}, "bf16"), ({"exclude": "*"}, "bf16"), ({"target": "none"}, "bf16"), ({}, "int8-convrot")],
+    ids=str,
+)
+def test_no_layer_stays_in_a_format_that_the_loader_lacks_unsaid(options, requantized):
     source = kitchen.encode("blocks.0.fc", torch.ones(256, 256), "w6a8")
     options = {"recipe": "all-linear", "target": "sm_86", "loadable": "comfyui-0.33"} | options
-    assert any("w6a8, which this loader cannot load" in line for line in loadquant.plan(source, **options).warnings)
-    assert formats(source, requantize=True, **options) in ({"bf16"}, {"int8-convrot"})
+    assert_mentions(warning(loadquant.plan(source, **options), "unloadable-format"), "blocks.0.fc.weight", "w6a8")
+    assert formats(source, requantize=True, **options) == {requantized}

@@ -4,10 +4,12 @@ import kitchen
 import manifests
 import pytest
 import torch
+from checkpoints import refused
 from tensors import assert_same_state, assert_untouched, chosen, decisions, random_weight, relative_error
 from two_paths import assert_any_stop_can_be_resumed, convert_both_ways, read, save
 
 import loadquant
+from loadquant import ErrorCode
 
 H3_LINEARS = ["attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2"]
 TOKENIZER = '{"model": {"vocab": {"é": 1}}}'.encode()
@@ -154,13 +156,14 @@ def test_any_stop_can_be_resumed(recipe, options):
 def test_zeros_stay_zeros_and_non_finite_weights_are_errors(recipe, options, value):
     state = MODELS[recipe]()
     layers = chosen(loadquant.plan(state, **options))
+    assert layers
     for name in layers:
         spoilt = f"{name}_scale" if state[name].dtype == torch.int8 else name
         state[spoilt] = torch.full_like(state[spoilt], value)
     if value != 0:
-        with pytest.raises(loadquant.LoadquantError, match="NaN") as failure:
+        with pytest.raises(loadquant.LoadquantError) as failure:
             loadquant.quantize_state_dict(state, **options)
-        assert failure.value.tensor in layers
+        assert failure.value.code == ErrorCode.NON_FINITE and failure.value.tensor in layers
         return
     loadquant.quantize_state_dict(state, **options)
     loadquant.dequantize_state_dict(state)
@@ -190,7 +193,7 @@ def test_minimax_h3_nvfp4():
         errors = [relative_error(kitchen.decode(side, layer), decoded) for side in (state, through_bf16)]
         assert errors[0] <= errors[1]
     assert_same_state(state, expected)
-    assert "float8_e4m3fn" in decisions(report)["blocks.1.mlp.fc1.weight"]["reason"]
+    assert decisions(report)["blocks.1.mlp.fc1.weight"]["code"] == "not-marked"
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
@@ -236,7 +239,7 @@ def test_banks_that_share_a_marker_are_converted_together_or_not_at_all(format):
     if format == "bf16":
         loadquant.quantize_state_dict(state, recipe="nucleus-fp8")
     before = dict(state)
-    with pytest.raises(loadquant.LoadquantError, match=r"down_proj.*marker"):
+    with refused(ErrorCode.UNSUPPORTED, tensor="transformer_blocks.3.img_mlp.experts.down_proj"):
         loadquant.quantize_state_dict(state, recipe="nucleus-fp8", format=format, exclude="down_proj")
     assert_untouched(state, before)
 
@@ -252,15 +255,17 @@ def test_a_budget_lowers_both_banks_of_a_block():
 @pytest.mark.parametrize("split", [None, "gate_up_projs", "down_projs"])
 def test_nucleus_fp8_needs_packed_banks(split, tmp_path):
     state = nucleus()
+    expert = split and f"transformer_blocks.5.img_mlp.experts.{split}.0.weight"
     if split:
-        state[f"transformer_blocks.5.img_mlp.experts.{split}.0.weight"] = random_weight(8, 8)
+        state[expert] = random_weight(8, 8)
     else:
         state = {name: weight for name, weight in state.items() if ".experts." not in name}
     before = dict(state)
-    with pytest.raises(loadquant.LoadquantError, match="packed BF16"):
+    advice = loadquant.recipes("nucleus-fp8")["forbid" if split else "require"][0]["message"]
+    with refused(ErrorCode.UNSUPPORTED, "nucleus-fp8", advice, tensor=expert):
         loadquant.quantize_state_dict(state, recipe="nucleus-fp8")
     assert_untouched(state, before)
-    with pytest.raises(loadquant.LoadquantError, match="packed BF16"):
+    with refused(ErrorCode.UNSUPPORTED, "nucleus-fp8", advice, tensor=expert):
         loadquant.convert(save(state, tmp_path / "in.safetensors"), tmp_path / "out.safetensors", recipe="nucleus-fp8")
     assert not (tmp_path / "out.safetensors").exists()
 
@@ -294,8 +299,8 @@ def test_diffusion_gemma(folder, format):
 def test_diffusion_gemma_needs_its_tokenizer_before_any_work(tmp_path):
     state = gemma()
     before = dict(state)
-    for folder in (None, tmp_path):
-        with pytest.raises(loadquant.LoadquantError, match=r"tokenizer\.json"):
+    for folder, code in [(None, ErrorCode.INVALID_OPTIONS), (tmp_path, ErrorCode.IO)]:
+        with refused(code, "tokenizer.json"):
             loadquant.quantize_state_dict(state, recipe="diffusion-gemma", folder=folder)
     assert_untouched(state, before)
 
@@ -303,6 +308,7 @@ def test_diffusion_gemma_needs_its_tokenizer_before_any_work(tmp_path):
 @pytest.mark.parametrize("recipe", ["minimax-h3", "minimax-h3-nvfp4", "diffusion-gemma"])
 def test_another_model_is_not_written(options, folder):
     source = save(model_of({"a.weight": (64, 64), "lm_head.weight": (64, 64)}), folder / "in.safetensors")
-    with pytest.raises(loadquant.LoadquantError, match="nothing"):
+    assert "nothing-to-convert" in loadquant.plan(source, **options).note_codes
+    with refused(ErrorCode.UNSUPPORTED, source):
         loadquant.convert(source, folder / "out.safetensors", **options)
     assert not (folder / "out.safetensors").exists()

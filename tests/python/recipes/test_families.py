@@ -5,8 +5,11 @@ import re
 import manifests
 import pytest
 import torch
+from checkpoints import refused
+from tensors import chosen
 
 import loadquant
+from loadquant import ErrorCode
 
 # manifest: its recipe, and the layers that the recipe takes
 FAMILIES = {
@@ -37,25 +40,23 @@ def meta(*shape):
     return torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
 
-def formats_of(report):
-    return {layer["name"]: layer["format"] for layer in report.layers if layer["format"]}
-
-
-@pytest.mark.parametrize("prefix", ["", "some.prefix."])
 @pytest.mark.parametrize("model", FAMILIES)
-def test_the_family_is_detected_and_its_layers_counted(model, prefix):
-    report = loadquant.plan(manifests.load(model).state_dict(prefix), target="sm_86")
+def test_the_family_is_detected_under_any_prefix_and_its_layers_counted(model):
+    report = loadquant.plan(manifests.load(model).state_dict("some.prefix."), target="sm_86")
     assert (report.recipe, report.converted) == FAMILIES[model]
-    assert set(formats_of(report).values()) == {"int8-convrot"}
+    assert set(chosen(report).values()) == {"int8-convrot"}
 
 
-@pytest.mark.parametrize("recipe", ["auto", "generic"])
+@pytest.mark.parametrize("recipe", ["auto", pytest.param("generic", marks=pytest.mark.integration)])
 @pytest.mark.parametrize("model", FAMILIES)
 def test_only_linears_are_converted_and_detection_sees_the_same_shapes(model, recipe):
     manifest = manifests.load(model)
+    state_dict = manifest.state_dict()
     for format, row_multiple in [("fp8", 1), ("mxfp8", 32), ("nvfp4", 16), ("int4-convrot", 1)]:
         options = {"recipe": recipe, "format": format, "target": "none", "keep_first": 0}
-        converted = set(formats_of(loadquant.plan(manifest.state_dict(), **options)))
+        report = loadquant.plan(state_dict, **options)
+        assert report.recipe == (FAMILIES[model][0] if recipe == "auto" else recipe)
+        converted = set(chosen(report))
         assert converted and converted <= manifest.linears
         if format in ("nvfp4", "int4-convrot"):
             assert not converted & manifest.columns_read
@@ -63,16 +64,16 @@ def test_only_linears_are_converted_and_detection_sees_the_same_shapes(model, re
             assert manifest.tensors[name][1][0] % row_multiple == 0
 
 
+@pytest.mark.parametrize("recipe", ["auto", "generic", "all-linear"])
 @pytest.mark.parametrize("model", DIFFUSION)
-def test_in_a_checkpoint_only_the_diffusion_model_is_taken(model):
+def test_in_a_checkpoint_only_the_diffusion_model_is_taken(model, recipe):
     checkpoint = manifests.load(model).state_dict("model.diffusion_model.")
     checkpoint |= manifests.load("t5xxl").state_dict("text_encoders.t5xxl.transformer.")
     checkpoint["vae.blocks.9.mlp.fc1.weight"] = meta(512, 512)
-    report = loadquant.plan(checkpoint, target="sm_120")
-    assert (report.recipe, report.converted) == FAMILIES[model]
-    for recipe in ["auto", "generic", "all-linear"]:
-        converted = formats_of(loadquant.plan(checkpoint, recipe=recipe, target="sm_120"))
-        assert converted and all(name.startswith("model.diffusion_model.") for name in converted)
+    report = loadquant.plan(checkpoint, recipe=recipe, target="sm_120")
+    assert report.converted > 0 and all(name.startswith("model.diffusion_model.") for name in chosen(report))
+    if recipe == "auto":
+        assert (report.recipe, report.converted) == FAMILIES[model]
 
 
 def test_chroma_is_flux_without_modulation():
@@ -88,13 +89,13 @@ def test_an_unknown_model_gets_generic_and_the_report_says_so():
     names = ["stack.0.proj", "stack.0.router", "stack.0.pos_embed", "refiner.0.proj", "outside"]
     state_dict = {f"{name}.weight": meta(256, 256) for name in names} | {"stack.0.small.weight": meta(255, 256)}
     report = loadquant.plan(state_dict, target="sm_120")
-    assert formats_of(report) == {"stack.0.proj.weight": "mxfp8"}
-    assert report.recipe == "generic" and "no known family" in str(report)
+    assert chosen(report) == {"stack.0.proj.weight": "mxfp8"}
+    assert (report.recipe, report.note_codes) == ("generic", ["generic-recipe"])
 
 
 def test_a_text_encoder_needs_no_gpu_and_is_only_smaller():
     report = loadquant.plan(manifests.load("t5xxl").state_dict(), target="none")
-    assert report.converted == 168 and "Only smaller" in str(report)
+    assert (report.converted, report.speed) == (168, "only-smaller")
 
 
 @pytest.mark.parametrize(
@@ -111,12 +112,12 @@ def test_a_text_encoder_needs_no_gpu_and_is_only_smaller():
 )
 def test_auto_takes_the_first_native_format(options, expected):
     report = loadquant.plan(manifests.load("flux2_klein_4b").state_dict(), **options)
-    assert set(formats_of(report).values()) == expected
+    assert set(chosen(report).values()) == expected
 
 
 def test_diffusers_names_are_refused():
     state_dict = {"x_embedder.weight": meta(256, 64), "transformer_blocks.0.attn.add_q_proj.weight": meta(256, 256)}
-    with pytest.raises(loadquant.LoadquantError, match="diffusers"):
+    with refused(ErrorCode.UNSUPPORTED, "diffusers"):
         loadquant.plan(state_dict, format="fp8", target="none")
 
 

@@ -3,8 +3,10 @@
 import made_up_timings as made_up
 import pytest
 import torch
+from checkpoints import refused
 
 import loadquant
+from loadquant import ErrorCode
 
 H3_FORMATS = ["mxfp8", "int8-convrot", "nvfp4", "int4-convrot"]
 OWN_CHOICE = {"version": 1, "name": "minimax-h3", "formats": H3_FORMATS, "layers": [{"match": "*"}]}
@@ -76,5 +78,5 @@ def test_a_layer_that_misfits_takes_only_a_format_that_is_faster():
     [{"fp9": {"speed": 1, "error": 0}}, {"fp8": {"speed": 1}}, {"fp8": {"speed": 1, "error": -1}}, {"fp8": 2}, ["fp8"]],
 )
 def test_a_malformed_value_is_refused_by_name(measured):
-    with pytest.raises(loadquant.LoadquantError, match="measured"):
+    with refused(ErrorCode.INVALID_OPTIONS, "measured"):
         loadquant.plan({}, measured=measured)

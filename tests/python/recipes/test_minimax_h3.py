@@ -2,21 +2,24 @@
 
 import json
 import os
-import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import kitchen
 import manifests
 import pytest
 import torch
+from checkpoints import assert_mentions
 from tensors import assert_untouched, chosen, decisions, random_weight
 
 import loadquant
 
 LINEARS = ["attn.qkv_proj", "attn.out_proj", "mlp.fc1", "mlp.fc2"]
 BLACKWELL = {"recipe": "minimax-h3", "target": "sm_120"}
+KEPT_BLOCKS = {"first-blocks", "last-blocks"}
+MANY_BLOCKS = int(os.environ.get("LOADQUANT_TEST_BLOCKS", "2"))  # A real-size block is 1.3 GB.
 
 
 def linears(blocks, prefix=""):
@@ -46,6 +49,8 @@ def test_plan_explains_every_matrix():
     rows = decisions(loadquant.plan(state, **BLACKWELL))
     assert set(rows) == {name for name, tensor in state.items() if tensor.ndim == 2}
     assert all(row["reason"] for row in rows.values())
+    codes = Counter(row["code"] for row in rows.values())
+    assert codes == {"selected": 180, "first-blocks": 8, "last-blocks": 12, "not-in-recipe": len(rows) - 200}
 
 
 def test_plan_of_the_pruned_model():
@@ -97,34 +102,46 @@ def test_unsuitable_layers_stay():
     state = small_model() | unsuitable
     report = loadquant.quantize_state_dict(state, **BLACKWELL)
     assert set(chosen(report)) == linears(range(2, 5)) - set(unsuitable)
+    assert {name: row["code"] for name, row in decisions(report).items() if name in unsuitable} == {
+        "blocks.2.mlp.fc1.weight": "unsupported-shape",
+        "blocks.3.mlp.fc1.weight": "not-float",
+        "blocks.3.mlp.fc2.weight": "unknown-layout",
+        "blocks.4.mlp.fc2.weight": "already-quantized",
+    }
     assert_untouched({name: state[name] for name in unsuitable}, unsuitable)
 
 
 def test_report_gives_count_blocks_and_layers_left_for_their_width():
     state = small_model(blocks=12) | {f"blocks.{block}.mlp.fc1.weight": random_weight(64, 48) for block in (3, 4, 5)}
-    text = str(loadquant.quantize_state_dict(state, **BLACKWELL))
-    assert re.search(r"\b25 layers", text), text
-    assert re.search(r"blocks 2( to |-|\.\.)8\b", text), text
-    assert re.search(r"3 kept: its width, 48", text), text
+    report = loadquant.quantize_state_dict(state, **BLACKWELL)
+    assert (report.converted, report.blocks, report.kept_for_width) == (25, [2, 8], 3)
+    assert_mentions(decisions(report)["blocks.3.mlp.fc1.weight"]["reason"], 48, 32)
+    assert_mentions(report, "minimax-h3", 25, "mxfp8", "blocks.{3-5}.mlp.fc1.weight")
 
 
 @pytest.mark.parametrize(
-    ("model", "target", "why"),
+    ("model", "target", "note", "reasons"),
     [
-        pytest.param(lambda: {"encoder.proj.weight": random_weight(64, 64)}, "sm_120", "not among", id="another model"),
-        pytest.param(dict, "sm_120", "nothing to convert", id="empty"),
-        pytest.param(lambda: small_model(blocks=5), "sm_120", "first 2 blocks", id="too few blocks"),
-        pytest.param(small_model, "none", "target.*format|format.*target", id="no GPU"),
-        pytest.param(small_model, "sm_61", "target.*format|format.*target", id="no native format"),
+        pytest.param(
+            lambda: {"encoder.proj.weight": random_weight(64, 64)},
+            "sm_120",
+            "nothing-to-convert",
+            set(),
+            id="another model",
+        ),
+        pytest.param(dict, "sm_120", "nothing-to-convert", set(), id="empty"),
+        pytest.param(lambda: small_model(blocks=5), "sm_120", "nothing-to-convert", KEPT_BLOCKS, id="too few blocks"),
+        pytest.param(small_model, "none", "no-format", {*KEPT_BLOCKS, "no-format"}, id="no GPU"),
+        pytest.param(small_model, "sm_61", "no-format", {*KEPT_BLOCKS, "no-format"}, id="no native format"),
     ],
 )
-def test_nothing_to_convert_is_no_error(model, target, why):
+def test_nothing_to_convert_is_no_error(model, target, note, reasons):
     before = model()
     state = dict(before)
     report = loadquant.quantize_state_dict(state, recipe="minimax-h3", target=target)
-    assert report.converted == 0
+    assert (report.converted, report.note_codes) == (0, [note])
     assert_untouched(state, before)
-    assert re.search(why, str(report)), str(report)
+    assert {layer["code"] for layer in report.layers} - {"not-in-recipe"} == reasons
 
 
 def test_second_call_changes_nothing():
@@ -134,7 +151,7 @@ def test_second_call_changes_nothing():
     report = loadquant.quantize_state_dict(state, **BLACKWELL)
     assert report.converted == 0
     assert_untouched(state, before)
-    assert "already" in str(report)
+    assert {decisions(report)[name]["code"] for name in linears(range(2, 5))} <= {"already-quantized", "same-format"}
 
 
 @pytest.mark.parametrize(
@@ -158,9 +175,10 @@ def test_explicit_format_is_obeyed_without_a_gpu():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc/self/status")
-@pytest.mark.sweep
-def test_peak_memory_is_the_input_and_one_layer():
-    blocks = int(os.environ.get("LOADQUANT_TEST_BLOCKS", "2"))  # a real-size block is 1.3 GB
+@pytest.mark.parametrize(
+    "blocks", [pytest.param(1, marks=pytest.mark.slow), pytest.param(MANY_BLOCKS, marks=pytest.mark.sweep)]
+)
+def test_peak_memory_is_the_input_and_one_layer(blocks):
     script = Path(__file__).parents[1] / "peak_memory.py"
     result = subprocess.run([sys.executable, script, str(blocks)], stdout=subprocess.PIPE, check=True)
     used = json.loads(result.stdout)

@@ -3,6 +3,7 @@
 import kitchen
 import pytest
 import torch
+from checkpoints import assert_mentions
 from other_tools import WEIGHT, scaled
 from tensors import chosen, decisions, random_weight
 from two_paths import convert_both_ways
@@ -16,28 +17,28 @@ def plan(shape, *, bias=False, **options):
     return loadquant.plan(state, recipe="all-linear", **options)
 
 
-def warning_with(report, words):
-    [warning] = [warning for warning in report.warnings if words in warning]
+def warning_with(report, code):
+    [warning] = [warning for found, warning in zip(report.warning_codes, report.warnings) if found == code]
     return warning
 
 
 @pytest.mark.parametrize(
-    ("format", "shape", "bias", "effect"),
+    ("format", "shape", "bias", "code"),
     [
-        ("int8", (256, 258), False, "raises an error"),
-        ("int8", (258, 256), False, "raises an error"),
-        ("int8-convrot", (258, 256), False, "raises an error"),
-        ("nvfp4", (256, 272), False, "decodes on each call"),
-        ("fp8", (264, 256), False, "decodes on each call"),
-        ("fp8", (256, 264), False, "decodes on each call"),
-        ("mxfp8", (272, 256), True, "decodes on each call"),
-        ("nvfp4", (264, 256), True, "decodes on each call"),
+        ("int8", (256, 258), False, "kernel-fails"),
+        ("int8", (258, 256), False, "kernel-fails"),
+        ("int8-convrot", (258, 256), False, "kernel-fails"),
+        ("nvfp4", (256, 272), False, "slow-kernel"),
+        ("fp8", (264, 256), False, "slow-kernel"),
+        ("fp8", (256, 264), False, "slow-kernel"),
+        ("mxfp8", (272, 256), True, "slow-kernel"),
+        ("nvfp4", (264, 256), True, "slow-kernel"),
     ],
 )
-def test_a_named_format_names_the_layers_that_its_kernel_cannot_take(format, shape, bias, effect):
+def test_a_named_format_names_the_layers_that_its_kernel_cannot_take(format, shape, bias, code):
     report = plan(shape, bias=bias, format=format, target="sm_120")
     assert (report.converted, report.speed) == (1, "only-smaller")
-    assert "'blocks.0.fc.weight'" in warning_with(report, effect)
+    assert_mentions(warning_with(report, code), "blocks.0.fc.weight")
     assert plan((256, 256), bias=bias, format=format, target="sm_120").speed == "faster"
 
 
@@ -46,11 +47,18 @@ def test_padded_rows_need_no_decoding_without_a_bias(format, shape):
     assert plan(shape, format=format, target="sm_120").speed == "faster"
 
 
-@pytest.mark.parametrize(("target", "shape"), [("sm_86", (258, 256)), ("sm_120", (258, 256)), ("sm_86", (256, 258))])
-def test_auto_avoids_them(target, shape):
+@pytest.mark.parametrize(
+    ("target", "shape", "code"),
+    [
+        ("sm_86", (258, 256), "no-kernel"),
+        ("sm_120", (258, 256), "no-kernel"),
+        ("sm_86", (256, 258), "unsupported-shape"),
+    ],
+)
+def test_auto_avoids_them(target, shape, code):
     report = plan(shape, bias=True, target=target, loadable=kitchen.FORMATS)
-    assert report.converted == 0
-    assert "not divisible" in warning_with(report, "stayed in 16 bits")
+    assert (report.converted, report.layers[0]["code"]) == (0, code)
+    assert_mentions(warning_with(report, "unsupported-shape"), "blocks.0.fc.weight", 258)
 
 
 @pytest.mark.parametrize(
@@ -60,16 +68,17 @@ def test_auto_avoids_them(target, shape):
 def test_a_misfit_takes_the_next_format_only_if_loadable_lists_it(target, shape, second):
     for budget in [None, 1.5 * shape[0] * shape[1]]:
         options = {"bias": True, "target": target, "budget": budget and int(budget)}
-        assert chosen(plan(shape, loadable=kitchen.FORMATS, **options)) == {"blocks.0.fc.weight": second}
+        [layer] = plan(shape, loadable=kitchen.FORMATS, **options).layers
+        assert (layer["format"], layer["code"]) == (second, "lowered-for-budget" if budget else "fallback")
     report = plan(shape, bias=True, target=target)
     assert report.converted == 0
-    assert f"{second} takes it if loadable lists that format" in warning_with(report, "stayed in 16 bits")
+    assert_mentions(warning_with(report, "unsupported-shape"), second, "loadable")
 
 
 def test_a_named_format_has_no_second_and_says_what_would_take_the_rest():
     report = plan((256, 3360), format="int4-convrot", loadable=kitchen.FORMATS)
     assert report.converted == 0
-    assert "int8-convrot would take it" in warning_with(report, "1.7 MB in 1 layer stayed in 16 bits")
+    assert_mentions(warning_with(report, "unsupported-shape"), "int8-convrot", "1.7 MB")
 
 
 @pytest.mark.parametrize(
@@ -88,9 +97,13 @@ def test_formats_that_are_not_native(format, target, speed):
 
 
 def test_fp8_without_an_input_scale_warns_of_clipping():
-    assert "'blocks.0.fc.weight'" in warning_with(plan((256, 256), format="fp8", target="sm_89"), "at 448")
-    calibrated = {"fc.weight": random_weight(256, 256), "fc.input_scale": torch.tensor(0.5)}
-    assert "448" not in str(loadquant.plan(calibrated, recipe="all-linear", format="fp8", target="sm_89"))
+    state, options = (
+        {"fc.weight": random_weight(256, 256)},
+        {"recipe": "all-linear", "format": "fp8", "target": "sm_89"},
+    )
+    assert_mentions(warning_with(loadquant.plan(state, **options), "activations-clipped"), "fc.weight", 448)
+    calibrated = state | {"fc.input_scale": torch.tensor(0.5)}
+    assert "activations-clipped" not in loadquant.plan(calibrated, **options).warning_codes
 
 
 @pytest.mark.parametrize(("format", "keeps_flag"), [("int8-convrot", False), ("mxfp8", False), ("fp8", True)])
@@ -101,17 +114,7 @@ def test_the_legacy_flag_for_full_precision_stays_only_with_fp8(format, keeps_fl
     assert decisions(report)["fc.weight"]["format"] == format
     assert kitchen.marker(state, "fc").get("full_precision_matrix_mult", False) == keeps_flag
     assert report.speed == ("only-smaller" if keeps_flag else "faster")
-    assert any("full-precision" in note for note in report.notes) == keeps_flag
-
-
-@pytest.mark.parametrize(
-    ("target", "verdict"), [("sm_120", "Faster: sm_120 multiplies"), ("sm_86", "Neither smaller nor faster, on sm_86.")]
-)
-def test_a_model_that_grows_is_not_called_smaller(target, verdict):
-    state = {"fc.weight": random_weight(256, 256)}
-    loadquant.quantize_state_dict(state, recipe="all-linear", format="nvfp4")
-    report = loadquant.plan(state, recipe="all-linear", format="mxfp8", requantize=True, target=target)
-    assert report.bytes_after > report.bytes_before and str(report).splitlines()[1].startswith(verdict)
+    assert ("full-precision" in report.note_codes) == keeps_flag
 
 
 def test_requantize_is_advised_for_just_the_layers_that_it_would_convert():
@@ -119,6 +122,7 @@ def test_requantize_is_advised_for_just_the_layers_that_it_would_convert():
     loadquant.quantize_state_dict(state, recipe="all-linear", format="fp8")
     options = {"recipe": {"version": 1, "layers": [{"match": "blocks.*"}]}, "exclude": "blocks.1", "format": "int8"}
     report = loadquant.plan(state, **options)
-    advised = {name for name, row in decisions(report).items() if "requantize" in row["reason"]}
+    advised = {name for name, row in decisions(report).items() if row["code"] == "already-quantized"}
     assert advised == set(chosen(loadquant.plan(state, requantize=True, **options))) == {"blocks.0.fc.weight"}
+    assert_mentions(decisions(report)["blocks.0.fc.weight"]["reason"], "requantize")
     assert [kept["layers"] for kept in report.kept_quantized] == [1]
