@@ -11,7 +11,7 @@ from pathlib import Path
 import diffusers
 import torch
 import transformers
-from small_modules import FLUX
+from diffusion_models import FLUX
 
 from loadquant import LoadquantConfig
 

@@ -1,19 +1,29 @@
 """Flux, Wan and Qwen-Image, as diffusers loads, offloads, compiles, adapts and saves them."""
 
+import copy
+from itertools import product
+
 import accelerate
 import diffusers
 import peft
 import pytest
 import torch
 import transformers
+from diffusion_models import DIFFUSION, FLUX
 from safetensors.torch import load_file, save_file
-from small_modules import DIFFUSION, ERRORS, FLUX, quantized_layers
-from tensors import relative_error
+from sweeps import sampled
+from tensors import chosen, relative_error
+from torch_modules.module_checks import ERRORS, quantized_layers, refused
 
 import loadquant
-from loadquant import LoadquantConfig, LoadquantError
+from loadquant import ErrorCode, LoadquantConfig
 
-pytestmark = pytest.mark.filterwarnings("error:.*Recipe ")
+# A load warns if its report has a warning, or if it converts nothing.
+pytestmark = pytest.mark.filterwarnings("error::UserWarning:loadquant")
+
+# Only a small share of one layer's error reaches a model's output. Wrong weights give 0.08, 0.15 and 0.04.
+ERROR_SHARES = {"flux": 0.09, "wan": 0.14, "qwen-image": 0.04}
+BF16_ERROR = 0.006
 
 
 @pytest.fixture(autouse=True)
@@ -22,13 +32,29 @@ def no_gradients():
         yield
 
 
-@pytest.fixture(params=["int8-convrot", "nvfp4"])
+@pytest.fixture(scope="module")
+def folders(tmp_path_factory):
+    """Each small diffusion model, saved in BF16."""
+    root = tmp_path_factory.mktemp("models")
+    for name, model in DIFFUSION.items():
+        model.build().bfloat16().save_pretrained(root / name)
+    return {name: root / name for name in DIFFUSION}
+
+
+def quantized_flux(folders, format):
+    model = FLUX.load(folders["flux"], quantization_config=LoadquantConfig(format))
+    assert len(quantized_layers(model)) >= 20
+    return model
+
+
+@pytest.fixture(params=sampled(["int8-convrot", "nvfp4"], ["int8-convrot"]))
 def flux(folders, request):
-    return FLUX.load(folders["flux"], quantization_config=LoadquantConfig(request.param))
+    return quantized_flux(folders, request.param)
 
 
-@pytest.mark.parametrize("format", ERRORS)
-@pytest.mark.parametrize("name", DIFFUSION)
+@pytest.mark.parametrize(
+    ("name", "format"), sampled(product(DIFFUSION, ERRORS), [("flux", "nvfp4"), ("wan", "fp8"), ("qwen-image", "w4a8")])
+)
 def test_each_model_runs_in_each_format_by_either_route_and_is_saved(folders, tmp_path, name, format):
     kind, dtype = DIFFUSION[name], torch.bfloat16
     model = kind.load(folders[name], dtype)
@@ -36,7 +62,7 @@ def test_each_model_runs_in_each_format_by_either_route_and_is_saved(folders, tm
     report = loadquant.quantize_model(model, **options)
     output = kind.run(model, dtype)
     assert report.converted >= 20 and not report.warnings and report.bytes_after < 0.7 * report.bytes_before
-    assert 0 < relative_error(output, expected) < ERRORS[format]
+    assert 0 < relative_error(output, expected) < BF16_ERROR + ERROR_SHARES[name] * ERRORS[format]
 
     loaded = kind.load(folders[name], dtype, quantization_config=LoadquantConfig(**options))
     assert loaded.loadquant_report.converted == len(quantized_layers(loaded)) == report.converted
@@ -45,12 +71,21 @@ def test_each_model_runs_in_each_format_by_either_route_and_is_saved(folders, tm
     assert torch.equal(kind.run(kind.load(tmp_path, dtype), dtype), output)
 
 
-@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.sweep)])
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
 def test_it_compiles_whole(flux, backend):
     torch.compiler.reset()
     expected = FLUX.run(flux)
     flux.transformer_blocks[0].compile(backend=backend, fullgraph=True)
     assert relative_error(FLUX.run(flux), expected) < 0.003
+
+
+def test_a_hooked_layer_multiplies_with_the_kernel():
+    plain, inputs = torch.nn.Linear(256, 256), torch.randn(5, 256)
+    hooked = accelerate.hooks.add_hook_to_module(copy.deepcopy(plain), accelerate.hooks.ModelHook())
+    for layer in [plain, hooked]:
+        assert loadquant.quantize_model(layer, format="int8-convrot").converted == 1
+    assert torch.equal(hooked(inputs), plain(inputs))
 
 
 @pytest.mark.parametrize("way", ["sequential", "groups", "groups on disk"])
@@ -68,7 +103,7 @@ def test_it_is_offloaded(flux, tmp_path, way):
 def test_a_model_that_is_offloaded_first_is_refused(folders, tmp_path):
     model, cpu = FLUX.load(folders["flux"]), torch.device("cpu")
     model.enable_group_offload(cpu, cpu, "leaf_level", offload_to_disk_path=str(tmp_path))
-    with pytest.raises(LoadquantError, match="before offloading"):
+    with refused(ErrorCode.UNSUPPORTED, naming="time_text_embed"):
         loadquant.quantize_model(model, format="int8")
 
 
@@ -93,7 +128,7 @@ def test_a_lora_applies_and_fusing_it_fails_by_name(flux, folders, more):
     adapted = FLUX.run(add_lora(flux, **more))
     assert relative_error(adapted, expected) < 0.3 * relative_error(base, expected)
     for safe_fusing in [False, True]:
-        with pytest.raises(LoadquantError, match=r"to_v\.weight: it is quantized.*LoRA unfused"):
+        with refused(ErrorCode.UNSUPPORTED, "transformer_blocks.0.attn.to_v.weight", "unfuse_lora"):
             flux.fuse_lora(safe_fusing=safe_fusing)
         assert torch.equal(FLUX.run(flux), adapted)
 
@@ -101,28 +136,31 @@ def test_a_lora_applies_and_fusing_it_fails_by_name(flux, folders, more):
 def test_a_lora_that_is_there_first_stays(folders):
     model = add_lora(FLUX.load(folders["flux"]))
     loadquant.quantize_model(model, format="int8-convrot")
-    later = add_lora(FLUX.load(folders["flux"], quantization_config=LoadquantConfig("int8-convrot")))
+    later = add_lora(quantized_flux(folders, "int8-convrot"))
     assert torch.equal(FLUX.run(model), FLUX.run(later))
 
 
 def test_fused_projections_have_the_decoded_weights(flux):
     expected = FLUX.run(flux)
     flux.fuse_qkv_projections()
-    assert relative_error(FLUX.run(flux), expected) < 0.005
+    assert flux.transformer_blocks[0].attn.fused_projections
+    assert relative_error(FLUX.run(flux), expected) < 0.002
 
 
 def test_a_saved_model_that_lacks_a_layer_is_refused(flux, tmp_path):
     flux.save_pretrained(tmp_path)
     [path] = tmp_path.glob("*.safetensors")
-    state = {key: tensor.clone() for key, tensor in load_file(path).items() if ".1.attn.to_q.packed" not in key}
+    lacking = "transformer_blocks.1.attn.to_q.packed"
+    state = {key: tensor.clone() for key, tensor in load_file(path).items() if key != lacking}
     save_file(state, path)
-    with pytest.raises(LoadquantError, match=r"1\.attn\.to_q.*the file lacks it"):
+    with refused(ErrorCode.INVALID_FILE, lacking):
         FLUX.load(tmp_path)
 
 
 @pytest.fixture(scope="module")
 def pipeline_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("pipeline")
+    torch.manual_seed(0)
     t5 = transformers.T5Config(vocab_size=64, d_model=256, d_kv=64, d_ff=512, num_layers=2, num_heads=4)
     vae = diffusers.AutoencoderKL(block_out_channels=(256,), latent_channels=4, shift_factor=0.0, layers_per_block=1)
     parts = {"transformer": FLUX.build(), "text_encoder_2": transformers.T5EncoderModel(t5), "vae": vae}
@@ -153,7 +191,7 @@ def test_a_whole_pipeline(pipeline_folder, tmp_path):
     pipeline = load_pipeline(pipeline_folder, LoadquantConfig("int8-convrot")).to("cpu")
     assert converted_parts(pipeline) == {"transformer", "text_encoder_2"}
     result = image(pipeline)
-    assert 0 < relative_error(result, image(load_pipeline(pipeline_folder))) < 0.01
+    assert 0 < relative_error(result, image(load_pipeline(pipeline_folder))) < 0.001
     pipeline.save_pretrained(tmp_path)
     assert torch.equal(image(load_pipeline(tmp_path)), result)
 
@@ -163,10 +201,14 @@ def test_parts_of_a_pipeline(pipeline_folder):
     assert converted_parts(one) == {"transformer"}
     mapping = {"transformer": LoadquantConfig("fp8"), "text_encoder_2": LoadquantConfig("w4a8")}
     each = load_pipeline(pipeline_folder, diffusers.PipelineQuantizationConfig(quant_mapping=mapping))
-    assert "to fp8" in str(each.transformer.loadquant_report) and "to w4a8" in str(each.text_encoder_2.loadquant_report)
+    formats = {name: set(chosen(each.components[name].loadquant_report).values()) for name in mapping}
+    assert formats == {"transformer": {"fp8"}, "text_encoder_2": {"w4a8"}}
 
 
 def test_a_load_that_converts_nothing_says_why_and_is_saved_as_a_float_model(folders, tmp_path):
-    with pytest.warns(UserWarning, match="FluxTransformer2DModel.*\n?.*nothing is converted"):
-        FLUX.load(folders["flux"], quantization_config=LoadquantConfig(target="none")).save_pretrained(tmp_path)
+    with pytest.warns(UserWarning, match="FluxTransformer2DModel") as warnings:
+        model = FLUX.load(folders["flux"], quantization_config=LoadquantConfig(target="none"))
+    report = model.loadquant_report
+    assert report.notes[report.note_codes.index("no-format")] in str(warnings.pop(UserWarning).message)
+    model.save_pretrained(tmp_path)
     assert FLUX.load(tmp_path, quantization_config=LoadquantConfig("int8")).loadquant_report.converted >= 20

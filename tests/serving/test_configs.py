@@ -10,9 +10,11 @@ from checkpoints import save, snapshot
 from compressed_tensors.utils.match import match_name
 from engines import DIALECTS, read_folder, tiny_llama
 from other_tools import BLOCK_CONFIG, LEFT_WHOLE, WEIGHT, transformers_blocks
+from sweeps import sampled
 from tensors import assert_untouched, chosen, random_weight
 
 import loadquant
+from loadquant import ErrorCode, LoadquantError
 
 DIALECT = "compressed-tensors"
 both_dialects = pytest.mark.parametrize("dialect", DIALECTS)
@@ -33,11 +35,12 @@ def plan_of(quantized, floats, dialect=DIALECT, **options):
 
 
 @both_dialects
-def test_any_choice_of_layers_under_any_names_is_declared_exactly(dialect):
-    chance = random.Random(0)
+@pytest.mark.parametrize("seed", sampled(range(4), [0]))
+def test_any_choice_of_layers_under_any_names_is_declared_exactly(dialect, seed):
+    chance = random.Random(seed)
     words = ["model", "layers", "encoder", "mlp", "output", "dense", "q_proj", "qkv_proj", "lm_head", "w1"]
     words += ["0", "1", "10", "01", "a+b", "x[0]", "é$", "(", "a|b", "*"]
-    for _ in range(400):
+    for _ in range(100):
         few = chance.sample(words, 5)
         names = sorted({".".join(chance.choices(few, k=chance.randint(1, 6))) for _ in range(12)})
         quantized = chance.sample(names, chance.randint(1, len(names)))
@@ -69,6 +72,7 @@ def test_a_layer_that_the_file_lacks_is_quantized_only_in_a_quantized_block():
 def test_float_layers_are_ignored_under_the_engines_names(dialect):
     floats = [f"layer.0.attention.{name}" for name in ["self.query", "self.key", "self.value", "out_proj"]]
     config = plan_of(["layer.0.attention.output.dense"], floats, dialect).config
+    assert declares(config, "bert.layer.0.attention.output.dense")
     assert not any(declares(config, f"bert.layer.0.attention.{name}") for name in ["output.qkv_proj", "o_proj"])
 
 
@@ -84,8 +88,11 @@ def test_a_block_for_multi_token_prediction_is_declared_under_sglangs_name(diale
 
 
 def test_some_experts_alone_cannot_be_declared():
-    with pytest.raises(loadquant.LoadquantError, match="some experts only"):
-        plan_of(["layers.0.experts.0.w1"], ["layers.0.experts.1.w1"])
+    experts = ["layers.0.experts.0.w1", "layers.0.experts.1.w1"]
+    assert plan_of(experts, []).converted == 2
+    with pytest.raises(LoadquantError) as error:
+        plan_of(experts[:1], experts[1:])
+    assert (error.value.code, error.value.tensor) == (ErrorCode.UNSUPPORTED, f"{experts[1]}.weight")
 
 
 def folder_with(tmp_path, state, quantization):
@@ -100,11 +107,13 @@ def in_block(state):
     return {key.replace("layer.", "layers.0.down_proj.", 1): tensor.contiguous() for key, tensor in state.items()}
 
 
-def assert_refused(folder, cause, **options):
+def refusal_of(folder, **options):
+    """The error of a conversion that is not supported, and that must write nothing."""
     before = snapshot(folder.parent)
-    with pytest.raises(loadquant.LoadquantError, match=cause):
+    with pytest.raises(LoadquantError) as error:
         loadquant.convert(folder, folder.with_name("out"), **{"format": "nvfp4", "dialect": DIALECT} | options)
-    assert snapshot(folder.parent) == before
+    assert error.value.code == ErrorCode.UNSUPPORTED and snapshot(folder.parent) == before
+    return error.value
 
 
 @both_dialects
@@ -112,7 +121,8 @@ def assert_refused(folder, cause, **options):
 @pytest.mark.parametrize("tool", ["AWQ", "bitsandbytes NF4", "gpt-oss MXFP4"])
 def test_another_tools_folder_with_one_float_layer_is_refused(tmp_path, tool, requantize, dialect):
     folder = folder_with(tmp_path, in_block(LEFT_WHOLE[tool]), {"quant_method": "theirs"})
-    assert_refused(folder, tool, dialect=dialect, requantize=requantize)
+    error = refusal_of(folder, dialect=dialect, requantize=requantize)
+    assert error.tensor.startswith("layers.0.down_proj") and tool.split()[0] in str(error)
 
 
 def marked_fp8():
@@ -126,7 +136,8 @@ def marked_fp8():
 )
 def test_fp8_beside_floats_is_requantized_whole_or_refused(tmp_path, make, config):
     folder = folder_with(tmp_path, in_block(make()), config)
-    assert_refused(folder, "set requantize")
+    error = refusal_of(folder)
+    assert error.tensor == "layers.0.down_proj.weight" and "requantize" in str(error)
     loadquant.convert(folder, tmp_path / "out", format="nvfp4", dialect=DIALECT, requantize=True)
     assert loadquant.inspect(tmp_path / "out").formats == {"nvfp4": 2}
 
@@ -137,15 +148,19 @@ def test_fp8_beside_floats_is_requantized_whole_or_refused(tmp_path, make, confi
 def test_codes_that_nothing_explains_get_no_config(tmp_path, names):
     tensors = {"weight": (WEIGHT * 9000).to(torch.float8_e4m3fn), "weight_scale": torch.tensor(0.5)}
     state = {f"layers.0.down_proj.{name}": tensors.get(name, torch.ones(2)) for name in names}
-    assert_refused(folder_with(tmp_path, state, None), "down_proj")
+    assert refusal_of(folder_with(tmp_path, state, None)).tensor == "layers.0.down_proj.weight"
 
 
-@pytest.mark.parametrize(
-    ("config", "cause"),
-    [({"quant_method": "hqq"}, "hqq"), ({"quant_method": DIALECT, "transform_config": {"a": 1}}, "transforms")],
-)
-def test_a_config_that_no_layer_explains_is_not_replaced(tmp_path, config, cause):
-    assert_refused(folder_with(tmp_path, {}, config), cause)
+def test_the_config_of_a_method_that_no_layer_has_is_not_replaced(tmp_path):
+    error = refusal_of(folder_with(tmp_path, {}, {"quant_method": "hqq"}))
+    assert error.tensor is None and "hqq" in str(error)
+
+
+def test_a_config_with_transforms_is_not_replaced(tmp_path):
+    folder = folder_with(tmp_path, {}, {"quant_method": DIALECT, "transform_config": {"a": 1}})
+    assert refusal_of(folder).tensor is None
+    (folder / "config.json").write_text(json.dumps({"quantization_config": {"quant_method": DIALECT}}))
+    assert loadquant.convert(folder, tmp_path / "out", format="nvfp4", dialect=DIALECT).converted == 1
 
 
 def test_layers_of_our_format_under_another_scheme_are_not_redeclared(tmp_path):
@@ -158,19 +173,19 @@ def test_layers_of_our_format_under_another_scheme_are_not_redeclared(tmp_path):
     group = config["quantization_config"]["config_groups"]["group_0"]
     group["input_activations"] = group["weights"] | {"dynamic": "local"}
     (half / "config.json").write_text(json.dumps(config))
-    assert_refused(half, "another tool's config")
+    assert refusal_of(half).tensor.startswith("model.layers.0.mlp.")
 
 
 def test_the_scheme_of_the_caches_is_carried_over_or_reported(tmp_path):
     scheme = {"num_bits": 8, "type": "float", "strategy": "tensor", "dynamic": False, "symmetric": True}
     scales = {f"layers.0.self_attn.{name}": torch.tensor([0.5]) for name in ["k_scale", "v_scale"]}
     folder = folder_with(tmp_path, scales, {"quant_method": DIALECT, "config_groups": {}, "kv_cache_scheme": scheme})
-    loadquant.convert(folder, tmp_path / "same", format="int8", dialect=DIALECT)
+    assert loadquant.convert(folder, tmp_path / "same", format="int8", dialect=DIALECT).warning_codes == []
     state, config = read_folder(tmp_path / "same")
     assert config["quantization_config"]["kv_cache_scheme"] == scheme and set(scales) < set(state)
     for name, options in [("other", {"format": "nvfp4", "dialect": "modelopt"}), ("plain", {"format": "bf16"})]:
         report = loadquant.convert(tmp_path / "same", tmp_path / name, requantize=True, **options)
-        assert any("kv_cache_scheme is left out" in warning for warning in report.warnings)
+        assert "cache-scheme-dropped" in report.warning_codes
 
 
 FUSED = [
@@ -200,10 +215,11 @@ def test_each_fused_group_has_one_scale(group):
 def test_a_second_call_does_not_give_a_fused_layer_a_scale_of_its_own(options):
     state, options = tiny_llama().state_dict(), {"format": "nvfp4", "dialect": DIALECT} | options
     first = loadquant.quantize_state_dict(state, exclude="k_proj", **options)
-    assert first.engines == ["transformers"] and "only some are quantized" in first.warnings[0]
+    assert first.engines == ["transformers"] and first.warning_codes[:2] == ["engine-cannot-load"] * 2
     before = dict(state)
-    with pytest.raises(loadquant.LoadquantError, match=r"k_proj.*under one scale"):
+    with pytest.raises(LoadquantError, match=r"self_attn\.[qv]_proj") as error:
         loadquant.quantize_state_dict(state, **options)
+    assert (error.value.code, error.value.tensor) == (ErrorCode.UNSUPPORTED, "model.layers.0.self_attn.k_proj.weight")
     assert_untouched(state, before)
 
 

@@ -1,7 +1,11 @@
 """What a report says about the engines that load the result."""
 
+import re
+
 import pytest
 import torch
+from engines import FORMATS
+from tensors import decisions
 
 import loadquant
 
@@ -22,15 +26,18 @@ def test_a_format_that_all_load_needs_no_warning():
 @pytest.mark.parametrize(
     ("options", "engines", "common"),
     [
-        ({"target": "sm_120"}, ALL[:2], "every engine loads: fp8-channel"),
-        ({"target": "sm_75"}, ALL[:2], "On sm_75 no format suits every engine; on newer cards: fp8-channel"),
-        ({"target": "sm_90", "dialect": "modelopt"}, ["vLLM"], "every engine loads: nvfp4"),
+        ({"target": "sm_120"}, ALL[:2], {"fp8-channel", "fp8-block", "nvfp4", "int8"}),
+        ({"target": "sm_90", "dialect": "modelopt"}, ["vLLM"], {"nvfp4"}),
+        # SGLang needs a newer card than this, so the note has the formats for those.
+        ({"target": "sm_75"}, ALL[:2], {"fp8-channel", "fp8-block", "nvfp4", "int8"}),
     ],
 )
-def test_an_engine_that_refuses_the_format_is_named(options, engines, common):
+def test_an_engine_that_refuses_the_format_is_named_with_the_formats_that_all_load(options, engines, common):
     report = plan(**options)
-    (warning,) = report.warnings
-    assert report.engines == engines and warning.startswith("SGLang") and common in report.notes[0]
+    assert (report.engines, report.warning_codes) == (engines, ["engine-cannot-load"])
+    assert [engine for engine in ALL if engine in report.warnings[0]] == ["SGLang"]
+    words = set(re.findall(r"[\w-]+", report.notes[report.note_codes.index("engines")]))
+    assert words & set(FORMATS) == common and ("sm_75" in words) == (options["target"] == "sm_75")
 
 
 def test_engines_that_load_a_format_only_in_dense_layers():
@@ -41,18 +48,21 @@ def test_engines_that_load_a_format_only_in_dense_layers():
 @pytest.mark.parametrize("dialect", ["compressed-tensors", "modelopt"])
 def test_a_weight_only_config_is_not_called_faster(dialect):
     report = plan(format="nvfp4", target="sm_120", dialect=dialect)
-    assert report.speed == "only-smaller" and "weight-only" in str(report) and "natively" not in str(report)
-    assert plan(format="mxfp8", target="sm_120", dialect=dialect).speed == "faster"
+    assert report.speed == "only-smaller" and "weight-only" in report.note_codes
+    report = plan(format="mxfp8", target="sm_120", dialect=dialect)
+    assert report.speed == "faster" and "weight-only" not in report.note_codes
 
 
 @pytest.mark.parametrize("bank", ["experts.down_proj", "mlp.experts.down_proj", "moe.input_linear.weight"])
 def test_a_bank_that_stays_in_floats_is_reported(bank):
     state = {"layers.0.o_proj.weight": torch.empty(8, 8), f"layers.0.{bank}": torch.empty(2, 8, 8)}
-    (warning,) = loadquant.plan(state, dialect="compressed-tensors", format="int8", model_type="llama").warnings
-    assert "bank of experts" in warning
+    report = loadquant.plan(state, dialect="compressed-tensors", format="int8", model_type="llama")
+    assert report.warning_codes == ["unsupported-shape"] and bank in report.warnings[0]
+    assert decisions(report)[f"layers.0.{bank}"]["code"] == "unsupported-shape"
 
 
 def test_an_architecture_that_is_not_tested_says_so():
-    assert "'unheard_of' is not tested" in plan(format="int8", model_type="unheard_of").warnings[0]
-    assert "set model_type" in plan(format="int8", model_type=None).warnings[0]
+    for model_type, name in [("unheard_of", "unheard_of"), (None, "model_type")]:
+        report = plan(format="int8", model_type=model_type)
+        assert report.warning_codes == ["unknown-model"] and name in report.warnings[0]
     assert plan(format="int8", model_type=None, source_config={"model_type": "llama"}).warnings == []

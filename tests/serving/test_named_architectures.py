@@ -1,27 +1,30 @@
 """Models whose names, heads or experts a config must take care of, judged by transformers."""
 
 import json
-import re
+from itertools import cycle, product
 
 import pytest
 import torch
 from checkpoints import answer, refusal
 from safetensors.torch import load_file
-from tensors import assert_same_state, chosen
+from sweeps import sampled
+from tensors import assert_same_state, chosen, decisions
 
 import loadquant
+from loadquant import ErrorCode, LoadquantError
 from transformers_catalogue.small_models import SPECIMENS, inputs_for
 from transformers_catalogue.trial import quietly, relative_error, trial_of
 
 DIALECT = "compressed-tensors"
+RENAMED = ["qwen2_5_vl", "gemma3", "whisper", "bert", "vit", "llama4", "gpt_oss"]
+SAMPLE = list(zip(RENAMED, cycle(["nvfp4", "fp8-channel"])))
 
 
 def trial_for(model_type):
     return trial_of(next(specimen for specimen in SPECIMENS if specimen.model_type == model_type))
 
 
-@pytest.mark.parametrize("model_type", ["qwen2_5_vl", "gemma3", "whisper", "bert", "vit", "llama4", "gpt_oss"])
-@pytest.mark.parametrize("format", ["fp8-channel", "nvfp4"])
+@pytest.mark.parametrize(("model_type", "format"), sampled(product(RENAMED, ["fp8-channel", "nvfp4"]), SAMPLE))
 def test_renamed_modules_tied_heads_and_banks_work(model_type, format):
     with trial_for(model_type) as trial:
         report, folder = trial.convert(format)
@@ -34,12 +37,13 @@ def test_every_linear_layer_may_be_asked_for_under_a_warning(model_type):
     with trial_for(model_type) as trial:
         report, folder = trial.convert("fp8-channel", recipe="all-linear")
         assert trial.fault(folder, "fp8-channel") is None
-        assert any("is tested, but not with" in warning for warning in report.warnings)
+        assert "unknown-layer" in report.warning_codes
 
 
 def test_the_judge_notices_a_false_config():
     with trial_for("gemma3") as trial:
         _, folder = trial.convert("fp8-channel")
+        assert trial.fault(folder, "fp8-channel") is None
         config = json.loads((folder / "config.json").read_text())
         config["quantization_config"]["ignore"] = ["lm_head"]
         (folder / "config.json").write_text(json.dumps(config))
@@ -48,19 +52,23 @@ def test_the_judge_notices_a_false_config():
 
 @pytest.mark.parametrize("dialect", [DIALECT, "modelopt"])
 def test_gpt2_is_refused(dialect, command, tmp_path):
+    transposed = "h.0.attn.c_attn.weight"
     with trial_for("gpt2") as trial:
-        assert "Conv1D" in refusal("convert", trial.folder, tmp_path / "out", "--format=int8", "--dialect", dialect)
+        assert transposed in refusal("convert", trial.folder, tmp_path / "out", "--format=int8", "--dialect", dialect)
         state = load_file(trial.folder / "model.safetensors")
-    with pytest.raises(loadquant.LoadquantError, match="Conv1D"):
+    with pytest.raises(LoadquantError, match=transposed) as error:
         loadquant.quantize_state_dict(state, format="int8", dialect=dialect, include="attn.c_proj")
+    assert error.value.code == ErrorCode.UNSUPPORTED
     report = loadquant.plan(state, format="int8", dialect=dialect, recipe="all-linear")
-    assert "Conv1D" in report.warnings[0] and report.engines == []
+    assert (report.engines, report.warning_codes) == ([], ["engine-cannot-load"]) and transposed in report.warnings[0]
 
 
 def test_what_no_engine_loads_is_refused_with_a_format_that_works():
     with trial_for("t5") as trial:
-        with pytest.raises(loadquant.LoadquantError, match=r"transformers.*t5 in nvfp4; it loads fp8-channel"):
+        with pytest.raises(LoadquantError) as error:
             trial.convert("nvfp4")
+        assert error.value.code == ErrorCode.UNSUPPORTED
+        assert all(name in str(error.value) for name in ["transformers", "t5", "nvfp4", "fp8-channel"])
         report, _ = trial.convert("fp8-channel")
         assert {name.split(".")[0] for name in chosen(report)} == {"encoder", "decoder"}
 
@@ -69,9 +77,12 @@ def test_experts_that_transformers_misloads_get_a_warning_with_a_format_that_it_
     with trial_for("qwen3_moe") as trial:
         for model_type in ["qwen3_moe", "unheard_of"]:
             report, folder = trial.convert("nvfp4", model_type=model_type)
-            assert re.match(r"transformers \S+ .* experts in nvfp4; it loads fp8-channel", report.warnings[0])
-            assert report.engines == ["vLLM", "SGLang"]
-        assert "output has an error" in trial.fault(folder, "nvfp4")
+            assert (report.engines, report.warning_codes[0]) == (["vLLM", "SGLang"], "engine-cannot-load")
+            assert all(name in report.warnings[0] for name in ["transformers", "nvfp4", "fp8-channel"])
+        # transformers raises no error, and gives a wrong output.
+        with quietly():
+            loaded, inputs = trial.specimen.model_class.from_pretrained(folder), inputs_for(trial.model)
+            assert not relative_error(loaded(**inputs).logits, trial.model(**inputs).logits) < 0.5
 
 
 @pytest.mark.parametrize("model_type", ["mixtral", "llama4_text", "qwen3_5_moe_text"])
@@ -85,7 +96,8 @@ def test_the_experts_are_converted(model_type):
 def test_banks_that_stay_in_floats_are_reported():
     with trial_for("gpt_oss") as trial:
         report, _ = trial.convert("fp8-channel")
-        assert any("stayed in 16 bits" in warning and "bank of experts" in warning for warning in report.warnings)
+    assert "unsupported-shape" in report.warning_codes
+    assert {row["code"] for name, row in decisions(report).items() if name.endswith("_proj")} == {"unsupported-shape"}
 
 
 @pytest.mark.parametrize("model_type", ["llama4_text", "qwen3_5_moe_text"])
@@ -118,11 +130,13 @@ def test_inspect_compares_experts_with_the_bank_that_they_came_from(command):
         trial.model.save_pretrained(trial.folder)
         faults = answer("inspect", folder, "--against", trial.folder, status=1)["faults"]
         assert [fault["name"].split("experts.")[1] for fault in faults] == ["0.down_proj.weight", "2.down_proj.weight"]
+        assert {fault["code"] for fault in faults} == {"differs-from-source"}
 
         decoded = loadquant.convert(folder, folder.with_name("plain"), format="bf16")
-        assert "only as 3-D banks" in decoded.warnings[0]
+        assert decoded.warning_codes == ["experts-not-stacked"]
 
 
+@pytest.mark.slow
 def test_a_real_encoder_and_decoder(flan_t5_folder, tmp_path):
     from transformers import T5ForConditionalGeneration
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+from sweeps import sampled
 
 import loadquant
 from transformers_catalogue import names, sweep
@@ -13,6 +14,7 @@ from transformers_catalogue.trial import FORMATS, trial_of
 ROOT = Path(__file__).resolve().parents[2]
 FACTS = json.loads((ROOT / "src/consumer/transformers.json").read_text())
 RENAMES = json.loads((ROOT / "src/consumer/transformers_names.json").read_text())
+SPECIMEN_OF = {specimen.model_type: specimen for specimen in SPECIMENS}
 ADVICE = "if transformers has changed, run `python scripts/transformers_catalogue`, then build the library again"
 
 
@@ -21,19 +23,20 @@ def outcome(trial, format, **options):
     try:
         report, folder = trial.convert(format, **options)
     except loadquant.LoadquantError as refusal:
-        assert "no engine would load" in str(refusal) and "transformers" in str(refusal)
+        assert refusal.code == loadquant.ErrorCode.UNSUPPORTED and "transformers" in str(refusal)
         report, folder = trial.convert(format, recipe="serving", **options)
+        assert report.engines == []
     fault = trial.fault(folder, format)
-    warnings = [warning for warning in report.warnings if "transformers" in warning]
+    messages = zip(report.warning_codes, report.warnings, strict=True)
+    warnings = [text for code, text in messages if code == "engine-cannot-load" and "transformers" in text]
     assert ("transformers" in report.engines, not warnings) == (fault is None,) * 2, f"{format}: {fault}; {ADVICE}"
-    assert not any("not tested" in warning or "but not with" in warning for warning in report.warnings)
+    assert not {"unknown-model", "unknown-layer"} & set(report.warning_codes)
     return fault is None
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("specimen", SPECIMENS, ids=lambda specimen: specimen.model_type)
-def test_no_model_is_silently_wrong(specimen):
-    facts = FACTS["architectures"][specimen.model_type]
+@pytest.mark.parametrize("model_type", sampled(SPECIMEN_OF, ["t5", "mixtral"]))
+def test_no_model_is_silently_wrong(model_type):
+    specimen, facts = SPECIMEN_OF[model_type], FACTS["architectures"][model_type]
     with trial_of(specimen) as trial:
         assert [format for format in FORMATS if not outcome(trial, format)] == facts["fails"], ADVICE
         assert sweep.quantized_layers(trial) == facts["layers"]
@@ -41,7 +44,7 @@ def test_no_model_is_silently_wrong(specimen):
         outcome(trial, "fp8-channel", keep_first=1)
         if sweep.has_experts(facts):
             outcome(trial, "int8", exclude="experts")
-        listed = [row["layers"] for row in RENAMES if specimen.model_type in row["model_types"]]
+        listed = [row["layers"] for row in RENAMES if model_type in row["model_types"]]
         assert set(names.renames_of(trial.model)) <= {tuple(rename) for rows in listed for rename in rows}, ADVICE
 
 

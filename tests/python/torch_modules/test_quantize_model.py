@@ -9,29 +9,46 @@ import sys
 import weakref
 from unittest import mock
 
-import accelerate
 import kitchen
 import pytest
 import torch
 from safetensors.torch import save
-from small_modules import ERRORS, mlp, quantized_layers, reasons, tokens
-from tensors import relative_error
+from tensors import decisions, relative_error
 from torch import nn
+from torch_modules.module_checks import ERRORS, quantized_layers, refused
 
 import loadquant
-from loadquant import ErrorCode, LoadquantError, _machine, _product
+from loadquant import ErrorCode, _machine, _product
+
+FAILURE = "a made-up failure"
 
 
-def quantized(format="int8-convrot", **options):
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+def mlp():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(256, 512), nn.GELU(), nn.Linear(512, 256, bias=False))
+
+
+def tokens(width=256):
+    return torch.randn(2, 5, width, generator=torch.Generator().manual_seed(1))
+
+
+def quantized(format="int8-convrot"):
     model = mlp()
-    loadquant.quantize_model(model, format=format, **options)
+    assert loadquant.quantize_model(model, format=format, target="none").converted == 2
     return model
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, pytest.param(torch.float16, marks=pytest.mark.integration)]
+)
 @pytest.mark.parametrize("format", ERRORS)
 def test_a_layer_has_the_state_dicts_weight_and_its_formats_error(format, dtype):
-    layer, inputs = nn.Linear(512, 100).to(dtype), tokens(512).to(dtype)
+    layer, inputs = nn.Linear(256, 100).to(dtype), tokens().to(dtype)
     expected, state = layer(inputs).detach(), {"a.weight": layer.weight.detach().clone()}
     assert loadquant.quantize_model(layer, format=format, target="none").converted == 1
     loadquant.quantize_state_dict(state, recipe="all-linear", format=format)
@@ -59,20 +76,13 @@ def test_large_inputs_do_not_overflow_f16(format):
     layer, inputs = nn.Linear(2048, 64).half(), 1000 * tokens(2048).half()
     expected = layer(inputs).detach()
     loadquant.quantize_model(layer, format=format, target="none")
-    assert relative_error(layer(inputs).detach(), expected) < ERRORS[format]
+    assert 0 < relative_error(layer(inputs).detach(), expected) < ERRORS[format]
 
 
 def test_an_input_with_the_dtype_of_the_parameters_is_refused():
     model = quantized()
-    with pytest.raises(LoadquantError, match=r"0\.weight: its input is torch\.int8"):
+    with refused(ErrorCode.INVALID_ARGUMENT, "0.weight", "torch.int8"):
         model(tokens().to(model[0].packed.dtype))
-
-
-def test_a_hooked_layer_multiplies_with_the_kernel():
-    model = mlp()
-    accelerate.hooks.add_hook_to_module(model[0], accelerate.hooks.ModelHook())
-    loadquant.quantize_model(model, format="int8-convrot")
-    assert torch.equal(model(tokens()), quantized()(tokens()))
 
 
 def test_the_tree_says_what_is_a_linear_layer():
@@ -89,9 +99,9 @@ def test_the_tree_says_what_is_a_linear_layer():
     report = loadquant.quantize_model(model, format="int8")
     assert list(quantized_layers(model)) == ["plain"] and report.converted == 1
     assert model["second"].weight is model["first"].weight and model["twice"] is model["plain"]
-    why = reasons(report)
-    assert all("tied" in why[f"{name}.weight"] for name in ["first", "view", "viewed"])
-    assert "Embedding" in why["table.weight"] and "Scaled" in why["own.weight"]
+    rows = decisions(report)
+    assert {rows[f"{name}.weight"]["code"] for name in ["first", "view", "viewed", "table", "own"]} == {"held"}
+    assert "Embedding" in rows["table.weight"]["reason"] and "Scaled" in rows["own.weight"]["reason"]
     assert not report.warnings and "ComfyUI" not in str(report)
 
 
@@ -111,9 +121,9 @@ def test_each_source_is_freed_before_the_next_layer():
 def test_after_an_error_the_model_runs_and_a_second_call_finishes():
     model = mlp()
     model[2].weight.data[0, 0] = torch.nan
-    with pytest.raises(LoadquantError) as error:
+    with refused(ErrorCode.NON_FINITE, "2.weight"):
         loadquant.quantize_model(model, format="int8-convrot")
-    assert (error.value.code, error.value.tensor) == (ErrorCode.NON_FINITE, "2.weight")
+    assert list(quantized_layers(model)) == ["0"] and model(tokens())[..., 1:].isfinite().all()
     model[2].weight.data.copy_(mlp()[2].weight)
     report = loadquant.quantize_model(model, format="int8-convrot")
     assert report.converted == 1 and not report.warnings
@@ -121,21 +131,32 @@ def test_after_an_error_the_model_runs_and_a_second_call_finishes():
 
 
 @pytest.mark.parametrize(
-    ("model", "options", "cause"),
+    ("options", "code", "name"),
     [
-        (dict, {}, "takes a torch module"),
-        (mlp, {"format": "q4_k"}, "q4_k"),
-        (mlp, {"format": "bf16"}, "bf16"),
-        (mlp, {"dialect": "modelopt"}, "dialect"),
-        (mlp, {"device": "cuda"}, r"\.to"),
-        (mlp, {"keep_frist": 1}, "keep_frist"),
-        (mlp, {"recipe": {"version": 1, "layers": [{"match": "0"}], "cast_rest": "f16"}}, "casts"),
-        (lambda: mlp().to("meta"), {}, "0.weight: it is a meta tensor"),
+        ({"format": "q4_k"}, ErrorCode.UNSUPPORTED, "q4_k"),
+        ({"format": "bf16"}, ErrorCode.INVALID_OPTIONS, "bf16"),
+        ({"dialect": "modelopt"}, ErrorCode.INVALID_OPTIONS, "dialect"),
+        ({"device": "cuda"}, ErrorCode.INVALID_OPTIONS, "device"),
+        ({"keep_frist": 1}, ErrorCode.INVALID_OPTIONS, "keep_frist"),
     ],
 )
-def test_what_cannot_be_done_is_refused_by_name(model, options, cause):
-    with pytest.raises(LoadquantError, match=cause):
-        loadquant.quantize_model(model(), **{"format": "int8", **options})
+def test_an_unusable_option_is_refused_by_name(options, code, name):
+    with refused(code, naming=name):
+        loadquant.quantize_model(mlp(), **{"format": "int8", **options})
+
+
+def test_a_recipe_that_casts_is_refused():
+    model, recipe = mlp(), {"version": 1, "layers": [{"match": "0"}]}
+    with refused(ErrorCode.INVALID_RECIPE):
+        loadquant.quantize_model(model, format="int8", recipe=recipe | {"cast_rest": "f16"})
+    assert loadquant.quantize_model(model, format="int8", recipe=recipe).converted == 1
+
+
+def test_a_model_must_be_a_module_with_data():
+    with refused(ErrorCode.INVALID_ARGUMENT, naming="dict"):
+        loadquant.quantize_model({}, format="int8")
+    with refused(ErrorCode.UNSUPPORTED, "0.weight"):
+        loadquant.quantize_model(mlp().to("meta"), format="int8")
 
 
 def record_timings(**speeds):
@@ -143,7 +164,7 @@ def record_timings(**speeds):
     path = _machine.record_path(torch.device("cpu"), torch.float32)
     path.parent.mkdir(parents=True, exist_ok=True)
     timings = {format: {"speed": speeds.get(format, 0.5), "error": error} for format, error in ERRORS.items()}
-    path.write_text(json.dumps(timings | {"int8": {"failure": "it is made up"}}))
+    path.write_text(json.dumps(timings | {"int8": {"failure": FAILURE}}))
 
 
 def test_auto_and_budgets_ask_the_machine(tmp_path, monkeypatch):
@@ -159,8 +180,9 @@ def test_auto_and_budgets_ask_the_machine(tmp_path, monkeypatch):
     assert formats() == {None} and formats(budget=300_000) == {"int8-convrot"} and formats(budget=155_000) == {"w4a8"}
     record_timings(fp8=1.6)
     assert formats() == {"fp8"} and formats(target="sm_120") == {"mxfp8"}
-    with pytest.raises(LoadquantError, match=r"int8 does not work on cpu: it is made up.*delete .*timings-"):
+    with refused(ErrorCode.UNSUPPORTED, naming=FAILURE) as caught:
         formats(format="INT8")
+    assert str(record) in str(caught.value)
 
 
 @pytest.mark.parametrize("format", ["int8-convrot", "nvfp4", "fp8", "w4a8"])
@@ -184,9 +206,9 @@ def test_it_moves_casts_copies_and_saves(format, tmp_path):
 
 def test_a_state_dict_of_another_kind_is_refused():
     for model, state in [(quantized("int8"), quantized()), (quantized(), mlp())]:
-        with pytest.raises(LoadquantError, match=r"0\.weight"):
+        with refused(ErrorCode.INVALID_TENSOR, "0.weight"):
             model.load_state_dict(state.state_dict(), strict=False)
-    with pytest.raises(RuntimeError, match=r"size mismatch for 0\.weight"):
+    with pytest.raises(RuntimeError, match=r"0\.weight"):
         mlp().load_state_dict(quantized().state_dict(), strict=False)
 
 
@@ -207,7 +229,7 @@ def test_a_state_dict_of_another_kind_is_refused():
     ],
 )
 def test_no_write_to_a_weight_is_lost(write):
-    with pytest.raises(LoadquantError, match=r"0\.weight: it is quantized"):
+    with refused(ErrorCode.UNSUPPORTED, "0.weight"):
         exec(write, {"layer": quantized()[0], "torch": torch})
 
 
@@ -216,7 +238,7 @@ def test_code_that_reads_a_weight_gets_its_values():
     with torch.no_grad():
         expected = layer(tokens())
         assert loadquant.quantize_model(layer, format="int8").converted == 2
-        assert 0 < relative_error(layer(tokens()), expected) < 0.01
+        assert 0 < relative_error(layer(tokens()), expected) < 0.003
     assert type(torch.cat([layer.linear1.weight.data] * 2)) is torch.Tensor
 
 
@@ -226,7 +248,7 @@ def test_a_weight_is_copied_and_saved_as_its_values():
     for same in [copy.deepcopy(weight), pickle.loads(pickle.dumps(weight)), torch.tensor(weight.tolist())]:
         assert type(same) is torch.Tensor and torch.equal(same, values)
     assert (weight.detach().numpy() == values.numpy()).all() and not weight.numpy().flags.writeable
-    with pytest.raises(LoadquantError, match=r"0\.weight.*clone"):
+    with refused(ErrorCode.UNSUPPORTED, "0.weight", "clone"):
         save({"weight": weight})
 
 
@@ -251,7 +273,7 @@ for use in [lambda: loadquant.quantize_model(None), lambda: loadquant.LoadquantC
     try:
         use()
     except LoadquantError as error:
-        print(error)
+        print(error.code == ErrorCode.UNSUPPORTED, "pip install comfy-kitchen" in str(error))
 """
     output = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
-    assert output.count("pip install comfy-kitchen\n") == 2
+    assert output.split() == ["True"] * 4

@@ -1,14 +1,10 @@
-"""Small models of diffusers, made from its own classes, and what the tests of modules share."""
+"""Small models of diffusers, made from its own classes."""
 
 from collections.abc import Callable
 from typing import NamedTuple
 
 import diffusers
 import torch
-
-# Each format, and the relative error that one layer's output may have. The rotated ones round the input too.
-ERRORS = {"int8-convrot": 0.02, "int8": 0.025, "fp8": 0.035, "mxfp8": 0.035, "fp8-e5m2": 0.065, "w6a8": 0.035}
-ERRORS |= {"w5a8": 0.06, "w4a8": 0.1, "nvfp4": 0.11, "w3a8": 0.2, "int4-convrot": 0.26}
 
 
 class Model(NamedTuple):
@@ -64,20 +60,3 @@ QWEN_IMAGE = Model(
     },
 )
 DIFFUSION = {"flux": FLUX, "wan": WAN, "qwen-image": QWEN_IMAGE}
-
-
-def mlp(width=256):
-    torch.manual_seed(0)
-    return torch.nn.Sequential(torch.nn.Linear(width, 512), torch.nn.GELU(), torch.nn.Linear(512, width, bias=False))
-
-
-def tokens(width=256):
-    return torch.randn(2, 5, width, generator=torch.Generator().manual_seed(1))
-
-
-def quantized_layers(model):
-    return {name: module for name, module in model.named_modules() if hasattr(module, "packed")}
-
-
-def reasons(report):
-    return {layer["name"]: layer["reason"] for layer in report.layers}
