@@ -24,7 +24,7 @@ WIDTH = 256
 SHAPES_ONLY = {"dtype": torch.bfloat16, "device": "meta", "operations": comfy.ops.disable_weight_init}
 FLUX = {
     **{"in_channels": 16, "out_channels": 16, "vec_in_dim": 64, "context_in_dim": TEXT_WIDTH, "hidden_size": WIDTH},
-    **{"mlp_ratio": 4.0, "num_heads": 2, "depth": 2, "depth_single_blocks": 2, "axes_dim": [16, 56, 56]},
+    **{"mlp_ratio": 4.0, "num_heads": 2, "depth": 1, "depth_single_blocks": 1, "axes_dim": [16, 56, 56]},
     **{"theta": 10000, "patch_size": 2, "qkv_bias": True, "guidance_embed": True, "txt_ids_dims": []},
 }
 H3 = {

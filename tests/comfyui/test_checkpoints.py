@@ -125,6 +125,7 @@ def test_a_control_lora_is_known_and_may_not_copy_a_quantized_unet(files, tmp_pa
         run("KSampler", model=model, positive=text, negative=text, latent_image=latent, **sampling)
 
 
+@pytest.mark.slow
 def test_svd_loads_in_four_bits(files):
     only_the_first_blocks = "middle_block.*, output_blocks.*, input_blocks.{4,5,7,8}.*"
     inputs = {"ckpt_name": hollow(files, svd), "format": "int4-convrot", "exclude": only_the_first_blocks}
@@ -142,6 +143,7 @@ def test_each_part_of_sdxl_gets_one_true_verdict(files, tmp_path, use_timings, c
     assert "conditioner.embedders.0.transformer" in verdicts[1] and "conditioner.embedders.1.model" in verdicts[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loader", ["own", "switch"])
 def test_an_image_only_checkpoint_gives_its_image_encoder(files, monkeypatch, loader):
     """ComfyUI knows its image encoders only at full size, so what it is given stands for one."""

@@ -54,14 +54,14 @@ def test_a_q8_0_file_runs_on_the_int8_kernels(family):
         quantized_weights(model.model).keys()
         == quantized_weights(load(saved(family), format="int8-convrot").model).keys()
     )
-    assert 0 < relative_error(forward(model), stock_output(family)) < 0.03
+    assert 0 < relative_error(forward(model), stock_output(family)) < 0.025
 
     out = path_of("diffusion_models", "from-gguf.safetensors")
     loadquant.convert(out.with_name(name), out, overwrite=True, format="int8-convrot")
     assert torch.equal(forward(stock_load(out.name)), forward(model))
 
 
-@pytest.mark.parametrize("format", ["auto", "int8"])
+@pytest.mark.parametrize("format", sampled(["auto", "int8"], ["int8"]))
 def test_a_lora_merges_into_a_gguf_file_whether_or_not_it_is_converted(format):
     name, _ = lora("for-gguf", "diffusion_model.double_blocks.0.img_attn.proj", (WIDTH, WIDTH), 0.3)
     merged, expected = (

@@ -50,7 +50,7 @@ from tensors import assert_same_state, chosen, relative_error
 
 import loadquant
 
-LAYERS = {h3: 3 * 4, flux: 2 * 10 + 2 * 3, wan: 2 * 10, t5: 2 * 7}
+LAYERS = {h3: 3 * 4, flux: 10 + 3, wan: 2 * 10, t5: 2 * 7}
 
 
 def assert_close(actual, expected, format):
@@ -211,7 +211,7 @@ def test_a_format_that_this_comfyui_lacks_is_named_and_can_be_requantized():
     name = save("diffusion_models", "flux-w5a8", state)
     with pytest.raises(loadquant.LoadquantError, match=r"w5a8.*requantize"):
         load(name)
-    assert_close(forward(load(name, requantize=True)), stock_output(flux), "nvfp4")
+    assert_close(forward(load(name, requantize=True)), stock_output(flux), "w5a8")
 
 
 @torch.inference_mode()

@@ -38,7 +38,7 @@ def test_every_format_works_and_the_report_shows_it(tmp_path):
         assert re.search(rf"{format}\D+{timing['speed']:.2f}", report)
     is_faster = any(timings[format]["speed"] >= 1.05 for format in ("mxfp8", "fp8", "int8", "int8-convrot"))
     assert bool(quantized_weights(model.model)) == is_faster
-    assert relative_error(forward(model), stock_output(wan)) < 0.08
+    assert relative_error(forward(model), stock_output(wan)) <= (0.04 if is_faster else 0)
     (record,) = tmp_path.glob("*.json")
     assert json.loads(record.read_text()) == timings
 

@@ -66,6 +66,7 @@ def unloaded_weights_are_zero(monkeypatch):
     monkeypatch.setattr(torch, "empty", torch.zeros)
 
 
+@pytest.mark.slow
 def test_three_text_encoders(clips, monkeypatch):
     unloaded_weights_are_zero(monkeypatch)
     names = [*clips, saved(t5, "text_encoders")]
@@ -202,6 +203,7 @@ def test_the_cache_sees_a_change_in_another_shard(conversions):
     assert not is_hit()
 
 
+@pytest.mark.slow
 def test_sharded_encoders_and_checkpoints_load(small_text_encoders):
     def clip_from(name):
         return run("LoadquantTextEncoderLoader", clip_name=name, type="mochi", format="int8")[0]

@@ -1,5 +1,6 @@
 """Record while sampling, load with the profile, and sample again."""
 
+from functools import partial
 from pathlib import Path
 
 import folder_paths
@@ -27,12 +28,12 @@ def recording(**models):
     return run("LoadquantRecord", name="test", **models)
 
 
-def sample(model, seed=0):
+def sample(model, seed=0, side=8):
     """Two steps of ComfyUI's own sampler. The prompt's tokens lie near a few directions, as real ones do."""
     is_flux = model.model.model_config.unet_config["image_model"] == "flux"
     context = noise(1, 16, 4) @ noise(4, TEXT_WIDTH if is_flux else 4096)
     prompt = [[context, {"pooled_output": noise(1, 64)}]]
-    latent = {"samples": torch.zeros(1, 16, 32, 32) if is_flux else torch.zeros(1, 16, 1, 32, 32)}
+    latent = {"samples": torch.zeros(1, 16, side, side) if is_flux else torch.zeros(1, 16, 1, side, side)}
     settings = {"seed": seed, "steps": 2, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple"}
     return run("KSampler", model=model, positive=prompt, negative=prompt, latent_image=latent, **settings)[0]["samples"]
 
@@ -47,18 +48,19 @@ def tokens():
 
 @pytest.mark.parametrize("format", ["nvfp4", *["w4a8"] * HAS_W4A8])
 def test_record_load_and_sample(format, conversions):
-    stock = stock_load(saved(flux))
-    expected = sample(stock, seed=9)
+    stock, sample_large = stock_load(saved(flux)), partial(sample, side=24)
+    expected = sample_large(stock, seed=9)
     recorder, _ = recording(model=stock)
-    assert torch.equal(sample(recorder, seed=1), sample(stock, seed=1))
+    assert torch.equal(sample_large(recorder, seed=1), sample_large(stock, seed=1))
     first = tokens()
-    sample(recorder, seed=2)
+    sample_large(recorder, seed=2)
     assert tokens() == 2 * first
 
     guided = load(saved(flux), format=format, profile=PROFILE)
     assert is_fully_calibrated(conversions[0])
     plain = load(saved(flux), format=format)
-    assert relative_error(sample(guided, seed=9), expected) < 0.8 * relative_error(sample(plain, seed=9), expected)
+    errors = [relative_error(sample_large(model, seed=9), expected) for model in (guided, plain)]
+    assert errors[0] < 0.8 * errors[1]
     assert torch.equal(forward(rebuilt(guided)), forward(guided))
 
 
@@ -66,7 +68,7 @@ def test_record_load_and_sample(format, conversions):
 def test_a_model_in_8_bits_gives_every_layer(format, conversions):
     """Wan's MLP is one of those that ComfyUI fuses in INT8."""
     sample(recording(model=load(saved(wan), format=format))[0])
-    load(saved(wan), format="nvfp4", profile=PROFILE)
+    load(saved(wan), format="int8", profile=PROFILE)
     assert is_fully_calibrated(conversions[-1]) and conversions[-1].converted == 20
 
 
@@ -76,7 +78,7 @@ def test_comfyui_takes_the_fp8_input_scales():
     model = load(saved(flux), format="fp8", profile=PROFILE)
     scales = [model.model.get_submodule(name).input_scale for name in quantized_weights(model.model)]
     assert scales and all(0 < scale < 1 for scale in scales)
-    assert relative_error(sample(model), sample(stock)) < 0.1
+    assert relative_error(sample(model), sample(stock)) < 0.012
 
 
 def test_a_text_encoder(small_text_encoders, conversions):
@@ -94,6 +96,7 @@ def test_a_text_encoder(small_text_encoders, conversions):
     assert relative_error(encode(loads[0][0]), expected) < 0.8 * relative_error(encode(loads[1][0]), expected)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_takes_what_the_profile_has_of_it(small_text_encoders, conversions):
     name = saved(checkpoint, "checkpoints")
     model, clip = recording(**dict(zip(["model", "clip"], run("CheckpointLoaderSimple", ckpt_name=name))))
