@@ -8,7 +8,8 @@ import json
 from unittest import mock
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
+from tensors import random_weight
 
 import loadquant
 
@@ -16,14 +17,51 @@ DIALECTS = ["compressed-tensors", "modelopt"]
 # The relative weight error of each format on real or Gaussian weights, with some room. A wrong layout gives about 1.
 ERROR_LIMITS = {"fp8-channel": 0.03, "fp8-block": 0.03, "mxfp8": 0.03, "nvfp4": 0.1, "mxfp4": 0.13, "int8": 0.02}
 FORMATS = list(ERROR_LIMITS)
+# One block, whose every matrix is whole 128 x 128 tiles.
+LLAMA_CONFIG = {
+    "architectures": ["LlamaForCausalLM"],
+    "vocab_size": 128,
+    "num_hidden_layers": 1,
+    "hidden_size": 256,
+    "intermediate_size": 384,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+}
+
+
+def random_state(shapes):
+    return {f"{name}.weight": random_weight(*shape, seed=seed) for seed, (name, shape) in enumerate(shapes.items())}
+
+
+def llama_state():
+    """A state dict with the names and shapes of `tiny_llama`, made without transformers."""
+    block = {
+        "self_attn.q_proj": (256, 256),
+        "self_attn.k_proj": (128, 256),
+        "self_attn.v_proj": (128, 256),
+        "self_attn.o_proj": (256, 256),
+        "mlp.gate_proj": (384, 256),
+        "mlp.up_proj": (384, 256),
+        "mlp.down_proj": (256, 384),
+        "input_layernorm": (256,),
+        "post_attention_layernorm": (256,),
+    }
+    shapes = {"model.embed_tokens": (128, 256)} | {f"model.layers.0.{name}": shape for name, shape in block.items()}
+    return random_state(shapes | {"model.norm": (256,), "lm_head": (128, 256)})
+
+
+def save_llama(folder):
+    folder.mkdir()
+    save_file(llama_state(), folder / "model.safetensors", {"format": "pt"})
+    config = LLAMA_CONFIG | {"model_type": "llama", "dtype": "bfloat16", "tie_word_embeddings": False}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
 
 
 def tiny_llama():
-    """One block, whose every matrix is whole 128 x 128 tiles."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = LlamaConfig(vocab_size=128, num_hidden_layers=1, architectures=["LlamaForCausalLM"], **sizes)
+    config = LlamaConfig(**LLAMA_CONFIG)
     with torch.random.fork_rng():
         torch.manual_seed(0)
         return LlamaForCausalLM(config).bfloat16().eval()
@@ -93,12 +131,21 @@ def decode_modelopt(state, layer, config):
 DECODERS = {"compressed-tensors": decode_compressed_tensors, "modelopt": decode_modelopt}
 
 
+def load_exactly(folder):
+    """A model that transformers loads with no key missing, left over or of another shape."""
+    from transformers import AutoModelForCausalLM
+
+    model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(info.values()), info
+    return model
+
+
 def assert_read_back(folder, dialect, output):
     """loadquant decodes a quantized `tiny_llama` as its consumer does, both from the folder and by `source_config`."""
     state, config = read_folder(folder)
     in_memory = dequantized(state, source_config=config)
-    assert sorted(in_memory) == sorted(tiny_llama().state_dict())
-    for layer in projections(state):
+    assert sorted(in_memory) == sorted(llama_state())
+    for layer in projections(in_memory):
         expected = DECODERS[dialect](state, layer, config["quantization_config"])
         assert_within_bf16_rounding(in_memory[f"{layer}.weight"], expected, layer)
 

@@ -1,12 +1,18 @@
 """Layers with made-up inputs, and profiles that are written as docs/profiles.md says, without the recorder."""
 
+from functools import cache
+
 import torch
 from safetensors.torch import save_file
 from tensors import random_weight, relative_error
 
 
+@cache
 def inputs_for(width, tokens=2048, seed=0):
-    """A few strong directions over noise, in columns of unequal size. The seed changes only the draw."""
+    """A few strong directions over noise, in columns of unequal size. The seed changes only the draw.
+
+    Callers share the result, so they must not change it.
+    """
     mixing = random_weight(12, width, dtype=torch.float32, scale=1, seed=100)
     sizes = random_weight(width, dtype=torch.float32, scale=0.5, seed=101).exp()
     draws = random_weight(tokens, 12 + width, dtype=torch.float32, scale=1, seed=200 + seed)
@@ -21,18 +27,26 @@ def entry_of(inputs):
     return {"energy": energy, "directions": directions, "amax": inputs.abs().max(), "tokens": torch.tensor(len(inputs))}
 
 
-def write_profile(path, inputs_by_key, changes=(), metadata=()):
+@cache
+def usual_entry(width):
+    return entry_of(inputs_for(width))
+
+
+def write_entries(path, entries, changes=(), metadata=()):
     """`changes` replaces tensors by name, or removes them with None."""
-    entries = {key: entry_of(inputs) for key, inputs in inputs_by_key.items()}
     tensors = {f"{kind}/{key}": part for key, entry in entries.items() for kind, part in entry.items()} | dict(changes)
-    tensors = {name: tensor.contiguous() for name, tensor in tensors.items() if tensor is not None}
+    tensors = {name: tensor.contiguous().clone() for name, tensor in tensors.items() if tensor is not None}
     save_file(tensors, path, {"loadquant.profile": "1"} | dict(metadata))
     return path
 
 
+def write_profile(path, inputs_by_key, **more):
+    return write_entries(path, {key: entry_of(inputs) for key, inputs in inputs_by_key.items()}, **more)
+
+
 def profile_for(path, state, **more):
     matrices = {key: weight for key, weight in state.items() if weight.ndim == 2}
-    return write_profile(path, {key: inputs_for(weight.shape[1]) for key, weight in matrices.items()}, **more)
+    return write_entries(path, {key: usual_entry(weight.shape[1]) for key, weight in matrices.items()}, **more)
 
 
 def output_error(decoded, weight):

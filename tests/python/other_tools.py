@@ -18,10 +18,18 @@ def scaled(values, dim):
     return (values / scale).to(E4M3), scale
 
 
-def transformers_blocks(key, values, block_size=(128, 128)):
+def blocks(key, values, size=128):
+    """A matrix or an expert bank in transformers' block FP8, and its decoded values."""
+    codes, scale = scaled(values.unflatten(-1, (-1, size)).unflatten(-3, (-1, size)), (-3, -1))
+    state = {key: codes.reshape(values.shape), f"{key}_scale_inv": scale.squeeze((-3, -1))}
+    return state, (codes.float() * scale).reshape(values.shape)
+
+
+def transformers_blocks(key, values):
+    """As `blocks`, but made by transformers itself."""
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
-    quantizer = SimpleNamespace(quantization_config=SimpleNamespace(weight_block_size=block_size, scale_fmt="float"))
+    quantizer = SimpleNamespace(quantization_config=SimpleNamespace(weight_block_size=(128, 128), scale_fmt="float"))
     state = Fp8Quantize(quantizer).convert({key: values})
     return state, Fp8Dequantize(quantizer)._dequantize_one(*state.values())
 
@@ -45,16 +53,23 @@ def by_names(codes_name, scale_name, values, dim, **more):
 
 # Each gives the tensors, and the values that they stand for.
 DECODED = {
-    "blocks": lambda: transformers_blocks("layer.weight", WEIGHT),
-    "bank of blocks": lambda: transformers_blocks("layer.gate_up_proj", BANK),
-    "torchao rows": lambda: torchao_file("PerRow")[:2],
-    "torchao tensor": lambda: torchao_file("PerTensor")[:2],
+    "blocks": lambda: blocks("layer.weight", WEIGHT),
+    "bank of blocks": lambda: blocks("layer.gate_up_proj", BANK),
+    "torchao rows": lambda: by_names("_weight_qdata", "_weight_scale", WEIGHT, 1),
+    "torchao tensor": lambda: by_names("_weight_qdata", "_weight_scale", WEIGHT, (0, 1)),
     "quanto": lambda: by_names(
         "weight._data", "weight._scale", WEIGHT, 1, input_scale=torch.tensor(1.0), output_scale=torch.tensor(1.0)
     ),
     "bank, rows": lambda: by_names("down_proj", "down_proj_scale_inv", BANK, 2),
     "bank, experts": lambda: by_names("down_proj", "down_proj_scale_inv", BANK, (1, 2)),
     "square bank, columns": lambda: by_names("gate_up_proj", "gate_up_proj_scale", BANK, 1),
+}
+# The same layouts from the tools themselves, which are slow to import.
+FROM_THE_TOOLS = {
+    "blocks": lambda: transformers_blocks("layer.weight", WEIGHT),
+    "bank of blocks": lambda: transformers_blocks("layer.gate_up_proj", BANK),
+    "torchao rows": lambda: torchao_file("PerRow")[:2],
+    "torchao tensor": lambda: torchao_file("PerTensor")[:2],
 }
 
 

@@ -1,10 +1,14 @@
-"""Making, converting and comparing tensors."""
+"""Making, converting and comparing tensors, and reading what a conversion reports."""
+
+from contextlib import contextmanager
 
 import torch
 
 import loadquant
 
 SOURCE_DTYPES = [torch.bfloat16, torch.float16, torch.float32]
+# "all-linear" without its exceptions, whose patterns take longer to compile than a small layer takes to convert.
+ANY_MATRIX = {"version": 1, "name": "any-matrix", "layers": [{"match": "*"}]}
 
 
 def random_weight(*shape, dtype=torch.bfloat16, scale=0.02, seed=0):
@@ -17,6 +21,10 @@ def raw_bytes(tensor):
 
 def relative_error(decoded, source):
     return ((decoded.double() - source.double()).norm() / source.double().norm()).item()
+
+
+def layout(state):
+    return {name: (tensor.dtype, tensor.shape) for name, tensor in state.items()}
 
 
 def assert_same_bytes(actual, expected, name="tensor"):
@@ -40,16 +48,37 @@ def assert_untouched(state, before):
 def quantized(weight, format, **options):
     """The state dict that loadquant makes of one weight, as the layer "layer"."""
     state = {"layer.weight": weight}
-    report = loadquant.quantize_state_dict(state, recipe="all-linear", format=format, **options)
+    report = loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, format=format, **options)
     assert report.converted == 1, str(report)
     return state
 
 
 def decisions(report):
-    """A report's {"name", "format", "reason"} rows, by name."""
+    """A report's {"name", "format", "code", "reason"} rows, by name."""
     return {row["name"]: row for row in report.to_dict()["layers"]}
 
 
 def chosen(report):
     """The format of each layer that a report converts, by name."""
     return {name: row["format"] for name, row in decisions(report).items() if row["format"]}
+
+
+def message_for(report, code):
+    """The text of the only warning or note with this code, in a report or an inspection."""
+    fields = report.to_dict()
+    codes = fields["warning_codes"] + fields.get("note_codes", [])
+    assert codes.count(code) == 1, codes
+    return (fields["warnings"] + fields.get("notes", []))[codes.index(code)]
+
+
+@contextmanager
+def refused(code, *data, tensor=None):
+    """Expects a LoadquantError with this code and tensor, whose message names the tensor and each of `data`."""
+    try:
+        yield
+    except loadquant.LoadquantError as error:
+        assert (error.code, error.tensor) == (code, tensor), str(error)
+        for item in (*data, tensor or ""):
+            assert item in str(error)
+    else:
+        raise AssertionError(f"expected the error {code!r}")

@@ -9,11 +9,12 @@ import sys
 import weakref
 from types import MappingProxyType
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tensors import assert_same_state, assert_untouched, random_weight
+from tensors import assert_same_state, assert_untouched, message_for, random_weight, refused
 from three_layers import FIRST, LAST, OPTIONS, as_bytes, model, quantized
 
 import loadquant
@@ -25,7 +26,7 @@ def run_python(code, **environment):
     assert done.returncode == 0, done.stderr
 
 
-def test_the_binding_matches_the_header(root, tmp_path):
+def test_the_functions_and_constants_match_the_header(root):
     header = (root / "include" / "loadquant.h").read_text()
     declarations = re.sub(r"/\*.*?\*/", "", header, flags=re.DOTALL)
     counts = {
@@ -38,6 +39,10 @@ def test_the_binding_matches_the_header(root, tmp_path):
     assert errors == {code.name: code.value for code in ErrorCode}
     assert _ffi.library().lq_version().decode() == loadquant.__version__
 
+
+@pytest.mark.integration
+def test_the_structs_match_the_header(root, tmp_path):
+    header = (root / "include" / "loadquant.h").read_text()
     facts = [f"sizeof(lq_entry) == {_ffi.PACKED_ENTRY.size}"]
     for name in ["DEVICE_CPU", "DEVICE_CUDA", "ENTRY_OVERWRITE", "ENTRY_TABLE_OWNED", "AMAX_TENSOR", "AMAX_ROWS"]:
         facts.append(f"LQ_{name} == {getattr(_ffi, name)}")
@@ -67,6 +72,8 @@ for format in ["mxfp8", "fp8"]:
         loadquant.dequantize_state_dict(state, "bf16")
     except loadquant.LoadquantError as error:
         assert error.tensor == "proj.weight" and "ml_dtypes" in str(error)
+    else:
+        raise AssertionError("numpy has no bfloat16")
     assert loadquant.dequantize_state_dict(state, np.float16).converted == 1
     assert list(state) == ["proj.weight"]
     np.testing.assert_allclose(state["proj.weight"], source, rtol=0.07, atol=1e-3)
@@ -75,7 +82,15 @@ assert "torch" not in sys.modules
 
 
 def test_a_missing_library_is_named(tmp_path):
-    code = "import loadquant, pytest\nwith pytest.raises(loadquant.LoadquantError, match='gone.so'): loadquant.probe()"
+    code = """
+import loadquant
+try:
+    loadquant.probe()
+except loadquant.LoadquantError as error:
+    assert error.code == loadquant.ErrorCode.IO and "gone.so" in str(error)
+else:
+    raise AssertionError("a library was loaded")
+"""
     run_python(code, LOADQUANT_LIBRARY=str(tmp_path / "gone.so"))
 
 
@@ -111,7 +126,6 @@ def test_any_numpy_array_gives_the_bytes_of_a_plain_tensor(view):
 
 
 def test_ml_dtypes_are_read_and_written():
-    ml_dtypes = pytest.importorskip("ml_dtypes")
     weight = random_weight(128, 128)
     state = quantized({FIRST: weight.view(torch.int16).numpy().view(ml_dtypes.bfloat16)})
     expected = quantized({FIRST: weight})
@@ -170,24 +184,24 @@ def freed(weight):
     return view
 
 
+# Each with the data that its error must name.
 UNREADABLE = {
-    "meta": lambda weight: weight.to("meta"),
-    "sparse_coo": lambda weight: weight.to_sparse(),
-    "Wrapper": Wrapper,
-    "freed": freed,
-    "masked": lambda weight: np.ma.masked_less(weight.float().numpy(), 0),
+    "meta": (lambda weight: weight.to("meta"), ["meta"]),
+    "sparse": (lambda weight: weight.to_sparse(), ["sparse_coo"]),
+    "subclass": (Wrapper, ["Wrapper"]),
+    "freed": (freed, []),
+    "masked": (lambda weight: np.ma.masked_less(weight.float().numpy(), 0), []),
 }
 
 
-@pytest.mark.parametrize("cause", UNREADABLE)
-def test_an_unreadable_tensor_is_refused_first_and_only_if_needed(cause):
-    state = model()
-    state[LAST] = UNREADABLE[cause](state[LAST])
+@pytest.mark.parametrize("case", UNREADABLE)
+def test_an_unreadable_tensor_is_refused_first_and_only_if_needed(case):
+    state, (make, data) = model(), UNREADABLE[case]
+    state[LAST] = make(state[LAST])
     before = dict(state)
     assert loadquant.plan(state, **OPTIONS).converted == 3
-    with pytest.raises(LoadquantError, match=cause) as caught:
+    with refused(ErrorCode.UNSUPPORTED, *data, tensor=LAST):
         quantized(state)
-    assert caught.value.tensor == LAST
     assert_untouched(state, before)
     assert quantized(state, exclude="blocks.2.*")[LAST] is before[LAST]
 
@@ -209,15 +223,11 @@ def test_other_values_pass_through():
 
 
 def test_a_value_that_is_no_tensor_is_not_overwritten():
-    """The plan either leaves the layer whole or is refused, and then nothing has changed."""
     state = model() | {LAST + "_scale": 1.0}
     before = dict(state)
-    try:
+    with refused(ErrorCode.UNSUPPORTED, "weight_scale", tensor=LAST):
         quantized(state)
-    except LoadquantError as error:
-        assert error.tensor.startswith(LAST)
-        assert_untouched(state, before)
-    assert all(state[key] is before[key] for key in (LAST, LAST + "_scale"))
+    assert_untouched(state, before)
 
 
 def test_each_source_is_dropped_before_the_next_step():
@@ -242,8 +252,7 @@ def test_metadata_is_read_and_updated():
     metadata = {"author": "é", "_quantization_metadata": f'{{"format_version":"1.0","layers":{{{marks}}}}}'}
     assert loadquant.dequantize_state_dict(state, metadata=metadata).converted == 3
     assert sorted(state) == sorted(model())
-    assert metadata["author"] == "é"
-    assert "blocks" not in metadata.get("_quantization_metadata", "")
+    assert metadata == {"author": "é"}
 
 
 def test_it_works_in_another_thread_and_after_fork():
@@ -252,7 +261,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 import loadquant, numpy as np
 def job():
-    state = {"proj.weight": np.ones((2048, 2048), np.float32)}
+    state = {"proj.weight": np.ones((1024, 1024), np.float32)}
     return loadquant.quantize_state_dict(state, recipe="all-linear", format="mxfp8", target="sm_120").converted
 with ThreadPoolExecutor() as pool:
     assert pool.submit(job).result() == 1
@@ -264,39 +273,38 @@ assert os.wait()[1] == 0
 
 
 @pytest.mark.parametrize(
-    ("options", "named"),
-    [
-        ({"keep_frist": 1}, "keep_frist"),
-        ({"keep_first": "one"}, "keep_first"),
-        ({"threads": object()}, "threads"),
-        ({"budget": float("nan")}, "budget"),
-        ({"include": b"blocks"}, "include"),
-        ({"progress": 1}, "progress"),
-        ({"metadata": []}, "metadata"),
-        ({"metadata": {"epoch": 1}}, "epoch"),
-        ({"metadata": {"note": "a\0b"}}, "NUL"),
-    ],
+    ("option", "value"),
+    [("keep_frist", 1), ("keep_first", "one"), ("threads", object()), ("budget", float("nan")), ("include", b"blocks")],
 )
-def test_a_bad_argument_is_named(options, named):
-    with pytest.raises(LoadquantError, match=named):
-        quantized(model(), **options)
+def test_a_bad_option_is_named(option, value):
+    with refused(ErrorCode.INVALID_OPTIONS, option):
+        quantized(model(), **{option: value})
 
 
-@pytest.mark.parametrize(
-    ("action", "named"),
-    [
-        (lambda: quantized(MappingProxyType(model())), "mutable"),
-        (lambda: quantized({"a\0.weight": torch.ones(1)}), "NUL"),
-        (lambda: quantized({"\ud800": torch.ones(1)}), "Unicode"),
-        (lambda: loadquant.plan(3), "int"),
-        (lambda: loadquant.inspect(None), "path"),
-        (lambda: loadquant.recipes(3), "name"),
-        (lambda: loadquant.dequantize_state_dict({}, torch.int8), "int8"),
-    ],
-)
-def test_misuse_is_a_loadquant_error(action, named):
-    with pytest.raises(LoadquantError, match=named):
+# Each with the argument, key or type that its error must name.
+MISUSES = [
+    ("progress", lambda: quantized(model(), progress=1)),
+    ("metadata", lambda: quantized(model(), metadata=[])),
+    ("epoch", lambda: quantized(model(), metadata={"epoch": 1})),
+    ("comment", lambda: quantized(model(), metadata={"comment": "a\0b"})),
+    ("mappingproxy", lambda: quantized(MappingProxyType(model()))),
+    ("with_nul", lambda: quantized({"with_nul\0.weight": torch.ones(1)})),
+    ("ud800", lambda: quantized({"\ud800": torch.ones(1)})),
+    ("complex", lambda: loadquant.plan(3j)),
+    ("NoneType", lambda: loadquant.inspect(None)),
+    ("complex", lambda: loadquant.recipes(3j)),
+]
+
+
+@pytest.mark.parametrize(("named", "action"), MISUSES)
+def test_a_bad_argument_is_named(named, action):
+    with refused(ErrorCode.INVALID_ARGUMENT, named):
         action()
+
+
+def test_dequantizing_to_integers_is_refused():
+    with refused(ErrorCode.INVALID_OPTIONS, "int8"):
+        loadquant.dequantize_state_dict({}, torch.int8)
 
 
 def test_options_take_the_types_that_python_code_has():
@@ -306,11 +314,13 @@ def test_options_take_the_types_that_python_code_has():
 
 
 def test_reports_and_errors_survive_pickling():
-    report = pickle.loads(pickle.dumps(loadquant.plan(model(), **OPTIONS)))
+    original = loadquant.plan(model(), **OPTIONS)
+    report = pickle.loads(pickle.dumps(original))
     assert (report.converted, report.recipe, report.config) == (3, "all-linear", None)
     assert report.bytes_before == 3 * 128 * 128 * 2 > report.bytes_after
     assert [layer["name"] for layer in report.layers] == list(model())
-    assert (report.notes, report.warnings) == (report.to_dict()["notes"], report["warnings"])
+    assert (report.to_dict(), str(report)) == (original.to_dict(), str(original))
+    assert report.warning_codes == report["warning_codes"] == ["unknown-model"]
     assert "mxfp8" in str(report)
     with pytest.raises(LoadquantError) as caught:
         quantized({FIRST: torch.full((128, 128), torch.nan)})
@@ -320,14 +330,14 @@ def test_reports_and_errors_survive_pickling():
 
 def test_the_probe_finds_a_gpu_or_says_why_not():
     answer = loadquant.probe()
-    assert answer.gpus or answer.reason in str(answer)
+    assert answer.gpus or (answer.reason and answer.reason in str(answer))
 
 
 def test_files_are_planned_converted_and_inspected(tmp_path):
     source, output = tmp_path / "in.safetensors", tmp_path / "out.safetensors"
     save_file(model(), source)
     assert loadquant.plan(source, **OPTIONS).converted == loadquant.convert(source, output, **OPTIONS).converted == 3
-    with pytest.raises(LoadquantError, match=output.name):
+    with refused(ErrorCode.IO, output.name):
         loadquant.convert(source, output, **OPTIONS)
     loadquant.convert(source, output, overwrite=True, **OPTIONS | {"format": "fp8"})
     assert_same_state(load_file(output), quantized(model(), format="fp8"))
@@ -341,5 +351,4 @@ def test_the_measured_error_and_an_inspection_s_warnings_are_fields(tmp_path):
     assert 0.02 < error["typical"] <= error["worst"] < 0.04 and error["worst_layer"] in model()
     nf4 = {FIRST: torch.ones(8192, 1, dtype=torch.uint8), FIRST + ".absmax": torch.ones(256)}
     save_file(nf4, tmp_path / "nf4.safetensors")
-    (warning,) = loadquant.inspect(tmp_path / "nf4.safetensors").warnings
-    assert FIRST in warning
+    assert FIRST in message_for(loadquant.inspect(tmp_path / "nf4.safetensors"), "foreign-format")

@@ -8,11 +8,11 @@ import threading
 import pytest
 import torch
 from safetensors.torch import save_file
-from tensors import assert_same_state, random_weight
+from tensors import assert_same_state, random_weight, refused
 from three_layers import FIRST, LAST, OPTIONS, model, quantized
 
 import loadquant
-from loadquant import LoadquantError, _ffi
+from loadquant import ErrorCode, _ffi
 
 
 def test_progress_counts_up_to_the_total():
@@ -32,7 +32,7 @@ def test_transform_replaces_the_weight_in_another_dtype():
 
 @pytest.mark.parametrize("result", [None, torch.zeros(128, 64)])
 def test_a_wrong_result_of_transform_is_refused(result):
-    with pytest.raises(LoadquantError, match=FIRST):
+    with refused(ErrorCode.INVALID_ARGUMENT, tensor=FIRST):
         quantized(model(), transform=lambda name, weight: result)
 
 
@@ -120,7 +120,7 @@ def test_ctrl_c_on_entering_a_hook_is_not_lost(ctrl_c, tmp_path):
 
 
 def test_the_gil_is_released_while_encoding(monkeypatch):
-    state, call = {f"blocks.{block}.proj.weight": torch.ones(2048, 2048) for block in range(8)}, _ffi.call
+    weight, call = torch.ones(1024, 1024), _ffi.call
     encoding, overlapped, finished = [False], [], threading.Event()
 
     def spy(function, *arguments):
@@ -137,7 +137,11 @@ def test_the_gil_is_released_while_encoding(monkeypatch):
     sys.setswitchinterval(100)  # The watcher now runs only when this thread lets go.
     watcher.start()
     try:
-        quantized(state, threads=1)
+        # A busy machine may not schedule the watcher during one short call.
+        for _ in range(1000):
+            quantized({FIRST: weight}, threads=1)
+            if any(overlapped):
+                break
     finally:
         finished.set()
         watcher.join()

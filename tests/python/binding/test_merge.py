@@ -1,21 +1,22 @@
 """`merge`: every named weight is merged once, whatever the plan does with it."""
 
 import json
+import re
 import weakref
 from types import MappingProxyType
 
 import numpy as np
 import pytest
 import torch
-from compressed_tensors.utils.match import match_name
-from tensors import assert_same_state, assert_untouched, random_weight, relative_error
+from tensors import ANY_MATRIX, assert_same_state, assert_untouched, random_weight, refused, relative_error
 
 import loadquant
-from loadquant import LoadquantError
+from loadquant import ErrorCode
 
 KEYS = [f"blocks.{block}.proj.weight" for block in range(3)]
 NORM = "blocks.0.norm.weight"
-CHANGE = random_weight(256, 256, dtype=torch.float32, seed=9)
+SHAPE = 32, 256
+CHANGE = random_weight(*SHAPE, dtype=torch.float32, seed=9)
 # Each source's dialect and format.
 STORED = [
     *(("comfy", format) for format in ["fp8", "mxfp8", "nvfp4", "int8", "int8-convrot", "int4-convrot", "w4a8"]),
@@ -24,11 +25,11 @@ STORED = [
 
 
 def model():
-    return {key: random_weight(256, 256, seed=seed) for seed, key in enumerate(KEYS)} | {NORM: random_weight(256)}
+    return {key: random_weight(*SHAPE, seed=seed) for seed, key in enumerate(KEYS)} | {NORM: random_weight(256)}
 
 
 def convert(state, **options):
-    return loadquant.quantize_state_dict(state, **{"recipe": "all-linear", "target": "none"} | options)
+    return loadquant.quantize_state_dict(state, **{"recipe": ANY_MATRIX, "target": "none"} | options)
 
 
 def converted(state, **options):
@@ -79,7 +80,7 @@ def test_numpy_arrays_are_merged():
 @pytest.mark.parametrize("scale", ["weight_scale_inv", "scale_weight"])
 def test_another_tool_s_fp8_is_decoded_with_its_scale(scale):
     codes = (100 * model()[KEYS[0]]).to(torch.float8_e4m3fn)
-    factors = torch.full((2, 2) if scale == "weight_scale_inv" else (), 0.01)
+    factors = torch.full((1, 2) if scale == "weight_scale_inv" else (), 0.01)
     state = converted({KEYS[0]: codes, f"blocks.0.proj.{scale}": factors}, merge=adding(KEYS[:1]))
     assert list(state) == KEYS[:1] and relative_error(state[KEYS[0]], codes.float() / 100 + CHANGE) < 0.01
 
@@ -119,16 +120,21 @@ def test_the_header_stops_calling_a_decoded_layer_quantized():
     assert_same_state(converted(state, format="bf16", metadata=metadata), expected)
 
 
+def is_ignored(layer, config):
+    """compressed-tensors takes each entry as a name, or after "re:" as a regular expression."""
+    return any(re.match(entry[3:], layer) if entry.startswith("re:") else entry == layer for entry in config["ignore"])
+
+
 def test_an_engine_layer_needs_a_new_config_and_gets_a_true_one():
     source, options = model(), {"dialect": "compressed-tensors", "format": "nvfp4"}
     config = convert(source, **options).config
     state, merge = dict(source), adding([KEYS[0] + "_packed", KEYS[1] + "_packed"])
-    with pytest.raises(LoadquantError, match="pass dialect"):
+    with refused(ErrorCode.INVALID_OPTIONS, "dialect"):
         convert(state, source_config=config, merge=merge)
     assert_untouched(state, source)
     new_config = convert(state, **options, source_config=config, keep_first=1, merge=merge).config
-    is_ignored = [any(match_name(f"blocks.{n}.proj", pattern) for pattern in new_config["ignore"]) for n in range(2)]
-    assert is_ignored == [True, False] and KEYS[1] + "_packed" in state and merge == {}
+    assert [is_ignored(f"blocks.{block}.proj", new_config) for block in range(2)] == [True, False]
+    assert KEYS[1] + "_packed" in state and merge == {}
     expected = merged_by_hand(converted(source, format="bf16", source_config=config), KEYS[:2])
     convert(state, format="bf16", source_config=new_config)
     assert all(relative_error(state[key], expected[key]) < 0.1 for key in KEYS)
@@ -176,23 +182,25 @@ def unknown_format():
     return {"odd.weight": codes, "odd.weight_scale": torch.ones(()), "odd.comfy_quant": marker}
 
 
+CODES = CHANGE.to(torch.float8_e4m3fn)
 REFUSED = {
-    "absent": ({}, "odd.weight"),
-    "no tensor": ({"odd.weight": 1.0}, "odd.weight"),
-    "integers": ({"odd.weight": torch.ones(256, dtype=torch.int32)}, "odd.weight"),
-    "meta": ({"odd.weight": torch.ones(256, 256, device="meta")}, "odd.weight"),
-    "unknown format": (unknown_format(), "odd.weight"),
-    "float scale": ({"odd.weight": CHANGE.to(torch.float8_e4m3fn), "odd.weight_scale": 0.01}, "odd.weight"),
-    "a scale": ({"odd.weight": CHANGE.to(torch.float8_e4m3fn), "odd.weight_scale": torch.ones(())}, "odd.weight_scale"),
+    "absent": ({}, ErrorCode.INVALID_ARGUMENT),
+    "no tensor": ({"odd.weight": 1.0}, ErrorCode.INVALID_TENSOR),
+    "integers": ({"odd.weight": torch.ones(256, dtype=torch.int32)}, ErrorCode.UNSUPPORTED),
+    "meta": ({"odd.weight": torch.ones(256, 256, device="meta")}, ErrorCode.UNSUPPORTED),
+    "unknown format": (unknown_format(), ErrorCode.UNSUPPORTED),
+    "float scale": ({"odd.weight": CODES, "odd.weight_scale": 0.01}, ErrorCode.UNSUPPORTED),
+    "a scale": ({"odd.weight": CODES, "odd.weight_scale": torch.ones(())}, ErrorCode.UNSUPPORTED),
 }
 
 
 @pytest.mark.parametrize("case", REFUSED)
 def test_what_cannot_be_merged_is_refused_before_any_work(case):
-    entries, key = REFUSED[case]
+    entries, code = REFUSED[case]
+    key = "odd.weight_scale" if case == "a scale" else "odd.weight"
     source, merge = model() | entries, adding([*KEYS, key])
     state = dict(source)
-    with pytest.raises(LoadquantError, match="odd"):
+    with refused(code, tensor=key):
         convert(state, format="int8", keep_first=1, merge=merge)
     assert_untouched(state, source)
     assert len(merge) == 4
@@ -201,35 +209,39 @@ def test_what_cannot_be_merged_is_refused_before_any_work(case):
 def test_codes_in_a_float_dtype_are_not_taken_for_the_weight():
     codes = (100 * model()[KEYS[0]]).to(torch.float8_e4m3fn).bfloat16()
     state = {KEYS[0]: codes, KEYS[0] + "_scale": torch.tensor(0.01)}
-    with pytest.raises(LoadquantError, match="cannot merge it: it holds floats beside the scale"):
+    with refused(ErrorCode.UNSUPPORTED, "weight_scale", tensor=KEYS[0]):
         convert(state, format="bf16", merge=adding(KEYS[:1]))
     assert state[KEYS[0]] is codes
+    assert converted({KEYS[0]: codes}, format="bf16", merge=adding(KEYS[:1]))[KEYS[0]] is not codes
 
 
 @pytest.mark.parametrize("result", [None, CHANGE[:8], CHANGE.int(), CHANGE.numpy()], ids=lambda _: "")
 @pytest.mark.parametrize("format", ["auto", "int8"])
 def test_a_wrong_result_is_refused(result, format):
-    with pytest.raises(LoadquantError, match=rf"{KEYS[0]}: .*floats of shape \[256, 256\]"):
+    with refused(ErrorCode.INVALID_ARGUMENT, "256", tensor=KEYS[0]):
         convert(model(), format=format, merge={KEYS[0]: lambda _: result})
 
 
-@pytest.mark.parametrize(("merge", "named"), [(MappingProxyType(adding()), "mutable"), ({NORM: CHANGE}, "function")])
-def test_a_wrong_merge_argument_is_named(merge, named):
-    with pytest.raises(LoadquantError, match=named):
-        convert(model(), merge=merge)
+def test_a_wrong_merge_argument_is_named():
+    with refused(ErrorCode.INVALID_ARGUMENT, "merge", "mappingproxy"):
+        convert(model(), merge=MappingProxyType(adding()))
+    with refused(ErrorCode.INVALID_ARGUMENT, "merge", "Tensor", tensor=NORM):
+        convert(model(), merge={NORM: CHANGE})
 
 
 @pytest.mark.parametrize(
-    ("beside", "function", "cause"),
+    ("beside", "function", "code"),
     [
-        ({"fc.pre_quant_scale": torch.full((64,), 2.0)}, lambda weight: weight + 1, "pre_quant_scale"),
-        ({}, lambda weight: weight * torch.nan, "NaN"),
-        ({}, lambda weight: weight + 1e6, "infinity"),
+        ({"pre_quant_scale": torch.full((64,), 2.0)}, lambda weight: weight + 1, ErrorCode.UNSUPPORTED),
+        ({}, lambda weight: weight * torch.nan, ErrorCode.INVALID_TENSOR),
+        ({}, lambda weight: weight + 1e6, ErrorCode.INVALID_TENSOR),
     ],
+    ids=["pre_quant_scale", "NaN", "beyond F16"],
 )
-def test_a_merge_that_would_spoil_a_kept_weight_is_an_error(beside, function, cause):
-    source = {"fc.weight": random_weight(64, 64, dtype=torch.float16)} | beside
+def test_a_merge_that_would_spoil_a_kept_weight_is_an_error(beside, function, code):
+    parts = {"weight": random_weight(64, 64, dtype=torch.float16)} | beside
+    source = {f"fc.{name}": part for name, part in parts.items()}
     state = dict(source)
-    with pytest.raises(loadquant.LoadquantError, match=rf"fc\.weight.*{cause}"):
+    with refused(code, *beside, tensor="fc.weight"):
         loadquant.quantize_state_dict(state, target="none", merge={"fc.weight": function})
     assert_untouched(state, source)

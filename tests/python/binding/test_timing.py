@@ -1,8 +1,6 @@
 """`time_formats`, on layers that decode their weight, or misbehave on purpose."""
 
 import json
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,6 +16,7 @@ CPU = torch.device("cpu")
 def quick(monkeypatch):
     monkeypatch.setattr(_timing, "SIDES", (256,))
     monkeypatch.setattr(_timing, "SECONDS_EACH", 0)
+    monkeypatch.setattr(_timing, "BATCH_SECONDS", 0.001)
 
 
 def decoding(state, side):
@@ -50,36 +49,44 @@ def run(make_layer, path=None, formats=("fp8", "int8")):
 
 def test_a_format_that_works_has_a_speed_and_its_own_error():
     timings = run(decoding, formats=["fp8", "int8", "nvfp4"])
-    assert [round(timing["error"], 2) for timing in timings.values()] == pytest.approx([0.03, 0.01, 0.08], abs=0.011)
+    assert [timing["error"] for timing in timings.values()] == pytest.approx([0.024, 0.0065, 0.075], rel=0.1)
     assert all(timing["speed"] > 0 for timing in timings.values())
     loadquant.plan({}, measured=timings)
 
 
 def test_a_format_that_raises_is_named_and_the_others_go_on():
     timings = run(raising(NotImplementedError("no such kernel\nand a long trace")))
-    assert timings["fp8"] == {"failure": "it raises NotImplementedError: no such kernel"} and "speed" in timings["int8"]
+    failure = timings["fp8"]["failure"]
+    assert "NotImplementedError" in failure and "no such kernel" in failure and "trace" not in failure
+    assert "speed" in timings["int8"]
+
+
+def reverse_scales(state):
+    scales = state["layer.weight_scale"]
+    state["layer.weight_scale"] = scales.view(torch.uint8).flip(0).view(scales.dtype)
 
 
 @pytest.mark.parametrize(
-    "fault",
+    ("format", "fault"),
     [
-        lambda state: state["layer.weight_scale"].mul_(1.25),
-        lambda state: state.update({"layer.bias": torch.zeros(256)}),
-        lambda state: state.update({"layer.bias": torch.full((256,), torch.nan)}),
+        ("fp8", lambda state: state["layer.weight_scale"].mul_(1.25)),
+        ("fp8", lambda state: state.update({"layer.bias": torch.zeros(256)})),
+        ("fp8", lambda state: state.update({"layer.bias": torch.full((256,), torch.nan)})),
+        ("mxfp8", reverse_scales),
     ],
-    ids=["scale", "no bias", "NaN"],
+    ids=["scale", "no bias", "NaN", "order of scales"],
 )
-def test_a_format_that_is_wrong_is_found(fault):
-    timings = run(with_fp8(fault))
-    assert "its output is wrong" in timings["fp8"]["failure"] and "speed" in timings["int8"]
+def test_a_format_that_is_wrong_is_found(format, fault):
+    layers = []
 
+    def make_layer(state, side):
+        layers.append(with_fp8(fault)(state, side))
+        return layers[-1]
 
-def test_block_scales_in_the_wrong_order_are_found():
-    def shuffle(state):
-        scales = state["layer.weight_scale"]
-        state["layer.weight_scale"] = scales.view(torch.uint8).flip(0).view(scales.dtype)
-
-    assert "wrong" in run(with_fp8(shuffle), formats=["mxfp8"])["mxfp8"]["failure"]
+    timings = run(make_layer, formats=[format, "int8"])
+    assert list(timings[format]) == ["failure"] and "speed" in timings["int8"]
+    # The plain layer and both formats loaded, so the failure was no exception.
+    assert len(layers) == 3
 
 
 def test_a_recorded_format_is_not_run_again(tmp_path):
@@ -94,7 +101,8 @@ def test_a_recorded_format_is_not_run_again(tmp_path):
 )
 def test_a_damaged_record_is_made_again(tmp_path, text):
     (path := tmp_path / "timings.json").write_text(text)
-    assert run(decoding, path) == json.loads(path.read_text())
+    timings = run(decoding, path)
+    assert timings == json.loads(path.read_text()) and timings["fp8"]["error"] > 0
 
 
 @pytest.mark.parametrize(
@@ -132,13 +140,14 @@ def test_a_format_that_breaks_the_device_takes_no_other_with_it(tmp_path):
 
 
 def test_a_format_that_ends_the_process_is_given_up(tmp_path):
-    code = """if True:
-        import os, sys, torch, loadquant
-        layer = lambda state, side: os._exit(9) if "layer.comfy_quant" in state else lambda inputs: inputs
-        print(loadquant.time_formats(["fp8"], layer, torch.device("cpu"), torch.float32, sys.argv[1]))"""
-    (path := tmp_path / "timings.json").write_text('{"fp8": 1}')
-    assert subprocess.run([sys.executable, "-c", code, path]).returncode == 9
-    assert "the process ended" in run(decoding, path)["fp8"]["failure"]
+    path, records = tmp_path / "timings.json", []
+    for _ in range(_timing.MOST_ATTEMPTS):
+        # A process that dies in the layer leaves the record as it is at that moment.
+        timings = run(with_fp8(lambda _: records.append(path.read_text())), path, ["fp8"])
+        assert "speed" in timings["fp8"]
+        path.write_text(records[-1])
+    timings = run(decoding, path)
+    assert list(timings["fp8"]) == ["failure"] and "speed" in timings["int8"]
 
 
 def test_callers_that_start_together_take_turns_and_share_one_test(tmp_path):
@@ -160,5 +169,4 @@ def test_a_far_slower_format_is_timed_once(monkeypatch):
         return layer
 
     monkeypatch.setattr(_timing, "_seconds", seconds)
-    monkeypatch.setattr(_timing, "SECONDS_EACH", 0)
     assert run(make_layer, formats=["int8"])["int8"]["speed"] == 0.01 and sum(calls) == 1

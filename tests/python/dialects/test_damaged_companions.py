@@ -6,11 +6,11 @@ import kitchen
 import pytest
 import torch
 from other_tools import DECODED, WEIGHT, scaled
-from tensors import random_weight, relative_error
+from sweeps import sampled
+from tensors import ANY_MATRIX, random_weight, relative_error
 
 import loadquant
 
-ROUNDS = 150
 OTHER = {"other.weight": random_weight(32, 64)}
 # Other tools' names, and names that no tool has. None gives the tensor another meaning that is valid.
 NAMES = ["weight_scale", "weight_scale_inv", "scale_weight", "scale", "scales", "weight._scale", "weight.absmax"]
@@ -30,7 +30,7 @@ def marked(format):
 
 def engine(dialect, format):
     state = {"layer.weight": WEIGHT}
-    config = loadquant.quantize_state_dict(state, recipe="all-linear", dialect=dialect, format=format).config
+    config = loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, dialect=dialect, format=format).config
     return state, WEIGHT, config
 
 
@@ -79,8 +79,9 @@ def is_kept(name, before, after):
 def outcome(damaged, weight, values, **options):
     state = damaged | OTHER
     try:
-        report = loadquant.quantize_state_dict(state, recipe="all-linear", requantize=True, **options)
-    except loadquant.LoadquantError:
+        report = loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, requantize=True, **options)
+    except loadquant.LoadquantError as error:
+        assert error.code != loadquant.ErrorCode.INTERNAL, str(error)
         is_untouched = state.keys() == (damaged | OTHER).keys() and all(state[key] is damaged[key] for key in damaged)
         return "error" if is_untouched else "changed before an error"
     if state.get(weight) is damaged[weight]:
@@ -92,15 +93,16 @@ def outcome(damaged, weight, values, **options):
     return "right" if result.shape == values.shape and relative_error(result, values) < 0.12 else "wrong"
 
 
+@pytest.mark.parametrize("rounds", sampled([8, 150], [8]))
 @pytest.mark.parametrize("kind", SOURCES)
-def test_the_result_is_right_or_whole_or_an_error(kind):
+def test_the_result_is_right_or_whole_or_an_error(kind, rounds):
     source, values, *config = SOURCES[kind]()
     options = {"source_config": config[0]} if config else {}
     assert (
         outcome(source, max(source, key=lambda name: source[name].nbytes), values, format="bf16", **options) == "right"
     )
     rng = random.Random(kind)
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         damaged, weight, story = damage(source, rng)
         format = rng.choice(["bf16", "fp8-e5m2" if kind == "int8" else "int8"])
         result = outcome(damaged, weight, values, format=format, **options)

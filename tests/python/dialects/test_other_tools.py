@@ -9,22 +9,35 @@ from other_tools import (
     BLOCK_CONFIG,
     DECODED,
     E4M3,
+    FROM_THE_TOOLS,
     LEFT_WHOLE,
     WEIGHT,
+    blocks,
     scaled,
     torchao_file,
-    transformers_blocks,
 )
-from tensors import assert_same_bytes, assert_same_state, assert_untouched, quantized, random_weight, relative_error
+from tensors import (
+    ANY_MATRIX,
+    assert_same_bytes,
+    assert_same_state,
+    assert_untouched,
+    layout,
+    message_for,
+    quantized,
+    random_weight,
+    refused,
+    relative_error,
+)
 from two_paths import convert_both_ways, read, save
 
 import loadquant
+from loadquant import ErrorCode
 
 OTHER = {"other.weight": random_weight(256, 256)}
-REQUANTIZE = {"recipe": "all-linear", "requantize": True}
+REQUANTIZE = {"recipe": ANY_MATRIX, "requantize": True}
 EVERY_WAY = [
     {"format": "bf16"},
-    {"format": "int8", "recipe": "all-linear"},
+    {"format": "int8", "recipe": ANY_MATRIX},
     {"format": "int8", **REQUANTIZE},
     {"format": "fp8", "requantize": True, "recipe": {"version": 1, "name": "cast", "layers": [{"match": "*"}]}},
 ]
@@ -35,14 +48,29 @@ def of_layer(state):
     return {name: tensor for name, tensor in state.items() if name.startswith("layer.")}
 
 
-@pytest.mark.parametrize("kind", DECODED)
-def test_fp8_is_decoded_with_its_scales(kind):
-    source, values = DECODED[kind]()
+def names_one_of(state, message):
+    return any(name in message for name in state)
+
+
+def assert_decodes_to(source, values):
     state, report = convert_both_ways(source, format="bf16")
     assert report.warnings == []
     [(name, decoded)] = state.items()
-    assert name == "layer.weight" if values.ndim == 2 else name in source
+    assert name == ("layer.weight" if values.ndim == 2 else next(iter(source)))
     assert_same_bytes(decoded, values.bfloat16())
+
+
+@pytest.mark.parametrize("kind", DECODED)
+def test_fp8_is_decoded_with_its_scales(kind):
+    assert_decodes_to(*DECODED[kind]())
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize("kind", FROM_THE_TOOLS)
+def test_the_tools_own_fp8_has_the_same_layout_and_is_decoded(kind):
+    source, values = FROM_THE_TOOLS[kind]()
+    assert layout(source) == layout(DECODED[kind]()[0])
+    assert_decodes_to(source, values)
 
 
 @pytest.mark.parametrize("kind", ["blocks", "torchao rows", "quanto"])
@@ -56,9 +84,9 @@ def test_fp8_is_requantized_from_its_values(kind, format):
 def test_without_requantize_it_stays_and_the_report_says_that_comfyui_ignores_its_scales(kind):
     source, _ = DECODED[kind]()
     state = source | OTHER
-    report = loadquant.quantize_state_dict(state, recipe="all-linear", format="int8")
+    report = loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, format="int8")
     assert_untouched(of_layer(state), source)
-    assert any("'layer." in warning and "set requantize" in warning for warning in report.warnings)
+    assert names_one_of(source, message_for(report, "scales-ignored"))
 
 
 def test_a_block_fp8_folder_is_decoded_and_its_config_goes(tmp_path):
@@ -79,13 +107,14 @@ def test_ragged_blocks_are_read_as_their_config_says():
     source = {"layer.weight": codes, "layer.weight_scale_inv": scale}
     state = dict(source)
     for config in [None, BLOCK_CONFIG | {"weight_block_size": [96, 128]}]:
-        assert loadquant.dequantize_state_dict(state, source_config=config).warnings
+        assert loadquant.dequantize_state_dict(state, source_config=config).warning_codes == ["unknown-layout"]
         assert_untouched(state, source)
     loadquant.dequantize_state_dict(state, source_config=BLOCK_CONFIG)
     values = codes.float() * scale.repeat_interleave(128, 0).repeat_interleave(128, 1)[:192]
     assert_same_state(state, {"layer.weight": values.bfloat16()})
 
 
+@pytest.mark.integration
 def test_torchao_still_reads_a_file_of_its_own_that_was_decoded():
     from torchao.prototype.safetensors.safetensors_support import unflatten_tensor_state_dict
 
@@ -100,7 +129,8 @@ def test_other_layouts_are_named_and_left_whole(kind, options):
     state = LEFT_WHOLE[kind] | OTHER
     report = loadquant.quantize_state_dict(state, **options)
     assert_untouched(of_layer(state), LEFT_WHOLE[kind])
-    assert any(kind.split(",")[0] in warning and "'layer." in warning for warning in report.warnings), str(report)
+    warning = message_for(report, "foreign-format")
+    assert kind.split(",")[0] in warning and names_one_of(LEFT_WHOLE[kind], warning)
 
 
 @pytest.mark.parametrize("kind", LEFT_WHOLE)
@@ -108,7 +138,7 @@ def test_inspect_counts_them_by_name(kind, tmp_path):
     found = loadquant.inspect(save(LEFT_WHOLE[kind], tmp_path / "in.safetensors"))
     [(name, count)] = found.formats.items()
     assert name.startswith(kind.split(",")[0]) and count == 1
-    assert "not checked" in found.warnings[0]
+    assert found.warning_codes == ["foreign-format"]
 
 
 CODES, SCALE = scaled(WEIGHT, (0, 1))
@@ -121,7 +151,7 @@ UNEXPLAINED = {
     "floats as large as codes, under a scale": {"layer.q.weight": CODES.bfloat16(), "layer.q_scale": SCALE},
     "a Python float": {"layer.weight": CODES, "layer.weight_scale": SCALE.item()},
     "a bank with a strange scale": {"layer.w1": CODES.reshape(4, 64, 256), "layer.w1_factor": torch.ones(4)},
-    "blocks of another size": transformers_blocks("layer.weight", WEIGHT, (64, 64))[0],
+    "blocks of another size": blocks("layer.weight", WEIGHT, 64)[0],
     "a zero point": DECODED["blocks"]()[0] | {"layer.weight_zero_point": torch.ones(2, 2)},
     "a square bank that does not say which side": {
         "layer.w1": CODES.reshape(4, 128, 128),
@@ -138,12 +168,13 @@ def test_what_cannot_be_explained_is_left_whole_and_named(kind, options):
     source = UNEXPLAINED[kind]
     state = source | OTHER
     try:
-        said = loadquant.quantize_state_dict(state, **options).warnings
-    except loadquant.LoadquantError as refusal:
-        said = [str(refusal)]
+        message = message_for(loadquant.quantize_state_dict(state, **options), "unknown-layout")
+    except loadquant.LoadquantError as error:
+        assert error.code == ErrorCode.UNSUPPORTED and error.tensor in source, str(error)
+        message = str(error)
         assert_untouched(state, source | OTHER)
     assert_untouched(of_layer(state), of_layer(source))
-    assert any("'layer." in sentence for sentence in said), said
+    assert names_one_of(of_layer(source), message)
 
 
 MARKED_SCALES = [
@@ -164,16 +195,17 @@ def test_codes_cast_to_floats_get_their_scale_where_comfyui_would_apply_it(besid
 def test_floats_beside_a_scale_that_nothing_explains_are_refused(name):
     source = {"layer.weight": CODES.bfloat16(), f"layer.{name}": SCALE} | OTHER
     state = dict(source)
-    with pytest.raises(loadquant.LoadquantError, match=rf"layer\.weight.*'{name}'"):
-        loadquant.quantize_state_dict(state, recipe="all-linear", format="int8")
+    with refused(ErrorCode.UNSUPPORTED, name, tensor="layer.weight"):
+        loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, format="int8")
     assert_untouched(state, source)
-    loadquant.quantize_state_dict(state, recipe="all-linear", format="int8", exclude="layer")
+    loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, format="int8", exclude="layer")
     assert_untouched(of_layer(state), of_layer(source))
 
 
 @pytest.mark.parametrize("beside", MARKED_SCALES)
 def test_values_under_a_stale_marker_are_not_scaled_again(beside):
-    with pytest.raises(loadquant.LoadquantError, match=r"layer\.weight.*applied already"):
+    scale = next(iter(beside)).removeprefix("layer.")
+    with refused(ErrorCode.UNSUPPORTED, scale, tensor="layer.weight"):
         loadquant.quantize_state_dict({"layer.weight": WEIGHT} | beside, format="int8", **REQUANTIZE)
 
 
@@ -187,25 +219,25 @@ def test_a_scale_of_one_beside_floats_is_no_doubt():
 @pytest.mark.parametrize(("dialect", "name"), [("comfy", "input_scale"), ("comfy-legacy", "scale_input")])
 def test_a_calibrated_input_scale_is_kept_for_fp8(dialect, name):
     source = {"layer.weight": WEIGHT, "layer.input_scale": torch.tensor(0.25)}
-    state, report = convert_both_ways(source, recipe="all-linear", format="fp8", dialect=dialect)
+    state, report = convert_both_ways(source, recipe=ANY_MATRIX, format="fp8", dialect=dialect)
     assert [key for key in state if "input" in key] == [f"layer.{name}"]
     assert state[f"layer.{name}"].item() == 0.25
-    assert "input scale" not in str(report)
+    assert "activations-clipped" not in report.warning_codes and "input-scales-dropped" not in report.note_codes
 
 
 def test_an_input_scale_of_one_is_no_calibration():
     source = {"layer.weight": WEIGHT, "layer.input_scale": torch.tensor(1.0)}
-    state, report = convert_both_ways(source, recipe="all-linear", format="fp8")
+    state, report = convert_both_ways(source, recipe=ANY_MATRIX, format="fp8")
     assert_same_state(state, quantized(WEIGHT, "fp8"))
-    assert any("at 448" in warning for warning in report.warnings)
+    assert "activations-clipped" in report.warning_codes
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp8", "int8"])
 def test_the_report_says_when_an_input_scale_goes(format):
     source = {"layer.weight": WEIGHT, "layer.input_scale": torch.tensor(0.25)}
-    state, report = convert_both_ways(source, recipe="all-linear", format=format)
+    state, report = convert_both_ways(source, recipe=ANY_MATRIX, format=format)
     assert "layer.input_scale" not in state
-    assert any("dropped" in note and "layer.input_scale" in note for note in report.notes)
+    assert "layer.input_scale" in message_for(report, "input-scales-dropped")
     assert relative_error(kitchen.decode(state, "layer"), WEIGHT) < 0.1
 
 
@@ -213,7 +245,7 @@ def test_the_report_says_when_an_input_scale_goes(format):
 def test_a_lora_is_refused_unless_a_recipe_is_named(factors):
     source = {f"blocks.{block}.attn.{factor}.weight": random_weight(256, 256) for block in (0, 1) for factor in factors}
     state = dict(source)
-    with pytest.raises(loadquant.LoadquantError, match="this is a LoRA"):
+    with refused(ErrorCode.UNSUPPORTED):
         loadquant.quantize_state_dict(state, format="fp8")
     assert_untouched(state, source)
     assert loadquant.quantize_state_dict(state, format="fp8", recipe="generic").converted == 4
@@ -225,7 +257,7 @@ def test_a_layer_with_a_tensor_of_the_models_own_is_converted_and_read_back(own,
     source = {"layer.weight": WEIGHT, f"layer.{own}": random_weight(256)}
     before, after = save(source, tmp_path / "in.safetensors"), tmp_path / "out.safetensors"
     loadquant.convert(
-        before, after, recipe="all-linear", dialect=dialect, format="fp8" if "legacy" in dialect else "int8"
+        before, after, recipe=ANY_MATRIX, dialect=dialect, format="fp8" if "legacy" in dialect else "int8"
     )
     assert loadquant.inspect(after, before).faults == []
     state, metadata = read(after)

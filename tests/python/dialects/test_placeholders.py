@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from tensors import assert_untouched, random_weight
+from tensors import assert_untouched, message_for, random_weight, refused
 
 import loadquant
-from loadquant import LoadquantError
+from loadquant import ErrorCode
 
 OPTIONS = {"recipe": "all-linear", "target": "none"}
 WEIGHT = random_weight(256, 256)
@@ -18,8 +18,9 @@ CODES = (100 * WEIGHT).to(torch.float8_e4m3fn)
 def test_codes_are_never_decoded_without_a_scale_that_is_no_tensor(format, name, scale):
     source = {"L.weight": CODES, f"L.{name}": scale}
     state = dict(source)
-    [warning] = loadquant.quantize_state_dict(state, **OPTIONS, format=format, requantize=True).warnings
-    assert f"'L.weight': '{name}' stands beside it" in warning
+    report = loadquant.quantize_state_dict(state, **OPTIONS, format=format, requantize=True)
+    assert report.warning_codes == ["unknown-layout"]
+    assert "L.weight" in report.warnings[0] and name in report.warnings[0]
     assert_untouched(state, source)
 
 
@@ -27,7 +28,8 @@ def test_other_layers_are_converted_beside_one_that_is_left_whole():
     layer = {"L.weight": CODES, "L.factor": 0.01}
     state = {"A.weight": WEIGHT, "A.bias": None, **layer}
     report = loadquant.quantize_state_dict(state, **OPTIONS, format="int8", requantize=True)
-    assert report.converted == 1 and "'L.weight': 'factor' stands beside it" in str(report)
+    warning = message_for(report, "unknown-layout")
+    assert report.converted == 1 and "L.weight" in warning and "factor" in warning
     assert_untouched({key: value for key, value in state.items() if key.startswith("L.")}, layer)
 
 
@@ -35,7 +37,7 @@ def test_a_value_is_not_overwritten_by_a_renamed_tensor():
     recipe = loadquant.recipes("all-linear") | {"append_weight": ["bare"]}
     source = {"L.weight": WEIGHT, "bare": torch.ones(1), "bare.weight": 1}
     state = dict(source)
-    with pytest.raises(LoadquantError, match=r"bare\.weight"):
+    with refused(ErrorCode.INVALID_TENSOR, tensor="bare.weight"):
         loadquant.quantize_state_dict(state, recipe=recipe, format="int8")
     assert_untouched(state, source)
 
@@ -75,7 +77,9 @@ def codes_that_carry_their_scale():
     return codes
 
 
-@pytest.mark.parametrize("make", [torchao_tensor, kitchen_tensor, codes_that_carry_their_scale])
+@pytest.mark.parametrize(
+    "make", [pytest.param(torchao_tensor, marks=pytest.mark.integration), kitchen_tensor, codes_that_carry_their_scale]
+)
 @pytest.mark.parametrize("format", ["bf16", "int8"])
 def test_a_subclass_that_holds_quantized_data_is_left_whole(make, format):
     wrapped = make()

@@ -1,18 +1,30 @@
 """Sources that are quantized already, however they are marked."""
 
 import json
+from itertools import cycle, product
 
 import kitchen
 import pytest
 import torch
-from tensors import assert_same_state, assert_untouched, decisions, quantized, random_weight, relative_error
+from sweeps import sampled
+from tensors import (
+    ANY_MATRIX,
+    assert_same_state,
+    assert_untouched,
+    decisions,
+    quantized,
+    random_weight,
+    refused,
+    relative_error,
+)
 from two_paths import assert_any_stop_can_be_resumed, convert_both_ways, read, save
 
 import loadquant
+from loadquant import ErrorCode
 
 HEADER = "_quantization_metadata"
 WEIGHT = random_weight(33, 320, dtype=torch.float32)
-REQUANTIZE = {"recipe": "all-linear", "requantize": True}
+REQUANTIZE = {"recipe": ANY_MATRIX, "requantize": True}
 OTHER = {"other.weight": random_weight(32, 64)}
 
 
@@ -61,14 +73,18 @@ SAME_FORMAT = {"mxfp8 with e8m0": "mxfp8", "fields under params": "int8-convrot"
 def test_left_alone_by_default(kind):
     source, _ = source_and_values(kind)
     state = source | OTHER
-    report = loadquant.quantize_state_dict(state, recipe="all-linear", format="nvfp4")
+    report = loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, format="nvfp4")
     assert report.converted == 1
-    assert "already" in decisions(report)["layer.weight"]["reason"]
+    assert decisions(report)["layer.weight"]["code"] == "already-quantized"
     assert_untouched({name: tensor for name, tensor in state.items() if not name.startswith("other.")}, source)
 
 
-@pytest.mark.parametrize("format", kitchen.FORMATS)
-@pytest.mark.parametrize("kind", KINDS)
+# Each source and each format at least once, and the pairs that have rules of their own.
+PAIRS = [*zip(KINDS, cycle(kitchen.FORMATS[1:] + kitchen.FORMATS[:1])), *SAME_FORMAT.items(), ("nvfp4", "nvfp4")]
+PAIRS += [("plain fp8", "fp8"), ("legacy", "fp8"), ("fp8 per row", "fp8"), ("int8 per tensor", "int8")]
+
+
+@pytest.mark.parametrize(("kind", "format"), sampled(product(KINDS, kitchen.FORMATS), PAIRS))
 def test_any_format_to_any_other(kind, format):
     source, values = source_and_values(kind)
     if SAME_FORMAT.get(kind, kind) == format:
@@ -77,7 +93,7 @@ def test_any_format_to_any_other(kind, format):
         assert_untouched(state, source)
         return
     state, report = convert_both_ways(source | {"layer.input_scale": torch.tensor(0.5)}, format=format, **REQUANTIZE)
-    assert any("losses" in warning for warning in report.warnings)
+    assert "requantized" in report.warning_codes
     expected = quantized(values, format)
     if format == "fp8" and kind in ("plain fp8", "legacy", "fp8 per row"):
         expected["layer.input_scale"] = torch.tensor(0.5)
@@ -98,7 +114,7 @@ def test_padding_without_orig_shape(format):
     assert (state["layer.weight"].shape, report.warnings) == ((33, 320), [])
     state, report = convert_both_ways(source, format="bf16")
     assert len(state["layer.weight"]) == len(source["layer.weight"]) > 33
-    assert any("padding" in warning for warning in report.warnings)
+    assert report.warning_codes == ["possible-padding"]
 
 
 @pytest.mark.parametrize("name", ["asym_w4a8_int8", "not_invented_yet"])
@@ -107,7 +123,8 @@ def test_unknown_format_passes_through_whole(name, format):
     source = marked("int8", {"format": name}) | {"layer.weight_s_rel": random_weight(33, 32)}
     state = dict(source)
     report = loadquant.quantize_state_dict(state, format=format, **REQUANTIZE)
-    assert name in decisions(report)["layer.weight"]["reason"]
+    decision = decisions(report)["layer.weight"]
+    assert decision["code"] == "foreign-format" and name in decision["reason"]
     assert_untouched(state, source)
 
 
@@ -139,7 +156,7 @@ def test_any_stop_can_be_resumed(format):
     _, source, metadata = header_only(["nvfp4", "int8-convrot"])
     assert_any_stop_can_be_resumed(source, metadata, format=format, **REQUANTIZE)
     legacy = {name: random_weight(32, 64) for name in ("a.weight", "b.weight")}
-    loadquant.quantize_state_dict(legacy, recipe="all-linear", format="fp8", dialect="comfy-legacy")
+    loadquant.quantize_state_dict(legacy, recipe=ANY_MATRIX, format="fp8", dialect="comfy-legacy")
     assert_any_stop_can_be_resumed(legacy, format=format, **REQUANTIZE)
 
 
@@ -155,16 +172,15 @@ def test_header_overrides_a_marker():
 @pytest.mark.parametrize(
     ("format", "source", "fault"),
     [
-        ("fp8", without(marked("fp8"), ".comfy_quant"), "no marker"),
-        ("fp8-e5m2", without(marked("fp8-e5m2"), ".comfy_quant"), "no marker"),
-        ("int8-convrot", marked("int8-convrot", {"convrot": True, "convrot_groupsize": 64}), '"format"'),
+        ("fp8", without(marked("fp8"), ".comfy_quant"), "scales-ignored"),
+        ("fp8-e5m2", without(marked("fp8-e5m2"), ".comfy_quant"), "scales-ignored"),
+        ("int8-convrot", marked("int8-convrot", {"convrot": True, "convrot_groupsize": 64}), "invalid-marker"),
     ],
 )
 def test_convert_repairs_a_marker_with_one_reading(format, source, fault, tmp_path):
     broken, output = save(source, tmp_path / "in.safetensors"), tmp_path / "out.safetensors"
     [found] = loadquant.inspect(broken).faults
-    assert found["name"] == "layer.weight"
-    assert fault in found["message"]
+    assert (found["name"], found["code"]) == ("layer.weight", fault)
     loadquant.convert(broken, output, target="none")
     assert loadquant.inspect(output).faults == []
     state, _ = read(output)
@@ -195,14 +211,15 @@ BROKEN = {
 def test_broken_layer_is_an_error_that_names_it(case, tmp_path):
     source = BROKEN[case] | OTHER
     state, path = dict(source), save(source, tmp_path / "in.safetensors")
+    fault = loadquant.inspect(path).faults[0]
+    assert fault["name"] in BROKEN[case] and fault["code"] in ("invalid-marker", "invalid-layer")
     for options in ({"format": "mxfp8"}, {"format": "mxfp8", "requantize": True}, {"format": "bf16"}):
-        with pytest.raises(loadquant.LoadquantError, match=r"'layer\."):
-            loadquant.quantize_state_dict(state, recipe="all-linear", **options)
-        with pytest.raises(loadquant.LoadquantError, match=r"'layer\."):
-            loadquant.convert(path, tmp_path / "out.safetensors", recipe="all-linear", **options)
+        with refused(ErrorCode.INVALID_TENSOR, tensor=fault["name"]):
+            loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, **options)
+        with refused(ErrorCode.INVALID_TENSOR, tensor=fault["name"]):
+            loadquant.convert(path, tmp_path / "out.safetensors", recipe=ANY_MATRIX, **options)
     assert_untouched(state, source)
     assert list(tmp_path.iterdir()) == [path]
-    assert any(fault["name"].startswith("layer.") for fault in loadquant.inspect(path).faults)
 
 
 @pytest.mark.parametrize("format", ["fp8", "int8-convrot", "bf16"])
@@ -217,7 +234,7 @@ def test_pre_quant_scale_is_folded_in_and_input_scale_goes(format):
 
 def test_activation_scales_stay_with_a_layer_that_stays():
     source = marked("nvfp4") | {"layer.pre_quant_scale": torch.ones(320), "layer.input_scale": torch.tensor(0.5)}
-    state, _ = convert_both_ways(source | OTHER, recipe="all-linear", format="fp8")
+    state, _ = convert_both_ways(source | OTHER, recipe=ANY_MATRIX, format="fp8")
     assert_same_state(state, source | kitchen.encode("other", OTHER["other.weight"], "fp8"))
 
 
@@ -225,14 +242,15 @@ def test_activation_scales_stay_with_a_layer_that_stays():
 def test_nvfp4_of_another_dialect_needs_its_config(dialect, tmp_path):
     weight = random_weight(128, 64)  # Swizzled and plain scales have the same shape here.
     source = {"layer.weight": weight}
-    config = loadquant.quantize_state_dict(source, recipe="all-linear", format="nvfp4", dialect=dialect).config
-    state = dict(source)
-    assert loadquant.quantize_state_dict(state, recipe="all-linear", format="fp8").converted == 0
+    config = loadquant.quantize_state_dict(source, recipe=ANY_MATRIX, format="nvfp4", dialect=dialect).config
+    state, codes = dict(source), "layer.weight" if dialect == "modelopt" else "layer.weight_packed"
+    assert loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, format="fp8").converted == 0
     for format in ("fp8", "bf16"):
-        with pytest.raises(loadquant.LoadquantError, match=r"layer\.weight.*config"):
+        with refused(ErrorCode.UNSUPPORTED, "source_config", tensor=codes):
             loadquant.quantize_state_dict(state, format=format, **REQUANTIZE)
     assert_untouched(state, source)
-    assert loadquant.inspect(save(source, tmp_path / "model.safetensors")).faults
+    [fault] = loadquant.inspect(save(source, tmp_path / "model.safetensors")).faults
+    assert (fault["name"], fault["code"]) == (codes, "unknown-layout")
 
     loadquant.quantize_state_dict(state, format="int8", source_config=config, **REQUANTIZE)
     assert sorted(state) == ["layer.comfy_quant", "layer.weight", "layer.weight_scale"]

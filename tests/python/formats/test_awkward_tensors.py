@@ -1,11 +1,14 @@
 """Tensors on which quantizers tend to fail. Output buffers full of 0xFF are in tests/c/steps.c."""
 
 import mmap
+from itertools import product
 
 import kitchen
 import pytest
 import torch
+from engines import parts_of
 from tensors import (
+    ANY_MATRIX,
     SOURCE_DTYPES,
     assert_same_bytes,
     assert_same_state,
@@ -14,10 +17,12 @@ from tensors import (
     quantized,
     random_weight,
     raw_bytes,
+    refused,
     relative_error,
 )
 
 import loadquant
+from loadquant import ErrorCode
 
 # A little above each format's relative error on Gaussian weights.
 USUAL_ERROR = {
@@ -38,19 +43,27 @@ WIDTH_MULTIPLE |= {"w4a8": 16, "w6a8": 32, "w5a8": 64, "w3a8": 64}
 every_format = pytest.mark.parametrize("format", kitchen.ALL_FORMATS)
 
 
+def quantized_layers(sources, format):
+    """Converts weights in one call, as layers that are named by their keys in `sources`."""
+    state = {f"{layer}.weight": source for layer, source in sources.items()}
+    assert loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, format=format).converted == len(sources)
+    return state
+
+
 def decode_checking_scales(state, layer="layer"):
     for name, tensor in state.items():
-        if "scale" in name or "weight_s_" in name:
+        if name.startswith(f"{layer}.weight_s"):
             nan_e8m0 = tensor.dtype == torch.uint8 and (tensor == 0xFF).any()
             assert tensor.float().isfinite().all() and not nan_e8m0, name
     return kitchen.decode(state, layer)
 
 
 @every_format
-@pytest.mark.parametrize("dtype", SOURCE_DTYPES, ids=str)
-def test_zero_tensor_stays_zero(format, dtype):
-    source = torch.zeros(33, 256, dtype=dtype)
-    assert torch.equal(decode_checking_scales(quantized(source, format)), source.float())
+def test_zero_tensor_stays_zero(format):
+    sources = {str(dtype): torch.zeros(33, 256, dtype=dtype) for dtype in SOURCE_DTYPES}
+    state = quantized_layers(sources, format)
+    for layer in sources:
+        assert torch.equal(decode_checking_scales(state, layer), torch.zeros(33, 256)), layer
 
 
 @every_format
@@ -85,38 +98,41 @@ def test_tiny_f16_weights(format):
 @every_format
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_error_does_not_depend_on_the_scale(format, dtype):
-    for exponent in range(-6, 4):
-        source = random_weight(64, 256, dtype=dtype, scale=10.0**exponent)
-        assert relative_error(decode_checking_scales(quantized(source, format)), source) < USUAL_ERROR[format], exponent
+    values = random_weight(32, 256, dtype=torch.float32, scale=1)
+    sources = {f"1e{exponent}": (values * 10.0**exponent).to(dtype) for exponent in range(-6, 4)}
+    state = quantized_layers(sources, format)
+    for layer, source in sources.items():
+        assert relative_error(decode_checking_scales(state, layer), source) < USUAL_ERROR[format], layer
 
 
 @every_format
 @pytest.mark.parametrize("dtype", SOURCE_DTYPES, ids=str)
 def test_non_finite_weight_is_an_error_and_the_layer_stays(format, dtype):
-    for value in (torch.nan, torch.inf, -torch.inf):
-        for position in ((0, 0), (130, 77), (256, 319)):
-            source = random_weight(257, 320, dtype=dtype)
-            source[position] = value
-            copy = source.clone()
-            state = {"broken.weight": source}
-            with pytest.raises(loadquant.LoadquantError, match=r"broken\.weight.*(NaN|infinit|finite)"):
-                loadquant.quantize_state_dict(state, recipe="all-linear", format=format)
-            assert_untouched(state, {"broken.weight": source})
-            assert_same_bytes(source, copy)
+    finite = random_weight(257, 320, dtype=dtype)
+    # Each value meets each position in one of the dtypes.
+    values, turn = [torch.nan, torch.inf, -torch.inf] * 2, SOURCE_DTYPES.index(dtype)
+    for position, value in zip([(0, 0), (130, 77), (256, 319)], values[turn:]):
+        source = finite.clone()
+        source[position] = value
+        copy = source.clone()
+        state = {"broken.weight": source}
+        with refused(ErrorCode.NON_FINITE, tensor="broken.weight"):
+            loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, format=format)
+        assert_untouched(state, {"broken.weight": source})
+        assert_same_bytes(source, copy)
 
 
 def test_failure_leaves_whole_layers_and_a_second_call_finishes():
     sources = {f"layer{index}.weight": random_weight(32, 64, seed=index) for index in range(3)}
     sources["layer1.weight"][3, 3] = torch.nan
     state = dict(sources)
-    with pytest.raises(loadquant.LoadquantError, match=r"layer1\.weight"):
-        loadquant.quantize_state_dict(state, recipe="all-linear", format="mxfp8")
-    for name, source in sources.items():
-        if state[name] is not source:
-            kitchen.assert_layer_matches(state, name.removesuffix(".weight"), source, "mxfp8")
+    with refused(ErrorCode.NON_FINITE, tensor="layer1.weight"):
+        loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, format="mxfp8")
+    kitchen.assert_layer_matches(state, "layer0", sources["layer0.weight"], "mxfp8")
+    assert [name for name in sources if state[name] is sources[name]] == ["layer1.weight", "layer2.weight"]
 
     state["layer1.weight"][3, 3] = 0
-    loadquant.quantize_state_dict(state, recipe="all-linear", format="mxfp8")
+    loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, format="mxfp8")
     for name, source in sources.items():
         kitchen.assert_layer_matches(state, name.removesuffix(".weight"), source, "mxfp8")
 
@@ -131,60 +147,62 @@ VIEWS = {
 
 
 @every_format
-@pytest.mark.parametrize("view", VIEWS)
-def test_view_gives_the_bytes_of_a_contiguous_copy(format, view):
-    for dtype in SOURCE_DTYPES:
-        base = random_weight(192, 256, dtype=dtype)
-        copy = base.clone()
-        source = VIEWS[view](base)
-        assert not source.is_contiguous()
-        assert_same_state(quantized(source, format), quantized(source.contiguous(), format))
-        assert_same_bytes(base, copy)
+@pytest.mark.parametrize("dtype", SOURCE_DTYPES, ids=str)
+def test_view_gives_the_bytes_of_a_contiguous_copy(format, dtype):
+    base = random_weight(64, 256, dtype=dtype)
+    copy = base.clone()
+    views = {name: view(base) for name, view in VIEWS.items()}
+    assert not any(view.is_contiguous() for view in views.values())
+    copies = {name: view.contiguous() for name, view in views.items()}
+    assert_same_state(quantized_layers(views, format), quantized_layers(copies, format))
+    assert_same_bytes(base, copy)
 
 
 @every_format
 @pytest.mark.filterwarnings("ignore:The given buffer is not writable")
 @pytest.mark.parametrize("offset", [0, 1], ids=["aligned", "odd address"])
 def test_read_only_pages(format, offset, tmp_path):
-    for index, dtype in enumerate(SOURCE_DTYPES):
-        weight = random_weight(40, 256, dtype=dtype)
-        path = tmp_path / str(index)
+    weights, mapped = {str(dtype): random_weight(40, 256, dtype=dtype) for dtype in SOURCE_DTYPES}, {}
+    for layer, weight in weights.items():
+        path = tmp_path / layer
         path.write_bytes(bytes(offset) + raw_bytes(weight).numpy().tobytes())
         with path.open("rb") as file:
             pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)  # a write would kill the process
-        source = torch.frombuffer(pages, dtype=dtype, offset=offset).view(weight.shape)
-        assert source.data_ptr() % 2 == offset
-        assert_same_state(quantized(source, format), quantized(weight, format))
+        mapped[layer] = torch.frombuffer(pages, dtype=weight.dtype, offset=offset).view(weight.shape)
+        assert mapped[layer].data_ptr() % 2 == offset
+    assert_same_state(quantized_layers(mapped, format), quantized_layers(weights, format))
 
 
 @every_format
-@pytest.mark.parametrize("width", [8, 12, 48, 60, 96, 320, 2688])
-def test_odd_shape_is_padded_or_stays_with_a_reason(format, width):
-    for rows in (16, 17, 33):
-        source = random_weight(rows, width)
-        state = {"layer.weight": source}
-        report = loadquant.quantize_state_dict(state, recipe="all-linear", format=format, scales="absmax")
+def test_odd_shape_is_padded_or_stays_with_a_reason(format):
+    shapes = product([16, 17, 33], [8, 12, 48, 60, 96, 320, 2688])
+    sources = {f"{rows}x{width}": random_weight(rows, width) for rows, width in shapes}
+    state = {f"{layer}.weight": source for layer, source in sources.items()}
+    decided = decisions(loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, format=format, scales="absmax"))
+    for layer, source in sources.items():
+        width, decision = source.shape[1], decided[f"{layer}.weight"]
         if width % WIDTH_MULTIPLE[format]:
-            assert_untouched(state, {"layer.weight": source})
-            assert report.converted == 0
-            assert "width" in decisions(report)["layer.weight"]["reason"]
+            assert_untouched(parts_of(state, layer), {"weight": source})
+            assert (decision["format"], decision["code"]) == (None, "unsupported-shape")
+            assert str(width) in decision["reason"]
         elif format in kitchen.EXACT_FORMATS:
-            kitchen.assert_layer_matches(state, "layer", source, format)
+            kitchen.assert_layer_matches(state, layer, source, format)
         else:
-            assert kitchen.marker(state, "layer")["convrot_groupsize"] == kitchen.rotation_group(width)
-            assert relative_error(kitchen.decode(state, "layer"), source) < 1.1 * USUAL_ERROR[format]
+            assert kitchen.marker(state, layer)["convrot_groupsize"] == kitchen.rotation_group(width)
+            assert relative_error(kitchen.decode(state, layer), source) < 1.1 * USUAL_ERROR[format], layer
 
 
 @every_format
-@pytest.mark.parametrize("shape", [(0, 64), (64, 0), (0, 0)], ids=str)
-def test_empty_tensor_stays_with_a_reason(format, shape):
-    before = {"layer.weight": torch.empty(shape, dtype=torch.bfloat16)}
+def test_empty_tensor_stays_with_a_reason(format):
+    shapes = [(0, 64), (64, 0), (0, 0)]
+    before = {f"{rows}x{width}.weight": torch.empty(rows, width, dtype=torch.bfloat16) for rows, width in shapes}
     state = dict(before)
-    report = loadquant.quantize_state_dict(state, recipe="all-linear", format=format)
+    report = loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, format=format)
     assert_untouched(state, before)
-    assert "empty" in decisions(report)["layer.weight"]["reason"]
+    assert [layer["code"] for layer in report.layers] == ["empty"] * 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
 def test_more_than_2_to_the_31_elements(format):
     rows, width, tile = 2**16 + 128, 2**15, 128

@@ -1,26 +1,32 @@
 """Every format of ComfyUI's two dialects, judged by comfy-kitchen."""
 
+import math
+
 import kitchen
 import pytest
 import torch
 from tensors import (
+    ANY_MATRIX,
     SOURCE_DTYPES,
     assert_same_bytes,
     assert_same_state,
     assert_untouched,
     decisions,
+    layout,
     quantized,
     random_weight,
-    relative_error,
+    refused,
 )
 from two_paths import convert_both_ways
 
 import loadquant
+from loadquant import ErrorCode
 
 ROTATED_FORMATS = ["int8-convrot", "int4-convrot"]
 BANK_RECIPE = {"version": 1, "layers": [{"match": "*", "take": "experts"}]}
 
 
+@pytest.mark.integration
 @pytest.mark.parametrize(
     ("format", "scales", "expected"),
     [
@@ -37,19 +43,20 @@ BANK_RECIPE = {"version": 1, "layers": [{"match": "*", "take": "experts"}]}
 )
 def test_error_on_real_weights(real_weights, format, scales, expected):
     sources = {name: weight for name, weight in real_weights.items() if name.startswith("model.layers.")}
-    state, report = convert_both_ways(sources, recipe="all-linear", format=format, scales=scales)
-    assert report.converted == 7
-    decoded = torch.cat([kitchen.decode(state, name.removesuffix(".weight")).flatten() for name in sources])
-    error = relative_error(decoded, torch.cat([weight.flatten() for weight in sources.values()]))
-    print(f"{format} {scales}: {error:.4f}")
-    assert error == pytest.approx(expected, rel=0.03)
+    state = dict(sources)
+    assert loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, format=format, scales=scales).converted == 7
+    decoded = {name: kitchen.decode(state, name.removesuffix(".weight")) for name in sources}
+    error = math.hypot(*((decoded[name] - weight).norm() for name, weight in sources.items()))
+    size = math.hypot(*(weight.float().norm() for weight in sources.values()))
+    assert error / size == pytest.approx(expected, rel=0.03)
 
 
-@pytest.mark.parametrize("format", ["fp8-e5m2", "int8"])
+@pytest.mark.parametrize("format", kitchen.EXACT_FORMATS)
 @pytest.mark.parametrize("dtype", SOURCE_DTYPES, ids=str)
-def test_exact_bytes(real_weights, format, dtype):
-    for source in [*list(real_weights.values())[::4], random_weight(17, 60), random_weight(1, 8)]:
-        kitchen.assert_layer_matches(quantized(source.to(dtype), format), "layer", source.to(dtype), format)
+def test_exact_bytes(weights, format, dtype):
+    odd_widths = [] if format in ("mxfp8", "nvfp4") else [random_weight(17, 60), random_weight(1, 8)]
+    for source in (weight.to(dtype) for weight in [*weights.values(), *odd_widths]):
+        kitchen.assert_layer_matches(quantized(source, format, scales="absmax"), "layer", source, format)
 
 
 def integer_codes(stored, format):
@@ -57,12 +64,11 @@ def integer_codes(stored, format):
 
 
 @pytest.mark.parametrize("format", ROTATED_FORMATS)
-def test_rotated_codes_rarely_differ_and_only_by_one(real_weights, format):
+def test_rotated_codes_rarely_differ_and_only_by_one(weights, format):
     group_of_16 = [random_weight(300, 48 * 7, dtype=torch.float32)] if format == "int8-convrot" else []
-    for source in [*list(real_weights.values())[::4], *group_of_16]:
+    for source in [*weights.values(), *group_of_16]:
         state, expected = quantized(source, format, scales="absmax"), kitchen.encode("layer", source, format)
-        layout = [{name: (part.dtype, part.shape) for name, part in side.items()} for side in (state, expected)]
-        assert layout[0] == layout[1]
+        assert layout(state) == layout(expected)
         assert kitchen.marker(state, "layer") == kitchen.marker(expected, "layer")
         torch.testing.assert_close(state["layer.weight_scale"], expected["layer.weight_scale"], rtol=1e-5, atol=0)
         difference = integer_codes(state["layer.weight"], format) - integer_codes(expected["layer.weight"], format)
@@ -95,7 +101,7 @@ def test_dequantize_leaves_floats_and_integers():
 def test_dequantize_beyond_f16_is_an_error():
     state = kitchen.encode("layer", random_weight(8, 8, scale=1e6), "fp8")
     before = dict(state)
-    with pytest.raises(loadquant.LoadquantError, match=r"layer\.weight"):
+    with refused(ErrorCode.NON_FINITE, tensor="layer.weight"):
         loadquant.dequantize_state_dict(state, dtype="f16")
     assert_untouched(state, before)
 
@@ -132,15 +138,16 @@ def test_bank_is_never_rotated(format):
     state = {"bank.weight": expert_bank()}
     before = dict(state)
     report = loadquant.quantize_state_dict(state, recipe=BANK_RECIPE, format=format)
-    assert "rotated expert bank" in decisions(report)["bank.weight"]["reason"]
+    assert decisions(report)["bank.weight"]["code"] == "unsupported-shape"
     assert_untouched(state, before)
+    quantized(state["bank.weight"][0], format)  # One expert alone has a shape that the format supports.
 
 
 @pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])
 def test_legacy_dialect(prefix):
     weight = random_weight(33, 60)
     source = {f"{prefix}layer.weight": weight}
-    state, _ = convert_both_ways(source, recipe="all-linear", format="fp8", dialect="comfy-legacy")
+    state, _ = convert_both_ways(source, recipe=ANY_MATRIX, format="fp8", dialect="comfy-legacy")
     parts = kitchen.encode_parts(weight, "fp8")[1]
     expected = {"layer.weight": parts["weight"], "layer.scale_weight": parts["weight_scale"]}
     expected["scaled_fp8"] = torch.ones(1)
@@ -151,13 +158,13 @@ def test_legacy_dialect(prefix):
 
 @pytest.mark.parametrize("format", [format for format in kitchen.ALL_FORMATS if format != "fp8"])
 def test_legacy_dialect_has_e4m3_only(format):
-    with pytest.raises(loadquant.LoadquantError, match=f"{format}.*comfy-legacy"):
+    with refused(ErrorCode.UNSUPPORTED, format, "comfy-legacy"):
         quantized(random_weight(32, 64), format, dialect="comfy-legacy")
 
 
 def test_marked_fp8_moves_to_the_legacy_dialect():
     source = kitchen.encode("a", random_weight(32, 64), "fp8") | {"b.weight": random_weight(32, 64)}
-    state, _ = convert_both_ways(source, recipe="all-linear", format="fp8", dialect="comfy-legacy", requantize=True)
+    state, _ = convert_both_ways(source, recipe=ANY_MATRIX, format="fp8", dialect="comfy-legacy", requantize=True)
     assert sorted(state) == ["a.scale_weight", "a.weight", "b.scale_weight", "b.weight", "scaled_fp8"]
 
 
@@ -165,7 +172,7 @@ def test_full_precision_crosses_between_the_dialects():
     marked = kitchen.encode("layer", random_weight(32, 64), "fp8")
     fields = {"format": "float8_e4m3fn", "full_precision_matrix_mult": True}
     marked["layer.comfy_quant"] = kitchen.marker_tensor(fields)
-    options = {"recipe": "all-linear", "format": "fp8", "requantize": True}
+    options = {"recipe": ANY_MATRIX, "format": "fp8", "requantize": True}
     legacy, _ = convert_both_ways(marked, dialect="comfy-legacy", **options)
     assert legacy["scaled_fp8"].numel() == 2
     back, _ = convert_both_ways(legacy, **options)

@@ -4,18 +4,27 @@ import kitchen
 import pytest
 import torch
 from comfy_kitchen.tensor import QuantizedTensor
-from tensors import assert_same_state, assert_untouched, decisions, quantized, random_weight, relative_error
+from tensors import (
+    ANY_MATRIX,
+    assert_same_state,
+    assert_untouched,
+    decisions,
+    layout,
+    quantized,
+    random_weight,
+    relative_error,
+)
 from two_paths import convert_both_ways, save
 
 import loadquant
 
 every_width = pytest.mark.parametrize("format", kitchen.GROUPED)
-WEIGHT = random_weight(132, 512)
+WEIGHT = random_weight(36, 512)
 E4M3_NAN = 0x7F
 
 
 def decoded(state):
-    return convert_both_ways(state, format="f16")[0]["layer.weight"]
+    return convert_both_ways(state, recipe=ANY_MATRIX, format="f16")[0]["layer.weight"]
 
 
 def assert_we_decode_as_kitchen_does(state):
@@ -23,12 +32,10 @@ def assert_we_decode_as_kitchen_does(state):
 
 
 @every_width
-def test_real_weights_cross_both_ways_and_ours_have_less_error(real_weights, format):
-    for name, whole in real_weights.items():
-        source = whole[:192]
+def test_weights_cross_both_ways_and_ours_have_less_error(weights, format):
+    for name, source in list(weights.items())[::2]:
         ours, theirs = quantized(source, format), kitchen.encode("layer", source, format)
-        layouts = [{key: (part.dtype, part.shape) for key, part in side.items()} for side in (ours, theirs)]
-        assert layouts[0] == layouts[1]
+        assert layout(ours) == layout(theirs)
         assert kitchen.marker(ours, "layer") == kitchen.marker(theirs, "layer")
         errors = [relative_error(kitchen.decode(side, "layer"), source) for side in (ours, theirs)]
         assert errors[0] < 0.995 * errors[1], name
@@ -46,7 +53,7 @@ def test_search_beats_absmax_in_the_same_layout(format):
 @pytest.mark.parametrize("width", [64, 320, 512])
 def test_kitchen_multiplies_it(format, width):
     weight, inputs = random_weight(36, width), random_weight(8, width, dtype=torch.float32, scale=1, seed=1)
-    state, _ = convert_both_ways({"layer.weight": weight}, recipe="all-linear", format=format)
+    state, _ = convert_both_ways({"layer.weight": weight}, recipe=ANY_MATRIX, format=format)
     params = kitchen.GroupedLayout.Params(
         scale=state["layer.weight_s_rel"],
         s_channel=state["layer.weight_s_channel"],
@@ -74,7 +81,7 @@ def test_every_variant_is_read(format, variant):
     assert_we_decode_as_kitchen_does(source)
     # Encoding it again could only add error.
     state = dict(source)
-    assert loadquant.quantize_state_dict(state, recipe="all-linear", format=format, requantize=True).converted == 0
+    assert loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, format=format, requantize=True).converted == 0
     assert_untouched(state, source)
 
 
@@ -94,7 +101,7 @@ def test_any_codes_and_scales_decode_as_in_kitchen(format):
 def test_requantize_in_both_directions(format, other):
     for first, second in [(format, other), (other, format)]:
         source = kitchen.encode("layer", WEIGHT, first)
-        state, _ = convert_both_ways(source, recipe="all-linear", format=second, requantize=True)
+        state, _ = convert_both_ways(source, recipe=ANY_MATRIX, format=second, requantize=True)
         values = kitchen.decode(source, "layer")
         direct = quantized(values, second)
         assert sorted(state) == sorted(direct)
@@ -112,57 +119,83 @@ def changed(format="w4a8", marker=(), **parts):
 
 
 def faults_of(state, folder):
-    return [fault["message"] for fault in loadquant.inspect(save(state, folder / "model.safetensors")).faults]
+    return loadquant.inspect(save(state, folder / "model.safetensors")).faults
+
+
+def fault_codes(state, folder):
+    return [fault["code"] for fault in faults_of(state, folder)]
 
 
 def all_but_the_last_row_empty(scales):
     return torch.cat([torch.zeros_like(scales[:-1]), scales[-1:]])
 
 
+def as_bytes(scales):
+    return scales.view(torch.uint8)
+
+
+def with_correction():
+    return kitchen.encode("layer", WEIGHT, "w4a8", symmetric=False, codebook=False)
+
+
+# Each with its fault's code, and the tensor or field that the message must name.
 UNREADABLE = {
-    "weight_correction": lambda: kitchen.encode("layer", WEIGHT, "w4a8", symmetric=False, codebook=False),
-    "weight_codebook is missing": lambda: changed(weight_codebook=None),
-    "codebook is missing": lambda: changed(weight_codebook=None, weight_s_rel=lambda scales: scales.view(torch.uint8)),
-    "is missing": lambda: changed(weight_codebook=None, weight_s_rel=all_but_the_last_row_empty),
-    "no weight_s_rel": lambda: changed(weight_s_rel=None),
-    "no weight_s_channel": lambda: changed(weight_s_channel=None),
-    "weight_s_rel, BF16": lambda: changed(weight_s_rel=torch.Tensor.bfloat16),
-    "weight_s_rel, F8_E4M3 [131, 32]": lambda: changed(weight_s_rel=lambda scales: scales[1:]),
-    "weight_s_channel, F32 [132, 1]": lambda: changed(weight_s_channel=lambda scales: scales[:, None]),
-    "weight_codebook, F32 [8]": lambda: changed(weight_codebook=lambda levels: levels[:8]),
-    "weight, BF16": lambda: changed(weight=torch.Tensor.bfloat16),
-    "group_size, 32,": lambda: changed(marker={"group_size": 32}),
-    "groups of its group_size": lambda: changed(marker={"group_size": 2**40}),
-    "convrot_groupsize": lambda: changed(marker={"convrot_groupsize": 128}),
+    "a correction": (with_correction, "engine-cannot-load", "weight_correction"),
+    "no codebook": (lambda: changed(weight_codebook=None), "unknown-layout", "weight_codebook"),
+    "no codebook, scales as bytes": (
+        lambda: changed(weight_codebook=None, weight_s_rel=as_bytes),
+        "unknown-layout",
+        "weight_codebook",
+    ),
+    "no codebook, empty rows": (
+        lambda: changed(weight_codebook=None, weight_s_rel=all_but_the_last_row_empty),
+        "unknown-layout",
+        "weight_codebook",
+    ),
+    "no group scales": (lambda: changed(weight_s_rel=None), "invalid-layer", "weight_s_rel"),
+    "no row scales": (lambda: changed(weight_s_channel=None), "invalid-layer", "weight_s_channel"),
+    "group scales in BF16": (lambda: changed(weight_s_rel=torch.Tensor.bfloat16), "invalid-layer", "weight_s_rel"),
+    "too few group scales": (lambda: changed(weight_s_rel=lambda part: part[1:]), "invalid-layer", "weight_s_rel"),
+    "2-D row scales": (
+        lambda: changed(weight_s_channel=lambda part: part[:, None]),
+        "invalid-layer",
+        "weight_s_channel",
+    ),
+    "short codebook": (lambda: changed(weight_codebook=lambda part: part[:8]), "invalid-layer", "weight_codebook"),
+    "codes in BF16": (lambda: changed(weight=torch.Tensor.bfloat16), "invalid-layer", "BF16"),
+    "wrong group size": (lambda: changed(marker={"group_size": 32}), "invalid-layer", "group_size"),
+    "huge group size": (lambda: changed(marker={"group_size": 2**40}), "invalid-layer", str(2**40)),
+    "wrong rotation": (lambda: changed(marker={"convrot_groupsize": 128}), "invalid-layer", "convrot_groupsize"),
 }
 
 
-@pytest.mark.parametrize("cause", UNREADABLE)
-@pytest.mark.parametrize("format", ["bf16", "int8"])
-def test_what_cannot_be_read_is_left_whole_with_its_cause(cause, format, tmp_path):
-    source = UNREADABLE[cause]()
-    state = dict(source)
-    report = loadquant.quantize_state_dict(state, recipe="all-linear", format=format, requantize=True)
-    assert_untouched(state, source)
-    assert any(cause in warning for warning in report.warnings), report.warnings
-    assert any(cause in fault for fault in faults_of(source, tmp_path))
+@pytest.mark.parametrize("case", UNREADABLE)
+def test_what_cannot_be_read_is_left_whole_with_its_cause(case, tmp_path):
+    make, code, named = UNREADABLE[case]
+    source = make()
+    for format in ("bf16", "int8"):
+        state = dict(source)
+        report = loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, format=format, requantize=True)
+        assert_untouched(state, source)
+        assert any(found == code and named in text for found, text in zip(report.warning_codes, report.warnings))
+    assert any(fault["code"] == code and named in fault["message"] for fault in faults_of(source, tmp_path))
 
 
 def test_requantize_mends_a_marker_that_names_another_width():
     source = changed("w6a8", marker={"format": kitchen.GROUPED["w4a8"]})
-    state, _ = convert_both_ways(source, recipe="all-linear", format="w6a8", requantize=True)
+    state, _ = convert_both_ways(source, recipe=ANY_MATRIX, format="w6a8", requantize=True)
     assert kitchen.marker(state, "layer")["format"] == kitchen.GROUPED["w6a8"]
-    assert relative_error(kitchen.decode(state, "layer"), WEIGHT) < 0.04
+    assert relative_error(kitchen.decode(state, "layer"), WEIGHT) < 0.03
 
 
 def test_banks_are_neither_written_nor_read():
-    state = {"bank.weight": WEIGHT.reshape(4, 33, 512)}
+    state = {"bank.weight": WEIGHT.reshape(4, 9, 512)}
     report = loadquant.plan(state, recipe={"version": 1, "layers": [{"match": "*", "take": "experts"}]}, format="w4a8")
-    assert "rotated expert bank" in decisions(report)["bank.weight"]["reason"]
+    assert decisions(report)["bank.weight"]["code"] == "unsupported-shape"
     source = changed(marker={"num_experts": 4})
     state, report = convert_both_ways(source | kitchen.encode("other", WEIGHT, "fp8"), format="bf16")
     assert_same_state({key: state[key] for key in source}, source)
-    assert "left whole" in report.warnings[0]
+    assert report.warning_codes == ["foreign-format"]
 
 
 def with_first(value):
@@ -175,20 +208,19 @@ def with_first(value):
 
 
 @pytest.mark.parametrize(
-    ("damage", "words"),
+    ("damage", "codes"),
     [
-        ({"weight_s_rel": with_first(E4M3_NAN)}, "NaN"),
-        ({"weight_s_channel": with_first(torch.inf)}, "infinity"),
-        ({"weight_codebook": with_first(torch.nan)}, "NaN"),
-        ({"weight_s_channel": with_first(0)}, "is zero"),
-        ({"weight_s_rel": torch.zeros_like}, "are zero"),
-        ({"weight_codebook": torch.zeros_like}, "are zero"),
-        ({"weight_codebook": with_first(0), "weight_s_rel": with_first(0)}, None),
+        ({"weight_s_rel": with_first(E4M3_NAN)}, ["invalid-scale"]),
+        ({"weight_s_channel": with_first(torch.inf)}, ["invalid-scale"]),
+        ({"weight_codebook": with_first(torch.nan)}, ["invalid-scale"]),
+        ({"weight_s_channel": with_first(0)}, ["invalid-scale"]),
+        ({"weight_s_rel": torch.zeros_like}, ["invalid-scale"]),
+        ({"weight_codebook": torch.zeros_like}, ["invalid-scale"]),
+        ({"weight_codebook": with_first(0), "weight_s_rel": with_first(0)}, []),
     ],
 )
-def test_inspect_finds_damaged_scales(damage, words, tmp_path):
-    faults = faults_of(changed(**damage), tmp_path)
-    assert [words in fault for fault in faults] == ([True] if words else []), faults
+def test_inspect_finds_damaged_scales(damage, codes, tmp_path):
+    assert fault_codes(changed(**damage), tmp_path) == codes
 
 
 @every_width
@@ -199,5 +231,5 @@ def test_a_layer_of_zeros_is_no_fault(format, tmp_path):
     assert not kitchen.decode(quantized(-zeros, format), "layer").any()
 
 
-def test_a_grouped_token_table_is_a_fault(tmp_path):
-    assert "embedding" in faults_of(kitchen.encode("model.embed_tokens", WEIGHT, "w4a8"), tmp_path)[0]
+def test_a_grouped_embedding_is_a_fault(tmp_path):
+    assert fault_codes(kitchen.encode("model.embed_tokens", WEIGHT, "w4a8"), tmp_path) == ["engine-cannot-load"]

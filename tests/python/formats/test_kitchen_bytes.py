@@ -1,19 +1,25 @@
 """The bytes are those that comfy-kitchen writes."""
 
+from itertools import product
+
 import kitchen
 import pytest
 import torch
+from sweeps import sampled
 from tensors import SOURCE_DTYPES, assert_same_bytes, assert_same_state, quantized, random_weight
 
 import loadquant
 
 FORMATS = ["mxfp8", "nvfp4", "fp8"]
 every_format = pytest.mark.parametrize("format", FORMATS)
-every_source = pytest.mark.parametrize("dtype", SOURCE_DTYPES, ids=str)
 
 
-@every_format
-@every_source
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    ("format", "dtype"),
+    sampled(product(FORMATS, SOURCE_DTYPES), [("mxfp8", torch.bfloat16), ("fp8", torch.float16)]),
+    ids=str,
+)
 def test_real_weights(real_weights, format, dtype):
     sources = {name: weight.to(dtype) for name, weight in real_weights.items()}
     state = dict(sources)
@@ -23,8 +29,9 @@ def test_real_weights(real_weights, format, dtype):
         kitchen.assert_layer_matches(state, name.removesuffix(".weight"), source, format)
 
 
-@every_format
-@every_source
+@pytest.mark.parametrize(
+    ("format", "dtype"), sampled(product(FORMATS, SOURCE_DTYPES), list(zip(FORMATS, SOURCE_DTYPES))), ids=str
+)
 def test_ragged_shapes(format, dtype):
     # On either side of the row padding (16, 32), the scale tile (128 rows, 4 blocks) and a vector.
     for rows in (1, 15, 17, 33, 127, 128, 129, 300):

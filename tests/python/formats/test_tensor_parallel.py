@@ -1,19 +1,23 @@
-"""Two torch.distributed ranks, each with half of every weight, give the bytes of one process.
+"""Two ranks, each with half of every weight, give the bytes of one process.
 
-Run as a script, this file is one rank. One pair of processes does every case, because torch is slow to import.
+The ranks are two threads, or two processes of torch.distributed. Run as a script, this file is one such process.
+One pair does every case, because torch is slow to import.
 """
 
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from functools import cache, partial
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from engines import DIALECTS, FORMATS
-from tensors import assert_same_bytes, random_weight
+from tensors import ANY_MATRIX, assert_same_bytes, random_weight
 
 import loadquant
 
@@ -28,8 +32,9 @@ CASES = [
 NAN_CASES = [("modelopt", "nvfp4", ROWS), ("compressed-tensors", "fp8-channel", COLUMNS), ("comfy", "fp8", COLUMNS)]
 
 
-def weights():
-    state = {f"{layer}.weight": random_weight(256, 512, seed=seed) for seed, layer in enumerate(LAYERS)}
+@cache
+def whole_weights():
+    state = {f"{layer}.weight": random_weight(256, 256, seed=seed) for seed, layer in enumerate(LAYERS)}
     # Only one rank sees each peak, however the weights are split.
     state["attention.k_proj.weight"][0, 0] = 0.5
     state["attention.o_proj.weight"][-1, -1] = -0.25
@@ -37,25 +42,26 @@ def weights():
 
 
 def shard(rank, axis):
-    return {name: weight.chunk(RANKS, axis)[rank].contiguous() for name, weight in weights().items()}
+    return {
+        name: weight.chunk(RANKS, axis)[rank].clone(memory_format=torch.contiguous_format)
+        for name, weight in whole_weights().items()
+    }
 
 
 def quantize(state, dialect, format, reduce_amax=None):
-    loadquant.quantize_state_dict(state, recipe="all-linear", format=format, dialect=dialect, reduce_amax=reduce_amax)
+    loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, format=format, dialect=dialect, reduce_amax=reduce_amax)
     return state
 
 
-def reducer(axis):
+def reducer(all_reduce, axis):
     def reduce_amax(name, scope, values):
         if scope == "tensor" or axis == COLUMNS:
-            dist.all_reduce(torch.frombuffer(values, dtype=torch.float32), dist.ReduceOp.MAX)
+            all_reduce(torch.frombuffer(values, dtype=torch.float32))
 
     return reduce_amax
 
 
-def run_rank(rank, folder):
-    store = f"file://{folder}/store"
-    dist.init_process_group("gloo", store, timedelta(seconds=60), world_size=RANKS, rank=rank)
+def run_rank(rank, all_reduce):
     results = {}
     # The failures come first, so the later cases show that the ranks are still in step.
     for dialect, format, axis in NAN_CASES:
@@ -63,17 +69,28 @@ def run_rank(rank, folder):
         if rank == 1:
             state["attention.k_proj.weight"][3, 3] = torch.nan
         with pytest.raises(loadquant.LoadquantError) as failure:
-            quantize(state, dialect, format, reducer(axis))
-        results["nan", dialect, format, axis] = str(failure.value), state["attention.k_proj.weight"].dtype
+            quantize(state, dialect, format, reducer(all_reduce, axis))
+        error = failure.value
+        results["nan", dialect, format, axis] = error.code, error.tensor, state["attention.k_proj.weight"].dtype
     for dialect, format, axis in CASES:
-        results[dialect, format, axis] = quantize(shard(rank, axis), dialect, format, reducer(axis))
-    torch.save(results, folder / f"{rank}.pt")
-    dist.destroy_process_group()
+        results[dialect, format, axis] = quantize(shard(rank, axis), dialect, format, reducer(all_reduce, axis))
+    return results
 
 
-@pytest.fixture(scope="module")
-def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
+def run_threads():
+    barrier, offered = threading.Barrier(RANKS, timeout=60), [None] * RANKS
+
+    def all_reduce(rank, values):
+        offered[rank] = values.clone()
+        barrier.wait()
+        values.copy_(torch.stack(offered).amax(0))
+        barrier.wait()
+
+    with ThreadPoolExecutor(RANKS) as pool:
+        return list(pool.map(lambda rank: run_rank(rank, partial(all_reduce, rank)), range(RANKS)))
+
+
+def run_processes(folder):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     processes = [subprocess.Popen([sys.executable, __file__, str(n), folder], env=environment) for n in range(RANKS)]
     try:
@@ -84,9 +101,21 @@ def ranks(tmp_path_factory):
     return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
 
 
+def main(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=60), world_size=RANKS, rank=rank)
+    torch.save(run_rank(rank, partial(dist.all_reduce, op=dist.ReduceOp.MAX)), folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+@pytest.fixture(scope="module", params=["threads", pytest.param("processes", marks=pytest.mark.slow)])
+def ranks(request, tmp_path_factory):
+    """Each rank's results, by case."""
+    return run_threads() if request.param == "threads" else run_processes(tmp_path_factory.mktemp("ranks"))
+
+
 @pytest.mark.parametrize(("dialect", "format", "axis"), CASES)
 def test_the_shards_join_to_the_bytes_of_one_process(ranks, dialect, format, axis):
-    expected = quantize(weights(), dialect, format)
+    expected = quantize(dict(whole_weights()), dialect, format)
     states = [results[dialect, format, axis] for results in ranks]
     assert all(sorted(state) == sorted(expected) for state in states)
     for name, whole in expected.items():
@@ -109,11 +138,9 @@ def test_without_the_hook_the_ranks_disagree(format):
 
 @pytest.mark.parametrize(("dialect", "format", "axis"), NAN_CASES)
 def test_a_nan_on_one_rank_fails_both(ranks, dialect, format, axis):
-    for results in ranks:
-        message, dtype = results["nan", dialect, format, axis]
-        assert "attention.k_proj.weight" in message and "NaN" in message
-        assert dtype == torch.bfloat16
+    expected = loadquant.ErrorCode.NON_FINITE, "attention.k_proj.weight", torch.bfloat16
+    assert [results["nan", dialect, format, axis] for results in ranks] == [expected] * RANKS
 
 
 if __name__ == "__main__":
-    run_rank(int(sys.argv[1]), Path(sys.argv[2]))
+    main(int(sys.argv[1]), Path(sys.argv[2]))

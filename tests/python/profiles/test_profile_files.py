@@ -5,14 +5,14 @@ import json
 import pytest
 import torch
 from made_up_profiles import inputs_for, profile_for
-from tensors import assert_same_state, assert_untouched, decisions, random_weight
+from tensors import ANY_MATRIX, assert_same_state, assert_untouched, decisions, message_for, random_weight, refused
 from two_paths import read, save
 
 import loadquant
 from loadquant import ErrorCode
 
 FIRST, NORM = "blocks.0.attn.q.weight", "blocks.0.norm.weight"
-OPTIONS = {"recipe": "all-linear", "format": "nvfp4"}
+OPTIONS = {"recipe": ANY_MATRIX, "format": "nvfp4"}
 
 
 def model(prefix="", blocks=3, width=64, seed=0):
@@ -28,11 +28,10 @@ def converted(state, profile):
     return state, loadquant.quantize_state_dict(state, profile=profile, **OPTIONS)
 
 
-def assert_refused(state, profile, words, code):
+def assert_refused(state, profile, code, *data):
     before = dict(state)
-    with pytest.raises(loadquant.LoadquantError, match=words) as refusal:
+    with refused(code, profile.name, *data):
         loadquant.quantize_state_dict(state, profile=profile, **OPTIONS)
-    assert refusal.value.code == code and profile.name in str(refusal.value)
     assert_untouched(state, before)
 
 
@@ -55,7 +54,7 @@ def test_a_layer_that_it_lacks_is_rounded_plainly_and_counted(path):
     (state, report), (plain, _) = converted(model(), path), converted(model(), None)
     assert [key for key in model() if key != NORM and torch.equal(state[key], plain[key])] == [FIRST]
     assert (report.profile["guided"], report.profile["lacking"]) == (5, 1)
-    assert any("lacks" in warning and FIRST in warning for warning in report.warnings)
+    assert FIRST in message_for(report, "not-in-profile")
 
 
 def test_one_block_is_not_taken_for_another(path):
@@ -109,8 +108,10 @@ def test_a_profile_in_the_models_folder_is_neither_converted_nor_replaced(path):
     output = path.parent / "out" / "model.safetensors"
     loadquant.convert(path.parent, output, profile=profile_for(path, model()), **OPTIONS)
     assert_same_state(read(output)[0], converted(model(), path)[0])
-    with pytest.raises(loadquant.LoadquantError, match="it is a profile"):
+    before = path.read_bytes()
+    with refused(ErrorCode.INVALID_ARGUMENT, path.name):
         loadquant.convert(path.parent, path, overwrite=True, profile=path, **OPTIONS)
+    assert path.read_bytes() == before
 
 
 def test_shared_entries(path):
@@ -122,25 +123,28 @@ def test_shared_entries(path):
     assert_same_state(converted(model(), path)[0], expected)
 
 
+UNRELATED = {f"other.{number}.weight": random_weight(32, 64) for number in range(5)}
+# Each with the data that its error must name.
 OTHER_MODELS = {
-    "none of its layers": {"encoder.fc.weight": random_weight(32, 64)},
-    "has 64 columns, but 128": model(width=128),
-    "only 1 of its 6": {FIRST: model()[FIRST]} | {f"other.{n}.weight": random_weight(32, 64) for n in range(5)},
-    "just as well": model("a.") | model("b."),
+    "no layer in common": ({"encoder.fc.weight": random_weight(32, 64)}, ["encoder.fc.weight"]),
+    "another width": (model(width=128), ["mlp.down.weight", "64", "128"]),
+    "one layer in common": ({FIRST: model()[FIRST]} | UNRELATED, ["other.0.weight"]),
+    "two equal towers": (model("tower_a.") | model("tower_b."), ["tower_a.", "tower_b."]),
 }
 
 
-@pytest.mark.parametrize("words", OTHER_MODELS)
-def test_a_profile_of_another_model_is_refused(words, path):
-    assert_refused(model(), profile_for(path, OTHER_MODELS[words]), words, ErrorCode.INVALID_OPTIONS)
+@pytest.mark.parametrize("case", OTHER_MODELS)
+def test_a_profile_of_another_model_is_refused(case, path):
+    other, data = OTHER_MODELS[case]
+    assert_refused(model(), profile_for(path, other), ErrorCode.INVALID_OPTIONS, *data)
 
 
 def test_landmarks_tell_another_training_from_a_fine_tune(path):
     profile_for(path, model(), changes=landmark(model()))
-    assert_refused(model(seed=7), path, "has other values", ErrorCode.INVALID_OPTIONS)
+    assert_refused(model(seed=7), path, ErrorCode.INVALID_OPTIONS, NORM)
     tuned = {key: tensor + random_weight(*tensor.shape, scale=0.03, seed=9) for key, tensor in model().items()}
     assert converted(tuned, path)[1].notes == []
-    assert "no landmark" in converted(tuned, profile_for(path, model()))[1].notes[0]
+    assert converted(tuned, profile_for(path, model()))[1].note_codes == ["profile-unconfirmed"]
 
 
 def spoiled(value, *shape):
@@ -150,64 +154,64 @@ def spoiled(value, *shape):
 
 
 @pytest.mark.parametrize(
-    ("kind", "tensor", "words"),
+    ("kind", "tensor"),
     [
-        ("energy", spoiled(torch.nan, 64), "NaN"),
-        ("energy", spoiled(-1, 64), "negative"),
-        ("energy", torch.ones(64, 1), "vector"),
-        ("energy", torch.ones(64, dtype=torch.int32), "F32"),
-        ("energy", None, "no part of a whole entry"),
-        ("directions", spoiled(torch.inf, 64, 8).half(), "infinity"),
-        ("directions", spoiled(2, 64, 8), "longer than 1"),
-        ("directions", torch.zeros(64, 33), "1 to 32 columns"),
-        ("directions", torch.zeros(63, 8), "64 rows"),
-        ("directions", None, "no directions"),
-        ("rotated_directions", spoiled(torch.nan, 64, 8), "NaN"),
-        ("amax", torch.tensor(torch.inf), "infinity"),
-        ("amax", torch.tensor(-1.0), "magnitude"),
-        ("amax", torch.zeros(0), "magnitude"),
-        ("tokens", torch.tensor(0), "positive"),
-        ("tokens", torch.tensor(5.0), "I64"),
-        ("landmark", torch.zeros(3), "no landmark"),
-        ("surprise", torch.zeros(3), "no part"),
+        ("energy", spoiled(torch.nan, 64)),
+        ("energy", spoiled(-1, 64)),
+        ("energy", torch.ones(64, 1)),
+        ("energy", torch.ones(64, dtype=torch.int32)),
+        ("energy", None),
+        ("directions", spoiled(torch.inf, 64, 8).half()),
+        ("directions", spoiled(2, 64, 8)),
+        ("directions", torch.zeros(64, 33)),
+        ("directions", torch.zeros(63, 8)),
+        ("directions", None),
+        ("rotated_directions", spoiled(torch.nan, 64, 8)),
+        ("amax", torch.tensor(torch.inf)),
+        ("amax", torch.tensor(-1.0)),
+        ("amax", torch.zeros(0)),
+        ("tokens", torch.tensor(0)),
+        ("tokens", torch.tensor(5.0)),
+        ("landmark", torch.zeros(3)),
+        ("surprise", torch.zeros(3)),
     ],
 )
-def test_a_damaged_entry_is_named(kind, tensor, words, path):
+def test_a_damaged_entry_is_named(kind, tensor, path):
     last = "blocks.2.mlp.down.weight"
     profile_for(path, model(), changes={f"{kind}/{last}": tensor})
-    assert_refused(model(), path, f"{last}.*{words}", ErrorCode.INVALID_FILE)
-    assert words in loadquant.inspect(path).faults[0]["message"]
+    # A tensor that is missing shows in another one of its entry.
+    named = last if tensor is None else f"{kind}/{last}"
+    assert_refused(model(), path, ErrorCode.INVALID_FILE, named)
+    [fault] = loadquant.inspect(path).faults
+    assert fault["code"] == "invalid-profile" and named in fault["message"]
 
 
 @pytest.mark.parametrize(
-    ("metadata", "words", "code"),
+    ("metadata", "code", "named"),
     [
-        ({"loadquant.profile": "2"}, "version '2'", ErrorCode.UNSUPPORTED),
-        ({"loadquant.profile.shared": "[]"}, "damaged", ErrorCode.INVALID_FILE),
-        ({"loadquant.profile.shared": '{"a": "b"}'}, "no entry 'b'", ErrorCode.INVALID_FILE),
-        ({"loadquant.profile.crc32": "1"}, "crc32", ErrorCode.INVALID_FILE),
+        ({"loadquant.profile": "2.71"}, ErrorCode.UNSUPPORTED, "2.71"),
+        ({"loadquant.profile.shared": "[]"}, ErrorCode.INVALID_FILE, "loadquant.profile.shared"),
+        ({"loadquant.profile.shared": '{"a": "absent.weight"}'}, ErrorCode.INVALID_FILE, "absent.weight"),
+        ({"loadquant.profile.crc32": "1"}, ErrorCode.INVALID_FILE, "loadquant.profile.crc32"),
     ],
 )
-def test_its_metadata_is_checked(metadata, words, code, path):
-    assert_refused(model(), profile_for(path, model(), metadata=metadata), words, code)
+def test_its_metadata_is_checked(metadata, code, named, path):
+    assert_refused(model(), profile_for(path, model(), metadata=metadata), code, named)
 
 
 def test_what_is_no_profile(path):
-    assert_refused(model(), path, "cannot read it", ErrorCode.IO)
-    assert_refused(model(), save(model(), path), "no profile", ErrorCode.INVALID_FILE)
+    assert_refused(model(), path, ErrorCode.IO)
+    assert_refused(model(), save(model(), path), ErrorCode.INVALID_FILE, "loadquant.profile")
     path.write_bytes(profile_for(path, model()).read_bytes()[:-1])
-    assert_refused(model(), path, "cut off", ErrorCode.INVALID_FILE)
+    assert_refused(model(), path, ErrorCode.INVALID_FILE)
 
 
 def test_too_few_tokens_is_a_warning(path):
     few = {f"tokens/{key}": torch.tensor(100) for key in model() if key != NORM}
-    assert any(
-        "too few tokens: 100" in line
-        for line in converted(model(), profile_for(path, model(), changes=few))[1].warnings
-    )
+    assert "100" in message_for(converted(model(), profile_for(path, model(), changes=few))[1], "too-few-tokens")
     # As for a layer that gets only the time step.
     profile_for(path, model(), changes={f"tokens/{FIRST}": torch.tensor(20)})
-    assert not any("too few" in line for line in converted(model(), path)[1].warnings)
+    assert "too-few-tokens" not in converted(model(), path)[1].warning_codes
     assert loadquant.inspect(path).profile == {"layers": 6, "tokens": len(inputs_for(64))}
 
 

@@ -6,12 +6,14 @@ import kitchen
 import pytest
 import torch
 from made_up_profiles import entry_of, inputs_for, output_error
-from tensors import assert_same_state, quantized, random_weight
+from tensors import ANY_MATRIX, assert_same_state, quantized, random_weight, refused
 from two_paths import read, save
 
 import loadquant
+from loadquant import ErrorCode
 
 WIDTH = 512
+NARROW = 64  # Quicker to record, for the tests that round no weight.
 WEIGHT = random_weight(64, WIDTH)
 
 
@@ -53,16 +55,19 @@ def test_it_holds_the_inputs_statistics_once_in_160_bytes_a_column(path):
     )
     assert (ours - theirs).norm() < 0.05 * theirs.norm()
     assert path.stat().st_size < 160 * WIDTH
-    report = loadquant.plan(Model().state_dict(), recipe="all-linear", format="nvfp4", profile=path)
+    report = loadquant.plan(Model().state_dict(), recipe=ANY_MATRIX, format="nvfp4", profile=path)
     assert report.profile == {"guided": 2, "lacking": 1, "tokens": 5000}
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "w4a8"])
-def test_runs_add_up_in_memory_and_in_a_file(format, path):
+def test_runs_add_up_in_memory_and_in_a_file(path):
+    def errors():
+        """A rotated format has directions of its own."""
+        return torch.tensor([error_with(path, format) for format in ("nvfp4", "w4a8")])
+
     # Each run has strong directions of its own, so that neither does for both.
     model, runs = Model(), [inputs_for(WIDTH), inputs_for(WIDTH, seed=2).roll(1, dims=1)]
     together = record(model, path, *runs)
-    error = error_with(path, format)
+    expected = errors()
 
     profile = loadquant.record(model)
     for run in runs:
@@ -75,15 +80,15 @@ def test_runs_add_up_in_memory_and_in_a_file(format, path):
     added = record(model, path, runs[1], add_to=path)
     assert sorted(added) == sorted(together) and added["tokens/layer.weight"] == 4096
     torch.testing.assert_close(added["energy/layer.weight"], together["energy/layer.weight"])
-    assert error_with(path, format) == pytest.approx(error, rel=0.05)
+    torch.testing.assert_close(errors(), expected, rtol=0.05, atol=0)
     record(model, path, runs[1])
-    assert error_with(path, format) > 1.5 * error
+    assert (errors() > 1.5 * expected).all()
 
 
 def test_runs_of_another_model_are_not_added(path):
-    record(Model(), path, inputs_for(WIDTH))
-    for other in (Model(width=256), Model(seed=5), torch.nn.Sequential(Model())):
-        with pytest.raises(loadquant.LoadquantError, match=r"another model|none of this model's"):
+    record(Model(NARROW), path, inputs_for(NARROW))
+    for other in (Model(2 * NARROW), Model(NARROW, seed=5), torch.nn.Sequential(Model(NARROW))):
+        with refused(ErrorCode.INVALID_OPTIONS, path.name, ".weight"):
             loadquant.record(other, add_to=path)
 
 
@@ -93,38 +98,40 @@ def test_a_model_that_is_cast_to_fp8_is_told_from_another(path):
             layer.to(torch.float8_e4m3fn).forward = lambda input: input[..., :64]
         return model
 
-    record(cast(Model()), path, inputs_for(WIDTH))
-    options = {"recipe": "all-linear", "format": "int8", "profile": path}
-    assert loadquant.plan(Model().state_dict(), **options).notes == []
-    for other in (Model(seed=5), cast(Model(seed=5))):
-        with pytest.raises(loadquant.LoadquantError, match="other values"):
+    record(cast(Model(NARROW)), path, inputs_for(NARROW))
+    options = {"recipe": ANY_MATRIX, "format": "int8", "profile": path}
+    assert loadquant.plan(Model(NARROW).state_dict(), **options).notes == []
+    for other in (Model(NARROW, seed=5), cast(Model(NARROW, seed=5))):
+        with refused(ErrorCode.INVALID_OPTIONS, path.name, ".weight"):
             loadquant.plan(other.state_dict(), **options)
-        with pytest.raises(loadquant.LoadquantError, match="other values"):
+        with refused(ErrorCode.INVALID_OPTIONS, path.name, ".weight"):
             loadquant.record(other, add_to=path)
 
 
+@pytest.mark.integration
 def test_a_model_that_is_compiled_already(path):
-    compiled, inputs = torch.compile(Model(), backend="eager", fullgraph=True), inputs_for(WIDTH)
+    compiled, inputs = torch.compile(Model(NARROW), backend="eager", fullgraph=True), inputs_for(NARROW)
     compiled(inputs)
     record(compiled, path, inputs)
-    assert record(Model(), path, inputs, add_to=path)["tokens/layer.weight"] == 2 * len(inputs)
+    assert record(Model(NARROW), path, inputs, add_to=path)["tokens/layer.weight"] == 2 * len(inputs)
 
 
 def test_two_models_share_a_file_under_prefixes(path):
-    record(Model(), path, inputs_for(WIDTH), prefix="a.")
-    with pytest.warns(match="b has too few tokens: 5 "):
-        record(Model(seed=5), path, inputs_for(WIDTH, tokens=5), prefix="b.", add_to=path)
+    record(Model(NARROW), path, inputs_for(NARROW), prefix="first.")
+    with pytest.warns(match=r"second\b.*\b5\b|\b5\b.*second\b"):
+        record(Model(NARROW, seed=5), path, inputs_for(NARROW, tokens=5), prefix="second.", add_to=path)
     for seed, tokens in [(0, 2048), (5, 5)]:
-        report = loadquant.plan(Model(seed=seed).state_dict(), recipe="all-linear", format="int8", profile=path)
+        report = loadquant.plan(Model(NARROW, seed=seed).state_dict(), recipe=ANY_MATRIX, format="int8", profile=path)
         assert report.profile["tokens"] == tokens
 
 
 def test_a_copy_in_bf16_is_the_same_model(path):
     for seed in range(10):
-        model = torch.nn.Sequential(torch.nn.LayerNorm(WIDTH, bias=False), Model())
-        model[0].weight.data += random_weight(WIDTH, dtype=torch.float32, scale=0.001, seed=seed)
-        record(model, path, inputs_for(WIDTH))
-        assert loadquant.plan(model.bfloat16().state_dict(), recipe="all-linear", format="int8", profile=path).profile
+        model = torch.nn.Sequential(torch.nn.LayerNorm(NARROW, bias=False), Model(NARROW))
+        model[0].weight.data += random_weight(NARROW, dtype=torch.float32, scale=0.001, seed=seed)
+        record(model, path, inputs_for(NARROW))
+        report = loadquant.plan(model.bfloat16().state_dict(), recipe=ANY_MATRIX, format="int8", profile=path)
+        assert (report.profile["guided"], report.note_codes) == (2, [])
 
 
 @pytest.mark.parametrize("where", [lambda data: -100, lambda data: data.index(b"twin")])
@@ -134,12 +141,12 @@ def test_a_flipped_bit_is_found(where, path):
     data[where(data)] ^= 1
     path.write_bytes(data)
     for use in (lambda: error_with(path), lambda: loadquant.record(Model(), add_to=path)):
-        with pytest.raises(loadquant.LoadquantError, match="damaged"):
+        with refused(ErrorCode.INVALID_FILE, path.name):
             use()
 
 
 def test_the_model_is_left_as_it_was(path):
-    model, inputs = Model(), inputs_for(WIDTH)
+    model, inputs = Model(NARROW), inputs_for(NARROW)
     with pytest.raises(KeyError), loadquant.record(model) as profile:
         outputs, twin = model(inputs), copy.deepcopy(model)
         twin(inputs)
@@ -151,44 +158,45 @@ def test_the_model_is_left_as_it_was(path):
 
 @pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu", dtype=torch.bfloat16)])
 def test_the_callers_mode_changes_nothing(mode, path):
-    expected = record(Model(), path, inputs_for(WIDTH))
-    model, inputs = Model(), inputs_for(WIDTH)
+    expected = record(Model(NARROW), path, inputs_for(NARROW))
+    model, inputs = Model(NARROW), inputs_for(NARROW)
     with mode():
         assert_same_state(record(model, path, inputs), expected)
 
 
 def test_f16_inputs_whose_squares_overflow_f16(path):
-    inputs = (inputs_for(WIDTH) * 300).half()
+    inputs = (inputs_for(NARROW) * 300).half()
     torch.testing.assert_close(
-        record(Model().half(), path, inputs)["energy/layer.weight"], inputs.float().square().mean(0)
+        record(Model(NARROW).half(), path, inputs)["energy/layer.weight"], inputs.float().square().mean(0)
     )
 
 
 def test_inputs_that_are_not_finite_are_left_out_with_a_warning(path):
-    bad = torch.full((4, WIDTH), torch.nan)
-    with pytest.raises(loadquant.LoadquantError, match="NaN"):
-        record(Model(), path, bad)
-    with pytest.warns(match="not finite"):
-        assert record(Model(), path, bad, inputs_for(WIDTH))["tokens/layer.weight"] == 2048
+    bad = torch.full((4, NARROW), torch.nan)
+    with refused(ErrorCode.INVALID_ARGUMENT):
+        record(Model(NARROW), path, bad)
+    with pytest.warns(match=r"layer\.weight"):
+        assert record(Model(NARROW), path, bad, inputs_for(NARROW))["tokens/layer.weight"] == 2048
 
 
 @pytest.mark.parametrize("inputs", [torch.ones(WIDTH), torch.zeros(3, WIDTH), inputs_for(WIDTH, tokens=40)])
 def test_too_few_tokens_is_a_warning(inputs, path):
-    with pytest.warns(match="too few tokens"):
+    with pytest.warns(match=rf"\b{inputs.numel() // WIDTH}\b"):
         record(Model(), path, inputs)
     assert error_with(path) < 1.1 * error_with(None)
 
 
 def test_what_cannot_be_recorded_or_saved(path):
-    for model, words in [({}, "torch module"), (torch.nn.Conv2d(1, 1, 1), "no linear layers")]:
-        with pytest.raises(loadquant.LoadquantError, match=words):
+    for model in ({}, torch.nn.Conv2d(1, 1, 1)):
+        with refused(ErrorCode.INVALID_ARGUMENT, type(model).__name__):
             loadquant.record(model)
-    with pytest.raises(loadquant.LoadquantError, match="nothing was recorded"):
-        record(Model(), path, torch.zeros(0, WIDTH))
-    with pytest.raises(loadquant.LoadquantError, match="cannot write"):
-        record(Model(), path / "missing" / "profile", inputs_for(WIDTH))
+    with refused(ErrorCode.INVALID_ARGUMENT):
+        record(Model(NARROW), path, torch.zeros(0, NARROW))
+    with refused(ErrorCode.IO, str(path / "missing")):
+        record(Model(NARROW), path / "missing" / "profile", inputs_for(NARROW))
     assert list(path.parent.iterdir()) == []
-    with pytest.raises(loadquant.LoadquantError, match="not replaced"):
-        record(Model(), save({"weight": WEIGHT}, path), inputs_for(WIDTH))
-    with pytest.raises(loadquant.LoadquantError, match="save the profile"):
-        error_with(loadquant.record(Model()))
+    with refused(ErrorCode.INVALID_ARGUMENT, path.name):
+        record(Model(NARROW), save({"weight": WEIGHT}, path), inputs_for(NARROW))
+    assert list(read(path)[0]) == ["weight"]
+    with refused(ErrorCode.INVALID_OPTIONS, "profile"):
+        error_with(loadquant.record(Model(NARROW)))
