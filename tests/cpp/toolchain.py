@@ -1,6 +1,7 @@
 """Running compilers and the programs that they build."""
 
 import os
+import re
 import subprocess
 
 import pytest
@@ -8,6 +9,13 @@ import pytest
 WARNINGS = ["-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Werror"]
 SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 CC, CXX = os.environ.get("CC", "cc"), os.environ.get("CXX", "c++")
+# What examples/first.c prints: the bytes of its weight before and after.
+FIRST_EXAMPLE_SIZES = [131072, 65536]
+
+
+def shared(library):
+    """The flags that link a program to the shared library."""
+    return [library, f"-Wl,-rpath,{library.parent}"]
 
 
 def attempt(*command, cwd=None, **environment):
@@ -19,6 +27,10 @@ def run(*command, **keywords):
     result = attempt(*command, **keywords)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
+
+
+def numbers_in(text):
+    return [int(number) for number in re.findall(r"\b\d+\b", text)]
 
 
 def require(found, what):

@@ -23,6 +23,8 @@ def server():
     stand_in.build(folder.name)
     environment = {name: value for name, value in os.environ.items() if not name.startswith("STAND_IN")}
     environment |= {"LD_LIBRARY_PATH": folder.name, "LOADQUANT_SCALAR": "1", "OPENBLAS_NUM_THREADS": "1"}
+    # The test modules import from tests/cpp.
+    environment["PYTHONPATH"] += f"{os.pathsep}{stand_in.HERE.parent}"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     process = subprocess.Popen([sys.executable, "-X", "faulthandler", __file__], env=environment, text=True, **pipes)
     atexit.register(folder.cleanup)

@@ -35,8 +35,8 @@ SOURCES, KERNELS, BUILT = HERE / "stand_in", HERE.parents[1] / "kernels", HERE.p
 NAME = "libcuda.so.1"
 COMMON = ["-c", "-fPIC", "-fvisibility=hidden", "-I", SOURCES]
 OURS = ["-O1", "-Wall", "-Wextra"]
-# PTX's integers wrap, and its floats are fused only where it says so.
-TRANSLATED = ["-O1", "-w", "-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing", "-mfma"]
+# PTX's integers wrap, and its floats are fused only where it says so. Higher levels compile slowly.
+TRANSLATED = ["-Og", "-w", "-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing", "-mfma"]
 
 
 def compile_library(library, kernels=KERNELS):

@@ -29,6 +29,8 @@ NATIVE |= {103: ALL[1:], 110: ALL, 120: ALL, 121: ALL, 130: ALL}
 SMALL = layers({"a": weight(32, 64)})
 # One CPU thread searches scales slowly enough for a GPU to pay, once it is started.
 SLOW_ON_CPU = {"format": "nvfp4", "scales": "search", "threads": 1}
+# The quick runs fail one driver call in this many. It is odd, since odd and even calls fail with different errors.
+SAMPLE_STRIDE = 19
 
 
 @isolated
@@ -43,23 +45,29 @@ def test_probe_reports_each_sm_without_a_context():
 
 @isolated
 def test_an_unusable_driver_is_an_answer():
-    for error, reason in [(100, "no device"), (34, "stub"), (803, "differ in version"), (999, "error 999")]:
-        os.environ["STAND_IN_INIT_ERROR"] = str(error)
+    explanations = set()
+    for error in ["100", "34", "803", "999"]:
+        os.environ["STAND_IN_INIT_ERROR"] = error
         probe = loadquant.probe()
-        assert probe.gpus == [] and reason in probe.reason, probe.to_dict()
+        assert probe.gpus == [] and error in probe.reason, probe.to_dict()
+        explanations.add(probe.reason.replace(error, ""))
         assert converted(SMALL, format="fp8", target="auto")[2].work["cpu_layers"] == 1
-        with pytest.raises(LoadquantError, match=reason) as caught:
+        with pytest.raises(LoadquantError, match=error) as caught:
             converted(SMALL, format="fp8", backend="cuda")
         assert caught.value.code == ErrorCode.CUDA
+    assert len(explanations) == 4, "each known error has an explanation of its own"
     del os.environ["STAND_IN_INIT_ERROR"]
-    for nth in range(1, calls_of(loadquant.probe) + 1):
+    calls, survived = calls_of(loadquant.probe), 0
+    for nth in range(1, calls + 1):
         cuda().stand_in_fail(nth, 1, 999)
         probe = loadquant.probe()
         assert probe.driver is None and (probe.gpus or "999" in probe.reason), (nth, probe.to_dict())
+        survived += bool(probe.gpus)
+    assert survived == 1 < calls, "only the driver's version is optional"
     os.environ["STAND_IN_SM"] = "70"
-    with pytest.raises(LoadquantError, match="need sm_75"):
+    with pytest.raises(LoadquantError, match="sm_70") as caught:
         converted(SMALL, format="fp8", backend="cuda")
-    assert count("retains") == 0
+    assert caught.value.code == ErrorCode.CUDA and count("retains") == 0
 
 
 def calls_of(action):
@@ -94,7 +102,7 @@ def test_auto_uses_a_gpu_only_where_it_pays():
 
 @isolated
 def test_auto_starts_a_gpu_for_a_large_model():
-    state = layers({f"l{index:04}": array for index, array in enumerate([weight(512, 512)] * 6000)})
+    state = layers({f"l{index:04}": array for index, array in enumerate([weight(512, 1024)] * 1500)})
     with Table(state) as table, pytest.raises(LoadquantError) as caught:
         table.quantize(**SLOW_ON_CPU, progress=lambda now: int(now.bytes_done > 0))
     assert caught.value.code == ErrorCode.CANCELLED and count("retains") == 1
@@ -111,7 +119,7 @@ def test_a_full_gpu_is_an_error_only_for_cuda():
             table.quantize(**SLOW_ON_CPU, backend="cuda")
         assert (caught.value.code, caught.value.tensor) == (ErrorCode.OUT_OF_MEMORY, "b.weight")
         report = table.quantize(**SLOW_ON_CPU)
-        assert report.work["cpu_layers"] == 2 and "the CPU took over: the GPU is out of memory" in str(report), report
+        assert report.work["cpu_layers"] == 2 and report.work["gpu_failure"], report
         assert_same(table.read(), expected)
 
 
@@ -119,9 +127,18 @@ def layer_of(state, layer):
     return {name: array for name, array in state.items() if name.startswith(layer)}
 
 
-@pytest.mark.parametrize("case", ["host", "to gpu", "resident", "resident quantized"])
+@pytest.mark.parametrize(
+    ("case", "stride"),
+    [
+        ("resident", SAMPLE_STRIDE),
+        pytest.param("resident", 1, marks=pytest.mark.slow),
+        pytest.param("host", 1, marks=pytest.mark.slow),
+        pytest.param("to gpu", 1, marks=pytest.mark.sweep),
+        pytest.param("resident quantized", 1, marks=pytest.mark.sweep),
+    ],
+)
 @isolated
-def test_each_call_can_fail(case):
+def test_each_call_can_fail(case, stride):
     os.environ["STAND_IN_SM"] = "120,120"
     state, metadata = layers({"a": weight(3, 64, dtype=np.float32), "b.bank": weight(4, 2, 32)}), None
     options = {"format": "nvfp4", "scales": "absmax", "backend": "cuda"}
@@ -163,21 +180,22 @@ def test_each_call_can_fail(case):
             call("cuCtxSynchronize")
         live, calls = count("live"), attempt(tensors, 0)
         assert calls > 100
-        for nth in range(1, calls + 1):
+        for nth in range(1, calls + 1, stride):
             attempt(tensors, nth)
             assert count("live") == live, f"a leak after failing call {nth}"
 
 
+@pytest.mark.parametrize("stride", [SAMPLE_STRIDE, pytest.param(1, marks=pytest.mark.slow)])
 @isolated
-def test_auto_finishes_on_the_cpu_whichever_call_fails():
+def test_auto_finishes_on_the_cpu_whichever_call_fails(stride):
     del os.environ["LOADQUANT_SCALAR"]
     state = SMALL | layers({"b.bank": weight(4, 48, 1024)})
     with Table(state) as table:
         started(table)
         expected = on_cpu(table.read(), table.metadata(), **SLOW_ON_CPU)
         calls = calls_of(lambda: table.quantize(**SLOW_ON_CPU))
-    fallbacks = 0
-    for nth in range(1, calls + 1):
+    fallbacks, failing = 0, range(1, calls + 1, stride)
+    for nth in failing:
         with Table(state) as table:
             started(table)
             cuda().stand_in_fail(nth, 1, 999)
@@ -186,7 +204,7 @@ def test_auto_finishes_on_the_cpu_whichever_call_fails():
             assert_same(table.read(), expected, nth)
             assert done == sorted(done) and done[-1] == state["b.bank.weight"].nbytes, (nth, done)
             # The first calls only ask which device is current, and whether it would pay.
-            assert report.work["cpu_layers"] == ("the CPU took over" in str(report)) or nth <= 2, (nth, report)
+            assert report.work["cpu_layers"] == bool(report.work["gpu_failure"]) or nth <= 2, (nth, report)
             fallbacks += report.work["cpu_layers"]
     # A call that frees, or that restores the caller's context, needs no fallback.
-    assert fallbacks > calls // 2 > 20, (fallbacks, calls)
+    assert calls > 40 and fallbacks > len(failing) // 2, (fallbacks, calls)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from isolation import isolated
 from rig import BF16, CAST_TO_F16, Driver, assert_same, converted, layers, on_cpu, take_log, weight
+from sweeps import sampled
 
 FORMATS = {
     "comfy": [
@@ -29,6 +30,7 @@ FORMATS = {
     "ggml": ["nvfp4", "mxfp4"],
 }
 PAIRS = [(dialect, format) for dialect, formats in FORMATS.items() for format in formats]
+SAMPLE_OF_PAIRS = [("comfy", "mxfp8"), ("compressed-tensors", "fp8-block")]
 DTYPES = [BF16, np.float16, np.float32]
 # Widths around a load of 8, a block, a rotation, a warp's segment of 256 and a row of several warps; heights around the
 # paddings of 16, 32 and 128. Each format takes those that fit it.
@@ -70,6 +72,10 @@ def awkward_state():
     return layers(weights)
 
 
+def scale_options(format):
+    return ["absmax", "search"] if "4" in format or format.endswith("a8") else ["absmax"]
+
+
 def check(state, metadata=None, at_least=1, **options):
     """From the host, and from where it lies on the GPU."""
     expected = on_cpu(state, metadata, **options)
@@ -80,10 +86,10 @@ def check(state, metadata=None, at_least=1, **options):
             assert_same(actual, expected, (where, options))
 
 
-@pytest.mark.parametrize(("dialect", "format"), PAIRS)
+@pytest.mark.parametrize(("dialect", "format"), sampled(PAIRS, SAMPLE_OF_PAIRS))
 @isolated
 def test_every_dtype_shape_and_awkward_value(dialect, format):
-    for scales in ["absmax", "search"] if "4" in format or format.endswith("a8") else ["absmax"]:
+    for scales in scale_options(format):
         check(awkward_state(), at_least=27, dialect=dialect, format=format, scales=scales)
 
 
@@ -94,6 +100,7 @@ def every_value(dtype, most):
     return np.concatenate([values, np.random.default_rng(2).permutation(values)]).reshape(-1, 512)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sm", [75, 89, 120])
 @isolated
 def test_each_ptx_has_the_bytes_of_every_16_bit_value_under_any_scale(sm):
@@ -112,6 +119,7 @@ def test_each_ptx_has_the_bytes_of_every_16_bit_value_under_any_scale(sm):
             check(state, format=format)
 
 
+@pytest.mark.slow
 @isolated
 def test_the_widest_rows_of_each_kernel():
     state = layers({f"c{width}": weight(2, width) for width in [16384, 16640, 32768, 33024]})
@@ -138,7 +146,15 @@ def test_banks_that_are_cut_into_experts():
         check(state, at_least=2, recipe="serving", dialect="modelopt", format="nvfp4", model_type="llama4")
 
 
-@pytest.mark.parametrize("dialect", ["comfy", "comfy-legacy", "compressed-tensors", "modelopt"])
+@pytest.mark.parametrize(
+    "dialect",
+    [
+        "comfy-legacy",
+        pytest.param("comfy", marks=pytest.mark.slow),
+        pytest.param("compressed-tensors", marks=pytest.mark.slow),
+        pytest.param("modelopt", marks=pytest.mark.sweep),
+    ],
+)
 @isolated
 def test_quantized_sources(dialect):
     shapes = [(3, 7), (17, 48), (33, 96), (5, 320), (256, 128), (2, 1280)]
@@ -178,14 +194,16 @@ def test_amax_from_other_ranks():
 
 
 @isolated
-def test_every_kernel_in_the_ptx_is_used():
-    state = layers({f"d{n}": weight(128, 256, dtype=dtype) for n, dtype in enumerate(DTYPES)})
+def test_every_kernel_in_the_ptx_is_used_and_gives_the_cpus_bytes():
+    state = layers({f"d{n}": weight(2, 256, dtype=dtype) for n, dtype in enumerate(DTYPES)})
     state |= layers({"first": weight(128, 128).T})
     with Driver() as driver:
         resident = driver.upload_all(state)
-        for dialect, format in PAIRS:
-            for scales in ["absmax", "search"]:
-                converted(resident, dialect=dialect, format=format, scales=scales)
+        # Each format in one of its dialects.
+        for format, dialect in {format: dialect for dialect, format in reversed(PAIRS)}.items():
+            for scales in scale_options(format):
+                options = {"dialect": dialect, "format": format, "scales": scales}
+                assert_same(converted(resident, backend="cuda", **options)[0], on_cpu(state, **options), options)
         assert_same(converted(resident, recipe=CAST_TO_F16)[0], on_cpu(state, recipe=CAST_TO_F16))
     ptx = (Path(__file__).parents[2] / "kernels" / "portable.ptx").read_text()
     unused = set(re.findall(r"\.entry (\w+)", ptx)) - {work.what for work in take_log()}

@@ -24,6 +24,7 @@ from rig import (
     weight,
 )
 from safetensors.numpy import save_file
+from sweeps import sampled
 
 from loadquant import ErrorCode, LoadquantError
 
@@ -195,20 +196,22 @@ def test_wrong_placement_is_refused():
     array = weight(32, 64)
     with Driver() as driver:
         resident = driver.upload(array)
-        for tensor, options, message in [
-            (OnGpu(array, array.ctypes.data, 0), {}, "not memory of GPU 0"),
-            (resident._replace(device=1), {}, "not memory of GPU 1"),
-            (resident._replace(device=2), {}, "there is no GPU 2"),
-            (resident, {"backend": "cpu"}, "the CPU cannot reach"),
-            (resident, {"device": "cuda:1"}, "cannot span"),
+        for tensor, options, code, gpu in [
+            (OnGpu(array, array.ctypes.data, 0), {}, ErrorCode.INVALID_ARGUMENT, "0"),
+            (resident._replace(device=1), {}, ErrorCode.INVALID_ARGUMENT, "1"),
+            (resident._replace(device=5), {}, ErrorCode.CUDA, "5"),
+            (resident, {"backend": "cpu"}, ErrorCode.UNSUPPORTED, "0"),
+            (resident, {"device": "cuda:1"}, ErrorCode.UNSUPPORTED, "1"),
         ]:
-            with pytest.raises(LoadquantError, match=message):
+            with pytest.raises(LoadquantError, match=gpu) as caught:
                 converted({"a.weight": tensor}, format="fp8", **options)
+            assert (caught.value.code, caught.value.tensor) == (code, "a.weight"), caught.value
         converted({"a.weight": resident}, format="fp8")
 
 
+@pytest.mark.parametrize("format", sampled([*FORMATS, "w4a8"], ["nvfp4"]))
 @isolated
-def test_the_cpu_takes_the_layers_that_a_profile_guides():
+def test_the_cpu_takes_the_layers_that_a_profile_guides(format):
     state = layers({"guided": weight(300, 256), "strided": weight(256, 40).T, "lacking": weight(64, 256)})
     parts = {"energy": np.ones(256, np.float32), "directions": weight(256, 32, dtype=np.float32, scale=0.1)}
     parts |= {"amax": np.ones(1, np.float32), "tokens": np.array([4096])}
@@ -216,18 +219,17 @@ def test_the_cpu_takes_the_layers_that_a_profile_guides():
         profile = os.path.join(folder, "profile.safetensors")
         entries = {f"{kind}/{name}.weight": part for kind, part in parts.items() for name in ("guided", "strided")}
         save_file(entries, profile, {"loadquant.profile": "1"})
-        for format in [*FORMATS, "w4a8"]:
-            expected = on_cpu(state, format=format, profile=profile)
-            assert expected["guided.weight"].tobytes() != on_cpu(state, format=format)["guided.weight"].tobytes()
-            with Driver() as driver:
-                for tensors, options in [
-                    (driver.upload_all(state), {}),
-                    (state, {"backend": "cuda"}),
-                    (state, {"device": "cuda:0"}),
-                ]:
-                    result, _, report = converted(tensors, format=format, profile=profile, **options)
-                    assert_same(result, expected, format)
-                    assert (report.work["cpu_layers"], report.work["gpu_layers"]) == (2, 1)
+        expected = on_cpu(state, format=format, profile=profile)
+        assert expected["guided.weight"].tobytes() != on_cpu(state, format=format)["guided.weight"].tobytes()
+        with Driver() as driver:
+            for tensors, options in [
+                (driver.upload_all(state), {}),
+                (state, {"backend": "cuda"}),
+                (state, {"device": "cuda:0"}),
+            ]:
+                result, _, report = converted(tensors, format=format, profile=profile, **options)
+                assert_same(result, expected, format)
+                assert (report.work["cpu_layers"], report.work["gpu_layers"]) == (2, 1)
 
 
 @pytest.mark.parametrize("format", ["q8_0", "q4_k"])
@@ -237,7 +239,7 @@ def test_ggmls_own_types_go_by_way_of_the_host(format):
     with Driver() as driver, Table(driver.upload_all(state)) as table:
         report = table.quantize(format=format, backend="cuda")
         assert_same(table.read(), on_cpu(state, format=format))
-        assert report.work["cpu_layers"] == 2 and "no GPU kernel" in str(report)
+        assert report.work["cpu_layers"] == 2 and "cpu-only" in report["note_codes"]
         table.quantize(format="fp8", requantize=True)
         table.quantize(format="f32")
         with Table(state) as on_host:

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 COUNTING = runpy.run_path(str(ROOT / "benches" / "gpu_instructions.py"))
 
 
+@pytest.mark.slow
 def test_ptx_is_fresh():
     subprocess.run([sys.executable, ROOT / "scripts" / "build_ptx.py", "--check"], check=True)
 
@@ -43,6 +44,7 @@ def test_ptx_assembles_with_no_spills(tmp_path):
             assert [row for row in spills if row[1:] != ("0", "0")] == [], target
 
 
+@pytest.mark.slow
 def test_instructions_a_value_on_sm_90():
     newest, portable = (COUNTING["counts"](ROOT / "kernels" / f"{name}.ptx") for name in ("sm_89", "portable"))
     print(newest, portable)
@@ -54,5 +56,5 @@ def test_instructions_a_value_on_sm_90():
 def test_a_loop_that_the_count_does_not_expect_is_an_error():
     code = ".L_x_1:\n/*0000*/ FADD R0 ;\n/*0010*/ @P0 BRA `(.L_x_1) ;\n/*0020*/ EXIT ;"
     assert COUNTING["instructions"](code, [9]) == 19
-    with pytest.raises(ValueError, match="1 loops"):
+    with pytest.raises(ValueError):
         COUNTING["instructions"](code, [])

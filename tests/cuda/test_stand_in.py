@@ -1,5 +1,6 @@
 """The stand-in refuses what a driver would, so the other tests here can fail."""
 
+import errno
 import os
 import shutil
 import struct
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import stand_in
+from cpp.toolchain import require
 from isolation import isolated
 from rig import Driver, call, count, cuda, made_by, on_device
 
@@ -27,8 +29,9 @@ def test_memory_contexts_and_streams_are_strict():
         memory, stream, other = c_void_p(driver.allocate(64)), c_void_p(driver.stream()), c_void_p(driver.stream())
         size = c_size_t(64)
         # The kernel of the operating system reports the fault that a plain read would die of.
-        with pytest.raises(OSError, match="Bad address"):
+        with pytest.raises(OSError) as caught:
             os.write(os.pipe()[1], (c_char_p * 1).from_address(memory.value))
+        assert caught.value.errno == errno.EFAULT
         refused(201, "cuMemsetD8Async", memory, 0, size, None)
         with on_device(1):
             refused(1, "cuMemsetD8Async", memory, 0, size, None)
@@ -69,8 +72,8 @@ def test_launches_are_strict():
         call("cuModuleUnload", module)
 
 
+@pytest.mark.slow
 def test_the_probe_compiles_alone_for_windows(tmp_path):
     compiler = shutil.which("x86_64-w64-mingw32-gcc")
-    if not compiler:
-        pytest.skip("mingw is not installed")
+    require(compiler, "mingw")
     subprocess.run([compiler, "-shared", stand_in.SOURCES / "probe.c", "-o", tmp_path / "nvcuda.dll"], check=True)

@@ -34,13 +34,13 @@ def test_a_wrong_kernel_is_an_error_for_cuda_and_auto_takes_the_cpu(kernel, sour
     state = on_cpu(state, format="int8") if source == "quantized" else state
     os.environ["STAND_IN_WRONG"] = kernel
     with Driver() as driver, Table(driver.upload_all(state)) as table:
-        with pytest.raises(LoadquantError, match=f"the kernel {kernel} gives other bytes on GPU 0") as caught:
+        with pytest.raises(LoadquantError, match=rf"\b{kernel}\b") as caught:
             table.quantize(format=format, backend="cuda")
         assert caught.value.code == ErrorCode.CUDA
         report = table.quantize(format=format)
         assert_same(table.read(), on_cpu(state, format=format))
         assert set(table.devices().values()) == {0}
-    assert report.work["cpu_layers"] == 2 and f"the CPU took over: the kernel {kernel}" in str(report)
+    assert report.work["cpu_layers"] == 2 and kernel in report.work["gpu_failure"] and kernel in str(report)
 
 
 @isolated
@@ -51,7 +51,7 @@ def test_host_tensors_stay_on_the_cpu():
         table.try_kernels(state, format="fp8", backend="cuda")
         report = table.quantize(**options)
         assert_same(table.read(), on_cpu(state, **options))
-    assert report.work["cpu_layers"] == 2 and "the CPU took over: the kernel" in str(report)
+    assert report.work["cpu_layers"] == 2 and "bf16_nvfp4_search" in report.work["gpu_failure"]
 
 
 @isolated

@@ -2,6 +2,9 @@
 
 A register holds bits, and each instruction reads them as its own type says. The operations are in stand_in/ptx.h.
 An instruction that is not known here, or a modifier such as `.ftz`, is an error.
+
+Operands are converted by casts, and floats are kept in floats. An inline function for each operand would triple the
+time that the compiler takes.
 """
 
 import json
@@ -11,6 +14,7 @@ TYPES = {"f32": "float", "f16": "u16", "pred": "bool"}
 TYPES |= {f"{kind}{bits}": f"{'s' if kind == 's' else 'u'}{bits}" for kind in "bus" for bits in (8, 16, 32, 64)}
 SPECIAL = {"%tid.x": "thread_id", "%ntid.x": "block_size", "%ctaid.x": "block_id", "%nctaid.x": "grid_size"}
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+SHIFTS = {"shl": "<<", "shr": ">>"}
 # Each instruction without its types, and its value in terms of its operands.
 EXPRESSIONS = {
     **{
@@ -37,7 +41,13 @@ PARAMETER = r"\.param (?:\.align \d+ )?\.b(\d+) (\w+)(?:\[(\d+)\])?"
 FUNCTION = rf"\.(entry|func)\s+(?:\({PARAMETER}\) )?(\w+)\((.*?)\)([^{{;]*)\{{(.*?)\n\}}"
 
 
+def is_float_register(operand):
+    return re.fullmatch(r"%f\d+", operand)
+
+
 def bits(operand):
+    if is_float_register(operand):
+        return f"BITS({operand[1:]})"
     if operand.startswith("0f"):
         return f"0x{operand[2:]}u"
     if re.fullmatch(r"-?\d+", operand):
@@ -46,11 +56,18 @@ def bits(operand):
 
 
 def read(operand, kind):
-    return f"as<{TYPES[kind]}>({bits(operand)})"
+    if kind != "f32":
+        return f"{TYPES[kind]}({bits(operand)})"
+    return operand[1:] if is_float_register(operand) else f"FLOAT({bits(operand)})"
 
 
 def write(register, kind, value):
-    return f"{bits(register)} = bits_of({TYPES[kind]}({value}));"
+    value = f"{TYPES[kind]}({value})"
+    if is_float_register(register):
+        value = value if kind == "f32" else f"FLOAT({value})"
+    elif kind == "f32":
+        value = f"BITS({value})"
+    return f"{register[1:]} = {value};"
 
 
 def address(operand):
@@ -107,13 +124,15 @@ def instruction(opcode, operands):
         return write(target, kind[0] + "64", f"{kind[0]}64({read(sources[0], kind)}) * {read(sources[1], kind)}")
     if opcode == "mul.hi.u64":
         return write(target, kind, f"__uint128_t({bits(sources[0])}) * {bits(sources[1])} >> 64")
+    if name in SHIFTS and sources[1].isdigit() and int(sources[1]) < int(kind[1:]):
+        return write(target, kind, f"{read(sources[0], kind)} {SHIFTS[name]} {sources[1]}")
     expression = "!{0}" if opcode == "not.pred" else EXPRESSIONS[opcode.rpartition(".")[0]]
     return write(target, kind, expression.format(*(read(source, kind) for source in sources)))
 
 
 def statement(text):
     if match := re.fullmatch(r"\.reg \.(\w+) %(\w+)<(\d+)>", text):
-        kind = "u64" if match[1] == "b64" else "u32"
+        kind = {"b64": "u64", "f32": "float"}.get(match[1], "u32")
         return f"{kind} {', '.join(f'{match[2]}{number}' for number in range(int(match[3])))};"
     if match := re.fullmatch(PARAMETER, text):
         return f"alignas(16) char {match[2]}[{int(match[1]) // 8 * int(match[3] or 1)}];"

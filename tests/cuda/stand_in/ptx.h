@@ -37,10 +37,8 @@ struct Shared {
     operator u64() const { return address; }
 };
 
-template <class T> INLINE T as(u64 bits) { return T(bits); }
-template <> INLINE float as<float>(u64 bits) { return __builtin_bit_cast(float, u32(bits)); }
-template <class T> INLINE u64 bits_of(T value) { return u64(value); }
-template <> INLINE u64 bits_of<float>(float value) { return __builtin_bit_cast(u32, value); }
+#define FLOAT(bits) __builtin_bit_cast(float, u32(bits))
+#define BITS(value) __builtin_bit_cast(u32, value)
 
 template <class T> INLINE T* in_global(u64 address, u32 count) { return (T*)global_bytes(address, count * sizeof(T)); }
 template <class T> INLINE T* in_generic(u64 address, u32 count) { return (T*)generic_bytes(address, count * sizeof(T)); }
@@ -57,7 +55,7 @@ INLINE u32 atomic_max(u32* at, u32 value) {
 
 // GCC folds a float's minus sign into the FMA before it, which changes the sign of a zero.
 template <class T> INLINE T negated(T value) { return -value; }
-template <> INLINE float negated<float>(float value) { return as<float>(bits_of(value) ^ 0x80000000u); }
+template <> INLINE float negated<float>(float value) { return FLOAT(BITS(value) ^ 0x80000000u); }
 
 // Of a NaN and a number, these give the number.
 template <class T> INLINE T min_of(T a, T b) { return a < b || b != b ? a : b; }
