@@ -1,4 +1,4 @@
-/* Each bad input is an error that names its cause, and leaves a loadable table. */
+/* Each bad input is an error with the right code, and leaves a loadable table. */
 #include "support.h"
 
 static const int64_t SHAPE[] = {32, 64};
@@ -10,7 +10,7 @@ static void null_pointers(lq_context *context) {
     lq_table *table = new_table(&weight, 1), *result = table;
     lq_plan *plan;
     lq_report *report;
-#define REFUSES_NULL(call) FAILS(call, LQ_ERROR_INVALID_ARGUMENT, NULL, "null")
+#define REFUSES_NULL(call) FAILS(call, LQ_ERROR_INVALID_ARGUMENT, NULL, NULL)
     REFUSES_NULL(lq_context_new(NULL, &error));
     REFUSES_NULL(lq_table_new(NULL, 1, &result, &error));
     CHECK(result == NULL);
@@ -47,7 +47,7 @@ static void null_data(lq_context *context) {
     free(weight.data);
     weight.data = NULL;
     lq_table *table = new_table(&weight, 1); /* enough for a plan, but not to convert */
-    FAILS(lq_quantize(context, table, MXFP8, NULL, NULL, &error), LQ_ERROR_INVALID_ARGUMENT, "a.weight", "null");
+    FAILS(lq_quantize(context, table, MXFP8, NULL, NULL, &error), LQ_ERROR_INVALID_ARGUMENT, "a.weight", NULL);
     CHECK(lq_table_count(table) == 1 && lq_table_entry(table, 0)->dtype == LQ_DTYPE_BF16);
     lq_table_free(table);
 }
@@ -56,28 +56,30 @@ static void entries_that_contradict_themselves(void) {
     static const int64_t HUGE_SHAPE[] = {INT64_C(1) << 40, INT64_C(1) << 40}, NEGATIVE[] = {-32, 64};
     static const int64_t WRAPS_TO_THE_LENGTH[] = {(INT64_C(1) << 57) + 32, 64};
     static const int64_t WIDE_STRIDES[] = {128, 1}, HUGE_STRIDES[] = {INT64_MAX, 1};
-    lq_entry good = new_weight("a.weight", SHAPE);
-#define REFUSES(change, cause)                                                                            \
+    lq_entry good = new_weight("a.weight", SHAPE), unchanged[] = {good, good};
+    unchanged[1].name = "b.weight";
+    lq_table_free(new_table(unchanged, 2));
+#define REFUSES(change, value)                                                                            \
     do {                                                                                                  \
         lq_entry entries[] = {good, good};                                                                \
         entries[1].name = "b.weight";                                                                     \
         entries[1].change;                                                                                \
         lq_table *table;                                                                                  \
-        FAILS(lq_table_new(entries, 2, &table, &error), LQ_ERROR_INVALID_TENSOR, entries[1].name, cause); \
+        FAILS(lq_table_new(entries, 2, &table, &error), LQ_ERROR_INVALID_TENSOR, entries[1].name, value); \
         CHECK(table == NULL);                                                                             \
     } while (0)
-    REFUSES(byte_len -= 2, "length");
-    REFUSES(byte_len += 2, "length");
-    REFUSES(strides = WIDE_STRIDES, "length");
-    REFUSES(shape = HUGE_SHAPE, "overflow");
-    REFUSES(shape = WRAPS_TO_THE_LENGTH, "overflow");
-    REFUSES(strides = HUGE_STRIDES, "overflow");
-    REFUSES(shape = NEGATIVE, "negative");
-    REFUSES(ndim = 33, "dimensions");
-    REFUSES(name = "a.weight", "twice");
-    REFUSES(dtype = 0, "dtype 0");
-    REFUSES(dtype = 999, "dtype 999");
-    REFUSES(device = 7, "device 7");
+    REFUSES(byte_len -= 2, "4094");
+    REFUSES(byte_len += 2, "4098");
+    REFUSES(strides = WIDE_STRIDES, "4096");
+    REFUSES(shape = HUGE_SHAPE, NULL);
+    REFUSES(shape = WRAPS_TO_THE_LENGTH, NULL);
+    REFUSES(strides = HUGE_STRIDES, NULL);
+    REFUSES(shape = NEGATIVE, "-32");
+    REFUSES(ndim = 33, "33");
+    REFUSES(name = "a.weight", NULL);
+    REFUSES(dtype = 0, NULL);
+    REFUSES(dtype = 999, "999");
+    REFUSES(device = 7, "7");
     REFUSES(flags = 1 << 20, "flags");
     free(good.data);
 }
@@ -88,7 +90,7 @@ static void bad_options_and_hooks(lq_context *context) {
 #define QUANTIZE(options, hooks) lq_quantize(context, table, options, hooks, NULL, &error)
     FAILS(QUANTIZE("{\"formt\": \"fp8\"}", NULL), LQ_ERROR_INVALID_OPTIONS, NULL, "formt");
     FAILS(QUANTIZE("{\"format\": \"fp7\"}", NULL), LQ_ERROR_INVALID_OPTIONS, NULL, "fp7");
-    FAILS(QUANTIZE("{", NULL), LQ_ERROR_INVALID_OPTIONS, NULL, "options");
+    FAILS(QUANTIZE("{", NULL), LQ_ERROR_INVALID_OPTIONS, NULL, NULL);
     FAILS(QUANTIZE("{\"recipe\": \"no-such\"}", NULL), LQ_ERROR_INVALID_RECIPE, NULL, "no-such");
     lq_hooks unsized = {0};
     FAILS(QUANTIZE(MXFP8, &unsized), LQ_ERROR_INVALID_ARGUMENT, NULL, "struct_size");
@@ -106,7 +108,7 @@ static void non_finite_weight(lq_context *context, uint16_t bits) {
     lq_hooks hooks = new_hooks(&books);
     hooks.allocate = allocate_dirty;
     hooks.release = release_by_free;
-    FAILS(QUANTIZE(MXFP8, &hooks), LQ_ERROR_NON_FINITE, "b.weight", "NaN");
+    FAILS(QUANTIZE(MXFP8, &hooks), LQ_ERROR_NON_FINITE, "b.weight", NULL);
     CHECK(whole_layers(table) == 1 && lq_table_find(table, "b.weight")->data == entries[1].data && *last == bits);
 
     *last = finite;

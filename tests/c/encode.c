@@ -40,28 +40,28 @@ static void misuse_is_refused(lq_entry weight) {
     const lq_encoding good = encoding_for(NULL, "Q4_K");
     lq_buffer part = {malloc(ROWS * 144), ROWS * 144};
     float importance[WIDTH] = {1, NAN};
-#define WITH(change, code, cause)                                                       \
+#define WITH(change, code, value)                                                       \
     do {                                                                                \
         lq_encoding encoding = good;                                                    \
         lq_buffer codes = part;                                                         \
         change;                                                                         \
-        FAILS(lq_encode(&encoding, weight.data, &codes, 1, &error), code, NULL, cause); \
+        FAILS(lq_encode(&encoding, weight.data, &codes, 1, &error), code, NULL, value); \
     } while (0)
     WITH(encoding.struct_size = 8, LQ_ERROR_INVALID_ARGUMENT, "struct_size");
     WITH(encoding.format = NULL, LQ_ERROR_INVALID_ARGUMENT, "format");
     WITH(encoding.format = "q3_k", LQ_ERROR_INVALID_OPTIONS, "q3_k");
-    WITH(encoding.format = "int8", LQ_ERROR_INVALID_ARGUMENT, "needs");
+    WITH(encoding.format = "int8", LQ_ERROR_INVALID_ARGUMENT, NULL);
     WITH(encoding.dialect = "comfy", LQ_ERROR_UNSUPPORTED, "comfy");
     WITH(encoding.width = 128, LQ_ERROR_UNSUPPORTED, "256");
-    WITH(encoding.width = 0, LQ_ERROR_INVALID_ARGUMENT, "rows");
-    WITH(encoding.rows = SIZE_MAX, LQ_ERROR_INVALID_ARGUMENT, "rows");
+    WITH(encoding.width = 0, LQ_ERROR_INVALID_ARGUMENT, NULL);
+    WITH(encoding.rows = SIZE_MAX, LQ_ERROR_INVALID_ARGUMENT, NULL);
     WITH(encoding.dtype = LQ_DTYPE_I8, LQ_ERROR_INVALID_ARGUMENT, "I8");
     WITH(encoding.flags = 2, LQ_ERROR_INVALID_ARGUMENT, "flags");
     WITH(encoding.importance = importance, LQ_ERROR_INVALID_ARGUMENT, "importance");
-    WITH(codes.byte_len--, LQ_ERROR_INVALID_ARGUMENT, "needs");
-    WITH(codes.data = NULL, LQ_ERROR_INVALID_ARGUMENT, "null");
-    WITH(codes.data = weight.data, LQ_ERROR_INVALID_ARGUMENT, "overlaps");
-    WITH(codes.data = &codes, LQ_ERROR_INVALID_ARGUMENT, "overlaps");
+    WITH(codes.byte_len--, LQ_ERROR_INVALID_ARGUMENT, NULL);
+    WITH(codes.data = NULL, LQ_ERROR_INVALID_ARGUMENT, NULL);
+    WITH(codes.data = weight.data, LQ_ERROR_INVALID_ARGUMENT, NULL);
+    WITH(codes.data = &codes, LQ_ERROR_INVALID_ARGUMENT, NULL);
     struct {
         lq_encoding known;
         size_t newer;
@@ -69,15 +69,15 @@ static void misuse_is_refused(lq_entry weight) {
     grown.known.struct_size = sizeof grown;
     OK(lq_encode(&grown.known, weight.data, &part, 1, &error));
     grown.newer = 1;
-    FAILS(lq_encode(&grown.known, weight.data, &part, 1, &error), LQ_ERROR_INVALID_ARGUMENT, NULL, "does not know");
-    FAILS(lq_encode(NULL, weight.data, &part, 1, &error), LQ_ERROR_INVALID_ARGUMENT, NULL, "null");
-    FAILS(lq_encode(&good, NULL, &part, 1, &error), LQ_ERROR_INVALID_ARGUMENT, NULL, "null");
-    FAILS(lq_encode_sizes(&good, NULL, &error), LQ_ERROR_INVALID_ARGUMENT, NULL, "null");
+    FAILS(lq_encode(&grown.known, weight.data, &part, 1, &error), LQ_ERROR_INVALID_ARGUMENT, NULL, NULL);
+    FAILS(lq_encode(NULL, weight.data, &part, 1, &error), LQ_ERROR_INVALID_ARGUMENT, NULL, NULL);
+    FAILS(lq_encode(&good, NULL, &part, 1, &error), LQ_ERROR_INVALID_ARGUMENT, NULL, NULL);
+    FAILS(lq_encode_sizes(&good, NULL, &error), LQ_ERROR_INVALID_ARGUMENT, NULL, NULL);
     OK(lq_encode(&good, weight.data, &part, 1, &error));
     lq_encoding empty = good;
     empty.rows = 0;
     OK(lq_encode(&empty, NULL, NULL, 0, &error));
-    WITH(((uint16_t *)weight.data)[ROWS * WIDTH - 1] = BF16_NAN, LQ_ERROR_NON_FINITE, "NaN");
+    WITH(((uint16_t *)weight.data)[ROWS * WIDTH - 1] = BF16_NAN, LQ_ERROR_NON_FINITE, NULL);
     free(part.data);
 }
 

@@ -55,18 +55,18 @@ int main(void) {
 
     lq_hooks hooks = new_hooks(NULL);
     hooks.progress = cancel;
-    FAILS(lq_convert_file(context, in, out, MXFP8, &hooks, NULL, &error), LQ_ERROR_CANCELLED, NULL, "cancelled");
+    FAILS(lq_convert_file(context, in, out, MXFP8, &hooks, NULL, &error), LQ_ERROR_CANCELLED, NULL, NULL);
     CHECK(access(out, F_OK) != 0);
 
     OK(lq_convert_file(context, in, out, MXFP8, NULL, &report, &error));
     CHECK(lq_report_converted(report) == 1);
     lq_report_free(report);
-    FAILS(lq_convert_file(context, in, out, MXFP8, NULL, NULL, &error), LQ_ERROR_IO, NULL, "exists already");
+    FAILS(lq_convert_file(context, in, out, MXFP8, NULL, NULL, &error), LQ_ERROR_IO, NULL, out);
     const char *again = "{\"recipe\": \"all-linear\", \"format\": \"nvfp4\", \"overwrite\": true}";
     OK(lq_convert_file(context, in, out, again, NULL, NULL, &error));
 
     OK(lq_inspect_file(out, in, NULL, &report, &error));
-    CHECK(strstr(lq_report_text(report), "No faults") && strstr(lq_report_text(report), "nvfp4"));
+    CHECK(strstr(lq_report_json(report), "\"faults\":[]") && strstr(lq_report_text(report), "nvfp4"));
     CHECK(strstr(lq_report_json(report), "\"a.weight\""));
     lq_report_free(report);
 

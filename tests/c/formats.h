@@ -1,4 +1,4 @@
-/* Every layout that the library writes, and copies of tables in memory of a test's choosing. */
+/* The layouts that the tests write, and copies of tables in memory of a test's choosing. */
 #ifndef FORMATS_H
 #define FORMATS_H
 
@@ -8,13 +8,16 @@ typedef struct {
     const char *dialect, *format;
 } layout;
 
+/* The sample has a scale for the tensor, swizzled block scales, a rotation, and scales among the codes. */
 static const layout LAYOUTS[] = {
     {"comfy", "fp8"},
+    {"comfy", "nvfp4"},
+    {"comfy", "int8-convrot"},
+    {"ggml", "mxfp4"},
+#ifndef SAMPLE_OF_LAYOUTS
     {"comfy", "fp8-e5m2"},
     {"comfy", "mxfp8"},
-    {"comfy", "nvfp4"},
     {"comfy", "int8"},
-    {"comfy", "int8-convrot"},
     {"comfy", "int4-convrot"},
     {"comfy", "w4a8"},
     {"comfy-legacy", "fp8"},
@@ -31,14 +34,17 @@ static const layout LAYOUTS[] = {
     {"modelopt", "mxfp4"},
     {"modelopt", "int8"},
     {"ggml", "nvfp4"},
-    {"ggml", "mxfp4"},
     {"ggml", "q8_0"},
     {"ggml", "q4_k"},
+#endif
 };
 static const layout DEQUANTIZED = {"comfy", "bf16"};
 
 /* ggml's blocks are read by the table's metadata, which these copies lack. */
 static inline int is_readable(layout kind) { return strcmp(kind.dialect, "ggml"); }
+
+/* A recipe. Compiling the patterns of "all-linear" would take longer than a small conversion. */
+#define EVERY_MATRIX "{\"version\": 1, \"layers\": [{\"match\": \"*\"}]}"
 
 typedef struct {
     char json[256];
@@ -48,7 +54,7 @@ typedef struct {
 static inline options_text options_for(layout kind, int threads) {
     options_text options;
     snprintf(options.json, sizeof options.json,
-             "{\"recipe\": \"all-linear\", \"target\": \"none\", \"backend\": \"cpu\", \"requantize\": true,"
+             "{\"recipe\": " EVERY_MATRIX ", \"target\": \"none\", \"backend\": \"cpu\", \"requantize\": true,"
              " \"dialect\": \"%s\", \"format\": \"%s\", \"threads\": %d}",
              kind.dialect, kind.format, threads);
     return options;

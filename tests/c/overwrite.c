@@ -5,7 +5,6 @@
 
 enum { MAX_ENTRIES = 12 };
 
-#define LINEAR "\"all-linear\""
 #define BANKS "{\"version\": 1, \"name\": \"banks\", \"layers\": [{\"match\": \"*\", \"take\": \"experts\"}]}"
 
 static const char *recipe_options(const char *recipe, size_t kind, int threads) {
@@ -111,8 +110,8 @@ static void damage_leaves_the_source_intact(lq_context *context, size_t kind, ui
     lq_entry weight = writable_copy(source);
     lq_table *table = new_table(&weight, 1);
     CHECK(!fesetround(rounding));
-    FAILS(lq_quantize(context, table, recipe_options(LINEAR, kind, 3), NULL, NULL, &error), LQ_ERROR_NON_FINITE,
-          "a.weight", "NaN");
+    FAILS(lq_quantize(context, table, recipe_options(EVERY_MATRIX, kind, 3), NULL, NULL, &error), LQ_ERROR_NON_FINITE,
+          "a.weight", NULL);
     CHECK(!fesetround(FE_TONEAREST));
     check_same_entry(lq_table_find(table, "a.weight"), &source);
     free_table_and_data(table);
@@ -127,7 +126,7 @@ static void overflow_leaves_the_source_intact(lq_context *context, const char *o
     lq_entry weight = writable_copy(source);
     lq_table *table = new_table(&weight, 1);
     CHECK(!fesetround(rounding));
-    FAILS(lq_quantize(context, table, options, NULL, NULL, &error), LQ_ERROR_NON_FINITE, "a.weight", "");
+    FAILS(lq_quantize(context, table, options, NULL, NULL, &error), LQ_ERROR_NON_FINITE, "a.weight", NULL);
     CHECK(!fesetround(FE_TONEAREST));
     check_same_entry(lq_table_find(table, "a.weight"), &source);
     free_table_and_data(table);
@@ -146,7 +145,7 @@ static void neighbours(lq_context *context, size_t offset) {
     lq_table *table = new_table(entries, 2);
     if (offset < entries[0].byte_len) {
         FAILS(lq_quantize(context, table, MXFP8, NULL, NULL, &error), LQ_ERROR_INVALID_ARGUMENT, "a.weight",
-              "overlap those of 'lm_head.weight'");
+              "lm_head.weight");
         check_same_entry(&arena, &original);
     } else {
         OK(lq_quantize(context, table, MXFP8, NULL, NULL, &error));
@@ -173,7 +172,7 @@ static void step_refuses_overlap(lq_context *context, const char *output, size_t
         outputs[i].data = strcmp(outputs[i].name, output) ? outputs[i].owner : (char *)weight.data + offset;
     }
     FAILS(lq_run_step(context, plan, 0, &weight, 1, outputs, step->output_count, NULL, &error),
-          LQ_ERROR_INVALID_ARGUMENT, NULL, "overlap");
+          LQ_ERROR_INVALID_ARGUMENT, NULL, NULL);
     check_same_entry(&weight, &source);
     for (size_t i = 0; i < step->output_count; i++) free(outputs[i].owner);
     lq_plan_free(plan);
@@ -188,9 +187,9 @@ int main(void) {
     for (size_t kind = 0; kind < COUNT(LAYOUTS); kind++) {
         int rotates = strstr(LAYOUTS[kind].format, "convrot") || strstr(LAYOUTS[kind].format, "a8");
         const int64_t *large = strcmp(LAYOUTS[kind].format, "fp8-block") ? RAGGED : WHOLE_BLOCKS;
-        same_bytes(context, LINEAR, kind, new_source("a.weight", large, 2, LQ_DTYPE_BF16));
-        same_bytes(context, LINEAR, kind, new_source("a.weight", WHOLE_BLOCKS, 2, LQ_DTYPE_F32));
-        same_bytes(context, LINEAR, kind, new_source("a.weight", SMALL, 2, LQ_DTYPE_BF16));
+        same_bytes(context, EVERY_MATRIX, kind, new_source("a.weight", large, 2, LQ_DTYPE_BF16));
+        same_bytes(context, EVERY_MATRIX, kind, new_source("a.weight", WHOLE_BLOCKS, 2, LQ_DTYPE_F32));
+        same_bytes(context, EVERY_MATRIX, kind, new_source("a.weight", SMALL, 2, LQ_DTYPE_BF16));
         /* No other consumer loads a bank. */
         if (!strcmp(LAYOUTS[kind].dialect, "comfy") && !rotates)
             same_bytes(context, BANKS, kind, new_source("a.experts.weight", BANK, 3, LQ_DTYPE_BF16));
@@ -198,8 +197,8 @@ int main(void) {
         damage_leaves_the_source_intact(context, kind, BF16_NAN, FE_TOWARDZERO);
         damage_leaves_the_source_intact(context, kind, BF16_INFINITY, FE_DOWNWARD);
         if (rotates) {
-            overflow_leaves_the_source_intact(context, recipe_options(LINEAR, kind, 3), FE_TONEAREST);
-            overflow_leaves_the_source_intact(context, recipe_options(LINEAR, kind, 3), FE_TOWARDZERO);
+            overflow_leaves_the_source_intact(context, recipe_options(EVERY_MATRIX, kind, 3), FE_TONEAREST);
+            overflow_leaves_the_source_intact(context, recipe_options(EVERY_MATRIX, kind, 3), FE_TOWARDZERO);
         }
     }
     neighbours(context, 0);

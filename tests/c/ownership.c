@@ -75,7 +75,7 @@ static void allocate_hook(lq_context *context, size_t fail_at) {
     hooks.allocate = allocate_dirty;
     hooks.release = release_by_free;
     if (fail_at) {
-        FAILS(lq_quantize(context, table, MXFP8, &hooks, NULL, &error), LQ_ERROR_OUT_OF_MEMORY, NULL, "allocate");
+        FAILS(lq_quantize(context, table, MXFP8, &hooks, NULL, &error), LQ_ERROR_OUT_OF_MEMORY, NULL, NULL);
         CHECK(whole_layers(table) == (fail_at - 1) / 3);
         books.fail_at = 0;
     }

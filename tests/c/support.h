@@ -28,20 +28,22 @@ static inline void fail(const char *file, int line, const char *what, const char
         CHECK(error == NULL);                                                          \
     } while (0)
 
-/* The call fails with `code`, its message holds `cause`, and it names `tensor` unless that is null. */
-#define FAILS(call, code, tensor, cause)                                       \
+/* The call fails with `code`, and names `tensor`. Its message quotes `value`, which is a name or a number from the
+ * call, never a phrase. Either may be null. */
+#define FAILS(call, code, tensor, value)                                       \
     do {                                                                       \
         lq_error *error = NULL;                                                \
         lq_status returned = (call);                                           \
-        check_error(__FILE__, __LINE__, returned, error, code, tensor, cause); \
+        check_error(__FILE__, __LINE__, returned, error, code, tensor, value); \
     } while (0)
 
 static inline void check_error(const char *file, int line, lq_status returned, lq_error *error, lq_status code,
-                               const char *tensor, const char *cause) {
-    if (returned == LQ_OK || !error) fail(file, line, "expected an error about", cause);
+                               const char *tensor, const char *value) {
+    if (returned == LQ_OK || !error) fail(file, line, "expected an error", "");
     const char *message = lq_error_message(error), *named = lq_error_tensor(error);
     if (returned != code || lq_error_code(error) != code) fail(file, line, "wrong code for:", message);
-    if (!strstr(message, cause)) fail(file, line, "the cause is missing from:", message);
+    if (!*message) fail(file, line, "the message is empty", "");
+    if (value && !strstr(message, value)) fail(file, line, "the value is missing from:", message);
     if (tensor && !(named && !strcmp(named, tensor) && strstr(message, tensor)))
         fail(file, line, "the tensor is missing from:", message);
     lq_error_free(error);

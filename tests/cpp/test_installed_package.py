@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from toolchain import CC, CXX, SANITIZERS, WARNINGS, attempt, require, run
+from toolchain import CC, CXX, FIRST_EXAMPLE_SIZES, SANITIZERS, WARNINGS, attempt, numbers_in, require, run
 
 import loadquant
 
@@ -61,6 +61,7 @@ def needs_shared_library(program):
 
 # A product with Gaussian inputs has the relative error of its weight. For Gaussian weights that is about 0.081 in
 # NVFP4 with searched scales, and 0.115 in MXFP4. One layer's few products scatter around it.
+@pytest.mark.slow
 @pytest.mark.parametrize(("format", "expected"), [("nvfp4", 0.081), ("mxfp4", 0.115)])
 def test_ggml_multiplies_a_real_model(examples, smollm_folder, format, expected):
     shared, static = (run(program, smollm_folder / "model.safetensors", format) for program in examples.values())
@@ -72,6 +73,7 @@ def test_ggml_multiplies_a_real_model(examples, smollm_folder, format, expected)
     assert max(errors) < 1.3 * expected
 
 
+@pytest.mark.slow
 def test_lq_encode_stands_in_for_ggml_quantize_chunk(examples):
     rows = [line.split() for line in run(examples["static"].with_name("ggml_encoders")).splitlines()]
     assert [name for name, theirs, ours in rows if float(ours) < float(theirs)] == [
@@ -84,10 +86,12 @@ def test_lq_encode_stands_in_for_ggml_quantize_chunk(examples):
     assert rows[-1][0] == "q3_K" and rows[-1][1] == rows[-1][2]
 
 
+@pytest.mark.slow
 def test_only_the_shared_example_needs_the_soname(examples):
     assert [linking for linking, program in examples.items() if needs_shared_library(program)] == ["shared"]
 
 
+@pytest.mark.slow
 def test_cpp_headers_through_pkg_config(pkg_config, prefix, tmp_path):
     # PyTorch's DLPack is recent enough to name the 8-bit and 4-bit floats.
     dlpack = Path(find_spec("torch").origin).parent / "include/ATen/dlpack.h"
@@ -97,6 +101,7 @@ def test_cpp_headers_through_pkg_config(pkg_config, prefix, tmp_path):
     assert version.split() == pkg_config("--modversion") == [loadquant.__version__]
 
 
+@pytest.mark.slow
 def test_cpp_headers_with_the_system_dlpack(prefix):
     require(has_header("dlpack/dlpack.h"), "libdlpack-dev")
     header = prefix / "include/loadquant_dlpack.hpp"
@@ -107,7 +112,7 @@ def test_static_link_through_pkg_config(root, pkg_config, tmp_path):
     flags = [flag.replace("-lloadquant", "-l:libloadquant.a") for flag in pkg_config("--static", "--cflags", "--libs")]
     run(CC, root / "examples/first.c", "-o", tmp_path / "first", *flags)
     assert not needs_shared_library(tmp_path / "first")
-    assert "131072 bytes became 65536" in run(tmp_path / "first")
+    assert numbers_in(run(tmp_path / "first")) == FIRST_EXAMPLE_SIZES
 
 
 @pytest.mark.parametrize(
@@ -136,7 +141,7 @@ def test_install_lays_out_a_windows_build(root, tmp_path):
     prefix = tmp_path / "my prefix"
     for name in ["loadquant.dll", "libloadquant.a", "libloadquant.dll.a"]:
         result = install()
-        assert result.returncode == 1 and f"{name} is missing" in result.stderr and not prefix.exists()
+        assert result.returncode == 1 and name in result.stderr and not prefix.exists()
         (tmp_path / name).write_text(name)
     assert install().returncode == 0
     for path in ["bin/loadquant.dll", "lib/libloadquant.a", "lib/libloadquant.dll.a"]:

@@ -39,7 +39,8 @@ static void errors_carry_code_and_tensor(const Context &context, const std::vect
     Error error = thrown_by<Error>([&] { Table({wrong}); });
     CHECK(error.code() == LQ_ERROR_INVALID_TENSOR && error.tensor() == "a.weight" && holds(error.what(), "a.weight"));
     wrong.strides = {1};
-    CHECK(holds(thrown_by<Error>([&] { wrong.view(); }).what(), "stride"));
+    error = thrown_by<Error>([&] { wrong.view(); });
+    CHECK(error.code() == LQ_ERROR_INVALID_TENSOR && error.tensor() == "a.weight");
 
     Table table(weights);
     error = thrown_by<Error>([&] { context.quantize(table, R"({"fromat": "fp8"})"); });
@@ -160,14 +161,16 @@ static void dlpack_views_quantize_like_copies(const Context &context, const Entr
     auto refusal = [&](auto change) {
         DLTensor changed = tensor;
         change(changed);
-        return std::string(thrown_by<Error>([&] { from_dlpack("t", changed); }).what());
+        const Error error = thrown_by<Error>([&] { from_dlpack("a.weight", changed); });
+        CHECK(error.tensor() == "a.weight" && holds(error.what(), "a.weight"));
+        return error.code();
     };
     int64_t huge[] = {INT64_MAX, 256}, negative[] = {-1, 256};
-    CHECK(holds(refusal([](DLTensor &t) { t.device.device_type = kDLVulkan; }), "'t': DLPack device type 7"));
-    CHECK(holds(refusal([](DLTensor &t) { t.dtype = {kDLFloat, 32, 4}; }), "lanes 4"));
-    CHECK(holds(refusal([&](DLTensor &t) { t.strides = strides; }), "contiguous"));
-    CHECK(holds(refusal([&](DLTensor &t) { t.shape = huge; }), "overflows"));
-    CHECK(holds(refusal([&](DLTensor &t) { t.shape = negative; }), "negative"));
+    CHECK(refusal([](DLTensor &t) { t.device.device_type = kDLVulkan; }) == LQ_ERROR_UNSUPPORTED);
+    CHECK(refusal([](DLTensor &t) { t.dtype = {kDLFloat, 32, 4}; }) == LQ_ERROR_UNSUPPORTED);
+    CHECK(refusal([&](DLTensor &t) { t.strides = strides; }) == LQ_ERROR_UNSUPPORTED);
+    CHECK(refusal([&](DLTensor &t) { t.shape = huge; }) == LQ_ERROR_INVALID_TENSOR);
+    CHECK(refusal([&](DLTensor &t) { t.shape = negative; }) == LQ_ERROR_INVALID_TENSOR);
 }
 
 // The library checks each byte length, and so each type's width.

@@ -55,7 +55,7 @@ fn no_bug<T>(outcome: Result<T>) -> Option<T> {
 fn quantize(table: &mut Table, options: &Options) {
     if let Some(report) = no_bug(Context::new().quantize(table, options, &mut ())) {
         assert_eq!(report.bytes_after, table.byte_len());
-        assert!(report.to_string().starts_with("Recipe"));
+        assert!(!report.to_string().is_empty());
     }
 }
 

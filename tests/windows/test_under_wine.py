@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from checkpoints import FP8, run, save, save_shards, small_model, snapshot
+from cpp.toolchain import FIRST_EXAMPLE_SIZES, numbers_in
 
 HERE = Path(__file__).parent
 # The others in tests/c need POSIX.
@@ -42,11 +43,12 @@ def names(folder):
 
 
 def test_demo(windows):
-    assert "Done in" in windows("demo").stdout
+    assert "mxfp8" in windows("demo").stdout
 
 
 def test_probe_without_a_driver(windows):
-    assert "no NVIDIA driver is installed" in windows("probe").stdout
+    probe = json.loads(windows("probe", "--json").stdout)
+    assert (probe["gpus"], probe["driver"]) == ([], None) and probe["reason"]
 
 
 def test_probe_finds_nvcuda_dll(windows, mingw, root, tmp_path):
@@ -54,7 +56,8 @@ def test_probe_finds_nvcuda_dll(windows, mingw, root, tmp_path):
     probe = json.loads(windows("probe", "--json", STAND_IN_SM="86,120").stdout)
     assert [(gpu["name"], gpu["sm"]) for gpu in probe["gpus"]] == [("Stand-in GPU 0", 86), ("Stand-in GPU 1", 120)]
     assert (probe["driver"], probe["gpus"][0]["memory"]) == ("12.8", 24 << 30)
-    assert "finds no device" in windows("probe", STAND_IN_INIT_ERROR="100").stdout
+    failed = json.loads(windows("probe", "--json", STAND_IN_INIT_ERROR="100").stdout)
+    assert failed["gpus"] == [] and "100" in failed["reason"]
 
 
 @pytest.mark.parametrize(
@@ -72,13 +75,14 @@ def test_non_ascii_paths(windows, on_linux, tmp_path, prefix):
     arguments = [prefix + windows_path(path) for path in (shards, output)]
     assert output.name in windows("convert", *arguments, *FP8).stdout
     assert output.read_bytes() == on_linux(*FP8)
-    assert "No faults" in windows("inspect", arguments[1], "--against", arguments[0]).stdout
+    inspection = json.loads(windows("inspect", arguments[1], "--against", arguments[0], "--json").stdout)
+    assert inspection["faults"] == []
 
 
 def test_replaces_a_file_only_when_told(windows, on_linux, source, tmp_path):
     output = tmp_path / "out.safetensors"
     output.write_bytes(b"earlier")
-    assert "exists already" in windows("convert", source.name, output.name, *FP8, status=1).stderr
+    assert output.name in windows("convert", source.name, output.name, *FP8, status=1).stderr
     assert output.read_bytes() == b"earlier"
     windows("convert", source.name, output.name, *FP8, "--overwrite")
     assert output.read_bytes() == on_linux(*FP8)
@@ -99,16 +103,26 @@ def test_replaces_a_folder(windows, source, tmp_path):
 def test_the_input_in_another_case_is_not_replaced(windows, source, tmp_path):
     before = snapshot(tmp_path)
     refused = windows("convert", source.name, "IN.safetensors", *FP8, "--overwrite", status=1)
-    assert "the output is the input" in refused.stderr
+    assert "IN.safetensors" in refused.stderr
     assert snapshot(tmp_path) == before
+    shutil.copy(source, tmp_path / "other.safetensors")
+    windows("convert", source.name, "OTHER.safetensors", *FP8, "--overwrite")
 
 
 @pytest.mark.parametrize("shard", ["..\\in.safetensors", "Z:in.safetensors", "{source}", "\\in.safetensors"])
 def test_an_index_cannot_leave_its_folder(windows, source, tmp_path, shard):
     (tmp_path / "model").mkdir()
-    index = {"weight_map": dict.fromkeys(small_model(), shard.format(source=windows_path(source)))}
-    (tmp_path / "model" / "model.safetensors.index.json").write_text(json.dumps(index))
-    assert "outside" in windows("plan", "model", *FP8, status=1).stderr
+    shutil.copy(source, tmp_path / "model")
+    index = tmp_path / "model" / "model.safetensors.index.json"
+
+    def plan(name, status):
+        index.write_text(json.dumps({"weight_map": dict.fromkeys(small_model(), name)}))
+        return windows("plan", "model", *FP8, status=status).stderr
+
+    plan(source.name, status=0)
+    outside = shard.format(source=windows_path(source))
+    message = plan(outside, status=1)
+    assert index.name in message and outside in message
 
 
 @pytest.mark.parametrize("name", C_TESTS)
@@ -120,7 +134,7 @@ def test_c_program(wine, mingw, package, tmp_path, name):
 def test_static_library_links_with_the_flags_of_its_pc_file(wine, mingw, root, package, tmp_path):
     flags = (package / "lib/pkgconfig/loadquant.pc").read_text().split("Libs.private:")[1].split()
     program = mingw(root / "examples/first.c", tmp_path / "first.exe", package / "lib/libloadquant.a", *flags)
-    assert "131072 bytes became 65536" in wine(program).stdout
+    assert numbers_in(wine(program).stdout) == FIRST_EXAMPLE_SIZES
 
 
 def test_load_library(wine, mingw, package, on_linux, source, tmp_path):

@@ -148,7 +148,7 @@ static int attempt(job work, fault kind, long nth) {
     } else {
         int cancels = kind == PROGRESS_HOOK || kind == AMAX_HOOK;
         check_error(__FILE__, __LINE__, status, failure, cancels ? LQ_ERROR_CANCELLED : LQ_ERROR_OUT_OF_MEMORY, NULL,
-                    cancels ? "cancel" : "memory");
+                    NULL);
         CHECK(struck);
         errors[kind]++;
         stopped_midway += converted == 1;

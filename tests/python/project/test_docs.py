@@ -13,7 +13,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from checkpoints import answer, save
-from cpp.toolchain import CC, CXX, require, run
+from cpp.toolchain import CC, CXX, FIRST_EXAMPLE_SIZES, numbers_in, require, run, shared
 from made_up_profiles import profile_for
 from real_ggml import write_gguf
 from safetensors.torch import load_file
@@ -26,7 +26,7 @@ SURROUNDINGS = Path(__file__).with_name("doc_surroundings")
 
 # Shell lines, by how they start. The other lines of their block still run.
 NOT_RUN = {
-    r"scripts/(demo|test|release|build_ptx\.py)\b": "builds the project",
+    r"(scripts/(demo|check|test|release|build_ptx\.py)|\.ci/(run|full))\b": "builds the project",
     r"scripts/install\b": "installs; tests/cpp runs it into a folder of its own",
     r"(\S*/)?(pip|pipx|uv|cargo) |(\S*/)?python3? -m pip ": "installs or builds",
     r"sudo apt-get |micromamba create ": "installs what the tests need; .ci/run does the same",
@@ -56,10 +56,23 @@ BLOCKS = list(read_blocks())
 TESTED_LANGUAGES = set()
 
 
+def uses_modules(block):
+    return block.language == "python" and ("LoadquantConfig" in block.code or "quantize_model" in block.code)
+
+
+def tier_of(block):
+    if uses_modules(block):
+        return pytest.mark.slow  # It imports transformers, and times the formats on this machine.
+    needs_compiler = block.language in ("c", "cpp", "cmake") or "stand_in.py" in block.code
+    return pytest.mark.integration if needs_compiler or "loadquant.record(" in block.code else []
+
+
 def each_block(*languages, where=bool):
     TESTED_LANGUAGES.update(languages)
     blocks = [block for block in BLOCKS if block.language in languages and where(block)]
-    return pytest.mark.parametrize("block", blocks, ids=lambda block: f"{block.page}:{block.line}")
+    assert blocks, f"the docs have no block in {languages}"
+    cases = [pytest.param(block, id=f"{block.page}:{block.line}", marks=tier_of(block)) for block in blocks]
+    return pytest.mark.parametrize("block", cases)
 
 
 def linears(names, blocks):
@@ -95,18 +108,26 @@ def write_gguf_sources(folder):
     write_gguf(folder / "imatrix.gguf", sums | {f"{key}.counts": torch.ones(1, 1) for key in llama})
 
 
-@pytest.fixture
-def folder(tmp_path, monkeypatch, command):
-    """The working folder, with small models under the names that the docs use."""
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    """A folder of small models, under the names that the docs use."""
+    folder = tmp_path_factory.mktemp("models")
     h3 = linears(["mlp.fc1", "attn.qkv_proj"], 7)
     h3 |= {f"{kind}_patch_proj.weight": random_weight(256, 32) for kind in ["video", "audio"]}
-    save(tmp_path / "h3.safetensors", h3)
+    save(folder / "h3.safetensors", h3)
     loadquant.quantize_state_dict(h3, format="int8-convrot")
-    save(tmp_path / "h3-int8.safetensors", h3)
-    save(tmp_path / "model.safetensors", model())
-    profile_for(tmp_path / "model.profile.safetensors", model())
-    write_llama(tmp_path / "SmolLM2-135M-Instruct")
-    write_gguf_sources(tmp_path)
+    save(folder / "h3-int8.safetensors", h3)
+    save(folder / "model.safetensors", model())
+    profile_for(folder / "model.profile.safetensors", model())
+    write_llama(folder / "SmolLM2-135M-Instruct")
+    write_gguf_sources(folder)
+    return folder
+
+
+@pytest.fixture
+def folder(models, tmp_path, monkeypatch, command):
+    """The working folder, with a copy of the models."""
+    shutil.copytree(models, tmp_path, dirs_exist_ok=True)
     (tmp_path / "tests").symlink_to(ROOT / "tests")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PATH", f"{command.parent}{os.pathsep}{Path(sys.executable).parent}", prepend=os.pathsep)
@@ -135,6 +156,10 @@ def test_no_exception_is_stale():
     assert [start for start in NOT_RUN if not any(re.match(start, line) for line in lines)] == []
 
 
+def flags_in(text):
+    return set(re.findall(r"--[\w-]+", text))
+
+
 @each_block("")
 def test_synopsis(block, command):
     """A block with no language is the command's usage. Its subcommands and flags must exist."""
@@ -143,7 +168,7 @@ def test_synopsis(block, command):
         subcommands = re.match(r"loadquant (\w+(?: \| \w+)*)", line)[1].split(" | ")
         for subcommand in subcommands:
             usage = run(command, subcommand, "--help")
-            assert all(flag in usage for flag in re.findall(r"--[\w-]+", line))
+            assert subcommand in usage and flags_in(line) <= flags_in(usage)
 
 
 def prepare_modules(folder, monkeypatch, reports):
@@ -155,11 +180,10 @@ def prepare_modules(folder, monkeypatch, reports):
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(folder / "my-llm")
     finish = Conversion.finish
     monkeypatch.setattr(Conversion, "finish", lambda self: reports.append(finish(self)) or reports[-1])
-    monkeypatch.setenv("XDG_CACHE_HOME", str(folder))
 
 
 @pytest.fixture
-def names(block, folder, monkeypatch):
+def names(block, folder, monkeypatch, tmp_path_factory):
     """What the Python blocks leave to the reader, on a machine whose probe finds a GPU."""
     quantize = loadquant.quantize_state_dict
     reports = []
@@ -169,7 +193,9 @@ def names(block, folder, monkeypatch):
         return reports[-1]
 
     monkeypatch.setattr(loadquant, "quantize_state_dict", on_sm_120)
-    if block.page == "modules.md" or "LoadquantConfig" in block.code:
+    if uses_modules(block):
+        # The blocks share the cache of timings.
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "docs-cache"))
         prepare_modules(folder, monkeypatch, reports)
     dist = torch.distributed
     if "dist." in block.code:
@@ -225,7 +251,7 @@ def test_compiled(block, library, tmp_path):
     source.write_text(surrounded(block))
     compiler = [CC, "-std=c11"] if block.language == "c" else [CXX, "-std=c++17"]
     flags = ["-Wall", "-Werror", "-fsanitize=address", "-I", ROOT / "include", "-I", ROOT / "tests/c"]
-    run(*compiler, *flags, source, "-o", tmp_path / "example", library, f"-Wl,-rpath,{library.parent}")
+    run(*compiler, *flags, source, "-o", tmp_path / "example", *shared(library))
     run(tmp_path / "example")
 
 
@@ -238,7 +264,7 @@ def test_cmake(block, library, tmp_path):
     (tmp_path / "CMakeLists.txt").write_text(start + block.code)
     run("cmake", "-S", tmp_path, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={tmp_path / 'prefix'}")
     run("cmake", "--build", tmp_path / "build")
-    assert "bytes became" in run(tmp_path / "build/engine")
+    assert numbers_in(run(tmp_path / "build/engine")) == FIRST_EXAMPLE_SIZES
 
 
 def test_no_block_escapes():

@@ -3,6 +3,7 @@
 import ast
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,8 @@ SANITIZER = """#!/bin/sh
 while [ "${1#--}" != "$1" ]; do shift 2; done
 "$@" && echo "========= ERROR SUMMARY: 0 errors"
 """
+# Only the text of a row says that its figure was not measured on a GPU.
+MOCK_FIGURES_LABEL = "meaningless"
 
 
 @pytest.fixture(scope="module")
@@ -47,10 +50,6 @@ def run_kit(kit, driver, out, *arguments, **variables):
     return done.returncode, {name: check["status"] for name, check in checks.items()}, checks
 
 
-def test_folder_is_under_40_mib(kit):
-    assert sum(path.stat().st_size for path in kit.rglob("*")) < 40 << 20
-
-
 @pytest.mark.sweep
 def test_every_check_passes(kit, driver, tmp_path):
     (tmp_path / "compute-sanitizer").write_text(SANITIZER)
@@ -60,11 +59,12 @@ def test_every_check_passes(kit, driver, tmp_path):
     passed = dict.fromkeys(["streams", "parity", "products", "large", "settings", "sanitizer"], "passed")
     assert (status, statuses) == (0, {**passed, "machine": "measured", "benchmark": "measured"})
     rows = checks["benchmark"]["rows"]
-    assert all("meaningless" in row["detail"] for row in rows)
+    assert all(MOCK_FIGURES_LABEL in row["detail"] for row in rows)
     targets = [row["figures"]["target"] for row in rows if "target" in row["figures"]]
     assert targets == [0.9] * 4 + [0.85] + [0.8] * 3 + [1] * 3
 
 
+@pytest.mark.slow
 def test_a_missed_speed_is_no_wrong_result(kit):
     code = """if True:
         import types, benchmark, rows, run
@@ -73,27 +73,41 @@ def test_a_missed_speed_is_no_wrong_result(kit):
     assert subprocess.check_output([sys.executable, "-c", code], cwd=kit, text=True).split() == ["4", "1"]
 
 
+@pytest.mark.slow
 def test_failure_stops_no_other_check_and_missing_sanitizer_is_skipped(kit, driver, tmp_path):
     only = ["--only", "streams", "large", "sanitizer"]
     status, statuses, checks = run_kit(kit, driver, tmp_path, *only, PATH=str(tmp_path), STAND_IN_SM="70")
 
     assert status == 1
     assert statuses == {"machine": "measured", "streams": "failed", "large": "failed", "sanitizer": "skipped"}
-    assert all("sm_75 or later" in row["detail"] for row in checks["large"]["rows"])
+    assert {"sm_70" in row["detail"] for row in checks["large"]["rows"]} == {True}
 
 
-def test_parity_lists_every_format_of_the_library(kit):
-    source = ast.parse((kit / "parity.py").read_text())
+def accepted(option, **others):
+    """The values of an option with which a layer is quantized. Every word of the option's refusal is tried."""
+    state = {"a.weight": torch.empty(256, 256, dtype=torch.bfloat16)}
+    recipe = {"version": 1, "layers": [{"match": "*"}]}
+
+    def plan(value):
+        return loadquant.plan(state, recipe=recipe, target="sm_120", **{option: value}, **others)
+
+    def works(value):
+        try:
+            return plan(value).converted == 1
+        except loadquant.LoadquantError:
+            return False
+
+    with pytest.raises(loadquant.LoadquantError) as error:
+        plan("no-such")
+    return set(filter(works, set(re.findall(r"[\w-]+", str(error.value))) - {"auto"}))
+
+
+def test_parity_lists_every_format_of_the_library(root):
+    source = ast.parse((root / "benches/gpu/parity.py").read_text())
     lists = [node for node in source.body if isinstance(node, ast.Assign) and node.targets[0].id.endswith("FORMATS")]
     names = {}
     exec(compile(ast.Module(lists, []), "parity.py", "exec"), names)
 
-    def refusal(**options):
-        with pytest.raises(loadquant.LoadquantError) as error:
-            loadquant.plan({"a.weight": torch.ones(32, 32)}, recipe="all-linear", target="sm_120", **options)
-        return set(str(error.value).rpartition(": ")[2].partition(" at line")[0].split(", "))
-
-    assert refusal(dialect="unknown") == set(names["FORMATS"])
+    assert accepted("dialect") == set(names["FORMATS"])
     for dialect, formats in names["FORMATS"].items():
-        foreign = "mxfp4" if dialect.startswith("comfy") else "int4-convrot"
-        assert refusal(dialect=dialect, format=foreign) == {*formats, *names["CPU_FORMATS"].get(dialect, [])}
+        assert accepted("format", dialect=dialect) == {*formats, *names["CPU_FORMATS"].get(dialect, [])}

@@ -1,4 +1,4 @@
-"""scripts/publish, with stand-ins for the three tools that record how they are called."""
+"""scripts/publish, with mocks of the three tools that record how they are called."""
 
 import shutil
 import subprocess
@@ -69,4 +69,4 @@ def test_the_registry_gets_the_archive_with_the_publishers_id(publish, tmp_path)
 
 
 def test_a_tag_that_is_not_the_version_publishes_nothing(publish, tmp_path):
-    assert "the tag must be" in publish("github", "v99.0.0") and not (tmp_path / "calls").exists()
+    assert "99.0.0" in publish("github", "v99.0.0") and not (tmp_path / "calls").exists()
