@@ -9,11 +9,12 @@ import peft
 import pytest
 import torch
 import transformers
+from checkpoints import refused
 from diffusion_models import DIFFUSION, FLUX
 from safetensors.torch import load_file, save_file
 from sweeps import sampled
 from tensors import chosen, relative_error
-from torch_modules.module_checks import ERRORS, quantized_layers, refused
+from torch_modules.module_checks import ERRORS, quantized_layers
 
 import loadquant
 from loadquant import ErrorCode, LoadquantConfig
@@ -72,7 +73,7 @@ def test_each_model_runs_in_each_format_by_either_route_and_is_saved(folders, tm
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", sampled(["aot_eager", "inductor"], ["aot_eager"]))
 def test_it_compiles_whole(flux, backend):
     torch.compiler.reset()
     expected = FLUX.run(flux)
@@ -103,7 +104,7 @@ def test_it_is_offloaded(flux, tmp_path, way):
 def test_a_model_that_is_offloaded_first_is_refused(folders, tmp_path):
     model, cpu = FLUX.load(folders["flux"]), torch.device("cpu")
     model.enable_group_offload(cpu, cpu, "leaf_level", offload_to_disk_path=str(tmp_path))
-    with refused(ErrorCode.UNSUPPORTED, naming="time_text_embed"):
+    with refused(ErrorCode.UNSUPPORTED, "time_text_embed"):
         loadquant.quantize_model(model, format="int8")
 
 
@@ -128,7 +129,7 @@ def test_a_lora_applies_and_fusing_it_fails_by_name(flux, folders, more):
     adapted = FLUX.run(add_lora(flux, **more))
     assert relative_error(adapted, expected) < 0.3 * relative_error(base, expected)
     for safe_fusing in [False, True]:
-        with refused(ErrorCode.UNSUPPORTED, "transformer_blocks.0.attn.to_v.weight", "unfuse_lora"):
+        with refused(ErrorCode.UNSUPPORTED, "unfuse_lora", tensor="transformer_blocks.0.attn.to_v.weight"):
             flux.fuse_lora(safe_fusing=safe_fusing)
         assert torch.equal(FLUX.run(flux), adapted)
 
@@ -153,7 +154,7 @@ def test_a_saved_model_that_lacks_a_layer_is_refused(flux, tmp_path):
     lacking = "transformer_blocks.1.attn.to_q.packed"
     state = {key: tensor.clone() for key, tensor in load_file(path).items() if key != lacking}
     save_file(state, path)
-    with refused(ErrorCode.INVALID_FILE, lacking):
+    with refused(ErrorCode.INVALID_FILE, tensor=lacking):
         FLUX.load(tmp_path)
 
 

@@ -6,9 +6,10 @@ import peft
 import pytest
 import torch
 import transformers
+from checkpoints import refused
 from safetensors.torch import load_file, save_file
 from sweeps import sampled
-from torch_modules.module_checks import quantized_layers, refused
+from torch_modules.module_checks import quantized_layers
 from transformers import AutoModel, AutoModelForCausalLM
 from transformers.quantizers import auto
 
@@ -89,7 +90,7 @@ def test_a_model_with_nothing_converted_is_saved_as_a_float_one(llama, tmp_path)
 
 def test_the_config_of_another_model_is_refused(llama):
     config = load(llama).config.quantization_config
-    with refused(ErrorCode.INVALID_ARGUMENT, naming="LoadquantConfig"):
+    with refused(ErrorCode.INVALID_ARGUMENT, "LoadquantConfig"):
         AutoModelForCausalLM.from_pretrained(llama, quantization_config=config)
 
 
@@ -101,7 +102,7 @@ def test_any_error_of_a_layer_reaches_the_caller(llama, monkeypatch):
 
 def test_an_old_transformers_gives_the_command(llama, monkeypatch):
     monkeypatch.setattr("loadquant._for_transformers.transformers.__version__", "4.57.1")
-    with refused(ErrorCode.UNSUPPORTED, naming="pip install --upgrade transformers"):
+    with refused(ErrorCode.UNSUPPORTED, "pip install --upgrade transformers"):
         load(llama)
 
 
@@ -126,12 +127,12 @@ def edited(folder, target, edit):
 
 def test_a_damaged_model_is_refused_by_name(llama, tmp_path):
     layer = "model.layers.1.mlp.up_proj"
-    with refused(ErrorCode.NON_FINITE, f"{layer}.weight"):
+    with refused(ErrorCode.NON_FINITE, tensor=f"{layer}.weight"):
         load(edited(llama, tmp_path / "nan", lambda state: state[f"{layer}.weight"].fill_(torch.nan)))
-    with refused(ErrorCode.INVALID_TENSOR, f"{layer}.weight"):
+    with refused(ErrorCode.INVALID_TENSOR, tensor=f"{layer}.weight"):
         load(edited(llama, tmp_path / "cut", lambda state: state.update({f"{layer}.weight": torch.ones(256, 256)})))
     load(llama).save_pretrained(tmp_path / "saved")
-    with refused(ErrorCode.INVALID_FILE, f"{layer}.weight"):
+    with refused(ErrorCode.INVALID_FILE, tensor=f"{layer}.weight"):
         load(edited(tmp_path / "saved", tmp_path / "short", lambda state: state.pop(f"{layer}.packed")))
 
 
@@ -158,7 +159,7 @@ def test_a_lora_trains_and_is_not_merged(llama):
         optimizer.step()
     assert losses[-1] < 0.9 * losses[0]
     assert model.base_model.model.model.layers[0].self_attn.q_proj.lora_B["default"].weight.any()
-    with refused(ErrorCode.UNSUPPORTED, "model.layers.0.self_attn.q_proj.weight"):
+    with refused(ErrorCode.UNSUPPORTED, tensor="model.layers.0.self_attn.q_proj.weight"):
         model.merge_and_unload()
 
 

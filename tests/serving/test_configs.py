@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 
 import pytest
 import torch
-from checkpoints import save, snapshot
+from checkpoints import refused, save, snapshot
 from compressed_tensors.utils.match import match_name
-from engines import DIALECTS, read_folder, tiny_llama
+from engines import DIALECTS, llama_state, read_folder, save_llama
 from other_tools import BLOCK_CONFIG, LEFT_WHOLE, WEIGHT, transformers_blocks
 from sweeps import sampled
 from tensors import assert_untouched, chosen, random_weight
@@ -90,9 +90,8 @@ def test_a_block_for_multi_token_prediction_is_declared_under_sglangs_name(diale
 def test_some_experts_alone_cannot_be_declared():
     experts = ["layers.0.experts.0.w1", "layers.0.experts.1.w1"]
     assert plan_of(experts, []).converted == 2
-    with pytest.raises(LoadquantError) as error:
+    with refused(ErrorCode.UNSUPPORTED, tensor=f"{experts[1]}.weight"):
         plan_of(experts[:1], experts[1:])
-    assert (error.value.code, error.value.tensor) == (ErrorCode.UNSUPPORTED, f"{experts[1]}.weight")
 
 
 def folder_with(tmp_path, state, quantization):
@@ -164,7 +163,7 @@ def test_a_config_with_transforms_is_not_replaced(tmp_path):
 
 
 def test_layers_of_our_format_under_another_scheme_are_not_redeclared(tmp_path):
-    tiny_llama().save_pretrained(tmp_path / "source")
+    save_llama(tmp_path / "source")
     half = tmp_path / "half"
     loadquant.convert(tmp_path / "source", half, format="nvfp4", dialect=DIALECT, include="mlp")
     assert loadquant.convert(half, tmp_path / "whole", format="nvfp4", dialect=DIALECT).converted == 4
@@ -213,7 +212,7 @@ def test_each_fused_group_has_one_scale(group):
 
 @pytest.mark.parametrize("options", [{"metadata": {}}, {}, {"metadata": {}, "requantize": True}])
 def test_a_second_call_does_not_give_a_fused_layer_a_scale_of_its_own(options):
-    state, options = tiny_llama().state_dict(), {"format": "nvfp4", "dialect": DIALECT} | options
+    state, options = llama_state(), {"format": "nvfp4", "dialect": DIALECT} | options
     first = loadquant.quantize_state_dict(state, exclude="k_proj", **options)
     assert first.engines == ["transformers"] and first.warning_codes[:2] == ["engine-cannot-load"] * 2
     before = dict(state)

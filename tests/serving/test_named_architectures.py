@@ -5,13 +5,13 @@ from itertools import cycle, product
 
 import pytest
 import torch
-from checkpoints import answer, refusal
+from checkpoints import answer, assert_mentions, refusal, refused
 from safetensors.torch import load_file
 from sweeps import sampled
 from tensors import assert_same_state, chosen, decisions
 
 import loadquant
-from loadquant import ErrorCode, LoadquantError
+from loadquant import ErrorCode
 from transformers_catalogue.small_models import SPECIMENS, inputs_for
 from transformers_catalogue.trial import quietly, relative_error, trial_of
 
@@ -56,19 +56,16 @@ def test_gpt2_is_refused(dialect, command, tmp_path):
     with trial_for("gpt2") as trial:
         assert transposed in refusal("convert", trial.folder, tmp_path / "out", "--format=int8", "--dialect", dialect)
         state = load_file(trial.folder / "model.safetensors")
-    with pytest.raises(LoadquantError, match=transposed) as error:
+    with refused(ErrorCode.UNSUPPORTED, transposed):
         loadquant.quantize_state_dict(state, format="int8", dialect=dialect, include="attn.c_proj")
-    assert error.value.code == ErrorCode.UNSUPPORTED
     report = loadquant.plan(state, format="int8", dialect=dialect, recipe="all-linear")
     assert (report.engines, report.warning_codes) == ([], ["engine-cannot-load"]) and transposed in report.warnings[0]
 
 
 def test_what_no_engine_loads_is_refused_with_a_format_that_works():
     with trial_for("t5") as trial:
-        with pytest.raises(LoadquantError) as error:
+        with refused(ErrorCode.UNSUPPORTED, "transformers", "t5", "nvfp4", "fp8-channel"):
             trial.convert("nvfp4")
-        assert error.value.code == ErrorCode.UNSUPPORTED
-        assert all(name in str(error.value) for name in ["transformers", "t5", "nvfp4", "fp8-channel"])
         report, _ = trial.convert("fp8-channel")
         assert {name.split(".")[0] for name in chosen(report)} == {"encoder", "decoder"}
 
@@ -78,7 +75,7 @@ def test_experts_that_transformers_misloads_get_a_warning_with_a_format_that_it_
         for model_type in ["qwen3_moe", "unheard_of"]:
             report, folder = trial.convert("nvfp4", model_type=model_type)
             assert (report.engines, report.warning_codes[0]) == (["vLLM", "SGLang"], "engine-cannot-load")
-            assert all(name in report.warnings[0] for name in ["transformers", "nvfp4", "fp8-channel"])
+            assert_mentions(report.warnings[0], "transformers", "nvfp4", "fp8-channel")
         # transformers raises no error, and gives a wrong output.
         with quietly():
             loaded, inputs = trial.specimen.model_class.from_pretrained(folder), inputs_for(trial.model)
@@ -145,4 +142,4 @@ def test_a_real_encoder_and_decoder(flan_t5_folder, tmp_path):
     with quietly():
         ours, theirs = map(T5ForConditionalGeneration.from_pretrained, [tmp_path / "out", flan_t5_folder])
         inputs = inputs_for(theirs)
-        assert 0 < relative_error(ours(**inputs).logits, theirs(**inputs).logits) < 0.1
+        assert 0 < relative_error(ours(**inputs).logits, theirs(**inputs).logits) < 0.07

@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from loadquant import LoadquantError, _timing
+from loadquant import _timing
 
 # Each format, and the relative error that one layer's output may have. The rotated ones round the input too.
 ERRORS = {"int8-convrot": 0.02, "int8": 0.025, "fp8": 0.035, "mxfp8": 0.035, "fp8-e5m2": 0.065, "w6a8": 0.035}
@@ -13,16 +13,6 @@ ERRORS |= {"w5a8": 0.06, "w4a8": 0.1, "nvfp4": 0.11, "w3a8": 0.2, "int4-convrot"
 
 def quantized_layers(model):
     return {name: module for name, module in model.named_modules() if hasattr(module, "packed")}
-
-
-@contextmanager
-def refused(code, tensor=None, naming=""):
-    """Expects an error with this code and tensor, whose message has the tensor's name and the text `naming`."""
-    with pytest.raises(LoadquantError) as caught:
-        yield caught
-    error = caught.value
-    assert (error.code, error.tensor) == (code, tensor), repr((error.code, error.tensor, error))
-    assert (tensor or "") in str(error) and naming in str(error), str(error)
 
 
 @contextmanager

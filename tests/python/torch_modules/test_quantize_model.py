@@ -12,10 +12,11 @@ from unittest import mock
 import kitchen
 import pytest
 import torch
+from checkpoints import refused
 from safetensors.torch import save
 from tensors import decisions, relative_error
 from torch import nn
-from torch_modules.module_checks import ERRORS, quantized_layers, refused
+from torch_modules.module_checks import ERRORS, quantized_layers
 
 import loadquant
 from loadquant import ErrorCode, _machine, _product
@@ -81,7 +82,7 @@ def test_large_inputs_do_not_overflow_f16(format):
 
 def test_an_input_with_the_dtype_of_the_parameters_is_refused():
     model = quantized()
-    with refused(ErrorCode.INVALID_ARGUMENT, "0.weight", "torch.int8"):
+    with refused(ErrorCode.INVALID_ARGUMENT, "torch.int8", tensor="0.weight"):
         model(tokens().to(model[0].packed.dtype))
 
 
@@ -121,7 +122,7 @@ def test_each_source_is_freed_before_the_next_layer():
 def test_after_an_error_the_model_runs_and_a_second_call_finishes():
     model = mlp()
     model[2].weight.data[0, 0] = torch.nan
-    with refused(ErrorCode.NON_FINITE, "2.weight"):
+    with refused(ErrorCode.NON_FINITE, tensor="2.weight"):
         loadquant.quantize_model(model, format="int8-convrot")
     assert list(quantized_layers(model)) == ["0"] and model(tokens())[..., 1:].isfinite().all()
     model[2].weight.data.copy_(mlp()[2].weight)
@@ -141,7 +142,7 @@ def test_after_an_error_the_model_runs_and_a_second_call_finishes():
     ],
 )
 def test_an_unusable_option_is_refused_by_name(options, code, name):
-    with refused(code, naming=name):
+    with refused(code, name):
         loadquant.quantize_model(mlp(), **{"format": "int8", **options})
 
 
@@ -153,9 +154,9 @@ def test_a_recipe_that_casts_is_refused():
 
 
 def test_a_model_must_be_a_module_with_data():
-    with refused(ErrorCode.INVALID_ARGUMENT, naming="dict"):
+    with refused(ErrorCode.INVALID_ARGUMENT, "dict"):
         loadquant.quantize_model({}, format="int8")
-    with refused(ErrorCode.UNSUPPORTED, "0.weight"):
+    with refused(ErrorCode.UNSUPPORTED, tensor="0.weight"):
         loadquant.quantize_model(mlp().to("meta"), format="int8")
 
 
@@ -180,9 +181,8 @@ def test_auto_and_budgets_ask_the_machine(tmp_path, monkeypatch):
     assert formats() == {None} and formats(budget=300_000) == {"int8-convrot"} and formats(budget=155_000) == {"w4a8"}
     record_timings(fp8=1.6)
     assert formats() == {"fp8"} and formats(target="sm_120") == {"mxfp8"}
-    with refused(ErrorCode.UNSUPPORTED, naming=FAILURE) as caught:
+    with refused(ErrorCode.UNSUPPORTED, "int8", FAILURE, record):
         formats(format="INT8")
-    assert str(record) in str(caught.value)
 
 
 @pytest.mark.parametrize("format", ["int8-convrot", "nvfp4", "fp8", "w4a8"])
@@ -206,7 +206,7 @@ def test_it_moves_casts_copies_and_saves(format, tmp_path):
 
 def test_a_state_dict_of_another_kind_is_refused():
     for model, state in [(quantized("int8"), quantized()), (quantized(), mlp())]:
-        with refused(ErrorCode.INVALID_TENSOR, "0.weight"):
+        with refused(ErrorCode.INVALID_TENSOR, tensor="0.weight"):
             model.load_state_dict(state.state_dict(), strict=False)
     with pytest.raises(RuntimeError, match=r"0\.weight"):
         mlp().load_state_dict(quantized().state_dict(), strict=False)
@@ -229,7 +229,7 @@ def test_a_state_dict_of_another_kind_is_refused():
     ],
 )
 def test_no_write_to_a_weight_is_lost(write):
-    with refused(ErrorCode.UNSUPPORTED, "0.weight"):
+    with refused(ErrorCode.UNSUPPORTED, tensor="0.weight"):
         exec(write, {"layer": quantized()[0], "torch": torch})
 
 
@@ -248,7 +248,7 @@ def test_a_weight_is_copied_and_saved_as_its_values():
     for same in [copy.deepcopy(weight), pickle.loads(pickle.dumps(weight)), torch.tensor(weight.tolist())]:
         assert type(same) is torch.Tensor and torch.equal(same, values)
     assert (weight.detach().numpy() == values.numpy()).all() and not weight.numpy().flags.writeable
-    with refused(ErrorCode.UNSUPPORTED, "0.weight", "clone"):
+    with refused(ErrorCode.UNSUPPORTED, "clone", tensor="0.weight"):
         save({"weight": weight})
 
 
