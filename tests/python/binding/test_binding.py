@@ -262,7 +262,7 @@ from concurrent.futures import ThreadPoolExecutor
 import loadquant, numpy as np
 def job():
     state = {"proj.weight": np.ones((1024, 1024), np.float32)}
-    return loadquant.quantize_state_dict(state, recipe="all-linear", format="mxfp8", target="sm_120").converted
+    return loadquant.quantize_state_dict(state, recipe="all-linear", format="int8", target="sm_120").converted
 with ThreadPoolExecutor() as pool:
     assert pool.submit(job).result() == 1
 parent = loadquant._ffi.context().value

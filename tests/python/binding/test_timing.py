@@ -55,9 +55,9 @@ def test_a_format_that_works_has_a_speed_and_its_own_error():
 
 
 def test_a_format_that_raises_is_named_and_the_others_go_on():
-    timings = run(raising(NotImplementedError("no such kernel\nand a long trace")))
+    timings = run(raising(NotImplementedError("no such kernel\nat frame 4711")))
     failure = timings["fp8"]["failure"]
-    assert "NotImplementedError" in failure and "no such kernel" in failure and "trace" not in failure
+    assert "NotImplementedError" in failure and "no such kernel" in failure and "4711" not in failure
     assert "speed" in timings["int8"]
 
 
@@ -101,7 +101,7 @@ def test_a_recorded_format_is_not_run_again(tmp_path):
 )
 def test_a_damaged_record_is_made_again(tmp_path, text):
     (path := tmp_path / "timings.json").write_text(text)
-    timings = run(decoding, path)
+    timings = run(decoding, path, ["fp8"])
     assert timings == json.loads(path.read_text()) and timings["fp8"]["error"] > 0
 
 
@@ -113,10 +113,10 @@ def test_a_damaged_record_is_made_again(tmp_path, text):
     ],
 )
 def test_a_cancel_or_a_lack_of_memory_is_held_against_no_format(tmp_path, error):
-    for _ in range(3):
+    for _ in range(_timing.MOST_ATTEMPTS):
         with pytest.raises(type(error)):
             run(raising(error), tmp_path / "timings.json")
-    assert "speed" in run(decoding, tmp_path / "timings.json")["fp8"]
+    assert "speed" in run(decoding, tmp_path / "timings.json", ["fp8"])["fp8"]
 
 
 def test_a_format_that_breaks_the_device_takes_no_other_with_it(tmp_path):

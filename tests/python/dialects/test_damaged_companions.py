@@ -87,7 +87,8 @@ def outcome(damaged, weight, values, **options):
     if state.get(weight) is damaged[weight]:
         if not all(is_kept(name, tensor, state.get(name)) for name, tensor in damaged.items()):
             return "stripped"
-        return "whole" if report.warnings else "left in silence"
+        # Quantizing the other layer gives "unknown-model", whatever becomes of this one.
+        return "whole" if set(report.warning_codes) - {"unknown-model"} else "left in silence"
     result = state.get("layer.weight", state.get(weight))
     result = result if result.dtype == torch.bfloat16 else kitchen.decode(state, "layer")
     return "right" if result.shape == values.shape and relative_error(result, values) < 0.12 else "wrong"

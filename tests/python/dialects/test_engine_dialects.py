@@ -104,13 +104,8 @@ def t5_state():
     return random_state(shapes | {"lm_head": (128, 128)})
 
 
-@pytest.mark.parametrize(
-    ("make", "dialect", "format"),
-    sampled(
-        product([llama_state, t5_state], DIALECTS, FORMATS),
-        [(llama_state, DIALECT, "nvfp4"), (t5_state, "modelopt", "nvfp4")],
-    ),
-)
+@pytest.mark.parametrize("make", [llama_state, pytest.param(t5_state, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("dialect", "format"), sampled(product(DIALECTS, FORMATS), [(DIALECT, "nvfp4")]))
 def test_a_second_call_finishes_after_a_stop_at_any_layer(make, dialect, format):
     source, options = make(), {"format": format, "dialect": dialect, "target": "none"}
     expected, expected_metadata = dict(source), {}

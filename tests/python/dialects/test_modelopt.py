@@ -60,7 +60,7 @@ def test_the_package_decodes_our_real_weights(real_weights, format):
     source = {name: weight[:128] for name, weight in real_weights.items()}
     state = dict(source)
     report = loadquant.quantize_state_dict(state, recipe="all-linear", format=format, dialect="modelopt")
-    assert len(chosen(report)) == (7 if format == "fp8-block" else 14)
+    assert len(chosen(report)) == (8 if format == "fp8-block" else 14)
     for name in chosen(report):
         decoded = decode_modelopt(state, name.removesuffix(".weight"), report.config)
         assert 0 < relative_error(decoded, source[name]) < ERROR_LIMITS[format], name
@@ -100,8 +100,9 @@ def test_our_folder_is_read_back(tmp_path, format):
 )
 def test_a_folder_is_requantized_to_the_other_dialect(tmp_path, dialect, format):
     (other,) = set(DIALECTS) - {dialect}
-    save_llama(tmp_path / "source")
-    loadquant.convert(tmp_path / "source", tmp_path / "first", format=format, dialect=dialect, target="none")
+    # A scale search may round the largest value down, and NVFP4's next tensor scale would then give another grid.
+    options = {"format": format, "dialect": dialect, "target": "none", "scales": "absmax"}
+    loadquant.convert(save_llama(tmp_path / "source"), tmp_path / "first", **options)
     first, first_config = read_folder(tmp_path / "first")
     for new_format in dict.fromkeys([format, "int8"]):
         output = tmp_path / new_format

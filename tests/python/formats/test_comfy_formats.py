@@ -82,7 +82,7 @@ def test_dequantize(format, dtype):
     source = kitchen.encode("layer", random_weight(33, 320), format)
     state = dict(source)
     assert loadquant.dequantize_state_dict(state, dtype=dtype).converted == 1
-    assert_same_state(convert_both_ways(source, format=str(dtype).removeprefix("torch."))[0], state)
+    assert_same_state(convert_both_ways(source, recipe=ANY_MATRIX, format=str(dtype).removeprefix("torch."))[0], state)
     assert list(state) == ["layer.weight"]
     expected = kitchen.decode(source, "layer").to(dtype)
     if format in ROTATED_FORMATS:

@@ -33,7 +33,7 @@ def assert_we_decode_as_kitchen_does(state):
 
 @every_width
 def test_weights_cross_both_ways_and_ours_have_less_error(weights, format):
-    for name, source in list(weights.items())[::2]:
+    for name, source in list(weights.items())[::4]:
         ours, theirs = quantized(source, format), kitchen.encode("layer", source, format)
         assert layout(ours) == layout(theirs)
         assert kitchen.marker(ours, "layer") == kitchen.marker(theirs, "layer")

@@ -127,7 +127,7 @@ def awkward_profile(request, tmp_path_factory):
     return inputs, write_profile(tmp_path_factory.mktemp("profile") / "layer.safetensors", {"layer.weight": inputs})
 
 
-@pytest.mark.parametrize("format", ["nvfp4", "w4a8", "int4-convrot", "mxfp8"])
+@pytest.mark.parametrize("format", sampled(["nvfp4", "w4a8", "int4-convrot", "mxfp8"], ["nvfp4", "w4a8"]))
 def test_no_inputs_drive_the_weights_far(awkward_profile, format, tmp_path):
     """Columns that hardly count may move much further than without a profile, but not so far as to look ruined."""
     (inputs, profile), weight = awkward_profile, WEIGHT[:64]
