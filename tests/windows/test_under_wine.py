@@ -109,7 +109,7 @@ def test_the_input_in_another_case_is_not_replaced(windows, source, tmp_path):
     windows("convert", source.name, "OTHER.safetensors", *FP8, "--overwrite")
 
 
-@pytest.mark.parametrize("shard", ["..\\in.safetensors", "Z:in.safetensors", "{source}", "\\in.safetensors"])
+@pytest.mark.parametrize("shard", ["..\\in.safetensors", "Z:in.safetensors", "Z:{source}", "{source}"])
 def test_an_index_cannot_leave_its_folder(windows, source, tmp_path, shard):
     (tmp_path / "model").mkdir()
     shutil.copy(source, tmp_path / "model")
@@ -120,7 +120,8 @@ def test_an_index_cannot_leave_its_folder(windows, source, tmp_path, shard):
         return windows("plan", "model", *FP8, status=status).stderr
 
     plan(source.name, status=0)
-    outside = shard.format(source=windows_path(source))
+    # Each of these names leads to a valid file.
+    outside = shard.format(source=windows_path(source).removeprefix("Z:"))
     message = plan(outside, status=1)
     assert index.name in message and outside in message
 
