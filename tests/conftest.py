@@ -14,7 +14,7 @@ os.environ.setdefault("LOADQUANT_LIBRARY", str(ROOT / "target" / "debug" / "libl
 os.environ.setdefault("LOADQUANT_COMMAND", str(ROOT / "target" / "debug" / "loadquant"))
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*IMPORT_PATHS, os.environ.get("PYTHONPATH")]))
 sys.path[:0] = IMPORT_PATHS
-pytest.register_assert_rewrite("kitchen", "tensors")
+pytest.register_assert_rewrite("kitchen", "refusals", "tensors")
 
 
 def built(variable):

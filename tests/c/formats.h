@@ -19,7 +19,10 @@ static const layout LAYOUTS[] = {
     {"comfy", "mxfp8"},
     {"comfy", "int8"},
     {"comfy", "int4-convrot"},
+    {"comfy", "w6a8"},
+    {"comfy", "w5a8"},
     {"comfy", "w4a8"},
+    {"comfy", "w3a8"},
     {"comfy-legacy", "fp8"},
     {"compressed-tensors", "fp8-channel"},
     {"compressed-tensors", "fp8-block"},
@@ -35,7 +38,10 @@ static const layout LAYOUTS[] = {
     {"modelopt", "int8"},
     {"ggml", "nvfp4"},
     {"ggml", "q8_0"},
+    {"ggml", "q6_k"},
+    {"ggml", "q5_k"},
     {"ggml", "q4_k"},
+    {"ggml", "q4_0"},
 #endif
 };
 static const layout DEQUANTIZED = {"comfy", "bf16"};

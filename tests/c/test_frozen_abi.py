@@ -5,8 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from cpp.toolchain import CC, CXX, SANITIZERS, WARNINGS, attempt, require, run
-from test_c_programs import shared
+from cpp.toolchain import CC, CXX, SANITIZERS, WARNINGS, attempt, require, run, shared
 
 from loadquant import _ffi
 

@@ -9,8 +9,8 @@ import peft
 import pytest
 import torch
 import transformers
-from checkpoints import refused
 from diffusion_models import DIFFUSION, FLUX
+from refusals import refused
 from safetensors.torch import load_file, save_file
 from sweeps import sampled
 from tensors import chosen, relative_error

@@ -6,7 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
-from checkpoints import refused
+from refusals import refused
 from safetensors.torch import load_file, save_file
 from sweeps import sampled
 from torch_modules.module_checks import quantized_layers

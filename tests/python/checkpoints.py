@@ -1,19 +1,14 @@
-"""Small models on disk, the command that reads them, and checks of what it or the library refuses."""
+"""Small models on disk, and the command that reads them."""
 
-import contextlib
 import json
 import math
 import os
-import re
 import struct
 import subprocess
 
-import pytest
 import torch
 from safetensors.torch import save_file
 from tensors import random_weight, raw_bytes
-
-from loadquant import LoadquantError
 
 FP8 = ["--format", "fp8"]
 LAYERS = [f"blocks.{block}.mlp" for block in range(3)]
@@ -100,33 +95,3 @@ def refusal(*arguments, status=1, **options):
     done = run(*arguments, status=status, **options)
     assert done.stdout == "" and done.stderr != "", done
     return done.stderr
-
-
-def occurrences(message, value):
-    """How often a message has a name or number whole: `int8` is not in `int8-convrot`, nor 99 in 199."""
-    return len(re.findall(rf"(?<![\w-]){re.escape(str(value))}(?![\w-])", str(message)))
-
-
-def assert_mentions(message, *values):
-    missing = [value for value in values if not occurrences(message, value)]
-    assert not missing, f"{missing} not in: {message}"
-
-
-def assert_suggests(message, near, far):
-    """A message may list every choice, so a suggestion shows as one more mention than another choice gets."""
-    assert occurrences(message, near) > occurrences(message, far), message
-
-
-def without_numbers(message):
-    """What is left of a message is the same for two failures with one cause."""
-    return re.sub(r"\d+", "", str(message))
-
-
-@contextlib.contextmanager
-def refused(code, *values, tensor=None):
-    """The block must raise an error that has this code, blames this tensor or none, and mentions these values."""
-    with pytest.raises(LoadquantError) as caught:
-        yield caught
-    error = caught.value
-    assert (error.code, error.tensor) == (code, tensor), f"code {error.code}, tensor {error.tensor}: {error}"
-    assert_mentions(error, *values, *([tensor] if tensor else []))

@@ -1,7 +1,5 @@
 """Making, converting and comparing tensors, and reading what a conversion reports."""
 
-from contextlib import contextmanager
-
 import torch
 
 import loadquant
@@ -69,16 +67,3 @@ def message_for(report, code):
     codes = fields["warning_codes"] + fields.get("note_codes", [])
     assert codes.count(code) == 1, codes
     return (fields["warnings"] + fields.get("notes", []))[codes.index(code)]
-
-
-@contextmanager
-def refused(code, *data, tensor=None):
-    """Expects a LoadquantError with this code and tensor, whose message names the tensor and each of `data`."""
-    try:
-        yield
-    except loadquant.LoadquantError as error:
-        assert (error.code, error.tensor) == (code, tensor), str(error)
-        for item in (*data, tensor or ""):
-            assert item in str(error)
-    else:
-        raise AssertionError(f"expected the error {code!r}")

@@ -6,10 +6,11 @@ from fnmatch import fnmatchcase
 
 import pytest
 import torch
-from checkpoints import refused, save, snapshot
+from checkpoints import save, snapshot
 from compressed_tensors.utils.match import match_name
 from engines import DIALECTS, llama_state, read_folder, save_llama
 from other_tools import BLOCK_CONFIG, LEFT_WHOLE, WEIGHT, transformers_blocks
+from refusals import refused
 from sweeps import sampled
 from tensors import assert_untouched, chosen, random_weight
 

@@ -5,7 +5,8 @@ from itertools import cycle, product
 
 import pytest
 import torch
-from checkpoints import answer, assert_mentions, refusal, refused
+from checkpoints import answer, refusal
+from refusals import assert_mentions, refused
 from safetensors.torch import load_file
 from sweeps import sampled
 from tensors import assert_same_state, chosen, decisions

@@ -13,8 +13,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
+from refusals import refused
 from safetensors.torch import load_file, save_file
-from tensors import assert_same_state, assert_untouched, message_for, random_weight, refused
+from tensors import assert_same_state, assert_untouched, message_for, random_weight
 from three_layers import FIRST, LAST, OPTIONS, as_bytes, model, quantized
 
 import loadquant

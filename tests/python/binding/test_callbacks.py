@@ -7,8 +7,9 @@ import threading
 
 import pytest
 import torch
+from refusals import refused
 from safetensors.torch import save_file
-from tensors import assert_same_state, random_weight, refused
+from tensors import assert_same_state, random_weight
 from three_layers import FIRST, LAST, OPTIONS, model, quantized
 
 import loadquant

@@ -8,7 +8,8 @@ from types import MappingProxyType
 import numpy as np
 import pytest
 import torch
-from tensors import ANY_MATRIX, assert_same_state, assert_untouched, random_weight, refused, relative_error
+from refusals import refused
+from tensors import ANY_MATRIX, assert_same_state, assert_untouched, random_weight, relative_error
 
 import loadquant
 from loadquant import ErrorCode

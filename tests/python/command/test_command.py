@@ -13,11 +13,8 @@ from checkpoints import (
     FP8,
     LAYERS,
     answer,
-    assert_mentions,
-    assert_suggests,
     command_line,
     refusal,
-    refused,
     run,
     save,
     save_shards,
@@ -25,6 +22,7 @@ from checkpoints import (
     small_model,
     snapshot,
 )
+from refusals import assert_mentions, assert_suggests, refused
 from safetensors.torch import load_file
 from tensors import random_weight
 

@@ -13,21 +13,19 @@ import torch
 from checkpoints import (
     FP8,
     LAYERS,
-    assert_mentions,
     command_line,
     framed,
     packed,
     read_header,
     refusal,
-    refused,
     run,
     save,
     save_shards,
     save_zeros,
     small_model,
     snapshot,
-    without_numbers,
 )
+from refusals import assert_mentions, refused, without_numbers
 from safetensors import safe_open
 from safetensors.torch import load_file
 from tensors import assert_same_bytes, assert_same_state, random_weight, relative_error

@@ -7,19 +7,8 @@ import subprocess
 
 import pytest
 import torch
-from checkpoints import (
-    FP8,
-    LAYERS,
-    answer,
-    assert_mentions,
-    command_line,
-    refused,
-    run,
-    save,
-    save_shards,
-    small_model,
-    snapshot,
-)
+from checkpoints import FP8, LAYERS, answer, command_line, run, save, save_shards, small_model, snapshot
+from refusals import assert_mentions, refused
 from safetensors.torch import load_file
 from tensors import random_weight
 

@@ -5,7 +5,8 @@ import json
 import kitchen
 import pytest
 import torch
-from checkpoints import LAYERS, answer, assert_mentions, refused, run, save
+from checkpoints import LAYERS, answer, run, save
+from refusals import assert_mentions, refused
 from tensors import random_weight, relative_error
 
 import loadquant

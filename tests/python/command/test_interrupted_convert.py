@@ -9,7 +9,8 @@ import subprocess
 import time
 
 import pytest
-from checkpoints import FP8, answer, assert_mentions, command_line, refused, run, save_zeros, snapshot
+from checkpoints import FP8, answer, command_line, run, save_zeros, snapshot
+from refusals import assert_mentions, refused
 
 import loadquant
 from loadquant import ErrorCode

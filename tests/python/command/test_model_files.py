@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import refused
+from refusals import refused
 from safetensors.torch import save_file
 
 import loadquant

@@ -16,6 +16,7 @@ from other_tools import (
     scaled,
     torchao_file,
 )
+from refusals import refused
 from tensors import (
     ANY_MATRIX,
     assert_same_bytes,
@@ -25,7 +26,6 @@ from tensors import (
     message_for,
     quantized,
     random_weight,
-    refused,
     relative_error,
 )
 from two_paths import convert_both_ways, read, save

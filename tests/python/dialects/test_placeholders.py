@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from tensors import assert_untouched, message_for, random_weight, refused
+from refusals import refused
+from tensors import assert_untouched, message_for, random_weight
 
 import loadquant
 from loadquant import ErrorCode

@@ -6,17 +6,9 @@ from itertools import cycle, product
 import kitchen
 import pytest
 import torch
+from refusals import refused
 from sweeps import sampled
-from tensors import (
-    ANY_MATRIX,
-    assert_same_state,
-    assert_untouched,
-    decisions,
-    quantized,
-    random_weight,
-    refused,
-    relative_error,
-)
+from tensors import ANY_MATRIX, assert_same_state, assert_untouched, decisions, quantized, random_weight, relative_error
 from two_paths import assert_any_stop_can_be_resumed, convert_both_ways, read, save
 
 import loadquant

@@ -7,6 +7,7 @@ import kitchen
 import pytest
 import torch
 from engines import parts_of
+from refusals import refused
 from tensors import (
     ANY_MATRIX,
     SOURCE_DTYPES,
@@ -17,7 +18,6 @@ from tensors import (
     quantized,
     random_weight,
     raw_bytes,
-    refused,
     relative_error,
 )
 

@@ -5,6 +5,7 @@ import math
 import kitchen
 import pytest
 import torch
+from refusals import refused
 from tensors import (
     ANY_MATRIX,
     SOURCE_DTYPES,
@@ -15,7 +16,6 @@ from tensors import (
     layout,
     quantized,
     random_weight,
-    refused,
 )
 from two_paths import convert_both_ways
 

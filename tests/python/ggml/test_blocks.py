@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from checkpoints import refused
 from made_up_profiles import inputs_for, output_error, profile_for
 from real_ggml import DECODED, WRITTEN, numpy_dequantize, our_blocks, random_blocks
+from refusals import refused
 from tensors import SOURCE_DTYPES, assert_same_bytes, quantized, random_weight, relative_error
 
 import loadquant

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from checkpoints import refused
+from refusals import refused
 from tensors import chosen, decisions, random_weight
 
 import loadquant

@@ -7,8 +7,9 @@ import gguf
 import manifests
 import pytest
 import torch
-from checkpoints import assert_mentions, refused, save, without_numbers
+from checkpoints import save
 from real_ggml import WRITTEN, Type, empty_blocks, numpy_dequantize, our_blocks, random_blocks, read_gguf, write_gguf
+from refusals import assert_mentions, refused, without_numbers
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from tensors import assert_same_state, quantized, random_weight, relative_error

@@ -4,9 +4,9 @@ import struct
 
 import pytest
 import torch
-from checkpoints import refused
 from made_up_profiles import inputs_for, write_profile
 from real_ggml import our_blocks, write_gguf
+from refusals import refused
 from tensors import assert_same_bytes, quantized, random_weight
 
 import loadquant

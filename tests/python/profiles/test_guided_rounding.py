@@ -9,6 +9,7 @@ import kitchen
 import pytest
 import torch
 from made_up_profiles import inputs_for, output_error, profile_for, write_profile
+from refusals import refused
 from sweeps import sampled
 from tensors import (
     ANY_MATRIX,
@@ -18,7 +19,6 @@ from tensors import (
     layout,
     quantized,
     random_weight,
-    refused,
     relative_error,
 )
 from two_paths import assert_any_stop_can_be_resumed, convert_both_ways, read, save

@@ -4,7 +4,8 @@ import kitchen
 import pytest
 import torch
 from made_up_profiles import entry_of, inputs_for, output_error, write_entries
-from tensors import ANY_MATRIX, chosen, message_for, quantized, random_weight, refused
+from refusals import refused
+from tensors import ANY_MATRIX, chosen, message_for, quantized, random_weight
 from two_paths import assert_any_stop_can_be_resumed, convert_both_ways
 
 import loadquant

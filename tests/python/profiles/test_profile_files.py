@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 from made_up_profiles import inputs_for, profile_for
-from tensors import ANY_MATRIX, assert_same_state, assert_untouched, decisions, message_for, random_weight, refused
+from refusals import refused
+from tensors import ANY_MATRIX, assert_same_state, assert_untouched, decisions, message_for, random_weight
 from two_paths import read, save
 
 import loadquant

@@ -6,7 +6,8 @@ import kitchen
 import pytest
 import torch
 from made_up_profiles import entry_of, inputs_for, output_error
-from tensors import ANY_MATRIX, assert_same_state, quantized, random_weight, refused
+from refusals import refused
+from tensors import ANY_MATRIX, assert_same_state, quantized, random_weight
 from two_paths import read, save
 
 import loadquant

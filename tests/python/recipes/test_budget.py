@@ -6,7 +6,7 @@ import kitchen
 import manifests
 import pytest
 import torch
-from checkpoints import assert_mentions, occurrences, refused
+from refusals import assert_mentions, occurrences, refused
 from tensors import chosen, decisions
 
 import loadquant

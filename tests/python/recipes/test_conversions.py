@@ -4,7 +4,7 @@ import kitchen
 import manifests
 import pytest
 import torch
-from checkpoints import refused
+from refusals import refused
 from tensors import assert_same_state, assert_untouched, chosen, decisions, random_weight, relative_error
 from two_paths import assert_any_stop_can_be_resumed, convert_both_ways, read, save
 

@@ -5,7 +5,7 @@ import re
 import manifests
 import pytest
 import torch
-from checkpoints import refused
+from refusals import refused
 from tensors import chosen
 
 import loadquant

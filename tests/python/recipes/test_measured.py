@@ -3,7 +3,7 @@
 import made_up_timings as made_up
 import pytest
 import torch
-from checkpoints import refused
+from refusals import refused
 
 import loadquant
 from loadquant import ErrorCode

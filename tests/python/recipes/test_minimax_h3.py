@@ -11,7 +11,7 @@ import kitchen
 import manifests
 import pytest
 import torch
-from checkpoints import assert_mentions
+from refusals import assert_mentions
 from tensors import assert_untouched, chosen, decisions, random_weight
 
 import loadquant

@@ -4,7 +4,7 @@ import json
 
 import manifests
 import pytest
-from checkpoints import assert_suggests, refused
+from refusals import assert_suggests, refused
 from tensors import assert_untouched, chosen, random_weight
 
 import loadquant

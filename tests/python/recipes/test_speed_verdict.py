@@ -3,8 +3,8 @@
 import kitchen
 import pytest
 import torch
-from checkpoints import assert_mentions
 from other_tools import WEIGHT, scaled
+from refusals import assert_mentions
 from tensors import chosen, decisions, random_weight
 from two_paths import convert_both_ways
 

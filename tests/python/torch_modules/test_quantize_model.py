@@ -12,7 +12,7 @@ from unittest import mock
 import kitchen
 import pytest
 import torch
-from checkpoints import refused
+from refusals import refused
 from safetensors.torch import save
 from tensors import decisions, relative_error
 from torch import nn
