@@ -43,6 +43,8 @@ class Stop(Exception):
 
 def assert_any_stop_can_be_resumed(source, metadata=None, **options):
     """Stops at each call of `progress` in turn. A second call must reach the result of an unbroken one."""
+    # With more threads, the calls of `progress` differ from run to run.
+    options["threads"] = 1
     expected, expected_metadata, calls = dict(source), dict(metadata or {}), []
     loadquant.quantize_state_dict(
         expected, metadata=expected_metadata, progress=lambda *at: calls.append(at), **options
