@@ -14,7 +14,8 @@ install_python_tools() {
     # uv installs torch several times faster than pip, but it ignores pip's index and proxy settings.
     .venv/bin/uv pip install --quiet --python .venv --group dev || {
         echo "uv failed; installing with pip" >&2
-        .venv/bin/pip install --quiet 'pip>=25.1' && .venv/bin/pip install --quiet --group dev
+        .venv/bin/pip install --quiet 'pip>=25.1'
+        .venv/bin/pip install --quiet --group dev
     }
     # `import loadquant` then finds this tree, and the library in target/release. `pip install -e .` would compile again.
     echo "$PWD/bindings/python" >"$(.venv/bin/python -c 'import site; print(site.getsitepackages()[0])')/loadquant.pth"
@@ -50,7 +51,7 @@ install_from_conda() {
 
 # What the tests of C, C++ and ggml need. Where the machine does not allow it, those tests say that they are skipped.
 install_native_tools() {
-    install_debian_packages cmake make g++ pkg-config nlohmann-json3-dev libdlpack-dev util-linux ||
+    install_debian_packages cmake make g++ pkg-config nlohmann-json3-dev libdlpack-dev ||
         echo "The C++ tools could not be installed with apt-get, so some tests may be skipped." >&2
     # llama.cpp's programs need its dependencies, and those must stay out of the C++ example's link.
     install_from_conda ggml include/ggml.h --no-deps llama.cpp=9222 &&

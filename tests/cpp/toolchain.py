@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -19,6 +20,8 @@ def shared(library):
 
 
 def attempt(*command, cwd=None, **environment):
+    if command[0] in (CC, CXX):
+        require(shutil.which(command[0]), f"the compiler {command[0]}")
     environment = os.environ | {name: str(value) for name, value in environment.items()}
     return subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True, timeout=300, check=False)
 

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from sweeps import sampled
 
 ROOT = Path(__file__).parents[2]
 COUNTING = runpy.run_path(str(ROOT / "benches" / "gpu_instructions.py"))
@@ -18,8 +19,9 @@ def test_ptx_is_fresh():
     subprocess.run([sys.executable, ROOT / "scripts" / "build_ptx.py", "--check"], check=True)
 
 
-@pytest.mark.sweep
-def test_ptx_assembles_with_no_spills(tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("targets", sampled(["sm_86", "the others"], ["sm_86"]))
+def test_ptx_assembles_with_no_spills(tmp_path, targets):
     assembler, ptx = COUNTING["tool"]("ptxas"), {path.stem: path.read_text() for path in ROOT.glob("kernels/*.ptx")}
     cases = [(f"sm_{sm}", ptx["portable"]) for sm in (75, 86, 89, 90, 100, 120)]
     cases += [(f"sm_{sm}", ptx["sm_89"]) for sm in (89, 90, 100, 120)]
@@ -28,7 +30,8 @@ def test_ptx_assembles_with_no_spills(tmp_path):
     for sm, version in headers:
         text = ptx["blackwell"].replace(".target sm_89", f".target sm_{sm}a")
         cases.append((f"sm_{sm}a", text.replace(".version 8.1", f".version {version}")))
-    assert len(headers) == 4
+    cases = [case for case in cases if (case[0] == "sm_86") == (targets == "sm_86")]
+    assert len(headers) == 4 and cases
 
     def assemble(number):
         target, text = cases[number]

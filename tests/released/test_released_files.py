@@ -1,12 +1,13 @@
-"""The converted files and profiles that each release wrote still open whole."""
+"""The converted files, recipes and profiles that each release wrote still open whole."""
 
+import json
 from pathlib import Path
 
 import pytest
 import recorded_models
 import torch
 from safetensors.torch import load_file
-from tensors import assert_same_state, relative_error
+from tensors import assert_same_state, chosen, relative_error
 from two_paths import read
 
 import loadquant
@@ -40,10 +41,15 @@ def test_every_dialect_has_stored_files():
 @each(FILES)
 def test_the_same_options_give_the_same_layout(path, tmp_path):
     def layout(state):
-        return {name: (tensor.dtype, tensor.shape) for name, tensor in state.items()}
+        return {name: (tensor.dtype, name in markers or tensor.shape) for name, tensor in state.items()}
 
-    written = recorded_models.convert(path.parent / "source", tmp_path / "out", path.stem)
-    assert layout(contents(written)[0]) == layout(contents(path)[0])
+    old, _ = contents(path)
+    new, _ = contents(recorded_models.convert(path.parent / "source", tmp_path / "out", path.stem))
+    markers = [name for name in old if name.endswith(".comfy_quant")]
+    assert layout(new) == layout(old)
+    for name in markers:
+        old_fields, new_fields = (json.loads(bytes(state[name].tolist())) for state in (old, new))
+        assert old_fields.items() <= new_fields.items()
 
 
 # 0.1.0 kept no record of ggml's types, so those blocks cannot be decoded.
@@ -119,3 +125,9 @@ def test_runs_can_be_added_to_a_stored_profile(model, tmp_path):
     profile.save(tmp_path / "more.safetensors")
     assert loadquant.inspect(PROFILE).faults == []
     assert loadquant.inspect(tmp_path / "more.safetensors").profile["tokens"] == 2048 + 100
+
+
+@pytest.mark.parametrize(("format", "of_gate"), [("nvfp4", "int8"), ("mxfp8", "mxfp8")])
+def test_a_stored_recipe_with_formats_in_its_rules_means_the_same(model, format, of_gate):
+    report = loadquant.plan(model.state_dict(), recipe=HERE / "0.2.0/recipe.json", format=format, target="none")
+    assert chosen(report) == {"fc.weight": "fp8", "gate.weight": of_gate}

@@ -246,3 +246,11 @@ def test_a_merge_that_would_spoil_a_kept_weight_is_an_error(beside, function, co
     with refused(code, *beside, tensor="fc.weight"):
         loadquant.quantize_state_dict(state, target="none", merge={"fc.weight": function})
     assert_untouched(state, source)
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor.clone, lambda tensor: tensor.numpy().copy()], ids=["torch", "numpy"])
+def test_a_function_that_works_in_place_does_not_write_to_a_float32_source(kind):
+    original = random_weight(*SHAPE, dtype=torch.float32)
+    source = {key: kind(original) for key in KEYS}
+    converted(source, format="int8", keep_first=1, merge=dict.fromkeys(KEYS, lambda weight: weight.__iadd__(1)))
+    assert all(torch.equal(torch.as_tensor(source[key]), original) for key in KEYS)

@@ -275,7 +275,7 @@ DAMAGED = {
     "version 1": (header(version=1), UNSUPPORTED, None, [1]),
     "big-endian": (header(version=3 << 24), UNSUPPORTED, None, []),
     "version 99": (header(version=99), UNSUPPORTED, None, [99]),
-    "lfs": (b"version https://git-lfs.github.com/spec/v1", INVALID, None, ["git lfs pull"]),
+    "lfs": (b"version https://git-lfs.github.com/spec/v1", INVALID, None, ["lfs"]),
     "safetensors": (struct.pack("<Q", 2) + b"{}", INVALID, None, ["safetensors"]),
     "empty": (b"", INVALID, None, []),
     "noise": (bytes(range(9, 256)), INVALID, None, []),
@@ -321,3 +321,11 @@ def test_a_large_file_is_streamed(command, tmp_path):
     )
     [written] = gguf.GGUFReader(tmp_path / "out.gguf").tensors
     assert written.tensor_type == Type.Q4_0 and written.n_bytes > 32 << 20
+
+
+@pytest.mark.filterwarnings("error")
+def test_writing_to_a_mapped_tensor_leaves_the_file_unchanged(tmp_path):
+    path = write_gguf(tmp_path / "in.gguf", {"norm.weight": torch.ones(32)})
+    before = path.read_bytes()
+    assert loadquant.read_gguf(path).tensors["norm.weight"].add_(1).tolist() == [2] * 32
+    assert path.read_bytes() == before

@@ -42,7 +42,7 @@ def clone(tmp_path):
 
 
 def stand_in_cargo(home, script):
-    """Where rustup puts it, and not on the PATH. .ci/run has install.py call the real one."""
+    """Where rustup puts it, and not on the PATH. .ci/full has install.py call the real one."""
     (home / ".cargo/bin").mkdir(parents=True)
     (home / ".cargo/bin/cargo").write_text(f"#!/bin/sh\nPATH={os.defpath}\n{script}")
     (home / ".cargo/bin/cargo").chmod(0o755)

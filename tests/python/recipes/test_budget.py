@@ -279,3 +279,9 @@ def test_no_layer_stays_in_a_format_that_the_loader_lacks_unsaid(options, requan
     options = {"recipe": "all-linear", "target": "sm_86", "loadable": "comfyui-0.33"} | options
     assert_mentions(warning(loadquant.plan(source, **options), "unloadable-format"), "blocks.0.fc.weight", "w6a8")
     assert formats(source, requantize=True, **options) == {requantized}
+
+
+def test_a_budget_that_takes_int4_mentions_w4a8_unless_the_engine_is_named():
+    assert "better-format-exists" in loadquant.plan(SHORT_WAN, target="sm_86", budget=1).note_codes
+    named = loadquant.plan(SHORT_WAN, target="sm_86", budget=1, loadable="comfyui-0.30")
+    assert "better-format-exists" not in named.note_codes
