@@ -195,7 +195,7 @@ def _bundled_library() -> str:
 @cache
 def library() -> ctypes.CDLL:
     """Loads the library on first use. `CDLL` releases the GIL during every call."""
-    path = os.environ.get("LOADQUANT_LIBRARY") or _bundled_library()
+    path = os.path.expanduser(os.environ.get("LOADQUANT_LIBRARY", "")) or _bundled_library()
     try:
         loaded = ctypes.CDLL(path)
         for name, (result, *arguments) in FUNCTIONS.items():
@@ -252,7 +252,14 @@ def c_string(text: object, what: str) -> bytes:
         raise LoadquantError(f"{what} is not valid Unicode: {text[:200]!r}") from None
 
 
-def c_path(path: object, what: str) -> bytes:
+def expand_path(path: object, what: str) -> str:
+    """A caller's path as text, with a leading `~` replaced by the home folder."""
     if not isinstance(path, (str, bytes, os.PathLike)):
         raise LoadquantError(f"{what} must be a path, not {type(path).__name__}")
-    return c_string(os.fsdecode(path), what)
+    text = os.fsdecode(path)
+    # `expanduser` raises ValueError on a user name with a NUL, which `c_string` reports better.
+    return text if "\0" in text else os.path.expanduser(text)
+
+
+def c_path(path: object, what: str) -> bytes:
+    return c_string(expand_path(path, what), what)

@@ -28,6 +28,7 @@ def read_gguf(path: Path) -> Gguf:
     """
     import torch
 
+    path = _ffi.expand_path(path, "the input")
     contents = ask(Answer, "lq_gguf_contents", _ffi.c_path(path, "the input"))
     with open(path, "rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)

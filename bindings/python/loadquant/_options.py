@@ -13,6 +13,9 @@ from ._errors import ErrorCode, LoadquantError
 Path = Union[str, "os.PathLike[str]"]
 Recipe = Union[Path, Mapping[str, Any]]
 
+# `recipe` may also be a name or JSON, but neither starts with `~`.
+_PATH_OPTIONS = ("recipe", "profile", "folder")
+
 
 class Options(TypedDict, total=False):
     """The options besides `recipe` and `format`, as described in loadquant.h. None leaves the default."""
@@ -47,7 +50,9 @@ def encode(options: Mapping[str, object]) -> bytes:
         if value is None:
             continue
         try:
-            if key == "source_config":
+            if key in _PATH_OPTIONS and isinstance(value, (str, os.PathLike)):
+                value = os.path.expanduser(os.fsdecode(value))
+            elif key == "source_config":
                 # Some models' configs hold Infinity, which is no JSON, and of no use here.
                 value = json.loads(json.dumps(value, default=_as_json), parse_constant=lambda _: None)
             members.append(f"{json.dumps(key)}:{json.dumps(value, default=_as_json, allow_nan=False)}")
@@ -67,8 +72,6 @@ def _as_json(value: object) -> object:
         return operator.index(value)
     if (type(value).__module__, type(value).__name__) == ("torch", "device"):
         return str(value)
-    if type(value).__name__ == "Profile":
-        raise TypeError("save the profile, and give its path")
     raise TypeError(f"a value of type {type(value).__name__} cannot be used")
 
 
