@@ -23,6 +23,7 @@ from ._extra import require_torch_extra as _require_torch_extra
 from ._gguf import Gguf, read_gguf
 from ._options import Options
 from ._reports import Answer, Layer, MeasuredError, Report, Timing
+from ._shapes import try_shapes
 
 if TYPE_CHECKING:
     from ._config import LoadquantConfig as LoadquantConfig
@@ -52,6 +53,7 @@ __all__ = [
     "recipes",
     "record",
     "time_formats",
+    "try_shapes",
 ]
 
 

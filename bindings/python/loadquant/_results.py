@@ -1,0 +1,126 @@
+"""The file that keeps the results of tests on a device, and remembers a test that the process did not survive."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from filelock import FileLock  # torch requires it.
+
+Result = TypeVar("Result")
+
+# A driver may end the process. One death could also be the work of a user or of the OOM killer.
+MOST_ATTEMPTS = 2
+CRASHED = "the process ended during each of the last attempts to test it; it will be tested again later"
+LONGEST_WAIT_SECONDS = 60
+# A result is due for review after these times: 5 minutes, an hour, a day, and then each week.
+REVIEW_SECONDS = (300, 3600, 86_400, 604_800)
+
+
+class Results:
+    """Each entry is a test's result, or the number of attempts at it that never came back.
+
+    A second file, with the suffix `.reviews`, says when each entry was last found to hold.
+    """
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._reviews_path = path and path.with_suffix(".reviews")
+        self.entries, self._reviews = _read(path), _read(self._reviews_path)
+
+    def is_given_up(self, key: str) -> bool:
+        """Whether the test has ended several processes. It gets another chance when it is due."""
+        return self._attempts(key) >= MOST_ATTEMPTS and not self.is_due(key)
+
+    def is_due(self, key: str) -> bool:
+        with suppress(KeyError, TypeError, IndexError):
+            review = self._reviews[key]
+            return bool(abs(time.time() - review["time"]) >= REVIEW_SECONDS[review["stage"]])
+        return self._attempts(key) > 0
+
+    def baseline(self, key: str) -> float | None:
+        """How fast the device was when the entry was made, in the caller's unit."""
+        with suppress(KeyError, TypeError, ValueError):
+            return float(self._reviews[key]["baseline"])
+        return None
+
+    def confirm(self, key: str) -> None:
+        """Keeps an entry, for longer than before."""
+        self._date(key, self._reviews[key]["stage"] + 1, self.baseline(key))
+
+    def run(self, key: str, test: Callable[[], Result], baseline: float | None = None) -> Result:
+        """Records the attempt before the test, and the result after it."""
+        attempts = self._attempts(key)
+        self._date(key, max(0, attempts + 1 - MOST_ATTEMPTS), baseline)
+        entry: Any = attempts
+        with _before_termination(lambda: self._set(key, entry)):
+            self._set(key, attempts + 1)
+            try:
+                entry = result = test()
+                self._date(key, 0, baseline)
+            finally:
+                self._set(key, entry)
+        return result
+
+    def _attempts(self, key: str) -> int:
+        entry = self.entries.get(key)
+        return entry if isinstance(entry, int) else 0
+
+    def _set(self, key: str, entry: object) -> None:
+        self.entries[key] = entry
+        _write(self._path, self.entries)
+
+    def _date(self, key: str, stage: int, baseline: float | None) -> None:
+        self._reviews[key] = {"time": time.time(), "stage": min(stage, len(REVIEW_SECONDS) - 1), "baseline": baseline}
+        _write(self._reviews_path, self._reviews)
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str] | None) -> Iterator[Results]:
+    """Processes take turns. Each would spoil the other's timings, and count its attempt as a crash."""
+    file = None if path is None else Path(path).expanduser()
+    with ExitStack() as stack:
+        if file is not None:
+            with suppress(OSError, NotImplementedError):  # No folder to write to, no locks there, or a hung process.
+                stack.enter_context(FileLock(file.with_suffix(".lock"), timeout=LONGEST_WAIT_SECONDS))
+        yield Results(file)
+
+
+@contextmanager
+def _before_termination(action: Callable[[], None]) -> Iterator[None]:
+    """Runs `action` if SIGTERM or SIGHUP is about to end the process. Python allows this only in the main thread."""
+
+    def handle(number: int, _: object) -> None:
+        action()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in {signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
+                if signal.getsignal(number) == signal.SIG_DFL:
+                    stack.callback(signal.signal, number, signal.signal(number, handle))
+        yield
+
+
+def _read(path: Path | None) -> dict[str, Any]:
+    if path is not None:
+        with suppress(OSError, ValueError, TypeError):  # A damaged file is made again.
+            return dict(json.loads(path.read_bytes()))
+    return {}
+
+
+def _write(path: Path | None, entries: dict[str, Any]) -> None:
+    if path is not None:
+        with suppress(OSError):  # Without the file, the next process tests again.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            draft = path.with_suffix(f".{os.getpid()}.partial")
+            draft.write_text(json.dumps(entries, indent=1))
+            draft.replace(path)
