@@ -43,6 +43,8 @@
  *   measured    {format: {"speed", "error"}} for each format that works where the model runs:
  *               a layer's speed over the unquantized one, and its output's relative error. It
  *               replaces what target and native say, and "auto" chooses from it
+ *   failing_shapes  {format: [[rows, width], ...]}: the shapes on which a format's kernel fails
+ *               there. Such a layer is treated like one that the format does not fit
  *   loadable    formats: all that your loader can load; or its release, such as "comfyui-0.38".
  *               Under "auto" or a budget, a layer that misfits takes the next of them that fits.
  *               A budget uses "w6a8", "w5a8" and "w4a8" only if they are among them

@@ -65,6 +65,9 @@ pub struct Options {
     /// The formats that work where the model runs, as the caller has measured them. This replaces what `target` and
     /// `native` say of speed, and `auto` uses no other format.
     pub measured: Option<BTreeMap<Format, Measurement>>,
+    /// For each format, the shapes, as rows and width, on which its kernel fails where the model runs. A layer of such a
+    /// shape is treated like one that the format does not fit.
+    pub failing_shapes: BTreeMap<Format, Vec<[usize; 2]>>,
     /// All the formats that the caller's loader can load. [`Self::from_json`] also takes a release, such as `comfyui-0.38`.
     pub loadable: Option<Vec<Format>>,
     /// The release that `loadable` has named.

@@ -165,6 +165,12 @@ impl<'a> Conversion<'a> {
         if request.is_calibrated(format) && layer.input_reach.is_none() {
             return Err(Reason::NotInProfile);
         }
+        // A token table is looked up, so no kernel multiplies it.
+        if let Some(&shape) = layer.shape.last_chunk().filter(|_| !taken.is_token_table)
+            && request.options.failing_shapes.get(&format).is_some_and(|shapes| shapes.contains(&shape))
+        {
+            return Err(Reason::FailingShape(format, shape));
+        }
         Ok(entries)
     }
 

@@ -12,7 +12,7 @@ use crate::error::{Result, error};
 /// Spares the layers that are fused with one that the format does not fit.
 pub(super) fn keep_groups_whole<'a>(request: &Request, decisions: Vec<Decision<'a>>) -> Vec<Decision<'a>> {
     let misfits = |layer: &&Decision| match layer.reason.cause() {
-        Reason::Misfit(..) | Reason::NotInProfile => true,
+        Reason::Misfit(..) | Reason::NotInProfile | Reason::FailingShape(..) => true,
         Reason::OneSideUnder(_) => request.options.recipe.is_none(),
         _ => false,
     };

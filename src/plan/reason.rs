@@ -64,6 +64,7 @@ pub(super) enum Reason<'a> {
     NotInProfile,
     ShapeIsRead(Format),
     NoKernel(Format, KernelNeed),
+    FailingShape(Format, [usize; 2]),
     /// Kept for this reason, though another format fits it.
     Remediable(Box<Reason<'a>>, Remedy),
 }
@@ -127,7 +128,7 @@ impl Reason<'_> {
             Self::FusedWithMisfit => "fused-with-kept-layer",
             Self::NotInProfile => "no-input-scale",
             Self::ShapeIsRead(_) => "shape-changed",
-            Self::NoKernel(..) => "no-kernel",
+            Self::NoKernel(..) | Self::FailingShape(..) => "no-kernel",
             Self::Remediable(cause, _) => cause.code(),
         }
     }
@@ -203,6 +204,9 @@ impl fmt::Display for Reason<'_> {
                     f,
                     "its {side}, {size}, is not divisible by {multiple}, as comfy-kitchen's {format} kernel needs"
                 )
+            }
+            Self::FailingShape(format, [rows, width]) => {
+                write!(f, "the {format} kernel fails on this machine for its shape, {rows} x {width}")
             }
             Self::Remediable(cause, remedy) => write!(f, "{cause}; {remedy}"),
         }

@@ -141,7 +141,10 @@ fn about_misfits(request: &Request, decisions: &[Decision]) -> Option<Message> {
     let misfits = |layer: &&Decision| {
         let cause = layer.reason.cause();
         layer.weight.state.is_plain()
-            && matches!(cause, Reason::Misfit(..) | Reason::NoKernel(..) | Reason::FusedWithMisfit)
+            && matches!(
+                cause,
+                Reason::Misfit(..) | Reason::NoKernel(..) | Reason::FailingShape(..) | Reason::FusedWithMisfit
+            )
     };
     let size = |layer: &Decision| request.table.info(layer.weight.key).map_or(0, |info| info.byte_len() as u64);
     let all = || decisions.iter().filter(misfits);

@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     keep_last: int | None
     native: Collection[str] | None
     measured: Mapping[str, Mapping[str, object]] | None
+    failing_shapes: Mapping[str, Collection[Collection[int]]] | None
     loadable: str | Collection[str] | None
     checked: bool | None
     held: Mapping[str, str] | None
