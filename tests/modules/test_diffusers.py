@@ -129,7 +129,7 @@ def test_a_lora_applies_and_fusing_it_fails_by_name(flux, folders, more):
     adapted = FLUX.run(add_lora(flux, **more))
     assert relative_error(adapted, expected) < 0.3 * relative_error(base, expected)
     for safe_fusing in [False, True]:
-        with refused(ErrorCode.UNSUPPORTED, "unfuse_lora", tensor="transformer_blocks.0.attn.to_v.weight"):
+        with refused(ErrorCode.UNSUPPORTED, "quantize_model", tensor="transformer_blocks.0.attn.to_v.weight"):
             flux.fuse_lora(safe_fusing=safe_fusing)
         assert torch.equal(FLUX.run(flux), adapted)
 

@@ -101,7 +101,7 @@ def test_any_error_of_a_layer_reaches_the_caller(llama, monkeypatch):
 
 
 def test_an_old_transformers_gives_the_command(llama, monkeypatch):
-    monkeypatch.setattr("loadquant._for_transformers.transformers.__version__", "4.57.1")
+    monkeypatch.setattr("loadquant._for_transformers.transformers.__version__", "5.3.0")
     with refused(ErrorCode.UNSUPPORTED, "pip install --upgrade transformers"):
         load(llama)
 

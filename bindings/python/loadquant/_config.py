@@ -6,9 +6,11 @@ import json
 from collections.abc import Collection, Mapping
 from enum import Enum
 from importlib import import_module, util
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from ._errors import ErrorCode, LoadquantError
+from ._extra import upgrade_advice
 from ._model import check_options
 from ._options import Options, Recipe
 from ._saved import METHOD
@@ -16,13 +18,25 @@ from ._saved import METHOD
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
-_LIBRARIES = [
-    import_module(f"._for_{name}", __package__) for name in ("diffusers", "transformers") if util.find_spec(name)
-]
-if not _LIBRARIES:
-    raise LoadquantError(
-        "LoadquantConfig is for diffusers or transformers: pip install diffusers transformers accelerate"
-    )
+
+def _libraries() -> list[ModuleType]:
+    """One that is too old to be extended must not break the other's loads."""
+    found = []
+    missing = "LoadquantConfig is for diffusers or transformers: pip install diffusers transformers accelerate"
+    for name in filter(util.find_spec, ("diffusers", "transformers")):
+        try:
+            found.append(import_module(f"._for_{name}", __package__))
+        except ImportError:
+            advice = upgrade_advice(name, import_module(name).__version__)
+            if advice is None:
+                raise
+            missing = advice
+    if not found:
+        raise LoadquantError(missing)
+    return found
+
+
+_LIBRARIES = _libraries()
 
 # A VAE, a vocoder or a safety checker is small, and its errors show.
 _USUAL_COMPONENTS = ("transformer", "unet", "text_encoder", "prior", "decoder")

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+import diffusers
 import torch
 from diffusers.configuration_utils import FrozenDict
-from diffusers.quantizers import auto
+from diffusers.quantizers import PipelineQuantizationConfig, auto
 from diffusers.quantizers.base import DiffusersQuantizer
-from diffusers.quantizers.pipe_quant_config import PipelineQuantizationConfig
 
+from ._extra import require_version
 from ._loading import Loading, lacking, saved_layer
 from ._saved import METHOD
+from ._stored_codes import StoredTensors
 
 CONFIG_BASE = PipelineQuantizationConfig
 
@@ -25,21 +27,52 @@ class Quantizer(Loading, DiffusersQuantizer):
     use_keep_in_fp32_modules = True
 
     def __init__(self, quantization_config: Any, **given: Any) -> None:
+        require_version("diffusers", diffusers.__version__)
         # `from_single_file` does not say, and the default is that the file is quantized.
         given.setdefault("pre_quantized", quantization_config.saved is not None)
         super().__init__(quantization_config, **given)
+        self._stored = StoredTensors()
+        self._has_begun = False
 
-    def _process_model_before_weight_loading(self, model: Any, keep_in_fp32_modules: Any = None, **_: Any) -> None:
-        names = set(keep_in_fp32_modules or ())
-        self.begin(model, {key for key in model.state_dict() if names.intersection(key.split("."))})
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        if not self._has_begun:
+            names = set(model._keep_in_fp32_modules or ())
+            self.begin(model, {key for key in model.state_dict() if names.intersection(key.split("."))}, {})
+            self._stored.expect(model)
+            self._has_begun = True
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         self.end(model)
+        # With this flag diffusers refuses any `.to(dtype=...)`, even in its own methods. Our layers can be cast.
+        model.is_quantized = False
+
+    def get_special_dtypes_update(self, model: Any, torch_dtype: Any) -> dict[str, Any]:
+        """For `device_map="auto"`, which sizes a weight by a dtype. Each layer makes up for the excess so far."""
+        self._process_model_before_weight_loading(model)  # `from_single_file` asks before it has called that.
+        from accelerate.utils import CustomDtype
+
+        sizes, dtypes, excess = {0.5: CustomDtype.INT4, 1.0: torch.int8, 2.0: torch.int16}, {}, 0.0
+        for key, weight in model.named_parameters():
+            if self.conversion is not None and self.conversion.awaits(key):
+                needed = self.conversion.bytes_per_value(key) - excess / weight.numel()
+                size = min((size for size in sizes if size >= needed), default=max(sizes))
+                dtypes[key], excess = sizes[size], (size - needed) * weight.numel()
+        return dtypes
+
+    def get_cuda_warm_up_factor(self) -> int:
+        """diffusers reserves the model's float size over this. It must not be more than the quantized size."""
+        return 16
+
+    def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+        if not self.pre_quantized:
+            # A single file may hold text encoders too, which are not loaded here.
+            denoiser = {key: value for key, value in state_dict.items() if key.startswith("model.diffusion_model.")}
+            self._stored.check_state_dict(denoiser or state_dict)
+        return state_dict
 
     def remove_quantization_config(self, model: Any) -> None:
         others = {key: value for key, value in model.config.items() if key != "quantization_config"}
         model._internal_dict = FrozenDict(others)  # type: ignore[no-untyped-call]
-        model.is_quantized = False
 
     def update_missing_keys(self, model: Any, missing_keys: list[str], prefix: str) -> list[str]:
         for key in missing_keys:
@@ -47,7 +80,13 @@ class Quantizer(Loading, DiffusersQuantizer):
                 raise lacking(key)
         return missing_keys
 
-    def check_if_quantized_param(self, model: Any, param_value: Any, param_name: str, *_: Any, **__: Any) -> bool:
+    def check_if_quantized_param(
+        self, model: Any, param_value: Any, param_name: str, state_dict: Any, **_: Any
+    ) -> bool:
+        if (
+            not self.pre_quantized and param_name not in self._stored
+        ):  # Before version 0.40, diffusers shows a shard only here.
+            self.maybe_update_state_dict(state_dict)
         return saved_layer(model, param_name) is not None if self.pre_quantized else self.awaits(param_name)
 
     def create_quantized_param(self, model: Any, value: torch.Tensor, key: str, device: Any, *_: Any, **__: Any) -> Any:

@@ -11,10 +11,11 @@ from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ._errors import ErrorCode, LoadquantError
+from ._extra import require_version
 from ._linear import QuantizedLinear
 from ._loading import Loading, lacking, saved_layer
 from ._saved import METHOD
+from ._stored_codes import StoredTensors
 
 CONFIG_BASE = QuantizationConfigMixin
 
@@ -28,14 +29,15 @@ class Quantizer(Loading, HfQuantizer):
     # transformers would log it, go on, and raise an error that names nothing.
     failure: Exception | None = None
 
-    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        if int(transformers.__version__.partition(".")[0]) < 5:
-            cause = f"LoadquantConfig needs transformers 5, not {transformers.__version__}"
-            raise LoadquantError(f"{cause}: pip install --upgrade transformers", ErrorCode.UNSUPPORTED)
+    def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
+        require_version("transformers", transformers.__version__)
+        if not self.pre_quantized:
+            stored = StoredTensors()
+            stored.expect(model)
+            stored.check_files(checkpoint_files or ())
         patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(model.dtype)]
         in_float32 = {key for key in model.state_dict() if any(re.search(pattern, key) for pattern in patterns)}
-        ties = model.all_tied_weights_keys
-        self.begin(model, in_float32, [*ties, *ties.values()])
+        self.begin(model, in_float32, dict(model.all_tied_weights_keys))
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         if self.failure is not None:
@@ -51,7 +53,8 @@ class Quantizer(Loading, HfQuantizer):
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
         if self.conversion is not None and self.conversion.awaits(param_name):
             return self.conversion.bytes_per_value(param_name)
-        return param.element_size()
+        is_layout = self.pre_quantized and saved_layer(model, param_name) is not None
+        return 0 if is_layout else param.element_size()
 
     def get_quantize_ops(self) -> _Convert:
         return _Convert(self)

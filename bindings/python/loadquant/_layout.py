@@ -77,25 +77,39 @@ class Layout:
         self.shape: tuple[int, ...] = tuple(fields["shape"])
         self.class_name = _CLASSES[self.format]
         self.byte_len = 0
-        self._parts: list[tuple[str, slice, torch.dtype, list[int]]] = []
-        for name, dtype, sizes in fields["parts"]:
-            size = getattr(torch, dtype).itemsize * math.prod(sizes)
-            self._parts.append((name, slice(self.byte_len, self.byte_len + size), getattr(torch, dtype), sizes))
-            self.byte_len += _padded(size)
-        self._settings = {key: value for key, value in fields["marker"].items() if key in _MARKER_FIELDS}
+        self.settings = {key: value for key, value in fields["marker"].items() if key in _MARKER_FIELDS}
+        # Each part's name, dtype, shape, strides and offset in elements.
+        self._parts: list[tuple[str, torch.dtype, list[int], tuple[int, ...], int]] = []
+        names = {"weight": "codes", **(_NVFP4_FIELDS if self.format == "nvfp4" else _FIELDS)}
+        for name, stored, sizes in fields["parts"]:
+            dtype = getattr(torch, stored)
+            if names[name] == "scale" and self.format == "mxfp8":
+                dtype = torch.float8_e8m0fnu
+            elif names[name] == "scale" and dtype == torch.uint8:
+                dtype = torch.float8_e4m3fn
+            strides = tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+            self._parts.append((names[name], dtype, sizes, strides, self.byte_len // dtype.itemsize))
+            self.byte_len += _padded(dtype.itemsize * math.prod(sizes))
+
+    def parts(self, packed: torch.Tensor) -> dict[str, torch.Tensor]:
+        """Views of the `codes`, and of the rest under comfy-kitchen's names.
+
+        They are made for each product, since kept ones would hold the memory of a layer that is offloaded.
+        """
+        start = packed.storage_offset()
+        return {
+            name: (packed if dtype is torch.int8 else packed.view(dtype)).as_strided(
+                sizes, strides, start // dtype.itemsize + offset
+            )
+            for name, dtype, sizes, strides, offset in self._parts
+        }
 
     def wrap(self, packed: torch.Tensor, dtype: torch.dtype) -> Any:
         """comfy-kitchen's tensor, over the same memory."""
-        parts = {name: packed[span].view(stored).view(sizes) for name, span, stored, sizes in self._parts}
-        codes, names = parts.pop("weight"), _NVFP4_FIELDS if self.format == "nvfp4" else _FIELDS
-        fields = {names[name]: part for name, part in parts.items()}
-        if self.format == "mxfp8":
-            fields["scale"] = fields["scale"].view(torch.float8_e8m0fnu)
-        elif fields["scale"].dtype == torch.uint8:
-            fields["scale"] = fields["scale"].view(torch.float8_e4m3fn)
-        params = kitchen.get_layout_class(self.class_name).Params
-        settings = {"orig_dtype": dtype, "orig_shape": self.shape, **self._settings}
-        return kitchen.QuantizedTensor(codes, self.class_name, params(**fields, **settings))
+        parts = self.parts(packed)
+        codes, params = parts.pop("codes"), kitchen.get_layout_class(self.class_name).Params
+        settings = {"orig_dtype": dtype, "orig_shape": self.shape, **self.settings}
+        return kitchen.QuantizedTensor(codes, self.class_name, params(**parts, **settings))
 
 
 @cache

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import _product
+from . import _fusing, _product
 from ._errors import ErrorCode, tensor_error
 from ._layout import ALIGNMENT, layout_of
 from ._read_only import ReadOnlyWeight, refusal
@@ -40,19 +40,35 @@ class QuantizedLinear(torch.nn.Linear):
                 vars(linear)[name] = MethodType(cls.forward, linear)
         linear.packed = torch.nn.Parameter(packed, requires_grad=False)
         vars(linear.packed)["_is_hf_initialized"] = not packed.is_meta
+        _fusing.install_checks()
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if input.is_nested:
+            return self._forward_nested(input)
         if input.shape[-1] != self.in_features:
             cause = f"its input is {input.shape[-1]} wide, not {self.in_features}"
             raise tensor_error(self.key, cause, ErrorCode.INVALID_ARGUMENT)
         if not input.is_floating_point():
             cause = f"its input is {input.dtype}; the layer computes in the dtype of `weight`, not of `packed`"
             raise tensor_error(self.key, cause, ErrorCode.INVALID_ARGUMENT)
-        if not input.is_meta and torch.is_autocast_enabled(input.device.type):
-            input = input.to(torch.get_autocast_dtype(input.device.type))
-        bias = None if self.bias is None else self.bias.to(input.dtype)
-        output: torch.Tensor = _product.linear(input, self.packed, bias, self.layout)
-        return output
+        # This runs for each token, so it takes the quickest ways to the device's type and to the parameters.
+        kind = "cuda" if input.is_cuda else "cpu" if input.is_cpu else input.device.type
+        if kind != "meta" and torch.is_autocast_enabled(kind):
+            input = input.to(torch.get_autocast_dtype(kind))
+        own: dict[str, Any] = self._parameters
+        packed = own["packed"] if "packed" in own else self.packed  # noqa: SIM401 (That would evaluate both.)
+        bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
+        if bias is not None and bias.dtype != input.dtype:
+            bias = bias.to(input.dtype)
+        return _product.linear(input, packed, bias, self.layout)
+
+    def _forward_nested(self, input: Any) -> torch.Tensor:
+        """`torch.nn.TransformerEncoder` makes such a tensor of a padded batch."""
+        multiply = partial(QuantizedLinear.forward, self)  # The layer's own `forward` may be wrapped by a hook.
+        if input.layout == torch.jagged:
+            return torch.nested.nested_tensor_from_jagged(multiply(input.values()), input.offsets(), input.lengths())
+        parts = input.unbind()
+        return torch.nested.as_nested_tensor(list(multiply(torch.cat(parts)).split([len(part) for part in parts])))
 
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]
@@ -60,10 +76,12 @@ class QuantizedLinear(torch.nn.Linear):
         if torch.compiler.is_compiling():
             decoded: torch.Tensor = _product.decode(packed, layout, dtype)
             return decoded
+        _fusing.install_checks()  # PEFT reads the weight when it adds an adapter.
         like = torch.empty(self.out_features, self.in_features, dtype=dtype, device="meta")
-        weight: torch.Tensor = ReadOnlyWeight(
+        weight: ReadOnlyWeight = ReadOnlyWeight(
             self.key, like, packed.device, partial(_product.decode, packed, layout, dtype)
         )
+        weight.source = packed
         return weight
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -71,7 +89,7 @@ class QuantizedLinear(torch.nn.Linear):
             super().__setattr__(name, value)
         elif isinstance(value, torch.Tensor) and value.dtype == torch.uint8:  # As transformers loads a saved one.
             self.check_layout(value)
-        else:
+        elif not (isinstance(value, ReadOnlyWeight) and value.source is self.packed):  # PEFT assigns it its own.
             raise refusal(self.key)
 
     def check_layout(self, stored: torch.Tensor) -> None:

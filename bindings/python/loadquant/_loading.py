@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from . import _saved
 from ._errors import ErrorCode, LoadquantError
 from ._linear import QuantizedLinear
 from ._model import Conversion
+from ._module_tree import Skeleton
 
 
 class Loading:
@@ -21,13 +22,16 @@ class Loading:
     pre_quantized: bool
     remove_quantization_config: Callable[[Any], None]
     conversion: Conversion | None = None
+    devices: Sequence[torch.device] = ()
 
     def validate_environment(self, *_: object, device_map: object = None, **__: object) -> None:
-        if isinstance(device_map, Mapping) and "disk" in device_map.values():
+        if not isinstance(device_map, Mapping):
+            return
+        if "disk" in device_map.values():
             raise LoadquantError("a device_map with the disk cannot be quantized; set a budget", ErrorCode.UNSUPPORTED)
+        self.devices = [torch.device(device) for device in device_map.values()]
 
-    def begin(self, model: torch.nn.Module, in_float32: Collection[str], tied: Collection[str] = ()) -> None:
-        """`in_float32` and `tied` are keys of weights. A skeleton shows neither."""
+    def begin(self, model: torch.nn.Module, in_float32: Collection[str], ties: Mapping[str, str]) -> None:
         config = self.quantization_config
         if self.pre_quantized and config.saved is None:
             raise LoadquantError("give LoadquantConfig to from_pretrained as quantization_config, not inside a config")
@@ -35,10 +39,11 @@ class Loading:
             raise LoadquantError("this quantization_config describes another model's layers; make a LoadquantConfig")
         if self.pre_quantized:
             _saved.rebuild(model, config.saved, in_float32)
+            # Before loading onto a GPU, both libraries look up each key of the state dict as a parameter or a buffer.
+            for layer in _quantized_layers(model):
+                layer._buffers["weight"] = None
             return
-        held = dict.fromkeys(tied, "it is tied to another weight")
-        held |= dict.fromkeys(in_float32, "the model keeps it in float32")
-        self.conversion = Conversion(model, {**config.options, "held": held | dict(config.options.get("held") or {})})
+        self.conversion = Conversion(model, config.options, skeleton=Skeleton(in_float32, ties, self.devices))
 
     def awaits(self, key: str) -> bool:
         return self.conversion is not None and self.conversion.awaits(key)
@@ -46,6 +51,8 @@ class Loading:
     def end(self, model: Any) -> None:
         conversion, self.conversion = self.conversion, None
         if conversion is None:
+            for layer in _quantized_layers(model):
+                layer._buffers.pop("weight", None)
             return
         conversion.check_profile()
         model.loadquant_report = report = conversion.finish()
@@ -62,6 +69,10 @@ class Loading:
     @property
     def is_compileable(self) -> bool:
         return True
+
+
+def _quantized_layers(model: torch.nn.Module) -> list[QuantizedLinear]:
+    return [layer for layer in model.modules() if isinstance(layer, QuantizedLinear)]
 
 
 def saved_layer(model: torch.nn.Module, key: str) -> QuantizedLinear | None:

@@ -1,4 +1,4 @@
-"""Times each format in our own layer, on the device that a module will run on. It is the test that the nodes run."""
+"""Tests formats and shapes in our own layer, on the device that a module will run on. The nodes run the same tests."""
 
 from __future__ import annotations
 
@@ -6,16 +6,19 @@ import hashlib
 import json
 import os
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
 import torch
+from comfy_kitchen import registry
 
-from . import __version__, _layout
-from ._api import probe, time_formats
+from . import __version__, _layout, _product, _timing
+from ._api import probe
 from ._linear import QuantizedLinear
 from ._reports import Timing
+from ._shapes import try_shapes
 
 
 def compute_device(devices: Iterable[torch.device]) -> torch.device:
@@ -24,15 +27,28 @@ def compute_device(devices: Iterable[torch.device]) -> torch.device:
     return own or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
-def timings(formats: Iterable[str], device: torch.device, dtype: torch.dtype) -> dict[str, Timing]:
-    def make_layer(state: dict[str, torch.Tensor], side: int) -> torch.nn.Module:
-        return _layer(state, side).to(device, dtype)
-
-    return time_formats(formats, make_layer, device, dtype, record_path(device, dtype))
+def timings(formats: Iterable[str], device: torch.device, dtype: torch.dtype, generates: bool) -> dict[str, Timing]:
+    path = timings_path(device, dtype, generates)
+    return _timing.time_formats(formats, partial(_layer_on, device, dtype), device, dtype, path, generates)
 
 
-def _layer(state: dict[str, torch.Tensor], side: int) -> torch.nn.Module:
-    layer = torch.nn.Linear(side, side, device="meta")
+def timings_path(device: torch.device, dtype: torch.dtype, generates: bool) -> Path:
+    return record_path(device, dtype, "generation" if generates else "timings")
+
+
+def failing_shapes(
+    shapes: Mapping[str, Iterable[Sequence[int]]], device: torch.device, dtype: torch.dtype
+) -> dict[str, list[list[int]]]:
+    return try_shapes(shapes, partial(_layer_on, device, dtype), device, dtype, record_path(device, dtype, "shapes"))
+
+
+def _layer_on(device: torch.device, dtype: torch.dtype, state: dict[str, torch.Tensor], width: int) -> torch.nn.Module:
+    return _layer(state, width).to(device, dtype)
+
+
+def _layer(state: dict[str, torch.Tensor], width: int) -> torch.nn.Module:
+    rows = len(state["layer.bias"])
+    layer = torch.nn.Linear(width, rows, device="meta")
     layer.bias = torch.nn.Parameter(state["layer.bias"])
     if "layer.comfy_quant" not in state:
         layer.weight = torch.nn.Parameter(state["layer.weight"])
@@ -41,20 +57,23 @@ def _layer(state: dict[str, torch.Tensor], side: int) -> torch.nn.Module:
     packed, views = _layout.allocate(parts, "cpu")
     for key, view in views.items():
         view.copy_(parts[key])
-    layout = _layout.describe(parts, state["layer.comfy_quant"], (side, side))
+    layout = _layout.describe(parts, state["layer.comfy_quant"], (rows, width))
     QuantizedLinear.become(layer, "layer.weight", layout, packed)
     return layer
 
 
-def record_path(device: torch.device, dtype: torch.dtype) -> Path:
-    """Named after all that the timings depend on."""
+def record_path(device: torch.device, dtype: torch.dtype, kind: str = "timings") -> Path:
+    """Named after all that the results depend on."""
+    if device.type == "cuda":
+        _product.choose_back_end()
     facts = {
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "processor": [platform.processor(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()],
         "system": platform.platform(),
         "driver": probe().driver,
         "dtype": str(dtype),
+        "back ends": sorted(filter(registry.is_available, registry.list_backends())),
         "versions": [torch.__version__, __version__, metadata.version("comfy-kitchen")],
     }
     name = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "loadquant", f"timings-{name}.json")
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "loadquant", f"{kind}-{name}.json")

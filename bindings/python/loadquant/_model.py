@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,11 +15,12 @@ from ._callbacks import ProgressCallback
 from ._errors import ErrorCode, LoadquantError, tensor_error
 from ._ffi import DEVICE_CUDA
 from ._linear import QuantizedLinear
-from ._module_tree import ModuleTree
+from ._module_tree import ModuleTree, Skeleton
 from ._options import encode
 from ._reports import Report, ask
 from ._steps import check_readable, run_together, steps_of
 from ._table import planned
+from ._tensors import framework_of
 
 _EIGHT_BITS = ("mxfp8", "int8-convrot", "fp8", "int8")
 _FOR_A_BUDGET = ("w6a8", "w5a8", "w4a8", "nvfp4", "int4-convrot")
@@ -55,18 +55,30 @@ def _for_kitchen(options: Mapping[str, Any]) -> dict[str, Any]:
     return {**options, "dialect": "comfy", "loadable": ["comfy-kitchen", *listed]}
 
 
+def _generates_text(model: torch.nn.Module) -> bool:
+    """Whether it runs a token at a time. Every model of transformers can say."""
+    return any(module.can_generate() for module in model.modules() if hasattr(type(module), "can_generate"))  # type: ignore[operator]
+
+
 class Conversion:
     """The module may be a skeleton on the meta device, whose weights come one by one."""
 
-    def __init__(self, model: torch.nn.Module, options: Mapping[str, Any], progress: ProgressCallback | None = None):
+    def __init__(
+        self,
+        model: torch.nn.Module,
+        options: Mapping[str, Any],
+        progress: ProgressCallback | None = None,
+        skeleton: Skeleton | None = None,
+    ) -> None:
+        skeleton = skeleton or Skeleton()
         check_options(options)
-        self._tree, self._progress = ModuleTree(model, options.get("held") or {}), progress
+        self._tree, self._progress = ModuleTree(model, options.get("held") or {}, skeleton), progress
         self._options = {**_for_kitchen(options), "held": self._tree.held}
         # The careful recipe for an unknown model takes only what is in a numbered block.
         if options.get("recipe") in (None, "auto") and not any(map(_IN_A_BLOCK.search, self._tree.linears)):
             self._options["recipe"] = "all-linear"
         table = self._tree.table()
-        self._measure(table)
+        self._test_machine(table, skeleton.devices)
         self._plans = ExitStack()
         self._plan = self._plans.enter_context(planned(table, None, encode(self._options)))
         table.clear()  # It would keep every source alive.
@@ -77,25 +89,49 @@ class Conversion:
                 cause = "it drops, renames, casts or adds tensors, and a module's stay as they are; name another"
                 raise LoadquantError(f"recipe {report.recipe}: {cause}", ErrorCode.INVALID_RECIPE)
 
-    def _measure(self, table: Mapping[str, torch.Tensor]) -> None:
-        """Lets `auto` choose by the machine test, and refuses a named format that fails it."""
-        options = self._options
-        if any(options.get(name) not in (None, "auto") for name in ("target", "native", "measured")):
+    def _test_machine(self, table: Mapping[str, torch.Tensor], devices: Sequence[torch.device]) -> None:
+        """Tells the plan what works on the device, unless the caller has described the machine."""
+        if any(self._options.get(name) not in (None, "auto") for name in ("target", "native", "measured")):
             return
+        weights = [linear.weight for linear in self._tree.linears.values() if linear.weight.is_floating_point()]
+        if not weights:
+            self._options["measured"] = {}
+            return
+        device = _machine.compute_device([*devices, *(weight.device for weight in weights)])
+        dtype = max(weights, key=torch.numel).dtype
+        self._time_formats(table, device, dtype)
+        self._try_shapes(table, device, dtype)
+
+    def _try_shapes(self, table: Mapping[str, torch.Tensor], device: torch.device, dtype: torch.dtype) -> None:
+        """A layer whose shape fails gets the next format, in which that shape is then tried."""
+        failing = {format: list(shapes) for format, shapes in (self._options.get("failing_shapes") or {}).items()}
+        self._options["failing_shapes"] = failing
+        while True:
+            shapes: dict[str, list[torch.Size]] = {}
+            for layer in plan(table, **self._options).layers:
+                if layer["format"] and layer["name"] in self._tree.linears:
+                    shapes.setdefault(layer["format"], []).append(table[layer["name"]].shape)
+            found = _machine.failing_shapes(shapes, device, dtype)
+            new = [
+                (format, it) for format, listed in found.items() for it in listed if it not in failing.get(format, ())
+            ]
+            if not new:
+                return
+            for format, shape in new:
+                failing.setdefault(format, []).append(shape)
+
+    def _time_formats(self, table: Mapping[str, torch.Tensor], device: torch.device, dtype: torch.dtype) -> None:
+        """Lets `auto` choose by speed, and refuses a named format that does not work."""
+        options = self._options
         # The plan has the format's name as the library spells it, and those that a recipe fixes.
         fixed = {layer["format"] for layer in plan(table, **{**options, "measured": {}}).layers if layer["format"]}
         is_free = options.get("format") in (None, "auto")
         candidates = [*_EIGHT_BITS, *(_FOR_A_BUDGET if options.get("budget") is not None else ())] if is_free else []
-        weights = [linear.weight for linear in self._tree.linears.values() if linear.weight.is_floating_point()]
-        if not weights:
-            options["measured"] = {}
-            return
-        device = _machine.compute_device(weight.device for weight in weights)
-        dtype = max(weights, key=torch.numel).dtype
-        timings = _machine.timings([*sorted(fixed), *candidates], device, dtype)
+        generates = is_free and _generates_text(self._tree.model)
+        timings = _machine.timings([*sorted(fixed), *candidates], device, dtype, generates)
         for format in fixed:
             if failure := timings[format].get("failure"):
-                again = f"To test it again, delete {_machine.record_path(device, dtype)}"
+                again = f"To test it again now, delete {_machine.timings_path(device, dtype, generates)}"
                 raise LoadquantError(f"{format} does not work on {device}: {failure}. {again}", ErrorCode.UNSUPPORTED)
         options["measured"] = {format: timing for format, timing in timings.items() if "failure" not in timing}
 
@@ -103,9 +139,21 @@ class Conversion:
         return key in self._steps
 
     def bytes_per_value(self, key: str) -> float:
-        """Scales aside. It lets a device map see the model's size."""
-        return math.prod(self._steps[key].outputs[0].shape) / self._tree.linears[key].weight.numel()
+        """It lets a device map see the model's size."""
+        weight = self._tree.linears[key].weight
+        return sum(part.nbytes for part in self._parts(key).values()) / weight.numel()
 
+    def _parts(self, key: str) -> dict[str, torch.Tensor]:
+        """Meta tensors like those that the layer will have."""
+        framework = framework_of(self._tree.linears[key].weight)
+        assert framework is not None
+        return {
+            output.name: torch.empty(output.shape, dtype=framework.output_dtype(output), device="meta")
+            for output in self._steps[key].outputs
+            if _layout.is_part(output.name)
+        }
+
+    @torch.inference_mode(False)  # As after a float load, the model can be trained or given another state dict.
     def convert(self, key: str, weight: torch.Tensor, device: object = None) -> None:
         """The layer ends on `device`, or else where `weight` lies."""
         step, linear = self._steps[key], self._tree.linears[key]
@@ -115,11 +163,7 @@ class Conversion:
         planned_for = f"cuda:{step.outputs[0].ordinal}" if step.outputs[0].device == DEVICE_CUDA else "cpu"
         source = weight.detach().to(planned_for, linear.weight.dtype)
         framework = check_readable(key, source)
-        parts = {
-            output.name: torch.empty(output.shape, dtype=framework.output_dtype(output), device="meta")
-            for output in step.outputs
-            if _layout.is_part(output.name)
-        }
+        parts = self._parts(key)
         packed, views = _layout.allocate(parts, planned_for)
         marker: Any = run_together([step], [source], framework, self._progress, into=views)[0][-1]
         layout = _layout.describe(parts, marker, tuple(weight.shape))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import torch
 
@@ -13,6 +14,8 @@ from ._linear import QuantizedLinear
 # torch.compile and PEFT add these to a name.
 _WRAPPERS = {"_orig_mod", "base_layer"}
 _TRAINED_COPIES = {"modules_to_save", "original_module"}
+# RWKV rescales these in place whenever it changes between training and inference.
+_RESCALED_BY_RWKV = ("attention.output.weight", "feed_forward.value.weight")
 
 
 def plain_name(name: str) -> str:
@@ -24,14 +27,28 @@ def is_encodable(device: torch.device) -> bool:
     return device.type == "cpu" or (device.type == "cuda" and not torch.version.hip)
 
 
+@dataclass(frozen=True)
+class Skeleton:
+    """What a model on the meta device does not show yet."""
+
+    in_float32: Collection[str] = ()  # The keys of the weights that will be loaded in float32.
+    ties: Mapping[str, str] = field(default_factory=dict)  # Each weight that will be tied, and the one that it takes.
+    devices: Sequence[torch.device] = ()  # Where it will be loaded.
+
+
 class ModuleTree:
-    def __init__(self, model: torch.nn.Module, held: Mapping[str, str]) -> None:
+    def __init__(self, model: torch.nn.Module, held: Mapping[str, str], skeleton: Skeleton) -> None:
         _refuse_offloaded_groups(model)
-        self.model = model
+        self.model, self._skeleton = model, skeleton
         self.linears: dict[str, torch.nn.Linear] = {}
-        self.held = dict(held)
+        self.held = {
+            **dict.fromkeys([*skeleton.ties, *skeleton.ties.values()], "it is tied to another weight"),
+            **dict.fromkeys(skeleton.in_float32, "the model keeps it in float32"),
+            **held,
+        }
         tensors = self._tensors()
         owners = Counter(_identity(tensor) for _, tensor in tensors.values())
+        is_rwkv = any(hasattr(type(module), "_rescale_layers") for module in model.modules())
         for key, (module, tensor) in tensors.items():
             if type(module) is QuantizedLinear or torch.nn.parameter.is_lazy(tensor) or tensor.ndim < 2:
                 continue
@@ -43,6 +60,8 @@ class ModuleTree:
                 self.held[key] = "it is tied to another weight"
             elif _TRAINED_COPIES.intersection(key.split(".")):
                 self.held[key] = "PEFT trains a copy of it"
+            elif is_rwkv and key.endswith(_RESCALED_BY_RWKV):
+                self.held[key] = "the model rescales it in place when it runs"
             elif key not in self.held:
                 self.linears[key] = module
 
@@ -50,11 +69,15 @@ class ModuleTree:
         """The model as the library plans it. A tied weight counts once."""
         distinct: dict[int, tuple[str, torch.Tensor]] = {}
         for key, (_, tensor) in self._tensors().items():
-            distinct.setdefault(id(tensor), (key, tensor))
-        return {
-            key: tensor if is_encodable(tensor.device) else torch.empty_like(tensor, device="meta")
-            for key, tensor in distinct.values()
-        }
+            if self._skeleton.ties.get(key, key) == key:
+                distinct.setdefault(id(tensor), (key, tensor))
+        return {key: self._as_planned(key, tensor) for key, tensor in distinct.values()}
+
+    def _as_planned(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
+        if is_encodable(tensor.device):
+            return tensor
+        is_widened = key in self._skeleton.in_float32 and tensor.is_floating_point()
+        return torch.empty_like(tensor, device="meta", dtype=torch.float32 if is_widened else None)
 
     def _tensors(self) -> dict[str, tuple[torch.nn.Module, torch.Tensor]]:
         tensors = {}

@@ -18,14 +18,14 @@ def refusal(key: str) -> LoadquantError:
     return tensor_error(
         key,
         "it is quantized, so it cannot be changed: rounding again would lose most of a small change. "
-        "Leave a LoRA unfused, or fuse and unload it before quantize_model. "
-        "A fuse that stops here may have changed float layers: undo it with unfuse_lora or unmerge_adapter",
+        "Make the change before quantize_model, or keep the layer in floats with exclude",
     )
 
 
 class ReadOnlyWeight(torch.Tensor):
     key: str
     decode: Callable[[], torch.Tensor]
+    source: torch.Tensor | None = None  # The parameter that it decodes, unless it is only a view of the weight.
     _is_hf_initialized = True  # transformers would otherwise fill it with noise after loading.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 

@@ -1,0 +1,71 @@
+"""Makes PEFT and diffusers refuse to fuse an adapter into quantized layers before they have changed any layer.
+
+They fuse one layer at a time, with no hook before the first, so a check is put in front of their methods.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Collection, Iterable
+from functools import wraps
+from typing import Any
+
+import torch
+
+from ._errors import LoadquantError, tensor_error
+from ._read_only import ReadOnlyWeight
+
+_PEFT = "peft.tuners.tuners_utils"
+_METHODS = (
+    (_PEFT, "BaseTuner", "merge_adapter"),
+    (_PEFT, "BaseTuner", "merge_and_unload"),
+    ("diffusers.loaders.peft", "PeftAdapterMixin", "fuse_lora"),
+    ("diffusers.loaders.lora_base", "LoraBaseMixin", "fuse_lora"),
+)
+
+
+def install_checks() -> None:
+    """Only in the libraries that are imported already. The check does nothing to a model without our layers."""
+    for module, owner, name in _METHODS:
+        kind = getattr(sys.modules.get(module), owner, None)
+        method = getattr(kind, name, None)
+        if method is not None and not hasattr(method, "checked_by_loadquant"):
+            setattr(kind, name, _checked(method))
+
+
+def _checked(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
+        given = inspect.signature(method).bind(self, *args, **kwargs).arguments
+        # A pipeline is no module, and names the components to fuse.
+        components = (getattr(self, name, None) for name in given.get("components") or ())
+        _refuse_quantized([self, *components], given.get("adapter_names"))
+        return method(self, *args, **kwargs)
+
+    vars(checked)["checked_by_loadquant"] = True
+    return checked
+
+
+def _refuse_quantized(models: Iterable[object], adapters: Collection[str] | None) -> None:
+    if _PEFT not in sys.modules:
+        return
+    for model in models:
+        layers: Iterable[Any] = model.modules() if isinstance(model, torch.nn.Module) else ()
+        for layer in layers:
+            if isinstance(layer, sys.modules[_PEFT].BaseTunerLayer):
+                weight = getattr(layer.get_base_layer(), "weight", None)
+                if isinstance(weight, ReadOnlyWeight) and _has_any(layer, adapters or layer.active_adapters):
+                    raise _refusal(weight.key)
+
+
+def _has_any(layer: Any, adapters: Collection[str]) -> bool:
+    return any(adapter in getattr(layer, name, ()) for name in layer.adapter_layer_names for adapter in adapters)
+
+
+def _refusal(key: str) -> LoadquantError:
+    return tensor_error(
+        key,
+        "it is quantized, so an adapter cannot be fused into it: rounding again would lose most of the change. "
+        "Nothing was fused. Leave the adapter unfused, or fuse and unload it before quantize_model",
+    )

@@ -1,0 +1,150 @@
+"""What `from_pretrained` is given: budgets, device maps, and checkpoints that are quantized already."""
+
+import diffusers
+import pytest
+import torch
+import transformers
+from diffusion_models import FLUX
+from refusals import refused
+from safetensors.torch import load_file, save_file
+from tensors import chosen, relative_error
+from torch_modules.module_checks import quantized_layers
+from transformers import AutoModelForCausalLM
+
+import loadquant
+from loadquant import ErrorCode, LoadquantConfig
+
+IDS = torch.arange(12)[None]
+INT8 = {"format": "int8", "target": "none"}
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 512}
+    config = transformers.LlamaConfig(**sizes, num_attention_heads=4, tie_word_embeddings=True)
+    transformers.LlamaForCausalLM(config).bfloat16().save_pretrained(folder := tmp_path_factory.mktemp("llama"))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def flux(tmp_path_factory):
+    model = FLUX.kind(**FLUX.config | {"num_layers": 1, "num_single_layers": 1})
+    model.bfloat16().save_pretrained(folder := tmp_path_factory.mktemp("flux"))
+    return folder
+
+
+def size(model):
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+
+
+def test_a_budget_counts_a_tied_head_once(llama):
+    later, options = AutoModelForCausalLM.from_pretrained(llama), {"budget": 900_000, "target": "sm_86"}
+    expected = loadquant.quantize_model(later, **options)
+    model = AutoModelForCausalLM.from_pretrained(llama, quantization_config=LoadquantConfig(**options))
+    report = model.loadquant_report
+    assert chosen(report) == chosen(expected) and 0 < report.converted < 7
+    assert report.bytes_after == pytest.approx(size(model), rel=0.002) and size(model) <= options["budget"]
+
+
+def test_the_report_counts_what_stays_in_float32(tmp_path):
+    config = transformers.T5Config(vocab_size=64, d_model=256, d_kv=64, d_ff=256, num_layers=1, num_heads=4)
+    transformers.T5EncoderModel(config).save_pretrained(tmp_path)
+    given = {"dtype": torch.float16, "quantization_config": LoadquantConfig(**INT8)}
+    model = transformers.T5EncoderModel.from_pretrained(tmp_path, **given)
+    assert model.loadquant_report.bytes_after == pytest.approx(size(model), rel=0.005)
+
+
+def rewritten(folder, target, edit):
+    [path] = folder.glob("*.safetensors")
+    edit(state := load_file(path))
+    (target / "config.json").write_text((folder / "config.json").read_text())
+    return state, target / path.name
+
+
+LAYOUTS = [("comfy", "int8"), ("comfy", "w4a8"), ("comfy-legacy", "fp8"), ("modelopt", "fp8-channel")]
+
+
+@pytest.mark.parametrize(("dialect", "format"), LAYOUTS)
+@pytest.mark.parametrize("route", ["transformers", "pickled", "diffusers", "single file"])
+def test_a_checkpoint_that_is_quantized_already_is_refused(llama, flux, tmp_path, route, dialect, format):
+    is_llama = route in ("transformers", "pickled")
+    key = "model.layers.0.mlp.up_proj.weight" if is_llama else "transformer_blocks.0.attn.to_q.weight"
+
+    def quantize(state):
+        layer = {key: state.pop(key)}
+        loadquant.quantize_state_dict(layer, recipe="all-linear", dialect=dialect, format=format, target="none")
+        state.update(layer)
+
+    state, path = rewritten(llama if is_llama else flux, tmp_path, quantize)
+    torch.save(state, tmp_path / "pytorch_model.bin") if route == "pickled" else save_file(state, path)
+    given = {"quantization_config": LoadquantConfig(**INT8)}
+    with refused(ErrorCode.UNSUPPORTED, "bf16", tensor=key):
+        if route == "single file":
+            FLUX.kind.from_single_file(str(path), config=str(tmp_path), **given)
+        else:
+            (AutoModelForCausalLM if is_llama else FLUX.kind).from_pretrained(tmp_path, **given)
+
+
+def test_a_plain_cast_to_fp8_loads(llama, tmp_path):
+    def cast(state):
+        state.update({key: it.to(torch.float8_e4m3fn) for key, it in state.items() if "proj" in key})
+
+    save_file(*rewritten(llama, tmp_path, cast))
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=LoadquantConfig(**INT8))
+    assert (
+        relative_error(model(IDS).logits.detach(), AutoModelForCausalLM.from_pretrained(llama)(IDS).logits.detach())
+        < 0.1
+    )
+
+
+def test_transformers_loads_a_saved_model_as_onto_a_gpu(llama, tmp_path, monkeypatch):
+    model = AutoModelForCausalLM.from_pretrained(llama, quantization_config=LoadquantConfig(**INT8))
+    model.save_pretrained(tmp_path)
+    count, reserved = transformers.modeling_utils.get_total_byte_count, []
+
+    def counting(*args):
+        reserved.extend((counts := count(*args)).values())
+        return counts
+
+    monkeypatch.setattr(transformers.modeling_utils, "is_accelerator_device", lambda _: True)
+    monkeypatch.setattr(transformers.modeling_utils, "get_total_byte_count", counting)
+    again = AutoModelForCausalLM.from_pretrained(tmp_path, device_map="cpu")
+    assert torch.equal(again(IDS).logits, model(IDS).logits) and reserved == [pytest.approx(size(model), rel=0.01)]
+
+
+def test_diffusers_loads_a_saved_model_as_onto_a_gpu(flux, tmp_path):
+    model = FLUX.load(flux, quantization_config=LoadquantConfig(**INT8))
+    model.save_pretrained(tmp_path)
+    # diffusers takes any device but "cpu" for an accelerator.
+    assert torch.equal(FLUX.run(FLUX.load(tmp_path, device_map="cpu:0")), FLUX.run(model))
+
+
+@pytest.mark.parametrize("format", ["int8", "nvfp4"])
+def test_diffusers_sizes_an_automatic_device_map_as_quantized(flux, format):
+    def load(room):
+        config = LoadquantConfig(format, target="none")
+        return FLUX.load(flux, torch.bfloat16, quantization_config=config, device_map="auto", max_memory={"cpu": room})
+
+    # accelerate keeps room for the largest block, in case that it has to offload.
+    model = load(10**9)
+    needed = size(model) + size(model.transformer_blocks[0])
+    assert quantized_layers(load(int(1.15 * needed))).keys() == quantized_layers(model).keys()
+    with refused(ErrorCode.UNSUPPORTED, "disk"):
+        load(int(0.98 * size(model)))
+
+
+def test_rwkv_rescales_its_weights_and_runs():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 2, "vocab_size": 64}
+    model = transformers.RwkvModel(transformers.RwkvConfig(**sizes, rescale_every=1))
+    with torch.no_grad():
+        expected = model(IDS)[0]
+        assert loadquant.quantize_model(model, recipe="all-linear", **INT8).converted == 10
+        assert 0 < relative_error(model.eval()(IDS)[0], expected) < 0.03
+
+
+def test_an_old_diffusers_gives_the_command(flux, monkeypatch):
+    monkeypatch.setattr(diffusers, "__version__", "0.34.0")
+    with refused(ErrorCode.UNSUPPORTED, "pip install --upgrade diffusers"):
+        FLUX.load(flux, quantization_config=LoadquantConfig(**INT8))
