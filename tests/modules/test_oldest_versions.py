@@ -18,7 +18,7 @@ for path in pathlib.Path(loadquant.__file__).parent.glob("*.py"):
     try:
         importlib.import_module(f"loadquant.{path.stem}")
     except ModuleNotFoundError as error:
-        assert error.name in ("comfy_kitchen", "diffusers", "transformers"), error
+        assert error.name in ("comfy_kitchen", "diffusers", "safetensors", "transformers"), error
 
 def make_layer(state, width):
     if state["layer.weight"].dtype == torch.int8:

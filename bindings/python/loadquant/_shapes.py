@@ -14,9 +14,10 @@ if TYPE_CHECKING:
 
     from ._test_layer import Layer, MakeLayer
 
-# The tokens of each call. A GPU has other kernels for one token than for many, and a CPU does not.
+# The tokens of each call. A GPU has other kernels for one token than for many.
 GPU_CALLS = (1, 160)
-CPU_CALLS = (8,)
+# A CPU's integer product is slow, so it gets only enough tokens for this many outputs, and at least two.
+CPU_OUTPUTS = 128
 
 
 def try_shapes(
@@ -63,7 +64,7 @@ def _try_shape(
 
     from ._test_layer import TestLayer
 
-    calls = CPU_CALLS if torch.device(device).type == "cpu" else GPU_CALLS
+    calls = (max(2, CPU_OUTPUTS // rows),) if torch.device(device).type == "cpu" else GPU_CALLS
 
     def run(layer: Layer) -> torch.Tensor:
         return torch.cat([layer(tokens.to(device, dtype, copy=True)[None])[0] for tokens in test.tokens.split(calls)])
