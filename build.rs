@@ -5,6 +5,9 @@ use std::{env, fs};
 
 use sha2::{Digest, Sha256};
 
+/// The ABI only grows, so the number never changes. scripts/install reads this line.
+const SONAME: &str = "libloadquant.so.0";
+
 fn main() {
     let root = PathBuf::from(env::var_os("CARGO_MANIFEST_DIR").unwrap());
     list_recipes(&root.join("src/recipe/builtin"));
@@ -13,8 +16,7 @@ fn main() {
         // Rust's runtime registers thread-exit destructors, and the CUDA driver stays open, so
         // the code must stay mapped: with `nodelete`, dlclose is safe at any time.
         println!("cargo::rustc-cdylib-link-arg=-Wl,-z,nodelete");
-        // The ABI only grows, so the number never changes.
-        println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libloadquant.so.0");
+        println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,{SONAME}");
         #[cfg(unix)]
         link_soname();
     }
@@ -26,7 +28,7 @@ fn link_soname() {
     let out = PathBuf::from(env::var_os("OUT_DIR").unwrap());
     if let Some(build) = out.ancestors().find(|folder| folder.ends_with("build")) {
         // It may be there already, and nothing but that convenience depends on it.
-        let _ = std::os::unix::fs::symlink("libloadquant.so", build.with_file_name("libloadquant.so.0"));
+        let _ = std::os::unix::fs::symlink("libloadquant.so", build.with_file_name(SONAME));
     }
 }
 

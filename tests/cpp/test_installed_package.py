@@ -1,6 +1,7 @@
 """Installs the package, moves it, and builds programs against it outside the tree."""
 
 import os
+import re
 import shlex
 import shutil
 import statistics
@@ -8,11 +9,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from toolchain import CC, CXX, FIRST_EXAMPLE_SIZES, SANITIZERS, WARNINGS, attempt, numbers_in, require, run
+from toolchain import CC, CXX, FIRST_EXAMPLE_SIZES, SANITIZERS, WARNINGS, attempt, numbers_in, require, run, shared
 
 import loadquant
+from loadquant import ErrorCode
 
 WRAPPER = Path(__file__).with_name("wrapper.cpp")
+CHUNK_ERRORS = Path(__file__).with_name("chunk_errors.cpp")
 
 
 @pytest.fixture(scope="module")
@@ -39,10 +42,15 @@ def has_header(name):
 
 
 @pytest.fixture(scope="module")
-def examples(root, prefix, cmake, tmp_path_factory):
+def ggml(root):
+    folder = Path(os.environ.get("GGML_PREFIX", root / "target/ggml")).resolve()
+    require((folder / "include/ggml.h").exists(), f"ggml in {folder}, or in GGML_PREFIX; see docs/cpp.md")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def examples(root, prefix, cmake, ggml, tmp_path_factory):
     """The ggml example, by how it is linked."""
-    ggml = Path(os.environ.get("GGML_PREFIX", root / "target/ggml")).resolve()
-    require((ggml / "include/ggml.h").exists(), f"ggml in {ggml}, or in GGML_PREFIX; see docs/cpp.md")
     require(has_header("nlohmann/json_fwd.hpp"), "nlohmann-json3-dev")
     source = shutil.copytree(root / "examples/cpp", tmp_path_factory.mktemp("example") / "source")
     build = source.with_name("build")
@@ -64,9 +72,9 @@ def needs_shared_library(program):
 @pytest.mark.slow
 @pytest.mark.parametrize(("format", "expected"), [("nvfp4", 0.081), ("mxfp4", 0.115)])
 def test_ggml_multiplies_a_real_model(examples, smollm_folder, format, expected):
-    shared, static = (run(program, smollm_folder / "model.safetensors", format) for program in examples.values())
-    assert shared == static
-    errors = [float(line.split()[1]) for line in shared.splitlines()]
+    dynamic, static = (run(program, smollm_folder / "model.safetensors", format) for program in examples.values())
+    assert dynamic == static
+    errors = [float(line.split()[1]) for line in dynamic.splitlines()]
     print(f"{format}: mean {statistics.mean(errors):.4f}, worst {max(errors):.4f}")
     assert len(errors) == 30 * 7
     assert statistics.mean(errors) == pytest.approx(expected, rel=0.05)
@@ -84,6 +92,14 @@ def test_lq_encode_stands_in_for_ggml_quantize_chunk(examples):
         "q4_0",
     ]
     assert rows[-1][0] == "q3_K" and rows[-1][1] == rows[-1][2]
+
+
+@pytest.mark.slow
+def test_quantize_chunk_reports_what_it_cannot_encode(root, library, ggml, tmp_path):
+    headers = [f"-I{root / 'include'}", f"-I{root / 'examples/cpp'}", "-isystem", ggml / "include"]
+    libraries = [*shared(library), *shared(ggml / "lib/libggml-base.so")]
+    run(CXX, "-std=c++17", *WARNINGS, *headers, CHUNK_ERRORS, "-o", tmp_path / "errors", *libraries)
+    assert numbers_in(run(tmp_path / "errors")) == [0, 0, ErrorCode.UNSUPPORTED, *[ErrorCode.NON_FINITE] * 3]
 
 
 @pytest.mark.slow
@@ -132,6 +148,20 @@ def test_cmake_checks_the_version(cmake, prefix, tmp_path, wanted, found):
     (tmp_path / "CMakeLists.txt").write_text("cmake_minimum_required(VERSION 3.19)\nproject(p NONE)\n" + 2 * find)
     result = attempt(cmake, "-S", tmp_path, "-B", tmp_path / "build")
     assert (result.returncode == 0) == found, result.stderr
+
+
+def test_a_new_major_version_keeps_the_soname_and_serves_older_requests(root, library, cmake, tmp_path):
+    for name in ["include", "bindings", "build.rs", "LICENSE-MIT"]:
+        (tmp_path / name).symlink_to(root / name)
+    (tmp_path / "scripts").mkdir()
+    (tmp_path / "Cargo.toml").write_text('version = "2.0.0"\n')
+    prefix = tmp_path / "prefix"
+    run(shutil.copy(root / "scripts/install", tmp_path / "scripts"), prefix, LOADQUANT_LIBRARY=library)
+    (soname,) = re.findall(r"SONAME.*\[(.*)\]", run("readelf", "--dynamic", library))
+    assert (prefix / "lib" / soname).resolve().name == "libloadquant.so.2.0.0"
+    find = f"find_package(loadquant 0.1 REQUIRED PATHS {prefix} NO_DEFAULT_PATH)\n"
+    (tmp_path / "CMakeLists.txt").write_text("cmake_minimum_required(VERSION 3.19)\nproject(p NONE)\n" + find)
+    run(cmake, "-S", tmp_path, "-B", tmp_path / "build")
 
 
 def test_install_lays_out_a_windows_build(root, tmp_path):
