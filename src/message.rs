@@ -78,6 +78,8 @@ pub enum Code {
     // What the input holds.
     /// The input is one shard of a larger model.
     OneShard,
+    /// A file has zeros in place of some of its data, as an unfinished download does.
+    IncompleteFile,
     /// A file of weights that the index does not list was copied without conversion.
     UnlistedWeights,
     /// Layers were quantized a second time.

@@ -6,9 +6,10 @@ use serde_json::Value;
 
 use super::config::{self, CONFIG, Config, MODELOPT_CONFIG};
 use super::gguf;
+use super::incomplete::{self, Sampling};
 use super::shards::{self, Shards};
 use crate::dialect::HEADER_MARKERS;
-use crate::error::{Result, bail, error};
+use crate::error::{Error, Result, bail, error};
 use crate::format::Element;
 use crate::gguf::Pairs;
 use crate::matrix::shared_file::SharedFile;
@@ -37,6 +38,10 @@ pub(super) struct Checkpoint {
 
 impl Checkpoint {
     pub fn open(input: &Path) -> Result<Self> {
+        Self::open_even_if_incomplete(input)?.complete()
+    }
+
+    pub fn open_even_if_incomplete(input: &Path) -> Result<Self> {
         let mut this = Self::of_shards(input, shards::find(input)?)?;
         if this.is_folder {
             this.read_config()?;
@@ -66,6 +71,23 @@ impl Checkpoint {
                 .within(path.display()));
         }
         Ok(this)
+    }
+
+    /// Refuses a model with a file whose download seems unfinished.
+    pub fn complete(self) -> Result<Self> {
+        self.find_gap(Sampling::Sparse)?.map_or(Ok(self), Err)
+    }
+
+    /// The error for the first file whose download seems unfinished.
+    pub fn find_gap(&self, sampling: Sampling) -> Result<Option<Error>> {
+        let mut infos = self.table.infos();
+        for places in self.places.chunk_by(|a, b| a.0 == b.0) {
+            let tensors: Vec<_> = places.iter().zip(&mut infos).map(|(&(_, offset), info)| (info, offset)).collect();
+            if let Some(gap) = incomplete::find_gap(&self.files[places[0].0], &tensors, sampling)? {
+                return Ok(Some(gap));
+            }
+        }
+        Ok(None)
     }
 
     pub fn read_config(&mut self) -> Result<()> {
@@ -158,7 +180,7 @@ impl Checkpoint {
     }
 
     /// Names the file of the tensor that an error is about.
-    pub fn locate(&self, failure: crate::error::Error) -> crate::error::Error {
+    pub fn locate(&self, failure: Error) -> Error {
         let file = failure.tensor().map(|name| self.place(name).map_or(&self.files[0], |(file, _)| file));
         match file {
             Some(file) if failure.kind() != crate::error::ErrorKind::Io => failure.within(file.path.display()),

@@ -9,6 +9,7 @@ use tempfile::{Builder, TempDir};
 
 use super::config::CONFIG;
 use super::destination::{Destination, follow_links};
+use super::output_lock::OutputLock;
 use super::shards::parent;
 use crate::error::{Result, bail, error};
 use crate::matrix::shared_file::SharedFile;
@@ -32,10 +33,11 @@ pub(super) struct Draft<'a> {
     /// Before `work`, because Windows removes no open file.
     _lock: File,
     work: TempDir,
+    output_lock: OutputLock,
 }
 
 impl<'a> Draft<'a> {
-    /// Makes the missing folders, and checks that `bytes` more fit on the disk.
+    /// Checks that `bytes` more fit on the disk, makes the missing folders, and locks the output.
     pub fn begin(destination: &'a Destination, bytes: u64) -> Result<Self> {
         let place = follow_links(&destination.given);
         let name = place.file_name().unwrap_or_default().as_encoded_bytes();
@@ -48,15 +50,16 @@ impl<'a> Draft<'a> {
             let (shown, needed, free) = (destination.given.display(), text::size(bytes), text::size(free));
             bail!(Io, "{shown}: not enough free space: it needs {needed}, and the disk has {free}");
         }
+        fs::create_dir_all(home).map_err(|cause| unwritable(destination, cause))?;
+        let output_lock = lock_output(destination, &place)?;
         let make = || {
-            fs::create_dir_all(home)?;
             let work = Builder::new().prefix(DRAFT_PREFIX).tempdir_in(home)?;
             let mut lock = File::create_new(work.path().join(LOCK))?;
             // Named only once it is locked, so that a live draft never looks abandoned.
             if lock.try_lock().is_ok() {
                 lock.write_all(if name.is_empty() { b"." } else { name })?;
             }
-            Ok(Self { destination, place: place.clone(), names: Vec::new(), _lock: lock, work })
+            Ok(Self { destination, place: place.clone(), names: Vec::new(), _lock: lock, work, output_lock })
         };
         make().map_err(|cause| unwritable(destination, cause))
     }
@@ -81,9 +84,12 @@ impl<'a> Draft<'a> {
         files.into_iter().try_for_each(|file| file.sync())?;
         let result = self.work.path().join(RESULT);
         sync_folder(&result);
+        let is_folder_there = self.place.is_dir();
+        let needs_folders_lock = is_folder_there && self.destination.is_folder && !self.output_lock.covers(&self.place);
+        let _folders_lock = needs_folders_lock.then(|| lock_output(self.destination, &self.place)).transpose()?;
         // Something may have appeared there since, and `new/../input` leads somewhere only now.
         let old_files = self.destination.check()?;
-        if self.place.is_dir() {
+        if is_folder_there {
             return self.exchange_files(old_files);
         }
         fs::rename(result, &self.place).map_err(|cause| unwritable(self.destination, cause))?;
@@ -112,6 +118,13 @@ impl<'a> Draft<'a> {
         sync_folder(&self.place);
         Ok(())
     }
+}
+
+fn lock_output(destination: &Destination, place: &Path) -> Result<OutputLock> {
+    OutputLock::try_new(place).map_err(|cause| unwritable(destination, cause))?.ok_or_else(|| {
+        let shown = destination.given.display();
+        error!(Io, "{shown}: another conversion is writing it; wait for that one, or choose another output")
+    })
 }
 
 fn unwritable(destination: &Destination, cause: io::Error) -> crate::error::Error {

@@ -7,6 +7,7 @@ use safetensors::Dtype;
 use serde::Serialize;
 
 use super::checkpoint::Checkpoint;
+use super::incomplete::{self, Sampling};
 use crate::dialect::{self, Record};
 use crate::error::{Result, bail, error};
 use crate::gguf::{self, Description, Pairs};
@@ -27,7 +28,9 @@ pub(super) fn lies_at(path: &Path) -> bool {
 }
 
 pub(super) fn open(path: &Path) -> Result<(SharedFile, Header, Pairs)> {
-    let (file, gguf::Header { tensors, pairs }) = gguf::open(path)?;
+    let (file, mut header) = gguf::open(path)?;
+    super::gguf_shapes::restore(&mut header)?;
+    let gguf::Header { tensors, pairs } = header;
     let texts = pairs.texts().filter(|(key, _)| !dialect::is_reserved(key));
     let mut metadata: Metadata = texts.map(|(key, text)| (key.to_owned(), text.to_owned())).collect();
     let mut placed = Vec::with_capacity(tensors.len());
@@ -86,11 +89,13 @@ pub struct GgufTensor {
 
 /// Reads and checks the header of a GGUF file.
 pub fn gguf_contents(path: &Path) -> Result<GgufContents> {
-    let (_, Header { tensors, metadata }, _) = open(path)?;
+    let (file, Header { tensors, metadata }, _) = open(path)?;
     let mut names = foldhash::HashSet::default();
     if let Some((twice, _)) = tensors.iter().find(|(info, _)| !names.insert(info.name())) {
         bail!(InvalidFile, "{}: it has the tensor '{}' twice", path.display(), twice.name());
     }
+    let placed: Vec<_> = tensors.iter().map(|(info, offset)| (info, *offset)).collect();
+    incomplete::find_gap(&file, &placed, Sampling::Sparse)?.map_or(Ok(()), Err)?;
     let describe = |(info, offset): &(TensorInfo, u64)| GgufTensor {
         name: info.name().to_owned(),
         dtype: info.dtype(),

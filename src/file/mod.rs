@@ -9,8 +9,11 @@ mod destination;
 mod draft;
 mod folder;
 mod gguf;
+mod gguf_shapes;
+mod incomplete;
 mod inspect;
 mod model_files;
+mod output_lock;
 mod shards;
 mod write;
 

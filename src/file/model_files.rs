@@ -29,7 +29,7 @@ pub fn model_files(input: &Path) -> Result<ModelFiles> {
         return Ok(ModelFiles { files: shards.files, metadata: None });
     }
     let files = shards.files.clone();
-    Ok(ModelFiles { files, metadata: Some(Checkpoint::of_shards(input, shards)?.table.metadata) })
+    Ok(ModelFiles { files, metadata: Some(Checkpoint::of_shards(input, shards)?.complete()?.table.metadata) })
 }
 
 impl fmt::Display for ModelFiles {

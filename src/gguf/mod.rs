@@ -14,6 +14,7 @@ pub(crate) use write::{Description, header};
 pub(crate) const MAGIC: &[u8; 4] = b"GGUF";
 pub(crate) const ARCHITECTURE: &str = "general.architecture";
 const ALIGNMENT: &str = "general.alignment";
+const QUANTIZATION_VERSION: &str = "general.quantization_version";
 
 /// The numbers of `ggml_type` for tensors that are no blocks.
 const PLAIN_TYPES: [(u32, Dtype); 8] = [
@@ -77,6 +78,11 @@ impl Pairs {
         Some(array[8..].as_chunks().0.iter().map(|&size| u32::from_le_bytes(size) as usize).collect())
     }
 
+    /// Whether it has the keys that llama.cpp's writers and ours add, and that stable-diffusion.cpp's does not.
+    pub fn has_general_keys(&self) -> bool {
+        [ARCHITECTURE, QUANTIZATION_VERSION].iter().any(|&key| self.0.contains_key(key))
+    }
+
     pub fn alignment(&self) -> u64 {
         self.count(ALIGNMENT).unwrap_or(32).into()
     }
@@ -93,5 +99,5 @@ impl Pairs {
 
 /// Whether a reader takes the value of `key` for a number, so that no text may stand there.
 pub(crate) fn is_numeric(key: &str) -> bool {
-    [ALIGNMENT, "general.file_type", "general.quantization_version"].contains(&key) || key.starts_with("split.")
+    [ALIGNMENT, "general.file_type", QUANTIZATION_VERSION].contains(&key) || key.starts_with("split.")
 }

@@ -32,7 +32,7 @@ pub(crate) fn header(tensors: &[Description], mut pairs: Pairs) -> Result<Vec<u8
         listed.extend(offset.to_le_bytes());
         offset += (info.byte_len() as u64).next_multiple_of(pairs.alignment());
     }
-    pairs.set_count("general.quantization_version", QUANTIZATION_VERSION);
+    pairs.set_count(super::QUANTIZATION_VERSION, QUANTIZATION_VERSION);
     let commonest = values_by_type.into_iter().max_by_key(|&(number, values)| (values, number));
     if let Some(&(_, file_type)) = FILE_TYPES.iter().find(|(number, _)| Some(*number) == commonest.map(|it| it.0)) {
         pairs.set_count("general.file_type", file_type);

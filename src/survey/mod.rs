@@ -16,7 +16,7 @@ use crate::dialect::{self, Dialect, Fault, LEGACY_FLAG, Markers, Peek, Quantized
 use crate::error::Result;
 use crate::format::Format;
 use crate::message::Code;
-use crate::table::{Names, Table, TensorInfo};
+use crate::table::{Names, Table, Tensor, TensorInfo};
 
 use module::{Module, Purpose};
 use read::{Reader, Weights};
@@ -24,6 +24,8 @@ use tools::Declaration;
 
 pub(crate) struct Survey<'a> {
     table: &'a Table<'a>,
+    /// If the table holds ggml's blocks: its descriptions, with the shapes of the blocks' values.
+    decoded: Option<Table<'static>>,
     /// The weights that are not plain.
     states: HashMap<&'a str, State>,
     /// What goes stale when a weight is encoded anew, by that weight.
@@ -58,9 +60,18 @@ impl<'a> Survey<'a> {
         };
 
         let (states, companions, owners, input_scales) = Default::default();
-        let header_only = Vec::new();
-        let mut survey =
-            Self { table, states, companions, owners, input_scales, faults, header_only, layouts: layouts.clone() };
+        let (header_only, decoded) = (Vec::new(), with_decoded_shapes(table)?);
+        let mut survey = Self {
+            table,
+            decoded,
+            states,
+            companions,
+            owners,
+            input_scales,
+            faults,
+            header_only,
+            layouts: layouts.clone(),
+        };
         survey.add_ggml_blocks();
         let is_described = |name: &str| markers.0.contains_key(name) || reader.scales_above.contains_key(name);
         let is_settled = |key: &str| survey.states.contains_key(key) || survey.owners.contains_key(key);
@@ -184,14 +195,39 @@ impl<'a> Survey<'a> {
         }
     }
 
-    /// The table's names, with the model's own for the weights that a tool has renamed.
-    pub fn names(&self) -> Names<'a> {
+    /// The names and shapes by which the model is recognised. ggml's blocks have the shapes of their values.
+    pub fn names(&self) -> Names<'_> {
+        let renamed: Vec<(String, &TensorInfo)> = self.renamed();
+        Names::new(self.decoded.as_ref().unwrap_or(self.table), renamed.into_iter())
+    }
+
+    /// The stored tensors, under those names.
+    pub fn stored_names(&self) -> Names<'a> {
+        Names::new(self.table, self.renamed().into_iter())
+    }
+
+    /// The model's own names for the weights that a tool has renamed.
+    fn renamed(&self) -> Vec<(String, &'a TensorInfo)> {
         let renamed = |(info, _): (&'a TensorInfo, _)| match self.model_key(info.name()) {
             Cow::Owned(key) => Some((key, info)),
             Cow::Borrowed(_) => None,
         };
-        Names::new(self.table, self.layers().filter_map(renamed))
+        self.layers().filter_map(renamed).collect()
     }
+}
+
+fn with_decoded_shapes(table: &Table) -> Result<Option<Table<'static>>> {
+    if !table.metadata.keys().any(|key| Record::is_key(key)) {
+        return Ok(None);
+    }
+    let mut decoded = Table::new();
+    for info in table.infos() {
+        decoded.replace(Tensor::described(match Record::of(&table.metadata, info) {
+            Some(Ok(record)) => TensorInfo::new(info.name(), info.dtype(), record.shape)?,
+            _ => info.clone(),
+        }));
+    }
+    Ok(Some(decoded))
 }
 
 /// AWQ's factors for the columns of the weight `key`, if it has them.

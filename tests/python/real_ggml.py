@@ -2,8 +2,10 @@
 
 import ctypes
 import json
+import math
 import os
 import re
+import struct
 import subprocess
 from functools import cache
 from pathlib import Path
@@ -14,6 +16,7 @@ import torch
 from safetensors.torch import load_file
 
 from loadquant import _ffi
+from loadquant._reports import Answer, ask
 
 ROOT = Path(__file__).resolve().parents[2]
 LIBRARY = Path(os.environ.get("GGML_PREFIX", ROOT / "target" / "ggml"), "lib", "libggml-base.so")
@@ -133,6 +136,21 @@ def read_gguf(path):
         tensors[tensor.name] = tensor.tensor_type.name.lower(), torch.from_numpy(np.array(values)).reshape(shape)
     fields = {key: (field.types, field.contents()) for key, field in reader.fields.items() if "GGUF." not in key}
     return tensors, fields
+
+
+def shapes_after_ggml(path, shapes):
+    """The shapes that loadquant reads from a sparse file in which stable-diffusion.cpp has stored these."""
+    header, offset = b"GGUF" + struct.pack("<IQQ", 3, len(shapes), 0), 0
+    for key, shape in shapes.items():
+        sizes = [shape[0] * shape[1], *shape[2:]] if len(shape) == 5 else list(shape)
+        while len(sizes) > 1 and sizes[0] == 1:
+            del sizes[0]
+        layout = f"<Q{len(key)}sI{len(sizes)}QIQ"
+        header += struct.pack(layout, len(key), key.encode(), len(sizes), *reversed(sizes), Type.I8, offset)
+        offset += -(-math.prod(sizes) // 32) * 32
+    os.truncate(path, path.write_bytes(header) + 32 + offset)
+    contents = ask(Answer, "lq_gguf_contents", bytes(path))
+    return {tensor["name"]: tuple(tensor["shape"]) for tensor in contents["tensors"]}
 
 
 def write_smollm(folder, path):

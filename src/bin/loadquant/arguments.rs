@@ -2,8 +2,9 @@
 
 use std::path::PathBuf;
 
+use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, Parser, Subcommand};
-use loadquant::{Options, Result};
+use loadquant::{Error, ErrorKind, Options, Result};
 use serde::Serialize;
 
 /// Quantizes a model into the format that your GPU multiplies natively.
@@ -26,6 +27,7 @@ pub enum Command {
     /// Say what would be converted, and why, from the headers and markers alone
     Plan {
         /// A safetensors or GGUF file, a shard index, or a folder of shards
+        #[arg(value_parser = path())]
         input: PathBuf,
         #[command(flatten)]
         options: PlanOptions,
@@ -33,8 +35,10 @@ pub enum Command {
     /// Convert a model on disk, in bounded memory
     Convert {
         /// A safetensors or GGUF file, a shard index, or a folder of shards
+        #[arg(value_parser = path())]
         input: PathBuf,
         /// A safetensors file, or a .gguf file; in the compressed-tensors and modelopt dialects, a folder
+        #[arg(value_parser = path())]
         output: PathBuf,
         #[command(flatten)]
         options: PlanOptions,
@@ -45,9 +49,10 @@ pub enum Command {
     /// Count formats and dtypes, and name what would load wrongly; exits with 1 on a fault
     Inspect {
         /// A safetensors or GGUF file, a shard index, or a folder of shards
+        #[arg(value_parser = path())]
         file: PathBuf,
         /// The model that it was made from, to measure each layer's error
-        #[arg(long, value_name = "SOURCE")]
+        #[arg(long, value_name = "SOURCE", value_parser = path())]
         against: Option<PathBuf>,
     },
     /// List the built-in recipes, or print one as JSON to start your own
@@ -63,8 +68,8 @@ pub enum Command {
 #[derive(Args, Serialize)]
 pub struct PlanOptions {
     /// A built-in recipe or a JSON file [default: detect the model]
-    #[arg(long)]
-    recipe: Option<String>,
+    #[arg(long, value_parser = path())]
+    recipe: Option<PathBuf>,
     /// fp8, fp8-e5m2, mxfp8, nvfp4, int8, int8-convrot, int4-convrot, w6a8, w5a8, w4a8, w3a8;
     /// fp8-channel, fp8-block or mxfp4 in an engine dialect; q8_0, q6_k, q5_k, q4_k or q4_0 for a .gguf file;
     /// bf16, f16 or f32 to dequantize [default: the best for the target; q8_0 for a .gguf file]
@@ -81,8 +86,8 @@ pub struct PlanOptions {
     scales: Option<String>,
     /// A profile of the model's activations, which guides the rounding and gives fp8 its input scales; or
     /// llama.cpp's imatrix
-    #[arg(long, value_name = "FILE")]
-    profile: Option<String>,
+    #[arg(long, value_name = "FILE", value_parser = path())]
+    profile: Option<PathBuf>,
     /// In an engine dialect, with a profile: nvfp4 rounds the activations to 4 bits too
     #[arg(long)]
     quantize_activations: bool,
@@ -118,8 +123,8 @@ pub struct PlanOptions {
     #[arg(long, value_name = "TYPE")]
     model_type: Option<String>,
     /// Where the files lie that the recipe attaches [default: beside the input]
-    #[arg(long)]
-    folder: Option<String>,
+    #[arg(long, value_parser = path())]
+    folder: Option<PathBuf>,
     /// CPU threads [default: all cores]
     #[arg(long, value_name = "N")]
     threads: Option<usize>,
@@ -127,6 +132,14 @@ pub struct PlanOptions {
 
 impl PlanOptions {
     pub fn parse(&self) -> Result<Options> {
-        Options::from_json(&serde_json::json!(self).to_string())
+        Options::from_json(&serde_json::to_string(self).map_err(|cause| Error::new(ErrorKind::InvalidOptions, cause))?)
     }
+}
+
+/// Expands a leading `~`, which a shell leaves alone in quotes, after `=`, and on Windows.
+fn path() -> impl TypedValueParser<Value = PathBuf> {
+    PathBufValueParser::new().map(|path| match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path,
+    })
 }

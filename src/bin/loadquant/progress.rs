@@ -1,4 +1,4 @@
-//! Shows progress on standard error, and turns Ctrl-C into a cancel so that files are cleaned up.
+//! Shows progress on standard error, and turns Ctrl-C, SIGTERM and SIGHUP into a cancel so that files are cleaned up.
 
 use std::io::{IsTerminal, Write, stderr};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -18,9 +18,14 @@ pub fn catch_signals() {
         extern "C" fn interrupt(_: libc::c_int) {
             INTERRUPTED.store(true, Relaxed);
         }
+        let handler = interrupt as extern "C" fn(libc::c_int) as libc::sighandler_t;
         // SAFETY: the handler only stores to an atomic, which is safe at any moment.
         unsafe {
-            libc::signal(libc::SIGTERM, interrupt as extern "C" fn(libc::c_int) as libc::sighandler_t);
+            libc::signal(libc::SIGTERM, handler);
+            // Under `nohup` the signal is ignored, and must stay so.
+            if libc::signal(libc::SIGHUP, libc::SIG_IGN) != libc::SIG_IGN {
+                libc::signal(libc::SIGHUP, handler);
+            }
             // A write past `ulimit -f` then fails like any other.
             libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
         }

@@ -17,7 +17,7 @@ pub(super) fn compare<'a>(
     found: &mut Comparison<'a>,
     meter: &mut Meter,
 ) -> Result<()> {
-    let (names, mut transposer) = (survey.names(), Transposer::new(Options::default().thread_count()));
+    let (names, mut transposer) = (survey.stored_names(), Transposer::new(Options::default().thread_count()));
     for bank in source.table.infos().filter(|info| info.shape().len() == 3 && file.table.get(info.name()).is_none()) {
         let is_plain = source_survey.state(bank.name()).is_plain() && bank.elements() > 0;
         let Some(cut) = Cut::of(&source.table, bank).filter(|_| is_plain) else { continue };

@@ -64,7 +64,7 @@ pub(super) fn compare<'a>(
     faults: &mut Vec<Fault>,
     meter: &mut Meter,
 ) -> Result<Vec<LayerError>> {
-    let ((file, survey), source_names, mut found) = (model, source.1.names(), Comparison::default());
+    let ((file, survey), source_names, mut found) = (model, source.1.stored_names(), Comparison::default());
     super::banks::compare(model, source, &mut found, meter)?;
     let cut_out = std::mem::take(&mut found.cut_out);
     for info in file.table.infos().filter(|info| survey.stands_alone(info.name()) && !cut_out.contains(info.name())) {

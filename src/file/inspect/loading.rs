@@ -22,6 +22,11 @@ pub(super) fn check((file, survey): Surveyed) -> Result<(Vec<Fault>, Vec<Message
 
     let (mut faults, mut warnings) = (survey.faults.clone(), Findings::default());
     for (info, state) in survey.layers() {
+        if state.is_recorded_ggml() && file.gguf.is_none() {
+            let message = "it holds ggml's blocks, which only load from a GGUF file; convert the source again";
+            faults.push(Fault::new(info.name(), Code::UnloadableFormat.message(message)));
+            continue;
+        }
         match comfyui.finding(info.name(), state) {
             Some(Finding::Fault(message)) => faults.push(Fault::new(info.name(), message)),
             Some(Finding::Warning(message)) => warnings.extend([(message, info.name())]),

@@ -13,6 +13,7 @@ use std::path::Path;
 use serde::Serialize;
 
 use super::checkpoint::Checkpoint;
+use super::incomplete::Sampling;
 use crate::dialect::Fault;
 use crate::error::{Result, printable};
 use crate::message::{self, Code};
@@ -60,7 +61,7 @@ struct Census {
 /// Inspects a safetensors file, a shard index, or a folder of shards. With `against`, the model
 /// that it was made from, it also measures each quantized layer's error.
 pub fn inspect_file(input: &Path, against: Option<&Path>, hooks: &mut dyn Hooks) -> Result<Inspection> {
-    let (file, source) = (Checkpoint::open(input)?, against.map(Checkpoint::open).transpose()?);
+    let (file, source) = (Checkpoint::open_even_if_incomplete(input)?, against.map(Checkpoint::open).transpose()?);
     let (mut formats, mut dtypes) = (BTreeMap::new(), BTreeMap::new());
     for info in file.table.infos() {
         let census: &mut Census = dtypes.entry(info.dtype().to_string()).or_default();
@@ -92,6 +93,9 @@ pub fn inspect_file(input: &Path, against: Option<&Path>, hooks: &mut dyn Hooks)
     let model = (&file, &survey);
     let mut meter = Meter { hooks, done: 0, total: if source.is_some() { 2 * bytes } else { bytes } };
     let (mut faults, warnings) = loading::check(model)?;
+    if let Some(gap) = file.find_gap(Sampling::Dense)? {
+        faults.insert(0, Fault::new(gap.tensor().unwrap_or_default(), Code::IncompleteFile.message(&gap)));
+    }
     faults.extend(values::faults(model, source.is_some(), &mut meter)?);
     let errors = match &source {
         Some(source) => compare(model, (source, &survey_of(source)?), &mut faults, &mut meter)?,

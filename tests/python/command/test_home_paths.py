@@ -4,7 +4,7 @@ import json
 import pathlib
 
 import pytest
-from checkpoints import LAYERS, save, small_model
+from checkpoints import FP8, LAYERS, answer, save, small_model
 from safetensors.torch import load_file
 
 import loadquant
@@ -44,3 +44,9 @@ def test_python_options(home):
     assert load_file(home / "out.safetensors")["note"].tolist() == [ord("a")]
     with pytest.raises(loadquant.LoadquantError, match=str(home / "missing.safetensors")):
         loadquant.plan("~/in.safetensors", format="fp8", profile=Recorded())
+
+
+def test_the_command(home, command):
+    (home / "recipe.json").write_text(json.dumps(loadquant.recipes("all-linear")))
+    answer("convert", "~/in.safetensors", "~/out.safetensors", *FP8, "--recipe=~/recipe.json")
+    assert len(answer("inspect", "~/out.safetensors", "--against=~/in.safetensors")["errors"]) == len(LAYERS)

@@ -33,14 +33,14 @@ def out(tmp_path):
 
 
 @contextlib.contextmanager
-def paused_convert(source, out, *options):
+def paused_convert(source, out, *options, launcher=("env", "--default-signal=HUP")):
     """A conversion that waits at a tenth of its work, because its first line of progress meets a full pipe.
 
     It goes on when the block ends, and then has `returncode` and `log`.
     """
     reader, writer = os.pipe()
     os.write(writer, b" " * fcntl.fcntl(writer, fcntl.F_GETPIPE_SZ))
-    arguments = command_line("convert", source, out, *FP8, *options)
+    arguments = [*launcher, *command_line("convert", source, out, *FP8, *options)]
     with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=writer) as process, open(reader) as log:
         os.close(writer)
         deadline = time.monotonic() + 60
@@ -51,7 +51,7 @@ def paused_convert(source, out, *options):
         process.log = log.read().strip()
 
 
-@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM], ids=lambda stop: stop.name)
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP], ids=lambda stop: stop.name)
 def test_ctrl_c_leaves_nothing_behind(source, out, tmp_path, stop):
     before = snapshot(tmp_path)
     with paused_convert(source, out, "--overwrite") as process:
@@ -59,6 +59,13 @@ def test_ctrl_c_leaves_nothing_behind(source, out, tmp_path, stop):
         time.sleep(0.3)  # the handler runs on a thread of its own
     assert process.returncode == 1 and "100%" not in process.log
     assert snapshot(tmp_path) == before
+
+
+def test_nohup_outlasts_the_terminal(source, out):
+    with paused_convert(source, out, "--overwrite", launcher=["nohup"]) as process:
+        process.send_signal(signal.SIGHUP)
+    assert process.returncode == 0
+    assert answer("inspect", out)["formats"] == {"fp8": 20}
 
 
 def test_a_kill_leaves_only_a_draft_which_the_next_run_removes(source, out, tmp_path):
@@ -74,10 +81,16 @@ def test_a_kill_leaves_only_a_draft_which_the_next_run_removes(source, out, tmp_
 def test_an_output_that_appears_meanwhile_is_kept(source, tmp_path):
     out = tmp_path / "out.safetensors"
     with paused_convert(source, out) as process:
-        run("convert", source, out, "--format", "int8")
-        assert any(tmp_path.glob(".loadquant-*/partial")), "a live draft is not taken for an abandoned one"
+        out.write_bytes(b"another program's output")
     assert process.returncode == 1 and "--overwrite" in process.log
-    assert answer("inspect", out)["formats"] == {"int8": 20}
+    assert out.read_bytes() == b"another program's output"
+
+
+def test_a_second_process_fails_and_leaves_the_first_alone(source, out):
+    with paused_convert(source, out, "--overwrite") as process:
+        assert_mentions(run("convert", source, out, "--format", "int8", "--overwrite", status=1).stderr, out)
+    assert process.returncode == 0
+    assert answer("inspect", out)["formats"] == {"fp8": 20}
 
 
 def test_an_input_that_shrinks(source, out, tmp_path):

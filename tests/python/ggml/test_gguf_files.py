@@ -82,6 +82,13 @@ def test_gguf_to_a_comfy_format_is_that_of_its_decoded_values(tmp_path, format):
         assert file.metadata() == {"general.architecture": "flux", "config": "{} é"}
 
 
+def test_inspect_finds_blocks_in_a_safetensors_file(tmp_path):
+    name, data = blocks("q8_0")
+    path = save(tmp_path / "out.safetensors", {"norm.weight": data[0]}, {"loadquant.ggml.norm.weight": name})
+    faults = loadquant.inspect(path)["faults"]
+    assert [(fault["name"], fault["code"]) for fault in faults] == [("norm.weight", "unloadable-format")]
+
+
 def test_tensors_that_comfyui_ggufs_converter_has_reshaped(tmp_path):
     weights = {
         "a.weight": WEIGHT.reshape(192, 64),

@@ -1,0 +1,160 @@
+//! Finds the zeros that an unfinished download leaves in a file that was given its full size in advance.
+//!
+//! Real models have zeros too: layers that start at zero, and rows of padding. Those follow the edges of tensors and
+//! rows, and a download stops anywhere. So the file is sampled, and each place where its data ends is judged.
+
+use crate::error::{Error, Result, error};
+use crate::matrix::shared_file::SharedFile;
+use crate::table::TensorInfo;
+
+/// The size of one sample, and so of the shortest gap that can be found.
+const SAMPLE_BYTES: u64 = 4096;
+
+/// How closely a file is sampled.
+#[derive(Clone, Copy)]
+pub(super) enum Sampling {
+    /// A fixed number of samples, which costs next to nothing.
+    Sparse,
+    /// For a caller that reads the whole file anyway.
+    Dense,
+}
+
+/// A tensor, and its position in the file.
+type Placed<'a> = (&'a TensorInfo, u64);
+
+/// Returns the error for a file that is probably incomplete. `tensors` are in the order of their positions.
+pub(super) fn find_gap(file: &SharedFile, tensors: &[Placed], sampling: Sampling) -> Result<Option<Error>> {
+    const SPARSE_SAMPLES: u64 = 32;
+    const DENSE_STRIDE: u64 = 256 << 10;
+    let (Some(&(_, start)), Some(end)) = (tensors.first(), tensors.iter().copied().map(end_of).max()) else {
+        return Ok(None);
+    };
+    if end - start < 2 * SAMPLE_BYTES {
+        return Ok(None);
+    }
+    let (data, last) = (Data { file, tensors, start, len: end - start }, end - SAMPLE_BYTES);
+    let stride = match (sampling, data.len.div_ceil(SPARSE_SAMPLES)) {
+        (Sampling::Sparse, stride) => stride,
+        (Sampling::Dense, stride) => stride.min(DENSE_STRIDE),
+    };
+    let mut filled = None;
+    for position in (start..last).step_by(stride as usize).chain([last]) {
+        if !data.is_zero(position, SAMPLE_BYTES)? {
+            filled = Some(position);
+        } else if let Some(filled) = filled.take() {
+            let edge = data.edge_between(filled, position)?;
+            if let Some(info) = data.cut_tensor(edge)? {
+                let message = "The download is probably incomplete; let it finish, or get the file again";
+                let failure = error!(InvalidFile, "the data turns into zeros at byte {edge} of the file. {message}");
+                return Ok(Some(failure.in_tensor(info.name()).within(file.path.display())));
+            }
+        }
+    }
+    Ok(None)
+}
+
+fn end_of((info, offset): Placed) -> u64 {
+    offset + info.byte_len() as u64
+}
+
+struct Data<'a> {
+    file: &'a SharedFile,
+    tensors: &'a [Placed<'a>],
+    start: u64,
+    len: u64,
+}
+
+impl<'a> Data<'a> {
+    /// Reads `len` bytes, but no more than one sample.
+    fn sample(&self, position: u64, len: u64) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; len.min(SAMPLE_BYTES) as usize];
+        self.file.read_at(position, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Whether the range is zero at its start, middle and end.
+    fn is_zero(&self, position: u64, len: u64) -> Result<bool> {
+        let last = len.saturating_sub(SAMPLE_BYTES);
+        for step in [0, last, last / 2].into_iter().take(if last == 0 { 1 } else { 3 }) {
+            if self.sample(position + step, len)?.iter().any(|&byte| byte != 0) {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    /// Bisects between a sample with data and a later one without, for the first byte of a run of zeros.
+    fn edge_between(&self, mut filled: u64, mut empty: u64) -> Result<u64> {
+        while empty - filled > 1 {
+            let middle = filled.midpoint(empty);
+            if self.is_zero(middle, SAMPLE_BYTES)? {
+                empty = middle;
+            } else {
+                filled = middle;
+            }
+        }
+        Ok(empty)
+    }
+
+    /// The first damaged tensor, if the zeros that start at `edge` are not like a real model's.
+    fn cut_tensor(&self, edge: u64) -> Result<Option<&'a TensorInfo>> {
+        // The last few values of any tensor may be zero.
+        const CHANCE_ZEROS: u64 = 32;
+        // With less than this before its zeros, such as a few scales, a file is a placeholder.
+        const LEAST_DOWNLOADED: u64 = 16 << 10;
+        let ahead = &self.tensors[self.tensors.partition_point(|&tensor| end_of(tensor) < edge + CHANCE_ZEROS)..];
+        let Some((&(info, offset), rest)) = ahead.split_first() else { return Ok(None) };
+        let (is_inside, remaining) = (offset < edge, end_of((info, offset)) - edge.max(offset));
+        if is_inside && self.is_mid_row((info, offset), edge)? {
+            return Ok(Some(info));
+        }
+        let is_gap = self.is_zero(edge.max(offset), remaining)?
+            && if is_inside && remaining >= SAMPLE_BYTES {
+                // Rows of padding may happen to come before one zero layer, but hardly before two.
+                self.starts_with_zeros(rest, 2, 0)?
+            } else {
+                // An untrained ControlNet has many zero layers in a row, but they are a small part of it.
+                let has_weights = edge - self.start >= LEAST_DOWNLOADED;
+                has_weights && self.starts_with_zeros(if is_inside { rest } else { ahead }, 8, self.len / 4)?
+            };
+        Ok(is_gap.then_some(info))
+    }
+
+    /// Whether `edge` lies in the middle of a row, between a row of dense data and a row of zeros.
+    fn is_mid_row(&self, tensor: Placed, edge: u64) -> Result<bool> {
+        const LEAST_MISSING_BYTES: u64 = 32;
+        let (info, offset) = tensor;
+        let rows: usize = match info.shape() {
+            [] | [_] => 1,
+            [rows @ .., _] if rows.len() <= 2 => rows.iter().product(),
+            [filters, ..] => *filters,
+        };
+        let row = (info.byte_len() / rows) as u64;
+        let Some(column) = (edge - offset).checked_rem(row) else { return Ok(false) };
+        let (missing, next) = (row - column, edge - column + row);
+        if column == 0 || missing < LEAST_MISSING_BYTES || edge - offset < row {
+            return Ok(false);
+        }
+        // A sparse matrix, or one with columns of padding, has these zeros in the previous row too.
+        let above = self.sample(edge - row, missing)?;
+        let is_dense = 3 * above.iter().filter(|&&byte| byte != 0).count() > above.len();
+        Ok(is_dense && self.is_zero(edge, missing)? && self.is_zero(next, row.min(end_of(tensor) - next))?)
+    }
+
+    /// Whether `tensors` start with zero ones that include so many matrices and so many bytes.
+    fn starts_with_zeros(&self, tensors: &[Placed], least_matrices: usize, least_bytes: u64) -> Result<bool> {
+        let (mut matrices, mut bytes) = (0, 0);
+        for &(info, offset) in tensors {
+            let len = info.byte_len() as u64;
+            if !self.is_zero(offset, len)? {
+                break;
+            }
+            matrices += usize::from(info.shape().len() >= 2 && len >= SAMPLE_BYTES);
+            bytes += len;
+            if matrices >= least_matrices && bytes >= least_bytes {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}
