@@ -7,6 +7,7 @@ the data and its checksum, so processes share a folder without a lock.
 from __future__ import annotations
 
 import ctypes
+import errno
 import hashlib
 import json
 import logging
@@ -56,10 +57,12 @@ class Cache:
     def __init__(self, folder: str | os.PathLike[str], max_bytes: int) -> None:
         self.folder = Path(folder)
         self.max_bytes = max_bytes
+        self._inputs: set[Path] = set()
 
     def key(self, files: Sequence[Path], settings: object) -> str:
         """Names the result of `settings`, any JSON value, on the contents of `files`, in this version of loadquant."""
         sources = [self._source_hash(Path(file)) for file in files]
+        self._inputs.update(Path(file).resolve() for file in files)
         return _hash_json([loadquant.__version__, sources, settings])
 
     def lookup(self, key: str) -> Path | None:
@@ -77,15 +80,14 @@ class Cache:
         """Adds an entry, evicting the least recently used. Logs the cause and returns None if there is no room."""
         try:
             header = _header(state_dict, metadata)
-            size = len(header) + sum(tensor.nbytes for tensor in state_dict.values())
+            size = _file_size(header, state_dict)
             if size > self.max_bytes:
                 raise OSError(f"its {size} bytes exceed the limit of {self.max_bytes}")
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._remove_abandoned()
+            _remove_abandoned(self.folder)
             if not self._shrink_to(self.max_bytes - size):
                 raise OSError("the entries that it would replace are in use")
-            if size > shutil.disk_usage(self.folder).free:
-                raise OSError(f"the disk has no room for its {size} bytes")
+            _require_space(self.folder, size)
             entry = self._write_entry(key, header, state_dict)
             # Another process may have filled the same room meanwhile.
             self._shrink_to(self.max_bytes)
@@ -121,16 +123,12 @@ class Cache:
         for _, size, entry in sorted(entries):
             if total <= limit:
                 break
+            if entry.resolve() in self._inputs:  # Someone loads this entry as a model of its own.
+                continue
             with suppress(OSError):  # Windows refuses to delete a mapped file.
                 entry.unlink(missing_ok=True)
                 total -= size
         return total <= limit
-
-    def _remove_abandoned(self) -> None:
-        for partial in self.folder.glob(f"{ANY_HASH}.partial"):
-            with suppress(OSError):
-                if time.time() - partial.stat().st_mtime > ABANDONED_SECONDS:
-                    partial.unlink()
 
     def _source_hash(self, file: Path) -> str:
         """The hash of a file's contents, read again only when the file system says that the file has changed."""
@@ -151,12 +149,45 @@ class Cache:
         return content_hash
 
 
-def write_safetensors(path: str | os.PathLike[str], state_dict: StateDict, metadata: Metadata | None = None) -> None:
-    """Writes a tensor at a time. `path` gets the whole file or stays as it was."""
+def write_safetensors(folder: Path, names: Iterable[str], state_dict: StateDict, metadata: Metadata | None) -> Path:
+    """Writes a tensor at a time, and gives the whole file the first of `names` that is free. It replaces nothing."""
     header = _header(state_dict, metadata)
-    with _partial_file(Path(path).parent) as partial:
+    _remove_abandoned(folder)
+    _require_space(folder, _file_size(header, state_dict))
+    with _partial_file(folder) as partial:
         _write(partial, _chunks(header, state_dict))
+        for name in names:
+            with suppress(FileExistsError):
+                _publish(partial, folder / name)
+                return folder / name
+    raise FileExistsError(errno.EEXIST, "Every name for the file is taken", str(folder))
+
+
+def _publish(partial: Path, path: Path) -> None:
+    """Raises FileExistsError if the name is taken, even by a link that leads nowhere."""
+    try:
+        os.link(partial, path)
+    except OSError:
+        # Some file systems, such as exFAT, have no hard links. There an empty file reserves the name.
+        path.touch(exist_ok=False)
         os.replace(partial, path)
+
+
+def _require_space(folder: Path, size: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if size > free:
+        raise OSError(errno.ENOSPC, f"The file needs {size:,} bytes, and the disk has {free:,} free", str(folder))
+
+
+def _remove_abandoned(folder: Path) -> None:
+    for partial in folder.glob(f"{ANY_HASH}.partial"):
+        with suppress(OSError):
+            if time.time() - partial.stat().st_mtime > ABANDONED_SECONDS:
+                partial.unlink()
+
+
+def _file_size(header: bytes, state_dict: StateDict) -> int:
+    return len(header) + sum(tensor.nbytes for tensor in state_dict.values())
 
 
 def _file_order(state_dict: StateDict) -> list[str]:

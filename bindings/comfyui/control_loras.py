@@ -33,8 +33,8 @@ def _refuse(prepare: Any, model: Any, shape: Any, conds: dict[str, Any], *rest: 
         while control is not None:
             if isinstance(control, comfy.controlnet.ControlLora):
                 raise loadquant.LoadquantError(
-                    "A Control-LoRA cannot read a quantized model. Use a whole ControlNet, or load the model with a "
-                    "stock loader and loadquant's switch off."
+                    "A Control-LoRA cannot read a quantized model. Use a whole ControlNet, or an unquantized model.",
+                    loadquant.ErrorCode.UNSUPPORTED,
                 )
             control = getattr(control, "previous_controlnet", None)
     return prepare(model, shape, conds, *rest, **options)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -83,7 +84,7 @@ def convert(part: Part, settings: Settings, host: Host) -> list[str]:
     rounded += " The profile does not guide that rounding." if part.profile else ""
     outcome = Outcome(str(report), [*_failures(merger), *([rounded] if aside else [])])
     lines = [*outcome.warnings, *reasons]
-    # A failure's cause may have been a passing lack of memory.
+    # A failure's cause may pass, so the next load tries again.
     if cache is not None and not merger.failures:
         lines.append(_store_entry(part, cache, entry, outcome, host))
     return part_report(part, outcome.report, lines)
@@ -121,9 +122,9 @@ def _finish(
 
 
 def _cache_key(cache: Cache, part: Part, settings: Settings, options: dict[str, Any], decisions: dict[str, str]) -> str:
-    recipe = Path(options["recipe"])
     files = [*loadquant.model_files(part.path).files, *(lora.path for lora in settings.loras)]
-    files += [recipe] if recipe.is_file() else []
+    # Unlike Path.is_file, this does not raise for inline JSON that is too long for a file name.
+    files += [Path(options["recipe"])] if os.path.isfile(options["recipe"]) else []
     files += [part.profile] if part.profile else []
     strengths = [lora.strength_clip if part.is_text_encoder else lora.strength for lora in settings.loras]
     # Which weights a LoRA reaches depends on ComfyUI's version, and on the encoder that is loaded beside this one.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import json
 import logging
+import re
 import sys
 import threading
 from collections.abc import Iterator, Mapping
@@ -23,6 +24,7 @@ from .parts import MARKER, Factors, Part, Patch, Place, StateDict
 from .reporting import excerpt
 
 WIDE_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory", re.IGNORECASE)
 SIGNS_OF_CODES = (MARKER, ".weight_scale", ".scale_weight")
 
 
@@ -146,8 +148,11 @@ class Merger:
         format = planned or _format_of(marker)
         was_smoothed = "layer.pre_quant_scale" in layer
         if leaf != "weight" or not _decode(layer):
-            self.failures += [f"{patch.lora}: {key}: its quantized layout cannot be decoded" for patch in patches]
-            return
+            raise loadquant.LoadquantError(
+                f"{self.part.path.name}: the LoRA {patches[0].lora} cannot be merged into {key}, because its quantized "
+                "layout cannot be decoded. Use an unquantized model, or a LoRA node behind the loader.",
+                loadquant.ErrorCode.UNSUPPORTED,
+            )
         result = {"layer.weight": self._merge(key, layer.pop("layer.weight"), patches)}
         if format in ALGORITHMS:
             loadquant.quantize_state_dict(result, recipe="all-linear", format=format, target="none")
@@ -176,6 +181,9 @@ class Merger:
                 if not failures:
                     return merged
         merged, failures = self._merge_on(CPU, key, weight, patches)
+        # ComfyUI's own node also skips a patch of the wrong shape. But this one fits, and the model would lack it.
+        if cause := next((failure for failure in failures if NO_MEMORY.search(failure)), None):
+            raise MemoryError(f"There is not enough memory to merge the LoRA {cause}")
         self.failures += failures
         return merged
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,9 +17,11 @@ from .merging import Lora
 from .planning import Settings
 from .saving import save
 from .sockets import Input, Inputs, gguf_names, model_file, model_names, path_of, shown, socket
+from .switch import KEEP_INPUT
 
 LORAS = "LOADQUANT_LORAS"
 NO_FILE = "none"
+HIDDEN: dict[str, Input] = {KEEP_INPUT: ("LOADQUANT_REASON", {})}
 REPORT = "What was converted, the size before and after, whether it is faster here, its error, and any warnings."
 
 
@@ -38,8 +41,8 @@ def _setting_inputs() -> dict[str, Input]:
         ),
         "budget": socket(
             "STRING",
-            "Empty for none. A size such as 12GiB, or gpu for the memory that ComfyUI would give to weights: "
-            "the most precise formats that fit, down to 4 bits.",
+            "Empty for none. A size such as 12 (GB) or 12GiB, or gpu for the memory that ComfyUI would give to "
+            "weights: the most precise formats that fit, down to 4 bits.",
             default="",
         ),
         "exclude": socket(
@@ -73,6 +76,8 @@ def _settings(
     loras: Sequence[Lora] | None = None, profile: str | None = None, device: str = "default", **inputs: Any
 ) -> Settings:
     require()
+    if inputs.get("format") in ("bf16", "f16"):  # Decoding a quantized file gives the floats that are wanted.
+        inputs.pop(KEEP_INPUT, None)
     return Settings(loras=tuple(loras or ()), profile=_profile(profile), on_cpu=device == "cpu", **inputs)
 
 
@@ -100,7 +105,7 @@ class LoadquantDiffusionLoader(_Loader):
     def INPUT_TYPES(cls) -> Inputs:
         tooltip = "The diffusion model. A BF16 or FP16 file gives the best result; a GGUF file works too."
         file = model_file("diffusion_models", tooltip, gguf_names("diffusion_models"))
-        return {"required": {"unet_name": file}, "optional": _setting_inputs()}
+        return {"required": {"unet_name": file}, "optional": _setting_inputs(), "hidden": HIDDEN}
 
     def load(self, unet_name: str, **settings: Any) -> dict[str, Any]:
         model, lines = DiffusionLoad(path_of("diffusion_models", unet_name), _settings(**settings)).load()
@@ -133,6 +138,7 @@ class LoadquantTextEncoderLoader(_Loader):
                 "clip_name4": socket(further, "The fourth, as for HiDream.", default=NO_FILE),
                 "device": _device_input(),
             },
+            "hidden": HIDDEN,
         }
 
     def load(self, clip_name: str, type: str, **settings: Any) -> dict[str, Any]:
@@ -159,6 +165,7 @@ class LoadquantLtxTextEncoderLoader(_Loader):
                 "ckpt_name": model_file("checkpoints", "LTX's checkpoint, for the layers behind the encoder."),
             },
             "optional": {"device": _device_input(), **_setting_inputs()},
+            "hidden": HIDDEN,
         }
 
     def load(self, text_encoder: str, ckpt_name: str, **settings: Any) -> dict[str, Any]:
@@ -179,7 +186,7 @@ class LoadquantCheckpointLoader(_Loader):
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
         file = model_file("checkpoints", "The checkpoint. recipe and budget apply to its diffusion model.")
-        return {"required": {"ckpt_name": file}, "optional": _setting_inputs()}
+        return {"required": {"ckpt_name": file}, "optional": _setting_inputs(), "hidden": HIDDEN}
 
     def load(self, ckpt_name: str, **settings: Any) -> dict[str, Any]:
         load = CheckpointLoad(path_of("checkpoints", ckpt_name), _settings(**settings), self.IS_IMAGE_ONLY)
@@ -248,7 +255,7 @@ class LoadquantSave:
 
     def save(self, filename_prefix: str, model: object = None, clip: object = None) -> dict[str, Any]:
         output = folder_paths.get_output_directory()
-        lines = [f"Saved {path.relative_to(output)}" for path in save(filename_prefix, model, clip)]
+        lines = [f"Saved {path.relative_to(output)}" for path in save(os.path.expanduser(filename_prefix), model, clip)]
         return {"ui": {"text": ["\n".join(lines)]}}
 
 
@@ -274,7 +281,7 @@ class LoadquantRecord:
         require()
         if model is None and clip is None:
             raise loadquant.LoadquantError("there is nothing to record: connect a model, a clip or both")
-        path = recording.path_for(name)
+        path = recording.path_for(os.path.expanduser(name.strip()))
         return (
             None if model is None else recording.recording_model(model, path),
             None if clip is None else recording.recording_clip(clip, path),

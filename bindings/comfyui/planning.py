@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from . import sizes
 from .library import loadquant
 from .machine import ALGORITHMS, EIGHT_BITS, Machine
 from .merging import WIDE_DTYPES, Lora
@@ -31,7 +33,7 @@ class Settings:
     # The switch has put us behind a stock loader, so nobody has chosen these settings for this file.
     behind_stock: bool = False
     weight_dtype: str = "default"  # That loader's input. It holds if nothing is converted.
-    left_because: str | None = None  # Why the switch converts nothing, where the stock loader would miss shards.
+    left_because: str | None = None  # Why nothing is to be converted, such as a node that needs exact weights.
 
 
 @dataclass
@@ -46,17 +48,17 @@ class Plan:
 def options_for(part: Part, settings: Settings, machine: Machine) -> dict[str, Any]:
     # A comma inside braces belongs to its pattern.
     patterns = re.findall(r"(?:\{[^}]*\}|[^,\s])+", settings.exclude)
-    budget = settings.budget.strip()
+    budget = sizes.budget(settings.budget)
     return {
         "format": settings.format,
-        "recipe": settings.recipe.strip() or "auto",
-        "budget": machine.room if budget.lower() == "gpu" else budget or None,
+        "recipe": os.path.expanduser(settings.recipe.strip()) or "auto",
+        "budget": f"{machine.room}b" if budget == "gpu" else budget,
         "exclude": patterns or None,
         "requantize": settings.requantize,
         "target": "none",
         "backend": "auto" if machine.is_nvidia else "cpu",
         "loadable": [*machine.timings, *machine.release],
-        "checked": True,  # `_decide` excludes what this ComfyUI does not load quantized.
+        "checked": True,  # `_decide` holds back what this ComfyUI does not load quantized.
         "measured": _never_faster(machine.working) if part.is_text_encoder else machine.working,
         **({} if part.profile is None else {"profile": str(part.profile)}),
     }
@@ -131,7 +133,7 @@ def _decide(part: Part, plan: Plan) -> loadquant.Report:
                 "and ComfyUI does not load it quantized. Choose another recipe."
             )
         plan.refused += more
-        plan.options["exclude"] = [*(plan.options["exclude"] or ()), *more]
+        plan.options["held"] = dict.fromkeys(plan.refused, "this ComfyUI does not load it quantized")
 
 
 def _only_loads_plain(part: Part) -> bool:
@@ -177,7 +179,7 @@ def _convert_only_to_fit(part: Part, plan: Plan, machine: Machine) -> None:
         return
     before = dict(plan.options)
     # The library counts stored bytes. Below 8 bits nothing goes unasked.
-    plan.options["budget"] = max(1, min(machine.room, machine.room * stored // loaded))
+    plan.options["budget"] = f"{max(1, min(machine.room, machine.room * stored // loaded))}b"
     plan.options["measured"] = {format: timing for format, timing in before["measured"].items() if format in EIGHT_BITS}
     _decide(part, plan)
     if plan.decisions:

@@ -6,6 +6,8 @@ The load is repeated, because a built model has lost the file's names, dtypes, m
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -33,8 +35,9 @@ def save(filename_prefix: str, model: Any, clip: Any) -> list[Path]:
         for suffix, tensors, metadata in _files(load, output_name):
             output = folder_paths.get_output_directory()
             folder, name, counter, *_ = folder_paths.get_save_image_path(filename_prefix + suffix, output)
-            paths.append(Path(folder) / f"{name}_{counter:05}_.safetensors")
-            write_safetensors(paths[-1], tensors, metadata)
+            # ComfyUI's counter may name a file that exists, or one that another ComfyUI is about to write.
+            names = (f"{name}_{number:05}_.safetensors" for number in count(counter))
+            paths.append(write_safetensors(Path(folder), names, tensors, metadata))
     return paths
 
 
@@ -48,7 +51,8 @@ def _load_behind(patcher: Any, name: str) -> Load:
             f"the {name} was patched after the loader, and the file would lack that. "
             "Give LoRAs to the loader's loras input, or use ComfyUI's save nodes."
         )
-    return load
+    # The file is quantized even if another node of the workflow needs the loader's own output in floats.
+    return load if load.settings.behind_stock else replace(load, settings=replace(load.settings, left_because=None))
 
 
 def _files(load: Load, output_name: str) -> Iterator[tuple[str, StateDict, dict[str, str]]]:

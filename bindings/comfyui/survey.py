@@ -94,7 +94,8 @@ def loads_int8_tables() -> bool:
 def _with_all_weights(model: torch.nn.Module) -> torch.nn.Module:
     """Some of ComfyUI's layers have no weight until one is loaded, and its key maps list only those that exist."""
     for module in model.modules():
-        if getattr(module, "weight", True) is None:
+        # A quantizable linear layer does not even have the attribute.
+        if getattr(module, "weight", None if isinstance(module, comfy.ops.CastWeightBiasOp) else True) is None:
             module.weight = torch.nn.Parameter(torch.empty(0, device=META))
     return model
 

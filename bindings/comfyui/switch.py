@@ -1,4 +1,7 @@
-"""The switch: reads its settings, and rewrites a prompt so that each stock loader's twin runs in its place."""
+"""The switch: reads its settings, and rewrites a prompt so that each stock loader's twin runs in its place.
+
+With the switch on or off, the rewrite also tells our own loaders when the workflow cannot use a quantized model.
+"""
 
 from __future__ import annotations
 
@@ -8,10 +11,14 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from .planning import Settings
+from .sizes import gigabytes
 
 TWIN_PREFIX = "LoadquantBehind"
 # A twin's one input of its own. It holds the switch's values, so that a change of them loads the model again.
 INPUT = "loadquant"
+# The hidden input of our own loaders. It holds the reason why the model must not be quantized.
+KEEP_INPUT = "left_because"
+OWN_LOADER = re.compile(r"Loadquant(?!Behind)\w+Loader")
 # Each value's variable in the environment, which goes first, and its ComfyUI setting.
 SOURCES = {
     "format": ("LOADQUANT_ALL", "Loadquant.Format"),
@@ -21,10 +28,13 @@ SOURCES = {
 OFF = {"", "off", "0", "false", "no", "none", "disabled"}
 ON = {"on", "1", "true", "yes", "enabled"}
 # These nodes read a model's weights to make another model, which the rounding would spoil.
-READS_WEIGHTS = re.compile(r"(Model|CLIP)(Merge|Save)|(ImageOnly)?CheckpointSave|TrainLora|DiffControlNetLoader")
+READS_WEIGHTS = re.compile(
+    r"(Model|CLIP)(Merge|Save)|(ImageOnly)?CheckpointSave|LoraSave|TrainLora|DiffControlNetLoader"
+)
+# The difference between two related models is often smaller than the rounding error.
+SUBTRACTS_WEIGHTS = re.compile(r"(Model|CLIP)MergeSubtract|LoraSave")
 # ComfyUI's weight hooks raise on a quantized model or text encoder.
 HOOKS_WEIGHTS = re.compile(r"CreateHook(ModelAs)?Lora")
-NUMBER = r"\d*\.?\d+"
 
 Prompt = dict[str, Any]
 
@@ -43,14 +53,8 @@ def read(environment: Mapping[str, str], saved: Mapping[str, object]) -> dict[st
 
 
 def settings_of(values: Mapping[str, str]) -> Settings:
-    """Here a bare number is gigabytes, and a comma may be the decimal mark."""
-    budget, cache = (values[name].replace(",", ".") for name in ("budget", "cache_gb"))
-    size = re.fullmatch(rf"({NUMBER}) *(?:([mgt])i?b?)?", "0" if cache in OFF else cache)
-    if size is None:
-        raise ValueError(f"the cache size is {values['cache_gb']!r}, which is no number of gigabytes")
-    cache_gb = float(size[1]) * {"m": 1e-3, "t": 1e3}.get(size[2], 1)
-    is_gigabytes = re.fullmatch(NUMBER, budget) and float(budget) < 10_000
-    return Settings(values["format"], budget=budget + "gib" * bool(is_gigabytes), cache_gb=cache_gb, behind_stock=True)
+    cache_gb = 0.0 if values["cache_gb"] in OFF else gigabytes(values["cache_gb"])
+    return Settings(values["format"], budget=values["budget"], cache_gb=cache_gb, behind_stock=True)
 
 
 def rewritten(
@@ -61,16 +65,17 @@ def rewritten(
 ) -> Prompt:
     """Subgraphs are flat by now. Twins, as in the prompt that an image has saved, follow the switch as it is today."""
     nodes = {id: _as_stock(node, loaders) for id, node in prompt.items() if _is_node(node)}
-    if values is not None:
-        exact = _read_without_a_link(nodes, is_control_lora) | _needed_exact(nodes)
-        for id, node in nodes.items():
-            if node["class_type"] in loaders:
-                own = json.dumps({**values, "stock_because": exact.get(id)})
-                nodes[id] = {
-                    **node,
-                    "class_type": TWIN_PREFIX + node["class_type"],
-                    "inputs": {**node["inputs"], INPUT: own},
-                }
+    if values is None and not any(OWN_LOADER.fullmatch(node["class_type"]) for node in nodes.values()):
+        return {**prompt, **nodes}
+    unusable = _read_without_a_link(nodes, is_control_lora) | _upstream(nodes, _inputs_of(nodes, SUBTRACTS_WEIGHTS))
+    exact = unusable | _upstream(nodes, [*_references(nodes), *_inputs_of(nodes, READS_WEIGHTS)])
+    for id, node in nodes.items():
+        if OWN_LOADER.fullmatch(node["class_type"]):
+            inputs = {name: value for name, value in node["inputs"].items() if name != KEEP_INPUT}
+            nodes[id] = {**node, "inputs": {**inputs, KEEP_INPUT: f"{unusable[id]}."} if id in unusable else inputs}
+        elif values is not None and node["class_type"] in loaders:
+            inputs = {**node["inputs"], INPUT: json.dumps({**values, "stock_because": exact.get(id)})}
+            nodes[id] = {**node, "class_type": TWIN_PREFIX + node["class_type"], "inputs": inputs}
     return {**prompt, **nodes}
 
 
@@ -90,14 +95,18 @@ def _as_stock(node: dict[str, Any], loaders: Collection[str]) -> dict[str, Any]:
     }
 
 
-def _needed_exact(nodes: Prompt) -> dict[str, str]:
-    """Each node whose output must not be quantized, and why."""
-    pending: list[tuple[object, str]] = []
-    for node in nodes.values():
-        if node["class_type"] == "LoadquantCompare":
-            pending.append((node["inputs"].get("reference"), "it is the reference of a comparison"))
-        elif READS_WEIGHTS.match(node["class_type"]):
-            pending += [(value, f"its weights go into {node['class_type']}") for value in node["inputs"].values()]
+def _references(nodes: Prompt) -> list[tuple[object, str]]:
+    comparisons = (node for node in nodes.values() if node["class_type"] == "LoadquantCompare")
+    return [(node["inputs"].get("reference"), "it is the reference of a comparison") for node in comparisons]
+
+
+def _inputs_of(nodes: Prompt, kinds: re.Pattern[str]) -> list[tuple[object, str]]:
+    readers = (node for node in nodes.values() if kinds.match(node["class_type"]))
+    return [(link, f"its weights go into {node['class_type']}") for node in readers for link in node["inputs"].values()]
+
+
+def _upstream(nodes: Prompt, pending: list[tuple[object, str]]) -> dict[str, str]:
+    """Follows each link back to the loaders, and gives every node on the way that link's reason."""
     reasons: dict[str, str] = {}
     while pending:
         link, reason = pending.pop()
@@ -115,5 +124,5 @@ def _read_without_a_link(nodes: Prompt, is_control_lora: Callable[[str], bool]) 
             return dict.fromkeys(nodes, f"{node['class_type']} cannot patch quantized weights")
     names = (node["inputs"].get("control_net_name") for node in nodes.values())
     found = next((name for name in names if isinstance(name, str) and is_control_lora(name)), None)
-    models = [id for id, node in nodes.items() if re.search("UNETLoader|CheckpointLoader", node["class_type"])]
+    models = [id for id, node in nodes.items() if re.search("(UNET|Diffusion|Checkpoint)Loader", node["class_type"])]
     return {} if found is None else dict.fromkeys(models, f"the Control-LoRA {found} reads its weights")

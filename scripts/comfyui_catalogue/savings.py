@@ -72,9 +72,7 @@ def saving(specimen: Specimen, keys: Sequence[str], target: str, format: str) ->
     layers = {layer["name"]: layer for layer in plan.layers}
 
     # The plan's total also counts the layers outside the blocks, and what the recipe drops.
-    without_blocks = loadquant.plan(
-        specimen.tensors, exclude=[key.removeprefix(plan["prefix"]) for key in keys], **options
-    )
+    without_blocks = loadquant.plan(specimen.tensors, held=dict.fromkeys(keys, "it is in a block"), **options)
     total = sum(specimen.tensors[key].nbytes for key in keys)
     kept: dict[str, dict[str, float]] = defaultdict(lambda: defaultdict(float))
     for key in keys:

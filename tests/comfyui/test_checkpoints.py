@@ -104,7 +104,12 @@ def test_a_saved_model_has_what_it_needs_from_the_checkpoint(files, build, tmp_p
     inputs = {"ckpt_name": hollow(files, build), "format": "int8", "recipe": recipe_for(build, tmp_path)}
     model, *_ = run("LoadquantCheckpointLoader", **inputs)
     name = save("diffusion_models", "saved-hollow", {})
-    monkeypatch.setattr(nodes_module("saving"), "write_safetensors", lambda _, state, __: files.update({name: state}))
+
+    def write(folder, _names, state, _metadata):
+        files[name] = state
+        return folder / name
+
+    monkeypatch.setattr(nodes_module("saving"), "write_safetensors", write)
     run("LoadquantSave", filename_prefix="hollow", model=model)
     assert not any("embedders" in key for key in files[name])
     with caplog.at_level(logging.ERROR):  # The stock loader reads `v_pred`, and then calls it unexpected.

@@ -200,7 +200,7 @@ def test_a_budget_takes_a_text_encoders_token_table(small_text_encoders):
 def test_a_budget_takes_the_table_before_any_layer_goes_below_8_bits(small_text_encoders, conversions):
     name = saved(t5, "text_encoders")
     eight = loadquant.plan(t5(), format="int8", recipe="t5").bytes_after
-    clip, report = run("LoadquantTextEncoderLoader", clip_name=name, type="mochi", budget=str(int(eight * 0.99)))
+    clip, report = run("LoadquantTextEncoderLoader", clip_name=name, type="mochi", budget=f"{int(eight * 0.99)}B")
     assert "t5xxl.transformer.shared" in quantized_weights(clip.cond_stage_model), report
     assert set(chosen(conversions[0]).values()) <= {"int8", "int8-convrot", "fp8", "mxfp8"}
 

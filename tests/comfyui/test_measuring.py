@@ -84,7 +84,7 @@ def test_a_format_that_raises_or_is_wrong_in_comfyui_is_not_offered(monkeypatch,
     monkeypatch.setattr(comfy.ops, "_load_quantized_module", faulty)
     # Any 8-bit format fits this budget, and int8-convrot would be the first choice.
     budget = path_of("diffusion_models", saved(wan)).stat().st_size * 8 // 10
-    model, report = run("LoadquantDiffusionLoader", unet_name=saved(wan), budget=str(budget))
+    model, report = run("LoadquantDiffusionLoader", unet_name=saved(wan), budget=f"{budget}B")
     timings = measuring.machine(CPU).timings
     failures = {format: timing["failure"] for format, timing in timings.items() if "failure" in timing}
     assert failures.keys() == {"int8", "int8-convrot"} and all(failure in report for failure in failures.values())

@@ -44,10 +44,11 @@ def test_a_saved_workflows_values_fit_the_inputs_at_their_positions(name):
             assert widget["type"] != "choice" or value in widget["choices"] or value.endswith(".safetensors")
 
 
-def test_saved_settings_mean_the_same():
+def test_saved_settings_still_apply():
     saved, switch = json.loads((SAVED / "comfy.settings.json").read_text()), nodes_module("switch")
     settings = switch.settings_of(switch.read({}, saved))
-    assert (settings.format, settings.budget, settings.cache_gb) == ("int8-convrot", "12gib", 40)
+    budget = nodes_module("sizes").budget(settings.budget)
+    assert (settings.format, budget, settings.cache_gb) == ("int8-convrot", "12gb", 40)
     variables = {"LOADQUANT_ALL": "int8-convrot", "LOADQUANT_BUDGET": "12", "LOADQUANT_CACHE_GB": "40"}
     assert switch.settings_of(switch.read(variables, {})) == settings
     scripts = "".join(path.read_text() for path in Path(switch.__file__).parent.glob("web/*.js"))

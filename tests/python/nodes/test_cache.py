@@ -90,7 +90,7 @@ def test_written_file_holds_every_kind_of_tensor_aligned(tmp_path):
         "parameter": torch.nn.Parameter(torch.ones(3)),
     }
     path = tmp_path / "model.safetensors"
-    module.write_safetensors(path, state | {"corner": weight[1:2, 3]}, {"config": "é"})
+    module.write_safetensors(tmp_path, [path.name], state | {"corner": weight[1:2, 3]}, {"config": "é"})
     assert_same_state(load_file(path), state | {"corner": weight[1, 3:4]})
     with safe_open(path, "pt") as file:
         assert file.metadata() == {"config": "é"}
@@ -103,7 +103,7 @@ def test_written_file_holds_every_kind_of_tensor_aligned(tmp_path):
 def test_writing_copies_no_tensor(tmp_path):
     state = {"weight": torch.zeros(4 << 20)}
     tracemalloc.start()
-    module.write_safetensors(tmp_path / "model.safetensors", state, None)
+    module.write_safetensors(tmp_path, ["model"], state, None)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < state["weight"].nbytes / 8
@@ -111,7 +111,7 @@ def test_writing_copies_no_tensor(tmp_path):
 
 def test_unstorable_dtype_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"phases.*complex128"):
-        module.write_safetensors(tmp_path / "model", {"phases": torch.zeros(1, dtype=torch.complex128)}, None)
+        module.write_safetensors(tmp_path, ["model"], {"phases": torch.zeros(1, dtype=torch.complex128)}, None)
 
 
 def test_write_that_fails_midway_leaves_nothing(cache, source, caplog):
@@ -122,12 +122,48 @@ def test_write_that_fails_midway_leaves_nothing(cache, source, caplog):
         try:
             assert store(cache, "a") is None
             with pytest.raises(OSError) as failure:
-                module.write_safetensors(source, STATE, None)
+                module.write_safetensors(source.parent, ["model"], STATE, None)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert failure.value.errno == errno.EFBIG
     assert [path for path in source.parent.rglob("*") if path.is_file()] == [source]
     assert source.read_bytes() == before
+
+
+@pytest.mark.parametrize("has_hard_links", [True, False])
+def test_a_write_takes_the_first_free_name(tmp_path, source, monkeypatch, has_hard_links):
+    def unsupported(*_):
+        raise OSError(errno.EPERM, "no hard links")
+
+    if not has_hard_links:
+        monkeypatch.setattr(os, "link", unsupported)
+    before = source.read_bytes()
+    (tmp_path / "link").symlink_to("nowhere")
+    written = module.write_safetensors(tmp_path, [source.name, "link", "free"], STATE, None)
+    assert_same_state(load_file(written), STATE)
+    assert sorted(os.listdir(tmp_path)) == ["free", "link", source.name]
+    assert source.read_bytes() == before and (tmp_path / "link").is_symlink()
+    assert written.stat().st_mode == source.stat().st_mode
+
+
+def test_a_write_that_cannot_fit_is_refused_before_it_starts(tmp_path):
+    with pytest.raises(OSError) as failure:
+        module.write_safetensors(tmp_path, ["model"], {"weight": torch.empty(1 << 58, device="meta")}, None)
+    assert failure.value.errno == errno.ENOSPC and not os.listdir(tmp_path)
+
+
+def test_a_write_removes_what_a_killed_one_has_left(tmp_path):
+    old, fresh = (tmp_path / f"{digit * 32}.partial" for digit in "01")
+    old.touch()
+    fresh.touch()
+    os.utime(old, (0, 0))
+    assert {fresh, module.write_safetensors(tmp_path, ["model"], STATE, None)} == set(tmp_path.iterdir())
+
+
+def test_an_entry_that_is_the_input_is_not_evicted(cache):
+    oldest, other = store(cache, "a"), store(cache, "b")
+    assert cache.store(cache.key([oldest], None), STATE)
+    assert oldest.exists() and not other.exists()
 
 
 def test_key_covers_contents_settings_and_version(cache, source, settled, monkeypatch):

@@ -66,7 +66,7 @@ def test_budget_gpu_is_what_comfyui_has_room_for(load, conversions, budget):
 @pytest.mark.parametrize(("failures", "format"), [([], "int8-convrot"), (["int8", "int8-convrot"], "mxfp8")])
 def test_a_text_encoder_takes_no_format_that_fails(load, failures, format):
     machine = machine_with(made_up.timings({}, failures))
-    part, _ = load(machine=machine, part={"is_text_encoder": True}, recipe="all-linear", budget=str(SIZE * 6 // 10))
+    part, _ = load(machine=machine, part={"is_text_encoder": True}, recipe="all-linear", budget=f"{SIZE * 6 // 10}B")
     assert stored_formats(part.tensors) == {format: 2}
 
 
@@ -90,7 +90,7 @@ def test_the_report_has_the_timings_fastest_first_and_the_failures():
 
 
 @pytest.mark.parametrize(
-    "settings", [{"format": "nvfp4"}, {"budget": "1000"}, {"format": "nvfp4", "behind_stock": True}]
+    "settings", [{"format": "nvfp4"}, {"budget": "1kB"}, {"format": "nvfp4", "behind_stock": True}]
 )
 def test_the_first_line_names_requantize_where_the_file_is_quantized_already(load, settings):
     _, report = load(quantized(weights(), "fp8"), **settings)
@@ -171,7 +171,7 @@ def test_the_switch_says_what_a_budget_means_for_a_quantized_file(load):
     source, inputs = quantized(weights(), "fp8"), {"machine": machine_with(made_up.AMPERE), "behind_stock": True}
     _, report = load(dict(source), budget="1GB", **inputs)
     assert phrases.STORED_FORMAT_FITS in report and not warnings_in(report)
-    _, report = load(dict(source), budget="1", behind_stock=True)
+    _, report = load(dict(source), budget="1B", behind_stock=True)
     assert phrases.STORED_FORMAT_FITS not in report and len(warnings_in(report)) == 1
 
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 from library_reports import assert_shows
 from node_phrases import warnings_in
+from refusals import refused
 from stand_in_host import BLACKWELL, FIRST, NORM, SECOND, Host, machine_with, noise, patched, quantized, weights
 from sweeps import sampled
 from tensors import assert_same_state, decisions, relative_error
@@ -56,12 +57,20 @@ def test_an_encoder_that_comfyui_loads_only_plain_gets_one_verdict(load, format)
     assert_same_state(part.tensors, weights())
 
 
-@pytest.mark.parametrize("refused", [FIRST, SECOND])
-def test_a_budget_never_takes_a_layer_that_comfyui_would_not_load_quantized(load, conversions, refused):
+@pytest.mark.parametrize("name", ["refiner2.blocks.0.fc.weight", "blocks.[0].fc.weight"])
+@pytest.mark.parametrize("is_held", [False, True])
+def test_only_the_layer_that_comfyui_would_not_load_quantized_stays(load, name, is_held):
+    source, held = weights() | {name: weights()[FIRST]}, name if is_held else FIRST
+    part, _ = load(dict(source), part={"unquantizable": {held}}, recipe="all-linear", format="int8")
+    assert {key for key in source if part.tensors[key].dtype != torch.int8} == {held, NORM}
+
+
+@pytest.mark.parametrize("held", [FIRST, SECOND])
+def test_a_budget_never_takes_a_layer_that_comfyui_would_not_load_quantized(load, conversions, held):
     source = weights() | {"blocks.2.fc.weight": noise(256, 256).bfloat16()}
-    part, _ = load(source, part={"unquantizable": {refused, "blocks.2.fc.weight"}}, budget="340000")
+    part, _ = load(source, part={"unquantizable": {held, "blocks.2.fc.weight"}}, budget="340kB")
     assert sum(key.endswith("comfy_quant") for key in part.tensors) == 1
-    assert part.tensors[refused].dtype == part.tensors["blocks.2.fc.weight"].dtype == torch.bfloat16
+    assert part.tensors[held].dtype == part.tensors["blocks.2.fc.weight"].dtype == torch.bfloat16
     assert "within-budget" in conversions[0].note_codes
 
 
@@ -194,11 +203,19 @@ def test_a_lora_is_not_added_to_codes_that_were_cast_to_bf16(load):
     assert relative_error(part.tensors[FIRST], weights()[FIRST] + change) < 0.05
 
 
-def test_a_lora_on_a_layout_that_cannot_be_decoded_is_reported(load):
+def test_a_lora_on_a_layout_that_cannot_be_decoded_is_refused(load):
     layer = {FIRST: torch.ones(256, 128, dtype=torch.uint8), FIRST + ".absmax": torch.ones(1024)}
-    part, report = load(weights() | layer, part=patched({FIRST: noise(256, 128)}), format="int8")
-    assert any("style" in line and FIRST in line for line in report.splitlines())
-    assert all(part.tensors[key] is tensor for key, tensor in layer.items())
+    with refused(loadquant.ErrorCode.UNSUPPORTED, "model.safetensors", "style", FIRST):
+        load(weights() | layer, part=patched({FIRST: noise(256, 128)}), format="int8")
+
+
+def test_a_lora_is_not_skipped_for_lack_of_memory(load, tmp_path):
+    class Full(Host):
+        def apply(self, patch, weight, key):
+            return torch.empty(1 << 60, dtype=torch.uint8)
+
+    with pytest.raises(MemoryError, match=FIRST):
+        load(part=patched({FIRST: None}), host=Full(tmp_path))
 
 
 def test_a_patch_that_fails_is_reported_every_time(load):

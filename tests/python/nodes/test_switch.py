@@ -63,11 +63,6 @@ def test_cache_sizes(typed, size):
         assert switch.settings_of(values).cache_gb == size
 
 
-@pytest.mark.parametrize(("typed", "budget"), [("12", "12gib"), ("8,5GB", "8.5gb"), ("GPU", "gpu"), ("12000000",) * 2])
-def test_budgets(typed, budget):
-    assert switch.settings_of(switch.read({"LOADQUANT_ALL": "1", "LOADQUANT_BUDGET": typed}, {})).budget == budget
-
-
 @pytest.mark.parametrize("hook", ["CreateHookLora", "CreateHookModelAsLoraModelOnly"])
 def test_with_a_weight_hook_every_model_stays_stock(hook):
     on = switch.rewritten(PROMPT | {"9": node(hook)}, ON, LOADERS)
@@ -87,6 +82,7 @@ def test_only_the_loaders_change_and_turning_it_off_undoes_that():
     [
         (node("ModelMergeSimple", model1=["3", 0]), True),
         (node("CheckpointSave", model=["3", 0]), True),
+        (node("LoraSave", model_diff=["3", 0]), True),
         (node("TrainLoraNode", model=["3", 0]), True),
         (node("DiffControlNetLoader", model=["3", 0], control_net_name="a"), True),
         (node("ControlNetLoader", control_net_name="a Control-LoRA"), True),
@@ -100,6 +96,26 @@ def test_a_model_whose_exact_weights_are_wanted_stays_stock(reader, is_left):
     on = switch.rewritten(PROMPT | {"9": reader}, ON, LOADERS, lambda name: "LoRA" in name)
     reasons = [json.loads(on[id]["inputs"]["loadquant"])["stock_because"] for id in ("5:1", "2")]
     assert [reason is not None for reason in reasons] == [is_left, False]
+
+
+@pytest.mark.parametrize("values", [None, ON])
+@pytest.mark.parametrize(
+    ("reader", "left"),
+    [
+        (node("ModelMergeSubtract", model2=["3", 0]), ["5:1"]),
+        (node("CLIPMergeSubtract", clip1=["2", 0]), ["2"]),
+        (node("ControlNetLoader", control_net_name="a Control-LoRA"), ["5:1"]),
+        (node("CreateHookLora"), ["5:1", "2"]),
+        (node("ModelMergeSimple", model1=["3", 0]), []),
+        (node("ModelSave", model=["3", 0]), []),
+    ],
+)
+def test_our_own_loaders_are_told_only_of_nodes_that_cannot_use_a_quantized_model(values, reader, left):
+    prompt = PROMPT | {"5:1": node("LoadquantDiffusionLoader"), "2": node("LoadquantTextEncoderLoader")}
+    told = switch.rewritten(prompt | {"9": reader}, values, LOADERS, lambda name: "LoRA" in name)
+    assert [id for id in told if switch.KEEP_INPUT in told[id]["inputs"]] == left
+    del told["9"]
+    assert switch.rewritten(told, values, LOADERS) == prompt
 
 
 def test_a_malformed_prompt_is_left_for_comfyui_to_refuse():

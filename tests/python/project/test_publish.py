@@ -60,12 +60,15 @@ def test_pypi_gets_the_wheels_and_the_source_but_no_c_archive(publish):
     assert files(upload) == {WHEEL, SOURCE} and upload[-1] == "made-up"
 
 
-def test_the_registry_gets_the_archive_with_the_publishers_id(publish, tmp_path):
+def test_the_registry_gets_the_archive_with_the_publishers_id_and_the_repository(publish, tmp_path):
     assert "COMFY_PUBLISHER_ID" in publish("registry", COMFY_REGISTRY_TOKEN="made-up")
-    publish("registry", COMFY_REGISTRY_TOKEN="made-up", COMFY_PUBLISHER_ID="someone")
+    account = {"COMFY_REGISTRY_TOKEN": "made-up", "COMFY_PUBLISHER_ID": "someone"}
+    assert "GITHUB_REPOSITORY" in publish("registry", **account) and not (tmp_path / "calls").exists()
+    publish("registry", **account, GITHUB_REPOSITORY="someone/loadquant")
     published = tomllib.loads((tmp_path / "published.toml").read_text())
     assert (published["tool"]["comfy"]["PublisherId"], published["project"]["version"]) == ("someone", VERSION)
     assert published["project"]["dependencies"] == []
+    assert published["project"]["urls"] == {"Repository": "https://github.com/someone/loadquant"}
 
 
 def test_a_tag_that_is_not_the_version_publishes_nothing(publish, tmp_path):
