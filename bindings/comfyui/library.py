@@ -45,7 +45,7 @@ def _find() -> tuple[ModuleType | None, str | None]:
         try:
             package = _load(file, f"{__package__}.loadquant{number or ''}")
             # The newest option that the nodes use, since a library from before an update loads too.
-            package.plan({}, target="none", measured={})
+            package.plan({}, target="none", failing_shapes={})
             if find_spec("loadquant") is None:
                 sys.modules["loadquant"] = package
             return package, None

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
 from .library import loadquant
+from .parts import Shape
 
 # Each format, and its name in ComfyUI's QUANT_ALGOS and in a layer's marker.
 ALGORITHMS = {
@@ -28,6 +30,16 @@ EIGHT_BITS = ("mxfp8", "int8-convrot", "fp8", "int8")
 DTYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32"}
 
 
+Shapes = dict[str, set[Shape]]  # By format.
+
+
+class ShapeTrial(NamedTuple):
+    failing: Shapes
+    runs: int = 0  # How many shapes were not in the cache of results.
+    seconds: float = 0.0
+    problem: str | None = None  # Why some shapes could not be run.
+
+
 def loadable(algorithms: Collection[str]) -> list[str]:
     return [format for format, algorithm in ALGORITHMS.items() if algorithm in algorithms]
 
@@ -40,6 +52,9 @@ class Machine:
     room: int  # The bytes that ComfyUI would give to weights.
     is_nvidia: bool = False
     has_kernels: bool = True  # Whether comfy-kitchen's CUDA back end is on.
+    is_timed: bool = True  # If not, the failures in `timings` say nothing about the formats.
+    # Runs layers of these shapes, as a text encoder's or as a diffusion model's.
+    try_shapes: Callable[[Shapes, bool], ShapeTrial] = field(default=lambda *_: ShapeTrial({}), compare=False)
 
     @property
     def release(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Times each format through ComfyUI's own layers, once for each device and each version of the software."""
+"""Times each format and tries each shape in ComfyUI's own layers, once for each device and version of the software."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import hashlib
 import json
 import logging
 import platform
+import time
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
@@ -19,8 +20,9 @@ import comfyui_version
 import folder_paths
 import torch
 
+from .kernels import CudaKernels
 from .library import loadquant
-from .machine import ALGORITHMS, Machine, loadable
+from .machine import ALGORITHMS, Machine, Shapes, ShapeTrial, loadable
 from .parts import MARKER, StateDict
 from .survey import quietly
 
@@ -34,11 +36,11 @@ def formats() -> list[str]:
 def machine(device: torch.device) -> Machine:
     dtype = management.unet_manual_cast(None, device, [torch.bfloat16, torch.float16, torch.float32])
     try:
-        timings = timings_on(device, dtype)
+        timings, is_timed = timings_on(device, dtype), True
     except Exception as cause:  # A named format needs no timings, and the next load tries again.
         logging.debug("loadquant: the timing failed", exc_info=True)
-        first_line = str(cause).strip().partition("\n")[0] or type(cause).__name__
-        timings = {format: {"failure": f"it could not be tried this time: {first_line}"} for format in formats()}
+        failure = f"it could not be tried this time: {_first_line(cause)}"
+        timings, is_timed = {format: {"failure": failure} for format in formats()}, False
     return Machine(
         name=_name(device),
         dtype=dtype,
@@ -46,6 +48,8 @@ def machine(device: torch.device) -> Machine:
         room=max(1, int(management.maximum_vram_for_weights(device))),
         is_nvidia=device.type == "cuda" and management.is_nvidia(),
         has_kernels="cuda" in _backends(),
+        is_timed=is_timed,
+        try_shapes=partial(_try_shapes, device, dtype),
     )
 
 
@@ -59,8 +63,47 @@ def timings_on(device: torch.device, dtype: torch.dtype) -> dict[str, loadquant.
         return loadquant.time_formats(formats(), partial(_layer, device, dtype), device, dtype, path)
 
 
-def record_path(device: torch.device, dtype: torch.dtype) -> Path:
-    """Named after all that the timings depend on."""
+def _try_shapes(device: torch.device, dtype: torch.dtype, shapes: Shapes, is_text_encoder: bool) -> ShapeTrial:
+    # ComfyUI decodes a text encoder's weights and multiplies them in F32, so other kernels run for it.
+    dtype = torch.float32 if is_text_encoder else dtype
+    kernels = None if is_text_encoder else _cuda_kernels(device)
+    failing = {
+        format: {(rows, width) for rows, width in listed if kernels is not None and kernels.fails(format, width)}
+        for format, listed in shapes.items()
+    }
+    path = record_path(device, dtype, "encoder-shapes" if is_text_encoder else "shapes")
+    start, runs, problem = time.perf_counter(), 0, None
+
+    def make_layer(state: StateDict, width: int) -> Any:
+        nonlocal runs
+        runs += 1
+        management.free_memory(WORKING_BYTES, device)
+        return _layer(device, dtype, state, width, is_text_encoder)
+
+    unknown = {format: listed - failing[format] for format, listed in shapes.items()}
+    try:
+        with quietly():
+            for format, found in loadquant.try_shapes(unknown, make_layer, device, dtype, path).items():
+                failing[format].update((rows, width) for rows, width in found)
+    except Exception as cause:  # The device may be full. The next load tries again.
+        logging.debug("loadquant: the test of the shapes failed", exc_info=True)
+        problem = _first_line(cause)
+    return ShapeTrial(failing, runs, time.perf_counter() - start, problem)
+
+
+def _cuda_kernels(device: torch.device) -> CudaKernels | None:
+    if device.type != "cuda" or "cuda" not in _backends():
+        return None
+    shared_memory = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
+    return CudaKernels(metadata.version("comfy-kitchen"), shared_memory)
+
+
+def _first_line(cause: Exception) -> str:
+    return str(cause).strip().partition("\n")[0] or type(cause).__name__
+
+
+def record_path(device: torch.device, dtype: torch.dtype, kind: str = "timings") -> Path:
+    """Named after all that the results depend on."""
     facts = {
         "device": _name(device),
         "processor": [platform.processor(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()],
@@ -73,13 +116,19 @@ def record_path(device: torch.device, dtype: torch.dtype) -> Path:
         "flags": [sorted(map(str, management.args.fast)), management.args.supports_fp8_compute],
     }
     name = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
-    return Path(folder_paths.get_system_user_directory("loadquant"), f"timings-{name}.json")
+    return Path(folder_paths.get_system_user_directory("loadquant"), f"{kind}-{name}.json")
 
 
-def _layer(device: torch.device, dtype: torch.dtype, state: StateDict, side: int) -> Any:
+def _layer(
+    device: torch.device, dtype: torch.dtype, state: StateDict, width: int, is_text_encoder: bool = False
+) -> Any:
     """Built as ComfyUI builds a model's layers, for a file with markers or without."""
     is_marked = "layer" + MARKER in state
-    layer = _operations(device, dtype, is_marked).Linear(side, side, device=device, dtype=dtype)
+    if is_text_encoder:
+        operations = comfy.ops.mixed_precision_ops({"mixed_ops": True}, dtype, full_precision_mm=True)
+    else:
+        operations = _operations(device, dtype, is_marked)
+    layer = operations.Linear(width, len(state["layer.bias"]), device=device, dtype=dtype)
     torch.nn.ModuleDict({"layer": layer}).load_state_dict(state, strict=False)
     # Under dynamic VRAM a plain layer adopts the file's tensors as they are, and is cast on each call.
     return layer if is_marked else layer.to(device, dtype)

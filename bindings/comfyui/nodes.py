@@ -29,7 +29,7 @@ def _setting_inputs() -> dict[str, Input]:
     return {
         "format": socket(
             ["auto", *measuring.formats(), "bf16", "f16"],
-            "auto times each format on this machine, once, and takes the best. Any other is obeyed, "
+            "auto times each format on this machine, once, and takes the best. Any other that works is obeyed, "
             "even where it only saves memory. bf16 and f16 decode a quantized file.",
             default="auto",
         ),

@@ -11,6 +11,7 @@ import torch
 
 StateDict = dict[str, torch.Tensor]
 Slice = tuple[int, int, int]  # Dimension, start and length, as in ComfyUI's patches.
+Shape = tuple[int, int]
 MARKER = ".comfy_quant"
 
 
@@ -46,6 +47,8 @@ class Part:
     detect: Callable[[StateDict], object] = lambda _: None
     # Weights that ComfyUI would not read a marker for.
     unquantizable: set[str] = field(default_factory=set)
+    # The rows and the width of each weight that ComfyUI multiplies. An embedding is only looked up.
+    shapes: dict[str, Shape] = field(default_factory=dict)
     # Weights that are made when their turn comes. Until then `tensors` has only their shape and dtype.
     deferred: dict[str, Callable[[], torch.Tensor]] = field(default_factory=dict)
     patches: dict[str, list[Patch]] = field(default_factory=dict)

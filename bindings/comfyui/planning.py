@@ -11,7 +11,7 @@ from typing import Any
 
 from . import sizes
 from .library import loadquant
-from .machine import ALGORITHMS, EIGHT_BITS, Machine
+from .machine import ALGORITHMS, EIGHT_BITS, Machine, Shapes, ShapeTrial
 from .merging import WIDE_DTYPES, Lora
 from .parts import Part
 from .reporting import excerpt
@@ -41,6 +41,8 @@ class Plan:
     options: dict[str, Any]
     decisions: dict[str, str] = field(default_factory=dict)  # Each converted weight's format.
     refused: list[str] = field(default_factory=list)  # The weights that are excluded for ComfyUI's sake.
+    tried: Shapes = field(default_factory=dict)
+    trials: list[ShapeTrial] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     left_because: str | None = None  # Why the library is not even to be called.
 
@@ -90,24 +92,32 @@ def plan_part(part: Part, settings: Settings, machine: Machine) -> Plan:
     plan = Plan(options_for(part, settings, machine), left_because=settings.left_because)
     if plan.left_because:
         return plan
-    report = _decide(part, plan)
+    report = _decide(part, plan, machine)
     # A text encoder's own loader is there to save memory, and a recipe may fix a format.
     is_chosen = bool(plan.decisions) and not settings.behind_stock
     is_up_to_us = settings.format == "auto" and plan.options["budget"] is None and not is_chosen
     if not plan.decisions and (plan.refused or _only_loads_plain(part)):
         plan.left_because = "ComfyUI does not load it quantized."
     elif settings.behind_stock and sum(kept["layers"] for kept in report.kept_quantized) >= max(1, len(plan.decisions)):
-        _requantize_if_slow(part, plan, report)
+        _requantize_if_slow(part, plan, machine, report)
     elif is_up_to_us and not machine.has_faster:
         _convert_only_to_fit(part, plan, machine)
     if settings.weight_dtype.startswith("fp8") and plan.decisions and not plan.left_because:
-        _leave_unless_it_beats_a_cast(part, plan)
+        _leave_unless_it_beats_a_cast(part, plan, machine)
 
     formats = set(plan.decisions.values())
-    failures = machine.failures(formats)
+    # The timings are of quantized products, which a text encoder does not use. Its own test has passed.
+    failures = [] if part.is_text_encoder and machine.is_timed else machine.failures(formats)
     if failures and settings.behind_stock:
         plan.left_because = plan.left_because or failures[0]
+    elif failures and machine.is_timed:
+        raise loadquant.LoadquantError(
+            f"{part.path.name}: {failures[0]}. Choose auto or another format. "
+            "To make a file for another machine, use the command `loadquant convert`.",
+            loadquant.ErrorCode.UNSUPPORTED,
+        )
     plan.notes[:0] = [f"Warning: {failure}" for failure in failures]
+    plan.notes += _about_trials(plan.trials, machine)
     if plan.decisions and part.profile_misfit:
         plan.notes.append(f"Warning: this part is rounded without the profile: {part.profile_misfit}")
     if plan.refused:
@@ -118,7 +128,7 @@ def plan_part(part: Part, settings: Settings, machine: Machine) -> Plan:
     return plan
 
 
-def _decide(part: Part, plan: Plan) -> loadquant.Report:
+def _decide(part: Part, plan: Plan, machine: Machine) -> loadquant.Report:
     """Fills in the decisions for the plan's present options."""
     while True:  # Under a budget, other layers take the place of the excluded ones.
         report = loadquant.plan(part.tensors, metadata=part.metadata, **plan.options)
@@ -126,6 +136,8 @@ def _decide(part: Part, plan: Plan) -> loadquant.Report:
         # ComfyUI loads any layer in floats.
         more = [key for key, format in plan.decisions.items() if key in part.unquantizable and format in ALGORITHMS]
         if not more:
+            if _finds_failing_shapes(part, plan, machine):
+                continue
             return report
         if not set(more).isdisjoint(plan.refused):
             raise loadquant.LoadquantError(
@@ -134,6 +146,36 @@ def _decide(part: Part, plan: Plan) -> loadquant.Report:
             )
         plan.refused += more
         plan.options["held"] = dict.fromkeys(plan.refused, "this ComfyUI does not load it quantized")
+
+
+def _finds_failing_shapes(part: Part, plan: Plan, machine: Machine) -> bool:
+    """Runs the planned shapes that are new, and adds those that fail to the options."""
+    new: Shapes = {}
+    for key, format in plan.decisions.items():
+        # A diffusion model never gets a format that has failed its timing.
+        is_usable = format in machine.working or part.is_text_encoder or not machine.is_timed
+        shape = part.shapes.get(key)
+        if format in ALGORITHMS and is_usable and shape and shape not in plan.tried.setdefault(format, set()):
+            plan.tried[format].add(shape)
+            new.setdefault(format, set()).add(shape)
+    if not new:
+        return False
+    trial = machine.try_shapes(new, part.is_text_encoder)
+    plan.trials.append(trial)
+    known = plan.options.get("failing_shapes", {})
+    found = {format: sorted([*known.get(format, ()), *shapes]) for format, shapes in trial.failing.items() if shapes}
+    if found:
+        plan.options["failing_shapes"] = {**known, **found}
+    return bool(found)
+
+
+def _about_trials(trials: Sequence[ShapeTrial], machine: Machine) -> list[str]:
+    runs, seconds = sum(trial.runs for trial in trials), sum(trial.seconds for trial in trials)
+    problems = dict.fromkeys(trial.problem for trial in trials if trial.problem)
+    lines = [f"Warning: the layer shapes could not be tested on {machine.name}: {problem}" for problem in problems]
+    if runs:
+        lines.append(f"Layer shapes tested on {machine.name}: {runs}, in {seconds:.1f} s. The results are cached.")
+    return lines
 
 
 def _only_loads_plain(part: Part) -> bool:
@@ -145,12 +187,12 @@ def _gains(report: loadquant.Report, bytes_otherwise: int) -> bool:
     return bool(report["speed"] == "faster" or report.bytes_after < 0.9 * bytes_otherwise)
 
 
-def _leave_unless_it_beats_a_cast(part: Part, plan: Plan) -> None:
-    if not _gains(_decide(part, plan), sum(tensor.numel() for tensor in part.tensors.values())):
+def _leave_unless_it_beats_a_cast(part: Part, plan: Plan, machine: Machine) -> None:
+    if not _gains(_decide(part, plan, machine), sum(tensor.numel() for tensor in part.tensors.values())):
         plan.left_because = "it would be neither faster nor smaller than under the loader's weight_dtype."
 
 
-def _requantize_if_slow(part: Part, plan: Plan, report: loadquant.Report) -> None:
+def _requantize_if_slow(part: Part, plan: Plan, machine: Machine, report: loadquant.Report) -> None:
     """A second rounding adds to the error, so it must gain something."""
     commonest = report.kept_quantized[0]
     cause = f"it is {commonest['layout']} already"
@@ -158,7 +200,7 @@ def _requantize_if_slow(part: Part, plan: Plan, report: loadquant.Report) -> Non
         cause += ", which is fast on this machine"
     elif not part.is_text_encoder and all(kept["bits"] == 8 for kept in report.kept_quantized):
         plan.options["requantize"] = True
-        if _gains(_decide(part, plan), report.bytes_after):
+        if _gains(_decide(part, plan, machine), report.bytes_after):
             plan.notes.append(f"Requantized, since {commonest['layout']} is slow here. The two roundings add up.")
             return
         fits = plan.options["budget"] is not None and not plan.decisions
@@ -181,7 +223,7 @@ def _convert_only_to_fit(part: Part, plan: Plan, machine: Machine) -> None:
     # The library counts stored bytes. Below 8 bits nothing goes unasked.
     plan.options["budget"] = f"{max(1, min(machine.room, machine.room * stored // loaded))}b"
     plan.options["measured"] = {format: timing for format, timing in before["measured"].items() if format in EIGHT_BITS}
-    _decide(part, plan)
+    _decide(part, plan, machine)
     if plan.decisions:
         plan.notes.append(f"No format is faster here. It is converted only because it would not fit in {room}.")
     else:

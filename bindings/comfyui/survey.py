@@ -60,13 +60,13 @@ class LoraTargets:
 
 
 def survey_diffusion_model(part: Part) -> None:
-    """Notes in `part` which weights ComfyUI would not load quantized."""
+    """Notes in `part` which weights ComfyUI would not load quantized, and the shapes of the others."""
     config, model = build_without_data(*part.as_loaded(part.tensors), part.metadata, is_marked=True)
     _note_unquantizable(model, [part], _model_places(part, config))
 
 
 def _note_unquantizable(model: torch.nn.Module, parts: Sequence[Part], places: dict[str, Place]) -> None:
-    modules = dict(model.named_modules(remove_duplicate=False))
+    modules: dict[str, Any] = dict(model.named_modules(remove_duplicate=False))
     # A weight that ComfyUI splits, computes or leaves out has no module that would read its marker.
     for part in parts:
         part.unquantizable = set(part.tensors)
@@ -75,6 +75,8 @@ def _note_unquantizable(model: torch.nn.Module, parts: Sequence[Part], places: d
         reads_markers = any(kind.__qualname__.startswith("mixed_precision_ops.") for kind in type(module).__mro__)
         if place.rows is None and reads_markers and (not isinstance(module, torch.nn.Embedding) or loads_int8_tables()):
             place.part.unquantizable.discard(place.key)
+            if module is not None and hasattr(module, "in_features"):
+                place.part.shapes[place.key] = module.out_features, module.in_features
 
 
 @cache

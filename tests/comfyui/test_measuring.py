@@ -2,12 +2,15 @@
 
 import json
 import re
+from dataclasses import replace
+from types import SimpleNamespace
 
 import comfy.ops
+import made_up_timings
 import pytest
 import torch
-from graph import WEIGHT_ERROR, forward, nodes_module, quantized_weights, run, stock_output
-from small_models import path_of, saved, wan
+from graph import WEIGHT_ERROR, forward, needs_w4a8, nodes_module, quantized_weights, run, stock_output
+from small_models import TEXT_WIDTH, WIDTH, path_of, saved, t5, wan
 from tensors import chosen, relative_error
 
 from loadquant import _timing
@@ -39,7 +42,7 @@ def test_every_format_works_and_the_report_shows_it(tmp_path):
     is_faster = any(timings[format]["speed"] >= 1.05 for format in ("mxfp8", "fp8", "int8", "int8-convrot"))
     assert bool(quantized_weights(model.model)) == is_faster
     assert relative_error(forward(model), stock_output(wan)) <= (0.04 if is_faster else 0)
-    (record,) = tmp_path.glob("*.json")
+    (record,) = tmp_path.glob("timings-*.json")
     assert json.loads(record.read_text()) == timings
 
 
@@ -91,3 +94,61 @@ def test_a_format_that_raises_or_is_wrong_in_comfyui_is_not_offered(monkeypatch,
     assert "NotImplementedError" in failures["int8"] and "NotImplementedError" not in failures["int8-convrot"]
     formats = set(chosen(conversions[0]).values())
     assert quantized_weights(model.model) and formats.isdisjoint(failures)
+
+
+@pytest.fixture
+def products(monkeypatch):
+    """The format and the shape of each layer that has been multiplied. Those of the MLP's width go wrong in MXFP8."""
+    seen, load = [], comfy.ops._load_quantized_module
+
+    def check(layer, _, output):
+        seen.append((getattr(layer, "quant_format", None), layer.out_features, layer.in_features))
+        return output.roll(1, -1) if seen[-1] == ("mxfp8", WIDTH, 4 * WIDTH) else output
+
+    def watching(module, *rest, **options):
+        module.register_forward_hook(check)
+        load(module, *rest, **options)
+
+    monkeypatch.setattr(comfy.ops, "_load_quantized_module", watching)
+    real = measuring.machine(CPU)
+    made_up = made_up_timings.timings({"mxfp8": 2.5, "int8-convrot": 2})
+    timings = {format: made_up[format] for format in real.timings}
+    monkeypatch.setattr(measuring, "machine", lambda _: replace(real, timings=timings))
+    seen.clear()
+    return seen
+
+
+def formats_of(model):
+    layers = quantized_weights(model.model)
+    return {name.partition("blocks.0.")[2]: model.model.get_submodule(name).quant_format for name in layers}
+
+
+@pytest.mark.parametrize(("format", "instead"), [("auto", "int8_tensorwise"), ("mxfp8", None)])
+def test_a_shape_that_goes_wrong_gets_the_next_format_and_is_tried_once(products, format, instead):
+    model, _ = run("LoadquantDiffusionLoader", unet_name=saved(wan), format=format)
+    assert (formats_of(model)["ffn.0"], formats_of(model).get("ffn.2")) == ("mxfp8", instead)
+    shapes = [(WIDTH, WIDTH), (WIDTH, 4 * WIDTH), (4 * WIDTH, WIDTH)]
+    assert products == [*(("mxfp8", *shape) for shape in shapes), *[(instead, *shapes[1])] * bool(instead)]
+    products.clear()
+    again, _ = run("LoadquantDiffusionLoader", unet_name=saved(wan), format=format)
+    assert formats_of(again) == formats_of(model) and not products
+    assert relative_error(forward(model), stock_output(wan)) < 0.04
+
+
+def test_a_text_encoders_embedding_is_not_tried_as_a_product(products, small_text_encoders):
+    inputs = {"clip_name": saved(t5, "text_encoders"), "type": "mochi", "format": "int8", "budget": "1MB"}
+    clip, _ = run("LoadquantTextEncoderLoader", **inputs)
+    assert "t5xxl.transformer.shared" in quantized_weights(clip.cond_stage_model)
+    assert products and max(rows for _, rows, _ in products) == TEXT_WIDTH
+
+
+@pytest.mark.parametrize("format", ["int8", pytest.param("w4a8", marks=needs_w4a8)])
+def test_a_shape_that_is_known_to_fail_is_never_run(products, monkeypatch, format):
+    # A card with too little shared memory for the MLP's width.
+    kernels = nodes_module("kernels").CudaKernels("0.2.31", 4 * (2 * WIDTH + 2048))
+    if format != "w4a8":
+        kernels = SimpleNamespace(fails=lambda _, width: width > 2 * WIDTH)
+    monkeypatch.setattr(measuring, "_cuda_kernels", lambda _: kernels)
+    model, _ = run("LoadquantDiffusionLoader", unet_name=saved(wan), format=format)
+    assert "ffn.0" in formats_of(model) and "ffn.2" not in formats_of(model)
+    assert {width for *_, width in products} == {WIDTH}

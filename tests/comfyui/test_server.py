@@ -176,3 +176,16 @@ def test_with_no_library_the_server_starts_and_says_what_to_get(tmp_path):
         description = ask(f"{server}/object_info/LoadquantLora")["LoadquantLora"]["description"]
     assert warnings_in(verdict) == [verdict]
     assert all(words in text for words in advice for text in (verdict, error, description))
+
+
+def test_our_loader_keeps_floats_only_while_the_workflow_subtracts_its_weights(server):
+    switch(server, "off")
+    prompt = stock_prompt() | {
+        "unet": node("LoadquantDiffusionLoader", unet_name="flux1-dev.safetensors", format="int8")
+    }
+    subtracting = prompt | {
+        "difference": node("ModelMergeSubtract", model1=["unet", 0], model2=["unet", 0], multiplier=1.0)
+    }
+    for each, is_converted in [(prompt, True), (subtracting, False), (prompt, True)]:
+        (report,) = execute(server, each)["outputs"]["unet"]["text"]
+        assert (converted_to("int8") in report, "ModelMergeSubtract" in report) == (is_converted, not is_converted)

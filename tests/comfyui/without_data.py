@@ -76,7 +76,7 @@ class Clip:
         self.given = state_dict
         options = {"device": META, "dtype": torch.bfloat16, "model_options": model_options or {}}
         self.cond_stage_model = target.clip(**target.params | options)
-        self.patcher = torch.nn.Module()
+        self.patcher = torch.nn.ModuleDict({"model": self.cond_stage_model})
 
     def load_sd(self, tensors):
         return self.cond_stage_model.load_sd(tensors)

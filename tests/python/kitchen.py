@@ -9,8 +9,10 @@ import comfy_kitchen as ck
 import torch
 from comfy_kitchen.tensor.convrot_w4a4 import TensorCoreConvRotW4A4Layout as Int4Layout
 from comfy_kitchen.tensor.int8 import TensorWiseINT8Layout as Int8Layout
-from comfy_kitchen.tensor.w4a8_int8 import AsymW4A8Int8Layout as GroupedLayout
 from tensors import assert_same_bytes
+
+# The version that ComfyUI 0.30 pins lacks it.
+GroupedLayout = getattr(ck.tensor, "AsymW4A8Int8Layout", None)
 
 FP8_DTYPES = {"fp8": torch.float8_e4m3fn, "fp8-e5m2": torch.float8_e5m2}
 # The rotated formats are not exact: comfy-kitchen adds in another order, so a rare code differs by one.

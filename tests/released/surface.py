@@ -64,6 +64,7 @@ def node_surface():
             "inputs": [
                 describe(section, input_name, *specification)
                 for section, inputs in node.INPUT_TYPES().items()
+                if section != "hidden"  # A workflow stores no value for these.
                 for input_name, specification in inputs.items()
             ],
             "outputs": list(node.RETURN_TYPES),

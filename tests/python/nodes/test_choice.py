@@ -9,8 +9,11 @@ import torch
 from library_reports import assert_shows
 from node_package import node_module
 from node_phrases import first_line, warnings_in
+from refusals import refused
 from stand_in_host import FIRST, SECOND, machine_with, noise, quantized, stored_formats, weights
 from tensors import assert_same_state
+
+import loadquant
 
 reporting = node_module("reporting")
 
@@ -70,11 +73,10 @@ def test_a_text_encoder_takes_no_format_that_fails(load, failures, format):
     assert stored_formats(part.tensors) == {format: 2}
 
 
-def test_a_format_that_fails_is_obeyed_under_a_warning_but_not_behind_a_stock_loader(load):
+def test_a_format_that_fails_is_refused_or_left_to_the_stock_loader(load):
     machine, failure = machine_with(made_up.APPLE), made_up.APPLE["fp8"]["failure"]
-    part, report = load(machine=machine, format="fp8")
-    assert stored_formats(part.tensors) == {"fp8": 2}
-    assert any("fp8" in warning and failure in warning for warning in warnings_in(report))
+    with refused(loadquant.ErrorCode.UNSUPPORTED, "model.safetensors", "fp8", failure):
+        load(machine=machine, format="fp8")
     part, report = load(machine=machine, format="fp8", behind_stock=True)
     assert_same_state(part.tensors, weights())
     assert failure in first_line(report)
