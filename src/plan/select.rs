@@ -26,8 +26,9 @@ pub(super) fn select<'a>(request: &'a Request<'a>, edits: &Edits<'a>) -> Result<
         let weight = Weight { key, new_key: edits.new_key(key), state: request.survey.state(key) };
         let mut verdict = if edits.is_dropped(key) { Err(Reason::Dropped) } else { judge.judge(info, &weight) };
         let is_bank = info.shape().len() == 3 && (!weight.state.is_plain() || key.contains("expert"));
-        // GGUF has no FP8, so even a norm in it needs a decision.
-        let can_stay = weight.state.is_understood() && (weight.state.is_plain() || !request.enters_gguf());
+        // GGUF has no FP8, and safetensors none of ggml's blocks, so even a norm in those needs a decision.
+        let changes_container = request.enters_gguf() || request.leaves_gguf();
+        let can_stay = weight.state.is_understood() && (weight.state.is_plain() || !changes_container);
         if verdict.is_err() && info.shape().len() != 2 && !is_bank && can_stay {
             continue;
         }
