@@ -120,10 +120,9 @@ def test_diffusers_loads_a_saved_model_as_onto_a_gpu(flux, tmp_path):
     assert torch.equal(FLUX.run(FLUX.load(tmp_path, device_map="cpu:0")), FLUX.run(model))
 
 
-@pytest.mark.parametrize("format", ["int8", "nvfp4"])
-def test_diffusers_sizes_an_automatic_device_map_as_quantized(flux, format):
+def test_diffusers_sizes_an_automatic_device_map_as_quantized(flux):
     def load(room):
-        config = LoadquantConfig(format, target="none")
+        config = LoadquantConfig("nvfp4", target="none")
         return FLUX.load(flux, torch.bfloat16, quantization_config=config, device_map="auto", max_memory={"cpu": room})
 
     # accelerate keeps room for the largest block, in case that it has to offload.

@@ -7,7 +7,7 @@ from typing import Any
 import diffusers
 import torch
 from diffusers.configuration_utils import FrozenDict
-from diffusers.quantizers import PipelineQuantizationConfig, auto
+from diffusers.quantizers import PipelineQuantizationConfig, auto  # type: ignore[attr-defined]
 from diffusers.quantizers.base import DiffusersQuantizer
 
 from ._extra import require_version

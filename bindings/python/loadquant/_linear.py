@@ -68,7 +68,8 @@ class QuantizedLinear(torch.nn.Linear):
         if input.layout == torch.jagged:
             return torch.nested.nested_tensor_from_jagged(multiply(input.values()), input.offsets(), input.lengths())
         parts = input.unbind()
-        return torch.nested.as_nested_tensor(list(multiply(torch.cat(parts)).split([len(part) for part in parts])))
+        outputs = torch.split(multiply(torch.cat(parts)), [len(part) for part in parts])
+        return torch.nested.as_nested_tensor(list(outputs))
 
     @property
     def weight(self) -> torch.Tensor:  # type: ignore[override]

@@ -67,7 +67,8 @@ def _try_shape(
     calls = (max(2, CPU_OUTPUTS // rows),) if torch.device(device).type == "cpu" else GPU_CALLS
 
     def run(layer: Layer) -> torch.Tensor:
-        return torch.cat([layer(tokens.to(device, dtype, copy=True)[None])[0] for tokens in test.tokens.split(calls)])
+        parts = torch.split(test.tokens, list(calls))
+        return torch.cat([layer(tokens.to(device, dtype, copy=True)[None])[0] for tokens in parts])
 
     with torch.inference_mode():
         test = TestLayer(rows, width, sum(calls))

@@ -37,9 +37,9 @@ class StoredTensors:
 
     def check_files(self, paths: Iterable[str | os.PathLike[str]]) -> None:
         """Reads only their headers."""
-        for path in map(os.fspath, paths):
+        for path in map(str, paths):
             if path.endswith(".safetensors"):
-                with safe_open(path, "pt") as file:  # type: ignore[no-untyped-call]
+                with safe_open(path, "pt") as file:
                     for key in file.keys():  # noqa: SIM118 (It is no dict.)
                         stored = file.get_slice(key)
                         self._tensors[key] = _kind(stored.get_dtype()), len(stored.get_shape())
