@@ -1,4 +1,4 @@
-"""The oldest Python, transformers and diffusers that the package declares. `.ci/run` installs them."""
+"""The oldest Python, transformers and diffusers that the package declares. `.ci/full` installs them."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 
 from loadquant._extra import OLDEST
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.sweep
 
 ON_OLDEST_PYTHON = """
 import importlib, pathlib, sys, torch, loadquant
@@ -59,7 +59,7 @@ print(transformers.__version__, diffusers.__version__)
 def installed(variable, default):
     path = Path(os.environ.get(variable, default))
     if not path.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is missing; .ci/run installs it")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is missing; .ci/full installs it")
     return path
 
 
