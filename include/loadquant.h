@@ -36,7 +36,8 @@
  *   backend     "auto", "cpu", "cuda"; it never changes the result
  *   device      where results go: "cpu", "cuda:0" and such; by default beside their source
  *   requantize  true to convert layers that are quantized already
- *   budget      convert only as far as needed to fit: bytes, "12GiB", or "gpu"
+ *   allow_inaccurate   true to convert a layer even if its format ruins it, with a warning
+ *   budget      convert only as far as needed to fit: "12GiB", "gpu", or bytes (100,000 or more)
  *   include, exclude        globs that narrow the recipe's layers
  *   keep_first, keep_last   how many blocks stay as they are at either end
  *   native      formats: narrows what "auto" takes the target to multiply natively
@@ -421,6 +422,11 @@ typedef struct lq_step {
  */
 #define LQ_ERROR_INTERNAL 12
 
+/**
+ * A step's format would ruin a layer, so the step has not run. See `lq_plan_revise`.
+ */
+#define LQ_ERROR_INACCURATE 13
+
 #define LQ_DTYPE_BF16 1
 
 #define LQ_DTYPE_F16 2
@@ -585,6 +591,18 @@ lq_status lq_plan_new(const struct lq_context *context,
                       struct lq_error **error);
 
 /**
+ * Makes the plan to go on with, after a step of `plan` has failed with `LQ_ERROR_INACCURATE`. The ruined layer gets another
+ * format or stays as it is, and under a budget other layers make up for that.
+ *
+ * Every step of `plan` that has succeeded must be committed. `revised` has only the steps that are left, from index 0, and
+ * its report covers the whole model. Free both plans. Tensor-parallel ranks must not revise, since their plans would differ.
+ */
+lq_status lq_plan_revise(const struct lq_context *context,
+                         const struct lq_plan *plan,
+                         struct lq_plan **revised,
+                         struct lq_error **error);
+
+/**
  * Frees a plan, and the GPU and pinned memory that its steps have staged tensors in.
  */
 void lq_plan_free(struct lq_plan *plan);
@@ -613,7 +631,7 @@ lq_status lq_plan_report(const struct lq_plan *plan, struct lq_report **report, 
  * Outputs are contiguous, and every byte of them is written. They overlap neither each other
  * nor an input, except that a weight's codes may have the pointer of that weight if it is
  * flagged `LQ_ENTRY_OVERWRITE`. After a failure the inputs are unchanged, and the outputs
- * hold nothing of use. `hooks` may be null.
+ * hold nothing of use. After `LQ_ERROR_INACCURATE`, go on with `lq_plan_revise`. `hooks` may be null.
  */
 lq_status lq_run_step(const struct lq_context *context,
                       const struct lq_plan *plan,
@@ -658,7 +676,8 @@ const char *lq_report_text(const struct lq_report *report);
  * A plan's has "recipe", "converted", "bytes_before", "bytes_after", "notes", "warnings", and
  * "layers": a {"name", "format", "reason", "code"} for each matrix, "format" null if it stays as it is.
  * The texts may change between releases. Programs should read "code", "note_codes" and "warning_codes".
- * "kept_quantized" has a {"layout", "bits", "layers", "is_fast"} for each layout that only requantize would convert.
+ * "kept_quantized" has a {"layout", "bits", "layers", "is_fast"} for each layout of the layers that stay because they are
+ * quantized already.
  * Once layers are converted, "error" is their {"typical", "worst", "worst_layer"} relative L2 error.
  * With a profile, "profile" counts the {"guided", "lacking"} layers and the "tokens", and each converted layer that it
  * guides has its expected {"plain", "guided"} "output_error".

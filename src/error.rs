@@ -30,6 +30,8 @@ pub enum ErrorKind {
     InvalidFile = 11,
     /// A bug in loadquant.
     Internal = 12,
+    /// A step's format would ruin a layer, so the step has not run.
+    Inaccurate = 13,
 }
 
 /// A failure, with a message that names the tensor or file and the cause.

@@ -30,6 +30,8 @@ pub enum Code {
     CpuOnly,
     /// An outlier has destroyed the precision of a layer's other values.
     Outlier,
+    /// The planned format would have ruined some layers, so they have another or are left as they are.
+    Inaccurate,
 
     // The engine that loads the result.
     /// Lists the engines that load the result.

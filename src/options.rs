@@ -48,6 +48,8 @@ pub struct Options {
     pub device: Option<Device>,
     /// Also convert layers that are quantized already.
     pub requantize: bool,
+    /// Convert a layer even if its format ruins it, with a warning.
+    pub allow_inaccurate: bool,
     /// Convert only as far as needed to fit.
     pub budget: Option<Budget>,
     /// Globs. If there are any, only the recipe's layers that match one are converted.
@@ -256,8 +258,20 @@ impl FromStr for Budget {
         if text::fold(given) == "gpu" {
             return Ok(Self::Gpu);
         }
-        let whole = given.trim().parse::<f64>().ok().filter(|bytes| bytes.fract() == 0.0).map(|bytes| bytes as u64);
-        match whole.or_else(|| Some(given.trim().parse::<bytesize::ByteSize>().ok()?.0)) {
+        // No model is this small, so such a number is meant as gigabytes, megabytes or a share.
+        const LEAST_BARE_BYTES: f64 = 1e5;
+        let bytes = match given.trim().parse::<f64>() {
+            Ok(number) if number > 0.0 && number < LEAST_BARE_BYTES => {
+                let unit = if number < 1000.0 { "GB" } else { "MB" };
+                bail!(
+                    InvalidOptions,
+                    "{number} has no unit, and is too small to be bytes; add one, as in {number}{unit}"
+                )
+            }
+            Ok(number) => number.is_finite().then_some(number as u64),
+            Err(_) => given.trim().parse::<bytesize::ByteSize>().ok().map(|size| size.0),
+        };
+        match bytes {
             Some(bytes) if bytes > 0 => Ok(Self::Bytes(bytes)),
             _ => bail!(InvalidOptions, "'{given}' is no budget; use a number of bytes, a size such as 12GiB, or gpu"),
         }
@@ -267,7 +281,7 @@ impl FromStr for Budget {
 impl fmt::Display for Budget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Bytes(bytes) => bytes.fmt(f),
+            Self::Bytes(bytes) => write!(f, "{bytes}B"),
             Self::Gpu => f.write_str("gpu"),
         }
     }

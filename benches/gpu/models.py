@@ -43,7 +43,8 @@ class Model:
         if options["format"] in ("bf16", "f16"):
             report = loadquant.dequantize_state_dict(tensors, options.pop("format"), **options)
         else:
-            report = loadquant.quantize_state_dict(tensors, **options)
+            # The checks compare bytes, also for values that a format cannot hold.
+            report = loadquant.quantize_state_dict(tensors, allow_inaccurate=True, **options)
         if not report.converted or report.work["cpu_layers" if backend == "cpu" else "gpu_layers"] != report.converted:
             raise Mismatch(f"backend {backend} was to convert the layers, but the work was {report.work}:\n{report}")
         kept = frozenset(name for name, tensor in tensors.items() if tensor is self.tensors.get(name))

@@ -1,4 +1,4 @@
-"""The linear layers whose modules transformers calls otherwise than a file does. No tensor here has data."""
+"""The linear layers that transformers renames or rebuilds as it loads a file. No tensor here has data."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import transformers
@@ -16,9 +16,12 @@ from transformers.models.auto import modeling_auto
 from .trial import quietly
 
 IN_BLOCK = re.compile(r"([^.]+)\.\d+\.(.+)\.weight")
+KEY_IN_BLOCK = re.compile(r"([^.]+)\.\d+\.(.+)")
 
 # A stack's name and a layer's name in its block: those of the file, and those of the module.
 Rename = tuple[str, str, str, str]
+# A stack's name, and the rest of a key after its block's number.
+InBlock = tuple[str, str]
 
 
 def every_model_class() -> Iterator[Any]:
@@ -33,17 +36,35 @@ def every_model_class() -> Iterator[Any]:
             yield getattr(transformers, name if isinstance(name, str) else name[0])
 
 
-def renames_of(model: Any) -> list[Rename]:
-    """Each weight goes the way that it takes when it is saved. One that is merged or split has no name to give."""
+class Names(NamedTuple):
+    """`rebuilt_keys` are split, joined or rearranged as they load, into the weights `rebuilt_modules`."""
+
+    layers: tuple[Rename, ...]
+    rebuilt_keys: tuple[InBlock, ...]
+    rebuilt_modules: tuple[InBlock, ...]
+
+
+def names_of(model: Any) -> Names:
+    """Each weight goes the way that it takes when it is saved. One that comes out as another tensor is rebuilt."""
     linears = {name: layer for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)}
     weights = {f"{name}.weight": layer.weight for name, layer in linears.items()}
     module_of = {id(weight): name for name, weight in weights.items()}
+    on_disk = revert_weight_conversion(model, dict(weights))
     renames = set()
-    for key, weight in revert_weight_conversion(model, weights).items():
+    for key, weight in on_disk.items():
         saved, loaded = IN_BLOCK.search(key), IN_BLOCK.search(module_of.get(id(weight), ""))
         if saved and loaded and saved.groups() != loaded.groups():
             renames.add((saved[1], saved[2], loaded[1], loaded[2]))
-    return sorted(renames)
+    intact = {id(weight) for weight in on_disk.values()}
+    return Names(
+        tuple(sorted(renames)),
+        in_blocks(key for key, weight in on_disk.items() if id(weight) not in module_of),
+        in_blocks(name for name, weight in weights.items() if id(weight) not in intact),
+    )
+
+
+def in_blocks(keys: Iterable[str]) -> tuple[InBlock, ...]:
+    return tuple(sorted({(found[1], found[2]) for found in map(KEY_IN_BLOCK.search, keys) if found}))
 
 
 def derive(classes: Iterable[Any]) -> list[dict[str, Any]]:
@@ -52,7 +73,10 @@ def derive(classes: Iterable[Any]) -> list[dict[str, Any]]:
     for model_class in classes:
         # A default config may lack a part, or name one that has to be downloaded. That model stays untested.
         with contextlib.suppress(Exception), quietly(), torch.device("meta"):
-            if renames := renames_of(model_class(model_class.config_class())):
-                groups[tuple(renames)].add(model_class.config_class.model_type)
-    rows = sorted((sorted(model_types), renames) for renames, model_types in groups.items())
-    return [{"model_types": model_types, "layers": [list(names) for names in renames]} for model_types, renames in rows]
+            if any(names := names_of(model_class(model_class.config_class()))):
+                groups[names].add(model_class.config_class.model_type)
+    rows = sorted((sorted(model_types), names) for names, model_types in groups.items())
+    return [
+        {"model_types": model_types} | {field: list(map(list, rows)) for field, rows in names._asdict().items() if rows}
+        for model_types, names in rows
+    ]

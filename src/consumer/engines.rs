@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use once_cell::sync::Lazy;
 use serde::Deserialize;
 
-use super::transformers::{self, Architecture};
+use super::transformers::{self, Architecture, Renames};
 use crate::dialect::Dialect;
 use crate::format::Format;
 use crate::gpu::Sm;
@@ -71,6 +71,7 @@ pub(crate) enum Obstacle<'a> {
     FloatExperts,
     MixedGroup(&'a str),
     TakenForFloats(&'a str),
+    Rebuilt(&'a str),
     NeedsSm(Sm),
 }
 
@@ -106,7 +107,12 @@ impl fmt::Display for Engine {
     }
 }
 
-fn transformers_obstacle(model: &Served, format: Format) -> Option<Obstacle<'static>> {
+fn transformers_obstacle<'a>(model: &'a Served, format: Format) -> Option<Obstacle<'a>> {
+    if let Some(renames) = model.model_type.and_then(Renames::of)
+        && let Some(key) = model.quantized.iter().find(|key| renames.rebuilds(key))
+    {
+        return Some(Obstacle::Rebuilt(key));
+    }
     if model.model_type.is_some_and(transformers::unbanks_experts) {
         if model.has_float_banks {
             return Some(Obstacle::FloatExperts);

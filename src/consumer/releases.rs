@@ -39,6 +39,12 @@ impl Release {
         FIRST_RELEASES.into_iter().filter(move |&(_, first)| first <= self).map(|(format, _)| format)
     }
 
+    /// Whether its comfy-kitchen may be one whose W4A8 kernel raises for a width that is not divisible by 256, as the one
+    /// that ComfyUI 0.33 pins does.
+    pub fn may_raise_on_w4a8_widths(self) -> bool {
+        self < Self(0, 38)
+    }
+
     pub fn loads_int8_tables(self) -> bool {
         self >= Self::FIRST_WITH_INT8_TABLES
     }

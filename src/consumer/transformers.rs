@@ -4,6 +4,7 @@ use foldhash::{HashMap, HashSet};
 use once_cell::sync::Lazy;
 use serde::Deserialize;
 
+use crate::dialect::Place;
 use crate::format::Format;
 
 type Text = &'static str;
@@ -31,13 +32,20 @@ pub(crate) struct Architecture {
     fails_with_float_experts: Option<Vec<Format>>,
 }
 
-/// The layers whose modules are called otherwise than their keys, in some models.
+/// The layers that some models rename or rebuild as they load.
 #[derive(Deserialize)]
 #[serde(bound = "'de: 'static")]
 pub(crate) struct Renames {
     model_types: Vec<Text>,
     /// A stack's name and a layer's name in its block: those of the file, and those of the module.
+    #[serde(default)]
     layers: Vec<[Text; 4]>,
+    /// The tensors that are split, joined or rearranged as they load: a stack's name, and the rest of the key.
+    #[serde(default)]
+    rebuilt_keys: Vec<[Text; 2]>,
+    /// The weights that are made of them, in the same form.
+    #[serde(default)]
+    rebuilt_modules: Vec<[Text; 2]>,
 }
 
 static SWEEP: Lazy<Sweep> =
@@ -92,6 +100,19 @@ impl Architecture {
 impl Renames {
     pub fn of(model_type: &str) -> Option<&'static Self> {
         RENAMES.iter().find(|renames| renames.model_types.contains(&model_type))
+    }
+
+    /// Whether the tensor `key` is split, joined or rearranged as it loads. Its scales would not follow it.
+    pub fn rebuilds(&self, key: &str) -> bool {
+        Place::of(key).is_some_and(|place| self.rebuilt_keys.iter().any(|names| *names == [place.stack, place.rest]))
+    }
+
+    /// If the tensor `key` is rebuilt, the keys of the weights in its block that are made in that way.
+    pub fn rebuilt_beside(&self, key: &str) -> Vec<String> {
+        let Some(Place { tower, number, .. }) = Place::of(key).filter(|_| self.rebuilds(key)) else {
+            return Vec::new();
+        };
+        self.rebuilt_modules.iter().map(|[stack, rest]| format!("{tower}{stack}.{number}.{rest}")).collect()
     }
 
     /// The module's stack and name for those of a key.

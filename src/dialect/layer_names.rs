@@ -46,6 +46,13 @@ impl LayerNames {
         is_new
     }
 
+    /// Adds the layer of a float weight that a loader makes, unless a quantized layer has its name.
+    pub fn add_float_alias(&mut self, key: &str) {
+        if !self.quantized.contains(layer_of(key)) {
+            self.float.insert(layer_of(key).to_owned());
+        }
+    }
+
     /// Adds the other names of each layer. `renamed` gives transformers' for what lies in a block.
     pub fn with_aliases(mut self, renamed: impl Fn(&str, &str) -> Option<(&'static str, &'static str)>) -> Self {
         // DeepSeek's multi-token prediction is one more block of the stack. To SGLang it is `model.decoder`.

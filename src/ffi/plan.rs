@@ -20,6 +20,12 @@ pub struct lq_plan {
     work: Mutex<Work>,
 }
 
+impl lq_plan {
+    fn new(plan: Plan, work: Work) -> Self {
+        Self { exported: plan.steps.iter().map(|_| OnceCell::new()).collect(), plan, work: Mutex::new(work) }
+    }
+}
+
 /// An `lq_step` together with all that it points to.
 struct ExportedStep {
     step: lq_step,
@@ -78,8 +84,29 @@ pub unsafe extern "C" fn lq_plan_new(
         guard_new(plan, "plan", error, || {
             let (context, table) = (required(context, "context")?, required(table, "table")?);
             let plan = context.0.plan(&table.table, &parse_options(options)?)?;
-            let exported = plan.steps.iter().map(|_| OnceCell::new()).collect();
-            Ok(lq_plan { plan, exported, work: Mutex::default() })
+            Ok(lq_plan::new(plan, Work::default()))
+        })
+    }
+}
+
+/// Makes the plan to go on with, after a step of `plan` has failed with `LQ_ERROR_INACCURATE`. The ruined layer gets another
+/// format or stays as it is, and under a budget other layers make up for that.
+///
+/// Every step of `plan` that has succeeded must be committed. `revised` has only the steps that are left, from index 0, and
+/// its report covers the whole model. Free both plans. Tensor-parallel ranks must not revise, since their plans would differ.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_plan_revise(
+    context: *const lq_context,
+    plan: *const lq_plan,
+    revised: *mut *mut lq_plan,
+    error: *mut *mut lq_error,
+) -> lq_status {
+    // SAFETY: the header's conventions cover every pointer.
+    unsafe {
+        guard_new(revised, "revised", error, || {
+            let (context, plan) = (required(context, "context")?, required(plan, "plan")?);
+            let work = lock(&plan.work).clone();
+            Ok(lq_plan::new(context.0.revise(&plan.plan)?, work))
         })
     }
 }
@@ -134,7 +161,7 @@ pub unsafe extern "C" fn lq_plan_report(
 /// Outputs are contiguous, and every byte of them is written. They overlap neither each other
 /// nor an input, except that a weight's codes may have the pointer of that weight if it is
 /// flagged `LQ_ENTRY_OVERWRITE`. After a failure the inputs are unchanged, and the outputs
-/// hold nothing of use. `hooks` may be null.
+/// hold nothing of use. After `LQ_ERROR_INACCURATE`, go on with `lq_plan_revise`. `hooks` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_run_step(
     context: *const lq_context,

@@ -50,7 +50,8 @@ pub unsafe extern "C" fn lq_report_text(report: *const lq_report) -> *const c_ch
 /// A plan's has "recipe", "converted", "bytes_before", "bytes_after", "notes", "warnings", and
 /// "layers": a {"name", "format", "reason", "code"} for each matrix, "format" null if it stays as it is.
 /// The texts may change between releases. Programs should read "code", "note_codes" and "warning_codes".
-/// "kept_quantized" has a {"layout", "bits", "layers", "is_fast"} for each layout that only requantize would convert.
+/// "kept_quantized" has a {"layout", "bits", "layers", "is_fast"} for each layout of the layers that stay because they are
+/// quantized already.
 /// Once layers are converted, "error" is their {"typical", "worst", "worst_layer"} relative L2 error.
 /// With a profile, "profile" counts the {"guided", "lacking"} layers and the "tokens", and each converted layer that it
 /// guides has its expected {"plain", "guided"} "output_error".

@@ -31,6 +31,8 @@ pub const LQ_ERROR_IO: lq_status = 10;
 pub const LQ_ERROR_INVALID_FILE: lq_status = 11;
 /// A bug in loadquant.
 pub const LQ_ERROR_INTERNAL: lq_status = 12;
+/// A step's format would ruin a layer, so the step has not run. See `lq_plan_revise`.
+pub const LQ_ERROR_INACCURATE: lq_status = 13;
 
 /// One of the `LQ_DTYPE_` numbers, which are named as in safetensors. Data is little-endian.
 /// F4 and F6 are packed, and their shapes count values.

@@ -8,12 +8,12 @@ use super::destination::{Destination, names_a_file};
 use super::{gguf, shards, write};
 use crate::consumer::gguf::has_llama_cpp_names;
 use crate::dialect::Dialect;
-use crate::error::{Result, bail};
+use crate::error::{ErrorKind, Result, bail};
 use crate::format::Format;
 use crate::memory::Device;
 use crate::message::{Code, Message};
 use crate::options::Options;
-use crate::plan::{self, Medium, Plan, Replay};
+use crate::plan::{self, History, Medium, Plan, Replay};
 use crate::profile;
 use crate::report::Report;
 use crate::run::{Context, Hooks};
@@ -27,7 +27,7 @@ impl Context {
         if checkpoint.gguf.is_some() && has_llama_cpp_names(&checkpoint.table) {
             options.dialect.get_or_insert(Dialect::Ggml);
         }
-        let mut report = self.plan_checkpoint(&checkpoint, &options, |_, _| Ok(()))?.0;
+        let mut report = self.plan_checkpoint(&checkpoint, &options, &History::default(), |_, _| Ok(()))?.0;
         report.insert_warnings(0, part_of_a_model(input, &checkpoint));
         Ok(report)
     }
@@ -62,32 +62,59 @@ impl Context {
         }
 
         let checkpoint = &checkpoint;
-        let (report, (work, belongings)) = self.plan_checkpoint(checkpoint, options, |plan, steps| {
-            check_worth_writing(input, checkpoint, output, options, plan)?;
-            let report = plan.report();
-            // An engine's model that goes back to floats needs its config rewritten too.
-            let quantizes_nothing = report.speed.is_none();
-            let is_engine_model =
-                report.dialect.has_config() || (quantizes_nothing && checkpoint.quantization_config.is_some());
-            let is_folder = is_engine_model && !names_a_file(output);
-            let belongings = match is_folder {
-                true => Belongings::for_folder(checkpoint, output.canonicalize().ok().as_deref())?,
-                false if checkpoint.is_folder => Belongings::for_file(checkpoint)?,
-                false => Belongings::default(),
-            };
-            let destination = Destination::new(output, is_folder, options.overwrite, checkpoint, &belongings.carried)?;
-            Ok((write::write(self, checkpoint, plan, steps, &belongings, &destination, hooks)?, belongings))
-        })?;
+        let (report, (work, belongings)) =
+            self.plan_until_accurate(checkpoint, options, !hooks.reduces_amax(), |plan, steps| {
+                check_worth_writing(input, checkpoint, output, options, plan)?;
+                let report = plan.report();
+                // An engine's model that goes back to floats needs its config rewritten too.
+                let quantizes_nothing = report.speed.is_none();
+                let is_engine_model =
+                    report.dialect.has_config() || (quantizes_nothing && checkpoint.quantization_config.is_some());
+                let is_folder = is_engine_model && !names_a_file(output);
+                let belongings = match is_folder {
+                    true => Belongings::for_folder(checkpoint, output.canonicalize().ok().as_deref())?,
+                    false if checkpoint.is_folder => Belongings::for_file(checkpoint)?,
+                    false => Belongings::default(),
+                };
+                let destination =
+                    Destination::new(output, is_folder, options.overwrite, checkpoint, &belongings.carried)?;
+                Ok((write::write(self, checkpoint, plan, steps, &belongings, &destination, hooks)?, belongings))
+            })?;
         let mut report = report.with_work(work);
         report.insert_warnings(0, partial);
         report.insert_warnings(report.warnings.len(), belongings.warning());
         Ok(Report { left_out: belongings.left_out, ..report })
     }
 
+    /// Has `run` work with a plan and, if `may_revise`, with a new one for as long as it finds ruined layers. Each
+    /// round rules out a format for some layer, so this ends.
+    fn plan_until_accurate<T>(
+        &self,
+        input: &Checkpoint,
+        options: &Options,
+        may_revise: bool,
+        mut run: impl FnMut(&Plan, Replay) -> Result<T>,
+    ) -> Result<(Report, T)> {
+        let mut history = History::default();
+        loop {
+            let mut found = None;
+            let outcome = self.plan_checkpoint(input, options, &history, |plan, steps| {
+                run(plan, steps).inspect_err(|failure| {
+                    found = (may_revise && failure.kind() == ErrorKind::Inaccurate).then(|| plan.history());
+                })
+            });
+            match found {
+                Some(more) if more.ruin_count() > history.ruin_count() => history = more,
+                _ => return outcome,
+            }
+        }
+    }
+
     fn plan_checkpoint<T>(
         &self,
         input: &Checkpoint,
         options: &Options,
+        history: &History,
         run: impl FnOnce(&Plan, Replay) -> Result<T>,
     ) -> Result<(Report, T)> {
         if options.device.is_some_and(|device| device != Device::Cpu) {
@@ -100,7 +127,8 @@ impl Context {
         let peek = |name: &str, start, len| input.peek(name, start, len);
         let probe = once_cell::unsync::Lazy::new(|| self.probed_for(None));
         let medium = if input.gguf.is_some() { Medium::Gguf } else { Medium::Safetensors };
-        plan::for_file(&input.table, &peek, &options, &|| &probe, medium, run).map_err(|failure| input.locate(failure))
+        plan::for_file(&input.table, &peek, &options, history, &|| &probe, medium, run)
+            .map_err(|failure| input.locate(failure))
     }
 }
 

@@ -14,7 +14,7 @@ use super::destination::Destination;
 use super::draft::Draft;
 use super::folder;
 use crate::dialect::Dialect;
-use crate::error::{Result, error};
+use crate::error::{Error, ErrorKind, Result, error};
 use crate::matrix::shared_file::SharedFile;
 use crate::matrix::storage::{Origin, Sink, Source};
 use crate::matrix::workers;
@@ -34,6 +34,7 @@ pub(super) fn write(
     destination: &Destination,
     hooks: &mut dyn Hooks,
 ) -> Result<Work> {
+    check_replacements(context, input, plan, steps, hooks)?;
     let configs = if destination.is_folder { folder::configs(input, plan)? } else { Vec::new() };
     let (mut arrangement, bytes) = (Arrangement::foresee(input, plan, steps)?, plan.report().bytes_after);
     let mut draft = Draft::begin(destination, bytes.saturating_add(belongings.bytes))?;
@@ -64,8 +65,12 @@ pub(super) fn write(
     for name in &belongings.carried {
         side_files.push(carry(&mut draft, &input.folder, name, &mut meter)?);
     }
-    let mut work = Work::default();
+    let (mut work, mut ruin) = (Work::default(), None);
     steps(&mut |step| {
+        // The file will be written again, so the rest of this pass only looks for more ruined layers.
+        if ruin.is_some() {
+            return keep_ruin(step::check(context, plan, &step, input.operands(&step.inputs)?, &mut meter), &mut ruin);
+        }
         // A marker that a later step replaces has no place in the file.
         let is_final = Provenance::Step(step.number as u32);
         let place = |info: &TensorInfo| arrangement.tensors.get(info.name()).filter(|it| it.provenance == is_final);
@@ -74,13 +79,44 @@ pub(super) fn write(
         let outputs = step.outputs().zip(&mut spare);
         let outputs = outputs.map(|(info, spare)| place(info).map_or(Sink::Bytes(spare), |tensor| tensor.sink(&files)));
         let data = StepData { inputs: input.operands(&step.inputs)?, outputs: outputs.collect() };
-        work.add(step::run(context, plan, &step, data, &mut meter)?);
-        Ok(())
+        keep_ruin(step::run(context, plan, &step, data, &mut meter).map(|done| work.add(done)), &mut ruin)
     })?;
+    ruin.map_or(Ok(()), Err)?;
     copy(kept(), plan.threads, &mut meter)?;
     files.append(&mut side_files);
     draft.publish(files)?;
     Ok(work)
+}
+
+/// Tries the formats that have replaced ruinous ones, so that one that is no better costs no pass over the file.
+fn check_replacements(
+    context: &Context,
+    input: &Checkpoint,
+    plan: &Plan,
+    steps: Replay,
+    hooks: &mut dyn Hooks,
+) -> Result<()> {
+    let (history, mut ruin) = (plan.history(), None);
+    if history.ruin_count() == 0 {
+        return Ok(());
+    }
+    let mut meter = Meter { hooks, done: 0, total: plan.source_bytes };
+    steps(&mut |step| match step.jobs.iter().any(|job| history.was_ruined(&job.name)) {
+        true => keep_ruin(step::check(context, plan, &step, input.operands(&step.inputs)?, &mut meter), &mut ruin),
+        false => Ok(()),
+    })?;
+    ruin.map_or(Ok(()), Err)
+}
+
+/// Puts the first failure that is about a ruined layer into `ruin`, and passes on failures of other kinds.
+fn keep_ruin(outcome: Result<()>, ruin: &mut Option<Error>) -> Result<()> {
+    match outcome {
+        Err(failure) if failure.kind() == ErrorKind::Inaccurate => {
+            ruin.get_or_insert(failure);
+            Ok(())
+        }
+        outcome => outcome,
+    }
 }
 
 fn copy<'a>(copies: impl IntoIterator<Item = (Source<'a>, Sink<'a>)>, threads: usize, meter: &mut Meter) -> Result<()> {

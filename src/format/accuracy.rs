@@ -4,10 +4,38 @@
 //! and be encoded exactly, while its scale rounds every other value to zero. So the sums are kept
 //! for each binary exponent, and the error is also taken without the largest values.
 
-/// Four bits give errors up to about 0.2. Beyond this, a layer's ordinary values are lost.
-const RUINOUS_ERROR: f64 = 0.3;
+use super::{Element, Scheme};
+
 /// At most one value in this many counts as an outlier.
 const VALUES_PER_OUTLIER: u64 = 100;
+
+/// The errors beyond which a layer is ruined.
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    whole: f64,
+    /// For the values that are not outliers.
+    ordinary: f64,
+}
+
+impl Limits {
+    /// Four bits give errors up to about 0.2. Beyond this, a layer's ordinary values are lost in any format.
+    const ANY_FORMAT: Self = Self { whole: f64::INFINITY, ordinary: 0.3 };
+
+    /// About three times the scheme's error on normally distributed weights. Ordinary values get more room, since a
+    /// few large ones are common in real layers, and cost their neighbours some precision.
+    pub fn of(scheme: Scheme) -> Self {
+        let (whole, ordinary) = match (scheme.bits(), scheme.element) {
+            (8, _) if scheme.family.is_ggml() => (0.02, 0.1),
+            (8, Element::E5m2) | (5, _) => (0.15, 0.3),
+            // The error of INT8 is lower as a rule, but it grows with the largest value of each row.
+            (6.., _) => (0.08, 0.2),
+            (4, Element::I4) if !scheme.family.is_ggml() => (0.4, 0.4),
+            (4, _) => (0.25, 0.3),
+            _ => (0.45, 0.45),
+        };
+        Self { whole, ordinary }
+    }
+}
 
 #[derive(Clone, Copy, Default)]
 struct Sums {
@@ -61,11 +89,15 @@ impl Tally {
     }
 
     /// Rows of zeros say nothing about the others.
-    pub fn accuracy_unless_blank(&self) -> Option<Accuracy> {
-        self.0[1..].iter().any(|sums| sums.count > 0).then(|| self.accuracy())
+    pub fn accuracy_unless_blank(&self, limits: Limits) -> Option<Accuracy> {
+        self.0[1..].iter().any(|sums| sums.count > 0).then(|| self.accuracy_within(limits))
     }
 
     pub fn accuracy(&self) -> Accuracy {
+        self.accuracy_within(Limits::ANY_FORMAT)
+    }
+
+    fn accuracy_within(&self, limits: Limits) -> Accuracy {
         let filled = || self.0.iter().filter(|sums| sums.count > 0);
         let all = filled().fold(Sums::default(), Sums::plus);
         // Whole exponents are left out from the top, while their values are few enough to be outliers.
@@ -75,10 +107,11 @@ impl Tally {
             outliers -= sums.count;
         }
         let ordinary = from_the_top.fold(Sums::default(), Sums::plus);
-        let is_ruined = ordinary.signal > 0.0 && ordinary.error() > RUINOUS_ERROR;
+        let loses_ordinary = ordinary.signal > 0.0 && ordinary.error() > limits.ordinary;
         let whole_error = all.error();
+        let is_ruined = loses_ordinary || whole_error > limits.whole;
         Accuracy {
-            error: if is_ruined { ordinary.error().max(whole_error) } else { whole_error },
+            error: if loses_ordinary { ordinary.error().max(whole_error) } else { whole_error },
             whole_error,
             is_ruined,
         }

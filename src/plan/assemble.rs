@@ -66,7 +66,8 @@ fn group_members(request: &Request, decisions: &[Decision]) -> Vec<Member> {
         let name = scale_group(request, conversion).map_or(Cow::from(layer_of(&conversion.weight.new_key)), Cow::from);
         members.push(Member { group: *firsts.entry(name).or_insert(decision), decision });
     }
-    members.sort_by_key(|member| member.group);
+    // What an earlier plan has converted comes first: the first step adds the legacy flag, and the last removes old records.
+    members.sort_by_key(|member| (!request.history.is_settled(decisions[member.group].weight.key), member.group));
     members
 }
 

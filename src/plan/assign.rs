@@ -4,7 +4,6 @@ use super::decision::{Conversion, Decision, Outcome, Selected, Taken, Weight};
 use super::ladder::{Ladder, Rung};
 use super::reason::{Reason, Remedy};
 use super::request::Request;
-use crate::consumer::KernelNeed;
 use crate::format::Format;
 
 pub(super) fn assign<'a>(request: &Request, ladder: &Ladder, selected: Vec<Selected<'a>>) -> Vec<Decision<'a>> {
@@ -13,6 +12,9 @@ pub(super) fn assign<'a>(request: &Request, ladder: &Ladder, selected: Vec<Selec
             verdict.as_ref().ok().and_then(|taken| taken.rule?.1.format).map(|format| Rung::fixed(request, format));
         let (outcome, reason) = match (verdict, ladder.rungs.first().or(own.as_ref())) {
             (Err(reason), _) => (Outcome::Left, reason),
+            (Ok(taken), _) if weight.state.quantized().is_some() && !request.requantize && !request.dequantizes() => {
+                (Outcome::Left, reason_not_requantized(request, ladder, &weight, &taken))
+            }
             (Ok(taken), _) if taken.is_token_table => (Outcome::Spared(taken), Reason::RoomInBudget),
             (Ok(taken), None) => (Outcome::Spared(taken), Reason::NoFormat),
             (Ok(taken), Some(rung)) => match choose(request, rung, &weight, &taken) {
@@ -23,6 +25,16 @@ pub(super) fn assign<'a>(request: &Request, ladder: &Ladder, selected: Vec<Selec
         Decision { weight, outcome, reason }
     };
     selected.into_iter().map(decide).collect()
+}
+
+/// `requantize` is advised only for a layer that does not have its format already.
+fn reason_not_requantized<'a>(request: &Request, ladder: &Ladder, weight: &Weight<'a>, taken: &Taken) -> Reason<'a> {
+    let mut rungs = ladder.descent().into_iter().rev();
+    let narrowest = rungs.find(|&(_, is_for_token_tables)| is_for_token_tables == taken.is_token_table);
+    match narrowest.map(|(rung, _)| choose(request, rung, weight, taken)) {
+        Some(Err(reason @ Reason::HasFormat(_))) => reason,
+        _ => Reason::Stored(weight.state),
+    }
 }
 
 pub(super) struct Choice<'a> {
@@ -44,9 +56,14 @@ pub(super) fn choose<'a>(
     let size_in = |format: Format, must_be_fast: bool| {
         let conversion = Conversion { weight, taken, format };
         let bytes = conversion.entries(request)?.byte_len();
+        if !rung.is_fixed && request.avoids_clipping() && conversion.clips(request) {
+            return Err(Reason::WouldClip);
+        }
         // A grouped format is chosen for its size, and what could take its place is far less accurate.
-        let matters = |need: &KernelNeed| need.raises || format.traits().family.grouped().is_none();
-        let need = must_be_fast.then(|| conversion.unmet_need(request)).flatten().filter(matters);
+        let is_too_slow = must_be_fast && format.traits().family.grouped().is_none();
+        // A recipe and a format that are both named are obeyed, under a warning.
+        let must_run = must_be_fast || (request.options.recipe.is_none() && request.is_for_comfyui());
+        let need = conversion.unmet_need(request).filter(|need| is_too_slow || (need.raises && must_run));
         need.map_or(Ok(bytes), |need| Err(Reason::NoKernel(format, need)))
     };
     let cause = match size_in(rung.format, !rung.is_fixed) {

@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 
 use super::assign::{Choice, choose};
-use super::decision::{Decision, Outcome, Taken, Weight, flags_all_layers};
+use super::decision::{Conversion, Decision, Outcome, Taken, Weight, flags_all_layers};
 use super::edits::Edits;
 use super::housekeeping;
 use super::ladder::Ladder;
@@ -65,6 +65,16 @@ pub(super) fn fit<'a>(
         (0..).zip(&decisions).filter_map(|(index, layer)| Some((index, layer, layer.taken()?))).collect();
     order.sort_by_key(|(_, layer, taken)| (taken.rule.map(|(order, _)| order), from_middle(taken), layer.weight.key));
     let mut lowered = vec![None; decisions.len()];
+    // What an earlier plan has done stands, so the other layers must make up for a ruined one.
+    for &(index, Decision { weight, .. }, taken) in &order {
+        if let Some(format) = request.history.format_of(weight.key).filter(|format| !format.is_float())
+            && let Ok(entries) = (Conversion { weight, taken, format }).entries(request)
+        {
+            (total, is_changed) = (total.saturating_sub(sizes[index]).saturating_add(entries.byte_len()), true);
+            lowered[index] = Some(format);
+        }
+    }
+    order.retain(|(_, layer, _)| !request.history.is_settled(layer.weight.key));
     for (rung, is_for_token_tables) in ladder.descent() {
         for &(index, layer, taken) in order.iter().filter(|(.., taken)| taken.is_token_table == is_for_token_tables) {
             if (if is_changed { total } else { untouched }) <= budget {

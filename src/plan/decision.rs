@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::reason::Reason;
 use super::request::Request;
-use crate::consumer::{self, KernelNeed, ShapeRead};
+use crate::consumer::{self, KernelNeed, Release, ShapeRead};
 use crate::dialect::{Convention, Cut, Dialect, Entries, Layer, Misfit, Quantized, Readable, State, Tool, sibling};
 use crate::format::{Element, Family, Format, Packing};
 use crate::profile::InputStats;
@@ -165,6 +165,10 @@ impl<'a> Conversion<'a> {
         if request.is_calibrated(format) && layer.input_reach.is_none() {
             return Err(Reason::NotInProfile);
         }
+        if let Some(ruin) = request.history.ruin(weight.key, entries.packing.scheme) {
+            let other = (*ruin.layer != *weight.key).then(|| ruin.layer.clone());
+            return Err(Reason::Inaccurate(format, ruin.error, other));
+        }
         // A token table is looked up, so no kernel multiplies it.
         if let Some(&shape) = layer.shape.last_chunk().filter(|_| !taken.is_token_table)
             && request.options.failing_shapes.get(&format).is_some_and(|shapes| shapes.contains(&shape))
@@ -190,12 +194,26 @@ impl<'a> Conversion<'a> {
         !is_text_encoder && !is_told_not_to && request.quantizes_activations(self.format)
     }
 
+    /// Whether ComfyUI would round its activations to FP8 with no scale, and so clip them at 448.
+    pub fn clips(self, request: &Request) -> bool {
+        let has_scale = || {
+            let is_written = request.dialect == Dialect::ComfyLegacy && self.recipes_input_scale().is_some();
+            is_written || self.input_reach(request).is_some() || self.lasting_input_scale(request).is_some()
+        };
+        self.format == Format::Fp8 && request.is_for_comfyui() && self.uses_kernel(request) && !has_scale()
+    }
+
     /// What ComfyUI's kernel for the format needs, and this layer lacks.
     pub fn unmet_need(self, request: &Request) -> Option<KernelNeed> {
         let source = &self.taken.source;
         let matrix = source.shape[usize::from(source.is_bank)..].try_into().ok()?;
         let has_bias = || request.table.get(&sibling(&self.weight.new_key, "bias")).is_some();
-        let need = consumer::unmet_need(self.format, matrix, has_bias)?;
+        let mut need = consumer::unmet_need(self.format, matrix, has_bias)?;
+        // A caller that has measured the formats finds out for itself which shapes fail.
+        need.raises |= self.format == Format::W4a8
+            && request.is_for_comfyui()
+            && request.options.measured.is_none()
+            && request.options.comfyui.is_none_or(Release::may_raise_on_w4a8_widths);
         (request.has_kitchens_kernels() && self.uses_kernel(request)).then_some(need)
     }
 

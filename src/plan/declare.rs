@@ -94,6 +94,11 @@ pub(super) fn config(request: &Request, decisions: &[Decision], declared: Declar
         }
     }
     let renames = request.model_type.and_then(Renames::of);
+    for layer in decisions.iter().filter(|layer| !ends_quantized(request, layer)) {
+        for key in renames.map(|renames| renames.rebuilt_beside(&layer.weight.new_key)).unwrap_or_default() {
+            names.add_float_alias(&key);
+        }
+    }
     let names = names.with_aliases(|stack, name| renames?.module(stack, name));
     Ok(declared.config(&names, source(request)))
 }

@@ -10,7 +10,7 @@ use super::request::Request;
 use super::serving::Verdict;
 use super::{declare, gguf, profiling, warnings};
 use crate::consumer;
-use crate::dialect::{Peek, State};
+use crate::dialect::Peek;
 use crate::format::Format;
 use crate::message::{self, Code, Message};
 use crate::options::Backend;
@@ -87,12 +87,13 @@ pub(super) fn report(request: &Request, decisions: &[Decision], found: Found, pe
     }
 }
 
-/// The layers that only `requantize` would convert, the commonest layout first.
+/// The layers that the recipe selects, but that are quantized already and stay without `requantize`, the commonest layout first.
 fn kept_quantized(request: &Request, decisions: &[Decision]) -> Vec<KeptQuantized> {
     // Each layout, and how many of its layers are fast.
     let mut layouts: IndexMap<String, (KeptQuantized, usize)> = IndexMap::new();
     for decision in decisions {
-        let Reason::Stored(State::Quantized(layer)) = decision.reason.cause() else { continue };
+        let is_kept = matches!(decision.reason, Reason::Stored(_) | Reason::HasFormat(_)) && decision.taken().is_none();
+        let Some(layer) = decision.weight.state.quantized().filter(|_| is_kept) else { continue };
         let bits = layer.format().map(Format::bits);
         let first = |layout: &String| (KeptQuantized { layout: layout.clone(), bits, layers: 0, is_fast: false }, 0);
         let (kept, fast) = layouts.entry(layer.to_string()).or_insert_with_key(first);

@@ -13,6 +13,7 @@ use crate::error::{Result, error};
 pub(super) fn keep_groups_whole<'a>(request: &Request, decisions: Vec<Decision<'a>>) -> Vec<Decision<'a>> {
     let misfits = |layer: &&Decision| match layer.reason.cause() {
         Reason::Misfit(..) | Reason::NotInProfile | Reason::FailingShape(..) => true,
+        Reason::Inaccurate(..) | Reason::RebuiltOnLoad => true,
         Reason::OneSideUnder(_) => request.options.recipe.is_none(),
         _ => false,
     };
@@ -22,7 +23,11 @@ pub(super) fn keep_groups_whole<'a>(request: &Request, decisions: Vec<Decision<'
     if groups.is_empty() {
         return decisions;
     }
-    let spare = |layer: Decision<'a>| match (group_of(&layer).is_some_and(|group| groups.contains(&group)), layer) {
+    // A layer that an earlier plan has converted cannot go back. The report then says which engines refuse the mix.
+    let must_stay = |layer: &Decision| {
+        !request.history.is_settled(layer.weight.key) && group_of(layer).is_some_and(|group| groups.contains(&group))
+    };
+    let spare = |layer: Decision<'a>| match (must_stay(&layer), layer) {
         (true, Decision { weight, outcome: Outcome::Converted(taken, _), .. }) => {
             Decision { weight, outcome: Outcome::Spared(taken), reason: Reason::FusedWithMisfit }
         }

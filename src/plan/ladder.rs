@@ -5,8 +5,8 @@ use super::request::Request;
 use crate::consumer;
 use crate::dialect::{self, Dialect};
 use crate::error::{Result, bail};
-use crate::format::Format;
-use crate::options::Options;
+use crate::format::{Element, Format};
+use crate::options::{Budget, Options};
 use crate::recipe::Rule;
 use crate::text;
 
@@ -68,7 +68,7 @@ impl Ladder {
     pub fn new(request: &Request) -> Self {
         let rungs = match request.format {
             Some(format) => vec![Rung::fixed(request, format)],
-            None => rungs_of(request, &preferences(request)),
+            None => automatic_rungs(request),
         };
         // Token tables go to INT8 before any layer goes below 8 bits, which costs more accuracy. But if `loadable` names
         // no release and no grouped format they go last, so that a budget which 0.1.0 met gives the same model.
@@ -126,7 +126,21 @@ fn preferences(request: &Request) -> Vec<Format> {
     formats
 }
 
-fn rungs_of(request: &Request, preferences: &[Format]) -> Vec<Rung> {
+fn automatic_rungs(request: &Request) -> Vec<Rung> {
+    let mut preferences = preferences(request);
+    let rungs = rungs_of(request, &preferences, request.gains_memory_only());
+    let has_budget = request.options.budget.is_some_and(|budget| budget != Budget::Gpu || request.sm.is_some());
+    if !rungs.is_empty() || !has_budget {
+        return rungs;
+    }
+    // No format has a kernel on the target, but a budget asks only for a size. The integer formats are decoded on any
+    // device, and are the most accurate at each width.
+    preferences.sort_by_key(|format| format.traits().element != Element::I8);
+    rungs_of(request, &preferences, true)
+}
+
+/// With `is_for_size`, a format needs no kernel on the target.
+fn rungs_of(request: &Request, preferences: &[Format], is_for_size: bool) -> Vec<Rung> {
     let is_loadable = |format: &Format| is_loadable(request, *format);
     let runs = |format: &Format| {
         request.software_allows(*format) && request.sm.is_some_and(|sm| consumer::has_kernel(sm, *format))
@@ -140,14 +154,14 @@ fn rungs_of(request: &Request, preferences: &[Format]) -> Vec<Rung> {
             return Some(Rung { format, is_fixed: false, others });
         }
         let (any, running) = (of_size().find(is_loadable), of_size().filter(is_loadable).find(runs));
-        let format = match request.gains_memory_only() {
+        let format = match is_for_size {
             true if bits == 8 => any,
             true => running.or(any),
             false => running,
         }?;
         let suits = |other: &Format| {
             let is_written = request.dialect.mixes_formats() && request.dialect.formats().contains(other);
-            is_written && *other != format && other.bits() == bits && (request.gains_memory_only() || runs(other))
+            is_written && *other != format && other.bits() == bits && (is_for_size || runs(other))
         };
         Some(Rung { format, is_fixed: false, others: of_size().chain(last_resorts(request)).filter(suits).collect() })
     };

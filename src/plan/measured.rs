@@ -21,6 +21,27 @@ pub(super) fn ranked(
         formats
             .retain(|&format| format != Format::Int4Convrot || request.model.recipe.formats.first() == Some(&format));
     }
+    if request.avoids_clipping() && request.profile.is_none() {
+        formats.retain(|&format| format != Format::Fp8);
+    }
+    // The timed layer has no outliers, so it hides what the rotation is for: on a real model, plain INT8 has several
+    // times the error. It is left for the layers whose width cannot be rotated.
+    let prefers_rotation = formats.contains(&Format::Int8Convrot) && !request.model.recipe.has_users_formats();
+    let plain_int8 = formats.iter().position(|&format| prefers_rotation && format == Format::Int8);
+    let plain_int8 = plain_int8.map(|place| formats.remove(place));
+    let mut formats = by_speed_and_error(request, measured, formats);
+    if formats.contains(&Format::Int8Convrot) {
+        let is_for_speed = measured[&Format::Int8Convrot].is_faster() && !request.gains_memory_only();
+        formats.extend(plain_int8.filter(|format| !is_for_speed || measured[format].is_faster()));
+    }
+    formats
+}
+
+fn by_speed_and_error(
+    request: &Request,
+    measured: &BTreeMap<Format, Measurement>,
+    mut formats: Vec<Format>,
+) -> Vec<Format> {
     let is_faster = |format: &Format| measured[format].is_faster();
     let is_for_speed = formats.iter().any(is_faster);
     if request.gains_memory_only() {

@@ -22,6 +22,7 @@ mod reason;
 mod reconcile;
 mod refuse;
 mod request;
+mod revision;
 mod select;
 mod serving;
 mod step;
@@ -31,6 +32,9 @@ mod walk;
 mod warnings;
 
 use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex};
+
+use foldhash::HashSet;
 
 use crate::cuda::Leases;
 use crate::dialect::Peek;
@@ -45,6 +49,8 @@ use edits::Edits;
 use explain::Found;
 use ladder::Ladder;
 use request::Request;
+use revision::Origin;
+pub(crate) use revision::{History, for_memory};
 pub use step::Step;
 pub(crate) use step::{Job, Parts};
 use walk::Walk;
@@ -69,6 +75,12 @@ pub struct Plan {
     /// The GPUs' staging memory, which lasts from step to step, and no longer than the plan.
     pub(crate) leases: Leases,
     pub(crate) read_ahead: ReadAhead,
+    allows_inaccurate: bool,
+    history: Mutex<History>,
+    /// The numbers of the steps that have run.
+    numbers_done: Mutex<HashSet<usize>>,
+    /// A file's plan has none.
+    origin: Option<Arc<Origin>>,
     report: Report,
 }
 
@@ -99,25 +111,17 @@ pub(crate) enum Medium {
 /// Makes a plan's steps anew, and gives each to a visitor.
 pub(crate) type Replay<'r> = &'r dyn Fn(Visit) -> Result<()>;
 
-pub(crate) fn for_memory<'p>(
-    table: &Table,
-    peek: Peek,
-    options: &Options,
-    probe: &dyn Fn() -> &'p Probe,
-) -> Result<Plan> {
-    make(table, peek, options, probe, Medium::Memory, |_, _| Ok(())).map(|(plan, ())| plan)
-}
-
 /// Has `run` work with a plan that keeps no steps, since a file may have a million layers.
 pub(crate) fn for_file<'p, T>(
     table: &Table,
     peek: Peek,
     options: &Options,
+    history: &History,
     probe: &dyn Fn() -> &'p Probe,
     medium: Medium,
     run: impl FnOnce(&Plan, Replay) -> Result<T>,
 ) -> Result<(Report, T)> {
-    make(table, peek, options, probe, medium, run).map(|(plan, result)| (plan.report, result))
+    make(table, peek, options, history, probe, medium, run).map(|(plan, result)| (plan.report, result))
 }
 
 fn read_ahead(table: &Table, steps: &[Step]) -> ReadAhead {
@@ -133,11 +137,12 @@ fn make<'p, T>(
     table: &Table,
     peek: Peek,
     options: &Options,
+    history: &History,
     probe: &dyn Fn() -> &'p Probe,
     medium: Medium,
     run: impl FnOnce(&Plan, Replay) -> Result<T>,
 ) -> Result<(Plan, T)> {
-    let request = Request::new(table, peek, options, probe, medium)?;
+    let request = Request::new(table, peek, options, history, probe, medium)?;
     refuse::check_input(&request)?;
     let (edits, ladder) = (Edits::new(&request)?, Ladder::new(&request));
     profiling::check_options(&request, &ladder)?;
@@ -159,7 +164,9 @@ fn make<'p, T>(
     let (mut walk, mut shared, mut steps) = (Walk::new(table), step::Shared::default(), Vec::new());
     replay(&mut |mut step| {
         walk.take(&mut step)?;
-        steps.extend((medium == Medium::Memory).then(|| shared.compact(step)));
+        if medium == Medium::Memory {
+            steps.extend(history.remainder(step).map(|step| shared.compact(step)));
+        }
         Ok(())
     })?;
     let (has_work, bytes_after, tensors_after, source_bytes) =
@@ -179,6 +186,10 @@ fn make<'p, T>(
         needs_source_config: reconcile::needs_source_config(&decisions).map(str::to_owned),
         gpu_has_failed: AtomicBool::new(false),
         leases: Leases::default(),
+        allows_inaccurate: options.allow_inaccurate,
+        history: Mutex::new(history.clone()),
+        numbers_done: Mutex::default(),
+        origin: None,
         report: explain::report(&request, &decisions, found, peek),
     };
     let result = run(&plan, &replay)?;

@@ -1,6 +1,7 @@
 //! Why a layer is converted or kept, and the words for it.
 
 use std::fmt;
+use std::sync::Arc;
 
 use safetensors::Dtype;
 
@@ -31,6 +32,7 @@ pub(super) enum Reason<'a> {
     NotFloat(Dtype),
     Empty,
     LoadedPlain,
+    RebuiltOnLoad,
     /// In the caller's own words.
     Held(&'a str),
 
@@ -65,6 +67,9 @@ pub(super) enum Reason<'a> {
     ShapeIsRead(Format),
     NoKernel(Format, KernelNeed),
     FailingShape(Format, [usize; 2]),
+    WouldClip,
+    /// The format has ruined it or, if that is named, the layer with which it shares a marker or a scale.
+    Inaccurate(Format, f64, Option<Arc<str>>),
     /// Kept for this reason, though another format fits it.
     Remediable(Box<Reason<'a>>, Remedy),
 }
@@ -103,7 +108,7 @@ impl Reason<'_> {
             Self::NotQuantized => "not-quantized",
             Self::NotFloat(_) => "not-float",
             Self::Empty => "empty",
-            Self::LoadedPlain => "scales-ignored",
+            Self::LoadedPlain | Self::RebuiltOnLoad => "scales-ignored",
             Self::Held(_) => "held",
 
             Self::Dropped => "dropped",
@@ -126,7 +131,8 @@ impl Reason<'_> {
             Self::Misfit(..) => "unsupported-shape",
             Self::NeedsAtLeast(_) => "needs-wider-format",
             Self::FusedWithMisfit => "fused-with-kept-layer",
-            Self::NotInProfile => "no-input-scale",
+            Self::NotInProfile | Self::WouldClip => "no-input-scale",
+            Self::Inaccurate(..) => "inaccurate",
             Self::ShapeIsRead(_) => "shape-changed",
             Self::NoKernel(..) | Self::FailingShape(..) => "no-kernel",
             Self::Remediable(cause, _) => cause.code(),
@@ -169,6 +175,9 @@ impl fmt::Display for Reason<'_> {
             Self::Empty => f.write_str("it is empty"),
             Self::Held(reason) => f.write_str(reason),
             Self::LoadedPlain => f.write_str("ComfyUI does not load it quantized: it would ignore the scales"),
+            Self::RebuiltOnLoad => {
+                f.write_str("transformers splits or rearranges it on loading, and would lose its scales")
+            }
 
             Self::Dropped => f.write_str("the recipe drops it"),
             Self::OutsidePrefix(prefix) => write!(f, "it lies outside the model's prefix, {prefix}"),
@@ -207,6 +216,14 @@ impl fmt::Display for Reason<'_> {
             }
             Self::FailingShape(format, [rows, width]) => {
                 write!(f, "the {format} kernel fails on this machine for its shape, {rows} x {width}")
+            }
+            Self::WouldClip => f.write_str("the profile has no input scale for it, so fp8 would clip its activations"),
+            Self::Inaccurate(format, error, None) => write!(f, "{format} would give it an error of {error:.2}"),
+            Self::Inaccurate(format, error, Some(other)) => {
+                write!(
+                    f,
+                    "it must have the same format as '{other}', to which {format} would give an error of {error:.2}"
+                )
             }
             Self::Remediable(cause, remedy) => write!(f, "{cause}; {remedy}"),
         }

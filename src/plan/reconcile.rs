@@ -92,7 +92,11 @@ fn settle_leftover<'a>(
         };
         return Ok(Decision { outcome, reason, ..decision });
     }
-    if writes && !request.can_hold(state, format) {
+    // ComfyUI would take another tool's codes for the weights. A recipe that is named is obeyed, under a warning.
+    let loses_scales = request.is_for_comfyui()
+        && request.options.recipe.is_none()
+        && state.quantized().is_some_and(|layer| matches!(layer.convention, Convention::Tool(_)));
+    if writes && (loses_scales || !request.can_hold(state, format)) {
         let advice = match state.is_understood() {
             true if request.dequantizes() => "do not exclude it",
             true => "set requantize",

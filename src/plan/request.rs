@@ -1,6 +1,7 @@
 //! All that is known before any layer is decided. The phases read it, and none changes it.
 
-use super::Medium;
+use super::{History, Medium};
+use crate::consumer::transformers::Renames;
 use crate::consumer::{Loading, Models, Release};
 use crate::dialect::{Dialect, Peek, State};
 use crate::error::{Result, bail};
@@ -15,6 +16,7 @@ use crate::table::Table;
 pub(super) struct Request<'a> {
     pub table: &'a Table<'a>,
     pub options: &'a Options,
+    pub history: &'a History,
     pub medium: Medium,
     pub survey: Survey<'a>,
     pub model: Model,
@@ -38,6 +40,7 @@ impl<'a> Request<'a> {
         table: &'a Table,
         peek: Peek,
         options: &'a Options,
+        history: &'a History,
         probe: &dyn Fn() -> &'p Probe,
         medium: Medium,
     ) -> Result<Self> {
@@ -102,6 +105,7 @@ impl<'a> Request<'a> {
                 .or_else(|| options.source_config.as_ref()?["model_type"].as_str()),
             table,
             options,
+            history,
             survey,
             model,
             sm,
@@ -134,6 +138,12 @@ impl<'a> Request<'a> {
     /// What ComfyUI does with the weight `key` once it is quantized. The caller's own check outranks the catalogue.
     pub fn loading(&self, key: &str) -> Loading {
         if self.options.checked { Loading::Quantized } else { self.comfyui.loading(key) }
+    }
+
+    /// Whether transformers reads the result, and makes other tensors of the weight `key` as it does.
+    pub fn is_rebuilt_on_load(&self, key: &str) -> bool {
+        let renames = || self.model_type.and_then(Renames::of);
+        self.dialect == Dialect::CompressedTensors && renames().is_some_and(|renames| renames.rebuilds(key))
     }
 
     /// Whether a layer in `format` cannot be written without a scale for its input.
@@ -193,6 +203,15 @@ impl<'a> Request<'a> {
     /// Whether the caller has measured its formats, and this is not among those that work.
     pub fn has_failed(&self, format: Format) -> bool {
         self.options.measured.as_ref().is_some_and(|measured| !measured.contains_key(&format))
+    }
+
+    /// Whether `auto` has to avoid FP8 with no input scale, in which ComfyUI clips the activations. A user's list of
+    /// formats is obeyed, and the legacy dialect has no other format.
+    pub fn avoids_clipping(&self) -> bool {
+        self.is_for_comfyui()
+            && self.dialect == Dialect::Comfy
+            && !self.gains_memory_only()
+            && !self.model.recipe.has_users_formats()
     }
 
     /// Whether the recipe is for a model whose weights are decoded for each multiplication on any GPU.

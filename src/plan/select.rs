@@ -38,10 +38,6 @@ pub(super) fn select<'a>(request: &'a Request<'a>, edits: &Edits<'a>) -> Result<
         } else if !is_included {
             verdict = verdict.and(Err(Reason::NotIncluded));
         }
-        // This comes last, because it promises that `requantize` would convert the layer.
-        if weight.state.quantized().is_some() && !request.requantize && !request.dequantizes() {
-            verdict = verdict.and(Err(Reason::Stored(weight.state)));
-        }
         if let (Ok(_), State::Unexplained(evidence)) = (&verdict, weight.state) {
             return Err(error!(
                 Unsupported,
@@ -155,6 +151,9 @@ impl<'a> Judge<'a> {
         // A recipe that is named is obeyed, under a warning.
         if request.options.recipe.is_none() && request.loading(key) == Loading::Plain {
             return Err(Reason::LoadedPlain);
+        }
+        if request.options.recipe.is_none() && request.is_rebuilt_on_load(key) {
+            return Err(Reason::RebuiltOnLoad);
         }
         let read = if request.is_for_comfyui() { request.comfyui.shape_read(key) } else { ShapeRead::default() };
         let is_cut = request.dialect.has_config() && source.is_bank && weight.state.is_plain();

@@ -149,6 +149,7 @@ fn complaint(engine: Engine, obstacle: Obstacle, model: &Served, format: Format)
         Obstacle::FloatExperts => format!("{fails} {name} in {format} with any experts left in floats"),
         Obstacle::MixedGroup(group) => format!("fuses {group}, and refuses them since only some are quantized"),
         Obstacle::TakenForFloats(key) => format!("takes '{key}' for floats in this dialect; exclude that tower"),
+        Obstacle::Rebuilt(key) => format!("splits or rearranges '{key}', and loses its scales; exclude such layers"),
         Obstacle::NeedsSm(least) => format!("loads {format} only from {least} on"),
     };
     let others: Vec<_> = dialect.formats().iter().filter(|&&other| engine.obstacle(model, other).is_none()).collect();

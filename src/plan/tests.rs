@@ -29,7 +29,15 @@ fn with_request(tensors: Tensors, mut options: Value, check: impl for<'a> FnOnce
     let options = Options::from_json(&options.to_string()).unwrap();
     let peek = |_: &str, _, len| Ok(vec![0; len]);
     check(
-        &Request::new(&table, &peek, &options, &|| unreachable!("each test names its target"), Medium::Memory).unwrap(),
+        &Request::new(
+            &table,
+            &peek,
+            &options,
+            &History::default(),
+            &|| unreachable!("each test names its target"),
+            Medium::Memory,
+        )
+        .unwrap(),
     );
 }
 
@@ -49,10 +57,8 @@ fn select_gives_every_matrix_a_verdict_and_finds_idle_patterns() {
     with_request(&tensors, options, |request| {
         let (selected, complaints) = select::select(request, &Edits::new(request).unwrap()).unwrap();
         let verdicts: Vec<_> = selected.iter().map(|layer| layer.verdict.as_ref().err()).collect();
-        assert!(matches!(
-            verdicts[..],
-            [Some(Reason::FirstBlocks(1)), None, Some(Reason::Excluded), Some(Reason::Stored(_))]
-        ));
+        assert!(matches!(verdicts[..], [Some(Reason::FirstBlocks(1)), None, Some(Reason::Excluded), None]));
+        assert!(matches!(assigned(request)[3].reason, Reason::Stored(_)));
         assert!(matches!(&complaints[..], [complaint] if complaint.contains("'nothing'")));
     });
 }
@@ -61,9 +67,9 @@ fn select_gives_every_matrix_a_verdict_and_finds_idle_patterns() {
 fn the_ladder_reaches_four_bits_only_under_a_budget() {
     let cases: [(Value, &[Format]); 5] = [
         (json!({"target": "sm_120"}), &[Mxfp8]),
-        (json!({"target": "sm_120", "budget": 1}), &[Mxfp8, Nvfp4]),
-        (json!({"target": "sm_90", "budget": 1}), &[Int8Convrot, Int4Convrot]),
-        (json!({"target": "sm_90", "budget": 1, "loadable": "comfyui-0.38"}), &[Int8Convrot, W6a8, W4a8]),
+        (json!({"target": "sm_120", "budget": "1B"}), &[Mxfp8, Nvfp4]),
+        (json!({"target": "sm_90", "budget": "1B"}), &[Int8Convrot, Int4Convrot]),
+        (json!({"target": "sm_90", "budget": "1B", "loadable": "comfyui-0.38"}), &[Int8Convrot, W6a8, W4a8]),
         (json!({"target": "sm_61"}), &[]),
     ];
     for (options, expected) in cases {
@@ -86,7 +92,7 @@ fn assign_falls_back_only_on_a_listed_format() {
 
 #[test]
 fn a_budget_lowers_the_middle_first_and_no_more_than_it_must() {
-    with_request(BLOCKS, json!({"target": "sm_120", "budget": 1}), |request| {
+    with_request(BLOCKS, json!({"target": "sm_120", "budget": "1B"}), |request| {
         let edits = Edits::new(request).unwrap();
         let fit = |budget| budget::fit(request, &edits, &Ladder::new(request), assigned(request), budget);
         assert_eq!(formats(&fit(393_216).0), [None; 3]);
@@ -122,8 +128,8 @@ fn assemble_retires_a_layers_companions_in_its_own_step() {
 
 #[test]
 fn refuse_stops_a_budget_in_a_dialect_with_one_format() {
-    with_request(BLOCKS, json!({"target": "sm_120", "budget": 1, "dialect": "modelopt"}), |request| {
+    with_request(BLOCKS, json!({"target": "sm_120", "budget": "1B", "dialect": "modelopt"}), |request| {
         assert!(refuse::check_input(request).is_err());
     });
-    with_request(BLOCKS, json!({"target": "sm_120", "budget": 1}), |request| refuse::check_input(request).unwrap());
+    with_request(BLOCKS, json!({"target": "sm_120", "budget": "1B"}), |request| refuse::check_input(request).unwrap());
 }

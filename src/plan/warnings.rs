@@ -31,9 +31,8 @@ pub(super) fn about_the_budget(request: &Request, ladder: &Ladder, fit: Option<F
     if narrowest.is_some_and(|format| format.bits() > 3) && request.options.lists(Format::W3a8) {
         advice.push("ask for w3a8, at twice the error of w4a8");
     }
-    let unit = if budget < 1000 { format!(". A bare number is bytes; is {budget}GiB meant?") } else { String::new() };
     Some(Code::OverBudget.message(format!(
-        "nothing fits the budget of {}. This is the smallest plan, and at {} ({smallest} bytes) it misses by {}{}{unit}",
+        "nothing fits the budget of {}. This is the smallest plan, and at {} ({smallest} bytes) it misses by {}{}",
         text::size(budget),
         text::size(smallest),
         text::size(smallest - budget),
@@ -42,7 +41,7 @@ pub(super) fn about_the_budget(request: &Request, ladder: &Ladder, fit: Option<F
 }
 
 pub(super) fn warnings(request: &Request, decisions: &[Decision], fit: Option<Fit>, peek: Peek) -> Vec<Message> {
-    let mut warnings = Vec::new();
+    let mut warnings = Vec::from_iter(about_ruined_layers(request, decisions));
     if request.is_for_comfyui() {
         warnings.extend(about_new_formats(request, decisions));
         warnings.extend(about_loading(request, decisions));
@@ -56,6 +55,16 @@ pub(super) fn warnings(request: &Request, decisions: &[Decision], fit: Option<Fi
     warnings.extend(about_the_source(request, decisions, peek));
     warnings.extend(about_decoded_experts(request, decisions));
     warnings
+}
+
+/// The layers that have another format, or none, because the first would have ruined them.
+fn about_ruined_layers(request: &Request, decisions: &[Decision]) -> Option<Message> {
+    let mut ruined = decisions.iter().filter(|layer| request.history.was_ruined(layer.weight.key));
+    let layers = text::first_and_more(ruined.next()?.weight.key, 1 + ruined.count());
+    Some(Code::Inaccurate.message(format!(
+        "the planned format would have ruined {layers}, because of an outlier or values that are too small. Such a layer \
+         gets another format or is left as it is, so the result may be larger than planned"
+    )))
 }
 
 fn about_decoded_experts(request: &Request, decisions: &[Decision]) -> Option<Message> {
@@ -112,12 +121,8 @@ fn about_kernels(request: &Request, decisions: &[Decision]) -> Vec<Message> {
         let would_be_native = || is_for_any || request.is_native(layer.format);
         let need = layer.unmet_need(request).filter(|need| need.raises || would_be_native());
         needs.extend(need.map(|need| ((layer.format, need), layer.weight.key)));
-        let has_scale = |layer: Conversion| {
-            let is_written = request.dialect == Dialect::ComfyLegacy && layer.recipes_input_scale().is_some();
-            is_written || layer.input_reach(request).is_some() || layer.lasting_input_scale(request).is_some()
-        };
-        let clips = layer.format == Format::Fp8 && request.software_allows(Format::Fp8) && layer.uses_kernel(request);
-        clipped.extend((clips && request.is_for_comfyui() && !has_scale(layer)).then_some(((), layer.weight.key)));
+        let clips = request.software_allows(Format::Fp8) && layer.clips(request);
+        clipped.extend(clips.then_some(((), layer.weight.key)));
     }
     let mut warnings = needs.lines(|&(format, need), layers| {
         let effect = if need.raises { "raises an error at" } else { "is slower, since it decodes on each call," };

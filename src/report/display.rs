@@ -25,7 +25,9 @@ impl Report {
         if !self.kept_quantized.is_empty() {
             let layers = text::count(self.kept_quantized.iter().map(|kept| kept.layers).sum(), "layer");
             let layouts = text::list(self.kept_quantized.iter().take(3).map(|kept| &kept.layout));
-            line += &format!(" Quantized already, and converted only with requantize: {layers} ({layouts}).");
+            let has_other_format = self.layers.iter().any(|layer| layer.code == "already-quantized");
+            let advice = if has_other_format { " Set requantize to convert those in another format." } else { "" };
+            line += &format!(" Quantized already: {layers} ({layouts}).{advice}");
         }
         line
     }

@@ -84,7 +84,7 @@ pub struct LayerReport {
     pub output_error: Option<OutputError>,
 }
 
-/// The layers of one layout that only `requantize` would convert.
+/// The layers of one layout that stay because they are quantized already.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct KeptQuantized {
@@ -205,8 +205,8 @@ impl Report {
             .extend(ruined.map(|sample| ((&sample.layer, format!("{:.2}", sample.accuracy.error)), &*sample.layer)));
         let warnings = findings.lines(|(_, error), layer| {
             Code::Outlier.message(format!(
-                "an outlier has ruined {layer}: its other values have an error of {error}. Exclude the layer, or choose \
-                 a format with finer scales, such as mxfp8"
+                "{layer} has an error of {error}, because of an outlier or values that are too small. It is converted \
+                 because allow_inaccurate is set"
             ))
         });
         self.insert_warnings(0, warnings);

@@ -71,16 +71,19 @@ pub(super) fn run(
     if !amax.iter().all(|amax| amax.is_finite()) || !queued.iter().all(has_its_scales) {
         return Ok(None);
     }
-    let mut work = Work::default();
+    // Every ruined layer of the batch is recorded, so that one revision of the plan covers them all.
+    let (mut work, mut accuracy) = (Work::default(), Ok(()));
     for one in &queued {
         let (executor, inputs) = (&mut executors[one.step], &data[one.step].inputs);
         executor.at_hand.extend(one.sampled.map(|range| (batch.wanted[range].0, wanted[range].clone())));
         let prepared = Prepared { factors: Factors::none(), amax: amax_of(one), guidance: Vec::new() };
-        work.samples.extend(step::sample_of(executor, steps[one.step].number, one.job, &prepared, inputs));
+        let sample = step::sample_of(executor, steps[one.step].number, one.job, &prepared, inputs);
+        accuracy = accuracy.and(plan.check_accuracy(&steps[one.step], sample.as_slice()));
+        work.samples.extend(sample);
         meter.advance(&one.job.name, factors.matrices(&one.job.source, inputs).iter().map(|m| m.byte_len()).sum())?;
     }
     executors.into_iter().zip(steps).for_each(|(executor, step)| work.add(executor.work(step)));
-    Ok(Some(work))
+    accuracy.map(|()| Some(work))
 }
 
 /// Adds a step's jobs, unless one of them needs staging or has a wrong kernel.

@@ -31,11 +31,19 @@ impl Context {
             let tensor = table.get(name).ok_or_else(|| error!(Internal, "'{name}' is not in the table"))?;
             self.read_small(Source::of_tensor(tensor)?.slice(start, len))
         };
-        let destination = options.device.into_iter().chain(table.infos().map(|info| info.device()));
-        let destination =
-            destination.filter_map(|device| if let Device::Cuda(gpu) = device { Some(gpu) } else { None });
-        let probe = Lazy::new(|| self.probed_for({ destination }.next()));
+        let probe = Lazy::new(|| self.probed_for_table(table, options));
         plan::for_memory(table, &peek, options, &|| &probe)
+    }
+
+    /// A plan for what is left of `plan`, after a step has failed because its format would ruin a layer. Every step that
+    /// has succeeded must be committed. The new plan has only the other steps, and its report covers the whole model.
+    pub fn revise(&self, plan: &Plan) -> Result<Plan> {
+        plan.revise(|table, options| self.probed_for_table(table, options))
+    }
+
+    fn probed_for_table(&self, table: &Table, options: &Options) -> Probe {
+        let mut devices = options.device.into_iter().chain(table.infos().map(|info| info.device()));
+        self.probed_for(devices.find_map(|device| if let Device::Cuda(gpu) = device { Some(gpu) } else { None }))
     }
 
     /// The probe's answer with only the GPU that will run the model: `destination`, or else the current device.

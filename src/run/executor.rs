@@ -28,7 +28,7 @@ const STEP_SECONDS: f64 = 2e-4;
 pub(crate) struct Executor<'a> {
     pub host: Host,
     pub converters: Converters,
-    plan: &'a Plan,
+    pub plan: &'a Plan,
     pub gpu: Option<Arc<Card>>,
     /// The caller's stream, if any tensor lies on the GPU.
     stream: Option<Stream>,

@@ -19,6 +19,7 @@ use crate::table::{Table, Tensor, TensorInfo, find_overlap};
 impl Context {
     /// Runs step `index` of `plan` into writable `outputs`, and commits nothing. Both lists follow
     /// the order of the step's own. A float weight may come in another float dtype than planned.
+    /// If it fails as [`ErrorKind::Inaccurate`], go on with the plan that [`Self::revise`] gives.
     pub fn run_step<'a>(
         &self,
         plan: &Plan,
@@ -67,7 +68,7 @@ impl Context {
     pub fn quantize(&self, table: &mut Table, options: &Options, hooks: &mut dyn Hooks) -> Result<Report> {
         table.tensors().try_for_each(Tensor::require_data)?;
         refuse_overlap(table.tensors())?;
-        let plan = self.plan(table, options)?;
+        let mut plan = self.plan(table, options)?;
         let (mut owners, mut work, mut next) = (Owners::of(table), Work::default(), 0);
         // Ranks that reduce their amax must not get out of step, as they would if one ran a batch again.
         let mut in_batches = !hooks.reduces_amax();
@@ -75,6 +76,10 @@ impl Context {
             let count = if in_batches { plan.batch_len(next) } else { 1 };
             match self.run_and_commit(&plan, &plan.steps[next..][..count], table, &mut owners, hooks) {
                 Err(failure) if count > 1 && failure.kind() == ErrorKind::OutOfMemory => in_batches = false,
+                // The other ranks may not have seen it, and would go on with the old plan.
+                Err(failure) if failure.kind() == ErrorKind::Inaccurate && !hooks.reduces_amax() => {
+                    (plan, next) = (self.revise(&plan)?, 0);
+                }
                 outcome => {
                     work.add(outcome?);
                     next += count;
@@ -149,6 +154,7 @@ impl Context {
     fn run_on_data(&self, plan: &Plan, steps: &[Step], mut data: Vec<StepData>, hooks: &mut dyn Hooks) -> Result<Work> {
         let mut meter = Meter { hooks, done: steps[0].bytes_before, total: plan.source_bytes };
         if let Some(work) = batch::run(self, plan, steps, &mut data, &mut meter)? {
+            plan.mark_done(steps);
             return Ok(work);
         }
         let mut work = Work::default();
@@ -157,6 +163,7 @@ impl Context {
             let run = || step::run(self, plan, step, data, &mut meter);
             work.add(plan.read_ahead.during(step.number, &addresses, run)?);
         }
+        plan.mark_done(steps);
         Ok(work)
     }
 }

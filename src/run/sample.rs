@@ -8,7 +8,7 @@ use crate::cpu::host::BandReader;
 use crate::cpu::{Kernels, Run};
 use crate::error::Result;
 use crate::float_mode::with_ieee_floats;
-use crate::format::accuracy::{Accuracy, Tally};
+use crate::format::accuracy::{Accuracy, Limits, Tally};
 use crate::format::layout::BAND;
 use crate::format::{Encoding, Guide, Layout, Moment, Packing};
 use crate::matrix::Input;
@@ -27,8 +27,8 @@ const SPOTS: usize = 4;
 const GUIDED_ROWS: usize = 16;
 /// Wider rows are no model's, and would take much memory.
 const WIDEST: usize = 1 << 20;
-/// Reading rows back makes a GPU wait. Without a tensor scale no outlier can ruin a whole layer,
-/// so there only one step in this many is sampled.
+/// Reading rows back makes a GPU wait. Only a tensor scale or ggml's F16 scales are likely to ruin a whole layer,
+/// so in other formats only one step in this many is sampled.
 const GPU_STEPS: usize = 16;
 
 #[derive(Default)]
@@ -66,9 +66,8 @@ impl Guidance {
 fn is_sampled(step: usize, input: &Input, encoding: &Encoding, is_guided: bool) -> bool {
     let mut on_gpu = input.planes.0.into_iter().filter(|part| part.device() != Device::Cpu);
     // Any part of a strided tensor on a GPU costs a copy of all of it.
-    let is_cheap = |part: Source| {
-        part.gpu_range().is_some() && (encoding.scheme.family.has_tensor_scale() || step.is_multiple_of(GPU_STEPS))
-    };
+    let can_be_ruined = encoding.scheme.family.has_tensor_scale() || encoding.scheme.family.is_ggml();
+    let is_cheap = |part: Source| part.gpu_range().is_some() && (can_be_ruined || step.is_multiple_of(GPU_STEPS));
     !encoding.scheme.is_float() && input.packing.width <= WIDEST && (is_guided || on_gpu.all(is_cheap))
 }
 
@@ -106,8 +105,9 @@ pub(super) fn measure(
         with_ieee_floats(|| sampler.compare(executor, &part, guide, visit)).ok()
     };
     // A guide moves values on purpose, so it is the plain rounding that tells whether an outlier has ruined them.
-    let plain = plain_accuracy(input.packing, &mut look)?;
-    match guidance.and_then(|guidance| guided_accuracy(input.packing, guidance, &mut look)) {
+    let limits = Limits::of(encoding.scheme);
+    let plain = plain_accuracy(input.packing, limits, &mut look)?;
+    match guidance.and_then(|guidance| guided_accuracy(input.packing, limits, guidance, &mut look)) {
         Some((guided, output_error)) if !plain.is_ruined => {
             Some((Accuracy { error: guided.whole_error, is_ruined: false, ..guided }, Some(output_error)))
         }
@@ -120,6 +120,7 @@ type Look<'a> = &'a mut dyn FnMut(usize, usize, Option<&Guide>, Compare) -> Opti
 
 fn guided_accuracy(
     Packing { rows, width, .. }: Packing,
+    limits: Limits,
     guidance: &Guidance,
     look: Look,
 ) -> Option<(Accuracy, OutputError)> {
@@ -138,7 +139,7 @@ fn guided_accuracy(
                 }
             })?;
         }
-        if let Some(accuracy) = tally.accuracy_unless_blank() {
+        if let Some(accuracy) = tally.accuracy_unless_blank(limits) {
             let [plain, guided] = noise.map(|noise| if signal > 0.0 { (noise / signal).sqrt() as f32 } else { 0.0 });
             return Some((accuracy, OutputError { plain, guided }));
         }
@@ -146,11 +147,11 @@ fn guided_accuracy(
     None
 }
 
-fn plain_accuracy(packing @ Packing { rows, width, .. }: Packing, look: Look) -> Option<Accuracy> {
+fn plain_accuracy(packing @ Packing { rows, width, .. }: Packing, limits: Limits, look: Look) -> Option<Accuracy> {
     let (bands, mut tally) = (rows.div_ceil(BAND), Tally::default());
     let (band, count) = first_look(packing);
     look(band, count, None, &mut |source, decoded| tally.add(source, decoded))?;
-    if let Some(accuracy) = tally.accuracy_unless_blank().filter(|accuracy| !accuracy.is_ruined) {
+    if let Some(accuracy) = tally.accuracy_unless_blank(limits).filter(|accuracy| !accuracy.is_ruined) {
         return Some(accuracy);
     }
 
@@ -161,7 +162,7 @@ fn plain_accuracy(packing @ Packing { rows, width, .. }: Packing, look: Look) ->
             for (source, decoded) in source.chunks(width).zip(decoded.chunks(width)) {
                 let mut tally = Tally::default();
                 tally.add(source, decoded);
-                of_rows.extend(tally.accuracy_unless_blank());
+                of_rows.extend(tally.accuracy_unless_blank(limits));
             }
         })?;
     }

@@ -33,7 +33,18 @@ pub(super) struct Prepared {
     pub guidance: Vec<Guidance>,
 }
 
-/// Runs `step`. After a failure the inputs are unchanged.
+/// Only finds out whether `step` would ruin a layer, and fails as [`run`] then does.
+pub(crate) fn check(
+    context: &Context,
+    plan: &Plan,
+    step: &Step,
+    inputs: Vec<Operand>,
+    meter: &mut Meter,
+) -> Result<()> {
+    run(context, plan, step, StepData { inputs, outputs: Vec::new() }, meter).map(drop)
+}
+
+/// Runs `step`. After a failure the inputs are unchanged. With no outputs, it stops before the encoding.
 pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepData, meter: &mut Meter) -> Result<Work> {
     meter.advance(&step.name, 0)?;
     let mut executor =
@@ -95,7 +106,11 @@ fn run_jobs(
     }
 
     let measure = |(job, prepared)| sample_of(executor, step.number, job, prepared, &data.inputs);
-    let samples = jobs.iter().zip(&prepared).filter_map(measure).collect();
+    let samples: Vec<_> = jobs.iter().zip(&prepared).filter_map(measure).collect();
+    executor.plan.check_accuracy(step, &samples)?;
+    if data.outputs.is_empty() {
+        return Ok(samples);
+    }
 
     // From the first byte that is overwritten there is no way back. So the jobs that can still fail
     // go first, and after them a cancel is not heard.

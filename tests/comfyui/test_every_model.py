@@ -80,7 +80,7 @@ def test_a_converted_model_is_detected_as_before_and_loads_quantized(label, file
 def test_a_budget_takes_the_token_tables_that_load_quantized(label):
     specimen = specimen_of(label)
     tensors = dict(specimen.tensors)
-    without_data.quantize_state_dict(tensors, format="int8-convrot", target="none", budget=1)
+    without_data.quantize_state_dict(tensors, format="int8-convrot", target="none", budget="1B")
     assert faults(specimen, specimen.detect(specimen.tensors), tensors) == []
     # Another version of ComfyUI may load more of them than the catalogue knows.
     loading = trial.token_tables(specimen, trial.quantized_layers(specimen))

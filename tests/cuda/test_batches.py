@@ -55,6 +55,15 @@ def test_a_bad_layer_in_a_batch_is_named_and_nothing_is_lost():
 
 
 @isolated
+def test_a_ruined_layer_in_a_batch_stays_in_floats():
+    state = {name: array.copy() for name, array in STATE.items()}
+    state["l07.weight"][3, 5] = 1e8
+    with Driver() as driver, Table(driver.upload_all(state)) as table:
+        assert table.quantize(format="fp8").work["gpu_layers"] == 19
+        assert_same(table.read(), on_cpu(state, format="fp8", exclude="l07"))
+
+
+@isolated
 def test_a_gpu_too_full_for_a_batch_gets_one_layer_at_a_time():
     with Driver() as driver, Table({}) as holder:
         holder.try_kernels(driver.upload_all(STATE), format="fp8")

@@ -46,7 +46,7 @@ def assert_untouched(state, before):
 def quantized(weight, format, **options):
     """The state dict that loadquant makes of one weight, as the layer "layer"."""
     state = {"layer.weight": weight}
-    report = loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, format=format, **options)
+    report = loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, format=format, allow_inaccurate=True, **options)
     assert report.converted == 1, str(report)
     return state
 

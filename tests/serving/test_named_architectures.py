@@ -13,7 +13,7 @@ from tensors import assert_same_state, chosen, decisions
 
 import loadquant
 from loadquant import ErrorCode
-from transformers_catalogue.small_models import SPECIMENS, inputs_for
+from transformers_catalogue.small_models import SPECIMENS, Specimen, inputs_for
 from transformers_catalogue.trial import quietly, relative_error, trial_of
 
 DIALECT = "compressed-tensors"
@@ -144,3 +144,13 @@ def test_a_real_encoder_and_decoder(flan_t5_folder, tmp_path):
         ours, theirs = map(T5ForConditionalGeneration.from_pretrained, [tmp_path / "out", flan_t5_folder])
         inputs = inputs_for(theirs)
         assert 0 < relative_error(ours(**inputs).logits, theirs(**inputs).logits) < 0.07
+
+
+@pytest.mark.parametrize("format", ["fp8-channel", "nvfp4"])
+def test_a_layer_that_transformers_splits_stays_in_floats(format):
+    with trial_of(Specimen("encoder", "NomicBertForMaskedLM", {"intermediate_size": 256, "hidden_size": 256})) as trial:
+        report, folder = trial.convert(format)
+        assert trial.fault(folder, format) is None
+        assert decisions(report)["nomic_bert.encoder.layers.0.attn.Wqkv.weight"]["code"] == "scales-ignored"
+        assert "transformers" in report.engines and report.converted == 8
+        assert "transformers" not in trial.convert(format, recipe="serving")[0].engines

@@ -44,8 +44,9 @@ def test_no_model_is_silently_wrong(model_type):
         outcome(trial, "fp8-channel", keep_first=1)
         if sweep.has_experts(facts):
             outcome(trial, "int8", exclude="experts")
-        listed = [row["layers"] for row in RENAMES if model_type in row["model_types"]]
-        assert set(names.renames_of(trial.model)) <= {tuple(rename) for rows in listed for rename in rows}, ADVICE
+        listed = next((row for row in RENAMES if model_type in row["model_types"]), {})
+        for field, found in names.names_of(trial.model)._asdict().items():
+            assert set(found) <= set(map(tuple, listed.get(field, []))), ADVICE
 
 
 def test_the_sweep_is_broad_and_the_docs_have_its_table():

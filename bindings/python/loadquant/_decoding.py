@@ -64,6 +64,14 @@ class Decoder:
         apply(table, dict.fromkeys(self._leftovers, ABSENT))
         return table, metadata
 
+    def foresee(self) -> Mapping[str, Any]:
+        """The state dict as it will be once the weights that still wait are decoded."""
+        table = dict(self.state_dict)
+        for step in {step.index: step for step in self._waiting.values()}.values():
+            framework = check_readable(step.inputs[0], table[step.inputs[0]])
+            apply(table, step.changes(table, [framework.zeros(output) for output in step.outputs]))
+        return table
+
     def _check_plain(self, names: Sequence[str], layers: Mapping[str, Layer], steps: Sequence[Step]) -> None:
         """What the library does not decode may still be codes: those of a layer that it does not understand."""
         companions = {name for step in steps for name in step.removed}

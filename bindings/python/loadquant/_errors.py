@@ -20,6 +20,7 @@ class ErrorCode(IntEnum):
     IO = 10
     INVALID_FILE = 11
     INTERNAL = 12
+    INACCURATE = 13
 
 
 class LoadquantError(Exception):

@@ -145,6 +145,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "lq_encode_sizes": (_status, POINTER(Encoding), POINTER(Buffer), _out),
     "lq_encode": (_status, POINTER(Encoding), c_void_p, POINTER(Buffer), c_size_t, _out),
     "lq_plan_new": (_status, _handle, _handle, c_char_p, _out, _out),
+    "lq_plan_revise": (_status, _handle, _handle, _out, _out),
     "lq_plan_free": (None, _handle),
     "lq_plan_step_count": (c_size_t, _handle),
     "lq_plan_step": (POINTER(Step), _handle, c_size_t),

@@ -41,8 +41,13 @@ def merged(name: str, weight: Any, function: MergeFunction) -> Any:
 
 def settle(name: str, state_dict: MutableMapping[str, Any], merge: MutableMapping[str, MergeFunction]) -> None:
     """Merges a weight that keeps its dtype."""
+    store(name, merged(name, state_dict[name], merge[name]), state_dict, merge)
+
+
+def store(name: str, new: Any, state_dict: MutableMapping[str, Any], merge: MutableMapping[str, MergeFunction]) -> None:
+    """Replaces a weight by its merged values, in the dtype that it has."""
     weight = state_dict[name]
-    result = check_readable(name, weight).like(merged(name, weight, merge[name]), weight)
+    result = check_readable(name, weight).like(new, weight)
     if not (abs(result) < math.inf).all():
         raise tensor_error(name, "after the merge it holds a NaN or an infinity", ErrorCode.INVALID_TENSOR)
     commit((state_dict, {name: result}), (merge, {name: ABSENT}))

@@ -28,7 +28,8 @@ class Options(TypedDict, total=False):
     backend: str | None
     device: object
     requantize: bool | None
-    budget: int | str | None
+    allow_inaccurate: bool | None
+    budget: float | str | None
     include: str | Collection[str] | None
     exclude: str | Collection[str] | None
     keep_first: int | None

@@ -47,7 +47,7 @@ class LeftOut(TypedDict):
 
 
 class KeptQuantized(TypedDict):
-    """The layers of one layout that only `requantize` would convert."""
+    """The layers of one layout that stay because they are quantized already."""
 
     layout: str
     bits: int | None

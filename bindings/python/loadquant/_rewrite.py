@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Mapping, MutableMapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from ctypes import c_void_p
+from dataclasses import dataclass, field
 from typing import Any
 
 from ._callbacks import ProgressCallback, ReduceAmaxCallback, TransformCallback
 from ._decoding import Decoder
 from ._errors import ErrorCode, LoadquantError, tensor_error
-from ._merge import MergeFunction, merged, settle
+from ._merge import MergeFunction, merged, settle, store
 from ._options import encode
 from ._reports import Report, ask
 from ._steps import ABSENT, Step, commit, converted_by, rehearse, run_together, steps_of
-from ._table import planned, view_of
-from ._tensors import Framework
+from ._table import planned, revised, view_of
+from ._tensors import Framework, holds_floats
 
 
 @dataclass
@@ -26,32 +27,47 @@ class Rewrite:
     reduce_amax: ReduceAmaxCallback | None
     transform: TransformCallback | None
     merge: MutableMapping[str, MergeFunction]  # A key leaves it in the commit that holds its merged weight.
+    # The merged and transformed weights of a step that has not committed, so that no callback sees a weight twice.
+    _prepared: dict[str, Any] = field(default_factory=dict)
 
     def run(self, options: Mapping[str, object]) -> Report:
         with ExitStack() as plans:
             decoder = Decoder(self.state_dict, self.metadata, self.merge)
             table, metadata = decoder.prepare(options, plans)
-            plan = plans.enter_context(planned(table, metadata, encode(options)))
+            current = plans.enter_context(ExitStack())
+            plan = current.enter_context(planned(table, metadata, encode(options)))
             steps = steps_of(plan)
             frameworks = rehearse(steps, table)
             del table  # It may be a copy, which would keep every source alive.
-            weights = converted_by(plan) if self.transform is not None or self.merge else set()
             decoder.check_config(plan)
 
             decoder.begin()
-            self._merge_kept(decoder, weights.difference(*(step.renamed for step in steps)))
-            self._run_all(steps, frameworks, decoder, weights)
-            decoder.finish(steps)
+            committed: list[Step] = []
+            while not self._run_plan(plan, steps, frameworks, decoder, committed):
+                with current.pop_all():
+                    plan = current.enter_context(revised(plan))
+                steps = steps_of(plan)
+                frameworks = rehearse(steps, decoder.foresee())
+            decoder.finish(committed)
             return ask(Report, "lq_plan_report", plan)
 
     def _merge_kept(self, decoder: Decoder, encoded: set[str]) -> None:
         """Merges the weights that no step will encode. They go first, because a step may rename or cast them."""
+        for name in self._prepared.keys() - encoded:
+            weight = self._prepared.pop(name)
+            if holds_floats(self.state_dict[name]):
+                store(name, weight, self.state_dict, self.merge)
         for name in map(decoder.decoded_name, list(self.merge)):
             if name not in encoded:
                 decoder.decode(name)
                 settle(name, self.state_dict, self.merge)
 
-    def _run_all(self, steps: list[Step], frameworks: list[Framework], decoder: Decoder, weights: set[str]) -> None:
+    def _run_plan(
+        self, plan: c_void_p, steps: list[Step], frameworks: list[Framework], decoder: Decoder, committed: list[Step]
+    ) -> bool:
+        """Runs `steps`, and adds each to `committed`. Returns False if one would ruin its layer."""
+        weights = converted_by(plan) if self.transform is not None or self.merge else set()
+        self._merge_kept(decoder, weights.difference(*(step.renamed for step in steps)))
         # A merged weight is made a layer at a time, and ranks must not get out of step by running a batch again.
         in_batches, done = not weights and self.reduce_amax is None, 0
         while done < len(steps):
@@ -61,11 +77,16 @@ class Rewrite:
             try:
                 self._run_batch(batch, frameworks[done], weights)
             except LoadquantError as error:
+                # The other ranks may not have seen it, and would go on with the old plan.
+                if error.code == ErrorCode.INACCURATE and self.reduce_amax is None:
+                    return False
                 if len(batch) == 1 or error.code != ErrorCode.OUT_OF_MEMORY:
                     raise
                 in_batches = False
             else:
                 done += len(batch)
+                committed += batch
+        return True
 
     def _run_batch(self, steps: list[Step], framework: Framework, weights: set[str]) -> None:
         """Only this call's locals refer to the sources, so they are freed when it returns."""
@@ -77,9 +98,13 @@ class Rewrite:
                 (self.metadata, step.metadata),
                 (self.merge, dict.fromkeys(step.inputs, ABSENT)),
             )
+            for name in step.inputs:
+                self._prepared.pop(name, None)
             weights.update(new for old, new in step.renamed.items() if old in weights)
 
     def _weight(self, name: str) -> object:
+        if name in self._prepared:
+            return self._prepared[name]
         tensor = self.state_dict[name]
         if name in self.merge:
             tensor = merged(name, tensor, self.merge[name])
@@ -88,4 +113,5 @@ class Rewrite:
             if view_of(tensor) is None:
                 cause = f"transform must return a tensor of a known dtype, not this {type(tensor).__name__}"
                 raise tensor_error(name, cause, ErrorCode.INVALID_ARGUMENT)
+        self._prepared[name] = tensor
         return tensor

@@ -63,6 +63,14 @@ def planned(
         yield plan
 
 
+@contextmanager
+def revised(plan: ctypes.c_void_p) -> Iterator[ctypes.c_void_p]:
+    """The plan for what is left of `plan`, after one of its steps has failed with `ErrorCode.INACCURATE`."""
+    with _ffi.owned("lq_plan_free") as new_plan:
+        _ffi.call("lq_plan_revise", _ffi.context(), plan, new_plan)
+        yield new_plan
+
+
 def _make_plan(
     state_dict: Mapping[str, Any], metadata: Mapping[str, str] | None, options: bytes, plan: ctypes.c_void_p
 ) -> None:

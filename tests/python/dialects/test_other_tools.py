@@ -89,6 +89,12 @@ def test_without_requantize_it_stays_and_the_report_says_that_comfyui_ignores_it
     assert names_one_of(source, message_for(report, "scales-ignored"))
 
 
+def test_with_no_recipe_named_a_layer_whose_scales_comfyui_ignores_is_refused():
+    state = DECODED["blocks"]()[0] | {"blocks.0.fc.weight": torch.ones(256, 256, dtype=torch.bfloat16)}
+    with refused(ErrorCode.UNSUPPORTED, "requantize", tensor="layer.weight"):
+        loadquant.plan(state, format="int8")
+
+
 def test_a_block_fp8_folder_is_decoded_and_its_config_goes(tmp_path):
     source, values = DECODED["blocks"]()
     folder = tmp_path / "model"

@@ -67,7 +67,8 @@ def test_left_alone_by_default(kind):
     state = source | OTHER
     report = loadquant.quantize_state_dict(state, recipe=ANY_MATRIX, format="nvfp4")
     assert report.converted == 1
-    assert decisions(report)["layer.weight"]["code"] == "already-quantized"
+    assert decisions(report)["layer.weight"]["code"] == ("same-format" if kind == "nvfp4" else "already-quantized")
+    assert ("requantize" in str(report)) == (kind != "nvfp4")
     assert_untouched({name: tensor for name, tensor in state.items() if not name.startswith("other.")}, source)
 
 

@@ -1,4 +1,4 @@
-"""The error that a report measures, and the layers that an outlier ruins."""
+"""The error that a report measures, and the layers that an outlier ruins if that is allowed."""
 
 import re
 from itertools import product
@@ -15,7 +15,7 @@ from two_paths import save
 import loadquant
 from loadquant import ErrorCode
 
-ALL = {"recipe": ANY_MATRIX}
+ALL = {"recipe": ANY_MATRIX, "allow_inaccurate": True}
 
 
 def with_outlier(value=1e5, place=(3, 200), rows=256):
@@ -93,7 +93,7 @@ def test_an_outlier_that_harms_one_row_ruins_no_layer(format):
 @pytest.mark.parametrize(
     ("folder", "format"),
     sampled(
-        product(["smollm_folder", "flan_t5_folder"], ["fp8", "nvfp4", "int8", "int4-convrot"]),
+        product(["smollm_folder", "flan_t5_folder"], ["fp8", "nvfp4", "int8", "int4-convrot", "q8_0", "q4_k"]),
         [("smollm_folder", "fp8"), ("flan_t5_folder", "nvfp4")],
     ),
 )
@@ -101,7 +101,7 @@ def test_no_real_layer_is_called_ruined(folder, format, request):
     state = load_file(request.getfixturevalue(folder) / "model.safetensors")
     report = loadquant.quantize_state_dict(state, recipe="all-linear", format=format, scales="absmax")
     assert report.converted > 200
-    assert "outlier" not in report.warning_codes
+    assert "inaccurate" not in report.warning_codes
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])

@@ -24,7 +24,7 @@ SIZE = sum(tensor.nbytes for tensor in weights().values())
     ("timings", "format"),
     [
         (made_up.AMPERE, "int8-convrot"),
-        (made_up.ADA_WITH_CUDA_12, "fp8"),
+        (made_up.timings({"fp8": 2.4, "mxfp8": 1.2}), "mxfp8"),
         (made_up.BLACKWELL, "mxfp8"),
         (made_up.CLOSE_BLACKWELL, "int8-convrot"),
         (made_up.RDNA_3, "int8-convrot"),
@@ -105,7 +105,7 @@ def test_the_first_line_names_requantize_where_the_file_is_quantized_already(loa
     [
         ("fp8", made_up.AMPERE, {}, "int8-convrot"),
         ("fp8", made_up.AMPERE, {"format": "w4a8"}, "w4a8"),
-        ("int8-convrot", made_up.ADA_WITH_CUDA_12, {}, "fp8"),
+        ("int8-convrot", made_up.ADA_WITH_CUDA_12, {"format": "fp8"}, "fp8"),
         ("fp8", made_up.AMPERE, {"format": "mxfp8"}, None),
         ("fp8", made_up.BLACKWELL, {}, None),
         ("fp8", made_up.BLACKWELL, {"format": "nvfp4"}, None),

@@ -76,7 +76,7 @@ def test_a_budget_counts_what_the_recipe_drops_casts_and_attaches(edit, tmp_path
         assert report.bytes_after <= budget and report.converted > 0
         # It has lowered no more than it must: that very size gives the same plan.
         assert chosen(loadquant.plan(state_dict, budget=report.bytes_after, **options)) == chosen(report)
-    smallest = loadquant.plan(state_dict, budget=1, **options)
+    smallest = loadquant.plan(state_dict, budget="1B", **options)
     assert_mentions(warning(smallest, "over-budget"), smallest.bytes_after)
 
 
@@ -133,7 +133,7 @@ def test_a_tighter_budget_never_gives_a_larger_model(model, loadable):
 
 def test_w3a8_is_for_whoever_asks():
     recipe = {"version": 1, "layers": [{"match": "blocks.*"}]}
-    options = {"target": "sm_86", "budget": 1}
+    options = {"target": "sm_86", "budget": "1B"}
     assert formats(SHORT_WAN, recipe=recipe | {"formats": ["int8-convrot", "w4a8", "w3a8"]}, **options) == {"w3a8"}
     assert formats(SHORT_WAN, format="w3a8", **options) == {"w3a8"}
     assert formats(SHORT_WAN, recipe=recipe | {"formats": ["int8-convrot"]}, loadable=NEWEST, **options) == {
@@ -162,7 +162,7 @@ def test_a_budget_that_has_no_format_says_that_it_is_missed():
     ],
 )
 def test_loadable_as_people_type_it(loadable):
-    assert formats(SHORT_WAN, target="sm_86", loadable=loadable, budget=1) == {"w4a8"}
+    assert formats(SHORT_WAN, target="sm_86", loadable=loadable, budget="1B") == {"w4a8"}
 
 
 @pytest.mark.parametrize("loadable", ["comfyui", "comfyui-latest", "w8a8"])
@@ -221,7 +221,7 @@ def test_a_token_table_goes_to_int8_before_any_layer_goes_below(model):
     ids=str,
 )
 def test_who_gets_a_token_table(options, expected):
-    report = loadquant.plan(manifests.load("qwen3_4b").state_dict(), target="sm_86", budget=1, **options)
+    report = loadquant.plan(manifests.load("qwen3_4b").state_dict(), target="sm_86", budget="1B", **options)
     assert decisions(report)[TABLES["qwen3_4b"]]["format"] == expected
 
 
@@ -234,7 +234,7 @@ def test_a_caller_that_names_nothing_new_gets_the_table_last():
 def test_a_token_table_says_what_it_needs():
     state_dict = manifests.load("qwen3_4b").state_dict()
     for loadable, warns in [(None, True), (["int8-convrot"], True), (NEWEST, False)]:
-        report = loadquant.plan(state_dict, target="sm_86", budget=1, loadable=loadable)
+        report = loadquant.plan(state_dict, target="sm_86", budget="1B", loadable=loadable)
         assert ("needs-newer-comfyui" in report.warning_codes) == warns
         if warns:
             assert_mentions(warning(report, "needs-newer-comfyui"), TABLES["qwen3_4b"], "0.30")
@@ -251,10 +251,8 @@ def test_a_token_table_says_what_it_needs():
     ],
 )
 def test_a_miss_advises_only_what_would_help(options, advised):
-    advice = warning(loadquant.plan(SHORT_WAN, target="sm_86", budget=24, **options), "over-budget")
+    advice = warning(loadquant.plan(SHORT_WAN, target="sm_86", budget="1B", **options), "over-budget")
     assert [value for value in ["auto", "int4-convrot", "w3a8"] if occurrences(advice, value)] == advised
-    # So few bytes were probably meant as gigabytes.
-    assert_mentions(advice, "24GiB")
 
 
 def test_a_loader_with_no_fast_format_is_named_as_the_cause():
@@ -282,6 +280,22 @@ def test_no_layer_stays_in_a_format_that_the_loader_lacks_unsaid(options, requan
 
 
 def test_a_budget_that_takes_int4_mentions_w4a8_unless_the_engine_is_named():
-    assert "better-format-exists" in loadquant.plan(SHORT_WAN, target="sm_86", budget=1).note_codes
-    named = loadquant.plan(SHORT_WAN, target="sm_86", budget=1, loadable="comfyui-0.30")
+    assert "better-format-exists" in loadquant.plan(SHORT_WAN, target="sm_86", budget="1B").note_codes
+    named = loadquant.plan(SHORT_WAN, target="sm_86", budget="1B", loadable="comfyui-0.30")
     assert "better-format-exists" not in named.note_codes
+
+
+@pytest.mark.parametrize(("budget", "hint"), [(12, "12GB"), ("12", "12GB"), (7.5, "7.5GB"), (12000, "12000MB")])
+def test_a_number_too_small_to_be_bytes_is_refused_with_a_unit(budget, hint):
+    with refused(ErrorCode.INVALID_OPTIONS, hint):
+        loadquant.plan(SHORT_WAN, target="sm_86", budget=budget)
+
+
+@pytest.mark.parametrize("target", ["none", "sm_70"])
+@pytest.mark.parametrize(("share", "narrowest"), [(0.8, "int8-convrot"), (0.5, "w6a8")])
+def test_a_budget_is_met_where_no_format_has_a_kernel(target, share, narrowest):
+    state = {f"blocks.{number}.fc.weight": torch.empty(256, 256, dtype=torch.bfloat16) for number in range(4)}
+    budget = share * 4 * 256 * 256 * 2 + 0.5
+    report = loadquant.plan(state, recipe="all-linear", target=target, loadable="comfy-kitchen", budget=budget)
+    assert report.bytes_after <= budget
+    assert narrowest in chosen(report).values() and set(chosen(report).values()) <= {"int8-convrot", narrowest}

@@ -247,7 +247,7 @@ def test_banks_that_share_a_marker_are_converted_together_or_not_at_all(format):
 def test_a_budget_lowers_both_banks_of_a_block():
     source = nucleus()
     budget = sum(tensor.nbytes for tensor in source.values()) - 1
-    lowered = chosen(convert_both_ways(source, recipe="nucleus-fp8", budget=budget)[1])
+    lowered = chosen(convert_both_ways(source, recipe="nucleus-fp8", budget=f"{budget}B")[1])
     assert sorted(name.rpartition(".")[2] for name in lowered) == ["down_proj", "gate_up_proj"]
     assert len({name.rpartition(".")[0] for name in lowered}) == 1
 

@@ -1,4 +1,4 @@
-"""The option `failing_shapes`."""
+"""The option `failing_shapes`, and the shapes on which a kernel is known to fail."""
 
 import made_up_timings as made_up
 import pytest
@@ -33,3 +33,18 @@ def test_only_the_failing_shape_loses_the_format(options, failing, expected):
 def test_a_malformed_value_is_refused_by_name(shapes):
     with refused(ErrorCode.INVALID_OPTIONS, "failing_shapes"):
         loadquant.plan({}, failing_shapes=shapes)
+
+
+@pytest.mark.parametrize(
+    ("options", "shape", "is_converted"),
+    [
+        ({"format": "int8"}, (258, 256), False),
+        ({"format": "w4a8"}, (256, 320), False),
+        ({"format": "w4a8", "loadable": "comfyui-0.33"}, (256, 320), False),
+        ({"format": "w4a8", "loadable": "comfyui-0.38"}, (256, 320), True),
+    ],
+)
+def test_a_named_format_leaves_a_layer_on_which_comfyui_is_known_to_raise(options, shape, is_converted):
+    state = {"blocks.0.fc.weight": torch.empty(shape, dtype=torch.bfloat16)}
+    (layer,) = loadquant.plan(state, target="sm_86", **options).layers
+    assert layer["code"] == ("forced" if is_converted else "no-kernel")

@@ -3,6 +3,7 @@
 import made_up_timings as made_up
 import pytest
 import torch
+from made_up_profiles import profile_for
 from refusals import refused
 
 import loadquant
@@ -24,10 +25,11 @@ def formats(timings, width=512, **options):
         ({"mxfp8": 2.0, "int8-convrot": 1.81}, "int8-convrot"),
         ({"mxfp8": 2.0, "int8-convrot": 1.79}, "mxfp8"),
         ({"fp8": 2.0, "mxfp8": 1.9}, "mxfp8"),
-        ({"fp8": 1.1, "int8-convrot": 1.0}, "fp8"),
+        ({"fp8": 1.1, "int8-convrot": 1.0}, None),
+        ({"fp8": 2.0, "mxfp8": 1.1}, "mxfp8"),
         ({"int8": 2.2, "int8-convrot": 2.0}, "int8-convrot"),
-        ({"int8": 2.2, "int8-convrot": 1.06, "fp8": 1.3}, "int8"),
-        ({"int8": 2.5}, "int8"),
+        ({"int8": 2.2, "int8-convrot": 1.06, "fp8": 1.3}, "int8-convrot"),
+        ({"int8": 2.5}, None),
         ({"int8-convrot": 1.04}, None),
         ({"nvfp4": 4.0, "int4-convrot": 4.0}, None),
     ],
@@ -43,11 +45,27 @@ def test_auto_takes_the_most_accurate_within_a_tenth_of_the_fastest(speeds, expe
         (made_up.timings({"mxfp8": 1.2, "int8-convrot": 2.0}), "mxfp8"),
         (made_up.timings({"mxfp8": 0.99, "int8-convrot": 2.0}), "int8-convrot"),
         (made_up.timings({"int8-convrot": 2.0}, failures=["mxfp8"]), "int8-convrot"),
-        (made_up.ADA_WITH_CUDA_12, "fp8"),
+        (made_up.timings({"int8": 2.0}, failures=["int8-convrot"]), "int8"),
     ],
 )
 def test_a_recipes_first_choice_holds_where_it_works_and_is_faster(timings, expected):
     assert formats(timings, recipe=OWN_CHOICE) == expected
+
+
+def test_auto_takes_fp8_only_where_the_activations_get_a_scale():
+    assert formats(made_up.ADA_WITH_CUDA_12) is None
+    assert formats(made_up.ADA_WITH_CUDA_12, budget="300kB") == "int8-convrot"
+    # comfy-kitchen's own caller scales them as they come.
+    assert formats(made_up.ADA_WITH_CUDA_12, loadable="comfy-kitchen") == "fp8"
+
+
+def test_auto_takes_fp8_for_just_the_layers_that_a_profile_gives_a_scale(tmp_path):
+    state = {f"{name}.weight": torch.zeros(32, 64, dtype=torch.bfloat16) for name in "abcd"}
+    profile = profile_for(tmp_path / "profile.safetensors", {key: state[key] for key in list(state)[:3]})
+    timings = made_up.timings({"fp8": 2.0, "int8-convrot": 1.2})
+    report = loadquant.plan(state, recipe="all-linear", measured=timings, loadable=list(timings), profile=profile)
+    assert [layer["format"] for layer in report.layers] == ["fp8", "fp8", "fp8", "int8-convrot"]
+    assert "activations-clipped" not in report.warning_codes
 
 
 def test_a_users_recipe_gets_no_format_that_it_does_not_list():
@@ -65,7 +83,7 @@ def test_a_users_recipe_gets_no_format_that_it_does_not_list():
     ],
 )
 def test_a_budget_goes_down_through_the_formats_that_work(timings, expected):
-    assert formats(timings, budget=1) == expected
+    assert formats(timings, budget="1B") == expected
 
 
 def test_a_layer_that_misfits_takes_only_a_format_that_is_faster():

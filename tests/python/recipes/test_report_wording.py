@@ -25,6 +25,6 @@ def test_the_second_line_calls_a_model_smaller_only_if_it_shrinks(source, target
 
 
 def test_warnings_follow_the_summary_with_a_missed_budget_first():
-    report = loadquant.plan({"fc.weight": random_weight(256, 256)}, recipe="all-linear", target="sm_120", budget=1)
+    report = loadquant.plan({"fc.weight": random_weight(256, 256)}, recipe="all-linear", target="sm_120", budget="1B")
     assert report.warning_codes == ["over-budget", "unknown-model"]
     assert str(report).splitlines()[2:4] == [f"Warning: {warning}" for warning in report.warnings]

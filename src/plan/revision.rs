@@ -1,0 +1,163 @@
+//! Planning again, once a step has found that its format ruins a layer.
+//!
+//! A plan is made without reading the weights, so only a running step can find that out. The new plan is made for the
+//! same table as the first, so that its report and its budget cover the whole model.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use super::{Medium, Plan, Step};
+use crate::dialect::Peek;
+use crate::error::{Result, error};
+use crate::format::{Format, Scheme};
+use crate::gpu::Probe;
+use crate::lock::lock;
+use crate::options::Options;
+use crate::report::Sample;
+use crate::table::{Metadata, Table, Tensor, TensorInfo};
+
+/// What running the steps has shown.
+#[derive(Clone, Default)]
+pub(crate) struct History {
+    /// For each weight, the schemes that it must not get.
+    ruled_out: HashMap<Arc<str>, Vec<(Scheme, Ruin)>>,
+    /// The names of the steps that earlier plans have run.
+    steps_done: HashSet<String>,
+    /// The tensors that those steps have converted, to this format, or that must stay as they are.
+    settled: HashMap<String, Option<Format>>,
+}
+
+/// The layer that a scheme has ruined, and its error.
+#[derive(Clone, Debug)]
+pub(super) struct Ruin {
+    pub layer: Arc<str>,
+    pub error: f64,
+}
+
+impl History {
+    pub(super) fn ruin(&self, key: &str, scheme: Scheme) -> Option<&Ruin> {
+        self.ruled_out.get(key)?.iter().find(|(ruled_out, _)| *ruled_out == scheme).map(|(_, ruin)| ruin)
+    }
+
+    /// Whether any scheme is ruled out for the weight `key`.
+    pub fn was_ruined(&self, key: &str) -> bool {
+        self.ruled_out.contains_key(key)
+    }
+
+    /// The number of schemes that are ruled out, over all weights.
+    pub fn ruin_count(&self) -> usize {
+        self.ruled_out.values().map(Vec::len).sum()
+    }
+
+    pub(super) fn is_settled(&self, key: &str) -> bool {
+        self.settled.contains_key(key)
+    }
+
+    /// The format that an earlier plan has given the weight `key`.
+    pub(super) fn format_of(&self, key: &str) -> Option<Format> {
+        *self.settled.get(key)?
+    }
+
+    /// What is left to do of `step`. The step that renames tensors may have gained a layer that now stays in floats.
+    pub(super) fn remainder(&self, step: Step) -> Option<Step> {
+        if !self.steps_done.contains(&step.name) {
+            return Some(step);
+        }
+        let renamed: Vec<_> = step.renamed.into_iter().filter(|(old, _)| !self.is_settled(old)).collect();
+        let is_left = step.jobs.is_empty() && !renamed.is_empty();
+        is_left.then(|| Step { name: step.name, number: step.number, renamed, ..Step::default() })
+    }
+}
+
+/// A tensor's name, and the start and length of the bytes that the planner has read.
+type PeekKey = (String, usize, usize);
+
+/// All that a plan in memory was made from. It holds no weights, which may be gone when the plan is revised.
+pub(super) struct Origin {
+    infos: Vec<TensorInfo>,
+    metadata: Metadata,
+    peeks: HashMap<PeekKey, Result<Vec<u8>>>,
+    options: Options,
+}
+
+/// Plans for a table in memory, and keeps what a revision needs.
+pub(crate) fn for_memory<'p>(
+    table: &Table,
+    peek: Peek,
+    options: &Options,
+    probe: &dyn Fn() -> &'p Probe,
+) -> Result<Plan> {
+    let peeks = RefCell::new(HashMap::default());
+    let recording = |name: &str, start, len| {
+        let bytes = peek(name, start, len);
+        peeks.borrow_mut().insert((name.to_owned(), start, len), bytes.clone());
+        bytes
+    };
+    let (plan, ()) =
+        super::make(table, &recording, options, &History::default(), probe, Medium::Memory, |_, _| Ok(()))?;
+    let (infos, metadata) = (table.infos().cloned().collect(), table.metadata.clone());
+    let origin = Origin { infos, metadata, peeks: peeks.into_inner(), options: options.clone() };
+    Ok(Plan { origin: Some(Arc::new(origin)), ..plan })
+}
+
+impl Plan {
+    /// Fails if a sample of `step` shows a ruined layer, and rules that layer's scheme out for a revision. The layers of
+    /// one step share a marker or a scale, so it is ruled out for all of them.
+    pub(crate) fn check_accuracy(&self, step: &Step, samples: &[Sample]) -> Result<()> {
+        let ruined = samples.iter().filter(|sample| sample.accuracy.is_ruined && !self.allows_inaccurate);
+        let Some(worst) = ruined.max_by(|a, b| a.accuracy.error.total_cmp(&b.accuracy.error)) else { return Ok(()) };
+        let (ruin, mut history) =
+            (Ruin { layer: worst.layer.clone(), error: worst.accuracy.error }, lock(&self.history));
+        for job in &step.jobs {
+            if history.ruin(&job.name, job.target.packing.scheme).is_none() {
+                history.ruled_out.entry(job.name.clone()).or_default().push((job.target.packing.scheme, ruin.clone()));
+            }
+        }
+        let failure = error!(
+            Inaccurate,
+            "the format would give it an error of {:.2}, because it has an outlier or its values are too small. Exclude \
+             the layer, or choose another format",
+            ruin.error
+        );
+        Err(failure.in_tensor(&ruin.layer))
+    }
+
+    /// Records that `steps` have run. Their caller commits them.
+    pub(crate) fn mark_done(&self, steps: &[Step]) {
+        lock(&self.numbers_done).extend(steps.iter().map(|step| step.number));
+    }
+
+    pub(crate) fn history(&self) -> History {
+        let (mut history, numbers) = (lock(&self.history).clone(), lock(&self.numbers_done));
+        let formats: HashMap<_, _> = self.report.layers.iter().map(|layer| (&layer.name, layer.format)).collect();
+        for step in self.steps.iter().filter(|step| numbers.contains(&step.number)) {
+            history.steps_done.insert(step.name.clone());
+            let keys = step.removed.iter().chain(step.renamed.iter().map(|(old, _)| old));
+            history.settled.extend(keys.map(|key| (key.clone(), formats.get(key).copied().flatten())));
+        }
+        // Such a caller has asked its loader only about the layers that the plan converts, so a budget must take no other.
+        if self.origin.as_ref().is_some_and(|origin| origin.options.checked) {
+            let kept = self.report.layers.iter().filter(|layer| layer.format.is_none());
+            history.settled.extend(kept.map(|layer| (layer.name.clone(), None)));
+        }
+        history
+    }
+
+    /// The plan for what is left to do. `probe` gets the table and the options that this plan was made for.
+    pub(crate) fn revise(&self, probe: impl Fn(&Table, &Options) -> Probe) -> Result<Self> {
+        let origin = self.origin.as_ref().ok_or_else(|| error!(Internal, "a file's plan cannot be revised"))?;
+        let mut table = Table::new();
+        table.metadata = origin.metadata.clone();
+        origin.infos.iter().try_for_each(|info| table.insert(Tensor::described(info.clone())))?;
+        let peek = |name: &str, start, len| {
+            let known = origin.peeks.get(&(name.to_owned(), start, len)).cloned();
+            known.unwrap_or_else(|| Err(error!(InvalidArgument, "the plan has no data for it").in_tensor(name)))
+        };
+        let (options, probe) = (&origin.options, once_cell::unsync::Lazy::new(|| probe(&table, &origin.options)));
+        let (plan, ()) =
+            super::make(&table, &peek, options, &self.history(), &|| &probe, Medium::Memory, |_, _| Ok(()))?;
+        Ok(Self { origin: Some(origin.clone()), ..plan })
+    }
+}
