@@ -73,7 +73,8 @@ int main(void) {
     int reductions = 0;
     hooks = new_hooks(&reductions);
     hooks.reduce_amax = reduce;
-    const char *fp8 = "{\"recipe\": \"all-linear\", \"format\": \"fp8\", \"overwrite\": true}";
+    const char *fp8 =
+        "{\"recipe\": \"all-linear\", \"format\": \"fp8\", \"overwrite\": true, \"allow_inaccurate\": true}";
     OK(lq_convert_file(context, in, out, fp8, &hooks, NULL, &error));
     CHECK(reductions == 1 && holds_float(out, 1024));
 

@@ -53,14 +53,15 @@ static inline int is_readable(layout kind) { return strcmp(kind.dialect, "ggml")
 #define EVERY_MATRIX "{\"version\": 1, \"layers\": [{\"match\": \"*\"}]}"
 
 typedef struct {
-    char json[256];
+    char json[320];
 } options_text;
 
 /* Converts to `kind` on the CPU, whatever the table holds now. */
 static inline options_text options_for(layout kind, int threads) {
     options_text options;
     snprintf(options.json, sizeof options.json,
-             "{\"recipe\": " EVERY_MATRIX ", \"target\": \"none\", \"backend\": \"cpu\", \"requantize\": true,"
+             "{\"allow_inaccurate\": true, "
+             "\"recipe\": " EVERY_MATRIX ", \"target\": \"none\", \"backend\": \"cpu\", \"requantize\": true,"
              " \"dialect\": \"%s\", \"format\": \"%s\", \"threads\": %d}",
              kind.dialect, kind.format, threads);
     return options;
