@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from ctypes import c_void_p
 from typing import Any
 
 import torch
@@ -18,8 +19,8 @@ from ._linear import QuantizedLinear
 from ._module_tree import ModuleTree, Skeleton
 from ._options import encode
 from ._reports import Report, ask
-from ._steps import check_readable, run_together, steps_of
-from ._table import planned
+from ._steps import Step, check_readable, run_together, steps_of
+from ._table import planned, revised
 from ._tensors import framework_of
 
 _EIGHT_BITS = ("mxfp8", "int8-convrot", "fp8", "int8")
@@ -60,6 +61,10 @@ def _generates_text(model: torch.nn.Module) -> bool:
     return any(module.can_generate() for module in model.modules() if hasattr(type(module), "can_generate"))  # type: ignore[operator]
 
 
+def _steps_by_key(handle: c_void_p) -> dict[str, Step]:
+    return {step.inputs[0] if step.inputs else "": step for step in steps_of(handle)}
+
+
 class Conversion:
     """The module may be a skeleton on the meta device, whose weights come one by one."""
 
@@ -79,11 +84,11 @@ class Conversion:
             self._options["recipe"] = "all-linear"
         table = self._tree.table()
         self._test_machine(table, skeleton.devices)
-        self._plans = ExitStack()
-        self._plan = self._plans.enter_context(planned(table, None, encode(self._options)))
+        self._current_plan = ExitStack()
+        self._plan = self._current_plan.enter_context(planned(table, None, encode(self._options)))
         table.clear()  # It would keep every source alive.
         report = ask(Report, "lq_plan_report", self._plan)
-        self._steps = {step.inputs[0] if step.inputs else "": step for step in steps_of(self._plan)}
+        self._steps = _steps_by_key(self._plan)
         for key, step in self._steps.items():
             if key not in self._tree.linears or step.renamed or not step.outputs[-1].name.endswith(".comfy_quant"):
                 cause = "it drops, renames, casts or adds tensors, and a module's stay as they are; name another"
@@ -155,7 +160,23 @@ class Conversion:
 
     @torch.inference_mode(False)  # As after a float load, the model can be trained or given another state dict.
     def convert(self, key: str, weight: torch.Tensor, device: object = None) -> None:
-        """The layer ends on `device`, or else where `weight` lies."""
+        """The layer ends on `device`, or else where `weight` lies. It stays in floats if every format would ruin it."""
+        while key in self._steps:
+            try:
+                return self._encode(key, weight, device)
+            except LoadquantError as error:
+                if error.code != ErrorCode.INACCURATE:
+                    raise
+            with self._current_plan.pop_all():
+                self._plan = self._current_plan.enter_context(revised(self._plan))
+            self._steps = _steps_by_key(self._plan)
+        linear = self._tree.linears[key]
+        if weight is not linear.weight:
+            values = weight.detach().to(weight.device if device is None else device, linear.weight.dtype)  # type: ignore[call-overload]
+            linear.weight = torch.nn.Parameter(values, linear.weight.requires_grad)
+            vars(linear.weight)["_is_hf_initialized"] = True  # transformers would otherwise fill it with noise.
+
+    def _encode(self, key: str, weight: torch.Tensor, device: object) -> None:
         step, linear = self._steps[key], self._tree.linears[key]
         if weight.shape != linear.weight.shape:
             cause = f"it has the shape {list(weight.shape)}, and its layer {list(linear.weight.shape)}"
@@ -172,14 +193,15 @@ class Conversion:
 
     def finish(self) -> Report:
         """Converts the layers that are left, from the weights that they have."""
-        with self._plans:
+        with self._current_plan:
             for key in self._steps:
                 if self._tree.linears[key].weight.is_meta:
                     raise tensor_error(
                         key, "it is a meta tensor, which has no data; quantize a model before offloading it"
                     )
             try:
-                for key in list(self._steps):
+                while self._steps:  # A revised plan may have other layers.
+                    key = next(iter(self._steps))
                     self.convert(key, self._tree.linears[key].weight)
             finally:
                 _saved.declare(self._tree.model)
