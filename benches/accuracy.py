@@ -89,13 +89,13 @@ def scored_windows(folder: Path) -> torch.Tensor:
 
 
 class Reference:
-    """SmolLM2 with its BF16 weights, run in F32."""
+    """SmolLM2 with its BF16 weights, run in F32. It is scored on the first `tokens` of each window."""
 
-    def __init__(self) -> None:
+    def __init__(self, tokens: int = WINDOW) -> None:
         self.folder = download(SMOLLM)
         self.weights = load_file(self.folder / "model.safetensors")
         self.model: Any = AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)
-        self.windows = scored_windows(self.folder)
+        self.windows = scored_windows(self.folder)[..., :tokens]
         self.expected = [self.model(window).logits.log_softmax(-1) for window in self.windows]
 
     def divergence(self, model: Any) -> float:

@@ -72,6 +72,8 @@ pub enum Code {
     NoInputScale,
     /// The profile has recorded too few tokens.
     TooFewTokens,
+    /// A few oversized tokens dominate the profile of some layers, so those are rounded without it.
+    OversizedTokens,
     /// Nothing confirms that the profile belongs to this model.
     ProfileUnconfirmed,
     /// The profile cannot be read.

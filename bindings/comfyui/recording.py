@@ -59,7 +59,7 @@ def recording_clip(clip: Any, path: Path) -> Any:
 def _recording(module: torch.nn.Module, prefix: str, path: Path) -> Iterator[None]:
     """Adds one run to the file. A run that fails or is cancelled adds nothing."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with loadquant.record(module, add_to=path if path.exists() else None, prefix=prefix) as profile, _unfused():
+    with loadquant.record(module, add_to=path, prefix=prefix) as profile, _unfused():
         yield
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -85,6 +85,10 @@ fn lacking<'d>(request: &Request, decisions: &'d [Decision]) -> impl Iterator<It
 pub(super) fn warnings(request: &Request, decisions: &[Decision], used: Option<&ProfileUse>) -> Vec<Message> {
     let (mut plain, mut kept) = (Findings::default(), Findings::default());
     plain.extend(lacking(request, decisions).map(|key| ((), key)));
+    let mut dominated = Findings::default();
+    let guided = quantizations(decisions).filter_map(|layer| Some((layer.input_stats(request)?, layer.weight.key)));
+    dominated.extend(guided.filter(|(stats, _)| stats.is_dominated).map(|(_, key)| ((), key)));
+    let unconfirmed = request.profile.as_ref().filter(|matched| !matched.is_confirmed && matched.is_importance_matrix);
     let is_kept = |layer: &&Decision| matches!(layer.reason.cause(), Reason::NotInProfile);
     kept.extend(decisions.iter().filter(is_kept).map(|layer| ((), layer.weight.key)));
     [
@@ -94,6 +98,18 @@ pub(super) fn warnings(request: &Request, decisions: &[Decision], used: Option<&
         kept.lines(|(), layers| {
             Code::NoInputScale.message(format!("the profile has no input scale for {layers}, so there the floats stay"))
         }),
+        dominated.lines(|(), layers| {
+            Code::OversizedTokens.message(format!(
+                "a few oversized tokens dominate the profile of {layers}, so there the rounding is plain. Record a \
+                 new profile with loadquant, which limits such tokens"
+            ))
+        }),
+        Vec::from_iter(unconfirmed.map(|_| {
+            Code::ProfileUnconfirmed.message(
+                "nothing shows whether the importance matrix was made for this model. One of another model with the \
+                 same shapes gives a worse result than none, so check where it came from",
+            )
+        })),
         Vec::from_iter(used.and_then(|used| profile::too_few(used.tokens))),
     ]
     .concat()
@@ -102,5 +118,7 @@ pub(super) fn warnings(request: &Request, decisions: &[Decision], used: Option<&
 pub(super) fn note(request: &Request) -> Option<Message> {
     let words =
         "no landmark could be compared, so a profile of another model with these names and widths would pass too";
-    request.profile.as_ref().filter(|matched| !matched.is_confirmed).map(|_| Code::ProfileUnconfirmed.message(words))
+    // For an importance matrix it is a warning.
+    let unconfirmed = request.profile.as_ref().filter(|matched| !matched.is_confirmed && !matched.is_importance_matrix);
+    unconfirmed.map(|_| Code::ProfileUnconfirmed.message(words))
 }

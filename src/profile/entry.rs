@@ -6,7 +6,7 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 use safetensors::Dtype;
 
-use super::Stored;
+use super::{Stored, incomplete};
 use crate::error::Result;
 use crate::float_mode::with_ieee_floats;
 use crate::format::Moment;
@@ -22,6 +22,10 @@ const MOST_COLUMNS: usize = 1 << 24;
 const LARGEST_SHARE: f32 = 1.05;
 /// Other inputs reach further than the recorded ones. Activations are floats, so the room costs them little.
 const MARGIN: f32 = 4.0;
+/// Oversized tokens dominate an entry if a single value is this many times the norm of a typical token,
+const OVERSIZED: f32 = 8.0;
+/// and the columns' mean energy is this many times their median.
+const CONCENTRATED: f32 = 16.0;
 
 pub(crate) struct InputStats {
     file: Arc<SharedFile>,
@@ -32,10 +36,18 @@ pub(crate) struct InputStats {
     amax: Option<f32>,
     /// 0 if it is not known.
     pub tokens: u64,
+    /// Whether a few oversized tokens hide what the others are like. Rounding for those few would harm the model.
+    pub is_dominated: bool,
 }
 
 impl InputStats {
-    pub(super) fn read(file: &Arc<SharedFile>, stored: &IndexMap<String, Stored>, key: &str) -> Result<Self> {
+    /// `is_limited` says that the recorder has limited the size of each token.
+    pub(super) fn read(
+        file: &Arc<SharedFile>,
+        stored: &IndexMap<String, Stored>,
+        key: &str,
+        is_limited: bool,
+    ) -> Result<Self> {
         let part = |kind: &str| stored.get(&format!("{kind}/{key}")).cloned();
         let energy = stored[&format!("energy/{key}")].clone();
         let required = |kind: &str| part(kind).ok_or_else(|| energy.fault(format!("has no {kind} beside it")));
@@ -53,15 +65,26 @@ impl InputStats {
             return Err(tokens.fault("must be one positive I64"));
         }
         let (directions, rotated_directions) = (Some(required("directions")?), part("rotated_directions"));
-        let entry = Self {
+        let mut entry = Self {
             file: file.clone(),
             energy,
             directions,
             rotated_directions,
             amax: Some(largest),
             tokens: count as u64,
+            is_dominated: false,
         };
-        entry.read_energy()?;
+        let energy = entry.read_energy()?;
+        // The largest value alone adds this much to its column's energy, which even F16 can hold.
+        let needs_energy = largest * largest / count as f32 > 1e-6;
+        let has_energy = energy.iter().any(|&value| value > 0.0);
+        if needs_energy && !has_energy {
+            return Err(incomplete(format_args!("'{}'", entry.energy.0.name())));
+        }
+        if has_energy && largest == 0.0 {
+            return Err(incomplete(format_args!("'{}'", amax.0.name())));
+        }
+        entry.is_dominated = !is_limited && is_dominated(energy, largest);
         (entry.directions.iter())
             .chain(&entry.rotated_directions)
             .try_for_each(|set| entry.read_directions(set).map(drop))?;
@@ -72,7 +95,15 @@ impl InputStats {
         if !(1..=MOST_COLUMNS).contains(&energy.0.elements()) {
             return Err(energy.fault(format!("must have 1 to {MOST_COLUMNS} values")));
         }
-        let entry = Self { file: file.clone(), energy, directions: None, rotated_directions: None, amax: None, tokens };
+        let entry = Self {
+            file: file.clone(),
+            energy,
+            directions: None,
+            rotated_directions: None,
+            amax: None,
+            tokens,
+            is_dominated: false,
+        };
         entry.read_energy()?;
         Ok(entry)
     }
@@ -93,6 +124,9 @@ impl InputStats {
 
     /// The moment of each expert's inputs, for a format that rotates or for one that does not.
     pub fn moments(&self, width: usize, is_rotated: bool) -> Result<Vec<Moment>> {
+        if self.is_dominated {
+            return Ok(vec![Moment::diagonal(&vec![1.0; width])]);
+        }
         let read = || {
             let energy = self.read_energy()?;
             Ok(match self.rotated_directions.as_ref().filter(|_| is_rotated).or(self.directions.as_ref()) {
@@ -103,7 +137,7 @@ impl InputStats {
         with_ieee_floats(read).map_err(|failure: crate::error::Error| failure.within(self.file.path.display()))
     }
 
-    fn read_energy(&self) -> Result<Vec<f32>> {
+    pub(super) fn read_energy(&self) -> Result<Vec<f32>> {
         let energy = self.energy.floats(&self.file)?;
         if energy.iter().any(|&value| value < 0.0) {
             Err(self.energy.fault("holds a negative value"))
@@ -126,6 +160,19 @@ impl InputStats {
         }
         Ok(directions)
     }
+}
+
+fn is_dominated(mut energy: Vec<f32>, amax: f32) -> bool {
+    energy.retain(|&value| value > 0.0);
+    let columns = energy.len();
+    if columns == 0 {
+        return false;
+    }
+    let total: f64 = energy.iter().copied().map(f64::from).sum();
+    let median = *energy.select_nth_unstable_by(columns / 2, f32::total_cmp).1;
+    // The squared norm of a token that is as large in every column as most are in the median one.
+    let typical = f64::from(median) * columns as f64;
+    f64::from(amax / OVERSIZED).powi(2) > typical && total > f64::from(CONCENTRATED) * typical
 }
 
 impl fmt::Debug for InputStats {

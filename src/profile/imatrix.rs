@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use indexmap::IndexMap;
 use safetensors::Dtype;
 
-use super::{InputStats, Profile, Stored};
+use super::{InputStats, Profile, Stored, incomplete};
 use crate::error::{Result, bail, error};
 use crate::gguf;
 use crate::matrix::shared_file::SharedFile;
@@ -42,11 +42,20 @@ fn from_gguf(path: &Path) -> Result<(SharedFile, Vec<Sums>)> {
     let (file, header) = gguf::open(path)?;
     let tensors: HashMap<_, _> =
         header.tensors.iter().map(|it| (it.info.name(), Stored(it.info.clone(), it.offset))).collect();
-    let mut all = Vec::new();
+    let (mut all, mut blank) = (Vec::new(), Vec::new());
     for key in header.tensors.iter().filter_map(|tensor| tensor.info.name().strip_suffix(".in_sum2")) {
         let counts = tensors.get(&*format!("{key}.counts")).map_or(Ok(Vec::new()), |counts| counts.floats(&file));
-        let tokens = counts.map_err(|failure| failure.within(path.display()))?.into_iter().fold(0.0, f32::max);
+        let counts = counts.map_err(|failure| failure.within(path.display()))?;
+        let tokens = counts.iter().copied().fold(0.0, f32::max);
+        if !counts.is_empty() && tokens == 0.0 {
+            blank.push(key);
+        }
         all.push((key.to_owned(), tensors[&*format!("{key}.in_sum2")].clone(), tokens as u64));
+    }
+    // llama.cpp makes an entry when tokens reach its layer, so hardly any can have counted none.
+    let last = all.iter().max_by_key(|(_, sums, _)| sums.1).map(|(key, ..)| key.as_str());
+    if let Some(first) = blank.first().filter(|_| blank.len() > all.len() / 20 || blank.last().copied() == last) {
+        return Err(incomplete(format_args!("'{first}'")).within(path.display()));
     }
     if all.is_empty() {
         bail!(InvalidFile, "{}: it is a GGUF file, but no importance matrix; llama-imatrix makes one", path.display());
@@ -76,10 +85,16 @@ fn from_older_kind(file: &SharedFile, file_len: u64) -> Result<Vec<Sums>> {
     for _ in 0..word_at(0)? {
         let name_len = word_at(position)?;
         let name = (name_len <= MAX_NAME_BYTES).then(|| bytes_at(position + 4, name_len)).transpose()?;
+        if name.as_ref().is_some_and(|name| matches!(name.last(), None | Some(0))) {
+            return Err(incomplete(format_args!("byte {position}")));
+        }
         let key = name.and_then(|name| String::from_utf8(name).ok());
         let key = key.ok_or_else(|| error!(InvalidFile, "the importance matrix is damaged at byte {position}"))?;
         position += 12 + u64::from(name_len);
         let sums = Stored(TensorInfo::new(&key, Dtype::F32, [word_at(position - 4)? as usize])?, position);
+        if sums.0.elements() == 0 {
+            return Err(incomplete(format_args!("'{key}'")));
+        }
         check_places([(&sums.0, position)].into_iter(), file_len)?;
         position += sums.0.byte_len() as u64;
         all.push((key, sums, 0));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 use indexmap::IndexMap;
 
-use super::{InputStats, Profile};
+use super::{InputStats, Profile, norms};
 use crate::error::{Error, Result, error};
 use crate::text::{self, splits};
 
@@ -47,9 +47,9 @@ impl Prefixes<'_> {
     }
 }
 
-/// What the landmarks say.
+/// What the model's own values say of a profile.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Likeness {
+pub(super) enum Likeness {
     /// With the key of one that differs.
     Unlike(String),
     Unknown,
@@ -65,8 +65,9 @@ pub(crate) fn unwrapped(key: &str) -> String {
 /// A profile's entries under the table's keys.
 pub(crate) struct Matched {
     entries: HashMap<String, Arc<InputStats>>,
-    /// Whether landmarks have shown that it is of this very model.
+    /// Whether the model's values have shown that it is of this very model.
     pub is_confirmed: bool,
+    pub is_importance_matrix: bool,
 }
 
 impl Matched {
@@ -109,7 +110,18 @@ impl Profile {
                 _ => format!("only {count} of its {} layers are in this one, which lacks '{missing}'", self.layers()),
             }));
         }
-        Ok(Matched { entries: found, is_confirmed })
+        if !is_confirmed {
+            let likeness =
+                norms::likeness(&found, glimpse).map_err(|failure| failure.within(self.file.path.display()))?;
+            if let Likeness::Unlike(key) = &likeness {
+                return Err(self.of_another_model(format!(
+                    "the names agree, but its inputs do not match this model's norms, such as '{key}'. Use one that \
+                     was recorded on this model"
+                )));
+            }
+            is_confirmed = likeness == Likeness::Alike;
+        }
+        Ok(Matched { entries: found, is_confirmed, is_importance_matrix: self.is_diagonal() })
     }
 
     /// The prefixes that bring the most layers together, and whether landmarks confirm them. After the first, what is
@@ -229,7 +241,7 @@ fn block_of(prefix: &str) -> Option<usize> {
 }
 
 /// Pearson's, unless one side is constant or not finite.
-fn correlation(a: &[f32], b: &[f32]) -> Option<f64> {
+pub(super) fn correlation(a: &[f32], b: &[f32]) -> Option<f64> {
     let centred = |values: &[f32]| -> Vec<f64> {
         let mean = values.iter().map(|&value| f64::from(value)).sum::<f64>() / values.len() as f64;
         values.iter().map(|&value| f64::from(value) - mean).collect()

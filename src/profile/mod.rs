@@ -6,6 +6,7 @@
 mod entry;
 mod imatrix;
 mod matching;
+mod norms;
 
 use std::fmt;
 use std::path::Path;
@@ -29,6 +30,7 @@ const VERSION_KEY: &str = "loadquant.profile";
 const VERSION: &str = "1";
 const SHARED_KEY: &str = "loadquant.profile.shared";
 const CHECKSUM_KEY: &str = "loadquant.profile.crc32";
+const LIMITED_KEY: &str = "loadquant.profile.limited";
 
 /// With fewer tokens than this, a guide gains clearly less than it could.
 const ENOUGH_TOKENS: u64 = 1024;
@@ -69,8 +71,14 @@ impl Stored {
     }
 }
 
+/// Some download tools make the file at its full size first, and fill it in later.
+fn incomplete(place: impl fmt::Display) -> crate::error::Error {
+    error!(InvalidFile, "the file is probably incomplete: it has only zeros at {place}. Download or copy it again")
+}
+
+/// Whether a file with this metadata is a profile, or an importance matrix in a GGUF file.
 pub(crate) fn is_profile(metadata: &Metadata) -> bool {
-    metadata.contains_key(VERSION_KEY)
+    metadata.contains_key(VERSION_KEY) || metadata.get("general.type").is_some_and(|kind| kind == "imatrix")
 }
 
 /// A profile may be kept in its model's folder, and is no part of the model.
@@ -105,12 +113,14 @@ impl Profile {
             }
         }
         stored.sort_keys();
+        check_sum(&file, &metadata, stored.values())?;
 
+        let is_limited = metadata.get(LIMITED_KEY).is_some_and(|value| value == "1");
         let (mut entries, mut landmarks) = (IndexMap::new(), Vec::new());
         for (name, tensor) in &stored {
             match name.split_once('/') {
                 Some(("energy", key)) => {
-                    drop(entries.insert(key.to_owned(), Arc::new(InputStats::read(&file, &stored, key)?)))
+                    drop(entries.insert(key.to_owned(), Arc::new(InputStats::read(&file, &stored, key, is_limited)?)))
                 }
                 Some(("landmark", key)) if tensor.0.shape() == [LANDMARK] => {
                     landmarks.push((unwrapped(key), tensor.floats(&file)?));
@@ -123,7 +133,6 @@ impl Profile {
             bail!(InvalidFile, "the profile has no layers. Run the model while it is recorded");
         }
         add_shared(&mut entries, &metadata)?;
-        check_sum(&file, &metadata, stored.values())?;
         let entries = entries.into_iter().map(|(key, entry)| (unwrapped(&key), entry)).collect();
         Ok(Self { file, entries, landmarks })
     }
@@ -169,7 +178,10 @@ fn check_sum<'s>(file: &SharedFile, metadata: &Metadata, by_name: impl Iterator<
         sum.update(&tensor.bytes(file)?);
     }
     if expected.trim().parse() != Ok(sum.finalize()) {
-        bail!(InvalidFile, "the profile is damaged: its bytes do not give its {CHECKSUM_KEY}. Copy or record it again");
+        bail!(
+            InvalidFile,
+            "the profile is incomplete or damaged: its bytes do not give its {CHECKSUM_KEY}. Download, copy or record it again"
+        );
     }
     Ok(())
 }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import warnings
 from contextlib import ExitStack
@@ -12,9 +11,10 @@ from typing import Any
 
 import torch
 
-from . import _options, _profile_file
+from . import _options, _profile_file, _profile_saving
 from ._api import plan
 from ._errors import ErrorCode, LoadquantError
+from ._profile_saving import Snapshot
 from ._sketch import Entry, Sums
 
 LANDMARK, MOST_LANDMARKS, COLUMNS_PER_LANDMARK = 32, 32, 256
@@ -23,7 +23,10 @@ ENOUGH_TOKENS = 1024  # As the library has it. Its own count, in a file of sever
 
 
 class Profile:
-    """It records inside a `with` block. Enter it again to add more runs."""
+    """It records inside a `with` block. Enter it again to add more runs.
+
+    It is accepted wherever a profile's path is. A copy or a pickle holds what is recorded so far, without the model.
+    """
 
     def __init__(self, model: torch.nn.Module, add_to: _options.Path | None, prefix: str) -> None:
         if not isinstance(model, torch.nn.Module):
@@ -40,7 +43,11 @@ class Profile:
         self._spoiled: set[str] = set()
         self._undo: ExitStack | None = None
         self._lock = threading.Lock()
-        self._earlier = _profile_file.Contents() if add_to is None else self._read_earlier(Path(os.fsdecode(add_to)))
+        self._snapshot: Snapshot | None = None
+        self._add_to = None if add_to is None else _profile_saving.resolve(add_to)
+        self._earlier = _profile_file.Contents()
+        if self._add_to is not None and not _profile_saving.is_empty(self._add_to):
+            self._earlier = self._read_earlier(self._add_to)
 
     def __enter__(self) -> Profile:
         if self._undo is not None:
@@ -65,36 +72,81 @@ class Profile:
         self._undo = None
 
     def save(self, path: _options.Path) -> None:
-        """Writes all that is recorded so far, in place of any profile at `path`. It warns of too few tokens."""
-        recorded = {module: sums for module, sums in self._sums.items() if sums.tokens}
-        if not recorded:
+        """Writes all that is recorded so far, in place of any profile at `path`. It warns of too few tokens.
+
+        If `path` is the file `add_to`, runs that others have added to it in the meantime are kept.
+        """
+        path = _profile_saving.resolve(path)
+        with self._lock:
+            if path == self._add_to:
+                contents = self._add_to_file(path)
+            else:
+                contents = self._contents()
+                _profile_saving.write(path, _profile_file.serialize(contents))
+        self._warn(contents)
+
+    def __fspath__(self) -> str:
+        """A temporary file, which lasts until more is recorded or this object is freed."""
+        return self._current_snapshot().__fspath__()
+
+    def __reduce__(self) -> tuple[type[Snapshot], tuple[bytes]]:
+        return self._current_snapshot().__reduce__()
+
+    def _current_snapshot(self) -> Snapshot:
+        with self._lock:
+            self._snapshot = self._snapshot or Snapshot(_profile_file.serialize(self._contents()))
+            return self._snapshot
+
+    def _add_to_file(self, path: Path) -> _profile_file.Contents:
+        with _profile_saving.locked(path):
+            contents = self._merged(self._earlier if _profile_saving.is_empty(path) else self._read_earlier(path))
+            _profile_saving.write(path, _profile_file.serialize(contents))
+        # The file has these runs now, so the next save must not add them again.
+        self._earlier, self._snapshot = contents, None
+        self._sums = {module: Sums(len(sums.squares)) for module, sums in self._sums.items()}
+        return contents
+
+    def _contents(self) -> _profile_file.Contents:
+        # A mistyped add_to must not lead to a profile that lacks the earlier runs.
+        if self._add_to is not None and not self._earlier.entries:
+            raise LoadquantError(
+                f"{self._add_to}: add_to names no profile. Save to that path to start one there", ErrorCode.IO
+            )
+        return self._merged(self._earlier)
+
+    def _merged(self, earlier: _profile_file.Contents) -> _profile_file.Contents:
+        """The earlier entries, with the runs that are not in them yet."""
+        if not any(sums.tokens or self._layers[module][0] in earlier.entries for module, sums in self._sums.items()):
             cause = "every input held a NaN or an infinity" if self._spoiled else "run the model inside the with block"
             raise LoadquantError(f"nothing was recorded: {cause}")
-        entries = dict(self._earlier.entries)
+        recorded = {module: sums for module, sums in self._sums.items() if sums.tokens}
+        entries = dict(earlier.entries)
         distinct: dict[object, Entry] = {}
         for module, sums in recorded.items():
+            sums.flush()
             for key in self._layers[module]:
-                earlier = entries.get(key)
+                entry = entries.get(key)
                 # q, k and v have one input, and so the same sums.
-                identity = id(earlier), sums.tokens, sums.squares.numpy().tobytes(), sums.sketch[0].numpy().tobytes()
-                entries[key] = distinct[identity] = distinct.get(identity) or sums.entry(earlier)
-        landmarks = self._earlier.landmarks
+                identity = id(entry), sums.tokens, sums.squares.numpy().tobytes(), sums.sketch[0].numpy().tobytes()
+                entries[key] = distinct[identity] = distinct.get(identity) or sums.entry(entry)
+        landmarks = earlier.landmarks
         if not any(key.startswith(self._prefix) for key in landmarks):
             landmarks = {**landmarks, **self._landmarks(sum(len(sums.squares) for sums in recorded.values()))}
-        _profile_file.write(Path(os.fsdecode(path)), _profile_file.Contents(entries, landmarks))
+        return _profile_file.Contents(entries, landmarks, earlier.is_limited)
+
+    def _warn(self, saved: _profile_file.Contents) -> None:
         if self._spoiled:
             message = (
-                f"inputs that were not finite are left out, in {len(self._spoiled)} layers from {min(self._spoiled)}"
+                f"tokens that were not finite are left out, in {len(self._spoiled)} layers from {min(self._spoiled)}"
             )
-            warnings.warn(message, stacklevel=2)
-        tokens = median_high(
-            int(entries[keys[0]].tokens) for module, keys in self._layers.items() if module in recorded
-        )
+            warnings.warn(message, stacklevel=3)
+        keys = (self._layers[module][0] for module in self._sums)
+        tokens = median_high(int(saved.entries[key].tokens) for key in keys if key in saved.entries)
         if tokens < ENOUGH_TOKENS:
             warnings.warn(
                 f"{self._prefix.rstrip('.') or 'the profile'} has too few tokens: {tokens} for a typical layer, "
                 f"where it should have {ENOUGH_TOKENS} or more. Add runs with other inputs",
-                stacklevel=2,
+                stacklevel=3,
             )
 
     def _key(self, name: str) -> str:
@@ -108,6 +160,7 @@ class Profile:
         if module not in self._layers or inputs.numel() == 0:
             return
         with self._lock, torch.no_grad(), torch.autocast(inputs.device.type, enabled=False):
+            self._snapshot = None
             for part in inputs.unbind() if inputs.is_nested else [inputs]:
                 if part.ndim == 0 or part.shape[-1] != module.in_features:
                     return

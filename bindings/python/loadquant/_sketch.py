@@ -6,6 +6,7 @@ strongest directions (Nystrom's method), and such products add up.
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,6 +15,14 @@ import torch
 RANK = 32
 SKETCH_WIDTH = 256
 TOKENS_AT_ONCE = 4096  # This bounds the copy in F32.
+# A prompt's first token can be thousands of times larger than the rest. At its true size it would dominate the sums,
+# and the rounding would serve that token at the cost of all others. So a token that is more than this many times the
+# typical size is scaled down to that limit,
+SIZE_LIMIT = 8.0
+# or further, until all such tokens have this share of the others' energy. Short prompts have many of them.
+OVERSIZED_SHARE = 0.25
+FEWEST_TOKENS = 64  # Fewer do not show what size is typical, so they wait for more.
+LARGEST_NORM = 1e15  # Below this, no sum overflows F32.
 
 
 class Entry(NamedTuple):
@@ -39,24 +48,49 @@ class Sums:
         self.tokens, self.amax = 0, 0.0
         self.squares = torch.zeros(width, dtype=torch.float64, device="cpu")
         self.sketch = torch.zeros(width, SKETCH_WIDTH, dtype=torch.float32, device="cpu")
+        self._waiting = torch.zeros(0, width, dtype=torch.float32, device="cpu")
+        self._limit = self._reduced_size = 0.0
 
     def add(self, tokens: torch.Tensor) -> bool:
         """Computes where `tokens` lie. False if some were left out for not being finite."""
-        signs = _signs(len(self.squares)).to(tokens.device).float()
-        return all([self._add_some(some.float(), signs) for some in torch.split(tokens, TOKENS_AT_ONCE)])
+        expected = self.tokens + len(tokens)
+        for batch in torch.split(tokens, TOKENS_AT_ONCE):
+            batch = batch.float()
+            is_finite = batch.square().sum(1) < LARGEST_NORM**2
+            batch = batch if is_finite.all() else batch[is_finite]
+            if len(batch) == 0:
+                continue
+            self.tokens, self.amax = self.tokens + len(batch), max(self.amax, float(batch.abs().max()))
+            if len(batch) >= FEWEST_TOKENS:
+                self._accumulate(batch)
+            else:
+                self._waiting = torch.cat([self._waiting, batch.cpu()])
+                if len(self._waiting) >= FEWEST_TOKENS:
+                    self.flush()
+        return self.tokens == expected
 
-    def _add_some(self, tokens: torch.Tensor, signs: torch.Tensor) -> bool:
-        amax = float(tokens.abs().max())
-        squares, sketch = tokens.square().sum(0).cpu(), (tokens.T @ (tokens @ signs)).cpu()
-        if not (squares.isfinite().all() and sketch.isfinite().all()):
-            return False
+    def flush(self) -> None:
+        """Adds the tokens that are waiting to the sums."""
+        if len(self._waiting):
+            with torch.autocast("cpu", enabled=False):
+                self._accumulate(self._waiting)
+            self._waiting = self._waiting[:0].clone()
+
+    def _accumulate(self, tokens: torch.Tensor) -> None:
+        norms = tokens.square().sum(1, keepdim=True).sqrt()
+        sizes = norms[norms > 0]
+        if len(sizes) == 0:
+            return
+        if len(tokens) >= FEWEST_TOKENS or not self._limit:
+            self._limit, self._reduced_size = _limit_and_reduced_size(sizes)
+        tokens = tokens * torch.where(norms > self._limit, self._reduced_size / norms, 1)
+        signs = _signs(len(self.squares)).to(tokens.device).float()
         # Not in place: the sums may have been made in another inference mode.
-        self.squares, self.sketch = self.squares + squares, self.sketch + sketch
-        self.tokens, self.amax = self.tokens + len(tokens), max(self.amax, amax)
-        return True
+        self.squares = self.squares + tokens.square().sum(0).cpu()
+        self.sketch = self.sketch + (tokens.T @ (tokens @ signs)).cpu()
 
     def entry(self, earlier: Entry | None = None) -> Entry:
-        """With `earlier`, the entry of both recordings together."""
+        """Call `flush` first. With `earlier`, the entry of both recordings together."""
         squares, tokens, amax = self.squares, self.tokens, self.amax
         factors = [self._factor()] * 2
         if earlier is not None:
@@ -90,6 +124,16 @@ class Sums:
         kept = values > 1e-6 * values[-1].abs()
         factor: torch.Tensor = sketch @ (vectors[:, kept] * values[kept].rsqrt())
         return factor
+
+
+def _limit_and_reduced_size(norms: torch.Tensor) -> tuple[float, float]:
+    """The norm above which a token is oversized, and the norm to which it is then scaled."""
+    # The lower quartile, since most tokens are oversized in a batch with much padding on the left.
+    typical = float(norms.quantile(0.25, interpolation="lower"))
+    limit = SIZE_LIMIT * typical
+    others = norms[norms <= limit]
+    energy = OVERSIZED_SHARE * float(others.square().sum()) / max(1, len(norms) - len(others))
+    return limit, min(limit, max(typical, math.sqrt(energy)))
 
 
 def _strongest(factor: torch.Tensor) -> torch.Tensor:

@@ -24,7 +24,8 @@ def older_imatrix(path, sums):
 
 def gguf_imatrix(path, sums):
     tensors = {f"{key}.in_sum2": it for key, it in sums.items()}
-    return write_gguf(path, tensors | {f"{key}.counts": torch.full((len(it), 1), 2000.0) for key, it in sums.items()})
+    tensors |= {f"{key}.counts": torch.full((len(it), 1), 2000.0) for key, it in sums.items()}
+    return write_gguf(path, tensors, describe=lambda writer: writer.add_type("imatrix"))
 
 
 @pytest.mark.parametrize("write", [older_imatrix, gguf_imatrix])
@@ -83,3 +84,42 @@ def test_a_wrong_imatrix_is_refused_and_a_sound_one_is_never_replaced(tmp_path, 
     for profile, named in [(path, 500), (model, "llama-imatrix")]:
         with refused(ErrorCode.INVALID_FILE, profile, named):
             quantized(weight, "q4_k", profile=profile)
+
+
+def llama(seed=0, variation=0.3):
+    """The tensors of six blocks, and the importance matrix that they would give."""
+    state, sums = {}, {}
+    for block in range(6):
+        hidden = random_weight(1, 256, scale=1, seed=100 * seed + block).float().exp()
+        for number, (norm, layer) in enumerate([("attn_norm", "attn_q"), ("ffn_norm", "ffn_up")], 1):
+            draws = random_weight(2, 256, scale=1, seed=100 * seed + 10 * number + block).float()
+            state[f"blk.{block}.{norm}.weight"] = weight = (variation * draws[0]).exp()
+            state[f"blk.{block}.{layer}.weight"] = random_weight(8, 256)
+            sums[f"blk.{block}.{layer}.weight"] = hidden * (0.1 * draws[1]).exp() * weight.square()
+    return state, sums
+
+
+@pytest.mark.parametrize("write", [older_imatrix, gguf_imatrix])
+def test_the_norms_tell_another_training_from_a_fine_tune(tmp_path, write):
+    def plan(state, sums):
+        return loadquant.plan(state, recipe="llama-cpp", format="q4_k", profile=write(tmp_path / "imatrix", sums))
+
+    state, sums = llama()
+    tuned = {key: tensor * (1 + random_weight(*tensor.shape, scale=0.03, seed=9)) for key, tensor in state.items()}
+    report = plan(tuned, sums)
+    assert "profile-unconfirmed" not in report.warning_codes + report.note_codes
+    with refused(ErrorCode.INVALID_OPTIONS, "imatrix", "blk.0.attn_norm.weight"):
+        plan(llama(seed=1)[0], sums)
+    # Norms that hardly vary say nothing either way.
+    assert "profile-unconfirmed" in plan(*llama(variation=0.005)).warning_codes
+
+
+@pytest.mark.parametrize("write", [older_imatrix, gguf_imatrix])
+def test_a_download_whose_second_half_is_zeros(tmp_path, write):
+    state, sums = llama()
+    data = (path := write(tmp_path / "imatrix.gguf", sums)).read_bytes()
+    path.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    with refused(ErrorCode.INVALID_FILE, path):
+        loadquant.plan(state, recipe="llama-cpp", format="q4_k", profile=path)
+    if write is gguf_imatrix:
+        assert [fault["code"] for fault in loadquant.inspect(path).faults] == ["invalid-profile"]

@@ -45,7 +45,9 @@ def test_both_of_llama_cpps_imatrix_formats_are_read_alike(eight_bits, imatrix, 
     older, errors = tmp_path / "imatrix.dat", []
     llama("imatrix", "-m", eight_bits, "--in-file", imatrix, "-o", older, "--output-format", "dat")
     for profile in [older, imatrix]:
-        use = loadquant.plan(eight_bits, profile=profile, **REQUANTIZE).profile
+        planned = loadquant.plan(eight_bits, profile=profile, **REQUANTIZE)
+        use = planned.profile
+        assert "profile-unconfirmed" not in planned.warning_codes
         assert (use["guided"], use["lacking"]) == (210, 0)
         report = loadquant.convert(eight_bits, tmp_path / "out.gguf", profile=profile, include="blk.9.*", **REQUANTIZE)
         errors.append([layer["output_error"]["guided"] for layer in report.layers if layer["format"]])

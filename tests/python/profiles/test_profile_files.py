@@ -171,6 +171,7 @@ def spoiled(value, *shape):
         ("amax", torch.tensor(torch.inf)),
         ("amax", torch.tensor(-1.0)),
         ("amax", torch.zeros(0)),
+        ("amax", torch.tensor(0.0)),
         ("tokens", torch.tensor(0)),
         ("tokens", torch.tensor(5.0)),
         ("landmark", torch.zeros(3)),
@@ -205,6 +206,12 @@ def test_what_is_no_profile(path):
     assert_refused(model(), save(model(), path), ErrorCode.INVALID_FILE, "loadquant.profile")
     path.write_bytes(profile_for(path, model()).read_bytes()[:-1])
     assert_refused(model(), path, ErrorCode.INVALID_FILE)
+
+
+def test_a_download_whose_second_half_is_zeros(path):
+    data = profile_for(path, model()).read_bytes()
+    path.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
+    assert_refused(model(), path, ErrorCode.INVALID_FILE, f"energy/{FIRST}")
 
 
 def test_too_few_tokens_is_a_warning(path):

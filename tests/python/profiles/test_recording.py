@@ -180,6 +180,27 @@ def test_inputs_that_are_not_finite_are_left_out_with_a_warning(path):
         assert record(Model(NARROW), path, bad, inputs_for(NARROW))["tokens/layer.weight"] == 2048
 
 
+def test_an_infinity_costs_only_its_token(path):
+    batches = inputs_for(NARROW).clone().reshape(4, -1, NARROW)
+    batches[:, 0, 5] = torch.inf
+    expected = record(Model(NARROW), path, *batches[:, 1:])
+    with pytest.warns(match=r"layer\.weight"):
+        assert_same_state(record(Model(NARROW), path, *batches), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_an_encoder_that_drops_its_padding_into_nested_tensors(path):
+    layer = torch.nn.TransformerEncoderLayer(NARROW, 2, NARROW, batch_first=True)
+    model, inputs = torch.nn.TransformerEncoder(layer, 1).eval(), inputs_for(NARROW).reshape(32, 64, NARROW)
+    padding = torch.arange(64) >= torch.arange(32, 64)[:, None]
+    with torch.no_grad():
+        expected = model(inputs, src_key_padding_mask=padding)
+        with loadquant.record(model) as profile:
+            torch.testing.assert_close(model(inputs, src_key_padding_mask=padding), expected)
+    profile.save(path)
+    assert read(path)[0]["tokens/layers.0.linear2.weight"] == (~padding).sum()
+
+
 @pytest.mark.parametrize("inputs", [torch.ones(WIDTH), torch.zeros(3, WIDTH), inputs_for(WIDTH, tokens=40)])
 def test_too_few_tokens_is_a_warning(inputs, path):
     with pytest.warns(match=rf"\b{inputs.numel() // WIDTH}\b"):
@@ -199,5 +220,5 @@ def test_what_cannot_be_recorded_or_saved(path):
     with refused(ErrorCode.INVALID_ARGUMENT, path.name):
         record(Model(NARROW), save({"weight": WEIGHT}, path), inputs_for(NARROW))
     assert list(read(path)[0]) == ["weight"]
-    with refused(ErrorCode.INVALID_OPTIONS, "profile"):
+    with refused(ErrorCode.INVALID_ARGUMENT):
         error_with(loadquant.record(Model(NARROW)))

@@ -1,0 +1,95 @@
+"""Puts a profile's bytes on disk: at the user's path, or in a temporary file for the library to read."""
+
+from __future__ import annotations
+
+import os
+import shutil
+import tempfile
+import threading
+import uuid
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+
+from . import _options
+from ._errors import ErrorCode, LoadquantError
+from ._profile_file import is_profile
+
+
+def resolve(path: _options.Path) -> Path:
+    """Expands `~` and follows links, so that a link's target is replaced and the link stays."""
+    return Path(os.path.realpath(os.path.expanduser(os.fsdecode(path))))
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        if not path.parent.is_dir():
+            raise LoadquantError(f"{path}: cannot write it: there is no folder {path.parent}", ErrorCode.IO)
+        _check_replaceable(path)
+        yield
+    except OSError as cause:
+        raise LoadquantError(f"{path}: cannot write it: {cause}", ErrorCode.IO) from cause
+
+
+def is_empty(path: Path) -> bool:
+    """Whether there is no file, or an empty one."""
+    return not os.path.lexists(path) or (path.is_file() and path.stat().st_size == 0)
+
+
+def _check_replaceable(path: Path) -> None:
+    if not (is_empty(path) or (path.is_file() and is_profile(path))):
+        raise LoadquantError(f"{path}: it exists and is not a profile, so it is not replaced. Choose another name")
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Makes other threads and processes that add to this profile wait."""
+    with _writing(path), FileLock(path.with_name(f".{path.name}.lock")):
+        yield
+
+
+def write(path: Path, data: bytes) -> None:
+    """The file appears whole or not at all. It replaces only a profile or an empty file."""
+    with _writing(path):
+        draft = path.with_name(f".{uuid.uuid4().hex}.partial")
+        try:
+            with draft.open("xb") as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            # Something may have appeared there since.
+            _check_replaceable(path)
+            os.replace(draft, path)
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+
+
+class Snapshot:
+    """What a profile has recorded up to some moment, without its model. It is accepted wherever a path is."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._path: Path | None = None
+        self._lock = threading.Lock()
+
+    def save(self, path: _options.Path) -> None:
+        """Writes it in place of any profile at `path`."""
+        write(resolve(path), self._data)
+
+    def __fspath__(self) -> str:
+        """A temporary file, which lasts as long as this object."""
+        with self._lock:
+            if self._path is None:
+                folder = tempfile.mkdtemp(prefix="loadquant-")
+                weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+                self.save(path := Path(folder, "profile.safetensors"))
+                self._path = path
+            return str(self._path)
+
+    def __reduce__(self) -> tuple[type[Snapshot], tuple[bytes]]:
+        return Snapshot, (self._data,)
