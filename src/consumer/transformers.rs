@@ -104,7 +104,7 @@ impl Renames {
 
     /// Whether the tensor `key` is split, joined or rearranged as it loads. Its scales would not follow it.
     pub fn rebuilds(&self, key: &str) -> bool {
-        Place::of(key).is_some_and(|place| self.rebuilt_keys.iter().any(|names| *names == [place.stack, place.rest]))
+        Place::of(key).is_some_and(|place| self.rebuilt_keys.contains(&[place.stack, place.rest]))
     }
 
     /// If the tensor `key` is rebuilt, the keys of the weights in its block that are made in that way.

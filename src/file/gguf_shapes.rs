@@ -12,7 +12,7 @@ use crate::gguf::{Header, Stored};
 use crate::table::{Names, Table, Tensor, TensorInfo};
 
 /// The tensors that start with a size of 1 and have no bias to show it: a family of ComfyUI's catalogue, a pattern of
-/// names, and the number of dimensions. tests/comfyui/test_gguf_shapes.py checks this list against every model.
+/// names, and the number of dimensions. test_shapes_from_gguf.py checks this list against every model.
 const LEADING_ONES: &[(&str, &str, usize)] = &[
     ("ACEStep15", "{null_condition_emb,*.scale_shift_table,*.special_token,*.special_tokens}", 3),
     ("AuraFlow", "{positional_encoding,register_tokens}", 3),

@@ -97,6 +97,9 @@ pub struct PlanOptions {
     /// Also convert layers that are quantized already
     #[arg(long)]
     requantize: bool,
+    /// Write a layer even if its format ruins it
+    #[arg(long)]
+    allow_inaccurate: bool,
     /// Convert only as far as needed to fit: bytes, a size such as 12GiB, or gpu
     #[arg(long)]
     budget: Option<String>,
