@@ -84,6 +84,10 @@ build_for_tests() {
     cargo build --locked --lib --bins --tests
 }
 
+rust_tests() {
+    cargo test --quiet --locked
+}
+
 # use_build PROFILE: makes the tests use the build in target/PROFILE.
 use_build() {
     local built suffix=so

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from cpp.toolchain import require
 
 from loadquant._extra import OLDEST
 
@@ -58,8 +59,7 @@ print(transformers.__version__, diffusers.__version__)
 
 def installed(variable, default):
     path = Path(os.environ.get(variable, default))
-    if not path.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is missing; .ci/full installs it")
+    require(path.exists(), f"{path}, which .ci/full installs")
     return path
 
 

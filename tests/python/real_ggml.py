@@ -28,10 +28,9 @@ POINTER, INT64 = ctypes.c_void_p, ctypes.c_int64
 
 
 def require(path):
-    import pytest
+    from cpp import toolchain  # The benchmarks import this module without pytest.
 
-    if not path.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is missing; scripts/test installs it")
+    toolchain.require(path.exists(), f"{path}, which scripts/test installs")
 
 
 @cache
