@@ -90,7 +90,7 @@ def record_comfyui(folder):
 def documented(names):
     pages = [*CHECKOUT.glob("docs/*.md"), CHECKOUT / "include/loadquant.h"]
     text = "".join(page.read_text() for page in pages)
-    return [name for name in names if re.search(rf'[`".]{name}[`"(]|^ \*   (\w+, )?{name}\b', text, re.MULTILINE)]
+    return [name for name in names if re.search(rf'[`".]{name}[`"(.]|^ \*   (\w+, )?{name}\b', text, re.MULTILINE)]
 
 
 def record(folder):
