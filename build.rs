@@ -10,7 +10,7 @@ const SONAME: &str = "libloadquant.so.0";
 
 fn main() {
     let root = PathBuf::from(env::var_os("CARGO_MANIFEST_DIR").unwrap());
-    list_recipes(&root.join("src/recipe/builtin"));
+    list_recipes(&root.join("src/model/recipe/builtin"));
     check_ptx(&root.join("kernels"));
     if env::var("CARGO_CFG_TARGET_OS").unwrap() == "linux" {
         // Rust's runtime registers thread-exit destructors, and the CUDA driver stays open, so

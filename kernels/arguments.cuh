@@ -3,11 +3,11 @@
 
 #include "element.cuh"
 
-// The numbers that src/cuda/arguments.rs gives `Family` and `Placement`.
+// The numbers that src/kernels/cuda/arguments.rs gives `Family` and `Placement`.
 enum Family : u32 { UNSCALED, TENSOR, ROW, TILE, MX, NV, GROUPED };
 enum Placement : u32 { PLAIN, SWIZZLED, INLINED };
 
-// These two structs mirror src/cuda/arguments.rs. A plane is aligned to 16 bytes.
+// These two structs mirror src/kernels/cuda/arguments.rs. A plane is aligned to 16 bytes.
 struct Matrix {
     u8* codes;
     u8* block_scales;
@@ -43,7 +43,7 @@ struct Arguments {
     // Whether the source is plain BF16 or F16, in rows that are a whole number of 16-byte loads.
     u32 is_dense, padding;
 };
-static_assert(sizeof(Arguments) == 288, "src/cuda/arguments.rs asserts the same size");
+static_assert(sizeof(Arguments) == 288, "src/kernels/cuda/arguments.rs asserts the same size");
 
 INLINE void report_if_beyond(const Arguments& a, u32 amax, u32 limit) {
     if (amax >= limit) atomicMax(a.amax, INFINITY_BITS);

@@ -158,7 +158,7 @@ INLINE void general_tiles(const Arguments& a) {
     }
 }
 
-// This struct mirrors src/cuda/arguments.rs.
+// This struct mirrors src/kernels/cuda/arguments.rs.
 struct Gather {
     const u8* first_element;
     u8* out;

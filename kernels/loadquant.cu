@@ -1,5 +1,5 @@
 // The kernels' entry points. Each gives the bytes of a codec in src/format/family, so nothing may fuse a multiply and an
-// add unasked. scripts/build_ptx.py compiles this three times, and src/cuda/kernel.rs knows the names and the grids.
+// add unasked. scripts/build_ptx.py compiles this three times, and src/kernels/cuda/kernel.rs knows the names and the grids.
 
 #include "runs.cuh"
 

@@ -20,53 +20,35 @@
 compile_error!("loadquant runs on x86-64 and little-endian AArch64");
 
 // `tests/layers.rs` has the order in which these may import each other.
-mod consumer;
-#[allow(unsafe_code)]
-mod cpu;
-#[allow(unsafe_code)]
-mod cuda;
-mod dialect;
-mod error;
+mod container;
+mod engine;
 #[allow(unsafe_code)]
 pub mod ffi;
 mod file;
-#[allow(unsafe_code)]
-mod float_mode;
 mod format;
-mod gguf;
-mod gpu;
-mod lock;
-mod matrix;
-#[allow(unsafe_code)]
-mod memory;
-mod message;
-mod model_file;
+mod kernels;
+mod model;
 mod options;
 mod plan;
-mod profile;
-#[allow(unsafe_code)]
-mod read_ahead;
-mod recipe;
-mod report;
 mod run;
-mod safetensors_header;
-mod survey;
+mod support;
 mod table;
-mod text;
 
-pub use cpu::cpu_kernels;
-pub use cuda::probe;
-pub use dialect::Dialect;
-pub use error::{Error, ErrorKind, Result, printable};
 pub use file::{GgufContents, GgufTensor, Inspection, ModelFiles, gguf_contents, inspect_file, model_files};
 pub use format::Format;
-pub use gpu::{Gpu, Probe, Sm};
-pub use memory::{Device, Stream};
-pub use message::Code;
+pub use kernels::cpu::cpu_kernels;
+pub use kernels::cuda::probe;
+pub use kernels::gpu::{Gpu, Probe, Sm};
+pub use model::dialect::Dialect;
+pub use model::recipe::{RecipeJson, RecipeList, recipe_json, recipes};
 pub use options::{Backend, Budget, Measurement, Options, Scales, Target};
+pub use plan::report::{
+    KeptQuantized, LayerReport, LeftOut, MeasuredError, OutputError, ProfileUse, Report, Speed, Work,
+};
 pub use plan::{Plan, Step};
-pub use recipe::{RecipeJson, RecipeList, recipe_json, recipes};
-pub use report::{KeptQuantized, LayerReport, LeftOut, MeasuredError, OutputError, ProfileUse, Report, Speed, Work};
 pub use run::{AmaxScope, Context, Encoder, Hooks, PARTS, Progress};
 pub use safetensors::Dtype;
+pub use support::error::{Error, ErrorKind, Result, printable};
+pub use support::memory::{Device, Stream};
+pub use support::message::Code;
 pub use table::{Metadata, Table, Tensor, TensorInfo};

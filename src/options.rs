@@ -8,13 +8,13 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
-use crate::consumer::Release;
-use crate::dialect::Dialect;
-use crate::error::{Error, Result, bail, error};
+use crate::engine::Release;
 use crate::format::Format;
-use crate::gpu::Sm;
-use crate::memory::Device;
-use crate::text::{self, named_enum, serde_as_text};
+use crate::kernels::gpu::Sm;
+use crate::model::dialect::Dialect;
+use crate::support::error::{Error, Result, bail, error};
+use crate::support::memory::Device;
+use crate::support::text::{self, named_enum, serde_as_text};
 
 /// The options of a plan. `None` leaves the choice to the recipe or the machine.
 #[derive(Clone, Debug, Default, Deserialize)]

@@ -5,14 +5,8 @@ use std::path::Path;
 
 use walkdir::WalkDir;
 
-#[rustfmt::skip]
-const ORDER: &[&str] = &[
-    "error", "message", "text", "lock", "float_mode", "memory", "read_ahead",
-    "format", "gpu", "table",
-    "matrix", "model_file", "safetensors_header", "gguf", "cpu", "cuda",
-    "dialect", "consumer", "recipe", "survey", "profile",
-    "options", "report", "plan", "run", "file", "ffi",
-];
+const ORDER: &[&str] =
+    &["support", "format", "table", "container", "kernels", "model", "engine", "options", "plan", "run", "file", "ffi"];
 
 /// What `code` names at the crate's root, from a file that is `depth` modules deep.
 fn roots_in(code: &str, depth: usize) -> Vec<String> {
@@ -52,9 +46,10 @@ fn no_module_uses_a_later_one() {
 
 #[test]
 fn a_cycle_is_seen_however_it_is_spelled() {
-    for code in ["use crate::run::Meter;", "use crate::Context;", "use crate::{error, run};", "super::super::run::f()"]
+    for code in
+        ["use crate::run::Meter;", "use crate::Context;", "use crate::{support, run};", "super::super::run::f()"]
     {
-        assert_eq!(forbidden("cuda", 2, code).len(), 1, "{code}");
+        assert_eq!(forbidden("kernels", 2, code).len(), 1, "{code}");
     }
-    assert!(forbidden("cuda", 2, "use crate::matrix::Input; use super::slot::Slot;").is_empty());
+    assert!(forbidden("kernels", 2, "use crate::table::Tensor; use super::slot::Slot;").is_empty());
 }

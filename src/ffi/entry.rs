@@ -7,8 +7,8 @@ use safetensors::Dtype;
 
 use super::types::*;
 use super::{array, c_string, string};
-use crate::error::{Result, bail, error};
-use crate::memory::{Device, Region};
+use crate::support::error::{Result, bail, error};
+use crate::support::memory::{Device, Region};
 use crate::table::{MAX_DIMENSIONS, Strides, Tensor, TensorInfo};
 
 const DTYPES: [(lq_dtype, Dtype); 22] = [

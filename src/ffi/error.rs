@@ -5,7 +5,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{null, null_mut};
 
 use super::{LQ_OK, c_string, free, lq_status};
-use crate::error::{Result, bail, error};
+use crate::support::error::{Result, bail, error};
 
 /// Why a call failed.
 pub struct lq_error {

@@ -5,9 +5,9 @@ use std::ptr::null_mut;
 use super::entry::Exported;
 use super::types::*;
 use super::{c_string, sized_struct};
-use crate::error::{Error, Result, error};
-use crate::memory::{Region, Stream};
 use crate::run::{AmaxScope, Hooks, Progress};
+use crate::support::error::{Error, Result, error};
+use crate::support::memory::{Region, Stream};
 use crate::table::{Tensor, TensorInfo};
 
 /// Hooks whose caller vouches for the function pointers.

@@ -15,9 +15,9 @@ mod types;
 
 use std::ffi::{CStr, CString, c_char};
 
-use crate::error::{Result, bail, error};
 use crate::options::Options;
 use crate::run::Context;
+use crate::support::error::{Result, bail, error};
 pub use {encode::*, error::*, file::*, plan::*, report::*, table::*, types::*};
 
 /// Owns what is costly to make, such as CUDA modules and pinned buffers. It makes them lazily.

@@ -9,9 +9,9 @@ use once_cell::sync::OnceCell;
 use super::entry::{Exported, import_all};
 use super::hooks::CHooks;
 use super::*;
-use crate::lock::lock;
+use crate::plan::report::Work;
 use crate::plan::{Plan, Step};
-use crate::report::Work;
+use crate::support::lock::lock;
 
 /// The steps that would rewrite a table. It does not refer to the table that it was made from.
 pub struct lq_plan {

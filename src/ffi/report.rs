@@ -7,7 +7,7 @@ use once_cell::sync::OnceCell;
 use serde::Serialize;
 
 use super::*;
-use crate::report::Report;
+use crate::plan::report::Report;
 
 /// An answer, as text for people and as JSON for programs.
 pub struct lq_report {
@@ -85,7 +85,7 @@ pub unsafe extern "C" fn lq_report_free(report: *mut lq_report) {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_probe(report: *mut *mut lq_report, error: *mut *mut lq_error) -> lq_status {
     // SAFETY: the header's conventions cover both pointers.
-    unsafe { guard_new(report, "report", error, || Ok(lq_report::new(crate::cuda::probe()))) }
+    unsafe { guard_new(report, "report", error, || Ok(lq_report::new(crate::kernels::cuda::probe()))) }
 }
 
 /// With a null `name`, lists the built-in recipes as [{"name", "description"}]. Otherwise gives
@@ -99,8 +99,8 @@ pub unsafe extern "C" fn lq_recipes(
     // SAFETY: the header's conventions cover every pointer.
     unsafe {
         guard_new(report, "report", error, || match optional_string(name, "name")? {
-            Some(name) => crate::recipe::recipe_json(name).map(lq_report::new),
-            None => Ok(lq_report::new(crate::recipe::recipes())),
+            Some(name) => crate::model::recipe::recipe_json(name).map(lq_report::new),
+            None => Ok(lq_report::new(crate::model::recipe::recipes())),
         })
     }
 }

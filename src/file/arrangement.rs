@@ -8,11 +8,11 @@ use indexmap::IndexMap;
 use super::checkpoint::Checkpoint;
 use super::draft::Draft;
 use super::{folder, gguf};
-use crate::error::Result;
-use crate::matrix::shared_file::SharedFile;
-use crate::matrix::storage::Sink;
+use crate::container::safetensors_header as header;
+use crate::kernels::matrix::shared_file::SharedFile;
+use crate::kernels::matrix::storage::Sink;
 use crate::plan::{Plan, Replay};
-use crate::safetensors_header as header;
+use crate::support::error::Result;
 use crate::table::{Metadata, TensorInfo};
 
 /// Where a tensor of the output comes from.

@@ -8,9 +8,9 @@ use walkdir::{DirEntry, WalkDir};
 use super::checkpoint::Checkpoint;
 use super::config::{CONFIG, Config};
 use super::folder;
-use crate::error::{Result, bail};
-use crate::message::{Code, Message};
-use crate::report::LeftOut;
+use crate::plan::report::LeftOut;
+use crate::support::error::{Result, bail};
+use crate::support::message::{Code, Message};
 
 /// No model has more. A folder that does is a home or a data set, with a model lying in it.
 const MOST_ENTRIES: usize = 10_000;
@@ -87,7 +87,7 @@ impl Belongings {
         let is_weights = |name: &&PathBuf| name.components().count() == 1 && super::destination::names_a_file(name);
         let names: Vec<_> = self.carried.iter().filter(is_weights).map(|name| name.display()).collect();
         (!names.is_empty()).then(|| {
-            let names = crate::text::list(names);
+            let names = crate::support::text::list(names);
             Code::UnlistedWeights.message(format!(
                 "copied unconverted, and not described by the config, since the index does not name it: {names}"
             ))

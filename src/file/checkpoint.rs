@@ -8,15 +8,15 @@ use super::config::{self, CONFIG, Config, MODELOPT_CONFIG};
 use super::gguf;
 use super::incomplete::{self, Sampling};
 use super::shards::{self, Shards};
-use crate::dialect::HEADER_MARKERS;
-use crate::error::{Error, Result, bail, error};
+use crate::container::gguf::Pairs;
+use crate::container::model_file::MAX_TENSORS;
+use crate::container::safetensors_header as header;
 use crate::format::Element;
-use crate::gguf::Pairs;
-use crate::matrix::shared_file::SharedFile;
-use crate::matrix::storage::{Origin, Source};
-use crate::model_file::MAX_TENSORS;
+use crate::kernels::matrix::shared_file::SharedFile;
+use crate::kernels::matrix::storage::{Origin, Source};
+use crate::model::dialect::HEADER_MARKERS;
 use crate::run::operand::{Data, Operand};
-use crate::safetensors_header as header;
+use crate::support::error::{Error, Result, bail, error};
 use crate::table::{Table, Tensor, TensorInfo};
 
 pub(super) struct Checkpoint {
@@ -92,7 +92,7 @@ impl Checkpoint {
 
     pub fn read_config(&mut self) -> Result<()> {
         self.config = Config::read(&self.folder.join(CONFIG))?;
-        let modelopt = config::read_with(&self.folder.join(MODELOPT_CONFIG), crate::text::parse_json)?;
+        let modelopt = config::read_with(&self.folder.join(MODELOPT_CONFIG), crate::support::text::parse_json)?;
         self.quantization_config = modelopt.or_else(|| self.config.as_ref()?.quantization.clone());
         Ok(())
     }
@@ -183,7 +183,7 @@ impl Checkpoint {
     pub fn locate(&self, failure: Error) -> Error {
         let file = failure.tensor().map(|name| self.place(name).map_or(&self.files[0], |(file, _)| file));
         match file {
-            Some(file) if failure.kind() != crate::error::ErrorKind::Io => failure.within(file.path.display()),
+            Some(file) if failure.kind() != crate::support::error::ErrorKind::Io => failure.within(file.path.display()),
             _ => failure,
         }
     }

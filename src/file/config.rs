@@ -6,8 +6,8 @@ use indexmap::IndexMap;
 use jiter::{Jiter, JiterError};
 use serde_json::Value;
 
-use crate::error::{Result, error};
-use crate::text;
+use crate::support::error::{Result, error};
+use crate::support::text;
 
 pub(super) const CONFIG: &str = "config.json";
 pub(super) const MODELOPT_CONFIG: &str = "hf_quant_config.json";

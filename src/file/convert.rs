@@ -6,17 +6,17 @@ use super::belongings::Belongings;
 use super::checkpoint::Checkpoint;
 use super::destination::{Destination, names_a_file};
 use super::{gguf, shards, write};
-use crate::consumer::gguf::has_llama_cpp_names;
-use crate::dialect::Dialect;
-use crate::error::{ErrorKind, Result, bail};
+use crate::engine::gguf::has_llama_cpp_names;
 use crate::format::Format;
-use crate::memory::Device;
-use crate::message::{Code, Message};
+use crate::model::dialect::Dialect;
+use crate::model::profile;
 use crate::options::Options;
+use crate::plan::report::Report;
 use crate::plan::{self, History, Medium, Plan, Replay};
-use crate::profile;
-use crate::report::Report;
 use crate::run::{Context, Hooks};
+use crate::support::error::{ErrorKind, Result, bail};
+use crate::support::memory::Device;
+use crate::support::message::{Code, Message};
 
 impl Context {
     /// Plans from the headers and markers of a safetensors or GGUF file, a shard index, or a folder of shards.

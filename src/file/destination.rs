@@ -8,8 +8,8 @@ use walkdir::WalkDir;
 use super::checkpoint::Checkpoint;
 use super::folder;
 use super::shards::parent;
-use crate::error::{Result, bail, error};
-use crate::safetensors_header as header;
+use crate::container::safetensors_header as header;
+use crate::support::error::{Result, bail, error};
 
 pub(super) struct Destination<'a> {
     /// As the caller has spelled it, for messages.

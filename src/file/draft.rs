@@ -11,9 +11,9 @@ use super::config::CONFIG;
 use super::destination::{Destination, follow_links};
 use super::output_lock::OutputLock;
 use super::shards::parent;
-use crate::error::{Result, bail, error};
-use crate::matrix::shared_file::SharedFile;
-use crate::text;
+use crate::kernels::matrix::shared_file::SharedFile;
+use crate::support::error::{Result, bail, error};
+use crate::support::text;
 
 const DRAFT_PREFIX: &str = ".loadquant-";
 /// In a draft: a file that holds the output's name, and is locked while its process lives.
@@ -127,7 +127,7 @@ fn lock_output(destination: &Destination, place: &Path) -> Result<OutputLock> {
     })
 }
 
-fn unwritable(destination: &Destination, cause: io::Error) -> crate::error::Error {
+fn unwritable(destination: &Destination, cause: io::Error) -> crate::support::error::Error {
     error!(Io, "{}: cannot write it: {cause}", destination.given.display())
 }
 

@@ -8,9 +8,9 @@ use serde_json::json;
 use super::checkpoint::Checkpoint;
 use super::config::{CONFIG, MODELOPT_CONFIG};
 use super::shards::split_series;
-use crate::dialect::{Dialect, layer_of, modelopt_file};
-use crate::error::{Result, bail};
+use crate::model::dialect::{Dialect, layer_of, modelopt_file};
 use crate::plan::Plan;
+use crate::support::error::{Result, bail};
 use crate::table::TensorInfo;
 
 pub(super) const INDEX: &str = "model.safetensors.index.json";

@@ -8,14 +8,14 @@ use serde::Serialize;
 
 use super::checkpoint::Checkpoint;
 use super::incomplete::{self, Sampling};
-use crate::dialect::{self, Record};
-use crate::error::{Result, bail, error};
-use crate::gguf::{self, Description, Pairs};
-use crate::matrix::shared_file::SharedFile;
-use crate::model_file::open_regular;
-use crate::safetensors_header::Header;
+use crate::container::gguf::{self, Description, Pairs};
+use crate::container::model_file::open_regular;
+use crate::container::safetensors_header::Header;
+use crate::kernels::matrix::shared_file::SharedFile;
+use crate::model::dialect::{self, Record};
+use crate::support::error::{Result, bail, error};
+use crate::support::text;
 use crate::table::{Metadata, TensorInfo};
-use crate::text;
 
 pub(super) fn is_named_so(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))

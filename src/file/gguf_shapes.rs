@@ -6,9 +6,9 @@
 use globset::{Glob, GlobMatcher};
 use safetensors::Dtype;
 
-use crate::consumer::Models;
-use crate::error::Result;
-use crate::gguf::{Header, Stored};
+use crate::container::gguf::{Header, Stored};
+use crate::engine::Models;
+use crate::support::error::Result;
 use crate::table::{Names, Table, Tensor, TensorInfo};
 
 /// The tensors that start with a size of 1 and have no bias to show it: a family of ComfyUI's catalogue, a pattern of

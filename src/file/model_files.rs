@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::checkpoint::Checkpoint;
 use super::shards;
-use crate::error::{Result, printable};
+use crate::support::error::{Result, printable};
 use crate::table::Metadata;
 
 /// The files that make one model.

@@ -5,9 +5,9 @@ use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
 
-use crate::error::{Result, bail, error};
-use crate::profile;
-use crate::text;
+use crate::model::profile;
+use crate::support::error::{Result, bail, error};
+use crate::support::text;
 
 const EXTENSION: &str = ".safetensors";
 const INDEX_ENDING: &str = ".safetensors.index.json";
@@ -109,7 +109,7 @@ fn in_folder(folder: &Path) -> Result<Shards> {
 }
 
 /// Says what a folder without weights holds in their place.
-fn no_weights(folder: &Path, names: &[String]) -> crate::error::Error {
+fn no_weights(folder: &Path, names: &[String]) -> crate::support::error::Error {
     let has_weights =
         |name: &&String| list(&folder.join(name)).is_ok_and(|names| names.iter().any(|name| name.ends_with(EXTENSION)));
     let (shown, parts) = (folder.display(), names.iter().filter(has_weights).collect::<Vec<_>>());

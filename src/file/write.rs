@@ -13,16 +13,16 @@ use super::checkpoint::Checkpoint;
 use super::destination::Destination;
 use super::draft::Draft;
 use super::folder;
-use crate::dialect::Dialect;
-use crate::error::{Error, ErrorKind, Result, error};
-use crate::matrix::shared_file::SharedFile;
-use crate::matrix::storage::{Origin, Sink, Source};
-use crate::matrix::workers;
-use crate::memory::{Scratch, start_writeback, zeroed};
+use crate::kernels::matrix::shared_file::SharedFile;
+use crate::kernels::matrix::storage::{Origin, Sink, Source};
+use crate::kernels::matrix::workers;
+use crate::model::dialect::Dialect;
+use crate::plan::report::Work;
 use crate::plan::{Plan, Replay};
-use crate::report::Work;
 use crate::run::step::{self, StepData};
 use crate::run::{AmaxScope, Context, Hooks, Meter, Progress};
+use crate::support::error::{Error, ErrorKind, Result, error};
+use crate::support::memory::{Scratch, start_writeback, zeroed};
 use crate::table::TensorInfo;
 
 pub(super) fn write(

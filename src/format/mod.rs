@@ -15,8 +15,8 @@ pub(crate) mod search;
 use std::fmt;
 use std::str::FromStr;
 
-use crate::error::{Error, Result, bail};
-use crate::text;
+use crate::support::error::{Error, Result, bail};
+use crate::support::text;
 pub(crate) use element::Element;
 pub(crate) use family::Family;
 pub(crate) use family::ggml::{BlockSize, BlockType};

@@ -1,7 +1,7 @@
 //! How codes become values, and what decides the codes.
 
 use super::{Element, Family, Format, Nibbles, Packing};
-use crate::error::{Error, error};
+use crate::support::error::{Error, error};
 
 /// How stored codes become values. It covers more than [`Format`] does, because other
 /// tools write combinations that we only read, such as INT8 with one scale per tensor.

@@ -8,11 +8,11 @@ use super::decision::{Conversion, Decision, flags_all_layers, quantizations};
 use super::edits::Edits;
 use super::request::Request;
 use super::{Step, housekeeping};
-use crate::dialect::{self, Convention, Dialect, Entries, LAYOUTS_KEY, Record, Tool, layer_of, sibling};
-use crate::error::{Result, error};
 use crate::format::{Encoding, Format};
-use crate::memory::Device;
+use crate::model::dialect::{self, Convention, Dialect, Entries, LAYOUTS_KEY, Record, Tool, layer_of, sibling};
 use crate::options::Scales;
+use crate::support::error::{Result, error};
+use crate::support::memory::Device;
 
 pub(crate) type Visit<'v> = &'v mut dyn FnMut(Step) -> Result<()>;
 

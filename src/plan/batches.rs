@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 
 use super::{Job, Plan, Step};
-use crate::cuda;
-use crate::memory::Device;
+use crate::kernels::cuda;
+use crate::support::memory::Device;
 
 /// All of a batch's outputs exist beside its sources. At an H100's rate, a wait costs a few percent of this many bytes.
 const MOST_SOURCE_BYTES: u64 = 1 << 30;

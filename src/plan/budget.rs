@@ -10,10 +10,10 @@ use super::ladder::Ladder;
 use super::reason::Reason;
 use super::reconcile::goes_back_to_floats;
 use super::request::Request;
-use crate::dialect::{self, Dialect};
-use crate::error::{Result, error};
-use crate::gpu::Probe;
+use crate::kernels::gpu::Probe;
+use crate::model::dialect::{self, Dialect};
 use crate::options::Budget;
+use crate::support::error::{Result, error};
 use crate::table::TensorInfo;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,12 +6,14 @@ use std::sync::Arc;
 
 use super::reason::Reason;
 use super::request::Request;
-use crate::consumer::{self, KernelNeed, Release, ShapeRead};
-use crate::dialect::{Convention, Cut, Dialect, Entries, Layer, Misfit, Quantized, Readable, State, Tool, sibling};
+use crate::engine::{self as consumer, KernelNeed, Release, ShapeRead};
 use crate::format::{Element, Family, Format, Packing};
-use crate::profile::InputStats;
-use crate::recipe::Rule;
-use crate::survey;
+use crate::model::dialect::{
+    Convention, Cut, Dialect, Entries, Layer, Misfit, Quantized, Readable, State, Tool, sibling,
+};
+use crate::model::profile::InputStats;
+use crate::model::recipe::Rule;
+use crate::model::survey;
 
 /// A matrix, or another tensor that the plan may convert.
 pub(super) struct Weight<'a> {

@@ -5,12 +5,12 @@ use serde_json::Value;
 
 use super::decision::{Conversion, Decision, quantizations};
 use super::request::Request;
-use crate::consumer::transformers::Renames;
-use crate::dialect::{Declared, LayerNames, SourceConfig, State};
-use crate::error::{Result, bail, error};
+use crate::engine::transformers::Renames;
 use crate::format::Element;
-use crate::message::{Code, Message};
-use crate::survey;
+use crate::model::dialect::{Declared, LayerNames, SourceConfig, State};
+use crate::model::survey;
+use crate::support::error::{Result, bail, error};
+use crate::support::message::{Code, Message};
 
 /// The one layout of the result, whether its layers are converted now or were before.
 pub(super) fn served_layout(request: &Request, decisions: &[Decision]) -> Option<Declared> {

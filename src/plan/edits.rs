@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use super::request::Request;
-use crate::error::Result;
-use crate::recipe::Matcher;
+use crate::model::recipe::Matcher;
+use crate::support::error::Result;
 
 pub(super) struct Edits<'a> {
     request: &'a Request<'a>,

@@ -9,13 +9,13 @@ use super::reason::Reason;
 use super::request::Request;
 use super::serving::Verdict;
 use super::{declare, gguf, profiling, warnings};
-use crate::consumer;
-use crate::dialect::Peek;
+use crate::engine as consumer;
 use crate::format::Format;
-use crate::message::{self, Code, Message};
+use crate::model::dialect::Peek;
 use crate::options::Backend;
-use crate::report::{KeptQuantized, LayerReport, Report, Speed, Work};
-use crate::text;
+use crate::plan::report::{KeptQuantized, LayerReport, Report, Speed, Work};
+use crate::support::message::{self, Code, Message};
+use crate::support::text;
 
 /// The rows take the decisions' place in memory.
 pub(super) fn rows(decisions: Vec<Decision>) -> Vec<LayerReport> {

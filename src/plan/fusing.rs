@@ -6,8 +6,8 @@ use super::decision::{Decision, Outcome, quantizations};
 use super::declare::ends_quantized;
 use super::reason::Reason;
 use super::request::Request;
-use crate::dialect;
-use crate::error::{Result, error};
+use crate::model::dialect;
+use crate::support::error::{Result, error};
 
 /// Spares the layers that are fused with one that the format does not fit.
 pub(super) fn keep_groups_whole<'a>(request: &Request, decisions: Vec<Decision<'a>>) -> Vec<Decision<'a>> {

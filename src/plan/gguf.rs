@@ -3,13 +3,13 @@
 use super::Medium;
 use super::decision::{Decision, quantizations};
 use super::request::Request;
-use crate::consumer::{self, gguf};
-use crate::dialect::{Dialect, State, sibling};
-use crate::error::{Result, bail, error};
+use crate::container::gguf::ARCHITECTURE;
+use crate::engine::{self as consumer, gguf};
 use crate::format::Format;
-use crate::gguf::ARCHITECTURE;
-use crate::message::{Code, Message};
-use crate::recipe::Kind;
+use crate::model::dialect::{Dialect, State, sibling};
+use crate::model::recipe::Kind;
+use crate::support::error::{Result, bail, error};
+use crate::support::message::{Code, Message};
 
 impl Request<'_> {
     pub fn writes_gguf(&self) -> bool {

@@ -7,10 +7,10 @@ use super::decision::Decision;
 use super::edits::Edits;
 use super::request::Request;
 use super::{Medium, Step};
-use crate::dialect::{self, Entry, HEADER_MARKERS, Layer, Readable};
-use crate::error::Result;
 use crate::format::{Element, Encoding, Format, Scheme};
-use crate::memory::Device;
+use crate::model::dialect::{self, Entry, HEADER_MARKERS, Layer, Readable};
+use crate::support::error::Result;
+use crate::support::memory::Device;
 use crate::table::TensorInfo;
 
 pub(super) fn steps<'a>(request: &'a Request<'a>, edits: &Edits<'a>, decisions: &[Decision]) -> Result<Vec<Step>> {

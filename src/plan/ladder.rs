@@ -2,13 +2,13 @@
 
 use super::reason::Reason;
 use super::request::Request;
-use crate::consumer;
-use crate::dialect::{self, Dialect};
-use crate::error::{Result, bail};
+use crate::engine as consumer;
 use crate::format::{Element, Format};
+use crate::model::dialect::{self, Dialect};
+use crate::model::recipe::Rule;
 use crate::options::{Budget, Options};
-use crate::recipe::Rule;
-use crate::text;
+use crate::support::error::{Result, bail};
+use crate::support::text;
 
 /// These fit the widths that the preferred formats do not.
 const LAST_RESORTS: [Format; 2] = [Format::Int8Convrot, Format::Int8];

@@ -21,6 +21,7 @@ mod profiling;
 mod reason;
 mod reconcile;
 mod refuse;
+pub(crate) mod report;
 mod request;
 mod revision;
 mod select;
@@ -36,13 +37,13 @@ use std::sync::{Arc, Mutex};
 
 use foldhash::HashSet;
 
-use crate::cuda::Leases;
-use crate::dialect::Peek;
-use crate::error::Result;
-use crate::gpu::Probe;
+use crate::kernels::cuda::Leases;
+use crate::kernels::gpu::Probe;
+use crate::model::dialect::Peek;
 use crate::options::{Backend, Budget, Options};
-use crate::read_ahead::ReadAhead;
-use crate::report::Report;
+use crate::plan::report::Report;
+use crate::support::error::Result;
+use crate::support::read_ahead::ReadAhead;
 use crate::table::Table;
 pub(crate) use assemble::Visit;
 use edits::Edits;

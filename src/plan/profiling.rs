@@ -8,16 +8,16 @@ use super::decision::{Decision, quantizations};
 use super::ladder::Ladder;
 use super::reason::Reason;
 use super::request::Request;
-use crate::consumer::gguf;
-use crate::dialect::{Peek, State};
-use crate::error::{Result, bail};
+use crate::engine::gguf;
 use crate::format::Element;
-use crate::message::{Code, Message};
-use crate::profile::{self, LANDMARK, Matched, Profile};
-use crate::report::ProfileUse;
-use crate::survey::Survey;
+use crate::model::dialect::{Peek, State};
+use crate::model::profile::{self, LANDMARK, Matched, Profile};
+use crate::model::survey::Survey;
+use crate::plan::report::ProfileUse;
+use crate::support::error::{Result, bail};
+use crate::support::message::{Code, Message};
+use crate::support::text::Findings;
 use crate::table::{Table, TensorInfo};
-use crate::text::Findings;
 
 /// Opens a profile of the model that lies under `prefix`.
 pub(super) fn open(path: &Path, table: &Table, peek: Peek, survey: &Survey, prefix: &str) -> Result<Matched> {

@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use safetensors::Dtype;
 
-use crate::consumer::KernelNeed;
-use crate::dialect::{Dialect, Misfit, State};
+use crate::engine::KernelNeed;
 use crate::format::Format;
-use crate::text;
+use crate::model::dialect::{Dialect, Misfit, State};
+use crate::support::text;
 
 #[derive(Clone, Debug)]
 pub(super) enum Reason<'a> {

@@ -5,9 +5,9 @@ use foldhash::HashMap;
 use super::decision::{Conversion, Decision, Outcome, Taken, quantizations};
 use super::reason::Reason;
 use super::request::Request;
-use crate::dialect::{self, Convention, Evidence, State};
-use crate::error::{Result, error};
 use crate::format::Format;
+use crate::model::dialect::{self, Convention, Evidence, State};
+use crate::support::error::{Result, error};
 
 /// `format` is the one that the layers go to first.
 pub(super) fn reconcile<'a>(
@@ -114,7 +114,7 @@ fn settle_leftover<'a>(
 pub(super) fn needs_source_config<'a>(decisions: &[Decision<'a>]) -> Option<&'a str> {
     let describes_itself = |state: &State| match state.quantized().map(|layer| &layer.convention) {
         Some(Convention::Cast) => true,
-        _ => state.is_plain() || state.dialect().is_some_and(crate::dialect::Dialect::is_comfy),
+        _ => state.is_plain() || state.dialect().is_some_and(crate::model::dialect::Dialect::is_comfy),
     };
     let mut staying = decisions.iter().filter(|decision| decision.format().is_none());
     staying.find(|decision| !describes_itself(decision.weight.state)).map(|decision| decision.weight.key)

@@ -1,9 +1,9 @@
 //! Refuses, before any layer is chosen, an input that would come out loadable but wrong.
 
 use super::request::Request;
-use crate::consumer;
-use crate::error::{Result, bail, error};
-use crate::recipe::{self, Check};
+use crate::engine as consumer;
+use crate::model::recipe::{self, Check};
+use crate::support::error::{Result, bail, error};
 
 pub(super) fn check_input(request: &Request) -> Result<()> {
     if let Some(fault) = request.survey.faults.iter().find(|fault| fault.is_fatal) {

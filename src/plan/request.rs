@@ -1,16 +1,16 @@
 //! All that is known before any layer is decided. The phases read it, and none changes it.
 
 use super::{History, Medium};
-use crate::consumer::transformers::Renames;
-use crate::consumer::{Loading, Models, Release};
-use crate::dialect::{Dialect, Peek, State};
-use crate::error::{Result, bail};
+use crate::engine::transformers::Renames;
+use crate::engine::{Loading, Models, Release};
 use crate::format::{Element, Format};
-use crate::gpu::{Probe, Sm};
+use crate::kernels::gpu::{Probe, Sm};
+use crate::model::dialect::{Dialect, Peek, State};
+use crate::model::profile::Matched;
+use crate::model::recipe::{self, Kind, Model};
+use crate::model::survey::Survey;
 use crate::options::{Options, Target};
-use crate::profile::Matched;
-use crate::recipe::{self, Kind, Model};
-use crate::survey::Survey;
+use crate::support::error::{Result, bail};
 use crate::table::Table;
 
 pub(super) struct Request<'a> {

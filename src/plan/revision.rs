@@ -9,13 +9,13 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use super::{Medium, Plan, Step};
-use crate::dialect::Peek;
-use crate::error::{Result, error};
 use crate::format::{Format, Scheme};
-use crate::gpu::Probe;
-use crate::lock::lock;
+use crate::kernels::gpu::Probe;
+use crate::model::dialect::Peek;
 use crate::options::Options;
-use crate::report::Sample;
+use crate::plan::report::Sample;
+use crate::support::error::{Result, error};
+use crate::support::lock::lock;
 use crate::table::{Metadata, Table, Tensor, TensorInfo};
 
 /// What running the steps has shown.

@@ -6,13 +6,13 @@ use super::decision::{Selected, Taken, Weight};
 use super::edits::Edits;
 use super::reason::Reason;
 use super::request::Request;
-use crate::consumer::{Loading, ShapeRead, transformers};
-use crate::dialect::{Cut, Evidence, Readable, State, rows_and_width};
-use crate::error::{Result, error};
+use crate::engine::{Loading, ShapeRead, transformers};
 use crate::format::Element;
-use crate::recipe::{Matcher, Patterns, Recipe, Rule, Take, families};
+use crate::model::dialect::{Cut, Evidence, Readable, State, rows_and_width};
+use crate::model::recipe::{Matcher, Patterns, Recipe, Rule, Take, families};
+use crate::support::error::{Result, error};
+use crate::support::text;
 use crate::table::TensorInfo;
-use crate::text;
 
 /// Every matrix, and every other tensor that is taken or not understood. With them comes a
 /// complaint for each `include` or `exclude` pattern that matches none.

@@ -8,13 +8,13 @@ use super::decision::{Decision, quantizations};
 use super::declare::{self, ends_quantized};
 use super::request::Request;
 use super::{Medium, fusing};
-use crate::consumer::transformers::{self, Architecture};
-use crate::consumer::{Engine, Obstacle, Served};
-use crate::dialect::{self, Dialect, Place};
-use crate::error::{Result, bail};
+use crate::engine::transformers::{self, Architecture};
+use crate::engine::{Engine, Obstacle, Served};
 use crate::format::Format;
-use crate::message::{Code, Message};
-use crate::text::{self, Findings};
+use crate::model::dialect::{self, Dialect, Place};
+use crate::support::error::{Result, bail};
+use crate::support::message::{Code, Message};
+use crate::support::text::{self, Findings};
 
 #[derive(Default)]
 pub(super) struct Verdict {

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
-use crate::dialect::{Cut, Entries, Entry, Readable};
-use crate::error::{Result, error};
 use crate::format::{Element, Encoding, Packing, Role};
-use crate::memory::Device;
-use crate::profile;
-use crate::survey::pre_quant_scale;
+use crate::model::dialect::{Cut, Entries, Entry, Readable};
+use crate::model::profile;
+use crate::model::survey::pre_quant_scale;
+use crate::support::error::{Result, error};
+use crate::support::memory::Device;
 use crate::table::{Metadata, Table, Tensor, TensorInfo, set_metadata};
 
 /// One step of a plan. To commit it: delete `removed`, apply `renamed`, insert the outputs, and

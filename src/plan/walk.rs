@@ -5,7 +5,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::Step;
-use crate::error::{Result, error};
+use crate::support::error::{Result, error};
 use crate::table::Table;
 
 pub(super) struct Walk<'a> {

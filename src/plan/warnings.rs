@@ -7,11 +7,11 @@ use super::decision::{Conversion, Decision, flags_all_layers, quantizations};
 use super::ladder::{Ladder, check_loadable};
 use super::reason::Reason;
 use super::request::Request;
-use crate::consumer::{self, Loading, Release, transformers};
-use crate::dialect::{Convention, Dialect, Peek, State, Tool, bank_of};
+use crate::engine::{self as consumer, Loading, Release, transformers};
 use crate::format::Format;
-use crate::message::{Code, Message};
-use crate::text::{self, Findings};
+use crate::model::dialect::{Convention, Dialect, Peek, State, Tool, bank_of};
+use crate::support::message::{Code, Message};
+use crate::support::text::{self, Findings};
 
 /// By how much the smallest plan misses the budget, and what would go further.
 pub(super) fn about_the_budget(request: &Request, ladder: &Ladder, fit: Option<Fit>) -> Option<Message> {

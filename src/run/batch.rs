@@ -4,14 +4,14 @@ use super::executor::Executor;
 use super::operand::Factors;
 use super::step::{self, Prepared, StepData};
 use super::{Context, Meter, sample};
-use crate::cuda::{self, Batch, Duty, Resident, StoredScale};
-use crate::error::Result;
 use crate::format::{Planes, Role};
-use crate::matrix::storage::Sink;
-use crate::matrix::{Output, Task, take_matrix};
-use crate::memory::Device;
+use crate::kernels::cuda::{self, Batch, Duty, Resident, StoredScale};
+use crate::kernels::matrix::storage::Sink;
+use crate::kernels::matrix::{Output, Task, take_matrix};
+use crate::plan::report::Work;
 use crate::plan::{Job, Plan, Step};
-use crate::report::Work;
+use crate::support::error::Result;
+use crate::support::memory::Device;
 
 /// A job, and where to find what the batch says about it.
 struct Queued<'a> {

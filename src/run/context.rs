@@ -3,13 +3,13 @@
 use once_cell::sync::OnceCell;
 use once_cell::unsync::Lazy;
 
-use crate::cuda;
-use crate::error::{Result, error};
-use crate::gpu::Probe;
-use crate::matrix::storage::Source;
-use crate::memory::Device;
+use crate::kernels::cuda;
+use crate::kernels::gpu::Probe;
+use crate::kernels::matrix::storage::Source;
 use crate::options::Options;
 use crate::plan::{self, Plan};
+use crate::support::error::{Result, error};
+use crate::support::memory::Device;
 use crate::table::Table;
 
 /// Owns what is costly to make, and makes it when first needed. Threads may share one.

@@ -2,15 +2,15 @@
 
 use safetensors::Dtype;
 
-use crate::cpu::Kernels;
-use crate::cpu::host::{Converters, Host};
-use crate::dialect::{Dialect, Layer};
-use crate::error::{Result, bail, error};
-use crate::float_mode::with_ieee_floats;
 use crate::format::{Element, Encoding, Format, Layout, Moment, Packing, Planes, Role, Scheme};
-use crate::matrix::storage::{Sink, Source};
-use crate::matrix::{Input, Output, Task};
+use crate::kernels::cpu::Kernels;
+use crate::kernels::cpu::host::{Converters, Host};
+use crate::kernels::matrix::storage::{Sink, Source};
+use crate::kernels::matrix::{Input, Output, Task};
+use crate::model::dialect::{Dialect, Layer};
 use crate::options::Scales;
+use crate::support::error::{Result, bail, error};
+use crate::support::float_mode::with_ieee_floats;
 
 /// The number of [`Encoder::part_lens`].
 pub const PARTS: usize = Role::ALL.len();

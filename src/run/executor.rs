@@ -6,18 +6,18 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::operand::Data;
 use super::step::StepData;
 use super::{Context, Hooks, trial};
-use crate::cpu::Kernels;
-use crate::cpu::host::{Converters, Host};
-use crate::cuda::{self, Card, Duty, Pass};
-use crate::error::{Error, ErrorKind, Result, bail, error};
 use crate::format::{Element, Planes, Role};
-use crate::matrix::storage::{Origin, Sink, Source};
-use crate::matrix::workers::Tick;
-use crate::matrix::{Input, Output, Task};
-use crate::memory::{Device, Stream, zeroed};
+use crate::kernels::cpu::Kernels;
+use crate::kernels::cpu::host::{Converters, Host};
+use crate::kernels::cuda::{self, Card, Duty, Pass};
+use crate::kernels::matrix::storage::{Origin, Sink, Source};
+use crate::kernels::matrix::workers::Tick;
+use crate::kernels::matrix::{Input, Output, Task};
 use crate::options;
+use crate::plan::report::Work;
 use crate::plan::{Job, Plan, Step};
-use crate::report::Work;
+use crate::support::error::{Error, ErrorKind, Result, bail, error};
+use crate::support::memory::{Device, Stream, zeroed};
 
 /// Rough costs, which only steer `auto`: a round trip over PCIe 3, in input bytes a second, and
 /// the seconds to start a GPU and to run one step on it.

@@ -12,8 +12,8 @@ mod sample;
 pub(crate) mod step;
 mod trial;
 
-use crate::error::Result;
-use crate::memory::Stream;
+use crate::support::error::Result;
+use crate::support::memory::Stream;
 use crate::table::{Tensor, TensorInfo};
 pub use context::Context;
 pub use encode::{Encoder, PARTS};
@@ -42,7 +42,7 @@ pub enum AmaxScope {
 
 /// A caller's optional callbacks. They run on the calling thread. `()` has none.
 pub trait Hooks {
-    /// Called between and during steps. An error, such as [`crate::error::Error::cancelled`], stops the work.
+    /// Called between and during steps. An error, such as [`crate::support::error::Error::cancelled`], stops the work.
     fn progress(&mut self, _progress: &Progress) -> Result<()> {
         Ok(())
     }

@@ -1,13 +1,13 @@
 //! Reads a stored weight, from the tensors that it consists of, as matrices.
 
-use crate::dialect::Cut;
-use crate::error::Result;
-use crate::float_mode::with_ieee_floats;
 use crate::format::{Element, Planes, Role};
-use crate::matrix::Input;
-use crate::matrix::storage::Source;
-use crate::matrix::transpose::Transposer;
+use crate::kernels::matrix::Input;
+use crate::kernels::matrix::storage::Source;
+use crate::kernels::matrix::transpose::Transposer;
+use crate::model::dialect::Cut;
 use crate::plan::Parts;
+use crate::support::error::Result;
+use crate::support::float_mode::with_ieee_floats;
 
 /// One input of a step.
 pub(crate) struct Operand<'a> {

@@ -5,13 +5,13 @@
 //! on all threads. Only the first band goes through a buffer.
 
 use super::executor::Executor;
-use crate::cpu::host::BAND_ELEMENTS;
-use crate::error::Result;
 use crate::format::{Packing, Role};
-use crate::matrix::storage::{Sink, Source};
-use crate::matrix::workers::Tick;
-use crate::matrix::{Input, Task};
-use crate::memory::Scratch;
+use crate::kernels::cpu::host::BAND_ELEMENTS;
+use crate::kernels::matrix::storage::{Sink, Source};
+use crate::kernels::matrix::workers::Tick;
+use crate::kernels::matrix::{Input, Task};
+use crate::support::error::Result;
+use crate::support::memory::Scratch;
 
 /// Allocates what [`encode_in_place`] needs, because it must not fail once it has begun.
 pub(super) fn reserve(

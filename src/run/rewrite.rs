@@ -7,13 +7,13 @@ use super::operand::{Data, Operand};
 use super::owners::Owners;
 use super::step::{self, StepData};
 use super::{Context, Hooks, Meter, batch};
-use crate::error::{ErrorKind, Result, bail, error};
 use crate::format::Element;
-use crate::matrix::storage::{Sink, Source};
-use crate::memory::{Device, Region};
+use crate::kernels::matrix::storage::{Sink, Source};
 use crate::options::Options;
+use crate::plan::report::{Report, Work};
 use crate::plan::{Job, Plan, Step};
-use crate::report::{Report, Work};
+use crate::support::error::{ErrorKind, Result, bail, error};
+use crate::support::memory::{Device, Region};
 use crate::table::{Table, Tensor, TensorInfo, find_overlap};
 
 impl Context {

@@ -4,18 +4,18 @@
 //! bytes, so this needs nothing of the output, which may be on a GPU, in a file, or over its source.
 
 use super::executor::Executor;
-use crate::cpu::host::BandReader;
-use crate::cpu::{Kernels, Run};
-use crate::error::Result;
-use crate::float_mode::with_ieee_floats;
 use crate::format::accuracy::{Accuracy, Limits, Tally};
 use crate::format::layout::BAND;
 use crate::format::{Encoding, Guide, Layout, Moment, Packing};
-use crate::matrix::Input;
-use crate::matrix::storage::Source;
-use crate::memory::{Device, Scratch};
+use crate::kernels::cpu::host::BandReader;
+use crate::kernels::cpu::{Kernels, Run};
+use crate::kernels::matrix::Input;
+use crate::kernels::matrix::storage::Source;
 use crate::plan::Job;
-use crate::report::OutputError;
+use crate::plan::report::OutputError;
+use crate::support::error::Result;
+use crate::support::float_mode::with_ieee_floats;
+use crate::support::memory::{Device, Scratch};
 
 /// A first look takes one value in this many, in whole rows, and at least one row.
 const SHARE: usize = 4096;

@@ -4,15 +4,15 @@ use super::executor::Executor;
 use super::operand::{Data, Factors, Operand, expert_layers};
 use super::sample::{Guidance, Subject};
 use super::{AmaxScope, Context, Meter, overwrite, sample};
-use crate::error::Result;
-use crate::float_mode::with_ieee_floats;
 use crate::format::{Encoding, Family, Guide, Packing, Planes, Role, Scheme};
-use crate::matrix::storage::{Sink, Source};
-use crate::matrix::transpose::Transposer;
-use crate::matrix::{Input, Output, Task, take_matrix};
-use crate::memory::Scratch;
+use crate::kernels::matrix::storage::{Sink, Source};
+use crate::kernels::matrix::transpose::Transposer;
+use crate::kernels::matrix::{Input, Output, Task, take_matrix};
+use crate::plan::report::{Sample, Work};
 use crate::plan::{Job, Parts, Plan, Step};
-use crate::report::{Sample, Work};
+use crate::support::error::Result;
+use crate::support::float_mode::with_ieee_floats;
+use crate::support::memory::Scratch;
 
 /// A step's data, in the order of its inputs and outputs.
 pub(crate) struct StepData<'a> {
@@ -198,7 +198,7 @@ fn encode(
     job: &Job,
     data: &mut StepData,
     Prepared { factors, amax, guidance }: &Prepared,
-    tick: crate::matrix::workers::Tick,
+    tick: crate::kernels::matrix::workers::Tick,
 ) -> Result<()> {
     let packing = job.target.packing;
     let has_tensor_scale = packing.scheme.family.has_tensor_scale();

@@ -3,14 +3,14 @@
 //! The driver compiles the kernels for each card, and some drivers only imitate NVIDIA's.
 
 use super::executor::Executor;
-use crate::cuda::{Card, Duty, Kernel, Pass};
-use crate::error::Result;
-use crate::float_mode::with_ieee_floats;
 use crate::format::layout::BAND;
 use crate::format::{Element, Encoding, Packing, Planes, Role};
-use crate::matrix::storage::{Origin, Sink, Source};
-use crate::matrix::{Input, Output, Task};
-use crate::memory::{Device, zeroed};
+use crate::kernels::cuda::{Card, Duty, Kernel, Pass};
+use crate::kernels::matrix::storage::{Origin, Sink, Source};
+use crate::kernels::matrix::{Input, Output, Task};
+use crate::support::error::Result;
+use crate::support::float_mode::with_ieee_floats;
+use crate::support::memory::{Device, zeroed};
 
 /// About how many values a trial has.
 const VALUES: usize = 1 << 18;
@@ -102,7 +102,7 @@ fn agrees_on(executor: &Executor, card: &Card, sample: Input, duty: Duty) -> Res
     let expected = encoded_by(&|tasks| host.encode(&executor.converters, tasks, &mut |_| Ok(())))?;
     match encoded_by(&|tasks| card.encode(tasks, pass, &mut |_| Ok(()))) {
         // The CPU has found them finite.
-        Err(failure) if failure.kind() == crate::error::ErrorKind::NonFinite => Ok(false),
+        Err(failure) if failure.kind() == crate::support::error::ErrorKind::NonFinite => Ok(false),
         found => Ok(found? == expected),
     }
 }

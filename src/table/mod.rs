@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 
-use crate::error::{Result, error};
+use crate::support::error::{Result, error};
 pub(crate) use names::Names;
 pub(crate) use strides::Strides;
 pub(crate) use tensor::{MAX_DIMENSIONS, Shape, find_overlap};

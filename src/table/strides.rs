@@ -1,7 +1,7 @@
 //! Tensors that are not row-major.
 
 use super::TensorInfo;
-use crate::error::{Result, bail, error};
+use crate::support::error::{Result, bail, error};
 
 /// The byte steps of a tensor that is not contiguous.
 #[derive(Clone, Debug)]

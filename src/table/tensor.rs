@@ -6,8 +6,8 @@ use safetensors::Dtype;
 use smallvec::SmallVec;
 
 use super::Strides;
-use crate::error::{Result, error};
-use crate::memory::{Device, Region};
+use crate::support::error::{Result, error};
+use crate::support::memory::{Device, Region};
 
 pub(crate) const MAX_DIMENSIONS: usize = 32;
 

@@ -26,7 +26,7 @@ def test_ptx_assembles_with_no_spills(tmp_path, targets):
     cases = [(f"sm_{sm}", ptx["portable"]) for sm in (75, 86, 89, 90, 100, 120)]
     cases += [(f"sm_{sm}", ptx["sm_89"]) for sm in (89, 90, 100, 120)]
     # With the headers that the library gives it.
-    headers = re.findall(r'\((1\d\d), "(\d\.\d)"\)', (ROOT / "src" / "cuda" / "modules.rs").read_text())
+    headers = re.findall(r'\((1\d\d), "(\d\.\d)"\)', (ROOT / "src" / "kernels" / "cuda" / "modules.rs").read_text())
     for sm, version in headers:
         text = ptx["blackwell"].replace(".target sm_89", f".target sm_{sm}a")
         cases.append((f"sm_{sm}a", text.replace(".version 8.1", f".version {version}")))

@@ -12,8 +12,8 @@ from transformers_catalogue.small_models import SPECIMENS
 from transformers_catalogue.trial import FORMATS, trial_of
 
 ROOT = Path(__file__).resolve().parents[2]
-FACTS = json.loads((ROOT / "src/consumer/transformers.json").read_text())
-RENAMES = json.loads((ROOT / "src/consumer/transformers_names.json").read_text())
+FACTS = json.loads((ROOT / "src/engine/transformers.json").read_text())
+RENAMES = json.loads((ROOT / "src/engine/transformers_names.json").read_text())
 SPECIMEN_OF = {specimen.model_type: specimen for specimen in SPECIMENS}
 ADVICE = "if transformers has changed, run `python scripts/transformers_catalogue`, then build the library again"
 

@@ -3,13 +3,13 @@
 use super::Surveyed;
 use super::compare::Comparison;
 use super::decode::{self, Opened};
-use crate::dialect::{Cut, Fault};
-use crate::error::Result;
-use crate::matrix::transpose::Transposer;
-use crate::message::Code;
+use crate::kernels::matrix::transpose::Transposer;
+use crate::model::dialect::{Cut, Fault};
 use crate::options::Options;
 use crate::run::Meter;
 use crate::run::operand::expert_layers;
+use crate::support::error::Result;
+use crate::support::message::Code;
 
 pub(super) fn compare<'a>(
     (file, survey): Surveyed<'a>,

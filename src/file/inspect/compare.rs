@@ -7,13 +7,13 @@ use serde::Serialize;
 
 use super::Surveyed;
 use super::decode::{self, Opened};
-use crate::dialect::{Fault, Readable, State};
-use crate::error::{Result, bail};
 use crate::format::accuracy::{Accuracy, Tally};
-use crate::lock::lock;
-use crate::message::{Code, Message};
-use crate::recipe;
+use crate::model::dialect::{Fault, Readable, State};
+use crate::model::recipe;
 use crate::run::Meter;
+use crate::support::error::{Result, bail};
+use crate::support::lock::lock;
+use crate::support::message::{Code, Message};
 use crate::table::{Names, TensorInfo};
 
 /// No format comes near this error; a wrong layout or scale goes far beyond it.

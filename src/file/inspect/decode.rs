@@ -1,18 +1,18 @@
 //! Reads a file's weights as F32, a band at a time, on all cores.
 
 use super::super::checkpoint::Checkpoint;
-use crate::cpu::Kernels;
-use crate::cpu::host::{BandReader, Host};
-use crate::dialect::{Readable, State};
-use crate::error::Result;
 use crate::format::layout::BAND;
 use crate::format::{Element, Layout, Packing, Scheme};
-use crate::matrix::Input;
-use crate::matrix::workers::{self, Tick};
-use crate::memory::Scratch;
+use crate::kernels::cpu::Kernels;
+use crate::kernels::cpu::host::{BandReader, Host};
+use crate::kernels::matrix::Input;
+use crate::kernels::matrix::workers::{self, Tick};
+use crate::model::dialect::{Readable, State};
 use crate::options::Options;
 use crate::plan::{Parts, Step};
 use crate::run::operand::{Factors, Operand};
+use crate::support::error::Result;
+use crate::support::memory::Scratch;
 use crate::table::TensorInfo;
 
 /// How to read a tensor's values, if it has any and we can.

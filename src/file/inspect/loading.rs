@@ -1,12 +1,12 @@
 //! What a file's names and shapes say about how it will load.
 
 use super::Surveyed;
-use crate::consumer::{self, Loading, Models};
-use crate::dialect::{self, Convention, Dialect, Evidence, Fault, Quantized, State, Tool};
-use crate::error::Result;
-use crate::message::{Code, Message};
-use crate::recipe;
-use crate::text::Findings;
+use crate::engine::{self as consumer, Loading, Models};
+use crate::model::dialect::{self, Convention, Dialect, Evidence, Fault, Quantized, State, Tool};
+use crate::model::recipe;
+use crate::support::error::Result;
+use crate::support::message::{Code, Message};
+use crate::support::text::Findings;
 
 enum Finding {
     Fault(Message),

@@ -14,13 +14,13 @@ use serde::Serialize;
 
 use super::checkpoint::Checkpoint;
 use super::incomplete::Sampling;
-use crate::dialect::Fault;
-use crate::error::{Result, printable};
-use crate::message::{self, Code};
-use crate::profile::{self, Profile};
+use crate::model::dialect::Fault;
+use crate::model::profile::{self, Profile};
+use crate::model::survey::Survey;
 use crate::run::{Hooks, Meter};
-use crate::survey::Survey;
-use crate::text;
+use crate::support::error::{Result, printable};
+use crate::support::message::{self, Code};
+use crate::support::text;
 use compare::{LayerError, compare};
 
 type Surveyed<'a> = (&'a Checkpoint, &'a Survey<'a>);

@@ -4,14 +4,14 @@ use std::sync::Mutex;
 
 use super::Surveyed;
 use super::decode::{self, Opened};
-use crate::dialect::{Fault, Readable};
-use crate::error::Result;
 use crate::file::checkpoint::Checkpoint;
 use crate::format::{Element, Family, Role, TILE};
-use crate::lock::lock;
-use crate::message::{Code, Message};
+use crate::model::dialect::{Fault, Readable};
+use crate::model::survey;
 use crate::run::Meter;
-use crate::survey;
+use crate::support::error::Result;
+use crate::support::lock::lock;
+use crate::support::message::{Code, Message};
 use crate::table::TensorInfo;
 
 const PIECE: usize = 1 << 20;
@@ -55,10 +55,11 @@ fn any_piece((file, _): Surveyed, key: &str, mut test: impl FnMut(usize, &[u8]) 
 
 /// An infinity is no fault here: attention masks hold them.
 fn has_nan(model: Surveyed, info: &TensorInfo, meter: &mut Meter) -> Result<bool> {
-    let (element, kernels) = (Element::of_float(info.dtype()).unwrap_or(Element::F32), crate::cpu::Kernels::best());
+    let (element, kernels) =
+        (Element::of_float(info.dtype()).unwrap_or(Element::F32), crate::kernels::cpu::Kernels::best());
     any_piece(model, info.name(), |_, bytes| {
         meter.advance(info.name(), bytes.len())?;
-        Ok(kernels.amax(crate::cpu::Floats { element, bytes }).is_nan())
+        Ok(kernels.amax(crate::kernels::cpu::Floats { element, bytes }).is_nan())
     })
 }
 
@@ -166,7 +167,7 @@ fn code_fault(
     meter: &mut Meter,
 ) -> Result<Option<Message>> {
     let opened = match Opened::new(model.0, key, readable) {
-        Err(failure) if failure.kind() == crate::error::ErrorKind::InvalidTensor => {
+        Err(failure) if failure.kind() == crate::support::error::ErrorKind::InvalidTensor => {
             return Ok(Some(Code::InvalidLayer.message("its pre_quant_scale does not hold one float for each column")));
         }
         opened => opened?,

@@ -8,8 +8,8 @@ use bytemuck::{Pod, Zeroable};
 use once_cell::sync::OnceCell;
 
 use super::{Grouped, int8_code};
-use crate::float_mode::with_ieee_floats;
 use crate::format::element::E4M3;
+use crate::support::float_mode::with_ieee_floats;
 
 pub(crate) const BINS_PER_CODE: f32 = 4.0;
 pub(crate) const BINS: usize = 512;

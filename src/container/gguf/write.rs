@@ -1,0 +1,73 @@
+//! Writes a header.
+
+use foldhash::HashMap;
+
+use super::{MAGIC, PLAIN_TYPES, Pairs};
+use crate::format::BlockSize;
+use crate::support::error::{Result, bail, error};
+use crate::support::text::MAX_JSON_BYTES;
+use crate::table::TensorInfo;
+
+const VERSION: u32 = 3;
+/// That of the block layouts.
+const QUANTIZATION_VERSION: u32 = 2;
+/// The longest name that any of the loaders takes.
+const MAX_NAME_BYTES: usize = 127;
+/// llama.cpp's `general.file_type` for a file that is mostly of a type, by that type's number.
+const FILE_TYPES: [(u32, u32); 9] = [(0, 0), (1, 1), (30, 32), (2, 2), (8, 7), (12, 14), (13, 16), (14, 18), (39, 38)];
+
+/// A tensor, and the type of its blocks if it has any.
+pub(crate) type Description<'a> = (&'a TensorInfo, Option<BlockSize>);
+
+/// All that comes before the padding and the tensors. They follow in this order, each padded to the alignment.
+pub(crate) fn header(tensors: &[Description], mut pairs: Pairs) -> Result<Vec<u8>> {
+    let (mut listed, mut offset, mut values_by_type) = (Vec::new(), 0u64, HashMap::<u32, usize>::default());
+    for &(info, blocks) in tensors {
+        let (number, shape) = type_and_shape(info, blocks).map_err(|failure| failure.in_tensor(info.name()))?;
+        *values_by_type.entry(number).or_default() += shape.iter().product::<usize>();
+        push_text(&mut listed, info.name());
+        listed.extend((shape.len() as u32).to_le_bytes());
+        listed.extend(shape.iter().rev().flat_map(|&size| (size as u64).to_le_bytes()));
+        listed.extend(number.to_le_bytes());
+        listed.extend(offset.to_le_bytes());
+        offset += (info.byte_len() as u64).next_multiple_of(pairs.alignment());
+    }
+    pairs.set_count(super::QUANTIZATION_VERSION, QUANTIZATION_VERSION);
+    let commonest = values_by_type.into_iter().max_by_key(|&(number, values)| (values, number));
+    if let Some(&(_, file_type)) = FILE_TYPES.iter().find(|(number, _)| Some(*number) == commonest.map(|it| it.0)) {
+        pairs.set_count("general.file_type", file_type);
+    }
+
+    let mut bytes = [*MAGIC, VERSION.to_le_bytes()].concat();
+    bytes.extend([tensors.len(), pairs.0.len()].into_iter().flat_map(|count| (count as u64).to_le_bytes()));
+    for (key, value) in &pairs.0 {
+        push_text(&mut bytes, key);
+        bytes.extend(value);
+    }
+    bytes.append(&mut listed);
+    if bytes.len() > MAX_JSON_BYTES {
+        bail!(Unsupported, "the output's header would exceed the limit of {MAX_JSON_BYTES} bytes");
+    }
+    Ok(bytes)
+}
+
+fn type_and_shape(info: &TensorInfo, blocks: Option<BlockSize>) -> Result<(u32, Vec<usize>)> {
+    if info.name().len() > MAX_NAME_BYTES {
+        bail!(Unsupported, "in a GGUF file a name has {MAX_NAME_BYTES} bytes at most");
+    }
+    // ComfyUI-GGUF fails at a tensor with no dimension, and torch loads a scalar from a vector of one.
+    let mut shape = if info.shape().is_empty() { vec![1] } else { info.shape().to_vec() };
+    if let (Some(size), Some(width)) = (blocks, shape.last_mut()) {
+        *width = *width / size.bytes * size.values;
+        return Ok((size.number, shape));
+    }
+    let plain = PLAIN_TYPES.iter().find(|&&(_, dtype)| dtype == info.dtype()).ok_or_else(|| {
+        error!(Unsupported, "it is {}, and GGUF has no such type; a recipe's \"drop\" can leave it out", info.dtype())
+    })?;
+    Ok((plain.0, shape))
+}
+
+fn push_text(bytes: &mut Vec<u8>, text: &str) {
+    bytes.extend((text.len() as u64).to_le_bytes());
+    bytes.extend(text.as_bytes());
+}

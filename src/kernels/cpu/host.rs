@@ -1,0 +1,225 @@
+//! Spreads bands over threads, walks each in chunks that stay in the cache, and calls the kernels.
+
+use std::mem::take;
+use std::sync::Mutex;
+
+use crate::format::layout::BAND;
+use crate::format::{Element, Encoding, Guide, Packing, Placement, Planes, Role, reference};
+use crate::kernels::cpu::{Floats, Kernels, Run, guided};
+use crate::kernels::matrix::storage::Origin;
+use crate::kernels::matrix::workers::{self, Tick};
+use crate::kernels::matrix::{Input, Output, Task};
+use crate::support::error::{Result, bail};
+use crate::support::lock::lock;
+use crate::support::memory::{Scratch, zeroed};
+
+/// The values in a band, which is what a thread takes at a time.
+pub(crate) const BAND_ELEMENTS: usize = 1 << 20;
+/// The values in a chunk: as F32, half of a small L2 cache.
+const CHUNK_ELEMENTS: usize = 1 << 16;
+/// The scratch memory of all threads together stays below this.
+const SCRATCH_LIMIT: usize = 384 << 20;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Host {
+    pub kernels: Kernels,
+    pub threads: usize,
+}
+
+/// One thread's buffers for reading.
+#[derive(Default)]
+pub(crate) struct BandReader {
+    stored: Scratch,
+    scales: Scratch,
+    values: Scratch,
+}
+
+/// One thread's buffers for converting.
+#[derive(Default)]
+struct Converter {
+    reader: BandReader,
+    scales: Scratch,
+    unpacked: Scratch,
+    room: Scratch,
+    staged: Scratch,
+}
+
+/// The converters that no thread is using.
+#[derive(Default)]
+pub(crate) struct Converters(Mutex<Vec<Converter>>);
+
+impl Host {
+    /// Allocates all the scratch memory that encoding `input`, which is plain floats in memory,
+    /// as `target` will need.
+    pub fn reserve(&self, converters: &Converters, input: &Input, target: &Packing, is_guided: bool) -> Result<()> {
+        let band_rows = input.band_rows(BAND_ELEMENTS).min(target.rows);
+        let mut converters = lock(&converters.0);
+        let together = rows_together(target, is_guided);
+        let threads = self.threads_for(input, together)?.max(converters.len());
+        converters.resize_with(threads, Converter::default);
+        for converter in converters.iter_mut() {
+            // Even an empty buffer allocates on its first use.
+            converter.reader.scales.bytes(0)?;
+            converter.scales.bytes(scale_lens(&target.with_rows(band_rows)).total())?;
+            converter.room.floats(Run::room_for(target.scheme, target.width, is_guided))?;
+            if target.layout.placement == Placement::Inline {
+                converter.unpacked.bytes(chunk_rows(input, together) * target.row_bytes())?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The amax of each input or, with `per_row`, of each of their rows.
+    pub fn amax(&self, inputs: &[Input], per_row: bool, tick: Tick) -> Result<Vec<f32>> {
+        let mut rows = zeroed::<f32>(inputs.iter().map(|input| input.packing.rows).sum())?;
+        let mut unclaimed = rows.as_mut_slice();
+        let bands = inputs.iter().flat_map(|input| input.bands(input.band_rows(BAND_ELEMENTS)));
+        let tasks =
+            bands.map(|band| (band, unclaimed.split_off_mut(..band.packing.rows).unwrap_or_default())).collect();
+        workers::for_each(self.threads_for(&inputs[0], 1)?, tasks, tick, |reader: &mut BandReader, (band, amax)| {
+            reader.for_each_chunk(self.kernels, &band, 1, |first, values| {
+                let run = if per_row { band.packing.width } else { values.len() };
+                for (amax, values) in amax[first..].iter_mut().zip(values.chunks(run)) {
+                    *amax = self.kernels.amax(values);
+                }
+                Ok(())
+            })?;
+            Ok(0)
+        })?;
+        Ok(if per_row { rows } else { rows.chunks(inputs[0].packing.rows).map(reference::amax).collect() })
+    }
+
+    pub fn encode(&self, converters: &Converters, tasks: &mut [Task], tick: Tick) -> Result<()> {
+        let Task { input, output } = &tasks[0];
+        let threads =
+            self.threads_for(input, rows_together(&output.packing, output.guide.is_some_and(Guide::carries_errors)))?;
+        let bands = tasks.iter_mut().flat_map(|task| task.bands(BAND_ELEMENTS)).collect();
+        workers::for_each(threads, bands, tick, |(): &mut (), band: Task| {
+            let mut converter = lock(&converters.0).pop().unwrap_or_default();
+            converter.convert(self.kernels, &band.input, band.output)?;
+            lock(&converters.0).push(converter);
+            Ok(band.input.byte_len())
+        })
+    }
+
+    /// Fewer threads work on rows so wide that their scratch memory would add up. `together` rows
+    /// are held at once.
+    pub fn threads_for(&self, input: &Input, together: usize) -> Result<usize> {
+        let width = input.packing.width;
+        let chunk = chunk_rows(input, together).min(input.packing.rows) * width;
+        // Three buffers of a chunk in F32, a band's scales at a quarter of a byte for each value, and staged output.
+        let scratch = 12 * chunk + BAND * width / 4 + BAND_ELEMENTS;
+        // Only a file promises bounded memory. A tensor that is in memory already gets one thread.
+        if scratch > SCRATCH_LIMIT && matches!(input.planes[Role::Codes].origin, Origin::File(_)) {
+            bail!(Unsupported, "its rows of {width} values are too wide to convert in bounded memory; exclude it");
+        }
+        Ok(self.threads.min(SCRATCH_LIMIT / scratch).max(1))
+    }
+}
+
+fn rows_together(packing: &Packing, is_guided: bool) -> usize {
+    packing.scheme.family.codec().rows_together().max(if is_guided { guided::ROWS } else { 1 })
+}
+
+/// The rows in a chunk of `input`, for a visitor that needs `together` of them at once.
+fn chunk_rows(input: &Input, together: usize) -> usize {
+    match together.max(rows_together(&input.packing, false)) {
+        1 => (CHUNK_ELEMENTS / input.packing.width).max(1),
+        rows => rows,
+    }
+}
+
+/// The bytes of a band's scales as a codec has them. Unlike its codes, they pass through a buffer all at once.
+fn scale_lens(band: &Packing) -> Planes<usize> {
+    band.unplaced().lens().with(Role::Codes, 0)
+}
+
+impl BandReader {
+    /// Gives `visit` the band's values, some whole rows at a time, with the first row's index.
+    pub fn for_each_chunk(
+        &mut self,
+        kernels: Kernels,
+        band: &Input,
+        together: usize,
+        mut visit: impl FnMut(usize, Floats) -> Result<()>,
+    ) -> Result<()> {
+        let packing = band.packing;
+        let lens = scale_lens(&packing);
+        let mut scales = lens.carve(self.scales.bytes(lens.total())?);
+        for role in Role::ALL.into_iter().filter(|&role| lens[role] > 0) {
+            packing.gather(role, band.planes[role].read(&mut self.stored)?, &mut scales[role][..]);
+        }
+        let scales = scales.freeze();
+        let encoding = Encoding { tensor_scale: band.tensor_scale, ..Encoding::of(&packing) };
+        let (step, row_bytes) = (chunk_rows(band, together), packing.row_bytes());
+        for first in (0..packing.rows).step_by(step) {
+            let rows = step.min(packing.rows - first);
+            let bytes = band.planes[Role::Codes].slice(first * row_bytes, rows * row_bytes).read(&mut self.stored)?;
+            if band.is_plain() {
+                visit(first, Floats { element: packing.scheme.element, bytes })?;
+                continue;
+            }
+            let values = self.values.floats(rows * packing.width)?;
+            let spans = packing.unplaced().spans(first, rows).with(Role::Codes, 0..0);
+            let planes = Planes::from_fn(|role| &scales[role][spans[role].clone()]);
+            kernels.decode(&encoding, planes.with(Role::Codes, bytes), values);
+            if let Some(factors) = band.column_scales {
+                for row in values.chunks_exact_mut(packing.width) {
+                    row.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor);
+                }
+            }
+            visit(first, Floats { element: Element::F32, bytes: bytemuck::cast_slice(values) })?;
+        }
+        Ok(())
+    }
+}
+
+impl Converter {
+    fn convert(&mut self, kernels: Kernels, input: &Input, output: Output) -> Result<()> {
+        let Output { packing, encoding, planes: mut sinks, row_amax, guide } = output;
+        let (lens, is_guided) = (scale_lens(&packing), guide.is_some_and(Guide::carries_errors));
+        let mut scales = lens.carve(self.scales.bytes(lens.total())?);
+        let room = self.room.floats(Run::room_for(packing.scheme, packing.width, is_guided))?;
+        // A chunk's codes go straight to their place, while they are in the cache.
+        self.reader.for_each_chunk(kernels, input, rows_together(&packing, is_guided), |first, values| {
+            let rows = values.len() / packing.width;
+            let mut encode = |codes: &mut [u8]| {
+                let (spans, mut all) =
+                    (packing.unplaced().spans(first, rows).with(Role::Codes, 0..0), scales.reborrow());
+                let planes = Planes::from_fn(|role| &mut take(&mut all[role])[spans[role].clone()]);
+                let row_amax = row_amax.map(|amax| &amax[first..][..rows]);
+                kernels.encode(Run {
+                    encoding: &encoding,
+                    values,
+                    row_amax,
+                    guide,
+                    room,
+                    planes: planes.with(Role::Codes, codes),
+                })
+            };
+            if packing.layout.placement != Placement::Inline {
+                let codes = sinks[Role::Codes].take(rows * packing.row_bytes());
+                return codes.fill(&mut self.staged, |stored| Ok(encode(stored)?));
+            }
+            let unpacked = self.unpacked.bytes(packing.scheme.element.bytes(values.len()))?;
+            encode(unpacked)?;
+            sinks[Role::Codes].take(rows * packing.row_bytes()).fill(&mut self.staged, |stored| {
+                packing.interleave(unpacked, &scales[Role::BlockScale][first * packing.blocks_per_row()..], stored);
+                Ok(())
+            })
+        })?;
+        while sinks[Role::Codes].len() > 0 {
+            sinks[Role::Codes].take(CHUNK_ELEMENTS).fill(&mut self.staged, |padding| {
+                padding.fill(0);
+                Ok(())
+            })?;
+        }
+        for (role, sink) in Role::ALL.into_iter().zip(sinks.0).filter(|(_, sink)| sink.len() > 0) {
+            sink.fill(&mut self.staged, |stored| {
+                packing.place(role, scales[role], stored);
+                Ok(())
+            })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,190 @@
+//! The CPU back end. Its kernels are written once over a small vector trait. They take whole rows
+//! and buffers, and leave threads and layouts to `host`.
+
+#[cfg(target_arch = "x86_64")]
+#[path = "avx2.rs"]
+mod native;
+#[cfg(target_arch = "aarch64")]
+#[path = "neon.rs"]
+mod native;
+
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod blocks;
+mod codes;
+mod decode;
+mod dispatch;
+mod eight;
+mod ggml;
+mod grids;
+mod grouped;
+mod guided;
+pub(crate) mod host;
+mod products;
+mod rotation;
+mod rows;
+mod search;
+#[cfg(test)]
+mod tests;
+mod thresholds;
+mod vector;
+
+use once_cell::sync::Lazy;
+
+use crate::format::{Element, Encoding, Guide, Moment, NonFinite, Planes, Role, Scheme, reference};
+
+/// Little-endian BF16, F16 or F32 values, at any alignment.
+#[derive(Clone, Copy)]
+pub(crate) struct Floats<'a> {
+    pub element: Element,
+    pub bytes: &'a [u8],
+}
+
+impl Floats<'_> {
+    pub fn len(&self) -> usize {
+        self.bytes.len() / self.element.bytes(1)
+    }
+
+    pub fn chunks(self, count: usize) -> impl Iterator<Item = Self> {
+        self.bytes.chunks(self.element.bytes(count)).map(move |bytes| Self { bytes, ..self })
+    }
+
+    fn to_vec(self) -> Vec<f32> {
+        self.element.read_all(self.bytes).collect()
+    }
+}
+
+/// Whole rows to encode, and the planes, as a codec has them, where they go.
+pub(crate) struct Run<'a> {
+    pub encoding: &'a Encoding,
+    pub values: Floats<'a>,
+    /// What replaces each row's own amax.
+    pub row_amax: Option<&'a [f32]>,
+    pub guide: Option<&'a Guide>,
+    /// As many floats as [`Run::room_for`] says.
+    pub room: &'a mut [f32],
+    pub planes: Planes<&'a mut [u8]>,
+}
+
+impl Run<'_> {
+    /// The floats that a kernel needs to work in.
+    pub fn room_for(scheme: Scheme, width: usize, is_guided: bool) -> usize {
+        match is_guided {
+            true => guided::room_for(width),
+            false if scheme.rotation > 1 => width,
+            false => 0,
+        }
+    }
+
+    /// Splits off the blocks of `size` values that do not fill a vector's eight lanes.
+    fn split_off_odd_blocks(&mut self, size: usize) -> Self {
+        let kept = self.planes[Role::BlockScale].len() / 8 * 8;
+        let bytes = self.values.bytes.split_off(self.values.element.bytes(kept * size)..).unwrap_or_default();
+        let mut planes = Planes::default();
+        for (role, len) in [(Role::Codes, self.encoding.scheme.element.bytes(kept * size)), (Role::BlockScale, kept)] {
+            planes[role] = self.planes[role].split_off_mut(len..).unwrap_or_default();
+        }
+        Self { values: Floats { bytes, ..self.values }, room: &mut [], planes, ..*self }
+    }
+
+    fn encode_by_reference(self) -> Result<(), NonFinite> {
+        if self.values.bytes.is_empty() {
+            return Ok(());
+        }
+        reference::encode(self.encoding, self.values.to_vec(), self.row_amax, self.guide, self.planes)
+    }
+}
+
+/// Compiles the kernels for one vector type.
+macro_rules! entry_points {
+    ($vector:ty, $features:literal) => {
+        #[inline(never)]
+        #[target_feature(enable = $features)]
+        fn apart<Output>(kernel: impl FnOnce() -> Output) -> Output {
+            kernel()
+        }
+
+        #[target_feature(enable = $features)]
+        pub(super) fn amax(values: crate::kernels::cpu::Floats) -> f32 {
+            crate::kernels::cpu::dispatch::amax::<$vector>(values)
+        }
+
+        #[target_feature(enable = $features)]
+        pub(super) fn encode(run: crate::kernels::cpu::Run) -> Result<(), crate::format::NonFinite> {
+            crate::kernels::cpu::dispatch::encode::<$vector>(run)
+        }
+
+        #[target_feature(enable = $features)]
+        pub(super) fn guide(moment: &crate::format::Moment, scheme: crate::format::Scheme) -> crate::format::Guide {
+            crate::format::Guide::new(moment, scheme)
+        }
+
+        #[target_feature(enable = $features)]
+        pub(super) fn decode(
+            encoding: &crate::format::Encoding,
+            planes: crate::format::Planes<&[u8]>,
+            values: &mut [f32],
+        ) {
+            crate::kernels::cpu::decode::decode::<$vector>(encoding, planes, values)
+        }
+    };
+}
+
+use entry_points;
+
+/// The vector kernels, where this CPU can run them, or else the scalar reference.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Kernels {
+    vector: bool,
+}
+
+impl Kernels {
+    /// `LOADQUANT_SCALAR=1` forces the reference, to check another back end against it.
+    pub fn best() -> Self {
+        static IS_FORCED: Lazy<bool> = Lazy::new(|| crate::support::text::is_switched_on("LOADQUANT_SCALAR"));
+        Self { vector: native::is_available() && !*IS_FORCED }
+    }
+
+    pub fn name(self) -> &'static str {
+        if self.vector { native::NAME } else { "scalar" }
+    }
+
+    /// The largest magnitude; an infinity or a NaN wins.
+    pub fn amax(self, values: Floats) -> f32 {
+        // SAFETY: `vector` is set only where the CPU has the instructions.
+        if self.vector { unsafe { native::amax(values) } } else { reference::amax(&values.to_vec()) }
+    }
+
+    /// See [`reference::encode`]. Tiles come one band at a time, and under a tensor scale the values
+    /// are known to be finite.
+    pub fn encode(self, run: Run) -> Result<(), NonFinite> {
+        // SAFETY: `vector` is set only where the CPU has the instructions.
+        if self.vector { unsafe { native::encode(run) } } else { run.encode_by_reference() }
+    }
+
+    pub fn guide(self, moment: &Moment, scheme: Scheme) -> Guide {
+        // SAFETY: `vector` is set only where the CPU has the instructions.
+        if self.vector { unsafe { native::guide(moment, scheme) } } else { Guide::new(moment, scheme) }
+    }
+
+    /// See [`reference::decode`].
+    pub fn decode(self, encoding: &Encoding, planes: Planes<&[u8]>, values: &mut [f32]) {
+        if self.vector {
+            // SAFETY: `vector` is set only where the CPU has the instructions.
+            unsafe { native::decode(encoding, planes, values) }
+        } else {
+            reference::decode(encoding, planes, values);
+        }
+    }
+
+    /// Turns plain floats into F32.
+    pub fn widen(self, floats: Floats, values: &mut [f32]) {
+        let encoding = Encoding::new(Scheme::plain(floats.element), values.len());
+        self.decode(&encoding, Planes::default().with(Role::Codes, floats.bytes), values);
+    }
+}
+
+/// The instruction set that the CPU kernels use on this machine.
+pub fn cpu_kernels() -> &'static str {
+    Kernels::best().name()
+}

@@ -1,0 +1,123 @@
+//! Picks the kernel for a job, and its grid. The names and sizes are those of `kernels/loadquant.cu`.
+
+use crate::format::{Element, Encoding, Family, Packing, Placement, Scheme};
+use crate::kernels::matrix::{Input, Output};
+
+/// The tuned kernels count in 32 bits, so a launch takes no more values than this, or than 128 rows have.
+pub(crate) const MOST_PER_LAUNCH: usize = 1 << 33;
+
+const THREADS: usize = 128;
+/// The grid of a kernel that loops.
+const MOST_BLOCKS: usize = 8192;
+/// The values of a run, in `runs.cuh`.
+const RUN: usize = 16;
+/// The values of a row that one thread has, in `rows.cuh`.
+const ROW_SHARE: usize = 32;
+/// The most threads for a row. A search needs more registers, and so has fewer.
+const ROW_THREADS: usize = 1024;
+const SEARCH_THREADS: usize = 512;
+
+pub(crate) struct Kernel {
+    pub name: String,
+    pub(super) blocks: u32,
+    pub(super) threads: u32,
+    pub(super) is_in_every_ptx: bool,
+}
+
+/// What a kernel is to do with a matrix.
+#[derive(Clone, Copy)]
+pub(crate) enum Duty {
+    Amax { per_row: bool },
+    Encode { packing: Packing, encoding: Encoding, has_row_amax: bool },
+}
+
+impl Duty {
+    pub fn of(output: &Output) -> Self {
+        Self::Encode { packing: output.packing, encoding: output.encoding, has_row_amax: output.row_amax.is_some() }
+    }
+}
+
+/// Whether the kernels read `source` and write `target`. The CPU does the rest.
+pub(crate) fn has_kernel(source: Scheme, target: Option<Scheme>) -> bool {
+    !source.family.is_ggml() && target.is_none_or(|target| general_kernel(target).is_some())
+}
+
+/// The kernel of `general.cuh` that writes `target`. A new pairing has none until it is listed here.
+fn general_kernel(target: Scheme) -> Option<&'static str> {
+    Some(match (target.family, target.element) {
+        (Family::Unscaled, Element::Bf16 | Element::F16) => "floats",
+        (Family::Tensor, Element::E4m3 | Element::E5m2) => "tensor",
+        (Family::Rows, Element::E4m3 | Element::I8 | Element::I4) => "rows",
+        (Family::Tiles, Element::E4m3) => "tiles",
+        (Family::Mx, Element::E4m3) => "mxfp8",
+        (Family::Mx, Element::E2m1) => "mxfp4",
+        (Family::Nv, Element::E2m1) => "nvfp4",
+        (Family::Grouped(_), Element::I8) => "grouped",
+        _ => return None,
+    })
+}
+
+impl Kernel {
+    pub fn of(input: &Input, duty: Duty) -> Self {
+        Self::tuned(input, duty).unwrap_or_else(|| {
+            let name = match duty {
+                Duty::Amax { .. } => "amax",
+                Duty::Encode { encoding, .. } => general_kernel(encoding.scheme).expect("`has_kernel` was asked"),
+            };
+            Self::looping(format!("any_{name}"), input.packing.rows * input.packing.width.div_ceil(256))
+        })
+    }
+
+    pub(super) fn gather(len: usize) -> Self {
+        Self::looping("gather".to_owned(), len / 64)
+    }
+
+    fn looping(name: String, warps: usize) -> Self {
+        let blocks = warps.div_ceil(THREADS / 32).clamp(1, MOST_BLOCKS) as u32;
+        Self { name, blocks, threads: THREADS as u32, is_in_every_ptx: false }
+    }
+
+    fn tuned(input: &Input, duty: Duty) -> Option<Self> {
+        let Packing { scheme: source, rows, width, .. } = input.packing;
+        if !is_dense(input) || width > MOST_PER_LAUNCH / 128 {
+            return None;
+        }
+        let named = |name: &str| format!("{}_{name}", if source.element == Element::Bf16 { "bf16" } else { "f16" });
+        let in_runs = |name, runs_each: usize, most_blocks: usize| {
+            let blocks = (rows * width / RUN).div_ceil(THREADS * runs_each).clamp(1, most_blocks) as u32;
+            let kernel = Self { name: named(name), blocks, threads: THREADS as u32, is_in_every_ptx: true };
+            width.is_multiple_of(RUN).then_some(kernel)
+        };
+        let in_rows = |name, most_threads: usize| {
+            let threads = width.div_ceil(ROW_SHARE).next_multiple_of(32);
+            let kernel =
+                Self { name: named(name), blocks: rows as u32, threads: threads as u32, is_in_every_ptx: false };
+            (threads <= most_threads).then_some(kernel)
+        };
+        let (packing, Encoding { scheme, search, top, .. }, has_row_amax) = match duty {
+            Duty::Amax { per_row } => return in_runs("amax", 4, MOST_BLOCKS / 4).filter(|_| !per_row),
+            Duty::Encode { packing, encoding, has_row_amax } => (packing, encoding, has_row_amax),
+        };
+        // With a `top` below 1, a scale could be infinite.
+        if packing.layout.placement == Placement::Inline || has_row_amax || top < 1.0 {
+            return None;
+        }
+        match (scheme.family, scheme.element, scheme.rotation, search) {
+            (Family::Tensor, Element::E4m3, 1, _) => in_runs("fp8", 2, usize::MAX),
+            (Family::Mx, Element::E4m3, 1, _) => in_runs("mxfp8", 2, usize::MAX),
+            (Family::Nv, Element::E2m1, 1, false) => in_runs("nvfp4", 4, usize::MAX),
+            (Family::Nv, Element::E2m1, 1, true) => in_runs("nvfp4_search", 2, usize::MAX),
+            (Family::Rows, Element::I8, 1, _) => in_rows("int8", ROW_THREADS),
+            (Family::Rows, Element::I8, 256, _) => in_rows("int8_convrot", ROW_THREADS),
+            (Family::Rows, Element::I4, 256, false) => in_rows("int4_convrot", ROW_THREADS),
+            (Family::Rows, Element::I4, 256, true) => in_rows("int4_search", SEARCH_THREADS),
+            (Family::Grouped(_), Element::I8, 256, _) => in_rows("grouped", SEARCH_THREADS),
+            _ => None,
+        }
+    }
+}
+
+/// Whether it is plain BF16 or F16, in rows that are a whole number of 16-byte loads.
+pub(super) fn is_dense(input: &Input) -> bool {
+    input.is_plain() && input.packing.scheme.element.bits() == 16 && input.packing.width.is_multiple_of(8)
+}

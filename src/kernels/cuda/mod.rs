@@ -1,0 +1,156 @@
+//! The GPU back end. It needs only the driver, which is loaded when it is first used.
+
+mod arguments;
+mod batch;
+mod driver;
+mod kernel;
+mod launch;
+mod modules;
+mod probe;
+mod resources;
+mod ring;
+mod slot;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, Weak};
+
+use safetensors::Dtype;
+
+use crate::kernels::matrix::storage::{Origin, Sink, Source};
+use crate::support::error::{Result, bail};
+use crate::support::lock::lock;
+use crate::support::memory::{Region, Stream, zeroed};
+use crate::table::TensorInfo;
+use arguments::Gather;
+pub(crate) use batch::{Batch, Resident};
+use driver::Handle;
+pub(crate) use driver::current_device;
+pub(crate) use kernel::{Duty, Kernel, MOST_PER_LAUNCH, has_kernel};
+pub(crate) use launch::StoredScale;
+use modules::Modules;
+pub use probe::probe;
+use resources::{Buffer, Primary, Queue};
+pub(crate) use ring::{Leases, is_direct};
+
+/// The GPUs that a context has used.
+#[derive(Default)]
+pub(crate) struct Cards(Mutex<BTreeMap<u32, Arc<Card>>>);
+
+impl Cards {
+    pub fn get(&self, ordinal: u32) -> Result<Arc<Card>> {
+        let mut gpus = lock(&self.0);
+        if let Some(gpu) = gpus.get(&ordinal) {
+            return Ok(gpu.clone());
+        }
+        let primary = Primary::retain(ordinal)?;
+        let gpu = Card { modules: Modules::new(&primary), primary, ring: Mutex::default(), trials: Mutex::default() };
+        Ok(gpus.entry(ordinal).or_insert(Arc::new(gpu)).clone())
+    }
+
+    /// Those for which the cost of starting has been paid.
+    pub fn started(&self) -> Vec<u32> {
+        lock(&self.0).iter().filter(|(_, gpu)| gpu.modules.has_any()).map(|(&ordinal, _)| ordinal).collect()
+    }
+}
+
+/// A GPU that is open for work.
+pub(crate) struct Card {
+    primary: Arc<Primary>,
+    modules: Modules,
+    ring: Mutex<Weak<ring::Ring>>,
+    /// Whether each use of a kernel that has been tried gave the CPU's result.
+    trials: Mutex<HashMap<String, bool>>,
+}
+
+/// How a pass over a matrix is run.
+#[derive(Clone, Copy)]
+pub(crate) struct Pass<'a> {
+    /// The caller's stream, if any tensor lies on the GPU.
+    pub stream: Option<Stream>,
+    /// For copies to and from pinned memory.
+    pub threads: usize,
+    pub leases: &'a Leases,
+}
+
+fn handle_of(stream: Stream) -> Handle {
+    Handle(stream.as_raw().cast())
+}
+
+impl Card {
+    pub fn ordinal(&self) -> u32 {
+        self.primary.ordinal
+    }
+
+    pub fn allocate(&self, len: usize) -> Result<Region<'static>> {
+        Ok(Buffer::new(&self.primary, len)?.into_region())
+    }
+
+    /// Refuses an address that is not this GPU's memory.
+    pub fn check_owns(&self, address: usize) -> Result<()> {
+        self.primary.check_owns(address)
+    }
+
+    /// The outcome of `trial`, which is run the first time that `key` is asked about.
+    pub fn passes(&self, key: String, trial: impl FnOnce() -> Result<bool>) -> Result<bool> {
+        if let Some(&passed) = lock(&self.trials).get(&key) {
+            return Ok(passed);
+        }
+        let passed = trial()?;
+        lock(&self.trials).insert(key, passed);
+        Ok(passed)
+    }
+
+    /// Copies a tensor from the GPU, after the work on `stream` or, with none, on all streams.
+    pub fn download(&self, source: Source, stream: Option<Stream>) -> Result<Vec<u8>> {
+        let Origin::Tensor(tensor @ crate::table::Tensor { region: Some(region), .. }) = source.origin else {
+            bail!(Internal, "there is nothing to download");
+        };
+        let span = region.addresses();
+        let (start, len) =
+            if tensor.strides.is_some() { (span.start, span.len()) } else { (span.start + source.offset, source.len) };
+        self.check_owns(start)?;
+        let mut bytes = zeroed::<u8>(len)?;
+        if stream.is_none() {
+            self.primary.wait_for_all_streams()?;
+        }
+        // SAFETY: the range is a validated tensor's, and `bytes` outlives the wait.
+        self.wait_after(stream.unwrap_or_default(), |queue| unsafe { queue.download(&mut bytes, start as u64) })?;
+        let Some(strides) = &tensor.strides else { return Ok(bytes) };
+        let mut gathered = zeroed(source.len)?;
+        strides.gather(&tensor.info, &bytes, source.offset, &mut gathered);
+        Ok(gathered)
+    }
+
+    /// Fills `sink`, which lies on this GPU or on the host, from the start of `bytes`.
+    pub fn write(&self, sink: Sink, bytes: &[u8], stream: Stream) -> Result<()> {
+        let Sink::Gpu { address, len, .. } = sink else { return sink.write(bytes) };
+        // SAFETY: the range is a validated output's, and `bytes` outlives the wait.
+        self.wait_after(stream, |queue| unsafe { queue.upload(address as u64, &bytes[..len]) })
+    }
+
+    /// Whether the kernel that copies strided tensors transposes a small one correctly.
+    pub fn gathers_right(&self, stream: Stream) -> Result<bool> {
+        const ROWS: usize = 37;
+        const WIDTH: usize = 11;
+        let stored: Vec<u16> = (0..(ROWS * WIDTH) as u16).collect();
+        let (info, mut gathered) = (TensorInfo::new("trial", Dtype::U16, [WIDTH, ROWS])?, vec![0u16; stored.len()]);
+        let (len, buffer) = (info.byte_len(), Buffer::new(&self.primary, 2 * info.byte_len())?);
+        let (from, to) = (buffer.address, buffer.address + len as u64);
+        let gather = Gather::new(from, &info, &[2, 2 * WIDTH as isize], 0, len, to);
+        // SAFETY: both ranges lie in the buffer, which outlives the wait, as do the vectors.
+        self.wait_after(stream, |queue| unsafe {
+            queue.upload(from, bytemuck::cast_slice(&stored))?;
+            self.modules.launch(queue, &Kernel::gather(len), gather)?;
+            queue.download(bytemuck::cast_slice_mut(&mut gathered), to)
+        })?;
+        Ok(gathered.iter().enumerate().all(|(index, &value)| value == stored[index % ROWS * WIDTH + index / ROWS]))
+    }
+
+    /// Has `work` fill a queue while the context is current, and waits for it.
+    fn wait_after(&self, stream: Stream, work: impl FnOnce(&Queue) -> Result<()>) -> Result<()> {
+        let _current = self.primary.enter()?;
+        let queue = Queue::on(&self.primary, handle_of(stream));
+        work(&queue)?;
+        queue.finish()
+    }
+}

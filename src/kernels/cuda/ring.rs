@@ -1,0 +1,103 @@
+//! Sends a matrix through the GPU in bands, round a ring of slots.
+
+use std::sync::{Arc, Mutex};
+
+use super::kernel::MOST_PER_LAUNCH;
+use super::launch::{direct_sinks, direct_sources};
+use super::resources::Queue;
+use super::slot::{Band, Slot};
+use super::{Card, Pass, handle_of};
+use crate::format::{NonFinite, Role, reference};
+use crate::kernels::matrix::workers::Tick;
+use crate::kernels::matrix::{Input, Task};
+use crate::support::error::Result;
+use crate::support::lock::lock;
+use crate::support::memory::Device;
+
+/// One band is copied in while another is encoded and a third is copied out.
+const SLOTS: usize = 3;
+
+/// Locked for a whole pass, which bounds the memory however many threads call.
+pub(super) type Ring = Mutex<Vec<Slot>>;
+
+/// Keeps the rings that a plan has used, so that their memory is freed with the last such plan.
+#[derive(Default)]
+pub(crate) struct Leases(Mutex<Vec<Arc<Ring>>>);
+
+/// The values in a band that passes through a slot's buffers. Only the bands of one matrix overlap, so it gets several.
+fn staged_values(input: &Input) -> usize {
+    (input.packing.rows * input.packing.width / 8).clamp(2 << 20, 16 << 20)
+}
+
+impl Card {
+    /// The amax of each input or, with `per_row`, of each of their rows.
+    pub fn amax(&self, inputs: &[Input], per_row: bool, pass: Pass, tick: Tick) -> Result<Vec<f32>> {
+        let is_direct = inputs.iter().all(|input| direct_sources(&input.planes).is_some());
+        let values = if is_direct && !per_row { MOST_PER_LAUNCH } else { staged_values(&inputs[0]) };
+        let bands = inputs.iter().flat_map(|input| input.bands(input.band_rows(values)));
+        let found = self.send_round(bands.map(|band| Band::for_amax(band, per_row)), pass, &mut |_| tick(0))?;
+        Ok(if per_row { found } else { found.chunks(found.len() / inputs.len()).map(reference::amax).collect() })
+    }
+
+    pub fn encode(&self, tasks: &mut [Task], pass: Pass, tick: Tick) -> Result<()> {
+        let values = if tasks.iter().all(is_direct) { MOST_PER_LAUNCH } else { staged_values(&tasks[0].input) };
+        let bands = tasks.iter_mut().flat_map(|task| task.bands(values));
+        NonFinite::check(reference::amax(&self.send_round(bands.map(Band::for_encoding), pass, tick)?))?;
+        Ok(())
+    }
+
+    /// The ring that other plans are using, or a new one.
+    pub(super) fn ring(&self, leases: &Leases) -> Result<Arc<Ring>> {
+        let mut shared = lock(&self.ring);
+        let ring = match shared.upgrade() {
+            Some(ring) => ring,
+            None => Arc::new(Mutex::new((0..SLOTS).map(|_| Slot::new(&self.primary)).collect::<Result<_>>()?)),
+        };
+        *shared = Arc::downgrade(&ring);
+        let mut leased = lock(&leases.0);
+        if !leased.iter().any(|held| Arc::ptr_eq(held, &ring)) {
+            leased.push(ring.clone());
+        }
+        Ok(ring)
+    }
+
+    /// Gives the bands' amax values, in order.
+    fn send_round<'a>(&self, bands: impl Iterator<Item = Band<'a>>, pass: Pass, tick: Tick) -> Result<Vec<f32>> {
+        let ring = self.ring(pass.leases)?;
+        let (mut slots, mut bands) = (lock(&ring), bands.peekable());
+        let is_resident = bands.peek().is_some_and(|band| band.input.planes[Role::Codes].device() != Device::Cpu);
+        let callers = pass.stream.map(handle_of);
+        // Host tensors overlap their copies on streams of our own, once the caller's has finished
+        // with any output that lies on the GPU.
+        if let Some(stream) = callers.filter(|_| !is_resident) {
+            Queue::on(&self.primary, stream).finish()?;
+        }
+
+        // Declared after the slots and so dropped before them, on every way out.
+        let mut in_flight: [Option<(Queue, Band)>; SLOTS] = Default::default();
+        let mut found = Vec::new();
+        for index in (0..SLOTS).cycle() {
+            let next = bands.next();
+            if next.is_none() && in_flight.iter().all(Option::is_none) {
+                break;
+            }
+            let last = in_flight[index].take().map(|(queue, band)| queue.finish().map(|()| band)).transpose()?;
+            let done = last.as_ref().map(|band| band.input.byte_len());
+            // SAFETY: the slot's queue, if it had one, has just finished.
+            found.extend(unsafe { slots[index].exchange(last, next.as_ref(), pass.threads) }?);
+            if let Some(band) = next {
+                let stream = callers.filter(|_| is_resident).unwrap_or(slots[index].own_stream.stream);
+                let (queue, band) = in_flight[index].insert((Queue::on(&self.primary, stream), band));
+                // SAFETY: it has just been read in, and `in_flight` keeps the queue until the slot's next turn.
+                unsafe { slots[index].submit(&self.modules, queue, band) }?;
+            }
+            done.map_or(Ok(()), &mut *tick)?;
+        }
+        Ok(found)
+    }
+}
+
+/// Whether a kernel can read and write all its parts where they are.
+pub(crate) fn is_direct(task: &Task) -> bool {
+    direct_sources(&task.input.planes).is_some() && direct_sinks(&task.output.planes).is_some()
+}

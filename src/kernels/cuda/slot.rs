@@ -1,0 +1,233 @@
+//! One slot of the staging ring: it carries a band of rows to the GPU, through a kernel, and back.
+//!
+//! A part that already lies on the GPU, dense and aligned, is used where it is. Any other gets a place in the slot's
+//! device buffer and, if it is on the host, in one of two pinned buffers: one for each direction.
+
+use std::sync::Arc;
+
+use super::arguments::Gather;
+use super::kernel::{Duty, Kernel};
+use super::launch::{self, Addresses, direct_sink, direct_source, tables_of};
+use super::modules::Modules;
+use super::resources::{Buffer, OwnStream, Pinned, Primary, Queue};
+use crate::format::{Planes, Role};
+use crate::kernels::matrix::storage::{Origin, Sink, Source};
+use crate::kernels::matrix::{Input, Task, workers};
+use crate::support::error::{Result, bail};
+use crate::support::memory::Device;
+
+/// The most memory of a slot. Three of them, with the modules, stay under 512 MiB.
+const LIMIT: usize = 160 << 20;
+/// What one thread copies to or from pinned memory at a time.
+const COPY_PIECE: usize = 1 << 20;
+
+pub(super) struct Slot {
+    primary: Arc<Primary>,
+    pub own_stream: OwnStream,
+    device: Option<Buffer>,
+    inbound: Option<Pinned>,
+    outbound: Option<Pinned>,
+}
+
+#[derive(Clone, Copy)]
+enum Place {
+    Direct(u64),
+    /// At this offset in its direction's part of the device buffer, and in that direction's pinned buffer.
+    Staged(usize),
+}
+
+/// Hands out the offsets of one direction.
+#[derive(Default)]
+struct Room {
+    device_len: usize,
+    pinned_len: usize,
+}
+
+impl Room {
+    fn place(&mut self, direct: Option<u64>, len: usize, device: Device) -> Place {
+        direct.map(Place::Direct).unwrap_or_else(|| {
+            let offset = self.device_len;
+            self.device_len = (offset + len).next_multiple_of(256);
+            self.pinned_len = if device == Device::Cpu { offset + len } else { self.pinned_len };
+            Place::Staged(offset)
+        })
+    }
+}
+
+/// A band, and where each of its parts will lie.
+pub(super) struct Band<'a> {
+    pub input: Input<'a>,
+    duty: Duty,
+    planes: Planes<(Source<'a>, Place)>,
+    /// The column scales, each row's amax, and the tables.
+    extras: [(Source<'a>, Place); 3],
+    sinks: Planes<(Sink<'a>, Place)>,
+    /// The amax values come first on the way out.
+    amax_len: usize,
+    inbound: Room,
+    outbound: Room,
+}
+
+impl<'a> Band<'a> {
+    pub fn for_amax(input: Input<'a>, per_row: bool) -> Self {
+        let amax_len = if per_row { 4 * input.packing.rows } else { 4 };
+        Self::new(input, Duty::Amax { per_row }, [&[], &[]], Planes::default(), amax_len)
+    }
+
+    pub fn for_encoding(Task { input, output }: Task<'a>) -> Self {
+        let duty = Duty::of(&output);
+        let extras = [bytemuck::cast_slice(output.row_amax.unwrap_or(&[])), tables_of(&output.packing)];
+        Self::new(input, duty, extras, output.planes, 4)
+    }
+
+    fn new(input: Input<'a>, duty: Duty, extras: [&'a [u8]; 2], sinks: Planes<Sink<'a>>, amax_len: usize) -> Self {
+        let (mut inbound, mut outbound) = (Room::default(), Room::default());
+        let mut place =
+            |source: Source<'a>| (source, inbound.place(direct_source(&source), source.len, source.device()));
+        let planes = Planes(input.planes.0.map(&mut place));
+        let column_scales = bytemuck::cast_slice(input.column_scales.unwrap_or(&[]));
+        let extras = [column_scales, extras[0], extras[1]].map(Source::of_bytes).map(place);
+        outbound.place(None, amax_len, Device::Cpu);
+        let sinks = Planes(sinks.0.map(|sink| {
+            let place = outbound.place(direct_sink(&sink), sink.len(), sink.device());
+            (sink, place)
+        }));
+        Self { input, duty, planes, extras, sinks, amax_len, inbound, outbound }
+    }
+
+    /// The sources that need a place in the slot, in the order of their offsets.
+    fn staged_sources(&self) -> impl Iterator<Item = (Source<'a>, usize)> {
+        self.planes.0.iter().chain(&self.extras).filter_map(|&(source, place)| match place {
+            Place::Staged(offset) => Some((source, offset)),
+            Place::Direct(_) => None,
+        })
+    }
+}
+
+/// A piece of a copy between pinned memory and the caller's.
+enum Piece<'a> {
+    In(Source<'a>, &'a mut [u8]),
+    Out(&'a [u8], Sink<'a>),
+}
+
+/// Growing in powers of two keeps reallocation, which is slow, rare.
+fn roomy(len: usize) -> Result<usize> {
+    if len > LIMIT {
+        bail!(OutOfMemory, "its rows are too wide to stage in the GPU memory that loadquant allows itself");
+    }
+    Ok(len.next_power_of_two().min(LIMIT))
+}
+
+/// A buffer of at least `len` bytes. One that is too small is freed first.
+fn grown<'b>(buffer: &'b mut Option<Pinned>, primary: &Arc<Primary>, len: usize) -> Result<&'b mut Pinned> {
+    let kept = buffer.take().filter(|buffer| buffer.len >= len);
+    Ok(buffer.insert(kept.map_or_else(|| Pinned::new(primary, roomy(len)?), Ok)?))
+}
+
+impl Slot {
+    pub fn new(primary: &Arc<Primary>) -> Result<Self> {
+        let own_stream = OwnStream::new(primary)?;
+        Ok(Self { primary: primary.clone(), own_stream, device: None, inbound: None, outbound: None })
+    }
+
+    /// Grows the device buffer and the pinned one for results. Gives the first's address, and the second.
+    /// Whoever holds a slot has waited for its queue, so the old buffers are idle.
+    pub fn reserve(&mut self, device_len: usize, pinned_len: usize) -> Result<(u64, &mut Pinned)> {
+        let kept = self.device.take().filter(|buffer| buffer.len >= device_len);
+        let device = self.device.insert(kept.map_or_else(|| Buffer::new(&self.primary, roomy(device_len)?), Ok)?);
+        Ok((device.address, grown(&mut self.outbound, &self.primary, pinned_len)?))
+    }
+
+    /// Delivers the results of the slot's `last` band while it reads in the `next`. Gives the last one's amax values.
+    ///
+    /// Safety: the slot's queue is finished.
+    pub unsafe fn exchange(&mut self, last: Option<Band>, next: Option<&Band>, threads: usize) -> Result<Vec<f32>> {
+        let (mut pieces, mut amax) = (Vec::new(), Vec::new());
+        if let (Some(last), Some(pinned)) = (last, &mut self.outbound) {
+            // SAFETY: the caller's promise.
+            let results: &[u8] = unsafe { pinned.range(0, last.outbound.pinned_len) };
+            amax = bytemuck::pod_collect_to_vec(&results[..last.amax_len]);
+            for (mut sink, place) in last.sinks.0 {
+                if let (Place::Staged(offset), Device::Cpu) = (place, sink.device()) {
+                    let staged = results[offset..][..sink.len()].chunks(COPY_PIECE);
+                    pieces.extend(staged.map(|piece| Piece::Out(piece, sink.take(piece.len()))));
+                }
+            }
+        }
+        if let Some(next) = next.filter(|next| next.inbound.pinned_len > 0) {
+            let len = next.inbound.pinned_len;
+            // SAFETY: the caller's promise.
+            let mut unclaimed = unsafe { grown(&mut self.inbound, &self.primary, len)?.range(0, len) };
+            for (source, offset) in next.staged_sources().filter(|(source, _)| source.device() == Device::Cpu) {
+                let gap = offset - (len - unclaimed.len());
+                let claimed = unclaimed.split_off_mut(..gap + source.len).unwrap_or_default();
+                for (index, piece) in claimed[gap..].chunks_mut(COPY_PIECE).enumerate() {
+                    pieces.push(Piece::In(source.slice(index * COPY_PIECE, piece.len()), piece));
+                }
+            }
+        }
+        // One thread cannot copy as fast as PCIe does.
+        workers::for_each(threads, pieces, &mut |_| Ok(()), |(): &mut (), piece| match piece {
+            Piece::In(source, staged) => source.read_into(staged).map(|()| 0),
+            Piece::Out(staged, sink) => sink.write(staged).map(|()| 0),
+        })?;
+        Ok(amax)
+    }
+
+    /// Queues a band.
+    ///
+    /// Safety: [`Self::exchange`] has just read it in. The queue is finished or dropped before the slot is used again, and
+    /// before the band's memory is given back.
+    pub unsafe fn submit(&mut self, modules: &Modules, queue: &Queue, band: &Band) -> Result<()> {
+        let _current = self.primary.enter()?;
+        let (inputs, _) = self.reserve(band.inbound.device_len + band.outbound.device_len, band.outbound.pinned_len)?;
+        let outputs = inputs + band.inbound.device_len as u64;
+        let address = |base: u64, place: Place| match place {
+            Place::Direct(address) => address,
+            Place::Staged(offset) => base + offset as u64,
+        };
+        let [column_scales, row_amax, tables] = band.extras.map(|(_, place)| address(inputs, place));
+        let at = Addresses {
+            source: Planes::from_fn(|role: Role| address(inputs, band.planes[role].1)),
+            target: Planes::from_fn(|role: Role| address(outputs, band.sinks[role].1)),
+            column_scales,
+            row_amax,
+            tables,
+            amax: outputs,
+            stored_scale: None,
+        };
+        // SAFETY: the context is current. Each address is a validated tensor's or lies in the buffers that were reserved,
+        // whose ranges are disjoint and, by the caller's promise, idle.
+        unsafe {
+            for (source, offset) in band.staged_sources() {
+                let to = inputs + offset as u64;
+                match (source.origin, &mut self.inbound) {
+                    (Origin::Tensor(tensor), _) if source.device() != Device::Cpu => {
+                        let start = tensor.address().unwrap_or(0) as u64;
+                        let Some(strides) = &tensor.strides else {
+                            queue.copy(to, start + source.offset as u64, source.len)?;
+                            continue;
+                        };
+                        let gather = Gather::new(start, &tensor.info, &strides.steps, source.offset, source.len, to);
+                        modules.launch(queue, &Kernel::gather(source.len), gather)?;
+                    }
+                    (_, Some(pinned)) => queue.upload(to, pinned.range(offset, source.len))?,
+                    (_, None) => bail!(Internal, "a slot lost its buffer"),
+                }
+            }
+            queue.clear(at.amax, band.amax_len)?;
+            launch::queue(modules, queue, &band.input, band.duty, &at)?;
+            let Some(pinned) = &mut self.outbound else { bail!(Internal, "a slot lost its buffer") };
+            for (sink, place) in &band.sinks.0 {
+                match (sink, *place) {
+                    (_, Place::Direct(_)) => {}
+                    (&Sink::Gpu { address: to, len, .. }, _) => queue.copy(to as u64, address(outputs, *place), len)?,
+                    (_, Place::Staged(offset)) => {
+                        queue.download(pinned.range(offset, sink.len()), address(outputs, *place))?;
+                    }
+                }
+            }
+            queue.download(pinned.range(0, band.amax_len), at.amax)
+        }
+    }
+}

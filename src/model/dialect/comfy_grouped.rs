@@ -1,0 +1,106 @@
+//! Reads layers in ComfyUI's grouped formats.
+
+use safetensors::Dtype;
+
+use super::Readable;
+use super::comfy::suffix;
+use super::markers::Marker;
+use crate::format::family::grouped::GROUP;
+use crate::format::{Element, Family, Format, Grouped, Layout, Packing, Role, Scheme};
+use crate::support::message::Code;
+use crate::table::{Table, TensorInfo};
+
+/// A layer whose marker names the grouped format `named`. One that gives `None` is left whole.
+pub(super) fn read(
+    table: &Table,
+    weight: &TensorInfo,
+    named: Format,
+    marker: &Marker,
+    fault: &mut dyn FnMut(Code, &str),
+) -> Option<Readable> {
+    // Only later versions of ComfyUI have grouped expert banks, and nothing here could check a reading of them.
+    if weight.shape().len() > 2 || marker.field("num_experts").is_some() {
+        return None;
+    }
+    if table.info(&format!("{}_correction", weight.name())).is_some() {
+        fault(
+            Code::EngineCannotLoad,
+            "it needs its weight_correction, which ComfyUI ignores; convert the source again",
+        );
+        return None;
+    }
+    let readable = describe(table, weight, named, marker).inspect_err(|cause| fault(Code::InvalidLayer, cause)).ok()?;
+    let bits = readable.packing.scheme.bits();
+    if bits != named.bits() {
+        fault(
+            Code::InvalidMarker,
+            &format!(
+                "it is marked as {named}, but its codes have {bits} bits, which newer versions of ComfyUI refuse; \
+             requantize it"
+            ),
+        );
+    }
+    Some(readable)
+}
+
+fn describe(table: &Table, weight: &TensorInfo, named: Format, marker: &Marker) -> Result<Readable, String> {
+    let name_of = |role| suffix(named.traits().family, role);
+    let find = |role| table.info(&[weight.name(), name_of(role)].concat());
+    let require =
+        |role| find(role).ok_or_else(|| format!("it is marked as {named}, but has no weight{}", name_of(role)));
+    let misfit = |role, info: &TensorInfo| {
+        format!(
+            "it is marked as {named}, which its weight{}, {} {:?}, does not fit",
+            name_of(role),
+            info.dtype(),
+            info.shape()
+        )
+    };
+
+    // Only the number of groups tells the width, and with it the bits of a code.
+    let group_scales = require(Role::BlockScale)?;
+    let (&[rows @ (1..), row_bytes @ (1..)], Dtype::I8) = (weight.shape(), weight.dtype()) else {
+        return Err(misfit(Role::Codes, weight));
+    };
+    let (groups, scale) = match (group_scales.shape(), group_scales.dtype()) {
+        (&[_, groups @ (1..)], Dtype::F8_E4M3 | Dtype::U8) => (groups, Element::E4m3),
+        (&[_, groups @ (1..)], Dtype::F32) => (groups, Element::F32),
+        _ => return Err(misfit(Role::BlockScale, group_scales)),
+    };
+    let size = u16::try_from(marker.count("group_size", GROUP)).unwrap_or(0);
+    let width = groups.saturating_mul(size.into());
+    let fits = |format: &Format| {
+        let is_size_allowed = usize::from(size).is_multiple_of(GROUP) || (format.bits() == 4 && [4, 8].contains(&size));
+        let has_these_bits = width / 8 * format.bits() == row_bytes;
+        is_size_allowed && has_these_bits && width.is_multiple_of(format.traits().width_multiple)
+    };
+    let written = Format::all().filter(fits).find_map(|format| format.traits().family.grouped()).ok_or_else(|| {
+        let size = marker.field("group_size").map_or(GROUP.to_string(), ToString::to_string);
+        format!(
+            "it is marked as {named}, but no grouped format has {groups} groups of its group_size, {size}, in \
+             {row_bytes} bytes"
+        )
+    })?;
+    // Four bits may do without their codebook.
+    let has_codebook = if written.bits == 4 { find(Role::Codebook).is_some() } else { written.has_codebook };
+    if let Some(codebook) = find(Role::Codebook).filter(|_| !has_codebook) {
+        return Err(misfit(Role::Codebook, codebook));
+    }
+
+    let family = Family::Grouped(Grouped { size, scale, has_codebook, ..written });
+    let scheme = Scheme { element: Element::I8, family, rotation: marker.rotation(width)? };
+    let packing = Packing { scheme, layout: Layout::PLAIN, rows, width };
+    let mut readable = Readable { packing, shape: [rows, width][..].into(), ..Readable::plain(weight, Element::I8) };
+    for (role, plane) in packing.side_planes() {
+        let info = require(role)?;
+        let is_right = match role {
+            Role::BlockScale => info.shape() == plane.shape,
+            _ => info.dtype() == plane.dtype && info.shape() == [plane.shape[0] * plane.shape[1]],
+        };
+        if !is_right {
+            return Err(misfit(role, info));
+        }
+        readable.add_plane(role, info.name());
+    }
+    Ok(readable)
+}

@@ -1,0 +1,228 @@
+//! Reads layers in ComfyUI's layouts, and checks each against its marker.
+
+use safetensors::Dtype;
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::comfy::{self, HEADER_MARKERS, MARKER_NAMES};
+use super::comfy_grouped;
+use super::markers::Marker;
+use super::stored::Marking;
+use super::{Convention, Quantized, Reach, Readable, State, Tool, layer_of, rows_and_width, sibling};
+use crate::format::{Element, Family, Format, Packing, Role, Scheme};
+use crate::support::message::Code;
+use crate::table::{Table, TensorInfo};
+
+/// Whether `key` is a token table, by its name.
+pub(crate) fn is_embedding(key: &str) -> bool {
+    ["embed_tokens", "token_embedding", "word_embeddings", "shared", "wte"]
+        .iter()
+        .any(|name| layer_of(key).ends_with(name))
+}
+
+/// A weight with a marker. `fault` hears of what loads wrongly, but can still be read.
+pub(crate) fn read_marked(
+    table: &Table,
+    weight: &TensorInfo,
+    marker: &Marker,
+    fault: &mut dyn FnMut(Code, &str),
+) -> Result<State, String> {
+    let key = weight.name();
+    let mut repair = None;
+    let name = match marker.fields.get("format").and_then(Value::as_str) {
+        Some(name) => name,
+        None => {
+            let name = missing_format(table, weight, marker)
+                .ok_or("its marker names no format, and it has more than one reading")?;
+            fault(Code::InvalidMarker, "its marker has no \"format\", so ComfyUI refuses it; convert adds it");
+            let mut fields = marker.fields.clone();
+            fields.insert("format".into(), name.into());
+            repair = Some(Value::Object(fields).to_string());
+            name
+        }
+    };
+    let Some(&(format, _)) = MARKER_NAMES.iter().find(|(_, known)| *known == name) else {
+        return Ok(State::Foreign(Tool::Marker(name.to_owned())));
+    };
+    let (readable, may_be_padded) = if format.traits().family.grouped().is_some() {
+        let Some(readable) = comfy_grouped::read(table, weight, format, marker, fault) else {
+            return Ok(State::Foreign(Tool::Marker(name.to_owned())));
+        };
+        (readable, false)
+    } else {
+        let scale = scale_of(table, key)
+            .ok_or_else(|| format!("its marker says {name}, but its scale '{key}_scale' is missing"))?;
+        describe(table, weight, scale, format, marker)?
+    };
+    let Scheme { element, family, rotation } = readable.packing.scheme;
+    if readable.is_bank && rotation > 1 {
+        fault(
+            Code::EngineCannotLoad,
+            "it is a rotated expert bank, which ComfyUI multiplies wrongly; requantize it to another format",
+        );
+    }
+    let is_column = |scale: &TensorInfo| scale.shape().last() == Some(&1);
+    if family == Family::Rows && element != Element::I4 && !scale_of(table, key).is_some_and(is_column) {
+        fault(
+            Code::EngineCannotLoad,
+            "its row scales are not a column, so ComfyUI applies them along the wrong side; requantize it",
+        );
+    }
+    if matches!(family, Family::Mx | Family::Nv | Family::Grouped(_)) && is_embedding(key) {
+        fault(
+            Code::EngineCannotLoad,
+            "it is an embedding in a block format, which ComfyUI refuses or loads as garbage; dequantize it",
+        );
+    }
+    let marking =
+        Marking { format, full_precision: marker.is_set("full_precision_matrix_mult"), repair, may_be_padded };
+    Ok(Quantized { readable, convention: Convention::Marked(marking) }.into())
+}
+
+fn scale_of<'t>(table: &'t Table, key: &str) -> Option<&'t TensorInfo> {
+    ["_scale", ".weight_scale"].iter().find_map(|end| table.info(&format!("{key}{end}")))
+}
+
+fn fp8_format(weight: &TensorInfo) -> Format {
+    if weight.dtype() == Dtype::F8_E5M2 { Format::Fp8E5m2 } else { Format::Fp8 }
+}
+
+/// FP8 under float scales, which has one reading even without a marker. Other layouts can have equal shapes.
+pub(crate) fn read_unmarked(
+    table: &Table,
+    weight: &TensorInfo,
+    fault: &mut dyn FnMut(Code, &str),
+) -> Option<Quantized> {
+    Element::of_fp8(weight.dtype())?;
+    let (format, scale) = (fp8_format(weight), scale_of(table, weight.name())?);
+    let (readable, _) = describe(table, weight, scale, format, &Marker::naming(format)).ok()?;
+    if readable.column_scales.is_some() {
+        return Some(Quantized { readable, convention: Convention::Tool(Tool::ColumnScaledBank) });
+    }
+    fault(
+        Code::ScalesIgnored,
+        "it is FP8 with a scale but no marker, so ComfyUI ignores the scale; convert adds the marker",
+    );
+    Some(Quantized { readable, convention: Convention::Unmarked(format) })
+}
+
+/// The one format that a marker without any can mean.
+fn missing_format(table: &Table, weight: &TensorInfo, marker: &Marker) -> Option<&'static str> {
+    let format = match weight.dtype() {
+        _ if marker.field("format").is_some() => {
+            return MARKER_NAMES
+                .iter()
+                .map(|&(_, name)| name)
+                .find(|&name| marker.field("format") == Some(&name.into()));
+        }
+        // INT4 is stored as I8 too, but its marker has no "convrot" and its scales are no column.
+        Dtype::I8 if marker.is_set("convrot") => Format::Int8,
+        Dtype::F8_E4M3 => Format::Fp8,
+        Dtype::F8_E5M2 => Format::Fp8E5m2,
+        _ => return None,
+    };
+    let scale = table.info(&format!("{}_scale", weight.name()))?;
+    (Element::of_float(scale.dtype()).is_some() && (scale.shape().len() != 1 || scale.elements() == 1))
+        .then(|| comfy::marker_name(format))
+}
+
+/// FP8 whose scale is called `scale_weight`.
+pub(crate) fn read_legacy(
+    table: &Table,
+    weight: &TensorInfo,
+    flag: Option<&TensorInfo>,
+    fault: &mut dyn FnMut(Code, &str),
+) -> Result<Quantized, String> {
+    let scale = table.info(&sibling(weight.name(), "scale_weight")).ok_or("its scale is missing")?;
+    let format = fp8_format(weight);
+    if flag.is_none() || table.metadata.contains_key(HEADER_MARKERS) {
+        fault(
+            Code::ScalesIgnored,
+            "it has a legacy scale that ComfyUI ignores, for lack of a working scaled_fp8 flag; requantize it",
+        );
+    }
+    let (readable, _) = describe(table, weight, scale, format, &Marker::naming(format))?;
+    let full_precision = flag.is_some_and(|flag| flag.elements() == 2);
+    let flag = flag.map(|flag| flag.name().to_owned());
+    Ok(Quantized { readable, convention: Convention::Legacy { format, flag, full_precision } })
+}
+
+/// Checks a weight and its scales against `format`. Also says whether its true height is unknown.
+fn describe(
+    table: &Table,
+    weight: &TensorInfo,
+    scale: &TensorInfo,
+    format: Format,
+    marker: &Marker,
+) -> Result<(Readable, bool), String> {
+    let (key, stored, element) = (weight.name(), weight.shape(), format.traits().element);
+    let misfit = |info: &TensorInfo| {
+        format!("it is marked as {format}, which '{}', {} {:?}, does not fit", info.name(), info.dtype(), info.shape())
+    };
+    let is_fp8 = matches!(format, Format::Fp8 | Format::Fp8E5m2);
+    // A loader that has cast every tensor leaves the codes as floats, and ComfyUI casts them back.
+    if let Some(float) = Element::of_float(weight.dtype()).filter(|_| is_fp8 && weight.elements() > 0) {
+        let plain = Readable::plain(weight, float);
+        Reach::of(scale, &plain).filter(|&reach| reach == Reach::Matrix).ok_or_else(|| misfit(scale))?;
+        return Ok((Readable { column_scales: Some(scale.name().into()), ..plain }, false));
+    }
+    // numpy has no FP8, so its codes may come as bytes.
+    let is_fp8_as_bytes = weight.dtype() == Dtype::U8 && matches!(element, Element::E4m3 | Element::E5m2);
+    if (weight.dtype() != element.dtype() && !is_fp8_as_bytes) || weight.elements() == 0 {
+        return Err(misfit(weight));
+    }
+    let is_bank = stored.len() == 3 && (key.ends_with(".weight") || scale.elements() > 1);
+    let experts = if is_bank { stored[0] } else { 1 };
+    let (stored_rows, stored_width) = rows_and_width(&stored[usize::from(is_bank)..]);
+    let width = stored_width * 8 / element.bits();
+    let mut scheme = Scheme { rotation: 1, ..format.scheme(width) };
+    if format == Format::Int4Convrot || (format == Format::Int8 && marker.is_set("convrot")) {
+        scheme.rotation = marker.rotation(width)?;
+    }
+
+    let packing = Packing { scheme, layout: comfy::layout(format), rows: stored_rows, width };
+    let mut readable = Readable { is_bank, packing, ..Readable::plain(weight, element) };
+    let mut may_be_padded = false;
+    if matches!(scheme.family, Family::Mx | Family::Nv) {
+        if stored.len() != 2 + usize::from(is_bank) || !width.is_multiple_of(format.traits().width_multiple) {
+            return Err(misfit(weight));
+        }
+        if scale.dtype().bitsize() != 8 || scale.byte_len() != experts * packing.lens()[Role::BlockScale] {
+            return Err(misfit(scale));
+        }
+        readable.add_plane(Role::BlockScale, scale.name());
+        if scheme.family == Family::Nv {
+            let second = table.info(&format!("{key}_scale_2"));
+            let second =
+                second.ok_or_else(|| format!("its marker says nvfp4, but its scale '{key}_scale_2' is missing"))?;
+            Reach::of(second, &readable).filter(|&reach| reach == Reach::Matrix).ok_or_else(|| misfit(second))?;
+            readable.add_plane(Role::TensorScale, second.name());
+        }
+        let rows = true_rows(table, weight, marker, &packing)?;
+        (readable.packing.rows, may_be_padded) = (rows.unwrap_or(stored_rows), rows.is_none());
+    } else {
+        readable = match Reach::of(scale, &readable) {
+            Some(reach @ (Reach::Matrix | Reach::Rows)) => reach.apply(scale, readable),
+            Some(Reach::Columns) if is_fp8 => Reach::Columns.apply(scale, readable),
+            Some(Reach::Columns | Reach::Tiles) | None => return Err(misfit(scale)),
+        };
+    }
+    match &mut readable.shape[usize::from(is_bank)..] {
+        [rows, columns] => (*rows, *columns) = (readable.packing.rows, width),
+        _ if element.bits() == 4 => return Err(misfit(weight)),
+        _ => {}
+    }
+    Ok((readable, may_be_padded))
+}
+
+/// The number of rows before padding, if the marker or the bias tells.
+fn true_rows(table: &Table, weight: &TensorInfo, marker: &Marker, stored: &Packing) -> Result<Option<usize>, String> {
+    let fits = |rows: &usize| (1..=stored.rows).contains(rows) && stored.rows - rows < stored.layout.row_multiple;
+    if let Some(given) = marker.field("orig_shape") {
+        return match Vec::<usize>::deserialize(given).as_deref() {
+            Ok([.., rows, width]) if fits(rows) && *width == stored.width => Ok(Some(*rows)),
+            _ => Err(format!("its marker's orig_shape, {given}, does not fit its stored shape {:?}", weight.shape())),
+        };
+    }
+    Ok(table.info(&sibling(weight.name(), "bias")).and_then(|bias| bias.shape().last().copied()).filter(fits))
+}

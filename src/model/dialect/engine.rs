@@ -1,0 +1,91 @@
+//! The dialects of the serving engines, compressed-tensors and ModelOpt. Both keep scales
+//! row-major and put the even column in the low nibble; they differ in names and shapes.
+
+use safetensors::Dtype;
+use serde_json::Value;
+
+use super::{Convention, Dialect, Entries, Entry, Layer, Misfit, Quantized, Readable, SourceConfig, sibling};
+use crate::format::{Element, Family, Format, Layout, Plane, Role, TILE};
+use crate::support::float_mode::with_ieee_floats;
+use crate::table::{Metadata, Table, TensorInfo};
+
+/// These dialects have no markers, so this metadata key records which layouts a table holds. It
+/// lets a later call, or a second call after a failure, read them.
+pub(crate) const LAYOUTS_KEY: &str = "loadquant.layouts";
+
+pub(super) fn entries(dialect: Dialect, layer: &Layer) -> Result<Entries, Misfit> {
+    let packing = layer.packing(Layout::PLAIN);
+    let is_modelopt = dialect == Dialect::Modelopt;
+    let named = |name, dtype, shape: &[usize]| Entry::new(sibling(layer.key, name), dtype, shape);
+    let element = packing.scheme.element;
+    let codes = if element.bits() == 4 && !is_modelopt { "weight_packed" } else { "weight" };
+    let mut entries = Entries::new(packing, named(codes, element.dtype(), &[packing.rows, packing.row_bytes()]));
+
+    let family = packing.scheme.family;
+    if family == Family::Tiles && is_modelopt && !packing.rows.is_multiple_of(TILE) {
+        return Err(Misfit::Height { height: packing.rows, multiple: TILE });
+    }
+    entries.reciprocal = family == Family::Nv && !is_modelopt;
+    for (role, Plane { dtype, shape: [rows, columns] }) in packing.side_planes() {
+        let (name, shape): (_, &[usize]) = match role {
+            Role::TensorScale if entries.reciprocal => ("weight_global_scale", &[1]),
+            Role::TensorScale if family == Family::Nv => ("weight_scale_2", &[]),
+            Role::TensorScale if is_modelopt => ("weight_scale", &[]),
+            Role::RowScale if is_modelopt => ("weight_scale", &[rows]),
+            Role::BlockScale if family == Family::Tiles && is_modelopt => ("weight_scale", &[rows, 1, columns, 1]),
+            Role::TensorScale => ("weight_scale", &[1]),
+            _ => ("weight_scale", &[rows, columns]),
+        };
+        entries.side_planes.push((role, named(name, dtype, shape)));
+    }
+    entries.input_scale = layer.calibrated_scale().map(|scale| match (is_modelopt, entries.reciprocal) {
+        (true, _) => Entry::scalar(sibling(layer.key, "input_scale"), scale),
+        (false, true) => Entry::floats(sibling(layer.key, "input_global_scale"), &[with_ieee_floats(|| scale.recip())]),
+        (false, false) => Entry::floats(sibling(layer.key, "input_scale"), &[scale]),
+    });
+    Ok(entries)
+}
+
+/// Recognises `weight` if its layer has just the entries that we would write in this layout.
+pub(crate) fn read(table: &Table, weight: &TensorInfo, dialect: Dialect, format: Format) -> Option<Quantized> {
+    let &[rows, stored_width] = weight.shape() else { return None };
+    let shape = [rows, stored_width * 8 / format.bits()];
+    let key = &sibling(weight.name(), "weight");
+    let layer = Layer::plain(key, format, &shape);
+    let mut expected = dialect.entries(&layer).ok().filter(|_| weight.elements() > 0 && !format.is_float())?;
+    if expected.codes.key != weight.name() || !expected.codes.matches(weight) {
+        return None;
+    }
+    for (role, scales) in &mut expected.side_planes {
+        let found = table.info(&scales.key)?;
+        if *role == Role::TensorScale {
+            Element::of_float(found.dtype()).filter(|_| found.elements() == 1)?;
+            continue;
+        }
+        if scales.dtype == Dtype::F32 {
+            (expected.packing.layout.float_scales, scales.dtype) = (Element::of_float(found.dtype())?, found.dtype());
+        }
+        scales.matches(found).then_some(())?;
+    }
+    let readable = Readable {
+        packing: expected.packing,
+        shape: shape.into(),
+        is_bank: false,
+        side_planes: expected.side_planes.into_iter().map(|(role, entry)| (role, entry.key.into())).collect(),
+        column_scales: None,
+        reciprocal: expected.reciprocal,
+    };
+    Some(Quantized { readable, convention: Convention::Engine(dialect) })
+}
+
+/// The layouts that the metadata records, and then those that the config declares.
+pub(crate) fn declared_layouts(metadata: &Metadata, config: Option<&Value>) -> Vec<(Dialect, Format)> {
+    let recorded = metadata.get(LAYOUTS_KEY).and_then(|json| serde_json::from_str(json).ok());
+    [recorded.unwrap_or_default(), config.and_then(SourceConfig::of).map(SourceConfig::layouts).unwrap_or_default()]
+        .concat()
+}
+
+/// The value of [`LAYOUTS_KEY`], or `None` to delete it.
+pub(crate) fn layouts_text(layouts: &[(Dialect, Format)]) -> Option<String> {
+    serde_json::to_string(layouts).ok().filter(|_| !layouts.is_empty())
+}

@@ -1,0 +1,329 @@
+//! Dialects: how each consumer names and packs a layer. They write a layer's entries, and
+//! recognise a layer that is quantized already.
+
+mod bank;
+mod comfy;
+mod comfy_grouped;
+mod comfy_read;
+mod engine;
+mod engine_config;
+mod float_scales;
+mod fused;
+mod ggml;
+mod layer_names;
+mod markers;
+mod patterns;
+mod source_config;
+mod stored;
+
+use safetensors::Dtype;
+
+use crate::format::{Element, Format, Layout, Packing, Role};
+use crate::support::error::Result;
+use crate::support::float_mode::with_ieee_floats;
+use crate::support::text::named_enum;
+use crate::table::TensorInfo;
+pub(crate) use bank::Cut;
+pub(crate) use comfy::{HEADER_MARKERS, LEGACY_FLAG, MARKER, is_marker_name, legacy_flag, marker_entry};
+pub(crate) use comfy_read::{is_embedding, read_legacy, read_marked, read_unmarked};
+pub(crate) use engine::{LAYOUTS_KEY, declared_layouts, layouts_text, read as read_engine};
+pub(crate) use engine_config::{Declared, modelopt_file};
+pub(crate) use float_scales::Reach;
+pub(crate) use fused::{bank_of, fused_group, scale_group};
+pub(crate) use ggml::{Record, is_ggml_blocks, next_types};
+pub(crate) use layer_names::{LayerNames, Place};
+pub(crate) use markers::Markers;
+pub(crate) use source_config::SourceConfig;
+pub(crate) use stored::{Convention, Evidence, Fault, Peek, Quantized, Readable, State, Tool};
+
+named_enum! {
+    /// How a layer is named and packed.
+    Dialect, "dialect" {
+        /// ComfyUI, with a marker for each layer.
+        Comfy = "comfy",
+        /// ComfyUI's older "scaled FP8" files.
+        ComfyLegacy = "comfy-legacy",
+        /// vLLM, SGLang and transformers.
+        CompressedTensors = "compressed-tensors",
+        /// NVIDIA Model Optimizer's export, for TensorRT-LLM, vLLM and SGLang.
+        Modelopt = "modelopt",
+        /// ggml's blocks, in memory or in a GGUF file.
+        Ggml = "ggml",
+    }
+}
+
+impl Dialect {
+    /// The quantized formats that this dialect's consumers load.
+    pub fn formats(self) -> &'static [Format] {
+        use Format::*;
+        match self {
+            Self::Comfy => &comfy::FORMATS,
+            Self::ComfyLegacy => &[Fp8],
+            Self::CompressedTensors | Self::Modelopt => &[Fp8Channel, Fp8Block, Mxfp8, Nvfp4, Mxfp4, Int8],
+            Self::Ggml => ggml::FORMATS,
+        }
+    }
+
+    /// Whether it has a layout for `format` that needs a calibrated scale for each layer's input.
+    pub(crate) fn has_calibrated(self, format: Format) -> bool {
+        self.has_config() && matches!(format, Format::Fp8 | Format::Nvfp4)
+    }
+
+    /// The order in which `auto` tries formats when the recipe has none to offer.
+    pub(crate) fn preferences(self) -> &'static [Format] {
+        use Format::*;
+        match self {
+            Self::Comfy => &[Mxfp8, Int8Convrot, Nvfp4, Int4Convrot],
+            Self::CompressedTensors => &[Mxfp8, Fp8Channel, Int8],
+            Self::Modelopt => &[Mxfp8, Fp8Channel],
+            Self::ComfyLegacy => self.formats(),
+            Self::Ggml => &[Nvfp4, Mxfp4],
+        }
+    }
+
+    pub(crate) fn is_comfy(self) -> bool {
+        matches!(self, Self::Comfy | Self::ComfyLegacy)
+    }
+
+    /// Whether its consumers need a `quantization_config`.
+    pub(crate) fn has_config(self) -> bool {
+        matches!(self, Self::CompressedTensors | Self::Modelopt)
+    }
+
+    /// Whether each layer says its own format, so that one model may have several.
+    pub(crate) fn mixes_formats(self) -> bool {
+        self.is_comfy()
+    }
+
+    /// Whether its consumers round the activations too, and so multiply the codes.
+    pub(crate) fn quantizes_activations(self, format: Format, is_calibrated: bool) -> bool {
+        match self {
+            Self::Comfy | Self::ComfyLegacy => true,
+            Self::CompressedTensors | Self::Modelopt => {
+                !Declared { dialect: self, format, is_calibrated }.activations().is_null()
+            }
+            Self::Ggml => false,
+        }
+    }
+
+    /// The name under which its consumer reads the scale of an FP8 layer's input.
+    pub(crate) fn input_scale_name(self) -> Option<&'static str> {
+        match self {
+            Self::Comfy => Some("input_scale"),
+            Self::ComfyLegacy => Some("scale_input"),
+            Self::CompressedTensors | Self::Modelopt | Self::Ggml => None,
+        }
+    }
+
+    /// Whether its consumer reads a weight in `state` as before, once other layers are written in `format`.
+    pub(crate) fn can_hold(self, state: &State, format: Option<Format>) -> bool {
+        match (state, state.dialect()) {
+            (State::Plain, _) => true,
+            (State::Quantized(_), Some(Self::Ggml)) => self == Self::Ggml,
+            (_, Some(theirs)) if self.is_comfy() => theirs.is_comfy() || theirs == Self::Ggml,
+            (State::Quantized(layer), Some(theirs)) => theirs == self && layer.format() == format,
+            (State::Quantized(layer), None) => match layer.convention {
+                // These may be our own, from a call whose record of layouts the caller has not kept.
+                Convention::Unmarked(_) => true,
+                _ => self.is_comfy(),
+            },
+            (State::Unexplained(_), None) => true,
+            (State::Foreign(_), None | Some(Self::Ggml)) => !self.has_config(),
+            (State::Foreign(_) | State::Unexplained(_), Some(_)) => false,
+        }
+    }
+
+    /// The entries of `layer`, or why it cannot be written.
+    pub(crate) fn entries(self, layer: &Layer) -> Result<Entries, Misfit> {
+        if layer.format.is_float() {
+            let codes = Entry::new(layer.key, layer.format.traits().element.dtype(), layer.shape);
+            return Ok(Entries::new(layer.packing(Layout::PLAIN), codes));
+        }
+        layer.require_width(layer.format.traits().width_multiple)?;
+        let is_ggml_bank = self == Self::Ggml && layer.is_bank;
+        if !self.is_comfy() && !is_ggml_bank && (layer.shape.len() != 2 || !layer.key.ends_with(".weight")) {
+            return Err(if layer.is_bank && self.has_config() { Misfit::Bank } else { Misfit::NotMatrixIn(self) });
+        }
+        match self {
+            Self::Comfy => comfy::entries(layer),
+            Self::ComfyLegacy => comfy::legacy_entries(layer),
+            Self::CompressedTensors | Self::Modelopt => engine::entries(self, layer),
+            Self::Ggml => ggml::entries(layer),
+        }
+    }
+}
+
+/// Whether the dialects keep their own records under this metadata key.
+pub(crate) fn is_reserved(metadata_key: &str) -> bool {
+    [HEADER_MARKERS, LAYOUTS_KEY].contains(&metadata_key) || Record::is_key(metadata_key)
+}
+
+/// The module that a key belongs to: `a.b` for `a.b.weight`.
+pub(crate) fn layer_of(key: &str) -> &str {
+    key.rsplit_once('.').map_or("", |(layer, _)| layer)
+}
+
+/// The name of a key in its module: `weight` for `a.b.weight`.
+pub(crate) fn last_part(key: &str) -> &str {
+    key.rsplit_once('.').map_or(key, |(_, part)| part)
+}
+
+/// The key called `name` in the same module as `key`.
+pub(crate) fn sibling(key: &str, name: &str) -> String {
+    [&key[..key.rfind('.').map_or(0, |dot| dot + 1)], name].concat()
+}
+
+/// A layer to write.
+pub(crate) struct Layer<'a> {
+    pub key: &'a str,
+    pub format: Format,
+    /// The shape of the values, which is not empty.
+    pub shape: &'a [usize],
+    /// Whether the first dimension counts experts that are encoded one by one.
+    pub is_bank: bool,
+    pub full_precision: bool,
+    /// The recipe's own, for the legacy dialect.
+    pub input_scale: Option<f32>,
+    /// The magnitude that a calibrated scale of its input is to reach, if it gets one.
+    pub input_reach: Option<f32>,
+}
+
+impl<'a> Layer<'a> {
+    /// A single matrix with nothing special about it.
+    pub fn plain(key: &'a str, format: Format, shape: &'a [usize]) -> Self {
+        Self { key, format, shape, is_bank: false, full_precision: false, input_scale: None, input_reach: None }
+    }
+
+    /// The factor from the codes of its input to their values. NVFP4's also has the block's scale to pass through.
+    fn calibrated_scale(&self) -> Option<f32> {
+        // A loader that computes in F16 must be able to hold it, and to invert it.
+        const LEAST: f32 = 1.0 / 16384.0;
+        let blocks = if self.format == Format::Nvfp4 { Element::E2m1.largest() } else { 1.0 };
+        self.input_reach.map(|reach| with_ieee_floats(|| (reach / Element::E4m3.largest() / blocks).max(LEAST)))
+    }
+
+    fn packing(&self, layout: Layout) -> Packing {
+        let (rows, width) = rows_and_width(&self.shape[usize::from(self.is_bank)..]);
+        Packing { scheme: self.format.scheme(width), layout, rows, width }
+    }
+
+    fn require_width(&self, multiple: usize) -> Result<(), Misfit> {
+        match rows_and_width(self.shape) {
+            (_, width) if width.is_multiple_of(multiple) => Ok(()),
+            (_, width) => Err(Misfit::Width { width, multiple }),
+        }
+    }
+}
+
+/// Any shape as a matrix: the last dimension is the width. A long vector is cut into rows, so
+/// that it is streamed and spread over threads like any other tensor.
+pub(crate) fn rows_and_width(shape: &[usize]) -> (usize, usize) {
+    let width = match shape {
+        [] => 1,
+        &[len] => (1..=len.min(4096)).rfind(|&width| len.is_multiple_of(width)).unwrap_or(1),
+        [.., width] => *width,
+    };
+    (shape.iter().product::<usize>() / width.max(1), width)
+}
+
+/// Why a layer cannot be written in a format.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Misfit {
+    Width {
+        width: usize,
+        multiple: usize,
+    },
+    Height {
+        height: usize,
+        multiple: usize,
+    },
+    /// The dialect takes 2-D weights only.
+    NotMatrixIn(Dialect),
+    /// Only one scale for the whole tensor fits it.
+    NotLinear,
+    /// A bank that is not known to load as single experts.
+    Bank,
+    RotatedBank,
+    /// A bank, or a parameter that is no layer's weight.
+    NotLegacyLayer,
+    /// A source in ggml's blocks, which run across the ends of its rows.
+    Reshaped,
+}
+
+impl Misfit {
+    pub fn explain(self, format: Format) -> String {
+        match self {
+            Self::Width { width, multiple } => {
+                format!("its width, {width}, is not divisible by {multiple}, as {format} needs")
+            }
+            Self::Height { height, multiple } => format!("its height, {height}, is not divisible by {multiple}"),
+            Self::NotMatrixIn(dialect) => format!("the {dialect} dialect takes 2-D weights only"),
+            Self::NotLinear => format!("it is not a linear layer's matrix, so only fp8 fits it, not {format}"),
+            Self::Bank => {
+                "it is a 3-D bank of experts, and the engines are not known to load this model_type's quantized".into()
+            }
+            Self::RotatedBank => "ComfyUI loads a rotated expert bank, but multiplies it wrongly".into(),
+            Self::NotLegacyLayer => "the comfy-legacy dialect has no expert banks or bare parameters".into(),
+            Self::Reshaped => "its blocks run across the ends of its rows, so it can only be dequantized".into(),
+        }
+    }
+}
+
+/// An entry to write.
+pub(crate) struct Entry {
+    pub key: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    /// Its bytes, if they are known before the encoding.
+    pub constant: Option<Vec<u8>>,
+}
+
+impl Entry {
+    pub fn new(key: impl Into<String>, dtype: Dtype, shape: impl Into<Vec<usize>>) -> Self {
+        Self { key: key.into(), dtype, shape: shape.into(), constant: None }
+    }
+
+    pub fn bytes(key: String, bytes: Vec<u8>) -> Self {
+        Self { key, dtype: Dtype::U8, shape: vec![bytes.len()], constant: Some(bytes) }
+    }
+
+    fn floats(key: String, values: &[f32]) -> Self {
+        Self { constant: Some(bytemuck::cast_slice(values).to_vec()), ..Self::new(key, Dtype::F32, [values.len()]) }
+    }
+
+    fn scalar(key: String, value: f32) -> Self {
+        Self { shape: Vec::new(), ..Self::floats(key, &[value]) }
+    }
+
+    fn matches(&self, info: &TensorInfo) -> bool {
+        info.dtype() == self.dtype && info.shape() == self.shape
+    }
+}
+
+/// All the entries of one layer.
+pub(crate) struct Entries {
+    pub packing: Packing,
+    pub codes: Entry,
+    pub side_planes: Vec<(Role, Entry)>,
+    /// Whether the tensor scale is stored as a divisor.
+    pub reciprocal: bool,
+    pub marker: Option<Entry>,
+    pub input_scale: Option<Entry>,
+}
+
+impl Entries {
+    fn new(packing: Packing, codes: Entry) -> Self {
+        Self { packing, codes, side_planes: Vec::new(), reciprocal: false, marker: None, input_scale: None }
+    }
+
+    pub fn byte_len(&self) -> u64 {
+        let all = self
+            .side_planes
+            .iter()
+            .map(|(_, entry)| entry)
+            .chain(&self.marker)
+            .chain(&self.input_scale)
+            .chain([&self.codes]);
+        all.map(|entry| (entry.shape.iter().product::<usize>() * entry.dtype.bitsize() / 8) as u64).sum()
+    }
+}

@@ -1,0 +1,359 @@
+//! What a stored weight is: its one state, and how to decode it where that is known.
+
+use std::fmt;
+
+use serde::Serialize;
+
+use super::comfy::{MARKER, marker_name};
+use super::{Dialect, rows_and_width, sibling};
+use crate::format::{Element, Format, Layout, Packing, Role, Scheme};
+use crate::support::error::{Error, Result, error};
+use crate::support::message::{Code, Message};
+use crate::table::{Shape, TensorInfo};
+
+/// Reads a few bytes of a tensor: its name, the start and the length.
+pub(crate) type Peek<'a> = &'a dyn Fn(&str, usize, usize) -> Result<Vec<u8>>;
+
+/// What is known about a weight's bytes. Only the first two kinds are ever changed.
+#[derive(Debug)]
+pub(crate) enum State {
+    /// Its elements are its values.
+    Plain,
+    Quantized(Box<Quantized>),
+    /// Another tool's layout, which we can name but not decode.
+    Foreign(Tool),
+    Unexplained(Evidence),
+}
+
+impl State {
+    pub fn quantized(&self) -> Option<&Quantized> {
+        match self {
+            Self::Quantized(layer) => Some(layer),
+            Self::Plain | Self::Foreign(_) | Self::Unexplained(_) => None,
+        }
+    }
+
+    pub fn is_plain(&self) -> bool {
+        matches!(self, Self::Plain)
+    }
+
+    pub fn is_understood(&self) -> bool {
+        matches!(self, Self::Plain | Self::Quantized(_))
+    }
+
+    /// Whether it is in ggml's blocks, of a type that the metadata names.
+    pub fn is_recorded_ggml(&self) -> bool {
+        self.dialect() == Some(Dialect::Ggml) && !matches!(self, Self::Foreign(Tool::Ggml))
+    }
+
+    /// The dialect whose consumers load it as it is, if it belongs to one.
+    pub fn dialect(&self) -> Option<Dialect> {
+        match self {
+            Self::Quantized(layer) => layer.dialect(),
+            Self::Foreign(Tool::Marker(_)) | Self::Unexplained(Evidence::BesideMarked(_) | Evidence::NoCodebook) => {
+                Some(Dialect::Comfy)
+            }
+            Self::Foreign(Tool::Ggml | Tool::GgmlType(_)) => Some(Dialect::Ggml),
+            Self::Plain | Self::Foreign(_) | Self::Unexplained(_) => None,
+        }
+    }
+
+    /// Its layout in words.
+    pub fn label(&self) -> String {
+        match self {
+            Self::Plain => "plain".to_owned(),
+            Self::Quantized(layer) => layer.to_string(),
+            Self::Foreign(tool) => tool.to_string(),
+            Self::Unexplained(_) => "an unidentified layout".to_owned(),
+        }
+    }
+}
+
+impl From<Quantized> for State {
+    fn from(layer: Quantized) -> Self {
+        Self::Quantized(Box::new(layer))
+    }
+}
+
+/// A stored weight that we can decode.
+#[derive(Clone, Debug)]
+pub(crate) struct Readable {
+    pub packing: Packing,
+    /// The shape of its values.
+    pub shape: Shape,
+    pub is_bank: bool,
+    /// The key of each plane beside the codes.
+    pub side_planes: Vec<(Role, Box<str>)>,
+    /// One factor for each column of each expert, or one for all.
+    pub column_scales: Option<Box<str>>,
+    pub reciprocal: bool,
+}
+
+impl Readable {
+    /// Values with no scale: floats, or FP8 that was merely cast.
+    pub fn plain(info: &TensorInfo, element: Element) -> Self {
+        let (rows, width) = rows_and_width(info.shape());
+        Self {
+            packing: Packing { scheme: Scheme::plain(element), layout: Layout::PLAIN, rows, width },
+            shape: info.shape().into(),
+            is_bank: false,
+            side_planes: Vec::new(),
+            column_scales: None,
+            reciprocal: false,
+        }
+    }
+
+    /// The same 3-D values, as one matrix for each expert.
+    pub fn into_bank(self) -> Self {
+        Self { is_bank: true, packing: self.packing.with_rows(self.shape[1]), ..self }
+    }
+
+    /// Whether it is in ggml's blocks, none of which runs across the end of a row.
+    pub fn has_whole_ggml_rows(&self) -> bool {
+        self.packing.scheme.family.is_ggml() && self.shape.last() == Some(&self.packing.width)
+    }
+
+    pub fn experts(&self) -> usize {
+        if self.is_bank { self.shape[0] } else { 1 }
+    }
+
+    pub fn add_plane(&mut self, role: Role, key: &str) {
+        // There may be a million layers.
+        self.side_planes.reserve_exact(1);
+        self.side_planes.push((role, key.into()));
+    }
+
+    pub fn key_of(&self, role: Role) -> Option<&str> {
+        self.side_planes.iter().find(|(own, _)| *own == role).map(|(_, key)| &**key)
+    }
+
+    /// The keys of all its scales, and of its codebook.
+    pub fn scale_keys(&self) -> impl Iterator<Item = &str> {
+        self.side_planes.iter().map(|(_, key)| key).chain(&self.column_scales).map(|key| &**key)
+    }
+}
+
+/// A quantized weight that we understand.
+#[derive(Debug)]
+pub(crate) struct Quantized {
+    pub readable: Readable,
+    pub convention: Convention,
+}
+
+/// What says how a weight is quantized.
+#[derive(Debug)]
+pub(crate) enum Convention {
+    /// Nothing needs to: it is FP8 with no scale.
+    Cast,
+    /// ComfyUI's marker.
+    Marked(Marking),
+    /// FP8 under ComfyUI's name for a scale, but without the marker that it needs.
+    Unmarked(Format),
+    /// ComfyUI's `scale_weight`, and the flag that makes ComfyUI read it.
+    Legacy { format: Format, flag: Option<String>, full_precision: bool },
+    /// A serving engine's config.
+    Engine(Dialect),
+    /// Another tool's names for FP8 codes and their scales.
+    Tool(Tool),
+    /// The record of its type, by ggml's name.
+    Ggml(&'static str),
+}
+
+#[derive(Debug)]
+pub(crate) struct Marking {
+    pub format: Format,
+    pub full_precision: bool,
+    /// The marker that it should have, if its own names no format.
+    pub repair: Option<String>,
+    /// Whether its last rows may be padding, with nothing to say how many.
+    pub may_be_padded: bool,
+}
+
+impl Quantized {
+    pub fn format(&self) -> Option<Format> {
+        self.readable.packing.scheme.format()
+    }
+
+    pub fn dialect(&self) -> Option<Dialect> {
+        match self.convention {
+            Convention::Marked(_) => Some(Dialect::Comfy),
+            Convention::Legacy { .. } => Some(Dialect::ComfyLegacy),
+            Convention::Engine(dialect) => Some(dialect),
+            Convention::Ggml(_) => Some(Dialect::Ggml),
+            Convention::Cast | Convention::Unmarked(_) | Convention::Tool(_) => None,
+        }
+    }
+
+    /// The format that ComfyUI takes it for, or will once it has its marker.
+    pub fn marked_format(&self) -> Option<Format> {
+        match self.convention {
+            Convention::Marked(Marking { format, .. })
+            | Convention::Unmarked(format)
+            | Convention::Legacy { format, .. } => Some(format),
+            Convention::Cast | Convention::Engine(_) | Convention::Tool(_) | Convention::Ggml(_) => None,
+        }
+    }
+
+    /// What a marker calls that format.
+    pub fn marker_name(&self) -> Option<&'static str> {
+        self.marked_format().map(marker_name)
+    }
+
+    /// Whether ComfyUI is told not to quantize its activations.
+    pub fn is_full_precision(&self) -> bool {
+        matches!(
+            self.convention,
+            Convention::Marked(Marking { full_precision: true, .. }) | Convention::Legacy { full_precision: true, .. }
+        )
+    }
+
+    pub fn may_be_padded(&self) -> bool {
+        matches!(self.convention, Convention::Marked(Marking { may_be_padded: true, .. }))
+    }
+
+    /// The marker that it should have and lacks.
+    pub fn repair(&self) -> Option<String> {
+        match &self.convention {
+            Convention::Marked(marking) => marking.repair.clone(),
+            Convention::Unmarked(format) => Some(serde_json::json!({"format": marker_name(*format)}).to_string()),
+            _ => None,
+        }
+    }
+
+    /// The marker or flag that the weight `key` may share with others, and that goes with the last of them.
+    pub fn shared_record(&self, key: &str) -> Option<String> {
+        match &self.convention {
+            Convention::Marked(_) | Convention::Unmarked(_) => Some(sibling(key, MARKER)),
+            Convention::Legacy { flag, .. } => flag.clone(),
+            Convention::Cast | Convention::Engine(_) | Convention::Tool(_) | Convention::Ggml(_) => None,
+        }
+    }
+}
+
+impl fmt::Display for Quantized {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.format().filter(|format| !format.is_float()), &self.convention) {
+            (_, Convention::Ggml(name)) => f.write_str(name),
+            (None, _) => f.write_str("fp8 stored as floats"),
+            (Some(format), Convention::Tool(tool)) => write!(f, "{format} ({tool})"),
+            (Some(format), _) => write!(f, "{format}"),
+        }
+    }
+}
+
+/// Whose layout it is.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Tool {
+    Awq,
+    Bitsandbytes8,
+    BitsandbytesFp4,
+    BitsandbytesNf4,
+    ColumnScaledBank,
+    /// With no record of their type.
+    Ggml,
+    /// A type that is not decoded.
+    GgmlType(&'static str),
+    GptOss,
+    Gptq,
+    Mlx,
+    Nunchaku,
+    Quanto,
+    ScaleInv,
+    Sdnq,
+    Torchao,
+    /// A format that only a ComfyUI marker names.
+    Marker(String),
+    /// A method that only the model's config names.
+    Config(String),
+}
+
+impl fmt::Display for Tool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Awq => "AWQ",
+            Self::Bitsandbytes8 => "bitsandbytes INT8",
+            Self::BitsandbytesFp4 => "bitsandbytes FP4",
+            Self::BitsandbytesNf4 => "bitsandbytes NF4",
+            Self::ColumnScaledBank => "column scales",
+            Self::Ggml => "ggml's blocks",
+            Self::GgmlType(name) => name,
+            Self::GptOss => "gpt-oss MXFP4",
+            Self::Gptq => "GPTQ",
+            Self::Mlx => "MLX",
+            Self::Nunchaku => "Nunchaku SVDQuant",
+            Self::Quanto => "quanto",
+            Self::ScaleInv => "scale_inv",
+            Self::Sdnq => "SDNQ",
+            Self::Torchao => "torchao",
+            Self::Marker(name) | Self::Config(name) => name,
+        })
+    }
+}
+
+/// Why a weight is not understood. Names are relative to its module, so that like layers read alike.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Evidence {
+    /// A tensor that no reading of the weight accounts for.
+    Beside(String),
+    /// The same, though the weight fits its marker.
+    BesideMarked(String),
+    /// A weight's scale beside floats, which may be codes or values.
+    ScaledFloats(String),
+    /// An engine's names, with no config.
+    NoConfig,
+    NoScale,
+    /// Grouped codes whose scales only suit a codebook, with none.
+    NoCodebook,
+    TooLarge,
+    LoneScale,
+}
+
+impl fmt::Display for Evidence {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Beside(name) | Self::BesideMarked(name) => {
+                write!(f, "'{name}' stands beside it, and no layout that loadquant knows accounts for that")
+            }
+            Self::ScaledFloats(name) => {
+                write!(f, "it holds floats beside the scale '{name}', and nothing says whether that is applied already")
+            }
+            Self::NoConfig => {
+                f.write_str("it is quantized, but no marker or config says how, and shapes alone cannot tell")
+            }
+            Self::NoCodebook => {
+                f.write_str("its group scales are those of a codebook, but its weight_codebook is missing")
+            }
+            Self::NoScale => f.write_str("it holds codes with no scale"),
+            Self::TooLarge => {
+                f.write_str("its values are far too large for weights, so they are codes whose scale is missing")
+            }
+            Self::LoneScale => f.write_str("it is a scale with no codes beside it"),
+        }
+    }
+}
+
+/// Something that would load wrongly, or not at all.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Fault {
+    pub name: String,
+    pub code: Code,
+    pub message: String,
+    /// Whether it stops a conversion.
+    #[serde(skip)]
+    pub is_fatal: bool,
+}
+
+impl Fault {
+    /// A fault that does not stop a conversion.
+    pub fn new(name: &str, message: Message) -> Self {
+        Self { name: name.to_owned(), code: message.code, message: message.text, is_fatal: false }
+    }
+
+    pub fn fatal(name: &str, message: Message) -> Self {
+        Self { is_fatal: true, ..Self::new(name, message) }
+    }
+
+    pub fn to_error(&self) -> Error {
+        error!(InvalidTensor, "{}", self.message).in_tensor(&self.name)
+    }
+}

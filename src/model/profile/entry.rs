@@ -1,0 +1,182 @@
+//! One input's statistics, and the second moment that they stand for.
+
+use std::fmt;
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use safetensors::Dtype;
+
+use super::{Stored, incomplete};
+use crate::format::Moment;
+use crate::format::guide::RANK;
+use crate::kernels::matrix::shared_file::SharedFile;
+use crate::support::error::Result;
+use crate::support::float_mode::with_ieee_floats;
+
+/// The tensors that may stand beside an `energy`.
+pub(super) const PARTS: [&str; 4] = ["directions", "rotated_directions", "amax", "tokens"];
+/// No model has wider layers, and a guide takes some 300 bytes for each column.
+const WIDEST: usize = 1 << 18;
+const MOST_COLUMNS: usize = 1 << 24;
+/// The directions explain at most all of a column's energy, but for their rounding.
+const LARGEST_SHARE: f32 = 1.05;
+/// Other inputs reach further than the recorded ones. Activations are floats, so the room costs them little.
+const MARGIN: f32 = 4.0;
+/// Oversized tokens dominate an entry if a single value is this many times the norm of a typical token,
+const OVERSIZED: f32 = 8.0;
+/// and the columns' mean energy is this many times their median.
+const CONCENTRATED: f32 = 16.0;
+
+pub(crate) struct InputStats {
+    file: Arc<SharedFile>,
+    /// In an importance matrix, of one expert after another. That has nothing else.
+    energy: Stored,
+    directions: Option<Stored>,
+    rotated_directions: Option<Stored>,
+    amax: Option<f32>,
+    /// 0 if it is not known.
+    pub tokens: u64,
+    /// Whether a few oversized tokens hide what the others are like. Rounding for those few would harm the model.
+    pub is_dominated: bool,
+}
+
+impl InputStats {
+    /// `is_limited` says that the recorder has limited the size of each token.
+    pub(super) fn read(
+        file: &Arc<SharedFile>,
+        stored: &IndexMap<String, Stored>,
+        key: &str,
+        is_limited: bool,
+    ) -> Result<Self> {
+        let part = |kind: &str| stored.get(&format!("{kind}/{key}")).cloned();
+        let energy = stored[&format!("energy/{key}")].clone();
+        let required = |kind: &str| part(kind).ok_or_else(|| energy.fault(format!("has no {kind} beside it")));
+        if !matches!(energy.0.shape(), [1..=WIDEST]) {
+            return Err(energy.fault(format!("must be a vector of 1 to {WIDEST} values")));
+        }
+        let (amax, tokens) = (required("amax")?, required("tokens")?);
+        let largest = if amax.0.elements() == 1 { amax.floats(file)?[0] } else { -1.0 };
+        if !(0.0..f32::MAX / MARGIN).contains(&largest) {
+            return Err(amax.fault("must be one magnitude"));
+        }
+        let is_one_integer = tokens.0.dtype() == Dtype::I64 && tokens.0.elements() == 1;
+        let count: i64 = if is_one_integer { bytemuck::pod_read_unaligned(&tokens.bytes(file)?) } else { 0 };
+        if count <= 0 {
+            return Err(tokens.fault("must be one positive I64"));
+        }
+        let (directions, rotated_directions) = (Some(required("directions")?), part("rotated_directions"));
+        let mut entry = Self {
+            file: file.clone(),
+            energy,
+            directions,
+            rotated_directions,
+            amax: Some(largest),
+            tokens: count as u64,
+            is_dominated: false,
+        };
+        let energy = entry.read_energy()?;
+        // The largest value alone adds this much to its column's energy, which even F16 can hold.
+        let needs_energy = largest * largest / count as f32 > 1e-6;
+        let has_energy = energy.iter().any(|&value| value > 0.0);
+        if needs_energy && !has_energy {
+            return Err(incomplete(format_args!("'{}'", entry.energy.0.name())));
+        }
+        if has_energy && largest == 0.0 {
+            return Err(incomplete(format_args!("'{}'", amax.0.name())));
+        }
+        entry.is_dominated = !is_limited && is_dominated(energy, largest);
+        (entry.directions.iter())
+            .chain(&entry.rotated_directions)
+            .try_for_each(|set| entry.read_directions(set).map(drop))?;
+        Ok(entry)
+    }
+
+    pub(super) fn diagonal(file: &Arc<SharedFile>, energy: Stored, tokens: u64) -> Result<Self> {
+        if !(1..=MOST_COLUMNS).contains(&energy.0.elements()) {
+            return Err(energy.fault(format!("must have 1 to {MOST_COLUMNS} values")));
+        }
+        let entry = Self {
+            file: file.clone(),
+            energy,
+            directions: None,
+            rotated_directions: None,
+            amax: None,
+            tokens,
+            is_dominated: false,
+        };
+        entry.read_energy()?;
+        Ok(entry)
+    }
+
+    /// Those of all its experts together.
+    pub fn columns(&self) -> usize {
+        self.energy.0.elements()
+    }
+
+    pub fn fits(&self, experts: usize, width: usize) -> bool {
+        self.columns() == experts * width && width <= WIDEST && (experts == 1 || self.directions.is_none())
+    }
+
+    /// The magnitude that a scale for this input must reach.
+    pub fn reach(&self) -> Option<f32> {
+        self.amax.map(|amax| amax * MARGIN)
+    }
+
+    /// The moment of each expert's inputs, for a format that rotates or for one that does not.
+    pub fn moments(&self, width: usize, is_rotated: bool) -> Result<Vec<Moment>> {
+        if self.is_dominated {
+            return Ok(vec![Moment::diagonal(&vec![1.0; width])]);
+        }
+        let read = || {
+            let energy = self.read_energy()?;
+            Ok(match self.rotated_directions.as_ref().filter(|_| is_rotated).or(self.directions.as_ref()) {
+                Some(set) => vec![Moment::new(&energy, self.read_directions(set)?, self.tokens)],
+                None => energy.chunks(width).map(Moment::diagonal).collect(),
+            })
+        };
+        with_ieee_floats(read).map_err(|failure: crate::support::error::Error| failure.within(self.file.path.display()))
+    }
+
+    pub(super) fn read_energy(&self) -> Result<Vec<f32>> {
+        let energy = self.energy.floats(&self.file)?;
+        if energy.iter().any(|&value| value < 0.0) {
+            Err(self.energy.fault("holds a negative value"))
+        } else {
+            Ok(energy)
+        }
+    }
+
+    fn read_directions(&self, set: &Stored) -> Result<Vec<[f32; RANK]>> {
+        let rank = match *set.0.shape() {
+            [width, rank @ 1..=RANK] if width == self.columns() => rank,
+            _ => return Err(set.fault(format!("must have {} rows, and 1 to {RANK} columns", self.columns()))),
+        };
+        let mut directions = vec![[0.0; RANK]; self.columns()];
+        for (padded, row) in directions.iter_mut().zip(set.floats(&self.file)?.chunks(rank)) {
+            padded[..rank].copy_from_slice(row);
+        }
+        if directions.iter().any(|row| Moment::share(row) > LARGEST_SHARE) {
+            return Err(set.fault("has a row that is longer than 1"));
+        }
+        Ok(directions)
+    }
+}
+
+fn is_dominated(mut energy: Vec<f32>, amax: f32) -> bool {
+    energy.retain(|&value| value > 0.0);
+    let columns = energy.len();
+    if columns == 0 {
+        return false;
+    }
+    let total: f64 = energy.iter().copied().map(f64::from).sum();
+    let median = *energy.select_nth_unstable_by(columns / 2, f32::total_cmp).1;
+    // The squared norm of a token that is as large in every column as most are in the median one.
+    let typical = f64::from(median) * columns as f64;
+    f64::from(amax / OVERSIZED).powi(2) > typical && total > f64::from(CONCENTRATED) * typical
+}
+
+impl fmt::Debug for InputStats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.energy.0.name())
+    }
+}

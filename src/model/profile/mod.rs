@@ -1,0 +1,203 @@
+//! A profile: what was recorded of the inputs of a model's layers. `docs/profiles.md` defines the file.
+//!
+//! All of it is checked when it is opened. A layer's numbers are read again when their turn comes, so that memory does
+//! not grow with the model.
+
+mod entry;
+mod imatrix;
+mod matching;
+mod norms;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+
+use crate::container::safetensors_header::{self, Header};
+use crate::format::Element;
+use crate::kernels::cpu::{Floats, Kernels};
+use crate::kernels::matrix::shared_file::SharedFile;
+use crate::support::error::{Result, bail, error};
+use crate::support::memory::zeroed;
+use crate::support::message::{Code, Message};
+use crate::support::text;
+use crate::table::{Metadata, TensorInfo};
+pub(crate) use entry::InputStats;
+pub(crate) use matching::{Matched, unwrapped};
+
+const VERSION_KEY: &str = "loadquant.profile";
+const VERSION: &str = "1";
+const SHARED_KEY: &str = "loadquant.profile.shared";
+const CHECKSUM_KEY: &str = "loadquant.profile.crc32";
+const LIMITED_KEY: &str = "loadquant.profile.limited";
+
+/// With fewer tokens than this, a guide gains clearly less than it could.
+const ENOUGH_TOKENS: u64 = 1024;
+/// The values in a landmark.
+pub(crate) const LANDMARK: usize = 32;
+
+pub(crate) struct Profile {
+    file: Arc<SharedFile>,
+    /// By the key of the layer's weight.
+    entries: IndexMap<String, Arc<InputStats>>,
+    /// The first values of some of the model's own tensors, by their keys.
+    landmarks: Vec<(String, Vec<f32>)>,
+}
+
+/// A tensor of the file, and its position.
+#[derive(Clone, Debug)]
+struct Stored(TensorInfo, u64);
+
+impl Stored {
+    fn bytes(&self, file: &SharedFile) -> Result<Vec<u8>> {
+        let mut bytes = zeroed(self.0.byte_len())?;
+        file.read_at(self.1, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn floats(&self, file: &SharedFile) -> Result<Vec<f32>> {
+        let element = Element::of_float(self.0.dtype()).ok_or_else(|| self.fault("must be F32, F16 or BF16"))?;
+        let (kernels, bytes, mut values) = (Kernels::best(), self.bytes(file)?, zeroed(self.0.elements())?);
+        if !kernels.amax(Floats { element, bytes: &bytes }).is_finite() {
+            return Err(self.fault("holds a NaN or an infinity"));
+        }
+        kernels.widen(Floats { element, bytes: &bytes }, &mut values);
+        Ok(values)
+    }
+
+    fn fault(&self, cause: impl fmt::Display) -> crate::support::error::Error {
+        error!(InvalidFile, "the profile is damaged: its '{}' {cause}. Record it again", self.0.name())
+    }
+}
+
+/// Some download tools make the file at its full size first, and fill it in later.
+fn incomplete(place: impl fmt::Display) -> crate::support::error::Error {
+    error!(InvalidFile, "the file is probably incomplete: it has only zeros at {place}. Download or copy it again")
+}
+
+/// Whether a file with this metadata is a profile, or an importance matrix in a GGUF file.
+pub(crate) fn is_profile(metadata: &Metadata) -> bool {
+    metadata.contains_key(VERSION_KEY) || metadata.get("general.type").is_some_and(|kind| kind == "imatrix")
+}
+
+/// A profile may be kept in its model's folder, and is no part of the model.
+pub(crate) fn lies_at(path: &Path) -> bool {
+    safetensors_header::open(path, 0).is_ok_and(|(_, header)| is_profile(&header.metadata))
+        || matches!(imatrix::open(path), Ok(Some(_)))
+}
+
+impl Profile {
+    pub fn open(path: &Path) -> Result<Self> {
+        if let Some(profile) = imatrix::open(path).map_err(|failure| failure.within("profile"))? {
+            return Ok(profile);
+        }
+        let (file, header) = safetensors_header::open(path, 0).map_err(|failure| failure.within("profile"))?;
+        Self::read(Arc::new(file), header).map_err(|failure| failure.within(path.display()))
+    }
+
+    fn read(file: Arc<SharedFile>, Header { tensors, metadata }: Header) -> Result<Self> {
+        match metadata.get(VERSION_KEY).map(String::as_str) {
+            Some(VERSION) => {}
+            Some(other) => {
+                bail!(Unsupported, "it is a profile of version '{other:.20}', and this loadquant reads {VERSION}")
+            }
+            None => {
+                bail!(InvalidFile, "it is no profile: its metadata lacks {VERSION_KEY}. loadquant.record makes one")
+            }
+        }
+        let mut stored = IndexMap::new();
+        for (info, position) in tensors {
+            if let Some(twice) = stored.insert(info.name().to_owned(), Stored(info, position)) {
+                return Err(twice.fault("is there twice"));
+            }
+        }
+        stored.sort_keys();
+        check_sum(&file, &metadata, stored.values())?;
+
+        let is_limited = metadata.get(LIMITED_KEY).is_some_and(|value| value == "1");
+        let (mut entries, mut landmarks) = (IndexMap::new(), Vec::new());
+        for (name, tensor) in &stored {
+            match name.split_once('/') {
+                Some(("energy", key)) => {
+                    drop(entries.insert(key.to_owned(), Arc::new(InputStats::read(&file, &stored, key, is_limited)?)))
+                }
+                Some(("landmark", key)) if tensor.0.shape() == [LANDMARK] => {
+                    landmarks.push((unwrapped(key), tensor.floats(&file)?));
+                }
+                Some((kind, key)) if entry::PARTS.contains(&kind) && stored.contains_key(&format!("energy/{key}")) => {}
+                _ => return Err(tensor.fault("is no part of a whole entry, and no landmark")),
+            }
+        }
+        if entries.is_empty() {
+            bail!(InvalidFile, "the profile has no layers. Run the model while it is recorded");
+        }
+        add_shared(&mut entries, &metadata)?;
+        let entries = entries.into_iter().map(|(key, entry)| (unwrapped(&key), entry)).collect();
+        Ok(Self { file, entries, landmarks })
+    }
+
+    /// Gives its layers and landmarks the names that they have in another program, where `other_name` knows those.
+    pub fn rename(&mut self, other_name: impl Fn(&str) -> Option<String>) {
+        let renamed = |key: String| other_name(&key).unwrap_or(key);
+        self.entries = self.entries.drain(..).map(|(key, entry)| (renamed(key), entry)).collect();
+        self.landmarks = self.landmarks.drain(..).map(|(key, values)| (renamed(key), values)).collect();
+    }
+
+    /// Whether it is an importance matrix. Only those have banks of experts.
+    pub fn is_diagonal(&self) -> bool {
+        self.entries.values().all(|entry| entry.reach().is_none())
+    }
+
+    pub fn layers(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn tokens(&self) -> u64 {
+        median_tokens(self.entries.values())
+    }
+}
+
+/// Layers with the same input name one entry.
+fn add_shared(entries: &mut IndexMap<String, Arc<InputStats>>, metadata: &Metadata) -> Result<()> {
+    let damaged = |cause: String| error!(InvalidFile, "the profile is damaged: {SHARED_KEY}: {cause}");
+    let shared: Metadata =
+        metadata.get(SHARED_KEY).map_or(Ok(Metadata::new()), |json| text::parse_json(json)).map_err(damaged)?;
+    for (key, owner) in shared {
+        let entry = entries.get(&owner).cloned().ok_or_else(|| damaged(format!("there is no entry '{owner}'")))?;
+        entries.entry(key).or_insert(entry);
+    }
+    Ok(())
+}
+
+fn check_sum<'s>(file: &SharedFile, metadata: &Metadata, by_name: impl Iterator<Item = &'s Stored>) -> Result<()> {
+    let Some(expected) = metadata.get(CHECKSUM_KEY) else { return Ok(()) };
+    let mut sum = crc32fast::Hasher::new();
+    sum.update(metadata.get(SHARED_KEY).map_or(&[], String::as_bytes));
+    for tensor in by_name {
+        sum.update(&tensor.bytes(file)?);
+    }
+    if expected.trim().parse() != Ok(sum.finalize()) {
+        bail!(
+            InvalidFile,
+            "the profile is incomplete or damaged: its bytes do not give its {CHECKSUM_KEY}. Download, copy or record it again"
+        );
+    }
+    Ok(())
+}
+
+/// The tokens that a typical one of `entries` has seen. Some layers see just one for each step, so the least says little.
+pub(crate) fn median_tokens<'e>(entries: impl Iterator<Item = &'e Arc<InputStats>>) -> u64 {
+    let mut tokens: Vec<_> = entries.map(|entry| entry.tokens).collect();
+    tokens.sort_unstable();
+    tokens.get(tokens.len() / 2).copied().unwrap_or(0)
+}
+
+pub(crate) fn too_few(tokens: u64) -> Option<Message> {
+    (1..ENOUGH_TOKENS).contains(&tokens).then(|| {
+        Code::TooFewTokens.message(format!(
+            "the profile has too few tokens: {tokens} for a typical layer, where it should have {ENOUGH_TOKENS} or more. \
+             Add runs with other inputs"
+        ))
+    })
+}

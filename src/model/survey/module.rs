@@ -1,0 +1,149 @@
+//! Groups a table's tensors by the layer that they stand beside, and sorts them by their names.
+
+use foldhash::{HashMap, HashMapExt, HashSet};
+use safetensors::Dtype;
+
+use crate::format::Element;
+use crate::model::dialect::{LEGACY_FLAG, MARKER, last_part, layer_of};
+use crate::table::{Table, TensorInfo};
+
+/// What the tools call the tensor that holds a layer's values or codes.
+const WEIGHTS: [&str; 7] =
+    ["weight", "weight_packed", "qweight", "weight._data", "weight._data._data", "_weight_qdata", "weight:qdata"];
+
+/// A calibrated scale of a layer's input, under each tool's name.
+pub(super) const INPUT_SCALES: [&str; 4] = ["input_scale", "scale_input", "input_global_scale", "activation_scale"];
+
+/// AWQ's factors for a layer's input columns.
+pub(super) const PRE_QUANT_SCALE: &str = "pre_quant_scale";
+
+/// What holds whatever the weight's format is.
+const INDEPENDENT: [&str; 7] =
+    ["running_mean", "running_var", "num_batches_tracked", "k_scale", "v_scale", "output_scale", "logit_scale"];
+
+/// What a tensor is, as far as its name tells.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Purpose {
+    Weight,
+    /// A bias or the like.
+    Independent,
+    /// ComfyUI's marker or flag.
+    Record,
+    /// It goes stale when the weight is encoded anew, but has no part in reading it.
+    Calibration,
+    /// A scale, a zero point or the like; or a model's own parameter that is called so.
+    Scale,
+    /// An expert bank, or any other parameter.
+    Other,
+}
+
+impl Purpose {
+    pub fn of(name: &str) -> Self {
+        let has = |word: &&str| name.contains(word);
+        match name {
+            _ if WEIGHTS.contains(&name) => Self::Weight,
+            _ if ["bias", "bias_k", "bias_v"].contains(&name)
+                || name.ends_with("_bias")
+                || INDEPENDENT.contains(&name) =>
+            {
+                Self::Independent
+            }
+            MARKER | LEGACY_FLAG => Self::Record,
+            _ if INPUT_SCALES.contains(&name) || [PRE_QUANT_SCALE, "weight_shape"].contains(&name) => Self::Calibration,
+            _ if ["scale", "zero_point", "zeros", "absmax"].iter().any(has) && !has(&"shift") => Self::Scale,
+            _ => Self::Other,
+        }
+    }
+}
+
+/// Whether only quantizers use this name, whatever stands beside it.
+pub(super) fn is_quantizers_name(name: &str) -> bool {
+    matches!(Purpose::of(name), Purpose::Record | Purpose::Calibration)
+        || name.starts_with("weight_s")
+        || ["weight_global_scale", "scale_weight", "weight_codebook"].contains(&name)
+}
+
+/// Whether this is any tool's name for a weight's scale. That of a submodule, such as `weight_fake_quant`, is its own.
+pub(super) fn is_weight_scale(name: &str) -> bool {
+    Purpose::of(name) == Purpose::Scale
+        && name.contains("weight")
+        && (name.starts_with("weight.") || !name.contains('.'))
+}
+
+/// Whether the dtype is one that holds codes, be they single or packed into words.
+pub(super) fn holds_codes(info: &TensorInfo) -> bool {
+    let dtype = info.dtype();
+    (dtype.bitsize() <= 8 && dtype != Dtype::BOOL) || matches!(dtype, Dtype::I16 | Dtype::U16 | Dtype::I32 | Dtype::U32)
+}
+
+/// A layer, or a module with bare parameters, and all that lies under its name.
+pub(super) struct Module<'a> {
+    pub name: &'a str,
+    pub tensors: Vec<&'a TensorInfo>,
+    table: &'a Table<'a>,
+}
+
+impl<'a> Module<'a> {
+    /// Every module that is described elsewhere, or holds more than a float weight and bias, in the table's order.
+    /// Tensors that are settled already are left out.
+    pub fn all(table: &'a Table, is_described: impl Fn(&str) -> bool, is_settled: impl Fn(&str) -> bool) -> Vec<Self> {
+        let is_ordinary = |info: &TensorInfo| {
+            let is_float = Element::of_float(info.dtype()).is_some();
+            is_float && ["weight", "bias"].contains(&last_part(info.name())) && !is_described(layer_of(info.name()))
+        };
+        let layers: HashSet<&str> = table.names().filter_map(layer_of_weight).collect();
+        let module_of = |key: &'a str| {
+            // Some tools put a layer's scales a level or two down: `weight.absmax`, `weight_quantizer.amax`.
+            let above = std::iter::successors(Some(layer_of(key)), |name| Some(name.rsplit_once('.')?.0));
+            let owner = |name| layers.get(name).copied().or_else(|| table.get(name).map(|_| layer_of(name)));
+            above.take(3).find_map(owner).unwrap_or(layer_of(key))
+        };
+
+        let (mut modules, mut places) = (Vec::new(), HashMap::new());
+        for info in table.infos().filter(|info| !is_ordinary(info) && !is_settled(info.name())) {
+            let name = module_of(info.name());
+            let place = *places.entry(name).or_insert_with(|| {
+                modules.push(Self { name, tensors: Vec::new(), table });
+                modules.len() - 1
+            });
+            modules[place].tensors.push(info);
+        }
+        for module in &mut modules {
+            let ordinary = ["weight", "bias"].map(|name| module.get(name).filter(|info| is_ordinary(info)));
+            module.tensors.extend(ordinary.into_iter().flatten());
+        }
+        modules
+    }
+
+    /// The tensor with this name in the module.
+    pub fn get(&self, name: &str) -> Option<&'a TensorInfo> {
+        self.table.info(&if self.name.is_empty() { name.to_owned() } else { [self.name, name].join(".") })
+    }
+
+    /// A binding passes an empty tensor in place of a value that is no tensor.
+    pub fn has_data(&self, name: &str) -> bool {
+        self.get(name).is_some_and(|info| info.elements() > 0)
+    }
+
+    /// A tensor's name in the module.
+    pub fn name_of(&self, info: &'a TensorInfo) -> &'a str {
+        let rest = &info.name()[self.name.len()..];
+        rest.strip_prefix('.').unwrap_or(rest)
+    }
+
+    pub fn purpose_of(&self, info: &'a TensorInfo) -> Purpose {
+        Purpose::of(self.name_of(info))
+    }
+
+    pub fn with_purpose(&self, purpose: Purpose) -> impl Iterator<Item = &'a TensorInfo> {
+        self.tensors.iter().copied().filter(move |info| self.purpose_of(info) == purpose)
+    }
+}
+
+/// The layer whose weight `key` is, under any tool's name.
+pub(super) fn layer_of_weight(key: &str) -> Option<&str> {
+    WEIGHTS.iter().find_map(|name| match key.strip_suffix(name)? {
+        "" => Some(""),
+        before => before.strip_suffix('.'),
+    })
+}

@@ -1,0 +1,218 @@
+//! What a plan does and why, for people and for programs.
+
+mod display;
+
+use indexmap::IndexMap;
+use serde::Serialize;
+
+use crate::format::Format;
+use crate::format::accuracy::Accuracy;
+use crate::model::dialect::Dialect;
+use crate::support::message::{self, Code, Message};
+use crate::support::text;
+
+/// The explanation of a plan.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The recipe's name.
+    pub recipe: String,
+    /// The prefix under which the model's keys lie.
+    pub prefix: String,
+    /// How the converted layers are named and packed.
+    pub dialect: Dialect,
+    /// The GPU that was planned for, such as "sm_120".
+    pub target: Option<String>,
+    /// The number of layers that are converted.
+    pub converted: usize,
+    /// The lowest and highest numbered block with a converted layer.
+    pub blocks: Option<[usize; 2]>,
+    /// How many layers stay because their width does not fit the format.
+    pub kept_for_width: usize,
+    /// The layers that stay because they are quantized already, by their layout.
+    pub kept_quantized: Vec<KeptQuantized>,
+    /// Whether `speed` comes from the option `measured`.
+    #[serde(skip)]
+    pub(crate) is_measured: bool,
+    /// The size of all tensors before.
+    pub bytes_before: u64,
+    /// The size of all tensors after.
+    pub bytes_after: u64,
+    /// What the conversion gains on the target.
+    pub speed: Option<Speed>,
+    /// The error of the layers that have been quantized; none in a plan that has not run.
+    pub error: Option<MeasuredError>,
+    /// How far the profile reaches, if there is one.
+    pub profile: Option<ProfileUse>,
+    /// Why the plan is as it is.
+    pub notes: Vec<String>,
+    /// The code of each note, in the same order.
+    pub note_codes: Vec<Code>,
+    /// What may not be as the caller expects.
+    pub warnings: Vec<String>,
+    /// The code of each warning, in the same order.
+    pub warning_codes: Vec<Code>,
+    /// The `quantization_config` that an engine dialect's consumer needs.
+    pub config: Option<serde_json::Value>,
+    /// In an engine dialect: those of transformers, vLLM and SGLang that load the result.
+    pub engines: Vec<String>,
+    /// What the input's folder has, and the output lacks.
+    pub left_out: Vec<LeftOut>,
+    /// Where the encoding ran.
+    pub work: Work,
+    /// One row for each matrix.
+    pub layers: Vec<LayerReport>,
+}
+
+/// The decision on one matrix.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct LayerReport {
+    /// Its key in the input.
+    pub name: String,
+    /// Its new format, or `None` if it stays as it is.
+    pub format: Option<Format>,
+    /// Why.
+    pub reason: String,
+    /// The reason's stable code, such as "unsupported-shape".
+    pub code: &'static str,
+    /// For the codes "fallback", "forced" and "unreadable-layout": the code of the reason behind it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cause: Option<&'static str>,
+    /// Once a profile has guided its rounding.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_error: Option<OutputError>,
+}
+
+/// The layers of one layout that stay because they are quantized already.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct KeptQuantized {
+    /// The layout, in words.
+    pub layout: String,
+    /// The width of a code, if the layout is one of our formats.
+    pub bits: Option<usize>,
+    /// How many layers have it.
+    pub layers: usize,
+    /// Whether at least half of them are multiplied natively on the target, or in a format measured as faster.
+    pub is_fast: bool,
+}
+
+/// The relative L2 error that a layer's output is expected to have on inputs like the profile's, from a few rows.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[non_exhaustive]
+pub struct OutputError {
+    /// As it would be without the profile.
+    pub plain: f32,
+    /// As it is.
+    pub guided: f32,
+}
+
+/// What a profile does in a plan.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct ProfileUse {
+    /// The number of layers whose rounding it guides.
+    pub guided: usize,
+    /// The number that are rounded plainly, because it lacks them.
+    pub lacking: usize,
+    /// The tokens that it has recorded for a typical guided layer; 0 if it does not say.
+    pub tokens: u64,
+}
+
+/// A file or folder that is not carried over.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct LeftOut {
+    /// Its path in the input's folder.
+    pub name: String,
+    /// Why.
+    pub reason: String,
+}
+
+/// The relative L2 error of the weights, from a few rows of each layer.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct MeasuredError {
+    /// The median over the layers.
+    pub typical: f64,
+    /// The largest.
+    pub worst: f64,
+    /// The key, in the input, of the layer that has it.
+    pub worst_layer: String,
+}
+
+/// What was measured on one layer's rows.
+#[derive(Clone, Debug)]
+pub(crate) struct Sample {
+    pub layer: std::sync::Arc<str>,
+    pub accuracy: Accuracy,
+    pub output_error: Option<OutputError>,
+}
+
+/// What a conversion gains on the target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Speed {
+    /// The target multiplies the result natively.
+    Faster,
+    /// The weights are decoded for each multiplication.
+    OnlySmaller,
+}
+
+/// Where the encoding ran.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Work {
+    /// The layers that the CPU encoded.
+    pub cpu_layers: usize,
+    /// The layers that a GPU encoded.
+    pub gpu_layers: usize,
+    /// The GPU failure after which the CPU took over.
+    pub gpu_failure: Option<String>,
+    #[serde(skip)]
+    pub(crate) samples: Vec<Sample>,
+}
+
+impl Work {
+    pub(crate) fn add(&mut self, more: Self) {
+        self.cpu_layers += more.cpu_layers;
+        self.gpu_layers += more.gpu_layers;
+        self.gpu_failure = self.gpu_failure.take().or(more.gpu_failure);
+        self.samples.extend(more.samples);
+    }
+}
+
+impl Report {
+    pub(crate) fn insert_warnings(&mut self, index: usize, warnings: impl IntoIterator<Item = Message>) {
+        let (codes, texts) = message::split(warnings);
+        self.warning_codes.splice(index..index, codes);
+        self.warnings.splice(index..index, texts);
+    }
+
+    /// Adds what running the steps has shown.
+    pub(crate) fn with_work(mut self, mut work: Work) -> Self {
+        work.samples.sort_by(|a, b| b.accuracy.error.total_cmp(&a.accuracy.error));
+        self.error = work.samples.first().map(|worst| MeasuredError {
+            typical: work.samples[work.samples.len() / 2].accuracy.error,
+            worst: worst.accuracy.error,
+            worst_layer: worst.layer.to_string(),
+        });
+        let ruined = work.samples.iter().filter(|sample| sample.accuracy.is_ruined);
+        let mut findings = text::Findings::default();
+        findings
+            .extend(ruined.map(|sample| ((&sample.layer, format!("{:.2}", sample.accuracy.error)), &*sample.layer)));
+        let warnings = findings.lines(|(_, error), layer| {
+            Code::Outlier.message(format!(
+                "{layer} has an error of {error}, because of an outlier or values that are too small. It is converted \
+                 because allow_inaccurate is set"
+            ))
+        });
+        self.insert_warnings(0, warnings);
+        let guided: IndexMap<_, _> =
+            work.samples.iter().filter_map(|sample| Some((&*sample.layer, sample.output_error?))).collect();
+        self.layers.iter_mut().for_each(|layer| layer.output_error = guided.get(layer.name.as_str()).copied());
+        Self { work, ..self }
+    }
+}

@@ -1,0 +1,65 @@
+//! Words for messages and reports.
+
+use std::hash::Hash;
+
+use indexmap::IndexMap;
+
+use crate::support::message::{Code, Message};
+
+/// A size for people, in decimal units.
+pub(crate) fn size(bytes: u64) -> String {
+    bytesize::ByteSize(bytes).display().si().to_string()
+}
+
+/// Joins names for a message.
+pub(crate) fn list(items: impl IntoIterator<Item: ToString>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+/// "1 layer", "2 layers".
+pub(crate) fn count(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+/// "'a'", or "'a' and 2 more".
+pub(crate) fn first_and_more(first: &str, count: usize) -> String {
+    if count > 1 { format!("'{first}' and {} more", count - 1) } else { format!("'{first}'") }
+}
+
+/// Gathers layers by what is found about them, to say each thing once.
+pub(crate) struct Findings<'a, Finding>(IndexMap<Finding, (&'a str, usize)>);
+
+impl<Finding> Default for Findings<'_, Finding> {
+    fn default() -> Self {
+        Self(IndexMap::new())
+    }
+}
+
+impl<'a, Finding: Hash + Eq> Extend<(Finding, &'a str)> for Findings<'a, Finding> {
+    fn extend<T: IntoIterator<Item = (Finding, &'a str)>>(&mut self, found: T) {
+        found.into_iter().for_each(|(finding, layer)| self.0.entry(finding).or_insert((layer, 0)).1 += 1);
+    }
+}
+
+impl<Finding> Findings<'_, Finding> {
+    pub fn sorted(mut self) -> Self
+    where
+        Finding: Ord,
+    {
+        self.0.sort_keys();
+        self
+    }
+
+    /// A line for each of the first findings. `say` gets it with the words for its layers.
+    pub fn lines(&self, say: impl Fn(&Finding, String) -> Message) -> Vec<Message> {
+        const MOST_LINES: usize = 12;
+        let lines = self.0.iter().map(|(finding, &(first, count))| say(finding, first_and_more(first, count)));
+        let unsaid: usize = self.0.values().skip(MOST_LINES).map(|(_, count)| count).sum();
+        lines
+            .take(MOST_LINES)
+            .chain(
+                (unsaid > 0).then(|| Code::More.message(format!("and the like for {}", count(unsaid, "more layer")))),
+            )
+            .collect()
+    }
+}
