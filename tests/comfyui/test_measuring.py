@@ -13,7 +13,7 @@ from graph import WEIGHT_ERROR, forward, needs_w4a8, nodes_module, quantized_wei
 from small_models import TEXT_WIDTH, WIDTH, path_of, saved, t5, wan
 from tensors import chosen, relative_error
 
-from loadquant import _timing
+from loadquant._torch import _timing
 
 measuring = nodes_module("measuring")
 CPU = torch.device("cpu")

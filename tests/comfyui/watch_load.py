@@ -12,7 +12,7 @@ def main(base, warm_up, name, lora):
     startup.start_in_this_process(base)
     from graph import load, loras
 
-    from loadquant import _timing
+    from loadquant._torch import _timing
 
     _timing.SIDES = (256,)
     load(warm_up, format="fp8")

@@ -8,16 +8,17 @@ from pathlib import Path
 import pytest
 from cpp.toolchain import require
 
-from loadquant._extra import OLDEST
+from loadquant._torch._extra import OLDEST
 
 pytestmark = pytest.mark.sweep
 
 ON_OLDEST_PYTHON = """
-import importlib, pathlib, sys, torch, loadquant
+import importlib, pkgutil, sys, torch, loadquant
 
-for path in pathlib.Path(loadquant.__file__).parent.glob("*.py"):
+for module in pkgutil.walk_packages(loadquant.__path__, "loadquant."):
     try:
-        importlib.import_module(f"loadquant.{path.stem}")
+        if "_native" not in module.name:
+            importlib.import_module(module.name)
     except ModuleNotFoundError as error:
         assert error.name in ("comfy_kitchen", "diffusers", "safetensors", "transformers"), error
 
@@ -27,7 +28,7 @@ def make_layer(state, width):
     loadquant.dequantize_state_dict(state, "f32")
     return lambda inputs: inputs @ state["layer.weight"].float().T + state["layer.bias"]
 
-sys.modules["loadquant._timing"].SIDES = (256,)
+sys.modules["loadquant._torch._timing"].SIDES = (256,)
 machine = make_layer, torch.device("cpu"), torch.float32
 timings = loadquant.time_formats(["int8", "fp8"], *machine)
 assert "failure" in timings["int8"] and timings["fp8"]["error"] < 0.03, timings

@@ -95,13 +95,13 @@ def test_the_config_of_another_model_is_refused(llama):
 
 
 def test_any_error_of_a_layer_reaches_the_caller(llama, monkeypatch):
-    monkeypatch.setattr("loadquant._layout.allocate", mock.Mock(side_effect=MemoryError("made up")))
+    monkeypatch.setattr("loadquant._torch._layout.allocate", mock.Mock(side_effect=MemoryError("made up")))
     with pytest.raises(MemoryError, match="made up"):
         load(llama, target="none")
 
 
 def test_an_old_transformers_gives_the_command(llama, monkeypatch):
-    monkeypatch.setattr("loadquant._for_transformers.transformers.__version__", "5.3.0")
+    monkeypatch.setattr("loadquant._torch._for_transformers.transformers.__version__", "5.3.0")
     with refused(ErrorCode.UNSUPPORTED, "pip install --upgrade transformers"):
         load(llama)
 

@@ -12,21 +12,19 @@ from ._api import (
     model_files,
     plan,
     probe,
-    quantize_model,
     quantize_state_dict,
     recipes,
-    record,
-    time_formats,
 )
 from ._errors import ErrorCode, LoadquantError
-from ._extra import require_torch_extra as _require_torch_extra
-from ._gguf import Gguf, read_gguf
 from ._options import Options
 from ._reports import Answer, Layer, MeasuredError, Report, Timing
-from ._shapes import try_shapes
+from ._torch._api import quantize_model, record, time_formats
+from ._torch._extra import require_torch_extra as _require_torch_extra
+from ._torch._gguf import Gguf, read_gguf
+from ._torch._shapes import try_shapes
 
 if TYPE_CHECKING:
-    from ._config import LoadquantConfig as LoadquantConfig
+    from ._torch._config import LoadquantConfig as LoadquantConfig
 
 __version__ = "0.2.0"
 
@@ -62,6 +60,6 @@ def __getattr__(name: str) -> object:
     if name != "LoadquantConfig":
         raise AttributeError(f"module 'loadquant' has no attribute {name!r}")
     _require_torch_extra(name)
-    from ._config import LoadquantConfig
+    from ._torch._config import LoadquantConfig
 
     return LoadquantConfig

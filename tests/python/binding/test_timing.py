@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import loadquant
-from loadquant import _results, _timing
+from loadquant._torch import _results, _timing
 
 CPU = torch.device("cpu")
 

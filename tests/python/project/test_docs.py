@@ -174,7 +174,7 @@ def test_synopsis(block, command):
 def prepare_modules(folder, monkeypatch, reports):
     import transformers
 
-    from loadquant._model import Conversion
+    from loadquant._torch._model import Conversion
 
     sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 64}
     transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(folder / "my-llm")

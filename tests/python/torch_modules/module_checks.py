@@ -4,7 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from loadquant import _timing
+from loadquant._torch import _timing
 
 # Each format, and the relative error that one layer's output may have. The rotated ones round the input too.
 ERRORS = {"int8-convrot": 0.02, "int8": 0.025, "fp8": 0.035, "mxfp8": 0.035, "fp8-e5m2": 0.065, "w6a8": 0.035}

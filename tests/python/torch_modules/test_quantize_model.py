@@ -19,7 +19,8 @@ from torch import nn
 from torch_modules.module_checks import ERRORS, quantized_layers
 
 import loadquant
-from loadquant import ErrorCode, _machine, _product
+from loadquant import ErrorCode
+from loadquant._torch import _machine, _product
 
 FAILURE = "a made-up failure"
 

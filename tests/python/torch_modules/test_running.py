@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch_modules.module_checks import ERRORS
 
 import loadquant
-from loadquant import _machine, _product, _timing
+from loadquant._torch import _machine, _product, _timing
 
 
 @pytest.fixture(autouse=True)

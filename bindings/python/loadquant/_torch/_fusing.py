@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ._errors import LoadquantError, tensor_error
+from .._errors import LoadquantError, tensor_error
 from ._read_only import ReadOnlyWeight
 
 _PEFT = "peft.tuners.tuners_utils"

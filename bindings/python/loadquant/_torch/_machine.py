@@ -14,10 +14,11 @@ from pathlib import Path
 import torch
 from comfy_kitchen import registry
 
-from . import __version__, _layout, _product, _timing
-from ._api import probe
+from .. import _ffi
+from .._api import probe
+from .._reports import Timing
+from . import _layout, _product, _timing
 from ._linear import QuantizedLinear
-from ._reports import Timing
 from ._shapes import try_shapes
 
 
@@ -73,7 +74,7 @@ def record_path(device: torch.device, dtype: torch.dtype, kind: str = "timings")
         "driver": probe().driver,
         "dtype": str(dtype),
         "back ends": sorted(filter(registry.is_available, registry.list_backends())),
-        "versions": [torch.__version__, __version__, metadata.version("comfy-kitchen")],
+        "versions": [torch.__version__, _ffi.library().lq_version().decode(), metadata.version("comfy-kitchen")],
     }
     name = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "loadquant", f"{kind}-{name}.json")

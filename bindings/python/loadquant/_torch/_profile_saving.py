@@ -14,8 +14,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from . import _options
-from ._errors import ErrorCode, LoadquantError
+from .. import _options
+from .._errors import ErrorCode, LoadquantError
 from ._profile_file import is_profile
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ._options import Path
-from ._reports import Timing
+from .._options import Path
+from .._reports import Timing
 
 if TYPE_CHECKING:
     import torch

@@ -10,7 +10,7 @@ import comfy_kitchen
 import torch
 from comfy_kitchen import tensor as kitchen
 
-from ._api import probe
+from .._api import probe
 from ._layout import Layout, layout_of
 
 # comfy-kitchen's CUDA kernels are built for this version, which NVIDIA's drivers support from 580.

@@ -6,10 +6,10 @@ import math
 import mmap
 from typing import TYPE_CHECKING, NamedTuple
 
-from . import _ffi
-from ._options import Path
-from ._reports import Answer, ask
-from ._tensors import DTYPE_NAMES
+from .. import _ffi
+from .._options import Path
+from .._reports import Answer, ask
+from .._tensors import DTYPE_NAMES
 
 if TYPE_CHECKING:
     import torch

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from ._errors import ErrorCode, LoadquantError
+from .._errors import ErrorCode, LoadquantError
 from ._linear import QuantizedLinear
 
 # torch.compile and PEFT add these to a name.

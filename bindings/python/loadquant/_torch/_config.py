@@ -9,10 +9,10 @@ from importlib import import_module, util
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from ._errors import ErrorCode, LoadquantError
+from .._errors import ErrorCode, LoadquantError
+from .._options import Options, Recipe
 from ._extra import upgrade_advice
 from ._model import check_options
-from ._options import Options, Recipe
 from ._saved import METHOD
 
 if TYPE_CHECKING:

@@ -8,8 +8,8 @@ from collections.abc import Callable
 
 import torch
 
-from ._api import quantize_state_dict
-from ._reports import Timing
+from .._api import quantize_state_dict
+from .._reports import Timing
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 MakeLayer = Callable[[dict[str, torch.Tensor], int], Layer]

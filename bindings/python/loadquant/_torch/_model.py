@@ -10,18 +10,18 @@ from typing import Any
 
 import torch
 
+from .._api import plan
+from .._callbacks import ProgressCallback
+from .._errors import ErrorCode, LoadquantError, tensor_error
+from .._ffi import DEVICE_CUDA
+from .._options import encode
+from .._reports import Report, ask
+from .._steps import Step, check_readable, run_together, steps_of
+from .._table import planned, revised
+from .._tensors import framework_of
 from . import _layout, _machine, _saved
-from ._api import plan
-from ._callbacks import ProgressCallback
-from ._errors import ErrorCode, LoadquantError, tensor_error
-from ._ffi import DEVICE_CUDA
 from ._linear import QuantizedLinear
 from ._module_tree import ModuleTree, Skeleton
-from ._options import encode
-from ._reports import Report, ask
-from ._steps import Step, check_readable, run_together, steps_of
-from ._table import planned, revised
-from ._tensors import framework_of
 
 _EIGHT_BITS = ("mxfp8", "int8-convrot", "fp8", "int8")
 _FOR_A_BUDGET = ("w6a8", "w5a8", "w4a8", "nvfp4", "int4-convrot")

@@ -11,8 +11,8 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save
 
-from ._api import inspect
-from ._errors import ErrorCode, LoadquantError
+from .._api import inspect
+from .._errors import ErrorCode, LoadquantError
 from ._sketch import Entry
 
 VERSION, SHARED, CHECKSUM = "loadquant.profile", "loadquant.profile.shared", "loadquant.profile.crc32"

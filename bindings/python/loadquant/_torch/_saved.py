@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ._errors import ErrorCode, LoadquantError
+from .._errors import ErrorCode, LoadquantError
 from ._layout import layout_of
 from ._linear import QuantizedLinear
 from ._module_tree import plain_name

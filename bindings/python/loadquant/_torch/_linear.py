@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from .._errors import ErrorCode, tensor_error
 from . import _fusing, _product
-from ._errors import ErrorCode, tensor_error
 from ._layout import ALIGNMENT, layout_of
 from ._read_only import ReadOnlyWeight, refusal
 

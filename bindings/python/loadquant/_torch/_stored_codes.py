@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from safetensors import safe_open  # Both libraries require it.
 
-from ._errors import ErrorCode, tensor_error
+from .._errors import ErrorCode, tensor_error
 
 _SCALE = re.compile(r"scale|quant|^weight_|^SCB$")
 # The dtypes of safetensors that are floats. Only their kind matters here.

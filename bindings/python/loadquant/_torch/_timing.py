@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
+from .._reports import Timing
 from . import _results
-from ._reports import Timing
 from ._test_layer import Layer, TestLayer
 from ._test_layer import MakeLayer as MakeLayer
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from .._errors import ErrorCode, LoadquantError
 from . import _saved
-from ._errors import ErrorCode, LoadquantError
 from ._linear import QuantizedLinear
 from ._model import Conversion
 from ._module_tree import Skeleton

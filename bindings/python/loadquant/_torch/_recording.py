@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from . import _options, _profile_file, _profile_saving
-from ._api import plan
-from ._errors import ErrorCode, LoadquantError
+from .. import _options
+from .._api import plan
+from .._errors import ErrorCode, LoadquantError
+from . import _profile_file, _profile_saving
 from ._profile_saving import Snapshot
 from ._sketch import Entry, Sums
 

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ._errors import LoadquantError, tensor_error
+from .._errors import LoadquantError, tensor_error
 
 
 def refusal(key: str) -> LoadquantError:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from importlib import util
 
-from ._errors import ErrorCode, LoadquantError
+from .._errors import ErrorCode, LoadquantError
 
 OLDEST = {"transformers": "5.4", "diffusers": "0.35"}
 

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from comfy_kitchen import tensor as kitchen
 
-from ._errors import ErrorCode, LoadquantError
+from .._errors import ErrorCode, LoadquantError
 
 VERSION = 1
 # Each part starts at a multiple of this, as a GPU's kernels expect of a tensor.
