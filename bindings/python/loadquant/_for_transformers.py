@@ -1,0 +1,3 @@
+"""Models that version 0.2.0 pickled name this module."""
+
+from ._torch._for_transformers import Quantizer as Quantizer

@@ -1,0 +1,3 @@
+"""Models that version 0.2.0 pickled name this module."""
+
+from ._torch._linear import QuantizedLinear as QuantizedLinear
