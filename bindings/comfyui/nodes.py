@@ -41,7 +41,7 @@ def _setting_inputs() -> dict[str, Input]:
         ),
         "budget": socket(
             "STRING",
-            "Empty for none. A size such as 12 (GB) or 12GiB, or gpu for the memory that ComfyUI would give to "
+            "Empty for none. A size such as 12 (GiB) or 12GB, or gpu for the memory that ComfyUI would give to "
             "weights: the most precise formats that fit, down to 4 bits.",
             default="",
         ),

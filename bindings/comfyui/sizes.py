@@ -5,19 +5,21 @@ from __future__ import annotations
 import re
 
 NUMBER = r"\d*\.?\d+"
+# Commas separate thousands only where a decimal mark makes no sense: in 1,500,000, in 1,500.5 and in 12,000MB.
+THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(,\d{3}(?![\d,])|\.| *[kmb])")
 
 
 def budget(typed: str) -> str | None:
     """The library's spelling of a budget, or None if there is none.
 
-    A bare number gets the only unit in which it is a plausible size: 12, 12000 and 12000000000 are all 12 GB.
+    A bare number gets the only unit in which it is a plausible size: 12 and 12288 are both 12 GiB, as cards are sold.
     """
     text = _without_commas(typed)
     if text in ("", "0", "off", "none"):
         return None
     if not re.fullmatch(NUMBER, text):
         return text
-    return text + ("gb" if float(text) < 1e3 else "mb" if float(text) < 1e6 else "b")
+    return text + ("gib" if float(text) < 1e3 else "mib" if float(text) < 1e6 else "b")
 
 
 def gigabytes(typed: str) -> float:
@@ -28,5 +30,5 @@ def gigabytes(typed: str) -> float:
 
 
 def _without_commas(typed: str) -> str:
-    """A comma before three digits separates thousands. Any other is a decimal mark."""
-    return re.sub(r"(?<=\d),(?=\d{3}(?!\d))", "", typed.strip().lower()).replace(",", ".")
+    text = typed.strip().lower()
+    return text.replace(",", "" if THOUSANDS.match(text) else ".")

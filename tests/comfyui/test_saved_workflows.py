@@ -48,7 +48,7 @@ def test_saved_settings_still_apply():
     saved, switch = json.loads((SAVED / "comfy.settings.json").read_text()), nodes_module("switch")
     settings = switch.settings_of(switch.read({}, saved))
     budget = nodes_module("sizes").budget(settings.budget)
-    assert (settings.format, budget, settings.cache_gb) == ("int8-convrot", "12gb", 40)
+    assert (settings.format, budget, settings.cache_gb) == ("int8-convrot", "12gib", 40)
     variables = {"LOADQUANT_ALL": "int8-convrot", "LOADQUANT_BUDGET": "12", "LOADQUANT_CACHE_GB": "40"}
     assert switch.settings_of(switch.read(variables, {})) == settings
     scripts = "".join(path.read_text() for path in Path(switch.__file__).parent.glob("web/*.js"))

@@ -81,7 +81,7 @@ const settings = [
     id: "Loadquant.Budget",
     name: "Budget for each model",
     tooltip:
-      "Empty for none. With a size such as 12 (GB) or 12GiB, or gpu, a model is converted only as far as it takes to fit, " +
+      "Empty for none. With a size such as 12 (GiB) or 12GB, or gpu, a model is converted only as far as it takes to fit, " +
       "down to 4 bits. LOADQUANT_BUDGET overrides it.",
     type: "text",
     defaultValue: "",

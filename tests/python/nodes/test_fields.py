@@ -17,9 +17,10 @@ RECIPE = {"version": 1, "layers": [{"match": "blocks.1.fc"}]}
 @pytest.mark.parametrize(
     ("typed", "gigabytes"),
     [
-        *[(typed, 12) for typed in ("12", " 12 ", "12000", "12,000", "12,000 MB", "12000000000", "12GB")],
-        *[(typed, 8.5) for typed in ("8.5", "8,5", "8,5GB", "8500")],
-        ("12GiB", 12.88),
+        *[(typed, 12.88) for typed in ("12", " 12 ", "12288", "12,000", "12GiB")],
+        *[(typed, 12) for typed in ("12,000 MB", "12000000000", "12,000,000,000", "12GB")],
+        *[(typed, 9.13) for typed in ("8.5", "8,5", "8,500")],
+        *[(typed, 8.5) for typed in ("8,5GB", "8,500GB", "8,500.0MB")],
     ],
 )
 def test_a_budget_means_the_same_everywhere(typed, gigabytes, is_switch):
