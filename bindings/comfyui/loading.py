@@ -12,7 +12,7 @@ import comfy.sd
 import folder_paths
 import torch
 
-from . import control_loras, gguf_files, patching, survey
+from . import control_loras, gguf_files, internals, survey
 from .checkpoint import take_text_encoders
 from .conversion import convert, leave
 from .host import ComfyHost
@@ -88,8 +88,8 @@ def _build_alone(model: Part, disable_dynamic: bool, **options: Any) -> Any:
     )
 
 
-def _adapt(model: Any) -> None:
-    patching.adapt(model)
+def _adopt(model: Any, load: DiffusionLoad | CheckpointLoad) -> None:
+    internals.adopt(model, type(load).patcher, load)
     # Only the UNets have Control-LoRAs.
     if model.model.model_config.quant_config and hasattr(model.model.diffusion_model, "input_blocks"):
         control_loras.refuse_on(model)
@@ -116,8 +116,7 @@ class DiffusionLoad:
         if cast and part.is_converted:
             lines.insert(1, f"Note: this takes the place of the loader's weight_dtype, {self.settings.weight_dtype}.")
         model = _build_alone(part, disable_dynamic, **({} if part.is_converted else cast))
-        model.cached_patcher_init = (DiffusionLoad.patcher, (self,))
-        _adapt(model)
+        _adopt(model, self)
         return model, lines
 
     def patcher(self, disable_dynamic: bool = False) -> Any:
@@ -150,8 +149,7 @@ class TextEncoderLoad:
         _require_a_change(parts, self.settings, lines)
         options = {"load_device": survey.CPU, "offload_device": survey.CPU} if self.settings.on_cpu else {}
         clip = self._build([part.tensors for part in parts], model_options=options, disable_dynamic=disable_dynamic)
-        clip.patcher.cached_patcher_init = (TextEncoderLoad.patcher, (self,))
-        patching.adapt(clip.patcher)
+        internals.adopt(clip.patcher, TextEncoderLoad.patcher, self)
         return clip, lines
 
     def patcher(self, disable_dynamic: bool = False) -> Any:
@@ -242,11 +240,9 @@ class CheckpointLoad:
                 **outputs,
             )
         if model is not None:
-            model.cached_patcher_init = (CheckpointLoad.patcher, (self,))
-            _adapt(model)
+            _adopt(model, self)
         if clip is not None:
-            clip.patcher.cached_patcher_init = (CheckpointLoad.clip_patcher, (self,))
-            patching.adapt(clip.patcher)
+            internals.adopt(clip.patcher, CheckpointLoad.clip_patcher, self)
         if getattr(vae, "patcher", None) is not None:
-            vae.patcher.cached_patcher_init = (CheckpointLoad.vae_patcher, (self,))
+            internals.adopt(vae.patcher, CheckpointLoad.vae_patcher, self)
         return model, clip, vae, vision

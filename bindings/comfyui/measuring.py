@@ -20,6 +20,7 @@ import comfyui_version
 import folder_paths
 import torch
 
+from .internals import kitchen
 from .kernels import CudaKernels
 from .library import loadquant
 from .machine import ALGORITHMS, Machine, Shapes, ShapeTrial, loadable
@@ -30,7 +31,7 @@ WORKING_BYTES = 1 << 30
 
 
 def formats() -> list[str]:
-    return loadable(comfy.quant_ops.QUANT_ALGOS if _kitchen() else ())
+    return loadable(comfy.quant_ops.QUANT_ALGOS if kitchen() else ())
 
 
 def machine(device: torch.device) -> Machine:
@@ -151,10 +152,6 @@ def _name(device: torch.device) -> str:
     return str(ask(device)) if ask else f"the {device.type.upper()} device"
 
 
-def _kitchen() -> Any:
-    return getattr(comfy.quant_ops, "ck", None)
-
-
 def _backends() -> list[str]:
-    registry = _kitchen() and _kitchen().registry
+    registry = kitchen() and kitchen().registry
     return sorted(filter(registry.is_available, registry.list_backends())) if registry else []

@@ -8,13 +8,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
-import comfy.ops
 import comfy.patcher_extension
 import folder_paths
 import torch
 
+from .internals import unfused
 from .library import loadquant
 
 FOLDER, SUFFIX = "loadquant_profiles", ".safetensors"
@@ -59,7 +58,7 @@ def recording_clip(clip: Any, path: Path) -> Any:
 def _recording(module: torch.nn.Module, prefix: str, path: Path) -> Iterator[None]:
     """Adds one run to the file. A run that fails or is cancelled adds nothing."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with loadquant.record(module, add_to=path, prefix=prefix) as profile, _unfused():
+    with loadquant.record(module, add_to=path, prefix=prefix) as profile, unfused():
         yield
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -67,15 +66,3 @@ def _recording(module: torch.nn.Module, prefix: str, path: Path) -> Iterator[Non
     logging.info("loadquant: added a run to %s", path)
     for warning in caught:
         logging.warning("loadquant: %s", warning.message)
-
-
-@contextmanager
-def _unfused() -> Iterator[None]:
-    """ComfyUI folds an MLP's activation into an INT8 layer's kernel, and then never calls the layer itself."""
-
-    def one_after_the_other(linear: Any, inputs: torch.Tensor, input_act: str) -> Any:
-        return linear(comfy.ops.INPUT_ACT_EAGER[input_act](inputs))
-
-    # An older ComfyUI has no such function, and nothing that calls it.
-    with mock.patch.object(comfy.ops, "linear_input_act", one_after_the_other, create=True):
-        yield

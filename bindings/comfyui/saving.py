@@ -13,6 +13,7 @@ from typing import Any
 
 import folder_paths
 
+from . import internals
 from .cache import write_safetensors
 from .library import loadquant
 from .loading import CheckpointLoad, DiffusionLoad, TextEncoderLoad
@@ -42,8 +43,7 @@ def save(filename_prefix: str, model: Any, clip: Any) -> list[Path]:
 
 
 def _load_behind(patcher: Any, name: str) -> Load:
-    _, arguments, *_ = patcher.cached_patcher_init or (None, ())
-    load = arguments[0] if arguments else None
+    load = internals.load_behind(patcher)
     if not isinstance(load, Load):
         raise loadquant.LoadquantError(f"the {name} does not come from a loadquant loader; use ComfyUI's save nodes")
     if patcher.patches:

@@ -21,6 +21,8 @@ import comfy.utils
 import torch
 
 from .fusing import rename_lazily
+from .host import check_download
+from .internals import reads_markers, trace_load, with_all_weights
 from .library import loadquant
 from .merging import Lora, WatchedDict, attach
 from .parts import MARKER, Part, Place, StateDict, Tracer, take
@@ -40,18 +42,19 @@ class LoraTargets:
 
     def add_diffusion_model(self, part: Part) -> None:
         config, model = build_without_data(*part.as_loaded(part.tensors), part.metadata)
-        comfy.lora.model_lora_keys_unet(_with_all_weights(model), self.key_map)
+        comfy.lora.model_lora_keys_unet(with_all_weights(model), self.key_map)
         self.places.update(_model_places(part, config))
 
     def add_text_encoder(self, model: torch.nn.Module, parts: Sequence[Part], places: dict[str, Place]) -> None:
         """Also notes in each part which weights ComfyUI would not load quantized."""
         _note_unquantizable(model, parts, places)
-        comfy.lora.model_lora_keys_clip(_with_all_weights(model), self.key_map)
+        comfy.lora.model_lora_keys_clip(with_all_weights(model), self.key_map)
         self.places.update(places)
 
     def attach(self, loras: Sequence[Lora]) -> list[str]:
         lines = []
         for lora in loras:
+            check_download(lora.path)
             tensors = comfy.utils.load_torch_file(str(lora.path), safe_load=True)
             watched = WatchedDict(comfy.lora_convert.convert_lora(tensors))
             changes = comfy.lora.load_lora(watched, self.key_map, log_missing=False)
@@ -72,8 +75,8 @@ def _note_unquantizable(model: torch.nn.Module, parts: Sequence[Part], places: d
         part.unquantizable = set(part.tensors)
     for name, place in places.items():
         module = modules.get(name.rpartition(".")[0])
-        reads_markers = any(kind.__qualname__.startswith("mixed_precision_ops.") for kind in type(module).__mro__)
-        if place.rows is None and reads_markers and (not isinstance(module, torch.nn.Embedding) or loads_int8_tables()):
+        is_embedding = isinstance(module, torch.nn.Embedding)
+        if place.rows is None and reads_markers(module) and (not is_embedding or loads_int8_tables()):
             place.part.unquantizable.discard(place.key)
             if module is not None and hasattr(module, "in_features"):
                 place.part.shapes[place.key] = module.out_features, module.in_features
@@ -91,15 +94,6 @@ def loads_int8_tables() -> bool:
         return torch.allclose(table(torch.arange(4), out_dtype=torch.float32), values, atol=0.05)
     except Exception:  # Each version fails in its own way.
         return False
-
-
-def _with_all_weights(model: torch.nn.Module) -> torch.nn.Module:
-    """Some of ComfyUI's layers have no weight until one is loaded, and its key maps list only those that exist."""
-    for module in model.modules():
-        # A quantizable linear layer does not even have the attribute.
-        if getattr(module, "weight", None if isinstance(module, comfy.ops.CastWeightBiasOp) else True) is None:
-            module.weight = torch.nn.Parameter(torch.empty(0, device=META))
-    return model
 
 
 def model_config(tensors: StateDict, metadata: dict[str, str], prefix: str = "") -> Any:
@@ -248,16 +242,5 @@ def _trace_text_encoders(
             tensors[PROBE] = torch.empty(0)
     with without_data() as options:
         clip = build(state_dicts, model_options=options)
-
     # Each encoder has its own rule for which file goes where, so they are loaded once more to see who gets what.
-    received: StateDict = {}
-
-    def record(module_name: str, tensors: StateDict, prefix: str, *_: object) -> None:
-        own = {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
-        received.update({f"{module_name}.{leaf}": tensor for leaf, tensor in own.items() if "." not in leaf})
-
-    for name, module in clip.cond_stage_model.named_modules():
-        module._load_from_state_dict = partial(record, name)
-    for tensors in state_dicts:
-        clip.load_sd(tensors)
-    return clip.cond_stage_model, tracer.places(received)
+    return clip.cond_stage_model, tracer.places(trace_load(clip, state_dicts))

@@ -4,6 +4,7 @@ from itertools import product
 
 import pytest
 import torch
+from comfy_extras.nodes_model_merging import ModelMergeSimple
 from graph import (
     FORMATS,
     WEIGHT_ERROR,
@@ -17,7 +18,8 @@ from graph import (
     stock_load,
     stock_output,
 )
-from small_models import TEXT_WIDTH, WIDTH, flux, flux_with_diffusers_names, lora, save, saved, t5, wan
+from refusals import refused
+from small_models import TEXT_WIDTH, WIDTH, flux, flux_with_diffusers_names, lora, path_of, save, saved, t5, wan
 from sweeps import sampled
 from tensors import assert_same_state, relative_error
 
@@ -108,17 +110,43 @@ def test_lora_is_merged_into_a_text_encoder(small_text_encoders):
     assert relative_error(encode(merged), expected) < relative_error(encode(stock), expected) / 5
 
 
+def smoothed_wan():
+    stem, state = LAYER.removeprefix("diffusion_model."), wan()
+    loadquant.quantize_state_dict(state, format="nvfp4", include=stem, target="none")
+    return state | {f"{stem}.pre_quant_scale": torch.full((WIDTH,), 2.0)}
+
+
+def test_stock_nodes_do_not_patch_or_read_a_smoothed_layer_until_it_is_decoded():
+    name, _ = lora("smoothed", LAYER, SHAPE, WEIGHT_SIZE)
+    smoothed, plain = load(saved(smoothed_wan)).clone(), stock_load(saved(wan))
+    for pair in (smoothed, plain), (plain, smoothed):
+        with refused(loadquant.ErrorCode.UNSUPPORTED, LAYER):
+            ModelMergeSimple().merge(*pair, 0.5)
+    with refused(loadquant.ErrorCode.UNSUPPORTED, LAYER):
+        behind(smoothed, name)
+    assert behind(load(saved(smoothed_wan), format="bf16"), name).patches
+
+
 def test_smoothing_factors_are_applied_once_under_a_lora():
     name, change = lora("smoothed", LAYER, SHAPE, WEIGHT_SIZE)
-    stem, state = LAYER.removeprefix("diffusion_model."), wan()
-    intended = 2 * state[f"{stem}.weight"].float() + change
-    loadquant.quantize_state_dict(state, format="nvfp4", include=stem, target="none")
-    source = save("diffusion_models", "smoothed", state | {f"{stem}.pre_quant_scale": torch.full((WIDTH,), 2.0)})
-    model = load(source, loras=loras(name))
+    intended = 2 * wan()["blocks.0.ffn.0.weight"].float() + change
+    model = load(saved(smoothed_wan), loras=loras(name))
     forward(model)
     layer, inputs = model.model.get_submodule(LAYER), noise(8, WIDTH)
     with torch.inference_mode():
         assert relative_error(layer(inputs) - layer.bias, inputs @ intended.T) < 2 * WEIGHT_ERROR["nvfp4"]
+
+
+@pytest.mark.parametrize("folder", ["diffusion_models", "loras"])
+def test_a_model_or_lora_whose_download_has_stopped_is_refused(folder):
+    halves = {f"{LAYER}.lora_up.weight": noise(SHAPE[0], 128), f"{LAYER}.lora_down.weight": noise(128, SHAPE[1])}
+    names = {"diffusion_models": save("diffusion_models", "unfinished", wan()), "loras": save("loras", "wide", halves)}
+    path = path_of(folder, names[folder])
+    data = path.read_bytes()
+    path.write_bytes(data[: len(data) // 2 + 300].ljust(len(data), b"\0"))
+    with pytest.raises(loadquant.LoadquantError, match=path.name) as refusal:
+        load(names["diffusion_models"], loras=loras(names["loras"]))
+    assert refusal.value.code == loadquant.ErrorCode.INVALID_FILE
 
 
 def test_unmatched_keys_are_reported():

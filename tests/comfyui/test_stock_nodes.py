@@ -109,7 +109,7 @@ def test_a_diff_controlnet_adds_its_difference_to_the_weights(monkeypatch):
     unet.load_state_dict(state, strict=False)
     cpu = torch.device("cpu")
     model = comfy.model_patcher.ModelPatcher(torch.nn.ModuleDict({"diffusion_model": unet}), cpu, cpu)
-    nodes_module("patching").adapt(model)
+    nodes_module("internals").adopt(model, None, None)
 
     differences = random_state(comfy.cldm.cldm.ControlNet(**config, hint_channels=3, **shapes_only))
     file = {f"control_model.{name}": tensor for name, tensor in differences.items()} | {"difference": torch.zeros(1)}
