@@ -5,6 +5,7 @@ The package calls the C library through ctypes. It takes torch tensors and numpy
 
 from typing import TYPE_CHECKING
 
+from . import integration as integration
 from ._api import (
     convert,
     dequantize_state_dict,

@@ -1,8 +1,12 @@
-"""The one exception that the package raises."""
+"""The one exception that the package raises, and how to recognize a lack of memory."""
 
 from __future__ import annotations
 
+import re
 from enum import IntEnum
+
+# As CUDA, MPS, cuBLAS and torch's allocator for the CPU say it. Most of them raise a plain RuntimeError.
+_NO_MEMORY = re.compile(r"out ?of ?memory|ALLOC_FAILED|can't allocate memory|not enough memory", re.IGNORECASE)
 
 
 class ErrorCode(IntEnum):
@@ -34,3 +38,8 @@ class LoadquantError(Exception):
 
 def tensor_error(name: str, cause: str, code: int = ErrorCode.UNSUPPORTED) -> LoadquantError:
     return LoadquantError(f"{name}: {cause}", code, name)
+
+
+def is_out_of_memory(failure: BaseException | str) -> bool:
+    """Whether an exception of torch's, or its message, is about a lack of memory."""
+    return isinstance(failure, MemoryError) or bool(_NO_MEMORY.search(f"{type(failure).__name__}: {failure}"))

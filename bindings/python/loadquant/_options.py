@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, SupportsIndex, TypedDict, Union
 
 from ._errors import ErrorCode, LoadquantError
+from ._ffi import expand_path
 
 Path = Union[str, "os.PathLike[str]"]
 Recipe = Union[Path, Mapping[str, Any]]
@@ -53,7 +54,7 @@ def encode(options: Mapping[str, object]) -> bytes:
             continue
         try:
             if key in _PATH_OPTIONS and isinstance(value, (str, os.PathLike)):
-                value = os.path.expanduser(os.fsdecode(value))
+                value = expand_path(value, key)
             elif key == "source_config":
                 # Some models' configs hold Infinity, which is no JSON, and of no use here.
                 value = json.loads(json.dumps(value, default=_as_json), parse_constant=lambda _: None)

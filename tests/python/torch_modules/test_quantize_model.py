@@ -172,7 +172,7 @@ def record_timings(**speeds):
 def test_auto_and_budgets_ask_the_machine(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     loadquant.quantize_model(mlp())
-    [record] = tmp_path.glob("loadquant/*.json")
+    [record] = tmp_path.glob("loadquant/timings-*.json")
     assert [timing["error"] < 0.05 for timing in json.loads(record.read_text()).values()] == [True] * 4
 
     def formats(**options):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pathlib
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -68,4 +67,4 @@ def time_formats(
     """
     from . import _timing
 
-    return _timing.time_formats(formats, make_layer, device, dtype, None if path is None else pathlib.Path(path))
+    return _timing.time_formats(formats, make_layer, device, dtype, path)

@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
-import platform
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from importlib import metadata
 from pathlib import Path
 
 import torch
 from comfy_kitchen import registry
 
-from .. import _ffi
-from .._api import probe
 from .._reports import Timing
 from . import _layout, _product, _timing
 from ._linear import QuantizedLinear
+from ._results import results_path
 from ._shapes import try_shapes
 
 
@@ -64,17 +59,7 @@ def _layer(state: dict[str, torch.Tensor], width: int) -> torch.nn.Module:
 
 
 def record_path(device: torch.device, dtype: torch.dtype, kind: str = "timings") -> Path:
-    """Named after all that the results depend on."""
     if device.type == "cuda":
         _product.choose_back_end()
-    facts = {
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-        "processor": [platform.processor(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()],
-        "system": platform.platform(),
-        "driver": probe().driver,
-        "dtype": str(dtype),
-        "back ends": sorted(filter(registry.is_available, registry.list_backends())),
-        "versions": [torch.__version__, _ffi.library().lq_version().decode(), metadata.version("comfy-kitchen")],
-    }
-    name = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "loadquant", f"{kind}-{name}.json")
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "loadquant")
+    return results_path(folder, kind, device, dtype, sorted(filter(registry.is_available, registry.list_backends())))

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from ctypes import c_void_p
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from .._tensors import framework_of
 from . import _layout, _machine, _saved
 from ._linear import QuantizedLinear
 from ._module_tree import ModuleTree, Skeleton
+from ._shapes import plan_with_working_shapes
 
 _EIGHT_BITS = ("mxfp8", "int8-convrot", "fp8", "int8")
 _FOR_A_BUDGET = ("w6a8", "w5a8", "w4a8", "nvfp4", "int4-convrot")
@@ -105,25 +107,9 @@ class Conversion:
         device = _machine.compute_device([*devices, *(weight.device for weight in weights)])
         dtype = max(weights, key=torch.numel).dtype
         self._time_formats(table, device, dtype)
-        self._try_shapes(table, device, dtype)
-
-    def _try_shapes(self, table: Mapping[str, torch.Tensor], device: torch.device, dtype: torch.dtype) -> None:
-        """A layer whose shape fails gets the next format, in which that shape is then tried."""
-        failing = {format: list(shapes) for format, shapes in (self._options.get("failing_shapes") or {}).items()}
-        self._options["failing_shapes"] = failing
-        while True:
-            shapes: dict[str, list[torch.Size]] = {}
-            for layer in plan(table, **self._options).layers:
-                if layer["format"] and layer["name"] in self._tree.linears:
-                    shapes.setdefault(layer["format"], []).append(table[layer["name"]].shape)
-            found = _machine.failing_shapes(shapes, device, dtype)
-            new = [
-                (format, it) for format, listed in found.items() for it in listed if it not in failing.get(format, ())
-            ]
-            if not new:
-                return
-            for format, shape in new:
-                failing.setdefault(format, []).append(shape)
+        shapes = {key: linear.weight.shape for key, linear in self._tree.linears.items()}
+        find_failing = partial(_machine.failing_shapes, device=device, dtype=dtype)
+        plan_with_working_shapes(lambda: plan(table, **self._options), self._options, shapes, find_failing)
 
     def _time_formats(self, table: Mapping[str, torch.Tensor], device: torch.device, dtype: torch.dtype) -> None:
         """Lets `auto` choose by speed, and refuses a named format that does not work."""

@@ -6,22 +6,23 @@ import os
 import shutil
 import tempfile
 import threading
-import uuid
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
 
 from .. import _options
 from .._errors import ErrorCode, LoadquantError
+from .._ffi import expand_path
+from .._files import draft_file
 from ._profile_file import is_profile
 
 
 def resolve(path: _options.Path) -> Path:
     """Expands `~` and follows links, so that a link's target is replaced and the link stays."""
-    return Path(os.path.realpath(os.path.expanduser(os.fsdecode(path))))
+    return Path(os.path.realpath(expand_path(path, "the profile")))
 
 
 @contextmanager
@@ -54,19 +55,14 @@ def locked(path: Path) -> Iterator[None]:
 
 def write(path: Path, data: bytes) -> None:
     """The file appears whole or not at all. It replaces only a profile or an empty file."""
-    with _writing(path):
-        draft = path.with_name(f".{uuid.uuid4().hex}.partial")
-        try:
-            with draft.open("xb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            # Something may have appeared there since.
-            _check_replaceable(path)
-            os.replace(draft, path)
-        finally:
-            with suppress(OSError):
-                draft.unlink()
+    with _writing(path), draft_file(path.parent) as draft:
+        with draft.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        # Something may have appeared there since.
+        _check_replaceable(path)
+        os.replace(draft, path)
 
 
 class Snapshot:

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
+import platform
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from filelock import FileLock  # torch requires it.
+from .. import _ffi
+from .._api import probe
+from .._files import draft_file
+
+if TYPE_CHECKING:
+    import torch
 
 Result = TypeVar("Result")
 
@@ -22,6 +29,33 @@ CRASHED = "the process ended during each of the last attempts to test it; it wil
 LONGEST_WAIT_SECONDS = 60
 # A result is due for review after these times: 5 minutes, an hour, a day, and then each week.
 REVIEW_SECONDS = (300, 3600, 86_400, 604_800)
+
+
+def results_path(folder: Path, kind: str, device: torch.device, dtype: torch.dtype, *more_facts: object) -> Path:
+    """A file that is named after all that its results depend on. `more_facts` are the caller's own, as JSON values."""
+    from importlib import metadata  # It would double the time of `import loadquant`.
+
+    import torch
+
+    facts = {
+        "device": device_name(device),
+        "processor": [platform.processor(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()],
+        "system": platform.platform(),
+        "driver": probe().driver,
+        "dtype": str(dtype),
+        "versions": [torch.__version__, _ffi.library().lq_version().decode()],
+        "comfy-kitchen": [package.version for package in metadata.distributions(name="comfy-kitchen")],
+        "more": more_facts,
+    }
+    return folder / f"{kind}-{hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]}.json"
+
+
+def device_name(device: torch.device) -> str:
+    """The name has no index, so that equal cards share their results."""
+    import torch
+
+    get_name = getattr(getattr(torch, device.type, None), "get_device_name", None)
+    return str(get_name(device)) if get_name else f"the {device.type.upper()} device"
 
 
 class Results:
@@ -85,7 +119,9 @@ class Results:
 @contextmanager
 def opened(path: str | os.PathLike[str] | None) -> Iterator[Results]:
     """Processes take turns. Each would spoil the other's timings, and count its attempt as a crash."""
-    file = None if path is None else Path(path).expanduser()
+    from filelock import FileLock  # torch requires it.
+
+    file = None if path is None else Path(_ffi.expand_path(path, "path"))
     with ExitStack() as stack:
         if file is not None:
             with suppress(OSError, NotImplementedError):  # No folder to write to, no locks there, or a hung process.
@@ -121,6 +157,6 @@ def _write(path: Path | None, entries: dict[str, Any]) -> None:
     if path is not None:
         with suppress(OSError):  # Without the file, the next process tests again.
             path.parent.mkdir(parents=True, exist_ok=True)
-            draft = path.with_suffix(f".{os.getpid()}.partial")
-            draft.write_text(json.dumps(entries, indent=1))
-            draft.replace(path)
+            with draft_file(path.parent) as draft:
+                draft.write_text(json.dumps(entries, indent=1))
+                draft.replace(path)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .._options import Path
-from .._reports import Timing
+from .._reports import Report, Timing
+from . import _results
 
 if TYPE_CHECKING:
     import torch
@@ -34,8 +35,6 @@ def try_shapes(
     The JSON file `path` keeps the results, and a shape that it has is not run again. It must not be the file of
     `time_formats`. This needs torch.
     """
-    from . import _results
-
     failing: dict[str, list[list[int]]] = {}
     with _results.opened(path) as results:
         for format, listed in shapes.items():
@@ -48,6 +47,34 @@ def try_shapes(
                 if "failure" in result:
                     failing.setdefault(format, []).append([rows, width])
     return failing
+
+
+def plan_with_working_shapes(
+    make_plan: Callable[[], Report],
+    options: dict[str, Any],
+    shapes: Mapping[str, Sequence[int]],
+    find_failing: Callable[[dict[str, set[tuple[int, int]]]], Mapping[str, Iterable[Sequence[int]]]],
+) -> Report:
+    """Plans, tries the planned shapes, and plans again until none fails. Returns the last plan.
+
+    `make_plan` must read `options`, whose `failing_shapes` this adds to. `shapes` has each weight's shape by its key;
+    other weights are not tried. `find_failing` acts as `try_shapes`, and is given each shape once in each format.
+    """
+    tried: set[tuple[str, int, int]] = set()
+    while True:
+        report = make_plan()
+        untried: dict[str, set[tuple[int, int]]] = {}
+        for layer in report.layers:
+            if (format := layer["format"]) and layer["name"] in shapes:
+                rows, width = shapes[layer["name"]]
+                if (format, rows, width) not in tried:
+                    tried.add((format, rows, width))
+                    untried.setdefault(format, set()).add((rows, width))
+        found = {format: listed for format, listed in (find_failing(untried) if untried else {}).items() if listed}
+        if not found:
+            return report
+        known = options.get("failing_shapes") or {}
+        options["failing_shapes"] = {**known, **{name: [*known.get(name, ()), *found[name]] for name in found}}
 
 
 def _check_device(device: torch.device) -> None:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable
 
 import torch
 
 from .._api import quantize_state_dict
+from .._errors import is_out_of_memory
 from .._reports import Timing
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
@@ -16,8 +16,6 @@ MakeLayer = Callable[[dict[str, torch.Tensor], int], Layer]
 
 # The weight repeats this many random rows, which is far quicker than drawing them all. No tile size divides it.
 DISTINCT_ROWS = 251
-# As MPS, the CUDA runtime, cuBLAS and the CPU's allocator say it.
-NO_MEMORY = re.compile(r"out of memory|ALLOC_FAILED|can't allocate memory|not enough memory", re.IGNORECASE)
 
 
 class TestLayer:
@@ -45,7 +43,7 @@ class TestLayer:
             output = run(make_layer(state, self.width)).float().cpu()
             error = float((output - self.expected).norm() / self.expected.norm())
         except Exception as cause:  # Each back end fails in its own way.
-            if isinstance(cause, (MemoryError, torch.cuda.OutOfMemoryError)) or NO_MEMORY.search(str(cause)):
+            if is_out_of_memory(cause):
                 raise  # That says nothing about the format.
             first_line = str(cause).strip().partition("\n")[0]
             return {"failure": f"it raises {type(cause).__name__}: {first_line[:200]}"}

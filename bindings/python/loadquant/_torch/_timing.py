@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import torch
 
+from .._options import Path
 from .._reports import Timing
 from . import _results
 from ._test_layer import Layer, TestLayer
