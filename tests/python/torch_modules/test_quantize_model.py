@@ -20,7 +20,7 @@ from torch_modules.module_checks import ERRORS, quantized_layers
 
 import loadquant
 from loadquant import ErrorCode
-from loadquant._torch import _machine, _product
+from loadquant._torch import _kitchen, _machine
 
 FAILURE = "a made-up failure"
 
@@ -66,7 +66,7 @@ def test_the_route_of_a_card_that_rounds_the_input_too(format, monkeypatch):
     expected = layer(inputs).detach()
     loadquant.quantize_model(layer, format=format, target="none")
     decoded = relative_error(layer(inputs).detach(), expected)
-    monkeypatch.setattr(_product, "is_native", lambda *_: True)
+    monkeypatch.setattr(_kitchen, "is_native", lambda *_: True)
     # A CPU has no such product. On this error comfy-kitchen decodes both sides.
     monkeypatch.setattr(torch.nn.functional, "scaled_mm", mock.Mock(side_effect=RuntimeError))
     assert decoded < relative_error(layer(inputs).detach(), expected) < 1.5 * ERRORS[format]

@@ -14,7 +14,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch_modules.module_checks import ERRORS
 
 import loadquant
-from loadquant._torch import _machine, _product, _timing
+from loadquant._torch import _kitchen, _machine, _product, _timing
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +29,7 @@ def quantized(module, format="int8"):
 
 @pytest.mark.parametrize(("format", "is_native"), [*((format, False) for format in ERRORS), ("nvfp4", True)])
 def test_tiny_weights_do_not_underflow_f16(format, is_native, monkeypatch):
-    monkeypatch.setattr(_product, "is_native", lambda *_: is_native)
+    monkeypatch.setattr(_kitchen, "is_native", lambda *_: is_native)
     monkeypatch.setattr(torch.nn.functional, "scaled_mm", mock.Mock(side_effect=RuntimeError))
     layer, inputs = nn.Linear(256, 64, bias=False).half(), torch.randn(4, 256).half() * 30
     weight = layer.weight.data.mul_(1e-4 / layer.weight.data.abs().max()).float()
@@ -112,7 +112,7 @@ def test_both_operators_run_on_the_layers_own_card(monkeypatch):
 
     real = comfy_kitchen.registry.get_implementation
     monkeypatch.setattr(comfy_kitchen.registry, "get_implementation", implementation)
-    monkeypatch.setattr(_product, "choose_back_end", lambda: None)
+    monkeypatch.setattr(_kitchen, "choose_back_end", lambda: None)
     monkeypatch.setattr(torch.cuda, "device", device)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
     packed = layer.packed.data.as_subclass(OnSecondCard)
@@ -123,8 +123,8 @@ def test_both_operators_run_on_the_layers_own_card(monkeypatch):
 
 @pytest.mark.parametrize(("driver", "disabled"), [("12.8", [mock.call("cuda")]), ("13.0", [])])
 def test_an_old_driver_switches_kitchens_cuda_kernels_off(driver, disabled, monkeypatch):
-    monkeypatch.setattr(_product, "probe", lambda: SimpleNamespace(driver=driver))
-    monkeypatch.setattr(_product, "choose_back_end", _product.choose_back_end.__wrapped__)
+    monkeypatch.setattr(_kitchen, "probe", lambda: SimpleNamespace(driver=driver))
+    monkeypatch.setattr(_kitchen, "choose_back_end", _kitchen.choose_back_end.__wrapped__)
     monkeypatch.setattr(comfy_kitchen.registry, "disable", disable := mock.Mock())
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
     layer = quantized(nn.Linear(256, 64))

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._errors import ErrorCode, LoadquantError
 from .._options import Options, Recipe
+from ._diffusers import PipelineConfig
 from ._extra import upgrade_advice
 from ._model import check_options
 from ._saved import METHOD
@@ -38,9 +39,6 @@ def _libraries() -> list[ModuleType]:
 
 _LIBRARIES = _libraries()
 
-# A VAE, a vocoder or a safety checker is small, and its errors show.
-_USUAL_COMPONENTS = ("transformer", "unet", "text_encoder", "prior", "decoder")
-
 
 class _Method(str, Enum):
     """diffusers wants an enum."""
@@ -49,7 +47,7 @@ class _Method(str, Enum):
 
 
 # Each library insists on a class of its own.
-class LoadquantConfig(*(library.CONFIG_BASE for library in _LIBRARIES)):  # type: ignore[misc]
+class LoadquantConfig(PipelineConfig, *(library.CONFIG_BASE for library in _LIBRARIES)):  # type: ignore[misc]
     """A `quantization_config` for `from_pretrained`: each weight is converted as it is read.
 
     It takes the options of `quantize_model`. Of a pipeline it converts the `components`, which are by default its
@@ -89,12 +87,6 @@ class LoadquantConfig(*(library.CONFIG_BASE for library in _LIBRARIES)):  # type
 
     def __repr__(self) -> str:
         return f"LoadquantConfig({', '.join(f'{name}={value!r}' for name, value in self.options.items())})"
-
-    def _resolve_quant_config(self, is_diffusers: bool, module_name: str) -> LoadquantConfig | None:
-        """A pipeline asks this for each of its models."""
-        named = self.components_to_quantize
-        is_taken = module_name.startswith(_USUAL_COMPONENTS) if named is None else module_name in named
-        return self if is_taken else None
 
 
 for _library in _LIBRARIES:

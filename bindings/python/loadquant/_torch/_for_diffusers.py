@@ -6,10 +6,10 @@ from typing import Any
 
 import diffusers
 import torch
-from diffusers.configuration_utils import FrozenDict
 from diffusers.quantizers import PipelineQuantizationConfig, auto  # type: ignore[attr-defined]
 from diffusers.quantizers.base import DiffusersQuantizer
 
+from . import _diffusers
 from ._extra import require_version
 from ._loading import Loading, lacking, saved_layer
 from ._saved import METHOD
@@ -36,8 +36,7 @@ class Quantizer(Loading, DiffusersQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         if not self._has_begun:
-            names = set(model._keep_in_fp32_modules or ())
-            self.begin(model, {key for key in model.state_dict() if names.intersection(key.split("."))}, {})
+            self.begin(model, _diffusers.float32_keys(model), {})
             self._stored.expect(model)
             self._has_begun = True
 
@@ -71,8 +70,7 @@ class Quantizer(Loading, DiffusersQuantizer):
         return state_dict
 
     def remove_quantization_config(self, model: Any) -> None:
-        others = {key: value for key, value in model.config.items() if key != "quantization_config"}
-        model._internal_dict = FrozenDict(others)  # type: ignore[no-untyped-call]
+        _diffusers.remove_quantization_config(model)
 
     def update_missing_keys(self, model: Any, missing_keys: list[str], prefix: str) -> list[str]:
         for key in missing_keys:
@@ -83,9 +81,8 @@ class Quantizer(Loading, DiffusersQuantizer):
     def check_if_quantized_param(
         self, model: Any, param_value: Any, param_name: str, state_dict: Any, **_: Any
     ) -> bool:
-        if (
-            not self.pre_quantized and param_name not in self._stored
-        ):  # Before version 0.40, diffusers shows a shard only here.
+        # Before version 0.40, diffusers shows a shard only here.
+        if not self.pre_quantized and param_name not in self._stored:
             self.maybe_update_state_dict(state_dict)
         return saved_layer(model, param_name) is not None if self.pre_quantized else self.awaits(param_name)
 

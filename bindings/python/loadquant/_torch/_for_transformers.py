@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any
 
 import torch
@@ -11,9 +10,9 @@ from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from . import _transformers
 from ._extra import require_version
-from ._linear import QuantizedLinear
-from ._loading import Loading, lacking, saved_layer
+from ._loading import Loading, lacking, quantized_layers, saved_layer
 from ._saved import METHOD
 from ._stored_codes import StoredTensors
 
@@ -35,15 +34,13 @@ class Quantizer(Loading, HfQuantizer):
             stored = StoredTensors()
             stored.expect(model)
             stored.check_files(checkpoint_files or ())
-        patterns = [pattern.replace("*", ".*") for pattern in model._get_dtype_plan(model.dtype)]
-        in_float32 = {key for key in model.state_dict() if any(re.search(pattern, key) for pattern in patterns)}
-        self.begin(model, in_float32, dict(model.all_tied_weights_keys))
+        self.begin(model, _transformers.float32_keys(model), dict(model.all_tied_weights_keys))
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         if self.failure is not None:
             raise self.failure
-        for layer in model.modules():
-            if isinstance(layer, QuantizedLinear) and self.pre_quantized and not _was_loaded(layer):
+        for layer in quantized_layers(model) if self.pre_quantized else ():
+            if not (layer.packed.is_meta or _transformers.is_loaded(layer.packed)):
                 raise lacking(layer.key)
         self.end(model)
 
@@ -61,10 +58,6 @@ class Quantizer(Loading, HfQuantizer):
 
     def is_serializable(self) -> bool:
         return True
-
-
-def _was_loaded(layer: QuantizedLinear) -> bool:
-    return bool(layer.packed.is_meta or getattr(layer.packed, "_is_hf_initialized", False))
 
 
 class _Convert:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 
 from .._errors import ErrorCode, tensor_error
-from . import _fusing, _product
-from ._layout import ALIGNMENT, layout_of
+from . import _peft, _product, _transformers
+from ._kitchen import layout_of
+from ._layout import ALIGNMENT
 from ._read_only import ReadOnlyWeight, refusal
 
 
@@ -39,8 +40,9 @@ class QuantizedLinear(torch.nn.Linear):
             if getattr(value, "__func__", None) is torch.nn.Linear.forward:
                 vars(linear)[name] = MethodType(cls.forward, linear)
         linear.packed = torch.nn.Parameter(packed, requires_grad=False)
-        vars(linear.packed)["_is_hf_initialized"] = not packed.is_meta
-        _fusing.install_checks()
+        if not packed.is_meta:
+            _transformers.mark_loaded(linear.packed)
+        _peft.install_checks()
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if input.is_nested:
@@ -77,7 +79,7 @@ class QuantizedLinear(torch.nn.Linear):
         if torch.compiler.is_compiling():
             decoded: torch.Tensor = _product.decode(packed, layout, dtype)
             return decoded
-        _fusing.install_checks()  # PEFT reads the weight when it adds an adapter.
+        _peft.install_checks()  # PEFT reads the weight when it adds an adapter.
         like = torch.empty(self.out_features, self.in_features, dtype=dtype, device="meta")
         weight: ReadOnlyWeight = ReadOnlyWeight(
             self.key, like, packed.device, partial(_product.decode, packed, layout, dtype)

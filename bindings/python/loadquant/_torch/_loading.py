@@ -40,7 +40,7 @@ class Loading:
         if self.pre_quantized:
             _saved.rebuild(model, config.saved, in_float32)
             # Before loading onto a GPU, both libraries look up each key of the state dict as a parameter or a buffer.
-            for layer in _quantized_layers(model):
+            for layer in quantized_layers(model):
                 layer._buffers["weight"] = None
             return
         self.conversion = Conversion(model, config.options, skeleton=Skeleton(in_float32, ties, self.devices))
@@ -51,7 +51,7 @@ class Loading:
     def end(self, model: Any) -> None:
         conversion, self.conversion = self.conversion, None
         if conversion is None:
-            for layer in _quantized_layers(model):
+            for layer in quantized_layers(model):
                 layer._buffers.pop("weight", None)
             return
         conversion.check_profile()
@@ -71,7 +71,7 @@ class Loading:
         return True
 
 
-def _quantized_layers(model: torch.nn.Module) -> list[QuantizedLinear]:
+def quantized_layers(model: torch.nn.Module) -> list[QuantizedLinear]:
     return [layer for layer in model.modules() if isinstance(layer, QuantizedLinear)]
 
 

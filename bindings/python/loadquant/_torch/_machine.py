@@ -8,10 +8,9 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from comfy_kitchen import registry
 
 from .._reports import Timing
-from . import _layout, _product, _timing
+from . import _kitchen, _layout, _timing
 from ._linear import QuantizedLinear
 from ._results import results_path
 from ._shapes import try_shapes
@@ -60,6 +59,6 @@ def _layer(state: dict[str, torch.Tensor], width: int) -> torch.nn.Module:
 
 def record_path(device: torch.device, dtype: torch.dtype, kind: str = "timings") -> Path:
     if device.type == "cuda":
-        _product.choose_back_end()
+        _kitchen.choose_back_end()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "loadquant")
-    return results_path(folder, kind, device, dtype, sorted(filter(registry.is_available, registry.list_backends())))
+    return results_path(folder, kind, device, dtype, _kitchen.back_ends())

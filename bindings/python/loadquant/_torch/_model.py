@@ -20,7 +20,7 @@ from .._reports import Report, ask
 from .._steps import Step, check_readable, run_together, steps_of
 from .._table import planned, revised
 from .._tensors import framework_of
-from . import _layout, _machine, _saved
+from . import _layout, _machine, _saved, _transformers
 from ._linear import QuantizedLinear
 from ._module_tree import ModuleTree, Skeleton
 from ._shapes import plan_with_working_shapes
@@ -160,7 +160,7 @@ class Conversion:
         if weight is not linear.weight:
             values = weight.detach().to(weight.device if device is None else device, linear.weight.dtype)  # type: ignore[call-overload]
             linear.weight = torch.nn.Parameter(values, linear.weight.requires_grad)
-            vars(linear.weight)["_is_hf_initialized"] = True  # transformers would otherwise fill it with noise.
+            _transformers.mark_loaded(linear.weight)
 
     def _encode(self, key: str, weight: torch.Tensor, device: object) -> None:
         step, linear = self._steps[key], self._tree.linears[key]

@@ -8,14 +8,11 @@ from dataclasses import dataclass, field
 
 import torch
 
-from .._errors import ErrorCode, LoadquantError
+from . import _diffusers, _peft, _transformers
 from ._linear import QuantizedLinear
 
 # torch.compile and PEFT add these to a name.
-_WRAPPERS = {"_orig_mod", "base_layer"}
-_TRAINED_COPIES = {"modules_to_save", "original_module"}
-# RWKV rescales these in place whenever it changes between training and inference.
-_RESCALED_BY_RWKV = ("attention.output.weight", "feed_forward.value.weight")
+_WRAPPERS = {"_orig_mod", _peft.WRAPPED_LAYER}
 
 
 def plain_name(name: str) -> str:
@@ -38,7 +35,7 @@ class Skeleton:
 
 class ModuleTree:
     def __init__(self, model: torch.nn.Module, held: Mapping[str, str], skeleton: Skeleton) -> None:
-        _refuse_offloaded_groups(model)
+        _diffusers.refuse_offloaded_groups(model)
         self.model, self._skeleton = model, skeleton
         self.linears: dict[str, torch.nn.Linear] = {}
         self.held = {
@@ -48,7 +45,7 @@ class ModuleTree:
         }
         tensors = self._tensors()
         owners = Counter(_identity(tensor) for _, tensor in tensors.values())
-        is_rwkv = any(hasattr(type(module), "_rescale_layers") for module in model.modules())
+        rescaled = _transformers.rescaled_suffixes(model)
         for key, (module, tensor) in tensors.items():
             if type(module) is QuantizedLinear or torch.nn.parameter.is_lazy(tensor) or tensor.ndim < 2:
                 continue
@@ -58,9 +55,9 @@ class ModuleTree:
                 self.held[key] = f"it is a {type(tensor).__name__}, not a plain, dense parameter"
             elif owners[_identity(tensor)] > 1:
                 self.held[key] = "it is tied to another weight"
-            elif _TRAINED_COPIES.intersection(key.split(".")):
+            elif _peft.TRAINED_COPIES.intersection(key.split(".")):
                 self.held[key] = "PEFT trains a copy of it"
-            elif is_rwkv and key.endswith(_RESCALED_BY_RWKV):
+            elif key.endswith(rescaled):
                 self.held[key] = "the model rescales it in place when it runs"
             elif key not in self.held:
                 self.linears[key] = module
@@ -83,19 +80,10 @@ class ModuleTree:
         tensors = {}
         for name, module in self.model.named_modules():
             # An adapter is small and may be trained; among its factors the library would take the model for a LoRA.
-            if not any(part.startswith("lora_") for part in name.split(".")):
+            if not any(part.startswith(_peft.ADAPTER_PREFIX) for part in name.split(".")):
                 for own, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
                     tensors[f"{plain_name(name) or type(module).__name__.lower()}.{own}"] = module, tensor
         return tensors
-
-
-def _refuse_offloaded_groups(model: torch.nn.Module) -> None:
-    """diffusers keeps the weights of such a group elsewhere, and may leave noise in their place."""
-    for name, module in model.named_modules():
-        hooks = getattr(module, "_diffusers_hook", None)
-        if hooks is not None and hooks.get_hook("group_offloading") is not None:
-            cause = "it is offloaded in groups; quantize a model before offloading it"
-            raise LoadquantError(f"{name or type(module).__name__}: {cause}", ErrorCode.UNSUPPORTED)
 
 
 def _identity(tensor: torch.Tensor) -> Hashable:

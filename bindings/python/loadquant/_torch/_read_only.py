@@ -12,6 +12,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._errors import LoadquantError, tensor_error
+from . import _transformers
 
 
 def refusal(key: str) -> LoadquantError:
@@ -26,7 +27,6 @@ class ReadOnlyWeight(torch.Tensor):
     key: str
     decode: Callable[[], torch.Tensor]
     source: torch.Tensor | None = None  # The parameter that it decodes, unless it is only a view of the weight.
-    _is_hf_initialized = True  # transformers would otherwise fill it with noise after loading.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
@@ -35,6 +35,7 @@ class ReadOnlyWeight(torch.Tensor):
             cls, like.shape, like.stride(), dtype=like.dtype, device=device
         )
         weight.key, weight.decode = key, decode
+        _transformers.mark_loaded(weight)
         return weight
 
     def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from .._errors import ErrorCode, LoadquantError
-from ._layout import layout_of
+from . import _transformers
+from ._kitchen import layout_of
 from ._linear import QuantizedLinear
 from ._module_tree import plain_name
 
@@ -30,9 +31,7 @@ def declare(module: Any) -> None:
     if not any(isinstance(inner, QuantizedLinear) for inner in module.modules()):
         return
     if _is_instance(module, "transformers", "PreTrainedModel"):
-        module.config.quantization_config = config_of(module)
-        # Saving would join weights that the source file had as one, and quantized ones cannot be joined.
-        module._weight_conversions = []
+        _transformers.set_quantization_config(module, config_of(module))
     elif _is_instance(module, "diffusers", "ModelMixin"):
         module.register_to_config(quantization_config=config_of(module))
     else:

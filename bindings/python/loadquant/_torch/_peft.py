@@ -1,6 +1,7 @@
-"""Makes PEFT and diffusers refuse to fuse an adapter into quantized layers before they have changed any layer.
+"""Every use of PEFT's internals: the names that it gives to modules, and its methods that fuse an adapter.
 
-They fuse one layer at a time, with no hook before the first, so a check is put in front of their methods.
+PEFT and diffusers fuse one layer at a time, with no hook before the first. So a check is put in front of their
+methods, which refuses quantized layers before any layer has changed.
 """
 
 from __future__ import annotations
@@ -14,14 +15,19 @@ from typing import Any
 import torch
 
 from .._errors import LoadquantError, tensor_error
+from . import _diffusers
 from ._read_only import ReadOnlyWeight
+
+# These are parts of a module's name.
+WRAPPED_LAYER = "base_layer"
+TRAINED_COPIES = {"modules_to_save", "original_module"}
+ADAPTER_PREFIX = "lora_"
 
 _PEFT = "peft.tuners.tuners_utils"
 _METHODS = (
     (_PEFT, "BaseTuner", "merge_adapter"),
     (_PEFT, "BaseTuner", "merge_and_unload"),
-    ("diffusers.loaders.peft", "PeftAdapterMixin", "fuse_lora"),
-    ("diffusers.loaders.lora_base", "LoraBaseMixin", "fuse_lora"),
+    *_diffusers.FUSING_METHODS,
 )
 
 

@@ -1,0 +1,49 @@
+"""Every use of diffusers' private attributes. It does not import diffusers, since any module may be given."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+
+from .._errors import ErrorCode, LoadquantError
+
+# The module, class and name of each method that fuses an adapter.
+FUSING_METHODS = (
+    ("diffusers.loaders.peft", "PeftAdapterMixin", "fuse_lora"),
+    ("diffusers.loaders.lora_base", "LoraBaseMixin", "fuse_lora"),
+)
+# A VAE, a vocoder or a safety checker is small, and its errors show.
+_USUAL_COMPONENTS = ("transformer", "unet", "text_encoder", "prior", "decoder")
+
+
+class PipelineConfig:
+    """It is mixed into a quantization config, which a pipeline then asks about each of its models."""
+
+    components_to_quantize: Collection[str] | None
+
+    def _resolve_quant_config(self, is_diffusers: bool, module_name: str) -> PipelineConfig | None:
+        named = self.components_to_quantize
+        is_selected = module_name.startswith(_USUAL_COMPONENTS) if named is None else module_name in named
+        return self if is_selected else None
+
+
+def float32_keys(model: Any) -> set[str]:
+    """The weights that the model keeps in float32, whichever dtype it is loaded in."""
+    names = set(model._keep_in_fp32_modules or ())
+    return {key for key in model.state_dict() if names.intersection(key.split("."))}
+
+
+def remove_quantization_config(model: Any) -> None:
+    others = {key: value for key, value in model.config.items() if key != "quantization_config"}
+    model._internal_dict = type(model.config)(others)
+
+
+def refuse_offloaded_groups(model: torch.nn.Module) -> None:
+    """diffusers keeps the weights of such a group elsewhere, and may leave noise in their place."""
+    for name, module in model.named_modules():
+        hooks = getattr(module, "_diffusers_hook", None)
+        if hooks is not None and hooks.get_hook("group_offloading") is not None:
+            cause = "it is offloaded in groups; quantize a model before offloading it"
+            raise LoadquantError(f"{name or type(module).__name__}: {cause}", ErrorCode.UNSUPPORTED)
