@@ -13,6 +13,7 @@ Environment variables, read at each call:
 Functions besides the driver's:
     void stand_in_fail(long long nth, long long count, int error)    fails `count` calls, from the nth from now
     long long stand_in_calls(void)                                   the driver calls so far
+        (both leave out cuCtxGetCurrent and cuCtxSetCurrent)
     long long stand_in_count(const char *name)                       "misuses", "live" (objects), "retains",
         "waits", "queued", "device_bytes", "pinned_bytes", and the last three with "peak_" in front
     const char *stand_in_take_log(void)    a line "what size device stream" for each piece of work queued since the

@@ -13,6 +13,14 @@ from rig import Driver, assert_same, converted, layers, on_cpu, on_device, take_
 STATE = layers({"a": weight(32, 256)})
 
 
+def test_a_library_that_lacks_a_function_is_no_gpu(tmp_path):
+    build = ["gcc", "-shared", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(build, input="int cuInit(unsigned flags) { return 0; }", text=True, check=True)
+    command = [os.environ["LOADQUANT_COMMAND"], "probe", "--json"]
+    probe = json.loads(subprocess.check_output(command, env={**os.environ, "LD_LIBRARY_PATH": str(tmp_path)}))
+    assert probe["gpus"] == [] and "cuDeviceGetCount" in probe["reason"]
+
+
 def test_the_toolkits_stub_is_never_loaded(tmp_path):
     stand_in.build(tmp_path / "driver")
     (stubs := tmp_path / "stubs").mkdir()

@@ -46,7 +46,7 @@ def test_probe_reports_each_sm_without_a_context():
 @isolated
 def test_an_unusable_driver_is_an_answer():
     explanations = set()
-    for error in ["100", "34", "803", "999"]:
+    for error in ["100", "34", "803", "12345"]:  # The last is one that no driver has yet.
         os.environ["STAND_IN_INIT_ERROR"] = error
         probe = loadquant.probe()
         assert probe.gpus == [] and error in probe.reason, probe.to_dict()
@@ -148,12 +148,12 @@ def test_each_call_can_fail(case, stride):
     expected = on_cpu(state, metadata, **options)
     options["device"] = "cuda:0" if case == "to gpu" else None
 
-    def attempt(tensors, nth):
+    def attempt(tensors, nth, failures=1):
         """Gives the number of calls, those that free the table and its context included."""
         callers = current_context()
         with Table(tensors, metadata) as table:
             before = cuda().stand_in_calls()
-            cuda().stand_in_fail(nth, 1, 2 if nth % 2 else 999)
+            cuda().stand_in_fail(nth, failures, 2 if nth % 2 else 999)
             try:
                 table.quantize(**options)
             except LoadquantError as error:
@@ -168,7 +168,7 @@ def test_each_call_can_fail(case, stride):
             table.quantize(**options)
             assert_same(table.read(), expected, nth)
             before = cuda().stand_in_calls()
-            cuda().stand_in_fail(nth - calls, 1, 999)
+            cuda().stand_in_fail(nth - calls, failures, 999)
         calls += cuda().stand_in_calls() - before
         cuda().stand_in_fail(0, 0, 0)
         assert current_context() == callers, nth
@@ -181,7 +181,8 @@ def test_each_call_can_fail(case, stride):
         live, calls = count("live"), attempt(tensors, 0)
         assert calls > 100
         for nth in range(1, calls + 1, stride):
-            attempt(tensors, nth)
+            # Every third failure lasts, as it does once a kernel has faulted.
+            attempt(tensors, nth, failures=1 if nth % 3 else calls)
             assert count("live") == live, f"a leak after failing call {nth}"
 
 
@@ -206,5 +207,5 @@ def test_auto_finishes_on_the_cpu_whichever_call_fails(stride):
             # The first calls only ask which device is current, and whether it would pay.
             assert report.work["cpu_layers"] == bool(report.work["gpu_failure"]) or nth <= 2, (nth, report)
             fallbacks += report.work["cpu_layers"]
-    # A call that frees, or that restores the caller's context, needs no fallback.
+    # A call that frees needs no fallback.
     assert calls > 40 and fallbacks > len(failing) // 2, (fallbacks, calls)

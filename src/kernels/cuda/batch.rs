@@ -2,8 +2,7 @@
 
 use super::kernel::Duty;
 use super::launch::{self, Addresses, StoredScale, direct_sinks, direct_sources, tables_of};
-use super::resources::Queue;
-use super::{Card, Pass, handle_of};
+use super::{Card, Pass};
 use crate::kernels::matrix::Task;
 use crate::support::error::{Result, error};
 use crate::support::lock::lock;
@@ -46,11 +45,9 @@ impl Card {
             let index = all_tables.iter().position(|&known| std::ptr::eq(known, tables));
             index.map_or(0, |index| base + (stride * (1 + index)) as u64)
         };
-        let _current = self.primary.enter()?;
-        let queue = Queue::on(&self.primary, handle_of(pass.stream.unwrap_or_default()));
         // SAFETY: the context is current. Each address is a validated tensor's, or lies in the idle buffers that were
         // reserved above. The queue is dropped before the lock on those, and before `batch`.
-        let results: &[u8] = unsafe {
+        self.wait_after(pass.stream.unwrap_or_default(), |queue| unsafe {
             queue.clear(base, amax_len)?;
             all_tables.iter().try_for_each(|tables| queue.upload(place_of(tables), tables))?;
             batch.constants.iter().try_for_each(|&(address, bytes)| queue.upload(address, bytes))?;
@@ -63,11 +60,11 @@ impl Card {
                 };
                 for matrix in group.iter().filter(|matrix| matrix.stored_scale.is_some()) {
                     let duty = Duty::Amax { per_row: false };
-                    launch::queue(&self.modules, &queue, &matrix.task.input, duty, &addresses(matrix)?)?;
+                    launch::queue(&self.modules, queue, &matrix.task.input, duty, &addresses(matrix)?)?;
                 }
                 for matrix in group {
                     let duty = Duty::of(&matrix.task.output);
-                    launch::queue(&self.modules, &queue, &matrix.task.input, duty, &addresses(matrix)?)?;
+                    launch::queue(&self.modules, queue, &matrix.task.input, duty, &addresses(matrix)?)?;
                 }
             }
             let mut offset = 0;
@@ -75,10 +72,10 @@ impl Card {
                 queue.download(pinned.range(offset, len), address)?;
                 offset += len;
             }
-            queue.finish()?;
-            pinned.range(0, offset)
-        };
-        let (amax, mut rest) = results.split_at(amax_len);
+            Ok(())
+        })?;
+        // SAFETY: the queue has finished.
+        let (amax, mut rest) = unsafe { pinned.range(0, amax_len + wanted_len) }.split_at(amax_len);
         let wanted = batch.wanted.iter().map(|&(_, len)| rest.split_off(..len).unwrap_or_default().to_vec());
         Ok((wanted.collect(), bytemuck::pod_collect_to_vec(amax)))
     }

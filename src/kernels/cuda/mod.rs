@@ -23,11 +23,10 @@ use crate::support::memory::{Region, Stream, zeroed};
 use crate::table::TensorInfo;
 use arguments::Gather;
 pub(crate) use batch::{Batch, Resident};
-use driver::Handle;
-pub(crate) use driver::current_device;
 pub(crate) use kernel::{Duty, Kernel, MOST_PER_LAUNCH, has_kernel};
 pub(crate) use launch::StoredScale;
 use modules::Modules;
+pub(crate) use probe::current_device;
 pub use probe::probe;
 use resources::{Buffer, Primary, Queue};
 pub(crate) use ring::{Leases, is_direct};
@@ -70,10 +69,6 @@ pub(crate) struct Pass<'a> {
     /// For copies to and from pinned memory.
     pub threads: usize,
     pub leases: &'a Leases,
-}
-
-fn handle_of(stream: Stream) -> Handle {
-    Handle(stream.as_raw().cast())
 }
 
 impl Card {
@@ -135,7 +130,7 @@ impl Card {
         let stored: Vec<u16> = (0..(ROWS * WIDTH) as u16).collect();
         let (info, mut gathered) = (TensorInfo::new("trial", Dtype::U16, [WIDTH, ROWS])?, vec![0u16; stored.len()]);
         let (len, buffer) = (info.byte_len(), Buffer::new(&self.primary, 2 * info.byte_len())?);
-        let (from, to) = (buffer.address, buffer.address + len as u64);
+        let (from, to) = (buffer.address(), buffer.address() + len as u64);
         let gather = Gather::new(from, &info, &[2, 2 * WIDTH as isize], 0, len, to);
         // SAFETY: both ranges lie in the buffer, which outlives the wait, as do the vectors.
         self.wait_after(stream, |queue| unsafe {
@@ -149,7 +144,7 @@ impl Card {
     /// Has `work` fill a queue while the context is current, and waits for it.
     fn wait_after(&self, stream: Stream, work: impl FnOnce(&Queue) -> Result<()>) -> Result<()> {
         let _current = self.primary.enter()?;
-        let queue = Queue::on(&self.primary, handle_of(stream));
+        let queue = Queue::on(&self.primary, stream.as_raw().cast());
         work(&queue)?;
         queue.finish()
     }

@@ -4,11 +4,12 @@ use std::ffi::CString;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use cudarc::driver::sys::CUmodule;
 use once_cell::sync::OnceCell;
 
-use super::driver::{Handle, answer};
+use super::driver::{Failure, answer, call};
 use super::kernel::Kernel;
-use super::resources::{Primary, Queue};
+use super::resources::{Owned, Primary, Queue};
 use crate::kernels::gpu::Sm;
 use crate::support::error::Result;
 
@@ -22,8 +23,8 @@ const E2M1_VERSIONS: [(u32, &str); 4] = [(100, "8.6"), (103, "8.8"), (120, "8.7"
 
 pub(super) struct Modules {
     primary: Arc<Primary>,
-    portable: OnceCell<Handle>,
-    newest: OnceCell<Option<Handle>>,
+    portable: OnceCell<Owned<CUmodule>>,
+    newest: OnceCell<Option<Owned<CUmodule>>>,
 }
 
 impl Modules {
@@ -32,50 +33,43 @@ impl Modules {
     }
 
     pub fn has_any(&self) -> bool {
-        self.loaded().next().is_some()
-    }
-
-    fn loaded(&self) -> impl Iterator<Item = Handle> {
-        self.portable.get().copied().into_iter().chain(self.newest.get().copied().flatten())
+        self.portable.get().is_some() || self.newest.get().is_some_and(Option::is_some)
     }
 
     /// Safety: as for the queue's methods. `argument` is what the kernel takes.
     pub unsafe fn launch<T>(&self, queue: &Queue, kernel: &Kernel, mut argument: T) -> Result<()> {
-        let (calls, module) = (self.primary.calls, self.module_of(kernel)?);
+        let module = self.module_of(kernel)?.handle;
         let (&Kernel { blocks, threads, .. }, name) = (kernel, CString::new(&*kernel.name).unwrap_or_default());
         let mut arguments = [(&raw mut argument).cast()];
         // SAFETY: the caller's promise. The driver copies the argument during the call.
         unsafe {
-            let function = answer(Handle::NULL, |found| (calls.cuModuleGetFunction)(found, module, name.as_ptr()))?;
+            let function = answer(|function| call!(cuModuleGetFunction(function, module, name.as_ptr())))?;
             let arguments = arguments.as_mut_ptr();
-            (calls.cuLaunchKernel)(function, blocks, 1, 1, threads, 1, 1, 0, queue.stream, arguments, null_mut())
-                .check()
+            Ok(call!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, queue.stream, arguments, null_mut()))?)
         }
     }
 
-    /// The context is current.
-    fn module_of(&self, kernel: &Kernel) -> Result<Handle> {
-        let load = |ptx: &str, module: *mut Handle| {
-            let ptx = CString::new(ptx).unwrap_or_default();
-            // SAFETY: the PTX ends in a NUL, and the call writes one handle.
-            unsafe { (self.primary.calls.cuModuleLoadData)(module, ptx.as_ptr()) }
-        };
+    fn module_of(&self, kernel: &Kernel) -> Result<&Owned<CUmodule>, Failure> {
         let load_newest = || {
-            for ptx in newer_ptx(self.primary.sm) {
-                let mut module = Handle::NULL;
-                let status = load(&ptx, &raw mut module);
-                if !status.refuses_ptx() {
-                    return status.check().map(|()| Some(module));
-                }
-            }
-            Ok(None)
+            let mut outcomes = newer_ptx(self.primary.sm).into_iter().map(|ptx| self.load(&ptx));
+            outcomes.find(|outcome| !outcome.as_ref().is_err_and(|failure| failure.refuses_ptx())).transpose()
         };
         if kernel.is_in_every_ptx
             && let Some(newest) = self.newest.get_or_try_init(load_newest)?
         {
-            return Ok(*newest);
+            return Ok(newest);
         }
-        self.portable.get_or_try_init(|| answer(Handle::NULL, |module| load(PORTABLE, module))).copied()
+        self.portable.get_or_try_init(|| self.load(PORTABLE))
+    }
+
+    fn load(&self, ptx: &str) -> Result<Owned<CUmodule>, Failure> {
+        let ptx = CString::new(ptx).unwrap_or_default();
+        // SAFETY: the PTX ends in a NUL, and loading writes one handle. No kernel is running when the module is unloaded,
+        // because every call waits for its kernels before it returns.
+        unsafe {
+            let load = |module| call!(cuModuleLoadData(module, ptx.as_ptr().cast()));
+            Owned::new(&self.primary, load, |module| call!(cuModuleUnload(module)))
+        }
     }
 }
 
@@ -89,11 +83,4 @@ fn newer_ptx(sm: Sm) -> Vec<String> {
         named.replacen(".version 8.1", &format!(".version {version}"), 1)
     });
     blackwell.into_iter().chain([SM_89.to_owned()]).collect()
-}
-
-impl Drop for Modules {
-    fn drop(&mut self) {
-        // SAFETY: each is loaded, and every call waits for its kernels before it returns.
-        self.loaded().for_each(|module| self.primary.release(|calls| unsafe { (calls.cuModuleUnload)(module) }));
-    }
 }

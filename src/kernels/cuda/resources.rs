@@ -1,92 +1,91 @@
 //! Owners of the driver's objects. Each leaves the caller's context current.
+//!
+//! A destructor ignores errors, and does not try again. The calls that it makes fail only once the context is lost or the
+//! driver has shut down, and then no work is running and the memory goes with the context.
 
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use super::driver::{self, Handle, Status, Working, answer};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUdeviceptr, CUpointer_attribute, CUresult, CUstream, CUstream_flags};
+
+use super::driver::{Failure, answer, call};
+use super::probe;
 use crate::kernels::gpu::Sm;
 use crate::support::error::{Result, bail};
 use crate::support::memory::{Device, Region};
 
 /// A reference to a device's primary context, the one that PyTorch uses too.
 pub(super) struct Primary {
-    pub calls: &'static Working,
     pub ordinal: u32,
     pub sm: Sm,
-    device: c_int,
-    context: Handle,
+    device: CUdevice,
+    context: CUcontext,
 }
 
+// SAFETY: the handle is never dereferenced here, and the driver lets any thread use it.
+unsafe impl Send for Primary {}
+// SAFETY: as above.
+unsafe impl Sync for Primary {}
+
 /// Restores the caller's context when it is dropped.
-pub(super) struct Current(&'static Working, Handle);
+pub(super) struct Current(CUcontext);
 
 impl Primary {
     pub fn retain(ordinal: u32) -> Result<Arc<Self>> {
-        let (driver, calls) = (driver::start()?, Working::get()?);
-        let count = driver.count()?;
+        let count = probe::device_count()?;
         if ordinal >= count {
             bail!(Cuda, "there is no GPU {ordinal}; the driver reports {count}");
         }
-        let device = driver.device(ordinal)?;
-        let sm = driver.compute_capability(device)?;
+        let (device, sm) = probe::device(ordinal)?;
         if sm.0 < 75 {
             bail!(Cuda, "GPU {ordinal} is {sm}, and the kernels need sm_75 or later");
         }
         // SAFETY: the device came from the driver, and `drop` releases the reference.
-        let context = answer(Handle::NULL, |context| unsafe { (calls.cuDevicePrimaryCtxRetain)(context, device) })?;
-        Ok(Arc::new(Self { calls, ordinal, sm, device, context }))
+        let context = answer(|context| unsafe { call!(cuDevicePrimaryCtxRetain(context, device)) })?;
+        Ok(Arc::new(Self { ordinal, sm, device, context }))
     }
 
     /// Makes this context current until the guard is dropped.
-    pub fn enter(&self) -> Result<Current> {
+    pub fn enter(&self) -> Result<Current, Failure> {
         // SAFETY: the first writes one handle, and the context is retained.
         unsafe {
-            let previous = Current(self.calls, answer(Handle::NULL, |context| (self.calls.cuCtxGetCurrent)(context))?);
-            (self.calls.cuCtxSetCurrent)(self.context).check()?;
+            let previous = Current(answer(|context| call!(cuCtxGetCurrent(context)))?);
+            call!(cuCtxSetCurrent(self.context))?;
             Ok(previous)
         }
     }
 
-    /// Frees something in this context. Nothing more can be done if that fails twice.
-    pub fn release(&self, free: impl FnOnce(&Working) -> Status) {
-        let _current = self.enter().or_else(|_| self.enter());
-        let _ = free(self.calls);
-    }
-
     /// Refuses an address that is not this GPU's memory, before a kernel can fault on it.
     pub fn check_owns(&self, address: usize) -> Result<()> {
-        const DEVICE_ORDINAL: c_int = 9;
-        let (_current, mut ordinal) = (self.enter()?, -1);
+        let (_current, attribute) = (self.enter()?, CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
         // SAFETY: this attribute is one integer, and the driver accepts any address.
-        let status = unsafe { (self.calls.cuPointerGetAttribute)(&raw mut ordinal, DEVICE_ORDINAL, address as u64) };
-        if status != Status::INVALID_VALUE {
-            status.check()?;
+        match answer::<c_int>(|owner| unsafe { call!(cuPointerGetAttribute(owner.cast(), attribute, address as u64)) })
+        {
+            Ok(owner) if owner == self.ordinal as c_int => Ok(()),
+            Err(failure) if !failure.is(CUresult::CUDA_ERROR_INVALID_VALUE) => Err(failure.into()),
+            _ => bail!(InvalidArgument, "its pointer is not memory of GPU {}", self.ordinal),
         }
-        if ordinal != self.ordinal as c_int {
-            bail!(InvalidArgument, "its pointer is not memory of GPU {}", self.ordinal);
-        }
-        Ok(())
     }
 
     pub fn wait_for_all_streams(&self) -> Result<()> {
         let _current = self.enter()?;
         // SAFETY: it takes no argument.
-        unsafe { (self.calls.cuCtxSynchronize)() }.check()
+        Ok(unsafe { call!(cuCtxSynchronize()) }?)
     }
 }
 
 impl Drop for Primary {
     fn drop(&mut self) {
         // SAFETY: this releases the reference that `retain` took.
-        let _ = unsafe { (self.calls.cuDevicePrimaryCtxRelease_v2)(self.device) };
+        let _ = unsafe { call!(cuDevicePrimaryCtxRelease_v2(self.device)) };
     }
 }
 
 impl Drop for Current {
     fn drop(&mut self) {
         // SAFETY: it was current a moment ago, or is null.
-        let restore = || unsafe { (self.0.cuCtxSetCurrent)(self.1) }.check();
-        let _ = restore().or_else(|_| restore());
+        let _ = unsafe { call!(cuCtxSetCurrent(self.0)) };
     }
 }
 
@@ -96,105 +95,136 @@ impl Drop for Current {
 /// by the host, until the queue is finished or dropped.
 pub(super) struct Queue<'a> {
     primary: &'a Primary,
-    pub stream: Handle,
-    is_finished: bool,
+    pub stream: CUstream,
 }
 
 impl<'a> Queue<'a> {
     /// `stream` is our own, or one that the caller vouches for.
-    pub fn on(primary: &'a Primary, stream: Handle) -> Self {
-        Self { primary, stream, is_finished: false }
+    pub fn on(primary: &'a Primary, stream: CUstream) -> Self {
+        Self { primary, stream }
     }
 
-    pub unsafe fn upload(&self, to: u64, from: &[u8]) -> Result<()> {
+    pub unsafe fn upload(&self, to: CUdeviceptr, from: &[u8]) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { (self.primary.calls.cuMemcpyHtoDAsync_v2)(to, from.as_ptr(), from.len(), self.stream) }.check()
+        Ok(unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), self.stream)) }?)
     }
 
-    pub unsafe fn download(&self, to: &mut [u8], from: u64) -> Result<()> {
+    pub unsafe fn download(&self, to: &mut [u8], from: CUdeviceptr) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { (self.primary.calls.cuMemcpyDtoHAsync_v2)(to.as_mut_ptr(), from, to.len(), self.stream) }.check()
+        Ok(unsafe { call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.stream)) }?)
     }
 
-    pub unsafe fn copy(&self, to: u64, from: u64, len: usize) -> Result<()> {
+    pub unsafe fn copy(&self, to: CUdeviceptr, from: CUdeviceptr, len: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { (self.primary.calls.cuMemcpyDtoDAsync_v2)(to, from, len, self.stream) }.check()
+        Ok(unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, len, self.stream)) }?)
     }
 
-    pub unsafe fn clear(&self, address: u64, len: usize) -> Result<()> {
+    pub unsafe fn clear(&self, address: CUdeviceptr, len: usize) -> Result<()> {
         if len == 0 {
             return Ok(());
         }
         // SAFETY: the caller's promise.
-        unsafe { (self.primary.calls.cuMemsetD8Async)(address, 0, len, self.stream) }.check()
+        Ok(unsafe { call!(cuMemsetD8Async(address, 0, len, self.stream)) }?)
     }
 
-    /// Waits for the work. Memory may be freed next, so after a failure `drop` tries again.
-    pub fn finish(mut self) -> Result<()> {
-        self.wait()?;
-        self.is_finished = true;
-        Ok(())
+    /// Waits for the work, as dropping the queue does, and says whether it failed.
+    pub fn finish(self) -> Result<()> {
+        ManuallyDrop::new(self).wait()
     }
 
     fn wait(&self) -> Result<()> {
         let _current = self.primary.enter()?;
         // SAFETY: the stream is valid; see `on`.
-        unsafe { (self.primary.calls.cuStreamSynchronize)(self.stream) }.check()
+        Ok(unsafe { call!(cuStreamSynchronize(self.stream)) }?)
     }
 }
 
 impl Drop for Queue<'_> {
     fn drop(&mut self) {
-        if !self.is_finished {
-            let _ = self.wait().or_else(|_| self.wait());
-        }
+        let _ = self.wait();
+    }
+}
+
+/// Memory, a stream or a module, which is freed when this is dropped.
+pub(super) struct Owned<Handle: Copy> {
+    primary: Arc<Primary>,
+    pub handle: Handle,
+    free: fn(Handle) -> Result<(), Failure>,
+}
+
+// SAFETY: a handle is one of the driver's, which lets any thread use it.
+unsafe impl<Handle: Copy> Send for Owned<Handle> {}
+// SAFETY: as above.
+unsafe impl<Handle: Copy> Sync for Owned<Handle> {}
+
+impl<Handle: Copy + Default> Owned<Handle> {
+    /// `create` writes the handle, and `free` is later given it once. Both run while the context is current.
+    pub fn new(
+        primary: &Arc<Primary>,
+        create: impl FnOnce(*mut Handle) -> Result<(), Failure>,
+        free: fn(Handle) -> Result<(), Failure>,
+    ) -> Result<Self, Failure> {
+        let _current = primary.enter()?;
+        Ok(Self { handle: answer(create)?, primary: primary.clone(), free })
+    }
+}
+
+impl<Handle: Copy> Drop for Owned<Handle> {
+    fn drop(&mut self) {
+        let _ = self.primary.enter().and_then(|_current| (self.free)(self.handle));
+    }
+}
+
+/// Makes a stream that does not take turns with the default one.
+pub(super) fn new_stream(primary: &Arc<Primary>) -> Result<Owned<CUstream>, Failure> {
+    let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+    // SAFETY: the first writes one handle, and the second frees it.
+    unsafe {
+        Owned::new(primary, |stream| call!(cuStreamCreate(stream, flags)), |stream| call!(cuStreamDestroy_v2(stream)))
     }
 }
 
 /// Device memory.
 pub(super) struct Buffer {
-    primary: Arc<Primary>,
-    pub address: u64,
+    memory: Owned<CUdeviceptr>,
     pub len: usize,
 }
 
 impl Buffer {
     pub fn new(primary: &Arc<Primary>, len: usize) -> Result<Self> {
-        let _current = primary.enter()?;
-        // SAFETY: the context is current, and `drop` frees the memory.
-        let address = answer(0, |address| unsafe { (primary.calls.cuMemAlloc_v2)(address, len.max(1)) })?;
-        Ok(Self { primary: primary.clone(), address, len })
+        // SAFETY: the first writes one address. The second frees it, and waits for work that uses it.
+        let memory = unsafe {
+            Owned::new(primary, |start| call!(cuMemAlloc_v2(start, len.max(1))), |start| call!(cuMemFree_v2(start)))
+        }?;
+        Ok(Self { memory, len })
+    }
+
+    pub fn address(&self) -> CUdeviceptr {
+        self.memory.handle
     }
 
     pub fn into_region(self) -> Region<'static> {
-        let (address, len, device) = (self.address as usize, self.len, Device::Cuda(self.primary.ordinal));
+        let (address, len, device) = (self.address() as usize, self.len, Device::Cuda(self.memory.primary.ordinal));
         // SAFETY: the memory lives as long as the buffer.
         unsafe { Region::owning(self, address, len, device) }
     }
 }
 
-impl Drop for Buffer {
-    fn drop(&mut self) {
-        // SAFETY: the memory is ours, and the driver waits for work that uses it.
-        self.primary.release(|calls| unsafe { (calls.cuMemFree_v2)(self.address) });
-    }
-}
-
 /// Page-locked host memory, which the GPU copies from and to without waiting for the CPU.
 pub(super) struct Pinned {
-    primary: Arc<Primary>,
-    start: Handle,
+    memory: Owned<*mut c_void>,
     pub len: usize,
 }
 
 impl Pinned {
     pub fn new(primary: &Arc<Primary>, len: usize) -> Result<Self> {
-        let _current = primary.enter()?;
-        // SAFETY: the context is current, and `drop` frees the memory, which is zeroed for Rust's sake.
+        // SAFETY: the first writes one address, and the memory is zeroed for Rust's sake. No copy uses it when it is freed,
+        // because a slot is grown or dropped only once its queue has finished.
         unsafe {
-            let start = answer(Handle::NULL, |start| (primary.calls.cuMemHostAlloc)(start, len, 0))?;
-            start.0.cast::<u8>().write_bytes(0, len);
-            Ok(Self { primary: primary.clone(), start, len })
+            let memory =
+                Owned::new(primary, |start| call!(cuMemHostAlloc(start, len, 0)), |start| call!(cuMemFreeHost(start)))?;
+            memory.handle.cast::<u8>().write_bytes(0, len);
+            Ok(Self { memory, len })
         }
     }
 
@@ -202,36 +232,6 @@ impl Pinned {
     pub unsafe fn range(&mut self, offset: usize, len: usize) -> &mut [u8] {
         assert!(offset + len <= self.len, "a range outside a pinned buffer");
         // SAFETY: the caller's promise.
-        unsafe { std::slice::from_raw_parts_mut(self.start.0.cast::<u8>().add(offset), len) }
-    }
-}
-
-impl Drop for Pinned {
-    fn drop(&mut self) {
-        // SAFETY: the memory is ours, and no copy uses it: a slot is grown or dropped only once its queue has finished.
-        self.primary.release(|calls| unsafe { (calls.cuMemFreeHost)(self.start) });
-    }
-}
-
-/// A stream of our own, which does not take turns with the default one.
-pub(super) struct OwnStream {
-    primary: Arc<Primary>,
-    pub stream: Handle,
-}
-
-impl OwnStream {
-    pub fn new(primary: &Arc<Primary>) -> Result<Self> {
-        const NON_BLOCKING: u32 = 1;
-        let _current = primary.enter()?;
-        // SAFETY: the context is current, and `drop` destroys the stream.
-        let stream = answer(Handle::NULL, |stream| unsafe { (primary.calls.cuStreamCreate)(stream, NON_BLOCKING) })?;
-        Ok(Self { primary: primary.clone(), stream })
-    }
-}
-
-impl Drop for OwnStream {
-    fn drop(&mut self) {
-        // SAFETY: the stream is ours.
-        self.primary.release(|calls| unsafe { (calls.cuStreamDestroy_v2)(self.stream) });
+        unsafe { std::slice::from_raw_parts_mut(self.memory.handle.cast::<u8>().add(offset), len) }
     }
 }

@@ -6,7 +6,7 @@ use super::kernel::MOST_PER_LAUNCH;
 use super::launch::{direct_sinks, direct_sources};
 use super::resources::Queue;
 use super::slot::{Band, Slot};
-use super::{Card, Pass, handle_of};
+use super::{Card, Pass};
 use crate::format::{NonFinite, Role, reference};
 use crate::kernels::matrix::workers::Tick;
 use crate::kernels::matrix::{Input, Task};
@@ -66,7 +66,7 @@ impl Card {
         let ring = self.ring(pass.leases)?;
         let (mut slots, mut bands) = (lock(&ring), bands.peekable());
         let is_resident = bands.peek().is_some_and(|band| band.input.planes[Role::Codes].device() != Device::Cpu);
-        let callers = pass.stream.map(handle_of);
+        let callers = pass.stream.map(|stream| stream.as_raw().cast());
         // Host tensors overlap their copies on streams of our own, once the caller's has finished
         // with any output that lies on the GPU.
         if let Some(stream) = callers.filter(|_| !is_resident) {
@@ -86,7 +86,7 @@ impl Card {
             // SAFETY: the slot's queue, if it had one, has just finished.
             found.extend(unsafe { slots[index].exchange(last, next.as_ref(), pass.threads) }?);
             if let Some(band) = next {
-                let stream = callers.filter(|_| is_resident).unwrap_or(slots[index].own_stream.stream);
+                let stream = callers.filter(|_| is_resident).unwrap_or(slots[index].own_stream.handle);
                 let (queue, band) = in_flight[index].insert((Queue::on(&self.primary, stream), band));
                 // SAFETY: it has just been read in, and `in_flight` keeps the queue until the slot's next turn.
                 unsafe { slots[index].submit(&self.modules, queue, band) }?;

@@ -5,11 +5,13 @@
 
 use std::sync::Arc;
 
+use cudarc::driver::sys::CUstream;
+
 use super::arguments::Gather;
 use super::kernel::{Duty, Kernel};
 use super::launch::{self, Addresses, direct_sink, direct_source, tables_of};
 use super::modules::Modules;
-use super::resources::{Buffer, OwnStream, Pinned, Primary, Queue};
+use super::resources::{Buffer, Owned, Pinned, Primary, Queue, new_stream};
 use crate::format::{Planes, Role};
 use crate::kernels::matrix::storage::{Origin, Sink, Source};
 use crate::kernels::matrix::{Input, Task, workers};
@@ -23,7 +25,7 @@ const COPY_PIECE: usize = 1 << 20;
 
 pub(super) struct Slot {
     primary: Arc<Primary>,
-    pub own_stream: OwnStream,
+    pub own_stream: Owned<CUstream>,
     device: Option<Buffer>,
     inbound: Option<Pinned>,
     outbound: Option<Pinned>,
@@ -126,7 +128,7 @@ fn grown<'b>(buffer: &'b mut Option<Pinned>, primary: &Arc<Primary>, len: usize)
 
 impl Slot {
     pub fn new(primary: &Arc<Primary>) -> Result<Self> {
-        let own_stream = OwnStream::new(primary)?;
+        let own_stream = new_stream(primary)?;
         Ok(Self { primary: primary.clone(), own_stream, device: None, inbound: None, outbound: None })
     }
 
@@ -135,7 +137,7 @@ impl Slot {
     pub fn reserve(&mut self, device_len: usize, pinned_len: usize) -> Result<(u64, &mut Pinned)> {
         let kept = self.device.take().filter(|buffer| buffer.len >= device_len);
         let device = self.device.insert(kept.map_or_else(|| Buffer::new(&self.primary, roomy(device_len)?), Ok)?);
-        Ok((device.address, grown(&mut self.outbound, &self.primary, pinned_len)?))
+        Ok((device.address(), grown(&mut self.outbound, &self.primary, pinned_len)?))
     }
 
     /// Delivers the results of the slot's `last` band while it reads in the `next`. Gives the last one's amax values.

@@ -72,12 +72,15 @@ int call(Body body) {
     return error ? error : guarded(body);
 }
 
-// A call that frees does so even when it is made to fail: its caller could do nothing more.
+// A call that frees or waits does so even when it is made to fail. A driver fails it only when the context is lost, and
+// its memory and its work are then gone too.
 template <class Body>
-int freeing_call(Body body) {
+int cleanup_call(Body body) {
     const int error = begin_call(), outcome = guarded(body);
     return error ? error : outcome;
 }
+
+void require_driver() { require(has_started(), NOT_INITIALIZED, "cuInit has not been called"); }
 
 int current_device() {
     require(current && current->references > 0, INVALID_CONTEXT, "no context is current");
@@ -238,17 +241,20 @@ EXPORT int cuDevicePrimaryCtxRetain(Context** context, int device) {
 }
 
 EXPORT int cuDevicePrimaryCtxRelease_v2(int device) {
-    return freeing_call([&] {
+    return cleanup_call([&] {
         require(unsigned(device) < MOST_DEVICES && contexts[device].references, INVALID_CONTEXT, "not retained");
         --contexts[device].references;
     });
 }
 
-EXPORT int cuCtxGetCurrent(Context** context) { return call([&] { *context = current; }); }
 EXPORT int cuCtxGetDevice(int* device) { return call([&] { *device = current_device(); }); }
 
+// These two only touch the thread's own state, so they are not counted and never made to fail.
+EXPORT int cuCtxGetCurrent(Context** context) { return guarded([&] { require_driver(), *context = current; }); }
+
 EXPORT int cuCtxSetCurrent(Context* context) {
-    return call([&] {
+    return guarded([&] {
+        require_driver();
         require(!context || (context >= contexts && context < std::end(contexts)), INVALID_CONTEXT, "no such context");
         current = context;
     });
@@ -268,7 +274,7 @@ EXPORT int cuStreamCreate(Stream** stream, unsigned flags) {
 }
 
 EXPORT int cuStreamDestroy_v2(Stream* stream) {
-    return freeing_call([&] {
+    return cleanup_call([&] {
         require(streams.count(stream), INVALID_HANDLE, "there is no such stream");
         drain(stream_of(stream));
         streams.erase(stream);
@@ -276,7 +282,9 @@ EXPORT int cuStreamDestroy_v2(Stream* stream) {
     });
 }
 
-EXPORT int cuStreamSynchronize(Stream* stream) { return call([&] { ++counts["waits"], drain(stream_of(stream)); }); }
+EXPORT int cuStreamSynchronize(Stream* stream) {
+    return cleanup_call([&] { ++counts["waits"], drain(stream_of(stream)); });
+}
 
 EXPORT int cuMemAlloc_v2(uintptr_t* address, size_t len) {
     return call([&] {
@@ -289,7 +297,7 @@ EXPORT int cuMemAlloc_v2(uintptr_t* address, size_t len) {
 }
 
 EXPORT int cuMemFree_v2(uintptr_t address) {
-    return freeing_call([&] {
+    return cleanup_call([&] {
         const long long len = deallocate(current_device(), address);
         current->used -= len, add_used("device_bytes", -len);
     });
@@ -300,7 +308,7 @@ EXPORT int cuMemHostAlloc(uintptr_t* address, size_t len, unsigned) {
 }
 
 EXPORT int cuMemFreeHost(uintptr_t address) {
-    return freeing_call([&] {
+    return cleanup_call([&] {
         current_device();
         add_used("pinned_bytes", -(long long)deallocate(Allocation::HOST, address));
     });
@@ -355,7 +363,7 @@ EXPORT int cuModuleLoadData(Module** module, const char* text) {
 }
 
 EXPORT int cuModuleUnload(Module* module) {
-    return freeing_call([&] {
+    return cleanup_call([&] {
         require(modules.count(module), INVALID_HANDLE, "there is no such module");
         require_current(module->device);
         for (const auto& named : module->functions) functions.erase(&named.second);

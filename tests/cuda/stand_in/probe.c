@@ -30,6 +30,8 @@ static int injected_failure(void) {
     return call >= first_failing && call - first_failing < failing_count ? failure : SUCCESS;
 }
 
+int has_started(void) { return is_initialised; }
+
 int begin_call(void) {
     const int error = injected_failure();
     return error ? error : is_initialised ? SUCCESS : NOT_INITIALIZED;

@@ -32,6 +32,8 @@ enum {
 extern "C" {
 #endif
 
+/* Whether cuInit has succeeded. */
+int has_started(void);
 /* Counts a driver call, and gives the error with which it is to fail, if any. */
 int begin_call(void);
 /* The compute capability of `device`, such as 89, or 0 if there is no such device. */
