@@ -72,12 +72,7 @@ pub(crate) fn decode_e8m0(byte: u8) -> f32 {
 impl Element {
     /// The element of a BF16, F16 or F32 tensor.
     pub fn of_float(dtype: Dtype) -> Option<Self> {
-        match dtype {
-            Dtype::BF16 => Some(Self::Bf16),
-            Dtype::F16 => Some(Self::F16),
-            Dtype::F32 => Some(Self::F32),
-            _ => None,
-        }
+        [Self::Bf16, Self::F16, Self::F32].into_iter().find(|element| element.dtype() == dtype)
     }
 
     /// The element of an FP8 tensor.

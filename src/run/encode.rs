@@ -79,9 +79,6 @@ impl Encoder<'_> {
                 if is_reciprocal { with_ieee_floats(|| encoding.tensor_scale.recip()) } else { encoding.tensor_scale };
             std::mem::take(&mut sinks[Role::TensorScale]).write(&stored.to_le_bytes())?;
         }
-        if let Some(form) = packing.scheme.family.grouped() {
-            std::mem::take(&mut sinks[Role::Codebook]).write(&form.codebook())?;
-        }
         let guide = self
             .checked_importance()?
             .map(|importance| with_ieee_floats(|| host.kernels.guide(&Moment::diagonal(importance), packing.scheme)));

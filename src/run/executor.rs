@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::operand::Data;
 use super::step::StepData;
 use super::{Context, Hooks, trial};
-use crate::format::{Element, Planes, Role};
-use crate::kernels::cpu::Kernels;
+use crate::format::{Planes, Role};
 use crate::kernels::cpu::host::{Converters, Host};
+use crate::kernels::cpu::{Kernels, thread_rate};
 use crate::kernels::cuda::{self, Card, Duty, Pass};
 use crate::kernels::matrix::storage::{Origin, Sink, Source};
 use crate::kernels::matrix::workers::Tick;
@@ -250,23 +250,12 @@ fn gpu_addresses(data: &StepData) -> Vec<(u32, usize)> {
 /// alone unless it is.
 fn gpu_pays(context: &Context, plan: &Plan, step: &Step) -> bool {
     let bytes = step.source_bytes() as f64;
-    let saving = bytes / (thread_rate(&step.jobs[0]) * plan.threads as f64) - bytes / PCIE_RATE - STEP_SECONDS;
+    let cpu_rate = thread_rate(step.jobs[0].source.packing.scheme, &step.jobs[0].encoding) * plan.threads as f64;
+    let saving = bytes / cpu_rate - bytes / PCIE_RATE - STEP_SECONDS;
     let saving_to_come = saving / bytes * (plan.source_bytes - step.bytes_before) as f64;
     let started = context.gpus.started();
     let is_started = || !started.is_empty() && cuda::current_device().is_ok_and(|ordinal| started.contains(&ordinal));
     saving > 0.0
         && !plan.gpu_has_failed.load(Relaxed)
         && (is_started() || (saving_to_come > START_SECONDS && !context.probed().gpus.is_empty()))
-}
-
-/// Roughly how many source bytes a second one CPU thread converts.
-fn thread_rate(job: &Job) -> f64 {
-    let scheme = job.encoding.scheme;
-    match scheme.element {
-        Element::E2m1 | Element::I4 if job.encoding.search => 1.4e9,
-        _ if scheme.family.grouped().is_some() && job.source.packing.scheme.is_float() => 1.5e9,
-        _ if !job.source.packing.scheme.is_float() => 1e9,
-        _ if scheme.rotation > 1 || scheme.family.has_tensor_scale() => 5e9,
-        _ => 8e9,
-    }
 }

@@ -66,7 +66,7 @@ impl Guidance {
 fn is_sampled(step: usize, input: &Input, encoding: &Encoding, is_guided: bool) -> bool {
     let mut on_gpu = input.planes.0.into_iter().filter(|part| part.device() != Device::Cpu);
     // Any part of a strided tensor on a GPU costs a copy of all of it.
-    let can_be_ruined = encoding.scheme.family.has_tensor_scale() || encoding.scheme.family.is_ggml();
+    let can_be_ruined = encoding.scheme.family.codec().can_ruin_a_layer();
     let is_cheap = |part: Source| part.gpu_range().is_some() && (can_be_ruined || step.is_multiple_of(GPU_STEPS));
     !encoding.scheme.is_float() && input.packing.width <= WIDEST && (is_guided || on_gpu.all(is_cheap))
 }

@@ -4,7 +4,7 @@ use super::executor::Executor;
 use super::operand::{Data, Factors, Operand, expert_layers};
 use super::sample::{Guidance, Subject};
 use super::{AmaxScope, Context, Meter, overwrite, sample};
-use crate::format::{Encoding, Family, Guide, Packing, Planes, Role, Scheme};
+use crate::format::{Encoding, Guide, Packing, Planes, Role, Scheme};
 use crate::kernels::matrix::storage::{Sink, Source};
 use crate::kernels::matrix::transpose::Transposer;
 use crate::kernels::matrix::{Input, Output, Task, take_matrix};
@@ -159,7 +159,7 @@ fn find_amax(
 ) -> Result<Vec<f32>> {
     let scheme = job.encoding.scheme;
     let overwrites = matches!(inputs[job.source.codes].data, Data::Overwritten(_));
-    let per_row = scheme.family == Family::Rows && scheme.rotation == 1 && meter.hooks.reduces_amax();
+    let per_row = scheme.family.codec().takes_row_amax() && scheme.rotation == 1 && meter.hooks.reduces_amax();
     let is_used = per_row || scheme.family.has_tensor_scale();
     if !is_used && !overwrites {
         return Ok(Vec::new());

@@ -2,10 +2,12 @@
 
 use std::sync::Mutex;
 
+use safetensors::Dtype;
+
 use super::Surveyed;
 use super::decode::{self, Opened};
 use crate::file::checkpoint::Checkpoint;
-use crate::format::{Element, Family, Role, TILE};
+use crate::format::{Element, Role};
 use crate::model::dialect::{Fault, Readable};
 use crate::model::survey;
 use crate::run::Meter;
@@ -70,17 +72,20 @@ fn input_scale_fault(model: Surveyed, info: &TensorInfo) -> Result<Option<Messag
         .then(|| Code::InvalidScale.message("this input scale is a NaN, an infinity or not positive")))
 }
 
+fn block_scale_dtype(layer: &Readable) -> Option<Dtype> {
+    layer.packing.planes()[Role::BlockScale].map(|plane| plane.dtype)
+}
+
 /// Reads all of a layer's scales, padding included, because a NaN there reaches the product.
 fn scale_fault(model: Surveyed, key: &str, readable: &Readable) -> Result<Option<Message>> {
+    let is_e4m3 = block_scale_dtype(readable) == Some(Dtype::F8_E4M3);
     for scale in readable.scale_keys().filter_map(|scale| model.0.table.info(scale)) {
         let float = Element::of_float(scale.dtype());
         let is_not_finite = |_, bytes: &[u8]| {
             Ok(match float {
                 Some(float) => !float.read_all(bytes).all(f32::is_finite),
                 // 0xff is the NaN of E8M0 and of E4M3, and 0x7f is E4M3's other one.
-                None => {
-                    bytes.contains(&0xff) || (readable.packing.scheme.family != Family::Mx && bytes.contains(&0x7f))
-                }
+                None => bytes.contains(&0xff) || (is_e4m3 && bytes.contains(&0x7f)),
             })
         };
         if any_piece(model, scale.name(), is_not_finite)? {
@@ -110,25 +115,23 @@ fn scale_fault(model: Surveyed, key: &str, readable: &Readable) -> Result<Option
 
 /// Whether the first codes that value `index` of a float scale multiplies are not all zero.
 fn has_codes_under((file, _): Surveyed, key: &str, layer: &Readable, scale: &TensorInfo, index: usize) -> Result<bool> {
-    let (packing, total) = (layer.packing, file.source(key)?.len);
-    let (row, per_expert) = (packing.row_bytes(), (scale.elements() / layer.experts()).max(1));
+    let (element, codec) = (layer.packing.scheme.element, layer.packing.scheme.family.codec());
+    let (matrix_len, per_expert) =
+        (file.source(key)?.len / layer.experts(), (scale.elements() / layer.experts()).max(1));
     let (expert, index) = (index / per_expert, index % per_expert);
-    let (start, len) = match packing.scheme.family {
-        Family::Rows => (index * row, row),
-        Family::Tiles => {
-            let (down, across) = (index / packing.blocks_per_row() * TILE, index % packing.blocks_per_row() * TILE);
-            (down * row + across, TILE.min(row - across))
-        }
-        Family::Grouped(_) => return has_group_scales_under(file, layer, scale, index),
-        Family::Unscaled if per_expert > 1 => (index, 1),
-        Family::Unscaled | Family::Tensor | Family::Mx | Family::Nv | Family::Ggml(_) => (0, total / layer.experts()),
+    if !codec.has_zero_code() {
+        return has_group_scales_under(file, layer, scale, index);
+    }
+    let (start, len) = match codec.values_under_scale(layer.packing.width, index) {
+        Some(values) => (element.bytes(values.start), element.bytes(values.len())),
+        None if layer.column_scales.is_some() && per_expert > 1 => (index, 1),
+        None => (0, matrix_len),
     };
-    let codes = file.peek(key, expert * (total / layer.experts()) + start, len.min(PIECE))?;
-    let element = packing.scheme.element;
+    let codes = file.peek(key, expert * matrix_len + start, len.min(PIECE))?;
     Ok((0..codes.len() * 8 / element.bits()).any(|at| element.read(&codes, at, false) != 0.0))
 }
 
-/// Every grouped code stands for a level, so it is the group scales that tell an empty row from an erased one.
+/// Where no code stands for zero, it is the group scales that tell an empty row from an erased one.
 fn has_group_scales_under(file: &Checkpoint, layer: &Readable, scale: &TensorInfo, row: usize) -> Result<bool> {
     let (Some(groups), true) = (layer.key_of(Role::BlockScale), layer.key_of(Role::RowScale) == Some(scale.name()))
     else {
@@ -145,15 +148,15 @@ fn is_erased(model: Surveyed, key: &str, layer: &Readable, counts: &Exponents) -
     const NEGLIGIBLE_EXPONENTS: usize = 16;
     // All but the signs of two E2M1 codes. Nearly every E4M3 code has one of these bits too.
     const MAGNITUDE_BITS: u8 = 0x77;
-    Ok(counts[NEGLIGIBLE_EXPONENTS..].iter().all(|&count| count == 0)
-        && match layer.packing.scheme.family {
-            Family::Mx | Family::Nv => has_bits(key, MAGNITUDE_BITS)?,
-            // Encoders give even a layer of zeros some scales.
-            Family::Grouped(_) => {
-                !layer.scale_keys().try_fold(true, |all, key| has_bits(key, 0xff).map(|has| all && has))?
-            }
-            Family::Unscaled | Family::Tensor | Family::Rows | Family::Tiles | Family::Ggml(_) => false,
-        })
+    if counts[NEGLIGIBLE_EXPONENTS..].iter().any(|&count| count > 0) {
+        return Ok(false);
+    }
+    if !layer.packing.scheme.family.codec().has_zero_code() {
+        // Encoders give even a layer of zeros some scales.
+        return Ok(!layer.scale_keys().try_fold(true, |all, key| has_bits(key, 0xff).map(|has| all && has))?);
+    }
+    // `scale_fault` has checked the scales that are wider floats.
+    Ok(block_scale_dtype(layer).is_some_and(|dtype| dtype.bitsize() == 8) && has_bits(key, MAGNITUDE_BITS)?)
 }
 
 /// The number of decoded values with each binary exponent. Zeros come first, and what is not finite last.

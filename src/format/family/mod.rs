@@ -9,10 +9,12 @@ mod tensor;
 pub(crate) mod tiles;
 mod unscaled;
 
+use std::ops::Range;
+
 use safetensors::Dtype;
 
 use super::guide::{Block, inverse};
-use super::{Element, Encoding, Guide, Plane, Planes};
+use super::{Element, Encoding, Guide, Plane, Planes, Role};
 
 /// Which values share a scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,7 +53,7 @@ impl Family {
 
     /// Whether the tensor's amax must be known before any value is encoded.
     pub fn has_tensor_scale(self) -> bool {
-        self.codec().side_planes(0, 0)[super::Role::TensorScale].is_some()
+        self.codec().side_planes(0, 0)[Role::TensorScale].is_some()
     }
 }
 
@@ -66,9 +68,13 @@ pub(crate) struct Rows<'a> {
 
 /// A family's arithmetic, slow and plain. It knows nothing of threads or layouts: its planes are row-major and
 /// unpadded, with float scales in F32. The tensor scale comes in the [`Encoding`].
+///
+/// The methods with defaults are the facts that other modules need about a family.
 pub(crate) trait Codec {
     /// The planes beside the codes.
-    fn side_planes(&self, rows: usize, width: usize) -> Planes<Option<Plane>>;
+    fn side_planes(&self, _rows: usize, _width: usize) -> Planes<Option<Plane>> {
+        Planes::default()
+    }
 
     /// Writes every byte of every plane but the tensor scale.
     fn encode(&self, encoding: &Encoding, rows: Rows, planes: Planes<&mut [u8]>);
@@ -103,6 +109,26 @@ pub(crate) trait Codec {
     /// How many rows share scales, and so must be encoded together.
     fn rows_together(&self) -> usize {
         1
+    }
+
+    /// Whether [`Rows::amax`] is used.
+    fn takes_row_amax(&self) -> bool {
+        false
+    }
+
+    /// Whether its scales have so little range that most of a layer's values can round to zero.
+    fn can_ruin_a_layer(&self) -> bool {
+        self.side_planes(0, 0)[Role::TensorScale].is_some()
+    }
+
+    /// Whether a code whose bits are all zero stands for zero.
+    fn has_zero_code(&self) -> bool {
+        true
+    }
+
+    /// The first run of values that float scale number `index` multiplies; `None` if it multiplies all.
+    fn values_under_scale(&self, _width: usize, _index: usize) -> Option<Range<usize>> {
+        None
     }
 }
 

@@ -1,5 +1,7 @@
 //! One float scale for each row: INT8, INT4 and FP8.
 
+use std::ops::Range;
+
 use safetensors::Dtype;
 
 use super::{Codec, Rows, read_scaled, write_guided, write_run};
@@ -31,6 +33,14 @@ impl Codec for RowScaled {
     fn decode(&self, encoding: &Encoding, planes: Planes<&[u8]>, values: &mut [f32]) {
         let scale_at = |index| Element::F32.read(planes[Role::RowScale], index / encoding.width, false);
         read_scaled(encoding, planes[Role::Codes], values, scale_at);
+    }
+
+    fn takes_row_amax(&self) -> bool {
+        true
+    }
+
+    fn values_under_scale(&self, width: usize, row: usize) -> Option<Range<usize>> {
+        Some(row * width..(row + 1) * width)
     }
 }
 

@@ -1,5 +1,7 @@
 //! One float scale for each square tile.
 
+use std::ops::Range;
+
 use safetensors::Dtype;
 
 use super::{Codec, Rows, read_scaled, write_guided, write_run};
@@ -44,6 +46,11 @@ impl Codec for TileScaled {
 
     fn rows_together(&self) -> usize {
         TILE
+    }
+
+    fn values_under_scale(&self, width: usize, tile: usize) -> Option<Range<usize>> {
+        let (row, column) = (tile / width.div_ceil(TILE) * TILE, tile % width.div_ceil(TILE) * TILE);
+        Some(row * width + column..row * width + width.min(column + TILE))
     }
 }
 

@@ -1,15 +1,11 @@
 //! Values with no scale: BF16, F16 and F32, and FP8 that was merely cast.
 
 use super::{Codec, Rows, read_scaled, write_run};
-use crate::format::{Element, Encoding, Plane, Planes, Role};
+use crate::format::{Element, Encoding, Planes, Role};
 
 pub(super) struct Unscaled;
 
 impl Codec for Unscaled {
-    fn side_planes(&self, _rows: usize, _width: usize) -> Planes<Option<Plane>> {
-        Planes::default()
-    }
-
     fn encode(&self, encoding: &Encoding, rows: Rows, mut planes: Planes<&mut [u8]>) {
         write_run(encoding, &mut planes[Role::Codes][..], 0, rows.values, 1.0);
     }

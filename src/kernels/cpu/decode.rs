@@ -13,16 +13,11 @@ use crate::format::{Element, Encoding, Family, MX_BLOCK, NV_BLOCK, Planes, Role,
 type ByteValues = [[f32; 2]; 256];
 
 fn byte_values(element: Element) -> &'static ByteValues {
-    static TABLES: Lazy<[ByteValues; 4]> = Lazy::new(|| {
-        [Element::E4m3, Element::E5m2, Element::E2m1, Element::I4]
-            .map(|element| std::array::from_fn(|byte| [0, 1].map(|index| element.read(&[byte as u8, 0], index, false))))
+    const CODES: [Element; 5] = [Element::E4m3, Element::E5m2, Element::E2m1, Element::I8, Element::I4];
+    static TABLES: Lazy<[ByteValues; CODES.len()]> = Lazy::new(|| {
+        CODES.map(|code| std::array::from_fn(|byte| [0, 1].map(|index| code.read(&[byte as u8, 0], index, false))))
     });
-    &TABLES[match element {
-        Element::E4m3 => 0,
-        Element::E5m2 => 1,
-        Element::E2m1 => 2,
-        _ => 3,
-    }]
+    &TABLES[CODES.iter().position(|&code| code == element).expect("it has 8 bits or fewer")]
 }
 
 #[inline(always)]

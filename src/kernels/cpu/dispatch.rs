@@ -1,14 +1,19 @@
 //! Picks the encoding kernel for a scheme and a source type, for any instruction set.
+//!
+//! A new family does not compile, and a new format fails the tests, until it has a kernel here or is explicitly given to
+//! the scalar reference.
 
-use half::slice::HalfFloatSliceExt;
+use std::marker::PhantomData;
+
+use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
 
-use super::codes::{E2m1, E4m3, E5m2, Float, I4, I8, for_source};
+use super::codes::{self, Float, for_source};
 use super::eight::Eight;
 use super::vector::Vector;
-use super::{Floats, Run, blocks, ggml, grouped, guided, rows};
+use super::{Floats, Run, blocks, ggml, grids, grouped, guided, rows};
 use crate::format::guide::BLOCK;
-use crate::format::{BlockType, Element, Family, Guide, NonFinite, Planes};
+use crate::format::{BlockType, Element, Encoding, Family, Guide, MX_BLOCK, NV_BLOCK, NonFinite, Planes, Scheme};
 
 macro_rules! apart {
     (with more registers, $kernel:expr) => {
@@ -25,6 +30,19 @@ macro_rules! apart {
     };
 }
 
+/// Runs `$kernel` with `C` as the type of the scheme's codes, which must be one of those listed.
+macro_rules! for_code {
+    ($scheme:expr, $($code:ident)|+ => $kernel:expr) => {
+        match $scheme.element {
+            $(Element::$code => {
+                type C = codes::$code;
+                $kernel
+            })+
+            _ => unreachable!("no kernel encodes {:?}", $scheme),
+        }
+    };
+}
+
 #[inline(always)]
 pub(super) fn amax<V: Vector>(values: Floats) -> f32 {
     for_source!(values.element, rows::amax(values.bytes))
@@ -36,18 +54,14 @@ pub(super) fn encode<V: Vector>(mut run: Run) -> Result<(), NonFinite> {
     if guide.is_some() && !width.is_multiple_of(BLOCK) {
         return run.encode_by_reference();
     }
-    // Some families' scales do not depend on the guide. They come first, and it then rounds again under them.
+    // Some families choose their scales before any errors are carried. The guide then rounds again under those scales.
     let is_plain_first = match run.encoding.scheme.family {
-        Family::Ggml(block_type) => {
-            encode_ggml::<V>(block_type, Run { room: &mut [], planes: run.planes.reborrow(), ..run })?;
-            false
-        }
-        Family::Rows | Family::Tiles => true,
+        Family::Rows | Family::Tiles | Family::Ggml(_) => true,
         Family::Unscaled | Family::Tensor | Family::Mx | Family::Nv | Family::Grouped(_) => guide.is_none(),
     };
     if is_plain_first {
         let room = &mut run.room[..Run::room_for(run.encoding.scheme, width, false)];
-        let plain = Run { guide: None, room, planes: run.planes.reborrow(), ..run };
+        let plain = Run { room, planes: run.planes.reborrow(), ..run };
         for_source!(plain.values.element, encode_from(plain))?;
     }
     guide.filter(|guide| guide.carries_errors()).map_or(
@@ -69,55 +83,65 @@ fn encode_ggml<V: Vector>(block_type: BlockType, mut run: Run) -> Result<(), Non
             outcome.unwrap_or_else(|| apart!(ggml::encode_searched::<V, Eight<V>, $size>($block_type, run)))
         }};
     }
+    use BlockType::*;
     match block_type {
-        BlockType::Q8_0 => apart!(for_source!(run.values.element, ggml::encode_q8_0(run))),
-        BlockType::Q4_0 => searched!(BlockType::Q4_0, 32),
-        BlockType::Q4K => searched!(BlockType::Q4K, 256),
-        BlockType::Q5K => searched!(BlockType::Q5K, 256),
-        BlockType::Q6K => searched!(BlockType::Q6K, 256),
-        _ => run.encode_by_reference(),
+        Q8_0 => apart!(for_source!(run.values.element, ggml::encode_q8_0(run))),
+        Q4_0 => searched!(Q4_0, 32),
+        Q4K => searched!(Q4K, 256),
+        Q5K => searched!(Q5K, 256),
+        Q6K => searched!(Q6K, 256),
+        Q4_1 | Q5_0 | Q5_1 | Q2K | Q3K | Iq4Nl | Iq4Xs | Mxfp4 | Nvfp4 => {
+            unreachable!("{block_type:?} is only decoded")
+        }
     }
 }
 
 #[inline(always)]
 fn encode_guided<V: Vector>(guide: &Guide, run: Run) -> Result<(), NonFinite> {
-    let scheme = run.encoding.scheme;
-    match (scheme.family, scheme.element) {
-        (Family::Tensor | Family::Rows | Family::Tiles, Element::E4m3) => {
-            apart!(guided::encode_fixed::<V, E4m3>(guide, run))
+    let (encoding, scheme) = (run.encoding, run.encoding.scheme);
+    match scheme.family {
+        Family::Unscaled => run.encode_by_reference(),
+        Family::Tensor | Family::Rows | Family::Tiles => {
+            for_code!(scheme, E4m3 | E5m2 | I8 | I4 => apart!(guided::encode_fixed::<V, C>(guide, run)))
         }
-        (Family::Tensor, Element::E5m2) => apart!(guided::encode_fixed::<V, E5m2>(guide, run)),
-        (Family::Rows, Element::I8) => apart!(guided::encode_fixed::<V, I8>(guide, run)),
-        (Family::Rows, Element::I4) => apart!(guided::encode_fixed::<V, I4>(guide, run)),
-        (Family::Mx, Element::E4m3) => apart!(guided::encode_mx::<V, E4m3>(guide, run)),
-        (Family::Mx, Element::E2m1) => apart!(guided::encode_mx::<V, E2m1>(guide, run)),
-        (Family::Nv, Element::E2m1) => apart!(with more registers, guided::encode_nv::<V>(guide, run)),
-        (Family::Grouped(form), Element::I8) => {
-            apart!(with more registers, guided::encode_grouped::<V>(form, guide, run))
+        Family::Mx => for_code!(scheme, E4m3 | E2m1 => {
+            let grid = grids::Mx { code: PhantomData::<C>, search: encoding.search };
+            apart!(guided::encode_blocks::<V, _, MX_BLOCK>(grid, guide, run))
+        }),
+        Family::Nv => {
+            apart!(with more registers, guided::encode_blocks::<V, _, NV_BLOCK>(grids::Nv(*encoding), guide, run))
         }
-        (Family::Ggml(block_type), _) => apart!(guided::encode_ggml::<V>(block_type, guide, run)),
-        _ => run.encode_by_reference(),
+        Family::Grouped(form) => apart!(with more registers, guided::encode_grouped::<V>(form, guide, run)),
+        Family::Ggml(block_type) => apart!(guided::encode_ggml::<V>(block_type, guide, run)),
     }
 }
 
-/// A pairing that has no kernel falls to the reference.
 #[inline(always)]
 fn encode_from<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite> {
-    let (scheme, is_rotated) = (run.encoding.scheme, run.encoding.scheme.rotation > 1);
-    match (scheme.family, scheme.element) {
-        (Family::Unscaled, Element::Bf16 | Element::F16 | Element::F32) => apart!(cast::<V, F>(run)),
-        (Family::Tensor, Element::E4m3) => apart!(rows::encode_tensor::<V, F, E4m3>(run)),
-        (Family::Tensor, Element::E5m2) => apart!(rows::encode_tensor::<V, F, E5m2>(run)),
-        (Family::Rows, Element::I8) if is_rotated => apart!(with more registers, rows::encode_rotated::<V, F, I8>(run)),
-        (Family::Rows, Element::I4) if is_rotated => apart!(with more registers, rows::encode_rotated::<V, F, I4>(run)),
-        (Family::Rows, Element::I8) => apart!(rows::encode_rows::<V, F, I8>(run)),
-        (Family::Rows, Element::E4m3) if !is_rotated => apart!(rows::encode_rows::<V, F, E4m3>(run)),
-        (Family::Tiles, Element::E4m3) => apart!(rows::encode_tiles::<V, F, E4m3>(run)),
-        (Family::Mx, Element::E4m3) => apart!(blocks::encode_mx::<V, F, E4m3>(run)),
-        (Family::Mx, Element::E2m1) => apart!(blocks::encode_mx::<V, F, E2m1>(run)),
-        (Family::Nv, Element::E2m1) => apart!(with more registers, blocks::encode_nv::<V, F>(run)),
-        (Family::Grouped(form), Element::I8) => apart!(grouped::encode::<V, F>(form, run)),
-        _ => run.encode_by_reference(),
+    let scheme = run.encoding.scheme;
+    match scheme.family {
+        Family::Unscaled => apart!(cast::<V, F>(run)),
+        Family::Tensor => for_code!(scheme, E4m3 | E5m2 => apart!(rows::encode_tensor::<V, F, C>(run))),
+        Family::Rows if scheme.rotation > 1 => {
+            for_code!(scheme, I8 | I4 => apart!(with more registers, rows::encode_rotated::<V, F, C>(run)))
+        }
+        Family::Rows => for_code!(scheme, I8 | E4m3 => apart!(rows::encode_rows::<V, F, C>(run))),
+        Family::Tiles => for_code!(scheme, E4m3 => apart!(rows::encode_tiles::<V, F, C>(run))),
+        Family::Mx => for_code!(scheme, E4m3 | E2m1 => apart!(blocks::encode_mx::<V, F, C>(run))),
+        Family::Nv => apart!(with more registers, blocks::encode_nv::<V, F>(run)),
+        Family::Grouped(form) => apart!(grouped::encode::<V, F>(form, run)),
+        Family::Ggml(block_type) => encode_ggml::<V>(block_type, run),
+    }
+}
+
+/// Roughly how many bytes of `source` one thread converts in a second.
+pub(crate) fn thread_rate(source: Scheme, Encoding { scheme, search, .. }: &Encoding) -> f64 {
+    match scheme.element {
+        Element::E2m1 | Element::I4 if *search => 1.4e9,
+        _ if !source.is_float() => 1e9,
+        _ if scheme.family.grouped().is_some() => 1.5e9,
+        _ if scheme.rotation > 1 || scheme.family.has_tensor_scale() => 5e9,
+        _ => 8e9,
     }
 }
 
@@ -139,7 +163,7 @@ fn cast<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite> {
             Element::Bf16 => {
                 narrow.iter_mut().zip(wide).for_each(|(out, value)| *out = bf16::from_f32(*value).to_bits())
             }
-            _ => half::slice::HalfBitsSliceExt::reinterpret_cast_mut::<f16>(narrow).convert_from_f32_slice(wide),
+            _ => narrow.reinterpret_cast_mut::<f16>().convert_from_f32_slice(wide),
         }
         codes.copy_from_slice(bytemuck::cast_slice(narrow));
     }

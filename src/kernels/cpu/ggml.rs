@@ -2,7 +2,7 @@
 
 use super::Run;
 use super::blocks::block_amax;
-use super::codes::{Bf16, F16, F32, Float, code_of, prefetch, round};
+use super::codes::{F32, Float, code_of, for_source, prefetch, round};
 use super::eight::{Eight, InEights};
 use super::vector::{Vector, lanes, transpose};
 use crate::format::element::HALF;
@@ -25,11 +25,7 @@ pub(super) fn encode_searched<V: Vector, L: InEights<V>, const SIZE: usize>(
         for eight in 0..L::EIGHTS {
             // Missing blocks repeat the last.
             let starts = std::array::from_fn(|lane| ((8 * eight + lane) * SIZE).min(batch.len() - SIZE));
-            let amax = match batch.element {
-                Element::Bf16 => load_columns::<V, Bf16>(batch.bytes, starts, &mut columns, eight),
-                Element::F16 => load_columns::<V, F16>(batch.bytes, starts, &mut columns, eight),
-                _ => load_columns::<V, F32>(batch.bytes, starts, &mut columns, eight),
-            };
+            let amax = for_source!(batch.element, load_columns(batch.bytes, starts, &mut columns, eight));
             NonFinite::check_below(amax, BlockType::LIMIT)?;
             if let Some(guide) = guide {
                 let starts = starts.map(|start| (lanes * SIZE * number + start) % encoding.width);

@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::marker::PhantomData;
 
 use super::blocks::{e4m3, e8m0, mx_byte, nearby_code, one_less};
-use super::codes::{Code, E2m1, code_of, round};
+use super::codes::{Code, E2m1, I8, code_of, round};
 use super::eight::Eight;
 use super::grouped;
 use super::vector::{Vector, lanes, transpose};
@@ -47,10 +47,26 @@ fn inverse<V: Vector>(scale: V) -> V {
 }
 
 pub(super) trait Grid<const BLOCK: usize> {
+    type Code: Code;
+
     fn choose<V: Vector>(&self, site: Site<V>, expected: &[V; BLOCK]) -> Scale<V>;
 
     /// The code, and what it decodes to.
-    fn round<V: Vector>(&self, scale: &Scale<V>, value: V) -> (V, V);
+    #[inline(always)]
+    fn round<V: Vector>(&self, scale: &Scale<V>, value: V) -> (V, V) {
+        let (element, scaled) = (Self::Code::ELEMENT, value.mul(scale.inverse));
+        let (magnitude, sign, bits) = (scaled.abs(), scaled.and(V::splat_bits(1 << 31)), element.bits() as u32);
+        let float = match element {
+            Element::E4m3 => E4M3,
+            Element::E5m2 => E5M2,
+            Element::E2m1 => E2M1,
+            _ => {
+                let integer = magnitude.min_bits(V::splat(element.largest())).or(sign).round_to_int();
+                return (integer.and(V::splat_bits((1 << bits) - 1)), integer.int_to_float().mul(scale.step));
+            }
+        };
+        (code_of(float, magnitude).or(sign.shift_right(32 - bits)), round(float, magnitude).or(sign).mul(scale.step))
+    }
 }
 
 /// The families whose scales do not depend on the guide. The function gives that of a row and a column.
@@ -60,15 +76,12 @@ pub(super) struct Fixed<C, ScaleAt> {
 }
 
 impl<C: Code, ScaleAt: Fn(usize, usize) -> f32, const BLOCK: usize> Grid<BLOCK> for Fixed<C, ScaleAt> {
+    type Code = C;
+
     #[inline(always)]
     fn choose<V: Vector>(&self, site: Site<V>, _: &[V; BLOCK]) -> Scale<V> {
         let steps = std::array::from_fn(|lane| (self.scale_at)(site.first_row + lane, site.first_column));
         Scale::new(V::splat_bits(0), V::of_floats(&steps))
-    }
-
-    #[inline(always)]
-    fn round<V: Vector>(&self, scale: &Scale<V>, value: V) -> (V, V) {
-        round_scaled::<V, C>(scale, value)
     }
 }
 
@@ -78,6 +91,8 @@ pub(super) struct Mx<C> {
 }
 
 impl<C: Code, const BLOCK: usize> Grid<BLOCK> for Mx<C> {
+    type Code = C;
+
     #[inline(always)]
     fn choose<V: Vector>(&self, site: Site<V>, expected: &[V; BLOCK]) -> Scale<V> {
         let (magnitudes, amax) = magnitudes(expected);
@@ -89,16 +104,13 @@ impl<C: Code, const BLOCK: usize> Grid<BLOCK> for Mx<C> {
         }
         Scale::new(byte, e8m0(byte))
     }
-
-    #[inline(always)]
-    fn round<V: Vector>(&self, scale: &Scale<V>, value: V) -> (V, V) {
-        round_scaled::<V, C>(scale, value)
-    }
 }
 
 pub(super) struct Nv(pub Encoding);
 
 impl<const BLOCK: usize> Grid<BLOCK> for Nv {
+    type Code = E2m1;
+
     #[inline(always)]
     fn choose<V: Vector>(&self, site: Site<V>, expected: &[V; BLOCK]) -> Scale<V> {
         let ((magnitudes, amax), tensor_scale) = (magnitudes(expected), V::splat(self.0.tensor_scale));
@@ -116,11 +128,6 @@ impl<const BLOCK: usize> Grid<BLOCK> for Nv {
         }
         Scale::new(best, tensor_scale.mul(e4m3(best)))
     }
-
-    #[inline(always)]
-    fn round<V: Vector>(&self, scale: &Scale<V>, value: V) -> (V, V) {
-        round_scaled::<V, E2m1>(scale, value)
-    }
 }
 
 pub(super) struct Grouped {
@@ -130,6 +137,8 @@ pub(super) struct Grouped {
 }
 
 impl Grid<GROUP> for Grouped {
+    type Code = I8;
+
     #[inline(always)]
     fn choose<V: Vector>(&self, site: Site<V>, expected: &[V; GROUP]) -> Scale<V> {
         let mut row_scales = site.row_amax.to_floats();
@@ -174,6 +183,8 @@ pub(super) struct Ggml<'a> {
 }
 
 impl<const BLOCK: usize> Grid<BLOCK> for Ggml<'_> {
+    type Code = I8;
+
     #[inline(always)]
     fn choose<V: Vector>(&self, site: Site<V>, _: &[V; BLOCK]) -> Scale<V> {
         let (blocks, mut steps, mut offsets) = (self.blocks.borrow(), [0.0; 8], [0.0; 8]);
@@ -228,20 +239,4 @@ fn e2m1_costs<V: Vector, const BLOCK: usize, const SCALES: usize>(
         });
     }
     lanes!(i in SCALES => sums[i].mul(scales[i]).mul(scales[i]))
-}
-
-#[inline(always)]
-fn round_scaled<V: Vector, C: Code>(scale: &Scale<V>, value: V) -> (V, V) {
-    let scaled = value.mul(scale.inverse);
-    let (magnitude, sign, bits) = (scaled.abs(), scaled.and(V::splat_bits(1 << 31)), C::ELEMENT.bits() as u32);
-    let float = match C::ELEMENT {
-        Element::E4m3 => E4M3,
-        Element::E5m2 => E5M2,
-        Element::E2m1 => E2M1,
-        _ => {
-            let integer = magnitude.min_bits(V::splat(C::ELEMENT.largest())).or(sign).round_to_int();
-            return (integer.and(V::splat_bits((1 << bits) - 1)), integer.int_to_float().mul(scale.step));
-        }
-    };
-    (code_of(float, magnitude).or(sign.shift_right(32 - bits)), round(float, magnitude).or(sign).mul(scale.step))
 }

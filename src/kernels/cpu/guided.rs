@@ -14,7 +14,7 @@ use super::{Floats, Run, grouped, rows};
 use crate::format::family::grouped::{Roundings, Tables};
 use crate::format::family::tiles::tile_scale;
 use crate::format::guide::{BLOCK, Block, Column, RANK};
-use crate::format::{BlockType, Element, Encoding, Family, Grouped, Guide, MX_BLOCK, NonFinite, Planes};
+use crate::format::{BlockType, Element, Encoding, Grouped, Guide, NonFinite, Planes};
 
 /// The rows that are rounded together.
 pub(super) const ROWS: usize = 8 * VECTORS;
@@ -32,30 +32,24 @@ pub(super) fn room_for(width: usize) -> usize {
 pub(super) fn encode_fixed<V: Vector, C: Code>(guide: &Guide, run: Run) -> Result<(), NonFinite> {
     let Run { encoding, values, room, planes: Planes([codes, tile_scales, row_scales, ..]), .. } = run;
     let last_row = values.len() / encoding.width - 1;
-    let scale_at = |row: usize, column| match encoding.scheme.family {
-        Family::Rows => Element::F32.read(row_scales, row.min(last_row), false),
-        Family::Tiles => tile_scale(tile_scales, encoding.width, row.min(last_row), column),
-        _ => encoding.tensor_scale,
+    let scale_at = |row: usize, column| match (row_scales.is_empty(), tile_scales.is_empty()) {
+        (false, _) => Element::F32.read(row_scales, row.min(last_row), false),
+        (true, false) => tile_scale(tile_scales, encoding.width, row.min(last_row), column),
+        (true, true) => encoding.tensor_scale,
     };
     let work = Work { encoding, guide, values, room, block_scales: &mut [] };
-    work.round::<V, BLOCK>(&grids::Fixed { code: PhantomData::<C>, scale_at }, store::<V, C>(encoding, codes))
+    work.round::<V, BLOCK>(&grids::Fixed { code: PhantomData::<C>, scale_at }, store::<C>(encoding, codes))
 }
 
+/// For the families that store a byte for the scale of each block of `SIZE` values.
 #[inline(always)]
-pub(super) fn encode_mx<V: Vector, C: Code>(guide: &Guide, run: Run) -> Result<(), NonFinite> {
+pub(super) fn encode_blocks<V: Vector, G: Grid<SIZE>, const SIZE: usize>(
+    grid: G,
+    guide: &Guide,
+    run: Run,
+) -> Result<(), NonFinite> {
     let Run { encoding, values, room, planes: Planes([codes, block_scales, ..]), .. } = run;
-    let work = Work { encoding, guide, values, room, block_scales };
-    work.round::<V, MX_BLOCK>(
-        &grids::Mx { code: PhantomData::<C>, search: encoding.search },
-        store::<V, C>(encoding, codes),
-    )
-}
-
-#[inline(always)]
-pub(super) fn encode_nv<V: Vector>(guide: &Guide, run: Run) -> Result<(), NonFinite> {
-    let Run { encoding, values, room, planes: Planes([codes, block_scales, ..]), .. } = run;
-    let work = Work { encoding, guide, values, room, block_scales };
-    work.round::<V, BLOCK>(&grids::Nv(*encoding), store::<V, super::codes::E2m1>(encoding, codes))
+    Work { encoding, guide, values, room, block_scales }.round::<V, SIZE>(&grid, store::<G::Code>(encoding, codes))
 }
 
 #[inline(always)]
@@ -89,7 +83,7 @@ pub(super) fn encode_ggml<V: Vector>(block_type: BlockType, guide: &Guide, run: 
 
 /// Stores rows of 8-bit or 4-bit codes.
 #[inline(always)]
-fn store<V: Vector, C: Code>(encoding: &Encoding, codes: &mut [u8]) -> impl FnMut(usize, f32, &[u8]) {
+fn store<C: Code>(encoding: &Encoding, codes: &mut [u8]) -> impl FnMut(usize, f32, &[u8]) {
     let (row_bytes, shifts) = (C::ELEMENT.bytes(encoding.width), if encoding.even_high { [4, 0] } else { [0, 4] });
     #[inline(always)]
     move |row, _, unpacked| {

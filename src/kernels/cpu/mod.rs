@@ -32,6 +32,7 @@ mod vector;
 use once_cell::sync::Lazy;
 
 use crate::format::{Element, Encoding, Guide, Moment, NonFinite, Planes, Role, Scheme, reference};
+pub(crate) use dispatch::thread_rate;
 
 /// Little-endian BF16, F16 or F32 values, at any alignment.
 #[derive(Clone, Copy)]
@@ -145,10 +146,6 @@ impl Kernels {
         Self { vector: native::is_available() && !*IS_FORCED }
     }
 
-    pub fn name(self) -> &'static str {
-        if self.vector { native::NAME } else { "scalar" }
-    }
-
     /// The largest magnitude; an infinity or a NaN wins.
     pub fn amax(self, values: Floats) -> f32 {
         // SAFETY: `vector` is set only where the CPU has the instructions.
@@ -186,5 +183,5 @@ impl Kernels {
 
 /// The instruction set that the CPU kernels use on this machine.
 pub fn cpu_kernels() -> &'static str {
-    Kernels::best().name()
+    if Kernels::best().vector { native::NAME } else { "scalar" }
 }

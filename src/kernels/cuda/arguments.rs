@@ -1,6 +1,7 @@
 //! What the kernels are given. These structs mirror those in `kernels/`.
 
-use crate::format::{Family, Nibbles, Packing, Planes, Role};
+use super::kernel::Support;
+use crate::format::{Nibbles, Packing, Planes, Role};
 use crate::table::{MAX_DIMENSIONS, TensorInfo};
 
 #[repr(C)]
@@ -26,16 +27,7 @@ pub(super) struct Matrix {
 
 impl Matrix {
     pub fn new(packing: &Packing, addresses: Planes<u64>, tensor_scale: f32) -> Self {
-        let (family, grouped) = match packing.scheme.family {
-            Family::Unscaled => (0, None),
-            Family::Tensor => (1, None),
-            Family::Rows => (2, None),
-            Family::Tiles => (3, None),
-            Family::Mx => (4, None),
-            Family::Nv => (5, None),
-            Family::Grouped(form) => (6, Some(form)),
-            Family::Ggml(_) => unreachable!("no kernel takes ggml's own types"),
-        };
+        let grouped = packing.scheme.family.grouped();
         Self {
             codes: addresses[Role::Codes],
             block_scales: addresses[Role::BlockScale],
@@ -44,7 +36,7 @@ impl Matrix {
             row_bytes: packing.row_bytes() as u64,
             blocks_per_row: packing.blocks_per_row() as u64,
             element: packing.scheme.element as u32,
-            family,
+            family: Support::of(packing.scheme.family).expect("`has_kernel` was asked").number,
             rotation: packing.scheme.rotation as u32,
             even_high: (packing.layout.nibbles == Nibbles::EvenHigh).into(),
             placement: packing.layout.placement as u32,

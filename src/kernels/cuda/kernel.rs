@@ -39,22 +39,36 @@ impl Duty {
 
 /// Whether the kernels read `source` and write `target`. The CPU does the rest.
 pub(crate) fn has_kernel(source: Scheme, target: Option<Scheme>) -> bool {
-    !source.family.is_ggml() && target.is_none_or(|target| general_kernel(target).is_some())
+    Support::of(source.family).is_some() && target.is_none_or(|target| general_kernel(target).is_some())
 }
 
-/// The kernel of `general.cuh` that writes `target`. A new pairing has none until it is listed here.
+/// What the kernels of `general.cuh` do with a family. They read any of its elements.
+pub(super) struct Support {
+    /// Its number in `arguments.cuh`.
+    pub number: u32,
+    /// The elements that are written, each with its kernel.
+    encoders: &'static [(Element, &'static str)],
+}
+
+impl Support {
+    pub fn of(family: Family) -> Option<Self> {
+        use Element::{Bf16, E2m1, E4m3, E5m2, F16, I4, I8};
+        let (number, encoders): (u32, &[_]) = match family {
+            Family::Unscaled => (0, &[(Bf16, "floats"), (F16, "floats")]),
+            Family::Tensor => (1, &[(E4m3, "tensor"), (E5m2, "tensor")]),
+            Family::Rows => (2, &[(E4m3, "rows"), (I8, "rows"), (I4, "rows")]),
+            Family::Tiles => (3, &[(E4m3, "tiles")]),
+            Family::Mx => (4, &[(E4m3, "mxfp8"), (E2m1, "mxfp4")]),
+            Family::Nv => (5, &[(E2m1, "nvfp4")]),
+            Family::Grouped(_) => (6, &[(I8, "grouped")]),
+            Family::Ggml(_) => return None,
+        };
+        Some(Self { number, encoders })
+    }
+}
+
 fn general_kernel(target: Scheme) -> Option<&'static str> {
-    Some(match (target.family, target.element) {
-        (Family::Unscaled, Element::Bf16 | Element::F16) => "floats",
-        (Family::Tensor, Element::E4m3 | Element::E5m2) => "tensor",
-        (Family::Rows, Element::E4m3 | Element::I8 | Element::I4) => "rows",
-        (Family::Tiles, Element::E4m3) => "tiles",
-        (Family::Mx, Element::E4m3) => "mxfp8",
-        (Family::Mx, Element::E2m1) => "mxfp4",
-        (Family::Nv, Element::E2m1) => "nvfp4",
-        (Family::Grouped(_), Element::I8) => "grouped",
-        _ => return None,
-    })
+    Support::of(target.family)?.encoders.iter().find(|(element, _)| *element == target.element).map(|&(_, name)| name)
 }
 
 impl Kernel {
@@ -112,6 +126,7 @@ impl Kernel {
             (Family::Rows, Element::I4, 256, false) => in_rows("int4_convrot", ROW_THREADS),
             (Family::Rows, Element::I4, 256, true) => in_rows("int4_search", SEARCH_THREADS),
             (Family::Grouped(_), Element::I8, 256, _) => in_rows("grouped", SEARCH_THREADS),
+            // The general kernel does the rest.
             _ => None,
         }
     }

@@ -105,6 +105,7 @@ FAULTS = {
     "flat row scales": (encoded("int8", weight_scale=torch.ones(256)), None, "engine-cannot-load"),
     "infinite scale": (encoded("fp8", weight_scale=torch.tensor(torch.inf)), None, "invalid-scale"),
     "nan block scale": (encoded("mxfp8", weight_scale=filled(0xFF)), None, "invalid-scale"),
+    "nan e4m3 scale": (with_first_byte("nvfp4", "weight_scale", 0x7F), None, "invalid-scale"),
     "legacy, no flag": (
         encoded("fp8", comfy_quant=None, weight_scale=None, scale_weight=torch.tensor(1.0)),
         None,
@@ -173,6 +174,14 @@ def test_a_zero_scale_over_a_zero_row_is_no_fault(out):
     state = encoded("int8")
     state[f"{LAYER}.weight"][5], state[f"{LAYER}.weight_scale"][5] = 0, 0
     assert faults_of(save(out, state)) == []
+
+
+@pytest.mark.parametrize("value", [0, 1])
+def test_a_zero_scale_is_a_fault_unless_its_tile_is_zero(out, value):
+    codes, scales = torch.ones(256, 384), torch.ones(2, 3)
+    codes[128:, 128:256], scales[1, 1] = value, 0
+    state = {f"{LAYER}.weight": codes.to(torch.float8_e4m3fn), f"{LAYER}.weight_scale_inv": scales}
+    assert ((f"{LAYER}.weight", "invalid-scale") in faults_of(save(out, state))) == bool(value)
 
 
 WHOLE = {f"{layer}.weight": random_weight(256, 256) for layer in LAYERS[:2]}

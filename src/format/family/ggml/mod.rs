@@ -8,17 +8,13 @@ use safetensors::Dtype;
 
 use super::{Codec, Rows};
 use crate::format::element::HALF;
-use crate::format::{Element, Encoding, Guide, Plane, Planes, Role};
+use crate::format::{Element, Encoding, Guide, Planes, Role};
 pub(crate) use blocks::LARGEST_BLOCK;
 use search::{Equal, Line};
 use types::with_constant_type;
 pub(crate) use types::{BlockSize, BlockType};
 
 impl Codec for BlockType {
-    fn side_planes(&self, _rows: usize, _width: usize) -> Planes<Option<Plane>> {
-        Planes::default()
-    }
-
     fn encode(&self, encoding: &Encoding, rows: Rows, Planes([codes, ..]): Planes<&mut [u8]>) {
         let size = self.size();
         for (number, (values, block)) in rows.values.chunks(size.values).zip(codes.chunks_mut(size.bytes)).enumerate() {
@@ -62,6 +58,11 @@ impl Codec for BlockType {
 
     fn limit(&self, _element: Element) -> f32 {
         Self::LIMIT
+    }
+
+    /// The scales are F16.
+    fn can_ruin_a_layer(&self) -> bool {
+        true
     }
 }
 

@@ -181,6 +181,10 @@ impl Codec for Grouped {
     fn code_bits(&self, _element: Element) -> usize {
         self.bits.into()
     }
+
+    fn has_zero_code(&self) -> bool {
+        false
+    }
 }
 
 /// The E4M3 code of a group's scale. The errors are integers, so they may be added in any order.
