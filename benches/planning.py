@@ -40,7 +40,7 @@ def flagged(count: int) -> Tensors:
 
 CASES: dict[str, tuple[Callable[[int], Tensors], list[str]]] = {
     "comfy": (blocks, ["--recipe=all-linear", "--format=mxfp8"]),
-    "experts": (experts, ["--dialect=compressed-tensors", "--format=nvfp4"]),
+    "experts": (experts, ["--recipe=serving", "--dialect=compressed-tensors", "--format=nvfp4"]),
     "flags": (flagged, ["--format=bf16"]),
 }
 

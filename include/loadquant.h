@@ -19,12 +19,15 @@
  *     restores your current CUDA context.
  *
  * Options are one JSON object. Every key is optional, and an unknown key is an error.
+ *   engine      what will load the result: "comfyui" (the default for a table; or a release, such
+ *               as "comfyui-0.38"), "pytorch", "transformers", "vllm", "sglang", "llama.cpp",
+ *               "stable-diffusion.cpp", "comfyui-gguf". It implies dialect, recipe and loadable
  *   recipe      "auto", a built-in name (see lq_recipes), a path, or a recipe object
  *   format      "auto", "fp8", "fp8-e5m2", "mxfp8", "nvfp4", "int8", "int8-convrot",
  *               "int4-convrot", "w6a8", "w5a8", "w4a8", "w3a8";
  *               "fp8-channel", "fp8-block", "mxfp4" in the engine dialects;
  *               "q8_0", "q6_k", "q5_k", "q4_k", "q4_0", which imply the ggml dialect;
- *               "bf16", "f16" or "f32" to dequantize
+ *               "bf16", "f16" or "f32" to dequantize; lq_formats lists them all
  *   target      the GPU that will run the model: "auto" (probe), "none", or "sm_120" and such
  *   dialect     "comfy", "comfy-legacy", "compressed-tensors", "modelopt", "ggml"
  *   scales      "search" (default; lower error below 8 bits) or "absmax" (no search)
@@ -37,7 +40,7 @@
  *   device      where results go: "cpu", "cuda:0" and such; by default beside their source
  *   requantize  true to convert layers that are quantized already
  *   allow_inaccurate   true to convert a layer even if its format ruins it, with a warning
- *   budget      convert only as far as needed to fit: "12GiB", "gpu", or bytes (100,000 or more)
+ *   budget      convert only as far as needed to fit: "12GiB", "40%", "gpu", or bytes (100,000 or more)
  *   include, exclude        globs that narrow the recipe's layers
  *   keep_first, keep_last   how many blocks stay as they are at either end
  *   native      formats: narrows what "auto" takes the target to multiply natively
@@ -47,12 +50,11 @@
  *   failing_shapes  {format: [[rows, width], ...]}: the shapes on which a format's kernel fails
  *               there. Such a layer is treated like one that the format does not fit
  *   loadable    formats: all that your loader can load; or its release, such as "comfyui-0.38".
- *               Under "auto" or a budget, a layer that misfits takes the next of them that fits.
- *               A budget uses "w6a8", "w5a8" and "w4a8" only if they are among them
- *               With "comfy-kitchen" you build the layers yourself, and ComfyUI's loader has no say
+ *               With "comfy-kitchen" the engine is "pytorch"
+ *   weight_only true if your engine decodes the weights for each product, so that no format is faster
  *   held        {key: reason} for the weights that you cannot take quantized
  *   checked     true if you have asked your loader about each layer, and exclude those that it
- *               does not load quantized; otherwise a catalogue of ComfyUI's models decides
+ *               does not load quantized; otherwise what is known of the engine decides
  *   threads     how many CPU threads; all cores by default
  *   source_config   the quantization_config of tensors in an engine dialect
  *   model_type  that of the model's config.json: the report then says which engines load it
@@ -673,9 +675,10 @@ const char *lq_report_text(const struct lq_report *report);
 /**
  * The report as JSON. Never null. Later releases may add keys.
  *
- * A plan's has "recipe", "converted", "bytes_before", "bytes_after", "notes", "warnings", and
+ * A plan's has "engine", "recipe", "converted", "bytes_before", "bytes_after", "notes", "warnings", and
  * "layers": a {"name", "format", "reason", "code"} for each matrix, "format" null if it stays as it is.
  * The texts may change between releases. Programs should read "code", "note_codes" and "warning_codes".
+ * "kept" has the bytes that stay in floats, by the code of the reason.
  * "kept_quantized" has a {"layout", "bits", "layers", "is_fast"} for each layout of the layers that stay because they are
  * quantized already.
  * Once layers are converted, "error" is their {"typical", "worst", "worst_layer"} relative L2 error.
@@ -703,6 +706,13 @@ void lq_report_free(struct lq_report *report);
  * driver is no error: there are no GPUs, and "reason" says why.
  */
 lq_status lq_probe(struct lq_report **report, struct lq_error **error);
+
+/**
+ * Lists the formats as [{"name", "aliases", "bits", "is_float", "width_multiple", "dialects", "marker", "automatic"}].
+ * "marker" is the format's name in ComfyUI, or null. "automatic" says whether `auto` or a budget may choose it.
+ */
+lq_status lq_formats(struct lq_report **report,
+                     struct lq_error **error);
 
 /**
  * With a null `name`, lists the built-in recipes as [{"name", "description"}]. Otherwise gives

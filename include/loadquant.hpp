@@ -378,6 +378,9 @@ inline void encode(lq_encoding encoding, const void *values, const std::vector<l
 /// The GPUs. A missing driver is no error.
 inline Report probe() { return Report(detail::make<lq_report>(lq_probe)); }
 
+/// The table of formats.
+inline Report formats() { return Report(detail::make<lq_report>(lq_formats)); }
+
 /// The list of built-in recipes, or the one called `name`.
 inline Report recipes(const std::optional<std::string> &name = std::nullopt) {
     return Report(detail::make<lq_report>(lq_recipes, name ? name->c_str() : nullptr));

@@ -6,7 +6,7 @@ use std::path::Path;
 use walkdir::WalkDir;
 
 const ORDER: &[&str] =
-    &["support", "format", "table", "container", "kernels", "model", "engine", "options", "plan", "run", "file", "ffi"];
+    &["support", "format", "table", "container", "kernels", "model", "options", "engine", "plan", "run", "file", "ffi"];
 
 /// What `code` names at the crate's root, from a file that is `depth` modules deep.
 fn roots_in(code: &str, depth: usize) -> Vec<String> {
@@ -52,4 +52,26 @@ fn a_cycle_is_seen_however_it_is_spelled() {
         assert_eq!(forbidden("kernels", 2, code).len(), 1, "{code}");
     }
     assert!(forbidden("kernels", 2, "use crate::table::Tensor; use super::slot::Slot;").is_empty());
+}
+
+#[test]
+fn the_planner_names_no_engine_and_no_dialect() {
+    const NAMES: [&str; 11] = [
+        "comfy",
+        "kitchen",
+        "torch",
+        "transformers",
+        "vllm",
+        "sglang",
+        "llama",
+        "gguf",
+        "ggml",
+        "modelopt",
+        "compressed",
+    ];
+    let files = WalkDir::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("src/plan")).into_iter().map(Result::unwrap);
+    for file in files.filter(|entry| entry.file_type().is_file()) {
+        let code = fs::read_to_string(file.path()).unwrap().to_lowercase();
+        assert_eq!(NAMES.iter().find(|name| code.contains(*name)), None, "in {}", file.path().display());
+    }
 }

@@ -1,4 +1,4 @@
-"""Derives src/engine/comfyui.json from a ComfyUI checkout's own classes. No tensor here has data.
+"""Derives src/engine/comfyui/catalogue.json from a ComfyUI checkout's own classes. No tensor here has data.
 
 diffusion_seeds, encoder_seeds   the sizes that build each model; a new class in ComfyUI needs a line here
 published_names                  the names that files have, where they differ from the classes'

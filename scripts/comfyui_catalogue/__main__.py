@@ -1,4 +1,4 @@
-"""Rewrites src/engine/comfyui.json from a ComfyUI checkout."""
+"""Rewrites src/engine/comfyui/catalogue.json from a ComfyUI checkout."""
 
 import argparse
 import gc
@@ -12,7 +12,7 @@ SCRIPTS = Path(__file__).resolve().parents[1]
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python scripts/comfyui_catalogue", description=__doc__)
     parser.add_argument("comfyui", type=Path, help="the checkout's folder")
-    parser.add_argument("--output", type=Path, default=SCRIPTS.parent / "src" / "engine" / "comfyui.json")
+    parser.add_argument("--output", type=Path, default=SCRIPTS.parent / "src" / "engine" / "comfyui" / "catalogue.json")
     parser.add_argument(
         "--savings",
         action="store_true",

@@ -1,6 +1,6 @@
 """Checks that vLLM's and SGLang's matchers find the layers quantized that loadquant has quantized, and no others.
 
-It also rewrites src/engine/engines_lack.json. Unpack both engines' wheels into one folder first.
+It also rewrites src/engine/serving/engines_lack.json. Unpack both engines' wheels into one folder first.
 """
 
 import argparse
@@ -34,7 +34,7 @@ def main() -> int:
         for engine in engines
     }
     lines = ",\n".join(f"{json.dumps(name)}: {json.dumps(model_types)}" for name, model_types in lacking.items())
-    (ROOT / "src/engine/engines_lack.json").write_text(f"{{\n{lines}\n}}\n", encoding="utf-8", newline="\n")
+    (ROOT / "src/engine/serving/engines_lack.json").write_text(f"{{\n{lines}\n}}\n", encoding="utf-8", newline="\n")
 
     asked, disagreements = Counter[str](), 0
     for specimen in SPECIMENS:

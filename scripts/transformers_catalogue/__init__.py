@@ -1,4 +1,4 @@
-"""Derives src/engine/transformers*.json from the installed transformers.
+"""Derives src/engine/serving/transformers*.json from the installed transformers.
 
 names          the layers whose modules are called otherwise than their keys
 small_models   a small random model of each tested architecture; a new one needs a line here

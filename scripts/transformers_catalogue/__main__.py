@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-DATA = ROOT / "src" / "engine"
+DATA = ROOT / "src" / "engine" / "serving"
 
 
 def one_on_each_line(items: Iterable[str]) -> str:

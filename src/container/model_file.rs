@@ -3,8 +3,8 @@
 use std::fs::File;
 use std::path::Path;
 
-use crate::kernels::matrix::shared_file::SharedFile;
 use crate::support::error::{Error, Result, bail, error};
+use crate::support::shared_file::SharedFile;
 use crate::table::TensorInfo;
 
 /// The largest real models have a few hundred thousand tensors, over all their shards.

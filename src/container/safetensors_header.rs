@@ -8,9 +8,9 @@ use serde::de::{Deserialize, Deserializer, Error as _, MapAccess, Visitor};
 use serde_json::json;
 
 use crate::container::model_file::{MAX_TENSORS, check_places, cut_off, mistaken_for, open_regular};
-use crate::kernels::matrix::shared_file::SharedFile;
 use crate::support::error::{Result, bail, error};
 use crate::support::memory::zeroed;
+use crate::support::shared_file::SharedFile;
 use crate::support::text::{self, MAX_JSON_BYTES};
 use crate::table::{Metadata, TensorInfo};
 

@@ -1,15 +1,26 @@
-//! Facts about the programs that load our output: what they load, and what they multiply natively.
+//! The programs that load our output. All that differs between them is behind [`Engine`].
 
-mod comfyui;
-mod engines;
+mod choice;
+pub(crate) mod comfyui;
+mod format_table;
 pub(crate) mod gguf;
-mod kernels;
-mod releases;
-pub(crate) mod transformers;
+mod interface;
+pub(crate) mod kitchen;
+mod layer;
+mod machine;
+mod profile;
+mod pytorch;
+mod reason;
+mod records;
+mod request;
+mod serving;
+pub(crate) mod source;
 
-pub(crate) use comfyui::{
-    Loading, Models, ShapeRead, comfyui_loads, comfyui_version, has_diffusers_names, refuse_diffusers_names,
-};
-pub(crate) use engines::{Engine, Obstacle, Served};
-pub(crate) use kernels::{KernelNeed, has_kernel, unmet_need};
-pub(crate) use releases::{Release, too_new};
+pub(crate) use choice::{open, request};
+pub use format_table::{FormatTable, formats};
+pub use interface::Speed;
+pub(crate) use interface::{Engine, Purpose, Summary};
+pub(crate) use layer::{Conversion, Decision, Layer, Selection, Weight, quantizations};
+pub(crate) use reason::Reason;
+pub(crate) use records::{Changes, Records};
+pub(crate) use request::{Output, Request, Route, Source};

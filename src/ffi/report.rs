@@ -47,9 +47,10 @@ pub unsafe extern "C" fn lq_report_text(report: *const lq_report) -> *const c_ch
 
 /// The report as JSON. Never null. Later releases may add keys.
 ///
-/// A plan's has "recipe", "converted", "bytes_before", "bytes_after", "notes", "warnings", and
+/// A plan's has "engine", "recipe", "converted", "bytes_before", "bytes_after", "notes", "warnings", and
 /// "layers": a {"name", "format", "reason", "code"} for each matrix, "format" null if it stays as it is.
 /// The texts may change between releases. Programs should read "code", "note_codes" and "warning_codes".
+/// "kept" has the bytes that stay in floats, by the code of the reason.
 /// "kept_quantized" has a {"layout", "bits", "layers", "is_fast"} for each layout of the layers that stay because they are
 /// quantized already.
 /// Once layers are converted, "error" is their {"typical", "worst", "worst_layer"} relative L2 error.
@@ -86,6 +87,14 @@ pub unsafe extern "C" fn lq_report_free(report: *mut lq_report) {
 pub unsafe extern "C" fn lq_probe(report: *mut *mut lq_report, error: *mut *mut lq_error) -> lq_status {
     // SAFETY: the header's conventions cover both pointers.
     unsafe { guard_new(report, "report", error, || Ok(lq_report::new(crate::kernels::cuda::probe()))) }
+}
+
+/// Lists the formats as [{"name", "aliases", "bits", "is_float", "width_multiple", "dialects", "marker", "automatic"}].
+/// "marker" is the format's name in ComfyUI, or null. "automatic" says whether `auto` or a budget may choose it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_formats(report: *mut *mut lq_report, error: *mut *mut lq_error) -> lq_status {
+    // SAFETY: the header's conventions cover both pointers.
+    unsafe { guard_new(report, "report", error, || Ok(lq_report::new(crate::engine::formats()))) }
 }
 
 /// With a null `name`, lists the built-in recipes as [{"name", "description"}]. Otherwise gives

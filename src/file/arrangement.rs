@@ -9,10 +9,10 @@ use super::checkpoint::Checkpoint;
 use super::draft::Draft;
 use super::{folder, gguf};
 use crate::container::safetensors_header as header;
-use crate::kernels::matrix::shared_file::SharedFile;
 use crate::kernels::matrix::storage::Sink;
 use crate::plan::{Plan, Replay};
 use crate::support::error::Result;
+use crate::support::shared_file::SharedFile;
 use crate::table::{Metadata, TensorInfo};
 
 /// Where a tensor of the output comes from.

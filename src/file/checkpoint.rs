@@ -12,11 +12,11 @@ use crate::container::gguf::Pairs;
 use crate::container::model_file::MAX_TENSORS;
 use crate::container::safetensors_header as header;
 use crate::format::Element;
-use crate::kernels::matrix::shared_file::SharedFile;
 use crate::kernels::matrix::storage::{Origin, Source};
 use crate::model::dialect::HEADER_MARKERS;
 use crate::run::operand::{Data, Operand};
 use crate::support::error::{Error, Result, bail, error};
+use crate::support::shared_file::SharedFile;
 use crate::table::{Table, Tensor, TensorInfo};
 
 pub(super) struct Checkpoint {

@@ -6,13 +6,13 @@ use super::belongings::Belongings;
 use super::checkpoint::Checkpoint;
 use super::destination::{Destination, names_a_file};
 use super::{gguf, shards, write};
-use crate::engine::gguf::has_llama_cpp_names;
+use crate::engine::{Output, Route, Source};
 use crate::format::Format;
 use crate::model::dialect::Dialect;
 use crate::model::profile;
 use crate::options::Options;
 use crate::plan::report::Report;
-use crate::plan::{self, History, Medium, Plan, Replay};
+use crate::plan::{self, History, Plan, Replay};
 use crate::run::{Context, Hooks};
 use crate::support::error::{ErrorKind, Result, bail};
 use crate::support::memory::Device;
@@ -22,19 +22,14 @@ impl Context {
     /// Plans from the headers and markers of a safetensors or GGUF file, a shard index, or a folder of shards.
     pub fn plan_file(&self, input: &Path, options: &Options) -> Result<Report> {
         let checkpoint = Checkpoint::open(input)?;
-        let mut options = options.clone();
-        // Such a model can only go to another GGUF file.
-        if checkpoint.gguf.is_some() && has_llama_cpp_names(&checkpoint.table) {
-            options.dialect.get_or_insert(Dialect::Ggml);
-        }
-        let mut report = self.plan_checkpoint(&checkpoint, &options, &History::default(), |_, _| Ok(()))?.0;
+        let route = route_of(input, &checkpoint, None);
+        let mut report = self.plan_checkpoint(&checkpoint, options, route, &History::default(), |_, _| Ok(()))?.0;
         report.insert_warnings(0, part_of_a_model(input, &checkpoint));
         Ok(report)
     }
 
     /// Converts `input` to `output` in bounded memory. The output appears whole or not at all.
-    /// In an engine dialect it is a folder, unless its name ends in `.safetensors`. One that ends in `.gguf` is a GGUF
-    /// file, in the ggml dialect.
+    /// For a serving engine it is a folder, unless its name ends in `.safetensors`. One that ends in `.gguf` is a GGUF file.
     pub fn convert_file(
         &self,
         input: &Path,
@@ -45,8 +40,8 @@ impl Context {
         if profile::lies_at(output) {
             bail!(InvalidArgument, "{}: it is a profile, and is not replaced by a model", output.display());
         }
-        let options = &for_output(output, options)?;
         let mut checkpoint = Checkpoint::open(input)?;
+        let route = route_of(input, &checkpoint, Some(output));
         let partial = part_of_a_model(input, &checkpoint);
         let refuse_partial = |is_refused: bool| match &partial {
             Some(cause) if is_refused => {
@@ -55,7 +50,11 @@ impl Context {
             _ => Ok(()),
         };
         refuse_partial(options.recipe.is_none())?;
-        if !checkpoint.is_folder && !names_a_file(output) && self.plan_file(input, options)?.dialect.has_config() {
+        let has_config = |plan: &Plan, _: Replay| Ok(plan.report().dialect.has_config());
+        if !checkpoint.is_folder
+            && !names_a_file(output)
+            && self.plan_checkpoint(&checkpoint, options, route, &History::default(), has_config)?.1
+        {
             // The config beside a single file becomes the result's, so what it says of the weights counts too.
             refuse_partial(true)?;
             checkpoint.read_config()?;
@@ -63,7 +62,7 @@ impl Context {
 
         let checkpoint = &checkpoint;
         let (report, (work, belongings)) =
-            self.plan_until_accurate(checkpoint, options, !hooks.reduces_amax(), |plan, steps| {
+            self.plan_until_accurate(checkpoint, options, route, !hooks.reduces_amax(), |plan, steps| {
                 check_worth_writing(input, checkpoint, output, options, plan)?;
                 let report = plan.report();
                 // An engine's model that goes back to floats needs its config rewritten too.
@@ -71,6 +70,15 @@ impl Context {
                 let is_engine_model =
                     report.dialect.has_config() || (quantizes_nothing && checkpoint.quantization_config.is_some());
                 let is_folder = is_engine_model && !names_a_file(output);
+                if !is_folder && output.as_os_str().to_string_lossy().ends_with(std::path::is_separator) {
+                    bail!(
+                        InvalidArgument,
+                        "{}: this names a folder, but the result is one file for {}. Name a .safetensors file; or, for a \
+                         folder, name an engine such as vllm",
+                        output.display(),
+                        report.engine_title
+                    );
+                }
                 let belongings = match is_folder {
                     true => Belongings::for_folder(checkpoint, output.canonicalize().ok().as_deref())?,
                     false if checkpoint.is_folder => Belongings::for_file(checkpoint)?,
@@ -92,13 +100,14 @@ impl Context {
         &self,
         input: &Checkpoint,
         options: &Options,
+        route: Route,
         may_revise: bool,
         mut run: impl FnMut(&Plan, Replay) -> Result<T>,
     ) -> Result<(Report, T)> {
         let mut history = History::default();
         loop {
             let mut found = None;
-            let outcome = self.plan_checkpoint(input, options, &history, |plan, steps| {
+            let outcome = self.plan_checkpoint(input, options, route, &history, |plan, steps| {
                 run(plan, steps).inspect_err(|failure| {
                     found = (may_revise && failure.kind() == ErrorKind::Inaccurate).then(|| plan.history());
                 })
@@ -114,6 +123,7 @@ impl Context {
         &self,
         input: &Checkpoint,
         options: &Options,
+        route: Route,
         history: &History,
         run: impl FnOnce(&Plan, Replay) -> Result<T>,
     ) -> Result<(Report, T)> {
@@ -126,8 +136,7 @@ impl Context {
         options.folder.get_or_insert_with(|| input.folder.clone());
         let peek = |name: &str, start, len| input.peek(name, start, len);
         let probe = once_cell::unsync::Lazy::new(|| self.probed_for(None));
-        let medium = if input.gguf.is_some() { Medium::Gguf } else { Medium::Safetensors };
-        plan::for_file(&input.table, &peek, &options, history, &|| &probe, medium, run)
+        plan::for_file(&input.table, &peek, &options, history, &|| &probe, route, run)
             .map_err(|failure| input.locate(failure))
     }
 }
@@ -142,13 +151,20 @@ fn part_of_a_model(input: &Path, checkpoint: &Checkpoint) -> Option<Message> {
     })
 }
 
-/// The options, with the dialect that the output's name implies.
-fn for_output(output: &Path, options: &Options) -> Result<Options> {
-    let mut options = options.clone();
-    if gguf::is_named_so(output) && *options.dialect.get_or_insert(Dialect::Ggml) != Dialect::Ggml {
-        bail!(InvalidOptions, "{}: a GGUF file is in the ggml dialect; leave the dialect out", output.display());
-    }
-    Ok(options)
+fn route_of(input: &Path, checkpoint: &Checkpoint, output: Option<&Path>) -> Route {
+    let output = output.map(|path| match names_a_file(path) {
+        _ if gguf::is_named_so(path) => Output::Gguf,
+        true => Output::Safetensors,
+        false => Output::Other,
+    });
+    // A single file stands for its folder only on the way to another folder.
+    let is_whole_folder = !checkpoint.weight_files().eq([input]) || output == Some(Output::Other);
+    let source = match checkpoint.model_type() {
+        _ if checkpoint.gguf.is_some() => Source::Gguf,
+        Some(_) if is_whole_folder => Source::TransformersFolder,
+        _ => Source::Safetensors,
+    };
+    Route { source, output }
 }
 
 fn check_worth_writing(
@@ -162,7 +178,7 @@ fn check_worth_writing(
     if report.dialect == Dialect::Ggml && !writes_gguf {
         bail!(
             Unsupported,
-            "{}: no consumer loads ggml's blocks from a safetensors file; name a .gguf file",
+            "{}: no engine loads ggml's blocks from a safetensors file; name a .gguf file",
             output.display()
         );
     }

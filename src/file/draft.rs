@@ -11,8 +11,8 @@ use super::config::CONFIG;
 use super::destination::{Destination, follow_links};
 use super::output_lock::OutputLock;
 use super::shards::parent;
-use crate::kernels::matrix::shared_file::SharedFile;
 use crate::support::error::{Result, bail, error};
+use crate::support::shared_file::SharedFile;
 use crate::support::text;
 
 const DRAFT_PREFIX: &str = ".loadquant-";

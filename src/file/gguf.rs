@@ -11,9 +11,9 @@ use super::incomplete::{self, Sampling};
 use crate::container::gguf::{self, Description, Pairs};
 use crate::container::model_file::open_regular;
 use crate::container::safetensors_header::Header;
-use crate::kernels::matrix::shared_file::SharedFile;
 use crate::model::dialect::{self, Record};
 use crate::support::error::{Result, bail, error};
+use crate::support::shared_file::SharedFile;
 use crate::support::text;
 use crate::table::{Metadata, TensorInfo};
 

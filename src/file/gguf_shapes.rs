@@ -7,7 +7,7 @@ use globset::{Glob, GlobMatcher};
 use safetensors::Dtype;
 
 use crate::container::gguf::{Header, Stored};
-use crate::engine::Models;
+use crate::engine::comfyui::Models;
 use crate::support::error::Result;
 use crate::table::{Names, Table, Tensor, TensorInfo};
 

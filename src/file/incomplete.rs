@@ -3,8 +3,8 @@
 //! Real models have zeros too: layers that start at zero, and rows of padding. Those follow the edges of tensors and
 //! rows, and a download stops anywhere. So the file is sampled, and each place where its data ends is judged.
 
-use crate::kernels::matrix::shared_file::SharedFile;
 use crate::support::error::{Error, Result, error};
+use crate::support::shared_file::SharedFile;
 use crate::table::TensorInfo;
 
 /// The size of one sample, and so of the shortest gap that can be found.

@@ -13,7 +13,6 @@ use super::checkpoint::Checkpoint;
 use super::destination::Destination;
 use super::draft::Draft;
 use super::folder;
-use crate::kernels::matrix::shared_file::SharedFile;
 use crate::kernels::matrix::storage::{Origin, Sink, Source};
 use crate::kernels::matrix::workers;
 use crate::model::dialect::Dialect;
@@ -23,6 +22,7 @@ use crate::run::step::{self, StepData};
 use crate::run::{AmaxScope, Context, Hooks, Meter, Progress};
 use crate::support::error::{Error, ErrorKind, Result, error};
 use crate::support::memory::{Scratch, start_writeback, zeroed};
+use crate::support::shared_file::SharedFile;
 use crate::table::TensorInfo;
 
 pub(super) fn write(

@@ -84,7 +84,7 @@ pub(crate) struct Traits {
     format: Format,
     name: &'static str,
     /// Other spellings that people type.
-    aliases: &'static [&'static str],
+    pub aliases: &'static [&'static str],
     /// The type of a code; in a grouped format, of what a code becomes for the product.
     pub element: Element,
     pub family: Family,

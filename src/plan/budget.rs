@@ -1,17 +1,17 @@
-//! Finds the most precise mix of formats that fits a budget.
+//! Finds the formats that do the least damage within a budget.
 
-use std::borrow::Cow;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::ops::Range;
 
-use super::assign::{Choice, choose};
-use super::decision::{Conversion, Decision, Outcome, Taken, Weight, flags_all_layers};
-use super::edits::Edits;
-use super::housekeeping;
-use super::ladder::Ladder;
-use super::reason::Reason;
-use super::reconcile::goes_back_to_floats;
-use super::request::Request;
+use foldhash::HashMap;
+
+use super::candidates::Candidates;
+use super::damage;
+use super::planner::Planner;
+use crate::engine::{Decision, Reason, Weight, quantizations};
+use crate::format::Format;
 use crate::kernels::gpu::Probe;
-use crate::model::dialect::{self, Dialect};
 use crate::options::Budget;
 use crate::support::error::{Result, error};
 use crate::table::TensorInfo;
@@ -22,112 +22,173 @@ pub(super) enum Fit {
     Over { budget: u64, smallest: u64 },
 }
 
-pub(super) fn bytes<'p>(budget: Budget, probe: &dyn Fn() -> &'p Probe) -> Result<u64> {
-    const LEAST_ROOM: u64 = 2 << 30;
-    match budget {
-        Budget::Bytes(bytes) => Ok(bytes),
-        Budget::Gpu => {
-            let gpu = probe()
-                .gpus
-                .first()
-                .ok_or_else(|| error!(InvalidOptions, "budget gpu needs a GPU to ask; give a size such as 12GiB"))?;
-            // A fifth of the memory is left for activations.
-            Ok(gpu.memory.saturating_sub((gpu.memory / 5).max(LEAST_ROOM)))
-        }
-    }
+/// A layer on its way down through the widths.
+#[derive(Clone, Copy)]
+struct Member {
+    /// Its place among the decisions, and that of the first layer that must be lowered with it.
+    index: usize,
+    group: usize,
+    bytes: u64,
+    /// The format that it has reached, and the next with its size.
+    format: Option<Format>,
+    next: Option<(Format, u64)>,
 }
 
-/// Lowers layers one at a time, and all of them to one rung before any goes to the next, until the model fits or
-/// can get no smaller. Every budget takes the same path, so a tighter one never gives a larger model.
-pub(super) fn fit<'a>(
-    request: &'a Request<'a>,
-    edits: &Edits<'a>,
-    ladder: &Ladder,
-    decisions: Vec<Decision<'a>>,
-    budget: u64,
-) -> (Vec<Decision<'a>>, Fit) {
-    // The first layer that changes brings the recipe's drops, casts and attachments with it, and the legacy flag.
-    let size_after = |info: &'a TensorInfo| housekeeping::size_after(request, edits, info);
-    let model = || request.table.infos().filter(|info| request.relative(info.name()).is_some());
-    let untouched = model().map(|info| info.byte_len() as u64).fold(0, u64::saturating_add);
-    let added = housekeeping::attached_bytes(request) + flag_bytes(request, &decisions);
-    let mut total = model().map(size_after).fold(added, u64::saturating_add);
-    let (mut sizes, mut is_changed) = (Vec::with_capacity(decisions.len()), false);
-    for Decision { weight, .. } in &decisions {
-        let stored: u64 = keys_of(request, weight).filter_map(|key| request.table.info(&key)).map(size_after).sum();
-        let as_floats = size_as_floats(request, ladder, weight);
-        total = total.saturating_add(as_floats.unwrap_or(stored)).saturating_sub(stored);
-        sizes.push(as_floats.unwrap_or(stored));
-        is_changed |= as_floats.is_some();
+/// The next way to make a group smaller. The order of the fields is the order of preference.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Move<'a> {
+    /// The added damage for each byte saved, as the bits of a positive float, which sort as it does.
+    cost: u64,
+    key: &'a str,
+    /// The start and the end of the group among the members.
+    group: (usize, usize),
+    width: usize,
+}
+
+impl<'a> Planner<'a> {
+    pub fn budget_in_bytes<'p>(&self, budget: Budget, probe: &dyn Fn() -> &'p Probe) -> Result<u64> {
+        const LEAST_FREE_BYTES: u64 = 2 << 30;
+        match budget {
+            Budget::Bytes(bytes) => Ok(bytes),
+            Budget::Share(millionths) => {
+                Ok((u128::from(self.source_size()) * u128::from(millionths) / 1_000_000) as u64)
+            }
+            Budget::Gpu => {
+                let no_gpu = || error!(InvalidOptions, "budget gpu needs a GPU to ask; give a size such as 12GiB");
+                let memory = probe().gpus.first().ok_or_else(no_gpu)?.memory;
+                // A fifth of the memory is left for activations.
+                Ok(memory.saturating_sub((memory / 5).max(LEAST_FREE_BYTES)))
+            }
+        }
     }
 
-    let mut order: Vec<_> =
-        (0..).zip(&decisions).filter_map(|(index, layer)| Some((index, layer, layer.taken()?))).collect();
-    order.sort_by_key(|(_, layer, taken)| (taken.rule.map(|(order, _)| order), from_middle(taken), layer.weight.key));
-    let mut lowered = vec![None; decisions.len()];
-    // What an earlier plan has done stands, so the other layers must make up for a ruined one.
-    for &(index, Decision { weight, .. }, taken) in &order {
-        if let Some(format) = request.history.format_of(weight.key).filter(|format| !format.is_float())
-            && let Ok(entries) = (Conversion { weight, taken, format }).entries(request)
+    /// A budget is for the tensors under the model's prefix.
+    fn model_tensors(&self) -> impl Iterator<Item = &'a TensorInfo> {
+        self.request.table.infos().filter(|info| self.request.relative(info.name()).is_some())
+    }
+
+    fn source_size(&self) -> u64 {
+        self.model_tensors().map(|info| info.byte_len() as u64).fold(0, u64::saturating_add)
+    }
+
+    /// Starts from the source, and always makes the move that adds the least damage for each byte that it saves, until the
+    /// model fits or can get no smaller. Every budget makes the same moves, so a tighter one never gives a larger model.
+    ///
+    /// The decisions come with the formats of the first of `widths`, which give them these `sizes`.
+    pub fn fit(
+        &self,
+        decisions: &mut [Decision<'a>],
+        sizes: Vec<u64>,
+        candidates: &Candidates,
+        widths: Range<usize>,
+        budget: u64,
+    ) -> Fit {
+        // The first layer that changes brings the recipe's drops, casts and attachments with it, and the engine's flag.
+        let flag = self.engine.flag(decisions).filter(|flag| self.request.table.get(&flag.key).is_none());
+        let added = self.attached_bytes() + flag.and_then(|flag| flag.constant).map_or(0, |bytes| bytes.len() as u64);
+        let mut total = self.model_tensors().map(|info| self.size_after_edits(info)).fold(added, u64::saturating_add);
+        let mut unchanged = Some(self.source_size());
+
+        let format = quantizations(decisions).next().map(|layer| layer.format);
+        let is_all_or_none = format.is_some_and(|format| !self.engine.loads_partly_quantized(decisions, format));
+        let (mut members, mut firsts) = (Vec::with_capacity(decisions.len()), HashMap::default());
+        for (index, (layer, size)) in decisions.iter_mut().zip(sizes).enumerate() {
+            let (stored, next) = (self.stored_size(&layer.weight), layer.format.take().map(|format| (format, size)));
+            // What an earlier plan has done stands, so the other layers must make up for an inaccurate one.
+            let settled = self.history.format_of(layer.weight.key).filter(|format| !format.is_float());
+            let settled = settled.and_then(|format| Some((format, self.size_of(layer.to(format)?).ok()?)));
+            let changed = settled.map(|(_, bytes)| bytes).or_else(|| self.size_as_floats(&layer.weight, candidates));
+            if let Some(bytes) = changed {
+                (total, unchanged) = (total.saturating_add(bytes).saturating_sub(stored), None);
+            }
+            if layer.selection.is_some() && (next.is_some() || settled.is_some() || widths.len() > 1) {
+                layer.format = settled.map(|(format, _)| format);
+                if !self.history.is_settled(layer.weight.key) {
+                    let name = if is_all_or_none {
+                        Some(String::new())
+                    } else {
+                        self.engine.fused_group(&layer.weight.new_key)
+                    };
+                    let group = name.map_or(index, |name| *firsts.entry(name).or_insert(index));
+                    members.push(Member { index, group, bytes: changed.unwrap_or(stored), format: None, next });
+                }
+            }
+            if next.is_some() {
+                layer.reason = Reason::RoomInBudget;
+            }
+        }
+        members.sort_by_key(|member| member.group);
+
+        let (mut moves, mut start) = (BinaryHeap::new(), 0);
+        for group in members.chunk_by_mut(|a, b| a.group == b.group) {
+            moves.extend(self.next_move(decisions, group, start, candidates, widths.clone(), true).map(Reverse));
+            start += group.len();
+        }
+        while unchanged.unwrap_or(total) > budget
+            && let Some(Reverse(Move { group: (start, end), width, .. })) = moves.pop()
         {
-            (total, is_changed) = (total.saturating_sub(sizes[index]).saturating_add(entries.byte_len()), true);
-            lowered[index] = Some(format);
-        }
-    }
-    order.retain(|(_, layer, _)| !request.history.is_settled(layer.weight.key));
-    for (rung, is_for_token_tables) in ladder.descent() {
-        for &(index, layer, taken) in order.iter().filter(|(.., taken)| taken.is_token_table == is_for_token_tables) {
-            if (if is_changed { total } else { untouched }) <= budget {
-                break;
+            let group = &mut members[start..end];
+            for member in &mut *group {
+                let Some((format, bytes)) = member.next else { continue };
+                (total, unchanged) = (total.saturating_add(bytes).saturating_sub(member.bytes), None);
+                (member.format, member.bytes) = (Some(format), bytes);
             }
-            if let Ok(Choice { format, bytes, .. }) = choose(request, rung, &layer.weight, taken)
-                && bytes < sizes[index]
-            {
-                (total, is_changed) = (total.saturating_sub(sizes[index] - bytes), true);
-                (sizes[index], lowered[index]) = (bytes, Some(format));
+            moves
+                .extend(self.next_move(decisions, group, start, candidates, width + 1..widths.end, false).map(Reverse));
+        }
+
+        members.iter().for_each(|member| decisions[member.index].format = member.format);
+        let smallest = unchanged.unwrap_or(total);
+        for layer in decisions {
+            if layer.format.is_some() {
+                layer.reason = Reason::Lowered;
+            } else if smallest > budget && matches!(layer.reason, Reason::RoomInBudget) {
+                layer.reason = Reason::NoSmaller;
             }
         }
+        if smallest > budget { Fit::Over { budget, smallest } } else { Fit::Within { budget } }
     }
-    let total = if is_changed { total } else { untouched };
-    let fit = if total > budget { Fit::Over { budget, smallest: total } } else { Fit::Within { budget } };
-    let unlowered = if total > budget { Reason::NoSmaller } else { Reason::RoomInBudget };
-    let decide = |(Decision { weight, outcome, reason }, format)| match (outcome, format) {
-        (Outcome::Converted(taken, _) | Outcome::Spared(taken), Some(format)) => {
-            Decision { weight, outcome: Outcome::Converted(taken, format), reason: Reason::Lowered }
-        }
-        (Outcome::Converted(taken, _), None) => {
-            Decision { weight, outcome: Outcome::Spared(taken), reason: unlowered.clone() }
-        }
-        (outcome, None) if matches!(reason, Reason::RoomInBudget) => {
-            Decision { weight, outcome, reason: unlowered.clone() }
-        }
-        (outcome, _) => Decision { weight, outcome, reason },
-    };
-    (decisions.into_iter().zip(lowered).map(decide).collect(), fit)
-}
 
-/// The most that the first layer in the legacy dialect adds with its flag.
-fn flag_bytes(request: &Request, decisions: &[Decision]) -> u64 {
-    let flag = dialect::legacy_flag(&request.model.prefix, flags_all_layers(request, decisions));
-    let is_added = request.dialect == Dialect::ComfyLegacy && request.table.get(&flag.key).is_none();
-    flag.constant.filter(|_| is_added).map_or(0, |bytes| bytes.len() as u64)
-}
+    /// Finds the first of `widths` that makes `group` smaller, and sets each member's `next`. With `has_first`, that is
+    /// set already for the first width.
+    fn next_move(
+        &self,
+        decisions: &[Decision<'a>],
+        group: &mut [Member],
+        start: usize,
+        candidates: &Candidates,
+        widths: Range<usize>,
+        has_first: bool,
+    ) -> Option<Move<'a>> {
+        let (first, rules) = (widths.start, self.request.model.recipe.layers.len());
+        widths.into_iter().find_map(|width| {
+            let (mut saved, mut added) = (0.0, 0.0);
+            for member in &mut *group {
+                let layer = &decisions[member.index];
+                if width > first || !has_first {
+                    member.next = self.choose(layer, candidates, width).ok().map(|it| (it.format, it.bytes));
+                }
+                let (Some(selection), Some((format, bytes))) = (&layer.selection, member.next) else { continue };
+                let damage = |format| damage::estimate(selection, format, rules);
+                saved += member.bytes as f64 - bytes as f64;
+                added += damage(format) - member.format.map_or(0.0, damage);
+            }
+            let (cost, key) = ((added.max(0.0) / saved).to_bits(), decisions[group[0].index].weight.key);
+            (saved > 0.0).then_some(Move { cost, key, group: (start, start + group.len()), width })
+        })
+    }
 
-/// All the tensors that leave with a weight.
-fn keys_of<'a>(request: &'a Request<'a>, weight: &Weight<'a>) -> impl Iterator<Item = Cow<'a, str>> {
-    let record = weight.state.quantized().and_then(|layer| layer.shared_record(weight.key));
-    let companions = request.survey.companions(weight.key).iter().copied();
-    [weight.key].into_iter().chain(companions).map(Cow::from).chain(record.map(Cow::from))
-}
+    /// The size of all the tensors that leave with a weight.
+    fn stored_size(&self, weight: &Weight<'a>) -> u64 {
+        let record = weight.state.quantized().and_then(|layer| layer.shared_record(weight.key));
+        let companions = self.request.survey.companions(weight.key).iter().copied();
+        let keys = [weight.key].into_iter().chain(companions).chain(record.as_deref());
+        keys.filter_map(|key| self.request.table.info(key)).map(|info| self.size_after_edits(info)).sum()
+    }
 
-/// Its size in BF16, if `reconcile` takes it there unless it is lowered.
-fn size_as_floats(request: &Request, ladder: &Ladder, weight: &Weight) -> Option<u64> {
-    let layer = weight.state.quantized().filter(|_| goes_back_to_floats(request, weight.state, ladder.first()))?;
-    Some(2 * layer.readable.shape.iter().product::<usize>() as u64)
-}
-
-/// Weight error is nearly the same in every layer and ranks nothing. The ends of a stack are known
-/// to be the sensitive part, so the middle goes first.
-fn from_middle(taken: &Taken) -> usize {
-    taken.block.map_or(usize::MAX, |(number, count)| (2 * number + 1).abs_diff(count) * 1000 / count)
+    /// Its size in BF16, if it goes there unless it is lowered.
+    fn size_as_floats(&self, weight: &Weight, candidates: &Candidates) -> Option<u64> {
+        let layer = weight.state.quantized().filter(|_| self.goes_back_to_floats(weight.state, candidates.first()))?;
+        Some(2 * layer.readable.shape.iter().product::<usize>() as u64)
+    }
 }

@@ -1,31 +1,23 @@
 //! The plan: from names, shapes, markers, a recipe and a target to steps, reasons and byte counts.
 //!
-//! Each phase is a function from one type to the next:
-//! [`Request`] → `select` → `assign` → `reconcile` → `assemble`; `explain` puts the decisions into words.
-//! For a serving engine, `declare` then writes the config, and `serving` says who loads the result.
+//! The phases are `select` → `candidates` → `allocate` → `reconcile` → `assemble`, and `explain` puts the decisions into
+//! words. They ask the [`Engine`](crate::engine::Engine) about everything that depends on who loads the result.
 
+mod allocate;
 mod assemble;
-mod assign;
 mod batches;
 mod budget;
-mod decision;
-mod declare;
-mod edits;
+mod candidates;
+mod damage;
 mod explain;
-mod fusing;
-mod gguf;
+mod history;
 mod housekeeping;
-mod ladder;
-mod measured;
+mod planner;
 mod profiling;
-mod reason;
 mod reconcile;
-mod refuse;
 pub(crate) mod report;
-mod request;
 mod revision;
 mod select;
-mod serving;
 mod step;
 #[cfg(test)]
 mod tests;
@@ -37,6 +29,7 @@ use std::sync::{Arc, Mutex};
 
 use foldhash::HashSet;
 
+use crate::engine::{self, Route};
 use crate::kernels::cuda::Leases;
 use crate::kernels::gpu::Probe;
 use crate::model::dialect::Peek;
@@ -46,12 +39,11 @@ use crate::support::error::Result;
 use crate::support::read_ahead::ReadAhead;
 use crate::table::Table;
 pub(crate) use assemble::Visit;
-use edits::Edits;
 use explain::Found;
-use ladder::Ladder;
-use request::Request;
+pub(crate) use history::History;
+use planner::Planner;
 use revision::Origin;
-pub(crate) use revision::{History, for_memory};
+pub(crate) use revision::for_memory;
 pub use step::Step;
 pub(crate) use step::{Job, Parts};
 use walk::Walk;
@@ -101,14 +93,6 @@ impl Plan {
     }
 }
 
-/// Where the model comes from. From a file it goes to a file, which is a GGUF file in the ggml dialect.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Medium {
-    Memory,
-    Safetensors,
-    Gguf,
-}
-
 /// Makes a plan's steps anew, and gives each to a visitor.
 pub(crate) type Replay<'r> = &'r dyn Fn(Visit) -> Result<()>;
 
@@ -119,10 +103,10 @@ pub(crate) fn for_file<'p, T>(
     options: &Options,
     history: &History,
     probe: &dyn Fn() -> &'p Probe,
-    medium: Medium,
+    route: Route,
     run: impl FnOnce(&Plan, Replay) -> Result<T>,
 ) -> Result<(Report, T)> {
-    make(table, peek, options, history, probe, medium, run).map(|(plan, result)| (plan.report, result))
+    make(table, peek, options, history, probe, route, run).map(|(plan, result)| (plan.report, result))
 }
 
 fn read_ahead(table: &Table, steps: &[Step]) -> ReadAhead {
@@ -140,32 +124,30 @@ fn make<'p, T>(
     options: &Options,
     history: &History,
     probe: &dyn Fn() -> &'p Probe,
-    medium: Medium,
+    route: Route,
     run: impl FnOnce(&Plan, Replay) -> Result<T>,
 ) -> Result<(Plan, T)> {
-    let request = Request::new(table, peek, options, history, probe, medium)?;
-    refuse::check_input(&request)?;
-    let (edits, ladder) = (Edits::new(&request)?, Ladder::new(&request));
-    profiling::check_options(&request, &ladder)?;
+    let request = engine::request(table, peek, options, route, probe)?;
+    let engine = engine::open(&request)?;
+    engine::source::check(&request)?;
+    engine.check_input()?;
 
-    let (selected, unmatched) = select::select(&request, &edits)?;
-    let decisions = assign::assign(&request, &ladder, selected);
+    let planner = Planner::new(&request, &*engine, history)?;
+    let (layers, unmatched) = select::select(&planner)?;
+    let candidates = planner.candidates(&layers);
     // With no format there may be no GPU to ask, which the report says.
-    let (decisions, fit) = match options.budget.filter(|&given| given != Budget::Gpu || !ladder.rungs.is_empty()) {
-        Some(given) => {
-            let (decisions, fit) = budget::fit(&request, &edits, &ladder, decisions, budget::bytes(given, probe)?);
-            (decisions, Some(fit))
-        }
-        None => (decisions, None),
-    };
-    let decisions = reconcile::reconcile(&request, ladder.first(), fusing::keep_groups_whole(&request, decisions))?;
-    let (config, engines) = serving::describe(&request, &decisions)?;
+    let budget = options.budget.filter(|&budget| budget != Budget::Gpu || !candidates.widths.is_empty());
+    let budget = budget.map(|budget| planner.budget_in_bytes(budget, probe)).transpose()?;
+    let (decisions, fit) = planner.allocate(layers, &candidates, budget)?;
+    let decisions = planner.reconcile(decisions, candidates.first())?;
+    let mut summary = engine.summary(&decisions)?;
+    summary.warnings.extend(engine::source::warnings(&request, &decisions, summary.config.is_some(), peek)?);
 
-    let replay = |visit: Visit| assemble::assemble(&request, &edits, &decisions, visit);
+    let replay = |visit: Visit| planner.assemble(&decisions, visit);
     let (mut walk, mut shared, mut steps) = (Walk::new(table), step::Shared::default(), Vec::new());
     replay(&mut |mut step| {
         walk.take(&mut step)?;
-        if medium == Medium::Memory {
+        if route.is_in_memory() {
             steps.extend(history.remainder(step).map(|step| shared.compact(step)));
         }
         Ok(())
@@ -174,7 +156,9 @@ fn make<'p, T>(
         (walk.steps > 0, walk.bytes, walk.tensors, walk.source_bytes);
     drop(walk);
 
-    let found = Found { ladder: &ladder, fit, unmatched: unmatched.clone(), config, engines, has_work, bytes_after };
+    let found = Found { candidates: &candidates, fit, unmatched: &unmatched, summary, has_work, bytes_after };
+    let report = planner.report(&decisions, found);
+    let mut kept = decisions.iter().filter(|layer| layer.format.is_none()).map(|layer| &layer.weight);
     let mut plan = Plan {
         read_ahead: read_ahead(table, &steps),
         steps,
@@ -184,14 +168,14 @@ fn make<'p, T>(
         threads: options.thread_count(),
         backend: options.backend,
         unmatched,
-        needs_source_config: reconcile::needs_source_config(&decisions).map(str::to_owned),
+        needs_source_config: kept.find(|weight| !weight.state.describes_itself()).map(|weight| weight.key.to_owned()),
         gpu_has_failed: AtomicBool::new(false),
         leases: Leases::default(),
         allows_inaccurate: options.allow_inaccurate,
         history: Mutex::new(history.clone()),
         numbers_done: Mutex::default(),
         origin: None,
-        report: explain::report(&request, &decisions, found, peek),
+        report,
     };
     let result = run(&plan, &replay)?;
     plan.report.layers = explain::rows(decisions);

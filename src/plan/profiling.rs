@@ -1,68 +1,10 @@
-//! The profile's part in a plan: finding its layers, and saying how far it reaches.
+//! What a report says about the profile.
 
-use std::path::Path;
-
-use foldhash::HashSet;
-
-use super::decision::{Decision, quantizations};
-use super::ladder::Ladder;
-use super::reason::Reason;
-use super::request::Request;
-use crate::engine::gguf;
-use crate::format::Element;
-use crate::model::dialect::{Peek, State};
-use crate::model::profile::{self, LANDMARK, Matched, Profile};
-use crate::model::survey::Survey;
-use crate::plan::report::ProfileUse;
-use crate::support::error::{Result, bail};
+use super::report::ProfileUse;
+use crate::engine::{Decision, Reason, Request, quantizations};
+use crate::model::profile;
 use crate::support::message::{Code, Message};
 use crate::support::text::Findings;
-use crate::table::{Table, TensorInfo};
-
-/// Opens a profile of the model that lies under `prefix`.
-pub(super) fn open(path: &Path, table: &Table, peek: Peek, survey: &Survey, prefix: &str) -> Result<Matched> {
-    let mut profile = Profile::open(path)?;
-    if gguf::has_llama_cpp_names(table) {
-        profile.rename(gguf::llama_cpp_name);
-    }
-    let matrix = |info: &TensorInfo| {
-        let shape = match survey.state(info.name()) {
-            State::Plain => info.shape(),
-            State::Quantized(layer) => &layer.readable.shape,
-            State::Foreign(_) | State::Unexplained(_) => return None,
-        };
-        let (&[_, width] | &[_, _, width]) = shape else { return None };
-        let experts = if shape.len() == 3 { shape[0] } else { 1 };
-        let is_layer = survey.stands_alone(info.name()) && (shape.len() == 2 || profile.is_diagonal());
-        is_layer.then(|| (profile::unwrapped(&survey.model_key(info.name())), [experts, width]))
-    };
-    let matrices: Vec<_> = table.infos().filter(|info| info.name().starts_with(prefix)).filter_map(matrix).collect();
-    let glimpse = |key: &str| {
-        let info = table.info(key).filter(|info| info.elements() >= LANDMARK)?;
-        // The first FP8 codes of a row share their scale, if they have one.
-        let element = Element::of_float(info.dtype()).or(Element::of_fp8(info.dtype()))?;
-        let values: Vec<_> = element.read_all(&peek(key, 0, element.bytes(LANDMARK)).ok()?).collect();
-        // With few levels, the differences are mostly rounding.
-        (values.iter().map(|value| value.to_bits()).collect::<HashSet<_>>().len() >= 8).then_some(values)
-    };
-    profile.find_in(&matrices, &glimpse)
-}
-
-pub(super) fn check_options(request: &Request, ladder: &Ladder) -> Result<()> {
-    let asked = ladder.first().filter(|format| request.options.quantize_activations && !format.is_float());
-    match asked.filter(|&format| !request.dialect.is_comfy() && !request.dialect.quantizes_activations(format, false)) {
-        Some(format) if !request.dialect.has_calibrated(format) => bail!(
-            Unsupported,
-            "quantize_activations: in the {} dialect, {format} is for weights only. It applies to nvfp4, in the \
-             compressed-tensors and modelopt dialects",
-            request.dialect
-        ),
-        Some(_) if request.profile.is_none() => {
-            bail!(InvalidOptions, "quantize_activations needs a profile for its scales")
-        }
-        _ => Ok(()),
-    }
-}
 
 pub(super) fn describe(request: &Request, decisions: &[Decision]) -> Option<ProfileUse> {
     request.profile.as_ref()?;
@@ -76,9 +18,7 @@ pub(super) fn describe(request: &Request, decisions: &[Decision]) -> Option<Prof
 
 /// The layers that are rounded plainly.
 fn lacking<'d>(request: &Request, decisions: &'d [Decision]) -> impl Iterator<Item = &'d str> {
-    let layers = quantizations(decisions).filter(|layer| request.profile.is_some() && !layer.taken.is_token_table);
-    // llama.cpp's token table has no inputs either.
-    let layers = layers.filter(|layer| !layer.weight.key.ends_with("token_embd.weight"));
+    let layers = quantizations(decisions).filter(|layer| request.profile.is_some() && layer.has_inputs());
     layers.filter(|layer| layer.input_stats(request).is_none()).map(|layer| layer.weight.key)
 }
 

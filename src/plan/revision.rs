@@ -6,10 +6,12 @@
 use std::cell::RefCell;
 use std::sync::Arc;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 
-use super::{Medium, Plan, Step};
-use crate::format::{Format, Scheme};
+use super::Plan;
+use super::history::{History, Ruin};
+use super::step::Step;
+use crate::engine::Route;
 use crate::kernels::gpu::Probe;
 use crate::model::dialect::Peek;
 use crate::options::Options;
@@ -17,59 +19,6 @@ use crate::plan::report::Sample;
 use crate::support::error::{Result, error};
 use crate::support::lock::lock;
 use crate::table::{Metadata, Table, Tensor, TensorInfo};
-
-/// What running the steps has shown.
-#[derive(Clone, Default)]
-pub(crate) struct History {
-    /// For each weight, the schemes that it must not get.
-    ruled_out: HashMap<Arc<str>, Vec<(Scheme, Ruin)>>,
-    /// The names of the steps that earlier plans have run.
-    steps_done: HashSet<String>,
-    /// The tensors that those steps have converted, to this format, or that must stay as they are.
-    settled: HashMap<String, Option<Format>>,
-}
-
-/// The layer that a scheme has ruined, and its error.
-#[derive(Clone, Debug)]
-pub(super) struct Ruin {
-    pub layer: Arc<str>,
-    pub error: f64,
-}
-
-impl History {
-    pub(super) fn ruin(&self, key: &str, scheme: Scheme) -> Option<&Ruin> {
-        self.ruled_out.get(key)?.iter().find(|(ruled_out, _)| *ruled_out == scheme).map(|(_, ruin)| ruin)
-    }
-
-    /// Whether any scheme is ruled out for the weight `key`.
-    pub fn was_ruined(&self, key: &str) -> bool {
-        self.ruled_out.contains_key(key)
-    }
-
-    /// The number of schemes that are ruled out, over all weights.
-    pub fn ruin_count(&self) -> usize {
-        self.ruled_out.values().map(Vec::len).sum()
-    }
-
-    pub(super) fn is_settled(&self, key: &str) -> bool {
-        self.settled.contains_key(key)
-    }
-
-    /// The format that an earlier plan has given the weight `key`.
-    pub(super) fn format_of(&self, key: &str) -> Option<Format> {
-        *self.settled.get(key)?
-    }
-
-    /// What is left to do of `step`. The step that renames tensors may have gained a layer that now stays in floats.
-    pub(super) fn remainder(&self, step: Step) -> Option<Step> {
-        if !self.steps_done.contains(&step.name) {
-            return Some(step);
-        }
-        let renamed: Vec<_> = step.renamed.into_iter().filter(|(old, _)| !self.is_settled(old)).collect();
-        let is_left = step.jobs.is_empty() && !renamed.is_empty();
-        is_left.then(|| Step { name: step.name, number: step.number, renamed, ..Step::default() })
-    }
-}
 
 /// A tensor's name, and the start and length of the bytes that the planner has read.
 type PeekKey = (String, usize, usize);
@@ -95,8 +44,7 @@ pub(crate) fn for_memory<'p>(
         peeks.borrow_mut().insert((name.to_owned(), start, len), bytes.clone());
         bytes
     };
-    let (plan, ()) =
-        super::make(table, &recording, options, &History::default(), probe, Medium::Memory, |_, _| Ok(()))?;
+    let (plan, ()) = super::make(table, &recording, options, &History::default(), probe, Route::MEMORY, |_, _| Ok(()))?;
     let (infos, metadata) = (table.infos().cloned().collect(), table.metadata.clone());
     let origin = Origin { infos, metadata, peeks: peeks.into_inner(), options: options.clone() };
     Ok(Plan { origin: Some(Arc::new(origin)), ..plan })
@@ -157,7 +105,7 @@ impl Plan {
         };
         let (options, probe) = (&origin.options, once_cell::unsync::Lazy::new(|| probe(&table, &origin.options)));
         let (plan, ()) =
-            super::make(&table, &peek, options, &self.history(), &|| &probe, Medium::Memory, |_, _| Ok(()))?;
+            super::make(&table, &peek, options, &self.history(), &|| &probe, Route::MEMORY, |_, _| Ok(()))?;
         Ok(Self { origin: Some(origin.clone()), ..plan })
     }
 }

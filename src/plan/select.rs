@@ -2,50 +2,46 @@
 
 use foldhash::{HashMap, HashMapExt};
 
-use super::decision::{Selected, Taken, Weight};
-use super::edits::Edits;
-use super::reason::Reason;
-use super::request::Request;
-use crate::engine::{Loading, ShapeRead, transformers};
+use super::planner::Planner;
+use crate::engine::{Engine, Layer, Purpose, Reason, Request, Selection, Weight};
 use crate::format::Element;
-use crate::model::dialect::{Cut, Evidence, Readable, State, rows_and_width};
-use crate::model::recipe::{Matcher, Patterns, Recipe, Rule, Take, families};
+use crate::model::dialect::{Evidence, Readable, State, rows_and_width};
+use crate::model::recipe::{Matcher, Rule, Take};
 use crate::support::error::{Result, error};
 use crate::support::text;
 use crate::table::TensorInfo;
 
 /// Every matrix, and every other tensor that is taken or not understood. With them comes a
 /// complaint for each `include` or `exclude` pattern that matches none.
-pub(super) fn select<'a>(request: &'a Request<'a>, edits: &Edits<'a>) -> Result<(Vec<Selected<'a>>, Vec<String>)> {
-    let judge = Judge::new(request)?;
+pub(super) fn select<'a>(planner: &Planner<'a>) -> Result<(Vec<Layer<'a>>, Vec<String>)> {
+    let (request, selector) = (planner.request, Selector::new(planner)?);
     let mut include = Filter::new("include", &request.options.include)?;
     let mut exclude = Filter::new("exclude", &request.options.exclude)?;
     let mut selected = Vec::with_capacity(request.table.len());
     for info in request.table.infos().filter(|info| request.survey.stands_alone(info.name())) {
         let key = info.name();
-        let weight = Weight { key, new_key: edits.new_key(key), state: request.survey.state(key) };
-        let mut verdict = if edits.is_dropped(key) { Err(Reason::Dropped) } else { judge.judge(info, &weight) };
+        let weight = Weight { key, new_key: planner.new_key(key), state: request.survey.state(key) };
+        let mut selection = if planner.is_dropped(key) { Err(Reason::Dropped) } else { selector.select(info, &weight) };
         let is_bank = info.shape().len() == 3 && (!weight.state.is_plain() || key.contains("expert"));
-        // GGUF has no FP8, and safetensors none of ggml's blocks, so even a norm in those needs a decision.
-        let changes_container = request.enters_gguf() || request.leaves_gguf();
-        let can_stay = weight.state.is_understood() && (weight.state.is_plain() || !changes_container);
-        if verdict.is_err() && info.shape().len() != 2 && !is_bank && can_stay {
+        // The other kind of file cannot hold its layout, so even a quantized norm needs a decision.
+        let can_stay = weight.state.is_understood() && (weight.state.is_plain() || !request.changes_container());
+        if selection.is_err() && info.shape().len() != 2 && !is_bank && can_stay {
             continue;
         }
         let is_included = include.matches(&weight.new_key) || include.patterns.is_empty();
         if exclude.matches(&weight.new_key) {
-            verdict = verdict.and(Err(Reason::Excluded));
+            selection = selection.and(Err(Reason::Excluded));
         } else if !is_included {
-            verdict = verdict.and(Err(Reason::NotIncluded));
+            selection = selection.and(Err(Reason::NotIncluded));
         }
-        if let (Ok(_), State::Unexplained(evidence)) = (&verdict, weight.state) {
+        if let (Ok(_), State::Unexplained(evidence)) = (&selection, weight.state) {
             return Err(error!(
                 Unsupported,
                 "{evidence}; if so remove that scale, and if not multiply it in first; or exclude the layer"
             )
             .in_tensor(key));
         }
-        selected.push(Selected { weight, verdict });
+        selected.push(Layer { weight, selection });
     }
     Ok((selected, include.complaints().chain(exclude.complaints()).collect()))
 }
@@ -77,110 +73,58 @@ impl<'a> Filter<'a> {
     }
 }
 
-/// A fact about ComfyUI that this recipe or the detected family lists, each under its own prefix.
-struct Listed<'a>(Vec<(&'a str, Matcher)>);
-
-impl<'a> Listed<'a> {
-    fn new(request: &'a Request, list: fn(&Recipe) -> &Patterns, from_all_families: bool) -> Result<Self> {
-        let model = &request.model;
-        let mut lists = vec![(model.prefix.as_str(), list(&model.recipe).compile()?)];
-        if let Some((family, prefix)) = &model.family {
-            lists.push((prefix, list(family).compile()?));
-        }
-        if from_all_families {
-            let all: Vec<_> = families().flat_map(|family| list(family).0.clone()).collect();
-            lists.push(("", Matcher::anywhere(&all)?));
-        }
-        lists.retain(|_| request.is_for_comfyui());
-        Ok(Self(lists))
-    }
-
-    fn has(&self, key: &str) -> bool {
-        self.0.iter().any(|(prefix, matcher)| key.strip_prefix(prefix).is_some_and(|name| matcher.matches(name)))
-    }
-}
-
 /// The recipe, ready to be asked about each weight.
-struct Judge<'a> {
+struct Selector<'a> {
     request: &'a Request<'a>,
+    engine: &'a dyn Engine,
     /// Each rule's `match` and `except`.
     rules: Vec<(Matcher, Matcher)>,
-    columns_read: Listed<'a>,
-    rows_read: Listed<'a>,
-    overflows_fp8: Listed<'a>,
     /// The number of blocks in each stack.
     stacks: HashMap<&'a str, usize>,
 }
 
-impl<'a> Judge<'a> {
-    fn new(request: &'a Request<'a>) -> Result<Self> {
-        let recipe = &request.model.recipe;
+impl<'a> Selector<'a> {
+    fn new(&Planner { request, engine, .. }: &Planner<'a>) -> Result<Self> {
         let mut stacks = HashMap::new();
         for (stack, number, _) in request.table.names().filter_map(|key| text::split_block(request.relative(key)?)) {
             stacks.entry(stack).and_modify(|count: &mut usize| *count = (number + 1).max(*count)).or_insert(number + 1);
         }
-        Ok(Self {
-            request,
-            rules: recipe.compile_rules()?,
-            columns_read: Listed::new(request, |recipe| &recipe.columns_read, recipe.protect_all_families)?,
-            rows_read: Listed::new(request, |recipe| &recipe.rows_read, recipe.protect_all_families)?,
-            overflows_fp8: Listed::new(request, |recipe| &recipe.fp8_full_precision, false)?,
-            stacks,
-        })
+        Ok(Self { request, engine, rules: request.model.recipe.compile_rules()?, stacks })
     }
 
-    fn judge(&self, info: &TensorInfo, weight: &Weight<'a>) -> Result<Taken<'a>, Reason<'a>> {
+    fn select(&self, info: &TensorInfo, weight: &Weight<'a>) -> Result<Selection<'a>, Reason<'a>> {
         let (request, key) = (self.request, &*weight.new_key);
         if let Some(reason) = request.options.held.get(weight.key) {
             return Err(Reason::Held(reason));
         }
         let mut source = self.source(info, weight.state)?;
         if request.dequantizes() {
-            return Ok(Taken::without_rule(source));
+            return Ok(Selection::without_rule(source));
         }
         let name = request.relative(key).ok_or(Reason::OutsidePrefix(&request.model.prefix))?;
         let (index, rule) = match self.rule(name, weight, &source) {
-            Err(refusal) if self.takes_as_token_table(key, &source, &refusal) => {
-                return Ok(Taken { is_token_table: true, ..Taken::without_rule(source) });
+            Err(refusal) if self.is_embedding(key, &source, &refusal) => {
+                return Ok(Selection { is_embedding: true, ..Selection::without_rule(source) });
             }
-            verdict => verdict?,
+            selection => selection?,
         };
         if rule.take == Take::Experts && !source.is_bank {
             source = source.into_bank();
         }
-        // A recipe that is named is obeyed, under a warning.
-        if request.options.recipe.is_none() && request.loading(key) == Loading::Plain {
-            return Err(Reason::LoadedPlain);
-        }
-        if request.options.recipe.is_none() && request.is_rebuilt_on_load(key) {
-            return Err(Reason::RebuiltOnLoad);
-        }
-        let read = if request.is_for_comfyui() { request.comfyui.shape_read(key) } else { ShapeRead::default() };
-        let is_cut = request.dialect.has_config() && source.is_bank && weight.state.is_plain();
-        let is_cut = is_cut && request.model_type.is_some_and(transformers::loads_experts_one_by_one);
-        Ok(Taken {
-            cut: is_cut.then(|| Cut::of(request.table, info)).flatten().map(Box::new),
-            source,
-            rule: Some((index, rule)),
-            block: self.block(name)?,
-            shape_read: ShapeRead {
-                columns: read.columns || self.columns_read.has(key),
-                rows: read.rows || self.rows_read.has(key),
-            },
-            overflows_fp8: self.overflows_fp8.has(key),
-            is_token_table: false,
-        })
+        let mut selection = Selection { rule: Some((index, rule)), ..Selection::without_rule(source) };
+        self.engine.select(weight, &mut selection)?;
+        Ok(Selection { block: self.block(name)?, ..selection })
     }
 
-    /// A recipe that is named is obeyed, unless it is for a text encoder and says nothing of the table.
-    fn takes_as_token_table(&self, key: &str, source: &Readable, refusal: &Reason) -> bool {
-        let request = self.request;
-        let is_open =
-            request.options.recipe.is_none() || (request.gains_memory_only() && matches!(refusal, Reason::NotListed));
-        request.token_table_format().is_some()
+    /// Whether a budget may convert `key` as an embedding. A recipe that is named is obeyed, unless the model is converted
+    /// for size alone and the recipe says nothing of `key`.
+    fn is_embedding(&self, key: &str, source: &Readable, refusal: &Reason) -> bool {
+        let is_open = !self.request.obeys_recipe()
+            || (self.engine.purpose() == Purpose::Size && matches!(refusal, Reason::NotListed));
+        self.request.options.budget.is_some()
             && is_open
             && source.shape.len() == 2
-            && request.comfyui.is_token_table(key)
+            && !self.engine.embedding_formats(key).is_empty()
     }
 
     /// How to read a weight, if what it is lets it be converted.
@@ -236,7 +180,9 @@ fn check_rule<'a>(rule: &'a Rule, weight: &Weight, source: &Readable) -> Result<
     let quantized = weight.state.quantized();
     let dimensions_fit = match rule.take {
         Take::Matrix => shape.len() == 2 || source.is_bank,
-        Take::Experts => shape.len() == 3 && (source.is_bank || quantized.is_none() || source.has_whole_ggml_rows()),
+        Take::Experts => {
+            shape.len() == 3 && (source.is_bank || quantized.is_none() || source.has_whole_rows_of_blocks())
+        }
         Take::Tensor => true,
     };
     let marked = quantized.and_then(|layer| layer.marker_name());

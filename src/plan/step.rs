@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashSet;
 
+use crate::engine::Changes;
 use crate::format::{Element, Encoding, Packing, Role};
 use crate::model::dialect::{Cut, Entries, Entry, Readable};
 use crate::model::profile;
@@ -136,13 +137,16 @@ impl Step {
 
     fn add_input(&mut self, table: &Table, key: &str) -> Result<usize> {
         self.inputs.push(table.info(key).ok_or_else(|| error!(Internal, "'{key}' is not in the table"))?.clone());
-        self.remove(key);
+        // A key may be removed twice: the walk through the finished steps keeps the first.
+        self.removed.push(key.to_owned());
         Ok(self.inputs.len() - 1)
     }
 
-    /// A key may be given twice: the walk through the finished steps keeps the first.
-    pub(crate) fn remove(&mut self, key: &str) {
-        self.removed.push(key.to_owned());
+    pub(crate) fn apply(&mut self, changes: Changes) -> Result<()> {
+        self.removed.extend(changes.removed);
+        self.renamed.extend(changes.renamed);
+        self.metadata.extend(changes.metadata);
+        changes.added.into_iter().try_for_each(|entry| self.add_output(entry, Device::Cpu).map(drop))
     }
 
     pub(crate) fn add_output(&mut self, entry: Entry, device: Device) -> Result<usize> {
@@ -225,15 +229,13 @@ impl Step {
         self.outputs[codes].info.share_name(&self.inputs[parts.codes]);
         let add = |(role, entry)| Ok((role, self.add_output(entry, device)?));
         let side_planes = target.side_planes.into_iter().map(add).collect::<Result<_>>()?;
-        // Packed banks share their marker. It stays on the host, where ComfyUI reads it.
+        // Packed banks share their marker. It stays on the host, where the engine reads it.
         let is_new = |new: &Entry| self.outputs().all(|output| output.name() != new.key);
         if let Some(marker) = target.marker.filter(is_new) {
             self.add_output(marker, Device::Cpu)?;
         }
         if let Some(scale) = target.input_scale {
-            // A recipe's fixed scale for the legacy dialect is read on the host too.
-            let is_legacy = scale.key.ends_with("scale_input");
-            self.add_output(scale, if is_legacy { Device::Cpu } else { device })?;
+            self.add_output(scale, if target.input_scale_is_on_host { Device::Cpu } else { device })?;
         }
         self.jobs.push(Job {
             name: self.inputs[parts.codes].shared_name(),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::Step;
+use super::step::Step;
 use crate::support::error::{Result, error};
 use crate::table::Table;
 

@@ -3,7 +3,8 @@
 use std::fmt::Display;
 
 /// What went wrong. The numbers are the C ABI's status codes and never change.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// A null pointer, or another misuse of a call.

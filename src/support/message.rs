@@ -14,14 +14,14 @@ pub enum Code {
     NothingToConvert,
     /// The model belongs to no known family, so the generic recipe applies.
     GenericRecipe,
+    /// The recipe is written for other tensor names than the model has.
+    RecipeMismatch,
     /// A pattern in `include` or `exclude` matches no layer.
     UnmatchedPattern,
     /// The result fits the budget.
     WithinBudget,
     /// Even the smallest result exceeds the budget.
     OverBudget,
-    /// A newer ComfyUI would allow a more accurate format.
-    BetterFormatExists,
     /// Some layers stay in floats because the format does not support their shape.
     UnsupportedShape,
     /// Some layers are multiplied at full precision, so they are no faster.
@@ -38,6 +38,8 @@ pub enum Code {
     Engines,
     /// An engine cannot load the result, or loads it wrongly.
     EngineCannotLoad,
+    /// The output is one file, and the engine needs a config beside it.
+    ConfigNotWritten,
     /// The engine does not know the model, or it has not been tested with it.
     UnknownModel,
     /// The engine knows the model, but has not been tested with these layers quantized.

@@ -9,4 +9,5 @@ pub(crate) mod memory;
 pub(crate) mod message;
 #[allow(unsafe_code)]
 pub(crate) mod read_ahead;
+pub(crate) mod shared_file;
 pub(crate) mod text;

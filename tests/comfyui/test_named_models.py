@@ -1,6 +1,5 @@
 """Models that a plan must know by name: their layers load plain, misfit a format, or lie outside the usual blocks."""
 
-import re
 
 import comfy.controlnet
 import pytest
@@ -9,7 +8,6 @@ import torch
 from checkpoints import answer, refusal, run, save_zeros
 from comfy.ldm.flux.controlnet import ControlNetFlux
 from every_model import tensors_of
-from kitchen import FORMATS
 from sweeps import sampled
 from tensors import chosen, relative_error
 
@@ -67,12 +65,9 @@ def test_a_caller_that_has_checked_the_layers_overrules_the_catalogue():
 
 
 def test_omnigen2_takes_int8_where_no_rotation_fits():
-    report = plan("Omnigen2", target="sm_86", loadable=FORMATS)
+    report = plan("Omnigen2", target="sm_86")
     assert set(chosen(report).values()) == {"int8", "int8-convrot"}
     assert report.bytes_after == pytest.approx(plan("Omnigen2", format="int8").bytes_after, rel=0.001)
-    report = plan("Omnigen2", target="sm_86")
-    assert report.warning_codes[0] == "unsupported-shape"
-    assert re.search(r"\bint8\b(?!-)", report.warnings[0]) and "loadable" in report.warnings[0]
 
 
 def test_boogu_in_four_bits_warns_of_unsupported_shapes_and_names_a_format_that_fits():

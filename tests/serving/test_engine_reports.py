@@ -26,7 +26,7 @@ def test_a_format_that_all_load_needs_no_warning():
 @pytest.mark.parametrize(
     ("options", "engines", "common"),
     [
-        ({"target": "sm_120"}, ALL[:2], {"fp8-channel", "fp8-block", "nvfp4", "int8"}),
+        ({"target": "sm_120", "format": "mxfp8"}, ALL[:2], {"fp8-channel", "fp8-block", "nvfp4", "int8"}),
         ({"target": "sm_90", "dialect": "modelopt"}, ["vLLM"], {"nvfp4"}),
         # SGLang needs a newer card than this, so the note has the formats for those.
         ({"target": "sm_75"}, ALL[:2], {"fp8-channel", "fp8-block", "nvfp4", "int8"}),
@@ -41,7 +41,7 @@ def test_an_engine_that_refuses_the_format_is_named_with_the_formats_that_all_lo
 
 
 def test_engines_that_load_a_format_only_in_dense_layers():
-    assert plan("mlp.experts.0.up_proj", format="int8", model_type="olmoe").engines == ["vLLM"]
+    assert plan("mlp.experts.0.up_proj", format="int8", model_type="olmoe", engine="vllm").engines == ["vLLM"]
     assert plan("mlp.experts.0.up_proj", format="fp8-channel", model_type="olmoe", dialect="modelopt").engines == []
 
 

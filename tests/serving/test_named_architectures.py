@@ -6,7 +6,7 @@ from itertools import cycle, product
 import pytest
 import torch
 from checkpoints import answer, refusal
-from refusals import assert_mentions, refused
+from refusals import refused
 from safetensors.torch import load_file
 from sweeps import sampled
 from tensors import assert_same_state, chosen, decisions
@@ -71,12 +71,13 @@ def test_what_no_engine_loads_is_refused_with_a_format_that_works():
         assert {name.split(".")[0] for name in chosen(report)} == {"encoder", "decoder"}
 
 
-def test_experts_that_transformers_misloads_get_a_warning_with_a_format_that_it_loads():
+def test_experts_that_transformers_misloads_are_refused_with_a_format_that_it_loads():
     with trial_for("qwen3_moe") as trial:
         for model_type in ["qwen3_moe", "unheard_of"]:
-            report, folder = trial.convert("nvfp4", model_type=model_type)
-            assert (report.engines, report.warning_codes[0]) == (["vLLM", "SGLang"], "engine-cannot-load")
-            assert_mentions(report.warnings[0], "transformers", "nvfp4", "fp8-channel")
+            with refused(ErrorCode.UNSUPPORTED, "transformers", "nvfp4", "fp8-channel"):
+                trial.convert("nvfp4", model_type=model_type)
+        report, folder = trial.convert("nvfp4", engine="vllm")
+        assert (report.engines, report.warnings) == (["vLLM", "SGLang"], [])
         # transformers raises no error, and gives a wrong output.
         with quietly():
             loaded, inputs = trial.specimen.model_class.from_pretrained(folder), inputs_for(trial.model)
@@ -130,7 +131,9 @@ def test_inspect_compares_experts_with_the_bank_that_they_came_from(command):
         assert [fault["name"].split("experts.")[1] for fault in faults] == ["0.down_proj.weight", "2.down_proj.weight"]
         assert {fault["code"] for fault in faults} == {"differs-from-source"}
 
-        decoded = loadquant.convert(folder, folder.with_name("plain"), format="bf16")
+        with refused(ErrorCode.UNSUPPORTED, "llama4_text"):
+            loadquant.convert(folder, folder.with_name("plain"), format="bf16")
+        decoded = loadquant.convert(folder, folder.with_name("plain"), format="bf16", engine="vllm")
         assert decoded.warning_codes == ["experts-not-stacked"]
 
 

@@ -12,8 +12,8 @@ from transformers_catalogue.small_models import SPECIMENS
 from transformers_catalogue.trial import FORMATS, trial_of
 
 ROOT = Path(__file__).resolve().parents[2]
-FACTS = json.loads((ROOT / "src/engine/transformers.json").read_text())
-RENAMES = json.loads((ROOT / "src/engine/transformers_names.json").read_text())
+FACTS = json.loads((ROOT / "src/engine/serving/transformers.json").read_text())
+RENAMES = json.loads((ROOT / "src/engine/serving/transformers_names.json").read_text())
 SPECIMEN_OF = {specimen.model_type: specimen for specimen in SPECIMENS}
 ADVICE = "if transformers has changed, run `python scripts/transformers_catalogue`, then build the library again"
 
@@ -25,7 +25,7 @@ def outcome(trial, format, **options):
     except loadquant.LoadquantError as refusal:
         assert refusal.code == loadquant.ErrorCode.UNSUPPORTED and "transformers" in str(refusal)
         report, folder = trial.convert(format, recipe="serving", **options)
-        assert report.engines == []
+        assert "transformers" not in report.engines
     fault = trial.fault(folder, format)
     messages = zip(report.warning_codes, report.warnings, strict=True)
     warnings = [text for code, text in messages if code == "engine-cannot-load" and "transformers" in text]

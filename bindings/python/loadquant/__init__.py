@@ -9,6 +9,7 @@ from . import integration as integration
 from ._api import (
     convert,
     dequantize_state_dict,
+    formats,
     inspect,
     model_files,
     plan,
@@ -18,7 +19,7 @@ from ._api import (
 )
 from ._errors import ErrorCode, LoadquantError
 from ._options import Options
-from ._reports import Answer, Layer, MeasuredError, Report, Timing
+from ._reports import Answer, FormatInfo, Layer, MeasuredError, Report, Timing
 from ._torch._api import quantize_model, record, time_formats
 from ._torch._extra import require_torch_extra as _require_torch_extra
 from ._torch._gguf import Gguf, read_gguf
@@ -32,6 +33,7 @@ __version__ = "0.2.0"
 __all__ = [
     "Answer",
     "ErrorCode",
+    "FormatInfo",
     "Gguf",
     "Layer",
     "LoadquantError",
@@ -42,6 +44,7 @@ __all__ = [
     "__version__",
     "convert",
     "dequantize_state_dict",
+    "formats",
     "inspect",
     "model_files",
     "plan",

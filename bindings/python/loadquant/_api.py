@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, MutableMapping
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, Any, cast, overload
 
 from . import _ffi
 from ._callbacks import ProgressCallback, ReduceAmaxCallback, Shield, TransformCallback, check_callable, make_hooks
 from ._errors import ErrorCode, LoadquantError
 from ._merge import MergeFunction, check_merge
 from ._options import Options, Path, Recipe, encode, plain_format
-from ._reports import Answer, Report, ask
+from ._reports import Answer, FormatInfo, Report, ask
 from ._rewrite import Rewrite
 from ._table import planned
 
@@ -132,6 +132,11 @@ def _file_hooks(shield: Shield, progress: ProgressCallback | None) -> _ffi.Hooks
 def probe() -> Answer:
     """The `gpus` and the `driver`. With no GPU, `reason` says why."""
     return ask(Answer, "lq_probe")
+
+
+def formats() -> list[FormatInfo]:
+    """The table of formats."""
+    return cast("list[FormatInfo]", ask(Answer, "lq_formats").to_dict())
 
 
 @overload

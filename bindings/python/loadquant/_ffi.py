@@ -170,6 +170,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "lq_report_converted": (c_size_t, _handle),
     "lq_report_free": (None, _handle),
     "lq_probe": (_status, _out, _out),
+    "lq_formats": (_status, _out, _out),
     "lq_recipes": (_status, c_char_p, _out, _out),
     "lq_table_new": (_status, _entries, c_size_t, _out, _out),
     "lq_table_free": (None, _handle),

@@ -21,6 +21,7 @@ _PATH_OPTIONS = ("recipe", "profile", "folder")
 class Options(TypedDict, total=False):
     """The options besides `recipe` and `format`, as described in loadquant.h. None leaves the default."""
 
+    engine: str | None
     target: str | None
     dialect: str | None
     scales: str | None
@@ -39,6 +40,7 @@ class Options(TypedDict, total=False):
     measured: Mapping[str, Mapping[str, object]] | None
     failing_shapes: Mapping[str, Collection[Collection[int]]] | None
     loadable: str | Collection[str] | None
+    weight_only: bool | None
     checked: bool | None
     held: Mapping[str, str] | None
     threads: int | None

@@ -27,6 +27,7 @@ class ProfileUse(TypedDict):
 
 class _OptionalLayerFields(TypedDict, total=False):
     cause: str  # The code of the reason behind `code`, where there is one.
+    source_format: str  # If it is quantized in the input, in one of our formats.
     output_error: OutputError  # Once a profile has guided its rounding.
 
 
@@ -37,6 +38,19 @@ class Layer(_OptionalLayerFields):
     format: str | None
     reason: str
     code: str
+
+
+class FormatInfo(TypedDict):
+    """A row of the table of formats."""
+
+    name: str
+    aliases: list[str]
+    bits: int
+    is_float: bool
+    width_multiple: int
+    dialects: list[str]
+    marker: str | None  # Its name in ComfyUI's markers.
+    automatic: bool  # Whether `auto` or a budget may choose it.
 
 
 class LeftOut(TypedDict):
@@ -108,11 +122,13 @@ class Report(Answer):
     """What was converted, or would be, with a reason for every matrix."""
 
     converted: int
+    engine: str
     recipe: str
     bytes_before: int
     bytes_after: int
     engines: list[str]  # In an engine dialect, those that load the result.
     error: MeasuredError | None  # None until a layer has been quantized.
+    kept: dict[str, int]  # The bytes that stay in floats, by the code of the reason.
     kept_quantized: list[KeptQuantized]
     layers: list[Layer]
     left_out: list[LeftOut]

@@ -37,7 +37,7 @@ pub enum Command {
         /// A safetensors or GGUF file, a shard index, or a folder of shards
         #[arg(value_parser = path())]
         input: PathBuf,
-        /// A safetensors file, or a .gguf file; in the compressed-tensors and modelopt dialects, a folder
+        /// A .safetensors file, a .gguf file, or a folder for transformers, vLLM and SGLang
         #[arg(value_parser = path())]
         output: PathBuf,
         #[command(flatten)]
@@ -60,6 +60,8 @@ pub enum Command {
         /// The recipe to print
         name: Option<String>,
     },
+    /// List the formats
+    Formats,
     /// Measure each format's speed against memcpy
     Bench(crate::bench::Settings),
 }
@@ -67,6 +69,10 @@ pub enum Command {
 /// The library reads the values, so that they mean the same everywhere.
 #[derive(Args, Serialize)]
 pub struct PlanOptions {
+    /// What will load the result: comfyui (or a release, such as comfyui-0.38), pytorch, transformers, vllm, sglang,
+    /// llama.cpp, stable-diffusion.cpp or comfyui-gguf [default: by the input and the output]
+    #[arg(long)]
+    engine: Option<String>,
     /// A built-in recipe or a JSON file [default: detect the model]
     #[arg(long, value_parser = path())]
     recipe: Option<PathBuf>,
@@ -78,7 +84,7 @@ pub struct PlanOptions {
     /// The GPU that will run the model, such as sm_86 or sm_120 [default: probe this machine]
     #[arg(long)]
     target: Option<String>,
-    /// comfy, comfy-legacy, compressed-tensors, modelopt or ggml [default: comfy; ggml for a .gguf file]
+    /// comfy, comfy-legacy, compressed-tensors, modelopt or ggml [default: the engine's]
     #[arg(long)]
     dialect: Option<String>,
     /// search (less error below 8 bits) or absmax (faster) [default: search]
@@ -100,7 +106,7 @@ pub struct PlanOptions {
     /// Write a layer even if its format ruins it
     #[arg(long)]
     allow_inaccurate: bool,
-    /// Convert only as far as needed to fit: bytes, a size such as 12GiB, or gpu
+    /// Convert only as far as needed to fit: a size such as 12GB, a share such as 40%, or gpu
     #[arg(long)]
     budget: Option<String>,
     /// Convert only those of the recipe's layers that match; may be repeated
@@ -118,8 +124,7 @@ pub struct PlanOptions {
     /// The formats that your software multiplies natively, if fewer than the target's
     #[arg(long, value_name = "FORMATS", value_delimiter = ',')]
     native: Option<Vec<String>>,
-    /// The only formats that your loader can load, or its release, such as comfyui-0.38. A budget
-    /// uses w6a8, w5a8 and w4a8 only if this allows them
+    /// The only formats that your loader can load [default: the engine's]
     #[arg(long, value_name = "FORMATS", value_delimiter = ',')]
     loadable: Option<Vec<String>>,
     /// The model_type of its config.json, for an engine dialect [default: that of an input folder]

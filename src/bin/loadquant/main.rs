@@ -19,9 +19,12 @@ use arguments::{Arguments, Command};
 use progress::Display as ProgressDisplay;
 
 fn main() -> ExitCode {
-    run(Arguments::parse()).unwrap_or_else(|error| {
+    let arguments = Arguments::parse();
+    let json = arguments.json;
+    run(arguments).unwrap_or_else(|error| {
+        let fields = serde_json::json!({"error": {"code": error.kind(), "message": error.to_string(), "tensor": error.tensor()}});
         // Nothing more can be done if standard error is closed.
-        let _ = writeln!(std::io::stderr(), "error: {error}");
+        let _ = if json { writeln!(std::io::stderr(), "{fields}") } else { writeln!(std::io::stderr(), "error: {error}") };
         ExitCode::from(if error.kind() == ErrorKind::InvalidOptions { 2 } else { 1 })
     })
 }
@@ -31,6 +34,7 @@ fn run(Arguments { command, json }: Arguments) -> Result<ExitCode> {
     match command {
         Command::Demo => demo::run()?,
         Command::Probe => print(&loadquant::probe(), json)?,
+        Command::Formats => print(&loadquant::formats(), json)?,
         Command::Recipes { name: None } => print(&loadquant::recipes(), json)?,
         Command::Recipes { name: Some(name) } => print(&loadquant::recipe_json(&name)?, json)?,
         Command::Bench(settings) => print(&bench::run(&settings)?, json)?,

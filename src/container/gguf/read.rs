@@ -9,8 +9,8 @@ use safetensors::Dtype;
 use super::{ALIGNMENT, ARRAY, Header, MAGIC, PLAIN_TYPES, Pairs, STRING, Stored};
 use crate::container::model_file::{MAX_TENSORS, check_places, cut_off, mistaken_for, open_regular};
 use crate::format::BlockSize;
-use crate::kernels::matrix::shared_file::SharedFile;
 use crate::support::error::{Result, bail, error};
+use crate::support::shared_file::SharedFile;
 use crate::support::text::MAX_JSON_BYTES;
 use crate::table::{MAX_DIMENSIONS, TensorInfo};
 

@@ -1,7 +1,8 @@
 //! What a file's names and shapes say about how it will load.
 
 use super::Surveyed;
-use crate::engine::{self as consumer, Loading, Models};
+use crate::engine::comfyui::{self, Loading, Models};
+use crate::engine::kitchen;
 use crate::model::dialect::{self, Convention, Dialect, Evidence, Fault, Quantized, State, Tool};
 use crate::model::recipe;
 use crate::support::error::Result;
@@ -34,7 +35,7 @@ pub(super) fn check((file, survey): Surveyed) -> Result<(Vec<Fault>, Vec<Message
         }
     }
     if let Some((first, _)) = survey.layers().find(|(_, state)| state.dialect().is_some_and(Dialect::is_comfy)) {
-        if let (None, Err(refusal)) = (comfyui.models.diffusion_model(), consumer::refuse_diffusers_names(&names)) {
+        if let (None, Err(refusal)) = (comfyui.models.diffusion_model(), comfyui::refuse_diffusers_names(&names)) {
             faults.push(Fault::new(first.name(), Code::DiffusersNames.message(refusal)));
         }
         if recipe::is_lora(&file.table) {
@@ -55,14 +56,14 @@ struct Comfyui {
 
 impl Comfyui {
     fn finding(&self, key: &str, state: &State) -> Option<Finding> {
-        let version = consumer::comfyui_version();
+        let version = comfyui::version();
         Some(match state {
             State::Plain => return None,
             State::Unexplained(evidence @ Evidence::BesideMarked(_)) => {
                 Finding::Warning(Code::UnknownLayout.message(format!("{evidence}; it is not checked")))
             }
             State::Unexplained(evidence) => Finding::Fault(Code::UnknownLayout.message(evidence)),
-            State::Foreign(Tool::Marker(name)) if !consumer::comfyui_loads(name) && !dialect::is_marker_name(name) => {
+            State::Foreign(Tool::Marker(name)) if !comfyui::loads(name) && !dialect::is_marker_name(name) => {
                 Finding::Fault(
                     Code::UnloadableFormat
                         .message(format!("its marker names the format {name}, which ComfyUI {version} does not load")),
@@ -84,7 +85,7 @@ impl Comfyui {
     }
 
     fn about_marked(&self, key: &str, layer: &Quantized) -> Option<Finding> {
-        let (version, format, packing) = (consumer::comfyui_version(), layer.marked_format()?, layer.readable.packing);
+        let (version, format, packing) = (comfyui::version(), layer.marked_format()?, layer.readable.packing);
         let (loading, read) = (self.models.loading(key), self.models.shape_read(key));
         let is_listed = |(prefix, listed): &(String, recipe::Matcher)| {
             key.strip_prefix(prefix).is_some_and(|name| listed.matches(name))
@@ -92,7 +93,7 @@ impl Comfyui {
         let is_packed = format.bits() < 8 && (read.columns || self.columns_read.as_ref().is_some_and(is_listed));
         let is_padded = read.rows && packing.stored_rows() != packing.rows;
         let uses_kernel = !layer.is_full_precision() && !self.models.is_in_text_encoder(key);
-        let raises = consumer::unmet_need(format, [packing.rows, packing.width], || false)
+        let raises = kitchen::unmet_need(format, [packing.rows, packing.width], || false)
             .filter(|need| need.raises && uses_kernel);
         // ComfyUI looks a token table's rows up in FP8 or INT8.
         Some(if loading == Loading::Plain && !dialect::is_embedding(key) {
@@ -108,12 +109,10 @@ impl Comfyui {
                 "it is padded, but ComfyUI reads its stored height to detect the model; convert the source again",
             ))
         } else if let Some(need) = raises {
-            let message = Code::KernelFails.message(format!(
-                "its {} is not divisible by {}, so on a GPU ComfyUI's INT8 kernel raises an error",
-                need.side, need.multiple
-            ));
+            let message =
+                Code::KernelFails.message(format!("{need}, so on a GPU ComfyUI's INT8 kernel raises an error"));
             if loading == Loading::Quantized { Finding::Fault(message) } else { Finding::Warning(message) }
-        } else if let Some(message) = consumer::too_new(format) {
+        } else if let Some(message) = comfyui::too_new(format) {
             Finding::Warning(message)
         } else if loading == Loading::UnknownModel {
             Finding::Warning(

@@ -1,6 +1,5 @@
 //! What both back ends stand on: a matrix to read, a matrix to write, and their bands of rows.
 
-pub(crate) mod shared_file;
 pub(crate) mod storage;
 pub(crate) mod transpose;
 pub(crate) mod workers;

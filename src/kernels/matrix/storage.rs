@@ -1,8 +1,8 @@
 //! Where a step's bytes come from and go to: host memory, a GPU, or a file.
 
-use super::shared_file::SharedFile;
 use crate::support::error::{Result, bail, error};
 use crate::support::memory::{Device, Scratch, advise_huge_pages, zeroed};
+use crate::support::shared_file::SharedFile;
 use crate::table::Tensor;
 
 #[derive(Clone, Copy)]

@@ -33,7 +33,7 @@ pub(crate) fn is_marker_name(name: &str) -> bool {
     MARKER_NAMES.iter().any(|&(_, known)| known == name)
 }
 
-pub(super) fn marker_name(format: Format) -> &'static str {
+pub(crate) fn marker_name(format: Format) -> &'static str {
     MARKER_NAMES.iter().find(|&&(known, _)| known == format).map_or("", |&(_, name)| name)
 }
 
@@ -125,6 +125,7 @@ pub(super) fn legacy_entries(layer: &Layer) -> Result<Entries, Misfit> {
     Ok(Entries {
         side_planes: vec![(Role::TensorScale, Entry::new(sibling(layer.key, "scale_weight"), Dtype::F32, []))],
         input_scale: input_scale.map(|scale| Entry::floats(sibling(layer.key, "scale_input"), &[scale])),
+        input_scale_is_on_host: true,
         ..Entries::new(layer.packing(Layout::PLAIN), Entry::new(layer.key, Dtype::F8_E4M3, layer.shape))
     })
 }

@@ -29,15 +29,6 @@ pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
     Ok(entries)
 }
 
-/// The types that take a layer whose width does not fit `format`. None has fewer bits.
-pub(crate) fn next_types(format: Format) -> &'static [Format] {
-    match format {
-        Format::Q4K => &[Format::Q4_0, Format::Q8_0],
-        Format::Q5K | Format::Q6K => &[Format::Q8_0],
-        _ => &[],
-    }
-}
-
 /// What a record says: `q4_k`; or `q4_k 640x640`, if the values have another shape than their blocks are stored in.
 pub(crate) struct Record {
     pub size: BlockSize,

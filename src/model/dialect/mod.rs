@@ -24,13 +24,13 @@ use crate::support::float_mode::with_ieee_floats;
 use crate::support::text::named_enum;
 use crate::table::TensorInfo;
 pub(crate) use bank::Cut;
-pub(crate) use comfy::{HEADER_MARKERS, LEGACY_FLAG, MARKER, is_marker_name, legacy_flag, marker_entry};
+pub(crate) use comfy::{HEADER_MARKERS, LEGACY_FLAG, MARKER, is_marker_name, legacy_flag, marker_entry, marker_name};
 pub(crate) use comfy_read::{is_embedding, read_legacy, read_marked, read_unmarked};
 pub(crate) use engine::{LAYOUTS_KEY, declared_layouts, layouts_text, read as read_engine};
 pub(crate) use engine_config::{Declared, modelopt_file};
 pub(crate) use float_scales::Reach;
 pub(crate) use fused::{bank_of, fused_group, scale_group};
-pub(crate) use ggml::{Record, is_ggml_blocks, next_types};
+pub(crate) use ggml::{Record, is_ggml_blocks};
 pub(crate) use layer_names::{LayerNames, Place};
 pub(crate) use markers::Markers;
 pub(crate) use source_config::SourceConfig;
@@ -69,18 +69,6 @@ impl Dialect {
         self.has_config() && matches!(format, Format::Fp8 | Format::Nvfp4)
     }
 
-    /// The order in which `auto` tries formats when the recipe has none to offer.
-    pub(crate) fn preferences(self) -> &'static [Format] {
-        use Format::*;
-        match self {
-            Self::Comfy => &[Mxfp8, Int8Convrot, Nvfp4, Int4Convrot],
-            Self::CompressedTensors => &[Mxfp8, Fp8Channel, Int8],
-            Self::Modelopt => &[Mxfp8, Fp8Channel],
-            Self::ComfyLegacy => self.formats(),
-            Self::Ggml => &[Nvfp4, Mxfp4],
-        }
-    }
-
     pub(crate) fn is_comfy(self) -> bool {
         matches!(self, Self::Comfy | Self::ComfyLegacy)
     }
@@ -88,11 +76,6 @@ impl Dialect {
     /// Whether its consumers need a `quantization_config`.
     pub(crate) fn has_config(self) -> bool {
         matches!(self, Self::CompressedTensors | Self::Modelopt)
-    }
-
-    /// Whether each layer says its own format, so that one model may have several.
-    pub(crate) fn mixes_formats(self) -> bool {
-        self.is_comfy()
     }
 
     /// Whether its consumers round the activations too, and so multiply the codes.
@@ -309,11 +292,21 @@ pub(crate) struct Entries {
     pub reciprocal: bool,
     pub marker: Option<Entry>,
     pub input_scale: Option<Entry>,
+    /// Whether the loader reads that scale on the host, as it does a marker.
+    pub input_scale_is_on_host: bool,
 }
 
 impl Entries {
     fn new(packing: Packing, codes: Entry) -> Self {
-        Self { packing, codes, side_planes: Vec::new(), reciprocal: false, marker: None, input_scale: None }
+        Self {
+            packing,
+            codes,
+            side_planes: Vec::new(),
+            reciprocal: false,
+            marker: None,
+            input_scale: None,
+            input_scale_is_on_host: false,
+        }
     }
 
     pub fn byte_len(&self) -> u64 {

@@ -58,6 +58,12 @@ impl State {
         }
     }
 
+    /// Whether it can be read without the `quantization_config` of its model.
+    pub fn describes_itself(&self) -> bool {
+        let is_cast = self.quantized().is_some_and(|layer| matches!(layer.convention, Convention::Cast));
+        is_cast || self.is_plain() || self.dialect().is_some_and(Dialect::is_comfy)
+    }
+
     /// Its layout in words.
     pub fn label(&self) -> String {
         match self {
@@ -109,7 +115,7 @@ impl Readable {
     }
 
     /// Whether it is in ggml's blocks, none of which runs across the end of a row.
-    pub fn has_whole_ggml_rows(&self) -> bool {
+    pub fn has_whole_rows_of_blocks(&self) -> bool {
         self.packing.scheme.family.is_ggml() && self.shape.last() == Some(&self.packing.width)
     }
 

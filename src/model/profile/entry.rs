@@ -9,9 +9,9 @@ use safetensors::Dtype;
 use super::{Stored, incomplete};
 use crate::format::Moment;
 use crate::format::guide::RANK;
-use crate::kernels::matrix::shared_file::SharedFile;
 use crate::support::error::Result;
 use crate::support::float_mode::with_ieee_floats;
+use crate::support::shared_file::SharedFile;
 
 /// The tensors that may stand beside an `energy`.
 pub(super) const PARTS: [&str; 4] = ["directions", "rotated_directions", "amax", "tokens"];

@@ -10,8 +10,8 @@ use safetensors::Dtype;
 use super::{InputStats, Profile, Stored, incomplete};
 use crate::container::gguf;
 use crate::container::model_file::{MAX_TENSORS, check_places, cut_off, open_regular};
-use crate::kernels::matrix::shared_file::SharedFile;
 use crate::support::error::{Result, bail, error};
+use crate::support::shared_file::SharedFile;
 use crate::table::TensorInfo;
 
 /// Reads the file, if it is one by its first bytes.

@@ -18,9 +18,6 @@ pub use builtin::{RecipeJson, RecipeList, recipe_json, recipes};
 pub(crate) use detect::{Model, identify, is_lora};
 pub(crate) use pattern::{Matcher, Patterns};
 
-/// The recipe for the engine dialects, where the model is of no family of diffusion models.
-pub(crate) const SERVING: &str = "serving";
-
 /// The version of the recipe format.
 const VERSION: u64 = 1;
 
@@ -139,6 +136,10 @@ impl Recipe {
     /// Whether a user has listed its formats, so that no other of their width may join them.
     pub fn has_users_formats(&self) -> bool {
         !self.formats.is_empty() && !builtin::find(&self.name).is_ok_and(|ours| ours.recipe.formats == self.formats)
+    }
+
+    pub fn formats_of_rules(&self) -> impl Iterator<Item = Format> {
+        self.layers.iter().filter_map(|rule| rule.format)
     }
 
     /// Each rule's `match` and `except`.

@@ -4,8 +4,8 @@ use std::fmt;
 
 use indexmap::IndexMap;
 
-use super::{LayerReport, MeasuredError, OutputError, ProfileUse, Report, Speed};
-use crate::model::dialect::Dialect;
+use super::{LayerReport, MeasuredError, OutputError, ProfileUse, Report, SpeedBasis};
+use crate::engine::Speed;
 use crate::support::error::printable;
 use crate::support::text;
 
@@ -14,7 +14,8 @@ impl Report {
         let mut formats: Vec<_> = self.layers.iter().filter_map(|layer| layer.format).collect();
         formats.sort();
         formats.dedup();
-        let mut line = format!("Recipe {}: {}", self.recipe, text::count(self.converted, "layer"));
+        let mut line =
+            format!("For {}, with recipe {}: {}", self.engine_title, self.recipe, text::count(self.converted, "layer"));
         if !formats.is_empty() {
             line += &format!(" to {}", text::list(formats));
         }
@@ -33,7 +34,7 @@ impl Report {
     }
 
     fn verdict(&self, speed: Speed) -> String {
-        if self.dialect == Dialect::Ggml {
+        if self.speed_basis == SpeedBasis::Unknown {
             return "Its speed is up to the engine that loads it.".to_owned();
         }
         let gain = match (speed, self.bytes_after < self.bytes_before) {
@@ -43,7 +44,7 @@ impl Report {
             (Speed::OnlySmaller, false) => "Neither smaller nor faster",
         };
         let target = self.target.as_deref().unwrap_or("a machine with no NVIDIA GPU");
-        match (speed, self.is_measured) {
+        match (speed, self.speed_basis == SpeedBasis::Measured) {
             (Speed::Faster, true) => format!("{gain}, as measured on this machine."),
             (Speed::Faster, false) => format!("{gain}: {target} multiplies it natively."),
             (Speed::OnlySmaller, true) => format!("{gain}, on this machine."),

@@ -2,9 +2,12 @@
 
 mod display;
 
+use std::collections::BTreeMap;
+
 use indexmap::IndexMap;
 use serde::Serialize;
 
+use crate::engine::Speed;
 use crate::format::Format;
 use crate::format::accuracy::Accuracy;
 use crate::model::dialect::Dialect;
@@ -15,6 +18,10 @@ use crate::support::text;
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Report {
+    /// The engine that the result is for, as the option `engine` names it. A default may have several, with commas between.
+    pub engine: String,
+    #[serde(skip)]
+    pub(crate) engine_title: String,
     /// The recipe's name.
     pub recipe: String,
     /// The prefix under which the model's keys lie.
@@ -27,13 +34,14 @@ pub struct Report {
     pub converted: usize,
     /// The lowest and highest numbered block with a converted layer.
     pub blocks: Option<[usize; 2]>,
+    /// The bytes that stay in floats, by the code of the reason.
+    pub kept: BTreeMap<&'static str, u64>,
     /// How many layers stay because their width does not fit the format.
     pub kept_for_width: usize,
     /// The layers that stay because they are quantized already, by their layout.
     pub kept_quantized: Vec<KeptQuantized>,
-    /// Whether `speed` comes from the option `measured`.
     #[serde(skip)]
-    pub(crate) is_measured: bool,
+    pub(crate) speed_basis: SpeedBasis,
     /// The size of all tensors before.
     pub bytes_before: u64,
     /// The size of all tensors after.
@@ -52,9 +60,9 @@ pub struct Report {
     pub warnings: Vec<String>,
     /// The code of each warning, in the same order.
     pub warning_codes: Vec<Code>,
-    /// The `quantization_config` that an engine dialect's consumer needs.
+    /// The `quantization_config` that a serving engine needs.
     pub config: Option<serde_json::Value>,
-    /// In an engine dialect: those of transformers, vLLM and SGLang that load the result.
+    /// The serving engines that load the result.
     pub engines: Vec<String>,
     /// What the input's folder has, and the output lacks.
     pub left_out: Vec<LeftOut>,
@@ -72,6 +80,9 @@ pub struct LayerReport {
     pub name: String,
     /// Its new format, or `None` if it stays as it is.
     pub format: Option<Format>,
+    /// The format that it has in the input, if it is quantized in one of ours.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub source_format: Option<Format>,
     /// Why.
     pub reason: String,
     /// The reason's stable code, such as "unsupported-shape".
@@ -150,15 +161,12 @@ pub(crate) struct Sample {
     pub output_error: Option<OutputError>,
 }
 
-/// What a conversion gains on the target.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum Speed {
-    /// The target multiplies the result natively.
-    Faster,
-    /// The weights are decoded for each multiplication.
-    OnlySmaller,
+/// What a report's `speed` goes by.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum SpeedBasis {
+    Target,
+    Measured,
+    Unknown,
 }
 
 /// Where the encoding ran.

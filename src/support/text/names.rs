@@ -62,6 +62,11 @@ macro_rules! named_enum {
         #[non_exhaustive]
         pub enum $type { $($(#[$doc])* $variant,)* }
 
+        impl $type {
+            /// Every value.
+            pub const ALL: &[Self] = &[$(Self::$variant,)*];
+        }
+
         impl std::fmt::Display for $type {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.pad(match self { $(Self::$variant => $name,)* })

@@ -187,7 +187,7 @@ def test_the_input_is_never_the_output(source, tmp_path, monkeypatch, output):
 def test_no_part_of_a_sharded_input_is_the_output(index, tmp_path):
     before = snapshot(tmp_path)
     shard = next(index.parent.glob("*.safetensors"))
-    file, folder = {"format": "fp8"}, {"format": "fp8-channel", "dialect": "compressed-tensors"}
+    file, folder = {"format": "fp8", "engine": "comfyui"}, {"format": "fp8-channel", "dialect": "compressed-tensors"}
     outputs = [(index, file), (shard, file), (index.parent, file), (index.parent, folder), (tmp_path, folder)]
     for output, options in outputs:
         with refused(ErrorCode.INVALID_ARGUMENT, output):

@@ -159,14 +159,14 @@ def test_an_output_file_replaces_no_file_of_the_input_and_no_other_kind(model, t
     (tmp_path / "link.sft").symlink_to(model / "tokenizer.json")
     before = snapshot(tmp_path)
     with refused(code, model / name):
-        loadquant.convert(model, model / name, format="fp8", overwrite=True)
+        loadquant.convert(model, model / name, format="fp8", engine="comfyui", overwrite=True)
     assert snapshot(tmp_path) == before
 
 
 @pytest.mark.parametrize("name", ["fp8.safetensors", "fp8"])
 def test_an_earlier_output_in_the_models_folder_is_replaced(model, name):
     for format in ["fp8", "int8"]:
-        run("convert", model, model / name, "--format", format, "--overwrite")
+        run("convert", model, model / name, "--engine", "comfyui", "--format", format, "--overwrite")
     assert answer("inspect", model / name)["formats"] == {"int8": 3}
 
 

@@ -31,8 +31,7 @@ def llama_cpp_model():
         ({"format": "q4_k"}, "q6_k", "q4_k", "q4_k"),
         ({"format": "q8_0"}, "q8_0", "q8_0", "q8_0"),
         ({"recipe": "llama-cpp-mixed"}, "q6_k", "q4_k", "q6_k"),
-        # A caller that asks for FP4 blocks may know no others.
-        ({"format": "mxfp4", "dialect": "ggml"}, None, "mxfp4", "mxfp4"),
+        ({"format": "mxfp4", "dialect": "ggml"}, "q6_k", "mxfp4", "mxfp4"),
     ],
 )
 def test_llama_cpps_names(options, tables, query, others):

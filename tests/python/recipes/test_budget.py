@@ -27,9 +27,7 @@ def warning(report, code):
     return report.warnings[report.warning_codes.index(code)]
 
 
-@pytest.mark.parametrize(
-    ("target", "eight", "four"), [("sm_120", "mxfp8", "nvfp4"), ("sm_86", "int8-convrot", "int4-convrot")]
-)
+@pytest.mark.parametrize(("target", "eight", "four"), [("sm_120", "mxfp8", "nvfp4"), ("sm_86", "int8-convrot", "w4a8")])
 def test_a_budget_lowers_no_more_than_it_must(target, eight, four):
     largest_saving = 13824 * 5120
     for budget, expected in [(30e9, set()), (25e9, {eight}), (12e9, {eight, four})]:
@@ -103,7 +101,7 @@ def test_a_looser_budget_decodes_them_too():
         ("sm_86", [NEWEST, "w5a8", "w3a8"], ["int8-convrot", "w6a8", "w5a8", "w4a8"]),
         ("sm_90", "comfyui-0.33", ["int8-convrot", "w4a8"]),
         ("sm_86", "comfyui-0.30", ["int8-convrot", "int4-convrot"]),
-        ("sm_86", None, ["int8-convrot", "int4-convrot"]),
+        ("sm_86", None, ["int8-convrot", "w4a8"]),
         ("sm_120", NEWEST, ["mxfp8", "w6a8", "nvfp4"]),
         ("sm_103", NEWEST, ["mxfp8", "nvfp4"]),
     ],
@@ -212,7 +210,7 @@ def test_a_token_table_goes_to_int8_before_any_layer_goes_below(model):
         ({"format": "nvfp4", "loadable": NEWEST}, "int8-convrot"),
         ({"recipe": "llama"}, "int8-convrot"),
         ({"measured": {"int8": {"speed": 2, "error": 0.01}}}, "int8"),
-        ({"format": "nvfp4"}, None),
+        ({"format": "nvfp4"}, "int8-convrot"),
         ({"loadable": ["fp8", "nvfp4"]}, None),
         ({"loadable": "comfyui-0.29"}, None),
         ({"exclude": "*embed_tokens"}, None),
@@ -225,20 +223,9 @@ def test_who_gets_a_token_table(options, expected):
     assert decisions(report)[TABLES["qwen3_4b"]]["format"] == expected
 
 
-def test_a_caller_that_names_nothing_new_gets_the_table_last():
-    state_dict = manifests.load("qwen3_4b").state_dict()
-    four = loadquant.plan(state_dict, target="sm_86", format="int4-convrot")
-    assert chosen(loadquant.plan(state_dict, target="sm_86", budget=four.bytes_after)) == chosen(four)
-
-
-def test_a_token_table_says_what_it_needs():
-    state_dict = manifests.load("qwen3_4b").state_dict()
-    for loadable, warns in [(None, True), (["int8-convrot"], True), (NEWEST, False)]:
-        report = loadquant.plan(state_dict, target="sm_86", budget="1B", loadable=loadable)
-        assert ("needs-newer-comfyui" in report.warning_codes) == warns
-        if warns:
-            assert_mentions(warning(report, "needs-newer-comfyui"), TABLES["qwen3_4b"], "0.30")
-        assert "embedding-ignores-lora" in report.note_codes
+def test_a_quantized_embedding_has_a_note_about_loras():
+    report = loadquant.plan(manifests.load("qwen3_4b").state_dict(), target="sm_86", budget="1B")
+    assert "embedding-ignores-lora" in report.note_codes
 
 
 @pytest.mark.parametrize(
@@ -279,10 +266,17 @@ def test_no_layer_stays_in_a_format_that_the_loader_lacks_unsaid(options, requan
     assert formats(source, requantize=True, **options) == {requantized}
 
 
-def test_a_budget_that_takes_int4_mentions_w4a8_unless_the_engine_is_named():
-    assert "better-format-exists" in loadquant.plan(SHORT_WAN, target="sm_86", budget="1B").note_codes
-    named = loadquant.plan(SHORT_WAN, target="sm_86", budget="1B", loadable="comfyui-0.30")
-    assert "better-format-exists" not in named.note_codes
+@pytest.mark.parametrize("share", ["60%", " 60 % ", "60.0%"])
+def test_a_share_is_of_the_sources_size(share):
+    whole = sum(tensor.nbytes for tensor in SHORT_WAN.values())
+    expected = chosen(loadquant.plan(SHORT_WAN, target="sm_86", budget=whole * 6 // 10))
+    assert chosen(loadquant.plan(SHORT_WAN, target="sm_86", budget=share)) == expected != {}
+
+
+@pytest.mark.parametrize("share", ["0%", "-5%", "101%", "%", "nan%"])
+def test_an_impossible_share_is_refused(share):
+    with refused(ErrorCode.INVALID_OPTIONS, share):
+        loadquant.plan(SHORT_WAN, target="sm_86", budget=share)
 
 
 @pytest.mark.parametrize(("budget", "hint"), [(12, "12GB"), ("12", "12GB"), (7.5, "7.5GB"), (12000, "12000MB")])

@@ -139,7 +139,7 @@ def test_nothing_to_convert_is_no_error(model, target, note, reasons):
     before = model()
     state = dict(before)
     report = loadquant.quantize_state_dict(state, recipe="minimax-h3", target=target)
-    assert (report.converted, report.note_codes) == (0, [note])
+    assert (report.converted, report.note_codes[0]) == (0, note)
     assert_untouched(state, before)
     assert {layer["code"] for layer in report.layers} - {"not-in-recipe"} == reasons
 

@@ -65,14 +65,13 @@ def test_auto_avoids_them(target, shape, code):
     ("target", "shape", "second"),
     [("sm_86", (256, 2520), "int8"), ("sm_120", (256, 2520), "int8"), ("sm_120", (272, 256), "int8-convrot")],
 )
-def test_a_misfit_takes_the_next_format_only_if_loadable_lists_it(target, shape, second):
+def test_a_misfit_takes_the_next_format_that_the_engine_loads(target, shape, second):
     for budget in [None, 1.5 * shape[0] * shape[1]]:
         options = {"bias": True, "target": target, "budget": budget and int(budget)}
-        [layer] = plan(shape, loadable=kitchen.FORMATS, **options).layers
+        [layer] = plan(shape, **options).layers
         assert (layer["format"], layer["code"]) == (second, "lowered-for-budget" if budget else "fallback")
-    report = plan(shape, bias=True, target=target)
-    assert report.converted == 0
-    assert_mentions(warning_with(report, "unsupported-shape"), second, "loadable")
+    first = "mxfp8" if target == "sm_120" else "int8-convrot"
+    assert plan(shape, bias=True, target=target, loadable=[first]).converted == 0
 
 
 def test_a_named_format_has_no_second_and_says_what_would_take_the_rest():

@@ -5,15 +5,14 @@ use std::sync::Arc;
 
 use safetensors::Dtype;
 
-use crate::engine::KernelNeed;
 use crate::format::Format;
 use crate::model::dialect::{Dialect, Misfit, State};
 use crate::support::text;
 
 #[derive(Clone, Debug)]
-pub(super) enum Reason<'a> {
+pub(crate) enum Reason<'a> {
     // Converted.
-    Taken,
+    Selected,
     Decoded(&'a State),
     /// In place of a format that does not fit it, for this reason.
     Fallback(Box<Reason<'a>>),
@@ -55,7 +54,7 @@ pub(super) enum Reason<'a> {
     Excluded,
     NotIncluded,
 
-    // Taken, but kept.
+    // Selected, but kept.
     NoFormat,
     RoomInBudget,
     NoSmaller,
@@ -70,15 +69,25 @@ pub(super) enum Reason<'a> {
     WouldClip,
     /// The format has ruined it or, if that is named, the layer with which it shares a marker or a scale.
     Inaccurate(Format, f64, Option<Arc<str>>),
-    /// Kept for this reason, though another format fits it.
-    Remediable(Box<Reason<'a>>, Remedy),
+    /// Kept for this reason, though this other format fits it.
+    Remediable(Box<Reason<'a>>, Format),
 }
 
-/// A format that would take a layer, and whether `auto` would use it if `loadable` listed it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Remedy {
-    List(Format),
-    Choose(Format),
+/// A size that a kernel needs and a layer lacks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct KernelNeed {
+    /// "width" or "height".
+    pub side: &'static str,
+    pub size: usize,
+    pub requirement: Requirement,
+    /// Whether the kernel then raises an error. Otherwise the weight is decoded for each product.
+    pub raises: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Requirement {
+    MultipleOf(usize),
+    Under(usize),
 }
 
 impl Reason<'_> {
@@ -93,7 +102,7 @@ impl Reason<'_> {
     /// The stable name of the reason, for programs.
     pub fn code(&self) -> &'static str {
         match self {
-            Self::Taken => "selected",
+            Self::Selected => "selected",
             Self::Decoded(_) => "dequantized",
             Self::Fallback(_) => "fallback",
             Self::Despite(_) => "forced",
@@ -158,7 +167,7 @@ impl Reason<'_> {
 impl fmt::Display for Reason<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Taken => f.write_str("the recipe takes it"),
+            Self::Selected => f.write_str("the recipe takes it"),
             Self::Decoded(state) => write!(f, "decoded from {}", state.label()),
             Self::Fallback(cause) => write!(f, "{cause}, so it takes the next format"),
             Self::Despite(cause) => write!(f, "the format is asked for, though {cause}"),
@@ -208,12 +217,7 @@ impl fmt::Display for Reason<'_> {
             Self::ShapeIsRead(format) => {
                 write!(f, "ComfyUI reads its stored shape to detect the model, and {format} would change it")
             }
-            Self::NoKernel(format, KernelNeed { side, size, multiple, .. }) => {
-                write!(
-                    f,
-                    "its {side}, {size}, is not divisible by {multiple}, as comfy-kitchen's {format} kernel needs"
-                )
-            }
+            Self::NoKernel(format, need) => write!(f, "{need}, as comfy-kitchen's {format} kernel needs"),
             Self::FailingShape(format, [rows, width]) => {
                 write!(f, "the {format} kernel fails on this machine for its shape, {rows} x {width}")
             }
@@ -225,16 +229,17 @@ impl fmt::Display for Reason<'_> {
                     "it must have the same format as '{other}', to which {format} would give an error of {error:.2}"
                 )
             }
-            Self::Remediable(cause, remedy) => write!(f, "{cause}; {remedy}"),
+            Self::Remediable(cause, format) => write!(f, "{cause}; {format} would take it"),
         }
     }
 }
 
-impl fmt::Display for Remedy {
+impl fmt::Display for KernelNeed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::List(format) => write!(f, "{format} takes it if loadable lists that format"),
-            Self::Choose(format) => write!(f, "{format} would take it"),
+        let Self { side, size, .. } = self;
+        match self.requirement {
+            Requirement::MultipleOf(multiple) => write!(f, "its {side}, {size}, is not divisible by {multiple}"),
+            Requirement::Under(limit) => write!(f, "its {side}, {size}, is not under {limit}"),
         }
     }
 }

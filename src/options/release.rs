@@ -3,14 +3,12 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::comfyui::comfyui_version;
 use crate::format::Format;
 use crate::support::error::{Error, Result, error};
-use crate::support::message::{Code, Message};
 
 /// A release of ComfyUI, by the first two numbers of its version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Release(u32, u32);
+pub struct Release(u32, u32);
 
 /// W3A8 and W5A8 are merged, but in no release that is known.
 const FIRST_RELEASES: [(Format, Release); 9] = [
@@ -26,39 +24,29 @@ const FIRST_RELEASES: [(Format, Release); 9] = [
 ];
 
 impl Release {
-    /// The oldest release that was seen to look tokens up in INT8 tables.
-    pub const FIRST_WITH_INT8_TABLES: Self = Self(0, 30);
+    /// The first release that loads `format`, if one is known.
+    pub(crate) fn first_with(format: Format) -> Option<Self> {
+        FIRST_RELEASES.into_iter().find(|&(known, _)| known == format).map(|(_, first)| first)
+    }
 
     /// Whether `text` is meant to name a release, and not a format.
-    pub fn is_named_by(text: &str) -> bool {
+    pub(crate) fn is_named_by(text: &str) -> bool {
         let text = text.trim().to_lowercase();
         text.starts_with("comfy") || text.trim_start_matches('v').starts_with(|first: char| first.is_ascii_digit())
     }
 
-    pub fn formats(self) -> impl Iterator<Item = Format> {
+    pub(crate) fn formats(self) -> impl Iterator<Item = Format> {
         FIRST_RELEASES.into_iter().filter(move |&(_, first)| first <= self).map(|(format, _)| format)
     }
 
-    /// Whether its comfy-kitchen may be one whose W4A8 kernel raises for a width that is not divisible by 256, as the one
-    /// that ComfyUI 0.33 pins does.
-    pub fn may_raise_on_w4a8_widths(self) -> bool {
+    /// Whether its comfy-kitchen may be one whose W4A8 kernel raises for some widths, as the one that ComfyUI 0.33 pins does.
+    pub(crate) fn may_raise_on_w4a8_widths(self) -> bool {
         self < Self(0, 38)
     }
 
-    pub fn loads_int8_tables(self) -> bool {
-        self >= Self::FIRST_WITH_INT8_TABLES
-    }
-}
-
-/// What to say of a format of the `comfy` dialect, if the catalogue's ComfyUI is too old for it.
-pub(crate) fn too_new(format: Format) -> Option<Message> {
-    let version = comfyui_version();
-    match FIRST_RELEASES.into_iter().find(|&(known, _)| known == format) {
-        Some((_, first)) => (first > version.parse().ok()?)
-            .then(|| Code::NeedsNewerComfyui.message(format!("{format} needs ComfyUI {first} or later"))),
-        None => Some(Code::NeedsNewerComfyui.message(format!(
-            "ComfyUI {version} does not load {format}, and the first release that does is not known"
-        ))),
+    /// 0.30 is the oldest release that was seen to load them.
+    pub(crate) fn loads_int8_embeddings(self) -> bool {
+        self >= Self(0, 30)
     }
 }
 

@@ -1,10 +1,11 @@
 //! The catalogue of ComfyUI's models: how it recognises each, which layers it loads quantized, and
-//! which stored shapes its detection reads. `scripts/comfyui_catalogue` derives `comfyui.json`.
+//! which stored shapes its detection reads. `scripts/comfyui_catalogue` derives `catalogue.json`.
 
 use foldhash::{HashMap, HashMapExt};
 use once_cell::sync::Lazy;
 use serde::Deserialize;
 
+use crate::options::Release;
 use crate::support::error::{Result, bail};
 use crate::support::text::splits;
 use crate::table::Names;
@@ -43,22 +44,27 @@ struct Facts {
     is_all_plain: bool,
     quantized: Layers,
     plain: Layers,
-    /// The token tables that it looks up in 8 bits. For any other format they count as plain.
+    /// The embeddings that it looks up in 8 bits. For any other format they count as plain.
     tables: Vec<Text>,
     columns_read: Vec<Text>,
     rows_read: Vec<Text>,
 }
 
 static CATALOGUE: Lazy<Catalogue> =
-    Lazy::new(|| serde_json::from_str(include_str!("comfyui.json")).expect("the built-in catalogue is valid"));
+    Lazy::new(|| serde_json::from_str(include_str!("catalogue.json")).expect("the built-in catalogue is valid"));
 
 /// The version of ComfyUI that the catalogue describes.
-pub(crate) fn comfyui_version() -> &'static str {
+pub(crate) fn version() -> &'static str {
     CATALOGUE.version
 }
 
+pub(crate) fn release() -> Release {
+    static RELEASE: Lazy<Release> = Lazy::new(|| version().parse().expect("the catalogue has a version"));
+    *RELEASE
+}
+
 /// Whether that version loads the format that a marker names.
-pub(crate) fn comfyui_loads(marker_format: &str) -> bool {
+pub(crate) fn loads(marker_format: &str) -> bool {
     CATALOGUE.algorithms.contains(&marker_format)
 }
 
@@ -149,8 +155,8 @@ impl Models {
         ShapeRead { columns: is_in(|family| &family.columns_read), rows: is_in(|family| &family.rows_read) }
     }
 
-    /// Whether the weight `key` is a text encoder's token table, and ComfyUI loads it in INT8.
-    pub fn is_token_table(&self, key: &str) -> bool {
+    /// Whether the weight `key` is a text encoder's embedding, and ComfyUI loads it in INT8.
+    pub fn is_embedding(&self, key: &str) -> bool {
         self.around(key).any(|(model, name)| model.is_text_encoder() && model.facts().tables.contains(&name))
     }
 

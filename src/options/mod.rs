@@ -1,5 +1,9 @@
 //! What a caller can ask for. Each option has one name in JSON, Python and on the command line.
 
+mod budget;
+mod engine;
+mod release;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
@@ -8,19 +12,24 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
-use crate::engine::Release;
 use crate::format::Format;
 use crate::kernels::gpu::Sm;
 use crate::model::dialect::Dialect;
-use crate::support::error::{Error, Result, bail, error};
+use crate::support::error::{Error, Result, error};
 use crate::support::memory::Device;
-use crate::support::text::{self, named_enum, serde_as_text};
+use crate::support::text::{self, named_enum};
+pub use budget::Budget;
+pub use engine::EngineName;
+pub use release::Release;
 
 /// The options of a plan. `None` leaves the choice to the recipe or the machine.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Options {
+    /// The program that will load the result. It implies the dialect, the recipe and the loadable formats.
+    #[serde(deserialize_with = "auto_or")]
+    pub engine: Option<EngineName>,
     /// A built-in recipe's name, a path, or a recipe's JSON. `None` detects the model.
     #[serde(deserialize_with = "auto_or")]
     pub recipe: Option<String>,
@@ -72,17 +81,12 @@ pub struct Options {
     pub failing_shapes: BTreeMap<Format, Vec<[usize; 2]>>,
     /// All the formats that the caller's loader can load. [`Self::from_json`] also takes a release, such as `comfyui-0.38`.
     pub loadable: Option<Vec<Format>>,
-    /// The release that `loadable` has named.
-    #[serde(skip)]
-    pub(crate) comfyui: Option<Release>,
-    /// Whether `loadable` has named comfy-kitchen: the caller builds the layers itself, so no fact of ComfyUI's loader
-    /// applies, and those of the kernels do.
-    #[serde(skip)]
-    pub(crate) is_for_kitchen: bool,
+    /// The engine decodes this model's weights for each product, so a format only saves memory.
+    pub weight_only: bool,
     /// Weights that the caller cannot take quantized, by their exact keys, each with the reason that the report gives.
     pub held: BTreeMap<String, String>,
-    /// The caller has asked its own loader about each layer, and excludes those that do not load quantized. So the
-    /// catalogue of ComfyUI's models holds no layer back, and an unknown model gets no warning.
+    /// The caller has asked its own loader about each layer, and excludes those that do not load quantized. So what
+    /// the library knows of the engine's models holds no layer back, and an unknown model gets no warning.
     pub checked: bool,
     /// The number of CPU threads; 0 for all cores.
     pub threads: usize,
@@ -107,18 +111,14 @@ impl Options {
             let loadable = given.remove("loadable").map(|names| Loadable::read(&names)).transpose();
             let options: Self = text::parse_json(&Value::Object(given).to_string()).map_err(without_position)?;
             Ok(match loadable.map_err(|cause| format!("loadable: {cause}"))? {
-                Some(Loadable { formats, release, is_kitchen }) => {
-                    Self { loadable: Some(formats), comfyui: release, is_for_kitchen: is_kitchen, ..options }
+                Some(Loadable { formats, engine }) => {
+                    let is_open = matches!(options.engine, None | Some(EngineName::ComfyUi(_)));
+                    Self { loadable: Some(formats), engine: engine.filter(|_| is_open).or(options.engine), ..options }
                 }
                 None => options,
             })
         };
         parse().map_err(|cause: String| error!(InvalidOptions, "options: {cause}"))
-    }
-
-    /// Whether the caller has said that its loader loads `format`.
-    pub(crate) fn lists(&self, format: Format) -> bool {
-        self.loadable.as_ref().is_some_and(|formats| formats.contains(&format))
     }
 
     pub(crate) fn thread_count(&self) -> usize {
@@ -137,35 +137,32 @@ fn auto_or<'de, D: Deserializer<'de>, T: FromStr<Err: fmt::Display>>(from: D) ->
 }
 
 /// The option `loadable` as it is written: formats and a release, in a list or with commas between them.
-#[derive(Default)]
 struct Loadable {
     formats: Vec<Format>,
-    release: Option<Release>,
-    is_kitchen: bool,
+    engine: Option<EngineName>,
 }
 
 impl Loadable {
     fn read(names: &Value) -> Result<Self, String> {
-        let mut loadable = Self::default();
+        let (mut formats, mut release, mut is_kitchen) = (Vec::new(), None, false);
         let names = text::one_or_many(names).map_err(|cause| cause.to_string())?;
         for name in names.iter().flat_map(|names| names.split(',')) {
             if name.trim().eq_ignore_ascii_case("comfy-kitchen") {
-                loadable.is_kitchen = true;
+                is_kitchen = true;
             } else if !Release::is_named_by(name) {
-                loadable
-                    .formats
-                    .push(name.parse().map_err(|cause| format!("{cause}; or a release, such as comfyui-0.38"))?);
-            } else if loadable.release.replace(name.parse().map_err(|cause: Error| cause.to_string())?).is_some() {
+                formats.push(name.parse().map_err(|cause| format!("{cause}; or a release, such as comfyui-0.38"))?);
+            } else if release.replace(name.parse().map_err(|cause: Error| cause.to_string())?).is_some() {
                 return Err("it names more than one release; name the oldest that must load the result".to_owned());
             }
         }
-        let of_release = loadable.release.into_iter().flat_map(Release::formats);
-        let more: Vec<_> = of_release.filter(|format| !loadable.formats.contains(format)).collect();
-        loadable.formats.extend(more);
-        if loadable.is_kitchen && loadable.formats.is_empty() {
-            loadable.formats.extend(Dialect::Comfy.formats());
+        let more: Vec<_> = release.into_iter().flat_map(Release::formats).filter(|it| !formats.contains(it)).collect();
+        formats.extend(more);
+        if is_kitchen && formats.is_empty() {
+            formats.extend(Dialect::Comfy.formats());
         }
-        Ok(loadable)
+        let engine =
+            if is_kitchen { Some(EngineName::PyTorch) } else { release.map(|it| EngineName::ComfyUi(Some(it))) };
+        Ok(Self { formats, engine })
     }
 }
 
@@ -241,54 +238,6 @@ impl FromStr for Target {
     }
 }
 
-/// A limit on the size of the result.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Budget {
-    /// So many bytes.
-    Bytes(u64),
-    /// The probed GPU's memory, less room for activations.
-    Gpu,
-}
-
-impl FromStr for Budget {
-    type Err = Error;
-
-    fn from_str(given: &str) -> Result<Self> {
-        if text::fold(given) == "gpu" {
-            return Ok(Self::Gpu);
-        }
-        // No model is this small, so such a number is meant as gigabytes, megabytes or a share.
-        const LEAST_BARE_BYTES: f64 = 1e5;
-        let bytes = match given.trim().parse::<f64>() {
-            Ok(number) if number > 0.0 && number < LEAST_BARE_BYTES => {
-                let unit = if number < 1000.0 { "GB" } else { "MB" };
-                bail!(
-                    InvalidOptions,
-                    "{number} has no unit, and is too small to be bytes; add one, as in {number}{unit}"
-                )
-            }
-            Ok(number) => number.is_finite().then_some(number as u64),
-            Err(_) => given.trim().parse::<bytesize::ByteSize>().ok().map(|size| size.0),
-        };
-        match bytes {
-            Some(bytes) if bytes > 0 => Ok(Self::Bytes(bytes)),
-            _ => bail!(InvalidOptions, "'{given}' is no budget; use a number of bytes, a size such as 12GiB, or gpu"),
-        }
-    }
-}
-
-impl fmt::Display for Budget {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Bytes(bytes) => write!(f, "{bytes}B"),
-            Self::Gpu => f.write_str("gpu"),
-        }
-    }
-}
-
-serde_as_text!(Budget);
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -296,7 +245,7 @@ mod tests {
     #[test]
     fn a_release_is_understood_or_refused_and_never_half_read() {
         let json = r#"{"loadable": ["comfyui-0.27"]}"#;
-        assert!(Options::from_json(json).unwrap().comfyui.is_some());
+        assert!(Options::from_json(json).unwrap().engine.is_some());
         assert!(serde_json::from_str::<Options>(json).is_err());
         assert_eq!(
             serde_json::from_str::<Options>(r#"{"loadable": ["fp8"]}"#).unwrap().loadable,

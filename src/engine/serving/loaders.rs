@@ -3,6 +3,7 @@
 //! The facts about transformers are measured. Those about the other two, in `engines.json`, are read from their source;
 //! `scripts/engine_matchers` lists the tested models that they lack.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use foldhash::HashMap;
@@ -10,15 +11,17 @@ use once_cell::sync::Lazy;
 use serde::Deserialize;
 
 use super::transformers::{self, Architecture, Renames};
+use crate::engine::request::Request;
 use crate::format::Format;
 use crate::kernels::gpu::Sm;
-use crate::model::dialect::Dialect;
+use crate::model::dialect::{self, Dialect};
+use crate::options::EngineName;
 
 type Text = &'static str;
 
 #[derive(Deserialize)]
 #[serde(bound = "'de: 'static")]
-pub(crate) struct Server {
+pub(super) struct Server {
     name: Text,
     version: Text,
     loads: Vec<Support>,
@@ -41,7 +44,7 @@ static LACKING: Lazy<HashMap<Text, Vec<Text>>> =
     Lazy::new(|| serde_json::from_str(include_str!("engines_lack.json")).expect("the built-in lists are valid"));
 
 /// A converted model, as far as loading it goes.
-pub(crate) struct Served<'a> {
+pub(super) struct Served<'a> {
     pub dialect: Dialect,
     pub model_type: Option<&'a str>,
     pub sm: Option<Sm>,
@@ -55,15 +58,63 @@ pub(crate) struct Served<'a> {
     pub mixed_group: Option<String>,
 }
 
+/// What some layers end as.
+#[derive(Default)]
+struct Seen {
+    floats: bool,
+    quantized: bool,
+}
+
+impl Seen {
+    fn add(&mut self, is_quantized: bool) {
+        self.floats |= !is_quantized;
+        self.quantized |= is_quantized;
+    }
+}
+
+impl<'a> Served<'a> {
+    /// `layers` has each weight's key, and whether it ends quantized.
+    pub fn of(request: &Request<'a>, layers: impl Iterator<Item = (&'a str, bool)>) -> Self {
+        let (mut quantized, mut experts, mut groups) = (Vec::new(), Seen::default(), BTreeMap::<_, Seen>::new());
+        let mut has_float_banks = false;
+        for (key, is_quantized) in layers {
+            quantized.extend(is_quantized.then_some(key));
+            match dialect::bank_of(key) {
+                Some(_) if !is_quantized && !key.ends_with(".weight") => has_float_banks = true,
+                Some(_) => experts.add(is_quantized),
+                None => {}
+            }
+            if let Some(group) = dialect::fused_group(key) {
+                groups.entry(group).or_default().add(is_quantized);
+            }
+        }
+        Self {
+            dialect: request.dialect,
+            model_type: request.model_type,
+            sm: request.machine.sm,
+            quantized,
+            has_quantized_experts: experts.quantized,
+            has_float_experts: experts.floats,
+            has_float_banks,
+            mixed_group: groups.into_iter().find(|(_, seen)| seen.floats && seen.quantized).map(|(group, _)| group),
+        }
+    }
+
+    /// Whether each of `loaders` that has a class for the model loads it in `format`.
+    pub fn is_loaded_by(&self, loaders: &[Loader], format: Format) -> bool {
+        loaders.iter().all(|loader| matches!(loader.obstacle(self, format), None | Some(Obstacle::NoSuchModel)))
+    }
+}
+
 #[derive(Clone, Copy)]
-pub(crate) enum Engine {
+pub(super) enum Loader {
     Transformers,
     Server(&'static Server),
 }
 
 /// Why an engine does not load a model, or loads it wrongly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Obstacle<'a> {
+pub(super) enum Obstacle<'a> {
     NoSuchModel,
     Format,
     FormatOfModel,
@@ -75,7 +126,7 @@ pub(crate) enum Obstacle<'a> {
     NeedsSm(Sm),
 }
 
-impl Engine {
+impl Loader {
     /// Those that read this dialect at all.
     pub fn all(dialect: Dialect) -> impl Iterator<Item = Self> {
         let transformers = (dialect == Dialect::CompressedTensors).then_some(Self::Transformers);
@@ -89,6 +140,10 @@ impl Engine {
         }
     }
 
+    pub fn engine(self) -> EngineName {
+        self.name().parse().expect("each built-in server is an engine")
+    }
+
     /// What is known to keep it from loading `model` in `format`.
     pub fn obstacle<'a>(self, model: &'a Served, format: Format) -> Option<Obstacle<'a>> {
         match self {
@@ -98,7 +153,7 @@ impl Engine {
     }
 }
 
-impl fmt::Display for Engine {
+impl fmt::Display for Loader {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Transformers => write!(f, "{} {}", self.name(), transformers::version()),

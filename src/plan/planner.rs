@@ -1,24 +1,33 @@
-//! The keys that a recipe drops or renames.
+//! What every phase of planning reads.
 
 use std::borrow::Cow;
 
-use super::request::Request;
+use super::history::History;
+use crate::engine::{Engine, Request};
 use crate::model::recipe::Matcher;
 use crate::support::error::Result;
 
-pub(super) struct Edits<'a> {
-    request: &'a Request<'a>,
+pub(super) struct Planner<'a> {
+    pub request: &'a Request<'a>,
+    pub engine: &'a dyn Engine,
+    pub history: &'a History,
     drop: Matcher,
     append_weight: Matcher,
 }
 
-impl<'a> Edits<'a> {
-    pub fn new(request: &'a Request<'a>) -> Result<Self> {
+impl<'a> Planner<'a> {
+    pub fn new(request: &'a Request<'a>, engine: &'a dyn Engine, history: &'a History) -> Result<Self> {
         let recipe = &request.model.recipe;
-        Ok(Self { request, drop: recipe.drop.compile()?, append_weight: recipe.append_weight.compile()? })
+        Ok(Self {
+            request,
+            engine,
+            history,
+            drop: recipe.drop.compile()?,
+            append_weight: recipe.append_weight.compile()?,
+        })
     }
 
-    /// What stands beside a weight that is not understood goes with that weight, or not at all.
+    /// Whether the recipe drops `key`. A tensor beside a weight that is not understood goes with that weight, or not at all.
     pub fn is_dropped(&self, key: &'a str) -> bool {
         let matches = |key| self.request.relative(key).is_some_and(|name| self.drop.matches(name));
         matches(key) && self.request.survey.doubtful_weight(key).is_none_or(matches)

@@ -1,6 +1,6 @@
 //! What the loaders of GGUF files ask for. These facts are read from ComfyUI-GGUF of December 2025, and from llama.cpp.
 
-use super::{Loading, Models};
+use crate::engine::comfyui::{Loading, Models};
 use crate::support::text;
 use crate::table::Table;
 

@@ -1,20 +1,20 @@
 //! The config of a result in an engine dialect. It declares the quantized layers and no others, and never takes the
 //! place of one that says something else.
 
+use foldhash::HashMap;
 use serde_json::Value;
 
-use super::decision::{Conversion, Decision, quantizations};
-use super::request::Request;
-use crate::engine::transformers::Renames;
+use super::transformers::Renames;
+use crate::engine::layer::{Conversion, Decision, quantizations};
+use crate::engine::request::Request;
 use crate::format::Element;
-use crate::model::dialect::{Declared, LayerNames, SourceConfig, State};
+use crate::model::dialect::{self, Declared, LayerNames, SourceConfig, State};
 use crate::model::survey;
 use crate::support::error::{Result, bail, error};
-use crate::support::message::{Code, Message};
 
 /// The one layout of the result, whether its layers are converted now or were before.
 pub(super) fn served_layout(request: &Request, decisions: &[Decision]) -> Option<Declared> {
-    let dialect = Some(request.dialect).filter(|dialect| dialect.has_config())?;
+    let dialect = request.dialect;
     if let Some(Conversion { format, .. }) = quantizations(decisions).next() {
         return Some(Declared { dialect, format, is_calibrated: request.is_calibrated(format) });
     }
@@ -25,7 +25,7 @@ pub(super) fn served_layout(request: &Request, decisions: &[Decision]) -> Option
 /// The layout of a layer that stays, if it is in the result's dialect.
 fn staying_layout(request: &Request, layer: &Decision) -> Option<Declared> {
     let old = layer.weight.state.quantized().filter(|old| old.dialect() == Some(request.dialect));
-    let (dialect, format) = (request.dialect, old.filter(|_| layer.format().is_none())?.format()?);
+    let (dialect, format) = (request.dialect, old.filter(|_| layer.format.is_none())?.format()?);
     let has_scale = request.survey.companions(layer.weight.key).iter().any(|key| survey::is_input_scale(key));
     Some(Declared { dialect, format, is_calibrated: has_scale && dialect.has_calibrated(format) })
 }
@@ -34,7 +34,7 @@ fn staying_layout(request: &Request, layer: &Decision) -> Option<Declared> {
 pub(super) fn ends_quantized(request: &Request, layer: &Decision) -> bool {
     let holds_codes =
         || request.table.info(layer.weight.key).is_some_and(|info| Element::of_float(info.dtype()).is_none());
-    layer.format().map_or_else(|| !layer.weight.state.is_plain() && holds_codes(), |format| !format.is_float())
+    layer.format.map_or_else(|| !layer.weight.state.is_plain() && holds_codes(), |format| !format.is_float())
 }
 
 fn source<'a>(request: &Request<'a>) -> Option<SourceConfig<'a>> {
@@ -42,9 +42,9 @@ fn source<'a>(request: &Request<'a>) -> Option<SourceConfig<'a>> {
 }
 
 /// Refuses to replace a config that is still needed, or to write one over weights that nothing explains.
-pub(super) fn check_source(request: &Request, decisions: &[Decision], declared: Declared, is_file: bool) -> Result<()> {
+pub(super) fn check_source(request: &Request, decisions: &[Decision], declared: Declared) -> Result<()> {
     let (source, Declared { dialect, format, is_calibrated }) = (source(request), declared);
-    for layer in decisions.iter().filter(|layer| layer.format().is_none() && !layer.weight.state.is_plain()) {
+    for layer in decisions.iter().filter(|layer| layer.format.is_none() && !layer.weight.state.is_plain()) {
         let state = layer.weight.state;
         let cause = match (state, &source) {
             (State::Quantized(_), Some(old)) if state.dialect() == Some(dialect) && !old.is(declared) => {
@@ -61,7 +61,7 @@ pub(super) fn check_source(request: &Request, decisions: &[Decision], declared: 
             }
             _ if state.dialect() == Some(dialect) => continue,
             // In memory they may be our own, from a call whose record of layouts the caller has not kept.
-            (_, None) if !is_file || !ends_quantized(request, layer) => continue,
+            (_, None) if request.route.is_in_memory() || !ends_quantized(request, layer) => continue,
             (State::Unexplained(evidence), _) => {
                 format!("{evidence}, so no {dialect} config can describe it; use the model that it was made from")
             }
@@ -103,11 +103,21 @@ pub(super) fn config(request: &Request, decisions: &[Decision], declared: Declar
     Ok(declared.config(&names, source(request)))
 }
 
-/// What the source's config says of the key and value caches, where the result's cannot.
-pub(super) fn lost_cache_scheme(request: &Request, has_config: bool) -> Option<Message> {
-    let source = source(request).filter(|source| source.has_cache_scheme())?;
-    (!has_config || source.cache_scheme(request.dialect).is_none()).then(|| {
-        Code::CacheSchemeDropped
-            .message("the source's kv_cache_scheme is left out, since only a config of the same dialect can hold it")
-    })
+/// Refuses to give a layer a tensor scale of its own beside those that an earlier call has scaled.
+pub(super) fn check_scales(request: &Request, decisions: &[Decision]) -> Result<()> {
+    let earlier = decisions.iter().filter(|layer| layer.format.is_none() && ends_quantized(request, layer));
+    let scaled: HashMap<String, &str> =
+        earlier.filter_map(|layer| Some((dialect::scale_group(&layer.weight.new_key)?, layer.weight.key))).collect();
+    let has_tensor_scale = |format: crate::format::Format| format.traits().family.has_tensor_scale();
+    for layer in quantizations(decisions).filter(|layer| !scaled.is_empty() && has_tensor_scale(layer.format)) {
+        if let Some(other) = dialect::scale_group(&layer.weight.new_key).and_then(|group| scaled.get(&group)) {
+            let clash = error!(
+                Unsupported,
+                "engines fuse it with '{other}' under one scale, but that is quantized already; convert them in one \
+                 call, from their source"
+            );
+            return Err(clash.in_tensor(layer.weight.key));
+        }
+    }
+    Ok(())
 }

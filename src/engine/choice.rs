@@ -1,0 +1,157 @@
+//! Works out the engine, the dialect and the recipe from the options, the model and the files' names.
+
+use super::comfyui::{self, ComfyUi};
+use super::gguf::{Gguf, has_llama_cpp_names};
+use super::interface::Engine;
+use super::machine::Machine;
+use super::profile;
+use super::pytorch::{self, PyTorch};
+use super::request::{Output, Request, Route, Source};
+use super::serving::Serving;
+use crate::format::Format;
+use crate::kernels::gpu::Probe;
+use crate::model::dialect::{Dialect, Peek};
+use crate::model::recipe::{self, Kind, Model, Recipe};
+use crate::model::survey::Survey;
+use crate::options::{EngineName, Options};
+use crate::support::error::{Result, bail};
+use crate::table::Table;
+
+/// The recipe for language models, outside ComfyUI.
+const SERVING: &str = "serving";
+
+/// The engine for a request.
+pub(crate) fn open<'a>(request: &'a Request<'a>) -> Result<Box<dyn Engine + 'a>> {
+    Ok(match request.dialect {
+        Dialect::CompressedTensors | Dialect::Modelopt => Box::new(Serving::new(request)),
+        Dialect::Ggml => Box::new(Gguf::new(request)),
+        _ if request.named_engine == Some(EngineName::PyTorch) => Box::new(PyTorch::new(request)),
+        Dialect::Comfy | Dialect::ComfyLegacy => Box::new(ComfyUi::new(request)?),
+    })
+}
+
+/// The dialects that an engine reads. The first is its default.
+fn dialects_of(engine: EngineName) -> &'static [Dialect] {
+    match engine {
+        EngineName::ComfyUi(_) => &[Dialect::Comfy, Dialect::ComfyLegacy],
+        EngineName::PyTorch => &[Dialect::Comfy],
+        EngineName::Transformers => &[Dialect::CompressedTensors],
+        EngineName::Vllm | EngineName::Sglang => &[Dialect::CompressedTensors, Dialect::Modelopt],
+        EngineName::LlamaCpp | EngineName::StableDiffusionCpp | EngineName::ComfyUiGguf => &[Dialect::Ggml],
+    }
+}
+
+/// `probe` lists only the GPU that will run the model.
+pub(crate) fn request<'a, 'p>(
+    table: &'a Table,
+    peek: Peek,
+    options: &'a Options,
+    route: Route,
+    probe: &dyn Fn() -> &'p Probe,
+) -> Result<Request<'a>> {
+    let survey = Survey::of(table, peek, options.source_config.as_ref())?;
+    let mut model = recipe::identify(&survey.names(), options.recipe.as_deref())?;
+    let format = options.format.or(model.recipe.format);
+    let dequantizes = format.is_some_and(Format::is_float);
+    let (named_engine, dialect) = engine_and_dialect(table, options, route, &model)?;
+    if options.recipe.is_none() && dequantizes {
+        // Going back to floats needs no model's rules, and must not trip over them.
+        (model.recipe, model.prefix) = (Recipe::load("all-linear")?, String::new());
+    } else if let Some(name) = default_recipe(table, named_engine, dialect, &model).filter(|_| options.recipe.is_none())
+    {
+        model = recipe::identify(&survey.names(), Some(name))?;
+    }
+    let of_release = match named_engine {
+        Some(EngineName::ComfyUi(release)) => Some(release.unwrap_or_else(comfyui::release).formats().collect()),
+        _ => None,
+    };
+    let mut request = Request {
+        machine: Machine::new(options, !dequantizes && dialect != Dialect::Ggml, probe),
+        loadable: options.loadable.clone().or(of_release),
+        model_type: options.model_type.as_deref().or_else(|| options.source_config.as_ref()?["model_type"].as_str()),
+        profile: None,
+        table,
+        options,
+        route,
+        survey,
+        model,
+        named_engine,
+        dialect,
+        format,
+    };
+    if !dequantizes {
+        format
+            .into_iter()
+            .chain(request.model.recipe.formats_of_rules())
+            .try_for_each(|it| request.check_format(it))?;
+        request.profile = profile::open(&request, peek)?;
+    }
+    Ok(request)
+}
+
+fn is_diffusion(model: &Model) -> bool {
+    model.family.as_ref().is_some_and(|(family, _)| family.kind == Kind::Diffusion)
+}
+
+/// The recipe that takes the place of the detected one. The recipes of text encoders select only what ComfyUI has of
+/// such a model, which is no decoder.
+fn default_recipe(table: &Table, engine: Option<EngineName>, dialect: Dialect, model: &Model) -> Option<&'static str> {
+    match engine {
+        Some(EngineName::PyTorch) if !pytorch::has_blocks(table) => Some("all-linear"),
+        _ if is_diffusion(model) => None,
+        Some(EngineName::PyTorch) => model.family.as_ref().map(|_| SERVING),
+        _ => dialect.has_config().then_some(SERVING),
+    }
+}
+
+fn engine_and_dialect(
+    table: &Table,
+    options: &Options,
+    route: Route,
+    model: &Model,
+) -> Result<(Option<EngineName>, Dialect)> {
+    let (recipe, writes_gguf) = (&model.recipe, route.output == Some(Output::Gguf));
+    let engine = match options.engine {
+        Some(EngineName::ComfyUi(_)) if writes_gguf => Some(EngineName::ComfyUiGguf),
+        engine => engine,
+    };
+    let of_engine =
+        engine.map(dialects_of).map(|read| recipe.dialect.filter(|it| read.contains(it)).unwrap_or(read[0]));
+    let mut formats = options.format.or(recipe.format).into_iter().chain(recipe.formats_of_rules());
+    let dialect = match options.dialect.or(of_engine) {
+        Some(dialect) if writes_gguf && dialect != Dialect::Ggml => bail!(
+            InvalidOptions,
+            "a .gguf file is for llama.cpp, stable-diffusion.cpp or ComfyUI-GGUF, in the ggml dialect and not in {dialect}. \
+             Leave the engine and the dialect out, or name another output"
+        ),
+        Some(dialect) => dialect,
+        None if writes_gguf => Dialect::Ggml,
+        // Such a model can only go to another GGUF file.
+        None if route.source == Source::Gguf && route.output.is_none() && has_llama_cpp_names(table) => Dialect::Ggml,
+        None => match recipe.dialect {
+            Some(dialect) => dialect,
+            None if formats.any(Format::is_ggmls) => Dialect::Ggml,
+            None if is_for_serving(options, route, model) => Dialect::CompressedTensors,
+            None => Dialect::Comfy,
+        },
+    };
+    Ok((engine.filter(|&engine| dialects_of(engine).contains(&dialect)), dialect))
+}
+
+/// Whether a transformers folder is to become another. A plan has no output to show that, so its options decide.
+fn is_for_serving(options: &Options, route: Route, model: &Model) -> bool {
+    let dialect = Dialect::CompressedTensors;
+    let is_served = |format: Format| {
+        format.is_float()
+            || dialect.formats().contains(&format)
+            || (dialect.has_calibrated(format) && options.profile.is_some())
+    };
+    let options_allow = || {
+        (options.recipe.is_none() || model.recipe.name == SERVING)
+            && options.format.into_iter().chain(options.loadable.iter().flatten().copied()).all(is_served)
+    };
+    route.source == Source::TransformersFolder
+        && !is_diffusion(model)
+        && model.recipe.format.is_none()
+        && route.output.map_or_else(options_allow, |output| output == Output::Other)
+}

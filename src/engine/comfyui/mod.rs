@@ -1,0 +1,219 @@
+//! ComfyUI's own loader.
+
+mod catalogue;
+mod patterns;
+mod warnings;
+
+use super::interface::{Engine, Purpose, Speed, Summary};
+use super::kitchen;
+use super::layer::{Conversion, Decision, Layer, Selection, Weight, quantizations};
+use super::reason::{KernelNeed, Reason, Requirement};
+use super::request::Request;
+use crate::format::Format;
+use crate::kernels::gpu::Sm;
+use crate::model::dialect::{self, Convention, Dialect, Entries, Entry, State};
+use crate::model::recipe::Kind;
+use crate::options::{EngineName, Release};
+use crate::support::error::Result;
+pub(crate) use catalogue::{Loading, Models, has_diffusers_names, loads, refuse_diffusers_names, release, version};
+use patterns::Listed;
+pub(crate) use warnings::too_new;
+
+pub(super) struct ComfyUi<'a> {
+    request: &'a Request<'a>,
+    release: Release,
+    /// What ComfyUI would find in the table.
+    models: Models,
+    columns_read: Listed<'a>,
+    rows_read: Listed<'a>,
+    overflows_fp8: Listed<'a>,
+}
+
+impl<'a> ComfyUi<'a> {
+    pub fn new(request: &'a Request<'a>) -> Result<Self> {
+        let (model, protects_all) = (&request.model, request.model.recipe.protect_all_families);
+        Ok(Self {
+            request,
+            release: if let Some(EngineName::ComfyUi(Some(named))) = request.named_engine { named } else { release() },
+            models: if request.dequantizes() { Models::default() } else { Models::find(&request.survey.names()) },
+            columns_read: Listed::new(model, |recipe| &recipe.columns_read, protects_all)?,
+            rows_read: Listed::new(model, |recipe| &recipe.rows_read, protects_all)?,
+            overflows_fp8: Listed::new(model, |recipe| &recipe.fp8_full_precision, false)?,
+        })
+    }
+
+    fn is_legacy(&self) -> bool {
+        self.request.dialect == Dialect::ComfyLegacy
+    }
+
+    /// What ComfyUI does with the weight `key` once it is quantized. The caller's own check outranks the catalogue.
+    fn loading(&self, key: &str) -> Loading {
+        if self.request.options.checked { Loading::Quantized } else { self.models.loading(key) }
+    }
+
+    /// Whether the activations are quantized too, and the codes multiplied, where the GPU can. A text encoder's are not.
+    fn uses_kernel(&self, layer: Conversion) -> bool {
+        self.purpose() == Purpose::Speed
+            && !layer.is_full_precision()
+            && !self.models.is_in_text_encoder(&layer.weight.new_key)
+    }
+
+    /// Whether the activations would be rounded to FP8 with no scale, and so be clipped at 448.
+    fn clips(&self, layer: Conversion) -> bool {
+        let has_scale = || {
+            (self.is_legacy() && layer.recipes_input_scale().is_some())
+                || layer.input_reach(self.request).is_some()
+                || layer.lasting_input_scale(self.request).is_some()
+        };
+        layer.format == Format::Fp8 && self.uses_kernel(layer) && !has_scale()
+    }
+
+    /// A user's list of formats is obeyed, and the legacy dialect has no other format than FP8.
+    fn avoids_clipping(&self) -> bool {
+        !self.is_legacy() && self.purpose() == Purpose::Speed && !self.request.model.recipe.has_users_formats()
+    }
+
+    fn unmet_need(&self, layer: Conversion) -> Option<KernelNeed> {
+        let need = kitchen::unmet_need_of(self.request, layer);
+        // A caller that has measured the formats finds out for itself which shapes fail.
+        let is_fragile = layer.format == Format::W4a8
+            && self.release.may_raise_on_w4a8_widths()
+            && self.request.options.measured.is_none();
+        let need = if is_fragile {
+            need.map(|need| KernelNeed { raises: true, ..need }).or_else(|| self.w4a8_width_limit(layer))
+        } else {
+            need
+        };
+        need.filter(|_| self.uses_kernel(layer))
+    }
+
+    /// The older kernel holds a whole row, and some scratch space, in shared memory as F32.
+    fn w4a8_width_limit(&self, layer: Conversion) -> Option<KernelNeed> {
+        let shared_kib = match self.request.machine.sm {
+            Some(Sm(75)) => 64,
+            Some(Sm(80 | 87)) => 163,
+            Some(Sm(90..=103)) => 227,
+            _ => 99,
+        };
+        let ([_, size], limit) = (layer.selection.matrix()?, shared_kib * 1024 / 4 - 2048);
+        (size >= limit).then_some(KernelNeed {
+            side: "width",
+            size,
+            requirement: Requirement::Under(limit),
+            raises: true,
+        })
+    }
+
+    /// A legacy file has one flag, so if one layer needs full precision, all get it.
+    fn flags_all_layers(&self, decisions: &[Decision]) -> bool {
+        self.is_legacy() && quantizations(decisions).any(Conversion::is_full_precision)
+    }
+}
+
+impl Engine for ComfyUi<'_> {
+    fn names(&self) -> Vec<EngineName> {
+        vec![self.request.named_engine.unwrap_or(EngineName::ComfyUi(None))]
+    }
+
+    fn check_input(&self) -> Result<()> {
+        let is_safe = self.request.dequantizes() || self.models.diffusion_model().is_some();
+        if is_safe { Ok(()) } else { refuse_diffusers_names(&self.request.survey.names()) }
+    }
+
+    fn select(&self, weight: &Weight, selection: &mut Selection) -> Result<(), Reason<'static>> {
+        if !self.request.obeys_recipe() && self.loading(&weight.new_key) == Loading::Plain {
+            return Err(Reason::LoadedPlain);
+        }
+        selection.overflows_fp8 = self.overflows_fp8.has(&weight.new_key);
+        Ok(())
+    }
+
+    fn embedding_formats(&self, key: &str) -> Vec<Format> {
+        let is_loaded = self.release.loads_int8_embeddings() && self.models.is_embedding(key);
+        let works =
+            |&format: &Format| is_loaded && self.request.allows(format) && !self.request.machine.has_failed(format);
+        [Format::Int8Convrot, Format::Int8].into_iter().filter(works).collect()
+    }
+
+    fn formats(&self, _: &[Layer]) -> Vec<Format> {
+        let (request, mut formats) = (self.request, kitchen::formats(self.request));
+        if request.loadable.is_none() && !request.model.recipe.has_users_formats() {
+            formats.retain(|&format| self.release.formats().any(|loaded| loaded == format));
+        }
+        formats.retain(|&format| format != Format::Fp8 || request.profile.is_some() || !self.avoids_clipping());
+        formats
+    }
+
+    fn purpose(&self) -> Purpose {
+        let is_decoded = self.request.options.weight_only || self.request.model.recipe.kind == Kind::TextEncoder;
+        if is_decoded { Purpose::Size } else { Purpose::Speed }
+    }
+
+    fn tensors(&self, layer: Conversion) -> Result<Entries, Reason<'static>> {
+        let (entries, key) = (layer.entries(self.request)?, &*layer.weight.new_key);
+        let (is_packed, is_padded) = (layer.format.bits() < 8, entries.packing.stored_rows() != entries.packing.rows);
+        let columns_are_read = || self.models.shape_read(key).columns || self.columns_read.has(key);
+        let rows_are_read = || self.models.shape_read(key).rows || self.rows_read.has(key);
+        if ((is_packed || is_padded) && columns_are_read()) || (is_padded && rows_are_read()) {
+            return Err(Reason::ShapeIsRead(layer.format));
+        }
+        Ok(entries)
+    }
+
+    fn check_kernel(&self, layer: Conversion, is_named: bool) -> Result<Option<Reason<'static>>, Reason<'static>> {
+        if !is_named && self.clips(layer) && self.avoids_clipping() {
+            return Err(Reason::WouldClip);
+        }
+        kitchen::check_need(layer.format, self.unmet_need(layer), is_named, self.request.obeys_recipe())
+    }
+
+    fn can_keep(&self, state: &State, format: Option<Format>) -> bool {
+        // ComfyUI would take another tool's codes for the weights.
+        let loses_scales = state.quantized().is_some_and(|layer| matches!(layer.convention, Convention::Tool(_)));
+        self.request.can_hold(state, format)
+            && (!loses_scales || self.request.obeys_recipe() || self.request.dequantizes())
+    }
+
+    fn unloadable_format(&self, state: &State) -> Option<Format> {
+        let layer = state.quantized().filter(|_| self.request.loadable.is_some() && !self.request.dequantizes())?;
+        let marked = layer.marked_format()?;
+        let is_listed = [Some(marked), layer.format()].into_iter().flatten().any(|format| self.request.lists(format));
+        (!is_listed).then_some(marked)
+    }
+
+    fn flag(&self, decisions: &[Decision]) -> Option<Entry> {
+        let is_needed = self.is_legacy() && !self.request.dequantizes();
+        is_needed.then(|| dialect::legacy_flag(&self.request.model.prefix, self.flags_all_layers(decisions)))
+    }
+
+    fn summary(&self, decisions: &[Decision]) -> Result<Summary> {
+        let (request, flags_all) = (self.request, self.flags_all_layers(decisions));
+        if request.dequantizes() {
+            return Ok(Summary::default());
+        }
+        let mut warnings = warnings::about_new_formats(request, decisions);
+        warnings.extend(warnings::about_loading(decisions, |key| self.loading(key)));
+        if !flags_all {
+            warnings.extend(kitchen::warnings(request, decisions, "ComfyUI", |layer| self.unmet_need(layer)));
+            warnings.extend(warnings::about_clipping(request, decisions, |layer| self.clips(layer)));
+        }
+        warnings.extend(warnings::about_kept_layers(decisions, |state| self.unloadable_format(state).is_some()));
+        let notes = [
+            warnings::all_scales_ignored(request, decisions),
+            warnings::about_embeddings(decisions),
+            kitchen::full_precision_note(decisions, flags_all),
+        ];
+        let is_faster = |layer: Conversion| {
+            !flags_all
+                && request.machine.is_native(layer.format)
+                && self.uses_kernel(layer)
+                && self.unmet_need(layer).is_none()
+        };
+        Ok(Summary {
+            speed: Speed::of(decisions, is_faster),
+            warnings,
+            notes: notes.into_iter().flatten().collect(),
+            ..Summary::default()
+        })
+    }
+}

@@ -1,0 +1,148 @@
+//! llama.cpp, stable-diffusion.cpp and ComfyUI-GGUF. A model from a GGUF file is in its loader's form already, and keeps that.
+
+mod loaders;
+
+use super::comfyui::{self, Models};
+use super::interface::{Engine, Purpose, Speed, Summary};
+use super::layer::{Conversion, Decision, Layer, quantizations};
+use super::reason::Reason;
+use super::request::Request;
+use crate::container::gguf::ARCHITECTURE;
+use crate::format::Format;
+use crate::model::dialect::{Entries, State};
+use crate::model::recipe::Kind;
+use crate::options::EngineName;
+use crate::support::error::{Result, bail};
+use crate::support::message::Code;
+pub(crate) use loaders::{has_llama_cpp_names, llama_cpp_name};
+
+/// What `auto` may use. Every back end of ggml has them.
+pub(super) const FORMATS: &[Format] = &[Format::Q8_0, Format::Q6K, Format::Q5K, Format::Q4K, Format::Q4_0];
+
+pub(super) struct Gguf<'a> {
+    request: &'a Request<'a>,
+    /// What ComfyUI would find in the table.
+    models: Models,
+}
+
+impl<'a> Gguf<'a> {
+    pub fn new(request: &'a Request<'a>) -> Self {
+        Self { request, models: Models::find(&request.survey.names()) }
+    }
+
+    /// Whether a new file has to suit ComfyUI-GGUF.
+    fn enters_comfyui(&self) -> bool {
+        self.request.enters_gguf() && matches!(self.request.named_engine, None | Some(EngineName::ComfyUiGguf))
+    }
+
+    fn architecture(&self) -> Option<&'static str> {
+        loaders::architecture(&self.models, self.request.table)
+    }
+}
+
+impl Engine for Gguf<'_> {
+    fn names(&self) -> Vec<EngineName> {
+        match self.request.named_engine {
+            Some(named) => vec![named],
+            None if has_llama_cpp_names(self.request.table) => vec![EngineName::LlamaCpp],
+            None if self.request.route.is_in_memory() || self.architecture().is_none() => {
+                vec![EngineName::StableDiffusionCpp]
+            }
+            None => vec![EngineName::ComfyUiGguf, EngineName::StableDiffusionCpp],
+        }
+    }
+
+    fn check_input(&self) -> Result<()> {
+        let request = self.request;
+        let mut formats = request.format.into_iter().chain(request.model.recipe.formats_of_rules());
+        if !request.route.is_in_memory() && formats.any(|format| format == Format::Nvfp4) {
+            bail!(
+                Unsupported,
+                "in a GGUF file, nvfp4 needs a tensor scale that most loaders ignore; choose q4_k, which has the same size"
+            );
+        }
+        let is_for_llama_cpp = request.named_engine == Some(EngineName::LlamaCpp);
+        if is_for_llama_cpp && self.models.diffusion_model().is_some() {
+            bail!(
+                Unsupported,
+                "llama.cpp does not run diffusion models; use the engine stable-diffusion.cpp or comfyui-gguf"
+            );
+        }
+        if !request.enters_gguf() || request.obeys_recipe() || self.models.diffusion_model().is_some() {
+            return Ok(());
+        }
+        let is_text = request.model.recipe.kind == Kind::TextEncoder || self.models.has_text_encoder();
+        if is_text || is_for_llama_cpp || request.model_type.is_some() {
+            bail!(
+                Unsupported,
+                "loadquant does not build a language model's GGUF file, which needs other names and its tokenizer. Make one \
+             in BF16 with llama.cpp's convert_hf_to_gguf.py, and convert that"
+            );
+        }
+        if self.enters_comfyui() && comfyui::has_diffusers_names(&request.survey.names()) {
+            bail!(
+                Unsupported,
+                "this model has diffusers' names, under which ComfyUI-GGUF cannot load it. Use a file with ComfyUI's own \
+             names; or name the engine stable-diffusion.cpp"
+            );
+        }
+        Ok(())
+    }
+
+    fn formats(&self, _: &[Layer]) -> Vec<Format> {
+        let allowed =
+            |formats: &[Format]| formats.iter().copied().filter(|&it| self.request.allows(it)).collect::<Vec<_>>();
+        let usual = allowed(FORMATS);
+        if usual.is_empty() && self.request.route.is_in_memory() {
+            allowed(self.request.dialect.formats())
+        } else {
+            usual
+        }
+    }
+
+    fn purpose(&self) -> Purpose {
+        Purpose::Size
+    }
+
+    fn fallbacks(&self, format: Format) -> &[Format] {
+        match format {
+            Format::Q4K => &[Format::Q4_0, Format::Q8_0],
+            Format::Q5K | Format::Q6K => &[Format::Q8_0],
+            _ => &[],
+        }
+    }
+
+    fn tensors(&self, layer: Conversion) -> Result<Entries, Reason<'static>> {
+        layer.entries(self.request)
+    }
+
+    fn stored_format(&self, key: &str, shape: &[usize], format: Format) -> Format {
+        let is_widened =
+            format == Format::Bf16 && self.enters_comfyui() && !loaders::loads_bf16(&self.models, key, shape);
+        if is_widened { Format::F32 } else { format }
+    }
+
+    fn can_keep(&self, state: &State, format: Option<Format>) -> bool {
+        self.request.can_hold(state, format)
+    }
+
+    fn metadata(&self) -> Option<(&'static str, &'static str)> {
+        Some((ARCHITECTURE, self.architecture().filter(|_| self.request.enters_gguf())?))
+    }
+
+    fn summary(&self, decisions: &[Decision]) -> Result<Summary> {
+        let mut warnings = Vec::new();
+        let is_named = self.architecture().is_some() || self.request.model.recipe.metadata.contains_key(ARCHITECTURE);
+        if self.enters_comfyui() && !is_named {
+            warnings.push(Code::UnknownModel.message(format!(
+                "ComfyUI-GGUF has no architecture for this model, and may refuse the file. A recipe's \"metadata\" can set \
+                 {ARCHITECTURE}"
+            )));
+        }
+        if self.enters_comfyui() && quantizations(decisions).any(|layer| layer.format == Format::Mxfp4) {
+            let text = "ComfyUI-GGUF decodes mxfp4 with numpy, which is very slow; q4_k is fast, and more accurate";
+            warnings.push(Code::SlowKernel.message(text));
+        }
+        Ok(Summary { speed: Speed::of(decisions, |_| false), speed_is_unknown: true, warnings, ..Summary::default() })
+    }
+}

@@ -1,0 +1,197 @@
+//! What the planner and the engines say to each other about a weight: how it is selected, and what becomes of it.
+
+use std::borrow::Cow;
+use std::mem::discriminant;
+use std::sync::Arc;
+
+use super::reason::Reason;
+use super::request::Request;
+use crate::format::{Element, Family, Format, Packing};
+use crate::model::dialect::{self, Convention, Cut, Dialect, Entries, Misfit, Quantized, Readable, State, Tool};
+use crate::model::profile::InputStats;
+use crate::model::recipe::Rule;
+use crate::model::survey;
+
+/// A matrix, or another tensor that the plan may convert.
+pub(crate) struct Weight<'a> {
+    pub key: &'a str,
+    /// Its key once it is converted.
+    pub new_key: Cow<'a, str>,
+    pub state: &'a State,
+}
+
+/// How a weight is selected for conversion.
+pub(crate) struct Selection<'a> {
+    pub source: Readable,
+    /// The recipe's rule and its index; none for an embedding, or a layer that is only dequantized.
+    pub rule: Option<(usize, &'a Rule)>,
+    /// Its block's number, and the number of blocks in that stack.
+    pub block: Option<(usize, usize)>,
+    pub overflows_fp8: bool,
+    /// An embedding that no rule selects. It has its own formats, and only a budget converts it.
+    pub is_embedding: bool,
+    /// For stacked experts that become a layer for each expert.
+    pub cut: Option<Box<Cut>>,
+}
+
+impl Selection<'_> {
+    pub fn without_rule(source: Readable) -> Self {
+        Self { source, rule: None, block: None, overflows_fp8: false, is_embedding: false, cut: None }
+    }
+
+    pub fn values(&self) -> usize {
+        self.source.shape.iter().product()
+    }
+
+    /// The rows and the width of what a kernel multiplies.
+    pub fn matrix(&self) -> Option<[usize; 2]> {
+        self.source.shape[usize::from(self.source.is_bank)..].try_into().ok().filter(|_| !self.is_embedding)
+    }
+}
+
+/// A weight before its format is chosen.
+pub(crate) struct Layer<'a> {
+    pub weight: Weight<'a>,
+    pub selection: Result<Selection<'a>, Reason<'a>>,
+}
+
+pub(crate) struct Decision<'a> {
+    pub weight: Weight<'a>,
+    pub selection: Option<Selection<'a>>,
+    /// None if it stays as it is. Only a selected weight has one.
+    pub format: Option<Format>,
+    pub reason: Reason<'a>,
+}
+
+impl Decision<'_> {
+    /// What its conversion to `format` would be, if it is selected.
+    pub fn to(&self, format: Format) -> Option<Conversion<'_>> {
+        Some(Conversion { weight: &self.weight, selection: self.selection.as_ref()?, format })
+    }
+
+    pub fn conversion(&self) -> Option<Conversion<'_>> {
+        self.to(self.format?)
+    }
+}
+
+/// The layers that get a quantized format.
+pub(crate) fn quantizations<'d>(decisions: &'d [Decision]) -> impl Iterator<Item = Conversion<'d>> {
+    decisions.iter().filter_map(Decision::conversion).filter(|conversion| !conversion.format.is_float())
+}
+
+/// A selected weight in some format, decided or only considered.
+#[derive(Clone, Copy)]
+pub(crate) struct Conversion<'a> {
+    pub weight: &'a Weight<'a>,
+    pub selection: &'a Selection<'a>,
+    pub format: Format,
+}
+
+impl<'a> Conversion<'a> {
+    /// Its entries in the dialect, or why it cannot have this format. If it is cut, those of its first layer.
+    pub(super) fn entries(self, request: &Request) -> Result<Entries, Reason<'static>> {
+        let first = self.selection.cut.as_ref().and_then(|cut| cut.keys(self.weight.key).next());
+        self.entries_under(request, first.as_deref().unwrap_or(&self.weight.new_key))
+    }
+
+    pub fn entries_under(self, request: &Request, key: &str) -> Result<Entries, Reason<'static>> {
+        let Self { weight, selection, format } = self;
+        let layer = dialect::Layer {
+            key,
+            format,
+            shape: selection.cut.as_ref().map_or(&selection.source.shape[..], |cut| &cut.shape),
+            is_bank: selection.source.is_bank && selection.cut.is_none(),
+            full_precision: self.is_full_precision(),
+            input_scale: self.recipes_input_scale(),
+            input_reach: self.input_reach(request),
+        };
+        let mut entries = request.dialect.entries(&layer).map_err(|misfit| Reason::Misfit(format, misfit))?;
+        let Packing { scheme: source, rows, width, .. } = selection.source.packing;
+        if source.family.is_ggml() && width != entries.packing.width {
+            // Floats are the same bytes in rows of any width.
+            entries.packing = Packing { rows, width, ..entries.packing };
+            format.is_float().then_some(()).ok_or(Reason::Misfit(format, Misfit::Reshaped))?;
+        }
+        // Encoding a layer again in the format that it has would only add error.
+        let same_family =
+            source.family.is_ggml() || discriminant(&source.family) == discriminant(&entries.packing.scheme.family);
+        let marked = weight.state.quantized().and_then(Quantized::marked_format);
+        let is_marked_so = marked.is_none_or(|marked| marked.bits() == format.bits());
+        let same_numbers = source.format() == Some(format) && same_family && is_marked_so;
+        let gains_input_scale = layer.input_reach.is_some() && self.input_scale(request).is_none();
+        if same_numbers
+            && !gains_input_scale
+            && source.family != Family::Unscaled
+            && weight.state.dialect() == Some(request.dialect)
+        {
+            return Err(Reason::HasFormat(format));
+        }
+        if request.is_calibrated(format) && layer.input_reach.is_none() {
+            return Err(Reason::NotInProfile);
+        }
+        Ok(entries)
+    }
+
+    /// Whether its marker tells the engine to leave its activations unquantized.
+    pub fn is_full_precision(self) -> bool {
+        let is_fp8 = |format| matches!(format, Format::Fp8 | Format::Fp8E5m2);
+        // An FP8 layer's flag is about FP8's range. Other formats scale their activations as they come.
+        let still_holds = |layer: &Quantized| is_fp8(self.format) || !layer.marked_format().is_some_and(is_fp8);
+        let was = self.weight.state.quantized().is_some_and(|layer| layer.is_full_precision() && still_holds(layer));
+        was || (self.selection.overflows_fp8 && is_fp8(self.format))
+    }
+
+    /// Whether a profile is expected to have its inputs. llama.cpp's recipes select its embedding by a rule.
+    pub fn has_inputs(self) -> bool {
+        !self.selection.is_embedding && !self.weight.key.ends_with("token_embd.weight")
+    }
+
+    /// What the profile has recorded of its inputs. An embedding has none, though it may be a head's weight too.
+    pub fn input_stats<'r>(self, request: &'r Request) -> Option<&'r Arc<InputStats>> {
+        let is_layer = !self.selection.is_embedding && !self.format.is_float();
+        let stats = request.profile.as_ref().filter(|_| is_layer)?.entry(&self.weight.new_key)?;
+        let fits = match self.selection.source.shape[..] {
+            [_, width] => stats.fits(1, width),
+            [experts, _, width] => self.format.is_ggmls() && stats.fits(experts, width),
+            _ => false,
+        };
+        fits.then_some(stats)
+    }
+
+    /// The magnitude for the scale of its input, if the profile gives it one.
+    pub fn input_reach(self, request: &Request) -> Option<f32> {
+        let takes_one =
+            request.is_calibrated(self.format) || (self.format == Format::Fp8 && request.dialect.is_comfy());
+        self.input_stats(request).filter(|_| takes_one).and_then(|stats| stats.reach())
+    }
+
+    pub fn recipes_input_scale(self) -> Option<f32> {
+        self.selection.rule.and_then(|(_, rule)| rule.input_scale)
+    }
+
+    /// The source's calibrated input scale, if it has one.
+    pub fn input_scale<'r>(self, request: &Request<'r>) -> Option<&'r str> {
+        request.survey.input_scale(self.weight.key)
+    }
+
+    /// The same, if it still holds: it maps the same inputs to the same range.
+    pub fn lasting_input_scale<'r>(self, request: &Request<'r>) -> Option<&'r str> {
+        let key = self.input_scale(request).filter(|key| !key.ends_with("input_global_scale"))?;
+        let scheme = self.selection.source.packing.scheme;
+        let was_for_fp8 = scheme.is_float() || (scheme.element == Element::E4m3 && scheme.family != Family::Mx);
+        let is_one_float =
+            |info: &crate::table::TensorInfo| info.elements() == 1 && Element::of_float(info.dtype()).is_some();
+        let is_replaced = request.dialect == Dialect::ComfyLegacy && self.recipes_input_scale().is_some();
+        // quanto's may be for activations in INT8.
+        let is_quanto = |layer: &Quantized| matches!(layer.convention, Convention::Tool(Tool::Quanto));
+        let holds = self.format == Format::Fp8
+            && !self.weight.state.quantized().is_some_and(is_quanto)
+            && was_for_fp8
+            && !is_replaced
+            && self.input_reach(request).is_none()
+            && request.dialect.input_scale_name().is_some()
+            && request.table.info(key).is_some_and(is_one_float)
+            && survey::pre_quant_scale(request.table, self.weight.key).is_none();
+        holds.then_some(key)
+    }
+}

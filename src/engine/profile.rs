@@ -1,0 +1,61 @@
+//! Opens the profile of a request, under the names that the engine has for the layers.
+
+use foldhash::HashSet;
+
+use super::gguf;
+use super::request::Request;
+use crate::format::{Element, Format};
+use crate::model::dialect::{Dialect, Peek, State};
+use crate::model::profile::{self, LANDMARK, Matched, Profile};
+use crate::support::error::{Result, bail};
+use crate::table::TensorInfo;
+
+pub(super) fn open(request: &Request, peek: Peek) -> Result<Option<Matched>> {
+    check_quantize_activations(request)?;
+    let Some(path) = &request.options.profile else { return Ok(None) };
+    let (table, survey, prefix) = (request.table, &request.survey, &request.model.prefix);
+    let mut profile = Profile::open(path)?;
+    if gguf::has_llama_cpp_names(table) {
+        profile.rename(gguf::llama_cpp_name);
+    }
+    let matrix = |info: &TensorInfo| {
+        let shape = match survey.state(info.name()) {
+            State::Plain => info.shape(),
+            State::Quantized(layer) => &layer.readable.shape,
+            State::Foreign(_) | State::Unexplained(_) => return None,
+        };
+        let (&[_, width] | &[_, _, width]) = shape else { return None };
+        let experts = if shape.len() == 3 { shape[0] } else { 1 };
+        let is_layer = survey.stands_alone(info.name()) && (shape.len() == 2 || profile.is_diagonal());
+        is_layer.then(|| (profile::unwrapped(&survey.model_key(info.name())), [experts, width]))
+    };
+    let matrices: Vec<_> = table.infos().filter(|info| info.name().starts_with(prefix)).filter_map(matrix).collect();
+    let first_values = |key: &str| {
+        let info = table.info(key).filter(|info| info.elements() >= LANDMARK)?;
+        // The first FP8 codes of a row share their scale, if they have one.
+        let element = Element::of_float(info.dtype()).or(Element::of_fp8(info.dtype()))?;
+        let values: Vec<_> = element.read_all(&peek(key, 0, element.bytes(LANDMARK)).ok()?).collect();
+        // With few levels, the differences are mostly rounding.
+        (values.iter().map(|value| value.to_bits()).collect::<HashSet<_>>().len() >= 8).then_some(values)
+    };
+    profile.find_in(&matrices, &first_values).map(Some)
+}
+
+fn check_quantize_activations(request: &Request) -> Result<()> {
+    let dialect = request.dialect;
+    // With no format named, it is the narrowest that `auto` may reach.
+    let automatic =
+        if dialect == Dialect::Ggml { Some(Format::Q8_0) } else { request.options.budget.map(|_| Format::Nvfp4) };
+    let asked = request.format.or(automatic).filter(|_| request.options.quantize_activations);
+    match asked.filter(|&format| !dialect.quantizes_activations(format, false)) {
+        Some(format) if !dialect.has_calibrated(format) => bail!(
+            Unsupported,
+            "quantize_activations: in the {dialect} dialect, {format} is for weights only. It applies to nvfp4, in the \
+             compressed-tensors and modelopt dialects"
+        ),
+        Some(_) if request.options.profile.is_none() => {
+            bail!(InvalidOptions, "quantize_activations needs a profile for its scales")
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,91 @@
+//! loadquant's own PyTorch modules, which replace `torch.nn.Linear` and multiply with comfy-kitchen.
+
+use super::interface::{Engine, Purpose, Speed, Summary};
+use super::kitchen;
+use super::layer::{Conversion, Decision, Layer, Selection, Weight};
+use super::reason::{KernelNeed, Reason};
+use super::request::Request;
+use super::serving::first_transposed_layer;
+use crate::format::Format;
+use crate::model::dialect::{self, Entries, State};
+use crate::options::EngineName;
+use crate::support::error::Result;
+use crate::support::text;
+use crate::table::Table;
+
+pub(super) struct PyTorch<'a> {
+    request: &'a Request<'a>,
+    /// Whether the table is a checkpoint from which transformers builds the modules. A caller that has the modules
+    /// themselves says which weights are not in a linear layer.
+    is_checkpoint: bool,
+    has_conv1d: bool,
+}
+
+/// Whether any layer lies in a numbered block. The careful recipe for an unknown model selects no other.
+pub(super) fn has_blocks(table: &Table) -> bool {
+    let is_in_block =
+        |key: &str| text::split_block(key).is_some_and(|(stack, _, rest)| !stack.is_empty() && rest != ".weight");
+    table.infos().any(|info| info.shape().len() == 2 && info.name().ends_with(".weight") && is_in_block(info.name()))
+}
+
+impl<'a> PyTorch<'a> {
+    pub fn new(request: &'a Request<'a>) -> Self {
+        let is_checkpoint = request.model_type.is_some() && !request.options.checked;
+        Self { request, is_checkpoint, has_conv1d: is_checkpoint && first_transposed_layer(request).is_some() }
+    }
+
+    fn unmet_need(&self, layer: Conversion) -> Option<KernelNeed> {
+        kitchen::unmet_need_of(self.request, layer).filter(|_| !self.request.options.weight_only)
+    }
+}
+
+impl Engine for PyTorch<'_> {
+    fn names(&self) -> Vec<EngineName> {
+        vec![EngineName::PyTorch]
+    }
+
+    fn select(&self, weight: &Weight, selection: &mut Selection) -> Result<(), Reason<'static>> {
+        let is_expert = || selection.source.is_bank || dialect::bank_of(weight.key).is_some();
+        if self.has_conv1d {
+            Err(Reason::Held("its module is a Conv1D, not a torch.nn.Linear"))
+        } else if self.is_checkpoint && is_expert() {
+            Err(Reason::Held("transformers stacks the experts' weights, so its module is not a torch.nn.Linear"))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn formats(&self, _: &[Layer]) -> Vec<Format> {
+        kitchen::formats(self.request)
+    }
+
+    fn purpose(&self) -> Purpose {
+        if self.request.options.weight_only { Purpose::Size } else { Purpose::Speed }
+    }
+
+    fn tensors(&self, layer: Conversion) -> Result<Entries, Reason<'static>> {
+        layer.entries(self.request)
+    }
+
+    fn check_kernel(&self, layer: Conversion, is_named: bool) -> Result<Option<Reason<'static>>, Reason<'static>> {
+        // Our modules decode a layer that the kernel cannot multiply.
+        kitchen::check_need(layer.format, self.unmet_need(layer), is_named, true)
+    }
+
+    fn can_keep(&self, state: &State, format: Option<Format>) -> bool {
+        self.request.can_hold(state, format)
+    }
+
+    fn summary(&self, decisions: &[Decision]) -> Result<Summary> {
+        let is_faster = |layer: Conversion| {
+            let uses_kernel = self.purpose() == Purpose::Speed && !layer.is_full_precision();
+            uses_kernel && self.request.machine.is_native(layer.format) && self.unmet_need(layer).is_none()
+        };
+        Ok(Summary {
+            speed: Speed::of(decisions, is_faster),
+            warnings: kitchen::warnings(self.request, decisions, "comfy-kitchen", |layer| self.unmet_need(layer)),
+            notes: Vec::from_iter(kitchen::full_precision_note(decisions, false)),
+            ..Summary::default()
+        })
+    }
+}

@@ -1,0 +1,172 @@
+//! All that is known before any layer is decided. The engine and the planner read it, and neither changes it.
+
+use super::machine::Machine;
+use crate::format::Format;
+use crate::model::dialect::{Dialect, State};
+use crate::model::profile::Matched;
+use crate::model::recipe::Model;
+use crate::model::survey::Survey;
+use crate::options::{EngineName, Options};
+use crate::support::error::{Result, bail};
+use crate::support::text;
+use crate::table::Table;
+
+/// Where a model comes from, and where it goes.
+#[derive(Clone, Copy)]
+pub(crate) struct Route {
+    pub source: Source,
+    /// None for a table in memory, and for a plan of a file.
+    pub output: Option<Output>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Source {
+    Memory,
+    Safetensors,
+    /// A folder of safetensors files whose `config.json` has a `model_type`.
+    TransformersFolder,
+    Gguf,
+}
+
+/// What the output's name says.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Output {
+    Safetensors,
+    Gguf,
+    /// Any other name, which is a folder's if the engine loads folders.
+    Other,
+}
+
+impl Route {
+    pub const MEMORY: Self = Self { source: Source::Memory, output: None };
+
+    pub fn is_in_memory(self) -> bool {
+        self.source == Source::Memory
+    }
+}
+
+pub(crate) struct Request<'a> {
+    pub table: &'a Table<'a>,
+    pub options: &'a Options,
+    pub route: Route,
+    pub survey: Survey<'a>,
+    pub model: Model,
+    pub machine: Machine<'a>,
+    /// The engine that the caller has named, if it reads the dialect.
+    pub named_engine: Option<EngineName>,
+    pub dialect: Dialect,
+    /// The formats that the caller has listed, or else those of the release that it has named.
+    pub loadable: Option<Vec<Format>>,
+    /// What the model's `config.json` calls its architecture.
+    pub model_type: Option<&'a str>,
+    /// The format that the caller or the recipe has named.
+    pub format: Option<Format>,
+    pub profile: Option<Matched>,
+}
+
+impl Request<'_> {
+    pub fn dequantizes(&self) -> bool {
+        self.format.is_some_and(Format::is_float)
+    }
+
+    /// No loader of safetensors files reads ggml's blocks, so those are always converted when they leave a GGUF file.
+    pub fn requantizes(&self) -> bool {
+        self.options.requantize || self.model.recipe.requantize || self.leaves_gguf()
+    }
+
+    /// A recipe that the caller names is obeyed even where the engine is known to fail. The report then warns.
+    pub fn obeys_recipe(&self) -> bool {
+        self.options.recipe.is_some()
+    }
+
+    /// A key without the model's prefix, if it has it.
+    pub fn relative<'k>(&self, key: &'k str) -> Option<&'k str> {
+        key.strip_prefix(self.model.prefix.as_str())
+    }
+
+    /// Whether a model becomes a GGUF file for the first time.
+    pub(super) fn enters_gguf(&self) -> bool {
+        self.dialect == Dialect::Ggml && !matches!(self.route.source, Source::Memory | Source::Gguf)
+    }
+
+    pub(super) fn leaves_gguf(&self) -> bool {
+        self.dialect != Dialect::Ggml && self.route.source == Source::Gguf
+    }
+
+    /// Whether the output is another kind of file than the input. Neither kind holds all that the other does.
+    pub fn changes_container(&self) -> bool {
+        self.enters_gguf() || self.leaves_gguf()
+    }
+
+    /// Whether the dialect, and the kind of file, can hold a weight in `state` beside layers in `format`.
+    pub(super) fn can_hold(&self, state: &State, format: Option<Format>) -> bool {
+        match self.route.source {
+            _ if self.enters_gguf() => state.is_plain() || state.is_recorded_ggml(),
+            Source::Gguf => self.dialect == Dialect::Ggml || !state.is_recorded_ggml(),
+            _ => self.dialect.can_hold(state, format),
+        }
+    }
+
+    /// Whether converting a weight in `state` writes or removes a marker, which other weights may share.
+    pub fn changes_marker(&self, state: &State) -> bool {
+        self.dialect.is_comfy() || !(state.is_plain() || state.is_recorded_ggml())
+    }
+
+    /// Whether a layer in `format` cannot be written without a scale for its input.
+    pub fn is_calibrated(&self, format: Format) -> bool {
+        self.dialect.has_calibrated(format) && (format == Format::Fp8 || self.options.quantize_activations)
+    }
+
+    /// Whether the caller has said that its loader loads `format`.
+    pub fn lists(&self, format: Format) -> bool {
+        self.loadable.as_ref().is_some_and(|formats| formats.contains(&format))
+    }
+
+    /// Whether the dialect has `format`, and the caller has not ruled it out.
+    pub fn allows(&self, format: Format) -> bool {
+        self.dialect_has(format) && (self.loadable.is_none() || self.lists(format))
+    }
+
+    fn dialect_has(&self, format: Format) -> bool {
+        self.dialect.formats().contains(&format)
+            || (self.dialect.has_calibrated(format) && self.options.profile.is_some())
+    }
+
+    /// Refuses a named format that is not allowed.
+    pub(super) fn check_format(&self, format: Format) -> Result<()> {
+        let (dialect, works) = (self.dialect, text::list(self.dialect.formats()));
+        if self.allows(format) {
+            return Ok(());
+        } else if self.dialect_has(format) {
+            let (loader, loads) =
+                (self.named_engine.map(EngineName::title), text::list(self.loadable.iter().flatten()));
+            bail!(
+                Unsupported,
+                "{} cannot load {format}. It loads: {loads}",
+                loader.as_deref().unwrap_or("this loader")
+            );
+        }
+        let is_guessed = self.route.source == Source::TransformersFolder
+            && self.options.engine.is_none()
+            && self.options.dialect.is_none();
+        let for_comfyui = if is_guessed { ". For ComfyUI, name a .safetensors file as the output" } else { "" };
+        if dialect.has_calibrated(format) {
+            bail!(
+                Unsupported,
+                "in the {dialect} dialect, {format} needs a profile for its input scales. The formats that work without: {works}{for_comfyui}"
+            );
+        }
+        let caveat = if dialect == Dialect::Ggml { " (nvfp4 in memory only)" } else { "" };
+        let advice = match format {
+            _ if format.is_ggmls() => format!(". For {format}, write a .gguf file"),
+            _ if Dialect::Comfy.formats().contains(&format) => {
+                format!(". {format} is for the engines comfyui and pytorch{for_comfyui}")
+            }
+            _ => format!(". {format} is for the engines transformers, vllm and sglang"),
+        };
+        bail!(
+            Unsupported,
+            "no engine loads {format} in the {dialect} dialect. The formats that work there{caveat}: {works}{advice}"
+        )
+    }
+}

@@ -1,0 +1,153 @@
+//! transformers, vLLM and SGLang, which load a folder with a `quantization_config`.
+
+mod config;
+mod loaders;
+mod summary;
+pub(super) mod transformers;
+
+use super::interface::{Engine, Purpose, Speed, Summary};
+use super::layer::{Conversion, Decision, Layer, Selection, Weight, quantizations};
+use super::reason::Reason;
+use super::request::{Output, Request};
+use crate::format::Format;
+use crate::model::dialect::{self, Cut, Dialect, Entries, State};
+use crate::options::EngineName;
+use crate::support::error::{Result, bail};
+use crate::support::message::Code;
+use loaders::{Loader, Served};
+pub(super) use summary::first_transposed_layer;
+use transformers::Renames;
+
+/// What `auto` may use. Per-tensor FP8 and FP8 in blocks are no more accurate than `fp8-channel`, which loads wherever they do.
+pub(super) const FORMATS: &[Format] = &[Format::Mxfp8, Format::Fp8Channel, Format::Int8, Format::Nvfp4, Format::Mxfp4];
+
+pub(super) struct Serving<'a> {
+    request: &'a Request<'a>,
+    /// The one that is named, or else all that read the dialect.
+    loaders: Vec<Loader>,
+}
+
+impl<'a> Serving<'a> {
+    pub fn new(request: &'a Request<'a>) -> Self {
+        let is_wanted = |loader: &Loader| request.named_engine.is_none_or(|named| named == loader.engine());
+        Self { request, loaders: Loader::all(request.dialect).filter(is_wanted).collect() }
+    }
+}
+
+impl Engine for Serving<'_> {
+    fn names(&self) -> Vec<EngineName> {
+        self.loaders.iter().map(|loader| loader.engine()).collect()
+    }
+
+    fn check_input(&self) -> Result<()> {
+        let (recipe, dialect) = (&self.request.model.recipe, self.request.dialect);
+        if !self.request.dequantizes() && recipe.formats_of_rules().next().is_some() {
+            bail!(
+                Unsupported,
+                "recipe {}: its rules have formats, and the {dialect} dialect has one for all layers",
+                recipe.name
+            );
+        }
+        Ok(())
+    }
+
+    fn select(&self, weight: &Weight, selection: &mut Selection) -> Result<(), Reason<'static>> {
+        let request = self.request;
+        let may_be_rebuilt = request.dialect == Dialect::CompressedTensors && !request.obeys_recipe();
+        if may_be_rebuilt && request.model_type.and_then(Renames::of).is_some_and(|it| it.rebuilds(&weight.new_key)) {
+            return Err(Reason::RebuiltOnLoad);
+        }
+        if selection.source.is_bank
+            && weight.state.is_plain()
+            && request.model_type.is_some_and(transformers::loads_experts_one_by_one)
+        {
+            selection.cut = request.table.info(weight.key).and_then(|info| Cut::of(request.table, info)).map(Box::new);
+        }
+        Ok(())
+    }
+
+    fn formats(&self, layers: &[Layer]) -> Vec<Format> {
+        let is_convertible =
+            |layer: &Layer| layer.selection.as_ref().is_ok_and(|it| !it.source.is_bank || it.cut.is_some());
+        let model =
+            Served::of(self.request, layers.iter().map(|layer| (&*layer.weight.new_key, is_convertible(layer))));
+        // What the caller has excluded is at fault in any format, and the summary says so.
+        let model = Served { mixed_group: None, quantized: Vec::new(), ..model };
+        // MXFP8 is worth having only where it is native.
+        let is_useful =
+            |format| format != Format::Mxfp8 || self.request.machine.is_native(format) || self.request.lists(format);
+        let allowed = || FORMATS.iter().copied().filter(|&format| self.request.allows(format) && is_useful(format));
+        let loads = |loader: &Loader, format| loader.obstacle(&model, format).is_none();
+        // An engine that does not run the model on this card has no say.
+        let mut loaders = self.loaders.clone();
+        loaders.retain(|loader| allowed().any(|format| loads(loader, format)));
+        let by_all: Vec<_> = allowed()
+            .filter(|&format| model.is_loaded_by(if loaders.is_empty() { &self.loaders } else { &loaders }, format))
+            .collect();
+        // vLLM and SGLang share no 8-bit format of ModelOpt's on most cards.
+        if self.request.dialect == Dialect::Modelopt && by_all.iter().all(|format| format.bits() < 8) {
+            return allowed().filter(|&format| self.loaders.iter().any(|loader| loads(loader, format))).collect();
+        }
+        by_all
+    }
+
+    fn purpose(&self) -> Purpose {
+        Purpose::SpeedOrSize
+    }
+
+    fn mixes_formats(&self) -> bool {
+        false
+    }
+
+    fn loads_partly_quantized(&self, decisions: &[Decision], format: Format) -> bool {
+        let has_experts = quantizations(decisions).any(|layer| dialect::bank_of(layer.weight.key).is_some());
+        let has_banks = quantizations(decisions).any(|layer| layer.selection.cut.is_some());
+        let model = Served {
+            has_float_experts: has_experts,
+            has_float_banks: has_banks,
+            ..Served::of(self.request, [].into_iter())
+        };
+        !has_experts || model.is_loaded_by(&self.loaders, format)
+    }
+
+    fn tensors(&self, layer: Conversion) -> Result<Entries, Reason<'static>> {
+        layer.entries(self.request)
+    }
+
+    fn fused_group(&self, key: &str) -> Option<String> {
+        dialect::fused_group(key).filter(|_| !self.request.dequantizes())
+    }
+
+    fn scale_group(&self, layer: Conversion) -> Option<String> {
+        layer.format.traits().family.has_tensor_scale().then(|| dialect::scale_group(&layer.weight.new_key))?
+    }
+
+    fn can_keep(&self, state: &State, format: Option<Format>) -> bool {
+        self.request.can_hold(state, format)
+    }
+
+    fn summary(&self, decisions: &[Decision]) -> Result<Summary> {
+        let request = self.request;
+        let Some(declared) = config::served_layout(request, decisions) else { return Ok(Summary::default()) };
+        if quantizations(decisions).next().is_none() {
+            return Ok(Summary { config: Some(config::config(request, decisions, declared)?), ..Summary::default() });
+        }
+        config::check_source(request, decisions, declared)?;
+        config::check_scales(request, decisions)?;
+        let config = config::config(request, decisions, declared)?;
+        let (format, mut summary) = (declared.format, summary::of(request, &self.loaders, decisions, declared.format)?);
+        let quantizes_activations = request.dialect.quantizes_activations(format, declared.is_calibrated);
+        if !quantizes_activations {
+            let text = format!("the config is weight-only: activations stay in floats, so {format} saves memory only");
+            summary.notes.push(Code::WeightOnly.message(text));
+        }
+        if request.route.output == Some(Output::Safetensors) {
+            summary.warnings.push(Code::ConfigNotWritten.message(
+                "no engine loads this file alone. The model's config.json also needs the quantization_config that the \
+                 report's JSON has as \"config\". To get both, name a folder as the output",
+            ));
+        }
+        let speed = Speed::of(decisions, |_| quantizes_activations && request.machine.is_native(format));
+        Ok(Summary { speed, config: Some(config), ..summary })
+    }
+}

@@ -1,0 +1,153 @@
+//! Says which engines load the result, and refuses a result that those it is meant for do not.
+
+use super::config::ends_quantized;
+use super::loaders::{Loader, Obstacle, Served};
+use super::transformers::{self, Architecture};
+use crate::engine::interface::Summary;
+use crate::engine::layer::Decision;
+use crate::engine::request::Request;
+use crate::format::Format;
+use crate::model::dialect::{self, Dialect, Place};
+use crate::support::error::{Result, bail};
+use crate::support::message::{Code, Message};
+use crate::support::text::{self, Findings};
+
+/// `wanted` are the loaders that the result is meant for.
+pub(super) fn of(request: &Request, wanted: &[Loader], decisions: &[Decision], format: Format) -> Result<Summary> {
+    let as_warnings = |causes: &[String]| causes.iter().map(|cause| Code::EngineCannotLoad.message(cause)).collect();
+    let recipe = &request.model.recipe.name;
+    if let Some(key) = first_transposed_layer(request) {
+        let cause = format!(
+            "'{key}' is stored as [in, out], as GPT-2's Conv1D layers are, and transformers, vLLM and SGLang drop or \
+             misread the scales of such a model"
+        );
+        if !request.obeys_recipe() {
+            bail!(
+                Unsupported,
+                "no engine would load the result: {cause}. For another loader, name a recipe, such as {recipe}"
+            );
+        }
+        return Ok(Summary { warnings: as_warnings(&[cause]), ..Summary::default() });
+    }
+    let model =
+        Served::of(request, decisions.iter().map(|layer| (&*layer.weight.new_key, ends_quantized(request, layer))));
+    let loaded_by: Vec<_> = Loader::all(request.dialect).filter(|it| it.obstacle(&model, format).is_none()).collect();
+    let mut obstacles: Vec<_> = wanted.iter().filter_map(|&it| Some((it, it.obstacle(&model, format)?))).collect();
+    let is_refused = is_refused(request, wanted.len(), &obstacles);
+    // Of several engines, one that lacks the architecture is not meant.
+    obstacles.retain(|&(_, obstacle)| obstacle != Obstacle::NoSuchModel || wanted.len() == 1);
+    let causes: Vec<_> =
+        obstacles.iter().map(|&(loader, obstacle)| complaint(loader, obstacle, &model, format)).collect();
+    let mut note = match loaded_by.is_empty() {
+        true => "no engine is known to load it".to_owned(),
+        false => format!("engines that load this format: {}", text::list(&loaded_by)),
+    };
+    if !causes.is_empty() && wanted.len() > 1 {
+        note += &common_formats(&model, wanted);
+    }
+    if is_refused && !request.obeys_recipe() {
+        let advice = match loaded_by.first() {
+            Some(loader) => {
+                format!("Choose another format, or name an engine that loads it, such as {}", loader.engine())
+            }
+            None => format!("For another loader, name a recipe, such as {recipe}"),
+        };
+        bail!(Unsupported, "the result would not load: {}. {advice}", causes.join(". "));
+    }
+    let mut warnings: Vec<_> = as_warnings(&causes);
+    warnings.extend(untested(&model));
+    let loaded_by = loaded_by.iter().map(|loader| loader.name().to_owned()).collect();
+    Ok(Summary { loaded_by, warnings, notes: vec![Code::Engines.message(note)], ..Summary::default() })
+}
+
+/// Whether the `obstacles` of some of the `wanted` loaders are reason to write nothing.
+fn is_refused(request: &Request, wanted: usize, obstacles: &[(Loader, Obstacle)]) -> bool {
+    // The result may be for another card than the target.
+    let lasting = || obstacles.iter().map(|&(_, it)| it).filter(|it| !matches!(it, Obstacle::NeedsSm(_)));
+    match request.named_engine {
+        // A newer version may have the architecture.
+        Some(_) => lasting().any(|obstacle| obstacle != Obstacle::NoSuchModel),
+        // TensorRT-LLM, of which nothing is known here, reads this dialect too.
+        None if request.dialect == Dialect::Modelopt => false,
+        // A caller that names the dialect chooses among its formats, but cannot be expected to know about the experts.
+        None if request.options.dialect.is_some() => {
+            lasting().count() == wanted
+                || lasting().any(|it| matches!(it, Obstacle::QuantizedExperts | Obstacle::FloatExperts))
+        }
+        None => lasting().any(|obstacle| obstacle != Obstacle::NoSuchModel),
+    }
+}
+
+/// Finds a block's weight whose bias fits its columns and not its rows. Its square siblings are stored alike.
+pub(crate) fn first_transposed_layer<'a>(request: &Request<'a>) -> Option<&'a str> {
+    let is_transposed = |key: &str, shape: &[usize]| {
+        let &[rows, columns] = shape else { return false };
+        let is_layer = || request.survey.state(key).is_plain() && key.ends_with(".weight") && Place::of(key).is_some();
+        let bias = || request.table.info(&dialect::sibling(key, "bias"));
+        rows != columns && rows > 1 && is_layer() && bias().is_some_and(|bias| bias.shape() == [columns])
+    };
+    request.table.infos().find(|info| is_transposed(info.name(), info.shape())).map(|info| info.name())
+}
+
+fn complaint(engine: Loader, obstacle: Obstacle, model: &Served, format: Format) -> String {
+    let (name, dialect) = (model.model_type.unwrap_or("this model"), model.dialect);
+    let fails = if matches!(engine, Loader::Transformers) { "fails on, or misloads," } else { "does not load" };
+    let cause = match obstacle {
+        Obstacle::NoSuchModel => format!("has no class for {name}"),
+        Obstacle::Format => format!("{fails} {format} in the {dialect} dialect"),
+        Obstacle::FormatOfModel => format!("{fails} {name} in {format}"),
+        Obstacle::QuantizedExperts => format!("{fails} experts in {format}"),
+        Obstacle::FloatExperts => format!("{fails} {name} in {format} with any experts left in floats"),
+        Obstacle::MixedGroup(group) => format!("fuses {group}, and refuses them since only some are quantized"),
+        Obstacle::TakenForFloats(key) => format!("takes '{key}' for floats in this dialect; exclude that tower"),
+        Obstacle::Rebuilt(key) => format!("splits or rearranges '{key}', and loses its scales; exclude such layers"),
+        Obstacle::NeedsSm(least) => format!("loads {format} only from {least} on"),
+    };
+    let others: Vec<_> = dialect.formats().iter().filter(|&&other| engine.obstacle(model, other).is_none()).collect();
+    let advice = if others.is_empty() { String::new() } else { format!("; it loads {}", text::list(others)) };
+    format!("{engine} {cause}{advice}")
+}
+
+/// The end of a sentence that names the formats that every engine with this model loads.
+fn common_formats(model: &Served, loaders: &[Loader]) -> String {
+    let find =
+        |model: &Served| text::list(model.dialect.formats().iter().filter(|&&it| model.is_loaded_by(loaders, it)));
+    let on_any_card = find(&Served {
+        sm: None,
+        quantized: model.quantized.clone(),
+        mixed_group: model.mixed_group.clone(),
+        ..*model
+    });
+    match (find(model), model.sm) {
+        (formats, _) if !formats.is_empty() => format!(". Formats that every engine loads: {formats}"),
+        (_, Some(sm)) if !on_any_card.is_empty() => {
+            format!(". On {sm} no format suits every engine; on newer cards: {on_any_card}")
+        }
+        _ => ". No format suits every engine".to_owned(),
+    }
+}
+
+/// Says what the tests of the engines have not covered.
+fn untested(model: &Served) -> Vec<Message> {
+    const ADVICE: &str = "compare its output with the source's";
+    let Some(model_type) = model.model_type else {
+        return vec![Code::UnknownModel.message(format!(
+            "the architecture is not known, so it counts as not tested; set model_type, or {ADVICE}"
+        ))];
+    };
+    if Architecture::tested(model_type).is_none() {
+        let (name, version) = (model_type.chars().take(80).collect::<String>(), transformers::version());
+        return vec![Code::UnknownModel.message(format!(
+            "the architecture '{name}' is not tested in transformers {version} or any engine; {ADVICE}"
+        ))];
+    }
+    let is_covered = |key: &str| {
+        let layer = key.strip_suffix(".weight").unwrap_or(key);
+        Place::of(layer).is_some() && transformers::has_tested(dialect::last_part(layer))
+    };
+    let mut findings = Findings::default();
+    findings.extend(model.quantized.iter().filter(|key| !is_covered(key)).map(|&key| ((), key)));
+    findings.lines(|(), layers| {
+        Code::UnknownLayer.message(format!("{model_type} is tested, but not with {layers} quantized; {ADVICE}"))
+    })
+}

@@ -1,0 +1,159 @@
+//! Checks and warnings about the source that hold for every engine.
+
+use super::gguf::has_llama_cpp_names;
+use super::layer::{Conversion, Decision, quantizations};
+use super::reason::Reason;
+use super::request::{Output, Request};
+use super::serving::transformers;
+use crate::model::dialect::{Dialect, Peek, SourceConfig, State, Tool, bank_of, sibling};
+use crate::model::recipe::{self, Check};
+use crate::options::EngineName;
+use crate::support::error::{Result, bail, error};
+use crate::support::message::{Code, Message};
+use crate::support::text::{self, Findings};
+
+/// Refuses an input that would come out loadable but wrong.
+pub(crate) fn check(request: &Request) -> Result<()> {
+    if let Some(fault) = request.survey.faults.iter().find(|fault| fault.is_fatal) {
+        return Err(fault.to_error());
+    }
+    if !request.obeys_recipe() && !request.dequantizes() && recipe::is_lora(request.table) {
+        bail!(
+            Unsupported,
+            "this is a LoRA, not a model, and loaders apply no scales to a LoRA's factors. Merge it into its model \
+             as that is converted, or name a recipe to quantize it all the same"
+        );
+    }
+    if request.leaves_gguf() && !request.dequantizes() && has_llama_cpp_names(request.table) {
+        bail!(
+            Unsupported,
+            "this model has llama.cpp's names and its order of rows, which no {} loader reads; write a .gguf file, or \
+             convert the model's safetensors release",
+            request.dialect
+        );
+    }
+    if request.dialect != Dialect::Ggml {
+        refuse_scales_beside_blocks(request)?;
+    }
+    if request.options.budget.is_some() && request.dequantizes() {
+        bail!(Unsupported, "a budget chooses among quantized formats; leave the format out, or the budget");
+    }
+    let recipe = &request.model.recipe;
+    let first_match = |check: &Check| -> Result<Option<&str>> {
+        let matcher = check.patterns.compile()?;
+        Ok(request.table.names().find(|key| request.relative(key).is_some_and(|name| matcher.matches(name))))
+    };
+    for check in &recipe.forbid {
+        if let Some(key) = first_match(check)? {
+            return Err(error!(Unsupported, "recipe {}: {}", recipe.name, check.message).in_tensor(key));
+        }
+    }
+    for check in &recipe.require {
+        first_match(check)?.ok_or_else(|| error!(Unsupported, "recipe {}: {}", recipe.name, check.message))?;
+    }
+    Ok(())
+}
+
+/// ggml's engines multiply by such a scale, and the loaders of a decoded weight would not.
+fn refuse_scales_beside_blocks(request: &Request) -> Result<()> {
+    let is_blocks = |key: &&str| request.survey.state(key).is_recorded_ggml();
+    for key in request.table.names().filter(is_blocks) {
+        let is_loose = |scale: &String| request.table.get(scale).is_some() && !request.survey.owns(key, scale);
+        if let Some(scale) =
+            ["weight_scale", "scale_weight", "scale"].map(|name| sibling(key, name)).into_iter().find(is_loose)
+        {
+            let cause = format!("'{scale}' stands beside its blocks, and nothing says how it applies");
+            return Err(error!(Unsupported, "{cause}; write a .gguf file, which keeps it").in_tensor(key));
+        }
+    }
+    Ok(())
+}
+
+/// `has_config` says whether the result has a `quantization_config`.
+pub(crate) fn warnings(
+    request: &Request,
+    decisions: &[Decision],
+    has_config: bool,
+    peek: Peek,
+) -> Result<Vec<Message>> {
+    let mut warnings = about_the_source(request, decisions, peek);
+    warnings.extend(about_decoded_experts(request, decisions)?);
+    let source = request.options.source_config.as_ref().and_then(SourceConfig::of).filter(|it| it.has_cache_scheme());
+    let converts = decisions.iter().any(|layer| layer.format.is_some());
+    if source.is_some_and(|source| converts && (!has_config || source.cache_scheme(request.dialect).is_none())) {
+        let text = "the source's kv_cache_scheme is left out, since only a config of the same dialect can hold it";
+        warnings.push(Code::CacheSchemeDropped.message(text));
+    }
+    if let Some(engine) = request.options.engine.filter(|_| request.named_engine.is_none()) {
+        let text = format!(
+            "{} does not read the {} dialect, so the result is for another engine",
+            engine.title(),
+            request.dialect
+        );
+        warnings.insert(0, Code::EngineCannotLoad.message(text));
+    }
+    Ok(warnings)
+}
+
+/// transformers would load such a folder with random weights in place of its experts.
+fn about_decoded_experts(request: &Request, decisions: &[Decision]) -> Result<Option<Message>> {
+    let model_type = request.model_type.filter(|&name| request.dequantizes() && transformers::unbanks_experts(name));
+    let has_experts = || decisions.iter().any(|layer| layer.format.is_some() && bank_of(layer.weight.key).is_some());
+    let Some(model_type) = model_type.filter(|_| has_experts()) else { return Ok(None) };
+    let text =
+        format!("the experts would stay one by one, and transformers loads those of a float {model_type} only stacked");
+    let is_for_transformers = matches!(request.named_engine, None | Some(EngineName::Transformers));
+    if request.route.output == Some(Output::Other) && is_for_transformers && !request.obeys_recipe() {
+        bail!(Unsupported, "{text}. Use the model that this one was made from, or name another engine");
+    }
+    Ok(Some(Code::ExpertsNotStacked.message(text)))
+}
+
+/// What was quantized before.
+fn about_the_source(request: &Request, decisions: &[Decision], peek: Peek) -> Vec<Message> {
+    let mut findings = Findings::default();
+    for decision in decisions {
+        let message = match (decision.weight.state, decision.conversion()) {
+            (State::Foreign(_) | State::Unexplained(_), _) if matches!(decision.reason, Reason::Dropped) => None,
+            // It is the result's own layout, from an earlier call.
+            (State::Foreign(Tool::Ggml), _) if request.dialect == Dialect::Ggml => None,
+            (State::Foreign(tool), _) => Some(
+                Code::ForeignFormat
+                    .message(format!("it is in {tool}, which loadquant cannot decode; it is left whole")),
+            ),
+            (State::Unexplained(evidence), _) => {
+                Some(Code::UnknownLayout.message(format!("{evidence}; it is left whole")))
+            }
+            (State::Quantized(layer), Some(conversion))
+                if layer.may_be_padded() && ends_in_zeros(request, conversion, peek) =>
+            {
+                Some(
+                    Code::PossiblePadding
+                        .message("it ends in zero rows that may be padding; with no bias to tell, they are kept"),
+                )
+            }
+            (State::Plain | State::Quantized(_), _) => None,
+        };
+        findings.extend(message.map(|message| (message, decision.weight.key)));
+    }
+    let faults = request.survey.faults.iter().filter(|_| request.dialect.is_comfy());
+    findings.extend(faults.map(|fault| (fault.code.message(&fault.message), fault.name.as_str())));
+    let mut warnings =
+        findings.lines(|message, layers| message.code.message(format!("in the input, {layers}: {}", message.text)));
+
+    let again = quantizations(decisions).filter(|layer| !layer.weight.state.is_plain()).count();
+    if again > 0 {
+        let layers = text::count(again, "layer");
+        warnings.push(Code::Requantized.message(format!(
+            "{layers} requantized: the losses of both formats add up, so a BF16 source gives a better result"
+        )));
+    }
+    warnings
+}
+
+fn ends_in_zeros(request: &Request, Conversion { weight, selection, .. }: Conversion, peek: Peek) -> bool {
+    let (end, row) =
+        (request.table.info(weight.key).map_or(0, |info| info.byte_len()), selection.source.packing.row_bytes());
+    // A table that is only planned has no data to look at.
+    peek(weight.key, end - row, row).is_ok_and(|codes| codes.iter().all(|&byte| byte == 0))
+}

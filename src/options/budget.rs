@@ -1,0 +1,73 @@
+//! The option `budget`.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::support::error::{Error, Result, bail};
+use crate::support::text::{self, serde_as_text};
+
+/// A limit on the size of the result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Budget {
+    /// So many bytes.
+    Bytes(u64),
+    /// The probed GPU's memory, less room for activations.
+    Gpu,
+    /// So many millionths of the source's size.
+    Share(u32),
+}
+
+impl FromStr for Budget {
+    type Err = Error;
+
+    fn from_str(given: &str) -> Result<Self> {
+        if text::fold(given) == "gpu" {
+            return Ok(Self::Gpu);
+        }
+        if let Some(percent) = given.trim().strip_suffix('%') {
+            return match percent.trim().parse::<f64>() {
+                Ok(percent @ 1e-4..=100.0) => Ok(Self::Share((percent * 1e4).round() as u32)),
+                _ => {
+                    bail!(InvalidOptions, "invalid budget '{given}'. A share is above 0% and at most 100%, such as 40%")
+                }
+            };
+        }
+        // No model is this small, so such a number is meant as gigabytes, megabytes or a share.
+        const LEAST_BARE_BYTES: f64 = 1e5;
+        let bytes = match given.trim().parse::<f64>() {
+            Ok(number) if number > 0.0 && number < LEAST_BARE_BYTES => {
+                let unit = if number < 1000.0 { "GB" } else { "MB" };
+                let share = if number < 1.0 {
+                    format!(", or give a share, as in {:.0}%", number * 100.0)
+                } else {
+                    String::new()
+                };
+                bail!(
+                    InvalidOptions,
+                    "{number} has no unit, and is too small to be bytes; add one, as in {number}{unit}{share}"
+                )
+            }
+            Ok(number) => number.is_finite().then_some(number as u64),
+            Err(_) => given.trim().parse::<bytesize::ByteSize>().ok().map(|size| size.0),
+        };
+        match bytes {
+            Some(bytes) if bytes > 0 => Ok(Self::Bytes(bytes)),
+            _ => {
+                bail!(InvalidOptions, "invalid budget '{given}'. Use a size such as 12GB, a share such as 40%, or gpu")
+            }
+        }
+    }
+}
+
+impl fmt::Display for Budget {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Bytes(bytes) => write!(f, "{bytes}B"),
+            Self::Gpu => f.write_str("gpu"),
+            Self::Share(millionths) => write!(f, "{}%", f64::from(*millionths) / 1e4),
+        }
+    }
+}
+
+serde_as_text!(Budget);

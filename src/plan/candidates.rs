@@ -1,0 +1,216 @@
+//! The formats that layers may get, from what the engine loads and what the machine runs.
+
+use std::collections::BTreeMap;
+
+use super::planner::Planner;
+use crate::engine::{Conversion, Decision, Layer, Purpose, Reason};
+use crate::format::{Element, Format};
+use crate::options::{Budget, Measurement};
+
+/// Measured formats that are this close to the fastest count as equally fast, and the most accurate of them wins.
+const NEARLY_AS_FAST: f64 = 0.9;
+
+pub(super) struct Candidates {
+    /// A list for each width, the widest first. A layer gets the first format of a list that fits it. There are several
+    /// lists only under a budget, and none if no format suits.
+    pub widths: Vec<Vec<Format>>,
+    /// What a layer could have in place of a named format, for the report to suggest.
+    alternatives: Vec<Format>,
+}
+
+/// A format for one layer.
+pub(super) struct Choice<'a> {
+    pub format: Format,
+    /// The size of all the layer's tensors.
+    pub bytes: u64,
+    pub reason: Reason<'a>,
+}
+
+impl Candidates {
+    pub fn first(&self) -> Option<Format> {
+        self.widths.first().map(|formats| formats[0])
+    }
+
+    pub fn of_width(&self, index: usize) -> &[Format] {
+        self.widths.get(index).map_or(&[], Vec::as_slice)
+    }
+}
+
+impl<'a> Planner<'a> {
+    pub fn candidates(&self, layers: &[Layer]) -> Candidates {
+        let request = self.request;
+        if let Some(format) = request.format {
+            let mut alternatives = self.engine.formats(&[]);
+            alternatives.retain(|&other| other.bits() == 8 && other != format && !request.machine.has_failed(other));
+            alternatives.sort_by_key(|&other| !is_integer(other));
+            return Candidates { widths: vec![self.with_fallbacks(format)], alternatives };
+        }
+        let (formats, purpose) = (self.engine.formats(layers), self.engine.purpose());
+        let mut widths = self.by_width(&formats, purpose);
+        let has_budget =
+            request.options.budget.is_some_and(|budget| budget != Budget::Gpu || request.machine.sm.is_some());
+        if widths.is_empty() && has_budget {
+            // No format has a kernel on the target, but a budget asks only for a size.
+            widths = self.by_width(&formats, Purpose::Size);
+        }
+        // A recipe that lists its formats stands for a fixed conversion, unless the caller says what else it loads.
+        let is_fixed = !request.model.recipe.formats.is_empty() && request.loadable.is_none() && !has_budget;
+        if is_fixed || !self.engine.mixes_formats() {
+            widths.iter_mut().for_each(|formats| formats.truncate(1));
+        }
+        Candidates { widths, alternatives: Vec::new() }
+    }
+
+    fn with_fallbacks(&self, format: Format) -> Vec<Format> {
+        let works = |&other: &Format| self.request.allows(other) && !self.request.machine.has_failed(other);
+        [format].into_iter().chain(self.engine.fallbacks(format).iter().copied().filter(works)).collect()
+    }
+
+    fn by_width(&self, formats: &[Format], purpose: Purpose) -> Vec<Vec<Format>> {
+        // Each bit less doubles the error, so the narrow formats are for a budget, or where there is nothing else.
+        let widest = formats.iter().map(|format| format.bits()).max().unwrap_or(0);
+        let narrowest = if self.request.options.budget.is_some() { 1 } else { widest };
+        let of_width = |bits| {
+            let formats = formats.iter().copied().filter(|format| format.bits() == bits).collect();
+            match &self.request.options.measured {
+                Some(measured) => self.ranked_by_measurement(formats, purpose, measured),
+                None => self.ranked_by_target(formats, purpose),
+            }
+        };
+        (narrowest..=widest).rev().map(of_width).filter(|formats| !formats.is_empty()).collect()
+    }
+
+    fn ranked_by_target(&self, mut formats: Vec<Format>, purpose: Purpose) -> Vec<Format> {
+        let has_kernel = |format: &Format| self.request.machine.has_kernel(*format);
+        match purpose {
+            Purpose::Speed => formats.retain(has_kernel),
+            Purpose::SpeedOrSize => formats.sort_by_key(|format| !has_kernel(format)),
+            // Below 8 bits, a card decodes the formats that it has kernels for more quickly. But a model that is meant to be
+            // fast may later run on one that rounds the activations of a float format to 4 bits too.
+            Purpose::Size
+                if self.engine.purpose() == Purpose::Size && formats.iter().any(|format| format.bits() < 8) =>
+            {
+                formats.sort_by_key(|&format| (format == Format::Int4Convrot, !has_kernel(&format)));
+            }
+            Purpose::Size => formats.sort_by_key(|&format| !is_integer(format)),
+        }
+        formats
+    }
+
+    fn ranked_by_measurement(
+        &self,
+        mut formats: Vec<Format>,
+        purpose: Purpose,
+        measured: &BTreeMap<Format, Measurement>,
+    ) -> Vec<Format> {
+        let recipe = &self.request.model.recipe;
+        formats.retain(|format| measured.contains_key(format));
+        // INT4 has several times the divergence of W4A8, which no speed makes up for.
+        if formats.contains(&Format::W4a8) && recipe.formats.first() != Some(&Format::Int4Convrot) {
+            formats.retain(|&format| format != Format::Int4Convrot);
+        }
+        if purpose == Purpose::Size {
+            formats.sort_by_key(|&format| format.bits() == 8 && !is_integer(format) && !recipe.has_users_formats());
+            return formats;
+        }
+        // The timed layer has no outliers, so it hides what the rotation is for: on a real model, plain INT8 has several
+        // times the error. It is left for the layers whose width cannot be rotated.
+        let prefers_rotation = formats.contains(&Format::Int8Convrot) && !recipe.has_users_formats();
+        let is_last_resort = |format: &Format| prefers_rotation && *format == Format::Int8;
+        let is_faster = |format: &Format| measured[format].is_faster();
+        let is_for_speed = formats.iter().any(|format| is_faster(format) && !is_last_resort(format));
+        if is_for_speed {
+            formats.retain(is_faster);
+        } else if purpose == Purpose::Speed && self.request.options.budget.is_none() {
+            return Vec::new();
+        }
+        if prefers_rotation && !formats.contains(&Format::Int8Convrot) {
+            formats.retain(|&format| format != Format::Int8);
+        }
+        // Below 8 bits the errors differ too much to trade them for speed, and the engine's order knows them.
+        let is_narrow = formats.iter().any(|format| format.bits() < 8);
+        if !(is_for_speed && (is_narrow || formats.first() == recipe.formats.first())) {
+            let speeds = formats.iter().filter(|format| !is_last_resort(format)).map(|format| measured[format].speed);
+            let fastest = speeds.fold(0.0, f64::max);
+            let rank = |format: &Format| {
+                (is_last_resort(format), is_for_speed && measured[format].speed < NEARLY_AS_FAST * fastest)
+            };
+            formats.sort_by(|a, b| rank(a).cmp(&rank(b)).then(measured[a].error.total_cmp(&measured[b].error)));
+        }
+        formats
+    }
+
+    /// The format that a selected layer gets from the list number `width`, or why it gets none.
+    pub fn choose(
+        &self,
+        layer: &Decision<'a>,
+        candidates: &Candidates,
+        width: usize,
+    ) -> Result<Choice<'a>, Reason<'a>> {
+        let selection = layer.selection.as_ref().ok_or(Reason::NotListed)?;
+        let shared = candidates.of_width(width);
+        let (rule_format, at_least) = selection.rule.map_or((None, None), |(_, rule)| (rule.format, rule.at_least));
+        let is_too_narrow = |least: &Format| shared.first().is_some_and(|format| format.bits() < least.bits());
+        if let Some(least) = at_least.filter(|_| rule_format.is_none())
+            && (!self.request.allows(least) || (is_too_narrow(&least) && !self.engine.mixes_formats()))
+        {
+            return Err(Reason::NeedsAtLeast(least));
+        }
+        let own = match rule_format.or(at_least.filter(is_too_narrow)) {
+            _ if selection.is_embedding => Some(self.engine.embedding_formats(&layer.weight.new_key)),
+            format => format.map(|format| self.with_fallbacks(format)),
+        };
+        let is_named = !selection.is_embedding && (own.is_some() || self.request.format.is_some());
+
+        let mut first_cause = None;
+        for &format in own.as_deref().unwrap_or(shared) {
+            let conversion = Conversion { weight: &layer.weight, selection, format };
+            let is_named = is_named && first_cause.is_none();
+            match self
+                .size_of(conversion)
+                .and_then(|bytes| Ok((bytes, self.engine.check_kernel(conversion, is_named)?)))
+            {
+                Ok((bytes, caveat)) => {
+                    let reason = match (first_cause, caveat) {
+                        (Some(cause), _) => Reason::Fallback(Box::new(cause)),
+                        (None, Some(caveat)) => Reason::Despite(Box::new(caveat)),
+                        (None, None) if layer.weight.state.is_plain() => Reason::Selected,
+                        (None, None) => Reason::Decoded(layer.weight.state),
+                    };
+                    let format = self.engine.stored_format(&layer.weight.new_key, &selection.source.shape, format);
+                    return Ok(Choice { format, bytes, reason });
+                }
+                Err(reason @ Reason::HasFormat(_)) => return Err(reason),
+                Err(cause) => first_cause = first_cause.or(Some(cause)),
+            }
+        }
+        let cause = first_cause.ok_or(Reason::NoFormat)?;
+        let fits = |conversion: &Conversion| {
+            self.size_of(*conversion).is_ok() && self.engine.check_kernel(*conversion, false).is_ok()
+        };
+        Err(match candidates.alternatives.iter().filter_map(|&format| layer.to(format)).find(fits) {
+            Some(alternative) => Reason::Remediable(Box::new(cause), alternative.format),
+            None => cause,
+        })
+    }
+
+    /// The size of a converted layer, unless the engine, the machine or an earlier attempt has ruled its format out.
+    pub fn size_of(&self, conversion: Conversion) -> Result<u64, Reason<'static>> {
+        let Conversion { weight, selection, format } = conversion;
+        let entries = self.engine.tensors(conversion)?;
+        if let Some(ruin) = self.history.ruin(weight.key, entries.packing.scheme) {
+            let other = (*ruin.layer != *weight.key).then(|| ruin.layer.clone());
+            return Err(Reason::Inaccurate(format, ruin.error, other));
+        }
+        let failing = self.request.options.failing_shapes.get(&format);
+        if let Some(shape) = selection.matrix().filter(|shape| failing.is_some_and(|shapes| shapes.contains(shape))) {
+            return Err(Reason::FailingShape(format, shape));
+        }
+        Ok(entries.byte_len() * selection.cut.as_ref().map_or(1, |cut| cut.experts * cut.layers.len()) as u64)
+    }
+}
+
+/// The integer formats are decoded on any device, and are the most accurate at 8 bits.
+fn is_integer(format: Format) -> bool {
+    format.traits().element == Element::I8
+}

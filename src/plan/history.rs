@@ -1,0 +1,60 @@
+//! What running a plan's steps has shown, for the plan that follows it.
+
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+
+use super::step::Step;
+use crate::format::{Format, Scheme};
+
+#[derive(Clone, Default)]
+pub(crate) struct History {
+    /// For each weight, the schemes that it must not get.
+    pub(super) ruled_out: HashMap<Arc<str>, Vec<(Scheme, Ruin)>>,
+    /// The names of the steps that earlier plans have run.
+    pub(super) steps_done: HashSet<String>,
+    /// The tensors that those steps have converted, to this format, or that must stay as they are.
+    pub(super) settled: HashMap<String, Option<Format>>,
+}
+
+/// The layer that a scheme has ruined, and its error.
+#[derive(Clone, Debug)]
+pub(super) struct Ruin {
+    pub layer: Arc<str>,
+    pub error: f64,
+}
+
+impl History {
+    pub(super) fn ruin(&self, key: &str, scheme: Scheme) -> Option<&Ruin> {
+        self.ruled_out.get(key)?.iter().find(|(ruled_out, _)| *ruled_out == scheme).map(|(_, ruin)| ruin)
+    }
+
+    /// Whether any scheme is ruled out for the weight `key`.
+    pub fn was_ruined(&self, key: &str) -> bool {
+        self.ruled_out.contains_key(key)
+    }
+
+    /// The number of schemes that are ruled out, over all weights.
+    pub fn ruin_count(&self) -> usize {
+        self.ruled_out.values().map(Vec::len).sum()
+    }
+
+    pub(super) fn is_settled(&self, key: &str) -> bool {
+        self.settled.contains_key(key)
+    }
+
+    /// The format that an earlier plan has given the weight `key`.
+    pub(super) fn format_of(&self, key: &str) -> Option<Format> {
+        *self.settled.get(key)?
+    }
+
+    /// What is left to do of `step`. The step that renames tensors may have gained a layer that now stays in floats.
+    pub(super) fn remainder(&self, step: Step) -> Option<Step> {
+        if !self.steps_done.contains(&step.name) {
+            return Some(step);
+        }
+        let renamed: Vec<_> = step.renamed.into_iter().filter(|(old, _)| !self.is_settled(old)).collect();
+        let is_left = step.jobs.is_empty() && !renamed.is_empty();
+        is_left.then(|| Step { name: step.name, number: step.number, renamed, ..Step::default() })
+    }
+}
