@@ -51,8 +51,10 @@ pub(crate) trait Engine {
         true
     }
 
-    /// The tensors of a converted layer, or why the engine cannot load it in that format.
-    fn tensors(&self, conversion: Conversion) -> Result<Entries, Reason<'static>>;
+    /// Why the engine cannot load a layer that its dialect would store as `entries`, if it cannot.
+    fn check_tensors(&self, _conversion: Conversion, _entries: &Entries) -> Result<(), Reason<'static>> {
+        Ok(())
+    }
 
     /// An error if the engine's kernel rules the format out. A format that `is_named` may pass with a caveat.
     fn check_kernel(
@@ -78,8 +80,10 @@ pub(crate) trait Engine {
         format
     }
 
-    /// Whether the engine reads a weight in `state` correctly, once other layers are written in `format`.
-    fn can_keep(&self, state: &State, format: Option<Format>) -> bool;
+    /// Whether the engine would misread a weight in `state`, although its dialect can hold it.
+    fn misreads(&self, _state: &State) -> bool {
+        false
+    }
 
     /// The format of a weight in `state`, if the caller has said what it loads and this is not among it.
     fn unloadable_format(&self, _state: &State) -> Option<Format> {

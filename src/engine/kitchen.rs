@@ -17,9 +17,8 @@ pub(super) const FORMATS: &[Format] = {
 
 /// The formats that a user's recipe lists, if the caller loads any of them; or else ours.
 pub(super) fn formats(request: &Request) -> Vec<Format> {
-    let allowed = |formats: &[Format]| formats.iter().copied().filter(|&it| request.allows(it)).collect::<Vec<_>>();
-    let own = allowed(&request.model.recipe.formats);
-    if request.model.recipe.has_users_formats() && !own.is_empty() { own } else { allowed(FORMATS) }
+    let own = request.allowed(&request.model.recipe.formats);
+    if request.model.recipe.has_users_formats() && !own.is_empty() { own } else { request.allowed(FORMATS) }
 }
 
 /// What keeps a matrix in `format` from being multiplied by that format's own kernel.

@@ -89,7 +89,7 @@ pub(crate) struct Conversion<'a> {
 
 impl<'a> Conversion<'a> {
     /// Its entries in the dialect, or why it cannot have this format. If it is cut, those of its first layer.
-    pub(super) fn entries(self, request: &Request) -> Result<Entries, Reason<'static>> {
+    pub fn entries(self, request: &Request) -> Result<Entries, Reason<'static>> {
         let first = self.selection.cut.as_ref().and_then(|cut| cut.keys(self.weight.key).next());
         self.entries_under(request, first.as_deref().unwrap_or(&self.weight.new_key))
     }

@@ -7,7 +7,7 @@ use super::reason::{KernelNeed, Reason};
 use super::request::Request;
 use super::serving::first_transposed_layer;
 use crate::format::Format;
-use crate::model::dialect::{self, Entries, State};
+use crate::model::dialect;
 use crate::options::EngineName;
 use crate::support::error::Result;
 use crate::support::text;
@@ -63,17 +63,9 @@ impl Engine for PyTorch<'_> {
         if self.request.options.weight_only { Purpose::Size } else { Purpose::Speed }
     }
 
-    fn tensors(&self, layer: Conversion) -> Result<Entries, Reason<'static>> {
-        layer.entries(self.request)
-    }
-
     fn check_kernel(&self, layer: Conversion, is_named: bool) -> Result<Option<Reason<'static>>, Reason<'static>> {
         // Our modules decode a layer that the kernel cannot multiply.
         kitchen::check_need(layer.format, self.unmet_need(layer), is_named, true)
-    }
-
-    fn can_keep(&self, state: &State, format: Option<Format>) -> bool {
-        self.request.can_hold(state, format)
     }
 
     fn summary(&self, decisions: &[Decision]) -> Result<Summary> {

@@ -156,6 +156,10 @@ impl Reason<'_> {
         }
     }
 
+    pub fn is_about_shape(&self) -> bool {
+        matches!(self.cause(), Self::Misfit(..) | Self::NoKernel(..) | Self::FailingShape(..) | Self::FusedWithMisfit)
+    }
+
     pub fn is_width(&self) -> bool {
         matches!(
             self.cause(),

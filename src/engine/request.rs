@@ -99,7 +99,7 @@ impl Request<'_> {
     }
 
     /// Whether the dialect, and the kind of file, can hold a weight in `state` beside layers in `format`.
-    pub(super) fn can_hold(&self, state: &State, format: Option<Format>) -> bool {
+    pub fn can_hold(&self, state: &State, format: Option<Format>) -> bool {
         match self.route.source {
             _ if self.enters_gguf() => state.is_plain() || state.is_recorded_ggml(),
             Source::Gguf => self.dialect == Dialect::Ggml || !state.is_recorded_ggml(),
@@ -125,6 +125,11 @@ impl Request<'_> {
     /// Whether the dialect has `format`, and the caller has not ruled it out.
     pub fn allows(&self, format: Format) -> bool {
         self.dialect_has(format) && (self.loadable.is_none() || self.lists(format))
+    }
+
+    /// Those of `formats` that are allowed.
+    pub fn allowed(&self, formats: &[Format]) -> Vec<Format> {
+        formats.iter().copied().filter(|&format| self.allows(format)).collect()
     }
 
     fn dialect_has(&self, format: Format) -> bool {

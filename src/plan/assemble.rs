@@ -66,7 +66,7 @@ impl<'a> Planner<'a> {
     fn add_layer(&self, step: &mut Step, layer: Conversion) -> Result<()> {
         let (request, key, source) = (self.request, layer.weight.key, &layer.selection.source);
         let misfit = |_| error!(Internal, "a chosen format does not fit");
-        let entries = self.engine.tensors(layer).map_err(misfit)?;
+        let entries = layer.entries(request).map_err(misfit)?;
         let (encoding, device) = (self.encoding(layer, &entries), request.options.device);
         step.shares_amax |= step.jobs.is_empty() && self.engine.scale_group(layer).is_some();
         if let Some(&cut) = layer.selection.cut.as_deref() {

@@ -54,7 +54,7 @@ impl<'a> Planner<'a> {
             widths = self.by_width(&formats, Purpose::Size);
         }
         // A recipe that lists its formats stands for a fixed conversion, unless the caller says what else it loads.
-        let is_fixed = !request.model.recipe.formats.is_empty() && request.loadable.is_none() && !has_budget;
+        let is_fixed = !request.model.recipe.formats.is_empty() && request.options.loadable.is_none() && !has_budget;
         if is_fixed || !self.engine.mixes_formats() {
             widths.iter_mut().for_each(|formats| formats.truncate(1));
         }
@@ -62,8 +62,11 @@ impl<'a> Planner<'a> {
     }
 
     fn with_fallbacks(&self, format: Format) -> Vec<Format> {
-        let works = |&other: &Format| self.request.allows(other) && !self.request.machine.has_failed(other);
-        [format].into_iter().chain(self.engine.fallbacks(format).iter().copied().filter(works)).collect()
+        let fallbacks = self.request.allowed(self.engine.fallbacks(format));
+        [format]
+            .into_iter()
+            .chain(fallbacks.into_iter().filter(|&other| !self.request.machine.has_failed(other)))
+            .collect()
     }
 
     fn by_width(&self, formats: &[Format], purpose: Purpose) -> Vec<Vec<Format>> {
@@ -197,7 +200,8 @@ impl<'a> Planner<'a> {
     /// The size of a converted layer, unless the engine, the machine or an earlier attempt has ruled its format out.
     pub fn size_of(&self, conversion: Conversion) -> Result<u64, Reason<'static>> {
         let Conversion { weight, selection, format } = conversion;
-        let entries = self.engine.tensors(conversion)?;
+        let entries = conversion.entries(self.request)?;
+        self.engine.check_tensors(conversion, &entries)?;
         if let Some(ruin) = self.history.ruin(weight.key, entries.packing.scheme) {
             let other = (*ruin.layer != *weight.key).then(|| ruin.layer.clone());
             return Err(Reason::Inaccurate(format, ruin.error, other));

@@ -171,9 +171,8 @@ impl Planner<'_> {
         let loses_scale = |layer: &Conversion| {
             layer.input_scale(request) != layer.lasting_input_scale(request) && layer.input_reach(request).is_none()
         };
-        let mut losing = converted().filter(loses_scale);
-        if let Some(key) = losing.next().and_then(|first| first.input_scale(request)) {
-            let keys = text::first_and_more(key, 1 + losing.count());
+        if let Some(keys) = text::name_layers(converted().filter(loses_scale).filter_map(|it| it.input_scale(request)))
+        {
             let text = format!("calibrated input scales are dropped where they do not hold for the new layer: {keys}");
             notes.push(Code::InputScalesDropped.message(text));
         }

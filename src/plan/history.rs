@@ -1,4 +1,4 @@
-//! What running a plan's steps has shown, for the plan that follows it.
+//! What a plan was made from, and what running its steps has shown, for the plan that follows it.
 
 use std::sync::Arc;
 
@@ -6,6 +6,9 @@ use foldhash::{HashMap, HashSet};
 
 use super::step::Step;
 use crate::format::{Format, Scheme};
+use crate::options::Options;
+use crate::support::error::Result;
+use crate::table::{Metadata, TensorInfo};
 
 #[derive(Clone, Default)]
 pub(crate) struct History {
@@ -57,4 +60,15 @@ impl History {
         let is_left = step.jobs.is_empty() && !renamed.is_empty();
         is_left.then(|| Step { name: step.name, number: step.number, renamed, ..Step::default() })
     }
+}
+
+/// A tensor's name, and the start and length of the bytes that the planner has read.
+type PeekKey = (String, usize, usize);
+
+/// All that a plan in memory was made from. It holds no weights, which may be gone when the plan is revised.
+pub(super) struct Origin {
+    pub infos: Vec<TensorInfo>,
+    pub metadata: Metadata,
+    pub peeks: HashMap<PeekKey, Result<Vec<u8>>>,
+    pub options: Options,
 }

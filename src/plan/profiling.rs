@@ -4,7 +4,7 @@ use super::report::ProfileUse;
 use crate::engine::{Decision, Reason, Request, quantizations};
 use crate::model::profile;
 use crate::support::message::{Code, Message};
-use crate::support::text::Findings;
+use crate::support::text::name_layers;
 
 pub(super) fn describe(request: &Request, decisions: &[Decision]) -> Option<ProfileUse> {
     request.profile.as_ref()?;
@@ -23,36 +23,29 @@ fn lacking<'d>(request: &Request, decisions: &'d [Decision]) -> impl Iterator<It
 }
 
 pub(super) fn warnings(request: &Request, decisions: &[Decision], used: Option<&ProfileUse>) -> Vec<Message> {
-    let (mut plain, mut kept) = (Findings::default(), Findings::default());
-    plain.extend(lacking(request, decisions).map(|key| ((), key)));
-    let mut dominated = Findings::default();
-    let guided = quantizations(decisions).filter_map(|layer| Some((layer.input_stats(request)?, layer.weight.key)));
-    dominated.extend(guided.filter(|(stats, _)| stats.is_dominated).map(|(_, key)| ((), key)));
-    let unconfirmed = request.profile.as_ref().filter(|matched| !matched.is_confirmed && matched.is_importance_matrix);
-    let is_kept = |layer: &&Decision| matches!(layer.reason.cause(), Reason::NotInProfile);
-    kept.extend(decisions.iter().filter(is_kept).map(|layer| ((), layer.weight.key)));
-    [
-        plain.lines(|(), layers| {
-            Code::NotInProfile.message(format!("the profile lacks {layers}, so there the rounding is plain"))
-        }),
-        kept.lines(|(), layers| {
-            Code::NoInputScale.message(format!("the profile has no input scale for {layers}, so there the floats stay"))
-        }),
-        dominated.lines(|(), layers| {
-            Code::OversizedTokens.message(format!(
-                "a few oversized tokens dominate the profile of {layers}, so there the rounding is plain. Record a \
-                 new profile with loadquant, which limits such tokens"
-            ))
-        }),
-        Vec::from_iter(unconfirmed.map(|_| {
-            Code::ProfileUnconfirmed.message(
-                "nothing shows whether the importance matrix was made for this model. One of another model with the \
-                 same shapes gives a worse result than none, so check where it came from",
-            )
-        })),
-        Vec::from_iter(used.and_then(|used| profile::too_few(used.tokens))),
-    ]
-    .concat()
+    let Some((matched, used)) = request.profile.as_ref().zip(used) else { return Vec::new() };
+    let mut warnings = Vec::new();
+    let mut warn = |code: Code, text: String| warnings.push(code.message(text));
+    if let Some(layers) = name_layers(lacking(request, decisions)) {
+        warn(Code::NotInProfile, format!("the profile lacks {layers}, so there the rounding is plain"));
+    }
+    let kept = decisions.iter().filter(|layer| matches!(layer.reason.cause(), Reason::NotInProfile));
+    if let Some(layers) = name_layers(kept.map(|layer| layer.weight.key)) {
+        warn(Code::NoInputScale, format!("the profile has no input scale for {layers}, so there the floats stay"));
+    }
+    let dominated =
+        quantizations(decisions).filter(|layer| layer.input_stats(request).is_some_and(|it| it.is_dominated));
+    if let Some(layers) = name_layers(dominated.map(|layer| layer.weight.key)) {
+        let cause = format!("a few oversized tokens dominate the profile of {layers}, so there the rounding is plain");
+        warn(Code::OversizedTokens, format!("{cause}. Record a new profile with loadquant, which limits such tokens"));
+    }
+    if !matched.is_confirmed && matched.is_importance_matrix {
+        let text = "nothing shows whether the importance matrix was made for this model. One of another model with the \
+                    same shapes gives a worse result than none, so check where it came from";
+        warn(Code::ProfileUnconfirmed, text.to_owned());
+    }
+    warnings.extend(profile::too_few(used.tokens));
+    warnings
 }
 
 pub(super) fn note(request: &Request) -> Option<Message> {

@@ -51,7 +51,7 @@ impl<'a> Planner<'a> {
     /// Whether a layer that is not converted becomes BF16, because the engine would misread it.
     pub fn goes_back_to_floats(&self, state: &State, format: Option<Format>) -> bool {
         let is_misread = |layer: &dialect::Quantized| {
-            matches!(layer.convention, Convention::Tool(_)) || !self.engine.can_keep(state, format)
+            matches!(layer.convention, Convention::Tool(_)) || !self.request.can_hold(state, format)
         };
         self.request.requantizes()
             && (state.quantized().is_some_and(is_misread) || self.engine.unloadable_format(state).is_some())
@@ -76,7 +76,7 @@ impl<'a> Planner<'a> {
             layer.reason = unloadable.map_or(Reason::Misread(Box::new(cause), request.dialect), Reason::Unloadable);
             layer.format = Some(self.engine.stored_format(&layer.weight.new_key, &stored.readable.shape, Format::Bf16));
             layer.selection = Some(Selection::without_rule(stored.readable.clone()));
-        } else if writes && !self.engine.can_keep(state, format) {
+        } else if writes && (!request.can_hold(state, format) || self.engine.misreads(state)) {
             let advice = match state.is_understood() {
                 true if request.dequantizes() => "do not exclude it",
                 true => "set requantize",

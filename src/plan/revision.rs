@@ -9,7 +9,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::Plan;
-use super::history::{History, Ruin};
+use super::history::{History, Origin, Ruin};
 use super::step::Step;
 use crate::engine::Route;
 use crate::kernels::gpu::Probe;
@@ -18,18 +18,7 @@ use crate::options::Options;
 use crate::plan::report::Sample;
 use crate::support::error::{Result, error};
 use crate::support::lock::lock;
-use crate::table::{Metadata, Table, Tensor, TensorInfo};
-
-/// A tensor's name, and the start and length of the bytes that the planner has read.
-type PeekKey = (String, usize, usize);
-
-/// All that a plan in memory was made from. It holds no weights, which may be gone when the plan is revised.
-pub(super) struct Origin {
-    infos: Vec<TensorInfo>,
-    metadata: Metadata,
-    peeks: HashMap<PeekKey, Result<Vec<u8>>>,
-    options: Options,
-}
+use crate::table::{Table, Tensor};
 
 /// Plans for a table in memory, and keeps what a revision needs.
 pub(crate) fn for_memory<'p>(

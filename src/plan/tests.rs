@@ -4,19 +4,17 @@ use safetensors::Dtype::BF16;
 use serde_json::json;
 
 use super::*;
-use crate::engine::{Conversion, Decision, Engine, Layer, Purpose, Reason, Request, Summary};
+use crate::engine::{Decision, Engine, Layer, Purpose, Summary};
 use crate::format::Format::{self, Int8Convrot, W4a8, W6a8};
-use crate::model::dialect::{Entries, State};
 use crate::options::EngineName;
 use crate::table::{Tensor, TensorInfo};
 
 /// It loads three widths, and fuses the layers `a` and `b` of each block.
-struct Example<'a> {
-    request: &'a Request<'a>,
+struct Example {
     mixes_formats: bool,
 }
 
-impl Engine for Example<'_> {
+impl Engine for Example {
     fn names(&self) -> Vec<EngineName> {
         Vec::new()
     }
@@ -33,16 +31,8 @@ impl Engine for Example<'_> {
         self.mixes_formats
     }
 
-    fn tensors(&self, layer: Conversion) -> Result<Entries, Reason<'static>> {
-        layer.entries_under(self.request, layer.weight.key)
-    }
-
     fn fused_group(&self, key: &str) -> Option<String> {
         key.strip_suffix("a.weight").or(key.strip_suffix("b.weight")).map(str::to_owned)
-    }
-
-    fn can_keep(&self, _: &State, _: Option<Format>) -> bool {
-        true
     }
 
     fn summary(&self, _: &[Decision]) -> Result<Summary> {
@@ -60,7 +50,7 @@ fn blocks(percent: u64, mixes_formats: bool) -> Vec<Option<Format>> {
     let (options, history) = (Options::from_json(&options.to_string()).unwrap(), History::default());
     let (peek, probe) = (|_: &str, _, len| Ok(vec![0; len]), || unreachable!("the target is named"));
     let request = engine::request(&table, &peek, &options, Route::MEMORY, &probe).unwrap();
-    let engine = Example { request: &request, mixes_formats };
+    let engine = Example { mixes_formats };
     let planner = Planner::new(&request, &engine, &history).unwrap();
     let (layers, _) = select::select(&planner).unwrap();
     let candidates = planner.candidates(&layers);

@@ -40,35 +40,24 @@ impl Planner<'_> {
 
     /// The layers that have another format, or none, because the first would have ruined them.
     pub fn about_inaccurate_layers(&self, decisions: &[Decision]) -> Option<Message> {
-        let mut ruined = decisions.iter().filter(|layer| self.history.was_ruined(layer.weight.key));
-        let layers = text::first_and_more(ruined.next()?.weight.key, 1 + ruined.count());
+        let layers = text::name_layers(
+            decisions.iter().map(|layer| layer.weight.key).filter(|key| self.history.was_ruined(key)),
+        )?;
         Some(Code::Inaccurate.message(format!(
-        "the planned format would have ruined {layers}, because of an outlier or values that are too small. Such a layer \
-         gets another format or is left as it is, so the result may be larger than planned"
-    )))
+            "the planned format would have ruined {layers}, because of an outlier or values that are too small. Such a \
+             layer gets another format or is left as it is, so the result may be larger than planned"
+        )))
     }
 
     /// How much the recipe wanted and the format could not take.
     pub fn about_misfits(&self, decisions: &[Decision]) -> Option<Message> {
-        let misfits = |layer: &&Decision| {
-            let cause = layer.reason.cause();
-            layer.weight.state.is_plain()
-                && matches!(
-                    cause,
-                    Reason::Misfit(..) | Reason::NoKernel(..) | Reason::FailingShape(..) | Reason::FusedWithMisfit
-                )
-        };
+        let misfits = |layer: &&Decision| layer.weight.state.is_plain() && layer.reason.is_about_shape();
         let size =
             |layer: &Decision| self.request.table.info(layer.weight.key).map_or(0, |info| info.byte_len() as u64);
         let all = || decisions.iter().filter(misfits);
-        let rank = |layer: &&Decision| {
-            (
-                matches!(layer.reason, Reason::Remediable(..)),
-                !matches!(layer.reason, Reason::FusedWithMisfit),
-                size(layer),
-            )
-        };
-        let largest = all().rev().max_by_key(rank)?;
+        // The example is the largest layer that is itself at fault.
+        let largest =
+            all().rev().max_by_key(|layer| (!matches!(layer.reason, Reason::FusedWithMisfit), size(layer)))?;
         let is_f32 = self.request.table.info(largest.weight.key)?.dtype() == safetensors::Dtype::F32;
         Some(Code::UnsupportedShape.message(format!(
             "{} in {} stayed in {} bits, because the format does not fit. For '{}', {}",

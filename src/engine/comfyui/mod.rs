@@ -149,15 +149,15 @@ impl Engine for ComfyUi<'_> {
         if is_decoded { Purpose::Size } else { Purpose::Speed }
     }
 
-    fn tensors(&self, layer: Conversion) -> Result<Entries, Reason<'static>> {
-        let (entries, key) = (layer.entries(self.request)?, &*layer.weight.new_key);
+    fn check_tensors(&self, layer: Conversion, entries: &Entries) -> Result<(), Reason<'static>> {
+        let key = &layer.weight.new_key;
         let (is_packed, is_padded) = (layer.format.bits() < 8, entries.packing.stored_rows() != entries.packing.rows);
         let columns_are_read = || self.models.shape_read(key).columns || self.columns_read.has(key);
         let rows_are_read = || self.models.shape_read(key).rows || self.rows_read.has(key);
         if ((is_packed || is_padded) && columns_are_read()) || (is_padded && rows_are_read()) {
             return Err(Reason::ShapeIsRead(layer.format));
         }
-        Ok(entries)
+        Ok(())
     }
 
     fn check_kernel(&self, layer: Conversion, is_named: bool) -> Result<Option<Reason<'static>>, Reason<'static>> {
@@ -167,11 +167,10 @@ impl Engine for ComfyUi<'_> {
         kitchen::check_need(layer.format, self.unmet_need(layer), is_named, self.request.obeys_recipe())
     }
 
-    fn can_keep(&self, state: &State, format: Option<Format>) -> bool {
+    fn misreads(&self, state: &State) -> bool {
         // ComfyUI would take another tool's codes for the weights.
         let loses_scales = state.quantized().is_some_and(|layer| matches!(layer.convention, Convention::Tool(_)));
-        self.request.can_hold(state, format)
-            && (!loses_scales || self.request.obeys_recipe() || self.request.dequantizes())
+        loses_scales && !self.request.obeys_recipe() && !self.request.dequantizes()
     }
 
     fn unloadable_format(&self, state: &State) -> Option<Format> {
@@ -195,7 +194,8 @@ impl Engine for ComfyUi<'_> {
         warnings.extend(warnings::about_loading(decisions, |key| self.loading(key)));
         if !flags_all {
             warnings.extend(kitchen::warnings(request, decisions, "ComfyUI", |layer| self.unmet_need(layer)));
-            warnings.extend(warnings::about_clipping(request, decisions, |layer| self.clips(layer)));
+            let has_fp8 = request.machine.software_allows(Format::Fp8);
+            warnings.extend(warnings::about_clipping(decisions, |layer| has_fp8 && self.clips(layer)));
         }
         warnings.extend(warnings::about_kept_layers(decisions, |state| self.unloadable_format(state).is_some()));
         let notes = [

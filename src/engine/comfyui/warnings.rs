@@ -10,7 +10,7 @@ use crate::format::Format;
 use crate::model::dialect::{Convention, State};
 use crate::options::Release;
 use crate::support::message::{Code, Message};
-use crate::support::text::Findings;
+use crate::support::text::{Findings, name_layers};
 
 /// What to say of a format, if the catalogue's ComfyUI is too old for it.
 pub(crate) fn too_new(format: Format) -> Option<Message> {
@@ -48,20 +48,12 @@ pub(super) fn about_loading(decisions: &[Decision], loading: impl Fn(&str) -> Lo
     })
 }
 
-pub(super) fn about_clipping(
-    request: &Request,
-    decisions: &[Decision],
-    clips: impl Fn(Conversion) -> bool,
-) -> Vec<Message> {
-    let mut clipped = Findings::default();
-    let layers = quantizations(decisions).filter(|&layer| clips(layer) && request.machine.software_allows(Format::Fp8));
-    clipped.extend(layers.map(|layer| ((), layer.weight.key)));
-    clipped.lines(|(), layers| {
-        Code::ActivationsClipped.message(format!(
-            "there is no calibrated input scale for {layers}, so on SM 89 and later ComfyUI clips their activations \
-             at 448; a profile gives one, and int8-convrot and mxfp8 need none"
-        ))
-    })
+pub(super) fn about_clipping(decisions: &[Decision], clips: impl Fn(Conversion) -> bool) -> Option<Message> {
+    let layers = name_layers(quantizations(decisions).filter(|&layer| clips(layer)).map(|layer| layer.weight.key))?;
+    Some(Code::ActivationsClipped.message(format!(
+        "there is no calibrated input scale for {layers}, so on SM 89 and later ComfyUI clips their activations at 448; a \
+         profile gives one, and int8-convrot and mxfp8 need none"
+    )))
 }
 
 /// Layers that stay quantized as they were, in a layout that ComfyUI does not read.

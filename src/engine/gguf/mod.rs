@@ -4,12 +4,10 @@ mod loaders;
 
 use super::comfyui::{self, Models};
 use super::interface::{Engine, Purpose, Speed, Summary};
-use super::layer::{Conversion, Decision, Layer, quantizations};
-use super::reason::Reason;
+use super::layer::{Decision, Layer, quantizations};
 use super::request::Request;
 use crate::container::gguf::ARCHITECTURE;
 use crate::format::Format;
-use crate::model::dialect::{Entries, State};
 use crate::model::recipe::Kind;
 use crate::options::EngineName;
 use crate::support::error::{Result, bail};
@@ -76,25 +74,23 @@ impl Engine for Gguf<'_> {
             bail!(
                 Unsupported,
                 "loadquant does not build a language model's GGUF file, which needs other names and its tokenizer. Make one \
-             in BF16 with llama.cpp's convert_hf_to_gguf.py, and convert that"
+                 in BF16 with llama.cpp's convert_hf_to_gguf.py, and convert that"
             );
         }
         if self.enters_comfyui() && comfyui::has_diffusers_names(&request.survey.names()) {
             bail!(
                 Unsupported,
                 "this model has diffusers' names, under which ComfyUI-GGUF cannot load it. Use a file with ComfyUI's own \
-             names; or name the engine stable-diffusion.cpp"
+                 names; or name the engine stable-diffusion.cpp"
             );
         }
         Ok(())
     }
 
     fn formats(&self, _: &[Layer]) -> Vec<Format> {
-        let allowed =
-            |formats: &[Format]| formats.iter().copied().filter(|&it| self.request.allows(it)).collect::<Vec<_>>();
-        let usual = allowed(FORMATS);
-        if usual.is_empty() && self.request.route.is_in_memory() {
-            allowed(self.request.dialect.formats())
+        let (request, usual) = (self.request, self.request.allowed(FORMATS));
+        if usual.is_empty() && request.route.is_in_memory() {
+            request.allowed(request.dialect.formats())
         } else {
             usual
         }
@@ -112,18 +108,10 @@ impl Engine for Gguf<'_> {
         }
     }
 
-    fn tensors(&self, layer: Conversion) -> Result<Entries, Reason<'static>> {
-        layer.entries(self.request)
-    }
-
     fn stored_format(&self, key: &str, shape: &[usize], format: Format) -> Format {
         let is_widened =
             format == Format::Bf16 && self.enters_comfyui() && !loaders::loads_bf16(&self.models, key, shape);
         if is_widened { Format::F32 } else { format }
-    }
-
-    fn can_keep(&self, state: &State, format: Option<Format>) -> bool {
-        self.request.can_hold(state, format)
     }
 
     fn metadata(&self) -> Option<(&'static str, &'static str)> {

@@ -10,7 +10,7 @@ use super::layer::{Conversion, Decision, Layer, Selection, Weight, quantizations
 use super::reason::Reason;
 use super::request::{Output, Request};
 use crate::format::Format;
-use crate::model::dialect::{self, Cut, Dialect, Entries, State};
+use crate::model::dialect::{self, Cut, Dialect};
 use crate::options::EngineName;
 use crate::support::error::{Result, bail};
 use crate::support::message::Code;
@@ -71,24 +71,15 @@ impl Engine for Serving<'_> {
             |layer: &Layer| layer.selection.as_ref().is_ok_and(|it| !it.source.is_bank || it.cut.is_some());
         let model =
             Served::of(self.request, layers.iter().map(|layer| (&*layer.weight.new_key, is_convertible(layer))));
-        // What the caller has excluded is at fault in any format, and the summary says so.
-        let model = Served { mixed_group: None, quantized: Vec::new(), ..model };
+        // The summary deals with what the caller has excluded, and with a card that is too old, in any format.
+        let model = Served { mixed_group: None, quantized: Vec::new(), sm: None, ..model };
+        let mut formats = self.request.allowed(FORMATS);
         // MXFP8 is worth having only where it is native.
-        let is_useful =
-            |format| format != Format::Mxfp8 || self.request.machine.is_native(format) || self.request.lists(format);
-        let allowed = || FORMATS.iter().copied().filter(|&format| self.request.allows(format) && is_useful(format));
-        let loads = |loader: &Loader, format| loader.obstacle(&model, format).is_none();
-        // An engine that does not run the model on this card has no say.
-        let mut loaders = self.loaders.clone();
-        loaders.retain(|loader| allowed().any(|format| loads(loader, format)));
-        let by_all: Vec<_> = allowed()
-            .filter(|&format| model.is_loaded_by(if loaders.is_empty() { &self.loaders } else { &loaders }, format))
-            .collect();
-        // vLLM and SGLang share no 8-bit format of ModelOpt's on most cards.
-        if self.request.dialect == Dialect::Modelopt && by_all.iter().all(|format| format.bits() < 8) {
-            return allowed().filter(|&format| self.loaders.iter().any(|loader| loads(loader, format))).collect();
-        }
-        by_all
+        formats.retain(|&it| it != Format::Mxfp8 || self.request.machine.is_native(it) || self.request.lists(it));
+        // vLLM and SGLang share no 8-bit format of ModelOpt's on most cards, so there the first of them decides.
+        let deciding = if self.request.dialect == Dialect::Modelopt { &self.loaders[..1] } else { &self.loaders };
+        formats.retain(|&format| model.is_loaded_by(deciding, format));
+        formats
     }
 
     fn purpose(&self) -> Purpose {
@@ -110,20 +101,12 @@ impl Engine for Serving<'_> {
         !has_experts || model.is_loaded_by(&self.loaders, format)
     }
 
-    fn tensors(&self, layer: Conversion) -> Result<Entries, Reason<'static>> {
-        layer.entries(self.request)
-    }
-
     fn fused_group(&self, key: &str) -> Option<String> {
         dialect::fused_group(key).filter(|_| !self.request.dequantizes())
     }
 
     fn scale_group(&self, layer: Conversion) -> Option<String> {
         layer.format.traits().family.has_tensor_scale().then(|| dialect::scale_group(&layer.weight.new_key))?
-    }
-
-    fn can_keep(&self, state: &State, format: Option<Format>) -> bool {
-        self.request.can_hold(state, format)
     }
 
     fn summary(&self, decisions: &[Decision]) -> Result<Summary> {

@@ -10,7 +10,7 @@ use crate::format::Format;
 use crate::model::dialect::{self, Dialect, Place};
 use crate::support::error::{Result, bail};
 use crate::support::message::{Code, Message};
-use crate::support::text::{self, Findings};
+use crate::support::text;
 
 /// `wanted` are the loaders that the result is meant for.
 pub(super) fn of(request: &Request, wanted: &[Loader], decisions: &[Decision], format: Format) -> Result<Summary> {
@@ -42,8 +42,9 @@ pub(super) fn of(request: &Request, wanted: &[Loader], decisions: &[Decision], f
         true => "no engine is known to load it".to_owned(),
         false => format!("engines that load this format: {}", text::list(&loaded_by)),
     };
-    if !causes.is_empty() && wanted.len() > 1 {
-        note += &common_formats(&model, wanted);
+    let common: Vec<_> = request.dialect.formats().iter().filter(|&&it| model.is_loaded_by(wanted, it)).collect();
+    if !causes.is_empty() && !common.is_empty() && wanted.len() > 1 {
+        note += &format!(". Formats that every engine loads: {}", text::list(common));
     }
     if is_refused && !request.obeys_recipe() {
         let advice = match loaded_by.first() {
@@ -65,8 +66,6 @@ fn is_refused(request: &Request, wanted: usize, obstacles: &[(Loader, Obstacle)]
     // The result may be for another card than the target.
     let lasting = || obstacles.iter().map(|&(_, it)| it).filter(|it| !matches!(it, Obstacle::NeedsSm(_)));
     match request.named_engine {
-        // A newer version may have the architecture.
-        Some(_) => lasting().any(|obstacle| obstacle != Obstacle::NoSuchModel),
         // TensorRT-LLM, of which nothing is known here, reads this dialect too.
         None if request.dialect == Dialect::Modelopt => false,
         // A caller that names the dialect chooses among its formats, but cannot be expected to know about the experts.
@@ -74,7 +73,8 @@ fn is_refused(request: &Request, wanted: usize, obstacles: &[(Loader, Obstacle)]
             lasting().count() == wanted
                 || lasting().any(|it| matches!(it, Obstacle::QuantizedExperts | Obstacle::FloatExperts))
         }
-        None => lasting().any(|obstacle| obstacle != Obstacle::NoSuchModel),
+        // A newer version may have the architecture.
+        _ => lasting().any(|obstacle| obstacle != Obstacle::NoSuchModel),
     }
 }
 
@@ -108,46 +108,24 @@ fn complaint(engine: Loader, obstacle: Obstacle, model: &Served, format: Format)
     format!("{engine} {cause}{advice}")
 }
 
-/// The end of a sentence that names the formats that every engine with this model loads.
-fn common_formats(model: &Served, loaders: &[Loader]) -> String {
-    let find =
-        |model: &Served| text::list(model.dialect.formats().iter().filter(|&&it| model.is_loaded_by(loaders, it)));
-    let on_any_card = find(&Served {
-        sm: None,
-        quantized: model.quantized.clone(),
-        mixed_group: model.mixed_group.clone(),
-        ..*model
-    });
-    match (find(model), model.sm) {
-        (formats, _) if !formats.is_empty() => format!(". Formats that every engine loads: {formats}"),
-        (_, Some(sm)) if !on_any_card.is_empty() => {
-            format!(". On {sm} no format suits every engine; on newer cards: {on_any_card}")
-        }
-        _ => ". No format suits every engine".to_owned(),
-    }
-}
-
 /// Says what the tests of the engines have not covered.
-fn untested(model: &Served) -> Vec<Message> {
+fn untested(model: &Served) -> Option<Message> {
     const ADVICE: &str = "compare its output with the source's";
     let Some(model_type) = model.model_type else {
-        return vec![Code::UnknownModel.message(format!(
+        return Some(Code::UnknownModel.message(format!(
             "the architecture is not known, so it counts as not tested; set model_type, or {ADVICE}"
-        ))];
+        )));
     };
     if Architecture::tested(model_type).is_none() {
         let (name, version) = (model_type.chars().take(80).collect::<String>(), transformers::version());
-        return vec![Code::UnknownModel.message(format!(
+        return Some(Code::UnknownModel.message(format!(
             "the architecture '{name}' is not tested in transformers {version} or any engine; {ADVICE}"
-        ))];
+        )));
     }
     let is_covered = |key: &str| {
         let layer = key.strip_suffix(".weight").unwrap_or(key);
         Place::of(layer).is_some() && transformers::has_tested(dialect::last_part(layer))
     };
-    let mut findings = Findings::default();
-    findings.extend(model.quantized.iter().filter(|key| !is_covered(key)).map(|&key| ((), key)));
-    findings.lines(|(), layers| {
-        Code::UnknownLayer.message(format!("{model_type} is tested, but not with {layers} quantized; {ADVICE}"))
-    })
+    let layers = text::name_layers(model.quantized.iter().copied().filter(|key| !is_covered(key)))?;
+    Some(Code::UnknownLayer.message(format!("{model_type} is tested, but not with {layers} quantized; {ADVICE}")))
 }

@@ -22,8 +22,13 @@ pub(crate) fn count(count: usize, noun: &str) -> String {
 }
 
 /// "'a'", or "'a' and 2 more".
-pub(crate) fn first_and_more(first: &str, count: usize) -> String {
+fn first_and_more(first: &str, count: usize) -> String {
     if count > 1 { format!("'{first}' and {} more", count - 1) } else { format!("'{first}'") }
+}
+
+/// The same for `keys`, unless there are none.
+pub(crate) fn name_layers<'a>(mut keys: impl Iterator<Item = &'a str>) -> Option<String> {
+    Some(first_and_more(keys.next()?, 1 + keys.count()))
 }
 
 /// Gathers layers by what is found about them, to say each thing once.
