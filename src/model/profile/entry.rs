@@ -26,6 +26,10 @@ const MARGIN: f32 = 4.0;
 const OVERSIZED: f32 = 8.0;
 /// and the columns' mean energy is this many times their median.
 const CONCENTRATED: f32 = 16.0;
+/// A very short recording is weighed against this many tokens of white noise.
+const PRIOR_TOKENS: f32 = 64.0;
+/// From this many tokens on, the noise is left out. In flan-t5-base it helps little beyond half as many.
+const TOKENS_WITHOUT_PRIOR: u64 = 512;
 
 pub(crate) struct InputStats {
     file: Arc<SharedFile>,
@@ -128,9 +132,13 @@ impl InputStats {
             return Ok(vec![Moment::diagonal(&vec![1.0; width])]);
         }
         let read = || {
-            let energy = self.read_energy()?;
+            let mut energy = self.read_energy()?;
             Ok(match self.rotated_directions.as_ref().filter(|_| is_rotated).or(self.directions.as_ref()) {
-                Some(set) => vec![Moment::new(&energy, self.read_directions(set)?, self.tokens)],
+                Some(set) => {
+                    let mut directions = self.read_directions(set)?;
+                    shrink_towards_white_noise(&mut energy, &mut directions, self.tokens);
+                    vec![Moment::new(&energy, directions, self.tokens)]
+                }
                 None => energy.chunks(width).map(Moment::diagonal).collect(),
             })
         };
@@ -159,6 +167,24 @@ impl InputStats {
             return Err(set.fault("has a row that is longer than 1"));
         }
         Ok(directions)
+    }
+}
+
+/// A few tokens leave some columns almost unused that other inputs do use, and the rounding would push its errors into
+/// those columns. So the second moment is mixed with a multiple of the identity, whose share falls as tokens are added.
+fn shrink_towards_white_noise(energy: &mut [f32], directions: &mut [[f32; RANK]], tokens: u64) {
+    if tokens >= TOKENS_WITHOUT_PRIOR {
+        return;
+    }
+    let prior = PRIOR_TOKENS * (1.0 - tokens as f32 / TOKENS_WITHOUT_PRIOR as f32);
+    let share = prior / (prior + tokens as f32);
+    let mean = (energy.iter().copied().map(f64::from).sum::<f64>() / energy.len() as f64) as f32;
+    for (energy, direction) in energy.iter_mut().zip(directions) {
+        let recorded = (1.0 - share) * *energy;
+        *energy = recorded + share * mean;
+        // The directions are relative to the column's energy, and explain none of the noise.
+        let factor = if *energy > 0.0 { (recorded / *energy).sqrt() } else { 0.0 };
+        direction.iter_mut().for_each(|part| *part *= factor);
     }
 }
 

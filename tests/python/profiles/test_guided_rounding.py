@@ -139,6 +139,16 @@ def test_no_inputs_drive_the_weights_far(awkward_profile, format, tmp_path):
     assert loadquant.inspect(*files).faults == []
 
 
+def test_a_few_sparse_tokens_do_not_spoil_the_columns_that_they_leave_unused(tmp_path):
+    """After a gated activation, each token is large in only a few columns. Unseen tokens will use the other columns."""
+    inputs = random_weight(16, WIDTH, dtype=torch.float32, scale=1, seed=8) ** 7
+    profile = write_profile(tmp_path / "profile", {"layer.weight": inputs}, metadata={"loadquant.profile.limited": "1"})
+    states = quantized(WEIGHT, "nvfp4"), quantized(WEIGHT, "nvfp4", profile=profile)
+    # On inputs that use every column alike, the output's error is the weight's.
+    plain, guided = (relative_error(kitchen.decode(state, "layer"), WEIGHT) for state in states)
+    assert guided < 1.05 * plain
+
+
 def test_inputs_of_zeros_and_weights_of_zeros(tmp_path):
     silent = {"energy/layer.weight": torch.zeros(WIDTH), "amax/layer.weight": torch.tensor(0.0)}
     profile = profile_for(tmp_path / "profile.safetensors", SOURCE, changes=silent)

@@ -7,7 +7,7 @@ import kitchen
 import pytest
 import torch
 from made_up_profiles import inputs_for, output_error, write_profile
-from tensors import ANY_MATRIX, decisions, message_for, random_weight
+from tensors import ANY_MATRIX, decisions, message_for, quantized, random_weight
 from two_paths import read
 
 import loadquant
@@ -81,3 +81,18 @@ def test_columns_that_are_large_in_every_token_still_guide(tmp_path):
     inputs[:, 3] = 400
     report, _ = converted(write_profile(tmp_path / "profile", {KEY: inputs}))
     assert "oversized-tokens" not in report.warning_codes
+
+
+def test_the_errors_cancel_for_an_oversized_token_that_fills_only_two_columns(tmp_path):
+    """Later tokens attend to it. Its direction must be kept, although the other tokens have 48 stronger ones."""
+    shared = random_weight(1024, 48, dtype=torch.float32, scale=1, seed=8)
+    inputs = shared @ random_weight(48, WIDTH, dtype=torch.float32, scale=1, seed=9)
+    inputs[::256, [3, 200]] = torch.tensor([1e5, 2e4])
+    recorded([inputs]).save(stored := tmp_path / "profile")
+
+    def error_on_the_first_token(profile):
+        decoded = kitchen.decode(quantized(WEIGHT, "int8", profile=profile), "layer")
+        return ((decoded.float() - WEIGHT.float()) @ inputs[0]).norm()
+
+    for profile in (stored, recorded([inputs], add_to=stored)):
+        assert error_on_the_first_token(profile) < 0.3 * error_on_the_first_token(None)

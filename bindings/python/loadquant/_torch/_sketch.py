@@ -21,6 +21,8 @@ TOKENS_AT_ONCE = 4096  # This bounds the copy in F32.
 SIZE_LIMIT = 8.0
 # or further, until all such tokens have this share of the others' energy. Short prompts have many of them.
 OVERSIZED_SHARE = 0.25
+# A column that only oversized tokens use counts at most this many times as much as others in the choice of directions.
+LARGEST_EMPHASIS = 100.0
 FEWEST_TOKENS = 64  # Fewer do not show what size is typical, so they wait for more.
 LARGEST_NORM = 1e15  # Below this, no sum overflows F32.
 
@@ -47,6 +49,7 @@ class Sums:
     def __init__(self, width: int) -> None:
         self.tokens, self.amax = 0, 0.0
         self.squares = torch.zeros(width, dtype=torch.float64, device="cpu")
+        self._ordinary_squares = self.squares  # Without the oversized tokens.
         self.sketch = torch.zeros(width, SKETCH_WIDTH, dtype=torch.float32, device="cpu")
         self._waiting = torch.zeros(0, width, dtype=torch.float32, device="cpu")
         self._limit = self._reduced_size = 0.0
@@ -83,10 +86,13 @@ class Sums:
             return
         if len(tokens) >= FEWEST_TOKENS or not self._limit:
             self._limit, self._reduced_size = _limit_and_reduced_size(sizes)
-        tokens = tokens * torch.where(norms > self._limit, self._reduced_size / norms, 1)
+        is_oversized = norms > self._limit
+        tokens = tokens * torch.where(is_oversized, self._reduced_size / norms, 1)
+        squares = tokens.square()
         signs = _signs(len(self.squares)).to(tokens.device).float()
         # Not in place: the sums may have been made in another inference mode.
-        self.squares = self.squares + tokens.square().sum(0).cpu()
+        self.squares = self.squares + squares.sum(0).cpu()
+        self._ordinary_squares = self._ordinary_squares + squares.masked_fill_(is_oversized, 0).sum(0).cpu()
         self.sketch = self.sketch + (tokens.T @ (tokens @ signs)).cpu()
 
     def entry(self, earlier: Entry | None = None) -> Entry:
@@ -105,7 +111,8 @@ class Sums:
             )
         unit = torch.where(squares > 0, squares.rsqrt(), 0)[:, None]
         # A column's own scale is left to the diagonal. But a rotation mixes the columns, so there the large ones count.
-        plain = _strongest(factors[0] * unit)
+        emphasis = self._emphasis()
+        plain = _strongest(factors[0] * (unit * emphasis)) / emphasis
         rotated = _strongest(factors[1]) * unit
         return Entry(
             (squares / tokens).float(),
@@ -114,6 +121,15 @@ class Sums:
             torch.tensor(amax, dtype=torch.float32, device="cpu"),
             torch.tensor(tokens, dtype=torch.int64, device="cpu"),
         )
+
+    def _emphasis(self) -> torch.Tensor:
+        """A factor for each column, which keeps the direction of the oversized tokens among the strongest.
+
+        Such a token may fill only two columns, and would then lose to every direction that many columns share. But all
+        later tokens attend to it, so the rounding should let the errors in those columns cancel.
+        """
+        ratio = torch.where(self.squares > 0, self.squares / self._ordinary_squares, 1)
+        return ratio.clamp(max=LARGEST_EMPHASIS).sqrt()[:, None]
 
     def _factor(self) -> torch.Tensor:
         """`B`, with `H` about `B B'`."""
