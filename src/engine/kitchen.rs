@@ -41,8 +41,8 @@ pub(crate) fn unmet_need(
     };
     needs.into_iter().find_map(|(side, multiple, raises)| {
         let size = if side == "width" { width } else { height };
-        let requirement = Requirement::MultipleOf(multiple);
-        (!size.is_multiple_of(multiple)).then_some(KernelNeed { side, size, requirement, raises })
+        let requirement = Requirement::MultipleOf(multiple as u32);
+        (!size.is_multiple_of(multiple)).then_some(KernelNeed { is_width: side == "width", size, requirement, raises })
     })
 }
 

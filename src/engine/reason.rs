@@ -76,8 +76,7 @@ pub(crate) enum Reason<'a> {
 /// A size that a kernel needs and a layer lacks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct KernelNeed {
-    /// "width" or "height".
-    pub side: &'static str,
+    pub is_width: bool,
     pub size: usize,
     pub requirement: Requirement,
     /// Whether the kernel then raises an error. Otherwise the weight is decoded for each product.
@@ -86,8 +85,8 @@ pub(crate) struct KernelNeed {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Requirement {
-    MultipleOf(usize),
-    Under(usize),
+    MultipleOf(u32),
+    Under(u32),
 }
 
 impl Reason<'_> {
@@ -163,7 +162,7 @@ impl Reason<'_> {
     pub fn is_width(&self) -> bool {
         matches!(
             self.cause(),
-            Self::Misfit(_, Misfit::Width { .. }) | Self::NoKernel(_, KernelNeed { side: "width", .. })
+            Self::Misfit(_, Misfit::Width { .. }) | Self::NoKernel(_, KernelNeed { is_width: true, .. })
         )
     }
 }
@@ -240,7 +239,7 @@ impl fmt::Display for Reason<'_> {
 
 impl fmt::Display for KernelNeed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { side, size, .. } = self;
+        let (side, size) = (if self.is_width { "width" } else { "height" }, self.size);
         match self.requirement {
             Requirement::MultipleOf(multiple) => write!(f, "its {side}, {size}, is not divisible by {multiple}"),
             Requirement::Under(limit) => write!(f, "its {side}, {size}, is not under {limit}"),

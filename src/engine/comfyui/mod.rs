@@ -96,8 +96,8 @@ impl<'a> ComfyUi<'a> {
             _ => 99,
         };
         let ([_, size], limit) = (layer.selection.matrix()?, shared_kib * 1024 / 4 - 2048);
-        (size >= limit).then_some(KernelNeed {
-            side: "width",
+        (size >= limit as usize).then_some(KernelNeed {
+            is_width: true,
             size,
             requirement: Requirement::Under(limit),
             raises: true,
