@@ -1,6 +1,7 @@
 """The quantized modules that 0.2.0 saved and pickled still load, and compute what they did."""
 
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -27,6 +28,16 @@ def assert_same_outputs(layers):
 
 def test_a_pickled_module_runs():
     assert_same_outputs(torch.load(MODULES / "pickled.pt", weights_only=False))
+
+
+@pytest.mark.integration
+@pytest.mark.parametrize(
+    "name",
+    ["_config.LoadquantConfig", "_config._Method", "_for_diffusers.Quantizer", "_for_transformers.Quantizer"],
+)
+def test_the_classes_in_a_pickled_model_of_from_pretrained_are_found(name):
+    module, _, kind = name.partition(".")
+    assert pickle.loads(f"cloadquant.{module}\n{kind}\n.".encode()).__name__ == kind
 
 
 def test_a_state_dict_loads_into_a_model_that_is_quantized_alike():

@@ -10,7 +10,7 @@ from . import _ffi
 from ._callbacks import ProgressCallback, ReduceAmaxCallback, Shield, TransformCallback, check_callable, make_hooks
 from ._errors import ErrorCode, LoadquantError
 from ._merge import MergeFunction, check_merge
-from ._options import Options, Path, Recipe, encode, plain_format
+from ._options import Options, Path, Recipe, encode
 from ._reports import Answer, FormatInfo, Report, ask
 from ._rewrite import Rewrite
 from ._table import planned
@@ -66,7 +66,9 @@ def dequantize_state_dict(
     """Decodes the quantized layers of `sd` in place, to "bf16", "f16" or "f32", or those dtypes of torch or numpy."""
     if "format" in options:
         raise LoadquantError("dequantize_state_dict takes dtype, not format", ErrorCode.INVALID_OPTIONS)
-    format = plain_format(dtype)
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    if (format := float_format(name)) is None:
+        raise LoadquantError(f"dtype must be a float format, such as bf16, not {name}", ErrorCode.INVALID_OPTIONS)
     return quantize_state_dict(sd, recipe=recipe, format=format, metadata=metadata, progress=progress, **options)
 
 
@@ -137,6 +139,12 @@ def probe() -> Answer:
 def formats() -> list[FormatInfo]:
     """The table of formats."""
     return cast("list[FormatInfo]", ask(Answer, "lq_formats").to_dict())
+
+
+def float_format(name: object) -> str | None:
+    """The unquantized format that has this name or alias, if there is one."""
+    given = str(name).strip().lower()
+    return next((it["name"] for it in formats() if it["is_float"] and given in (it["name"], *it["aliases"])), None)
 
 
 @overload

@@ -78,12 +78,3 @@ def _as_json(value: object) -> object:
     if (type(value).__module__, type(value).__name__) == ("torch", "device"):
         return str(value)
     raise TypeError(f"a value of type {type(value).__name__} cannot be used")
-
-
-def plain_format(dtype: object) -> str:
-    """The format that dequantizes to `dtype`, which is a name, or a dtype of torch or numpy."""
-    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
-    formats = {"bf16": "bf16", "bfloat16": "bf16", "f16": "f16", "float16": "f16", "f32": "f32", "float32": "f32"}
-    if name not in formats:
-        raise LoadquantError(f"dtype must be bf16, f16 or f32, not {name}", ErrorCode.INVALID_OPTIONS)
-    return formats[name]

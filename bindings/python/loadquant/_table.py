@@ -60,6 +60,7 @@ def planned(
     """A plan for `state_dict`. It holds no reference to a tensor."""
     with _ffi.owned("lq_plan_free") as plan:
         _make_plan(state_dict, metadata, options, plan)
+        del state_dict  # It may be a copy, which would keep every source alive.
         yield plan
 
 

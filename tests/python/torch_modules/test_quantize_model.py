@@ -137,6 +137,8 @@ def test_after_an_error_the_model_runs_and_a_second_call_finishes():
     [
         ({"format": "q4_k"}, ErrorCode.UNSUPPORTED, "q4_k"),
         ({"format": "bf16"}, ErrorCode.INVALID_OPTIONS, "bf16"),
+        ({"format": "Float16"}, ErrorCode.INVALID_OPTIONS, "Float16"),
+        ({"engine": "vllm"}, ErrorCode.INVALID_OPTIONS, "vllm"),
         ({"dialect": "modelopt"}, ErrorCode.INVALID_OPTIONS, "dialect"),
         ({"device": "cuda"}, ErrorCode.INVALID_OPTIONS, "device"),
         ({"keep_frist": 1}, ErrorCode.INVALID_OPTIONS, "keep_frist"),

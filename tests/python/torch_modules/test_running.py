@@ -1,6 +1,7 @@
 """A quantized layer under unusual inputs and modes, and on mocks of a GPU."""
 
 import contextlib
+import json
 import weakref
 from types import SimpleNamespace
 from unittest import mock
@@ -144,7 +145,8 @@ def test_a_model_that_generates_text_needs_a_format_that_is_faster_for_one_token
     monkeypatch.setattr(_timing, "_seconds", seconds)
     converted = [loadquant.quantize_model(kind(nn.Linear(256, 256))).converted for kind in (nn.Sequential, Generator)]
     assert converted == [1, 0]
-    assert _machine.timings(["fp8"], torch.device("cpu"), torch.float32, True)["fp8"]["speed"] == 0.5
+    record = _machine.record_path(torch.device("cpu"), torch.float32, "generation")
+    assert json.loads(record.read_text())["fp8"]["speed"] == 0.5
 
 
 def test_a_shape_that_fails_gets_the_next_format_or_stays_in_floats(tmp_path, monkeypatch):

@@ -58,9 +58,9 @@ class Loading:
         model.loadquant_report = report = conversion.finish()
         if not report.converted:
             self.remove_quantization_config(model)  # It is saved as the float model that it is.
-        # Nobody is handed the report, so what it would have them know is said.
-        if report.warnings or not report.converted:
-            warnings.warn(f"{type(model).__name__}: " + str(report).partition("\n\n")[0], stacklevel=2)
+        # from_pretrained does not return the report, so the caller would not see these.
+        if messages := [*report.warnings, *([] if report.converted else report.notes)]:
+            warnings.warn(f"{type(model).__name__}: " + "\n".join(messages), stacklevel=2)
 
     @property
     def is_trainable(self) -> bool:

@@ -3,58 +3,57 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from .._reports import Timing
-from . import _kitchen, _layout, _timing
+from .._api import formats, plan
+from .._errors import ErrorCode, LoadquantError
+from . import _kitchen, _layout
 from ._linear import QuantizedLinear
+from ._module_tree import ModuleTree
 from ._results import results_path
-from ._shapes import try_shapes
+from ._shapes import plan_with_working_shapes, try_shapes
+from ._timing import time_formats
 
 
-def compute_device(devices: Iterable[torch.device]) -> torch.device:
-    """A model that lies on the CPU of a machine with a GPU is usually about to be moved there."""
-    own = next((device for device in devices if device.type not in ("cpu", "meta")), None)
-    return own or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+def with_test_results(options: Mapping[str, Any], tree: ModuleTree) -> dict[str, Any]:
+    """Adds `measured` and `failing_shapes` to `options`, unless the caller has described the machine."""
+    if any(options.get(name) not in (None, "auto") for name in ("target", "native", "measured")):
+        return dict(options)
+    # A plan for no particular machine shows which layers can be converted, and which have their format already.
+    untested = {**options, "target": "none"}
+    layers = plan(tree.table(), **untested).layers
+    if not any(layer["format"] or layer["code"] == "no-format" for layer in layers):
+        return untested
 
+    linears = {key: linear for key, linear in tree.linears.items() if linear.weight.is_floating_point()}
+    device = _compute_device([*tree.skeleton.devices, *(linear.weight.device for linear in linears.values())])
+    dtype = max((linear.weight for linear in linears.values()), key=torch.numel).dtype
+    make_layer = partial(_layer, device, dtype)
+    names = sorted({layer["format"] for layer in layers if layer["format"]})
+    is_auto = options.get("format") in (None, "auto")
+    if is_auto:
+        names += _candidates(has_budget=options.get("budget") is not None)
+    generates = is_auto and _generates_text(tree.model)
+    path = record_path(device, dtype, "generation" if generates else "timings")
+    timings = time_formats(names, make_layer, device, dtype, path, generates)
 
-def timings(formats: Iterable[str], device: torch.device, dtype: torch.dtype, generates: bool) -> dict[str, Timing]:
-    path = timings_path(device, dtype, generates)
-    return _timing.time_formats(formats, partial(_layer_on, device, dtype), device, dtype, path, generates)
+    def find_failing(shapes: Mapping[str, Iterable[tuple[int, int]]]) -> dict[str, list[list[int]]]:
+        # A format that has failed is planned only if the caller or the recipe has named it.
+        for name in shapes:
+            if failure := timings.get(name, {}).get("failure"):
+                message = f"{name} does not work on {device}: {failure}. To test it again now, delete {path}"
+                raise LoadquantError(message, ErrorCode.UNSUPPORTED)
+        return try_shapes(shapes, make_layer, device, dtype, record_path(device, dtype, "shapes"))
 
-
-def timings_path(device: torch.device, dtype: torch.dtype, generates: bool) -> Path:
-    return record_path(device, dtype, "generation" if generates else "timings")
-
-
-def failing_shapes(
-    shapes: Mapping[str, Iterable[Sequence[int]]], device: torch.device, dtype: torch.dtype
-) -> dict[str, list[list[int]]]:
-    return try_shapes(shapes, partial(_layer_on, device, dtype), device, dtype, record_path(device, dtype, "shapes"))
-
-
-def _layer_on(device: torch.device, dtype: torch.dtype, state: dict[str, torch.Tensor], width: int) -> torch.nn.Module:
-    return _layer(state, width).to(device, dtype)
-
-
-def _layer(state: dict[str, torch.Tensor], width: int) -> torch.nn.Module:
-    rows = len(state["layer.bias"])
-    layer = torch.nn.Linear(width, rows, device="meta")
-    layer.bias = torch.nn.Parameter(state["layer.bias"])
-    if "layer.comfy_quant" not in state:
-        layer.weight = torch.nn.Parameter(state["layer.weight"])
-        return layer
-    parts = {key: part for key, part in state.items() if _layout.is_part(key)}
-    packed, views = _layout.allocate(parts, "cpu")
-    for key, view in views.items():
-        view.copy_(parts[key])
-    layout = _layout.describe(parts, state["layer.comfy_quant"], (rows, width))
-    QuantizedLinear.become(layer, "layer.weight", layout, packed)
-    return layer
+    tested = {**options, "measured": {name: timing for name, timing in timings.items() if "failure" not in timing}}
+    shapes = {key: linear.weight.shape for key, linear in linears.items()}
+    plan_with_working_shapes(lambda: plan(tree.table(), **tested), tested, shapes, find_failing)
+    return tested
 
 
 def record_path(device: torch.device, dtype: torch.dtype, kind: str = "timings") -> Path:
@@ -62,3 +61,36 @@ def record_path(device: torch.device, dtype: torch.dtype, kind: str = "timings")
         _kitchen.choose_back_end()
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "loadquant")
     return results_path(folder, kind, device, dtype, _kitchen.back_ends())
+
+
+def _compute_device(devices: Iterable[torch.device]) -> torch.device:
+    """A model that lies on the CPU of a machine with a GPU is usually about to be moved there."""
+    own = next((device for device in devices if device.type not in ("cpu", "meta")), None)
+    return own or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def _candidates(has_budget: bool) -> list[str]:
+    """The formats that `auto` may choose. It goes below 8 bits only for a budget."""
+    automatic = (format for format in formats() if format["automatic"] and format["marker"])
+    return [format["name"] for format in automatic if has_budget or format["bits"] == 8]
+
+
+def _generates_text(model: torch.nn.Module) -> bool:
+    """Whether it runs a token at a time. Every model of transformers can say."""
+    return any(module.can_generate() for module in model.modules() if hasattr(type(module), "can_generate"))  # type: ignore[operator]
+
+
+def _layer(device: torch.device, dtype: torch.dtype, state: dict[str, torch.Tensor], width: int) -> torch.nn.Module:
+    rows = len(state["layer.bias"])
+    layer = torch.nn.Linear(width, rows, device="meta")
+    layer.bias = torch.nn.Parameter(state["layer.bias"])
+    if "layer.comfy_quant" in state:
+        parts = {key: part for key, part in state.items() if _layout.is_part(key)}
+        packed, views = _layout.allocate(parts, "cpu")
+        for key, view in views.items():
+            view.copy_(parts[key])
+        layout = _layout.describe(parts, state["layer.comfy_quant"], (rows, width))
+        QuantizedLinear.become(layer, "layer.weight", layout, packed)
+    else:
+        layer.weight = torch.nn.Parameter(state["layer.weight"])
+    return layer.to(device, dtype)

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import ExitStack
 from ctypes import c_void_p
-from functools import partial
 from typing import Any
 
 import torch
 
-from .._api import plan
+from .._api import float_format, plan
 from .._callbacks import ProgressCallback
 from .._errors import ErrorCode, LoadquantError, tensor_error
 from .._ffi import DEVICE_CUDA
@@ -23,44 +21,25 @@ from .._tensors import framework_of
 from . import _layout, _machine, _saved, _transformers
 from ._linear import QuantizedLinear
 from ._module_tree import ModuleTree, Skeleton
-from ._shapes import plan_with_working_shapes
 
-_EIGHT_BITS = ("mxfp8", "int8-convrot", "fp8", "int8")
-_FOR_A_BUDGET = ("w6a8", "w5a8", "w4a8", "nvfp4", "int4-convrot")
-_NOT_FOR_MODULES = {
-    "dialect": "comfy-kitchen's kernels read the comfy dialect",
-    "device": "each layer stays where it is, so move the model with .to",
-    "requantize": "only float layers are converted",
+# The options that a module leaves no choice in: the one value that each may have besides "auto", and why.
+_FIXED_OPTIONS = {
+    "engine": ("pytorch", "a module runs in PyTorch; for another engine, use convert or quantize_state_dict"),
+    "dialect": ("comfy", "comfy-kitchen's kernels read the comfy dialect"),
+    "device": (None, "each layer stays where it is, so move the model with .to"),
+    "requantize": (False, "only float layers are converted"),
 }
-_IN_A_BLOCK = re.compile(r".\.\d+\..+\.weight$")
 
 
 def check_options(options: Mapping[str, Any]) -> None:
     """Raises what can be seen without a model."""
-    for name, reason in _NOT_FOR_MODULES.items():
-        if options.get(name) not in (None, False, "auto", "comfy"):
-            raise LoadquantError(f"a module takes no option {name}: {reason}", ErrorCode.INVALID_OPTIONS)
-    alone: dict[str, Any] = {
-        **_for_kitchen(options),
-        "recipe": "all-linear",
-        "profile": None,
-        "target": "sm_120",
-        "budget": None,
-    }
-    plan({}, **alone)
-    if str(options.get("format")).strip().lower() in ("bf16", "f16", "f32"):
+    for name, (allowed, reason) in _FIXED_OPTIONS.items():
+        if options.get(name) not in (None, "auto", allowed):
+            raise LoadquantError(f"a module cannot have {name}={options[name]!r}: {reason}", ErrorCode.INVALID_OPTIONS)
+    if float_format(options.get("format")):
         raise LoadquantError(f"{options['format']} is no quantized format; cast the model", ErrorCode.INVALID_OPTIONS)
-
-
-def _for_kitchen(options: Mapping[str, Any]) -> dict[str, Any]:
-    listed = options.get("loadable") or []
-    listed = [listed] if isinstance(listed, str) else list(listed)
-    return {**options, "dialect": "comfy", "loadable": ["comfy-kitchen", *listed]}
-
-
-def _generates_text(model: torch.nn.Module) -> bool:
-    """Whether it runs a token at a time. Every model of transformers can say."""
-    return any(module.can_generate() for module in model.modules() if hasattr(type(module), "can_generate"))  # type: ignore[operator]
+    # The library checks the options when it plans. A recipe and a profile can only be checked against a model.
+    plan({}, **{**options, "engine": "pytorch", "recipe": None, "profile": None})
 
 
 def _steps_by_key(handle: c_void_p) -> dict[str, Step]:
@@ -77,54 +56,18 @@ class Conversion:
         progress: ProgressCallback | None = None,
         skeleton: Skeleton | None = None,
     ) -> None:
-        skeleton = skeleton or Skeleton()
         check_options(options)
-        self._tree, self._progress = ModuleTree(model, options.get("held") or {}, skeleton), progress
-        self._options = {**_for_kitchen(options), "held": self._tree.held}
-        # The careful recipe for an unknown model takes only what is in a numbered block.
-        if options.get("recipe") in (None, "auto") and not any(map(_IN_A_BLOCK.search, self._tree.linears)):
-            self._options["recipe"] = "all-linear"
-        table = self._tree.table()
-        self._test_machine(table, skeleton.devices)
+        self._tree, self._progress = ModuleTree(model, options.get("held") or {}, skeleton or Skeleton()), progress
+        options = {**options, "engine": "pytorch", "checked": True, "held": self._tree.held}
+        self._options = _machine.with_test_results(options, self._tree)
         self._current_plan = ExitStack()
-        self._plan = self._current_plan.enter_context(planned(table, None, encode(self._options)))
-        table.clear()  # It would keep every source alive.
+        self._plan = self._current_plan.enter_context(planned(self._tree.table(), None, encode(self._options)))
         report = ask(Report, "lq_plan_report", self._plan)
         self._steps = _steps_by_key(self._plan)
         for key, step in self._steps.items():
             if key not in self._tree.linears or step.renamed or not step.outputs[-1].name.endswith(".comfy_quant"):
                 cause = "it drops, renames, casts or adds tensors, and a module's stay as they are; name another"
                 raise LoadquantError(f"recipe {report.recipe}: {cause}", ErrorCode.INVALID_RECIPE)
-
-    def _test_machine(self, table: Mapping[str, torch.Tensor], devices: Sequence[torch.device]) -> None:
-        """Tells the plan what works on the device, unless the caller has described the machine."""
-        if any(self._options.get(name) not in (None, "auto") for name in ("target", "native", "measured")):
-            return
-        weights = [linear.weight for linear in self._tree.linears.values() if linear.weight.is_floating_point()]
-        if not weights:
-            self._options["measured"] = {}
-            return
-        device = _machine.compute_device([*devices, *(weight.device for weight in weights)])
-        dtype = max(weights, key=torch.numel).dtype
-        self._time_formats(table, device, dtype)
-        shapes = {key: linear.weight.shape for key, linear in self._tree.linears.items()}
-        find_failing = partial(_machine.failing_shapes, device=device, dtype=dtype)
-        plan_with_working_shapes(lambda: plan(table, **self._options), self._options, shapes, find_failing)
-
-    def _time_formats(self, table: Mapping[str, torch.Tensor], device: torch.device, dtype: torch.dtype) -> None:
-        """Lets `auto` choose by speed, and refuses a named format that does not work."""
-        options = self._options
-        # The plan has the format's name as the library spells it, and those that a recipe fixes.
-        fixed = {layer["format"] for layer in plan(table, **{**options, "measured": {}}).layers if layer["format"]}
-        is_free = options.get("format") in (None, "auto")
-        candidates = [*_EIGHT_BITS, *(_FOR_A_BUDGET if options.get("budget") is not None else ())] if is_free else []
-        generates = is_free and _generates_text(self._tree.model)
-        timings = _machine.timings([*sorted(fixed), *candidates], device, dtype, generates)
-        for format in fixed:
-            if failure := timings[format].get("failure"):
-                again = f"To test it again now, delete {_machine.timings_path(device, dtype, generates)}"
-                raise LoadquantError(f"{format} does not work on {device}: {failure}. {again}", ErrorCode.UNSUPPORTED)
-        options["measured"] = {format: timing for format, timing in timings.items() if "failure" not in timing}
 
     def awaits(self, key: str) -> bool:
         return key in self._steps

@@ -36,7 +36,7 @@ class Skeleton:
 class ModuleTree:
     def __init__(self, model: torch.nn.Module, held: Mapping[str, str], skeleton: Skeleton) -> None:
         _diffusers.refuse_offloaded_groups(model)
-        self.model, self._skeleton = model, skeleton
+        self.model, self.skeleton = model, skeleton
         self.linears: dict[str, torch.nn.Linear] = {}
         self.held = {
             **dict.fromkeys([*skeleton.ties, *skeleton.ties.values()], "it is tied to another weight"),
@@ -66,14 +66,14 @@ class ModuleTree:
         """The model as the library plans it. A tied weight counts once."""
         distinct: dict[int, tuple[str, torch.Tensor]] = {}
         for key, (_, tensor) in self._tensors().items():
-            if self._skeleton.ties.get(key, key) == key:
+            if self.skeleton.ties.get(key, key) == key:
                 distinct.setdefault(id(tensor), (key, tensor))
         return {key: self._as_planned(key, tensor) for key, tensor in distinct.values()}
 
     def _as_planned(self, key: str, tensor: torch.Tensor) -> torch.Tensor:
         if is_encodable(tensor.device):
             return tensor
-        is_widened = key in self._skeleton.in_float32 and tensor.is_floating_point()
+        is_widened = key in self.skeleton.in_float32 and tensor.is_floating_point()
         return torch.empty_like(tensor, device="meta", dtype=torch.float32 if is_widened else None)
 
     def _tensors(self) -> dict[str, tuple[torch.nn.Module, torch.Tensor]]:
