@@ -13,6 +13,9 @@ use crate::support::error::Result;
 use crate::support::text;
 use crate::table::Table;
 
+/// How the keys of the weights end that choose among a mixture's experts.
+const ROUTERS: [&str; 3] = [".gate.weight", ".router.weight", ".router.layer.weight"];
+
 pub(super) struct PyTorch<'a> {
     request: &'a Request<'a>,
     /// Whether the table is a checkpoint from which transformers builds the modules. A caller that has the modules
@@ -34,6 +37,26 @@ impl<'a> PyTorch<'a> {
         Self { request, is_checkpoint, has_conv1d: is_checkpoint && first_transposed_layer(request).is_some() }
     }
 
+    /// Why the module that transformers builds for a checkpoint's weight is not a `torch.nn.Linear` itself, if so.
+    fn other_module(&self, key: &str, selection: &Selection) -> Option<&'static str> {
+        let has_in_proj = |attention| self.request.table.info(&format!("{attention}in_proj_weight")).is_some();
+        if !self.is_checkpoint {
+            None
+        } else if self.has_conv1d {
+            Some("its module is a Conv1D, not a torch.nn.Linear")
+        } else if self.request.model_type == Some("falcon") && text::split_block(key).is_some() {
+            Some("its module is a FalconLinear, not a torch.nn.Linear")
+        } else if selection.source.is_bank || dialect::bank_of(key).is_some() {
+            Some("transformers stacks the experts' weights, so its module is not a torch.nn.Linear")
+        } else if ROUTERS.iter().any(|ending| key.ends_with(ending)) {
+            Some("its module is a router, not a torch.nn.Linear")
+        } else if key.strip_suffix("out_proj.weight").is_some_and(has_in_proj) {
+            Some("it belongs to a torch.nn.MultiheadAttention, which multiplies by it directly")
+        } else {
+            None
+        }
+    }
+
     fn unmet_need(&self, layer: Conversion) -> Option<KernelNeed> {
         kitchen::unmet_need_of(self.request, layer).filter(|_| !self.request.options.weight_only)
     }
@@ -45,14 +68,7 @@ impl Engine for PyTorch<'_> {
     }
 
     fn select(&self, weight: &Weight, selection: &mut Selection) -> Result<(), Reason<'static>> {
-        let is_expert = || selection.source.is_bank || dialect::bank_of(weight.key).is_some();
-        if self.has_conv1d {
-            Err(Reason::Held("its module is a Conv1D, not a torch.nn.Linear"))
-        } else if self.is_checkpoint && is_expert() {
-            Err(Reason::Held("transformers stacks the experts' weights, so its module is not a torch.nn.Linear"))
-        } else {
-            Ok(())
-        }
+        self.other_module(weight.key, selection).map_or(Ok(()), |reason| Err(Reason::Held(reason)))
     }
 
     fn formats(&self, _: &[Layer]) -> Vec<Format> {

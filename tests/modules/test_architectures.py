@@ -1,5 +1,7 @@
 """Small models of transformers' own classes, through both routes, and saved and loaded again."""
 
+from itertools import product
+
 import pytest
 import torch
 from sweeps import sampled
@@ -7,6 +9,7 @@ from tensors import relative_error
 from torch_modules.module_checks import quantized_layers
 
 import loadquant
+from loadquant._torch._layout import ALIGNMENT
 from transformers_catalogue.small_models import SPECIMENS, inputs_for
 from transformers_catalogue.trial import trial_of
 
@@ -32,3 +35,30 @@ def test_each_architecture(model_type, tmp_path):
         assert bool(quantized_layers(loaded)) == (model_type not in WITHOUT_LINEARS)
         loaded.save_pretrained(tmp_path)
         assert torch.equal(load(tmp_path)(**inputs).logits, output)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "recipe", "format"),
+    sampled(
+        [(model_type, *case) for model_type, case in product(SPECIMEN_OF, [("auto", "w4a8"), ("all-linear", "int8")])],
+        [("qwen3_moe", "all-linear", "int8"), ("falcon", "all-linear", "int8"), ("gpt2", "all-linear", "int8")],
+    ),
+)
+@pytest.mark.filterwarnings("ignore::UserWarning:loadquant")
+def test_the_plan_of_a_folder_gives_the_size_that_loading_gives(model_type, recipe, format):
+    specimen, options = SPECIMEN_OF[model_type], {"recipe": recipe, "format": format, "target": "none"}
+    load = specimen.model_class.from_pretrained
+    with trial_of(specimen) as trial:
+        planned = loadquant.plan(trial.folder, engine="pytorch", **options)
+        plain, model = load(trial.folder), load(trial.folder, quantization_config=loadquant.LoadquantConfig(**options))
+        report, layers = model.loadquant_report, len(quantized_layers(model))
+        # A model also holds buffers that its file lacks, such as masks and rotary frequencies.
+        not_in_file = bytes_of(plain) - planned.bytes_before
+        assert planned.converted == report.converted == layers
+        assert planned.bytes_after + not_in_file == report.bytes_after
+        # A layer holds no marker, and pads each of its parts, which are four at most.
+        assert abs(bytes_of(model) - report.bytes_after) <= layers * 4 * ALIGNMENT
+
+
+def bytes_of(model):
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
