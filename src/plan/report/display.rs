@@ -68,7 +68,10 @@ impl Report {
                 _ => format!("The profile, of {tokens} tokens, guides {layers} on the CPU, and lacks {lacking}."),
             }
         }));
-        lines.extend(typical(self.layers.iter()).map(|errors| format!("Expected output error: typically {errors}.")));
+        lines.extend(
+            typical(self.layers.iter())
+                .map(|errors| format!("Expected output error on the recorded inputs: typically {errors}.")),
+        );
         lines.extend(self.notes.iter().map(|note| format!("Note: {note}")));
         lines.extend(self.lines_on_left_out());
         if self.work.gpu_layers > 0 {
@@ -100,8 +103,8 @@ impl Report {
         let mut layers: Vec<_> =
             self.layers.iter().filter_map(|layer| Some((layer.output_error?, &layer.name))).collect();
         layers.sort_by(|a, b| b.0.guided.total_cmp(&a.0.guided));
-        let heading =
-            (!layers.is_empty()).then(|| "  Expected output error, without the profile and with it".to_owned());
+        let heading = (!layers.is_empty())
+            .then(|| "  Expected output error on the recorded inputs, without the profile and with it".to_owned());
         let row = |(OutputError { plain, guided }, name)| format!("      {plain:.4}  {guided:.4}  {name}");
         heading.into_iter().chain(layers.into_iter().map(row)).collect()
     }
