@@ -6,6 +6,9 @@ caller's plan is made for the table as it would be after those steps, so that it
 
 from __future__ import annotations
 
+import json
+import re
+import sys
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import ExitStack
 from ctypes import c_void_p
@@ -20,6 +23,8 @@ from ._steps import ABSENT, Edit, Step, apply, check_readable, commit, converted
 from ._table import planned
 from ._tensors import holds_floats
 
+FULL_PRECISION = "full_precision_matrix_mult"
+
 
 @dataclass
 class Decoder:
@@ -32,19 +37,25 @@ class Decoder:
     _first_edits: list[Edit] = field(default_factory=list)
     _leftovers: set[str] = field(default_factory=set)
     _has_config: bool = False
+    # Each decoded weight's format, and the entries that hold again if it returns to that format.
+    _settings: dict[str, tuple[str | None, Any, Any]] = field(default_factory=dict)
 
-    def prepare(self, options: Mapping[str, object], plans: ExitStack) -> tuple[Mapping[str, Any], Mapping[str, str]]:
-        """The table and the metadata to plan for. It refuses what cannot be merged, and changes nothing."""
+    def prepare(self, options: dict[str, object], plans: ExitStack) -> tuple[Mapping[str, Any], Mapping[str, str]]:
+        """The table and the metadata to plan for. It refuses what cannot be merged, and changes only `options`."""
         if not self.merge:
             return self.state_dict, self.metadata
         plan = plans.enter_context(planned(self.state_dict, self.metadata, _decoding_options(options)))
-        layers = {layer["name"]: layer for layer in ask(Report, "lq_plan_report", plan).layers}
+        report = ask(Report, "lq_plan_report", plan)
+        layers = {layer["name"]: layer for layer in report.layers}
         quantized = {name for name, layer in layers.items() if layer["format"]}
         steps = steps_of(plan)
         self._check_plain([name for name in self.merge if name not in quantized], layers, steps)
         wanted = [step for step in steps if any(name in self.merge for name in step.inputs)]
         if not wanted:
             return self.state_dict, self.metadata
+        # A percentage is of the source's size, and not of the decoded table's.
+        if share := re.fullmatch(r"(\d*\.?\d+) *%", str(options.get("budget")).strip()):
+            options["budget"] = f"{int(report.bytes_before * float(share[1]) / 100)}b"
         self._others = quantized.difference(*(step.inputs for step in wanted))
         # An engine's layout is declared by the caller, or in the header, where the layers' own steps keep it true.
         declares = any(step.inputs and "loadquant.layouts" in step.metadata for step in steps)
@@ -58,15 +69,16 @@ class Decoder:
             self._first_edits += [(self.state_dict, changes), (self.metadata, step.metadata)]
             apply(table, changes)
             apply(metadata, step.metadata)
-        for step, framework in zip(wanted, rehearse(wanted, table)):
+        rehearse(wanted, table)
+        for step in wanted:
             self._adopt(step)
-            apply(table, step.changes(table, [framework.zeros(output) for output in step.outputs]))
+            self._note_settings(step.inputs[0], layers[step.inputs[0]].get("source_format"), table)
         apply(table, dict.fromkeys(self._leftovers, ABSENT))
-        return table, metadata
+        return self.foresee(table), metadata
 
-    def foresee(self) -> Mapping[str, Any]:
-        """The state dict as it will be once the weights that still wait are decoded."""
-        table = dict(self.state_dict)
+    def foresee(self, state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
+        """`state_dict` as it will be once the weights that still wait are decoded."""
+        table = dict(state_dict)
         for step in {step.index: step for step in self._waiting.values()}.values():
             framework = check_readable(step.inputs[0], table[step.inputs[0]])
             apply(table, step.changes(table, [framework.zeros(output) for output in step.outputs]))
@@ -94,6 +106,13 @@ class Decoder:
         step.removed = [name for name in step.removed if name not in shared]
         if not self._others:
             self._leftovers |= shared
+
+    def _note_settings(self, name: str, format: str | None, table: Mapping[str, Any]) -> None:
+        stem = name.removesuffix("weight")
+        # Decoding folds `pre_quant_scale` into the weight. The input scale was measured behind those factors.
+        input_scale = None if stem + "pre_quant_scale" in table else table.get(stem + "input_scale")
+        if stem + "comfy_quant" in table:
+            self._settings[name] = format, table[stem + "comfy_quant"], input_scale
 
     def check_config(self, plan: c_void_p) -> None:
         """An engine's config lists its plain layers, so a decoded layer among quantized ones needs a new config."""
@@ -123,10 +142,27 @@ class Decoder:
             for output in step.outputs:
                 del self._waiting[output.name]
 
-    def finish(self, steps: Sequence[Step]) -> None:
-        """Removes what only the decoded layers needed, unless `steps` have written it anew."""
+    def finish(self, steps: Sequence[Step], report: Report) -> None:
+        """Removes what only the decoded layers needed, unless `steps` have written it anew, and restores settings."""
         written = (output.name for step in steps for output in step.outputs)
-        commit((self.state_dict, dict.fromkeys(self._leftovers.difference(written), ABSENT)))
+        changes: dict[str, object] = dict.fromkeys(self._leftovers.difference(written), ABSENT)
+        formats = {layer["name"]: layer["format"] for layer in report.layers} if self._settings else {}
+        for name, (format, old_marker, input_scale) in self._settings.items():
+            stem = name.removesuffix("weight")
+            marker = self.state_dict.get(stem + "comfy_quant")
+            if marker is not None and formats.get(name) == format:
+                changes[stem + "comfy_quant"] = _with_precision_of(old_marker, marker)
+                if input_scale is not None and stem + "input_scale" not in self.state_dict:
+                    changes[stem + "input_scale"] = input_scale
+        commit((self.state_dict, changes))
+
+
+def _with_precision_of(old_marker: Any, marker: Any) -> Any:
+    old, new = (json.loads(bytes(tensor.tolist())) for tensor in (old_marker, marker))
+    if not old.get(FULL_PRECISION):
+        return marker
+    codes = list(json.dumps({**new, FULL_PRECISION: True}).encode())
+    return marker.new_tensor(codes) if hasattr(marker, "new_tensor") else sys.modules["numpy"].array(codes, "uint8")
 
 
 def _decoding_options(options: Mapping[str, object]) -> bytes:

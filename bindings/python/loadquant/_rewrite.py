@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import MutableMapping
 from contextlib import ExitStack
 from ctypes import c_void_p
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from typing import Any
 from ._callbacks import ProgressCallback, ReduceAmaxCallback, TransformCallback
 from ._decoding import Decoder
 from ._errors import ErrorCode, LoadquantError, tensor_error
-from ._merge import MergeFunction, merged, settle, store
+from ._merge import MergeFunction, Scratch, merged, store
 from ._options import encode
 from ._reports import Report, ask
 from ._steps import ABSENT, Step, commit, converted_by, rehearse, run_together, steps_of
@@ -29,8 +29,9 @@ class Rewrite:
     merge: MutableMapping[str, MergeFunction]  # A key leaves it in the commit that holds its merged weight.
     # The merged and transformed weights of a step that has not committed, so that no callback sees a weight twice.
     _prepared: dict[str, Any] = field(default_factory=dict)
+    _scratch: Scratch = field(default_factory=Scratch)
 
-    def run(self, options: Mapping[str, object]) -> Report:
+    def run(self, options: dict[str, object]) -> Report:
         with ExitStack() as plans:
             decoder = Decoder(self.state_dict, self.metadata, self.merge)
             table, metadata = decoder.prepare(options, plans)
@@ -47,9 +48,10 @@ class Rewrite:
                 with current.pop_all():
                     plan = current.enter_context(revised(plan))
                 steps = steps_of(plan)
-                frameworks = rehearse(steps, decoder.foresee())
-            decoder.finish(committed)
-            return ask(Report, "lq_plan_report", plan)
+                frameworks = rehearse(steps, decoder.foresee(self.state_dict))
+            report = ask(Report, "lq_plan_report", plan)
+            decoder.finish(committed, report)
+            return report
 
     def _merge_kept(self, decoder: Decoder, encoded: set[str]) -> None:
         """Merges the weights that no step will encode. They go first, because a step may rename or cast them."""
@@ -60,7 +62,10 @@ class Rewrite:
         for name in map(decoder.decoded_name, list(self.merge)):
             if name not in encoded:
                 decoder.decode(name)
-                settle(name, self.state_dict, self.merge)
+                weight = self.state_dict[name]
+                # An F32 weight is stored as it is, so it needs memory of its own.
+                scratch = None if weight.itemsize == 4 else self._scratch
+                store(name, merged(name, weight, self.merge[name], scratch), self.state_dict, self.merge)
 
     def _run_plan(
         self, plan: c_void_p, steps: list[Step], frameworks: list[Framework], decoder: Decoder, committed: list[Step]
@@ -107,7 +112,7 @@ class Rewrite:
             return self._prepared[name]
         tensor = self.state_dict[name]
         if name in self.merge:
-            tensor = merged(name, tensor, self.merge[name])
+            tensor = merged(name, tensor, self.merge[name], self._scratch)
         if self.transform is not None:
             tensor = self.transform(name, tensor)
             if view_of(tensor) is None:

@@ -254,3 +254,32 @@ def test_a_function_that_works_in_place_does_not_write_to_a_float32_source(kind)
     source = {key: kind(original) for key in KEYS}
     converted(source, format="int8", keep_first=1, merge=dict.fromkeys(KEYS, lambda weight: weight.__iadd__(1)))
     assert all(torch.equal(torch.as_tensor(source[key]), original) for key in KEYS)
+
+
+def test_the_float32_copy_s_memory_is_used_again_only_once_nothing_refers_to_it():
+    addresses, views = [], []
+
+    def note(weight):
+        addresses.append(weight.data_ptr())
+        views.append(weight.numpy()[1:] if len(addresses) == 1 else None)
+        return weight
+
+    converted(model(), format="int8", merge=dict.fromkeys(KEYS, note))
+    assert addresses[0] != addresses[1] == addresses[2]
+    assert torch.equal(torch.tensor(views[0]), model()[KEYS[0]][1:].float())
+
+
+@pytest.mark.parametrize("format", ["fp8", "nvfp4"])
+def test_a_layer_keeps_its_input_scale_and_full_precision_only_in_the_format_that_it_had(format):
+    marker = list(b'{"format": "float8_e4m3fn", "full_precision_matrix_mult": true}')
+    settings = {"comfy_quant": torch.tensor(marker, dtype=torch.uint8), "input_scale": torch.tensor(0.1)}
+    settings = {f"blocks.0.proj.{name}": tensor for name, tensor in settings.items()}
+    source = converted(model(), format="fp8")
+    expected = converted(source, format=format, merge=adding()) | (settings if format == "fp8" else {})
+    assert_same_state(converted(source | settings, format=format, merge=adding()), expected)
+
+
+def test_a_percentage_is_of_the_size_before_decoding():
+    source = converted(model(), format="int8")
+    state = converted(source, budget="80%", target="sm_120", merge=adding())
+    assert sum(value.nbytes for value in state.values()) <= 0.8 * sum(value.nbytes for value in source.values())
