@@ -45,7 +45,8 @@ def main(comfyui: str) -> None:
         for key, (up, down) in factors.items() if with_lora else ():
             part.patches[key] = [parts.Patch("", 0.8, adapter(set(), (up, down, 32.0, None, None, None)))]
         options = {"recipe": "all-linear", "format": "int8-convrot", "target": "none"}
-        library.loadquant.quantize_state_dict(part.tensors, transform=merging.Merger(part, host).transform, **options)
+        merge = merging.Merger(part, host).prepare(weights)
+        library.loadquant.quantize_state_dict(part.tensors, merge=merge, **options)
         return part
 
     def multiply(into_warm: bool) -> None:

@@ -15,9 +15,8 @@ import os
 import shutil
 import sys
 import time
-import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -100,7 +99,7 @@ class Cache:
         return f"v{FORMAT_VERSION}-{key}-{content_hash}.safetensors"
 
     def _write_entry(self, key: str, header: bytes, state_dict: StateDict) -> Path:
-        with _partial_file(self.folder) as partial:
+        with loadquant.integration.draft_file(self.folder) as partial:
             content_hash = _write(partial, _chunks(header, state_dict))
             entry = self.folder / self._entry_name(key, content_hash)
             try:
@@ -154,7 +153,7 @@ def write_safetensors(folder: Path, names: Iterable[str], state_dict: StateDict,
     header = _header(state_dict, metadata)
     _remove_abandoned(folder)
     _require_space(folder, _file_size(header, state_dict))
-    with _partial_file(folder) as partial:
+    with loadquant.integration.draft_file(folder) as partial:
         _write(partial, _chunks(header, state_dict))
         for name in names:
             with suppress(FileExistsError):
@@ -230,37 +229,22 @@ def _write(path: Path, chunks: Iterable[bytes | memoryview]) -> str:
     return digest.hexdigest()[:HASH_DIGITS]
 
 
-@contextmanager
-def _partial_file(folder: Path) -> Iterator[Path]:
-    """A fresh name to write under, gone afterwards."""
-    partial = folder / f"{uuid.uuid4().hex}.partial"
-    try:
-        yield partial
-    finally:
-        with suppress(OSError):
-            partial.unlink()
-
-
 def _mark_used(entry: Path) -> None:
     now = time.time_ns()
     with suppress(OSError):  # A read-only cache still serves.
         os.utime(entry, ns=(now, now))
 
 
-def _hash(chunks: Iterable[bytes]) -> str:
-    digest = hashlib.sha256()
-    for chunk in chunks:
-        digest.update(chunk)
-    return digest.hexdigest()[:HASH_DIGITS]
-
-
 def _hash_json(value: object) -> str:
-    return _hash([json.dumps(value, sort_keys=True).encode()])
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:HASH_DIGITS]
 
 
 def _hash_file(path: Path) -> str:
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return _hash(iter(lambda: file.read(READ_BYTES), b""))
+        while chunk := file.read(READ_BYTES):
+            digest.update(chunk)
+    return digest.hexdigest()[:HASH_DIGITS]
 
 
 def _change_time_ns(path: Path) -> int | None:

@@ -9,8 +9,9 @@ from typing import Any
 import comfy.sd
 import torch
 
+from .logs import quietly
 from .parts import Part, Place, StateDict, Tracer, ghost, take
-from .survey import PROBE, LoraTargets, model_config, text_encoder_part, without_data
+from .survey import PROBE, WITHOUT_DATA, LoraTargets, model_config, text_encoder_part
 
 TRANSFORMER = ".transformer."
 
@@ -41,9 +42,9 @@ def take_text_encoders(model: Part, rest: StateDict, targets: LoraTargets) -> li
     probes = {prefix + PROBE: torch.empty(0) for prefix in prefixes}
     others = text_encoder_part(model.path, {**rest, **probes}, {})
     tensors, places = _trace(model, config, [*parts, *renamed, others])
-    with without_data() as options:
+    with quietly():
         target = config.clip_target(state_dict={**file, **probes})
-        clip = comfy.sd.CLIP(target, tokenizer_data=tensors, model_options=options)
+        clip = comfy.sd.CLIP(target, tokenizer_data=tensors, model_options=dict(WITHOUT_DATA))
     places = {name: place for name, place in places.items() if place.part is not others}
     targets.add_text_encoder(clip.cond_stage_model, parts, places)
     for part in renamed:  # The renaming knows nothing of markers and scales.

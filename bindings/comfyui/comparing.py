@@ -64,7 +64,7 @@ class LoadquantCompare:
             f"Seconds a step: reference {first_seconds:.3g}, candidate {second_seconds:.3g}.",
             f"The candidate is {first_seconds / second_seconds:.2f} times as fast.",
         ]
-        result = shown(lines, first, second, psnr, first_seconds, second_seconds)
+        result = shown("\n".join(lines), first, second, psnr, first_seconds, second_seconds)
         if vae is not None:
             # The middle one of a video's frames, or of a batch.
             pair = torch.stack([images[len(images) // 2] for images in (expected, actual)])

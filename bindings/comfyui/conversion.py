@@ -5,89 +5,79 @@ from __future__ import annotations
 import json
 import logging
 import os
-from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
-
-import torch
+from typing import TYPE_CHECKING
 
 from .cache import Cache
 from .library import loadquant
-from .machine import Machine
-from .merging import Merger, Patcher
-from .parts import Part, Patch, StateDict
-from .planning import Settings, plan_part
-from .reporting import LEFT, excerpt, part_report
+from .merging import Merger
+from .parts import Part
+from .planning import Plan, Settings, plan_part
+from .reporting import Report
 
-OUTCOME_KEY = "loadquant_outcome"  # In a cache entry's metadata.
+if TYPE_CHECKING:
+    from .host import ComfyHost
 
-
-class Outcome(NamedTuple):
-    """What only the conversion itself can tell, such as its error. The cache keeps it, so that a hit can repeat it."""
-
-    report: str
-    warnings: list[str]
+# In a cache entry's metadata: what only the conversion itself can tell, such as its error. A hit repeats it.
+REPORT_KEY = "loadquant_report"
 
 
-class Host(Patcher, Protocol):
-    """What a conversion needs of ComfyUI."""
-
-    def device(self, on_cpu: bool) -> torch.device: ...
-    def machine(self, on_cpu: bool) -> Machine: ...
-    def cache_folder(self) -> Path: ...
-    def read(self, path: Path) -> tuple[StateDict, dict[str, str]]: ...
-    def progress_bar(self) -> Callable[[int, int, str], None]: ...
-    def check_interrupt(self) -> None: ...
-    def resizes(self, patch: Patch, weight: torch.Tensor, key: str) -> bool: ...
-
-
-def leave(part: Part, settings: Settings, host: Host) -> list[str]:
-    """Only merges the part's LoRAs. Returns the lines about those that failed."""
-    merger = Merger(part, host, host.device(settings.on_cpu))
-    _finish(merger, host)
-    return _failures(merger)
-
-
-def convert(part: Part, settings: Settings, host: Host) -> list[str]:
-    """Leaves the result in `part`, and returns the lines of its report."""
+def convert(part: Part, settings: Settings, host: ComfyHost) -> Report:
+    """Leaves the result in `part`."""
     merger = Merger(part, host, host.device(settings.on_cpu))
     has_patches = bool(part.patches)
-    # A LoRA that widens a layer changes the plan and the model, so it goes first.
-    for key, patches in list(part.patches.items()):
-        weight = part.tensors[key]
-        if weight.element_size() > 1 and any(host.resizes(patch, weight, key) for patch in patches):
-            merger.settle(key)
-
+    merger.resize()
     plan = plan_part(part, settings, host.machine(settings.on_cpu))
     if plan.left_because is not None:
-        _finish(merger, host)
-        return part_report(part, f"{LEFT}: {plan.left_because}", _failures(merger))
-    options, decisions, reasons = plan.options, plan.decisions, plan.notes
-    part.is_converted = bool(decisions)
+        merger.finish()
+        # A part that is quantized already may be why the settings did nothing.
+        report = Report(f"Left as it is: {plan.left_because}", is_minor=not plan.is_quantized)
+        report = _with_merge_warnings(report, merger)
+    elif settings.cache_gb > 0 and (plan.decisions or has_patches):
+        report = _run_with_cache(part, settings, plan, merger, host)
+    else:
+        report = _run(part, plan, merger, host)
+    part.is_converted = bool(plan.decisions)
+    report.verdict = f"{part.title}: {part.path.name}. {report.verdict}"
+    report.extend(plan.notes)
+    return report
 
-    cache, entry = None, ""
-    if settings.cache_gb > 0 and (decisions or has_patches):
-        cache = Cache(host.cache_folder(), int(settings.cache_gb * 1e9))
-        entry = _cache_key(cache, part, settings, options, decisions)
-        if (cached := _load_entry(part, cache.lookup(entry), host)) is not None:
-            return part_report(part, cached.report, [*cached.warnings, *reasons, "Loaded from the cache."])
 
+def _run(part: Part, plan: Plan, merger: Merger, host: ComfyHost) -> Report:
     before = part.detect(part.tensors)
-    aside = merger.set_aside_quantized()
+    merge = merger.prepare(plan.decisions)
     report = loadquant.quantize_state_dict(
-        part.tensors, metadata=part.metadata, progress=host.progress_bar(), transform=merger.transform, **options
+        part.tensors, metadata=part.metadata, progress=host.progress_bar(), merge=merge, **plan.options
     )
-    _finish(merger, host, aside, decisions)
     _check_detection(part, before)
+    return _with_merge_warnings(Report.of_conversion(report), merger)
 
-    rounded = f"Warning: layers that were quantized already, and rounded again for a LoRA: {len(aside)}."
-    rounded += " The profile does not guide that rounding." if part.profile else ""
-    outcome = Outcome(str(report), [*_failures(merger), *([rounded] if aside else [])])
-    lines = [*outcome.warnings, *reasons]
-    # A failure's cause may pass, so the next load tries again.
-    if cache is not None and not merger.failures:
-        lines.append(_store_entry(part, cache, entry, outcome, host))
-    return part_report(part, outcome.report, lines)
+
+def _run_with_cache(part: Part, settings: Settings, plan: Plan, merger: Merger, host: ComfyHost) -> Report:
+    cache = Cache(host.cache_folder(), int(settings.cache_gb * 1e9))
+    key = _cache_key(cache, part, settings, plan)
+    if (report := _load_entry(part, cache.lookup(key), host)) is not None:
+        report.summary.append("Loaded from the cache.")
+        return report
+    report = _run(part, plan, merger, host)
+    if merger.failures:  # Their cause may pass, so the next load tries again.
+        return report
+    # The entry's mapping takes the place of the part's memory.
+    entry = cache.store(key, part.tensors, {**part.metadata, REPORT_KEY: json.dumps(asdict(report))})
+    if _load_entry(part, entry, host) is None:
+        report.warn("not stored: no room in the cache or on disk.")
+    else:
+        report.summary.append("Stored in the cache.")
+    return report
+
+
+def _with_merge_warnings(report: Report, merger: Merger) -> Report:
+    if merger.failures:
+        report.warn(f"LoRA patches that failed to apply: {len(merger.failures)}", merger.failures)
+    if merger.rounded_again:
+        report.warn(f"layers that were quantized already, and rounded again for a LoRA: {merger.rounded_again}.")
+    return report
 
 
 def _check_detection(part: Part, before: object) -> None:
@@ -106,59 +96,31 @@ def _check_detection(part: Part, before: object) -> None:
         )
 
 
-def _finish(
-    merger: Merger,
-    host: Host,
-    aside: dict[str, tuple[StateDict, list[Patch]]] | None = None,
-    decisions: dict[str, str] | None = None,
-) -> None:
-    """Deals with the weights that the library did not pass to `transform`."""
-    for key, (layer, patches) in (merger.set_aside_quantized() if aside is None else aside).items():
-        host.check_interrupt()
-        merger.settle_quantized(key, layer, patches, (decisions or {}).get(key))
-    for key in {**merger.part.deferred, **merger.part.patches}:
-        host.check_interrupt()
-        merger.settle(key)
-
-
-def _cache_key(cache: Cache, part: Part, settings: Settings, options: dict[str, Any], decisions: dict[str, str]) -> str:
+def _cache_key(cache: Cache, part: Part, settings: Settings, plan: Plan) -> str:
     files = [*loadquant.model_files(part.path).files, *(lora.path for lora in settings.loras)]
     # Unlike Path.is_file, this does not raise for inline JSON that is too long for a file name.
-    files += [Path(options["recipe"])] if os.path.isfile(options["recipe"]) else []
+    files += [Path(plan.options["recipe"])] if os.path.isfile(plan.options["recipe"]) else []
     files += [part.profile] if part.profile else []
     strengths = [lora.strength_clip if part.is_text_encoder else lora.strength for lora in settings.loras]
     # Which weights a LoRA reaches depends on ComfyUI's version, and on the encoder that is loaded beside this one.
     reached = {key: len(patches) for key, patches in part.patches.items()}
-    # New timings differ a little each time. What they decide is in the decisions.
-    lasting = {**options, "measured": None}
-    return cache.key(files, [part.is_text_encoder, part.prefix, lasting, decisions, strengths, reached])
+    # New timings differ a little each time. What they and the failing shapes decide is in the decisions.
+    lasting = {**plan.options, "measured": None, "failing_shapes": None}
+    return cache.key(files, [part.is_text_encoder, part.prefix, lasting, plan.decisions, strengths, reached])
 
 
-def _store_entry(part: Part, cache: Cache, entry: str, outcome: Outcome, host: Host) -> str:
-    """Swaps the part's memory for the entry's mapping, and returns a line for the report."""
-    metadata = {**part.metadata, OUTCOME_KEY: json.dumps(outcome)}
-    if _load_entry(part, cache.store(entry, part.tensors, metadata), host) is None:
-        return "Warning: not stored: no room in the cache or on disk."
-    return "Stored in the cache."
-
-
-def _load_entry(part: Part, path: Path | None, host: Host) -> Outcome | None:
+def _load_entry(part: Part, path: Path | None, host: ComfyHost) -> Report | None:
     """Gives `part` the entry's contents. None if there is no entry to read."""
     if path is None:
         return None
     try:
         tensors, metadata = host.read(path)
-        outcome = Outcome(*json.loads(metadata.pop(OUTCOME_KEY)))
+        report = Report(**json.loads(metadata.pop(REPORT_KEY)))
     except Exception as cause:  # Another process may have evicted it, and each reader has errors of its own.
         logging.warning("loadquant: cannot read the cache entry %s: %s", path, cause)
         return None
     part.tensors, part.metadata, part.deferred, part.patches = tensors, metadata, {}, {}
-    return outcome
-
-
-def _failures(merger: Merger) -> list[str]:
-    count = len(merger.failures)
-    return [f"Warning: LoRA patches that failed to apply: {count}", *excerpt(merger.failures)] if count else []
+    return report
 
 
 def _difference(before: object, after: object) -> str:

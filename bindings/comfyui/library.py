@@ -9,9 +9,9 @@ from importlib import import_module
 from importlib.util import find_spec, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-__all__ = ["PROBLEM", "loadquant", "require"]
+__all__ = ["FORMATS", "PROBLEM", "loadquant", "require"]
 
 FOLDER = Path(__file__).resolve().parent
 CLONE = FOLDER.parents[1] if FOLDER.match("bindings/comfyui") else None
@@ -45,7 +45,7 @@ def _find() -> tuple[ModuleType | None, str | None]:
         try:
             package = _load(file, f"{__package__}.loadquant{number or ''}")
             # The newest option that the nodes use, since a library from before an update loads too.
-            package.plan({}, target="none", failing_shapes={})
+            package.plan({}, target="none", engine="comfyui")
             if find_spec("loadquant") is None:
                 sys.modules["loadquant"] = package
             return package, None
@@ -80,6 +80,8 @@ class _Missing:
 
 
 _package, PROBLEM = _find()
+# The library's table of formats, by name.
+FORMATS: dict[str, Any] = {format["name"]: format for format in _package.formats()} if _package else {}
 if TYPE_CHECKING:
     import loadquant
 else:

@@ -14,14 +14,15 @@ import torch
 
 from . import control_loras, gguf_files, internals, survey
 from .checkpoint import take_text_encoders
-from .conversion import convert, leave
+from .conversion import convert
 from .host import ComfyHost
-from .library import loadquant
-from .machine import ALGORITHMS
+from .library import FORMATS, loadquant
 from .parts import Part, StateDict
 from .planning import Settings, offer_profile
-from .reporting import whole_report
+from .reporting import Report, whole_report
+from .sockets import NO_FILE, path_of
 
+Loaded = tuple[Any, ...]  # A loader's outputs, then its report.
 HOST = ComfyHost()
 # What the stock diffusion loader makes of its `weight_dtype`.
 CASTS: dict[str, dict[str, Any]] = {
@@ -32,21 +33,24 @@ CASTS: dict[str, dict[str, Any]] = {
 
 
 class NothingConverted(Exception):
-    """Behind a stock loader, that loader had better do the work. The argument is the report's lines."""
+    """Behind a stock loader, that loader had better do the work. The argument is the report."""
 
 
-def _require_a_change(parts: Sequence[Part], settings: Settings, lines: list[str]) -> None:
+def _require_a_change(parts: Sequence[Part], settings: Settings, report: Report) -> None:
     # A stock loader would read just one shard.
     if settings.behind_stock and not any(part.is_converted or is_sharded(part.path) for part in parts):
-        raise NothingConverted(lines)
+        raise NothingConverted(report)
 
 
 def is_sharded(path: Path) -> bool:
     return loadquant.model_files(path).metadata is not None
 
 
-def _whole_report(reports: Sequence[list[str]], lora_lines: Sequence[str], settings: Settings) -> list[str]:
-    return whole_report(reports, [*lora_lines, *HOST.machine(settings.on_cpu).describe()])
+def _whole_report(reports: Sequence[Report], on_loras: Report, settings: Settings) -> Report:
+    report = whole_report(reports)
+    report.extend(on_loras)
+    report.summary += HOST.machine(settings.on_cpu).describe()
+    return report
 
 
 @contextmanager
@@ -55,7 +59,7 @@ def _explaining_formats() -> Iterator[None]:
     try:
         yield
     except KeyError as cause:
-        formats = [format for format, algorithm in ALGORITHMS.items() if cause.args == (algorithm,)]
+        formats = [name for name, format in FORMATS.items() if format["marker"] and cause.args == (format["marker"],)]
         if not formats:
             raise
         raise loadquant.LoadquantError(
@@ -76,10 +80,10 @@ def _survey(model: Part, settings: Settings) -> survey.LoraTargets:
     return targets
 
 
-def _convert_alone(model: Part, settings: Settings, profile_must_fit: bool = True) -> list[str]:
+def _convert_alone(model: Part, settings: Settings, profile_must_fit: bool = True) -> Report:
     offer_profile([model], settings.profile, profile_must_fit)
-    lora_lines = _survey(model, settings).attach(settings.loras)
-    return _whole_report([convert(model, settings, HOST)], lora_lines, settings)
+    on_loras = _survey(model, settings).attach(settings.loras)
+    return _whole_report([convert(model, settings, HOST)], on_loras, settings)
 
 
 def _build_alone(model: Part, disable_dynamic: bool, **options: Any) -> Any:
@@ -100,24 +104,26 @@ class DiffusionLoad:
     path: Path
     settings: Settings
 
-    def convert(self) -> tuple[Part, list[str]]:
+    def convert(self) -> tuple[Part, Report]:
         if gguf_files.is_gguf(self.path):
             part, notes = gguf_files.diffusion_part(self.path)
         else:
             part, notes = survey.diffusion_part(self.path, *HOST.read(self.path)), []
-        verdict, *lines = _convert_alone(part, self.settings)
-        return part, [verdict, *notes, *lines]
+        report = _convert_alone(part, self.settings)
+        report.summary[:0] = notes
+        return part, report
 
     @_explaining_formats()
-    def load(self, disable_dynamic: bool = False) -> tuple[Any, list[str]]:
-        part, lines = self.convert()
-        _require_a_change([part], self.settings, lines)
+    def load(self, disable_dynamic: bool = False) -> tuple[Any, Report]:
+        part, report = self.convert()
+        _require_a_change([part], self.settings, report)
         cast = CASTS.get(self.settings.weight_dtype, {})
         if cast and part.is_converted:
-            lines.insert(1, f"Note: this takes the place of the loader's weight_dtype, {self.settings.weight_dtype}.")
+            note = f"Note: this takes the place of the loader's weight_dtype, {self.settings.weight_dtype}."
+            report.summary.insert(0, note)
         model = _build_alone(part, disable_dynamic, **({} if part.is_converted else cast))
         _adopt(model, self)
-        return model, lines
+        return model, report
 
     def patcher(self, disable_dynamic: bool = False) -> Any:
         return self.load(disable_dynamic)[0]
@@ -131,26 +137,28 @@ class TextEncoderLoad:
     # LTX's checkpoint, which holds the layers behind its text encoder. It is never converted here.
     checkpoint: Path | None = None
 
-    def convert(self) -> tuple[list[Part], list[str]]:
+    def convert(self) -> tuple[list[Part], Report]:
         """A part for each of `paths`, then one for the checkpoint; and the report."""
         parts = [self._read(path) for path in (*self.paths, self.checkpoint) if path is not None]
         encoders, others = parts[: len(self.paths)], parts[len(self.paths) :]
         offer_profile(encoders, self.settings.profile)
         targets = survey.LoraTargets()
         survey.survey_text_encoders(parts, self._build, targets)
-        lora_lines = targets.attach(self.settings.loras)
-        lora_lines += [line for part in others for line in leave(part, self.settings, HOST)]
+        on_loras = targets.attach(self.settings.loras)
+        for part in others:
+            merged_only = convert(part, replace(self.settings, left_because="it is a checkpoint."), HOST)
+            on_loras.extend(replace(merged_only, verdict=""))
         reports = [convert(part, self.settings, HOST) for part in encoders]
-        return parts, _whole_report(reports, lora_lines, self.settings)
+        return parts, _whole_report(reports, on_loras, self.settings)
 
     @_explaining_formats()
-    def load(self, disable_dynamic: bool = False) -> tuple[Any, list[str]]:
-        parts, lines = self.convert()
-        _require_a_change(parts, self.settings, lines)
+    def load(self, disable_dynamic: bool = False) -> tuple[Any, Report]:
+        parts, report = self.convert()
+        _require_a_change(parts, self.settings, report)
         options = {"load_device": survey.CPU, "offload_device": survey.CPU} if self.settings.on_cpu else {}
         clip = self._build([part.tensors for part in parts], model_options=options, disable_dynamic=disable_dynamic)
         internals.adopt(clip.patcher, TextEncoderLoad.patcher, self)
-        return clip, lines
+        return clip, report
 
     def patcher(self, disable_dynamic: bool = False) -> Any:
         return self.load(disable_dynamic)[0].patcher
@@ -172,11 +180,11 @@ class CheckpointLoad:
     # Whether the second output is the image encoder, in place of the text encoder.
     is_image_only: bool = False
 
-    def convert(self) -> tuple[StateDict, dict[str, str], list[str]]:
+    def convert(self) -> tuple[StateDict, dict[str, str], Report]:
         """The whole checkpoint, its metadata and the report."""
         model = self._read()
-        lines = self._convert(model)
-        return model.as_loaded(model.tensors)[0], model.metadata, lines
+        report = self._convert(model)
+        return model.as_loaded(model.tensors)[0], model.metadata, report
 
     def convert_model(self) -> Part:
         """The diffusion model, with the rest of the checkpoint as it is in the file."""
@@ -186,13 +194,13 @@ class CheckpointLoad:
         return model
 
     @_explaining_formats()
-    def load(self, disable_dynamic: bool = False) -> tuple[Any, Any, Any, list[str]]:
+    def load(self, disable_dynamic: bool = False) -> tuple[Any, Any, Any, Report]:
         part = self._read()
-        lines = self._convert(part)
-        _require_a_change([part], self.settings, lines)
+        report = self._convert(part)
+        _require_a_change([part], self.settings, report)
         outputs = {"output_clip": False, "output_clipvision": True} if self.is_image_only else {}
         model, clip, vae, vision = self._build(part, disable_dynamic, **outputs)
-        return model, vision if self.is_image_only else clip, vae, lines
+        return model, vision if self.is_image_only else clip, vae, report
 
     def patcher(self, disable_dynamic: bool = False) -> Any:
         return self._build(self.convert_model(), disable_dynamic, output_clip=False, output_vae=False)[0]
@@ -210,22 +218,22 @@ class CheckpointLoad:
     def _read(self) -> Part:
         return survey.diffusion_part(self.path, *HOST.read(self.path), may_be_checkpoint=True)
 
-    def _convert(self, model: Part, with_model: bool = True) -> list[str]:
-        """Converts the model, and the text encoders in its surroundings. Returns the report."""
+    def _convert(self, model: Part, with_model: bool = True) -> Report:
+        """Converts the model, and the text encoders in its surroundings."""
         rest = model.surroundings
         if rest is None or self.is_image_only:
             return _convert_alone(model, self.settings)
         targets = _survey(model, self.settings)
         encoders = take_text_encoders(model, rest, targets)
         offer_profile([model, *encoders], self.settings.profile)
-        lora_lines = targets.attach(self.settings.loras)
+        on_loras = targets.attach(self.settings.loras)
         reports = [convert(model, self.settings, HOST)] if with_model else []
         for encoder in encoders:
             # The recipe and the budget are the diffusion model's.
             reports.append(convert(encoder, replace(self.settings, recipe="auto", budget=""), HOST))
             rest.update(encoder.prefixed())
             model.is_converted |= encoder.is_converted
-        return _whole_report(reports, lora_lines, self.settings)
+        return _whole_report(reports, on_loras, self.settings)
 
     def _build(self, part: Part, disable_dynamic: bool, **outputs: bool) -> tuple[Any, Any, Any, Any]:
         if part.surroundings is None:
@@ -246,3 +254,30 @@ class CheckpointLoad:
         if getattr(vae, "patcher", None) is not None:
             internals.adopt(vae.patcher, CheckpointLoad.vae_patcher, self)
         return model, clip, vae, vision
+
+
+# Each of these takes a loader node's own inputs, which have the same names in the stock loader and in ours.
+
+
+def load_diffusion_model(settings: Settings, unet_name: str, weight_dtype: str = "default") -> Loaded:
+    return DiffusionLoad(path_of("diffusion_models", unet_name), replace(settings, weight_dtype=weight_dtype)).load()
+
+
+def load_encoders(settings: Settings, type: str = "stable_diffusion", device: str = "default", **names: str) -> Loaded:
+    if unknown := [name for name in names if not name.startswith("clip_name")]:
+        raise TypeError(f"the input {unknown[0]} is new to loadquant")
+    paths = tuple(path_of("text_encoders", name) for _, name in sorted(names.items()) if name and name != NO_FILE)
+    return TextEncoderLoad(paths, type, replace(settings, on_cpu=device == "cpu")).load()
+
+
+def load_ltx_encoder(settings: Settings, text_encoder: str, ckpt_name: str, device: str = "default") -> Loaded:
+    encoder, checkpoint = path_of("text_encoders", text_encoder), path_of("checkpoints", ckpt_name)
+    return TextEncoderLoad((encoder,), "ltxv", replace(settings, on_cpu=device == "cpu"), checkpoint).load()
+
+
+def load_checkpoint(settings: Settings, ckpt_name: str) -> Loaded:
+    return CheckpointLoad(path_of("checkpoints", ckpt_name), settings).load()
+
+
+def load_image_only_checkpoint(settings: Settings, ckpt_name: str) -> Loaded:
+    return CheckpointLoad(path_of("checkpoints", ckpt_name), settings, is_image_only=True).load()

@@ -4,44 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 
-from .library import loadquant
+from .library import FORMATS, loadquant
 from .parts import Shape
+from .reporting import Report
 
-# Each format, and its name in ComfyUI's QUANT_ALGOS and in a layer's marker.
-ALGORITHMS = {
-    "fp8": "float8_e4m3fn",
-    "fp8-e5m2": "float8_e5m2",
-    "mxfp8": "mxfp8",
-    "nvfp4": "nvfp4",
-    "int8": "int8_tensorwise",
-    "int8-convrot": "int8_tensorwise",
-    "int4-convrot": "convrot_w4a4",
-    "w4a8": "asym_w4a8_int8",
-    "w6a8": "w6a8_int8",
-    "w5a8": "w5a8_int8",
-    "w3a8": "w3a8_int8",
-}
-
-EIGHT_BITS = ("mxfp8", "int8-convrot", "fp8", "int8")
 DTYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32"}
-
+# As in the library, a smaller gain counts as noise.
+LEAST_SPEEDUP = 1.05
 
 Shapes = dict[str, set[Shape]]  # By format.
-
-
-class ShapeTrial(NamedTuple):
-    failing: Shapes
-    runs: int = 0  # How many shapes were not in the cache of results.
-    seconds: float = 0.0
-    problem: str | None = None  # Why some shapes could not be run.
-
-
-def loadable(algorithms: Collection[str]) -> list[str]:
-    return [format for format, algorithm in ALGORITHMS.items() if algorithm in algorithms]
 
 
 @dataclass(frozen=True)
@@ -53,24 +27,22 @@ class Machine:
     is_nvidia: bool = False
     has_kernels: bool = True  # Whether comfy-kitchen's CUDA back end is on.
     is_timed: bool = True  # If not, the failures in `timings` say nothing about the formats.
-    # Runs layers of these shapes, as a text encoder's or as a diffusion model's.
-    try_shapes: Callable[[Shapes, bool], ShapeTrial] = field(default=lambda *_: ShapeTrial({}), compare=False)
-
-    @property
-    def release(self) -> list[str]:
-        """Lets a budget take the token tables early, as for the first release that loads them. The survey tries one."""
-        its_formats = {"fp8", "fp8-e5m2", "mxfp8", "nvfp4", "int8", "int8-convrot", "int4-convrot"}
-        return ["comfyui-0.30"] if its_formats <= self.timings.keys() else []
+    # Runs layers of these shapes, as a text encoder's or not, and adds to the report. Returns the shapes that fail.
+    try_shapes: Callable[[Shapes, bool, Report], Shapes] = field(default=lambda *_: {}, compare=False)
 
     @property
     def working(self) -> dict[str, loadquant.Timing]:
         return {format: timing for format, timing in self.timings.items() if "failure" not in timing}
 
     @property
+    def working_in_8_bits(self) -> dict[str, loadquant.Timing]:
+        """Those that `auto` may choose."""
+        names = {name for name, format in FORMATS.items() if format["bits"] == 8 and format["automatic"]}
+        return {format: timing for format, timing in self.working.items() if format in names}
+
+    @property
     def has_faster(self) -> bool:
-        """Whether `auto` would convert a layer for speed."""
-        layer = {"fc.weight": torch.empty(256, 256, dtype=torch.bfloat16)}
-        return loadquant.plan(layer, recipe="all-linear", target="none", measured=self.working).converted > 0
+        return any(timing["speed"] >= LEAST_SPEEDUP for timing in self.working_in_8_bits.values())
 
     def failures(self, formats: Collection[str]) -> list[str]:
         failed = ((format, timing.get("failure")) for format, timing in self.timings.items() if format in formats)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import logging
-import platform
 import time
 from functools import cache, partial
 from importlib import metadata
@@ -22,16 +19,18 @@ import torch
 
 from .internals import kitchen
 from .kernels import CudaKernels
-from .library import loadquant
-from .machine import ALGORITHMS, Machine, Shapes, ShapeTrial, loadable
+from .library import FORMATS, loadquant
+from .logs import quietly
+from .machine import Machine, Shapes
 from .parts import MARKER, StateDict
-from .survey import quietly
+from .reporting import Report
 
 WORKING_BYTES = 1 << 30
 
 
 def formats() -> list[str]:
-    return loadable(comfy.quant_ops.QUANT_ALGOS if kitchen() else ())
+    """Those that this ComfyUI loads."""
+    return [name for name, format in FORMATS.items() if kitchen() and format["marker"] in comfy.quant_ops.QUANT_ALGOS]
 
 
 def machine(device: torch.device) -> Machine:
@@ -43,7 +42,7 @@ def machine(device: torch.device) -> Machine:
         failure = f"it could not be tried this time: {_first_line(cause)}"
         timings, is_timed = {format: {"failure": failure} for format in formats()}, False
     return Machine(
-        name=_name(device),
+        name=loadquant.integration.device_name(device),
         dtype=dtype,
         timings=timings,
         room=max(1, int(management.maximum_vram_for_weights(device))),
@@ -58,13 +57,15 @@ def machine(device: torch.device) -> Machine:
 def timings_on(device: torch.device, dtype: torch.dtype) -> dict[str, loadquant.Timing]:
     path = record_path(device, dtype)
     if not path.exists():
-        logging.info("loadquant: timing each format on %s, once; the result goes to %s", _name(device), path)
+        logging.info("loadquant: timing each format on %s, once; the result goes to %s", device, path)
         management.free_memory(WORKING_BYTES, device)
     with quietly():
         return loadquant.time_formats(formats(), partial(_layer, device, dtype), device, dtype, path)
 
 
-def _try_shapes(device: torch.device, dtype: torch.dtype, shapes: Shapes, is_text_encoder: bool) -> ShapeTrial:
+def _try_shapes(
+    device: torch.device, dtype: torch.dtype, shapes: Shapes, is_text_encoder: bool, report: Report
+) -> Shapes:
     # ComfyUI decodes a text encoder's weights and multiplies them in F32, so other kernels run for it.
     dtype = torch.float32 if is_text_encoder else dtype
     kernels = None if is_text_encoder else _cuda_kernels(device)
@@ -73,7 +74,7 @@ def _try_shapes(device: torch.device, dtype: torch.dtype, shapes: Shapes, is_tex
         for format, listed in shapes.items()
     }
     path = record_path(device, dtype, "encoder-shapes" if is_text_encoder else "shapes")
-    start, runs, problem = time.perf_counter(), 0, None
+    start, runs, name = time.perf_counter(), 0, loadquant.integration.device_name(device)
 
     def make_layer(state: StateDict, width: int) -> Any:
         nonlocal runs
@@ -88,8 +89,11 @@ def _try_shapes(device: torch.device, dtype: torch.dtype, shapes: Shapes, is_tex
                 failing[format].update((rows, width) for rows, width in found)
     except Exception as cause:  # The device may be full. The next load tries again.
         logging.debug("loadquant: the test of the shapes failed", exc_info=True)
-        problem = _first_line(cause)
-    return ShapeTrial(failing, runs, time.perf_counter() - start, problem)
+        report.warn(f"the layer shapes could not be tested on {name}: {_first_line(cause)}")
+    if runs:
+        seconds = time.perf_counter() - start
+        report.summary.append(f"Layer shapes tested on {name}: {runs}, in {seconds:.1f} s. The results are cached.")
+    return failing
 
 
 def _cuda_kernels(device: torch.device) -> CudaKernels | None:
@@ -104,20 +108,12 @@ def _first_line(cause: Exception) -> str:
 
 
 def record_path(device: torch.device, dtype: torch.dtype, kind: str = "timings") -> Path:
-    """Named after all that the results depend on."""
-    facts = {
-        "device": _name(device),
-        "processor": [platform.processor(), torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()],
-        "system": platform.platform(),
-        "driver": loadquant.probe().driver,
-        "dtype": str(dtype),
-        "versions": [torch.__version__, comfyui_version.__version__, loadquant.__version__],
-        "kernels": [_backends(), [package.version for package in metadata.distributions(name="comfy-kitchen")]],
-        # Flags such as --fast and --supports-fp8-compute.
-        "flags": [sorted(map(str, management.args.fast)), management.args.supports_fp8_compute],
-    }
-    name = hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:16]
-    return Path(folder_paths.get_system_user_directory("loadquant"), f"{kind}-{name}.json")
+    # Flags such as --fast and --supports-fp8-compute.
+    flags = sorted(map(str, management.args.fast)), management.args.supports_fp8_compute
+    folder = Path(folder_paths.get_system_user_directory("loadquant"))
+    return loadquant.integration.results_path(
+        folder, kind, device, dtype, comfyui_version.__version__, _backends(), flags
+    )
 
 
 def _layer(
@@ -140,16 +136,11 @@ def _operations(device: torch.device, dtype: torch.dtype, is_marked: bool) -> An
     if device.type != "cpu":
         return comfy.ops.pick_operations(dtype, dtype, load_device=device, model_config=config)
     # On a machine with an NVIDIA card, ComfyUI's own choice raises when it is asked about the CPU.
-    decoded = {ALGORITHMS[format] for format in ("fp8", "fp8-e5m2", "mxfp8", "nvfp4")}
+    # There it multiplies only the integer formats.
+    decoded = {name for name, algorithm in comfy.quant_ops.QUANT_ALGOS.items() if algorithm["storage_t"] != torch.int8}
     if is_marked:
         return comfy.ops.mixed_precision_ops(config.quant_config, dtype, disabled=decoded)
     return comfy.ops.disable_weight_init
-
-
-def _name(device: torch.device) -> str:
-    """Without its number, so that equal cards share a record."""
-    ask = getattr(getattr(torch, device.type, None), "get_device_name", None)
-    return str(ask(device)) if ask else f"the {device.type.upper()} device"
 
 
 def _backends() -> list[str]:

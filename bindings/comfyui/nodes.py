@@ -3,24 +3,24 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import folder_paths
 import nodes as stock
 
-from . import measuring, recording
-from .library import loadquant, require
-from .loading import CheckpointLoad, DiffusionLoad, TextEncoderLoad
+from . import loading, measuring, recording
+from .library import FORMATS, loadquant, require
 from .merging import Lora
 from .planning import Settings
 from .saving import save
-from .sockets import Input, Inputs, gguf_names, model_file, model_names, path_of, shown, socket
+from .sockets import NO_FILE, Input, Inputs, gguf_names, model_file, model_names, path_of, shown, socket
 from .switch import KEEP_INPUT
 
 LORAS = "LOADQUANT_LORAS"
-NO_FILE = "none"
+FLOAT_FORMATS = [name for name, format in FORMATS.items() if format["is_float"] and format["bits"] == 16]
 HIDDEN: dict[str, Input] = {KEEP_INPUT: ("LOADQUANT_REASON", {})}
 REPORT = "What was converted, the size before and after, whether it is faster here, its error, and any warnings."
 
@@ -28,10 +28,11 @@ REPORT = "What was converted, the size before and after, whether it is faster he
 def _setting_inputs() -> dict[str, Input]:
     return {
         "format": socket(
-            ["auto", *measuring.formats(), "bf16", "f16"],
+            ["auto", *measuring.formats(), *FLOAT_FORMATS],
             "auto times each format on this machine, once, and takes the best. Any other that works is obeyed, "
             "even where it only saves memory. bf16 and f16 decode a quantized file.",
             default="auto",
+            float_formats=FLOAT_FORMATS,  # The switch's setting leaves these out.
         ),
         "recipe": socket(
             "STRING",
@@ -41,8 +42,8 @@ def _setting_inputs() -> dict[str, Input]:
         ),
         "budget": socket(
             "STRING",
-            "Empty for none. A size such as 12 (GiB) or 12GB, or gpu for the memory that ComfyUI would give to "
-            "weights: the most precise formats that fit, down to 4 bits.",
+            "Empty for none. A size such as 12 (GiB) or 12GB, a share such as 40%, or gpu for the memory that ComfyUI "
+            "would give to weights: the most precise formats that fit, down to 4 bits.",
             default="",
         ),
         "exclude": socket(
@@ -72,31 +73,34 @@ def _profile(name: str | None) -> Path | None:
     return path_of(recording.FOLDER, name) if name and name != NO_FILE else None
 
 
-def _settings(
-    loras: Sequence[Lora] | None = None, profile: str | None = None, device: str = "default", **inputs: Any
-) -> Settings:
-    require()
-    if inputs.get("format") in ("bf16", "f16"):  # Decoding a quantized file gives the floats that are wanted.
-        inputs.pop(KEEP_INPUT, None)
-    return Settings(loras=tuple(loras or ()), profile=_profile(profile), on_cpu=device == "cpu", **inputs)
-
-
 def _device_input() -> Input:
     return socket(["default", "cpu"], "cpu keeps the encoder off the card, as in Load CLIP.", default="default")
 
 
 class _Loader:
+    CATEGORY = "loadquant"
+    FUNCTION = "load"
+    LOAD: Callable[..., loading.Loaded]
+
     @classmethod
     def IS_CHANGED(cls, profile: str | None = None, **_: object) -> int:
         """A profile keeps its name as runs are added to it."""
         path = _profile(profile)
         return 0 if path is None else path.stat().st_mtime_ns
 
+    def load(self, loras: Sequence[Lora] | None = None, profile: str | None = None, **inputs: Any) -> dict[str, Any]:
+        require()
+        given = {field.name: inputs.pop(field.name) for field in fields(Settings) if field.name in inputs}
+        if given.get("format") in FLOAT_FORMATS:  # Decoding a quantized file gives the floats that are wanted.
+            given.pop(KEEP_INPUT, None)
+        settings = Settings(loras=tuple(loras or ()), profile=_profile(profile), **given)
+        *outputs, report = type(self).LOAD(settings, **inputs)
+        return shown(str(report), *outputs)
+
 
 class LoadquantDiffusionLoader(_Loader):
     DESCRIPTION = "Loads a diffusion model, and quantizes it for this card on the way."
-    CATEGORY = "loadquant"
-    FUNCTION = "load"
+    LOAD = loading.load_diffusion_model
     RETURN_TYPES = ("MODEL", "STRING")
     RETURN_NAMES = ("MODEL", "report")
     OUTPUT_TOOLTIPS = ("The diffusion model.", REPORT)
@@ -107,15 +111,10 @@ class LoadquantDiffusionLoader(_Loader):
         file = model_file("diffusion_models", tooltip, gguf_names("diffusion_models"))
         return {"required": {"unet_name": file}, "optional": _setting_inputs(), "hidden": HIDDEN}
 
-    def load(self, unet_name: str, **settings: Any) -> dict[str, Any]:
-        model, lines = DiffusionLoad(path_of("diffusion_models", unet_name), _settings(**settings)).load()
-        return shown(lines, model)
-
 
 class LoadquantTextEncoderLoader(_Loader):
     DESCRIPTION = "Loads up to four text encoders, and quantizes them on the way. That saves memory, not time."
-    CATEGORY = "loadquant"
-    FUNCTION = "load"
+    LOAD = loading.load_encoders
     RETURN_TYPES = ("CLIP", "STRING")
     RETURN_NAMES = ("CLIP", "report")
     OUTPUT_TOOLTIPS = ("The text encoder.", REPORT)
@@ -141,21 +140,10 @@ class LoadquantTextEncoderLoader(_Loader):
             "hidden": HIDDEN,
         }
 
-    def load(self, clip_name: str, type: str, **settings: Any) -> dict[str, Any]:
-        further = (settings.pop(f"clip_name{number}", None) for number in (2, 3, 4))
-        names = [clip_name, *(name for name in further if name and name != NO_FILE)]
-        paths = tuple(path_of("text_encoders", name) for name in names)
-        clip, lines = TextEncoderLoad(paths, type, _settings(**settings)).load()
-        return shown(lines, clip)
 
-
-class LoadquantLtxTextEncoderLoader(_Loader):
+class LoadquantLtxTextEncoderLoader(LoadquantTextEncoderLoader):
     DESCRIPTION = "Loads LTX's text encoder, and quantizes it on the way. That saves memory, not time."
-    CATEGORY = "loadquant"
-    FUNCTION = "load"
-    RETURN_TYPES = ("CLIP", "STRING")
-    RETURN_NAMES = ("CLIP", "report")
-    OUTPUT_TOOLTIPS = ("The text encoder.", REPORT)
+    LOAD = loading.load_ltx_encoder
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
@@ -168,38 +156,26 @@ class LoadquantLtxTextEncoderLoader(_Loader):
             "hidden": HIDDEN,
         }
 
-    def load(self, text_encoder: str, ckpt_name: str, **settings: Any) -> dict[str, Any]:
-        encoder, checkpoint = path_of("text_encoders", text_encoder), path_of("checkpoints", ckpt_name)
-        clip, lines = TextEncoderLoad((encoder,), "ltxv", _settings(**settings), checkpoint).load()
-        return shown(lines, clip)
-
 
 class LoadquantCheckpointLoader(_Loader):
     DESCRIPTION = "Loads a checkpoint, and quantizes its diffusion model and large text encoders. The VAE is untouched."
-    CATEGORY = "loadquant"
-    FUNCTION = "load"
+    LOAD = loading.load_checkpoint
     RETURN_TYPES = ("MODEL", "CLIP", "VAE", "STRING")
     RETURN_NAMES = ("MODEL", "CLIP", "VAE", "report")
     OUTPUT_TOOLTIPS = ("The diffusion model.", "The text encoder.", "The VAE, as it is in the file.", REPORT)
-    IS_IMAGE_ONLY = False
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
         file = model_file("checkpoints", "The checkpoint. recipe and budget apply to its diffusion model.")
         return {"required": {"ckpt_name": file}, "optional": _setting_inputs(), "hidden": HIDDEN}
 
-    def load(self, ckpt_name: str, **settings: Any) -> dict[str, Any]:
-        load = CheckpointLoad(path_of("checkpoints", ckpt_name), _settings(**settings), self.IS_IMAGE_ONLY)
-        model, encoder, vae, lines = load.load()
-        return shown(lines, model, encoder, vae)
-
 
 class LoadquantImageOnlyCheckpointLoader(LoadquantCheckpointLoader):
     DESCRIPTION = "Loads a checkpoint that is prompted with an image, and quantizes its diffusion model."
+    LOAD = loading.load_image_only_checkpoint
     RETURN_TYPES = ("MODEL", "CLIP_VISION", "VAE", "STRING")
     RETURN_NAMES = ("MODEL", "CLIP_VISION", "VAE", "report")
     OUTPUT_TOOLTIPS = ("The diffusion model.", "The image encoder, as in the file.", "The VAE, as in the file.", REPORT)
-    IS_IMAGE_ONLY = True
 
 
 class LoadquantLora:

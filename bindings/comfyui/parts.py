@@ -82,6 +82,30 @@ def take(tensors: StateDict, prefix: str) -> StateDict:
     return {key.removeprefix(prefix): tensors.pop(key) for key in list(tensors) if key.startswith(prefix)}
 
 
+class WatchedDict(dict[str, Any]):
+    """Remembers which keys were read, taken or asked for."""
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        super().__init__(entries)
+        self.unread = set(entries)
+
+    def __getitem__(self, key: str) -> Any:
+        self.unread.discard(key)
+        return super().__getitem__(key)
+
+    def __contains__(self, key: object) -> bool:
+        self.unread.discard(key)
+        return super().__contains__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.unread.discard(key)
+        return super().get(key, default)
+
+    def pop(self, key: str, *default: Any) -> Any:
+        self.unread.discard(key)
+        return super().pop(key, *default)
+
+
 class Tracer:
     """Makes state dicts without data, and recognises their tensors after ComfyUI has renamed or split them."""
 

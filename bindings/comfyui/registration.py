@@ -26,6 +26,8 @@ if PROBLEM is not None:
     logging.warning("loadquant: %s", PROBLEM)
     for node in _TITLES:
         node.DESCRIPTION = PROBLEM
+        # No format is listed now. ComfyUI would refuse a saved one before the node could say what is missing.
+        node.VALIDATE_INPUTS = staticmethod(lambda format=None: True)
 _HERE = Path(__file__).parent
 _FOLDER = next((folder for folder in (_HERE, *_HERE.parents) if folder.parent.name == "custom_nodes"), _HERE).name
 if re.search(r"[^!-~]", _FOLDER):

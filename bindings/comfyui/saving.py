@@ -17,8 +17,7 @@ from . import internals
 from .cache import write_safetensors
 from .library import loadquant
 from .loading import CheckpointLoad, DiffusionLoad, TextEncoderLoad
-from .merging import WatchedDict
-from .parts import Part, StateDict
+from .parts import Part, StateDict, WatchedDict
 from .survey import build_without_data
 
 Load = DiffusionLoad | TextEncoderLoad | CheckpointLoad
@@ -75,18 +74,6 @@ def _files(load: Load, output_name: str) -> Iterator[tuple[str, StateDict, dict[
 def _needed_surroundings(model: Part) -> StateDict:
     """What ComfyUI reads beside a checkpoint's model to build it, such as SDXL's `v_pred`."""
     tensors, prefix = model.as_loaded(model.tensors)
-    file = _WatchedFile(tensors)
+    file = WatchedDict(tensors)
     build_without_data(file, prefix, model.metadata)
     return {key: tensor for key, tensor in (model.surroundings or {}).items() if key not in file.unread}
-
-
-class _WatchedFile(WatchedDict):
-    """Asking for a key, or taking it, counts as reading it."""
-
-    def __contains__(self, key: object) -> bool:
-        self.unread.discard(key)
-        return super().__contains__(key)
-
-    def pop(self, key: str, *default: Any) -> Any:
-        self.unread.discard(key)
-        return super().pop(key, *default)

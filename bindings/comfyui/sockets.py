@@ -12,6 +12,7 @@ import folder_paths
 
 Input = tuple[object, dict[str, object]]
 Inputs = dict[str, dict[str, Input]]
+NO_FILE = "none"
 
 
 def socket(kind: object, tooltip: str, **options: object) -> Input:
@@ -46,8 +47,7 @@ def path_of(folder: str, name: str) -> Path:
     return Path(folder_paths.get_full_path_or_raise(folder, name))
 
 
-def shown(lines: Sequence[str], *outputs: object) -> dict[str, Any]:
+def shown(report: str, *outputs: object) -> dict[str, Any]:
     """A node's result, with the report on the node, in the log and as the last output."""
-    report = "\n".join(lines)
     logging.info("loadquant: %s", report)
     return {"ui": {"text": [report]}, "result": (*outputs, report)}

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import logging
-import threading
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path
@@ -24,11 +20,15 @@ from .fusing import rename_lazily
 from .host import check_download
 from .internals import reads_markers, trace_load, with_all_weights
 from .library import loadquant
-from .merging import Lora, WatchedDict, attach
-from .parts import MARKER, Part, Place, StateDict, Tracer, take
+from .logs import quietly
+from .merging import Lora, attach
+from .parts import MARKER, Part, Place, StateDict, Tracer, WatchedDict, take
+from .reporting import Report
 
 META = torch.device("meta")
 CPU = torch.device("cpu")
+# The options that build a text encoder without data.
+WITHOUT_DATA = {"initial_device": META, "load_device": CPU, "offload_device": CPU}
 # One marker makes ComfyUI build an encoder from layers that can be quantized, if it has such a version of it.
 PROBE = "loadquant_probe" + MARKER
 
@@ -51,15 +51,15 @@ class LoraTargets:
         comfy.lora.model_lora_keys_clip(with_all_weights(model), self.key_map)
         self.places.update(places)
 
-    def attach(self, loras: Sequence[Lora]) -> list[str]:
-        lines = []
+    def attach(self, loras: Sequence[Lora]) -> Report:
+        report = Report()
         for lora in loras:
             check_download(lora.path)
             tensors = comfy.utils.load_torch_file(str(lora.path), safe_load=True)
             watched = WatchedDict(comfy.lora_convert.convert_lora(tensors))
             changes = comfy.lora.load_lora(watched, self.key_map, log_missing=False)
-            lines += attach(lora, changes, watched.unread, self.places)
-        return lines
+            report.extend(attach(lora, changes, watched.unread, self.places))
+        return report
 
 
 def survey_diffusion_model(part: Part) -> None:
@@ -196,30 +196,6 @@ def text_encoder_part(path: Path, tensors: StateDict, metadata: dict[str, str], 
     return Part(title, path, tensors, metadata, prefix, is_text_encoder=True, detect=comfy.sd.detect_te_model)
 
 
-@contextmanager
-def without_data() -> Iterator[dict[str, Any]]:
-    """The options that build a text encoder on the meta device."""
-    with quietly():
-        yield {"initial_device": META, "load_device": CPU, "offload_device": CPU}
-
-
-@contextmanager
-def quietly() -> Iterator[None]:
-    """What ComfyUI logs of a model that is thrown away would only mislead."""
-    thread = threading.get_ident()
-
-    def is_from_another_thread(record: logging.LogRecord) -> bool:
-        return record.thread != thread
-
-    logging.getLogger().addFilter(is_from_another_thread)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message=".*non-meta parameter")
-            yield
-    finally:
-        logging.getLogger().removeFilter(is_from_another_thread)
-
-
 def survey_text_encoders(parts: Sequence[Part], build: Callable[..., Any], targets: LoraTargets) -> None:
     """`build(state_dicts, model_options=)` is ComfyUI's loader, which renames the entries in that list."""
     model, places = _trace_text_encoders(parts, build, marked=parts)
@@ -240,7 +216,7 @@ def _trace_text_encoders(
     for part, tensors in zip(parts, state_dicts):
         if any(part is other for other in marked):
             tensors[PROBE] = torch.empty(0)
-    with without_data() as options:
-        clip = build(state_dicts, model_options=options)
+    with quietly():
+        clip = build(state_dicts, model_options=dict(WITHOUT_DATA))
     # Each encoder has its own rule for which file goes where, so they are loaded once more to see who gets what.
     return clip.cond_stage_model, tracer.places(trace_load(clip, state_dicts))

@@ -15,49 +15,23 @@ import nodes as stock
 from aiohttp import web
 from server import PromptServer
 
-from . import control_loras, switch
+from . import control_loras, loading, switch
 from .library import require
-from .loading import CheckpointLoad, DiffusionLoad, NothingConverted, TextEncoderLoad, is_sharded
+from .loading import Loaded, NothingConverted, is_sharded
 from .planning import Settings
+from .reporting import Report
 from .sockets import Inputs, path_of
-
-Loaded = tuple[Any, ...]  # The stock loader's outputs, then the lines of the report.
-
-
-def _diffusion(settings: Settings, unet_name: str, weight_dtype: str) -> Loaded:
-    return DiffusionLoad(path_of("diffusion_models", unet_name), replace(settings, weight_dtype=weight_dtype)).load()
-
-
-def _encoders(settings: Settings, type: str = "stable_diffusion", device: str = "default", **names: str) -> Loaded:
-    if unknown := [name for name in names if not name.startswith("clip_name")]:
-        raise TypeError(f"the input {unknown[0]} is new to loadquant")
-    paths = tuple(path_of("text_encoders", names[name]) for name in sorted(names))
-    return TextEncoderLoad(paths, type, replace(settings, on_cpu=device == "cpu")).load()
-
-
-def _ltx_encoder(settings: Settings, text_encoder: str, ckpt_name: str, device: str = "default") -> Loaded:
-    encoder, checkpoint = path_of("text_encoders", text_encoder), path_of("checkpoints", ckpt_name)
-    return TextEncoderLoad((encoder,), "ltxv", replace(settings, on_cpu=device == "cpu"), checkpoint).load()
-
-
-def _checkpoint(settings: Settings, ckpt_name: str) -> Loaded:
-    return CheckpointLoad(path_of("checkpoints", ckpt_name), settings).load()
-
-
-def _image_only(settings: Settings, ckpt_name: str) -> Loaded:
-    return CheckpointLoad(path_of("checkpoints", ckpt_name), settings, is_image_only=True).load()
-
 
 # ControlNets and model patches are not here, because ComfyUI ignores their scales.
 LOADERS: dict[str, tuple[tuple[str, ...], Callable[..., Loaded]]] = {
-    "UNETLoader": (("MODEL",), _diffusion),
-    "CLIPLoader": (("CLIP",), _encoders),
-    "DualCLIPLoader": (("CLIP",), _encoders),
-    "TripleCLIPLoader": (("CLIP",), _encoders),
-    "QuadrupleCLIPLoader": (("CLIP",), _encoders),
-    "LTXAVTextEncoderLoader": (("CLIP",), _ltx_encoder),
-    "CheckpointLoaderSimple": (("MODEL", "CLIP", "VAE"), _checkpoint),
-    "ImageOnlyCheckpointLoader": (("MODEL", "CLIP_VISION", "VAE"), _image_only),
+    "UNETLoader": (("MODEL",), loading.load_diffusion_model),
+    "CLIPLoader": (("CLIP",), loading.load_encoders),
+    "DualCLIPLoader": (("CLIP",), loading.load_encoders),
+    "TripleCLIPLoader": (("CLIP",), loading.load_encoders),
+    "QuadrupleCLIPLoader": (("CLIP",), loading.load_encoders),
+    "LTXAVTextEncoderLoader": (("CLIP",), loading.load_ltx_encoder),
+    "CheckpointLoaderSimple": (("MODEL", "CLIP", "VAE"), loading.load_checkpoint),
+    "ImageOnlyCheckpointLoader": (("MODEL", "CLIP_VISION", "VAE"), loading.load_image_only_checkpoint),
 }
 
 
@@ -74,33 +48,34 @@ class Twin:
         return {**inputs, "optional": {**inputs.get("optional", {}), switch.INPUT: ("LOADQUANT_SWITCH", {})}}
 
     def load(self, **inputs: Any) -> dict[str, Any]:
-        outputs, lines = self._convert(json.loads(inputs.pop(switch.INPUT)), inputs)
-        report = "\n".join(lines)
+        outputs, report = self._convert(json.loads(inputs.pop(switch.INPUT)), inputs)
         logging.info("loadquant: %s", report)
         if outputs is None:
-            outputs = self._load_as_stock(inputs, lines[0])
-        return {"ui": {"loadquant": [report]}, "result": tuple(outputs)}
+            outputs = self._load_as_stock(inputs, report.verdict)
+        toast = {"lines": [report.verdict, *report.highlights], "severity": "warn" if report.has_warning else "info"}
+        return {"ui": {"loadquant": [str(report)], "loadquant_toast": [toast]}, "result": tuple(outputs)}
 
-    def _convert(self, values: dict[str, str], inputs: dict[str, Any]) -> tuple[list[Any] | None, list[str]]:
+    def _convert(self, values: dict[str, str], inputs: dict[str, Any]) -> tuple[list[Any] | None, Report]:
         """The outputs, or None if the stock loader is to make them; and the report."""
-        load, prefix, reason = LOADERS[self.STOCK][1], "Loaded", values["stock_because"]
+        load, reason, has_failed = LOADERS[self.STOCK][1], values["stock_because"], False
         if not reason:
             try:
                 require()
-                *outputs, lines = load(switch.settings_of(values), **inputs)
-                return outputs, lines
+                *outputs, report = load(switch.settings_of(values), **inputs)
+                return outputs, report
             except NothingConverted as nothing:
-                first, *rest = nothing.args[0]
-                return None, [f"Loaded as stock. {first}", *rest]
+                (report,) = nothing.args
+                return None, replace(report, verdict=f"Loaded as stock. {report.verdict}")
             except Exception as cause:  # The workflow ran without us, so it must still run. A cancel is no Exception.
                 logging.debug("loadquant: the conversion failed", exc_info=True)
-                prefix, reason = "Warning: loaded", str(cause) or type(cause).__name__
+                reason, has_failed = str(cause) or type(cause).__name__, True
 
         files = _files(inputs)
         if _has_shards(files):
-            *outputs, lines = load(Settings(behind_stock=True, left_because=f"{reason}."), **inputs)
-            return outputs, lines
-        return None, [f"{prefix} as stock: {', '.join(name for _, name in files)}: {reason.rstrip('.')}."]
+            *outputs, report = load(Settings(behind_stock=True, left_because=f"{reason}."), **inputs)
+            return outputs, report
+        prefix, names = "Warning: loaded" if has_failed else "Loaded", ", ".join(name for _, name in files)
+        return None, Report(f"{prefix} as stock: {names}: {reason.rstrip('.')}.", has_warning=has_failed)
 
     def _load_as_stock(self, inputs: dict[str, Any], verdict: str) -> Any:
         loader = stock.NODE_CLASS_MAPPINGS[self.STOCK]()

@@ -13,9 +13,7 @@ from packaging.version import Version
 from comfyui_catalogue import catalogue, diffusion, encoders, recognition, trial
 from comfyui_catalogue.specimen import quietly
 
-TEXT = (Path(__file__).resolve().parents[2] / "src/engine/comfyui/catalogue.json").read_text(
-    encoding="utf-8"
-)
+TEXT = (Path(__file__).resolve().parents[2] / "src/engine/comfyui/catalogue.json").read_text(encoding="utf-8")
 CATALOGUE = json.loads(TEXT)
 KNOWN = {name for model in CATALOGUE["models"] for name in model["names"]}
 OURS, THEIRS = Version(CATALOGUE["version"]), Version(comfyui_version.__version__)

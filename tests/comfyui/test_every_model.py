@@ -99,7 +99,7 @@ def surveyed(specimen, files):
         load = loading.TextEncoderLoad(tuple(map(Path, files)), route.clip_type.name, conversion.Settings())
     parts = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading, "convert", lambda part, *_: parts.append(part) or ["surveyed"])
+        patch.setattr(loading, "convert", lambda part, *_: parts.append(part) or loading.Report("surveyed"))
         load.convert()
     return parts[place]
 

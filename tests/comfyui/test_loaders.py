@@ -109,7 +109,7 @@ def test_report_says_what_was_converted_and_that_it_is_only_smaller(conversions)
     assert nodes_module("loading").HOST.machine().describe()[0] in report
 
 
-def test_a_layer_that_the_running_comfyui_loads_only_plain_is_kept(monkeypatch):
+def test_a_layer_that_the_running_comfyui_loads_only_plain_is_kept(monkeypatch, conversions):
     build = WanModel.__init__
 
     def build_with_a_plain_layer(self, *arguments, **options):
@@ -117,9 +117,9 @@ def test_a_layer_that_the_running_comfyui_loads_only_plain_is_kept(monkeypatch):
         self.blocks[0].ffn[0] = comfy.ops.manual_cast.Linear(WIDTH, 4 * WIDTH, device=options["device"])
 
     monkeypatch.setattr(WanModel, "__init__", build_with_a_plain_layer)
-    model, report = run("LoadquantDiffusionLoader", unet_name=saved(wan), format="int8")
+    model = load(saved(wan), format="int8")
     assert len(quantized_weights(model.model)) == LAYERS[wan] - 1
-    assert "blocks.0.ffn.0.weight" in report.partition("\n\n")[0]
+    assert [layer["name"] for layer in conversions[0].layers if layer["code"] == "held"] == ["blocks.0.ffn.0.weight"]
     assert_close(forward(model), stock_output(wan), "int8")
 
 

@@ -1,6 +1,5 @@
 """Models that a plan must know by name: their layers load plain, misfit a format, or lie outside the usual blocks."""
 
-
 import comfy.controlnet
 import pytest
 import small_models

@@ -112,6 +112,7 @@ def test_the_setting_quantizes_an_official_template_and_its_verdict_shows_outsid
     dialog.get_by_text("loadquant", exact=True).click()
     dialog.get_by_text("off", exact=True).click()
     page.get_by_role("option", name="int8-convrot").hover()
+    assert page.get_by_role("option", name="f16").count() == 0
     page.screenshot(path=tmp_path / "setting.png", animations="disabled")
     page.get_by_role("option", name="int8-convrot").click()
     wait_for(lambda: ask(f"{server}/settings/Loadquant.Format") == "int8-convrot", seconds=20)
@@ -171,7 +172,9 @@ def test_with_no_library_the_server_starts_and_says_what_to_get(tmp_path):
     advice = f"comfyui-loadquant-{loadquant.__version__}.zip", str(clone / "install.py")
     with serving(tmp_path, LOADQUANT_ALL="auto") as server:
         verdict = verdicts(execute(server, stock_prompt()))["unet"]
-        own = stock_prompt() | {"unet": node("LoadquantDiffusionLoader", unet_name="flux1-dev.safetensors")}
+        own = stock_prompt() | {
+            "unet": node("LoadquantDiffusionLoader", unet_name="flux1-dev.safetensors", format="fp8")
+        }
         error = execute(server, own, status="error")["status"]["messages"][-1][1]["exception_message"]
         description = ask(f"{server}/object_info/LoadquantLora")["LoadquantLora"]["description"]
     assert warnings_in(verdict) == [verdict]

@@ -41,7 +41,7 @@ function forgetEarlierRuns() {
   draw();
 }
 
-function show(node, report) {
+function show(node, report, { lines, severity }) {
   heard.add(node);
   if (reports.get(node) === report) return; // ComfyUI sends a cached node's output again on each run.
   if (!hasTab) {
@@ -58,12 +58,6 @@ function show(node, report) {
   reports.delete(node);
   reports.set(node, report);
   draw();
-
-  const [verdict, ...rest] = report.split("\n\n")[0].split("\n");
-  const isNews = (line) =>
-    /^(Diffusion model|Text encoder|Smaller|Faster|Only smaller|Neither|Warning|Note: (nothing|the model)|Requantized|No format)/.test(line);
-  const lines = [verdict, ...rest.filter(isNews)];
-  const severity = lines.some((line) => line.startsWith("Warning")) ? "warn" : "info";
   app.extensionManager.toast.add({ severity, summary: "loadquant", detail: lines.join("\n"), life: 12000 });
 }
 
@@ -81,8 +75,8 @@ const settings = [
     id: "Loadquant.Budget",
     name: "Budget for each model",
     tooltip:
-      "Empty for none. With a size such as 12 (GiB) or 12GB, or gpu, a model is converted only as far as it takes to fit, " +
-      "down to 4 bits. LOADQUANT_BUDGET overrides it.",
+      "Empty for none. With a size such as 12 (GiB) or 12GB, a share such as 40%, or gpu, a model is converted only as " +
+      "far as it takes to fit, down to 4 bits. LOADQUANT_BUDGET overrides it.",
     type: "text",
     defaultValue: "",
   },
@@ -101,15 +95,15 @@ app.registerExtension({
   settings: settings.map((setting) => ({ ...setting, category: ["loadquant", "Every workflow", setting.id] })),
   beforeRegisterNodeDef(_, definition) {
     if (definition.name !== "LoadquantDiffusionLoader") return;
-    const quantized = definition.input.optional.format[0].filter((format) => !/^b?f16$/.test(format));
-    formats.splice(1, Infinity, ...quantized);
+    const [choices, { float_formats }] = definition.input.optional.format;
+    formats.splice(1, Infinity, ...choices.filter((format) => !float_formats.includes(format)));
   },
   setup() {
     api.addEventListener("execution_start", () => heard.clear());
     api.addEventListener("execution_success", forgetEarlierRuns);
     api.addEventListener("executed", ({ detail }) => {
       const report = detail.output?.loadquant?.[0];
-      if (report) show(detail.node, report);
+      if (report) show(detail.node, report, detail.output.loadquant_toast[0]);
     });
   },
 });

@@ -12,7 +12,7 @@ def conversions(monkeypatch):
 
     def recording(tensors, **options):
         report = quantize(tensors, **options)
-        if "transform" in options:  # The other calls convert single layers.
+        if "measured" in options:  # The other calls merge LoRAs, or convert test layers.
             reports.append(report)
         return report
 

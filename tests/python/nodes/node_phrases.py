@@ -3,7 +3,7 @@
 The nodes' own messages have no codes. A test that checks for a phrase's absence also checks a case that has it.
 """
 
-# The start of a line. web/switch.js depends on it too.
+# The start of a line.
 WARNING = "Warning"
 
 # Why a model was converted, or was not.

@@ -1,6 +1,5 @@
 """A stand-in for the few things that the nodes' logic asks of ComfyUI, and a small model to load through it."""
 
-import json
 import logging
 from collections import Counter
 
@@ -78,15 +77,11 @@ def quantized(tensors, format):
 
 
 def stored_formats(tensors):
-    """The number of layers in each format, according to their markers."""
-    names = {algorithm: format for format, algorithm in node_module("machine").ALGORITHMS.items()}
-    counts = Counter()
-    for key in tensors:
-        if key.endswith(parts.MARKER):
-            marker = json.loads(bytes(tensors[key].tolist()))
-            is_plain_int8 = marker["format"] == "int8_tensorwise" and not marker.get("convrot")
-            counts["int8" if is_plain_int8 else names[marker["format"]]] += 1
-    return counts
+    """The number of layers in each format, of those that have a marker."""
+    layers = loadquant.plan(tensors, format="bf16").layers
+    return Counter(
+        layer["source_format"] for layer in layers if layer["name"].replace(".weight", parts.MARKER) in tensors
+    )
 
 
 def patched(changes, strength=1.0):

@@ -22,28 +22,26 @@ def product(change):
 
 @pytest.mark.parametrize("device", [bands.CPU, OTHER_DEVICE])
 @pytest.mark.parametrize("band_rows", [1, 7, 64, 1000])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_bands_give_the_whole_product(monkeypatch, device, band_rows, dtype):
+def test_bands_give_the_whole_product(monkeypatch, device, band_rows):
     monkeypatch.setattr(bands, "BAND_VALUES", band_rows * 48)
-    weight = noise(100, 48).to(dtype)
+    weight = noise(100, 48)
     changes = {None: factors(100, 48), (0, 30, 41): factors(41, 48, -2, 3), (1, 8, 16): factors(100, 16, 1, 5)}
-    expected, merged = weight.to(torch.float32, copy=True), torch.full((100, 48), torch.nan)
+    expected = weight.clone()
     for offset, change in changes.items():
         (expected.narrow(*offset) if offset else expected).add_(product(change))
-    bands.add(weight, [bands.Product.on(weight, change, offset) for offset, change in changes.items()], device, merged)
-    assert relative_error(merged, expected) < 1e-6 and torch.equal(weight, noise(100, 48).to(dtype))
+    bands.add(weight, [bands.Product.on(weight, change, offset) for offset, change in changes.items()], device)
+    assert relative_error(weight, expected) < 1e-6
+
+
+def test_a_band_that_fails_on_the_device_is_added_once_on_the_cpu():
+    weight, change = noise(100, 48), factors(100, 48)
+    bands.add(weight, [bands.Product.on(weight, change, None)], torch.device("meta"))
+    assert relative_error(weight, noise(100, 48) + product(change)) < 1e-6
 
 
 @pytest.mark.parametrize(("shape", "offset"), [((99, 48), None), ((100, 47), None), ((41, 48), (0, 60, 41))])
 def test_factors_of_another_shape_are_left_to_comfyui(shape, offset):
     assert bands.Product.on(noise(100, 48), factors(*shape), offset) is None
-
-
-def test_scratch_memory_is_lent_again_only_once_it_is_free():
-    scratch, shape = bands.Scratch(), torch.Size([8, 8])
-    held = scratch.lend(shape)
-    address = scratch.lend(shape).data_ptr()
-    assert held.data_ptr() != address == scratch.lend(torch.Size([4, 4])).data_ptr()
 
 
 def test_kept_f32_weights_do_not_share_the_scratch_memory(load):

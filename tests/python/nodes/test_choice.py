@@ -97,7 +97,9 @@ def test_the_report_has_the_timings_fastest_first_and_the_failures():
 def test_the_first_line_names_requantize_where_the_file_is_quantized_already(load, settings):
     _, report = load(quantized(weights(), "fp8"), **settings)
     assert "requantize" in first_line(report) and "fp8" in first_line(report)
-    assert reporting.whole_report([[reporting.LEFT], report.splitlines()], [])[0] == first_line(report)
+    assert reporting.whole_report([reporting.Report("CLIP-L", is_minor=True), load.report]).verdict == first_line(
+        report
+    )
 
 
 @pytest.mark.parametrize(
@@ -178,5 +180,8 @@ def test_the_switch_says_what_a_budget_means_for_a_quantized_file(load):
 
 
 def test_a_part_that_is_converted_is_not_put_behind_one_that_is_quantized_already(load):
-    parts = [load(source, behind_stock=True)[1].splitlines()[:1] for source in (weights(), quantized(weights(), "fp8"))]
-    assert reporting.whole_report(parts, []) == [*parts[0], *parts[1]]
+    parts = []
+    for source in weights(), quantized(weights(), "fp8"):
+        load(source, behind_stock=True)
+        parts.append(load.report)
+    assert reporting.whole_report(parts).verdict == parts[0].verdict != parts[1].verdict

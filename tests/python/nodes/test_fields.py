@@ -21,6 +21,7 @@ RECIPE = {"version": 1, "layers": [{"match": "blocks.1.fc"}]}
         *[(typed, 12) for typed in ("12,000 MB", "12000000000", "12,000,000,000", "12GB")],
         *[(typed, 9.13) for typed in ("8.5", "8,5", "8,500")],
         *[(typed, 8.5) for typed in ("8,5GB", "8,500GB", "8,500.0MB")],
+        *[(typed, 12.45) for typed in ("62.5%", "62,5 %")],
     ],
 )
 def test_a_budget_means_the_same_everywhere(typed, gigabytes, is_switch):

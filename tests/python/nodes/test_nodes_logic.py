@@ -1,6 +1,5 @@
 """The ComfyUI nodes' own logic, with a stand-in for the few things that it asks of ComfyUI."""
 
-import json
 import re
 import weakref
 from itertools import product
@@ -21,11 +20,10 @@ import loadquant
 
 # isort: split
 from loadquant_nodes.fusing import rename_lazily
-from loadquant_nodes.machine import ALGORITHMS
-from loadquant_nodes.merging import Lora, WatchedDict, attach
-from loadquant_nodes.parts import Part, Patch, Place, Tracer
+from loadquant_nodes.merging import Lora, attach
+from loadquant_nodes.parts import Part, Patch, Place, Tracer, WatchedDict
 from loadquant_nodes.planning import Settings, options_for
-from loadquant_nodes.reporting import whole_report
+from loadquant_nodes.reporting import Report, whole_report
 
 
 def test_a_format_that_comfyui_cannot_load_is_refused(load):
@@ -97,9 +95,19 @@ def test_the_library_s_sentences_are_kept_and_the_nodes_own_come_before_the_laye
 
 
 def test_every_verdict_and_lora_comes_before_any_layer_list():
-    parts = [["A", "faster", "", "  a"], ["B: left"], ["C", "smaller", "", "  c"]]
-    summaries = ["A", "faster", "B: left", "C", "smaller", "LoRA"]
-    assert whole_report(parts, ["LoRA"]) == [*summaries, "", "A", "  a", "", "C", "  c"]
+    parts = [Report("B: left", is_minor=True), Report("A", ["faster"], layers=["  a"])]
+    report = whole_report([*parts, Report("C", ["smaller"], layers=["  c"])])
+    report.extend(Report(summary=["LoRA"]))
+    summaries = ["A", "faster", "C", "smaller", "B: left", "LoRA"]
+    assert str(report).splitlines() == [*summaries, "", "A", "  a", "", "C", "  c"]
+    assert report.highlights == ["C", "B: left"]
+
+
+def test_the_toast_has_the_speed_and_the_warnings_of_the_library_and_the_nodes(load, conversions):
+    load(format="int8")
+    assert load.report.highlights == str(conversions[0]).splitlines()[1:2] and not load.report.has_warning
+    _, text = load(format="int8", exclude="no-such-layer", part=patched({FIRST: noise(8, 8)}))
+    assert load.report.highlights[1:] == warnings_in(text) and len(warnings_in(text)) == 2 and load.report.has_warning
 
 
 def test_exclude_is_split_at_commas_outside_braces():
@@ -156,7 +164,7 @@ def test_one_f32_copy_lives_at_a_time(load, tmp_path):
 @pytest.mark.parametrize(
     ("stored", "requantize"),
     sampled(
-        product(ALGORITHMS, [False, True]),
+        product(BLACKWELL.timings, [False, True]),
         [*product(["fp8", "nvfp4", "int8", "int8-convrot", "w4a8"], [False]), ("int8-convrot", True)],
     ),
 )
@@ -169,12 +177,28 @@ def test_a_layer_that_is_quantized_already_gets_the_lora(load, stored, requantiz
     assert any(phrases.ROUNDED_AGAIN in warning for warning in warnings_in(report))
 
 
-def test_a_merged_layer_keeps_its_full_precision_flag(load):
-    source = quantized(weights(), "fp8")
-    marker = {"format": "float8_e4m3fn", "full_precision_matrix_mult": True}
-    source["blocks.0.fc.comfy_quant"] = torch.tensor(list(json.dumps(marker).encode()), dtype=torch.uint8)
-    part, _ = load(source, part=patched({FIRST: noise(256, 256)}))
-    assert json.loads(bytes(part.tensors["blocks.0.fc.comfy_quant"].tolist())) == marker
+def test_fp8_without_scales_gets_the_lora_and_keeps_its_dtype(load):
+    source = {key: (50 * tensor).to(torch.float8_e4m3fn) for key, tensor in weights().items()}
+    changes = {FIRST: noise(256, 256, scale=1), NORM: noise(256, scale=1)}
+    part, _ = load(dict(source), part=patched(changes))
+    merged = {key: (source[key].float() + change).to(torch.float8_e4m3fn) for key, change in changes.items()}
+    assert_same_state(part.tensors, source | merged)
+
+
+@pytest.mark.parametrize("stored", ["bf16", "int8"])
+def test_a_lora_widens_a_layer_before_the_plan(load, tmp_path, stored):
+    class Widening(Host):
+        def resizes(self, patch, weight, key):
+            return True
+
+        def apply(self, patch, weight, key):
+            return torch.cat([weight, patch.change], 1)
+
+    change = noise(256, 256, seed=9)
+    part, _ = load(quantized(weights(), stored), part=patched({FIRST: change}), host=Widening(tmp_path), format="int8")
+    assert part.tensors[FIRST].dtype == torch.int8
+    loadquant.dequantize_state_dict(part.tensors)
+    assert relative_error(part.tensors[FIRST], torch.cat([weights()[FIRST], change], 1)) < 0.02
 
 
 @pytest.mark.parametrize("requantize", [False, True])
@@ -229,7 +253,7 @@ def test_patches_find_their_rows_and_strength_and_the_rest_is_reported():
     places = {"qkv": Place(model, "file.qkv"), "k": Place(encoder, "in_proj", (0, 8, 8))}
     file = WatchedDict({"used.up": 1, "used.alpha": 2, "stray.up": 3})
     changes = {("qkv", (0, 4, 4)): file["used.up"], "k": file.get("used.alpha"), "absent.bias": 4}
-    matched, warning, *unmatched = attach(Lora(Path("style"), 0.5, 0.25), changes, file.unread, places)
+    matched, warning, *unmatched = attach(Lora(Path("style"), 0.5, 0.25), changes, file.unread, places).summary
     assert model.patches == {"file.qkv": [Patch("style", 0.5, 1, (0, 4, 4))]}
     assert encoder.patches == {"in_proj": [Patch("style", 0.25, 2, (0, 8, 8))]}
     assert re.findall(r"\d+", matched) == re.findall(r"\d+", warning) == ["2"] and warnings_in(warning)
