@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use safetensors::Dtype;
 
-use super::{Element, Family, Plane, Planes, Role, Scheme};
+use super::{Element, Encoding, Family, Plane, Planes, Role, Scheme};
 
 /// Work is cut at multiples of this many rows. Such a band is a whole matrix in every layout:
 /// its codes are contiguous, and so are its scales.
@@ -173,6 +173,24 @@ impl Packing {
                 }
             }
         }
+    }
+}
+
+impl Encoding {
+    /// The standard absmax encoding of `packing`.
+    pub fn of(packing: &Packing) -> Self {
+        Self { even_high: packing.layout.nibbles == Nibbles::EvenHigh, ..Self::new(packing.scheme, packing.width) }
+    }
+
+    /// The same for a conversion, with no scale too small for its loader.
+    pub fn between(source: Scheme, target: &Packing, stores_reciprocal: bool) -> Self {
+        let least_scale = match target.scheme.is_scaled_fp8() {
+            // A loader that computes in F16 must be able to invert the scale.
+            true if source.element == Element::F16 => 1.0 / Element::F16.largest(),
+            false if stores_reciprocal => f32::MIN_POSITIVE,
+            _ => 0.0,
+        };
+        Self { least_scale, ..Self::of(target) }
     }
 }
 

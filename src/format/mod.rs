@@ -6,6 +6,8 @@ pub(crate) mod family;
 pub(crate) mod guide;
 pub(crate) mod lanes;
 pub(crate) mod layout;
+pub(crate) mod magnitude;
+mod moment;
 mod plane;
 pub(crate) mod reference;
 pub(crate) mod rotate;
@@ -24,10 +26,12 @@ pub(crate) use family::grouped::Grouped;
 pub(crate) use family::mx::MX_BLOCK;
 pub(crate) use family::nv::NV_BLOCK;
 pub(crate) use family::tiles::TILE;
-pub(crate) use guide::{Guide, Moment};
+pub(crate) use guide::Guide;
 pub(crate) use layout::{Layout, Nibbles, Packing, Placement};
+pub(crate) use magnitude::NonFinite;
+pub(crate) use moment::Moment;
 pub(crate) use plane::{Plane, Planes, Role};
-pub(crate) use scheme::{Encoding, NonFinite, Scheme};
+pub(crate) use scheme::{Encoding, Scheme};
 
 /// A number format for weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

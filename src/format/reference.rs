@@ -1,13 +1,9 @@
 //! The scalar encoder and decoder of any scheme: its rotation around its family's codec. They define the bytes.
 
 use super::family::Rows;
+use super::magnitude::amax;
 use super::rotate::rotate;
 use super::{Encoding, Guide, NonFinite, Planes};
-
-/// The largest magnitude. Comparing bits lets an infinity or a NaN win.
-pub(crate) fn amax(values: &[f32]) -> f32 {
-    f32::from_bits(values.iter().map(|value| value.abs().to_bits()).max().unwrap_or(0))
-}
 
 /// Encodes whole rows. `row_amax`, when given, replaces each row's own amax.
 pub(crate) fn encode(

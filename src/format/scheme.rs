@@ -1,7 +1,6 @@
 //! How codes become values, and what decides the codes.
 
-use super::{Element, Family, Format, Nibbles, Packing};
-use crate::support::error::{Error, error};
+use super::{Element, Family, Format, NonFinite};
 
 /// How stored codes become values. It covers more than [`Format`] does, because other
 /// tools write combinations that we only read, such as INT8 with one scale per tensor.
@@ -77,22 +76,6 @@ impl Encoding {
         Self { scheme, width, even_high: false, search: false, top, least_scale: 0.0, tensor_scale: 1.0 }
     }
 
-    /// The same, with the nibbles in the order of `packing`.
-    pub fn of(packing: &Packing) -> Self {
-        Self { even_high: packing.layout.nibbles == Nibbles::EvenHigh, ..Self::new(packing.scheme, packing.width) }
-    }
-
-    /// The same for a conversion, with no scale too small for its loader.
-    pub fn between(source: Scheme, target: &Packing, stores_reciprocal: bool) -> Self {
-        let least_scale = match target.scheme.is_scaled_fp8() {
-            // A loader that computes in F16 must be able to invert the scale.
-            true if source.element == Element::F16 => 1.0 / Element::F16.largest(),
-            false if stores_reciprocal => f32::MIN_POSITIVE,
-            _ => 0.0,
-        };
-        Self { least_scale, ..Self::of(target) }
-    }
-
     /// The float scale of a tensor, row or tile whose largest magnitude is `amax`.
     #[inline]
     pub fn scale_for(&self, amax: f32) -> f32 {
@@ -102,31 +85,5 @@ impl Encoding {
             _ if amax / self.top == 0.0 => 1.0,
             _ => (amax / self.top).max(self.least_scale),
         }
-    }
-}
-
-/// A NaN, an infinity, or a value that overflows on its way to a code.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct NonFinite;
-
-impl NonFinite {
-    #[inline]
-    pub fn check_below(amax: f32, limit: f32) -> Result<f32, Self> {
-        if amax < limit { Ok(amax) } else { Err(Self) }
-    }
-
-    #[inline]
-    pub fn check(amax: f32) -> Result<f32, Self> {
-        if amax.is_finite() { Ok(amax) } else { Err(Self) }
-    }
-}
-
-impl From<NonFinite> for Error {
-    fn from(_: NonFinite) -> Self {
-        error!(
-            NonFinite,
-            "it holds a NaN or an infinity, or a value that overflows to one in this format; \
-             check the source, or exclude the layer"
-        )
     }
 }

@@ -1,5 +1,6 @@
 //! Validated views of the caller's tensors. Sizes are checked once, here, and trusted afterwards.
 
+mod info;
 mod names;
 mod strides;
 mod tensor;
@@ -10,10 +11,12 @@ use std::sync::Arc;
 use indexmap::IndexMap;
 
 use crate::support::error::{Result, error};
+pub use info::TensorInfo;
+pub(crate) use info::{MAX_DIMENSIONS, Shape};
 pub(crate) use names::Names;
 pub(crate) use strides::Strides;
-pub(crate) use tensor::{MAX_DIMENSIONS, Shape, find_overlap};
-pub use tensor::{Tensor, TensorInfo};
+pub use tensor::Tensor;
+pub(crate) use tensor::find_overlap;
 
 /// The string pairs of a safetensors header.
 pub type Metadata = BTreeMap<String, String>;

@@ -100,7 +100,7 @@ pub(super) fn config(request: &Request, decisions: &[Decision], declared: Declar
         }
     }
     let names = names.with_aliases(|stack, name| renames?.module(stack, name));
-    Ok(declared.config(&names, source(request)))
+    Ok(declared.config(&names, source(request).and_then(|source| source.cache_scheme(declared.dialect))))
 }
 
 /// Refuses to give a layer a tensor scale of its own beside those that an earlier call has scaled.

@@ -4,7 +4,7 @@ use safetensors::Dtype;
 
 use super::{Codec, Rows, read_scaled, write_guided, write_run};
 use crate::format::element::{decode_e8m0, power_of_two};
-use crate::format::reference::amax;
+use crate::format::magnitude::amax;
 use crate::format::search::{e2m1_cost, e2m1_error, least_error};
 use crate::format::{Element, Encoding, Plane, Planes, Role};
 

@@ -5,7 +5,7 @@ use safetensors::Dtype;
 use super::{Codec, Rows, read_scaled, write_guided, write_run};
 use crate::format::element::{E2M1, E4M3};
 use crate::format::guide::Block;
-use crate::format::reference::amax;
+use crate::format::magnitude::amax;
 use crate::format::search::{e2m1_cost, e2m1_error, least_error};
 use crate::format::{Element, Encoding, Plane, Planes, Role};
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 use safetensors::Dtype;
 
 use super::{Codec, Rows, read_scaled, write_guided, write_run};
-use crate::format::reference::amax;
+use crate::format::magnitude::amax;
 use crate::format::search::{least_error, squared_error, sum_by_halves};
 use crate::format::{Element, Encoding, Plane, Planes, Role};
 

@@ -5,9 +5,7 @@ use std::arch::x86_64::*;
 use bytemuck::{Pod, Zeroable, cast};
 
 use super::avx512::Sixteen;
-use super::eight::InEights;
-use super::products::{self, Tall};
-use super::vector::{Vector, methods};
+use super::vector::{self, InEights, Tall, Vector, methods};
 
 pub(super) const NAME: &str = "AVX2";
 
@@ -74,7 +72,7 @@ impl Vector for Avx2 {
             // SAFETY: the CPU has the instructions.
             unsafe { add_wide_products(sums, factors, values) }
         } else {
-            products::add_products(sums, factors, values);
+            vector::add_products(sums, factors, values);
         }
     }
 
@@ -193,7 +191,7 @@ mod tests {
         let (values, start): ([_; 16], [_; 8]) =
             (std::array::from_fn(|term| tall(32 * term)), std::array::from_fn(tall));
         let (mut narrow, mut best) = (start, start);
-        products::add_products(&mut narrow, &noise[500..628], &values);
+        vector::add_products(&mut narrow, &noise[500..628], &values);
         Avx2::add_products(&mut best, &noise[500..628], &values);
         let sum = |row: usize, lane: usize| {
             (0..16)

@@ -1,12 +1,13 @@
 //! The block formats, eight blocks at a time: one lane finds each block's scale.
 
 use super::Run;
-use super::codes::{Code, E2m1, Float, code_of, prefetch, round};
-use super::search::search_nv;
+use super::codes::{Code, E2m1, Float, code_of, prefetch};
+use super::scales::{e4m3, e8m0, mx_byte, one_less};
+use super::search::{block_errors, search_nv};
 use super::thresholds::Thresholds;
 use super::vector::{MAX_BITS, MAX_HALVES, Vector, fold, lanes, transpose};
 use crate::format::element::{E2M1, E4M3};
-use crate::format::{Element, MX_BLOCK, NV_BLOCK, NonFinite, Planes, reference};
+use crate::format::{Element, MX_BLOCK, NV_BLOCK, NonFinite, Planes, magnitude};
 
 /// The batches of eight blocks whose scales are found before any of their codes. A scale is a
 /// long chain of dependent operations, and the CPU overlaps only chains that lie side by side.
@@ -45,31 +46,7 @@ pub(super) fn encode_mx<V: Vector, F: Float, C: Code>(mut run: Run) -> Result<()
         }
         clear_zero_blocks(smallest, &inverses, codes, C::RUN_BYTES);
     }
-    encoding.scheme.check_amax(reference::amax(&overall.to_floats())).map(drop)
-}
-
-/// The E8M0 byte of the least scale under which a code reaches `amax`.
-#[inline(always)]
-pub(super) fn mx_byte<V: Vector, C: Code>(amax: V) -> V {
-    let largest = C::ELEMENT.largest().to_bits();
-    // The addition carries into the exponent just when the mantissa exceeds the largest code's.
-    let exponent = amax.add_bits(V::splat_bits(0x7f_ffff - (largest & 0x7f_ffff))).shift_right(23);
-    let offset = (largest >> 23) - 127;
-    exponent.max_bits(V::splat_bits(offset)).add_bits(V::splat_bits(offset.wrapping_neg()))
-}
-
-/// Each integer less one, but not below zero.
-#[inline(always)]
-pub(super) fn one_less<V: Vector>(integers: V) -> V {
-    integers.max_bits(V::splat_bits(1)).add_bits(V::splat_bits(u32::MAX))
-}
-
-/// The E4M3 code that lies `offset` from `code`, within those of the positive finite values.
-#[inline(always)]
-pub(super) fn nearby_code<V: Vector>(code: V, offset: i32) -> V {
-    let biased = code.add_bits(V::splat_bits((offset + 2) as u32));
-    let in_range = biased.max_bits(V::splat_bits(1 + 2)).min_bits(V::splat_bits(126 + 2));
-    in_range.add_bits(V::splat_bits(2u32.wrapping_neg()))
+    encoding.scheme.check_amax(magnitude::amax(&overall.to_floats())).map(drop)
 }
 
 /// Encodes NVFP4, whose amax phase has ruled out non-finite values.
@@ -145,23 +122,6 @@ fn magnitude_columns<V: Vector, F: Float, const BLOCK: usize>(values: &[u8]) -> 
     columns
 }
 
-/// The squared error of each of eight E2M1 blocks under its scale, summed by halves.
-#[inline(always)]
-pub(super) fn block_errors<V: Vector, const BLOCK: usize>(columns: &[V; BLOCK], scale: V) -> V {
-    let mut sums = lanes!(i in BLOCK => {
-        let error = columns[i].sub(round(E2M1, columns[i].div(scale)).mul(scale));
-        error.mul(error)
-    });
-    for half in [16, 8, 4, 2, 1] {
-        if half < BLOCK {
-            for i in 0..half {
-                sums[i] = sums[i].add(sums[i + half]);
-            }
-        }
-    }
-    sums[0]
-}
-
 /// Zeroes the codes of each block whose factor is zero, signs and all. Only a zero lane in
 /// `smallest` makes it worth looking.
 #[inline(always)]
@@ -170,18 +130,4 @@ fn clear_zero_blocks<V: Vector>(smallest: V, factors: &[[f32; 8]; BATCHES], code
         let blocks = codes.chunks_exact_mut(block_bytes).zip(factors.as_flattened());
         blocks.filter(|&(_, &factor)| factor == 0.0).for_each(|(block, _)| block.fill(0));
     }
-}
-
-/// The values of E8M0 bytes. Byte 0 is the one subnormal.
-#[inline(always)]
-pub(super) fn e8m0<V: Vector>(bytes: V) -> V {
-    bytes.shift_left(23).max_bits(V::splat_bits(1 << 22))
-}
-
-/// The values of positive E4M3 codes.
-#[inline(always)]
-pub(super) fn e4m3<V: Vector>(codes: V) -> V {
-    let normal = codes.shift_left(20).add_bits(V::splat_bits(120 << 23));
-    let least_normal = V::splat(1.0 / 64.0);
-    normal.less_than(least_normal).select(normal.add(normal).sub(least_normal), normal)
 }

@@ -2,14 +2,8 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::vector::Vector;
+use super::vector::{InEights, Vector};
 use crate::format::lanes::Lanes;
-
-/// Lanes that are filled and read eight at a time.
-pub(super) trait InEights<V>: Lanes {
-    const EIGHTS: usize;
-    fn eights(&mut self) -> &mut [V];
-}
 
 #[derive(Clone, Copy)]
 pub(super) struct Eight<V>(pub V);

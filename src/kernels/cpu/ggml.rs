@@ -3,12 +3,12 @@
 use super::Run;
 use super::blocks::block_amax;
 use super::codes::{F32, Float, code_of, for_source, prefetch, round};
-use super::eight::{Eight, InEights};
-use super::vector::{Vector, lanes, transpose};
+use super::eight::Eight;
+use super::vector::{InEights, Vector, lanes, transpose};
 use crate::format::element::HALF;
 use crate::format::family::ggml::search::{self, Equal};
 use crate::format::lanes::Lanes;
-use crate::format::{BlockType, Element, NonFinite, Planes, Role, reference};
+use crate::format::{BlockType, Element, NonFinite, Planes, Role, magnitude};
 
 /// Encodes blocks of `SIZE` values. Of a guide, only the importance counts here.
 #[inline(always)]
@@ -73,7 +73,7 @@ fn load_columns<V: Vector, F: Float>(
             (column.eights()[eight], maxima) = (*values, maxima.max_bits(values.abs()));
         }
     }
-    reference::amax(&maxima.to_floats())
+    magnitude::amax(&maxima.to_floats())
 }
 
 /// Turns the levels in each of eight lanes into a run of signed bytes.
@@ -126,7 +126,7 @@ pub(super) fn encode_q8_0<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite
             block[2..].copy_from_slice(&V::narrow(levels).to_bytes());
         }
     }
-    encoding.scheme.check_amax(reference::amax(&overall.to_floats()))?;
+    encoding.scheme.check_amax(magnitude::amax(&overall.to_floats()))?;
     let planes = Planes::default().with(Role::Codes, odd_blocks);
     Run { values: super::Floats { bytes: rest, ..values }, guide: None, planes, ..run }.encode_by_reference()
 }

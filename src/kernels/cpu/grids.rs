@@ -3,10 +3,10 @@
 use std::cell::RefCell;
 use std::marker::PhantomData;
 
-use super::blocks::{e4m3, e8m0, mx_byte, nearby_code, one_less};
 use super::codes::{Code, E2m1, I8, code_of, round};
 use super::eight::Eight;
 use super::grouped;
+use super::scales::{e4m3, e8m0, mx_byte, nearby_code, one_less};
 use super::vector::{Vector, lanes, transpose};
 use crate::format::element::{E2M1, E4M3, E5M2};
 use crate::format::family::ggml::search::Line;

@@ -8,8 +8,7 @@ use std::marker::PhantomData;
 
 use super::codes::{Code, for_source};
 use super::grids::{self, Grid, Scale, Site};
-use super::products::{Tall, VECTORS, add_product};
-use super::vector::{Vector, lanes, transpose};
+use super::vector::{Tall, VECTORS, Vector, add_product, lanes, transpose};
 use super::{Floats, Run, grouped, rows};
 use crate::format::family::grouped::{Roundings, Tables};
 use crate::format::family::tiles::tile_scale;

@@ -4,7 +4,7 @@ use std::mem::take;
 use std::sync::Mutex;
 
 use crate::format::layout::BAND;
-use crate::format::{Element, Encoding, Guide, Packing, Placement, Planes, Role, reference};
+use crate::format::{Element, Encoding, Guide, Packing, Placement, Planes, Role, magnitude};
 use crate::kernels::cpu::{Floats, Kernels, Run, guided};
 use crate::kernels::matrix::storage::Origin;
 use crate::kernels::matrix::workers::{self, Tick};
@@ -86,7 +86,7 @@ impl Host {
             })?;
             Ok(0)
         })?;
-        Ok(if per_row { rows } else { rows.chunks(inputs[0].packing.rows).map(reference::amax).collect() })
+        Ok(if per_row { rows } else { rows.chunks(inputs[0].packing.rows).map(magnitude::amax).collect() })
     }
 
     pub fn encode(&self, converters: &Converters, tasks: &mut [Task], tick: Tick) -> Result<()> {

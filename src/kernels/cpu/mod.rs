@@ -20,9 +20,9 @@ mod grids;
 mod grouped;
 mod guided;
 pub(crate) mod host;
-mod products;
 mod rotation;
 mod rows;
+mod scales;
 mod search;
 #[cfg(test)]
 mod tests;
@@ -31,7 +31,7 @@ mod vector;
 
 use once_cell::sync::Lazy;
 
-use crate::format::{Element, Encoding, Guide, Moment, NonFinite, Planes, Role, Scheme, reference};
+use crate::format::{Element, Encoding, Guide, Moment, NonFinite, Planes, Role, Scheme, magnitude, reference};
 pub(crate) use dispatch::thread_rate;
 
 /// Little-endian BF16, F16 or F32 values, at any alignment.
@@ -149,7 +149,7 @@ impl Kernels {
     /// The largest magnitude; an infinity or a NaN wins.
     pub fn amax(self, values: Floats) -> f32 {
         // SAFETY: `vector` is set only where the CPU has the instructions.
-        if self.vector { unsafe { native::amax(values) } } else { reference::amax(&values.to_vec()) }
+        if self.vector { unsafe { native::amax(values) } } else { magnitude::amax(&values.to_vec()) }
     }
 
     /// See [`reference::encode`]. Tiles come one band at a time, and under a tensor scale the values

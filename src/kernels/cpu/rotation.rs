@@ -1,9 +1,8 @@
 //! ConvRot's rotation, in the reference's order of additions.
 
 use super::codes::{F32, Float, prefetch};
-use super::rows;
 use super::vector::{Vector, lanes};
-use crate::format::reference;
+use crate::format::magnitude;
 use crate::format::rotate::{self, normaliser};
 
 /// Rotates a row of floats into `out`, and gives the amax of the result. Without `SIGNED_ZEROS` it takes fewer
@@ -32,13 +31,9 @@ pub(super) fn load_rotated<V: Vector, F: Float, const SIGNED_ZEROS: bool>(
         16 => in_runs_of!(16),
         64 => in_runs_of!(64),
         256 => in_runs_of!(256),
-        _ => {
-            rows::widen::<V, F>(row, out);
-            rotate::rotate(out, rotation);
-            return rows::amax::<V, F32>(bytemuck::cast_slice(out));
-        }
+        _ => unreachable!("no format rotates runs of {rotation} values"),
     }
-    reference::amax(&maxima.to_floats())
+    magnitude::amax(&maxima.to_floats())
 }
 
 /// The vector form of [`rotate::rotate`].

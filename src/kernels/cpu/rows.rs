@@ -5,7 +5,7 @@ use super::codes::{AHEAD, Code, F32, Float, prefetch};
 use super::rotation::load_rotated;
 use super::search::search_int4;
 use super::vector::{Vector, lanes};
-use crate::format::{Element, Encoding, NonFinite, Planes, TILE, reference};
+use crate::format::{Element, Encoding, NonFinite, Planes, TILE, magnitude};
 
 /// The largest magnitude; an infinity or a NaN wins.
 #[inline(always)]
@@ -21,7 +21,7 @@ pub(super) fn amax<V: Vector, F: Float>(values: &[u8]) -> f32 {
         maxima = lanes!(i in 4 => F::max_raw(maxima[i], V::load(&run.as_chunks().0[i])));
     }
     let all = F::max_raw(F::max_raw(maxima[0], maxima[1]), F::max_raw(maxima[2], maxima[3]));
-    reference::amax(&F::widen_settled(F::settle(all)).to_floats())
+    magnitude::amax(&F::widen_settled(F::settle(all)).to_floats())
 }
 
 /// The end of a row, filled up with zeros.

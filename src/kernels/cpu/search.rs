@@ -3,8 +3,8 @@
 //! Each first estimates every candidate's error, with no division and with fused operations. An estimate differs from
 //! the reference's sum only by rounding, so a clear winner is the reference's too. Near-ties are settled by its very sums.
 
-use super::blocks::{block_errors, e4m3, nearby_code};
-use super::codes::{F32, Float};
+use super::codes::{F32, Float, round};
+use super::scales::{e4m3, nearby_code};
 use super::vector::{SUM, Vector, fold, lanes};
 use crate::format::element::E2M1;
 use crate::format::family::nv::NV_SEARCH;
@@ -14,6 +14,23 @@ use crate::format::{Element, NV_BLOCK};
 
 /// Under these scales, no square overflows, and none that matters underflows.
 const TAME_SCALES: std::ops::Range<f32> = 1e-15..1e12;
+
+/// The squared error of each of eight E2M1 blocks under its scale, summed by halves.
+#[inline(always)]
+pub(super) fn block_errors<V: Vector, const BLOCK: usize>(columns: &[V; BLOCK], scale: V) -> V {
+    let mut sums = lanes!(i in BLOCK => {
+        let error = columns[i].sub(round(E2M1, columns[i].div(scale)).mul(scale));
+        error.mul(error)
+    });
+    for half in [16, 8, 4, 2, 1] {
+        if half < BLOCK {
+            for i in 0..half {
+                sums[i] = sums[i].add(sums[i + half]);
+            }
+        }
+    }
+    sums[0]
+}
 
 /// The scale code with the least error for each of eight blocks, near its absmax code `first`.
 #[inline(always)]

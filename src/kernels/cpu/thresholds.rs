@@ -1,8 +1,8 @@
 //! NVFP4's codes from 16-bit floats, by comparing their bits with thresholds. That takes no division, and a vector holds
 //! a whole block.
 
-use super::blocks::e4m3;
 use super::codes::{AHEAD, Float, prefetch};
+use super::scales::{e4m3, one_less};
 use super::vector::{Vector, lanes, transpose};
 use crate::format::Element;
 
@@ -58,7 +58,7 @@ fn largest_with_code<V: Vector, F: Float>(code: usize, scales: V) -> V {
         value.div(scales).less_than(beyond).shift_right(31)
     });
     // One less than the guess, plus 1 if the guess still gets this code, plus 1 if the value after it does too.
-    super::blocks::one_less(guess).add_bits(own.min_bits(guess)).add_bits(next)
+    one_less(guess).add_bits(own.min_bits(guess)).add_bits(next)
 }
 
 /// The bits of the 16-bit float at or below each magnitude.

@@ -1,7 +1,18 @@
 //! The few vector operations that the kernels need.
 
-use super::eight::InEights;
-use super::products::{self, Tall};
+use crate::format::lanes::Lanes;
+
+/// In guided rounding a column must wait for the one before it, and it takes this many vectors to fill that wait.
+pub(super) const VECTORS: usize = 4;
+
+/// A value for each of the rows that are rounded together.
+pub(super) type Tall<V> = [V; VECTORS];
+
+/// Lanes that are filled and read eight at a time.
+pub(super) trait InEights<V>: Lanes {
+    const EIGHTS: usize;
+    fn eights(&mut self) -> &mut [V];
+}
 
 /// Eight 32-bit lanes, seen as floats or as bits.
 ///
@@ -87,10 +98,10 @@ pub(super) trait Vector: Copy {
         None
     }
 
-    /// See [`products::add_products`]. The number of sums is a multiple of eight.
+    /// See [`add_products()`]. The number of sums is a multiple of eight.
     #[inline(always)]
     fn add_products<const TERMS: usize>(sums: &mut [Tall<Self>], factors: &[f32], values: &[Tall<Self>; TERMS]) {
-        products::add_products(sums, factors, values);
+        add_products(sums, factors, values);
     }
 
     #[inline(always)]
@@ -188,4 +199,31 @@ pub(super) fn transpose<V: Vector>(rows: [V; 8]) -> [V; 8] {
         (columns[i], columns[i + 1]) = V::pair_up::<1>(quarters[i], quarters[i + 1]);
     }
     columns
+}
+
+#[inline(always)]
+pub(super) fn add_product<V: Vector>(sums: &mut Tall<V>, factor: f32, values: &Tall<V>) {
+    *sums = lanes!(i in VECTORS => V::splat(factor).mul_add(values[i], sums[i]));
+}
+
+/// Adds to each sum, in order, the products of its own row of `factors` with `values`. That is most of guided
+/// rounding's work.
+#[inline(always)]
+pub(super) fn add_products<V: Vector, const TERMS: usize>(
+    sums: &mut [Tall<V>],
+    factors: &[f32],
+    values: &[Tall<V>; TERMS],
+) {
+    // Two sums are eight vectors, which is what the CPU needs to start two products in each cycle.
+    for (sums, [a, b]) in sums.as_chunks_mut().0.iter_mut().zip(factors.as_chunks::<TERMS>().0.as_chunks().0) {
+        let [mut first, mut second] = *sums;
+        // Four terms in a turn save the loop's overhead.
+        for four in 0..TERMS / 4 {
+            for term in (0..4).map(|step| 4 * four + step) {
+                add_product(&mut first, a[term], &values[term]);
+                add_product(&mut second, b[term], &values[term]);
+            }
+        }
+        *sums = [first, second];
+    }
 }

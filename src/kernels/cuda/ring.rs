@@ -7,7 +7,7 @@ use super::launch::{direct_sinks, direct_sources};
 use super::resources::Queue;
 use super::slot::{Band, Slot};
 use super::{Card, Pass};
-use crate::format::{NonFinite, Role, reference};
+use crate::format::{NonFinite, Role, magnitude};
 use crate::kernels::matrix::workers::Tick;
 use crate::kernels::matrix::{Input, Task};
 use crate::support::error::Result;
@@ -36,13 +36,13 @@ impl Card {
         let values = if is_direct && !per_row { MOST_PER_LAUNCH } else { staged_values(&inputs[0]) };
         let bands = inputs.iter().flat_map(|input| input.bands(input.band_rows(values)));
         let found = self.send_round(bands.map(|band| Band::for_amax(band, per_row)), pass, &mut |_| tick(0))?;
-        Ok(if per_row { found } else { found.chunks(found.len() / inputs.len()).map(reference::amax).collect() })
+        Ok(if per_row { found } else { found.chunks(found.len() / inputs.len()).map(magnitude::amax).collect() })
     }
 
     pub fn encode(&self, tasks: &mut [Task], pass: Pass, tick: Tick) -> Result<()> {
         let values = if tasks.iter().all(is_direct) { MOST_PER_LAUNCH } else { staged_values(&tasks[0].input) };
         let bands = tasks.iter_mut().flat_map(|task| task.bands(values));
-        NonFinite::check(reference::amax(&self.send_round(bands.map(Band::for_encoding), pass, tick)?))?;
+        NonFinite::check(magnitude::amax(&self.send_round(bands.map(Band::for_encoding), pass, tick)?))?;
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Dialect, LayerNames, SourceConfig, patterns};
+use super::{Dialect, LayerNames, patterns};
 use crate::format::Format;
 
 /// ModelOpt's `quant_algo` for each format. The first of a format is the one that is written, unless it is calibrated.
@@ -86,8 +86,8 @@ impl Declared {
         }
     }
 
-    /// The whole config. It keeps what `source` says of the caches.
-    pub fn config(self, names: &LayerNames, source: Option<SourceConfig>) -> Value {
+    /// The whole config. `cache_scheme` is its `kv_cache_scheme`.
+    pub fn config(self, names: &LayerNames, cache_scheme: Option<Value>) -> Value {
         let group =
             json!({"targets": ["Linear"], "weights": weights(self.format), "input_activations": self.activations()});
         let mut config = if self.dialect == Dialect::Modelopt {
@@ -102,7 +102,7 @@ impl Declared {
                 "ignore": patterns::ignore(names), "config_groups": {"group_0": group},
             })
         };
-        if let Some(scheme) = source.and_then(|source| source.cache_scheme(self.dialect)) {
+        if let Some(scheme) = cache_scheme {
             config["kv_cache_scheme"] = scheme;
         }
         config

@@ -1,16 +1,16 @@
 //! What speaks against the state that a weight's names suggest: tensors beside it, and its own values.
 
+use foldhash::HashMap;
 use safetensors::Dtype;
 
 use super::module::{Module, Purpose, is_quantizers_name, is_weight_scale};
-use super::read::Reader;
 use crate::format::{Element, Role};
-use crate::model::dialect::{self, Convention, Evidence, Quantized, State, last_part};
-use crate::table::TensorInfo;
+use crate::model::dialect::{self, Convention, Evidence, Peek, Quantized, State, last_part};
+use crate::table::{Table, TensorInfo};
 
 /// Outside T5's tables, no trained matrix has most of its values beyond this, while FP8 codes reach 448.
 const LARGEST_TYPICAL_WEIGHT: f32 = 4.0;
-pub(super) const T5_POSITIONS: &str = "relative_attention_bias";
+const T5_POSITIONS: &str = "relative_attention_bias";
 /// Tools do not scale a smaller bare parameter.
 const LEAST_SCALED_ELEMENTS: usize = 1 << 16;
 /// One scale serves at least this many codes.
@@ -55,8 +55,25 @@ fn has_a_scales_name(name: &str) -> bool {
     is_quantizers_name(name) || is_weight_scale(name) || name.ends_with("scales") || name.ends_with("scale_inv")
 }
 
-impl Reader<'_, '_> {
-    pub(super) fn doubt<'m>(
+/// Looks for evidence against the states of a table's weights.
+pub(super) struct Checker<'a, 'r> {
+    table: &'a Table<'a>,
+    peek: Peek<'r>,
+    /// The scales that stand one level above a module, by that module: `attn.q_scale` under `attn.q`.
+    pub scales_above: HashMap<&'a str, Vec<&'a str>>,
+    /// T5 has tables with values as large as codes.
+    is_t5: bool,
+    /// Whether the source is declared to be in an engine's layout.
+    has_layouts: bool,
+}
+
+impl<'a, 'r> Checker<'a, 'r> {
+    pub fn new(table: &'a Table, peek: Peek<'r>, has_layouts: bool) -> Self {
+        let is_t5 = table.names().any(|key| key.contains(T5_POSITIONS));
+        Self { table, peek, scales_above: scales_above(table), is_t5, has_layouts }
+    }
+
+    pub fn doubt<'m>(
         &self,
         module: &Module<'m>,
         info: &'m TensorInfo,
@@ -68,7 +85,7 @@ impl Reader<'_, '_> {
         let own = || strangers.of(module, info);
         let own_named = |counts: &dyn Fn(&str) -> bool| own().map(name_of).find(|name| !is_weight || counts(name));
         let above = || Some(last_part(self.scales_above.get(module.name).filter(|_| is_weight)?[0]).to_owned());
-        let lacks_config = || is_weight && self.layouts.is_empty() && module.has_data("weight_scale");
+        let lacks_config = || is_weight && !self.has_layouts && module.has_data("weight_scale");
         match state {
             State::Foreign(_) => None,
             State::Plain => {
@@ -143,7 +160,7 @@ impl Reader<'_, '_> {
     }
 
     /// Converters write a scale of 1 for a layer that they leave in floats, or have not calibrated.
-    pub(super) fn is_one(&self, scale: &TensorInfo) -> bool {
+    pub fn is_one(&self, scale: &TensorInfo) -> bool {
         scale.elements() == 1 && self.glimpse(scale) == [1.0]
     }
 
@@ -163,4 +180,15 @@ impl Reader<'_, '_> {
 /// Whether a tensor beside a weight says more about its codes, by its name.
 fn is_about_codes(name: &str) -> bool {
     is_quantizers_name(name) || is_weight_scale(name) || (name.starts_with("weight_") && !name.contains('.'))
+}
+
+/// The scales by the name that each extends: `attn.q` for `attn.q_scale` and `attn.q_weight_scale_inv`.
+fn scales_above<'a>(table: &'a Table) -> HashMap<&'a str, Vec<&'a str>> {
+    let mut by_stem: HashMap<_, Vec<_>> = HashMap::default();
+    for key in table.names().filter(|key| key.contains("_scale") && Purpose::of(last_part(key)) == Purpose::Scale) {
+        if let Some((stem, _)) = key.rsplit_once("_scale") {
+            by_stem.entry(stem.strip_suffix("_weight").unwrap_or(stem)).or_default().push(key);
+        }
+    }
+    by_stem
 }

@@ -20,6 +20,7 @@ use crate::support::error::Result;
 use crate::support::message::Code;
 use crate::table::{Names, Table, Tensor, TensorInfo};
 
+use doubt::Checker;
 use module::{Module, Purpose};
 use read::{Reader, Weights};
 use tools::Declaration;
@@ -48,15 +49,12 @@ impl<'a> Survey<'a> {
         let layouts = dialect::declared_layouts(&table.metadata, source_config);
         let mut faults = Vec::new();
         let markers = Markers::read(table, peek, &mut faults)?;
-        let scales_above = scales_above(table);
         let flags = table.infos().filter(|info| last_part(info.name()) == LEGACY_FLAG);
         let reader = Reader {
             table,
-            peek,
+            checker: Checker::new(table, peek, !layouts.is_empty()),
             markers: &markers,
             flags: flags.map(|flag| (&flag.name()[..flag.name().len() - LEGACY_FLAG.len()], flag)).collect(),
-            scales_above,
-            is_t5: table.names().any(|key| key.contains(doubt::T5_POSITIONS)),
             layouts: &layouts,
             declared: source_config.and_then(dialect::SourceConfig::of).map(Declaration::of).unwrap_or_default(),
         };
@@ -75,7 +73,7 @@ impl<'a> Survey<'a> {
             layouts: layouts.clone(),
         };
         survey.add_ggml_blocks();
-        let is_described = |name: &str| markers.0.contains_key(name) || reader.scales_above.contains_key(name);
+        let is_described = |name: &str| markers.0.contains_key(name) || reader.checker.scales_above.contains_key(name);
         let is_settled = |key: &str| survey.states.contains_key(key) || survey.owners.contains_key(key);
         for module in &Module::all(table, is_described, is_settled) {
             let weights = reader.read(module, &mut survey.faults);
@@ -113,7 +111,7 @@ impl<'a> Survey<'a> {
     fn add(&mut self, reader: &Reader<'a, '_>, module: &Module<'a>, weights: Weights<'a>) {
         if let Some((doubtful, _)) = weights.iter().find(|(_, state)| !state.is_understood()) {
             // Any of them may be needed to read it.
-            let above = reader.scales_above.get(module.name).into_iter().flatten().copied();
+            let above = reader.checker.scales_above.get(module.name).into_iter().flatten().copied();
             let beside = module.tensors.iter().map(|info| info.name()).chain(above);
             self.owners.extend(beside.map(|key| (key, doubtful.name())));
         }
@@ -128,7 +126,8 @@ impl<'a> Survey<'a> {
                     companions.extend(scales.map(|info| info.name()));
                 }
                 self.owners.extend(companions.iter().map(|&companion| (companion, key)));
-                let is_calibrated = |scale: &&str| self.table.info(scale).is_some_and(|scale| !reader.is_one(scale));
+                let is_calibrated =
+                    |scale: &&str| self.table.info(scale).is_some_and(|scale| !reader.checker.is_one(scale));
                 let input_scale =
                     companions.iter().copied().filter(|key| is_input_scale(key)).filter(is_calibrated).min();
                 self.input_scales.extend(input_scale.map(|scale| (key, scale)));
@@ -244,15 +243,4 @@ pub(crate) fn is_input_scale(key: &str) -> bool {
 
 fn weight_of(layer: &str) -> String {
     if layer.is_empty() { "weight".to_owned() } else { format!("{layer}.weight") }
-}
-
-/// The scales by the name that each extends: `attn.q` for `attn.q_scale` and `attn.q_weight_scale_inv`.
-fn scales_above<'a>(table: &'a Table) -> HashMap<&'a str, Vec<&'a str>> {
-    let mut by_stem: HashMap<_, Vec<_>> = HashMap::default();
-    for key in table.names().filter(|key| key.contains("_scale") && Purpose::of(last_part(key)) == Purpose::Scale) {
-        if let Some((stem, _)) = key.rsplit_once("_scale") {
-            by_stem.entry(stem.strip_suffix("_weight").unwrap_or(stem)).or_default().push(key);
-        }
-    }
-    by_stem
 }

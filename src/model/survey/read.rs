@@ -2,12 +2,12 @@
 
 use foldhash::{HashMap, HashSet};
 
-use super::doubt::Strangers;
+use super::doubt::{Checker, Strangers};
 use super::module::{Module, Purpose, holds_codes, is_quantizers_name};
 use super::tools::{self, Declaration};
 use crate::format::{Element, Format};
 use crate::model::dialect::{
-    self, Convention, Dialect, Evidence, Fault, LEGACY_FLAG, Markers, Peek, Quantized, Readable, State, Tool, layer_of,
+    self, Convention, Dialect, Evidence, Fault, LEGACY_FLAG, Markers, Quantized, Readable, State, Tool, layer_of,
 };
 use crate::support::message::Code;
 use crate::table::{Table, TensorInfo};
@@ -17,14 +17,10 @@ pub(super) type Weights<'a> = Vec<(&'a TensorInfo, State)>;
 
 pub(super) struct Reader<'a, 'r> {
     pub table: &'a Table<'a>,
-    pub peek: Peek<'r>,
+    pub checker: Checker<'a, 'r>,
     pub markers: &'r Markers,
     /// The legacy flags, by the prefix that each governs.
     pub flags: HashMap<&'a str, &'a TensorInfo>,
-    /// The scales that stand one level above a module, by that module: `attn.q_scale` under `attn.q`.
-    pub scales_above: HashMap<&'a str, Vec<&'a str>>,
-    /// T5 has tables with values as large as codes.
-    pub is_t5: bool,
     pub layouts: &'r [(Dialect, Format)],
     pub declared: Declaration,
 }
@@ -47,7 +43,7 @@ impl Reader<'_, '_> {
             weights.iter().flat_map(|(info, state)| explained_by(module, info, state)).collect();
         let unexplained = || module.tensors.iter().copied().filter(|info| !explained.contains(info.name()));
         let strangers = Strangers::among(module, unexplained());
-        let doubt = weights.iter().find_map(|(info, state)| self.doubt(module, info, state, &strangers));
+        let doubt = weights.iter().find_map(|(info, state)| self.checker.doubt(module, info, state, &strangers));
         let Some(evidence) = doubt else {
             faults.append(&mut found);
             // A cast bias is decoded with its weight, as is any other parameter that was cast with it.

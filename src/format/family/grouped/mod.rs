@@ -6,7 +6,7 @@ use safetensors::Dtype;
 
 use super::{Codec, Rows};
 use crate::format::guide::Block;
-use crate::format::reference::amax;
+use crate::format::magnitude::amax;
 use crate::format::{Element, Encoding, Plane, Planes, Role};
 pub(crate) use tables::{BINS, BINS_PER_CODE, CANDIDATES, Roundings, Tables};
 

@@ -1,0 +1,205 @@
+//! The second moment of a layer's inputs, and the guide that follows from it. The order of every sum is part of the bytes.
+
+use std::cmp::Reverse;
+
+use super::family::ggml::LARGEST_BLOCK;
+use super::guide::{BLOCK, Block, Column, Guide, RANK};
+use super::rotate::rotate;
+use super::{Family, MX_BLOCK, Scheme};
+
+/// The share of a column's energy that is added to the diagonal, and how much more for a single token.
+const DAMPING: f32 = 0.03;
+const DAMPING_FOR_ONE_TOKEN: f32 = 16.0;
+/// The share of the diagonal's mean that is added too. With less, a column that hardly counts can shift so far that it
+/// spoils its block's scale.
+const FLOOR: f32 = 0.1;
+
+/// The second moment of a layer's inputs, `diag(rest) + directions · directions'`, over their mean square.
+pub(crate) struct Moment {
+    rest: Vec<f32>,
+    /// Empty if only the diagonal is known.
+    directions: Vec<[f32; RANK]>,
+    tokens: u64,
+}
+
+impl Moment {
+    /// From each column's mean square, and its parts in the directions over the root of that.
+    pub fn new(energy: &[f32], mut directions: Vec<[f32; RANK]>, tokens: u64) -> Self {
+        let mut rest = Self::diagonal(energy).rest;
+        for (energy, direction) in rest.iter_mut().zip(&mut directions) {
+            let root = energy.sqrt();
+            *energy *= (1.0 - Self::share(direction)).max(0.0);
+            direction.iter_mut().for_each(|part| *part *= root);
+        }
+        Self { rest, directions, tokens }
+    }
+
+    /// From each column's mean square alone, in any unit.
+    pub fn diagonal(energy: &[f32]) -> Self {
+        let unit = mean(energy);
+        // Inputs that were all zero say nothing, and the rounding is then the plain one.
+        let rest = energy.iter().map(|energy| if unit > 0.0 { energy / unit } else { 0.0 }).collect();
+        Self { rest, directions: Vec::new(), tokens: u64::MAX }
+    }
+
+    /// The squared length of a column's parts. Eight running sums fit a vector.
+    pub fn share(direction: &[f32; RANK]) -> f32 {
+        let mut sums = [0.0; 8];
+        for parts in direction.as_chunks::<8>().0 {
+            sums.iter_mut().zip(parts).for_each(|(sum, part)| *sum += part * part);
+        }
+        sums.iter().sum()
+    }
+
+    /// The mean square of the product of the inputs with a row.
+    pub fn output_energy(&self, row: impl Iterator<Item = f32>) -> f64 {
+        let (mut diagonal, mut along) = (0.0, [0.0; RANK]);
+        let directions = self.directions.iter().chain(std::iter::repeat(&[0.0; RANK]));
+        for ((value, &rest), direction) in row.zip(&self.rest).zip(directions) {
+            diagonal += f64::from(rest) * f64::from(value).powi(2);
+            along = std::array::from_fn(|number| along[number] + value * direction[number]);
+        }
+        diagonal + along.iter().map(|&sum| f64::from(sum).powi(2)).sum::<f64>()
+    }
+
+    /// The same with a larger diagonal, since other inputs will differ from those that were recorded.
+    fn damped(&self) -> Self {
+        let damping = DAMPING + DAMPING_FOR_ONE_TOKEN / self.tokens as f32;
+        let mut damped = Self { rest: self.rest.clone(), directions: self.directions.clone(), ..*self };
+        damped.directions.resize(self.rest.len(), [0.0; RANK]);
+        damped.rest = self.rest.iter().zip(damped.energy()).map(|(rest, energy)| rest + damping * energy).collect();
+        let floor = (FLOOR * mean(&damped.rest)).max(1e-6);
+        damped.rest.iter_mut().for_each(|rest| *rest += floor);
+        damped
+    }
+
+    fn energy(&self) -> impl Iterator<Item = f32> {
+        self.rest.iter().zip(&self.directions).map(|(rest, direction)| rest + Self::share(direction))
+    }
+
+    /// The moment of the rotated inputs. A rotation spreads the diagonal evenly over its run.
+    fn rotated(mut self, size: usize) -> Self {
+        let mut run = vec![0.0; size];
+        for (rest, directions) in self.rest.chunks_mut(size).zip(self.directions.chunks_mut(size)) {
+            rest.fill(mean(rest));
+            for number in 0..RANK {
+                run.iter_mut().zip(&*directions).for_each(|(value, direction)| *value = direction[number]);
+                rotate(&mut run, size);
+                run.iter().zip(&mut *directions).for_each(|(value, direction)| direction[number] = *value);
+            }
+        }
+        self
+    }
+
+    /// The columns by block. Those with the most energy go first, while there are many left to make up for them.
+    fn order(&self, size: usize) -> Vec<Vec<usize>> {
+        let (energy, all): (Vec<_>, Vec<_>) = self.energy().zip(0..).unzip();
+        let mut blocks: Vec<_> = all.chunks(size).map(<[usize]>::to_vec).collect();
+        blocks.iter_mut().for_each(|block| block.sort_by(|&a, &b| energy[b].total_cmp(&energy[a])));
+        blocks.sort_by_cached_key(|block| Reverse(block.iter().map(|&column| energy[column]).sum::<f32>().to_bits()));
+        blocks
+    }
+}
+
+fn mean(values: &[f32]) -> f32 {
+    (values.iter().map(|&value| f64::from(value)).sum::<f64>() / values.len() as f64) as f32
+}
+
+impl Guide {
+    /// It is inlined, so that a back end can compile it for wider vectors. That changes no bit.
+    #[inline(always)]
+    pub fn new(moment: &Moment, scheme: Scheme) -> Self {
+        if scheme.family.is_ggml() && moment.directions.is_empty() {
+            return Self { blocks: Vec::new(), importance: importance(moment.rest.clone()) };
+        }
+        let mut moment = moment.damped();
+        if scheme.rotation > 1 {
+            moment = moment.rotated(scheme.rotation);
+        }
+        let order = moment.order(if scheme.family == Family::Mx { MX_BLOCK } else { BLOCK });
+        // After the last column nothing is left to make up for the drift, so all of it counts.
+        let mut drift_cost = std::array::from_fn(|row| std::array::from_fn(|column| f64::from(row == column)));
+        let mut blocks = Vec::with_capacity(order.len());
+        for columns in order.iter().rev() {
+            blocks.push(Block::new(&moment, columns, &mut drift_cost));
+        }
+        blocks.reverse();
+        // Only ggml's searches weigh the columns beforehand.
+        let mut costs = Vec::new();
+        if scheme.family.is_ggml() {
+            costs.resize(moment.rest.len(), 0.0);
+            for block in &blocks {
+                block.columns.iter().for_each(|column| costs[block.start + column.offset] = column.cost);
+            }
+        }
+        Self { blocks, importance: importance(costs) }
+    }
+}
+
+/// Only the ratios within a block matter. They get a mean of 1, and a floor that keeps the least squares stable.
+fn importance(mut costs: Vec<f32>) -> Vec<f32> {
+    for block in costs.chunks_mut(LARGEST_BLOCK) {
+        let unit = mean(block);
+        block.iter_mut().for_each(|cost| *cost = if unit > 0.0 { *cost / unit + 1e-6 } else { 1.0 });
+    }
+    costs
+}
+
+type Wide = [f64; RANK];
+
+impl Block {
+    /// A drift `z` costs `z' drift_cost z`: on entry after this block, and on return before it.
+    #[inline(always)]
+    fn new(moment: &Moment, columns: &[usize], drift_cost: &mut [Wide; RANK]) -> Self {
+        let start = columns.iter().copied().min().unwrap_or(0);
+        let directions: Vec<Wide> = columns.iter().map(|&column| moment.directions[column].map(f64::from)).collect();
+        // Each column's cost, and its best shift for the drift that it meets.
+        let (mut costs, mut shifts) = (vec![0.0; columns.len()], vec![[0.0; RANK]; columns.len()]);
+        for (turn, direction) in directions.iter().enumerate().rev() {
+            let mut pull = [0.0; RANK];
+            for (row, &part) in drift_cost.iter().zip(direction) {
+                add_multiple(&mut pull, row, part);
+            }
+            costs[turn] = f64::from(moment.rest[columns[turn]]) + dot(direction, &pull);
+            add_multiple(&mut shifts[turn], &pull, -costs[turn].recip());
+            let shift = shifts[turn];
+            for (row, part) in drift_cost.iter_mut().zip(pull) {
+                add_multiple(row, &shift, part);
+            }
+        }
+        // That drift is the block's first, plus the shifts and errors of the columns before.
+        let count = columns.len();
+        let mut factors = vec![0.0; 2 * count * RANK + count * (count - 1) / 2];
+        let (for_drift, rest) = factors.split_at_mut(count * RANK);
+        let (transposed, mut for_errors) = rest.split_at_mut(count * RANK);
+        for turn in 0..count {
+            let own = shifts[turn];
+            for (earlier, factor) in for_errors.split_off_mut(..turn).into_iter().flatten().enumerate() {
+                let (share, shift) = (dot(&own, &directions[earlier]), shifts[earlier]);
+                add_multiple(&mut shifts[turn], &shift, share);
+                *factor = share as f32;
+            }
+            for number in 0..RANK {
+                for_drift[turn * RANK + number] = shifts[turn][number] as f32;
+                transposed[number * count + turn] = directions[turn][number] as f32;
+            }
+        }
+        let column = |(column, cost): (&usize, f64)| Column { offset: column - start, cost: cost as f32 };
+        Self { start, columns: columns.iter().zip(costs).map(column).collect(), factors }
+    }
+}
+
+#[inline(always)]
+fn add_multiple(sums: &mut Wide, values: &Wide, factor: f64) {
+    sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += value * factor);
+}
+
+/// Four running sums, which the compiler may keep in one vector.
+#[inline(always)]
+fn dot(a: &Wide, b: &Wide) -> f64 {
+    let mut sums = [0.0; 4];
+    for (a, b) in a.as_chunks::<4>().0.iter().zip(b.as_chunks::<4>().0) {
+        (0..4).for_each(|lane| sums[lane] += a[lane] * b[lane]);
+    }
+    sums.iter().sum()
+}
