@@ -58,7 +58,9 @@ pub(crate) fn check(request: &Request) -> Result<()> {
 fn refuse_scales_beside_blocks(request: &Request) -> Result<()> {
     let is_blocks = |key: &&str| request.survey.state(key).is_recorded_ggml();
     for key in request.table.names().filter(is_blocks) {
-        let is_loose = |scale: &String| request.table.get(scale).is_some() && !request.survey.owns(key, scale);
+        let is_loose = |scale: &String| {
+            request.table.get(scale).is_some() && !request.survey.companions(key).contains(&scale.as_str())
+        };
         if let Some(scale) =
             ["weight_scale", "scale_weight", "scale"].map(|name| sibling(key, name)).into_iter().find(is_loose)
         {

@@ -83,9 +83,7 @@ pub unsafe extern "C" fn lq_encode_sizes(
     // SAFETY: the header's conventions cover every pointer. The parts may be uninitialised, so they are only written.
     unsafe {
         guard(error, || {
-            if parts.is_null() {
-                bail!(InvalidArgument, "parts is a null pointer");
-            }
+            non_null(parts, "parts")?;
             for (place, len) in import(encoding)?.part_lens()?.into_iter().enumerate() {
                 (&raw mut (*parts.add(place)).byte_len).write(len);
             }
@@ -115,9 +113,6 @@ pub unsafe extern "C" fn lq_encode(
             let mut parts: [&mut [u8]; PARTS] = Default::default();
             for (place, buffer) in given.iter().enumerate().take(PARTS).filter(|&(place, _)| lens[place] > 0) {
                 let own = buffer.data.addr()..buffer.data.addr().saturating_add(buffer.byte_len.min(lens[place]));
-                if buffer.data.is_null() && !own.is_empty() {
-                    bail!(InvalidArgument, "a part's data is a null pointer");
-                }
                 if taken.iter().any(|other| own.start.max(other.start) < own.end.min(other.end)) {
                     bail!(
                         InvalidArgument,
@@ -125,7 +120,8 @@ pub unsafe extern "C" fn lq_encode(
                     );
                 }
                 if !own.is_empty() {
-                    parts[place] = std::slice::from_raw_parts_mut(buffer.data.cast(), own.len());
+                    let data = non_null(buffer.data, "a part's data")?.cast();
+                    parts[place] = std::slice::from_raw_parts_mut(data.as_ptr(), own.len());
                 }
                 taken.push(own);
             }

@@ -4,8 +4,8 @@ use std::ffi::{CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{null, null_mut};
 
-use super::{LQ_OK, c_string, free, lq_status};
-use crate::support::error::{Result, bail, error};
+use super::{LQ_OK, c_string, free, lq_status, non_null};
+use crate::support::error::{Result, bail};
 
 /// Why a call failed.
 pub struct lq_error {
@@ -49,9 +49,8 @@ pub(super) unsafe fn guard_new<T>(
     error: *mut *mut lq_error,
     make: impl FnOnce() -> Result<T>,
 ) -> lq_status {
-    let checked = || if out.is_null() { Err(error!(InvalidArgument, "{what} is a null pointer")) } else { make() };
     // SAFETY: the caller's promise.
-    unsafe { guard_optional(out, error, checked) }
+    unsafe { guard_optional(out, error, || non_null(out, what).and_then(|_| make())) }
 }
 
 /// A [`guard`] for a call that hands out an object only if the caller wants it.

@@ -14,6 +14,7 @@ mod table;
 mod types;
 
 use std::ffi::{CStr, CString, c_char};
+use std::ptr::NonNull;
 
 use crate::options::Options;
 use crate::run::Context;
@@ -44,16 +45,20 @@ pub unsafe extern "C" fn lq_context_free(context: *mut lq_context) {
     unsafe { free(context) }
 }
 
+fn non_null<T>(pointer: *const T, what: &str) -> Result<NonNull<T>> {
+    NonNull::new(pointer.cast_mut()).ok_or_else(|| error!(InvalidArgument, "{what} is a null pointer"))
+}
+
 /// Safety: `pointer` is null or valid for `'a`.
 unsafe fn required<'a, T>(pointer: *const T, what: &str) -> Result<&'a T> {
     // SAFETY: the caller's promise.
-    unsafe { pointer.as_ref() }.ok_or_else(|| error!(InvalidArgument, "{what} is a null pointer"))
+    Ok(unsafe { non_null(pointer, what)?.as_ref() })
 }
 
 /// Safety: `pointer` is null or valid for `'a`, and not used elsewhere meanwhile.
 unsafe fn required_mut<'a, T>(pointer: *mut T, what: &str) -> Result<&'a mut T> {
     // SAFETY: the caller's promise.
-    unsafe { pointer.as_mut() }.ok_or_else(|| error!(InvalidArgument, "{what} is a null pointer"))
+    Ok(unsafe { non_null(pointer, what)?.as_mut() })
 }
 
 /// Safety: `pointer` is null or points to `count` values that are valid for `'a`.
@@ -61,9 +66,7 @@ unsafe fn array<'a, T>(pointer: *const T, count: usize, what: &str) -> Result<&'
     if count == 0 {
         return Ok(&[]);
     }
-    if pointer.is_null() {
-        bail!(InvalidArgument, "{what} is a null pointer");
-    }
+    non_null(pointer, what)?;
     if !pointer.is_aligned() || count > isize::MAX as usize / size_of::<T>() {
         bail!(InvalidArgument, "{what} is misaligned, or cannot have {count} items");
     }
@@ -76,9 +79,7 @@ unsafe fn array<'a, T>(pointer: *const T, count: usize, what: &str) -> Result<&'
 /// Safety: `pointer` is null or points to as many bytes as it says. `T` is valid when zeroed, and has no padding.
 unsafe fn sized_struct<T>(pointer: *const T, least: usize, what: &str) -> Result<T> {
     const MOST_BYTES: usize = 4096;
-    if pointer.is_null() {
-        bail!(InvalidArgument, "{what} is a null pointer");
-    }
+    non_null(pointer, what)?;
     // SAFETY: the caller's promise. The size is read first, since a short struct may have nothing else.
     unsafe {
         let size = pointer.cast::<usize>().read_unaligned();
@@ -97,11 +98,8 @@ unsafe fn sized_struct<T>(pointer: *const T, least: usize, what: &str) -> Result
 
 /// Safety: `pointer` is null or a C string that is valid for `'a`.
 unsafe fn string<'a>(pointer: *const c_char, what: &str) -> Result<&'a str> {
-    if pointer.is_null() {
-        bail!(InvalidArgument, "{what} is a null pointer");
-    }
     // SAFETY: the caller's promise.
-    let text = unsafe { CStr::from_ptr(pointer) };
+    let text = unsafe { CStr::from_ptr(non_null(pointer, what)?.as_ptr()) };
     text.to_str().map_err(|_| error!(InvalidArgument, "{what} is not UTF-8: {text:?}"))
 }
 

@@ -63,7 +63,7 @@ impl Comfyui {
                 Finding::Warning(Code::UnknownLayout.message(format!("{evidence}; it is not checked")))
             }
             State::Unexplained(evidence) => Finding::Fault(Code::UnknownLayout.message(evidence)),
-            State::Foreign(Tool::Marker(name)) if !comfyui::loads(name) && !dialect::is_marker_name(name) => {
+            State::Foreign(Tool::Marker(name)) if !comfyui::loads(name) && dialect::format_named(name).is_none() => {
                 Finding::Fault(
                     Code::UnloadableFormat
                         .message(format!("its marker names the format {name}, which ComfyUI {version} does not load")),

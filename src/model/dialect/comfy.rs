@@ -12,7 +12,7 @@ pub(crate) const LEGACY_FLAG: &str = "scaled_fp8";
 pub(crate) const HEADER_MARKERS: &str = "_quantization_metadata";
 
 /// What a marker calls each format. Rotation is a field of its own for INT8.
-pub(super) const MARKER_NAMES: &[(Format, &str)] = &[
+const MARKER_NAMES: &[(Format, &str)] = &[
     (Format::Fp8, "float8_e4m3fn"),
     (Format::Fp8E5m2, "float8_e5m2"),
     (Format::Mxfp8, "mxfp8"),
@@ -29,8 +29,9 @@ pub(super) const MARKER_NAMES: &[(Format, &str)] = &[
 /// The formats that have such a name.
 pub(super) static FORMATS: Lazy<Vec<Format>> = Lazy::new(|| MARKER_NAMES.iter().map(|&(format, _)| format).collect());
 
-pub(crate) fn is_marker_name(name: &str) -> bool {
-    MARKER_NAMES.iter().any(|&(_, known)| known == name)
+/// The format that a marker calls `name`, before its other fields are read.
+pub(crate) fn format_named(name: &str) -> Option<Format> {
+    MARKER_NAMES.iter().find(|&&(_, known)| known == name).map(|&(format, _)| format)
 }
 
 pub(crate) fn marker_name(format: Format) -> &'static str {

@@ -90,7 +90,7 @@ fn describe(table: &Table, weight: &TensorInfo, named: Format, marker: &Marker) 
     let family = Family::Grouped(Grouped { size, scale, has_codebook, ..written });
     let scheme = Scheme { element: Element::I8, family, rotation: marker.rotation(width)? };
     let packing = Packing { scheme, layout: Layout::PLAIN, rows, width };
-    let mut readable = Readable { packing, shape: [rows, width][..].into(), ..Readable::plain(weight, Element::I8) };
+    let mut readable = Readable::new(packing, &[rows, width]);
     for (role, plane) in packing.side_planes() {
         let info = require(role)?;
         let is_right = match role {

@@ -4,7 +4,7 @@ use safetensors::Dtype;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::comfy::{self, HEADER_MARKERS, MARKER_NAMES};
+use super::comfy::{self, HEADER_MARKERS};
 use super::comfy_grouped;
 use super::markers::Marker;
 use super::stored::Marking;
@@ -41,7 +41,7 @@ pub(crate) fn read_marked(
             name
         }
     };
-    let Some(&(format, _)) = MARKER_NAMES.iter().find(|(_, known)| *known == name) else {
+    let Some(format) = comfy::format_named(name) else {
         return Ok(State::Foreign(Tool::Marker(name.to_owned())));
     };
     let (readable, may_be_padded) = if format.traits().family.grouped().is_some() {
@@ -95,7 +95,7 @@ pub(crate) fn read_unmarked(
 ) -> Option<Quantized> {
     Element::of_fp8(weight.dtype())?;
     let (format, scale) = (fp8_format(weight), scale_of(table, weight.name())?);
-    let (readable, _) = describe(table, weight, scale, format, &Marker::naming(format)).ok()?;
+    let (readable, _) = describe(table, weight, scale, format, &Marker::default()).ok()?;
     if readable.column_scales.is_some() {
         return Some(Quantized { readable, convention: Convention::Tool(Tool::ColumnScaledBank) });
     }
@@ -108,13 +108,10 @@ pub(crate) fn read_unmarked(
 
 /// The one format that a marker without any can mean.
 fn missing_format(table: &Table, weight: &TensorInfo, marker: &Marker) -> Option<&'static str> {
+    if let Some(name) = marker.field("format") {
+        return comfy::format_named(name.as_str()?).map(comfy::marker_name);
+    }
     let format = match weight.dtype() {
-        _ if marker.field("format").is_some() => {
-            return MARKER_NAMES
-                .iter()
-                .map(|&(_, name)| name)
-                .find(|&name| marker.field("format") == Some(&name.into()));
-        }
         // INT4 is stored as I8 too, but its marker has no "convrot" and its scales are no column.
         Dtype::I8 if marker.is_set("convrot") => Format::Int8,
         Dtype::F8_E4M3 => Format::Fp8,
@@ -141,7 +138,7 @@ pub(crate) fn read_legacy(
             "it has a legacy scale that ComfyUI ignores, for lack of a working scaled_fp8 flag; requantize it",
         );
     }
-    let (readable, _) = describe(table, weight, scale, format, &Marker::naming(format))?;
+    let (readable, _) = describe(table, weight, scale, format, &Marker::default())?;
     let full_precision = flag.is_some_and(|flag| flag.elements() == 2);
     let flag = flag.map(|flag| flag.name().to_owned());
     Ok(Quantized { readable, convention: Convention::Legacy { format, flag, full_precision } })
@@ -181,7 +178,7 @@ fn describe(
     }
 
     let packing = Packing { scheme, layout: comfy::layout(format), rows: stored_rows, width };
-    let mut readable = Readable { is_bank, packing, ..Readable::plain(weight, element) };
+    let mut readable = Readable { is_bank, ..Readable::new(packing, stored) };
     let mut may_be_padded = false;
     if matches!(scheme.family, Family::Mx | Family::Nv) {
         if stored.len() != 2 + usize::from(is_bank) || !width.is_multiple_of(format.traits().width_multiple) {

@@ -2,7 +2,6 @@
 //! row-major and put the even column in the low nibble; they differ in names and shapes.
 
 use safetensors::Dtype;
-use serde_json::Value;
 
 use super::{Convention, Dialect, Entries, Entry, Layer, Misfit, Quantized, Readable, SourceConfig, sibling};
 use crate::format::{Element, Family, Format, Layout, Plane, Role, TILE};
@@ -67,22 +66,15 @@ pub(crate) fn read(table: &Table, weight: &TensorInfo, dialect: Dialect, format:
         }
         scales.matches(found).then_some(())?;
     }
-    let readable = Readable {
-        packing: expected.packing,
-        shape: shape.into(),
-        is_bank: false,
-        side_planes: expected.side_planes.into_iter().map(|(role, entry)| (role, entry.key.into())).collect(),
-        column_scales: None,
-        reciprocal: expected.reciprocal,
-    };
+    let side_planes = expected.side_planes.into_iter().map(|(role, entry)| (role, entry.key.into())).collect();
+    let readable = Readable { side_planes, reciprocal: expected.reciprocal, ..Readable::new(expected.packing, &shape) };
     Some(Quantized { readable, convention: Convention::Engine(dialect) })
 }
 
 /// The layouts that the metadata records, and then those that the config declares.
-pub(crate) fn declared_layouts(metadata: &Metadata, config: Option<&Value>) -> Vec<(Dialect, Format)> {
+pub(crate) fn declared_layouts(metadata: &Metadata, config: Option<SourceConfig>) -> Vec<(Dialect, Format)> {
     let recorded = metadata.get(LAYOUTS_KEY).and_then(|json| serde_json::from_str(json).ok());
-    [recorded.unwrap_or_default(), config.and_then(SourceConfig::of).map(SourceConfig::layouts).unwrap_or_default()]
-        .concat()
+    [recorded.unwrap_or_default(), config.map(SourceConfig::layouts).unwrap_or_default()].concat()
 }
 
 /// The value of [`LAYOUTS_KEY`], or `None` to delete it.

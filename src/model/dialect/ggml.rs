@@ -85,14 +85,7 @@ impl Record {
             (rows, width) => (rows * width / self.size.values, self.size.values),
         };
         let scheme = Scheme { element: Element::I8, family: Family::Ggml(block_type), rotation: 1 };
-        let mut readable = Readable {
-            packing: Packing { scheme, layout: Layout::PLAIN, rows, width },
-            shape: self.shape[..].into(),
-            is_bank: false,
-            side_planes: Vec::new(),
-            column_scales: None,
-            reciprocal: false,
-        };
+        let mut readable = Readable::new(Packing { scheme, layout: Layout::PLAIN, rows, width }, &self.shape);
         if let Some(scale) = table.info(&sibling(key, "scale")).filter(|_| block_type == BlockType::Nvfp4) {
             match (scale.dtype(), scale.elements(), &self.shape[..]) {
                 (Dtype::F32, 1, _) => {}

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, HashMap};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::comfy::{self, HEADER_MARKERS, MARKER};
+use super::comfy::{HEADER_MARKERS, MARKER};
 use super::{Fault, Peek, last_part, layer_of};
-use crate::format::{Format, rotate};
+use crate::format::rotate;
 use crate::support::error::Result;
 use crate::support::message::Code;
 use crate::support::text;
@@ -15,6 +15,7 @@ use crate::table::Table;
 
 const MAX_MARKER_BYTES: usize = 1 << 16;
 
+#[derive(Default)]
 pub(crate) struct Marker {
     pub fields: Map<String, Value>,
     /// Whether it comes from the header, and no marker tensor says the same.
@@ -22,10 +23,6 @@ pub(crate) struct Marker {
 }
 
 impl Marker {
-    pub fn naming(format: Format) -> Self {
-        Self { fields: Map::from_iter([("format".into(), comfy::marker_name(format).into())]), is_header_only: false }
-    }
-
     pub fn json(&self) -> String {
         Value::Object(self.fields.clone()).to_string()
     }
@@ -65,7 +62,6 @@ impl Markers {
     /// Reads the marker tensors, and then the header's markers, which override them.
     pub fn read(table: &Table, peek: Peek, faults: &mut Vec<Fault>) -> Result<Self> {
         let mut markers = Self(BTreeMap::new());
-        let mut fault = |name: &str, message, is_fatal| faults.push(Fault { is_fatal, ..Fault::new(name, message) });
         for info in table.infos().filter(|info| last_part(info.name()) == MARKER) {
             let parsed = match info.byte_len() {
                 0 => Err("empty".to_owned()),
@@ -76,12 +72,10 @@ impl Markers {
                 Ok(fields) => {
                     drop(markers.0.insert(layer_of(info.name()).to_owned(), Marker { fields, is_header_only: false }))
                 }
-                Err(why) => fault(
-                    info.name(),
-                    Code::InvalidMarker
-                        .message(format!("the layer's marker is {why}; get the file again from its source")),
-                    true,
-                ),
+                Err(why) => {
+                    let text = format!("the layer's marker is {why}; get the file again from its source");
+                    faults.push(Fault::fatal(info.name(), Code::InvalidMarker.message(text)));
+                }
             }
         }
 
@@ -93,11 +87,8 @@ impl Markers {
             None => return Ok(markers),
             Some(Ok(header)) => header.layers,
             Some(Err(cause)) => {
-                fault(
-                    HEADER_MARKERS,
-                    Code::InvalidMarker.message(format!("the header's markers cannot be read: {cause}")),
-                    true,
-                );
+                let text = format!("the header's markers cannot be read: {cause}");
+                faults.push(Fault::fatal(HEADER_MARKERS, Code::InvalidMarker.message(text)));
                 return Ok(markers);
             }
         };
@@ -108,22 +99,16 @@ impl Markers {
                 format => Map::from_iter([("format".to_owned(), format)]),
             };
             let Some(layer) = resolver.resolve(&name) else {
-                fault(
-                    &name,
-                    Code::StrayMarker.message("the header has a marker for it, which fits no single layer"),
-                    false,
-                );
+                let text = "the header has a marker for it, which fits no single layer";
+                faults.push(Fault::new(&name, Code::StrayMarker.message(text)));
                 continue;
             };
             let tensor = markers.0.get(layer).map(|marker| &marker.fields);
             if tensor.is_some_and(|tensor| {
                 ["format", "convrot", "convrot_groupsize"].iter().any(|&key| tensor.get(key) != fields.get(key))
             }) {
-                fault(
-                    layer,
-                    Code::InvalidMarker.message("its marker and the header's disagree, and ComfyUI takes the header's"),
-                    false,
-                );
+                let text = "its marker and the header's disagree, and ComfyUI takes the header's";
+                faults.push(Fault::new(layer, Code::InvalidMarker.message(text)));
             }
             if tensor != Some(&fields) {
                 markers.0.insert(layer.to_owned(), Marker { fields, is_header_only: true });

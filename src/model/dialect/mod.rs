@@ -24,7 +24,7 @@ use crate::support::float_mode::with_ieee_floats;
 use crate::support::text::named_enum;
 use crate::table::TensorInfo;
 pub(crate) use bank::Cut;
-pub(crate) use comfy::{HEADER_MARKERS, LEGACY_FLAG, MARKER, is_marker_name, legacy_flag, marker_entry, marker_name};
+pub(crate) use comfy::{HEADER_MARKERS, LEGACY_FLAG, MARKER, format_named, legacy_flag, marker_entry, marker_name};
 pub(crate) use comfy_read::{is_embedding, read_legacy, read_marked, read_unmarked};
 pub(crate) use engine::{LAYOUTS_KEY, declared_layouts, layouts_text, read as read_engine};
 pub(crate) use engine_config::{Declared, modelopt_file};

@@ -6,8 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use foldhash::HashSet;
-use indexmap::IndexMap;
+use foldhash::{HashMap, HashSet};
 use once_cell::unsync::Lazy;
 
 use super::fused::is_fused_name;
@@ -56,11 +55,11 @@ fn everything_else(names: &LayerNames) -> String {
 
 /// compressed-tensors' `ignore`.
 pub(super) fn ignore(names: &LayerNames) -> Vec<String> {
-    let (mut in_blocks, mut others) = (Blocks::default(), BTreeSet::new());
+    let (mut in_blocks, mut others) = (HashMap::<_, BTreeSet<_>>::default(), BTreeSet::new());
     let mut whole_blocks: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
     for_each_float(names, true, |_, pattern| match pattern {
         Pattern::Block(stack, number) => drop(whole_blocks.entry(stack).or_default().insert(number)),
-        Pattern::InBlock(ending, number) => in_blocks.add(ending, number),
+        Pattern::InBlock(ending, number) => drop(in_blocks.entry(ending).or_default().insert(number)),
         Pattern::Word(word) => drop(others.insert(format!(r"re:{ANY_PARTS}{}(\..*)?$", regex(word)))),
         Pattern::Unwrapped(name) => drop(others.insert(format!(r"re:(({})\.)*{}$", WRAPPERS.join("|"), regex(name)))),
         Pattern::Exact(name) => drop(others.insert(format!("re:{}$", regex(name)))),
@@ -70,7 +69,7 @@ pub(super) fn ignore(names: &LayerNames) -> Vec<String> {
     // Some readers look for the head by its plain name.
     others.extend(names.float.get(HEAD).filter(|_| !names.quantized.iter().any(|name| name.ends_with(HEAD))).cloned());
     // Sorted, since the order of a table changes as it is converted, and the config should not.
-    others.extend(whole_blocks.into_iter().map(whole).chain(in_blocks.regexes()));
+    others.extend(whole_blocks.into_iter().map(whole).chain(ending_regexes(&in_blocks)));
     others.into_iter().collect()
 }
 
@@ -150,26 +149,16 @@ fn unwrapped(mut name: &str) -> &str {
     name
 }
 
-/// The blocks that have each ending.
-#[derive(Default)]
-struct Blocks<'a>(IndexMap<Ending<'a>, BTreeSet<u32>>);
-
-impl<'a> Blocks<'a> {
-    fn add(&mut self, ending: Ending<'a>, number: u32) {
-        self.0.entry(ending).or_default().insert(number);
+/// From the blocks that have each ending: one regex for all the endings that lie in the same blocks.
+fn ending_regexes(blocks: &HashMap<Ending, BTreeSet<u32>>) -> impl Iterator<Item = String> {
+    let mut by_blocks: BTreeMap<_, BTreeSet<String>> = BTreeMap::new();
+    for (ending, numbers) in blocks {
+        by_blocks.entry((ending.stack, numbers, ending.is_loose)).or_default().insert(regex(ending.text));
     }
-
-    /// One for all the endings that lie in the same blocks.
-    fn regexes(&self) -> impl Iterator<Item = String> {
-        let mut by_blocks: BTreeMap<_, BTreeSet<String>> = BTreeMap::new();
-        for (ending, numbers) in &self.0 {
-            by_blocks.entry((ending.stack, numbers, ending.is_loose)).or_default().insert(regex(ending.text));
-        }
-        by_blocks.into_iter().map(|((stack, numbers, is_loose), texts)| {
-            let (between, texts) = (if is_loose { ANY_PARTS } else { "" }, Vec::from_iter(texts).join("|"));
-            format!(r"re:{ANY_PARTS}{}\.({})\.{between}({texts})$", regex(stack), numbers_regex(numbers))
-        })
-    }
+    by_blocks.into_iter().map(|((stack, numbers, is_loose), texts)| {
+        let (between, texts) = (if is_loose { ANY_PARTS } else { "" }, Vec::from_iter(texts).join("|"));
+        format!(r"re:{ANY_PARTS}{}\.({})\.{between}({texts})$", regex(stack), numbers_regex(numbers))
+    })
 }
 
 /// `[0-9]|1[0-9]|2[0-3]` for 0 to 23.

@@ -21,8 +21,10 @@ impl<'a> SourceConfig<'a> {
         places.into_iter().chain([given]).find(says_something).map(Self)
     }
 
-    pub fn method(self) -> Option<&'a str> {
-        ["quant_method", "quant_algo"].iter().find_map(|&key| self.0[key].as_str())
+    /// Its name, cut short enough for a message.
+    pub fn method(self) -> Option<String> {
+        let name = ["quant_method", "quant_algo"].iter().find_map(|&key| self.0[key].as_str())?;
+        Some(name.chars().take(80).collect())
     }
 
     pub fn block_size(self) -> Option<&'a Value> {
@@ -71,8 +73,9 @@ impl<'a> SourceConfig<'a> {
         if self.has("transform_config") {
             Some("transforms that its engine applies at run time".to_owned())
         } else {
-            let method = self.method().map(|method| method.chars().take(80).collect::<String>());
-            method.filter(|_| is_about_weights && !has_decoded_layers).map(|method| format!("the method '{method}'"))
+            self.method()
+                .filter(|_| is_about_weights && !has_decoded_layers)
+                .map(|method| format!("the method '{method}'"))
         }
     }
 

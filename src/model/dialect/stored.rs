@@ -96,17 +96,16 @@ pub(crate) struct Readable {
 }
 
 impl Readable {
+    /// One matrix, whose scales are still to be added.
+    pub fn new(packing: Packing, shape: &[usize]) -> Self {
+        let shape = shape.into();
+        Self { packing, shape, is_bank: false, side_planes: Vec::new(), column_scales: None, reciprocal: false }
+    }
+
     /// Values with no scale: floats, or FP8 that was merely cast.
     pub fn plain(info: &TensorInfo, element: Element) -> Self {
         let (rows, width) = rows_and_width(info.shape());
-        Self {
-            packing: Packing { scheme: Scheme::plain(element), layout: Layout::PLAIN, rows, width },
-            shape: info.shape().into(),
-            is_bank: false,
-            side_planes: Vec::new(),
-            column_scales: None,
-            reciprocal: false,
-        }
+        Self::new(Packing { scheme: Scheme::plain(element), layout: Layout::PLAIN, rows, width }, info.shape())
     }
 
     /// The same 3-D values, as one matrix for each expert.

@@ -4,21 +4,16 @@
 //! A final `.weight` is optional.
 
 use globset::{GlobBuilder, GlobSet, GlobSetBuilder};
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 
 use crate::support::error::{Result, bail, error};
 
 const MAX_LEN: usize = 1000;
 
 /// One pattern or a list of them, as written.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Patterns(pub Vec<String>);
-
-impl<'de> Deserialize<'de> for Patterns {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        crate::support::text::one_or_many(from).map(Self)
-    }
-}
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct Patterns(#[serde(deserialize_with = "crate::support::text::one_or_many")] pub Vec<String>);
 
 impl Patterns {
     pub fn is_empty(&self) -> bool {

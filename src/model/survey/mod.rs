@@ -23,7 +23,6 @@ use crate::table::{Names, Table, Tensor, TensorInfo};
 use doubt::Checker;
 use module::{Module, Purpose};
 use read::{Reader, Weights};
-use tools::Declaration;
 
 pub(crate) struct Survey<'a> {
     table: &'a Table<'a>,
@@ -46,7 +45,8 @@ pub(crate) struct Survey<'a> {
 
 impl<'a> Survey<'a> {
     pub fn of(table: &'a Table<'a>, peek: Peek, source_config: Option<&Value>) -> Result<Self> {
-        let layouts = dialect::declared_layouts(&table.metadata, source_config);
+        let config = source_config.and_then(dialect::SourceConfig::of);
+        let layouts = dialect::declared_layouts(&table.metadata, config);
         let mut faults = Vec::new();
         let markers = Markers::read(table, peek, &mut faults)?;
         let flags = table.infos().filter(|info| last_part(info.name()) == LEGACY_FLAG);
@@ -56,20 +56,18 @@ impl<'a> Survey<'a> {
             markers: &markers,
             flags: flags.map(|flag| (&flag.name()[..flag.name().len() - LEGACY_FLAG.len()], flag)).collect(),
             layouts: &layouts,
-            declared: source_config.and_then(dialect::SourceConfig::of).map(Declaration::of).unwrap_or_default(),
+            config,
         };
 
-        let (states, companions, owners, input_scales) = Default::default();
-        let (header_only, decoded) = (Vec::new(), with_decoded_shapes(table)?);
         let mut survey = Self {
             table,
-            decoded,
-            states,
-            companions,
-            owners,
-            input_scales,
+            decoded: with_decoded_shapes(table)?,
+            states: HashMap::default(),
+            companions: HashMap::default(),
+            owners: HashMap::default(),
+            input_scales: HashMap::default(),
             faults,
-            header_only,
+            header_only: Vec::new(),
             layouts: layouts.clone(),
         };
         survey.add_ggml_blocks();
@@ -81,11 +79,6 @@ impl<'a> Survey<'a> {
         }
         survey.match_markers(&markers);
         Ok(survey)
-    }
-
-    /// Whether `companion` is read as a part of the weight `key`.
-    pub fn owns(&self, key: &str, companion: &str) -> bool {
-        self.companions.get(key).is_some_and(|companions| companions.contains(&companion))
     }
 
     /// A record settles what a tensor is, whatever its name and its neighbours.
@@ -198,22 +191,20 @@ impl<'a> Survey<'a> {
 
     /// The names and shapes by which the model is recognised. ggml's blocks have the shapes of their values.
     pub fn names(&self) -> Names<'_> {
-        let renamed: Vec<(String, &TensorInfo)> = self.renamed();
-        Names::new(self.decoded.as_ref().unwrap_or(self.table), renamed.into_iter())
+        Names::new(self.decoded.as_ref().unwrap_or(self.table), self.renamed())
     }
 
     /// The stored tensors, under those names.
-    pub fn stored_names(&self) -> Names<'a> {
-        Names::new(self.table, self.renamed().into_iter())
+    pub fn stored_names(&self) -> Names<'_> {
+        Names::new(self.table, self.renamed())
     }
 
     /// The model's own names for the weights that a tool has renamed.
-    fn renamed(&self) -> Vec<(String, &'a TensorInfo)> {
-        let renamed = |(info, _): (&'a TensorInfo, _)| match self.model_key(info.name()) {
+    fn renamed(&self) -> impl Iterator<Item = (String, &TensorInfo)> {
+        self.layers().filter_map(|(info, _)| match self.model_key(info.name()) {
             Cow::Owned(key) => Some((key, info)),
             Cow::Borrowed(_) => None,
-        };
-        self.layers().filter_map(renamed).collect()
+        })
     }
 }
 

@@ -4,10 +4,11 @@ use foldhash::{HashMap, HashSet};
 
 use super::doubt::{Checker, Strangers};
 use super::module::{Module, Purpose, holds_codes, is_quantizers_name};
-use super::tools::{self, Declaration};
+use super::tools;
 use crate::format::{Element, Format};
 use crate::model::dialect::{
-    self, Convention, Dialect, Evidence, Fault, LEGACY_FLAG, Markers, Quantized, Readable, State, Tool, layer_of,
+    self, Convention, Dialect, Evidence, Fault, LEGACY_FLAG, Markers, Quantized, Readable, SourceConfig, State, Tool,
+    layer_of,
 };
 use crate::support::message::Code;
 use crate::table::{Table, TensorInfo};
@@ -22,7 +23,7 @@ pub(super) struct Reader<'a, 'r> {
     /// The legacy flags, by the prefix that each governs.
     pub flags: HashMap<&'a str, &'a TensorInfo>,
     pub layouts: &'r [(Dialect, Format)],
-    pub declared: Declaration,
+    pub config: Option<SourceConfig<'r>>,
 }
 
 impl Reader<'_, '_> {
@@ -53,7 +54,9 @@ impl Reader<'_, '_> {
             }
             return weights;
         };
-        let declared = self.declared.method.clone().filter(|_| self.layouts.is_empty()).map(Tool::Config);
+        // A layer of a block-FP8 model that we cannot read is broken, not another tool's.
+        let method = self.config.and_then(SourceConfig::method).filter(|method| method != "fp8");
+        let declared = method.filter(|_| self.layouts.is_empty()).map(Tool::Config);
         let tool = tools::identify(module).or(declared).filter(|_| !matches!(evidence, Evidence::BesideMarked(_)));
         let state = || tool.clone().map_or_else(|| State::Unexplained(evidence.clone()), State::Foreign);
         weights.into_iter().map(|(info, _)| (info, state())).collect()
@@ -85,7 +88,7 @@ impl Reader<'_, '_> {
         }
         let read = |&(dialect, format)| dialect::read_engine(self.table, info, dialect, format);
         let layer = (self.layouts.iter().find_map(read))
-            .or_else(|| tools::read_fp8(module, info, &self.declared))
+            .or_else(|| tools::read_fp8(module, info, self.config))
             .or_else(|| dialect::read_unmarked(self.table, info, &mut fault))
             .or_else(|| cast(info));
         Ok(layer.map_or(State::Unexplained(Evidence::NoScale), State::from))

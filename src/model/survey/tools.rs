@@ -1,38 +1,19 @@
 //! Other tools' layouts: the names by which each is known, and how the FP8 ones are read.
 
 use safetensors::Dtype;
-use serde_json::Value;
 
 use super::module::{Module, Purpose, holds_codes};
 use crate::format::{Element, TILE};
 use crate::model::dialect::{Convention, Quantized, Reach, Readable, SourceConfig, Tool, is_ggml_blocks};
 use crate::table::TensorInfo;
 
-/// What the model's `quantization_config` says, where it is not one of our dialects'.
-#[derive(Default)]
-pub(super) struct Declaration {
-    pub method: Option<String>,
-    block_size: Option<Value>,
-}
-
-impl Declaration {
-    pub fn of(config: SourceConfig) -> Self {
-        Self {
-            // A layer of a block-FP8 model that we cannot read is broken, not another tool's.
-            method: config.method().filter(|&method| method != "fp8").map(|method| method.chars().take(80).collect()),
-            block_size: config.block_size().cloned(),
-        }
-    }
-
-    /// Whether scales that would fit our tiles are for tiles of that size.
-    fn has_our_tiles(&self, codes: &Readable) -> bool {
-        // 192 rows under two scales may as well be two blocks of 96.
-        let is_clear =
-            |size: usize| size <= TILE || size.is_multiple_of(TILE) || !size.is_multiple_of(size.div_ceil(TILE));
-        match &self.block_size {
-            Some(size) => *size == serde_json::json!([TILE, TILE]),
-            None => is_clear(codes.packing.rows) && is_clear(codes.packing.width),
-        }
+/// Whether scales that would fit our tiles are for tiles of that size.
+fn has_our_tiles(config: Option<SourceConfig>, codes: &Readable) -> bool {
+    // 192 rows under two scales may as well be two blocks of 96.
+    let is_clear = |size: usize| size <= TILE || size.is_multiple_of(TILE) || !size.is_multiple_of(size.div_ceil(TILE));
+    match config.and_then(SourceConfig::block_size) {
+        Some(size) => *size == serde_json::json!([TILE, TILE]),
+        None => is_clear(codes.packing.rows) && is_clear(codes.packing.width),
     }
 }
 
@@ -68,7 +49,11 @@ fn is_gpt_oss_blocks<'a>(module: &Module<'a>, info: &'a TensorInfo) -> bool {
 }
 
 /// Reads FP8 codes under another tool's name for their scale. All of these scales multiply.
-pub(super) fn read_fp8<'a>(module: &Module<'a>, codes: &'a TensorInfo, declared: &Declaration) -> Option<Quantized> {
+pub(super) fn read_fp8<'a>(
+    module: &Module<'a>,
+    codes: &'a TensorInfo,
+    config: Option<SourceConfig>,
+) -> Option<Quantized> {
     let (tool, scale) = match module.name_of(codes) {
         "weight._data" => (Tool::Quanto, module.get("weight._scale")?),
         "_weight_qdata" => (Tool::Torchao, module.get("_weight_scale")?),
@@ -79,7 +64,7 @@ pub(super) fn read_fp8<'a>(module: &Module<'a>, codes: &'a TensorInfo, declared:
     let plain = if codes.shape().len() == 3 { plain.into_bank() } else { plain };
     let reach = Reach::of(scale, &plain)?;
     let is_matrix = matches!(codes.shape().len(), 2 | 3);
-    if (reach != Reach::Matrix && !is_matrix) || (reach == Reach::Tiles && !declared.has_our_tiles(&plain)) {
+    if (reach != Reach::Matrix && !is_matrix) || (reach == Reach::Tiles && !has_our_tiles(config, &plain)) {
         return None;
     }
     Some(Quantized { readable: reach.apply(scale, plain), convention: Convention::Tool(tool) })
