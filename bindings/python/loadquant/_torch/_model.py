@@ -39,7 +39,8 @@ def check_options(options: Mapping[str, Any]) -> None:
     if float_format(options.get("format")):
         raise LoadquantError(f"{options['format']} is no quantized format; cast the model", ErrorCode.INVALID_OPTIONS)
     # The library checks the options when it plans. A recipe and a profile can only be checked against a model.
-    plan({}, **{**options, "engine": "pytorch", "recipe": None, "profile": None})
+    without_model: dict[str, Any] = {**options, "engine": "pytorch", "recipe": None, "profile": None}
+    plan({}, **without_model)
 
 
 def _steps_by_key(handle: c_void_p) -> dict[str, Step]:
