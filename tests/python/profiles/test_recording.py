@@ -214,8 +214,6 @@ def test_what_cannot_be_recorded_or_saved(path):
             loadquant.record(model)
     with refused(ErrorCode.INVALID_ARGUMENT):
         record(Model(NARROW), path, torch.zeros(0, NARROW))
-    with refused(ErrorCode.IO, str(path / "missing")):
-        record(Model(NARROW), path / "missing" / "profile", inputs_for(NARROW))
     assert list(path.parent.iterdir()) == []
     with refused(ErrorCode.INVALID_ARGUMENT, path.name):
         record(Model(NARROW), save({"weight": WEIGHT}, path), inputs_for(NARROW))

@@ -47,6 +47,15 @@ def test_another_kind_of_file_is_not_replaced(data, path):
     assert path.read_bytes() == data
 
 
+def test_missing_folders_are_made(tmp_path):
+    first, second = tmp_path / "a" / "b" / "profile", tmp_path / "c" / "profile"
+    recorded()[0].save(first)
+    recorded(add_to=second)[0].save(second)
+    assert tokens(first) == tokens(second) == TOKENS
+    with refused(ErrorCode.IO):
+        recorded()[0].save(first / "profile")
+
+
 def test_a_pipe_is_not_replaced(path):
     os.mkfifo(path)
     with refused(ErrorCode.INVALID_ARGUMENT, path.name):

@@ -28,8 +28,7 @@ def resolve(path: _options.Path) -> Path:
 @contextmanager
 def _writing(path: Path) -> Iterator[None]:
     try:
-        if not path.parent.is_dir():
-            raise LoadquantError(f"{path}: cannot write it: there is no folder {path.parent}", ErrorCode.IO)
+        path.parent.mkdir(parents=True, exist_ok=True)
         _check_replaceable(path)
         yield
     except OSError as cause:
