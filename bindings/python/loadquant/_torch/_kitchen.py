@@ -64,13 +64,12 @@ class KitchenLayout(Layout):
 
         They are made for each product, since kept ones would hold the memory of a layer that is offloaded.
         """
-        start = packed.storage_offset()
-        return {
-            name: (packed if dtype is torch.int8 else packed.view(dtype)).as_strided(
-                sizes, strides, start // dtype.itemsize + offset
-            )
-            for name, dtype, sizes, strides, offset in self._views
-        }
+        start, typed, parts = packed.storage_offset(), packed, {}
+        for name, dtype, sizes, strides, offset in self._views:
+            if typed.dtype is not dtype:
+                typed = packed.view(dtype)
+            parts[name] = typed.as_strided(sizes, strides, start // dtype.itemsize + offset)
+        return parts
 
     def wrap(self, packed: torch.Tensor, dtype: torch.dtype) -> Any:
         """comfy-kitchen's tensor, over the same memory."""
