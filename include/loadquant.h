@@ -567,7 +567,8 @@ lq_status lq_inspect_file(const char *input,
 /**
  * Finds the files of a model from any one of its shards, from their index or from their folder. The JSON is
  * {"files", "metadata"}: the paths in order, and their headers' metadata together. A missing shard, or a tensor that
- * is in two, is an error. A file that stands alone is not opened, and its "metadata" is null.
+ * is in two, is an error. So is an unfinished download. A file that stands alone may be of any kind, and its "metadata"
+ * is null.
  */
 lq_status lq_model_files(const char *input,
                          struct lq_report **report,

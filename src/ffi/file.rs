@@ -71,7 +71,8 @@ pub unsafe extern "C" fn lq_inspect_file(
 
 /// Finds the files of a model from any one of its shards, from their index or from their folder. The JSON is
 /// {"files", "metadata"}: the paths in order, and their headers' metadata together. A missing shard, or a tensor that
-/// is in two, is an error. A file that stands alone is not opened, and its "metadata" is null.
+/// is in two, is an error. So is an unfinished download. A file that stands alone may be of any kind, and its "metadata"
+/// is null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_model_files(
     input: *const c_char,

@@ -13,7 +13,7 @@ const SAMPLE_BYTES: u64 = 4096;
 /// How closely a file is sampled.
 #[derive(Clone, Copy)]
 pub(super) enum Sampling {
-    /// A fixed number of samples, which costs next to nothing.
+    /// A few hundred samples at most, which is cheap even if the file is not in the page cache.
     Sparse,
     /// For a caller that reads the whole file anyway.
     Dense,
@@ -24,7 +24,8 @@ type Placed<'a> = (&'a TensorInfo, u64);
 
 /// Returns the error for a file that is probably incomplete. `tensors` are in the order of their positions.
 pub(super) fn find_gap(file: &SharedFile, tensors: &[Placed], sampling: Sampling) -> Result<Option<Error>> {
-    const SPARSE_SAMPLES: u64 = 32;
+    const LEAST_SAMPLES: u64 = 32;
+    const MOST_SPARSE_SAMPLES: u64 = 256;
     const DENSE_STRIDE: u64 = 256 << 10;
     let (Some(&(_, start)), Some(end)) = (tensors.first(), tensors.iter().copied().map(end_of).max()) else {
         return Ok(None);
@@ -33,9 +34,9 @@ pub(super) fn find_gap(file: &SharedFile, tensors: &[Placed], sampling: Sampling
         return Ok(None);
     }
     let (data, last) = (Data { file, tensors, start, len: end - start }, end - SAMPLE_BYTES);
-    let stride = match (sampling, data.len.div_ceil(SPARSE_SAMPLES)) {
-        (Sampling::Sparse, stride) => stride,
-        (Sampling::Dense, stride) => stride.min(DENSE_STRIDE),
+    let stride = match (sampling, data.len.div_ceil(LEAST_SAMPLES).min(DENSE_STRIDE)) {
+        (Sampling::Sparse, stride) => stride.max(data.len.div_ceil(MOST_SPARSE_SAMPLES)),
+        (Sampling::Dense, stride) => stride,
     };
     let mut filled = None;
     for position in (start..last).step_by(stride as usize).chain([last]) {

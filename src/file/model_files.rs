@@ -22,14 +22,17 @@ pub struct ModelFiles {
 
 /// Finds all the shards of a model from any one of them, from their index or from their folder.
 ///
-/// A file that stands alone is not opened, so it may be of any kind.
+/// A file that stands alone may be of any kind. A safetensors or GGUF file whose download seems unfinished is refused.
 pub fn model_files(input: &Path) -> Result<ModelFiles> {
     let shards = shards::with_siblings(input)?;
-    if shards.files == [input] {
-        return Ok(ModelFiles { files: shards.files, metadata: None });
-    }
     let files = shards.files.clone();
-    Ok(ModelFiles { files, metadata: Some(Checkpoint::of_shards(input, shards)?.complete()?.table.metadata) })
+    let checkpoint = Checkpoint::of_shards(input, shards);
+    if files == [input] {
+        // The caller's own reader may know a kind of file that we cannot open.
+        checkpoint.ok().map(Checkpoint::complete).transpose()?;
+        return Ok(ModelFiles { files, metadata: None });
+    }
+    Ok(ModelFiles { files, metadata: Some(checkpoint?.complete()?.table.metadata) })
 }
 
 impl fmt::Display for ModelFiles {

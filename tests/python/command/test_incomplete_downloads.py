@@ -1,5 +1,7 @@
 """A download that was given its full size in advance, and then stopped, is not taken for a model."""
 
+from functools import partial
+
 import pytest
 import torch
 from checkpoints import packed, read_header, save_shards
@@ -57,6 +59,8 @@ def test_safetensors(tmp_path, state, gap):
     with refused(ErrorCode.INVALID_FILE, source, tensor=key(block)):
         loadquant.convert(source, tmp_path / "out.safetensors", recipe="all-linear", format="fp8")
     assert list(tmp_path.iterdir()) == [source]
+    with refused(ErrorCode.INVALID_FILE, source, tensor=key(block)):
+        loadquant.model_files(source)
     assert faults_of(source) == [(key(block), "incomplete-file")]
 
 
@@ -64,7 +68,8 @@ def test_gguf(tmp_path, state):
     blocks = {name: ("q8_0", our_blocks("q8_0", weight)) for name, weight in state.items()}
     source = write_gguf(tmp_path / "in.gguf", blocks)
     erase(source, source.stat().st_size // 2)
-    for use in loadquant.read_gguf, lambda path: loadquant.convert(path, tmp_path / "out.safetensors", format="bf16"):
+    convert = partial(loadquant.convert, output=tmp_path / "out.safetensors", format="bf16")
+    for use in loadquant.read_gguf, loadquant.model_files, convert:
         with refused(ErrorCode.INVALID_FILE, source, tensor=key(9)):
             use(source)
     assert faults_of(source) == [(key(9), "incomplete-file")]

@@ -61,7 +61,7 @@ def test_an_index_joins_files_of_any_name(tmp_path):
         "model-00004-of-00003.safetensors",
     ],
 )
-def test_a_file_that_stands_alone_is_not_opened(tmp_path, name):
+def test_a_file_that_stands_alone_may_be_of_any_kind(tmp_path, name):
     write(tmp_path, *NAMINGS["transformers"])
     (tmp_path / "broken.safetensors.index.json").write_text("{")
     assert loadquant.model_files(tmp_path / name).to_dict() == {"files": [str(tmp_path / name)], "metadata": None}
