@@ -3,7 +3,7 @@
 diffusion_seeds, encoder_seeds   the sizes that build each model; a new class in ComfyUI needs a line here
 published_names                  the names that files have, where they differ from the classes'
 diffusion, encoders              build a specimen of each model, and detect and load it as ComfyUI does
-add_ons                          the keys that mark a ControlNet or a model patch
+add_ons                          the keys that mark a ControlNet, an image encoder or another model that loads plain
 recognition                      which keys and sizes choose a model, and which shapes its detection reads
 trial                            which layers load quantized
 catalogue                        the file: assembling it, writing it, and looking things up in it

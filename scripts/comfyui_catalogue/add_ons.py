@@ -1,4 +1,4 @@
-"""ControlNets and model patches. Many have their base model's keys, but their loaders read no scales."""
+"""ControlNets, model patches, and image and audio encoders. Their loaders ignore scales."""
 
 from __future__ import annotations
 
@@ -7,9 +7,13 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
+import comfy.bg_removal_model
+import comfy.clip_vision
 import comfy.controlnet
+import comfy.gligen
 import comfy.utils
 import folder_paths
+from comfy.audio_encoders import audio_encoders
 from comfy_extras import nodes_model_patch
 
 from .specimen import StateDict, quietly
@@ -24,7 +28,26 @@ def controlnet() -> dict[str, Any]:
         return _entry("ControlNet", comfy.controlnet, comfy.controlnet.load_controlnet_state_dict)
 
 
-def model_patch() -> dict[str, Any]:
+def others() -> list[dict[str, Any]]:
+    """The add-ons that rank below whole models. A text encoder may have an image encoder's keys, for example."""
+    return [
+        _model_patch(),
+        _clip_vision(),
+        _entry("AudioEncoder", audio_encoders, audio_encoders.load_audio_encoder_from_sd),
+        _entry("BackgroundRemoval", comfy.bg_removal_model, comfy.bg_removal_model.load_background_removal_model),
+        _entry("GLIGEN", comfy.gligen, comfy.gligen.load_gligen),
+    ]
+
+
+def _clip_vision() -> dict[str, Any]:
+    def load(tensors: StateDict) -> None:
+        with mock.patch.object(comfy.clip_vision, "load_torch_file", return_value=tensors):
+            comfy.clip_vision.load("")
+
+    return _entry("CLIPVision", comfy.clip_vision, load)
+
+
+def _model_patch() -> dict[str, Any]:
     def load(tensors: StateDict) -> None:
         def read(*_: object, return_metadata: bool = False, **__: object) -> object:
             return (tensors, {}) if return_metadata else tensors

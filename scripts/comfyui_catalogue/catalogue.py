@@ -81,8 +81,8 @@ def derive(specimens: Sequence[Specimen]) -> Json:
         model["family"] = next(name for name, family in families.items() if family == families[model["family"]])
     families = {name: families[name] for name in sorted({model["family"] for model in models})}
 
-    # A ControlNet outranks the model whose keys it has. Some whole models have a patch's keys.
-    models = [add_ons.controlnet(), *models, add_ons.model_patch()]
+    # A ControlNet outranks the model whose keys it has.
+    models = [add_ons.controlnet(), *models, *add_ons.others()]
     families[add_ons.FAMILY] = {"is_all_plain": True}
 
     algorithms = sorted(comfy.quant_ops.QUANT_ALGOS)

@@ -1,10 +1,17 @@
 """Models that a plan must know by name: their layers load plain, misfit a format, or lie outside the usual blocks."""
 
+import json
+from pathlib import Path
+
+import comfy.clip_model
 import comfy.controlnet
 import pytest
 import small_models
 import torch
 from checkpoints import answer, refusal, run, save_zeros
+from comfy.audio_encoders.wav2vec2 import Wav2Vec2Model
+from comfy.audio_encoders.whisper import WhisperLargeV3
+from comfy.background_removal.birefnet import BiRefNet
 from comfy.ldm.flux.controlnet import ControlNetFlux
 from every_model import tensors_of
 from sweeps import sampled
@@ -54,6 +61,24 @@ def test_a_controlnet_is_not_taken_for_its_base_model():
     key = next(iter(chosen(report)))
     loaded = comfy.controlnet.load_controlnet_state_dict(state).control_model.state_dict()[key]
     assert relative_error(loaded, source[key]) > 10
+
+
+def clip_vision():
+    config = json.loads((Path(comfy.clip_model.__file__).parent / "clip_vision_config_vitl.json").read_text())
+    return comfy.clip_model.CLIPVisionModelProjection(config, *small_models.SHAPES_ONLY.values())
+
+
+@pytest.mark.parametrize("build", [clip_vision, Wav2Vec2Model, WhisperLargeV3, BiRefNet])
+def test_image_and_audio_encoders_stay_in_floats(build):
+    network = build() if build is clip_vision else build(**small_models.SHAPES_ONLY)
+    state = network.state_dict(prefix="model." if build is WhisperLargeV3 else "")
+    report = loadquant.plan(state, target="sm_89")
+    assert report.converted == 0 and "scales-ignored" in report.note_codes
+
+
+def test_a_text_encoder_with_a_vision_tower_is_converted():
+    assert "vision_model.encoder.layers.22.layer_norm1.weight" in tensors_of("GEMMA_3_4B_VISION")
+    assert "model.layers.5.mlp.up_proj.weight" in chosen(plan("GEMMA_3_4B_VISION", format="fp8"))
 
 
 def test_a_caller_that_has_checked_the_layers_overrules_the_catalogue():
