@@ -21,7 +21,7 @@ struct Queued<'a> {
     groups: Vec<usize>,
     /// Which of the wanted ranges are its stored scales, and the rows that are sampled.
     scales: Option<usize>,
-    sampled: Option<usize>,
+    sampled: Vec<usize>,
 }
 
 /// Gives `None` if the steps cannot run as a batch, or if an amax or a scale has come back wrong. The caller then runs them
@@ -75,7 +75,7 @@ pub(super) fn run(
     let (mut work, mut accuracy) = (Work::default(), Ok(()));
     for one in &queued {
         let (executor, inputs) = (&mut executors[one.step], &data[one.step].inputs);
-        executor.at_hand.extend(one.sampled.map(|range| (batch.wanted[range].0, wanted[range].clone())));
+        executor.at_hand.extend(one.sampled.iter().map(|&range| (batch.wanted[range].0, wanted[range].clone())));
         let prepared = Prepared { factors: Factors::none(), amax: amax_of(one), guidance: Vec::new() };
         let sample = step::sample_of(executor, steps[one.step].number, one.job, &prepared, inputs);
         accuracy = accuracy.and(plan.check_accuracy(&steps[one.step], sample.as_slice()));
@@ -147,8 +147,8 @@ fn add<'a>(
             batch.wanted.len() - 1
         };
         let scales = scales.map(|(_, address, len)| want((address as u64, len)));
-        let sampled = sample::first_rows(step.number, &inputs[0], &job.encoding);
-        let sampled = sampled.and_then(|rows| rows.planes[Role::Codes].gpu_range()).map(want);
+        let sampled = sample::first_rows(step.number, inputs[0], &job.encoding);
+        let sampled = sampled.filter_map(|rows| rows.planes[Role::Codes].gpu_range()).map(want).collect();
         queued.push(Queued { step: index, job, groups, scales, sampled });
     }
     Ok(Some(queued))

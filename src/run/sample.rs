@@ -3,6 +3,8 @@
 //! The rows are encoded once more on the CPU, before the layer is. Every back end gives the same
 //! bytes, so this needs nothing of the output, which may be on a GPU, in a file, or over its source.
 
+use std::ops::Range;
+
 use super::executor::Executor;
 use crate::format::accuracy::{Accuracy, Limits, Tally};
 use crate::format::layout::BAND;
@@ -17,12 +19,13 @@ use crate::support::error::Result;
 use crate::support::float_mode::with_ieee_floats;
 use crate::support::memory::{Device, Scratch};
 
-/// A first look takes one value in this many, in whole rows, and at least one row.
+/// The first sample takes one value in this many, in whole rows, and at least one row from each of its places.
 const SHARE: usize = 4096;
 const MOST_SAMPLED: usize = 1 << 14;
-/// A second look, at what seems blank or ruined, takes this many rows from up to [`SPOTS`] places.
+const FIRST_PLACES: usize = 4;
+const LEAST_TALLIED: usize = 128;
+/// A layer that seems blank or ruined is judged by a second sample of this many rows.
 const ROWS_TO_CONFIRM: usize = 32;
-const SPOTS: usize = 4;
 /// The rows from which a guided layer's errors are taken.
 const GUIDED_ROWS: usize = 16;
 /// Wider rows are no model's, and would take much memory.
@@ -71,19 +74,27 @@ fn is_sampled(step: usize, input: &Input, encoding: &Encoding, is_guided: bool) 
     !encoding.scheme.is_float() && input.packing.width <= WIDEST && (is_guided || on_gpu.all(is_cheap))
 }
 
-/// The band of a first look, and how many of its rows.
-fn first_look(Packing { rows, width, .. }: Packing) -> (usize, usize) {
-    ((rows.div_ceil(BAND) - 1) / 2, ((rows * width / SHARE).min(MOST_SAMPLED) / width).clamp(1, BAND))
+/// Up to `places` runs of rows that are spread over the matrix, and have about `total` rows together.
+fn spread(Packing { scheme, rows, .. }: Packing, places: usize, total: usize) -> impl Iterator<Item = Range<usize>> {
+    // A quantized matrix can be cut only between bands.
+    let unit = if scheme.is_float() { 1 } else { BAND };
+    let (units, places) = (rows.div_ceil(unit), places.min(rows.div_ceil(unit)));
+    (0..places).map(move |place| {
+        // The offset varies, or every run could fall on the same row of an attention head.
+        let spacing = units / places;
+        let first = unit * (place * units / places + (spacing / 2 + 3 * place) % spacing);
+        first..rows.min(first + (total / places).clamp(1, BAND))
+    })
 }
 
-fn rows_of<'a>(input: &Input<'a>, band: usize, count: usize) -> Input<'a> {
-    input.rows(band * BAND, count.min(input.packing.rows - band * BAND))
+fn first_sample(packing @ Packing { rows, width, .. }: Packing) -> impl Iterator<Item = Range<usize>> {
+    spread(packing, FIRST_PLACES, (rows * width / SHARE).min(MOST_SAMPLED) / width)
 }
 
 /// The rows that [`measure`] will read first, if any, when there is no guide.
-pub(super) fn first_rows<'a>(step: usize, input: &Input<'a>, encoding: &Encoding) -> Option<Input<'a>> {
-    let (band, count) = first_look(input.packing);
-    is_sampled(step, input, encoding, false).then(|| rows_of(input, band, count))
+pub(super) fn first_rows<'a>(step: usize, input: Input<'a>, encoding: &Encoding) -> impl Iterator<Item = Input<'a>> {
+    let runs = is_sampled(step, &input, encoding, false).then(|| first_sample(input.packing));
+    runs.into_iter().flatten().map(move |rows| input.rows(rows.start, rows.len()))
 }
 
 /// The accuracy that `subject` will have, if it is sampled. `step` is its step's number.
@@ -99,9 +110,9 @@ pub(super) fn measure(
     }
     // A failure here is one that the encoding will meet and report.
     let mut sampler = Sampler::default();
-    let mut look = |band: usize, count: usize, guide: Option<&Guide>, visit: Compare| {
-        let row_amax = subject.row_amax.map(|amax| &amax[band * BAND..]);
-        let part = Subject { input: rows_of(input, band, count), row_amax, ..*subject };
+    let mut look = |rows: Range<usize>, guide: Option<&Guide>, visit: Compare| {
+        let row_amax = subject.row_amax.map(|amax| &amax[rows.start..]);
+        let part = Subject { input: input.rows(rows.start, rows.len()), row_amax, ..*subject };
         with_ieee_floats(|| sampler.compare(executor, &part, guide, visit)).ok()
     };
     // A guide moves values on purpose, so it is the plain rounding that tells whether an outlier has ruined them.
@@ -115,8 +126,8 @@ pub(super) fn measure(
     }
 }
 
-/// Encodes some rows from the start of a band, with a guide or without.
-type Look<'a> = &'a mut dyn FnMut(usize, usize, Option<&Guide>, Compare) -> Option<()>;
+/// Encodes some rows, with a guide or without.
+type Look<'a> = &'a mut dyn FnMut(Range<usize>, Option<&Guide>, Compare) -> Option<()>;
 
 fn guided_accuracy(
     Packing { rows, width, .. }: Packing,
@@ -129,7 +140,7 @@ fn guided_accuracy(
     // Another band is tried only if one is blank.
     for band in (0..bands).cycle().skip((bands - 1) / 2).take(bands) {
         for (noise, guide) in noise.iter_mut().zip([None, Some(guide)]) {
-            look(band, GUIDED_ROWS, guide, &mut |source, decoded| {
+            look(band * BAND..rows.min(band * BAND + GUIDED_ROWS), guide, &mut |source, decoded| {
                 for (source, decoded) in source.chunks(width).zip(decoded.chunks(width)) {
                     *noise += moment.output_energy(decoded.iter().zip(source).map(|(decoded, value)| decoded - value));
                     if guide.is_some() {
@@ -147,18 +158,27 @@ fn guided_accuracy(
     None
 }
 
-fn plain_accuracy(packing @ Packing { rows, width, .. }: Packing, limits: Limits, look: Look) -> Option<Accuracy> {
-    let (bands, mut tally) = (rows.div_ceil(BAND), Tally::default());
-    let (band, count) = first_look(packing);
-    look(band, count, None, &mut |source, decoded| tally.add(source, decoded))?;
-    if let Some(accuracy) = tally.accuracy_unless_blank(limits).filter(|accuracy| !accuracy.is_ruined) {
+fn plain_accuracy(packing @ Packing { width, .. }: Packing, limits: Limits, look: Look) -> Option<Accuracy> {
+    // Each place is judged alone, since the norm of the others would hide the loss of a part with tiny values.
+    let (mut all, mut is_suspect) = (Tally::default(), false);
+    // Tallying is the slow part, so each place tallies a different part of a wide row.
+    let parts = (width / LEAST_TALLIED).clamp(1, first_sample(packing).count().max(1));
+    for (place, rows) in first_sample(packing).enumerate() {
+        let mut tally = Tally::default();
+        look(rows, None, &mut |source, decoded| {
+            let len = source.len() / parts;
+            tally.add(&source[place % parts * len..][..len], &decoded[place % parts * len..]);
+        })?;
+        is_suspect |= tally.accuracy_unless_blank(limits).is_some_and(|accuracy| accuracy.is_ruined);
+        all.merge(&tally);
+    }
+    if let Some(accuracy) = all.accuracy_unless_blank(limits).filter(|accuracy| !is_suspect && !accuracy.is_ruined) {
         return Some(accuracy);
     }
 
-    // The median row speaks for the layer, since the outliers may fill a row of their own.
-    let (spots, mut of_rows) = ((0..bands).step_by(bands.div_ceil(SPOTS)), Vec::new());
-    for band in spots.clone() {
-        look(band, ROWS_TO_CONFIRM / spots.len(), None, &mut |source, decoded| {
+    let mut of_rows = Vec::new();
+    for rows in spread(packing, ROWS_TO_CONFIRM, ROWS_TO_CONFIRM) {
+        look(rows, None, &mut |source, decoded| {
             for (source, decoded) in source.chunks(width).zip(decoded.chunks(width)) {
                 let mut tally = Tally::default();
                 tally.add(source, decoded);
@@ -166,8 +186,10 @@ fn plain_accuracy(packing @ Packing { rows, width, .. }: Packing, limits: Limits
             }
         })?;
     }
-    of_rows.sort_by(|a, b| a.error.total_cmp(&b.error));
-    of_rows.get(of_rows.len() / 2).copied()
+    // Real layers have a few dead rows and rows of outliers, so it takes a quarter of the rows to ruin a layer.
+    of_rows.sort_by(|a, b| a.is_ruined.cmp(&b.is_ruined).then(a.error.total_cmp(&b.error)));
+    let upper_quartile = of_rows.get(of_rows.len() * 3 / 4).filter(|row| row.is_ruined);
+    upper_quartile.or(of_rows.get(of_rows.len() / 2)).copied()
 }
 
 /// It gets some rows' values, and what they decode to.

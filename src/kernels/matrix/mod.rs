@@ -44,7 +44,7 @@ impl Input<'_> {
         (0..self.packing.rows).step_by(rows).map(move |first| self.rows(first, rows.min(self.packing.rows - first)))
     }
 
-    /// `count` rows from `first`, a multiple of [`BAND`].
+    /// `count` rows from `first`, which is a multiple of [`BAND`] unless the matrix is of floats.
     pub fn rows(self, first: usize, count: usize) -> Self {
         let spans = self.packing.spans(first, count);
         let planes = Planes::from_fn(|role| self.planes[role].slice(spans[role].start, spans[role].len()));

@@ -1,12 +1,13 @@
 """A layer that its format would ruin gets another format or stays in floats: in memory, in files and under a budget."""
 
+import comfy_kitchen as ck
 import kitchen
 import made_up_timings as made_up
 import pytest
 import torch
 from real_ggml import WRITTEN, read_gguf
 from refusals import refused
-from tensors import ANY_MATRIX, assert_same_bytes, chosen, decisions, random_weight, relative_error
+from tensors import ANY_MATRIX, assert_same_bytes, chosen, decisions, quantized, random_weight, relative_error
 from two_paths import convert_both_ways, save
 
 import loadquant
@@ -39,6 +40,49 @@ def test_a_named_format_leaves_the_layer_in_floats(options, bad):
 def test_the_limit_is_a_few_times_the_formats_own_error(outlier, is_converted):
     report = loadquant.quantize_state_dict(model(outlier=outlier), format="fp8", **ALL)
     assert (BAD in chosen(report)) == is_converted
+
+
+@pytest.mark.parametrize("first", [0, 320, 644])
+def test_outliers_in_a_third_of_the_rows_ruin_a_layer(first):
+    weight = random_weight(1024, 256)
+    weight[first : first + 380, 5] = 100
+    assert decisions(loadquant.quantize_state_dict({BAD: weight}, format="int8", **ALL))[BAD]["code"] == "inaccurate"
+
+
+@pytest.mark.parametrize("rows", [96, 768])
+@pytest.mark.parametrize("part", range(3))
+def test_a_fused_layer_with_one_tiny_part_is_ruined(rows, part):
+    weight = random_weight(rows, 256)
+    weight.view(3, -1)[part] *= 1e-6
+    assert decisions(loadquant.quantize_state_dict({BAD: weight}, format="q8_0", **ALL))[BAD]["code"] == "inaccurate"
+
+
+@pytest.mark.parametrize("dead", [*(slice(head * 128, head * 128 + 128) for head in range(8)), slice(0, None, 16)])
+def test_a_dead_head_or_one_dead_row_in_each_head_ruins_no_layer(dead):
+    weight = random_weight(1024, 64)
+    weight[dead] *= 1e-6
+    report = loadquant.quantize_state_dict({BAD: weight}, format="q8_0", **ALL)
+    assert report.converted == 1 and report.error["worst"] < 0.01
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("format", "limit"), [("nvfp4", 0.09), ("fp8", 0.029), ("fp8-e5m2", 0.06)])
+def test_small_weights_keep_the_usual_error_where_comfyui_computes_in_f16(format, limit, dtype):
+    values = random_weight(32, 256, dtype=torch.float32)
+    for largest in 1e-2, 3e-3, 1e-3, 1e-4, 2e-5:
+        state = quantized(source := (values * (largest / values.abs().max())).to(dtype), format)
+        codes, scale = state["layer.weight"], state["layer.weight_scale"]
+        if format == "nvfp4":
+            decoded = ck.dequantize_nvfp4(codes, state["layer.weight_scale_2"], scale, torch.float16)
+        else:
+            decoded = ck.dequantize_per_tensor_fp8(codes, scale, torch.float16)
+        assert relative_error(decoded, source) < limit, largest
+
+
+@pytest.mark.parametrize("format", ["nvfp4", "fp8"])
+def test_weights_too_small_for_the_least_tensor_scale_stay_in_floats(format):
+    report = loadquant.quantize_state_dict({BAD: random_weight(32, 256, scale=1e-9)}, format=format, **ALL)
+    assert decisions(report)[BAD]["code"] == "inaccurate"
 
 
 def test_auto_takes_the_next_format():
