@@ -321,6 +321,10 @@ public:
         });
     }
 
+    /// The plan for what is left, after a step of `plan` has failed with `LQ_ERROR_INACCURATE`. Commit the steps that
+    /// have succeeded first.
+    Plan revise(const Plan &plan) const { return Plan(detail::make<lq_plan>(lq_plan_revise, get(), plan.get())); }
+
     /// Rewrites `table`. After an exception it is loadable, and a second call finishes the job.
     Report quantize(Table &table, const std::string &options = "{}", const Hooks &hooks = {}) const {
         return Report(detail::report_with_hooks(hooks, lq_quantize, get(), table.get(), options.c_str()));

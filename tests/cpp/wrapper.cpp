@@ -80,6 +80,21 @@ static void steps_match_the_table(const Context &context, const std::vector<Entr
     CHECK(written == table.entries().size());
 }
 
+static void a_revised_plan_leaves_out_a_ruined_layer(const Context &context, std::vector<Entry> weights) {
+    const auto *source = static_cast<const uint16_t *>(weights[0].data);
+    std::vector<uint16_t> with_outlier(source, source + 64 * 256);
+    with_outlier[5] = 0x4f00;  // 2^31 in BF16
+    weights[0].data = with_outlier.data();
+    const Plan plan = context.plan(Table(weights), R"({"recipe": "all-linear", "format": "fp8"})");
+    Step step = plan.steps().at(0);
+    step.inputs[0].data = with_outlier.data();
+    std::vector<Bytes> buffers;
+    for (Entry &output : step.outputs) output.data = buffers.emplace_back(output.byte_len).data();
+    CHECK(thrown_by<Error>([&] { context.run_step(plan, step); }).code() == LQ_ERROR_INACCURATE);
+    const std::vector<Step> left = context.revise(plan).steps();
+    CHECK(left.size() == 2 && left[0].name == "b.weight");
+}
+
 // The hooks really allocate and free, so the sanitizer sees a release that is missed or repeated.
 static void an_exception_cancels(const Context &context, const std::string &culprit, int at_call, size_t converted) {
     const char *options = R"({"recipe": "all-linear", "format": "nvfp4"})";
@@ -197,6 +212,7 @@ int main(int argc, char **argv) {
     const std::vector<Entry> weights = new_weights();
     errors_carry_code_and_tensor(context, weights);
     steps_match_the_table(context, weights);
+    a_revised_plan_leaves_out_a_ruined_layer(context, weights);
     an_exception_cancels(context, "progress", 1, 0);
     an_exception_cancels(context, "allocate", 2, 0);
     an_exception_cancels(context, "reduce_amax", 2, 1);
@@ -207,6 +223,7 @@ int main(int argc, char **argv) {
     dlpack_views_quantize_like_copies(context, weights[0]);
     every_dtype_survives_dlpack();
     CHECK(holds(probe().json(), "gpus") && holds(recipes().json(), "flux1") && !holds(recipes("t5").json(), "flux1"));
+    CHECK(holds(formats().json(), "nvfp4"));
     for (const Entry &weight : weights) free(const_cast<void *>(weight.data));
     puts(version().c_str());
 }
