@@ -9,6 +9,7 @@ use tempfile::{Builder, TempDir};
 
 use super::config::CONFIG;
 use super::destination::{Destination, follow_links};
+use super::folder::INDEX;
 use super::output_lock::OutputLock;
 use super::shards::parent;
 use crate::support::error::{Result, bail, error};
@@ -92,6 +93,7 @@ impl<'a> Draft<'a> {
         if is_folder_there {
             return self.exchange_files(old_files);
         }
+        copy_permissions(&self.place, &result);
         fs::rename(result, &self.place).map_err(|cause| unwritable(self.destination, cause))?;
         sync_folder(parent(&self.place));
         Ok(())
@@ -102,6 +104,11 @@ impl<'a> Draft<'a> {
         old_files.sort_by_key(|name| name != Path::new(CONFIG));
         self.names.sort_by_key(|name| name == Path::new(CONFIG));
         let (result, replaced) = (self.work.path().join(RESULT), self.work.path().join(REPLACED));
+        for name in &self.names {
+            // The number of shards may have changed. A file with no predecessor follows the index.
+            let old = if old_files.contains(name) { name } else { Path::new(INDEX) };
+            copy_permissions(&self.place.join(old), &result.join(name));
+        }
         let leaving = old_files.iter().map(|name| (self.place.join(name), replaced.join(name)));
         let arriving = self.names.iter().map(|name| (result.join(name), self.place.join(name)));
         let moves: Vec<_> = leaving.chain(arriving).collect();
@@ -143,6 +150,11 @@ fn remove_abandoned_drafts(folder: &Path, name: Option<&[u8]>) {
             let _ = fs::remove_dir_all(entry.path());
         }
     }
+}
+
+/// Keeps a private file private when it is replaced. There may be no `old` file, or no permissions on this disk.
+fn copy_permissions(old: &Path, new: &Path) {
+    let _ = old.metadata().and_then(|status| fs::set_permissions(new, status.permissions()));
 }
 
 /// Makes a folder's entries durable, where the system can. The data is safe either way.

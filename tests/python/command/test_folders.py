@@ -132,6 +132,16 @@ def test_overwrite_refuses_a_folder_with_a_file_that_it_would_not_write(model, t
     assert snapshot(tmp_path) == before
 
 
+@pytest.mark.parametrize("name", ["out", "out.safetensors"])
+def test_overwrite_keeps_a_private_result_private(model, tmp_path, name):
+    run("convert", model, out := tmp_path / name, *ENGINE)
+    files = list(out.iterdir()) if out.is_dir() else [out]
+    for path in files:
+        path.chmod(0o600)
+    run("convert", model, out, *ENGINE, "--overwrite")
+    assert {path.stat().st_mode & 0o777 for path in files} == {0o600}
+
+
 def test_overwrite_replaces_all_of_an_earlier_result_and_keeps_what_is_hidden(model, out):
     write(model, {"code/modeling.py": "old"})
     run("convert", model, out, "--format=nvfp4", "--dialect=modelopt")

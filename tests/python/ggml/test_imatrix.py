@@ -123,3 +123,4 @@ def test_a_download_whose_second_half_is_zeros(tmp_path, write):
         loadquant.plan(state, recipe="llama-cpp", format="q4_k", profile=path)
     if write is gguf_imatrix:
         assert [fault["code"] for fault in loadquant.inspect(path).faults] == ["invalid-profile"]
+        assert str(loadquant.inspect(path)).count("profile: ") == 1
