@@ -39,7 +39,8 @@
  *   backend     "auto", "cpu", "cuda"; it never changes the result
  *   device      where results go: "cpu", "cuda:0" and such; by default beside their source
  *   requantize  true to convert layers that are quantized already
- *   allow_inaccurate   true to convert a layer even if its format ruins it, with a warning
+ *   allow_inaccurate   true to convert a layer even if its format ruins it, or a file that looks
+ *               like an unfinished download, with a warning
  *   budget      convert only as far as needed to fit: "12GiB", "40%", "gpu", or bytes (100,000 or more)
  *   include, exclude        globs that narrow the recipe's layers
  *   keep_first, keep_last   how many blocks stay as they are at either end

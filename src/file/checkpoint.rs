@@ -16,6 +16,7 @@ use crate::kernels::matrix::storage::{Origin, Source};
 use crate::model::dialect::HEADER_MARKERS;
 use crate::run::operand::{Data, Operand};
 use crate::support::error::{Error, Result, bail, error};
+use crate::support::message::{Code, Message};
 use crate::support::shared_file::SharedFile;
 use crate::table::{Table, Tensor, TensorInfo};
 
@@ -38,10 +39,6 @@ pub(super) struct Checkpoint {
 
 impl Checkpoint {
     pub fn open(input: &Path) -> Result<Self> {
-        Self::open_even_if_incomplete(input)?.complete()
-    }
-
-    pub fn open_even_if_incomplete(input: &Path) -> Result<Self> {
         let mut this = Self::of_shards(input, shards::find(input)?)?;
         if this.is_folder {
             this.read_config()?;
@@ -76,6 +73,16 @@ impl Checkpoint {
     /// Refuses a model with a file whose download seems unfinished.
     pub fn complete(self) -> Result<Self> {
         self.find_gap(Sampling::Sparse)?.map_or(Ok(self), Err)
+    }
+
+    /// The same for a call that has the option `allow_inaccurate`, which turns the refusal into a warning.
+    pub fn check_download(&self, sampling: Sampling, allow_inaccurate: bool) -> Result<Option<Message>> {
+        match self.find_gap(sampling)? {
+            Some(gap) if !allow_inaccurate => {
+                Err(gap.with_advice("If the model really has these zeros, set allow_inaccurate"))
+            }
+            gap => Ok(gap.map(|gap| Code::IncompleteFile.message(gap))),
+        }
     }
 
     /// The error for the first file whose download seems unfinished.

@@ -5,6 +5,7 @@ use std::path::Path;
 use super::belongings::Belongings;
 use super::checkpoint::Checkpoint;
 use super::destination::{Destination, names_a_file};
+use super::incomplete::Sampling;
 use super::{gguf, shards, write};
 use crate::engine::{Output, Route, Source};
 use crate::format::Format;
@@ -22,9 +23,10 @@ impl Context {
     /// Plans from the headers and markers of a safetensors or GGUF file, a shard index, or a folder of shards.
     pub fn plan_file(&self, input: &Path, options: &Options) -> Result<Report> {
         let checkpoint = Checkpoint::open(input)?;
+        let gap = checkpoint.check_download(Sampling::Sparse, options.allow_inaccurate)?;
         let route = route_of(input, &checkpoint, None);
         let mut report = self.plan_checkpoint(&checkpoint, options, route, &History::default(), |_, _| Ok(()))?.0;
-        report.insert_warnings(0, part_of_a_model(input, &checkpoint));
+        report.insert_warnings(0, gap.into_iter().chain(part_of_a_model(input, &checkpoint)));
         Ok(report)
     }
 
@@ -41,6 +43,7 @@ impl Context {
             bail!(InvalidArgument, "{}: it is a profile, and is not replaced by a model", output.display());
         }
         let mut checkpoint = Checkpoint::open(input)?;
+        checkpoint.check_download(Sampling::Sparse, options.allow_inaccurate)?;
         let route = route_of(input, &checkpoint, Some(output));
         let partial = part_of_a_model(input, &checkpoint);
         let refuse_partial = |is_refused: bool| match &partial {
@@ -61,7 +64,7 @@ impl Context {
         }
 
         let checkpoint = &checkpoint;
-        let (report, (work, belongings)) =
+        let (report, ((work, gap), belongings)) =
             self.plan_until_accurate(checkpoint, options, route, !hooks.reduces_amax(), |plan, steps| {
                 check_worth_writing(input, checkpoint, output, options, plan)?;
                 let report = plan.report();
@@ -89,7 +92,7 @@ impl Context {
                 Ok((write::write(self, checkpoint, plan, steps, &belongings, &destination, hooks)?, belongings))
             })?;
         let mut report = report.with_work(work);
-        report.insert_warnings(0, partial);
+        report.insert_warnings(0, gap.into_iter().chain(partial));
         report.insert_warnings(report.warnings.len(), belongings.warning());
         Ok(Report { left_out: belongings.left_out, ..report })
     }

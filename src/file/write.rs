@@ -13,6 +13,7 @@ use super::checkpoint::Checkpoint;
 use super::destination::Destination;
 use super::draft::Draft;
 use super::folder;
+use super::incomplete::Sampling;
 use crate::kernels::matrix::storage::{Origin, Sink, Source};
 use crate::kernels::matrix::workers;
 use crate::model::dialect::Dialect;
@@ -22,9 +23,11 @@ use crate::run::step::{self, StepData};
 use crate::run::{AmaxScope, Context, Hooks, Meter, Progress};
 use crate::support::error::{Error, ErrorKind, Result, error};
 use crate::support::memory::{Scratch, start_writeback, zeroed};
+use crate::support::message::Message;
 use crate::support::shared_file::SharedFile;
 use crate::table::TensorInfo;
 
+/// Returns the work done, and the warning for a gap in the input that the plan allows.
 pub(super) fn write(
     context: &Context,
     input: &Checkpoint,
@@ -33,7 +36,7 @@ pub(super) fn write(
     belongings: &Belongings,
     destination: &Destination,
     hooks: &mut dyn Hooks,
-) -> Result<Work> {
+) -> Result<(Work, Option<Message>)> {
     check_replacements(context, input, plan, steps, hooks)?;
     let configs = if destination.is_folder { folder::configs(input, plan)? } else { Vec::new() };
     let (mut arrangement, bytes) = (Arrangement::foresee(input, plan, steps)?, plan.report().bytes_after);
@@ -83,9 +86,11 @@ pub(super) fn write(
     })?;
     ruin.map_or(Ok(()), Err)?;
     copy(kept(), plan.threads, &mut meter)?;
+    // These many small reads come last, when the page cache is likely to serve them.
+    let gap = input.check_download(Sampling::Dense, plan.allows_inaccurate)?;
     files.append(&mut side_files);
     draft.publish(files)?;
-    Ok(work)
+    Ok((work, gap))
 }
 
 /// Tries the formats that have replaced ruinous ones, so that one that is no better costs no pass over the file.

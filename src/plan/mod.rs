@@ -68,7 +68,7 @@ pub struct Plan {
     /// The GPUs' staging memory, which lasts from step to step, and no longer than the plan.
     pub(crate) leases: Leases,
     pub(crate) read_ahead: ReadAhead,
-    allows_inaccurate: bool,
+    pub(crate) allows_inaccurate: bool,
     history: Mutex<History>,
     /// The numbers of the steps that have run.
     numbers_done: Mutex<HashSet<usize>>,

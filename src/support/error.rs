@@ -78,6 +78,12 @@ impl Error {
         self
     }
 
+    /// Adds a sentence that says what to do.
+    pub(crate) fn with_advice(mut self, advice: &str) -> Self {
+        self.message = format!("{}. {advice}", self.message);
+        self
+    }
+
     /// Puts the place of the failure, such as a file, before the message.
     pub(crate) fn within(mut self, place: impl Display) -> Self {
         self.message = format!("{}: {}", printable(&place.to_string()), self.message);

@@ -103,7 +103,7 @@ pub struct PlanOptions {
     /// Also convert layers that are quantized already
     #[arg(long)]
     requantize: bool,
-    /// Write a layer even if its format ruins it
+    /// Write a layer even if its format ruins it, and accept a file that looks like an unfinished download
     #[arg(long)]
     allow_inaccurate: bool,
     /// Convert only as far as needed to fit: a size such as 12GB, a share such as 40%, or gpu

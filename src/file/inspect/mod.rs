@@ -61,7 +61,8 @@ struct Census {
 /// Inspects a safetensors file, a shard index, or a folder of shards. With `against`, the model
 /// that it was made from, it also measures each quantized layer's error.
 pub fn inspect_file(input: &Path, against: Option<&Path>, hooks: &mut dyn Hooks) -> Result<Inspection> {
-    let (file, source) = (Checkpoint::open_even_if_incomplete(input)?, against.map(Checkpoint::open).transpose()?);
+    let file = Checkpoint::open(input)?;
+    let source = against.map(|path| Checkpoint::open(path)?.complete()).transpose()?;
     let (mut formats, mut dtypes) = (BTreeMap::new(), BTreeMap::new());
     for info in file.table.infos() {
         let census: &mut Census = dtypes.entry(info.dtype().to_string()).or_default();
@@ -120,7 +121,11 @@ impl fmt::Display for Inspection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut lines =
             vec![if self.has_faults() { text::count(self.faults.len(), "fault") } else { "No faults".to_owned() }];
-        lines.extend(self.faults.iter().map(|fault| format!("  {}: {}", fault.name, fault.message)));
+        lines.extend(self.faults.iter().map(|fault| {
+            // Some messages start with the name already.
+            let name = format!("{}: ", fault.name);
+            format!("  {name}{}", fault.message.strip_prefix(&name).unwrap_or(&fault.message))
+        }));
         lines.extend(self.warnings.iter().map(|warning| format!("Warning: {warning}")));
         lines.push(format!("{}, {}", text::count(self.tensors, "tensor"), text::size(self.bytes)));
         let dtype = |(dtype, census): (&String, &Census)| {

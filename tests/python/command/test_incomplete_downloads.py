@@ -15,6 +15,7 @@ from loadquant import ErrorCode
 ROWS, WIDTH, BLOCKS = 64, 256, 20
 ROW_BYTES = 2 * WIDTH
 LAYER_BYTES = ROWS * ROW_BYTES
+FP8 = {"recipe": "all-linear", "format": "fp8"}
 
 
 def key(block):
@@ -32,10 +33,9 @@ def write(path, state):
 
 
 def erase(path, start, length=None):
-    data = bytearray(path.read_bytes())
-    end = len(data) if length is None else start + length
-    data[start:end] = bytes(end - start)
-    path.write_bytes(data)
+    with path.open("r+b") as file:
+        file.seek(start)
+        file.write(bytes(path.stat().st_size - start if length is None else length))
 
 
 def faults_of(path):
@@ -85,10 +85,30 @@ def test_the_shard_is_named(tmp_path, state):
     assert_mentions(loadquant.inspect(tmp_path)["faults"][0]["message"], shard)
 
 
-def test_inspect_finds_a_small_gap_in_a_large_file(tmp_path):
-    source = write(tmp_path / "in.safetensors", {key(0): random_weight(ROWS, WIDTH).repeat(512, 1)})
-    erase(source, read_header(source)[0] + (1 << 20) + 100, 300_000)
+def test_a_small_gap_in_a_large_file(tmp_path):
+    # Only a file over 64 MiB is sampled more closely by a call that reads all of it.
+    source = write(tmp_path / "in.safetensors", {key(0): random_weight(ROWS, WIDTH).repeat(3072, 1)})
+    erase(source, read_header(source)[0] + (3 << 20) + 10_100, 300_000)
     assert faults_of(source) == [(key(0), "incomplete-file")]
+    assert loadquant.plan(source, **FP8).converted == 1
+    with refused(ErrorCode.INVALID_FILE, source, tensor=key(0)):
+        loadquant.convert(source, tmp_path / "out.safetensors", **FP8)
+    assert list(tmp_path.iterdir()) == [source]
+    erase(source, read_header(source)[0] + (4 << 20) + 10_100, 500_000)
+    with refused(ErrorCode.INVALID_FILE, source, tensor=key(0)):
+        loadquant.model_files(source)
+
+
+def test_allow_inaccurate_accepts_a_model_whose_last_blocks_are_zero(tmp_path, state):
+    source = write(
+        tmp_path / "in.safetensors",
+        state | {key(block): torch.zeros(ROWS, WIDTH).bfloat16() for block in range(12, 20)},
+    )
+    for use in loadquant.plan, partial(loadquant.convert, output=tmp_path / "out.safetensors"):
+        with refused(ErrorCode.INVALID_FILE, "allow_inaccurate", tensor=key(12)):
+            use(source, **FP8)
+        report = use(source, allow_inaccurate=True, **FP8)
+        assert (report.converted, report.warning_codes[0]) == (BLOCKS, "incomplete-file")
 
 
 # The blocks that have zeros, and where.
