@@ -50,9 +50,9 @@ def test_resident_tensors_stay_on_their_gpu_and_stream():
                 log = take_log()
                 assert count("queued") == 0
                 assert {(work.device, work.stream) for work in log} == set(enumerate(streams)), log
-                # Only tensor scales, amax values and one row, to measure the error, cross the bus.
+                # Only tensor scales, amax values and four rows, to measure the error, cross the bus.
                 sizes = [work.size for work in log if work.what in ("upload", "download")]
-                assert [size for size in sizes if size >= 100] == [state["a.weight"][0].nbytes], log
+                assert [size for size in sizes if size >= 100] == 4 * [state["a.weight"][0].nbytes], log
                 assert all(gpu == "ab".index(name[0]) for name, gpu in table.devices().items()), table.devices()
                 assert_same(table.read(), on_cpu(state, format=format), format)
             assert seen == {current_context()} == {callers}
