@@ -1,5 +1,8 @@
 """What `from_pretrained` is given: budgets, device maps, and checkpoints that are quantized already."""
 
+import os
+from functools import partial
+
 import diffusers
 import pytest
 import torch
@@ -66,9 +69,9 @@ LAYOUTS = [("comfy", "int8"), ("comfy", "w4a8"), ("comfy-legacy", "fp8"), ("mode
 
 
 @pytest.mark.parametrize(("dialect", "format"), LAYOUTS)
-@pytest.mark.parametrize("route", ["transformers", "pickled", "diffusers", "single file"])
+@pytest.mark.parametrize("route", ["transformers", "pickled", "state dict", "diffusers", "single file"])
 def test_a_checkpoint_that_is_quantized_already_is_refused(llama, flux, tmp_path, route, dialect, format):
-    is_llama = route in ("transformers", "pickled")
+    is_llama = route in ("transformers", "pickled", "state dict")
     key = "model.layers.0.mlp.up_proj.weight" if is_llama else "transformer_blocks.0.attn.to_q.weight"
 
     def quantize(state):
@@ -82,8 +85,53 @@ def test_a_checkpoint_that_is_quantized_already_is_refused(llama, flux, tmp_path
     with refused(ErrorCode.UNSUPPORTED, "bf16", tensor=key):
         if route == "single file":
             FLUX.kind.from_single_file(str(path), config=str(tmp_path), **given)
+        elif route == "state dict":
+            transformers.LlamaForCausalLM.from_pretrained(None, config=str(tmp_path), state_dict=state, **given)
         else:
             (AutoModelForCausalLM if is_llama else FLUX.kind).from_pretrained(tmp_path, **given)
+
+
+def test_a_state_dict_of_floats_loads_as_its_file_does(llama):
+    def load(source, **given):
+        return transformers.LlamaForCausalLM.from_pretrained(
+            source, quantization_config=LoadquantConfig(**INT8), **given
+        )
+
+    model = load(None, config=str(llama), state_dict=load_file(llama / "model.safetensors"))
+    assert torch.equal(model(IDS).logits, load(llama)(IDS).logits)
+
+
+@pytest.mark.parametrize("shard_size", ["1GB", "1MB"])
+@pytest.mark.parametrize("library", ["transformers", "diffusers"])
+def test_an_unfinished_download_is_refused(llama, flux, tmp_path, library, shard_size):
+    kind, source = (AutoModelForCausalLM, llama) if library == "transformers" else (FLUX.kind, flux)
+    kind.from_pretrained(source).save_pretrained(tmp_path, max_shard_size=shard_size, variant="bf16")
+    loads = [partial(kind.from_pretrained, tmp_path, variant="bf16")]
+    assert loads[0](quantization_config=LoadquantConfig(**INT8)).loadquant_report.converted
+    path = max(tmp_path.glob("*.safetensors"), key=os.path.getsize)
+    length = path.stat().st_size
+    os.truncate(path, length // 2 + 300)  # In the middle of a row, where no padding begins.
+    os.truncate(path, length)
+    if (library, shard_size) == ("diffusers", "1GB"):
+        loads.append(partial(kind.from_single_file, str(path), config=str(tmp_path)))
+    for load in loads:
+        with pytest.raises(loadquant.LoadquantError) as caught:
+            load(quantization_config=LoadquantConfig(**INT8))
+        assert caught.value.code == ErrorCode.INVALID_FILE and caught.value.tensor in load_file(path)
+    assert loads[0](quantization_config=LoadquantConfig(**INT8, allow_inaccurate=True)).loadquant_report.converted
+
+
+@pytest.mark.parametrize("library", ["transformers", "diffusers"])
+def test_a_model_that_is_loaded_in_inference_mode_has_the_same_gradients(llama, flux, library):
+    def gradients(in_inference_mode):
+        kind, source = (AutoModelForCausalLM, llama) if library == "transformers" else (FLUX.kind, flux)
+        with torch.inference_mode(in_inference_mode):
+            model = kind.from_pretrained(source, quantization_config=LoadquantConfig(**INT8))
+        (model(IDS).logits if library == "transformers" else FLUX.run(model)).sum().backward()
+        # A tied weight is listed once.
+        return {key: it.grad for key, it in model.named_parameters() if it.grad is not None}
+
+    torch.testing.assert_close(gradients(True), gradients(False), rtol=0, atol=0)
 
 
 def test_a_plain_cast_to_fp8_loads(llama, tmp_path):

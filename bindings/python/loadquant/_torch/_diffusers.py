@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -33,6 +34,13 @@ def float32_keys(model: Any) -> set[str]:
     """The weights that the model keeps in float32, whichever dtype it is loaded in."""
     names = set(model._keep_in_fp32_modules or ())
     return {key for key in model.state_dict() if names.intersection(key.split("."))}
+
+
+def source_files(loader_variables: Mapping[str, Any]) -> list[object]:
+    """The local files that `from_pretrained` or `from_single_file` reads."""
+    single = loader_variables.get("pretrained_model_link_or_path_or_dict")
+    sources = loader_variables.get("resolved_model_file") or [single]
+    return [source for source in sources if isinstance(source, (str, os.PathLike)) and os.path.isfile(source)]
 
 
 def remove_quantization_config(model: Any) -> None:

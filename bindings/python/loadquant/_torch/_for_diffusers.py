@@ -11,7 +11,7 @@ from diffusers.quantizers.base import DiffusersQuantizer
 
 from . import _diffusers
 from ._extra import require_version
-from ._loading import Loading, lacking, saved_layer
+from ._loading import Loading, lacking, loader_variables, saved_layer
 from ._saved import METHOD
 from ._stored_codes import StoredTensors
 
@@ -36,6 +36,7 @@ class Quantizer(Loading, DiffusersQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         if not self._has_begun:
+            self.check_download(_diffusers.source_files(loader_variables()))
             self.begin(model, _diffusers.float32_keys(model), {})
             self._stored.expect(model)
             self._has_begun = True

@@ -12,7 +12,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from . import _transformers
 from ._extra import require_version
-from ._loading import Loading, lacking, quantized_layers, saved_layer
+from ._loading import Loading, lacking, loader_variables, quantized_layers, saved_layer
 from ._saved import METHOD
 from ._stored_codes import StoredTensors
 
@@ -33,7 +33,11 @@ class Quantizer(Loading, HfQuantizer):
         if not self.pre_quantized:
             stored = StoredTensors()
             stored.expect(model)
-            stored.check_files(checkpoint_files or ())
+            if checkpoint_files:
+                self.check_download(checkpoint_files)
+                stored.check_files(checkpoint_files)
+            else:
+                stored.check_state_dict(_transformers.given_state_dict(loader_variables()))
         self.begin(model, _transformers.float32_keys(model), dict(model.all_tied_weights_keys))
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:

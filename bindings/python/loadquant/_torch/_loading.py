@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from .._api import model_files
 from .._errors import ErrorCode, LoadquantError
 from . import _saved
 from ._linear import QuantizedLinear
@@ -45,10 +47,20 @@ class Loading:
             return
         self.conversion = Conversion(model, config.options, skeleton=Skeleton(in_float32, ties, self.devices))
 
+    def check_download(self, paths: Iterable[object]) -> None:
+        """Both libraries would take the zeros of an unfinished download for weights."""
+        if self.pre_quantized or self.quantization_config.options.get("allow_inaccurate"):
+            return
+        checked: set[str] = set()
+        for path in map(str, paths):
+            if path.endswith(".safetensors") and path not in checked:
+                checked.update(model_files(path).files)
+
     def awaits(self, key: str) -> bool:
         return self.conversion is not None and self.conversion.awaits(key)
 
     def end(self, model: Any) -> None:
+        _replace_inference_tensors(model)
         conversion, self.conversion = self.conversion, None
         if conversion is None:
             for layer in quantized_layers(model):
@@ -69,6 +81,31 @@ class Loading:
     @property
     def is_compileable(self) -> bool:
         return True
+
+
+def loader_variables() -> Mapping[str, Any]:
+    """The local variables of the library's loading method. It does not show a quantizer all that it loads from."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_name not in ("from_pretrained", "from_single_file"):
+        frame = frame.f_back
+    return {} if frame is None else frame.f_locals
+
+
+@torch.inference_mode(False)
+def _replace_inference_tensors(model: torch.nn.Module) -> None:
+    """A model that is loaded in inference mode can then run with gradients. Ties stay, and no data is copied."""
+    replaced: dict[torch.Tensor, torch.Tensor] = {}
+    for module in model.modules():
+        for name, old in [*module._parameters.items(), *module._buffers.items()]:
+            is_plain = type(old) in (torch.Tensor, torch.nn.Parameter)
+            if old is None or not (is_plain and old.layout == torch.strided and old.is_inference()):
+                continue
+            if old not in replaced:
+                new = torch.empty(0, dtype=old.dtype, device=old.device)
+                new.set_(old.untyped_storage(), old.storage_offset(), old.shape, old.stride())
+                replaced[old] = torch.nn.Parameter(new, old.requires_grad) if name in module._parameters else new
+                vars(replaced[old]).update(vars(old))
+            setattr(module, name, replaced[old])
 
 
 def quantized_layers(model: torch.nn.Module) -> list[QuantizedLinear]:

@@ -27,6 +27,11 @@ def float32_keys(model: Any) -> set[str]:
     return {key for key in model.state_dict() if any(re.search(pattern, key) for pattern in patterns)}
 
 
+def given_state_dict(loader_variables: Mapping[str, Any]) -> Mapping[str, object]:
+    """What `from_pretrained` was given in place of files."""
+    return loader_variables["state_dict"] or {}
+
+
 def rescaled_suffixes(model: torch.nn.Module) -> tuple[str, ...]:
     """How the keys end of the weights that the model changes in place when it runs."""
     return _RESCALED_BY_RWKV if any(hasattr(type(module), "_rescale_layers") for module in model.modules()) else ()
