@@ -121,7 +121,7 @@ def inspect(path: Path, against: Path | None = None, *, progress: ProgressCallba
 def model_files(path: Path) -> Answer:
     """The `files` of a model, from any one shard, their index or their folder; and their `metadata` together.
 
-    A file that stands alone is not opened, and its `metadata` is None.
+    A file that stands alone may be of any kind, and its `metadata` is None. An unfinished download is refused.
     """
     return ask(Answer, "lq_model_files", _ffi.c_path(path, "the input"))
 
