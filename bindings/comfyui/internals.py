@@ -108,10 +108,19 @@ def _get_key_patches(reference: weakref.ref[Any], filter_prefix: str | None = No
     return type(patcher).get_key_patches(patcher, filter_prefix)
 
 
-def _add_patches(reference: weakref.ref[Any], patches: dict[Any, Any], *arguments: Any, **options: Any) -> Any:
+def _add_patches(
+    reference: weakref.ref[Any], patches: dict[Any, Any], strength_patch: float = 1.0, strength_model: float = 1.0
+) -> Any:
     patcher: Any = reference()
     _refuse_smoothed(patcher, {key if isinstance(key, str) else key[0] for key in patches})
-    return type(patcher).add_patches(patcher, patches, *arguments, **options)
+    # A LoRA at -1 has these strengths too, but only a merge's patches are lists.
+    if strength_patch == -strength_model != 0 and any(isinstance(patch, list) for patch in patches.values()):
+        raise loadquant.LoadquantError(
+            "The difference between two models is often smaller than a quantized model's rounding error. "
+            "Subtract unquantized models.",
+            loadquant.ErrorCode.UNSUPPORTED,
+        )
+    return type(patcher).add_patches(patcher, patches, strength_patch, strength_model)
 
 
 def _model_state_dict(reference: weakref.ref[Any], *arguments: Any, **options: Any) -> StateDict:

@@ -1,4 +1,4 @@
-//! Checks and warnings about the source that hold for every engine.
+//! Checks and warnings about the source. They depend on who wrote it, and apply whichever engine the result is for.
 
 use super::gguf::has_llama_cpp_names;
 use super::layer::{Conversion, Decision, quantizations};

@@ -1,43 +1,84 @@
 //! Gives each selected layer its format.
 
+use std::ops::Range;
+
 use foldhash::HashSet;
 
 use super::budget::Fit;
 use super::candidates::{Candidates, Choice};
 use super::planner::Planner;
 use crate::engine::{Decision, Layer, Reason};
+use crate::format::Format;
 use crate::support::error::{Result, error};
 
+pub(super) struct Allocation<'a> {
+    pub decisions: Vec<Decision<'a>>,
+    /// The format that the layers go to first.
+    pub format: Option<Format>,
+    /// Whether the budget is met, if there is one.
+    pub fit: Option<Fit>,
+}
+
 impl<'a> Planner<'a> {
-    /// With no budget, each layer gets the best format that fits it. With one, the result says whether it is met.
+    /// With no budget, each layer gets the best format that fits it.
     pub fn allocate(
         &self,
         layers: Vec<Layer<'a>>,
         candidates: &Candidates,
         budget: Option<u64>,
-    ) -> Result<(Vec<Decision<'a>>, Option<Fit>)> {
-        let mut decisions: Vec<_> = layers.into_iter().map(|layer| self.undecided(layer, candidates)).collect();
+    ) -> Result<Allocation<'a>> {
+        let decisions = layers.into_iter().map(|layer| self.undecided(layer, candidates)).collect();
+        let mut result = Allocation { decisions, format: None, fit: None };
         let count = candidates.widths.len().max(1);
-        // Where all layers share one format, a budget gets the widest with which it is met. An earlier plan's choice stands.
-        let settled =
-            decisions.iter().find_map(|layer| self.history.format_of(layer.weight.key).filter(|it| !it.is_float()));
-        let mut attempts: Vec<_> = match self.engine.mixes_formats() {
-            true => Vec::from_iter(Some(0..count)),
-            false => (0..count).map(|width| width..width + 1).collect(),
-        };
-        attempts.retain(|widths| {
-            widths.len() == count || settled.is_none_or(|it| candidates.of_width(widths.start) == [it])
-        });
-        let mut fit = None;
-        for widths in attempts {
-            let sizes = self.assign(&mut decisions, candidates, widths.start);
-            self.keep_groups_whole(&mut decisions)?;
-            fit = budget.map(|budget| self.fit(&mut decisions, sizes, candidates, widths, budget));
-            if !matches!(fit, Some(Fit::Over { .. })) {
-                break;
-            }
+        if self.engine.mixes_formats() || budget.is_none() {
+            self.attempt(&mut result, candidates, 0..count, budget)?;
+            return Ok(result);
         }
-        Ok((decisions, fit))
+        // All layers share one format. It is the widest with which the budget is met, or else the one that comes nearest.
+        let fixed = self.lasting_format(&result.decisions, budget);
+        let only = candidates.widths.iter().position(|formats| Some(formats[0]) == fixed);
+        let mut misses = Vec::new();
+        for width in only.map_or(0..count, |width| width..width + 1) {
+            self.attempt(&mut result, candidates, width..width + 1, budget)?;
+            let Some(Fit::Over { smallest, .. }) = result.fit else { return Ok(result) };
+            misses.push((smallest, width));
+        }
+        if let Some(&(_, width)) = misses.iter().min() {
+            self.attempt(&mut result, candidates, width..width + 1, budget)?;
+        }
+        Ok(result)
+    }
+
+    fn attempt(
+        &self,
+        result: &mut Allocation<'a>,
+        candidates: &Candidates,
+        widths: Range<usize>,
+        budget: Option<u64>,
+    ) -> Result<()> {
+        let lasting = self.lasting_format(&result.decisions, budget).filter(|_| self.source_fits(budget));
+        result.format = lasting.or(candidates.of_width(widths.start).first().copied());
+        let sizes = self.assign(&mut result.decisions, candidates, widths.start);
+        self.keep_groups_whole(&mut result.decisions)?;
+        result.fit =
+            budget.map(|budget| self.fit(&mut result.decisions, sizes, candidates, widths, result.format, budget));
+        Ok(())
+    }
+
+    fn source_fits(&self, budget: Option<u64>) -> bool {
+        budget.is_some_and(|budget| self.source_size() <= budget)
+    }
+
+    /// For an engine with one format: that of the layers that are quantized already and will stay so.
+    fn lasting_format(&self, decisions: &[Decision], budget: Option<u64>) -> Option<Format> {
+        let decisions = if self.engine.mixes_formats() { &[] } else { decisions };
+        let source_stays = !self.request.requantizes() || self.source_fits(budget);
+        let of_layer = |layer: &Decision| {
+            let stored =
+                layer.weight.state.quantized().filter(|it| source_stays && it.dialect() == Some(self.request.dialect));
+            self.history.format_of(layer.weight.key).filter(|format| !format.is_float()).or_else(|| stored?.format())
+        };
+        decisions.iter().find_map(of_layer)
     }
 
     /// A layer that is quantized already is not selected after all, unless it is to be converted again.

@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use super::candidates::Candidates;
 use super::damage;
 use super::planner::Planner;
-use crate::engine::{Decision, Reason, Weight, quantizations};
+use crate::engine::{Decision, Reason, Weight};
 use crate::format::Format;
 use crate::kernels::gpu::Probe;
 use crate::options::Budget;
@@ -20,6 +20,23 @@ use crate::table::TensorInfo;
 pub(super) enum Fit {
     Within { budget: u64 },
     Over { budget: u64, smallest: u64 },
+}
+
+/// The model's size. The first layer that changes brings the recipe's drops, casts and attachments with it.
+struct Size {
+    source: u64,
+    edited: u64,
+    is_changed: bool,
+}
+
+impl Size {
+    fn bytes(&self) -> u64 {
+        if self.is_changed { self.edited } else { self.source }
+    }
+
+    fn replace(&mut self, old: u64, new: u64) {
+        (self.edited, self.is_changed) = (self.edited.saturating_add(new).saturating_sub(old), true);
+    }
 }
 
 /// A layer on its way down through the widths.
@@ -67,70 +84,37 @@ impl<'a> Planner<'a> {
         self.request.table.infos().filter(|info| self.request.relative(info.name()).is_some())
     }
 
-    fn source_size(&self) -> u64 {
+    pub fn source_size(&self) -> u64 {
         self.model_tensors().map(|info| info.byte_len() as u64).fold(0, u64::saturating_add)
     }
 
     /// Starts from the source, and always makes the move that adds the least damage for each byte that it saves, until the
     /// model fits or can get no smaller. Every budget makes the same moves, so a tighter one never gives a larger model.
     ///
-    /// The decisions come with the formats of the first of `widths`, which give them these `sizes`.
+    /// The decisions come with the formats of the first of `widths`, which give them these `sizes`. `format` is the one
+    /// that quantized layers must agree with if they stay.
     pub fn fit(
         &self,
         decisions: &mut [Decision<'a>],
         sizes: Vec<u64>,
         candidates: &Candidates,
         widths: Range<usize>,
+        format: Option<Format>,
         budget: u64,
     ) -> Fit {
-        // The first layer that changes brings the recipe's drops, casts and attachments with it, and the engine's flag.
-        let flag = self.engine.flag(decisions).filter(|flag| self.request.table.get(&flag.key).is_none());
-        let added = self.attached_bytes() + flag.and_then(|flag| flag.constant).map_or(0, |bytes| bytes.len() as u64);
-        let mut total = self.model_tensors().map(|info| self.size_after_edits(info)).fold(added, u64::saturating_add);
-        let mut unchanged = Some(self.source_size());
-
-        let format = quantizations(decisions).next().map(|layer| layer.format);
-        let is_all_or_none = format.is_some_and(|format| !self.engine.loads_partly_quantized(decisions, format));
-        let (mut members, mut firsts) = (Vec::with_capacity(decisions.len()), HashMap::default());
-        for (index, (layer, size)) in decisions.iter_mut().zip(sizes).enumerate() {
-            let (stored, next) = (self.stored_size(&layer.weight), layer.format.take().map(|format| (format, size)));
-            // What an earlier plan has done stands, so the other layers must make up for an inaccurate one.
-            let settled = self.history.format_of(layer.weight.key).filter(|format| !format.is_float());
-            let settled = settled.and_then(|format| Some((format, self.size_of(layer.to(format)?).ok()?)));
-            let changed = settled.map(|(_, bytes)| bytes).or_else(|| self.size_as_floats(&layer.weight, candidates));
-            if let Some(bytes) = changed {
-                (total, unchanged) = (total.saturating_add(bytes).saturating_sub(stored), None);
-            }
-            if layer.selection.is_some() && (next.is_some() || settled.is_some() || widths.len() > 1) {
-                layer.format = settled.map(|(format, _)| format);
-                if !self.history.is_settled(layer.weight.key) {
-                    let name = if is_all_or_none {
-                        Some(String::new())
-                    } else {
-                        self.engine.fused_group(&layer.weight.new_key)
-                    };
-                    let group = name.map_or(index, |name| *firsts.entry(name).or_insert(index));
-                    members.push(Member { index, group, bytes: changed.unwrap_or(stored), format: None, next });
-                }
-            }
-            if next.is_some() {
-                layer.reason = Reason::RoomInBudget;
-            }
-        }
-        members.sort_by_key(|member| member.group);
-
+        let (mut members, mut size) = self.start(decisions, sizes, format, widths.len() > 1);
         let (mut moves, mut start) = (BinaryHeap::new(), 0);
         for group in members.chunk_by_mut(|a, b| a.group == b.group) {
             moves.extend(self.next_move(decisions, group, start, candidates, widths.clone(), true).map(Reverse));
             start += group.len();
         }
-        while unchanged.unwrap_or(total) > budget
+        while size.bytes() > budget
             && let Some(Reverse(Move { group: (start, end), width, .. })) = moves.pop()
         {
             let group = &mut members[start..end];
             for member in &mut *group {
                 let Some((format, bytes)) = member.next else { continue };
-                (total, unchanged) = (total.saturating_add(bytes).saturating_sub(member.bytes), None);
+                size.replace(member.bytes, bytes);
                 (member.format, member.bytes) = (Some(format), bytes);
             }
             moves
@@ -138,7 +122,7 @@ impl<'a> Planner<'a> {
         }
 
         members.iter().for_each(|member| decisions[member.index].format = member.format);
-        let smallest = unchanged.unwrap_or(total);
+        let smallest = size.bytes();
         for layer in decisions {
             if layer.format.is_some() {
                 layer.reason = Reason::Lowered;
@@ -147,6 +131,44 @@ impl<'a> Planner<'a> {
             }
         }
         if smallest > budget { Fit::Over { budget, smallest } } else { Fit::Within { budget } }
+    }
+
+    /// Takes the layers back to the source. Gives those that can be lowered, by group, and the model's size.
+    fn start(
+        &self,
+        decisions: &mut [Decision<'a>],
+        sizes: Vec<u64>,
+        format: Option<Format>,
+        has_more_widths: bool,
+    ) -> (Vec<Member>, Size) {
+        let flag = self.engine.flag(decisions).filter(|flag| self.request.table.get(&flag.key).is_none());
+        let added = self.attached_bytes() + flag.and_then(|flag| flag.constant).map_or(0, |bytes| bytes.len() as u64);
+        let edited = self.model_tensors().map(|info| self.size_after_edits(info)).fold(added, u64::saturating_add);
+        let mut size = Size { source: self.source_size(), edited, is_changed: false };
+
+        let is_all_or_none = format.is_some_and(|format| !self.engine.loads_partly_quantized(decisions, format));
+        let (mut members, mut firsts) = (Vec::with_capacity(decisions.len()), HashMap::default());
+        for (index, (layer, bytes)) in decisions.iter_mut().zip(sizes).enumerate() {
+            let next = layer.format.map(|format| (format, bytes));
+            // What an earlier plan has done stands, so the other layers must make up for an inaccurate one.
+            layer.format =
+                self.history.format_of(layer.weight.key).filter(|it| !it.is_float() && layer.selection.is_some());
+            let (stored, settled) =
+                (self.stored_size(&layer.weight), layer.conversion().and_then(|it| self.size_of(it).ok()));
+            let changed = settled.or_else(|| self.size_as_floats(&layer.weight, format));
+            changed.into_iter().for_each(|bytes| size.replace(stored, bytes));
+            if next.is_some() {
+                layer.reason = Reason::RoomInBudget;
+            }
+            let may_move = next.is_some() || (has_more_widths && layer.selection.is_some());
+            if may_move && !self.history.is_settled(layer.weight.key) {
+                let name = is_all_or_none.then(String::new).or_else(|| self.engine.fused_group(&layer.weight.new_key));
+                let group = name.map_or(index, |name| *firsts.entry(name).or_insert(index));
+                members.push(Member { index, group, bytes: changed.unwrap_or(stored), format: None, next });
+            }
+        }
+        members.sort_by_key(|member| member.group);
+        (members, size)
     }
 
     /// Finds the first of `widths` that makes `group` smaller, and sets each member's `next`. With `has_first`, that is
@@ -187,8 +209,8 @@ impl<'a> Planner<'a> {
     }
 
     /// Its size in BF16, if it goes there unless it is lowered.
-    fn size_as_floats(&self, weight: &Weight, candidates: &Candidates) -> Option<u64> {
-        let layer = weight.state.quantized().filter(|_| self.goes_back_to_floats(weight.state, candidates.first()))?;
+    fn size_as_floats(&self, weight: &Weight, format: Option<Format>) -> Option<u64> {
+        let layer = weight.state.quantized().filter(|_| self.goes_back_to_floats(weight.state, format))?;
         Some(2 * layer.readable.shape.iter().product::<usize>() as u64)
     }
 }

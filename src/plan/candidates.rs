@@ -27,10 +27,6 @@ pub(super) struct Choice<'a> {
 }
 
 impl Candidates {
-    pub fn first(&self) -> Option<Format> {
-        self.widths.first().map(|formats| formats[0])
-    }
-
     pub fn of_width(&self, index: usize) -> &[Format] {
         self.widths.get(index).map_or(&[], Vec::as_slice)
     }

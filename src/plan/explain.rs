@@ -47,7 +47,7 @@ impl Planner<'_> {
     /// The report, but for its rows.
     pub fn report(&self, decisions: &[Decision], mut found: Found) -> Report {
         let (request, profile) = (self.request, profiling::describe(self.request, decisions));
-        let mut warnings = Vec::from_iter(self.about_the_budget(found.candidates, found.fit));
+        let mut warnings = Vec::from_iter(self.about_the_budget(decisions, found.candidates, found.fit));
         warnings.extend(found.unmatched.iter().map(|text| Code::UnmatchedPattern.message(text)));
         warnings.extend(self.about_inaccurate_layers(decisions));
         warnings.append(&mut found.summary.warnings);
@@ -155,7 +155,11 @@ impl Planner<'_> {
             );
         }
         if let Some(Fit::Within { budget }) = found.fit {
-            notes.push(Code::WithinBudget.message(format!("the model fits the budget of {}", text::size(budget))));
+            let mut text = format!("the model fits the budget of {}", text::size(budget));
+            if let outside @ 1.. = request.table.byte_len().saturating_sub(self.source_size()) {
+                text += &format!(", not counting {} of other tensors, such as a VAE", text::size(outside));
+            }
+            notes.push(Code::WithinBudget.message(text));
         }
         let converted = || decisions.iter().filter_map(Decision::conversion);
         let needs_cpu = |layer: Conversion| {
@@ -206,6 +210,11 @@ impl Planner<'_> {
             }
             _ if options.measured.is_some() => "none of the formats works on this machine".to_owned(),
             _ if !is_for_speed => "the engine loads this model in none of the formats that may be chosen".to_owned(),
+            (Some(sm), _)
+                if self.request.allows(Format::Fp8) && machine.is_native(Format::Fp8) && options.profile.is_none() =>
+            {
+                format!("fp8 is the only fast format on {sm} with this software, and it needs a profile. {save_memory}")
+            }
             (Some(sm), _) => match &self.request.loadable {
                 Some(loadable) => {
                     format!("no loadable format ({}) is native on {sm}. {save_memory}", text::list(loadable))

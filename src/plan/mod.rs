@@ -37,6 +37,7 @@ use crate::options::{Backend, Budget, Options};
 use crate::support::error::Result;
 use crate::support::read_ahead::ReadAhead;
 use crate::table::Table;
+use allocate::Allocation;
 pub(crate) use assemble::Visit;
 use explain::Found;
 pub(crate) use history::History;
@@ -138,8 +139,8 @@ fn make<'p, T>(
     // With no format there may be no GPU to ask, which the report says.
     let budget = options.budget.filter(|&budget| budget != Budget::Gpu || !candidates.widths.is_empty());
     let budget = budget.map(|budget| planner.budget_in_bytes(budget, probe)).transpose()?;
-    let (decisions, fit) = planner.allocate(layers, &candidates, budget)?;
-    let decisions = planner.reconcile(decisions, candidates.first())?;
+    let Allocation { decisions, format, fit } = planner.allocate(layers, &candidates, budget)?;
+    let decisions = planner.reconcile(decisions, format)?;
     let mut summary = engine.summary(&decisions)?;
     summary.warnings.extend(engine::source::warnings(&request, &decisions, summary.config.is_some(), peek)?);
 

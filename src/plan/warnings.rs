@@ -3,20 +3,28 @@
 use super::budget::Fit;
 use super::candidates::Candidates;
 use super::planner::Planner;
-use crate::engine::{Decision, Reason};
+use crate::engine::{Decision, Reason, quantizations};
 use crate::format::Format;
 use crate::support::message::{Code, Message};
 use crate::support::text;
 
 impl Planner<'_> {
     /// By how much the smallest plan misses the budget, and what would go further.
-    pub fn about_the_budget(&self, candidates: &Candidates, fit: Option<Fit>) -> Option<Message> {
+    pub fn about_the_budget(
+        &self,
+        decisions: &[Decision],
+        candidates: &Candidates,
+        fit: Option<Fit>,
+    ) -> Option<Message> {
         let Some(Fit::Over { budget, smallest }) = fit else { return None };
         let (request, mut advice) = (self.request, Vec::new());
         if !request.requantizes() && request.survey.quantized().next().is_some() {
             advice.push("set requantize");
         }
-        let narrowest = candidates.widths.last().map(|formats| formats[0]);
+        let narrowest = quantizations(decisions).next().and(candidates.widths.last()).map(|formats| formats[0]);
+        if narrowest.is_some() && self.engine.names().len() > 1 && !self.engine.mixes_formats() {
+            advice.push("name the one engine that will load it");
+        }
         if narrowest.is_some_and(|format| format.bits() > 4)
             && request.options.format.is_some()
             && self.engine.formats(&[]).iter().any(|it| it.bits() == 4)

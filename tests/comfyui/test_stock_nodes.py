@@ -17,7 +17,7 @@ import folder_paths
 import pytest
 import torch
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
-from comfy_extras.nodes_model_merging import CLIPMergeSimple, ModelMergeSimple, ModelSave
+from comfy_extras.nodes_model_merging import CLIPMergeSimple, ModelMergeSimple, ModelSave, ModelSubtract
 from graph import FORMATS, WEIGHT_ERROR, encode, forward, load, loras, nodes_module, quantized_weights, run, stock_load
 from refusals import refused
 from small_models import TEXT_WIDTH, WIDTH, checkpoint, lora, random_state, save, saved, t5, wan
@@ -59,6 +59,12 @@ def test_two_models_are_merged(first, second):
     limit = 2.5 * WEIGHT_ERROR.get(first, WEIGHT_ERROR[second])
     assert relative_error(patched_weight(merged, LAYER), expected) < limit
     assert forward(merged).isfinite().all()
+
+
+def test_quantized_models_are_not_subtracted():
+    one, other = (load(saved(model), format="int8") for model in (wan, other_wan))
+    with refused(loadquant.ErrorCode.UNSUPPORTED), torch.inference_mode():
+        ModelSubtract().merge(one, other, 1.0)
 
 
 @pytest.mark.slow

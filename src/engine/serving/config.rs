@@ -47,12 +47,10 @@ pub(super) fn check_source(request: &Request, decisions: &[Decision], declared: 
     for layer in decisions.iter().filter(|layer| layer.format.is_none() && !layer.weight.state.is_plain()) {
         let state = layer.weight.state;
         let cause = match (state, &source) {
-            (State::Quantized(_), Some(old)) if state.dialect() == Some(dialect) && !old.is(declared) => {
-                format!(
-                    "it would stay {format} under another tool's config, which ours would misdescribe; \
-                 convert the model to bf16 first, or use the model that it was made from"
-                )
-            }
+            (State::Quantized(stored), Some(old)) if state.dialect() == Some(dialect) && !old.is(declared) => format!(
+                "it would stay {stored} under the source's config, which one for {format} would misdescribe; convert the \
+                 model to bf16 first, or use the model that it was made from"
+            ),
             _ if staying_layout(request, layer).is_some_and(|old| old.is_calibrated != is_calibrated) => {
                 let (has, others) = if is_calibrated { ("no", "would") } else { ("an", "would not") };
                 format!(

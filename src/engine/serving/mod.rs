@@ -48,6 +48,13 @@ impl Engine for Serving<'_> {
                 recipe.name
             );
         }
+        let is_refused = !self.request.dequantizes() && !self.request.obeys_recipe();
+        if let Some(cause) = is_refused.then(|| summary::transposition(self.request)).flatten() {
+            bail!(
+                Unsupported,
+                "no engine would load the result: {cause}. For another loader, name a recipe, such as serving"
+            );
+        }
         Ok(())
     }
 

@@ -16,17 +16,7 @@ use crate::support::text;
 pub(super) fn of(request: &Request, wanted: &[Loader], decisions: &[Decision], format: Format) -> Result<Summary> {
     let as_warnings = |causes: &[String]| causes.iter().map(|cause| Code::EngineCannotLoad.message(cause)).collect();
     let recipe = &request.model.recipe.name;
-    if let Some(key) = first_transposed_layer(request) {
-        let cause = format!(
-            "'{key}' is stored as [in, out], as GPT-2's Conv1D layers are, and transformers, vLLM and SGLang drop or \
-             misread the scales of such a model"
-        );
-        if !request.obeys_recipe() {
-            bail!(
-                Unsupported,
-                "no engine would load the result: {cause}. For another loader, name a recipe, such as {recipe}"
-            );
-        }
+    if let Some(cause) = transposition(request) {
         return Ok(Summary { warnings: as_warnings(&[cause]), ..Summary::default() });
     }
     let model =
@@ -76,6 +66,15 @@ fn is_refused(request: &Request, wanted: usize, obstacles: &[(Loader, Obstacle)]
         // A newer version may have the architecture.
         _ => lasting().any(|obstacle| obstacle != Obstacle::NoSuchModel),
     }
+}
+
+/// Says so if the model's weights are stored transposed, which no engine loads quantized.
+pub(super) fn transposition(request: &Request) -> Option<String> {
+    let key = first_transposed_layer(request)?;
+    Some(format!(
+        "'{key}' is stored as [in, out], as GPT-2's Conv1D layers are, and transformers, vLLM and SGLang drop or misread \
+         the scales of such a model"
+    ))
 }
 
 /// Finds a block's weight whose bias fits its columns and not its rows. Its square siblings are stored alike.

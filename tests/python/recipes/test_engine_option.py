@@ -168,6 +168,24 @@ def test_a_plan_gives_the_size_that_is_written(engine, name, tmp_path):
     assert 0 < sum(path.stat().st_size for path in files) - planned.bytes_after < 12_000
 
 
+def test_a_narrower_format_that_fits_fewer_layers_is_not_the_smallest_plan():
+    state = {name: random_weight(256, 264) for name in language_model() if "proj" in name}
+    loose, tight = (loadquant.plan(state, engine="vllm", target="sm_86", budget=share) for share in ("60%", "30%"))
+    assert tight.bytes_after <= loose.bytes_after and set(chosen(tight).values()) == {"int8"}
+
+
+@pytest.mark.parametrize("requantize", [False, True])
+@pytest.mark.parametrize("format", ["nvfp4", "int8", "fp8-block"])
+def test_a_budget_never_enlarges_a_quantized_folder(dense, tmp_path, format, requantize):
+    loadquant.convert(dense, tmp_path / "out", format=format)
+    options = {"target": "sm_86", "requantize": requantize}
+    assert loadquant.plan(tmp_path / "out", budget="100%", **options).converted == 0
+    report = loadquant.plan(tmp_path / "out", budget="80%", **options)
+    is_lowered = requantize and format != "nvfp4"
+    assert report.bytes_after <= (0.8 if is_lowered else 1) * report.bytes_before
+    assert (report.converted > 0, "over-budget" in report.warning_codes) == (is_lowered, not is_lowered)
+
+
 def test_a_recipe_for_other_names_says_so():
     report = loadquant.plan(language_model(), recipe="llama-cpp", format="q4_k")
     assert report.note_codes == ["nothing-to-convert", "recipe-mismatch"]
