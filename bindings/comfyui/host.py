@@ -36,8 +36,6 @@ class ComfyHost:
     def read(self, path: Path) -> tuple[StateDict, dict[str, str]]:
         """A whole model, from its file, any of its shards or their index."""
         model = loadquant.model_files(path)
-        if model.metadata is None:  # The library has checked any shards already.
-            check_download(path)
         tensors: StateDict = {}
         for file in model.files:
             read, metadata = comfy.utils.load_torch_file(file, safe_load=True, return_metadata=True)
@@ -76,16 +74,6 @@ class ComfyHost:
         """Rounds to unscaled FP8 as ComfyUI does: at random, so that a small change survives on average."""
         rounded: torch.Tensor = comfy.float.stochastic_rounding(weight, dtype, seed=comfy.utils.string_to_seed(key))
         return rounded
-
-
-def check_download(path: Path) -> None:
-    """Refuses a file that is cut off, or whose end is still zeros. ComfyUI would load those zeros as weights."""
-    try:
-        if path.suffix.lower() in (".safetensors", ".sft"):
-            loadquant.plan(path, target="none")
-    except loadquant.LoadquantError as refusal:
-        if refusal.code == loadquant.ErrorCode.INVALID_FILE:
-            raise
 
 
 def _as_tensor(value: object) -> torch.Tensor:

@@ -17,7 +17,6 @@ import comfy.utils
 import torch
 
 from .fusing import rename_lazily
-from .host import check_download
 from .internals import reads_markers, trace_load, with_all_weights
 from .library import loadquant
 from .logs import quietly
@@ -54,7 +53,7 @@ class LoraTargets:
     def attach(self, loras: Sequence[Lora]) -> Report:
         report = Report()
         for lora in loras:
-            check_download(lora.path)
+            loadquant.model_files(lora.path)  # It refuses an unfinished download.
             tensors = comfy.utils.load_torch_file(str(lora.path), safe_load=True)
             watched = WatchedDict(comfy.lora_convert.convert_lora(tensors))
             changes = comfy.lora.load_lora(watched, self.key_map, log_missing=False)

@@ -75,7 +75,7 @@ impl Arrangement {
     /// Creates the one output file as a GGUF file, with its header.
     pub fn create_gguf(&mut self, input: &Checkpoint, draft: &mut Draft) -> Result<Vec<SharedFile>> {
         let (header, alignment) =
-            gguf::header(input, self.tensors.values().map(|tensor| &tensor.info), &self.metadata)?;
+            gguf::header(input.gguf.as_ref(), self.tensors.values().map(|tensor| &tensor.info), &self.metadata)?;
         let mut end = header.len() as u64;
         for tensor in self.tensors.values_mut() {
             tensor.offset = end.next_multiple_of(alignment);

@@ -6,7 +6,6 @@ use std::path::Path;
 use safetensors::Dtype;
 use serde::Serialize;
 
-use super::checkpoint::Checkpoint;
 use super::incomplete::{self, Sampling};
 use crate::container::gguf::{self, Description, Pairs};
 use crate::container::model_file::open_regular;
@@ -43,11 +42,11 @@ pub(super) fn open(path: &Path) -> Result<(SharedFile, Header, Pairs)> {
 
 /// The header for `tensors`, and their alignment. The input's own pairs stay as they were, in their order.
 pub(super) fn header<'a>(
-    input: &Checkpoint,
+    of_input: Option<&Pairs>,
     tensors: impl Iterator<Item = &'a TensorInfo>,
     metadata: &Metadata,
 ) -> Result<(Vec<u8>, u64)> {
-    let mut pairs = input.gguf.clone().unwrap_or_default();
+    let mut pairs = of_input.cloned().unwrap_or_default();
     // Readers look for the architecture first.
     let first = metadata.get_key_value(gguf::ARCHITECTURE);
     let is_text = |(key, _): &(&String, _)| !key.is_empty() && !dialect::is_reserved(key) && !gguf::is_numeric(key);

@@ -184,21 +184,26 @@ impl Encoding {
 
     /// The same for a conversion, with no scale too small for its loader.
     pub fn between(source: Scheme, target: &Packing, stores_reciprocal: bool) -> Self {
-        /// The spacing of F16's subnormal numbers.
-        const F16_STEP: f32 = 1.0 / (1 << 24) as f32;
-        let Scheme { family, element, .. } = target.scheme;
         let least_scale = match target.scheme.is_scaled_fp8() {
             // A loader that computes in F16 must be able to invert the scale.
             true if source.element == Element::F16 => 1.0 / Element::F16.largest(),
             false if stores_reciprocal => f32::MIN_POSITIVE,
-            // ComfyUI may round a tensor scale to F16. These floors keep that error near or below the codes' own.
-            true if (family, element) == (Family::Tensor, Element::E4m3) => 64.0 * F16_STEP,
-            // A higher floor for E5M2 would change the bytes of ordinary weights.
-            true if family == Family::Tensor => 8.0 * F16_STEP,
-            false if (family, target.layout.placement) == (Family::Nv, Placement::Swizzled) => 16.0 * F16_STEP,
             _ => 0.0,
         };
         Self { least_scale, ..Self::of(target) }
+    }
+
+    /// The same for a loader that may round the tensor scale to F16. The floors keep that error near or below the codes' own.
+    pub fn for_f16_scales(self) -> Self {
+        const F16_SUBNORMAL_STEP: f32 = 1.0 / (1 << 24) as f32;
+        let steps = match self.scheme.element {
+            _ if !self.scheme.family.has_tensor_scale() => 0.0,
+            Element::E4m3 => 64.0,
+            // A higher floor would change the bytes of ordinary weights.
+            Element::E5m2 => 8.0,
+            _ => 16.0,
+        };
+        Self { least_scale: self.least_scale.max(steps * F16_SUBNORMAL_STEP), ..self }
     }
 }
 

@@ -80,6 +80,10 @@ impl<'a> Planner<'a> {
 
     fn encoding(&self, Conversion { selection, .. }: Conversion, entries: &Entries) -> Encoding {
         let mut encoding = Encoding::between(selection.source.packing.scheme, &entries.packing, entries.reciprocal);
+        // Loaders that read markers may compute in F16. A recipe with a format of its own defines its scales exactly.
+        if entries.marker.is_some() && self.request.model.recipe.format.is_none() {
+            encoding = encoding.for_f16_scales();
+        }
         encoding.search = self.request.options.scales != Some(Scales::Absmax);
         if let Some(top) = selection.rule.and_then(|(_, rule)| rule.top).filter(|_| encoding.scheme.is_scaled_fp8()) {
             encoding.top = top.min(encoding.top);

@@ -187,7 +187,9 @@ impl<'a> Planner<'a> {
         let fits = |conversion: &Conversion| {
             self.size_of(*conversion).is_ok() && self.engine.check_kernel(*conversion, false).is_ok()
         };
-        Err(match candidates.alternatives.iter().filter_map(|&format| layer.to(format)).find(fits) {
+        // Whether another format would be accurate is not known.
+        let alternatives = candidates.alternatives.iter().filter(|_| !matches!(cause, Reason::Inaccurate(..)));
+        Err(match alternatives.filter_map(|&format| layer.to(format)).find(fits) {
             Some(alternative) => Reason::Remediable(Box::new(cause), alternative.format),
             None => cause,
         })

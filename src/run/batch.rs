@@ -1,8 +1,8 @@
 //! Runs steps whose tensors lie on one GPU, and waits for it once.
 
 use super::executor::Executor;
-use super::operand::Factors;
-use super::step::{self, Prepared, StepData};
+use super::operand::{Factors, StepData};
+use super::step::{self, Prepared};
 use super::{Context, Meter, sample};
 use crate::format::{Planes, Role};
 use crate::kernels::cuda::{self, Batch, Duty, Resident, StoredScale};

@@ -72,6 +72,9 @@ impl Encoder<'_> {
             search: self.scales == Scales::Search,
             ..Encoding::between(source.scheme, &packing, is_reciprocal)
         };
+        if self.dialect.is_none_or(|dialect| dialect == Dialect::Comfy) {
+            encoding = encoding.for_f16_scales();
+        }
         if packing.scheme.family.has_tensor_scale() {
             let amax = packing.scheme.check_amax(host.amax(&[input], false, &mut |_| Ok(()))?[0])?;
             encoding.tensor_scale = with_ieee_floats(|| encoding.scale_for(amax));

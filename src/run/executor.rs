@@ -3,8 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::operand::Data;
-use super::step::StepData;
+use super::operand::{Data, StepData};
 use super::{Context, Hooks, trial};
 use crate::format::{Planes, Role};
 use crate::kernels::cpu::host::{Converters, Host};

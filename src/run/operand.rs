@@ -2,12 +2,24 @@
 
 use crate::format::{Element, Planes, Role};
 use crate::kernels::matrix::Input;
-use crate::kernels::matrix::storage::Source;
+use crate::kernels::matrix::storage::{Sink, Source};
 use crate::kernels::matrix::transpose::Transposer;
 use crate::model::dialect::Cut;
-use crate::plan::Parts;
+use crate::plan::{Job, Parts};
 use crate::support::error::Result;
 use crate::support::float_mode::with_ieee_floats;
+
+/// A step's data, in the order of its inputs and outputs.
+pub(crate) struct StepData<'a> {
+    pub inputs: Vec<Operand<'a>>,
+    pub outputs: Vec<Sink<'a>>,
+}
+
+impl StepData<'_> {
+    pub(super) fn overwrites(&self, job: &Job) -> bool {
+        matches!(self.inputs[job.source.codes].data, Data::Overwritten(_))
+    }
+}
 
 /// One input of a step.
 pub(crate) struct Operand<'a> {

@@ -3,9 +3,9 @@
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use super::operand::{Data, Operand};
+use super::operand::{Data, Operand, StepData};
 use super::owners::Owners;
-use super::step::{self, StepData};
+use super::step;
 use super::{Context, Hooks, Meter, batch};
 use crate::format::Element;
 use crate::kernels::matrix::storage::{Sink, Source};

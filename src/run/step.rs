@@ -1,7 +1,7 @@
 //! Runs one step: the amax phase, then the encoding.
 
 use super::executor::Executor;
-use super::operand::{Data, Factors, Operand, expert_layers};
+use super::operand::{Data, Factors, Operand, StepData, expert_layers};
 use super::sample::{Guidance, Subject};
 use super::{AmaxScope, Context, Meter, overwrite, sample};
 use crate::format::{Encoding, Guide, Packing, Planes, Role, Scheme};
@@ -13,18 +13,6 @@ use crate::plan::{Job, Parts, Plan, Step};
 use crate::support::error::Result;
 use crate::support::float_mode::with_ieee_floats;
 use crate::support::memory::Scratch;
-
-/// A step's data, in the order of its inputs and outputs.
-pub(crate) struct StepData<'a> {
-    pub inputs: Vec<Operand<'a>>,
-    pub outputs: Vec<Sink<'a>>,
-}
-
-impl StepData<'_> {
-    fn overwrites(&self, job: &Job) -> bool {
-        matches!(self.inputs[job.source.codes].data, Data::Overwritten(_))
-    }
-}
 
 /// What a job has found out before its encoding.
 pub(super) struct Prepared {

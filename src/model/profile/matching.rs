@@ -6,7 +6,8 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 use indexmap::IndexMap;
 
-use super::{InputStats, Profile, norms};
+use super::norms::{self, Glimpse, Likeness, correlation};
+use super::{InputStats, Profile};
 use crate::support::error::{Error, Result, error};
 use crate::support::text::{self, splits};
 
@@ -47,15 +48,6 @@ impl Prefixes<'_> {
     }
 }
 
-/// What the model's own values say of a profile.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Likeness {
-    /// With the key of one that differs.
-    Unlike(String),
-    Unknown,
-    Alike,
-}
-
 /// The key that a tensor has in its model's file. torch.compile, PEFT and FSDP add a part to it, at any depth.
 pub(crate) fn unwrapped(key: &str) -> String {
     const WRAPPERS: [&str; 4] = ["_orig_mod", "base_layer", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
@@ -76,9 +68,6 @@ impl Matched {
         self.entries.get(&unwrapped(key))
     }
 }
-
-/// Gives the first values of a tensor of the table, if it has that one in floats, with data.
-pub(crate) type Glimpse<'g> = &'g dyn Fn(&str) -> Option<Vec<f32>>;
 
 impl Profile {
     pub fn find_in(&self, matrices: &[Matrix], glimpse: Glimpse) -> Result<Matched> {
@@ -238,15 +227,4 @@ fn votes<'k>(left: &Left<'k>, unmatched: &[&'k Matrix], needs_block: bool) -> Ha
 /// The number in which a prefix ends.
 fn block_of(prefix: &str) -> Option<usize> {
     prefix.rsplit('.').nth(1)?.parse().ok()
-}
-
-/// Pearson's, unless one side is constant or not finite.
-pub(super) fn correlation(a: &[f32], b: &[f32]) -> Option<f64> {
-    let centred = |values: &[f32]| -> Vec<f64> {
-        let mean = values.iter().map(|&value| f64::from(value)).sum::<f64>() / values.len() as f64;
-        values.iter().map(|&value| f64::from(value) - mean).collect()
-    };
-    let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
-    let (a, b) = (centred(a), centred(b));
-    Some(dot(&a, &b) / (dot(&a, &a) * dot(&b, &b)).sqrt()).filter(|value| value.is_finite())
 }

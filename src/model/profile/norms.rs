@@ -7,7 +7,6 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::matching::{Glimpse, Likeness, correlation};
 use super::{InputStats, LANDMARK};
 use crate::support::error::Result;
 
@@ -86,4 +85,27 @@ fn standard_deviation(values: &[f32]) -> f64 {
 fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
+}
+
+/// What the model's own values say of a profile.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Likeness {
+    /// With the key of one that differs.
+    Unlike(String),
+    Unknown,
+    Alike,
+}
+
+/// Gives the first values of a tensor of the table, if it has that one in floats, with data.
+pub(crate) type Glimpse<'g> = &'g dyn Fn(&str) -> Option<Vec<f32>>;
+
+/// Pearson's, unless one side is constant or not finite.
+pub(super) fn correlation(a: &[f32], b: &[f32]) -> Option<f64> {
+    let centred = |values: &[f32]| -> Vec<f64> {
+        let mean = values.iter().map(|&value| f64::from(value)).sum::<f64>() / values.len() as f64;
+        values.iter().map(|&value| f64::from(value) - mean).collect()
+    };
+    let dot = |a: &[f64], b: &[f64]| a.iter().zip(b).map(|(a, b)| a * b).sum::<f64>();
+    let (a, b) = (centred(a), centred(b));
+    Some(dot(&a, &b) / (dot(&a, &a) * dot(&b, &b)).sqrt()).filter(|value| value.is_finite())
 }
