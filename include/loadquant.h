@@ -53,6 +53,7 @@
  *   loadable    formats: all that your loader can load; or its release, such as "comfyui-0.38".
  *               With "comfy-kitchen" the engine is "pytorch"
  *   weight_only true if your engine decodes the weights for each product, so that no format is faster
+ *   full_precision  {key: format} for weights whose activations stay in floats in that format
  *   held        {key: reason} for the weights that you cannot take quantized
  *   checked     true if you have asked your loader about each layer, and exclude those that it
  *               does not load quantized; otherwise what is known of the engine decides

@@ -114,7 +114,7 @@ class LoadquantDiffusionLoader(_Loader):
 
 class LoadquantTextEncoderLoader(_Loader):
     DESCRIPTION = "Loads up to four text encoders, and quantizes them on the way. That saves memory, not time."
-    LOAD = loading.load_encoders
+    LOAD: Callable[..., loading.Loaded] = loading.load_encoders
     RETURN_TYPES = ("CLIP", "STRING")
     RETURN_NAMES = ("CLIP", "report")
     OUTPUT_TOOLTIPS = ("The text encoder.", REPORT)

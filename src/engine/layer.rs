@@ -28,6 +28,8 @@ pub(crate) struct Selection<'a> {
     /// Its block's number, and the number of blocks in that stack.
     pub block: Option<(usize, usize)>,
     pub overflows_fp8: bool,
+    /// The format in which the caller wants its activations left in floats.
+    pub full_precision_in: Option<Format>,
     /// An embedding that no rule selects. It has its own formats, and only a budget converts it.
     pub is_embedding: bool,
     /// For stacked experts that become a layer for each expert.
@@ -36,7 +38,15 @@ pub(crate) struct Selection<'a> {
 
 impl Selection<'_> {
     pub fn without_rule(source: Readable) -> Self {
-        Self { source, rule: None, block: None, overflows_fp8: false, is_embedding: false, cut: None }
+        Self {
+            source,
+            rule: None,
+            block: None,
+            overflows_fp8: false,
+            full_precision_in: None,
+            is_embedding: false,
+            cut: None,
+        }
     }
 
     pub fn values(&self) -> usize {
@@ -139,6 +149,7 @@ impl<'a> Conversion<'a> {
         let still_holds = |layer: &Quantized| is_fp8(self.format) || !layer.marked_format().is_some_and(is_fp8);
         let was = self.weight.state.quantized().is_some_and(|layer| layer.is_full_precision() && still_holds(layer));
         was || (self.selection.overflows_fp8 && is_fp8(self.format))
+            || self.selection.full_precision_in == Some(self.format)
     }
 
     /// Whether a profile is expected to have its inputs. llama.cpp's recipes select its embedding by a rule.

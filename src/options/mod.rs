@@ -83,6 +83,9 @@ pub struct Options {
     pub loadable: Option<Vec<Format>>,
     /// The engine decodes this model's weights for each product, so a format only saves memory.
     pub weight_only: bool,
+    /// Weights whose activations stay in floats if they get this format, by their exact keys. A caller that has decoded a
+    /// layer sets it, to carry that over from the layer's marker.
+    pub full_precision: BTreeMap<String, Format>,
     /// Weights that the caller cannot take quantized, by their exact keys, each with the reason that the report gives.
     pub held: BTreeMap<String, String>,
     /// The caller has asked its own loader about each layer, and excludes those that do not load quantized. So what

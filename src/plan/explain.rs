@@ -22,6 +22,7 @@ pub(super) fn rows(decisions: Vec<Decision>) -> Vec<LayerReport> {
         name: layer.weight.key.to_owned(),
         format: layer.format,
         source_format: layer.weight.state.quantized().and_then(|stored| stored.format()),
+        source_is_full_precision: layer.weight.state.quantized().is_some_and(|stored| stored.is_full_precision()),
         reason: layer.reason.to_string(),
         code: layer.reason.code(),
         cause: layer.reason.underlying_code(),

@@ -112,6 +112,7 @@ impl<'a> Selector<'a> {
             source = source.into_bank();
         }
         let mut selection = Selection { rule: Some((index, rule)), ..Selection::without_rule(source) };
+        selection.full_precision_in = request.options.full_precision.get(weight.key).copied();
         self.engine.select(weight, &mut selection)?;
         Ok(Selection { block: self.block(name)?, ..selection })
     }

@@ -6,9 +6,7 @@ caller's plan is made for the table as it would be after those steps, so that it
 
 from __future__ import annotations
 
-import json
 import re
-import sys
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import ExitStack
 from ctypes import c_void_p
@@ -23,8 +21,6 @@ from ._steps import ABSENT, Edit, Step, apply, check_readable, commit, converted
 from ._table import planned
 from ._tensors import holds_floats
 
-FULL_PRECISION = "full_precision_matrix_mult"
-
 
 @dataclass
 class Decoder:
@@ -37,8 +33,8 @@ class Decoder:
     _first_edits: list[Edit] = field(default_factory=list)
     _leftovers: set[str] = field(default_factory=set)
     _has_config: bool = False
-    # Each decoded weight's format, and the entries that hold again if it returns to that format.
-    _settings: dict[str, tuple[str | None, Any, Any]] = field(default_factory=dict)
+    # Each decoded weight's format and input scale. The scale holds again if the weight returns to that format.
+    _input_scales: dict[str, tuple[str | None, Any]] = field(default_factory=dict)
 
     def prepare(self, options: dict[str, object], plans: ExitStack) -> tuple[Mapping[str, Any], Mapping[str, str]]:
         """The table and the metadata to plan for. It refuses what cannot be merged, and changes only `options`."""
@@ -72,7 +68,11 @@ class Decoder:
         rehearse(wanted, table)
         for step in wanted:
             self._adopt(step)
-            self._note_settings(step.inputs[0], layers[step.inputs[0]].get("source_format"), table)
+            self._note_input_scale(layers[step.inputs[0]], table)
+        flagged = (layers[step.inputs[0]] for step in wanted if layers[step.inputs[0]].get("source_is_full_precision"))
+        options["full_precision"] = {
+            layer["name"]: layer["source_format"] for layer in flagged if "source_format" in layer
+        } or options.get("full_precision")
         apply(table, dict.fromkeys(self._leftovers, ABSENT))
         return self.foresee(table), metadata
 
@@ -107,12 +107,11 @@ class Decoder:
         if not self._others:
             self._leftovers |= shared
 
-    def _note_settings(self, name: str, format: str | None, table: Mapping[str, Any]) -> None:
-        stem = name.removesuffix("weight")
+    def _note_input_scale(self, layer: Layer, table: Mapping[str, Any]) -> None:
+        stem = layer["name"].removesuffix("weight")
         # Decoding folds `pre_quant_scale` into the weight. The input scale was measured behind those factors.
-        input_scale = None if stem + "pre_quant_scale" in table else table.get(stem + "input_scale")
-        if stem + "comfy_quant" in table:
-            self._settings[name] = format, table[stem + "comfy_quant"], input_scale
+        if stem + "comfy_quant" in table and stem + "input_scale" in table and stem + "pre_quant_scale" not in table:
+            self._input_scales[layer["name"]] = layer.get("source_format"), table[stem + "input_scale"]
 
     def check_config(self, plan: c_void_p) -> None:
         """An engine's config lists its plain layers, so a decoded layer among quantized ones needs a new config."""
@@ -143,26 +142,16 @@ class Decoder:
                 del self._waiting[output.name]
 
     def finish(self, steps: Sequence[Step], report: Report) -> None:
-        """Removes what only the decoded layers needed, unless `steps` have written it anew, and restores settings."""
+        """Removes what only the decoded layers needed, unless `steps` have written it anew. Restores input scales."""
         written = (output.name for step in steps for output in step.outputs)
         changes: dict[str, object] = dict.fromkeys(self._leftovers.difference(written), ABSENT)
-        formats = {layer["name"]: layer["format"] for layer in report.layers} if self._settings else {}
-        for name, (format, old_marker, input_scale) in self._settings.items():
+        formats = {layer["name"]: layer["format"] for layer in report.layers} if self._input_scales else {}
+        for name, (format, input_scale) in self._input_scales.items():
             stem = name.removesuffix("weight")
-            marker = self.state_dict.get(stem + "comfy_quant")
-            if marker is not None and formats.get(name) == format:
-                changes[stem + "comfy_quant"] = _with_precision_of(old_marker, marker)
-                if input_scale is not None and stem + "input_scale" not in self.state_dict:
-                    changes[stem + "input_scale"] = input_scale
+            is_marked = stem + "comfy_quant" in self.state_dict
+            if is_marked and formats.get(name) == format and stem + "input_scale" not in self.state_dict:
+                changes[stem + "input_scale"] = input_scale
         commit((self.state_dict, changes))
-
-
-def _with_precision_of(old_marker: Any, marker: Any) -> Any:
-    old, new = (json.loads(bytes(tensor.tolist())) for tensor in (old_marker, marker))
-    if not old.get(FULL_PRECISION):
-        return marker
-    codes = list(json.dumps({**new, FULL_PRECISION: True}).encode())
-    return marker.new_tensor(codes) if hasattr(marker, "new_tensor") else sys.modules["numpy"].array(codes, "uint8")
 
 
 def _decoding_options(options: Mapping[str, object]) -> bytes:

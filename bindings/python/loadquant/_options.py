@@ -40,6 +40,7 @@ class Options(TypedDict, total=False):
     measured: Mapping[str, Mapping[str, object]] | None
     failing_shapes: Mapping[str, Collection[Collection[int]]] | None
     loadable: str | Collection[str] | None
+    full_precision: Mapping[str, str] | None
     weight_only: bool | None
     checked: bool | None
     held: Mapping[str, str] | None

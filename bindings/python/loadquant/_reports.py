@@ -28,6 +28,7 @@ class ProfileUse(TypedDict):
 class _OptionalLayerFields(TypedDict, total=False):
     cause: str  # The code of the reason behind `code`, where there is one.
     source_format: str  # If it is quantized in the input, in one of our formats.
+    source_is_full_precision: bool  # If its marker there leaves the activations in floats.
     output_error: OutputError  # Once a profile has guided its rounding.
 
 

@@ -83,6 +83,9 @@ pub struct LayerReport {
     /// The format that it has in the input, if it is quantized in one of ours.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source_format: Option<Format>,
+    /// Whether its marker in the input leaves its activations in floats.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub source_is_full_precision: bool,
     /// Why.
     pub reason: String,
     /// The reason's stable code, such as "unsupported-shape".
