@@ -25,7 +25,7 @@ def outcome(trial, format, **options):
     except loadquant.LoadquantError as refusal:
         assert refusal.code == loadquant.ErrorCode.UNSUPPORTED and "transformers" in str(refusal)
         report, folder = trial.convert(format, recipe="serving", **options)
-        assert "transformers" not in report.engines
+        assert "engine-cannot-load" in report.warning_codes
     fault = trial.fault(folder, format)
     messages = zip(report.warning_codes, report.warnings, strict=True)
     warnings = [text for code, text in messages if code == "engine-cannot-load" and "transformers" in text]
