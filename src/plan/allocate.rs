@@ -30,34 +30,37 @@ impl<'a> Planner<'a> {
         let decisions = layers.into_iter().map(|layer| self.undecided(layer, candidates)).collect();
         let mut result = Allocation { decisions, format: None, fit: None };
         let count = candidates.widths.len().max(1);
-        if self.engine.mixes_formats() || budget.is_none() {
-            self.attempt(&mut result, candidates, 0..count, budget)?;
+        let Some(limit) = budget.filter(|_| !self.engine.mixes_formats()) else {
+            self.attempt(&mut result, candidates, 0..count, None, budget)?;
             return Ok(result);
-        }
+        };
         // All layers share one format. It is the widest with which the budget is met, or else the one that comes nearest.
-        let fixed = self.lasting_format(&result.decisions, budget);
-        let only = candidates.widths.iter().position(|formats| Some(formats[0]) == fixed);
-        let mut misses = Vec::new();
+        let source_fits = self.source_size() <= limit;
+        let lasting = self.lasting_format(&result.decisions, source_fits || !self.request.requantizes());
+        let only = candidates.widths.iter().position(|formats| Some(formats[0]) == lasting);
+        let (kept, mut misses) = (lasting.filter(|_| source_fits), Vec::new());
         for width in only.map_or(0..count, |width| width..width + 1) {
-            self.attempt(&mut result, candidates, width..width + 1, budget)?;
+            self.attempt(&mut result, candidates, width..width + 1, kept, budget)?;
             let Some(Fit::Over { smallest, .. }) = result.fit else { return Ok(result) };
             misses.push((smallest, width));
         }
-        if let Some(&(_, width)) = misses.iter().min() {
-            self.attempt(&mut result, candidates, width..width + 1, budget)?;
+        // The result is that of the last attempt, which is usually the nearest too.
+        if let Some(&(_, width)) = misses.iter().min().filter(|&nearest| Some(nearest) != misses.last()) {
+            self.attempt(&mut result, candidates, width..width + 1, kept, budget)?;
         }
         Ok(result)
     }
 
+    /// Allocates from the lists `widths`. `kept` is the format of a quantized source that fits the budget as it is.
     fn attempt(
         &self,
         result: &mut Allocation<'a>,
         candidates: &Candidates,
         widths: Range<usize>,
+        kept: Option<Format>,
         budget: Option<u64>,
     ) -> Result<()> {
-        let lasting = self.lasting_format(&result.decisions, budget).filter(|_| self.source_fits(budget));
-        result.format = lasting.or(candidates.of_width(widths.start).first().copied());
+        result.format = kept.or(candidates.of_width(widths.start).first().copied());
         let sizes = self.assign(&mut result.decisions, candidates, widths.start);
         self.keep_groups_whole(&mut result.decisions)?;
         result.fit =
@@ -65,20 +68,13 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    fn source_fits(&self, budget: Option<u64>) -> bool {
-        budget.is_some_and(|budget| self.source_size() <= budget)
-    }
-
-    /// For an engine with one format: that of the layers that are quantized already and will stay so.
-    fn lasting_format(&self, decisions: &[Decision], budget: Option<u64>) -> Option<Format> {
-        let decisions = if self.engine.mixes_formats() { &[] } else { decisions };
-        let source_stays = !self.request.requantizes() || self.source_fits(budget);
-        let of_layer = |layer: &Decision| {
+    /// The format of the layers that an earlier plan has converted or, if the `source_stays`, that are quantized in it.
+    fn lasting_format(&self, decisions: &[Decision], source_stays: bool) -> Option<Format> {
+        decisions.iter().find_map(|layer| {
             let stored =
                 layer.weight.state.quantized().filter(|it| source_stays && it.dialect() == Some(self.request.dialect));
             self.history.format_of(layer.weight.key).filter(|format| !format.is_float()).or_else(|| stored?.format())
-        };
-        decisions.iter().find_map(of_layer)
+        })
     }
 
     /// A layer that is quantized already is not selected after all, unless it is to be converted again.

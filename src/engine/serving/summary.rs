@@ -16,7 +16,8 @@ use crate::support::text;
 pub(super) fn of(request: &Request, wanted: &[Loader], decisions: &[Decision], format: Format) -> Result<Summary> {
     let as_warnings = |causes: &[String]| causes.iter().map(|cause| Code::EngineCannotLoad.message(cause)).collect();
     let recipe = &request.model.recipe.name;
-    if let Some(cause) = transposition(request) {
+    // With no recipe named, `check_input` has refused such a model already.
+    if let Some(cause) = request.obeys_recipe().then(|| transposition(request)).flatten() {
         return Ok(Summary { warnings: as_warnings(&[cause]), ..Summary::default() });
     }
     let model =
