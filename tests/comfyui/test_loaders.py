@@ -125,14 +125,14 @@ def test_a_layer_that_the_running_comfyui_loads_only_plain_is_kept(monkeypatch, 
 
 def test_a_model_that_computes_while_it_is_built_loads(monkeypatch):
     """As ACE-Step 1.5 does, so that it cannot be built on the meta device."""
-    build = WanModel.__init__
+    name, build = saved(wan), WanModel.__init__  # Making the file builds the model on the meta device.
 
     def build_and_compute(self, *arguments, **options):
         build(self, *arguments, **options)
         torch.ones(1, device=options["device"]).item()
 
     monkeypatch.setattr(WanModel, "__init__", build_and_compute)
-    assert len(quantized_weights(load(saved(wan), format="int8").model)) == LAYERS[wan]
+    assert len(quantized_weights(load(name, format="int8").model)) == LAYERS[wan]
 
 
 @pytest.mark.parametrize("format", sampled(["fp8", "nvfp4"], ["nvfp4"]))
