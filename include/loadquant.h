@@ -671,9 +671,14 @@ lq_status lq_run_steps(const struct lq_context *context,
                        struct lq_error **error);
 
 /**
- * The report for people. Never null.
+ * The report for people: a few lines on the result, its speed and quality, and any warnings. Never null.
  */
 const char *lq_report_text(const struct lq_report *report);
+
+/**
+ * The same text, followed by what became of each layer and why. Never null.
+ */
+const char *lq_report_details(const struct lq_report *report);
 
 /**
  * The report as JSON. Never null. Later releases may add keys.
@@ -681,6 +686,9 @@ const char *lq_report_text(const struct lq_report *report);
  * A plan's has "engine", "recipe", "converted", "bytes_before", "bytes_after", "notes", "warnings", and
  * "layers": a {"name", "format", "reason", "code"} for each matrix, "format" null if it stays as it is.
  * The texts may change between releases. Programs should read "code", "note_codes" and "warning_codes".
+ * "summary" has the first lines of the text, as {"result", "speed", "quality", "calibration", "unquantized"}.
+ * "expected_quality" is "near-lossless", "high", "good", "reduced" or "low". With the option `measured`, "speedup" says how
+ * many times as fast the quantized layers run.
  * "kept" has the bytes that stay in floats, by the code of the reason.
  * "kept_quantized" has a {"layout", "bits", "layers", "is_fast"} for each layout of the layers that stay because they are
  * quantized already.
@@ -711,7 +719,8 @@ void lq_report_free(struct lq_report *report);
 lq_status lq_probe(struct lq_report **report, struct lq_error **error);
 
 /**
- * Lists the formats as [{"name", "aliases", "bits", "is_float", "width_multiple", "dialects", "marker", "automatic"}].
+ * Lists the formats as [{"name", "aliases", "bits", "is_float", "size", "typical_error", "quality", "width_multiple",
+ * "dialects", "marker", "automatic"}]. "size" is relative to BF16, and "typical_error" is the relative L2 error of trained weights.
  * "marker" is the format's name in ComfyUI, or null. "automatic" says whether `auto` or a budget may choose it.
  */
 lq_status lq_formats(struct lq_report **report,

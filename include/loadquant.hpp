@@ -203,6 +203,7 @@ public:
     explicit Report(detail::Handle<lq_report> handle) noexcept : handle_(std::move(handle)) {}
 
     std::string text() const { return lq_report_text(get()); }
+    std::string details() const { return lq_report_details(get()); }
     std::string json() const { return lq_report_json(get()); }
     /// The number of layers that were, or would be, converted.
     size_t converted() const noexcept { return lq_report_converted(get()); }

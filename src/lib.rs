@@ -36,14 +36,16 @@ mod table;
 
 pub use engine::{FormatTable, Speed, formats};
 pub use file::{GgufContents, GgufTensor, Inspection, ModelFiles, gguf_contents, inspect_file, model_files};
-pub use format::Format;
+pub use format::{Format, Quality};
 pub use kernels::cpu::cpu_kernels;
 pub use kernels::cuda::probe;
 pub use kernels::gpu::{Gpu, Probe, Sm};
 pub use model::dialect::Dialect;
 pub use model::recipe::{RecipeJson, RecipeList, recipe_json, recipes};
 pub use options::{Backend, Budget, EngineName, Measurement, Options, Release, Scales, Target};
-pub use plan::report::{KeptQuantized, LayerReport, LeftOut, MeasuredError, OutputError, ProfileUse, Report, Work};
+pub use plan::report::{
+    KeptQuantized, LayerReport, LeftOut, MeasuredError, OutputError, ProfileUse, Report, ReportSummary, Work,
+};
 pub use plan::{Plan, Step};
 pub use run::{AmaxScope, Context, Encoder, Hooks, PARTS, Progress};
 pub use safetensors::Dtype;

@@ -62,8 +62,9 @@ fn parse(json: &[u8], file_len: u64) -> Result<Header> {
         let info = TensorInfo::new(name, raw.dtype, raw.shape)?;
         if end.checked_sub(begin) != Some(info.byte_len()) {
             let (shape, dtype) = (info.shape(), info.dtype());
-            let misfit = error!(InvalidFile, "its offsets {begin} to {end} do not fit its shape {shape:?} of {dtype}");
-            return Err(misfit.in_tensor(info.name()));
+            let unsupported =
+                error!(InvalidFile, "its offsets {begin} to {end} do not fit its shape {shape:?} of {dtype}");
+            return Err(unsupported.in_tensor(info.name()));
         }
         checked.push((info, data_start.saturating_add(begin as u64)));
     }

@@ -130,7 +130,7 @@ fn engine_and_dialect(
         None if route.source == Source::Gguf && route.output.is_none() && has_llama_cpp_names(table) => Dialect::Ggml,
         None => match recipe.dialect {
             Some(dialect) => dialect,
-            None if formats.any(Format::is_ggmls) => Dialect::Ggml,
+            None if formats.any(Format::is_ggml) => Dialect::Ggml,
             None if is_for_serving(options, route, model) => Dialect::CompressedTensors,
             None => Dialect::Comfy,
         },
@@ -144,7 +144,7 @@ fn is_for_serving(options: &Options, route: Route, model: &Model) -> bool {
     let is_served = |format: Format| {
         format.is_float()
             || dialect.formats().contains(&format)
-            || (dialect.has_calibrated(format) && options.profile.is_some())
+            || (dialect.has_with_input_scale(format) && options.profile.is_some())
     };
     let options_allow = || {
         (options.recipe.is_none() || model.recipe.name == SERVING)

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::{gguf, kitchen, serving};
-use crate::format::Format;
+use crate::format::{Format, Layout, Packing, Quality};
 use crate::model::dialect::{self, Dialect};
 use crate::support::text;
 
@@ -19,12 +19,23 @@ struct Row {
     aliases: &'static [&'static str],
     bits: usize,
     is_float: bool,
+    /// The size of a 4096 x 4096 layer with its scales, as a share of its size in BF16.
+    size: f64,
+    /// The relative L2 error that it gives trained weights.
+    typical_error: f64,
+    quality: Quality,
     width_multiple: usize,
     dialects: Vec<Dialect>,
     /// Its name in ComfyUI's markers.
     marker: Option<&'static str>,
     /// Whether `auto` or a budget may choose it.
     automatic: bool,
+}
+
+fn relative_size(format: Format) -> f64 {
+    const SIDE: usize = 4096;
+    let packing = Packing { scheme: format.scheme(SIDE), layout: Layout::PLAIN, rows: SIDE, width: SIDE };
+    packing.lens().total() as f64 / (2 * SIDE * SIDE) as f64
 }
 
 /// Lists the formats.
@@ -34,11 +45,14 @@ pub fn formats() -> FormatTable {
         aliases: format.traits().aliases,
         bits: format.bits(),
         is_float: format.is_float(),
+        size: relative_size(format),
+        typical_error: format.traits().typical_error,
+        quality: Quality::of_error(format.traits().typical_error),
         width_multiple: format.traits().width_multiple,
         dialects: Dialect::ALL
             .iter()
             .copied()
-            .filter(|it| it.formats().contains(&format) || it.has_calibrated(format))
+            .filter(|it| it.formats().contains(&format) || it.has_with_input_scale(format))
             .collect(),
         marker: Some(dialect::marker_name(format)).filter(|name| !name.is_empty()),
         automatic: [kitchen::FORMATS, serving::FORMATS, gguf::FORMATS].concat().contains(&format),
@@ -48,7 +62,10 @@ pub fn formats() -> FormatTable {
 
 impl fmt::Display for FormatTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let line = |row: &Row| format!("{:<14}{:>2} bits  {}", row.name, row.bits, text::list(&row.dialects));
-        f.write_str(&self.0.iter().map(line).collect::<Vec<_>>().join("\n"))
+        write!(f, "{:<14}{:>14}{:>14}  {:<15}Layouts", "Format", "Size vs. BF16", "Weight error", "Quality")?;
+        self.0.iter().try_for_each(|row| {
+            let (size, error, layouts) = (100.0 * row.size, 100.0 * row.typical_error, text::list(&row.dialects));
+            write!(f, "\n{:<14}{size:>13.0}%{error:>13.1}%  {:<15}{layouts}", row.name, row.quality)
+        })
     }
 }

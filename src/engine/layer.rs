@@ -7,7 +7,9 @@ use std::sync::Arc;
 use super::reason::Reason;
 use super::request::Request;
 use crate::format::{Element, Family, Format, Packing};
-use crate::model::dialect::{self, Convention, Cut, Dialect, Entries, Misfit, Quantized, Readable, State, Tool};
+use crate::model::dialect::{
+    self, Convention, Cut, Dialect, Entries, Quantized, Readable, State, Tool, UnsupportedShape,
+};
 use crate::model::profile::InputStats;
 use crate::model::recipe::Rule;
 use crate::model::survey;
@@ -55,7 +57,7 @@ impl Selection<'_> {
 
     /// The rows and the width of what a kernel multiplies.
     pub fn matrix(&self) -> Option<[usize; 2]> {
-        self.source.shape[usize::from(self.source.is_bank)..].try_into().ok().filter(|_| !self.is_embedding)
+        self.source.shape[usize::from(self.source.is_stacked)..].try_into().ok().filter(|_| !self.is_embedding)
     }
 }
 
@@ -110,17 +112,18 @@ impl<'a> Conversion<'a> {
             key,
             format,
             shape: selection.cut.as_ref().map_or(&selection.source.shape[..], |cut| &cut.shape),
-            is_bank: selection.source.is_bank && selection.cut.is_none(),
+            is_stacked: selection.source.is_stacked && selection.cut.is_none(),
             full_precision: self.is_full_precision(),
-            input_scale: self.recipes_input_scale(),
-            input_reach: self.input_reach(request),
+            input_scale: self.recipe_input_scale(),
+            input_range: self.input_range(request),
         };
-        let mut entries = request.dialect.entries(&layer).map_err(|misfit| Reason::Misfit(format, misfit))?;
+        let mut entries =
+            request.dialect.entries(&layer).map_err(|unsupported| Reason::UnsupportedShape(format, unsupported))?;
         let Packing { scheme: source, rows, width, .. } = selection.source.packing;
         if source.family.is_ggml() && width != entries.packing.width {
             // Floats are the same bytes in rows of any width.
             entries.packing = Packing { rows, width, ..entries.packing };
-            format.is_float().then_some(()).ok_or(Reason::Misfit(format, Misfit::Reshaped))?;
+            format.is_float().then_some(()).ok_or(Reason::UnsupportedShape(format, UnsupportedShape::Reshaped))?;
         }
         // Encoding a layer again in the format that it has would only add error.
         let same_family =
@@ -128,7 +131,7 @@ impl<'a> Conversion<'a> {
         let marked = weight.state.quantized().and_then(Quantized::marked_format);
         let is_marked_so = marked.is_none_or(|marked| marked.bits() == format.bits());
         let same_numbers = source.format() == Some(format) && same_family && is_marked_so;
-        let gains_input_scale = layer.input_reach.is_some() && self.input_scale(request).is_none();
+        let gains_input_scale = layer.input_range.is_some() && self.input_scale(request).is_none();
         if same_numbers
             && !gains_input_scale
             && source.family != Family::Unscaled
@@ -136,7 +139,7 @@ impl<'a> Conversion<'a> {
         {
             return Err(Reason::HasFormat(format));
         }
-        if request.is_calibrated(format) && layer.input_reach.is_none() {
+        if request.needs_input_scale(format) && layer.input_range.is_none() {
             return Err(Reason::NotInProfile);
         }
         Ok(entries)
@@ -163,20 +166,20 @@ impl<'a> Conversion<'a> {
         let stats = request.profile.as_ref().filter(|_| is_layer)?.entry(&self.weight.new_key)?;
         let fits = match self.selection.source.shape[..] {
             [_, width] => stats.fits(1, width),
-            [experts, _, width] => self.format.is_ggmls() && stats.fits(experts, width),
+            [experts, _, width] => self.format.is_ggml() && stats.fits(experts, width),
             _ => false,
         };
         fits.then_some(stats)
     }
 
     /// The magnitude for the scale of its input, if the profile gives it one.
-    pub fn input_reach(self, request: &Request) -> Option<f32> {
+    pub fn input_range(self, request: &Request) -> Option<f32> {
         let takes_one =
-            request.is_calibrated(self.format) || (self.format == Format::Fp8 && request.dialect.is_comfy());
+            request.needs_input_scale(self.format) || (self.format == Format::Fp8 && request.dialect.is_comfy());
         self.input_stats(request).filter(|_| takes_one).and_then(|stats| stats.reach())
     }
 
-    pub fn recipes_input_scale(self) -> Option<f32> {
+    pub fn recipe_input_scale(self) -> Option<f32> {
         self.selection.rule.and_then(|(_, rule)| rule.input_scale)
     }
 
@@ -186,20 +189,20 @@ impl<'a> Conversion<'a> {
     }
 
     /// The same, if it still holds: it maps the same inputs to the same range.
-    pub fn lasting_input_scale<'r>(self, request: &Request<'r>) -> Option<&'r str> {
+    pub fn reusable_input_scale<'r>(self, request: &Request<'r>) -> Option<&'r str> {
         let key = self.input_scale(request).filter(|key| !key.ends_with("input_global_scale"))?;
         let scheme = self.selection.source.packing.scheme;
         let was_for_fp8 = scheme.is_float() || (scheme.element == Element::E4m3 && scheme.family != Family::Mx);
         let is_one_float =
             |info: &crate::table::TensorInfo| info.elements() == 1 && Element::of_float(info.dtype()).is_some();
-        let is_replaced = request.dialect == Dialect::ComfyLegacy && self.recipes_input_scale().is_some();
+        let is_replaced = request.dialect == Dialect::ComfyLegacy && self.recipe_input_scale().is_some();
         // quanto's may be for activations in INT8.
         let is_quanto = |layer: &Quantized| matches!(layer.convention, Convention::Tool(Tool::Quanto));
         let holds = self.format == Format::Fp8
             && !self.weight.state.quantized().is_some_and(is_quanto)
             && was_for_fp8
             && !is_replaced
-            && self.input_reach(request).is_none()
+            && self.input_range(request).is_none()
             && request.dialect.input_scale_name().is_some()
             && request.table.info(key).is_some_and(is_one_float)
             && survey::pre_quant_scale(request.table, self.weight.key).is_none();

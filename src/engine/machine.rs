@@ -2,7 +2,7 @@
 
 use crate::format::{Element, Format};
 use crate::kernels::gpu::{Probe, Sm};
-use crate::options::{Options, Target};
+use crate::options::{Options, Target, is_faster};
 
 pub(crate) struct Machine<'a> {
     options: &'a Options,
@@ -37,7 +37,7 @@ impl<'a> Machine<'a> {
 
     pub fn is_native(&self, format: Format) -> bool {
         match &self.options.measured {
-            Some(measured) => measured.get(&format).is_some_and(|result| result.is_faster()),
+            Some(measured) => measured.get(&format).is_some_and(|result| is_faster(result.speed)),
             None => self.software_allows(format) && self.sm.is_some_and(|sm| sm.is_native(format)),
         }
     }

@@ -6,7 +6,7 @@ use super::gguf;
 use super::request::Request;
 use crate::format::{Element, Format};
 use crate::model::dialect::{Dialect, Peek, State};
-use crate::model::profile::{self, LANDMARK, Matched, Profile};
+use crate::model::profile::{self, FINGERPRINT, Matched, Profile};
 use crate::support::error::{Result, bail};
 use crate::table::TensorInfo;
 
@@ -31,10 +31,10 @@ pub(super) fn open(request: &Request, peek: Peek) -> Result<Option<Matched>> {
     };
     let matrices: Vec<_> = table.infos().filter(|info| info.name().starts_with(prefix)).filter_map(matrix).collect();
     let first_values = |key: &str| {
-        let info = table.info(key).filter(|info| info.elements() >= LANDMARK)?;
+        let info = table.info(key).filter(|info| info.elements() >= FINGERPRINT)?;
         // The first FP8 codes of a row share their scale, if they have one.
         let element = Element::of_float(info.dtype()).or(Element::of_fp8(info.dtype()))?;
-        let values: Vec<_> = element.read_all(&peek(key, 0, element.bytes(LANDMARK)).ok()?).collect();
+        let values: Vec<_> = element.read_all(&peek(key, 0, element.bytes(FINGERPRINT)).ok()?).collect();
         // With few levels, the differences are mostly rounding.
         (values.iter().map(|value| value.to_bits()).collect::<HashSet<_>>().len() >= 8).then_some(values)
     };
@@ -48,7 +48,7 @@ fn check_quantize_activations(request: &Request) -> Result<()> {
         if dialect == Dialect::Ggml { Some(Format::Q8_0) } else { request.options.budget.map(|_| Format::Nvfp4) };
     let asked = request.format.or(automatic).filter(|_| request.options.quantize_activations);
     match asked.filter(|&format| !dialect.quantizes_activations(format, false)) {
-        Some(format) if !dialect.has_calibrated(format) => bail!(
+        Some(format) if !dialect.has_with_input_scale(format) => bail!(
             Unsupported,
             "quantize_activations: in the {dialect} dialect, {format} is for weights only. It applies to nvfp4, in the \
              compressed-tensors and modelopt dialects"

@@ -46,7 +46,7 @@ impl<'a> PyTorch<'a> {
             Some("its module is a Conv1D, not a torch.nn.Linear")
         } else if self.request.model_type == Some("falcon") && text::split_block(key).is_some() {
             Some("its module is a FalconLinear, not a torch.nn.Linear")
-        } else if selection.source.is_bank || dialect::bank_of(key).is_some() {
+        } else if selection.source.is_stacked || dialect::expert_stack_of(key).is_some() {
             Some("transformers stacks the experts' weights, so its module is not a torch.nn.Linear")
         } else if ROUTERS.iter().any(|ending| key.ends_with(ending)) {
             Some("its module is a router, not a torch.nn.Linear")

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use safetensors::Dtype;
 
 use crate::format::Format;
-use crate::model::dialect::{Dialect, Misfit, State};
+use crate::model::dialect::{Dialect, State, UnsupportedShape};
 use crate::support::text;
 
 #[derive(Clone, Debug)]
@@ -56,12 +56,12 @@ pub(crate) enum Reason<'a> {
 
     // Selected, but kept.
     NoFormat,
-    RoomInBudget,
+    WithinBudget,
     NoSmaller,
     HasFormat(Format),
-    Misfit(Format, Misfit),
+    UnsupportedShape(Format, UnsupportedShape),
     NeedsAtLeast(Format),
-    FusedWithMisfit,
+    FusedWithKeptLayer,
     NotInProfile,
     ShapeIsRead(Format),
     NoKernel(Format, KernelNeed),
@@ -133,17 +133,39 @@ impl Reason<'_> {
             Self::NotIncluded => "not-included",
 
             Self::NoFormat => "no-format",
-            Self::RoomInBudget => "within-budget",
+            Self::WithinBudget => "within-budget",
             Self::NoSmaller => "no-smaller-format",
             Self::HasFormat(_) => "same-format",
-            Self::Misfit(..) => "unsupported-shape",
+            Self::UnsupportedShape(..) => "unsupported-shape",
             Self::NeedsAtLeast(_) => "needs-wider-format",
-            Self::FusedWithMisfit => "fused-with-kept-layer",
+            Self::FusedWithKeptLayer => "fused-with-kept-layer",
             Self::NotInProfile | Self::WouldClip => "no-input-scale",
             Self::Inaccurate(..) => "inaccurate",
             Self::ShapeIsRead(_) => "shape-changed",
             Self::NoKernel(..) | Self::FailingShape(..) => "no-kernel",
             Self::Remediable(cause, _) => cause.code(),
+        }
+    }
+
+    /// What a summary calls the layers that stay in floats for this reason.
+    pub fn kept_layers(&self) -> &'static str {
+        match self.cause() {
+            Self::NotListed | Self::Excepted | Self::Bare | Self::NotMarked { .. } => {
+                "embeddings, output heads and other layers that the recipe skips"
+            }
+            Self::FirstBlocks(_) | Self::LastBlocks(_) => "the first and last blocks",
+            Self::Dimensions(_) => "convolutions, norms and biases",
+            Self::FewElements(_) | Self::OneSideUnder(_) | Self::BothSidesUnder(_) => "small layers",
+            Self::OutsidePrefix(_) => "other models in the same file, such as a VAE",
+            Self::Excluded | Self::NotIncluded => "layers that you excluded",
+            Self::WithinBudget => "layers that the budget has room for",
+            Self::LoadedPlain | Self::RebuiltOnLoad | Self::Held(_) | Self::ShapeIsRead(_) => {
+                "layers that the engine cannot load quantized"
+            }
+            Self::NotInProfile | Self::WouldClip => "layers that the profile lacks",
+            Self::Inaccurate(..) => "layers that would lose too much accuracy",
+            reason if reason.is_about_shape() => "layers whose shape the format does not support",
+            _ => "other layers",
         }
     }
 
@@ -156,13 +178,17 @@ impl Reason<'_> {
     }
 
     pub fn is_about_shape(&self) -> bool {
-        matches!(self.cause(), Self::Misfit(..) | Self::NoKernel(..) | Self::FailingShape(..) | Self::FusedWithMisfit)
+        matches!(
+            self.cause(),
+            Self::UnsupportedShape(..) | Self::NoKernel(..) | Self::FailingShape(..) | Self::FusedWithKeptLayer
+        )
     }
 
     pub fn is_width(&self) -> bool {
         matches!(
             self.cause(),
-            Self::Misfit(_, Misfit::Width { .. }) | Self::NoKernel(_, KernelNeed { is_width: true, .. })
+            Self::UnsupportedShape(_, UnsupportedShape::Width { .. })
+                | Self::NoKernel(_, KernelNeed { is_width: true, .. })
         )
     }
 }
@@ -208,14 +234,14 @@ impl fmt::Display for Reason<'_> {
             Self::NotIncluded => f.write_str("it does not match include"),
 
             Self::NoFormat => f.write_str("no format suits the target"),
-            Self::RoomInBudget => f.write_str("the budget has room for it as it is"),
+            Self::WithinBudget => f.write_str("the budget has room for it as it is"),
             Self::NoSmaller => f.write_str("no format that the budget may use makes it smaller"),
             Self::HasFormat(format) => write!(f, "it is already {format}"),
-            Self::Misfit(format, misfit) => f.write_str(&misfit.explain(*format)),
+            Self::UnsupportedShape(format, unsupported) => f.write_str(&unsupported.explain(*format)),
             Self::NeedsAtLeast(format) => {
                 write!(f, "the recipe asks for {format} at least, which is not to be had here")
             }
-            Self::FusedWithMisfit => f.write_str("engines fuse it with a layer that does not fit"),
+            Self::FusedWithKeptLayer => f.write_str("engines fuse it with a layer that does not fit"),
             Self::NotInProfile => f.write_str("it needs an input scale, and the profile lacks it"),
             Self::ShapeIsRead(format) => {
                 write!(f, "ComfyUI reads its stored shape to detect the model, and {format} would change it")

@@ -89,7 +89,7 @@ impl<'a> Records<'a> {
     /// Removes what described the weight as it was, and records what it becomes.
     pub fn for_layer(&mut self, layer: Conversion) -> Changes {
         let (request, weight, mut changes) = (self.request, layer.weight, Changes::default());
-        let lasting = layer.lasting_input_scale(request);
+        let lasting = layer.reusable_input_scale(request);
         let stale = request.survey.companions(weight.key).iter().filter(|&&key| Some(key) != lasting);
         changes.removed.extend(stale.map(|&key| key.to_owned()).chain(self.release_shared_record(layer)));
         if let Some((old, name)) = lasting.zip(request.dialect.input_scale_name()) {

@@ -1,7 +1,7 @@
 //! All that is known before any layer is decided. The engine and the planner read it, and neither changes it.
 
 use super::machine::Machine;
-use crate::format::Format;
+use crate::format::{self, Format};
 use crate::model::dialect::{Dialect, State};
 use crate::model::profile::Matched;
 use crate::model::recipe::Model;
@@ -113,8 +113,8 @@ impl Request<'_> {
     }
 
     /// Whether a layer in `format` cannot be written without a scale for its input.
-    pub fn is_calibrated(&self, format: Format) -> bool {
-        self.dialect.has_calibrated(format) && (format == Format::Fp8 || self.options.quantize_activations)
+    pub fn needs_input_scale(&self, format: Format) -> bool {
+        self.dialect.has_with_input_scale(format) && (format == Format::Fp8 || self.options.quantize_activations)
     }
 
     /// Whether the caller has said that its loader loads `format`.
@@ -134,44 +134,53 @@ impl Request<'_> {
 
     fn dialect_has(&self, format: Format) -> bool {
         self.dialect.formats().contains(&format)
-            || (self.dialect.has_calibrated(format) && self.options.profile.is_some())
+            || (self.dialect.has_with_input_scale(format) && self.options.profile.is_some())
+    }
+
+    /// Refuses a name such as `int4`, and lists the nearest formats that the `engines` load.
+    pub fn check_format_name(&self, engines: &[EngineName]) -> Result<()> {
+        let Some(name) = &self.options.unknown_format else { return Ok(()) };
+        let introduction = format!("For {}, use one of", text::list(engines.iter().map(|engine| engine.title())));
+        bail!(InvalidOptions, "{}", format::unknown_name(name, &introduction, self.writable_formats()))
+    }
+
+    /// The quantized formats that can be written for this request.
+    fn writable_formats(&self) -> Vec<Format> {
+        let fits_the_file =
+            |format: Format| self.dialect != Dialect::Ggml || self.route.is_in_memory() || format.is_ggml();
+        Format::all().filter(|&format| !format.is_float() && self.allows(format) && fits_the_file(format)).collect()
     }
 
     /// Refuses a named format that is not allowed.
     pub(super) fn check_format(&self, format: Format) -> Result<()> {
-        let (dialect, works) = (self.dialect, text::list(self.dialect.formats()));
         if self.allows(format) {
             return Ok(());
-        } else if self.dialect_has(format) {
-            let (loader, loads) =
-                (self.named_engine.map(EngineName::title), text::list(self.loadable.iter().flatten()));
-            bail!(
-                Unsupported,
-                "{} cannot load {format}. It loads: {loads}",
-                loader.as_deref().unwrap_or("this loader")
-            );
         }
         let is_guessed = self.route.source == Source::TransformersFolder
             && self.options.engine.is_none()
             && self.options.dialect.is_none();
-        let for_comfyui = if is_guessed { ". For ComfyUI, name a .safetensors file as the output" } else { "" };
-        if dialect.has_calibrated(format) {
-            bail!(
-                Unsupported,
-                "in the {dialect} dialect, {format} needs a profile for its input scales. The formats that work without: {works}{for_comfyui}"
-            );
-        }
-        let caveat = if dialect == Dialect::Ggml { " (nvfp4 in memory only)" } else { "" };
-        let advice = match format {
-            _ if format.is_ggmls() => format!(". For {format}, write a .gguf file"),
-            _ if Dialect::Comfy.formats().contains(&format) => {
-                format!(". {format} is for the engines comfyui and pytorch{for_comfyui}")
-            }
-            _ => format!(". {format} is for the engines transformers, vllm and sglang"),
+        let (problem, remedy) = if self.dialect_has(format) {
+            let engine = self.named_engine.map_or("this loader".to_owned(), EngineName::title);
+            (format!("{engine} cannot load {format}"), None)
+        } else if self.dialect.has_with_input_scale(format) {
+            (format!("in a {} folder, {format} needs input scales", self.dialect), Some("Pass a calibration profile"))
+        } else if format.is_ggml() {
+            (format!("{format} is a GGUF format"), Some("Write a .gguf file"))
+        } else if Dialect::Comfy.formats().contains(&format) {
+            let remedy = if is_guessed { "Write a .safetensors file" } else { "Set the engine to comfyui or pytorch" };
+            (format!("{format} is a ComfyUI format, which the {} layout cannot hold", self.dialect), Some(remedy))
+        } else {
+            (format!("{format} is a format of serving engines"), Some("Set the engine to transformers, vllm or sglang"))
         };
-        bail!(
-            Unsupported,
-            "no engine loads {format} in the {dialect} dialect. The formats that work there{caveat}: {works}{advice}"
-        )
+        let mut others = self.writable_formats();
+        if others.iter().any(|other| other.bits() == format.bits()) {
+            others.retain(|other| other.bits() == format.bits());
+        }
+        others.sort_by(|a, b| a.traits().typical_error.total_cmp(&b.traits().typical_error));
+        let others = if others.is_empty() { "bf16".to_owned() } else { text::list(others) };
+        match remedy {
+            Some(remedy) => bail!(Unsupported, "{problem}. {remedy}, or use one of: {others}"),
+            None => bail!(Unsupported, "{problem}. Use one of: {others}"),
+        }
     }
 }

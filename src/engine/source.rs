@@ -5,7 +5,7 @@ use super::layer::{Conversion, Decision, quantizations};
 use super::reason::Reason;
 use super::request::{Output, Request};
 use super::serving::transformers;
-use crate::model::dialect::{Dialect, Peek, SourceConfig, State, Tool, bank_of, sibling};
+use crate::model::dialect::{Dialect, Peek, SourceConfig, State, Tool, expert_stack_of, sibling};
 use crate::model::recipe::{self, Check};
 use crate::options::EngineName;
 use crate::support::error::{Result, bail, error};
@@ -99,8 +99,10 @@ pub(crate) fn warnings(
 
 /// transformers would load such a folder with random weights in place of its experts.
 fn about_decoded_experts(request: &Request, decisions: &[Decision]) -> Result<Option<Message>> {
-    let model_type = request.model_type.filter(|&name| request.dequantizes() && transformers::unbanks_experts(name));
-    let has_experts = || decisions.iter().any(|layer| layer.format.is_some() && bank_of(layer.weight.key).is_some());
+    let model_type =
+        request.model_type.filter(|&name| request.dequantizes() && transformers::splits_stacked_experts(name));
+    let has_experts =
+        || decisions.iter().any(|layer| layer.format.is_some() && expert_stack_of(layer.weight.key).is_some());
     let Some(model_type) = model_type.filter(|_| has_experts()) else { return Ok(None) };
     let text =
         format!("the experts would stay one by one, and transformers loads those of a float {model_type} only stacked");

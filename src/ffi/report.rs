@@ -14,6 +14,7 @@ pub struct lq_report {
     answer: Box<dyn Answer>,
     converted: usize,
     text: OnceCell<CString>,
+    details: OnceCell<CString>,
     json: OnceCell<CString>,
 }
 
@@ -29,7 +30,13 @@ impl<T: Display + Serialize + Send + Sync> Answer for T {
 
 impl lq_report {
     pub(super) fn new(answer: impl Answer + 'static) -> Self {
-        Self { answer: Box::new(answer), converted: 0, text: OnceCell::new(), json: OnceCell::new() }
+        Self {
+            answer: Box::new(answer),
+            converted: 0,
+            text: OnceCell::new(),
+            details: OnceCell::new(),
+            json: OnceCell::new(),
+        }
     }
 
     pub(super) fn of_plan(report: Report) -> Self {
@@ -37,7 +44,7 @@ impl lq_report {
     }
 }
 
-/// The report for people. Never null.
+/// The report for people: a few lines on the result, its speed and quality, and any warnings. Never null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_report_text(report: *const lq_report) -> *const c_char {
     // SAFETY: it is null or a live report.
@@ -45,11 +52,23 @@ pub unsafe extern "C" fn lq_report_text(report: *const lq_report) -> *const c_ch
     guard_or(c"".as_ptr(), || report.map(|it| it.text.get_or_init(|| c_string(&it.answer.to_string())).as_ptr()))
 }
 
+/// The same text, followed by what became of each layer and why. Never null.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_report_details(report: *const lq_report) -> *const c_char {
+    // SAFETY: it is null or a live report.
+    let report = unsafe { report.as_ref() };
+    let details = |it: &lq_report| it.details.get_or_init(|| c_string(&format!("{:#}", it.answer))).as_ptr();
+    guard_or(c"".as_ptr(), || report.map(details))
+}
+
 /// The report as JSON. Never null. Later releases may add keys.
 ///
 /// A plan's has "engine", "recipe", "converted", "bytes_before", "bytes_after", "notes", "warnings", and
 /// "layers": a {"name", "format", "reason", "code"} for each matrix, "format" null if it stays as it is.
 /// The texts may change between releases. Programs should read "code", "note_codes" and "warning_codes".
+/// "summary" has the first lines of the text, as {"result", "speed", "quality", "calibration", "unquantized"}.
+/// "expected_quality" is "near-lossless", "high", "good", "reduced" or "low". With the option `measured`, "speedup" says how
+/// many times as fast the quantized layers run.
 /// "kept" has the bytes that stay in floats, by the code of the reason.
 /// "kept_quantized" has a {"layout", "bits", "layers", "is_fast"} for each layout of the layers that stay because they are
 /// quantized already.
@@ -89,7 +108,8 @@ pub unsafe extern "C" fn lq_probe(report: *mut *mut lq_report, error: *mut *mut 
     unsafe { guard_new(report, "report", error, || Ok(lq_report::new(crate::kernels::cuda::probe()))) }
 }
 
-/// Lists the formats as [{"name", "aliases", "bits", "is_float", "width_multiple", "dialects", "marker", "automatic"}].
+/// Lists the formats as [{"name", "aliases", "bits", "is_float", "size", "typical_error", "quality", "width_multiple",
+/// "dialects", "marker", "automatic"}]. "size" is relative to BF16, and "typical_error" is the relative L2 error of trained weights.
 /// "marker" is the format's name in ComfyUI, or null. "automatic" says whether `auto` or a budget may choose it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_formats(report: *mut *mut lq_report, error: *mut *mut lq_error) -> lq_status {

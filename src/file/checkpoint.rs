@@ -105,7 +105,7 @@ impl Checkpoint {
     }
 
     fn add_file(&mut self, path: &Path) -> Result<()> {
-        let (file, header) = if self.index.is_none() && gguf::lies_at(path) {
+        let (file, header) = if self.index.is_none() && gguf::offset(path) {
             let (file, header, pairs) = gguf::open(path)?;
             self.gguf = Some(pairs);
             (file, header)

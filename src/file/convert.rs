@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use super::belongings::Belongings;
 use super::checkpoint::Checkpoint;
 use super::destination::{Destination, names_a_file};
 use super::incomplete::Sampling;
+use super::sidecars::Sidecars;
 use super::{gguf, shards, write};
 use crate::engine::{Output, Route, Source};
 use crate::format::Format;
@@ -39,7 +39,7 @@ impl Context {
         options: &Options,
         hooks: &mut dyn Hooks,
     ) -> Result<Report> {
-        if profile::lies_at(output) {
+        if profile::offset(output) {
             bail!(InvalidArgument, "{}: it is a profile, and is not replaced by a model", output.display());
         }
         let mut checkpoint = Checkpoint::open(input)?;
@@ -64,7 +64,7 @@ impl Context {
         }
 
         let checkpoint = &checkpoint;
-        let (report, ((work, gap), belongings)) =
+        let (report, ((work, gap), sidecars)) =
             self.plan_until_accurate(checkpoint, options, route, !hooks.reduces_amax(), |plan, steps| {
                 check_worth_writing(input, checkpoint, output, options, plan)?;
                 let report = plan.report();
@@ -82,19 +82,19 @@ impl Context {
                         report.engine_title
                     );
                 }
-                let belongings = match is_folder {
-                    true => Belongings::for_folder(checkpoint, output.canonicalize().ok().as_deref())?,
-                    false if checkpoint.is_folder => Belongings::for_file(checkpoint)?,
-                    false => Belongings::default(),
+                let sidecars = match is_folder {
+                    true => Sidecars::for_folder(checkpoint, output.canonicalize().ok().as_deref())?,
+                    false if checkpoint.is_folder => Sidecars::for_file(checkpoint)?,
+                    false => Sidecars::default(),
                 };
                 let destination =
-                    Destination::new(output, is_folder, options.overwrite, checkpoint, &belongings.carried)?;
-                Ok((write::write(self, checkpoint, plan, steps, &belongings, &destination, hooks)?, belongings))
+                    Destination::new(output, is_folder, options.overwrite, checkpoint, &sidecars.carried)?;
+                Ok((write::write(self, checkpoint, plan, steps, &sidecars, &destination, hooks)?, sidecars))
             })?;
         let mut report = report.with_work(work);
         report.insert_warnings(0, gap.into_iter().chain(partial));
-        report.insert_warnings(report.warnings.len(), belongings.warning());
-        Ok(Report { left_out: belongings.left_out, ..report })
+        report.insert_warnings(report.warnings.len(), sidecars.warning());
+        Ok(Report { left_out: sidecars.left_out, ..report })
     }
 
     /// Has `run` work with a plan and, if `may_revise`, with a new one for as long as it finds ruined layers. Each
@@ -116,7 +116,7 @@ impl Context {
                 })
             });
             match found {
-                Some(more) if more.ruin_count() > history.ruin_count() => history = more,
+                Some(more) if more.inaccurate_count() > history.inaccurate_count() => history = more,
                 _ => return outcome,
             }
         }

@@ -21,7 +21,7 @@ pub(super) fn is_named_so(path: &Path) -> bool {
 }
 
 /// Ollama's files have no ending.
-pub(super) fn lies_at(path: &Path) -> bool {
+pub(super) fn offset(path: &Path) -> bool {
     let starts_so = || open_regular(path, 0).is_ok_and(|(.., start)| start.starts_with(gguf::MAGIC));
     is_named_so(path) || (!super::destination::names_a_file(path) && starts_so())
 }

@@ -1,7 +1,6 @@
 //! Safetensors files and shards, and GGUF files, streamed.
 
 mod arrangement;
-mod belongings;
 mod checkpoint;
 mod config;
 mod convert;
@@ -15,6 +14,7 @@ mod inspect;
 mod model_files;
 mod output_lock;
 mod shards;
+mod sidecars;
 mod write;
 
 pub use gguf::{GgufContents, GgufTensor, gguf_contents};

@@ -100,7 +100,7 @@ fn in_folder(folder: &Path) -> Result<Shards> {
         Some(_) if series.len() > 1 => return Err(several(text::list(&weights))),
         Some(&series) => series_files(folder, &names, series, "")?,
         None if weights.iter().any(|name| *name == "model.safetensors") => vec![folder.join("model.safetensors")],
-        None => weights.iter().map(|name| folder.join(name)).filter(|path| !profile::lies_at(path)).collect(),
+        None => weights.iter().map(|name| folder.join(name)).filter(|path| !profile::offset(path)).collect(),
     };
     if files.is_empty() {
         return Err(no_weights(folder, &names));

@@ -8,12 +8,12 @@ use std::fs::File;
 use std::path::Path;
 
 use super::arrangement::{Arrangement, Provenance};
-use super::belongings::Belongings;
 use super::checkpoint::Checkpoint;
 use super::destination::Destination;
 use super::draft::Draft;
 use super::folder;
 use super::incomplete::Sampling;
+use super::sidecars::Sidecars;
 use crate::kernels::matrix::storage::{Origin, Sink, Source};
 use crate::kernels::matrix::workers;
 use crate::model::dialect::Dialect;
@@ -34,14 +34,14 @@ pub(super) fn write(
     input: &Checkpoint,
     plan: &Plan,
     steps: Replay,
-    belongings: &Belongings,
+    sidecars: &Sidecars,
     destination: &Destination,
     hooks: &mut dyn Hooks,
 ) -> Result<(Work, Option<Message>)> {
     check_replacements(context, input, plan, steps, hooks)?;
     let configs = if destination.is_folder { folder::configs(input, plan)? } else { Vec::new() };
     let (mut arrangement, bytes) = (Arrangement::foresee(input, plan, steps)?, plan.report().bytes_after);
-    let mut draft = Draft::begin(destination, bytes.saturating_add(belongings.bytes))?;
+    let mut draft = Draft::begin(destination, bytes.saturating_add(sidecars.bytes))?;
     let mut files = if destination.is_folder {
         arrangement.create_shards(&mut draft, bytes)?
     } else if plan.report().dialect == Dialect::Ggml {
@@ -62,18 +62,21 @@ pub(super) fn write(
             Provenance::Step(_) => None,
         })
     };
-    let total = plan.source_bytes + kept().map(|(source, _)| source.len as u64).sum::<u64>() + belongings.bytes;
+    let total = plan.source_bytes + kept().map(|(source, _)| source.len as u64).sum::<u64>() + sidecars.bytes;
     let mut hooks = WriteBehind { hooks, files: &files, flushed: 0 };
     let mut meter = Meter { hooks: &mut hooks, done: 0, total };
     // A file that cannot be read should stop the work before it is done, not after.
-    for name in &belongings.carried {
+    for name in &sidecars.carried {
         side_files.push(carry(&mut draft, &input.folder, name, &mut meter)?);
     }
-    let (mut work, mut ruin) = (Work::default(), None);
+    let (mut work, mut inaccuracy) = (Work::default(), None);
     steps(&mut |step| {
         // The file will be written again, so the rest of this pass only looks for more ruined layers.
-        if ruin.is_some() {
-            return keep_ruin(step::check(context, plan, &step, input.operands(&step.inputs)?, &mut meter), &mut ruin);
+        if inaccuracy.is_some() {
+            return keep_inaccuracy(
+                step::check(context, plan, &step, input.operands(&step.inputs)?, &mut meter),
+                &mut inaccuracy,
+            );
         }
         // A marker that a later step replaces has no place in the file.
         let is_final = Provenance::Step(step.number as u32);
@@ -83,9 +86,9 @@ pub(super) fn write(
         let outputs = step.outputs().zip(&mut spare);
         let outputs = outputs.map(|(info, spare)| place(info).map_or(Sink::Bytes(spare), |tensor| tensor.sink(&files)));
         let data = StepData { inputs: input.operands(&step.inputs)?, outputs: outputs.collect() };
-        keep_ruin(step::run(context, plan, &step, data, &mut meter).map(|done| work.add(done)), &mut ruin)
+        keep_inaccuracy(step::run(context, plan, &step, data, &mut meter).map(|done| work.add(done)), &mut inaccuracy)
     })?;
-    ruin.map_or(Ok(()), Err)?;
+    inaccuracy.map_or(Ok(()), Err)?;
     copy(kept(), plan.threads, &mut meter)?;
     // These many small reads come last, when the page cache is likely to serve them.
     let gap = input.check_download(Sampling::Dense, plan.allows_inaccurate)?;
@@ -102,23 +105,26 @@ fn check_replacements(
     steps: Replay,
     hooks: &mut dyn Hooks,
 ) -> Result<()> {
-    let (history, mut ruin) = (plan.history(), None);
-    if history.ruin_count() == 0 {
+    let (history, mut inaccuracy) = (plan.history(), None);
+    if history.inaccurate_count() == 0 {
         return Ok(());
     }
     let mut meter = Meter { hooks, done: 0, total: plan.source_bytes };
-    steps(&mut |step| match step.jobs.iter().any(|job| history.was_ruined(&job.name)) {
-        true => keep_ruin(step::check(context, plan, &step, input.operands(&step.inputs)?, &mut meter), &mut ruin),
+    steps(&mut |step| match step.jobs.iter().any(|job| history.was_inaccurate(&job.name)) {
+        true => keep_inaccuracy(
+            step::check(context, plan, &step, input.operands(&step.inputs)?, &mut meter),
+            &mut inaccuracy,
+        ),
         false => Ok(()),
     })?;
-    ruin.map_or(Ok(()), Err)
+    inaccuracy.map_or(Ok(()), Err)
 }
 
-/// Puts the first failure that is about a ruined layer into `ruin`, and passes on failures of other kinds.
-fn keep_ruin(outcome: Result<()>, ruin: &mut Option<Error>) -> Result<()> {
+/// Puts the first failure that is about a ruined layer into `inaccuracy`, and passes on failures of other kinds.
+fn keep_inaccuracy(outcome: Result<()>, inaccuracy: &mut Option<Error>) -> Result<()> {
     match outcome {
         Err(failure) if failure.kind() == ErrorKind::Inaccurate => {
-            ruin.get_or_insert(failure);
+            inaccuracy.get_or_insert(failure);
             Ok(())
         }
         outcome => outcome,

@@ -65,7 +65,7 @@ pub(crate) struct Accuracy {
     pub error: f64,
     /// That of all values, outliers included.
     pub whole_error: f64,
-    pub is_ruined: bool,
+    pub is_inaccurate: bool,
 }
 
 impl Default for Tally {
@@ -109,11 +109,11 @@ impl Tally {
         let ordinary = from_the_top.fold(Sums::default(), Sums::plus);
         let loses_ordinary = ordinary.signal > 0.0 && ordinary.error() > limits.ordinary;
         let whole_error = all.error();
-        let is_ruined = loses_ordinary || whole_error > limits.whole;
+        let is_inaccurate = loses_ordinary || whole_error > limits.whole;
         Accuracy {
             error: if loses_ordinary { ordinary.error().max(whole_error) } else { whole_error },
             whole_error,
-            is_ruined,
+            is_inaccurate,
         }
     }
 }
@@ -130,20 +130,20 @@ mod tests {
 
     #[test]
     fn the_error_is_relative_l2() {
-        let Accuracy { error, is_ruined, .. } = accuracy(&[3.0, -4.0, 0.0], |value| value * 1.125);
-        assert_eq!((error, is_ruined), (0.125, false));
+        let Accuracy { error, is_inaccurate, .. } = accuracy(&[3.0, -4.0, 0.0], |value| value * 1.125);
+        assert_eq!((error, is_inaccurate), (0.125, false));
     }
 
     #[test]
     fn an_exact_outlier_does_not_hide_the_loss_of_the_rest() {
         let source = [[0.02; 999].as_slice(), &[1e5]].concat();
-        let Accuracy { error, is_ruined, .. } = accuracy(&source, |value| if value > 1.0 { value } else { 0.0 });
-        assert_eq!((error, is_ruined), (1.0, true));
+        let Accuracy { error, is_inaccurate, .. } = accuracy(&source, |value| if value > 1.0 { value } else { 0.0 });
+        assert_eq!((error, is_inaccurate), (1.0, true));
     }
 
     #[test]
     fn dead_rows_that_round_to_zero_ruin_nothing() {
         let source = [[1e-9; 900].as_slice(), &[0.02; 100]].concat();
-        assert!(!accuracy(&source, |value| if value > 1e-3 { value } else { 0.0 }).is_ruined);
+        assert!(!accuracy(&source, |value| if value > 1e-3 { value } else { 0.0 }).is_inaccurate);
     }
 }

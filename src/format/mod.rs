@@ -3,12 +3,13 @@
 pub(crate) mod accuracy;
 pub(crate) mod element;
 pub(crate) mod family;
-pub(crate) mod guide;
+pub(crate) mod feedback;
 pub(crate) mod lanes;
 pub(crate) mod layout;
 pub(crate) mod magnitude;
 mod moment;
 mod plane;
+mod quality;
 pub(crate) mod reference;
 pub(crate) mod rotate;
 mod scheme;
@@ -26,11 +27,12 @@ pub(crate) use family::grouped::Grouped;
 pub(crate) use family::mx::MX_BLOCK;
 pub(crate) use family::nv::NV_BLOCK;
 pub(crate) use family::tiles::TILE;
-pub(crate) use guide::Guide;
+pub(crate) use feedback::ErrorFeedback;
 pub(crate) use layout::{Layout, Nibbles, Packing, Placement};
 pub(crate) use magnitude::NonFinite;
 pub(crate) use moment::Moment;
 pub(crate) use plane::{Plane, Planes, Role};
+pub use quality::Quality;
 pub(crate) use scheme::{Encoding, Scheme};
 
 /// A number format for weights.
@@ -87,6 +89,8 @@ pub enum Format {
 pub(crate) struct Traits {
     format: Format,
     name: &'static str,
+    /// The relative L2 error that it gives trained weights, with the default scales.
+    pub typical_error: f64,
     /// Other spellings that people type.
     pub aliases: &'static [&'static str],
     /// The type of a code; in a grouped format, of what a code becomes for the product.
@@ -100,38 +104,38 @@ pub(crate) struct Traits {
 #[rustfmt::skip]
 const TABLE: &[Traits] = &{
     use {Element as E, Format as F, Family as S};
-    const fn row(format: F, name: &'static str, element: E, family: S, rotated: bool, width_multiple: usize, aliases: &'static [&'static str]) -> Traits {
-        Traits { format, name, aliases, element, family, rotated, width_multiple }
+    const fn row(format: F, name: &'static str, error: f64, element: E, family: S, rotated: bool, width_multiple: usize, aliases: &'static [&'static str]) -> Traits {
+        Traits { format, name, typical_error: error, aliases, element, family, rotated, width_multiple }
     }
-    const fn grouped(format: F, name: &'static str, bits: u8, width_multiple: usize, aliases: &'static [&'static str]) -> Traits {
-        row(format, name, E::I8, S::Grouped(Grouped::written(bits)), true, width_multiple, aliases)
+    const fn grouped(format: F, name: &'static str, error: f64, bits: u8, width_multiple: usize, aliases: &'static [&'static str]) -> Traits {
+        row(format, name, error, E::I8, S::Grouped(Grouped::written(bits)), true, width_multiple, aliases)
     }
-    const fn ggml(format: F, name: &'static str, block_type: BlockType, width_multiple: usize) -> Traits {
-        row(format, name, E::I8, S::Ggml(block_type), false, width_multiple, &[])
+    const fn ggml(format: F, name: &'static str, error: f64, block_type: BlockType, width_multiple: usize) -> Traits {
+        row(format, name, error, E::I8, S::Ggml(block_type), false, width_multiple, &[])
     }
     [
-        row(F::Fp8,         "fp8",          E::E4m3, S::Tensor,   false, 1,   &["fp8-e4m3", "fp8-e4m3fn", "float8-e4m3fn", "e4m3", "fp8-scaled"]),
-        row(F::Fp8E5m2,     "fp8-e5m2",     E::E5m2, S::Tensor,   false, 1,   &["float8-e5m2", "e5m2"]),
-        row(F::Fp8Channel,  "fp8-channel",  E::E4m3, S::Rows,     false, 1,   &[]),
-        row(F::Fp8Block,    "fp8-block",    E::E4m3, S::Tiles,    false, 128, &[]),
-        row(F::Mxfp8,       "mxfp8",        E::E4m3, S::Mx,       false, 32,  &[]),
-        row(F::Mxfp4,       "mxfp4",        E::E2m1, S::Mx,       false, 32,  &[]),
-        row(F::Nvfp4,       "nvfp4",        E::E2m1, S::Nv,       false, 16,  &[]),
-        row(F::Int8,        "int8",         E::I8,   S::Rows,     false, 1,   &["int8-tensorwise"]),
-        row(F::Int8Convrot, "int8-convrot", E::I8,   S::Rows,     true,  16,  &[]),
-        row(F::Int4Convrot, "int4-convrot", E::I4,   S::Rows,     true,  64,  &["convrot-w4a4"]),
-        grouped(F::W4a8,    "w4a8",         4, 16, &["asym-w4a8-int8", "w4a8-int8"]),
-        grouped(F::W6a8,    "w6a8",         6, 32, &["w6a8-int8"]),
-        grouped(F::W5a8,    "w5a8",         5, 64, &["w5a8-int8"]),
-        grouped(F::W3a8,    "w3a8",         3, 64, &["w3a8-int8"]),
-        ggml(F::Q8_0,       "q8_0",         BlockType::Q8_0, 32),
-        ggml(F::Q6K,        "q6_k",         BlockType::Q6K,  256),
-        ggml(F::Q5K,        "q5_k",         BlockType::Q5K,  256),
-        ggml(F::Q4K,        "q4_k",         BlockType::Q4K,  256),
-        ggml(F::Q4_0,       "q4_0",         BlockType::Q4_0, 32),
-        row(F::Bf16,        "bf16",         E::Bf16, S::Unscaled, false, 1,   &["bfloat16"]),
-        row(F::F16,         "f16",          E::F16,  S::Unscaled, false, 1,   &["fp16", "float16", "half"]),
-        row(F::F32,         "f32",          E::F32,  S::Unscaled, false, 1,   &["fp32", "float32"]),
+        row(F::Fp8,         "fp8",          0.0270, E::E4m3, S::Tensor,   false, 1,   &["fp8-e4m3", "fp8-e4m3fn", "float8-e4m3fn", "e4m3", "fp8-scaled"]),
+        row(F::Fp8E5m2,     "fp8-e5m2",     0.0530, E::E5m2, S::Tensor,   false, 1,   &["float8-e5m2", "e5m2"]),
+        row(F::Fp8Channel,  "fp8-channel",  0.0260, E::E4m3, S::Rows,     false, 1,   &[]),
+        row(F::Fp8Block,    "fp8-block",    0.0270, E::E4m3, S::Tiles,    false, 128, &[]),
+        row(F::Mxfp8,       "mxfp8",        0.0270, E::E4m3, S::Mx,       false, 32,  &[]),
+        row(F::Mxfp4,       "mxfp4",        0.1130, E::E2m1, S::Mx,       false, 32,  &[]),
+        row(F::Nvfp4,       "nvfp4",        0.0810, E::E2m1, S::Nv,       false, 16,  &[]),
+        row(F::Int8,        "int8",         0.0085, E::I8,   S::Rows,     false, 1,   &["int8-tensorwise"]),
+        row(F::Int8Convrot, "int8-convrot", 0.0077, E::I8,   S::Rows,     true,  16,  &[]),
+        row(F::Int4Convrot, "int4-convrot", 0.1130, E::I4,   S::Rows,     true,  64,  &["convrot-w4a4"]),
+        grouped(F::W4a8,    "w4a8",         0.0710, 4, 16, &["asym-w4a8-int8", "w4a8-int8"]),
+        grouped(F::W6a8,    "w6a8",         0.0200, 6, 32, &["w6a8-int8"]),
+        grouped(F::W5a8,    "w5a8",         0.0400, 5, 64, &["w5a8-int8"]),
+        grouped(F::W3a8,    "w3a8",         0.1450, 3, 64, &["w3a8-int8"]),
+        ggml(F::Q8_0,       "q8_0",         0.0054, BlockType::Q8_0, 32),
+        ggml(F::Q6K,        "q6_k",         0.0170, BlockType::Q6K,  256),
+        ggml(F::Q5K,        "q5_k",         0.0350, BlockType::Q5K,  256),
+        ggml(F::Q4K,        "q4_k",         0.0700, BlockType::Q4K,  256),
+        ggml(F::Q4_0,       "q4_0",         0.0820, BlockType::Q4_0, 32),
+        row(F::Bf16,        "bf16",         0.0000, E::Bf16, S::Unscaled, false, 1,   &["bfloat16"]),
+        row(F::F16,         "f16",          0.0000, E::F16,  S::Unscaled, false, 1,   &["fp16", "float16", "half"]),
+        row(F::F32,         "f32",          0.0000, E::F32,  S::Unscaled, false, 1,   &["fp32", "float32"]),
     ]
 };
 
@@ -157,7 +161,7 @@ impl Format {
     }
 
     /// Whether it is one of ggml's own types, which no other dialect has.
-    pub(crate) fn is_ggmls(self) -> bool {
+    pub(crate) fn is_ggml(self) -> bool {
         self.traits().family.is_ggml()
     }
 
@@ -188,23 +192,36 @@ impl FromStr for Format {
             return Ok(row.format);
         }
         let folded = text::fold(name);
-        // The likeliest spelling would be another format.
-        match folded.as_str() {
-            "w8a8" => bail!(InvalidOptions, "'{name}' names no one format; choose int8-convrot, int8, fp8 or mxfp8"),
-            "w4a4" => bail!(InvalidOptions, "'{name}' names no one format; choose nvfp4 or int4-convrot"),
-            "q4km" | "q4ks" | "q5km" | "q5ks" => bail!(
-                InvalidOptions,
-                "'{name}' is llama.cpp's name for a mix of types; choose q{}_k, or for a mix add the recipe llama-cpp-mixed",
-                &folded[1..2]
-            ),
-            _ => {}
-        }
-        let is_alias = |row: &&Traits| row.aliases.iter().any(|alias| text::fold(alias) == folded);
-        match TABLE.iter().find(is_alias) {
+        let is_it = |row: &&Traits| [row.name].iter().chain(row.aliases).any(|known| text::fold(known) == folded);
+        match TABLE.iter().find(is_it) {
             Some(row) => Ok(row.format),
-            None => text::choose("format", name, &TABLE.iter().map(|row| (row.name, row.format)).collect::<Vec<_>>()),
+            None => bail!(InvalidOptions, "{}", unknown_name(name, "There are", Self::all().collect())),
         }
     }
+}
+
+/// The bit width that a name such as `int4`, `Q4_K_M` or `8bit` mentions.
+pub(crate) fn bits_in_name(name: &str) -> Option<usize> {
+    let digits = name.split(|letter: char| !letter.is_ascii_digit()).find(|digits| !digits.is_empty())?;
+    digits.parse().ok().filter(|bits| (1..=8).contains(bits))
+}
+
+/// Says that `name` is no format, and lists those of `choices` that are nearest in bit width after `introduction`.
+pub(crate) fn unknown_name(name: &str, introduction: &str, choices: Vec<Format>) -> String {
+    let widths = choices.iter().map(|format| format.bits());
+    let Some(bits) =
+        bits_in_name(name).and_then(|wanted| widths.min_by_key(|bits| (bits.abs_diff(wanted), usize::MAX - bits)))
+    else {
+        return text::unknown("format", name, &choices.iter().map(|format| format.name()).collect::<Vec<_>>());
+    };
+    let mut nearest: Vec<_> = choices.into_iter().filter(|format| format.bits() == bits).collect();
+    nearest.sort_by(|a, b| a.traits().typical_error.total_cmp(&b.traits().typical_error));
+    let start: String = name.chars().take(80).collect();
+    let mix = match nearest.contains(&Format::Q4K) && text::fold(name).starts_with("q4k") {
+        true => ". For a mix like llama.cpp's Q4_K_M, use the recipe llama-cpp-mixed",
+        false => "",
+    };
+    format!("unknown format '{start}'. {introduction} these {bits}-bit formats: {}{mix}", text::list(nearest))
 }
 
 text::serde_as_text!(Format);

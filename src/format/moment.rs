@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::family::ggml::LARGEST_BLOCK;
-use super::guide::{BLOCK, Block, Column, Guide, RANK};
+use super::feedback::{BLOCK, Block, Column, ErrorFeedback, RANK};
 use super::rotate::rotate;
 use super::{Family, MX_BLOCK, Scheme};
 
@@ -105,7 +105,7 @@ fn mean(values: &[f32]) -> f32 {
     (values.iter().map(|&value| f64::from(value)).sum::<f64>() / values.len() as f64) as f32
 }
 
-impl Guide {
+impl ErrorFeedback {
     /// It is inlined, so that a back end can compile it for wider vectors. That changes no bit.
     #[inline(always)]
     pub fn new(moment: &Moment, scheme: Scheme) -> Self {

@@ -3,21 +3,21 @@
 use super::family::Rows;
 use super::magnitude::amax;
 use super::rotate::rotate;
-use super::{Encoding, Guide, NonFinite, Planes};
+use super::{Encoding, ErrorFeedback, NonFinite, Planes};
 
 /// Encodes whole rows. `row_amax`, when given, replaces each row's own amax.
 pub(crate) fn encode(
     encoding: &Encoding,
     mut values: Vec<f32>,
     row_amax: Option<&[f32]>,
-    guide: Option<&Guide>,
+    feedback: Option<&ErrorFeedback>,
     planes: Planes<&mut [u8]>,
 ) -> Result<(), NonFinite> {
     let scheme = encoding.scheme;
     rotate(&mut values, scheme.rotation);
     let amax = scheme.check_amax(amax(&values))?;
-    guide.map_or(Ok(amax), |_| Guide::check_amax(amax))?;
-    scheme.family.codec().encode(encoding, Rows { values: &values, amax: row_amax, guide }, planes);
+    feedback.map_or(Ok(amax), |_| ErrorFeedback::check_amax(amax))?;
+    scheme.family.codec().encode(encoding, Rows { values: &values, amax: row_amax, feedback }, planes);
     Ok(())
 }
 

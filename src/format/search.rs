@@ -1,7 +1,7 @@
 //! What the searches for a scale share. The order of their sums is part of the bytes.
 
 use super::Element;
-use super::guide::{Block, inverse};
+use super::feedback::{Block, inverse};
 
 /// The candidate with the least error. The earlier one wins a tie.
 pub(super) fn least_error<T: Copy>(first: T, others: impl IntoIterator<Item = T>, error: impl Fn(T) -> f32) -> T {

@@ -12,7 +12,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
-use crate::format::Format;
+use crate::format::{self, Format};
 use crate::kernels::gpu::Sm;
 use crate::model::dialect::Dialect;
 use crate::support::error::{Error, Result, error};
@@ -36,6 +36,9 @@ pub struct Options {
     /// The format to write, whatever the target.
     #[serde(deserialize_with = "auto_or")]
     pub format: Option<Format>,
+    /// A name such as `int4`, which gives only a bit width. It is refused once the engine is known, with that engine's formats.
+    #[serde(skip)]
+    pub(crate) unknown_format: Option<String>,
     /// The GPU that will run the model. `None` probes this machine.
     #[serde(deserialize_with = "auto_or")]
     pub target: Option<Target>,
@@ -112,7 +115,11 @@ impl Options {
             // A position in this rewritten text would mean nothing to the caller.
             let without_position = |cause: String| cause.split(" at line 1 column ").next().unwrap_or("").to_owned();
             let loadable = given.remove("loadable").map(|names| Loadable::read(&names)).transpose();
+            let is_only_a_width = |name: &&str| format::bits_in_name(name).is_some() && name.parse::<Format>().is_err();
+            let unknown_format = given.get("format").and_then(Value::as_str).filter(is_only_a_width).map(str::to_owned);
+            given.retain(|key, _| key != "format" || unknown_format.is_none());
             let options: Self = text::parse_json(&Value::Object(given).to_string()).map_err(without_position)?;
+            let options = Self { unknown_format, ..options };
             Ok(match loadable.map_err(|cause| format!("loadable: {cause}"))? {
                 Some(Loadable { formats, engine }) => {
                     let is_open = matches!(options.engine, None | Some(EngineName::ComfyUi(_)));
@@ -213,11 +220,11 @@ impl Measurement {
     pub fn new(speed: f64, error: f64) -> Self {
         Self { speed, error }
     }
+}
 
-    /// A smaller gain may be noise in the timing, and is not worth the error.
-    pub(crate) fn is_faster(self) -> bool {
-        self.speed >= 1.05
-    }
+/// Whether a measured speed counts as faster. A smaller gain may be noise in the timing, and is not worth the error.
+pub(crate) fn is_faster(speed: f64) -> bool {
+    speed >= 1.05
 }
 
 /// The GPU that will run the model.

@@ -36,7 +36,7 @@ impl<'a> Planner<'a> {
         };
         // All layers share one format. It is the widest with which the budget is met, or else the one that comes nearest.
         let source_fits = self.source_size() <= limit;
-        let lasting = self.lasting_format(&result.decisions, source_fits || !self.request.requantizes());
+        let lasting = self.existing_format(&result.decisions, source_fits || !self.request.requantizes());
         let only = candidates.widths.iter().position(|formats| Some(formats[0]) == lasting);
         let (kept, mut misses) = (lasting.filter(|_| source_fits), Vec::new());
         for width in only.map_or(0..count, |width| width..width + 1) {
@@ -69,7 +69,7 @@ impl<'a> Planner<'a> {
     }
 
     /// The format of the layers that an earlier plan has converted or, if the `source_stays`, that are quantized in it.
-    fn lasting_format(&self, decisions: &[Decision], source_stays: bool) -> Option<Format> {
+    fn existing_format(&self, decisions: &[Decision], source_stays: bool) -> Option<Format> {
         decisions.iter().find_map(|layer| {
             let stored =
                 layer.weight.state.quantized().filter(|it| source_stays && it.dialect() == Some(self.request.dialect));
@@ -113,14 +113,14 @@ impl<'a> Planner<'a> {
 
     /// Leaves in floats the layers that the engine fuses with one that the format does not fit.
     fn keep_groups_whole(&self, decisions: &mut [Decision<'a>]) -> Result<()> {
-        let misfits = |layer: &&Decision| match layer.reason.cause() {
-            Reason::Misfit(..) | Reason::NotInProfile | Reason::FailingShape(..) => true,
+        let is_unsupported = |layer: &&Decision| match layer.reason.cause() {
+            Reason::UnsupportedShape(..) | Reason::NotInProfile | Reason::FailingShape(..) => true,
             Reason::Inaccurate(..) | Reason::RebuiltOnLoad => true,
             Reason::OneSideUnder(_) => !self.request.obeys_recipe(),
             _ => false,
         };
         let group_of = |layer: &Decision| self.engine.fused_group(&layer.weight.new_key);
-        let groups: HashSet<String> = decisions.iter().filter(misfits).filter_map(group_of).collect();
+        let groups: HashSet<String> = decisions.iter().filter(is_unsupported).filter_map(group_of).collect();
         for layer in decisions.iter_mut().filter(|layer| layer.format.is_some() && !groups.is_empty()) {
             let Some(group) = group_of(layer).filter(|group| groups.contains(group)) else { continue };
             if self.history.format_of(layer.weight.key).is_some() {
@@ -131,7 +131,7 @@ impl<'a> Planner<'a> {
                 );
                 return Err(clash.in_tensor(layer.weight.key));
             }
-            (layer.format, layer.reason) = (None, Reason::FusedWithMisfit);
+            (layer.format, layer.reason) = (None, Reason::FusedWithKeptLayer);
         }
         Ok(())
     }

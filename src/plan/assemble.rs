@@ -8,7 +8,7 @@ use super::planner::Planner;
 use super::step::Step;
 use crate::engine::{Conversion, Decision, Records};
 use crate::format::Encoding;
-use crate::model::dialect::{Entries, bank_of, layer_of};
+use crate::model::dialect::{Entries, expert_stack_of, layer_of};
 use crate::options::Scales;
 use crate::support::error::{Result, error};
 
@@ -26,7 +26,7 @@ impl<'a> Planner<'a> {
         let members = self.group_members(decisions);
         let groups = || members.chunk_by(|a, b| a.group == b.group);
         let mut records = Records::new(self.request, decisions, self.engine.flag(decisions));
-        let before = self.housekeeping_steps(decisions, &records)?;
+        let before = self.edit_steps(decisions, &records)?;
         let (count, mut number, mut bytes_before) = (before.len() + groups().count(), 0, 0u64);
         let mut emit = |mut step: Step, records: &Records| {
             step.apply(records.for_step(number == 0, number + 1 == count))?;
@@ -54,24 +54,24 @@ impl<'a> Planner<'a> {
         for (decision, layer) in (0..).zip(decisions).filter_map(|(place, layer)| Some((place, layer.conversion()?))) {
             // All of a block's experts would take too much memory for one step.
             let key = &layer.weight.new_key;
-            let fused = || self.engine.fused_group(key).filter(|_| bank_of(key).is_none());
+            let fused = || self.engine.fused_group(key).filter(|_| expert_stack_of(key).is_none());
             let name = self.engine.scale_group(layer).or_else(fused).map_or(Cow::from(layer_of(key)), Cow::from);
             members.push(Member { group: *firsts.entry(name).or_insert(decision), decision });
         }
         // What an earlier plan has converted comes first: the first step adds the flag, and the last removes old records.
-        members.sort_by_key(|member| (!self.history.is_settled(decisions[member.group].weight.key), member.group));
+        members.sort_by_key(|member| (!self.history.is_done(decisions[member.group].weight.key), member.group));
         members
     }
 
     fn add_layer(&self, step: &mut Step, layer: Conversion) -> Result<()> {
         let (request, key, source) = (self.request, layer.weight.key, &layer.selection.source);
-        let misfit = |_| error!(Internal, "a chosen format does not fit");
-        let entries = layer.entries(request).map_err(misfit)?;
+        let unsupported = |_| error!(Internal, "a chosen format does not fit");
+        let entries = layer.entries(request).map_err(unsupported)?;
         let (encoding, device) = (self.encoding(layer, &entries), request.options.device);
         step.shares_amax |= step.jobs.is_empty() && self.engine.scale_group(layer).is_some();
         if let Some(&cut) = layer.selection.cut.as_deref() {
-            let targets = cut.keys(key).map(|key| layer.entries_under(request, &key).map_err(misfit));
-            return step.add_bank(request.table, key, source, cut, targets, encoding, device);
+            let targets = cut.keys(key).map(|key| layer.entries_under(request, &key).map_err(unsupported));
+            return step.add_stack(request.table, key, source, cut, targets, encoding, device);
         }
         step.add_job(request.table, key, source, entries, encoding, device)?;
         step.jobs.last_mut().into_iter().for_each(|job| job.input_stats = layer.input_stats(request).cloned());

@@ -126,7 +126,7 @@ impl<'a> Planner<'a> {
         for layer in decisions {
             if layer.format.is_some() {
                 layer.reason = Reason::Lowered;
-            } else if smallest > budget && matches!(layer.reason, Reason::RoomInBudget) {
+            } else if smallest > budget && matches!(layer.reason, Reason::WithinBudget) {
                 layer.reason = Reason::NoSmaller;
             }
         }
@@ -158,10 +158,10 @@ impl<'a> Planner<'a> {
             let changed = settled.or_else(|| self.size_as_floats(&layer.weight, format));
             changed.into_iter().for_each(|bytes| size.replace(stored, bytes));
             if next.is_some() {
-                layer.reason = Reason::RoomInBudget;
+                layer.reason = Reason::WithinBudget;
             }
             let may_move = next.is_some() || (has_more_widths && layer.selection.is_some());
-            if may_move && !self.history.is_settled(layer.weight.key) {
+            if may_move && !self.history.is_done(layer.weight.key) {
                 let name = is_all_or_none.then(String::new).or_else(|| self.engine.fused_group(&layer.weight.new_key));
                 let group = name.map_or(index, |name| *firsts.entry(name).or_insert(index));
                 members.push(Member { index, group, bytes: changed.unwrap_or(stored), format: None, next });

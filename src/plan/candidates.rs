@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::planner::Planner;
 use crate::engine::{Conversion, Decision, Layer, Purpose, Reason};
 use crate::format::{Element, Format};
-use crate::options::{Budget, Measurement};
+use crate::options::{self, Budget, Measurement};
 
 /// Measured formats that are this close to the fastest count as equally fast, and the most accurate of them wins.
 const NEARLY_AS_FAST: f64 = 0.9;
@@ -116,7 +116,7 @@ impl<'a> Planner<'a> {
         // times the error. It is left for the layers whose width cannot be rotated.
         let prefers_rotation = formats.contains(&Format::Int8Convrot) && !recipe.has_users_formats();
         let is_last_resort = |format: &Format| prefers_rotation && *format == Format::Int8;
-        let is_faster = |format: &Format| measured[format].is_faster();
+        let is_faster = |format: &Format| options::is_faster(measured[format].speed);
         let is_for_speed = formats.iter().any(|format| is_faster(format) && !is_last_resort(format));
         if is_for_speed {
             formats.retain(is_faster);
@@ -200,9 +200,9 @@ impl<'a> Planner<'a> {
         let Conversion { weight, selection, format } = conversion;
         let entries = conversion.entries(self.request)?;
         self.engine.check_tensors(conversion, &entries)?;
-        if let Some(ruin) = self.history.ruin(weight.key, entries.packing.scheme) {
-            let other = (*ruin.layer != *weight.key).then(|| ruin.layer.clone());
-            return Err(Reason::Inaccurate(format, ruin.error, other));
+        if let Some(inaccuracy) = self.history.inaccuracy(weight.key, entries.packing.scheme) {
+            let other = (*inaccuracy.layer != *weight.key).then(|| inaccuracy.layer.clone());
+            return Err(Reason::Inaccurate(format, inaccuracy.error, other));
         }
         let failing = self.request.options.failing_shapes.get(&format);
         if let Some(shape) = selection.matrix().filter(|shape| failing.is_some_and(|shapes| shapes.contains(shape))) {

@@ -1,18 +1,16 @@
 //! Turns the decisions on layers into a report: its verdict, its notes and its rows.
 
-use std::collections::BTreeMap;
-
 use indexmap::IndexMap;
 
 use super::budget::Fit;
 use super::candidates::Candidates;
 use super::planner::Planner;
 use super::profiling;
-use super::report::{KeptQuantized, LayerReport, Report, SpeedBasis, Work};
-use crate::engine::{Conversion, Decision, Purpose, Reason, Summary, quantizations};
-use crate::format::{Element, Format};
+use super::report::{KeptQuantized, LayerReport, Report, ReportSummary, SpeedBasis, Work};
+use crate::engine::{Conversion, Decision, Purpose, Reason, Speed, Summary, quantizations};
+use crate::format::{Format, Quality};
 use crate::kernels::cuda;
-use crate::options::Backend;
+use crate::options::{Backend, is_faster};
 use crate::support::message::{self, Code, Message};
 use crate::support::text;
 
@@ -48,11 +46,15 @@ impl Planner<'_> {
     /// The report, but for its rows.
     pub fn report(&self, decisions: &[Decision], mut found: Found) -> Report {
         let (request, profile) = (self.request, profiling::describe(self.request, decisions));
+        let kept = self.kept_in_floats(decisions);
         let mut warnings = Vec::from_iter(self.about_the_budget(decisions, found.candidates, found.fit));
         warnings.extend(found.unmatched.iter().map(|text| Code::UnmatchedPattern.message(text)));
         warnings.extend(self.about_inaccurate_layers(decisions));
         warnings.append(&mut found.summary.warnings);
-        warnings.extend(self.about_misfits(decisions).filter(|_| !matches!(found.fit, Some(Fit::Within { .. }))));
+        if !matches!(found.fit, Some(Fit::Within { .. })) {
+            let about_shapes = self.about_unsupported_shapes(decisions, found.bytes_after);
+            warnings.extend(about_shapes.or_else(|| self.about_little_saving(decisions, &kept)));
+        }
         warnings.extend(profiling::warnings(request, decisions, profile.as_ref()));
         let ((note_codes, notes), (warning_codes, warnings)) =
             (message::split(self.notes(decisions, &found)), message::split(warnings));
@@ -61,6 +63,7 @@ impl Planner<'_> {
         let blocks = || converted().filter_map(|layer| Some(layer.selection.block?.0));
         let (engines, Found { summary, bytes_after, .. }) = (self.engine.names(), found);
         Report {
+            summary: ReportSummary::default(),
             engine: text::list(&engines),
             engine_title: text::list(engines.iter().map(|engine| engine.title())),
             recipe: request.model.recipe.name.clone(),
@@ -69,7 +72,8 @@ impl Planner<'_> {
             target: request.machine.sm.map(|sm| sm.to_string()),
             converted: converted().count(),
             blocks: blocks().min().zip(blocks().max()).map(Into::into),
-            kept: self.kept_in_floats(decisions),
+            kept: kept.by_code,
+            kept_by_cause: kept.by_cause,
             kept_for_width: decisions.iter().filter(|layer| layer.reason.is_width()).count(),
             kept_quantized: self.kept_quantized(decisions),
             speed_basis: match request.options.measured {
@@ -80,6 +84,8 @@ impl Planner<'_> {
             bytes_before: request.table.byte_len(),
             bytes_after,
             speed: summary.speed,
+            speedup: summary.speed.and_then(|speed| self.speedup(decisions, speed)),
+            expected_quality: expected_quality(decisions),
             error: None,
             profile,
             notes,
@@ -94,23 +100,18 @@ impl Planner<'_> {
         }
     }
 
-    /// The bytes that stay in floats, by the code of the reason.
-    fn kept_in_floats(&self, decisions: &[Decision]) -> BTreeMap<&'static str, u64> {
-        // The decisions are in the table's order, and lack only tensors that are no matrices.
-        let (mut kept, mut decisions) = (BTreeMap::<_, u64>::new(), decisions.iter().peekable());
-        for info in self.request.table.infos() {
-            let layer = decisions.next_if(|layer| layer.weight.key == info.name());
-            if layer.is_none_or(|layer| layer.format.is_none())
-                && Element::of_float(info.dtype()).is_some()
-                && self.is_free(info.name())
-            {
-                let bytes =
-                    kept.entry(layer.map_or(Reason::Dimensions(0).code(), |layer| layer.reason.code())).or_default();
-                *bytes = bytes.saturating_add(self.size_after_edits(info));
-            }
+    /// How many times as fast the quantized layers run together, by the caller's measurements.
+    fn speedup(&self, decisions: &[Decision], speed: Speed) -> Option<f64> {
+        let measured = self.request.options.measured.as_ref().filter(|_| self.engine.purpose() == Purpose::Speed)?;
+        let (mut before, mut after) = (0.0, 0.0);
+        for layer in quantizations(decisions).filter(|layer| layer.selection.matrix().is_some()) {
+            // A layer that is multiplied in floats does not use the kernel that was timed.
+            let speed = if layer.is_full_precision() { 1.0 } else { measured.get(&layer.format)?.speed };
+            before += layer.selection.values() as f64;
+            after += layer.selection.values() as f64 / speed;
         }
-        kept.retain(|_, bytes| *bytes > 0);
-        kept
+        // The engine knows better if it has found that most layers cannot use their kernel.
+        Some(before / after).filter(|&speedup| speedup.is_finite() && is_faster(speedup) == (speed == Speed::Faster))
     }
 
     /// The layers that the recipe selects, but that are quantized already and stay without `requantize`, the commonest layout first.
@@ -156,11 +157,15 @@ impl Planner<'_> {
             );
         }
         if let Some(Fit::Within { budget }) = found.fit {
-            let mut text = format!("the model fits the budget of {}", text::size(budget));
+            let mut text = format!(
+                "The model {}fits your budget of {}",
+                if found.has_work { "" } else { "already " },
+                text::size(budget)
+            );
             if let outside @ 1.. = request.table.byte_len().saturating_sub(self.source_size()) {
                 text += &format!(", not counting {} of other tensors, such as a VAE", text::size(outside));
             }
-            notes.push(Code::WithinBudget.message(text));
+            notes.push(Code::WithinBudget.message(text + "."));
         }
         let converted = || decisions.iter().filter_map(Decision::conversion);
         let needs_cpu = |layer: Conversion| {
@@ -174,7 +179,7 @@ impl Planner<'_> {
             );
         }
         let loses_scale = |layer: &Conversion| {
-            layer.input_scale(request) != layer.lasting_input_scale(request) && layer.input_reach(request).is_none()
+            layer.input_scale(request) != layer.reusable_input_scale(request) && layer.input_range(request).is_none()
         };
         if let Some(keys) = text::name_layers(converted().filter(loses_scale).filter_map(|it| it.input_scale(request)))
         {
@@ -237,6 +242,15 @@ impl Planner<'_> {
         };
         format!("nothing is converted, because {cause}")
     }
+}
+
+/// It goes by the root mean square of the formats' typical errors, over all the layers that could have been quantized.
+fn expected_quality(decisions: &[Decision]) -> Option<Quality> {
+    let squared_error =
+        |layer: Conversion| layer.selection.values() as f64 * layer.format.traits().typical_error.powi(2);
+    let total = quantizations(decisions).map(squared_error).reduce(|a, b| a + b)?;
+    let values: f64 = decisions.iter().filter_map(|layer| Some(layer.selection.as_ref()?.values() as f64)).sum();
+    Some(Quality::of_error((total / values).sqrt()))
 }
 
 /// Sums up why no layer is converted, by the commonest reasons.

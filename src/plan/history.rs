@@ -13,7 +13,7 @@ use crate::table::{Metadata, TensorInfo};
 #[derive(Clone, Default)]
 pub(crate) struct History {
     /// For each weight, the schemes that it must not get.
-    pub(super) ruled_out: HashMap<Arc<str>, Vec<(Scheme, Ruin)>>,
+    pub(super) ruled_out: HashMap<Arc<str>, Vec<(Scheme, Inaccuracy)>>,
     /// The names of the steps that earlier plans have run.
     pub(super) steps_done: HashSet<String>,
     /// The tensors that those steps have converted, to this format, or that must stay as they are.
@@ -22,27 +22,27 @@ pub(crate) struct History {
 
 /// The layer that a scheme has ruined, and its error.
 #[derive(Clone, Debug)]
-pub(super) struct Ruin {
+pub(super) struct Inaccuracy {
     pub layer: Arc<str>,
     pub error: f64,
 }
 
 impl History {
-    pub(super) fn ruin(&self, key: &str, scheme: Scheme) -> Option<&Ruin> {
-        self.ruled_out.get(key)?.iter().find(|(ruled_out, _)| *ruled_out == scheme).map(|(_, ruin)| ruin)
+    pub(super) fn inaccuracy(&self, key: &str, scheme: Scheme) -> Option<&Inaccuracy> {
+        self.ruled_out.get(key)?.iter().find(|(ruled_out, _)| *ruled_out == scheme).map(|(_, inaccuracy)| inaccuracy)
     }
 
     /// Whether any scheme is ruled out for the weight `key`.
-    pub fn was_ruined(&self, key: &str) -> bool {
+    pub fn was_inaccurate(&self, key: &str) -> bool {
         self.ruled_out.contains_key(key)
     }
 
     /// The number of schemes that are ruled out, over all weights.
-    pub fn ruin_count(&self) -> usize {
+    pub fn inaccurate_count(&self) -> usize {
         self.ruled_out.values().map(Vec::len).sum()
     }
 
-    pub(super) fn is_settled(&self, key: &str) -> bool {
+    pub(super) fn is_done(&self, key: &str) -> bool {
         self.settled.contains_key(key)
     }
 
@@ -56,7 +56,7 @@ impl History {
         if !self.steps_done.contains(&step.name) {
             return Some(step);
         }
-        let renamed: Vec<_> = step.renamed.into_iter().filter(|(old, _)| !self.is_settled(old)).collect();
+        let renamed: Vec<_> = step.renamed.into_iter().filter(|(old, _)| !self.is_done(old)).collect();
         let is_left = step.jobs.is_empty() && !renamed.is_empty();
         is_left.then(|| Step { name: step.name, number: step.number, renamed, ..Step::default() })
     }

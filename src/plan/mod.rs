@@ -9,9 +9,10 @@ mod batches;
 mod budget;
 mod candidates;
 mod damage;
+mod edits;
 mod explain;
 mod history;
-mod housekeeping;
+mod kept;
 mod planner;
 mod profiling;
 mod reconcile;
@@ -130,6 +131,7 @@ fn make<'p, T>(
 ) -> Result<(Plan, T)> {
     let request = engine::request(table, peek, options, route, probe)?;
     let engine = engine::open(&request)?;
+    request.check_format_name(&engine.names())?;
     engine::source::check(&request)?;
     engine.check_input()?;
 
@@ -180,5 +182,6 @@ fn make<'p, T>(
     };
     let result = run(&plan, &replay)?;
     plan.report.layers = explain::rows(decisions);
+    plan.report.summarize();
     Ok((plan, result))
 }

@@ -30,7 +30,7 @@ impl<'a> Planner<'a> {
     /// Whether the recipe drops `key`. A tensor beside a weight that is not understood goes with that weight, or not at all.
     pub fn is_dropped(&self, key: &'a str) -> bool {
         let matches = |key| self.request.relative(key).is_some_and(|name| self.drop.matches(name));
-        matches(key) && self.request.survey.doubtful_weight(key).is_none_or(matches)
+        matches(key) && self.request.survey.ambiguous_weight(key).is_none_or(matches)
     }
 
     /// The key that `key` has once it is converted or renamed.

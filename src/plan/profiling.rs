@@ -34,7 +34,7 @@ pub(super) fn warnings(request: &Request, decisions: &[Decision], used: Option<&
         warn(Code::NoInputScale, format!("the profile has no input scale for {layers}, so there the floats stay"));
     }
     let dominated =
-        quantizations(decisions).filter(|layer| layer.input_stats(request).is_some_and(|it| it.is_dominated));
+        quantizations(decisions).filter(|layer| layer.input_stats(request).is_some_and(|it| it.has_outlier_tokens));
     if let Some(layers) = name_layers(dominated.map(|layer| layer.weight.key)) {
         let cause = format!("a few oversized tokens dominate the profile of {layers}, so there the rounding is plain");
         warn(Code::OversizedTokens, format!("{cause}. Record a new profile with loadquant, which limits such tokens"));

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 
 use super::Plan;
-use super::history::{History, Origin, Ruin};
+use super::history::{History, Inaccuracy, Origin};
 use super::step::Step;
 use crate::engine::Route;
 use crate::kernels::gpu::Probe;
@@ -43,22 +43,26 @@ impl Plan {
     /// Fails if a sample of `step` shows a ruined layer, and rules that layer's scheme out for a revision. The layers of
     /// one step share a marker or a scale, so it is ruled out for all of them.
     pub(crate) fn check_accuracy(&self, step: &Step, samples: &[Sample]) -> Result<()> {
-        let ruined = samples.iter().filter(|sample| sample.accuracy.is_ruined && !self.allows_inaccurate);
+        let ruined = samples.iter().filter(|sample| sample.accuracy.is_inaccurate && !self.allows_inaccurate);
         let Some(worst) = ruined.max_by(|a, b| a.accuracy.error.total_cmp(&b.accuracy.error)) else { return Ok(()) };
-        let (ruin, mut history) =
-            (Ruin { layer: worst.layer.clone(), error: worst.accuracy.error }, lock(&self.history));
+        let (inaccuracy, mut history) =
+            (Inaccuracy { layer: worst.layer.clone(), error: worst.accuracy.error }, lock(&self.history));
         for job in &step.jobs {
-            if history.ruin(&job.name, job.target.packing.scheme).is_none() {
-                history.ruled_out.entry(job.name.clone()).or_default().push((job.target.packing.scheme, ruin.clone()));
+            if history.inaccuracy(&job.name, job.target.packing.scheme).is_none() {
+                history
+                    .ruled_out
+                    .entry(job.name.clone())
+                    .or_default()
+                    .push((job.target.packing.scheme, inaccuracy.clone()));
             }
         }
         let failure = error!(
             Inaccurate,
             "the format would give it an error of {:.2}, because it has an outlier or its values are too small. Exclude \
              the layer, or choose another format",
-            ruin.error
+            inaccuracy.error
         );
-        Err(failure.in_tensor(&ruin.layer))
+        Err(failure.in_tensor(&inaccuracy.layer))
     }
 
     /// Records that `steps` have run. Their caller commits them.

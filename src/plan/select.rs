@@ -22,10 +22,10 @@ pub(super) fn select<'a>(planner: &Planner<'a>) -> Result<(Vec<Layer<'a>>, Vec<S
         let key = info.name();
         let weight = Weight { key, new_key: planner.new_key(key), state: request.survey.state(key) };
         let mut selection = if planner.is_dropped(key) { Err(Reason::Dropped) } else { selector.select(info, &weight) };
-        let is_bank = info.shape().len() == 3 && (!weight.state.is_plain() || key.contains("expert"));
+        let is_stacked = info.shape().len() == 3 && (!weight.state.is_plain() || key.contains("expert"));
         // The other kind of file cannot hold its layout, so even a quantized norm needs a decision.
         let can_stay = weight.state.is_understood() && (weight.state.is_plain() || !request.changes_container());
-        if selection.is_err() && info.shape().len() != 2 && !is_bank && can_stay {
+        if selection.is_err() && info.shape().len() != 2 && !is_stacked && can_stay {
             continue;
         }
         let is_included = include.matches(&weight.new_key) || include.patterns.is_empty();
@@ -108,8 +108,8 @@ impl<'a> Selector<'a> {
             }
             selection => selection?,
         };
-        if rule.take == Take::Experts && !source.is_bank {
-            source = source.into_bank();
+        if rule.take == Take::Experts && !source.is_stacked {
+            source = source.into_stacked();
         }
         let mut selection = Selection { rule: Some((index, rule)), ..Selection::without_rule(source) };
         selection.full_precision_in = request.options.full_precision.get(weight.key).copied();
@@ -180,9 +180,9 @@ fn check_rule<'a>(rule: &'a Rule, weight: &Weight, source: &Readable) -> Result<
     let (rows, width) = rows_and_width(&shape[shape.len().saturating_sub(2)..]);
     let quantized = weight.state.quantized();
     let dimensions_fit = match rule.take {
-        Take::Matrix => shape.len() == 2 || source.is_bank,
+        Take::Matrix => shape.len() == 2 || source.is_stacked,
         Take::Experts => {
-            shape.len() == 3 && (source.is_bank || quantized.is_none() || source.has_whole_rows_of_blocks())
+            shape.len() == 3 && (source.is_stacked || quantized.is_none() || source.has_whole_rows_of_blocks())
         }
         Take::Tensor => true,
     };

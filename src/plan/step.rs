@@ -196,7 +196,7 @@ impl Step {
 
     /// Adds the conversion of each layer in the bank `key` to its own target.
     #[expect(clippy::too_many_arguments)]
-    pub(crate) fn add_bank(
+    pub(crate) fn add_stack(
         &mut self,
         table: &Table,
         key: &str,

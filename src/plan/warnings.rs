@@ -2,6 +2,7 @@
 
 use super::budget::Fit;
 use super::candidates::Candidates;
+use super::kept::Kept;
 use super::planner::Planner;
 use crate::engine::{Decision, Reason, quantizations};
 use crate::format::Format;
@@ -49,7 +50,7 @@ impl Planner<'_> {
     /// The layers that have another format, or none, because the first would have ruined them.
     pub fn about_inaccurate_layers(&self, decisions: &[Decision]) -> Option<Message> {
         let layers = text::name_layers(
-            decisions.iter().map(|layer| layer.weight.key).filter(|key| self.history.was_ruined(key)),
+            decisions.iter().map(|layer| layer.weight.key).filter(|key| self.history.was_inaccurate(key)),
         )?;
         Some(Code::Inaccurate.message(format!(
             "the planned format would have ruined {layers}, because of an outlier or values that are too small. Such a \
@@ -57,23 +58,36 @@ impl Planner<'_> {
         )))
     }
 
-    /// How much the recipe wanted and the format could not take.
-    pub fn about_misfits(&self, decisions: &[Decision]) -> Option<Message> {
-        let misfits = |layer: &&Decision| layer.weight.state.is_plain() && layer.reason.is_about_shape();
+    /// Says so if most of the model stays in floats, although the user has not narrowed the choice of layers.
+    pub fn about_little_saving(&self, decisions: &[Decision], kept: &Kept) -> Option<Message> {
+        const MOST_UNQUANTIZED: f64 = 0.75;
+        let share = kept.unwanted as f64 / self.source_size() as f64;
+        let is_default = !self.request.obeys_recipe() && self.request.options.budget.is_none();
+        (is_default && share > MOST_UNQUANTIZED && quantizations(decisions).next().is_some()).then(|| {
+            let share = 100.0 * share;
+            Code::MostlyUnquantized
+                .message(format!("{share:.0}% of the model stays unquantized, so little memory is saved."))
+        })
+    }
+
+    /// The layers that the recipe selects and the format cannot hold, if they make up 1% of the result or more.
+    pub fn about_unsupported_shapes(&self, decisions: &[Decision], bytes_after: u64) -> Option<Message> {
+        let is_unsupported = |layer: &&Decision| layer.weight.state.is_plain() && layer.reason.is_about_shape();
         let size =
             |layer: &Decision| self.request.table.info(layer.weight.key).map_or(0, |info| info.byte_len() as u64);
-        let all = || decisions.iter().filter(misfits);
+        let all = || decisions.iter().filter(is_unsupported);
         // The example is the largest layer that is itself at fault.
         let largest =
-            all().rev().max_by_key(|layer| (!matches!(layer.reason, Reason::FusedWithMisfit), size(layer)))?;
-        let is_f32 = self.request.table.info(largest.weight.key)?.dtype() == safetensors::Dtype::F32;
-        Some(Code::UnsupportedShape.message(format!(
-            "{} in {} stayed in {} bits, because the format does not fit. For '{}', {}",
-            text::size(all().map(size).fold(0, u64::saturating_add)),
-            text::count(all().count(), "layer"),
-            if is_f32 { 32 } else { 16 },
-            largest.weight.key,
-            largest.reason
-        )))
+            all().rev().max_by_key(|layer| (!matches!(layer.reason, Reason::FusedWithKeptLayer), size(layer)))?;
+        let bytes = all().map(size).fold(0, u64::saturating_add);
+        (bytes >= bytes_after / 100).then(|| {
+            Code::UnsupportedShape.message(format!(
+                "The format does not support the shape of {} ({}), so that much stays unquantized. For example, '{}': {}.",
+                text::count(all().count(), "layer"),
+                text::size(bytes),
+                largest.weight.key,
+                largest.reason
+            ))
+        })
     }
 }

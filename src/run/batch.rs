@@ -5,7 +5,7 @@ use super::operand::{Factors, StepData};
 use super::step::{self, Prepared};
 use super::{Context, Meter, sample};
 use crate::format::{Planes, Role};
-use crate::kernels::cuda::{self, Batch, Duty, Resident, StoredScale};
+use crate::kernels::cuda::{self, Batch, Operation, Resident, StoredScale};
 use crate::kernels::matrix::storage::Sink;
 use crate::kernels::matrix::{Output, Task, take_matrix};
 use crate::plan::report::Work;
@@ -75,9 +75,9 @@ pub(super) fn run(
     let (mut work, mut accuracy) = (Work::default(), Ok(()));
     for one in &queued {
         let (executor, inputs) = (&mut executors[one.step], &data[one.step].inputs);
-        executor.at_hand.extend(one.sampled.iter().map(|&range| (batch.wanted[range].0, wanted[range].clone())));
-        let prepared = Prepared { factors: Factors::none(), amax: amax_of(one), guidance: Vec::new() };
-        let sample = step::sample_of(executor, steps[one.step].number, one.job, &prepared, inputs);
+        executor.downloaded.extend(one.sampled.iter().map(|&range| (batch.wanted[range].0, wanted[range].clone())));
+        let prepared = Prepared { factors: Factors::none(), amax: amax_of(one), calibration: Vec::new() };
+        let sample = step::sample_of(executor, one.job, &prepared, inputs);
         accuracy = accuracy.and(plan.check_accuracy(&steps[one.step], sample.as_slice()));
         work.samples.extend(sample);
         meter.advance(&one.job.name, factors.matrices(&one.job.source, inputs).iter().map(|m| m.byte_len()).sum())?;
@@ -121,14 +121,14 @@ fn add<'a>(
         for (expert, &input) in inputs.iter().enumerate() {
             let (packing, encoding) = (job.target.packing, job.encoding);
             let output =
-                Output { packing, encoding, planes: take_matrix(&mut room, &packing), row_amax: None, guide: None };
+                Output { packing, encoding, planes: take_matrix(&mut room, &packing), row_amax: None, feedback: None };
             let task = Task { input, output };
             if !cuda::is_direct(&task) || packing.rows * packing.width > cuda::MOST_PER_LAUNCH {
                 return Ok(None);
             }
-            let duties = has_tensor_scale.then_some(Duty::Amax { per_row: false });
-            for duty in duties.into_iter().chain([Duty::of(&task.output)]).filter(|_| expert == 0) {
-                if executor.trusted_gpu(&input, duty)?.is_none() {
+            let operations = has_tensor_scale.then_some(Operation::Amax { per_row: false });
+            for operation in operations.into_iter().chain([Operation::of(&task.output)]).filter(|_| expert == 0) {
+                if executor.trusted_gpu(&input, operation)?.is_none() {
                     return Ok(None);
                 }
             }
@@ -147,7 +147,7 @@ fn add<'a>(
             batch.wanted.len() - 1
         };
         let scales = scales.map(|(_, address, len)| want((address as u64, len)));
-        let sampled = sample::first_rows(step.number, inputs[0], &job.encoding);
+        let sampled = sample::first_rows(inputs[0], &job.encoding);
         let sampled = sampled.filter_map(|rows| rows.planes[Role::Codes].gpu_range()).map(want).collect();
         queued.push(Queued { step: index, job, groups, scales, sampled });
     }

@@ -82,10 +82,10 @@ impl Encoder<'_> {
                 if is_reciprocal { with_ieee_floats(|| encoding.tensor_scale.recip()) } else { encoding.tensor_scale };
             std::mem::take(&mut sinks[Role::TensorScale]).write(&stored.to_le_bytes())?;
         }
-        let guide = self
-            .checked_importance()?
-            .map(|importance| with_ieee_floats(|| host.kernels.guide(&Moment::diagonal(importance), packing.scheme)));
-        let output = Output { packing, encoding, planes: sinks, row_amax: None, guide: guide.as_ref() };
+        let feedback = self.checked_importance()?.map(|importance| {
+            with_ieee_floats(|| host.kernels.feedback(&Moment::diagonal(importance), packing.scheme))
+        });
+        let output = Output { packing, encoding, planes: sinks, row_amax: None, feedback: feedback.as_ref() };
         host.encode(&Converters::default(), &mut [Task { input, output }], &mut |_| Ok(()))
     }
 
@@ -103,7 +103,7 @@ impl Encoder<'_> {
             bail!(InvalidArgument, "a matrix cannot have {rows} rows of {width} values");
         }
         let has_it = |dialect: &Dialect| {
-            format.is_float() || dialect.formats().contains(&format) || dialect.has_calibrated(format)
+            format.is_float() || dialect.formats().contains(&format) || dialect.has_with_input_scale(format)
         };
         let first = || [Dialect::Comfy, Dialect::CompressedTensors].into_iter().find(has_it).unwrap_or(Dialect::Ggml);
         let dialect = self.dialect.unwrap_or_else(first);
@@ -111,8 +111,8 @@ impl Encoder<'_> {
             bail!(Unsupported, "the {dialect} dialect has no {format}");
         }
         let entries = dialect.entries(&Layer::plain("layer.weight", format, &self.shape));
-        let entries =
-            entries.map_err(|misfit| error!(Unsupported, "the matrix does not fit: {}", misfit.explain(format)))?;
+        let entries = entries
+            .map_err(|unsupported| error!(Unsupported, "the matrix does not fit: {}", unsupported.explain(format)))?;
         Ok((entries.packing, entries.reciprocal))
     }
 

@@ -8,7 +8,7 @@ use super::{Context, Hooks, trial};
 use crate::format::{Planes, Role};
 use crate::kernels::cpu::host::{Converters, Host};
 use crate::kernels::cpu::{Kernels, thread_rate};
-use crate::kernels::cuda::{self, Card, Duty, Pass};
+use crate::kernels::cuda::{self, Card, Operation, Pass};
 use crate::kernels::matrix::storage::{Origin, Sink, Source};
 use crate::kernels::matrix::workers::Tick;
 use crate::kernels::matrix::{Input, Output, Task};
@@ -37,7 +37,7 @@ pub(crate) struct Executor<'a> {
     avoids_kernels: bool,
     failure: Option<String>,
     /// Ranges of the GPU's memory that are on the host already, by their address.
-    pub at_hand: Vec<(u64, Vec<u8>)>,
+    pub downloaded: Vec<(u64, Vec<u8>)>,
 }
 
 impl<'a> Executor<'a> {
@@ -58,7 +58,7 @@ impl<'a> Executor<'a> {
             is_optional: false,
             avoids_kernels: false,
             failure: None,
-            at_hand: Vec::new(),
+            downloaded: Vec::new(),
         };
         let resident = gpu_addresses(data);
         let overwrites = data.inputs.iter().any(|input| matches!(input.data, Data::Overwritten(_)));
@@ -99,15 +99,15 @@ impl<'a> Executor<'a> {
         Pass { stream: self.stream, threads: self.host.threads, leases: &self.plan.leases }
     }
 
-    /// The GPU, if there is one and its kernels for `duty` have given the CPU's result in a trial.
-    pub fn trusted_gpu(&mut self, input: &Input, duty: Duty) -> Result<Option<Arc<Card>>> {
-        let target = match duty {
-            Duty::Amax { .. } => None,
-            Duty::Encode { packing, .. } => Some(packing.scheme),
+    /// The GPU, if there is one and its kernels for `operation` have given the CPU's result in a trial.
+    pub fn trusted_gpu(&mut self, input: &Input, operation: Operation) -> Result<Option<Arc<Card>>> {
+        let target = match operation {
+            Operation::Amax { .. } => None,
+            Operation::Encode { packing, .. } => Some(packing.scheme),
         };
         let has_kernel = !self.avoids_kernels && cuda::has_kernel(input.packing.scheme, target);
         let Some(gpu) = self.gpu.clone().filter(|_| has_kernel) else { return Ok(None) };
-        let failure = match trial::wrong_kernel(self, &gpu, input, duty) {
+        let failure = match trial::wrong_kernel(self, &gpu, input, operation) {
             Ok(None) => return Ok(Some(gpu)),
             Ok(Some(kernel)) => error!(
                 Cuda,
@@ -136,7 +136,7 @@ impl<'a> Executor<'a> {
     /// Reads a small input, wherever it lies.
     pub fn read(&self, source: Source) -> Result<Vec<u8>> {
         let is_it = |(address, bytes): &&(u64, Vec<u8>)| source.gpu_range() == Some((*address, bytes.len()));
-        match (self.at_hand.iter().find(is_it), &self.gpu) {
+        match (self.downloaded.iter().find(is_it), &self.gpu) {
             (Some((_, bytes)), _) => Ok(bytes.clone()),
             (None, Some(gpu)) if source.device() != Device::Cpu => gpu.download(source, self.stream),
             (None, _) => source.to_vec(),
@@ -156,7 +156,7 @@ impl<'a> Executor<'a> {
         if !inputs[0].is_on_gpu() {
             return self.host.amax(inputs, per_row, tick);
         }
-        if let Some(gpu) = self.trusted_gpu(&inputs[0], Duty::Amax { per_row })? {
+        if let Some(gpu) = self.trusted_gpu(&inputs[0], Operation::Amax { per_row })? {
             return gpu.amax(inputs, per_row, self.pass(), tick);
         }
         let by_way_of_the_host = |input| self.host.amax(&[self.fetch(input)?.input()], per_row, tick);
@@ -166,7 +166,7 @@ impl<'a> Executor<'a> {
     pub fn encode(&mut self, tasks: &mut [Task], tick: Tick) -> Result<()> {
         let (mut reported, Task { input, output }) = (0, &tasks[0]);
         // The GPU has no kernel for guided rounding.
-        let trusted = if output.guide.is_none() { self.trusted_gpu(input, Duty::of(output))? } else { None };
+        let trusted = if output.feedback.is_none() { self.trusted_gpu(input, Operation::of(output))? } else { None };
         if let Some(gpu) = trusted {
             let mut counting = |bytes| {
                 reported += bytes;

@@ -19,10 +19,10 @@ pub(super) fn reserve(
     staging: &mut Scratch,
     input: &Input,
     target: &Packing,
-    is_guided: bool,
+    is_calibrated: bool,
 ) -> Result<()> {
     staging.bytes(target.with_rows(input.band_rows(BAND_ELEMENTS).min(target.rows)).lens()[Role::Codes])?;
-    executor.host.reserve(&executor.converters, input, target, is_guided)
+    executor.host.reserve(&executor.converters, input, target, is_calibrated)
 }
 
 /// Runs `tasks`, whose sources lie one after another in `buffer`, writing their codes from the

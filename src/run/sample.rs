@@ -8,16 +8,15 @@ use std::ops::Range;
 use super::executor::Executor;
 use crate::format::accuracy::{Accuracy, Limits, Tally};
 use crate::format::layout::BAND;
-use crate::format::{Encoding, Guide, Layout, Moment, Packing};
+use crate::format::{Encoding, ErrorFeedback, Layout, Moment, Packing};
 use crate::kernels::cpu::host::BandReader;
 use crate::kernels::cpu::{Kernels, Run};
 use crate::kernels::matrix::Input;
-use crate::kernels::matrix::storage::Source;
 use crate::plan::Job;
 use crate::plan::report::OutputError;
 use crate::support::error::Result;
 use crate::support::float_mode::with_ieee_floats;
-use crate::support::memory::{Device, Scratch};
+use crate::support::memory::Scratch;
 
 /// The first sample takes one value in this many, in whole rows, and at least one row from each of its places.
 const SHARE: usize = 4096;
@@ -27,12 +26,9 @@ const LEAST_TALLIED: usize = 128;
 /// A layer that seems blank or ruined is judged by a second sample of this many rows.
 const ROWS_TO_CONFIRM: usize = 32;
 /// The rows from which a guided layer's errors are taken.
-const GUIDED_ROWS: usize = 16;
+const CALIBRATED_ROWS: usize = 16;
 /// Wider rows are no model's, and would take much memory.
 const WIDEST: usize = 1 << 20;
-/// Reading rows back makes a GPU wait. Only a tensor scale or ggml's F16 scales are likely to ruin a whole layer,
-/// so in other formats only one step in this many is sampled.
-const GPU_STEPS: usize = 16;
 
 #[derive(Default)]
 struct Sampler {
@@ -50,28 +46,24 @@ pub(super) struct Subject<'a> {
 }
 
 /// A job's guide, and the moment by which its result is judged.
-pub(super) struct Guidance {
-    pub guide: Guide,
+pub(super) struct Calibration {
+    pub feedback: ErrorFeedback,
     moment: Moment,
 }
 
-impl Guidance {
+impl Calibration {
     /// One for each of the job's matrices, or none.
     pub fn of(job: &Job) -> Result<Vec<Self>> {
         let (Some(stats), Encoding { scheme, width, .. }) = (&job.input_stats, job.encoding) else {
             return Ok(Vec::new());
         };
-        let guided = |moment| Self { guide: with_ieee_floats(|| Kernels::best().guide(&moment, scheme)), moment };
+        let guided = |moment| Self { feedback: with_ieee_floats(|| Kernels::best().feedback(&moment, scheme)), moment };
         Ok(stats.moments(width, scheme.rotation > 1)?.into_iter().map(guided).collect())
     }
 }
 
-fn is_sampled(step: usize, input: &Input, encoding: &Encoding, is_guided: bool) -> bool {
-    let mut on_gpu = input.planes.0.into_iter().filter(|part| part.device() != Device::Cpu);
-    // Any part of a strided tensor on a GPU costs a copy of all of it.
-    let can_be_ruined = encoding.scheme.family.codec().can_ruin_a_layer();
-    let is_cheap = |part: Source| part.gpu_range().is_some() && (can_be_ruined || step.is_multiple_of(GPU_STEPS));
-    !encoding.scheme.is_float() && input.packing.width <= WIDEST && (is_guided || on_gpu.all(is_cheap))
+fn is_sampled(input: &Input, encoding: &Encoding) -> bool {
+    !encoding.scheme.is_float() && input.packing.width <= WIDEST
 }
 
 /// Up to `places` runs of rows that are spread over the matrix, and have about `total` rows together.
@@ -92,58 +84,57 @@ fn first_sample(packing @ Packing { rows, width, .. }: Packing) -> impl Iterator
 }
 
 /// The rows that [`measure`] will read first, if any, when there is no guide.
-pub(super) fn first_rows<'a>(step: usize, input: Input<'a>, encoding: &Encoding) -> impl Iterator<Item = Input<'a>> {
-    let runs = is_sampled(step, &input, encoding, false).then(|| first_sample(input.packing));
+pub(super) fn first_rows<'a>(input: Input<'a>, encoding: &Encoding) -> impl Iterator<Item = Input<'a>> {
+    let runs = is_sampled(&input, encoding).then(|| first_sample(input.packing));
     runs.into_iter().flatten().map(move |rows| input.rows(rows.start, rows.len()))
 }
 
-/// The accuracy that `subject` will have, if it is sampled. `step` is its step's number.
+/// The accuracy that `subject` will have, if it is sampled.
 pub(super) fn measure(
     executor: &Executor,
-    step: usize,
     subject: &Subject,
-    guidance: Option<&Guidance>,
+    calibration: Option<&Calibration>,
 ) -> Option<(Accuracy, Option<OutputError>)> {
     let Subject { input, encoding, .. } = subject;
-    if !is_sampled(step, input, encoding, guidance.is_some()) {
+    if !is_sampled(input, encoding) {
         return None;
     }
     // A failure here is one that the encoding will meet and report.
     let mut sampler = Sampler::default();
-    let mut look = |rows: Range<usize>, guide: Option<&Guide>, visit: Compare| {
+    let mut look = |rows: Range<usize>, feedback: Option<&ErrorFeedback>, visit: Compare| {
         let row_amax = subject.row_amax.map(|amax| &amax[rows.start..]);
         let part = Subject { input: input.rows(rows.start, rows.len()), row_amax, ..*subject };
-        with_ieee_floats(|| sampler.compare(executor, &part, guide, visit)).ok()
+        with_ieee_floats(|| sampler.compare(executor, &part, feedback, visit)).ok()
     };
     // A guide moves values on purpose, so it is the plain rounding that tells whether an outlier has ruined them.
     let limits = Limits::of(encoding.scheme);
     let plain = plain_accuracy(input.packing, limits, &mut look)?;
-    match guidance.and_then(|guidance| guided_accuracy(input.packing, limits, guidance, &mut look)) {
-        Some((guided, output_error)) if !plain.is_ruined => {
-            Some((Accuracy { error: guided.whole_error, is_ruined: false, ..guided }, Some(output_error)))
+    match calibration.and_then(|calibration| calibrated_accuracy(input.packing, limits, calibration, &mut look)) {
+        Some((guided, output_error)) if !plain.is_inaccurate => {
+            Some((Accuracy { error: guided.whole_error, is_inaccurate: false, ..guided }, Some(output_error)))
         }
         guided => Some((plain, guided.map(|(_, output_error)| output_error))),
     }
 }
 
 /// Encodes some rows, with a guide or without.
-type Look<'a> = &'a mut dyn FnMut(Range<usize>, Option<&Guide>, Compare) -> Option<()>;
+type Look<'a> = &'a mut dyn FnMut(Range<usize>, Option<&ErrorFeedback>, Compare) -> Option<()>;
 
-fn guided_accuracy(
+fn calibrated_accuracy(
     Packing { rows, width, .. }: Packing,
     limits: Limits,
-    guidance: &Guidance,
+    calibration: &Calibration,
     look: Look,
 ) -> Option<(Accuracy, OutputError)> {
-    let (Guidance { guide, moment }, bands) = (guidance, rows.div_ceil(BAND));
+    let (Calibration { feedback, moment }, bands) = (calibration, rows.div_ceil(BAND));
     let (mut tally, mut signal, mut noise) = (Tally::default(), 0.0, [0.0; 2]);
     // Another band is tried only if one is blank.
     for band in (0..bands).cycle().skip((bands - 1) / 2).take(bands) {
-        for (noise, guide) in noise.iter_mut().zip([None, Some(guide)]) {
-            look(band * BAND..rows.min(band * BAND + GUIDED_ROWS), guide, &mut |source, decoded| {
+        for (noise, feedback) in noise.iter_mut().zip([None, Some(feedback)]) {
+            look(band * BAND..rows.min(band * BAND + CALIBRATED_ROWS), feedback, &mut |source, decoded| {
                 for (source, decoded) in source.chunks(width).zip(decoded.chunks(width)) {
                     *noise += moment.output_energy(decoded.iter().zip(source).map(|(decoded, value)| decoded - value));
-                    if guide.is_some() {
+                    if feedback.is_some() {
                         signal += moment.output_energy(source.iter().copied());
                         tally.add(source, decoded);
                     }
@@ -169,10 +160,11 @@ fn plain_accuracy(packing @ Packing { width, .. }: Packing, limits: Limits, look
             let len = source.len() / parts;
             tally.add(&source[place % parts * len..][..len], &decoded[place % parts * len..]);
         })?;
-        is_suspect |= tally.accuracy_unless_blank(limits).is_some_and(|accuracy| accuracy.is_ruined);
+        is_suspect |= tally.accuracy_unless_blank(limits).is_some_and(|accuracy| accuracy.is_inaccurate);
         all.merge(&tally);
     }
-    if let Some(accuracy) = all.accuracy_unless_blank(limits).filter(|accuracy| !is_suspect && !accuracy.is_ruined) {
+    if let Some(accuracy) = all.accuracy_unless_blank(limits).filter(|accuracy| !is_suspect && !accuracy.is_inaccurate)
+    {
         return Some(accuracy);
     }
 
@@ -187,8 +179,8 @@ fn plain_accuracy(packing @ Packing { width, .. }: Packing, limits: Limits, look
         })?;
     }
     // Real layers have a few dead rows and rows of outliers, so it takes a quarter of the rows to ruin a layer.
-    of_rows.sort_by(|a, b| a.is_ruined.cmp(&b.is_ruined).then(a.error.total_cmp(&b.error)));
-    let upper_quartile = of_rows.get(of_rows.len() * 3 / 4).filter(|row| row.is_ruined);
+    of_rows.sort_by(|a, b| a.is_inaccurate.cmp(&b.is_inaccurate).then(a.error.total_cmp(&b.error)));
+    let upper_quartile = of_rows.get(of_rows.len() * 3 / 4).filter(|row| row.is_inaccurate);
     upper_quartile.or(of_rows.get(of_rows.len() / 2)).copied()
 }
 
@@ -196,14 +188,20 @@ fn plain_accuracy(packing @ Packing { width, .. }: Packing, limits: Limits, look
 type Compare<'a> = &'a mut dyn FnMut(&[f32], &[f32]);
 
 impl Sampler {
-    fn compare(&mut self, executor: &Executor, subject: &Subject, guide: Option<&Guide>, visit: Compare) -> Result<()> {
+    fn compare(
+        &mut self,
+        executor: &Executor,
+        subject: &Subject,
+        feedback: Option<&ErrorFeedback>,
+        visit: Compare,
+    ) -> Result<()> {
         let Subject { input: part, ref encoding, row_amax } = *subject;
         let (kernels, width) = (executor.host.kernels, encoding.width);
         let fetched = executor.fetch(&part)?;
         self.reader.for_each_chunk(
             kernels,
             &fetched.input(),
-            if guide.is_some() { GUIDED_ROWS } else { 1 },
+            if feedback.is_some() { CALIBRATED_ROWS } else { 1 },
             |first, values| {
                 let rows = values.len() / width;
                 let lens = Packing { scheme: encoding.scheme, layout: Layout::PLAIN, rows, width }.lens();
@@ -214,9 +212,9 @@ impl Sampler {
                     encoding,
                     values,
                     row_amax,
-                    guide,
-                    room: if guide.is_some() {
-                        self.room.floats(Run::room_for(encoding.scheme, width, true))?
+                    feedback,
+                    room: if feedback.is_some() {
+                        self.room.floats(Run::scratch_len(encoding.scheme, width, true))?
                     } else {
                         &mut decoded[..width]
                     },

@@ -2,9 +2,9 @@
 
 use super::executor::Executor;
 use super::operand::{Data, Factors, Operand, StepData, expert_layers};
-use super::sample::{Guidance, Subject};
+use super::sample::{Calibration, Subject};
 use super::{AmaxScope, Context, Meter, overwrite, sample};
-use crate::format::{Encoding, Guide, Packing, Planes, Role, Scheme};
+use crate::format::{Encoding, ErrorFeedback, Packing, Planes, Role, Scheme};
 use crate::kernels::matrix::storage::{Sink, Source};
 use crate::kernels::matrix::transpose::Transposer;
 use crate::kernels::matrix::{Input, Output, Task, take_matrix};
@@ -18,7 +18,7 @@ use crate::support::memory::Scratch;
 pub(super) struct Prepared {
     pub factors: Factors,
     pub amax: Vec<f32>,
-    pub guidance: Vec<Guidance>,
+    pub calibration: Vec<Calibration>,
 }
 
 /// Only finds out whether `step` would ruin a layer, and fails as [`run`] then does.
@@ -83,7 +83,7 @@ fn run_jobs(
                 let matrix = factors.matrices(&job.source, &data.inputs)[0];
                 overwrite::reserve(executor, &mut staging, &matrix, &job.target.packing, job.input_stats.is_some())?;
             }
-            Ok(Prepared { factors, amax, guidance: Guidance::of(job)? })
+            Ok(Prepared { factors, amax, calibration: Calibration::of(job)? })
         };
         prepared.push(named(job, prepare)?);
     }
@@ -93,7 +93,7 @@ fn run_jobs(
         prepared.iter_mut().for_each(|job| job.amax.fill(f32::from_bits(shared)));
     }
 
-    let measure = |(job, prepared)| sample_of(executor, step.number, job, prepared, &data.inputs);
+    let measure = |(job, prepared)| sample_of(executor, job, prepared, &data.inputs);
     let samples: Vec<_> = jobs.iter().zip(&prepared).filter_map(measure).collect();
     executor.plan.check_accuracy(step, &samples)?;
     if data.outputs.is_empty() {
@@ -113,13 +113,7 @@ fn run_jobs(
     Ok(samples)
 }
 
-pub(super) fn sample_of(
-    executor: &Executor,
-    step: usize,
-    job: &Job,
-    prepared: &Prepared,
-    inputs: &[Operand],
-) -> Option<Sample> {
+pub(super) fn sample_of(executor: &Executor, job: &Job, prepared: &Prepared, inputs: &[Operand]) -> Option<Sample> {
     let (matrices, amax) = (prepared.factors.matrices(&job.source, inputs), &prepared.amax[..]);
     let subject = if job.encoding.scheme.family.has_tensor_scale() {
         // If an expert has an outlier, it is the one with the largest amax.
@@ -129,7 +123,7 @@ pub(super) fn sample_of(
     } else {
         Subject { input: matrices[0], encoding: job.encoding, row_amax: Some(amax).filter(|amax| !amax.is_empty()) }
     };
-    let (accuracy, output_error) = sample::measure(executor, step, &subject, prepared.guidance.first())?;
+    let (accuracy, output_error) = sample::measure(executor, &subject, prepared.calibration.first())?;
     Some(Sample { layer: job.name.clone(), accuracy, output_error })
 }
 
@@ -162,7 +156,7 @@ fn find_amax(
     for amax in &amax {
         // A rotation adds up that many values, which must not overflow halfway through an overwrite.
         let sum = scheme.check_amax(with_ieee_floats(|| amax * scheme.rotation as f32))?;
-        job.input_stats.as_ref().map(|_| Guide::check_amax(sum)).transpose()?;
+        job.input_stats.as_ref().map(|_| ErrorFeedback::check_amax(sum)).transpose()?;
     }
     Ok(if is_used { amax } else { Vec::new() })
 }
@@ -185,7 +179,7 @@ fn encode(
     staging: &mut Scratch,
     job: &Job,
     data: &mut StepData,
-    Prepared { factors, amax, guidance }: &Prepared,
+    Prepared { factors, amax, calibration }: &Prepared,
     tick: crate::kernels::matrix::workers::Tick,
 ) -> Result<()> {
     let packing = job.target.packing;
@@ -204,7 +198,7 @@ fn encode(
         encoding: Encoding { tensor_scale, ..job.encoding },
         planes: take_matrix(&mut room, &packing),
         row_amax: rows.next(),
-        guide: guidance.get(expert).map(|guidance| &guidance.guide),
+        feedback: calibration.get(expert).map(|calibration| &calibration.feedback),
     });
 
     if let Operand { data: Data::Overwritten(buffer), float: Some(element) } = &mut data.inputs[job.source.codes] {

@@ -5,7 +5,7 @@
 use super::executor::Executor;
 use crate::format::layout::BAND;
 use crate::format::{Element, Encoding, Packing, Planes, Role};
-use crate::kernels::cuda::{Card, Duty, Kernel, Pass};
+use crate::kernels::cuda::{Card, Kernel, Operation, Pass};
 use crate::kernels::matrix::storage::{Origin, Sink, Source};
 use crate::kernels::matrix::{Input, Output, Task};
 use crate::support::error::Result;
@@ -15,38 +15,42 @@ use crate::support::memory::{Device, zeroed};
 /// About how many values a trial has.
 const VALUES: usize = 1 << 18;
 
-/// The name of a kernel that `duty` needs, and that gives other bytes than the CPU.
-pub(super) fn wrong_kernel(executor: &Executor, card: &Card, input: &Input, duty: Duty) -> Result<Option<String>> {
+/// The name of a kernel that `operation` needs, and that gives other bytes than the CPU.
+pub(super) fn wrong_kernel(
+    executor: &Executor,
+    card: &Card,
+    input: &Input,
+    operation: Operation,
+) -> Result<Option<String>> {
     let is_gathered = |plane: &Source| {
         plane.device() != Device::Cpu && matches!(plane.origin, Origin::Tensor(tensor) if tensor.strides.is_some())
     };
-    let gathers_right = || card.gathers_right(executor.pass().stream.unwrap_or_default());
-    if input.planes.0.iter().any(is_gathered) && !card.passes("gather".to_owned(), gathers_right)? {
+    if input.planes.0.iter().any(is_gathered) && !card.can_gather(executor.pass().stream.unwrap_or_default())? {
         return Ok(Some("gather".to_owned()));
     }
     // A general kernel has other code for each source and target, so each pair is tried.
-    let (name, kind) = (Kernel::of(input, duty).name, |packing: Packing| (packing.scheme, packing.layout));
-    let target = match duty {
-        Duty::Amax { per_row } => (None, per_row),
-        Duty::Encode { packing, encoding, has_row_amax } => (Some((kind(packing), encoding.search)), has_row_amax),
+    let (name, kind) = (Kernel::of(input, operation).name, |packing: Packing| (packing.scheme, packing.layout));
+    let target = match operation {
+        Operation::Amax { per_row } => (None, per_row),
+        Operation::Encode { packing, encoding, has_row_amax } => (Some((kind(packing), encoding.search)), has_row_amax),
     };
     let key =
         format!("{:?}", (&name, kind(input.packing), input.is_plain(), input.packing.width.is_multiple_of(8), target));
-    Ok((!card.passes(key, || agrees(executor, card, input, duty))?).then_some(name))
+    Ok((!card.passes(key, || agrees(executor, card, input, operation))?).then_some(name))
 }
 
-fn agrees(executor: &Executor, card: &Card, input: &Input, duty: Duty) -> Result<bool> {
+fn agrees(executor: &Executor, card: &Card, input: &Input, operation: Operation) -> Result<bool> {
     if !input.is_plain() {
         // Only its own first rows are sure to be a valid matrix of a quantized source's kind.
         let first_rows =
             executor.fetch(&input.rows(0, input.packing.rows.min((VALUES / input.packing.width).clamp(2, BAND))))?;
-        return agrees_on(executor, card, first_rows.input(), duty);
+        return agrees_on(executor, card, first_rows.input(), operation);
     }
     // With few values a row, it gets more rows than a band, which the layouts of the scales turn on.
     let packing = input.packing.with_rows((VALUES / input.packing.width).clamp(2, BAND + 2));
     let bytes = with_ieee_floats(|| awkward_values(packing.scheme.element, packing.rows * packing.width))?;
     let planes = Planes::default().with(Role::Codes, Source::of_bytes(&bytes));
-    agrees_on(executor, card, Input { packing, planes, ..*input }, duty)
+    agrees_on(executor, card, Input { packing, planes, ..*input }, operation)
 }
 
 /// Noise like a weight's, in stretches of 64: some of them zeros, some tiny, and some with ties between two codes.
@@ -68,16 +72,16 @@ fn awkward_values(element: Element, count: usize) -> Result<Vec<u8>> {
 }
 
 /// `sample` lies on the host.
-fn agrees_on(executor: &Executor, card: &Card, sample: Input, duty: Duty) -> Result<bool> {
+fn agrees_on(executor: &Executor, card: &Card, sample: Input, operation: Operation) -> Result<bool> {
     let (host, pass) = (executor.host, Pass { stream: None, ..executor.pass() });
     let host_amax = |per_row| host.amax(&[sample], per_row, &mut |_| Ok(()));
-    let (packing, encoding, has_row_amax) = match duty {
-        Duty::Amax { per_row } => {
+    let (packing, encoding, has_row_amax) = match operation {
+        Operation::Amax { per_row } => {
             let is_same = |(ours, hosts): (&f32, f32)| *ours == hosts || !(ours.is_finite() || hosts.is_finite());
             let found = card.amax(&[sample], per_row, pass, &mut |_| Ok(()))?;
             return Ok(found.iter().zip(host_amax(per_row)?).all(is_same));
         }
-        Duty::Encode { packing, encoding, has_row_amax } => {
+        Operation::Encode { packing, encoding, has_row_amax } => {
             (packing.with_rows(sample.packing.rows), encoding, has_row_amax)
         }
     };
@@ -94,7 +98,7 @@ fn agrees_on(executor: &Executor, card: &Card, sample: Input, duty: Duty) -> Res
             encoding: Encoding { tensor_scale, ..encoding },
             planes: Planes(lens.carve(&mut bytes).0.map(Sink::Bytes)),
             row_amax: has_row_amax.then_some(&amax[..]),
-            guide: None,
+            feedback: None,
         };
         encode(&mut [Task { input: sample, output }])?;
         Ok(bytes)

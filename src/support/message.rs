@@ -24,6 +24,8 @@ pub enum Code {
     OverBudget,
     /// Some layers stay in floats because the format does not support their shape.
     UnsupportedShape,
+    /// Most of the model's bytes stay in floats.
+    MostlyUnquantized,
     /// Some layers are multiplied at full precision, so they are no faster.
     FullPrecision,
     /// The CPU converts some layers although the GPU was requested.

@@ -50,12 +50,26 @@ def test_resident_tensors_stay_on_their_gpu_and_stream():
                 log = take_log()
                 assert count("queued") == 0
                 assert {(work.device, work.stream) for work in log} == set(enumerate(streams)), log
-                # Only tensor scales, amax values and four rows, to measure the error, cross the bus.
+                # Only tensor scales, amax values and four rows of each layer, to measure the error, cross the bus.
                 sizes = [work.size for work in log if work.what in ("upload", "download")]
-                assert [size for size in sizes if size >= 100] == 4 * [state["a.weight"][0].nbytes], log
+                rows = [tensor[0].nbytes for tensor in state.values() for _ in range(4)]
+                assert [size for size in sizes if size >= 100] == rows, log
                 assert all(gpu == "ab".index(name[0]) for name, gpu in table.devices().items()), table.devices()
                 assert_same(table.read(), on_cpu(state, format=format), format)
             assert seen == {current_context()} == {callers}
+
+
+@pytest.mark.parametrize("format", ["fp8", "int8"])
+@isolated
+def test_every_inaccurate_layer_on_a_gpu_is_found(format):
+    state = layers({f"layer{index}": weight(32, 256, dtype=np.float32) for index in range(4)})
+    state["layer2.weight"] = np.asfortranarray(state["layer2.weight"])
+    for name in ["layer1.weight", "layer2.weight"]:
+        state[name][:, 0] = 1e6
+    with Driver() as driver:
+        actual, _, report = converted(driver.upload_all(state), format=format)
+    assert [layer["name"] for layer in report.layers if layer["code"] == "inaccurate"] == list(state)[1:3]
+    assert_same(actual, on_cpu(state, format=format), format)
 
 
 @isolated

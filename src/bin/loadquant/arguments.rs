@@ -16,6 +16,9 @@ pub struct Arguments {
     /// Print the result as JSON
     #[arg(long, global = true)]
     pub json: bool,
+    /// Also list what becomes of each layer, and why
+    #[arg(short, long, global = true)]
+    pub verbose: bool,
 }
 
 #[derive(Subcommand)]

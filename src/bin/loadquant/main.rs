@@ -29,22 +29,22 @@ fn main() -> ExitCode {
     })
 }
 
-fn run(Arguments { command, json }: Arguments) -> Result<ExitCode> {
-    let context = Context::new();
+fn run(Arguments { command, json, verbose }: Arguments) -> Result<ExitCode> {
+    let (context, style) = (Context::new(), Style { json, verbose });
     match command {
         Command::Demo => demo::run()?,
-        Command::Probe => print(&loadquant::probe(), json)?,
-        Command::Formats => print(&loadquant::formats(), json)?,
-        Command::Recipes { name: None } => print(&loadquant::recipes(), json)?,
-        Command::Recipes { name: Some(name) } => print(&loadquant::recipe_json(&name)?, json)?,
-        Command::Bench(settings) => print(&bench::run(&settings)?, json)?,
-        Command::Plan { input, options } => print(&context.plan_file(&input, &options.parse()?)?, json)?,
+        Command::Probe => print(&loadquant::probe(), style)?,
+        Command::Formats => print(&loadquant::formats(), style)?,
+        Command::Recipes { name: None } => print(&loadquant::recipes(), style)?,
+        Command::Recipes { name: Some(name) } => print(&loadquant::recipe_json(&name)?, style)?,
+        Command::Bench(settings) => print(&bench::run(&settings)?, style)?,
+        Command::Plan { input, options } => print(&context.plan_file(&input, &options.parse()?)?, style)?,
         Command::Convert { input, output, options, overwrite } => {
             let (mut options, start) = (options.parse()?, Instant::now());
             options.overwrite = overwrite;
             progress::catch_signals();
             let report = context.convert_file(&input, &output, &options, &mut ProgressDisplay::new(json))?;
-            print(&report, json)?;
+            print(&report, style)?;
             if !json {
                 let (size, seconds) =
                     (bytesize::ByteSize(report.bytes_after).display().si(), start.elapsed().as_secs_f64());
@@ -53,7 +53,7 @@ fn run(Arguments { command, json }: Arguments) -> Result<ExitCode> {
         }
         Command::Inspect { file, against } => {
             let inspection = loadquant::inspect_file(&file, against.as_deref(), &mut ProgressDisplay::new(json))?;
-            print(&inspection, json)?;
+            print(&inspection, style)?;
             if inspection.has_faults() {
                 return Ok(ExitCode::FAILURE);
             }
@@ -62,10 +62,19 @@ fn run(Arguments { command, json }: Arguments) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn print(answer: &(impl Display + Serialize), json: bool) -> Result<()> {
-    match json {
-        true => say(serde_json::to_string_pretty(answer).map_err(|cause| Error::new(ErrorKind::Internal, cause))?),
-        false => say(answer),
+#[derive(Clone, Copy)]
+struct Style {
+    json: bool,
+    verbose: bool,
+}
+
+fn print(answer: &(impl Display + Serialize), style: Style) -> Result<()> {
+    if style.json {
+        say(serde_json::to_string_pretty(answer).map_err(|cause| Error::new(ErrorKind::Internal, cause))?)
+    } else if style.verbose {
+        say(format_args!("{answer:#}"))
+    } else {
+        say(answer)
     }
 }
 

@@ -61,9 +61,9 @@ impl<'a> ComfyUi<'a> {
     /// Whether the activations would be rounded to FP8 with no scale, and so be clipped at 448.
     fn clips(&self, layer: Conversion) -> bool {
         let has_scale = || {
-            (self.is_legacy() && layer.recipes_input_scale().is_some())
-                || layer.input_reach(self.request).is_some()
-                || layer.lasting_input_scale(self.request).is_some()
+            (self.is_legacy() && layer.recipe_input_scale().is_some())
+                || layer.input_range(self.request).is_some()
+                || layer.reusable_input_scale(self.request).is_some()
         };
         layer.format == Format::Fp8 && self.uses_kernel(layer) && !has_scale()
     }
@@ -124,12 +124,19 @@ impl Engine for ComfyUi<'_> {
         if !self.request.obeys_recipe() && self.loading(&weight.new_key) == Loading::Plain {
             return Err(Reason::LoadedPlain);
         }
-        selection.overflows_fp8 = self.overflows_fp8.has(&weight.new_key);
+        // A detected recipe may call for FP8. The user has not chosen that, so it must not clip the activations.
+        let is_implied = !self.request.obeys_recipe() && self.request.options.format.is_none();
+        let would_clip = |format| is_implied && self.clips(Conversion { weight, selection, format });
+        selection.overflows_fp8 =
+            self.overflows_fp8.has(&weight.new_key) || self.request.format.is_some_and(would_clip);
         Ok(())
     }
 
     fn embedding_formats(&self, key: &str) -> Vec<Format> {
-        let is_loaded = self.release.loads_int8_embeddings() && self.models.is_embedding(key);
+        // ComfyUI's LoRA node skips a quantized embedding without a word. So the caller must have a loader of its own,
+        // or must ask for the embedding with `include`.
+        let is_wanted = self.request.options.checked || !self.request.options.include.is_empty();
+        let is_loaded = is_wanted && self.release.loads_int8_embeddings() && self.models.is_embedding(key);
         let works =
             |&format: &Format| is_loaded && self.request.allows(format) && !self.request.machine.has_failed(format);
         [Format::Int8Convrot, Format::Int8].into_iter().filter(works).collect()

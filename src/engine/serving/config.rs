@@ -16,7 +16,7 @@ use crate::support::error::{Result, bail, error};
 pub(super) fn served_layout(request: &Request, decisions: &[Decision]) -> Option<Declared> {
     let dialect = request.dialect;
     if let Some(Conversion { format, .. }) = quantizations(decisions).next() {
-        return Some(Declared { dialect, format, is_calibrated: request.is_calibrated(format) });
+        return Some(Declared { dialect, format, needs_input_scale: request.needs_input_scale(format) });
     }
     let earlier = decisions.iter().find_map(|layer| staying_layout(request, layer))?;
     source(request).is_none_or(|old| old.is(earlier)).then_some(earlier)
@@ -27,7 +27,7 @@ fn staying_layout(request: &Request, layer: &Decision) -> Option<Declared> {
     let old = layer.weight.state.quantized().filter(|old| old.dialect() == Some(request.dialect));
     let (dialect, format) = (request.dialect, old.filter(|_| layer.format.is_none())?.format()?);
     let has_scale = request.survey.companions(layer.weight.key).iter().any(|key| survey::is_input_scale(key));
-    Some(Declared { dialect, format, is_calibrated: has_scale && dialect.has_calibrated(format) })
+    Some(Declared { dialect, format, needs_input_scale: has_scale && dialect.has_with_input_scale(format) })
 }
 
 /// Whether the result holds codes for this weight.
@@ -43,7 +43,7 @@ fn source<'a>(request: &Request<'a>) -> Option<SourceConfig<'a>> {
 
 /// Refuses to replace a config that is still needed, or to write one over weights that nothing explains.
 pub(super) fn check_source(request: &Request, decisions: &[Decision], declared: Declared) -> Result<()> {
-    let (source, Declared { dialect, format, is_calibrated }) = (source(request), declared);
+    let (source, Declared { dialect, format, needs_input_scale }) = (source(request), declared);
     for layer in decisions.iter().filter(|layer| layer.format.is_none() && !layer.weight.state.is_plain()) {
         let state = layer.weight.state;
         let cause = match (state, &source) {
@@ -51,8 +51,8 @@ pub(super) fn check_source(request: &Request, decisions: &[Decision], declared: 
                 "it would stay {stored} under the source's config, which one for {format} would misdescribe; convert the \
                  model to bf16 first, or use the model that it was made from"
             ),
-            _ if staying_layout(request, layer).is_some_and(|old| old.is_calibrated != is_calibrated) => {
-                let (has, others) = if is_calibrated { ("no", "would") } else { ("an", "would not") };
+            _ if staying_layout(request, layer).is_some_and(|old| old.needs_input_scale != needs_input_scale) => {
+                let (has, others) = if needs_input_scale { ("no", "would") } else { ("an", "would not") };
                 format!(
                     "it has {has} input scale, and the others {others}; convert them all at once, from their source"
                 )

@@ -53,7 +53,7 @@ pub(super) struct Served<'a> {
     pub has_quantized_experts: bool,
     /// Float experts as 2-D layers, and as 3-D banks.
     pub has_float_experts: bool,
-    pub has_float_banks: bool,
+    pub has_stacked_float_experts: bool,
     /// Layers that the servers fuse, and of which only some are quantized.
     pub mixed_group: Option<String>,
 }
@@ -76,11 +76,11 @@ impl<'a> Served<'a> {
     /// `layers` has each weight's key, and whether it ends quantized.
     pub fn of(request: &Request<'a>, layers: impl Iterator<Item = (&'a str, bool)>) -> Self {
         let (mut quantized, mut experts, mut groups) = (Vec::new(), Seen::default(), BTreeMap::<_, Seen>::new());
-        let mut has_float_banks = false;
+        let mut has_stacked_float_experts = false;
         for (key, is_quantized) in layers {
             quantized.extend(is_quantized.then_some(key));
-            match dialect::bank_of(key) {
-                Some(_) if !is_quantized && !key.ends_with(".weight") => has_float_banks = true,
+            match dialect::expert_stack_of(key) {
+                Some(_) if !is_quantized && !key.ends_with(".weight") => has_stacked_float_experts = true,
                 Some(_) => experts.add(is_quantized),
                 None => {}
             }
@@ -95,7 +95,7 @@ impl<'a> Served<'a> {
             quantized,
             has_quantized_experts: experts.quantized,
             has_float_experts: experts.floats,
-            has_float_banks,
+            has_stacked_float_experts,
             mixed_group: groups.into_iter().find(|(_, seen)| seen.floats && seen.quantized).map(|(group, _)| group),
         }
     }
@@ -168,8 +168,8 @@ fn transformers_obstacle<'a>(model: &'a Served, format: Format) -> Option<Obstac
     {
         return Some(Obstacle::Rebuilt(key));
     }
-    if model.model_type.is_some_and(transformers::unbanks_experts) {
-        if model.has_float_banks {
+    if model.model_type.is_some_and(transformers::splits_stacked_experts) {
+        if model.has_stacked_float_experts {
             return Some(Obstacle::FloatExperts);
         }
     } else if model.has_quantized_experts && !transformers::merges_experts(format, true) {

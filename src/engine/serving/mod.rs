@@ -64,7 +64,7 @@ impl Engine for Serving<'_> {
         if may_be_rebuilt && request.model_type.and_then(Renames::of).is_some_and(|it| it.rebuilds(&weight.new_key)) {
             return Err(Reason::RebuiltOnLoad);
         }
-        if selection.source.is_bank
+        if selection.source.is_stacked
             && weight.state.is_plain()
             && request.model_type.is_some_and(transformers::loads_experts_one_by_one)
         {
@@ -75,7 +75,7 @@ impl Engine for Serving<'_> {
 
     fn formats(&self, layers: &[Layer]) -> Vec<Format> {
         let is_convertible =
-            |layer: &Layer| layer.selection.as_ref().is_ok_and(|it| !it.source.is_bank || it.cut.is_some());
+            |layer: &Layer| layer.selection.as_ref().is_ok_and(|it| !it.source.is_stacked || it.cut.is_some());
         let model =
             Served::of(self.request, layers.iter().map(|layer| (&*layer.weight.new_key, is_convertible(layer))));
         // The summary deals with what the caller has excluded, and with a card that is too old, in any format.
@@ -98,11 +98,11 @@ impl Engine for Serving<'_> {
     }
 
     fn loads_partly_quantized(&self, decisions: &[Decision], format: Format) -> bool {
-        let has_experts = quantizations(decisions).any(|layer| dialect::bank_of(layer.weight.key).is_some());
-        let has_banks = quantizations(decisions).any(|layer| layer.selection.cut.is_some());
+        let has_experts = quantizations(decisions).any(|layer| dialect::expert_stack_of(layer.weight.key).is_some());
+        let has_stacked_experts = quantizations(decisions).any(|layer| layer.selection.cut.is_some());
         let model = Served {
             has_float_experts: has_experts,
-            has_float_banks: has_banks,
+            has_stacked_float_experts: has_stacked_experts,
             ..Served::of(self.request, [].into_iter())
         };
         !has_experts || model.is_loaded_by(&self.loaders, format)
@@ -126,7 +126,7 @@ impl Engine for Serving<'_> {
         config::check_scales(request, decisions)?;
         let config = config::config(request, decisions, declared)?;
         let (format, mut summary) = (declared.format, summary::of(request, &self.loaders, decisions, declared.format)?);
-        let quantizes_activations = request.dialect.quantizes_activations(format, declared.is_calibrated);
+        let quantizes_activations = request.dialect.quantizes_activations(format, declared.needs_input_scale);
         if !quantizes_activations {
             let text = format!("the config is weight-only: activations stay in floats, so {format} saves memory only");
             summary.notes.push(Code::WeightOnly.message(text));

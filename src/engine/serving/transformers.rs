@@ -61,7 +61,7 @@ pub(crate) fn loads_experts_one_by_one(model_type: &str) -> bool {
 }
 
 /// Whether transformers has a linear layer for each expert under a quantization config, and banks without one.
-pub(crate) fn unbanks_experts(model_type: &str) -> bool {
+pub(crate) fn splits_stacked_experts(model_type: &str) -> bool {
     model_type.starts_with("llama4")
 }
 

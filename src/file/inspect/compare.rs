@@ -65,7 +65,7 @@ pub(super) fn compare<'a>(
     meter: &mut Meter,
 ) -> Result<Vec<LayerError>> {
     let ((file, survey), source_names, mut found) = (model, source.1.stored_names(), Comparison::default());
-    super::banks::compare(model, source, &mut found, meter)?;
+    super::experts::compare(model, source, &mut found, meter)?;
     let cut_out = std::mem::take(&mut found.cut_out);
     for info in file.table.infos().filter(|info| survey.stands_alone(info.name()) && !cut_out.contains(info.name())) {
         let (key, state) = (info.name(), survey.state(info.name()));
@@ -105,7 +105,7 @@ pub(super) fn compare<'a>(
     Ok(errors)
 }
 
-fn judge(Accuracy { error, is_ruined, whole_error }: Accuracy, was_kept: bool) -> Option<Message> {
+fn judge(Accuracy { error, is_inaccurate, whole_error }: Accuracy, was_kept: bool) -> Option<Message> {
     if was_kept {
         (error.is_nan() || error > IMPLAUSIBLE_ERROR)
             .then(|| Code::DiffersFromSource.message("it is not quantized, but its values are far from its source's"))
@@ -115,7 +115,7 @@ fn judge(Accuracy { error, is_ruined, whole_error }: Accuracy, was_kept: bool) -
                 .message("it does not decode to its source: the layout or a scale is wrong, or this is another model"),
         )
     } else {
-        is_ruined.then(|| {
+        is_inaccurate.then(|| {
             Code::Outlier.message("an outlier has ruined its other values; convert the source to mxfp8, or exclude it")
         })
     }
@@ -143,10 +143,10 @@ fn missing((source, survey): Surveyed, names: &Names, matched: &HashSet<&str>) -
 
 /// Our weight and the source's, seen as the same matrices, if they can be. Only then do their bands pair up.
 fn aligned(mut ours: Readable, mut theirs: Readable) -> Option<(Readable, Readable)> {
-    if theirs.shape == ours.shape && ours.is_bank != theirs.is_bank {
-        return Some(if ours.is_bank { (ours, theirs.into_bank()) } else { (ours.into_bank(), theirs) });
+    if theirs.shape == ours.shape && ours.is_stacked != theirs.is_stacked {
+        return Some(if ours.is_stacked { (ours, theirs.into_stacked()) } else { (ours.into_stacked(), theirs) });
     }
-    if theirs.shape == ours.shape && !ours.is_bank {
+    if theirs.shape == ours.shape && !ours.is_stacked {
         // Floats can follow ggml's blocks across the ends of their rows.
         let (floats, other) = if ours.packing.scheme.is_float() { (&mut ours, &theirs) } else { (&mut theirs, &ours) };
         if floats.packing.scheme.is_float() && other.packing.scheme.family.is_ggml() {

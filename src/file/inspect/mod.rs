@@ -1,8 +1,8 @@
 //! A census of a file, and the faults that would make it load wrongly.
 
-mod banks;
 mod compare;
 mod decode;
+mod experts;
 mod loading;
 mod values;
 

@@ -25,7 +25,7 @@ pub(super) fn faults(model: Surveyed, has_source: bool, meter: &mut Meter) -> Re
     for info in file.table.infos() {
         let (key, state) = (info.name(), survey.state(info.name()));
         let fault = match decode::readable(info, state) {
-            Some(_) if survey::is_input_scale(key) && survey.doubtful_weight(key).is_none() => {
+            Some(_) if survey::is_input_scale(key) && survey.ambiguous_weight(key).is_none() => {
                 input_scale_fault(model, info)?
             }
             Some(_) if !survey.stands_alone(key) => None,

@@ -13,8 +13,8 @@ use std::ops::Range;
 
 use safetensors::Dtype;
 
-use super::guide::{Block, inverse};
-use super::{Element, Encoding, Guide, Plane, Planes, Role};
+use super::feedback::{Block, inverse};
+use super::{Element, Encoding, ErrorFeedback, Plane, Planes, Role};
 
 /// Which values share a scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -63,7 +63,7 @@ pub(crate) struct Rows<'a> {
     pub values: &'a [f32],
     /// What replaces each row's own amax, if a row is split over several ranks.
     pub amax: Option<&'a [f32]>,
-    pub guide: Option<&'a Guide>,
+    pub feedback: Option<&'a ErrorFeedback>,
 }
 
 /// A family's arithmetic, slow and plain. It knows nothing of threads or layouts: its planes are row-major and
@@ -116,11 +116,6 @@ pub(crate) trait Codec {
         false
     }
 
-    /// Whether its scales have so little range that most of a layer's values can round to zero.
-    fn can_ruin_a_layer(&self) -> bool {
-        self.side_planes(0, 0)[Role::TensorScale].is_some()
-    }
-
     /// Whether a code whose bits are all zero stands for zero.
     fn has_zero_code(&self) -> bool {
         true
@@ -142,9 +137,9 @@ fn write_run(encoding: &Encoding, codes: &mut [u8], start: usize, run: &[f32], s
 }
 
 /// Writes the codes with a guide. `choose` gives a block's scale from its row's number and its expected values.
-fn write_guided(
+fn write_calibrated(
     encoding: &Encoding,
-    guide: &Guide,
+    feedback: &ErrorFeedback,
     values: &[f32],
     codes: &mut [u8],
     mut choose: impl FnMut(usize, &Block, &[f32]) -> f32,
@@ -156,7 +151,7 @@ fn write_guided(
             element.write(codes, row * width + column, encoding.even_high, code);
             element.decode(code) * scale
         };
-        guide.round_row(values, |block, expected| choose(row, block, expected), round);
+        feedback.round_row(values, |block, expected| choose(row, block, expected), round);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use safetensors::Dtype;
 
-use super::{Codec, Rows, read_scaled, write_guided, write_run};
+use super::{Codec, Rows, read_scaled, write_calibrated, write_run};
 use crate::format::element::{decode_e8m0, power_of_two};
 use crate::format::magnitude::amax;
 use crate::format::search::{e2m1_cost, e2m1_error, least_error};
@@ -11,7 +11,7 @@ use crate::format::{Element, Encoding, Plane, Planes, Role};
 pub(crate) const MX_BLOCK: usize = 32;
 
 /// A guided block's scale reaches at most this multiple of its row's amax, so that errors cannot feed on each other.
-pub(crate) const GUIDED_REACH: f32 = 2.0;
+pub(crate) const CALIBRATED_REACH: f32 = 2.0;
 
 pub(super) struct Mx;
 
@@ -22,11 +22,11 @@ impl Codec for Mx {
     }
 
     fn encode(&self, encoding: &Encoding, rows: Rows, mut planes: Planes<&mut [u8]>) {
-        if let Some(guide) = rows.guide {
+        if let Some(feedback) = rows.feedback {
             let Planes([codes, scales, ..]) = planes;
             let row_amax: Vec<_> = rows.values.chunks_exact(encoding.width).map(amax).collect();
-            return write_guided(encoding, guide, rows.values, codes, |row, block, expected| {
-                let amax = amax(expected).min(GUIDED_REACH * row_amax[row]);
+            return write_calibrated(encoding, feedback, rows.values, codes, |row, block, expected| {
+                let amax = amax(expected).min(CALIBRATED_REACH * row_amax[row]);
                 let byte = mx_scale(encoding, amax, |scale| e2m1_cost(block, expected, scale));
                 scales[(row * encoding.width + block.start) / MX_BLOCK] = byte;
                 decode_e8m0(byte)

@@ -2,9 +2,9 @@
 
 use safetensors::Dtype;
 
-use super::{Codec, Rows, read_scaled, write_guided, write_run};
+use super::{Codec, Rows, read_scaled, write_calibrated, write_run};
 use crate::format::element::{E2M1, E4M3};
-use crate::format::guide::Block;
+use crate::format::feedback::Block;
 use crate::format::magnitude::amax;
 use crate::format::search::{e2m1_cost, e2m1_error, least_error};
 use crate::format::{Element, Encoding, Plane, Planes, Role};
@@ -15,7 +15,7 @@ pub(crate) const NV_BLOCK: usize = 16;
 pub(crate) const NV_SEARCH: [i32; 8] = [-2, -1, 1, 2, 3, 4, 5, 6];
 
 /// A guided search tries only those that win most often. The others would take 1 to 3% off the squared error.
-pub(crate) const GUIDED_SEARCH: [i32; 5] = [-1, 1, 4, 5, 6];
+pub(crate) const CALIBRATED_SEARCH: [i32; 5] = [-1, 1, 4, 5, 6];
 
 pub(super) struct Nv;
 
@@ -26,10 +26,10 @@ impl Codec for Nv {
     }
 
     fn encode(&self, encoding: &Encoding, rows: Rows, mut planes: Planes<&mut [u8]>) {
-        if let Some(guide) = rows.guide {
+        if let Some(feedback) = rows.feedback {
             let Planes([codes, scales, ..]) = planes;
-            return write_guided(encoding, guide, rows.values, codes, |row, block, expected| {
-                let code = guided_scale(encoding, block, expected);
+            return write_calibrated(encoding, feedback, rows.values, codes, |row, block, expected| {
+                let code = calibrated_scale(encoding, block, expected);
                 scales[(row * encoding.width + block.start) / NV_BLOCK] = code as u8;
                 encoding.tensor_scale * E4M3.decode(code)
             });
@@ -64,9 +64,9 @@ fn nv_scale(encoding: &Encoding, block: &[f32]) -> u32 {
 }
 
 /// The same for a guided block. It is never zero, since the block's values may still shift.
-fn guided_scale(encoding: &Encoding, block: &Block, expected: &[f32]) -> u32 {
+fn calibrated_scale(encoding: &Encoding, block: &Block, expected: &[f32]) -> u32 {
     let code = E4M3.encode(amax(expected) / E2M1.largest / encoding.tensor_scale).max(1);
-    let nearby = GUIDED_SEARCH
+    let nearby = CALIBRATED_SEARCH
         .iter()
         .filter(|_| encoding.search)
         .map(|&offset| code.saturating_add_signed(offset).clamp(1, 126));

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use safetensors::Dtype;
 
-use super::{Codec, Rows, read_scaled, write_guided, write_run};
+use super::{Codec, Rows, read_scaled, write_calibrated, write_run};
 use crate::format::magnitude::amax;
 use crate::format::search::{least_error, squared_error, sum_by_halves};
 use crate::format::{Element, Encoding, Plane, Planes, Role};
@@ -25,8 +25,8 @@ impl Codec for RowScaled {
             Element::F32.write(&mut planes[Role::RowScale][..], index, false, scale.to_bits());
             write_run(encoding, &mut planes[Role::Codes][..], index * encoding.width, row, scale);
         }
-        if let (Some(guide), Planes([codes, _, scales, ..])) = (rows.guide, planes) {
-            write_guided(encoding, guide, rows.values, codes, |row, _, _| Element::F32.read(scales, row, false));
+        if let (Some(feedback), Planes([codes, _, scales, ..])) = (rows.feedback, planes) {
+            write_calibrated(encoding, feedback, rows.values, codes, |row, _, _| Element::F32.read(scales, row, false));
         }
     }
 

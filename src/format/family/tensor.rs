@@ -2,7 +2,7 @@
 
 use safetensors::Dtype;
 
-use super::{Codec, Rows, read_scaled, write_guided, write_run};
+use super::{Codec, Rows, read_scaled, write_calibrated, write_run};
 use crate::format::{Encoding, Plane, Planes, Role};
 
 pub(super) struct TensorScaled;
@@ -14,9 +14,9 @@ impl Codec for TensorScaled {
 
     fn encode(&self, encoding: &Encoding, rows: Rows, mut planes: Planes<&mut [u8]>) {
         let (codes, scale) = (&mut planes[Role::Codes][..], encoding.tensor_scale);
-        match rows.guide {
+        match rows.feedback {
             None => write_run(encoding, codes, 0, rows.values, scale),
-            Some(guide) => write_guided(encoding, guide, rows.values, codes, |_, _, _| scale),
+            Some(feedback) => write_calibrated(encoding, feedback, rows.values, codes, |_, _, _| scale),
         }
     }
 

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use safetensors::Dtype;
 
-use super::{Codec, Rows, read_scaled, write_guided, write_run};
+use super::{Codec, Rows, read_scaled, write_calibrated, write_run};
 use crate::format::magnitude::amax;
 use crate::format::{Element, Encoding, Plane, Planes, Role};
 
@@ -31,8 +31,8 @@ impl Codec for TileScaled {
                 }
             }
         }
-        if let (Some(guide), Planes([codes, scales, ..])) = (rows.guide, planes) {
-            write_guided(encoding, guide, rows.values, codes, |row, block, _| {
+        if let (Some(feedback), Planes([codes, scales, ..])) = (rows.feedback, planes) {
+            write_calibrated(encoding, feedback, rows.values, codes, |row, block, _| {
                 tile_scale(scales, width, row, block.start)
             });
         }

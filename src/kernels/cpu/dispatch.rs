@@ -11,9 +11,11 @@ use half::{bf16, f16};
 use super::codes::{self, Float, for_source};
 use super::eight::Eight;
 use super::vector::Vector;
-use super::{Floats, Run, blocks, ggml, grids, grouped, guided, rows};
-use crate::format::guide::BLOCK;
-use crate::format::{BlockType, Element, Encoding, Family, Guide, MX_BLOCK, NV_BLOCK, NonFinite, Planes, Scheme};
+use super::{Floats, Run, blocks, calibrated, ggml, grids, grouped, rows};
+use crate::format::feedback::BLOCK;
+use crate::format::{
+    BlockType, Element, Encoding, ErrorFeedback, Family, MX_BLOCK, NV_BLOCK, NonFinite, Planes, Scheme,
+};
 
 macro_rules! apart {
     (with more registers, $kernel:expr) => {
@@ -50,24 +52,24 @@ pub(super) fn amax<V: Vector>(values: Floats) -> f32 {
 
 #[inline(always)]
 pub(super) fn encode<V: Vector>(mut run: Run) -> Result<(), NonFinite> {
-    let (guide, width) = (run.guide, run.encoding.width);
-    if guide.is_some() && !width.is_multiple_of(BLOCK) {
+    let (feedback, width) = (run.feedback, run.encoding.width);
+    if feedback.is_some() && !width.is_multiple_of(BLOCK) {
         return run.encode_by_reference();
     }
     // Some families choose their scales before any errors are carried. The guide then rounds again under those scales.
     let is_plain_first = match run.encoding.scheme.family {
         Family::Rows | Family::Tiles | Family::Ggml(_) => true,
-        Family::Unscaled | Family::Tensor | Family::Mx | Family::Nv | Family::Grouped(_) => guide.is_none(),
+        Family::Unscaled | Family::Tensor | Family::Mx | Family::Nv | Family::Grouped(_) => feedback.is_none(),
     };
     if is_plain_first {
-        let room = &mut run.room[..Run::room_for(run.encoding.scheme, width, false)];
+        let room = &mut run.room[..Run::scratch_len(run.encoding.scheme, width, false)];
         let plain = Run { room, planes: run.planes.reborrow(), ..run };
         for_source!(plain.values.element, encode_from(plain))?;
     }
-    guide.filter(|guide| guide.carries_errors()).map_or(
+    feedback.filter(|feedback| feedback.carries_errors()).map_or(
         Ok(()),
         #[inline(always)]
-        |guide| encode_guided::<V>(guide, run),
+        |feedback| encode_calibrated::<V>(feedback, run),
     )
 }
 
@@ -97,22 +99,22 @@ fn encode_ggml<V: Vector>(block_type: BlockType, mut run: Run) -> Result<(), Non
 }
 
 #[inline(always)]
-fn encode_guided<V: Vector>(guide: &Guide, run: Run) -> Result<(), NonFinite> {
+fn encode_calibrated<V: Vector>(feedback: &ErrorFeedback, run: Run) -> Result<(), NonFinite> {
     let (encoding, scheme) = (run.encoding, run.encoding.scheme);
     match scheme.family {
         Family::Unscaled => run.encode_by_reference(),
         Family::Tensor | Family::Rows | Family::Tiles => {
-            for_code!(scheme, E4m3 | E5m2 | I8 | I4 => apart!(guided::encode_fixed::<V, C>(guide, run)))
+            for_code!(scheme, E4m3 | E5m2 | I8 | I4 => apart!(calibrated::encode_fixed::<V, C>(feedback, run)))
         }
         Family::Mx => for_code!(scheme, E4m3 | E2m1 => {
             let grid = grids::Mx { code: PhantomData::<C>, search: encoding.search };
-            apart!(guided::encode_blocks::<V, _, MX_BLOCK>(grid, guide, run))
+            apart!(calibrated::encode_blocks::<V, _, MX_BLOCK>(grid, feedback, run))
         }),
         Family::Nv => {
-            apart!(with more registers, guided::encode_blocks::<V, _, NV_BLOCK>(grids::Nv(*encoding), guide, run))
+            apart!(with more registers, calibrated::encode_blocks::<V, _, NV_BLOCK>(grids::Nv(*encoding), feedback, run))
         }
-        Family::Grouped(form) => apart!(with more registers, guided::encode_grouped::<V>(form, guide, run)),
-        Family::Ggml(block_type) => apart!(guided::encode_ggml::<V>(block_type, guide, run)),
+        Family::Grouped(form) => apart!(with more registers, calibrated::encode_grouped::<V>(form, feedback, run)),
+        Family::Ggml(block_type) => apart!(calibrated::encode_ggml::<V>(block_type, feedback, run)),
     }
 }
 

@@ -16,7 +16,7 @@ pub(super) fn encode_searched<V: Vector, L: InEights<V>, const SIZE: usize>(
     block_type: BlockType,
     run: Run,
 ) -> Result<(), NonFinite> {
-    let Run { encoding, values, guide, planes: Planes([codes, ..]), .. } = run;
+    let Run { encoding, values, feedback, planes: Planes([codes, ..]), .. } = run;
     let (block_bytes, lanes) = (block_type.size().bytes, 8 * L::EIGHTS);
     let ([mut columns, mut weights], mut levels) = ([[L::of(0.0); SIZE]; 2], [[0; SIZE]; 8]);
     for (number, (batch, blocks)) in values.chunks(lanes * SIZE).zip(codes.chunks_mut(lanes * block_bytes)).enumerate()
@@ -27,12 +27,12 @@ pub(super) fn encode_searched<V: Vector, L: InEights<V>, const SIZE: usize>(
             let starts = std::array::from_fn(|lane| ((8 * eight + lane) * SIZE).min(batch.len() - SIZE));
             let amax = for_source!(batch.element, load_columns(batch.bytes, starts, &mut columns, eight));
             NonFinite::check_below(amax, BlockType::LIMIT)?;
-            if let Some(guide) = guide {
+            if let Some(feedback) = feedback {
                 let starts = starts.map(|start| (lanes * SIZE * number + start) % encoding.width);
-                load_columns::<V, F32>(bytemuck::cast_slice(&guide.importance), starts, &mut weights, eight);
+                load_columns::<V, F32>(bytemuck::cast_slice(&feedback.importance), starts, &mut weights, eight);
             }
         }
-        let mut scales = match guide {
+        let mut scales = match feedback {
             None => search::quantize(block_type, encoding.search, &mut columns, Equal),
             Some(_) => search::quantize(block_type, encoding.search, &mut columns, &weights[..]),
         };
@@ -128,5 +128,5 @@ pub(super) fn encode_q8_0<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite
     }
     encoding.scheme.check_amax(magnitude::amax(&overall.to_floats()))?;
     let planes = Planes::default().with(Role::Codes, odd_blocks);
-    Run { values: super::Floats { bytes: rest, ..values }, guide: None, planes, ..run }.encode_by_reference()
+    Run { values: super::Floats { bytes: rest, ..values }, feedback: None, planes, ..run }.encode_by_reference()
 }

@@ -11,9 +11,9 @@ use super::vector::{Vector, lanes, transpose};
 use crate::format::element::{E2M1, E4M3, E5M2};
 use crate::format::family::ggml::search::Line;
 use crate::format::family::grouped::{BINS, BINS_PER_CODE, GROUP, Roundings, Tables};
-use crate::format::family::mx::GUIDED_REACH;
-use crate::format::family::nv::GUIDED_SEARCH;
-use crate::format::guide::Column;
+use crate::format::family::mx::CALIBRATED_REACH;
+use crate::format::family::nv::CALIBRATED_SEARCH;
+use crate::format::feedback::Column;
 use crate::format::search::E2M1_ROUNDER;
 use crate::format::{BlockType, Element, Encoding};
 
@@ -96,7 +96,7 @@ impl<C: Code, const BLOCK: usize> Grid<BLOCK> for Mx<C> {
     #[inline(always)]
     fn choose<V: Vector>(&self, site: Site<V>, expected: &[V; BLOCK]) -> Scale<V> {
         let (magnitudes, amax) = magnitudes(expected);
-        let mut byte = mx_byte::<V, C>(amax.min_bits(site.row_amax.mul(V::splat(GUIDED_REACH))));
+        let mut byte = mx_byte::<V, C>(amax.min_bits(site.row_amax.mul(V::splat(CALIBRATED_REACH))));
         if C::ELEMENT == Element::E2m1 && self.search {
             let lower = one_less(byte);
             let [own, of_lower] = e2m1_costs(site.columns, &magnitudes, [e8m0(byte), e8m0(lower)]);
@@ -117,7 +117,7 @@ impl<const BLOCK: usize> Grid<BLOCK> for Nv {
         let first = nearby_code(code_of(E4M3, amax.div(V::splat(E2M1.largest)).div(tensor_scale)), 0);
         let (mut best, mut least) = (first, V::splat(f32::INFINITY));
         if self.0.search {
-            let all = lanes!(i in 1 + GUIDED_SEARCH.len() => if i == 0 { first } else { nearby_code(first, GUIDED_SEARCH[i - 1]) });
+            let all = lanes!(i in 1 + CALIBRATED_SEARCH.len() => if i == 0 { first } else { nearby_code(first, CALIBRATED_SEARCH[i - 1]) });
             for codes in all.as_chunks::<3>().0 {
                 let costs = e2m1_costs(site.columns, &magnitudes, lanes!(i in 3 => tensor_scale.mul(e4m3(codes[i]))));
                 for (&code, cost) in codes.iter().zip(costs) {

@@ -4,8 +4,8 @@ use std::mem::take;
 use std::sync::Mutex;
 
 use crate::format::layout::BAND;
-use crate::format::{Element, Encoding, Guide, Packing, Placement, Planes, Role, magnitude};
-use crate::kernels::cpu::{Floats, Kernels, Run, guided};
+use crate::format::{Element, Encoding, ErrorFeedback, Packing, Placement, Planes, Role, magnitude};
+use crate::kernels::cpu::{Floats, Kernels, Run, calibrated};
 use crate::kernels::matrix::storage::Origin;
 use crate::kernels::matrix::workers::{self, Tick};
 use crate::kernels::matrix::{Input, Output, Task};
@@ -51,17 +51,17 @@ pub(crate) struct Converters(Mutex<Vec<Converter>>);
 impl Host {
     /// Allocates all the scratch memory that encoding `input`, which is plain floats in memory,
     /// as `target` will need.
-    pub fn reserve(&self, converters: &Converters, input: &Input, target: &Packing, is_guided: bool) -> Result<()> {
+    pub fn reserve(&self, converters: &Converters, input: &Input, target: &Packing, is_calibrated: bool) -> Result<()> {
         let band_rows = input.band_rows(BAND_ELEMENTS).min(target.rows);
         let mut converters = lock(&converters.0);
-        let together = rows_together(target, is_guided);
+        let together = rows_together(target, is_calibrated);
         let threads = self.threads_for(input, together)?.max(converters.len());
         converters.resize_with(threads, Converter::default);
         for converter in converters.iter_mut() {
             // Even an empty buffer allocates on its first use.
             converter.reader.scales.bytes(0)?;
             converter.scales.bytes(scale_lens(&target.with_rows(band_rows)).total())?;
-            converter.room.floats(Run::room_for(target.scheme, target.width, is_guided))?;
+            converter.room.floats(Run::scratch_len(target.scheme, target.width, is_calibrated))?;
             if target.layout.placement == Placement::Inline {
                 converter.unpacked.bytes(chunk_rows(input, together) * target.row_bytes())?;
             }
@@ -91,8 +91,10 @@ impl Host {
 
     pub fn encode(&self, converters: &Converters, tasks: &mut [Task], tick: Tick) -> Result<()> {
         let Task { input, output } = &tasks[0];
-        let threads =
-            self.threads_for(input, rows_together(&output.packing, output.guide.is_some_and(Guide::carries_errors)))?;
+        let threads = self.threads_for(
+            input,
+            rows_together(&output.packing, output.feedback.is_some_and(ErrorFeedback::carries_errors)),
+        )?;
         let bands = tasks.iter_mut().flat_map(|task| task.bands(BAND_ELEMENTS)).collect();
         workers::for_each(threads, bands, tick, |(): &mut (), band: Task| {
             let mut converter = lock(&converters.0).pop().unwrap_or_default();
@@ -117,8 +119,8 @@ impl Host {
     }
 }
 
-fn rows_together(packing: &Packing, is_guided: bool) -> usize {
-    packing.scheme.family.codec().rows_together().max(if is_guided { guided::ROWS } else { 1 })
+fn rows_together(packing: &Packing, is_calibrated: bool) -> usize {
+    packing.scheme.family.codec().rows_together().max(if is_calibrated { calibrated::ROWS } else { 1 })
 }
 
 /// The rows in a chunk of `input`, for a visitor that needs `together` of them at once.
@@ -176,12 +178,12 @@ impl BandReader {
 
 impl Converter {
     fn convert(&mut self, kernels: Kernels, input: &Input, output: Output) -> Result<()> {
-        let Output { packing, encoding, planes: mut sinks, row_amax, guide } = output;
-        let (lens, is_guided) = (scale_lens(&packing), guide.is_some_and(Guide::carries_errors));
+        let Output { packing, encoding, planes: mut sinks, row_amax, feedback } = output;
+        let (lens, is_calibrated) = (scale_lens(&packing), feedback.is_some_and(ErrorFeedback::carries_errors));
         let mut scales = lens.carve(self.scales.bytes(lens.total())?);
-        let room = self.room.floats(Run::room_for(packing.scheme, packing.width, is_guided))?;
+        let room = self.room.floats(Run::scratch_len(packing.scheme, packing.width, is_calibrated))?;
         // A chunk's codes go straight to their place, while they are in the cache.
-        self.reader.for_each_chunk(kernels, input, rows_together(&packing, is_guided), |first, values| {
+        self.reader.for_each_chunk(kernels, input, rows_together(&packing, is_calibrated), |first, values| {
             let rows = values.len() / packing.width;
             let mut encode = |codes: &mut [u8]| {
                 let (spans, mut all) =
@@ -192,7 +194,7 @@ impl Converter {
                     encoding: &encoding,
                     values,
                     row_amax,
-                    guide,
+                    feedback,
                     room,
                     planes: planes.with(Role::Codes, codes),
                 })

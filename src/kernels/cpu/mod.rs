@@ -11,6 +11,7 @@ mod native;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
 mod blocks;
+mod calibrated;
 mod codes;
 mod decode;
 mod dispatch;
@@ -18,7 +19,6 @@ mod eight;
 mod ggml;
 mod grids;
 mod grouped;
-mod guided;
 pub(crate) mod host;
 mod rotation;
 mod rows;
@@ -31,7 +31,7 @@ mod vector;
 
 use once_cell::sync::Lazy;
 
-use crate::format::{Element, Encoding, Guide, Moment, NonFinite, Planes, Role, Scheme, magnitude, reference};
+use crate::format::{Element, Encoding, ErrorFeedback, Moment, NonFinite, Planes, Role, Scheme, magnitude, reference};
 pub(crate) use dispatch::thread_rate;
 
 /// Little-endian BF16, F16 or F32 values, at any alignment.
@@ -61,17 +61,17 @@ pub(crate) struct Run<'a> {
     pub values: Floats<'a>,
     /// What replaces each row's own amax.
     pub row_amax: Option<&'a [f32]>,
-    pub guide: Option<&'a Guide>,
-    /// As many floats as [`Run::room_for`] says.
+    pub feedback: Option<&'a ErrorFeedback>,
+    /// As many floats as [`Run::scratch_len`] says.
     pub room: &'a mut [f32],
     pub planes: Planes<&'a mut [u8]>,
 }
 
 impl Run<'_> {
     /// The floats that a kernel needs to work in.
-    pub fn room_for(scheme: Scheme, width: usize, is_guided: bool) -> usize {
-        match is_guided {
-            true => guided::room_for(width),
+    pub fn scratch_len(scheme: Scheme, width: usize, is_calibrated: bool) -> usize {
+        match is_calibrated {
+            true => calibrated::scratch_len(width),
             false if scheme.rotation > 1 => width,
             false => 0,
         }
@@ -92,7 +92,7 @@ impl Run<'_> {
         if self.values.bytes.is_empty() {
             return Ok(());
         }
-        reference::encode(self.encoding, self.values.to_vec(), self.row_amax, self.guide, self.planes)
+        reference::encode(self.encoding, self.values.to_vec(), self.row_amax, self.feedback, self.planes)
     }
 }
 
@@ -116,8 +116,11 @@ macro_rules! entry_points {
         }
 
         #[target_feature(enable = $features)]
-        pub(super) fn guide(moment: &crate::format::Moment, scheme: crate::format::Scheme) -> crate::format::Guide {
-            crate::format::Guide::new(moment, scheme)
+        pub(super) fn feedback(
+            moment: &crate::format::Moment,
+            scheme: crate::format::Scheme,
+        ) -> crate::format::ErrorFeedback {
+            crate::format::ErrorFeedback::new(moment, scheme)
         }
 
         #[target_feature(enable = $features)]
@@ -159,9 +162,9 @@ impl Kernels {
         if self.vector { unsafe { native::encode(run) } } else { run.encode_by_reference() }
     }
 
-    pub fn guide(self, moment: &Moment, scheme: Scheme) -> Guide {
+    pub fn feedback(self, moment: &Moment, scheme: Scheme) -> ErrorFeedback {
         // SAFETY: `vector` is set only where the CPU has the instructions.
-        if self.vector { unsafe { native::guide(moment, scheme) } } else { Guide::new(moment, scheme) }
+        if self.vector { unsafe { native::feedback(moment, scheme) } } else { ErrorFeedback::new(moment, scheme) }
     }
 
     /// See [`reference::decode`].

@@ -42,12 +42,12 @@ fn assert_same_under(moment: Option<&Moment>, element: Element, values: &[f32], 
             }
             let lens = Packing { scheme, layout: Layout::PLAIN, rows: values.len() / width, width }.lens();
             let [ours, reference] = [vector, SCALAR].map(|kernels| {
-                let guide = moment.filter(|_| !format.is_float()).map(|moment| kernels.guide(moment, scheme));
-                let (mut bytes, guide) = (vec![0xff; lens.total()], guide.as_ref());
-                let room = &mut vec![f32::NAN; Run::room_for(scheme, width, guide.is_some())];
+                let feedback = moment.filter(|_| !format.is_float()).map(|moment| kernels.feedback(moment, scheme));
+                let (mut bytes, feedback) = (vec![0xff; lens.total()], feedback.as_ref());
+                let room = &mut vec![f32::NAN; Run::scratch_len(scheme, width, feedback.is_some())];
                 let planes = lens.carve(&mut bytes);
                 kernels
-                    .encode(Run { encoding: &encoding, values: source, row_amax: None, guide, room, planes })
+                    .encode(Run { encoding: &encoding, values: source, row_amax: None, feedback, room, planes })
                     .ok()?;
                 let mut decoded = vec![0.0; values.len()];
                 kernels.decode(&encoding, lens.carve(&mut bytes).freeze(), &mut decoded);
@@ -107,7 +107,7 @@ proptest! {
     #![proptest_config(config(2, 120))]
 
     #[test]
-    fn any_guide(
+    fn any_feedback(
         element in prop::sample::select(&SOURCES),
         width in prop::sample::select(&[12, 16, 48, 64, 96, 128, 256, 512]),
         exponent in prop_oneof![-149..56, -12..4],
@@ -162,7 +162,7 @@ fn the_nvfp4_search_under_a_tensor_scale_that_is_too_small() {
             (vec![0; lens.total()], Floats { element: Element::F32, bytes: bytemuck::cast_slice(&values) });
         let planes = lens.carve(&mut bytes);
         kernels
-            .encode(Run { encoding: &encoding, values, row_amax: None, guide: None, room: &mut [], planes })
+            .encode(Run { encoding: &encoding, values, row_amax: None, feedback: None, room: &mut [], planes })
             .unwrap();
         bytes
     });

@@ -1,6 +1,6 @@
 //! Encodes many matrices that lie on the GPU, with one wait for them all. Their tensor scales never leave the device.
 
-use super::kernel::Duty;
+use super::kernel::Operation;
 use super::launch::{self, Addresses, StoredScale, direct_sinks, direct_sources, tables_of};
 use super::{Card, Pass};
 use crate::kernels::matrix::Task;
@@ -59,12 +59,12 @@ impl Card {
                     Ok(Addresses { source, target, tables, amax, stored_scale, ..Addresses::default() })
                 };
                 for matrix in group.iter().filter(|matrix| matrix.stored_scale.is_some()) {
-                    let duty = Duty::Amax { per_row: false };
-                    launch::queue(&self.modules, queue, &matrix.task.input, duty, &addresses(matrix)?)?;
+                    let operation = Operation::Amax { per_row: false };
+                    launch::queue(&self.modules, queue, &matrix.task.input, operation, &addresses(matrix)?)?;
                 }
                 for matrix in group {
-                    let duty = Duty::of(&matrix.task.output);
-                    launch::queue(&self.modules, queue, &matrix.task.input, duty, &addresses(matrix)?)?;
+                    let operation = Operation::of(&matrix.task.output);
+                    launch::queue(&self.modules, queue, &matrix.task.input, operation, &addresses(matrix)?)?;
                 }
             }
             let mut offset = 0;

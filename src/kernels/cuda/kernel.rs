@@ -26,12 +26,12 @@ pub(crate) struct Kernel {
 
 /// What a kernel is to do with a matrix.
 #[derive(Clone, Copy)]
-pub(crate) enum Duty {
+pub(crate) enum Operation {
     Amax { per_row: bool },
     Encode { packing: Packing, encoding: Encoding, has_row_amax: bool },
 }
 
-impl Duty {
+impl Operation {
     pub fn of(output: &Output) -> Self {
         Self::Encode { packing: output.packing, encoding: output.encoding, has_row_amax: output.row_amax.is_some() }
     }
@@ -72,11 +72,11 @@ fn general_kernel(target: Scheme) -> Option<&'static str> {
 }
 
 impl Kernel {
-    pub fn of(input: &Input, duty: Duty) -> Self {
-        Self::tuned(input, duty).unwrap_or_else(|| {
-            let name = match duty {
-                Duty::Amax { .. } => "amax",
-                Duty::Encode { encoding, .. } => general_kernel(encoding.scheme).expect("`has_kernel` was asked"),
+    pub fn of(input: &Input, operation: Operation) -> Self {
+        Self::tuned(input, operation).unwrap_or_else(|| {
+            let name = match operation {
+                Operation::Amax { .. } => "amax",
+                Operation::Encode { encoding, .. } => general_kernel(encoding.scheme).expect("`has_kernel` was asked"),
             };
             Self::looping(format!("any_{name}"), input.packing.rows * input.packing.width.div_ceil(256))
         })
@@ -91,7 +91,7 @@ impl Kernel {
         Self { name, blocks, threads: THREADS as u32, is_in_every_ptx: false }
     }
 
-    fn tuned(input: &Input, duty: Duty) -> Option<Self> {
+    fn tuned(input: &Input, operation: Operation) -> Option<Self> {
         let Packing { scheme: source, rows, width, .. } = input.packing;
         if !is_dense(input) || width > MOST_PER_LAUNCH / 128 {
             return None;
@@ -108,9 +108,9 @@ impl Kernel {
                 Self { name: named(name), blocks: rows as u32, threads: threads as u32, is_in_every_ptx: false };
             (threads <= most_threads).then_some(kernel)
         };
-        let (packing, Encoding { scheme, search, top, .. }, has_row_amax) = match duty {
-            Duty::Amax { per_row } => return in_runs("amax", 4, MOST_BLOCKS / 4).filter(|_| !per_row),
-            Duty::Encode { packing, encoding, has_row_amax } => (packing, encoding, has_row_amax),
+        let (packing, Encoding { scheme, search, top, .. }, has_row_amax) = match operation {
+            Operation::Amax { per_row } => return in_runs("amax", 4, MOST_BLOCKS / 4).filter(|_| !per_row),
+            Operation::Encode { packing, encoding, has_row_amax } => (packing, encoding, has_row_amax),
         };
         // With a `top` below 1, a scale could be infinite.
         if packing.layout.placement == Placement::Inline || has_row_amax || top < 1.0 {

@@ -1,7 +1,7 @@
 //! Queues the kernel for a matrix whose parts are all on the GPU.
 
 use super::arguments::{Arguments, Matrix};
-use super::kernel::{Duty, Kernel, is_dense};
+use super::kernel::{Kernel, Operation, is_dense};
 use super::modules::Modules;
 use super::resources::Queue;
 use crate::format::family::grouped::Tables;
@@ -33,8 +33,14 @@ pub(crate) struct StoredScale {
     pub is_reciprocal: bool,
 }
 
-/// Safety: as for the queue's methods. The addresses have the sizes that `input` and `duty` say.
-pub(super) unsafe fn queue(modules: &Modules, queue: &Queue, input: &Input, duty: Duty, at: &Addresses) -> Result<()> {
+/// Safety: as for the queue's methods. The addresses have the sizes that `input` and `operation` say.
+pub(super) unsafe fn queue(
+    modules: &Modules,
+    queue: &Queue,
+    input: &Input,
+    operation: Operation,
+    at: &Addresses,
+) -> Result<()> {
     let mut arguments = Arguments {
         source: Matrix::new(&input.packing, at.source, input.tensor_scale),
         column_scales: at.column_scales,
@@ -48,9 +54,9 @@ pub(super) unsafe fn queue(modules: &Modules, queue: &Queue, input: &Input, duty
         is_dense: is_dense(input).into(),
         ..Arguments::default()
     };
-    match duty {
-        Duty::Amax { per_row } => arguments.per_row = per_row.into(),
-        Duty::Encode { packing, encoding, .. } => {
+    match operation {
+        Operation::Amax { per_row } => arguments.per_row = per_row.into(),
+        Operation::Encode { packing, encoding, .. } => {
             arguments.target = Matrix::new(&packing, at.target, encoding.tensor_scale);
             arguments.inverse_of_blocks = (1u64 << 63).div_ceil(packing.blocks_per_row().max(1) as u64);
             arguments.scale_steps = scale_steps(&packing);
@@ -62,7 +68,7 @@ pub(super) unsafe fn queue(modules: &Modules, queue: &Queue, input: &Input, duty
         }
     }
     // SAFETY: the caller's promise.
-    unsafe { modules.launch(queue, &Kernel::of(input, duty), arguments) }
+    unsafe { modules.launch(queue, &Kernel::of(input, operation), arguments) }
 }
 
 /// The bytes from a block scale to that 1, 32 and 128 rows down, and 4 blocks on.

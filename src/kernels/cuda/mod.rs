@@ -23,7 +23,7 @@ use crate::support::memory::{Region, Stream, zeroed};
 use crate::table::TensorInfo;
 use arguments::Gather;
 pub(crate) use batch::{Batch, Resident};
-pub(crate) use kernel::{Duty, Kernel, MOST_PER_LAUNCH, has_kernel};
+pub(crate) use kernel::{Kernel, MOST_PER_LAUNCH, Operation, has_kernel};
 pub(crate) use launch::StoredScale;
 use modules::Modules;
 pub(crate) use probe::current_device;
@@ -100,20 +100,36 @@ impl Card {
         let Origin::Tensor(tensor @ crate::table::Tensor { region: Some(region), .. }) = source.origin else {
             bail!(Internal, "there is nothing to download");
         };
-        let span = region.addresses();
-        let (start, len) =
-            if tensor.strides.is_some() { (span.start, span.len()) } else { (span.start + source.offset, source.len) };
-        self.check_owns(start)?;
-        let mut bytes = zeroed::<u8>(len)?;
+        let (span, queue_stream) = (region.addresses(), stream.unwrap_or_default());
+        self.check_owns(span.start)?;
         if stream.is_none() {
             self.primary.wait_for_all_streams()?;
         }
-        // SAFETY: the range is a validated tensor's, and `bytes` outlives the wait.
-        self.wait_after(stream.unwrap_or_default(), |queue| unsafe { queue.download(&mut bytes, start as u64) })?;
-        let Some(strides) = &tensor.strides else { return Ok(bytes) };
-        let mut gathered = zeroed(source.len)?;
-        strides.gather(&tensor.info, &bytes, source.offset, &mut gathered);
-        Ok(gathered)
+        let mut bytes = zeroed::<u8>(source.len)?;
+        match &tensor.strides {
+            // SAFETY: the range is a validated tensor's, and `bytes` outlives the wait.
+            None => self.wait_after(queue_stream, |queue| unsafe {
+                queue.download(&mut bytes, (span.start + source.offset) as u64)
+            })?,
+            // A few rows are gathered on the GPU, so that the rest of the tensor need not be copied.
+            Some(strides) if source.len < tensor.info.byte_len() && self.can_gather(queue_stream)? => {
+                let (buffer, first) = (Buffer::new(&self.primary, source.len)?, (span.start + strides.origin) as u64);
+                let gather =
+                    Gather::new(first, &tensor.info, &strides.steps, source.offset, source.len, buffer.address());
+                // SAFETY: the kernel reads a validated tensor and fills `buffer`, which outlives the wait, as does `bytes`.
+                self.wait_after(queue_stream, |queue| unsafe {
+                    self.modules.launch(queue, &Kernel::gather(source.len), gather)?;
+                    queue.download(&mut bytes, buffer.address())
+                })?;
+            }
+            Some(strides) => {
+                let mut whole = zeroed::<u8>(span.len())?;
+                // SAFETY: the range is a validated tensor's, and `whole` outlives the wait.
+                self.wait_after(queue_stream, |queue| unsafe { queue.download(&mut whole, span.start as u64) })?;
+                strides.gather(&tensor.info, &whole, source.offset, &mut bytes);
+            }
+        }
+        Ok(bytes)
     }
 
     /// Fills `sink`, which lies on this GPU or on the host, from the start of `bytes`.
@@ -123,8 +139,12 @@ impl Card {
         self.wait_after(stream, |queue| unsafe { queue.upload(address as u64, &bytes[..len]) })
     }
 
-    /// Whether the kernel that copies strided tensors transposes a small one correctly.
-    pub fn gathers_right(&self, stream: Stream) -> Result<bool> {
+    /// Whether the kernel that copies strided tensors works on this GPU. It is tested on the first call.
+    pub fn can_gather(&self, stream: Stream) -> Result<bool> {
+        self.passes("gather".to_owned(), || self.transposes_correctly(stream))
+    }
+
+    fn transposes_correctly(&self, stream: Stream) -> Result<bool> {
         const ROWS: usize = 37;
         const WIDTH: usize = 11;
         let stored: Vec<u16> = (0..(ROWS * WIDTH) as u16).collect();

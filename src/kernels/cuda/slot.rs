@@ -8,7 +8,7 @@ use std::sync::Arc;
 use cudarc::driver::sys::CUstream;
 
 use super::arguments::Gather;
-use super::kernel::{Duty, Kernel};
+use super::kernel::{Kernel, Operation};
 use super::launch::{self, Addresses, direct_sink, direct_source, tables_of};
 use super::modules::Modules;
 use super::resources::{Buffer, Owned, Pinned, Primary, Queue, new_stream};
@@ -59,7 +59,7 @@ impl Room {
 /// A band, and where each of its parts will lie.
 pub(super) struct Band<'a> {
     pub input: Input<'a>,
-    duty: Duty,
+    operation: Operation,
     planes: Planes<(Source<'a>, Place)>,
     /// The column scales, each row's amax, and the tables.
     extras: [(Source<'a>, Place); 3],
@@ -73,16 +73,22 @@ pub(super) struct Band<'a> {
 impl<'a> Band<'a> {
     pub fn for_amax(input: Input<'a>, per_row: bool) -> Self {
         let amax_len = if per_row { 4 * input.packing.rows } else { 4 };
-        Self::new(input, Duty::Amax { per_row }, [&[], &[]], Planes::default(), amax_len)
+        Self::new(input, Operation::Amax { per_row }, [&[], &[]], Planes::default(), amax_len)
     }
 
     pub fn for_encoding(Task { input, output }: Task<'a>) -> Self {
-        let duty = Duty::of(&output);
+        let operation = Operation::of(&output);
         let extras = [bytemuck::cast_slice(output.row_amax.unwrap_or(&[])), tables_of(&output.packing)];
-        Self::new(input, duty, extras, output.planes, 4)
+        Self::new(input, operation, extras, output.planes, 4)
     }
 
-    fn new(input: Input<'a>, duty: Duty, extras: [&'a [u8]; 2], sinks: Planes<Sink<'a>>, amax_len: usize) -> Self {
+    fn new(
+        input: Input<'a>,
+        operation: Operation,
+        extras: [&'a [u8]; 2],
+        sinks: Planes<Sink<'a>>,
+        amax_len: usize,
+    ) -> Self {
         let (mut inbound, mut outbound) = (Room::default(), Room::default());
         let mut place =
             |source: Source<'a>| (source, inbound.place(direct_source(&source), source.len, source.device()));
@@ -94,7 +100,7 @@ impl<'a> Band<'a> {
             let place = outbound.place(direct_sink(&sink), sink.len(), sink.device());
             (sink, place)
         }));
-        Self { input, duty, planes, extras, sinks, amax_len, inbound, outbound }
+        Self { input, operation, planes, extras, sinks, amax_len, inbound, outbound }
     }
 
     /// The sources that need a place in the slot, in the order of their offsets.
@@ -218,7 +224,7 @@ impl Slot {
                 }
             }
             queue.clear(at.amax, band.amax_len)?;
-            launch::queue(modules, queue, &band.input, band.duty, &at)?;
+            launch::queue(modules, queue, &band.input, band.operation, &at)?;
             let Some(pinned) = &mut self.outbound else { bail!(Internal, "a slot lost its buffer") };
             for (sink, place) in &band.sinks.0 {
                 match (sink, *place) {

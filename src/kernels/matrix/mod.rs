@@ -5,7 +5,7 @@ pub(crate) mod transpose;
 pub(crate) mod workers;
 
 use crate::format::layout::BAND;
-use crate::format::{Encoding, Guide, Packing, Planes, Role};
+use crate::format::{Encoding, ErrorFeedback, Packing, Planes, Role};
 use crate::support::memory::Device;
 use storage::{Sink, Source};
 
@@ -60,7 +60,7 @@ pub(crate) struct Output<'a> {
     pub planes: Planes<Sink<'a>>,
     /// Each row's amax, when it was found beforehand.
     pub row_amax: Option<&'a [f32]>,
-    pub guide: Option<&'a Guide>,
+    pub feedback: Option<&'a ErrorFeedback>,
 }
 
 /// A matrix, or a band of one, to convert.
@@ -72,14 +72,14 @@ pub(crate) struct Task<'a> {
 impl Task<'_> {
     /// Cuts the task into bands of about `elements` values.
     pub fn bands(&mut self, elements: usize) -> impl Iterator<Item = Task<'_>> {
-        let Output { packing, encoding, mut row_amax, guide, .. } = self.output;
+        let Output { packing, encoding, mut row_amax, feedback, .. } = self.output;
         let mut planes = Planes(self.output.planes.0.each_mut().map(Sink::reborrow));
         self.input.bands(self.input.band_rows(elements)).map(move |input| {
             let packing = packing.with_rows(input.packing.rows);
             let row_amax = row_amax.as_mut().and_then(|amax| amax.split_off(..packing.rows));
             Task {
                 input,
-                output: Output { packing, encoding, planes: take_matrix(&mut planes, &packing), row_amax, guide },
+                output: Output { packing, encoding, planes: take_matrix(&mut planes, &packing), row_amax, feedback },
             }
         })
     }

@@ -3,7 +3,7 @@
 use once_cell::sync::Lazy;
 use safetensors::Dtype;
 
-use super::{Entries, Entry, Layer, Misfit, sibling};
+use super::{Entries, Entry, Layer, UnsupportedShape, sibling};
 use crate::format::{Family, Format, Grouped, Layout, Nibbles, Placement, Role};
 
 pub(crate) const MARKER: &str = "comfy_quant";
@@ -59,16 +59,16 @@ pub(super) fn suffix(family: Family, role: Role) -> &'static str {
     }
 }
 
-pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
+pub(super) fn entries(layer: &Layer) -> Result<Entries, UnsupportedShape> {
     let Layer { key, format, .. } = *layer;
     let packing = layer.packing(layout(format));
-    let experts = &layer.shape[..usize::from(layer.is_bank)];
-    if layer.is_bank && packing.scheme.rotation > 1 {
-        return Err(Misfit::RotatedBank);
+    let experts = &layer.shape[..usize::from(layer.is_stacked)];
+    if layer.is_stacked && packing.scheme.rotation > 1 {
+        return Err(UnsupportedShape::RotatedExperts);
     }
     let is_matrix = layer.shape.len() == 2 + experts.len() && key.ends_with(".weight");
     if !is_matrix && packing.scheme.family != Family::Tensor {
-        return Err(Misfit::NotLinear);
+        return Err(UnsupportedShape::NotLinear);
     }
 
     let grouped = packing.scheme.family.grouped();
@@ -118,9 +118,9 @@ pub(crate) fn marker_entry(key: &str, json: String) -> Entry {
     Entry::bytes(sibling(key, MARKER), json.into_bytes())
 }
 
-pub(super) fn legacy_entries(layer: &Layer) -> Result<Entries, Misfit> {
-    if layer.is_bank || !layer.key.ends_with(".weight") {
-        return Err(Misfit::NotLegacyLayer);
+pub(super) fn legacy_entries(layer: &Layer) -> Result<Entries, UnsupportedShape> {
+    if layer.is_stacked || !layer.key.ends_with(".weight") {
+        return Err(UnsupportedShape::NotLegacyLayer);
     }
     let input_scale = layer.calibrated_scale().or(layer.input_scale);
     Ok(Entries {

@@ -48,7 +48,7 @@ fn describe(table: &Table, weight: &TensorInfo, named: Format, marker: &Marker) 
     let find = |role| table.info(&[weight.name(), name_of(role)].concat());
     let require =
         |role| find(role).ok_or_else(|| format!("it is marked as {named}, but has no weight{}", name_of(role)));
-    let misfit = |role, info: &TensorInfo| {
+    let unsupported = |role, info: &TensorInfo| {
         format!(
             "it is marked as {named}, which its weight{}, {} {:?}, does not fit",
             name_of(role),
@@ -60,12 +60,12 @@ fn describe(table: &Table, weight: &TensorInfo, named: Format, marker: &Marker) 
     // Only the number of groups tells the width, and with it the bits of a code.
     let group_scales = require(Role::BlockScale)?;
     let (&[rows @ (1..), row_bytes @ (1..)], Dtype::I8) = (weight.shape(), weight.dtype()) else {
-        return Err(misfit(Role::Codes, weight));
+        return Err(unsupported(Role::Codes, weight));
     };
     let (groups, scale) = match (group_scales.shape(), group_scales.dtype()) {
         (&[_, groups @ (1..)], Dtype::F8_E4M3 | Dtype::U8) => (groups, Element::E4m3),
         (&[_, groups @ (1..)], Dtype::F32) => (groups, Element::F32),
-        _ => return Err(misfit(Role::BlockScale, group_scales)),
+        _ => return Err(unsupported(Role::BlockScale, group_scales)),
     };
     let size = u16::try_from(marker.count("group_size", GROUP)).unwrap_or(0);
     let width = groups.saturating_mul(size.into());
@@ -84,7 +84,7 @@ fn describe(table: &Table, weight: &TensorInfo, named: Format, marker: &Marker) 
     // Four bits may do without their codebook.
     let has_codebook = if written.bits == 4 { find(Role::Codebook).is_some() } else { written.has_codebook };
     if let Some(codebook) = find(Role::Codebook).filter(|_| !has_codebook) {
-        return Err(misfit(Role::Codebook, codebook));
+        return Err(unsupported(Role::Codebook, codebook));
     }
 
     let family = Family::Grouped(Grouped { size, scale, has_codebook, ..written });
@@ -98,7 +98,7 @@ fn describe(table: &Table, weight: &TensorInfo, named: Format, marker: &Marker) 
             _ => info.dtype() == plane.dtype && info.shape() == [plane.shape[0] * plane.shape[1]],
         };
         if !is_right {
-            return Err(misfit(role, info));
+            return Err(unsupported(role, info));
         }
         readable.add_plane(role, info.name());
     }

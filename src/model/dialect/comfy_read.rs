@@ -55,7 +55,7 @@ pub(crate) fn read_marked(
         describe(table, weight, scale, format, marker)?
     };
     let Scheme { element, family, rotation } = readable.packing.scheme;
-    if readable.is_bank && rotation > 1 {
+    if readable.is_stacked && rotation > 1 {
         fault(
             Code::EngineCannotLoad,
             "it is a rotated expert bank, which ComfyUI multiplies wrongly; requantize it to another format",
@@ -97,7 +97,7 @@ pub(crate) fn read_unmarked(
     let (format, scale) = (fp8_format(weight), scale_of(table, weight.name())?);
     let (readable, _) = describe(table, weight, scale, format, &Marker::default()).ok()?;
     if readable.column_scales.is_some() {
-        return Some(Quantized { readable, convention: Convention::Tool(Tool::ColumnScaledBank) });
+        return Some(Quantized { readable, convention: Convention::Tool(Tool::ColumnScaledExperts) });
     }
     fault(
         Code::ScalesIgnored,
@@ -153,24 +153,24 @@ fn describe(
     marker: &Marker,
 ) -> Result<(Readable, bool), String> {
     let (key, stored, element) = (weight.name(), weight.shape(), format.traits().element);
-    let misfit = |info: &TensorInfo| {
+    let unsupported = |info: &TensorInfo| {
         format!("it is marked as {format}, which '{}', {} {:?}, does not fit", info.name(), info.dtype(), info.shape())
     };
     let is_fp8 = matches!(format, Format::Fp8 | Format::Fp8E5m2);
     // A loader that has cast every tensor leaves the codes as floats, and ComfyUI casts them back.
     if let Some(float) = Element::of_float(weight.dtype()).filter(|_| is_fp8 && weight.elements() > 0) {
         let plain = Readable::plain(weight, float);
-        Reach::of(scale, &plain).filter(|&reach| reach == Reach::Matrix).ok_or_else(|| misfit(scale))?;
+        Reach::of(scale, &plain).filter(|&reach| reach == Reach::Matrix).ok_or_else(|| unsupported(scale))?;
         return Ok((Readable { column_scales: Some(scale.name().into()), ..plain }, false));
     }
     // numpy has no FP8, so its codes may come as bytes.
     let is_fp8_as_bytes = weight.dtype() == Dtype::U8 && matches!(element, Element::E4m3 | Element::E5m2);
     if (weight.dtype() != element.dtype() && !is_fp8_as_bytes) || weight.elements() == 0 {
-        return Err(misfit(weight));
+        return Err(unsupported(weight));
     }
-    let is_bank = stored.len() == 3 && (key.ends_with(".weight") || scale.elements() > 1);
-    let experts = if is_bank { stored[0] } else { 1 };
-    let (stored_rows, stored_width) = rows_and_width(&stored[usize::from(is_bank)..]);
+    let is_stacked = stored.len() == 3 && (key.ends_with(".weight") || scale.elements() > 1);
+    let experts = if is_stacked { stored[0] } else { 1 };
+    let (stored_rows, stored_width) = rows_and_width(&stored[usize::from(is_stacked)..]);
     let width = stored_width * 8 / element.bits();
     let mut scheme = Scheme { rotation: 1, ..format.scheme(width) };
     if format == Format::Int4Convrot || (format == Format::Int8 && marker.is_set("convrot")) {
@@ -178,21 +178,21 @@ fn describe(
     }
 
     let packing = Packing { scheme, layout: comfy::layout(format), rows: stored_rows, width };
-    let mut readable = Readable { is_bank, ..Readable::new(packing, stored) };
+    let mut readable = Readable { is_stacked, ..Readable::new(packing, stored) };
     let mut may_be_padded = false;
     if matches!(scheme.family, Family::Mx | Family::Nv) {
-        if stored.len() != 2 + usize::from(is_bank) || !width.is_multiple_of(format.traits().width_multiple) {
-            return Err(misfit(weight));
+        if stored.len() != 2 + usize::from(is_stacked) || !width.is_multiple_of(format.traits().width_multiple) {
+            return Err(unsupported(weight));
         }
         if scale.dtype().bitsize() != 8 || scale.byte_len() != experts * packing.lens()[Role::BlockScale] {
-            return Err(misfit(scale));
+            return Err(unsupported(scale));
         }
         readable.add_plane(Role::BlockScale, scale.name());
         if scheme.family == Family::Nv {
             let second = table.info(&format!("{key}_scale_2"));
             let second =
                 second.ok_or_else(|| format!("its marker says nvfp4, but its scale '{key}_scale_2' is missing"))?;
-            Reach::of(second, &readable).filter(|&reach| reach == Reach::Matrix).ok_or_else(|| misfit(second))?;
+            Reach::of(second, &readable).filter(|&reach| reach == Reach::Matrix).ok_or_else(|| unsupported(second))?;
             readable.add_plane(Role::TensorScale, second.name());
         }
         let rows = true_rows(table, weight, marker, &packing)?;
@@ -201,12 +201,12 @@ fn describe(
         readable = match Reach::of(scale, &readable) {
             Some(reach @ (Reach::Matrix | Reach::Rows)) => reach.apply(scale, readable),
             Some(Reach::Columns) if is_fp8 => Reach::Columns.apply(scale, readable),
-            Some(Reach::Columns | Reach::Tiles) | None => return Err(misfit(scale)),
+            Some(Reach::Columns | Reach::Tiles) | None => return Err(unsupported(scale)),
         };
     }
-    match &mut readable.shape[usize::from(is_bank)..] {
+    match &mut readable.shape[usize::from(is_stacked)..] {
         [rows, columns] => (*rows, *columns) = (readable.packing.rows, width),
-        _ if element.bits() == 4 => return Err(misfit(weight)),
+        _ if element.bits() == 4 => return Err(unsupported(weight)),
         _ => {}
     }
     Ok((readable, may_be_padded))

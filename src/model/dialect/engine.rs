@@ -3,7 +3,7 @@
 
 use safetensors::Dtype;
 
-use super::{Convention, Dialect, Entries, Entry, Layer, Misfit, Quantized, Readable, SourceConfig, sibling};
+use super::{Convention, Dialect, Entries, Entry, Layer, Quantized, Readable, SourceConfig, UnsupportedShape, sibling};
 use crate::format::{Element, Family, Format, Layout, Plane, Role, TILE};
 use crate::support::float_mode::with_ieee_floats;
 use crate::table::{Metadata, Table, TensorInfo};
@@ -12,7 +12,7 @@ use crate::table::{Metadata, Table, TensorInfo};
 /// lets a later call, or a second call after a failure, read them.
 pub(crate) const LAYOUTS_KEY: &str = "loadquant.layouts";
 
-pub(super) fn entries(dialect: Dialect, layer: &Layer) -> Result<Entries, Misfit> {
+pub(super) fn entries(dialect: Dialect, layer: &Layer) -> Result<Entries, UnsupportedShape> {
     let packing = layer.packing(Layout::PLAIN);
     let is_modelopt = dialect == Dialect::Modelopt;
     let named = |name, dtype, shape: &[usize]| Entry::new(sibling(layer.key, name), dtype, shape);
@@ -22,7 +22,7 @@ pub(super) fn entries(dialect: Dialect, layer: &Layer) -> Result<Entries, Misfit
 
     let family = packing.scheme.family;
     if family == Family::Tiles && is_modelopt && !packing.rows.is_multiple_of(TILE) {
-        return Err(Misfit::Height { height: packing.rows, multiple: TILE });
+        return Err(UnsupportedShape::Height { height: packing.rows, multiple: TILE });
     }
     entries.reciprocal = family == Family::Nv && !is_modelopt;
     for (role, Plane { dtype, shape: [rows, columns] }) in packing.side_planes() {

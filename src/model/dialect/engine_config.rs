@@ -60,7 +60,7 @@ pub(crate) struct Declared {
     pub dialect: Dialect,
     pub format: Format,
     /// Whether each has a scale for its input.
-    pub is_calibrated: bool,
+    pub needs_input_scale: bool,
 }
 
 impl Declared {
@@ -68,12 +68,12 @@ impl Declared {
     pub(super) fn activations(self) -> Value {
         let mut like_the_weights = weights(self.format);
         match (self.dialect, self.format) {
-            (Dialect::CompressedTensors, Format::Nvfp4) if self.is_calibrated => {
+            (Dialect::CompressedTensors, Format::Nvfp4) if self.needs_input_scale => {
                 // The blocks' scales are found at run time, under the calibrated one.
                 like_the_weights["dynamic"] = "local".into();
                 like_the_weights
             }
-            _ if self.is_calibrated => like_the_weights,
+            _ if self.needs_input_scale => like_the_weights,
             (Dialect::Modelopt, Format::Fp8Block | Format::Int8) => Value::Null,
             _ => scheme(self.format).2,
         }
@@ -81,7 +81,7 @@ impl Declared {
 
     pub(super) fn algorithm(self) -> Option<&'static str> {
         match self.format {
-            Format::Nvfp4 if self.is_calibrated => Some("NVFP4"),
+            Format::Nvfp4 if self.needs_input_scale => Some("NVFP4"),
             format => ALGORITHMS.iter().find(|&&(known, _)| known == format).map(|&(_, name)| name),
         }
     }

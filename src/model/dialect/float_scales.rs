@@ -22,12 +22,12 @@ impl Reach {
             return Some(Self::Matrix);
         }
         let (rows, width) = (codes.packing.rows, codes.packing.width);
-        let shape = if codes.is_bank { scale.shape().strip_prefix(&[codes.experts()])? } else { scale.shape() };
+        let shape = if codes.is_stacked { scale.shape().strip_prefix(&[codes.experts()])? } else { scale.shape() };
         match *shape {
             _ if shape.iter().all(|&size| size == 1) => Some(Self::Matrix),
-            [_] if codes.is_bank && rows == width => None,
+            [_] if codes.is_stacked && rows == width => None,
             [size] | [size, 1] if size == rows => Some(Self::Rows),
-            [size] | [1, size] if size == width && codes.is_bank => Some(Self::Columns),
+            [size] | [1, size] if size == width && codes.is_stacked => Some(Self::Columns),
             [down, across] if [down, across] == [rows, width].map(|size| size.div_ceil(TILE)) => Some(Self::Tiles),
             _ => None,
         }
@@ -59,7 +59,7 @@ mod tests {
 
     fn reach(codes: &[usize], scale: &[usize]) -> Option<Reach> {
         let plain = Readable::plain(&TensorInfo::new("w", Dtype::F8_E4M3, codes).unwrap(), Element::E4m3);
-        let codes = if codes.len() == 3 { plain.into_bank() } else { plain };
+        let codes = if codes.len() == 3 { plain.into_stacked() } else { plain };
         Reach::of(&TensorInfo::new("s", Dtype::F32, scale).unwrap(), &codes)
     }
 

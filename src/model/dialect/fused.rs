@@ -58,7 +58,7 @@ fn is_attention_gate(layer: &str) -> bool {
 /// A name that the weight `key` has in common with all that an engine fuses it with. They are quantized alike, or not.
 pub(crate) fn fused_group(key: &str) -> Option<String> {
     let layer = layer_of(key);
-    match bank_of(key) {
+    match expert_stack_of(key) {
         Some(bank) => Some(bank.to_owned()),
         None => Some(sibling(layer, &group_of(layer)?.members.join("+"))),
     }
@@ -81,9 +81,9 @@ pub(super) fn is_fused_name(word: &str) -> bool {
 }
 
 /// The experts that `key` belongs to: `mlp.experts` for `mlp.experts.3.w1.weight` and for `mlp.experts.down_proj`.
-pub(crate) fn bank_of(key: &str) -> Option<&str> {
-    let is_bank = || last_part(layer_of(key)) == "experts" && !key.ends_with("bias");
-    split_expert(key).map(|(bank, _)| bank).or_else(|| is_bank().then(|| layer_of(key)))
+pub(crate) fn expert_stack_of(key: &str) -> Option<&str> {
+    let is_stacked = || last_part(layer_of(key)) == "experts" && !key.ends_with("bias");
+    split_expert(key).map(|(bank, _)| bank).or_else(|| is_stacked().then(|| layer_of(key)))
 }
 
 /// Cuts the expert's number out of a name: `mlp.experts` and `w1` for `mlp.experts.3.w1`.

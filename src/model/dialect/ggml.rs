@@ -3,7 +3,9 @@
 
 use safetensors::Dtype;
 
-use super::{Convention, Entries, Entry, Layer, Misfit, Quantized, Readable, State, Tool, rows_and_width, sibling};
+use super::{
+    Convention, Entries, Entry, Layer, Quantized, Readable, State, Tool, UnsupportedShape, rows_and_width, sibling,
+};
 use crate::format::{BlockSize, BlockType, Element, Family, Format, Layout, Packing, Placement, Role, Scheme};
 use crate::table::{Metadata, Table, TensorInfo};
 
@@ -12,8 +14,8 @@ const RECORD_PREFIX: &str = "loadquant.ggml.";
 pub(super) const FORMATS: &[Format] =
     &[Format::Q8_0, Format::Q6K, Format::Q5K, Format::Q4K, Format::Q4_0, Format::Nvfp4, Format::Mxfp4];
 
-pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
-    let placement = if layer.format.is_ggmls() { Placement::Plain } else { Placement::Inline };
+pub(super) fn entries(layer: &Layer) -> Result<Entries, UnsupportedShape> {
+    let placement = if layer.format.is_ggml() { Placement::Plain } else { Placement::Inline };
     let packing = layer.packing(Layout { placement, ..Layout::PLAIN });
     let shape = [&layer.shape[..layer.shape.len() - 1], &[packing.row_bytes()]].concat();
     let mut entries = Entries::new(packing, Entry::new(layer.key, Dtype::U8, shape));
@@ -21,9 +23,9 @@ pub(super) fn entries(layer: &Layer) -> Result<Entries, Misfit> {
         // ggml packs four blocks of 16 together.
         layer.require_width(64)?;
         if !layer.key.ends_with(".weight") {
-            return Err(Misfit::NotMatrixIn(super::Dialect::Ggml));
+            return Err(UnsupportedShape::NotMatrixIn(super::Dialect::Ggml));
         }
-        let count = if layer.is_bank { layer.shape[0] } else { 1 };
+        let count = if layer.is_stacked { layer.shape[0] } else { 1 };
         entries.side_planes.push((Role::TensorScale, Entry::new(sibling(layer.key, "scale"), Dtype::F32, [count])));
     }
     Ok(entries)
@@ -90,7 +92,7 @@ impl Record {
             match (scale.dtype(), scale.elements(), &self.shape[..]) {
                 (Dtype::F32, 1, _) => {}
                 (Dtype::F32, count, &[experts, _, columns]) if (count, width) == (experts, columns) => {
-                    readable = readable.into_bank();
+                    readable = readable.into_stacked();
                 }
                 _ => return Err(format!("'{}' must be one F32, or one for each expert", scale.name())),
             }

@@ -1,12 +1,12 @@
 //! Dialects: how each consumer names and packs a layer. They write a layer's entries, and
 //! recognise a layer that is quantized already.
 
-mod bank;
 mod comfy;
 mod comfy_grouped;
 mod comfy_read;
 mod engine;
 mod engine_config;
+mod experts;
 mod float_scales;
 mod fused;
 mod ggml;
@@ -23,13 +23,13 @@ use crate::support::error::Result;
 use crate::support::float_mode::with_ieee_floats;
 use crate::support::text::named_enum;
 use crate::table::TensorInfo;
-pub(crate) use bank::Cut;
 pub(crate) use comfy::{HEADER_MARKERS, LEGACY_FLAG, MARKER, format_named, legacy_flag, marker_entry, marker_name};
 pub(crate) use comfy_read::{is_embedding, read_legacy, read_marked, read_unmarked};
 pub(crate) use engine::{LAYOUTS_KEY, declared_layouts, layouts_text, read as read_engine};
 pub(crate) use engine_config::{Declared, modelopt_file};
+pub(crate) use experts::Cut;
 pub(crate) use float_scales::Reach;
-pub(crate) use fused::{bank_of, fused_group, scale_group};
+pub(crate) use fused::{expert_stack_of, fused_group, scale_group};
 pub(crate) use ggml::{Record, is_ggml_blocks};
 pub(crate) use layer_names::{LayerNames, Place};
 pub(crate) use markers::Markers;
@@ -65,7 +65,7 @@ impl Dialect {
     }
 
     /// Whether it has a layout for `format` that needs a calibrated scale for each layer's input.
-    pub(crate) fn has_calibrated(self, format: Format) -> bool {
+    pub(crate) fn has_with_input_scale(self, format: Format) -> bool {
         self.has_config() && matches!(format, Format::Fp8 | Format::Nvfp4)
     }
 
@@ -79,11 +79,11 @@ impl Dialect {
     }
 
     /// Whether its consumers round the activations too, and so multiply the codes.
-    pub(crate) fn quantizes_activations(self, format: Format, is_calibrated: bool) -> bool {
+    pub(crate) fn quantizes_activations(self, format: Format, needs_input_scale: bool) -> bool {
         match self {
             Self::Comfy | Self::ComfyLegacy => true,
             Self::CompressedTensors | Self::Modelopt => {
-                !Declared { dialect: self, format, is_calibrated }.activations().is_null()
+                !Declared { dialect: self, format, needs_input_scale }.activations().is_null()
             }
             Self::Ggml => false,
         }
@@ -117,15 +117,19 @@ impl Dialect {
     }
 
     /// The entries of `layer`, or why it cannot be written.
-    pub(crate) fn entries(self, layer: &Layer) -> Result<Entries, Misfit> {
+    pub(crate) fn entries(self, layer: &Layer) -> Result<Entries, UnsupportedShape> {
         if layer.format.is_float() {
             let codes = Entry::new(layer.key, layer.format.traits().element.dtype(), layer.shape);
             return Ok(Entries::new(layer.packing(Layout::PLAIN), codes));
         }
         layer.require_width(layer.format.traits().width_multiple)?;
-        let is_ggml_bank = self == Self::Ggml && layer.is_bank;
-        if !self.is_comfy() && !is_ggml_bank && (layer.shape.len() != 2 || !layer.key.ends_with(".weight")) {
-            return Err(if layer.is_bank && self.has_config() { Misfit::Bank } else { Misfit::NotMatrixIn(self) });
+        let is_ggml_stack = self == Self::Ggml && layer.is_stacked;
+        if !self.is_comfy() && !is_ggml_stack && (layer.shape.len() != 2 || !layer.key.ends_with(".weight")) {
+            return Err(if layer.is_stacked && self.has_config() {
+                UnsupportedShape::Bank
+            } else {
+                UnsupportedShape::NotMatrixIn(self)
+            });
         }
         match self {
             Self::Comfy => comfy::entries(layer),
@@ -163,18 +167,18 @@ pub(crate) struct Layer<'a> {
     /// The shape of the values, which is not empty.
     pub shape: &'a [usize],
     /// Whether the first dimension counts experts that are encoded one by one.
-    pub is_bank: bool,
+    pub is_stacked: bool,
     pub full_precision: bool,
     /// The recipe's own, for the legacy dialect.
     pub input_scale: Option<f32>,
     /// The magnitude that a calibrated scale of its input is to reach, if it gets one.
-    pub input_reach: Option<f32>,
+    pub input_range: Option<f32>,
 }
 
 impl<'a> Layer<'a> {
     /// A single matrix with nothing special about it.
     pub fn plain(key: &'a str, format: Format, shape: &'a [usize]) -> Self {
-        Self { key, format, shape, is_bank: false, full_precision: false, input_scale: None, input_reach: None }
+        Self { key, format, shape, is_stacked: false, full_precision: false, input_scale: None, input_range: None }
     }
 
     /// The factor from the codes of its input to their values. NVFP4's also has the block's scale to pass through.
@@ -182,18 +186,18 @@ impl<'a> Layer<'a> {
         // A loader that computes in F16 must be able to hold it, and to invert it.
         const LEAST: f32 = 1.0 / 16384.0;
         let blocks = if self.format == Format::Nvfp4 { Element::E2m1.largest() } else { 1.0 };
-        self.input_reach.map(|reach| with_ieee_floats(|| (reach / Element::E4m3.largest() / blocks).max(LEAST)))
+        self.input_range.map(|reach| with_ieee_floats(|| (reach / Element::E4m3.largest() / blocks).max(LEAST)))
     }
 
     fn packing(&self, layout: Layout) -> Packing {
-        let (rows, width) = rows_and_width(&self.shape[usize::from(self.is_bank)..]);
+        let (rows, width) = rows_and_width(&self.shape[usize::from(self.is_stacked)..]);
         Packing { scheme: self.format.scheme(width), layout, rows, width }
     }
 
-    fn require_width(&self, multiple: usize) -> Result<(), Misfit> {
+    fn require_width(&self, multiple: usize) -> Result<(), UnsupportedShape> {
         match rows_and_width(self.shape) {
             (_, width) if width.is_multiple_of(multiple) => Ok(()),
-            (_, width) => Err(Misfit::Width { width, multiple }),
+            (_, width) => Err(UnsupportedShape::Width { width, multiple }),
         }
     }
 }
@@ -211,7 +215,7 @@ pub(crate) fn rows_and_width(shape: &[usize]) -> (usize, usize) {
 
 /// Why a layer cannot be written in a format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Misfit {
+pub(crate) enum UnsupportedShape {
     Width {
         width: usize,
         multiple: usize,
@@ -226,14 +230,14 @@ pub(crate) enum Misfit {
     NotLinear,
     /// A bank that is not known to load as single experts.
     Bank,
-    RotatedBank,
+    RotatedExperts,
     /// A bank, or a parameter that is no layer's weight.
     NotLegacyLayer,
     /// A source in ggml's blocks, which run across the ends of its rows.
     Reshaped,
 }
 
-impl Misfit {
+impl UnsupportedShape {
     pub fn explain(self, format: Format) -> String {
         match self {
             Self::Width { width, multiple } => {
@@ -245,7 +249,7 @@ impl Misfit {
             Self::Bank => {
                 "it is a 3-D bank of experts, and the engines are not known to load this model_type's quantized".into()
             }
-            Self::RotatedBank => "ComfyUI loads a rotated expert bank, but multiplies it wrongly".into(),
+            Self::RotatedExperts => "ComfyUI loads a rotated expert bank, but multiplies it wrongly".into(),
             Self::NotLegacyLayer => "the comfy-legacy dialect has no expert banks or bare parameters".into(),
             Self::Reshaped => "its blocks run across the ends of its rows, so it can only be dequantized".into(),
         }

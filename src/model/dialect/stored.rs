@@ -87,7 +87,7 @@ pub(crate) struct Readable {
     pub packing: Packing,
     /// The shape of its values.
     pub shape: Shape,
-    pub is_bank: bool,
+    pub is_stacked: bool,
     /// The key of each plane beside the codes.
     pub side_planes: Vec<(Role, Box<str>)>,
     /// One factor for each column of each expert, or one for all.
@@ -99,7 +99,7 @@ impl Readable {
     /// One matrix, whose scales are still to be added.
     pub fn new(packing: Packing, shape: &[usize]) -> Self {
         let shape = shape.into();
-        Self { packing, shape, is_bank: false, side_planes: Vec::new(), column_scales: None, reciprocal: false }
+        Self { packing, shape, is_stacked: false, side_planes: Vec::new(), column_scales: None, reciprocal: false }
     }
 
     /// Values with no scale: floats, or FP8 that was merely cast.
@@ -109,8 +109,8 @@ impl Readable {
     }
 
     /// The same 3-D values, as one matrix for each expert.
-    pub fn into_bank(self) -> Self {
-        Self { is_bank: true, packing: self.packing.with_rows(self.shape[1]), ..self }
+    pub fn into_stacked(self) -> Self {
+        Self { is_stacked: true, packing: self.packing.with_rows(self.shape[1]), ..self }
     }
 
     /// Whether it is in ggml's blocks, none of which runs across the end of a row.
@@ -119,7 +119,7 @@ impl Readable {
     }
 
     pub fn experts(&self) -> usize {
-        if self.is_bank { self.shape[0] } else { 1 }
+        if self.is_stacked { self.shape[0] } else { 1 }
     }
 
     pub fn add_plane(&mut self, role: Role, key: &str) {
@@ -253,7 +253,7 @@ pub(crate) enum Tool {
     Bitsandbytes8,
     BitsandbytesFp4,
     BitsandbytesNf4,
-    ColumnScaledBank,
+    ColumnScaledExperts,
     /// With no record of their type.
     Ggml,
     /// A type that is not decoded.
@@ -279,7 +279,7 @@ impl fmt::Display for Tool {
             Self::Bitsandbytes8 => "bitsandbytes INT8",
             Self::BitsandbytesFp4 => "bitsandbytes FP4",
             Self::BitsandbytesNf4 => "bitsandbytes NF4",
-            Self::ColumnScaledBank => "column scales",
+            Self::ColumnScaledExperts => "column scales",
             Self::Ggml => "ggml's blocks",
             Self::GgmlType(name) => name,
             Self::GptOss => "gpt-oss MXFP4",

@@ -8,7 +8,7 @@ use safetensors::Dtype;
 
 use super::{Stored, incomplete};
 use crate::format::Moment;
-use crate::format::guide::RANK;
+use crate::format::feedback::RANK;
 use crate::support::error::Result;
 use crate::support::float_mode::with_ieee_floats;
 use crate::support::shared_file::SharedFile;
@@ -41,7 +41,7 @@ pub(crate) struct InputStats {
     /// 0 if it is not known.
     pub tokens: u64,
     /// Whether a few oversized tokens hide what the others are like. Rounding for those few would harm the model.
-    pub is_dominated: bool,
+    pub has_outlier_tokens: bool,
 }
 
 impl InputStats {
@@ -76,7 +76,7 @@ impl InputStats {
             rotated_directions,
             amax: Some(largest),
             tokens: count as u64,
-            is_dominated: false,
+            has_outlier_tokens: false,
         };
         let energy = entry.read_energy()?;
         // The largest value alone adds this much to its column's energy, which even F16 can hold.
@@ -88,7 +88,7 @@ impl InputStats {
         if has_energy && largest == 0.0 {
             return Err(incomplete(format_args!("'{}'", amax.0.name())));
         }
-        entry.is_dominated = !is_limited && is_dominated(energy, largest);
+        entry.has_outlier_tokens = !is_limited && has_outlier_tokens(energy, largest);
         (entry.directions.iter())
             .chain(&entry.rotated_directions)
             .try_for_each(|set| entry.read_directions(set).map(drop))?;
@@ -106,7 +106,7 @@ impl InputStats {
             rotated_directions: None,
             amax: None,
             tokens,
-            is_dominated: false,
+            has_outlier_tokens: false,
         };
         entry.read_energy()?;
         Ok(entry)
@@ -128,7 +128,7 @@ impl InputStats {
 
     /// The moment of each expert's inputs, for a format that rotates or for one that does not.
     pub fn moments(&self, width: usize, is_rotated: bool) -> Result<Vec<Moment>> {
-        if self.is_dominated {
+        if self.has_outlier_tokens {
             return Ok(vec![Moment::diagonal(&vec![1.0; width])]);
         }
         let read = || {
@@ -188,7 +188,7 @@ fn shrink_towards_white_noise(energy: &mut [f32], directions: &mut [[f32; RANK]]
     }
 }
 
-fn is_dominated(mut energy: Vec<f32>, amax: f32) -> bool {
+fn has_outlier_tokens(mut energy: Vec<f32>, amax: f32) -> bool {
     energy.retain(|&value| value > 0.0);
     let columns = energy.len();
     if columns == 0 {

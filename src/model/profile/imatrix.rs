@@ -31,7 +31,7 @@ pub(super) fn open(path: &Path) -> Result<Option<Profile>> {
     Ok(Some(Profile {
         entries: entries.map_err(|failure| failure.within(path.display()))?,
         file,
-        landmarks: Vec::new(),
+        fingerprints: Vec::new(),
     }))
 }
 

@@ -166,7 +166,7 @@ impl Profile {
             Some((correlation(recorded, &glimpse(&key)?)? >= LEAST_CORRELATION, key))
         };
         let (alike, mut unlike): (Vec<_>, Vec<_>) =
-            self.landmarks.iter().filter_map(compare).partition(|found| found.0);
+            self.fingerprints.iter().filter_map(compare).partition(|found| found.0);
         match alike.len() {
             count if count < unlike.len() => Likeness::Unlike(unlike.swap_remove(0).1),
             0 => Likeness::Unknown,

@@ -35,14 +35,14 @@ const LIMITED_KEY: &str = "loadquant.profile.limited";
 /// With fewer tokens than this, a guide gains clearly less than it could.
 const ENOUGH_TOKENS: u64 = 1024;
 /// The values in a landmark.
-pub(crate) const LANDMARK: usize = 32;
+pub(crate) const FINGERPRINT: usize = 32;
 
 pub(crate) struct Profile {
     file: Arc<SharedFile>,
     /// By the key of the layer's weight.
     entries: IndexMap<String, Arc<InputStats>>,
     /// The first values of some of the model's own tensors, by their keys.
-    landmarks: Vec<(String, Vec<f32>)>,
+    fingerprints: Vec<(String, Vec<f32>)>,
 }
 
 /// A tensor of the file, and its position.
@@ -82,7 +82,7 @@ pub(crate) fn is_profile(metadata: &Metadata) -> bool {
 }
 
 /// A profile may be kept in its model's folder, and is no part of the model.
-pub(crate) fn lies_at(path: &Path) -> bool {
+pub(crate) fn offset(path: &Path) -> bool {
     safetensors_header::open(path, 0).is_ok_and(|(_, header)| is_profile(&header.metadata))
         || matches!(imatrix::open(path), Ok(Some(_)))
 }
@@ -116,14 +116,14 @@ impl Profile {
         check_sum(&file, &metadata, stored.values())?;
 
         let is_limited = metadata.get(LIMITED_KEY).is_some_and(|value| value == "1");
-        let (mut entries, mut landmarks) = (IndexMap::new(), Vec::new());
+        let (mut entries, mut fingerprints) = (IndexMap::new(), Vec::new());
         for (name, tensor) in &stored {
             match name.split_once('/') {
                 Some(("energy", key)) => {
                     drop(entries.insert(key.to_owned(), Arc::new(InputStats::read(&file, &stored, key, is_limited)?)))
                 }
-                Some(("landmark", key)) if tensor.0.shape() == [LANDMARK] => {
-                    landmarks.push((unwrapped(key), tensor.floats(&file)?));
+                Some(("landmark", key)) if tensor.0.shape() == [FINGERPRINT] => {
+                    fingerprints.push((unwrapped(key), tensor.floats(&file)?));
                 }
                 Some((kind, key)) if entry::PARTS.contains(&kind) && stored.contains_key(&format!("energy/{key}")) => {}
                 _ => return Err(tensor.fault("is no part of a whole entry, and no landmark")),
@@ -134,14 +134,14 @@ impl Profile {
         }
         add_shared(&mut entries, &metadata)?;
         let entries = entries.into_iter().map(|(key, entry)| (unwrapped(&key), entry)).collect();
-        Ok(Self { file, entries, landmarks })
+        Ok(Self { file, entries, fingerprints })
     }
 
     /// Gives its layers and landmarks the names that they have in another program, where `other_name` knows those.
     pub fn rename(&mut self, other_name: impl Fn(&str) -> Option<String>) {
         let renamed = |key: String| other_name(&key).unwrap_or(key);
         self.entries = self.entries.drain(..).map(|(key, entry)| (renamed(key), entry)).collect();
-        self.landmarks = self.landmarks.drain(..).map(|(key, values)| (renamed(key), values)).collect();
+        self.fingerprints = self.fingerprints.drain(..).map(|(key, values)| (renamed(key), values)).collect();
     }
 
     /// Whether it is an importance matrix. Only those have banks of experts.

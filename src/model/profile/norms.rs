@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use foldhash::HashMap;
 
-use super::{InputStats, LANDMARK};
+use super::{FINGERPRINT, InputStats};
 use crate::support::error::Result;
 
 /// llama.cpp's names for each norm, and for the layers that may read its output.
@@ -62,12 +62,12 @@ fn logarithms(
     glimpse: Glimpse,
 ) -> Result<Option<Logarithms>> {
     let entry = layers.iter().find_map(|layer| entries.get(&key(block, layer)));
-    let Some(entry) = entry.filter(|entry| entry.columns() >= LANDMARK) else { return Ok(None) };
+    let Some(entry) = entry.filter(|entry| entry.columns() >= FINGERPRINT) else { return Ok(None) };
     // A bias adds energy that the weights do not explain.
     let has_bias = || glimpse(&format!("blk.{block}.{norm}.bias")).is_some();
     let Some(weights) = glimpse(&key(block, norm)).filter(|_| !has_bias()) else { return Ok(None) };
     Ok(Some(Logarithms {
-        energies: entry.read_energy()?.iter().take(LANDMARK).map(|energy| energy.ln()).collect(),
+        energies: entry.read_energy()?.iter().take(FINGERPRINT).map(|energy| energy.ln()).collect(),
         weights: weights.iter().map(|weight| 2.0 * weight.abs().ln()).collect(),
     }))
 }

@@ -1,6 +1,6 @@
 //! The survey: gives each weight of a table one [`State`], and accounts for the tensors beside it.
 
-mod doubt;
+mod ambiguity;
 mod module;
 mod read;
 #[cfg(test)]
@@ -20,7 +20,7 @@ use crate::support::error::Result;
 use crate::support::message::Code;
 use crate::table::{Names, Table, Tensor, TensorInfo};
 
-use doubt::Checker;
+use ambiguity::Checker;
 use module::{Module, Purpose};
 use read::{Reader, Weights};
 
@@ -72,8 +72,8 @@ impl<'a> Survey<'a> {
         };
         survey.add_ggml_blocks();
         let is_described = |name: &str| markers.0.contains_key(name) || reader.checker.scales_above.contains_key(name);
-        let is_settled = |key: &str| survey.states.contains_key(key) || survey.owners.contains_key(key);
-        for module in &Module::all(table, is_described, is_settled) {
+        let is_done = |key: &str| survey.states.contains_key(key) || survey.owners.contains_key(key);
+        for module in &Module::all(table, is_described, is_done) {
             let weights = reader.read(module, &mut survey.faults);
             survey.add(&reader, module, weights);
         }
@@ -119,10 +119,10 @@ impl<'a> Survey<'a> {
                     companions.extend(scales.map(|info| info.name()));
                 }
                 self.owners.extend(companions.iter().map(|&companion| (companion, key)));
-                let is_calibrated =
+                let needs_input_scale =
                     |scale: &&str| self.table.info(scale).is_some_and(|scale| !reader.checker.is_one(scale));
                 let input_scale =
-                    companions.iter().copied().filter(|key| is_input_scale(key)).filter(is_calibrated).min();
+                    companions.iter().copied().filter(|key| is_input_scale(key)).filter(needs_input_scale).min();
                 self.input_scales.extend(input_scale.map(|scale| (key, scale)));
                 self.companions.insert(key, companions);
             }
@@ -177,7 +177,7 @@ impl<'a> Survey<'a> {
     }
 
     /// The weight that is not understood, if `key` is that weight or stands beside it.
-    pub fn doubtful_weight(&self, key: &'a str) -> Option<&'a str> {
+    pub fn ambiguous_weight(&self, key: &'a str) -> Option<&'a str> {
         Some(self.owners.get(key).copied().unwrap_or(key)).filter(|weight| !self.state(weight).is_understood())
     }
 

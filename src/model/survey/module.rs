@@ -86,7 +86,7 @@ pub(super) struct Module<'a> {
 impl<'a> Module<'a> {
     /// Every module that is described elsewhere, or holds more than a float weight and bias, in the table's order.
     /// Tensors that are settled already are left out.
-    pub fn all(table: &'a Table, is_described: impl Fn(&str) -> bool, is_settled: impl Fn(&str) -> bool) -> Vec<Self> {
+    pub fn all(table: &'a Table, is_described: impl Fn(&str) -> bool, is_done: impl Fn(&str) -> bool) -> Vec<Self> {
         let is_ordinary = |info: &TensorInfo| {
             let is_float = Element::of_float(info.dtype()).is_some();
             is_float && ["weight", "bias"].contains(&last_part(info.name())) && !is_described(layer_of(info.name()))
@@ -100,7 +100,7 @@ impl<'a> Module<'a> {
         };
 
         let (mut modules, mut places) = (Vec::new(), HashMap::new());
-        for info in table.infos().filter(|info| !is_ordinary(info) && !is_settled(info.name())) {
+        for info in table.infos().filter(|info| !is_ordinary(info) && !is_done(info.name())) {
             let name = module_of(info.name());
             let place = *places.entry(name).or_insert_with(|| {
                 modules.push(Self { name, tensors: Vec::new(), table });

@@ -2,7 +2,7 @@
 
 use foldhash::{HashMap, HashSet};
 
-use super::doubt::{Checker, Strangers};
+use super::ambiguity::{Checker, Strangers};
 use super::module::{Module, Purpose, holds_codes, is_quantizers_name};
 use super::tools;
 use crate::format::{Element, Format};

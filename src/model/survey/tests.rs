@@ -56,7 +56,7 @@ fn a_stranger_makes_a_marked_layer_and_all_beside_it_doubtful() {
     let table = table(&[CODES, ("weight_scale", F32, &[]), MARKER, ("weight_correction", F32, &[256])]);
     let survey = survey(&table, LARGE);
     assert_eq!(evidence(&survey, "fc.weight"), Some(Evidence::BesideMarked("weight_correction".into())));
-    assert!(table.names().all(|key| survey.doubtful_weight(key) == Some("fc.weight")));
+    assert!(table.names().all(|key| survey.ambiguous_weight(key) == Some("fc.weight")));
 }
 
 #[test]

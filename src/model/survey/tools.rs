@@ -61,7 +61,7 @@ pub(super) fn read_fp8<'a>(
         name => (Tool::ScaleInv, module.get(&format!("{name}_scale_inv"))?),
     };
     let plain = Readable::plain(codes, Element::of_fp8(codes.dtype()).filter(|_| codes.elements() > 0)?);
-    let plain = if codes.shape().len() == 3 { plain.into_bank() } else { plain };
+    let plain = if codes.shape().len() == 3 { plain.into_stacked() } else { plain };
     let reach = Reach::of(scale, &plain)?;
     let is_matrix = matches!(codes.shape().len(), 2 | 3);
     if (reach != Reach::Matrix && !is_matrix) || (reach == Reach::Tiles && !has_our_tiles(config, &plain)) {

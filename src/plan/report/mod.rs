@@ -1,6 +1,7 @@
 //! What a plan does and why, for people and for programs.
 
-mod display;
+mod details;
+mod summary;
 
 use std::collections::BTreeMap;
 
@@ -8,16 +9,19 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use crate::engine::Speed;
-use crate::format::Format;
 use crate::format::accuracy::Accuracy;
+use crate::format::{Format, Quality};
 use crate::model::dialect::Dialect;
 use crate::support::message::{self, Code, Message};
 use crate::support::text;
+pub use summary::ReportSummary;
 
 /// The explanation of a plan.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Report {
+    /// The sentences with which its text starts.
+    pub summary: ReportSummary,
     /// The engine that the result is for, as the option `engine` names it. A default may have several, with commas between.
     pub engine: String,
     #[serde(skip)]
@@ -36,6 +40,9 @@ pub struct Report {
     pub blocks: Option<[usize; 2]>,
     /// The bytes that stay in floats, by the code of the reason.
     pub kept: BTreeMap<&'static str, u64>,
+    /// The same bytes by a description of the cause, the most first.
+    #[serde(skip)]
+    pub(crate) kept_by_cause: Vec<(&'static str, u64)>,
     /// How many layers stay because their width does not fit the format.
     pub kept_for_width: usize,
     /// The layers that stay because they are quantized already, by their layout.
@@ -48,6 +55,10 @@ pub struct Report {
     pub bytes_after: u64,
     /// What the conversion gains on the target.
     pub speed: Option<Speed>,
+    /// How many times as fast the quantized layers are expected to run, if the option `measured` shows that.
+    pub speedup: Option<f64>,
+    /// The quality to expect from the formats that were chosen; none if no layer is quantized.
+    pub expected_quality: Option<Quality>,
     /// The error of the layers that have been quantized; none in a plan that has not run.
     pub error: Option<MeasuredError>,
     /// How far the profile reaches, if there is one.
@@ -210,7 +221,7 @@ impl Report {
             worst: worst.accuracy.error,
             worst_layer: worst.layer.to_string(),
         });
-        let ruined = work.samples.iter().filter(|sample| sample.accuracy.is_ruined);
+        let ruined = work.samples.iter().filter(|sample| sample.accuracy.is_inaccurate);
         let mut findings = text::Findings::default();
         findings
             .extend(ruined.map(|sample| ((&sample.layer, format!("{:.2}", sample.accuracy.error)), &*sample.layer)));
@@ -224,6 +235,8 @@ impl Report {
         let guided: IndexMap<_, _> =
             work.samples.iter().filter_map(|sample| Some((&*sample.layer, sample.output_error?))).collect();
         self.layers.iter_mut().for_each(|layer| layer.output_error = guided.get(layer.name.as_str()).copied());
-        Self { work, ..self }
+        self.work = work;
+        self.summarize();
+        self
     }
 }

@@ -11,6 +11,11 @@ pub(crate) fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).display().si().to_string()
 }
 
+/// A share for people, such as "7.1%".
+pub(crate) fn percent(share: f64) -> String {
+    format!("{:.*}%", if share < 0.001 { 2 } else { 1 }, 100.0 * share)
+}
+
 /// Joins names for a message.
 pub(crate) fn list(items: impl IntoIterator<Item: ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")

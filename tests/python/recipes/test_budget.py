@@ -196,7 +196,7 @@ def test_a_token_table_goes_to_int8_before_any_layer_goes_below(model):
     state_dict, table = manifests.load(model).state_dict(), TABLES[model]
     eight = loadquant.plan(state_dict, target="sm_86", loadable=NEWEST)
     assert table not in chosen(eight)
-    report = loadquant.plan(state_dict, target="sm_86", loadable=NEWEST, budget=eight.bytes_after - 1)
+    report = loadquant.plan(state_dict, target="sm_86", loadable=NEWEST, budget=eight.bytes_after - 1, checked=True)
     assert chosen(report) == chosen(eight) | {table: "int8-convrot"}
     assert report.warnings == []
 
@@ -219,13 +219,17 @@ def test_a_token_table_goes_to_int8_before_any_layer_goes_below(model):
     ids=str,
 )
 def test_who_gets_a_token_table(options, expected):
-    report = loadquant.plan(manifests.load("qwen3_4b").state_dict(), target="sm_86", budget="1B", **options)
+    state_dict = manifests.load("qwen3_4b").state_dict()
+    report = loadquant.plan(state_dict, target="sm_86", budget="1B", checked=True, **options)
     assert decisions(report)[TABLES["qwen3_4b"]]["format"] == expected
 
 
-def test_a_quantized_embedding_has_a_note_about_loras():
-    report = loadquant.plan(manifests.load("qwen3_4b").state_dict(), target="sm_86", budget="1B")
-    assert "embedding-ignores-lora" in report.note_codes
+@pytest.mark.parametrize(("include", "expected"), [([], None), ("model.layers", None), ("*", "int8-convrot")])
+def test_a_stock_comfyui_gets_a_quantized_embedding_only_on_request(include, expected):
+    """Its LoRA node would skip the embedding."""
+    report = loadquant.plan(manifests.load("qwen3_4b").state_dict(), target="sm_86", budget="1B", include=include)
+    assert decisions(report)[TABLES["qwen3_4b"]]["format"] == expected
+    assert ("embedding-ignores-lora" in report.note_codes) == bool(expected)
 
 
 @pytest.mark.parametrize(

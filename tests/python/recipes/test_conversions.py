@@ -1,5 +1,7 @@
 """The five conversions, each against its description worked out in torch."""
 
+import json
+
 import kitchen
 import manifests
 import pytest
@@ -230,6 +232,19 @@ def test_nucleus_fp8():
     scaled = [name for name in source if f"{name}_scale" in state]
     decoded = {name: (state[name].float() * state[f"{name}_scale"]).bfloat16() for name in scaled}
     assert_same_state(convert_both_ways(state, format="bf16")[0], source | decoded)
+
+
+def test_a_detected_fp8_recipe_does_not_clip_activations():
+    state = manifests.load("nucleus_image").state_dict()
+    detected, named = (loadquant.plan(state, target="sm_89", recipe=recipe) for recipe in ["auto", "nucleus-fp8"])
+    assert detected.recipe == named.recipe and chosen(detected) == chosen(named)
+    assert "activations-clipped" in named.warning_codes and "activations-clipped" not in detected.warning_codes
+
+    state = nucleus() | {"txt_norm.weight": torch.ones(8), "img_in.weight": random_weight(32, 32)}
+    state["transformer_blocks.3.img_mlp.experts.gate_up_proj"] = random_weight(2, 32, 32)
+    assert loadquant.quantize_state_dict(state, target="sm_89").recipe == "nucleus-fp8"
+    markers = [json.loads(bytes(marker)) for key, marker in state.items() if key.endswith("comfy_quant")]
+    assert markers and all(marker["full_precision_matrix_mult"] for marker in markers)
 
 
 @pytest.mark.parametrize("format", ["fp8", "bf16"])

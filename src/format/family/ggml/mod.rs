@@ -8,7 +8,7 @@ use safetensors::Dtype;
 
 use super::{Codec, Rows};
 use crate::format::element::HALF;
-use crate::format::{Element, Encoding, Guide, Planes, Role};
+use crate::format::{Element, Encoding, ErrorFeedback, Planes, Role};
 pub(crate) use blocks::LARGEST_BLOCK;
 use search::{Equal, Line};
 use types::with_constant_type;
@@ -19,10 +19,10 @@ impl Codec for BlockType {
         let size = self.size();
         for (number, (values, block)) in rows.values.chunks(size.values).zip(codes.chunks_mut(size.bytes)).enumerate() {
             let mut values = values.to_vec();
-            let scales = match rows.guide {
+            let scales = match rows.feedback {
                 None => search::quantize(*self, encoding.search, &mut values, Equal),
-                Some(guide) => {
-                    let weights = &guide.importance[number * size.values % encoding.width..];
+                Some(feedback) => {
+                    let weights = &feedback.importance[number * size.values % encoding.width..];
                     search::quantize(*self, encoding.search, &mut values, weights)
                 }
             };
@@ -31,12 +31,12 @@ impl Codec for BlockType {
             self.write_scales(unit, |which| scales.multiples[which] as i32 as u8, block);
             self.write_levels(&values.iter().map(|&level| level as i32 as u8).collect::<Vec<_>>(), block);
         }
-        if let Some(guide) = rows.guide.filter(|guide| guide.carries_errors()) {
+        if let Some(feedback) = rows.feedback.filter(|feedback| feedback.carries_errors()) {
             let blocks = codes.chunks_mut(self.row_bytes(encoding.scheme.element, encoding.width));
             rows.values
                 .chunks(encoding.width)
                 .zip(blocks)
-                .for_each(|(row, blocks)| self.round_again(guide, row, blocks));
+                .for_each(|(row, blocks)| self.round_again(feedback, row, blocks));
         }
     }
 
@@ -58,11 +58,6 @@ impl Codec for BlockType {
 
     fn limit(&self, _element: Element) -> f32 {
         Self::LIMIT
-    }
-
-    /// The scales are F16.
-    fn can_ruin_a_layer(&self) -> bool {
-        true
     }
 }
 
@@ -103,14 +98,14 @@ impl BlockType {
     }
 
     /// Gives a row other levels under the scales that it has.
-    fn round_again(self, guide: &Guide, values: &[f32], row: &mut [u8]) {
+    fn round_again(self, feedback: &ErrorFeedback, values: &[f32], row: &mut [u8]) {
         let mut levels = vec![0; values.len()];
         let round = |(step, offset), column: usize, value| {
             let (line, range) = (Line::<f32>::new(step, offset), self.level_range());
             levels[column] = line.nearest(value, range) as i32 as u8;
             line.value(line.nearest(value, range))
         };
-        guide.round_row(values, |block, _| self.step_and_offset_in_row(row, block.start), round);
+        feedback.round_row(values, |block, _| self.step_and_offset_in_row(row, block.start), round);
         self.write_row_levels(&levels, row);
     }
 }

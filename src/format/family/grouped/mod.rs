@@ -5,7 +5,7 @@ mod tables;
 use safetensors::Dtype;
 
 use super::{Codec, Rows};
-use crate::format::guide::Block;
+use crate::format::feedback::Block;
 use crate::format::magnitude::amax;
 use crate::format::{Element, Encoding, Plane, Planes, Role};
 pub(crate) use tables::{BINS, BINS_PER_CODE, CANDIDATES, Roundings, Tables};
@@ -151,12 +151,12 @@ impl Codec for Grouped {
                 );
                 code
             };
-            if let Some(guide) = rows.guide {
+            if let Some(feedback) = rows.feedback {
                 let decoded = |scale, column, value: f32| {
                     let level = self.level(codebook, round(scale, column, value));
                     (int8_code(level, Element::E4m3.decode(scale as u32)) * row_scale).copysign(value)
                 };
-                guide.round_row(values, |block: &Block, expected| choose(block.start, expected), decoded);
+                feedback.round_row(values, |block: &Block, expected| choose(block.start, expected), decoded);
                 continue;
             }
             for (start, values) in (0..).step_by(GROUP).zip(values.chunks_exact(GROUP)) {

@@ -12,7 +12,7 @@ use crate::support::memory::Device;
 use crate::table::TensorInfo;
 
 impl<'a> Planner<'a> {
-    pub fn housekeeping_steps(&self, decisions: &[Decision], records: &Records<'a>) -> Result<Vec<Step>> {
+    pub fn edit_steps(&self, decisions: &[Decision], records: &Records<'a>) -> Result<Vec<Step>> {
         let request = self.request;
         let converted: HashSet<_> =
             decisions.iter().filter(|layer| layer.format.is_some()).map(|layer| layer.weight.key).collect();

@@ -36,8 +36,8 @@ impl Cut {
             _ => return None,
         };
         let has_bias = table.get(&format!("{key}_bias")).is_some();
-        let is_bank = last_part(layer_of(key)) == "experts" && (1..=MOST_EXPERTS).contains(&experts) && !has_bias;
-        is_bank.then_some(Self { experts, layers, shape, is_transposed })
+        let is_stacked = last_part(layer_of(key)) == "experts" && (1..=MOST_EXPERTS).contains(&experts) && !has_bias;
+        is_stacked.then_some(Self { experts, layers, shape, is_transposed })
     }
 
     /// The keys of the weights that the bank `key` becomes, an expert at a time.

@@ -23,7 +23,7 @@ const EXPORTS: [&str; 9] = ["gguf", "h5", "msgpack", "onnx", "onnx_data", "ot", 
 const ANOTHER_COPY: &str = "it is another copy of the weights, which would not be quantized";
 
 #[derive(Default)]
-pub(super) struct Belongings {
+pub(super) struct Sidecars {
     /// The files to copy, relative to the folder.
     pub carried: Vec<PathBuf>,
     pub left_out: Vec<LeftOut>,
@@ -31,7 +31,7 @@ pub(super) struct Belongings {
     pub bytes: u64,
 }
 
-impl Belongings {
+impl Sidecars {
     /// Sorts the files for an output folder. `output` is its real path, which may lie among them.
     pub fn for_folder(input: &Checkpoint, output: Option<&Path>) -> Result<Self> {
         let (mut this, own) = (Self::default(), own_files(input));

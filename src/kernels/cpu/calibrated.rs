@@ -12,8 +12,8 @@ use super::vector::{Tall, VECTORS, Vector, add_product, lanes, transpose};
 use super::{Floats, Run, grouped, rows};
 use crate::format::family::grouped::{Roundings, Tables};
 use crate::format::family::tiles::tile_scale;
-use crate::format::guide::{BLOCK, Block, Column, RANK};
-use crate::format::{BlockType, Element, Encoding, Grouped, Guide, NonFinite, Planes};
+use crate::format::feedback::{BLOCK, Block, Column, RANK};
+use crate::format::{BlockType, Element, Encoding, ErrorFeedback, Grouped, NonFinite, Planes};
 
 /// The rows that are rounded together.
 pub(super) const ROWS: usize = 8 * VECTORS;
@@ -22,13 +22,13 @@ pub(super) const ROWS: usize = 8 * VECTORS;
 type Tile<const SIZE: usize> = [[[u32; 8]; SIZE]; VECTORS];
 
 /// The tiles, and eight rows on their way in or out.
-pub(super) fn room_for(width: usize) -> usize {
+pub(super) fn scratch_len(width: usize) -> usize {
     (ROWS + 8) * width
 }
 
 /// Rounds again under the scales that the plain kernel has written.
 #[inline(always)]
-pub(super) fn encode_fixed<V: Vector, C: Code>(guide: &Guide, run: Run) -> Result<(), NonFinite> {
+pub(super) fn encode_fixed<V: Vector, C: Code>(feedback: &ErrorFeedback, run: Run) -> Result<(), NonFinite> {
     let Run { encoding, values, room, planes: Planes([codes, tile_scales, row_scales, ..]), .. } = run;
     let last_row = values.len() / encoding.width - 1;
     let scale_at = |row: usize, column| match (row_scales.is_empty(), tile_scales.is_empty()) {
@@ -36,7 +36,7 @@ pub(super) fn encode_fixed<V: Vector, C: Code>(guide: &Guide, run: Run) -> Resul
         (true, false) => tile_scale(tile_scales, encoding.width, row.min(last_row), column),
         (true, true) => encoding.tensor_scale,
     };
-    let work = Work { encoding, guide, values, room, block_scales: &mut [] };
+    let work = Work { encoding, feedback, values, room, block_scales: &mut [] };
     work.round::<V, BLOCK>(&grids::Fixed { code: PhantomData::<C>, scale_at }, store::<C>(encoding, codes))
 }
 
@@ -44,20 +44,20 @@ pub(super) fn encode_fixed<V: Vector, C: Code>(guide: &Guide, run: Run) -> Resul
 #[inline(always)]
 pub(super) fn encode_blocks<V: Vector, G: Grid<SIZE>, const SIZE: usize>(
     grid: G,
-    guide: &Guide,
+    feedback: &ErrorFeedback,
     run: Run,
 ) -> Result<(), NonFinite> {
     let Run { encoding, values, room, planes: Planes([codes, block_scales, ..]), .. } = run;
-    Work { encoding, guide, values, room, block_scales }.round::<V, SIZE>(&grid, store::<G::Code>(encoding, codes))
+    Work { encoding, feedback, values, room, block_scales }.round::<V, SIZE>(&grid, store::<G::Code>(encoding, codes))
 }
 
 #[inline(always)]
-pub(super) fn encode_grouped<V: Vector>(form: Grouped, guide: &Guide, run: Run) -> Result<(), NonFinite> {
+pub(super) fn encode_grouped<V: Vector>(form: Grouped, feedback: &ErrorFeedback, run: Run) -> Result<(), NonFinite> {
     let Run { encoding, values, room, planes: Planes([codes, block_scales, row_scales, _, codebook]), .. } = run;
     form.write_codebook(codebook);
     let (width, tables, roundings) = (encoding.width, Tables::of(form), Roundings::of(form));
     let grid = grids::Grouped { encoding: *encoding, tables, roundings };
-    Work { encoding, guide, values, room, block_scales }.round::<V, BLOCK>(
+    Work { encoding, feedback, values, room, block_scales }.round::<V, BLOCK>(
         &grid,
         #[inline(always)]
         |row, amax, unpacked| {
@@ -69,11 +69,15 @@ pub(super) fn encode_grouped<V: Vector>(form: Grouped, guide: &Guide, run: Run) 
 
 /// Rounds again under the scales that the blocks have.
 #[inline(always)]
-pub(super) fn encode_ggml<V: Vector>(block_type: BlockType, guide: &Guide, run: Run) -> Result<(), NonFinite> {
+pub(super) fn encode_ggml<V: Vector>(
+    block_type: BlockType,
+    feedback: &ErrorFeedback,
+    run: Run,
+) -> Result<(), NonFinite> {
     let Run { encoding, values, room, planes: Planes([blocks, ..]), .. } = run;
     let row_bytes = blocks.len() / (values.len() / encoding.width);
     let grid = grids::Ggml { block_type, range: block_type.level_range(), row_bytes, blocks: RefCell::new(blocks) };
-    Work { encoding, guide, values, room, block_scales: &mut [] }.round::<V, BLOCK>(
+    Work { encoding, feedback, values, room, block_scales: &mut [] }.round::<V, BLOCK>(
         &grid,
         #[inline(always)]
         |row, _, levels| block_type.write_row_levels(levels, &mut grid.blocks.borrow_mut()[row * row_bytes..]),
@@ -98,7 +102,7 @@ fn store<C: Code>(encoding: &Encoding, codes: &mut [u8]) -> impl FnMut(usize, f3
 
 struct Work<'a> {
     encoding: &'a Encoding,
-    guide: &'a Guide,
+    feedback: &'a ErrorFeedback,
     values: Floats<'a>,
     room: &'a mut [f32],
     /// Empty, unless each block has a byte for its scale.
@@ -120,7 +124,7 @@ impl Work<'_> {
         for (first_row, rows) in (0..).step_by(ROWS).zip(self.values.chunks(ROWS * width)) {
             let (count, amax) = (rows.len() / width, load::<V, SIZE>(self.encoding, rows, eight_rows, tiles)?);
             let mut drift = [[V::splat(0.0); VECTORS]; RANK];
-            for (turn, block) in self.guide.blocks.iter().enumerate() {
+            for (turn, block) in self.feedback.blocks.iter().enumerate() {
                 let columns: &[Column; SIZE] =
                     block.columns[..].try_into().expect("the width is a multiple of the block");
                 let tile = &tiles[block.start / SIZE];
@@ -141,7 +145,7 @@ impl Work<'_> {
                         self.block_scales[row * (width / SIZE) + block.start / SIZE] = byte as u8;
                     }
                 }
-                let next = self.guide.blocks.get(turn + 1).unwrap_or(block);
+                let next = self.feedback.blocks.get(turn + 1).unwrap_or(block);
                 round_block(grid, [block, next], &scales, tiles, &mut expected, &mut errors);
                 V::add_products(&mut drift, block.directions(), &errors);
             }
@@ -184,7 +188,7 @@ fn load<V: Vector, const SIZE: usize>(
             }
         }
         *amax = largest.to_floats();
-        amax.iter().try_for_each(|&amax| Guide::check_amax(amax).map(drop))?;
+        amax.iter().try_for_each(|&amax| ErrorFeedback::check_amax(amax).map(drop))?;
     }
     Ok(all_amax)
 }

@@ -16,7 +16,7 @@ pub(crate) const BLOCK: usize = 16;
 const LARGEST_WEIGHT: f32 = 1e15;
 
 /// How to round any row of one layer.
-pub(crate) struct Guide {
+pub(crate) struct ErrorFeedback {
     /// In the order in which they are rounded. For ggml's types there are none if only the diagonal is known.
     pub blocks: Vec<Block>,
     /// For ggml's types: how much each column's error counts in the search for the scales.
@@ -39,7 +39,7 @@ pub(crate) struct Column {
     pub cost: f32,
 }
 
-impl Guide {
+impl ErrorFeedback {
     /// Whether a column makes up for the errors of others.
     pub fn carries_errors(&self) -> bool {
         !self.blocks.is_empty()
