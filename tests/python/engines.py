@@ -14,7 +14,7 @@ from tensors import random_weight
 import loadquant
 
 DIALECTS = ["compressed-tensors", "modelopt"]
-# The relative weight error of each format on real or Gaussian weights, with some room. A wrong layout gives about 1.
+# The relative weight error of each format on real or Gaussian weights, with a margin. A wrong layout gives about 1.
 ERROR_LIMITS = {"fp8-channel": 0.03, "fp8-block": 0.03, "mxfp8": 0.03, "nvfp4": 0.1, "mxfp4": 0.13, "int8": 0.02}
 FORMATS = list(ERROR_LIMITS)
 # One block, whose every matrix is whole 128 x 128 tiles.
@@ -88,7 +88,7 @@ def dequantized(state, **options):
 
 
 def assert_within_bf16_rounding(actual, expected, name):
-    """Ours is rounded once. The consumers also round a scale or two to BF16, by up to 2^-8 each time."""
+    """Ours is rounded once. The engines also round a scale or two to BF16, by up to 2^-8 each time."""
     torch.testing.assert_close(actual.float(), expected.float(), rtol=2**-6, atol=0, msg=lambda text: f"{name}: {text}")
 
 
@@ -141,7 +141,7 @@ def load_exactly(folder):
 
 
 def assert_read_back(folder, dialect, output):
-    """loadquant decodes a quantized `tiny_llama` as its consumer does, both from the folder and by `source_config`."""
+    """loadquant decodes a quantized `tiny_llama` as its engine does, both from the folder and by `source_config`."""
     state, config = read_folder(folder)
     in_memory = dequantized(state, source_config=config)
     assert sorted(in_memory) == sorted(llama_state())

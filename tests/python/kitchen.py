@@ -126,7 +126,7 @@ def decode_matrix(fields, codes, scale, scale_2=None):
 
 
 def decode(state, layer):
-    """A layer or an expert bank in F32, read by its marker, without the padding rows that the marker declares."""
+    """A layer or a stack of experts in F32, read by its marker, without the padding rows that the marker declares."""
     fields = marker(state, layer)
     if fields["format"] in GROUPED.values():
         return decode_grouped(state, layer)

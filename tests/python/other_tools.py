@@ -19,7 +19,7 @@ def scaled(values, dim):
 
 
 def blocks(key, values, size=128):
-    """A matrix or an expert bank in transformers' block FP8, and its decoded values."""
+    """A matrix or a stack of experts in transformers' block FP8, and its decoded values."""
     codes, scale = scaled(values.unflatten(-1, (-1, size)).unflatten(-3, (-1, size)), (-3, -1))
     state = {key: codes.reshape(values.shape), f"{key}_scale_inv": scale.squeeze((-3, -1))}
     return state, (codes.float() * scale).reshape(values.shape)

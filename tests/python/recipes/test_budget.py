@@ -95,7 +95,7 @@ def test_a_looser_budget_decodes_them_too():
 
 
 @pytest.mark.parametrize(
-    ("target", "loadable", "ladder"),
+    ("target", "loadable", "widest_first"),
     [
         ("sm_86", NEWEST, ["int8-convrot", "w6a8", "w4a8"]),
         ("sm_86", [NEWEST, "w5a8", "w3a8"], ["int8-convrot", "w6a8", "w5a8", "w4a8"]),
@@ -106,15 +106,15 @@ def test_a_looser_budget_decodes_them_too():
         ("sm_103", NEWEST, ["mxfp8", "nvfp4"]),
     ],
 )
-def test_the_whole_model_takes_one_width_before_any_layer_takes_the_next(target, loadable, ladder):
+def test_the_whole_model_takes_one_width_before_any_layer_takes_the_next(target, loadable, widest_first):
     seen, whole = [], loadquant.plan(SHORT_WAN, target=target, loadable=loadable).bytes_after
     for percent in range(100, 55, -5):
         steps = sorted(
-            map(ladder.index, formats(SHORT_WAN, target=target, loadable=loadable, budget=whole * percent // 100))
+            map(widest_first.index, formats(SHORT_WAN, target=target, loadable=loadable, budget=whole * percent // 100))
         )
         assert steps[-1] - steps[0] <= 1, percent
         seen += steps
-    assert set(seen) == set(range(len(ladder)))
+    assert set(seen) == set(range(len(widest_first)))
 
 
 @pytest.mark.parametrize("model", ["flux2_dev", "sdxl_unet", "qwen3_4b"])
@@ -192,7 +192,7 @@ def test_a_width_that_needs_a_newer_comfyui_says_so(format, named):
 
 
 @pytest.mark.parametrize("model", TABLES)
-def test_a_token_table_goes_to_int8_before_any_layer_goes_below(model):
+def test_an_embedding_goes_to_int8_before_any_layer_goes_below(model):
     state_dict, table = manifests.load(model).state_dict(), TABLES[model]
     eight = loadquant.plan(state_dict, target="sm_86", loadable=NEWEST)
     assert table not in chosen(eight)
@@ -218,7 +218,7 @@ def test_a_token_table_goes_to_int8_before_any_layer_goes_below(model):
     ],
     ids=str,
 )
-def test_who_gets_a_token_table(options, expected):
+def test_who_gets_an_embedding(options, expected):
     state_dict = manifests.load("qwen3_4b").state_dict()
     report = loadquant.plan(state_dict, target="sm_86", budget="1B", checked=True, **options)
     assert decisions(report)[TABLES["qwen3_4b"]]["format"] == expected

@@ -116,7 +116,7 @@ def options(recipe, folder):
 
 
 @pytest.mark.parametrize(
-    ("recipe", "model", "format", "linears", "banks"),
+    ("recipe", "model", "format", "linears", "stacks"),
     [
         ("minimax-h3", "minimax_h3", "mxfp8", 180, 0),
         ("minimax-h3", "minimax_h3_pruned", "mxfp8", 180, 0),
@@ -126,11 +126,11 @@ def options(recipe, folder):
         ("diffusion-gemma", "diffusion_gemma_26b_a4b", "fp8", 60, 60),
     ],
 )
-def test_counts_on_the_full_model(options, folder, model, format, linears, banks):
+def test_counts_on_the_full_model(options, folder, model, format, linears, stacks):
     manifest = manifests.load(model)
     report = loadquant.plan(manifest.state_dict(), **options)
     dimensions = [len(manifest.tensors[name][1]) for name in chosen(report)]
-    assert (dimensions.count(2), dimensions.count(3), report.converted) == (linears, banks, linears + banks)
+    assert (dimensions.count(2), dimensions.count(3), report.converted) == (linears, stacks, linears + stacks)
     assert set(chosen(report).values()) == {format}
     from_file = loadquant.plan(manifest.write_sparse(folder / "model.safetensors"), **options)
     assert (chosen(from_file), from_file.bytes_after) == (chosen(report), report.bytes_after)
@@ -248,7 +248,7 @@ def test_a_detected_fp8_recipe_does_not_clip_activations():
 
 
 @pytest.mark.parametrize("format", ["fp8", "bf16"])
-def test_banks_that_share_a_marker_are_converted_together_or_not_at_all(format):
+def test_expert_stacks_that_share_a_marker_are_converted_together_or_not_at_all(format):
     """The marker speaks for both, so a loader would look for the scale of the one that stayed."""
     state = nucleus()
     if format == "bf16":
@@ -259,7 +259,7 @@ def test_banks_that_share_a_marker_are_converted_together_or_not_at_all(format):
     assert_untouched(state, before)
 
 
-def test_a_budget_lowers_both_banks_of_a_block():
+def test_a_budget_lowers_both_expert_stacks_of_a_block():
     source = nucleus()
     budget = sum(tensor.nbytes for tensor in source.values()) - 1
     lowered = chosen(convert_both_ways(source, recipe="nucleus-fp8", budget=f"{budget}B")[1])
@@ -268,7 +268,7 @@ def test_a_budget_lowers_both_banks_of_a_block():
 
 
 @pytest.mark.parametrize("split", [None, "gate_up_projs", "down_projs"])
-def test_nucleus_fp8_needs_packed_banks(split, tmp_path):
+def test_nucleus_fp8_needs_stacked_experts(split, tmp_path):
     state = nucleus()
     expert = split and f"transformer_blocks.5.img_mlp.experts.{split}.0.weight"
     if split:

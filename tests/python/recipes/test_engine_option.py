@@ -97,7 +97,7 @@ def test_a_safetensors_output_is_for_comfyui(dense, tmp_path):
 
 
 def test_a_folders_name_is_not_given_to_a_file(dense, tmp_path):
-    assert_mentions(refusal("convert", dense, f"{tmp_path}/out/", "--format", "w4a8"), "w4a8", "comfyui")
+    assert_mentions(refusal("convert", dense, f"{tmp_path}/out/", "--format", "w4a8"), "w4a8", "ComfyUI")
     assert_mentions(refusal("convert", dense, f"{tmp_path}/out/", "--engine", "comfyui"), "ComfyUI")
     assert list(tmp_path.iterdir()) == []
 

@@ -86,7 +86,7 @@ def test_a_budget_goes_down_through_the_formats_that_work(timings, expected):
     assert formats(timings, budget="1B") == expected
 
 
-def test_a_layer_that_misfits_takes_only_a_format_that_is_faster():
+def test_an_unsupported_shape_takes_only_a_format_that_is_faster():
     assert formats(made_up.BLACKWELL, width=264) == "int8"
     assert formats(made_up.timings({"mxfp8": 2}), width=264) is None
 

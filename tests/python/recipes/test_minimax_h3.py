@@ -116,7 +116,7 @@ def test_report_gives_count_blocks_and_layers_left_for_their_width():
     report = loadquant.quantize_state_dict(state, **BLACKWELL)
     assert (report.converted, report.blocks, report.kept_for_width) == (25, [2, 8], 3)
     assert_mentions(decisions(report)["blocks.3.mlp.fc1.weight"]["reason"], 48, 32)
-    assert_mentions(report, "minimax-h3", 25, "mxfp8", "blocks.{3-5}.mlp.fc1.weight")
+    assert_mentions(report.details(), "minimax-h3", 25, "mxfp8", "blocks.{3-5}.mlp.fc1.weight")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Whether a result is faster depends on the consumer, the format and the shape."""
+"""Whether a result is faster depends on the engine, the format and the shape."""
 
 import kitchen
 import pytest
@@ -65,7 +65,7 @@ def test_auto_avoids_them(target, shape, code):
     ("target", "shape", "second"),
     [("sm_86", (256, 2520), "int8"), ("sm_120", (256, 2520), "int8"), ("sm_120", (272, 256), "int8-convrot")],
 )
-def test_a_misfit_takes_the_next_format_that_the_engine_loads(target, shape, second):
+def test_an_unsupported_shape_takes_the_next_format_that_the_engine_loads(target, shape, second):
     for budget in [None, 1.5 * shape[0] * shape[1]]:
         options = {"bias": True, "target": target, "budget": budget and int(budget)}
         [layer] = plan(shape, **options).layers
