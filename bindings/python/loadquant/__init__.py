@@ -19,7 +19,7 @@ from ._api import (
 )
 from ._errors import ErrorCode, LoadquantError
 from ._options import Options
-from ._reports import Answer, FormatInfo, Layer, MeasuredError, Report, Timing
+from ._reports import Answer, FormatInfo, Layer, MeasuredError, Report, ReportSummary, Timing
 from ._torch._api import quantize_model, record, time_formats
 from ._torch._extra import require_torch_extra as _require_torch_extra
 from ._torch._gguf import Gguf, read_gguf
@@ -40,6 +40,7 @@ __all__ = [
     "MeasuredError",
     "Options",
     "Report",
+    "ReportSummary",
     "Timing",
     "__version__",
     "convert",

@@ -166,6 +166,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
         _out,
     ),
     "lq_report_text": (c_char_p, _handle),
+    "lq_report_details": (c_char_p, _handle),
     "lq_report_json": (c_char_p, _handle),
     "lq_report_converted": (c_size_t, _handle),
     "lq_report_free": (None, _handle),

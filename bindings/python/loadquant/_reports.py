@@ -48,6 +48,9 @@ class FormatInfo(TypedDict):
     aliases: list[str]
     bits: int
     is_float: bool
+    size: float  # The size of a weight relative to BF16.
+    typical_error: float  # The relative L2 error on trained weights.
+    quality: str  # "near-lossless", "high", "good", "reduced" or "low".
     width_multiple: int
     dialects: list[str]
     marker: str | None  # Its name in ComfyUI's markers.
@@ -76,6 +79,16 @@ class MeasuredError(TypedDict):
     typical: float
     worst: float
     worst_layer: str
+
+
+class ReportSummary(TypedDict):
+    """The sentences at the start of a report's text. Their wording may change between releases."""
+
+    result: str
+    speed: str | None
+    quality: str | None
+    calibration: str | None
+    unquantized: str | None
 
 
 class Timing(TypedDict, total=False):
@@ -120,8 +133,25 @@ class Answer:
 
 
 class Report(Answer):
-    """What was converted, or would be, with a reason for every matrix."""
+    """The result of a conversion, or of a plan for one.
 
+    `print(report)` shows a short summary, and `print(report.details())` also lists the layers. The wording of both may
+    change, so programs should read the attributes or `to_dict()`. A report can be copied and pickled.
+
+    Attributes:
+        converted: The number of converted layers.
+        bytes_before, bytes_after: The total size of the tensors.
+        speedup: How many times as fast the quantized layers run (below 1 is slower), or None if they were not timed.
+        expected_quality: "near-lossless", "high", "good", "reduced" or "low", or None if nothing is quantized.
+        error: The measured error of the weights, or None until a layer has been quantized.
+        layers: The format chosen for each weight, and the reason.
+        warnings, notes: Messages for the user. `warning_codes` and `note_codes` hold a stable code for each.
+    """
+
+    _details: bytes | None = None  # A report that an earlier release pickled has only its text.
+    summary: ReportSummary
+    speedup: float | None
+    expected_quality: str | None
     converted: int
     engine: str
     recipe: str
@@ -142,6 +172,11 @@ class Report(Answer):
     def __init__(self, handle: c_void_p) -> None:
         super().__init__(handle)
         self.converted = _ffi.library().lq_report_converted(handle)
+        self._details = _ffi.library().lq_report_details(handle)
+
+    def details(self) -> str:
+        """Returns the summary, followed by the layers grouped by format and reason."""
+        return (self._details or self._text).decode()
 
     @property
     def config(self) -> dict[str, Any] | None:

@@ -322,7 +322,8 @@ def test_reports_and_errors_survive_pickling():
     assert [layer["name"] for layer in report.layers] == list(model())
     assert (report.to_dict(), str(report)) == (original.to_dict(), str(original))
     assert report.warning_codes == report["warning_codes"] == ["unknown-model"]
-    assert "mxfp8" in str(report)
+    assert "mxfp8" in str(report) and report.summary["result"] in str(report)
+    assert str(report) != report.details() == original.details()
     with pytest.raises(LoadquantError) as caught:
         quantized({FIRST: torch.full((128, 128), torch.nan)})
     error = pickle.loads(pickle.dumps(caught.value))
