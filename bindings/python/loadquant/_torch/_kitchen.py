@@ -127,8 +127,23 @@ _PRODUCTS = {
 
 def decoded(layout: KitchenLayout, packed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     # comfy-kitchen may cast a scale to the dtype that it decodes to, and a small scale underflows F16.
-    weight: torch.Tensor = layout.wrap(packed, torch.float32 if dtype == torch.float16 else dtype).dequantize()
-    return weight.to(dtype)
+    weight: torch.Tensor = _dequantize(layout, packed, torch.float32 if dtype == torch.float16 else dtype)
+    return weight if weight.dtype is dtype else weight.to(dtype)
+
+
+def _dequantize(layout: KitchenLayout, packed: torch.Tensor, dtype: torch.dtype) -> Any:
+    """Formats that may be decoded in every forward call avoid `wrap`, because a `QuantizedTensor` is slow to build."""
+    if layout.class_name in _PRODUCTS:
+        return layout.wrap(packed, dtype).dequantize()
+    parts = layout.parts(packed)
+    if layout.format == "nvfp4":
+        weight = comfy_kitchen.dequantize_nvfp4(parts["codes"], parts["scale"], parts["block_scale"], dtype)
+    elif layout.format == "mxfp8":
+        weight = comfy_kitchen.dequantize_mxfp8(parts["codes"], parts["scale"], dtype)
+    else:
+        weight = comfy_kitchen.dequantize_per_tensor_fp8(parts["codes"], parts["scale"], dtype)
+    # The block formats are stored with padding.
+    return weight if weight.shape == layout.shape else weight[: layout.shape[0], : layout.shape[1]]
 
 
 @cache
