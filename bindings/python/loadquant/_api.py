@@ -7,7 +7,7 @@ from collections.abc import Mapping, MutableMapping
 from typing import TYPE_CHECKING, Any, cast, overload
 
 from . import _ffi
-from ._callbacks import ProgressCallback, ReduceAmaxCallback, Shield, TransformCallback, check_callable, make_hooks
+from ._callbacks import STOP_SIGNALS, ProgressCallback, ReduceAmaxCallback, Shield, TransformCallback, check_callable, make_hooks
 from ._errors import ErrorCode, LoadquantError
 from ._merge import MergeFunction, check_merge
 from ._options import Options, Path, Recipe, encode
@@ -106,7 +106,7 @@ def convert(
     check_callable(progress=progress)
     paths = _ffi.c_path(input, "the input"), _ffi.c_path(output, "the output")
     encoded = encode({"recipe": recipe, "format": format, "overwrite": overwrite, **options})
-    with Shield() as shield:
+    with Shield(STOP_SIGNALS) as shield:
         return ask(Report, "lq_convert_file", _ffi.context(), *paths, encoded, _file_hooks(shield, progress))
 
 

@@ -6,7 +6,7 @@ import ctypes
 import signal
 import threading
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -18,6 +18,9 @@ ProgressCallback = Callable[[int, int, str], object]
 ReduceAmaxCallback = Callable[[str, str, "memoryview[float]"], object]
 TransformCallback = Callable[[str, Any], Any]
 
+# Windows has no SIGHUP.
+STOP_SIGNALS: list[int] = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+
 
 def check_callable(**callbacks: object) -> None:
     for name, callback in callbacks.items():
@@ -26,36 +29,49 @@ def check_callable(**callbacks: object) -> None:
 
 
 class Shield:
-    """Holds Ctrl-C, and the first exception of `run`, until the `with` block ends.
+    """Defers the effect of `signals`, and the first exception raised in `run`, until the `with` block ends.
 
-    A `try` in each hook would not do: Python handles a pending signal as soon as it enters the hook, before the
-    `try`, and ctypes then prints the KeyboardInterrupt and drops it.
+    The program's own signal handlers still run, and only their exceptions are deferred. A signal without a handler
+    stops the work, and ends the process after the block has cleaned up. Signals are only handled in the main thread.
+
+    A `try` in each hook would not be enough: Python handles a pending signal as soon as it enters the hook, before the
+    `try`, and ctypes then prints the exception and discards it.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, signals: Sequence[int] = (signal.SIGINT,)) -> None:
+        self._signals = signals
         self._failure: BaseException | None = None
-        self._handler: Any = None
+        self._handlers: dict[int, Any] = {}
+        self._fatal_signal: int | None = None
         self._interruptible = False
 
     def __enter__(self) -> Shield:
-        handler = signal.getsignal(signal.SIGINT)
-        if callable(handler) and threading.current_thread() is threading.main_thread():
-            self._handler = handler
-            signal.signal(signal.SIGINT, self._on_interrupt)
+        if threading.current_thread() is threading.main_thread():
+            for number in self._signals:
+                handler = signal.getsignal(number)
+                if callable(handler) or handler == signal.SIG_DFL:
+                    self._handlers[number] = handler
+                    signal.signal(number, self._on_signal)
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._handler is not None and signal.getsignal(signal.SIGINT) == self._on_interrupt:
-            signal.signal(signal.SIGINT, self._handler)
+        for number, handler in self._handlers.items():
+            if signal.getsignal(number) == self._on_signal:
+                signal.signal(number, handler)
+        if self._fatal_signal is not None:
+            signal.raise_signal(self._fatal_signal)
         if self._failure is not None:
             try:
                 raise self._failure from self._failure.__cause__
             finally:
                 self._failure = None  # Its traceback refers to this object; a cycle would keep tensors alive.
 
-    def _on_interrupt(self, number: int, frame: FrameType | None) -> None:
+    def _on_signal(self, number: int, frame: FrameType | None) -> None:
         try:
-            self._handler(number, frame)
+            if self._handlers[number] == signal.SIG_DFL:
+                self._fatal_signal = number
+                raise SystemExit(128 + number)
+            self._handlers[number](number, frame)
         except BaseException as failure:
             if self._interruptible:
                 raise

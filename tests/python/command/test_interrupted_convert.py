@@ -6,6 +6,7 @@ import fcntl
 import os
 import signal
 import subprocess
+import sys
 import time
 
 import pytest
@@ -59,6 +60,22 @@ def test_ctrl_c_leaves_nothing_behind(source, out, tmp_path, stop):
         time.sleep(0.3)  # the handler runs on a thread of its own
     assert process.returncode == 1 and "100%" not in process.log
     assert snapshot(tmp_path) == before
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGHUP], ids=lambda stop: stop.name)
+@pytest.mark.parametrize("handler", ["signal.SIG_DFL", "lambda *_: sys.exit(7)", "lambda *_: None", "signal.SIG_IGN"])
+def test_python_cleans_up_after_a_signal_and_respects_handlers(source, out, tmp_path, stop, handler):
+    before = snapshot(tmp_path)
+    code = f"""
+import signal, sys, loadquant
+signal.signal({stop:d}, handler := {handler})
+progress = lambda done, *_: done and signal.raise_signal({stop:d})
+loadquant.convert(*sys.argv[1:], True, progress, format="fp8", recipe="all-linear", target="none")
+assert signal.getsignal({stop:d}) is handler
+"""
+    status = subprocess.run([sys.executable, "-c", code, source, out], check=False).returncode
+    assert status == {"signal.SIG_DFL": -stop, "lambda *_: sys.exit(7)": 7}.get(handler, 0)
+    assert sorted(tmp_path.iterdir()) == [source, out] and (snapshot(tmp_path) == before) == (status != 0)
 
 
 def test_nohup_outlasts_the_terminal(source, out):

@@ -6,8 +6,6 @@ import hashlib
 import json
 import os
 import platform
-import signal
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -16,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from .. import _ffi
 from .._api import probe
+from .._callbacks import STOP_SIGNALS, Shield
 from .._files import draft_file
 
 if TYPE_CHECKING:
@@ -93,15 +92,15 @@ class Results:
         """Records the attempt before the test, and the result after it."""
         attempts = self._attempts(key)
         self._date(key, max(0, attempts + 1 - MOST_ATTEMPTS), baseline)
-        entry: Any = attempts
-        with _before_termination(lambda: self._set(key, entry)):
+        returned: list[Result] = []
+        # An exception or a request to stop is not a crash, so it does not count as an attempt.
+        with Shield(STOP_SIGNALS) as shield:
             self._set(key, attempts + 1)
-            try:
-                entry = result = test()
+            shield.run(lambda: returned.append(test()))
+            if returned:
                 self._date(key, 0, baseline)
-            finally:
-                self._set(key, entry)
-        return result
+            self._set(key, returned[0] if returned else attempts)
+        return returned[0]
 
     def _attempts(self, key: str) -> int:
         entry = self.entries.get(key)
@@ -127,23 +126,6 @@ def opened(path: str | os.PathLike[str] | None) -> Iterator[Results]:
             with suppress(OSError, NotImplementedError):  # No folder to write to, no locks there, or a hung process.
                 stack.enter_context(FileLock(file.with_suffix(".lock"), timeout=LONGEST_WAIT_SECONDS))
         yield Results(file)
-
-
-@contextmanager
-def _before_termination(action: Callable[[], None]) -> Iterator[None]:
-    """Runs `action` if SIGTERM or SIGHUP is about to end the process. Python allows this only in the main thread."""
-
-    def handle(number: int, _: object) -> None:
-        action()
-        signal.signal(number, signal.SIG_DFL)
-        signal.raise_signal(number)
-
-    with ExitStack() as stack:
-        if threading.current_thread() is threading.main_thread():
-            for number in {signal.SIGTERM, getattr(signal, "SIGHUP", signal.SIGTERM)}:
-                if signal.getsignal(number) == signal.SIG_DFL:
-                    stack.callback(signal.signal, number, signal.signal(number, handle))
-        yield
 
 
 def _read(path: Path | None) -> dict[str, Any]:
