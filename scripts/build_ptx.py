@@ -14,13 +14,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 KERNELS = ROOT / "kernels"
 MAIN = "loadquant.cu"
-# The library gives Blackwell's PTX the header of the card at hand, which this compiler is too old to know.
+# This compiler predates Blackwell, so the library patches that PTX's header for the actual GPU at run time.
 VARIANTS = {
     "portable.ptx": b"--gpu-architecture=compute_75 -DHAS_E4M3=0 -DHAS_E2M1=0",
     "sm_89.ptx": b"--gpu-architecture=compute_89 -DHAS_E4M3=1 -DHAS_E2M1=0",
     "blackwell.ptx": b"--gpu-architecture=compute_89 -DHAS_E4M3=1 -DHAS_E2M1=1",
 }
-# PTX needs a driver at least as new as its compiler, and 12.1 goes with driver 530.
+# PTX needs a driver at least as new as its compiler, and CUDA 12.1 corresponds to driver 530.
 NVRTC_VERSION = "12.1.105"
 FLAGS = b"--std=c++17 -default-device --fmad=false --ftz=false --prec-div=true"
 
@@ -41,7 +41,7 @@ def strings(items: list[bytes]) -> "ctypes.Array[ctypes.c_char_p]":
 
 def compile_ptx(flags: list[bytes]) -> str:
     nvrtc = load_nvrtc()
-    # In the order in which build.rs hashes them.
+    # This is the order in which build.rs hashes the files.
     sources = [*sorted(path.name for path in KERNELS.glob("*.cuh")), MAIN]
     texts = [(KERNELS / name).read_text().encode() for name in sources]
     names = [name.encode() for name in sources]
@@ -63,14 +63,14 @@ def compile_ptx(flags: list[bytes]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--check", action="store_true", help="compare, and write nothing")
+    parser.add_argument("--check", action="store_true", help="check that the PTX is up to date, without writing it")
     check = parser.parse_args().check
     for name, flags in VARIANTS.items():
         ptx, path = compile_ptx([*flags.split(), *FLAGS.split()]), KERNELS / name
         if not check:
             path.write_text(ptx)
         elif path.read_text() != ptx:
-            sys.exit(f"kernels/{name} is not what its sources compile to; run scripts/build_ptx.py")
+            sys.exit(f"kernels/{name} is out of date. Run scripts/build_ptx.py")
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ install_from_conda() {
     [ -e "target/$1/$2" ] || micromamba create -y -q -p "$PWD/target/$1" -c conda-forge "${@:3}"
 }
 
-# What the tests of C, C++ and ggml need. Where the machine does not allow it, those tests say that they are skipped.
+# Installs what the C, C++ and ggml tests need. If that fails, those tests are reported as skipped.
 install_native_tools() {
     install_debian_packages cmake make g++ pkg-config nlohmann-json3-dev libdlpack-dev ||
         echo "The C++ tools could not be installed with apt-get, so some tests may be skipped." >&2
@@ -79,7 +79,7 @@ together() {
     return "$status"
 }
 
-# Always with the tests, because their dependencies' features would otherwise cause a second build.
+# Always build the tests too, because their dependencies' features would otherwise cause a second build.
 build_for_tests() {
     cargo build --locked --lib --bins --tests
 }

@@ -32,7 +32,7 @@ def main() -> None:
     from comfyui_catalogue import catalogue
 
     if arguments.savings:
-        # Only this needs the library, which cannot be built without the catalogue.
+        # Import late: only this option needs the library, which cannot be built without the catalogue.
         from comfyui_catalogue import savings
 
         print("\n".join(savings.report(catalogue.every_specimen(full_depth=True))))

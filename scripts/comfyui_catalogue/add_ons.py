@@ -23,13 +23,13 @@ FAMILY = "add-on"
 
 
 def controlnet() -> dict[str, Any]:
-    # T2I adapters are told by keys that many models have, and are made of convolutions.
+    # T2I adapters are detected by keys that many models have, and consist of convolutions.
     with mock.patch.object(comfy.controlnet, "load_t2i_adapter"):
         return _entry("ControlNet", comfy.controlnet, comfy.controlnet.load_controlnet_state_dict)
 
 
 def others() -> list[dict[str, Any]]:
-    """The add-ons that rank below whole models. A text encoder may have an image encoder's keys, for example."""
+    """Returns the add-ons that are tried after whole models, because a model may contain an add-on's keys."""
     return [
         _model_patch(),
         _clip_vision(),
@@ -62,11 +62,11 @@ def _model_patch() -> dict[str, Any]:
 
 
 def _entry(name: str, module: Any, load: Callable[[StateDict], object]) -> dict[str, Any]:
-    """Any key that the loader looks for marks such a file."""
+    """Identifies this kind of file by any key that its loader looks for."""
     if any(word in inspect.getsource(module) for word in ("quant", "mixed_precision")):
         raise RuntimeError(f"{module.__name__} may now load quantized layers, so a {name} needs specimens")
     with quietly():
         keys = keys_asked(load, {})
     if not keys:
-        raise RuntimeError(f"{module.__name__} no longer tells a {name} by its keys")
+        raise RuntimeError(f"{module.__name__} no longer detects a {name} by its keys")
     return {"names": [name], "kind": FAMILY, "family": FAMILY, "has": [keys]}

@@ -3,7 +3,7 @@
 `models` is ordered, and the first entry whose conditions hold is the model. Each list in `has` needs one of its keys,
 the keys in `lacks` are absent, and `sizes` are [key, dimension, size]. A family's layers are named without ".weight",
 with "#" for each number, and grouped by what precedes the last dot. An exact name in `plain` overrides its pattern.
-`tables` are the keys of the token tables that load in 8 bits. They load in nothing else, so they are in `plain` too.
+`tables` are the keys of the embeddings that load in 8 bits. They support no other format, so `plain` lists them too.
 """
 
 from __future__ import annotations
@@ -81,7 +81,7 @@ def derive(specimens: Sequence[Specimen]) -> Json:
         model["family"] = next(name for name, family in families.items() if family == families[model["family"]])
     families = {name: families[name] for name in sorted({model["family"] for model in models})}
 
-    # A ControlNet outranks the model whose keys it has.
+    # A ControlNet is tried before the model whose keys it contains.
     models = [add_ons.controlnet(), *models, *add_ons.others()]
     families[add_ons.FAMILY] = {"is_all_plain": True}
 
@@ -91,7 +91,7 @@ def derive(specimens: Sequence[Specimen]) -> Json:
     for specimen in specimens:
         found = recognise(catalogue, specimen.tensors)
         if found is None or specimen.name not in found["names"]:
-            raise RuntimeError(f"the derived conditions take {specimen.label} for {found and found['names']}")
+            raise RuntimeError(f"the derived conditions identify {specimen.label} as {found and found['names']}")
     return catalogue
 
 
@@ -107,7 +107,7 @@ def _entries(specimens: Sequence[Specimen]) -> list[tuple[Conditions, str, list[
     def branch(conditions: Conditions) -> int:
         return min(openers.index(key) for keys in conditions.has for key in keys if key in openers)
 
-    # The classes of a branch share their layers. Those of the encoders' branches load in different ways.
+    # The classes in one detection branch share their layers, except that text encoders load in different ways.
     first_of_branch: dict[int, str] = {}
     for conditions, members in groups.items():
         first_of_branch.setdefault(branch(conditions), members[0].name)
@@ -118,7 +118,7 @@ def _entries(specimens: Sequence[Specimen]) -> list[tuple[Conditions, str, list[
             return first_of_branch[branch(conditions)]
         return first.label if first.telltale_sizes() else first.name
 
-    # `lacks` keeps the entries of a branch apart, but it cannot say that a size is not some number.
+    # `lacks` distinguishes the entries of a branch, but it cannot express that a size differs from some number.
     order = sorted(groups, key=lambda entry: (branch(entry), -len(entry.sizes), -len(entry.has), entry))
     keys_of_branch: dict[int, set[str]] = defaultdict(set)
     for conditions, members in groups.items():
@@ -126,7 +126,7 @@ def _entries(specimens: Sequence[Specimen]) -> list[tuple[Conditions, str, list[
     holders = Counter(ending for keys in keys_of_branch.values() for ending in _endings(keys))
 
     def rarest_first(conditions: Conditions) -> Conditions:
-        """The library finds a model's prefix by the first list, so that one should be no other model's."""
+        """The library finds a model's prefix from the first list, so that list should be unique to the model."""
         has = sorted(conditions.has, key=lambda keys: (max(holders[key] for key in keys), -len(keys[0])))
         return conditions._replace(has=tuple(has))
 
@@ -134,7 +134,7 @@ def _entries(specimens: Sequence[Specimen]) -> list[tuple[Conditions, str, list[
 
 
 def _endings(keys: Iterable[str]) -> set[str]:
-    """What these keys are under any prefix."""
+    """Returns these keys in a form that does not depend on their prefix."""
     return {key.split(".", cut)[-1] for key in keys for cut in range(key.count(".") + 1)}
 
 
@@ -185,7 +185,7 @@ def recognise(catalogue: Json, tensors: StateDict) -> Json | None:
 
 
 def listing(family: Json, key: str) -> str:
-    """Whether the family calls this stored key "quantized" or "plain", or leaves it "unlisted"."""
+    """Returns how the family classifies this stored key: "quantized", "plain" or "unlisted"."""
     if key in family.get("tables", ()):
         return "quantized"
     for name, heading in (layer(key), "plain"), (pattern(key), "plain"), (pattern(key), "quantized"):

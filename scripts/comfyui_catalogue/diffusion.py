@@ -20,7 +20,7 @@ from .trial import Watch
 class DiffusionSpecimen(Specimen):
     kind = "diffusion"
     metadata: dict[str, str]
-    # What a checkpoint has for this model outside the model's prefix.
+    # The tensors that a checkpoint stores for this model outside the model's prefix.
     beside: StateDict
     model: Any
     watch: Watch
@@ -47,7 +47,7 @@ def names() -> set[str]:
 
 
 def labels() -> list[str]:
-    """Those of the seeds that this ComfyUI has."""
+    """Covers only the seeds that this version of ComfyUI supports."""
     return [label for label in SEEDS if name_in(label) in names()]
 
 
@@ -61,7 +61,7 @@ def specimens(full_depth: bool = False) -> list[DiffusionSpecimen]:
 
 
 def _grow(label: str, cls: Any, seed: Seed, full_depth: bool) -> DiffusionSpecimen:
-    """A seed need only be detected. Detection then gives the sizes, until they build what was detected."""
+    """Rebuilds the model from the detected sizes until the two agree, so a seed only has to be detectable."""
     metadata = {"config": json.dumps({"transformer": seed.metadata})} if seed.metadata else {}
     depths = {key: depth if full_depth else min(depth, seed.shallow) for key, depth in seed.depths.items()}
     config = cls(seed.sizes | depths | seed.metadata | cls.unet_config)
@@ -87,7 +87,7 @@ def _detected(tensors: StateDict, metadata: dict[str, str]) -> Any:
 
 
 def _build(config: Any, beside: StateDict, device: torch.device | None) -> Any:
-    """The model as ComfyUI builds it for a file that has a marker."""
+    """Builds the model as ComfyUI does for a file with a quantization marker."""
     config.quant_config = {"mixed_ops": True}
     config.set_inference_dtype(torch.bfloat16, torch.bfloat16)
     return config.get_model(dict(beside), "", device=device)

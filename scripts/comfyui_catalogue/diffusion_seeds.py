@@ -1,6 +1,6 @@
 """For each class in comfy.supported_models, sizes that build a model which ComfyUI detects as that class.
 
-The class's own `unet_config` is laid over the seed, and detection supplies the rest. A label is the class's name,
+The class's own `unet_config` overrides the seed, and detection supplies the rest. A label is the class's name,
 then "/variant" for a file with other layers or other names. The sizes are those of the published model, where known.
 """
 
@@ -24,9 +24,9 @@ class Seed:
     depths: dict[str, int] = field(default_factory=dict)
     shallow: int = 2
     publish: names.Publish = names.UNCHANGED
-    # The part of the config that only the file's header gives.
+    # The part of the config that comes only from the file's header.
     metadata: dict[str, Any] = field(default_factory=dict)
-    # Tensors that the class needs, but that are no part of its network.
+    # Tensors that the class needs, but that are not part of its network.
     beside: Callable[[], StateDict] = dict
     # None is for a class that computes with its own tensors while it is built.
     device: torch.device | None = META

@@ -1,4 +1,4 @@
-"""For each member of comfy.sd.TEModel, the class that has its layers, and the files that it is loaded beside."""
+"""For each member of comfy.sd.TEModel, the class that has its layers and the files that it is loaded with."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ class Seed:
     config: str | dict[str, Any] = field(default_factory=dict)  # A file under `comfy/`, or what to override.
     model_type: str | None = None
     publish: names.Publish = names.UNCHANGED
-    # The CLIP type that it is meant for, if the others take it for a different model.
+    # The intended CLIP type, if other types mistake the encoder for a different model.
     only_type: str | None = None
-    # For a file that is only loaded in a combination: a key whose rows tell it from the TEModel's other files.
+    # For a file that is only loaded with others: a key whose row count distinguishes it within its TEModel.
     told_by_rows_of: str | None = None
 
 
@@ -33,7 +33,7 @@ def llama(model_class: str, **config: Any) -> Seed:
 
 
 def ace(model_class: str) -> Seed:
-    """ACE-Step's encoders have vocabularies of their own, which no other loader's model has room for."""
+    """ACE-Step's encoders have their own vocabularies, which do not fit any other loader's model."""
     return replace(llama(model_class), told_by_rows_of="model.embed_tokens.weight")
 
 
@@ -113,7 +113,7 @@ SEEDS = {
     "QWEN3VL_32B": Seed("text_encoders.minimax.MiniMaxQwen3VL"),
 }
 
-# The loads of several files at once: a CLIP type, then the files.
+# The combinations of files that are loaded together: a CLIP type, followed by the files.
 COMBINATIONS = [
     ("STABLE_DIFFUSION", "CLIP_L", "CLIP_G"),
     ("SD3", "CLIP_L", "CLIP_G", "T5_XXL"),
@@ -127,5 +127,5 @@ COMBINATIONS = [
     ("ACE", "QWEN3_06B/ACE", "QWEN3_4B/ACE"),
     ("LTXV", "GEMMA_3_12B", "LTX projection"),
 ]
-# Files in those loads that are no TEModel.
+# Files in these combinations that are not a TEModel.
 ACCESSORIES = {"LTX projection": LTX_PROJECTION({})}

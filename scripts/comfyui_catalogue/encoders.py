@@ -1,4 +1,4 @@
-"""Builds a specimen of each text encoder that ComfyUI supports, and finds the loads that it is meant for."""
+"""Builds a specimen of each text encoder that ComfyUI supports, and finds the ways in which it is loaded."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from .trial import Watch, matrices
 
 
 class Choice:
-    """Takes the place of comfy.sd.CLIP, which also reads a tokenizer and builds its model anew each time."""
+    """Replaces comfy.sd.CLIP, which would also read a tokenizer and rebuild its model each time."""
 
     def __init__(self, target: Any, state_dict: list[StateDict], model_options: dict[str, Any], **_: object) -> None:
         self.build = partial(target.clip, **target.params, model_options=model_options)
@@ -66,12 +66,12 @@ class EncoderSpecimen(Specimen):
         return _te_model(tensors)
 
     def detect(self, tensors: StateDict) -> object:
-        # A marker rightly changes the layers that the model is built from, so it is hidden.
+        # Hide the markers, because they are expected to change the layers that the model is built from.
         with _replaced(comfy.utils, "detect_layer_quantization", lambda *_: None):
             return _te_model(tensors), [route.choose(tensors).description for route in self.routes]
 
     def load(self, tensors: StateDict) -> dict[str, bool]:
-        """A layer counts as quantized only if every route that uses it loads it so."""
+        """A layer counts as quantized only if every route that uses the layer loads it quantized."""
         loaded: dict[str, bool] = {}
         for route in self.routes:
             for key, is_quantized in route.load(tensors).items():
@@ -88,7 +88,7 @@ def names() -> set[str]:
 
 
 def labels() -> list[str]:
-    """Those of the seeds that this ComfyUI has."""
+    """Covers only the seeds that this version of ComfyUI supports."""
     return [label for label, seed in SEEDS.items() if name_in(label) in names() and _exists(label, seed)]
 
 
@@ -125,7 +125,7 @@ def _build(seed: Seed) -> Any:
 
 
 def _routes(label: str, files: dict[str, StateDict]) -> list[Route]:
-    """The distinct loads that use most of this file. In the others, ComfyUI has fallen back on another model."""
+    """Returns the distinct routes that use most of this file. In the rest, ComfyUI fell back to another model."""
     seed, tensors, files = SEEDS[label], files[label], files | ACCESSORIES
     types = comfy.sd.CLIPType.__members__
     routes = [Route(clip_type) for name, clip_type in types.items() if seed.only_type in (None, name)]
@@ -139,7 +139,7 @@ def _routes(label: str, files: dict[str, StateDict]) -> list[Route]:
         distinct.setdefault(route.choose(tensors).description, route)
     meant = [route for route in distinct.values() if _uses_most(route, tensors)]
     if not meant:
-        raise RuntimeError(f"no loader takes {label}: encoder_seeds.py may need a combination for it")
+        raise RuntimeError(f"no loader accepts {label}: encoder_seeds.py may need a combination for it")
     return meant
 
 
@@ -147,7 +147,7 @@ def _uses_most(route: Route, tensors: StateDict) -> bool:
     layers = {key for key in matrices(tensors) if key.endswith(".weight")}
     try:
         return 2 * len(layers & route.load(tensors).keys()) > len(layers)
-    except AttributeError:  # The model that it fell back on has no part for this file.
+    except AttributeError:  # The fallback model has no component for this file.
         return False
 
 
@@ -156,7 +156,7 @@ class _Detected(Exception):
 
 
 def _te_model(tensors: StateDict) -> str | None:
-    """Asks through the loader, which first renames OpenCLIP's keys."""
+    """Runs detection through the loader, which first renames OpenCLIP's keys."""
     detect = comfy.sd.detect_te_model
 
     def stop_after_detecting(renamed: StateDict) -> None:
@@ -171,7 +171,7 @@ def _te_model(tensors: StateDict) -> str | None:
 
 
 def _describe(value: object) -> object:
-    """Most of the loader's classes are made on the spot, and hold what it detected in a closure."""
+    """Most of the loader's classes are created dynamically, and hold the detected config in a closure."""
     if not isinstance(value, type) or "<locals>" not in value.__qualname__:
         return value
     held = dict(vars(value))

@@ -10,7 +10,7 @@ from .spying import keys_asked, shapes_asked
 
 Size = tuple[str, int, int]  # A key, a dimension and its size.
 FAILS = "detection raises"
-# No model's size is seven times another's, so this never turns one published variant into the next.
+# No model's size is seven times another's, so this factor never turns one published variant into another.
 ODD_FACTOR = 7
 ROWS, COLUMNS = 0, 1
 
@@ -27,7 +27,7 @@ def branches(specimen: Specimen) -> list[str]:
 
 
 def conditions(specimen: Specimen, known: StateDict) -> Conditions:
-    """`known` has the tensors of all models, to try a key that this one lacks in its usual shape."""
+    """`known` has the tensors of all models, so that a key missing from this one can be tried in its usual shape."""
     model = specimen.identify(specimen.tensors)
 
     def changes_choice(tensors: StateDict) -> bool:
@@ -36,7 +36,7 @@ def conditions(specimen: Specimen, known: StateDict) -> Conditions:
     least, needed = _keys_needed(specimen)
     asked = keys_asked(specimen.identify, least)
     has = tuple(sorted(tuple(sorted([key, *_alternatives(specimen, least, key)])) for key in needed))
-    # What was asked before the first needed key belongs to earlier branches, whose entries come first.
+    # Keys tested before the first required key belong to earlier branches, whose entries come first.
     absent = [key for key in asked[min(map(asked.index, needed)) :] if key not in specimen.tensors]
     lacks = [key for key in absent if changes_choice(specimen.tensors | {key: known.get(key, empty(1, 1))})]
     sizes = [
@@ -49,14 +49,14 @@ def conditions(specimen: Specimen, known: StateDict) -> Conditions:
 
 
 def _keys_needed(specimen: Specimen) -> tuple[StateDict, list[str]]:
-    """The specimen without the keys that are asked for in vain, and the keys that the choice then depends on."""
+    """Returns the specimen without the keys that do not affect detection, and the keys that detection then needs."""
     model, openers = specimen.identify(specimen.tensors), set(branches(specimen))
 
     def branches_tried(tensors: StateDict) -> set[str]:
         return openers.intersection(keys_asked(specimen.identify, tensors))
 
     least, needed, tried = specimen.tensors, [], set[str]()
-    # What is not needed stays out, so that of two keys that would each do, the second is found to be needed.
+    # Unneeded keys are not restored, so that if either of two keys is enough, the second one counts as needed.
     while untried := [key for key in keys_asked(specimen.identify, least) if key in least and key not in tried]:
         tried.update(untried)
         for key in untried:
@@ -74,7 +74,7 @@ def _alternatives(specimen: Specimen, least: StateDict, key: str) -> list[str]:
     """The keys that detection accepts in place of `key`."""
     model, rest = specimen.identify(least), _without(least, key)
     asked = keys_asked(specimen.identify, rest)
-    # Detection asks for the alternatives next to each other.
+    # Detection tests the alternatives consecutively.
     place = asked.index(key)
     nearby = [other for other in asked[max(place - 3, 0) : place + 4] if other not in least]
     return [other for other in nearby if _attempt(specimen.identify, rest | {other: least[key]}) == model]
@@ -94,7 +94,7 @@ def matrices_asked(specimen: Specimen) -> list[str]:
 
 
 def detect_resized(specimen: Specimen, keys: list[str], dimension: int) -> object:
-    """Packing halves the columns. What padding adds to the rows varies, so they grow beyond any rounding."""
+    """Packing halves the columns. Row padding varies, so the rows are increased by more than any padding."""
     tensors, factor = specimen.tensors, 0.5 if dimension == COLUMNS else ODD_FACTOR
     for key in keys:
         tensors = _resized(tensors, key, dimension, int(tensors[key].shape[dimension] * factor))

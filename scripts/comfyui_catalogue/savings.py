@@ -1,4 +1,4 @@
-"""Counts the models, and explains each one whose block linears loadquant's plan shrinks little at 8 bits."""
+"""Counts the models, and explains why some shrink little when their blocks' linear layers are 8-bit."""
 
 from __future__ import annotations
 
@@ -59,13 +59,13 @@ def report(specimens: Sequence[Specimen]) -> Iterator[str]:
 
 
 def block_linears(specimen: Specimen, quantized: set[str]) -> list[str]:
-    """A weight of three dimensions is a convolution's, unless it loads quantized: then it is a bank of experts."""
+    """A 3D weight belongs to a convolution, unless it loads quantized, in which case it holds stacked experts."""
     matrices = filter(IN_BLOCK.search, trial.matrices(specimen.tensors))
     return [key for key in matrices if specimen.tensors[key].ndim == 2 or key in quantized]
 
 
 def saving(specimen: Specimen, keys: Sequence[str], target: str, format: str) -> Saving:
-    # As the nodes do. ComfyUI multiplies no text encoder natively.
+    # This matches the nodes: ComfyUI never uses quantized kernels for a text encoder.
     options: dict[str, Any] = {"target": target, "format": format, "loadable": COMFY_FORMATS}
     options["native"] = [] if specimen.kind == "text-encoder" else None
     plan = loadquant.plan(specimen.tensors, **options)

@@ -1,4 +1,4 @@
-"""A model file without data, and the questions that ComfyUI can be asked about it."""
+"""`Specimen`: a model's state dict of meta tensors, with methods that run ComfyUI's detection and loading on it."""
 
 from __future__ import annotations
 
@@ -29,18 +29,18 @@ class Specimen(ABC):
 
     @abstractmethod
     def identify(self, tensors: StateDict) -> str | None:
-        """The model that ComfyUI chooses from these keys and shapes alone."""
+        """Returns the model that ComfyUI selects from these keys and shapes alone."""
 
     @abstractmethod
     def detect(self, tensors: StateDict) -> object:
-        """All that ComfyUI concludes before it builds the model. Equal results build equal models."""
+        """Returns everything that ComfyUI detects before it builds the model. Equal results build equal models."""
 
     @abstractmethod
     def load(self, tensors: StateDict) -> dict[str, bool]:
-        """For each stored weight that reaches a layer whole, whether the layer then holds it quantized."""
+        """Returns, for each weight that reaches a layer unsplit, whether the layer holds it quantized."""
 
     def left_whole(self, keys: list[str]) -> list[str]:
-        """Leaves out the weights that ComfyUI is known to cut up: it may raise on a scale beside one."""
+        """Omits the weights that ComfyUI is known to split, because it may raise if one has a scale."""
         return keys
 
     def telltale_sizes(self) -> list[tuple[str, int, int]]:
@@ -57,7 +57,7 @@ def empty(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
 
 
 def stored_tensors(model: torch.nn.Module) -> StateDict:
-    """What a 16-bit file of `model` holds."""
+    """Returns the tensors that a 16-bit file of `model` would contain."""
     tensors = {
         key: empty(*tensor.shape, dtype=torch.bfloat16 if tensor.is_floating_point() else tensor.dtype)
         for key, tensor in model.state_dict().items()
@@ -72,7 +72,7 @@ def stored_tensors(model: torch.nn.Module) -> StateDict:
 
 @contextmanager
 def quietly() -> Iterator[None]:
-    """Trials are wrong on purpose, so what ComfyUI and torch say about them would only mislead."""
+    """Silences ComfyUI and torch. The trials are invalid on purpose, so their warnings would be misleading."""
     before = logging.root.manager.disable
     logging.disable()
     try:

@@ -1,4 +1,4 @@
-"""State dicts that note what ComfyUI asks of them."""
+"""State dicts that record which keys and shapes ComfyUI reads."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def keys_asked(ask: Callable[[StateDict], object], tensors: StateDict) -> list[s
     asked: dict[str, None] = {}
 
     class Tripwire(str):
-        """Detection also searches a list of the keys, and a search compares with the list's first entry."""
+        """The first key. It records searches of a list of the keys, because each search is compared with it."""
 
         __hash__ = str.__hash__
 

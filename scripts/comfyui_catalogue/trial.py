@@ -16,12 +16,12 @@ from .specimen import Specimen, StateDict, empty
 MARKER = ".comfy_quant"
 COMPANIONS = "comfy_quant", "weight_scale", "weight_scale_2", "weight_s_rel", "weight_s_channel", "weight_codebook"
 FP8_MARKER = torch.tensor(list(json.dumps({"format": "float8_e4m3fn"}).encode()), dtype=torch.uint8)
-# Position tables are left out: they are small, and some models read their weights directly.
+# Position embeddings are omitted: they are small, and some models read their weights directly.
 TOKEN_TABLE = re.compile(r"(^|\.)(embed_tokens\w*|token_embedding|word_embeddings|shared)\.weight$")
 
 
 def matrices(tensors: StateDict) -> list[str]:
-    """The keys that a planner might take for a layer."""
+    """Returns the keys that a planner might treat as a layer's weight."""
     return [key for key, tensor in tensors.items() if tensor.ndim in (2, 3) and tensor.is_floating_point()]
 
 
@@ -36,7 +36,7 @@ def marked(tensors: StateDict, keys: Iterable[str]) -> StateDict:
 
 
 def load_all_marked(specimen: Specimen) -> dict[str, bool]:
-    """For each matrix that reaches a layer whole, whether it loads quantized."""
+    """Returns, for each matrix that reaches a layer unsplit, whether it loads quantized."""
     candidates = [key for key in matrices(specimen.tensors) if key.endswith(".weight")]
     loaded = specimen.load(marked(specimen.tensors, specimen.left_whole(candidates)))
     return {key: loaded[key] for key in candidates if key in loaded}
@@ -47,12 +47,12 @@ def quantized_layers(specimen: Specimen) -> set[str]:
 
 
 def token_tables(specimen: Specimen, keys: Iterable[str]) -> set[str]:
-    """Those of `keys` that are a text encoder's token tables. In diffusion models some linears have such names."""
+    """Returns the `keys` that are a text encoder's embeddings. Some diffusion linear layers have similar names."""
     return set(filter(TOKEN_TABLE.search, keys)) if specimen.kind == "text-encoder" else set()
 
 
 class Watch:
-    """Sees which layer of a model receives which stored tensor, whatever ComfyUI has renamed on the way."""
+    """Records which layer of a model receives each stored tensor, even if ComfyUI renames it."""
 
     def __init__(self, model: torch.nn.Module, with_tables: bool = False) -> None:
         self._with_tables = with_tables

@@ -1,4 +1,4 @@
-"""Checks that vLLM's and SGLang's matchers find the layers quantized that loadquant has quantized, and no others.
+"""Checks that vLLM's and SGLang's matchers select exactly the layers that loadquant has quantized.
 
 It also rewrites src/engine/serving/engines_lack.json. Unpack both engines' wheels into one folder first.
 """
@@ -18,7 +18,7 @@ CHOICES: list[dict[str, Any]] = [{}, {"keep_first": 1}, {"exclude": ["experts", 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python scripts/engine_matchers", description=__doc__)
-    parser.add_argument("folder", type=Path, help="it holds the packages vllm and sglang")
+    parser.add_argument("folder", type=Path, help="the folder that contains the vllm and sglang packages")
     folder = parser.parse_args().folder
     if not all((folder / name).is_dir() for name in ["vllm", "sglang"]):
         parser.error(f"{folder} does not hold both vllm and sglang")
@@ -47,7 +47,7 @@ def main() -> int:
                     continue
                 answers = engine.matcher(model_class, report.config)
                 for layer in report.layers:
-                    # No engine asks a ModelOpt config about a token table.
+                    # No engine looks up an embedding in a ModelOpt config.
                     is_table = dialect == "modelopt" and "embed_tokens" in layer["name"]
                     if is_table or not layer["name"].endswith((".weight", "_proj")):
                         continue

@@ -10,7 +10,7 @@ from typing import Any
 
 from .source import Classes, Namespace
 
-# What an engine fuses although a model's class does not declare it.
+# Layers that an engine fuses even if the model's class does not declare them.
 USUAL_FUSIONS = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 EXPERT_LAYERS = ["gate_proj", "up_proj", "down_proj"]
 
@@ -29,7 +29,7 @@ class Engine:
         self.registered: dict[str, str]
 
     def class_for(self, class_name: str) -> str | None:
-        """The engine's class for a model of transformers', with the same head or another."""
+        """Returns the engine's class for a transformers model, with the same head or a different one."""
         family = re.split("For|LMHead", class_name)[0]
         others = [name for name in self.registered if re.fullmatch(rf"{family}(For\w+|Model|LMHeadModel)", name)]
         return next((self.registered[name] for name in [class_name, *others] if name in self.registered), None)
@@ -68,7 +68,7 @@ class Engine:
         return EXPERT_LAYERS
 
     def rename_config(self, config: SimpleNamespace, mapper: Any, is_modelopt: bool) -> Any:
-        """Has the engine rewrite the config for its own names, and returns the mapper to those names."""
+        """Lets the engine rewrite the config to its own layer names, and returns the name mapper."""
         raise NotImplementedError
 
 

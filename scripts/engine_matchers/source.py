@@ -20,7 +20,7 @@ def tree(path: Path) -> ast.Module:
 
 
 class Namespace(dict[str, Any]):
-    """Holds the definitions that were taken, and the standard names that they use."""
+    """Holds the extracted definitions, and the standard names that they use."""
 
     def __init__(self) -> None:
         super().__init__(vars(dataclasses))
@@ -60,7 +60,7 @@ class Classes:
                 self.files.setdefault(name, path)
 
     def attribute(self, class_name: str, attribute: str) -> Any:
-        """Its value in the class or its bases; None if there is none."""
+        """Returns the attribute's value in the class or its bases, or None."""
         if class_name not in self.files:
             return None
         found = next(node for node in tree(self.files[class_name]).body if name_of(node) == class_name)
@@ -72,7 +72,7 @@ class Classes:
         return next(filter(None, (self.attribute(base, attribute) for base in bases)), None)
 
     def value(self, expression: ast.expr, path: Path) -> Any:
-        """It may refer to another class's attributes, and to its module's own definitions."""
+        """An expression may refer to another class's attributes, and to definitions in its own module."""
         known: dict[str, Any] = {}
         for node in ast.walk(expression):
             if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name) and node.value.id in self.files:

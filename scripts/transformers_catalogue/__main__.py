@@ -20,14 +20,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python scripts/transformers_catalogue", description=__doc__)
     parser.add_argument("--keep-names", action="store_true", help="repeat only the sweep, as for a new small model")
     arguments = parser.parse_args()
-    os.environ["HF_HUB_OFFLINE"] = "1"  # Some default configs would fetch a backbone's.
+    os.environ["HF_HUB_OFFLINE"] = "1"  # Some default configs would download a backbone's config.
     sys.path[:1] = [str(ROOT / "scripts")]
     from transformers_catalogue import names, sweep
 
     if not arguments.keep_names:
         renames = one_on_each_line(map(json.dumps, names.derive(names.every_model_class())))
         (DATA / "transformers_names.json").write_text(f"[{renames}]\n", encoding="utf-8", newline="\n")
-        # The configs that the sweep tries are made from those names.
+        # The configs that the sweep tests depend on these names.
         subprocess.run(["cargo", "build", "--release"], cwd=ROOT, check=True)
 
     facts = sweep.derive()

@@ -18,14 +18,14 @@ from .trial import quietly
 IN_BLOCK = re.compile(r"([^.]+)\.\d+\.(.+)\.weight")
 KEY_IN_BLOCK = re.compile(r"([^.]+)\.\d+\.(.+)")
 
-# A stack's name and a layer's name in its block: those of the file, and those of the module.
+# The name of a list of blocks and of a layer within its block, both in the file and in the module.
 Rename = tuple[str, str, str, str]
-# A stack's name, and the rest of a key after its block's number.
+# The name of a list of blocks, and the part of a key after the block's number.
 InBlock = tuple[str, str]
 
 
 def every_model_class() -> Iterator[Any]:
-    """One for each model type: a class with a head where there is one, as files are published."""
+    """Returns one class for each model type. Classes with a head are preferred, because published files have one."""
     tasks = ["MODEL", "MODEL_FOR_PRETRAINING", "MODEL_FOR_CAUSAL_LM", "MODEL_FOR_IMAGE_TEXT_TO_TEXT"]
     classes = {}
     for task in tasks:
@@ -45,7 +45,7 @@ class Names(NamedTuple):
 
 
 def names_of(model: Any) -> Names:
-    """Each weight goes the way that it takes when it is saved. One that comes out as another tensor is rebuilt."""
+    """Runs each weight through the saving code. A weight counts as rebuilt if the result is a different tensor."""
     linears = {name: layer for name, layer in model.named_modules() if isinstance(layer, torch.nn.Linear)}
     weights = {f"{name}.weight": layer.weight for name, layer in linears.items()}
     module_of = {id(weight): name for name, weight in weights.items()}

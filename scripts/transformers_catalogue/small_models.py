@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import transformers
 
-# A config gets the sizes that it has. Every width is a multiple of 128, so that each format takes each layer. An expert
-# has more than one such tile, since a single scale would be applied rightly by accident.
+# Each config receives only the sizes that it defines. Every width is a multiple of 128, so that each format supports
+# each layer. An expert has several such tiles, because a single scale could be applied correctly by accident.
 SIZES: dict[str, Any] = {
     **dict.fromkeys(["hidden_size", "d_model", "dim", "embed_dim", "out_hidden_size", "word_embed_proj_dim"], 128),
     **dict.fromkeys(["intermediate_size", "intermediate_size_mlp", "ffn_dim", "d_ff", "hidden_dim", "n_inner"], 256),
@@ -48,7 +48,7 @@ def rope(*sections: int) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Specimen:
-    """`settings` are laid over the small sizes; those of a part go under its name, such as `text_config`."""
+    """`settings` override the small sizes. A sub-config's settings go under its name, such as `text_config`."""
 
     kind: str
     class_name: str
@@ -63,7 +63,7 @@ class Specimen:
         return str(self.model_class.config_class.model_type)
 
     def save(self, model: Any, folder: Path) -> None:
-        """Saves it as its makers publish it."""
+        """Saves the model in the layout of its published checkpoints."""
         model.save_pretrained(folder, save_original_format=self.model_type not in PUBLISHED_AS_BANKS)
 
     def build(self) -> Any:
@@ -147,7 +147,7 @@ SPECIMENS = [
 
 
 def inputs_for(model: Any) -> dict[str, torch.Tensor]:
-    """A sentence, with a picture or a sound where the model takes one."""
+    """Returns token inputs, plus an image or audio if the model accepts one."""
     config, random = model.config, torch.Generator().manual_seed(1)
     tokens = torch.randint(3, IMAGE_TOKEN, (1, 24), generator=random)
 

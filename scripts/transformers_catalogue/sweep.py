@@ -11,7 +11,7 @@ import transformers
 from .small_models import SPECIMENS
 from .trial import FORMATS, Trial, trial_of
 
-# Naming the recipe that `auto` would choose gets past the refusals, which come from this very sweep.
+# Naming the recipe that `auto` would choose skips the compatibility checks, which this sweep generates.
 RECIPE = "serving"
 
 
@@ -24,7 +24,7 @@ def failing_formats(trial: Trial, **options: Any) -> list[str]:
 
 
 def quantized_layers(trial: Trial) -> list[str]:
-    """Their names in a block, with `#` for each number."""
+    """Returns the layers' names within a block, with `#` for each number."""
     report, _ = trial.convert(FORMATS[0], recipe=RECIPE)
     keys = [layer["name"].removesuffix(".weight") for layer in report.layers if layer["format"]]
     return sorted({re.sub(r"\b\d+\b", "#", re.split(r"\.\d+\.", key, maxsplit=1)[1]) for key in keys})
@@ -57,7 +57,7 @@ def passed_by_all(rows: list[dict[str, Any]], failures: str) -> list[str]:
 
 
 def table(facts: dict[str, Any]) -> str:
-    """Architectures of one kind that fare alike share a row."""
+    """Architectures of the same kind with the same results share a row."""
     rows: dict[tuple[str, str], list[str]] = {}
     for specimen in SPECIMENS:
         fails = facts["architectures"][specimen.model_type]["fails"]

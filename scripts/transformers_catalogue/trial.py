@@ -18,7 +18,7 @@ import loadquant
 
 from .small_models import Specimen, inputs_for
 
-# The largest relative error of a weight in each format, with some room. A wrong layout or scale gives about 1.
+# The largest relative error of a weight in each format, with a margin. A wrong layout or scale gives about 1.
 WEIGHT_ERRORS = {
     "fp8-channel": 0.04,
     "fp8-block": 0.04,
@@ -60,7 +60,7 @@ class Trial:
         return loadquant.convert(self.folder, output, overwrite=True, format=format, **options), output
 
     def even_profile(self) -> Path:
-        """One that has every matrix of the file, each with even inputs. It says nothing but their size."""
+        """A profile that covers every matrix in the file with uniform inputs, so it only conveys their magnitude."""
         tensors: dict[str, torch.Tensor] = {}
         for key, weight in load_file(self.folder / "model.safetensors").items():
             if weight.ndim == 2:
@@ -73,7 +73,7 @@ class Trial:
         return path
 
     def fault(self, folder: Path, format: str) -> str | None:
-        """What is wrong with the model that transformers makes of `folder`."""
+        """Describes what is wrong, if anything, with the model that transformers loads from `folder`."""
         inputs = inputs_for(self.model)
         try:
             with quietly():
@@ -85,7 +85,7 @@ class Trial:
             return f"its keys do not match: {keys!r:.200}"
         if not 0 < error < OUTPUT_OVER_WEIGHT_ERROR * WEIGHT_ERRORS[format]:
             return f"its output has an error of {error:.3}"
-        # The first call has decoded the weights. One that the output hardly depends on must be right too.
+        # The first call has dequantized the weights. Check them all, because some barely affect the output.
         weights = loaded.state_dict()
         for name, weight in self.model.state_dict().items():
             if name in weights and not relative_error(weights[name], weight) < WEIGHT_ERRORS[format]:

@@ -1,4 +1,4 @@
-"""Prints the peak of anonymous memory while a model of a library is loaded. It needs a process of its own."""
+"""Prints the peak anonymous memory while diffusers or transformers loads a model. Run it in its own process."""
 
 import ctypes
 import gc
@@ -42,7 +42,7 @@ def main(library, folder):
     kind.from_pretrained(folder / "small", quantization_config=config)
     _, layer = write(library, folder / "large", 1024)
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # The load must not find room in what the writing has freed.
+    ctypes.CDLL(None).malloc_trim(0)  # Prevent the load from reusing memory that was freed after writing the model.
     samples, done = [anonymous_bytes()], threading.Event()
 
     def watch():

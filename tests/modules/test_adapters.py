@@ -45,7 +45,7 @@ def test_any_adapter_is_unloaded(kind):
     assert torch.equal(adapted.unload()(inputs), expected)
 
 
-def test_a_layer_takes_no_other_weight_than_its_own():
+def test_a_layer_rejects_any_weight_but_its_own():
     layer = partly_quantized()[1]
     for weight in [partly_quantized()[1].weight, layer.weight.t()]:
         with refused(ErrorCode.UNSUPPORTED, tensor="1.weight"):
@@ -102,7 +102,8 @@ def test_an_ip_adapter_loads_into_a_unet(tmp_path):
 
     def output(**given):
         model = kind.from_pretrained(tmp_path, **given)
-        model._load_ip_adapter_weights([{"image_proj": projection, "ip_adapter": layers}])  # All that a pipeline does.
+        # A pipeline only makes this call.
+        model._load_ip_adapter_weights([{"image_proj": projection, "ip_adapter": layers}])
         return model(*inputs, added_cond_kwargs=image).sample
 
     assert 0 < relative_error(output(quantization_config=LoadquantConfig(recipe="all-linear", **INT8)), output()) < 0.02

@@ -1,4 +1,4 @@
-"""Small models of transformers' own classes, through both routes, and saved and loaded again."""
+"""Small transformers models, quantized by `quantize_model` and by `LoadquantConfig`, then saved and reloaded."""
 
 from itertools import product
 
@@ -13,7 +13,7 @@ from loadquant._torch._layout import ALIGNMENT
 from transformers_catalogue.small_models import SPECIMENS, inputs_for
 from transformers_catalogue.trial import trial_of
 
-# Their layers are of classes of their own, and stay.
+# These models have custom layer classes, which are not quantized.
 WITHOUT_LINEARS = {"gpt2", "falcon"}
 SPECIMEN_OF = {specimen.model_type: specimen for specimen in SPECIMENS}
 
@@ -56,7 +56,7 @@ def test_the_plan_of_a_folder_gives_the_size_that_loading_gives(model_type, reci
         not_in_file = bytes_of(plain) - planned.bytes_before
         assert planned.converted == report.converted == layers
         assert planned.bytes_after + not_in_file == report.bytes_after
-        # A layer holds no marker, and pads each of its parts, which are four at most.
+        # A loaded layer has no marker, and pads each of its parts, of which there are at most four.
         assert abs(bytes_of(model) - report.bytes_after) <= layers * 4 * ALIGNMENT
 
 

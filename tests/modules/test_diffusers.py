@@ -74,7 +74,7 @@ def test_each_model_runs_in_each_format_by_either_route_and_is_saved(folders, tm
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", sampled(["aot_eager", "inductor"], ["aot_eager"]))
-def test_it_compiles_whole(flux, backend):
+def test_a_model_compiles_without_graph_breaks(flux, backend):
     torch.compiler.reset()
     expected = FLUX.run(flux)
     flux.transformer_blocks[0].compile(backend=backend, fullgraph=True)
@@ -90,7 +90,7 @@ def test_a_hooked_layer_multiplies_with_the_kernel():
 
 
 @pytest.mark.parametrize("way", ["sequential", "groups", "groups on disk"])
-def test_it_is_offloaded(flux, tmp_path, way):
+def test_a_quantized_model_can_be_offloaded(flux, tmp_path, way):
     expected, cpu = FLUX.run(flux), torch.device("cpu")
     if way == "sequential":
         accelerate.cpu_offload(flux, cpu)
@@ -124,7 +124,7 @@ def add_lora(model, **more):
 
 
 @pytest.mark.parametrize("more", [{}, {"use_dora": True}], ids=["lora", "dora"])
-def test_a_lora_applies_and_fusing_it_fails_by_name(flux, folders, more):
+def test_a_lora_applies_and_fusing_it_names_the_layer(flux, folders, more):
     base, expected = FLUX.run(flux), FLUX.run(add_lora(FLUX.load(folders["flux"]), **more))
     adapted = FLUX.run(add_lora(flux, **more))
     assert relative_error(adapted, expected) < 0.3 * relative_error(base, expected)
@@ -134,7 +134,7 @@ def test_a_lora_applies_and_fusing_it_fails_by_name(flux, folders, more):
         assert torch.equal(FLUX.run(flux), adapted)
 
 
-def test_a_lora_that_is_there_first_stays(folders):
+def test_a_lora_loaded_before_quantizing_is_kept(folders):
     model = add_lora(FLUX.load(folders["flux"]))
     loadquant.quantize_model(model, format="int8-convrot")
     later = add_lora(quantized_flux(folders, "int8-convrot"))

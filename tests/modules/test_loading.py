@@ -1,4 +1,4 @@
-"""What `from_pretrained` is given: budgets, device maps, and checkpoints that are quantized already."""
+"""Arguments of `from_pretrained`: budgets, device maps, and checkpoints that are already quantized."""
 
 import os
 from functools import partial
@@ -50,7 +50,7 @@ def test_a_budget_counts_a_tied_head_once(llama):
     assert report.bytes_after == pytest.approx(size(model), rel=0.002) and size(model) <= options["budget"]
 
 
-def test_the_report_counts_what_stays_in_float32(tmp_path):
+def test_the_report_counts_weights_kept_in_float32(tmp_path):
     config = transformers.T5Config(vocab_size=64, d_model=256, d_kv=64, d_ff=256, num_layers=1, num_heads=4)
     transformers.T5EncoderModel(config).save_pretrained(tmp_path)
     given = {"dtype": torch.float16, "quantization_config": LoadquantConfig(**INT8)}
@@ -164,7 +164,7 @@ def test_transformers_loads_a_saved_model_as_onto_a_gpu(llama, tmp_path, monkeyp
 def test_diffusers_loads_a_saved_model_as_onto_a_gpu(flux, tmp_path):
     model = FLUX.load(flux, quantization_config=LoadquantConfig(**INT8))
     model.save_pretrained(tmp_path)
-    # diffusers takes any device but "cpu" for an accelerator.
+    # diffusers treats any device other than "cpu" as an accelerator.
     assert torch.equal(FLUX.run(FLUX.load(tmp_path, device_map="cpu:0")), FLUX.run(model))
 
 
@@ -173,7 +173,7 @@ def test_diffusers_sizes_an_automatic_device_map_as_quantized(flux):
         config = LoadquantConfig("nvfp4", target="none")
         return FLUX.load(flux, torch.bfloat16, quantization_config=config, device_map="auto", max_memory={"cpu": room})
 
-    # accelerate keeps room for the largest block, in case that it has to offload.
+    # accelerate reserves memory for the largest block, in case it has to offload.
     model = load(10**9)
     needed = size(model) + size(model.transformer_blocks[0])
     assert quantized_layers(load(int(1.15 * needed))).keys() == quantized_layers(model).keys()
@@ -191,7 +191,7 @@ def test_rwkv_rescales_its_weights_and_runs():
         assert 0 < relative_error(model.eval()(IDS)[0], expected) < 0.03
 
 
-def test_an_old_diffusers_gives_the_command(flux, monkeypatch):
+def test_an_old_diffusers_gives_the_upgrade_command(flux, monkeypatch):
     monkeypatch.setattr(diffusers, "__version__", "0.34.0")
     with refused(ErrorCode.UNSUPPORTED, "pip install --upgrade diffusers"):
         FLUX.load(flux, quantization_config=LoadquantConfig(**INT8))

@@ -39,7 +39,7 @@ print(*sys.version_info[:2], sep=".")
 WITH_OLDEST_LIBRARIES = """
 import sys
 
-# These releases fail on the newest versions of the two, which they use if they are there.
+# These releases fail with the newest versions of the two, which they import if installed.
 sys.modules["torchao"] = sys.modules["kernels"] = None
 import diffusers, torch, transformers
 from diffusion_models import FLUX

@@ -1,4 +1,4 @@
-"""A layer that its format would ruin stays in floats, whichever way the model is loaded."""
+"""A layer that would be too inaccurate is left unquantized, regardless of how the model is loaded."""
 
 import pytest
 import torch

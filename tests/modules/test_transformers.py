@@ -49,7 +49,7 @@ def test_a_tied_head_stays_tied(llama):
 
 
 @pytest.mark.parametrize("format", sampled(["int8-convrot", "nvfp4", "w4a8"], ["nvfp4"]))
-def test_it_is_saved_and_loaded_again(llama, tmp_path, format):
+def test_a_model_is_saved_and_reloaded(llama, tmp_path, format):
     later = AutoModelForCausalLM.from_pretrained(llama)
     assert loadquant.quantize_model(later, format=format).converted == 14
     for number, model in enumerate([load(llama, format), later]):
@@ -60,7 +60,7 @@ def test_it_is_saved_and_loaded_again(llama, tmp_path, format):
         assert torch.equal(AutoModel.from_pretrained(tmp_path / "again")(IDS)[0], later.model(IDS)[0])
 
 
-def test_a_weight_that_the_file_has_joined_is_saved_with_one_part_quantized(tmp_path):
+def test_a_weight_that_is_fused_in_the_file_is_saved_with_one_part_quantized(tmp_path):
     sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "num_attention_heads": 4}
     transformers.NomicBertModel(transformers.NomicBertConfig(**sizes, vocab_size=64)).save_pretrained(tmp_path / "a")
     model = AutoModel.from_pretrained(tmp_path / "a", quantization_config=LoadquantConfig("int8", exclude="*.k_proj"))
@@ -69,7 +69,7 @@ def test_a_weight_that_the_file_has_joined_is_saved_with_one_part_quantized(tmp_
     assert torch.equal(AutoModel.from_pretrained(tmp_path / "b")(IDS)[0], model(IDS)[0])
 
 
-def test_a_layer_that_the_model_keeps_in_float32_computes_so_after_loading(tmp_path):
+def test_a_float32_layer_still_computes_in_float32_after_reloading(tmp_path):
     config = transformers.T5Config(vocab_size=64, d_model=256, d_kv=64, d_ff=512, num_layers=1, num_heads=4)
     transformers.T5EncoderModel(config).save_pretrained(tmp_path / "a")
     model = transformers.T5EncoderModel.from_pretrained(tmp_path / "a", dtype=torch.float16)
@@ -115,7 +115,7 @@ def test_any_error_of_a_layer_reaches_the_caller(llama, monkeypatch):
         load(llama, target="none")
 
 
-def test_an_old_transformers_gives_the_command(llama, monkeypatch):
+def test_an_old_transformers_gives_the_upgrade_command(llama, monkeypatch):
     monkeypatch.setattr("loadquant._torch._for_transformers.transformers.__version__", "5.3.0")
     with refused(ErrorCode.UNSUPPORTED, "pip install --upgrade transformers"):
         load(llama)
@@ -140,7 +140,7 @@ def edited(folder, target, edit):
     return target
 
 
-def test_a_damaged_model_is_refused_by_name(llama, tmp_path):
+def test_a_damaged_model_is_refused_with_the_layers_name(llama, tmp_path):
     layer = "model.layers.1.mlp.up_proj"
     with refused(ErrorCode.NON_FINITE, tensor=f"{layer}.weight"):
         load(edited(llama, tmp_path / "nan", lambda state: state[f"{layer}.weight"].fill_(torch.nan)))
@@ -178,7 +178,7 @@ def test_a_lora_trains_and_is_not_merged(llama):
         model.merge_and_unload()
 
 
-def test_a_layer_that_peft_trains_whole_stays_or_is_refused(llama):
+def test_a_layer_that_peft_trains_in_full_is_skipped_or_refused(llama):
     config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["down_proj"])
     with pytest.raises(RuntimeError, match="floating point dtype can require gradients"):
         peft.get_peft_model(load(llama), config)

@@ -1,6 +1,14 @@
-"""Quantizes a model's state dict in place while it loads.
+"""Quantizes model weights while they load.
 
-The package calls the C library through ctypes. It takes torch tensors and numpy arrays, and imports neither.
+Where to start:
+    LoadquantConfig: Quantizes inside `from_pretrained` of transformers or diffusers.
+    quantize_model: Quantizes a torch module that is already loaded.
+    quantize_state_dict: Quantizes a dict of tensors, for an engine that loads quantized weights.
+    convert: Writes a quantized copy of a model file or folder.
+    plan: Shows what would be quantized, without changing anything.
+
+`help(loadquant.Options)` lists the options that these share. The package accepts torch tensors and numpy arrays, and
+does not import either library until it is needed.
 """
 
 from typing import TYPE_CHECKING
@@ -61,7 +69,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """`LoadquantConfig` imports torch, so it is made when it is asked for, and `import *` leaves it out."""
+    """Imports `LoadquantConfig` on first use, because it imports torch. `import *` omits it for the same reason."""
     if name != "LoadquantConfig":
         raise AttributeError(f"module 'loadquant' has no attribute {name!r}")
     _require_torch_extra(name)

@@ -1,4 +1,4 @@
-"""Python callbacks as `lq_hooks`. No exception can cross the C library, so each is kept and raised after the call."""
+"""Wraps Python callbacks as `lq_hooks`. Exceptions cannot cross C code, so they are raised after the call."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ def check_callable(**callbacks: object) -> None:
             raise LoadquantError(f"{name} must be callable, not {type(callback).__name__}")
 
 
-class Shield:
+class CallbackGuard:
     """Defers the effect of `signals`, and the first exception raised in `run`, until the `with` block ends.
 
     The program's own signal handlers still run, and only their exceptions are deferred. A signal without a handler
@@ -45,7 +45,7 @@ class Shield:
         self._fatal_signal: int | None = None
         self._interruptible = False
 
-    def __enter__(self) -> Shield:
+    def __enter__(self) -> CallbackGuard:
         if threading.current_thread() is threading.main_thread():
             for number in self._signals:
                 handler = signal.getsignal(number)
@@ -64,7 +64,7 @@ class Shield:
             try:
                 raise self._failure from self._failure.__cause__
             finally:
-                self._failure = None  # Its traceback refers to this object; a cycle would keep tensors alive.
+                self._failure = None  # The traceback refers to this object, and a cycle would keep tensors alive.
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         try:
@@ -99,16 +99,19 @@ class Shield:
 
 
 def make_hooks(
-    shield: Shield, progress: ProgressCallback | None, reduce_amax: ReduceAmaxCallback | None = None, gpu: bool = False
+    guard: CallbackGuard,
+    progress: ProgressCallback | None,
+    reduce_amax: ReduceAmaxCallback | None = None,
+    gpu: bool = False,
 ) -> _ffi.Hooks:
-    """Sets only the hooks that are needed, because each call of one has to wait for the GIL."""
+    """Sets only the hooks that are needed, because each call to a hook has to wait for the GIL."""
     hooks = _ffi.Hooks(ctypes.sizeof(_ffi.Hooks))
 
     if progress is not None:
 
         def on_progress(_user: int, pointer: Any) -> int:
             now = pointer[0]
-            return shield.run(lambda: progress(now.bytes_done, now.bytes_total, now.name.decode()))
+            return guard.run(lambda: progress(now.bytes_done, now.bytes_total, now.name.decode()))
 
         hooks.progress = _ffi.ProgressHook(on_progress)
 
@@ -116,13 +119,13 @@ def make_hooks(
 
         def on_reduce_amax(_user: int, name: bytes, scope: int, amax: Any, count: int) -> int:
             def reduce() -> None:
-                # A copy, so that a view which the callback keeps never points into the library's memory.
+                # Pass a copy, so that a view kept by the callback never points into the library's memory.
                 values = array("f", ctypes.string_at(amax, 4 * count))
                 view: Any = memoryview(values)
                 reduce_amax(name.decode(), "rows" if scope == _ffi.AMAX_ROWS else "tensor", view)
                 ctypes.memmove(amax, values.tobytes(), 4 * count)
 
-            return shield.run(reduce)
+            return guard.run(reduce)
 
         hooks.reduce_amax = _ffi.ReduceAmaxHook(on_reduce_amax)
 
@@ -130,7 +133,7 @@ def make_hooks(
 
         def on_stream(_user: int, ordinal: int) -> int:
             streams: list[int] = []
-            shield.run(lambda: streams.append(cuda_stream(ordinal)))
+            guard.run(lambda: streams.append(cuda_stream(ordinal)))
             return streams[0] if streams else 0
 
         hooks.stream = _ffi.StreamHook(on_stream)

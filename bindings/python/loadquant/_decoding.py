@@ -1,7 +1,7 @@
-"""Makes the quantized weights that `merge` names into plain ones, each when its turn comes.
+"""Dequantizes the already quantized weights that `merge` names, each just before it is needed.
 
-The library's plan for going back to floats says which weights are quantized, and has a step that decodes each. The
-caller's plan is made for the table as it would be after those steps, so that it treats the weights like any others.
+A dequantization plan from the library identifies these weights and has a step to decode each. The caller's plan is then
+made for the state dict as it would be after those steps, so it treats them like any other weight.
 """
 
 from __future__ import annotations
@@ -27,17 +27,17 @@ class Decoder:
     state_dict: MutableMapping[str, Any]
     metadata: MutableMapping[str, str]
     merge: MutableMapping[str, MergeFunction]
-    _waiting: dict[str, Step] = field(default_factory=dict)  # By the name of each output.
-    _decoded_names: dict[str, str] = field(default_factory=dict)  # Decoding renames some, such as `weight_packed`.
-    _others: set[str] = field(default_factory=set)  # The quantized weights that it does not decode.
+    _waiting: dict[str, Step] = field(default_factory=dict)  # Keyed by output name.
+    _decoded_names: dict[str, str] = field(default_factory=dict)  # Decoding renames keys such as `weight_packed`.
+    _others: set[str] = field(default_factory=set)  # The quantized weights that are not decoded.
     _first_edits: list[Edit] = field(default_factory=list)
     _leftovers: set[str] = field(default_factory=set)
     _has_config: bool = False
-    # Each decoded weight's format and input scale. The scale holds again if the weight returns to that format.
+    # The format and input scale of each decoded weight. The scale is restored if the weight returns to that format.
     _input_scales: dict[str, tuple[str | None, Any]] = field(default_factory=dict)
 
     def prepare(self, options: dict[str, object], plans: ExitStack) -> tuple[Mapping[str, Any], Mapping[str, str]]:
-        """The table and the metadata to plan for. It refuses what cannot be merged, and changes only `options`."""
+        """Returns the tensors and metadata to plan with, or raises if it cannot merge. Modifies only `options`."""
         if not self.merge:
             return self.state_dict, self.metadata
         plan = plans.enter_context(planned(self.state_dict, self.metadata, _decoding_options(options)))
@@ -49,16 +49,16 @@ class Decoder:
         wanted = [step for step in steps if any(name in self.merge for name in step.inputs)]
         if not wanted:
             return self.state_dict, self.metadata
-        # A percentage is of the source's size, and not of the decoded table's.
+        # A percentage refers to the size of the source, but the library would only see the decoded size.
         if share := re.fullmatch(r"(\d*\.?\d+) *%", str(options.get("budget")).strip()):
             options["budget"] = f"{int(report.bytes_before * float(share[1]) / 100)}b"
         self._others = quantized.difference(*(step.inputs for step in wanted))
-        # An engine's layout is declared by the caller, or in the header, where the layers' own steps keep it true.
+        # An engine's layout is declared by the caller or in the header, which each layer's step keeps up to date.
         declares = any(step.inputs and "loadquant.layouts" in step.metadata for step in steps)
         self._has_config = bool(options.get("source_config")) or declares
 
         table, metadata = dict(self.state_dict), dict(self.metadata)
-        # Markers move from the header into tensors, or the header would be false for the decoded layers.
+        # Move the markers from the header into tensors. Otherwise the header would be wrong for decoded layers.
         header_steps = [step for step in steps if step.metadata and not step.inputs]
         for step, framework in zip(header_steps, rehearse(header_steps, table)):
             changes = step.changes(table, step.run([], framework))
@@ -74,10 +74,10 @@ class Decoder:
             layer["name"]: layer["source_format"] for layer in flagged if "source_format" in layer
         } or options.get("full_precision")
         apply(table, dict.fromkeys(self._leftovers, ABSENT))
-        return self.foresee(table), metadata
+        return self.preview(table), metadata
 
-    def foresee(self, state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
-        """`state_dict` as it will be once the weights that still wait are decoded."""
+    def preview(self, state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Returns `state_dict` as it will be after the pending weights are decoded."""
         table = dict(state_dict)
         for step in {step.index: step for step in self._waiting.values()}.values():
             framework = check_readable(step.inputs[0], table[step.inputs[0]])
@@ -85,22 +85,26 @@ class Decoder:
         return table
 
     def _check_plain(self, names: Sequence[str], layers: Mapping[str, Layer], steps: Sequence[Step]) -> None:
-        """What the library does not decode may still be codes: those of a layer that it does not understand."""
+        """Checks that these weights are unquantized. They could be in a layout that the library cannot decode."""
         companions = {name for step in steps for name in step.removed}
         for name in names:
             if name in companions:
-                raise tensor_error(name, "cannot merge it: it belongs to a quantized weight")
+                raise tensor_error(
+                    name, "cannot merge into a part of a quantized layer. Use the key of the layer's weight"
+                )
             if name in layers and layers[name]["code"] != "not-quantized":
-                raise tensor_error(name, f"cannot merge it: {layers[name]['reason']}")
+                raise tensor_error(name, f"cannot merge into this weight: {layers[name]['reason']}")
             if not holds_floats(self.state_dict[name]):
-                raise tensor_error(name, "cannot merge it: it holds neither floats nor codes that loadquant can decode")
+                raise tensor_error(
+                    name, "cannot merge into a tensor that is neither floating point nor in a known quantized format"
+                )
 
     def _adopt(self, step: Step) -> None:
         outputs = [output.name for output in step.outputs]
         self._waiting.update(dict.fromkeys(outputs, step))
-        # Only banks share a step, and they keep their names.
+        # Only stacked experts share a step, and they keep their names.
         self._decoded_names.update({name: outputs[0] for name in step.inputs if name not in outputs})
-        # The last step also removes the flag that all layers share, which has to outlast every one of them.
+        # The last step also removes the flag that all layers share. Keep that flag until no layer needs it.
         module = outputs[0][: outputs[0].rfind(".") + 1]
         shared = {name for name in step.removed if not name.startswith(module) and name not in step.inputs}
         step.removed = [name for name in step.removed if name not in shared]
@@ -109,15 +113,16 @@ class Decoder:
 
     def _note_input_scale(self, layer: Layer, table: Mapping[str, Any]) -> None:
         stem = layer["name"].removesuffix("weight")
-        # Decoding folds `pre_quant_scale` into the weight. The input scale was measured behind those factors.
+        # Decoding folds `pre_quant_scale` into the weight, which invalidates an input scale measured after it.
         if stem + "comfy_quant" in table and stem + "input_scale" in table and stem + "pre_quant_scale" not in table:
             self._input_scales[layer["name"]] = layer.get("source_format"), table[stem + "input_scale"]
 
     def check_config(self, plan: c_void_p) -> None:
-        """An engine's config lists its plain layers, so a decoded layer among quantized ones needs a new config."""
+        """Raises if the engine's config would be stale: it has to list each decoded layer as unquantized."""
         if self._has_config and self._others - converted_by(plan) and not ask(Report, "lq_plan_report", plan).config:
             raise LoadquantError(
-                "merge decodes layers that a config calls quantized; pass dialect, and use the report's config",
+                "merging would dequantize layers that the model's config lists as quantized. "
+                "Pass dialect, and replace the config with report.config",
                 ErrorCode.INVALID_OPTIONS,
             )
 
@@ -128,7 +133,7 @@ class Decoder:
         commit(*self._first_edits)
 
     def decode(self, *names: str) -> None:
-        """Puts floats in the place of those of `names` that are still to be decoded."""
+        """Dequantizes each of `names` that is still pending."""
         for step in filter(None, map(self._waiting.get, names)):
             inputs = [self.state_dict[name] for name in step.inputs]
             outputs = step.run(inputs, check_readable(step.inputs[0], inputs[0]))
@@ -142,7 +147,7 @@ class Decoder:
                 del self._waiting[output.name]
 
     def finish(self, steps: Sequence[Step], report: Report) -> None:
-        """Removes what only the decoded layers needed, unless `steps` have written it anew. Restores input scales."""
+        """Removes tensors that only the decoded layers needed, unless `steps` rewrote them. Restores input scales."""
         written = (output.name for step in steps for output in step.outputs)
         changes: dict[str, object] = dict.fromkeys(self._leftovers.difference(written), ABSENT)
         formats = {layer["name"]: layer["format"] for layer in report.layers} if self._input_scales else {}

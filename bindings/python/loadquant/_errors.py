@@ -1,16 +1,16 @@
-"""The one exception that the package raises, and how to recognize a lack of memory."""
+"""The package's exception type, and detection of out-of-memory errors."""
 
 from __future__ import annotations
 
 import re
 from enum import IntEnum
 
-# As CUDA, MPS, cuBLAS and torch's allocator for the CPU say it. Most of them raise a plain RuntimeError.
+# Matches the messages of CUDA, MPS, cuBLAS and torch's CPU allocator. Most of them raise a plain RuntimeError.
 _NO_MEMORY = re.compile(r"out ?of ?memory|ALLOC_FAILED|can't allocate memory|not enough memory", re.IGNORECASE)
 
 
 class ErrorCode(IntEnum):
-    """The `LQ_ERROR_` numbers of loadquant.h."""
+    """The values of `LoadquantError.code`. They equal the `LQ_ERROR_` constants in loadquant.h."""
 
     INVALID_ARGUMENT = 1
     INVALID_TENSOR = 2
@@ -28,7 +28,11 @@ class ErrorCode(IntEnum):
 
 
 class LoadquantError(Exception):
-    """Any failure. `code` is an `ErrorCode` number, and `tensor` names the tensor at fault, if there is one."""
+    """The exception that loadquant raises.
+
+    `code` is an `ErrorCode` value, which programs should check instead of the message. `tensor` is the name of the
+    tensor that caused the error, or None.
+    """
 
     def __init__(self, message: str, code: int = ErrorCode.INVALID_ARGUMENT, tensor: str | None = None) -> None:
         super().__init__(message)
@@ -41,5 +45,5 @@ def tensor_error(name: str, cause: str, code: int = ErrorCode.UNSUPPORTED) -> Lo
 
 
 def is_out_of_memory(failure: BaseException | str) -> bool:
-    """Whether an exception of torch's, or its message, is about a lack of memory."""
+    """Returns whether a torch exception, or its message, is an out-of-memory error."""
     return isinstance(failure, MemoryError) or bool(_NO_MEMORY.search(f"{type(failure).__name__}: {failure}"))

@@ -1,4 +1,4 @@
-"""loadquant.h in ctypes: its constants, structs and functions, and how to find and call the library."""
+"""The ctypes declarations for loadquant.h, and helpers to load and call the library."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ class Entry(ctypes.Structure):
     )
 
 
-# `Entry` again, for writing many: one `pack` costs less than setting a single ctypes field by pointer.
+# The layout of `Entry`, for building many at once: one `pack` is faster than setting a single ctypes pointer field.
 PACKED_ENTRY = struct.Struct("PPQPPIIIIQP")
 
 
@@ -128,7 +128,7 @@ class Buffer(ctypes.Structure):
 
 _status, _handle, _entries, _hooks, _out = c_int32, c_void_p, c_void_p, POINTER(Hooks), POINTER(c_void_p)
 
-# Each function's result, then its arguments.
+# The return type of each function, followed by its argument types.
 FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "lq_version": (c_char_p,),
     "lq_context_new": (_status, _out, _out),
@@ -185,7 +185,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
 
 
 def _bundled_library() -> str:
-    """A wheel has one library, the ComfyUI nodes' archive one for each platform, and a clone what cargo has built."""
+    """Returns the library's path in a wheel, in the ComfyUI nodes' multi-platform archive, or in a source checkout."""
     package = Path(__file__).resolve().parent
     names = ["_native.dll"] if os.name == "nt" else [f"_native-{os.uname().machine}.so", "_native.so"]
     paths = [package / name for name in names]
@@ -205,13 +205,13 @@ def library() -> ctypes.CDLL:
             function = getattr(loaded, name)
             function.restype, function.argtypes = result, arguments
     except (OSError, AttributeError) as cause:
-        advice = "install the package with pip, or point LOADQUANT_LIBRARY at the library"
-        raise LoadquantError(f"cannot load {path}: {cause}; {advice}", ErrorCode.IO) from cause
+        advice = "Reinstall loadquant with pip, or set LOADQUANT_LIBRARY to the path of a matching library"
+        raise LoadquantError(f"cannot load {path}: {cause}. {advice}", ErrorCode.IO) from cause
     return loaded
 
 
 def call(function: str, *arguments: object) -> None:
-    """Calls a function whose last argument is an error, and raises that error."""
+    """Calls a C function whose last argument is an error output, and raises `LoadquantError` if it fails."""
     lq, error = library(), c_void_p()
     try:
         if getattr(lq, function)(*arguments, error) != 0:
@@ -223,7 +223,7 @@ def call(function: str, *arguments: object) -> None:
 
 @contextmanager
 def owned(free: str) -> Iterator[c_void_p]:
-    """A null handle for a call to fill in, which is passed to `free` at the end."""
+    """Yields a null handle for a call to fill in, and releases it with the C function `free` afterwards."""
     handle, release = c_void_p(), getattr(library(), free)
     try:
         yield handle
@@ -232,7 +232,7 @@ def owned(free: str) -> Iterator[c_void_p]:
 
 
 def context() -> c_void_p:
-    """This process's context. A forked child makes its own, since the parent's may hold a lock or a GPU."""
+    """Returns this process's context. A forked child needs its own, because the parent's may hold a lock or a GPU."""
     return _context_of(os.getpid())
 
 
@@ -244,7 +244,7 @@ def _context_of(_process: int) -> c_void_p:
 
 
 def c_string(text: object, what: str) -> bytes:
-    """Encodes `text`, refusing what C would cut short or the library could not read."""
+    """Encodes `text` as UTF-8. Raises if C would truncate it or if it is not valid Unicode."""
     if not isinstance(text, str):
         raise LoadquantError(f"{what} must be a str, not {type(text).__name__}")
     if "\0" in text:
@@ -256,7 +256,7 @@ def c_string(text: object, what: str) -> bytes:
 
 
 def expand_path(path: object, what: str) -> str:
-    """A caller's path as text, with a leading `~` replaced by the home folder."""
+    """Returns a path as a string, with a leading `~` expanded."""
     if not isinstance(path, (str, bytes, os.PathLike)):
         raise LoadquantError(f"{what} must be a path, not {type(path).__name__}")
     text = os.fsdecode(path)

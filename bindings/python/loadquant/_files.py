@@ -1,4 +1,4 @@
-"""Writing a file so that it appears whole or not at all."""
+"""Temporary files for atomic writes."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from pathlib import Path
 
 @contextmanager
 def draft_file(folder: Path) -> Iterator[Path]:
-    """An unused name to write to and then rename. Whatever still has that name at the end is deleted."""
-    draft = folder / f"{uuid.uuid4().hex}.partial"
+    """Yields a temporary path to write to and then rename. Any file left at that path is deleted afterwards."""
+    temporary = folder / f"{uuid.uuid4().hex}.partial"
     try:
-        yield draft
+        yield temporary
     finally:
         with suppress(OSError):
-            draft.unlink()
+            temporary.unlink()

@@ -1,3 +1,3 @@
-"""Models that version 0.2.0 pickled name this module."""
+"""Keeps the import path that models pickled by version 0.2.0 refer to."""
 
 from ._torch._for_diffusers import Quantizer as Quantizer

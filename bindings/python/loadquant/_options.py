@@ -1,4 +1,4 @@
-"""Keyword arguments to the library's JSON options. The library checks their names and values."""
+"""Converts keyword arguments to the library's JSON options. The library validates their names and values."""
 
 from __future__ import annotations
 
@@ -19,7 +19,39 @@ _PATH_OPTIONS = ("recipe", "profile", "folder")
 
 
 class Options(TypedDict, total=False):
-    """The options besides `recipe` and `format`, as described in loadquant.h. None leaves the default."""
+    """The keyword arguments that the quantizing functions share. All are optional, and None selects the default.
+
+    Common options:
+        engine: The program that will load the result: "comfyui", "pytorch", "transformers", "vllm", "sglang",
+            "llama.cpp", "stable-diffusion.cpp" or "comfyui-gguf".
+        budget: Quantize only as much as is needed to fit in this size: "12GiB", "40%", "gpu", or a number of bytes.
+        target: The GPU that will run the model: "auto" (detect it), "none", or an architecture such as "sm_120".
+        profile: Calibration data from `record`, or the path of a saved profile or of a llama.cpp imatrix.
+        include, exclude: Glob patterns that narrow the layers selected by the recipe.
+        keep_first, keep_last: The number of blocks to leave unquantized at each end of the model.
+        requantize: Also convert layers that are already quantized.
+        allow_inaccurate: Warn and continue if a layer would be too inaccurate, or if a download looks incomplete.
+
+    Less common options:
+        dialect: How quantized tensors are named and packed. `engine` implies it.
+        scales: "search" (the default, with lower error below 8 bits) or "absmax".
+        quantize_activations: Have the engine round the activations of "nvfp4" to 4 bits. Requires a profile.
+        backend: Where to quantize: "auto", "cpu" or "cuda". The result is the same.
+        device: Where to put the results, such as "cuda:0". The default is the device of each source tensor.
+        threads: The number of CPU threads. The default is all cores.
+        source_config: The `quantization_config` of a state dict that is already quantized.
+        model_type: The `model_type` in config.json, so that the report can list the engines that load the result.
+        folder: The location of files that a recipe attaches, such as a tokenizer.
+
+    Options for authors of engines and loaders (see loadquant.h for details):
+        native: The formats that the target has kernels for.
+        measured, failing_shapes: The results of `time_formats` and `try_shapes`.
+        loadable: The formats that your loader supports.
+        weight_only: True if your engine dequantizes the weights for each matrix multiplication.
+        full_precision: Maps a weight's key to a format in which that layer's activations are not quantized.
+        held: Maps the key of each weight that must not be quantized to the reason.
+        checked: True if you have already excluded every layer that your loader cannot load quantized.
+    """
 
     engine: str | None
     target: str | None
@@ -59,11 +91,11 @@ def encode(options: Mapping[str, object]) -> bytes:
             if key in _PATH_OPTIONS and isinstance(value, (str, os.PathLike)):
                 value = expand_path(value, key)
             elif key == "source_config":
-                # Some models' configs hold Infinity, which is no JSON, and of no use here.
+                # Some model configs contain Infinity, which is not valid JSON and is not needed here.
                 value = json.loads(json.dumps(value, default=_as_json), parse_constant=lambda _: None)
             members.append(f"{json.dumps(key)}:{json.dumps(value, default=_as_json, allow_nan=False)}")
         except (TypeError, ValueError, RecursionError) as cause:
-            raise LoadquantError(f"option {key}: {cause}", ErrorCode.INVALID_OPTIONS) from None
+            raise LoadquantError(f"invalid option {key}: {cause}", ErrorCode.INVALID_OPTIONS) from None
     return ("{" + ",".join(members) + "}").encode()
 
 
@@ -78,4 +110,4 @@ def _as_json(value: object) -> object:
         return operator.index(value)
     if (type(value).__module__, type(value).__name__) == ("torch", "device"):
         return str(value)
-    raise TypeError(f"a value of type {type(value).__name__} cannot be used")
+    raise TypeError(f"values of type {type(value).__name__} are not supported")

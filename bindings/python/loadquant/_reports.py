@@ -1,4 +1,4 @@
-"""The library's answers. They hold no native memory, so they can be copied and pickled."""
+"""Reports and other results from the library. They hold no native memory, so they can be copied and pickled."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from . import _ffi
 
 
 class OutputError(TypedDict):
-    """The relative L2 error that a layer's output is expected to have, without the profile and with it."""
+    """The expected relative L2 error of a layer's output, without calibration (`plain`) and with it (`guided`)."""
 
     plain: float
     guided: float
 
 
 class ProfileUse(TypedDict):
-    """How many layers the profile guides and lacks, and the tokens that it has for a typical one."""
+    """The numbers of layers that a profile covers (`guided`) and misses (`lacking`), and a typical layer's tokens."""
 
     guided: int
     lacking: int
@@ -26,14 +26,18 @@ class ProfileUse(TypedDict):
 
 
 class _OptionalLayerFields(TypedDict, total=False):
-    cause: str  # The code of the reason behind `code`, where there is one.
-    source_format: str  # If it is quantized in the input, in one of our formats.
-    source_is_full_precision: bool  # If its marker there leaves the activations in floats.
-    output_error: OutputError  # Once a profile has guided its rounding.
+    cause: str  # The code of the underlying reason, if there is one.
+    source_format: str  # The layer's format in the input, if it is already quantized in a supported format.
+    source_is_full_precision: bool  # Whether the input marks the layer's activations as unquantized.
+    output_error: OutputError  # Present after the layer has been calibrated.
 
 
 class Layer(_OptionalLayerFields):
-    """The decision on one matrix. `format` is None if it stays as it is."""
+    """An entry of `Report.layers`.
+
+    `format` is the weight's new format, or None if the weight is unchanged. `reason` explains the choice to people, and
+    `code` is a stable identifier for it.
+    """
 
     name: str
     format: str | None
@@ -42,30 +46,43 @@ class Layer(_OptionalLayerFields):
 
 
 class FormatInfo(TypedDict):
-    """A row of the table of formats."""
+    """An entry of `formats()`.
+
+    Keys:
+        name, aliases: The values that the `format` argument accepts.
+        bits: The bits per value, without scales.
+        is_float: True for the unquantized formats, such as bf16.
+        size: The size of a weight relative to BF16.
+        typical_error: The relative L2 error on trained weights.
+        quality: "near-lossless", "high", "good", "reduced" or "low".
+        width_multiple: A layer's input width must be a multiple of this.
+        dialects: The storage conventions that support the format.
+        marker: The format's name in ComfyUI, or None.
+        automatic: Whether "auto" or a budget can choose the format.
+    """
 
     name: str
     aliases: list[str]
     bits: int
     is_float: bool
-    size: float  # The size of a weight relative to BF16.
-    typical_error: float  # The relative L2 error on trained weights.
-    quality: str  # "near-lossless", "high", "good", "reduced" or "low".
+    size: float
+    typical_error: float
+    quality: str
     width_multiple: int
     dialects: list[str]
-    marker: str | None  # Its name in ComfyUI's markers.
-    automatic: bool  # Whether `auto` or a budget may choose it.
+    marker: str | None
+    automatic: bool
 
 
 class LeftOut(TypedDict):
-    """A file or folder of the input's that the output lacks."""
+    """A file or folder in the input that was not copied to the output."""
 
     name: str
     reason: str
 
 
 class KeptQuantized(TypedDict):
-    """The layers of one layout that stay because they are quantized already."""
+    """A group of layers that are unchanged because they are already quantized, all in one layout."""
 
     layout: str
     bits: int | None
@@ -74,7 +91,7 @@ class KeptQuantized(TypedDict):
 
 
 class MeasuredError(TypedDict):
-    """The relative L2 error of the quantized weights, from a few rows of each: the median and the largest."""
+    """The median (`typical`) and maximum (`worst`) relative L2 error of the weights, from a few rows of each."""
 
     typical: float
     worst: float
@@ -92,7 +109,11 @@ class ReportSummary(TypedDict):
 
 
 class Timing(TypedDict, total=False):
-    """A format's speed over the unquantized layer and its output's relative error, or else why it does not work."""
+    """The result of `time_formats` for one format.
+
+    It has either `speed` (relative to the unquantized layer; above 1 is faster) and `error` (the relative error of the
+    output), or `failure`, which says why the format does not work.
+    """
 
     speed: float
     error: float
@@ -100,7 +121,7 @@ class Timing(TypedDict, total=False):
 
 
 class Answer:
-    """Prints as text for people, and gives the keys of its JSON as attributes and items."""
+    """A result from the library. Print it for readable text, or read its fields as attributes or items."""
 
     def __init__(self, handle: c_void_p) -> None:
         self._text: bytes = _ffi.library().lq_report_text(handle)
@@ -111,7 +132,7 @@ class Answer:
         return self.to_dict()
 
     def to_dict(self) -> dict[str, Any]:
-        """A fresh copy of the JSON."""
+        """Returns all fields as a new, JSON-compatible dict."""
         fields: dict[str, Any] = json.loads(self._json)
         return fields
 
@@ -157,9 +178,9 @@ class Report(Answer):
     recipe: str
     bytes_before: int
     bytes_after: int
-    engines: list[str]  # In an engine dialect, those that load the result.
+    engines: list[str]  # The serving engines that can load the result.
     error: MeasuredError | None  # None until a layer has been quantized.
-    kept: dict[str, int]  # The bytes that stay in floats, by the code of the reason.
+    kept: dict[str, int]  # The bytes that are not quantized, by reason code.
     kept_quantized: list[KeptQuantized]
     layers: list[Layer]
     left_out: list[LeftOut]
@@ -180,7 +201,7 @@ class Report(Answer):
 
     @property
     def config(self) -> dict[str, Any] | None:
-        """The quantization config that an engine dialect's loader needs, or None."""
+        """The `quantization_config` that a serving engine needs to load the result, or None."""
         return self._fields.get("config")
 
 
@@ -188,7 +209,7 @@ AnswerType = TypeVar("AnswerType", bound=Answer)
 
 
 def ask(kind: type[AnswerType], function: str, *arguments: object) -> AnswerType:
-    """Calls a function whose last arguments are a report and an error."""
+    """Calls a C function whose last two arguments are report and error outputs, and returns the report."""
     with _ffi.owned("lq_report_free") as handle:
         _ffi.call(function, *arguments, handle)
         return kind(handle)

@@ -1,4 +1,4 @@
-"""Rewrites a state dict by a plan: merge, encode and commit a layer, and drop its source before the next."""
+"""Applies a plan to a state dict. Each layer is merged, encoded and committed, and then its source is freed."""
 
 from __future__ import annotations
 
@@ -26,8 +26,8 @@ class Rewrite:
     progress: ProgressCallback | None
     reduce_amax: ReduceAmaxCallback | None
     transform: TransformCallback | None
-    merge: MutableMapping[str, MergeFunction]  # A key leaves it in the commit that holds its merged weight.
-    # The merged and transformed weights of a step that has not committed, so that no callback sees a weight twice.
+    merge: MutableMapping[str, MergeFunction]  # Each key is removed when its merged weight is committed.
+    # The merged and transformed weights of uncommitted steps, kept so that no callback sees a weight twice.
     _prepared: dict[str, Any] = field(default_factory=dict)
     _scratch: Scratch = field(default_factory=Scratch)
 
@@ -39,7 +39,7 @@ class Rewrite:
             plan = current.enter_context(planned(table, metadata, encode(options)))
             steps = steps_of(plan)
             frameworks = rehearse(steps, table)
-            del table  # It may be a copy, which would keep every source alive.
+            del table  # The table may be a copy, which would keep every source tensor alive.
             decoder.check_config(plan)
 
             decoder.begin()
@@ -48,12 +48,12 @@ class Rewrite:
                 with current.pop_all():
                     plan = current.enter_context(revised(plan))
                 steps = steps_of(plan)
-                frameworks = rehearse(steps, decoder.foresee(self.state_dict))
+                frameworks = rehearse(steps, decoder.preview(self.state_dict))
             report = ask(Report, "lq_plan_report", plan)
             decoder.finish(committed, report)
             return report
 
-    def _merge_kept(self, decoder: Decoder, encoded: set[str]) -> None:
+    def _merge_unquantized(self, decoder: Decoder, encoded: set[str]) -> None:
         """Merges the weights that no step will encode. They go first, because a step may rename or cast them."""
         for name in self._prepared.keys() - encoded:
             weight = self._prepared.pop(name)
@@ -63,17 +63,17 @@ class Rewrite:
             if name not in encoded:
                 decoder.decode(name)
                 weight = self.state_dict[name]
-                # An F32 weight is stored as it is, so it needs memory of its own.
+                # A float32 result is stored without a copy, so it cannot use the scratch buffer.
                 scratch = None if weight.itemsize == 4 else self._scratch
                 store(name, merged(name, weight, self.merge[name], scratch), self.state_dict, self.merge)
 
     def _run_plan(
         self, plan: c_void_p, steps: list[Step], frameworks: list[Framework], decoder: Decoder, committed: list[Step]
     ) -> bool:
-        """Runs `steps`, and adds each to `committed`. Returns False if one would ruin its layer."""
+        """Runs `steps` and appends each to `committed`. Returns False if a layer would be too inaccurate."""
         weights = converted_by(plan) if self.transform is not None or self.merge else set()
-        self._merge_kept(decoder, weights.difference(*(step.renamed for step in steps)))
-        # A merged weight is made a layer at a time, and ranks must not get out of step by running a batch again.
+        self._merge_unquantized(decoder, weights.difference(*(step.renamed for step in steps)))
+        # Merging works on one layer at a time, and retrying a batch would desynchronize tensor-parallel ranks.
         in_batches, done = not weights and self.reduce_amax is None, 0
         while done < len(steps):
             batch = steps[done : done + (steps[done].batch_len() if in_batches else 1)]
@@ -82,7 +82,7 @@ class Rewrite:
             try:
                 self._run_batch(batch, frameworks[done], weights)
             except LoadquantError as error:
-                # The other ranks may not have seen it, and would go on with the old plan.
+                # Do not replan under tensor parallelism: the other ranks may not have seen this error.
                 if error.code == ErrorCode.INACCURATE and self.reduce_amax is None:
                     return False
                 if len(batch) == 1 or error.code != ErrorCode.OUT_OF_MEMORY:
@@ -116,7 +116,7 @@ class Rewrite:
         if self.transform is not None:
             tensor = self.transform(name, tensor)
             if view_of(tensor) is None:
-                cause = f"transform must return a tensor of a known dtype, not this {type(tensor).__name__}"
+                cause = f"transform must return a tensor with a supported dtype, but returned {type(tensor).__name__}"
                 raise tensor_error(name, cause, ErrorCode.INVALID_ARGUMENT)
         self._prepared[name] = tensor
         return tensor

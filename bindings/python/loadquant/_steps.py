@@ -1,4 +1,4 @@
-"""A plan's steps: reading them, foreseeing their failures, running one, and committing its result."""
+"""Reads a plan's steps, checks them in a dry run, runs them, and commits their results."""
 
 from __future__ import annotations
 
@@ -8,22 +8,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from . import _ffi
-from ._callbacks import ProgressCallback, ReduceAmaxCallback, Shield, make_hooks
+from ._callbacks import CallbackGuard, ProgressCallback, ReduceAmaxCallback, make_hooks
 from ._errors import ErrorCode, LoadquantError, tensor_error
 from ._reports import Report, ask
 from ._table import Entries, view_of
 from ._tensors import Framework, Output, framework_of
 
-ABSENT = object()  # The value of a key that is, or is to be, deleted.
-_WRITTEN = object()  # Stands for an output in the rehearsal.
+ABSENT = object()  # Marks a key that is missing or should be deleted.
+_WRITTEN = object()  # Represents an output during a dry run.
 
-# A mapping, and the new value of some of its keys.
+# A mapping, and new values for some of its keys.
 Edit = tuple[MutableMapping[str, Any], Mapping[str, object]]
 
 
 @dataclass
 class Step:
-    """A copy of an `lq_step`. It can run as long as its plan lives."""
+    """A copy of an `lq_step`. The step can only run while its plan is alive."""
 
     plan: c_void_p
     index: int
@@ -53,7 +53,7 @@ class Step:
         )
 
     def changes(self, state_dict: Mapping[str, Any], outputs: Sequence[object]) -> dict[str, object]:
-        """The new value of each key that the step touches. A placeholder stays, even if the recipe drops its key."""
+        """Returns the new value of each affected key. Unreadable values are kept, even if the recipe drops the key."""
         leaving = [name for name in (*self.removed, *self.renamed) if not _is_placeholder(state_dict, name)]
         changes = dict.fromkeys(leaving, ABSENT)
         changes.update({self.renamed[old]: state_dict[old] for old in leaving if old in self.renamed})
@@ -64,7 +64,7 @@ class Step:
         return run_together([self], inputs, framework)[0]
 
     def batch_len(self) -> int:
-        """How many steps from this one on can run together."""
+        """Returns the number of steps, starting with this one, that can run as a batch."""
         return int(_ffi.library().lq_plan_batch_len(self.plan, self.index))
 
 
@@ -76,18 +76,21 @@ def run_together(
     reduce_amax: ReduceAmaxCallback | None = None,
     into: Mapping[str, object] | None = None,
 ) -> list[list[object]]:
-    """Makes each step's outputs, or fills those of `into`, and changes nothing else. `inputs` is for all steps."""
+    """Returns each step's outputs without committing them.
+
+    `inputs` holds the inputs of all steps in order. Outputs named in `into` are written to those tensors.
+    """
     names, planned = [name for step in steps for name in step.inputs], [out for step in steps for out in step.outputs]
     inputs = [_resolved(name, tensor) for name, tensor in zip(names, inputs)]
     outputs = [into[out.name] if into and out.name in into else _allocate(framework, out) for out in planned]
     sources = Entries(names, map(view_of, inputs))
     results = Entries([output.name for output in planned], map(view_of, outputs))
-    # An FP8 output that the framework holds as bytes is still FP8 to the library.
+    # The library must see an FP8 output as FP8, even if the framework stores it as bytes.
     for entry, output in zip(results.array, planned):
         entry.dtype = output.dtype
     gpu = any(entry.device == _ffi.DEVICE_CUDA for entry in (*sources.array, *results.array))
-    with Shield() as shield:
-        hooks = make_hooks(shield, progress, reduce_amax, gpu)
+    with CallbackGuard() as guard:
+        hooks = make_hooks(guard, progress, reduce_amax, gpu)
         buffers = sources.array, sources.count, results.array, results.count
         _ffi.call("lq_run_steps", _ffi.context(), steps[0].plan, steps[0].index, len(steps), *buffers, hooks)
     unclaimed = iter(outputs)
@@ -105,7 +108,7 @@ def converted_by(plan: c_void_p) -> set[str]:
 def commit(*edits: Edit) -> None:
     """Applies all of the edits, or none: a weight without its scale would load as garbage."""
     undo = [(mapping, {key: mapping.get(key, ABSENT) for key in changes}) for mapping, changes in edits]
-    with Shield():
+    with CallbackGuard():
         try:
             for mapping, changes in edits:
                 apply(mapping, changes)
@@ -124,24 +127,28 @@ def apply(mapping: MutableMapping[str, Any], changes: Mapping[str, object]) -> N
 
 
 def rehearse(steps: Sequence[Step], state_dict: Mapping[str, Any]) -> list[Framework]:
-    """Raises what can be foreseen before any step runs, and picks the framework of each step's outputs."""
+    """Does a dry run that raises predictable errors early. Returns the framework to use for each step's outputs."""
     if not steps:
         return []
     frameworks = []
     values = dict(state_dict)
-    # A step without inputs, such as one that attaches a tokenizer, follows the rest of the state dict.
+    # A step without inputs, such as one that attaches a tokenizer, uses the framework of the other tensors.
     default = next(filter(None, map(framework_of, values.values())), None)
     for step in steps:
         readable = [check_readable(name, values[name]) for name in step.inputs if values[name] is not _WRITTEN]
         framework = readable[0] if readable else default
         if framework is None:
-            raise LoadquantError("the state dict holds no torch tensor or numpy array")
+            raise LoadquantError("the state dict contains no torch tensors or numpy arrays")
         for output in step.outputs:
             framework.output_dtype(output)
         changes = step.changes(values, [_WRITTEN] * len(step.outputs))
         for name in changes:
             if _is_placeholder(values, name):
-                raise tensor_error(name, f"the result needs this key, but it holds a {type(values[name]).__name__}")
+                raise tensor_error(
+                    name,
+                    f"the result needs this key, but it already holds a {type(values[name]).__name__}. "
+                    "Remove or rename that entry",
+                )
         apply(values, changes)
         frameworks.append(framework)
     return frameworks
@@ -151,11 +158,14 @@ def check_readable(name: str, tensor: object) -> Framework:
     framework = framework_of(tensor)
     if framework is None or framework.view(tensor) is None:
         raise tensor_error(
-            name, f"it is a {type(tensor).__name__} that loadquant cannot read", ErrorCode.INVALID_TENSOR
+            name,
+            f"cannot read this {type(tensor).__name__}. "
+            "Pass a plain torch tensor or numpy array with a supported dtype",
+            ErrorCode.INVALID_TENSOR,
         )
-    obstacle = framework.obstacle(tensor)
-    if obstacle is not None:
-        raise tensor_error(name, obstacle)
+    unreadable_reason = framework.unreadable_reason(tensor)
+    if unreadable_reason is not None:
+        raise tensor_error(name, unreadable_reason)
     return framework
 
 
@@ -168,11 +178,11 @@ def _resolved(name: str, tensor: object) -> object:
     try:
         return framework.resolved(tensor)
     except (MemoryError, RuntimeError) as cause:
-        raise tensor_error(name, f"cannot copy it: {cause}", ErrorCode.OUT_OF_MEMORY) from cause
+        raise tensor_error(name, f"cannot copy the tensor: {cause}", ErrorCode.OUT_OF_MEMORY) from cause
 
 
 def _allocate(framework: Framework, output: Output) -> object:
     try:
         return framework.empty(output)
     except (MemoryError, RuntimeError) as cause:
-        raise tensor_error(output.name, f"cannot allocate it: {cause}", ErrorCode.OUT_OF_MEMORY) from cause
+        raise tensor_error(output.name, f"cannot allocate the tensor: {cause}", ErrorCode.OUT_OF_MEMORY) from cause

@@ -1,4 +1,4 @@
-"""From a state dict to the library's entries, table and plan."""
+"""Builds the library's entries, table and plan from a state dict."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from . import _ffi
 from ._errors import LoadquantError
 from ._tensors import View, framework_of
 
-# What the library is told of a value that it cannot be given. It must know that something stands beside a weight: the
-# value may be that weight's scale.
+# Represents a value that the library cannot read. The library must still know that the key exists, because the value
+# could be a weight's scale.
 _PLACEHOLDER: View = (0, 0, (0,), None, _ffi.DTYPES["U8"], _ffi.DEVICE_CPU, 0)
 
 
 class _SizeArrays(dict[tuple[int, ...], int]):
-    """Gives the address of a C array that holds a shape or strides. Equal ones share an array."""
+    """Maps a shape or strides to the address of a C array with those values. Equal tuples share one array."""
 
     def __init__(self) -> None:
         self._arrays: list[array[int]] = []
@@ -48,7 +48,7 @@ class Entries:
 
 
 def view_of(value: object) -> View | None:
-    """None for a value that the library sees only as a placeholder. Such a value always stays as it is."""
+    """Returns None for a value that the library only sees as a placeholder. Such a value is never changed."""
     framework = framework_of(value)
     return None if framework is None else framework.view(value)
 
@@ -57,16 +57,16 @@ def view_of(value: object) -> View | None:
 def planned(
     state_dict: Mapping[str, Any], metadata: Mapping[str, str] | None, options: bytes
 ) -> Iterator[ctypes.c_void_p]:
-    """A plan for `state_dict`. It holds no reference to a tensor."""
+    """Yields a plan for `state_dict`. The plan holds no references to tensors."""
     with _ffi.owned("lq_plan_free") as plan:
         _make_plan(state_dict, metadata, options, plan)
-        del state_dict  # It may be a copy, which would keep every source alive.
+        del state_dict  # The dict may be a copy, which would keep every source tensor alive.
         yield plan
 
 
 @contextmanager
 def revised(plan: ctypes.c_void_p) -> Iterator[ctypes.c_void_p]:
-    """The plan for what is left of `plan`, after one of its steps has failed with `ErrorCode.INACCURATE`."""
+    """Yields a plan for the remaining steps, after a step of `plan` has failed with `ErrorCode.INACCURATE`."""
     with _ffi.owned("lq_plan_free") as new_plan:
         _ffi.call("lq_plan_revise", _ffi.context(), plan, new_plan)
         yield new_plan

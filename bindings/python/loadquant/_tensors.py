@@ -1,4 +1,4 @@
-"""All that the package knows about torch and numpy: how to describe their tensors, and how to make new ones."""
+"""Adapters for torch and numpy, which describe existing tensors and allocate new ones."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ DTYPE_NAMES = {number: name for name, number in _NUMBERS.items()}
 _FLOATS = {DTYPES[name] for name in ("BF16", "F16", "F32", "F64")}
 
 # An entry's address, byte length, shape, strides, dtype, device and ordinal. The address is 0 if the library cannot
-# read the tensor as it lies. It is a plain tuple because a state dict can need 100,000 of them.
+# read the tensor in place. This is a plain tuple because a state dict can need 100,000 of them.
 View = tuple[int, int, tuple[int, ...], Optional[tuple[int, ...]], int, int, int]
 
 
@@ -53,28 +53,28 @@ class Output(NamedTuple):
 
 class Framework(Protocol):
     def view(self, tensor: Any) -> View | None:
-        """Describes a tensor without copying it, or gives None if the C ABI has no way to."""
+        """Describes a tensor without copying it. Returns None if the C ABI cannot represent it."""
 
-    def obstacle(self, tensor: Any) -> str | None:
-        """Why the tensor's values are out of the library's reach, if they are."""
+    def unreadable_reason(self, tensor: Any) -> str | None:
+        """Returns the reason why the library cannot read the tensor's values, or None if it can."""
 
     def resolved(self, tensor: Any) -> Any:
-        """The tensor itself, or a copy if its bytes in memory are not its values."""
+        """Returns the tensor, or a copy if its memory does not directly hold its values."""
 
     def output_dtype(self, output: Output) -> Any:
-        """The framework's dtype for `output`. Raises if the framework cannot hold it."""
+        """Returns the framework's dtype for `output`. Raises if the framework has no such dtype."""
 
     def empty(self, output: Output) -> Any:
-        """A contiguous tensor for `output`."""
+        """Allocates a contiguous tensor for `output`."""
 
     def zeros(self, output: Output) -> Any:
-        """A tensor that looks like `output`, and takes no memory."""
+        """Returns a tensor with the shape and dtype of `output` that uses no memory."""
 
     def float32(self, tensor: Any, copy: bool) -> Any:
-        """The tensor's values in F32."""
+        """Converts the tensor to float32."""
 
     def like(self, tensor: Any, model: Any) -> Any:
-        """The tensor's values in the dtype of `model`, and on its device."""
+        """Converts the tensor to the dtype and device of `model`."""
 
 
 def framework_of(value: object) -> Framework | None:
@@ -84,7 +84,7 @@ def framework_of(value: object) -> Framework | None:
 
 @cache
 def _framework_of_type(kind: type) -> Framework | None:
-    # Whoever holds a tensor has imported its framework already.
+    # A caller that has a tensor has already imported its framework.
     torch, numpy = sys.modules.get("torch"), sys.modules.get("numpy")
     if issubclass(kind, getattr(torch, "Tensor", ())):
         return Torch(torch, kind)
@@ -94,35 +94,37 @@ def _framework_of_type(kind: type) -> Framework | None:
 
 
 def holds_floats(value: object) -> bool:
-    """Whether it is a tensor of floats that are wider than any codes."""
+    """Returns whether `value` is a floating-point tensor with at least 16 bits per value."""
     framework = framework_of(value)
     view = None if framework is None else framework.view(value)
     return view is not None and view[4] in _FLOATS
 
 
 def cuda_stream(ordinal: int) -> int:
-    """The stream that torch queues its work on. Only torch's tensors can be on a GPU."""
+    """Returns torch's current CUDA stream. Only torch tensors can be on a GPU."""
     stream: int = sys.modules["torch"].cuda.current_stream(ordinal).cuda_stream
     return stream
 
 
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """The number of elements from the lowest address to the highest."""
+    """Returns the number of elements between the lowest and highest address, inclusive."""
     return 0 if 0 in shape else 1 + sum((size - 1) * abs(stride) for size, stride in zip(shape, strides))
 
 
 def _dtype_in(module: Any, output: Output, advice: str) -> Any:
-    """FP8 codes fall back to bytes, which the library reads back under their marker. Other values cannot."""
+    """Returns the dtype for `output`. FP8 can fall back to uint8, because the layer's marker records the format."""
     name = DTYPE_NAMES.get(output.dtype, f"dtype {output.dtype}")
     if name.startswith("float8") and not hasattr(module, name):
         return module.uint8
     if not hasattr(module, name):
-        raise tensor_error(output.name, f"it would be {name}, which {module.__name__} lacks; {advice}")
+        raise tensor_error(
+            output.name, f"the result would be {name}, which {module.__name__} does not support. {advice}"
+        )
     return getattr(module, name)
 
 
 class Torch:
-    """The tensors of one torch class."""
+    """The adapter for one torch tensor class."""
 
     def __init__(self, torch: Any, kind: Any) -> None:
         self._torch = torch
@@ -150,7 +152,7 @@ class Torch:
         return tensor.data_ptr(), _span(shape, strides) * size, shape, strides, number, device, ordinal
 
     def _is_quantized(self, tensor: Any) -> bool:
-        """Whether it holds codes or scales of its own, as torchao's, quanto's and comfy-kitchen's classes do."""
+        """Returns whether the tensor is a quantized subclass, such as those of torchao, quanto and comfy-kitchen."""
         if not self._is_wrapper and tensor.element_size() > 1:
             return False
         return any(inner.dtype != tensor.dtype for inner in self._inner_tensors(tensor))
@@ -167,33 +169,37 @@ class Torch:
     def _is_opaque(self, tensor: Any) -> bool:
         return self._is_wrapper or tensor.layout is not self._torch.strided or not (tensor.is_cpu or tensor.is_cuda)
 
-    def obstacle(self, tensor: Any) -> str | None:
+    def unreadable_reason(self, tensor: Any) -> str | None:
         if self._is_wrapper:
-            return f"it is a {type(tensor).__name__}, which wraps its data; pass a plain tensor"
+            return f"cannot read the data inside a {type(tensor).__name__}. Pass a plain tensor"
         if tensor.layout is not self._torch.strided:
-            return f"its layout is {tensor.layout}; pass a dense tensor"
+            return f"the layout {tensor.layout} is not supported. Pass a dense tensor"
         if tensor.is_meta:
-            return "it is a meta tensor, which has no data"
+            return "a meta tensor has no data. Load the weights first"
         if self._is_opaque(tensor):
-            return f"it is on {tensor.device}; move it to the CPU or a CUDA device"
+            return f"the device {tensor.device} is not supported. Move the tensor to the CPU or a CUDA device"
         if tensor.is_cuda and self._torch.version.hip:
-            return "it is on a ROCm device; move it to the CPU"
+            return "ROCm devices are not supported. Move the tensor to the CPU"
         # Sharding and offloading code frees a tensor's memory by resizing its storage.
         span = _span(tensor.size(), tensor.stride())
         if span and (tensor.storage_offset() + span) * tensor.element_size() > tensor.untyped_storage().nbytes():
-            return "its storage has been freed or shrunk"
+            return "the tensor's storage has been freed or shrunk. Quantize before sharding or offloading the model"
         return None
 
     def resolved(self, tensor: Any) -> Any:
         return tensor.detach().resolve_neg().resolve_conj() if tensor.is_neg() or tensor.is_conj() else tensor
 
     def output_dtype(self, output: Output) -> Any:
-        return _dtype_in(self._torch, output, "upgrade torch")
+        return _dtype_in(self._torch, output, "Upgrade torch")
 
     def empty(self, output: Output) -> Any:
         device = f"cuda:{output.ordinal}" if output.device == DEVICE_CUDA else "cpu"
         if output.device == DEVICE_CUDA and not self._torch.cuda.is_available():
-            raise tensor_error(output.name, f"it would go to {device}, but torch has no GPU", ErrorCode.CUDA)
+            raise tensor_error(
+                output.name,
+                f"cannot put the result on {device}, because torch finds no GPU. Use device='cpu'",
+                ErrorCode.CUDA,
+            )
         return self._torch.empty(output.shape, dtype=self.output_dtype(output), device=device)
 
     def zeros(self, output: Output) -> Any:
@@ -226,25 +232,25 @@ class Numpy:
         return address, _span(shape, strides) * size, shape, strides, number, DEVICE_CPU, 0
 
     def _needs_copy(self, tensor: Any) -> bool:
-        """The C ABI takes little-endian values, a whole number of elements apart."""
+        """The C ABI requires little-endian values, and strides that are a whole number of elements."""
         if not tensor.dtype.isnative:
             return True
         return not tensor.flags.c_contiguous and any(stride % tensor.itemsize for stride in tensor.strides)
 
-    def obstacle(self, tensor: Any) -> str | None:
+    def unreadable_reason(self, tensor: Any) -> str | None:
         masked = type(tensor) is not self._numpy.ndarray and self._numpy.ma.is_masked(tensor)
-        return "some of its values are masked; fill them in" if masked else None
+        return "the array has masked values. Fill them in first" if masked else None
 
     def resolved(self, tensor: Any) -> Any:
         return tensor.astype(tensor.dtype.newbyteorder("="), order="C") if self._needs_copy(tensor) else tensor
 
     def output_dtype(self, output: Output) -> Any:
         if output.device != DEVICE_CPU:
-            raise tensor_error(output.name, "a numpy array cannot go to a GPU; pass torch tensors")
+            raise tensor_error(output.name, "cannot put a numpy array on a GPU. Pass torch tensors")
         name = DTYPE_NAMES.get(output.dtype, "")
         if name.startswith(("bfloat", "float8")):
-            return _dtype_in(_ml_dtypes() or self._numpy, output, "install ml_dtypes, or use f16")
-        return self._numpy.dtype(name) if name else _dtype_in(self._numpy, output, "pass torch tensors")
+            return _dtype_in(_ml_dtypes() or self._numpy, output, "Install ml_dtypes, or use f16")
+        return self._numpy.dtype(name) if name else _dtype_in(self._numpy, output, "Pass torch tensors")
 
     def empty(self, output: Output) -> Any:
         return self._numpy.empty(output.shape, self.output_dtype(output))

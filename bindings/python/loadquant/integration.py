@@ -1,4 +1,4 @@
-"""What the ComfyUI nodes share with this package, besides its documented interface. It may change in any release."""
+"""Internal helpers that the ComfyUI nodes use. They are not public, and may change in any release."""
 
 from ._errors import is_out_of_memory
 from ._files import draft_file

@@ -127,7 +127,7 @@ def test_a_damaged_record_is_made_again(tmp_path, text):
     ],
 )
 def test_a_cancel_or_a_lack_of_memory_is_held_against_no_format(tmp_path, error):
-    for _ in range(_results.MOST_ATTEMPTS):
+    for _ in range(_results.MAX_ATTEMPTS):
         with pytest.raises(type(error)):
             run(raising(error), tmp_path / "timings.json")
     assert "speed" in run(decoding, tmp_path / "timings.json", ["fp8"])["fp8"]
@@ -155,7 +155,7 @@ def test_a_format_that_breaks_the_device_takes_no_other_with_it(tmp_path):
 
 def test_a_format_that_ends_the_process_is_given_up_for_a_while(tmp_path, monkeypatch):
     path, records = tmp_path / "timings.json", []
-    for _ in range(_results.MOST_ATTEMPTS):
+    for _ in range(_results.MAX_ATTEMPTS):
         # A process that dies in the layer leaves the record as it is at that moment.
         timings = run(with_fp8(lambda _: records.append(path.read_text())), path, ["fp8"])
         assert "speed" in timings["fp8"]
@@ -170,7 +170,7 @@ def test_a_format_that_ends_the_process_is_given_up_for_a_while(tmp_path, monkey
 @pytest.mark.parametrize(("number", "is_blamed"), [(signal.SIGTERM, False), (signal.SIGKILL, True)])
 def test_a_process_that_is_asked_to_end_blames_no_format(tmp_path, number, is_blamed):
     path = tmp_path / "timings.json"
-    for _ in range(_results.MOST_ATTEMPTS):
+    for _ in range(_results.MAX_ATTEMPTS):
         if (child := os.fork()) == 0:
             try:
                 _results.Results(path).run("fp8", lambda: signal.raise_signal(number))

@@ -15,7 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch_modules.module_checks import ERRORS
 
 import loadquant
-from loadquant._torch import _kitchen, _machine, _product, _timing
+from loadquant._torch import _kitchen, _machine, _matmul, _timing
 
 
 @pytest.fixture(autouse=True)
@@ -73,7 +73,7 @@ def test_a_layer_from_inference_mode_passes_gradients(is_moved):
 def test_plain_inference_skips_the_operator_and_keeps_no_view(format, monkeypatch):
     layer, inputs = quantized(nn.Linear(256, 64), format), torch.randn(1, 256)
     expected = layer(inputs)
-    monkeypatch.setattr(_product, "_linear_operator", None)
+    monkeypatch.setattr(_matmul, "_linear_operator", None)
     with torch.no_grad():
         assert torch.equal(layer(inputs), expected) and torch.equal(layer(inputs[0]), expected[0])
         del expected
@@ -117,8 +117,8 @@ def test_both_operators_run_on_the_layers_own_card(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device", device)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: current[-1])
     packed = layer.packed.data.as_subclass(OnSecondCard)
-    _product._multiply(torch.randn(1, 256), packed, None, layer.layout)
-    _product._decode(packed, layer.layout, torch.float32)
+    _matmul._multiply(torch.randn(1, 256), packed, None, layer.layout)
+    _matmul._decode(packed, layer.layout, torch.float32)
     assert used == [1, 1] and current == [0]
 
 
@@ -129,7 +129,7 @@ def test_an_old_driver_switches_kitchens_cuda_kernels_off(driver, disabled, monk
     monkeypatch.setattr(comfy_kitchen.registry, "disable", disable := mock.Mock())
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 1)
     layer = quantized(nn.Linear(256, 64))
-    _product._multiply(torch.randn(1, 256), layer.packed.data.as_subclass(OnSecondCard), None, layer.layout)
+    _matmul._multiply(torch.randn(1, 256), layer.packed.data.as_subclass(OnSecondCard), None, layer.layout)
     assert disable.call_args_list == disabled
 
 

@@ -1,1 +1,1 @@
-"""Everything that needs torch. `_api.py` has the public functions, which import torch only when they are called."""
+"""The code that needs torch. The public functions in `_api.py` only import torch when they are called."""

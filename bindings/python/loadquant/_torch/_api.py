@@ -1,4 +1,4 @@
-"""The public functions that need torch. `import loadquant` imports this file, so each imports the rest when called."""
+"""The public functions that need torch. They import it lazily, because `import loadquant` imports this file."""
 
 from __future__ import annotations
 
@@ -27,9 +27,22 @@ def quantize_model(
     progress: ProgressCallback | None = None,
     **options: Unpack[Options],
 ) -> Report:
-    """Quantizes the linear layers of `model` in place, one at a time. This needs torch and comfy-kitchen.
+    """Quantizes the linear layers of a torch module in place, one at a time, and returns a report.
 
-    After any exception the model runs, with some layers converted, and a second call finishes the job.
+    The model is called as before. This requires torch and comfy-kitchen. To avoid loading the whole unquantized model
+    first, use `LoadquantConfig`.
+
+    Args:
+        model: A torch module. For a diffusers pipeline, pass a component such as `pipe.transformer`.
+        recipe: Selects the layers. "auto" detects the model. Also accepts a name from `recipes()`, a path or a dict.
+        format: A name from `formats()`. "auto" tests the candidates on this machine and chooses one.
+        progress: Called as `progress(bytes_done, bytes_total, name)` during the conversion.
+        **options: See `Options`.
+
+    Example:
+        print(loadquant.quantize_model(model, budget="50%"))
+
+    After any exception, the model still runs with some layers converted, and a second call converts the rest.
     """
     require_torch_extra("quantize_model")
     import torch
@@ -38,17 +51,28 @@ def quantize_model(
 
     if not isinstance(model, torch.nn.Module):
         raise LoadquantError(
-            f"quantize_model takes a torch module, not {type(model).__name__}; of a pipeline, take one"
+            f"quantize_model expects a torch module, not {type(model).__name__}. "
+            "For a pipeline, pass a component such as pipe.transformer"
         )
     check_callable(progress=progress)
     return Conversion(model, {"recipe": recipe, "format": format, **options}, progress).finish()
 
 
 def record(model: torch.nn.Module, *, add_to: Path | None = None, prefix: str = "") -> Profile:
-    """Records the inputs of `model`'s linear layers inside a `with` block, for the `profile` option.
+    """Returns a context manager that records calibration data, called a profile, while you run `model`.
 
-    What is saved includes the profile `add_to`. `prefix` goes before each key, so that one file can hold several
-    models. This needs torch, numpy and safetensors.
+    A profile holds statistics of each linear layer's inputs, and reduces the quantization error. Pass the returned
+    object as the `profile` option, or call its `save(path)`. This requires torch, numpy and safetensors.
+
+    Args:
+        model: A torch module.
+        add_to: The path of an existing profile to extend.
+        prefix: Prepended to each key, so that one file can hold several models.
+
+    Example:
+        with loadquant.record(model) as profile:
+            model(sample_inputs)
+        loadquant.quantize_model(model, format="w4a8", profile=profile)
     """
     from ._recording import Profile
 
@@ -58,12 +82,16 @@ def record(model: torch.nn.Module, *, add_to: Path | None = None, prefix: str = 
 def time_formats(
     formats: Iterable[str], make_layer: MakeLayer, device: torch.device, dtype: torch.dtype, path: Path | None = None
 ) -> dict[str, Timing]:
-    """Checks and times one layer in each format on `device`. Those without a `failure` make the option `measured`.
+    """Checks and times a test layer in each format, and returns a `Timing` for each.
 
-    `make_layer(state, side)` loads a square linear layer the way that the model's layers are loaded. `state` has
-    `layer.weight` and `layer.bias`, plain or in the comfy dialect. The layer is called with inputs of `dtype`.
+    This is for authors of engines, and requires torch. Pass the results without a `failure` as the `measured` option.
 
-    The JSON file `path` keeps the timings, and a format that it has is not run again. This needs torch.
+    Args:
+        formats: The names of the formats to test.
+        make_layer: `make_layer(state, side)` must load a square linear layer in the way that your engine does. `state`
+            has `layer.weight` and `layer.bias`, either unquantized or in the comfy dialect.
+        device, dtype: The device and dtype of the layer's inputs.
+        path: A JSON file that caches the results between runs.
     """
     from . import _timing
 

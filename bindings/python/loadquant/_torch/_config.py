@@ -1,4 +1,4 @@
-"""`LoadquantConfig`. Importing this module makes loadquant known to diffusers and transformers."""
+"""`LoadquantConfig`. Importing this module registers loadquant with diffusers and transformers."""
 
 from __future__ import annotations
 
@@ -21,9 +21,9 @@ if TYPE_CHECKING:
 
 
 def _libraries() -> list[ModuleType]:
-    """One that is too old to be extended must not break the other's loads."""
+    """Imports the integration for each installed library. One that is too old is skipped, so the other still works."""
     found = []
-    missing = "LoadquantConfig is for diffusers or transformers: pip install diffusers transformers accelerate"
+    missing = "LoadquantConfig requires diffusers or transformers. Run: pip install diffusers transformers accelerate"
     for name in filter(util.find_spec, ("diffusers", "transformers")):
         try:
             found.append(import_module(f"._for_{name}", __package__))
@@ -41,17 +41,24 @@ _LIBRARIES = _libraries()
 
 
 class _Method(str, Enum):
-    """diffusers wants an enum."""
+    """diffusers requires `quant_method` to be an enum."""
 
     LOADQUANT = METHOD
 
 
-# Each library insists on a class of its own.
+# Each library requires a subclass of its own config class.
 class LoadquantConfig(PipelineConfig, *(library.CONFIG_BASE for library in _LIBRARIES)):  # type: ignore[misc]
-    """A `quantization_config` for `from_pretrained`: each weight is converted as it is read.
+    """A `quantization_config` for transformers and diffusers that quantizes each weight as it is loaded.
 
-    It takes the options of `quantize_model`. Of a pipeline it converts the `components`, which are by default its
-    denoisers and text encoders. Each model gets its report as `loadquant_report`.
+    The whole unquantized model is never in memory. Each loaded model has its report in `model.loadquant_report`.
+
+    Args:
+        format, recipe, **options: As in `quantize_model`.
+        components: The components of a diffusers pipeline to quantize. The default is its denoisers and text encoders.
+
+    Example:
+        model = AutoModelForCausalLM.from_pretrained(name, quantization_config=LoadquantConfig("int8"))
+        print(model.loadquant_report)
     """
 
     def __init__(
@@ -71,13 +78,16 @@ class LoadquantConfig(PipelineConfig, *(library.CONFIG_BASE for library in _LIBR
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any], **_: object) -> LoadquantConfig:
         if not isinstance(saved.get("layouts"), list):
-            raise LoadquantError("the model's quantization_config has no layouts", ErrorCode.INVALID_FILE)
+            raise LoadquantError(
+                "the model's quantization_config is damaged: 'layouts' is missing. Quantize the original model again",
+                ErrorCode.INVALID_FILE,
+            )
         config = cls()
         config.saved = saved
         return config
 
     def to_dict(self) -> dict[str, Any]:
-        """Without the options: they may hold paths, and diffusers sends this to the Hub."""
+        """Omits the options, because they may contain paths and diffusers sends this dict to the Hub."""
         return dict(self.saved or {"quant_method": METHOD, "layouts": []})
 
     def to_json_string(self, use_diff: bool = True) -> str:

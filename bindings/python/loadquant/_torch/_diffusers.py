@@ -1,4 +1,4 @@
-"""Every use of diffusers' private attributes. It does not import diffusers, since any module may be given."""
+"""All uses of diffusers' private attributes. diffusers is not imported, because a model may come from elsewhere."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ FUSING_METHODS = (
     ("diffusers.loaders.peft", "PeftAdapterMixin", "fuse_lora"),
     ("diffusers.loaders.lora_base", "LoraBaseMixin", "fuse_lora"),
 )
-# A VAE, a vocoder or a safety checker is small, and its errors show.
+# VAEs, vocoders and safety checkers are omitted because they are small and sensitive to errors.
 _USUAL_COMPONENTS = ("transformer", "unet", "text_encoder", "prior", "decoder")
 
 
 class PipelineConfig:
-    """It is mixed into a quantization config, which a pipeline then asks about each of its models."""
+    """A mixin for the quantization config. A pipeline calls it to decide which components to quantize."""
 
     components_to_quantize: Collection[str] | None
 
@@ -31,13 +31,13 @@ class PipelineConfig:
 
 
 def float32_keys(model: Any) -> set[str]:
-    """The weights that the model keeps in float32, whichever dtype it is loaded in."""
+    """Returns the keys of the weights that the model keeps in float32, regardless of the requested dtype."""
     names = set(model._keep_in_fp32_modules or ())
     return {key for key in model.state_dict() if names.intersection(key.split("."))}
 
 
 def source_files(loader_variables: Mapping[str, Any]) -> list[object]:
-    """The local files that `from_pretrained` or `from_single_file` reads."""
+    """Returns the local files that `from_pretrained` or `from_single_file` reads."""
     single = loader_variables.get("pretrained_model_link_or_path_or_dict")
     sources = loader_variables.get("resolved_model_file") or [single]
     return [source for source in sources if isinstance(source, (str, os.PathLike)) and os.path.isfile(source)]
@@ -49,9 +49,9 @@ def remove_quantization_config(model: Any) -> None:
 
 
 def refuse_offloaded_groups(model: torch.nn.Module) -> None:
-    """diffusers keeps the weights of such a group elsewhere, and may leave noise in their place."""
+    """Raises if group offloading is on: diffusers then stores the weights elsewhere, and may leave garbage here."""
     for name, module in model.named_modules():
         hooks = getattr(module, "_diffusers_hook", None)
         if hooks is not None and hooks.get_hook("group_offloading") is not None:
-            cause = "it is offloaded in groups; quantize a model before offloading it"
+            cause = "group offloading is enabled. Quantize the model before offloading it"
             raise LoadquantError(f"{name or type(module).__name__}: {cause}", ErrorCode.UNSUPPORTED)

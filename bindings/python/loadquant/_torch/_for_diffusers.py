@@ -11,7 +11,7 @@ from diffusers.quantizers.base import DiffusersQuantizer
 
 from . import _diffusers
 from ._extra import require_version
-from ._loading import Loading, lacking, loader_variables, saved_layer
+from ._loading import Loading, loader_variables, missing_layer_error, saved_layer
 from ._saved import METHOD
 from ._stored_codes import StoredTensors
 
@@ -28,39 +28,42 @@ class Quantizer(Loading, DiffusersQuantizer):
 
     def __init__(self, quantization_config: Any, **given: Any) -> None:
         require_version("diffusers", diffusers.__version__)
-        # `from_single_file` does not say, and the default is that the file is quantized.
+        # `from_single_file` omits this argument, and the base class would assume that the file is quantized.
         given.setdefault("pre_quantized", quantization_config.saved is not None)
         super().__init__(quantization_config, **given)
         self._stored = StoredTensors()
-        self._has_begun = False
+        self._has_started = False
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
-        if not self._has_begun:
+        if not self._has_started:
             self.check_download(_diffusers.source_files(loader_variables()))
             self.begin(model, _diffusers.float32_keys(model), {})
             self._stored.expect(model)
-            self._has_begun = True
+            self._has_started = True
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         self.end(model)
-        # With this flag diffusers refuses any `.to(dtype=...)`, even in its own methods. Our layers can be cast.
+        # If this flag is set, diffusers rejects every `.to(dtype=...)`, even its own. Our layers support casts.
         model.is_quantized = False
 
     def get_special_dtypes_update(self, model: Any, torch_dtype: Any) -> dict[str, Any]:
-        """For `device_map="auto"`, which sizes a weight by a dtype. Each layer makes up for the excess so far."""
-        self._process_model_before_weight_loading(model)  # `from_single_file` asks before it has called that.
+        """Returns a dtype of about the right size for each quantized weight, for `device_map="auto"`.
+
+        Sizes are rounded up to a dtype, and the excess is subtracted from later layers to keep the total accurate.
+        """
+        self._process_model_before_weight_loading(model)  # `from_single_file` calls this method first.
         from accelerate.utils import CustomDtype
 
         sizes, dtypes, excess = {0.5: CustomDtype.INT4, 1.0: torch.int8, 2.0: torch.int16}, {}, 0.0
         for key, weight in model.named_parameters():
-            if self.conversion is not None and self.conversion.awaits(key):
+            if self.conversion is not None and self.conversion.is_pending(key):
                 needed = self.conversion.bytes_per_value(key) - excess / weight.numel()
                 size = min((size for size in sizes if size >= needed), default=max(sizes))
                 dtypes[key], excess = sizes[size], (size - needed) * weight.numel()
         return dtypes
 
     def get_cuda_warm_up_factor(self) -> int:
-        """diffusers reserves the model's float size over this. It must not be more than the quantized size."""
+        """diffusers preallocates the unquantized size divided by this, which must not exceed the quantized size."""
         return 16
 
     def maybe_update_state_dict(self, state_dict: dict[str, Any]) -> dict[str, Any]:
@@ -76,16 +79,16 @@ class Quantizer(Loading, DiffusersQuantizer):
     def update_missing_keys(self, model: Any, missing_keys: list[str], prefix: str) -> list[str]:
         for key in missing_keys:
             if key.endswith(".packed"):
-                raise lacking(key)
+                raise missing_layer_error(key)
         return missing_keys
 
     def check_if_quantized_param(
         self, model: Any, param_value: Any, param_name: str, state_dict: Any, **_: Any
     ) -> bool:
-        # Before version 0.40, diffusers shows a shard only here.
+        # Before diffusers 0.40, this is the only method that receives a shard's state dict.
         if not self.pre_quantized and param_name not in self._stored:
             self.maybe_update_state_dict(state_dict)
-        return saved_layer(model, param_name) is not None if self.pre_quantized else self.awaits(param_name)
+        return saved_layer(model, param_name) is not None if self.pre_quantized else self.is_pending(param_name)
 
     def create_quantized_param(self, model: Any, value: torch.Tensor, key: str, device: Any, *_: Any, **__: Any) -> Any:
         if self.conversion is not None:

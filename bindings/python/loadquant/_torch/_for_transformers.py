@@ -12,7 +12,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from . import _transformers
 from ._extra import require_version
-from ._loading import Loading, lacking, loader_variables, quantized_layers, saved_layer
+from ._loading import Loading, loader_variables, missing_layer_error, quantized_layers, saved_layer
 from ._saved import METHOD
 from ._stored_codes import StoredTensors
 
@@ -25,7 +25,7 @@ def register(config_class: type) -> None:
 
 
 class Quantizer(Loading, HfQuantizer):
-    # transformers would log it, go on, and raise an error that names nothing.
+    # The first error is kept and raised later. transformers would only log it, and then raise one without the cause.
     failure: Exception | None = None
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
@@ -45,14 +45,14 @@ class Quantizer(Loading, HfQuantizer):
             raise self.failure
         for layer in quantized_layers(model) if self.pre_quantized else ():
             if not (layer.packed.is_meta or _transformers.is_loaded(layer.packed)):
-                raise lacking(layer.key)
+                raise missing_layer_error(layer.key)
         self.end(model)
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
-        return saved_layer(model, param_name) is not None if self.pre_quantized else self.awaits(param_name)
+        return saved_layer(model, param_name) is not None if self.pre_quantized else self.is_pending(param_name)
 
     def param_element_size(self, model: Any, param_name: str, param: torch.Tensor) -> float:
-        if self.conversion is not None and self.conversion.awaits(param_name):
+        if self.conversion is not None and self.conversion.is_pending(param_name):
             return self.conversion.bytes_per_value(param_name)
         is_layout = self.pre_quantized and saved_layer(model, param_name) is not None
         return 0 if is_layout else param.element_size()
@@ -65,16 +65,19 @@ class Quantizer(Loading, HfQuantizer):
 
 
 class _Convert:
-    """It acts as one of the `ConversionOps`. transformers 4 lacks that class, and must not break diffusers' loads."""
+    """Implements the `ConversionOps` interface.
+
+    It is not a subclass, because transformers 4 lacks that class, and an import error here would also break diffusers.
+    """
 
     def __init__(self, quantizer: Quantizer) -> None:
         self.quantizer = quantizer
 
     def convert(self, input_dict: dict[str, Any], *_: Any, **given: Any) -> dict[str, Any]:
-        """Returns what it does not take. One stored tensor may have been split into several weights."""
+        """Quantizes the planned weights and returns the others. One stored tensor may be split into several weights."""
         conversion, rest = self.quantizer.conversion, {}
         for key, value in input_dict.items():
-            if conversion is not None and conversion.awaits(key):
+            if conversion is not None and conversion.is_pending(key):
                 try:
                     if self.quantizer.failure is None:
                         conversion.convert(key, value[0] if isinstance(value, list) else value)

@@ -1,4 +1,4 @@
-"""Maps a GGUF file's tensors, whose places the library has read and checked."""
+"""Memory-maps the tensors of a GGUF file, at offsets that the library has validated."""
 
 from __future__ import annotations
 
@@ -16,15 +16,17 @@ if TYPE_CHECKING:
 
 
 class Gguf(NamedTuple):
-    tensors: dict[str, torch.Tensor]  # Blocks are uint8, with a row's bytes as their last size.
-    metadata: dict[str, str]  # The file's texts, and the type of each tensor of blocks.
-    decoded_shapes: dict[str, tuple[int, ...]]  # For each tensor of blocks, the shape of its values.
+    """The contents of a GGUF file, as returned by `read_gguf`."""
+
+    tensors: dict[str, torch.Tensor]  # Quantized tensors are uint8, and their last dimension is in bytes.
+    metadata: dict[str, str]  # The file's string metadata, and the type of each quantized tensor.
+    decoded_shapes: dict[str, tuple[int, ...]]  # The shape of each quantized tensor after dequantization.
 
 
 def read_gguf(path: Path) -> Gguf:
-    """Maps a GGUF file. Its `tensors` and `metadata` can go to `quantize_state_dict` or `dequantize_state_dict`.
+    """Memory-maps a GGUF file as torch tensors. This requires torch.
 
-    This needs torch.
+    You can pass the result's `tensors` and `metadata` to `quantize_state_dict` or `dequantize_state_dict`.
     """
     import torch
 

@@ -1,4 +1,4 @@
-"""Every use of comfy-kitchen: the class and the kernel that it has for each layout, and the choice of its back end."""
+"""All uses of comfy-kitchen: its class and kernel for each layout, and the choice of its backend."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .._api import probe
 from .._errors import ErrorCode, LoadquantError
 from ._layout import Layout
 
-# A marker's format, and the layout class for it.
+# Maps the format in a layer's marker to comfy-kitchen's layout class.
 _CLASSES = {
     "float8_e4m3fn": "TensorCoreFP8Layout",
     "float8_e5m2": "TensorCoreFP8Layout",
@@ -24,7 +24,7 @@ _CLASSES = {
     "convrot_w4a4": "TensorCoreConvRotW4A4Layout",
     **dict.fromkeys(["w6a8_int8", "w5a8_int8", "asym_w4a8_int8", "w3a8_int8"], "AsymW4A8Int8Layout"),
 }
-# A part's name, and its field in that class's `Params`.
+# Maps the name of a stored tensor to its field in the layout class's `Params`.
 _FIELDS = {
     "weight_scale": "scale",
     "weight_s_rel": "scale",
@@ -34,10 +34,10 @@ _FIELDS = {
 _NVFP4_FIELDS = {"weight_scale": "block_scale", "weight_scale_2": "scale"}
 _MARKER_FIELDS = ("convrot", "convrot_groupsize", "group_size")
 # comfy-kitchen's CUDA kernels are built for this version, which NVIDIA's drivers support from 580.
-_KITCHENS_CUDA = 13
-# The kernels of these formats want their input in the same format. The others round it themselves.
-# Each has the largest value that its tensor scale must bring the input under, if it has such a scale.
-_INPUT_TOPS = {"float8_e4m3fn": 448.0, "nvfp4": 448.0 * 6, "mxfp8": None}
+_REQUIRED_CUDA = 13
+# The kernels of these formats need an input that is quantized to the same format; the others quantize it themselves.
+# Each value is the maximum magnitude after the per-tensor scale, or None if the format has no such scale.
+_INPUT_MAXIMUMS = {"float8_e4m3fn": 448.0, "nvfp4": 448.0 * 6, "mxfp8": None}
 
 
 class KitchenLayout(Layout):
@@ -60,9 +60,9 @@ class KitchenLayout(Layout):
             self._views.append((names[name], dtype, sizes, strides, offset // dtype.itemsize))
 
     def parts(self, packed: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Views of the `codes`, and of the rest under comfy-kitchen's names.
+        """Returns views of the `codes` and the scales, under comfy-kitchen's names.
 
-        They are made for each product, since kept ones would hold the memory of a layer that is offloaded.
+        The views are not cached, because they would keep the memory of an offloaded layer alive.
         """
         start, typed, parts = packed.storage_offset(), packed, {}
         for name, dtype, sizes, strides, offset in self._views:
@@ -72,7 +72,7 @@ class KitchenLayout(Layout):
         return parts
 
     def wrap(self, packed: torch.Tensor, dtype: torch.dtype) -> Any:
-        """comfy-kitchen's tensor, over the same memory."""
+        """Returns a comfy-kitchen `QuantizedTensor` that shares the memory of `packed`."""
         parts = self.parts(packed)
         codes, params = parts.pop("codes"), kitchen.get_layout_class(self.class_name).Params
         settings = {"orig_dtype": dtype, "orig_shape": self.shape, **self.settings}
@@ -84,44 +84,44 @@ def layout_of(text: str) -> KitchenLayout:
     try:
         return KitchenLayout(text)
     except (ValueError, KeyError, TypeError, AttributeError) as cause:
-        raise LoadquantError(f"a layer's layout cannot be read: {cause!r}", ErrorCode.INVALID_FILE) from None
+        raise LoadquantError(f"cannot read the layout of a saved layer: {cause!r}", ErrorCode.INVALID_FILE) from None
 
 
 def multiply(rows: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
-    return _PRODUCTS.get(layout.class_name, _float_product)(rows, packed, bias, layout)
+    return _MATMULS.get(layout.class_name, _float_matmul)(rows, packed, bias, layout)
 
 
-def _int8_product(rows: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
+def _int8_matmul(rows: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
     parts = layout.parts(packed)
     return comfy_kitchen.int8_linear(rows, parts["codes"], parts["scale"], bias, rows.dtype, **layout.settings)
 
 
-def _grouped_product(rows: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
+def _grouped_matmul(rows: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
     parts = layout.parts(packed)
     weight = parts["codes"], parts["scale"], parts["s_channel"], parts.get("codebook")
     return comfy_kitchen.w4a8_int8_linear(rows, *weight, bias=bias, out_dtype=rows.dtype, **layout.settings)
 
 
-def _int4_product(rows: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
+def _int4_matmul(rows: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
     if rows.dtype == torch.float16 and not (rows.is_cuda and comfy_kitchen.registry.is_available("cuda")):
-        rows = rows.float()  # Its portable product overflows F16 before it applies the weight's scale.
+        rows = rows.float()  # The fallback kernel overflows float16 before it applies the weight's scale.
     parts = layout.parts(packed)
     return comfy_kitchen.convrot_w4a4_linear(rows, parts["codes"], parts["scale"], bias, **layout.settings)
 
 
-def _float_product(rows: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
-    if layout.format not in _INPUT_TOPS or not is_native(layout, rows.device):
+def _float_matmul(rows: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
+    if layout.format not in _INPUT_MAXIMUMS or not is_native(layout, rows.device):
         return torch.nn.functional.linear(rows, decoded(layout, packed, rows.dtype), bias)
-    if rows.dtype == torch.float16:  # For a shape that its kernel cannot take, comfy-kitchen decodes in this dtype.
+    if rows.dtype == torch.float16:  # For unsupported shapes, comfy-kitchen dequantizes in the input's dtype.
         rows, bias = rows.bfloat16(), None if bias is None else bias.bfloat16()
     matrix = _quantized(rows.view(-1, rows.shape[-1]), layout)
     return torch.nn.functional.linear(matrix, layout.wrap(packed, rows.dtype), bias).reshape(*rows.shape[:-1], -1)
 
 
-_PRODUCTS = {
-    "TensorWiseINT8Layout": _int8_product,
-    "AsymW4A8Int8Layout": _grouped_product,
-    "TensorCoreConvRotW4A4Layout": _int4_product,
+_MATMULS = {
+    "TensorWiseINT8Layout": _int8_matmul,
+    "AsymW4A8Int8Layout": _grouped_matmul,
+    "TensorCoreConvRotW4A4Layout": _int4_matmul,
 }
 
 
@@ -133,7 +133,7 @@ def decoded(layout: KitchenLayout, packed: torch.Tensor, dtype: torch.dtype) -> 
 
 def _dequantize(layout: KitchenLayout, packed: torch.Tensor, dtype: torch.dtype) -> Any:
     """Formats that may be decoded in every forward call avoid `wrap`, because a `QuantizedTensor` is slow to build."""
-    if layout.class_name in _PRODUCTS:
+    if layout.class_name in _MATMULS:
         return layout.wrap(packed, dtype).dequantize()
     parts = layout.parts(packed)
     if layout.format == "nvfp4":
@@ -148,9 +148,9 @@ def _dequantize(layout: KitchenLayout, packed: torch.Tensor, dtype: torch.dtype)
 
 @cache
 def choose_back_end() -> None:
-    """comfy-kitchen would use its CUDA kernels even with a driver that cannot run them. It has other back ends."""
+    """Disables comfy-kitchen's CUDA backend if the driver is too old for it. comfy-kitchen does not check this."""
     version = probe().driver or torch.version.cuda
-    if version and int(version.partition(".")[0]) < _KITCHENS_CUDA:
+    if version and int(version.partition(".")[0]) < _REQUIRED_CUDA:
         comfy_kitchen.registry.disable("cuda")
 
 
@@ -160,16 +160,16 @@ def back_ends() -> list[str]:
 
 @cache
 def is_native(layout: KitchenLayout, device: torch.device) -> bool:
-    """Elsewhere the weight is decoded for each product, and rounding the input would only add error."""
+    """Returns whether `device` has a kernel for `layout`. If not, quantizing the input would only add error."""
     kind = kitchen.get_layout_class(layout.class_name)
     if device.type != "cuda" or not kind.supports_fast_matmul():
         return False
-    # comfy-kitchen has asked only the first card.
+    # comfy-kitchen only checks the first GPU.
     return bool(torch.cuda.get_device_capability(device) >= (kind.MIN_SM_VERSION or (0, 0)))
 
 
 def _quantized(rows: torch.Tensor, layout: KitchenLayout) -> Any:
-    top = _INPUT_TOPS[layout.format]
-    # comfy-kitchen's own scale is 0 for an input of zeros, and gives NaN.
-    scale = {} if top is None else {"scale": (rows.abs().amax().float() / top).clamp(min=1e-20)}
+    maximum = _INPUT_MAXIMUMS[layout.format]
+    # comfy-kitchen's default scale is 0 for an all-zero input, which produces NaN.
+    scale = {} if maximum is None else {"scale": (rows.abs().amax().float() / maximum).clamp(min=1e-20)}
     return kitchen.QuantizedTensor.from_float(rows, layout.class_name, **scale)

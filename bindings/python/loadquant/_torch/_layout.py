@@ -1,6 +1,6 @@
-"""How one quantized weight lies in a single tensor of bytes.
+"""Packs a quantized weight and its scales into a single int8 tensor.
 
-Offloading, sharding and saving code knows plain tensors, and casts only floats. So a layer keeps one of int8.
+Code for offloading, sharding and saving handles plain tensors, and only casts floating-point ones.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ ALIGNMENT = 256
 
 
 def allocate(parts: Mapping[str, torch.Tensor], device: object) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
-    """Room for tensors like `parts`, and a view of each. A layer is encoded straight into it."""
+    """Allocates one buffer for tensors like `parts`. Returns the buffer and a view for each part to encode into."""
     length = sum(_padded(part.nbytes) for part in parts.values())
     packed, views, start = torch.empty(length, dtype=torch.int8, device=device), {}, 0  # type: ignore[call-overload]
     for key, part in parts.items():
@@ -33,24 +33,24 @@ def _padded(size: int) -> int:
 
 
 def is_part(key: str) -> bool:
-    """A layer's marker is none, and nor is its input scale: each input gets its own."""
+    """Returns whether a tensor is packed. The marker and input scale are not: inputs are scaled dynamically."""
     return key.rpartition(".")[2].startswith("weight")
 
 
 def describe(parts: Mapping[str, torch.Tensor], marker: torch.Tensor, shape: tuple[int, ...]) -> str:
-    """The text of a `Layout`. Saved models hold it."""
+    """Returns the JSON that describes a `Layout`. This text is stored in saved models."""
     listed = [[key.rpartition(".")[2], str(it.dtype).removeprefix("torch."), it.shape] for key, it in parts.items()]
     fields = json.loads(bytes(marker.tolist()))
     return json.dumps({"version": VERSION, "shape": shape, "marker": fields, "parts": listed})
 
 
 class Layout:
-    """Reads the text that `describe` makes."""
+    """A parsed result of `describe`."""
 
     def __init__(self, text: str) -> None:
         fields = json.loads(text)
         if fields["version"] != VERSION:
-            raise ValueError(f"it has version {fields['version']}; upgrade loadquant")
+            raise ValueError(f"layout version {fields['version']} is not supported. Upgrade loadquant")
         self.marker: dict[str, Any] = fields["marker"]
         self.shape: tuple[int, ...] = tuple(fields["shape"])
         self.byte_len = 0

@@ -1,4 +1,4 @@
-"""The layer that takes a linear layer's place."""
+"""The quantized replacement for `torch.nn.Linear`."""
 
 from __future__ import annotations
 
@@ -10,17 +10,18 @@ from typing import Any
 import torch
 
 from .._errors import ErrorCode, tensor_error
-from . import _peft, _product, _transformers
+from . import _matmul, _peft, _transformers
 from ._kitchen import layout_of
 from ._layout import ALIGNMENT
-from ._read_only import ReadOnlyWeight, refusal
+from ._read_only import ReadOnlyWeight, read_only_error
 
 
 class QuantizedLinear(torch.nn.Linear):
-    """Its codes and scales are the parameter `packed`.
+    """A linear layer whose quantized weight and scales are stored in the parameter `packed`.
 
-    In a state dict its `weight` is the text of its layout. No float layer has that shape, so a loader that does not
-    know this class stops, where it would fill a missing weight with noise.
+    Reading `weight` gives the dequantized values, which are read-only. In a state dict, `weight` holds the layout's
+    JSON instead. A loader that does not know this class then fails on the shape, whereas it would initialize a missing
+    weight randomly.
     """
 
     key: str
@@ -29,8 +30,8 @@ class QuantizedLinear(torch.nn.Linear):
     packed: torch.nn.Parameter
 
     @classmethod
-    def become(cls, linear: torch.nn.Linear, key: str, layout: str, packed: torch.Tensor) -> None:
-        """In place, so that whatever refers to the layer or hooks it still does."""
+    def convert_in_place(cls, linear: torch.nn.Linear, key: str, layout: str, packed: torch.Tensor) -> None:
+        """Converts `linear` to this class in place, so that existing references and hooks keep working."""
         dtype = linear.weight.dtype
         del linear.weight
         linear.__class__ = cls
@@ -48,12 +49,15 @@ class QuantizedLinear(torch.nn.Linear):
         if input.is_nested:
             return self._forward_nested(input)
         if input.shape[-1] != self.in_features:
-            cause = f"its input is {input.shape[-1]} wide, not {self.in_features}"
+            cause = f"the input has {input.shape[-1]} features, but the layer expects {self.in_features}"
             raise tensor_error(self.key, cause, ErrorCode.INVALID_ARGUMENT)
         if not input.is_floating_point():
-            cause = f"its input is {input.dtype}; the layer computes in the dtype of `weight`, not of `packed`"
+            cause = (
+                f"the input must be floating point, not {input.dtype}. "
+                "Cast it to the dtype of the layer's `weight`, not of `packed`"
+            )
             raise tensor_error(self.key, cause, ErrorCode.INVALID_ARGUMENT)
-        # This runs for each token, so it takes the quickest ways to the device's type and to the parameters.
+        # This runs for every token, so it uses the fastest ways to get the device type and the parameters.
         kind = "cuda" if input.is_cuda else "cpu" if input.is_cpu else input.device.type
         if kind != "meta" and torch.is_autocast_enabled(kind):
             input = input.to(torch.get_autocast_dtype(kind))
@@ -62,10 +66,10 @@ class QuantizedLinear(torch.nn.Linear):
         bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
         if bias is not None and bias.dtype != input.dtype:
             bias = bias.to(input.dtype)
-        return _product.linear(input, packed, bias, self.layout)
+        return _matmul.linear(input, packed, bias, self.layout)
 
     def _forward_nested(self, input: Any) -> torch.Tensor:
-        """`torch.nn.TransformerEncoder` makes such a tensor of a padded batch."""
+        """Handles the nested tensors that `torch.nn.TransformerEncoder` creates from a padded batch."""
         multiply = partial(QuantizedLinear.forward, self)  # The layer's own `forward` may be wrapped by a hook.
         if input.layout == torch.jagged:
             return torch.nested.nested_tensor_from_jagged(multiply(input.values()), input.offsets(), input.lengths())
@@ -77,12 +81,12 @@ class QuantizedLinear(torch.nn.Linear):
     def weight(self) -> torch.Tensor:  # type: ignore[override]
         packed, layout, dtype = self.packed, self.layout, self.weight_dtype
         if torch.compiler.is_compiling():
-            decoded: torch.Tensor = _product.decode(packed, layout, dtype)
+            decoded: torch.Tensor = _matmul.decode(packed, layout, dtype)
             return decoded
         _peft.install_checks()  # PEFT reads the weight when it adds an adapter.
         like = torch.empty(self.out_features, self.in_features, dtype=dtype, device="meta")
         weight: ReadOnlyWeight = ReadOnlyWeight(
-            self.key, like, packed.device, partial(_product.decode, packed, layout, dtype)
+            self.key, like, packed.device, partial(_matmul.decode, packed, layout, dtype)
         )
         weight.source = packed
         return weight
@@ -90,15 +94,20 @@ class QuantizedLinear(torch.nn.Linear):
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
             super().__setattr__(name, value)
-        elif isinstance(value, torch.Tensor) and value.dtype == torch.uint8:  # As transformers loads a saved one.
+        # transformers assigns the layout when it loads a saved model.
+        elif isinstance(value, torch.Tensor) and value.dtype == torch.uint8:
             self.check_layout(value)
-        elif not (isinstance(value, ReadOnlyWeight) and value.source is self.packed):  # PEFT assigns it its own.
-            raise refusal(self.key)
+        # PEFT reassigns a layer's own weight.
+        elif not (isinstance(value, ReadOnlyWeight) and value.source is self.packed):
+            raise read_only_error(self.key)
 
     def check_layout(self, stored: torch.Tensor) -> None:
         # diffusers may have cast it to floats.
         if stored.ndim != 1 or not torch.equal(stored.to("cpu", torch.uint8), self._layout_tensor()):
-            cause = "the layer is quantized, and the state dict has it in another format or shape"
+            cause = (
+                "the state dict has a different format or shape than this quantized layer. "
+                "Load the weights before quantizing, or quantize both models with the same options"
+            )
             raise tensor_error(self.key, cause, ErrorCode.INVALID_TENSOR)
 
     def extra_repr(self) -> str:
@@ -114,7 +123,7 @@ class QuantizedLinear(torch.nn.Linear):
             return fn(torch.empty(0, dtype=dtype, device=self.packed.device)).dtype
 
         if dtype_after(torch.int8) != torch.int8:
-            raise tensor_error(self.key, "it is quantized, and its bytes cannot be cast; use .to(dtype), not .type")
+            raise tensor_error(self.key, ".type() would corrupt this quantized layer. Use .to(dtype) instead")
         self.weight_dtype = dtype_after(self.weight_dtype)
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 

@@ -1,4 +1,4 @@
-"""What the quantizers of diffusers and transformers share: one model's load, from its skeleton to its report."""
+"""The loading logic that the diffusers and transformers quantizers share."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from .._errors import ErrorCode, LoadquantError
 from . import _saved
 from ._linear import QuantizedLinear
 from ._model import Conversion
-from ._module_tree import Skeleton
+from ._module_tree import LoadHints
 
 
 class Loading:
-    """It is mixed into each library's quantizer class."""
+    """A mixin for each library's quantizer class."""
 
     quantization_config: Any
     pre_quantized: bool
@@ -30,25 +30,33 @@ class Loading:
         if not isinstance(device_map, Mapping):
             return
         if "disk" in device_map.values():
-            raise LoadquantError("a device_map with the disk cannot be quantized; set a budget", ErrorCode.UNSUPPORTED)
+            raise LoadquantError(
+                "cannot quantize a model whose device_map offloads to disk. "
+                "Set a budget so that the model fits in memory",
+                ErrorCode.UNSUPPORTED,
+            )
         self.devices = [torch.device(device) for device in device_map.values()]
 
     def begin(self, model: torch.nn.Module, in_float32: Collection[str], ties: Mapping[str, str]) -> None:
         config = self.quantization_config
         if self.pre_quantized and config.saved is None:
-            raise LoadquantError("give LoadquantConfig to from_pretrained as quantization_config, not inside a config")
+            raise LoadquantError(
+                "pass LoadquantConfig to from_pretrained as quantization_config, not inside the model's config"
+            )
         if not self.pre_quantized and config.saved is not None:
-            raise LoadquantError("this quantization_config describes another model's layers; make a LoadquantConfig")
+            raise LoadquantError(
+                "this quantization_config belongs to a model that is already quantized. Create a new LoadquantConfig"
+            )
         if self.pre_quantized:
             _saved.rebuild(model, config.saved, in_float32)
             # Before loading onto a GPU, both libraries look up each key of the state dict as a parameter or a buffer.
             for layer in quantized_layers(model):
                 layer._buffers["weight"] = None
             return
-        self.conversion = Conversion(model, config.options, skeleton=Skeleton(in_float32, ties, self.devices))
+        self.conversion = Conversion(model, config.options, hints=LoadHints(in_float32, ties, self.devices))
 
     def check_download(self, paths: Iterable[object]) -> None:
-        """Both libraries would take the zeros of an unfinished download for weights."""
+        """Raises if a download is incomplete. Both libraries would load its zeros as weights."""
         if self.pre_quantized or self.quantization_config.options.get("allow_inaccurate"):
             return
         checked: set[str] = set()
@@ -56,8 +64,8 @@ class Loading:
             if path.endswith(".safetensors") and path not in checked:
                 checked.update(model_files(path).files)
 
-    def awaits(self, key: str) -> bool:
-        return self.conversion is not None and self.conversion.awaits(key)
+    def is_pending(self, key: str) -> bool:
+        return self.conversion is not None and self.conversion.is_pending(key)
 
     def end(self, model: Any) -> None:
         _replace_inference_tensors(model)
@@ -69,14 +77,14 @@ class Loading:
         conversion.check_profile()
         model.loadquant_report = report = conversion.finish()
         if not report.converted:
-            self.remove_quantization_config(model)  # It is saved as the float model that it is.
+            self.remove_quantization_config(model)  # Nothing was quantized, so save it as an ordinary model.
         # from_pretrained does not return the report, so the caller would not see these.
         if messages := [*report.warnings, *([] if report.converted else report.notes)]:
             warnings.warn(f"{type(model).__name__}: " + "\n".join(messages), stacklevel=2)
 
     @property
     def is_trainable(self) -> bool:
-        return True  # Its adapters are.
+        return True  # Adapters on top of the quantized layers can be trained.
 
     @property
     def is_compileable(self) -> bool:
@@ -84,7 +92,7 @@ class Loading:
 
 
 def loader_variables() -> Mapping[str, Any]:
-    """The local variables of the library's loading method. It does not show a quantizer all that it loads from."""
+    """Returns the locals of the library's loading method, which does not pass all of its sources to the quantizer."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code.co_name not in ("from_pretrained", "from_single_file"):
         frame = frame.f_back
@@ -93,7 +101,7 @@ def loader_variables() -> Mapping[str, Any]:
 
 @torch.inference_mode(False)
 def _replace_inference_tensors(model: torch.nn.Module) -> None:
-    """A model that is loaded in inference mode can then run with gradients. Ties stay, and no data is copied."""
+    """Lets a model that was loaded in inference mode run with gradients. Preserves tied weights and copies no data."""
     replaced: dict[torch.Tensor, torch.Tensor] = {}
     for module in model.modules():
         for name, old in [*module._parameters.items(), *module._buffers.items()]:
@@ -113,12 +121,17 @@ def quantized_layers(model: torch.nn.Module) -> list[QuantizedLinear]:
 
 
 def saved_layer(model: torch.nn.Module, key: str) -> QuantizedLinear | None:
-    """The quantized layer whose `weight` has this key."""
+    """Returns the quantized layer whose `weight` has this key, or None."""
     name, _, own = key.rpartition(".")
     layer = model.get_submodule(name) if own == "weight" else None
     return layer if isinstance(layer, QuantizedLinear) else None
 
 
-def lacking(key: str) -> LoadquantError:
-    """Both libraries would go on without a tensor that a file lacks."""
-    return LoadquantError(f"{key}: the config has it quantized, and the file lacks it", ErrorCode.INVALID_FILE, key)
+def missing_layer_error(key: str) -> LoadquantError:
+    """Returns the error for a missing tensor. Both libraries would otherwise continue without it."""
+    return LoadquantError(
+        f"{key}: the config lists this layer as quantized, but its data is missing from the checkpoint. "
+        "Download or save the model again",
+        ErrorCode.INVALID_FILE,
+        key,
+    )

@@ -1,4 +1,4 @@
-"""Tests formats and shapes in our own layer, on the device that a module will run on. The nodes run the same tests."""
+"""Tests formats and shapes with `QuantizedLinear`, on the device that the model will run on."""
 
 from __future__ import annotations
 
@@ -24,14 +24,14 @@ def with_test_results(options: Mapping[str, Any], tree: ModuleTree) -> dict[str,
     """Adds `measured` and `failing_shapes` to `options`, unless the caller has described the machine."""
     if any(options.get(name) not in (None, "auto") for name in ("target", "native", "measured")):
         return dict(options)
-    # A plan for no particular machine shows which layers can be converted, and which have their format already.
+    # A plan without a target shows which layers can be converted, and which formats are already decided.
     untested = {**options, "target": "none"}
     layers = plan(tree.table(), **untested).layers
     if not any(layer["format"] or layer["code"] == "no-format" for layer in layers):
         return untested
 
     linears = {key: linear for key, linear in tree.linears.items() if linear.weight.is_floating_point()}
-    device = _compute_device([*tree.skeleton.devices, *(linear.weight.device for linear in linears.values())])
+    device = _compute_device([*tree.hints.devices, *(linear.weight.device for linear in linears.values())])
     dtype = max((linear.weight for linear in linears.values()), key=torch.numel).dtype
     make_layer = partial(_layer, device, dtype)
     names = sorted({layer["format"] for layer in layers if layer["format"]})
@@ -43,10 +43,13 @@ def with_test_results(options: Mapping[str, Any], tree: ModuleTree) -> dict[str,
     timings = time_formats(names, make_layer, device, dtype, path, generates)
 
     def find_failing(shapes: Mapping[str, Iterable[tuple[int, int]]]) -> dict[str, list[list[int]]]:
-        # A format that has failed is planned only if the caller or the recipe has named it.
+        # A format that failed its test is only in the plan if the caller or the recipe asked for it.
         for name in shapes:
             if failure := timings.get(name, {}).get("failure"):
-                message = f"{name} does not work on {device}: {failure}. To test it again now, delete {path}"
+                message = (
+                    f"{name} does not work on {device}: {failure}. Choose another format. "
+                    f"To repeat the test, delete {path}"
+                )
                 raise LoadquantError(message, ErrorCode.UNSUPPORTED)
         return try_shapes(shapes, make_layer, device, dtype, record_path(device, dtype, "shapes"))
 
@@ -64,19 +67,19 @@ def record_path(device: torch.device, dtype: torch.dtype, kind: str = "timings")
 
 
 def _compute_device(devices: Iterable[torch.device]) -> torch.device:
-    """A model that lies on the CPU of a machine with a GPU is usually about to be moved there."""
+    """Guesses where the model will run. If it is on the CPU and there is a GPU, it is usually moved there next."""
     own = next((device for device in devices if device.type not in ("cpu", "meta")), None)
     return own or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def _candidates(has_budget: bool) -> list[str]:
-    """The formats that `auto` may choose. It goes below 8 bits only for a budget."""
+    """Returns the formats that `auto` may choose. Formats below 8 bits are only used to meet a budget."""
     automatic = (format for format in formats() if format["automatic"] and format["marker"])
     return [format["name"] for format in automatic if has_budget or format["bits"] == 8]
 
 
 def _generates_text(model: torch.nn.Module) -> bool:
-    """Whether it runs a token at a time. Every model of transformers can say."""
+    """Returns whether the model generates one token at a time, according to transformers' `can_generate`."""
     return any(module.can_generate() for module in model.modules() if hasattr(type(module), "can_generate"))  # type: ignore[operator]
 
 
@@ -90,7 +93,7 @@ def _layer(device: torch.device, dtype: torch.dtype, state: dict[str, torch.Tens
         for key, view in views.items():
             view.copy_(parts[key])
         layout = _layout.describe(parts, state["layer.comfy_quant"], (rows, width))
-        QuantizedLinear.become(layer, "layer.weight", layout, packed)
+        QuantizedLinear.convert_in_place(layer, "layer.weight", layout, packed)
     else:
         layer.weight = torch.nn.Parameter(state["layer.weight"])
     return layer.to(device, dtype)

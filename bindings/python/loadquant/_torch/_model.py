@@ -1,4 +1,4 @@
-"""Converts a torch module's linear layers by one plan, each as soon as it has its weight."""
+"""Quantizes a torch module's linear layers according to one plan, each as soon as its weight is available."""
 
 from __future__ import annotations
 
@@ -20,24 +20,28 @@ from .._table import planned, revised
 from .._tensors import framework_of
 from . import _layout, _machine, _saved, _transformers
 from ._linear import QuantizedLinear
-from ._module_tree import ModuleTree, Skeleton
+from ._module_tree import LoadHints, ModuleTree
 
-# The options that a module leaves no choice in: the one value that each may have besides "auto", and why.
+# Options that are fixed for a torch module: the only allowed value besides "auto", and advice for the error message.
 _FIXED_OPTIONS = {
-    "engine": ("pytorch", "a module runs in PyTorch; for another engine, use convert or quantize_state_dict"),
-    "dialect": ("comfy", "comfy-kitchen's kernels read the comfy dialect"),
-    "device": (None, "each layer stays where it is, so move the model with .to"),
-    "requantize": (False, "only float layers are converted"),
+    "engine": ("pytorch", "For another engine, use convert or quantize_state_dict"),
+    "dialect": ("comfy", "Its kernels only read the comfy dialect"),
+    "device": (None, "Move the model with .to() instead"),
+    "requantize": (False, "Load the unquantized model and quantize that instead"),
 }
 
 
 def check_options(options: Mapping[str, Any]) -> None:
-    """Raises what can be seen without a model."""
+    """Validates the options as far as is possible without a model."""
     for name, (allowed, reason) in _FIXED_OPTIONS.items():
         if options.get(name) not in (None, "auto", allowed):
-            raise LoadquantError(f"a module cannot have {name}={options[name]!r}: {reason}", ErrorCode.INVALID_OPTIONS)
+            raise LoadquantError(
+                f"{name}={options[name]!r} is not supported for a torch module. {reason}", ErrorCode.INVALID_OPTIONS
+            )
     if float_format(options.get("format")):
-        raise LoadquantError(f"{options['format']} is no quantized format; cast the model", ErrorCode.INVALID_OPTIONS)
+        raise LoadquantError(
+            f"{options['format']} is not a quantized format. Use model.to(dtype) instead", ErrorCode.INVALID_OPTIONS
+        )
     # The library checks the options when it plans. A recipe and a profile can only be checked against a model.
     without_model: dict[str, Any] = {**options, "engine": "pytorch", "recipe": None, "profile": None}
     plan({}, **without_model)
@@ -48,17 +52,17 @@ def _steps_by_key(handle: c_void_p) -> dict[str, Step]:
 
 
 class Conversion:
-    """The module may be a skeleton on the meta device, whose weights come one by one."""
+    """The quantization of one module. The module may be on the meta device, and receive its weights one by one."""
 
     def __init__(
         self,
         model: torch.nn.Module,
         options: Mapping[str, Any],
         progress: ProgressCallback | None = None,
-        skeleton: Skeleton | None = None,
+        hints: LoadHints | None = None,
     ) -> None:
         check_options(options)
-        self._tree, self._progress = ModuleTree(model, options.get("held") or {}, skeleton or Skeleton()), progress
+        self._tree, self._progress = ModuleTree(model, options.get("held") or {}, hints or LoadHints()), progress
         options = {**options, "engine": "pytorch", "checked": True, "held": self._tree.held}
         self._options = _machine.with_test_results(options, self._tree)
         self._current_plan = ExitStack()
@@ -67,19 +71,22 @@ class Conversion:
         self._steps = _steps_by_key(self._plan)
         for key, step in self._steps.items():
             if key not in self._tree.linears or step.renamed or not step.outputs[-1].name.endswith(".comfy_quant"):
-                cause = "it drops, renames, casts or adds tensors, and a module's stay as they are; name another"
+                cause = (
+                    "it removes, renames, casts or adds tensors, which is not possible in a torch module. "
+                    "Use another recipe, such as all-linear"
+                )
                 raise LoadquantError(f"recipe {report.recipe}: {cause}", ErrorCode.INVALID_RECIPE)
 
-    def awaits(self, key: str) -> bool:
+    def is_pending(self, key: str) -> bool:
         return key in self._steps
 
     def bytes_per_value(self, key: str) -> float:
-        """It lets a device map see the model's size."""
+        """Returns the quantized size per weight value, so that a device map can use the model's real size."""
         weight = self._tree.linears[key].weight
         return sum(part.nbytes for part in self._parts(key).values()) / weight.numel()
 
     def _parts(self, key: str) -> dict[str, torch.Tensor]:
-        """Meta tensors like those that the layer will have."""
+        """Returns meta tensors with the shapes and dtypes of the quantized layer's parts."""
         framework = framework_of(self._tree.linears[key].weight)
         assert framework is not None
         return {
@@ -88,9 +95,12 @@ class Conversion:
             if _layout.is_part(output.name)
         }
 
-    @torch.inference_mode(False)  # As after a float load, the model can be trained or given another state dict.
+    @torch.inference_mode(False)  # This keeps the model trainable, and lets it load another state dict.
     def convert(self, key: str, weight: torch.Tensor, device: object = None) -> None:
-        """The layer ends on `device`, or else where `weight` lies. It stays in floats if every format would ruin it."""
+        """Quantizes one layer, and puts it on `device` or else on the device of `weight`.
+
+        The layer is left unquantized if every format would be too inaccurate.
+        """
         while key in self._steps:
             try:
                 return self._encode(key, weight, device)
@@ -109,7 +119,7 @@ class Conversion:
     def _encode(self, key: str, weight: torch.Tensor, device: object) -> None:
         step, linear = self._steps[key], self._tree.linears[key]
         if weight.shape != linear.weight.shape:
-            cause = f"it has the shape {list(weight.shape)}, and its layer {list(linear.weight.shape)}"
+            cause = f"the weight has shape {list(weight.shape)}, but the model expects {list(linear.weight.shape)}"
             raise tensor_error(key, cause, ErrorCode.INVALID_TENSOR)
         planned_for = f"cuda:{step.outputs[0].ordinal}" if step.outputs[0].device == DEVICE_CUDA else "cpu"
         source = weight.detach().to(planned_for, linear.weight.dtype)
@@ -118,27 +128,27 @@ class Conversion:
         packed, views = _layout.allocate(parts, planned_for)
         marker: Any = run_together([step], [source], framework, self._progress, into=views)[0][-1]
         layout = _layout.describe(parts, marker, tuple(weight.shape))
-        QuantizedLinear.become(linear, key, layout, packed.to(weight.device if device is None else device))  # type: ignore[call-overload]
+        QuantizedLinear.convert_in_place(linear, key, layout, packed.to(weight.device if device is None else device))  # type: ignore[call-overload]
         del self._steps[key]
 
     def finish(self) -> Report:
-        """Converts the layers that are left, from the weights that they have."""
+        """Quantizes the remaining layers from their current weights, and returns the report."""
         with self._current_plan:
             for key in self._steps:
                 if self._tree.linears[key].weight.is_meta:
                     raise tensor_error(
-                        key, "it is a meta tensor, which has no data; quantize a model before offloading it"
+                        key, "a meta tensor has no data. Quantize the model after loading it and before offloading it"
                     )
             try:
                 while self._steps:  # A revised plan may have other layers.
                     key = next(iter(self._steps))
                     self.convert(key, self._tree.linears[key].weight)
             finally:
-                _saved.declare(self._tree.model)
+                _saved.store_config(self._tree.model)
             return ask(Report, "lq_plan_report", self._plan)
 
     def check_profile(self) -> None:
-        """A skeleton had no values by which to tell whether the profile is of this model."""
+        """Checks that the profile matches the model. This was impossible while the model was on the meta device."""
         if self._options.get("profile") is not None:
             shapes = {
                 key: torch.empty(linear.weight.shape, device="meta") for key, linear in self._tree.linears.items()

@@ -1,7 +1,7 @@
-"""Every use of PEFT's internals: the names that it gives to modules, and its methods that fuse an adapter.
+"""All uses of PEFT's internals: its module names, and its methods that fuse an adapter.
 
-PEFT and diffusers fuse one layer at a time, with no hook before the first. So a check is put in front of their
-methods, which refuses quantized layers before any layer has changed.
+PEFT and diffusers fuse one layer at a time, and offer no hook before the first. Their methods are therefore wrapped
+with a check that rejects quantized layers before any layer has changed.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ _METHODS = (
 
 
 def install_checks() -> None:
-    """Only in the libraries that are imported already. The check does nothing to a model without our layers."""
+    """Wraps the fusing methods of libraries that are already imported. Unquantized models are not affected."""
     for module, owner, name in _METHODS:
         kind = getattr(sys.modules.get(module), owner, None)
         method = getattr(kind, name, None)
@@ -44,7 +44,7 @@ def _checked(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
     def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(method).bind(self, *args, **kwargs).arguments
-        # A pipeline is no module, and names the components to fuse.
+        # A pipeline is not a module, so check the components that it is asked to fuse.
         components = (getattr(self, name, None) for name in given.get("components") or ())
         _refuse_quantized([self, *components], given.get("adapter_names"))
         return method(self, *args, **kwargs)
@@ -62,16 +62,16 @@ def _refuse_quantized(models: Iterable[object], adapters: Collection[str] | None
             if isinstance(layer, sys.modules[_PEFT].BaseTunerLayer):
                 weight = getattr(layer.get_base_layer(), "weight", None)
                 if isinstance(weight, ReadOnlyWeight) and _has_any(layer, adapters or layer.active_adapters):
-                    raise _refusal(weight.key)
+                    raise _fuse_error(weight.key)
 
 
 def _has_any(layer: Any, adapters: Collection[str]) -> bool:
     return any(adapter in getattr(layer, name, ()) for name in layer.adapter_layer_names for adapter in adapters)
 
 
-def _refusal(key: str) -> LoadquantError:
+def _fuse_error(key: str) -> LoadquantError:
     return tensor_error(
         key,
-        "it is quantized, so an adapter cannot be fused into it: rounding again would lose most of the change. "
+        "cannot fuse an adapter into a quantized layer, because requantizing would lose most of the change. "
         "Nothing was fused. Leave the adapter unfused, or fuse and unload it before quantize_model",
     )

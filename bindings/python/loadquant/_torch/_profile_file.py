@@ -1,4 +1,4 @@
-"""A profile's contents as a safetensors file. docs/profiles.md defines it, and the library checks it."""
+"""Reads and writes a profile as a safetensors file. docs/profiles.md defines the format."""
 
 from __future__ import annotations
 
@@ -17,24 +17,24 @@ from ._sketch import Entry
 
 VERSION, SHARED, CHECKSUM = "loadquant.profile", "loadquant.profile.shared", "loadquant.profile.crc32"
 LIMITED = "loadquant.profile.limited"
-LARGEST_HEADER = 100_000_000  # As in the safetensors format.
+MAX_HEADER = 100_000_000  # As in the safetensors format.
 
 
 @dataclass
 class Contents:
-    """By the keys of the model's state dict. Layers with the same input have the same Entry object."""
+    """A profile's data, keyed like the model's state dict. Layers with the same input share one `Entry`."""
 
     entries: dict[str, Entry] = field(default_factory=dict)
-    landmarks: dict[str, torch.Tensor] = field(default_factory=dict)
-    is_limited: bool = True  # Whether the size of every token in the entries was limited.
+    fingerprints: dict[str, torch.Tensor] = field(default_factory=dict)
+    is_limited: bool = True  # Whether outlier tokens were scaled down in all entries.
 
 
 def is_profile(path: Path) -> bool:
-    """By its header alone, so that a damaged profile can be recorded again."""
+    """Checks only the header, so that a damaged profile can still be overwritten."""
     with path.open("rb") as file:
         length = int.from_bytes(file.read(8), "little")
         try:
-            return length <= LARGEST_HEADER and VERSION in json.loads(file.read(length))["__metadata__"]
+            return length <= MAX_HEADER and VERSION in json.loads(file.read(length))["__metadata__"]
         except (ValueError, LookupError, TypeError, RecursionError):
             return False
 
@@ -43,13 +43,15 @@ def read(path: Path) -> Contents:
     found = inspect(path)
     if "profile" not in found or not is_profile(path):
         cause = found.faults[0]["message"] if found.faults and found.faults[0]["name"] == "profile" else None
-        raise LoadquantError(cause or f"{path}: it is no profile", ErrorCode.INVALID_FILE)
+        raise LoadquantError(
+            cause or f"{path}: this file is not a profile. Create one with loadquant.record", ErrorCode.INVALID_FILE
+        )
     kinds: dict[str, dict[str, torch.Tensor]] = {kind: {} for kind in (*Entry._fields, "landmark")}
     with safe_open(path, "pt") as file:
         metadata = file.metadata()
         for name in file.keys():  # noqa: SIM118
             kind, _, key = name.partition("/")
-            # A copy, since the file may be replaced.
+            # Copy the data, because the file may be replaced.
             kinds[kind][key] = file.get_tensor(name).clone()
     kinds["rotated_directions"] = {**kinds["directions"], **kinds["rotated_directions"]}
     entries = {key: Entry(*(kinds[kind][key] for kind in Entry._fields)) for key in kinds["energy"]}
@@ -59,7 +61,7 @@ def read(path: Path) -> Contents:
 
 
 def serialize(contents: Contents) -> bytes:
-    tensors = {f"landmark/{key}": values for key, values in contents.landmarks.items()}
+    tensors = {f"landmark/{key}": values for key, values in contents.fingerprints.items()}
     owners: dict[int, str] = {}
     shared = {}
     for key, entry in contents.entries.items():

@@ -1,4 +1,4 @@
-"""Puts a profile's bytes on disk: at the user's path, or in a temporary file for the library to read."""
+"""Writes a profile to the user's path, or to a temporary file for the library to read."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from ._profile_file import is_profile
 
 
 def resolve(path: _options.Path) -> Path:
-    """Expands `~` and follows links, so that a link's target is replaced and the link stays."""
+    """Expands `~` and resolves symlinks, so that saving replaces a link's target instead of the link."""
     return Path(os.path.realpath(expand_path(path, "the profile")))
 
 
@@ -32,17 +32,17 @@ def _writing(path: Path) -> Iterator[None]:
         _check_replaceable(path)
         yield
     except OSError as cause:
-        raise LoadquantError(f"{path}: cannot write it: {cause}", ErrorCode.IO) from cause
+        raise LoadquantError(f"{path}: cannot write the profile: {cause}", ErrorCode.IO) from cause
 
 
 def is_empty(path: Path) -> bool:
-    """Whether there is no file, or an empty one."""
+    """Returns whether the file is missing or empty."""
     return not os.path.lexists(path) or (path.is_file() and path.stat().st_size == 0)
 
 
 def _check_replaceable(path: Path) -> None:
     if not (is_empty(path) or (path.is_file() and is_profile(path))):
-        raise LoadquantError(f"{path}: it exists and is not a profile, so it is not replaced. Choose another name")
+        raise LoadquantError(f"{path}: refusing to overwrite a file that is not a profile. Choose another name")
 
 
 @contextmanager
@@ -53,19 +53,19 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def write(path: Path, data: bytes) -> None:
-    """The file appears whole or not at all. It replaces only a profile or an empty file."""
-    with _writing(path), draft_file(path.parent) as draft:
-        with draft.open("xb") as file:
+    """Writes the file atomically. Only a profile or an empty file is overwritten."""
+    with _writing(path), draft_file(path.parent) as temporary:
+        with temporary.open("xb") as file:
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        # Something may have appeared there since.
+        # Check again, because another process may have created the file in the meantime.
         _check_replaceable(path)
-        os.replace(draft, path)
+        os.replace(temporary, path)
 
 
 class Snapshot:
-    """What a profile has recorded up to some moment, without its model. It is accepted wherever a path is."""
+    """A copy of a profile's data, without the model. It can be used wherever a profile's path is accepted."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -73,11 +73,11 @@ class Snapshot:
         self._lock = threading.Lock()
 
     def save(self, path: _options.Path) -> None:
-        """Writes it in place of any profile at `path`."""
+        """Saves the profile to `path`, replacing any profile there."""
         write(resolve(path), self._data)
 
     def __fspath__(self) -> str:
-        """A temporary file, which lasts as long as this object."""
+        """Returns the path of a temporary file that exists as long as this object does."""
         with self._lock:
             if self._path is None:
                 folder = tempfile.mkdtemp(prefix="loadquant-")

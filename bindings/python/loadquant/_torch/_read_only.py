@@ -1,6 +1,6 @@
-"""What a quantized layer shows as its `weight`: decoded whenever it is read, and an error whenever it is written.
+"""The `weight` of a quantized layer, which is dequantized on each read and raises on any write.
 
-A write to a decoded copy would be lost without a word, and with it a fused LoRA.
+A write to a dequantized copy, such as fusing a LoRA, would otherwise be lost silently.
 """
 
 from __future__ import annotations
@@ -15,18 +15,18 @@ from .._errors import LoadquantError, tensor_error
 from . import _transformers
 
 
-def refusal(key: str) -> LoadquantError:
+def read_only_error(key: str) -> LoadquantError:
     return tensor_error(
         key,
-        "it is quantized, so it cannot be changed: rounding again would lose most of a small change. "
-        "Make the change before quantize_model, or keep the layer in floats with exclude",
+        "cannot modify a quantized weight, because requantizing would lose most of a small change. "
+        "Make the change before quantize_model, or list the layer in exclude",
     )
 
 
 class ReadOnlyWeight(torch.Tensor):
     key: str
     decode: Callable[[], torch.Tensor]
-    source: torch.Tensor | None = None  # The parameter that it decodes, unless it is only a view of the weight.
+    source: torch.Tensor | None = None  # The packed parameter, or None if this is a view of the weight.
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     @staticmethod
@@ -57,7 +57,7 @@ class ReadOnlyWeight(torch.Tensor):
         return self.decode().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     def untyped_storage(self) -> NoReturn:
-        raise tensor_error(self.key, "it is quantized, and has no memory of its own; .clone() gives its values")
+        raise tensor_error(self.key, "a quantized weight has no storage. Use .clone() to get its values")
 
     @property
     def data(self) -> torch.Tensor:
@@ -65,7 +65,7 @@ class ReadOnlyWeight(torch.Tensor):
 
     @data.setter
     def data(self, _: torch.Tensor) -> None:
-        raise refusal(self.key)
+        raise read_only_error(self.key)
 
     @classmethod
     def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -75,7 +75,7 @@ class ReadOnlyWeight(torch.Tensor):
             if argument.alias_info is not None and argument.alias_info.is_write:
                 for tensor in tree_leaves(given.get(argument.name)):
                     if isinstance(tensor, cls):
-                        raise refusal(tensor.key)
+                        raise read_only_error(tensor.key)
         plain_args, plain_kwargs = tree_map_only(cls, lambda weight: weight.decode(), (args, kwargs))
         result = function(*plain_args, **plain_kwargs)
         if function.is_view and isinstance(args[0], cls):

@@ -18,20 +18,24 @@ from . import _profile_file, _profile_saving
 from ._profile_saving import Snapshot
 from ._sketch import Entry, Sums
 
-LANDMARK, MOST_LANDMARKS, COLUMNS_PER_LANDMARK = 32, 32, 256
+FINGERPRINT_LENGTH, MAX_FINGERPRINTS, COLUMNS_PER_FINGERPRINT = 32, 32, 256
 FLOATS = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
-ENOUGH_TOKENS = 1024  # As the library has it. Its own count, in a file of several models, could be another's.
+ENOUGH_TOKENS = 1024  # The library's threshold. Its own count may be for another model in the same file.
 
 
 class Profile:
-    """It records inside a `with` block. Enter it again to add more runs.
+    """Calibration data for a model, created by `record`.
 
-    It is accepted wherever a profile's path is. A copy or a pickle holds what is recorded so far, without the model.
+    Run the model inside a `with` block to record, and enter the block again to add more runs. The object can be used
+    wherever a profile's path is accepted. A copy or a pickle holds the data recorded so far, without the model.
     """
 
     def __init__(self, model: torch.nn.Module, add_to: _options.Path | None, prefix: str) -> None:
         if not isinstance(model, torch.nn.Module):
-            raise LoadquantError(f"record takes a torch module, not {type(model).__name__}; of a pipeline, take one")
+            raise LoadquantError(
+                f"record expects a torch module, not {type(model).__name__}. "
+                "For a pipeline, pass a component such as pipe.transformer"
+            )
         self._model, self._prefix = model, prefix
         self._layers: dict[torch.nn.Module, list[str]] = {}
         for name, module in model.named_modules(remove_duplicate=False):
@@ -41,7 +45,7 @@ class Profile:
         if not self._layers:
             raise LoadquantError(f"this {type(model).__name__} has no linear layers to record")
         self._sums: dict[torch.nn.Module, Sums] = {}
-        self._spoiled: set[str] = set()
+        self._non_finite: set[str] = set()
         self._undo: ExitStack | None = None
         self._lock = threading.Lock()
         self._snapshot: Snapshot | None = None
@@ -52,9 +56,9 @@ class Profile:
 
     def __enter__(self) -> Profile:
         if self._undo is not None:
-            raise LoadquantError("this profile is recording already")
+            raise LoadquantError("this profile is already recording. Its with blocks cannot be nested")
 
-        # A function, where a method would take this profile into any deep copy of the model.
+        # Use a closure, because a bound method would pull this profile into every deep copy of the model.
         def hook(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             self._observe(module, next(iter((*args, *kwargs.values())), None))
 
@@ -73,9 +77,9 @@ class Profile:
         self._undo = None
 
     def save(self, path: _options.Path) -> None:
-        """Writes all that is recorded so far, in place of any profile at `path`. It warns of too few tokens.
+        """Saves everything recorded so far, replacing any profile at `path`. Warns if there are too few tokens.
 
-        If `path` is the file `add_to`, runs that others have added to it in the meantime are kept.
+        If `path` is the `add_to` file, runs that other processes have added in the meantime are preserved.
         """
         path = _profile_saving.resolve(path)
         with self._lock:
@@ -87,7 +91,7 @@ class Profile:
         self._warn(contents)
 
     def __fspath__(self) -> str:
-        """A temporary file, which lasts until more is recorded or this object is freed."""
+        """Returns the path of a temporary file that exists until more is recorded or this object is freed."""
         return self._current_snapshot().__fspath__()
 
     def __reduce__(self) -> tuple[type[Snapshot], tuple[bytes]]:
@@ -111,15 +115,17 @@ class Profile:
         # A mistyped add_to must not lead to a profile that lacks the earlier runs.
         if self._add_to is not None and not self._earlier.entries:
             raise LoadquantError(
-                f"{self._add_to}: add_to names no profile. Save to that path to start one there", ErrorCode.IO
+                f"{self._add_to}: the add_to profile does not exist. "
+                "Correct the path, or save to it to start a new profile",
+                ErrorCode.IO,
             )
         return self._merged(self._earlier)
 
     def _merged(self, earlier: _profile_file.Contents) -> _profile_file.Contents:
-        """The earlier entries, with the runs that are not in them yet."""
+        """Returns the earlier entries combined with the new runs."""
         if not any(sums.tokens or self._layers[module][0] in earlier.entries for module, sums in self._sums.items()):
-            cause = "every input held a NaN or an infinity" if self._spoiled else "run the model inside the with block"
-            raise LoadquantError(f"nothing was recorded: {cause}")
+            cause = "Every input had NaN or infinity" if self._non_finite else "Run the model inside the with block"
+            raise LoadquantError(f"nothing was recorded. {cause}")
         recorded = {module: sums for module, sums in self._sums.items() if sums.tokens}
         entries = dict(earlier.entries)
         distinct: dict[object, Entry] = {}
@@ -127,31 +133,33 @@ class Profile:
             sums.flush()
             for key in self._layers[module]:
                 entry = entries.get(key)
-                # q, k and v have one input, and so the same sums.
+                # Layers with the same input, such as q, k and v, have equal sums and share an entry.
                 identity = id(entry), sums.tokens, sums.squares.numpy().tobytes(), sums.sketch[0].numpy().tobytes()
                 entries[key] = distinct[identity] = distinct.get(identity) or sums.entry(entry)
-        landmarks = earlier.landmarks
-        if not any(key.startswith(self._prefix) for key in landmarks):
-            landmarks = {**landmarks, **self._landmarks(sum(len(sums.squares) for sums in recorded.values()))}
-        return _profile_file.Contents(entries, landmarks, earlier.is_limited)
+        fingerprints = earlier.fingerprints
+        if not any(key.startswith(self._prefix) for key in fingerprints):
+            fingerprints = {**fingerprints, **self._fingerprints(sum(len(sums.squares) for sums in recorded.values()))}
+        return _profile_file.Contents(entries, fingerprints, earlier.is_limited)
 
     def _warn(self, saved: _profile_file.Contents) -> None:
-        if self._spoiled:
+        if self._non_finite:
             message = (
-                f"tokens that were not finite are left out, in {len(self._spoiled)} layers from {min(self._spoiled)}"
+                f"Tokens with NaN or infinite values were skipped in {len(self._non_finite)} layer(s), such as "
+                f"{min(self._non_finite)}. The profile is usable, but check that the model works in this dtype."
             )
             warnings.warn(message, stacklevel=3)
         keys = (self._layers[module][0] for module in self._sums)
         tokens = median_high(int(saved.entries[key].tokens) for key in keys if key in saved.entries)
         if tokens < ENOUGH_TOKENS:
             warnings.warn(
-                f"{self._prefix.rstrip('.') or 'the profile'} has too few tokens: {tokens} for a typical layer, "
-                f"where it should have {ENOUGH_TOKENS} or more. Add runs with other inputs",
+                f"The profile of {self._prefix.rstrip('.') or 'this model'} has only {tokens} tokens for a typical "
+                "layer, "
+                f"so calibration may be poor. Record more inputs to reach at least {ENOUGH_TOKENS}.",
                 stacklevel=3,
             )
 
     def _key(self, name: str) -> str:
-        """A compiled module has the keys of the plain one."""
+        """Returns the profile key, which is the same whether or not the module is compiled."""
         return self._prefix + name.replace("_orig_mod.", "")
 
     def _observe(self, module: torch.nn.Module, inputs: object) -> None:
@@ -168,41 +176,43 @@ class Profile:
                 if module not in self._sums:
                     self._sums[module] = Sums(part.shape[-1])
                 if not self._sums[module].add(part.detach().reshape(-1, part.shape[-1])):
-                    self._spoiled.add(self._layers[module][0])
+                    self._non_finite.add(self._layers[module][0])
 
     def _first_rows(self) -> dict[str, torch.Tensor]:
-        """Of the vectors and matrices that hold floats, and enough of them for a landmark."""
+        """Returns the first row of each floating-point vector or matrix that is wide enough for a fingerprint."""
         return {
             self._key(name): tensor.detach()[: 1 if tensor.ndim == 2 else None].to("cpu", torch.float32, copy=True)
             for name, tensor in self._model.named_parameters()
             if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.dtype in FLOATS and not tensor.is_meta
-            if tensor.ndim in (1, 2) and tensor.shape[-1] >= LANDMARK and tensor.numel() > 0
+            if tensor.ndim in (1, 2) and tensor.shape[-1] >= FINGERPRINT_LENGTH and tensor.numel() > 0
         }
 
-    def _landmarks(self, columns: int) -> dict[str, torch.Tensor]:
-        """Vectors are preferred, since neither a quantizer nor most LoRAs change them."""
-        starts = {key: row[..., :LANDMARK] for key, row in self._first_rows().items()}
-        # Values that hardly differ would be all rounding, in a copy of the model in BF16.
+    def _fingerprints(self, columns: int) -> dict[str, torch.Tensor]:
+        """Samples weights that identify the model. Prefers vectors, which quantizers and most LoRAs leave unchanged."""
+        starts = {key: row[..., :FINGERPRINT_LENGTH] for key, row in self._first_rows().items()}
+        # Skip nearly constant values: in a BF16 copy of the model, rounding would hide their differences.
         varied = {
             key: start
             for key, start in starts.items()
             if start.isfinite().all() and len(set(start.bfloat16().flatten().tolist())) >= 8
         }
         keys = [key for key, start in varied.items() if start.ndim == 1] or list(varied)
-        count = min(MOST_LANDMARKS, max(1, columns // COLUMNS_PER_LANDMARK))
+        count = min(MAX_FINGERPRINTS, max(1, columns // COLUMNS_PER_FINGERPRINT))
         return {key: varied[key].flatten().clone() for key in keys[:: max(1, len(keys) // count)][:count]}
 
     def _read_earlier(self, path: Path) -> _profile_file.Contents:
-        """What the file has under this prefix must be of this model."""
+        """Reads a profile, and checks that its entries under this prefix belong to this model."""
         earlier = _profile_file.read(path)
         if not any(key.startswith(self._prefix) for key in earlier.entries):
             return earlier
         widths: dict[str, Any] = {key: module.in_features for module, keys in self._layers.items() for key in keys}
         if widths.keys().isdisjoint(earlier.entries):
-            cause = f"it has none of this model's layers under their names here, such as '{next(iter(widths))}'"
+            cause = (
+                f"the profile has none of this model's layers, such as '{next(iter(widths))}'. Check add_to and prefix"
+            )
             raise LoadquantError(f"{path}: {cause}", ErrorCode.INVALID_OPTIONS)
-        # The library judges that, on a model of which only the landmarks have values.
-        outline = {key: torch.zeros(1, width, device="cpu") for key, width in widths.items()}
-        outline.update({key: row for key, row in self._first_rows().items() if key in earlier.landmarks})
-        plan(outline, recipe="all-linear", format="int8", target="none", profile=path)
+        # The library does the check, on a stub model in which only the fingerprinted weights have values.
+        stub = {key: torch.zeros(1, width, device="cpu") for key, width in widths.items()}
+        stub.update({key: row for key, row in self._first_rows().items() if key in earlier.fingerprints})
+        plan(stub, recipe="all-linear", format="int8", target="none", profile=path)
         return earlier

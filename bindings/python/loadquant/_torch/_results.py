@@ -1,4 +1,4 @@
-"""The file that keeps the results of tests on a device, and remembers a test that the process did not survive."""
+"""A file that caches the results of device tests, and records tests that crashed the process."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from .. import _ffi
 from .._api import probe
-from .._callbacks import STOP_SIGNALS, Shield
+from .._callbacks import STOP_SIGNALS, CallbackGuard
 from .._files import draft_file
 
 if TYPE_CHECKING:
@@ -22,17 +22,17 @@ if TYPE_CHECKING:
 
 Result = TypeVar("Result")
 
-# A driver may end the process. One death could also be the work of a user or of the OOM killer.
-MOST_ATTEMPTS = 2
-CRASHED = "the process ended during each of the last attempts to test it; it will be tested again later"
-LONGEST_WAIT_SECONDS = 60
-# A result is due for review after these times: 5 minutes, an hour, a day, and then each week.
+# A driver can crash the process. A single crash is not conclusive, because a user or the OOM killer may have caused it.
+MAX_ATTEMPTS = 2
+CRASHED = "the process crashed during the last attempts to test it, and the test will be retried later"
+MAX_WAIT_SECONDS = 60
+# A result is rechecked after 5 minutes, an hour, a day, and then every week.
 REVIEW_SECONDS = (300, 3600, 86_400, 604_800)
 
 
 def results_path(folder: Path, kind: str, device: torch.device, dtype: torch.dtype, *more_facts: object) -> Path:
-    """A file that is named after all that its results depend on. `more_facts` are the caller's own, as JSON values."""
-    from importlib import metadata  # It would double the time of `import loadquant`.
+    """Returns a cache path that hashes everything the results depend on, including the JSON values `more_facts`."""
+    from importlib import metadata  # A top-level import would double the time of `import loadquant`.
 
     import torch
 
@@ -50,7 +50,7 @@ def results_path(folder: Path, kind: str, device: torch.device, dtype: torch.dty
 
 
 def device_name(device: torch.device) -> str:
-    """The name has no index, so that equal cards share their results."""
+    """Returns the device's name without its index, so that identical GPUs share their results."""
     import torch
 
     get_name = getattr(getattr(torch, device.type, None), "get_device_name", None)
@@ -58,9 +58,9 @@ def device_name(device: torch.device) -> str:
 
 
 class Results:
-    """Each entry is a test's result, or the number of attempts at it that never came back.
+    """Cached test results. Each entry is a result, or the number of attempts that crashed.
 
-    A second file, with the suffix `.reviews`, says when each entry was last found to hold.
+    A second file, with the suffix `.reviews`, records when each entry was last confirmed.
     """
 
     def __init__(self, path: Path | None) -> None:
@@ -68,9 +68,9 @@ class Results:
         self._reviews_path = path and path.with_suffix(".reviews")
         self.entries, self._reviews = _read(path), _read(self._reviews_path)
 
-    def is_given_up(self, key: str) -> bool:
-        """Whether the test has ended several processes. It gets another chance when it is due."""
-        return self._attempts(key) >= MOST_ATTEMPTS and not self.is_due(key)
+    def has_crashed_repeatedly(self, key: str) -> bool:
+        """Returns whether the test has crashed repeatedly and is not yet due for a retry."""
+        return self._attempts(key) >= MAX_ATTEMPTS and not self.is_due(key)
 
     def is_due(self, key: str) -> bool:
         with suppress(KeyError, TypeError, IndexError):
@@ -79,26 +79,26 @@ class Results:
         return self._attempts(key) > 0
 
     def baseline(self, key: str) -> float | None:
-        """How fast the device was when the entry was made, in the caller's unit."""
+        """Returns the device's speed at the time of the test, in the caller's unit."""
         with suppress(KeyError, TypeError, ValueError):
             return float(self._reviews[key]["baseline"])
         return None
 
     def confirm(self, key: str) -> None:
-        """Keeps an entry, for longer than before."""
-        self._date(key, self._reviews[key]["stage"] + 1, self.baseline(key))
+        """Marks an entry as still valid, and lengthens the time until its next check."""
+        self._record_review(key, self._reviews[key]["stage"] + 1, self.baseline(key))
 
     def run(self, key: str, test: Callable[[], Result], baseline: float | None = None) -> Result:
         """Records the attempt before the test, and the result after it."""
         attempts = self._attempts(key)
-        self._date(key, max(0, attempts + 1 - MOST_ATTEMPTS), baseline)
+        self._record_review(key, max(0, attempts + 1 - MAX_ATTEMPTS), baseline)
         returned: list[Result] = []
         # An exception or a request to stop is not a crash, so it does not count as an attempt.
-        with Shield(STOP_SIGNALS) as shield:
+        with CallbackGuard(STOP_SIGNALS) as guard:
             self._set(key, attempts + 1)
-            shield.run(lambda: returned.append(test()))
+            guard.run(lambda: returned.append(test()))
             if returned:
-                self._date(key, 0, baseline)
+                self._record_review(key, 0, baseline)
             self._set(key, returned[0] if returned else attempts)
         return returned[0]
 
@@ -110,27 +110,28 @@ class Results:
         self.entries[key] = entry
         _write(self._path, self.entries)
 
-    def _date(self, key: str, stage: int, baseline: float | None) -> None:
+    def _record_review(self, key: str, stage: int, baseline: float | None) -> None:
         self._reviews[key] = {"time": time.time(), "stage": min(stage, len(REVIEW_SECONDS) - 1), "baseline": baseline}
         _write(self._reviews_path, self._reviews)
 
 
 @contextmanager
 def opened(path: str | os.PathLike[str] | None) -> Iterator[Results]:
-    """Processes take turns. Each would spoil the other's timings, and count its attempt as a crash."""
+    """Opens the results under a lock. Concurrent tests would skew the timings, and look like crashes to each other."""
     from filelock import FileLock  # torch requires it.
 
     file = None if path is None else Path(_ffi.expand_path(path, "path"))
     with ExitStack() as stack:
         if file is not None:
-            with suppress(OSError, NotImplementedError):  # No folder to write to, no locks there, or a hung process.
-                stack.enter_context(FileLock(file.with_suffix(".lock"), timeout=LONGEST_WAIT_SECONDS))
+            # The folder may be read-only or lack locks, or the lock's holder may hang.
+            with suppress(OSError, NotImplementedError):
+                stack.enter_context(FileLock(file.with_suffix(".lock"), timeout=MAX_WAIT_SECONDS))
         yield Results(file)
 
 
 def _read(path: Path | None) -> dict[str, Any]:
     if path is not None:
-        with suppress(OSError, ValueError, TypeError):  # A damaged file is made again.
+        with suppress(OSError, ValueError, TypeError):  # A damaged file is recreated.
             return dict(json.loads(path.read_bytes()))
     return {}
 
@@ -139,6 +140,6 @@ def _write(path: Path | None, entries: dict[str, Any]) -> None:
     if path is not None:
         with suppress(OSError):  # Without the file, the next process tests again.
             path.parent.mkdir(parents=True, exist_ok=True)
-            with draft_file(path.parent) as draft:
-                draft.write_text(json.dumps(entries, indent=1))
-                draft.replace(path)
+            with draft_file(path.parent) as temporary:
+                temporary.write_text(json.dumps(entries, indent=1))
+                temporary.replace(path)

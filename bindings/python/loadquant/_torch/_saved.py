@@ -1,4 +1,4 @@
-"""The `quantization_config` with which diffusers and transformers save a quantized model, and build it again."""
+"""The `quantization_config` that diffusers and transformers use to save and reload a quantized model."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ METHOD = "loadquant"
 
 
 def config_of(model: torch.nn.Module) -> dict[str, Any]:
-    """Each layout once, with the layers that have it."""
+    """Returns a config that lists each layout once, with the layers that use it."""
     layers: dict[str, list[str]] = {}
     for name, module in model.named_modules():
         if isinstance(module, QuantizedLinear):
@@ -26,8 +26,8 @@ def config_of(model: torch.nn.Module) -> dict[str, Any]:
     return {"quant_method": METHOD, "layouts": [{"layout": text, "layers": names} for text, names in layers.items()]}
 
 
-def declare(module: Any) -> None:
-    """Puts that into the config of the outermost models of either library."""
+def store_config(module: Any) -> None:
+    """Stores the quantization config in each outermost diffusers or transformers model inside `module`."""
     if not any(isinstance(inner, QuantizedLinear) for inner in module.modules()):
         return
     if _is_instance(module, "transformers", "PreTrainedModel"):
@@ -36,7 +36,7 @@ def declare(module: Any) -> None:
         module.register_to_config(quantization_config=config_of(module))
     else:
         for child in module.children():
-            declare(child)
+            store_config(child)
 
 
 def _is_instance(module: object, package: str, name: str) -> bool:
@@ -44,21 +44,24 @@ def _is_instance(module: object, package: str, name: str) -> bool:
 
 
 def rebuild(model: torch.nn.Module, config: Mapping[str, Any], in_float32: Collection[str]) -> None:
-    """Gives a skeleton the quantized layers that were saved."""
+    """Recreates the saved quantized layers in a model on the meta device."""
     modules = dict(model.named_modules())
-    # transformers loads a model with a head and one without from each other's files.
+    # transformers can load a checkpoint with a head into a model without one, and the reverse.
     base = f"{getattr(model, 'base_model_prefix', '')}."
     for group in config["layouts"]:
         layout = layout_of(group["layout"])
         for saved in group["layers"]:
             name = next((name for name in (saved, saved.removeprefix(base), base + saved) if name in modules), None)
             if name is None:
-                continue  # The loader lists what the file has and the model lacks.
+                continue  # The loader itself reports unexpected keys.
             linear = modules[name]
             if type(linear) is not torch.nn.Linear or tuple(linear.weight.shape) != layout.shape:
-                cause = f"the config has a linear layer of the shape {list(layout.shape)}, and the model has {linear}"
+                cause = (
+                    f"the quantization_config expects a linear layer of shape {list(layout.shape)}, "
+                    f"but the model has {linear}"
+                )
                 raise LoadquantError(f"{name}: {cause}", ErrorCode.INVALID_FILE, f"{name}.weight")
             if f"{name}.weight" in in_float32:
                 linear.float()  # T5 casts a layer's input to the dtype of its weight, and overflows in F16.
             packed = torch.empty(layout.byte_len, dtype=torch.int8, device="meta")
-            QuantizedLinear.become(linear, f"{name}.weight", group["layout"], packed)
+            QuantizedLinear.convert_in_place(linear, f"{name}.weight", group["layout"], packed)

@@ -1,4 +1,4 @@
-"""Runs each layer shape of a model once on a device, to find those that a format's kernel cannot take."""
+"""Runs each layer shape of a model once on a device, to find shapes that a format's kernel does not support."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ if TYPE_CHECKING:
 
     from ._test_layer import Layer, MakeLayer
 
-# The tokens of each call. A GPU has other kernels for one token than for many.
+# The number of tokens in each call. A GPU uses different kernels for one token and for many.
 GPU_CALLS = (1, 160)
-# A CPU's integer product is slow, so it gets only enough tokens for this many outputs, and at least two.
+# Integer matmul is slow on a CPU, so a test uses only enough tokens for this many outputs, and at least two.
 CPU_OUTPUTS = 128
 
 
@@ -28,19 +28,24 @@ def try_shapes(
     dtype: torch.dtype,
     path: Path | None = None,
 ) -> dict[str, list[list[int]]]:
-    """Runs a layer of each `(rows, width)` in each format. Returns those that raise or are wrong, as `failing_shapes`.
+    """Runs a test layer of each shape in each format, and returns the shapes that raise or give wrong results.
 
-    `make_layer(state, width)` is as for `time_formats`, but the layer has as many rows as `layer.bias` has values.
+    This is for authors of engines, and requires torch. Pass the result as the `failing_shapes` option.
 
-    The JSON file `path` keeps the results, and a shape that it has is not run again. It must not be the file of
-    `time_formats`. This needs torch.
+    Args:
+        shapes: Maps each format to the `(rows, width)` pairs to test.
+        make_layer: `make_layer(state, width)`, as in `time_formats`. The number of rows is the length of `layer.bias`.
+        device, dtype: The device and dtype of the layer's inputs.
+        path: A JSON file that caches the results between runs. Do not use the same file for `time_formats`.
     """
     failing: dict[str, list[list[int]]] = {}
     with _results.opened(path) as results:
         for format, listed in shapes.items():
             for rows, width in sorted({(int(rows), int(width)) for rows, width in listed}):
                 key = f"{format} {rows}x{width}"
-                result = {"failure": _results.CRASHED} if results.is_given_up(key) else results.entries.get(key)
+                result = (
+                    {"failure": _results.CRASHED} if results.has_crashed_repeatedly(key) else results.entries.get(key)
+                )
                 if not (isinstance(result, dict) and result.keys() & {"error", "failure"}):
                     _check_device(device)
                     result = results.run(key, partial(_try_shape, format, rows, width, make_layer, device, dtype))
@@ -55,10 +60,11 @@ def plan_with_working_shapes(
     shapes: Mapping[str, Sequence[int]],
     find_failing: Callable[[dict[str, set[tuple[int, int]]]], Mapping[str, Iterable[Sequence[int]]]],
 ) -> Report:
-    """Plans, tries the planned shapes, and plans again until none fails. Returns the last plan.
+    """Plans, tests the planned shapes, and replans until none fails. Returns the last plan.
 
-    `make_plan` must read `options`, whose `failing_shapes` this adds to. `shapes` has each weight's shape by its key;
-    other weights are not tried. `find_failing` acts as `try_shapes`, and is given each shape once in each format.
+    `make_plan` must read `options`, because this function adds to its `failing_shapes`. `shapes` maps each weight's key
+    to its shape, and other weights are not tested. `find_failing` works like `try_shapes`, and receives each
+    combination of format and shape once.
     """
     tried: set[tuple[str, int, int]] = set()
     while True:

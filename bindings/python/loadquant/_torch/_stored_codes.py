@@ -1,4 +1,4 @@
-"""Refuses a quantized checkpoint. `from_pretrained` would drop its scales, and take its codes for weights."""
+"""Rejects checkpoints that are already quantized. `from_pretrained` would drop the scales and load wrong weights."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from safetensors import safe_open  # Both libraries require it.
 from .._errors import ErrorCode, tensor_error
 
 _SCALE = re.compile(r"scale|quant|^weight_|^SCB$")
-# The dtypes of safetensors that are floats. Only their kind matters here.
+# The safetensors dtypes that unquantized weights can have.
 _FLOATS = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 
 
@@ -40,7 +40,7 @@ class StoredTensors:
         for path in map(str, paths):
             if path.endswith(".safetensors"):
                 with safe_open(path, "pt") as file:
-                    for key in file.keys():  # noqa: SIM118 (It is no dict.)
+                    for key in file.keys():  # noqa: SIM118 (The file is not a dict.)
                         stored = file.get_slice(key)
                         self._tensors[key] = _kind(stored.get_dtype()), len(stored.get_shape())
             elif zipfile.is_zipfile(path):  # torch's older format predates these layouts.
@@ -56,17 +56,17 @@ class StoredTensors:
             layer, _, name = key.rpartition(".")
             if _SCALE.search(name) and name not in self._own_names:
                 scales.setdefault(layer, []).append(name)
-        takes_integers = any(name.startswith("weight_") for name in self._own_names)
+        has_integer_weights = any(name.startswith("weight_") for name in self._own_names)
         for key, (dtype, dimensions) in sorted(self._tensors.items()):
             if dimensions < 2 or (dtype.is_floating_point and dtype.itemsize > 1):
                 continue
             layer, _, name = key.rpartition(".")
             # Stacked experts have their scales under their own name. FP8 with no scale is a plain cast, and loads.
             is_scaled = any("weight" in name or it.startswith(f"{name}_") for it in scales.get(layer, ()) if it != name)
-            if is_scaled or (name == "weight" and not dtype.is_floating_point and not takes_integers):
+            if is_scaled or (name == "weight" and not dtype.is_floating_point and not has_integer_weights):
                 cause = (
-                    "the checkpoint is quantized already, in a layout that from_pretrained cannot read. Load the "
-                    "original model, or decode this one first: loadquant convert IN OUT --format bf16"
+                    "the checkpoint is already quantized, in a layout that from_pretrained cannot read. Load the "
+                    "original model, or dequantize this one first: loadquant convert IN OUT --format bf16"
                 )
                 raise tensor_error(key, cause, ErrorCode.UNSUPPORTED)
 

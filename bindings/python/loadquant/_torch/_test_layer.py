@@ -1,4 +1,4 @@
-"""A made-up linear layer whose right output is known, for checking a format on a device."""
+"""A synthetic linear layer with a known output, for checking a format on a device."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class TestLayer:
         self.expected = (self.tokens @ distinct.float().T)[:, order] + bias
 
     def check(self, format: str, make_layer: MakeLayer, run: Callable[[Layer], torch.Tensor]) -> Timing:
-        """The `error` of the layer in `format`, or its `failure`. `run` returns the layer's output for `tokens`."""
+        """Returns the layer's `error` in `format`, or its `failure`. `run` must return the output for `self.tokens`."""
         state = dict(self.state)
         report = quantize_state_dict(state, recipe="all-linear", format=format, target="none", backend="cpu")
         try:
@@ -44,11 +44,11 @@ class TestLayer:
             error = float((output - self.expected).norm() / self.expected.norm())
         except Exception as cause:  # Each back end fails in its own way.
             if is_out_of_memory(cause):
-                raise  # That says nothing about the format.
+                raise  # Running out of memory says nothing about the format.
             first_line = str(cause).strip().partition("\n")[0]
-            return {"failure": f"it raises {type(cause).__name__}: {first_line[:200]}"}
-        # Rounding the input too adds as much again at most. A wrong layout or scale is far beyond that.
+            return {"failure": f"the test layer raised {type(cause).__name__}: {first_line[:200]}"}
+        # Quantizing the input at most doubles the error. A wrong layout or scale causes a far larger one.
         limit = 0.03 + 2.5 * (report.error["typical"] if report.error else 0)
         if not error <= limit:
-            return {"failure": f"its output is wrong, with an error of {error:.2f} where {limit:.2f} is the limit"}
+            return {"failure": f"the test layer's output is wrong (error {error:.2f}, limit {limit:.2f})"}
         return {"error": round(error, 4)}

@@ -1,4 +1,4 @@
-"""Runs one layer in each format on a device, checks its output, and times it beside the unquantized layer."""
+"""Runs one layer in each format on a device, checks its output, and times it against the unquantized layer."""
 
 from __future__ import annotations
 
@@ -19,16 +19,16 @@ from ._test_layer import MakeLayer as MakeLayer
 
 # The layer is square, and gets as many tokens as it is wide. A slow device gets a smaller one.
 SIDES = (1024, 2048, 4096)
-LONGEST_CALL_SECONDS = 0.04
+MAX_CALL_SECONDS = 0.04
 # A GPU is timed over several calls in a row, as a model makes them.
 BATCH_SECONDS = 0.005
 SECONDS_EACH = 0.15
 LEAST_ROUNDS = 3
-# One round settles a format that is this many times slower. Some CPUs take 100 times as long for an integer product.
-HOPELESS = 10
+# One round is enough for a format that is this many times slower. Integer matmul is 100 times slower on some CPUs.
+EARLY_EXIT_SLOWDOWN = 10
 CHECKED_TOKENS = 256
 # If the unquantized layer is later this many times faster, the device was busy when the formats were timed.
-WAS_BUSY = 1.3
+RETEST_SPEEDUP = 1.3
 
 
 @torch.inference_mode()
@@ -40,16 +40,16 @@ def time_formats(
     path: Path | None,
     generates: bool = False,
 ) -> dict[str, Timing]:
-    """For a model that `generates` text, one token is timed too, and a format has the lower of its two speeds."""
+    """If `generates` is true, a single token is also timed, and each format gets the lower of its two speeds."""
     bench = cache(partial(_largest_bench, make_layer, device, dtype))
     timings: dict[str, Timing] = {}
     with _results.opened(path) as results:
         for format in formats:
             timing = _stored_timing(results.entries.get(format))
-            if results.is_given_up(format):
+            if results.has_crashed_repeatedly(format):
                 timing = {"failure": _results.CRASHED}
             elif timing is not None and results.is_due(format):
-                if bench().rate > WAS_BUSY * (results.baseline(format) or 0):
+                if bench().rate > RETEST_SPEEDUP * (results.baseline(format) or 0):
                     timing = None
                 else:
                     results.confirm(format)
@@ -95,7 +95,7 @@ class _Bench:
         return checked if "failure" in checked else {"speed": round(min(speeds), 3), "error": checked["error"]}
 
     def _speed(self, layer: Layer, inputs: torch.Tensor, seconds_each: float) -> float:
-        """The two take turns, so that a change of clock or load reaches both."""
+        """Returns the speedup of `layer`. The two layers alternate, so that changes in clock or load affect both."""
         calls = max(1, int(BATCH_SECONDS / seconds_each))
         deadline = time.perf_counter() + SECONDS_EACH
         plain, quantized = [], []
@@ -103,14 +103,14 @@ class _Bench:
             plain.append(_seconds(self.plain, inputs, calls))
             quantized.append(_seconds(layer, inputs, calls))
             speed = min(plain) / min(quantized)
-            if time.perf_counter() >= deadline and (len(plain) >= LEAST_ROUNDS or speed < 1 / HOPELESS):
+            if time.perf_counter() >= deadline and (len(plain) >= LEAST_ROUNDS or speed < 1 / EARLY_EXIT_SLOWDOWN):
                 return speed
 
 
 def _largest_bench(make_layer: MakeLayer, device: torch.device, dtype: torch.dtype) -> _Bench:
     for side in SIDES:
         bench = _Bench(make_layer, side, device, dtype)
-        if 8 * bench.seconds > LONGEST_CALL_SECONDS:
+        if 8 * bench.seconds > MAX_CALL_SECONDS:
             break
     return bench
 

@@ -1,4 +1,4 @@
-"""A quantized layer's product. As one torch operator, it compiles and has a gradient."""
+"""The matmul of a quantized layer, as a custom torch operator that supports compilation and gradients."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ._kitchen import layout_of
 
 
 def linear(inputs: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, text: str) -> torch.Tensor:
-    """Calling the operator takes longer than a GPU's product for one token, so plain inference goes around it."""
+    """Runs the layer. Eager inference bypasses the custom operator, to avoid its dispatch overhead on every token."""
     needs_operator = (
         torch.compiler.is_compiling()
         or type(inputs) is not torch.Tensor
@@ -23,23 +23,23 @@ def linear(inputs: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None
         or torch._C._are_functorch_transforms_active()
         or torch._C._is_tracing()
     )
-    product: torch.Tensor = (_linear_operator if needs_operator else _multiply)(inputs, packed, bias, text)
-    return product
+    output: torch.Tensor = (_linear_operator if needs_operator else _multiply)(inputs, packed, bias, text)
+    return output
 
 
 def _multiply(inputs: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, text: str) -> torch.Tensor:
     if packed.is_cuda:
         _kitchen.choose_back_end()
-        if packed.get_device() != torch.cuda.current_device():  # comfy-kitchen's kernels run on the current one.
+        if packed.get_device() != torch.cuda.current_device():  # comfy-kitchen's kernels run on the current device.
             with torch.cuda.device(packed.get_device()):
                 return _multiply(inputs, packed, bias, text)
     layout = layout_of(text)
-    if inputs.numel() == 0:  # An expert that got no token.
+    if inputs.numel() == 0:  # An expert may receive no tokens.
         return inputs.new_empty((*inputs.shape[:-1], layout.shape[0]))
     if inputs.dim() == 1:
         return _multiply(inputs[None], packed, bias, text)[0]
-    product: torch.Tensor = _kitchen.multiply(inputs.contiguous(), packed, bias, layout)
-    return (product if product.dtype is inputs.dtype else product.to(inputs.dtype)).contiguous()
+    output: torch.Tensor = _kitchen.multiply(inputs.contiguous(), packed, bias, layout)
+    return (output if output.dtype is inputs.dtype else output.to(inputs.dtype)).contiguous()
 
 
 def _decode(packed: torch.Tensor, text: str, dtype: torch.dtype) -> torch.Tensor:
@@ -70,8 +70,8 @@ def _decode_shape(packed: torch.Tensor, text: str, dtype: torch.dtype) -> torch.
     return packed.new_empty(layout_of(text).shape, dtype=dtype)
 
 
-def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    if inputs[1].is_inference():  # It was loaded or moved in inference mode, and torch would refuse to save it.
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
+    if inputs[1].is_inference():  # torch refuses to save a tensor that was created in inference mode.
         ctx.packed = inputs[1]
     else:
         ctx.save_for_backward(inputs[1])
@@ -79,10 +79,10 @@ def _remember(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
 
 
 def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-    """As if the input had not been rounded, which is what a LoRA trains with."""
+    """Computes gradients as if the input had not been quantized (straight-through), for training a LoRA."""
     weight = decode(ctx.packed if hasattr(ctx, "packed") else ctx.saved_tensors[0], ctx.text, gradient.dtype)
     bias = gradient.reshape(-1, gradient.shape[-1]).sum(0) if ctx.has_bias else None
     return gradient @ weight, None, bias, None
 
 
-_linear_operator.register_autograd(_backward, setup_context=_remember)
+_linear_operator.register_autograd(_backward, setup_context=_save_for_backward)
