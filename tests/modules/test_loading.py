@@ -47,6 +47,7 @@ def test_a_budget_counts_a_tied_head_once(llama):
     model = AutoModelForCausalLM.from_pretrained(llama, quantization_config=LoadquantConfig(**options))
     report = model.loadquant_report
     assert chosen(report) == chosen(expected) and 0 < report.converted < 7
+    assert report.work["cpu_layers"] == expected.work["cpu_layers"] == report.converted
     assert report.bytes_after == pytest.approx(size(model), rel=0.002) and size(model) <= options["budget"]
 
 

@@ -163,9 +163,9 @@ def check_readable(name: str, tensor: object) -> Framework:
             "Pass a plain torch tensor or numpy array with a supported dtype",
             ErrorCode.INVALID_TENSOR,
         )
-    unreadable_reason = framework.unreadable_reason(tensor)
-    if unreadable_reason is not None:
-        raise tensor_error(name, unreadable_reason)
+    reason = framework.unreadable_reason(tensor)
+    if reason is not None:
+        raise tensor_error(name, reason)
     return framework
 
 

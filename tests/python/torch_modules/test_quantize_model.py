@@ -104,7 +104,7 @@ def test_the_tree_says_what_is_a_linear_layer():
     rows = decisions(report)
     assert {rows[f"{name}.weight"]["code"] for name in ["first", "view", "viewed", "table", "own"]} == {"held"}
     assert "Embedding" in rows["table.weight"]["reason"] and "Scaled" in rows["own.weight"]["reason"]
-    assert not report.warnings and "ComfyUI" not in str(report)
+    assert report.warning_codes == ["mostly-unquantized"] and "ComfyUI" not in str(report)
 
 
 def test_each_source_is_freed_before_the_next_layer():

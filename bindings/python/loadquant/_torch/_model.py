@@ -25,7 +25,7 @@ from ._module_tree import LoadHints, ModuleTree
 # Options that are fixed for a torch module: the only allowed value besides "auto", and advice for the error message.
 _FIXED_OPTIONS = {
     "engine": ("pytorch", "For another engine, use convert or quantize_state_dict"),
-    "dialect": ("comfy", "Its kernels only read the comfy dialect"),
+    "dialect": ("comfy", "Omit it, because the kernels only read the comfy dialect"),
     "device": (None, "Move the model with .to() instead"),
     "requantize": (False, "Load the unquantized model and quantize that instead"),
 }
@@ -72,7 +72,7 @@ class Conversion:
         for key, step in self._steps.items():
             if key not in self._tree.linears or step.renamed or not step.outputs[-1].name.endswith(".comfy_quant"):
                 cause = (
-                    "it removes, renames, casts or adds tensors, which is not possible in a torch module. "
+                    "this recipe removes, renames, casts or adds tensors, which a torch module does not allow. "
                     "Use another recipe, such as all-linear"
                 )
                 raise LoadquantError(f"recipe {report.recipe}: {cause}", ErrorCode.INVALID_RECIPE)

@@ -153,8 +153,7 @@ class Profile:
         if tokens < ENOUGH_TOKENS:
             warnings.warn(
                 f"The profile of {self._prefix.rstrip('.') or 'this model'} has only {tokens} tokens for a typical "
-                "layer, "
-                f"so calibration may be poor. Record more inputs to reach at least {ENOUGH_TOKENS}.",
+                f"layer, so calibration may be poor. Record more inputs to reach at least {ENOUGH_TOKENS}.",
                 stacklevel=3,
             )
 
