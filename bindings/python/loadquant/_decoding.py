@@ -18,7 +18,7 @@ from ._merge import MergeFunction
 from ._options import encode
 from ._reports import Layer, Report, ask
 from ._steps import ABSENT, Edit, Step, apply, check_readable, commit, converted_by, rehearse, steps_of
-from ._table import planned
+from ._table import planned, view_of
 from ._tensors import holds_floats
 
 
@@ -49,9 +49,6 @@ class Decoder:
         wanted = [step for step in steps if any(name in self.merge for name in step.inputs)]
         if not wanted:
             return self.state_dict, self.metadata
-        # A percentage refers to the size of the source, but the library would only see the decoded size.
-        if share := re.fullmatch(r"(\d*\.?\d+) *%", str(options.get("budget")).strip()):
-            options["budget"] = f"{int(report.bytes_before * float(share[1]) / 100)}b"
         self._others = quantized.difference(*(step.inputs for step in wanted))
         # An engine's layout is declared by the caller or in the header, which each layer's step keeps up to date.
         declares = any(step.inputs and "loadquant.layouts" in step.metadata for step in steps)
@@ -74,7 +71,21 @@ class Decoder:
             layer["name"]: layer["source_format"] for layer in flagged if "source_format" in layer
         } or options.get("full_precision")
         apply(table, dict.fromkeys(self._leftovers, ABSENT))
-        return self.preview(table), metadata
+        decoded = self.preview(table)
+        self._resolve_percentage(options, decoded, metadata)
+        return decoded, metadata
+
+    def _resolve_percentage(
+        self, options: dict[str, object], decoded: Mapping[str, Any], metadata: Mapping[str, str]
+    ) -> None:
+        """Converts a percentage budget to bytes, because the library would apply it to the decoded size."""
+        if share := re.fullmatch(r"(\d*\.?\d+) *%", str(options.get("budget")).strip()):
+            # A budget only covers the tensors under the model's prefix, and not a bundled VAE, for example.
+            with planned(decoded, metadata, encode(options)) as plan:
+                prefix = ask(Report, "lq_plan_report", plan)["prefix"]
+            tensors = (value for name, value in self.state_dict.items() if str(name).startswith(prefix))
+            size = sum(view[1] for view in map(view_of, tensors) if view is not None)
+            options["budget"] = f"{int(size * float(share[1]) / 100)}b"
 
     def preview(self, state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
         """Returns `state_dict` as it will be after the pending weights are decoded."""

@@ -279,6 +279,15 @@ def test_a_layer_keeps_its_input_scale_and_full_precision_only_in_the_format_tha
     assert_same_state(converted(source | settings, format=format, merge=adding()), expected)
 
 
+def test_a_percentage_does_not_count_a_bundled_vae():
+    weights = {f"model.diffusion_model.{key}": model()[key] for key in KEYS}
+    source = converted(weights, format="int8")
+    bundle, merge = source | {"vae.conv.weight": torch.zeros(64, 64, 3, 3)}, adding(weights)
+    state = converted(bundle, recipe="all-linear", budget="80%", target="sm_120", merge=merge)
+    del state["vae.conv.weight"]
+    assert sum(value.nbytes for value in state.values()) <= 0.8 * sum(value.nbytes for value in source.values())
+
+
 def test_a_percentage_is_of_the_size_before_decoding():
     source = converted(model(), format="int8")
     state = converted(source, budget="80%", target="sm_120", merge=adding())
