@@ -57,7 +57,7 @@ impl Sums {
 }
 
 /// Sums by the exponent of the source's value. The first has the zeros.
-pub(crate) struct Tally([Sums; 256]);
+pub(crate) struct ErrorHistogram([Sums; 256]);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Accuracy {
@@ -68,13 +68,13 @@ pub(crate) struct Accuracy {
     pub is_inaccurate: bool,
 }
 
-impl Default for Tally {
+impl Default for ErrorHistogram {
     fn default() -> Self {
         Self([Sums::default(); 256])
     }
 }
 
-impl Tally {
+impl ErrorHistogram {
     pub fn add(&mut self, source: &[f32], decoded: &[f32]) {
         for (&value, &result) in source.iter().zip(decoded) {
             let sums = &mut self.0[usize::from((value.to_bits() >> 23) as u8)];
@@ -123,7 +123,7 @@ mod tests {
     use super::*;
 
     fn accuracy(source: &[f32], decode: impl Fn(f32) -> f32) -> Accuracy {
-        let mut tally = Tally::default();
+        let mut tally = ErrorHistogram::default();
         tally.add(source, &source.iter().copied().map(decode).collect::<Vec<_>>());
         tally.accuracy()
     }

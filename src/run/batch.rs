@@ -123,7 +123,7 @@ fn add<'a>(
             let output =
                 Output { packing, encoding, planes: take_matrix(&mut room, &packing), row_amax: None, feedback: None };
             let task = Task { input, output };
-            if !cuda::is_direct(&task) || packing.rows * packing.width > cuda::MOST_PER_LAUNCH {
+            if !cuda::is_direct(&task) || packing.rows * packing.width > cuda::MAX_PER_LAUNCH {
                 return Ok(None);
             }
             let operations = has_tensor_scale.then_some(Operation::Amax { per_row: false });

@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::executor::Executor;
-use crate::format::accuracy::{Accuracy, Limits, Tally};
+use crate::format::accuracy::{Accuracy, ErrorHistogram, Limits};
 use crate::format::layout::BAND;
 use crate::format::{Encoding, ErrorFeedback, Layout, Moment, Packing};
 use crate::kernels::cpu::host::BandReader;
@@ -127,7 +127,7 @@ fn calibrated_accuracy(
     look: Look,
 ) -> Option<(Accuracy, OutputError)> {
     let (Calibration { feedback, moment }, bands) = (calibration, rows.div_ceil(BAND));
-    let (mut tally, mut signal, mut noise) = (Tally::default(), 0.0, [0.0; 2]);
+    let (mut tally, mut signal, mut noise) = (ErrorHistogram::default(), 0.0, [0.0; 2]);
     // Another band is tried only if one is blank.
     for band in (0..bands).cycle().skip((bands - 1) / 2).take(bands) {
         for (noise, feedback) in noise.iter_mut().zip([None, Some(feedback)]) {
@@ -151,11 +151,11 @@ fn calibrated_accuracy(
 
 fn plain_accuracy(packing @ Packing { width, .. }: Packing, limits: Limits, look: Look) -> Option<Accuracy> {
     // Each place is judged alone, since the norm of the others would hide the loss of a part with tiny values.
-    let (mut all, mut is_suspect) = (Tally::default(), false);
+    let (mut all, mut is_suspect) = (ErrorHistogram::default(), false);
     // Tallying is the slow part, so each place tallies a different part of a wide row.
     let parts = (width / LEAST_TALLIED).clamp(1, first_sample(packing).count().max(1));
     for (place, rows) in first_sample(packing).enumerate() {
-        let mut tally = Tally::default();
+        let mut tally = ErrorHistogram::default();
         look(rows, None, &mut |source, decoded| {
             let len = source.len() / parts;
             tally.add(&source[place % parts * len..][..len], &decoded[place % parts * len..]);
@@ -172,7 +172,7 @@ fn plain_accuracy(packing @ Packing { width, .. }: Packing, limits: Limits, look
     for rows in spread(packing, ROWS_TO_CONFIRM, ROWS_TO_CONFIRM) {
         look(rows, None, &mut |source, decoded| {
             for (source, decoded) in source.chunks(width).zip(decoded.chunks(width)) {
-                let mut tally = Tally::default();
+                let mut tally = ErrorHistogram::default();
                 tally.add(source, decoded);
                 of_rows.extend(tally.accuracy_unless_blank(limits));
             }
@@ -213,7 +213,7 @@ impl Sampler {
                     values,
                     row_amax,
                     feedback,
-                    room: if feedback.is_some() {
+                    scratch: if feedback.is_some() {
                         self.room.floats(Run::scratch_len(encoding.scheme, width, true))?
                     } else {
                         &mut decoded[..width]

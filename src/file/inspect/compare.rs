@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::Surveyed;
 use super::decode::{self, Opened};
-use crate::format::accuracy::{Accuracy, Tally};
+use crate::format::accuracy::{Accuracy, ErrorHistogram};
 use crate::model::dialect::{Fault, Readable, State};
 use crate::model::recipe;
 use crate::run::Meter;
@@ -161,10 +161,10 @@ fn aligned(mut ours: Readable, mut theirs: Readable) -> Option<(Readable, Readab
 
 /// How far the first `rows` rows of each of our matrices lie from the source's.
 fn accuracy(key: &str, [ours, theirs]: &[Opened; 2], rows: usize, meter: &mut Meter) -> Result<Accuracy> {
-    let all = Mutex::new(Tally::default());
+    let all = Mutex::new(ErrorHistogram::default());
     let pairs = ours.bands(rows).zip(theirs.bands(rows)).map(Into::into).collect();
     decode::for_each(pairs, &mut |bytes| meter.advance(key, bytes), |[decoded, original]| {
-        let mut tally = Tally::default();
+        let mut tally = ErrorHistogram::default();
         tally.add(original, decoded);
         lock(&all).merge(&tally);
     })?;

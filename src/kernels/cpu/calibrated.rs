@@ -29,14 +29,14 @@ pub(super) fn scratch_len(width: usize) -> usize {
 /// Rounds again under the scales that the plain kernel has written.
 #[inline(always)]
 pub(super) fn encode_fixed<V: Vector, C: Code>(feedback: &ErrorFeedback, run: Run) -> Result<(), NonFinite> {
-    let Run { encoding, values, room, planes: Planes([codes, tile_scales, row_scales, ..]), .. } = run;
+    let Run { encoding, values, scratch, planes: Planes([codes, tile_scales, row_scales, ..]), .. } = run;
     let last_row = values.len() / encoding.width - 1;
     let scale_at = |row: usize, column| match (row_scales.is_empty(), tile_scales.is_empty()) {
         (false, _) => Element::F32.read(row_scales, row.min(last_row), false),
         (true, false) => tile_scale(tile_scales, encoding.width, row.min(last_row), column),
         (true, true) => encoding.tensor_scale,
     };
-    let work = Work { encoding, feedback, values, room, block_scales: &mut [] };
+    let work = Work { encoding, feedback, values, scratch, block_scales: &mut [] };
     work.round::<V, BLOCK>(&grids::Fixed { code: PhantomData::<C>, scale_at }, store::<C>(encoding, codes))
 }
 
@@ -47,17 +47,18 @@ pub(super) fn encode_blocks<V: Vector, G: Grid<SIZE>, const SIZE: usize>(
     feedback: &ErrorFeedback,
     run: Run,
 ) -> Result<(), NonFinite> {
-    let Run { encoding, values, room, planes: Planes([codes, block_scales, ..]), .. } = run;
-    Work { encoding, feedback, values, room, block_scales }.round::<V, SIZE>(&grid, store::<G::Code>(encoding, codes))
+    let Run { encoding, values, scratch, planes: Planes([codes, block_scales, ..]), .. } = run;
+    Work { encoding, feedback, values, scratch, block_scales }
+        .round::<V, SIZE>(&grid, store::<G::Code>(encoding, codes))
 }
 
 #[inline(always)]
 pub(super) fn encode_grouped<V: Vector>(form: Grouped, feedback: &ErrorFeedback, run: Run) -> Result<(), NonFinite> {
-    let Run { encoding, values, room, planes: Planes([codes, block_scales, row_scales, _, codebook]), .. } = run;
+    let Run { encoding, values, scratch, planes: Planes([codes, block_scales, row_scales, _, codebook]), .. } = run;
     form.write_codebook(codebook);
     let (width, tables, roundings) = (encoding.width, Tables::of(form), Roundings::of(form));
     let grid = grids::Grouped { encoding: *encoding, tables, roundings };
-    Work { encoding, feedback, values, room, block_scales }.round::<V, BLOCK>(
+    Work { encoding, feedback, values, scratch, block_scales }.round::<V, BLOCK>(
         &grid,
         #[inline(always)]
         |row, amax, unpacked| {
@@ -74,10 +75,10 @@ pub(super) fn encode_ggml<V: Vector>(
     feedback: &ErrorFeedback,
     run: Run,
 ) -> Result<(), NonFinite> {
-    let Run { encoding, values, room, planes: Planes([blocks, ..]), .. } = run;
+    let Run { encoding, values, scratch, planes: Planes([blocks, ..]), .. } = run;
     let row_bytes = blocks.len() / (values.len() / encoding.width);
     let grid = grids::Ggml { block_type, range: block_type.level_range(), row_bytes, blocks: RefCell::new(blocks) };
-    Work { encoding, feedback, values, room, block_scales: &mut [] }.round::<V, BLOCK>(
+    Work { encoding, feedback, values, scratch, block_scales: &mut [] }.round::<V, BLOCK>(
         &grid,
         #[inline(always)]
         |row, _, levels| block_type.write_row_levels(levels, &mut grid.blocks.borrow_mut()[row * row_bytes..]),
@@ -104,7 +105,7 @@ struct Work<'a> {
     encoding: &'a Encoding,
     feedback: &'a ErrorFeedback,
     values: Floats<'a>,
-    room: &'a mut [f32],
+    scratch: &'a mut [f32],
     /// Empty, unless each block has a byte for its scale.
     block_scales: &'a mut [u8],
 }
@@ -118,7 +119,7 @@ impl Work<'_> {
         mut finish: impl FnMut(usize, f32, &[u8]),
     ) -> Result<(), NonFinite> {
         let width = self.encoding.width;
-        let (tiles, eight_rows) = self.room.split_at_mut(ROWS * width);
+        let (tiles, eight_rows) = self.scratch.split_at_mut(ROWS * width);
         let tiles: &mut [Tile<SIZE>] = bytemuck::cast_slice_mut(tiles);
         let [mut expected, mut errors] = [[[V::splat(0.0); VECTORS]; SIZE]; 2];
         for (first_row, rows) in (0..).step_by(ROWS).zip(self.values.chunks(ROWS * width)) {

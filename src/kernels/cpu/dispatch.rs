@@ -62,8 +62,8 @@ pub(super) fn encode<V: Vector>(mut run: Run) -> Result<(), NonFinite> {
         Family::Unscaled | Family::Tensor | Family::Mx | Family::Nv | Family::Grouped(_) => feedback.is_none(),
     };
     if is_plain_first {
-        let room = &mut run.room[..Run::scratch_len(run.encoding.scheme, width, false)];
-        let plain = Run { room, planes: run.planes.reborrow(), ..run };
+        let scratch = &mut run.scratch[..Run::scratch_len(run.encoding.scheme, width, false)];
+        let plain = Run { scratch, planes: run.planes.reborrow(), ..run };
         for_source!(plain.values.element, encode_from(plain))?;
     }
     feedback.filter(|feedback| feedback.carries_errors()).map_or(
@@ -77,7 +77,7 @@ pub(super) fn encode<V: Vector>(mut run: Run) -> Result<(), NonFinite> {
 fn encode_ggml<V: Vector>(block_type: BlockType, mut run: Run) -> Result<(), NonFinite> {
     macro_rules! searched {
         ($block_type:expr, $size:literal) => {{
-            let own = Run { room: &mut [], planes: run.planes.reborrow(), ..run };
+            let own = Run { scratch: &mut [], planes: run.planes.reborrow(), ..run };
             let outcome = V::apart_in_wider_lanes(
                 #[inline(always)]
                 || ggml::encode_searched::<V, V::Wider, $size>($block_type, own),

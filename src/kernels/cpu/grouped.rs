@@ -13,8 +13,9 @@ const STRETCH: usize = 256;
 
 #[inline(always)]
 pub(super) fn encode<V: Vector, F: Float>(form: Grouped, run: Run) -> Result<(), NonFinite> {
-    let Run { encoding, values, room: rotated, planes: Planes([codes, group_scales, row_scales, _, codebook]), .. } =
-        run;
+    let Run {
+        encoding, values, scratch: rotated, planes: Planes([codes, group_scales, row_scales, _, codebook]), ..
+    } = run;
     let (width, tables) = (encoding.width, Tables::of(form));
     form.write_codebook(codebook);
     let codes = codes.chunks_exact_mut(width * usize::from(form.bits) / 8);

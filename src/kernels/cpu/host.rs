@@ -40,7 +40,7 @@ struct Converter {
     reader: BandReader,
     scales: Scratch,
     unpacked: Scratch,
-    room: Scratch,
+    scratch: Scratch,
     staged: Scratch,
 }
 
@@ -61,7 +61,7 @@ impl Host {
             // Even an empty buffer allocates on its first use.
             converter.reader.scales.bytes(0)?;
             converter.scales.bytes(scale_lens(&target.with_rows(band_rows)).total())?;
-            converter.room.floats(Run::scratch_len(target.scheme, target.width, is_calibrated))?;
+            converter.scratch.floats(Run::scratch_len(target.scheme, target.width, is_calibrated))?;
             if target.layout.placement == Placement::Inline {
                 converter.unpacked.bytes(chunk_rows(input, together) * target.row_bytes())?;
             }
@@ -181,7 +181,7 @@ impl Converter {
         let Output { packing, encoding, planes: mut sinks, row_amax, feedback } = output;
         let (lens, is_calibrated) = (scale_lens(&packing), feedback.is_some_and(ErrorFeedback::carries_errors));
         let mut scales = lens.carve(self.scales.bytes(lens.total())?);
-        let room = self.room.floats(Run::scratch_len(packing.scheme, packing.width, is_calibrated))?;
+        let scratch = self.scratch.floats(Run::scratch_len(packing.scheme, packing.width, is_calibrated))?;
         // A chunk's codes go straight to their place, while they are in the cache.
         self.reader.for_each_chunk(kernels, input, rows_together(&packing, is_calibrated), |first, values| {
             let rows = values.len() / packing.width;
@@ -195,7 +195,7 @@ impl Converter {
                     values,
                     row_amax,
                     feedback,
-                    room,
+                    scratch,
                     planes: planes.with(Role::Codes, codes),
                 })
             };

@@ -63,7 +63,7 @@ pub(crate) struct Run<'a> {
     pub row_amax: Option<&'a [f32]>,
     pub feedback: Option<&'a ErrorFeedback>,
     /// As many floats as [`Run::scratch_len`] says.
-    pub room: &'a mut [f32],
+    pub scratch: &'a mut [f32],
     pub planes: Planes<&'a mut [u8]>,
 }
 
@@ -85,7 +85,7 @@ impl Run<'_> {
         for (role, len) in [(Role::Codes, self.encoding.scheme.element.bytes(kept * size)), (Role::BlockScale, kept)] {
             planes[role] = self.planes[role].split_off_mut(len..).unwrap_or_default();
         }
-        Self { values: Floats { bytes, ..self.values }, room: &mut [], planes, ..*self }
+        Self { values: Floats { bytes, ..self.values }, scratch: &mut [], planes, ..*self }
     }
 
     fn encode_by_reference(self) -> Result<(), NonFinite> {

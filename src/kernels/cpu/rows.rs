@@ -84,7 +84,7 @@ pub(super) fn encode_rows<V: Vector, F: Float, C: Code>(run: Run) -> Result<(), 
 /// for the two.
 #[inline(always)]
 pub(super) fn encode_rotated<V: Vector, F: Float, C: Code>(run: Run) -> Result<(), NonFinite> {
-    let Run { encoding, values, room: rotated, planes: Planes([codes, _, scales, ..]), .. } = run;
+    let Run { encoding, values, scratch: rotated, planes: Planes([codes, _, scales, ..]), .. } = run;
     let (rotation, even_high) = (encoding.scheme.rotation, encoding.even_high);
     let rows = values.bytes.chunks_exact(encoding.width * F::SIZE);
     let rows = rows.zip(codes.chunks_exact_mut(C::ELEMENT.bytes(encoding.width))).zip(scales.as_chunks_mut::<4>().0);

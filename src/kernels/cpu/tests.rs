@@ -44,10 +44,10 @@ fn assert_same_under(moment: Option<&Moment>, element: Element, values: &[f32], 
             let [ours, reference] = [vector, SCALAR].map(|kernels| {
                 let feedback = moment.filter(|_| !format.is_float()).map(|moment| kernels.feedback(moment, scheme));
                 let (mut bytes, feedback) = (vec![0xff; lens.total()], feedback.as_ref());
-                let room = &mut vec![f32::NAN; Run::scratch_len(scheme, width, feedback.is_some())];
+                let scratch = &mut vec![f32::NAN; Run::scratch_len(scheme, width, feedback.is_some())];
                 let planes = lens.carve(&mut bytes);
                 kernels
-                    .encode(Run { encoding: &encoding, values: source, row_amax: None, feedback, room, planes })
+                    .encode(Run { encoding: &encoding, values: source, row_amax: None, feedback, scratch, planes })
                     .ok()?;
                 let mut decoded = vec![0.0; values.len()];
                 kernels.decode(&encoding, lens.carve(&mut bytes).freeze(), &mut decoded);
@@ -162,7 +162,7 @@ fn the_nvfp4_search_under_a_tensor_scale_that_is_too_small() {
             (vec![0; lens.total()], Floats { element: Element::F32, bytes: bytemuck::cast_slice(&values) });
         let planes = lens.carve(&mut bytes);
         kernels
-            .encode(Run { encoding: &encoding, values, row_amax: None, feedback: None, room: &mut [], planes })
+            .encode(Run { encoding: &encoding, values, row_amax: None, feedback: None, scratch: &mut [], planes })
             .unwrap();
         bytes
     });

@@ -4,7 +4,7 @@ use crate::format::{Element, Encoding, Family, Packing, Placement, Scheme};
 use crate::kernels::matrix::{Input, Output};
 
 /// The tuned kernels count in 32 bits, so a launch takes no more values than this, or than 128 rows have.
-pub(crate) const MOST_PER_LAUNCH: usize = 1 << 33;
+pub(crate) const MAX_PER_LAUNCH: usize = 1 << 33;
 
 const THREADS: usize = 128;
 /// The grid of a kernel that loops.
@@ -93,7 +93,7 @@ impl Kernel {
 
     fn tuned(input: &Input, operation: Operation) -> Option<Self> {
         let Packing { scheme: source, rows, width, .. } = input.packing;
-        if !is_dense(input) || width > MOST_PER_LAUNCH / 128 {
+        if !is_dense(input) || width > MAX_PER_LAUNCH / 128 {
             return None;
         }
         let named = |name: &str| format!("{}_{name}", if source.element == Element::Bf16 { "bf16" } else { "f16" });

@@ -23,7 +23,7 @@ use crate::support::memory::{Region, Stream, zeroed};
 use crate::table::TensorInfo;
 use arguments::Gather;
 pub(crate) use batch::{Batch, Resident};
-pub(crate) use kernel::{Kernel, MOST_PER_LAUNCH, Operation, has_kernel};
+pub(crate) use kernel::{Kernel, MAX_PER_LAUNCH, Operation, has_kernel};
 pub(crate) use launch::StoredScale;
 use modules::Modules;
 pub(crate) use probe::current_device;

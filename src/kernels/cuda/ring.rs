@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use super::kernel::MOST_PER_LAUNCH;
+use super::kernel::MAX_PER_LAUNCH;
 use super::launch::{direct_sinks, direct_sources};
 use super::resources::Queue;
 use super::slot::{Band, Slot};
@@ -33,14 +33,14 @@ impl Card {
     /// The amax of each input or, with `per_row`, of each of their rows.
     pub fn amax(&self, inputs: &[Input], per_row: bool, pass: Pass, tick: Tick) -> Result<Vec<f32>> {
         let is_direct = inputs.iter().all(|input| direct_sources(&input.planes).is_some());
-        let values = if is_direct && !per_row { MOST_PER_LAUNCH } else { staged_values(&inputs[0]) };
+        let values = if is_direct && !per_row { MAX_PER_LAUNCH } else { staged_values(&inputs[0]) };
         let bands = inputs.iter().flat_map(|input| input.bands(input.band_rows(values)));
         let found = self.send_round(bands.map(|band| Band::for_amax(band, per_row)), pass, &mut |_| tick(0))?;
         Ok(if per_row { found } else { found.chunks(found.len() / inputs.len()).map(magnitude::amax).collect() })
     }
 
     pub fn encode(&self, tasks: &mut [Task], pass: Pass, tick: Tick) -> Result<()> {
-        let values = if tasks.iter().all(is_direct) { MOST_PER_LAUNCH } else { staged_values(&tasks[0].input) };
+        let values = if tasks.iter().all(is_direct) { MAX_PER_LAUNCH } else { staged_values(&tasks[0].input) };
         let bands = tasks.iter_mut().flat_map(|task| task.bands(values));
         NonFinite::check(magnitude::amax(&self.send_round(bands.map(Band::for_encoding), pass, tick)?))?;
         Ok(())
