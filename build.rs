@@ -5,7 +5,7 @@ use std::{env, fs};
 
 use sha2::{Digest, Sha256};
 
-/// The ABI only grows, so the number never changes. scripts/install reads this line.
+/// The ABI is only ever extended, so this version never changes. scripts/install reads this line.
 const SONAME: &str = "libloadquant.so.0";
 
 fn main() {
@@ -22,17 +22,17 @@ fn main() {
     }
 }
 
-/// A program that is linked against `target/release` looks there for the library under its soname.
+/// Creates a symlink named after the soname, so that programs linked against `target/release` find the library.
 #[cfg(unix)]
 fn link_soname() {
     let out = PathBuf::from(env::var_os("OUT_DIR").unwrap());
     if let Some(build) = out.ancestors().find(|folder| folder.ends_with("build")) {
-        // It may be there already, and nothing but that convenience depends on it.
+        // The link may already exist, and it is only a convenience, so errors are ignored.
         let _ = std::os::unix::fs::symlink("libloadquant.so", build.with_file_name(SONAME));
     }
 }
 
-/// Makes a new model one JSON file, with no Rust to edit.
+/// Generates the list of built-in recipes, so that adding a model needs only a JSON file.
 fn list_recipes(folder: &Path) {
     println!("cargo::rerun-if-changed={}", folder.display());
     let items: Vec<_> = files_in(folder, "json").iter().map(|path| format!("include_str!({path:?})")).collect();
@@ -40,7 +40,7 @@ fn list_recipes(folder: &Path) {
         .unwrap();
 }
 
-/// The PTX is committed so that building needs no CUDA toolkit. It starts with its sources' hash.
+/// Checks that each PTX file starts with the hash of its sources. PTX is committed so that builds need no CUDA toolkit.
 fn check_ptx(folder: &Path) {
     println!("cargo::rerun-if-changed={}", folder.display());
     let files_of = |kind: &str| files_in(folder, kind).into_iter();
@@ -53,7 +53,7 @@ fn check_ptx(folder: &Path) {
     }
 }
 
-/// A folder's files of one kind, by name.
+/// Returns the files in `folder` with the extension `kind`, sorted by name.
 fn files_in(folder: &Path, kind: &str) -> Vec<PathBuf> {
     let mut files: Vec<_> = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
     files.retain(|path| path.extension().is_some_and(|extension| extension == kind));

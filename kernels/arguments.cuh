@@ -1,4 +1,4 @@
-// What a kernel is given, and the scales that follow from it.
+// Kernel arguments, and the scales computed from them.
 #pragma once
 
 #include "element.cuh"
@@ -27,14 +27,14 @@ struct Arguments {
     const float* column_scales;
     const float* row_amax;
     const Tables* tables;
-    // The bits of the amax, or of each row's. An encoder leaves it alone unless it is not finite.
+    // The bits of the tensor's amax, or of each row's. Encoders write here only to report a non-finite value.
     u32* amax;
-    // If it is not null, the target's tensor scale follows from `*amax`, and is stored here.
+    // If not null, the kernel computes the target's tensor scale from `*amax` and stores it here.
     float* stored_scale;
     u64 rows, width;
-    // 2^63 over the target's blocks in a row, rounded up.
+    // ceil(2^63 / target.blocks_per_row).
     u64 inverse_of_blocks;
-    // The bytes from one of the target's block scales to that 1, 32 and 128 rows down, and 4 blocks on.
+    // The byte strides between target block scales that are 1, 32 and 128 rows apart, and 4 blocks apart.
     u32 scale_steps[4];
     float top, least_scale;
     u32 search, per_row, stores_reciprocal;
@@ -56,7 +56,7 @@ INLINE float scale_for(const Arguments& a, u32 element, float amax) {
     return scale == 0.0f && element != I8 ? 1.0f : scale > floor ? scale : floor;
 }
 
-// The target's tensor scale. Where an earlier kernel has left the amax, the host need not wait for it.
+// Returns the target's tensor scale. Computing it here from an earlier kernel's amax saves a host synchronization.
 INLINE float tensor_scale(const Arguments& a) {
     if (!a.stored_scale) return a.target.tensor_scale;
     const float scale = scale_for(a, E4M3, float_of(*a.amax));
@@ -64,10 +64,10 @@ INLINE float tensor_scale(const Arguments& a) {
     return scale;
 }
 
-// `Mx::limit`: 248 * 2^120 and 3.5 * 2^126 are the least magnitudes that decode to infinity.
+// Mirrors `Mx::limit`: 248 * 2^120 and 3.5 * 2^126 are the smallest magnitudes that decode to infinity.
 constexpr u32 mx_limit(u32 element) { return element == E4M3 ? 0x7f780000u : 0x7f600000u; }
 
-// The E8M0 byte of the least scale under which a code reaches `amax`.
+// Returns the E8M0 byte of the smallest scale that can represent `amax`.
 INLINE u32 mx_byte(u32 element, u32 amax) {
     const u32 largest = bits_of(element == E4M3 ? 448.0f : 6.0f), offset = (largest >> 23) - 127;
     // The addition carries into the exponent just when the mantissa exceeds the largest code's.
@@ -77,8 +77,8 @@ INLINE u32 mx_byte(u32 element, u32 amax) {
 // Dividing by a power of two is multiplying by its inverse, exactly.
 INLINE float mx_inverse(u32 byte) { return float_of((254 - byte) << 23); }
 
-// NVFP4's search: the scale code from 2 below the absmax code `first` to 6 above it that has the least `error_of(code)`.
-// Of equals `first` wins, and then the lowest. Out of range, a candidate repeats another.
+// NVFP4's search: returns the scale code in [first - 2, first + 6] with the lowest `error_of(code)`. Ties go to the
+// absmax code `first`, then to the lowest code. Out-of-range candidates are clamped.
 template <class Error>
 INLINE u32 best_nv_code(u32 first, Error error_of) {
     u32 best = first;

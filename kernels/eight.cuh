@@ -1,4 +1,4 @@
-// Eight neighbouring values in one thread, and what the lanes of a warp do with them together.
+// Operations on eight consecutive values per thread, and warp-level reductions over them.
 #pragma once
 
 #include "element.cuh"

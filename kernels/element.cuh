@@ -59,7 +59,7 @@ INLINE float decode_f16(u32 code) {
     return value;
 }
 
-// A sum with this has a last place of 1, and its low bits are the integer in two's complement.
+// Adding this rounds to an integer, which is left in the sum's low bits in two's complement.
 constexpr float INTEGER_ROUNDER = 12582912.0f;
 
 INLINE u32 encode_integer(float value, float largest) {

@@ -1,5 +1,5 @@
-// The general kernels. They take any source that the library reads, at any size, and write any layout, so decoding is
-// encoding to BF16 or F16. Warps work alone, and any grid covers any matrix.
+// The general kernels. They read every supported source at any size and write every layout, so dequantizing is just
+// encoding to BF16 or F16. Warps are independent, and any grid size works for any matrix.
 #pragma once
 
 #include "grouped.cuh"
@@ -42,7 +42,7 @@ INLINE void general_amax(const Arguments& a) {
     if (lane() == 0 && !a.per_row) atomicMax(a.amax, amax);
 }
 
-// FP8 under one scale. The amax tells of non-finite values.
+// FP8 with one scale per tensor. Non-finite values are detected through the amax.
 INLINE void general_tensor(const Arguments& a) {
     const float scale = tensor_scale(a);
     for_each_segment(a, [&](u64 row, u64 column, const Eight& values) {
@@ -108,7 +108,7 @@ INLINE float absmax_row_scale(const Arguments& a, u64 row) {
     return scale_for(a, a.target.element, float_of(amax));
 }
 
-// A warp takes a row, and reads it again from the cache for each pass.
+// Each warp processes a row, and rereads it from the cache on each pass.
 INLINE void general_rows(const Arguments& a) {
     for (u64 row = first_warp(); row < a.rows; row += warp_count()) {
         float scale = absmax_row_scale(a, row);
@@ -140,7 +140,7 @@ INLINE void general_grouped(const Arguments& a) {
     }
 }
 
-// A warp takes two tiles side by side, one for each half of its lanes.
+// Each warp processes two adjacent tiles, one per half-warp.
 INLINE void general_tiles(const Arguments& a) {
     const u64 per_band = (a.width + SEGMENT - 1) / SEGMENT, bands = (a.rows + TILE_SIZE - 1) / TILE_SIZE;
     for (u64 item = first_warp(); item < bands * per_band; item += warp_count()) {

@@ -25,7 +25,7 @@ INLINE u32 group_scale(const Tables& tables, const u32 (&bins)[8], bool search) 
     for (u32 index = 0; index < CANDIDATES; ++index) {
         u32 sum = 0;
         EACH(j) sum += tables.errors[bins[j]][first + index];
-        // With its index in the low bits, the least sum brings that index along, and the earlier wins a tie.
+        // Packing the index into the low bits makes the minimum carry it too, and the earlier candidate wins a tie.
         best = least(best, least(sum + exchange(sum, 1), 0xffff) * CANDIDATES + index);
     }
     return first + best % CANDIDATES;

@@ -1,5 +1,6 @@
-// The kernels' entry points. Each gives the bytes of a codec in src/format/family, so nothing may fuse a multiply and an
-// add unasked. scripts/build_ptx.py compiles this three times, and src/kernels/cuda/kernel.rs knows the names and the grids.
+// The kernels' entry points. Each must match a codec in src/format/family byte for byte, so implicit FMA contraction is
+// disabled. scripts/build_ptx.py compiles this file three times, and src/kernels/cuda/kernel.rs has the names and
+// grids.
 
 #include "runs.cuh"
 
@@ -27,7 +28,7 @@ TUNED(int4_convrot, ROW_THREADS)
 TUNED(int4_search, SEARCH_THREADS)
 TUNED(grouped, SEARCH_THREADS)
 
-// `__grid_constant__` lets `load_any` read the arguments where they lie, with no copy for each thread.
+// `__grid_constant__` lets `load_any` read the arguments in place, without a per-thread copy.
 #define GENERAL(name) KERNEL __launch_bounds__(128, 4) any_##name(const __grid_constant__ Arguments a) { general_##name(a); }
 
 GENERAL(amax)

@@ -31,14 +31,14 @@ INLINE float source_scale(const Matrix& m, u64 row, u64 column) {
     return decode(m.float_scales, code_at(m.family == ROW ? m.row_scales : m.block_scales, element_bits(m.float_scales), index, 0));
 }
 
-// The bits of a grouped code that lie in the first of a row's two bit planes.
+// Returns how many bits of a grouped code are stored in the first of a row's two bit planes.
 INLINE u32 low_plane_bits(const Matrix& m) { return m.group_bits >= 4 ? 4 : 2; }
 
 // Eight grouped values inside a row, before they are rotated back.
 INLINE Eight decode_grouped(const Matrix& m, u64 width, u64 row, u64 column) {
     const u32 low = low_plane_bits(m), high = m.group_bits - low;
     const u8* codes = m.codes + row * m.row_bytes;
-    // Eight codes take as many bytes of a plane as each has bits in it.
+    // Eight codes occupy one byte of a plane for each bit that the plane holds per code.
     u32 low_word = 0, high_word = 0;
     for (u32 byte = 0; byte < low; ++byte) low_word |= u32(codes[column / 8 * low + byte]) << 8 * byte;
     for (u32 byte = 0; byte < high; ++byte) high_word |= u32(codes[(width * low + column * high) / 8 + byte]) << 8 * byte;

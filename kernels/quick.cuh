@@ -3,13 +3,13 @@
 
 #include "eight.cuh"
 
-// The power of two that brings a scale near 1. A scale and its values are multiplied by it before a `Divisor` gets them,
-// so that nothing overflows or underflows on the way to a quotient that a code can show.
+// Returns the power of two that brings a scale near 1. The scale and its values are multiplied by this "lift" before a
+// `Divisor` uses them, so that no intermediate result overflows or underflows for a representable quotient.
 INLINE float lift_for(float scale) { return float_of((254 - least(most(bits_of(scale) >> 23, 1), 253)) << 23); }
 
-// Gives the correctly rounded quotient without dividing. The product with the inverse is nearly it, and one fused
-// multiply-add finds exactly what it misses by. One correction is enough for every 16-bit dividend, and two for any.
-// Both products are negated, so that a dividend of -0 gives -0.
+// Computes correctly rounded quotients without dividing. Multiplying by the inverse gives an estimate, and one FMA
+// gives its exact remainder. One correction is enough for 16-bit dividends, and two for any dividend. Both products are
+// negated so that a dividend of -0 gives -0.
 struct Divisor {
     const float scale, inverse;
 
@@ -61,7 +61,7 @@ INLINE uint2 pack_e4m3(const Eight& scaled) {
 INLINE u32 e4m3_code(float magnitude) { return pack_e4m3(Eight{{magnitude}}).x & 0xff; }
 INLINE float e4m3_value(u32 code) { return float_of(code << 20) * 0x1p120f; }
 
-// These two put an even column in the low nibble.
+// `pack_i4` and `pack_e2m1` put even columns in the low nibble.
 INLINE u32 pack_i4(const Eight& scaled) {
     u32 word = 0;
     EACH(j) word |= encode(I4, scaled.x[j]) << 4 * j;
@@ -81,7 +81,7 @@ INLINE u32 pack_e2m1(const Eight& scaled) {
         : "=r"(word)
         : "f"(x[0]), "f"(x[1]), "f"(x[2]), "f"(x[3]), "f"(x[4]), "f"(x[5]), "f"(x[6]), "f"(x[7]));
 #else
-    // A magnitude's code counts 4 steps from 0 to 2, then 2 up to 4, and 1 up to 6. Each sum with 2^23 rounds its stretch.
+    // E2M1 has 4 steps from 0 to 2, 2 steps up to 4, and 1 step up to 6. Each sum with 2^23 rounds one of these ranges.
     constexpr float UNIT = 8388608.0f;
     u32 signs[2] = {};
     EACH(j) {
@@ -95,7 +95,7 @@ INLINE u32 pack_e2m1(const Eight& scaled) {
     return word;
 }
 
-// The nearest E2M1 value to a magnitude. Adding a power of two whose last place is E2M1's step there rounds it.
+// Returns the nearest E2M1 value to a magnitude, by adding a power of two whose ULP is E2M1's step there.
 INLINE float round_e2m1(float magnitude) {
     const float reachable = fminf(magnitude, 6.0f), binade = fmaxf(float_of(bits_of(reachable) & INFINITY_BITS), 1.0f);
     return __fmaf_rn(binade, -4194304.0f, __fmaf_rn(binade, 4194304.0f, reachable));

@@ -1,5 +1,5 @@
-// The tuned kernels of the formats with a scale for each row. A block takes one row of BF16 or F16 and keeps it in
-// registers, so that it is read and rotated once. Eight lanes share 256 values: each has 8 of every 64.
+// The tuned kernels for formats with per-row scales. Each thread block keeps one BF16 or F16 row in registers, so the
+// row is read and rotated once. Eight lanes share 256 values, and each lane holds 8 of every 64.
 #pragma once
 
 #include "arguments.cuh"
@@ -7,7 +7,7 @@
 #include "quick.cuh"
 
 constexpr u32 PARTS = 4;
-// The most threads of a block. A kernel that searches needs more registers for each.
+// The maximum threads per block. Search kernels need more registers per thread.
 constexpr u32 ROW_THREADS = 1024, SEARCH_THREADS = 512;
 
 struct RowShare {
@@ -64,7 +64,7 @@ INLINE float search_int4(const Arguments& a, const RowShare& row) {
             of_eights[column_of(i) / 8] = sum_of(squared_errors<I4>(row.parts[i], quotients, scale));
         }
         __syncthreads();
-        // Each warp adds them all up, which spares passing the result round.
+        // Every warp computes the full sum, which avoids broadcasting the result.
         float error = 0.0f;
 #pragma unroll 1
         for (u32 index = lane(); index < u32(a.width) / 8; index += 32) error += of_eights[index];
@@ -99,7 +99,7 @@ template <u32 SOURCE>
 INLINE void tuned_grouped(const Arguments& a) {
     RowShare row = load_row<SOURCE, I8, true>(a);
     store_row_scale(a, row.scale);
-    // The parts move up in turn, because registers cannot be indexed, and four copies of this code are slow to compile.
+    // Shift the parts down on each iteration, because registers cannot be indexed and unrolling is slow to compile.
 #pragma unroll 1
     for (u32 part = 0; part < PARTS; ++part) {
         store_grouped(a, blockIdx.x, column_of(part), row.parts[0], row.scale);

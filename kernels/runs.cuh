@@ -1,5 +1,5 @@
-// The tuned kernels of FP8, MXFP8 and NVFP4. They see a BF16 or F16 matrix as one sequence of runs of 16 values, which is
-// one NVFP4 block or half an MX block. A thread takes whole runs, and the grid has a thread for them all.
+// The tuned kernels for FP8, MXFP8 and NVFP4. They treat a BF16 or F16 matrix as a flat sequence of runs of 16 values:
+// one NVFP4 block, or half an MX block. Each thread processes whole runs, and the grid covers all runs.
 #pragma once
 
 #include "arguments.cuh"
@@ -11,7 +11,7 @@ struct Run {
     Eight low, high;
     INLINE u32 amax() const { return most(amax_of(low), amax_of(high)); }
 
-    // In half the instructions, for where an earlier kernel looks for a NaN.
+    // Like `amax`, in half the instructions. Use it only if an earlier kernel checks for NaN.
     INLINE float finite_amax() const {
         float amax = 0.0f;
         EACH(j) amax = fmaxf(fmaxf(amax, fabsf(low.x[j])), fabsf(high.x[j]));
@@ -21,8 +21,8 @@ struct Run {
 
 INLINE Run times(const Run& run, float factor) { return {times(run.low, factor), times(run.high, factor)}; }
 
-// The COUNT runs of this thread in a share of the matrix. A kernel loads them before all else, to keep memory busy.
-// Threads past the end repeat the last run, or the last two if LANES work in pairs, and so write again what is there.
+// This thread's COUNT runs within a share of the matrix. Kernels load them first, to keep the memory bus busy. Threads
+// past the end repeat the last run (or the last two, if LANES is 2), and so rewrite identical bytes.
 template <u32 SOURCE, u32 COUNT, u32 LANES = 1>
 struct Runs {
     u32 indices[COUNT];
@@ -53,10 +53,10 @@ INLINE u8& scale_of_block(const Arguments& a, u32 index) {
 
 INLINE uint4 joined(uint2 low, uint2 high) { return {low.x, low.y, high.x, high.y}; }
 
-// Any grid covers this one, so that few warps meet at the result.
+// Uses a grid-stride loop, so that a small grid limits contention on the atomic result.
 template <u32 SOURCE>
 INLINE void tuned_amax(const Arguments& a) {
-    // As bits, with the sign shifted out. A word's lower half only breaks ties between upper ones, so it needs no mask.
+    // The maximum as bits, with the sign shifted out. A word's lower half only breaks ties, so it needs no mask.
     u32 doubled = 0;
 #pragma unroll 1
     for (u32 share = blockIdx.x; share * 4 * RUN_THREADS < u32(a.rows * a.width / 16); share += gridDim.x) {

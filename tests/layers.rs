@@ -8,7 +8,7 @@ use walkdir::WalkDir;
 const ORDER: &[&str] =
     &["support", "format", "table", "container", "kernels", "model", "options", "engine", "plan", "run", "file", "ffi"];
 
-/// What `code` names at the crate's root, from a file that is `depth` modules deep.
+/// Returns the crate-root modules that `code` refers to, for a file that is `depth` modules deep.
 fn roots_in(code: &str, depth: usize) -> Vec<String> {
     let mut roots = Vec::new();
     // In a module of tests, `super` is the file itself.
@@ -22,7 +22,7 @@ fn roots_in(code: &str, depth: usize) -> Vec<String> {
     roots
 }
 
-/// A re-export or a group in braces would hide which module is meant, so neither passes.
+/// Returns the imports that break [`ORDER`]. Re-exports and braced groups hide the module, so they are rejected too.
 fn forbidden(module: &str, depth: usize, code: &str) -> Vec<String> {
     let rank = ORDER.iter().position(|&name| name == module).unwrap_or_else(|| panic!("add {module} to ORDER"));
     roots_in(code, depth).into_iter().filter(|root| !ORDER[..=rank].contains(&root.as_str())).collect()

@@ -1,4 +1,4 @@
-//! What a model's files have in common, whatever their container: opening one, and saying what is wrong with it.
+//! Opening and validation that safetensors and GGUF files share.
 
 use std::fs::File;
 use std::path::Path;
@@ -10,13 +10,13 @@ use crate::table::TensorInfo;
 /// The largest real models have a few hundred thousand tensors, over all their shards.
 pub(crate) const MAX_TENSORS: usize = 1_000_000;
 
-/// Opens a model's `number`th file, of any kind. Gives its length and its first bytes too.
+/// Opens a model's `number`th file, in any container format. Also returns the file's length and first bytes.
 pub(crate) fn open_regular(path: &Path, number: usize) -> Result<(SharedFile, u64, Vec<u8>)> {
-    let unreadable = |cause| error!(Io, "{}: cannot read it: {cause}", path.display());
+    let unreadable = |cause| error!(Io, "{}: cannot read the file: {cause}", path.display());
     // Opening a pipe could wait for ever.
     let status = path.metadata().map_err(unreadable)?;
     if !status.is_file() {
-        bail!(InvalidFile, "{}: it is not a regular file", path.display());
+        bail!(InvalidFile, "{}: not a regular file", path.display());
     }
     let file =
         SharedFile::open(path.to_owned(), File::options().read(true), path.to_owned(), number).map_err(unreadable)?;
@@ -26,35 +26,34 @@ pub(crate) fn open_regular(path: &Path, number: usize) -> Result<(SharedFile, u6
 }
 
 pub(crate) fn cut_off(len: u64, needed: u64) -> Error {
-    error!(
-        InvalidFile,
-        "it is cut off: it has {len} bytes and needs at least {needed}. The download is incomplete; get it again"
-    )
+    error!(InvalidFile, "the file is truncated: it has {len} bytes but needs at least {needed}. Download it again")
 }
 
-/// What a file with these first bytes is, if it is one that people often have in place of the `expected` kind.
+/// Recognizes files that are often mistaken for the `expected` kind. The result completes the sentence "this is ...".
 pub(crate) fn mistaken_for(start: &[u8], expected: &str) -> Option<String> {
     Some(match start.strip_prefix(b"\xef\xbb\xbf").unwrap_or(start).trim_ascii_start() {
-        _ if start.is_empty() => "empty; the download is incomplete, so get it again".to_owned(),
+        _ if start.is_empty() => "an empty file. Download it again".to_owned(),
         _ if start.iter().all(|&byte| byte == 0) => {
-            "zeros where its header should be; the download is incomplete, so get it again".to_owned()
+            "an incomplete download, with zeros in place of the header. Download it again".to_owned()
         }
         text if text.starts_with(b"version https://git-lfs") => {
-            "a Git LFS pointer, not the weights; run `git lfs pull`".to_owned()
+            "a Git LFS pointer, not the weights. Run `git lfs pull`".to_owned()
         }
-        [b'G', b'G', b'U', b'F', ..] => format!("a GGUF file, not {expected}; give it the ending .gguf"),
+        [b'G', b'G', b'U', b'F', ..] => format!("a GGUF file, not {expected}. Rename it to *.gguf"),
         [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => {
-            format!("a PyTorch pickle, not {expected}; save it again with the safetensors package")
+            format!("a PyTorch pickle, not {expected}. Save it again with the safetensors package")
         }
         [b'<', b'!' | b'?' | b'a'..=b'z' | b'A'..=b'Z', ..] => {
-            "an HTML page, probably a download's error or login page; get the file again".to_owned()
+            "an HTML page, probably an error or login page. Download the file again".to_owned()
         }
-        [b'{', b'"' | b' ' | b'\n' | b'\r', ..] => format!("JSON text, not {expected}; an index must be named *.json"),
+        [b'{', b'"' | b' ' | b'\n' | b'\r', ..] => {
+            format!("JSON text, not {expected}. If it is a shard index, rename it to *.json")
+        }
         _ => return None,
     })
 }
 
-/// Refuses tensors that overlap or end past the file. They come in the order of their positions.
+/// Rejects tensors that overlap or extend past the end of the file. `tensors` must be sorted by offset.
 pub(crate) fn check_places<'a>(
     tensors: impl Iterator<Item = (&'a TensorInfo, u64)> + Clone,
     file_len: u64,
@@ -66,7 +65,7 @@ pub(crate) fn check_places<'a>(
     let filled = tensors.filter(|(info, _)| info.byte_len() > 0);
     match filled.clone().zip(filled.skip(1)).find(|&(first, (_, next))| end_of(first) > next) {
         Some(((first, _), (next, _))) => {
-            Err(error!(InvalidFile, "its bytes overlap those of '{}'", first.name()).in_tensor(next.name()))
+            Err(error!(InvalidFile, "the data overlaps tensor '{}'", first.name()).in_tensor(next.name()))
         }
         None => Ok(()),
     }

@@ -22,7 +22,7 @@ pub(crate) struct Header {
     pub metadata: Metadata,
 }
 
-/// Opens a model's `number`th file, and checks its header. Bytes after the last tensor are allowed, as is any alignment.
+/// Opens a model's `number`th file and validates its header. Trailing bytes and any alignment are allowed.
 pub(crate) fn open(path: &Path, number: usize) -> Result<(SharedFile, Header)> {
     let (file, len, start) = open_regular(path, number)?;
     let mut json = zeroed(header_len(&start, len).map_err(|failure| failure.within(path.display()))?)?;
@@ -31,7 +31,7 @@ pub(crate) fn open(path: &Path, number: usize) -> Result<(SharedFile, Header)> {
     Ok((file, header))
 }
 
-/// The length of the JSON, from the first bytes of a file; or what the file is instead.
+/// Returns the length of the JSON header, given the file's first bytes. An error says what kind of file was found.
 fn header_len(start: &[u8], file_len: u64) -> Result<usize> {
     let declared = start.first_chunk().map(|bytes| u64::from_le_bytes(*bytes));
     let opens_json = start.get(8..).is_some_and(|json| json.trim_ascii_start().starts_with(b"{"));
@@ -42,19 +42,19 @@ fn header_len(start: &[u8], file_len: u64) -> Result<usize> {
         _ => {}
     }
     if let Some(what) = mistaken_for(start, "safetensors") {
-        bail!(InvalidFile, "it is {what}");
+        bail!(InvalidFile, "this is {what}");
     }
     match declared {
         None => Err(cut_off(file_len, 8)),
-        Some(len) if opens_json => bail!(InvalidFile, "its header has {len} bytes, and the limit is {MAX_JSON_BYTES}"),
-        Some(_) => bail!(InvalidFile, "it is not a safetensors file"),
+        Some(len) if opens_json => bail!(InvalidFile, "the header has {len} bytes, but the limit is {MAX_JSON_BYTES}"),
+        Some(_) => bail!(InvalidFile, "this is not a safetensors file"),
     }
 }
 
 fn parse(json: &[u8], file_len: u64) -> Result<Header> {
-    let json = std::str::from_utf8(json).map_err(|cause| error!(InvalidFile, "its header is damaged: {cause}"))?;
+    let json = std::str::from_utf8(json).map_err(|cause| error!(InvalidFile, "corrupt header: {cause}"))?;
     let RawHeader { tensors, metadata } =
-        text::parse_json(json).map_err(|cause| error!(InvalidFile, "its header cannot be read: {cause}"))?;
+        text::parse_json(json).map_err(|cause| error!(InvalidFile, "cannot parse the header: {cause}"))?;
     let data_start = 8 + json.len() as u64;
     let mut checked = Vec::with_capacity(tensors.len());
     for (name, raw) in tensors {
@@ -62,13 +62,12 @@ fn parse(json: &[u8], file_len: u64) -> Result<Header> {
         let info = TensorInfo::new(name, raw.dtype, raw.shape)?;
         if end.checked_sub(begin) != Some(info.byte_len()) {
             let (shape, dtype) = (info.shape(), info.dtype());
-            let unsupported =
-                error!(InvalidFile, "its offsets {begin} to {end} do not fit its shape {shape:?} of {dtype}");
-            return Err(unsupported.in_tensor(info.name()));
+            let mismatch = error!(InvalidFile, "data offsets {begin} to {end} do not match shape {shape:?} of {dtype}");
+            return Err(mismatch.in_tensor(info.name()));
         }
         checked.push((info, data_start.saturating_add(begin as u64)));
     }
-    // In the file's order, reading is sequential.
+    // Sorting by offset makes reads sequential.
     checked.sort_by_key(|(info, offset)| (*offset, info.byte_len()));
     check_places(checked.iter().map(|(info, offset)| (info, *offset)), file_len)?;
     Ok(Header { tensors: checked, metadata })
@@ -98,7 +97,9 @@ impl<'de> Visitor<'de> for RawHeader {
             if name == METADATA {
                 self.metadata = map.next_value::<Option<_>>()?.unwrap_or_default();
             } else if self.tensors.len() == MAX_TENSORS {
-                return Err(A::Error::custom(format_args!("it has more tensors than the limit of {MAX_TENSORS}")));
+                return Err(A::Error::custom(format_args!(
+                    "the file has more tensors than the limit of {MAX_TENSORS}"
+                )));
             } else {
                 self.tensors.push((name, map.next_value()?));
             }
@@ -107,7 +108,7 @@ impl<'de> Visitor<'de> for RawHeader {
     }
 }
 
-/// The number of bytes that come before `tensors`, which follow in this order with no gaps.
+/// Returns the header's size in bytes. `tensors` must follow the header in this order, with no gaps.
 pub(crate) fn len<'a>(tensors: impl Iterator<Item = &'a TensorInfo>, metadata: &Metadata) -> Result<u64> {
     let len = (8 + pieces(tensors, metadata).map(|piece| piece.len()).sum::<usize>()).next_multiple_of(64);
     if len - 8 > MAX_JSON_BYTES {
@@ -119,7 +120,7 @@ pub(crate) fn len<'a>(tensors: impl Iterator<Item = &'a TensorInfo>, metadata: &
     Ok(len as u64)
 }
 
-/// Writes those `len` bytes.
+/// Writes the header. `len` is the size that [`len`] returned.
 pub(crate) fn write<'a>(
     out: &mut dyn Write,
     len: u64,
@@ -135,7 +136,7 @@ pub(crate) fn write<'a>(
     out.write_all(&vec![b' '; padding])
 }
 
-/// The header's JSON, a member at a time. Whole, it could take more memory than all else.
+/// Yields the header's JSON one member at a time, because building it whole could dominate memory use.
 fn pieces<'a>(tensors: impl Iterator<Item = &'a TensorInfo>, metadata: &Metadata) -> impl Iterator<Item = String> {
     let first = (!metadata.is_empty()).then(|| format!("{}:{}", json!(METADATA), json!(metadata)));
     let described = tensors.scan(0, |end, info| {

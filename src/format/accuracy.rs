@@ -1,4 +1,4 @@
-//! How far decoded values lie from their source.
+//! Measures the error between source values and their decoded copies.
 //!
 //! Relative L2 error alone hides the worst case: one outlier can hold nearly all of a layer's norm
 //! and be encoded exactly, while its scale rounds every other value to zero. So the sums are kept
@@ -9,7 +9,7 @@ use super::{Element, Scheme};
 /// At most one value in this many counts as an outlier.
 const VALUES_PER_OUTLIER: u64 = 100;
 
-/// The errors beyond which a layer is ruined.
+/// The relative errors above which a layer is too inaccurate to use.
 #[derive(Clone, Copy)]
 pub(crate) struct Limits {
     whole: f64,
@@ -18,16 +18,16 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
-    /// Four bits give errors up to about 0.2. Beyond this, a layer's ordinary values are lost in any format.
+    /// 4-bit formats have errors up to about 0.2. An error above this limit is unacceptable in any format.
     const ANY_FORMAT: Self = Self { whole: f64::INFINITY, ordinary: 0.3 };
 
-    /// About three times the scheme's error on normally distributed weights. Ordinary values get more room, since a
-    /// few large ones are common in real layers, and cost their neighbours some precision.
+    /// Returns about three times the scheme's error on normally distributed weights. The limit for non-outliers is
+    /// looser, because real layers often have a few large values that cost their neighbours some precision.
     pub fn of(scheme: Scheme) -> Self {
         let (whole, ordinary) = match (scheme.bits(), scheme.element) {
             (8, _) if scheme.family.is_ggml() => (0.02, 0.1),
             (8, Element::E5m2) | (5, _) => (0.15, 0.3),
-            // The error of INT8 is lower as a rule, but it grows with the largest value of each row.
+            // INT8 usually has a lower error, but that error grows with each row's largest value.
             (6.., _) => (0.08, 0.2),
             (4, Element::I4) if !scheme.family.is_ggml() => (0.4, 0.4),
             (4, _) => (0.25, 0.3),
@@ -40,9 +40,9 @@ impl Limits {
 #[derive(Clone, Copy, Default)]
 struct Sums {
     count: u64,
-    /// Of the source's squares.
+    /// The sum of the squared source values.
     signal: f64,
-    /// Of the differences' squares.
+    /// The sum of the squared errors.
     noise: f64,
 }
 
@@ -56,14 +56,14 @@ impl Sums {
     }
 }
 
-/// Sums by the exponent of the source's value. The first has the zeros.
+/// Error sums, bucketed by the exponent of the source value. Bucket 0 holds the zeros.
 pub(crate) struct ErrorHistogram([Sums; 256]);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Accuracy {
-    /// The relative L2 error; of a ruined layer, that of its ordinary values.
+    /// The relative L2 error. Outliers are excluded if they would hide an excessive error in the other values.
     pub error: f64,
-    /// That of all values, outliers included.
+    /// The relative L2 error of all values, including outliers.
     pub whole_error: f64,
     pub is_inaccurate: bool,
 }
@@ -78,7 +78,7 @@ impl ErrorHistogram {
     pub fn add(&mut self, source: &[f32], decoded: &[f32]) {
         for (&value, &result) in source.iter().zip(decoded) {
             let sums = &mut self.0[usize::from((value.to_bits() >> 23) as u8)];
-            // A mask's infinities equal their copies.
+            // Attention masks contain infinities, and subtracting those would give NaN.
             let difference = if value == result { 0.0 } else { f64::from(value) - f64::from(result) };
             *sums = sums.plus(&Sums { count: 1, signal: f64::from(value).powi(2), noise: difference.powi(2) });
         }
@@ -88,7 +88,7 @@ impl ErrorHistogram {
         self.0.iter_mut().zip(&other.0).for_each(|(sums, more)| *sums = sums.plus(more));
     }
 
-    /// Rows of zeros say nothing about the others.
+    /// Returns `None` if all values were zero, because such a sample says nothing about the rest of the layer.
     pub fn accuracy_unless_blank(&self, limits: Limits) -> Option<Accuracy> {
         self.0[1..].iter().any(|sums| sums.count > 0).then(|| self.accuracy_within(limits))
     }
@@ -100,7 +100,7 @@ impl ErrorHistogram {
     fn accuracy_within(&self, limits: Limits) -> Accuracy {
         let filled = || self.0.iter().filter(|sums| sums.count > 0);
         let all = filled().fold(Sums::default(), Sums::plus);
-        // Whole exponents are left out from the top, while their values are few enough to be outliers.
+        // Drop buckets from the largest exponent down, as long as they hold few enough values to count as outliers.
         let mut outliers = (all.count - self.0[0].count).div_ceil(VALUES_PER_OUTLIER);
         let mut from_the_top = filled().rev().peekable();
         while let Some(sums) = from_the_top.next_if(|sums| sums.count <= outliers) {
@@ -123,9 +123,9 @@ mod tests {
     use super::*;
 
     fn accuracy(source: &[f32], decode: impl Fn(f32) -> f32) -> Accuracy {
-        let mut tally = ErrorHistogram::default();
-        tally.add(source, &source.iter().copied().map(decode).collect::<Vec<_>>());
-        tally.accuracy()
+        let mut histogram = ErrorHistogram::default();
+        histogram.add(source, &source.iter().copied().map(decode).collect::<Vec<_>>());
+        histogram.accuracy()
     }
 
     #[test]
@@ -142,7 +142,7 @@ mod tests {
     }
 
     #[test]
-    fn dead_rows_that_round_to_zero_ruin_nothing() {
+    fn dead_rows_that_round_to_zero_are_not_inaccurate() {
         let source = [[1e-9; 900].as_slice(), &[0.02; 100]].concat();
         assert!(!accuracy(&source, |value| if value > 1e-3 { value } else { 0.0 }).is_inaccurate);
     }

@@ -103,7 +103,7 @@ impl Element {
         }
     }
 
-    /// The bytes that `count` codes take.
+    /// Returns the size of `count` codes in bytes.
     #[inline]
     pub const fn bytes(self, count: usize) -> usize {
         if self.bits() == 4 { count / 2 } else { count * (self.bits() / 8) }

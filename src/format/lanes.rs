@@ -9,7 +9,7 @@ pub(crate) trait Lanes:
     fn of(value: f32) -> Self;
     /// `self * factor + addend`, rounded once.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
-    /// Of two zeros, these may give either.
+    /// `min` and `max` may return either zero when comparing +0 and -0.
     fn min(self, other: Self) -> Self;
     fn max(self, other: Self) -> Self;
     fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self;
@@ -26,7 +26,7 @@ pub(crate) trait Lanes:
         self.max(Self::of(low)).min(Self::of(high)) + Self::of(ROUNDER) - Self::of(ROUNDER)
     }
 
-    /// The inverse, or zero for what is all but zero.
+    /// Returns the reciprocal, or zero if `self` is nearly zero.
     #[inline(always)]
     fn inverse_or_zero(self) -> Self {
         self.abs().if_less(Self::of(1e-30), Self::of(0.0), Self::of(1.0) / self)

@@ -1,4 +1,4 @@
-//! Where codes and scales lie in memory: all that a dialect tells the kernels.
+//! The memory layout of codes and scales. This is all that the kernels know about a dialect.
 
 use std::ops::Range;
 
@@ -6,8 +6,8 @@ use safetensors::Dtype;
 
 use super::{Element, Encoding, Family, Plane, Planes, Role, Scheme};
 
-/// Work is cut at multiples of this many rows. Such a band is a whole matrix in every layout:
-/// its codes are contiguous, and so are its scales.
+/// A *band* is a slice of a matrix that starts at a multiple of this many rows, and is the unit of work. In every
+/// layout, a band's codes and scales are contiguous, so a band can be treated as a matrix of its own.
 pub(crate) const BAND: usize = 128;
 
 /// The order of 4-bit codes. The numbers are shared with the CUDA kernels.
@@ -44,7 +44,7 @@ impl Layout {
         Self { nibbles: Nibbles::EvenLow, placement: Placement::Plain, row_multiple: 1, float_scales: Element::F32 };
 }
 
-/// A stored matrix: its numbers, its layout and its size.
+/// Describes a stored matrix: its scheme, layout and size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Packing {
     pub scheme: Scheme,
@@ -62,7 +62,7 @@ impl Packing {
         self.rows.next_multiple_of(self.layout.row_multiple)
     }
 
-    /// The same matrix as a codec sees it.
+    /// Returns the same matrix in the plain layout that codecs use.
     pub fn unplaced(self) -> Self {
         Self { layout: Layout::PLAIN, ..self }
     }
@@ -96,22 +96,22 @@ impl Packing {
         planes.and(Role::Codes, dtype, [self.stored_rows(), self.row_bytes() / (dtype.bitsize() / 8)])
     }
 
-    /// Those of them that stand beside the codes.
+    /// Returns the stored planes other than the codes.
     pub fn side_planes(&self) -> impl Iterator<Item = (Role, Plane)> + use<> {
         Role::ALL.into_iter().zip(self.planes().0).skip(1).filter_map(|(role, plane)| Some((role, plane?)))
     }
 
-    /// The bytes of each plane; 0 for one that it lacks.
+    /// Returns each plane's size in bytes, or 0 if the plane is absent.
     pub fn all_lens(&self) -> Planes<usize> {
         Planes(self.planes().0.map(|plane| plane.map_or(0, |plane| plane.byte_len())))
     }
 
-    /// The bytes of each plane that the kernels read or write. They get the tensor scale as a number.
+    /// Like [`Self::all_lens`], but without the tensor scale, which the kernels receive as a number.
     pub fn lens(&self) -> Planes<usize> {
         self.all_lens().with(Role::TensorScale, 0)
     }
 
-    /// Where `count` rows from `first` lie in each plane, without the codes' padding.
+    /// Returns each plane's byte range for `count` rows starting at `first`, excluding the padding of the codes.
     pub fn spans(&self, first: usize, count: usize) -> Planes<Range<usize>> {
         let (starts, lens) = (self.with_rows(first).lens(), self.with_rows(count).lens());
         let span = |role: Role| if role.is_banded() { starts[role]..starts[role] + lens[role] } else { 0..lens[role] };
@@ -182,7 +182,7 @@ impl Encoding {
         Self { even_high: packing.layout.nibbles == Nibbles::EvenHigh, ..Self::new(packing.scheme, packing.width) }
     }
 
-    /// The same for a conversion, with no scale too small for its loader.
+    /// Returns the encoding for converting `source` to `target`, with a minimum scale that the loader can handle.
     pub fn between(source: Scheme, target: &Packing, stores_reciprocal: bool) -> Self {
         let least_scale = match target.scheme.is_scaled_fp8() {
             // A loader that computes in F16 must be able to invert the scale.
@@ -193,7 +193,8 @@ impl Encoding {
         Self { least_scale, ..Self::of(target) }
     }
 
-    /// The same for a loader that may round the tensor scale to F16. The floors keep that error near or below the codes' own.
+    /// Raises the minimum scale for loaders that may round the tensor scale to F16. This keeps the scale's rounding
+    /// error near or below the quantization error.
     pub fn for_f16_scales(self) -> Self {
         const F16_SUBNORMAL_STEP: f32 = 1.0 / (1 << 24) as f32;
         let steps = match self.scheme.element {

@@ -1,4 +1,4 @@
-//! The largest magnitude of some values, and the error for one that cannot be encoded.
+//! Computes the amax (maximum absolute value), and defines the error for values that cannot be encoded.
 
 use crate::support::error::{Error, error};
 
@@ -27,8 +27,8 @@ impl From<NonFinite> for Error {
     fn from(_: NonFinite) -> Self {
         error!(
             NonFinite,
-            "it holds a NaN or an infinity, or a value that overflows to one in this format; \
-             check the source, or exclude the layer"
+            "found a NaN, an infinity, or a value too large for this format. \
+             Check the source, or exclude the layer"
         )
     }
 }

@@ -1,4 +1,4 @@
-//! The numbers of each format. This module is the specification that every back end must match.
+//! Defines the number formats. This module is the specification that every back end must match.
 
 pub(crate) mod accuracy;
 pub(crate) mod element;
@@ -89,11 +89,11 @@ pub enum Format {
 pub(crate) struct Traits {
     format: Format,
     name: &'static str,
-    /// The relative L2 error that it gives trained weights, with the default scales.
+    /// The typical relative L2 error on trained weights, with the default scales.
     pub typical_error: f64,
     /// Other spellings that people type.
     pub aliases: &'static [&'static str],
-    /// The type of a code; in a grouped format, of what a code becomes for the product.
+    /// The type of a code. For grouped formats, this is the type that codes expand to for the matmul.
     pub element: Element,
     pub family: Family,
     pub rotated: bool,
@@ -104,6 +104,7 @@ pub(crate) struct Traits {
 #[rustfmt::skip]
 const TABLE: &[Traits] = &{
     use {Element as E, Format as F, Family as S};
+    #[expect(clippy::too_many_arguments, reason = "each argument is a column of the table")]
     const fn row(format: F, name: &'static str, error: f64, element: E, family: S, rotated: bool, width_multiple: usize, aliases: &'static [&'static str]) -> Traits {
         Traits { format, name, typical_error: error, aliases, element, family, rotated, width_multiple }
     }
@@ -160,7 +161,7 @@ impl Format {
         self.traits().family == Family::Unscaled
     }
 
-    /// Whether it is one of ggml's own types, which no other dialect has.
+    /// Returns whether this is a ggml block type, which no other dialect supports.
     pub(crate) fn is_ggml(self) -> bool {
         self.traits().family.is_ggml()
     }
@@ -169,7 +170,7 @@ impl Format {
         TABLE.iter().find(|row| row.format == self).expect("every format has a row")
     }
 
-    /// The numbers of this format for rows of `width` values.
+    /// Returns this format's scheme for rows of `width` values.
     pub(crate) fn scheme(self, width: usize) -> Scheme {
         let row = self.traits();
         let rotation = if row.rotated { rotate::size_for(width) } else { 1 };
@@ -206,7 +207,7 @@ pub(crate) fn bits_in_name(name: &str) -> Option<usize> {
     digits.parse().ok().filter(|bits| (1..=8).contains(bits))
 }
 
-/// Says that `name` is no format, and lists those of `choices` that are nearest in bit width after `introduction`.
+/// Builds the error for an unknown format: `introduction`, then the `choices` closest to `name` in bit width.
 pub(crate) fn unknown_name(name: &str, introduction: &str, choices: Vec<Format>) -> String {
     let widths = choices.iter().map(|format| format.bits());
     let Some(bits) =

@@ -1,4 +1,5 @@
-//! The second moment of a layer's inputs, and the guide that follows from it. The order of every sum is part of the bytes.
+//! The second moment of a layer's inputs, and the [`ErrorFeedback`] derived from it. Reordering any sum would change
+//! the output bytes.
 
 use std::cmp::Reverse;
 
@@ -7,11 +8,12 @@ use super::feedback::{BLOCK, Block, Column, ErrorFeedback, RANK};
 use super::rotate::rotate;
 use super::{Family, MX_BLOCK, Scheme};
 
-/// The share of a column's energy that is added to the diagonal, and how much more for a single token.
+/// The fraction of a column's energy (mean square) added to the diagonal. The second term is divided by the token
+/// count.
 const DAMPING: f32 = 0.03;
 const DAMPING_FOR_ONE_TOKEN: f32 = 16.0;
-/// The share of the diagonal's mean that is added too. With less, a column that hardly counts can shift so far that it
-/// spoils its block's scale.
+/// The fraction of the diagonal's mean that is also added. With a lower floor, an unimportant column can shift far
+/// enough to distort its block's scale.
 const FLOOR: f32 = 0.1;
 
 /// The second moment of a layer's inputs, `diag(rest) + directions · directions'`, over their mean square.
@@ -23,7 +25,7 @@ pub(crate) struct Moment {
 }
 
 impl Moment {
-    /// From each column's mean square, and its parts in the directions over the root of that.
+    /// Builds the moment from each column's mean square and its direction components, normalized by the column's RMS.
     pub fn new(energy: &[f32], mut directions: Vec<[f32; RANK]>, tokens: u64) -> Self {
         let mut rest = Self::diagonal(energy).rest;
         for (energy, direction) in rest.iter_mut().zip(&mut directions) {
@@ -34,15 +36,15 @@ impl Moment {
         Self { rest, directions, tokens }
     }
 
-    /// From each column's mean square alone, in any unit.
+    /// Builds a diagonal moment from each column's mean square, in any unit.
     pub fn diagonal(energy: &[f32]) -> Self {
         let unit = mean(energy);
-        // Inputs that were all zero say nothing, and the rounding is then the plain one.
+        // All-zero inputs carry no information, and result in plain rounding.
         let rest = energy.iter().map(|energy| if unit > 0.0 { energy / unit } else { 0.0 }).collect();
         Self { rest, directions: Vec::new(), tokens: u64::MAX }
     }
 
-    /// The squared length of a column's parts. Eight running sums fit a vector.
+    /// Returns the squared norm of a column's direction components. Eight accumulators let this vectorize.
     pub fn share(direction: &[f32; RANK]) -> f32 {
         let mut sums = [0.0; 8];
         for parts in direction.as_chunks::<8>().0 {
@@ -51,7 +53,7 @@ impl Moment {
         sums.iter().sum()
     }
 
-    /// The mean square of the product of the inputs with a row.
+    /// Returns the mean square of the output that the weights in `row` produce.
     pub fn output_energy(&self, row: impl Iterator<Item = f32>) -> f64 {
         let (mut diagonal, mut along) = (0.0, [0.0; RANK]);
         let directions = self.directions.iter().chain(std::iter::repeat(&[0.0; RANK]));
@@ -62,7 +64,7 @@ impl Moment {
         diagonal + along.iter().map(|&sum| f64::from(sum).powi(2)).sum::<f64>()
     }
 
-    /// The same with a larger diagonal, since other inputs will differ from those that were recorded.
+    /// Returns a copy with a larger diagonal, because real inputs will differ from the calibration inputs.
     fn damped(&self) -> Self {
         let damping = DAMPING + DAMPING_FOR_ONE_TOKEN / self.tokens as f32;
         let mut damped = Self { rest: self.rest.clone(), directions: self.directions.clone(), ..*self };
@@ -91,7 +93,7 @@ impl Moment {
         self
     }
 
-    /// The columns by block. Those with the most energy go first, while there are many left to make up for them.
+    /// Returns the columns in rounding order, by block. High-energy columns go first, while many remain to compensate.
     fn order(&self, size: usize) -> Vec<Vec<usize>> {
         let (energy, all): (Vec<_>, Vec<_>) = self.energy().zip(0..).unzip();
         let mut blocks: Vec<_> = all.chunks(size).map(<[usize]>::to_vec).collect();
@@ -106,7 +108,7 @@ fn mean(values: &[f32]) -> f32 {
 }
 
 impl ErrorFeedback {
-    /// It is inlined, so that a back end can compile it for wider vectors. That changes no bit.
+    /// Always inlined, so that back ends can compile it for wider vectors. The result is bit-identical.
     #[inline(always)]
     pub fn new(moment: &Moment, scheme: Scheme) -> Self {
         if scheme.family.is_ggml() && moment.directions.is_empty() {
@@ -117,11 +119,11 @@ impl ErrorFeedback {
             moment = moment.rotated(scheme.rotation);
         }
         let order = moment.order(if scheme.family == Family::Mx { MX_BLOCK } else { BLOCK });
-        // After the last column nothing is left to make up for the drift, so all of it counts.
-        let mut drift_cost = std::array::from_fn(|row| std::array::from_fn(|column| f64::from(row == column)));
+        // Nothing can compensate for the residual after the last column, so its cost matrix is the identity.
+        let mut residual_cost = std::array::from_fn(|row| std::array::from_fn(|column| f64::from(row == column)));
         let mut blocks = Vec::with_capacity(order.len());
         for columns in order.iter().rev() {
-            blocks.push(Block::new(&moment, columns, &mut drift_cost));
+            blocks.push(Block::new(&moment, columns, &mut residual_cost));
         }
         blocks.reverse();
         // Only ggml's searches weigh the columns beforehand.
@@ -136,7 +138,7 @@ impl ErrorFeedback {
     }
 }
 
-/// Only the ratios within a block matter. They get a mean of 1, and a floor that keeps the least squares stable.
+/// Normalizes each block's costs to a mean of 1, since only ratios matter. The floor keeps least squares stable.
 fn importance(mut costs: Vec<f32>) -> Vec<f32> {
     for block in costs.chunks_mut(LARGEST_BLOCK) {
         let unit = mean(block);
@@ -148,40 +150,41 @@ fn importance(mut costs: Vec<f32>) -> Vec<f32> {
 type Wide = [f64; RANK];
 
 impl Block {
-    /// A drift `z` costs `z' drift_cost z`: on entry after this block, and on return before it.
+    /// A residual `z` costs `z' residual_cost z`. The matrix is updated from its value after this block to that before
+    /// it.
     #[inline(always)]
-    fn new(moment: &Moment, columns: &[usize], drift_cost: &mut [Wide; RANK]) -> Self {
+    fn new(moment: &Moment, columns: &[usize], residual_cost: &mut [Wide; RANK]) -> Self {
         let start = columns.iter().copied().min().unwrap_or(0);
         let directions: Vec<Wide> = columns.iter().map(|&column| moment.directions[column].map(f64::from)).collect();
-        // Each column's cost, and its best shift for the drift that it meets.
+        // Compute each column's cost, and its best shift for the residual at that column.
         let (mut costs, mut shifts) = (vec![0.0; columns.len()], vec![[0.0; RANK]; columns.len()]);
-        for (turn, direction) in directions.iter().enumerate().rev() {
+        for (position, direction) in directions.iter().enumerate().rev() {
             let mut pull = [0.0; RANK];
-            for (row, &part) in drift_cost.iter().zip(direction) {
+            for (row, &part) in residual_cost.iter().zip(direction) {
                 add_multiple(&mut pull, row, part);
             }
-            costs[turn] = f64::from(moment.rest[columns[turn]]) + dot(direction, &pull);
-            add_multiple(&mut shifts[turn], &pull, -costs[turn].recip());
-            let shift = shifts[turn];
-            for (row, part) in drift_cost.iter_mut().zip(pull) {
+            costs[position] = f64::from(moment.rest[columns[position]]) + dot(direction, &pull);
+            add_multiple(&mut shifts[position], &pull, -costs[position].recip());
+            let shift = shifts[position];
+            for (row, part) in residual_cost.iter_mut().zip(pull) {
                 add_multiple(row, &shift, part);
             }
         }
-        // That drift is the block's first, plus the shifts and errors of the columns before.
+        // The residual at a column is the one at the start of the block, plus the earlier columns' shifts and errors.
         let count = columns.len();
         let mut factors = vec![0.0; 2 * count * RANK + count * (count - 1) / 2];
-        let (for_drift, rest) = factors.split_at_mut(count * RANK);
+        let (for_residual, rest) = factors.split_at_mut(count * RANK);
         let (transposed, mut for_errors) = rest.split_at_mut(count * RANK);
-        for turn in 0..count {
-            let own = shifts[turn];
-            for (earlier, factor) in for_errors.split_off_mut(..turn).into_iter().flatten().enumerate() {
+        for position in 0..count {
+            let own = shifts[position];
+            for (earlier, factor) in for_errors.split_off_mut(..position).into_iter().flatten().enumerate() {
                 let (share, shift) = (dot(&own, &directions[earlier]), shifts[earlier]);
-                add_multiple(&mut shifts[turn], &shift, share);
+                add_multiple(&mut shifts[position], &shift, share);
                 *factor = share as f32;
             }
             for number in 0..RANK {
-                for_drift[turn * RANK + number] = shifts[turn][number] as f32;
-                transposed[number * count + turn] = directions[turn][number] as f32;
+                for_residual[position * RANK + number] = shifts[position][number] as f32;
+                transposed[number * count + position] = directions[position][number] as f32;
             }
         }
         let column = |(column, cost): (&usize, f64)| Column { offset: column - start, cost: cost as f32 };

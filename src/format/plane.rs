@@ -1,4 +1,4 @@
-//! The parts of a stored matrix. Each is one tensor, and has one role.
+//! A *plane* is one of the tensors that make up a quantized matrix, such as its codes or scales. [`Role`] says which.
 
 use std::ops::{Index, IndexMut};
 
@@ -18,7 +18,7 @@ pub(crate) enum Role {
 impl Role {
     pub const ALL: [Self; 5] = [Self::Codes, Self::BlockScale, Self::RowScale, Self::TensorScale, Self::Codebook];
 
-    /// Whether each band of rows has its own part of the plane. Otherwise all bands read all of it.
+    /// Returns whether the plane is split into bands of rows. Otherwise every band reads the whole plane.
     pub fn is_banded(self) -> bool {
         match self {
             Self::Codes | Self::BlockScale | Self::RowScale => true,
@@ -39,7 +39,7 @@ impl Plane {
     }
 }
 
-/// Something for each role. A format's missing planes are `None`, or empty.
+/// One `T` per [`Role`]. Planes that a format lacks are `None` or empty.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Planes<T>(pub [T; Role::ALL.len()]);
 
@@ -67,7 +67,7 @@ impl Planes<usize> {
 
     /// Cuts `bytes` into planes of these lengths.
     pub fn carve<'a>(&self, mut bytes: &'a mut [u8]) -> Planes<&'a mut [u8]> {
-        Planes::from_fn(|role| bytes.split_off_mut(..self[role]).expect("there is room for all planes"))
+        Planes::from_fn(|role| bytes.split_off_mut(..self[role]).expect("the buffer holds all planes"))
     }
 }
 

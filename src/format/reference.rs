@@ -1,4 +1,4 @@
-//! The scalar encoder and decoder of any scheme: its rotation around its family's codec. They define the bytes.
+//! The scalar encoder and decoder: a rotation plus the family's codec. All back ends must match their output.
 
 use super::family::Rows;
 use super::magnitude::amax;

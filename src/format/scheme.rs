@@ -1,9 +1,10 @@
-//! How codes become values, and what decides the codes.
+//! [`Scheme`] describes how codes are decoded, and [`Encoding`] how they are chosen.
 
 use super::{Element, Family, Format, NonFinite};
 
-/// How stored codes become values. It covers more than [`Format`] does, because other
-/// tools write combinations that we only read, such as INT8 with one scale per tensor.
+/// The element type, scale family and rotation that determine how codes are decoded. Schemes cover more than
+/// [`Format`], because other tools write combinations that loadquant only reads, such as INT8 with one scale per
+/// tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Scheme {
     pub element: Element,
@@ -46,7 +47,7 @@ impl Scheme {
         alike().find(|format| format.traits().family == self.family).or_else(|| alike().next())
     }
 
-    /// Refuses a magnitude that is not finite, or that would decode to infinity.
+    /// Rejects a magnitude that is not finite, or that would decode to infinity.
     pub fn check_amax(self, amax: f32) -> Result<f32, NonFinite> {
         NonFinite::check_below(amax, self.family.codec().limit(self.element))
     }

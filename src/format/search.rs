@@ -1,9 +1,9 @@
-//! What the searches for a scale share. The order of their sums is part of the bytes.
+//! Helpers for the scale searches. Reordering any sum would change the output bytes.
 
 use super::Element;
 use super::feedback::{Block, inverse};
 
-/// The candidate with the least error. The earlier one wins a tie.
+/// Returns the candidate with the lowest error. The earlier candidate wins a tie.
 pub(super) fn least_error<T: Copy>(first: T, others: impl IntoIterator<Item = T>, error: impl Fn(T) -> f32) -> T {
     let mut best = (first, error(first));
     for candidate in others {
@@ -25,11 +25,11 @@ pub(super) fn e2m1_error(block: &[f32], scale: f32) -> f32 {
     sum_by_halves(block.iter().map(|&value| squared_error(Element::E2m1, value, scale)))
 }
 
-/// The last place of a magnitude times this is E2M1's step at that magnitude. So adding that product, and taking it away
-/// again, rounds to a step: nearly always the nearest, which is good enough to compare scales.
+/// One ULP of a magnitude times this constant is about E2M1's step at that magnitude. Adding and subtracting that
+/// product nearly always rounds to the nearest E2M1 value, which is accurate enough to compare scales.
 pub(crate) const E2M1_ROUNDER: f32 = (1 << 22) as f32;
 
-/// What the errors of a guided E2M1 block cost.
+/// Returns the weighted error of an E2M1 block under calibrated rounding.
 pub(super) fn e2m1_cost(block: &Block, expected: &[f32], scale: f32) -> f32 {
     let in_steps = block.columns.iter().zip(expected).fold(0.0, |sum, (column, value)| {
         let scaled = value.abs() * inverse(scale);

@@ -1,4 +1,4 @@
-//! What an SM and a card are: plain values, with no driver and no policy.
+//! Plain data types that describe GPUs. Nothing here calls the driver.
 
 use std::fmt;
 use std::str::FromStr;
@@ -20,11 +20,11 @@ impl Sm {
             _ if format.is_ggml() => false,
             // SM 103 has only a slow legacy path for integers.
             Element::I8 => self.0 >= 75 && self.0 != 103,
-            // From SM 90 on, it is widened to INT8 for each product.
+            // From SM 90 on, INT4 is widened to INT8 for each matmul.
             Element::I4 => (75..90).contains(&self.0),
             Element::E4m3 if format != Format::Mxfp8 => self.0 >= 89,
             Element::E4m3 | Element::E2m1 => self.0 >= 100,
-            // With E5M2 the activations would be E5M2 as well, and cuBLAS has no product of two such operands.
+            // The activations would be E5M2 too, and cuBLAS cannot multiply two E5M2 operands.
             Element::E5m2 | Element::Bf16 | Element::F16 | Element::F32 => false,
         }
     }
@@ -47,7 +47,7 @@ impl FromStr for Sm {
             Ok(number @ 30..=999) if has_one_minor_digit => Ok(Self(number)),
             _ => bail!(
                 InvalidOptions,
-                "unknown target '{given}'; use auto, none, or a compute capability such as sm_86 (RTX 30), \
+                "unknown target '{given}'. Use auto, none, or a compute capability such as sm_86 (RTX 30), \
                  sm_89 (RTX 40) or sm_120 (RTX 50)"
             ),
         }
@@ -58,15 +58,15 @@ impl FromStr for Sm {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Gpu {
-    /// Its CUDA device number.
+    /// The CUDA device number.
     pub ordinal: u32,
-    /// Its product name.
+    /// The product name.
     pub name: String,
-    /// Its compute capability.
+    /// The compute capability.
     pub sm: Sm,
-    /// Its memory, in bytes.
+    /// The total memory, in bytes.
     pub memory: u64,
-    /// Which of INT8, FP8, MXFP8 and NVFP4 it multiplies natively.
+    /// Which of INT8, FP8, MXFP8 and NVFP4 this GPU multiplies natively.
     pub native: Vec<Format>,
 }
 

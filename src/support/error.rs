@@ -9,7 +9,7 @@ use std::fmt::Display;
 pub enum ErrorKind {
     /// A null pointer, or another misuse of a call.
     InvalidArgument = 1,
-    /// A tensor, or a quantized layer, contradicts itself.
+    /// A tensor or quantized layer is inconsistent.
     InvalidTensor = 2,
     /// An unknown option, or a bad value.
     InvalidOptions = 3,
@@ -27,11 +27,11 @@ pub enum ErrorKind {
     Cuda = 9,
     /// Reading or writing a file failed.
     Io = 10,
-    /// A file is not what it should be.
+    /// A file is corrupt or of the wrong kind.
     InvalidFile = 11,
     /// A bug in loadquant.
     Internal = 12,
-    /// A step's format would ruin a layer, so the step has not run.
+    /// A step was not run because its format would make a layer too inaccurate.
     Inaccurate = 13,
 }
 
@@ -105,7 +105,7 @@ macro_rules! bail {
 
 pub(crate) use {bail, error};
 
-/// Escapes control characters, so that a name from a file cannot steer a terminal.
+/// Escapes control characters, so that a name read from a file cannot inject terminal escape sequences.
 pub fn printable(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for c in text.chars() {

@@ -12,7 +12,7 @@ pub(crate) fn with_ieee_floats<T>(work: impl FnOnce() -> T) -> T {
         }
     }
 
-    // The compiler takes the mode to be fixed, so hide the work where it cannot be moved across.
+    // The compiler assumes a fixed float mode, so this barrier stops it from moving `work` across the mode switch.
     #[inline(never)]
     fn opaque<T>(work: impl FnOnce() -> T) -> T {
         std::hint::black_box(std::hint::black_box(work)())

@@ -1,4 +1,4 @@
-//! Locking, without poison.
+//! A mutex helper that ignores poisoning.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -9,7 +9,7 @@ use std::str::FromStr;
 
 use crate::support::error::{Error, Result, bail, error};
 
-/// Where a tensor's data lies.
+/// The device that holds a tensor's data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Device {
@@ -37,7 +37,7 @@ impl FromStr for Device {
             ("cpu", _) => Ok(Self::Cpu),
             ("cuda", _) => Ok(Self::Cuda(0)),
             (_, Some(Ok(ordinal))) => Ok(Self::Cuda(ordinal)),
-            _ => bail!(InvalidOptions, "unknown device '{text}'; use cpu, or cuda:0 and such"),
+            _ => bail!(InvalidOptions, "unknown device '{text}'. Use cpu, or a GPU such as cuda:0"),
         }
     }
 }
@@ -52,7 +52,7 @@ impl Stream {
     /// Wraps a `CUstream`.
     ///
     /// # Safety
-    /// It is null, or a stream of the device's primary context that outlives the call it is given to.
+    /// `stream` must be null, or a stream of the device's primary context that outlives every call it is passed to.
     pub unsafe fn from_raw(stream: *mut c_void) -> Self {
         Self(stream.expose_provenance())
     }
@@ -131,14 +131,14 @@ impl<'a> Region<'a> {
     /// The bytes, if they are on the host.
     pub fn bytes(&self) -> Option<&[u8]> {
         let start = std::ptr::with_exposed_provenance(self.address);
-        // SAFETY: the constructor's promise.
+        // SAFETY: guaranteed by the constructor's contract.
         (self.device == Device::Cpu).then(|| unsafe { std::slice::from_raw_parts(start, self.len) })
     }
 
     /// The bytes, if they are on the host and writable.
     pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
         let start = std::ptr::with_exposed_provenance_mut(self.address);
-        // SAFETY: the constructor's promise, and `&mut self`.
+        // SAFETY: guaranteed by the constructor's contract, and `&mut self`.
         (self.device == Device::Cpu && self.writable)
             .then(|| unsafe { std::slice::from_raw_parts_mut(start, self.len) })
     }
@@ -158,7 +158,7 @@ pub(crate) fn zeroed<T: bytemuck::Zeroable>(len: usize) -> Result<Vec<T>> {
 pub(crate) struct Scratch(Vec<f32>);
 
 impl Scratch {
-    /// Room for `count` values, with stale contents.
+    /// Returns a buffer of `count` floats. Its contents are left over from earlier use.
     pub fn floats(&mut self, count: usize) -> Result<&mut [f32]> {
         // Vectors that straddle cache lines are slow, so start on a line.
         const LINE: usize = 64;
@@ -169,13 +169,13 @@ impl Scratch {
         Ok(&mut self.0[skip..skip + count])
     }
 
-    /// Room for `len` bytes, with stale contents.
+    /// Returns a buffer of `len` bytes. Its contents are left over from earlier use.
     pub fn bytes(&mut self, len: usize) -> Result<&mut [u8]> {
         Ok(&mut bytemuck::cast_slice_mut(self.floats(len.div_ceil(4))?)[..len])
     }
 }
 
-/// Asks for huge pages under an output. Faulting fresh 4 KiB pages in costs more than encoding.
+/// Requests huge pages for an output buffer, because faulting in 4 KiB pages costs more than encoding does.
 pub(crate) fn advise_huge_pages(buffer: &mut [u8]) {
     let skip = buffer.as_ptr().addr().wrapping_neg() % HUGE_PAGE;
     let whole_pages = buffer.len().saturating_sub(skip) / HUGE_PAGE * HUGE_PAGE;

@@ -22,9 +22,9 @@ pub enum Code {
     WithinBudget,
     /// Even the smallest result exceeds the budget.
     OverBudget,
-    /// Some layers stay in floats because the format does not support their shape.
+    /// Some layers are not quantized because the format does not support their shape.
     UnsupportedShape,
-    /// Most of the model's bytes stay in floats.
+    /// Most of the model's bytes are not quantized.
     MostlyUnquantized,
     /// Some layers are multiplied at full precision, so they are no faster.
     FullPrecision,
@@ -32,7 +32,7 @@ pub enum Code {
     CpuOnly,
     /// An outlier has destroyed the precision of a layer's other values.
     Outlier,
-    /// The planned format would have ruined some layers, so they have another or are left as they are.
+    /// The planned format was too inaccurate for some layers, so they use another format or are unchanged.
     Inaccurate,
 
     // The engine that loads the result.
@@ -72,11 +72,11 @@ pub enum Code {
     // Profiles.
     /// The profile lacks some layers, so they are rounded without it.
     NotInProfile,
-    /// The profile lacks an input scale that the format needs, so the layers stay in floats.
+    /// The profile lacks an input scale that the format needs, so the layers are not quantized.
     NoInputScale,
     /// The profile has recorded too few tokens.
     TooFewTokens,
-    /// A few oversized tokens dominate the profile of some layers, so those are rounded without it.
+    /// A few outlier tokens dominate the profile of some layers, so those layers are rounded without calibration.
     OversizedTokens,
     /// Nothing confirms that the profile belongs to this model.
     ProfileUnconfirmed,

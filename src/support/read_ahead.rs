@@ -1,15 +1,15 @@
 //! Keeps the disk busy while a mapped file's weights are encoded, by faulting in those that come next.
 //!
-//! It only gives the kernel advice about addresses, and never reads them. So a weight may have moved since it was planned.
+//! This module only passes addresses to the kernel as advice and never dereferences them, so stale addresses are safe.
 
 use std::ops::Range;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
-/// A weight is read once it starts within this many bytes of the running step's.
+/// A weight is prefetched once it starts within this many bytes of the current step's weight.
 const WINDOW: usize = 512 << 20;
-/// How much is read between two looks at whether the step has ended. A smaller weight is left to the kernel.
+/// The bytes to read between checks for the end of the step. Smaller weights are not prefetched.
 const PIECE: usize = 2 << 20;
 
 #[derive(Default)]
@@ -22,7 +22,7 @@ pub(crate) struct ReadAhead {
 struct Weight {
     step: usize,
     addresses: Range<usize>,
-    /// The bytes of all earlier ones.
+    /// The total size of all earlier weights.
     before: usize,
 }
 
@@ -38,7 +38,7 @@ impl ReadAhead {
         Self { weights, ..Self::default() }
     }
 
-    /// Reads on a thread of its own, for as long as `run` takes to do `step`, whose sources start at `addresses`.
+    /// Calls `run`, which performs `step` on the sources at `addresses`, while a second thread prefetches.
     pub fn during<T>(&self, step: usize, addresses: &[usize], run: impl FnOnce() -> T) -> T {
         // If other threads run steps of this plan too, one of them reads for all.
         let Ok(mut next) = self.next.try_lock() else { return run() };
@@ -54,7 +54,7 @@ impl ReadAhead {
             return run();
         }
 
-        // The advice for large pages stays on a mapping, so it is not for memory that may be another's by now.
+        // Huge-page advice persists on a mapping, so skip it if the memory may have been reused since planning.
         let is_as_planned = self.weights.get(own).is_some_and(|weight| addresses.contains(&weight.addresses.start));
         let (next, has_ended) = (&mut *next, AtomicBool::new(false));
         let read = || {
@@ -84,14 +84,14 @@ mod system {
     use std::ffi::{c_int, c_void};
     use std::ops::Range;
 
-    /// Every page size divides it.
+    /// A multiple of every page size.
     const ALIGNMENT: usize = 64 << 10;
 
     fn page_from(address: usize) -> *mut c_void {
         std::ptr::without_provenance_mut(address.next_multiple_of(ALIGNMENT))
     }
 
-    /// Judged by a few pages, since a loader may have peeked at the ends.
+    /// Samples a few interior pages, because a loader may already have touched both ends.
     pub fn is_on_disk(addresses: &Range<usize>) -> bool {
         (1..4).any(|quarter| {
             let mut state = 1u8;
@@ -106,7 +106,7 @@ mod system {
         advise(addresses, libc::MADV_HUGEPAGE);
     }
 
-    /// False if the memory is gone, or Linux is older than 5.14.
+    /// Returns false if the memory is unmapped, or if Linux is older than 5.14.
     pub fn fault_in(addresses: &Range<usize>) -> bool {
         advise(addresses, libc::MADV_POPULATE_READ)
     }
@@ -144,7 +144,7 @@ mod tests {
     #[test]
     fn the_next_weight_is_read_during_a_step_and_memory_that_is_gone_is_passed_over() {
         const LEN: usize = 16 << 20;
-        // The temporary folder may lie in memory.
+        // The system temporary folder may be a tmpfs, which is never on disk.
         let mut file = tempfile::tempfile_in(env!("CARGO_MANIFEST_DIR")).unwrap();
         file.write_all(&vec![1; 2 * LEN]).and_then(|()| file.sync_all()).unwrap();
         // SAFETY: the descriptor is open, and nothing else has the file.

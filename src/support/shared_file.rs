@@ -1,4 +1,4 @@
-//! A file that many threads read or write at positions of their own.
+//! A file that several threads can read or write at independent offsets.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Write};
@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use crate::support::error::{Result, error};
 
 /// A model may have more shards than a process has descriptors. Only this many of them are kept open.
-const MOST_KEPT_OPEN: usize = 32;
+const MAX_KEPT_OPEN: usize = 32;
 
 pub(crate) struct SharedFile {
     handle: Handle,
@@ -22,10 +22,10 @@ enum Handle {
 }
 
 impl SharedFile {
-    /// Opens the file that lies at `place`, and is called `path` in messages. It is the `number`th of its model.
+    /// Opens the model's `number`th file, located at `place`. Messages refer to it as `path`.
     pub fn open(place: PathBuf, options: &OpenOptions, path: PathBuf, number: usize) -> io::Result<Self> {
         let file = options.open(&place)?;
-        let handle = match number < MOST_KEPT_OPEN {
+        let handle = match number < MAX_KEPT_OPEN {
             true => Handle::Open(file),
             false => Handle::Closed(std::path::absolute(place)?, options.clone()),
         };
@@ -47,9 +47,9 @@ impl SharedFile {
         self.with_file(|file| repeat_until(out.len(), |done| read_some(file, &mut out[done..], offset + done as u64)))
             .map_err(|cause| match cause.kind() {
                 io::ErrorKind::UnexpectedEof => {
-                    error!(Io, "{}: the file shrank while it was read", self.path.display())
+                    error!(Io, "{}: the file shrank while it was being read", self.path.display())
                 }
-                _ => error!(Io, "{}: cannot read it: {cause}", self.path.display()),
+                _ => error!(Io, "{}: cannot read the file: {cause}", self.path.display()),
             })
     }
 
@@ -62,7 +62,7 @@ impl SharedFile {
             .map_err(|cause| self.unwritable(cause))
     }
 
-    /// Has `write` fill a new file from its start.
+    /// Calls `write` with a buffered writer to fill a new file from the start.
     pub fn write_stream(&self, write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
         let buffered = |file: &File| {
             let mut out = io::BufWriter::new(file);
@@ -77,11 +77,11 @@ impl SharedFile {
     }
 
     fn unwritable(&self, cause: io::Error) -> crate::support::error::Error {
-        error!(Io, "{}: cannot write it: {cause}", self.path.display())
+        error!(Io, "{}: cannot write the file: {cause}", self.path.display())
     }
 }
 
-/// Repeats a partial read or write, which is told how much is done, until `len` bytes are.
+/// Calls `transfer` with the number of bytes done so far, until `len` bytes have been transferred.
 fn repeat_until(len: usize, mut transfer: impl FnMut(usize) -> io::Result<usize>) -> io::Result<()> {
     let mut done = 0;
     while done < len {

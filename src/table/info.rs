@@ -10,7 +10,7 @@ use crate::support::memory::Device;
 
 pub(crate) const MAX_DIMENSIONS: usize = 32;
 
-/// No tensor is larger, which leaves room to pad and widen one without overflow.
+/// The maximum tensor size. It is low enough that padding or widening a tensor cannot overflow.
 const MAX_BYTES: usize = 1 << 48;
 
 pub(crate) type Shape = SmallVec<[usize; 2]>;
@@ -18,7 +18,7 @@ pub(crate) type Shape = SmallVec<[usize; 2]>;
 /// A tensor's name, dtype, shape and device. Its size is known not to overflow.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TensorInfo {
-    // A plan may describe millions of tensors, so a copy of a matrix's description allocates nothing.
+    // A plan may describe millions of tensors, so cloning a matrix's `TensorInfo` must not allocate.
     name: Arc<str>,
     dtype: Dtype,
     shape: Shape,
@@ -33,13 +33,13 @@ impl TensorInfo {
         let shape = &info.shape;
         let bits = shape.iter().try_fold(dtype.bitsize(), |bits, &size| bits.checked_mul(size.max(1)));
         let fault = if info.name.contains('\0') {
-            "its name holds a NUL character".to_owned()
+            "the name contains a NUL character".to_owned()
         } else if shape.len() > MAX_DIMENSIONS {
-            format!("it has {} dimensions, and the limit is {MAX_DIMENSIONS}", shape.len())
+            format!("{} dimensions exceed the limit of {MAX_DIMENSIONS}", shape.len())
         } else if bits.is_none_or(|bits| bits / 8 > MAX_BYTES) {
-            format!("its shape {shape:?} overflows the largest possible size")
+            format!("shape {shape:?} overflows the maximum tensor size")
         } else if !(info.elements() * dtype.bitsize()).is_multiple_of(8) {
-            format!("its shape {shape:?} of {dtype} is not a whole number of bytes")
+            format!("shape {shape:?} of {dtype} is not a whole number of bytes")
         } else {
             return Ok(info);
         };
@@ -56,12 +56,12 @@ impl TensorInfo {
         self.dtype
     }
 
-    /// Its sizes, outermost first.
+    /// The tensor's shape, outermost dimension first.
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
-    /// Where its data lies.
+    /// The device that holds the data.
     pub fn device(&self) -> Device {
         self.device
     }

@@ -25,7 +25,7 @@ pub type Metadata = BTreeMap<String, String>;
 #[derive(Default)]
 pub struct Table<'a> {
     tensors: IndexMap<Arc<str>, Tensor<'a>, foldhash::fast::RandomState>,
-    /// Read for markers, and kept in agreement with the tensors.
+    /// The file's metadata. Quantization markers are read from it, and updated when tensors change.
     pub metadata: Metadata,
 }
 
@@ -35,10 +35,10 @@ impl<'a> Table<'a> {
         Self::default()
     }
 
-    /// Adds a tensor. A name that is taken is an error.
+    /// Adds a tensor. Returns an error if the name is already in use.
     pub fn insert(&mut self, tensor: Tensor<'a>) -> Result<()> {
         if self.tensors.contains_key(tensor.info.name()) {
-            return Err(error!(InvalidTensor, "duplicate name: it appears twice").in_tensor(tensor.info.name()));
+            return Err(error!(InvalidTensor, "duplicate tensor name").in_tensor(tensor.info.name()));
         }
         self.replace(tensor);
         Ok(())

@@ -23,8 +23,8 @@ impl<'a> Names<'a> {
         self.table.names().chain(self.aliases.keys().map(String::as_str))
     }
 
-    /// The shortest prefix under which one of the signatures holds, and how many keys that needs. A signature is
-    /// a list of keys that must be present, or absent if they start with `!`.
+    /// Returns the shortest prefix under which a signature matches, and the number of keys that signature requires. A
+    /// signature lists keys that must be present, or absent if they start with `!`.
     pub fn find_signature(&self, signatures: &[Vec<String>]) -> Option<(String, usize)> {
         let find = |signature: &Vec<String>| {
             let needed = || signature.iter().filter(|key| !key.starts_with('!'));

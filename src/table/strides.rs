@@ -14,7 +14,7 @@ pub(crate) struct Strides {
 }
 
 impl Strides {
-    /// Checks strides that count elements. Row-major ones give `None`.
+    /// Validates strides given in elements. Returns `None` if they are row-major.
     pub fn new(info: &TensorInfo, strides: &[i64]) -> Result<Option<Self>> {
         let mut dense = 1;
         let mut dimensions = info.shape().iter().zip(strides).rev();
@@ -41,7 +41,7 @@ impl Strides {
             }
             Some(checked)
         };
-        checked().map(Some).ok_or_else(|| error!(InvalidTensor, "its strides {strides:?} overflow"))
+        checked().map(Some).ok_or_else(|| error!(InvalidTensor, "strides {strides:?} overflow"))
     }
 
     /// Fills `out` with the bytes that a contiguous copy has from `offset` on.
@@ -73,7 +73,7 @@ impl Strides {
         }
     }
 
-    /// Where the element at a row-major `index` lies in the span.
+    /// Returns the byte offset in the span of the element at row-major `index`.
     fn position(&self, shape: &[usize], mut index: usize) -> usize {
         let mut at = self.origin;
         for (&size, &step) in shape.iter().zip(&self.steps).rev() {

@@ -10,7 +10,7 @@ pub struct Tensor<'a> {
     pub(crate) region: Option<Region<'a>>,
     /// Absent for row-major data.
     pub(crate) strides: Option<Box<Strides>>,
-    /// A C caller's cookie.
+    /// An opaque value that a C caller attaches to the tensor.
     pub(crate) owner: usize,
 }
 
@@ -35,7 +35,7 @@ impl<'a> Tensor<'a> {
         if len != needed {
             let (shape, dtype) = (info.shape(), info.dtype());
             let fault =
-                error!(InvalidTensor, "its length is {len} bytes, but its shape {shape:?} of {dtype} needs {needed}");
+                error!(InvalidTensor, "the data has {len} bytes, but shape {shape:?} of {dtype} needs {needed}");
             return Err(fault.in_tensor(info.name()));
         }
         Ok(Self::in_region(info.on(Device::Cpu), region))
@@ -45,12 +45,12 @@ impl<'a> Tensor<'a> {
         Self { region: Some(region), ..Self::described(info) }
     }
 
-    /// Its name, dtype, shape and device.
+    /// The tensor's name, dtype, shape and device.
     pub fn info(&self) -> &TensorInfo {
         &self.info
     }
 
-    /// Its data, if that is contiguous and on the host.
+    /// Returns the data, if it is contiguous and in host memory.
     pub fn bytes(&self) -> Option<&[u8]> {
         self.region.as_ref().filter(|_| self.strides.is_none())?.bytes()
     }
@@ -67,7 +67,7 @@ impl<'a> Tensor<'a> {
     pub(crate) fn require_data(&self) -> Result<()> {
         match self.region {
             None if self.info.byte_len() > 0 => {
-                Err(error!(InvalidArgument, "its data is a null pointer").in_tensor(self.info.name()))
+                Err(error!(InvalidArgument, "the data pointer is null").in_tensor(self.info.name()))
             }
             _ => Ok(()),
         }

@@ -1,4 +1,4 @@
-"""Runs a test in a process of its own, which finds the stand-in as its CUDA driver.
+"""Runs a test in a separate process, which finds the mock as its CUDA driver.
 
 The loader reads LD_LIBRARY_PATH only at start, and the imports take a second. So one server starts with both, and
 forks for each test before anything has loaded the driver or the library.

@@ -1,4 +1,4 @@
-"""What a test on the stand-in driver works with: its controls, and tables with tensors on a GPU."""
+"""Helpers for tests on the mock driver: its controls, and tables with tensors on a GPU."""
 
 import ctypes
 import functools
@@ -17,7 +17,7 @@ from loadquant._table import Entries, view_of
 from loadquant._tensors import DTYPE_NAMES
 
 BF16 = ml_dtypes.bfloat16
-EVERY_LAYER = {"version": 1, "layers": [{"match": "*.bank.weight", "take": "experts"}, {"match": "*"}]}
+EVERY_LAYER = {"version": 1, "layers": [{"match": "*.stack.weight", "take": "experts"}, {"match": "*"}]}
 # The rest is cast only if some layer is converted.
 CAST_TO_F16 = {"version": 1, "format": "fp8", "layers": [{"match": "first"}], "cast_rest": "f16"}
 Work = namedtuple("Work", "what size device stream")
@@ -33,18 +33,18 @@ def run_checked(test, arguments):
 @functools.cache
 def cuda():
     library = ctypes.CDLL("libcuda.so.1")
-    library.stand_in_count.restype = library.stand_in_calls.restype = c_longlong
-    library.stand_in_fail.argtypes = c_longlong, c_longlong, ctypes.c_int
-    library.stand_in_take_log.restype = c_char_p
+    library.mock_count.restype = library.mock_calls.restype = c_longlong
+    library.mock_fail.argtypes = c_longlong, c_longlong, ctypes.c_int
+    library.mock_take_log.restype = c_char_p
     return library
 
 
 def count(name):
-    return cuda().stand_in_count(name.encode())
+    return cuda().mock_count(name.encode())
 
 
 def take_log():
-    lines = cuda().stand_in_take_log().decode().splitlines()
+    lines = cuda().mock_take_log().decode().splitlines()
     return [Work(what, *map(int, numbers)) for what, *numbers in map(str.split, lines)]
 
 
@@ -150,7 +150,7 @@ class Table:
         return ask(Report, "lq_quantize", self.context, self.handle, options, hooks)
 
     def try_kernels(self, state, **options):
-        """Has the context's first use of these kernels, with its trials, over with."""
+        """Runs the kernels' one-time self-tests now, so that they do not appear in the log later."""
         with Table(state) as other:
             own, other.context = other.context, self.context
             other.quantize(**options)

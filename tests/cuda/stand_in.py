@@ -1,4 +1,4 @@
-"""Builds a stand-in for the CUDA driver, which runs the committed PTX on the CPU. For tests on x86-64 Linux.
+"""Builds a mock CUDA driver, which runs the committed PTX on the CPU. For tests on x86-64 Linux.
 
     python tests/cuda/stand_in.py FOLDER && LD_LIBRARY_PATH=FOLDER loadquant probe
 
@@ -11,12 +11,12 @@ Environment variables, read at each call:
     STAND_IN_FAIL_AT     the number of a driver call that fails, from 1, with STAND_IN_ERROR (2 by default)
 
 Functions besides the driver's:
-    void stand_in_fail(long long nth, long long count, int error)    fails `count` calls, from the nth from now
-    long long stand_in_calls(void)                                   the driver calls so far
+    void mock_fail(long long nth, long long count, int error)        fails `count` calls, from the nth from now
+    long long mock_calls(void)                                       the driver calls so far
         (both leave out cuCtxGetCurrent and cuCtxSetCurrent)
-    long long stand_in_count(const char *name)                       "misuses", "live" (objects), "retains",
+    long long mock_count(const char *name)                           "misuses", "live" (objects), "retains",
         "waits", "queued", "device_bytes", "pinned_bytes", and the last three with "peak_" in front
-    const char *stand_in_take_log(void)    a line "what size device stream" for each piece of work queued since the
+    const char *mock_take_log(void)    a line "what size device stream" for each piece of work queued since the
         last call, where `what` is a kernel, "upload", "download", "copy" or "fill"; and one for each
         "module" that is loaded, with its SM. It also resets the peaks.
 """
@@ -32,7 +32,7 @@ from pathlib import Path
 from translate_ptx import translate
 
 HERE = Path(__file__).resolve().parent
-SOURCES, KERNELS, BUILT = HERE / "stand_in", HERE.parents[1] / "kernels", HERE.parents[1] / "target" / "stand-ins"
+SOURCES, KERNELS, BUILT = HERE / "stand_in", HERE.parents[1] / "kernels", HERE.parents[1] / "target" / "mock-drivers"
 NAME = "libcuda.so.1"
 COMMON = ["-c", "-fPIC", "-fvisibility=hidden", "-I", SOURCES]
 OURS = ["-O1", "-Wall", "-Wextra"]
@@ -49,13 +49,13 @@ def compile_library(library, kernels=KERNELS):
             commands.append(["g++", "-std=c++17", *TRANSLATED, f"{ptx.stem}.cpp"])
         running = [subprocess.Popen([*command, *COMMON], cwd=folder) for command in commands]
         if any([process.wait() for process in running]):
-            raise RuntimeError("the stand-in driver does not compile")
+            raise RuntimeError("the mock driver does not compile")
         objects = Path(folder).glob("*.o")
         subprocess.run(["g++", "-shared", f"-Wl,-soname,{NAME},-z,defs", *objects, "-o", library], check=True)
 
 
 def build(folder):
-    """Puts the library into `folder`, and gives its path. It is compiled only if its sources have changed."""
+    """Puts the library into `folder`, and returns its path. It is compiled only if its sources have changed."""
     sources = [*sorted(KERNELS.glob("*.ptx")), *sorted(SOURCES.iterdir()), HERE / "translate_ptx.py", Path(__file__)]
     built = BUILT / hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
     for needed in (BUILT, Path(folder)):

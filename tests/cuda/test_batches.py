@@ -55,7 +55,7 @@ def test_a_bad_layer_in_a_batch_is_named_and_nothing_is_lost():
 
 
 @isolated
-def test_a_ruined_layer_in_a_batch_stays_in_floats():
+def test_an_inaccurate_layer_in_a_batch_stays_in_floats():
     state = {name: array.copy() for name, array in STATE.items()}
     state["l07.weight"][3, 5] = 1e8
     with Driver() as driver, Table(driver.upload_all(state)) as table:

@@ -1,4 +1,4 @@
-"""Which driver is loaded, which card is planned for, and which PTX it gets."""
+"""Tests the choice of driver library, target GPU and PTX variant."""
 
 import json
 import os

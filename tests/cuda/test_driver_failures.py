@@ -38,13 +38,13 @@ def test_probe_reports_each_sm_without_a_context():
     for sm, native in NATIVE.items():
         os.environ.update(STAND_IN_SM=f"86,{sm}", STAND_IN_MEMORY=str(sm << 30))
         probe = loadquant.probe()
-        expected = {"ordinal": 1, "name": "Stand-in GPU 1", "sm": sm, "memory": sm << 30, "native": native}
+        expected = {"ordinal": 1, "name": "Mock GPU 1", "sm": sm, "memory": sm << 30, "native": native}
         assert probe.gpus[1:] == [expected] and (probe.driver, probe.reason) == ("12.8", None), probe.to_dict()
     assert count("retains") == 0
 
 
 @isolated
-def test_an_unusable_driver_is_an_answer():
+def test_an_unusable_driver_is_reported_by_the_probe():
     explanations = set()
     for error in ["100", "34", "803", "12345"]:  # The last is one that no driver has yet.
         os.environ["STAND_IN_INIT_ERROR"] = error
@@ -59,7 +59,7 @@ def test_an_unusable_driver_is_an_answer():
     del os.environ["STAND_IN_INIT_ERROR"]
     calls, survived = calls_of(loadquant.probe), 0
     for nth in range(1, calls + 1):
-        cuda().stand_in_fail(nth, 1, 999)
+        cuda().mock_fail(nth, 1, 999)
         probe = loadquant.probe()
         assert probe.driver is None and (probe.gpus or "999" in probe.reason), (nth, probe.to_dict())
         survived += bool(probe.gpus)
@@ -71,9 +71,9 @@ def test_an_unusable_driver_is_an_answer():
 
 
 def calls_of(action):
-    before = cuda().stand_in_calls()
+    before = cuda().mock_calls()
     action()
-    return cuda().stand_in_calls() - before
+    return cuda().mock_calls() - before
 
 
 @isolated
@@ -140,7 +140,7 @@ def layer_of(state, layer):
 @isolated
 def test_each_call_can_fail(case, stride):
     os.environ["STAND_IN_SM"] = "120,120"
-    state, metadata = layers({"a": weight(3, 64, dtype=np.float32), "b.bank": weight(4, 2, 32)}), None
+    state, metadata = layers({"a": weight(3, 64, dtype=np.float32), "b.stack": weight(4, 2, 32)}), None
     options = {"format": "nvfp4", "scales": "absmax", "backend": "cuda"}
     if case == "resident quantized":
         state, metadata, _ = converted(state, **options)
@@ -149,17 +149,17 @@ def test_each_call_can_fail(case, stride):
     options["device"] = "cuda:0" if case == "to gpu" else None
 
     def attempt(tensors, nth, failures=1):
-        """Gives the number of calls, those that free the table and its context included."""
+        """Returns the number of calls, those that free the table and its context included."""
         callers = current_context()
         with Table(tensors, metadata) as table:
-            before = cuda().stand_in_calls()
-            cuda().stand_in_fail(nth, failures, 2 if nth % 2 else 999)
+            before = cuda().mock_calls()
+            cuda().mock_fail(nth, failures, 2 if nth % 2 else 999)
             try:
                 table.quantize(**options)
             except LoadquantError as error:
                 assert error.code == (ErrorCode.OUT_OF_MEMORY if nth % 2 else ErrorCode.CUDA), (nth, error)
-            calls = cuda().stand_in_calls() - before
-            cuda().stand_in_fail(0, 0, 0)
+            calls = cuda().mock_calls() - before
+            cuda().mock_fail(0, 0, 0)
             assert count("queued") == 0 and current_context() == callers, nth
             halfway = table.read()
             for layer in ["a.", "b."]:
@@ -167,10 +167,10 @@ def test_each_call_can_fail(case, stride):
                 assert_same(layer_of(halfway, layer), layer_of(expected if is_done else state, layer), nth)
             table.quantize(**options)
             assert_same(table.read(), expected, nth)
-            before = cuda().stand_in_calls()
-            cuda().stand_in_fail(nth - calls, failures, 999)
-        calls += cuda().stand_in_calls() - before
-        cuda().stand_in_fail(0, 0, 0)
+            before = cuda().mock_calls()
+            cuda().mock_fail(nth - calls, failures, 999)
+        calls += cuda().mock_calls() - before
+        cuda().mock_fail(0, 0, 0)
         assert current_context() == callers, nth
         return calls
 
@@ -190,7 +190,7 @@ def test_each_call_can_fail(case, stride):
 @isolated
 def test_auto_finishes_on_the_cpu_whichever_call_fails(stride):
     del os.environ["LOADQUANT_SCALAR"]
-    state = SMALL | layers({"b.bank": weight(4, 48, 1024)})
+    state = SMALL | layers({"b.stack": weight(4, 48, 1024)})
     with Table(state) as table:
         started(table)
         expected = on_cpu(table.read(), table.metadata(), **SLOW_ON_CPU)
@@ -199,11 +199,11 @@ def test_auto_finishes_on_the_cpu_whichever_call_fails(stride):
     for nth in failing:
         with Table(state) as table:
             started(table)
-            cuda().stand_in_fail(nth, 1, 999)
+            cuda().mock_fail(nth, 1, 999)
             done = []
             report = table.quantize(**SLOW_ON_CPU, progress=lambda now, done=done: done.append(now.bytes_done) or 0)
             assert_same(table.read(), expected, nth)
-            assert done == sorted(done) and done[-1] == state["b.bank.weight"].nbytes, (nth, done)
+            assert done == sorted(done) and done[-1] == state["b.stack.weight"].nbytes, (nth, done)
             # The first calls only ask which device is current, and whether it would pay.
             assert report.work["cpu_layers"] == bool(report.work["gpu_failure"]) or nth <= 2, (nth, report)
             fallbacks += report.work["cpu_layers"]

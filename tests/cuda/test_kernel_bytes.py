@@ -39,7 +39,7 @@ SHAPES += [(16, 256), (3, 320), (128, 384), (256, 128), (2, 1024), (3, 1088), (2
 
 
 def extremes(dtype):
-    """Matrices of awkward values, 128 by 128 so that every format takes them, and 64 by 256 for the full rotation."""
+    """Matrices of edge-case values, 128 by 128 to suit every format, and 64 by 256 for the full rotation."""
     info_of = {BF16: (-133, 119), np.float16: (-24, 15), np.float32: (-149, 119)}
     least, most = info_of[dtype]
     signs = np.random.default_rng(1).uniform(-1, 1, (128, 128))
@@ -63,7 +63,7 @@ def extremes(dtype):
     return {name: matrix.astype(dtype) for name, matrix in matrices.items()}
 
 
-def awkward_state():
+def edge_case_state():
     weights = {}
     for dtype in DTYPES:
         name = np.dtype(dtype).name
@@ -77,7 +77,7 @@ def scale_options(format):
 
 
 def check(state, metadata=None, at_least=1, **options):
-    """From the host, and from where it lies on the GPU."""
+    """Checks the conversion both of host tensors and of GPU-resident tensors."""
     options["allow_inaccurate"] = True
     expected = on_cpu(state, metadata, **options)
     with Driver() as driver:
@@ -89,9 +89,9 @@ def check(state, metadata=None, at_least=1, **options):
 
 @pytest.mark.parametrize(("dialect", "format"), sampled(PAIRS, SAMPLE_OF_PAIRS))
 @isolated
-def test_every_dtype_shape_and_awkward_value(dialect, format):
+def test_every_dtype_shape_and_edge_case_value(dialect, format):
     for scales in scale_options(format):
-        check(awkward_state(), at_least=27, dialect=dialect, format=format, scales=scales)
+        check(edge_case_state(), at_least=27, dialect=dialect, format=format, scales=scales)
 
 
 def every_value(dtype, most):
@@ -129,19 +129,19 @@ def test_the_widest_rows_of_each_kernel():
 
 
 @isolated
-def test_expert_banks():
-    # The experts of the narrow bank start at addresses that no vector load can take.
-    banks = {"a.bank": weight(5, 33, 64), "b.bank": weight(4, 130, 96, dtype=np.float32), "c.bank": weight(3, 3, 7)}
-    banks["a.bank"][1] = 0
-    banks["a.bank"][3] *= BF16(100)
+def test_stacked_experts():
+    # The experts in the narrow stack start at addresses that are misaligned for vector loads.
+    stacks = {"a.stack": weight(5, 33, 64), "b.stack": weight(4, 130, 96, dtype=np.float32), "c.stack": weight(3, 3, 7)}
+    stacks["a.stack"][1] = 0
+    stacks["a.stack"][3] *= BF16(100)
     for format in ["fp8", "mxfp8", "nvfp4", "int8"]:
-        check(layers(banks), at_least=2, format=format)
-        quantized, metadata, _ = converted(layers(banks), format=format, backend="cpu")
+        check(layers(stacks), at_least=2, format=format)
+        quantized, metadata, _ = converted(layers(stacks), format=format, backend="cpu")
         check(quantized, metadata, at_least=2, format="bf16")
 
 
 @isolated
-def test_banks_that_are_cut_into_experts():
+def test_stacked_experts_that_are_split():
     for gate_up, down in [((3, 128, 96), (3, 48, 128)), ((3, 96, 128), (3, 128, 48))]:
         state = {"layers.0.experts.gate_up_proj": weight(*gate_up), "layers.0.experts.down_proj": weight(*down)}
         check(state, at_least=2, recipe="serving", dialect="modelopt", format="nvfp4", model_type="llama4")

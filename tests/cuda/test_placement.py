@@ -1,4 +1,4 @@
-"""Where tensors lie and go: on a GPU, on a caller's stream, or on the host and through the ring."""
+"""Tests tensor placement: on a GPU, on a caller's stream, or on the host and staged through the ring."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -81,7 +81,7 @@ def test_strided_and_unaligned_tensors():
         "stepped": weight(40, 128, dtype=np.float16)[::2, ::2],
         "reversed": weight(9, 64)[::-1, ::-1],
         "repeated": np.broadcast_to(weight(1, 64), (5, 64)),
-        "permuted.bank": weight(64, 3, 5).transpose(1, 2, 0),
+        "permuted.stack": weight(64, 3, 5).transpose(1, 2, 0),
     }
     state = layers(views)
     for format in FORMATS[:3]:
@@ -96,7 +96,7 @@ def test_strided_and_unaligned_tensors():
 @isolated
 def test_results_go_to_the_device_that_is_asked_for():
     os.environ["STAND_IN_SM"] = "120,120"
-    state = layers({"a": weight(130, 256), "b.bank": weight(5, 3, 64)})
+    state = layers({"a": weight(130, 256), "b.stack": weight(5, 3, 64)})
     for format in FORMATS[:3]:
         with Driver() as driver:
             for tensors, device, gpu in [
@@ -155,7 +155,7 @@ def test_a_resident_tensor_needs_no_staging():
 
 @isolated
 def test_threads_share_a_context():
-    state = layers({f"l{index}.bank": weight(4, 8, 64, seed=index) for index in range(6)})
+    state = layers({f"l{index}.stack": weight(4, 8, 64, seed=index) for index in range(6)})
     with Table({}) as shared:
 
         def convert(format):
@@ -196,7 +196,7 @@ def test_a_cast_that_overflows_is_caught():
 
 @isolated
 def test_a_cancel_leaves_no_work_queued():
-    state = layers({"a.bank": weight(8, 32, 64)})
+    state = layers({"a.stack": weight(8, 32, 64)})
     with Table(state) as table:
         with pytest.raises(LoadquantError) as caught:
             table.quantize(format="mxfp8", backend="cuda", progress=lambda now: int(now.bytes_done > 0))
@@ -225,16 +225,16 @@ def test_wrong_placement_is_refused():
 
 @pytest.mark.parametrize("format", sampled([*FORMATS, "w4a8"], ["nvfp4"]))
 @isolated
-def test_the_cpu_takes_the_layers_that_a_profile_guides(format):
-    state = layers({"guided": weight(300, 256), "strided": weight(256, 40).T, "lacking": weight(64, 256)})
+def test_the_cpu_converts_calibrated_layers(format):
+    state = layers({"calibrated": weight(300, 256), "strided": weight(256, 40).T, "lacking": weight(64, 256)})
     parts = {"energy": np.ones(256, np.float32), "directions": weight(256, 32, dtype=np.float32, scale=0.1)}
     parts |= {"amax": np.ones(1, np.float32), "tokens": np.array([4096])}
     with TemporaryDirectory() as folder:
         profile = os.path.join(folder, "profile.safetensors")
-        entries = {f"{kind}/{name}.weight": part for kind, part in parts.items() for name in ("guided", "strided")}
+        entries = {f"{kind}/{name}.weight": part for kind, part in parts.items() for name in ("calibrated", "strided")}
         save_file(entries, profile, {"loadquant.profile": "1"})
         expected = on_cpu(state, format=format, profile=profile)
-        assert expected["guided.weight"].tobytes() != on_cpu(state, format=format)["guided.weight"].tobytes()
+        assert expected["calibrated.weight"].tobytes() != on_cpu(state, format=format)["calibrated.weight"].tobytes()
         with Driver() as driver:
             for tensors, options in [
                 (driver.upload_all(state), {}),

@@ -1,4 +1,4 @@
-"""The committed PTX is what its sources compile to, NVIDIA's assembler takes it, and its kernels are short enough."""
+"""The committed PTX is up to date, assembles with ptxas, and stays within its instruction budgets."""
 
 import re
 import runpy

@@ -1,4 +1,4 @@
-"""A kernel that gives other bytes than the CPU is found before it touches a model."""
+"""A kernel whose output differs from the CPU's is detected before it is used on a model."""
 
 import os
 

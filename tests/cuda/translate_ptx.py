@@ -1,4 +1,4 @@
-"""Turns PTX into C++ for the stand-in driver: a statement for each instruction, with registers as locals.
+"""Turns PTX into C++ for the mock driver: a statement for each instruction, with registers as locals.
 
 A register holds bits, and each instruction reads them as its own type says. The operations are in stand_in/ptx.h.
 An instruction that is not known here, or a modifier such as `.ftz`, is an error.
@@ -84,7 +84,7 @@ def memory_access(name, parts, operands):
     if name == "ld":
         return at + "".join(write(register, kind, f"at[{i}]") for i, register in enumerate(registers))
     stores = "".join(f"at[{i}] = {read(register, kind)};" for i, register in enumerate(registers))
-    return at + stores + ("maybe_spoil(at);" if space == "global" else "")
+    return at + stores + ("maybe_corrupt(at);" if space == "global" else "")
 
 
 def instruction(opcode, operands):
@@ -151,7 +151,7 @@ def body_of(text):
 
 
 def translate(ptx):
-    """The source of a file that adds the module to those that the stand-in can load."""
+    """The source of a file that adds the module to those that the mock can load."""
     code = re.sub(r"//.*", "", ptx)
     shared = re.findall(r"\.shared \.align \d+ \.b8 (\w+)\[(\d+)\];", code)
     lines = ['#include "ptx.h"', "namespace {", *(f"Shared {name}({size});" for name, size in shared)]
@@ -161,8 +161,8 @@ def translate(ptx):
         names = [*filter(None, [result]), *(parameter for _, parameter, _ in parameters)]
         lines += [f"void {name}({', '.join(f'char* {each}' for each in names)}) {{", body_of(body), "}"]
         if kind == "entry":
-            most_threads = re.search(r"\.maxntid (\d+)", limits)
-            kernels.append(f'{{"{name}", {parameters[0][2]}, {most_threads[1] if most_threads else 1024}, {name}}}')
+            max_threads = re.search(r"\.maxntid (\d+)", limits)
+            kernels.append(f'{{"{name}", {parameters[0][2]}, {max_threads[1] if max_threads else 1024}, {name}}}')
     assert len(kernels) == code.count(".entry "), "a kernel was not understood"
     text = "\n".join(map(json.dumps, ptx[ptx.index(".address_size") :].splitlines(keepends=True)))
     return "\n".join([*lines, f"const bool is_added = add_module({text}, {{{', '.join(kernels)}}});", "}"])

@@ -54,7 +54,7 @@ def test_probe_without_a_driver(windows):
 def test_probe_finds_nvcuda_dll(windows, mingw, root, tmp_path):
     mingw(root / "tests/cuda/stand_in/probe.c", tmp_path / "nvcuda.dll", "-shared")
     probe = json.loads(windows("probe", "--json", STAND_IN_SM="86,120").stdout)
-    assert [(gpu["name"], gpu["sm"]) for gpu in probe["gpus"]] == [("Stand-in GPU 0", 86), ("Stand-in GPU 1", 120)]
+    assert [(gpu["name"], gpu["sm"]) for gpu in probe["gpus"]] == [("Mock GPU 0", 86), ("Mock GPU 1", 120)]
     assert (probe["driver"], probe["gpus"][0]["memory"]) == ("12.8", 24 << 30)
     failed = json.loads(windows("probe", "--json", STAND_IN_INIT_ERROR="100").stdout)
     assert failed["gpus"] == [] and "100" in failed["reason"]

@@ -1,4 +1,4 @@
-//! The header of a GGUF file. The crates that read one neither bound its sizes nor keep its values as they were written.
+//! GGUF headers. Existing crates are not used because they neither limit sizes nor preserve metadata byte for byte.
 
 mod read;
 mod write;
@@ -16,7 +16,7 @@ pub(crate) const ARCHITECTURE: &str = "general.architecture";
 const ALIGNMENT: &str = "general.alignment";
 const QUANTIZATION_VERSION: &str = "general.quantization_version";
 
-/// The numbers of `ggml_type` for tensors that are no blocks.
+/// The `ggml_type` IDs of the unquantized types.
 const PLAIN_TYPES: [(u32, Dtype); 8] = [
     (0, Dtype::F32),
     (1, Dtype::F16),
@@ -28,7 +28,7 @@ const PLAIN_TYPES: [(u32, Dtype); 8] = [
     (30, Dtype::BF16),
 ];
 
-/// The numbers of the types of values.
+/// The type IDs of metadata values.
 const U16: u32 = 2;
 const U32: u32 = 4;
 const I32: u32 = 5;
@@ -41,11 +41,11 @@ pub(crate) struct Header {
 }
 
 pub(crate) struct Stored {
-    /// Blocks are U8, with a row's bytes as their last size.
+    /// A quantized tensor is described as U8, with the bytes per row as its last dimension.
     pub info: TensorInfo,
-    /// Its position in the file.
+    /// The offset of the data in the file.
     pub offset: u64,
-    /// If it holds blocks: their type, and the shape of their values.
+    /// The block type and logical shape, if the tensor is quantized.
     pub blocks: Option<(BlockSize, Vec<usize>)>,
 }
 
@@ -72,13 +72,14 @@ impl Pairs {
         self.bytes(key, U32).and_then(|bytes| Some(u32::from_le_bytes(bytes.try_into().ok()?))).or_else(short)
     }
 
-    /// ComfyUI-GGUF's converter stores some tensors in rows of 256, and their own shape here.
+    /// Returns the true shape of a tensor that ComfyUI-GGUF's converter has reshaped into rows of 256.
     fn original_shape(&self, tensor: &str) -> Option<Vec<usize>> {
         let array = self.bytes(&format!("comfy.gguf.orig_shape.{tensor}"), ARRAY)?.strip_prefix(&I32.to_le_bytes())?;
         Some(array[8..].as_chunks().0.iter().map(|&size| u32::from_le_bytes(size) as usize).collect())
     }
 
-    /// Whether it has the keys that llama.cpp's writers and ours add, and that stable-diffusion.cpp's does not.
+    /// Returns whether the file has the `general.*` keys. llama.cpp and loadquant write them; stable-diffusion.cpp does
+    /// not.
     pub fn has_general_keys(&self) -> bool {
         [ARCHITECTURE, QUANTIZATION_VERSION].iter().any(|&key| self.0.contains_key(key))
     }
@@ -97,7 +98,7 @@ impl Pairs {
     }
 }
 
-/// Whether a reader takes the value of `key` for a number, so that no text may stand there.
+/// Returns whether readers expect a number at `key`, in which case it must not be set to a string.
 pub(crate) fn is_numeric(key: &str) -> bool {
     [ALIGNMENT, "general.file_type", QUANTIZATION_VERSION].contains(&key) || key.starts_with("split.")
 }

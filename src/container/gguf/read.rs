@@ -19,7 +19,7 @@ const MAX_PAIRS: u64 = 100_000;
 const MAX_NAME_BYTES: u64 = 65_535;
 const MAX_ALIGNMENT: u32 = 1 << 20;
 const MAX_DEPTH: usize = 8;
-/// The size of each type of value; the least, for a string and an array.
+/// The size of each value type in bytes. For strings and arrays, this is the minimum size.
 const VALUE_BYTES: [u64; 13] = [1, 1, 2, 2, 4, 4, 4, 1, 8, 12, 8, 8, 8];
 
 pub(crate) fn open(path: &Path) -> Result<(SharedFile, Header)> {
@@ -27,12 +27,13 @@ pub(crate) fn open(path: &Path) -> Result<(SharedFile, Header)> {
     let read = || {
         if !start.starts_with(MAGIC) {
             let is_safetensors = start.get(8) == Some(&b'{');
-            let other = if is_safetensors { "a safetensors file; give it that ending" } else { "not a GGUF file" };
-            bail!(InvalidFile, "it is {}", mistaken_for(&start, "GGUF").as_deref().unwrap_or(other));
+            let other =
+                if is_safetensors { "a safetensors file. Rename it to *.safetensors" } else { "not a GGUF file" };
+            bail!(InvalidFile, "this is {}", mistaken_for(&start, "GGUF").as_deref().unwrap_or(other));
         }
         // On Windows, a read at a position moves the cursor.
         let own = file.with_file(File::try_clone).and_then(|mut own| own.rewind().map(|()| own));
-        let bytes = BufReader::new(own.map_err(|cause| error!(Io, "cannot read it: {cause}"))?);
+        let bytes = BufReader::new(own.map_err(|cause| error!(Io, "cannot read the file: {cause}"))?);
         Reader { bytes, position: 0, file_len }.header()
     };
     let header = read().map_err(|failure| failure.within(path.display()))?;
@@ -50,13 +51,15 @@ impl Reader {
         self.fixed::<4>()?;
         match self.u32()? {
             2 | 3 => {}
-            swapped if swapped.swap_bytes() <= 3 && swapped > 0 => bail!(Unsupported, "it is a big-endian GGUF file"),
-            version => bail!(Unsupported, "it is a GGUF file of version {version}, and loadquant reads 2 and 3"),
+            swapped if swapped.swap_bytes() <= 3 && swapped > 0 => {
+                bail!(Unsupported, "big-endian GGUF is not supported")
+            }
+            version => bail!(Unsupported, "GGUF version {version} is not supported. Use a file of version 2 or 3"),
         }
         let (tensor_count, pair_count) = (self.u64()?, self.u64()?);
         for (count, limit, what) in [(tensor_count, MAX_TENSORS as u64, "tensors"), (pair_count, MAX_PAIRS, "keys")] {
             if count > limit {
-                bail!(InvalidFile, "it claims {count} {what}, and the limit is {limit}");
+                bail!(InvalidFile, "the header declares {count} {what}, but the limit is {limit}");
             }
         }
         let pairs = self.pairs(pair_count)?;
@@ -78,29 +81,29 @@ impl Reader {
             };
             read().map_err(|failure| failure.within(format_args!("at the key '{key:.200}'")))?;
             if pairs.0.insert(key.clone(), value).is_some() {
-                bail!(InvalidFile, "it has the key '{key:.200}' twice");
+                bail!(InvalidFile, "the metadata key '{key:.200}' appears twice");
             }
         }
-        let is_sound = |alignment: u32| alignment.is_power_of_two() && alignment <= MAX_ALIGNMENT;
-        if pairs.0.contains_key(ALIGNMENT) && !pairs.count(ALIGNMENT).is_some_and(is_sound) {
-            bail!(InvalidFile, "its {ALIGNMENT} is not a power of two up to {MAX_ALIGNMENT}");
+        let is_valid = |alignment: u32| alignment.is_power_of_two() && alignment <= MAX_ALIGNMENT;
+        if pairs.0.contains_key(ALIGNMENT) && !pairs.count(ALIGNMENT).is_some_and(is_valid) {
+            bail!(InvalidFile, "{ALIGNMENT} must be a power of two up to {MAX_ALIGNMENT}");
         }
         if let Some(parts) = pairs.count("split.count").filter(|&parts| parts > 1) {
-            bail!(Unsupported, "it is one of {parts} parts of a model; join them with `llama-gguf-split --merge`");
+            bail!(Unsupported, "this model is split into {parts} files. Join them with `llama-gguf-split --merge`");
         }
         Ok(pairs)
     }
 
     fn copy_values(&mut self, value_type: u32, count: u64, depth: usize, out: &mut Vec<u8>) -> Result<()> {
         let Some(size) = VALUE_BYTES.get(value_type as usize) else {
-            bail!(InvalidFile, "its value has the unknown type {value_type}");
+            bail!(InvalidFile, "unknown value type {value_type}");
         };
         if ![STRING, ARRAY].contains(&value_type) {
             return self.copy(count.saturating_mul(*size), out);
         }
         self.require(count.saturating_mul(*size))?;
         if depth > MAX_DEPTH {
-            bail!(InvalidFile, "its arrays lie more than {MAX_DEPTH} deep");
+            bail!(InvalidFile, "arrays are nested more than {MAX_DEPTH} levels deep");
         }
         for _ in 0..count {
             let item_type = if value_type == ARRAY { u32::from_le_bytes(self.copy_fixed(out)?) } else { 0 };
@@ -115,7 +118,7 @@ impl Reader {
         let mut read = || {
             let dimensions = self.u32()?;
             if dimensions as usize > MAX_DIMENSIONS {
-                bail!(InvalidFile, "it has {dimensions} dimensions, and the limit is {MAX_DIMENSIONS}");
+                bail!(InvalidFile, "{dimensions} dimensions exceed the limit of {MAX_DIMENSIONS}");
             }
             let mut shape = (0..dimensions).map(|_| Ok(self.u64()? as usize)).collect::<Result<Vec<_>>>()?;
             shape.reverse();
@@ -123,17 +126,17 @@ impl Reader {
             let own_shape = pairs.original_shape(&name).unwrap_or_else(|| shape.clone());
             let [stored, own] = [&shape, &own_shape].map(|shape| TensorInfo::new(&name, Dtype::U8, shape.clone()));
             if stored?.elements() != own?.elements() {
-                bail!(InvalidFile, "its shape {shape:?} does not fit its comfy.gguf.orig_shape, {own_shape:?}");
+                bail!(InvalidFile, "shape {shape:?} does not match comfy.gguf.orig_shape {own_shape:?}");
             }
             if let Some(&(_, dtype)) = PLAIN_TYPES.iter().find(|&&(known, _)| known == number) {
                 return Ok(Stored { info: TensorInfo::new(&name, dtype, own_shape)?, offset, blocks: None });
             }
             let Some(size) = BlockSize::all().find(|size| size.number == number) else {
-                bail!(Unsupported, "it has ggml's type {number}, which loadquant does not know, not even by its size");
+                bail!(Unsupported, "unknown ggml type {number}. loadquant can neither convert nor copy it");
             };
             match shape.last_mut() {
                 Some(width) if width.is_multiple_of(size.values) => *width = *width / size.values * size.bytes,
-                _ => bail!(InvalidFile, "its shape {shape:?} does not end in whole blocks of {}", size.name),
+                _ => bail!(InvalidFile, "the rows of shape {shape:?} are not whole {} blocks", size.name),
             }
             Ok(Stored { info: TensorInfo::new(&name, Dtype::U8, shape)?, offset, blocks: Some((size, own_shape)) })
         };
@@ -143,16 +146,16 @@ impl Reader {
     fn name(&mut self) -> Result<String> {
         let (len, mut bytes) = (self.u64()?, Vec::new());
         if len > MAX_NAME_BYTES {
-            bail!(InvalidFile, "its header is damaged: a name has {len} bytes, and the limit is {MAX_NAME_BYTES}");
+            bail!(InvalidFile, "corrupt header: a name has {len} bytes, but the limit is {MAX_NAME_BYTES}");
         }
         self.copy(len, &mut bytes)?;
-        String::from_utf8(bytes).map_err(|cause| error!(InvalidFile, "its header is damaged: in a name, {cause}"))
+        String::from_utf8(bytes).map_err(|cause| error!(InvalidFile, "corrupt header: invalid name: {cause}"))
     }
 
     fn require(&self, len: u64) -> Result<()> {
         match self.position.saturating_add(len) {
             end if end > MAX_HEADER_BYTES => {
-                bail!(InvalidFile, "its header would have {end} bytes or more, and the limit is {MAX_HEADER_BYTES}")
+                bail!(InvalidFile, "the header needs at least {end} bytes, but the limit is {MAX_HEADER_BYTES}")
             }
             end if end > self.file_len => Err(cut_off(self.file_len, end)),
             _ => Ok(()),
@@ -162,15 +165,15 @@ impl Reader {
     fn copy(&mut self, len: u64, out: &mut Vec<u8>) -> Result<()> {
         self.require(len)?;
         let start = out.len();
-        out.try_reserve(len as usize).map_err(|cause| error!(OutOfMemory, "cannot hold its header: {cause}"))?;
+        out.try_reserve(len as usize).map_err(|cause| error!(OutOfMemory, "out of memory for the header: {cause}"))?;
         out.resize(start + len as usize, 0);
         self.position += len;
-        self.bytes.read_exact(&mut out[start..]).map_err(|cause| error!(Io, "cannot read it: {cause}"))
+        self.bytes.read_exact(&mut out[start..]).map_err(|cause| error!(Io, "cannot read the file: {cause}"))
     }
 
     fn copy_fixed<const LEN: usize>(&mut self, out: &mut Vec<u8>) -> Result<[u8; LEN]> {
         self.copy(LEN as u64, out)?;
-        Ok(*out.last_chunk().expect("it has just been added"))
+        Ok(*out.last_chunk().expect("the bytes were just appended"))
     }
 
     fn fixed<const LEN: usize>(&mut self) -> Result<[u8; LEN]> {

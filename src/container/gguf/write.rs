@@ -9,17 +9,17 @@ use crate::support::text::MAX_JSON_BYTES;
 use crate::table::TensorInfo;
 
 const VERSION: u32 = 3;
-/// That of the block layouts.
+/// The version of ggml's block layouts.
 const QUANTIZATION_VERSION: u32 = 2;
-/// The longest name that any of the loaders takes.
+/// The longest tensor name that any loader accepts.
 const MAX_NAME_BYTES: usize = 127;
-/// llama.cpp's `general.file_type` for a file that is mostly of a type, by that type's number.
+/// Maps a file's most common `ggml_type` to llama.cpp's `general.file_type`.
 const FILE_TYPES: [(u32, u32); 9] = [(0, 0), (1, 1), (30, 32), (2, 2), (8, 7), (12, 14), (13, 16), (14, 18), (39, 38)];
 
 /// A tensor, and the type of its blocks if it has any.
 pub(crate) type Description<'a> = (&'a TensorInfo, Option<BlockSize>);
 
-/// All that comes before the padding and the tensors. They follow in this order, each padded to the alignment.
+/// Returns the header, without padding. The tensors must follow in the given order, each padded to the alignment.
 pub(crate) fn header(tensors: &[Description], mut pairs: Pairs) -> Result<Vec<u8>> {
     let (mut listed, mut offset, mut values_by_type) = (Vec::new(), 0u64, HashMap::<u32, usize>::default());
     for &(info, blocks) in tensors {
@@ -33,8 +33,8 @@ pub(crate) fn header(tensors: &[Description], mut pairs: Pairs) -> Result<Vec<u8
         offset += (info.byte_len() as u64).next_multiple_of(pairs.alignment());
     }
     pairs.set_count(super::QUANTIZATION_VERSION, QUANTIZATION_VERSION);
-    let commonest = values_by_type.into_iter().max_by_key(|&(number, values)| (values, number));
-    if let Some(&(_, file_type)) = FILE_TYPES.iter().find(|(number, _)| Some(*number) == commonest.map(|it| it.0)) {
+    let most_common = values_by_type.into_iter().max_by_key(|&(number, values)| (values, number));
+    if let Some(&(_, file_type)) = FILE_TYPES.iter().find(|(number, _)| Some(*number) == most_common.map(|it| it.0)) {
         pairs.set_count("general.file_type", file_type);
     }
 
@@ -53,16 +53,16 @@ pub(crate) fn header(tensors: &[Description], mut pairs: Pairs) -> Result<Vec<u8
 
 fn type_and_shape(info: &TensorInfo, blocks: Option<BlockSize>) -> Result<(u32, Vec<usize>)> {
     if info.name().len() > MAX_NAME_BYTES {
-        bail!(Unsupported, "in a GGUF file a name has {MAX_NAME_BYTES} bytes at most");
+        bail!(Unsupported, "the name is longer than GGUF's limit of {MAX_NAME_BYTES} bytes");
     }
-    // ComfyUI-GGUF fails at a tensor with no dimension, and torch loads a scalar from a vector of one.
+    // Scalars are stored with shape [1], because ComfyUI-GGUF fails on 0-d tensors and torch accepts either shape.
     let mut shape = if info.shape().is_empty() { vec![1] } else { info.shape().to_vec() };
     if let (Some(size), Some(width)) = (blocks, shape.last_mut()) {
         *width = *width / size.bytes * size.values;
         return Ok((size.number, shape));
     }
     let plain = PLAIN_TYPES.iter().find(|&&(_, dtype)| dtype == info.dtype()).ok_or_else(|| {
-        error!(Unsupported, "it is {}, and GGUF has no such type; a recipe's \"drop\" can leave it out", info.dtype())
+        error!(Unsupported, "GGUF cannot store {} tensors. List the tensor under \"drop\" in a recipe", info.dtype())
     })?;
     Ok((plain.0, shape))
 }

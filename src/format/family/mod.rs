@@ -16,7 +16,7 @@ use safetensors::Dtype;
 use super::feedback::{Block, inverse};
 use super::{Element, Encoding, ErrorFeedback, Plane, Planes, Role};
 
-/// Which values share a scale.
+/// A group of formats with the same scale granularity, such as per tensor, per row or per block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Family {
     Unscaled,
@@ -61,17 +61,17 @@ impl Family {
 #[derive(Clone, Copy)]
 pub(crate) struct Rows<'a> {
     pub values: &'a [f32],
-    /// What replaces each row's own amax, if a row is split over several ranks.
+    /// Overrides each row's amax when rows are split across ranks.
     pub amax: Option<&'a [f32]>,
     pub feedback: Option<&'a ErrorFeedback>,
 }
 
-/// A family's arithmetic, slow and plain. It knows nothing of threads or layouts: its planes are row-major and
-/// unpadded, with float scales in F32. The tensor scale comes in the [`Encoding`].
+/// A family's scalar reference implementation. A codec ignores threads and layouts: its planes are row-major and
+/// unpadded, with float scales in F32. The tensor scale is passed in the [`Encoding`].
 ///
-/// The methods with defaults are the facts that other modules need about a family.
+/// The provided methods describe the family to other modules.
 pub(crate) trait Codec {
-    /// The planes beside the codes.
+    /// Returns the planes other than the codes.
     fn side_planes(&self, _rows: usize, _width: usize) -> Planes<Option<Plane>> {
         Planes::default()
     }
@@ -79,7 +79,7 @@ pub(crate) trait Codec {
     /// Writes every byte of every plane but the tensor scale.
     fn encode(&self, encoding: &Encoding, rows: Rows, planes: Planes<&mut [u8]>);
 
-    /// The values, before they are rotated back.
+    /// Decodes the values, without undoing the rotation.
     fn decode(&self, encoding: &Encoding, planes: Planes<&[u8]>, values: &mut [f32]);
 
     /// Bits per weight, not counting scales.
@@ -101,7 +101,7 @@ pub(crate) trait Codec {
         element.largest()
     }
 
-    /// The least magnitude that would decode to infinity.
+    /// Returns the smallest magnitude that would decode to infinity.
     fn limit(&self, _element: Element) -> f32 {
         f32::INFINITY
     }
@@ -121,7 +121,7 @@ pub(crate) trait Codec {
         true
     }
 
-    /// The first run of values that float scale number `index` multiplies; `None` if it multiplies all.
+    /// Returns the first range of values that float scale `index` applies to, or `None` if it applies to all.
     fn values_under_scale(&self, _width: usize, _index: usize) -> Option<Range<usize>> {
         None
     }
@@ -136,7 +136,7 @@ fn write_run(encoding: &Encoding, codes: &mut [u8], start: usize, run: &[f32], s
     }
 }
 
-/// Writes the codes with a guide. `choose` gives a block's scale from its row's number and its expected values.
+/// Writes the codes with calibrated rounding. `choose` returns a block's scale, given its row and expected values.
 fn write_calibrated(
     encoding: &Encoding,
     feedback: &ErrorFeedback,

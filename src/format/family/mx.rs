@@ -10,7 +10,7 @@ use crate::format::{Element, Encoding, Plane, Planes, Role};
 
 pub(crate) const MX_BLOCK: usize = 32;
 
-/// A guided block's scale reaches at most this multiple of its row's amax, so that errors cannot feed on each other.
+/// Calibrated rounding limits a block's amax to this multiple of the row's amax, so that errors cannot compound.
 pub(crate) const CALIBRATED_REACH: f32 = 2.0;
 
 pub(super) struct Mx;

@@ -14,7 +14,7 @@ pub(crate) const NV_BLOCK: usize = 16;
 /// The offsets from its absmax code at which the search tries a block's scale.
 pub(crate) const NV_SEARCH: [i32; 8] = [-2, -1, 1, 2, 3, 4, 5, 6];
 
-/// A guided search tries only those that win most often. The others would take 1 to 3% off the squared error.
+/// The calibrated search tries only the offsets that win most often. The others would cut squared error by 1 to 3%.
 pub(crate) const CALIBRATED_SEARCH: [i32; 5] = [-1, 1, 4, 5, 6];
 
 pub(super) struct Nv;
@@ -63,7 +63,7 @@ fn nv_scale(encoding: &Encoding, block: &[f32]) -> u32 {
     least_error(code, nearby.filter(|code| (1..=126).contains(code)), error)
 }
 
-/// The same for a guided block. It is never zero, since the block's values may still shift.
+/// Returns the scale code for calibrated rounding. The code is never zero, because feedback may still shift the values.
 fn calibrated_scale(encoding: &Encoding, block: &Block, expected: &[f32]) -> u32 {
     let code = E4M3.encode(amax(expected) / E2M1.largest / encoding.tensor_scale).max(1);
     let nearby = CALIBRATED_SEARCH

@@ -160,7 +160,7 @@ impl Vector for Avx2 {
     }
 }
 
-/// The same sums in the same order, in vectors of twice the width. They gain because arithmetic alone limits them.
+/// `add_products` with AVX-512, in the same order. Wider vectors help because this loop is compute-bound.
 #[target_feature(enable = "avx512f")]
 fn add_wide_products<const TERMS: usize>(sums: &mut [Tall<Avx2>], factors: &[f32], values: &[Tall<Avx2>; TERMS]) {
     for (sums, factors) in sums.as_chunks_mut::<8>().0.iter_mut().zip(factors.as_chunks::<TERMS>().0.as_chunks::<8>().0)
@@ -181,7 +181,7 @@ fn add_wide_products<const TERMS: usize>(sums: &mut [Tall<Avx2>], factors: &[f32
 mod tests {
     use super::*;
 
-    /// The other tests meet only the form that this CPU takes.
+    /// The other tests cover only the variant that this CPU selects.
     #[test]
     fn both_forms_of_the_product_have_the_scalar_bits() {
         assert!(is_available());

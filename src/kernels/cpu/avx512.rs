@@ -8,7 +8,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::format::lanes::Lanes;
 use crate::kernels::cpu::vector::methods;
 
-/// Only a kernel that `Vector::apart_in_wider_lanes` runs may compute with it.
+/// Sixteen floats. Only kernels run by `Vector::apart_in_wider_lanes` may compute with this type.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(transparent)]
 pub(super) struct Sixteen(__m512);

@@ -1,4 +1,4 @@
-//! The block formats, eight blocks at a time: one lane finds each block's scale.
+//! The block formats. Eight blocks are processed at a time, with one block per lane.
 
 use super::Run;
 use super::codes::{Code, E2m1, Float, code_of, prefetch};
@@ -9,15 +9,15 @@ use super::vector::{MAX_BITS, MAX_HALVES, Vector, fold, lanes, transpose};
 use crate::format::element::{E2M1, E4M3};
 use crate::format::{Element, MX_BLOCK, NV_BLOCK, NonFinite, Planes, magnitude};
 
-/// The batches of eight blocks whose scales are found before any of their codes. A scale is a
-/// long chain of dependent operations, and the CPU overlaps only chains that lie side by side.
+/// The number of eight-block batches whose scales are computed before any codes. Each scale is a long dependency chain,
+/// and the CPU overlaps such chains only when they are adjacent.
 const BATCHES: usize = 8;
 
 /// Encodes MXFP8 or MXFP4.
 #[inline(always)]
 pub(super) fn encode_mx<V: Vector, F: Float, C: Code>(mut run: Run) -> Result<(), NonFinite> {
     run.split_off_odd_blocks(MX_BLOCK).encode_by_reference()?;
-    // A copy of the encoding stays in registers, where the original would be read again after each store.
+    // A local copy of the encoding stays in registers, whereas the original would be reloaded after each store.
     let (encoding, values, Planes([codes, scales, ..])) = (*run.encoding, run.values.bytes, run.planes);
     let batch_bytes = 8 * MX_BLOCK * F::SIZE;
     let mut overall = V::splat_bits(0);
@@ -61,7 +61,7 @@ pub(super) fn encode_nv<V: Vector, F: Float>(mut run: Run) -> Result<(), NonFini
     }
     let groups = values.chunks(BATCHES * batch_bytes).zip(codes.chunks_mut(BATCHES * 8 * NV_BLOCK / 2));
     for ((values, codes), scales) in groups.zip(scales.as_chunks_mut::<8>().0.chunks_mut(BATCHES)) {
-        // Each stage is a short loop of its own, whose turns the CPU overlaps.
+        // Each stage is a separate short loop, so that the CPU can overlap its iterations.
         let mut found = [V::splat_bits(0); BATCHES];
         for (values, amax) in values.chunks_exact(batch_bytes).zip(&mut found) {
             *amax = block_amax::<V, F>(values, NV_BLOCK);
@@ -122,8 +122,8 @@ fn magnitude_columns<V: Vector, F: Float, const BLOCK: usize>(values: &[u8]) -> 
     columns
 }
 
-/// Zeroes the codes of each block whose factor is zero, signs and all. Only a zero lane in
-/// `smallest` makes it worth looking.
+/// Zeroes the codes, including the sign bits, of each block whose factor is zero. The scan is skipped unless `smallest`
+/// has a zero lane.
 #[inline(always)]
 fn clear_zero_blocks<V: Vector>(smallest: V, factors: &[[f32; 8]; BATCHES], codes: &mut [u8], block_bytes: usize) {
     if smallest.to_bits().contains(&0) {

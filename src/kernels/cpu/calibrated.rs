@@ -1,7 +1,7 @@
-//! Guided rounding. Rows are independent and share all factors, so each lane takes a row.
+//! Vectorized calibrated rounding. Rows are independent and share all factors, so each lane processes one row.
 //!
-//! Most of the work is two small matrix products for each block: from the drift to the shifts, and from the errors
-//! back to the drift.
+//! Most of the work is two small matmuls per block: one maps the residual to shifts, and the other maps the errors back
+//! to the residual.
 
 use std::cell::RefCell;
 use std::marker::PhantomData;
@@ -18,15 +18,15 @@ use crate::format::{BlockType, Element, Encoding, ErrorFeedback, Grouped, NonFin
 /// The rows that are rounded together.
 pub(super) const ROWS: usize = 8 * VECTORS;
 
-/// One block of those rows, by vector and then by column: the bits of their values, until their codes replace them.
+/// One block of `ROWS` rows, indexed by vector and column. It holds the values' bits until codes replace them.
 type Tile<const SIZE: usize> = [[[u32; 8]; SIZE]; VECTORS];
 
-/// The tiles, and eight rows on their way in or out.
+/// Returns the floats needed for the tiles, plus eight rows that are being loaded or stored.
 pub(super) fn scratch_len(width: usize) -> usize {
     (ROWS + 8) * width
 }
 
-/// Rounds again under the scales that the plain kernel has written.
+/// Rounds again with error feedback, keeping the scales that the plain kernel wrote.
 #[inline(always)]
 pub(super) fn encode_fixed<V: Vector, C: Code>(feedback: &ErrorFeedback, run: Run) -> Result<(), NonFinite> {
     let Run { encoding, values, scratch, planes: Planes([codes, tile_scales, row_scales, ..]), .. } = run;
@@ -40,7 +40,7 @@ pub(super) fn encode_fixed<V: Vector, C: Code>(feedback: &ErrorFeedback, run: Ru
     work.round::<V, BLOCK>(&grids::Fixed { code: PhantomData::<C>, scale_at }, store::<C>(encoding, codes))
 }
 
-/// For the families that store a byte for the scale of each block of `SIZE` values.
+/// Encodes the families that store one scale byte per block of `SIZE` values.
 #[inline(always)]
 pub(super) fn encode_blocks<V: Vector, G: Grid<SIZE>, const SIZE: usize>(
     grid: G,
@@ -68,7 +68,7 @@ pub(super) fn encode_grouped<V: Vector>(form: Grouped, feedback: &ErrorFeedback,
     )
 }
 
-/// Rounds again under the scales that the blocks have.
+/// Rounds again with error feedback, keeping the scales that are stored in the blocks.
 #[inline(always)]
 pub(super) fn encode_ggml<V: Vector>(
     block_type: BlockType,
@@ -111,7 +111,7 @@ struct Work<'a> {
 }
 
 impl Work<'_> {
-    /// Gives `finish` each row's number, its amax, and its codes, a byte each.
+    /// Rounds all rows, and calls `finish` with each row's index, amax and codes (one byte per code).
     #[inline(always)]
     fn round<V: Vector, const SIZE: usize>(
         self,
@@ -124,15 +124,15 @@ impl Work<'_> {
         let [mut expected, mut errors] = [[[V::splat(0.0); VECTORS]; SIZE]; 2];
         for (first_row, rows) in (0..).step_by(ROWS).zip(self.values.chunks(ROWS * width)) {
             let (count, amax) = (rows.len() / width, load::<V, SIZE>(self.encoding, rows, eight_rows, tiles)?);
-            let mut drift = [[V::splat(0.0); VECTORS]; RANK];
-            for (turn, block) in self.feedback.blocks.iter().enumerate() {
+            let mut residual = [[V::splat(0.0); VECTORS]; RANK];
+            for (index, block) in self.feedback.blocks.iter().enumerate() {
                 let columns: &[Column; SIZE] =
                     block.columns[..].try_into().expect("the width is a multiple of the block");
                 let tile = &tiles[block.start / SIZE];
                 for (values, column) in expected.iter_mut().zip(columns) {
                     *values = lanes!(part in VECTORS => V::of_bits(tile[part][column.offset % SIZE]));
                 }
-                V::add_products(&mut expected, block.for_drift(), &drift);
+                V::add_products(&mut expected, block.for_residual(), &residual);
                 let mut scales = [Scale::new(V::splat(1.0), V::splat(1.0)); VECTORS];
                 for (part, scale) in scales.iter_mut().enumerate() {
                     let row_amax = V::of_floats(&amax[part]);
@@ -146,9 +146,9 @@ impl Work<'_> {
                         self.block_scales[row * (width / SIZE) + block.start / SIZE] = byte as u8;
                     }
                 }
-                let next = self.feedback.blocks.get(turn + 1).unwrap_or(block);
+                let next = self.feedback.blocks.get(index + 1).unwrap_or(block);
                 round_block(grid, [block, next], &scales, tiles, &mut expected, &mut errors);
-                V::add_products(&mut drift, block.directions(), &errors);
+                V::add_products(&mut residual, block.directions(), &errors);
             }
             let codes = &mut bytemuck::cast_slice_mut(eight_rows)[..8 * width];
             for (part, amax) in amax.iter().enumerate().take(count.div_ceil(8)) {
@@ -162,7 +162,7 @@ impl Work<'_> {
     }
 }
 
-/// Widens, rotates and transposes `rows` into the tiles. Gives each row's amax. Missing rows are zeros.
+/// Widens, rotates and transposes `rows` into the tiles, and returns each row's amax. Missing rows are zeros.
 #[inline(always)]
 fn load<V: Vector, const SIZE: usize>(
     encoding: &Encoding,
@@ -211,8 +211,8 @@ fn gather_codes<V: Vector, const SIZE: usize>(tiles: &[Tile<SIZE>], part: usize,
     }
 }
 
-/// Leaves the codes in the block's tile, and each column's distance from its source in `errors`. It uses `expected` up.
-/// Meanwhile what the next block needs comes into the cache.
+/// Rounds one block while prefetching the next. Writes the codes to the block's tile and the rounding errors to
+/// `errors`, and overwrites `expected`.
 #[inline(always)]
 fn round_block<V: Vector, const SIZE: usize>(
     grid: &impl Grid<SIZE>,
@@ -223,26 +223,26 @@ fn round_block<V: Vector, const SIZE: usize>(
     errors: &mut [Tall<V>; SIZE],
 ) {
     V::prefetch(next.columns.as_ptr().cast());
-    let factors_in_a_turn = 2 * RANK + SIZE / 2;
+    let factors_per_column = 2 * RANK + SIZE / 2;
     let ahead: [(*const u8, usize); 2] =
-        [(next.factors.as_ptr().cast(), 4 * factors_in_a_turn), (tiles[next.start / SIZE].as_ptr().cast(), 4 * ROWS)];
+        [(next.factors.as_ptr().cast(), 4 * factors_per_column), (tiles[next.start / SIZE].as_ptr().cast(), 4 * ROWS)];
     let tile = &mut tiles[block.start / SIZE];
-    for (turn, column) in block.columns[..SIZE].iter().enumerate() {
+    for (position, column) in block.columns[..SIZE].iter().enumerate() {
         for (start, len) in ahead {
             for line in 0..len.div_ceil(64) {
-                V::prefetch(start.wrapping_add(turn * len + 64 * line));
+                V::prefetch(start.wrapping_add(position * len + 64 * line));
             }
         }
-        let mut values = expected[turn];
-        // For the earlier turns, `expected` by now holds the decoded value less the expected one.
-        for (&factor, missed) in block.for_errors(turn).iter().zip(&*expected) {
+        let mut values = expected[position];
+        // At earlier positions, `expected` now holds the decoded value minus the expected value.
+        for (&factor, missed) in block.for_errors(position).iter().zip(&*expected) {
             add_product(&mut values, factor, missed);
         }
         for part in 0..VECTORS {
             let (code, decoded) = grid.round(&scales[part], values[part]);
             let source = std::mem::replace(&mut tile[part][column.offset % SIZE], code.to_bits());
-            expected[turn][part] = decoded.sub(expected[turn][part]);
-            errors[turn][part] = decoded.sub(V::of_bits(source));
+            expected[position][part] = decoded.sub(expected[position][part]);
+            errors[position][part] = decoded.sub(V::of_bits(source));
         }
     }
 }

@@ -7,7 +7,7 @@ use crate::format::element::{E4M3, E5M2, Minifloat};
 /// How far ahead of a plain stream of loads or stores a kernel prefetches, in bytes.
 pub(super) const AHEAD: usize = 2048;
 
-/// Prefetches as many bytes as `bytes` has, `distance` further on.
+/// Prefetches `bytes.len()` bytes, starting `distance` bytes after the start of `bytes`.
 #[inline(always)]
 pub(super) fn prefetch<V: Vector>(bytes: &[u8], distance: usize) {
     for line in 0..bytes.len().div_ceil(64) {
@@ -23,7 +23,7 @@ pub(super) trait Float {
     /// The `index`-th eight values of `bytes`.
     fn load<V: Vector>(bytes: &[u8], index: usize) -> V;
 
-    /// The even and the odd ones of the first sixteen values.
+    /// Loads the first sixteen values, split into even and odd indices.
     #[inline(always)]
     fn load_split<V: Vector>(bytes: &[u8]) -> (V, V) {
         if Self::ELEMENT == Element::Bf16 {
@@ -44,7 +44,7 @@ pub(super) trait Float {
         }
     }
 
-    /// Leaves one maximum in each lane. These still compare as bits.
+    /// Reduces the running maxima to one per lane. The results can still be compared as integers.
     #[inline(always)]
     fn settle<V: Vector>(maxima: V) -> V {
         if Self::SIZE == 2 { maxima.max_halves(maxima.shift_left(16)) } else { maxima }
@@ -99,7 +99,7 @@ macro_rules! for_source {
 
 pub(super) use for_source;
 
-/// A type of code. It is a type, not a value, so that each kernel is compiled for it.
+/// A code type. Using a type instead of a value lets each kernel be specialized at compile time.
 pub(super) trait Code {
     const ELEMENT: Element;
     /// The bytes of 32 codes.
@@ -142,8 +142,8 @@ macro_rules! codes {
 
 codes!(E4m3, E5m2, E2m1, I8, I4);
 
-/// Rounds a magnitude by adding a power of two so large that the last place of the sum is the
-/// minifloat's step. Gives the sum and that power.
+/// Rounds a magnitude by adding a power of two so large that one ULP of the sum is the minifloat's step. Returns the
+/// sum and that power of two.
 #[inline(always)]
 fn add_rounder<V: Vector>(float: Minifloat, magnitude: V) -> (V, V) {
     let magnitude = magnitude.min_bits(V::splat(float.largest));
@@ -181,8 +181,8 @@ fn fp8_codes<V: Vector>(float: Minifloat, scaled: [V; 4]) -> V {
     V::narrow(lanes!(i in 4 => code_of(float, scaled[i].abs()))).or(signs(scaled))
 }
 
-/// As a function of the magnitude `m`, an E2M1 code is the least of the lines `2m`, `m + 2`,
-/// `m / 2 + 4` and 7, rounded. Each addition below leaves one rounded line in its low bits.
+/// The E2M1 code of a magnitude `m` is `round(min(2m, m + 2, m / 2 + 4, 7))`. Each addition below leaves one of those
+/// terms, rounded, in its low bits.
 #[inline(always)]
 fn e2m1_codes<V: Vector>(scaled: [V; 4]) -> V {
     const UNIT: f32 = 8_388_608.0;

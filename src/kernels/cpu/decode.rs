@@ -9,7 +9,7 @@ use crate::format::element::decode_e8m0;
 use crate::format::family::tiles::tile_scale;
 use crate::format::{Element, Encoding, Family, MX_BLOCK, NV_BLOCK, Planes, Role, TILE};
 
-/// The values of the two nibbles of each byte, low first; an 8-bit code has the first alone.
+/// The values of each byte's two nibbles, low nibble first. For 8-bit codes only the first value is used.
 type ByteValues = [[f32; 2]; 256];
 
 fn byte_values(element: Element) -> &'static ByteValues {
@@ -17,7 +17,7 @@ fn byte_values(element: Element) -> &'static ByteValues {
     static TABLES: Lazy<[ByteValues; CODES.len()]> = Lazy::new(|| {
         CODES.map(|code| std::array::from_fn(|byte| [0, 1].map(|index| code.read(&[byte as u8, 0], index, false))))
     });
-    &TABLES[CODES.iter().position(|&code| code == element).expect("it has 8 bits or fewer")]
+    &TABLES[CODES.iter().position(|&code| code == element).expect("the element has at most 8 bits")]
 }
 
 #[inline(always)]

@@ -1,7 +1,7 @@
 //! Picks the encoding kernel for a scheme and a source type, for any instruction set.
 //!
-//! A new family does not compile, and a new format fails the tests, until it has a kernel here or is explicitly given to
-//! the scalar reference.
+//! Every family and format needs a kernel here, or an explicit fallback to the scalar reference. Otherwise a new family
+//! fails to compile, and a new format fails the tests.
 
 use std::marker::PhantomData;
 
@@ -56,7 +56,7 @@ pub(super) fn encode<V: Vector>(mut run: Run) -> Result<(), NonFinite> {
     if feedback.is_some() && !width.is_multiple_of(BLOCK) {
         return run.encode_by_reference();
     }
-    // Some families choose their scales before any errors are carried. The guide then rounds again under those scales.
+    // Some families choose their scales with plain rounding. Calibrated rounding then runs with those scales fixed.
     let is_plain_first = match run.encoding.scheme.family {
         Family::Rows | Family::Tiles | Family::Ggml(_) => true,
         Family::Unscaled | Family::Tensor | Family::Mx | Family::Nv | Family::Grouped(_) => feedback.is_none(),

@@ -1,4 +1,4 @@
-//! A vector as the arithmetic of `format::lanes` sees it.
+//! Adapts a `Vector` to the `format::lanes::Lanes` trait.
 
 use std::ops::{Add, Div, Mul, Sub};
 

@@ -1,4 +1,4 @@
-//! ggml's block types. The search is the reference's own code, with a block in each lane.
+//! ggml's block types. The scale search runs the reference implementation, with one block per lane.
 
 use super::Run;
 use super::blocks::block_amax;
@@ -10,7 +10,7 @@ use crate::format::family::ggml::search::{self, Equal};
 use crate::format::lanes::Lanes;
 use crate::format::{BlockType, Element, NonFinite, Planes, Role, magnitude};
 
-/// Encodes blocks of `SIZE` values. Of a guide, only the importance counts here.
+/// Encodes blocks of `SIZE` values. Only the `importance` of the error feedback is used here.
 #[inline(always)]
 pub(super) fn encode_searched<V: Vector, L: InEights<V>, const SIZE: usize>(
     block_type: BlockType,
@@ -55,7 +55,7 @@ pub(super) fn encode_searched<V: Vector, L: InEights<V>, const SIZE: usize>(
     Ok(())
 }
 
-/// Puts the values from each of `starts` on into one of eight lanes. Gives their largest magnitude.
+/// Loads the block at each of `starts` into one of eight lanes, and returns the largest magnitude.
 #[inline(always)]
 fn load_columns<V: Vector, F: Float>(
     bytes: &[u8],
@@ -94,7 +94,7 @@ fn store_levels<V: Vector, const SIZE: usize>(
     }
 }
 
-/// Q8_0 has no search, so its values stay as they lie.
+/// Encodes Q8_0, which has no scale search and therefore needs no transpose.
 #[inline(always)]
 pub(super) fn encode_q8_0<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite> {
     const BLOCK_BYTES: usize = 34;
@@ -119,7 +119,7 @@ pub(super) fn encode_q8_0<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite
         {
             prefetch::<V>(values, BATCHES * batch_bytes);
             prefetch::<V>(block, BATCHES * batch_bytes);
-            // Narrowing limits the levels from above.
+            // `narrow` saturates, which clamps the levels from above.
             let levels =
                 lanes!(i in 4 => F::load::<V>(values, i).mul(V::splat(inverse)).max(V::splat(lowest)).round_to_int());
             block[..2].copy_from_slice(&(step as u16).to_le_bytes());

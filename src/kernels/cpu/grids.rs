@@ -1,4 +1,5 @@
-//! Each family's part in guided rounding: it chooses a block's scale, and rounds under it. A lane is a row.
+//! Quantization grids for calibrated rounding. Each family's [`Grid`] chooses a block's scale and rounds values with
+//! it. Each lane holds one row.
 
 use std::cell::RefCell;
 use std::marker::PhantomData;
@@ -27,7 +28,7 @@ pub(super) struct Site<'a, V> {
 
 #[derive(Clone, Copy)]
 pub(super) struct Scale<V> {
-    /// The byte that is stored for it, where each block has one. For ggml's types, the offset.
+    /// The stored scale byte, for families that have one per block. For ggml's types, this holds the offset instead.
     pub byte: V,
     step: V,
     inverse: V,
@@ -40,7 +41,7 @@ impl<V: Vector> Scale<V> {
     }
 }
 
-/// The vector form of `guide::inverse`.
+/// The vector form of `feedback::inverse`.
 #[inline(always)]
 fn inverse<V: Vector>(scale: V) -> V {
     V::splat(1.0).div(scale).min_bits(V::splat(f32::MAX))
@@ -51,7 +52,7 @@ pub(super) trait Grid<const BLOCK: usize> {
 
     fn choose<V: Vector>(&self, site: Site<V>, expected: &[V; BLOCK]) -> Scale<V>;
 
-    /// The code, and what it decodes to.
+    /// Returns the code and its decoded value.
     #[inline(always)]
     fn round<V: Vector>(&self, scale: &Scale<V>, value: V) -> (V, V) {
         let (element, scaled) = (Self::Code::ELEMENT, value.mul(scale.inverse));
@@ -69,7 +70,7 @@ pub(super) trait Grid<const BLOCK: usize> {
     }
 }
 
-/// The families whose scales do not depend on the guide. The function gives that of a row and a column.
+/// The grid for families whose scales do not depend on calibration. `scale_at` returns the scale at a row and column.
 pub(super) struct Fixed<C, ScaleAt> {
     pub code: PhantomData<C>,
     pub scale_at: ScaleAt,
@@ -165,7 +166,7 @@ impl Grid<GROUP> for Grouped {
     #[inline(always)]
     fn round<V: Vector>(&self, scale: &Scale<V>, value: V) -> (V, V) {
         let places = scale.byte.shift_left(BINS.ilog2()).or(bin_of(value, scale.inverse)).to_bits();
-        // Loading the places from memory is far quicker than taking a vector apart, which the compiler would do.
+        // `black_box` forces the indices through memory, which is much faster than the compiler's lane extraction.
         let (places, table) = (std::hint::black_box(&places), &self.roundings.0);
         let found = V::of_bits(std::array::from_fn(|lane| table[usize::from(places[lane] as u16)]));
         let sign = value.and(V::splat_bits(1 << 31));
@@ -174,7 +175,8 @@ impl Grid<GROUP> for Grouped {
     }
 }
 
-/// Rows of ggml's blocks, which have their scales. Their levels are written while others' scales are still to be read.
+/// Rows of ggml blocks whose scales are already stored. `RefCell` is needed because the levels of finished rows are
+/// written while the grid still reads the scales of other rows.
 pub(super) struct Ggml<'a> {
     pub block_type: BlockType,
     pub range: (f32, f32),
@@ -203,13 +205,13 @@ impl<const BLOCK: usize> Grid<BLOCK> for Ggml<'_> {
     }
 }
 
-/// A shifted value may lie far beyond its row's amax, so it is limited before it becomes an integer.
+/// Returns each value's bin. Feedback can shift a value far beyond its row's amax, so it is clamped first.
 #[inline(always)]
 fn bin_of<V: Vector>(value: V, bins_per_unit: V) -> V {
     value.abs().mul(bins_per_unit).min_bits(V::splat((BINS - 1) as f32)).truncate_to_int()
 }
 
-/// With the largest of them.
+/// Returns the magnitudes of `values`, and their maximum.
 #[inline(always)]
 fn magnitudes<V: Vector, const BLOCK: usize>(values: &[V; BLOCK]) -> ([V; BLOCK], V) {
     let mut amax = V::splat_bits(0);
@@ -220,7 +222,7 @@ fn magnitudes<V: Vector, const BLOCK: usize>(values: &[V; BLOCK]) -> ([V; BLOCK]
     (magnitudes, amax)
 }
 
-/// The vector form of `search::e2m1_cost`. Several scales at once keep the CPU busy while each sum waits for itself.
+/// The vector form of `search::e2m1_cost`. Evaluating several scales at once hides the latency of each sum.
 #[inline(always)]
 fn e2m1_costs<V: Vector, const BLOCK: usize, const SCALES: usize>(
     columns: &[Column],

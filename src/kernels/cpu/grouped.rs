@@ -82,7 +82,7 @@ fn find_bins<V: Vector>(
     }
 }
 
-/// The best of the scales from `first` on. The compiler adds all candidates' errors in one instruction.
+/// Returns the best scale among the candidates from `first`. The compiler sums all candidates in one instruction.
 #[inline(always)]
 pub(super) fn search(tables: &Tables, bins: &[u32; GROUP], first: u8) -> u8 {
     let mut sums = [0u16; CANDIDATES];
@@ -90,7 +90,7 @@ pub(super) fn search(tables: &Tables, bins: &[u32; GROUP], first: u8) -> u8 {
         let errors = &tables.errors[bin as usize % BINS][usize::from(first) % 128..][..CANDIDATES];
         sums.iter_mut().zip(errors).for_each(|(sum, &error)| *sum = sum.saturating_add(error));
     }
-    // With its index in the low bits, the least sum brings that index along, and the earlier wins a tie.
+    // Packing the index into the low bits makes `min` return it too, and the earlier candidate wins a tie.
     let least = (0..).zip(sums).map(|(index, sum)| u32::from(sum) * CANDIDATES as u32 + index).min();
     first + (least.unwrap_or(0) % CANDIDATES as u32) as u8
 }
@@ -100,8 +100,8 @@ const fn low_bits(bits: usize, stride: usize) -> u64 {
     u64::MAX / (u64::MAX >> (64 - stride)) * ((1 << bits) - 1)
 }
 
-/// Packs one bit plane. Eight codes, a byte each, fill a word; three times, each second field moves down beside
-/// the one before it, which leaves `BITS` bytes.
+/// Packs one bit plane. Eight one-byte codes are loaded into a word, and three rounds of merging adjacent fields
+/// compress the word to `BITS` bytes.
 #[inline(always)]
 fn pack<const BITS: usize>(codes: &[u8], plane: BitPlane, out: &mut [u8]) {
     for (eight, out) in codes.as_chunks::<8>().0.iter().zip(out.as_chunks_mut::<BITS>().0) {

@@ -13,7 +13,7 @@ use crate::support::error::{Result, bail};
 use crate::support::lock::lock;
 use crate::support::memory::{Scratch, zeroed};
 
-/// The values in a band, which is what a thread takes at a time.
+/// The number of values in a band, which is one thread's unit of work.
 pub(crate) const BAND_ELEMENTS: usize = 1 << 20;
 /// The values in a chunk: as F32, half of a small L2 cache.
 const CHUNK_ELEMENTS: usize = 1 << 16;
@@ -104,16 +104,19 @@ impl Host {
         })
     }
 
-    /// Fewer threads work on rows so wide that their scratch memory would add up. `together` rows
-    /// are held at once.
+    /// Returns the thread count, reduced for very wide rows to limit total scratch memory. `together` is the number of
+    /// rows that must be held at once.
     pub fn threads_for(&self, input: &Input, together: usize) -> Result<usize> {
         let width = input.packing.width;
         let chunk = chunk_rows(input, together).min(input.packing.rows) * width;
         // Three buffers of a chunk in F32, a band's scales at a quarter of a byte for each value, and staged output.
         let scratch = 12 * chunk + BAND * width / 4 + BAND_ELEMENTS;
-        // Only a file promises bounded memory. A tensor that is in memory already gets one thread.
+        // The memory limit applies only to files. A tensor that is already in memory falls back to one thread.
         if scratch > SCRATCH_LIMIT && matches!(input.planes[Role::Codes].origin, Origin::File(_)) {
-            bail!(Unsupported, "its rows of {width} values are too wide to convert in bounded memory; exclude it");
+            bail!(
+                Unsupported,
+                "rows of {width} values are too wide to convert within the memory limit. Exclude this layer"
+            );
         }
         Ok(self.threads.min(SCRATCH_LIMIT / scratch).max(1))
     }
@@ -131,13 +134,13 @@ fn chunk_rows(input: &Input, together: usize) -> usize {
     }
 }
 
-/// The bytes of a band's scales as a codec has them. Unlike its codes, they pass through a buffer all at once.
+/// Returns the size of a band's scales in the plain layout. Unlike codes, scales are buffered for the whole band.
 fn scale_lens(band: &Packing) -> Planes<usize> {
     band.unplaced().lens().with(Role::Codes, 0)
 }
 
 impl BandReader {
-    /// Gives `visit` the band's values, some whole rows at a time, with the first row's index.
+    /// Calls `visit` for each chunk of whole rows in the band, with the index of the chunk's first row.
     pub fn for_each_chunk(
         &mut self,
         kernels: Kernels,
@@ -182,7 +185,7 @@ impl Converter {
         let (lens, is_calibrated) = (scale_lens(&packing), feedback.is_some_and(ErrorFeedback::carries_errors));
         let mut scales = lens.carve(self.scales.bytes(lens.total())?);
         let scratch = self.scratch.floats(Run::scratch_len(packing.scheme, packing.width, is_calibrated))?;
-        // A chunk's codes go straight to their place, while they are in the cache.
+        // A chunk's codes are written straight to their destination while they are still in the cache.
         self.reader.for_each_chunk(kernels, input, rows_together(&packing, is_calibrated), |first, values| {
             let rows = values.len() / packing.width;
             let mut encode = |codes: &mut [u8]| {

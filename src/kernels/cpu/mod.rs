@@ -55,20 +55,20 @@ impl Floats<'_> {
     }
 }
 
-/// Whole rows to encode, and the planes, as a codec has them, where they go.
+/// The input of an encoding kernel: whole rows, and the output planes in the plain layout.
 pub(crate) struct Run<'a> {
     pub encoding: &'a Encoding,
     pub values: Floats<'a>,
-    /// What replaces each row's own amax.
+    /// Overrides each row's amax.
     pub row_amax: Option<&'a [f32]>,
     pub feedback: Option<&'a ErrorFeedback>,
-    /// As many floats as [`Run::scratch_len`] says.
+    /// A buffer of [`Run::scratch_len`] floats.
     pub scratch: &'a mut [f32],
     pub planes: Planes<&'a mut [u8]>,
 }
 
 impl Run<'_> {
-    /// The floats that a kernel needs to work in.
+    /// Returns the number of floats of scratch space that a kernel needs.
     pub fn scratch_len(scheme: Scheme, width: usize, is_calibrated: bool) -> usize {
         match is_calibrated {
             true => calibrated::scratch_len(width),
@@ -149,14 +149,14 @@ impl Kernels {
         Self { vector: native::is_available() && !*IS_FORCED }
     }
 
-    /// The largest magnitude; an infinity or a NaN wins.
+    /// Returns the largest magnitude. Infinities and NaNs propagate.
     pub fn amax(self, values: Floats) -> f32 {
         // SAFETY: `vector` is set only where the CPU has the instructions.
         if self.vector { unsafe { native::amax(values) } } else { magnitude::amax(&values.to_vec()) }
     }
 
-    /// See [`reference::encode`]. Tiles come one band at a time, and under a tensor scale the values
-    /// are known to be finite.
+    /// See [`reference::encode`]. Tiled formats must be passed one band at a time. Formats with a tensor scale must be
+    /// passed finite values.
     pub fn encode(self, run: Run) -> Result<(), NonFinite> {
         // SAFETY: `vector` is set only where the CPU has the instructions.
         if self.vector { unsafe { native::encode(run) } } else { run.encode_by_reference() }

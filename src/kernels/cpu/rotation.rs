@@ -5,10 +5,11 @@ use super::vector::{Vector, lanes};
 use crate::format::magnitude;
 use crate::format::rotate::{self, normaliser};
 
-/// Rotates a row of floats into `out`, and gives the amax of the result. Without `SIGNED_ZEROS` it takes fewer
-/// operations, and a zero may get the other sign, which an integer's code does not show.
+/// Rotates a row of floats into `out`, and returns the amax of the result. Disabling `SIGNED_ZEROS` saves operations
+/// but may flip the sign of a zero, which does not affect integer codes.
 ///
-/// From a rotation of 64 on, `take` gets each 64 old values of `out`, and their place, just before they are overwritten.
+/// If `rotation` is at least 64, `take` is called with the offset and old contents of each 64 values of `out`, just
+/// before they are overwritten.
 #[inline(always)]
 pub(super) fn load_rotated<V: Vector, F: Float, const SIGNED_ZEROS: bool>(
     row: &[u8],
@@ -55,7 +56,7 @@ pub(super) fn rotate<V: Vector>(values: &mut [f32], rotation: usize) {
     }
 }
 
-/// Gives the largest magnitude in each lane of the result.
+/// Returns the largest magnitude in each lane of the result.
 #[inline(always)]
 fn rotate_run<V: Vector, F: Float, const SIZE: usize, const SIGNED_ZEROS: bool>(
     run: &[u8],
@@ -105,7 +106,7 @@ fn rotate_run<V: Vector, F: Float, const SIZE: usize, const SIGNED_ZEROS: bool>(
     maxima
 }
 
-/// The first two stages, whose strides of 1 and 4 lie within two vectors.
+/// Applies the first two stages, whose strides of 1 and 4 fit within two vectors.
 #[inline(always)]
 fn sixteen<V: Vector, F: Float, const SIGNED_ZEROS: bool>(values: &[u8]) -> [V; 2] {
     let (even, odd) = F::load_split::<V>(values);

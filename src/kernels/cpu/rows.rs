@@ -7,7 +7,7 @@ use super::search::search_int4;
 use super::vector::{Vector, lanes};
 use crate::format::{Element, Encoding, NonFinite, Planes, TILE, magnitude};
 
-/// The largest magnitude; an infinity or a NaN wins.
+/// Returns the largest magnitude. Infinities and NaNs propagate.
 #[inline(always)]
 pub(super) fn amax<V: Vector, F: Float>(values: &[u8]) -> f32 {
     let (runs, rest) = values.as_chunks::<128>();
@@ -32,7 +32,7 @@ fn padded(rest: &[u8]) -> [u8; 128] {
     run
 }
 
-/// Encodes values under one scale. Meanwhile it prefetches from `next` on.
+/// Encodes values that share one scale, while prefetching from `next`.
 #[inline(always)]
 fn encode_run<V: Vector, F: Float, C: Code>(
     encoding: &Encoding,
@@ -80,8 +80,8 @@ pub(super) fn encode_rows<V: Vector, F: Float, C: Code>(run: Run) -> Result<(), 
     Ok(())
 }
 
-/// Encodes rotated rows of integers. A row's divisions wait for the next row's rotation, because the CPU has separate units
-/// for the two.
+/// Encodes rotated rows as integers. Each row's divisions are interleaved with the next row's rotation, because the two
+/// use different execution units.
 #[inline(always)]
 pub(super) fn encode_rotated<V: Vector, F: Float, C: Code>(run: Run) -> Result<(), NonFinite> {
     let Run { encoding, values, scratch: rotated, planes: Planes([codes, _, scales, ..]), .. } = run;

@@ -3,7 +3,7 @@
 use super::codes::Code;
 use super::vector::Vector;
 
-/// The E8M0 byte of the least scale under which a code reaches `amax`.
+/// Returns the E8M0 byte of the smallest scale that can represent `amax`.
 #[inline(always)]
 pub(super) fn mx_byte<V: Vector, C: Code>(amax: V) -> V {
     let largest = C::ELEMENT.largest().to_bits();
@@ -13,13 +13,13 @@ pub(super) fn mx_byte<V: Vector, C: Code>(amax: V) -> V {
     exponent.max_bits(V::splat_bits(offset)).add_bits(V::splat_bits(offset.wrapping_neg()))
 }
 
-/// Each integer less one, but not below zero.
+/// Subtracts one from each integer, saturating at zero.
 #[inline(always)]
 pub(super) fn one_less<V: Vector>(integers: V) -> V {
     integers.max_bits(V::splat_bits(1)).add_bits(V::splat_bits(u32::MAX))
 }
 
-/// The E4M3 code that lies `offset` from `code`, within those of the positive finite values.
+/// Returns `code + offset`, clamped to the E4M3 codes of positive finite values.
 #[inline(always)]
 pub(super) fn nearby_code<V: Vector>(code: V, offset: i32) -> V {
     let biased = code.add_bits(V::splat_bits((offset + 2) as u32));

@@ -1,7 +1,7 @@
 //! The searches for the scales of NVFP4 and INT4.
 //!
-//! Each first estimates every candidate's error, with no division and with fused operations. An estimate differs from
-//! the reference's sum only by rounding, so a clear winner is the reference's too. Near-ties are settled by its very sums.
+//! Each search first estimates every candidate's error with fused operations and no division. Estimates differ from the
+//! reference only by rounding, so a clear winner matches the reference. Near-ties are recomputed exactly.
 
 use super::codes::{F32, Float, round};
 use super::scales::{e4m3, nearby_code};
@@ -12,8 +12,8 @@ use crate::format::family::rows::INT4_SEARCH;
 use crate::format::search::{E2M1_ROUNDER, sum_by_halves};
 use crate::format::{Element, NV_BLOCK};
 
-/// Under these scales, no square overflows, and none that matters underflows.
-const TAME_SCALES: std::ops::Range<f32> = 1e-15..1e12;
+/// With a scale in this range, no square overflows and no significant square underflows.
+const SAFE_SCALES: std::ops::Range<f32> = 1e-15..1e12;
 
 /// The squared error of each of eight E2M1 blocks under its scale, summed by halves.
 #[inline(always)]
@@ -35,7 +35,7 @@ pub(super) fn block_errors<V: Vector, const BLOCK: usize>(columns: &[V; BLOCK], 
 /// The scale code with the least error for each of eight blocks, near its absmax code `first`.
 #[inline(always)]
 pub(super) fn search_nv<V: Vector>(columns: &[V; NV_BLOCK], first: V, tensor_scale: f32) -> V {
-    if TAME_SCALES.contains(&tensor_scale)
+    if SAFE_SCALES.contains(&tensor_scale)
         && let Some(winners) = clear_nv_winners(columns, first, V::splat(tensor_scale))
     {
         return winners;
@@ -55,8 +55,9 @@ pub(super) fn search_nv<V: Vector>(columns: &[V; NV_BLOCK], first: V, tensor_sca
 /// The winners, if each of the eight blocks has a clear one.
 #[inline(always)]
 fn clear_nv_winners<V: Vector>(columns: &[V; NV_BLOCK], first: V, tensor_scale: V) -> Option<V> {
-    // In steps of a scale, a value's error is off by at most 2^-19. That and the sums' roundings put a block's error `E` off
-    // by less than 2^-16 (E + scale²), and no candidate's scale is over 1.75 times the first. This covers two such errors.
+    // In units of the scale, a value's estimated error is off by at most 2^-19. With the rounding of the sums, a
+    // block's error `E` is off by less than 2^-16 (E + scale²), and no candidate scale exceeds 1.75 times the first.
+    // The margin covers two such errors.
     const MARGIN: f32 = 1.0 / 8192.0;
     const CANDIDATES: usize = NV_SEARCH.len() + 1;
     const LAST_CODE: f32 = 448.0;
@@ -72,7 +73,7 @@ fn clear_nv_winners<V: Vector>(columns: &[V; NV_BLOCK], first: V, tensor_scale: 
 
     let inverses = lanes!(i in CANDIDATES => V::splat(1.0).div(tensor_scale.mul(factors[i])));
     let threes = inverses.as_chunks::<3>().0;
-    // Only a scale below the first leaves values beyond E2M1's reach.
+    // Only scales below the first can clip values to E2M1's maximum.
     let sums = [
         estimates::<V, 2>(columns, threes[0]),
         estimates::<V, 0>(columns, threes[1]),
@@ -82,7 +83,7 @@ fn clear_nv_winners<V: Vector>(columns: &[V; NV_BLOCK], first: V, tensor_scale: 
     let (mut best, mut second) = (V::splat(f32::INFINITY), V::splat(f32::INFINITY));
     for (number, (sum, &factor)) in sums.as_flattened().iter().zip(&factors).enumerate() {
         let error = V::splat(LAST_CODE).less_than(factor).select(V::splat(f32::MAX), sum.mul(factor.mul(factor)));
-        // With its number in the low bits, the least error brings that number along.
+        // Packing the candidate's index into the low bits makes `min_bits` return it too.
         let error = error.and(V::splat_bits(!0xf)).or(V::splat_bits(number as u32));
         (best, second) = (best.min_bits(error), second.min_bits(best.max_bits(error)));
     }
@@ -93,8 +94,8 @@ fn clear_nv_winners<V: Vector>(columns: &[V; NV_BLOCK], first: V, tensor_scale: 
 
 /// The blocks' squared errors under three neighbouring scales, each in units of its own square.
 ///
-/// Adding a power of two whose last place is E2M1's step rounds a quotient. The step changes at 2 and at 4, and within an
-/// eighth of those either step gives the same result. So the middle scale's step serves all three.
+/// A quotient is rounded by adding a power of two whose ULP is E2M1's step. The step changes at 2 and at 4, but within
+/// an eighth of those points either step gives the same result, so the middle scale's step works for all three.
 #[inline(always)]
 fn estimates<V: Vector, const CLIPPED: usize>(columns: &[V; NV_BLOCK], inverses: [V; 3]) -> [V; 3] {
     let (mut sums, to_rounder) = ([V::splat(0.0); 3], inverses[1].mul(V::splat(E2M1_ROUNDER)));
@@ -117,12 +118,12 @@ const INTEGER_ROUNDER: f32 = 8_388_608.0;
 #[inline(always)]
 pub(super) fn search_int4<V: Vector>(row: &[u8], absmax_scale: f32) -> f32 {
     let mut estimates = [0.0; INT4_SEARCH.len()];
-    if TAME_SCALES.contains(&absmax_scale) {
+    if SAFE_SCALES.contains(&absmax_scale) {
         estimate_int4::<V, 6>(row, absmax_scale, &INT4_SEARCH[..6], &mut estimates[..6]);
         estimate_int4::<V, 5>(row, absmax_scale, &INT4_SEARCH[6..], &mut estimates[6..]);
     }
-    // A value's error is off by at most 2^-18 steps, which puts the row's error `E` off by 2^-18 (E + count). Each of the
-    // additions in a lane, here and in the reference, may add 2^-24 E to that. This covers two such errors.
+    // A value's estimated error is off by at most 2^-18 steps, so the row's error `E` is off by 2^-18 (E + count). Each
+    // addition in a lane, here and in the reference, may add 2^-24 E. `reach` covers two such errors.
     let (count, least) = ((row.len() / 4) as f32, estimates.into_iter().fold(f32::INFINITY, f32::min));
     let reach = least + (least + count) / 65536.0 + least * count * f32::EPSILON / 4.0;
     let is_clear = estimates.iter().filter(|&&estimate| estimate <= reach).count() == 1;

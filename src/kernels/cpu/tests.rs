@@ -9,13 +9,13 @@ use crate::format::{Format, Layout, Packing};
 const SCALAR: Kernels = Kernels { vector: false };
 const SOURCES: [Element; 3] = [Element::Bf16, Element::F16, Element::F32];
 
-/// A debug build runs after every edit, so it takes only the first third of the cases.
+/// Debug builds run only the first third of the cases, to keep the edit-test cycle short.
 fn config(seed: u64, cases: u32) -> ProptestConfig {
     let cases = if cfg!(debug_assertions) { cases / 3 } else { cases };
     ProptestConfig { rng_seed: RngSeed::Fixed(seed), failure_persistence: None, ..ProptestConfig::with_cases(cases) }
 }
 
-/// Encodes and decodes with both, as every format that fits, and compares all bytes.
+/// Encodes and decodes with the vector and scalar kernels, in every format that fits, and compares all bytes.
 fn assert_same(element: Element, values: &[f32], width: usize) {
     assert_same_under(None, element, values, width);
 }
@@ -23,7 +23,7 @@ fn assert_same(element: Element, values: &[f32], width: usize) {
 fn assert_same_under(moment: Option<&Moment>, element: Element, values: &[f32], width: usize) {
     let vector = Kernels::best();
     assert!(vector.vector, "this CPU lacks the vector instructions that the test is for");
-    // One byte in, so that nothing is aligned.
+    // Offset the data by one byte, so that nothing is aligned.
     let mut bytes = vec![0; 1 + element.bytes(values.len())];
     values.iter().enumerate().for_each(|(i, &value)| element.write(&mut bytes[1..], i, false, element.encode(value)));
     let source = Floats { element, bytes: &bytes[1..] };
@@ -55,7 +55,7 @@ fn assert_same_under(moment: Option<&Moment>, element: Element, values: &[f32], 
                 Some((bytes, decoded.iter().map(bits).collect::<Vec<_>>()))
             });
             assert!(ours == reference, "{format} from {element:?}, width {width}, variant {variant}");
-            assert!(amax.is_finite() || ours.is_none(), "{format} took a non-finite value");
+            assert!(amax.is_finite() || ours.is_none(), "{format} accepted a non-finite value");
         }
     }
 }
@@ -133,8 +133,8 @@ proptest! {
 proptest! {
     #![proptest_config(config(3, 200))]
 
-    /// On a coarse lattice, two scales often have the same error or nearly, and quotients land on midpoints. The searches'
-    /// estimates and the thresholds must not decide those differently.
+    /// On a coarse lattice, two scales often have nearly the same error, and quotients land on midpoints. The estimates
+    /// and thresholds must decide these cases as the reference does.
     #[test]
     fn near_ties(
         element in prop::sample::select(&SOURCES),

@@ -1,5 +1,5 @@
-//! NVFP4's codes from 16-bit floats, by comparing their bits with thresholds. That takes no division, and a vector holds
-//! a whole block.
+//! Encodes NVFP4 from 16-bit floats by comparing their bits with thresholds. This needs no division, and a whole block
+//! fits in one vector.
 
 use super::codes::{AHEAD, Float, prefetch};
 use super::scales::{e4m3, one_less};
@@ -47,7 +47,7 @@ impl Thresholds {
 
 /// The bits of the largest 16-bit magnitude whose code is at most `code`, under each of `scales`.
 ///
-/// It is the midpoint's value cut off to 16 bits, or a neighbour of that. The reference's own division tells which.
+/// The result is the midpoint truncated to 16 bits, or a neighbour of it. The reference's division decides which.
 #[inline(always)]
 fn largest_with_code<V: Vector, F: Float>(code: usize, scales: V) -> V {
     let guess = cut_off::<V, F>(scales.mul(V::splat(MIDPOINTS[code])));

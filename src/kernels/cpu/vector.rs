@@ -2,7 +2,8 @@
 
 use crate::format::lanes::Lanes;
 
-/// In guided rounding a column must wait for the one before it, and it takes this many vectors to fill that wait.
+/// The vectors processed together in calibrated rounding. Each column depends on the previous one, and this many
+/// independent vectors hide that latency.
 pub(super) const VECTORS: usize = 4;
 
 /// A value for each of the rows that are rounded together.
@@ -36,7 +37,7 @@ pub(super) trait Vector: Copy {
     fn mul_add(self, factor: Self, addend: Self) -> Self;
     /// `self * factor - subtrahend`, rounded once.
     fn mul_sub(self, factor: Self, subtrahend: Self) -> Self;
-    /// These two are for finite floats.
+    /// `min` and `max` require finite floats.
     fn min(self, other: Self) -> Self;
     fn max(self, other: Self) -> Self;
     /// All ones in the lanes where `self < other` as floats.
@@ -45,13 +46,13 @@ pub(super) trait Vector: Copy {
     fn and(self, other: Self) -> Self;
     fn or(self, other: Self) -> Self;
     fn add_bits(self, other: Self) -> Self;
-    /// On magnitudes these order like floats, with a NaN above all.
+    /// `min_bits` and `max_bits` compare as integers. For magnitudes this matches float order, with NaN greatest.
     fn min_bits(self, other: Self) -> Self;
     fn max_bits(self, other: Self) -> Self;
-    /// These two work on the sixteen 16-bit halves, unsigned.
+    /// `min_halves` and `max_halves` operate on sixteen unsigned 16-bit lanes.
     fn min_halves(self, other: Self) -> Self;
     fn max_halves(self, other: Self) -> Self;
-    /// These two too, signed. The comparison gives all ones or zero.
+    /// `sub_halves` and `greater_halves` operate on signed 16-bit lanes. The comparison returns all ones or zero.
     fn sub_halves(self, other: Self) -> Self;
     fn greater_halves(self, other: Self) -> Self;
     fn shift_left(self, count: u32) -> Self;
@@ -70,11 +71,11 @@ pub(super) trait Vector: Copy {
     /// Two vectors that between them hold all lanes of `a` and `b`, such that each lane of
     /// the second comes from `DISTANCE` lanes after that of the first: one stage of [`transpose`].
     fn pair_up<const DISTANCE: usize>(a: Self, b: Self) -> (Self, Self);
-    /// The first two lanes of each half of `a` and `b` in turns, and the last two.
+    /// Interleaves `a` and `b` within each 128-bit half. Returns the low lanes and the high lanes.
     fn zip(a: Self, b: Self) -> (Self, Self);
     /// Narrows 32 signed lanes to bytes, in order, with saturation.
     fn narrow(vectors: [Self; 4]) -> Self;
-    /// The same for 32 signed halves.
+    /// Narrows 32 signed 16-bit lanes to bytes, in order, with saturation.
     fn narrow_halves(vectors: [Self; 2]) -> Self;
     /// The lanes, all below 256, as bytes.
     fn low_bytes(self) -> [u8; 8];
@@ -82,17 +83,18 @@ pub(super) trait Vector: Copy {
     fn join_nibbles(self, even_high: bool) -> [u8; 16];
     /// Hints that the cache line at `address` is read soon. The address may be anywhere.
     fn prefetch(address: *const u8);
-    /// Runs a kernel in a function of its own, so that the others do not compete for its registers.
-    /// Mark the closure `#[inline(always)]`: that is how it gets the instruction set.
+    /// Runs a kernel in a separate function, so that it does not compete with other kernels for registers. Mark the
+    /// closure `#[inline(always)]`, or it will not be compiled for the instruction set.
     fn apart<Output>(kernel: impl FnOnce() -> Output) -> Output;
 
-    /// As [`Self::apart`], for a kernel that is short of registers. It is compiled again for a CPU that has more.
+    /// Like [`Self::apart`], but also compiles the kernel for CPUs with more vector registers.
     #[inline(always)]
     fn apart_with_more_registers<Output>(kernel: impl FnOnce() -> Output) -> Output {
         Self::apart(kernel)
     }
 
-    /// As [`Self::apart`], for a kernel that computes with [`Self::Wider`]. Without those, it is not run.
+    /// Like [`Self::apart`], for a kernel that uses [`Self::Wider`]. Returns `None` if the CPU does not support that
+    /// type.
     #[inline(always)]
     fn apart_in_wider_lanes<Output>(_kernel: impl FnOnce() -> Output) -> Option<Output> {
         None
@@ -206,18 +208,17 @@ pub(super) fn add_product<V: Vector>(sums: &mut Tall<V>, factor: f32, values: &T
     *sums = lanes!(i in VECTORS => V::splat(factor).mul_add(values[i], sums[i]));
 }
 
-/// Adds to each sum, in order, the products of its own row of `factors` with `values`. That is most of guided
-/// rounding's work.
+/// Computes `sums += factors * values` as a matmul, adding terms in order. This dominates calibrated rounding.
 #[inline(always)]
 pub(super) fn add_products<V: Vector, const TERMS: usize>(
     sums: &mut [Tall<V>],
     factors: &[f32],
     values: &[Tall<V>; TERMS],
 ) {
-    // Two sums are eight vectors, which is what the CPU needs to start two products in each cycle.
+    // Two sums are eight vectors, which is enough for the CPU to issue two FMAs per cycle.
     for (sums, [a, b]) in sums.as_chunks_mut().0.iter_mut().zip(factors.as_chunks::<TERMS>().0.as_chunks().0) {
         let [mut first, mut second] = *sums;
-        // Four terms in a turn save the loop's overhead.
+        // Unrolling by four reduces loop overhead.
         for four in 0..TERMS / 4 {
             for term in (0..4).map(|step| 4 * four + step) {
                 add_product(&mut first, a[term], &values[term]);

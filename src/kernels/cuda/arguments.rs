@@ -1,4 +1,4 @@
-//! What the kernels are given. These structs mirror those in `kernels/`.
+//! Kernel arguments. These structs mirror those in `kernels/`.
 
 use super::kernel::Support;
 use crate::format::{Nibbles, Packing, Planes, Role};
@@ -36,7 +36,7 @@ impl Matrix {
             row_bytes: packing.row_bytes() as u64,
             blocks_per_row: packing.blocks_per_row() as u64,
             element: packing.scheme.element as u32,
-            family: Support::of(packing.scheme.family).expect("`has_kernel` was asked").number,
+            family: Support::of(packing.scheme.family).expect("the caller checked `has_kernel`").number,
             rotation: packing.scheme.rotation as u32,
             even_high: (packing.layout.nibbles == Nibbles::EvenHigh).into(),
             placement: packing.layout.placement as u32,

@@ -1,4 +1,4 @@
-//! Encodes many matrices that lie on the GPU, with one wait for them all. Their tensor scales never leave the device.
+//! Encodes many GPU-resident matrices with a single synchronization. Their tensor scales are computed on the device.
 
 use super::kernel::Operation;
 use super::launch::{self, Addresses, StoredScale, direct_sinks, direct_sources, tables_of};
@@ -7,7 +7,7 @@ use crate::kernels::matrix::Task;
 use crate::support::error::{Result, error};
 use crate::support::lock::lock;
 
-/// A matrix for which [`super::is_direct`] holds, with no column scales, guide or given amax.
+/// A matrix for which [`super::is_direct`] holds, with no column scales, error feedback or amax override.
 pub(crate) struct Resident<'a> {
     pub task: Task<'a>,
     pub stored_scale: Option<StoredScale>,
@@ -15,17 +15,17 @@ pub(crate) struct Resident<'a> {
 
 #[derive(Default)]
 pub(crate) struct Batch<'a> {
-    /// The matrices of a group have one amax.
+    /// The matrices in a group share one amax.
     pub groups: Vec<Vec<Resident<'a>>>,
     /// Small outputs that are known beforehand, and their addresses.
     pub constants: Vec<(u64, &'a [u8])>,
-    /// The address and the length of each small range that is wanted on the host afterwards.
+    /// The address and length of each small range to download after the batch.
     pub wanted: Vec<(u64, usize)>,
 }
 
 impl Card {
-    /// Gives the bytes of each wanted range, and each group's amax. Without a tensor scale, that only says whether its
-    /// values are finite.
+    /// Runs the batch, and returns the bytes of each `wanted` range and each group's amax. For formats without a tensor
+    /// scale, the amax only indicates whether the values are finite.
     pub fn run(&self, batch: &Batch, pass: Pass) -> Result<(Vec<Vec<u8>>, Vec<f32>)> {
         let mut all_tables: Vec<&[u8]> = Vec::new();
         for tables in batch.groups.iter().flatten().map(|matrix| tables_of(&matrix.task.output.packing)) {
@@ -33,7 +33,7 @@ impl Card {
                 all_tables.push(tables);
             }
         }
-        // The device buffer has the amax values, then the tables. The pinned one has them too, then the wanted ranges.
+        // Both buffers start with the amax values. The tables follow on the device, and `wanted` in pinned memory.
         let amax_len = 4 * batch.groups.len();
         let stride = all_tables.iter().map(|tables| tables.len()).fold(amax_len, usize::max).next_multiple_of(256);
         let wanted_len: usize = batch.wanted.iter().map(|&(_, len)| len).sum();

@@ -29,7 +29,7 @@ impl Failure {
         matches!(self, Self::Status(code) if code == status as c_uint)
     }
 
-    /// Whether the driver cannot compile some PTX, although other PTX may do.
+    /// Returns whether the driver rejected this PTX, in which case another variant may still work.
     pub fn refuses_ptx(self) -> bool {
         [CUDA_ERROR_NO_BINARY_FOR_GPU, CUDA_ERROR_INVALID_PTX, CUDA_ERROR_UNSUPPORTED_PTX_VERSION]
             .into_iter()
@@ -39,18 +39,21 @@ impl Failure {
 
 const CAUSES: [(CUresult, &str); 6] = [
     (CUDA_ERROR_STUB_LIBRARY, "the CUDA library that was found is the toolkit's stub, not a driver"),
-    (CUDA_ERROR_NO_DEVICE, "the CUDA driver finds no device"),
+    (CUDA_ERROR_NO_DEVICE, "the CUDA driver found no GPU"),
     (CUDA_ERROR_JIT_COMPILER_NOT_FOUND, "the NVIDIA driver's PTX compiler, libnvidia-ptxjitcompiler, is not installed"),
-    (CUDA_ERROR_UNSUPPORTED_PTX_VERSION, "the NVIDIA driver is too old; 530 or later is needed"),
-    (CUDA_ERROR_JIT_COMPILATION_DISABLED, "the NVIDIA driver may not compile PTX; unset CUDA_DISABLE_PTX_JIT"),
-    (CUDA_ERROR_SYSTEM_DRIVER_MISMATCH, "the NVIDIA driver and its kernel module differ in version"),
+    (CUDA_ERROR_UNSUPPORTED_PTX_VERSION, "the NVIDIA driver is too old. Install version 530 or later"),
+    (CUDA_ERROR_JIT_COMPILATION_DISABLED, "PTX compilation is disabled. Unset CUDA_DISABLE_PTX_JIT"),
+    (
+        CUDA_ERROR_SYSTEM_DRIVER_MISMATCH,
+        "the NVIDIA driver and its kernel module have different versions. Try rebooting",
+    ),
 ];
 
 impl From<Failure> for Error {
     fn from(failure: Failure) -> Self {
         match failure {
             Failure::NoDriver => error!(Cuda, "no NVIDIA driver is installed"),
-            Failure::MissingFunction(name) => error!(Cuda, "the CUDA library lacks {name}; it is a stub, or too old"),
+            Failure::MissingFunction(name) => error!(Cuda, "the CUDA library has no {name}. It is a stub, or too old"),
             Failure::Status(code) if failure.is(CUDA_ERROR_OUT_OF_MEMORY) => {
                 error!(OutOfMemory, "the GPU is out of memory (CUDA error {code})")
             }
@@ -111,8 +114,8 @@ pub(super) unsafe fn find<W: Wrapper>(
     }
 }
 
-/// The value that `call` writes through the pointer that it is given.
-pub(super) fn answer<T: Default>(call: impl FnOnce(*mut T) -> Result<(), Failure>) -> Result<T, Failure> {
+/// Calls a function that has an out-parameter, and returns the value written to it.
+pub(super) fn out_param<T: Default>(call: impl FnOnce(*mut T) -> Result<(), Failure>) -> Result<T, Failure> {
     let mut value = T::default();
     call(&raw mut value)?;
     Ok(value)

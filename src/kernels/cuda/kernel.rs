@@ -3,17 +3,17 @@
 use crate::format::{Element, Encoding, Family, Packing, Placement, Scheme};
 use crate::kernels::matrix::{Input, Output};
 
-/// The tuned kernels count in 32 bits, so a launch takes no more values than this, or than 128 rows have.
+/// The tuned kernels use 32-bit indices, so a launch covers at most this many values, or 128 rows if that is more.
 pub(crate) const MAX_PER_LAUNCH: usize = 1 << 33;
 
 const THREADS: usize = 128;
-/// The grid of a kernel that loops.
-const MOST_BLOCKS: usize = 8192;
-/// The values of a run, in `runs.cuh`.
+/// The maximum grid size of a kernel with a grid-stride loop.
+const MAX_BLOCKS: usize = 8192;
+/// The number of values in a run. See `runs.cuh`.
 const RUN: usize = 16;
-/// The values of a row that one thread has, in `rows.cuh`.
+/// The number of a row's values that each thread holds. See `rows.cuh`.
 const ROW_SHARE: usize = 32;
-/// The most threads for a row. A search needs more registers, and so has fewer.
+/// The maximum threads per row. Search kernels need more registers, so they use fewer threads.
 const ROW_THREADS: usize = 1024;
 const SEARCH_THREADS: usize = 512;
 
@@ -37,14 +37,14 @@ impl Operation {
     }
 }
 
-/// Whether the kernels read `source` and write `target`. The CPU does the rest.
+/// Returns whether CUDA kernels can read `source` and write `target`. Other conversions run on the CPU.
 pub(crate) fn has_kernel(source: Scheme, target: Option<Scheme>) -> bool {
     Support::of(source.family).is_some() && target.is_none_or(|target| general_kernel(target).is_some())
 }
 
-/// What the kernels of `general.cuh` do with a family. They read any of its elements.
+/// How the kernels in `general.cuh` support a family. They can read all of its element types.
 pub(super) struct Support {
-    /// Its number in `arguments.cuh`.
+    /// The family's ID in `arguments.cuh`.
     pub number: u32,
     /// The elements that are written, each with its kernel.
     encoders: &'static [(Element, &'static str)],
@@ -76,7 +76,9 @@ impl Kernel {
         Self::tuned(input, operation).unwrap_or_else(|| {
             let name = match operation {
                 Operation::Amax { .. } => "amax",
-                Operation::Encode { encoding, .. } => general_kernel(encoding.scheme).expect("`has_kernel` was asked"),
+                Operation::Encode { encoding, .. } => {
+                    general_kernel(encoding.scheme).expect("the caller checked `has_kernel`")
+                }
             };
             Self::looping(format!("any_{name}"), input.packing.rows * input.packing.width.div_ceil(256))
         })
@@ -87,7 +89,7 @@ impl Kernel {
     }
 
     fn looping(name: String, warps: usize) -> Self {
-        let blocks = warps.div_ceil(THREADS / 32).clamp(1, MOST_BLOCKS) as u32;
+        let blocks = warps.div_ceil(THREADS / 32).clamp(1, MAX_BLOCKS) as u32;
         Self { name, blocks, threads: THREADS as u32, is_in_every_ptx: false }
     }
 
@@ -97,19 +99,19 @@ impl Kernel {
             return None;
         }
         let named = |name: &str| format!("{}_{name}", if source.element == Element::Bf16 { "bf16" } else { "f16" });
-        let in_runs = |name, runs_each: usize, most_blocks: usize| {
-            let blocks = (rows * width / RUN).div_ceil(THREADS * runs_each).clamp(1, most_blocks) as u32;
+        let in_runs = |name, runs_each: usize, max_blocks: usize| {
+            let blocks = (rows * width / RUN).div_ceil(THREADS * runs_each).clamp(1, max_blocks) as u32;
             let kernel = Self { name: named(name), blocks, threads: THREADS as u32, is_in_every_ptx: true };
             width.is_multiple_of(RUN).then_some(kernel)
         };
-        let in_rows = |name, most_threads: usize| {
+        let in_rows = |name, max_threads: usize| {
             let threads = width.div_ceil(ROW_SHARE).next_multiple_of(32);
             let kernel =
                 Self { name: named(name), blocks: rows as u32, threads: threads as u32, is_in_every_ptx: false };
-            (threads <= most_threads).then_some(kernel)
+            (threads <= max_threads).then_some(kernel)
         };
         let (packing, Encoding { scheme, search, top, .. }, has_row_amax) = match operation {
-            Operation::Amax { per_row } => return in_runs("amax", 4, MOST_BLOCKS / 4).filter(|_| !per_row),
+            Operation::Amax { per_row } => return in_runs("amax", 4, MAX_BLOCKS / 4).filter(|_| !per_row),
             Operation::Encode { packing, encoding, has_row_amax } => (packing, encoding, has_row_amax),
         };
         // With a `top` below 1, a scale could be infinite.
@@ -132,7 +134,7 @@ impl Kernel {
     }
 }
 
-/// Whether it is plain BF16 or F16, in rows that are a whole number of 16-byte loads.
+/// Returns whether `input` is plain BF16 or F16, with rows that are a multiple of 16 bytes.
 pub(super) fn is_dense(input: &Input) -> bool {
     input.is_plain() && input.packing.scheme.element.bits() == 16 && input.packing.width.is_multiple_of(8)
 }

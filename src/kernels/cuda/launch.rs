@@ -1,4 +1,4 @@
-//! Queues the kernel for a matrix whose parts are all on the GPU.
+//! Queues the kernel for a matrix whose planes are all on the GPU.
 
 use super::arguments::{Arguments, Matrix};
 use super::kernel::{Kernel, Operation, is_dense};
@@ -13,7 +13,7 @@ use crate::support::error::Result;
 /// The kernels' widest load.
 const ALIGNMENT: usize = 16;
 
-/// Where a kernel finds things. Zero stands for what it does not have.
+/// The device addresses that a kernel uses. Zero means absent.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Addresses {
     pub source: Planes<u64>,
@@ -21,12 +21,12 @@ pub(super) struct Addresses {
     pub column_scales: u64,
     pub row_amax: u64,
     pub tables: u64,
-    /// Cleared beforehand; or, with `stored_scale`, as the amax kernel has left it.
+    /// Must be zeroed beforehand or, if `stored_scale` is set, hold the result of the amax kernel.
     pub amax: u64,
     pub stored_scale: Option<StoredScale>,
 }
 
-/// Where the kernel is to store the tensor scale that it works out.
+/// Where the kernel stores the tensor scale that it computes.
 #[derive(Clone, Copy)]
 pub(crate) struct StoredScale {
     pub address: u64,
@@ -63,15 +63,15 @@ pub(super) unsafe fn queue(
             (arguments.top, arguments.least_scale) = (encoding.top, encoding.least_scale);
             arguments.search = encoding.search.into();
             arguments.mirror = packing.scheme.family.grouped().map_or(0, |form| form.mirror().into());
-            // SAFETY: the caller's promise.
+            // SAFETY: guaranteed by the caller.
             unsafe { clear_padding(queue, &packing, at.target) }?;
         }
     }
-    // SAFETY: the caller's promise.
+    // SAFETY: guaranteed by the caller.
     unsafe { modules.launch(queue, &Kernel::of(input, operation), arguments) }
 }
 
-/// The bytes from a block scale to that 1, 32 and 128 rows down, and 4 blocks on.
+/// Returns the byte strides between block scales that are 1, 32 and 128 rows apart, and 4 blocks apart.
 fn scale_steps(packing: &Packing) -> [u32; 4] {
     let blocks = packing.blocks_per_row();
     let steps = match packing.layout.placement {
@@ -86,7 +86,7 @@ unsafe fn clear_padding(queue: &Queue, packing: &Packing, at: Planes<u64>) -> Re
     let (lens, codes) = (packing.lens(), packing.rows * packing.row_bytes());
     let has_gaps = packing.layout.placement == Placement::Swizzled
         && lens[Role::BlockScale] != packing.unplaced().lens()[Role::BlockScale];
-    // SAFETY: the caller's promise.
+    // SAFETY: guaranteed by the caller.
     unsafe {
         queue.clear(at[Role::Codes] + codes as u64, lens[Role::Codes] - codes)?;
         queue.clear(at[Role::BlockScale], if has_gaps { lens[Role::BlockScale] } else { 0 })
@@ -98,12 +98,12 @@ pub(super) fn tables_of(packing: &Packing) -> &'static [u8] {
     packing.scheme.family.grouped().map_or(&[], |form| bytemuck::bytes_of(Tables::of(form)))
 }
 
-/// The addresses of a matrix that a kernel can read where it is.
+/// Returns the planes' addresses, if a kernel can read them all in place.
 pub(super) fn direct_sources(planes: &Planes<Source>) -> Option<Planes<u64>> {
     all(planes.0.each_ref().map(direct_source))
 }
 
-/// The addresses of room that a kernel can write where it is.
+/// Returns the planes' addresses, if a kernel can write them all in place.
 pub(super) fn direct_sinks(planes: &Planes<Sink>) -> Option<Planes<u64>> {
     all(planes.0.each_ref().map(direct_sink))
 }

@@ -46,27 +46,27 @@ impl Cards {
         Ok(gpus.entry(ordinal).or_insert(Arc::new(gpu)).clone())
     }
 
-    /// Those for which the cost of starting has been paid.
+    /// Returns the ordinals of the GPUs that have already loaded a module, and so have no startup cost.
     pub fn started(&self) -> Vec<u32> {
         lock(&self.0).iter().filter(|(_, gpu)| gpu.modules.has_any()).map(|(&ordinal, _)| ordinal).collect()
     }
 }
 
-/// A GPU that is open for work.
+/// An initialized GPU.
 pub(crate) struct Card {
     primary: Arc<Primary>,
     modules: Modules,
     ring: Mutex<Weak<ring::Ring>>,
-    /// Whether each use of a kernel that has been tried gave the CPU's result.
+    /// The cached self-test results: whether each kernel configuration matched the CPU.
     trials: Mutex<HashMap<String, bool>>,
 }
 
 /// How a pass over a matrix is run.
 #[derive(Clone, Copy)]
 pub(crate) struct Pass<'a> {
-    /// The caller's stream, if any tensor lies on the GPU.
+    /// The caller's stream, if any tensor is on the GPU.
     pub stream: Option<Stream>,
-    /// For copies to and from pinned memory.
+    /// The number of threads for copies to and from pinned memory.
     pub threads: usize,
     pub leases: &'a Leases,
 }
@@ -80,12 +80,12 @@ impl Card {
         Ok(Buffer::new(&self.primary, len)?.into_region())
     }
 
-    /// Refuses an address that is not this GPU's memory.
+    /// Returns an error if `address` is not in this GPU's memory.
     pub fn check_owns(&self, address: usize) -> Result<()> {
         self.primary.check_owns(address)
     }
 
-    /// The outcome of `trial`, which is run the first time that `key` is asked about.
+    /// Runs the self-test `trial` on the first call for `key`, and returns its cached result.
     pub fn passes(&self, key: String, trial: impl FnOnce() -> Result<bool>) -> Result<bool> {
         if let Some(&passed) = lock(&self.trials).get(&key) {
             return Ok(passed);
@@ -132,7 +132,7 @@ impl Card {
         Ok(bytes)
     }
 
-    /// Fills `sink`, which lies on this GPU or on the host, from the start of `bytes`.
+    /// Fills `sink`, which is on this GPU or on the host, from the start of `bytes`.
     pub fn write(&self, sink: Sink, bytes: &[u8], stream: Stream) -> Result<()> {
         let Sink::Gpu { address, len, .. } = sink else { return sink.write(bytes) };
         // SAFETY: the range is a validated output's, and `bytes` outlives the wait.
@@ -161,7 +161,7 @@ impl Card {
         Ok(gathered.iter().enumerate().all(|(index, &value)| value == stored[index % ROWS * WIDTH + index / ROWS]))
     }
 
-    /// Has `work` fill a queue while the context is current, and waits for it.
+    /// Calls `work` to fill a queue while the context is current, then waits for the queue.
     fn wait_after(&self, stream: Stream, work: impl FnOnce(&Queue) -> Result<()>) -> Result<()> {
         let _current = self.primary.enter()?;
         let queue = Queue::on(&self.primary, stream.as_raw().cast());

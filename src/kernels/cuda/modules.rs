@@ -7,18 +7,19 @@ use std::sync::Arc;
 use cudarc::driver::sys::CUmodule;
 use once_cell::sync::OnceCell;
 
-use super::driver::{Failure, answer, call};
+use super::driver::{Failure, call, out_param};
 use super::kernel::Kernel;
 use super::resources::{Owned, Primary, Queue};
 use crate::kernels::gpu::Sm;
 use crate::support::error::Result;
 
 const PORTABLE: &str = include_str!("../../../kernels/portable.ptx");
-/// These two have only the kernels of `runs.cuh`, with the hardware's conversion to E4M3, and also that to E2M1.
+/// These variants contain only the kernels of `runs.cuh`. Both use hardware E4M3 conversion, and `BLACKWELL` also uses
+/// hardware E2M1 conversion.
 const SM_89: &str = include_str!("../../../kernels/sm_89.ptx");
 const BLACKWELL: &str = include_str!("../../../kernels/blackwell.ptx");
 
-/// PTX that converts to E2M1 must name its very SM. These are the SMs, and the first PTX version that knows each.
+/// PTX that converts to E2M1 must target an exact SM. This lists each such SM and the first PTX version to support it.
 const E2M1_VERSIONS: [(u32, &str); 4] = [(100, "8.6"), (103, "8.8"), (120, "8.7"), (121, "8.8")];
 
 pub(super) struct Modules {
@@ -41,9 +42,9 @@ impl Modules {
         let module = self.module_of(kernel)?.handle;
         let (&Kernel { blocks, threads, .. }, name) = (kernel, CString::new(&*kernel.name).unwrap_or_default());
         let mut arguments = [(&raw mut argument).cast()];
-        // SAFETY: the caller's promise. The driver copies the argument during the call.
+        // SAFETY: guaranteed by the caller. The driver copies the argument during the call.
         unsafe {
-            let function = answer(|function| call!(cuModuleGetFunction(function, module, name.as_ptr())))?;
+            let function = out_param(|function| call!(cuModuleGetFunction(function, module, name.as_ptr())))?;
             let arguments = arguments.as_mut_ptr();
             Ok(call!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, queue.stream, arguments, null_mut()))?)
         }
@@ -64,8 +65,8 @@ impl Modules {
 
     fn load(&self, ptx: &str) -> Result<Owned<CUmodule>, Failure> {
         let ptx = CString::new(ptx).unwrap_or_default();
-        // SAFETY: the PTX ends in a NUL, and loading writes one handle. No kernel is running when the module is unloaded,
-        // because every call waits for its kernels before it returns.
+        // SAFETY: the PTX ends in a NUL, and loading writes one handle. No kernel is running when the module is
+        // unloaded, because every call waits for its kernels before it returns.
         unsafe {
             let load = |module| call!(cuModuleLoadData(module, ptx.as_ptr().cast()));
             Owned::new(&self.primary, load, |module| call!(cuModuleUnload(module)))

@@ -7,19 +7,19 @@ use cudarc::driver::sys::CUdevice_attribute::{
     CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR as MAJOR, CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR as MINOR,
 };
 
-use super::driver::{answer, call};
+use super::driver::{call, out_param};
 use crate::format::Format;
 use crate::kernels::gpu::{Gpu, Probe, Sm};
 use crate::support::error::Result;
 
-/// Asks the driver about the GPUs, without making a CUDA context. It cannot fail: a missing or
-/// broken driver is an answer, with a reason.
+/// Asks the driver about the GPUs, without creating a CUDA context. This never fails: a missing or broken driver is
+/// reported in [`Probe::reason`].
 pub fn probe() -> Probe {
     let ask = || -> Result<Probe> {
         let gpus = (0..device_count()?).map(describe).collect::<Result<Vec<_>>>()?;
-        let reason = gpus.is_empty().then(|| "the CUDA driver reports no device".to_owned());
+        let reason = gpus.is_empty().then(|| "the CUDA driver found no GPU".to_owned());
         // SAFETY: it writes one integer.
-        let version = answer(|version| unsafe { call!(cuDriverGetVersion(version)) }).ok();
+        let version = out_param(|version| unsafe { call!(cuDriverGetVersion(version)) }).ok();
         let driver = version.map(|version| format!("{}.{}", version / 1000, version % 1000 / 10));
         Ok(Probe { gpus, driver, reason })
     };
@@ -31,7 +31,7 @@ fn describe(ordinal: u32) -> Result<Gpu> {
     // SAFETY: the first writes at most 255 bytes, which leaves a NUL at the end. The second writes one size.
     let memory = unsafe {
         call!(cuDeviceGetName(name.as_mut_ptr().cast(), 255, device))?;
-        answer(|bytes| call!(cuDeviceTotalMem_v2(bytes, device)))? as u64
+        out_param(|bytes| call!(cuDeviceTotalMem_v2(bytes, device)))? as u64
     };
     let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned();
     let native = [Format::Int8, Format::Fp8, Format::Mxfp8, Format::Nvfp4].into_iter();
@@ -43,7 +43,7 @@ pub(super) fn device_count() -> Result<u32> {
     // SAFETY: the first takes no pointer, and the second writes one integer.
     unsafe {
         call!(cuInit(0))?;
-        Ok(answer(|count| call!(cuDeviceGetCount(count)))? as u32)
+        Ok(out_param(|count| call!(cuDeviceGetCount(count)))? as u32)
     }
 }
 
@@ -51,8 +51,8 @@ pub(super) fn device_count() -> Result<u32> {
 pub(super) fn device(ordinal: u32) -> Result<(CUdevice, Sm)> {
     // SAFETY: each writes one integer, and checks its other arguments.
     unsafe {
-        let device = answer(|device| call!(cuDeviceGet(device, ordinal as c_int)))?;
-        let attribute = |which| answer(|value| call!(cuDeviceGetAttribute(value, which, device)));
+        let device = out_param(|device| call!(cuDeviceGet(device, ordinal as c_int)))?;
+        let attribute = |which| out_param(|value| call!(cuDeviceGetAttribute(value, which, device)));
         Ok((device, Sm((10 * attribute(MAJOR)? + attribute(MINOR)?) as u32)))
     }
 }
@@ -62,9 +62,9 @@ pub(crate) fn current_device() -> Result<u32> {
     // SAFETY: each writes no more than the one value that it is given.
     unsafe {
         call!(cuInit(0))?;
-        if answer(|context| call!(cuCtxGetCurrent(context)))?.is_null() {
+        if out_param(|context| call!(cuCtxGetCurrent(context)))?.is_null() {
             return Ok(0);
         }
-        Ok(answer(|device| call!(cuCtxGetDevice(device)))? as u32)
+        Ok(out_param(|device| call!(cuCtxGetDevice(device)))? as u32)
     }
 }

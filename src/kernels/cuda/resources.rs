@@ -1,7 +1,7 @@
-//! Owners of the driver's objects. Each leaves the caller's context current.
+//! RAII wrappers for driver objects. Each restores the caller's current context.
 //!
-//! A destructor ignores errors, and does not try again. The calls that it makes fail only once the context is lost or the
-//! driver has shut down, and then no work is running and the memory goes with the context.
+//! Destructors ignore errors and do not retry. Their calls fail only after the context is lost or the driver has shut
+//! down, and by then no work is running and the memory has been released with the context.
 
 use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUdeviceptr, CUpointer_attribute, CUresult, CUstream, CUstream_flags};
 
-use super::driver::{Failure, answer, call};
+use super::driver::{Failure, call, out_param};
 use super::probe;
 use crate::kernels::gpu::Sm;
 use crate::support::error::{Result, bail};
@@ -35,14 +35,14 @@ impl Primary {
     pub fn retain(ordinal: u32) -> Result<Arc<Self>> {
         let count = probe::device_count()?;
         if ordinal >= count {
-            bail!(Cuda, "there is no GPU {ordinal}; the driver reports {count}");
+            bail!(Cuda, "GPU {ordinal} does not exist. The number of GPUs is {count}");
         }
         let (device, sm) = probe::device(ordinal)?;
         if sm.0 < 75 {
-            bail!(Cuda, "GPU {ordinal} is {sm}, and the kernels need sm_75 or later");
+            bail!(Cuda, "GPU {ordinal} is {sm}, but the CUDA kernels need sm_75 or later. Use the CPU instead");
         }
         // SAFETY: the device came from the driver, and `drop` releases the reference.
-        let context = answer(|context| unsafe { call!(cuDevicePrimaryCtxRetain(context, device)) })?;
+        let context = out_param(|context| unsafe { call!(cuDevicePrimaryCtxRetain(context, device)) })?;
         Ok(Arc::new(Self { ordinal, sm, device, context }))
     }
 
@@ -50,21 +50,22 @@ impl Primary {
     pub fn enter(&self) -> Result<Current, Failure> {
         // SAFETY: the first writes one handle, and the context is retained.
         unsafe {
-            let previous = Current(answer(|context| call!(cuCtxGetCurrent(context)))?);
+            let previous = Current(out_param(|context| call!(cuCtxGetCurrent(context)))?);
             call!(cuCtxSetCurrent(self.context))?;
             Ok(previous)
         }
     }
 
-    /// Refuses an address that is not this GPU's memory, before a kernel can fault on it.
+    /// Returns an error if `address` is not in this GPU's memory, so that no kernel faults on it.
     pub fn check_owns(&self, address: usize) -> Result<()> {
         let (_current, attribute) = (self.enter()?, CUpointer_attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL);
         // SAFETY: this attribute is one integer, and the driver accepts any address.
-        match answer::<c_int>(|owner| unsafe { call!(cuPointerGetAttribute(owner.cast(), attribute, address as u64)) })
-        {
+        match out_param::<c_int>(|owner| unsafe {
+            call!(cuPointerGetAttribute(owner.cast(), attribute, address as u64))
+        }) {
             Ok(owner) if owner == self.ordinal as c_int => Ok(()),
             Err(failure) if !failure.is(CUresult::CUDA_ERROR_INVALID_VALUE) => Err(failure.into()),
-            _ => bail!(InvalidArgument, "its pointer is not memory of GPU {}", self.ordinal),
+            _ => bail!(InvalidArgument, "the data pointer does not point to memory on GPU {}", self.ordinal),
         }
     }
 
@@ -89,10 +90,10 @@ impl Drop for Current {
     }
 }
 
-/// A stream that work is put on. No work outlives it, even after an error.
+/// A stream with queued work. Dropping the queue waits for that work, even after an error.
 ///
-/// Its unsafe methods need the context to be current, and the memory that they name to stay valid, and to be left alone
-/// by the host, until the queue is finished or dropped.
+/// The unsafe methods require that the context is current, and that the memory passed to them stays valid and is not
+/// accessed by the host until the queue is finished or dropped.
 pub(super) struct Queue<'a> {
     primary: &'a Primary,
     pub stream: CUstream,
@@ -105,17 +106,17 @@ impl<'a> Queue<'a> {
     }
 
     pub unsafe fn upload(&self, to: CUdeviceptr, from: &[u8]) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         Ok(unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.as_ptr().cast(), from.len(), self.stream)) }?)
     }
 
     pub unsafe fn download(&self, to: &mut [u8], from: CUdeviceptr) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         Ok(unsafe { call!(cuMemcpyDtoHAsync_v2(to.as_mut_ptr().cast(), from, to.len(), self.stream)) }?)
     }
 
     pub unsafe fn copy(&self, to: CUdeviceptr, from: CUdeviceptr, len: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         Ok(unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, len, self.stream)) }?)
     }
 
@@ -123,7 +124,7 @@ impl<'a> Queue<'a> {
         if len == 0 {
             return Ok(());
         }
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         Ok(unsafe { call!(cuMemsetD8Async(address, 0, len, self.stream)) }?)
     }
 
@@ -165,7 +166,7 @@ impl<Handle: Copy + Default> Owned<Handle> {
         free: fn(Handle) -> Result<(), Failure>,
     ) -> Result<Self, Failure> {
         let _current = primary.enter()?;
-        Ok(Self { handle: answer(create)?, primary: primary.clone(), free })
+        Ok(Self { handle: out_param(create)?, primary: primary.clone(), free })
     }
 }
 
@@ -175,7 +176,7 @@ impl<Handle: Copy> Drop for Owned<Handle> {
     }
 }
 
-/// Makes a stream that does not take turns with the default one.
+/// Creates a stream that does not synchronize with the default stream.
 pub(super) fn new_stream(primary: &Arc<Primary>) -> Result<Owned<CUstream>, Failure> {
     let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
     // SAFETY: the first writes one handle, and the second frees it.
@@ -218,8 +219,8 @@ pub(super) struct Pinned {
 
 impl Pinned {
     pub fn new(primary: &Arc<Primary>, len: usize) -> Result<Self> {
-        // SAFETY: the first writes one address, and the memory is zeroed for Rust's sake. No copy uses it when it is freed,
-        // because a slot is grown or dropped only once its queue has finished.
+        // SAFETY: `cuMemHostAlloc` writes one address, and the memory is zeroed so that slices of it are initialized.
+        // No copy is using it when it is freed, because a slot is grown or dropped only after its queue has finished.
         unsafe {
             let memory =
                 Owned::new(primary, |start| call!(cuMemHostAlloc(start, len, 0)), |start| call!(cuMemFreeHost(start)))?;
@@ -231,7 +232,7 @@ impl Pinned {
     /// Safety: no queued copy uses the range.
     pub unsafe fn range(&mut self, offset: usize, len: usize) -> &mut [u8] {
         assert!(offset + len <= self.len, "a range outside a pinned buffer");
-        // SAFETY: the caller's promise.
+        // SAFETY: guaranteed by the caller.
         unsafe { std::slice::from_raw_parts_mut(self.memory.handle.cast::<u8>().add(offset), len) }
     }
 }

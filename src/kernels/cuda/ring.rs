@@ -1,4 +1,4 @@
-//! Sends a matrix through the GPU in bands, round a ring of slots.
+//! Streams a matrix through the GPU in bands, using a ring of staging slots.
 
 use std::sync::{Arc, Mutex};
 
@@ -17,14 +17,14 @@ use crate::support::memory::Device;
 /// One band is copied in while another is encoded and a third is copied out.
 const SLOTS: usize = 3;
 
-/// Locked for a whole pass, which bounds the memory however many threads call.
+/// Locked for a whole pass, which bounds memory use regardless of the number of calling threads.
 pub(super) type Ring = Mutex<Vec<Slot>>;
 
 /// Keeps the rings that a plan has used, so that their memory is freed with the last such plan.
 #[derive(Default)]
 pub(crate) struct Leases(Mutex<Vec<Arc<Ring>>>);
 
-/// The values in a band that passes through a slot's buffers. Only the bands of one matrix overlap, so it gets several.
+/// Returns the number of values per staged band. Only bands of the same matrix overlap, so each matrix gets several.
 fn staged_values(input: &Input) -> usize {
     (input.packing.rows * input.packing.width / 8).clamp(2 << 20, 16 << 20)
 }
@@ -35,14 +35,14 @@ impl Card {
         let is_direct = inputs.iter().all(|input| direct_sources(&input.planes).is_some());
         let values = if is_direct && !per_row { MAX_PER_LAUNCH } else { staged_values(&inputs[0]) };
         let bands = inputs.iter().flat_map(|input| input.bands(input.band_rows(values)));
-        let found = self.send_round(bands.map(|band| Band::for_amax(band, per_row)), pass, &mut |_| tick(0))?;
+        let found = self.run_bands(bands.map(|band| Band::for_amax(band, per_row)), pass, &mut |_| tick(0))?;
         Ok(if per_row { found } else { found.chunks(found.len() / inputs.len()).map(magnitude::amax).collect() })
     }
 
     pub fn encode(&self, tasks: &mut [Task], pass: Pass, tick: Tick) -> Result<()> {
         let values = if tasks.iter().all(is_direct) { MAX_PER_LAUNCH } else { staged_values(&tasks[0].input) };
         let bands = tasks.iter_mut().flat_map(|task| task.bands(values));
-        NonFinite::check(magnitude::amax(&self.send_round(bands.map(Band::for_encoding), pass, tick)?))?;
+        NonFinite::check(magnitude::amax(&self.run_bands(bands.map(Band::for_encoding), pass, tick)?))?;
         Ok(())
     }
 
@@ -61,19 +61,19 @@ impl Card {
         Ok(ring)
     }
 
-    /// Gives the bands' amax values, in order.
-    fn send_round<'a>(&self, bands: impl Iterator<Item = Band<'a>>, pass: Pass, tick: Tick) -> Result<Vec<f32>> {
+    /// Processes the bands, and returns their amax values in order.
+    fn run_bands<'a>(&self, bands: impl Iterator<Item = Band<'a>>, pass: Pass, tick: Tick) -> Result<Vec<f32>> {
         let ring = self.ring(pass.leases)?;
         let (mut slots, mut bands) = (lock(&ring), bands.peekable());
         let is_resident = bands.peek().is_some_and(|band| band.input.planes[Role::Codes].device() != Device::Cpu);
         let callers = pass.stream.map(|stream| stream.as_raw().cast());
-        // Host tensors overlap their copies on streams of our own, once the caller's has finished
-        // with any output that lies on the GPU.
+        // Host tensors use our own streams so that their copies overlap. First wait for the caller's stream, which may
+        // still be using an output on the GPU.
         if let Some(stream) = callers.filter(|_| !is_resident) {
             Queue::on(&self.primary, stream).finish()?;
         }
 
-        // Declared after the slots and so dropped before them, on every way out.
+        // Declared after the slots, so that it is dropped before them on every exit path.
         let mut in_flight: [Option<(Queue, Band)>; SLOTS] = Default::default();
         let mut found = Vec::new();
         for index in (0..SLOTS).cycle() {
@@ -88,7 +88,7 @@ impl Card {
             if let Some(band) = next {
                 let stream = callers.filter(|_| is_resident).unwrap_or(slots[index].own_stream.handle);
                 let (queue, band) = in_flight[index].insert((Queue::on(&self.primary, stream), band));
-                // SAFETY: it has just been read in, and `in_flight` keeps the queue until the slot's next turn.
+                // SAFETY: the band has just been read in, and `in_flight` keeps the queue until the slot is reused.
                 unsafe { slots[index].submit(&self.modules, queue, band) }?;
             }
             done.map_or(Ok(()), &mut *tick)?;
@@ -97,7 +97,7 @@ impl Card {
     }
 }
 
-/// Whether a kernel can read and write all its parts where they are.
+/// Returns whether a kernel can read and write all of the task's planes in place.
 pub(crate) fn is_direct(task: &Task) -> bool {
     direct_sources(&task.input.planes).is_some() && direct_sinks(&task.output.planes).is_some()
 }

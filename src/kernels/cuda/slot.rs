@@ -1,7 +1,7 @@
 //! One slot of the staging ring: it carries a band of rows to the GPU, through a kernel, and back.
 //!
-//! A part that already lies on the GPU, dense and aligned, is used where it is. Any other gets a place in the slot's
-//! device buffer and, if it is on the host, in one of two pinned buffers: one for each direction.
+//! A plane that is already on the GPU, contiguous and aligned, is used in place. Any other plane is staged in the
+//! slot's device buffer and, if it is on the host, in one of two pinned buffers (one per direction).
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ use crate::kernels::matrix::{Input, Task, workers};
 use crate::support::error::{Result, bail};
 use crate::support::memory::Device;
 
-/// The most memory of a slot. Three of them, with the modules, stay under 512 MiB.
+/// The maximum memory per slot. Three slots plus the modules stay under 512 MiB.
 const LIMIT: usize = 160 << 20;
 /// What one thread copies to or from pinned memory at a time.
 const COPY_PIECE: usize = 1 << 20;
@@ -38,14 +38,14 @@ enum Place {
     Staged(usize),
 }
 
-/// Hands out the offsets of one direction.
+/// Assigns staging offsets for one transfer direction.
 #[derive(Default)]
-struct Room {
+struct StagingLayout {
     device_len: usize,
     pinned_len: usize,
 }
 
-impl Room {
+impl StagingLayout {
     fn place(&mut self, direct: Option<u64>, len: usize, device: Device) -> Place {
         direct.map(Place::Direct).unwrap_or_else(|| {
             let offset = self.device_len;
@@ -56,7 +56,7 @@ impl Room {
     }
 }
 
-/// A band, and where each of its parts will lie.
+/// A band, and the location of each of its planes during the kernel.
 pub(super) struct Band<'a> {
     pub input: Input<'a>,
     operation: Operation,
@@ -64,10 +64,10 @@ pub(super) struct Band<'a> {
     /// The column scales, each row's amax, and the tables.
     extras: [(Source<'a>, Place); 3],
     sinks: Planes<(Sink<'a>, Place)>,
-    /// The amax values come first on the way out.
+    /// The size of the amax values, which are at the start of the outbound buffer.
     amax_len: usize,
-    inbound: Room,
-    outbound: Room,
+    inbound: StagingLayout,
+    outbound: StagingLayout,
 }
 
 impl<'a> Band<'a> {
@@ -89,7 +89,7 @@ impl<'a> Band<'a> {
         sinks: Planes<Sink<'a>>,
         amax_len: usize,
     ) -> Self {
-        let (mut inbound, mut outbound) = (Room::default(), Room::default());
+        let (mut inbound, mut outbound) = (StagingLayout::default(), StagingLayout::default());
         let mut place =
             |source: Source<'a>| (source, inbound.place(direct_source(&source), source.len, source.device()));
         let planes = Planes(input.planes.0.map(&mut place));
@@ -118,10 +118,10 @@ enum Piece<'a> {
     Out(&'a [u8], Sink<'a>),
 }
 
-/// Growing in powers of two keeps reallocation, which is slow, rare.
-fn roomy(len: usize) -> Result<usize> {
+/// Rounds a buffer size up to a power of two, so that slow reallocations are rare.
+fn capacity_for(len: usize) -> Result<usize> {
     if len > LIMIT {
-        bail!(OutOfMemory, "its rows are too wide to stage in the GPU memory that loadquant allows itself");
+        bail!(OutOfMemory, "the rows are too wide for the GPU staging buffers. Convert this layer on the CPU");
     }
     Ok(len.next_power_of_two().min(LIMIT))
 }
@@ -129,7 +129,7 @@ fn roomy(len: usize) -> Result<usize> {
 /// A buffer of at least `len` bytes. One that is too small is freed first.
 fn grown<'b>(buffer: &'b mut Option<Pinned>, primary: &Arc<Primary>, len: usize) -> Result<&'b mut Pinned> {
     let kept = buffer.take().filter(|buffer| buffer.len >= len);
-    Ok(buffer.insert(kept.map_or_else(|| Pinned::new(primary, roomy(len)?), Ok)?))
+    Ok(buffer.insert(kept.map_or_else(|| Pinned::new(primary, capacity_for(len)?), Ok)?))
 }
 
 impl Slot {
@@ -138,21 +138,22 @@ impl Slot {
         Ok(Self { primary: primary.clone(), own_stream, device: None, inbound: None, outbound: None })
     }
 
-    /// Grows the device buffer and the pinned one for results. Gives the first's address, and the second.
-    /// Whoever holds a slot has waited for its queue, so the old buffers are idle.
+    /// Grows the device buffer and the outbound pinned buffer, and returns the former's address and the latter. The
+    /// slot's holder has already waited for its queue, so the old buffers are idle.
     pub fn reserve(&mut self, device_len: usize, pinned_len: usize) -> Result<(u64, &mut Pinned)> {
         let kept = self.device.take().filter(|buffer| buffer.len >= device_len);
-        let device = self.device.insert(kept.map_or_else(|| Buffer::new(&self.primary, roomy(device_len)?), Ok)?);
+        let device =
+            self.device.insert(kept.map_or_else(|| Buffer::new(&self.primary, capacity_for(device_len)?), Ok)?);
         Ok((device.address(), grown(&mut self.outbound, &self.primary, pinned_len)?))
     }
 
-    /// Delivers the results of the slot's `last` band while it reads in the `next`. Gives the last one's amax values.
+    /// Copies out the results of band `last` while copying in band `next`. Returns the amax values of `last`.
     ///
     /// Safety: the slot's queue is finished.
     pub unsafe fn exchange(&mut self, last: Option<Band>, next: Option<&Band>, threads: usize) -> Result<Vec<f32>> {
         let (mut pieces, mut amax) = (Vec::new(), Vec::new());
         if let (Some(last), Some(pinned)) = (last, &mut self.outbound) {
-            // SAFETY: the caller's promise.
+            // SAFETY: guaranteed by the caller.
             let results: &[u8] = unsafe { pinned.range(0, last.outbound.pinned_len) };
             amax = bytemuck::pod_collect_to_vec(&results[..last.amax_len]);
             for (mut sink, place) in last.sinks.0 {
@@ -164,7 +165,7 @@ impl Slot {
         }
         if let Some(next) = next.filter(|next| next.inbound.pinned_len > 0) {
             let len = next.inbound.pinned_len;
-            // SAFETY: the caller's promise.
+            // SAFETY: guaranteed by the caller.
             let mut unclaimed = unsafe { grown(&mut self.inbound, &self.primary, len)?.range(0, len) };
             for (source, offset) in next.staged_sources().filter(|(source, _)| source.device() == Device::Cpu) {
                 let gap = offset - (len - unclaimed.len());
@@ -184,8 +185,8 @@ impl Slot {
 
     /// Queues a band.
     ///
-    /// Safety: [`Self::exchange`] has just read it in. The queue is finished or dropped before the slot is used again, and
-    /// before the band's memory is given back.
+    /// Safety: [`Self::exchange`] must have just read the band in. The queue must be finished or dropped before the
+    /// slot is reused, and before the band's memory is released.
     pub unsafe fn submit(&mut self, modules: &Modules, queue: &Queue, band: &Band) -> Result<()> {
         let _current = self.primary.enter()?;
         let (inputs, _) = self.reserve(band.inbound.device_len + band.outbound.device_len, band.outbound.pinned_len)?;
@@ -204,8 +205,8 @@ impl Slot {
             amax: outputs,
             stored_scale: None,
         };
-        // SAFETY: the context is current. Each address is a validated tensor's or lies in the buffers that were reserved,
-        // whose ranges are disjoint and, by the caller's promise, idle.
+        // SAFETY: the context is current. Each address belongs to a validated tensor or to the reserved buffers, whose
+        // ranges are disjoint and, as the caller guarantees, idle.
         unsafe {
             for (source, offset) in band.staged_sources() {
                 let to = inputs + offset as u64;
@@ -220,12 +221,12 @@ impl Slot {
                         modules.launch(queue, &Kernel::gather(source.len), gather)?;
                     }
                     (_, Some(pinned)) => queue.upload(to, pinned.range(offset, source.len))?,
-                    (_, None) => bail!(Internal, "a slot lost its buffer"),
+                    (_, None) => bail!(Internal, "a staging slot has no pinned buffer"),
                 }
             }
             queue.clear(at.amax, band.amax_len)?;
             launch::queue(modules, queue, &band.input, band.operation, &at)?;
-            let Some(pinned) = &mut self.outbound else { bail!(Internal, "a slot lost its buffer") };
+            let Some(pinned) = &mut self.outbound else { bail!(Internal, "a staging slot has no pinned buffer") };
             for (sink, place) in &band.sinks.0 {
                 match (sink, *place) {
                     (_, Place::Direct(_)) => {}

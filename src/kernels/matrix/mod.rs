@@ -1,4 +1,4 @@
-//! What both back ends stand on: a matrix to read, a matrix to write, and their bands of rows.
+//! Types that both back ends share: input and output matrices, and their bands of rows.
 
 pub(crate) mod storage;
 pub(crate) mod transpose;
@@ -29,7 +29,7 @@ impl Input<'_> {
         self.planes.0.iter().any(|plane| plane.device() != Device::Cpu)
     }
 
-    /// The measure of progress.
+    /// Returns the size of the codes, which is the unit of progress reports.
     pub fn byte_len(&self) -> usize {
         self.packing.rows * self.packing.row_bytes()
     }
@@ -52,11 +52,11 @@ impl Input<'_> {
     }
 }
 
-/// Room for an encoded matrix.
+/// The destination of an encoded matrix.
 pub(crate) struct Output<'a> {
     pub packing: Packing,
     pub encoding: Encoding,
-    /// Those that are cut into bands.
+    /// The planes that are split into bands.
     pub planes: Planes<Sink<'a>>,
     /// Each row's amax, when it was found beforehand.
     pub row_amax: Option<&'a [f32]>,
@@ -85,8 +85,8 @@ impl Task<'_> {
     }
 }
 
-/// Splits the room for one matrix off the front of each plane.
-pub(crate) fn take_matrix<'a>(room: &mut Planes<Sink<'a>>, packing: &Packing) -> Planes<Sink<'a>> {
+/// Splits the space for one matrix off the front of each plane.
+pub(crate) fn take_matrix<'a>(sinks: &mut Planes<Sink<'a>>, packing: &Packing) -> Planes<Sink<'a>> {
     let lens = packing.lens();
-    Planes::from_fn(|role: Role| room[role].take(lens[role]))
+    Planes::from_fn(|role: Role| sinks[role].take(lens[role]))
 }

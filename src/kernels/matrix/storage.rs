@@ -13,7 +13,7 @@ pub(crate) enum Origin<'a> {
     File(&'a SharedFile),
 }
 
-/// A range of the bytes that a contiguous copy of some tensor has.
+/// A byte range of a tensor, with offsets as if the tensor were contiguous.
 #[derive(Clone, Copy)]
 pub(crate) struct Source<'a> {
     pub origin: Origin<'a>,
@@ -48,12 +48,12 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// Its address, if it lies in one piece on the host.
+    /// Returns the address, if the data is contiguous in host memory.
     pub fn host_address(&self) -> Option<usize> {
         if let Origin::Bytes(bytes) = self.origin { Some(bytes.as_ptr().addr() + self.offset) } else { None }
     }
 
-    /// Its address and length, if it lies in one piece on a GPU.
+    /// Returns the address and length, if the data is contiguous on a GPU.
     pub fn gpu_range(&self) -> Option<(u64, usize)> {
         match self.origin {
             Origin::Tensor(tensor) if self.device() != Device::Cpu && tensor.strides.is_none() => {
@@ -88,7 +88,7 @@ impl<'a> Source<'a> {
         Ok(bytes)
     }
 
-    /// Host data: in place if it is contiguous in memory, and otherwise by way of `scratch`.
+    /// Returns host data, borrowed if it is contiguous in memory and otherwise copied into `scratch`.
     pub fn read<'s>(&self, scratch: &'s mut Scratch) -> Result<&'s [u8]>
     where
         'a: 's,
@@ -102,7 +102,7 @@ impl<'a> Source<'a> {
     }
 }
 
-/// Contiguous room for output.
+/// A contiguous output buffer.
 pub(crate) enum Sink<'a> {
     Bytes(&'a mut [u8]),
     Gpu { ordinal: u32, address: usize, len: usize },
@@ -181,7 +181,7 @@ impl<'a> Sink<'a> {
         Ok(())
     }
 
-    /// Has `produce` write every byte: in place in host memory, and otherwise by way of `scratch`.
+    /// Calls `produce` to write every byte, directly for host memory and otherwise through `scratch`.
     pub fn fill(self, scratch: &mut Scratch, produce: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<()> {
         if let Self::Bytes(out) = self {
             return produce(out);

@@ -5,9 +5,9 @@ use super::workers;
 use crate::support::error::Result;
 use crate::support::memory::{Device, Scratch, advise_huge_pages};
 
-/// A tile's rows are whole cache lines. Rows lie a power of two apart, so a line does not last until a second visit.
+/// A tile's rows are whole cache lines. Matrix rows are a power of two apart, so a line is evicted before it is reused.
 const TILE: usize = 32;
-/// The source is read, and the threads are started, for so many of its rows at a time.
+/// The number of source rows that are read, and split among threads, at a time.
 const ROWS_AT_ONCE: usize = 16 * TILE;
 
 pub(crate) struct Transposer {
@@ -37,7 +37,7 @@ impl Transposer {
             let downloaded = (part.device() != Device::Cpu).then(|| download(part)).transpose()?;
             let band = downloaded.as_deref().map_or(part, Source::of_bytes).read(&mut self.band)?;
             let strips: Vec<_> = (0..).step_by(TILE).zip(result.chunks_mut(TILE * rows * size)).collect();
-            // Starting a thread costs as much as some hundred kilobytes do.
+            // Starting a thread costs as much as transposing a few hundred kilobytes.
             let threads = self.threads.min(band.len().div_ceil(1 << 20));
             workers::for_each(threads, strips, &mut |_| Ok(()), |(): &mut (), (column, out)| {
                 let strip = Strip { columns, column, rows, first };
@@ -53,7 +53,7 @@ impl Transposer {
     }
 }
 
-/// A tile's width of the source's `columns`, from `column` on; in a band of its `rows`, from `first` on.
+/// A strip of the source, one tile wide, that starts at `column` and row `first`. The source is `rows` x `columns`.
 struct Strip {
     columns: usize,
     column: usize,

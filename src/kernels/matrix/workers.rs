@@ -12,18 +12,18 @@ use crate::support::error::Result;
 use crate::support::float_mode::with_ieee_floats;
 use crate::support::lock::lock;
 
-/// Told on the calling thread how many more bytes are done. An error stops the work.
+/// A progress callback. It is called on the calling thread with the bytes newly finished, and an error stops the work.
 pub(crate) type Tick<'a> = &'a mut dyn FnMut(usize) -> Result<()>;
 
-/// Runs `work` on every task, with one `State` per thread. `work` returns the bytes that it has done.
+/// Runs `work` on every task, with one `State` per thread. `work` returns the number of bytes that it processed.
 pub(crate) fn for_each<Task: Send, State: Default>(
     threads: usize,
     tasks: Vec<Task>,
     tick: Tick,
     work: impl Fn(&mut State, Task) -> Result<usize> + Sync,
 ) -> Result<()> {
-    // Each thread starts on a contiguous share. Neighbouring bands lie in the same huge page, and
-    // two threads that fault one page in would both clear it.
+    // Each thread starts on a contiguous share. Neighbouring bands are in the same huge page, and two threads that
+    // fault in the same page would both clear it.
     let threads = threads.min(tasks.len()).max(1);
     let share = tasks.len().div_ceil(threads);
     let mut tasks = tasks.into_iter();

@@ -1,4 +1,4 @@
-//! JSON as people save it.
+//! Reads user-written JSON, with helpful errors.
 
 use std::io::Read;
 use std::path::Path;
@@ -33,13 +33,13 @@ pub(crate) fn read_text(path: &Path) -> Result<String> {
     let mut bytes = Vec::new();
     std::fs::File::open(path)
         .and_then(|file| file.take(MAX_JSON_BYTES as u64 + 1).read_to_end(&mut bytes))
-        .map_err(|cause| error!(Io, "{}: cannot read it: {cause}", path.display()))?;
+        .map_err(|cause| error!(Io, "{}: cannot read the file: {cause}", path.display()))?;
     if bytes.len() > MAX_JSON_BYTES {
-        bail!(InvalidFile, "{}: a JSON file may have {MAX_JSON_BYTES} bytes at most", path.display());
+        bail!(InvalidFile, "{}: the file exceeds the JSON size limit of {MAX_JSON_BYTES} bytes", path.display());
     }
     let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
     if malformed || text.contains('\0') {
-        bail!(InvalidFile, "{}: it is not UTF-8 text; save it as UTF-8", path.display());
+        bail!(InvalidFile, "{}: the file is not UTF-8 text. Save it as UTF-8", path.display());
     }
     Ok(text.into_owned())
 }

@@ -2,10 +2,10 @@
 
 /// Each way to cut `key` into a prefix, which is empty or ends in a dot, and the rest. The shortest prefix is first.
 pub(crate) fn splits(key: &str) -> impl Iterator<Item = (&str, &str)> {
-    // No model lies deeper in a file than this many parts of a key.
-    const MOST_PREFIX_PARTS: usize = 8;
+    // The maximum number of key components that a model's prefix may have.
+    const MAX_PREFIX_PARTS: usize = 8;
     let ends = key.bytes().enumerate().filter(|&(_, byte)| byte == b'.').map(|(dot, _)| dot + 1);
-    [0].into_iter().chain(ends.take(MOST_PREFIX_PARTS)).map(|end| key.split_at(end))
+    [0].into_iter().chain(ends.take(MAX_PREFIX_PARTS)).map(|end| key.split_at(end))
 }
 
 /// Splits a key at its first numbered part: `blocks.`, 3 and `.mlp.weight`.

@@ -8,7 +8,7 @@ pub(crate) fn fold(name: &str) -> String {
     letters.flat_map(char::to_lowercase).collect()
 }
 
-/// Says that `given` is no known `what`, with the nearest choice and the full list.
+/// Builds the error for an unknown name, with the closest match and the list of choices.
 pub(crate) fn unknown(what: &str, given: &str, choices: &[&str]) -> String {
     let start: String = given.chars().take(80).collect();
     let likeness = |choice: &str| strsim::jaro_winkler(&fold(&start), &fold(choice));

@@ -31,12 +31,12 @@ fn first_and_more(first: &str, count: usize) -> String {
     if count > 1 { format!("'{first}' and {} more", count - 1) } else { format!("'{first}'") }
 }
 
-/// The same for `keys`, unless there are none.
+/// Formats `keys` as "'a' and 2 more", or returns `None` if there are none.
 pub(crate) fn name_layers<'a>(mut keys: impl Iterator<Item = &'a str>) -> Option<String> {
     Some(first_and_more(keys.next()?, 1 + keys.count()))
 }
 
-/// Gathers layers by what is found about them, to say each thing once.
+/// Groups layers by finding, so that each finding is reported once.
 pub(crate) struct Findings<'a, Finding>(IndexMap<Finding, (&'a str, usize)>);
 
 impl<Finding> Default for Findings<'_, Finding> {
@@ -60,16 +60,16 @@ impl<Finding> Findings<'_, Finding> {
         self
     }
 
-    /// A line for each of the first findings. `say` gets it with the words for its layers.
+    /// Returns one message per finding, up to a limit. `say` receives the finding and a phrase that names its layers.
     pub fn lines(&self, say: impl Fn(&Finding, String) -> Message) -> Vec<Message> {
-        const MOST_LINES: usize = 12;
+        const MAX_LINES: usize = 12;
         let lines = self.0.iter().map(|(finding, &(first, count))| say(finding, first_and_more(first, count)));
-        let unsaid: usize = self.0.values().skip(MOST_LINES).map(|(_, count)| count).sum();
+        let omitted: usize = self.0.values().skip(MAX_LINES).map(|(_, count)| count).sum();
         lines
-            .take(MOST_LINES)
-            .chain(
-                (unsaid > 0).then(|| Code::More.message(format!("and the like for {}", count(unsaid, "more layer")))),
-            )
+            .take(MAX_LINES)
+            .chain((omitted > 0).then(|| {
+                Code::More.message(format!("There are further findings for {}.", count(omitted, "more layer")))
+            }))
             .collect()
     }
 }

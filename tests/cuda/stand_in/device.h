@@ -1,4 +1,4 @@
-// What the driver's side of the stand-in and the kernels' side know of each other.
+// The interface between the mock's driver API and its kernel emulator.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +6,7 @@
 
 #include "probe.h"
 
-// Thrown at any misuse. The call that meets it counts it, prints it and returns its code.
+// Thrown on any API misuse. The call that catches it counts it, prints it and returns its code.
 struct Misuse {
     int code;
     const char* what;
@@ -15,11 +15,11 @@ struct Misuse {
 struct Kernel {
     const char* name;
     size_t argument_size;
-    unsigned most_threads;
+    unsigned max_threads;
     void (*run)(char* argument);
 };
 
-// A live allocation of a device, and where its bytes lie. Its length is 0 if there is none.
+// A live device allocation and its backing bytes. `len` is 0 if there is no allocation.
 struct Span {
     uintptr_t address;
     size_t len;

@@ -1,5 +1,5 @@
-// The driver calls that need a context. Work stays queued on its stream until that is waited for,
-// and only then looks up its memory, so a missing wait or an early free shows.
+// The driver calls that need a context. Work stays queued until its stream is synchronized, and only then resolves its
+// addresses, so that a missing wait or an early free is detected.
 
 #include <cstdio>
 #include <deque>
@@ -16,7 +16,7 @@ namespace {
 
 struct Stream {
     int device;
-    // Whether it takes turns with the default stream.
+    // Whether the stream synchronizes with the default stream.
     bool is_blocking;
     std::deque<std::function<void()>> queue;
 };
@@ -39,7 +39,7 @@ struct Module {
 };
 
 std::mutex big_lock;
-Context contexts[MOST_DEVICES];
+Context contexts[MAX_DEVICES];
 thread_local Context* current;
 std::map<uintptr_t, std::unique_ptr<Allocation>> allocations;
 std::set<Stream*> streams;
@@ -52,7 +52,7 @@ void require(bool holds, int code, const char* otherwise) {
     if (!holds) throw Misuse{code, otherwise};
 }
 
-// Runs a call's body, which may return an error that is no misuse.
+// Runs a call's body. The body may also return an ordinary error, which does not count as misuse.
 template <class Body>
 int guarded(Body body) {
     const std::lock_guard<std::mutex> guard(big_lock);
@@ -61,7 +61,7 @@ int guarded(Body body) {
         else return body();
     } catch (const Misuse& misuse) {
         ++counts["misuses"];
-        fprintf(stderr, "stand-in: %s\n", misuse.what);
+        fprintf(stderr, "mock: %s\n", misuse.what);
         return misuse.code;
     }
 }
@@ -72,8 +72,8 @@ int call(Body body) {
     return error ? error : guarded(body);
 }
 
-// A call that frees or waits does so even when it is made to fail. A driver fails it only when the context is lost, and
-// its memory and its work are then gone too.
+// A call that frees or waits takes effect even when a failure is injected. A real driver fails such calls only when the
+// context is lost, and then its memory and work are gone too.
 template <class Body>
 int cleanup_call(Body body) {
     const int error = begin_call(), outcome = guarded(body);
@@ -113,7 +113,7 @@ uintptr_t allocate(int device, size_t len) {
     return address;
 }
 
-// Gives the length that was freed.
+// Returns the length that was freed.
 size_t deallocate(int device, uintptr_t address) {
     const auto found = allocations.find(address);
     require(found != allocations.end() && found->second->device == device, INVALID_VALUE, "a bad address is freed");
@@ -216,15 +216,15 @@ Span span_at(int device, uintptr_t address) {
 
 extern "C" {
 
-EXPORT long long stand_in_count(const char* name) {
+EXPORT long long mock_count(const char* name) {
     const std::lock_guard<std::mutex> guard(big_lock);
     long long live = allocations.size() + streams.size() + modules.size();
     for (const Context& context : contexts) live += context.references;
     return strcmp(name, "live") == 0 ? live : counts[name];
 }
 
-// Gives the log and empties it. Each peak starts again from its present value.
-EXPORT const char* stand_in_take_log() {
+// Returns the log and clears it. Each peak is reset to its current value.
+EXPORT const char* mock_take_log() {
     const std::lock_guard<std::mutex> guard(big_lock);
     static std::string taken;
     taken = std::move(work_log), work_log.clear();
@@ -242,7 +242,7 @@ EXPORT int cuDevicePrimaryCtxRetain(Context** context, int device) {
 
 EXPORT int cuDevicePrimaryCtxRelease_v2(int device) {
     return cleanup_call([&] {
-        require(unsigned(device) < MOST_DEVICES && contexts[device].references, INVALID_CONTEXT, "not retained");
+        require(unsigned(device) < MAX_DEVICES && contexts[device].references, INVALID_CONTEXT, "not retained");
         --contexts[device].references;
     });
 }
@@ -355,7 +355,7 @@ EXPORT int cuModuleLoadData(Module** module, const char* text) {
     return call([&] {
         const std::string ptx = text;
         const auto found = translated().find(ptx.substr(std::min(ptx.find(".address_size"), ptx.size())));
-        require(found != translated().end(), INVALID_PTX, "this is not the PTX that the stand-in was built from");
+        require(found != translated().end(), INVALID_PTX, "this is not the PTX that the mock was built from");
         const int refusal = check_header(ptx, sm_of(current_device()));
         if (!refusal) modules.insert(*module = new Module{current_device(), &found->second, {}});
         return refusal;
@@ -389,10 +389,10 @@ EXPORT int cuLaunchKernel(const Function* function, unsigned blocks, unsigned gr
     return call([&] {
         require(functions.count(function), INVALID_HANDLE, "there is no such function");
         require_current(function->device);
-        require(blocks >= 1 && blocks < 1u << 31 && threads >= 1 && threads <= function->kernel->most_threads, INVALID_VALUE,
+        require(blocks >= 1 && blocks < 1u << 31 && threads >= 1 && threads <= function->kernel->max_threads, INVALID_VALUE,
                 "a launch is beyond the limits");
         require(grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1 && shared == 0 && threads % 32 == 0,
-                INVALID_VALUE, "the stand-in runs only rows of whole warps, with no dynamic shared memory");
+                INVALID_VALUE, "the mock runs only rows of whole warps, with no dynamic shared memory");
         const Kernel* kernel = function->kernel;
         std::vector<char> argument(arguments[0], arguments[0] + kernel->argument_size);
         enqueue(stream, kernel->name, blocks, [=]() mutable {

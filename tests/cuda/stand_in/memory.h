@@ -1,5 +1,5 @@
-// Device and pinned memory. The host faults on any address of device memory; the bytes lie in a
-// shadow mapping between two guard pages, and only copies and kernels reach them.
+// Device and pinned memory. Host access to a device address faults. The bytes are stored in a shadow mapping between
+// two guard pages, which only copies and kernels can access.
 #pragma once
 
 #include <sys/mman.h>
@@ -20,7 +20,7 @@ public:
     Allocation(int device, size_t len) : device(device), len(len), span(round_up(len, PAGE) + 2 * PAGE) {
         mapping = static_cast<char*>(mmap(nullptr, 2 * span, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
         if (mapping == MAP_FAILED || mprotect(mapping + PAGE, span - 2 * PAGE, PROT_READ | PROT_WRITE) != 0) {
-            throw Misuse{OUT_OF_MEMORY, "the stand-in itself is out of memory"};
+            throw Misuse{OUT_OF_MEMORY, "the mock itself is out of memory"};
         }
         // A driver aligns to 256. The kernels need only 16, which puts the guard page nearer the end.
         bytes = mapping + span - PAGE - round_up(len, 16);

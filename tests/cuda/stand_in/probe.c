@@ -16,13 +16,13 @@ static long long setting(const char *name, long long otherwise) {
 }
 
 /* Fails `count` calls with `error`, from the `nth` from now; the next call is the first. */
-EXPORT void stand_in_fail(long long nth, long long count, int error) {
+EXPORT void mock_fail(long long nth, long long count, int error) {
     first_failing = calls + nth;
     failing_count = count;
     failure = error;
 }
 
-EXPORT long long stand_in_calls(void) { return calls; }
+EXPORT long long mock_calls(void) { return calls; }
 
 static int injected_failure(void) {
     const long long call = ++calls;
@@ -41,7 +41,7 @@ int sm_of(int device) {
     char *list = getenv("STAND_IN_SM");
     long sm = 0;
     if (!list) list = "120";
-    for (int index = 0; index <= device && device < MOST_DEVICES; ++index) {
+    for (int index = 0; index <= device && device < MAX_DEVICES; ++index) {
         sm = strtol(list, &list, 10);
         list += *list == ',';
     }
@@ -82,7 +82,7 @@ EXPORT int cuDeviceGet(int *device, int ordinal) {
 
 EXPORT int cuDeviceGetName(char *name, int len, int device) {
     const int error = begin_device_call(device);
-    if (!error) snprintf(name, (size_t)len, "Stand-in GPU %d", device);
+    if (!error) snprintf(name, (size_t)len, "Mock GPU %d", device);
     return error;
 }
 

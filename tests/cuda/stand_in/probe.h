@@ -1,4 +1,4 @@
-/* What the probe's half of the stand-in shares with the rest. The numbers are the driver's. */
+/* Declarations that probe.c shares with the rest of the mock. The error codes match the real driver's. */
 #ifndef STAND_IN_PROBE_H
 #define STAND_IN_PROBE_H
 
@@ -25,7 +25,7 @@ enum {
     ILLEGAL_ADDRESS = 700,
     MISALIGNED_ADDRESS = 716,
     LAUNCH_FAILED = 719,
-    MOST_DEVICES = 8
+    MAX_DEVICES = 8
 };
 
 #ifdef __cplusplus
@@ -34,7 +34,7 @@ extern "C" {
 
 /* Whether cuInit has succeeded. */
 int has_started(void);
-/* Counts a driver call, and gives the error with which it is to fail, if any. */
+/* Counts a driver call, and returns the injected error, if any. */
 int begin_call(void);
 /* The compute capability of `device`, such as 89, or 0 if there is no such device. */
 int sm_of(int device);

@@ -1,4 +1,4 @@
-// What the C++ that ../translate_ptx.py writes is made of. Each operation follows the PTX manual, not our kernels.
+// The runtime for the C++ that ../translate_ptx.py generates. Each operation follows the PTX manual, not our kernels.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +20,7 @@ typedef int64_t s64;
 
 // These are in warps.cpp.
 extern u32 thread_id, block_size, block_id, grid_size;
-extern bool spoils_stores;
+extern bool corrupts_stores;
 u32 shuffle(u32 value, u32 distance, u32 clamp, u32 mask);
 void barrier();
 char* global_bytes(u64 address, u32 len);
@@ -30,7 +30,7 @@ u32 e4m3_pair(float high, float low);
 u32 e2m1_pair(float high, float low);
 float widen_f16(u16 bits);
 
-// An array in shared memory. It stands for its address.
+// An array in shared memory, which converts implicitly to its address.
 struct Shared {
     u64 address;
     explicit Shared(u32 len);
@@ -45,11 +45,11 @@ template <class T> INLINE T* in_generic(u64 address, u32 count) { return (T*)gen
 template <class T> INLINE T* in_shared(u64 address, u32 count) { return (T*)shared_bytes(address, count * sizeof(T)); }
 template <class T> INLINE T* in_param(u64 address, u32) { return (T*)address; }
 
-INLINE void maybe_spoil(void* stored) { *static_cast<u8*>(stored) ^= spoils_stores; }
+INLINE void maybe_corrupt(void* stored) { *static_cast<u8*>(stored) ^= corrupts_stores; }
 
 INLINE u32 atomic_max(u32* at, u32 value) {
     const u32 before = *at;
-    *at = before > value ? before : value + (value < 0x7f000000 && spoils_stores);
+    *at = before > value ? before : value + (value < 0x7f000000 && corrupts_stores);
     return before;
 }
 
@@ -57,7 +57,7 @@ INLINE u32 atomic_max(u32* at, u32 value) {
 template <class T> INLINE T negated(T value) { return -value; }
 template <> INLINE float negated<float>(float value) { return FLOAT(BITS(value) ^ 0x80000000u); }
 
-// Of a NaN and a number, these give the number.
+// If one operand is NaN, these return the other.
 template <class T> INLINE T min_of(T a, T b) { return a < b || b != b ? a : b; }
 template <class T> INLINE T max_of(T a, T b) { return a > b || b != b ? a : b; }
 

@@ -1,5 +1,5 @@
-// Runs a translated kernel on the CPU: a block at a time, with one fiber for each of its threads. A warp runs until it ends
-// or meets a barrier, and its lanes take turns, each up to its next shuffle. The driver's lock is held throughout.
+// Runs a translated kernel on the CPU, one block at a time, with a fiber per thread. A warp runs until it exits or
+// reaches a barrier, and its lanes run one after another up to each shuffle. The driver's lock is held throughout.
 
 #include <xmmintrin.h>
 
@@ -18,11 +18,11 @@ asm(".text\n.type switch_stack, @function\nswitch_stack:\n"
     "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret\n");
 
 u32 thread_id, block_size, block_id, grid_size;
-bool spoils_stores;
+bool corrupts_stores;
 
 namespace {
 
-constexpr u32 LANES = 32, MOST_THREADS = 1024, STACK_WORDS = 4096, SHARED_BYTES = 48 << 10;
+constexpr u32 LANES = 32, MAX_THREADS = 1024, STACK_WORDS = 4096, SHARED_BYTES = 48 << 10;
 
 // Where a lane has stopped.
 enum Stop { SHUFFLE, BARRIER, END };
@@ -31,18 +31,18 @@ struct {
     const Kernel* kernel;
     char* argument;
     int device;
-    void *scheduler, *suspended[MOST_THREADS];
+    void *scheduler, *suspended[MAX_THREADS];
     // What the first lane of the running warp has stopped at. The others must do the same.
     Stop stop;
     u32 distance;
-    // A lane offers its next value while later ones have yet to take its last, hence two sets.
-    u32 offered[2][LANES], shuffles[MOST_THREADS];
+    // Double-buffered, because a lane publishes its next value before later lanes have read its previous one.
+    u32 offered[2][LANES], shuffles[MAX_THREADS];
     Misuse fault;
-    // The allocations that were used last, which spares most searches.
+    // A cache of recently used allocations, which avoids most lookups.
     Span spans[8];
     u32 oldest_span;
     // The odd length keeps the stacks out of each other's cache sets.
-    alignas(16) void* stacks[MOST_THREADS][STACK_WORDS + 40];
+    alignas(16) void* stacks[MAX_THREADS][STACK_WORDS + 40];
 } block;
 
 alignas(16) char shared_memory[SHARED_BYTES];
@@ -79,7 +79,7 @@ void run_block() {
     const u32 warps = block_size / LANES;
     for (u32 ended = 0; ended < warps;) {
         for (u32 turn = 0; turn < warps; ++turn) {
-            // Both orders are taken, so that a missing barrier shows.
+            // Alternate the warp order between blocks, to expose missing barriers.
             thread_id = LANES * (block_id % 2 ? turn : warps - 1 - turn);
             switch_stack(&block.scheduler, block.suspended[thread_id]);
             if (block.fault.code) throw block.fault;
@@ -160,8 +160,8 @@ char* shared_bytes(u64 address, u32 len) {
 
 void run_grid(const Kernel& kernel, char* argument, int device, unsigned blocks, unsigned threads) {
     const IeeeMode mode;
-    const char* spoiled = getenv("STAND_IN_WRONG");
-    spoils_stores = spoiled && strcmp(spoiled, kernel.name) == 0;
+    const char* corrupted = getenv("STAND_IN_WRONG");
+    corrupts_stores = corrupted && strcmp(corrupted, kernel.name) == 0;
     block.kernel = &kernel, block.argument = argument, block.device = device, block.fault = {};
     std::fill(block.spans, std::end(block.spans), Span{});
     grid_size = blocks, block_size = threads;

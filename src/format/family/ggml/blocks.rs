@@ -1,4 +1,5 @@
-//! Reads and writes the bytes of one block. A value is `step * level - offset`.
+//! Reads and writes one block. A *level* is the integer that a code represents, and a value is `step * level - offset`.
+//! A *run* is a sub-block of values that share a step and an offset.
 
 use half::f16;
 
@@ -13,7 +14,7 @@ impl BlockType {
     #[inline(always)]
     pub fn step_and_offset(self, block: &[u8], index: usize) -> (f32, f32) {
         let (run, half) = (index / self.row().run, |at: usize| f16::from_le_bytes([block[at], block[at + 1]]).to_f32());
-        // Six bits that lie in two places, less 32.
+        // Joins a 6-bit scale that is split across two bytes, and subtracts its bias of 32.
         let joined = |low: u8, high: u8| f32::from(low & 15 | (high & 3) << 4) - 32.0;
         match self {
             Self::Q4_0 | Self::Q5_0 | Self::Q8_0 | Self::Iq4Nl => (half(0), 0.0),
@@ -24,7 +25,7 @@ impl BlockType {
                 (half(108) * joined(low, high), 0.0)
             }
             Self::Q4K | Self::Q5K => {
-                // The first four runs have a byte for each multiple. The others have a nibble, and those bytes' top bits.
+                // Runs 0 to 3 store each multiple in a byte. Runs 4 to 7 use a nibble plus the top bits of those bytes.
                 let multiple = |which: usize| match run {
                     0..4 => block[4 + 4 * which + run] & 63,
                     _ => block[8 + run] >> (4 * which) & 15 | block[4 * which + run] >> 6 << 4,
@@ -48,7 +49,7 @@ impl BlockType {
         }
     }
 
-    /// Takes the bits of each of the [`Scales`](super::search::Scales).
+    /// Stores a block's [`Scales`](super::search::Scales). `unit` and `multiple` return the bits of each field.
     #[inline(always)]
     pub fn write_scales(self, unit: impl Fn(usize) -> u16, multiple: impl Fn(usize) -> u8, block: &mut [u8]) {
         let half = |which: usize| unit(which).to_le_bytes();
@@ -98,7 +99,7 @@ impl BlockType {
     }
 }
 
-/// In both, `place` is the lowest of a code's bits that the plane has.
+/// In both methods, `place` is the position of the plane's lowest bit within a code.
 impl BitPlane {
     #[inline(always)]
     fn read(self, block: &[u8], place: usize, codes: &mut [u8]) {

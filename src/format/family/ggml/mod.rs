@@ -1,4 +1,4 @@
-//! ggml's block types. A block holds its own scales, so the codes are the only plane.
+//! ggml's block types. Each block contains its own scales, so the codes are the only plane.
 
 mod blocks;
 pub(crate) mod search;
@@ -65,7 +65,7 @@ impl BlockType {
     /// Below this magnitude, every scale fits F16.
     pub const LIMIT: f32 = 131_072.0;
 
-    /// It is inlined, so that a back end can compile it for wider vectors. Only NVFP4 has a tensor scale other than 1.
+    /// Always inlined, so that back ends can compile it for wider vectors. `tensor_scale` is 1 except for NVFP4.
     #[inline(always)]
     pub fn decode_blocks(self, blocks: &[u8], tensor_scale: f32, values: &mut [f32]) {
         let mut levels = [0; LARGEST_BLOCK];
@@ -83,7 +83,7 @@ impl BlockType {
         });
     }
 
-    /// The step and the offset at `column` of a row.
+    /// Returns the step and offset at `column` of a row.
     #[inline(always)]
     pub fn step_and_offset_in_row(self, row: &[u8], column: usize) -> (f32, f32) {
         let size = self.size();
@@ -97,7 +97,7 @@ impl BlockType {
         }
     }
 
-    /// Gives a row other levels under the scales that it has.
+    /// Rounds a row again with error feedback, keeping the scales that are already stored.
     fn round_again(self, feedback: &ErrorFeedback, values: &[f32], row: &mut [u8]) {
         let mut levels = vec![0; values.len()];
         let round = |(step, offset), column: usize, value| {

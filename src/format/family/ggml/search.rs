@@ -1,27 +1,27 @@
-//! Finds a block's scales, and its levels under them. A lane is a block. The order of every sum is part of the bytes.
+//! Searches for a block's scales and levels. Each lane holds one block. Reordering a sum would change the output.
 
 use super::BlockType;
 use crate::format::element::HALF;
 use crate::format::lanes::{Lanes, ROUNDER};
 
-/// The levels that Q4_0 tries for its value of the greatest magnitude, negated. Unequal weights repay more of them.
+/// The levels (negated) that Q4_0 tries for a block's largest-magnitude value. Weighted searches try all of them.
 const Q4_0_TOPS: [f32; 9] = [8.0, 7.4, 8.6, 6.8, 7.1, 7.7, 8.3, 8.9, 9.2];
 const Q4_0_TOPS_UNWEIGHTED: usize = 3;
-/// How far Q6_K tries a run's multiple from the one that just reaches its greatest magnitude.
+/// The offsets that Q6_K tries from a run's absmax multiple.
 const Q6_K_NUDGES: [f32; 9] = [0.0, -2.0, -1.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0];
-/// By how many steps Q4_K and Q5_K let a run's values overhang their levels. Each end tries each.
-const OVERHANGS: [f32; 3] = [0.0, -0.5, 0.4];
+/// The margins, in steps, by which Q4_K and Q5_K let a run extend past its levels. Each is tried at both ends.
+const MARGINS: [f32; 3] = [0.0, -0.5, 0.4];
 
 /// The scales of a block, as they are stored.
 #[derive(Clone, Copy)]
 pub(crate) struct Scales<L> {
-    /// In a K-quant, the F16 units of its runs' steps and offsets. Otherwise the first is the step.
+    /// For K-quants, the F16 super-block scales of the steps and offsets. For other types, `units[0]` is the step.
     pub units: [L; 2],
-    /// In those units: sixteen steps; or eight steps, and then eight offsets.
+    /// The sub-block scales as multiples of `units`: either 16 steps, or 8 steps followed by 8 offsets.
     pub multiples: [L; 16],
 }
 
-/// What a squared error costs at each place of a block.
+/// The weight of the squared error at each position in a block.
 pub(crate) trait Weights<L>: Copy {
     const ARE_EQUAL: bool;
     fn times(self, index: usize, value: L) -> L;
@@ -59,7 +59,7 @@ impl<L: Lanes> Weights<L> for &[L] {
     }
 }
 
-/// The values that a run's levels stand for.
+/// The affine map from a run's levels to values.
 #[derive(Clone, Copy)]
 pub(crate) struct Line<L> {
     pub step: L,
@@ -84,7 +84,7 @@ impl<L: Lanes> Line<L> {
     }
 }
 
-/// Replaces a block's values by their levels, and gives its scales.
+/// Replaces a block's values with their levels, and returns its scales.
 #[inline(always)]
 pub(crate) fn quantize<L: Lanes, W: Weights<L>>(
     block_type: BlockType,
@@ -114,19 +114,19 @@ pub(crate) fn quantize<L: Lanes, W: Weights<L>>(
     scales
 }
 
-/// Those of a run's step, and of its offset.
+/// Returns the multiples for a run's step and offset.
 #[inline(always)]
 fn multiples_of<L: Lanes>(block_type: BlockType, scales: &Scales<L>, run: usize) -> (L, L) {
     let has_offsets = matches!(block_type, BlockType::Q4K | BlockType::Q5K);
     (scales.multiples[run], if has_offsets { scales.multiples[8 + run] } else { L::of(0.0) })
 }
 
-/// Moves a K-quant's units by least squares. Where one column outweighs all others, that all but removes its error.
+/// Refits a K-quant's units by least squares. If one column has most of the weight, this nearly removes its error.
 #[inline(always)]
 fn refit_units<L: Lanes>(block_type: BlockType, values: &[L], weights: impl Weights<L>, scales: &mut Scales<L>) {
     let (zero, range, len, [step_unit, offset_unit]) =
         (L::of(0.0), block_type.level_range(), block_type.row().run, scales.units);
-    // A value is `a * step_unit - b * offset_unit`, and misses by `e`. These are the weighted sums of their products.
+    // A value is `a * step_unit - b * offset_unit`, with error `e`. These are the weighted sums of their products.
     let [mut aa, mut ab, mut bb, mut ae, mut be] = [zero; 5];
     for (run, values) in values.chunks_exact(len).enumerate() {
         let (steps, b) = multiples_of(block_type, scales, run);
@@ -142,7 +142,7 @@ fn refit_units<L: Lanes>(block_type: BlockType, values: &[L], weights: impl Weig
         (aa, ab, bb) = (aa + steps * steps * squares, ab + steps * b * levels, bb + b * b * weight);
         (ae, be) = (ae + steps * products, be + b * misses);
     }
-    // The ridge settles the case in which either unit could do all the work.
+    // The factor 0.999 regularizes the case where the two units are interchangeable.
     let share = ab * bb.inverse_or_zero() * L::of(0.999);
     let new_step = (step_unit + (ae - share * be) * (aa - share * ab).inverse_or_zero())
         .max(zero)
@@ -158,10 +158,10 @@ fn refit_units<L: Lanes>(block_type: BlockType, values: &[L], weights: impl Weig
     scales.units = [cost.if_less(gain, new_step, step_unit), cost.if_less(gain, new_offset, offset_unit)];
 }
 
-/// The least value and the greatest.
+/// Returns the minimum and maximum.
 #[inline(always)]
 fn ends<L: Lanes>(values: &[L]) -> (L, L) {
-    // Two of each, so that neither waits for itself.
+    // Two accumulators each shorten the dependency chains.
     let (mut low, mut high) = ([values[0]; 2], [values[0]; 2]);
     for pair in values.as_chunks::<2>().0 {
         for i in 0..2 {
@@ -178,7 +178,7 @@ fn greatest<L: Lanes>(values: &[L]) -> L {
     high.if_less(L::of(0.0) - low, low, high)
 }
 
-/// A level in a search, where it need not be the very one that [`Line::nearest`] gives.
+/// A faster rounding for searches, which may differ slightly from [`Line::nearest`].
 #[inline(always)]
 fn trial_level<L: Lanes>(value: L, inverse: L, (low, high): (f32, f32)) -> L {
     value.mul_add(inverse, L::of(ROUNDER)).max(L::of(ROUNDER + low)).min(L::of(ROUNDER + high)) - L::of(ROUNDER)
@@ -188,7 +188,7 @@ fn trial_level<L: Lanes>(value: L, inverse: L, (low, high): (f32, f32)) -> L {
 #[inline(always)]
 fn q4_0_step<L: Lanes, W: Weights<L>>(search: bool, values: &[L], weights: W) -> L {
     let (zero, range, greatest) = (L::of(0.0), BlockType::Q4_0.level_range(), greatest(values));
-    let (mut best, mut most_explained) = (greatest / L::of(range.0), zero);
+    let (mut best, mut max_explained) = (greatest / L::of(range.0), zero);
     let count = if W::ARE_EQUAL { Q4_0_TOPS_UNWEIGHTED } else { Q4_0_TOPS.len() };
     for tops in Q4_0_TOPS[..if search { count } else { 0 }].as_chunks::<3>().0 {
         let (mut inverses, mut products, mut squares) = ([greatest.inverse_or_zero(); 3], [zero; 3], [zero; 3]);
@@ -205,13 +205,13 @@ fn q4_0_step<L: Lanes, W: Weights<L>>(search: bool, values: &[L], weights: W) ->
         for i in 0..3 {
             let step = products[i] * squares[i].inverse_or_zero();
             let explained = step * products[i];
-            (best, most_explained) = (most_explained.if_less(explained, step, best), most_explained.max(explained));
+            (best, max_explained) = (max_explained.if_less(explained, step, best), max_explained.max(explained));
         }
     }
     best.nearest_f16()
 }
 
-/// A run's error under each of some lines.
+/// Returns a run's weighted squared error for each candidate in `lines`.
 #[inline(always)]
 fn errors<L: Lanes, const COUNT: usize>(
     values: &[L],
@@ -230,7 +230,7 @@ fn errors<L: Lanes, const COUNT: usize>(
     sums
 }
 
-/// It tries the very multiples that can be stored.
+/// Searches for Q6_K's scales directly among the multiples that can be stored.
 #[inline(always)]
 fn q6_k_scales<L: Lanes, W: Weights<L>>(search: bool, values: &[L], weights: W, scales: &mut Scales<L>) {
     let (zero, range, runs) = (L::of(0.0), BlockType::Q6K.level_range(), values.as_chunks::<16>().0);
@@ -239,7 +239,7 @@ fn q6_k_scales<L: Lanes, W: Weights<L>>(search: bool, values: &[L], weights: W, 
         *step = greatest(run) / L::of(range.0);
         largest = largest.max(step.abs());
     }
-    // The largest multiple leaves room for the nudges.
+    // 122 leaves headroom for `Q6_K_NUDGES`.
     let unit = (largest / L::of(if search { 122.0 } else { 127.0 })).f16_above();
     scales.units[0] = unit;
     for (number, (run, best)) in runs.iter().zip(&mut scales.multiples).enumerate() {
@@ -257,7 +257,7 @@ fn q6_k_scales<L: Lanes, W: Weights<L>>(search: bool, values: &[L], weights: W, 
             }
         }
         if search && !W::ARE_EQUAL {
-            // A heavy column with a small level may be worth a very different step.
+            // A heavily weighted column with a small level may need a very different step.
             let (inverse, mut products, mut squares) = ((unit * *best).inverse_or_zero(), zero, zero);
             for (index, &value) in (16 * number..).zip(run) {
                 let level = trial_level(value, inverse, range);
@@ -271,7 +271,7 @@ fn q6_k_scales<L: Lanes, W: Weights<L>>(search: bool, values: &[L], weights: W, 
     }
 }
 
-/// The line that least squares gives a run. It passes through the means of the values and of their levels.
+/// A least-squares line for a run. The line passes through the mean value and the mean level.
 #[derive(Clone, Copy)]
 struct Fit<L> {
     step: L,
@@ -280,14 +280,14 @@ struct Fit<L> {
 }
 
 impl<L: Lanes> Fit<L> {
-    /// The best for these levels, should the step be `step`.
+    /// Returns the best offset for these levels, given `step`.
     #[inline(always)]
     fn offset_for(self, step: L) -> L {
         step * self.mean_level - self.mean_value
     }
 }
 
-/// Fits each run freely, takes the units from the largest fits, and tries the multiples on either side of each fit.
+/// Fits each run independently, derives the units from the largest fits, and tries the multiples around each fit.
 #[inline(always)]
 fn scales_with_offsets<L: Lanes>(
     search: bool,
@@ -340,12 +340,12 @@ fn fit_run<L: Lanes>(search: bool, top: f32, values: &[L; 32], weights: impl Wei
     for (index, &value) in values.iter().enumerate() {
         (weight, sum) = (weight + weights.times(index, L::of(1.0)), sum + weights.times(index, value));
     }
-    let (mean_value, mut best, mut most_explained) = (sum / weight, plain, zero);
-    for below in OVERHANGS {
-        // Levels count from that of the mean, or one heavy column would leave the sums no precision for the others.
+    let (mean_value, mut best, mut max_explained) = (sum / weight, plain, zero);
+    for below in MARGINS {
+        // Centre the levels on the mean. Otherwise one heavily weighted column would use up the sums' precision.
         let (mut inverses, mut shifts, mut middles) = ([zero; 3], [zero; 3], [zero; 3]);
         for i in 0..3 {
-            inverses[i] = L::of(top + below + OVERHANGS[i]) * (high - low).inverse_or_zero();
+            inverses[i] = L::of(top + below + MARGINS[i]) * (high - low).inverse_or_zero();
             shifts[i] = (mean_value - low) * inverses[i] - L::of(below);
             middles[i] = shifts[i].round_within(0.0, top) + L::of(ROUNDER);
         }
@@ -366,15 +366,15 @@ fn fit_run<L: Lanes>(search: bool, top: f32, values: &[L; 32], weights: impl Wei
             let (mean_level, spread) =
                 (middles[i] - L::of(ROUNDER) + from_middle, squares[i] - levels[i] * from_middle);
             let step = products[i] * spread.inverse_or_zero();
-            // Levels that are all but equal say nothing of the step, and a negative offset cannot be stored.
+            // Nearly equal levels do not determine a step, and a negative offset cannot be stored.
             let explained = spread.if_less(squares[i] * L::of(1e-4), zero, step * products[i]);
             let explained = (step * mean_level).if_less(mean_value - step * L::of(0.25), zero, explained);
             best = Fit {
-                step: most_explained.if_less(explained, step, best.step),
-                mean_level: most_explained.if_less(explained, mean_level, best.mean_level),
-                mean_value: most_explained.if_less(explained, mean_value, best.mean_value),
+                step: max_explained.if_less(explained, step, best.step),
+                mean_level: max_explained.if_less(explained, mean_level, best.mean_level),
+                mean_value: max_explained.if_less(explained, mean_value, best.mean_value),
             };
-            most_explained = most_explained.max(explained);
+            max_explained = max_explained.max(explained);
         }
     }
     best

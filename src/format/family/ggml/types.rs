@@ -19,21 +19,21 @@ pub(crate) enum BlockType {
     Nvfp4,
 }
 
-/// What it takes to find a tensor's bytes, and to copy them.
+/// The ID and block size of a ggml type, which is enough to locate and copy a tensor.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct BlockSize {
-    /// That of `ggml_type`.
+    /// The `ggml_type` ID.
     pub number: u32,
     pub name: &'static str,
     pub values: usize,
     pub bytes: usize,
 }
 
-/// Some bits of each code. Each `group` bytes hold their low bits for `group` codes, their next bits for the next
-/// `group` codes, and so on.
+/// A subset of each code's bits. In each span of `group` bytes, the lowest `bits` bits of the bytes belong to the first
+/// `group` codes, the next bits to the next `group` codes, and so on.
 #[derive(Clone, Copy)]
 pub(super) struct BitPlane {
-    /// Its first byte in the block.
+    /// The plane's byte offset in the block.
     pub start: usize,
     pub bits: usize,
     pub group: usize,
@@ -42,7 +42,7 @@ pub(super) struct BitPlane {
 /// The integer that a code stands for.
 #[derive(Clone, Copy)]
 pub(super) enum Levels {
-    /// The code less this, as a signed byte.
+    /// The code minus this bias, as a signed byte.
     Biased(u8),
     Table(&'static [i8; 16]),
 }
@@ -145,18 +145,18 @@ impl BlockType {
         self.row().size
     }
 
-    /// Of a code.
+    /// Returns the number of bits in a code.
     #[inline(always)]
     pub fn bits(self) -> usize {
         let (low, high) = self.row().planes;
         low.bits + high.map_or(0, |high| high.bits)
     }
 
-    /// The least level that is written, and the greatest.
+    /// Returns the minimum and maximum level that the encoder writes.
     #[inline(always)]
     pub fn level_range(self) -> (f32, f32) {
         match self.row().levels {
-            // Some of ggml's products negate a level.
+            // -128 is excluded because some of ggml's matmul kernels negate levels.
             Levels::Biased(_) if self == Self::Q8_0 => (-127.0, 127.0),
             Levels::Biased(bias) => (-f32::from(bias), ((1 << self.bits()) - 1 - i32::from(bias)) as f32),
             Levels::Table(_) => unreachable!("no type with a table is encoded"),

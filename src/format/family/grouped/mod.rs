@@ -10,7 +10,7 @@ use crate::format::magnitude::amax;
 use crate::format::{Element, Encoding, Plane, Planes, Role};
 pub(crate) use tables::{BINS, BINS_PER_CODE, CANDIDATES, Roundings, Tables};
 
-/// The values that share a scale in what is written.
+/// The group size that loadquant writes: the number of values that share a scale.
 pub(crate) const GROUP: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -33,14 +33,14 @@ pub(crate) struct BitPlane {
 }
 
 impl BitPlane {
-    /// Where it starts in a row of `width` codes: the lower bits come before it.
+    /// Returns the plane's byte offset in a row of `width` codes. Planes of lower bits come first.
     pub fn start(self, width: usize) -> usize {
         width * self.first / 8
     }
 }
 
 impl Grouped {
-    /// The form that is written. The others are only read.
+    /// Returns the variant that loadquant writes. Other variants can only be read.
     pub const fn written(bits: u8) -> Self {
         Self { bits, size: GROUP as u16, scale: Element::E4m3, has_codebook: !magnitudes(bits).is_empty() }
     }
@@ -57,7 +57,7 @@ impl Grouped {
         1 << (self.bits - 1)
     }
 
-    /// A code and the code of the opposite level add up to this.
+    /// Returns the sum of any code and the code of the opposite level.
     pub fn mirror(self) -> u8 {
         2 * self.middle() - u8::from(self.has_codebook)
     }
@@ -103,8 +103,8 @@ impl Grouped {
     }
 }
 
-/// The upper half of the codebook, where the layout allows one. Lloyd's iteration fitted these to normal values,
-/// which is what a rotation makes of any weights, together with the search for each group's scale.
+/// Returns the positive half of the codebook, if the layout has one. The values were fitted with Lloyd's algorithm,
+/// jointly with the scale search, to a normal distribution, which is what rotated weights follow.
 const fn magnitudes(bits: u8) -> &'static [f32] {
     match bits {
         3 => &[0.1085, 0.3377, 0.6113, 1.0],

@@ -1,8 +1,8 @@
-//! Every answer that the grouped encoder needs, worked out once.
+//! Precomputed lookup tables for the grouped encoder.
 //!
-//! Over its row's scale a magnitude lies between 0 and 127, and it decodes to an integer. A quarter of such a step
-//! is all the precision that the choice needs, which leaves 512 bins. A group's scale is one of 126 E4M3 codes. So
-//! the search is a sum of table rows, with no division or rounding, and it sees the error that the consumer will.
+//! A magnitude divided by its row's scale is between 0 and 127, and decodes to an integer. Quarter steps are precise
+//! enough to choose a code, which gives 512 bins. A group's scale is one of 126 E4M3 codes. The search therefore only
+//! sums table rows, with no division or rounding, and measures the error that the engine will see.
 
 use bytemuck::{Pod, Zeroable};
 use once_cell::sync::OnceCell;
@@ -15,7 +15,7 @@ pub(crate) const BINS_PER_CODE: f32 = 4.0;
 pub(crate) const BINS: usize = 512;
 /// The search tries this many E4M3 codes in a row, which is one binade.
 pub(crate) const CANDIDATES: usize = 8;
-/// So many of them lie below the absmax code.
+/// The number of candidates below the absmax code.
 const CANDIDATES_BELOW: usize = 3;
 /// The code of the largest finite scale. Code 0, which is zero, is not used.
 const LAST_SCALE: usize = 126;
@@ -24,19 +24,19 @@ const LAST_SCALE: usize = 126;
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub(crate) struct Tables {
-    /// By bin and scale: half the squared distance to the nearest level, in bins, less a constant. A row is longer
-    /// than it needs to be, so that the same columns of all rows do not compete for a few sets of the cache.
+    /// Indexed by bin and scale: half the squared distance to the nearest level, in bins, minus a constant. Rows are
+    /// padded so that the same column of different rows does not map to the same few cache sets.
     pub errors: [[u16; 136]; BINS],
-    /// By scale and bin: the code of that level.
+    /// Indexed by scale and bin: the code of the nearest level.
     pub nearest: [[u8; BINS]; 128],
-    /// By a group's largest bin: the least scale whose top level reaches it.
+    /// Indexed by a group's largest bin: the smallest scale whose top level reaches that bin.
     pub absmax: [u8; BINS],
-    /// By the same: where the search starts.
+    /// Indexed by a group's largest bin: the first scale that the search tries.
     pub first_candidate: [u8; BINS],
 }
 
 impl Tables {
-    /// The tables for a form that is written.
+    /// Returns the tables for a variant from [`Grouped::written`].
     pub fn of(grouped: Grouped) -> &'static Self {
         static BY_BITS: [OnceCell<Box<Tables>>; 8] = [const { OnceCell::new() }; 8];
         BY_BITS[usize::from(grouped.bits)].get_or_init(|| with_ieee_floats(|| Self::new(grouped)))
@@ -70,8 +70,8 @@ impl Tables {
     }
 }
 
-/// By scale and bin, in one run, all that guided rounding needs: the nearest level's code in the lowest byte, its mirror
-/// in the next, and what it decodes to in the upper half, as the bits of a float.
+/// The lookup table for calibrated rounding, indexed by `scale * BINS + bin`. Byte 0 of an entry is the nearest level's
+/// code, byte 1 is the opposite level's code, and the upper half is the decoded value as float bits.
 #[repr(transparent)]
 #[derive(Clone, Copy, Zeroable)]
 pub(crate) struct Roundings(pub [u32; 128 * BINS]);

@@ -1,4 +1,4 @@
-"""The stand-in refuses what a driver would, so the other tests here can fail."""
+"""The mock rejects what a real driver would, so that the other tests here are able to fail."""
 
 import errno
 import os
@@ -28,7 +28,7 @@ def test_memory_contexts_and_streams_are_strict():
     with Driver() as driver:
         memory, stream, other = c_void_p(driver.allocate(64)), c_void_p(driver.stream()), c_void_p(driver.stream())
         size = c_size_t(64)
-        # The kernel of the operating system reports the fault that a plain read would die of.
+        # Passing the address to write() reports EFAULT, where a direct read would crash.
         with pytest.raises(OSError) as caught:
             os.write(os.pipe()[1], (c_char_p * 1).from_address(memory.value))
         assert caught.value.errno == errno.EFAULT
