@@ -1,4 +1,4 @@
-//! A model on disk, under one index over all its shards. Data is read by position, never mapped.
+//! A model on disk, with one table of the tensors in all its shards. Data is read by offset, never memory-mapped.
 
 use std::path::{Path, PathBuf};
 
@@ -28,7 +28,7 @@ pub(super) struct Checkpoint {
     /// Each tensor's file and position, in the table's order.
     places: Vec<(usize, u64)>,
     pub folder: PathBuf,
-    /// Whether the input stands for that whole folder. A config beside some single file may well be another model's.
+    /// Whether the input represents the whole folder. The config next to a single file may belong to another model.
     pub is_folder: bool,
     pub config: Option<Config>,
     /// The config that says how an engine dialect's layers are laid out.
@@ -63,19 +63,19 @@ impl Checkpoint {
         if let Some((path, weight_map)) = index
             && let Some((name, file)) = weight_map.iter().find(|(name, _)| this.table.get(name).is_none())
         {
-            return Err(error!(InvalidFile, "it is not in {file}, where the index puts it")
+            return Err(error!(InvalidFile, "the index lists it in {file}, but that shard does not contain it")
                 .in_tensor(name)
                 .within(path.display()));
         }
         Ok(this)
     }
 
-    /// Refuses a model with a file whose download seems unfinished.
+    /// Fails if any file looks like an unfinished download.
     pub fn complete(self) -> Result<Self> {
         self.find_gap(Sampling::Sparse)?.map_or(Ok(self), Err)
     }
 
-    /// The same for a call that has the option `allow_inaccurate`, which turns the refusal into a warning.
+    /// Like [`Self::complete`], but `allow_inaccurate` turns the error into a warning.
     pub fn check_download(&self, sampling: Sampling, allow_inaccurate: bool) -> Result<Option<Message>> {
         match self.find_gap(sampling)? {
             Some(gap) if !allow_inaccurate => {
@@ -85,7 +85,7 @@ impl Checkpoint {
         }
     }
 
-    /// The error for the first file whose download seems unfinished.
+    /// Returns an error value for the first file that looks like an unfinished download.
     pub fn find_gap(&self, sampling: Sampling) -> Result<Option<Error>> {
         let mut infos = self.table.infos();
         for places in self.places.chunk_by(|a, b| a.0 == b.0) {
@@ -105,7 +105,7 @@ impl Checkpoint {
     }
 
     fn add_file(&mut self, path: &Path) -> Result<()> {
-        let (file, header) = if self.index.is_none() && gguf::offset(path) {
+        let (file, header) = if self.index.is_none() && gguf::is_gguf_file(path) {
             let (file, header, pairs) = gguf::open(path)?;
             self.gguf = Some(pairs);
             (file, header)
@@ -130,8 +130,9 @@ impl Checkpoint {
             let kept = self.table.metadata.entry(key).or_insert_with(|| value.clone());
             if is_markers && *kept != value {
                 let joined = join_markers(kept, &value);
-                *kept = joined
-                    .ok_or_else(|| error!(InvalidFile, "{}: its {HEADER_MARKERS} cannot be read", path.display()))?;
+                *kept = joined.ok_or_else(|| {
+                    error!(InvalidFile, "{}: cannot parse its {HEADER_MARKERS} metadata", path.display())
+                })?;
             }
         }
         Ok(())
@@ -141,7 +142,7 @@ impl Checkpoint {
         self.config.as_ref()?.model_type.as_deref()
     }
 
-    /// Its shards and their index.
+    /// Returns the paths of the shards and their index.
     pub fn weight_files(&self) -> impl Iterator<Item = &Path> {
         self.files.iter().map(|file| &file.path).chain(&self.index).map(PathBuf::as_path)
     }
@@ -150,7 +151,7 @@ impl Checkpoint {
         [CONFIG, MODELOPT_CONFIG].map(|name| self.folder.join(name))
     }
 
-    /// Whether `path` is a safetensors file with one of this model's keys: a copy of it, or a conversion.
+    /// Whether `path` is a safetensors file with one of this model's tensor names, as a copy or conversion would be.
     pub fn shares_a_tensor_with(&self, path: &Path) -> bool {
         let is_ours = |(info, _): &(TensorInfo, u64)| {
             self.table.get(info.name().strip_suffix("_packed").unwrap_or(info.name())).is_some()
@@ -163,7 +164,7 @@ impl Checkpoint {
         Some((&self.files[file], offset))
     }
 
-    /// The data of the tensor at this place in the table.
+    /// Returns the data of the tensor with this index in the table.
     pub fn source_at(&self, place: usize) -> Source<'_> {
         let ((file, offset), len) = (self.places[place], self.table.info_at(place).byte_len());
         Source { origin: Origin::File(&self.files[file]), offset: offset as usize, len }
@@ -186,7 +187,7 @@ impl Checkpoint {
         inputs.iter().map(operand).collect()
     }
 
-    /// Names the file of the tensor that an error is about.
+    /// Adds the path of the file that contains the tensor named in an error.
     pub fn locate(&self, failure: Error) -> Error {
         let file = failure.tensor().map(|name| self.place(name).map_or(&self.files[0], |(file, _)| file));
         match file {
@@ -196,7 +197,7 @@ impl Checkpoint {
     }
 }
 
-/// Each shard may list only its own layers.
+/// Merges the header markers of two shards, because each may list only its own layers.
 fn join_markers(first: &str, second: &str) -> Option<String> {
     let (mut first, second): (Value, Value) = (serde_json::from_str(first).ok()?, serde_json::from_str(second).ok()?);
     first.get_mut("layers")?.as_object_mut()?.extend(second["layers"].as_object()?.clone());

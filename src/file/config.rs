@@ -1,4 +1,4 @@
-//! A model's `config.json`. All but its `quantization_config` is written back as it was spelled.
+//! A model's `config.json`. Everything except `quantization_config` is written back verbatim.
 
 use std::path::Path;
 
@@ -12,22 +12,23 @@ use crate::support::text;
 pub(super) const CONFIG: &str = "config.json";
 pub(super) const MODELOPT_CONFIG: &str = "hf_quant_config.json";
 const QUANTIZATION: &str = "quantization_config";
-/// Where a multimodal model's config has its language model's, in which loaders also look for [`QUANTIZATION`].
+/// The language model's section of a multimodal config. Loaders also look for [`QUANTIZATION`] there.
 const TEXT_CONFIG: &str = "text_config";
 
 pub(super) struct Config {
     members: Members,
-    /// Those of its [`TEXT_CONFIG`].
+    /// The members of [`TEXT_CONFIG`].
     text_members: Members,
     pub model_type: Option<String>,
     pub quantization: Option<Value>,
 }
 
-/// An object's keys, each with the text of its value. Python writes `Infinity` and integers of any size.
+/// An object's keys and their unparsed values. Parsing could lose data, because Python writes `Infinity` and integers
+/// of any size.
 type Members = IndexMap<String, String>;
 
 impl Config {
-    /// Reads the file, if it is there and holds an object.
+    /// Reads the file. Returns `None` if it is missing or is not a JSON object.
     pub fn read(path: &Path) -> Result<Option<Self>> {
         let parse = |json: &str| -> Result<Option<Self>, String> {
             if !json.trim_start().starts_with('{') {
@@ -45,7 +46,7 @@ impl Config {
         Ok(read_with(path, parse)?.flatten())
     }
 
-    /// Its text, with `quantization` in place of what it says about that.
+    /// Returns the config's text with its `quantization_config` replaced by `quantization`, or removed.
     pub fn with(&self, quantization: Option<&Value>) -> String {
         let (mut members, mut text_members) = (self.members.clone(), self.text_members.clone());
         if text_members.shift_remove(QUANTIZATION).is_some() {
@@ -59,7 +60,7 @@ impl Config {
     }
 }
 
-/// Parses a text file, if it is there.
+/// Parses a text file. Returns `None` if it does not exist.
 pub(super) fn read_with<T>(path: &Path, parse: impl Fn(&str) -> Result<T, String>) -> Result<Option<T>> {
     let read = || parse(&text::read_text(path)?).map_err(|cause| error!(InvalidFile, "{}: {cause}", path.display()));
     path.is_file().then(read).transpose()

@@ -30,8 +30,8 @@ impl Context {
         Ok(report)
     }
 
-    /// Converts `input` to `output` in bounded memory. The output appears whole or not at all.
-    /// For a serving engine it is a folder, unless its name ends in `.safetensors`. One that ends in `.gguf` is a GGUF file.
+    /// Converts `input` to `output` in bounded memory. The output appears complete or not at all. For a serving engine
+    /// the output is a folder, unless its name ends in `.safetensors`. A name that ends in `.gguf` selects GGUF.
     pub fn convert_file(
         &self,
         input: &Path,
@@ -39,8 +39,12 @@ impl Context {
         options: &Options,
         hooks: &mut dyn Hooks,
     ) -> Result<Report> {
-        if profile::offset(output) {
-            bail!(InvalidArgument, "{}: it is a profile, and is not replaced by a model", output.display());
+        if profile::is_profile_file(output) {
+            bail!(
+                InvalidArgument,
+                "{}: this file is a profile and will not be overwritten. Choose another output",
+                output.display()
+            );
         }
         let mut checkpoint = Checkpoint::open(input)?;
         checkpoint.check_download(Sampling::Sparse, options.allow_inaccurate)?;
@@ -48,7 +52,11 @@ impl Context {
         let partial = part_of_a_model(input, &checkpoint);
         let refuse_partial = |is_refused: bool| match &partial {
             Some(cause) if is_refused => {
-                bail!(InvalidArgument, "{}, or name a recipe and a .safetensors output", cause.text)
+                bail!(
+                    InvalidArgument,
+                    "{} To convert only this shard, name a recipe and a .safetensors output",
+                    cause.text
+                )
             }
             _ => Ok(()),
         };
@@ -58,7 +66,8 @@ impl Context {
             && !names_a_file(output)
             && self.plan_checkpoint(&checkpoint, options, route, &History::default(), has_config)?.1
         {
-            // The config beside a single file becomes the result's, so what it says of the weights counts too.
+            // The config next to a single file becomes the output's config, so its description of the weights applies
+            // too.
             refuse_partial(true)?;
             checkpoint.read_config()?;
         }
@@ -68,7 +77,7 @@ impl Context {
             self.plan_until_accurate(checkpoint, options, route, !hooks.reduces_amax(), |plan, steps| {
                 check_worth_writing(input, checkpoint, output, options, plan)?;
                 let report = plan.report();
-                // An engine's model that goes back to floats needs its config rewritten too.
+                // Dequantizing a serving engine's model also requires rewriting its config.
                 let quantizes_nothing = report.speed.is_none();
                 let is_engine_model =
                     report.dialect.has_config() || (quantizes_nothing && checkpoint.quantization_config.is_some());
@@ -76,8 +85,8 @@ impl Context {
                 if !is_folder && output.as_os_str().to_string_lossy().ends_with(std::path::is_separator) {
                     bail!(
                         InvalidArgument,
-                        "{}: this names a folder, but the result is one file for {}. Name a .safetensors file; or, for a \
-                         folder, name an engine such as vllm",
+                        "{}: this path is a folder, but the output for {} is a single file. Name a \
+                             .safetensors file, or choose an engine that loads folders, such as vllm",
                         output.display(),
                         report.engine_title
                     );
@@ -87,8 +96,7 @@ impl Context {
                     false if checkpoint.is_folder => Sidecars::for_file(checkpoint)?,
                     false => Sidecars::default(),
                 };
-                let destination =
-                    Destination::new(output, is_folder, options.overwrite, checkpoint, &sidecars.carried)?;
+                let destination = Destination::new(output, is_folder, options.overwrite, checkpoint, &sidecars.copied)?;
                 Ok((write::write(self, checkpoint, plan, steps, &sidecars, &destination, hooks)?, sidecars))
             })?;
         let mut report = report.with_work(work);
@@ -97,8 +105,8 @@ impl Context {
         Ok(Report { left_out: sidecars.left_out, ..report })
     }
 
-    /// Has `run` work with a plan and, if `may_revise`, with a new one for as long as it finds ruined layers. Each
-    /// round rules out a format for some layer, so this ends.
+    /// Calls `run` with a plan. If `may_revise` is set, plans and runs again whenever layers turn out too inaccurate.
+    /// Each round rules out a format for at least one layer, so the loop terminates.
     fn plan_until_accurate<T>(
         &self,
         input: &Checkpoint,
@@ -131,7 +139,10 @@ impl Context {
         run: impl FnOnce(&Plan, Replay) -> Result<T>,
     ) -> Result<(Report, T)> {
         if options.device.is_some_and(|device| device != Device::Cpu) {
-            bail!(InvalidOptions, "device is for tensors in memory; for a file, set backend");
+            bail!(
+                InvalidOptions,
+                "the device option applies only to tensors in memory. To convert a file, set backend instead"
+            );
         }
         let mut options = options.clone();
         options.source_config = options.source_config.or_else(|| input.quantization_config.clone());
@@ -144,23 +155,25 @@ impl Context {
     }
 }
 
-/// Says so, if `input` is only one shard.
+/// Returns a warning if `input` is only one shard of a model.
 fn part_of_a_model(input: &Path, checkpoint: &Checkpoint) -> Option<Message> {
     let is_single_file = checkpoint.weight_files().eq([input]);
     (is_single_file && shards::is_one_shard(input)).then(|| {
         let (shard, folder) = (input.display(), checkpoint.folder.display());
-        Code::OneShard
-            .message(format!("{shard} is only one shard of a model; for all of it, give its folder, '{folder}'"))
+        Code::OneShard.message(format!(
+            "{shard} is only one shard of a model. To convert the whole model, pass its folder, \
+                 '{folder}'."
+        ))
     })
 }
 
 fn route_of(input: &Path, checkpoint: &Checkpoint, output: Option<&Path>) -> Route {
     let output = output.map(|path| match names_a_file(path) {
-        _ if gguf::is_named_so(path) => Output::Gguf,
+        _ if gguf::has_gguf_extension(path) => Output::Gguf,
         true => Output::Safetensors,
         false => Output::Other,
     });
-    // A single file stands for its folder only on the way to another folder.
+    // A single file represents its whole folder only when the output is a folder too.
     let is_whole_folder = !checkpoint.weight_files().eq([input]) || output == Some(Output::Other);
     let source = match checkpoint.model_type() {
         _ if checkpoint.gguf.is_some() => Source::Gguf,
@@ -177,15 +190,15 @@ fn check_worth_writing(
     options: &Options,
     plan: &Plan,
 ) -> Result<()> {
-    let (report, writes_gguf) = (plan.report(), gguf::is_named_so(output));
+    let (report, writes_gguf) = (plan.report(), gguf::has_gguf_extension(output));
     if report.dialect == Dialect::Ggml && !writes_gguf {
         bail!(
             Unsupported,
-            "{}: no engine loads ggml's blocks from a safetensors file; name a .gguf file",
+            "{}: no engine loads GGUF formats from a safetensors file. Name a .gguf file as the output",
             output.display()
         );
     }
-    // The same floats in the other container are worth having.
+    // Moving unchanged floats between GGUF and safetensors counts as useful work.
     let is_repacked = checkpoint.gguf.is_some() != writes_gguf && options.format.is_some_and(Format::is_float);
     if !plan.unmatched.is_empty() || !(plan.has_work || is_repacked) {
         let reasons = if plan.unmatched.is_empty() { &report.notes } else { &plan.unmatched };

@@ -1,4 +1,4 @@
-//! The files that a conversion writes anew in a Hugging Face folder: shards, their index, and the configs.
+//! The files that a conversion generates in a Hugging Face folder: shards, their index, and the configs.
 
 use std::io::{self, Write};
 use std::ops::Range;
@@ -16,7 +16,7 @@ use crate::table::TensorInfo;
 pub(super) const INDEX: &str = "model.safetensors.index.json";
 const ONLY_SHARD: &str = "model.safetensors";
 const SHARD_BYTES: usize = 5_000_000_000;
-/// With this many, a shard's header stays well under the size that readers accept.
+/// The maximum tensors per shard, which keeps the header well under the size that readers accept.
 const SHARD_TENSORS: usize = 200_000;
 
 /// Whether a conversion writes a file of this name, in some dialect or at some size.
@@ -25,7 +25,7 @@ pub(super) fn is_written_name(name: &str) -> bool {
         || split_series(name).is_some_and(|(stem, ..)| stem == "model")
 }
 
-/// Splits tensors into shards of a few gigabytes, between layers. Gives each shard's name, and its tensors' places.
+/// Splits tensors into shards of a few gigabytes, at layer boundaries. Returns each shard's name and tensor indices.
 pub(super) fn shards<'a>(tensors: impl Iterator<Item = &'a TensorInfo>) -> Vec<(String, Range<usize>)> {
     let tensors: Vec<_> = tensors.collect();
     let (mut shards, mut last, mut filled) = (Vec::new(), 0..0, 0);
@@ -46,7 +46,7 @@ pub(super) fn shards<'a>(tensors: impl Iterator<Item = &'a TensorInfo>) -> Vec<(
     (1..).zip(shards).map(|(number, places)| (name(number, count), places)).collect()
 }
 
-/// Writes the index as it goes, from each tensor's name and its shard's.
+/// Streams the index from pairs of tensor name and shard name.
 pub(super) fn write_index<'a>(
     out: &mut dyn Write,
     weight_map: impl Iterator<Item = (&'a str, &'a str)>,
@@ -59,13 +59,14 @@ pub(super) fn write_index<'a>(
     writeln!(out, "\n  }}\n}}")
 }
 
-/// Each config's name and text.
+/// Returns the file name and text of each config.
 pub(super) fn configs(input: &Checkpoint, plan: &Plan) -> Result<Vec<(&'static str, String)>> {
     let report = plan.report();
     let Some(config) = &input.config else {
         bail!(
             InvalidFile,
-            "{}: there is no config.json, which the {} dialect's folder needs; for the weights alone, name a .safetensors output",
+            "{}: there is no config.json, which a {} folder needs. To convert only the weights, name a \
+                 .safetensors output",
             input.folder.display(),
             report.dialect
         );
@@ -73,8 +74,8 @@ pub(super) fn configs(input: &Checkpoint, plan: &Plan) -> Result<Vec<(&'static s
     if let (None, Some(key)) = (&report.config, &plan.needs_source_config) {
         bail!(
             Unsupported,
-            "'{key}' would stay quantized, and a folder's config cannot describe a partly dequantized model; \
-             drop include and exclude, or name a .safetensors output"
+            "'{key}' would remain quantized, and a folder's config cannot describe a partly dequantized \
+                 model. Remove include and exclude, or name a .safetensors output"
         );
     }
     let mut files = vec![(CONFIG, config.with(report.config.as_ref()))];

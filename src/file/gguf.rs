@@ -1,4 +1,5 @@
-//! Between a GGUF file and a table: its blocks are U8 tensors with a record, and its texts are the metadata.
+//! Converts between a GGUF header and a table. Quantized tensors become U8 tensors with a [`Record`] of their type, and
+//! string values become the metadata.
 
 use std::fmt;
 use std::path::Path;
@@ -16,14 +17,14 @@ use crate::support::shared_file::SharedFile;
 use crate::support::text;
 use crate::table::{Metadata, TensorInfo};
 
-pub(super) fn is_named_so(path: &Path) -> bool {
+pub(super) fn has_gguf_extension(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("gguf"))
 }
 
-/// Ollama's files have no ending.
-pub(super) fn offset(path: &Path) -> bool {
-    let starts_so = || open_regular(path, 0).is_ok_and(|(.., start)| start.starts_with(gguf::MAGIC));
-    is_named_so(path) || (!super::destination::names_a_file(path) && starts_so())
+/// Whether `path` is a GGUF file. The magic bytes are checked too, because Ollama's files have no extension.
+pub(super) fn is_gguf_file(path: &Path) -> bool {
+    let has_magic = || open_regular(path, 0).is_ok_and(|(.., start)| start.starts_with(gguf::MAGIC));
+    has_gguf_extension(path) || (!super::destination::names_a_file(path) && has_magic())
 }
 
 pub(super) fn open(path: &Path) -> Result<(SharedFile, Header, Pairs)> {
@@ -40,7 +41,7 @@ pub(super) fn open(path: &Path) -> Result<(SharedFile, Header, Pairs)> {
     Ok((file, Header { tensors: placed, metadata }, pairs))
 }
 
-/// The header for `tensors`, and their alignment. The input's own pairs stay as they were, in their order.
+/// Returns the header for `tensors`, and their alignment. The input's key-value pairs keep their values and order.
 pub(super) fn header<'a>(
     of_input: Option<&Pairs>,
     tensors: impl Iterator<Item = &'a TensorInfo>,
@@ -60,13 +61,14 @@ pub(super) fn header<'a>(
     Ok((gguf::header(&tensors.map(describe).collect::<Result<Vec<_>>>()?, pairs)?, alignment))
 }
 
-/// Where the tensors of a GGUF file lie, for a loader that maps it.
+/// The locations of a GGUF file's tensors, for a loader that memory-maps the file.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct GgufContents {
-    /// In the file's order.
+    /// The tensors, in file order.
     pub tensors: Vec<GgufTensor>,
-    /// Its texts, and the type of each tensor of blocks. With this, a table of those tensors can be converted.
+    /// The file's string values, and the type of each quantized tensor. A table of these tensors needs this metadata to
+    /// be converted.
     pub metadata: Metadata,
 }
 
@@ -74,15 +76,15 @@ pub struct GgufContents {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct GgufTensor {
-    /// Its key.
+    /// The tensor's name.
     pub name: String,
-    /// U8 for blocks.
+    /// The element type, which is U8 for a quantized tensor.
     pub dtype: Dtype,
-    /// Outermost first. For blocks, the last size is a row's bytes.
+    /// The shape, outermost dimension first. For a quantized tensor, the last dimension is the bytes per row.
     pub shape: Vec<usize>,
-    /// Its position in the file.
+    /// The byte offset of the data in the file.
     pub offset: u64,
-    /// For blocks, the shape of their values.
+    /// For a quantized tensor, the shape after decoding.
     pub decoded_shape: Option<Vec<usize>>,
 }
 
@@ -91,7 +93,7 @@ pub fn gguf_contents(path: &Path) -> Result<GgufContents> {
     let (file, Header { tensors, metadata }, _) = open(path)?;
     let mut names = foldhash::HashSet::default();
     if let Some((twice, _)) = tensors.iter().find(|(info, _)| !names.insert(info.name())) {
-        bail!(InvalidFile, "{}: it has the tensor '{}' twice", path.display(), twice.name());
+        bail!(InvalidFile, "{}: the file contains the tensor '{}' twice", path.display(), twice.name());
     }
     let placed: Vec<_> = tensors.iter().map(|(info, offset)| (info, *offset)).collect();
     incomplete::find_gap(&file, &placed, Sampling::Sparse)?.map_or(Ok(()), Err)?;

@@ -1,7 +1,7 @@
 //! Restores the shapes that ggml's own writers lose.
 //!
-//! ggml does not store leading sizes of 1, and has four dimensions at most, so stable-diffusion.cpp merges the first
-//! two of five. The bytes stay the same, but PyTorch's loaders reject such shapes.
+//! ggml does not store leading dimensions of size 1. It also has at most four dimensions, so stable-diffusion.cpp
+//! merges the first two of five. The bytes are unchanged, but PyTorch's loaders reject such shapes.
 
 use globset::{Glob, GlobMatcher};
 use safetensors::Dtype;
@@ -11,8 +11,9 @@ use crate::engine::comfyui::Models;
 use crate::support::error::Result;
 use crate::table::{Names, Table, Tensor, TensorInfo};
 
-/// The tensors that start with a size of 1 and have no bias to show it: a family of ComfyUI's catalogue, a pattern of
-/// names, and the number of dimensions. test_shapes_from_gguf.py checks this list against every model.
+/// The tensors whose first dimension is 1 and that have no bias to reveal it. Each row has a model family from
+/// ComfyUI's catalogue, a name pattern, and the number of dimensions. test_shapes_from_gguf.py checks this list against
+/// every model.
 const LEADING_ONES: &[(&str, &str, usize)] = &[
     ("ACEStep15", "{null_condition_emb,*.scale_shift_table,*.special_token,*.special_tokens}", 3),
     ("AuraFlow", "{positional_encoding,register_tokens}", 3),
@@ -39,7 +40,7 @@ const LEADING_ONES: &[(&str, &str, usize)] = &[
 
 pub(super) fn restore(header: &mut Header) -> Result<()> {
     let stored = table_of(header.tensors.iter().map(|tensor| (tensor.info.name(), value_shape(tensor).to_vec())))?;
-    // ComfyUI recognises some models by these very shapes, so the biases come first.
+    // ComfyUI detects some models by these shapes, so restore what the biases reveal before detecting.
     let by_bias = |info: &TensorInfo| shape_by_bias(&stored, info).unwrap_or_else(|| info.shape().to_vec());
     let table = table_of(stored.infos().map(|info| (info.name(), by_bias(info))))?;
     let models = Models::find(&Names::new(&table, std::iter::empty()));
@@ -84,7 +85,7 @@ fn with_listed_ones(patterns: &[(GlobMatcher, usize)], name: &str, shape: &[usiz
     (shape.len() < *dimensions).then(|| [&vec![1; dimensions - shape.len()], shape].concat())
 }
 
-/// A layer's first size is the length of its bias.
+/// Restores a weight's shape from its bias, whose length equals the weight's first dimension.
 fn shape_by_bias(table: &Table, weight: &TensorInfo) -> Option<Vec<usize>> {
     let bias = table.info(&format!("{}.bias", weight.name().strip_suffix(".weight")?))?;
     let &[outputs] = bias.shape() else { return None };
@@ -100,10 +101,10 @@ fn shape_by_bias(table: &Table, weight: &TensorInfo) -> Option<Vec<usize>> {
     }
 }
 
-/// Gives `tensor` the `new` shape, which has the same last size as its old one.
+/// Sets the shape of `tensor` to `new`, which has the same last dimension as the old shape.
 fn reshape(tensor: &mut Stored, mut new: Vec<usize>) -> Result<()> {
     let (stored, old) = (tensor.info.shape(), value_shape(tensor));
-    // This leaves a tensor that ComfyUI-GGUF's converter has stored in other rows.
+    // Skip a tensor that ComfyUI-GGUF's converter has reshaped to a different row length.
     let has_old_rows = stored.split_last().zip(old.split_last()).is_some_and(|((_, rows), (_, old))| rows == old);
     if let (true, Some(&width)) = (has_old_rows && old != new, stored.last()) {
         if let Some((_, shape)) = &mut tensor.blocks {

@@ -1,13 +1,14 @@
 //! Finds the zeros that an unfinished download leaves in a file that was given its full size in advance.
 //!
-//! Real models have zeros too: layers that start at zero, and rows of padding. Those follow the edges of tensors and
-//! rows, and a download stops anywhere. So the file is sampled, and each place where its data ends is judged.
+//! Real models contain zeros too, in zero-initialized layers and padding rows. Those zeros start at tensor or row
+//! boundaries, while a download can stop anywhere. So this module samples the file and examines each place where data
+//! turns into zeros.
 
 use crate::support::error::{Error, Result, error};
 use crate::support::shared_file::SharedFile;
 use crate::table::TensorInfo;
 
-/// The size of one sample, and so of the shortest gap that can be found.
+/// The size of one sample, which is also the shortest gap that can be found.
 const SAMPLE_BYTES: u64 = 4096;
 
 /// How closely a file is sampled.
@@ -24,8 +25,8 @@ type Placed<'a> = (&'a TensorInfo, u64);
 
 /// Returns the error for a file that is probably incomplete. `tensors` are in the order of their positions.
 pub(super) fn find_gap(file: &SharedFile, tensors: &[Placed], sampling: Sampling) -> Result<Option<Error>> {
-    const LEAST_SAMPLES: u64 = 32;
-    const MOST_SPARSE_SAMPLES: u64 = 256;
+    const MIN_SAMPLES: u64 = 32;
+    const MAX_SPARSE_SAMPLES: u64 = 256;
     const DENSE_STRIDE: u64 = 256 << 10;
     let (Some(&(_, start)), Some(end)) = (tensors.first(), tensors.iter().copied().map(end_of).max()) else {
         return Ok(None);
@@ -34,8 +35,8 @@ pub(super) fn find_gap(file: &SharedFile, tensors: &[Placed], sampling: Sampling
         return Ok(None);
     }
     let (data, last) = (Data { file, tensors, start, len: end - start }, end - SAMPLE_BYTES);
-    let stride = match (sampling, data.len.div_ceil(LEAST_SAMPLES).min(DENSE_STRIDE)) {
-        (Sampling::Sparse, stride) => stride.max(data.len.div_ceil(MOST_SPARSE_SAMPLES)),
+    let stride = match (sampling, data.len.div_ceil(MIN_SAMPLES).min(DENSE_STRIDE)) {
+        (Sampling::Sparse, stride) => stride.max(data.len.div_ceil(MAX_SPARSE_SAMPLES)),
         (Sampling::Dense, stride) => stride,
     };
     let mut filled = None;
@@ -45,8 +46,8 @@ pub(super) fn find_gap(file: &SharedFile, tensors: &[Placed], sampling: Sampling
         } else if let Some(filled) = filled.take() {
             let edge = data.edge_between(filled, position)?;
             if let Some(info) = data.cut_tensor(edge)? {
-                let message = "The download is probably incomplete; let it finish, or get the file again";
-                let failure = error!(InvalidFile, "the data turns into zeros at byte {edge} of the file. {message}");
+                let message = "The download is probably incomplete. Let it finish, or download the file again";
+                let failure = error!(InvalidFile, "the file has only zeros starting at byte {edge}. {message}");
                 return Ok(Some(failure.in_tensor(info.name()).within(file.path.display())));
             }
         }
@@ -84,7 +85,7 @@ impl<'a> Data<'a> {
         Ok(true)
     }
 
-    /// Bisects between a sample with data and a later one without, for the first byte of a run of zeros.
+    /// Finds the first byte of a run of zeros, by bisecting between a sample with data and a later all-zero one.
     fn edge_between(&self, mut filled: u64, mut empty: u64) -> Result<u64> {
         while empty - filled > 1 {
             let middle = filled.midpoint(empty);
@@ -97,12 +98,12 @@ impl<'a> Data<'a> {
         Ok(empty)
     }
 
-    /// The first damaged tensor, if the zeros that start at `edge` are not like a real model's.
+    /// Returns the first damaged tensor, unless the zeros that start at `edge` look like those of a real model.
     fn cut_tensor(&self, edge: u64) -> Result<Option<&'a TensorInfo>> {
         // The last few values of any tensor may be zero.
         const CHANCE_ZEROS: u64 = 32;
-        // With less than this before its zeros, such as a few scales, a file is a placeholder.
-        const LEAST_DOWNLOADED: u64 = 16 << 10;
+        // A file with less data than this before its zeros, such as only a few scales, is a placeholder.
+        const MIN_DOWNLOADED: u64 = 16 << 10;
         let ahead = &self.tensors[self.tensors.partition_point(|&tensor| end_of(tensor) < edge + CHANCE_ZEROS)..];
         let Some((&(info, offset), rest)) = ahead.split_first() else { return Ok(None) };
         let (is_inside, remaining) = (offset < edge, end_of((info, offset)) - edge.max(offset));
@@ -111,19 +112,19 @@ impl<'a> Data<'a> {
         }
         let is_gap = self.is_zero(edge.max(offset), remaining)?
             && if is_inside && remaining >= SAMPLE_BYTES {
-                // Rows of padding may happen to come before one zero layer, but hardly before two.
+                // Padding rows may be followed by one all-zero layer by chance, but rarely by two.
                 self.starts_with_zeros(rest, 2, 0)?
             } else {
                 // An untrained ControlNet has many zero layers in a row, but they are a small part of it.
-                let has_weights = edge - self.start >= LEAST_DOWNLOADED;
+                let has_weights = edge - self.start >= MIN_DOWNLOADED;
                 has_weights && self.starts_with_zeros(if is_inside { rest } else { ahead }, 8, self.len / 4)?
             };
         Ok(is_gap.then_some(info))
     }
 
-    /// Whether `edge` lies in the middle of a row, between a row of dense data and a row of zeros.
+    /// Whether `edge` is in the middle of a row, between a row of dense data and a row of zeros.
     fn is_mid_row(&self, tensor: Placed, edge: u64) -> Result<bool> {
-        const LEAST_MISSING_BYTES: u64 = 32;
+        const MIN_MISSING_BYTES: u64 = 32;
         let (info, offset) = tensor;
         let rows: usize = match info.shape() {
             [] | [_] => 1,
@@ -133,7 +134,7 @@ impl<'a> Data<'a> {
         let row = (info.byte_len() / rows) as u64;
         let Some(column) = (edge - offset).checked_rem(row) else { return Ok(false) };
         let (missing, next) = (row - column, edge - column + row);
-        if column == 0 || missing < LEAST_MISSING_BYTES || edge - offset < row {
+        if column == 0 || missing < MIN_MISSING_BYTES || edge - offset < row {
             return Ok(false);
         }
         // A sparse matrix, or one with columns of padding, has these zeros in the previous row too.
@@ -142,8 +143,8 @@ impl<'a> Data<'a> {
         Ok(is_dense && self.is_zero(edge, missing)? && self.is_zero(next, row.min(end_of(tensor) - next))?)
     }
 
-    /// Whether `tensors` start with zero ones that include so many matrices and so many bytes.
-    fn starts_with_zeros(&self, tensors: &[Placed], least_matrices: usize, least_bytes: u64) -> Result<bool> {
+    /// Whether the leading all-zero tensors include at least `min_matrices` matrices and `min_bytes` bytes.
+    fn starts_with_zeros(&self, tensors: &[Placed], min_matrices: usize, min_bytes: u64) -> Result<bool> {
         let (mut matrices, mut bytes) = (0, 0);
         for &(info, offset) in tensors {
             let len = info.byte_len() as u64;
@@ -152,7 +153,7 @@ impl<'a> Data<'a> {
             }
             matrices += usize::from(info.shape().len() >= 2 && len >= SAMPLE_BYTES);
             bytes += len;
-            if matrices >= least_matrices && bytes >= least_bytes {
+            if matrices >= min_matrices && bytes >= min_bytes {
                 return Ok(true);
             }
         }

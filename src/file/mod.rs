@@ -1,20 +1,20 @@
-//! Safetensors files and shards, and GGUF files, streamed.
+//! Streaming conversion and inspection of safetensors and GGUF files.
 
-mod arrangement;
 mod checkpoint;
 mod config;
 mod convert;
 mod destination;
-mod draft;
 mod folder;
 mod gguf;
 mod gguf_shapes;
 mod incomplete;
 mod inspect;
 mod model_files;
+mod output_layout;
 mod output_lock;
 mod shards;
 mod sidecars;
+mod temp_output;
 mod write;
 
 pub use gguf::{GgufContents, GgufTensor, gguf_contents};

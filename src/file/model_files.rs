@@ -14,15 +14,15 @@ use crate::table::Metadata;
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ModelFiles {
-    /// In order. No tensor is in two of them, and none that an index names is missing.
+    /// The shards, in order. No tensor appears in two of them, and every tensor that an index lists is present.
     pub files: Vec<PathBuf>,
-    /// The metadata of all their headers together; `None` for a file that stands alone.
+    /// The merged metadata of all their headers, or `None` for a single file.
     pub metadata: Option<Metadata>,
 }
 
 /// Finds all the shards of a model from any one of them, from their index or from their folder.
 ///
-/// A file that stands alone may be of any kind. A safetensors or GGUF file whose download seems unfinished is refused.
+/// A single file may be in any format. A safetensors or GGUF file that looks like an unfinished download is refused.
 pub fn model_files(input: &Path) -> Result<ModelFiles> {
     let shards = shards::with_siblings(input)?;
     let files = shards.files.clone();

@@ -8,14 +8,14 @@ use same_file::Handle;
 
 use super::shards::parent;
 
-/// A locked, hidden file, which is removed on drop. The system unlocks one that a killed process leaves.
+/// A hidden lock file, which is removed on drop. If the process is killed, the operating system releases the lock.
 pub(super) struct OutputLock {
     path: PathBuf,
     _file: File,
 }
 
 impl OutputLock {
-    /// Locks `output`, or returns `None` if another conversion has. The folder that holds `output` must exist.
+    /// Locks `output`, or returns `None` if another conversion holds the lock. The parent folder must exist.
     pub fn try_new(output: &Path) -> io::Result<Option<Self>> {
         let path = lock_path(output);
         loop {
@@ -32,7 +32,7 @@ impl OutputLock {
         }
     }
 
-    /// Whether this is still the lock of `output`. It is not if a folder has been created there since.
+    /// Whether this is still the lock for `output`. Creating a folder at `output` changes the lock's path.
     pub fn covers(&self, output: &Path) -> bool {
         self.path == lock_path(output)
     }
@@ -49,7 +49,7 @@ fn lock_path(output: &Path) -> PathBuf {
     if output.is_dir() {
         return output.join(".loadquant-lock");
     }
-    // The output's own name may be as long as the file system allows.
+    // Hash the name, because it may already be as long as the file system allows.
     let name = crc32fast::hash(output.file_name().unwrap_or_default().as_encoded_bytes());
     parent(output).join(format!(".loadquant-lock-{name:08x}"))
 }

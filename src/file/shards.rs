@@ -18,7 +18,7 @@ pub(super) struct Shards {
     pub files: Vec<PathBuf>,
     /// The index, if there is one, and the file that it names for each tensor.
     pub index: Option<(PathBuf, BTreeMap<String, String>)>,
-    /// Whether the input stands for a whole model folder, whose config then applies.
+    /// Whether the input represents a whole model folder, in which case the folder's config applies.
     pub is_folder: bool,
 }
 
@@ -32,7 +32,7 @@ pub(super) fn list(folder: &Path) -> Result<Vec<String>> {
     let names = folder
         .read_dir()
         .and_then(|entries| entries.map(|entry| Ok(entry?.file_name())).collect::<Result<Vec<_>, _>>());
-    let names = names.map_err(|cause| error!(Io, "{}: cannot list it: {cause}", folder.display()))?;
+    let names = names.map_err(|cause| error!(Io, "{}: cannot list the folder: {cause}", folder.display()))?;
     let visible: BTreeSet<_> =
         names.into_iter().filter_map(|name| name.into_string().ok()).filter(|name| !name.starts_with('.')).collect();
     Ok(visible.into_iter().collect())
@@ -56,7 +56,7 @@ fn weight_map(path: &Path) -> Result<BTreeMap<String, String>> {
         weight_map: BTreeMap<String, String>,
     }
     let Index { weight_map } = text::parse_json(&text::read_text(path)?)
-        .map_err(|cause| error!(InvalidFile, "{}: it is not a shard index: {cause}", path.display()))?;
+        .map_err(|cause| error!(InvalidFile, "{}: this is not a shard index: {cause}", path.display()))?;
     Ok(weight_map)
 }
 
@@ -69,12 +69,12 @@ fn from_index(path: &Path) -> Result<Shards> {
         let stays_inside =
             Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
         if !stays_inside || name.contains("..\\") {
-            bail!(InvalidFile, "{}: it names '{name}', which is outside its folder", path.display());
+            bail!(InvalidFile, "{}: the index lists '{name}', which is outside its folder", path.display());
         }
         files.push(require_shard(parent(path), name)?);
     }
     if files.is_empty() {
-        bail!(InvalidFile, "{}: it names no shard", path.display());
+        bail!(InvalidFile, "{}: the index lists no shards", path.display());
     }
     Ok(Shards { files, index: Some((path.to_owned(), weight_map)), is_folder: true })
 }
@@ -84,7 +84,7 @@ fn in_folder(folder: &Path) -> Result<Shards> {
     let ending = |end: &str| names.iter().filter(|name| name.ends_with(end)).collect::<Vec<_>>();
     let (indexes, weights) = (ending(INDEX_ENDING), ending(EXTENSION));
     let several = |what: String| {
-        error!(InvalidFile, "{}: it holds several models ({what}); name one file or index", folder.display())
+        error!(InvalidFile, "{}: the folder contains several models ({what}). Name one file or index", folder.display())
     };
     match indexes[..] {
         [] => {}
@@ -100,7 +100,7 @@ fn in_folder(folder: &Path) -> Result<Shards> {
         Some(_) if series.len() > 1 => return Err(several(text::list(&weights))),
         Some(&series) => series_files(folder, &names, series, "")?,
         None if weights.iter().any(|name| *name == "model.safetensors") => vec![folder.join("model.safetensors")],
-        None => weights.iter().map(|name| folder.join(name)).filter(|path| !profile::offset(path)).collect(),
+        None => weights.iter().map(|name| folder.join(name)).filter(|path| !profile::is_profile_file(path)).collect(),
     };
     if files.is_empty() {
         return Err(no_weights(folder, &names));
@@ -108,35 +108,40 @@ fn in_folder(folder: &Path) -> Result<Shards> {
     Ok(Shards { files, index: None, is_folder: true })
 }
 
-/// Says what a folder without weights holds in their place.
+/// Builds the error for a folder with no weights, naming what the folder contains instead.
 fn no_weights(folder: &Path, names: &[String]) -> crate::support::error::Error {
     let has_weights =
         |name: &&String| list(&folder.join(name)).is_ok_and(|names| names.iter().any(|name| name.ends_with(EXTENSION)));
     let (shown, parts) = (folder.display(), names.iter().filter(has_weights).collect::<Vec<_>>());
     let is_pickle = |name: &&String| [".bin", ".pt", ".pth", ".ckpt"].iter().any(|end| name.ends_with(end));
     let what = match names.iter().any(|name| name == PIPELINE_INDEX) {
-        true => "it is a diffusers pipeline, whose parts are models of their own".to_owned(),
-        false => format!("it holds no {EXTENSION} file"),
+        true => "this is a diffusers pipeline, and each of its parts is a separate model".to_owned(),
+        false => format!("the folder has no {EXTENSION} file"),
     };
-    if let (true, Some(name)) = (parts.is_empty(), names.iter().find(|name| super::gguf::is_named_so(Path::new(name))))
+    if let (true, Some(name)) =
+        (parts.is_empty(), names.iter().find(|name| super::gguf::has_gguf_extension(Path::new(name))))
     {
-        return error!(InvalidFile, "{shown}: it holds no {EXTENSION} file; name the GGUF file itself, such as {name}");
+        return error!(
+            InvalidFile,
+            "{shown}: the folder has no {EXTENSION} file. Name the GGUF file itself, such as {name}"
+        );
     }
     match (&parts[..], names.iter().find(is_pickle)) {
-        ([], None) => error!(InvalidFile, "{shown}: it holds no {EXTENSION} file"),
+        ([], None) => error!(InvalidFile, "{shown}: the folder has no {EXTENSION} file"),
         ([], Some(pickle)) => {
             error!(
                 InvalidFile,
-                "{shown}: it holds no {EXTENSION} file; save {pickle} again with the safetensors package"
+                "{shown}: the folder has no {EXTENSION} file. Convert {pickle} with the safetensors \
+                     package first"
             )
         }
-        _ => error!(InvalidFile, "{shown}: {what}; name one of these folders in it: {}", text::list(parts)),
+        _ => error!(InvalidFile, "{shown}: {what}. Name one of these subfolders: {}", text::list(parts)),
     }
 }
 
-/// The files of the model that `input` stands for, or is one shard of.
+/// Finds all files of the model that `input` names or is one shard of.
 pub(super) fn with_siblings(input: &Path) -> Result<Shards> {
-    // Tools pad a shard's number with zeros. People do not, and their `wan-1-of-2` may well be a whole model.
+    // Tools zero-pad shard numbers. A hand-written name such as `wan-1-of-2` may be a whole model.
     siblings(input, |numbering| numbering.starts_with("-0")).unwrap_or_else(|| find(input))
 }
 
@@ -144,7 +149,7 @@ pub(super) fn is_one_shard(path: &Path) -> bool {
     siblings(path, |_| true).is_some()
 }
 
-/// All the shards, if the file is one of several that make a model, by an index beside it or by its name.
+/// Returns all the shards if an index next to the file, or the file's name, shows that it is one of several.
 fn siblings(path: &Path, is_series: fn(&str) -> bool) -> Option<Result<Shards>> {
     let (folder, name) = (parent(path), path.file_name()?.to_str().filter(|name| name.ends_with(EXTENSION))?);
     let is_among_others = |index: &PathBuf| {
@@ -157,7 +162,7 @@ fn siblings(path: &Path, is_series: fn(&str) -> bool) -> Option<Result<Shards>> 
     if let Some(index) = indexes.map(|name| folder.join(name)).find(is_among_others) {
         return Some(from_index(&index));
     }
-    // Its older releases put the variant after the count: `NAME-00001-of-00002.fp16.safetensors`.
+    // Older diffusers releases put the variant after the count: `NAME-00001-of-00002.fp16.safetensors`.
     let count_at = name.rfind("-of-")?;
     let (front, variant) = name.strip_suffix(EXTENSION)?.split_at(count_at + name[count_at..].find('.')?);
     let plain_name = format!("{front}{EXTENSION}");
@@ -190,7 +195,7 @@ pub(super) fn split_series(name: &str) -> Option<(&str, usize, &str)> {
 fn require_shard(folder: &Path, name: &str) -> Result<PathBuf> {
     let path = folder.join(name);
     if !path.exists() {
-        bail!(InvalidFile, "{}: this shard is missing; download it", path.display());
+        bail!(InvalidFile, "{}: this shard is missing. Download it and try again", path.display());
     }
     Ok(path)
 }

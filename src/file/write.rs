@@ -7,13 +7,13 @@
 use std::fs::File;
 use std::path::Path;
 
-use super::arrangement::{Arrangement, Provenance};
 use super::checkpoint::Checkpoint;
 use super::destination::Destination;
-use super::draft::Draft;
 use super::folder;
 use super::incomplete::Sampling;
+use super::output_layout::{OutputLayout, Provenance};
 use super::sidecars::Sidecars;
+use super::temp_output::TempOutput;
 use crate::kernels::matrix::storage::{Origin, Sink, Source};
 use crate::kernels::matrix::workers;
 use crate::model::dialect::Dialect;
@@ -28,7 +28,7 @@ use crate::support::message::Message;
 use crate::support::shared_file::SharedFile;
 use crate::table::TensorInfo;
 
-/// Returns the work done, and the warning for a gap in the input that the plan allows.
+/// Returns the work done, and a warning if the input looks incomplete but the plan allows that.
 pub(super) fn write(
     context: &Context,
     input: &Checkpoint,
@@ -40,24 +40,24 @@ pub(super) fn write(
 ) -> Result<(Work, Option<Message>)> {
     check_replacements(context, input, plan, steps, hooks)?;
     let configs = if destination.is_folder { folder::configs(input, plan)? } else { Vec::new() };
-    let (mut arrangement, bytes) = (Arrangement::foresee(input, plan, steps)?, plan.report().bytes_after);
-    let mut draft = Draft::begin(destination, bytes.saturating_add(sidecars.bytes))?;
+    let (mut output_layout, bytes) = (OutputLayout::from_plan(input, plan, steps)?, plan.report().bytes_after);
+    let mut temp_output = TempOutput::begin(destination, bytes.saturating_add(sidecars.bytes))?;
     let mut files = if destination.is_folder {
-        arrangement.create_shards(&mut draft, bytes)?
+        output_layout.create_shards(&mut temp_output, bytes)?
     } else if plan.report().dialect == Dialect::Ggml {
-        arrangement.create_gguf(input, &mut draft)?
+        output_layout.create_gguf(input, &mut temp_output)?
     } else {
-        arrangement.create_file(&mut draft)?
+        output_layout.create_file(&mut temp_output)?
     };
     let mut side_files = Vec::new();
     for (name, text) in configs {
-        let file = draft.create(Path::new(name), 0)?;
+        let file = temp_output.create(Path::new(name), 0)?;
         file.write_at(0, text.as_bytes())?;
         side_files.push(file);
     }
 
     let kept = || {
-        arrangement.tensors.values().filter_map(|tensor| match tensor.provenance {
+        output_layout.tensors.values().filter_map(|tensor| match tensor.provenance {
             Provenance::Input(place) => Some((input.source_at(place as usize), tensor.sink(&files))),
             Provenance::Step(_) => None,
         })
@@ -65,22 +65,22 @@ pub(super) fn write(
     let total = plan.source_bytes + kept().map(|(source, _)| source.len as u64).sum::<u64>() + sidecars.bytes;
     let mut hooks = WriteBehind { hooks, files: &files, flushed: 0 };
     let mut meter = Meter { hooks: &mut hooks, done: 0, total };
-    // A file that cannot be read should stop the work before it is done, not after.
-    for name in &sidecars.carried {
-        side_files.push(carry(&mut draft, &input.folder, name, &mut meter)?);
+    // Copy the sidecar files first, so that an unreadable one fails before the expensive work.
+    for name in &sidecars.copied {
+        side_files.push(copy_sidecar(&mut temp_output, &input.folder, name, &mut meter)?);
     }
     let (mut work, mut inaccuracy) = (Work::default(), None);
     steps(&mut |step| {
-        // The file will be written again, so the rest of this pass only looks for more ruined layers.
+        // The file will be written again, so the rest of this pass only looks for more inaccurate layers.
         if inaccuracy.is_some() {
             return keep_inaccuracy(
                 step::check(context, plan, &step, input.operands(&step.inputs)?, &mut meter),
                 &mut inaccuracy,
             );
         }
-        // A marker that a later step replaces has no place in the file.
+        // A marker that a later step replaces is not written to the file.
         let is_final = Provenance::Step(step.number as u32);
-        let place = |info: &TensorInfo| arrangement.tensors.get(info.name()).filter(|it| it.provenance == is_final);
+        let place = |info: &TensorInfo| output_layout.tensors.get(info.name()).filter(|it| it.provenance == is_final);
         let spare = step.outputs().map(|info| zeroed(if place(info).is_some() { 0 } else { info.byte_len() }));
         let mut spare = spare.collect::<Result<Vec<Vec<u8>>>>()?;
         let outputs = step.outputs().zip(&mut spare);
@@ -93,11 +93,11 @@ pub(super) fn write(
     // These many small reads come last, when the page cache is likely to serve them.
     let gap = input.check_download(Sampling::Dense, plan.allows_inaccurate)?;
     files.append(&mut side_files);
-    draft.publish(files)?;
+    temp_output.publish(files)?;
     Ok((work, gap))
 }
 
-/// Tries the formats that have replaced ruinous ones, so that one that is no better costs no pass over the file.
+/// Checks the formats that replaced inaccurate ones, so that a bad replacement does not cost a full pass over the file.
 fn check_replacements(
     context: &Context,
     input: &Checkpoint,
@@ -120,7 +120,7 @@ fn check_replacements(
     inaccuracy.map_or(Ok(()), Err)
 }
 
-/// Puts the first failure that is about a ruined layer into `inaccuracy`, and passes on failures of other kinds.
+/// Stores the first `Inaccurate` error in `inaccuracy`, and returns errors of any other kind.
 fn keep_inaccuracy(outcome: Result<()>, inaccuracy: &mut Option<Error>) -> Result<()> {
     match outcome {
         Err(failure) if failure.kind() == ErrorKind::Inaccurate => {
@@ -147,18 +147,18 @@ fn copy<'a>(copies: impl IntoIterator<Item = (Source<'a>, Sink<'a>)>, threads: u
     )
 }
 
-/// Copies the file `name` of `folder` into the draft.
-fn carry(draft: &mut Draft, folder: &Path, name: &Path, meter: &mut Meter) -> Result<SharedFile> {
+/// Copies the file `name` from `folder` into the temporary output.
+fn copy_sidecar(temp_output: &mut TempOutput, folder: &Path, name: &Path, meter: &mut Meter) -> Result<SharedFile> {
     let path = folder.join(name);
     let unreadable = |cause| error!(Io, "{}: cannot read it: {cause}", path.display());
     let original = SharedFile::open(path.clone(), File::options().read(true), path.clone(), 0).map_err(unreadable)?;
     let len = original.with_file(File::metadata).map_err(unreadable)?.len() as usize;
-    let (source, file) = (Source { origin: Origin::File(&original), offset: 0, len }, draft.create(name, 0)?);
+    let (source, file) = (Source { origin: Origin::File(&original), offset: 0, len }, temp_output.create(name, 0)?);
     copy([(source, Sink::File { file: &file, offset: 0, len })], 1, meter)?;
     Ok(file)
 }
 
-/// Passes progress on, and now and then starts writing what is done to the disk.
+/// Forwards progress, and periodically starts flushing the finished data to disk.
 struct WriteBehind<'a> {
     hooks: &'a mut dyn Hooks,
     files: &'a [SharedFile],
@@ -170,7 +170,7 @@ impl Hooks for WriteBehind<'_> {
         if progress.bytes_done - self.flushed >= 64 << 20 {
             self.flushed = progress.bytes_done;
             for file in self.files {
-                // It is only a hint.
+                // Writeback is only a hint, so errors are ignored.
                 let _ = file.with_file(|file| {
                     start_writeback(file);
                     Ok(())

@@ -1,4 +1,4 @@
-//! A file against the model that it was made from: each layer's error, and what is lost or spoiled.
+//! Compares a file with its source model, to measure each layer's error and find missing or damaged tensors.
 
 use std::sync::Mutex;
 
@@ -16,7 +16,7 @@ use crate::support::lock::lock;
 use crate::support::message::{Code, Message};
 use crate::table::{Names, TensorInfo};
 
-/// No format comes near this error; a wrong layout or scale goes far beyond it.
+/// No format comes near this relative error, while a wrong layout or scale far exceeds it.
 const IMPLAUSIBLE_ERROR: f64 = 0.5;
 
 #[derive(Debug, Serialize)]
@@ -33,12 +33,12 @@ pub(super) struct Comparison<'a> {
     pub faults: Vec<Fault>,
     /// The source's tensors that the file has.
     pub matched: HashSet<&'a str>,
-    /// The file's weights that have been compared with a part of a bank.
+    /// The file's weights that have already been compared with a slice of the source's stacked experts.
     pub cut_out: HashSet<&'a str>,
 }
 
 impl Comparison<'_> {
-    /// Compares the first `rows` rows of each of our matrices with the source's.
+    /// Compares the first `rows` rows of each matrix in the file with the source's.
     pub fn measure(
         &mut self,
         key: &str,
@@ -57,7 +57,7 @@ impl Comparison<'_> {
     }
 }
 
-/// The error of each quantized layer, worst first.
+/// Returns the error of each quantized layer, worst first.
 pub(super) fn compare<'a>(
     model: Surveyed<'a>,
     source: Surveyed<'a>,
@@ -84,10 +84,10 @@ pub(super) fn compare<'a>(
             (Some(_), ..) if !state.is_plain() => {
                 Some(Code::NotInSource.message("the source has no weight of this name and shape"))
             }
-            // It was converted to what we cannot read, which has its own fault or warning.
+            // The tensor was converted to a format that we cannot decode, which is reported separately.
             (None, Some(_), Some(_)) if !state.is_understood() => None,
             (_, Some(original), _) => (!is_copy(model, info, source, original)?)
-                .then(|| Code::DiffersFromSource.message("it was kept, but differs from its source")),
+                .then(|| Code::DiffersFromSource.message("this tensor was not converted, but differs from the source")),
             // A recipe may attach a tensor.
             (_, None, _) => None,
         };
@@ -97,7 +97,10 @@ pub(super) fn compare<'a>(
     faults.append(&mut found.faults);
     if errors.is_empty() && (survey.quantized().next().is_some() || (matched.is_empty() && !file.table.is_empty())) {
         let path = source.0.weight_files().next().unwrap_or(&source.0.folder).display();
-        bail!(InvalidFile, "{path}: it has none of the file's layers, so it is not its source");
+        bail!(
+            InvalidFile,
+            "{path}: this is not the source of the inspected file, because they have no layers in common"
+        );
     }
     matched.extend(file.table.names().filter_map(|key| source.0.table.info(key)).map(TensorInfo::name));
     faults.extend(missing(source, &source_names, &matched)?);
@@ -107,16 +110,20 @@ pub(super) fn compare<'a>(
 
 fn judge(Accuracy { error, is_inaccurate, whole_error }: Accuracy, was_kept: bool) -> Option<Message> {
     if was_kept {
-        (error.is_nan() || error > IMPLAUSIBLE_ERROR)
-            .then(|| Code::DiffersFromSource.message("it is not quantized, but its values are far from its source's"))
+        (error.is_nan() || error > IMPLAUSIBLE_ERROR).then(|| {
+            Code::DiffersFromSource.message("this tensor is not quantized, but its values are far from the source's")
+        })
     } else if whole_error.is_nan() || whole_error > IMPLAUSIBLE_ERROR {
-        Some(
-            Code::DiffersFromSource
-                .message("it does not decode to its source: the layout or a scale is wrong, or this is another model"),
-        )
+        Some(Code::DiffersFromSource.message(
+            "the decoded weight does not match the source. Its layout or a scale is wrong, or the \
+                     source is a different model",
+        ))
     } else {
         is_inaccurate.then(|| {
-            Code::Outlier.message("an outlier has ruined its other values; convert the source to mxfp8, or exclude it")
+            Code::Outlier.message(
+                "an outlier made the other values too inaccurate. Convert the source to mxfp8, or exclude \
+                 this layer",
+            )
         })
     }
 }
@@ -126,7 +133,7 @@ fn counterpart<'a>(source: &Names<'a>, key: &str) -> Option<&'a TensorInfo> {
     source.get("", key).or_else(|| source.get("", key.strip_suffix(".weight")?))
 }
 
-/// The source's tensors that the file lacks, though it has others of the same model.
+/// Finds the source's tensors that are missing from the file, within the part of the model that the file contains.
 fn missing((source, survey): Surveyed, names: &Names, matched: &HashSet<&str>) -> Result<Vec<Fault>> {
     let model = recipe::identify(names, None)?;
     let dropped = model.recipe.drop.compile()?;
@@ -137,29 +144,31 @@ fn missing((source, survey): Surveyed, names: &Names, matched: &HashSet<&str>) -
         source.table.names().filter(|key| key.starts_with(scope) && survey.stands_alone(key) && !is_dropped(key));
     let lacking = expected.filter(|key| !matched.contains(key));
     Ok(lacking
-        .map(|key| Fault::new(key, Code::MissingTensor.message("the source has it, but the file does not")))
+        .map(|key| {
+            Fault::new(key, Code::MissingTensor.message("this tensor is in the source, but missing from the file"))
+        })
         .collect())
 }
 
-/// Our weight and the source's, seen as the same matrices, if they can be. Only then do their bands pair up.
+/// Views both weights as matrices of the same shape, if possible, so that their bands can be compared in pairs.
 fn aligned(mut ours: Readable, mut theirs: Readable) -> Option<(Readable, Readable)> {
     if theirs.shape == ours.shape && ours.is_stacked != theirs.is_stacked {
         return Some(if ours.is_stacked { (ours, theirs.into_stacked()) } else { (ours.into_stacked(), theirs) });
     }
     if theirs.shape == ours.shape && !ours.is_stacked {
-        // Floats can follow ggml's blocks across the ends of their rows.
+        // ggml's blocks may cross row boundaries, and the floats can be reshaped to match.
         let (floats, other) = if ours.packing.scheme.is_float() { (&mut ours, &theirs) } else { (&mut theirs, &ours) };
         if floats.packing.scheme.is_float() && other.packing.scheme.family.is_ggml() {
             (floats.packing.rows, floats.packing.width) = (other.packing.rows, other.packing.width);
         }
     }
-    // Another tool's padding rows may remain in ours, and are not compared.
+    // The file may contain another tool's padding rows, which are not compared.
     let padding = ours.packing.rows.checked_sub(theirs.packing.rows)?;
-    let is_alike = (theirs.experts(), theirs.packing.width) == (ours.experts(), ours.packing.width);
-    (is_alike && padding < ours.packing.layout.row_multiple).then_some((ours, theirs))
+    let is_similar = (theirs.experts(), theirs.packing.width) == (ours.experts(), ours.packing.width);
+    (is_similar && padding < ours.packing.layout.row_multiple).then_some((ours, theirs))
 }
 
-/// How far the first `rows` rows of each of our matrices lie from the source's.
+/// Measures how much the first `rows` rows of each matrix differ from the source's.
 fn accuracy(key: &str, [ours, theirs]: &[Opened; 2], rows: usize, meter: &mut Meter) -> Result<Accuracy> {
     let all = Mutex::new(ErrorHistogram::default());
     let pairs = ours.bands(rows).zip(theirs.bands(rows)).map(Into::into).collect();
@@ -171,7 +180,7 @@ fn accuracy(key: &str, [ours, theirs]: &[Opened; 2], rows: usize, meter: &mut Me
     Ok(lock(&all).accuracy())
 }
 
-/// Whether a tensor that we cannot decode is as it was.
+/// Whether a tensor that we cannot decode is byte-identical to the source's.
 fn is_copy((file, _): Surveyed, ours: &TensorInfo, (source, _): Surveyed, theirs: &TensorInfo) -> Result<bool> {
     const PIECE: usize = 1 << 20;
     if (ours.dtype(), ours.shape()) != (theirs.dtype(), theirs.shape()) {

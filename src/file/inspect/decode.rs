@@ -15,7 +15,7 @@ use crate::support::error::Result;
 use crate::support::memory::Scratch;
 use crate::table::TensorInfo;
 
-/// How to read a tensor's values, if it has any and we can.
+/// Returns how to decode a tensor, or `None` if it is empty or its layout is unsupported.
 pub(super) fn readable(info: &TensorInfo, state: &State) -> Option<Readable> {
     match state {
         _ if info.elements() == 0 => None,
@@ -56,7 +56,7 @@ impl<'a> Opened<'a> {
         Ok(Self { factors: Factors::read(&parts, &operands, |source| source.to_vec())?, parts, operands })
     }
 
-    /// The first `rows` rows of each expert, in bands.
+    /// Returns the first `rows` rows of each expert, split into bands.
     pub fn bands(&self, rows: usize) -> impl Iterator<Item = Input<'_>> {
         self.factors.matrices(&self.parts, &self.operands).into_iter().flat_map(move |matrix| {
             Input { packing: matrix.packing.with_rows(rows), ..matrix }.bands(matrix.band_rows(1 << 18))
@@ -64,7 +64,8 @@ impl<'a> Opened<'a> {
     }
 }
 
-/// Gives `visit` the values of each group of like bands. The first of a group counts as progress.
+/// Decodes each group of equally shaped bands and passes the values to `visit`. Only the first band of a group counts
+/// towards progress.
 pub(super) fn for_each<const SIDES: usize>(
     groups: Vec<[Input; SIDES]>,
     tick: Tick,

@@ -1,4 +1,4 @@
-//! Compares a source's banks of experts with the layers that a conversion has cut them into.
+//! Compares a source's stacked experts with the separate layers that a conversion split them into.
 
 use super::Surveyed;
 use super::compare::Comparison;
@@ -18,15 +18,16 @@ pub(super) fn compare<'a>(
     meter: &mut Meter,
 ) -> Result<()> {
     let (names, mut transposer) = (survey.stored_names(), Transposer::new(Options::default().thread_count()));
-    for bank in source.table.infos().filter(|info| info.shape().len() == 3 && file.table.get(info.name()).is_none()) {
-        let is_plain = source_survey.state(bank.name()).is_plain() && bank.elements() > 0;
-        let Some(cut) = Cut::of(&source.table, bank).filter(|_| is_plain) else { continue };
-        let keys: Vec<_> = cut.keys(bank.name()).collect();
+    for stacked in source.table.infos().filter(|info| info.shape().len() == 3 && file.table.get(info.name()).is_none())
+    {
+        let is_plain = source_survey.state(stacked.name()).is_plain() && stacked.elements() > 0;
+        let Some(cut) = Cut::of(&source.table, stacked).filter(|_| is_plain) else { continue };
+        let keys: Vec<_> = cut.keys(stacked.name()).collect();
         if keys.iter().all(|key| names.get("", key).is_none()) {
             continue;
         }
-        found.matched.insert(bank.name());
-        let operands = source.operands(std::slice::from_ref(bank))?;
+        found.matched.insert(stacked.name());
+        let operands = source.operands(std::slice::from_ref(stacked))?;
         for (expert, keys) in keys.chunks(cut.layers.len()).enumerate() {
             let layers = expert_layers(&operands[0], cut, expert * keys.len(), |part| part.to_vec(), &mut transposer)?;
             for (key, theirs) in keys.iter().zip(layers) {
@@ -39,7 +40,7 @@ pub(super) fn compare<'a>(
                     }
                     _ => found.faults.push(Fault::new(
                         key,
-                        Code::MissingTensor.message("the source's bank has it, but the file does not"),
+                        Code::MissingTensor.message("this expert is in the source, but missing from the file"),
                     )),
                 }
             }

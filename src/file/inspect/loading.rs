@@ -1,4 +1,4 @@
-//! What a file's names and shapes say about how it will load.
+//! Predicts from a file's names and shapes whether it will load correctly.
 
 use super::Surveyed;
 use crate::engine::comfyui::{self, Loading, Models};
@@ -14,7 +14,7 @@ enum Finding {
     Warning(Message),
 }
 
-/// The faults, and the warnings.
+/// Returns the faults and the warnings.
 pub(super) fn check((file, survey): Surveyed) -> Result<(Vec<Fault>, Vec<Message>)> {
     let names = survey.names();
     let family = recipe::identify(&names, None)?.family;
@@ -24,7 +24,8 @@ pub(super) fn check((file, survey): Surveyed) -> Result<(Vec<Fault>, Vec<Message
     let (mut faults, mut warnings) = (survey.faults.clone(), Findings::default());
     for (info, state) in survey.layers() {
         if state.is_recorded_ggml() && file.gguf.is_none() {
-            let message = "it holds ggml's blocks, which only load from a GGUF file; convert the source again";
+            let message =
+                "this weight is in a GGUF format, which loads only from a GGUF file. Convert the source again";
             faults.push(Fault::new(info.name(), Code::UnloadableFormat.message(message)));
             continue;
         }
@@ -41,7 +42,10 @@ pub(super) fn check((file, survey): Surveyed) -> Result<(Vec<Fault>, Vec<Message
         if recipe::is_lora(&file.table) {
             faults.push(Fault::new(
                 first.name(),
-                Code::QuantizedLora.message("this is a LoRA, and loaders apply no scales to a LoRA's factors"),
+                Code::QuantizedLora.message(
+                    "this is a quantized LoRA, and loaders ignore the scales of LoRA weights. Use the \
+                     original LoRA",
+                ),
             ));
         }
     }
@@ -60,23 +64,26 @@ impl Comfyui {
         Some(match state {
             State::Plain => return None,
             State::Unexplained(evidence @ Evidence::BesideMarked(_)) => {
-                Finding::Warning(Code::UnknownLayout.message(format!("{evidence}; it is not checked")))
+                Finding::Warning(Code::UnknownLayout.message(format!("{evidence}. It was not checked.")))
             }
             State::Unexplained(evidence) => Finding::Fault(Code::UnknownLayout.message(evidence)),
             State::Foreign(Tool::Marker(name)) if !comfyui::loads(name) && dialect::format_named(name).is_none() => {
                 Finding::Fault(
-                    Code::UnloadableFormat
-                        .message(format!("its marker names the format {name}, which ComfyUI {version} does not load")),
+                    Code::UnloadableFormat.message(format!(
+                        "the marker names the format {name}, which ComfyUI {version} does not support"
+                    )),
                 )
             }
             State::Foreign(tool) => Finding::Warning(
                 Code::ForeignFormat
-                    .message(format!("it is in {tool}, which loadquant cannot decode; it is not checked")),
+                    .message(format!("loadquant cannot decode the format ({tool}), so the values were not checked.")),
             ),
-            State::Quantized(layer) if matches!(layer.convention, Convention::Tool(_)) => Finding::Warning(
-                Code::ScalesIgnored
-                    .message(format!("it is in {layer}, whose scales ComfyUI ignores; convert it with requantize")),
-            ),
+            State::Quantized(layer) if matches!(layer.convention, Convention::Tool(_)) => {
+                Finding::Warning(Code::ScalesIgnored.message(format!(
+                    "ComfyUI ignores the scales of {layer}, so its output would be wrong. Convert the \
+                         file with --requantize."
+                )))
+            }
             State::Quantized(layer) if layer.dialect().is_some_and(Dialect::is_comfy) => {
                 self.about_marked(key, layer)?
             }
@@ -95,18 +102,21 @@ impl Comfyui {
         let uses_kernel = !layer.is_full_precision() && !self.models.is_in_text_encoder(key);
         let raises = kitchen::unmet_need(format, [packing.rows, packing.width], || false)
             .filter(|need| need.raises && uses_kernel);
-        // ComfyUI looks a token table's rows up in FP8 or INT8.
+        // ComfyUI can look up an embedding's rows in FP8 or INT8.
         Some(if loading == Loading::Plain && !dialect::is_embedding(key) {
             Finding::Fault(Code::ScalesIgnored.message(format!(
-                "ComfyUI {version} does not load it quantized, and ignores its scales; use the source"
+                "ComfyUI {version} cannot load this layer quantized, and ignores its scales. Use the \
+                     source model"
             )))
         } else if is_packed {
             Finding::Fault(Code::ShapeChanged.message(
-                "it is packed, but ComfyUI reads its stored width to detect the model; convert the source again",
+                "packing changed this weight's width, which ComfyUI reads to detect the model. Convert \
+                     the source again",
             ))
         } else if is_padded {
             Finding::Fault(Code::ShapeChanged.message(
-                "it is padded, but ComfyUI reads its stored height to detect the model; convert the source again",
+                "padding changed this weight's height, which ComfyUI reads to detect the model. Convert \
+                     the source again",
             ))
         } else if let Some(need) = raises {
             let message =
@@ -115,10 +125,10 @@ impl Comfyui {
         } else if let Some(message) = comfyui::too_new(format) {
             Finding::Warning(message)
         } else if loading == Loading::UnknownModel {
-            Finding::Warning(
-                Code::UnknownModel
-                    .message(format!("ComfyUI {version} does not know this model, so whether it loads is not checked")),
-            )
+            Finding::Warning(Code::UnknownModel.message(format!(
+                "ComfyUI {version} does not recognize this model, so loadquant could not check that \
+                         it loads."
+            )))
         } else {
             return None;
         })

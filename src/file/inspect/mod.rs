@@ -1,4 +1,4 @@
-//! A census of a file, and the faults that would make it load wrongly.
+//! Summarizes a file's contents, and finds the faults that would make it load incorrectly.
 
 mod compare;
 mod decode;
@@ -32,7 +32,7 @@ pub struct Inspection {
     bytes: u64,
     /// The number of quantized layers in each format.
     formats: BTreeMap<String, usize>,
-    dtypes: BTreeMap<String, Census>,
+    dtypes: BTreeMap<String, DtypeTotal>,
     faults: Vec<Fault>,
     /// What could not be checked, and what is wrong for some loaders only.
     warnings: Vec<String>,
@@ -40,7 +40,7 @@ pub struct Inspection {
     warning_codes: Vec<Code>,
     /// With a source: each layer's relative L2 error, worst first.
     errors: Vec<LayerError>,
-    /// If it is a sound profile, and no model.
+    /// Set if the file is a valid profile rather than a model.
     #[serde(skip_serializing_if = "Option::is_none")]
     profile: Option<ProfileSize>,
 }
@@ -48,12 +48,12 @@ pub struct Inspection {
 #[derive(Debug, Serialize)]
 struct ProfileSize {
     layers: usize,
-    /// Those of a typical layer.
+    /// The median number of tokens per layer.
     tokens: u64,
 }
 
 #[derive(Debug, Default, Serialize)]
-struct Census {
+struct DtypeTotal {
     tensors: usize,
     bytes: u64,
 }
@@ -65,8 +65,8 @@ pub fn inspect_file(input: &Path, against: Option<&Path>, hooks: &mut dyn Hooks)
     let source = against.map(|path| Checkpoint::open(path)?.complete()).transpose()?;
     let (mut formats, mut dtypes) = (BTreeMap::new(), BTreeMap::new());
     for info in file.table.infos() {
-        let census: &mut Census = dtypes.entry(info.dtype().to_string()).or_default();
-        (census.tensors, census.bytes) = (census.tensors + 1, census.bytes + info.byte_len() as u64);
+        let total: &mut DtypeTotal = dtypes.entry(info.dtype().to_string()).or_default();
+        (total.tensors, total.bytes) = (total.tensors + 1, total.bytes + info.byte_len() as u64);
     }
     let (tensors, bytes) = (file.table.len(), file.table.byte_len());
     if let Some(path) = file.weight_files().next().filter(|_| profile::is_profile(&file.table.metadata)) {
@@ -119,28 +119,36 @@ impl Inspection {
 
 impl fmt::Display for Inspection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut lines =
-            vec![if self.has_faults() { text::count(self.faults.len(), "fault") } else { "No faults".to_owned() }];
-        lines.extend(self.faults.iter().map(|fault| {
-            // Some messages start with the name already.
-            let name = format!("{}: ", fault.name);
-            format!("  {name}{}", fault.message.strip_prefix(&name).unwrap_or(&fault.message))
-        }));
+        let mut lines = vec![match (self.faults.len(), self.warnings.len()) {
+            (0, 0) => "No faults found. The file is fine.".to_owned(),
+            (0, warnings) => format!(
+                "No faults found, but there {} {}.",
+                if warnings == 1 { "is" } else { "are" },
+                text::count(warnings, "warning")
+            ),
+            (faults, _) => {
+                format!("{} found. The file may fail to load or give wrong results.", text::count(faults, "fault"))
+            }
+        }];
+        lines.extend(self.faults.iter().map(|fault| format!("  {}: {}", fault.name, fault.message)));
         lines.extend(self.warnings.iter().map(|warning| format!("Warning: {warning}")));
         lines.push(format!("{}, {}", text::count(self.tensors, "tensor"), text::size(self.bytes)));
-        let dtype = |(dtype, census): (&String, &Census)| {
-            format!("  {dtype:<14}{:>8}{:>12}", census.tensors, text::size(census.bytes))
+        let dtype = |(dtype, total): (&String, &DtypeTotal)| {
+            format!("  {dtype:<14}{:>8}{:>12}", total.tensors, text::size(total.bytes))
         };
         lines.extend(self.dtypes.iter().map(dtype));
         lines.push(match self.profile {
             Some(ProfileSize { layers, tokens }) => {
-                format!("A profile of {}, with {tokens} tokens for a typical one", text::count(layers, "layer"))
+                format!(
+                    "This is a profile of {}, with {tokens} tokens for a typical layer",
+                    text::count(layers, "layer")
+                )
             }
             None => text::count(self.formats.values().sum(), "quantized layer"),
         });
         lines.extend(self.formats.iter().map(|(format, layers)| format!("  {format:<14}{layers:>8}")));
         if !self.errors.is_empty() {
-            lines.push("Relative L2 error, worst first".to_owned());
+            lines.push("Difference from the source (relative L2 error), worst first".to_owned());
             lines.extend(
                 self.errors.iter().map(|layer| format!("  {:.4}  {:<14}{}", layer.error, layer.format, layer.name)),
             );

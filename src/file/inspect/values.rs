@@ -1,4 +1,4 @@
-//! The faults that lie in a file's numbers, and show without its source.
+//! Finds the faults in a file's values that can be detected without its source.
 
 use std::sync::Mutex;
 
@@ -18,7 +18,8 @@ use crate::table::TensorInfo;
 
 const PIECE: usize = 1 << 20;
 
-/// Reads every tensor. Without a source, an outlier's work can only be told from the zeros that it leaves.
+/// Reads every tensor and returns its faults. Without a source, damage from an outlier can be detected only by the
+/// zeros that it causes.
 pub(super) fn faults(model: Surveyed, has_source: bool, meter: &mut Meter) -> Result<Vec<Fault>> {
     let (file, survey) = model;
     let mut faults = Vec::new();
@@ -29,9 +30,9 @@ pub(super) fn faults(model: Surveyed, has_source: bool, meter: &mut Meter) -> Re
                 input_scale_fault(model, info)?
             }
             Some(_) if !survey.stands_alone(key) => None,
-            // A float tensor is its own values, whatever factors stand beside it.
+            // A float tensor needs no decoding, even if scales are stored next to it.
             Some(_) if state.is_plain() => {
-                has_nan(model, info, meter)?.then(|| Code::NonFinite.message("it holds a NaN"))
+                has_nan(model, info, meter)?.then(|| Code::NonFinite.message("this tensor contains a NaN"))
             }
             Some(readable) => match scale_fault(model, key, &readable)? {
                 None => code_fault(model, key, &readable, has_source, meter)?,
@@ -44,7 +45,7 @@ pub(super) fn faults(model: Surveyed, has_source: bool, meter: &mut Meter) -> Re
     Ok(faults)
 }
 
-/// Whether `test` holds for any piece of a tensor's bytes. It gets the piece's offset too.
+/// Whether `test` is true for any chunk of a tensor's bytes. `test` also receives the chunk's offset.
 fn any_piece((file, _): Surveyed, key: &str, mut test: impl FnMut(usize, &[u8]) -> Result<bool>) -> Result<bool> {
     let (source, mut scratch) = (file.source(key)?, Default::default());
     for start in (0..source.len).step_by(PIECE) {
@@ -55,7 +56,7 @@ fn any_piece((file, _): Surveyed, key: &str, mut test: impl FnMut(usize, &[u8]) 
     Ok(false)
 }
 
-/// An infinity is no fault here: attention masks hold them.
+/// Whether a float tensor contains a NaN. Infinities are allowed, because attention masks contain them.
 fn has_nan(model: Surveyed, info: &TensorInfo, meter: &mut Meter) -> Result<bool> {
     let (element, kernels) =
         (Element::of_float(info.dtype()).unwrap_or(Element::F32), crate::kernels::cpu::Kernels::best());
@@ -67,16 +68,16 @@ fn has_nan(model: Surveyed, info: &TensorInfo, meter: &mut Meter) -> Result<bool
 
 fn input_scale_fault(model: Surveyed, info: &TensorInfo) -> Result<Option<Message>> {
     let element = Element::of_float(info.dtype()).unwrap_or(Element::F32);
-    let is_unsound = |_, bytes: &[u8]| Ok(element.read_all(bytes).any(|scale| !(scale.is_finite() && scale > 0.0)));
-    Ok(any_piece(model, info.name(), is_unsound)?
-        .then(|| Code::InvalidScale.message("this input scale is a NaN, an infinity or not positive")))
+    let is_invalid = |_, bytes: &[u8]| Ok(element.read_all(bytes).any(|scale| !(scale.is_finite() && scale > 0.0)));
+    Ok(any_piece(model, info.name(), is_invalid)?
+        .then(|| Code::InvalidScale.message("this input scale is NaN, infinite or not positive")))
 }
 
 fn block_scale_dtype(layer: &Readable) -> Option<Dtype> {
     layer.packing.planes()[Role::BlockScale].map(|plane| plane.dtype)
 }
 
-/// Reads all of a layer's scales, padding included, because a NaN there reaches the product.
+/// Checks all of a layer's scales. Padding is included, because a NaN there still reaches the matmul's result.
 fn scale_fault(model: Surveyed, key: &str, readable: &Readable) -> Result<Option<Message>> {
     let is_e4m3 = block_scale_dtype(readable) == Some(Dtype::F8_E4M3);
     for scale in readable.scale_keys().filter_map(|scale| model.0.table.info(scale)) {
@@ -89,12 +90,10 @@ fn scale_fault(model: Surveyed, key: &str, readable: &Readable) -> Result<Option
             })
         };
         if any_piece(model, scale.name(), is_not_finite)? {
-            return Ok(Some(
-                Code::InvalidScale.message("one of its scales is a NaN or an infinity; convert the source again"),
-            ));
+            return Ok(Some(Code::InvalidScale.message("a scale is NaN or infinite. Convert the source again")));
         }
         let Some(float) = float else { continue };
-        // Some tools give a zero row a zero scale, which is no fault.
+        // Some tools give an all-zero row a zero scale, which is valid.
         let erases_codes = |start: usize, bytes: &[u8]| {
             for (index, _) in (start / float.bytes(1)..).zip(float.read_all(bytes)).filter(|&(_, value)| value == 0.0) {
                 if has_codes_under(model, key, readable, scale, index)? {
@@ -105,15 +104,14 @@ fn scale_fault(model: Surveyed, key: &str, readable: &Readable) -> Result<Option
         };
         if any_piece(model, scale.name(), erases_codes)? {
             return Ok(Some(
-                Code::InvalidScale
-                    .message("one of its scales is zero, and erases codes that are not; convert the source again"),
+                Code::InvalidScale.message("a scale is zero, which erases nonzero values. Convert the source again"),
             ));
         }
     }
     Ok(None)
 }
 
-/// Whether the first codes that value `index` of a float scale multiplies are not all zero.
+/// Whether element `index` of a float scale multiplies any nonzero code. Only the first chunk of codes is read.
 fn has_codes_under((file, _): Surveyed, key: &str, layer: &Readable, scale: &TensorInfo, index: usize) -> Result<bool> {
     let (element, codec) = (layer.packing.scheme.element, layer.packing.scheme.family.codec());
     let (matrix_len, per_expert) =
@@ -131,7 +129,7 @@ fn has_codes_under((file, _): Surveyed, key: &str, layer: &Readable, scale: &Ten
     Ok((0..codes.len() * 8 / element.bits()).any(|at| element.read(&codes, at, false) != 0.0))
 }
 
-/// Where no code stands for zero, it is the group scales that tell an empty row from an erased one.
+/// For a format with no zero code, uses the group scales to tell an empty row from an erased one.
 fn has_group_scales_under(file: &Checkpoint, layer: &Readable, scale: &TensorInfo, row: usize) -> Result<bool> {
     let (Some(groups), true) = (layer.key_of(Role::BlockScale), layer.key_of(Role::RowScale) == Some(scale.name()))
     else {
@@ -146,20 +144,20 @@ fn is_erased(model: Surveyed, key: &str, layer: &Readable, counts: &Exponents) -
     let has_bits = |key, mask: u8| any_piece(model, key, |_, bytes| Ok(bytes.iter().any(|byte| byte & mask != 0)));
     // A zeroed E8M0 byte is 2^-127, so what it multiplies is not zero, but far below any weight.
     const NEGLIGIBLE_EXPONENTS: usize = 16;
-    // All but the signs of two E2M1 codes. Nearly every E4M3 code has one of these bits too.
+    // The bits of two E2M1 codes except their signs. Nearly every E4M3 code also has one of these bits set.
     const MAGNITUDE_BITS: u8 = 0x77;
     if counts[NEGLIGIBLE_EXPONENTS..].iter().any(|&count| count > 0) {
         return Ok(false);
     }
     if !layer.packing.scheme.family.codec().has_zero_code() {
-        // Encoders give even a layer of zeros some scales.
+        // Encoders write nonzero scales even for an all-zero layer.
         return Ok(!layer.scale_keys().try_fold(true, |all, key| has_bits(key, 0xff).map(|has| all && has))?);
     }
     // `scale_fault` has checked the scales that are wider floats.
     Ok(block_scale_dtype(layer).is_some_and(|dtype| dtype.bitsize() == 8) && has_bits(key, MAGNITUDE_BITS)?)
 }
 
-/// The number of decoded values with each binary exponent. Zeros come first, and what is not finite last.
+/// A histogram of the decoded values' binary exponents. Index 0 counts zeros, and 255 counts NaNs and infinities.
 type Exponents = [u64; 256];
 
 fn code_fault(
@@ -171,7 +169,9 @@ fn code_fault(
 ) -> Result<Option<Message>> {
     let opened = match Opened::new(model.0, key, readable) {
         Err(failure) if failure.kind() == crate::support::error::ErrorKind::InvalidTensor => {
-            return Ok(Some(Code::InvalidLayer.message("its pre_quant_scale does not hold one float for each column")));
+            return Ok(Some(
+                Code::InvalidLayer.message("pre_quant_scale must have one float for each column of the weight"),
+            ));
         }
         opened => opened?,
     };
@@ -185,20 +185,21 @@ fn code_fault(
     let counts: Exponents = *lock(&all);
     let scheme = readable.packing.scheme;
     Ok(if counts[255] > 0 {
-        Some(Code::NonFinite.message("it decodes to a NaN or an infinity; convert the source again"))
+        Some(Code::NonFinite.message("this weight decodes to NaN or infinity. Convert the source again"))
     } else if is_erased(model, key, readable, &counts)? {
-        Some(Code::InvalidScale.message("its scales are zero, and erase codes that are not; convert the source again"))
+        Some(Code::InvalidScale.message("the scales are zero, which erases nonzero values. Convert the source again"))
     } else if !has_source && scheme.family.has_tensor_scale() && shows_an_outlier(&counts, readable.packing.rows) {
-        Some(
-            Code::Outlier.message("an outlier has ruined it: most of its other values have become zero; convert the source to mxfp8, or exclude it"),
-        )
+        Some(Code::Outlier.message(
+            "an outlier caused most other values to round to zero. Convert the source to mxfp8, or \
+                 exclude this layer",
+        ))
     } else {
         None
     })
 }
 
-/// Whether most values are zero, and a handful tower over all the others. A pruned or diagonal
-/// matrix is mostly zero too, but it has a large value in most rows.
+/// Whether most values are zero and a handful are far larger than the rest. A pruned or diagonal matrix is mostly zero
+/// too, but it has a large value in most rows.
 fn shows_an_outlier(counts: &Exponents, rows: usize) -> bool {
     const OCTAVES: usize = 8;
     let large: u64 = counts[1..].iter().rev().skip_while(|&&count| count == 0).take(OCTAVES).sum();

@@ -11,7 +11,7 @@ pub(crate) const LEGACY_FLAG: &str = "scaled_fp8";
 /// The metadata key whose markers override the marker tensors in ComfyUI.
 pub(crate) const HEADER_MARKERS: &str = "_quantization_metadata";
 
-/// What a marker calls each format. Rotation is a field of its own for INT8.
+/// The name of each format in a marker. For INT8, rotation is a separate field.
 const MARKER_NAMES: &[(Format, &str)] = &[
     (Format::Fp8, "float8_e4m3fn"),
     (Format::Fp8E5m2, "float8_e5m2"),
@@ -26,7 +26,7 @@ const MARKER_NAMES: &[(Format, &str)] = &[
     (Format::W3a8, "w3a8_int8"),
 ];
 
-/// The formats that have such a name.
+/// The formats that a marker can name.
 pub(super) static FORMATS: Lazy<Vec<Format>> = Lazy::new(|| MARKER_NAMES.iter().map(|&(format, _)| format).collect());
 
 /// The format that a marker calls `name`, before its other fields are read.
@@ -47,7 +47,7 @@ pub(super) fn layout(format: Format) -> Layout {
     }
 }
 
-/// What is appended to a weight's key for one of its planes.
+/// Returns the suffix that is appended to a weight's key to name one of its planes.
 pub(super) fn suffix(family: Family, role: Role) -> &'static str {
     match role {
         Role::Codes => "",
@@ -131,7 +131,7 @@ pub(super) fn legacy_entries(layer: &Layer) -> Result<Entries, UnsupportedShape>
     })
 }
 
-/// The tensor that flags a legacy file. With two elements, all layers are multiplied at full precision.
+/// Returns the tensor that flags a legacy file. If it has two elements, ComfyUI runs all matmuls at full precision.
 pub(crate) fn legacy_flag(prefix: &str, full_precision: bool) -> Entry {
     Entry::floats(format!("{prefix}{LEGACY_FLAG}"), &[1.0; 2][..1 + usize::from(full_precision)])
 }

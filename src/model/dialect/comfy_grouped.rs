@@ -10,7 +10,7 @@ use crate::format::{Element, Family, Format, Grouped, Layout, Packing, Role, Sch
 use crate::support::message::Code;
 use crate::table::{Table, TensorInfo};
 
-/// A layer whose marker names the grouped format `named`. One that gives `None` is left whole.
+/// Reads a layer whose marker names the grouped format `named`. Returns `None` if the layer must be left unchanged.
 pub(super) fn read(
     table: &Table,
     weight: &TensorInfo,
@@ -18,14 +18,14 @@ pub(super) fn read(
     marker: &Marker,
     fault: &mut dyn FnMut(Code, &str),
 ) -> Option<Readable> {
-    // Only later versions of ComfyUI have grouped expert banks, and nothing here could check a reading of them.
+    // Only later ComfyUI versions have grouped stacked experts, so there is no reference to check a decoder against.
     if weight.shape().len() > 2 || marker.field("num_experts").is_some() {
         return None;
     }
     if table.info(&format!("{}_correction", weight.name())).is_some() {
         fault(
             Code::EngineCannotLoad,
-            "it needs its weight_correction, which ComfyUI ignores; convert the source again",
+            "this layer needs its weight_correction, which ComfyUI ignores. Convert the source again",
         );
         return None;
     }
@@ -35,8 +35,8 @@ pub(super) fn read(
         fault(
             Code::InvalidMarker,
             &format!(
-                "it is marked as {named}, but its codes have {bits} bits, which newer versions of ComfyUI refuse; \
-             requantize it"
+                "this layer is marked as {named} but has {bits}-bit codes, which newer versions of \
+                     ComfyUI refuse. Requantize it"
             ),
         );
     }
@@ -46,18 +46,19 @@ pub(super) fn read(
 fn describe(table: &Table, weight: &TensorInfo, named: Format, marker: &Marker) -> Result<Readable, String> {
     let name_of = |role| suffix(named.traits().family, role);
     let find = |role| table.info(&[weight.name(), name_of(role)].concat());
-    let require =
-        |role| find(role).ok_or_else(|| format!("it is marked as {named}, but has no weight{}", name_of(role)));
+    let require = |role| {
+        find(role).ok_or_else(|| format!("this layer is marked as {named}, but its weight{} is missing", name_of(role)))
+    };
     let unsupported = |role, info: &TensorInfo| {
         format!(
-            "it is marked as {named}, which its weight{}, {} {:?}, does not fit",
+            "this layer is marked as {named}, but its weight{} ({} {:?}) does not match that format",
             name_of(role),
             info.dtype(),
             info.shape()
         )
     };
 
-    // Only the number of groups tells the width, and with it the bits of a code.
+    // The width, and therefore the bits per code, can be derived only from the number of groups.
     let group_scales = require(Role::BlockScale)?;
     let (&[rows @ (1..), row_bytes @ (1..)], Dtype::I8) = (weight.shape(), weight.dtype()) else {
         return Err(unsupported(Role::Codes, weight));
@@ -77,11 +78,11 @@ fn describe(table: &Table, weight: &TensorInfo, named: Format, marker: &Marker) 
     let written = Format::all().filter(fits).find_map(|format| format.traits().family.grouped()).ok_or_else(|| {
         let size = marker.field("group_size").map_or(GROUP.to_string(), ToString::to_string);
         format!(
-            "it is marked as {named}, but no grouped format has {groups} groups of its group_size, {size}, in \
-             {row_bytes} bytes"
+            "this layer is marked as {named}, but no grouped format stores {groups} groups with \
+                 group_size {size} in {row_bytes} bytes"
         )
     })?;
-    // Four bits may do without their codebook.
+    // The codebook is optional for 4-bit codes.
     let has_codebook = if written.bits == 4 { find(Role::Codebook).is_some() } else { written.has_codebook };
     if let Some(codebook) = find(Role::Codebook).filter(|_| !has_codebook) {
         return Err(unsupported(Role::Codebook, codebook));

@@ -13,14 +13,14 @@ use crate::format::{Element, Family, Format, Packing, Role, Scheme};
 use crate::support::message::Code;
 use crate::table::{Table, TensorInfo};
 
-/// Whether `key` is a token table, by its name.
+/// Whether `key` is the name of a token embedding.
 pub(crate) fn is_embedding(key: &str) -> bool {
     ["embed_tokens", "token_embedding", "word_embeddings", "shared", "wte"]
         .iter()
         .any(|name| layer_of(key).ends_with(name))
 }
 
-/// A weight with a marker. `fault` hears of what loads wrongly, but can still be read.
+/// Reads a weight that has a marker. `fault` is called for problems that break loading but still allow decoding.
 pub(crate) fn read_marked(
     table: &Table,
     weight: &TensorInfo,
@@ -33,8 +33,8 @@ pub(crate) fn read_marked(
         Some(name) => name,
         None => {
             let name = missing_format(table, weight, marker)
-                .ok_or("its marker names no format, and it has more than one reading")?;
-            fault(Code::InvalidMarker, "its marker has no \"format\", so ComfyUI refuses it; convert adds it");
+                .ok_or("the marker names no format, and the layout is ambiguous without one")?;
+            fault(Code::InvalidMarker, "the marker has no \"format\", so ComfyUI refuses it. Run convert to add it");
             let mut fields = marker.fields.clone();
             fields.insert("format".into(), name.into());
             repair = Some(Value::Object(fields).to_string());
@@ -58,20 +58,23 @@ pub(crate) fn read_marked(
     if readable.is_stacked && rotation > 1 {
         fault(
             Code::EngineCannotLoad,
-            "it is a rotated expert bank, which ComfyUI multiplies wrongly; requantize it to another format",
+            "these stacked experts are rotated, which ComfyUI computes incorrectly. Requantize them to \
+                 another format",
         );
     }
     let is_column = |scale: &TensorInfo| scale.shape().last() == Some(&1);
     if family == Family::Rows && element != Element::I4 && !scale_of(table, key).is_some_and(is_column) {
         fault(
             Code::EngineCannotLoad,
-            "its row scales are not a column, so ComfyUI applies them along the wrong side; requantize it",
+            "the row scales are not stored as a column, so ComfyUI applies them along the wrong axis. \
+                 Requantize this layer",
         );
     }
     if matches!(family, Family::Mx | Family::Nv | Family::Grouped(_)) && is_embedding(key) {
         fault(
             Code::EngineCannotLoad,
-            "it is an embedding in a block format, which ComfyUI refuses or loads as garbage; dequantize it",
+            "this embedding is in a block format, which ComfyUI refuses or loads as garbage. Dequantize \
+                 it",
         );
     }
     let marking =
@@ -87,7 +90,7 @@ fn fp8_format(weight: &TensorInfo) -> Format {
     if weight.dtype() == Dtype::F8_E5M2 { Format::Fp8E5m2 } else { Format::Fp8 }
 }
 
-/// FP8 under float scales, which has one reading even without a marker. Other layouts can have equal shapes.
+/// Reads FP8 with float scales, which is unambiguous even without a marker. Other layouts can share their shapes.
 pub(crate) fn read_unmarked(
     table: &Table,
     weight: &TensorInfo,
@@ -101,18 +104,19 @@ pub(crate) fn read_unmarked(
     }
     fault(
         Code::ScalesIgnored,
-        "it is FP8 with a scale but no marker, so ComfyUI ignores the scale; convert adds the marker",
+        "this FP8 weight has a scale but no marker, so ComfyUI ignores the scale. Run convert to add the \
+             marker",
     );
     Some(Quantized { readable, convention: Convention::Unmarked(format) })
 }
 
-/// The one format that a marker without any can mean.
+/// Infers the format of a marker that names none, if only one format is possible.
 fn missing_format(table: &Table, weight: &TensorInfo, marker: &Marker) -> Option<&'static str> {
     if let Some(name) = marker.field("format") {
         return comfy::format_named(name.as_str()?).map(comfy::marker_name);
     }
     let format = match weight.dtype() {
-        // INT4 is stored as I8 too, but its marker has no "convrot" and its scales are no column.
+        // INT4 is stored as I8 too, but its marker has no "convrot" and its scales are not a column.
         Dtype::I8 if marker.is_set("convrot") => Format::Int8,
         Dtype::F8_E4M3 => Format::Fp8,
         Dtype::F8_E5M2 => Format::Fp8E5m2,
@@ -123,7 +127,7 @@ fn missing_format(table: &Table, weight: &TensorInfo, marker: &Marker) -> Option
         .then(|| comfy::marker_name(format))
 }
 
-/// FP8 whose scale is called `scale_weight`.
+/// Reads a legacy FP8 layer, whose scale is called `scale_weight`.
 pub(crate) fn read_legacy(
     table: &Table,
     weight: &TensorInfo,
@@ -135,7 +139,8 @@ pub(crate) fn read_legacy(
     if flag.is_none() || table.metadata.contains_key(HEADER_MARKERS) {
         fault(
             Code::ScalesIgnored,
-            "it has a legacy scale that ComfyUI ignores, for lack of a working scaled_fp8 flag; requantize it",
+            "ComfyUI ignores this layer's legacy scale, because the file has no working scaled_fp8 flag. \
+                 Requantize it",
         );
     }
     let (readable, _) = describe(table, weight, scale, format, &Marker::default())?;
@@ -144,7 +149,7 @@ pub(crate) fn read_legacy(
     Ok(Quantized { readable, convention: Convention::Legacy { format, flag, full_precision } })
 }
 
-/// Checks a weight and its scales against `format`. Also says whether its true height is unknown.
+/// Checks a weight and its scales against `format`. The returned flag is set if its unpadded height is unknown.
 fn describe(
     table: &Table,
     weight: &TensorInfo,
@@ -154,7 +159,12 @@ fn describe(
 ) -> Result<(Readable, bool), String> {
     let (key, stored, element) = (weight.name(), weight.shape(), format.traits().element);
     let unsupported = |info: &TensorInfo| {
-        format!("it is marked as {format}, which '{}', {} {:?}, does not fit", info.name(), info.dtype(), info.shape())
+        format!(
+            "this layer is marked as {format}, but '{}' ({} {:?}) does not match that format",
+            info.name(),
+            info.dtype(),
+            info.shape()
+        )
     };
     let is_fp8 = matches!(format, Format::Fp8 | Format::Fp8E5m2);
     // A loader that has cast every tensor leaves the codes as floats, and ComfyUI casts them back.
@@ -212,13 +222,13 @@ fn describe(
     Ok((readable, may_be_padded))
 }
 
-/// The number of rows before padding, if the marker or the bias tells.
+/// Returns the number of rows before padding, if the marker or the bias gives it.
 fn true_rows(table: &Table, weight: &TensorInfo, marker: &Marker, stored: &Packing) -> Result<Option<usize>, String> {
     let fits = |rows: &usize| (1..=stored.rows).contains(rows) && stored.rows - rows < stored.layout.row_multiple;
     if let Some(given) = marker.field("orig_shape") {
         return match Vec::<usize>::deserialize(given).as_deref() {
             Ok([.., rows, width]) if fits(rows) && *width == stored.width => Ok(Some(*rows)),
-            _ => Err(format!("its marker's orig_shape, {given}, does not fit its stored shape {:?}", weight.shape())),
+            _ => Err(format!("the marker's orig_shape {given} does not match the stored shape {:?}", weight.shape())),
         };
     }
     Ok(table.info(&sibling(weight.name(), "bias")).and_then(|bias| bias.shape().last().copied()).filter(fits))

@@ -45,7 +45,7 @@ pub(super) fn entries(dialect: Dialect, layer: &Layer) -> Result<Entries, Unsupp
     Ok(entries)
 }
 
-/// Recognises `weight` if its layer has just the entries that we would write in this layout.
+/// Recognises `weight` if its layer has exactly the tensors that we would write for this dialect and format.
 pub(crate) fn read(table: &Table, weight: &TensorInfo, dialect: Dialect, format: Format) -> Option<Quantized> {
     let &[rows, stored_width] = weight.shape() else { return None };
     let shape = [rows, stored_width * 8 / format.bits()];

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::{Dialect, LayerNames, patterns};
 use crate::format::Format;
 
-/// ModelOpt's `quant_algo` for each format. The first of a format is the one that is written, unless it is calibrated.
+/// ModelOpt's `quant_algo` for each format. A format's first entry is the one written, unless the model is calibrated.
 pub(super) const ALGORITHMS: [(Format, &str); 11] = [
     (Format::Fp8Channel, "FP8_PER_CHANNEL_PER_TOKEN"),
     (Format::Fp8Block, "FP8_PB_WO"),
@@ -20,8 +20,8 @@ pub(super) const ALGORITHMS: [(Format, &str); 11] = [
     (Format::Fp8, "FP8"),
 ];
 
-/// compressed-tensors' name for a format, its `weights` and its `input_activations` without calibration: they
-/// are scaled at run time, or not at all.
+/// Returns compressed-tensors' name for a format, its `weights`, and its uncalibrated `input_activations`. Without
+/// calibration, activations are either scaled at run time or not quantized.
 fn scheme(format: Format) -> (&'static str, Value, Value) {
     let arguments = |strategy: &str, dynamic: bool, extra: Value| {
         let kind = if format == Format::Int8 { "int" } else { "float" };
@@ -45,7 +45,7 @@ fn scheme(format: Format) -> (&'static str, Value, Value) {
             ("nvfp4-pack-quantized", arguments("tensor_group", false, blocks), Value::Null)
         }
         Format::Fp8 => ("float-quantized", arguments("tensor", false, Value::Null), Value::Null),
-        // Those that no engine dialect has.
+        // No serving engine's dialect has the remaining formats.
         _ => ("", Value::Null, Value::Null),
     }
 }
@@ -59,17 +59,17 @@ pub(super) fn weights(format: Format) -> Value {
 pub(crate) struct Declared {
     pub dialect: Dialect,
     pub format: Format,
-    /// Whether each has a scale for its input.
+    /// Whether each layer has a calibrated input scale.
     pub needs_input_scale: bool,
 }
 
 impl Declared {
-    /// Null for a weight-only config.
+    /// Returns the `input_activations`, which are null for a weight-only config.
     pub(super) fn activations(self) -> Value {
         let mut like_the_weights = weights(self.format);
         match (self.dialect, self.format) {
             (Dialect::CompressedTensors, Format::Nvfp4) if self.needs_input_scale => {
-                // The blocks' scales are found at run time, under the calibrated one.
+                // Block scales are computed at run time, relative to the calibrated tensor scale.
                 like_the_weights["dynamic"] = "local".into();
                 like_the_weights
             }

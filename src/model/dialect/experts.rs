@@ -1,13 +1,13 @@
-//! Cuts a 3-D bank of experts into the 2-D layers that engines load quantized.
+//! Splits 3-D stacked expert weights into the 2-D layers that engines can load quantized.
 
 use super::fused::EXPERT_LAYERS;
 use super::{last_part, layer_of, sibling};
 use crate::table::{Table, TensorInfo};
 
 /// Several times as many as any model has.
-const MOST_EXPERTS: usize = 4096;
+const MAX_EXPERTS: usize = 4096;
 
-/// How a bank holds its experts' layers.
+/// How a stacked tensor is split into its experts' layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Cut {
     pub experts: usize,
@@ -20,9 +20,10 @@ pub(crate) struct Cut {
 }
 
 impl Cut {
-    /// That of `experts.gate_up_proj` or `experts.down_proj`. Their shapes together tell which way both are stored.
-    pub fn of(table: &Table, bank: &TensorInfo) -> Option<Self> {
-        let key = bank.name();
+    /// Returns the split for `experts.gate_up_proj` or `experts.down_proj`. The two shapes together show whether the
+    /// tensors are transposed.
+    pub fn of(table: &Table, stacked: &TensorInfo) -> Option<Self> {
+        let key = stacked.name();
         let shape_of = |name| <[usize; 3]>::try_from(table.info(&sibling(key, name))?.shape()).ok();
         let (gate_up, down) = (shape_of("gate_up_proj")?, shape_of("down_proj")?);
         let (experts, is_transposed, hidden, inner) = match down {
@@ -36,11 +37,11 @@ impl Cut {
             _ => return None,
         };
         let has_bias = table.get(&format!("{key}_bias")).is_some();
-        let is_stacked = last_part(layer_of(key)) == "experts" && (1..=MOST_EXPERTS).contains(&experts) && !has_bias;
+        let is_stacked = last_part(layer_of(key)) == "experts" && (1..=MAX_EXPERTS).contains(&experts) && !has_bias;
         is_stacked.then_some(Self { experts, layers, shape, is_transposed })
     }
 
-    /// The keys of the weights that the bank `key` becomes, an expert at a time.
+    /// Returns the keys of the weights that the stacked tensor `key` is split into, expert by expert.
     pub fn keys(self, key: &str) -> impl Iterator<Item = String> {
         let of_expert =
             move |expert| self.layers.iter().map(move |layer| sibling(key, &format!("{expert}.{layer}.weight")));

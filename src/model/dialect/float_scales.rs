@@ -6,16 +6,16 @@ use crate::table::TensorInfo;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Reach {
-    /// One for the tensor, or for each expert.
+    /// One scale for the whole tensor, or for each expert.
     Matrix,
     Rows,
-    /// Some banks are stored as `[experts, inputs, outputs]`, with a scale for each output.
+    /// Some stacked experts are stored as `[experts, inputs, outputs]`, with a scale for each output.
     Columns,
     Tiles,
 }
 
 impl Reach {
-    /// `None` if the shape has no reading, or two.
+    /// Returns `None` if the scale's shape matches no layout, or is ambiguous.
     pub fn of(scale: &TensorInfo, codes: &Readable) -> Option<Self> {
         Element::of_float(scale.dtype())?;
         if scale.elements() == 1 {
@@ -33,7 +33,7 @@ impl Reach {
         }
     }
 
-    /// `codes`, under `scale`.
+    /// Attaches `scale` to `codes`.
     pub fn apply(self, scale: &TensorInfo, mut codes: Readable) -> Readable {
         let (family, role) = match self {
             Self::Matrix => (Family::Tensor, Some(Role::TensorScale)),
@@ -74,7 +74,7 @@ mod tests {
     }
 
     #[test]
-    fn a_square_bank_must_say_which_side() {
+    fn square_stacked_experts_need_an_explicit_axis() {
         assert_eq!(reach(&[2, 64, 64], &[2, 1, 64]), Some(Reach::Columns));
         assert_eq!(reach(&[2, 64, 64], &[2, 64, 1]), Some(Reach::Rows));
         assert_eq!(reach(&[2, 64, 64], &[2, 64]), None);

@@ -1,5 +1,5 @@
-//! The layers that serving engines fuse into one matrix, or into one bank of experts. These facts are read from the
-//! models of vLLM and SGLang.
+//! The layers that serving engines fuse into one matrix, or into one stack of experts. The lists come from the model
+//! code of vLLM and SGLang.
 
 use super::{last_part, layer_of, sibling};
 
@@ -55,16 +55,16 @@ fn is_attention_gate(layer: &str) -> bool {
     last_part(layer) == "gate_proj" && ["attn", "attention"].iter().any(|end| layer_of(layer).ends_with(end))
 }
 
-/// A name that the weight `key` has in common with all that an engine fuses it with. They are quantized alike, or not.
+/// Returns a name shared by all weights that an engine fuses with `key`. They must all get the same format.
 pub(crate) fn fused_group(key: &str) -> Option<String> {
     let layer = layer_of(key);
     match expert_stack_of(key) {
-        Some(bank) => Some(bank.to_owned()),
+        Some(stacked) => Some(stacked.to_owned()),
         None => Some(sibling(layer, &group_of(layer)?.members.join("+"))),
     }
 }
 
-/// A name that it has in common with those that some engine puts under the same tensor scale.
+/// Returns a name shared by all weights that some engine gives the same tensor scale as `key`.
 pub(crate) fn scale_group(key: &str) -> Option<String> {
     let layer = layer_of(key);
     let may_join = BESIDE_ATTENTION.contains(&last_part(layer)) || is_attention_gate(layer);
@@ -83,16 +83,16 @@ pub(super) fn is_fused_name(word: &str) -> bool {
 /// The experts that `key` belongs to: `mlp.experts` for `mlp.experts.3.w1.weight` and for `mlp.experts.down_proj`.
 pub(crate) fn expert_stack_of(key: &str) -> Option<&str> {
     let is_stacked = || last_part(layer_of(key)) == "experts" && !key.ends_with("bias");
-    split_expert(key).map(|(bank, _)| bank).or_else(|| is_stacked().then(|| layer_of(key)))
+    split_expert(key).map(|(stacked, _)| stacked).or_else(|| is_stacked().then(|| layer_of(key)))
 }
 
-/// Cuts the expert's number out of a name: `mlp.experts` and `w1` for `mlp.experts.3.w1`.
+/// Splits a name around the expert's number: `mlp.experts.3.w1` gives `mlp.experts` and `w1`.
 pub(super) fn split_expert(name: &str) -> Option<(&str, &str)> {
     name.match_indices("experts.").find_map(|(start, found)| {
-        let (bank, after) = (&name[..start + found.len() - 1], &name[start + found.len()..]);
+        let (stacked, after) = (&name[..start + found.len() - 1], &name[start + found.len()..]);
         let (number, rest) = after.split_once('.')?;
         let is_number = !number.is_empty() && number.bytes().all(|byte| byte.is_ascii_digit());
-        (is_number && (start == 0 || name[..start].ends_with('.'))).then_some((bank, rest))
+        (is_number && (start == 0 || name[..start].ends_with('.'))).then_some((stacked, rest))
     })
 }
 
@@ -101,7 +101,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn experts_are_fused_as_a_bank_and_scaled_one_by_one() {
+    fn experts_are_fused_together_and_scaled_separately() {
         assert_eq!(fused_group("a.experts.12.w2.weight").as_deref(), Some("a.experts"));
         assert_eq!(fused_group("a.experts.down_proj").as_deref(), Some("a.experts"));
         assert_eq!(fused_group("a.shared_experts.0.w2.weight"), None);

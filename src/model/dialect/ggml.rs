@@ -1,5 +1,6 @@
-//! ggml's blocks. A weight becomes U8, with a row's bytes as its last size: the `data` of a ggml tensor. Shapes cannot tell
-//! the types apart, so the metadata has a record for each. NVFP4's tensor scale is `<layer>.scale`.
+//! ggml's block formats. A weight is stored as U8 with the bytes per row as its last dimension, like the `data` of a
+//! ggml tensor. Shapes cannot distinguish the types, so the metadata has a record for each weight. NVFP4's tensor scale
+//! is `<layer>.scale`.
 
 use safetensors::Dtype;
 
@@ -31,10 +32,11 @@ pub(super) fn entries(layer: &Layer) -> Result<Entries, UnsupportedShape> {
     Ok(entries)
 }
 
-/// What a record says: `q4_k`; or `q4_k 640x640`, if the values have another shape than their blocks are stored in.
+/// A tensor's ggml type as stored in the metadata: `q4_k`, or `q4_k 640x640` if the decoded shape differs from the
+/// shape that the blocks imply.
 pub(crate) struct Record {
     pub size: BlockSize,
-    /// That of the values.
+    /// The shape after decoding.
     pub shape: Vec<usize>,
 }
 
@@ -47,7 +49,7 @@ impl Record {
         key.starts_with(RECORD_PREFIX)
     }
 
-    /// The shape of the values in the blocks `info`, if it has whole ones.
+    /// Returns the decoded shape that the bytes of `info` imply, if each row is a whole number of blocks.
     fn stored_shape(size: BlockSize, info: &TensorInfo) -> Option<Vec<usize>> {
         let (bytes, rows) = info.shape().split_last().filter(|(bytes, _)| bytes.is_multiple_of(size.bytes))?;
         Some([rows, &[bytes / size.bytes * size.values]].concat())
@@ -62,7 +64,7 @@ impl Record {
         }
     }
 
-    /// The record of `info`, if it is U8 and has one; or why that cannot be right.
+    /// Returns the record of `info` if it is U8 and has one. The inner error explains an invalid record.
     pub fn of(metadata: &Metadata, info: &TensorInfo) -> Option<Result<Self, String>> {
         let text = (info.dtype() == Dtype::U8).then(|| metadata.get(&Self::key(info.name())))??;
         let read = || {
@@ -74,7 +76,7 @@ impl Record {
             let count = TensorInfo::new("", Dtype::U8, shape.clone()).ok()?.elements();
             (count == stored.iter().product::<usize>()).then_some(Self { size, shape })
         };
-        Some(read().ok_or_else(|| format!("the metadata calls it '{text:.80}', which does not fit its bytes")))
+        Some(read().ok_or_else(|| format!("the metadata says '{text:.80}', which does not match the tensor's size")))
     }
 
     pub fn state(self, table: &Table, key: &str) -> Result<State, String> {
@@ -83,7 +85,7 @@ impl Record {
         };
         let (rows, width) = match rows_and_width(&self.shape) {
             (rows, width) if width.is_multiple_of(self.size.values) => (rows, width),
-            // Its blocks run across the ends of its rows.
+            // The blocks cross row boundaries.
             (rows, width) => (rows * width / self.size.values, self.size.values),
         };
         let scheme = Scheme { element: Element::I8, family: Family::Ggml(block_type), rotation: 1 };
@@ -102,8 +104,8 @@ impl Record {
     }
 }
 
-/// Whether a weight and its `scale` may be entries that we write. Without their record they are never read back, but a
-/// second call must get past them.
+/// Whether a weight and its `scale` could have been written by this dialect. Without a record they cannot be decoded,
+/// but a second conversion must still be able to skip them.
 pub(crate) fn is_ggml_blocks(weight: &TensorInfo, scale: Option<&TensorInfo>) -> bool {
     let has_scale = match scale.map(TensorInfo::shape) {
         None => false,

@@ -1,21 +1,21 @@
-//! The names under which consumers ask a config about a model's layers.
+//! The names that engines use to look up a model's layers in a config.
 //!
-//! They are not the file's keys. Each consumer puts its own words before a stack of blocks, some rename the layers in a
-//! block, and the engines ask about fused layers and about a bank's first expert.
+//! These names differ from the file's keys. Each engine adds its own prefix before a stack of blocks, and some rename
+//! the layers within a block. Engines also look up fused layers, and the first of a set of stacked experts.
 
 use indexmap::IndexSet;
 
 use super::fused::{EXPERT_LAYERS, fused_names, split_expert};
 use super::{last_part, layer_of, sibling};
 
-/// In a name, it stands for every expert's number. No key holds it.
+/// A placeholder for any expert's number in a name. No real key contains it.
 pub(super) const ANY_EXPERT: &str = "\0";
 
 pub(super) const HEAD: &str = "lm_head";
 
 pub(super) type NameSet = IndexSet<String, foldhash::fast::RandomState>;
 
-/// No name is in both sets.
+/// The names of the quantized and unquantized layers. No name is in both sets.
 #[derive(Default)]
 pub(crate) struct LayerNames {
     pub(super) quantized: NameSet,
@@ -23,17 +23,17 @@ pub(crate) struct LayerNames {
 }
 
 impl LayerNames {
-    /// Adds the layer of the weight `key`, or the experts of a bank. It fails if that layer is quantized in some
-    /// experts only, which no pattern could say.
+    /// Adds the layer of the weight `key`, or the layers of stacked experts. Returns false if the layer is quantized in
+    /// only some experts, which no pattern can express.
     #[must_use]
     pub fn add(&mut self, key: &str, is_quantized: bool) -> bool {
         let (own, other) = match is_quantized {
             true => (&mut self.quantized, &self.float),
             false => (&mut self.float, &self.quantized),
         };
-        let expert = |bank: &str, layer: &str| [bank, ANY_EXPERT, layer].join(".");
+        let expert = |stacked: &str, layer: &str| [stacked, ANY_EXPERT, layer].join(".");
         let names = match (key.strip_suffix(".weight"), split_expert(key)) {
-            (Some(_), Some((bank, rest))) => vec![expert(bank, layer_of(rest))],
+            (Some(_), Some((stacked, rest))) => vec![expert(stacked, layer_of(rest))],
             (Some(layer), None) => vec![layer.to_owned()],
             (None, _) if last_part(layer_of(key)) == "experts" => {
                 let holds = |layer: &&&str| (**layer == "down_proj") == last_part(key).starts_with("down");
@@ -53,15 +53,16 @@ impl LayerNames {
         }
     }
 
-    /// Adds the other names of each layer. `renamed` gives transformers' for what lies in a block.
+    /// Adds the aliases of each layer. `renamed` returns transformers' name for a layer within a block.
     pub fn with_aliases(mut self, renamed: impl Fn(&str, &str) -> Option<(&'static str, &'static str)>) -> Self {
-        // DeepSeek's multi-token prediction is one more block of the stack. To SGLang it is `model.decoder`.
+        // DeepSeek's multi-token prediction module is an extra block of the stack. SGLang calls it `model.decoder`.
         let all = || self.quantized.iter().chain(&self.float);
-        let drafts: NameSet = all().filter_map(|name| name.strip_suffix("eh_proj")).map(str::to_owned).collect();
+        let prediction_blocks: NameSet =
+            all().filter_map(|name| name.strip_suffix("eh_proj")).map(str::to_owned).collect();
         let aliases = |names: &NameSet, taken: &NameSet| -> NameSet {
             let moved = |name: &str| {
                 let Place { tower, stack, number, rest } = Place::of(name)?;
-                if drafts.contains(&name[..name.len() - rest.len()]) {
+                if prediction_blocks.contains(&name[..name.len() - rest.len()]) {
                     return Some(format!("model.decoder.{rest}"));
                 }
                 renamed(stack, rest).map(|(stack, rest)| format!("{tower}{stack}.{number}.{rest}"))
@@ -85,7 +86,7 @@ impl LayerNames {
 }
 
 fn of_engines(name: &str) -> Vec<String> {
-    let Some((bank, layer)) = name.split_once(ANY_EXPERT) else {
+    let Some((stacked, layer)) = name.split_once(ANY_EXPERT) else {
         return fused_names(name).chain((last_part(name) == "out_proj").then(|| sibling(name, "o_proj"))).collect();
     };
     let [gate, up, down] = EXPERT_LAYERS;
@@ -93,15 +94,15 @@ fn of_engines(name: &str) -> Vec<String> {
         "w1" => &[gate],
         "w3" => &[up],
         "w2" => &[down],
-        // An expert with no gate has none to answer for it.
+        // An expert without a gate still needs a name that matches the gate lookup.
         "up_proj" | "gate_up_proj" => &[gate, up],
         _ => &[],
     };
-    let layers = usual.iter().map(|layer| format!("{bank}{ANY_EXPERT}.{layer}"));
-    layers.chain([bank.trim_end_matches('.').to_owned()]).collect()
+    let layers = usual.iter().map(|layer| format!("{stacked}{ANY_EXPERT}.{layer}"));
+    layers.chain([stacked.trim_end_matches('.').to_owned()]).collect()
 }
 
-/// A name, cut at a block's number: `model.vision.`, `layers`, 3 and `mlp.fc1`.
+/// A name split at a block's number, such as `model.vision.`, `layers`, 3 and `mlp.fc1`.
 #[derive(Clone, Copy)]
 pub(crate) struct Place<'a> {
     pub tower: &'a str,
@@ -115,23 +116,23 @@ impl<'a> Place<'a> {
         Self::all(name).next()
     }
 
-    /// Stacks may be nested. The outermost comes first.
+    /// Returns every way to split `name`, outermost first, because stacks of blocks can be nested.
     pub(super) fn all(name: &'a str) -> impl Iterator<Item = Self> {
-        const MOST_LEVELS: usize = 16;
+        const MAX_LEVELS: usize = 16;
         let at = move |(dot, _): (usize, &str)| {
             let (digits, rest) = name[dot + 1..].split_once('.')?;
             let is_plain = digits == "0" || digits.starts_with(|first| matches!(first, '1'..='9'));
             let (number, stack) = (digits.parse().ok().filter(|_| is_plain)?, last_part(&name[..dot]));
             Some(Self { tower: &name[..dot - stack.len()], stack, number, rest })
         };
-        name.match_indices('.').filter_map(at).take(MOST_LEVELS)
+        name.match_indices('.').filter_map(at).take(MAX_LEVELS)
     }
 
     /// The end of `rest` that says which layer it is.
     pub(super) fn leaf(&self) -> &'a str {
         let rest = self.rest;
         match rest.split_once(ANY_EXPERT) {
-            Some((bank, _)) => &rest[bank.len().saturating_sub("experts.".len())..],
+            Some((stacked, _)) => &rest[stacked.len().saturating_sub("experts.".len())..],
             None if last_part(rest).parse::<u32>().is_ok() => last_two_parts(rest),
             None => last_part(rest),
         }

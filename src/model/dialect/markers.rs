@@ -31,7 +31,7 @@ impl Marker {
         self.fields.get(name).or_else(|| self.fields.get("params")?.get(name))
     }
 
-    /// A count. Zero stands for what is none.
+    /// Reads an integer field. Returns 0 if the value is not a non-negative integer.
     pub fn count(&self, name: &str, default: usize) -> usize {
         self.field(name).map_or(default, |value| value.as_u64().unwrap_or(0) as usize)
     }
@@ -45,7 +45,7 @@ impl Marker {
             })
     }
 
-    /// A flag, by Python's idea of truth.
+    /// Reads a flag, using Python's truthiness.
     pub fn is_set(&self, name: &str) -> bool {
         self.field(name).is_some_and(|value| match value {
             Value::Bool(set) => *set,
@@ -73,7 +73,7 @@ impl Markers {
                     drop(markers.0.insert(layer_of(info.name()).to_owned(), Marker { fields, is_header_only: false }))
                 }
                 Err(why) => {
-                    let text = format!("the layer's marker is {why}; get the file again from its source");
+                    let text = format!("the layer's marker is {why}. Download or copy the file again");
                     faults.push(Fault::fatal(info.name(), Code::InvalidMarker.message(text)));
                 }
             }
@@ -99,7 +99,7 @@ impl Markers {
                 format => Map::from_iter([("format".to_owned(), format)]),
             };
             let Some(layer) = resolver.resolve(&name) else {
-                let text = "the header has a marker for it, which fits no single layer";
+                let text = "the header has a marker for this name, but no layer matches it";
                 faults.push(Fault::new(&name, Code::StrayMarker.message(text)));
                 continue;
             };
@@ -107,7 +107,7 @@ impl Markers {
             if tensor.is_some_and(|tensor| {
                 ["format", "convrot", "convrot_groupsize"].iter().any(|&key| tensor.get(key) != fields.get(key))
             }) {
-                let text = "its marker and the header's disagree, and ComfyUI takes the header's";
+                let text = "the layer's marker disagrees with the one in the header, which ComfyUI uses";
                 faults.push(Fault::new(layer, Code::InvalidMarker.message(text)));
             }
             if tensor != Some(&fields) {
@@ -125,9 +125,9 @@ fn parse(bytes: &[u8]) -> Result<Map<String, Value>, String> {
     serde_json::from_slice(bytes).map_err(|cause| format!("not a JSON object ({cause})"))
 }
 
-/// Finds the layer that a name in the header means. Either of the two may lack the other's prefix.
+/// Finds the layer that a name in the header refers to. Either name may have a prefix that the other lacks.
 struct Resolver<'a> {
-    /// Each quantized layer under each ending of its name.
+    /// The quantized layers, indexed by every suffix of their names.
     by_ending: HashMap<&'a str, Vec<&'a str>>,
     table: &'a Table<'a>,
 }

@@ -1,5 +1,5 @@
-//! Dialects: how each consumer names and packs a layer. They write a layer's entries, and
-//! recognise a layer that is quantized already.
+//! A dialect is the way an engine names and packs a layer's tensors. This module lays out the tensors of a layer to be
+//! written, and recognises layers that are already quantized.
 
 mod comfy;
 mod comfy_grouped;
@@ -53,7 +53,7 @@ named_enum! {
 }
 
 impl Dialect {
-    /// The quantized formats that this dialect's consumers load.
+    /// Returns the quantized formats that this dialect's engines load.
     pub fn formats(self) -> &'static [Format] {
         use Format::*;
         match self {
@@ -73,12 +73,12 @@ impl Dialect {
         matches!(self, Self::Comfy | Self::ComfyLegacy)
     }
 
-    /// Whether its consumers need a `quantization_config`.
+    /// Whether this dialect's engines need a `quantization_config`.
     pub(crate) fn has_config(self) -> bool {
         matches!(self, Self::CompressedTensors | Self::Modelopt)
     }
 
-    /// Whether its consumers round the activations too, and so multiply the codes.
+    /// Whether this dialect's engines also quantize activations, and so multiply the quantized values directly.
     pub(crate) fn quantizes_activations(self, format: Format, needs_input_scale: bool) -> bool {
         match self {
             Self::Comfy | Self::ComfyLegacy => true,
@@ -89,7 +89,7 @@ impl Dialect {
         }
     }
 
-    /// The name under which its consumer reads the scale of an FP8 layer's input.
+    /// Returns the tensor name that the engine reads an FP8 layer's input scale from.
     pub(crate) fn input_scale_name(self) -> Option<&'static str> {
         match self {
             Self::Comfy => Some("input_scale"),
@@ -98,7 +98,7 @@ impl Dialect {
         }
     }
 
-    /// Whether its consumer reads a weight in `state` as before, once other layers are written in `format`.
+    /// Whether the engine still reads a weight in `state` correctly after other layers are written in `format`.
     pub(crate) fn can_hold(self, state: &State, format: Option<Format>) -> bool {
         match (state, state.dialect()) {
             (State::Plain, _) => true,
@@ -106,7 +106,7 @@ impl Dialect {
             (_, Some(theirs)) if self.is_comfy() => theirs.is_comfy() || theirs == Self::Ggml,
             (State::Quantized(layer), Some(theirs)) => theirs == self && layer.format() == format,
             (State::Quantized(layer), None) => match layer.convention {
-                // These may be our own, from a call whose record of layouts the caller has not kept.
+                // An earlier call may have written these, if the caller did not keep the metadata that records layouts.
                 Convention::Unmarked(_) => true,
                 _ => self.is_comfy(),
             },
@@ -126,7 +126,7 @@ impl Dialect {
         let is_ggml_stack = self == Self::Ggml && layer.is_stacked;
         if !self.is_comfy() && !is_ggml_stack && (layer.shape.len() != 2 || !layer.key.ends_with(".weight")) {
             return Err(if layer.is_stacked && self.has_config() {
-                UnsupportedShape::Bank
+                UnsupportedShape::StackedExperts
             } else {
                 UnsupportedShape::NotMatrixIn(self)
             });
@@ -169,9 +169,9 @@ pub(crate) struct Layer<'a> {
     /// Whether the first dimension counts experts that are encoded one by one.
     pub is_stacked: bool,
     pub full_precision: bool,
-    /// The recipe's own, for the legacy dialect.
+    /// The input scale that the recipe sets, for the legacy dialect.
     pub input_scale: Option<f32>,
-    /// The magnitude that a calibrated scale of its input is to reach, if it gets one.
+    /// The largest input magnitude that the calibrated input scale must cover, if the layer gets one.
     pub input_range: Option<f32>,
 }
 
@@ -181,12 +181,13 @@ impl<'a> Layer<'a> {
         Self { key, format, shape, is_stacked: false, full_precision: false, input_scale: None, input_range: None }
     }
 
-    /// The factor from the codes of its input to their values. NVFP4's also has the block's scale to pass through.
+    /// Returns the calibrated input scale. For NVFP4 it is divided by the largest E2M1 value too, because block scales
+    /// sit between it and the codes.
     fn calibrated_scale(&self) -> Option<f32> {
-        // A loader that computes in F16 must be able to hold it, and to invert it.
-        const LEAST: f32 = 1.0 / 16384.0;
+        // A loader that computes in F16 must be able to represent both the scale and its reciprocal.
+        const MIN_SCALE: f32 = 1.0 / 16384.0;
         let blocks = if self.format == Format::Nvfp4 { Element::E2m1.largest() } else { 1.0 };
-        self.input_range.map(|reach| with_ieee_floats(|| (reach / Element::E4m3.largest() / blocks).max(LEAST)))
+        self.input_range.map(|reach| with_ieee_floats(|| (reach / Element::E4m3.largest() / blocks).max(MIN_SCALE)))
     }
 
     fn packing(&self, layout: Layout) -> Packing {
@@ -224,16 +225,16 @@ pub(crate) enum UnsupportedShape {
         height: usize,
         multiple: usize,
     },
-    /// The dialect takes 2-D weights only.
+    /// The dialect supports only 2-D weights.
     NotMatrixIn(Dialect),
-    /// Only one scale for the whole tensor fits it.
+    /// The tensor is not a linear layer's matrix, so it supports only a per-tensor scale.
     NotLinear,
-    /// A bank that is not known to load as single experts.
-    Bank,
+    /// Stacked experts that engines are not known to load once split into separate layers.
+    StackedExperts,
     RotatedExperts,
-    /// A bank, or a parameter that is no layer's weight.
+    /// Stacked experts, or a parameter that is not a layer's weight.
     NotLegacyLayer,
-    /// A source in ggml's blocks, which run across the ends of its rows.
+    /// A source in ggml's blocks that cross row boundaries.
     Reshaped,
 }
 
@@ -244,14 +245,16 @@ impl UnsupportedShape {
                 format!("its width, {width}, is not divisible by {multiple}, as {format} needs")
             }
             Self::Height { height, multiple } => format!("its height, {height}, is not divisible by {multiple}"),
-            Self::NotMatrixIn(dialect) => format!("the {dialect} dialect takes 2-D weights only"),
-            Self::NotLinear => format!("it is not a linear layer's matrix, so only fp8 fits it, not {format}"),
-            Self::Bank => {
-                "it is a 3-D bank of experts, and the engines are not known to load this model_type's quantized".into()
+            Self::NotMatrixIn(dialect) => format!("the {dialect} dialect supports only 2-D weights"),
+            Self::NotLinear => format!("only linear layers support {format}; this tensor can only use fp8"),
+            Self::StackedExperts => {
+                "the engines are not known to load quantized stacked experts for this model_type".into()
             }
-            Self::RotatedExperts => "ComfyUI loads a rotated expert bank, but multiplies it wrongly".into(),
-            Self::NotLegacyLayer => "the comfy-legacy dialect has no expert banks or bare parameters".into(),
-            Self::Reshaped => "its blocks run across the ends of its rows, so it can only be dequantized".into(),
+            Self::RotatedExperts => "ComfyUI computes rotated stacked experts incorrectly".into(),
+            Self::NotLegacyLayer => {
+                "the comfy-legacy dialect does not support stacked experts or bare parameters".into()
+            }
+            Self::Reshaped => "its blocks cross row boundaries, so it can only be dequantized".into(),
         }
     }
 }

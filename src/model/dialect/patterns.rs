@@ -1,8 +1,8 @@
 //! The patterns by which a config tells the quantized layers from the others.
 //!
-//! A config targets the class `Linear`, since the engines rename layers freely, give some no name, and in places look for
-//! that very target. So all lies in what it ignores. Each pattern says as little about a float layer as it can, so that it
-//! still matches once that is renamed, and is checked to match no quantized one.
+//! A config targets the class `Linear`, because engines rename layers freely, leave some unnamed, and sometimes look
+//! for exactly that target. The ignore list therefore carries all the information. Each pattern is as loose as
+//! possible, so that it still matches an unquantized layer after renaming, and is checked to match no quantized layer.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +13,7 @@ use super::fused::is_fused_name;
 use super::last_part;
 use super::layer_names::{ANY_EXPERT, HEAD, LayerNames, Place, last_two_parts};
 
-/// The words that consumers add to the start of a name, or take from it.
+/// The prefixes that engines add to a name or remove from it.
 const WRAPPERS: [&str; 4] = ["model", "language_model", "transformer", "backbone"];
 /// Any number of whole parts.
 const ANY_PARTS: &str = r"(.*\.)?";
@@ -36,7 +36,7 @@ enum Pattern<'a> {
 struct Ending<'a> {
     stack: &'a str,
     text: &'a str,
-    /// Whether other parts may lie between the block's number and the text.
+    /// Whether other name components may come between the block's number and the text.
     is_loose: bool,
 }
 
@@ -73,7 +73,7 @@ pub(super) fn ignore(names: &LayerNames) -> Vec<String> {
     others.into_iter().collect()
 }
 
-/// ModelOpt's `exclude_modules`: globs. It has no targets, and all else counts as quantized.
+/// Returns ModelOpt's `exclude_modules`, as globs. ModelOpt has no targets, so every other layer counts as quantized.
 pub(super) fn excluded_modules(names: &LayerNames) -> Vec<String> {
     /// SGLang excludes a layer whose glob ends in one of these from every block.
     const MATCHED_ANYWHERE: [&str; 4] = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"];
@@ -99,7 +99,7 @@ pub(super) fn excluded_modules(names: &LayerNames) -> Vec<String> {
     globs.into_iter().collect()
 }
 
-/// Gives `visit` each float layer with the loosest patterns for it that match no quantized one.
+/// Calls `visit` with each unquantized layer and the loosest patterns for it that match no quantized layer.
 fn for_each_float<'a>(names: &'a LayerNames, may_be_loose: bool, mut visit: impl FnMut(&'a str, Pattern<'a>)) {
     let words: HashSet<&str> = names.quantized.iter().flat_map(|name| name.split('.')).filter(is_word).collect();
     let is_foreign = |word: &&str| is_word(word) && !words.contains(word) && !WRAPPERS.contains(word);
@@ -107,9 +107,9 @@ fn for_each_float<'a>(names: &'a LayerNames, may_be_loose: bool, mut visit: impl
     for name in &names.float {
         let place = Place::of(name);
         if let Some(first) = name.split('.').find(is_foreign) {
-            // A consumer may rename one of a tower's words, but hardly all of them.
+            // An engine may rename one component of a tower's name, but is unlikely to rename all of them.
             let of_tower = place.into_iter().flat_map(|place| place.tower.split('.')).filter(is_foreign);
-            // A fused layer may lie under another parent than its parts.
+            // A fused layer may have a different parent than its parts.
             let fused = Some(last_part(name)).filter(|word| is_fused_name(word) && is_foreign(word));
             of_tower.chain([first]).chain(fused).for_each(|word| visit(name, Pattern::Word(word)));
             continue;
@@ -128,7 +128,7 @@ fn for_each_float<'a>(names: &'a LayerNames, may_be_loose: bool, mut visit: impl
     }
 }
 
-/// Every pattern but a word that could be chosen for another layer, and would match this one.
+/// Returns every pattern, except `Word`, that could be chosen for another layer and would also match this one.
 fn patterns_matching(name: &str) -> impl Iterator<Item = Pattern<'_>> {
     let in_blocks = Place::all(name).flat_map(|place @ Place { stack, number, rest, .. }| {
         let endings = [(last_part(rest), true), (last_two_parts(rest), true), (place.leaf(), true), (rest, false)];
@@ -149,7 +149,7 @@ fn unwrapped(mut name: &str) -> &str {
     name
 }
 
-/// From the blocks that have each ending: one regex for all the endings that lie in the same blocks.
+/// Builds one regex for each set of endings that occur in the same blocks.
 fn ending_regexes(blocks: &HashMap<Ending, BTreeSet<u32>>) -> impl Iterator<Item = String> {
     let mut by_blocks: BTreeMap<_, BTreeSet<String>> = BTreeMap::new();
     for (ending, numbers) in blocks {
@@ -201,7 +201,7 @@ mod tests {
         assert_eq!(numbers_regex(&[1, 3, 4, 10, 107, 108].into()), "[134]|10|10[7-8]");
     }
 
-    /// What it ignores besides the head, and all that is outside the quantized blocks.
+    /// Returns the ignore list without the patterns for the head and for everything outside the quantized blocks.
     fn ignored_by_name(names: &LayerNames) -> Vec<String> {
         ignore(names)
             .into_iter()

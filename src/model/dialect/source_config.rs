@@ -10,7 +10,7 @@ use crate::format::Format;
 pub(crate) struct SourceConfig<'a>(&'a Value);
 
 impl<'a> SourceConfig<'a> {
-    /// Finds it in a whole `config.json`, in an `hf_quant_config.json`, or by itself.
+    /// Finds the quantization config in a whole `config.json`, in an `hf_quant_config.json`, or given directly.
     pub fn of(given: &'a Value) -> Option<Self> {
         let places =
             [&given["quantization_config"], &given["text_config"]["quantization_config"], &given["quantization"]];
@@ -21,7 +21,7 @@ impl<'a> SourceConfig<'a> {
         places.into_iter().chain([given]).find(says_something).map(Self)
     }
 
-    /// Its name, cut short enough for a message.
+    /// Returns the quantization method's name, truncated for use in a message.
     pub fn method(self) -> Option<String> {
         let name = ["quant_method", "quant_algo"].iter().find_map(|&key| self.0[key].as_str())?;
         Some(name.chars().take(80).collect())
@@ -46,16 +46,16 @@ impl<'a> SourceConfig<'a> {
         !self.0[key].is_null() && self.0[key] != json!({})
     }
 
-    /// Whether it says of its quantized layers just what ours would.
+    /// Whether this config describes its quantized layers exactly as `declared` would.
     pub fn is(self, declared: Declared) -> bool {
         let Declared { dialect, format, .. } = declared;
-        let is_alike = |ours: &Value, theirs: &Value| {
+        let is_similar = |ours: &Value, theirs: &Value| {
             let keys = ["num_bits", "type", "strategy", "dynamic", "group_size"];
             keys.iter().all(|&key| ours[key] == theirs[key] || (key == "group_size" && ours[key].is_null()))
         };
         let is_ours = |group: &Value| {
-            is_alike(&weights(format), &group["weights"])
-                && is_alike(&declared.activations(), &group["input_activations"])
+            is_similar(&weights(format), &group["weights"])
+                && is_similar(&declared.activations(), &group["input_activations"])
                 && group["output_activations"].is_null()
         };
         match self.dialect().filter(|&theirs| theirs == dialect) {
@@ -67,7 +67,7 @@ impl<'a> SourceConfig<'a> {
         }
     }
 
-    /// What it declares that no decoded layer accounts for, so that a new config would lose it.
+    /// Describes anything that this config declares and no decoded layer accounts for, which a new config would lose.
     pub fn unexplained(self, has_decoded_layers: bool) -> Option<String> {
         let is_about_weights = self.has("config_groups") || self.has("quant_algo") || self.dialect().is_none();
         if self.has("transform_config") {
@@ -83,7 +83,7 @@ impl<'a> SourceConfig<'a> {
         self.has("kv_cache_scheme") || self.has("kv_cache_quant_algo")
     }
 
-    /// Its `kv_cache_scheme`, for a config in `dialect`. The dialects keep the caches' scales under different names.
+    /// Returns the `kv_cache_scheme` if it is valid in `dialect`. The dialects name the cache's scales differently.
     pub fn cache_scheme(self, dialect: Dialect) -> Option<Value> {
         let fp8 = || json!({"dynamic": false, "num_bits": 8, "type": "float"});
         let scheme = &self.0["kv_cache_scheme"];
@@ -96,7 +96,7 @@ impl<'a> SourceConfig<'a> {
         }
     }
 
-    /// The layouts that it declares and that we read.
+    /// Returns the declared layouts that we can decode.
     pub(super) fn layouts(self) -> Vec<(Dialect, Format)> {
         let config = self.0;
         let members = |key: &str| config[key].as_object().into_iter().flat_map(|members| members.values());

@@ -1,4 +1,4 @@
-//! What a stored weight is: its one state, and how to decode it where that is known.
+//! Describes how a weight is stored, and how to decode it if its layout is known.
 
 use std::fmt;
 
@@ -14,10 +14,10 @@ use crate::table::{Shape, TensorInfo};
 /// Reads a few bytes of a tensor: its name, the start and the length.
 pub(crate) type Peek<'a> = &'a dyn Fn(&str, usize, usize) -> Result<Vec<u8>>;
 
-/// What is known about a weight's bytes. Only the first two kinds are ever changed.
+/// What is known about a weight's bytes. Only `Plain` and `Quantized` weights are ever converted.
 #[derive(Debug)]
 pub(crate) enum State {
-    /// Its elements are its values.
+    /// The weight is not quantized.
     Plain,
     Quantized(Box<Quantized>),
     /// Another tool's layout, which we can name but not decode.
@@ -46,7 +46,7 @@ impl State {
         self.dialect() == Some(Dialect::Ggml) && !matches!(self, Self::Foreign(Tool::Ggml))
     }
 
-    /// The dialect whose consumers load it as it is, if it belongs to one.
+    /// Returns the dialect whose engines load this weight unchanged, if there is one.
     pub fn dialect(&self) -> Option<Dialect> {
         match self {
             Self::Quantized(layer) => layer.dialect(),
@@ -64,7 +64,7 @@ impl State {
         is_cast || self.is_plain() || self.dialect().is_some_and(Dialect::is_comfy)
     }
 
-    /// Its layout in words.
+    /// Returns a short name of the layout, for messages.
     pub fn label(&self) -> String {
         match self {
             Self::Plain => "plain".to_owned(),
@@ -113,7 +113,7 @@ impl Readable {
         Self { is_stacked: true, packing: self.packing.with_rows(self.shape[1]), ..self }
     }
 
-    /// Whether it is in ggml's blocks, none of which runs across the end of a row.
+    /// Whether the weight is in ggml's blocks and no block crosses a row boundary.
     pub fn has_whole_rows_of_blocks(&self) -> bool {
         self.packing.scheme.family.is_ggml() && self.shape.last() == Some(&self.packing.width)
     }
@@ -123,7 +123,7 @@ impl Readable {
     }
 
     pub fn add_plane(&mut self, role: Role, key: &str) {
-        // There may be a million layers.
+        // Avoid spare capacity, because a model may have a million layers.
         self.side_planes.reserve_exact(1);
         self.side_planes.push((role, key.into()));
     }
@@ -145,10 +145,10 @@ pub(crate) struct Quantized {
     pub convention: Convention,
 }
 
-/// What says how a weight is quantized.
+/// Where the information about a weight's format comes from.
 #[derive(Debug)]
 pub(crate) enum Convention {
-    /// Nothing needs to: it is FP8 with no scale.
+    /// The weight is FP8 with no scale, so it needs no description.
     Cast,
     /// ComfyUI's marker.
     Marked(Marking),
@@ -168,9 +168,9 @@ pub(crate) enum Convention {
 pub(crate) struct Marking {
     pub format: Format,
     pub full_precision: bool,
-    /// The marker that it should have, if its own names no format.
+    /// The corrected marker, if the stored one names no format.
     pub repair: Option<String>,
-    /// Whether its last rows may be padding, with nothing to say how many.
+    /// Whether an unknown number of the last rows may be padding.
     pub may_be_padded: bool,
 }
 
@@ -189,7 +189,7 @@ impl Quantized {
         }
     }
 
-    /// The format that ComfyUI takes it for, or will once it has its marker.
+    /// Returns the format that ComfyUI reads this weight as, or will once the marker is added.
     pub fn marked_format(&self) -> Option<Format> {
         match self.convention {
             Convention::Marked(Marking { format, .. })
@@ -216,7 +216,7 @@ impl Quantized {
         matches!(self.convention, Convention::Marked(Marking { may_be_padded: true, .. }))
     }
 
-    /// The marker that it should have and lacks.
+    /// Returns the correct marker, if the stored one is missing or incomplete.
     pub fn repair(&self) -> Option<String> {
         match &self.convention {
             Convention::Marked(marking) => marking.repair.clone(),
@@ -225,7 +225,7 @@ impl Quantized {
         }
     }
 
-    /// The marker or flag that the weight `key` may share with others, and that goes with the last of them.
+    /// Returns the marker or flag that `key` may share with other weights. It is removed with the last of them.
     pub fn shared_record(&self, key: &str) -> Option<String> {
         match &self.convention {
             Convention::Marked(_) | Convention::Unmarked(_) => Some(sibling(key, MARKER)),
@@ -246,7 +246,7 @@ impl fmt::Display for Quantized {
     }
 }
 
-/// Whose layout it is.
+/// The tool or method that a layout comes from.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Tool {
     Awq,
@@ -254,7 +254,7 @@ pub(crate) enum Tool {
     BitsandbytesFp4,
     BitsandbytesNf4,
     ColumnScaledExperts,
-    /// With no record of their type.
+    /// ggml's blocks, with no record of their type.
     Ggml,
     /// A type that is not decoded.
     GgmlType(&'static str),
@@ -295,19 +295,19 @@ impl fmt::Display for Tool {
     }
 }
 
-/// Why a weight is not understood. Names are relative to its module, so that like layers read alike.
+/// Why a weight is not understood. Names are relative to the module, so that similar layers get the same message.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Evidence {
-    /// A tensor that no reading of the weight accounts for.
+    /// The module has a tensor that no known layout explains.
     Beside(String),
-    /// The same, though the weight fits its marker.
+    /// Like `Beside`, but the weight does match its marker.
     BesideMarked(String),
-    /// A weight's scale beside floats, which may be codes or values.
+    /// A float weight has a scale, so the floats may be either codes or decoded values.
     ScaledFloats(String),
     /// An engine's names, with no config.
     NoConfig,
     NoScale,
-    /// Grouped codes whose scales only suit a codebook, with none.
+    /// The group scales require a codebook, but there is none.
     NoCodebook,
     TooLarge,
     LoneScale,
@@ -317,22 +317,23 @@ impl fmt::Display for Evidence {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Beside(name) | Self::BesideMarked(name) => {
-                write!(f, "'{name}' stands beside it, and no layout that loadquant knows accounts for that")
+                write!(
+                    f,
+                    "the tensor '{name}' is stored with it, and is not part of any layout that loadquant \
+                     knows"
+                )
             }
             Self::ScaledFloats(name) => {
-                write!(f, "it holds floats beside the scale '{name}', and nothing says whether that is applied already")
+                write!(f, "it is stored as floats with the scale '{name}', which may or may not be applied already")
             }
-            Self::NoConfig => {
-                f.write_str("it is quantized, but no marker or config says how, and shapes alone cannot tell")
-            }
-            Self::NoCodebook => {
-                f.write_str("its group scales are those of a codebook, but its weight_codebook is missing")
-            }
-            Self::NoScale => f.write_str("it holds codes with no scale"),
-            Self::TooLarge => {
-                f.write_str("its values are far too large for weights, so they are codes whose scale is missing")
-            }
-            Self::LoneScale => f.write_str("it is a scale with no codes beside it"),
+            Self::NoConfig => f.write_str("it is quantized, but no marker or config says in which format"),
+            Self::NoCodebook => f.write_str("its group scales need a codebook, but its weight_codebook is missing"),
+            Self::NoScale => f.write_str("it is quantized, but has no scale"),
+            Self::TooLarge => f.write_str(
+                "its values are far too large for weights, so it is probably quantized and missing its \
+                     scale",
+            ),
+            Self::LoneScale => f.write_str("it is a scale with no quantized weight"),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! One input's statistics, and the second moment that they stand for.
+//! The recorded statistics of one layer input, and the second moment that they approximate.
 
 use std::fmt;
 use std::sync::Arc;
@@ -13,18 +13,19 @@ use crate::support::error::Result;
 use crate::support::float_mode::with_ieee_floats;
 use crate::support::shared_file::SharedFile;
 
-/// The tensors that may stand beside an `energy`.
+/// The tensors that may accompany an `energy` tensor.
 pub(super) const PARTS: [&str; 4] = ["directions", "rotated_directions", "amax", "tokens"];
-/// No model has wider layers, and a guide takes some 300 bytes for each column.
-const WIDEST: usize = 1 << 18;
-const MOST_COLUMNS: usize = 1 << 24;
-/// The directions explain at most all of a column's energy, but for their rounding.
+/// No model has wider layers, and calibrated rounding needs about 300 bytes per column.
+const MAX_WIDTH: usize = 1 << 18;
+const MAX_COLUMNS: usize = 1 << 24;
+/// The directions explain at most all of a column's energy, plus some rounding error.
 const LARGEST_SHARE: f32 = 1.05;
-/// Other inputs reach further than the recorded ones. Activations are floats, so the room costs them little.
+/// Headroom for inputs larger than the recorded ones. Activations use float formats, so it costs little precision.
 const MARGIN: f32 = 4.0;
-/// Oversized tokens dominate an entry if a single value is this many times the norm of a typical token,
-const OVERSIZED: f32 = 8.0;
-/// and the columns' mean energy is this many times their median.
+/// An entry has outlier tokens if one value is this many times the norm of a typical token, and [`CONCENTRATED`] also
+/// applies.
+const OUTLIER_RATIO: f32 = 8.0;
+/// The minimum ratio of the columns' mean energy to their median, in an entry with outlier tokens.
 const CONCENTRATED: f32 = 16.0;
 /// A very short recording is weighed against this many tokens of white noise.
 const PRIOR_TOKENS: f32 = 64.0;
@@ -33,19 +34,19 @@ const TOKENS_WITHOUT_PRIOR: u64 = 512;
 
 pub(crate) struct InputStats {
     file: Arc<SharedFile>,
-    /// In an importance matrix, of one expert after another. That has nothing else.
+    /// The energy of each column. An importance matrix has only this, and concatenates its experts.
     energy: Stored,
     directions: Option<Stored>,
     rotated_directions: Option<Stored>,
     amax: Option<f32>,
-    /// 0 if it is not known.
+    /// The number of recorded tokens, or 0 if it is unknown.
     pub tokens: u64,
-    /// Whether a few oversized tokens hide what the others are like. Rounding for those few would harm the model.
+    /// Whether a few outlier tokens dominate the statistics. Calibrating for those few would harm the model.
     pub has_outlier_tokens: bool,
 }
 
 impl InputStats {
-    /// `is_limited` says that the recorder has limited the size of each token.
+    /// Reads the entry `key`. `is_limited` means that the recorder capped the magnitude of each token.
     pub(super) fn read(
         file: &Arc<SharedFile>,
         stored: &IndexMap<String, Stored>,
@@ -54,14 +55,14 @@ impl InputStats {
     ) -> Result<Self> {
         let part = |kind: &str| stored.get(&format!("{kind}/{key}")).cloned();
         let energy = stored[&format!("energy/{key}")].clone();
-        let required = |kind: &str| part(kind).ok_or_else(|| energy.fault(format!("has no {kind} beside it")));
-        if !matches!(energy.0.shape(), [1..=WIDEST]) {
-            return Err(energy.fault(format!("must be a vector of 1 to {WIDEST} values")));
+        let required = |kind: &str| part(kind).ok_or_else(|| energy.fault(format!("has no matching {kind} tensor")));
+        if !matches!(energy.0.shape(), [1..=MAX_WIDTH]) {
+            return Err(energy.fault(format!("must be a vector of 1 to {MAX_WIDTH} values")));
         }
         let (amax, tokens) = (required("amax")?, required("tokens")?);
         let largest = if amax.0.elements() == 1 { amax.floats(file)?[0] } else { -1.0 };
         if !(0.0..f32::MAX / MARGIN).contains(&largest) {
-            return Err(amax.fault("must be one magnitude"));
+            return Err(amax.fault("must be one non-negative number"));
         }
         let is_one_integer = tokens.0.dtype() == Dtype::I64 && tokens.0.elements() == 1;
         let count: i64 = if is_one_integer { bytemuck::pod_read_unaligned(&tokens.bytes(file)?) } else { 0 };
@@ -96,8 +97,8 @@ impl InputStats {
     }
 
     pub(super) fn diagonal(file: &Arc<SharedFile>, energy: Stored, tokens: u64) -> Result<Self> {
-        if !(1..=MOST_COLUMNS).contains(&energy.0.elements()) {
-            return Err(energy.fault(format!("must have 1 to {MOST_COLUMNS} values")));
+        if !(1..=MAX_COLUMNS).contains(&energy.0.elements()) {
+            return Err(energy.fault(format!("must have 1 to {MAX_COLUMNS} values")));
         }
         let entry = Self {
             file: file.clone(),
@@ -112,16 +113,16 @@ impl InputStats {
         Ok(entry)
     }
 
-    /// Those of all its experts together.
+    /// Returns the total number of columns over all experts.
     pub fn columns(&self) -> usize {
         self.energy.0.elements()
     }
 
     pub fn fits(&self, experts: usize, width: usize) -> bool {
-        self.columns() == experts * width && width <= WIDEST && (experts == 1 || self.directions.is_none())
+        self.columns() == experts * width && width <= MAX_WIDTH && (experts == 1 || self.directions.is_none())
     }
 
-    /// The magnitude that a scale for this input must reach.
+    /// Returns the largest magnitude that a scale for this input must cover.
     pub fn reach(&self) -> Option<f32> {
         self.amax.map(|amax| amax * MARGIN)
     }
@@ -148,7 +149,7 @@ impl InputStats {
     pub(super) fn read_energy(&self) -> Result<Vec<f32>> {
         let energy = self.energy.floats(&self.file)?;
         if energy.iter().any(|&value| value < 0.0) {
-            Err(self.energy.fault("holds a negative value"))
+            Err(self.energy.fault("contains a negative value"))
         } else {
             Ok(energy)
         }
@@ -198,7 +199,7 @@ fn has_outlier_tokens(mut energy: Vec<f32>, amax: f32) -> bool {
     let median = *energy.select_nth_unstable_by(columns / 2, f32::total_cmp).1;
     // The squared norm of a token that is as large in every column as most are in the median one.
     let typical = f64::from(median) * columns as f64;
-    f64::from(amax / OVERSIZED).powi(2) > typical && total > f64::from(CONCENTRATED) * typical
+    f64::from(amax / OUTLIER_RATIO).powi(2) > typical && total > f64::from(CONCENTRATED) * typical
 }
 
 impl fmt::Debug for InputStats {

@@ -1,4 +1,5 @@
-//! llama.cpp's importance matrices, as profiles that have only the diagonal. stable-diffusion.cpp writes the older kind.
+//! Reads llama.cpp's importance matrices, as profiles that have only the diagonal. stable-diffusion.cpp writes the
+//! legacy format.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -14,13 +15,13 @@ use crate::support::error::{Result, bail, error};
 use crate::support::shared_file::SharedFile;
 use crate::table::TensorInfo;
 
-/// Reads the file, if it is one by its first bytes.
+/// Reads the file, or returns `None` if its first bytes rule out an importance matrix.
 pub(super) fn open(path: &Path) -> Result<Option<Profile>> {
     let (file, len, start) = open_regular(path, 0)?;
     let (file, sums) = match start.starts_with(gguf::MAGIC) {
         true => from_gguf(path)?,
-        false if is_older_kind(&start) => {
-            let sums = from_older_kind(&file, len).map_err(|failure| failure.within(path.display()))?;
+        false if is_legacy_format(&start) => {
+            let sums = from_legacy_format(&file, len).map_err(|failure| failure.within(path.display()))?;
             (file, sums)
         }
         false => return Ok(None),
@@ -52,27 +53,32 @@ fn from_gguf(path: &Path) -> Result<(SharedFile, Vec<Sums>)> {
         }
         all.push((key.to_owned(), tensors[&*format!("{key}.in_sum2")].clone(), tokens as u64));
     }
-    // llama.cpp makes an entry when tokens reach its layer, so hardly any can have counted none.
+    // llama.cpp creates an entry only when tokens reach its layer, so very few entries should have a count of zero.
     let last = all.iter().max_by_key(|(_, sums, _)| sums.1).map(|(key, ..)| key.as_str());
     if let Some(first) = blank.first().filter(|_| blank.len() > all.len() / 20 || blank.last().copied() == last) {
         return Err(incomplete(format_args!("'{first}'")).within(path.display()));
     }
     if all.is_empty() {
-        bail!(InvalidFile, "{}: it is a GGUF file, but no importance matrix; llama-imatrix makes one", path.display());
+        bail!(
+            InvalidFile,
+            "{}: this GGUF file is not an importance matrix. Create one with llama-imatrix",
+            path.display()
+        );
     }
     Ok((file, all))
 }
 
 const MAX_NAME_BYTES: u32 = 4096;
 
-/// It starts with a count of entries and the length of a name. There a safetensors file has the upper half of a length.
-fn is_older_kind(start: &[u8]) -> bool {
+/// Detects the legacy format, which starts with an entry count and a name length. At the name length's position, a
+/// safetensors file has the upper half of its header length, which is zero.
+fn is_legacy_format(start: &[u8]) -> bool {
     let words = start.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).take(2).collect::<Vec<_>>();
     matches!(words[..], [count, 1..=MAX_NAME_BYTES] if (1..=MAX_TENSORS).contains(&(count as usize)))
 }
 
 /// Each entry is a name, a count of calls, and a vector of floats. Names and vectors have their length before them.
-fn from_older_kind(file: &SharedFile, file_len: u64) -> Result<Vec<Sums>> {
+fn from_legacy_format(file: &SharedFile, file_len: u64) -> Result<Vec<Sums>> {
     let bytes_at = |position: u64, len: u32| {
         let mut bytes = vec![0; len as usize];
         match position + u64::from(len) {

@@ -1,7 +1,7 @@
-//! A profile: what was recorded of the inputs of a model's layers. `docs/profiles.md` defines the file.
+//! A profile holds recorded statistics of each layer's inputs. `docs/profiles.md` defines the file.
 //!
-//! All of it is checked when it is opened. A layer's numbers are read again when their turn comes, so that memory does
-//! not grow with the model.
+//! The whole file is validated when it is opened. Each layer's statistics are read again when needed, so that memory
+//! use does not grow with the model.
 
 mod entry;
 mod imatrix;
@@ -32,9 +32,9 @@ const SHARED_KEY: &str = "loadquant.profile.shared";
 const CHECKSUM_KEY: &str = "loadquant.profile.crc32";
 const LIMITED_KEY: &str = "loadquant.profile.limited";
 
-/// With fewer tokens than this, a guide gains clearly less than it could.
+/// With fewer tokens than this, calibrated rounding gains noticeably less than it could.
 const ENOUGH_TOKENS: u64 = 1024;
-/// The values in a landmark.
+/// The number of values in a fingerprint.
 pub(crate) const FINGERPRINT: usize = 32;
 
 pub(crate) struct Profile {
@@ -60,7 +60,7 @@ impl Stored {
         let element = Element::of_float(self.0.dtype()).ok_or_else(|| self.fault("must be F32, F16 or BF16"))?;
         let (kernels, bytes, mut values) = (Kernels::best(), self.bytes(file)?, zeroed(self.0.elements())?);
         if !kernels.amax(Floats { element, bytes: &bytes }).is_finite() {
-            return Err(self.fault("holds a NaN or an infinity"));
+            return Err(self.fault("contains a NaN or an infinity"));
         }
         kernels.widen(Floats { element, bytes: &bytes }, &mut values);
         Ok(values)
@@ -81,8 +81,8 @@ pub(crate) fn is_profile(metadata: &Metadata) -> bool {
     metadata.contains_key(VERSION_KEY) || metadata.get("general.type").is_some_and(|kind| kind == "imatrix")
 }
 
-/// A profile may be kept in its model's folder, and is no part of the model.
-pub(crate) fn offset(path: &Path) -> bool {
+/// Whether `path` is a profile. A profile may be stored in its model's folder, but is not part of the model.
+pub(crate) fn is_profile_file(path: &Path) -> bool {
     safetensors_header::open(path, 0).is_ok_and(|(_, header)| is_profile(&header.metadata))
         || matches!(imatrix::open(path), Ok(Some(_)))
 }
@@ -100,16 +100,24 @@ impl Profile {
         match metadata.get(VERSION_KEY).map(String::as_str) {
             Some(VERSION) => {}
             Some(other) => {
-                bail!(Unsupported, "it is a profile of version '{other:.20}', and this loadquant reads {VERSION}")
+                bail!(
+                    Unsupported,
+                    "this profile has version '{other:.20}', but this loadquant reads only version {VERSION}. \
+                     Upgrade loadquant, or record it again"
+                )
             }
             None => {
-                bail!(InvalidFile, "it is no profile: its metadata lacks {VERSION_KEY}. loadquant.record makes one")
+                bail!(
+                    InvalidFile,
+                    "this file is not a profile: its metadata has no {VERSION_KEY}. Create one with \
+                     loadquant.record"
+                )
             }
         }
         let mut stored = IndexMap::new();
         for (info, position) in tensors {
             if let Some(twice) = stored.insert(info.name().to_owned(), Stored(info, position)) {
-                return Err(twice.fault("is there twice"));
+                return Err(twice.fault("appears twice"));
             }
         }
         stored.sort_keys();
@@ -126,25 +134,25 @@ impl Profile {
                     fingerprints.push((unwrapped(key), tensor.floats(&file)?));
                 }
                 Some((kind, key)) if entry::PARTS.contains(&kind) && stored.contains_key(&format!("energy/{key}")) => {}
-                _ => return Err(tensor.fault("is no part of a whole entry, and no landmark")),
+                _ => return Err(tensor.fault("is neither part of a complete entry nor a fingerprint")),
             }
         }
         if entries.is_empty() {
-            bail!(InvalidFile, "the profile has no layers. Run the model while it is recorded");
+            bail!(InvalidFile, "the profile has no layers. Run the model while recording");
         }
         add_shared(&mut entries, &metadata)?;
         let entries = entries.into_iter().map(|(key, entry)| (unwrapped(&key), entry)).collect();
         Ok(Self { file, entries, fingerprints })
     }
 
-    /// Gives its layers and landmarks the names that they have in another program, where `other_name` knows those.
+    /// Renames the layers and fingerprints for which `other_name` returns another program's name.
     pub fn rename(&mut self, other_name: impl Fn(&str) -> Option<String>) {
         let renamed = |key: String| other_name(&key).unwrap_or(key);
         self.entries = self.entries.drain(..).map(|(key, entry)| (renamed(key), entry)).collect();
         self.fingerprints = self.fingerprints.drain(..).map(|(key, values)| (renamed(key), values)).collect();
     }
 
-    /// Whether it is an importance matrix. Only those have banks of experts.
+    /// Whether this is an importance matrix. Only importance matrices have entries for stacked experts.
     pub fn is_diagonal(&self) -> bool {
         self.entries.values().all(|entry| entry.reach().is_none())
     }
@@ -158,7 +166,7 @@ impl Profile {
     }
 }
 
-/// Layers with the same input name one entry.
+/// Adds the layers that share their input, and therefore their entry, with another layer.
 fn add_shared(entries: &mut IndexMap<String, Arc<InputStats>>, metadata: &Metadata) -> Result<()> {
     let damaged = |cause: String| error!(InvalidFile, "the profile is damaged: {SHARED_KEY}: {cause}");
     let shared: Metadata =
@@ -180,13 +188,14 @@ fn check_sum<'s>(file: &SharedFile, metadata: &Metadata, by_name: impl Iterator<
     if expected.trim().parse() != Ok(sum.finalize()) {
         bail!(
             InvalidFile,
-            "the profile is incomplete or damaged: its bytes do not give its {CHECKSUM_KEY}. Download, copy or record it again"
+            "the profile is incomplete or damaged: its checksum ({CHECKSUM_KEY}) does not match. \
+                 Download, copy or record it again"
         );
     }
     Ok(())
 }
 
-/// The tokens that a typical one of `entries` has seen. Some layers see just one for each step, so the least says little.
+/// Returns the median token count of `entries`. The minimum would mislead, because some layers see one token per step.
 pub(crate) fn median_tokens<'e>(entries: impl Iterator<Item = &'e Arc<InputStats>>) -> u64 {
     let mut tokens: Vec<_> = entries.map(|entry| entry.tokens).collect();
     tokens.sort_unstable();
@@ -196,8 +205,8 @@ pub(crate) fn median_tokens<'e>(entries: impl Iterator<Item = &'e Arc<InputStats
 pub(crate) fn too_few(tokens: u64) -> Option<Message> {
     (1..ENOUGH_TOKENS).contains(&tokens).then(|| {
         Code::TooFewTokens.message(format!(
-            "the profile has too few tokens: {tokens} for a typical layer, where it should have {ENOUGH_TOKENS} or more. \
-             Add runs with other inputs"
+            "The profile has too few tokens: {tokens} for a typical layer, and {ENOUGH_TOKENS} or more \
+                 are recommended. Record a few more runs with different inputs to improve it."
         ))
     })
 }

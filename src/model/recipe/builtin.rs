@@ -60,7 +60,7 @@ impl fmt::Display for RecipeList {
 #[derive(Clone, Debug, Serialize)]
 pub struct RecipeJson(&'static serde_json::value::RawValue);
 
-/// A built-in recipe's JSON, from which to start one's own.
+/// Returns a built-in recipe's JSON, as a starting point for a custom recipe.
 pub fn recipe_json(name: &str) -> Result<RecipeJson> {
     serde_json::from_str(find(name)?.json).map(RecipeJson).map_err(|cause| error!(Internal, "{cause}"))
 }

@@ -18,8 +18,8 @@ pub(crate) struct Model {
 /// Loads the recipe that was asked for, or else picks the detected family's or `generic`.
 pub(crate) fn identify(names: &Names, asked: Option<&str>) -> Result<Model> {
     let is_checkpoint = names.iter().any(|name| name.starts_with(CHECKPOINT_PREFIX));
-    // A checkpoint is named for its diffusion model. Among equals the longer signature is the
-    // more specific: Flux.2 has all of Flux.1's, and one key more.
+    // A checkpoint is identified by its diffusion model. Otherwise the longer signature wins, because it is more
+    // specific: Flux.2 has all of Flux.1's keys and one more.
     let family = families()
         .filter(|recipe| recipe.kind == Kind::Diffusion || !is_checkpoint)
         .filter_map(|recipe| Some((recipe, names.find_signature(&recipe.detect)?)))
@@ -44,7 +44,7 @@ pub(crate) fn identify(names: &Names, asked: Option<&str>) -> Result<Model> {
     Ok(Model { recipe, prefix, family })
 }
 
-/// Whether most of the table's bytes are the factors of a LoRA or one of its kin.
+/// Whether most of the table's bytes are the factors of a LoRA, LoHa or LoKr.
 pub(crate) fn is_lora(table: &Table) -> bool {
     let is_factor = |part: &str| {
         ["lora_", "hada_w", "lokr_w"].iter().any(|start| part.starts_with(start))
@@ -58,13 +58,13 @@ pub(crate) fn is_lora(table: &Table) -> bool {
 /// For a model without the recipe's signature: the shortest prefix, from `scope` on, under which
 /// one of the recipe's rules matches a key.
 fn shortest_prefix(names: &Names, recipe: &Recipe, scope: &str) -> Result<String> {
-    const MOST_PARTS: usize = 8;
+    const MAX_PARTS: usize = 8;
     let rules = recipe.compile_rules()?;
-    for parts in 0..=MOST_PARTS {
+    for parts in 0..=MAX_PARTS {
         let prefix_of = |name: &'_ str| {
             let name = name.strip_prefix(scope)?;
             let rest = name.splitn(parts + 1, '.').nth(parts)?;
-            // `except` sees the whole name, so that a part which it excepts cannot become the prefix.
+            // `except` is matched against the whole name, so that an excluded component cannot become the prefix.
             let matches = rules.iter().any(|(patterns, except)| patterns.matches(rest) && !except.matches(name));
             matches.then(|| format!("{scope}{}", &name[..name.len() - rest.len()]))
         };

@@ -30,7 +30,7 @@ pub(crate) struct Recipe {
     pub kind: Kind,
     /// Signatures, of which one must be present. A key that starts with `!` must be absent.
     pub detect: Vec<Vec<String>>,
-    /// A format that holds whatever the target.
+    /// A format that is used regardless of the target hardware.
     pub format: Option<Format>,
     /// Formats in order of preference; the dialect's own by default.
     pub formats: Vec<Format>,
@@ -38,7 +38,7 @@ pub(crate) struct Recipe {
     pub requantize: bool,
     pub keep_first: usize,
     pub keep_last: usize,
-    /// The first rule that takes a layer applies. A budget lowers earlier rules' layers first.
+    /// The first rule that selects a layer applies. A budget reduces the precision of earlier rules' layers first.
     pub layers: Vec<Rule>,
     /// Matrices whose stored width, or height, a loader reads to detect the model.
     pub columns_read: Patterns,
@@ -75,13 +75,13 @@ pub(crate) struct Rule {
     pub patterns: Patterns,
     pub except: Patterns,
     pub take: Take,
-    /// The format of its layers, whatever the others get.
+    /// The format of this rule's layers, regardless of the other layers' format.
     pub format: Option<Format>,
-    /// The format of its layers, if the others get fewer bits.
+    /// The format of this rule's layers, if the other layers get fewer bits.
     pub at_least: Option<Format>,
-    /// Take keys that do not end in `.weight`.
+    /// Whether to select keys that do not end in `.weight`.
     pub bare: bool,
-    /// Take only layers whose marker names this format.
+    /// Selects only layers whose marker names this format.
     pub marked: Option<String>,
     pub min_dimensions: usize,
     pub min_elements: usize,
@@ -93,16 +93,16 @@ pub(crate) struct Rule {
     pub input_scale: Option<f32>,
 }
 
-/// Which tensors a rule takes, and as what.
+/// Which tensors a rule selects, and how they are quantized.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Take {
-    /// 2-D.
+    /// 2-D weights.
     #[default]
     Matrix,
-    /// 3-D, each expert by itself.
+    /// 3-D stacked experts, each quantized separately.
     Experts,
-    /// Any shape, under one scale.
+    /// Tensors of any shape, with one scale for the whole tensor.
     Tensor,
 }
 
@@ -133,7 +133,7 @@ impl Recipe {
         }
     }
 
-    /// Whether a user has listed its formats, so that no other of their width may join them.
+    /// Whether the user listed this recipe's formats, in which case other formats of the same width are not added.
     pub fn has_users_formats(&self) -> bool {
         !self.formats.is_empty() && !builtin::find(&self.name).is_ok_and(|ours| ours.recipe.formats == self.formats)
     }
@@ -152,18 +152,24 @@ impl Recipe {
     pub fn read_attachment(&self, folder: Option<&Path>, file: &str) -> Result<Vec<u8>> {
         let name = &self.name;
         let path = folder
-            .ok_or_else(|| error!(InvalidOptions, "recipe {name} needs {file}; set folder to where it lies"))?
+            .ok_or_else(|| {
+                error!(InvalidOptions, "recipe {name} needs {file}. Set folder to the folder that contains it")
+            })?
             .join(file);
         std::fs::read(&path).map_err(|cause| {
-            error!(Io, "{}: recipe {name} needs this file beside the weights: {cause}", path.display())
+            error!(Io, "{}: recipe {name} needs this file next to the weights: {cause}", path.display())
         })
     }
 
     fn parse(json: &str, default_name: &str) -> Result<Self> {
-        // The version comes first, because a newer recipe's keys would only confuse.
+        // Check the version first, because errors about a newer recipe's unknown keys would be confusing.
         let outline: serde_json::Value = text::parse_json(json).map_err(|cause| error!(InvalidRecipe, "{cause}"))?;
         if let Some(newer) = outline["version"].as_u64().filter(|&version| version > VERSION) {
-            bail!(InvalidRecipe, "it has version {newer}, and this loadquant reads up to {VERSION}; upgrade loadquant");
+            bail!(
+                InvalidRecipe,
+                "the recipe has version {newer}, but this loadquant reads only up to {VERSION}. Upgrade \
+                 loadquant"
+            );
         }
         let mut recipe: Self = text::parse_json(json).map_err(|cause| error!(InvalidRecipe, "{cause}"))?;
         if recipe.name.is_empty() {
@@ -180,7 +186,7 @@ impl Recipe {
         let faults = [
             (
                 self.layers.iter().any(is_float),
-                "a rule's format is a quantized one; \"except\" leaves a layer in floats",
+                "a rule's format must be a quantized format. Use \"except\" to leave a layer unquantized",
             ),
             (self.version != VERSION, "it needs \"version\": 1"),
             (self.layers.is_empty(), "it needs \"layers\", a list of rules"),
@@ -188,8 +194,8 @@ impl Recipe {
             (!self.layers.iter().all(|rule| is_sane(&rule.top)), "\"top\" must be a positive number"),
             (!self.layers.iter().all(|rule| is_sane(&rule.input_scale)), "\"input_scale\" must be a positive number"),
             (self.cast_rest.is_some_and(|format| !format.is_float()), "\"cast_rest\" must be bf16, f16 or f32"),
-            (self.formats.iter().any(|format| format.is_float()), "\"formats\" lists quantized formats only"),
-            (!self.attach.values().all(is_file_name), "\"attach\" takes plain file names, with no folder"),
+            (self.formats.iter().any(|format| format.is_float()), "\"formats\" must list only quantized formats"),
+            (!self.attach.values().all(is_file_name), "\"attach\" accepts only file names, without a folder"),
             (
                 self.metadata.keys().any(|key| crate::model::dialect::is_reserved(key)),
                 "\"metadata\" may not set markers",

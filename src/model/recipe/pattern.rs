@@ -39,7 +39,7 @@ impl Matcher {
         let mut set = GlobSetBuilder::new();
         for pattern in patterns {
             if pattern.len() > MAX_LEN {
-                bail!(InvalidOptions, "a pattern may have {MAX_LEN} bytes at most");
+                bail!(InvalidOptions, "the pattern is too long: the maximum is {MAX_LEN} bytes");
             }
             let glob = format!("{before}{}{after}", pattern.replace('#', &number));
             let glob = GlobBuilder::new(&glob).empty_alternates(true).backslash_escape(true).build();

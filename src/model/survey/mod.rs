@@ -1,4 +1,4 @@
-//! The survey: gives each weight of a table one [`State`], and accounts for the tensors beside it.
+//! The survey determines how each weight of a table is stored (its [`State`]), and which tensors belong to it.
 
 mod ambiguity;
 mod module;
@@ -26,13 +26,13 @@ use read::{Reader, Weights};
 
 pub(crate) struct Survey<'a> {
     table: &'a Table<'a>,
-    /// If the table holds ggml's blocks: its descriptions, with the shapes of the blocks' values.
+    /// If the table has ggml's blocks, a copy of its descriptions with the decoded shapes.
     decoded: Option<Table<'static>>,
     /// The weights that are not plain.
     states: HashMap<&'a str, State>,
-    /// What goes stale when a weight is encoded anew, by that weight.
+    /// For each weight, the tensors that become invalid when it is re-encoded.
     companions: HashMap<&'a str, Vec<&'a str>>,
-    /// The tensors that are no weights in their own right, and the weight that each belongs to.
+    /// For each auxiliary tensor, such as a scale, the weight that it belongs to.
     owners: HashMap<&'a str, &'a str>,
     /// The calibrated scale of a layer's input, by its weight.
     input_scales: HashMap<&'a str, &'a str>,
@@ -81,7 +81,7 @@ impl<'a> Survey<'a> {
         Ok(survey)
     }
 
-    /// A record settles what a tensor is, whatever its name and its neighbours.
+    /// Adds the tensors that have a ggml record. The record determines the format, regardless of names and neighbours.
     fn add_ggml_blocks(&mut self) {
         let table = self.table;
         for (info, record) in table.infos().filter_map(|info| Some((info, Record::of(&table.metadata, info)?))) {
@@ -102,11 +102,11 @@ impl<'a> Survey<'a> {
     }
 
     fn add(&mut self, reader: &Reader<'a, '_>, module: &Module<'a>, weights: Weights<'a>) {
-        if let Some((doubtful, _)) = weights.iter().find(|(_, state)| !state.is_understood()) {
-            // Any of them may be needed to read it.
+        if let Some((ambiguous, _)) = weights.iter().find(|(_, state)| !state.is_understood()) {
+            // Any tensor in the module may be needed to decode the weight.
             let above = reader.checker.scales_above.get(module.name).into_iter().flatten().copied();
             let beside = module.tensors.iter().map(|info| info.name()).chain(above);
-            self.owners.extend(beside.map(|key| (key, doubtful.name())));
+            self.owners.extend(beside.map(|key| (key, ambiguous.name())));
         }
         for (info, state) in weights {
             let key = info.name();
@@ -114,7 +114,7 @@ impl<'a> Survey<'a> {
             if state.is_understood() {
                 let mut companions: Vec<_> = read::companions(module, info, &state).map(TensorInfo::name).collect();
                 if state.is_plain() && module.purpose_of(info) == Purpose::Weight {
-                    // It would not be plain if such a scale were other than 1.
+                    // These scales are all 1, or the weight would not be plain.
                     let scales = module.tensors.iter().filter(|info| module::is_weight_scale(module.name_of(info)));
                     companions.extend(scales.map(|info| info.name()));
                 }
@@ -139,8 +139,10 @@ impl<'a> Survey<'a> {
         for (layer, marker) in &markers.0 {
             let key = weight_of(layer);
             if !claimed.contains(layer) {
-                self.faults
-                    .push(Fault::new(&key, Code::StrayMarker.message("it has a marker, but no quantized weight")));
+                self.faults.push(Fault::new(
+                    &key,
+                    Code::StrayMarker.message("this layer has a marker, but no quantized weight"),
+                ));
             } else if marker.is_header_only {
                 self.header_only.push((key, marker.json()));
             }
@@ -156,12 +158,12 @@ impl<'a> Survey<'a> {
         self.table.infos().filter_map(|info| Some((info, self.states.get(info.name())?)))
     }
 
-    /// Those of them that we can decode.
+    /// Returns the quantized weights that we can decode.
     pub fn quantized(&self) -> impl Iterator<Item = (&'a str, &Quantized)> {
         self.layers().filter_map(|(info, state)| Some((info.name(), state.quantized()?)))
     }
 
-    /// The keys beside the weight `key` that go stale when it is encoded anew.
+    /// Returns the keys of the tensors that become invalid when the weight `key` is re-encoded.
     pub fn companions(&self, key: &str) -> &[&'a str] {
         self.companions.get(key).map_or(&[], Vec::as_slice)
     }
@@ -171,12 +173,12 @@ impl<'a> Survey<'a> {
         self.input_scales.get(key).copied()
     }
 
-    /// Whether `key` is a tensor of the model's own, and no scale, marker or other part of a weight.
+    /// Whether `key` is one of the model's own tensors, rather than a scale, marker or other part of a weight.
     pub fn stands_alone(&self, key: &str) -> bool {
         self.states.contains_key(key) || !(self.owners.contains_key(key) || module::is_quantizers_name(last_part(key)))
     }
 
-    /// The weight that is not understood, if `key` is that weight or stands beside it.
+    /// Returns the weight with an unknown layout that `key` is or belongs to, if any.
     pub fn ambiguous_weight(&self, key: &'a str) -> Option<&'a str> {
         Some(self.owners.get(key).copied().unwrap_or(key)).filter(|weight| !self.state(weight).is_understood())
     }

@@ -1,4 +1,4 @@
-//! Groups a table's tensors by the layer that they stand beside, and sorts them by their names.
+//! Groups a table's tensors by module, and classifies them by name.
 
 use foldhash::{HashMap, HashMapExt, HashSet};
 use safetensors::Dtype;
@@ -17,7 +17,7 @@ pub(super) const INPUT_SCALES: [&str; 4] = ["input_scale", "scale_input", "input
 /// AWQ's factors for a layer's input columns.
 pub(super) const PRE_QUANT_SCALE: &str = "pre_quant_scale";
 
-/// What holds whatever the weight's format is.
+/// Tensors that remain valid regardless of the weight's format.
 const INDEPENDENT: [&str; 7] =
     ["running_mean", "running_var", "num_batches_tracked", "k_scale", "v_scale", "output_scale", "logit_scale"];
 
@@ -29,11 +29,11 @@ pub(super) enum Purpose {
     Independent,
     /// ComfyUI's marker or flag.
     Record,
-    /// It goes stale when the weight is encoded anew, but has no part in reading it.
+    /// A tensor that becomes invalid when the weight is re-encoded, but is not needed to decode it.
     Calibration,
-    /// A scale, a zero point or the like; or a model's own parameter that is called so.
+    /// A scale, zero point or similar, or a model parameter that has such a name.
     Scale,
-    /// An expert bank, or any other parameter.
+    /// Stacked experts, or any other parameter.
     Other,
 }
 
@@ -56,27 +56,28 @@ impl Purpose {
     }
 }
 
-/// Whether only quantizers use this name, whatever stands beside it.
+/// Whether only quantization tools use this tensor name.
 pub(super) fn is_quantizers_name(name: &str) -> bool {
     matches!(Purpose::of(name), Purpose::Record | Purpose::Calibration)
         || name.starts_with("weight_s")
         || ["weight_global_scale", "scale_weight", "weight_codebook"].contains(&name)
 }
 
-/// Whether this is any tool's name for a weight's scale. That of a submodule, such as `weight_fake_quant`, is its own.
+/// Whether this is any tool's name for a weight's scale. A scale in a submodule, such as `weight_fake_quant`, belongs
+/// to that submodule.
 pub(super) fn is_weight_scale(name: &str) -> bool {
     Purpose::of(name) == Purpose::Scale
         && name.contains("weight")
         && (name.starts_with("weight.") || !name.contains('.'))
 }
 
-/// Whether the dtype is one that holds codes, be they single or packed into words.
+/// Whether the dtype can hold quantized codes, either singly or packed into words.
 pub(super) fn holds_codes(info: &TensorInfo) -> bool {
     let dtype = info.dtype();
     (dtype.bitsize() <= 8 && dtype != Dtype::BOOL) || matches!(dtype, Dtype::I16 | Dtype::U16 | Dtype::I32 | Dtype::U32)
 }
 
-/// A layer, or a module with bare parameters, and all that lies under its name.
+/// A layer, or a module with bare parameters, with all the tensors under its name.
 pub(super) struct Module<'a> {
     pub name: &'a str,
     pub tensors: Vec<&'a TensorInfo>,
@@ -84,8 +85,8 @@ pub(super) struct Module<'a> {
 }
 
 impl<'a> Module<'a> {
-    /// Every module that is described elsewhere, or holds more than a float weight and bias, in the table's order.
-    /// Tensors that are settled already are left out.
+    /// Returns, in table order, every module that `is_described` or has more than a float weight and bias. Tensors for
+    /// which `is_done` is true are left out.
     pub fn all(table: &'a Table, is_described: impl Fn(&str) -> bool, is_done: impl Fn(&str) -> bool) -> Vec<Self> {
         let is_ordinary = |info: &TensorInfo| {
             let is_float = Element::of_float(info.dtype()).is_some();
@@ -120,7 +121,7 @@ impl<'a> Module<'a> {
         self.table.info(&if self.name.is_empty() { name.to_owned() } else { [self.name, name].join(".") })
     }
 
-    /// A binding passes an empty tensor in place of a value that is no tensor.
+    /// Whether the tensor exists and is not empty. Bindings pass an empty tensor in place of a non-tensor value.
     pub fn has_data(&self, name: &str) -> bool {
         self.get(name).is_some_and(|info| info.elements() > 0)
     }
@@ -140,7 +141,7 @@ impl<'a> Module<'a> {
     }
 }
 
-/// The layer whose weight `key` is, under any tool's name.
+/// Returns the layer's name if `key` is its weight, under any tool's naming.
 pub(super) fn layer_of_weight(key: &str) -> Option<&str> {
     WEIGHTS.iter().find_map(|name| match key.strip_suffix(name)? {
         "" => Some(""),

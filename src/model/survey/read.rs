@@ -1,8 +1,8 @@
-//! Gives the weights of one module their states, and accounts for each of its tensors.
+//! Determines the state of each weight in one module, and accounts for the module's other tensors.
 
 use foldhash::{HashMap, HashSet};
 
-use super::ambiguity::{Checker, Strangers};
+use super::ambiguity::{Checker, UnexplainedTensors};
 use super::module::{Module, Purpose, holds_codes, is_quantizers_name};
 use super::tools;
 use crate::format::{Element, Format};
@@ -27,7 +27,7 @@ pub(super) struct Reader<'a, 'r> {
 }
 
 impl Reader<'_, '_> {
-    /// Either all the weights are understood and nothing unexplained stands beside them, or none is.
+    /// Returns the module's weights. If any weight is ambiguous, all of them are treated as not understood.
     pub fn read<'m>(&self, module: &Module<'m>, faults: &mut Vec<Fault>) -> Weights<'m> {
         let (mut weights, mut found) = (Weights::new(), Vec::new());
         let mut is_broken = false;
@@ -43,9 +43,9 @@ impl Reader<'_, '_> {
         let explained: HashSet<&str> =
             weights.iter().flat_map(|(info, state)| explained_by(module, info, state)).collect();
         let unexplained = || module.tensors.iter().copied().filter(|info| !explained.contains(info.name()));
-        let strangers = Strangers::among(module, unexplained());
-        let doubt = weights.iter().find_map(|(info, state)| self.checker.doubt(module, info, state, &strangers));
-        let Some(evidence) = doubt else {
+        let extras = UnexplainedTensors::among(module, unexplained());
+        let ambiguity = weights.iter().find_map(|(info, state)| self.checker.ambiguity(module, info, state, &extras));
+        let Some(evidence) = ambiguity else {
             faults.append(&mut found);
             // A cast bias is decoded with its weight, as is any other parameter that was cast with it.
             if weights.iter().all(|(_, state)| state.is_understood()) && !is_broken {
@@ -62,7 +62,7 @@ impl Reader<'_, '_> {
         weights.into_iter().map(|(info, _)| (info, state())).collect()
     }
 
-    /// The state that a weight's own names suggest; or the fault that makes it unreadable.
+    /// Returns the state that a weight's names suggest, or the fault that makes it unreadable.
     fn recognise<'m>(
         &self,
         module: &Module<'m>,
@@ -72,8 +72,8 @@ impl Reader<'_, '_> {
         let (key, name) = (info.name(), module.name_of(info));
         let mut fault = |code: Code, text: &str| faults.push(Fault::new(key, code.message(text)));
         let is_fp8 = Element::of_fp8(info.dtype()).is_some();
-        let takes_marker = name == "weight" || (is_fp8 && info.shape().len() >= 2);
-        if let Some(marker) = self.markers.0.get(layer_of(key)).filter(|_| takes_marker) {
+        let accepts_marker = name == "weight" || (is_fp8 && info.shape().len() >= 2);
+        if let Some(marker) = self.markers.0.get(layer_of(key)).filter(|_| accepts_marker) {
             return dialect::read_marked(self.table, info, marker, &mut fault);
         }
         let is_float = Element::of_float(info.dtype()).is_some();
@@ -95,8 +95,8 @@ impl Reader<'_, '_> {
     }
 
     fn flag_of(&self, key: &str) -> Option<&TensorInfo> {
-        const MOST_PARTS: usize = 16;
-        let prefixes = [0].into_iter().chain(key.match_indices('.').map(|(dot, _)| dot + 1)).take(MOST_PARTS);
+        const MAX_PARTS: usize = 16;
+        let prefixes = [0].into_iter().chain(key.match_indices('.').map(|(dot, _)| dot + 1)).take(MAX_PARTS);
         prefixes.map(|end| &key[..end]).find_map(|prefix| self.flags.get(prefix).copied())
     }
 }
@@ -126,7 +126,7 @@ fn candidates<'m>(module: &Module<'m>) -> Vec<&'m TensorInfo> {
     weights
 }
 
-/// FP8 whose elements are its values.
+/// Reads FP8 that has no scale.
 fn cast(info: &TensorInfo) -> Option<Quantized> {
     Some(Quantized { readable: Readable::plain(info, Element::of_fp8(info.dtype())?), convention: Convention::Cast })
 }
@@ -140,7 +140,7 @@ fn explained_by<'m>(module: &Module<'m>, info: &'m TensorInfo, state: &State) ->
     keys
 }
 
-/// The tensors that go stale when an understood weight is encoded anew.
+/// Returns the tensors that become invalid when an understood weight is re-encoded.
 pub(super) fn companions<'m>(
     module: &Module<'m>,
     info: &'m TensorInfo,

@@ -52,7 +52,7 @@ fn a_marked_layer_accounts_for_its_scale_and_marker() {
 }
 
 #[test]
-fn a_stranger_makes_a_marked_layer_and_all_beside_it_doubtful() {
+fn an_unexplained_tensor_makes_a_marked_layer_ambiguous() {
     let table = table(&[CODES, ("weight_scale", F32, &[]), MARKER, ("weight_correction", F32, &[256])]);
     let survey = survey(&table, LARGE);
     assert_eq!(evidence(&survey, "fc.weight"), Some(Evidence::BesideMarked("weight_correction".into())));

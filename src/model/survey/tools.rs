@@ -7,7 +7,7 @@ use crate::format::{Element, TILE};
 use crate::model::dialect::{Convention, Quantized, Reach, Readable, SourceConfig, Tool, is_ggml_blocks};
 use crate::table::TensorInfo;
 
-/// Whether scales that would fit our tiles are for tiles of that size.
+/// Whether the source's block size is known to equal [`TILE`], given that the scale's shape matches.
 fn has_our_tiles(config: Option<SourceConfig>, codes: &Readable) -> bool {
     // 192 rows under two scales may as well be two blocks of 96.
     let is_clear = |size: usize| size <= TILE || size.is_multiple_of(TILE) || !size.is_multiple_of(size.div_ceil(TILE));
@@ -48,7 +48,8 @@ fn is_gpt_oss_blocks<'a>(module: &Module<'a>, info: &'a TensorInfo) -> bool {
     stem.is_some_and(|stem| module.get(&format!("{stem}scales")).is_some())
 }
 
-/// Reads FP8 codes under another tool's name for their scale. All of these scales multiply.
+/// Reads FP8 codes whose scale has another tool's name. All of these scales are multipliers, despite names such as
+/// `scale_inv`.
 pub(super) fn read_fp8<'a>(
     module: &Module<'a>,
     codes: &'a TensorInfo,

@@ -118,7 +118,7 @@ def test_each_printed_recipe_is_a_working_recipe(tmp_path):
     names = [recipe["name"] for recipe in answer("recipes")]
     assert {"generic", "all-linear", "minimax-h3"} <= set(names)
     assert_mentions(run("recipes").stdout, *names)
-    # The expert bank and the tokenizer are there for the recipes that require them.
+    # The stacked experts and the tokenizer are there for the recipes that require them.
     state = small_model() | {"blocks.0.img_mlp.experts.down_proj": random_weight(2, 8, 8)}
     (tmp_path / "tokenizer.json").write_text("{}")
     copy, options = tmp_path / "copy.json", {"target": "sm_120", "folder": tmp_path}

@@ -122,12 +122,12 @@ def test_a_folder_that_is_far_too_full_is_refused(model, out):
         convert_to_folder(model, out)
 
 
-@pytest.mark.parametrize("stranger", ["notes.txt", "photos/cat.png", "adapter_model.safetensors"])
-def test_overwrite_refuses_a_folder_with_a_file_that_it_would_not_write(model, tmp_path, out, stranger):
+@pytest.mark.parametrize("other_file", ["notes.txt", "photos/cat.png", "adapter_model.safetensors"])
+def test_overwrite_refuses_a_folder_with_a_file_that_it_would_not_write(model, tmp_path, out, other_file):
     save_shards(out, [small_model(), {"other": torch.ones(1)}])
-    write(out, {stranger: "mine"})
+    write(out, {other_file: "mine"})
     before = snapshot(tmp_path)
-    with refused(ErrorCode.IO, out, stranger.split("/")[0]):
+    with refused(ErrorCode.IO, out, other_file.split("/")[0]):
         convert_to_folder(model, out, overwrite=True)
     assert snapshot(tmp_path) == before
 

@@ -86,7 +86,7 @@ def with_first_byte(format, suffix, byte):
 
 ROTATED = {"format": "int8_tensorwise", "convrot": True}
 H3_KEYS = {f"{name}_patch_proj.weight": torch.ones(4, 4) for name in ("video", "audio")}
-BANK = {"weight": torch.ones(2, 256, 256, dtype=torch.int8), "weight_scale": torch.ones(2, 256, 1)}
+EXPERTS = {"weight": torch.ones(2, 256, 256, dtype=torch.int8), "weight_scale": torch.ones(2, 256, 1)}
 # A state dict, the header's markers, and the code of the first fault.
 FAULTS = {
     "no marker": (encoded("fp8", comfy_quant=None), None, "scales-ignored"),
@@ -111,7 +111,7 @@ FAULTS = {
         None,
         "scales-ignored",
     ),
-    "rotated bank": (marked("int8", ROTATED, **BANK), None, "engine-cannot-load"),
+    "rotated experts": (marked("int8", ROTATED, **EXPERTS), None, "engine-cannot-load"),
     "block embedding": (encoded("mxfp8", "model.embed_tokens"), None, "engine-cannot-load"),
     "packed for detection": (encoded("nvfp4", "condition_proj") | H3_KEYS, None, "shape-changed"),
     "diffusers' names": (encoded("fp8", "single_transformer_blocks.0.attn.to_q"), None, "diffusers-names"),
@@ -160,7 +160,7 @@ def test_inspect_names_each_fault(out, kind):
     [
         ["no format", "empty marker", "zero marker", "marker not json"],
         ["infinite scale", "zero scale", "zero block scales", "zero input scale"],
-        ["flat row scales", "rotated bank", "block embedding"],
+        ["flat row scales", "rotated experts", "block embedding"],
         ["unidentified", "marked floats", "int8 alone", "fp8 that lost its scale"],
     ],
     ids=lambda kinds: FAULTS[kinds[0]][2],

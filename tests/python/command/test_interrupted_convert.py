@@ -85,7 +85,7 @@ def test_nohup_outlasts_the_terminal(source, out):
     assert answer("inspect", out)["formats"] == {"fp8": 20}
 
 
-def test_a_kill_leaves_only_a_draft_which_the_next_run_removes(source, out, tmp_path):
+def test_a_kill_leaves_only_temporary_files_which_the_next_run_removes(source, out, tmp_path):
     before = snapshot(tmp_path)
     with paused_convert(source, out, "--overwrite") as process:
         process.kill()

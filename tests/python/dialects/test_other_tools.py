@@ -153,13 +153,13 @@ UNEXPLAINED = {
     "a scale one level down": {"layer.weight": CODES, "layer.weight_quantizer.amax": SCALE * 448},
     "a scale one level up": {"layer.q.weight": CODES, "layer.q_scale": SCALE},
     "a scale in another module": {"layer.weight": CODES, "scales.0": SCALE},
-    "a token table that lost its scale": {"layer.embed_tokens.weight": CODES},
+    "an embedding that lost its scale": {"layer.embed_tokens.weight": CODES},
     "floats as large as codes, under a scale": {"layer.q.weight": CODES.bfloat16(), "layer.q_scale": SCALE},
     "a Python float": {"layer.weight": CODES, "layer.weight_scale": SCALE.item()},
-    "a bank with a strange scale": {"layer.w1": CODES.reshape(4, 64, 256), "layer.w1_factor": torch.ones(4)},
+    "stacked experts with a strange scale": {"layer.w1": CODES.reshape(4, 64, 256), "layer.w1_factor": torch.ones(4)},
     "blocks of another size": blocks("layer.weight", WEIGHT, 64)[0],
     "a zero point": DECODED["blocks"]()[0] | {"layer.weight_zero_point": torch.ones(2, 2)},
-    "a square bank that does not say which side": {
+    "square stacked experts with an ambiguous scale axis": {
         "layer.w1": CODES.reshape(4, 128, 128),
         "layer.w1_scale": torch.ones(4, 128),
     },
@@ -215,7 +215,7 @@ def test_values_under_a_stale_marker_are_not_scaled_again(beside):
         loadquant.quantize_state_dict({"layer.weight": WEIGHT} | beside, format="int8", **REQUANTIZE)
 
 
-def test_a_scale_of_one_beside_floats_is_no_doubt():
+def test_a_scale_of_one_beside_floats_is_not_ambiguous():
     state, _ = convert_both_ways(
         {"layer.weight": WEIGHT, "layer.scale_weight": torch.ones(1)}, format="int8", **REQUANTIZE
     )

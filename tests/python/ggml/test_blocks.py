@@ -50,15 +50,15 @@ def test_any_bytes_decode_as_in_the_gguf_package(name):
 
 
 @pytest.mark.parametrize("format", [*WRITTEN, "mxfp4", "nvfp4"])
-def test_banks_are_written_and_read_back(format):
-    bank = random_weight(3, 40, 256) * torch.tensor([1, 30, 0.1]).bfloat16()[:, None, None]
-    state = {"blk.0.ffn_up_exps.weight": bank, "blk.0.attn_norm.weight": torch.ones(256)}
+def test_stacked_experts_are_written_and_read_back(format):
+    experts = random_weight(3, 40, 256) * torch.tensor([1, 30, 0.1]).bfloat16()[:, None, None]
+    state = {"blk.0.ffn_up_exps.weight": experts, "blk.0.attn_norm.weight": torch.ones(256)}
     metadata = {}
     report = loadquant.quantize_state_dict(state, format=format, dialect="ggml", metadata=metadata)
     assert (report["recipe"], metadata) == ("llama-cpp", {"loadquant.ggml.blk.0.ffn_up_exps.weight": format})
     theirs = numpy_dequantize(format, state["blk.0.ffn_up_exps.weight"])
     theirs *= state.get("blk.0.ffn_up_exps.scale", torch.ones(3))[:, None, None]
-    assert max(map(relative_error, theirs, bank)) < ERRORS[format]
+    assert max(map(relative_error, theirs, experts)) < ERRORS[format]
     for known in [metadata, None]:
         assert loadquant.quantize_state_dict(dict(state), format=format, dialect="ggml", metadata=known).converted == 0
     loadquant.dequantize_state_dict(state, "f32", metadata=metadata)
@@ -92,7 +92,7 @@ def test_a_merge_reaches_blocks_and_leaves_no_false_record():
 def test_a_profile_beats_its_diagonal_which_beats_nothing(tmp_path, format):
     weight = random_weight(70, 512)
     profile = profile_for(tmp_path / "profile", {"layer.weight": weight})
-    guided, plain = quantized(weight, format, profile=profile)["layer.weight"], our_blocks(format, weight)
+    calibrated, plain = quantized(weight, format, profile=profile)["layer.weight"], our_blocks(format, weight)
     weighted = our_blocks(format, weight, inputs_for(512).square().mean(0))
-    errors = [output_error(numpy_dequantize(format, blocks), weight) for blocks in (guided, weighted, plain)]
+    errors = [output_error(numpy_dequantize(format, blocks), weight) for blocks in (calibrated, weighted, plain)]
     assert errors[0] < 0.6 * errors[1] and errors[1] <= errors[2]

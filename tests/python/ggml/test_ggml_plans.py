@@ -9,7 +9,7 @@ import loadquant
 from loadquant import ErrorCode
 
 
-def test_a_misfit_takes_the_next_type():
+def test_an_unsupported_shape_gets_the_next_type():
     state = {f"{width}.weight": random_weight(8, width) for width in (256, 96, 48)}
     for format, next_type in {"q4_k": "q4_0", "q5_k": "q8_0", "q6_k": "q8_0"}.items():
         report = loadquant.plan(state, recipe="all-linear", format=format)

@@ -30,21 +30,21 @@ def gguf_imatrix(path, sums):
 
 @pytest.mark.parametrize("write", [older_imatrix, gguf_imatrix])
 def test_each_expert_has_its_own_importance(tmp_path, write):
-    key, bank, sums = (
+    key, experts, sums = (
         "blk.0.ffn_up_exps.weight",
         random_weight(3, 16, 256),
         random_weight(3, 256, scale=2).float().exp(),
     )
     sums[2] = 0  # No token has reached it.
-    state = {key: bank}
+    state = {key: experts}
     loadquant.quantize_state_dict(
         state, recipe="llama-cpp", format="q4_k", profile=write(tmp_path / "imatrix", {key: sums})
     )
-    for blocks, weight, importance in zip(state[key], bank, sums):
+    for blocks, weight, importance in zip(state[key], experts, sums):
         assert_same_bytes(blocks, our_blocks("q4_k", weight, importance))
 
 
-def test_an_imatrix_guides_the_other_formats_and_gives_no_input_scale(tmp_path):
+def test_an_imatrix_calibrates_the_other_formats_and_gives_no_input_scale(tmp_path):
     weight, sums = random_weight(64, 256), random_weight(1, 256, scale=2).float().exp()
     imatrix, errors = gguf_imatrix(tmp_path / "imatrix.gguf", {"layer.weight": sums}), []
     for state in [quantized(weight, "nvfp4", profile=imatrix), quantized(weight, "nvfp4")]:

@@ -79,21 +79,21 @@ def test_each_tower_may_have_its_own_prefix(path):
     )
 
 
-def landmark(state, prefix=""):
+def fingerprint(state, prefix=""):
     return {f"landmark/{prefix}{NORM}": state[prefix + NORM][:32].float()}
 
 
-@pytest.mark.parametrize("has_landmark", [False, True])
-def test_a_tower_that_is_left_over_guides_no_other(has_landmark, path):
+@pytest.mark.parametrize("has_fingerprint", [False, True])
+def test_a_tower_that_is_left_over_calibrates_no_other(has_fingerprint, path):
     recorded = model("main.", blocks=4) | model("refiner.", blocks=1, seed=3)
-    profile_for(path, recorded, changes=landmark(recorded, "refiner.") if has_landmark else {})
+    profile_for(path, recorded, changes=fingerprint(recorded, "refiner.") if has_fingerprint else {})
     _, report = converted(model("main.", blocks=4) | model("control.", blocks=1, seed=7), path)
     assert (report.profile["guided"], report.profile["lacking"]) == (8, 2)
 
 
-@pytest.mark.parametrize(("recorded", "has_landmark"), [("encoder.", False), ("model.encoder.", False), ("", True)])
-def test_equal_towers_are_told_apart_by_name_or_by_value(recorded, has_landmark, path):
-    profile_for(path, model(recorded), changes=landmark(model(recorded), recorded) if has_landmark else {})
+@pytest.mark.parametrize(("recorded", "has_fingerprint"), [("encoder.", False), ("model.encoder.", False), ("", True)])
+def test_equal_towers_are_told_apart_by_name_or_by_value(recorded, has_fingerprint, path):
+    profile_for(path, model(recorded), changes=fingerprint(model(recorded), recorded) if has_fingerprint else {})
     _, report = converted(model("decoder.", seed=7) | model("encoder."), path)
     assert {key.partition(".")[0] for key, row in decisions(report).items() if "output_error" in row} == {"encoder"}
 
@@ -140,8 +140,8 @@ def test_a_profile_of_another_model_is_refused(case, path):
     assert_refused(model(), profile_for(path, other), ErrorCode.INVALID_OPTIONS, *data)
 
 
-def test_landmarks_tell_another_training_from_a_fine_tune(path):
-    profile_for(path, model(), changes=landmark(model()))
+def test_fingerprints_tell_another_training_from_a_fine_tune(path):
+    profile_for(path, model(), changes=fingerprint(model()))
     assert_refused(model(seed=7), path, ErrorCode.INVALID_OPTIONS, NORM)
     tuned = {key: tensor + random_weight(*tensor.shape, scale=0.03, seed=9) for key, tensor in model().items()}
     assert converted(tuned, path)[1].notes == []
@@ -223,6 +223,6 @@ def test_too_few_tokens_is_a_warning(path):
     assert loadquant.inspect(path).profile == {"layers": 6, "tokens": len(inputs_for(64))}
 
 
-def test_a_model_beside_its_compiled_twin_shares_its_profile(path):
+def test_a_model_beside_its_compiled_copy_shares_its_profile(path):
     _, report = converted(model() | model("_orig_mod."), profile_for(path, model()))
     assert report.profile["guided"] == 12

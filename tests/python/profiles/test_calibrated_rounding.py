@@ -1,4 +1,4 @@
-"""A profile lowers the error of a layer's output, in the same layout, as its consumer decodes it."""
+"""A profile lowers the error of a layer's output, in the same layout, as its engine decodes it."""
 
 import json
 import os
@@ -64,11 +64,11 @@ def test_the_error_falls_as_the_report_expects(profile, dialect, format, decode)
     sides = [convert_both_ways(SOURCE, **options), convert_both_ways(SOURCE, profile=profile, **options)]
     assert layout(sides[0][0]) == {key: part for key, part in layout(sides[1][0]).items() if key != "layer.input_scale"}
     decoded = [decode(state, report.config) for state, report in sides]
-    plain, guided = (output_error(values, WEIGHT) for values in decoded)
-    assert guided < 0.5 * plain
+    plain, calibrated = (output_error(values, WEIGHT) for values in decoded)
+    assert calibrated < 0.5 * plain
     report = sides[1][1]
     assert decisions(report)["layer.weight"]["output_error"] == pytest.approx(
-        {"plain": plain, "guided": guided}, rel=0.2
+        {"plain": plain, "guided": calibrated}, rel=0.2
     )
     assert report.error["worst"] == pytest.approx(relative_error(decoded[1], WEIGHT), rel=0.1)
     assert "output_error" not in decisions(sides[0][1])["layer.weight"]
@@ -97,7 +97,7 @@ def test_ggml_gets_the_values_that_the_engines_get(profile):
     assert torch.equal(blocks[..., 1:], codes[..., :16] | codes[..., 16:] << 4)
 
 
-def test_a_quantized_source_is_guided_too(profile):
+def test_a_quantized_source_is_calibrated_too(profile):
     source = kitchen.encode("layer", WEIGHT, "int8-convrot")
     state, _ = convert_both_ways(source, recipe=ANY_MATRIX, format="nvfp4", requantize=True, profile=profile)
     plain = kitchen.decode(quantized(WEIGHT, "nvfp4"), "layer")
@@ -129,13 +129,13 @@ def awkward_profile(request, tmp_path_factory):
 
 @pytest.mark.parametrize("format", sampled(["nvfp4", "w4a8", "int4-convrot", "mxfp8"], ["nvfp4", "w4a8"]))
 def test_no_inputs_drive_the_weights_far(awkward_profile, format, tmp_path):
-    """Columns that hardly count may move much further than without a profile, but not so far as to look ruined."""
+    """Columns that hardly count may move much further than without a profile, but not so far as to look too inaccurate."""
     (inputs, profile), weight = awkward_profile, WEIGHT[:64]
-    inputs, guided = inputs.double(), quantized(weight, format, profile=profile)
-    errors = [(kitchen.decode(state, "layer") - weight).double() for state in (quantized(weight, format), guided)]
+    inputs, calibrated = inputs.double(), quantized(weight, format, profile=profile)
+    errors = [(kitchen.decode(state, "layer") - weight).double() for state in (quantized(weight, format), calibrated)]
     assert errors[1].norm() < 0.25 * weight.norm()
     assert (inputs @ errors[1].T).norm() < 1.05 * (inputs @ errors[0].T).norm()
-    files = save(guided, tmp_path / "out.safetensors"), save({"layer.weight": weight}, tmp_path / "in.safetensors")
+    files = save(calibrated, tmp_path / "out.safetensors"), save({"layer.weight": weight}, tmp_path / "in.safetensors")
     assert loadquant.inspect(*files).faults == []
 
 
@@ -145,8 +145,8 @@ def test_a_few_sparse_tokens_do_not_spoil_the_columns_that_they_leave_unused(tmp
     profile = write_profile(tmp_path / "profile", {"layer.weight": inputs}, metadata={"loadquant.profile.limited": "1"})
     states = quantized(WEIGHT, "nvfp4"), quantized(WEIGHT, "nvfp4", profile=profile)
     # On inputs that use every column alike, the output's error is the weight's.
-    plain, guided = (relative_error(kitchen.decode(state, "layer"), WEIGHT) for state in states)
-    assert guided < 1.05 * plain
+    plain, calibrated = (relative_error(kitchen.decode(state, "layer"), WEIGHT) for state in states)
+    assert calibrated < 1.05 * plain
 
 
 def test_inputs_of_zeros_and_weights_of_zeros(tmp_path):
@@ -161,7 +161,7 @@ def test_inputs_of_zeros_and_weights_of_zeros(tmp_path):
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, 1e30])
-def test_a_weight_that_cannot_be_guided_is_named_and_kept(profile, value):
+def test_a_weight_that_cannot_be_calibrated_is_named_and_kept(profile, value):
     source = {
         "layer.weight": WEIGHT.index_put(
             (torch.tensor(len(WEIGHT) - 1), torch.tensor(5)), torch.tensor(value).bfloat16()

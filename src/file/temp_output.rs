@@ -1,5 +1,5 @@
-//! A result under construction. It is built under a hidden name on the disk of its place, and appears there whole, by
-//! a sync and renames, or not at all.
+//! The temporary output of a conversion. It is written under a hidden name on the destination's disk, and then synced
+//! and renamed, so the output appears complete or not at all.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -16,47 +16,47 @@ use crate::support::error::{Result, bail, error};
 use crate::support::shared_file::SharedFile;
 use crate::support::text;
 
-const DRAFT_PREFIX: &str = ".loadquant-";
-/// In a draft: a file that holds the output's name, and is locked while its process lives.
+const TEMP_PREFIX: &str = ".loadquant-";
+/// A file in the temporary folder that contains the output's name, and is locked while the writing process runs.
 const LOCK: &str = "lock";
-/// In a draft: the new file or folder.
+/// The new file or folder, inside the temporary folder.
 const RESULT: &str = "partial";
-/// In a draft, for a moment: the files that it replaces.
+/// The subfolder that briefly holds the files being replaced.
 const REPLACED: &str = "replaced";
 
-/// Dropping it removes it.
-pub(super) struct Draft<'a> {
+/// An output that is being written. Dropping it deletes the temporary files.
+pub(super) struct TempOutput<'a> {
     destination: &'a Destination<'a>,
-    /// Where the result goes, behind any link.
+    /// The final path, with symbolic links resolved.
     place: PathBuf,
-    /// The files so far, relative to the result.
+    /// The files created so far, relative to the output.
     names: Vec<PathBuf>,
-    /// Before `work`, because Windows removes no open file.
+    /// Declared before `work` so that it is closed first, because Windows cannot delete an open file.
     _lock: File,
     work: TempDir,
     output_lock: OutputLock,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> TempOutput<'a> {
     /// Checks that `bytes` more fit on the disk, makes the missing folders, and locks the output.
     pub fn begin(destination: &'a Destination, bytes: u64) -> Result<Self> {
         let place = follow_links(&destination.given);
         let name = place.file_name().unwrap_or_default().as_encoded_bytes();
-        // A folder that exists may be a disk of its own.
+        // An existing folder may be a mount point, so the temporary files go inside it.
         let home = if place.is_dir() { &place } else { parent(&place) };
-        remove_abandoned_drafts(parent(&place), Some(name));
-        remove_abandoned_drafts(&place, None);
+        remove_abandoned_outputs(parent(&place), Some(name));
+        remove_abandoned_outputs(&place, None);
         let existing = home.ancestors().find(|ancestor| ancestor.exists()).unwrap_or(Path::new("."));
         if let Some(free) = fs4::available_space(existing).ok().filter(|&free| free < bytes) {
             let (shown, needed, free) = (destination.given.display(), text::size(bytes), text::size(free));
-            bail!(Io, "{shown}: not enough free space: it needs {needed}, and the disk has {free}");
+            bail!(Io, "{shown}: not enough free space: the output needs {needed}, but the disk has {free}");
         }
         fs::create_dir_all(home).map_err(|cause| unwritable(destination, cause))?;
         let output_lock = lock_output(destination, &place)?;
         let make = || {
-            let work = Builder::new().prefix(DRAFT_PREFIX).tempdir_in(home)?;
+            let work = Builder::new().prefix(TEMP_PREFIX).tempdir_in(home)?;
             let mut lock = File::create_new(work.path().join(LOCK))?;
-            // Named only once it is locked, so that a live draft never looks abandoned.
+            // The name is written only after locking, so a running conversion never looks abandoned.
             if lock.try_lock().is_ok() {
                 lock.write_all(if name.is_empty() { b"." } else { name })?;
             }
@@ -71,7 +71,7 @@ impl<'a> Draft<'a> {
         let (place, shown) = (within(self.work.path().join(RESULT)), within(self.destination.given.clone()));
         let create = || {
             fs::create_dir_all(parent(&place))?;
-            // Reserving the blocks makes writing faster. Where it cannot be done, a write will tell.
+            // Preallocating makes writing faster. If it fails for a real reason, a later write reports that.
             let _ = fs4::FileExt::allocate(&File::create_new(&place)?, len);
             SharedFile::open(place, File::options().write(true), shown, self.names.len())
         };
@@ -80,7 +80,7 @@ impl<'a> Draft<'a> {
         Ok(file)
     }
 
-    /// Syncs `files`, and moves the result to its place.
+    /// Syncs `files`, and moves the output to its final path.
     pub fn publish(self, files: Vec<SharedFile>) -> Result<()> {
         files.into_iter().try_for_each(|file| file.sync())?;
         let result = self.work.path().join(RESULT);
@@ -88,7 +88,7 @@ impl<'a> Draft<'a> {
         let is_folder_there = self.place.is_dir();
         let needs_folders_lock = is_folder_there && self.destination.is_folder && !self.output_lock.covers(&self.place);
         let _folders_lock = needs_folders_lock.then(|| lock_output(self.destination, &self.place)).transpose()?;
-        // Something may have appeared there since, and `new/../input` leads somewhere only now.
+        // Check again: a file may have appeared in the meantime, and a path such as `new/../input` resolves only now.
         let old_files = self.destination.check()?;
         if is_folder_there {
             return self.exchange_files(old_files);
@@ -99,13 +99,14 @@ impl<'a> Draft<'a> {
         Ok(())
     }
 
-    /// Fills a folder that exists. The config leaves first and arrives last, so nothing loads a mix of old and new.
+    /// Replaces the files of an existing folder. The config is removed first and added last, so that nothing can load a
+    /// mix of old and new files.
     fn exchange_files(mut self, mut old_files: Vec<PathBuf>) -> Result<()> {
         old_files.sort_by_key(|name| name != Path::new(CONFIG));
         self.names.sort_by_key(|name| name == Path::new(CONFIG));
         let (result, replaced) = (self.work.path().join(RESULT), self.work.path().join(REPLACED));
         for name in &self.names {
-            // The number of shards may have changed. A file with no predecessor follows the index.
+            // The number of shards may have changed. A file with no predecessor gets the index's permissions.
             let old = if old_files.contains(name) { name } else { Path::new(INDEX) };
             copy_permissions(&self.place.join(old), &result.join(name));
         }
@@ -117,7 +118,7 @@ impl<'a> Draft<'a> {
                 if moves[..done].iter().rev().all(|(from, to)| fs::rename(to, from).is_ok()) {
                     return Err(unwritable(self.destination, cause));
                 }
-                // The earlier output must not go with the draft.
+                // Keep the temporary folder, because it now holds the earlier output.
                 let (shown, _) = (self.destination.given.display(), self.work.keep());
                 bail!(Io, "{shown}: cannot write it: {cause}. The earlier output is now {}", replaced.display());
             }
@@ -130,7 +131,7 @@ impl<'a> Draft<'a> {
 fn lock_output(destination: &Destination, place: &Path) -> Result<OutputLock> {
     OutputLock::try_new(place).map_err(|cause| unwritable(destination, cause))?.ok_or_else(|| {
         let shown = destination.given.display();
-        error!(Io, "{shown}: another conversion is writing it; wait for that one, or choose another output")
+        error!(Io, "{shown}: another conversion is writing this output. Wait for it, or choose another output")
     })
 }
 
@@ -138,21 +139,23 @@ fn unwritable(destination: &Destination, cause: io::Error) -> crate::support::er
     error!(Io, "{}: cannot write it: {cause}", destination.given.display())
 }
 
-/// Removes what killed conversions left in `folder`: hidden, and as large as a model. With a `name`, only those to it.
-fn remove_abandoned_drafts(folder: &Path, name: Option<&[u8]>) {
-    let is_abandoned = |draft: &Path| {
-        fs::read(draft.join(LOCK)).is_ok_and(|theirs| name.map_or(!theirs.is_empty(), |name| theirs == name))
-            && File::options().write(true).open(draft.join(LOCK)).is_ok_and(|lock| lock.try_lock().is_ok())
-            && !draft.join(REPLACED).exists()
+/// Removes the temporary folders that killed conversions left in `folder`, which are hidden and as large as a model. If
+/// `name` is given, removes only those for that output.
+fn remove_abandoned_outputs(folder: &Path, name: Option<&[u8]>) {
+    let is_abandoned = |temp_output: &Path| {
+        fs::read(temp_output.join(LOCK)).is_ok_and(|theirs| name.map_or(!theirs.is_empty(), |name| theirs == name))
+            && File::options().write(true).open(temp_output.join(LOCK)).is_ok_and(|lock| lock.try_lock().is_ok())
+            && !temp_output.join(REPLACED).exists()
     };
     for entry in folder.read_dir().into_iter().flatten().flatten() {
-        if entry.file_name().to_string_lossy().starts_with(DRAFT_PREFIX) && is_abandoned(&entry.path()) {
+        if entry.file_name().to_string_lossy().starts_with(TEMP_PREFIX) && is_abandoned(&entry.path()) {
             let _ = fs::remove_dir_all(entry.path());
         }
     }
 }
 
-/// Keeps a private file private when it is replaced. There may be no `old` file, or no permissions on this disk.
+/// Keeps a private file private when it is replaced. Errors are ignored, because `old` may not exist and the file
+/// system may not support permissions.
 fn copy_permissions(old: &Path, new: &Path) {
     let _ = old.metadata().and_then(|status| fs::set_permissions(new, status.permissions()));
 }

@@ -17,12 +17,12 @@ WEIGHT = random_weight(64, WIDTH)
 
 
 @cache
-def prompts(length=8, oversized=1):
+def prompts(length=8, outliers=1):
     """The first tokens are alike: huge in two columns, and large in the others."""
     inputs = inputs_for(WIDTH, tokens=1024).clone().reshape(-1, length, WIDTH)
     first = random_weight(WIDTH, dtype=torch.float32, scale=100, seed=7)
     first[[3, 200]] = 1e5
-    inputs[:, :oversized] += first
+    inputs[:, :outliers] += first
     return inputs
 
 
@@ -54,7 +54,7 @@ BATCHES = {
     "one batch": lambda: [prompts()],
     "prompt by prompt": prompts,
     "token by token": lambda: prompts().flatten(0, 1)[:513],
-    "padded on the left": lambda: [prompts(oversized=5)],
+    "padded on the left": lambda: [prompts(outliers=5)],
     "padded with zeros": lambda: [torch.nn.functional.pad(prompts(), (0, 0, 0, 24))],
 }
 
@@ -76,14 +76,14 @@ def test_a_layer_that_was_recorded_with_no_limit_is_rounded_plainly(tmp_path):
         assert KEY in message_for(report, "oversized-tokens")
 
 
-def test_columns_that_are_large_in_every_token_still_guide(tmp_path):
+def test_columns_that_are_large_in_every_token_still_calibrate(tmp_path):
     inputs = inputs_for(WIDTH).clone()
     inputs[:, 3] = 400
     report, _ = converted(write_profile(tmp_path / "profile", {KEY: inputs}))
     assert "oversized-tokens" not in report.warning_codes
 
 
-def test_the_errors_cancel_for_an_oversized_token_that_fills_only_two_columns(tmp_path):
+def test_the_errors_cancel_for_an_outlier_token_that_fills_only_two_columns(tmp_path):
     """Later tokens attend to it. Its direction must be kept, although the other tokens have 48 stronger ones."""
     shared = random_weight(1024, 48, dtype=torch.float32, scale=1, seed=8)
     inputs = shared @ random_weight(48, WIDTH, dtype=torch.float32, scale=1, seed=9)
