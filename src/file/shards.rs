@@ -113,30 +113,18 @@ fn no_weights(folder: &Path, names: &[String]) -> crate::support::error::Error {
     let has_weights =
         |name: &&String| list(&folder.join(name)).is_ok_and(|names| names.iter().any(|name| name.ends_with(EXTENSION)));
     let (shown, parts) = (folder.display(), names.iter().filter(has_weights).collect::<Vec<_>>());
+    let is_gguf = |name: &&String| super::gguf::has_gguf_extension(Path::new(name));
     let is_pickle = |name: &&String| [".bin", ".pt", ".pth", ".ckpt"].iter().any(|end| name.ends_with(end));
-    let what = match names.iter().any(|name| name == PIPELINE_INDEX) {
-        true => "this is a diffusers pipeline, and each of its parts is a separate model".to_owned(),
-        false => format!("the folder has no {EXTENSION} file"),
+    let advice = match (names.iter().find(is_gguf), names.iter().find(is_pickle)) {
+        _ if !parts.is_empty() => format!(". Name one of these subfolders: {}", text::list(&parts)),
+        (Some(gguf), _) => format!(". Name the GGUF file itself, such as {gguf}"),
+        (None, Some(pickle)) => format!(". Convert {pickle} with the safetensors package first"),
+        (None, None) => String::new(),
     };
-    if let (true, Some(name)) =
-        (parts.is_empty(), names.iter().find(|name| super::gguf::has_gguf_extension(Path::new(name))))
-    {
-        return error!(
-            InvalidFile,
-            "{shown}: the folder has no {EXTENSION} file. Name the GGUF file itself, such as {name}"
-        );
+    if !parts.is_empty() && names.iter().any(|name| name == PIPELINE_INDEX) {
+        return error!(InvalidFile, "{shown}: this is a diffusers pipeline, which contains several models{advice}");
     }
-    match (&parts[..], names.iter().find(is_pickle)) {
-        ([], None) => error!(InvalidFile, "{shown}: the folder has no {EXTENSION} file"),
-        ([], Some(pickle)) => {
-            error!(
-                InvalidFile,
-                "{shown}: the folder has no {EXTENSION} file. Convert {pickle} with the safetensors \
-                     package first"
-            )
-        }
-        _ => error!(InvalidFile, "{shown}: {what}. Name one of these subfolders: {}", text::list(parts)),
-    }
+    error!(InvalidFile, "{shown}: the folder has no {EXTENSION} file{advice}")
 }
 
 /// Finds all files of the model that `input` names or is one shard of.

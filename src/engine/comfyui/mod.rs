@@ -16,7 +16,7 @@ use crate::model::recipe::Kind;
 use crate::options::{EngineName, Release};
 use crate::support::error::Result;
 pub(crate) use catalogue::{Loading, Models, has_diffusers_names, loads, refuse_diffusers_names, release, version};
-use patterns::Listed;
+pub(crate) use patterns::Listed;
 pub(crate) use warnings::too_new;
 
 pub(super) struct ComfyUi<'a> {

@@ -4,7 +4,7 @@ use crate::model::recipe::{Matcher, Model, Patterns, Recipe, families};
 use crate::support::error::Result;
 
 /// One list of the model's recipe and of its detected family, each under its own prefix.
-pub(super) struct Listed<'a>(Vec<(&'a str, Matcher)>);
+pub(crate) struct Listed<'a>(Vec<(&'a str, Matcher)>);
 
 impl<'a> Listed<'a> {
     pub fn new(model: &'a Model, list: fn(&Recipe) -> &Patterns, from_all_families: bool) -> Result<Self> {

@@ -66,6 +66,7 @@ pub(super) fn compare<'a>(
 ) -> Result<Vec<LayerError>> {
     let ((file, survey), source_names, mut found) = (model, source.1.stored_names(), Comparison::default());
     super::experts::compare(model, source, &mut found, meter)?;
+    let not_in_source = || Some(Code::NotInSource.message("the source has no weight with this name and shape"));
     let cut_out = std::mem::take(&mut found.cut_out);
     for info in file.table.infos().filter(|info| survey.stands_alone(info.name()) && !cut_out.contains(info.name())) {
         let (key, state) = (info.name(), survey.state(info.name()));
@@ -79,11 +80,9 @@ pub(super) fn compare<'a>(
                     found.measure(key, state, &sides, theirs.packing.rows, meter)?;
                     None
                 }
-                None => Some(Code::NotInSource.message("the source has no weight of this name and shape")),
+                None => not_in_source(),
             },
-            (Some(_), ..) if !state.is_plain() => {
-                Some(Code::NotInSource.message("the source has no weight of this name and shape"))
-            }
+            (Some(_), ..) if !state.is_plain() => not_in_source(),
             // The tensor was converted to a format that we cannot decode, which is reported separately.
             (None, Some(_), Some(_)) if !state.is_understood() => None,
             (_, Some(original), _) => (!is_copy(model, info, source, original)?)
@@ -181,16 +180,10 @@ fn accuracy(key: &str, [ours, theirs]: &[Opened; 2], rows: usize, meter: &mut Me
 }
 
 /// Whether a tensor that we cannot decode is byte-identical to the source's.
-fn is_copy((file, _): Surveyed, ours: &TensorInfo, (source, _): Surveyed, theirs: &TensorInfo) -> Result<bool> {
-    const PIECE: usize = 1 << 20;
+fn is_copy(model: Surveyed, ours: &TensorInfo, (source, _): Surveyed, theirs: &TensorInfo) -> Result<bool> {
     if (ours.dtype(), ours.shape()) != (theirs.dtype(), theirs.shape()) {
         return Ok(ours.elements() == 0 && theirs.elements() == 0);
     }
-    for start in (0..ours.byte_len()).step_by(PIECE) {
-        let len = PIECE.min(ours.byte_len() - start);
-        if file.peek(ours.name(), start, len)? != source.peek(theirs.name(), start, len)? {
-            return Ok(false);
-        }
-    }
-    Ok(true)
+    let differs = |start, bytes: &[u8]| Ok(bytes != source.peek(theirs.name(), start, bytes.len())?);
+    Ok(!super::values::any_piece(model, ours.name(), differs)?)
 }

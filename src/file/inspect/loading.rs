@@ -1,7 +1,7 @@
 //! Predicts from a file's names and shapes whether it will load correctly.
 
 use super::Surveyed;
-use crate::engine::comfyui::{self, Loading, Models};
+use crate::engine::comfyui::{self, Listed, Loading, Models};
 use crate::engine::kitchen;
 use crate::model::dialect::{self, Convention, Dialect, Evidence, Fault, Quantized, State, Tool};
 use crate::model::recipe;
@@ -17,10 +17,9 @@ enum Finding {
 /// Returns the faults and the warnings.
 pub(super) fn check((file, survey): Surveyed) -> Result<(Vec<Fault>, Vec<Message>)> {
     let names = survey.names();
-    let family = recipe::identify(&names, None)?.family;
-    let columns_read = family.map(|(family, prefix)| family.columns_read.compile().map(|read| (prefix, read)));
+    let model = recipe::identify(&names, None)?;
+    let columns_read = model.family.as_ref().map(|_| Listed::new(&model, |recipe| &recipe.columns_read, false));
     let comfyui = Comfyui { models: Models::find(&names), columns_read: columns_read.transpose()? };
-
     let (mut faults, mut warnings) = (survey.faults.clone(), Findings::default());
     for (info, state) in survey.layers() {
         if state.is_recorded_ggml() && file.gguf.is_none() {
@@ -52,13 +51,13 @@ pub(super) fn check((file, survey): Surveyed) -> Result<(Vec<Fault>, Vec<Message
     Ok((faults, warnings.lines(|message, layers| message.code.message(format!("{layers}: {}", message.text)))))
 }
 
-struct Comfyui {
+struct Comfyui<'a> {
     models: Models,
-    /// The detected recipe's own list, under its prefix.
-    columns_read: Option<(String, recipe::Matcher)>,
+    /// The recipe's `columns_read` patterns, if the model's family was detected.
+    columns_read: Option<Listed<'a>>,
 }
 
-impl Comfyui {
+impl Comfyui<'_> {
     fn finding(&self, key: &str, state: &State) -> Option<Finding> {
         let version = comfyui::version();
         Some(match state {
@@ -94,10 +93,7 @@ impl Comfyui {
     fn about_marked(&self, key: &str, layer: &Quantized) -> Option<Finding> {
         let (version, format, packing) = (comfyui::version(), layer.marked_format()?, layer.readable.packing);
         let (loading, read) = (self.models.loading(key), self.models.shape_read(key));
-        let is_listed = |(prefix, listed): &(String, recipe::Matcher)| {
-            key.strip_prefix(prefix).is_some_and(|name| listed.matches(name))
-        };
-        let is_packed = format.bits() < 8 && (read.columns || self.columns_read.as_ref().is_some_and(is_listed));
+        let is_packed = format.bits() < 8 && (read.columns || self.columns_read.as_ref().is_some_and(|it| it.has(key)));
         let is_padded = read.rows && packing.stored_rows() != packing.rows;
         let uses_kernel = !layer.is_full_precision() && !self.models.is_in_text_encoder(key);
         let raises = kitchen::unmet_need(format, [packing.rows, packing.width], || false)

@@ -46,7 +46,11 @@ pub(super) fn faults(model: Surveyed, has_source: bool, meter: &mut Meter) -> Re
 }
 
 /// Whether `test` is true for any chunk of a tensor's bytes. `test` also receives the chunk's offset.
-fn any_piece((file, _): Surveyed, key: &str, mut test: impl FnMut(usize, &[u8]) -> Result<bool>) -> Result<bool> {
+pub(super) fn any_piece(
+    (file, _): Surveyed,
+    key: &str,
+    mut test: impl FnMut(usize, &[u8]) -> Result<bool>,
+) -> Result<bool> {
     let (source, mut scratch) = (file.source(key)?, Default::default());
     for start in (0..source.len).step_by(PIECE) {
         if test(start, source.slice(start, PIECE.min(source.len - start)).read(&mut scratch)?)? {
