@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::config::{self, CONFIG, Config, MODELOPT_CONFIG};
 use super::gguf;
-use super::incomplete::{self, Sampling};
+use super::incomplete::{self, Gap, Sampling};
 use super::shards::{self, Shards};
 use crate::container::gguf::Pairs;
 use crate::container::model_file::MAX_TENSORS;
@@ -72,21 +72,21 @@ impl Checkpoint {
 
     /// Fails if any file looks like an unfinished download.
     pub fn complete(self) -> Result<Self> {
-        self.find_gap(Sampling::Sparse)?.map_or(Ok(self), Err)
+        self.find_gap(Sampling::Sparse)?.map(Gap::into_error).map_or(Ok(self), Err)
     }
 
     /// Like [`Self::complete`], but `allow_inaccurate` turns the error into a warning.
     pub fn check_download(&self, sampling: Sampling, allow_inaccurate: bool) -> Result<Option<Message>> {
-        match self.find_gap(sampling)? {
+        match self.find_gap(sampling)?.map(Gap::into_error) {
             Some(gap) if !allow_inaccurate => {
                 Err(gap.with_advice("If the model really has these zeros, set allow_inaccurate"))
             }
-            gap => Ok(gap.map(|gap| Code::IncompleteFile.message(gap))),
+            gap => Ok(gap.map(|gap| Code::IncompleteFile.message(format!("{gap}.")))),
         }
     }
 
-    /// Returns an error value for the first file that looks like an unfinished download.
-    pub fn find_gap(&self, sampling: Sampling) -> Result<Option<Error>> {
+    /// Returns the gap in the first file that looks like an unfinished download.
+    pub fn find_gap(&self, sampling: Sampling) -> Result<Option<Gap>> {
         let mut infos = self.table.infos();
         for places in self.places.chunk_by(|a, b| a.0 == b.0) {
             let tensors: Vec<_> = places.iter().zip(&mut infos).map(|(&(_, offset), info)| (info, offset)).collect();

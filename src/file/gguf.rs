@@ -7,7 +7,7 @@ use std::path::Path;
 use safetensors::Dtype;
 use serde::Serialize;
 
-use super::incomplete::{self, Sampling};
+use super::incomplete::{self, Gap, Sampling};
 use crate::container::gguf::{self, Description, Pairs};
 use crate::container::model_file::open_regular;
 use crate::container::safetensors_header::Header;
@@ -96,7 +96,7 @@ pub fn gguf_contents(path: &Path) -> Result<GgufContents> {
         bail!(InvalidFile, "{}: the file contains the tensor '{}' twice", path.display(), twice.name());
     }
     let placed: Vec<_> = tensors.iter().map(|(info, offset)| (info, *offset)).collect();
-    incomplete::find_gap(&file, &placed, Sampling::Sparse)?.map_or(Ok(()), Err)?;
+    incomplete::find_gap(&file, &placed, Sampling::Sparse)?.map(Gap::into_error).map_or(Ok(()), Err)?;
     let describe = |(info, offset): &(TensorInfo, u64)| GgufTensor {
         name: info.name().to_owned(),
         dtype: info.dtype(),

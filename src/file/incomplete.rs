@@ -4,7 +4,11 @@
 //! boundaries, while a download can stop anywhere. So this module samples the file and examines each place where data
 //! turns into zeros.
 
+use std::path::PathBuf;
+
+use crate::model::dialect::Fault;
 use crate::support::error::{Error, Result, error};
+use crate::support::message::Code;
 use crate::support::shared_file::SharedFile;
 use crate::table::TensorInfo;
 
@@ -23,8 +27,30 @@ pub(super) enum Sampling {
 /// A tensor, and its position in the file.
 type Placed<'a> = (&'a TensorInfo, u64);
 
-/// Returns the error for a file that is probably incomplete. `tensors` are in the order of their positions.
-pub(super) fn find_gap(file: &SharedFile, tensors: &[Placed], sampling: Sampling) -> Result<Option<Error>> {
+/// The place where a file's data turns into zeros.
+pub(super) struct Gap {
+    path: PathBuf,
+    tensor: String,
+    offset: u64,
+}
+
+impl Gap {
+    pub fn into_error(self) -> Error {
+        error!(InvalidFile, "{}", self.text()).in_tensor(&self.tensor).within(self.path.display())
+    }
+
+    pub fn into_fault(self) -> Fault {
+        Fault::new(&self.tensor, Code::IncompleteFile.message(format!("{}: {}", self.path.display(), self.text())))
+    }
+
+    fn text(&self) -> String {
+        let advice = "The download is probably incomplete. Let it finish, or download the file again";
+        format!("the data turns into zeros at byte {} of the file. {advice}", self.offset)
+    }
+}
+
+/// Finds the first gap, if the file is probably incomplete. `tensors` must be sorted by offset.
+pub(super) fn find_gap(file: &SharedFile, tensors: &[Placed], sampling: Sampling) -> Result<Option<Gap>> {
     const MIN_SAMPLES: u64 = 32;
     const MAX_SPARSE_SAMPLES: u64 = 256;
     const DENSE_STRIDE: u64 = 256 << 10;
@@ -46,9 +72,7 @@ pub(super) fn find_gap(file: &SharedFile, tensors: &[Placed], sampling: Sampling
         } else if let Some(filled) = filled.take() {
             let edge = data.edge_between(filled, position)?;
             if let Some(info) = data.cut_tensor(edge)? {
-                let message = "The download is probably incomplete. Let it finish, or download the file again";
-                let failure = error!(InvalidFile, "the file has only zeros starting at byte {edge}. {message}");
-                return Ok(Some(failure.in_tensor(info.name()).within(file.path.display())));
+                return Ok(Some(Gap { path: file.path.clone(), tensor: info.name().to_owned(), offset: edge }));
             }
         }
     }

@@ -70,8 +70,8 @@ pub fn inspect_file(input: &Path, against: Option<&Path>, hooks: &mut dyn Hooks)
     }
     let (tensors, bytes) = (file.table.len(), file.table.byte_len());
     if let Some(path) = file.weight_files().next().filter(|_| profile::is_profile(&file.table.metadata)) {
-        let profile =
-            Profile::open(path).map(|profile| ProfileSize { layers: profile.layers(), tokens: profile.tokens() });
+        let profile = Profile::open_with(path, std::convert::identity)
+            .map(|profile| ProfileSize { layers: profile.layers(), tokens: profile.tokens() });
         let faults = Vec::from_iter(
             profile.as_ref().err().map(|failure| Fault::new("profile", Code::InvalidProfile.message(failure))),
         );
@@ -95,7 +95,7 @@ pub fn inspect_file(input: &Path, against: Option<&Path>, hooks: &mut dyn Hooks)
     let mut meter = Meter { hooks, done: 0, total: if source.is_some() { 2 * bytes } else { bytes } };
     let (mut faults, warnings) = loading::check(model)?;
     if let Some(gap) = file.find_gap(Sampling::Dense)? {
-        faults.insert(0, Fault::new(gap.tensor().unwrap_or_default(), Code::IncompleteFile.message(&gap)));
+        faults.insert(0, gap.into_fault());
     }
     faults.extend(values::faults(model, source.is_some(), &mut meter)?);
     let errors = match &source {

@@ -17,7 +17,7 @@ use indexmap::IndexMap;
 use crate::container::safetensors_header::{self, Header};
 use crate::format::Element;
 use crate::kernels::cpu::{Floats, Kernels};
-use crate::support::error::{Result, bail, error};
+use crate::support::error::{Error, Result, bail, error};
 use crate::support::memory::zeroed;
 use crate::support::message::{Code, Message};
 use crate::support::shared_file::SharedFile;
@@ -66,13 +66,13 @@ impl Stored {
         Ok(values)
     }
 
-    fn fault(&self, cause: impl fmt::Display) -> crate::support::error::Error {
+    fn fault(&self, cause: impl fmt::Display) -> Error {
         error!(InvalidFile, "the profile is damaged: its '{}' {cause}. Record it again", self.0.name())
     }
 }
 
 /// Some download tools make the file at its full size first, and fill it in later.
-fn incomplete(place: impl fmt::Display) -> crate::support::error::Error {
+fn incomplete(place: impl fmt::Display) -> Error {
     error!(InvalidFile, "the file is probably incomplete: it has only zeros at {place}. Download or copy it again")
 }
 
@@ -88,11 +88,17 @@ pub(crate) fn is_profile_file(path: &Path) -> bool {
 }
 
 impl Profile {
+    /// Opens the file that the `profile` option names. An error about an unreadable file names that option.
     pub fn open(path: &Path) -> Result<Self> {
-        if let Some(profile) = imatrix::open(path).map_err(|failure| failure.within("profile"))? {
+        Self::open_with(path, |failure| failure.within("profile"))
+    }
+
+    /// Opens a profile. `add_context` is applied to an error about an unreadable file.
+    pub fn open_with(path: &Path, add_context: fn(Error) -> Error) -> Result<Self> {
+        if let Some(profile) = imatrix::open(path).map_err(add_context)? {
             return Ok(profile);
         }
-        let (file, header) = safetensors_header::open(path, 0).map_err(|failure| failure.within("profile"))?;
+        let (file, header) = safetensors_header::open(path, 0).map_err(add_context)?;
         Self::read(Arc::new(file), header).map_err(|failure| failure.within(path.display()))
     }
 

@@ -129,7 +129,7 @@ def awkward_profile(request, tmp_path_factory):
 
 @pytest.mark.parametrize("format", sampled(["nvfp4", "w4a8", "int4-convrot", "mxfp8"], ["nvfp4", "w4a8"]))
 def test_no_inputs_drive_the_weights_far(awkward_profile, format, tmp_path):
-    """Columns that hardly count may move much further than without a profile, but not so far as to look too inaccurate."""
+    """Unimportant columns may move much further than without a profile, but must still pass the accuracy check."""
     (inputs, profile), weight = awkward_profile, WEIGHT[:64]
     inputs, calibrated = inputs.double(), quantized(weight, format, profile=profile)
     errors = [(kitchen.decode(state, "layer") - weight).double() for state in (quantized(weight, format), calibrated)]
