@@ -121,8 +121,8 @@ fn engine_and_dialect(
     let dialect = match options.dialect.or(of_engine) {
         Some(dialect) if writes_gguf && dialect != Dialect::Ggml => bail!(
             InvalidOptions,
-            "a .gguf file is for llama.cpp, stable-diffusion.cpp or ComfyUI-GGUF, in the ggml dialect and not in {dialect}. \
-             Leave the engine and the dialect out, or name another output"
+            "a .gguf file (for llama.cpp, stable-diffusion.cpp or ComfyUI-GGUF) needs the ggml dialect, not \
+             {dialect}. Remove the engine and dialect options, or choose another output"
         ),
         Some(dialect) => dialect,
         None if writes_gguf => Dialect::Ggml,

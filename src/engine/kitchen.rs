@@ -83,11 +83,14 @@ pub(super) fn warnings(
         needs.extend(need.map(|need| ((layer.format, need), layer.weight.key)));
     }
     needs.lines(|&(format, need), layers| {
-        let effect = if need.raises { "raises an error at" } else { "is slower, since it decodes on each call," };
-        let advice =
-            if request.format.is_some() { "exclude them, or use auto" } else { "exclude them if there is room" };
+        let effect = if need.raises { "will fail on" } else { "will be slow on" };
+        let advice = if request.format.is_some() {
+            "Exclude such layers, or set the format to auto"
+        } else {
+            "Exclude such layers if you have enough memory"
+        };
         let code = if need.raises { Code::KernelFails } else { Code::SlowKernel };
-        code.message(format!("on a GPU, {user} {effect} {layers}: {}; {advice}", Reason::NoKernel(format, need)))
+        code.message(format!("On a GPU, {user} {effect} {layers}: {}. {advice}.", Reason::NoKernel(format, need)))
     })
 }
 
@@ -95,7 +98,7 @@ pub(super) fn warnings(
 pub(super) fn full_precision_note(decisions: &[Decision], slows_all: bool) -> Option<Message> {
     let count = quantizations(decisions).filter(|layer| layer.is_full_precision()).count();
     let (layers, slowed) =
-        (text::count(count, "layer"), if slows_all { "in this dialect no layer is" } else { "those are not" });
-    let text = format!("the source or the recipe asks for full-precision products in {layers}, so {slowed} faster");
+        (text::count(count, "layer"), if slows_all { "in this dialect no layer runs" } else { "these do not run" });
+    let text = format!("The input or the recipe requires full-precision matmuls in {layers}, so {slowed} faster.");
     (count > 0).then(|| Code::FullPrecision.message(text))
 }

@@ -50,11 +50,11 @@ fn check_quantize_activations(request: &Request) -> Result<()> {
     match asked.filter(|&format| !dialect.quantizes_activations(format, false)) {
         Some(format) if !dialect.has_with_input_scale(format) => bail!(
             Unsupported,
-            "quantize_activations: in the {dialect} dialect, {format} is for weights only. It applies to nvfp4, in the \
-             compressed-tensors and modelopt dialects"
+            "quantize_activations does not apply to {format} in the {dialect} dialect, which is weight-only. It \
+             applies to nvfp4 in the compressed-tensors and modelopt dialects"
         ),
         Some(_) if request.options.profile.is_none() => {
-            bail!(InvalidOptions, "quantize_activations needs a profile for its scales")
+            bail!(InvalidOptions, "quantize_activations needs input scales. Pass a calibration profile")
         }
         _ => Ok(()),
     }

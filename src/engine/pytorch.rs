@@ -43,15 +43,15 @@ impl<'a> PyTorch<'a> {
         if !self.is_checkpoint {
             None
         } else if self.has_conv1d {
-            Some("its module is a Conv1D, not a torch.nn.Linear")
+            Some("the module is a Conv1D, not a torch.nn.Linear")
         } else if self.request.model_type == Some("falcon") && text::split_block(key).is_some() {
-            Some("its module is a FalconLinear, not a torch.nn.Linear")
+            Some("the module is a FalconLinear, not a torch.nn.Linear")
         } else if selection.source.is_stacked || dialect::expert_stack_of(key).is_some() {
-            Some("transformers stacks the experts' weights, so its module is not a torch.nn.Linear")
+            Some("transformers stacks the expert weights, so the module is not a torch.nn.Linear")
         } else if ROUTERS.iter().any(|ending| key.ends_with(ending)) {
-            Some("its module is a router, not a torch.nn.Linear")
+            Some("the module is a router, not a torch.nn.Linear")
         } else if key.strip_suffix("out_proj.weight").is_some_and(has_in_proj) {
-            Some("it belongs to a torch.nn.MultiheadAttention, which multiplies by it directly")
+            Some("part of a torch.nn.MultiheadAttention, which uses the weight directly")
         } else {
             None
         }

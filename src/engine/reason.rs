@@ -196,69 +196,78 @@ impl Reason<'_> {
 impl fmt::Display for Reason<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Selected => f.write_str("the recipe takes it"),
+            Self::Selected => f.write_str("selected by the recipe"),
             Self::Decoded(state) => write!(f, "decoded from {}", state.label()),
-            Self::Fallback(cause) => write!(f, "{cause}, so it takes the next format"),
-            Self::Despite(cause) => write!(f, "the format is asked for, though {cause}"),
-            Self::Lowered => f.write_str("lowered to fit the budget"),
-            Self::SharesMarker => f.write_str("it shares a marker with a tensor that is converted"),
-            Self::Misread(cause, dialect) => write!(f, "{cause}, and a {dialect} loader cannot read it as it is"),
-            Self::Unloadable(format) => write!(f, "it is in {format}, which this loader cannot load"),
+            Self::Fallback(cause) => write!(f, "{cause}, so the next best format is used"),
+            Self::Despite(cause) => write!(f, "the format was requested, although {cause}"),
+            Self::Lowered => f.write_str("quantized to fit the budget"),
+            Self::SharesMarker => f.write_str("the tensor shares its quantization marker with one that is converted"),
+            Self::Misread(cause, dialect) => {
+                write!(f, "{cause}, and a {dialect} loader cannot read its current layout")
+            }
+            Self::Unloadable(format) => write!(f, "the engine cannot load {format}"),
 
-            Self::Stored(State::Foreign(tool)) => write!(f, "it is in {tool}, which loadquant leaves whole"),
+            Self::Stored(State::Foreign(tool)) => write!(f, "stored in {tool}, which loadquant cannot decode"),
             Self::Stored(State::Unexplained(evidence)) => evidence.fmt(f),
-            Self::Stored(state) => write!(f, "it is already {}; requantize converts it", state.label()),
-            Self::NotQuantized => f.write_str("it is not quantized"),
-            Self::NotFloat(dtype) => write!(f, "it is {dtype}, not BF16, F16 or F32"),
-            Self::Empty => f.write_str("it is empty"),
+            Self::Stored(state) => write!(f, "already quantized as {} (set requantize to convert)", state.label()),
+            Self::NotQuantized => f.write_str("not quantized in the input"),
+            Self::NotFloat(dtype) => write!(f, "the dtype is {dtype}, not BF16, F16 or F32"),
+            Self::Empty => f.write_str("the tensor is empty"),
             Self::Held(reason) => f.write_str(reason),
-            Self::LoadedPlain => f.write_str("ComfyUI does not load it quantized: it would ignore the scales"),
+            Self::LoadedPlain => f.write_str("ComfyUI would ignore the quantization scales"),
             Self::RebuiltOnLoad => {
-                f.write_str("transformers splits or rearranges it on loading, and would lose its scales")
+                f.write_str("transformers splits or rearranges the weight when loading, and would lose its scales")
             }
 
-            Self::Dropped => f.write_str("the recipe drops it"),
-            Self::OutsidePrefix(prefix) => write!(f, "it lies outside the model's prefix, {prefix}"),
-            Self::NotListed => f.write_str("it is not among the recipe's layers"),
-            Self::Excepted => f.write_str("the recipe excepts it by name"),
-            Self::Bare => f.write_str("it is a bare parameter, not a layer's weight"),
-            Self::Dimensions(count) => write!(f, "it has {count} dimensions"),
-            Self::NotMarked { wanted, marked: Some(marked) } => write!(f, "it is marked {marked}, not {wanted}"),
-            Self::NotMarked { wanted, marked: None } => write!(f, "it is not marked {wanted}"),
-            Self::FewElements(least) => write!(f, "it has fewer than {least} elements"),
-            Self::OneSideUnder(least) => write!(f, "it has a side under {least}"),
-            Self::BothSidesUnder(least) => write!(f, "both its sides are under {least}"),
-            Self::FirstBlocks(count) => write!(f, "it is in the first {}", text::count(*count, "block")),
-            Self::LastBlocks(count) => write!(f, "it is in the last {}", text::count(*count, "block")),
-            Self::Excluded => f.write_str("it matches exclude"),
-            Self::NotIncluded => f.write_str("it does not match include"),
+            Self::Dropped => f.write_str("removed by the recipe"),
+            Self::OutsidePrefix(prefix) => write!(f, "outside the model's prefix, {prefix}"),
+            Self::NotListed => f.write_str("not selected by the recipe"),
+            Self::Excepted => f.write_str("excluded by the recipe"),
+            Self::Bare => f.write_str("a standalone parameter, not a layer's weight"),
+            Self::Dimensions(count) => write!(f, "the tensor has {}", text::count(*count, "dimension")),
+            Self::NotMarked { wanted, marked: Some(marked) } => {
+                write!(f, "marked as {marked}, but the recipe selects {wanted}")
+            }
+            Self::NotMarked { wanted, marked: None } => write!(f, "not marked as {wanted}"),
+            Self::FewElements(least) => write!(f, "too small (fewer than {least} elements)"),
+            Self::OneSideUnder(least) => write!(f, "too small (one dimension is under {least})"),
+            Self::BothSidesUnder(least) => write!(f, "too small (both dimensions are under {least})"),
+            Self::FirstBlocks(count) => write!(f, "in the first {}", text::count(*count, "block")),
+            Self::LastBlocks(count) => write!(f, "in the last {}", text::count(*count, "block")),
+            Self::Excluded => f.write_str("matched by an exclude pattern"),
+            Self::NotIncluded => f.write_str("not matched by any include pattern"),
 
-            Self::NoFormat => f.write_str("no format suits the target"),
-            Self::WithinBudget => f.write_str("the budget has room for it as it is"),
-            Self::NoSmaller => f.write_str("no format that the budget may use makes it smaller"),
-            Self::HasFormat(format) => write!(f, "it is already {format}"),
+            Self::NoFormat => f.write_str("no suitable format for the target GPU"),
+            Self::WithinBudget => f.write_str("the model fits the budget without converting more"),
+            Self::NoSmaller => f.write_str("no available format is smaller"),
+            Self::HasFormat(format) => write!(f, "already in {format}"),
             Self::UnsupportedShape(format, unsupported) => f.write_str(&unsupported.explain(*format)),
             Self::NeedsAtLeast(format) => {
-                write!(f, "the recipe asks for {format} at least, which is not to be had here")
+                write!(f, "the recipe requires {format} or wider, which is not available here")
             }
-            Self::FusedWithKeptLayer => f.write_str("engines fuse it with a layer that does not fit"),
-            Self::NotInProfile => f.write_str("it needs an input scale, and the profile lacks it"),
+            Self::FusedWithKeptLayer => f.write_str("the engine fuses the layer with one that cannot be quantized"),
+            Self::NotInProfile => f.write_str("the format needs an input scale, which the profile does not have"),
             Self::ShapeIsRead(format) => {
-                write!(f, "ComfyUI reads its stored shape to detect the model, and {format} would change it")
+                write!(f, "ComfyUI detects the model from this tensor's shape, which {format} would change")
             }
-            Self::NoKernel(format, need) => write!(f, "{need}, as comfy-kitchen's {format} kernel needs"),
+            Self::NoKernel(format, need) => write!(f, "{need}, which comfy-kitchen's {format} kernel requires"),
             Self::FailingShape(format, [rows, width]) => {
-                write!(f, "the {format} kernel fails on this machine for its shape, {rows} x {width}")
+                write!(f, "the {format} kernel fails on this machine for the shape {rows} x {width}")
             }
-            Self::WouldClip => f.write_str("the profile has no input scale for it, so fp8 would clip its activations"),
-            Self::Inaccurate(format, error, None) => write!(f, "{format} would give it an error of {error:.2}"),
+            Self::WouldClip => {
+                f.write_str("the profile has no input scale for the layer, so fp8 would clip its activations")
+            }
+            Self::Inaccurate(format, error, None) => {
+                write!(f, "{format} would be too inaccurate (relative error {error:.2})")
+            }
             Self::Inaccurate(format, error, Some(other)) => {
                 write!(
                     f,
-                    "it must have the same format as '{other}', to which {format} would give an error of {error:.2}"
+                    "the format must match that of '{other}', for which {format} would be too inaccurate (relative \
+                     error {error:.2})"
                 )
             }
-            Self::Remediable(cause, format) => write!(f, "{cause}; {format} would take it"),
+            Self::Remediable(cause, format) => write!(f, "{cause} ({format} would work)"),
         }
     }
 }
@@ -267,8 +276,8 @@ impl fmt::Display for KernelNeed {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (side, size) = (if self.is_width { "width" } else { "height" }, self.size);
         match self.requirement {
-            Requirement::MultipleOf(multiple) => write!(f, "its {side}, {size}, is not divisible by {multiple}"),
-            Requirement::Under(limit) => write!(f, "its {side}, {size}, is not under {limit}"),
+            Requirement::MultipleOf(multiple) => write!(f, "the {side}, {size}, is not divisible by {multiple}"),
+            Requirement::Under(limit) => write!(f, "the {side}, {size}, is not under {limit}"),
         }
     }
 }

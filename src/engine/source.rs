@@ -20,15 +20,15 @@ pub(crate) fn check(request: &Request) -> Result<()> {
     if !request.obeys_recipe() && !request.dequantizes() && recipe::is_lora(request.table) {
         bail!(
             Unsupported,
-            "this is a LoRA, not a model, and loaders apply no scales to a LoRA's factors. Merge it into its model \
-             as that is converted, or name a recipe to quantize it all the same"
+            "this is a LoRA, not a model, and loaders ignore quantization scales in a LoRA. Merge it into its model \
+             during conversion, or set a recipe to quantize it anyway"
         );
     }
     if request.leaves_gguf() && !request.dequantizes() && has_llama_cpp_names(request.table) {
         bail!(
             Unsupported,
-            "this model has llama.cpp's names and its order of rows, which no {} loader reads; write a .gguf file, or \
-             convert the model's safetensors release",
+            "this model uses llama.cpp's tensor names and row order, which no {} loader can read. Write a .gguf \
+             file, or convert the model's safetensors release",
             request.dialect
         );
     }
@@ -36,7 +36,7 @@ pub(crate) fn check(request: &Request) -> Result<()> {
         refuse_scales_beside_blocks(request)?;
     }
     if request.options.budget.is_some() && request.dequantizes() {
-        bail!(Unsupported, "a budget chooses among quantized formats; leave the format out, or the budget");
+        bail!(Unsupported, "a budget cannot be combined with a float format. Remove either the format or the budget");
     }
     let recipe = &request.model.recipe;
     let first_match = |check: &Check| -> Result<Option<&str>> {
@@ -64,8 +64,9 @@ fn refuse_scales_beside_blocks(request: &Request) -> Result<()> {
         if let Some(scale) =
             ["weight_scale", "scale_weight", "scale"].map(|name| sibling(key, name)).into_iter().find(is_loose)
         {
-            let cause = format!("'{scale}' stands beside its blocks, and nothing says how it applies");
-            return Err(error!(Unsupported, "{cause}; write a .gguf file, which keeps it").in_tensor(key));
+            let cause =
+                format!("its GGUF blocks come with an extra scale, '{scale}', and it is unknown how to apply that");
+            return Err(error!(Unsupported, "{cause}. Write a .gguf file, which keeps the scale").in_tensor(key));
         }
     }
     Ok(())
@@ -83,12 +84,13 @@ pub(crate) fn warnings(
     let source = request.options.source_config.as_ref().and_then(SourceConfig::of).filter(|it| it.has_cache_scheme());
     let converts = decisions.iter().any(|layer| layer.format.is_some());
     if source.is_some_and(|source| converts && (!has_config || source.cache_scheme(request.dialect).is_none())) {
-        let text = "the source's kv_cache_scheme is left out, since only a config of the same dialect can hold it";
+        let text = "The input's kv_cache_scheme is dropped, because only a config in the same dialect can store it.";
         warnings.push(Code::CacheSchemeDropped.message(text));
     }
     if let Some(engine) = request.options.engine.filter(|_| request.named_engine.is_none()) {
         let text = format!(
-            "{} does not read the {} dialect, so the result is for another engine",
+            "The result will not load in {}, which cannot read the {} dialect. Remove the dialect option to use the \
+             engine's own.",
             engine.title(),
             request.dialect
         );
@@ -104,13 +106,15 @@ fn about_decoded_experts(request: &Request, decisions: &[Decision]) -> Result<Op
     let has_experts =
         || decisions.iter().any(|layer| layer.format.is_some() && expert_stack_of(layer.weight.key).is_some());
     let Some(model_type) = model_type.filter(|_| has_experts()) else { return Ok(None) };
-    let text =
-        format!("the experts would stay one by one, and transformers loads those of a float {model_type} only stacked");
+    let text = format!("transformers loads an unquantized {model_type} only with stacked experts");
     let is_for_transformers = matches!(request.named_engine, None | Some(EngineName::Transformers));
     if request.route.output == Some(Output::Other) && is_for_transformers && !request.obeys_recipe() {
-        bail!(Unsupported, "{text}. Use the model that this one was made from, or name another engine");
+        bail!(
+            Unsupported,
+            "{text}, but the result would store each expert separately. Use the original model, or set another engine"
+        );
     }
-    Ok(Some(Code::ExpertsNotStacked.message(text)))
+    Ok(Some(Code::ExpertsNotStacked.message(format!("The result stores each expert separately, but {text}."))))
 }
 
 /// What was quantized before.
@@ -122,19 +126,18 @@ fn about_the_source(request: &Request, decisions: &[Decision], peek: Peek) -> Ve
             // It is the result's own layout, from an earlier call.
             (State::Foreign(Tool::Ggml), _) if request.dialect == Dialect::Ggml => None,
             (State::Foreign(tool), _) => Some(
-                Code::ForeignFormat
-                    .message(format!("it is in {tool}, which loadquant cannot decode; it is left whole")),
+                Code::ForeignFormat.message(format!("loadquant cannot decode {tool}, so the data is left unchanged")),
             ),
             (State::Unexplained(evidence), _) => {
-                Some(Code::UnknownLayout.message(format!("{evidence}; it is left whole")))
+                Some(Code::UnknownLayout.message(format!("{evidence}, so the data is left unchanged")))
             }
             (State::Quantized(layer), Some(conversion))
                 if layer.may_be_padded() && ends_in_zeros(request, conversion, peek) =>
             {
-                Some(
-                    Code::PossiblePadding
-                        .message("it ends in zero rows that may be padding; with no bias to tell, they are kept"),
-                )
+                Some(Code::PossiblePadding.message(
+                    "the last rows are zero and may be padding. They are kept, because there is no bias to show \
+                         the real size",
+                ))
             }
             (State::Plain | State::Quantized(_), _) => None,
         };
@@ -143,13 +146,14 @@ fn about_the_source(request: &Request, decisions: &[Decision], peek: Peek) -> Ve
     let faults = request.survey.faults.iter().filter(|_| request.dialect.is_comfy());
     findings.extend(faults.map(|fault| (fault.code.message(&fault.message), fault.name.as_str())));
     let mut warnings =
-        findings.lines(|message, layers| message.code.message(format!("in the input, {layers}: {}", message.text)));
+        findings.lines(|message, layers| message.code.message(format!("In the input, {layers}: {}.", message.text)));
 
     let again = quantizations(decisions).filter(|layer| !layer.weight.state.is_plain()).count();
     if again > 0 {
         let layers = text::count(again, "layer");
         warnings.push(Code::Requantized.message(format!(
-            "{layers} requantized: the losses of both formats add up, so a BF16 source gives a better result"
+            "The input already had {layers} quantized, so the errors of both formats add up. A BF16 original gives \
+             a better result."
         )));
     }
     warnings

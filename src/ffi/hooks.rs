@@ -44,7 +44,7 @@ impl Hooks for CHooks {
         let mut entry = described.entry;
         // SAFETY: `new`'s caller vouches for the hook, and its argument outlives the call.
         if unsafe { hook(self.0.user, &mut entry) } != 0 || entry.data.is_null() {
-            return Err(error!(OutOfMemory, "the allocate hook gave no memory for {} bytes", info.byte_len()));
+            return Err(error!(OutOfMemory, "the allocate hook failed to allocate {} bytes", info.byte_len()));
         }
         // SAFETY: the hook's contract is to give that many writable bytes on that device.
         let region = unsafe { Region::from_raw(entry.data.expose_provenance(), info.byte_len(), info.device(), true) };

@@ -88,7 +88,7 @@ unsafe fn sized_struct<T>(pointer: *const T, least: usize, what: &str) -> Result
         }
         let (shared, newer) = std::slice::from_raw_parts(pointer.cast::<u8>(), size).split_at(size.min(size_of::<T>()));
         if newer.iter().any(|&byte| byte != 0) {
-            bail!(InvalidArgument, "{what} has a field set that this older library does not know");
+            bail!(InvalidArgument, "{what} sets a field that this version of the library does not support");
         }
         let mut known = std::mem::zeroed::<T>();
         (&raw mut known).cast::<u8>().copy_from(shared.as_ptr(), shared.len());

@@ -33,19 +33,29 @@ impl FromStr for Budget {
                 }
             };
         }
-        // No model is this small, so such a number is meant as gigabytes, megabytes or a share.
+        // "12B" usually means a model with 12 billion parameters. "1B" is accepted, as a way to ask for the smallest plan.
+        let in_bytes = given.trim().strip_suffix(['B', 'b']).and_then(|number| number.trim().parse::<f64>().ok());
+        if let Some(number) = in_bytes.filter(|&number| number > 1.0 && number < 1000.0) {
+            bail!(
+                InvalidOptions,
+                "the budget '{given}' means {number} bytes. A budget is the size of the result, not a parameter count. \
+                 Use a size such as {number}GB, or a share such as 40%"
+            );
+        }
+        // No model is this small, so a smaller number must have been meant as gigabytes, megabytes or a share.
         const LEAST_BARE_BYTES: f64 = 1e5;
         let bytes = match given.trim().parse::<f64>() {
             Ok(number) if number > 0.0 && number < LEAST_BARE_BYTES => {
                 let unit = if number < 1000.0 { "GB" } else { "MB" };
                 let share = if number < 1.0 {
-                    format!(", or give a share, as in {:.0}%", number * 100.0)
+                    format!(", or use a share such as {:.0}%", number * 100.0)
                 } else {
                     String::new()
                 };
                 bail!(
                     InvalidOptions,
-                    "{number} has no unit, and is too small to be bytes; add one, as in {number}{unit}{share}"
+                    "the budget {number} has no unit and is too small to be bytes. Add a unit, as in \
+                     {number}{unit}{share}"
                 )
             }
             Ok(number) => number.is_finite().then_some(number as u64),

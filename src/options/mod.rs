@@ -160,9 +160,14 @@ impl Loadable {
             if name.trim().eq_ignore_ascii_case("comfy-kitchen") {
                 is_kitchen = true;
             } else if !Release::is_named_by(name) {
-                formats.push(name.parse().map_err(|cause| format!("{cause}; or a release, such as comfyui-0.38"))?);
+                formats.push(
+                    name.parse()
+                        .map_err(|cause| format!("{cause}. A release, such as comfyui-0.38, is also accepted"))?,
+                );
             } else if release.replace(name.parse().map_err(|cause: Error| cause.to_string())?).is_some() {
-                return Err("it names more than one release; name the oldest that must load the result".to_owned());
+                return Err(
+                    "more than one release is listed. List only the oldest that must load the result".to_owned()
+                );
             }
         }
         let more: Vec<_> = release.into_iter().flat_map(Release::formats).filter(|it| !formats.contains(it)).collect();
@@ -212,7 +217,7 @@ pub struct Measurement {
 fn not_negative<'de, D: Deserializer<'de>>(from: D) -> Result<f64, D::Error> {
     Some(f64::deserialize(from)?)
         .filter(|&value| value >= 0.0)
-        .ok_or_else(|| serde::de::Error::custom("it is negative"))
+        .ok_or_else(|| serde::de::Error::custom("the value must not be negative"))
 }
 
 impl Measurement {
@@ -243,7 +248,13 @@ impl FromStr for Target {
     fn from_str(given: &str) -> Result<Self> {
         match text::fold(given).as_str() {
             "none" | "cpu" => Ok(Self::None),
-            _ => given.parse().map(Self::Sm),
+            _ => given.parse().map(Self::Sm).map_err(|_| {
+                error!(
+                    InvalidOptions,
+                    "invalid target '{given}'. Use auto, none, or the GPU's compute capability: sm_86 for RTX 30, sm_89 \
+                     for RTX 40, sm_120 for RTX 50. `loadquant probe` shows it for this machine"
+                )
+            }),
         }
     }
 }

@@ -64,7 +64,7 @@ impl FromStr for Release {
         let version = lowered.trim_start_matches("comfyui").trim_start_matches(['-', '_', ' ', '=', '@', 'v']);
         let mut numbers = version.split('.').map(|number| number.parse().ok());
         numbers.next().flatten().zip(numbers.next().flatten()).map(|(major, minor)| Self(major, minor)).ok_or_else(
-            || error!(InvalidOptions, "'{given}' names no release of ComfyUI; give its version, as in comfyui-0.38"),
+            || error!(InvalidOptions, "invalid ComfyUI release '{given}'. Use a version such as comfyui-0.38"),
         )
     }
 }

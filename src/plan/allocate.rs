@@ -126,8 +126,8 @@ impl<'a> Planner<'a> {
             if self.history.format_of(layer.weight.key).is_some() {
                 let clash = error!(
                     Unsupported,
-                    "it is converted already, but the format has turned out too inaccurate for a layer that the engine \
-                     fuses with it. Load the model again, and exclude all of {group}"
+                    "it has already been converted, but the engine fuses it with a layer for which the format is \
+                     too inaccurate. Load the model again, and exclude all of {group}"
                 );
                 return Err(clash.in_tensor(layer.weight.key));
             }

@@ -71,7 +71,8 @@ impl<'a> Planner<'a> {
                 Ok((u128::from(self.source_size()) * u128::from(millionths) / 1_000_000) as u64)
             }
             Budget::Gpu => {
-                let no_gpu = || error!(InvalidOptions, "budget gpu needs a GPU to ask; give a size such as 12GiB");
+                let no_gpu =
+                    || error!(InvalidOptions, "the budget is gpu, but no GPU was found. Use a size such as 12GB");
                 let memory = probe().gpus.first().ok_or_else(no_gpu)?.memory;
                 // A fifth of the memory is left for activations.
                 Ok(memory.saturating_sub((memory / 5).max(LEAST_FREE_BYTES)))

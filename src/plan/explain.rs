@@ -10,7 +10,7 @@ use super::report::{KeptQuantized, LayerReport, Report, ReportSummary, SpeedBasi
 use crate::engine::{Conversion, Decision, Purpose, Reason, Speed, Summary, quantizations};
 use crate::format::{Format, Quality};
 use crate::kernels::cuda;
-use crate::options::{Backend, is_faster};
+use crate::options::{Backend, EngineName, is_faster};
 use crate::support::message::{self, Code, Message};
 use crate::support::text;
 
@@ -62,10 +62,14 @@ impl Planner<'_> {
         let converted = || decisions.iter().filter_map(Decision::conversion);
         let blocks = || converted().filter_map(|layer| Some(layer.selection.block?.0));
         let (engines, Found { summary, bytes_after, .. }) = (self.engine.names(), found);
+        // The first line of the report must not name an engine that cannot load the result, if another one can.
+        let loads_it = |engine: &&EngineName| summary.loaded_by.iter().any(|name| name.parse().ok() == Some(**engine));
+        let none_loads_it = !engines.iter().any(|engine| loads_it(&engine));
+        let titles = engines.iter().filter(|engine| none_loads_it || loads_it(engine)).map(|engine| engine.title());
         Report {
             summary: ReportSummary::default(),
             engine: text::list(&engines),
-            engine_title: text::list(engines.iter().map(|engine| engine.title())),
+            engine_title: text::list(titles),
             recipe: request.model.recipe.name.clone(),
             prefix: request.model.prefix.clone(),
             dialect: request.dialect,
@@ -153,7 +157,7 @@ impl Planner<'_> {
         if !request.obeys_recipe() && request.model.recipe.name == "generic" {
             notes.push(
                 Code::GenericRecipe
-                    .message("the model is of no known family of recipes, so the careful generic recipe applies"),
+                    .message("No built-in recipe matches this model, so the conservative generic one is used."),
             );
         }
         if let Some(Fit::Within { budget }) = found.fit {
@@ -174,8 +178,7 @@ impl Planner<'_> {
         };
         if request.options.backend == Some(Backend::Cuda) && converted().any(needs_cpu) {
             notes.push(
-                Code::CpuOnly
-                    .message("no GPU kernel reads or writes some of these formats, so the CPU converts those layers"),
+                Code::CpuOnly.message("Some of these formats have no GPU encoder, so the CPU converts those layers."),
             );
         }
         let loses_scale = |layer: &Conversion| {
@@ -183,7 +186,7 @@ impl Planner<'_> {
         };
         if let Some(keys) = text::name_layers(converted().filter(loses_scale).filter_map(|it| it.input_scale(request)))
         {
-            let text = format!("calibrated input scales are dropped where they do not hold for the new layer: {keys}");
+            let text = format!("Input scales that do not apply to the new format are dropped: {keys}.");
             notes.push(Code::InputScalesDropped.message(text));
         }
         notes.extend(profiling::note(request));
@@ -197,8 +200,8 @@ impl Planner<'_> {
         let purpose = if recipe.description.is_empty() { String::new() } else { format!(" ({})", recipe.description) };
         (matches_none && self.request.obeys_recipe()).then(|| {
             Code::RecipeMismatch.message(format!(
-                "the model's tensor names, such as '{key}', are not those of the recipe {}{purpose}. Leave the recipe out \
-                 to have the model detected",
+                "The recipe {}{purpose} matches none of the model's tensor names, such as '{key}'. Remove the \
+                 recipe option to detect the model automatically.",
                 recipe.name
             ))
         })
@@ -209,38 +212,37 @@ impl Planner<'_> {
         let (options, machine) = (self.request.options, &self.request.machine);
         let is_for_speed =
             self.engine.purpose() == Purpose::Speed && options.budget.is_none_or(|_| options.measured.is_none());
-        let save_memory = "To save memory all the same, choose a format or a budget";
-        let cause = match (machine.sm, &machine.no_gpu_reason) {
+        let save_memory = "To save memory anyway, choose a format or a budget.";
+        match (machine.sm, &machine.no_gpu_reason) {
             _ if options.measured.is_some() && is_for_speed => {
-                format!("no format is faster on this machine. {save_memory}")
+                format!("No format is faster on this machine. {save_memory}")
             }
-            _ if options.measured.is_some() => "none of the formats works on this machine".to_owned(),
-            _ if !is_for_speed => "the engine loads this model in none of the formats that may be chosen".to_owned(),
+            _ if options.measured.is_some() => "None of the formats works on this machine.".to_owned(),
+            _ if !is_for_speed => "The engine cannot load this model in any of the available formats.".to_owned(),
             (Some(sm), _)
                 if self.request.allows(Format::Fp8) && machine.is_native(Format::Fp8) && options.profile.is_none() =>
             {
-                format!("fp8 is the only fast format on {sm} with this software, and it needs a profile. {save_memory}")
+                format!("The only fast format on {sm} with this software is fp8, which needs a profile. {save_memory}")
             }
             (Some(sm), _) => match &self.request.loadable {
                 Some(loadable) => {
-                    format!("no loadable format ({}) is native on {sm}. {save_memory}", text::list(loadable))
+                    format!("None of the loadable formats ({}) is faster on {sm}. {save_memory}", text::list(loadable))
                 }
-                None => format!("no format is native on {sm} with this software. {save_memory}"),
+                None => format!("No format is faster on {sm} with this software. {save_memory}"),
             },
             (None, reason) => {
                 let cause = reason
                     .as_ref()
-                    .map_or("the target has no NVIDIA GPU".to_owned(), |it| format!("no GPU was found ({it})"));
+                    .map_or("The target has no NVIDIA GPU".to_owned(), |it| format!("No GPU was found ({it})"));
                 // A caller that says what is native runs the model itself, so its user has no other target to name.
                 match options.native {
                     Some(_) => format!("{cause}. {save_memory}"),
                     None => format!(
-                        "{cause}. Set target to the GPU that will run the model, such as sm_120, or choose a format"
+                        "{cause}. Choose a format, or set target to the GPU that will run the model, such as sm_120."
                     ),
                 }
             }
-        };
-        format!("nothing is converted, because {cause}")
+        }
     }
 }
 
@@ -261,7 +263,7 @@ fn nothing_to_convert(decisions: &[Decision]) -> String {
     let reasons: Vec<_> =
         counts.iter().take(4).map(|(reason, &count)| format!("{}: {reason}", text::count(count, "layer"))).collect();
     format!(
-        "there is nothing to convert ({})",
-        if reasons.is_empty() { "no matrix was found".to_owned() } else { reasons.join("; ") }
+        "There is nothing to convert ({}).",
+        if reasons.is_empty() { "the model has no matrices".to_owned() } else { reasons.join("; ") }
     )
 }

@@ -27,21 +27,25 @@ pub(super) fn warnings(request: &Request, decisions: &[Decision], used: Option<&
     let mut warnings = Vec::new();
     let mut warn = |code: Code, text: String| warnings.push(code.message(text));
     if let Some(layers) = name_layers(lacking(request, decisions)) {
-        warn(Code::NotInProfile, format!("the profile lacks {layers}, so there the rounding is plain"));
+        warn(Code::NotInProfile, format!("The profile has no data for {layers}, so rounding is not calibrated there."));
     }
     let kept = decisions.iter().filter(|layer| matches!(layer.reason.cause(), Reason::NotInProfile));
     if let Some(layers) = name_layers(kept.map(|layer| layer.weight.key)) {
-        warn(Code::NoInputScale, format!("the profile has no input scale for {layers}, so there the floats stay"));
+        warn(
+            Code::NoInputScale,
+            format!("The profile has no input scale for {layers}. Such layers are not quantized."),
+        );
     }
     let dominated =
         quantizations(decisions).filter(|layer| layer.input_stats(request).is_some_and(|it| it.has_outlier_tokens));
     if let Some(layers) = name_layers(dominated.map(|layer| layer.weight.key)) {
-        let cause = format!("a few oversized tokens dominate the profile of {layers}, so there the rounding is plain");
-        warn(Code::OversizedTokens, format!("{cause}. Record a new profile with loadquant, which limits such tokens"));
+        let cause =
+            format!("A few outlier tokens dominate the profile of {layers}, so rounding is not calibrated there");
+        warn(Code::OversizedTokens, format!("{cause}. Record a new profile with loadquant, which limits such tokens."));
     }
     if !matched.is_confirmed && matched.is_importance_matrix {
-        let text = "nothing shows whether the importance matrix was made for this model. One of another model with the \
-                    same shapes gives a worse result than none, so check where it came from";
+        let text = "There is no way to verify that the importance matrix belongs to this model. Check where it came from, \
+         because one from another model is worse than none.";
         warn(Code::ProfileUnconfirmed, text.to_owned());
     }
     warnings.extend(profile::too_few(used.tokens));
@@ -49,8 +53,7 @@ pub(super) fn warnings(request: &Request, decisions: &[Decision], used: Option<&
 }
 
 pub(super) fn note(request: &Request) -> Option<Message> {
-    let words =
-        "no landmark could be compared, so a profile of another model with these names and widths would pass too";
+    let words = "The profile matches by layer names and sizes only; its weight fingerprints could not be checked.";
     // For an importance matrix it is a warning.
     let unconfirmed = request.profile.as_ref().filter(|matched| !matched.is_confirmed && !matched.is_importance_matrix);
     unconfirmed.map(|_| Code::ProfileUnconfirmed.message(words))

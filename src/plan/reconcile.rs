@@ -42,7 +42,11 @@ impl<'a> Planner<'a> {
         }
         if layer.to(format).is_none_or(|conversion| self.size_of(conversion).is_err()) {
             let (reason, shares) = (&layer.reason, Reason::SharesMarker);
-            return Err(error!(Unsupported, "{reason}, but {shares}, so convert both or neither").in_tensor(key));
+            return Err(error!(
+                Unsupported,
+                "it cannot be converted ({reason}), but {shares}. Convert both or neither"
+            )
+            .in_tensor(key));
         }
         (layer.format, layer.reason) = (Some(format), Reason::SharesMarker);
         Ok(())
@@ -61,8 +65,8 @@ impl<'a> Planner<'a> {
     fn settle_leftover(&self, layer: &mut Decision<'a>, format: Option<Format>, quantizes_any: bool) -> Result<()> {
         let (request, key, state) = (self.request, layer.weight.key, layer.weight.state);
         if matches!(state, State::Unexplained(Evidence::NoConfig)) && (request.requantizes() || request.dequantizes()) {
-            let advice = "it is quantized, but no marker or config says in which layout, and layouts with equal shapes \
-                          differ. Convert the folder that has its config.json, or pass source_config";
+            let advice = "it is quantized, but no marker or config gives its layout, and the shapes alone are ambiguous. Convert \
+             the folder that has its config.json, or pass source_config";
             return Err(error!(Unsupported, "{advice}").in_tensor(key));
         }
         // Between the containers, it is the file that must be able to hold it.
@@ -78,14 +82,14 @@ impl<'a> Planner<'a> {
             layer.selection = Some(Selection::without_rule(stored.readable.clone()));
         } else if writes && (!request.can_hold(state, format) || self.engine.misreads(state)) {
             let advice = match state.is_understood() {
-                true if request.dequantizes() => "do not exclude it",
-                true => "set requantize",
-                false => "convert the model that it was made from",
+                true if request.dequantizes() => "Do not exclude it",
+                true => "Set requantize to convert it",
+                false => "Convert the original model instead",
             };
             let (label, dialect) = (state.label(), request.dialect);
             let clash = error!(
                 Unsupported,
-                "it is already {label}, in a layout that a {dialect} loader would misread; {advice}"
+                "it is already {label}, in a layout that a {dialect} loader would misread. {advice}"
             );
             return Err(clash.in_tensor(key));
         }

@@ -58,8 +58,8 @@ impl Plan {
         }
         let failure = error!(
             Inaccurate,
-            "the format would give it an error of {:.2}, because it has an outlier or its values are too small. Exclude \
-             the layer, or choose another format",
+            "the format is too inaccurate for it (relative error {:.2}), because of an outlier or very small \
+             values. Exclude the layer, or choose another format",
             inaccuracy.error
         );
         Err(failure.in_tensor(&inaccuracy.layer))

@@ -37,7 +37,8 @@ pub(super) fn select<'a>(planner: &Planner<'a>) -> Result<(Vec<Layer<'a>>, Vec<S
         if let (Ok(_), State::Unexplained(evidence)) = (&selection, weight.state) {
             return Err(error!(
                 Unsupported,
-                "{evidence}; if so remove that scale, and if not multiply it in first; or exclude the layer"
+                "{evidence}. If the scale has already been applied, remove it; otherwise multiply the weight by it \
+                 first. You can also exclude the layer"
             )
             .in_tensor(key));
         }
@@ -68,7 +69,10 @@ impl<'a> Filter<'a> {
     fn complaints(&self) -> impl Iterator<Item = String> {
         let unmatched = self.patterns.iter().zip(&self.matched).filter(|&(_, &matched)| !matched);
         unmatched.map(|(pattern, _)| {
-            format!("{} pattern '{pattern}' matches no layer; patterns are globs, such as blocks.*.mlp", self.option)
+            format!(
+                "The {} pattern '{pattern}' matches no layer. Patterns are globs, such as blocks.*.mlp.",
+                self.option
+            )
         })
     }
 }

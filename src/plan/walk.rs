@@ -30,7 +30,8 @@ impl<'a> Walk<'a> {
     /// Drops the step's removals of keys that are not there, and refuses an output whose name is taken.
     pub fn take(&mut self, step: &mut Step) -> Result<()> {
         if let Some(gone) = step.inputs.iter().find(|input| self.original(input.name()).is_none()) {
-            let clash = error!(InvalidRecipe, "the recipe drops or replaces it, but its layer's conversion needs it");
+            let clash =
+                error!(InvalidRecipe, "the recipe removes or replaces it, but it is needed to convert its layer");
             return Err(clash.in_tensor(gone.name()));
         }
         step.removed.retain(|key| self.leave(key).is_some());
@@ -39,7 +40,10 @@ impl<'a> Walk<'a> {
             .retain(|(old, new)| self.leave(old).map(|bytes| arriving.push((new.as_str().into(), bytes))).is_some());
         for (key, bytes) in arriving {
             if self.original(&key).is_some() || self.arrived.insert(key.clone(), bytes).is_some() {
-                let clash = error!(InvalidTensor, "the conversion needs this name, but it is taken; exclude its layer");
+                let clash = error!(
+                    InvalidTensor,
+                    "the conversion must create a tensor with this name, but one exists already. Exclude its layer"
+                );
                 return Err(clash.in_tensor(&key));
             }
             (self.bytes, self.tensors) = (self.bytes.saturating_add(bytes), self.tensors + 1);

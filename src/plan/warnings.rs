@@ -24,26 +24,27 @@ impl Planner<'_> {
         }
         let narrowest = quantizations(decisions).next().and(candidates.widths.last()).map(|formats| formats[0]);
         if narrowest.is_some() && self.engine.names().len() > 1 && !self.engine.mixes_formats() {
-            advice.push("name the one engine that will load it");
+            advice.push("set the engine to the one that you will use");
         }
         if narrowest.is_some_and(|format| format.bits() > 4)
             && request.options.format.is_some()
             && self.engine.formats(&[]).iter().any(|it| it.bits() == 4)
         {
-            advice.push("leave the format to auto");
+            advice.push("set the format to auto");
         }
         if narrowest == Some(Format::W4a8) && request.allows(Format::Int4Convrot) {
-            advice.push("ask for int4-convrot, which is a tenth smaller than w4a8 and far less accurate");
+            advice.push("use int4-convrot (10% smaller than w4a8, but far less accurate)");
         }
         if narrowest.is_some_and(|format| format.bits() > 3) && request.lists(Format::W3a8) {
-            advice.push("ask for w3a8, at twice the error of w4a8");
+            advice.push("use w3a8 (twice the error of w4a8)");
         }
         Some(Code::OverBudget.message(format!(
-            "nothing fits the budget of {}. This is the smallest plan, and at {} ({smallest} bytes) it misses by {}{}",
+            "The model does not fit the budget of {}. The smallest result is {} ({smallest} bytes), which is {} too \
+             large.{}",
             text::size(budget),
             text::size(smallest),
             text::size(smallest - budget),
-            if advice.is_empty() { String::new() } else { format!(". To go further, {}", advice.join(", or ")) }
+            if advice.is_empty() { String::new() } else { format!(" To make it smaller, {}.", advice.join(", or ")) }
         )))
     }
 
@@ -53,8 +54,8 @@ impl Planner<'_> {
             decisions.iter().map(|layer| layer.weight.key).filter(|key| self.history.was_inaccurate(key)),
         )?;
         Some(Code::Inaccurate.message(format!(
-            "the planned format would have ruined {layers}, because of an outlier or values that are too small. Such a \
-             layer gets another format or is left as it is, so the result may be larger than planned"
+            "The planned format was too inaccurate for {layers}, because of an outlier or very small values. Such \
+             layers get another format or are not quantized, so the result may be larger than planned."
         )))
     }
 

@@ -108,11 +108,11 @@ impl Encoder<'_> {
         let first = || [Dialect::Comfy, Dialect::CompressedTensors].into_iter().find(has_it).unwrap_or(Dialect::Ggml);
         let dialect = self.dialect.unwrap_or_else(first);
         if !has_it(&dialect) {
-            bail!(Unsupported, "the {dialect} dialect has no {format}");
+            bail!(Unsupported, "the {dialect} dialect does not support {format}");
         }
         let entries = dialect.entries(&Layer::plain("layer.weight", format, &self.shape));
-        let entries = entries
-            .map_err(|unsupported| error!(Unsupported, "the matrix does not fit: {}", unsupported.explain(format)))?;
+        let entries =
+            entries.map_err(|unsupported| error!(Unsupported, "unsupported shape: {}", unsupported.explain(format)))?;
         Ok((entries.packing, entries.reciprocal))
     }
 

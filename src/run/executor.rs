@@ -66,13 +66,14 @@ impl<'a> Executor<'a> {
             if plan.backend == Some(options::Backend::Cpu) || overwrites {
                 bail!(
                     Unsupported,
-                    "it lies on, or is to go to, GPU {ordinal}, which the CPU cannot reach; use backend auto"
+                    "its source or destination is on GPU {ordinal}, which the CPU backend cannot access. Set \
+                     backend to auto"
                 );
             }
             if let Some((other, _)) = resident.iter().find(|(other, _)| *other != ordinal) {
                 bail!(
                     Unsupported,
-                    "one layer cannot span GPU {ordinal} and GPU {other}; move its tensors to one of them"
+                    "one layer cannot span GPU {ordinal} and GPU {other}. Move its tensors to one of them"
                 );
             }
             let gpu = executor.gpu.insert(context.gpus.get(ordinal)?);
@@ -111,8 +112,8 @@ impl<'a> Executor<'a> {
             Ok(None) => return Ok(Some(gpu)),
             Ok(Some(kernel)) => error!(
                 Cuda,
-                "the kernel {kernel} gives other bytes on GPU {} than the CPU does; please report that, and try \
-                 LOADQUANT_PORTABLE_PTX=1",
+                "the kernel {kernel} gives a different result on GPU {} than on the CPU. Please report this, and \
+                 try LOADQUANT_PORTABLE_PTX=1",
                 gpu.ordinal()
             ),
             Err(failure) => return self.fall_back(failure).map(|()| None),

@@ -42,7 +42,7 @@ impl Context {
     ) -> Result<Work> {
         let (first, count) = (indices.start, indices.len());
         if first >= plan.steps.len() {
-            bail!(InvalidArgument, "there is no step {first} in a plan of {}", plan.steps.len());
+            bail!(InvalidArgument, "step {first} is out of range for a plan of {} steps", plan.steps.len());
         }
         if count != 1 && !(1..=plan.batch_len(first)).contains(&count) {
             bail!(InvalidArgument, "a batch from step {first} has 1 to {} steps, not {count}", plan.batch_len(first));
@@ -140,7 +140,10 @@ impl Context {
                 }
                 let region = match (hooks.allocate(info)?, info.device()) {
                     (Some(tensor), _) if tensor.info == *info => return Ok(tensor),
-                    (Some(_), _) => bail!(InvalidArgument, "the allocate hook gave another tensor"),
+                    (Some(_), _) => bail!(
+                        InvalidArgument,
+                        "the allocate hook returned a tensor that differs from the one requested"
+                    ),
                     (None, Device::Cpu) => Region::allocate(info.byte_len())?,
                     (None, Device::Cuda(ordinal)) => self.gpus.get(ordinal)?.allocate(info.byte_len())?,
                 };
@@ -217,7 +220,8 @@ fn can_overwrite(job: &Job, weight: &Tensor, codes: &TensorInfo) -> bool {
 
 fn refuse_overlap<'t, 'a: 't>(tensors: impl Iterator<Item = &'t Tensor<'a>>) -> Result<()> {
     find_overlap(tensors).map_or(Ok(()), |[written, other]| {
-        Err(error!(InvalidArgument, "it is to be written, but its bytes overlap those of '{other}'").in_tensor(written))
+        Err(error!(InvalidArgument, "it will be written to, but its memory overlaps that of '{other}'")
+            .in_tensor(written))
     })
 }
 

@@ -7,27 +7,51 @@ use clap::{Args, Parser, Subcommand};
 use loadquant::{Error, ErrorKind, Options, Result};
 use serde::Serialize;
 
-/// Quantizes a model into the format that your GPU multiplies natively.
+const EXAMPLES: &str = "\
+Examples:
+  # Preview a conversion without writing anything
+  loadquant plan model.safetensors --budget 12GB
+
+  # Quantize a model for ComfyUI, in the best format for this machine's GPU
+  loadquant convert model.safetensors quantized.safetensors
+
+  # Quantize just enough to fit in 12 GB, for an RTX 40 card
+  loadquant convert model.safetensors quantized.safetensors --budget 12GB --target sm_89
+
+  # Quantize a Hugging Face model folder for vLLM
+  loadquant convert model-folder quantized-folder --engine vllm
+
+  # Quantize a GGUF file for llama.cpp, calibrated with an importance matrix
+  loadquant convert model-bf16.gguf model-q4_k.gguf --format q4_k --profile imatrix.gguf";
+
+const HELP_TEMPLATE: &str = "{about}\n\n{usage-heading} {usage}\n\n{before-help}{all-args}{after-help}";
+const LAYERS: &str = "Choosing layers";
+const ACCURACY: &str = "Accuracy";
+const OUTPUT: &str = "Output format";
+const PERFORMANCE: &str = "Conversion speed";
+
+/// Quantizes model weights for ComfyUI, PyTorch, vLLM, llama.cpp and other engines.
 #[derive(Parser)]
-#[command(version, after_help = "Exit status: 0 done, 1 failed, 2 wrong usage.")]
+#[command(version, before_help = EXAMPLES, help_template = HELP_TEMPLATE)]
+#[command(after_help = "Exit status: 0 on success, 1 on failure, 2 on invalid usage.")]
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
     /// Print the result as JSON
-    #[arg(long, global = true)]
+    #[arg(long, global = true, display_order = 100)]
     pub json: bool,
-    /// Also list what becomes of each layer, and why
-    #[arg(short, long, global = true)]
+    /// Also list what happens to each layer, and why
+    #[arg(short, long, global = true, display_order = 100)]
     pub verbose: bool,
 }
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Convert a small built-in model in memory, with no download
+    /// Quantize a small built-in model in memory (no download needed)
     Demo,
-    /// List the GPUs, and the formats that each multiplies natively
+    /// List this machine's GPUs and the formats that each supports natively
     Probe,
-    /// Say what would be converted, and why, from the headers and markers alone
+    /// Show what would be converted and why, without reading the weights
     Plan {
         /// A safetensors or GGUF file, a shard index, or a folder of shards
         #[arg(value_parser = path())]
@@ -35,7 +59,8 @@ pub enum Command {
         #[command(flatten)]
         options: PlanOptions,
     },
-    /// Convert a model on disk, in bounded memory
+    /// Quantize or dequantize a model on disk, using little memory
+    #[command(before_help = EXAMPLES, help_template = HELP_TEMPLATE)]
     Convert {
         /// A safetensors or GGUF file, a shard index, or a folder of shards
         #[arg(value_parser = path())]
@@ -43,18 +68,18 @@ pub enum Command {
         /// A .safetensors file, a .gguf file, or a folder for transformers, vLLM and SGLang
         #[arg(value_parser = path())]
         output: PathBuf,
+        /// Replace the output if it exists
+        #[arg(long, display_order = 99)]
+        overwrite: bool,
         #[command(flatten)]
         options: PlanOptions,
-        /// Replace the output if it exists
-        #[arg(long)]
-        overwrite: bool,
     },
-    /// Count formats and dtypes, and name what would load wrongly; exits with 1 on a fault
+    /// List a model's formats and dtypes, and check that it will load correctly (exits with 1 if not)
     Inspect {
         /// A safetensors or GGUF file, a shard index, or a folder of shards
         #[arg(value_parser = path())]
         file: PathBuf,
-        /// The model that it was made from, to measure each layer's error
+        /// The original model, for measuring each layer's quantization error
         #[arg(long, value_name = "SOURCE", value_parser = path())]
         against: Option<PathBuf>,
     },
@@ -63,81 +88,84 @@ pub enum Command {
         /// The recipe to print
         name: Option<String>,
     },
-    /// List the formats
+    /// List the formats, with their size and quality
     Formats,
-    /// Measure each format's speed against memcpy
+    /// Measure how fast each format is encoded, compared with memcpy
     Bench(crate::bench::Settings),
 }
 
-/// The library reads the values, so that they mean the same everywhere.
+// The values are passed to the library as text, so that they mean the same here as in Python and C.
 #[derive(Args, Serialize)]
 pub struct PlanOptions {
-    /// What will load the result: comfyui (or a release, such as comfyui-0.38), pytorch, transformers, vllm, sglang,
-    /// llama.cpp, stable-diffusion.cpp or comfyui-gguf [default: by the input and the output]
+    /// The program that will load the result: comfyui (or a release, such as comfyui-0.38), pytorch, transformers, vllm,
+    /// sglang, llama.cpp, stable-diffusion.cpp or comfyui-gguf [default: guessed from the input and the output]
     #[arg(long)]
     engine: Option<String>,
-    /// A built-in recipe or a JSON file [default: detect the model]
-    #[arg(long, value_parser = path())]
-    recipe: Option<PathBuf>,
-    /// fp8, fp8-e5m2, mxfp8, nvfp4, int8, int8-convrot, int4-convrot, w6a8, w5a8, w4a8, w3a8;
-    /// fp8-channel, fp8-block or mxfp4 in an engine dialect; q8_0, q6_k, q5_k, q4_k or q4_0 for a .gguf file;
-    /// bf16, f16 or f32 to dequantize [default: the best for the target; q8_0 for a .gguf file]
+    /// Quantize just enough to fit: a size such as 12GB, a share of the original such as 40%, or gpu for this machine's GPU
+    #[arg(long, value_name = "SIZE")]
+    budget: Option<String>,
+    /// The format to write, such as fp8, int8-convrot, nvfp4, w4a8 or q4_k; bf16, f16 or f32 dequantizes.
+    /// `loadquant formats` lists them all [default: the best for the target GPU; q8_0 for a .gguf file]
     #[arg(long)]
     format: Option<String>,
-    /// The GPU that will run the model, such as sm_86 or sm_120 [default: probe this machine]
-    #[arg(long)]
-    target: Option<String>,
-    /// comfy, comfy-legacy, compressed-tensors, modelopt or ggml [default: the engine's]
-    #[arg(long)]
-    dialect: Option<String>,
-    /// search (less error below 8 bits) or absmax (faster) [default: search]
-    #[arg(long)]
-    scales: Option<String>,
-    /// A profile of the model's activations, which guides the rounding and gives fp8 its input scales; or
-    /// llama.cpp's imatrix
+    /// Calibration data that improves accuracy: a loadquant profile of the model's activations, or a llama.cpp imatrix
     #[arg(long, value_name = "FILE", value_parser = path())]
     profile: Option<PathBuf>,
-    /// In an engine dialect, with a profile: nvfp4 rounds the activations to 4 bits too
-    #[arg(long)]
-    quantize_activations: bool,
-    /// Where the encoding runs: auto, cpu or cuda. It never changes the result
-    #[arg(long)]
-    backend: Option<String>,
-    /// Also convert layers that are quantized already
-    #[arg(long)]
-    requantize: bool,
-    /// Write a layer even if its format ruins it, and accept a file that looks like an unfinished download
-    #[arg(long)]
-    allow_inaccurate: bool,
-    /// Convert only as far as needed to fit: a size such as 12GB, a share such as 40%, or gpu
-    #[arg(long)]
-    budget: Option<String>,
-    /// Convert only those of the recipe's layers that match; may be repeated
-    #[arg(long, value_name = "GLOB")]
+    /// The GPU that will run the model: sm_86 for RTX 30, sm_89 for RTX 40, sm_120 for RTX 50, or none. Run
+    /// `loadquant probe` on a machine to see its value [default: this machine's GPU]
+    #[arg(long, value_name = "GPU")]
+    target: Option<String>,
+
+    /// The rules that select layers: a name from `loadquant recipes`, or a JSON file [default: detected from the model]
+    #[arg(long, value_parser = path(), help_heading = LAYERS)]
+    recipe: Option<PathBuf>,
+    /// Of the recipe's layers, quantize only those that match (can be repeated)
+    #[arg(long, value_name = "GLOB", help_heading = LAYERS)]
     include: Vec<String>,
-    /// Leave the layers that match; may be repeated
-    #[arg(long, value_name = "GLOB")]
+    /// Do not quantize the layers that match (can be repeated)
+    #[arg(long, value_name = "GLOB", help_heading = LAYERS)]
     exclude: Vec<String>,
-    /// Leave this many blocks at the start
-    #[arg(long, value_name = "N")]
+    /// Do not quantize the first N blocks
+    #[arg(long, value_name = "N", help_heading = LAYERS)]
     keep_first: Option<usize>,
-    /// Leave this many blocks at the end
-    #[arg(long, value_name = "N")]
+    /// Do not quantize the last N blocks
+    #[arg(long, value_name = "N", help_heading = LAYERS)]
     keep_last: Option<usize>,
-    /// The formats that your software multiplies natively, if fewer than the target's
-    #[arg(long, value_name = "FORMATS", value_delimiter = ',')]
+    /// Also convert layers that are already quantized
+    #[arg(long, help_heading = LAYERS)]
+    requantize: bool,
+
+    /// How scales are chosen below 8 bits: search (more accurate) or absmax (faster) [default: search]
+    #[arg(long, help_heading = ACCURACY)]
+    scales: Option<String>,
+    /// Make a serving engine quantize the activations of nvfp4 layers to 4 bits too (needs --profile)
+    #[arg(long, help_heading = ACCURACY)]
+    quantize_activations: bool,
+    /// Quantize a layer even if its error is too large, and accept a file that looks like an unfinished download
+    #[arg(long, help_heading = ACCURACY)]
+    allow_inaccurate: bool,
+
+    /// How tensors are named and packed: comfy, comfy-legacy, compressed-tensors, modelopt or ggml [default: the engine's]
+    #[arg(long, help_heading = OUTPUT)]
+    dialect: Option<String>,
+    /// The formats that your software has fast kernels for, if it supports fewer than the target GPU does
+    #[arg(long, value_name = "FORMATS", value_delimiter = ',', help_heading = OUTPUT)]
     native: Option<Vec<String>>,
-    /// The only formats that your loader can load [default: the engine's]
-    #[arg(long, value_name = "FORMATS", value_delimiter = ',')]
+    /// All the formats that your loader can load [default: the engine's]
+    #[arg(long, value_name = "FORMATS", value_delimiter = ',', help_heading = OUTPUT)]
     loadable: Option<Vec<String>>,
-    /// The model_type of its config.json, for an engine dialect [default: that of an input folder]
-    #[arg(long, value_name = "TYPE")]
+    /// The model_type from config.json, for transformers, vLLM and SGLang [default: read from the input folder]
+    #[arg(long, value_name = "TYPE", help_heading = OUTPUT)]
     model_type: Option<String>,
-    /// Where the files lie that the recipe attaches [default: beside the input]
-    #[arg(long, value_parser = path())]
+    /// The folder with the files that the recipe embeds, such as a tokenizer [default: the input's folder]
+    #[arg(long, value_parser = path(), help_heading = OUTPUT)]
     folder: Option<PathBuf>,
-    /// CPU threads [default: all cores]
-    #[arg(long, value_name = "N")]
+
+    /// Where the conversion runs: auto, cpu or cuda. The result is the same on each [default: auto]
+    #[arg(long, help_heading = PERFORMANCE)]
+    backend: Option<String>,
+    /// The number of CPU threads [default: all cores]
+    #[arg(long, value_name = "N", help_heading = PERFORMANCE)]
     threads: Option<usize>,
 }
 

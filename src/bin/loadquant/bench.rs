@@ -25,9 +25,9 @@ pub struct Settings {
     /// Use an eighth of each matrix's rows
     #[arg(long)]
     quick: bool,
-    /// Measure rounding that a profile guides, with its preparation
-    #[arg(long)]
-    guided: bool,
+    /// Measure calibrated rounding, including the time to load the profile
+    #[arg(long, alias = "guided")]
+    calibrated: bool,
 }
 
 #[derive(Serialize)]
@@ -57,7 +57,7 @@ pub fn run(settings: &Settings) -> Result<Results> {
         |format: &Format| !format.is_float() && (settings.formats.is_empty() || settings.formats.contains(format));
     let mut results = Results { threads, cpu: loadquant::cpu_kernels(), memcpy: 0.0, formats: Vec::new() };
     let profile =
-        settings.guided.then(temporary_profile).transpose().map_err(|cause| Error::new(ErrorKind::Io, cause))?;
+        settings.calibrated.then(temporary_profile).transpose().map_err(|cause| Error::new(ErrorKind::Io, cause))?;
     for (dtype, thread_counts) in [(Dtype::BF16, &[threads, 1][..threads.min(2)]), (Dtype::F16, &[threads][..])] {
         let mut model = Model::new(dtype, if settings.quick { 8 } else { 1 })?;
         for &threads in thread_counts {
@@ -66,7 +66,7 @@ pub fn run(settings: &Settings) -> Result<Results> {
                     let (rate, memcpy) = model.measure(format, scales, threads, profile.as_deref())?;
                     results.memcpy = results.memcpy.max(memcpy);
                     let name = if format.bits() < 8 { format!("{format}, {scales}") } else { format.to_string() };
-                    let name = if settings.guided { format!("{name}, guided") } else { name };
+                    let name = if settings.calibrated { format!("{name}, calibrated") } else { name };
                     let source = dtype.to_string().to_lowercase();
                     results.formats.push(Row {
                         name,
@@ -175,7 +175,11 @@ impl fmt::Display for Results {
                 format!("{over_memcpy:.3}"),
             ]);
         }
-        writeln!(f, "MiniMax-H3's block shapes into warm buffers, in GB/s of input, with {}.", self.cpu)?;
+        writeln!(
+            f,
+            "Encoding speed for one MiniMax-H3 block, in GB/s of input, with preallocated outputs and {}.",
+            self.cpu
+        )?;
         write!(f, "memcpy on {} threads: {:.1} GB/s\n\n{table}", self.threads, self.memcpy)
     }
 }

@@ -80,8 +80,8 @@ pub(crate) fn refuse_diffusers_names(names: &Names) -> Result<()> {
     if has_diffusers_names(names) {
         bail!(
             Unsupported,
-            "this model has diffusers' names. ComfyUI renames such a model and fuses q, k and v as it loads, and would \
-             leave the scales behind. Use a file with ComfyUI's own names, or loadquant's ComfyUI nodes, which rename first"
+            "this model has diffusers tensor names. ComfyUI renames them and fuses q, k and v when loading, which \
+             would lose the scales. Use a file made for ComfyUI, or use loadquant's ComfyUI nodes"
         );
     }
     Ok(())

@@ -16,8 +16,8 @@ use crate::support::text::{Findings, name_layers};
 pub(crate) fn too_new(format: Format) -> Option<Message> {
     let text = match Release::first_with(format) {
         Some(first) if first <= release() => return None,
-        Some(first) => format!("{format} needs ComfyUI {first} or later"),
-        None => format!("ComfyUI {} does not load {format}, and the first release that does is not known", version()),
+        Some(first) => format!("The format {format} needs ComfyUI {first} or later."),
+        None => format!("ComfyUI {} cannot load {format}, and no release is known to support it yet.", version()),
     };
     Some(Code::NeedsNewerComfyui.message(text))
 }
@@ -36,14 +36,16 @@ pub(super) fn about_loading(decisions: &[Decision], loading: impl Fn(&str) -> Lo
         findings.extend((loading != Loading::Quantized).then_some((loading, layer.weight.key)));
     }
     findings.sorted().lines(|loading, layers| match loading {
-        Loading::Plain => Code::ScalesIgnored
-            .message(format!("ComfyUI {version} ignores the scales of {layers}, and so computes nonsense")),
+        Loading::Plain => Code::ScalesIgnored.message(format!(
+            "ComfyUI {version} ignores the scales of {layers}, so its output will be wrong. Exclude such layers."
+        )),
         Loading::UnknownLayer => Code::UnknownLayer.message(format!(
-            "ComfyUI {version} knows this model, but not {layers}; whether a loader reads their scales is not known"
+            "ComfyUI {version} supports this model, but may not read the scales of {layers}. Compare the result's \
+             output with the original's."
         )),
         Loading::UnknownModel | Loading::Quantized => Code::UnknownModel.message(format!(
-            "ComfyUI {version} does not know this model, so whether a loader reads these scales is not known; \
-             compare its output with the source's"
+            "ComfyUI {version} does not recognize this model, so a loader may not read its scales. Compare the \
+             result's output with the original's."
         )),
     })
 }
@@ -51,8 +53,8 @@ pub(super) fn about_loading(decisions: &[Decision], loading: impl Fn(&str) -> Lo
 pub(super) fn about_clipping(decisions: &[Decision], clips: impl Fn(Conversion) -> bool) -> Option<Message> {
     let layers = name_layers(quantizations(decisions).filter(|&layer| clips(layer)).map(|layer| layer.weight.key))?;
     Some(Code::ActivationsClipped.message(format!(
-        "there is no calibrated input scale for {layers}, so on SM 89 and later ComfyUI clips their activations at 448; a \
-         profile gives one, and int8-convrot and mxfp8 need none"
+        "There is no input scale for {layers}, so on RTX 40 (sm_89) and newer GPUs ComfyUI clips the activations at \
+         448. Pass a calibration profile, or use int8-convrot or mxfp8."
     )))
 }
 
@@ -69,7 +71,7 @@ pub(super) fn about_kept_layers(decisions: &[Decision], is_unloadable: impl Fn(&
         }
     }
     findings.lines(|(code, layout), layers| {
-        code.message(format!("in the input, {layers}: it stays in {layout}; set requantize"))
+        code.message(format!("The input has {layers} in {layout}. Set requantize to convert such layers."))
     })
 }
 
@@ -78,8 +80,8 @@ pub(super) fn all_scales_ignored(request: &Request, decisions: &[Decision]) -> O
         && decisions.iter().any(|layer| matches!(layer.reason, Reason::LoadedPlain));
     is_the_cause.then(|| {
         Code::ScalesIgnored.message(format!(
-            "nothing is converted, because ComfyUI {} does not load this model quantized: it would ignore the scales. \
-             For another loader, name its engine, or a recipe such as {}",
+            "ComfyUI {} would ignore this model's quantization scales. To quantize it for another loader, set the \
+             engine, or a recipe such as {}.",
             version(),
             request.model.recipe.name
         ))
@@ -89,6 +91,7 @@ pub(super) fn all_scales_ignored(request: &Request, decisions: &[Decision]) -> O
 pub(super) fn about_embeddings(decisions: &[Decision]) -> Option<Message> {
     let key = quantizations(decisions).find(|layer| layer.selection.is_embedding)?.weight.key;
     Some(Code::EmbeddingIgnoresLora.message(format!(
-        "ComfyUI's LoRA node does not patch the quantized embedding '{key}'; merge such a LoRA first, or exclude it"
+        "ComfyUI's LoRA node skips the quantized embedding '{key}'. If a LoRA changes it, merge that LoRA first or \
+         exclude the embedding."
     )))
 }

@@ -56,14 +56,15 @@ impl Engine for Gguf<'_> {
         if !request.route.is_in_memory() && formats.any(|format| format == Format::Nvfp4) {
             bail!(
                 Unsupported,
-                "in a GGUF file, nvfp4 needs a tensor scale that most loaders ignore; choose q4_k, which has the same size"
+                "nvfp4 in a GGUF file needs a tensor scale that most loaders ignore. Use q4_k, which has the same \
+                 size"
             );
         }
         let is_for_llama_cpp = request.named_engine == Some(EngineName::LlamaCpp);
         if is_for_llama_cpp && self.models.diffusion_model().is_some() {
             bail!(
                 Unsupported,
-                "llama.cpp does not run diffusion models; use the engine stable-diffusion.cpp or comfyui-gguf"
+                "llama.cpp does not run diffusion models. Set the engine to stable-diffusion.cpp or comfyui-gguf"
             );
         }
         if !request.enters_gguf() || request.obeys_recipe() || self.models.diffusion_model().is_some() {
@@ -73,15 +74,15 @@ impl Engine for Gguf<'_> {
         if is_text || is_for_llama_cpp || request.model_type.is_some() {
             bail!(
                 Unsupported,
-                "loadquant does not build a language model's GGUF file, which needs other names and its tokenizer. Make one \
-                 in BF16 with llama.cpp's convert_hf_to_gguf.py, and convert that"
+                "loadquant cannot create a language model's GGUF file, which needs different tensor names and a \
+                 tokenizer. Create a BF16 file with llama.cpp's convert_hf_to_gguf.py, then convert that file"
             );
         }
         if self.enters_comfyui() && comfyui::has_diffusers_names(&request.survey.names()) {
             bail!(
                 Unsupported,
-                "this model has diffusers' names, under which ComfyUI-GGUF cannot load it. Use a file with ComfyUI's own \
-                 names; or name the engine stable-diffusion.cpp"
+                "ComfyUI-GGUF cannot load a model with diffusers tensor names. Use a file made for ComfyUI, or set \
+                 the engine to stable-diffusion.cpp"
             );
         }
         Ok(())
@@ -123,12 +124,12 @@ impl Engine for Gguf<'_> {
         let is_named = self.architecture().is_some() || self.request.model.recipe.metadata.contains_key(ARCHITECTURE);
         if self.enters_comfyui() && !is_named {
             warnings.push(Code::UnknownModel.message(format!(
-                "ComfyUI-GGUF has no architecture for this model, and may refuse the file. A recipe's \"metadata\" can set \
-                 {ARCHITECTURE}"
+                "ComfyUI-GGUF does not know this model's architecture and may refuse the file. You can set \
+                 {ARCHITECTURE} in a recipe's \"metadata\"."
             )));
         }
         if self.enters_comfyui() && quantizations(decisions).any(|layer| layer.format == Format::Mxfp4) {
-            let text = "ComfyUI-GGUF decodes mxfp4 with numpy, which is very slow; q4_k is fast, and more accurate";
+            let text = "ComfyUI-GGUF decodes mxfp4 with numpy, which is very slow. Use q4_k, which is faster and more accurate.";
             warnings.push(Code::SlowKernel.message(text));
         }
         Ok(Summary { speed: Speed::of(decisions, |_| false), speed_is_unknown: true, warnings, ..Summary::default() })

@@ -48,30 +48,34 @@ pub(super) fn check_source(request: &Request, decisions: &[Decision], declared: 
         let state = layer.weight.state;
         let cause = match (state, &source) {
             (State::Quantized(stored), Some(old)) if state.dialect() == Some(dialect) && !old.is(declared) => format!(
-                "it would stay {stored} under the source's config, which one for {format} would misdescribe; convert the \
-                 model to bf16 first, or use the model that it was made from"
+                "it would remain {stored}, which a config for {format} would describe incorrectly. Convert the \
+                 model to bf16 first, or use the original model"
             ),
             _ if staying_layout(request, layer).is_some_and(|old| old.needs_input_scale != needs_input_scale) => {
                 let (has, others) = if needs_input_scale { ("no", "would") } else { ("an", "would not") };
                 format!(
-                    "it has {has} input scale, and the others {others}; convert them all at once, from their source"
+                    "it has {has} input scale, but the other layers {others}. Convert all layers at once from the \
+                     original model"
                 )
             }
             _ if state.dialect() == Some(dialect) => continue,
             // In memory they may be our own, from a call whose record of layouts the caller has not kept.
             (_, None) if request.route.is_in_memory() || !ends_quantized(request, layer) => continue,
             (State::Unexplained(evidence), _) => {
-                format!("{evidence}, so no {dialect} config can describe it; use the model that it was made from")
+                format!("{evidence}, so no {dialect} config can describe it. Use the original model")
             }
-            _ => format!("it is already {}, which a {dialect} config would misdescribe; set requantize", state.label()),
+            _ => format!(
+                "it is already {}, which a {dialect} config cannot describe. Set requantize to convert it",
+                state.label()
+            ),
         };
         return Err(error!(Unsupported, "{cause}").in_tensor(layer.weight.key));
     }
     match source.and_then(|old| old.unexplained(request.survey.quantized().next().is_some())) {
         Some(what) => bail!(
             Unsupported,
-            "the model's quantization_config declares {what}, which loadquant cannot carry over, so it is not \
-             replaced; use the model that it was made from, or remove that config if it no longer holds"
+            "the model's quantization_config declares {what}, which loadquant cannot preserve. Use the original \
+             model, or remove that config if it is out of date"
         ),
         None => Ok(()),
     }
@@ -87,7 +91,7 @@ pub(super) fn config(request: &Request, decisions: &[Decision], declared: Declar
     for (key, is_quantized) in matrices.chain(others.filter(|(key, _)| key.ends_with(".weight"))) {
         let is_bias = key.ends_with("bias");
         if !is_bias && !names.add(key, is_quantized) {
-            let cause = "it is quantized in some experts only, which no engine loads; take all of a block's, or none";
+            let cause = "it is quantized in only some experts, which no engine can load. Select all of a block's experts, or none";
             return Err(error!(Unsupported, "{cause}").in_tensor(key));
         }
     }
@@ -111,8 +115,8 @@ pub(super) fn check_scales(request: &Request, decisions: &[Decision]) -> Result<
         if let Some(other) = dialect::scale_group(&layer.weight.new_key).and_then(|group| scaled.get(&group)) {
             let clash = error!(
                 Unsupported,
-                "engines fuse it with '{other}' under one scale, but that is quantized already; convert them in one \
-                 call, from their source"
+                "engines fuse it with '{other}' under one scale, but that layer is already quantized. Convert both \
+                 at once from the original model"
             );
             return Err(clash.in_tensor(layer.weight.key));
         }

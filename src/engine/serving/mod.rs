@@ -44,7 +44,8 @@ impl Engine for Serving<'_> {
         if !self.request.dequantizes() && recipe.formats_of_rules().next().is_some() {
             bail!(
                 Unsupported,
-                "recipe {}: its rules have formats, and the {dialect} dialect has one for all layers",
+                "recipe {} sets formats for individual layers, but the {dialect} dialect allows only one format per \
+                 model",
                 recipe.name
             );
         }
@@ -52,7 +53,8 @@ impl Engine for Serving<'_> {
         if let Some(cause) = is_refused.then(|| summary::transposition(self.request)).flatten() {
             bail!(
                 Unsupported,
-                "no engine would load the result: {cause}. For another loader, name a recipe, such as serving"
+                "no engine would load the result: {cause}. To convert anyway for another loader, set a recipe such \
+                 as serving"
             );
         }
         Ok(())
@@ -128,13 +130,13 @@ impl Engine for Serving<'_> {
         let (format, mut summary) = (declared.format, summary::of(request, &self.loaders, decisions, declared.format)?);
         let quantizes_activations = request.dialect.quantizes_activations(format, declared.needs_input_scale);
         if !quantizes_activations {
-            let text = format!("the config is weight-only: activations stay in floats, so {format} saves memory only");
+            let text = format!("Activations are not quantized, so {format} only saves memory.");
             summary.notes.push(Code::WeightOnly.message(text));
         }
         if request.route.output == Some(Output::Safetensors) {
             summary.warnings.push(Code::ConfigNotWritten.message(
-                "no engine loads this file alone. The model's config.json also needs the quantization_config that the \
-                 report's JSON has as \"config\". To get both, name a folder as the output",
+                "No engine can load this file on its own, because config.json also needs a quantization_config. Use \
+                 a folder as the output to get both, or copy \"config\" from the JSON report.",
             ));
         }
         let speed = Speed::of(decisions, |_| quantizes_activations && request.machine.is_native(format));

@@ -14,7 +14,9 @@ use crate::support::text;
 
 /// `wanted` are the loaders that the result is meant for.
 pub(super) fn of(request: &Request, wanted: &[Loader], decisions: &[Decision], format: Format) -> Result<Summary> {
-    let as_warnings = |causes: &[String]| causes.iter().map(|cause| Code::EngineCannotLoad.message(cause)).collect();
+    let as_warning =
+        |cause: &String| Code::EngineCannotLoad.message(format!("The result will not load everywhere: {cause}."));
+    let as_warnings = |causes: &[String]| causes.iter().map(as_warning).collect();
     let recipe = &request.model.recipe.name;
     // With no recipe named, `check_input` has refused such a model already.
     if let Some(cause) = request.obeys_recipe().then(|| transposition(request)).flatten() {
@@ -30,19 +32,19 @@ pub(super) fn of(request: &Request, wanted: &[Loader], decisions: &[Decision], f
     let causes: Vec<_> =
         obstacles.iter().map(|&(loader, obstacle)| complaint(loader, obstacle, &model, format)).collect();
     let mut note = match loaded_by.is_empty() {
-        true => "no engine is known to load it".to_owned(),
-        false => format!("engines that load this format: {}", text::list(&loaded_by)),
+        true => "No engine is known to load the result.".to_owned(),
+        false => format!("The result can be loaded by {}.", text::list(&loaded_by)),
     };
     let common: Vec<_> = request.dialect.formats().iter().filter(|&&it| model.is_loaded_by(wanted, it)).collect();
     if !causes.is_empty() && !common.is_empty() && wanted.len() > 1 {
-        note += &format!(". Formats that every engine loads: {}", text::list(common));
+        note += &format!(" Formats that all the engines load: {}.", text::list(common));
     }
     if is_refused && !request.obeys_recipe() {
         let advice = match loaded_by.first() {
             Some(loader) => {
-                format!("Choose another format, or name an engine that loads it, such as {}", loader.engine())
+                format!("Choose another format, or set the engine to one that loads it, such as {}", loader.engine())
             }
-            None => format!("For another loader, name a recipe, such as {recipe}"),
+            None => format!("To convert anyway for another loader, set a recipe such as {recipe}"),
         };
         bail!(Unsupported, "the result would not load: {}. {advice}", causes.join(". "));
     }
@@ -73,8 +75,8 @@ fn is_refused(request: &Request, wanted: usize, obstacles: &[(Loader, Obstacle)]
 pub(super) fn transposition(request: &Request) -> Option<String> {
     let key = first_transposed_layer(request)?;
     Some(format!(
-        "'{key}' is stored as [in, out], as GPT-2's Conv1D layers are, and transformers, vLLM and SGLang drop or misread \
-         the scales of such a model"
+        "'{key}' is stored transposed ([in, out], like GPT-2's Conv1D layers), and transformers, vLLM and SGLang \
+         drop or misread the scales of such a model"
     ))
 }
 
@@ -91,35 +93,38 @@ pub(crate) fn first_transposed_layer<'a>(request: &Request<'a>) -> Option<&'a st
 
 fn complaint(engine: Loader, obstacle: Obstacle, model: &Served, format: Format) -> String {
     let (name, dialect) = (model.model_type.unwrap_or("this model"), model.dialect);
-    let fails = if matches!(engine, Loader::Transformers) { "fails on, or misloads," } else { "does not load" };
+    let fails = if matches!(engine, Loader::Transformers) { "cannot correctly load" } else { "cannot load" };
     let cause = match obstacle {
-        Obstacle::NoSuchModel => format!("has no class for {name}"),
+        Obstacle::NoSuchModel => format!("does not support the {name} architecture"),
         Obstacle::Format => format!("{fails} {format} in the {dialect} dialect"),
         Obstacle::FormatOfModel => format!("{fails} {name} in {format}"),
         Obstacle::QuantizedExperts => format!("{fails} experts in {format}"),
-        Obstacle::FloatExperts => format!("{fails} {name} in {format} with any experts left in floats"),
-        Obstacle::MixedGroup(group) => format!("fuses {group}, and refuses them since only some are quantized"),
-        Obstacle::TakenForFloats(key) => format!("takes '{key}' for floats in this dialect; exclude that tower"),
-        Obstacle::Rebuilt(key) => format!("splits or rearranges '{key}', and loses its scales; exclude such layers"),
-        Obstacle::NeedsSm(least) => format!("loads {format} only from {least} on"),
+        Obstacle::FloatExperts => format!("{fails} {name} in {format} if any experts are unquantized"),
+        Obstacle::MixedGroup(group) => format!("fuses {group}, so all or none of them must be quantized"),
+        Obstacle::TakenForFloats(key) => {
+            format!("assumes that '{key}' is unquantized in this dialect, so exclude that part of the model")
+        }
+        Obstacle::Rebuilt(key) => format!("splits or rearranges '{key}' and loses its scales, so exclude such layers"),
+        Obstacle::NeedsSm(least) => format!("needs a GPU with {least} or newer for {format}"),
     };
     let others: Vec<_> = dialect.formats().iter().filter(|&&other| engine.obstacle(model, other).is_none()).collect();
-    let advice = if others.is_empty() { String::new() } else { format!("; it loads {}", text::list(others)) };
+    let advice = if others.is_empty() { String::new() } else { format!(" (it can load {})", text::list(others)) };
     format!("{engine} {cause}{advice}")
 }
 
 /// Says what the tests of the engines have not covered.
 fn untested(model: &Served) -> Option<Message> {
-    const ADVICE: &str = "compare its output with the source's";
+    const ADVICE: &str = "Compare the result's output with the original's.";
     let Some(model_type) = model.model_type else {
         return Some(Code::UnknownModel.message(format!(
-            "the architecture is not known, so it counts as not tested; set model_type, or {ADVICE}"
+            "The model's architecture is unknown, so it may not load correctly. Set model_type to have it checked. \
+             {ADVICE}"
         )));
     };
     if Architecture::tested(model_type).is_none() {
         let (name, version) = (model_type.chars().take(80).collect::<String>(), transformers::version());
         return Some(Code::UnknownModel.message(format!(
-            "the architecture '{name}' is not tested in transformers {version} or any engine; {ADVICE}"
+            "The architecture '{name}' has not been tested with transformers {version} or any other engine. {ADVICE}"
         )));
     }
     let is_covered = |key: &str| {
@@ -127,5 +132,9 @@ fn untested(model: &Served) -> Option<Message> {
         Place::of(layer).is_some() && transformers::has_tested(dialect::last_part(layer))
     };
     let layers = text::name_layers(model.quantized.iter().copied().filter(|key| !is_covered(key)))?;
-    Some(Code::UnknownLayer.message(format!("{model_type} is tested, but not with {layers} quantized; {ADVICE}")))
+    Some(
+        Code::UnknownLayer.message(format!(
+            "The architecture {model_type} has been tested, but not with {layers} quantized. {ADVICE}"
+        )),
+    )
 }

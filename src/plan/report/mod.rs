@@ -227,8 +227,8 @@ impl Report {
             .extend(ruined.map(|sample| ((&sample.layer, format!("{:.2}", sample.accuracy.error)), &*sample.layer)));
         let warnings = findings.lines(|(_, error), layer| {
             Code::Outlier.message(format!(
-                "{layer} has an error of {error}, because of an outlier or values that are too small. It is converted \
-                 because allow_inaccurate is set"
+                "The relative error of {layer} is {error}, because of an outlier or very small values. It was \
+                 quantized anyway because allow_inaccurate is set."
             ))
         });
         self.insert_warnings(0, warnings);
