@@ -21,7 +21,7 @@
 
 namespace loadquant {
 
-/// Every failure, except an exception from a hook, which is rethrown as it is.
+/// Thrown for every failure. An exception from a hook is rethrown unchanged instead.
 class Error : public std::runtime_error {
 public:
     Error(lq_status code, const std::string &message, std::string tensor = {})
@@ -70,8 +70,8 @@ struct Entry {
     lq_entry view() const && = delete;
 };
 
-/// The callbacks of `lq_hooks`; each is optional. To fail or cancel, throw: the work stops as soon as it safely
-/// can, and the call rethrows the first exception. `release` is still called for all that leaves the table.
+/// The callbacks of `lq_hooks`, all optional. To fail or cancel, throw: the work stops as soon as it safely can, and
+/// the call rethrows the first exception. `release` is still called for everything that is removed from the table.
 struct Hooks {
     std::function<void(const lq_progress &)> progress;
     /// Returns `entry.byte_len` bytes on the entry's device, or null if there are none. It may set `entry.owner`.
@@ -126,7 +126,7 @@ public:
         lq_hooks raw{};
         raw.struct_size = sizeof raw;
         raw.user = &bridge;
-        // Always set: `release` and `stream` cannot fail, so their exceptions cancel through this one.
+        // `progress` is always set, because exceptions from `release` and `stream` can only cancel the call through it.
         raw.progress = progress;
         if (hooks.allocate) raw.allocate = allocate;
         if (hooks.release) raw.release = release;
@@ -197,7 +197,7 @@ Handle<lq_report> report_with_hooks(const Hooks &hooks, Function function, Argum
 
 }  // namespace detail
 
-/// An answer, as text for people and as JSON for programs.
+/// The result of a call, as text for people and as JSON for programs.
 class Report {
 public:
     explicit Report(detail::Handle<lq_report> handle) noexcept : handle_(std::move(handle)) {}
@@ -261,7 +261,7 @@ private:
 struct Step {
     size_t index = 0;
     std::string name;
-    /// Both come with null data, for you to fill in.
+    /// The entries have null data, which you must fill in.
     std::vector<Entry> inputs, outputs;
     std::vector<std::string> removed;
     /// Old names and new ones.
@@ -275,7 +275,7 @@ class Plan {
 public:
     explicit Plan(detail::Handle<lq_plan> handle) noexcept : handle_(std::move(handle)) {}
 
-    /// Commit them in order.
+    /// Returns the steps, which must be committed in order.
     std::vector<Step> steps() const {
         std::vector<Step> result(lq_plan_step_count(get()));
         for (size_t index = 0; index < result.size(); index++) {
@@ -303,7 +303,7 @@ private:
     detail::Handle<lq_plan> handle_;
 };
 
-/// Owns what is costly to make. Several threads may use one at once. `options` is a JSON object.
+/// Caches expensive resources. Several threads may use one context at once. Each `options` argument is a JSON object.
 class Context {
 public:
     Context() : handle_(detail::make<lq_context>(lq_context_new)) {}
@@ -336,7 +336,7 @@ public:
         return Report(detail::make<lq_report>(lq_plan_file, get(), input.c_str(), options.c_str()));
     }
 
-    /// Converts in bounded memory. The output appears whole or not at all.
+    /// Converts a file in bounded memory. The output is written atomically.
     Report convert_file(const std::string &input, const std::string &output, const std::string &options = "{}",
                         const Hooks &hooks = {}) const {
         return Report(
@@ -349,19 +349,20 @@ private:
     detail::Handle<lq_context> handle_;
 };
 
-/// A census of `input`, with its faults. With `against`, its source, also each layer's error.
+/// Counts the formats in `input` and lists its faults. If `against` is the original model, also measures each layer's
+/// error.
 inline Report inspect_file(const std::string &input, const std::optional<std::string> &against = std::nullopt,
                            const Hooks &hooks = {}) {
     const char *source = against ? against->c_str() : nullptr;
     return Report(detail::report_with_hooks(hooks, lq_inspect_file, input.c_str(), source));
 }
 
-/// All the files of a model, from any one shard, their index or their folder.
+/// Lists all the files of a model, given any of its shards, their index or their folder.
 inline Report model_files(const std::string &input) {
     return Report(detail::make<lq_report>(lq_model_files, input.c_str()));
 }
 
-/// Where the tensors of a GGUF file lie, and the metadata with which a table of them can be converted.
+/// Lists the tensors of a GGUF file with their offsets, and the metadata needed to convert a table of them.
 inline Report gguf_contents(const std::string &input) {
     return Report(detail::make<lq_report>(lq_gguf_contents, input.c_str()));
 }
@@ -380,7 +381,7 @@ inline void encode(lq_encoding encoding, const void *values, const std::vector<l
     detail::call(lq_encode, &encoding, values, parts.data(), parts.size());
 }
 
-/// The GPUs. A missing driver is no error.
+/// Lists the GPUs. A missing driver is not an error.
 inline Report probe() { return Report(detail::make<lq_report>(lq_probe)); }
 
 /// The table of formats.

@@ -1,4 +1,4 @@
-// Stands for an engine's loader: maps a safetensors file of floats, and describes its tensors.
+// A minimal model loader for the examples: memory-maps an unquantized safetensors file and describes its tensors.
 #pragma once
 
 #include <fcntl.h>

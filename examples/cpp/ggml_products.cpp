@@ -1,5 +1,5 @@
-// Quantizes a checkpoint into ggml's blocks, and has ggml multiply with them. For each converted weight, it prints
-// the relative error of the product against the same product in F32.
+// Quantizes a checkpoint into ggml's blocks, and runs ggml's matmul on them. For each converted weight, it prints the
+// relative error of the result against the same matmul in F32.
 #include <ggml-cpp.h>
 #include <ggml-cpu.h>
 

@@ -1,4 +1,4 @@
-// What an engine with its own rules and threads calls in place of ggml_quantize_chunk.
+// A drop-in replacement for ggml_quantize_chunk, for an engine that has its own layer rules and threads.
 #pragma once
 
 #include <ggml.h>

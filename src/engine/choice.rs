@@ -1,4 +1,4 @@
-//! Works out the engine, the dialect and the recipe from the options, the model and the files' names.
+//! Chooses the engine, the dialect and the recipe from the options, the model and the file names.
 
 use super::comfyui::{self, ComfyUi};
 use super::gguf::{Gguf, has_llama_cpp_names};
@@ -55,7 +55,7 @@ pub(crate) fn request<'a, 'p>(
     let dequantizes = format.is_some_and(Format::is_float);
     let (named_engine, dialect) = engine_and_dialect(table, options, route, &model)?;
     if options.recipe.is_none() && dequantizes {
-        // Going back to floats needs no model's rules, and must not trip over them.
+        // Dequantizing needs no model-specific rules, and their checks must not make it fail.
         (model.recipe, model.prefix) = (Recipe::load("all-linear")?, String::new());
     } else if let Some(name) = default_recipe(table, named_engine, dialect, &model).filter(|_| options.recipe.is_none())
     {
@@ -93,8 +93,8 @@ fn is_diffusion(model: &Model) -> bool {
     model.family.as_ref().is_some_and(|(family, _)| family.kind == Kind::Diffusion)
 }
 
-/// The recipe that takes the place of the detected one. The recipes of text encoders select only what ComfyUI has of
-/// such a model, which is no decoder.
+/// Returns the recipe that replaces the detected one, if any. A text encoder's recipe selects only the layers that
+/// ComfyUI uses, which excludes the decoder.
 fn default_recipe(table: &Table, engine: Option<EngineName>, dialect: Dialect, model: &Model) -> Option<&'static str> {
     match engine {
         Some(EngineName::PyTorch) if !pytorch::has_blocks(table) => Some("all-linear"),
@@ -126,7 +126,7 @@ fn engine_and_dialect(
         ),
         Some(dialect) => dialect,
         None if writes_gguf => Dialect::Ggml,
-        // Such a model can only go to another GGUF file.
+        // A model with llama.cpp's names can only be converted to another GGUF file.
         None if route.source == Source::Gguf && route.output.is_none() && has_llama_cpp_names(table) => Dialect::Ggml,
         None => match recipe.dialect {
             Some(dialect) => dialect,
@@ -138,7 +138,8 @@ fn engine_and_dialect(
     Ok((engine.filter(|&engine| dialects_of(engine).contains(&dialect)), dialect))
 }
 
-/// Whether a transformers folder is to become another. A plan has no output to show that, so its options decide.
+/// Whether a transformers folder is being converted to another such folder. A plan has no output path, so the options
+/// decide.
 fn is_for_serving(options: &Options, route: Route, model: &Model) -> bool {
     let dialect = Dialect::CompressedTensors;
     let is_served = |format: Format| {

@@ -21,7 +21,7 @@ struct Row {
     is_float: bool,
     /// The size of a 4096 x 4096 layer with its scales, as a share of its size in BF16.
     size: f64,
-    /// The relative L2 error that it gives trained weights.
+    /// The typical relative L2 error on trained weights.
     typical_error: f64,
     quality: Quality,
     width_multiple: usize,

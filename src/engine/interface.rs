@@ -11,32 +11,34 @@ use crate::options::EngineName;
 use crate::support::error::Result;
 use crate::support::message::Message;
 
-/// An engine, made for one request. The methods are in the order in which the planner calls them.
+/// An engine, created for one request. The methods are listed in the order in which the planner calls them.
 pub(crate) trait Engine {
     /// The programs that the result is for. There are several only if the caller has named none.
     fn names(&self) -> Vec<EngineName>;
 
-    /// Refuses an input that would come out loadable but wrong.
+    /// Rejects an input whose result would load, but compute wrong values.
     fn check_input(&self) -> Result<()> {
         Ok(())
     }
 
-    /// Adds what the engine knows about a weight that the recipe selects, or says why it must stay in floats.
+    /// Adds engine-specific details to a weight that the recipe selects, or returns why it cannot be quantized.
     fn select(&self, _weight: &Weight, _selection: &mut Selection) -> Result<(), Reason<'static>> {
         Ok(())
     }
 
-    /// If `key` is an embedding that the engine loads quantized: its formats, the best first.
+    /// Returns the formats, best first, in which the engine loads the embedding `key`. The list is empty for other
+    /// weights.
     fn embedding_formats(&self, _key: &str) -> Vec<Format> {
         Vec::new()
     }
 
-    /// The formats that `auto` may use for a model with these layers. Of two with one width, the better is first.
+    /// Returns the formats that `auto` may choose for these layers. Among formats of equal bit width, the better comes
+    /// first.
     fn formats(&self, layers: &[Layer]) -> Vec<Format>;
 
     fn purpose(&self) -> Purpose;
 
-    /// The formats for a layer that the named `format` does not fit.
+    /// Returns the formats to try for a layer that cannot use the requested `format`.
     fn fallbacks(&self, _format: Format) -> &[Format] {
         &[]
     }
@@ -46,17 +48,18 @@ pub(crate) trait Engine {
         true
     }
 
-    /// Whether a budget may leave some of these layers in floats while the others are in `format`.
+    /// Whether a budget may leave some of these layers unquantized while the others are in `format`.
     fn loads_partly_quantized(&self, _decisions: &[Decision], _format: Format) -> bool {
         true
     }
 
-    /// Why the engine cannot load a layer that its dialect would store as `entries`, if it cannot.
+    /// Returns an error if the engine cannot load a layer that is stored as `entries`.
     fn check_tensors(&self, _conversion: Conversion, _entries: &Entries) -> Result<(), Reason<'static>> {
         Ok(())
     }
 
-    /// An error if the engine's kernel rules the format out. A format that `is_named` may pass with a caveat.
+    /// Returns an error if the engine's kernel rules out the format. A requested format (`is_named`) may pass with a
+    /// caveat.
     fn check_kernel(
         &self,
         _conversion: Conversion,
@@ -65,17 +68,18 @@ pub(crate) trait Engine {
         Ok(None)
     }
 
-    /// A name shared by the layers that are all quantized, or none.
+    /// Returns the name of the group of fused layers that `key` belongs to. A group is quantized entirely or not at
+    /// all.
     fn fused_group(&self, _key: &str) -> Option<String> {
         None
     }
 
-    /// A name shared by the layers that get one tensor scale.
+    /// Returns the name of the group of layers that must share one tensor scale.
     fn scale_group(&self, _conversion: Conversion) -> Option<String> {
         None
     }
 
-    /// The format in which a tensor is stored that would otherwise be in `format`.
+    /// Returns the format to store a tensor in. This is `format`, unless the engine needs a substitute.
     fn stored_format(&self, _key: &str, _shape: &[usize], format: Format) -> Format {
         format
     }
@@ -85,7 +89,8 @@ pub(crate) trait Engine {
         false
     }
 
-    /// The format of a weight in `state`, if the caller has said what it loads and this is not among it.
+    /// Returns the format of a weight in `state`, if the caller has listed the loadable formats and this is not one of
+    /// them.
     fn unloadable_format(&self, _state: &State) -> Option<Format> {
         None
     }
@@ -104,7 +109,7 @@ pub(crate) trait Engine {
     fn summary(&self, decisions: &[Decision]) -> Result<Summary>;
 }
 
-/// What `auto` converts for.
+/// The goal for which `auto` chooses a format.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
     /// Only a faster format is worth its error, unless there is a budget.
@@ -115,11 +120,11 @@ pub(crate) enum Purpose {
     Size,
 }
 
-/// What an engine says about a plan.
+/// An engine's assessment of a plan.
 #[derive(Default)]
 pub(crate) struct Summary {
     pub speed: Option<Speed>,
-    /// Whether the engine has too many back ends for `speed` to mean anything.
+    /// Whether the engine has too many backends for `speed` to be meaningful.
     pub speed_is_unknown: bool,
     /// The `quantization_config` that the engine needs.
     pub config: Option<Value>,
@@ -134,14 +139,14 @@ pub(crate) struct Summary {
 #[serde(rename_all = "kebab-case")]
 #[non_exhaustive]
 pub enum Speed {
-    /// The target multiplies the result natively.
+    /// The target runs matmuls natively in the chosen format.
     Faster,
-    /// The weights are decoded for each multiplication.
+    /// The weights are dequantized for every matmul, so only memory is saved.
     OnlySmaller,
 }
 
 impl Speed {
-    /// A model is faster if at least half of its quantized values are in layers that are.
+    /// A model counts as faster if at least half of its quantized values are in faster layers.
     pub(super) fn of(decisions: &[Decision], is_faster: impl Fn(Conversion) -> bool) -> Option<Self> {
         let (mut faster, mut all) = (0, 0);
         for layer in quantizations(decisions) {

@@ -1,4 +1,5 @@
-//! comfy-kitchen's kernels, which multiply for ComfyUI and for our PyTorch modules. These facts are read from its source.
+//! The requirements of comfy-kitchen's kernels, taken from its source. ComfyUI and our PyTorch modules use these
+//! kernels.
 
 use super::layer::{Conversion, Decision, quantizations};
 use super::reason::{KernelNeed, Reason, Requirement};
@@ -8,20 +9,20 @@ use crate::model::dialect::sibling;
 use crate::support::message::{Code, Message};
 use crate::support::text::{self, Findings};
 
-/// What `auto` may use. INT4 rounds the activations to 4 bits too, and has several times the divergence of W4A8. W3A8
-/// costs too much accuracy to come unasked.
+/// The formats that `auto` may choose. INT4 comes last because it also rounds activations to 4 bits, and has several
+/// times the divergence of W4A8. W3A8 is too inaccurate to use unless it is requested.
 pub(super) const FORMATS: &[Format] = {
     use Format::*;
     &[Mxfp8, Int8Convrot, Fp8, Int8, W6a8, W5a8, Nvfp4, W4a8, Int4Convrot]
 };
 
-/// The formats that a user's recipe lists, if the caller loads any of them; or else ours.
+/// Returns the loadable formats from a user's recipe, or the default list if there are none.
 pub(super) fn formats(request: &Request) -> Vec<Format> {
     let own = request.allowed(&request.model.recipe.formats);
     if request.model.recipe.has_users_formats() && !own.is_empty() { own } else { request.allowed(FORMATS) }
 }
 
-/// What keeps a matrix in `format` from being multiplied by that format's own kernel.
+/// Returns the requirement, if any, that prevents a matrix in `format` from using that format's kernel.
 pub(crate) fn unmet_need(
     format: Format,
     [height, width]: [usize; 2],
@@ -32,7 +33,7 @@ pub(crate) fn unmet_need(
     // Each need is a side, a multiple, and whether the kernel raises without it.
     let needs = match (format.traits().family, format.traits().element) {
         (Family::Rows, Element::I8) => [("width", 4, true), ("height", 4, true)],
-        // They end in the INT8 product, and only the largest rotation has a fast way there.
+        // Grouped formats use the INT8 matmul, and only the largest rotation has a fast path.
         (Family::Grouped(_), _) => [("height", 4, true), ("width", 256, false)],
         (Family::Tensor, Element::E4m3) => [("width", 16, false), ("height", 16, false)],
         (Family::Mx, Element::E4m3) => [("width", 32, false), ("height", unless_padded(32), false)],
@@ -46,20 +47,22 @@ pub(crate) fn unmet_need(
     })
 }
 
-/// The same for a layer of the model, if it is to use the kernel at all.
+/// Like [`unmet_need`] for a layer of the model. A full-precision layer uses no kernel, so it has no requirement.
 pub(super) fn unmet_need_of(request: &Request, layer: Conversion) -> Option<KernelNeed> {
     let has_bias = || request.table.get(&sibling(&layer.weight.new_key, "bias")).is_some();
     unmet_need(layer.format, layer.selection.matrix()?, has_bias).filter(|_| !layer.is_full_precision())
 }
 
-/// Judges a layer that lacks `need`. A kernel that raises rules out even a named format, unless that `is_obeyed`.
+/// Decides whether a layer with an unmet `need` can still use `format`. A kernel that raises an error rules out even a
+/// requested format (`is_named`), unless `is_obeyed` is set.
 pub(super) fn check_need(
     format: Format,
     need: Option<KernelNeed>,
     is_named: bool,
     is_obeyed: bool,
 ) -> Result<Option<Reason<'static>>, Reason<'static>> {
-    // A grouped format is chosen for its size, and what could take its place is far less accurate.
+    // A grouped format is used even when slow, because it is chosen for its size and the alternatives are far less
+    // accurate.
     let is_too_slow = !is_named && format.traits().family.grouped().is_none();
     match need {
         Some(need) if is_too_slow || (need.raises && !(is_named && is_obeyed)) => Err(Reason::NoKernel(format, need)),
@@ -67,14 +70,14 @@ pub(super) fn check_need(
     }
 }
 
-/// The layers that load, but that the `user` of the kernels multiplies slowly or not at all.
+/// Warns about layers that load, but whose matmul is slow or fails. `user` names the program that calls the kernels.
 pub(super) fn warnings(
     request: &Request,
     decisions: &[Decision],
     user: &str,
     unmet_need: impl Fn(Conversion) -> Option<KernelNeed>,
 ) -> Vec<Message> {
-    // With no target named, the file may be for any card.
+    // Without a target, the result may run on any GPU.
     let is_for_any_card = request.machine.sm.is_none() && request.options.measured.is_none();
     let mut needs = Findings::default();
     for layer in quantizations(decisions) {
@@ -94,7 +97,8 @@ pub(super) fn warnings(
     })
 }
 
-/// Says how many layers keep their activations in floats. With `slows_all`, that makes the others do so too.
+/// Notes how many layers keep full-precision activations. `slows_all` means that this forces all other layers to as
+/// well.
 pub(super) fn full_precision_note(decisions: &[Decision], slows_all: bool) -> Option<Message> {
     let count = quantizations(decisions).filter(|layer| layer.is_full_precision()).count();
     let (layers, slowed) =

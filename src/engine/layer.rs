@@ -1,4 +1,4 @@
-//! What the planner and the engines say to each other about a weight: how it is selected, and what becomes of it.
+//! The types that the planner and the engines use to describe a weight: its selection and its conversion.
 
 use std::borrow::Cow;
 use std::mem::discriminant;
@@ -27,14 +27,15 @@ pub(crate) struct Selection<'a> {
     pub source: Readable,
     /// The recipe's rule and its index; none for an embedding, or a layer that is only dequantized.
     pub rule: Option<(usize, &'a Rule)>,
-    /// Its block's number, and the number of blocks in that stack.
+    /// The number of the weight's block, and the number of blocks in that stack.
     pub block: Option<(usize, usize)>,
     pub overflows_fp8: bool,
-    /// The format in which the caller wants its activations left in floats.
+    /// The format, if any, in which the caller wants this layer's activations left unquantized.
     pub full_precision_in: Option<Format>,
-    /// An embedding that no rule selects. It has its own formats, and only a budget converts it.
+    /// Whether this is an embedding that no rule selects. Embeddings have their own formats, and only a budget
+    /// quantizes them.
     pub is_embedding: bool,
-    /// For stacked experts that become a layer for each expert.
+    /// How to split stacked experts into one layer per expert, if the engine needs that.
     pub cut: Option<Box<Cut>>,
 }
 
@@ -55,7 +56,7 @@ impl Selection<'_> {
         self.source.shape.iter().product()
     }
 
-    /// The rows and the width of what a kernel multiplies.
+    /// Returns the rows and width of the matrix that a kernel multiplies, or `None` if there is no matmul.
     pub fn matrix(&self) -> Option<[usize; 2]> {
         self.source.shape[usize::from(self.source.is_stacked)..].try_into().ok().filter(|_| !self.is_embedding)
     }
@@ -70,13 +71,13 @@ pub(crate) struct Layer<'a> {
 pub(crate) struct Decision<'a> {
     pub weight: Weight<'a>,
     pub selection: Option<Selection<'a>>,
-    /// None if it stays as it is. Only a selected weight has one.
+    /// The new format, or `None` if the weight is unchanged. Only a selected weight has one.
     pub format: Option<Format>,
     pub reason: Reason<'a>,
 }
 
 impl Decision<'_> {
-    /// What its conversion to `format` would be, if it is selected.
+    /// Returns the conversion to `format`, if the weight is selected.
     pub fn to(&self, format: Format) -> Option<Conversion<'_>> {
         Some(Conversion { weight: &self.weight, selection: self.selection.as_ref()?, format })
     }
@@ -91,7 +92,7 @@ pub(crate) fn quantizations<'d>(decisions: &'d [Decision]) -> impl Iterator<Item
     decisions.iter().filter_map(Decision::conversion).filter(|conversion| !conversion.format.is_float())
 }
 
-/// A selected weight in some format, decided or only considered.
+/// A selected weight together with a format, which may be final or only a candidate.
 #[derive(Clone, Copy)]
 pub(crate) struct Conversion<'a> {
     pub weight: &'a Weight<'a>,
@@ -100,7 +101,8 @@ pub(crate) struct Conversion<'a> {
 }
 
 impl<'a> Conversion<'a> {
-    /// Its entries in the dialect, or why it cannot have this format. If it is cut, those of its first layer.
+    /// Returns the tensors that the dialect stores for this layer, or why it cannot have this format. For stacked
+    /// experts that are split, the tensors are those of the first resulting layer.
     pub fn entries(self, request: &Request) -> Result<Entries, Reason<'static>> {
         let first = self.selection.cut.as_ref().and_then(|cut| cut.keys(self.weight.key).next());
         self.entries_under(request, first.as_deref().unwrap_or(&self.weight.new_key))
@@ -125,7 +127,7 @@ impl<'a> Conversion<'a> {
             entries.packing = Packing { rows, width, ..entries.packing };
             format.is_float().then_some(()).ok_or(Reason::UnsupportedShape(format, UnsupportedShape::Reshaped))?;
         }
-        // Encoding a layer again in the format that it has would only add error.
+        // Encoding a layer again in its current format would only add error.
         let same_family =
             source.family.is_ggml() || discriminant(&source.family) == discriminant(&entries.packing.scheme.family);
         let marked = weight.state.quantized().and_then(Quantized::marked_format);
@@ -145,22 +147,24 @@ impl<'a> Conversion<'a> {
         Ok(entries)
     }
 
-    /// Whether its marker tells the engine to leave its activations unquantized.
+    /// Whether the layer's marker tells the engine to leave its activations unquantized.
     pub fn is_full_precision(self) -> bool {
         let is_fp8 = |format| matches!(format, Format::Fp8 | Format::Fp8E5m2);
-        // An FP8 layer's flag is about FP8's range. Other formats scale their activations as they come.
+        // On an FP8 layer the flag guards against FP8's limited range. Other formats scale activations dynamically.
         let still_holds = |layer: &Quantized| is_fp8(self.format) || !layer.marked_format().is_some_and(is_fp8);
         let was = self.weight.state.quantized().is_some_and(|layer| layer.is_full_precision() && still_holds(layer));
         was || (self.selection.overflows_fp8 && is_fp8(self.format))
             || self.selection.full_precision_in == Some(self.format)
     }
 
-    /// Whether a profile is expected to have its inputs. llama.cpp's recipes select its embedding by a rule.
+    /// Whether a profile should have data for this layer. An embedding has none, even if a llama.cpp recipe selects it
+    /// by a rule.
     pub fn has_inputs(self) -> bool {
         !self.selection.is_embedding && !self.weight.key.ends_with("token_embd.weight")
     }
 
-    /// What the profile has recorded of its inputs. An embedding has none, though it may be a head's weight too.
+    /// Returns the profile's statistics of the layer's inputs. An embedding has none, even if it is tied to the output
+    /// head.
     pub fn input_stats<'r>(self, request: &'r Request) -> Option<&'r Arc<InputStats>> {
         let is_layer = !self.selection.is_embedding && !self.format.is_float();
         let stats = request.profile.as_ref().filter(|_| is_layer)?.entry(&self.weight.new_key)?;
@@ -172,11 +176,11 @@ impl<'a> Conversion<'a> {
         fits.then_some(stats)
     }
 
-    /// The magnitude for the scale of its input, if the profile gives it one.
+    /// Returns the input magnitude from which the layer's input scale is computed, if the profile provides one.
     pub fn input_range(self, request: &Request) -> Option<f32> {
-        let takes_one =
+        let needs_scale =
             request.needs_input_scale(self.format) || (self.format == Format::Fp8 && request.dialect.is_comfy());
-        self.input_stats(request).filter(|_| takes_one).and_then(|stats| stats.reach())
+        self.input_stats(request).filter(|_| needs_scale).and_then(|stats| stats.reach())
     }
 
     pub fn recipe_input_scale(self) -> Option<f32> {
@@ -188,7 +192,7 @@ impl<'a> Conversion<'a> {
         request.survey.input_scale(self.weight.key)
     }
 
-    /// The same, if it still holds: it maps the same inputs to the same range.
+    /// Returns the key of the source's input scale, if that scale is still valid for the new format.
     pub fn reusable_input_scale<'r>(self, request: &Request<'r>) -> Option<&'r str> {
         let key = self.input_scale(request).filter(|key| !key.ends_with("input_global_scale"))?;
         let scheme = self.selection.source.packing.scheme;
@@ -196,7 +200,7 @@ impl<'a> Conversion<'a> {
         let is_one_float =
             |info: &crate::table::TensorInfo| info.elements() == 1 && Element::of_float(info.dtype()).is_some();
         let is_replaced = request.dialect == Dialect::ComfyLegacy && self.recipe_input_scale().is_some();
-        // quanto's may be for activations in INT8.
+        // quanto's input scale may be meant for INT8 activations.
         let is_quanto = |layer: &Quantized| matches!(layer.convention, Convention::Tool(Tool::Quanto));
         let holds = self.format == Format::Fp8
             && !self.weight.state.quantized().is_some_and(is_quanto)

@@ -7,7 +7,7 @@ use crate::options::{Options, Target, is_faster};
 pub(crate) struct Machine<'a> {
     options: &'a Options,
     pub sm: Option<Sm>,
-    /// Why there is no SM, if the probe found no GPU.
+    /// If the probe found no GPU, the reason for that.
     pub no_gpu_reason: Option<String>,
 }
 
@@ -27,7 +27,7 @@ impl<'a> Machine<'a> {
         if self.options.measured.is_some() {
             return self.is_native(format);
         }
-        // Naming a family, such as int8, allows its variants too: those that end in the same product.
+        // Listing int8 also allows its rotated variants, because they use the same INT8 matmul.
         let is_rotated_int8 = format.traits().element == Element::I8 && format.traits().rotated;
         let allows = |&named: &Format| {
             named == format || (is_rotated_int8 && matches!(named, Format::Int8 | Format::Int8Convrot))
@@ -42,13 +42,13 @@ impl<'a> Machine<'a> {
         }
     }
 
-    /// Whether `format` is multiplied without being decoded to floats. INT4 is widened to INT8 where it is not native.
+    /// Whether a matmul in `format` runs without dequantizing. INT4 is widened to INT8 where it is not native.
     pub fn has_kernel(&self, format: Format) -> bool {
         let multiplied = if format == Format::Int4Convrot { Format::Int8Convrot } else { format };
         self.software_allows(format) && self.sm.is_some_and(|sm| sm.is_native(multiplied))
     }
 
-    /// Whether the caller has measured its formats, and this is not among those that work.
+    /// Whether the caller has measured the formats that work, and `format` is not one of them.
     pub fn has_failed(&self, format: Format) -> bool {
         self.options.measured.as_ref().is_some_and(|measured| !measured.contains_key(&format))
     }

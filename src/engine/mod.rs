@@ -1,4 +1,4 @@
-//! The programs that load our output. All that differs between them is behind [`Engine`].
+//! The programs that load our output. Everything that differs between them is behind the [`Engine`] trait.
 
 mod choice;
 pub(crate) mod comfyui;

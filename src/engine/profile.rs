@@ -1,4 +1,4 @@
-//! Opens the profile of a request, under the names that the engine has for the layers.
+//! Opens the calibration profile and matches it to the model, using the engine's layer names.
 
 use foldhash::HashSet;
 
@@ -43,7 +43,7 @@ pub(super) fn open(request: &Request, peek: Peek) -> Result<Option<Matched>> {
 
 fn check_quantize_activations(request: &Request) -> Result<()> {
     let dialect = request.dialect;
-    // With no format named, it is the narrowest that `auto` may reach.
+    // If no format is requested, check the narrowest one that `auto` may choose.
     let automatic =
         if dialect == Dialect::Ggml { Some(Format::Q8_0) } else { request.options.budget.map(|_| Format::Nvfp4) };
     let asked = request.format.or(automatic).filter(|_| request.options.quantize_activations);

@@ -13,18 +13,18 @@ use crate::support::error::Result;
 use crate::support::text;
 use crate::table::Table;
 
-/// How the keys of the weights end that choose among a mixture's experts.
+/// The key suffixes of the router weights in a mixture of experts.
 const ROUTERS: [&str; 3] = [".gate.weight", ".router.weight", ".router.layer.weight"];
 
 pub(super) struct PyTorch<'a> {
     request: &'a Request<'a>,
-    /// Whether the table is a checkpoint from which transformers builds the modules. A caller that has the modules
-    /// themselves says which weights are not in a linear layer.
+    /// Whether the table is a checkpoint from which transformers will build the modules. A caller that already has the
+    /// modules tells us itself which weights are not in a linear layer.
     is_checkpoint: bool,
     has_conv1d: bool,
 }
 
-/// Whether any layer lies in a numbered block. The careful recipe for an unknown model selects no other.
+/// Whether any layer is in a numbered block. The generic recipe for unknown models selects only such layers.
 pub(super) fn has_blocks(table: &Table) -> bool {
     let is_in_block =
         |key: &str| text::split_block(key).is_some_and(|(stack, _, rest)| !stack.is_empty() && rest != ".weight");
@@ -37,7 +37,7 @@ impl<'a> PyTorch<'a> {
         Self { request, is_checkpoint, has_conv1d: is_checkpoint && first_transposed_layer(request).is_some() }
     }
 
-    /// Why the module that transformers builds for a checkpoint's weight is not a `torch.nn.Linear` itself, if so.
+    /// Returns a reason if transformers will load this weight into something other than a plain `torch.nn.Linear`.
     fn other_module(&self, key: &str, selection: &Selection) -> Option<&'static str> {
         let has_in_proj = |attention| self.request.table.info(&format!("{attention}in_proj_weight")).is_some();
         if !self.is_checkpoint {
@@ -80,7 +80,7 @@ impl Engine for PyTorch<'_> {
     }
 
     fn check_kernel(&self, layer: Conversion, is_named: bool) -> Result<Option<Reason<'static>>, Reason<'static>> {
-        // Our modules decode a layer that the kernel cannot multiply.
+        // A requested format is always allowed, because our modules dequantize a layer that the kernel cannot handle.
         kitchen::check_need(layer.format, self.unmet_need(layer), is_named, true)
     }
 

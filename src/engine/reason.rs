@@ -1,4 +1,4 @@
-//! Why a layer is converted or kept, and the words for it.
+//! The reasons why a layer is or is not converted, with their codes and their text.
 
 use std::fmt;
 use std::sync::Arc;
@@ -14,28 +14,28 @@ pub(crate) enum Reason<'a> {
     // Converted.
     Selected,
     Decoded(&'a State),
-    /// In place of a format that does not fit it, for this reason.
+    /// A fallback format is used, because the preferred one is ruled out for the inner reason.
     Fallback(Box<Reason<'a>>),
-    /// The format is fixed, so it holds in spite of this reason.
+    /// The requested format is used in spite of the inner reason.
     Despite(Box<Reason<'a>>),
     Lowered,
     SharesMarker,
-    /// It goes back to floats, though it would be kept for this reason.
+    /// The layer would be skipped for the inner reason, but is dequantized because the loader would misread it.
     Misread(Box<Reason<'a>>, Dialect),
-    /// It goes back to floats from this format.
+    /// The layer is dequantized, because the engine cannot load this format.
     Unloadable(Format),
 
-    // Kept for what it is.
+    // Skipped because of the tensor itself.
     Stored(&'a State),
     NotQuantized,
     NotFloat(Dtype),
     Empty,
-    LoadedPlain,
+    ScalesIgnored,
     RebuiltOnLoad,
-    /// In the caller's own words.
+    /// The text comes from the caller or the engine.
     Held(&'a str),
 
-    // Kept by the recipe or the options.
+    // Skipped by the recipe or the options.
     Dropped,
     OutsidePrefix(&'a str),
     NotListed,
@@ -54,7 +54,7 @@ pub(crate) enum Reason<'a> {
     Excluded,
     NotIncluded,
 
-    // Selected, but kept.
+    // Selected, but not converted.
     NoFormat,
     WithinBudget,
     NoSmaller,
@@ -67,19 +67,19 @@ pub(crate) enum Reason<'a> {
     NoKernel(Format, KernelNeed),
     FailingShape(Format, [usize; 2]),
     WouldClip,
-    /// The format has ruined it or, if that is named, the layer with which it shares a marker or a scale.
+    /// The format is too inaccurate for this layer, or for the named layer with which it shares a marker or a scale.
     Inaccurate(Format, f64, Option<Arc<str>>),
-    /// Kept for this reason, though this other format fits it.
-    Remediable(Box<Reason<'a>>, Format),
+    /// The layer is skipped for the inner reason, although the given format would work.
+    WithAlternative(Box<Reason<'a>>, Format),
 }
 
-/// A size that a kernel needs and a layer lacks.
+/// A kernel's size requirement that a layer does not meet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct KernelNeed {
     pub is_width: bool,
     pub size: usize,
     pub requirement: Requirement,
-    /// Whether the kernel then raises an error. Otherwise the weight is decoded for each product.
+    /// Whether the kernel then raises an error. Otherwise it dequantizes the weight for every matmul.
     pub raises: bool,
 }
 
@@ -90,10 +90,10 @@ pub(crate) enum Requirement {
 }
 
 impl Reason<'_> {
-    /// The reason without its remedy.
+    /// Returns the reason without any suggested alternative format.
     pub fn cause(&self) -> &Self {
         match self {
-            Self::Remediable(cause, _) => cause,
+            Self::WithAlternative(cause, _) => cause,
             _ => self,
         }
     }
@@ -116,7 +116,7 @@ impl Reason<'_> {
             Self::NotQuantized => "not-quantized",
             Self::NotFloat(_) => "not-float",
             Self::Empty => "empty",
-            Self::LoadedPlain | Self::RebuiltOnLoad => "scales-ignored",
+            Self::ScalesIgnored | Self::RebuiltOnLoad => "scales-ignored",
             Self::Held(_) => "held",
 
             Self::Dropped => "dropped",
@@ -143,11 +143,11 @@ impl Reason<'_> {
             Self::Inaccurate(..) => "inaccurate",
             Self::ShapeIsRead(_) => "shape-changed",
             Self::NoKernel(..) | Self::FailingShape(..) => "no-kernel",
-            Self::Remediable(cause, _) => cause.code(),
+            Self::WithAlternative(cause, _) => cause.code(),
         }
     }
 
-    /// What a summary calls the layers that stay in floats for this reason.
+    /// Describes the layers that are not quantized for this reason, for a report's summary.
     pub fn kept_layers(&self) -> &'static str {
         match self.cause() {
             Self::NotListed | Self::Excepted | Self::Bare | Self::NotMarked { .. } => {
@@ -158,8 +158,8 @@ impl Reason<'_> {
             Self::FewElements(_) | Self::OneSideUnder(_) | Self::BothSidesUnder(_) => "small layers",
             Self::OutsidePrefix(_) => "other models in the same file, such as a VAE",
             Self::Excluded | Self::NotIncluded => "layers that you excluded",
-            Self::WithinBudget => "layers that the budget has room for",
-            Self::LoadedPlain | Self::RebuiltOnLoad | Self::Held(_) | Self::ShapeIsRead(_) => {
+            Self::WithinBudget => "layers that fit the budget unquantized",
+            Self::ScalesIgnored | Self::RebuiltOnLoad | Self::Held(_) | Self::ShapeIsRead(_) => {
                 "layers that the engine cannot load quantized"
             }
             Self::NotInProfile | Self::WouldClip => "layers that the profile lacks",
@@ -214,7 +214,7 @@ impl fmt::Display for Reason<'_> {
             Self::NotFloat(dtype) => write!(f, "the dtype is {dtype}, not BF16, F16 or F32"),
             Self::Empty => f.write_str("the tensor is empty"),
             Self::Held(reason) => f.write_str(reason),
-            Self::LoadedPlain => f.write_str("ComfyUI would ignore the quantization scales"),
+            Self::ScalesIgnored => f.write_str("ComfyUI would ignore the quantization scales"),
             Self::RebuiltOnLoad => {
                 f.write_str("transformers splits or rearranges the weight when loading, and would lose its scales")
             }
@@ -267,7 +267,7 @@ impl fmt::Display for Reason<'_> {
                      error {error:.2})"
                 )
             }
-            Self::Remediable(cause, format) => write!(f, "{cause} ({format} would work)"),
+            Self::WithAlternative(cause, format) => write!(f, "{cause} ({format} would work)"),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Keeps the records of how layers are stored true while they are converted: markers, flags and metadata.
+//! Keeps the markers, flags and metadata that describe each layer's format correct during a conversion.
 
 use foldhash::HashMap;
 use indexmap::IndexMap;
@@ -21,14 +21,14 @@ pub(crate) struct Changes {
 
 pub(crate) struct Records<'a> {
     request: &'a Request<'a>,
-    /// The markers and flags that several weights use, each with the number of those that are left.
+    /// For each marker or flag that several weights share, the number of weights that still use it.
     users: HashMap<String, usize>,
-    /// The flag that the result needs, and its entry until that has been added.
+    /// The key of the model-wide flag that the result needs, and its entry until a step has added it.
     flag_key: Option<String>,
     flag: Option<Entry>,
-    /// A weight that is not understood may depend on any flag.
+    /// A weight in an unknown layout may depend on any flag, so no flag is removed then.
     has_unknown_layouts: bool,
-    /// The record of layouts while both old and new are in the table, and then that of those that remain.
+    /// The metadata value that lists the table's layouts: during the conversion (old and new), and after it.
     layouts_during: Option<String>,
     layouts_after: Option<String>,
 }
@@ -69,7 +69,7 @@ impl<'a> Records<'a> {
         markers
     }
 
-    /// Moves the header's markers into tensors, where they cannot go stale, and writes the markers that are missing.
+    /// Moves markers from the header into tensors, where they cannot go stale, and adds any missing markers.
     pub fn for_markers(&self, is_dropped: impl Fn(&'a str) -> bool) -> Changes {
         let table = self.request.table;
         let moved = self.request.survey.header_only.iter().map(|(key, json)| (key.as_str(), json.clone()));
@@ -86,17 +86,17 @@ impl<'a> Records<'a> {
         }
     }
 
-    /// Removes what described the weight as it was, and records what it becomes.
+    /// Removes the records of the weight's old format, and adds those of its new one.
     pub fn for_layer(&mut self, layer: Conversion) -> Changes {
         let (request, weight, mut changes) = (self.request, layer.weight, Changes::default());
-        let lasting = layer.reusable_input_scale(request);
-        let stale = request.survey.companions(weight.key).iter().filter(|&&key| Some(key) != lasting);
+        let reused = layer.reusable_input_scale(request);
+        let stale = request.survey.companions(weight.key).iter().filter(|&&key| Some(key) != reused);
         changes.removed.extend(stale.map(|&key| key.to_owned()).chain(self.release_shared_record(layer)));
-        if let Some((old, name)) = lasting.zip(request.dialect.input_scale_name()) {
+        if let Some((old, name)) = reused.zip(request.dialect.input_scale_name()) {
             let new = sibling(old, name);
             changes.renamed.extend((new != old).then(|| (old.to_owned(), new)));
         }
-        // torchao's files say in the metadata, under each weight's key, how to put it together.
+        // torchao's files describe each quantized weight in the metadata, under the weight's key.
         let is_torchao =
             weight.state.quantized().is_some_and(|it| matches!(it.convention, Convention::Tool(Tool::Torchao)));
         if is_torchao && request.table.metadata.contains_key(&*weight.new_key) {
@@ -114,7 +114,7 @@ impl<'a> Records<'a> {
         changes
     }
 
-    /// The marker or flag of which this layer is the last user.
+    /// Returns the shared marker or flag that can be removed because this layer was its last user.
     fn release_shared_record(&mut self, layer: Conversion) -> Option<String> {
         let record = layer.weight.state.quantized()?.shared_record(layer.weight.key)?;
         let left = self.users.get_mut(&record)?;
@@ -123,7 +123,7 @@ impl<'a> Records<'a> {
         (*left == 0 && self.flag_key.as_ref() != Some(&record) && !may_be_needed).then_some(record)
     }
 
-    /// Updates the record of layouts, in the plan's first step and in its last.
+    /// Updates the list of layouts in the metadata. Only the plan's first and last steps change it.
     pub fn for_step(&self, is_first: bool, is_last: bool) -> Changes {
         let mut changes = Changes::default();
         if is_first && self.layouts_during.as_ref() != self.request.table.metadata.get(LAYOUTS_KEY) {

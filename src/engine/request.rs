@@ -1,4 +1,4 @@
-//! All that is known before any layer is decided. The engine and the planner read it, and neither changes it.
+//! The read-only inputs of planning: everything that is known before any layer's format is decided.
 
 use super::machine::Machine;
 use crate::format::{self, Format};
@@ -28,12 +28,12 @@ pub(crate) enum Source {
     Gguf,
 }
 
-/// What the output's name says.
+/// The kind of output, according to its file name.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Output {
     Safetensors,
     Gguf,
-    /// Any other name, which is a folder's if the engine loads folders.
+    /// Any other name. It is treated as a folder if the engine loads folders.
     Other,
 }
 
@@ -55,7 +55,7 @@ pub(crate) struct Request<'a> {
     /// The engine that the caller has named, if it reads the dialect.
     pub named_engine: Option<EngineName>,
     pub dialect: Dialect,
-    /// The formats that the caller has listed, or else those of the release that it has named.
+    /// The loadable formats that the caller has listed, or else those of the requested ComfyUI release.
     pub loadable: Option<Vec<Format>>,
     /// What the model's `config.json` calls its architecture.
     pub model_type: Option<&'a str>,
@@ -69,22 +69,24 @@ impl Request<'_> {
         self.format.is_some_and(Format::is_float)
     }
 
-    /// No loader of safetensors files reads ggml's blocks, so those are always converted when they leave a GGUF file.
+    /// Whether already quantized layers are converted. This is implied from GGUF to safetensors, because no safetensors
+    /// loader reads ggml's blocks.
     pub fn requantizes(&self) -> bool {
         self.options.requantize || self.model.recipe.requantize || self.leaves_gguf()
     }
 
-    /// A recipe that the caller names is obeyed even where the engine is known to fail. The report then warns.
+    /// Whether the caller has set a recipe. Such a recipe is followed, with a warning, even where the engine is known
+    /// to fail.
     pub fn obeys_recipe(&self) -> bool {
         self.options.recipe.is_some()
     }
 
-    /// A key without the model's prefix, if it has it.
+    /// Returns `key` without the model's prefix, or `None` if it is outside the model.
     pub fn relative<'k>(&self, key: &'k str) -> Option<&'k str> {
         key.strip_prefix(self.model.prefix.as_str())
     }
 
-    /// Whether a model becomes a GGUF file for the first time.
+    /// Whether a safetensors model is being converted to GGUF.
     pub(super) fn enters_gguf(&self) -> bool {
         self.dialect == Dialect::Ggml && !matches!(self.route.source, Source::Memory | Source::Gguf)
     }
@@ -93,12 +95,12 @@ impl Request<'_> {
         self.dialect != Dialect::Ggml && self.route.source == Source::Gguf
     }
 
-    /// Whether the output is another kind of file than the input. Neither kind holds all that the other does.
+    /// Whether the conversion is between safetensors and GGUF. Each can store layouts that the other cannot.
     pub fn changes_container(&self) -> bool {
         self.enters_gguf() || self.leaves_gguf()
     }
 
-    /// Whether the dialect, and the kind of file, can hold a weight in `state` beside layers in `format`.
+    /// Whether the output's dialect and file type can store a weight in `state` alongside layers in `format`.
     pub fn can_hold(&self, state: &State, format: Option<Format>) -> bool {
         match self.route.source {
             _ if self.enters_gguf() => state.is_plain() || state.is_recorded_ggml(),
@@ -127,7 +129,7 @@ impl Request<'_> {
         self.dialect_has(format) && (self.loadable.is_none() || self.lists(format))
     }
 
-    /// Those of `formats` that are allowed.
+    /// Returns the allowed subset of `formats`.
     pub fn allowed(&self, formats: &[Format]) -> Vec<Format> {
         formats.iter().copied().filter(|&format| self.allows(format)).collect()
     }

@@ -1,4 +1,4 @@
-//! Checks and warnings about the source. They depend on who wrote it, and apply whichever engine the result is for.
+//! Checks and warnings about the input model. They apply regardless of the engine.
 
 use super::gguf::has_llama_cpp_names;
 use super::layer::{Conversion, Decision, quantizations};
@@ -12,7 +12,7 @@ use crate::support::error::{Result, bail, error};
 use crate::support::message::{Code, Message};
 use crate::support::text::{self, Findings};
 
-/// Refuses an input that would come out loadable but wrong.
+/// Rejects an input whose result would load, but compute wrong values.
 pub(crate) fn check(request: &Request) -> Result<()> {
     if let Some(fault) = request.survey.faults.iter().find(|fault| fault.is_fatal) {
         return Err(fault.to_error());
@@ -54,7 +54,7 @@ pub(crate) fn check(request: &Request) -> Result<()> {
     Ok(())
 }
 
-/// ggml's engines multiply by such a scale, and the loaders of a decoded weight would not.
+/// Rejects GGUF blocks that have a separate scale tensor. ggml engines apply that scale, but other loaders would not.
 fn refuse_scales_beside_blocks(request: &Request) -> Result<()> {
     let is_blocks = |key: &&str| request.survey.state(key).is_recorded_ggml();
     for key in request.table.names().filter(is_blocks) {
@@ -99,7 +99,7 @@ pub(crate) fn warnings(
     Ok(warnings)
 }
 
-/// transformers would load such a folder with random weights in place of its experts.
+/// Rejects or warns about dequantized experts that are not stacked, which transformers replaces with random weights.
 fn about_decoded_experts(request: &Request, decisions: &[Decision]) -> Result<Option<Message>> {
     let model_type =
         request.model_type.filter(|&name| request.dequantizes() && transformers::splits_stacked_experts(name));
@@ -117,13 +117,13 @@ fn about_decoded_experts(request: &Request, decisions: &[Decision]) -> Result<Op
     Ok(Some(Code::ExpertsNotStacked.message(format!("The result stores each expert separately, but {text}."))))
 }
 
-/// What was quantized before.
+/// Warns about layers that are already quantized in the input.
 fn about_the_source(request: &Request, decisions: &[Decision], peek: Peek) -> Vec<Message> {
     let mut findings = Findings::default();
     for decision in decisions {
         let message = match (decision.weight.state, decision.conversion()) {
             (State::Foreign(_) | State::Unexplained(_), _) if matches!(decision.reason, Reason::Dropped) => None,
-            // It is the result's own layout, from an earlier call.
+            // These blocks are in the output's own layout, and were written by an earlier call.
             (State::Foreign(Tool::Ggml), _) if request.dialect == Dialect::Ggml => None,
             (State::Foreign(tool), _) => Some(
                 Code::ForeignFormat.message(format!("loadquant cannot decode {tool}, so the data is left unchanged")),
@@ -162,6 +162,6 @@ fn about_the_source(request: &Request, decisions: &[Decision], peek: Peek) -> Ve
 fn ends_in_zeros(request: &Request, Conversion { weight, selection, .. }: Conversion, peek: Peek) -> bool {
     let (end, row) =
         (request.table.info(weight.key).map_or(0, |info| info.byte_len()), selection.source.packing.row_bytes());
-    // A table that is only planned has no data to look at.
+    // A table that is only used for planning may have no data to read.
     peek(weight.key, end - row, row).is_ok_and(|codes| codes.iter().all(|&byte| byte == 0))
 }

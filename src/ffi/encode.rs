@@ -8,7 +8,7 @@ use super::*;
 use crate::options::Scales;
 use crate::run::{Encoder, PARTS};
 
-/// The places of a result's parts. ggml's types have the codes alone.
+/// The indices of a result's parts. ggml's types have only the codes.
 pub const LQ_PART_CODES: usize = 0;
 pub const LQ_PART_BLOCK_SCALES: usize = 1;
 pub const LQ_PART_ROW_SCALES: usize = 2;
@@ -16,18 +16,18 @@ pub const LQ_PART_TENSOR_SCALE: usize = 3;
 pub const LQ_PART_CODEBOOK: usize = 4;
 pub const LQ_PART_COUNT: usize = 5;
 
-/// No search for the scales, as with the option `scales` set to "absmax".
+/// Do not search for scales, as with the option `scales` set to "absmax".
 pub const LQ_ENCODE_ABSMAX: u32 = 1;
 
-/// A matrix, and what is to become of it. Zero the struct, set `struct_size`, and fill in what you need.
+/// Describes a matrix and how to encode it. Zero the struct, set `struct_size`, and fill in the fields that you need.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct lq_encoding {
     /// `sizeof(lq_encoding)`.
     pub struct_size: usize,
-    /// As the option, in any case. The result of `ggml_type_name` will do.
+    /// A format name, case-insensitive. The result of `ggml_type_name` is accepted.
     pub format: *const c_char,
-    /// Whose layout to write; null for the first of "comfy", "compressed-tensors" and "ggml" that has the format.
+    /// The layout to write, or null for the first of "comfy", "compressed-tensors" and "ggml" that supports the format.
     pub dialect: *const c_char,
     pub rows: usize,
     pub width: usize,
@@ -37,7 +37,7 @@ pub struct lq_encoding {
     pub flags: u32,
     /// Null, or `width` values as in ggml's imatrix: the mean square of each column's inputs, in any unit.
     pub importance: *const f32,
-    /// The most threads to use. With 0 or 1, all the work is done on the calling thread.
+    /// The maximum number of threads. With 0 or 1, all the work is done on the calling thread.
     pub threads: usize,
 }
 
@@ -73,7 +73,8 @@ fn span<T>(items: &[T]) -> Range<usize> {
     items.as_ptr_range().start.addr()..items.as_ptr_range().end.addr()
 }
 
-/// Sets `byte_len` in each of `LQ_PART_COUNT` `parts`: to 0 for one that the format lacks. It leaves `data` alone.
+/// Sets `byte_len` in each of the `LQ_PART_COUNT` `parts`, to 0 if the format does not have that part. `data` is not
+/// changed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_encode_sizes(
     encoding: *const lq_encoding,
@@ -92,9 +93,10 @@ pub unsafe extern "C" fn lq_encode_sizes(
     }
 }
 
-/// Encodes the row-major matrix at `values`, in host memory at any alignment, on the CPU. The bytes are those that a plan
-/// gives it. `parts` are in the order of the `LQ_PART_` numbers, and may end with the last that the format has. Each has
-/// at least its size, and overlaps nothing else. After a failure they hold nothing of use.
+/// Encodes the row-major matrix at `values` (host memory, any alignment) on the CPU. The result is the same as with a
+/// plan. `parts` is indexed by the `LQ_PART_` numbers, and trailing empty parts may be omitted. Each part must be at
+/// least as large as `lq_encode_sizes` says, and must not overlap anything else. After a failure their contents are
+/// unspecified.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_encode(
     encoding: *const lq_encoding,

@@ -1,4 +1,4 @@
-//! Between `lq_entry` and the library's validated tensors.
+//! Converts between `lq_entry` and the library's validated tensors.
 
 use std::ffi::CString;
 use std::ptr::{null, null_mut};

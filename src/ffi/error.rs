@@ -35,7 +35,7 @@ pub(super) unsafe fn guard(error: *mut *mut lq_error, body: impl FnOnce() -> Res
     status
 }
 
-/// For a getter, which has no status: a panic in `body` gives `default`.
+/// Guards a getter, which has no status. A panic in `body` returns `default`.
 pub(super) fn guard_or<T>(default: T, body: impl FnOnce() -> Option<T>) -> T {
     catch_unwind(AssertUnwindSafe(body)).ok().flatten().unwrap_or(default)
 }

@@ -26,9 +26,8 @@ pub unsafe extern "C" fn lq_plan_file(
     }
 }
 
-/// Converts `input` to `output` in bounded memory. The output appears whole or not at all.
-/// It is a GGUF file if its name ends in .gguf.
-/// Having nothing to convert is an error. `options`, `hooks` and `report` may be null.
+/// Converts `input` to `output` in bounded memory. The output is written atomically, as a GGUF file if its name ends in
+/// .gguf. Having nothing to convert is an error. `options`, `hooks` and `report` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_convert_file(
     context: *const lq_context,
@@ -49,9 +48,9 @@ pub unsafe extern "C" fn lq_convert_file(
     }
 }
 
-/// Takes a census of `input`, and lists under "faults" what would load wrongly; a fault is no
-/// error. With `against`, the file that it was made from, it also measures each layer's error.
-/// `against` and `hooks` may be null.
+/// Counts the formats and dtypes in `input`, and lists under "faults" anything that would load incorrectly. A fault
+/// does not make the call fail. If `against` is the original model, each layer's error is measured too. `against` and
+/// `hooks` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_inspect_file(
     input: *const c_char,
@@ -69,10 +68,9 @@ pub unsafe extern "C" fn lq_inspect_file(
     }
 }
 
-/// Finds the files of a model from any one of its shards, from their index or from their folder. The JSON is
-/// {"files", "metadata"}: the paths in order, and their headers' metadata together. A missing shard, or a tensor that
-/// is in two, is an error. So is an unfinished download. A file that stands alone may be of any kind, and its "metadata"
-/// is null.
+/// Finds all the files of a model, given any of its shards, their index or their folder. The JSON is {"files",
+/// "metadata"}: the paths in order, and their merged header metadata. A missing shard, a tensor that is in two shards,
+/// or an unfinished download is an error. A single unsharded file may be of any type, and its "metadata" is null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_model_files(
     input: *const c_char,
@@ -87,9 +85,9 @@ pub unsafe extern "C" fn lq_model_files(
     }
 }
 
-/// Reads the header of a GGUF file, for a loader that maps it. The JSON is {"tensors", "metadata"}. Each tensor has its
-/// "name", "dtype", "shape" and "offset". Blocks are U8, and have the "decoded_shape" of their values. A table of those
-/// tensors, with that metadata, can be planned and converted.
+/// Reads the header of a GGUF file, for a loader that memory-maps it. The JSON is {"tensors", "metadata"}. Each tensor
+/// has a "name", "dtype", "shape" and "offset". Quantized tensors have the dtype U8, and also a "decoded_shape". A
+/// table with these tensors and this metadata can be planned and converted.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_gguf_contents(
     input: *const c_char,

@@ -1,4 +1,4 @@
-//! The C ABI. The conventions that make each call sound stand once, at the top of the header
+//! The C ABI. The conventions that make each call sound are stated once, at the top of the header
 //! (`include/cbindgen.toml`).
 
 #![allow(non_camel_case_types, missing_docs, clippy::missing_safety_doc)]
@@ -21,8 +21,8 @@ use crate::run::Context;
 use crate::support::error::{Result, bail, error};
 pub use {encode::*, error::*, file::*, plan::*, report::*, table::*, types::*};
 
-/// Owns what is costly to make, such as CUDA modules and pinned buffers. It makes them lazily.
-/// Several threads may use one context at once.
+/// Caches expensive resources, such as CUDA modules and pinned buffers, and creates them on first use. Several threads
+/// may use one context at once.
 pub struct lq_context(Context);
 
 /// The library's version, such as "0.2.0".
@@ -78,12 +78,12 @@ unsafe fn array<'a, T>(pointer: *const T, count: usize, what: &str) -> Result<&'
 ///
 /// Safety: `pointer` is null or points to as many bytes as it says. `T` is valid when zeroed, and has no padding.
 unsafe fn sized_struct<T>(pointer: *const T, least: usize, what: &str) -> Result<T> {
-    const MOST_BYTES: usize = 4096;
+    const MAX_BYTES: usize = 4096;
     non_null(pointer, what)?;
     // SAFETY: the caller's promise. The size is read first, since a short struct may have nothing else.
     unsafe {
         let size = pointer.cast::<usize>().read_unaligned();
-        if !(least..=MOST_BYTES).contains(&size) || !size.is_multiple_of(size_of::<usize>()) {
+        if !(least..=MAX_BYTES).contains(&size) || !size.is_multiple_of(size_of::<usize>()) {
             bail!(InvalidArgument, "{what}.struct_size is {size}; set it to sizeof(lq_{what})");
         }
         let (shared, newer) = std::slice::from_raw_parts(pointer.cast::<u8>(), size).split_at(size.min(size_of::<T>()));

@@ -89,8 +89,8 @@ pub unsafe extern "C" fn lq_plan_new(
     }
 }
 
-/// Makes the plan to go on with, after a step of `plan` has failed with `LQ_ERROR_INACCURATE`. The ruined layer gets another
-/// format or stays as it is, and under a budget other layers make up for that.
+/// Makes a revised plan after a step of `plan` has failed with `LQ_ERROR_INACCURATE`. The inaccurate layer gets another
+/// format or is left unchanged, and under a budget other layers make up for the size.
 ///
 /// Every step of `plan` that has succeeded must be committed. `revised` has only the steps that are left, from index 0, and
 /// its report covers the whole model. Free both plans. Tensor-parallel ranks must not revise, since their plans would differ.
@@ -111,7 +111,7 @@ pub unsafe extern "C" fn lq_plan_revise(
     }
 }
 
-/// Frees a plan, and the GPU and pinned memory that its steps have staged tensors in.
+/// Frees a plan, and the GPU and pinned staging memory that its steps have used.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_plan_free(plan: *mut lq_plan) {
     // SAFETY: it is null, or came from `lq_plan_new` and is freed once.
@@ -156,12 +156,11 @@ pub unsafe extern "C" fn lq_plan_report(
 
 /// Runs step `index` into your buffers, and commits nothing.
 ///
-/// `inputs` and `outputs` follow the order of the step's own lists, with data filled in. A BF16,
-/// F16 or F32 weight may come in another of those dtypes than was planned, say after a merge.
-/// Outputs are contiguous, and every byte of them is written. They overlap neither each other
-/// nor an input, except that a weight's codes may have the pointer of that weight if it is
-/// flagged `LQ_ENTRY_OVERWRITE`. After a failure the inputs are unchanged, and the outputs
-/// hold nothing of use. After `LQ_ERROR_INACCURATE`, go on with `lq_plan_revise`. `hooks` may be null.
+/// `inputs` and `outputs` are in the order of the step's own lists, with data filled in. A BF16, F16 or F32 weight may
+/// have a different one of those dtypes than was planned, for example after a merge. Outputs must be contiguous, and
+/// every byte of them is written. They must not overlap each other or an input, except that a weight's codes may use
+/// that weight's pointer if it is flagged `LQ_ENTRY_OVERWRITE`. After a failure the inputs are unchanged, and the
+/// outputs are unspecified. After `LQ_ERROR_INACCURATE`, continue with `lq_plan_revise`. `hooks` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_run_step(
     context: *const lq_context,
@@ -178,8 +177,8 @@ pub unsafe extern "C" fn lq_run_step(
     unsafe { lq_run_steps(context, plan, index, 1, inputs, input_count, outputs, output_count, hooks, error) }
 }
 
-/// How many steps from `first` on can go into one call of `lq_run_steps`. It is 1 unless their tensors stay on a GPU, and 0
-/// past the end.
+/// Returns how many steps from `first` on can be passed to one call of `lq_run_steps`. The result is 1 unless their
+/// inputs and outputs are all on one GPU, and 0 past the end.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_plan_batch_len(plan: *const lq_plan, first: usize) -> usize {
     // SAFETY: it is null or a live plan.
@@ -187,8 +186,8 @@ pub unsafe extern "C" fn lq_plan_batch_len(plan: *const lq_plan, first: usize) -
     guard_or(0, || Some(plan?.plan.batch_len(first)))
 }
 
-/// As `lq_run_step`, for `count` steps from `first` on, with one wait for the GPU. In `inputs` and `outputs` the steps'
-/// lists follow each other. After a failure no output is of use.
+/// Like `lq_run_step` for `count` steps from `first` on, with a single GPU synchronization. `inputs` and `outputs` are
+/// the steps' lists concatenated. After a failure all outputs are unspecified.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_run_steps(
     context: *const lq_context,

@@ -1,4 +1,4 @@
-//! Reports, and the calls that only answer a question.
+//! Reports, and the calls that only return information.
 
 use std::ffi::{CString, c_char};
 use std::fmt::Display;
@@ -9,7 +9,7 @@ use serde::Serialize;
 use super::*;
 use crate::plan::report::Report;
 
-/// An answer, as text for people and as JSON for programs.
+/// The result of a call, as text for people and as JSON for programs.
 pub struct lq_report {
     answer: Box<dyn Answer>,
     converted: usize,
@@ -52,7 +52,7 @@ pub unsafe extern "C" fn lq_report_text(report: *const lq_report) -> *const c_ch
     guard_or(c"".as_ptr(), || report.map(|it| it.text.get_or_init(|| c_string(&it.answer.to_string())).as_ptr()))
 }
 
-/// The same text, followed by what became of each layer and why. Never null.
+/// The text of `lq_report_text`, followed by what happened to each layer and why. Never null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_report_details(report: *const lq_report) -> *const c_char {
     // SAFETY: it is null or a live report.
@@ -63,21 +63,22 @@ pub unsafe extern "C" fn lq_report_details(report: *const lq_report) -> *const c
 
 /// The report as JSON. Never null. Later releases may add keys.
 ///
-/// A plan's has "engine", "recipe", "converted", "bytes_before", "bytes_after", "notes", "warnings", and
-/// "layers": a {"name", "format", "reason", "code"} for each matrix, "format" null if it stays as it is.
-/// The texts may change between releases. Programs should read "code", "note_codes" and "warning_codes".
-/// "summary" has the first lines of the text, as {"result", "speed", "quality", "calibration", "unquantized"}.
-/// "expected_quality" is "near-lossless", "high", "good", "reduced" or "low". With the option `measured`, "speedup" says how
-/// many times as fast the quantized layers run.
-/// "kept" has the bytes that stay in floats, by the code of the reason.
-/// "kept_quantized" has a {"layout", "bits", "layers", "is_fast"} for each layout of the layers that stay because they are
-/// quantized already.
-/// Once layers are converted, "error" is their {"typical", "worst", "worst_layer"} relative L2 error.
-/// With a profile, "profile" counts the {"guided", "lacking"} layers and the "tokens", and each converted layer that it
-/// guides has its expected {"plain", "guided"} "output_error".
-/// In an engine dialect, "config" is the quantization_config, and "engines" names those that load the result.
-/// After `lq_convert_file`, "left_out" has a {"name", "reason"} for each file of the input that the output lacks.
-/// Show the warnings to your user: they say what may not load or compute as expected.
+/// A plan's report has these keys, among others:
+/// - "engine", "recipe", "converted", "bytes_before", "bytes_after".
+/// - "summary": the first lines of the text, as {"result", "speed", "quality", "calibration", "unquantized"}.
+/// - "warnings" and "notes". Show the warnings to your user, because they say what may not load or compute as expected.
+///   The texts may change between releases, so programs should read "warning_codes", "note_codes" and "code".
+/// - "layers": {"name", "format", "reason", "code"} for each matrix. "format" is null if the matrix is unchanged.
+/// - "expected_quality": "near-lossless", "high", "good", "reduced" or "low".
+/// - "speedup": how many times as fast the quantized layers run, if the option `measured` is set.
+/// - "kept": the unquantized bytes, by reason code.
+/// - "kept_quantized": {"layout", "bits", "layers", "is_fast"} for each layout of the layers that are skipped because
+///   they are already quantized.
+/// - "error": the relative L2 error of the converted layers, as {"typical", "worst", "worst_layer"}.
+/// - "profile": the number of calibrated ("guided") and uncalibrated ("lacking") layers, and of recorded "tokens". Each
+///   calibrated layer has an "output_error": its expected error without ("plain") and with ("guided") calibration.
+/// - "config" and "engines": for a serving engine, the quantization_config and the engines that can load the result.
+/// - "left_out": after `lq_convert_file`, {"name", "reason"} for each input file that was not copied to the output.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_report_json(report: *const lq_report) -> *const c_char {
     // SAFETY: it is null or a live report.
@@ -99,9 +100,9 @@ pub unsafe extern "C" fn lq_report_free(report: *mut lq_report) {
     unsafe { free(report) }
 }
 
-/// Asks the driver about the GPUs, without making a CUDA context. The JSON is {"gpus":
-/// [{"ordinal", "name", "sm", "memory", "native"}], "driver", "reason"}. A missing or failing
-/// driver is no error: there are no GPUs, and "reason" says why.
+/// Lists the GPUs without creating a CUDA context. The JSON is {"gpus": [{"ordinal", "name", "sm", "memory",
+/// "native"}], "driver", "reason"}. A missing or failing driver is not an error: the list is empty, and "reason" says
+/// why.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_probe(report: *mut *mut lq_report, error: *mut *mut lq_error) -> lq_status {
     // SAFETY: the header's conventions cover both pointers.
@@ -117,8 +118,8 @@ pub unsafe extern "C" fn lq_formats(report: *mut *mut lq_report, error: *mut *mu
     unsafe { guard_new(report, "report", error, || Ok(lq_report::new(crate::engine::formats()))) }
 }
 
-/// With a null `name`, lists the built-in recipes as [{"name", "description"}]. Otherwise gives
-/// that recipe's JSON, from which to start your own.
+/// With a null `name`, lists the built-in recipes as [{"name", "description"}]. Otherwise returns that recipe's JSON,
+/// which you can use as a starting point for your own.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_recipes(
     name: *const c_char,

@@ -121,9 +121,9 @@ pub unsafe extern "C" fn lq_table_metadata(table: *const lq_table, index: usize)
     })
 }
 
-/// Plans, runs and commits every step, rewriting `table`. Nothing to convert is no error: the
-/// report says why. After an error or a cancel the table is loadable, with some layers
-/// converted, and a second call finishes the job. `options`, `hooks` and `report` may be null.
+/// Plans, runs and commits every step, rewriting `table`. Having nothing to convert is not an error, and the report
+/// says why. After an error or a cancel, the table is still loadable with some layers converted, and a second call
+/// finishes the job. `options`, `hooks` and `report` may be null.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_quantize(
     context: *const lq_context,

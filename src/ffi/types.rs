@@ -9,7 +9,7 @@ pub type lq_status = i32;
 pub const LQ_OK: lq_status = 0;
 /// A null pointer, or another misuse of a call.
 pub const LQ_ERROR_INVALID_ARGUMENT: lq_status = 1;
-/// A tensor, or a quantized layer, contradicts itself.
+/// A tensor or a quantized layer is inconsistent.
 pub const LQ_ERROR_INVALID_TENSOR: lq_status = 2;
 /// An unknown option, or a bad value.
 pub const LQ_ERROR_INVALID_OPTIONS: lq_status = 3;
@@ -21,17 +21,17 @@ pub const LQ_ERROR_NON_FINITE: lq_status = 5;
 pub const LQ_ERROR_OUT_OF_MEMORY: lq_status = 6;
 /// A hook asked to stop.
 pub const LQ_ERROR_CANCELLED: lq_status = 7;
-/// The request is understood, but its result would not load correctly.
+/// The request is valid, but its result would not load correctly.
 pub const LQ_ERROR_UNSUPPORTED: lq_status = 8;
 /// The CUDA driver is missing or failed.
 pub const LQ_ERROR_CUDA: lq_status = 9;
 /// Reading or writing a file failed.
 pub const LQ_ERROR_IO: lq_status = 10;
-/// A file is not what it should be.
+/// A file is corrupt or of the wrong type.
 pub const LQ_ERROR_INVALID_FILE: lq_status = 11;
 /// A bug in loadquant.
 pub const LQ_ERROR_INTERNAL: lq_status = 12;
-/// A step's format would ruin a layer, so the step has not run. See `lq_plan_revise`.
+/// A step did not run, because its format is too inaccurate for a layer. See `lq_plan_revise`.
 pub const LQ_ERROR_INACCURATE: lq_status = 13;
 
 /// One of the `LQ_DTYPE_` numbers, which are named as in safetensors. Data is little-endian.
@@ -66,10 +66,9 @@ pub const LQ_DEVICE_CPU: u32 = 0;
 /// Memory of the CUDA device `ordinal`, in its primary context.
 pub const LQ_DEVICE_CUDA: u32 = 1;
 
-/// The codes may be written over this entry's own bytes. The entry must be contiguous host
-/// memory that no other entry overlaps. If the codes go there, its pointer stays and it is not
-/// released. Where they cannot (padding makes them larger, or the source is quantized), the entry
-/// is replaced and released like any other.
+/// Allows the quantized data to overwrite this entry's own bytes. The entry must be contiguous host memory that no
+/// other entry overlaps. If it is overwritten, it keeps its pointer and is not released. If that is impossible (padding
+/// makes the result larger, or the source is quantized), the entry is replaced and released like any other.
 pub const LQ_ENTRY_OVERWRITE: u32 = 1;
 /// Set by loadquant: the table allocated the data, and frees it. Ignored in entries passed in.
 pub const LQ_ENTRY_TABLE_OWNED: u32 = 2;
@@ -101,7 +100,7 @@ pub struct lq_entry {
     pub ordinal: u32,
     /// `LQ_ENTRY_` bits.
     pub flags: u64,
-    /// Your cookie for the allocation behind `data`. See `lq_hooks.release`.
+    /// An opaque value that identifies the allocation behind `data`. See `lq_hooks.release`.
     pub owner: *mut c_void,
 }
 
@@ -125,7 +124,7 @@ pub struct lq_step {
     /// The entries that it writes, with null data, and the size and device that each needs.
     pub outputs: *const lq_entry,
     pub output_count: usize,
-    /// The keys that leave the table, the inputs among them.
+    /// The keys to remove from the table, including those of the inputs.
     pub removed: *const *const c_char,
     pub removed_count: usize,
     /// Entries that keep their data under a new name.
@@ -160,16 +159,16 @@ pub struct lq_hooks {
     pub struct_size: usize,
     /// Passed to every hook.
     pub user: *mut c_void,
-    /// Called between and during steps. Return nonzero to cancel, and go on returning it:
-    /// a step that has begun to overwrite its source finishes first.
+    /// Called between and during steps. Return nonzero to cancel, and keep returning it, because a step that has begun
+    /// to overwrite its source finishes first.
     pub progress: Option<unsafe extern "C" fn(user: *mut c_void, progress: *const lq_progress) -> i32>,
     /// For `lq_quantize`: point `entry->data` at `entry->byte_len` bytes on the entry's device,
     /// and set `entry->owner` if you like. Return nonzero on failure. The memory is yours to
     /// free. Without this hook the table allocates, and frees in `lq_table_free`.
     pub allocate: Option<unsafe extern "C" fn(user: *mut c_void, entry: *mut lq_entry) -> i32>,
-    /// For `lq_quantize`: your memory has left the table. That is a source after its step
-    /// commits, or an output of `allocate` whose step failed. Entries that share an `owner` (or,
-    /// with no owner, a `data` pointer) are released once, when the last of them leaves.
+    /// For `lq_quantize`: called when the table no longer uses your memory. This happens to a source after its step is
+    /// committed, and to an output of `allocate` whose step failed. Entries that share an `owner` (or, without an
+    /// owner, a `data` pointer) are released once, when the last of them is removed.
     pub release: Option<unsafe extern "C" fn(user: *mut c_void, entry: *const lq_entry)>,
     /// The `CUstream` on which GPU `ordinal`'s tensors are produced. The work is queued there,
     /// and is finished when the step returns. Without this hook it is the default stream.

@@ -10,11 +10,11 @@ use crate::support::text::{self, serde_as_text};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Budget {
-    /// So many bytes.
+    /// A number of bytes.
     Bytes(u64),
-    /// The probed GPU's memory, less room for activations.
+    /// The GPU's memory, minus a reserve for activations.
     Gpu,
-    /// So many millionths of the source's size.
+    /// A share of the source's size, in millionths.
     Share(u32),
 }
 
@@ -43,9 +43,9 @@ impl FromStr for Budget {
             );
         }
         // No model is this small, so a smaller number must have been meant as gigabytes, megabytes or a share.
-        const LEAST_BARE_BYTES: f64 = 1e5;
+        const MIN_BARE_BYTES: f64 = 1e5;
         let bytes = match given.trim().parse::<f64>() {
-            Ok(number) if number > 0.0 && number < LEAST_BARE_BYTES => {
+            Ok(number) if number > 0.0 && number < MIN_BARE_BYTES => {
                 let unit = if number < 1000.0 { "GB" } else { "MB" };
                 let share = if number < 1.0 {
                     format!(", or use a share such as {:.0}%", number * 100.0)

@@ -11,9 +11,9 @@ use crate::support::text::{self, serde_as_text};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum EngineName {
-    /// ComfyUI. With no release it is the one that the catalogue describes.
+    /// ComfyUI. Without a release, this means the version that the built-in catalogue describes.
     ComfyUi(Option<Release>),
-    /// loadquant's own PyTorch modules, which multiply with comfy-kitchen.
+    /// loadquant's own PyTorch modules, which use comfy-kitchen's kernels.
     PyTorch,
     /// Hugging Face transformers, with compressed-tensors.
     Transformers,
@@ -42,7 +42,7 @@ const NAMES: [(EngineName, &str, &str); 8] = [
 ];
 
 impl EngineName {
-    /// Its name in a sentence, such as "ComfyUI 0.38".
+    /// Returns the name to use in a sentence, such as "ComfyUI 0.38".
     pub(crate) fn title(self) -> String {
         match self {
             Self::ComfyUi(Some(release)) => format!("ComfyUI {release}"),

@@ -1,4 +1,4 @@
-//! What a caller can ask for. Each option has one name in JSON, Python and on the command line.
+//! The options of a conversion. Each option has the same name in JSON, in Python and on the command line.
 
 mod budget;
 mod engine;
@@ -33,10 +33,11 @@ pub struct Options {
     /// A built-in recipe's name, a path, or a recipe's JSON. `None` detects the model.
     #[serde(deserialize_with = "auto_or")]
     pub recipe: Option<String>,
-    /// The format to write, whatever the target.
+    /// The format to write, regardless of the target.
     #[serde(deserialize_with = "auto_or")]
     pub format: Option<Format>,
-    /// A name such as `int4`, which gives only a bit width. It is refused once the engine is known, with that engine's formats.
+    /// A format name such as `int4` that only states a bit width. It is rejected once the engine is known, so that the
+    /// error can list that engine's formats.
     #[serde(skip)]
     pub(crate) unknown_format: Option<String>,
     /// The GPU that will run the model. `None` probes this machine.
@@ -48,66 +49,68 @@ pub struct Options {
     /// How scales are chosen below 8 bits; by default, by search.
     #[serde(deserialize_with = "auto_or")]
     pub scales: Option<Scales>,
-    /// A profile of the model's activations, which guides the rounding and gives FP8 its input scales.
+    /// A calibration profile of the model's activations. It enables calibrated rounding and provides FP8's input
+    /// scales.
     pub profile: Option<PathBuf>,
-    /// In an engine dialect: have `nvfp4` round the activations to 4 bits too, under scales from the profile.
+    /// Makes a serving engine quantize the activations of `nvfp4` layers to 4 bits too, with scales from the profile.
     pub quantize_activations: bool,
-    /// How a layer is named and packed.
+    /// The checkpoint layout: how a quantized layer's tensors are named and packed.
     #[serde(deserialize_with = "auto_or")]
     pub dialect: Option<Dialect>,
-    /// Where results go; by default, beside their source.
+    /// The device for the results; by default, the device of each source tensor.
     #[serde(deserialize_with = "auto_or")]
     pub device: Option<Device>,
     /// Also convert layers that are quantized already.
     pub requantize: bool,
-    /// Convert a layer even if its format ruins it, with a warning.
+    /// Quantize a layer even if its error is too large, and warn about it.
     pub allow_inaccurate: bool,
-    /// Convert only as far as needed to fit.
+    /// Quantize only as much as is needed to fit this size.
     pub budget: Option<Budget>,
     /// Globs. If there are any, only the recipe's layers that match one are converted.
     #[serde(deserialize_with = "text::one_or_many")]
     pub include: Vec<String>,
-    /// Globs for layers to leave alone.
+    /// Globs for layers that must not be converted.
     #[serde(deserialize_with = "text::one_or_many")]
     pub exclude: Vec<String>,
-    /// How many blocks stay at the start of each stack of blocks.
+    /// The number of blocks to leave unchanged at the start of each stack of blocks.
     pub keep_first: Option<usize>,
-    /// How many blocks stay at the end of each stack of blocks.
+    /// The number of blocks to leave unchanged at the end of each stack of blocks.
     pub keep_last: Option<usize>,
-    /// Narrows the formats that count as native on the target.
+    /// Restricts the formats that are considered fast on the target.
     pub native: Option<Vec<Format>>,
-    /// The formats that work where the model runs, as the caller has measured them. This replaces what `target` and
-    /// `native` say of speed, and `auto` uses no other format.
+    /// The caller's measurements of the formats that work on the target machine. They override `target` and `native` in
+    /// deciding what is fast, and `auto` chooses only among these formats.
     pub measured: Option<BTreeMap<Format, Measurement>>,
-    /// For each format, the shapes, as rows and width, on which its kernel fails where the model runs. A layer of such a
-    /// shape is treated like one that the format does not fit.
+    /// For each format, the `[rows, width]` shapes on which its kernel fails on the target machine. Such a shape is
+    /// treated as unsupported by that format.
     pub failing_shapes: BTreeMap<Format, Vec<[usize; 2]>>,
-    /// All the formats that the caller's loader can load. [`Self::from_json`] also takes a release, such as `comfyui-0.38`.
+    /// All the formats that the caller's loader can load. [`Self::from_json`] also accepts a release, such as
+    /// `comfyui-0.38`.
     pub loadable: Option<Vec<Format>>,
-    /// The engine decodes this model's weights for each product, so a format only saves memory.
+    /// The engine dequantizes this model's weights for every matmul, so quantization only saves memory.
     pub weight_only: bool,
-    /// Weights whose activations stay in floats if they get this format, by their exact keys. A caller that has decoded a
-    /// layer sets it, to carry that over from the layer's marker.
+    /// Maps a weight's exact key to a format in which its activations must not be quantized. A caller that has
+    /// dequantized a layer uses this to preserve the flag from the layer's marker.
     pub full_precision: BTreeMap<String, Format>,
-    /// Weights that the caller cannot take quantized, by their exact keys, each with the reason that the report gives.
+    /// Maps the exact key of each weight that must not be quantized to the reason to show in the report.
     pub held: BTreeMap<String, String>,
-    /// The caller has asked its own loader about each layer, and excludes those that do not load quantized. So what
-    /// the library knows of the engine's models holds no layer back, and an unknown model gets no warning.
+    /// The caller has checked each layer against its own loader, and excludes those that cannot be loaded quantized.
+    /// The built-in knowledge of the engine's models then skips no layer, and an unknown model causes no warning.
     pub checked: bool,
     /// The number of CPU threads; 0 for all cores.
     pub threads: usize,
-    /// The `quantization_config` of a source in an engine dialect.
+    /// The source's `quantization_config`, if it is in the compressed-tensors or modelopt dialect.
     pub source_config: Option<Value>,
-    /// The `model_type` of the model's `config.json`, by which the engines' facts are looked up.
+    /// The `model_type` from the model's `config.json`, which is used to look up which engines support the model.
     pub model_type: Option<String>,
-    /// Where the files lie that a recipe attaches; by default, beside an input file.
+    /// The folder with the files that a recipe embeds in the model; by default, the input file's folder.
     pub folder: Option<PathBuf>,
     /// Let a conversion replace an existing output file.
     pub overwrite: bool,
 }
 
 impl Options {
-    /// Reads a JSON object. An unknown key is an error, and null stands for the default.
+    /// Parses a JSON object. An unknown key is an error, and null selects the default.
     pub fn from_json(json: &str) -> Result<Self> {
         let parse = || {
             let mut given: Map<String, Value> = text::parse_json(if json.trim().is_empty() { "{}" } else { json })?;
@@ -194,9 +197,9 @@ named_enum! {
 named_enum! {
     /// How the scales of the formats below 8 bits are chosen.
     Scales, "scales" {
-        /// From the largest magnitude: but for the grouped formats, the bytes that comfy-kitchen writes.
+        /// Scales come from the largest magnitude. Except for the grouped formats, the bytes match comfy-kitchen's.
         Absmax = "absmax",
-        /// The best of several candidates: the same layout, with less error.
+        /// Several scales are tried and the best is kept. The layout is the same, and the error is lower.
         Search = "search",
     }
 }
@@ -206,7 +209,7 @@ named_enum! {
 #[serde(deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Measurement {
-    /// How many times as fast it runs.
+    /// The speedup; under 1 means slower.
     #[serde(deserialize_with = "not_negative")]
     pub speed: f64,
     /// The relative L2 error of its output.
@@ -248,13 +251,10 @@ impl FromStr for Target {
     fn from_str(given: &str) -> Result<Self> {
         match text::fold(given).as_str() {
             "none" | "cpu" => Ok(Self::None),
-            _ => given.parse().map(Self::Sm).map_err(|_| {
-                error!(
-                    InvalidOptions,
-                    "invalid target '{given}'. Use auto, none, or the GPU's compute capability: sm_86 for RTX 30, sm_89 \
-                     for RTX 40, sm_120 for RTX 50. `loadquant probe` shows it for this machine"
-                )
-            }),
+            _ => given
+                .parse()
+                .map(Self::Sm)
+                .map_err(|cause| error!(InvalidOptions, "{cause}. `loadquant probe` shows this machine's")),
         }
     }
 }

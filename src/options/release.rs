@@ -1,4 +1,4 @@
-//! What each release of ComfyUI loads. The first releases are read from others' notes on its history.
+//! The formats that each release of ComfyUI can load. The release numbers come from third-party notes on its history.
 
 use std::fmt;
 use std::str::FromStr;
@@ -10,7 +10,7 @@ use crate::support::error::{Error, Result, error};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Release(u32, u32);
 
-/// W3A8 and W5A8 are merged, but in no release that is known.
+/// W3A8 and W5A8 are missing because ComfyUI has merged them, but no known release includes them.
 const FIRST_RELEASES: [(Format, Release); 9] = [
     (Format::Fp8, Release(0, 0)),
     (Format::Fp8E5m2, Release(0, 0)),
@@ -39,12 +39,12 @@ impl Release {
         FIRST_RELEASES.into_iter().filter(move |&(_, first)| first <= self).map(|(format, _)| format)
     }
 
-    /// Whether its comfy-kitchen may be one whose W4A8 kernel raises for some widths, as the one that ComfyUI 0.33 pins does.
+    /// Whether this release may use a comfy-kitchen whose W4A8 kernel raises an error for some widths, as 0.33 does.
     pub(crate) fn may_raise_on_w4a8_widths(self) -> bool {
         self < Self(0, 38)
     }
 
-    /// 0.30 is the oldest release that was seen to load them.
+    /// ComfyUI 0.30 is the oldest release that was seen to load INT8 embeddings.
     pub(crate) fn loads_int8_embeddings(self) -> bool {
         self >= Self(0, 30)
     }

@@ -1,4 +1,4 @@
-//! Gives each selected layer its format.
+//! Chooses a format for each selected layer.
 
 use std::ops::Range;
 
@@ -13,7 +13,7 @@ use crate::support::error::{Result, error};
 
 pub(super) struct Allocation<'a> {
     pub decisions: Vec<Decision<'a>>,
-    /// The format that the layers go to first.
+    /// The preferred format, which each layer tries first.
     pub format: Option<Format>,
     /// Whether the budget is met, if there is one.
     pub fit: Option<Fit>,
@@ -34,24 +34,25 @@ impl<'a> Planner<'a> {
             self.attempt(&mut result, candidates, 0..count, None, budget)?;
             return Ok(result);
         };
-        // All layers share one format. It is the widest with which the budget is met, or else the one that comes nearest.
+        // All layers share one format: the widest that meets the budget, or else the one that comes closest.
         let source_fits = self.source_size() <= limit;
-        let lasting = self.existing_format(&result.decisions, source_fits || !self.request.requantizes());
-        let only = candidates.widths.iter().position(|formats| Some(formats[0]) == lasting);
-        let (kept, mut misses) = (lasting.filter(|_| source_fits), Vec::new());
+        let existing = self.existing_format(&result.decisions, source_fits || !self.request.requantizes());
+        let only = candidates.widths.iter().position(|formats| Some(formats[0]) == existing);
+        let (kept, mut misses) = (existing.filter(|_| source_fits), Vec::new());
         for width in only.map_or(0..count, |width| width..width + 1) {
             self.attempt(&mut result, candidates, width..width + 1, kept, budget)?;
             let Some(Fit::Over { smallest, .. }) = result.fit else { return Ok(result) };
             misses.push((smallest, width));
         }
-        // The result is that of the last attempt, which is usually the nearest too.
+        // `result` holds the last attempt, which is usually also the closest. Otherwise the closest is repeated.
         if let Some(&(_, width)) = misses.iter().min().filter(|&nearest| Some(nearest) != misses.last()) {
             self.attempt(&mut result, candidates, width..width + 1, kept, budget)?;
         }
         Ok(result)
     }
 
-    /// Allocates from the lists `widths`. `kept` is the format of a quantized source that fits the budget as it is.
+    /// Allocates formats from the candidate lists in `widths`. `kept` is the format of a quantized source that already
+    /// fits the budget.
     fn attempt(
         &self,
         result: &mut Allocation<'a>,
@@ -68,16 +69,18 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    /// The format of the layers that an earlier plan has converted or, if the `source_stays`, that are quantized in it.
-    fn existing_format(&self, decisions: &[Decision], source_stays: bool) -> Option<Format> {
+    /// Returns the format of layers that an earlier plan has converted or, if `keeps_source`, of the source's quantized
+    /// layers.
+    fn existing_format(&self, decisions: &[Decision], keeps_source: bool) -> Option<Format> {
         decisions.iter().find_map(|layer| {
             let stored =
-                layer.weight.state.quantized().filter(|it| source_stays && it.dialect() == Some(self.request.dialect));
+                layer.weight.state.quantized().filter(|it| keeps_source && it.dialect() == Some(self.request.dialect));
             self.history.format_of(layer.weight.key).filter(|format| !format.is_float()).or_else(|| stored?.format())
         })
     }
 
-    /// A layer that is quantized already is not selected after all, unless it is to be converted again.
+    /// Creates a layer's initial decision. An already quantized layer is deselected, unless it is to be converted
+    /// again.
     fn undecided(&self, Layer { weight, selection }: Layer<'a>, candidates: &Candidates) -> Decision<'a> {
         let mut layer = match selection {
             Ok(selection) => Decision { weight, selection: Some(selection), format: None, reason: Reason::Selected },
@@ -94,7 +97,7 @@ impl<'a> Planner<'a> {
         layer
     }
 
-    /// Gives each layer its format of the list number `width`. Returns the sizes that they then have.
+    /// Assigns each layer a format from candidate list number `width`, and returns the layers' resulting sizes.
     fn assign(&self, decisions: &mut [Decision<'a>], candidates: &Candidates, width: usize) -> Vec<u64> {
         let assign =
             |layer: &mut Decision<'a>| match layer.selection.as_ref().map(|_| self.choose(layer, candidates, width)) {
@@ -111,7 +114,7 @@ impl<'a> Planner<'a> {
         decisions.iter_mut().map(assign).collect()
     }
 
-    /// Leaves in floats the layers that the engine fuses with one that the format does not fit.
+    /// Leaves a layer unquantized if the engine fuses it with one that cannot use the format.
     fn keep_groups_whole(&self, decisions: &mut [Decision<'a>]) -> Result<()> {
         let is_unsupported = |layer: &&Decision| match layer.reason.cause() {
             Reason::UnsupportedShape(..) | Reason::NotInProfile | Reason::FailingShape(..) => true,

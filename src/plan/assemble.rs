@@ -14,14 +14,14 @@ use crate::support::error::{Result, error};
 
 pub(crate) type Visit<'v> = &'v mut dyn FnMut(Step) -> Result<()>;
 
-/// A converted layer, by its place among the decisions; and its group, by the place of the group's first.
+/// The index of a converted layer among the decisions, and the index of the first layer in its group.
 struct Member {
     group: usize,
     decision: usize,
 }
 
 impl<'a> Planner<'a> {
-    /// Gives `visit` each step in turn. There may be millions, so none is kept.
+    /// Calls `visit` with each step in turn. The steps are not stored, because there may be millions.
     pub fn assemble(&self, decisions: &[Decision<'a>], visit: Visit) -> Result<()> {
         let members = self.group_members(decisions);
         let groups = || members.chunk_by(|a, b| a.group == b.group);
@@ -34,7 +34,7 @@ impl<'a> Planner<'a> {
             (number, bytes_before) = (number + 1, bytes_before.saturating_add(step.source_bytes()));
             visit(step)
         };
-        // The layers come last: while anything is left to do, a layer is too, so a second call takes up the job.
+        // The layers come last, so an interrupted job always has a layer left to convert, and a second call resumes it.
         before.into_iter().try_for_each(|step| emit(step, &records))?;
         for group in groups() {
             let mut step = Step::named(decisions[group[0].decision].weight.key);
@@ -47,7 +47,7 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    /// The converted layers, with those together that share a marker or a scale, or that the engine fuses.
+    /// Returns the converted layers, grouping those that share a marker or a scale or that the engine fuses.
     fn group_members(&self, decisions: &[Decision]) -> Vec<Member> {
         let mut firsts: HashMap<Cow<str>, usize> = HashMap::with_capacity(decisions.len());
         let mut members = Vec::with_capacity(decisions.len());
@@ -58,7 +58,8 @@ impl<'a> Planner<'a> {
             let name = self.engine.scale_group(layer).or_else(fused).map_or(Cow::from(layer_of(key)), Cow::from);
             members.push(Member { group: *firsts.entry(name).or_insert(decision), decision });
         }
-        // What an earlier plan has converted comes first: the first step adds the flag, and the last removes old records.
+        // Layers that an earlier plan converted come first, because the first step adds the flag and the last removes
+        // old records.
         members.sort_by_key(|member| (!self.history.is_done(decisions[member.group].weight.key), member.group));
         members
     }

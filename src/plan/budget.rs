@@ -1,4 +1,4 @@
-//! Finds the formats that do the least damage within a budget.
+//! Chooses the formats that lose the least accuracy within a budget.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -22,7 +22,7 @@ pub(super) enum Fit {
     Over { budget: u64, smallest: u64 },
 }
 
-/// The model's size. The first layer that changes brings the recipe's drops, casts and attachments with it.
+/// The model's size. The recipe's removals, casts and attachments apply only once at least one layer changes.
 struct Size {
     source: u64,
     edited: u64,
@@ -39,14 +39,14 @@ impl Size {
     }
 }
 
-/// A layer on its way down through the widths.
+/// The state of one layer as it is moved to narrower formats.
 #[derive(Clone, Copy)]
 struct Member {
-    /// Its place among the decisions, and that of the first layer that must be lowered with it.
+    /// The layer's index among the decisions, and the index of the first layer that must change format with it.
     index: usize,
     group: usize,
     bytes: u64,
-    /// The format that it has reached, and the next with its size.
+    /// The layer's current format, and the next narrower format with its size.
     format: Option<Format>,
     next: Option<(Format, u64)>,
 }
@@ -54,7 +54,8 @@ struct Member {
 /// The next way to make a group smaller. The order of the fields is the order of preference.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Move<'a> {
-    /// The added damage for each byte saved, as the bits of a positive float, which sort as it does.
+    /// The added damage per byte saved, stored as the bits of a positive float, which sort in the same order as the
+    /// float.
     cost: u64,
     key: &'a str,
     /// The start and the end of the group among the members.
@@ -64,7 +65,7 @@ struct Move<'a> {
 
 impl<'a> Planner<'a> {
     pub fn budget_in_bytes<'p>(&self, budget: Budget, probe: &dyn Fn() -> &'p Probe) -> Result<u64> {
-        const LEAST_FREE_BYTES: u64 = 2 << 30;
+        const MIN_FREE_BYTES: u64 = 2 << 30;
         match budget {
             Budget::Bytes(bytes) => Ok(bytes),
             Budget::Share(millionths) => {
@@ -75,7 +76,7 @@ impl<'a> Planner<'a> {
                     || error!(InvalidOptions, "the budget is gpu, but no GPU was found. Use a size such as 12GB");
                 let memory = probe().gpus.first().ok_or_else(no_gpu)?.memory;
                 // A fifth of the memory is left for activations.
-                Ok(memory.saturating_sub((memory / 5).max(LEAST_FREE_BYTES)))
+                Ok(memory.saturating_sub((memory / 5).max(MIN_FREE_BYTES)))
             }
         }
     }
@@ -89,11 +90,12 @@ impl<'a> Planner<'a> {
         self.model_tensors().map(|info| info.byte_len() as u64).fold(0, u64::saturating_add)
     }
 
-    /// Starts from the source, and always makes the move that adds the least damage for each byte that it saves, until the
-    /// model fits or can get no smaller. Every budget makes the same moves, so a tighter one never gives a larger model.
+    /// Starting from the source, repeatedly makes the move that adds the least damage per byte saved, until the model
+    /// fits or cannot shrink further. Every budget makes the same sequence of moves, so a tighter one never gives a
+    /// larger model.
     ///
-    /// The decisions come with the formats of the first of `widths`, which give them these `sizes`. `format` is the one
-    /// that quantized layers must agree with if they stay.
+    /// On entry, `decisions` have formats from the first list in `widths`, with the given `sizes`. Already quantized
+    /// layers that are left unchanged must be compatible with `format`.
     pub fn fit(
         &self,
         decisions: &mut [Decision<'a>],
@@ -134,7 +136,8 @@ impl<'a> Planner<'a> {
         if smallest > budget { Fit::Over { budget, smallest } } else { Fit::Within { budget } }
     }
 
-    /// Takes the layers back to the source. Gives those that can be lowered, by group, and the model's size.
+    /// Resets the layers to their source formats. Returns the layers that can shrink, sorted by group, and the model's
+    /// size.
     fn start(
         &self,
         decisions: &mut [Decision<'a>],
@@ -151,12 +154,12 @@ impl<'a> Planner<'a> {
         let (mut members, mut firsts) = (Vec::with_capacity(decisions.len()), HashMap::default());
         for (index, (layer, bytes)) in decisions.iter_mut().zip(sizes).enumerate() {
             let next = layer.format.map(|format| (format, bytes));
-            // What an earlier plan has done stands, so the other layers must make up for an inaccurate one.
+            // An earlier plan's conversions cannot be undone, so the other layers must make up for an inaccurate one.
             layer.format =
                 self.history.format_of(layer.weight.key).filter(|it| !it.is_float() && layer.selection.is_some());
-            let (stored, settled) =
+            let (stored, converted) =
                 (self.stored_size(&layer.weight), layer.conversion().and_then(|it| self.size_of(it).ok()));
-            let changed = settled.or_else(|| self.size_as_floats(&layer.weight, format));
+            let changed = converted.or_else(|| self.size_as_floats(&layer.weight, format));
             changed.into_iter().for_each(|bytes| size.replace(stored, bytes));
             if next.is_some() {
                 layer.reason = Reason::WithinBudget;
@@ -172,8 +175,8 @@ impl<'a> Planner<'a> {
         (members, size)
     }
 
-    /// Finds the first of `widths` that makes `group` smaller, and sets each member's `next`. With `has_first`, that is
-    /// set already for the first width.
+    /// Finds the first of `widths` that makes `group` smaller, and sets each member's `next`. `has_first` means that
+    /// `next` is already set for the first width.
     fn next_move(
         &self,
         decisions: &[Decision<'a>],
@@ -201,7 +204,7 @@ impl<'a> Planner<'a> {
         })
     }
 
-    /// The size of all the tensors that leave with a weight.
+    /// Returns the total size of the tensors that are removed when a weight is converted.
     fn stored_size(&self, weight: &Weight<'a>) -> u64 {
         let record = weight.state.quantized().and_then(|layer| layer.shared_record(weight.key));
         let companions = self.request.survey.companions(weight.key).iter().copied();
@@ -209,7 +212,7 @@ impl<'a> Planner<'a> {
         keys.filter_map(|key| self.request.table.info(key)).map(|info| self.size_after_edits(info)).sum()
     }
 
-    /// Its size in BF16, if it goes there unless it is lowered.
+    /// Returns the weight's size in BF16, if it will be dequantized unless the budget gives it a format.
     fn size_as_floats(&self, weight: &Weight, format: Option<Format>) -> Option<u64> {
         let layer = weight.state.quantized().filter(|_| self.goes_back_to_floats(weight.state, format))?;
         Some(2 * layer.readable.shape.iter().product::<usize>() as u64)

@@ -11,10 +11,10 @@ use crate::options::{self, Budget, Measurement};
 const NEARLY_AS_FAST: f64 = 0.9;
 
 pub(super) struct Candidates {
-    /// A list for each width, the widest first. A layer gets the first format of a list that fits it. There are several
-    /// lists only under a budget, and none if no format suits.
+    /// One list per bit width, widest first. A layer gets the first format in a list that supports it. There are
+    /// several lists only under a budget, and none if no format is suitable.
     pub widths: Vec<Vec<Format>>,
-    /// What a layer could have in place of a named format, for the report to suggest.
+    /// The formats that the report may suggest for a layer that cannot use the requested one.
     alternatives: Vec<Format>,
 }
 
@@ -49,7 +49,7 @@ impl<'a> Planner<'a> {
             // No format has a kernel on the target, but a budget asks only for a size.
             widths = self.by_width(&formats, Purpose::Size);
         }
-        // A recipe that lists its formats stands for a fixed conversion, unless the caller says what else it loads.
+        // A recipe that lists its formats describes a fixed conversion, unless the caller lists other loadable formats.
         let is_fixed = !request.model.recipe.formats.is_empty() && request.options.loadable.is_none() && !has_budget;
         if is_fixed || !self.engine.mixes_formats() {
             widths.iter_mut().for_each(|formats| formats.truncate(1));
@@ -66,7 +66,7 @@ impl<'a> Planner<'a> {
     }
 
     fn by_width(&self, formats: &[Format], purpose: Purpose) -> Vec<Vec<Format>> {
-        // Each bit less doubles the error, so the narrow formats are for a budget, or where there is nothing else.
+        // Each bit removed doubles the error, so narrower formats are used only under a budget or if there is no other.
         let widest = formats.iter().map(|format| format.bits()).max().unwrap_or(0);
         let narrowest = if self.request.options.budget.is_some() { 1 } else { widest };
         let of_width = |bits| {
@@ -84,8 +84,9 @@ impl<'a> Planner<'a> {
         match purpose {
             Purpose::Speed => formats.retain(has_kernel),
             Purpose::SpeedOrSize => formats.sort_by_key(|format| !has_kernel(format)),
-            // Below 8 bits, a card decodes the formats that it has kernels for more quickly. But a model that is meant to be
-            // fast may later run on one that rounds the activations of a float format to 4 bits too.
+            // Below 8 bits, a GPU dequantizes faster if it has kernels for the format. That preference is used only for
+            // weight-only models, because others may later run on a GPU that also rounds a float format's activations
+            // to 4 bits.
             Purpose::Size
                 if self.engine.purpose() == Purpose::Size && formats.iter().any(|format| format.bits() < 8) =>
             {
@@ -112,8 +113,8 @@ impl<'a> Planner<'a> {
             formats.sort_by_key(|&format| format.bits() == 8 && !is_integer(format) && !recipe.has_users_formats());
             return formats;
         }
-        // The timed layer has no outliers, so it hides what the rotation is for: on a real model, plain INT8 has several
-        // times the error. It is left for the layers whose width cannot be rotated.
+        // The timed layer has no outliers, so it hides the benefit of rotation: on a real model, plain INT8 has several
+        // times the error. Plain INT8 is therefore used only for layers whose width cannot be rotated.
         let prefers_rotation = formats.contains(&Format::Int8Convrot) && !recipe.has_users_formats();
         let is_last_resort = |format: &Format| prefers_rotation && *format == Format::Int8;
         let is_faster = |format: &Format| options::is_faster(measured[format].speed);
@@ -126,7 +127,7 @@ impl<'a> Planner<'a> {
         if prefers_rotation && !formats.contains(&Format::Int8Convrot) {
             formats.retain(|&format| format != Format::Int8);
         }
-        // Below 8 bits the errors differ too much to trade them for speed, and the engine's order knows them.
+        // Below 8 bits the errors differ too much to trade them for speed, so the engine's order by accuracy is kept.
         let is_narrow = formats.iter().any(|format| format.bits() < 8);
         if !(is_for_speed && (is_narrow || formats.first() == recipe.formats.first())) {
             let speeds = formats.iter().filter(|format| !is_last_resort(format)).map(|format| measured[format].speed);
@@ -139,7 +140,7 @@ impl<'a> Planner<'a> {
         formats
     }
 
-    /// The format that a selected layer gets from the list number `width`, or why it gets none.
+    /// Chooses a selected layer's format from candidate list number `width`, or returns why none is possible.
     pub fn choose(
         &self,
         layer: &Decision<'a>,
@@ -190,7 +191,7 @@ impl<'a> Planner<'a> {
         // Whether another format would be accurate is not known.
         let alternatives = candidates.alternatives.iter().filter(|_| !matches!(cause, Reason::Inaccurate(..)));
         Err(match alternatives.filter_map(|&format| layer.to(format)).find(fits) {
-            Some(alternative) => Reason::Remediable(Box::new(cause), alternative.format),
+            Some(alternative) => Reason::WithAlternative(Box::new(cause), alternative.format),
             None => cause,
         })
     }

@@ -1,4 +1,5 @@
-//! How much a format is expected to harm the model in one layer. Only the ratios between such figures matter.
+//! Estimates how much accuracy the model loses when one layer gets a format. Only ratios between estimates are
+//! meaningful.
 
 use crate::engine::Selection;
 use crate::format::Format;
@@ -10,7 +11,8 @@ pub(super) fn estimate(selection: &Selection, format: Format, rules: usize) -> f
     selection.values() as f64 * squared_error * sensitivity(selection, rules)
 }
 
-/// From 1 to 2. A recipe lists the least sensitive layers first, and the ends of a stack are more sensitive than its middle.
+/// Returns a factor from 1 to 2. A recipe lists the least sensitive layers first, and the ends of a stack are more
+/// sensitive than its middle.
 fn sensitivity(selection: &Selection, rules: usize) -> f64 {
     let from_middle =
         selection.block.map_or(0.999, |(number, count)| (2 * number + 1).abs_diff(count) as f64 / count as f64);

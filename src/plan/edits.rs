@@ -1,4 +1,4 @@
-//! The steps that come before the layers': markers, renames, attachments and casts.
+//! The steps that run before the layers are converted: markers, renames, attachments and casts.
 
 use foldhash::HashSet;
 
@@ -17,7 +17,8 @@ impl<'a> Planner<'a> {
         let converted: HashSet<_> =
             decisions.iter().filter(|layer| layer.format.is_some()).map(|layer| layer.weight.key).collect();
         let mut renames = self.renames(&converted)?;
-        // A model with nothing to convert is left as it is, unless it is asked for in floats, or is a file to repair.
+        // A model with nothing to convert is left unchanged, unless it is being dequantized or is a file with missing
+        // markers.
         let is_repacked = request.changes_container() && request.dequantizes();
         let is_repaired = || !request.route.is_in_memory() && !records.missing_markers().is_empty();
         if converted.is_empty() && !(is_repacked || (request.dequantizes() && !renames.is_empty()) || is_repaired()) {
@@ -38,7 +39,7 @@ impl<'a> Planner<'a> {
         Ok(steps)
     }
 
-    /// Drops, renames and attaches what the recipe says.
+    /// Builds the step that removes, renames and attaches tensors as the recipe specifies.
     fn renames(&self, converted: &HashSet<&str>) -> Result<Step> {
         let (request, mut step) = (self.request, Step::named("renames and attachments"));
         for info in request.table.infos().filter(|info| !converted.contains(info.name())) {
@@ -57,7 +58,8 @@ impl<'a> Planner<'a> {
         Ok(step)
     }
 
-    /// The bytes that the recipe attaches to the model. A file that cannot be read is for the step to report.
+    /// Returns the size of the files that the recipe attaches. An unreadable file is ignored here, and reported by the
+    /// step.
     pub fn attached_bytes(&self) -> u64 {
         let request = self.request;
         let is_new = |key: &str| request.relative(key).is_some() && request.table.get(key).is_none();
@@ -79,7 +81,8 @@ impl<'a> Planner<'a> {
         self.request.survey.state(key).is_plain() && self.request.survey.stands_alone(key)
     }
 
-    /// The tensor's type and its new one, if `cast_rest` or the engine has it cast where no rule converts it.
+    /// Returns the old and new type of an unconverted tensor, if the recipe's `cast_rest` or the engine requires a
+    /// cast.
     fn cast_of(&self, info: &TensorInfo) -> Option<(Element, Format)> {
         let (request, key, cast_rest) = (self.request, info.name(), self.request.model.recipe.cast_rest);
         let element = Element::of_float(info.dtype()).filter(|_| cast_rest.is_some() || request.changes_container())?;

@@ -1,4 +1,4 @@
-//! Turns the decisions on layers into a report: its verdict, its notes and its rows.
+//! Turns the per-layer decisions into a report, with its notes and its rows.
 
 use indexmap::IndexMap;
 
@@ -14,7 +14,7 @@ use crate::options::{Backend, EngineName, is_faster};
 use crate::support::message::{self, Code, Message};
 use crate::support::text;
 
-/// The rows take the decisions' place in memory.
+/// Builds the report's rows. Consuming `decisions` lets the rows reuse their memory.
 pub(super) fn rows(decisions: Vec<Decision>) -> Vec<LayerReport> {
     let row = |layer: Decision| LayerReport {
         name: layer.weight.key.to_owned(),
@@ -31,11 +31,11 @@ pub(super) fn rows(decisions: Vec<Decision>) -> Vec<LayerReport> {
     rows
 }
 
-/// What the phases have found, besides the decisions.
+/// The results of the planning phases, apart from the decisions.
 pub(super) struct Found<'a> {
     pub candidates: &'a Candidates,
     pub fit: Option<Fit>,
-    /// The complaints about `include` and `exclude`.
+    /// A message for each `include` or `exclude` pattern that matched nothing.
     pub unmatched: &'a [String],
     pub summary: Summary,
     pub has_work: bool,
@@ -43,7 +43,7 @@ pub(super) struct Found<'a> {
 }
 
 impl Planner<'_> {
-    /// The report, but for its rows.
+    /// Builds the report, except for its rows.
     pub fn report(&self, decisions: &[Decision], mut found: Found) -> Report {
         let (request, profile) = (self.request, profiling::describe(self.request, decisions));
         let kept = self.kept_in_floats(decisions);
@@ -114,11 +114,12 @@ impl Planner<'_> {
             before += layer.selection.values() as f64;
             after += layer.selection.values() as f64 / speed;
         }
-        // The engine knows better if it has found that most layers cannot use their kernel.
+        // Drop a speedup that contradicts the engine, which knows whether most layers can use their kernel.
         Some(before / after).filter(|&speedup| speedup.is_finite() && is_faster(speedup) == (speed == Speed::Faster))
     }
 
-    /// The layers that the recipe selects, but that are quantized already and stay without `requantize`, the commonest layout first.
+    /// Counts by layout the selected layers that are skipped because they are already quantized. The most common layout
+    /// is first.
     fn kept_quantized(&self, decisions: &[Decision]) -> Vec<KeptQuantized> {
         // Each layout, and how many of its layers are fast.
         let mut layouts: IndexMap<String, (KeptQuantized, usize)> = IndexMap::new();
@@ -130,7 +131,7 @@ impl Planner<'_> {
             let first =
                 |layout: &String| (KeptQuantized { layout: layout.clone(), bits, layers: 0, is_fast: false }, 0);
             let (kept, fast) = layouts.entry(layer.to_string()).or_insert_with_key(first);
-            // With no marker, or one that asks for full precision, the weight is decoded for each product.
+            // Without a marker, or with one that requires full precision, the weight is dequantized for every matmul.
             let multiplied = layer.marked_format().and(layer.format()).filter(|_| !layer.is_full_precision());
             kept.layers += 1;
             *fast += usize::from(multiplied.is_some_and(|format| self.request.machine.is_native(format)));
@@ -140,12 +141,12 @@ impl Planner<'_> {
         layouts.into_values().map(|(kept, _)| kept).collect()
     }
 
-    /// Why the plan is as it is.
+    /// Returns the notes that explain the plan.
     fn notes(&self, decisions: &[Decision], found: &Found) -> Vec<Message> {
         let (request, mut notes) = (self.request, found.summary.notes.clone());
         let is_selected = decisions.iter().any(|layer| layer.selection.is_some());
         if !is_selected && !notes.is_empty() {
-            // The engine has given the cause.
+            // The engine's note already explains why nothing is converted.
             return notes;
         }
         if is_selected && found.candidates.widths.is_empty() && quantizations(decisions).next().is_none() {
@@ -193,7 +194,7 @@ impl Planner<'_> {
         notes
     }
 
-    /// Says so if none of the patterns of a named recipe matches a weight.
+    /// Returns a note if the requested recipe matches no weight.
     fn recipe_mismatch(&self, decisions: &[Decision]) -> Option<Message> {
         let (recipe, key) = (&self.request.model.recipe, decisions.last()?.weight.key);
         let matches_none = decisions.iter().all(|layer| matches!(layer.reason, Reason::NotListed));
@@ -207,7 +208,7 @@ impl Planner<'_> {
         })
     }
 
-    /// Why `auto` has no format to offer.
+    /// Explains why `auto` found no format.
     fn no_format(&self) -> String {
         let (options, machine) = (self.request.options, &self.request.machine);
         let is_for_speed =
@@ -234,7 +235,8 @@ impl Planner<'_> {
                 let cause = reason
                     .as_ref()
                     .map_or("The target has no NVIDIA GPU".to_owned(), |it| format!("No GPU was found ({it})"));
-                // A caller that says what is native runs the model itself, so its user has no other target to name.
+                // A caller that sets `native` runs the model itself, so suggesting another target would not help its
+                // user.
                 match options.native {
                     Some(_) => format!("{cause}. {save_memory}"),
                     None => format!(
@@ -246,7 +248,7 @@ impl Planner<'_> {
     }
 }
 
-/// It goes by the root mean square of the formats' typical errors, over all the layers that could have been quantized.
+/// Rates the root mean square of the formats' typical errors, over all the layers that could have been quantized.
 fn expected_quality(decisions: &[Decision]) -> Option<Quality> {
     let squared_error =
         |layer: Conversion| layer.selection.values() as f64 * layer.format.traits().typical_error.powi(2);
@@ -255,7 +257,7 @@ fn expected_quality(decisions: &[Decision]) -> Option<Quality> {
     Some(Quality::of_error((total / values).sqrt()))
 }
 
-/// Sums up why no layer is converted, by the commonest reasons.
+/// Explains why no layer is converted, by listing the most common reasons.
 fn nothing_to_convert(decisions: &[Decision]) -> String {
     let mut counts: IndexMap<String, usize> = IndexMap::new();
     decisions.iter().for_each(|layer| *counts.entry(layer.reason.to_string()).or_default() += 1);

@@ -1,4 +1,4 @@
-//! What a plan was made from, and what running its steps has shown, for the plan that follows it.
+//! A plan's inputs and the results of running its steps, which are kept so that the plan can be revised.
 
 use std::sync::Arc;
 
@@ -16,11 +16,11 @@ pub(crate) struct History {
     pub(super) ruled_out: HashMap<Arc<str>, Vec<(Scheme, Inaccuracy)>>,
     /// The names of the steps that earlier plans have run.
     pub(super) steps_done: HashSet<String>,
-    /// The tensors that those steps have converted, to this format, or that must stay as they are.
-    pub(super) settled: HashMap<String, Option<Format>>,
+    /// The tensors that a revision must not change, each with the format that those steps gave it, if any.
+    pub(super) finalized: HashMap<String, Option<Format>>,
 }
 
-/// The layer that a scheme has ruined, and its error.
+/// A layer for which a scheme was too inaccurate, and the measured error.
 #[derive(Clone, Debug)]
 pub(super) struct Inaccuracy {
     pub layer: Arc<str>,
@@ -43,15 +43,16 @@ impl History {
     }
 
     pub(super) fn is_done(&self, key: &str) -> bool {
-        self.settled.contains_key(key)
+        self.finalized.contains_key(key)
     }
 
     /// The format that an earlier plan has given the weight `key`.
     pub(super) fn format_of(&self, key: &str) -> Option<Format> {
-        *self.settled.get(key)?
+        *self.finalized.get(key)?
     }
 
-    /// What is left to do of `step`. The step that renames tensors may have gained a layer that now stays in floats.
+    /// Returns what remains to be done of `step`. A finished rename step may have gained a layer that is no longer
+    /// quantized.
     pub(super) fn remainder(&self, step: Step) -> Option<Step> {
         if !self.steps_done.contains(&step.name) {
             return Some(step);
@@ -65,7 +66,7 @@ impl History {
 /// A tensor's name, and the start and length of the bytes that the planner has read.
 type PeekKey = (String, usize, usize);
 
-/// All that a plan in memory was made from. It holds no weights, which may be gone when the plan is revised.
+/// The inputs of an in-memory plan. The weights are not included, because they may be gone when the plan is revised.
 pub(super) struct Origin {
     pub infos: Vec<TensorInfo>,
     pub metadata: Metadata,

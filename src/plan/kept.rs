@@ -1,4 +1,4 @@
-//! Counts the bytes that stay in floats, by cause.
+//! Counts the unquantized bytes, by cause.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -10,9 +10,9 @@ use crate::format::Element;
 #[derive(Default)]
 pub(super) struct Kept {
     pub by_code: BTreeMap<&'static str, u64>,
-    /// By a description of the layers, the most bytes first.
+    /// The bytes by a description of the layers, largest first.
     pub by_cause: Vec<(&'static str, u64)>,
-    /// The bytes of the model itself that stay although the user has not asked for that.
+    /// The bytes of the model itself that are unquantized although the user did not ask for that.
     pub unwanted: u64,
 }
 

@@ -1,4 +1,4 @@
-//! The plan: from names, shapes, markers, a recipe and a target to steps, reasons and byte counts.
+//! Planning: turns tensor names, shapes, markers, a recipe and a target into steps, reasons and byte counts.
 //!
 //! The phases are `select` → `candidates` → `allocate` → `reconcile` → `assemble`, and `explain` puts the decisions into
 //! words. They ask the [`Engine`](crate::engine::Engine) about everything that depends on who loads the result.
@@ -19,10 +19,10 @@ mod reconcile;
 pub(crate) mod report;
 mod revision;
 mod select;
+mod simulation;
 mod step;
 #[cfg(test)]
 mod tests;
-mod walk;
 mod warnings;
 
 use std::sync::atomic::AtomicBool;
@@ -46,14 +46,14 @@ use history::Origin;
 use planner::Planner;
 use report::Report;
 pub(crate) use revision::for_memory;
+use simulation::Simulation;
 pub use step::Step;
 pub(crate) use step::{Job, Parts};
-use walk::Walk;
 
 /// The steps that rewrite a table, and the reasons for them.
 pub struct Plan {
     pub(crate) steps: Vec<Step>,
-    /// A file's plan keeps no steps.
+    /// Whether there are any steps. `steps` cannot show this for a file's plan, where it is always empty.
     pub(crate) has_work: bool,
     /// How many tensors the result has.
     pub(crate) tensors_after: usize,
@@ -61,9 +61,9 @@ pub struct Plan {
     pub(crate) source_bytes: u64,
     pub(crate) threads: usize,
     pub(crate) backend: Option<Backend>,
-    /// The complaints about `include` and `exclude`.
+    /// A message for each `include` or `exclude` pattern that matched nothing.
     pub(crate) unmatched: Vec<String>,
-    /// A weight that stays quantized, and that only the source's config may describe.
+    /// An unchanged quantized weight, if any, that only the source's config can describe.
     pub(crate) needs_source_config: Option<String>,
     /// Set when `auto` has fallen back to the CPU, so that later steps do not try again.
     pub(crate) gpu_has_failed: AtomicBool,
@@ -74,7 +74,7 @@ pub struct Plan {
     history: Mutex<History>,
     /// The numbers of the steps that have run.
     numbers_done: Mutex<HashSet<usize>>,
-    /// A file's plan has none.
+    /// The inputs needed to revise the plan. A file's plan has none.
     origin: Option<Arc<Origin>>,
     report: Report,
 }
@@ -95,10 +95,10 @@ impl Plan {
     }
 }
 
-/// Makes a plan's steps anew, and gives each to a visitor.
+/// Regenerates a plan's steps, and passes each to a visitor.
 pub(crate) type Replay<'r> = &'r dyn Fn(Visit) -> Result<()>;
 
-/// Has `run` work with a plan that keeps no steps, since a file may have a million layers.
+/// Calls `run` with a plan that generates its steps on demand, because a file may have a million layers.
 pub(crate) fn for_file<'p, T>(
     table: &Table,
     peek: Peek,
@@ -138,7 +138,7 @@ fn make<'p, T>(
     let planner = Planner::new(&request, &*engine, history)?;
     let (layers, unmatched) = select::select(&planner)?;
     let candidates = planner.candidates(&layers);
-    // With no format there may be no GPU to ask, which the report says.
+    // If no format is available there may be no GPU to query, and the report explains that instead.
     let budget = options.budget.filter(|&budget| budget != Budget::Gpu || !candidates.widths.is_empty());
     let budget = budget.map(|budget| planner.budget_in_bytes(budget, probe)).transpose()?;
     let Allocation { decisions, format, fit } = planner.allocate(layers, &candidates, budget)?;
@@ -147,17 +147,17 @@ fn make<'p, T>(
     summary.warnings.extend(engine::source::warnings(&request, &decisions, summary.config.is_some(), peek)?);
 
     let replay = |visit: Visit| planner.assemble(&decisions, visit);
-    let (mut walk, mut shared, mut steps) = (Walk::new(table), step::Shared::default(), Vec::new());
+    let (mut simulation, mut shared, mut steps) = (Simulation::new(table), step::Shared::default(), Vec::new());
     replay(&mut |mut step| {
-        walk.take(&mut step)?;
+        simulation.apply(&mut step)?;
         if route.is_in_memory() {
             steps.extend(history.remainder(step).map(|step| shared.compact(step)));
         }
         Ok(())
     })?;
     let (has_work, bytes_after, tensors_after, source_bytes) =
-        (walk.steps > 0, walk.bytes, walk.tensors, walk.source_bytes);
-    drop(walk);
+        (simulation.steps > 0, simulation.bytes, simulation.tensors, simulation.source_bytes);
+    drop(simulation);
 
     let found = Found { candidates: &candidates, fit, unmatched: &unmatched, summary, has_work, bytes_after };
     let report = planner.report(&decisions, found);

@@ -1,4 +1,4 @@
-//! What every phase of planning reads.
+//! The state that all phases of planning share.
 
 use std::borrow::Cow;
 
@@ -27,7 +27,8 @@ impl<'a> Planner<'a> {
         })
     }
 
-    /// Whether the recipe drops `key`. A tensor beside a weight that is not understood goes with that weight, or not at all.
+    /// Whether the recipe removes `key`. A tensor that may belong to a weight in an unknown layout is removed only with
+    /// that weight.
     pub fn is_dropped(&self, key: &'a str) -> bool {
         let matches = |key| self.request.relative(key).is_some_and(|name| self.drop.matches(name));
         matches(key) && self.request.survey.ambiguous_weight(key).is_none_or(matches)

@@ -1,4 +1,4 @@
-//! What a report says about the profile.
+//! The parts of a report that concern the calibration profile.
 
 use super::report::ProfileUse;
 use crate::engine::{Decision, Reason, Request, quantizations};
@@ -8,15 +8,15 @@ use crate::support::text::name_layers;
 
 pub(super) fn describe(request: &Request, decisions: &[Decision]) -> Option<ProfileUse> {
     request.profile.as_ref()?;
-    let guided = || quantizations(decisions).filter_map(|layer| layer.input_stats(request));
+    let calibrated = || quantizations(decisions).filter_map(|layer| layer.input_stats(request));
     Some(ProfileUse {
-        guided: guided().count(),
+        guided: calibrated().count(),
         lacking: lacking(request, decisions).count(),
-        tokens: profile::median_tokens(guided()),
+        tokens: profile::median_tokens(calibrated()),
     })
 }
 
-/// The layers that are rounded plainly.
+/// Returns the quantized layers for which the profile has no data.
 fn lacking<'d>(request: &Request, decisions: &'d [Decision]) -> impl Iterator<Item = &'d str> {
     let layers = quantizations(decisions).filter(|layer| request.profile.is_some() && layer.has_inputs());
     layers.filter(|layer| layer.input_stats(request).is_none()).map(|layer| layer.weight.key)
@@ -36,9 +36,9 @@ pub(super) fn warnings(request: &Request, decisions: &[Decision], used: Option<&
             format!("The profile has no input scale for {layers}. Such layers are not quantized."),
         );
     }
-    let dominated =
+    let with_outliers =
         quantizations(decisions).filter(|layer| layer.input_stats(request).is_some_and(|it| it.has_outlier_tokens));
-    if let Some(layers) = name_layers(dominated.map(|layer| layer.weight.key)) {
+    if let Some(layers) = name_layers(with_outliers.map(|layer| layer.weight.key)) {
         let cause =
             format!("A few outlier tokens dominate the profile of {layers}, so rounding is not calibrated there");
         warn(Code::OversizedTokens, format!("{cause}. Record a new profile with loadquant, which limits such tokens."));

@@ -1,4 +1,4 @@
-//! Makes the layers that stay agree with those that change, or refuses the plan.
+//! Makes the unchanged layers consistent with the converted ones, or rejects the plan.
 
 use std::mem;
 
@@ -11,7 +11,7 @@ use crate::model::dialect::{self, Convention, Evidence, State};
 use crate::support::error::{Result, error};
 
 impl<'a> Planner<'a> {
-    /// `format` is the one that the layers go to first.
+    /// `format` is the preferred format, which each layer tries first.
     pub fn reconcile(&self, mut decisions: Vec<Decision<'a>>, format: Option<Format>) -> Result<Vec<Decision<'a>>> {
         let converted = decisions.iter().filter(|layer| self.request.changes_marker(layer.weight.state));
         let formats: HashMap<_, _> =
@@ -22,7 +22,7 @@ impl<'a> Planner<'a> {
                 self.follow_group(layer, format)?;
             }
             if layer.format.is_none() {
-                self.settle_leftover(layer, format, quantizes_any)?;
+                self.reconcile_unconverted(layer, format, quantizes_any)?;
             }
         }
         Ok(decisions)
@@ -34,7 +34,7 @@ impl<'a> Planner<'a> {
         Some((dialect::sibling(weight.key, ""), info.shape().len()))
     }
 
-    /// The shared marker would be false for a weight that stayed behind.
+    /// Converts `layer` along with its group, because their shared marker would otherwise be wrong for it.
     fn follow_group(&self, layer: &mut Decision<'a>, format: Format) -> Result<()> {
         let key = layer.weight.key;
         if format.is_float() && layer.weight.state.quantized().and_then(|it| it.shared_record(key)).is_none() {
@@ -61,17 +61,22 @@ impl<'a> Planner<'a> {
             && (state.quantized().is_some_and(is_misread) || self.engine.unloadable_format(state).is_some())
     }
 
-    /// Deals with a layer that would stay.
-    fn settle_leftover(&self, layer: &mut Decision<'a>, format: Option<Format>, quantizes_any: bool) -> Result<()> {
+    /// Dequantizes or rejects an unconverted layer that the engine would misread.
+    fn reconcile_unconverted(
+        &self,
+        layer: &mut Decision<'a>,
+        format: Option<Format>,
+        quantizes_any: bool,
+    ) -> Result<()> {
         let (request, key, state) = (self.request, layer.weight.key, layer.weight.state);
         if matches!(state, State::Unexplained(Evidence::NoConfig)) && (request.requantizes() || request.dequantizes()) {
             let advice = "it is quantized, but no marker or config gives its layout, and the shapes alone are ambiguous. Convert \
              the folder that has its config.json, or pass source_config";
             return Err(error!(Unsupported, "{advice}").in_tensor(key));
         }
-        // Between the containers, it is the file that must be able to hold it.
+        // Between safetensors and GGUF, the output file must be able to store the layer even if nothing is quantized.
         let writes = quantizes_any || (request.changes_container() && format.is_some());
-        // A budget has counted it as floats, even if it then found room for every layer.
+        // The budget counted this layer as dequantized, even if no layer then had to be quantized.
         let is_counted = request.options.budget.is_some() && format.is_some();
         let unloadable = self.engine.unloadable_format(state);
         let is_decoded = (writes || is_counted || unloadable.is_some()) && self.goes_back_to_floats(state, format);

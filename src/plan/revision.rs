@@ -1,4 +1,4 @@
-//! Planning again, once a step has found that its format ruins a layer.
+//! Revises a plan after a step has found that its format is too inaccurate for a layer.
 //!
 //! A plan is made without reading the weights, so only a running step can find that out. The new plan is made for the
 //! same table as the first, so that its report and its budget cover the whole model.
@@ -40,11 +40,13 @@ pub(crate) fn for_memory<'p>(
 }
 
 impl Plan {
-    /// Fails if a sample of `step` shows a ruined layer, and rules that layer's scheme out for a revision. The layers of
-    /// one step share a marker or a scale, so it is ruled out for all of them.
+    /// Fails if a sample shows that a layer of `step` is too inaccurate, and rules out that scheme for a revised plan.
+    /// The scheme is ruled out for all layers of the step, because they share a marker or a scale.
     pub(crate) fn check_accuracy(&self, step: &Step, samples: &[Sample]) -> Result<()> {
-        let ruined = samples.iter().filter(|sample| sample.accuracy.is_inaccurate && !self.allows_inaccurate);
-        let Some(worst) = ruined.max_by(|a, b| a.accuracy.error.total_cmp(&b.accuracy.error)) else { return Ok(()) };
+        let inaccurate = samples.iter().filter(|sample| sample.accuracy.is_inaccurate && !self.allows_inaccurate);
+        let Some(worst) = inaccurate.max_by(|a, b| a.accuracy.error.total_cmp(&b.accuracy.error)) else {
+            return Ok(());
+        };
         let (inaccuracy, mut history) =
             (Inaccuracy { layer: worst.layer.clone(), error: worst.accuracy.error }, lock(&self.history));
         for job in &step.jobs {
@@ -65,7 +67,7 @@ impl Plan {
         Err(failure.in_tensor(&inaccuracy.layer))
     }
 
-    /// Records that `steps` have run. Their caller commits them.
+    /// Records that `steps` have run. The caller is responsible for committing them.
     pub(crate) fn mark_done(&self, steps: &[Step]) {
         lock(&self.numbers_done).extend(steps.iter().map(|step| step.number));
     }
@@ -76,17 +78,18 @@ impl Plan {
         for step in self.steps.iter().filter(|step| numbers.contains(&step.number)) {
             history.steps_done.insert(step.name.clone());
             let keys = step.removed.iter().chain(step.renamed.iter().map(|(old, _)| old));
-            history.settled.extend(keys.map(|key| (key.clone(), formats.get(key).copied().flatten())));
+            history.finalized.extend(keys.map(|key| (key.clone(), formats.get(key).copied().flatten())));
         }
-        // Such a caller has asked its loader only about the layers that the plan converts, so a budget must take no other.
+        // With `checked`, the caller has verified only the layers that this plan converts, so a budget must not add
+        // others.
         if self.origin.as_ref().is_some_and(|origin| origin.options.checked) {
             let kept = self.report.layers.iter().filter(|layer| layer.format.is_none());
-            history.settled.extend(kept.map(|layer| (layer.name.clone(), None)));
+            history.finalized.extend(kept.map(|layer| (layer.name.clone(), None)));
         }
         history
     }
 
-    /// The plan for what is left to do. `probe` gets the table and the options that this plan was made for.
+    /// Returns a plan for the remaining work. `probe` is called with this plan's table and options.
     pub(crate) fn revise(&self, probe: impl Fn(&Table, &Options) -> Probe) -> Result<Self> {
         let origin = self.origin.as_ref().ok_or_else(|| error!(Internal, "a file's plan cannot be revised"))?;
         let mut table = Table::new();

@@ -1,4 +1,4 @@
-//! Which tensors a recipe takes, and why it leaves each of the others.
+//! Determines which tensors a recipe selects, and why it skips each of the others.
 
 use foldhash::{HashMap, HashMapExt};
 
@@ -11,8 +11,8 @@ use crate::support::error::{Result, error};
 use crate::support::text;
 use crate::table::TensorInfo;
 
-/// Every matrix, and every other tensor that is taken or not understood. With them comes a
-/// complaint for each `include` or `exclude` pattern that matches none.
+/// Returns every matrix, and every other tensor that is selected or has an unknown layout. Also returns a message for
+/// each `include` or `exclude` pattern that matches none of them.
 pub(super) fn select<'a>(planner: &Planner<'a>) -> Result<(Vec<Layer<'a>>, Vec<String>)> {
     let (request, selector) = (planner.request, Selector::new(planner)?);
     let mut include = Filter::new("include", &request.options.include)?;
@@ -23,9 +23,11 @@ pub(super) fn select<'a>(planner: &Planner<'a>) -> Result<(Vec<Layer<'a>>, Vec<S
         let weight = Weight { key, new_key: planner.new_key(key), state: request.survey.state(key) };
         let mut selection = if planner.is_dropped(key) { Err(Reason::Dropped) } else { selector.select(info, &weight) };
         let is_stacked = info.shape().len() == 3 && (!weight.state.is_plain() || key.contains("expert"));
-        // The other kind of file cannot hold its layout, so even a quantized norm needs a decision.
-        let can_stay = weight.state.is_understood() && (weight.state.is_plain() || !request.changes_container());
-        if selection.is_err() && info.shape().len() != 2 && !is_stacked && can_stay {
+        // Between safetensors and GGUF, the output cannot store the input's layouts, so even a quantized norm needs a
+        // decision.
+        let can_be_unchanged =
+            weight.state.is_understood() && (weight.state.is_plain() || !request.changes_container());
+        if selection.is_err() && info.shape().len() != 2 && !is_stacked && can_be_unchanged {
             continue;
         }
         let is_included = include.matches(&weight.new_key) || include.patterns.is_empty();
@@ -44,7 +46,7 @@ pub(super) fn select<'a>(planner: &Planner<'a>) -> Result<(Vec<Layer<'a>>, Vec<S
         }
         selected.push(Layer { weight, selection });
     }
-    Ok((selected, include.complaints().chain(exclude.complaints()).collect()))
+    Ok((selected, include.unmatched_messages().chain(exclude.unmatched_messages()).collect()))
 }
 
 /// The patterns of `include` or `exclude`, and which of them have matched.
@@ -66,7 +68,7 @@ impl<'a> Filter<'a> {
         !matching.is_empty()
     }
 
-    fn complaints(&self) -> impl Iterator<Item = String> {
+    fn unmatched_messages(&self) -> impl Iterator<Item = String> {
         let unmatched = self.patterns.iter().zip(&self.matched).filter(|&(_, &matched)| !matched);
         unmatched.map(|(pattern, _)| {
             format!(
@@ -77,7 +79,7 @@ impl<'a> Filter<'a> {
     }
 }
 
-/// The recipe, ready to be asked about each weight.
+/// The recipe with its patterns compiled.
 struct Selector<'a> {
     request: &'a Request<'a>,
     engine: &'a dyn Engine,
@@ -107,7 +109,7 @@ impl<'a> Selector<'a> {
         }
         let name = request.relative(key).ok_or(Reason::OutsidePrefix(&request.model.prefix))?;
         let (index, rule) = match self.rule(name, weight, &source) {
-            Err(refusal) if self.is_embedding(key, &source, &refusal) => {
+            Err(skip_reason) if self.is_embedding(key, &source, &skip_reason) => {
                 return Ok(Selection { is_embedding: true, ..Selection::without_rule(source) });
             }
             selection => selection?,
@@ -121,18 +123,18 @@ impl<'a> Selector<'a> {
         Ok(Selection { block: self.block(name)?, ..selection })
     }
 
-    /// Whether a budget may convert `key` as an embedding. A recipe that is named is obeyed, unless the model is converted
-    /// for size alone and the recipe says nothing of `key`.
-    fn is_embedding(&self, key: &str, source: &Readable, refusal: &Reason) -> bool {
+    /// Whether a budget may quantize `key` as an embedding. A requested recipe prevents that, unless the model is
+    /// quantized only for size and the recipe does not mention `key`.
+    fn is_embedding(&self, key: &str, source: &Readable, skip_reason: &Reason) -> bool {
         let is_open = !self.request.obeys_recipe()
-            || (self.engine.purpose() == Purpose::Size && matches!(refusal, Reason::NotListed));
+            || (self.engine.purpose() == Purpose::Size && matches!(skip_reason, Reason::NotListed));
         self.request.options.budget.is_some()
             && is_open
             && source.shape.len() == 2
             && !self.engine.embedding_formats(key).is_empty()
     }
 
-    /// How to read a weight, if what it is lets it be converted.
+    /// Returns how to read a weight, or why its dtype or layout prevents converting it.
     fn source(&self, info: &TensorInfo, state: &'a State) -> Result<Readable, Reason<'a>> {
         let dequantizes = self.request.dequantizes();
         let source = match (state, Element::of_float(info.dtype())) {
@@ -140,7 +142,7 @@ impl<'a> Selector<'a> {
             (State::Plain, None) => return Err(Reason::NotFloat(info.dtype())),
             (State::Plain, Some(_)) if dequantizes => return Err(Reason::NotQuantized),
             (State::Plain, Some(element)) => Readable::plain(info, element),
-            // The user must settle this doubt, but only if the recipe turns out to take the layer.
+            // This ambiguity is an error, but only if the recipe turns out to select the layer.
             (State::Unexplained(Evidence::ScaledFloats(_)), Some(element)) if !dequantizes => {
                 Readable::plain(info, element)
             }
@@ -149,23 +151,23 @@ impl<'a> Selector<'a> {
         if info.elements() == 0 { Err(Reason::Empty) } else { Ok(source) }
     }
 
-    /// The first rule that takes the weight, or else the last refusal.
+    /// Returns the first rule that selects the weight, or else the reason from the last rule that matched its name.
     fn rule(&self, name: &str, weight: &Weight, source: &Readable) -> Result<(usize, &'a Rule), Reason<'a>> {
-        let mut refusal = Reason::NotListed;
+        let mut skip_reason = Reason::NotListed;
         for (index, (rule, (patterns, except))) in self.request.model.recipe.layers.iter().zip(&self.rules).enumerate()
         {
             if patterns.matches(name) {
-                refusal = match check_rule(rule, weight, source) {
+                skip_reason = match check_rule(rule, weight, source) {
                     Err(reason) => reason,
                     Ok(()) if except.matches(name) => Reason::Excepted,
                     Ok(()) => return Ok((index, rule)),
                 };
             }
         }
-        Err(refusal)
+        Err(skip_reason)
     }
 
-    /// The weight's block and the size of its stack, unless that block is to stay.
+    /// Returns the weight's block number and the size of its stack, or a reason if that block is skipped.
     fn block(&self, name: &str) -> Result<Option<(usize, usize)>, Reason<'a>> {
         let Some((stack, number, _)) = text::split_block(name) else { return Ok(None) };
         let count = self.stacks.get(stack).copied().unwrap_or(number + 1);
@@ -178,7 +180,7 @@ impl<'a> Selector<'a> {
     }
 }
 
-/// Checks all of a rule but its patterns.
+/// Checks all of a rule's conditions except its name patterns.
 fn check_rule<'a>(rule: &'a Rule, weight: &Weight, source: &Readable) -> Result<(), Reason<'a>> {
     let shape = &source.shape;
     let (rows, width) = rows_and_width(&shape[shape.len().saturating_sub(2)..]);

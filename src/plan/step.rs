@@ -1,4 +1,4 @@
-//! A step: a group of changes to the table that commits whole or not at all.
+//! A step is a group of changes to the table that is committed atomically.
 
 use std::sync::Arc;
 
@@ -22,26 +22,26 @@ pub struct Step {
     pub name: String,
     /// The entries that it reads.
     pub inputs: Vec<TensorInfo>,
-    /// The keys that leave the table, the inputs among them.
+    /// The keys to remove from the table, including those of the inputs.
     pub removed: Vec<String>,
     /// Entries that keep their data: the old name and the new.
     pub renamed: Vec<(String, String)>,
     /// Metadata to set; `None` deletes its key.
     pub metadata: Vec<(String, Option<String>)>,
-    pub(crate) outputs: Vec<Product>,
+    pub(crate) outputs: Vec<StepOutput>,
     pub(crate) jobs: Vec<Job>,
     /// Whether its jobs get one tensor scale.
     pub(crate) shares_amax: bool,
-    /// Its place in the plan.
+    /// The step's index in the plan.
     pub(crate) number: usize,
     /// The source bytes of all earlier steps.
     pub(crate) bytes_before: u64,
 }
 
 #[derive(Debug)]
-pub(crate) struct Product {
+pub(crate) struct StepOutput {
     pub info: TensorInfo,
-    /// Its bytes, unless a job writes them.
+    /// The output's bytes, unless a job writes them.
     pub constant: Option<Arc<[u8]>>,
 }
 
@@ -52,17 +52,17 @@ pub(crate) struct Job {
     pub source: Arc<Parts>,
     pub target: Arc<Parts>,
     pub encoding: Encoding,
-    /// What guides its rounding.
+    /// The profile's statistics for calibrated rounding.
     pub input_stats: Option<Arc<profile::InputStats>>,
-    /// If its source is a bank that is cut: how, and which of all the bank's layers this is.
+    /// If the source is stacked experts that are split: how they are split, and the index of this job's layer.
     pub piece: Option<Box<(Cut, usize)>>,
 }
 
-/// Where a stored weight's parts are among a step's inputs, or its outputs.
+/// The indices of a stored weight's parts among a step's inputs or outputs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Parts {
     pub packing: Packing,
-    /// How many matrices are stacked; 1 except in an expert bank.
+    /// The number of stacked matrices, which is 1 except for stacked experts.
     pub experts: usize,
     pub codes: usize,
     pub side_planes: Vec<(Role, usize)>,
@@ -78,7 +78,7 @@ impl Parts {
     }
 }
 
-/// What many steps have alike, so that a plan keeps one copy of each.
+/// Interns the values that many steps have in common, so that a plan stores each only once.
 #[derive(Default)]
 pub(super) struct Shared {
     parts: HashSet<Arc<Parts>>,
@@ -86,7 +86,7 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    /// The same step in as little memory as it can have.
+    /// Minimizes the memory that `step` uses.
     pub fn compact(&mut self, mut step: Step) -> Step {
         fn share<T: Eq + std::hash::Hash + ?Sized>(known: &mut HashSet<Arc<T>>, value: &mut Arc<T>) {
             match known.get(value) {
@@ -137,7 +137,7 @@ impl Step {
 
     fn add_input(&mut self, table: &Table, key: &str) -> Result<usize> {
         self.inputs.push(table.info(key).ok_or_else(|| error!(Internal, "'{key}' is not in the table"))?.clone());
-        // A key may be removed twice: the walk through the finished steps keeps the first.
+        // A key may be listed twice. The simulation of the finished step removes the duplicate.
         self.removed.push(key.to_owned());
         Ok(self.inputs.len() - 1)
     }
@@ -151,11 +151,11 @@ impl Step {
 
     pub(crate) fn add_output(&mut self, entry: Entry, device: Device) -> Result<usize> {
         let info = TensorInfo::new(entry.key, entry.dtype, entry.shape)?.on(device);
-        self.outputs.push(Product { info, constant: entry.constant.map(Into::into) });
+        self.outputs.push(StepOutput { info, constant: entry.constant.map(Into::into) });
         Ok(self.outputs.len() - 1)
     }
 
-    /// Adds the inputs of the weight `key`, and gives their places.
+    /// Adds the inputs of the weight `key`, and returns their indices.
     pub(crate) fn read_weight(&mut self, table: &Table, key: &str, source: &Readable) -> Result<Parts> {
         // Only some formats' loaders apply AWQ's factors to the activations, so they are folded in.
         let factors = pre_quant_scale(table, key);
@@ -194,7 +194,7 @@ impl Step {
         self.add_encoding(parts, target, encoding, device)
     }
 
-    /// Adds the conversion of each layer in the bank `key` to its own target.
+    /// Adds a job for each layer in the stacked experts `key`, each with its own target.
     #[expect(clippy::too_many_arguments)]
     pub(crate) fn add_stack(
         &mut self,
@@ -206,9 +206,9 @@ impl Step {
         encoding: Encoding,
         device: Option<Device>,
     ) -> Result<()> {
-        let bank = self.read_weight(table, key, source)?;
+        let stack = self.read_weight(table, key, source)?;
         let [rows, width] = cut.shape;
-        let layer = Parts { packing: Packing { rows, width, ..bank.packing }, experts: 1, ..bank };
+        let layer = Parts { packing: Packing { rows, width, ..stack.packing }, experts: 1, ..stack };
         for (number, target) in targets.enumerate() {
             self.add_encoding(layer.clone(), target?, encoding, device)?;
             self.jobs.last_mut().into_iter().for_each(|job| job.piece = Some(Box::new((cut, number))));
@@ -229,7 +229,7 @@ impl Step {
         self.outputs[codes].info.share_name(&self.inputs[parts.codes]);
         let add = |(role, entry)| Ok((role, self.add_output(entry, device)?));
         let side_planes = target.side_planes.into_iter().map(add).collect::<Result<_>>()?;
-        // Packed banks share their marker. It stays on the host, where the engine reads it.
+        // Stacked experts in one module share a marker. Markers are stored on the host, where the engine reads them.
         let is_new = |new: &Entry| self.outputs().all(|output| output.name() != new.key);
         if let Some(marker) = target.marker.filter(is_new) {
             self.add_output(marker, Device::Cpu)?;
@@ -255,7 +255,7 @@ impl Step {
         Ok(())
     }
 
-    /// The keys that leave for good. What an output replaces keeps its place in the table's order.
+    /// Returns the removed keys that no output replaces. A replaced tensor keeps its position in the table.
     pub(crate) fn gone(&self) -> impl Iterator<Item = &str> {
         let replaced: HashSet<_> = self.outputs().map(TensorInfo::name).collect();
         self.removed.iter().map(String::as_str).filter(move |key| !replaced.contains(key))
@@ -265,7 +265,7 @@ impl Step {
         self.metadata.iter().for_each(|(key, value)| set_metadata(metadata, key, value.as_deref()));
     }
 
-    /// Applies the step to `table`. Gives the tensors that have left it.
+    /// Applies the step to `table`, and returns the tensors that were removed or replaced.
     pub(crate) fn commit<'a>(&self, table: &mut Table<'a>, outputs: Vec<Tensor<'a>>) -> Vec<Tensor<'a>> {
         let mut left: Vec<_> = self.gone().filter_map(|key| table.remove(key)).collect();
         for (old, new) in &self.renamed {

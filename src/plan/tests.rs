@@ -1,4 +1,4 @@
-//! The planner with an engine that exists only here, on tables without data.
+//! Tests the planner with a mock engine, on tables without data.
 
 use safetensors::Dtype::BF16;
 use serde_json::json;
@@ -9,7 +9,7 @@ use crate::format::Format::{self, Int8Convrot, W4a8, W6a8};
 use crate::options::EngineName;
 use crate::table::{Tensor, TensorInfo};
 
-/// It loads three widths, and fuses the layers `a` and `b` of each block.
+/// An engine that loads three bit widths, and fuses the layers `a` and `b` of each block.
 struct Example {
     mixes_formats: bool,
 }
@@ -40,7 +40,7 @@ impl Engine for Example {
     }
 }
 
-/// The formats of the three blocks of a model within `percent` of its size.
+/// Returns the formats of a model's three blocks under a budget of `percent` of its size.
 fn blocks(percent: u64, mixes_formats: bool) -> Vec<Option<Format>> {
     let mut table = Table::new();
     for name in (0..3).flat_map(|block| ["a", "b"].map(|layer| format!("blocks.{block}.{layer}.weight"))) {

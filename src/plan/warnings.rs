@@ -10,7 +10,7 @@ use crate::support::message::{Code, Message};
 use crate::support::text;
 
 impl Planner<'_> {
-    /// By how much the smallest plan misses the budget, and what would go further.
+    /// Warns if the smallest plan exceeds the budget, and suggests how to make it smaller.
     pub fn about_the_budget(
         &self,
         decisions: &[Decision],
@@ -48,7 +48,7 @@ impl Planner<'_> {
         )))
     }
 
-    /// The layers that have another format, or none, because the first would have ruined them.
+    /// Warns about layers whose planned format turned out too inaccurate, and was replaced or dropped.
     pub fn about_inaccurate_layers(&self, decisions: &[Decision]) -> Option<Message> {
         let layers = text::name_layers(
             decisions.iter().map(|layer| layer.weight.key).filter(|key| self.history.was_inaccurate(key)),
@@ -59,19 +59,19 @@ impl Planner<'_> {
         )))
     }
 
-    /// Says so if most of the model stays in floats, although the user has not narrowed the choice of layers.
+    /// Warns if most of the model is not quantized, although the user has not restricted the layers.
     pub fn about_little_saving(&self, decisions: &[Decision], kept: &Kept) -> Option<Message> {
-        const MOST_UNQUANTIZED: f64 = 0.75;
+        const MAX_UNQUANTIZED: f64 = 0.75;
         let share = kept.unwanted as f64 / self.source_size() as f64;
         let is_default = !self.request.obeys_recipe() && self.request.options.budget.is_none();
-        (is_default && share > MOST_UNQUANTIZED && quantizations(decisions).next().is_some()).then(|| {
+        (is_default && share > MAX_UNQUANTIZED && quantizations(decisions).next().is_some()).then(|| {
             let share = 100.0 * share;
             Code::MostlyUnquantized
                 .message(format!("{share:.0}% of the model stays unquantized, so little memory is saved."))
         })
     }
 
-    /// The layers that the recipe selects and the format cannot hold, if they make up 1% of the result or more.
+    /// Warns about selected layers whose shape the format does not support, if they make up at least 1% of the result.
     pub fn about_unsupported_shapes(&self, decisions: &[Decision], bytes_after: u64) -> Option<Message> {
         let is_unsupported = |layer: &&Decision| layer.weight.state.is_plain() && layer.reason.is_about_shape();
         let size =

@@ -1,4 +1,4 @@
-//! Runs steps whose tensors lie on one GPU, and waits for it once.
+//! Runs several steps whose tensors are on one GPU, with a single synchronization.
 
 use super::executor::Executor;
 use super::operand::{Factors, StepData};
@@ -13,19 +13,19 @@ use crate::plan::{Job, Plan, Step};
 use crate::support::error::Result;
 use crate::support::memory::Device;
 
-/// A job, and where to find what the batch says about it.
+/// A job in the batch, with the indices of its results.
 struct Queued<'a> {
     step: usize,
     job: &'a Job,
-    /// The group of each of its matrices, if it has a tensor scale.
+    /// The amax group of each of the job's matrices, if the format has a tensor scale.
     groups: Vec<usize>,
-    /// Which of the wanted ranges are its stored scales, and the rows that are sampled.
+    /// The indices in `Batch::wanted` of the job's stored scales and of its sampled rows.
     scales: Option<usize>,
     sampled: Vec<usize>,
 }
 
-/// Gives `None` if the steps cannot run as a batch, or if an amax or a scale has come back wrong. The caller then runs them
-/// one by one, which names the cause.
+/// Returns `None` if the steps cannot run as a batch, or if an amax or a scale came back wrong. The caller then runs
+/// them one by one, which identifies the cause.
 pub(super) fn run(
     context: &Context,
     plan: &Plan,
@@ -71,7 +71,7 @@ pub(super) fn run(
     if !amax.iter().all(|amax| amax.is_finite()) || !queued.iter().all(has_its_scales) {
         return Ok(None);
     }
-    // Every ruined layer of the batch is recorded, so that one revision of the plan covers them all.
+    // Record every inaccurate layer in the batch, so that one revision of the plan covers them all.
     let (mut work, mut accuracy) = (Work::default(), Ok(()));
     for one in &queued {
         let (executor, inputs) = (&mut executors[one.step], &data[one.step].inputs);
@@ -86,7 +86,7 @@ pub(super) fn run(
     accuracy.map(|()| Some(work))
 }
 
-/// Adds a step's jobs, unless one of them needs staging or has a wrong kernel.
+/// Adds a step's jobs to the batch. Returns `None` if one needs staging, or if its kernel has failed the self-test.
 fn add<'a>(
     batch: &mut Batch<'a>,
     executor: &mut Executor,
@@ -113,7 +113,7 @@ fn add<'a>(
         {
             return Ok(None);
         }
-        let mut room = Planes::from_fn(|role| {
+        let mut sinks = Planes::from_fn(|role| {
             let place = job.target.place_of(role).filter(|_| role.is_banded()).and_then(on_gpu);
             place.map_or_else(Sink::default, |(ordinal, address, len)| Sink::Gpu { ordinal, address, len })
         });
@@ -121,7 +121,7 @@ fn add<'a>(
         for (expert, &input) in inputs.iter().enumerate() {
             let (packing, encoding) = (job.target.packing, job.encoding);
             let output =
-                Output { packing, encoding, planes: take_matrix(&mut room, &packing), row_amax: None, feedback: None };
+                Output { packing, encoding, planes: take_matrix(&mut sinks, &packing), row_amax: None, feedback: None };
             let task = Task { input, output };
             if !cuda::is_direct(&task) || packing.rows * packing.width > cuda::MAX_PER_LAUNCH {
                 return Ok(None);

@@ -1,4 +1,4 @@
-//! What outlasts a call: the probe's answer and the GPUs that have been started.
+//! The state that is kept between calls: the result of the GPU probe, and the initialized GPUs.
 
 use once_cell::sync::OnceCell;
 use once_cell::unsync::Lazy;
@@ -12,7 +12,7 @@ use crate::support::error::{Result, error};
 use crate::support::memory::Device;
 use crate::table::Table;
 
-/// Owns what is costly to make, and makes it when first needed. Threads may share one.
+/// Caches expensive resources, such as CUDA modules, and creates them on first use. Threads may share a context.
 #[derive(Default)]
 pub struct Context {
     probe: OnceCell<Probe>,
@@ -35,8 +35,9 @@ impl Context {
         plan::for_memory(table, &peek, options, &|| &probe)
     }
 
-    /// A plan for what is left of `plan`, after a step has failed because its format would ruin a layer. Every step that
-    /// has succeeded must be committed. The new plan has only the other steps, and its report covers the whole model.
+    /// Returns a plan for the rest of `plan`, after a step has failed because its format is too inaccurate. Every
+    /// successful step must be committed first. The new plan has only the remaining steps, but its report covers the
+    /// whole model.
     pub fn revise(&self, plan: &Plan) -> Result<Plan> {
         plan.revise(|table, options| self.probed_for_table(table, options))
     }
@@ -46,7 +47,7 @@ impl Context {
         self.probed_for(devices.find_map(|device| if let Device::Cuda(gpu) = device { Some(gpu) } else { None }))
     }
 
-    /// The probe's answer with only the GPU that will run the model: `destination`, or else the current device.
+    /// Returns the probe's result with only the GPU that will run the model: `destination`, or else the current device.
     pub(crate) fn probed_for(&self, destination: Option<u32>) -> Probe {
         let mut probe = self.probed().clone();
         if probe.gpus.len() > 1 {
@@ -62,7 +63,7 @@ impl Context {
         self.probe.get_or_init(cuda::probe)
     }
 
-    /// Reads a marker or the like for the planner, wherever it lies.
+    /// Reads a small tensor, such as a marker, from any device.
     fn read_small(&self, source: Source) -> Result<Vec<u8>> {
         match source.device() {
             Device::Cuda(ordinal) => self.gpus.get(ordinal)?.download(source, None),

@@ -1,4 +1,4 @@
-//! One matrix into the caller's buffers, with no table, name or plan.
+//! Encodes a single matrix into the caller's buffers, without a table or a plan.
 
 use safetensors::Dtype;
 
@@ -15,40 +15,40 @@ use crate::support::float_mode::with_ieee_floats;
 /// The number of [`Encoder::part_lens`].
 pub const PARTS: usize = Role::ALL.len();
 
-/// How to encode one matrix on the CPU. The bytes are those that a plan gives the same matrix.
+/// The settings for encoding one matrix on the CPU. The result is the same as with a plan.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Encoder<'a> {
-    /// What to write.
+    /// The format to write.
     pub format: Format,
     /// BF16, F16 or F32.
     pub dtype: Dtype,
-    /// Its rows, and their width.
+    /// The number of rows, and their width.
     pub shape: [usize; 2],
-    /// Whose layout to write; by default, that of the first of comfy, compressed-tensors and ggml that has the format.
+    /// The layout to write. The default is the first of comfy, compressed-tensors and ggml that supports the format.
     pub dialect: Option<Dialect>,
     /// How scales are chosen below 8 bits.
     pub scales: Scales,
     /// For each column, the mean square of the inputs that it multiplies, in any unit.
     pub importance: Option<&'a [f32]>,
-    /// The most threads to use, the calling one included.
+    /// The maximum number of threads, including the calling thread.
     pub threads: usize,
 }
 
 impl Encoder<'_> {
-    /// On the calling thread, with searched scales.
+    /// Creates an encoder that runs on the calling thread and searches for scales.
     pub fn new(format: Format, dtype: Dtype, shape: [usize; 2]) -> Self {
         Self { format, dtype, shape, dialect: None, scales: Scales::Search, importance: None, threads: 1 }
     }
 
-    /// The bytes of the codes, the block scales, the row scales, the tensor scale and the codebook; 0 for a part that the
-    /// format lacks.
+    /// Returns the sizes in bytes of the codes, block scales, row scales, tensor scale and codebook. A part that the
+    /// format does not have is 0.
     pub fn part_lens(&self) -> Result<[usize; PARTS]> {
         self.target().map(|(packing, _)| packing.all_lens().0)
     }
 
-    /// Encodes row-major `values`. Each of `parts` has at least its length, and those after the last that has one may be
-    /// left out.
+    /// Encodes row-major `values`. Each of `parts` must be at least as long as [`Self::part_lens`] says. Trailing empty
+    /// parts may be omitted.
     pub fn encode(&self, values: &[u8], parts: &mut [&mut [u8]]) -> Result<()> {
         let ((packing, is_reciprocal), [rows, width]) = (self.target()?, self.shape);
         let source = Packing { scheme: Scheme::plain(self.element()?), layout: Layout::PLAIN, rows, width };

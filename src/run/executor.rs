@@ -1,10 +1,10 @@
-//! Picks where a step runs, and falls back to the CPU if a GPU that was only a preference fails.
+//! Chooses the device on which a step runs, and falls back to the CPU if an optional GPU fails.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::operand::{Data, StepData};
-use super::{Context, Hooks, trial};
+use super::{Context, Hooks, self_test};
 use crate::format::{Planes, Role};
 use crate::kernels::cpu::host::{Converters, Host};
 use crate::kernels::cpu::{Kernels, thread_rate};
@@ -18,8 +18,8 @@ use crate::plan::{Job, Plan, Step};
 use crate::support::error::{Error, ErrorKind, Result, bail, error};
 use crate::support::memory::{Device, Stream, zeroed};
 
-/// Rough costs, which only steer `auto`: a round trip over PCIe 3, in input bytes a second, and
-/// the seconds to start a GPU and to run one step on it.
+/// Rough costs that `auto` uses to choose a backend: the rate of a round trip over PCIe 3 in input bytes per second,
+/// the seconds to initialize a GPU, and the seconds to run one step on it.
 const PCIE_RATE: f64 = 8e9;
 const START_SECONDS: f64 = 0.5;
 const STEP_SECONDS: f64 = 2e-4;
@@ -29,14 +29,14 @@ pub(crate) struct Executor<'a> {
     pub converters: Converters,
     pub plan: &'a Plan,
     pub gpu: Option<Arc<Card>>,
-    /// The caller's stream, if any tensor lies on the GPU.
+    /// The caller's stream, if any tensor is on the GPU.
     stream: Option<Stream>,
     /// Whether the CPU may take over.
     is_optional: bool,
-    /// Set if a kernel is wrong, but the tensors lie on its GPU.
+    /// Set if a kernel has failed its self-test. The CPU then encodes, although the tensors are on the GPU.
     avoids_kernels: bool,
     failure: Option<String>,
-    /// Ranges of the GPU's memory that are on the host already, by their address.
+    /// The ranges of GPU memory that have already been downloaded, by address.
     pub downloaded: Vec<(u64, Vec<u8>)>,
 }
 
@@ -83,7 +83,7 @@ impl<'a> Executor<'a> {
             // Nothing for a GPU to do.
         } else if plan.backend == Some(options::Backend::Cuda) {
             executor.gpu = Some(context.gpus.get(cuda::current_device()?)?);
-        } else if plan.backend.is_none() && gpu_pays(context, plan, step) {
+        } else if plan.backend.is_none() && gpu_is_worthwhile(context, plan, step) {
             executor.is_optional = true;
             let gpu = cuda::current_device().and_then(|ordinal| context.gpus.get(ordinal));
             executor.gpu = gpu.map_err(|failure| executor.give_up(&failure)).ok();
@@ -100,7 +100,7 @@ impl<'a> Executor<'a> {
         Pass { stream: self.stream, threads: self.host.threads, leases: &self.plan.leases }
     }
 
-    /// The GPU, if there is one and its kernels for `operation` have given the CPU's result in a trial.
+    /// Returns the GPU, if there is one and its kernels for `operation` have passed their self-test.
     pub fn trusted_gpu(&mut self, input: &Input, operation: Operation) -> Result<Option<Arc<Card>>> {
         let target = match operation {
             Operation::Amax { .. } => None,
@@ -108,7 +108,7 @@ impl<'a> Executor<'a> {
         };
         let has_kernel = !self.avoids_kernels && cuda::has_kernel(input.packing.scheme, target);
         let Some(gpu) = self.gpu.clone().filter(|_| has_kernel) else { return Ok(None) };
-        let failure = match trial::wrong_kernel(self, &gpu, input, operation) {
+        let failure = match self_test::wrong_kernel(self, &gpu, input, operation) {
             Ok(None) => return Ok(Some(gpu)),
             Ok(Some(kernel)) => error!(
                 Cuda,
@@ -125,7 +125,7 @@ impl<'a> Executor<'a> {
         Ok(None)
     }
 
-    /// Lets the CPU take over from a GPU that was only a preference. Any other failure stands.
+    /// Switches to the CPU after a CUDA or memory error on an optional GPU. Any other error is returned.
     fn fall_back(&mut self, failure: Error) -> Result<()> {
         if !self.is_optional || !matches!(failure.kind(), ErrorKind::Cuda | ErrorKind::OutOfMemory) {
             return Err(failure);
@@ -134,7 +134,7 @@ impl<'a> Executor<'a> {
         Ok(())
     }
 
-    /// Reads a small input, wherever it lies.
+    /// Reads a small input from any device.
     pub fn read(&self, source: Source) -> Result<Vec<u8>> {
         let is_it = |(address, bytes): &&(u64, Vec<u8>)| source.gpu_range() == Some((*address, bytes.len()));
         match (self.downloaded.iter().find(is_it), &self.gpu) {
@@ -144,7 +144,7 @@ impl<'a> Executor<'a> {
         }
     }
 
-    /// Writes a small output, wherever it lies.
+    /// Writes a small output to any device.
     pub fn write(&self, sink: Sink, bytes: &[u8]) -> Result<()> {
         match &self.gpu {
             Some(gpu) => gpu.write(sink, bytes, self.stream.unwrap_or_default()),
@@ -160,13 +160,13 @@ impl<'a> Executor<'a> {
         if let Some(gpu) = self.trusted_gpu(&inputs[0], Operation::Amax { per_row })? {
             return gpu.amax(inputs, per_row, self.pass(), tick);
         }
-        let by_way_of_the_host = |input| self.host.amax(&[self.fetch(input)?.input()], per_row, tick);
-        Ok(inputs.iter().map(by_way_of_the_host).collect::<Result<Vec<_>>>()?.concat())
+        let via_host = |input| self.host.amax(&[self.fetch(input)?.input()], per_row, tick);
+        Ok(inputs.iter().map(via_host).collect::<Result<Vec<_>>>()?.concat())
     }
 
     pub fn encode(&mut self, tasks: &mut [Task], tick: Tick) -> Result<()> {
         let (mut reported, Task { input, output }) = (0, &tasks[0]);
-        // The GPU has no kernel for guided rounding.
+        // The GPU has no kernel for calibrated rounding.
         let trusted = if output.feedback.is_none() { self.trusted_gpu(input, Operation::of(output))? } else { None };
         if let Some(gpu) = trusted {
             let mut counting = |bytes| {
@@ -178,7 +178,7 @@ impl<'a> Executor<'a> {
                 Err(failure) => self.fall_back(failure)?,
             }
         } else if self.gpu.is_some() {
-            return tasks.iter_mut().try_for_each(|task| self.encode_by_way_of_the_host(task, tick));
+            return tasks.iter_mut().try_for_each(|task| self.encode_via_host(task, tick));
         }
         // What the GPU did before it failed is done again, but not counted again.
         self.host.encode(&self.converters, tasks, &mut |bytes| {
@@ -188,8 +188,8 @@ impl<'a> Executor<'a> {
         })
     }
 
-    /// What lies on the GPU is fetched, and its result sent back.
-    fn encode_by_way_of_the_host(&self, Task { input, output }: &mut Task, tick: Tick) -> Result<()> {
+    /// Encodes on the CPU, downloading inputs from the GPU and uploading outputs to it as needed.
+    fn encode_via_host(&self, Task { input, output }: &mut Task, tick: Tick) -> Result<()> {
         let fetched = self.fetch(input)?;
         let lens = Planes::from_fn(|role| output.planes[role].len());
         let mut staged = zeroed(lens.total())?;
@@ -200,7 +200,7 @@ impl<'a> Executor<'a> {
         results.filter(|(_, bytes)| !bytes.is_empty()).try_for_each(|(sink, bytes)| self.write(sink.reborrow(), bytes))
     }
 
-    /// Copies those of a matrix's planes to the host that lie on the GPU.
+    /// Downloads the planes of a matrix that are on the GPU.
     pub fn fetch<'i>(&self, input: &Input<'i>) -> Result<Fetched<'i>> {
         let mut copies = Planes::<Option<Vec<u8>>>::default();
         for role in Role::ALL.into_iter().filter(|&role| input.planes[role].device() != Device::Cpu) {
@@ -210,7 +210,7 @@ impl<'a> Executor<'a> {
     }
 
     pub fn work(self, step: &Step) -> Work {
-        // A bank that is cut counts once, as it does in the report.
+        // Stacked experts that are split count as one layer, as they do in the report.
         let layers = || step.jobs.iter().filter(|job| job.piece.as_deref().is_none_or(|&(_, number)| number == 0));
         let is_on_gpu = |job: &&Job| self.gpu.is_some() && !self.avoids_kernels && job.has_gpu_kernel();
         let (count, gpu_layers) = (layers().count(), layers().filter(is_on_gpu).count());
@@ -230,7 +230,7 @@ impl Fetched<'_> {
     }
 }
 
-/// The GPU and the address of each of the step's tensors that lies on one.
+/// Returns the GPU and address of each of the step's tensors that is on a GPU.
 fn gpu_addresses(data: &StepData) -> Vec<(u32, usize)> {
     let inputs = data.inputs.iter().filter_map(|input| match input.data {
         Data::ReadOnly(source @ Source { origin: Origin::Tensor(tensor), .. }) => match source.device() {
@@ -246,9 +246,8 @@ fn gpu_addresses(data: &StepData) -> Vec<(u32, usize)> {
     inputs.chain(outputs).collect()
 }
 
-/// Whether sending a step's host tensors to a GPU is likely to beat the CPU. The driver is left
-/// alone unless it is.
-fn gpu_pays(context: &Context, plan: &Plan, step: &Step) -> bool {
+/// Whether sending a step's host tensors to a GPU is likely to be faster than the CPU. The driver is loaded only if so.
+fn gpu_is_worthwhile(context: &Context, plan: &Plan, step: &Step) -> bool {
     let bytes = step.source_bytes() as f64;
     let cpu_rate = thread_rate(step.jobs[0].source.packing.scheme, &step.jobs[0].encoding) * plan.threads as f64;
     let saving = bytes / cpu_rate - bytes / PCIE_RATE - STEP_SECONDS;

@@ -9,8 +9,8 @@ mod overwrite;
 mod owners;
 mod rewrite;
 mod sample;
+mod self_test;
 pub(crate) mod step;
-mod trial;
 
 use crate::support::error::Result;
 use crate::support::memory::Stream;
@@ -30,7 +30,7 @@ pub struct Progress<'a> {
     pub bytes_total: u64,
 }
 
-/// What each value given to [`Hooks::reduce_amax`] stands for.
+/// What each value passed to [`Hooks::reduce_amax`] is the maximum of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum AmaxScope {
@@ -47,12 +47,12 @@ pub trait Hooks {
         Ok(())
     }
 
-    /// Gives a writable tensor for an output, or `None` to let the table allocate it.
+    /// Returns a writable tensor for an output, or `None` to let the table allocate it.
     fn allocate(&mut self, _info: &TensorInfo) -> Result<Option<Tensor<'static>>> {
         Ok(None)
     }
 
-    /// Says that the last entry on some of the caller's memory has left the table.
+    /// Called when the last tensor that uses one of the caller's allocations has been removed from the table.
     fn release(&mut self, _tensor: &Tensor) {}
 
     /// The stream on which the tensors of GPU `ordinal` are produced.
@@ -60,7 +60,7 @@ pub trait Hooks {
         Stream::default()
     }
 
-    /// Whether [`Self::reduce_amax`] is to be called, which costs row-scaled formats a pass.
+    /// Whether [`Self::reduce_amax`] should be called. It costs an extra pass for formats with row scales.
     fn reduces_amax(&self) -> bool {
         false
     }

@@ -1,4 +1,4 @@
-//! Reads a stored weight, from the tensors that it consists of, as matrices.
+//! Reads a weight's stored tensors as matrices.
 
 use crate::format::{Element, Planes, Role};
 use crate::kernels::matrix::Input;
@@ -24,13 +24,13 @@ impl StepData<'_> {
 /// One input of a step.
 pub(crate) struct Operand<'a> {
     pub data: Data<'a>,
-    /// Its type if it holds plain floats, which may differ from the plan's.
+    /// The element type if the input is unquantized. It may differ from the type that was planned.
     pub float: Option<Element>,
 }
 
 pub(crate) enum Data<'a> {
     ReadOnly(Source<'a>),
-    /// A weight whose codes replace it. The sink of those codes is a placeholder.
+    /// A weight that is overwritten by its own codes. The output for those codes is only a placeholder.
     Overwritten(&'a mut [u8]),
 }
 
@@ -50,7 +50,7 @@ pub(crate) struct Factors {
 }
 
 impl Factors {
-    /// Those of plain floats.
+    /// Returns the factors of an unquantized weight.
     pub fn none() -> Self {
         Self { tensor_scales: vec![1.0], column_scales: None }
     }
@@ -65,7 +65,7 @@ impl Factors {
         }
         let mut column_scales = None;
         for &index in &weight.column_scales {
-            // One factor for all, or one row of them, repeats.
+            // A single factor, or a single row of factors, is broadcast.
             let factors = floats(index)?;
             let all = column_scales.get_or_insert_with(|| vec![1.0; weight.experts * weight.packing.width]);
             with_ieee_floats(|| {
@@ -75,7 +75,7 @@ impl Factors {
         Ok(Self { tensor_scales, column_scales })
     }
 
-    /// The weight: one matrix, or one for each expert.
+    /// Returns the weight as one matrix, or as one per expert.
     pub fn matrices<'a>(&'a self, parts: &Parts, inputs: &'a [Operand]) -> Vec<Input<'a>> {
         let weight = &inputs[parts.codes];
         let whole =
@@ -96,21 +96,21 @@ impl Factors {
     }
 }
 
-/// The layers of one expert in a bank, from layer `first` on, each as `[out, in]`.
+/// Returns one expert's layers from stacked experts, starting at layer `first`, each as `[out, in]`.
 pub(crate) fn expert_layers<'a>(
-    bank: &'a Operand,
+    stack: &'a Operand,
     cut: Cut,
     first: usize,
     download: impl Fn(Source) -> Result<Vec<u8>>,
     transposer: &'a mut Transposer,
 ) -> Result<Vec<Operand<'a>>> {
-    let (all, count, [rows, width]) = (bank.source(), cut.layers.len(), cut.shape);
+    let (all, count, [rows, width]) = (stack.source(), cut.layers.len(), cut.shape);
     let len = all.len / cut.experts / count;
     let mut expert = all.slice(first * len, count * len);
     if cut.is_transposed {
         expert = Source::of_bytes(transposer.transposed(expert, width, len / rows / width, download)?);
     }
     Ok((0..count)
-        .map(|layer| Operand { data: Data::ReadOnly(expert.slice(layer * len, len)), float: bank.float })
+        .map(|layer| Operand { data: Data::ReadOnly(expert.slice(layer * len, len)), float: stack.float })
         .collect())
 }

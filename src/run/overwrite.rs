@@ -1,4 +1,4 @@
-//! Encodes a weight over its own bytes.
+//! Encodes a weight in place, over its own bytes.
 //!
 //! Codes are at most half the size of their source. Once the first n rows are done, their bytes
 //! are free for the codes of the next n, so the work proceeds in waves that double in size, each
@@ -25,8 +25,8 @@ pub(super) fn reserve(
     executor.host.reserve(&executor.converters, input, target, is_calibrated)
 }
 
-/// Runs `tasks`, whose sources lie one after another in `buffer`, writing their codes from the
-/// start of `buffer`. The tasks' own codes are placeholders.
+/// Runs `tasks`, whose sources are consecutive in `buffer`, and writes their codes from the start of `buffer`. The
+/// tasks' own code outputs are placeholders.
 pub(super) fn encode_in_place(
     executor: &Executor,
     staging: &mut Scratch,

@@ -1,4 +1,4 @@
-//! Tells when the last entry on some of the caller's memory has left a table.
+//! Detects when the last tensor that uses one of the caller's allocations has been removed from a table.
 
 use std::collections::HashMap;
 

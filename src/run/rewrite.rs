@@ -1,4 +1,4 @@
-//! Steps on tensors in memory: one into the caller's buffers, or all of them on a table.
+//! Runs steps on tensors in memory: either single steps into the caller's buffers, or a whole plan on a table.
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
@@ -31,7 +31,8 @@ impl Context {
         self.run_steps(plan, index..index.saturating_add(1), inputs, outputs, hooks)
     }
 
-    /// As [`Self::run_step`], for up to [`Plan::batch_len`] steps, whose lists follow each other. It waits once for the GPU.
+    /// Like [`Self::run_step`] for up to [`Plan::batch_len`] steps, with a single GPU synchronization. `inputs` and
+    /// `outputs` are the steps' lists concatenated.
     pub fn run_steps<'a>(
         &self,
         plan: &Plan,
@@ -70,13 +71,14 @@ impl Context {
         refuse_overlap(table.tensors())?;
         let mut plan = self.plan(table, options)?;
         let (mut owners, mut work, mut next) = (Owners::of(table), Work::default(), 0);
-        // Ranks that reduce their amax must not get out of step, as they would if one ran a batch again.
+        // Tensor-parallel ranks must call `reduce_amax` in lockstep, which rerunning a failed batch would break.
         let mut in_batches = !hooks.reduces_amax();
         while next < plan.steps.len() {
             let count = if in_batches { plan.batch_len(next) } else { 1 };
             match self.run_and_commit(&plan, &plan.steps[next..][..count], table, &mut owners, hooks) {
                 Err(failure) if count > 1 && failure.kind() == ErrorKind::OutOfMemory => in_batches = false,
-                // The other ranks may not have seen it, and would go on with the old plan.
+                // Tensor-parallel ranks cannot revise, because the other ranks may not have failed and would keep the
+                // old plan.
                 Err(failure) if failure.kind() == ErrorKind::Inaccurate && !hooks.reduces_amax() => {
                     (plan, next) = (self.revise(&plan)?, 0);
                 }
@@ -206,7 +208,7 @@ fn step_data<'t>(inputs: &'t mut [Tensor], outputs: &'t mut [Tensor], in_place: 
     Ok(data)
 }
 
-/// Whether the caller lets the codes replace `weight`, and they fit.
+/// Whether the caller allows the codes to overwrite `weight`, and they fit.
 fn can_overwrite(job: &Job, weight: &Tensor, codes: &TensorInfo) -> bool {
     let shrinks = job.source.packing.scheme.is_float() && !job.target.packing.scheme.is_float();
     let on_host = weight.info.device() == Device::Cpu && codes.device() == Device::Cpu;

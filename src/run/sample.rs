@@ -1,7 +1,7 @@
 //! Measures a layer's error on a few of its rows.
 //!
-//! The rows are encoded once more on the CPU, before the layer is. Every back end gives the same
-//! bytes, so this needs nothing of the output, which may be on a GPU, in a file, or over its source.
+//! The rows are encoded separately on the CPU, before the layer itself. Every backend produces the same bytes, so this
+//! never needs to read the output, which may be on a GPU, in a file, or written over its source.
 
 use std::ops::Range;
 
@@ -18,16 +18,16 @@ use crate::support::error::Result;
 use crate::support::float_mode::with_ieee_floats;
 use crate::support::memory::Scratch;
 
-/// The first sample takes one value in this many, in whole rows, and at least one row from each of its places.
+/// The first sample covers one value in this many, in whole rows, with at least one row from each sampled position.
 const SHARE: usize = 4096;
-const MOST_SAMPLED: usize = 1 << 14;
+const MAX_SAMPLED: usize = 1 << 14;
 const FIRST_PLACES: usize = 4;
-const LEAST_TALLIED: usize = 128;
-/// A layer that seems blank or ruined is judged by a second sample of this many rows.
+const MIN_TALLIED: usize = 128;
+/// A layer that seems to be all zeros or too inaccurate is checked with a second sample of this many rows.
 const ROWS_TO_CONFIRM: usize = 32;
-/// The rows from which a guided layer's errors are taken.
+/// The number of rows on which a calibrated layer's errors are measured.
 const CALIBRATED_ROWS: usize = 16;
-/// Wider rows are no model's, and would take much memory.
+/// Wider rows are not sampled. No real model has them, and they would need a lot of memory.
 const WIDEST: usize = 1 << 20;
 
 #[derive(Default)]
@@ -35,7 +35,7 @@ struct Sampler {
     reader: BandReader,
     floats: Scratch,
     bytes: Scratch,
-    room: Scratch,
+    workspace: Scratch,
 }
 
 /// A matrix, and how it is to be encoded.
@@ -45,20 +45,21 @@ pub(super) struct Subject<'a> {
     pub row_amax: Option<&'a [f32]>,
 }
 
-/// A job's guide, and the moment by which its result is judged.
+/// The error feedback for calibrated rounding, and the input moment with which the result is evaluated.
 pub(super) struct Calibration {
     pub feedback: ErrorFeedback,
     moment: Moment,
 }
 
 impl Calibration {
-    /// One for each of the job's matrices, or none.
+    /// Returns one calibration per matrix of the job, or none if the job is not calibrated.
     pub fn of(job: &Job) -> Result<Vec<Self>> {
         let (Some(stats), Encoding { scheme, width, .. }) = (&job.input_stats, job.encoding) else {
             return Ok(Vec::new());
         };
-        let guided = |moment| Self { feedback: with_ieee_floats(|| Kernels::best().feedback(&moment, scheme)), moment };
-        Ok(stats.moments(width, scheme.rotation > 1)?.into_iter().map(guided).collect())
+        let calibrated =
+            |moment| Self { feedback: with_ieee_floats(|| Kernels::best().feedback(&moment, scheme)), moment };
+        Ok(stats.moments(width, scheme.rotation > 1)?.into_iter().map(calibrated).collect())
     }
 }
 
@@ -80,10 +81,10 @@ fn spread(Packing { scheme, rows, .. }: Packing, places: usize, total: usize) ->
 }
 
 fn first_sample(packing @ Packing { rows, width, .. }: Packing) -> impl Iterator<Item = Range<usize>> {
-    spread(packing, FIRST_PLACES, (rows * width / SHARE).min(MOST_SAMPLED) / width)
+    spread(packing, FIRST_PLACES, (rows * width / SHARE).min(MAX_SAMPLED) / width)
 }
 
-/// The rows that [`measure`] will read first, if any, when there is no guide.
+/// Returns the rows, if any, that [`measure`] reads first for an uncalibrated layer.
 pub(super) fn first_rows<'a>(input: Input<'a>, encoding: &Encoding) -> impl Iterator<Item = Input<'a>> {
     let runs = is_sampled(&input, encoding).then(|| first_sample(input.packing));
     runs.into_iter().flatten().map(move |rows| input.rows(rows.start, rows.len()))
@@ -99,39 +100,41 @@ pub(super) fn measure(
     if !is_sampled(input, encoding) {
         return None;
     }
-    // A failure here is one that the encoding will meet and report.
+    // Errors are ignored here, because the real encoding will hit and report the same ones.
     let mut sampler = Sampler::default();
-    let mut look = |rows: Range<usize>, feedback: Option<&ErrorFeedback>, visit: Compare| {
+    let mut encode_rows = |rows: Range<usize>, feedback: Option<&ErrorFeedback>, visit: Compare| {
         let row_amax = subject.row_amax.map(|amax| &amax[rows.start..]);
         let part = Subject { input: input.rows(rows.start, rows.len()), row_amax, ..*subject };
         with_ieee_floats(|| sampler.compare(executor, &part, feedback, visit)).ok()
     };
-    // A guide moves values on purpose, so it is the plain rounding that tells whether an outlier has ruined them.
+    // Calibrated rounding moves values on purpose, so only plain rounding shows whether an outlier makes the layer too
+    // inaccurate.
     let limits = Limits::of(encoding.scheme);
-    let plain = plain_accuracy(input.packing, limits, &mut look)?;
-    match calibration.and_then(|calibration| calibrated_accuracy(input.packing, limits, calibration, &mut look)) {
-        Some((guided, output_error)) if !plain.is_inaccurate => {
-            Some((Accuracy { error: guided.whole_error, is_inaccurate: false, ..guided }, Some(output_error)))
+    let plain = plain_accuracy(input.packing, limits, &mut encode_rows)?;
+    match calibration.and_then(|calibration| calibrated_accuracy(input.packing, limits, calibration, &mut encode_rows))
+    {
+        Some((calibrated, output_error)) if !plain.is_inaccurate => {
+            Some((Accuracy { error: calibrated.whole_error, is_inaccurate: false, ..calibrated }, Some(output_error)))
         }
-        guided => Some((plain, guided.map(|(_, output_error)| output_error))),
+        calibrated => Some((plain, calibrated.map(|(_, output_error)| output_error))),
     }
 }
 
-/// Encodes some rows, with a guide or without.
-type Look<'a> = &'a mut dyn FnMut(Range<usize>, Option<&ErrorFeedback>, Compare) -> Option<()>;
+/// Encodes some rows, with or without error feedback, and passes the result to a callback.
+type EncodeRows<'a> = &'a mut dyn FnMut(Range<usize>, Option<&ErrorFeedback>, Compare) -> Option<()>;
 
 fn calibrated_accuracy(
     Packing { rows, width, .. }: Packing,
     limits: Limits,
     calibration: &Calibration,
-    look: Look,
+    encode_rows: EncodeRows,
 ) -> Option<(Accuracy, OutputError)> {
     let (Calibration { feedback, moment }, bands) = (calibration, rows.div_ceil(BAND));
     let (mut tally, mut signal, mut noise) = (ErrorHistogram::default(), 0.0, [0.0; 2]);
     // Another band is tried only if one is blank.
     for band in (0..bands).cycle().skip((bands - 1) / 2).take(bands) {
         for (noise, feedback) in noise.iter_mut().zip([None, Some(feedback)]) {
-            look(band * BAND..rows.min(band * BAND + CALIBRATED_ROWS), feedback, &mut |source, decoded| {
+            encode_rows(band * BAND..rows.min(band * BAND + CALIBRATED_ROWS), feedback, &mut |source, decoded| {
                 for (source, decoded) in source.chunks(width).zip(decoded.chunks(width)) {
                     *noise += moment.output_energy(decoded.iter().zip(source).map(|(decoded, value)| decoded - value));
                     if feedback.is_some() {
@@ -142,21 +145,27 @@ fn calibrated_accuracy(
             })?;
         }
         if let Some(accuracy) = tally.accuracy_unless_blank(limits) {
-            let [plain, guided] = noise.map(|noise| if signal > 0.0 { (noise / signal).sqrt() as f32 } else { 0.0 });
-            return Some((accuracy, OutputError { plain, guided }));
+            let [plain, calibrated] =
+                noise.map(|noise| if signal > 0.0 { (noise / signal).sqrt() as f32 } else { 0.0 });
+            return Some((accuracy, OutputError { plain, guided: calibrated }));
         }
     }
     None
 }
 
-fn plain_accuracy(packing @ Packing { width, .. }: Packing, limits: Limits, look: Look) -> Option<Accuracy> {
-    // Each place is judged alone, since the norm of the others would hide the loss of a part with tiny values.
+fn plain_accuracy(
+    packing @ Packing { width, .. }: Packing,
+    limits: Limits,
+    encode_rows: EncodeRows,
+) -> Option<Accuracy> {
+    // Each position is checked separately, because the norm of the others would hide the loss of a part with tiny
+    // values.
     let (mut all, mut is_suspect) = (ErrorHistogram::default(), false);
     // Tallying is the slow part, so each place tallies a different part of a wide row.
-    let parts = (width / LEAST_TALLIED).clamp(1, first_sample(packing).count().max(1));
+    let parts = (width / MIN_TALLIED).clamp(1, first_sample(packing).count().max(1));
     for (place, rows) in first_sample(packing).enumerate() {
         let mut tally = ErrorHistogram::default();
-        look(rows, None, &mut |source, decoded| {
+        encode_rows(rows, None, &mut |source, decoded| {
             let len = source.len() / parts;
             tally.add(&source[place % parts * len..][..len], &decoded[place % parts * len..]);
         })?;
@@ -170,7 +179,7 @@ fn plain_accuracy(packing @ Packing { width, .. }: Packing, limits: Limits, look
 
     let mut of_rows = Vec::new();
     for rows in spread(packing, ROWS_TO_CONFIRM, ROWS_TO_CONFIRM) {
-        look(rows, None, &mut |source, decoded| {
+        encode_rows(rows, None, &mut |source, decoded| {
             for (source, decoded) in source.chunks(width).zip(decoded.chunks(width)) {
                 let mut tally = ErrorHistogram::default();
                 tally.add(source, decoded);
@@ -178,13 +187,14 @@ fn plain_accuracy(packing @ Packing { width, .. }: Packing, limits: Limits, look
             }
         })?;
     }
-    // Real layers have a few dead rows and rows of outliers, so it takes a quarter of the rows to ruin a layer.
+    // Real layers have a few dead rows and outlier rows, so a layer is too inaccurate only if a quarter of its rows
+    // are.
     of_rows.sort_by(|a, b| a.is_inaccurate.cmp(&b.is_inaccurate).then(a.error.total_cmp(&b.error)));
     let upper_quartile = of_rows.get(of_rows.len() * 3 / 4).filter(|row| row.is_inaccurate);
     upper_quartile.or(of_rows.get(of_rows.len() / 2)).copied()
 }
 
-/// It gets some rows' values, and what they decode to.
+/// A callback that receives the original and the dequantized values of some rows.
 type Compare<'a> = &'a mut dyn FnMut(&[f32], &[f32]);
 
 impl Sampler {
@@ -214,7 +224,7 @@ impl Sampler {
                     row_amax,
                     feedback,
                     scratch: if feedback.is_some() {
-                        self.room.floats(Run::scratch_len(encoding.scheme, width, true))?
+                        self.workspace.floats(Run::scratch_len(encoding.scheme, width, true))?
                     } else {
                         &mut decoded[..width]
                     },

@@ -14,7 +14,7 @@ use crate::support::error::Result;
 use crate::support::float_mode::with_ieee_floats;
 use crate::support::memory::Scratch;
 
-/// What a job has found out before its encoding.
+/// The values that a job computes before encoding.
 pub(super) struct Prepared {
     pub factors: Factors,
     pub amax: Vec<f32>,
@@ -49,8 +49,8 @@ pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepDat
         samples.extend(match jobs[0].piece.as_deref() {
             None => run_jobs(&mut executor, step, jobs, step.shares_amax, &mut data, meter)?,
             Some(&(cut, first)) => {
-                let bank = &data.inputs[jobs[0].source.codes];
-                let layers = expert_layers(bank, cut, first, |source| executor.read(source), &mut transposer);
+                let stack = &data.inputs[jobs[0].source.codes];
+                let layers = expert_layers(stack, cut, first, |source| executor.read(source), &mut transposer);
                 let inputs = layers.map_err(|failure| failure.in_tensor(&jobs[0].name))?;
                 let own = |(codes, job): (usize, &Job)| Job {
                     source: Parts { codes, ..Parts::clone(&job.source) }.into(),
@@ -100,8 +100,8 @@ fn run_jobs(
         return Ok(samples);
     }
 
-    // From the first byte that is overwritten there is no way back. So the jobs that can still fail
-    // go first, and after them a cancel is not heard.
+    // Overwriting a source cannot be undone. So the jobs that can still fail run first, and a cancel is ignored once
+    // overwriting has begun.
     let mut jobs: Vec<_> = jobs.iter().zip(&prepared).collect();
     jobs.sort_by_key(|(job, _)| data.overwrites(job));
     for (job, prepared) in jobs {
@@ -131,7 +131,7 @@ fn named<T>(job: &Job, action: impl FnOnce() -> Result<T>) -> Result<T> {
     action().map_err(|failure| failure.in_tensor(&job.name))
 }
 
-/// The amax of each matrix or row, if something needs it before the encoding; otherwise nothing.
+/// Returns the amax of each matrix or row if it is needed before encoding, and an empty list otherwise.
 fn find_amax(
     executor: &mut Executor,
     job: &Job,
@@ -168,7 +168,7 @@ fn tensor_scales(job: &Job, amax: &[f32]) -> Vec<f32> {
     with_ieee_floats(|| (0..job.target.experts).map(scale_of).collect())
 }
 
-/// The bytes of the output that holds them.
+/// Returns the job's tensor scales as the bytes to store.
 pub(super) fn stored_scales(job: &Job, amax: &[f32]) -> Vec<u8> {
     let stored = |scale: f32| if job.target.reciprocal { scale.recip() } else { scale }.to_le_bytes();
     with_ieee_floats(|| tensor_scales(job, amax).into_iter().flat_map(stored).collect())
@@ -188,7 +188,7 @@ fn encode(
         executor.write(data.outputs[index].reborrow(), &stored_scales(job, amax))?;
     }
 
-    let mut room = Planes::from_fn(|role| match job.target.place_of(role) {
+    let mut sinks = Planes::from_fn(|role| match job.target.place_of(role) {
         Some(index) if role.is_banded() => std::mem::take(&mut data.outputs[index]),
         _ => Sink::default(),
     });
@@ -196,7 +196,7 @@ fn encode(
     let outputs = tensor_scales(job, amax).into_iter().enumerate().map(|(expert, tensor_scale)| Output {
         packing,
         encoding: Encoding { tensor_scale, ..job.encoding },
-        planes: take_matrix(&mut room, &packing),
+        planes: take_matrix(&mut sinks, &packing),
         row_amax: rows.next(),
         feedback: calibration.get(expert).map(|calibration| &calibration.feedback),
     });

@@ -1,4 +1,4 @@
-//! Each format's speed into warm buffers, as a ratio to memcpy in the same run.
+//! Measures each format's encoding speed into preallocated buffers, relative to memcpy in the same run.
 
 use std::fmt;
 use std::path::Path;
@@ -47,7 +47,7 @@ struct Row {
     source: String,
     threads: usize,
     rate: f64,
-    /// Over memcpy on the same number of threads, measured in turn with it.
+    /// The rate divided by that of memcpy on the same number of threads. The two are measured alternately.
     over_memcpy: f64,
 }
 
@@ -90,10 +90,10 @@ fn temporary_profile() -> std::io::Result<TempPath> {
     Ok(path)
 }
 
-/// One block's weights, and room for a copy of the largest.
+/// One block's weights, and a buffer that can hold a copy of the largest.
 struct Model {
     weights: Vec<(TensorInfo, Vec<u8>)>,
-    room: Vec<u8>,
+    buffer: Vec<u8>,
 }
 
 impl Model {
@@ -103,11 +103,11 @@ impl Model {
             Ok((info, weights::random(dtype, rows / shrink * width)))
         };
         let weights = weights::BLOCK.into_iter().map(weight).collect::<Result<Vec<_>>>()?;
-        let room = vec![1; weights.iter().map(|(_, bytes)| bytes.len()).max().unwrap_or(0)];
-        Ok(Self { weights, room })
+        let buffer = vec![1; weights.iter().map(|(_, bytes)| bytes.len()).max().unwrap_or(0)];
+        Ok(Self { weights, buffer })
     }
 
-    /// The rates of the format and of memcpy, each from the best time for each weight.
+    /// Returns the rates of the format and of memcpy, using the best time for each weight.
     fn measure(&mut self, format: Format, scales: &str, threads: usize, profile: Option<&Path>) -> Result<(f64, f64)> {
         let dialects = [Dialect::Comfy, Dialect::CompressedTensors, Dialect::Ggml];
         let dialect = dialects.into_iter().find(|dialect| dialect.formats().contains(&format));
@@ -121,7 +121,7 @@ impl Model {
         options.profile = profile.map(Path::to_owned);
         let start = Instant::now();
         let plan = context.plan(&table, &options)?;
-        // It is the plan that reads and checks a profile.
+        // Planning is timed too, because that is when the profile is read and checked.
         let planning = profile.map_or(0.0, |_| start.elapsed().as_secs_f64());
 
         let mut best = vec![[f64::INFINITY; 2]; self.weights.len()];
@@ -129,11 +129,11 @@ impl Model {
         // Slow formats get fewer rounds.
         for _ in (0..ROUNDS).take_while(|&round| round < 2 || start.elapsed().as_secs() < 2) {
             for (index, (info, bytes)) in self.weights.iter().enumerate() {
-                let mut room = self.room.as_mut_slice();
+                let mut buffer = self.buffer.as_mut_slice();
                 let output = |info: &TensorInfo| {
-                    let skip = room.as_ptr().align_offset(64);
+                    let skip = buffer.as_ptr().align_offset(64);
                     let bytes =
-                        room.split_off_mut(..skip + info.byte_len()).expect("the result is smaller than its source");
+                        buffer.split_off_mut(..skip + info.byte_len()).expect("the result is smaller than its source");
                     Tensor::writable(info.clone(), &mut bytes[skip..])
                 };
                 let mut outputs = plan.steps()[index].outputs().map(output).collect::<Result<Vec<_>>>()?;
@@ -143,7 +143,7 @@ impl Model {
             }
             for (index, (_, bytes)) in self.weights.iter().enumerate() {
                 let start = Instant::now();
-                copy(bytes, &mut self.room[..bytes.len()], threads);
+                copy(bytes, &mut self.buffer[..bytes.len()], threads);
                 best[index][1] = best[index][1].min(start.elapsed().as_secs_f64());
             }
         }

@@ -1,4 +1,4 @@
-//! The main job on a small H3-shaped model, through the C ABI, as a model loader would do it.
+//! Quantizes a small model shaped like MiniMax-H3 through the C ABI, as a model loader would.
 
 use std::ffi::{CStr, CString};
 use std::ptr::{null, null_mut};
@@ -10,7 +10,7 @@ use loadquant::{Dtype, Error, ErrorKind, Result};
 use crate::{say, weights};
 
 const BLOCKS: usize = 10;
-/// Each side is this many times shorter than in the real model.
+/// Each dimension is this many times smaller than in the real model.
 const SHRINK: usize = 7;
 
 struct Weight {
@@ -51,7 +51,7 @@ fn model() -> Vec<Weight> {
     model
 }
 
-/// Rewrites a table of the model, and gives the report.
+/// Quantizes the model and returns the report's text.
 fn quantize(model: &[Weight], options: &CStr) -> Result<String> {
     let describe = |weight: &Weight| lq_entry {
         name: weight.name.as_ptr(),

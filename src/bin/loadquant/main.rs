@@ -78,7 +78,7 @@ fn print(answer: &(impl Display + Serialize), style: Style) -> Result<()> {
     }
 }
 
-/// Prints a line. A reader that has gone, such as `head`, is no failure.
+/// Prints a line. A closed pipe, as with `| head`, is not an error.
 fn say(text: impl Display) -> Result<()> {
     match writeln!(std::io::stdout(), "{text}") {
         Err(cause) if cause.kind() != std::io::ErrorKind::BrokenPipe => {

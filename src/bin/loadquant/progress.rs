@@ -9,7 +9,7 @@ use loadquant::{Error, ErrorKind, Hooks, Progress, Result};
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
 
-/// Lets a conversion remove its draft, where a signal would have ended the process.
+/// Catches termination signals, so that a conversion can remove its temporary file before the process exits.
 pub fn catch_signals() {
     // Without the handler Ctrl-C still stops the process, only less tidily.
     let _ = ctrlc::set_handler(|| INTERRUPTED.store(true, Relaxed));
@@ -26,7 +26,7 @@ pub fn catch_signals() {
             if libc::signal(libc::SIGHUP, libc::SIG_IGN) != libc::SIG_IGN {
                 libc::signal(libc::SIGHUP, handler);
             }
-            // A write past `ulimit -f` then fails like any other.
+            // With this signal ignored, a write past `ulimit -f` fails with an ordinary I/O error.
             libc::signal(libc::SIGXFSZ, libc::SIG_IGN);
         }
     }

@@ -1,11 +1,11 @@
-//! Made-up weights with MiniMax-H3's shapes, for the demo and the benchmark.
+//! Random weights with MiniMax-H3's shapes, for the demo and the benchmark.
 
 use half::{bf16, f16};
 use loadquant::Dtype;
 use safetensors::SafeTensorError;
 use safetensors::tensor::TensorView;
 
-/// The linears of one block: name, rows and width.
+/// The linear layers of one block: name, rows and width.
 pub const BLOCK: [(&str, usize, usize); 4] =
     [("attn.qkv_proj", 21504, 5376), ("attn.out_proj", 5376, 7168), ("mlp.fc1", 28672, 5376), ("mlp.fc2", 5376, 14336)];
 
@@ -28,7 +28,7 @@ pub fn random(dtype: Dtype, count: usize) -> Vec<u8> {
     bytes
 }
 
-/// A profile's file for [`BLOCK`]. What its numbers are does not change the speed.
+/// Returns the bytes of a profile for [`BLOCK`]. Its values are arbitrary, because they do not affect the speed.
 pub fn profile() -> Result<Vec<u8>, SafeTensorError> {
     const RANK: usize = 32;
     let mut tensors = Vec::new();

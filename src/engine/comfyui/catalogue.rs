@@ -1,5 +1,5 @@
-//! The catalogue of ComfyUI's models: how it recognises each, which layers it loads quantized, and
-//! which stored shapes its detection reads. `scripts/comfyui_catalogue` derives `catalogue.json`.
+//! The catalogue of ComfyUI's models: how each is detected, which of its layers can be loaded quantized, and which
+//! tensor shapes the detection reads. `scripts/comfyui_catalogue` generates `catalogue.json`.
 
 use foldhash::{HashMap, HashMapExt};
 use once_cell::sync::Lazy;
@@ -11,7 +11,7 @@ use crate::support::text::splits;
 use crate::table::Names;
 
 type Text = &'static str;
-/// Layers' last parts, by all that comes before them.
+/// Maps a parent module's name to the names of its layers.
 type Layers = HashMap<Text, Vec<Text>>;
 
 #[derive(Deserialize)]
@@ -20,7 +20,7 @@ struct Catalogue {
     version: Text,
     /// The formats that a marker may name.
     algorithms: Vec<Text>,
-    /// Under one prefix, the first whose conditions hold is the model.
+    /// The first model whose conditions hold under a prefix is the one that is detected there.
     models: Vec<Architecture>,
     families: HashMap<Text, Facts>,
 }
@@ -30,7 +30,7 @@ struct Catalogue {
 struct Architecture {
     kind: Text,
     family: Text,
-    /// One key of each list is present.
+    /// At least one key from each list must be present.
     has: Vec<Vec<Text>>,
     lacks: Vec<Text>,
     /// A key, a dimension and its size.
@@ -40,11 +40,11 @@ struct Architecture {
 #[derive(Default, Deserialize)]
 #[serde(default, bound = "'de: 'static")]
 struct Facts {
-    /// Whether its loader reads no scales at all.
+    /// Whether the family's loader ignores all scales.
     is_all_plain: bool,
     quantized: Layers,
     plain: Layers,
-    /// The embeddings that it looks up in 8 bits. For any other format they count as plain.
+    /// The embeddings that can be loaded in INT8. In any other format their scales are ignored.
     tables: Vec<Text>,
     columns_read: Vec<Text>,
     rows_read: Vec<Text>,
@@ -63,7 +63,7 @@ pub(crate) fn release() -> Release {
     *RELEASE
 }
 
-/// Whether that version loads the format that a marker names.
+/// Whether the catalogue's version of ComfyUI loads the format that a marker names.
 pub(crate) fn loads(marker_format: &str) -> bool {
     CATALOGUE.algorithms.contains(&marker_format)
 }
@@ -75,7 +75,7 @@ pub(crate) fn has_diffusers_names(names: &Names) -> bool {
     names.find_signature(&signatures).is_some()
 }
 
-/// Refuses such a model, because ComfyUI leaves the scales behind.
+/// Rejects a model with diffusers names, because ComfyUI loses the scales when it renames the tensors.
 pub(crate) fn refuse_diffusers_names(names: &Names) -> Result<()> {
     if has_diffusers_names(names) {
         bail!(
@@ -91,7 +91,7 @@ pub(crate) fn refuse_diffusers_names(names: &Names) -> Result<()> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Loading {
     Quantized,
-    /// It takes the codes for the weights.
+    /// ComfyUI ignores the scales, and uses the quantized values as if they were the weights.
     Plain,
     /// The model is known, but not this layer.
     UnknownLayer,
@@ -125,7 +125,7 @@ impl Models {
         Self(first.into_iter().map(|(prefix, index)| (prefix.to_owned(), &CATALOGUE.models[index])).collect())
     }
 
-    /// The prefix and the family of a diffusion model that ComfyUI takes under the names that it has.
+    /// Returns the prefix and family of a diffusion model that ComfyUI loads without renaming its tensors.
     pub fn diffusion_model(&self) -> Option<(&str, &'static str)> {
         let all = self.0.iter().filter(|(_, model)| model.kind == "diffusion");
         all.map(|(prefix, model)| (prefix.as_str(), model.family)).min_by_key(|&(prefix, _)| (prefix.len(), prefix))
@@ -135,7 +135,7 @@ impl Models {
         self.0.values().any(|model| model.is_text_encoder())
     }
 
-    /// The models that the weight `key` lies in, outermost first, and its name in each.
+    /// Returns the models that contain the weight `key`, outermost first, with the weight's name in each.
     fn around<'k>(&self, key: &'k str) -> impl Iterator<Item = (&'static Architecture, &'k str)> {
         splits(key).take_while(|_| !self.0.is_empty()).filter_map(|(prefix, rest)| Some((*self.0.get(prefix)?, rest)))
     }

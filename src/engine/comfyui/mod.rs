@@ -22,7 +22,7 @@ pub(crate) use warnings::too_new;
 pub(super) struct ComfyUi<'a> {
     request: &'a Request<'a>,
     release: Release,
-    /// What ComfyUI would find in the table.
+    /// The models that ComfyUI would detect in the table.
     models: Models,
     columns_read: Listed<'a>,
     rows_read: Listed<'a>,
@@ -46,12 +46,13 @@ impl<'a> ComfyUi<'a> {
         self.request.dialect == Dialect::ComfyLegacy
     }
 
-    /// What ComfyUI does with the weight `key` once it is quantized. The caller's own check outranks the catalogue.
+    /// Returns how ComfyUI loads the weight `key` once it is quantized. The `checked` option overrides the catalogue.
     fn loading(&self, key: &str) -> Loading {
         if self.request.options.checked { Loading::Quantized } else { self.models.loading(key) }
     }
 
-    /// Whether the activations are quantized too, and the codes multiplied, where the GPU can. A text encoder's are not.
+    /// Whether ComfyUI runs a quantized matmul for this layer on a GPU that supports one. It never does in a text
+    /// encoder.
     fn uses_kernel(&self, layer: Conversion) -> bool {
         self.purpose() == Purpose::Speed
             && !layer.is_full_precision()
@@ -68,7 +69,8 @@ impl<'a> ComfyUi<'a> {
         layer.format == Format::Fp8 && self.uses_kernel(layer) && !has_scale()
     }
 
-    /// A user's list of formats is obeyed, and the legacy dialect has no other format than FP8.
+    /// Whether `auto` avoids FP8 without input scales. It does not if the user's recipe lists the formats, or in the
+    /// legacy dialect, which has only FP8.
     fn avoids_clipping(&self) -> bool {
         !self.is_legacy() && self.purpose() == Purpose::Speed && !self.request.model.recipe.has_users_formats()
     }
@@ -122,7 +124,7 @@ impl Engine for ComfyUi<'_> {
 
     fn select(&self, weight: &Weight, selection: &mut Selection) -> Result<(), Reason<'static>> {
         if !self.request.obeys_recipe() && self.loading(&weight.new_key) == Loading::Plain {
-            return Err(Reason::LoadedPlain);
+            return Err(Reason::ScalesIgnored);
         }
         // A detected recipe may call for FP8. The user has not chosen that, so it must not clip the activations.
         let is_implied = !self.request.obeys_recipe() && self.request.options.format.is_none();
@@ -133,8 +135,8 @@ impl Engine for ComfyUi<'_> {
     }
 
     fn embedding_formats(&self, key: &str) -> Vec<Format> {
-        // ComfyUI's LoRA node skips a quantized embedding without a word. So the caller must have a loader of its own,
-        // or must ask for the embedding with `include`.
+        // ComfyUI's LoRA node silently skips a quantized embedding. So the caller must either have its own loader, or
+        // request the embedding with `include`.
         let is_wanted = self.request.options.checked || !self.request.options.include.is_empty();
         let is_loaded = is_wanted && self.release.loads_int8_embeddings() && self.models.is_embedding(key);
         let works =
@@ -175,7 +177,7 @@ impl Engine for ComfyUi<'_> {
     }
 
     fn misreads(&self, state: &State) -> bool {
-        // ComfyUI would take another tool's codes for the weights.
+        // ComfyUI would use another tool's quantized values as if they were the weights.
         let loses_scales = state.quantized().is_some_and(|layer| matches!(layer.convention, Convention::Tool(_)));
         loses_scales && !self.request.obeys_recipe() && !self.request.dequantizes()
     }

@@ -3,7 +3,7 @@
 use crate::model::recipe::{Matcher, Model, Patterns, Recipe, families};
 use crate::support::error::Result;
 
-/// One list of the model's recipe and of its detected family, each under its own prefix.
+/// A pattern list from the model's recipe and from its detected family, each applied under its own prefix.
 pub(crate) struct Listed<'a>(Vec<(&'a str, Matcher)>);
 
 impl<'a> Listed<'a> {

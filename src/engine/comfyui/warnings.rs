@@ -1,4 +1,4 @@
-//! What a report says about loading the result in ComfyUI.
+//! The warnings and notes about loading the result in ComfyUI.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ use crate::options::Release;
 use crate::support::message::{Code, Message};
 use crate::support::text::{Findings, name_layers};
 
-/// What to say of a format, if the catalogue's ComfyUI is too old for it.
+/// Returns a warning if `format` is too new for the version of ComfyUI in the catalogue.
 pub(crate) fn too_new(format: Format) -> Option<Message> {
     let text = match Release::first_with(format) {
         Some(first) if first <= release() => return None,
@@ -22,13 +22,13 @@ pub(crate) fn too_new(format: Format) -> Option<Message> {
     Some(Code::NeedsNewerComfyui.message(text))
 }
 
-/// The formats that are too new, unless the caller has said that its own ComfyUI loads them.
+/// Warns about formats that are too new, unless the caller has listed them as loadable.
 pub(super) fn about_new_formats(request: &Request, decisions: &[Decision]) -> Vec<Message> {
     let formats: BTreeSet<_> = quantizations(decisions).map(|layer| layer.format).collect();
     formats.into_iter().filter(|&format| !request.lists(format)).filter_map(too_new).collect()
 }
 
-/// Layers that ComfyUI is known to misload, or not known to load.
+/// Warns about layers that ComfyUI is known to load incorrectly, or is not known to load.
 pub(super) fn about_loading(decisions: &[Decision], loading: impl Fn(&str) -> Loading) -> Vec<Message> {
     let (version, mut findings) = (version(), Findings::default());
     for layer in quantizations(decisions).filter(|layer| !layer.selection.is_embedding) {
@@ -58,7 +58,7 @@ pub(super) fn about_clipping(decisions: &[Decision], clips: impl Fn(Conversion) 
     )))
 }
 
-/// Layers that stay quantized as they were, in a layout that ComfyUI does not read.
+/// Warns about already quantized layers whose layout ComfyUI cannot read.
 pub(super) fn about_kept_layers(decisions: &[Decision], is_unloadable: impl Fn(&State) -> bool) -> Vec<Message> {
     let mut findings = Findings::default();
     for Decision { weight, .. } in decisions.iter().filter(|layer| layer.format.is_none()) {
@@ -77,7 +77,7 @@ pub(super) fn about_kept_layers(decisions: &[Decision], is_unloadable: impl Fn(&
 
 pub(super) fn all_scales_ignored(request: &Request, decisions: &[Decision]) -> Option<Message> {
     let is_the_cause = decisions.iter().all(|layer| layer.selection.is_none())
-        && decisions.iter().any(|layer| matches!(layer.reason, Reason::LoadedPlain));
+        && decisions.iter().any(|layer| matches!(layer.reason, Reason::ScalesIgnored));
     is_the_cause.then(|| {
         Code::ScalesIgnored.message(format!(
             "ComfyUI {} would ignore this model's quantization scales. To quantize it for another loader, set the \

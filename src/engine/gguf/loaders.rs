@@ -1,10 +1,10 @@
-//! What the loaders of GGUF files ask for. These facts are read from ComfyUI-GGUF of December 2025, and from llama.cpp.
+//! The requirements of GGUF loaders, taken from the source of ComfyUI-GGUF (December 2025) and llama.cpp.
 
 use crate::engine::comfyui::{Loading, Models};
 use crate::support::text;
 use crate::table::Table;
 
-/// ComfyUI-GGUF loads a file only under one of these architectures. Each is for a family of ComfyUI's catalogue.
+/// Maps a family in the ComfyUI catalogue to its GGUF architecture. ComfyUI-GGUF loads only these architectures.
 const ARCHITECTURES: [(&str, &str); 11] = [
     ("Flux", "flux"),
     ("SD15", "sd1"),
@@ -19,7 +19,7 @@ const ARCHITECTURES: [(&str, &str); 11] = [
     ("QwenImage", "qwen_image"),
 ];
 
-/// The names in a decoder's layer: transformers', and llama.cpp's. It reorders some rows, but no columns.
+/// Maps transformers' names in a decoder layer to llama.cpp's. llama.cpp reorders some rows, but never columns.
 const LAYER_NAMES: [(&str, &str); 11] = [
     ("self_attn.q_proj.weight", "attn_q"),
     ("self_attn.k_proj.weight", "attn_k"),
@@ -43,13 +43,13 @@ pub(crate) fn architecture(models: &Models, table: &Table) -> Option<&'static st
 
 /// ComfyUI-GGUF holds BF16 as bytes, and only its linear and 2-D convolution layers decode them.
 pub(crate) fn loads_bf16(models: &Models, key: &str, shape: &[usize]) -> bool {
-    const LEAST_VALUES: usize = 1025;
-    // Only in a UNet are the convolutions large, and all of its own classes.
+    const MIN_VALUES: usize = 1025;
+    // Only a UNet has large convolutions that all use ComfyUI's own layer classes.
     let is_convolution = shape.len() == 4 && models.diffusion_model().is_some_and(|(_, family)| family == "SD15");
     // Lumina's pixel decoder casts its input to this weight's dtype.
     let is_linear = shape.len() == 2 && !key.ends_with("dec_net.cond_embed.weight");
     let is_layer = is_convolution || (is_linear && models.loading(key) == Loading::Quantized);
-    key.ends_with(".weight") && is_layer && shape.iter().product::<usize>() >= LEAST_VALUES
+    key.ends_with(".weight") && is_layer && shape.iter().product::<usize>() >= MIN_VALUES
 }
 
 pub(crate) fn has_llama_cpp_names(table: &Table) -> bool {

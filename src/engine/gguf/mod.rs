@@ -1,4 +1,5 @@
-//! llama.cpp, stable-diffusion.cpp and ComfyUI-GGUF. A model from a GGUF file is in its loader's form already, and keeps that.
+//! The GGUF engines: llama.cpp, stable-diffusion.cpp and ComfyUI-GGUF. A model that comes from a GGUF file already has
+//! the names and shapes that its loader expects, and keeps them.
 
 mod loaders;
 
@@ -14,12 +15,12 @@ use crate::support::error::{Result, bail};
 use crate::support::message::Code;
 pub(crate) use loaders::{has_llama_cpp_names, llama_cpp_name};
 
-/// What `auto` may use. Every back end of ggml has them.
+/// The formats that `auto` may choose. Every ggml backend supports them.
 pub(super) const FORMATS: &[Format] = &[Format::Q8_0, Format::Q6K, Format::Q5K, Format::Q4K, Format::Q4_0];
 
 pub(super) struct Gguf<'a> {
     request: &'a Request<'a>,
-    /// What ComfyUI would find in the table.
+    /// The models that ComfyUI would detect in the table.
     models: Models,
 }
 
@@ -28,7 +29,7 @@ impl<'a> Gguf<'a> {
         Self { request, models: Models::find(&request.survey.names()) }
     }
 
-    /// Whether a new file has to suit ComfyUI-GGUF.
+    /// Whether the output is a new GGUF file that ComfyUI-GGUF must be able to load.
     fn enters_comfyui(&self) -> bool {
         self.request.enters_gguf() && matches!(self.request.named_engine, None | Some(EngineName::ComfyUiGguf))
     }

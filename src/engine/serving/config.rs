@@ -1,5 +1,5 @@
-//! The config of a result in an engine dialect. It declares the quantized layers and no others, and never takes the
-//! place of one that says something else.
+//! Builds the `quantization_config` for a serving engine. The config declares exactly the quantized layers, and never
+//! replaces an existing config that says something different.
 
 use foldhash::HashMap;
 use serde_json::Value;
@@ -12,25 +12,25 @@ use crate::model::dialect::{self, Declared, LayerNames, SourceConfig, State};
 use crate::model::survey;
 use crate::support::error::{Result, bail, error};
 
-/// The one layout of the result, whether its layers are converted now or were before.
+/// Returns the single layout of the result's quantized layers, whether they are converted now or were before.
 pub(super) fn served_layout(request: &Request, decisions: &[Decision]) -> Option<Declared> {
     let dialect = request.dialect;
     if let Some(Conversion { format, .. }) = quantizations(decisions).next() {
         return Some(Declared { dialect, format, needs_input_scale: request.needs_input_scale(format) });
     }
-    let earlier = decisions.iter().find_map(|layer| staying_layout(request, layer))?;
+    let earlier = decisions.iter().find_map(|layer| unchanged_layout(request, layer))?;
     source(request).is_none_or(|old| old.is(earlier)).then_some(earlier)
 }
 
-/// The layout of a layer that stays, if it is in the result's dialect.
-fn staying_layout(request: &Request, layer: &Decision) -> Option<Declared> {
+/// Returns the layout of an unchanged quantized layer, if it is in the result's dialect.
+fn unchanged_layout(request: &Request, layer: &Decision) -> Option<Declared> {
     let old = layer.weight.state.quantized().filter(|old| old.dialect() == Some(request.dialect));
     let (dialect, format) = (request.dialect, old.filter(|_| layer.format.is_none())?.format()?);
     let has_scale = request.survey.companions(layer.weight.key).iter().any(|key| survey::is_input_scale(key));
     Some(Declared { dialect, format, needs_input_scale: has_scale && dialect.has_with_input_scale(format) })
 }
 
-/// Whether the result holds codes for this weight.
+/// Whether this weight is quantized in the result.
 pub(super) fn ends_quantized(request: &Request, layer: &Decision) -> bool {
     let holds_codes =
         || request.table.info(layer.weight.key).is_some_and(|info| Element::of_float(info.dtype()).is_none());
@@ -41,7 +41,7 @@ fn source<'a>(request: &Request<'a>) -> Option<SourceConfig<'a>> {
     SourceConfig::of(request.options.source_config.as_ref()?)
 }
 
-/// Refuses to replace a config that is still needed, or to write one over weights that nothing explains.
+/// Refuses to replace a config that is still needed, or to write one for weights in an unknown layout.
 pub(super) fn check_source(request: &Request, decisions: &[Decision], declared: Declared) -> Result<()> {
     let (source, Declared { dialect, format, needs_input_scale }) = (source(request), declared);
     for layer in decisions.iter().filter(|layer| layer.format.is_none() && !layer.weight.state.is_plain()) {
@@ -51,7 +51,7 @@ pub(super) fn check_source(request: &Request, decisions: &[Decision], declared: 
                 "it would remain {stored}, which a config for {format} would describe incorrectly. Convert the \
                  model to bf16 first, or use the original model"
             ),
-            _ if staying_layout(request, layer).is_some_and(|old| old.needs_input_scale != needs_input_scale) => {
+            _ if unchanged_layout(request, layer).is_some_and(|old| old.needs_input_scale != needs_input_scale) => {
                 let (has, others) = if needs_input_scale { ("no", "would") } else { ("an", "would not") };
                 format!(
                     "it has {has} input scale, but the other layers {others}. Convert all layers at once from the \
@@ -59,7 +59,7 @@ pub(super) fn check_source(request: &Request, decisions: &[Decision], declared: 
                 )
             }
             _ if state.dialect() == Some(dialect) => continue,
-            // In memory they may be our own, from a call whose record of layouts the caller has not kept.
+            // In memory, the layer may come from an earlier call whose layout metadata the caller has discarded.
             (_, None) if request.route.is_in_memory() || !ends_quantized(request, layer) => continue,
             (State::Unexplained(evidence), _) => {
                 format!("{evidence}, so no {dialect} config can describe it. Use the original model")
@@ -84,7 +84,7 @@ pub(super) fn check_source(request: &Request, decisions: &[Decision], declared: 
 pub(super) fn config(request: &Request, decisions: &[Decision], declared: Declared) -> Result<Value> {
     let mut names = LayerNames::default();
     let matrices = decisions.iter().map(|layer| (&*layer.weight.new_key, ends_quantized(request, layer)));
-    // An engine may load a convolution, or a bank under a weight's name, as one of its linear layers.
+    // An engine may load a convolution, or stacked experts named `.weight`, as a linear layer, so these are listed too.
     let is_deep =
         |info: &&crate::table::TensorInfo| info.shape().len() == 3 && request.survey.state(info.name()).is_plain();
     let others = request.table.infos().filter(is_deep).map(|info| (info.name(), false));
@@ -105,7 +105,7 @@ pub(super) fn config(request: &Request, decisions: &[Decision], declared: Declar
     Ok(declared.config(&names, source(request).and_then(|source| source.cache_scheme(declared.dialect))))
 }
 
-/// Refuses to give a layer a tensor scale of its own beside those that an earlier call has scaled.
+/// Refuses to quantize a layer that must share its tensor scale with a layer that an earlier call has quantized.
 pub(super) fn check_scales(request: &Request, decisions: &[Decision]) -> Result<()> {
     let earlier = decisions.iter().filter(|layer| layer.format.is_none() && ends_quantized(request, layer));
     let scaled: HashMap<String, &str> =

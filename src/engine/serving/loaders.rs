@@ -1,7 +1,7 @@
-//! Which of transformers, vLLM and SGLang load a model in an engine dialect.
+//! Determines which of transformers, vLLM and SGLang can load a quantized model.
 //!
-//! The facts about transformers are measured. Those about the other two, in `engines.json`, are read from their source;
-//! `scripts/engine_matchers` lists the tested models that they lack.
+//! The data on transformers comes from running it. The data on vLLM and SGLang, in `engines.json`, comes from reading
+//! their source. `scripts/engine_matchers` lists the tested models that they do not support.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -25,7 +25,7 @@ pub(super) struct Server {
     name: Text,
     version: Text,
     loads: Vec<Support>,
-    /// In the modelopt dialect, it takes every layer with one of these in its name for floats.
+    /// In the modelopt dialect, the server assumes that a layer is unquantized if its name contains one of these.
     float_in_modelopt: Vec<Text>,
 }
 
@@ -39,11 +39,11 @@ struct Support {
 
 static SERVERS: Lazy<Vec<Server>> =
     Lazy::new(|| serde_json::from_str(include_str!("engines.json")).expect("the built-in engines are valid"));
-/// By engine: the tested model types for which it has no class.
+/// For each engine, the tested model types that it does not support.
 static LACKING: Lazy<HashMap<Text, Vec<Text>>> =
     Lazy::new(|| serde_json::from_str(include_str!("engines_lack.json")).expect("the built-in lists are valid"));
 
-/// A converted model, as far as loading it goes.
+/// The properties of a converted model that determine whether an engine can load it.
 pub(super) struct Served<'a> {
     pub dialect: Dialect,
     pub model_type: Option<&'a str>,
@@ -51,14 +51,14 @@ pub(super) struct Served<'a> {
     /// The keys of its quantized weights.
     pub quantized: Vec<&'a str>,
     pub has_quantized_experts: bool,
-    /// Float experts as 2-D layers, and as 3-D banks.
+    /// Whether there are unquantized experts as 2-D layers, and as 3-D stacks.
     pub has_float_experts: bool,
     pub has_stacked_float_experts: bool,
     /// Layers that the servers fuse, and of which only some are quantized.
     pub mixed_group: Option<String>,
 }
 
-/// What some layers end as.
+/// Whether a set of layers includes unquantized ones, and quantized ones.
 #[derive(Default)]
 struct Seen {
     floats: bool,
@@ -73,7 +73,7 @@ impl Seen {
 }
 
 impl<'a> Served<'a> {
-    /// `layers` has each weight's key, and whether it ends quantized.
+    /// `layers` yields each weight's key, and whether it is quantized in the result.
     pub fn of(request: &Request<'a>, layers: impl Iterator<Item = (&'a str, bool)>) -> Self {
         let (mut quantized, mut experts, mut groups) = (Vec::new(), Seen::default(), BTreeMap::<_, Seen>::new());
         let mut has_stacked_float_experts = false;
@@ -100,9 +100,11 @@ impl<'a> Served<'a> {
         }
     }
 
-    /// Whether each of `loaders` that has a class for the model loads it in `format`.
+    /// Whether all `loaders` that support the architecture can load the model in `format`.
     pub fn is_loaded_by(&self, loaders: &[Loader], format: Format) -> bool {
-        loaders.iter().all(|loader| matches!(loader.obstacle(self, format), None | Some(Obstacle::NoSuchModel)))
+        loaders
+            .iter()
+            .all(|loader| matches!(loader.incompatibility(self, format), None | Some(Incompatibility::NoSuchModel)))
     }
 }
 
@@ -114,20 +116,20 @@ pub(super) enum Loader {
 
 /// Why an engine does not load a model, or loads it wrongly.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Obstacle<'a> {
+pub(super) enum Incompatibility<'a> {
     NoSuchModel,
     Format,
     FormatOfModel,
     QuantizedExperts,
     FloatExperts,
     MixedGroup(&'a str),
-    TakenForFloats(&'a str),
+    AssumedUnquantized(&'a str),
     Rebuilt(&'a str),
     NeedsSm(Sm),
 }
 
 impl Loader {
-    /// Those that read this dialect at all.
+    /// Returns the loaders that can read `dialect`.
     pub fn all(dialect: Dialect) -> impl Iterator<Item = Self> {
         let transformers = (dialect == Dialect::CompressedTensors).then_some(Self::Transformers);
         transformers.into_iter().chain(SERVERS.iter().map(Self::Server))
@@ -144,11 +146,11 @@ impl Loader {
         self.name().parse().expect("each built-in server is an engine")
     }
 
-    /// What is known to keep it from loading `model` in `format`.
-    pub fn obstacle<'a>(self, model: &'a Served, format: Format) -> Option<Obstacle<'a>> {
+    /// Returns the known reason, if any, why this loader cannot load `model` in `format`.
+    pub fn incompatibility<'a>(self, model: &'a Served, format: Format) -> Option<Incompatibility<'a>> {
         match self {
-            Self::Transformers => transformers_obstacle(model, format),
-            Self::Server(server) => server.obstacle(model, format),
+            Self::Transformers => transformers_incompatibility(model, format),
+            Self::Server(server) => server.incompatibility(model, format),
         }
     }
 }
@@ -162,40 +164,40 @@ impl fmt::Display for Loader {
     }
 }
 
-fn transformers_obstacle<'a>(model: &'a Served, format: Format) -> Option<Obstacle<'a>> {
+fn transformers_incompatibility<'a>(model: &'a Served, format: Format) -> Option<Incompatibility<'a>> {
     if let Some(renames) = model.model_type.and_then(Renames::of)
         && let Some(key) = model.quantized.iter().find(|key| renames.rebuilds(key))
     {
-        return Some(Obstacle::Rebuilt(key));
+        return Some(Incompatibility::Rebuilt(key));
     }
     if model.model_type.is_some_and(transformers::splits_stacked_experts) {
         if model.has_stacked_float_experts {
-            return Some(Obstacle::FloatExperts);
+            return Some(Incompatibility::FloatExperts);
         }
     } else if model.has_quantized_experts && !transformers::merges_experts(format, true) {
-        return Some(Obstacle::QuantizedExperts);
+        return Some(Incompatibility::QuantizedExperts);
     } else if model.has_float_experts && !transformers::merges_experts(format, false) {
-        return Some(Obstacle::FloatExperts);
+        return Some(Incompatibility::FloatExperts);
     }
-    // A mixture that failed only one way failed for its experts, which are judged above.
-    Architecture::tested(model.model_type?)?.always_fails(format).then_some(Obstacle::FormatOfModel)
+    // If a mixture of experts failed in only one of its two tests, the cause was its experts, which are checked above.
+    Architecture::tested(model.model_type?)?.always_fails(format).then_some(Incompatibility::FormatOfModel)
 }
 
 impl Server {
-    fn obstacle<'a>(&self, model: &'a Served, format: Format) -> Option<Obstacle<'a>> {
+    fn incompatibility<'a>(&self, model: &'a Served, format: Format) -> Option<Incompatibility<'a>> {
         if model.model_type.is_some_and(|model_type| LACKING[self.name].contains(&model_type)) {
-            return Some(Obstacle::NoSuchModel);
+            return Some(Incompatibility::NoSuchModel);
         }
         let Some(support) = self.loads.iter().find(|row| (row.dialect, row.format) == (model.dialect, format)) else {
-            return Some(Obstacle::Format);
+            return Some(Incompatibility::Format);
         };
         let is_skipped = |key: &&&str| self.float_in_modelopt.iter().any(|word| key.contains(word));
         let skipped = (model.dialect == Dialect::Modelopt).then(|| model.quantized.iter().find(is_skipped)).flatten();
         let least = Sm(support.least_sm);
         (model.has_quantized_experts && !support.experts)
-            .then_some(Obstacle::QuantizedExperts)
-            .or(model.mixed_group.as_deref().map(Obstacle::MixedGroup))
-            .or(skipped.copied().map(Obstacle::TakenForFloats))
-            .or(model.sm.is_some_and(|sm| sm < least).then_some(Obstacle::NeedsSm(least)))
+            .then_some(Incompatibility::QuantizedExperts)
+            .or(model.mixed_group.as_deref().map(Incompatibility::MixedGroup))
+            .or(skipped.copied().map(Incompatibility::AssumedUnquantized))
+            .or(model.sm.is_some_and(|sm| sm < least).then_some(Incompatibility::NeedsSm(least)))
     }
 }

@@ -18,12 +18,13 @@ use loaders::{Loader, Served};
 pub(super) use summary::first_transposed_layer;
 use transformers::Renames;
 
-/// What `auto` may use. Per-tensor FP8 and FP8 in blocks are no more accurate than `fp8-channel`, which loads wherever they do.
+/// The formats that `auto` may choose. Per-tensor and block FP8 are omitted because `fp8-channel` is at least as
+/// accurate and loads wherever they do.
 pub(super) const FORMATS: &[Format] = &[Format::Mxfp8, Format::Fp8Channel, Format::Int8, Format::Nvfp4, Format::Mxfp4];
 
 pub(super) struct Serving<'a> {
     request: &'a Request<'a>,
-    /// The one that is named, or else all that read the dialect.
+    /// The requested engine, or else all engines that read the dialect.
     loaders: Vec<Loader>,
 }
 
@@ -80,12 +81,12 @@ impl Engine for Serving<'_> {
             |layer: &Layer| layer.selection.as_ref().is_ok_and(|it| !it.source.is_stacked || it.cut.is_some());
         let model =
             Served::of(self.request, layers.iter().map(|layer| (&*layer.weight.new_key, is_convertible(layer))));
-        // The summary deals with what the caller has excluded, and with a card that is too old, in any format.
+        // Ignore excluded layers and the GPU's age here. The summary reports those problems, whatever the format.
         let model = Served { mixed_group: None, quantized: Vec::new(), sm: None, ..model };
         let mut formats = self.request.allowed(FORMATS);
         // MXFP8 is worth having only where it is native.
         formats.retain(|&it| it != Format::Mxfp8 || self.request.machine.is_native(it) || self.request.lists(it));
-        // vLLM and SGLang share no 8-bit format of ModelOpt's on most cards, so there the first of them decides.
+        // On most GPUs, vLLM and SGLang have no 8-bit ModelOpt format in common, so only the first loader decides.
         let deciding = if self.request.dialect == Dialect::Modelopt { &self.loaders[..1] } else { &self.loaders };
         formats.retain(|&format| model.is_loaded_by(deciding, format));
         formats

@@ -1,7 +1,7 @@
-//! Says which engines load the result, and refuses a result that those it is meant for do not.
+//! Reports which engines can load the result, and rejects a result that the intended engines cannot load.
 
 use super::config::ends_quantized;
-use super::loaders::{Loader, Obstacle, Served};
+use super::loaders::{Incompatibility, Loader, Served};
 use super::transformers::{self, Architecture};
 use crate::engine::interface::Summary;
 use crate::engine::layer::Decision;
@@ -24,13 +24,18 @@ pub(super) fn of(request: &Request, wanted: &[Loader], decisions: &[Decision], f
     }
     let model =
         Served::of(request, decisions.iter().map(|layer| (&*layer.weight.new_key, ends_quantized(request, layer))));
-    let loaded_by: Vec<_> = Loader::all(request.dialect).filter(|it| it.obstacle(&model, format).is_none()).collect();
-    let mut obstacles: Vec<_> = wanted.iter().filter_map(|&it| Some((it, it.obstacle(&model, format)?))).collect();
-    let is_refused = is_refused(request, wanted.len(), &obstacles);
-    // Of several engines, one that lacks the architecture is not meant.
-    obstacles.retain(|&(_, obstacle)| obstacle != Obstacle::NoSuchModel || wanted.len() == 1);
-    let causes: Vec<_> =
-        obstacles.iter().map(|&(loader, obstacle)| complaint(loader, obstacle, &model, format)).collect();
+    let loaded_by: Vec<_> =
+        Loader::all(request.dialect).filter(|it| it.incompatibility(&model, format).is_none()).collect();
+    let mut incompatibilities: Vec<_> =
+        wanted.iter().filter_map(|&it| Some((it, it.incompatibility(&model, format)?))).collect();
+    let is_refused = is_refused(request, wanted.len(), &incompatibilities);
+    // When several engines are wanted, one that does not support the architecture is simply ignored.
+    incompatibilities
+        .retain(|&(_, incompatibility)| incompatibility != Incompatibility::NoSuchModel || wanted.len() == 1);
+    let causes: Vec<_> = incompatibilities
+        .iter()
+        .map(|&(loader, incompatibility)| describe(loader, incompatibility, &model, format))
+        .collect();
     let mut note = match loaded_by.is_empty() {
         true => "No engine is known to load the result.".to_owned(),
         false => format!("The result can be loaded by {}.", text::list(&loaded_by)),
@@ -54,24 +59,28 @@ pub(super) fn of(request: &Request, wanted: &[Loader], decisions: &[Decision], f
     Ok(Summary { loaded_by, warnings, notes: vec![Code::Engines.message(note)], ..Summary::default() })
 }
 
-/// Whether the `obstacles` of some of the `wanted` loaders are reason to write nothing.
-fn is_refused(request: &Request, wanted: usize, obstacles: &[(Loader, Obstacle)]) -> bool {
-    // The result may be for another card than the target.
-    let lasting = || obstacles.iter().map(|&(_, it)| it).filter(|it| !matches!(it, Obstacle::NeedsSm(_)));
+/// Whether these incompatibilities are serious enough to reject the conversion. `wanted` is the number of wanted
+/// loaders.
+fn is_refused(request: &Request, wanted: usize, incompatibilities: &[(Loader, Incompatibility)]) -> bool {
+    // A GPU that is too old does not count, because the result may be meant for another GPU than the target.
+    let on_any_gpu =
+        || incompatibilities.iter().map(|&(_, it)| it).filter(|it| !matches!(it, Incompatibility::NeedsSm(_)));
     match request.named_engine {
-        // TensorRT-LLM, of which nothing is known here, reads this dialect too.
+        // TensorRT-LLM also reads this dialect, and we do not know what it supports.
         None if request.dialect == Dialect::Modelopt => false,
-        // A caller that names the dialect chooses among its formats, but cannot be expected to know about the experts.
+        // A caller that sets the dialect may use any of its formats, but cannot be expected to know the limits on
+        // experts.
         None if request.options.dialect.is_some() => {
-            lasting().count() == wanted
-                || lasting().any(|it| matches!(it, Obstacle::QuantizedExperts | Obstacle::FloatExperts))
+            on_any_gpu().count() == wanted
+                || on_any_gpu()
+                    .any(|it| matches!(it, Incompatibility::QuantizedExperts | Incompatibility::FloatExperts))
         }
-        // A newer version may have the architecture.
-        _ => lasting().any(|obstacle| obstacle != Obstacle::NoSuchModel),
+        // A missing architecture does not count, because a newer version of the engine may support it.
+        _ => on_any_gpu().any(|incompatibility| incompatibility != Incompatibility::NoSuchModel),
     }
 }
 
-/// Says so if the model's weights are stored transposed, which no engine loads quantized.
+/// Describes the problem if the model's weights are stored transposed. No engine loads such weights quantized.
 pub(super) fn transposition(request: &Request) -> Option<String> {
     let key = first_transposed_layer(request)?;
     Some(format!(
@@ -80,7 +89,8 @@ pub(super) fn transposition(request: &Request) -> Option<String> {
     ))
 }
 
-/// Finds a block's weight whose bias fits its columns and not its rows. Its square siblings are stored alike.
+/// Finds a weight in a block whose bias matches its columns rather than its rows. The model's square weights are then
+/// transposed too.
 pub(crate) fn first_transposed_layer<'a>(request: &Request<'a>) -> Option<&'a str> {
     let is_transposed = |key: &str, shape: &[usize]| {
         let &[rows, columns] = shape else { return false };
@@ -91,28 +101,31 @@ pub(crate) fn first_transposed_layer<'a>(request: &Request<'a>) -> Option<&'a st
     request.table.infos().find(|info| is_transposed(info.name(), info.shape())).map(|info| info.name())
 }
 
-fn complaint(engine: Loader, obstacle: Obstacle, model: &Served, format: Format) -> String {
+fn describe(engine: Loader, incompatibility: Incompatibility, model: &Served, format: Format) -> String {
     let (name, dialect) = (model.model_type.unwrap_or("this model"), model.dialect);
     let fails = if matches!(engine, Loader::Transformers) { "cannot correctly load" } else { "cannot load" };
-    let cause = match obstacle {
-        Obstacle::NoSuchModel => format!("does not support the {name} architecture"),
-        Obstacle::Format => format!("{fails} {format} in the {dialect} dialect"),
-        Obstacle::FormatOfModel => format!("{fails} {name} in {format}"),
-        Obstacle::QuantizedExperts => format!("{fails} experts in {format}"),
-        Obstacle::FloatExperts => format!("{fails} {name} in {format} if any experts are unquantized"),
-        Obstacle::MixedGroup(group) => format!("fuses {group}, so all or none of them must be quantized"),
-        Obstacle::TakenForFloats(key) => {
+    let cause = match incompatibility {
+        Incompatibility::NoSuchModel => format!("does not support the {name} architecture"),
+        Incompatibility::Format => format!("{fails} {format} in the {dialect} dialect"),
+        Incompatibility::FormatOfModel => format!("{fails} {name} in {format}"),
+        Incompatibility::QuantizedExperts => format!("{fails} experts in {format}"),
+        Incompatibility::FloatExperts => format!("{fails} {name} in {format} if any experts are unquantized"),
+        Incompatibility::MixedGroup(group) => format!("fuses {group}, so all or none of them must be quantized"),
+        Incompatibility::AssumedUnquantized(key) => {
             format!("assumes that '{key}' is unquantized in this dialect, so exclude that part of the model")
         }
-        Obstacle::Rebuilt(key) => format!("splits or rearranges '{key}' and loses its scales, so exclude such layers"),
-        Obstacle::NeedsSm(least) => format!("needs a GPU with {least} or newer for {format}"),
+        Incompatibility::Rebuilt(key) => {
+            format!("splits or rearranges '{key}' and loses its scales, so exclude such layers")
+        }
+        Incompatibility::NeedsSm(least) => format!("needs a GPU with {least} or newer for {format}"),
     };
-    let others: Vec<_> = dialect.formats().iter().filter(|&&other| engine.obstacle(model, other).is_none()).collect();
+    let others: Vec<_> =
+        dialect.formats().iter().filter(|&&other| engine.incompatibility(model, other).is_none()).collect();
     let advice = if others.is_empty() { String::new() } else { format!(" (it can load {})", text::list(others)) };
     format!("{engine} {cause}{advice}")
 }
 
-/// Says what the tests of the engines have not covered.
+/// Warns if the architecture or some of the quantized layers have not been tested in any engine.
 fn untested(model: &Served) -> Option<Message> {
     const ADVICE: &str = "Compare the result's output with the original's.";
     let Some(model_type) = model.model_type else {

@@ -1,4 +1,4 @@
-//! What transformers does with the compressed-tensors dialect. `scripts/transformers_catalogue` derives both files.
+//! How transformers loads the compressed-tensors dialect. `scripts/transformers_catalogue` generates both JSON files.
 
 use foldhash::{HashMap, HashSet};
 use once_cell::sync::Lazy;
@@ -13,22 +13,22 @@ type Text = &'static str;
 #[serde(bound = "'de: 'static")]
 struct Sweep {
     version: Text,
-    /// The formats in which it merges a file's quantized experts rightly into its banks.
+    /// The formats in which transformers correctly merges a file's quantized experts into stacked weights.
     expert_formats: Vec<Format>,
-    /// Those in which it does so for experts that are left in floats.
+    /// The formats in which it also does so when the experts are not quantized.
     float_expert_formats: Vec<Format>,
     /// By `model_type`.
     architectures: HashMap<Text, Architecture>,
 }
 
-/// What became of one small model in each format.
+/// The test results for a small model of one architecture.
 #[derive(Deserialize)]
 #[serde(bound = "'de: 'static")]
 pub(crate) struct Architecture {
     /// The layers that were quantized, by their names in a block, with `#` for each number.
     layers: Vec<Text>,
     fails: Vec<Format>,
-    /// The same for a mixture whose experts are left in floats.
+    /// The failing formats for a mixture of experts whose experts are not quantized.
     fails_with_float_experts: Option<Vec<Format>>,
 }
 
@@ -43,7 +43,7 @@ pub(crate) struct Renames {
     /// The tensors that are split, joined or rearranged as they load: a stack's name, and the rest of the key.
     #[serde(default)]
     rebuilt_keys: Vec<[Text; 2]>,
-    /// The weights that are made of them, in the same form.
+    /// The weights that are built from those tensors, in the same form.
     #[serde(default)]
     rebuilt_modules: Vec<[Text; 2]>,
 }
@@ -53,14 +53,15 @@ static SWEEP: Lazy<Sweep> =
 static RENAMES: Lazy<Vec<Renames>> =
     Lazy::new(|| serde_json::from_str(include_str!("transformers_names.json")).expect("the built-in names are valid"));
 
-/// The models whose banks of experts all three engines also load as a layer for each expert, and quantized only so.
-const CUT_INTO_EXPERTS: [&str; 4] = ["llama4", "llama4_text", "qwen3_5_moe", "qwen3_5_moe_text"];
+/// The models whose stacked experts all three engines can load quantized, but only as one layer per expert.
+const SPLIT_INTO_EXPERTS: [&str; 4] = ["llama4", "llama4_text", "qwen3_5_moe", "qwen3_5_moe_text"];
 
 pub(crate) fn loads_experts_one_by_one(model_type: &str) -> bool {
-    CUT_INTO_EXPERTS.contains(&model_type)
+    SPLIT_INTO_EXPERTS.contains(&model_type)
 }
 
-/// Whether transformers has a linear layer for each expert under a quantization config, and banks without one.
+/// Whether transformers uses one linear layer per expert when there is a quantization config, and stacked experts
+/// otherwise.
 pub(crate) fn splits_stacked_experts(model_type: &str) -> bool {
     model_type.starts_with("llama4")
 }
@@ -102,12 +103,12 @@ impl Renames {
         RENAMES.iter().find(|renames| renames.model_types.contains(&model_type))
     }
 
-    /// Whether the tensor `key` is split, joined or rearranged as it loads. Its scales would not follow it.
+    /// Whether the tensor `key` is split, joined or rearranged on loading, which would lose its scales.
     pub fn rebuilds(&self, key: &str) -> bool {
         Place::of(key).is_some_and(|place| self.rebuilt_keys.contains(&[place.stack, place.rest]))
     }
 
-    /// If the tensor `key` is rebuilt, the keys of the weights in its block that are made in that way.
+    /// If the tensor `key` is rebuilt on loading, returns the keys of all the rebuilt weights in its block.
     pub fn rebuilt_beside(&self, key: &str) -> Vec<String> {
         let Some(Place { tower, number, .. }) = Place::of(key).filter(|_| self.rebuilds(key)) else {
             return Vec::new();
@@ -115,7 +116,7 @@ impl Renames {
         self.rebuilt_modules.iter().map(|[stack, rest]| format!("{tower}{stack}.{number}.{rest}")).collect()
     }
 
-    /// The module's stack and name for those of a key.
+    /// Maps a stack and layer name in the file to those of the loaded module.
     pub fn module(&self, stack: &str, name_in_block: &str) -> Option<(Text, Text)> {
         self.layers.iter().find(|names| names[..2] == [stack, name_in_block]).map(|&[.., stack, name]| (stack, name))
     }

@@ -6,7 +6,7 @@ use super::{OutputError, Report};
 use crate::support::text;
 
 impl Report {
-    /// The recipe, what became of each layer and why, and the errors that were measured. They come as paragraphs of lines.
+    /// Returns three paragraphs of lines: the recipe, the decision on each layer, and the measured errors.
     pub(super) fn details(&self) -> [Vec<String>; 3] {
         let mut general = vec![format!("Recipe: {}. Layout: {}.", self.recipe, self.dialect)];
         general.extend(self.error.iter().map(|error| {
@@ -46,7 +46,7 @@ impl Report {
 
 /// Merges names that differ in their block number: `blocks.{0-1,47-49}.mlp.fc1.weight`.
 fn abbreviate(names: &[&str]) -> Vec<String> {
-    const MOST_LINES: usize = 40;
+    const MAX_LINES: usize = 40;
     let mut families: IndexMap<_, Vec<usize>> = IndexMap::new();
     for &name in names {
         match text::split_block(name) {
@@ -54,7 +54,7 @@ fn abbreviate(names: &[&str]) -> Vec<String> {
             None => drop(families.entry((name, "")).or_default()),
         }
     }
-    let more = families.len().checked_sub(MOST_LINES + 1).map(|more| format!("... and {} more", more + 1));
+    let more = families.len().checked_sub(MAX_LINES + 1).map(|more| format!("... and {} more", more + 1));
     let line = |((stack, rest), mut numbers): ((&str, &str), Vec<usize>)| {
         numbers.sort_unstable();
         let span = |run: &[usize]| match run {
@@ -64,5 +64,5 @@ fn abbreviate(names: &[&str]) -> Vec<String> {
         let spans = numbers.chunk_by(|a, b| a + 1 == *b).map(span).collect::<Vec<_>>().join(",");
         if numbers.len() > 1 { format!("{stack}{{{spans}}}{rest}") } else { format!("{stack}{spans}{rest}") }
     };
-    families.into_iter().take(MOST_LINES).map(line).chain(more).collect()
+    families.into_iter().take(MAX_LINES).map(line).chain(more).collect()
 }

@@ -1,4 +1,4 @@
-//! What a plan does and why, for people and for programs.
+//! The report of what a plan does and why, for people and for programs.
 
 mod details;
 mod summary;
@@ -20,15 +20,16 @@ pub use summary::ReportSummary;
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// The sentences with which its text starts.
+    /// The sentences that the report's text starts with.
     pub summary: ReportSummary,
-    /// The engine that the result is for, as the option `engine` names it. A default may have several, with commas between.
+    /// The engine that the result is for, as written in the `engine` option. If none was set, this may be a
+    /// comma-separated list.
     pub engine: String,
     #[serde(skip)]
     pub(crate) engine_title: String,
     /// The recipe's name.
     pub recipe: String,
-    /// The prefix under which the model's keys lie.
+    /// The common prefix of the model's keys.
     pub prefix: String,
     /// How the converted layers are named and packed.
     pub dialect: Dialect,
@@ -38,14 +39,14 @@ pub struct Report {
     pub converted: usize,
     /// The lowest and highest numbered block with a converted layer.
     pub blocks: Option<[usize; 2]>,
-    /// The bytes that stay in floats, by the code of the reason.
+    /// The unquantized bytes, by reason code.
     pub kept: BTreeMap<&'static str, u64>,
-    /// The same bytes by a description of the cause, the most first.
+    /// The same bytes by a description of the cause, largest first.
     #[serde(skip)]
     pub(crate) kept_by_cause: Vec<(&'static str, u64)>,
-    /// How many layers stay because their width does not fit the format.
+    /// The number of layers that are skipped because the format does not support their width.
     pub kept_for_width: usize,
-    /// The layers that stay because they are quantized already, by their layout.
+    /// The layers that are skipped because they are already quantized, by layout.
     pub kept_quantized: Vec<KeptQuantized>,
     #[serde(skip)]
     pub(crate) speed_basis: SpeedBasis,
@@ -61,13 +62,13 @@ pub struct Report {
     pub expected_quality: Option<Quality>,
     /// The error of the layers that have been quantized; none in a plan that has not run.
     pub error: Option<MeasuredError>,
-    /// How far the profile reaches, if there is one.
+    /// How many layers the profile covers, if there is one.
     pub profile: Option<ProfileUse>,
-    /// Why the plan is as it is.
+    /// Notes that explain the plan.
     pub notes: Vec<String>,
     /// The code of each note, in the same order.
     pub note_codes: Vec<Code>,
-    /// What may not be as the caller expects.
+    /// Warnings about anything that may not be as the caller expects.
     pub warnings: Vec<String>,
     /// The code of each warning, in the same order.
     pub warning_codes: Vec<Code>,
@@ -75,7 +76,7 @@ pub struct Report {
     pub config: Option<serde_json::Value>,
     /// The serving engines that load the result.
     pub engines: Vec<String>,
-    /// What the input's folder has, and the output lacks.
+    /// The files in the input folder that are not copied to the output.
     pub left_out: Vec<LeftOut>,
     /// Where the encoding ran.
     pub work: Work,
@@ -87,35 +88,35 @@ pub struct Report {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct LayerReport {
-    /// Its key in the input.
+    /// The tensor's key in the input.
     pub name: String,
-    /// Its new format, or `None` if it stays as it is.
+    /// The new format, or `None` if the tensor is unchanged.
     pub format: Option<Format>,
-    /// The format that it has in the input, if it is quantized in one of ours.
+    /// The format in the input, if the tensor is already quantized in one of loadquant's formats.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source_format: Option<Format>,
-    /// Whether its marker in the input leaves its activations in floats.
+    /// Whether the input's marker leaves the layer's activations unquantized.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub source_is_full_precision: bool,
-    /// Why.
+    /// The reason for the decision, in words.
     pub reason: String,
     /// The reason's stable code, such as "unsupported-shape".
     pub code: &'static str,
     /// For the codes "fallback", "forced" and "unreadable-layout": the code of the reason behind it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cause: Option<&'static str>,
-    /// Once a profile has guided its rounding.
+    /// The expected output error, once the layer has been quantized with calibrated rounding.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub output_error: Option<OutputError>,
 }
 
-/// The layers of one layout that stay because they are quantized already.
+/// The layers of one layout that are skipped because they are already quantized.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct KeptQuantized {
     /// The layout, in words.
     pub layout: String,
-    /// The width of a code, if the layout is one of our formats.
+    /// The bits per value, if the layout is one of loadquant's formats.
     pub bits: Option<usize>,
     /// How many layers have it.
     pub layers: usize,
@@ -123,35 +124,35 @@ pub struct KeptQuantized {
     pub is_fast: bool,
 }
 
-/// The relative L2 error that a layer's output is expected to have on inputs like the profile's, from a few rows.
+/// The expected relative L2 error of a layer's output on inputs like the profile's, estimated from a few rows.
 #[derive(Clone, Copy, Debug, Serialize)]
 #[non_exhaustive]
 pub struct OutputError {
-    /// As it would be without the profile.
+    /// The error without calibration.
     pub plain: f32,
-    /// As it is.
+    /// The error with calibration.
     pub guided: f32,
 }
 
-/// What a profile does in a plan.
+/// How a plan uses the calibration profile.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct ProfileUse {
-    /// The number of layers whose rounding it guides.
+    /// The number of layers with calibrated rounding.
     pub guided: usize,
-    /// The number that are rounded plainly, because it lacks them.
+    /// The number of layers that are not calibrated, because the profile has no data for them.
     pub lacking: usize,
-    /// The tokens that it has recorded for a typical guided layer; 0 if it does not say.
+    /// The number of tokens recorded for a typical calibrated layer, or 0 if the profile does not say.
     pub tokens: u64,
 }
 
-/// A file or folder that is not carried over.
+/// A file or folder that is not copied to the output.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct LeftOut {
     /// Its path in the input's folder.
     pub name: String,
-    /// Why.
+    /// Why it is not copied.
     pub reason: String,
 }
 
@@ -161,9 +162,9 @@ pub struct LeftOut {
 pub struct MeasuredError {
     /// The median over the layers.
     pub typical: f64,
-    /// The largest.
+    /// The largest error of any layer.
     pub worst: f64,
-    /// The key, in the input, of the layer that has it.
+    /// The input key of the layer with the largest error.
     pub worst_layer: String,
 }
 
@@ -175,7 +176,7 @@ pub(crate) struct Sample {
     pub output_error: Option<OutputError>,
 }
 
-/// What a report's `speed` goes by.
+/// The information on which a report's `speed` is based.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum SpeedBasis {
     Target,
@@ -213,7 +214,7 @@ impl Report {
         self.warnings.splice(index..index, texts);
     }
 
-    /// Adds what running the steps has shown.
+    /// Adds the measurements from running the steps.
     pub(crate) fn with_work(mut self, mut work: Work) -> Self {
         work.samples.sort_by(|a, b| b.accuracy.error.total_cmp(&a.accuracy.error));
         self.error = work.samples.first().map(|worst| MeasuredError {
@@ -221,10 +222,11 @@ impl Report {
             worst: worst.accuracy.error,
             worst_layer: worst.layer.to_string(),
         });
-        let ruined = work.samples.iter().filter(|sample| sample.accuracy.is_inaccurate);
+        let inaccurate = work.samples.iter().filter(|sample| sample.accuracy.is_inaccurate);
         let mut findings = text::Findings::default();
-        findings
-            .extend(ruined.map(|sample| ((&sample.layer, format!("{:.2}", sample.accuracy.error)), &*sample.layer)));
+        findings.extend(
+            inaccurate.map(|sample| ((&sample.layer, format!("{:.2}", sample.accuracy.error)), &*sample.layer)),
+        );
         let warnings = findings.lines(|(_, error), layer| {
             Code::Outlier.message(format!(
                 "The relative error of {layer} is {error}, because of an outlier or very small values. It was \
@@ -232,9 +234,9 @@ impl Report {
             ))
         });
         self.insert_warnings(0, warnings);
-        let guided: IndexMap<_, _> =
+        let errors: IndexMap<_, _> =
             work.samples.iter().filter_map(|sample| Some((&*sample.layer, sample.output_error?))).collect();
-        self.layers.iter_mut().for_each(|layer| layer.output_error = guided.get(layer.name.as_str()).copied());
+        self.layers.iter_mut().for_each(|layer| layer.output_error = errors.get(layer.name.as_str()).copied());
         self.work = work;
         self.summarize();
         self

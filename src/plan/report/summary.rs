@@ -25,7 +25,7 @@ pub struct ReportSummary {
     pub quality: Option<String>,
     /// What the profile has done, if there is one.
     pub calibration: Option<String>,
-    /// What stays in floats, and why.
+    /// What is not quantized, and why.
     pub unquantized: Option<String>,
 }
 
@@ -42,7 +42,7 @@ impl Report {
         };
     }
 
-    /// The place of the note that says why no layer is converted.
+    /// Returns the index of the note that explains why no layer is converted.
     fn cause_of_no_change(&self) -> Option<usize> {
         let causes = [Code::WithinBudget, Code::NoFormat, Code::ScalesIgnored, Code::NothingToConvert];
         let place_of = |cause| self.note_codes.iter().position(|&code| code == cause);
@@ -170,14 +170,14 @@ impl Report {
     }
 
     fn files_left_out(&self) -> Vec<String> {
-        const MOST_NAMES: usize = 20;
+        const MAX_NAMES: usize = 20;
         let mut by_reason: IndexMap<&str, Vec<&str>> = IndexMap::new();
         self.left_out.iter().for_each(|file| by_reason.entry(&file.reason).or_default().push(&file.name));
         let line = |(reason, names): (&str, Vec<&str>)| {
-            let more = (names.len() > MOST_NAMES).then(|| format!(" and {} more", names.len() - MOST_NAMES));
+            let more = (names.len() > MAX_NAMES).then(|| format!(" and {} more", names.len() - MAX_NAMES));
             format!(
                 "Not copied, because {reason}: {}{}",
-                text::list(names.iter().take(MOST_NAMES)),
+                text::list(names.iter().take(MAX_NAMES)),
                 more.unwrap_or_default()
             )
         };

@@ -1,4 +1,4 @@
-//! Follows the table's names and size through the steps, without keeping the steps.
+//! Simulates the steps' effect on the table's names and size, without storing the steps.
 
 use std::sync::Arc;
 
@@ -8,11 +8,11 @@ use super::step::Step;
 use crate::support::error::{Result, error};
 use crate::table::Table;
 
-pub(super) struct Walk<'a> {
+pub(super) struct Simulation<'a> {
     table: &'a Table<'a>,
-    /// By the table's order: whether a step has removed or replaced the tensor.
+    /// For each original tensor, in table order, whether a step has removed or replaced it.
     has_left: Vec<bool>,
-    /// The sizes of the tensors that steps have put there.
+    /// The sizes of the tensors that steps have added.
     arrived: HashMap<Arc<str>, u64>,
     /// The table's size and length after the steps so far.
     pub bytes: u64,
@@ -21,14 +21,14 @@ pub(super) struct Walk<'a> {
     pub source_bytes: u64,
 }
 
-impl<'a> Walk<'a> {
+impl<'a> Simulation<'a> {
     pub fn new(table: &'a Table) -> Self {
         let (has_left, arrived) = (vec![false; table.len()], HashMap::default());
         Self { table, has_left, arrived, bytes: table.byte_len(), tensors: table.len(), steps: 0, source_bytes: 0 }
     }
 
-    /// Drops the step's removals of keys that are not there, and refuses an output whose name is taken.
-    pub fn take(&mut self, step: &mut Step) -> Result<()> {
+    /// Simulates `step`. Drops its removals of keys that do not exist, and rejects an output whose name is taken.
+    pub fn apply(&mut self, step: &mut Step) -> Result<()> {
         if let Some(gone) = step.inputs.iter().find(|input| self.original(input.name()).is_none()) {
             let clash =
                 error!(InvalidRecipe, "the recipe removes or replaces it, but it is needed to convert its layer");
@@ -52,12 +52,12 @@ impl<'a> Walk<'a> {
         Ok(())
     }
 
-    /// The place of the table's own tensor of this name, while it is still there.
+    /// Returns the index of the original tensor called `key`, unless a step has removed it.
     fn original(&self, key: &str) -> Option<usize> {
         self.table.position(key).filter(|&place| !self.has_left[place])
     }
 
-    /// Gives the size of the tensor that leaves, if there is one.
+    /// Removes the tensor `key` and returns its size, if it exists.
     fn leave(&mut self, key: &str) -> Option<u64> {
         let bytes = match self.original(key) {
             Some(place) => {

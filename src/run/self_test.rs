@@ -1,6 +1,6 @@
-//! Before a kernel's first use on a card, compares a small result of it with the CPU's.
+//! Tests each kernel before its first use on a GPU, by comparing a small result with the CPU's.
 //!
-//! The driver compiles the kernels for each card, and some drivers only imitate NVIDIA's.
+//! This is needed because the driver compiles the kernels for each GPU, and some drivers only emulate NVIDIA's.
 
 use super::executor::Executor;
 use crate::format::layout::BAND;
@@ -12,10 +12,10 @@ use crate::support::error::Result;
 use crate::support::float_mode::with_ieee_floats;
 use crate::support::memory::{Device, zeroed};
 
-/// About how many values a trial has.
+/// The approximate number of values in a self-test.
 const VALUES: usize = 1 << 18;
 
-/// The name of a kernel that `operation` needs, and that gives other bytes than the CPU.
+/// Returns the name of a kernel needed for `operation` whose result differs from the CPU's, if there is one.
 pub(super) fn wrong_kernel(
     executor: &Executor,
     card: &Card,
@@ -28,7 +28,7 @@ pub(super) fn wrong_kernel(
     if input.planes.0.iter().any(is_gathered) && !card.can_gather(executor.pass().stream.unwrap_or_default())? {
         return Ok(Some("gather".to_owned()));
     }
-    // A general kernel has other code for each source and target, so each pair is tried.
+    // A generic kernel runs different code for each source and target format, so each pair is tested.
     let (name, kind) = (Kernel::of(input, operation).name, |packing: Packing| (packing.scheme, packing.layout));
     let target = match operation {
         Operation::Amax { per_row } => (None, per_row),
@@ -41,19 +41,20 @@ pub(super) fn wrong_kernel(
 
 fn agrees(executor: &Executor, card: &Card, input: &Input, operation: Operation) -> Result<bool> {
     if !input.is_plain() {
-        // Only its own first rows are sure to be a valid matrix of a quantized source's kind.
+        // Made-up bytes may not be valid in a quantized source's format, so its own first rows are used.
         let first_rows =
             executor.fetch(&input.rows(0, input.packing.rows.min((VALUES / input.packing.width).clamp(2, BAND))))?;
         return agrees_on(executor, card, first_rows.input(), operation);
     }
-    // With few values a row, it gets more rows than a band, which the layouts of the scales turn on.
+    // A narrow matrix gets more rows than one band, because the layout of the scales changes at a band boundary.
     let packing = input.packing.with_rows((VALUES / input.packing.width).clamp(2, BAND + 2));
     let bytes = with_ieee_floats(|| awkward_values(packing.scheme.element, packing.rows * packing.width))?;
     let planes = Planes::default().with(Role::Codes, Source::of_bytes(&bytes));
     agrees_on(executor, card, Input { packing, planes, ..*input }, operation)
 }
 
-/// Noise like a weight's, in stretches of 64: some of them zeros, some tiny, and some with ties between two codes.
+/// Returns weight-like noise in runs of 64 values. Some runs are zero, some are tiny, and some are ties between two
+/// codes.
 fn awkward_values(element: Element, count: usize) -> Result<Vec<u8>> {
     let mut bytes = zeroed(element.bytes(count))?;
     for index in 0..count {
@@ -71,7 +72,7 @@ fn awkward_values(element: Element, count: usize) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// `sample` lies on the host.
+/// `sample` must be on the host.
 fn agrees_on(executor: &Executor, card: &Card, sample: Input, operation: Operation) -> Result<bool> {
     let (host, pass) = (executor.host, Pass { stream: None, ..executor.pass() });
     let host_amax = |per_row| host.amax(&[sample], per_row, &mut |_| Ok(()));
@@ -105,7 +106,7 @@ fn agrees_on(executor: &Executor, card: &Card, sample: Input, operation: Operati
     };
     let expected = encoded_by(&|tasks| host.encode(&executor.converters, tasks, &mut |_| Ok(())))?;
     match encoded_by(&|tasks| card.encode(tasks, pass, &mut |_| Ok(()))) {
-        // The CPU has found them finite.
+        // The CPU has found the values finite, so the kernel is wrong.
         Err(failure) if failure.kind() == crate::support::error::ErrorKind::NonFinite => Ok(false),
         found => Ok(found? == expected),
     }
