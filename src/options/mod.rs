@@ -212,7 +212,7 @@ pub struct Measurement {
     /// The speedup; under 1 means slower.
     #[serde(deserialize_with = "not_negative")]
     pub speed: f64,
-    /// The relative L2 error of its output.
+    /// The relative L2 error of the layer's output.
     #[serde(deserialize_with = "not_negative")]
     pub error: f64,
 }

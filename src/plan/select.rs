@@ -39,8 +39,7 @@ pub(super) fn select<'a>(planner: &Planner<'a>) -> Result<(Vec<Layer<'a>>, Vec<S
         if let (Ok(_), State::Unexplained(evidence)) = (&selection, weight.state) {
             return Err(error!(
                 Unsupported,
-                "{evidence}. If the scale has already been applied, remove it; otherwise multiply the weight by it \
-                 first. You can also exclude the layer"
+                "{evidence}. If it is, remove the scale; if not, multiply the weight by it first. Or exclude the layer"
             )
             .in_tensor(key));
         }

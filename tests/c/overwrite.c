@@ -5,7 +5,7 @@
 
 enum { MAX_ENTRIES = 12 };
 
-#define BANKS "{\"version\": 1, \"name\": \"banks\", \"layers\": [{\"match\": \"*\", \"take\": \"experts\"}]}"
+#define EXPERTS_RECIPE "{\"version\": 1, \"name\": \"experts\", \"layers\": [{\"match\": \"*\", \"take\": \"experts\"}]}"
 
 static const char *recipe_options(const char *recipe, size_t kind, int threads) {
     static char options[512];
@@ -14,7 +14,7 @@ static const char *recipe_options(const char *recipe, size_t kind, int threads) 
     return options;
 }
 
-/* A matrix or a bank, in BF16 or F32. */
+/* A matrix or stacked experts, in BF16 or F32. */
 static lq_entry new_source(const char *name, const int64_t *shape, uint32_t ndim, lq_dtype dtype) {
     const int64_t flat[] = {ndim == 3 ? shape[0] * shape[1] : shape[0], shape[ndim - 1]};
     lq_entry entry = new_weight(name, flat);
@@ -182,7 +182,7 @@ static void step_refuses_overlap(lq_context *context, const char *output, size_t
 
 int main(void) {
     static const int64_t RAGGED[] = {2101, 768}, WHOLE_BLOCKS[] = {1152, 768}, SMALL[] = {128, 256};
-    static const int64_t BANK[] = {5, 288, 768};
+    static const int64_t EXPERTS[] = {5, 288, 768};
     lq_context *context = new_context();
     for (size_t kind = 0; kind < COUNT(LAYOUTS); kind++) {
         int rotates = strstr(LAYOUTS[kind].format, "convrot") || strstr(LAYOUTS[kind].format, "a8");
@@ -190,9 +190,9 @@ int main(void) {
         same_bytes(context, EVERY_MATRIX, kind, new_source("a.weight", large, 2, LQ_DTYPE_BF16));
         same_bytes(context, EVERY_MATRIX, kind, new_source("a.weight", WHOLE_BLOCKS, 2, LQ_DTYPE_F32));
         same_bytes(context, EVERY_MATRIX, kind, new_source("a.weight", SMALL, 2, LQ_DTYPE_BF16));
-        /* No other consumer loads a bank. */
+        /* No other engine loads stacked experts. */
         if (!strcmp(LAYOUTS[kind].dialect, "comfy") && !rotates)
-            same_bytes(context, BANKS, kind, new_source("a.experts.weight", BANK, 3, LQ_DTYPE_BF16));
+            same_bytes(context, EXPERTS_RECIPE, kind, new_source("a.experts.weight", EXPERTS, 3, LQ_DTYPE_BF16));
         damage_leaves_the_source_intact(context, kind, BF16_NAN, FE_TONEAREST);
         damage_leaves_the_source_intact(context, kind, BF16_NAN, FE_TOWARDZERO);
         damage_leaves_the_source_intact(context, kind, BF16_INFINITY, FE_DOWNWARD);

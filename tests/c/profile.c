@@ -1,4 +1,4 @@
-/* An engine writes a profile with nothing but stdio. The guided bytes are the same in place, and in any rounding mode. */
+/* An engine writes a profile with nothing but stdio. The calibrated bytes are the same in place, and in any rounding mode. */
 #define _POSIX_C_SOURCE 200809L
 #include <fenv.h>
 #include <unistd.h>
@@ -25,7 +25,7 @@ static void write_profile(FILE *file) {
     CHECK(!fclose(file));
 }
 
-static lq_table *guided(lq_context *context, lq_entry *weight, size_t kind, const char *profile, int threads) {
+static lq_table *calibrated(lq_context *context, lq_entry *weight, size_t kind, const char *profile, int threads) {
     char options[512];
     snprintf(options, sizeof options,
              "{\"recipe\": \"all-linear\", \"dialect\": \"%s\", \"format\": \"%s\", \"profile\": \"%s\", \"threads\": %d}",
@@ -48,9 +48,9 @@ int main(void) {
         lq_entry source = new_weight("a.weight", SHAPE), writable = new_weight("a.weight", SHAPE);
         memcpy(writable.data, source.data, source.byte_len);
         writable.flags = LQ_ENTRY_OVERWRITE;
-        lq_table *expected = guided(context, &source, kind, path, 1);
+        lq_table *expected = calibrated(context, &source, kind, path, 1);
         CHECK(!fesetround(FE_UPWARD));
-        lq_table *in_place = guided(context, &writable, kind, path, 3);
+        lq_table *in_place = calibrated(context, &writable, kind, path, 3);
         CHECK(!fesetround(FE_TONEAREST));
         check_same_table(in_place, expected);
         lq_table_free(expected);

@@ -1,4 +1,4 @@
-/* A layer that its format would ruin: the step fails, the source survives, and a revised plan finishes the job. */
+/* A format is too inaccurate for a layer: the step fails, the source survives, and a revised plan finishes the job. */
 #include "support.h"
 
 #define FP8 "{\"recipe\": \"all-linear\", \"format\": \"fp8\"}"
@@ -16,9 +16,9 @@ static lq_entry new_layer(size_t index) {
     return entry;
 }
 
-static void check_intact(const lq_entry *ruined) {
+static void check_intact(const lq_entry *inaccurate) {
     lq_entry original = new_layer(1);
-    check_same_entry(ruined, &original);
+    check_same_entry(inaccurate, &original);
     free(original.data);
 }
 

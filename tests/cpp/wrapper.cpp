@@ -80,7 +80,7 @@ static void steps_match_the_table(const Context &context, const std::vector<Entr
     CHECK(written == table.entries().size());
 }
 
-static void a_revised_plan_leaves_out_a_ruined_layer(const Context &context, std::vector<Entry> weights) {
+static void a_revised_plan_leaves_out_an_inaccurate_layer(const Context &context, std::vector<Entry> weights) {
     const auto *source = static_cast<const uint16_t *>(weights[0].data);
     std::vector<uint16_t> with_outlier(source, source + 64 * 256);
     with_outlier[5] = 0x4f00;  // 2^31 in BF16
@@ -212,7 +212,7 @@ int main(int argc, char **argv) {
     const std::vector<Entry> weights = new_weights();
     errors_carry_code_and_tensor(context, weights);
     steps_match_the_table(context, weights);
-    a_revised_plan_leaves_out_a_ruined_layer(context, weights);
+    a_revised_plan_leaves_out_an_inaccurate_layer(context, weights);
     an_exception_cancels(context, "progress", 1, 0);
     an_exception_cancels(context, "allocate", 2, 0);
     an_exception_cancels(context, "reduce_amax", 2, 1);

@@ -223,7 +223,7 @@ def test_a_second_call_does_not_give_a_fused_layer_a_scale_of_its_own(options):
     assert_untouched(state, before)
 
 
-def test_a_group_stays_whole_if_one_of_its_layers_misfits():
+def test_a_group_is_not_quantized_if_one_layer_has_an_unsupported_shape():
     shapes = {"q_proj": (128, 128), "k_proj": (64, 128), "o_proj": (128, 128)}
     shapes |= {"experts.0.up_proj": (128, 128), "experts.0.down_proj": (128, 96)}
     state = {f"layers.0.{name}.weight": torch.empty(shape) for name, shape in shapes.items()}

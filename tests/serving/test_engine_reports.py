@@ -53,12 +53,12 @@ def test_a_weight_only_config_is_not_called_faster(dialect):
     assert report.speed == "faster" and "weight-only" not in report.note_codes
 
 
-@pytest.mark.parametrize("bank", ["experts.down_proj", "mlp.experts.down_proj", "moe.input_linear.weight"])
-def test_a_bank_that_stays_in_floats_is_reported(bank):
-    state = {"layers.0.o_proj.weight": torch.empty(8, 8), f"layers.0.{bank}": torch.empty(2, 8, 8)}
+@pytest.mark.parametrize("stack", ["experts.down_proj", "mlp.experts.down_proj", "moe.input_linear.weight"])
+def test_unquantized_stacked_experts_are_reported(stack):
+    state = {"layers.0.o_proj.weight": torch.empty(8, 8), f"layers.0.{stack}": torch.empty(2, 8, 8)}
     report = loadquant.plan(state, dialect="compressed-tensors", format="int8", model_type="llama")
-    assert report.warning_codes == ["unsupported-shape"] and bank in report.warnings[0]
-    assert decisions(report)[f"layers.0.{bank}"]["code"] == "unsupported-shape"
+    assert report.warning_codes == ["unsupported-shape"] and stack in report.warnings[0]
+    assert decisions(report)[f"layers.0.{stack}"]["code"] == "unsupported-shape"
 
 
 def test_an_architecture_that_is_not_tested_says_so():

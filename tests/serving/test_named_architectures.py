@@ -26,7 +26,7 @@ def trial_for(model_type):
 
 
 @pytest.mark.parametrize(("model_type", "format"), sampled(product(RENAMED, ["fp8-channel", "nvfp4"]), SAMPLE))
-def test_renamed_modules_tied_heads_and_banks_work(model_type, format):
+def test_renamed_modules_tied_heads_and_stacked_experts_work(model_type, format):
     with trial_for(model_type) as trial:
         report, folder = trial.convert(format)
         assert trial.fault(folder, format) is None
@@ -92,7 +92,7 @@ def test_the_experts_are_converted(model_type):
         assert report.bytes_after < 0.58 * report.bytes_before and report.warnings == []
 
 
-def test_banks_that_stay_in_floats_are_reported():
+def test_unquantized_stacked_experts_are_reported():
     with trial_for("gpt_oss") as trial:
         report, _ = trial.convert("fp8-channel")
     assert "unsupported-shape" in report.warning_codes
@@ -101,31 +101,31 @@ def test_banks_that_stay_in_floats_are_reported():
 
 @pytest.mark.parametrize("model_type", ["llama4_text", "qwen3_5_moe_text"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_a_bank_gives_the_bytes_of_its_experts_saved_one_by_one(model_type, dtype):
+def test_a_stack_gives_the_bytes_of_its_experts_saved_one_by_one(model_type, dtype):
     with trial_for(model_type) as trial:
-        banks = {key: weight.to(dtype) for key, weight in load_file(trial.folder / "model.safetensors").items()}
-    layers = dict(banks)
-    for key in [key for key in banks if ".experts." in key]:
-        bank, _, name = key.rpartition(".")
+        stacks = {key: weight.to(dtype) for key, weight in load_file(trial.folder / "model.safetensors").items()}
+    layers = dict(stacks)
+    for key in [key for key in stacks if ".experts." in key]:
+        stack, _, name = key.rpartition(".")
         names = ["gate_proj", "up_proj"] if name == "gate_up_proj" else [name]
         for number, expert in enumerate(layers.pop(key)):
             parts = (expert.T if model_type == "llama4_text" else expert).chunk(len(names))
-            layers |= {f"{bank}.{number}.{name}.weight": part.contiguous() for name, part in zip(names, parts)}
+            layers |= {f"{stack}.{number}.{name}.weight": part.contiguous() for name, part in zip(names, parts)}
     options = {"format": "nvfp4", "dialect": "modelopt", "model_type": model_type}
-    assert loadquant.quantize_state_dict(banks, **options).config == loadquant.plan(layers, **options).config
+    assert loadquant.quantize_state_dict(stacks, **options).config == loadquant.plan(layers, **options).config
     loadquant.quantize_state_dict(layers, **options)
-    assert_same_state(banks, layers)
+    assert_same_state(stacks, layers)
 
 
-def test_inspect_compares_experts_with_the_bank_that_they_came_from(command):
+def test_inspect_compares_experts_with_the_stack_that_they_came_from(command):
     with trial_for("llama4_text") as trial:
         _, folder = trial.convert("fp8-channel")
         layers = answer("inspect", folder, "--against", trial.folder)["errors"]
         errors = {layer["name"]: layer["error"] for layer in layers}
         assert sum(".experts." in name for name in errors) == 2 * 3 * 3 and max(errors.values()) < 0.04
 
-        bank = trial.model.model.layers[1].feed_forward.experts.down_proj.data
-        bank.copy_(bank.flip(0))
+        stack = trial.model.model.layers[1].feed_forward.experts.down_proj.data
+        stack.copy_(stack.flip(0))
         trial.model.save_pretrained(trial.folder)
         faults = answer("inspect", folder, "--against", trial.folder, status=1)["faults"]
         assert [fault["name"].split("experts.")[1] for fault in faults] == ["0.down_proj.weight", "2.down_proj.weight"]

@@ -42,10 +42,10 @@ def test_a_profile_lowers_the_divergence_and_its_scales_load(smollm_folder, root
     def divergence(model):
         return float((expected.exp() * (expected - predictions(model))).sum(-1).mean())
 
-    plain, guided = divergence(load(format="nvfp4")), divergence(load(format="nvfp4", profile=profile))
-    assert guided < 0.75 * plain
+    plain, calibrated = divergence(load(format="nvfp4")), divergence(load(format="nvfp4", profile=profile))
+    assert calibrated < 0.75 * plain
     # The activations are rounded too. A scale that is inverted, or far off, gives several nats.
-    assert guided < divergence(load(format="nvfp4", profile=profile, quantize_activations=True)) < 0.6
+    assert calibrated < divergence(load(format="nvfp4", profile=profile, quantize_activations=True)) < 0.6
 
     # Under one scale for an input, the last bits of that scale move the figure between 0.04 and 0.065, and those
     # bits depend on the CPU that recorded. So this is the mean over scales up to 2% larger.

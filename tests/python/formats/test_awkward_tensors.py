@@ -77,15 +77,15 @@ def test_zero_row_and_block_stay_zero(format):
 
 
 def test_zero_expert_stays_zero(tmp_path):
-    bank = random_weight(3, 32, 64)
-    bank[1] = 0
+    stack = random_weight(3, 32, 64)
+    stack[1] = 0
     layer = "model.decoder.layers.0.experts.down_proj"
-    state = {layer: bank}
+    state = {layer: stack}
     (tmp_path / "tokenizer.json").write_text("{}")
     loadquant.quantize_state_dict(state, recipe="diffusion-gemma", folder=str(tmp_path))  # a scale for each expert
     decoded = decode_checking_scales(state, layer)
-    assert torch.equal(decoded[1], bank[1].float())
-    assert relative_error(decoded, bank) < USUAL_ERROR["fp8"]
+    assert torch.equal(decoded[1], stack[1].float())
+    assert relative_error(decoded, stack) < USUAL_ERROR["fp8"]
 
 
 @every_format

@@ -23,7 +23,7 @@ import loadquant
 from loadquant import ErrorCode
 
 ROTATED_FORMATS = ["int8-convrot", "int4-convrot"]
-BANK_RECIPE = {"version": 1, "layers": [{"match": "*", "take": "experts"}]}
+EXPERTS_RECIPE = {"version": 1, "layers": [{"match": "*", "take": "experts"}]}
 
 
 @pytest.mark.integration
@@ -106,41 +106,41 @@ def test_dequantize_beyond_f16_is_an_error():
     assert_untouched(state, before)
 
 
-def expert_bank():
+def expert_stack():
     """Experts of unlike sizes, so that a shared scale would show; 17 rows need padding."""
     return torch.stack([random_weight(17, 64, scale=10.0**-expert, seed=expert) for expert in range(3)])
 
 
 @pytest.mark.parametrize("format", kitchen.EXACT_FORMATS)
-def test_bank_is_its_experts_stacked(format):
-    bank = expert_bank()
-    state, _ = convert_both_ways({"bank.weight": bank}, recipe=BANK_RECIPE, format=format, scales="absmax")
-    experts = [kitchen.encode_parts(expert, format) for expert in bank]
-    assert kitchen.marker(state, "bank").items() >= (experts[0][0] | {"num_experts": 3}).items()
-    stacked = {f"bank.{part}": torch.stack([parts[part] for _, parts in experts]) for part in experts[0][1]}
-    assert_same_state(state, stacked | {"bank.comfy_quant": state["bank.comfy_quant"]})
+def test_stacked_experts_match_the_experts_encoded_separately(format):
+    stack = expert_stack()
+    state, _ = convert_both_ways({"stack.weight": stack}, recipe=EXPERTS_RECIPE, format=format, scales="absmax")
+    experts = [kitchen.encode_parts(expert, format) for expert in stack]
+    assert kitchen.marker(state, "stack").items() >= (experts[0][0] | {"num_experts": 3}).items()
+    stacked = {f"stack.{part}": torch.stack([parts[part] for _, parts in experts]) for part in experts[0][1]}
+    assert_same_state(state, stacked | {"stack.comfy_quant": state["stack.comfy_quant"]})
 
-    decoded = kitchen.decode(state, "bank")
-    assert_same_state(convert_both_ways(state, format="bf16")[0], {"bank.weight": decoded.bfloat16()})
+    decoded = kitchen.decode(state, "stack")
+    assert_same_state(convert_both_ways(state, format="bf16")[0], {"stack.weight": decoded.bfloat16()})
     other = "fp8" if format == "nvfp4" else "nvfp4"
-    again, _ = convert_both_ways(state, recipe=BANK_RECIPE, format=other, requantize=True)
-    assert_same_state(again, convert_both_ways({"bank.weight": decoded}, recipe=BANK_RECIPE, format=other)[0])
+    again, _ = convert_both_ways(state, recipe=EXPERTS_RECIPE, format=other, requantize=True)
+    assert_same_state(again, convert_both_ways({"stack.weight": decoded}, recipe=EXPERTS_RECIPE, format=other)[0])
 
 
-def test_bank_with_one_scale_for_all_experts_is_read():
-    source = kitchen.encode("bank", expert_bank(), "fp8")
-    expected = (source["bank.weight"].float() * source["bank.weight_scale"]).bfloat16()
-    assert_same_state(convert_both_ways(source, format="bf16")[0], {"bank.weight": expected})
+def test_expert_stack_with_one_scale_for_all_experts_is_read():
+    source = kitchen.encode("stack", expert_stack(), "fp8")
+    expected = (source["stack.weight"].float() * source["stack.weight_scale"]).bfloat16()
+    assert_same_state(convert_both_ways(source, format="bf16")[0], {"stack.weight": expected})
 
 
 @pytest.mark.parametrize("format", ROTATED_FORMATS)
-def test_bank_is_never_rotated(format):
-    state = {"bank.weight": expert_bank()}
+def test_expert_stack_is_never_rotated(format):
+    state = {"stack.weight": expert_stack()}
     before = dict(state)
-    report = loadquant.quantize_state_dict(state, recipe=BANK_RECIPE, format=format)
-    assert decisions(report)["bank.weight"]["code"] == "unsupported-shape"
+    report = loadquant.quantize_state_dict(state, recipe=EXPERTS_RECIPE, format=format)
+    assert decisions(report)["stack.weight"]["code"] == "unsupported-shape"
     assert_untouched(state, before)
-    quantized(state["bank.weight"][0], format)  # One expert alone has a shape that the format supports.
+    quantized(state["stack.weight"][0], format)  # One expert alone has a shape that the format supports.
 
 
 @pytest.mark.parametrize("prefix", ["", "model.diffusion_model."])

@@ -188,10 +188,10 @@ def test_requantize_mends_a_marker_that_names_another_width():
     assert relative_error(kitchen.decode(state, "layer"), WEIGHT) < 0.03
 
 
-def test_banks_are_neither_written_nor_read():
-    state = {"bank.weight": WEIGHT.reshape(4, 9, 512)}
+def test_stacked_experts_are_neither_written_nor_read():
+    state = {"stack.weight": WEIGHT.reshape(4, 9, 512)}
     report = loadquant.plan(state, recipe={"version": 1, "layers": [{"match": "*", "take": "experts"}]}, format="w4a8")
-    assert decisions(report)["bank.weight"]["code"] == "unsupported-shape"
+    assert decisions(report)["stack.weight"]["code"] == "unsupported-shape"
     source = changed(marker={"num_experts": 4})
     state, report = convert_both_ways(source | kitchen.encode("other", WEIGHT, "fp8"), format="bf16")
     assert_same_state({key: state[key] for key in source}, source)

@@ -1,4 +1,4 @@
-"""The error that a report measures, and the layers that an outlier ruins if that is allowed."""
+"""The error that a report measures, and the inaccurate layers that allow_inaccurate lets through."""
 
 import re
 from itertools import product
@@ -84,7 +84,7 @@ def test_a_whole_row_of_outliers_is_a_warning(format, row):
 
 
 @pytest.mark.parametrize("format", ["mxfp8", "int8", "int8-convrot"])
-def test_an_outlier_that_harms_one_row_ruins_no_layer(format):
+def test_an_outlier_in_one_row_does_not_make_a_layer_inaccurate(format):
     state = {"layer.weight": with_outlier(place=(0, 0))}
     assert "outlier" not in loadquant.quantize_state_dict(state, format=format, **ALL).warning_codes
 
@@ -97,7 +97,7 @@ def test_an_outlier_that_harms_one_row_ruins_no_layer(format):
         [("smollm_folder", "fp8"), ("flan_t5_folder", "nvfp4")],
     ),
 )
-def test_no_real_layer_is_called_ruined(folder, format, request):
+def test_no_real_layer_is_called_inaccurate(folder, format, request):
     state = load_file(request.getfixturevalue(folder) / "model.safetensors")
     report = loadquant.quantize_state_dict(state, recipe="all-linear", format=format, scales="absmax")
     assert report.converted > 200

@@ -1,4 +1,4 @@
-"""A layer that its format would ruin gets another format or stays in floats: in memory, in files and under a budget."""
+"""A layer whose format is too inaccurate gets another one or is not quantized: in memory, in files and under a budget."""
 
 import comfy_kitchen as ck
 import kitchen
@@ -43,7 +43,7 @@ def test_the_limit_is_a_few_times_the_formats_own_error(outlier, is_converted):
 
 
 @pytest.mark.parametrize("first", [0, 320, 644])
-def test_outliers_in_a_third_of_the_rows_ruin_a_layer(first):
+def test_outliers_in_a_third_of_the_rows_make_a_layer_inaccurate(first):
     weight = random_weight(1024, 256)
     weight[first : first + 380, 5] = 100
     assert decisions(loadquant.quantize_state_dict({BAD: weight}, format="int8", **ALL))[BAD]["code"] == "inaccurate"
@@ -51,14 +51,14 @@ def test_outliers_in_a_third_of_the_rows_ruin_a_layer(first):
 
 @pytest.mark.parametrize("rows", [96, 768])
 @pytest.mark.parametrize("part", range(3))
-def test_a_fused_layer_with_one_tiny_part_is_ruined(rows, part):
+def test_a_fused_layer_with_one_tiny_part_is_inaccurate(rows, part):
     weight = random_weight(rows, 256)
     weight.view(3, -1)[part] *= 1e-6
     assert decisions(loadquant.quantize_state_dict({BAD: weight}, format="q8_0", **ALL))[BAD]["code"] == "inaccurate"
 
 
 @pytest.mark.parametrize("dead", [*(slice(head * 128, head * 128 + 128) for head in range(8)), slice(0, None, 16)])
-def test_a_dead_head_or_one_dead_row_in_each_head_ruins_no_layer(dead):
+def test_a_dead_head_or_one_dead_row_in_each_head_is_tolerated(dead):
     weight = random_weight(1024, 64)
     weight[dead] *= 1e-6
     report = loadquant.quantize_state_dict({BAD: weight}, format="q8_0", **ALL)
@@ -94,7 +94,7 @@ def test_auto_takes_the_next_format():
 
 
 def test_other_layers_make_up_for_it_under_a_budget():
-    # The budget takes the middle three layers to 4 bits, and the first of them is converted before the ruined one.
+    # The budget takes the middle three layers to 4 bits, and the first of them is converted before the inaccurate one.
     options = {"target": "sm_120", "loadable": ["nvfp4"], "budget": "103kB", **ALL}
     assert list(chosen(loadquant.plan(model(), **options))) == KEYS[1:4]
     _, report = convert_both_ways(model(), **options)
