@@ -21,7 +21,14 @@ pub(super) struct Prepared {
     pub calibration: Vec<Calibration>,
 }
 
-/// Only finds out whether `step` would ruin a layer, and fails as [`run`] then does.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mode {
+    /// Stop after the accuracy check, and write nothing.
+    CheckOnly,
+    Encode,
+}
+
+/// Fails as [`run`] would if `step` is too inaccurate for a layer, but encodes nothing.
 pub(crate) fn check(
     context: &Context,
     plan: &Plan,
@@ -29,11 +36,22 @@ pub(crate) fn check(
     inputs: Vec<Operand>,
     meter: &mut Meter,
 ) -> Result<()> {
-    run(context, plan, step, StepData { inputs, outputs: Vec::new() }, meter).map(drop)
+    execute(context, plan, step, StepData { inputs, outputs: Vec::new() }, Mode::CheckOnly, meter).map(drop)
 }
 
-/// Runs `step`. After a failure the inputs are unchanged. With no outputs, it stops before the encoding.
-pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepData, meter: &mut Meter) -> Result<Work> {
+/// Runs `step`. After a failure the inputs are unchanged.
+pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, data: StepData, meter: &mut Meter) -> Result<Work> {
+    execute(context, plan, step, data, Mode::Encode, meter)
+}
+
+fn execute(
+    context: &Context,
+    plan: &Plan,
+    step: &Step,
+    mut data: StepData,
+    mode: Mode,
+    meter: &mut Meter,
+) -> Result<Work> {
     meter.advance(&step.name, 0)?;
     let mut executor =
         Executor::choose(context, plan, step, &data, meter.hooks).map_err(|e| e.in_tensor(&step.name))?;
@@ -47,7 +65,7 @@ pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepDat
     let expert_of = |job: &Job| job.piece.as_deref().map(|(cut, number)| (job.source.codes, number / cut.layers.len()));
     for jobs in step.jobs.chunk_by(|a, b| expert_of(a) == expert_of(b)) {
         samples.extend(match jobs[0].piece.as_deref() {
-            None => run_jobs(&mut executor, step, jobs, step.shares_amax, &mut data, meter)?,
+            None => run_jobs(&mut executor, step, jobs, step.shares_amax, &mut data, mode, meter)?,
             Some(&(cut, first)) => {
                 let stack = &data.inputs[jobs[0].source.codes];
                 let layers = expert_layers(stack, cut, first, |source| executor.read(source), &mut transposer);
@@ -59,7 +77,7 @@ pub(crate) fn run(context: &Context, plan: &Plan, step: &Step, mut data: StepDat
                 let jobs: Vec<_> = jobs.iter().enumerate().map(own).collect();
                 let mut data = StepData { inputs, outputs: data.outputs.iter_mut().map(Sink::reborrow).collect() };
                 let shares_amax = jobs[0].encoding.scheme.family.has_tensor_scale();
-                run_jobs(&mut executor, step, &jobs, shares_amax, &mut data, meter)?
+                run_jobs(&mut executor, step, &jobs, shares_amax, &mut data, mode, meter)?
             }
         });
     }
@@ -72,6 +90,7 @@ fn run_jobs(
     jobs: &[Job],
     shares_amax: bool,
     data: &mut StepData,
+    mode: Mode,
     meter: &mut Meter,
 ) -> Result<Vec<Sample>> {
     let (mut prepared, mut staging) = (Vec::new(), Scratch::default());
@@ -96,7 +115,7 @@ fn run_jobs(
     let measure = |(job, prepared)| sample_of(executor, job, prepared, &data.inputs);
     let samples: Vec<_> = jobs.iter().zip(&prepared).filter_map(measure).collect();
     executor.plan.check_accuracy(step, &samples)?;
-    if data.outputs.is_empty() {
+    if mode == Mode::CheckOnly {
         return Ok(samples);
     }
 
