@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::operand::{Data, StepData};
-use super::{Context, Hooks, self_test};
-use crate::format::{Planes, Role};
+use super::operand::{Data, Fetched, StepData};
+use super::self_test::SelfTest;
+use super::{Context, Hooks};
+use crate::format::Planes;
 use crate::kernels::cpu::host::{Converters, Host};
 use crate::kernels::cpu::{Kernels, thread_rate};
 use crate::kernels::cuda::{self, Card, Operation, Pass};
@@ -108,7 +109,8 @@ impl<'a> Executor<'a> {
         };
         let has_kernel = !self.avoids_kernels && cuda::has_kernel(input.packing.scheme, target);
         let Some(gpu) = self.gpu.clone().filter(|_| has_kernel) else { return Ok(None) };
-        let failure = match self_test::wrong_kernel(self, &gpu, input, operation) {
+        let test = SelfTest { host: self.host, converters: &self.converters, card: &gpu, pass: self.pass() };
+        let failure = match test.wrong_kernel(input, operation) {
             Ok(None) => return Ok(Some(gpu)),
             Ok(Some(kernel)) => error!(
                 Cuda,
@@ -202,11 +204,7 @@ impl<'a> Executor<'a> {
 
     /// Downloads the planes of a matrix that are on the GPU.
     pub fn fetch<'i>(&self, input: &Input<'i>) -> Result<Fetched<'i>> {
-        let mut copies = Planes::<Option<Vec<u8>>>::default();
-        for role in Role::ALL.into_iter().filter(|&role| input.planes[role].device() != Device::Cpu) {
-            copies[role] = Some(self.read(input.planes[role])?);
-        }
-        Ok(Fetched { original: *input, copies })
+        Fetched::new(input, |source| self.read(source))
     }
 
     pub fn work(self, step: &Step) -> Work {
@@ -215,18 +213,6 @@ impl<'a> Executor<'a> {
         let is_on_gpu = |job: &&Job| self.gpu.is_some() && !self.avoids_kernels && job.has_gpu_kernel();
         let (count, gpu_layers) = (layers().count(), layers().filter(is_on_gpu).count());
         Work { cpu_layers: count - gpu_layers, gpu_layers, gpu_failure: self.failure, samples: Vec::new() }
-    }
-}
-
-pub(crate) struct Fetched<'a> {
-    original: Input<'a>,
-    copies: Planes<Option<Vec<u8>>>,
-}
-
-impl Fetched<'_> {
-    pub fn input(&self) -> Input<'_> {
-        let plane = |role| self.copies[role].as_deref().map_or(self.original.planes[role], Source::of_bytes);
-        Input { planes: Planes::from_fn(plane), ..self.original }
     }
 }
 

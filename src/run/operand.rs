@@ -8,6 +8,7 @@ use crate::model::dialect::Cut;
 use crate::plan::{Job, Parts};
 use crate::support::error::Result;
 use crate::support::float_mode::with_ieee_floats;
+use crate::support::memory::Device;
 
 /// A step's data, in the order of its inputs and outputs.
 pub(crate) struct StepData<'a> {
@@ -113,4 +114,25 @@ pub(crate) fn expert_layers<'a>(
     Ok((0..count)
         .map(|layer| Operand { data: Data::ReadOnly(expert.slice(layer * len, len)), float: stack.float })
         .collect())
+}
+
+/// A matrix whose planes are all on the host.
+pub(crate) struct Fetched<'a> {
+    original: Input<'a>,
+    copies: Planes<Option<Vec<u8>>>,
+}
+
+impl<'a> Fetched<'a> {
+    pub fn new(input: &Input<'a>, download: impl Fn(Source) -> Result<Vec<u8>>) -> Result<Self> {
+        let mut copies = Planes::<Option<Vec<u8>>>::default();
+        for role in Role::ALL.into_iter().filter(|&role| input.planes[role].device() != Device::Cpu) {
+            copies[role] = Some(download(input.planes[role])?);
+        }
+        Ok(Self { original: *input, copies })
+    }
+
+    pub fn input(&self) -> Input<'_> {
+        let plane = |role| self.copies[role].as_deref().map_or(self.original.planes[role], Source::of_bytes);
+        Input { planes: Planes::from_fn(plane), ..self.original }
+    }
 }

@@ -2,9 +2,10 @@
 //!
 //! This is needed because the driver compiles the kernels for each GPU, and some drivers only emulate NVIDIA's.
 
-use super::executor::Executor;
+use super::operand::Fetched;
 use crate::format::layout::BAND;
 use crate::format::{Element, Encoding, Packing, Planes, Role};
+use crate::kernels::cpu::host::{Converters, Host};
 use crate::kernels::cuda::{Card, Kernel, Operation, Pass};
 use crate::kernels::matrix::storage::{Origin, Sink, Source};
 use crate::kernels::matrix::{Input, Output, Task};
@@ -15,42 +16,90 @@ use crate::support::memory::{Device, zeroed};
 /// The approximate number of values in a self-test.
 const VALUES: usize = 1 << 18;
 
-/// Returns the name of a kernel needed for `operation` whose result differs from the CPU's, if there is one.
-pub(super) fn wrong_kernel(
-    executor: &Executor,
-    card: &Card,
-    input: &Input,
-    operation: Operation,
-) -> Result<Option<String>> {
-    let is_gathered = |plane: &Source| {
-        plane.device() != Device::Cpu && matches!(plane.origin, Origin::Tensor(tensor) if tensor.strides.is_some())
-    };
-    if input.planes.0.iter().any(is_gathered) && !card.can_gather(executor.pass().stream.unwrap_or_default())? {
-        return Ok(Some("gather".to_owned()));
-    }
-    // A generic kernel runs different code for each source and target format, so each pair is tested.
-    let (name, kind) = (Kernel::of(input, operation).name, |packing: Packing| (packing.scheme, packing.layout));
-    let target = match operation {
-        Operation::Amax { per_row } => (None, per_row),
-        Operation::Encode { packing, encoding, has_row_amax } => (Some((kind(packing), encoding.search)), has_row_amax),
-    };
-    let key =
-        format!("{:?}", (&name, kind(input.packing), input.is_plain(), input.packing.width.is_multiple_of(8), target));
-    Ok((!card.passes(key, || agrees(executor, card, input, operation))?).then_some(name))
+pub(super) struct SelfTest<'a> {
+    pub host: Host,
+    pub converters: &'a Converters,
+    pub card: &'a Card,
+    pub pass: Pass<'a>,
 }
 
-fn agrees(executor: &Executor, card: &Card, input: &Input, operation: Operation) -> Result<bool> {
-    if !input.is_plain() {
-        // Made-up bytes may not be valid in a quantized source's format, so its own first rows are used.
-        let first_rows =
-            executor.fetch(&input.rows(0, input.packing.rows.min((VALUES / input.packing.width).clamp(2, BAND))))?;
-        return agrees_on(executor, card, first_rows.input(), operation);
+impl SelfTest<'_> {
+    /// Returns the name of a kernel needed for `operation` whose result differs from the CPU's, if there is one.
+    pub fn wrong_kernel(&self, input: &Input, operation: Operation) -> Result<Option<String>> {
+        let is_gathered = |plane: &Source| {
+            plane.device() != Device::Cpu && matches!(plane.origin, Origin::Tensor(tensor) if tensor.strides.is_some())
+        };
+        if input.planes.0.iter().any(is_gathered) && !self.card.can_gather(self.pass.stream.unwrap_or_default())? {
+            return Ok(Some("gather".to_owned()));
+        }
+        // A generic kernel runs different code for each source and target format, so each pair is tested.
+        let (name, kind) = (Kernel::of(input, operation).name, |packing: Packing| (packing.scheme, packing.layout));
+        let target = match operation {
+            Operation::Amax { per_row } => (None, per_row),
+            Operation::Encode { packing, encoding, has_row_amax } => {
+                (Some((kind(packing), encoding.search)), has_row_amax)
+            }
+        };
+        let key = format!(
+            "{:?}",
+            (&name, kind(input.packing), input.is_plain(), input.packing.width.is_multiple_of(8), target)
+        );
+        Ok((!self.card.passes(key, || self.agrees(input, operation))?).then_some(name))
     }
-    // A narrow matrix gets more rows than one band, because the layout of the scales changes at a band boundary.
-    let packing = input.packing.with_rows((VALUES / input.packing.width).clamp(2, BAND + 2));
-    let bytes = with_ieee_floats(|| awkward_values(packing.scheme.element, packing.rows * packing.width))?;
-    let planes = Planes::default().with(Role::Codes, Source::of_bytes(&bytes));
-    agrees_on(executor, card, Input { packing, planes, ..*input }, operation)
+
+    fn agrees(&self, input: &Input, operation: Operation) -> Result<bool> {
+        if !input.is_plain() {
+            // Made-up bytes may not be valid in a quantized source's format, so its own first rows are used.
+            let first_rows = input.rows(0, input.packing.rows.min((VALUES / input.packing.width).clamp(2, BAND)));
+            let first_rows = Fetched::new(&first_rows, |source| self.card.download(source, self.pass.stream))?;
+            return self.agrees_on(first_rows.input(), operation);
+        }
+        // A narrow matrix gets more rows than one band, because the layout of the scales changes at a band boundary.
+        let packing = input.packing.with_rows((VALUES / input.packing.width).clamp(2, BAND + 2));
+        let bytes = with_ieee_floats(|| awkward_values(packing.scheme.element, packing.rows * packing.width))?;
+        let planes = Planes::default().with(Role::Codes, Source::of_bytes(&bytes));
+        self.agrees_on(Input { packing, planes, ..*input }, operation)
+    }
+
+    /// `sample` must be on the host.
+    fn agrees_on(&self, sample: Input, operation: Operation) -> Result<bool> {
+        let (host, pass) = (self.host, Pass { stream: None, ..self.pass });
+        let host_amax = |per_row| host.amax(&[sample], per_row, &mut |_| Ok(()));
+        let (packing, encoding, has_row_amax) = match operation {
+            Operation::Amax { per_row } => {
+                let is_same = |(ours, hosts): (&f32, f32)| *ours == hosts || !(ours.is_finite() || hosts.is_finite());
+                let found = self.card.amax(&[sample], per_row, pass, &mut |_| Ok(()))?;
+                return Ok(found.iter().zip(host_amax(per_row)?).all(is_same));
+            }
+            Operation::Encode { packing, encoding, has_row_amax } => {
+                (packing.with_rows(sample.packing.rows), encoding, has_row_amax)
+            }
+        };
+        let amax = host_amax(has_row_amax)?;
+        let tensor_scale = match encoding.scheme.family.has_tensor_scale() {
+            true => with_ieee_floats(|| encoding.scheme.check_amax(amax[0]).map(|amax| encoding.scale_for(amax)))?,
+            false => 1.0,
+        };
+        let lens = Planes::from_fn(|role: Role| if role.is_banded() { packing.lens()[role] } else { 0 });
+        let encoded_by = |encode: &dyn Fn(&mut [Task]) -> Result<()>| -> Result<Vec<u8>> {
+            let mut bytes = zeroed(lens.total())?;
+            let output = Output {
+                packing,
+                encoding: Encoding { tensor_scale, ..encoding },
+                planes: Planes(lens.carve(&mut bytes).0.map(Sink::Bytes)),
+                row_amax: has_row_amax.then_some(&amax[..]),
+                feedback: None,
+            };
+            encode(&mut [Task { input: sample, output }])?;
+            Ok(bytes)
+        };
+        let expected = encoded_by(&|tasks| host.encode(self.converters, tasks, &mut |_| Ok(())))?;
+        match encoded_by(&|tasks| self.card.encode(tasks, pass, &mut |_| Ok(()))) {
+            // The CPU has found the values finite, so the kernel is wrong.
+            Err(failure) if failure.kind() == crate::support::error::ErrorKind::NonFinite => Ok(false),
+            found => Ok(found? == expected),
+        }
+    }
 }
 
 /// Returns weight-like noise in runs of 64 values. Some runs are zero, some are tiny, and some are ties between two
@@ -70,44 +119,4 @@ fn awkward_values(element: Element, count: usize) -> Result<Vec<u8>> {
         element.write(&mut bytes, index, false, element.encode(value));
     }
     Ok(bytes)
-}
-
-/// `sample` must be on the host.
-fn agrees_on(executor: &Executor, card: &Card, sample: Input, operation: Operation) -> Result<bool> {
-    let (host, pass) = (executor.host, Pass { stream: None, ..executor.pass() });
-    let host_amax = |per_row| host.amax(&[sample], per_row, &mut |_| Ok(()));
-    let (packing, encoding, has_row_amax) = match operation {
-        Operation::Amax { per_row } => {
-            let is_same = |(ours, hosts): (&f32, f32)| *ours == hosts || !(ours.is_finite() || hosts.is_finite());
-            let found = card.amax(&[sample], per_row, pass, &mut |_| Ok(()))?;
-            return Ok(found.iter().zip(host_amax(per_row)?).all(is_same));
-        }
-        Operation::Encode { packing, encoding, has_row_amax } => {
-            (packing.with_rows(sample.packing.rows), encoding, has_row_amax)
-        }
-    };
-    let amax = host_amax(has_row_amax)?;
-    let tensor_scale = match encoding.scheme.family.has_tensor_scale() {
-        true => with_ieee_floats(|| encoding.scheme.check_amax(amax[0]).map(|amax| encoding.scale_for(amax)))?,
-        false => 1.0,
-    };
-    let lens = Planes::from_fn(|role: Role| if role.is_banded() { packing.lens()[role] } else { 0 });
-    let encoded_by = |encode: &dyn Fn(&mut [Task]) -> Result<()>| -> Result<Vec<u8>> {
-        let mut bytes = zeroed(lens.total())?;
-        let output = Output {
-            packing,
-            encoding: Encoding { tensor_scale, ..encoding },
-            planes: Planes(lens.carve(&mut bytes).0.map(Sink::Bytes)),
-            row_amax: has_row_amax.then_some(&amax[..]),
-            feedback: None,
-        };
-        encode(&mut [Task { input: sample, output }])?;
-        Ok(bytes)
-    };
-    let expected = encoded_by(&|tasks| host.encode(&executor.converters, tasks, &mut |_| Ok(())))?;
-    match encoded_by(&|tasks| card.encode(tasks, pass, &mut |_| Ok(()))) {
-        // The CPU has found the values finite, so the kernel is wrong.
-        Err(failure) if failure.kind() == crate::support::error::ErrorKind::NonFinite => Ok(false),
-        found => Ok(found? == expected),
-    }
 }
