@@ -18,6 +18,7 @@ mod profiling;
 mod reconcile;
 pub(crate) mod report;
 mod revision;
+mod run_state;
 mod select;
 mod simulation;
 mod step;
@@ -25,18 +26,13 @@ mod step;
 mod tests;
 mod warnings;
 
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Mutex};
-
-use foldhash::HashSet;
+use std::sync::Arc;
 
 use crate::engine::{self, Route};
-use crate::kernels::cuda::Leases;
 use crate::kernels::gpu::Probe;
 use crate::model::dialect::Peek;
 use crate::options::{Backend, Budget, Options};
 use crate::support::error::Result;
-use crate::support::read_ahead::ReadAhead;
 use crate::table::Table;
 use allocate::Allocation;
 pub(crate) use assemble::Visit;
@@ -46,6 +42,7 @@ use history::Origin;
 use planner::Planner;
 use report::Report;
 pub(crate) use revision::for_memory;
+use run_state::RunState;
 use simulation::Simulation;
 pub use step::Step;
 pub(crate) use step::{Job, Parts};
@@ -65,15 +62,8 @@ pub struct Plan {
     pub(crate) unmatched: Vec<String>,
     /// An unchanged quantized weight, if any, that only the source's config can describe.
     pub(crate) needs_source_config: Option<String>,
-    /// Set when `auto` has fallen back to the CPU, so that later steps do not try again.
-    pub(crate) gpu_has_failed: AtomicBool,
-    /// The GPUs' staging memory, which lasts from step to step, and no longer than the plan.
-    pub(crate) leases: Leases,
-    pub(crate) read_ahead: ReadAhead,
     pub(crate) allows_inaccurate: bool,
-    history: Mutex<History>,
-    /// The numbers of the steps that have run.
-    numbers_done: Mutex<HashSet<usize>>,
+    pub(crate) state: RunState,
     /// The inputs needed to revise the plan. A file's plan has none.
     origin: Option<Arc<Origin>>,
     report: Report,
@@ -109,14 +99,6 @@ pub(crate) fn for_file<'p, T>(
     run: impl FnOnce(&Plan, Replay) -> Result<T>,
 ) -> Result<(Report, T)> {
     make(table, peek, options, history, probe, route, run).map(|(plan, result)| (plan.report, result))
-}
-
-fn read_ahead(table: &Table, steps: &[Step]) -> ReadAhead {
-    let inputs = steps.iter().flat_map(|step| step.inputs.iter().map(|info| (step.number, info.name())));
-    ReadAhead::new(inputs.filter_map(|(step, name)| {
-        let bytes = table.get(name)?.bytes()?.as_ptr_range();
-        Some((step, bytes.start.addr()..bytes.end.addr()))
-    }))
 }
 
 /// `probe` lists only the GPU that will run the model. `run` sees the plan before its report has the rows.
@@ -163,7 +145,7 @@ fn make<'p, T>(
     let report = planner.report(&decisions, found);
     let mut kept = decisions.iter().filter(|layer| layer.format.is_none()).map(|layer| &layer.weight);
     let mut plan = Plan {
-        read_ahead: read_ahead(table, &steps),
+        state: RunState::new(table, &steps, history),
         steps,
         has_work,
         tensors_after,
@@ -172,11 +154,7 @@ fn make<'p, T>(
         backend: options.backend,
         unmatched,
         needs_source_config: kept.find(|weight| !weight.state.describes_itself()).map(|weight| weight.key.to_owned()),
-        gpu_has_failed: AtomicBool::new(false),
-        leases: Leases::default(),
         allows_inaccurate: options.allow_inaccurate,
-        history: Mutex::new(history.clone()),
-        numbers_done: Mutex::default(),
         origin: None,
         report,
     };

@@ -48,7 +48,7 @@ impl Plan {
             return Ok(());
         };
         let (inaccuracy, mut history) =
-            (Inaccuracy { layer: worst.layer.clone(), error: worst.accuracy.error }, lock(&self.history));
+            (Inaccuracy { layer: worst.layer.clone(), error: worst.accuracy.error }, lock(&self.state.history));
         for job in &step.jobs {
             if history.inaccuracy(&job.name, job.target.packing.scheme).is_none() {
                 history
@@ -69,11 +69,11 @@ impl Plan {
 
     /// Records that `steps` have run. The caller is responsible for committing them.
     pub(crate) fn mark_done(&self, steps: &[Step]) {
-        lock(&self.numbers_done).extend(steps.iter().map(|step| step.number));
+        lock(&self.state.numbers_done).extend(steps.iter().map(|step| step.number));
     }
 
     pub(crate) fn history(&self) -> History {
-        let (mut history, numbers) = (lock(&self.history).clone(), lock(&self.numbers_done));
+        let (mut history, numbers) = (lock(&self.state.history).clone(), lock(&self.state.numbers_done));
         let formats: HashMap<_, _> = self.report.layers.iter().map(|layer| (&layer.name, layer.format)).collect();
         for step in self.steps.iter().filter(|step| numbers.contains(&step.number)) {
             history.steps_done.insert(step.name.clone());

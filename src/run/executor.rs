@@ -93,12 +93,12 @@ impl<'a> Executor<'a> {
     }
 
     fn give_up(&mut self, failure: &Error) {
-        self.plan.gpu_has_failed.store(true, Relaxed);
+        self.plan.state.gpu_has_failed.store(true, Relaxed);
         (self.gpu, self.failure) = (None, Some(failure.to_string()));
     }
 
     pub fn pass(&self) -> Pass<'a> {
-        Pass { stream: self.stream, threads: self.host.threads, leases: &self.plan.leases }
+        Pass { stream: self.stream, threads: self.host.threads, leases: &self.plan.state.leases }
     }
 
     /// Returns the GPU, if there is one and its kernels for `operation` have passed their self-test.
@@ -241,6 +241,6 @@ fn gpu_is_worthwhile(context: &Context, plan: &Plan, step: &Step) -> bool {
     let started = context.gpus.started();
     let is_started = || !started.is_empty() && cuda::current_device().is_ok_and(|ordinal| started.contains(&ordinal));
     saving > 0.0
-        && !plan.gpu_has_failed.load(Relaxed)
+        && !plan.state.gpu_has_failed.load(Relaxed)
         && (is_started() || (saving_to_come > START_SECONDS && !context.probed().gpus.is_empty()))
 }

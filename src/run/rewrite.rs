@@ -166,7 +166,7 @@ impl Context {
         for (step, data) in steps.iter().zip(data) {
             let addresses: Vec<_> = data.inputs.iter().filter_map(|input| input.source().host_address()).collect();
             let run = || step::run(self, plan, step, data, &mut meter);
-            work.add(plan.read_ahead.during(step.number, &addresses, run)?);
+            work.add(plan.state.read_ahead.during(step.number, &addresses, run)?);
         }
         plan.mark_done(steps);
         Ok(work)
