@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::operand::{Data, Fetched, StepData};
+use super::operand::{Fetched, Operand, StepData};
 use super::self_test::SelfTest;
 use super::{Context, Hooks};
 use crate::format::Planes;
@@ -49,9 +49,8 @@ impl<'a> Executor<'a> {
         data: &StepData,
         hooks: &mut dyn Hooks,
     ) -> Result<Self> {
-        let host = Host { kernels: Kernels::best(), threads: plan.threads };
         let mut executor = Self {
-            host,
+            host: Host { kernels: Kernels::best(), threads: plan.threads },
             converters: Converters::default(),
             plan,
             gpu: None,
@@ -62,7 +61,7 @@ impl<'a> Executor<'a> {
             downloaded: Vec::new(),
         };
         let resident = gpu_addresses(data);
-        let overwrites = data.inputs.iter().any(|input| matches!(input.data, Data::Overwritten(_)));
+        let overwrites = data.inputs.iter().any(Operand::is_overwritten);
         if let Some(&(ordinal, _)) = resident.first() {
             if plan.backend == Some(options::Backend::Cpu) || overwrites {
                 bail!(
@@ -218,11 +217,8 @@ impl<'a> Executor<'a> {
 
 /// Returns the GPU and address of each of the step's tensors that is on a GPU.
 fn gpu_addresses(data: &StepData) -> Vec<(u32, usize)> {
-    let inputs = data.inputs.iter().filter_map(|input| match input.data {
-        Data::ReadOnly(source @ Source { origin: Origin::Tensor(tensor), .. }) => match source.device() {
-            Device::Cuda(ordinal) => Some((ordinal, tensor.address()?)),
-            Device::Cpu => None,
-        },
+    let inputs = data.inputs.iter().map(Operand::source).filter_map(|source| match (source.device(), source.origin) {
+        (Device::Cuda(ordinal), Origin::Tensor(tensor)) => Some((ordinal, tensor.address()?)),
         _ => None,
     });
     let outputs = data.outputs.iter().filter_map(|sink| match *sink {

@@ -18,7 +18,7 @@ pub(crate) struct StepData<'a> {
 
 impl StepData<'_> {
     pub(super) fn overwrites(&self, job: &Job) -> bool {
-        matches!(self.inputs[job.source.codes].data, Data::Overwritten(_))
+        self.inputs[job.source.codes].is_overwritten()
     }
 }
 
@@ -36,6 +36,10 @@ pub(crate) enum Data<'a> {
 }
 
 impl Operand<'_> {
+    pub(super) fn is_overwritten(&self) -> bool {
+        matches!(self.data, Data::Overwritten(_))
+    }
+
     pub fn source(&self) -> Source<'_> {
         match &self.data {
             Data::ReadOnly(source) => *source,

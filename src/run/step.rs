@@ -95,7 +95,7 @@ fn run_jobs(
 ) -> Result<Vec<Sample>> {
     let (mut prepared, mut staging) = (Vec::new(), Scratch::default());
     for job in jobs {
-        let prepare = || {
+        let mut prepare = || -> Result<Prepared> {
             let factors = Factors::read(&job.source, &data.inputs, |source| executor.read(source))?;
             let amax = find_amax(executor, job, &data.inputs, &factors, meter)?;
             if data.overwrites(job) {
@@ -104,7 +104,7 @@ fn run_jobs(
             }
             Ok(Prepared { factors, amax, calibration: Calibration::of(job)? })
         };
-        prepared.push(named(job, prepare)?);
+        prepared.push(prepare().map_err(|failure| failure.in_tensor(&job.name))?);
     }
     if shares_amax {
         // Layers that an engine fuses must agree on their tensor scale.
@@ -127,7 +127,8 @@ fn run_jobs(
         let overwrites = data.overwrites(job);
         let mut tick =
             |bytes| meter.advance(&job.name, bytes).or_else(|stop| if overwrites { Ok(()) } else { Err(stop) });
-        named(job, || encode(executor, &mut staging, job, data, prepared, &mut tick))?;
+        encode(executor, &mut staging, job, data, prepared, &mut tick)
+            .map_err(|failure| failure.in_tensor(&job.name))?;
     }
     Ok(samples)
 }
@@ -146,10 +147,6 @@ pub(super) fn sample_of(executor: &Executor, job: &Job, prepared: &Prepared, inp
     Some(Sample { layer: job.name.clone(), accuracy, output_error })
 }
 
-fn named<T>(job: &Job, action: impl FnOnce() -> Result<T>) -> Result<T> {
-    action().map_err(|failure| failure.in_tensor(&job.name))
-}
-
 /// Returns the amax of each matrix or row if it is needed before encoding, and an empty list otherwise.
 fn find_amax(
     executor: &mut Executor,
@@ -159,7 +156,7 @@ fn find_amax(
     meter: &mut Meter,
 ) -> Result<Vec<f32>> {
     let scheme = job.encoding.scheme;
-    let overwrites = matches!(inputs[job.source.codes].data, Data::Overwritten(_));
+    let overwrites = inputs[job.source.codes].is_overwritten();
     let per_row = scheme.family.codec().takes_row_amax() && scheme.rotation == 1 && meter.hooks.reduces_amax();
     let is_used = per_row || scheme.family.has_tensor_scale();
     if !is_used && !overwrites {
