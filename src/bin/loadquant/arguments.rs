@@ -10,19 +10,19 @@ use serde::Serialize;
 const EXAMPLES: &str = "\
 Examples:
   # Preview a conversion without writing anything
-  loadquant plan model.safetensors --budget 12GB
+  $ loadquant plan model.safetensors --budget 12GB
 
   # Quantize a model for ComfyUI, in the best format for this machine's GPU
-  loadquant convert model.safetensors quantized.safetensors
+  $ loadquant convert model.safetensors quantized.safetensors
 
   # Quantize just enough to fit in 12 GB, for an RTX 40 card
-  loadquant convert model.safetensors quantized.safetensors --budget 12GB --target sm_89
+  $ loadquant convert model.safetensors quantized.safetensors --budget 12GB --target sm_89
 
   # Quantize a Hugging Face model folder for vLLM
-  loadquant convert model-folder quantized-folder --engine vllm
+  $ loadquant convert model-folder quantized-folder --engine vllm
 
   # Quantize a GGUF file for llama.cpp, calibrated with an importance matrix
-  loadquant convert model-bf16.gguf model-q4_k.gguf --format q4_k --profile imatrix.gguf";
+  $ loadquant convert model-bf16.gguf model-q4_k.gguf --format q4_k --profile imatrix.gguf";
 
 const HELP_TEMPLATE: &str = "{about}\n\n{usage-heading} {usage}\n\n{before-help}{all-args}{after-help}";
 const LAYERS: &str = "Choosing layers";

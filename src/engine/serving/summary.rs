@@ -15,7 +15,7 @@ use crate::support::text;
 /// `wanted` are the loaders that the result is meant for.
 pub(super) fn of(request: &Request, wanted: &[Loader], decisions: &[Decision], format: Format) -> Result<Summary> {
     let as_warning =
-        |cause: &String| Code::EngineCannotLoad.message(format!("The result will not load everywhere: {cause}."));
+        |cause: &String| Code::EngineCannotLoad.message(format!("The result will not load in every engine: {cause}."));
     let as_warnings = |causes: &[String]| causes.iter().map(as_warning).collect();
     let recipe = &request.model.recipe.name;
     // With no recipe named, `check_input` has refused such a model already.

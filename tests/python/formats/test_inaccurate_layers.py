@@ -1,4 +1,4 @@
-"""A layer whose format is too inaccurate gets another one or is not quantized: in memory, in files and under a budget."""
+"""An inaccurate layer gets another format or is not quantized, in memory, in files and under a budget."""
 
 import comfy_kitchen as ck
 import kitchen
