@@ -254,7 +254,7 @@ impl FromStr for Target {
             _ => given
                 .parse()
                 .map(Self::Sm)
-                .map_err(|cause| error!(InvalidOptions, "{cause}. `loadquant probe` shows this machine's")),
+                .map_err(|cause| error!(InvalidOptions, "{cause}. Run `loadquant probe` to see this machine's")),
         }
     }
 }

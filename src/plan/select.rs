@@ -39,7 +39,7 @@ pub(super) fn select<'a>(planner: &Planner<'a>) -> Result<(Vec<Layer<'a>>, Vec<S
         if let (Ok(_), State::Unexplained(evidence)) = (&selection, weight.state) {
             return Err(error!(
                 Unsupported,
-                "{evidence}. If it is, remove the scale; if not, multiply the weight by it first. Or exclude the layer"
+                "{evidence}. Remove the scale if it is already applied, and otherwise multiply it in first. Or exclude the layer"
             )
             .in_tensor(key));
         }
