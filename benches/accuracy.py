@@ -1,4 +1,4 @@
-"""Each format's weight error and KL divergence from the BF16 model, as the format's consumer decodes it.
+"""Measures each format's weight error and KL divergence from the BF16 model, as the format's engine decodes it.
 
 Prints the tables of docs/accuracy.md, which describes the method.
 """
@@ -24,11 +24,11 @@ ROOT = Path(__file__).resolve().parent.parent
 SMOLLM, FLAN_T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-base"
 WINDOW, WINDOWS_PER_TEXT = 512, 2
 GROUPED = ["w6a8", "w5a8", "w4a8", "w3a8"]
-COMFY = ["fp8", "fp8-e5m2", "mxfp8", "int8", "int8-convrot", "nvfp4", "int4-convrot", *GROUPED]
-ENGINE = ["fp8-channel", "fp8-block", "mxfp8", "int8", "nvfp4", "mxfp4"]
-SEARCHED = ["nvfp4", "int4-convrot", *GROUPED, "mxfp4"]
+COMFY = ["int8-convrot", "int8", "fp8", "mxfp8", "fp8-e5m2", *GROUPED[:3], "nvfp4", "int4-convrot", "w3a8"]
+ENGINE = ["fp8-channel", "mxfp8", "int8", "nvfp4", "mxfp4"]
+SEARCHED = ["nvfp4", "int4-convrot", *GROUPED]
 
-# The consumers' decoders are the ones that the tests use.
+# The engines' decoders are the ones that the tests use.
 sys.path.insert(0, str(ROOT / "tests" / "python"))
 kitchen, engines = importlib.import_module("kitchen"), importlib.import_module("engines")
 
@@ -36,7 +36,7 @@ Weights = dict[str, torch.Tensor]
 
 
 def download(model: str) -> Path:
-    # By name, since not every mirror of the hub lists a model's files.
+    # The files are named one by one, because not every mirror of the hub lists a model's files.
     names = ["config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json", "model.safetensors"]
     paths = [hf_hub_download(model, name) for name in names]
     return Path(paths[0]).parent
@@ -47,10 +47,10 @@ def converted(report: loadquant.Report) -> list[str]:
 
 
 def round_trip(weights: Weights, format: str, scales: str = "search", **options: Any) -> Weights:
-    """The layers that the model's recipe converts to `format`, as their consumer decodes them."""
+    """Quantizes the layers that the model's recipe selects, and returns them as their engine decodes them."""
     state = dict(weights)
     dialect = "comfy" if format in COMFY else "compressed-tensors"
-    # Without `checked`, T5-base would stay as it is, because ComfyUI does not load it quantized.
+    # Without `checked`, T5-base would not be quantized, because ComfyUI cannot load it that way.
     options |= {"format": format, "scales": scales, "dialect": dialect, "target": "none", "checked": True}
     report = loadquant.quantize_state_dict(state, **options)
     if dialect == "comfy":
@@ -62,10 +62,6 @@ def round_trip(weights: Weights, format: str, scales: str = "search", **options:
 def weight_error(decoded: Weights, weights: Weights) -> float:
     difference = sum(float((decoded[name].float() - weights[name].float()).square().sum()) for name in decoded)
     return float((difference / sum(float(weights[name].float().square().sum()) for name in decoded)) ** 0.5)
-
-
-def scale_rules(format: str) -> list[str]:
-    return ["absmax", "search"] if format in SEARCHED else ["absmax"]
 
 
 def print_row(*cells: object) -> None:
@@ -109,70 +105,50 @@ class Reference:
 
 def comfy_table() -> None:
     reference = Reference()
-    print_header("format", "scales", "layers", "weight error", "KL")
+    weights, rows = reference.weights, {row["name"]: row for row in loadquant.formats()}
+    print_header("Format", "Size, % of BF16", "Expected quality", "KL", "Weight error", "With `absmax`")
     for format in COMFY:
-        for scales in scale_rules(format):
-            decoded = round_trip(reference.weights, format, scales)
-            # Not strict, because the file lacks the output layer, which is tied to the embedding.
-            reference.model.load_state_dict(reference.weights | decoded, strict=False)
-            error = weight_error(decoded, reference.weights)
-            print_row(format, scales, len(decoded), error, reference.divergence(reference.model))
+        decoded = round_trip(weights, format)
+        # Not strict, because the file lacks the output layer, which is tied to the embedding.
+        reference.model.load_state_dict(weights | decoded, strict=False)
+        absmax = f"{weight_error(round_trip(weights, format, 'absmax'), weights):.1%}" if format in SEARCHED else ""
+        described = f"{rows[format]['size']:.0%}", rows[format]["quality"]
+        divergence, error = reference.divergence(reference.model), weight_error(decoded, weights)
+        print_row(f"`{format}`", *described, f"{divergence:.3f}", f"{error:.1%}", absmax)
 
 
-def grouped_table() -> None:
-    """The weight error beside that of comfy-kitchen's encoder, on every eighth layer: it is slow."""
-    print_header("model", "format", "layers", "loadquant", "comfy-kitchen", "ratio")
-    for model in (SMOLLM, FLAN_T5):
-        weights = load_file(download(model) / "model.safetensors")
-        for format in GROUPED:
-            ours = dict(list(round_trip(weights, format, "search").items())[::8])
-            theirs = {name: kitchen.decode(kitchen.encode("layer", weights[name], format), "layer") for name in ours}
-            errors = weight_error(ours, weights), weight_error(theirs, weights)
-            print_row(model.partition("/")[2], format, len(ours), *errors, errors[0] / errors[1])
+def encoders_table() -> None:
+    """Compares the weight error with that of comfy-kitchen's encoder. That is slow, so it gets every eighth layer."""
+    weights = load_file(download(SMOLLM) / "model.safetensors")
+    print_header("Format", "loadquant", "comfy-kitchen")
+    for format in [*GROUPED, "nvfp4"]:
+        ours = dict(list(round_trip(weights, format).items())[::8])
+        theirs = {name: kitchen.decode(kitchen.encode("layer", weights[name], format), "layer") for name in ours}
+        print_row(f"`{format}`", *(f"{weight_error(decoded, weights):.2%}" for decoded in (ours, theirs)))
 
 
 def transformers_table() -> None:
     reference = Reference()
-    print_header("format", "scales", "activations", "layers", "weight error", "KL")
+    print_header("Format", "Activations", "KL", "Weight error")
     for format in ENGINE:
-        for scales in scale_rules(format):
-            with tempfile.TemporaryDirectory() as scratch:
-                folder = Path(scratch) / "model"
-                report = loadquant.convert(
-                    reference.folder, folder, format=format, scales=scales, dialect="compressed-tensors", target="none"
-                )
-                model: Any = AutoModelForCausalLM.from_pretrained(folder)
-                # The first call decodes the weights to BF16. F32 arithmetic then adds no error of its own.
-                model(reference.windows[0, :, :1])
-                for parameter in model.parameters():
-                    parameter.data = parameter.data.float()
-                divergence = reference.divergence(model)
-                decoded = {f"{layer}.weight": model.get_submodule(layer).weight for layer in converted(report)}
-                assert report.config is not None
-                activations = "8 bits" if report.config["config_groups"]["group_0"]["input_activations"] else "float"
-                error = weight_error(decoded, reference.weights)
-                print_row(format, scales, activations, len(decoded), error, divergence)
-
-
-def search_table() -> None:
-    print_header("model", "format", "layers", "absmax error", "search error", "ratio")
-    for model in [SMOLLM, FLAN_T5]:
-        weights = load_file(download(model) / "model.safetensors")
-        for format in SEARCHED:
-            errors = []
-            for scales in scale_rules(format):
-                decoded = round_trip(weights, format, scales)
-                errors.append(weight_error(decoded, weights))
-            print_row(model.partition("/")[2], format, len(decoded), *errors, f"{errors[1] / errors[0]:.3f}")
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = Path(scratch) / "model"
+            report = loadquant.convert(reference.folder, folder, format=format, engine="transformers", target="none")
+            model: Any = AutoModelForCausalLM.from_pretrained(folder)
+            # The first call decodes the weights to BF16. F32 arithmetic then adds no error of its own.
+            model(reference.windows[0, :, :1])
+            for parameter in model.parameters():
+                parameter.data = parameter.data.float()
+            divergence = reference.divergence(model)
+            decoded = {f"{layer}.weight": model.get_submodule(layer).weight for layer in converted(report)}
+            assert report.config is not None
+            activations = "8 bits" if report.config["config_groups"]["group_0"]["input_activations"] else "float"
+            error = weight_error(decoded, reference.weights)
+            print_row(f"`{format}`", activations, f"{divergence:.3f}", f"{error:.1%}")
 
 
 def main() -> None:
-    tables = {
-        "comfy": comfy_table,
-        "transformers": transformers_table,
-        "search": search_table,
-        "grouped": grouped_table,
-    }
+    tables = {"comfy": comfy_table, "transformers": transformers_table, "encoders": encoders_table}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=list(tables), default=list(tables))
     with torch.no_grad():

@@ -1,4 +1,4 @@
-"""What a profile gains on three real models, as each format's consumer decodes the weights.
+"""Measures what a profile gains on three real models, as each format's engine decodes the weights.
 
 Prints the tables of docs/accuracy.md, which describes the method.
 """
@@ -14,17 +14,16 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from accuracy import COMFY, SMOLLM, Weights, download, kitchen, print_header, print_row, round_trip
+from accuracy import SMOLLM, download, kitchen, print_header, print_row, round_trip
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file
 from subjects import Diffusion, Encoder, Language, Subject
 
 import loadquant
 
-MAIN_FORMATS = ["nvfp4", "w4a8", "int4-convrot", "int8-convrot"]
-# The arithmetic with which each format's kernel rounds a layer's input.
-ACTIVATIONS = {"nvfp4": "nvfp4", "w4a8": "int8-convrot", "int4-convrot": "int4-convrot", "int8-convrot": "int8-convrot"}
-LORA_RANK = 32
+MAIN_FORMATS = ["w4a8", "nvfp4"]
+# The format to which each format's kernel rounds a layer's input.
+ACTIVATIONS = {"nvfp4": "nvfp4", "w4a8": "int8-convrot", "int8-convrot": "int8-convrot"}
 
 
 @contextmanager
@@ -49,8 +48,8 @@ def score(subject: Subject, format: str, profile: Path | None, rounds_inputs: bo
         return subject.score()
 
 
-def print_reach(subject: Subject, profile: Path) -> None:
-    """FP8's margin must cover this."""
+def print_input_range(subject: Subject, profile: Path) -> None:
+    """Prints how far new inputs exceed the recorded ones. The margin of an input scale must cover this."""
     with loadquant.record(subject.model) as recording:
         subject.score()
     recording.save(scored := profile.with_name("scored"))
@@ -61,73 +60,53 @@ def print_reach(subject: Subject, profile: Path) -> None:
 
 
 def gains(subject: Subject, profile: Path, formats: list[str], rounds_inputs: bool = False) -> None:
-    print_header("format", "unguided", "guided", "ratio")
+    print_header("Format", "No profile", "With a profile")
     for format in formats:
-        plain, guided = (score(subject, format, used, rounds_inputs) for used in (None, profile))
-        print_row(format, f"{plain:.3g}", f"{guided:.3g}", f"{guided / plain:.2f}")
+        print_row(f"`{format}`", *(f"{score(subject, format, used, rounds_inputs):.3g}" for used in (None, profile)))
 
 
 def language(profile: Path) -> None:
     subject = Language()
-    gains(subject, subject.record(profile), [*COMFY, "mxfp4", "fp8-channel", "fp8-block"])
-    print_reach(subject, profile)
+    gains(subject, subject.record(profile), ["int8-convrot", "mxfp8", "w6a8", *MAIN_FORMATS, "w3a8"])
+    print_input_range(subject, profile)
+    print("\nWith each layer's input rounded as the format's kernel rounds it:")
+    gains(subject, profile, MAIN_FORMATS, rounds_inputs=True)
 
 
 def encoder(profile: Path) -> None:
     subject = Encoder()
     gains(subject, subject.record(profile), MAIN_FORMATS)
-    print_reach(subject, profile)
-
-
-def activations(profile: Path) -> None:
-    subject = Language()
-    gains(subject, subject.record(profile), MAIN_FORMATS, rounds_inputs=True)
-
-
-def without_a_lora(tuned: Weights, base: Weights) -> Weights:
-    """The model that becomes `tuned` once a LoRA is merged: the one that is extracted from the fine-tune."""
-    result = {}
-    for key in (key for key in tuned if key.endswith("_proj.weight")):
-        left, sizes, right = torch.linalg.svd(tuned[key].float() - base[key].float(), full_matrices=False)
-        result[key] = tuned[key] - left[:, :LORA_RANK] * sizes[:LORA_RANK] @ right[:LORA_RANK]
-    return result
+    print_input_range(subject, profile)
 
 
 def recordings(profile: Path) -> None:
-    subject, formats = Language(), MAIN_FORMATS[:2]
-    base = load_file(download(SMOLLM.removesuffix("-Instruct")) / "model.safetensors")
+    subject = Language()
 
-    def row(label: str) -> None:
-        print_row(label, *(f"{score(subject, format, profile):.3g}" for format in formats))
-
-    print_header("recorded on", *formats)
-    for tokens in (128, 1024):
+    def row(label: str, tokens: int = 1024) -> None:
         subject.record(profile, tokens)
-        row(f"{tokens:,} tokens")
+        print_row(label, f"{score(subject, 'w4a8', profile):.3g}")
+
+    print_header("Recorded on", "KL in `w4a8`")
+    row("128 tokens", 128)
+    row("1,024 tokens")
     with converted(subject, "int8-convrot", None, rounds_inputs=True):
-        subject.record(profile)
-    row("the model in int8-convrot")
-    for label, weights in [
-        ("the model before a LoRA", without_a_lora(subject.weights, base)),
-        ("the base model", base),
-    ]:
-        subject.load(weights)
-        subject.record(profile)
-        row(label)
+        row("1,024 tokens, with the model in `int8-convrot`")
+    subject.load(load_file(download(SMOLLM.removesuffix("-Instruct")) / "model.safetensors"))
+    row("1,024 tokens, with the base model before its fine-tuning")
 
 
 def images(profile: Path, picture: Path | None = None) -> None:
     subject = Diffusion()
     subject.record(profile)
     rows = {"F32": subject.expected}
-    print_header("format", "unguided", "guided", "gain")
-    for format in [*MAIN_FORMATS, "mxfp8"]:
+    print_header("Format", "No profile", "With a profile")
+    for format in MAIN_FORMATS:
         scores = []
-        for label, used in [(format, None), (f"{format}, guided", profile)]:
-            scores.append(score(subject, format, used))
-            rows |= {f"{label}\n{scores[-1]:.1f} dB": subject.latest} if format in MAIN_FORMATS[:3] else {}
-        print_row(format, *(f"{value:.1f}" for value in (*scores, scores[1] - scores[0])))
-    print_reach(subject, profile)
+        for label, used in [(format, None), (f"{format}, with profile", profile)]:
+            scores.append(f"{score(subject, format, used):.1f} dB")
+            rows[f"{label}\n{scores[-1]}"] = subject.latest
+        print_row(f"`{format}`", *scores)
+    print_input_range(subject, profile)
     if picture is not None:
         draw(rows).save(picture, optimize=True)
 
@@ -142,13 +121,13 @@ def draw(rows: dict[str, torch.Tensor], side: int = 64, margin: int = 130) -> Im
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (language, encoder, images, activations, recordings)}
+    tables = {table.__name__: table for table in (language, encoder, recordings, images)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=list(tables), default=list(tables))
     parser.add_argument("--picture", type=Path, help="where to save the images")
     arguments = parser.parse_args()
     tables["images"] = partial(images, picture=arguments.picture)
-    warnings.filterwarnings("ignore", message=".*too few tokens")
+    warnings.filterwarnings("ignore", message=".*tokens")  # One recording is too short on purpose.
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         for name in arguments.tables:
             print(f"\n{name}")
