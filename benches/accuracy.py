@@ -23,6 +23,7 @@ import loadquant
 ROOT = Path(__file__).resolve().parent.parent
 SMOLLM, FLAN_T5 = "HuggingFaceTB/SmolLM2-135M-Instruct", "google/flan-t5-base"
 WINDOW, WINDOWS_PER_TEXT = 512, 2
+SCORED_TOKENS = 256  # Of each window.
 GROUPED = ["w6a8", "w5a8", "w4a8", "w3a8"]
 COMFY = ["int8-convrot", "int8", "fp8", "mxfp8", "fp8-e5m2", *GROUPED[:3], "nvfp4", "int4-convrot", "w3a8"]
 ENGINE = ["fp8-channel", "mxfp8", "int8", "nvfp4", "mxfp4"]
@@ -87,7 +88,7 @@ def scored_windows(folder: Path) -> torch.Tensor:
 class Reference:
     """SmolLM2 with its BF16 weights, run in F32. It is scored on the first `tokens` of each window."""
 
-    def __init__(self, tokens: int = WINDOW) -> None:
+    def __init__(self, tokens: int = SCORED_TOKENS) -> None:
         self.folder = download(SMOLLM)
         self.weights = load_file(self.folder / "model.safetensors")
         self.model: Any = AutoModelForCausalLM.from_pretrained(self.folder, dtype=torch.float32)

@@ -17,7 +17,7 @@ import torch
 from accuracy import SMOLLM, download, kitchen, print_header, print_row, round_trip
 from PIL import Image, ImageDraw
 from safetensors.torch import load_file
-from subjects import Diffusion, Encoder, Language, Subject
+from subjects import RECORDED_TOKENS, Diffusion, Encoder, Language, Subject
 
 import loadquant
 
@@ -82,17 +82,16 @@ def encoder(profile: Path) -> None:
 def recordings(profile: Path) -> None:
     subject = Language()
 
-    def row(label: str, tokens: int = 1024) -> None:
+    def row(label: str, tokens: int = RECORDED_TOKENS) -> None:
         subject.record(profile, tokens)
         print_row(label, f"{score(subject, 'w4a8', profile):.3g}")
 
     print_header("Recorded on", "KL in `w4a8`")
-    row("128 tokens", 128)
-    row("1,024 tokens")
+    row("Only 128 tokens", 128)
     with converted(subject, "int8-convrot", None, rounds_inputs=True):
-        row("1,024 tokens, with the model in `int8-convrot`")
+        row("The model in `int8-convrot`")
     subject.load(load_file(download(SMOLLM.removesuffix("-Instruct")) / "model.safetensors"))
-    row("1,024 tokens, with the base model before its fine-tuning")
+    row("The base model, before its fine-tuning")
 
 
 def images(profile: Path, picture: Path | None = None) -> None:

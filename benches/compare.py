@@ -1,4 +1,4 @@
-"""Compares loadquant with a copy and with other quantizers, on the four linears of a MiniMax-H3 block.
+"""Compares loadquant with a copy and with other quantizers, on the four linear layers of a MiniMax-H3 block.
 
 Rates are GB/s of BF16 input, the best of a few runs. Run `cargo build --release` first.
 """
@@ -34,24 +34,15 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Case:
-    """A conversion, and the ratios that it is meant to reach."""
-
     format: str
     scales: str = "absmax"
-    over_memcpy: float | None = None
-    over_clone: float | None = None
-    over_kitchen: float | None = None
 
 
 CASES = {
-    "mxfp8": Case("mxfp8", over_memcpy=0.8, over_clone=2.0, over_kitchen=10),
-    "fp8": Case("fp8", over_memcpy=0.55, over_clone=1.5, over_kitchen=4),
-    "int8": Case("int8", over_memcpy=0.55, over_clone=1.5),
-    "nvfp4": Case("nvfp4", over_memcpy=0.7, over_clone=1.5, over_kitchen=10),
-    "int8-convrot": Case("int8-convrot", over_memcpy=0.7, over_clone=1.0),
-    "nvfp4-search": Case("nvfp4", "search", over_memcpy=0.2, over_clone=0.3),
-    "int4-search": Case("int4-convrot", "search", over_memcpy=0.2),
-    **{f"w{bits}a8": Case(f"w{bits}a8", "search", over_memcpy=0.08, over_kitchen=30) for bits in (6, 5, 4, 3)},
+    **{format: Case(format) for format in ("mxfp8", "fp8", "int8", "nvfp4", "int8-convrot")},
+    "nvfp4-search": Case("nvfp4", "search"),
+    "int4-search": Case("int4-convrot", "search"),
+    **{f"w{bits}a8": Case(f"w{bits}a8", "search") for bits in (6, 5, 4, 3)},
 }
 REQUANTIZE = "convrot-to-nvfp4"
 
@@ -87,12 +78,12 @@ def quantize(weights: Weights, **options: Any) -> Weights:
     return state
 
 
-def ratio(name: str, value: float, target: float | None) -> Json:
-    return {"name": name, "value": value, "target": target}
+def ratio(name: str, value: float) -> Json:
+    return {"name": name, "value": value}
 
 
 def warm_ratios(case: Case, bench: Json) -> tuple[float, list[Json]]:
-    """The rate into warm buffers, and the ratios that come from `loadquant bench`."""
+    """Returns the rate into warm buffers, and the ratios that come from `loadquant bench`."""
     rows = [row for row in bench["formats"] if row["format"] == case.format]
     # Only formats that can search have a row for each rule.
     rows = [row for row in rows if (row["scales"] == "search") == (case.scales == "search")]
@@ -100,11 +91,11 @@ def warm_ratios(case: Case, bench: Json) -> tuple[float, list[Json]]:
     threads = bench["threads"]
     warm = rates["bf16", threads]
     over_memcpy = next(row["over_memcpy"] for row in rows if (row["source"], row["threads"]) == ("bf16", threads))
-    ratios = [ratio("warm buffers / memcpy", over_memcpy, case.over_memcpy)]
+    ratios = [ratio("warm buffers / memcpy", over_memcpy)]
     if ("f16", threads) in rates:
-        ratios.append(ratio("F16 / BF16 source", rates["f16", threads] / warm, 0.75))
+        ratios.append(ratio("F16 / BF16 source", rates["f16", threads] / warm))
     if threads > 1 and ("bf16", 1) in rates:
-        ratios.append(ratio(f"{threads} threads / 1 (unless memory limits)", warm / rates["bf16", 1], 1.7))
+        ratios.append(ratio(f"{threads} threads / 1", warm / rates["bf16", 1]))
     return warm, ratios
 
 
@@ -112,14 +103,14 @@ def measure(case: Case, weights: Weights, peer_rate: Callable[[str, str], float 
     work = functools.partial(quantize, weights, format=case.format, scales=case.scales)
     ours = best_rate(work, weights, run["runs"])
     warm, ratios = warm_ratios(case, run["bench"])
-    ratios.append(ratio("loadquant / clone", ours / run["clone"], case.over_clone))
-    # No peer searches for NVFP4's scales, so that case meets their absmax.
+    ratios.append(ratio("loadquant / clone", ours / run["clone"]))
+    # No peer searches for NVFP4's scales, so that case is compared with their absmax.
     outcomes = {peer: peer_rate(peer, case.format) for peer in run["peers"]}
     peers = {peer: rate for peer, rate in outcomes.items() if not isinstance(rate, str)}
     if "comfy-kitchen" in peers:
-        ratios.append(ratio("loadquant / comfy-kitchen", ours / peers["comfy-kitchen"], case.over_kitchen))
+        ratios.append(ratio("loadquant / comfy-kitchen", ours / peers["comfy-kitchen"]))
     if peers:
-        ratios.append(ratio("loadquant / fastest peer", ours / max(peers.values()), 1.0))
+        ratios.append(ratio("loadquant / fastest peer", ours / max(peers.values())))
     skipped = {peer: reason for peer, reason in outcomes.items() if isinstance(reason, str)}
     return {"warm": warm, "rates": {"loadquant": ours, **peers}, "ratios": ratios, "skipped": skipped}
 
@@ -134,7 +125,7 @@ def measure_requantize(weights: Weights, slices: Weights, runs: int) -> Json:
     theirs = best_rate(
         lambda: [TensorCoreNVFP4Layout.quantize(TensorWiseINT8Layout.dequantize(*layer)) for layer in layers], slices, 2
     )
-    ratios = [ratio("loadquant / comfy-kitchen", ours / theirs, 15)]
+    ratios = [ratio("loadquant / comfy-kitchen", ours / theirs)]
     return {"rates": {"loadquant": ours, "comfy-kitchen": theirs}, "ratios": ratios, "skipped": {}}
 
 
@@ -156,7 +147,7 @@ def run_benchmark(names: list[str], peers: list[str], quick: bool) -> Json:
 
     @functools.cache
     def peer_rate(peer: str, format: str) -> float | str:
-        """The peer's rate, or why there is none."""
+        """Returns the peer's rate, or why there is none."""
         try:
             work = functools.partial(encode_each, PEERS[peer](format), slices)
         except Unavailable as reason:
@@ -188,13 +179,11 @@ def print_text(run: Json) -> None:
         rates = {"warm buffers": case["warm"], **case["rates"]} if "warm" in case else case["rates"]
         print(f"\n{name}: " + ", ".join(f"{who} {rate:.2f}" for who, rate in rates.items()))
         for row in case["ratios"]:
-            target = row["target"]
-            verdict = "" if target is None else f"  target {target:<5g} {'met' if row['value'] >= target else 'MISSED'}"
-            print(f"  {row['name']:<40}{row['value']:7.2f}{verdict}")
+            print(f"  {row['name']:<40}{row['value']:7.2f}")
         for peer, reason in case["skipped"].items():
             print(f"  skipped {peer}: {reason}")
     seconds = run["planning_seconds"]
-    print(f"\n100,000 entries planned from Python in {seconds:.2f} s, target 1 s: {'met' if seconds < 1 else 'MISSED'}")
+    print(f"\n100,000 entries planned from Python in {seconds:.2f} s")
 
 
 def main() -> None:

@@ -21,11 +21,9 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from accuracy import Reference, print_header, print_row
-from subjects import recorded_windows
+from subjects import RECORDED_TOKENS, recorded_windows
 
 import loadquant
-
-RECORDED_TOKENS = 1024
 
 
 class Quantizer(NamedTuple):
@@ -98,7 +96,7 @@ def held_bytes(model: Any) -> int:
 def fast_matmuls() -> Iterator[None]:
     """Runs torch's BF16 and INT8 matmuls through its float ones, with the same precision.
 
-    On a CPU without instructions for those types, scoring would otherwise take many times as long. Nothing is timed here.
+    On a CPU without instructions for those types, scoring would otherwise take many times as long.
     """
 
     def through(wide: torch.dtype, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
@@ -138,12 +136,11 @@ def measure(quantizer: Quantizer, reference: Reference, rounds: int) -> list[str
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="timed loads of each; the median counts")
-    parser.add_argument("--tokens", type=int, default=128, help="tokens to score of each of four windows, up to 512")
     parser.add_argument("--only", default="", metavar="TEXT", help="measure only the rows whose label has this text")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     with torch.no_grad(), tempfile.TemporaryDirectory() as temporary:
-        reference, profile = Reference(arguments.tokens), Path(temporary, "profile.safetensors")
+        reference, profile = Reference(), Path(temporary, "profile.safetensors")
         chosen = [quantizer for quantizer in quantizers(profile) if arguments.only in quantizer.label]
         if any("profile" in quantizer.label for quantizer in chosen):
             with loadquant.record(reference.model) as recording:

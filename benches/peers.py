@@ -1,7 +1,7 @@
 """The quantizers that loadquant is compared with.
 
-A peer takes a format and returns a function that converts one BF16 matrix, or raises Unavailable. To add one, write
-such a function and list it in PEERS.
+A peer is a function of a format. It returns a function that converts one BF16 matrix, or raises Unavailable.
+To add one, list it in PEERS.
 """
 
 import ctypes
@@ -76,7 +76,7 @@ def torch_nvfp4(weight: torch.Tensor) -> object:
 
 
 def compiled_torch(format: str) -> Encoder:
-    """Plain torch under torch.compile. It is spared the swizzle, and the time to compile."""
+    """Plain torch under torch.compile. The scales are not swizzled, and compiling is not timed."""
     encoders: dict[str, Encoder] = {
         "mxfp8": torch_mxfp8,
         "fp8": torch_fp8,

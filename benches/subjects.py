@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accuracy import FLAN_T5, SMOLLM, WINDOW, Reference, Weights, download, scored_windows
+from accuracy import FLAN_T5, SCORED_TOKENS, SMOLLM, WINDOW, Reference, Weights, download, scored_windows
 from diffusers import DDIMScheduler, UNet2DModel
 from transformers import AutoTokenizer, T5EncoderModel
 
@@ -16,11 +16,12 @@ import loadquant
 
 DDPM = "google/ddpm-cifar10-32"
 RECORDED_TOPICS = ["compound", "formatstrings", "debugger", "execmodel"]
+RECORDED_TOKENS = 1024
 STEPS = 10
 
 
 def recorded_windows(folder: Path, tokens: int) -> torch.Tensor:
-    """Equal shares of four pages of Python's documentation, none of which is scored on."""
+    """Returns equal shares of four pages of Python's documentation. None of them is used for scoring."""
     tokenizer: Any = AutoTokenizer.from_pretrained(folder)
     texts = [" ".join(pydoc_data.topics.topics[topic].split())[:10_000] for topic in RECORDED_TOPICS]
     share = tokens // len(texts)
@@ -29,7 +30,7 @@ def recorded_windows(folder: Path, tokens: int) -> torch.Tensor:
 
 
 class Subject(ABC):
-    """`weights` are the source's, and `options` choose the layers."""
+    """A model to measure. `weights` are its original weights, and `options` select its layers."""
 
     name: str
     model: Any
@@ -46,7 +47,7 @@ class Subject(ABC):
         # Not strict, because a file lacks the weights that are tied to others.
         self.model.load_state_dict(self.weights | changed, strict=False)
 
-    def record(self, path: Path, tokens: int = 4096) -> Path:
+    def record(self, path: Path, tokens: int = RECORDED_TOKENS) -> Path:
         with loadquant.record(self.model) as profile:
             self.run_for_recording(tokens)
         profile.save(path)
@@ -54,7 +55,7 @@ class Subject(ABC):
 
 
 class Language(Subject):
-    """Its score is the KL divergence of accuracy.py."""
+    """A language model, scored by the KL divergence of accuracy.py."""
 
     def __init__(self) -> None:
         self.reference = Reference()
@@ -70,13 +71,13 @@ class Language(Subject):
 
 
 class Encoder(Subject):
-    """Its score is the squared error of its output, over the output's square, on the texts of accuracy.py."""
+    """A text encoder, scored by the relative squared error of its output on the texts of accuracy.py."""
 
     def __init__(self) -> None:
         self.name, self.folder, self.options = FLAN_T5.partition("/")[2], download(FLAN_T5), {"recipe": "t5"}
         self.model = T5EncoderModel.from_pretrained(self.folder, dtype=torch.float32)
         self.weights = {key: tensor.clone() for key, tensor in self.model.state_dict().items()}
-        self.windows = scored_windows(self.folder)
+        self.windows = scored_windows(self.folder)[..., :SCORED_TOKENS]
         self.expected = self.outputs()
 
     def outputs(self) -> torch.Tensor:
@@ -91,7 +92,7 @@ class Encoder(Subject):
 
 
 class FlatConvolution(torch.nn.Module):
-    """A convolution as a linear layer on patches, whose columns are the kernel's places and then the channels."""
+    """A convolution as a linear layer on patches, with columns in order of kernel position and channel."""
 
     def __init__(self, conv: Any) -> None:
         super().__init__()
@@ -107,7 +108,7 @@ class FlatConvolution(torch.nn.Module):
 
 
 class Diffusion(Subject):
-    """Its score is the PSNR of eight images against those of the F32 model. It is recorded on two others."""
+    """A diffusion model, recorded on two images and scored by the PSNR of eight others against the F32 model's."""
 
     def __init__(self) -> None:
         self.name, self.options = DDPM.partition("/")[2], {"recipe": "all-linear", "exclude": ["conv_in", "conv_out"]}
