@@ -1,4 +1,4 @@
-"""ggml's types against ggml's own encoders: error and speed on real weights, and SmolLM2's divergence in llama.cpp.
+"""Compares loadquant with ggml's encoders: error and speed on real weights, and SmolLM2's divergence in llama.cpp.
 
 It needs what scripts/test installs, and a release build. Prints the tables of docs/gguf.md, which describes the method.
 """
@@ -30,7 +30,7 @@ Layer = tuple[torch.Tensor, torch.Tensor]  # A BF16 weight, and the sums of its 
 
 
 def real_layers() -> list[Layer]:
-    """Those of SmolLM2 and of flan-t5-base's encoder whose width fits every type."""
+    """Returns the layers of SmolLM2 and of flan-t5-base's encoder whose width every type supports."""
     layers: list[Layer] = []
     kinds: list[Any] = [AutoModelForCausalLM, T5EncoderModel]
     for kind, folder in zip(kinds, map(download, [SMOLLM, FLAN_T5])):
@@ -108,7 +108,7 @@ def divergences(work: Path) -> None:
         return float(re.findall(r"Mean\s+KLD:\s+([\d.]+)", printed)[0])
 
     print_header(
-        "ffn_down", "Other layers", "llama.cpp", "With its imatrix", "Ours", "With that imatrix", "With a profile"
+        "ffn_down", "Other layers", "llama.cpp", "With its imatrix", "loadquant", "With that imatrix", "With a profile"
     )
     for others in ["bf16", "q4_0"]:
         scores = []
@@ -117,9 +117,9 @@ def divergences(work: Path) -> None:
             types += ["--tensor-type", f"attn_|ffn_gate|ffn_up={others}"]
             real_ggml.llama("quantize", *weighted, *types, source, out, "q4_0")
             scores.append(score(others))
-        for guide in [None, imatrix, work / "profile"]:
+        for calibration in [None, imatrix, work / "profile"]:
             include = "ffn_down" if others == "bf16" else "blk"
-            loadquant.convert(source, out, overwrite=True, format="q4_k", include=include, profile=guide)
+            loadquant.convert(source, out, overwrite=True, format="q4_k", include=include, profile=calibration)
             scores.append(score(others))
         print_row("`q4_k`", f"`{others}`", *scores)
 
@@ -133,7 +133,8 @@ def main() -> None:
         layers = real_layers()
         torch.set_num_threads(1)
         print(f"{len(layers)} matrices. Rates are GB/s of BF16, on one thread.")
-        print_header("Type", "imatrix", "Ours", "ggml", "Times as fast", "Error over ggml's", "In the worst matrix")
+        rates = "loadquant, GB/s", "ggml, GB/s"
+        print_header("Type", "imatrix", *rates, "Speedup", "Error relative to ggml's", "In the worst matrix")
         for format in real_ggml.WRITTEN:
             for is_weighted in [False, True]:
                 compare(format, layers, is_weighted)

@@ -1,6 +1,6 @@
-"""Times a load as a user meets it: from a mapped file to a converted state dict, against reading that file.
+"""Times a load as a user experiences it: from a mapped file to a converted state dict, against reading that file.
 
-Each round takes a cold read, a cold load and a warm load in turn, since a disk's rate drifts. Linux only.
+Each round takes a cold read, a cold load and a warm load in turn, because a disk's rate drifts. Linux only.
 """
 
 import argparse
@@ -66,21 +66,19 @@ def measure(path: Path, format: str, scales: str, rounds: int) -> str:
     reading, loading, rows = partial(read, path), partial(load, path, format, scales), []
     for _ in range(rounds):
         disk, cold = rate(path, reading, is_cold=True), rate(path, loading, is_cold=True)
-        cached, warm = rate(path, reading, is_cold=False), rate(path, loading, is_cold=False)
-        rows.append((disk, cold, warm, cold / disk, warm / cached, cold / min(disk, warm)))
+        read(path)  # Makes sure that the whole file is cached.
+        rows.append((disk, cold, rate(path, loading, is_cold=False)))
     cells = [f"{statistics.median(column):.2f}" for column in zip(*rows)]
-    last = [row[-1] for row in rows]
-    return f"| {format}, {scales} | {' | '.join(cells)} | {min(last):.2f} to {max(last):.2f} |"
+    return f"| {format}, {scales} | {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", type=float, default=3, metavar="GB")
     parser.add_argument("--folder", type=Path, default=Path.cwd(), help="on the disk to measure; left as it was")
-    parser.add_argument("--rounds", type=int, default=7, help="the medians of so many count")
+    parser.add_argument("--rounds", type=int, default=7, help="the table has their medians")
     arguments = parser.parse_args()
-    columns = ["format", "cold read", "cold load", "warm load", "cold, over the read", "warm, over the read"]
-    columns += ["cold, over the slower of the cold read and the warm load", "its range"]
+    columns = ["Format", "Only reading from the disk", "Loading from the disk", "Loading from the page cache"]
     print(f"| {' | '.join(columns)} |\n" + "|---" * len(columns) + "|")
     with tempfile.TemporaryDirectory(prefix="loadquant-bench-", dir=arguments.folder) as folder:
         path = Path(folder, "model.safetensors")

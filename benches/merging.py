@@ -1,4 +1,4 @@
-"""What merging a LoRA adds to a conversion in the nodes, beside its bare F32 matrix products.
+"""Measures what merging a LoRA adds to a conversion in the nodes, and compares that with its F32 matmuls alone.
 
 Usage: python benches/merging.py COMFYUI_FOLDER
 """
@@ -58,7 +58,7 @@ def main(comfyui: str) -> None:
     merged, plain, fresh, reused = map(statistics.median, zip(*rounds))
     print(f"Seconds a block: {plain:.2f} to convert, and {merged - plain:.2f} more to merge a rank-{RANK} LoRA.")
     print(f"That is {(merged - plain) / fresh:.2f} times `up @ down` ({fresh:.2f} s),")
-    print(f"and {(merged - plain) / reused:.2f} times the same products into one warm buffer ({reused:.2f} s).")
+    print(f"and {(merged - plain) / reused:.2f} times the same matmuls into one warm buffer ({reused:.2f} s).")
 
 
 if __name__ == "__main__":

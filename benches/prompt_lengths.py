@@ -1,6 +1,6 @@
-"""SmolLM2's KL divergence in every format, with no profile and with profiles of short and of long prompts.
+"""Measures SmolLM2's KL divergence in every format, with no profile and with profiles of short and of long prompts.
 
-Prints a table of docs/accuracy.md, which describes the method. It fails if a profile makes any format worse.
+docs/accuracy.md describes the method. The script fails if a profile makes any format worse.
 """
 
 from __future__ import annotations
@@ -66,9 +66,9 @@ def main() -> None:
         profiles += arguments.profiles
         print_header("format", "no profile", *(profile.stem for profile in profiles))
         for format in arguments.formats:
-            plain, *guided = (divergence(reference, format, profile) for profile in (None, *profiles))
-            print_row(format, *(f"{value:.3g}" for value in (plain, *guided)))
-            worse += [format] if max(guided) > plain else []
+            plain, *calibrated = (divergence(reference, format, profile) for profile in (None, *profiles))
+            print_row(format, *(f"{value:.3g}" for value in (plain, *calibrated)))
+            worse += [format] if max(calibrated) > plain else []
     if worse:
         sys.exit(f"A profile makes these formats worse: {', '.join(worse)}")
 

@@ -1,4 +1,4 @@
-"""Every fenced block of README.md and docs/*.md runs here, or is listed in NOT_RUN with the reason."""
+"""Runs every code block of the docs, except the shell lines that NOT_RUN lists with a reason."""
 
 import json
 import os
@@ -6,6 +6,7 @@ import re
 import shutil
 import sys
 import textwrap
+import warnings
 from collections import OrderedDict
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ import pytest
 import torch
 from checkpoints import answer, save
 from cpp.toolchain import CC, CXX, FIRST_EXAMPLE_SIZES, numbers_in, require, run, shared
+from doc_pages import PAGES
 from made_up_profiles import profile_for
 from real_ggml import write_gguf
 from safetensors.torch import load_file
@@ -22,6 +24,7 @@ from tensors import random_weight
 import loadquant
 
 ROOT = Path(__file__).parents[3]
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SURROUNDINGS = Path(__file__).with_name("doc_surroundings")
 
 # Shell lines, by how they start. The other lines of their block still run.
@@ -34,6 +37,9 @@ NOT_RUN = {
     r"python scripts/comfyui_catalogue ": "needs a ComfyUI checkout; tests/comfyui runs it",
     r"python scripts/transformers_catalogue ": "rewrites the library's data; tests/serving runs its parts",
     r"python scripts/engine_matchers ": "needs the engines' source",
+    r"hf download |git clone ": "downloads; the tests put small models under the same names",
+    r"vllm serve |python llama\.cpp/|llama-cli ": "runs another project's program",
+    r"cc quantize\.c ": "test_compiled builds and runs this example",
     r"cmake .*target/example|target/example/": "tests/cpp builds and runs this example",
 }
 
@@ -46,7 +52,7 @@ class Block(NamedTuple):
 
 
 def read_blocks():
-    for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+    for path in PAGES:
         text = path.read_text()
         for found in re.finditer(r"^ *```(.*?)\n(.*?)^ *```$", text, flags=re.DOTALL | re.MULTILINE):
             yield Block(path.name, text.count("\n", 0, found.start()) + 1, found[1], textwrap.dedent(found[2]))
@@ -63,8 +69,8 @@ def uses_modules(block):
 def tier_of(block):
     if uses_modules(block):
         return pytest.mark.slow  # It imports transformers, and times the formats on this machine.
-    needs_compiler = block.language in ("c", "cpp", "cmake") or "stand_in.py" in block.code
-    return pytest.mark.integration if needs_compiler or "loadquant.record(" in block.code else []
+    needs_compiler = block.language in ("c", "cpp", "cmake", "rust") or "stand_in.py" in block.code
+    return pytest.mark.integration if needs_compiler else []
 
 
 def each_block(*languages, where=bool):
@@ -103,7 +109,7 @@ def write_gguf_sources(folder):
     save(folder / "flux.safetensors", flux)
     loadquant.convert(folder / "flux.safetensors", folder / "flux-Q8_0.gguf")
     llama = {f"blk.0.{name}.weight": random_weight(256, 256) for name in ["attn_q", "ffn_down"]}
-    write_gguf(folder / "llama-bf16.gguf", llama, "llama")
+    write_gguf(folder / "model-bf16.gguf", llama, "llama")
     sums = {f"{key}.in_sum2": torch.ones(1, 256) for key in llama}
     write_gguf(folder / "imatrix.gguf", sums | {f"{key}.counts": torch.ones(1, 1) for key in llama})
 
@@ -112,11 +118,6 @@ def write_gguf_sources(folder):
 def models(tmp_path_factory):
     """A folder of small models, under the names that the docs use."""
     folder = tmp_path_factory.mktemp("models")
-    h3 = linears(["mlp.fc1", "attn.qkv_proj"], 7)
-    h3 |= {f"{kind}_patch_proj.weight": random_weight(256, 32) for kind in ["video", "audio"]}
-    save(folder / "h3.safetensors", h3)
-    loadquant.quantize_state_dict(h3, format="int8-convrot")
-    save(folder / "h3-int8.safetensors", h3)
     save(folder / "model.safetensors", model())
     profile_for(folder / "model.profile.safetensors", model())
     write_llama(folder / "SmolLM2-135M-Instruct")
@@ -171,32 +172,31 @@ def test_synopsis(block, command):
             assert subcommand in usage and flags_in(line) <= flags_in(usage)
 
 
-def prepare_modules(folder, monkeypatch, reports):
-    import transformers
-
+def collect_module_reports(monkeypatch, reports):
     from loadquant._torch._model import Conversion
 
-    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 64}
-    transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).save_pretrained(folder / "my-llm")
     finish = Conversion.finish
     monkeypatch.setattr(Conversion, "finish", lambda self: reports.append(finish(self)) or reports[-1])
 
 
 @pytest.fixture
-def names(block, folder, monkeypatch, tmp_path_factory):
-    """What the Python blocks leave to the reader, on a machine whose probe finds a GPU."""
-    quantize = loadquant.quantize_state_dict
+def names(block, folder, monkeypatch, tmp_path_factory, request):
+    """The names that the Python blocks leave to the reader. `reports` collects the report of each conversion."""
     reports = []
 
-    def on_sm_120(*arguments, **options):
-        reports.append(quantize(*arguments, **{"target": "sm_120"} | options))
-        return reports[-1]
+    def collecting(function):
+        return lambda *arguments, **options: reports.append(function(*arguments, **options)) or reports[-1]
 
-    monkeypatch.setattr(loadquant, "quantize_state_dict", on_sm_120)
+    for name in ["quantize_state_dict", "convert"]:
+        monkeypatch.setattr(loadquant, name, collecting(getattr(loadquant, name)))
+    if SMOLLM in block.code:
+        # `from_pretrained` prefers a folder of this name to the hub.
+        (folder / SMOLLM).parent.mkdir()
+        (folder / SMOLLM).symlink_to(request.getfixturevalue("smollm_folder"))
     if uses_modules(block):
         # The blocks share the cache of timings.
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "docs-cache"))
-        prepare_modules(folder, monkeypatch, reports)
+        collect_module_reports(monkeypatch, reports)
     dist = torch.distributed
     if "dist." in block.code:
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -208,7 +208,6 @@ def names(block, folder, monkeypatch, tmp_path_factory):
         "dist": dist,
         "sd": model(),
         "model": nested(torch.nn.Linear(256, 256), "blocks.0.fc"),
-        "batches": [torch.rand(1024, 256)],
         "loras": {"blocks.0.mlp.fc1.weight": (random_weight(256, 4), random_weight(4, 256))},
         "shard": load_file("SmolLM2-135M-Instruct/model.safetensors"),
         "is_split_by_columns": lambda name: "down_proj" in name,
@@ -217,11 +216,38 @@ def names(block, folder, monkeypatch, tmp_path_factory):
         dist.destroy_process_group()
 
 
+def sizes_in(report):
+    """Returns the numbers in a report's first line, which has the layers and the sizes."""
+    return numbers_in(report.splitlines()[0])
+
+
+def shown_after(block):
+    """Returns the sample output that follows a block, or None."""
+    return next((it.code for it in BLOCKS[BLOCKS.index(block) + 1 :][:1] if it.language == "text"), None)
+
+
 @each_block("python")
-def test_python(block, names):
+def test_python(block, names, capsys):
     reports = names.pop("reports")
-    exec(compile("\n" * block.line + block.code, block.page, "exec"), names)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UserWarning)  # `from_pretrained` repeats a report's warnings.
+        exec(compile("\n" * block.line + block.code, block.page, "exec"), names)
     assert reports and all(report.converted for report in reports)
+    assert not any("over-budget" in report.warning_codes for report in reports)
+    if shown := shown_after(block):
+        printed = capsys.readouterr().out
+        assert sizes_in(printed) == sizes_in(shown)
+        # The last line is generated text. Only its start is the same on every CPU.
+        assert printed.splitlines()[-1][:30] == shown.splitlines()[-1][:30]
+
+
+@pytest.mark.integration
+@each_block("sh", where=shown_after)
+def test_shell_output(block, smollm_folder, folder):
+    name = Path(SMOLLM).name
+    shutil.rmtree(name)
+    Path(name).symlink_to(smollm_folder)
+    assert sizes_in(run("bash", "-c", block.code)) == sizes_in(shown_after(block))
 
 
 @each_block("json")
@@ -255,6 +281,16 @@ def test_compiled(block, library, tmp_path):
     run(tmp_path / "example")
 
 
+@each_block("rust")
+def test_rust(block, library, tmp_path):
+    crate = library.with_name("libloadquant.rlib")
+    require(shutil.which("rustc") and crate.exists(), f"rustc, and {crate}")
+    (tmp_path / "example.rs").write_text(block.code)
+    flags = ["--edition=2024", "-Dwarnings", "--extern", f"loadquant={crate}", "-L", library.with_name("deps")]
+    run("rustc", *flags, tmp_path / "example.rs", "-o", tmp_path / "example")
+    run(tmp_path / "example")
+
+
 @each_block("cmake")
 def test_cmake(block, library, tmp_path):
     require(shutil.which("cmake"), "cmake")
@@ -268,6 +304,7 @@ def test_cmake(block, library, tmp_path):
 
 
 def test_no_block_escapes():
-    assert [block[:3] for block in BLOCKS if block.language not in TESTED_LANGUAGES] == []
-    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    assert sum(len(re.findall("```|~~~", page.read_text())) for page in pages) == 2 * len(BLOCKS) > 0
+    assert [block[:3] for block in BLOCKS if block.language not in {*TESTED_LANGUAGES, "text"}] == []
+    # A text block is the output of the block before it.
+    assert all(before.language in ("python", "sh") for before in BLOCKS if shown_after(before))
+    assert sum(len(re.findall("```|~~~", page.read_text())) for page in PAGES) == 2 * len(BLOCKS) > 0
