@@ -19,48 +19,53 @@
  *     restores your current CUDA context.
  *
  * Options are one JSON object. Every key is optional, and an unknown key is an error.
- *   engine      what will load the result: "comfyui" (the default for a table; or a release, such
- *               as "comfyui-0.38"), "pytorch", "transformers", "vllm", "sglang", "llama.cpp",
- *               "stable-diffusion.cpp", "comfyui-gguf". It implies dialect, recipe and loadable
+ *   engine      the program that will load the result: "comfyui" (the default for a table; or a
+ *               release, such as "comfyui-0.38"), "pytorch", "transformers", "vllm", "sglang",
+ *               "llama.cpp", "stable-diffusion.cpp", "comfyui-gguf". It sets the defaults of
+ *               dialect, recipe and loadable
  *   recipe      "auto", a built-in name (see lq_recipes), a path, or a recipe object
  *   format      "auto", "fp8", "fp8-e5m2", "mxfp8", "nvfp4", "int8", "int8-convrot",
  *               "int4-convrot", "w6a8", "w5a8", "w4a8", "w3a8";
- *               "fp8-channel", "fp8-block", "mxfp4" in the engine dialects;
+ *               "fp8-channel", "fp8-block", "mxfp4" for transformers, vLLM and SGLang;
  *               "q8_0", "q6_k", "q5_k", "q4_k", "q4_0", which imply the ggml dialect;
  *               "bf16", "f16" or "f32" to dequantize; lq_formats lists them all
- *   target      the GPU that will run the model: "auto" (probe), "none", or "sm_120" and such
- *   dialect     "comfy", "comfy-legacy", "compressed-tensors", "modelopt", "ggml"
+ *   target      the GPU that will run the model: "auto" (this machine's), "none", or a compute
+ *               capability such as "sm_86" (RTX 30), "sm_89" (RTX 40) or "sm_120" (RTX 50)
+ *   dialect     how tensors are named and packed: "comfy", "comfy-legacy", "compressed-tensors",
+ *               "modelopt", "ggml"
  *   scales      "search" (default; lower error below 8 bits) or "absmax" (no search)
- *   profile     the path of a profile of the model's activations (docs/profiles.md). It guides
- *               the rounding, on the CPU, gives "fp8" its input scales, and lets the engine
- *               dialects write "fp8". A plan keeps the file open. llama.cpp's imatrix will do too
- *   quantize_activations   true to have an engine round the activations of "nvfp4" to 4 bits;
- *               it needs a profile
- *   backend     "auto", "cpu", "cuda"; it never changes the result
- *   device      where results go: "cpu", "cuda:0" and such; by default beside their source
- *   requantize  true to convert layers that are quantized already
- *   allow_inaccurate   true to convert a layer even if its format ruins it, or a file that looks
- *               like an unfinished download, with a warning
- *   budget      convert only as far as needed to fit: "12GiB", "40%", "gpu", or bytes (100,000 or more)
- *   include, exclude        globs that narrow the recipe's layers
- *   keep_first, keep_last   how many blocks stay as they are at either end
- *   native      formats: narrows what "auto" takes the target to multiply natively
- *   measured    {format: {"speed", "error"}} for each format that works where the model runs:
- *               a layer's speed over the unquantized one, and its output's relative error. It
- *               replaces what target and native say, and "auto" chooses from it
- *   failing_shapes  {format: [[rows, width], ...]}: the shapes on which a format's kernel fails
- *               there. Such a layer is treated like one that the format does not fit
- *   loadable    formats: all that your loader can load; or its release, such as "comfyui-0.38".
- *               With "comfy-kitchen" the engine is "pytorch"
- *   weight_only true if your engine decodes the weights for each product, so that no format is faster
- *   full_precision  {key: format} for weights whose activations stay in floats in that format
- *   held        {key: reason} for the weights that you cannot take quantized
- *   checked     true if you have asked your loader about each layer, and exclude those that it
- *               does not load quantized; otherwise what is known of the engine decides
- *   threads     how many CPU threads; all cores by default
- *   source_config   the quantization_config of tensors in an engine dialect
- *   model_type  that of the model's config.json: the report then says which engines load it
- *   folder      where the files lie that a recipe attaches, such as a tokenizer
+ *   profile     the path of a calibration profile (docs/profiles.md) or a llama.cpp imatrix. It
+ *               enables calibrated rounding, which runs on the CPU, and provides the input scales
+ *               of "fp8", which serving engines require. A plan keeps the file open
+ *   quantize_activations   true to make a serving engine quantize the activations of "nvfp4"
+ *               layers to 4 bits; it needs a profile
+ *   backend     where the conversion runs: "auto", "cpu", "cuda"; the result is the same on each
+ *   device      the device for the results, such as "cpu" or "cuda:0"; by default the source's
+ *   requantize  true to also convert layers that are already quantized
+ *   allow_inaccurate   true to quantize a layer even if its error is too large, and to accept a
+ *               file that looks like an unfinished download; both give a warning
+ *   budget      quantize just enough to fit: "12GiB", "40%", "gpu", or bytes (100,000 or more)
+ *   include, exclude        globs that restrict the recipe's layers
+ *   keep_first, keep_last   the number of blocks to leave unchanged at the start and the end
+ *   native      a list of formats; "auto" assumes that only these are fast on the target
+ *   measured    {format: {"speed", "error"}} for each format that works on the target machine: a
+ *               layer's speedup over the unquantized one, and the relative error of its output.
+ *               It overrides target and native, and "auto" chooses only among these formats
+ *   failing_shapes  {format: [[rows, width], ...]}: the shapes on which a format's kernel fails on
+ *               the target machine. They are treated as unsupported by that format
+ *   loadable    a list of all the formats that your loader can load, or its release, such as
+ *               "comfyui-0.38". "comfy-kitchen" selects the engine "pytorch"
+ *   weight_only true if your engine dequantizes the weights for every matmul, so no format is faster
+ *   full_precision  {key: format} for weights whose activations must not be quantized in that format
+ *   decoded_bytes  the bytes that you have added by dequantizing layers before the call. The report's
+ *               first size, and a percentage budget, leave them out
+ *   held        {key: reason} for weights that must not be quantized; the report shows the reason
+ *   checked     true if you have checked each layer against your loader, and exclude those that it
+ *               cannot load quantized; otherwise the built-in knowledge of the engine decides
+ *   threads     the number of CPU threads; all cores by default
+ *   source_config   the source's quantization_config, for compressed-tensors or modelopt tensors
+ *   model_type  the model_type from config.json, so that the report can say which engines load it
+ *   folder      the folder with the files that a recipe embeds, such as a tokenizer
  *   overwrite   true to let lq_convert_file replace an existing output
  */
 
@@ -73,7 +78,7 @@
 #include <stdint.h>
 
 /**
- * The places of a result's parts. ggml's types have the codes alone.
+ * The indices of a result's parts. ggml's types have only the codes.
  */
 #define LQ_PART_CODES 0
 
@@ -88,7 +93,7 @@
 #define LQ_PART_COUNT 5
 
 /**
- * No search for the scales, as with the option `scales` set to "absmax".
+ * Do not search for scales, as with the option `scales` set to "absmax".
  */
 #define LQ_ENCODE_ABSMAX 1
 
@@ -103,10 +108,9 @@
 #define LQ_DEVICE_CUDA 1
 
 /**
- * The codes may be written over this entry's own bytes. The entry must be contiguous host
- * memory that no other entry overlaps. If the codes go there, its pointer stays and it is not
- * released. Where they cannot (padding makes them larger, or the source is quantized), the entry
- * is replaced and released like any other.
+ * Allows the quantized data to overwrite this entry's own bytes. The entry must be contiguous host memory that no
+ * other entry overlaps. If it is overwritten, it keeps its pointer and is not released. If that is impossible (padding
+ * makes the result larger, or the source is quantized), the entry is replaced and released like any other.
  */
 #define LQ_ENTRY_OVERWRITE 1
 
@@ -126,8 +130,8 @@
 #define LQ_AMAX_ROWS 1
 
 /**
- * Owns what is costly to make, such as CUDA modules and pinned buffers. It makes them lazily.
- * Several threads may use one context at once.
+ * Caches expensive resources, such as CUDA modules and pinned buffers, and creates them on first use. Several threads
+ * may use one context at once.
  */
 typedef struct lq_context lq_context;
 
@@ -142,7 +146,7 @@ typedef struct lq_error lq_error;
 typedef struct lq_plan lq_plan;
 
 /**
- * An answer, as text for people and as JSON for programs.
+ * The result of a call, as text for people and as JSON for programs.
  */
 typedef struct lq_report lq_report;
 
@@ -164,7 +168,7 @@ typedef int32_t lq_status;
 typedef uint32_t lq_dtype;
 
 /**
- * A matrix, and what is to become of it. Zero the struct, set `struct_size`, and fill in what you need.
+ * Describes a matrix and how to encode it. Zero the struct, set `struct_size`, and fill in the fields that you need.
  */
 typedef struct lq_encoding {
   /**
@@ -172,11 +176,11 @@ typedef struct lq_encoding {
    */
   size_t struct_size;
   /**
-   * As the option, in any case. The result of `ggml_type_name` will do.
+   * A format name, case-insensitive. The result of `ggml_type_name` is accepted.
    */
   const char *format;
   /**
-   * Whose layout to write; null for the first of "comfy", "compressed-tensors" and "ggml" that has the format.
+   * The layout to write, or null for the first of "comfy", "compressed-tensors" and "ggml" that supports the format.
    */
   const char *dialect;
   size_t rows;
@@ -194,7 +198,7 @@ typedef struct lq_encoding {
    */
   const float *importance;
   /**
-   * The most threads to use. With 0 or 1, all the work is done on the calling thread.
+   * The maximum number of threads. With 0 or 1, all the work is done on the calling thread.
    */
   size_t threads;
 } lq_encoding;
@@ -270,7 +274,7 @@ typedef struct lq_entry {
    */
   uint64_t flags;
   /**
-   * Your cookie for the allocation behind `data`. See `lq_hooks.release`.
+   * An opaque value that identifies the allocation behind `data`. See `lq_hooks.release`.
    */
   void *owner;
 } lq_entry;
@@ -289,8 +293,8 @@ typedef struct lq_hooks {
    */
   void *user;
   /**
-   * Called between and during steps. Return nonzero to cancel, and go on returning it:
-   * a step that has begun to overwrite its source finishes first.
+   * Called between and during steps. Return nonzero to cancel, and keep returning it, because a step that has begun
+   * to overwrite its source finishes first.
    */
   int32_t (*progress)(void *user, const struct lq_progress *progress);
   /**
@@ -300,9 +304,9 @@ typedef struct lq_hooks {
    */
   int32_t (*allocate)(void *user, struct lq_entry *entry);
   /**
-   * For `lq_quantize`: your memory has left the table. That is a source after its step
-   * commits, or an output of `allocate` whose step failed. Entries that share an `owner` (or,
-   * with no owner, a `data` pointer) are released once, when the last of them leaves.
+   * For `lq_quantize`: called when the table no longer uses your memory. This happens to a source after its step is
+   * committed, and to an output of `allocate` whose step failed. Entries that share an `owner` (or, without an
+   * owner, a `data` pointer) are released once, when the last of them is removed.
    */
   void (*release)(void *user, const struct lq_entry *entry);
   /**
@@ -345,7 +349,7 @@ typedef struct lq_step {
   const struct lq_entry *outputs;
   size_t output_count;
   /**
-   * The keys that leave the table, the inputs among them.
+   * The keys to remove from the table, including those of the inputs.
    */
   const char *const *removed;
   size_t removed_count;
@@ -372,7 +376,7 @@ typedef struct lq_step {
 #define LQ_ERROR_INVALID_ARGUMENT 1
 
 /**
- * A tensor, or a quantized layer, contradicts itself.
+ * A tensor or a quantized layer is inconsistent.
  */
 #define LQ_ERROR_INVALID_TENSOR 2
 
@@ -402,7 +406,7 @@ typedef struct lq_step {
 #define LQ_ERROR_CANCELLED 7
 
 /**
- * The request is understood, but its result would not load correctly.
+ * The request is valid, but its result would not load correctly.
  */
 #define LQ_ERROR_UNSUPPORTED 8
 
@@ -417,7 +421,7 @@ typedef struct lq_step {
 #define LQ_ERROR_IO 10
 
 /**
- * A file is not what it should be.
+ * A file is corrupt or of the wrong type.
  */
 #define LQ_ERROR_INVALID_FILE 11
 
@@ -427,7 +431,7 @@ typedef struct lq_step {
 #define LQ_ERROR_INTERNAL 12
 
 /**
- * A step's format would ruin a layer, so the step has not run. See `lq_plan_revise`.
+ * A step did not run, because its format is too inaccurate for a layer. See `lq_plan_revise`.
  */
 #define LQ_ERROR_INACCURATE 13
 
@@ -495,16 +499,18 @@ lq_status lq_context_new(struct lq_context **context, struct lq_error **error);
 void lq_context_free(struct lq_context *context);
 
 /**
- * Sets `byte_len` in each of `LQ_PART_COUNT` `parts`: to 0 for one that the format lacks. It leaves `data` alone.
+ * Sets `byte_len` in each of the `LQ_PART_COUNT` `parts`, to 0 if the format does not have that part. `data` is not
+ * changed.
  */
 lq_status lq_encode_sizes(const struct lq_encoding *encoding,
                           struct lq_buffer *parts,
                           struct lq_error **error);
 
 /**
- * Encodes the row-major matrix at `values`, in host memory at any alignment, on the CPU. The bytes are those that a plan
- * gives it. `parts` are in the order of the `LQ_PART_` numbers, and may end with the last that the format has. Each has
- * at least its size, and overlaps nothing else. After a failure they hold nothing of use.
+ * Encodes the row-major matrix at `values` (host memory, any alignment) on the CPU. The result is the same as with a
+ * plan. `parts` is indexed by the `LQ_PART_` numbers, and trailing empty parts may be omitted. Each part must be at
+ * least as large as `lq_encode_sizes` says, and must not overlap anything else. After a failure their contents are
+ * unspecified.
  */
 lq_status lq_encode(const struct lq_encoding *encoding,
                     const void *values,
@@ -543,9 +549,8 @@ lq_status lq_plan_file(const struct lq_context *context,
                        struct lq_error **error);
 
 /**
- * Converts `input` to `output` in bounded memory. The output appears whole or not at all.
- * It is a GGUF file if its name ends in .gguf.
- * Having nothing to convert is an error. `options`, `hooks` and `report` may be null.
+ * Converts `input` to `output` in bounded memory. The output is written atomically, as a GGUF file if its name ends in
+ * .gguf. Having nothing to convert is an error. `options`, `hooks` and `report` may be null.
  */
 lq_status lq_convert_file(const struct lq_context *context,
                           const char *input,
@@ -556,9 +561,9 @@ lq_status lq_convert_file(const struct lq_context *context,
                           struct lq_error **error);
 
 /**
- * Takes a census of `input`, and lists under "faults" what would load wrongly; a fault is no
- * error. With `against`, the file that it was made from, it also measures each layer's error.
- * `against` and `hooks` may be null.
+ * Counts the formats and dtypes in `input`, and lists under "faults" anything that would load incorrectly. A fault
+ * does not make the call fail. If `against` is the original model, each layer's error is measured too. `against` and
+ * `hooks` may be null.
  */
 lq_status lq_inspect_file(const char *input,
                           const char *against,
@@ -567,19 +572,18 @@ lq_status lq_inspect_file(const char *input,
                           struct lq_error **error);
 
 /**
- * Finds the files of a model from any one of its shards, from their index or from their folder. The JSON is
- * {"files", "metadata"}: the paths in order, and their headers' metadata together. A missing shard, or a tensor that
- * is in two, is an error. So is an unfinished download. A file that stands alone may be of any kind, and its "metadata"
- * is null.
+ * Finds all the files of a model, given any of its shards, their index or their folder. The JSON is {"files",
+ * "metadata"}: the paths in order, and their merged header metadata. A missing shard, a tensor that is in two shards,
+ * or an unfinished download is an error. A single unsharded file may be of any type, and its "metadata" is null.
  */
 lq_status lq_model_files(const char *input,
                          struct lq_report **report,
                          struct lq_error **error);
 
 /**
- * Reads the header of a GGUF file, for a loader that maps it. The JSON is {"tensors", "metadata"}. Each tensor has its
- * "name", "dtype", "shape" and "offset". Blocks are U8, and have the "decoded_shape" of their values. A table of those
- * tensors, with that metadata, can be planned and converted.
+ * Reads the header of a GGUF file, for a loader that memory-maps it. The JSON is {"tensors", "metadata"}. Each tensor
+ * has a "name", "dtype", "shape" and "offset". Quantized tensors have the dtype U8, and also a "decoded_shape". A
+ * table with these tensors and this metadata can be planned and converted.
  */
 lq_status lq_gguf_contents(const char *input,
                            struct lq_report **report,
@@ -596,8 +600,8 @@ lq_status lq_plan_new(const struct lq_context *context,
                       struct lq_error **error);
 
 /**
- * Makes the plan to go on with, after a step of `plan` has failed with `LQ_ERROR_INACCURATE`. The ruined layer gets another
- * format or stays as it is, and under a budget other layers make up for that.
+ * Makes a revised plan after a step of `plan` has failed with `LQ_ERROR_INACCURATE`. The inaccurate layer gets another
+ * format or is left unchanged, and under a budget other layers make up for the size.
  *
  * Every step of `plan` that has succeeded must be committed. `revised` has only the steps that are left, from index 0, and
  * its report covers the whole model. Free both plans. Tensor-parallel ranks must not revise, since their plans would differ.
@@ -608,7 +612,7 @@ lq_status lq_plan_revise(const struct lq_context *context,
                          struct lq_error **error);
 
 /**
- * Frees a plan, and the GPU and pinned memory that its steps have staged tensors in.
+ * Frees a plan, and the GPU and pinned staging memory that its steps have used.
  */
 void lq_plan_free(struct lq_plan *plan);
 
@@ -631,12 +635,11 @@ lq_status lq_plan_report(const struct lq_plan *plan, struct lq_report **report, 
 /**
  * Runs step `index` into your buffers, and commits nothing.
  *
- * `inputs` and `outputs` follow the order of the step's own lists, with data filled in. A BF16,
- * F16 or F32 weight may come in another of those dtypes than was planned, say after a merge.
- * Outputs are contiguous, and every byte of them is written. They overlap neither each other
- * nor an input, except that a weight's codes may have the pointer of that weight if it is
- * flagged `LQ_ENTRY_OVERWRITE`. After a failure the inputs are unchanged, and the outputs
- * hold nothing of use. After `LQ_ERROR_INACCURATE`, go on with `lq_plan_revise`. `hooks` may be null.
+ * `inputs` and `outputs` are in the order of the step's own lists, with data filled in. A BF16, F16 or F32 weight may
+ * have a different one of those dtypes than was planned, for example after a merge. Outputs must be contiguous, and
+ * every byte of them is written. They must not overlap each other or an input, except that a weight's codes may use
+ * that weight's pointer if it is flagged `LQ_ENTRY_OVERWRITE`. After a failure the inputs are unchanged, and the
+ * outputs are unspecified. After `LQ_ERROR_INACCURATE`, continue with `lq_plan_revise`. `hooks` may be null.
  */
 lq_status lq_run_step(const struct lq_context *context,
                       const struct lq_plan *plan,
@@ -649,15 +652,15 @@ lq_status lq_run_step(const struct lq_context *context,
                       struct lq_error **error);
 
 /**
- * How many steps from `first` on can go into one call of `lq_run_steps`. It is 1 unless their tensors stay on a GPU, and 0
- * past the end.
+ * Returns how many steps from `first` on can be passed to one call of `lq_run_steps`. The result is 1 unless their
+ * inputs and outputs are all on one GPU, and 0 past the end.
  */
 size_t lq_plan_batch_len(const struct lq_plan *plan,
                          size_t first);
 
 /**
- * As `lq_run_step`, for `count` steps from `first` on, with one wait for the GPU. In `inputs` and `outputs` the steps'
- * lists follow each other. After a failure no output is of use.
+ * Like `lq_run_step` for `count` steps from `first` on, with a single GPU synchronization. `inputs` and `outputs` are
+ * the steps' lists concatenated. After a failure all outputs are unspecified.
  */
 lq_status lq_run_steps(const struct lq_context *context,
                        const struct lq_plan *plan,
@@ -676,28 +679,29 @@ lq_status lq_run_steps(const struct lq_context *context,
 const char *lq_report_text(const struct lq_report *report);
 
 /**
- * The same text, followed by what became of each layer and why. Never null.
+ * The text of `lq_report_text`, followed by what happened to each layer and why. Never null.
  */
 const char *lq_report_details(const struct lq_report *report);
 
 /**
  * The report as JSON. Never null. Later releases may add keys.
  *
- * A plan's has "engine", "recipe", "converted", "bytes_before", "bytes_after", "notes", "warnings", and
- * "layers": a {"name", "format", "reason", "code"} for each matrix, "format" null if it stays as it is.
- * The texts may change between releases. Programs should read "code", "note_codes" and "warning_codes".
- * "summary" has the first lines of the text, as {"result", "speed", "quality", "calibration", "unquantized"}.
- * "expected_quality" is "near-lossless", "high", "good", "reduced" or "low". With the option `measured`, "speedup" says how
- * many times as fast the quantized layers run.
- * "kept" has the bytes that stay in floats, by the code of the reason.
- * "kept_quantized" has a {"layout", "bits", "layers", "is_fast"} for each layout of the layers that stay because they are
- * quantized already.
- * Once layers are converted, "error" is their {"typical", "worst", "worst_layer"} relative L2 error.
- * With a profile, "profile" counts the {"guided", "lacking"} layers and the "tokens", and each converted layer that it
- * guides has its expected {"plain", "guided"} "output_error".
- * In an engine dialect, "config" is the quantization_config, and "engines" names those that load the result.
- * After `lq_convert_file`, "left_out" has a {"name", "reason"} for each file of the input that the output lacks.
- * Show the warnings to your user: they say what may not load or compute as expected.
+ * A plan's report has these keys, among others:
+ * - "engine", "recipe", "converted", "bytes_before", "bytes_after".
+ * - "summary": the first lines of the text, as {"result", "speed", "quality", "calibration", "unquantized"}.
+ * - "warnings" and "notes". Show the warnings to your user, because they say what may not load or compute as expected.
+ *   The texts may change between releases, so programs should read "warning_codes", "note_codes" and "code".
+ * - "layers": {"name", "format", "reason", "code"} for each matrix. "format" is null if the matrix is unchanged.
+ * - "expected_quality": "near-lossless", "high", "good", "reduced" or "low".
+ * - "speedup": how many times as fast the quantized layers run, if the option `measured` is set.
+ * - "kept": the unquantized bytes, by reason code.
+ * - "kept_quantized": {"layout", "bits", "layers", "is_fast"} for each layout of the layers that are skipped because
+ *   they are already quantized.
+ * - "error": the relative L2 error of the converted layers, as {"typical", "worst", "worst_layer"}.
+ * - "profile": the number of calibrated ("guided") and uncalibrated ("lacking") layers, and of recorded "tokens". Each
+ *   calibrated layer has an "output_error": its expected error without ("plain") and with ("guided") calibration.
+ * - "config" and "engines": for a serving engine, the quantization_config and the engines that can load the result.
+ * - "left_out": after `lq_convert_file`, {"name", "reason"} for each input file that was not copied to the output.
  */
 const char *lq_report_json(const struct lq_report *report);
 
@@ -712,11 +716,12 @@ size_t lq_report_converted(const struct lq_report *report);
 void lq_report_free(struct lq_report *report);
 
 /**
- * Asks the driver about the GPUs, without making a CUDA context. The JSON is {"gpus":
- * [{"ordinal", "name", "sm", "memory", "native"}], "driver", "reason"}. A missing or failing
- * driver is no error: there are no GPUs, and "reason" says why.
+ * Lists the GPUs without creating a CUDA context. The JSON is {"gpus": [{"ordinal", "name", "sm", "memory",
+ * "native"}], "driver", "reason"}. A missing or failing driver is not an error: the list is empty, and "reason" says
+ * why.
  */
-lq_status lq_probe(struct lq_report **report, struct lq_error **error);
+lq_status lq_probe(struct lq_report **report,
+                   struct lq_error **error);
 
 /**
  * Lists the formats as [{"name", "aliases", "bits", "is_float", "size", "typical_error", "quality", "width_multiple",
@@ -727,10 +732,12 @@ lq_status lq_formats(struct lq_report **report,
                      struct lq_error **error);
 
 /**
- * With a null `name`, lists the built-in recipes as [{"name", "description"}]. Otherwise gives
- * that recipe's JSON, from which to start your own.
+ * With a null `name`, lists the built-in recipes as [{"name", "description"}]. Otherwise returns that recipe's JSON,
+ * which you can use as a starting point for your own.
  */
-lq_status lq_recipes(const char *name, struct lq_report **report, struct lq_error **error);
+lq_status lq_recipes(const char *name,
+                     struct lq_report **report,
+                     struct lq_error **error);
 
 /**
  * Checks `count` entries and makes a table of them. Their data must stay valid and unchanged
@@ -778,9 +785,9 @@ lq_status lq_table_set_metadata(struct lq_table *table,
 struct lq_pair lq_table_metadata(const struct lq_table *table, size_t index);
 
 /**
- * Plans, runs and commits every step, rewriting `table`. Nothing to convert is no error: the
- * report says why. After an error or a cancel the table is loadable, with some layers
- * converted, and a second call finishes the job. `options`, `hooks` and `report` may be null.
+ * Plans, runs and commits every step, rewriting `table`. Having nothing to convert is not an error, and the report
+ * says why. After an error or a cancel, the table is still loadable with some layers converted, and a second call
+ * finishes the job. `options`, `hooks` and `report` may be null.
  */
 lq_status lq_quantize(const struct lq_context *context,
                       struct lq_table *table,

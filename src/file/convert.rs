@@ -202,7 +202,7 @@ fn check_worth_writing(
     let is_repacked = checkpoint.gguf.is_some() != writes_gguf && options.format.is_some_and(Format::is_float);
     if !plan.unmatched.is_empty() || !(plan.has_work || is_repacked) {
         let reasons = if plan.unmatched.is_empty() { &report.notes } else { &plan.unmatched };
-        bail!(Unsupported, "{}: nothing was written: {}", input.display(), reasons.join("; "));
+        bail!(Unsupported, "{}: nothing was written. {}", input.display(), reasons.join(" "));
     }
     Ok(())
 }

@@ -120,7 +120,11 @@ impl<'a> TempOutput<'a> {
                 }
                 // Keep the temporary folder, because it now holds the earlier output.
                 let (shown, _) = (self.destination.given.display(), self.work.keep());
-                bail!(Io, "{shown}: cannot write it: {cause}. The earlier output is now {}", replaced.display());
+                bail!(
+                    Io,
+                    "{shown}: cannot write the output: {cause}. The earlier output is now {}",
+                    replaced.display()
+                );
             }
         }
         sync_folder(&self.place);
@@ -136,7 +140,7 @@ fn lock_output(destination: &Destination, place: &Path) -> Result<OutputLock> {
 }
 
 fn unwritable(destination: &Destination, cause: io::Error) -> crate::support::error::Error {
-    error!(Io, "{}: cannot write it: {cause}", destination.given.display())
+    error!(Io, "{}: cannot write the output: {cause}", destination.given.display())
 }
 
 /// Removes the temporary folders that killed conversions left in `folder`, which are hidden and as large as a model. If

@@ -150,7 +150,7 @@ fn copy<'a>(copies: impl IntoIterator<Item = (Source<'a>, Sink<'a>)>, threads: u
 /// Copies the file `name` from `folder` into the temporary output.
 fn copy_sidecar(temp_output: &mut TempOutput, folder: &Path, name: &Path, meter: &mut Meter) -> Result<SharedFile> {
     let path = folder.join(name);
-    let unreadable = |cause| error!(Io, "{}: cannot read it: {cause}", path.display());
+    let unreadable = |cause| error!(Io, "{}: cannot read the file: {cause}", path.display());
     let original = SharedFile::open(path.clone(), File::options().read(true), path.clone(), 0).map_err(unreadable)?;
     let len = original.with_file(File::metadata).map_err(unreadable)?.len() as usize;
     let (source, file) = (Source { origin: Origin::File(&original), offset: 0, len }, temp_output.create(name, 0)?);

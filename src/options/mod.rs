@@ -92,6 +92,9 @@ pub struct Options {
     /// Maps a weight's exact key to a format in which its activations must not be quantized. A caller that has
     /// dequantized a layer uses this to preserve the flag from the layer's marker.
     pub full_precision: BTreeMap<String, Format>,
+    /// The bytes that the caller has added by dequantizing layers itself. The report's `bytes_before` and a percentage
+    /// budget refer to the size without them.
+    pub decoded_bytes: u64,
     /// Maps the exact key of each weight that must not be quantized to the reason to show in the report.
     pub held: BTreeMap<String, String>,
     /// The caller has checked each layer against its own loader, and excludes those that cannot be loaded quantized.

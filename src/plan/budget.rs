@@ -69,7 +69,8 @@ impl<'a> Planner<'a> {
         match budget {
             Budget::Bytes(bytes) => Ok(bytes),
             Budget::Share(millionths) => {
-                Ok((u128::from(self.source_size()) * u128::from(millionths) / 1_000_000) as u64)
+                let original = self.source_size().saturating_sub(self.request.options.decoded_bytes);
+                Ok((u128::from(original) * u128::from(millionths) / 1_000_000) as u64)
             }
             Budget::Gpu => {
                 let no_gpu =

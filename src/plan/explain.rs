@@ -85,7 +85,7 @@ impl Planner<'_> {
                 Some(_) => SpeedBasis::Measured,
                 None => SpeedBasis::Target,
             },
-            bytes_before: request.table.byte_len(),
+            bytes_before: request.table.byte_len().saturating_sub(request.options.decoded_bytes),
             bytes_after,
             speed: summary.speed,
             speedup: summary.speed.and_then(|speed| self.speedup(decisions, speed)),

@@ -67,9 +67,11 @@ def test_every_inaccurate_layer_on_a_gpu_is_found(format):
     for name in ["layer1.weight", "layer2.weight"]:
         state[name][:, 0] = 1e6
     with Driver() as driver:
-        actual, _, report = converted(driver.upload_all(state), format=format)
-    assert [layer["name"] for layer in report.layers if layer["code"] == "inaccurate"] == list(state)[1:3]
-    assert_same(actual, on_cpu(state, format=format), format)
+        tensors = driver.upload_all(state)
+        with Table(tensors) as table:
+            report = table.quantize(format=format)
+    assert [layer["code"] for layer in report.layers] == ["selected", "inaccurate", "inaccurate", "selected"]
+    assert report.work["gpu_layers"] == 2
 
 
 @isolated

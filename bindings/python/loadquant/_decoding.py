@@ -6,7 +6,6 @@ made for the state dict as it would be after those steps, so it treats them like
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import ExitStack
 from ctypes import c_void_p
@@ -72,20 +71,8 @@ class Decoder:
         } or options.get("full_precision")
         apply(table, dict.fromkeys(self._leftovers, ABSENT))
         decoded = self.preview(table)
-        self._resolve_percentage(options, decoded, metadata)
+        options["decoded_bytes"] = max(0, _size(decoded) - _size(self.state_dict))
         return decoded, metadata
-
-    def _resolve_percentage(
-        self, options: dict[str, object], decoded: Mapping[str, Any], metadata: Mapping[str, str]
-    ) -> None:
-        """Converts a percentage budget to bytes, because the library would apply it to the decoded size."""
-        if share := re.fullmatch(r"(\d*\.?\d+) *%", str(options.get("budget")).strip()):
-            # A budget only covers the tensors under the model's prefix, and not a bundled VAE, for example.
-            with planned(decoded, metadata, encode(options)) as plan:
-                prefix = ask(Report, "lq_plan_report", plan)["prefix"]
-            tensors = (value for name, value in self.state_dict.items() if str(name).startswith(prefix))
-            size = sum(view[1] for view in map(view_of, tensors) if view is not None)
-            options["budget"] = f"{int(size * float(share[1]) / 100)}b"
 
     def preview(self, state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
         """Returns `state_dict` as it will be after the pending weights are decoded."""
@@ -168,6 +155,10 @@ class Decoder:
             if is_marked and formats.get(name) == format and stem + "input_scale" not in self.state_dict:
                 changes[stem + "input_scale"] = input_scale
         commit((self.state_dict, changes))
+
+
+def _size(table: Mapping[str, Any]) -> int:
+    return sum(view[1] for view in map(view_of, table.values()) if view is not None)
 
 
 def _decoding_options(options: Mapping[str, object]) -> bytes:

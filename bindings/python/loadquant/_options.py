@@ -49,6 +49,7 @@ class Options(TypedDict, total=False):
         loadable: The formats that your loader supports.
         weight_only: True if your engine dequantizes the weights for each matrix multiplication.
         full_precision: Maps a weight's key to a format in which that layer's activations are not quantized.
+        decoded_bytes: The bytes that you have added by dequantizing layers before the call.
         held: Maps the key of each weight that must not be quantized to the reason.
         checked: True if you have already excluded every layer that your loader cannot load quantized.
     """
@@ -73,6 +74,7 @@ class Options(TypedDict, total=False):
     failing_shapes: Mapping[str, Collection[Collection[int]]] | None
     loadable: str | Collection[str] | None
     full_precision: Mapping[str, str] | None
+    decoded_bytes: int | None
     weight_only: bool | None
     checked: bool | None
     held: Mapping[str, str] | None

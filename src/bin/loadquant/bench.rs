@@ -26,7 +26,7 @@ pub struct Settings {
     #[arg(long)]
     quick: bool,
     /// Measure calibrated rounding, including the time to load the profile
-    #[arg(long, alias = "guided")]
+    #[arg(long, visible_alias = "guided")]
     calibrated: bool,
 }
 

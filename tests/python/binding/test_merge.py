@@ -288,6 +288,13 @@ def test_a_percentage_does_not_count_a_bundled_vae():
     assert sum(value.nbytes for value in state.values()) <= 0.8 * sum(value.nbytes for value in source.values())
 
 
+def test_the_report_has_the_size_before_decoding():
+    state = converted(model(), format="int8")
+    before = sum(value.nbytes for value in state.values())
+    report = loadquant.quantize_state_dict(state, recipe="all-linear", format="int8", merge=adding())
+    assert (report.bytes_before, report.bytes_after) == (before, sum(value.nbytes for value in state.values()))
+
+
 def test_a_percentage_is_of_the_size_before_decoding():
     source = converted(model(), format="int8")
     state = converted(source, budget="80%", target="sm_120", merge=adding())

@@ -297,3 +297,9 @@ def test_a_budget_is_met_where_no_format_has_a_kernel(target, share, narrowest):
     report = loadquant.plan(state, recipe="all-linear", target=target, loadable="comfy-kitchen", budget=budget)
     assert report.bytes_after <= budget
     assert narrowest in chosen(report).values() and set(chosen(report).values()) <= {"int8-convrot", narrowest}
+
+
+@pytest.mark.parametrize("budget", ["12B", "1.5B", "405 b"])
+def test_a_parameter_count_is_not_taken_for_bytes(budget):
+    with refused(ErrorCode.INVALID_OPTIONS, "GB"):
+        loadquant.plan(SHORT_WAN, target="sm_86", budget=budget)
