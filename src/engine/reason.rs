@@ -232,8 +232,10 @@ impl fmt::Display for Reason<'_> {
             Self::FewElements(least) => write!(f, "too small (fewer than {least} elements)"),
             Self::OneSideUnder(least) => write!(f, "too small (one dimension is under {least})"),
             Self::BothSidesUnder(least) => write!(f, "too small (both dimensions are under {least})"),
-            Self::FirstBlocks(count) => write!(f, "in the first {}", text::count(*count, "block")),
-            Self::LastBlocks(count) => write!(f, "in the last {}", text::count(*count, "block")),
+            Self::FirstBlocks(1) => f.write_str("in the first block"),
+            Self::FirstBlocks(count) => write!(f, "in the first {count} blocks"),
+            Self::LastBlocks(1) => f.write_str("in the last block"),
+            Self::LastBlocks(count) => write!(f, "in the last {count} blocks"),
             Self::Excluded => f.write_str("matched by an exclude pattern"),
             Self::NotIncluded => f.write_str("not matched by any include pattern"),
 

@@ -172,13 +172,15 @@ impl Request<'_> {
             let remedy = if is_guessed { "Write a .safetensors file" } else { "Set the engine to comfyui or pytorch" };
             (format!("{format} is a ComfyUI format, which the {} layout cannot hold", self.dialect), Some(remedy))
         } else {
-            (format!("{format} is a format of serving engines"), Some("Set the engine to transformers, vllm or sglang"))
+            (
+                format!("{format} is a format of serving engines, which the {} layout cannot hold", self.dialect),
+                Some("Set the engine to transformers, vllm or sglang"),
+            )
         };
         let mut others = self.writable_formats();
-        if others.iter().any(|other| other.bits() == format.bits()) {
-            others.retain(|other| other.bits() == format.bits());
-        }
+        // The nearest in size come first, and among those the most accurate.
         others.sort_by(|a, b| a.traits().typical_error.total_cmp(&b.traits().typical_error));
+        others.sort_by_key(|other| other.bits().abs_diff(format.bits()));
         let others = if others.is_empty() { "bf16".to_owned() } else { text::list(others) };
         match remedy {
             Some(remedy) => bail!(Unsupported, "{problem}. {remedy}, or use one of: {others}"),

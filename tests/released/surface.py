@@ -37,6 +37,7 @@ def command_surface():
     for name in re.findall(r"^  (?!help)([a-z]+) ", run("--help").stdout, flags=re.MULTILINE):
         usage = run(name, "-h").stdout
         flags = re.findall(r"^ +(?:-\w, )?(--[\w-]+)( <)?", usage, flags=re.MULTILINE)
+        flags += re.findall(r"\[alias(?:es)?: (--[\w-]+)()\]", usage)
         arguments = re.findall(r"^  ([<\[][A-Z]+[>\]])", usage, flags=re.MULTILINE)
         commands[name] = {"arguments": arguments, "flags": [flag + "=" * bool(value) for flag, value in flags]}
     return commands

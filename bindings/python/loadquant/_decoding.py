@@ -158,7 +158,7 @@ class Decoder:
 
 
 def _size(table: Mapping[str, Any]) -> int:
-    return sum(view[1] for view in map(view_of, table.values()) if view is not None)
+    return sum(value.nbytes for value in table.values() if view_of(value) is not None)
 
 
 def _decoding_options(options: Mapping[str, object]) -> bytes:

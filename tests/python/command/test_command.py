@@ -105,7 +105,10 @@ def test_plan_foretells_convert(source, out, tmp_path):
     assert list(tmp_path.iterdir()) == [source]
     done = run("convert", source, out, *options, "--json")
     assert done.stderr == ""
-    assert json.loads(done.stdout) | {"work": None, "error": None} == plan | {"work": None}
+    assert json.loads(done.stdout) | {"work": None, "error": None, "summary": None} == plan | {
+        "work": None,
+        "summary": None,
+    }
     assert plan["recipe"] == "generic"
     assert [row["format"] for row in plan["layers"]] == [None, "int8-convrot", "int8-convrot"]
     assert [row["name"] for row in plan["layers"]] == [f"{layer}.weight" for layer in LAYERS]

@@ -57,8 +57,8 @@ def test_the_printed_report_has_the_summary_and_the_warnings_before_the_layers()
     state = {"blocks.0.fc.weight": with_outlier(), "blocks.1.fc.weight": random_weight(256, 256)}
     report = loadquant.quantize_state_dict(state, format="nvfp4", target="sm_120", **ALL)
     assert report.warning_codes == ["outlier", "unknown-model"]
-    in_order = [report.recipe, "sm_120", *report.warnings, f"{report.error['typical']:.4f}", "blocks.{0-1}.fc.weight"]
-    assert re.search(".*".join(map(re.escape, in_order)), str(report), re.DOTALL), str(report)
+    in_order = ["sm_120", f"{report.error['typical']:.1%}", *report.warnings, report.recipe, "blocks.{0-1}.fc.weight"]
+    assert re.search(".*".join(map(re.escape, in_order)), report.details(), re.DOTALL), report.details()
 
 
 @pytest.mark.parametrize("place", [(0, 0), (3, 200), (255, 255)])

@@ -186,6 +186,6 @@ def test_the_command_reports_each_layer(profile, command, tmp_path):
     call = [command, "convert", *files, *flags]
     report = json.loads(subprocess.check_output([*call, "--json"]))
     assert report["profile"] == {"guided": 1, "lacking": 0, "tokens": 2048}
-    text, errors = subprocess.check_output(call, text=True), report["layers"][0]["output_error"]
+    text, errors = subprocess.check_output([*call, "--verbose"], text=True), report["layers"][0]["output_error"]
     row = ["{plain:.4f}".format(**errors), "{guided:.4f}".format(**errors), "layer.weight"]
     assert row in [line.split() for line in text.splitlines()] and "2048" in text

@@ -301,5 +301,5 @@ def test_a_budget_is_met_where_no_format_has_a_kernel(target, share, narrowest):
 
 @pytest.mark.parametrize("budget", ["12B", "1.5B", "405 b"])
 def test_a_parameter_count_is_not_taken_for_bytes(budget):
-    with refused(ErrorCode.INVALID_OPTIONS, "GB"):
+    with refused(ErrorCode.INVALID_OPTIONS, budget):
         loadquant.plan(SHORT_WAN, target="sm_86", budget=budget)

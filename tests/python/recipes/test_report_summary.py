@@ -58,7 +58,9 @@ def test_the_speedup_of_a_mix_is_that_of_its_total_time():
 
 def test_the_expected_quality_falls_with_the_budget():
     budgets = ["60%", "43%", "37%", "1B"]
-    qualities = [loadquant.plan(model(), engine="pytorch", target="sm_86", budget=it).expected_quality for it in budgets]
+    qualities = [
+        loadquant.plan(model(), engine="pytorch", target="sm_86", budget=it).expected_quality for it in budgets
+    ]
     assert qualities == ["near-lossless", "high", "good", "reduced"]
 
 
