@@ -1,4 +1,4 @@
-"""Makes a clone of this repository in ComfyUI's `custom_nodes` the loadquant nodes. They are in bindings/comfyui."""
+"""Lets ComfyUI load the nodes in bindings/comfyui when this repository is cloned into `custom_nodes`."""
 
 import os
 import sys
@@ -16,8 +16,8 @@ def __getattr__(name: str) -> object:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-def _give_way_to_the_package() -> None:
-    """`import loadquant` in the folder above a clone finds this file first, but means the Python package."""
+def _import_the_python_package() -> None:
+    """In the folder above a clone, `import loadquant` finds this file, but the user wants the Python package."""
     clone = Path(os.path.abspath(__file__)).parent
     folders = [folder for folder in sys.path if Path(os.path.abspath(folder)) != clone.parent]
     spec = PathFinder.find_spec(__name__, [*folders, str(clone / "bindings" / "python")])
@@ -27,4 +27,4 @@ def _give_way_to_the_package() -> None:
 
 
 if __name__ == "loadquant":
-    _give_way_to_the_package()
+    _import_the_python_package()

@@ -1,4 +1,4 @@
-"""Adds ordinary LoRAs to a weight a band of rows at a time, so that a GPU needs little memory for it."""
+"""Adds ordinary LoRAs to a weight in bands of rows, so that the merge needs little GPU memory."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ CPU = torch.device("cpu")
 BAND_VALUES = 8 << 20
 
 
-class Product(NamedTuple):
+class Update(NamedTuple):
     """A LoRA's factors, and the rows and columns of a weight that they change."""
 
     factors: Factors
@@ -22,8 +22,8 @@ class Product(NamedTuple):
     columns: slice
 
     @classmethod
-    def on(cls, weight: torch.Tensor, factors: Factors | None, offset: Slice | None) -> Product | None:
-        """None unless there are factors, and the shapes agree."""
+    def on(cls, weight: torch.Tensor, factors: Factors | None, offset: Slice | None) -> Update | None:
+        """Returns None if there are no factors, or if their shapes do not match the weight."""
         if factors is None or weight.ndim != 2 or weight.numel() == 0:
             return None
         spans = [range(size) for size in weight.shape]
@@ -36,21 +36,21 @@ class Product(NamedTuple):
         return cls(factors, rows, slice(columns.start, columns.stop)) if fits else None
 
 
-def add(weight: torch.Tensor, products: Sequence[Product], device: torch.device) -> torch.Tensor:
-    """Changes and returns `weight`, which is F32 and on the CPU. The arithmetic is on `device`, if it works there."""
+def add(weight: torch.Tensor, updates: Sequence[Update], device: torch.device) -> torch.Tensor:
+    """Modifies and returns `weight`, an F32 tensor on the CPU. The arithmetic runs on `device` if it works there."""
     height = max(1, BAND_VALUES // weight.shape[1])
     for top in range(0, len(weight), height):
         band = weight[top : top + height]
         if device != CPU:
             with suppress(RuntimeError, TypeError):  # The device may be full, or lack an operation or a dtype.
-                band.copy_(_add_to_band(band.to(device, copy=True), top, products))
+                band.copy_(_add_to_band(band.to(device, copy=True), top, updates))
                 continue
-        _add_to_band(band, top, products)
+        _add_to_band(band, top, updates)
     return weight
 
 
-def _add_to_band(band: torch.Tensor, top: int, products: Sequence[Product]) -> torch.Tensor:
-    for (up, down, scale), rows, columns in products:
+def _add_to_band(band: torch.Tensor, top: int, updates: Sequence[Update]) -> torch.Tensor:
+    for (up, down, scale), rows, columns in updates:
         first, last = max(top, rows.start), min(top + len(band), rows.stop)
         if first < last:
             own_rows = up[first - rows.start : last - rows.start]

@@ -10,21 +10,21 @@ import comfy.sd
 import torch
 
 from .logs import quietly
-from .parts import Part, Place, StateDict, Tracer, ghost, take
+from .parts import Part, Place, StateDict, Tracer, meta_copy, take
 from .survey import PROBE, WITHOUT_DATA, LoraTargets, model_config, text_encoder_part
 
 TRANSFORMER = ".transformer."
 
 
 def take_text_encoders(model: Part, rest: StateDict, targets: LoraTargets) -> list[Part]:
-    """Moves the text encoders out of `rest`. Whatever else it holds stays, such as Stable Audio's `conditioner.*`."""
+    """Moves the text encoders out of `rest`. Other tensors remain there, such as Stable Audio's `conditioner.*`."""
     file, prefix = model.as_loaded(model.tensors)
     config = model_config(file, model.metadata, prefix)
     target = config.clip_target(state_dict=file)
     if target is None:
         return []
     _, places = _trace(model, config, [text_encoder_part(model.path, rest, {})])
-    # The first word of a weight's name in ComfyUI is its encoder, such as clip_g.
+    # In ComfyUI, the first component of a weight's name identifies its encoder, such as clip_g.
     encoder_of = {place.key: name.partition(".")[0] for name, place in places.items()}
 
     prefixes = sorted(set(filter(None, map(_transformer_prefix, encoder_of))))
@@ -47,25 +47,25 @@ def take_text_encoders(model: Part, rest: StateDict, targets: LoraTargets) -> li
         clip = comfy.sd.CLIP(target, tokenizer_data=tensors, model_options=dict(WITHOUT_DATA))
     places = {name: place for name, place in places.items() if place.part is not others}
     targets.add_text_encoder(clip.cond_stage_model, parts, places)
-    for part in renamed:  # The renaming knows nothing of markers and scales.
+    for part in renamed:  # ComfyUI's renaming would drop the quantization markers and scales.
         part.unquantizable = set(part.tensors)
     return [*parts, *renamed]
 
 
 def _trace(model: Part, config: Any, parts: list[Part]) -> tuple[StateDict, dict[str, Place]]:
-    """The state dict that ComfyUI would give the text encoders, without data, and where its entries lie in `parts`."""
+    """Returns the text encoders' state dict as ComfyUI would build it, without data, and each entry's source."""
     tracer = Tracer(parts)
-    file = {key: ghost(tensor) for key, tensor in model.prefixed().items()}
-    for ghosts in tracer.state_dicts():
-        file.update(ghosts)
-    # As in the loader, the model goes first: SAM3's config sets its text encoder aside then.
+    file = {key: meta_copy(tensor) for key, tensor in model.prefixed().items()}
+    for meta_tensors in tracer.state_dicts():
+        file.update(meta_tensors)
+    # As in ComfyUI's loader, the model is processed first, because SAM3's config extracts its text encoder then.
     config.process_unet_state_dict(take(file, model.prefix))
     tensors: StateDict = config.process_clip_state_dict(file)
     return tensors, tracer.places(tensors)
 
 
 def _transformer_prefix(key: str) -> str | None:
-    """The prefix of the encoder that `key` lies in, if it has ComfyUI's own names."""
+    """Returns the prefix of the encoder that contains `key`, if that encoder uses ComfyUI's own names."""
     prefix, found, name = key.partition(TRANSFORMER)
     # OpenCLIP's names have a "transformer" too, in the middle of the encoder.
     return prefix + found if found and not name.startswith("resblocks.") else None

@@ -1,4 +1,4 @@
-"""A Control-LoRA copies the diffusion model's weights. Of quantized ones it gets the codes without their scales."""
+"""Guards against Control-LoRAs, which copy a quantized model's weights without their scales."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from comfy.patcher_extension import WrappersMP
 from .library import loadquant
 
 
-def is_one(name: str) -> bool:
-    """Whether this file among the ControlNets is one."""
-    with suppress(OSError, safetensors.SafetensorError):  # Its own loader says what is wrong with it.
+def is_control_lora(name: str) -> bool:
+    """`name` is a file in the ControlNet folder."""
+    with suppress(OSError, safetensors.SafetensorError):  # ComfyUI's loader will report the damaged file.
         file: Any = safetensors.safe_open(folder_paths.get_full_path_or_raise("controlnet", name), "pt")
         keys = file.keys()
         return "lora_controlnet" in keys
@@ -23,7 +23,7 @@ def is_one(name: str) -> bool:
 
 
 def refuse_on(model: Any) -> None:
-    """Makes sampling with one fail, since its images would be garbage."""
+    """Makes sampling with a Control-LoRA raise an error, because the images would be garbage."""
     model.add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, "loadquant", _refuse)
 
 
@@ -33,7 +33,8 @@ def _refuse(prepare: Any, model: Any, shape: Any, conds: dict[str, Any], *rest: 
         while control is not None:
             if isinstance(control, comfy.controlnet.ControlLora):
                 raise loadquant.LoadquantError(
-                    "A Control-LoRA cannot read a quantized model. Use a whole ControlNet, or an unquantized model.",
+                    "a Control-LoRA does not work with a quantized model. Use a full ControlNet, "
+                    "or an unquantized model",
                     loadquant.ErrorCode.UNSUPPORTED,
                 )
             control = getattr(control, "previous_controlnet", None)

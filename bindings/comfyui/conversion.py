@@ -1,98 +1,104 @@
-"""Converts one part: plan, look in the cache, merge and quantize, check, report."""
+"""Converts one model: plans, looks in the cache, merges LoRAs, quantizes, checks the result and describes it."""
 
 from __future__ import annotations
 
 import json
 import logging
 import os
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from . import wording
 from .cache import Cache
 from .library import loadquant
 from .merging import Merger
 from .parts import Part
 from .planning import Plan, Settings, plan_part
-from .reporting import Report
+from .reporting import Card
 
 if TYPE_CHECKING:
     from .host import ComfyHost
 
-# In a cache entry's metadata: what only the conversion itself can tell, such as its error. A hit repeats it.
+# A cache entry keeps the conversion's report under this metadata key, because a plan lacks the measured errors.
 REPORT_KEY = "loadquant_report"
 
 
-def convert(part: Part, settings: Settings, host: ComfyHost) -> Report:
-    """Leaves the result in `part`."""
+def convert(part: Part, settings: Settings, host: ComfyHost) -> Card:
+    """Converts `part` in place."""
     merger = Merger(part, host, host.device(settings.on_cpu))
     has_patches = bool(part.patches)
     merger.resize()
     plan = plan_part(part, settings, host.machine(settings.on_cpu))
-    if plan.left_because is not None:
+    if plan.skipped is not None:
         merger.finish()
-        # A part that is quantized already may be why the settings did nothing.
-        report = Report(f"Left as it is: {plan.left_because}", is_minor=not plan.is_quantized)
-        report = _with_merge_warnings(report, merger)
+        card = wording.unchanged_card(*plan.skipped, sum(tensor.nbytes for tensor in part.tensors.values()))
+        card.is_minor = card.code == "not-supported"
+        _add_merge_warnings(card, merger)
     elif settings.cache_gb > 0 and (plan.decisions or has_patches):
-        report = _run_with_cache(part, settings, plan, merger, host)
+        card = _run_with_cache(part, settings, plan, merger, host)
     else:
-        report = _run(part, plan, merger, host)
-    part.is_converted = bool(plan.decisions)
-    report.verdict = f"{part.title}: {part.path.name}. {report.verdict}"
-    report.extend(plan.notes)
-    return report
+        card = _run(part, plan, merger, host)
+    card.title, card.file = part.title, part.path.name
+    if part.is_text_encoder and part.prefix:  # A checkpoint may contain several encoders.
+        card.file += f": {part.prefix.rstrip('.')}"
+    card.extend(plan.notes)
+    part.is_converted, part.card = bool(plan.decisions), card
+    return card
 
 
-def _run(part: Part, plan: Plan, merger: Merger, host: ComfyHost) -> Report:
+def _run(part: Part, plan: Plan, merger: Merger, host: ComfyHost) -> Card:
     before = part.detect(part.tensors)
     merge = merger.prepare(plan.decisions)
     report = loadquant.quantize_state_dict(
         part.tensors, metadata=part.metadata, progress=host.progress_bar(), merge=merge, **plan.options
     )
     _check_detection(part, before)
-    return _with_merge_warnings(Report.of_conversion(report), merger)
+    card = wording.conversion_card(report, part.is_text_encoder)
+    _add_merge_warnings(card, merger)
+    return card
 
 
-def _run_with_cache(part: Part, settings: Settings, plan: Plan, merger: Merger, host: ComfyHost) -> Report:
+def _run_with_cache(part: Part, settings: Settings, plan: Plan, merger: Merger, host: ComfyHost) -> Card:
     cache = Cache(host.cache_folder(), int(settings.cache_gb * 1e9))
     key = _cache_key(cache, part, settings, plan)
-    if (report := _load_entry(part, cache.lookup(key), host)) is not None:
-        report.summary.append("Loaded from the cache.")
-        return report
-    report = _run(part, plan, merger, host)
-    if merger.failures:  # Their cause may pass, so the next load tries again.
-        return report
-    # The entry's mapping takes the place of the part's memory.
-    entry = cache.store(key, part.tensors, {**part.metadata, REPORT_KEY: json.dumps(asdict(report))})
+    if (card := _load_entry(part, cache.lookup(key), host)) is not None:
+        card.note("cache-hit", "Loaded from the disk cache.")
+        return card
+    card = _run(part, plan, merger, host)
+    if merger.failures:  # The cause may be temporary, so the next load should try again.
+        return card
+    # Loading the new entry replaces the part's memory with a file mapping.
+    entry = cache.store(key, part.tensors, {**part.metadata, REPORT_KEY: json.dumps(asdict(card))})
     if _load_entry(part, entry, host) is None:
-        report.warn("not stored: no room in the cache or on disk.")
+        card.warn("not-cached", "The model could not be cached. Raise the cache size or free some disk space.")
     else:
-        report.summary.append("Stored in the cache.")
-    return report
+        card.note("cache-stored", "Saved in the disk cache for the next load.")
+    return card
 
 
-def _with_merge_warnings(report: Report, merger: Merger) -> Report:
+def _add_merge_warnings(card: Card, merger: Merger) -> None:
     if merger.failures:
-        report.warn(f"LoRA patches that failed to apply: {len(merger.failures)}", merger.failures)
+        problem = f"A LoRA could not be applied to {wording.count(len(merger.failures), 'weight')}."
+        card.warn("lora-failed", f"{problem} It may be for another size of this model.", merger.failures)
     if merger.rounded_again:
-        report.warn(f"layers that were quantized already, and rounded again for a LoRA: {merger.rounded_again}.")
-    return report
+        problem = f"Merging a LoRA rounded {wording.count(merger.rounded_again, 'quantized layer')} a second time."
+        card.warn("rounded-twice", f"{problem} An unquantized model file gives better quality.")
 
 
 def _check_detection(part: Part, before: object) -> None:
-    advice = "Choose a format that keeps the shapes, such as int8-convrot or fp8, or exclude the layer that it reads."
+    advice = "Choose an 8-bit format such as int8-convrot, or exclude the layer whose shape ComfyUI checks"
     unknown = f"{part.path.name}: ComfyUI no longer recognises the model after the conversion. {advice}"
     try:
         after = part.detect(part.tensors)
-    except Exception as cause:  # Detection computes with the shapes, and fails in any way on those that it never met.
+    except Exception as cause:  # Detection computes with the shapes, and may raise anything on unexpected ones.
         raise loadquant.LoadquantError(unknown) from cause
     if after is None and before is not None:
         raise loadquant.LoadquantError(unknown)
     if after != before:
         change = _difference(before, after)
         raise loadquant.LoadquantError(
-            f"{part.path.name}: ComfyUI detects another model after the conversion ({change}). {advice}"
+            f"{part.path.name}: ComfyUI detects a different model after the conversion ({change}). {advice}"
         )
 
 
@@ -104,23 +110,25 @@ def _cache_key(cache: Cache, part: Part, settings: Settings, plan: Plan) -> str:
     strengths = [lora.strength_clip if part.is_text_encoder else lora.strength for lora in settings.loras]
     # Which weights a LoRA reaches depends on ComfyUI's version, and on the encoder that is loaded beside this one.
     reached = {key: len(patches) for key, patches in part.patches.items()}
-    # New timings differ a little each time. What they and the failing shapes decide is in the decisions.
+    # Timings vary slightly. Their effect, and that of the failing shapes, is covered by `plan.decisions`.
     lasting = {**plan.options, "measured": None, "failing_shapes": None}
-    return cache.key(files, [part.is_text_encoder, part.prefix, lasting, plan.decisions, strengths, reached])
+    report_layout = [field.name for field in fields(Card)]
+    inputs = [part.is_text_encoder, part.prefix, lasting, plan.decisions, strengths, reached, report_layout]
+    return cache.key(files, inputs)
 
 
-def _load_entry(part: Part, path: Path | None, host: ComfyHost) -> Report | None:
-    """Gives `part` the entry's contents. None if there is no entry to read."""
+def _load_entry(part: Part, path: Path | None, host: ComfyHost) -> Card | None:
+    """Replaces the contents of `part` with a cache entry's. Returns None if the entry cannot be read."""
     if path is None:
         return None
     try:
         tensors, metadata = host.read(path)
-        report = Report(**json.loads(metadata.pop(REPORT_KEY)))
+        card = Card(**json.loads(metadata.pop(REPORT_KEY)))
     except Exception as cause:  # Another process may have evicted it, and each reader has errors of its own.
-        logging.warning("loadquant: cannot read the cache entry %s: %s", path, cause)
+        logging.warning("loadquant: Cannot read the cache file %s: %s", path, cause)
         return None
     part.tensors, part.metadata, part.deferred, part.patches = tensors, metadata, {}, {}
-    return report
+    return card
 
 
 def _difference(before: object, after: object) -> str:

@@ -1,4 +1,4 @@
-"""The running ComfyUI, as a conversion sees it."""
+"""The services that a conversion needs from the running ComfyUI. The tests replace them with a mock."""
 
 from __future__ import annotations
 
@@ -28,17 +28,17 @@ class ComfyHost:
         return measuring.machine(self.device(on_cpu))
 
     def cache_folder(self) -> Path:
-        """A `loadquant_cache` entry in extra_model_paths.yaml moves it."""
+        """A `loadquant_cache` entry in extra_model_paths.yaml overrides the default."""
         if "loadquant_cache" in folder_paths.folder_names_and_paths:
             return Path(folder_paths.get_folder_paths("loadquant_cache")[0])
         return Path(folder_paths.models_dir) / "loadquant_cache"
 
     def read(self, path: Path) -> tuple[StateDict, dict[str, str]]:
-        """A whole model, from its file, any of its shards or their index."""
+        """Reads a whole model, given its file, any of its shards or their index."""
         model = loadquant.model_files(path)
         tensors: StateDict = {}
         for file in model.files:
-            read, metadata = comfy.utils.load_torch_file(file, safe_load=True, return_metadata=True)
+            read, metadata = read_file(file)
             tensors.update({key: _as_tensor(value) for key, value in read.items() if isinstance(key, str)})
         return tensors, dict(model.metadata or metadata or {})
 
@@ -59,7 +59,7 @@ class ComfyHost:
         return merged
 
     def factors(self, patch: Patch) -> Factors | None:
-        """The two matrices of an ordinary LoRA. None for DoRA, LoKr and the rest, which only ComfyUI applies."""
+        """Returns the two matrices of an ordinary LoRA, or None for DoRA, LoKr and the other kinds."""
         if type(patch.change) is not comfy.weight_adapter.LoRAAdapter or patch.function is not None:
             return None
         up, down, alpha, *extras = patch.change.weights
@@ -71,13 +71,30 @@ class ComfyHost:
         return tuple(comfy.lora.calculate_shape(_as_comfy(patch), weight, key)) != tuple(weight.shape)
 
     def round_to(self, weight: torch.Tensor, dtype: torch.dtype, key: str) -> torch.Tensor:
-        """Rounds to unscaled FP8 as ComfyUI does: at random, so that a small change survives on average."""
+        """Rounds to unscaled FP8 stochastically, as ComfyUI does, so that a small change survives on average."""
         rounded: torch.Tensor = comfy.float.stochastic_rounding(weight, dtype, seed=comfy.utils.string_to_seed(key))
         return rounded
 
 
+def read_file(path: str) -> tuple[dict[Any, Any], dict[str, str] | None]:
+    """Reads one file with ComfyUI's reader, whose errors name neither the file nor the cause."""
+    try:
+        tensors, metadata = comfy.utils.load_torch_file(path, safe_load=True, return_metadata=True)
+        return tensors, metadata
+    except Exception as cause:  # Each of ComfyUI's readers has its own errors.
+        if isinstance(cause, PermissionError) or loadquant.integration.is_out_of_memory(cause):
+            raise
+        problem = f"{Path(path).name}: cannot read the file: {cause}"
+        if path.lower().endswith((".safetensors", ".sft")):
+            try:
+                loadquant.plan(path, format="bf16")  # This reads only the header.
+            except loadquant.LoadquantError as diagnosis:
+                problem = str(diagnosis) if diagnosis.code == loadquant.ErrorCode.INVALID_FILE else problem
+        raise loadquant.LoadquantError(problem, loadquant.ErrorCode.INVALID_FILE) from cause
+
+
 def _as_tensor(value: object) -> torch.Tensor:
-    """A pickle may hold other values. Their keys must stay: a number may be a scale, and `v_pred` is a flag."""
+    """A pickle may contain other values, whose keys must be kept: a number may be a scale, and `v_pred` is a flag."""
     if isinstance(value, torch.Tensor):
         return value
     return torch.tensor(value) if isinstance(value, float) else torch.empty(0, dtype=torch.uint8)

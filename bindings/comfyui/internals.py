@@ -8,6 +8,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from unittest import mock
@@ -18,24 +19,27 @@ import torch
 from comfy.patcher_extension import CallbacksMP
 from comfy.quant_ops import QuantizedTensor
 
-from .library import loadquant
+from . import status
+from .library import FORMATS, loadquant
 from .parts import StateDict
+from .reporting import Card, Report
 
 KEY = "loadquant"
+LOW_BIT_MARKERS = {format["marker"] for format in FORMATS.values() if format["marker"] and format["bits"] < 8}
 
 
 def kitchen() -> Any:
-    """The comfy-kitchen that ComfyUI has imported, or None."""
+    """Returns the comfy-kitchen module that ComfyUI has imported, or None."""
     return getattr(comfy.quant_ops, "ck", None)
 
 
 def reads_markers(module: torch.nn.Module | None) -> bool:
-    """Whether ComfyUI would load this layer quantized. It makes such classes anew for each model."""
+    """Whether ComfyUI would load this layer quantized. ComfyUI defines these classes again for each model."""
     return any(kind.__qualname__.startswith("mixed_precision_ops.") for kind in type(module).__mro__)
 
 
 def with_all_weights(model: torch.nn.Module) -> torch.nn.Module:
-    """Some of ComfyUI's layers have no weight until one is loaded, and its key maps list only those that exist."""
+    """Adds placeholder weights to layers that have none yet, because ComfyUI's LoRA key maps would omit them."""
     for module in model.modules():
         # A quantizable linear layer does not even have the attribute.
         if getattr(module, "weight", None if isinstance(module, comfy.ops.CastWeightBiasOp) else True) is None:
@@ -44,7 +48,7 @@ def with_all_weights(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def trace_load(clip: Any, state_dicts: list[StateDict]) -> StateDict:
-    """The tensor that each weight of a text encoder would get from these files. Nothing is loaded."""
+    """Returns the tensor that each weight of a text encoder would get from these files. Nothing is loaded."""
     received: StateDict = {}
 
     def record(module_name: str, tensors: StateDict, prefix: str, *_: object) -> None:
@@ -59,7 +63,7 @@ def trace_load(clip: Any, state_dicts: list[StateDict]) -> StateDict:
 
 
 def unfused() -> AbstractContextManager[object]:
-    """ComfyUI folds an MLP's activation into an INT8 layer's kernel, and then never calls the layer itself."""
+    """Stops ComfyUI from fusing an MLP's activation into an INT8 kernel, which would bypass the layer's hooks."""
 
     def one_after_the_other(linear: Any, inputs: torch.Tensor, input_act: str) -> Any:
         return linear(comfy.ops.INPUT_ACT_EAGER[input_act](inputs))
@@ -68,14 +72,14 @@ def unfused() -> AbstractContextManager[object]:
     return mock.patch.object(comfy.ops, "linear_input_act", one_after_the_other, create=True)
 
 
-def load_behind(patcher: Any) -> object:
-    """The `load` that `adopt` was given. For a model from another loader, it is something else."""
+def original_load(patcher: Any) -> object:
+    """Returns the `load` that was passed to `adopt`. For a model from another loader, returns some other value."""
     _, arguments, *_ = patcher.cached_patcher_init or (None, ())
     return arguments[0] if arguments else None
 
 
 def adopt(patcher: Any, reload: Callable[..., Any], load: object) -> None:
-    """Has ComfyUI call `reload(load)` for a second copy of the model, and adapts the patcher and its future clones.
+    """Makes ComfyUI call `reload(load)` for a second copy of the model, and adapts the patcher and its future clones.
 
     ComfyUI's merge and LoRA nodes then see the weights of quantized layers, and not their codes and scales.
     """
@@ -84,8 +88,12 @@ def adopt(patcher: Any, reload: Callable[..., Any], load: object) -> None:
     for kind in {type(layer) for layer in layers.values() if isinstance(layer, torch.nn.Embedding)}:
         _make_patchable(kind)
     if layers:
-        _override_methods(patcher)
-        patcher.add_callback_with_key(CallbacksMP.ON_CLONE, KEY, lambda _, clone: _override_methods(clone))
+        smoothed = {f"{name}.weight" for name, layer in layers.items() if hasattr(layer, "pre_quant_scale")}
+        markers = {f"{name}.weight": getattr(layer, "quant_format", None) for name, layer in layers.items()}
+        low_bit = {key for key, marker in markers.items() if marker in LOW_BIT_MARKERS}
+        override = partial(_override_methods, smoothed, low_bit)
+        override(patcher)
+        patcher.add_callback_with_key(CallbacksMP.ON_CLONE, KEY, lambda _, clone: override(clone))
         patcher.add_callback_with_key(CallbacksMP.ON_REGISTER_ALL_HOOK_PATCHES, KEY, _refuse_weight_hooks)
 
 
@@ -94,68 +102,89 @@ def _quantized_layers(model: torch.nn.Module) -> dict[str, Any]:
     return {name: module for name, module in modules if isinstance(getattr(module, "weight", None), QuantizedTensor)}
 
 
-def _override_methods(patcher: Any) -> None:
+def _override_methods(smoothed: set[str], low_bit: set[str], patcher: Any) -> None:
+    methods = _PatcherMethods(weakref.ref(patcher), smoothed, low_bit)
+    patcher.model_state_dict = methods.model_state_dict
+    patcher.add_patches = methods.add_patches
+    patcher.get_key_patches = methods.get_key_patches
+
+
+@dataclass
+class _PatcherMethods:
+    """The replacements for three methods of one ModelPatcher."""
+
     # A strong reference would be a cycle, and would keep the model in memory after ComfyUI has dropped it.
-    reference = weakref.ref(patcher)
-    patcher.model_state_dict = partial(_model_state_dict, reference)
-    patcher.add_patches = partial(_add_patches, reference)
-    patcher.get_key_patches = partial(_get_key_patches, reference)
+    reference: weakref.ref[Any]
+    smoothed: set[str]  # The keys of the weights that have a `pre_quant_scale`.
+    low_bit: set[str]  # The keys of the weights with fewer than 8 bits.
+    has_warned: bool = False  # A merge node calls `add_patches` once for each weight.
 
+    def get_key_patches(self, filter_prefix: str | None = None) -> Any:
+        patcher: Any = self.reference()
+        self._refuse_smoothed({key for key in self.smoothed if key.startswith(filter_prefix or "")})
+        return type(patcher).get_key_patches(patcher, filter_prefix)
 
-def _get_key_patches(reference: weakref.ref[Any], filter_prefix: str | None = None) -> Any:
-    patcher: Any = reference()
-    _refuse_smoothed(patcher, patcher.model_state_dict(filter_prefix))
-    return type(patcher).get_key_patches(patcher, filter_prefix)
-
-
-def _add_patches(
-    reference: weakref.ref[Any], patches: dict[Any, Any], strength_patch: float = 1.0, strength_model: float = 1.0
-) -> Any:
-    patcher: Any = reference()
-    _refuse_smoothed(patcher, {key if isinstance(key, str) else key[0] for key in patches})
-    # A LoRA at -1 has these strengths too, but only a merge's patches are lists.
-    if strength_patch == -strength_model != 0 and any(isinstance(patch, list) for patch in patches.values()):
-        raise loadquant.LoadquantError(
-            "The difference between two models is often smaller than a quantized model's rounding error. "
-            "Subtract unquantized models.",
-            loadquant.ErrorCode.UNSUPPORTED,
-        )
-    return type(patcher).add_patches(patcher, patches, strength_patch, strength_model)
-
-
-def _model_state_dict(reference: weakref.ref[Any], *arguments: Any, **options: Any) -> StateDict:
-    """Has one entry for each quantized weight: a tensor that is decoded when it is computed with."""
-    patcher: Any = reference()
-    state: StateDict = type(patcher).model_state_dict(patcher, *arguments, **options)
-    for name, layer in _quantized_layers(patcher.model).items():
-        if f"{name}.weight" in state and not hasattr(layer, "pre_quant_scale"):
-            for key in layer.state_dict(prefix=f"{name}.").keys() - {f"{name}.bias"}:
-                del state[key]
-            state[f"{name}.weight"] = layer.weight
-    return state
-
-
-def _refuse_smoothed(patcher: Any, keys: Collection[str]) -> None:
-    """A smoothed layer's weight is not on the scale of a LoRA's change, or of another model's weight."""
-    for name, layer in _quantized_layers(patcher.model).items():
-        if hasattr(layer, "pre_quant_scale") and f"{name}.weight" in keys:
+    def add_patches(self, patches: dict[Any, Any], strength_patch: float = 1.0, strength_model: float = 1.0) -> Any:
+        patcher: Any = self.reference()
+        keys = {key if isinstance(key, str) else key[0] for key in patches}
+        self._refuse_smoothed(keys & self.smoothed)
+        # A LoRA at strength -1 passes the same strengths, but only a merge passes lists as patches.
+        is_merge = any(isinstance(patch, list) for patch in patches.values())
+        if is_merge and strength_patch == -strength_model != 0:
             raise loadquant.LoadquantError(
-                f"{name} has a pre_quant_scale, which ComfyUI's merge and LoRA nodes would ignore. "
-                "Give LoRAs to the loader's loras input, or set its format to bf16.",
+                "quantized models cannot be subtracted, because their rounding error is often larger than their "
+                "difference. Use unquantized models",
                 loadquant.ErrorCode.UNSUPPORTED,
             )
+        if not self.has_warned and not keys.isdisjoint(self.low_bit):
+            self.has_warned = True
+            status.publisher(toast=True)(_second_rounding_report(is_merge))
+        return type(patcher).add_patches(patcher, patches, strength_patch, strength_model)
+
+    def model_state_dict(self, *arguments: Any, **options: Any) -> StateDict:
+        """Returns a single tensor for each quantized weight, which decodes itself when it is used."""
+        patcher: Any = self.reference()
+        state: StateDict = type(patcher).model_state_dict(patcher, *arguments, **options)
+        for name, layer in _quantized_layers(patcher.model).items():
+            if f"{name}.weight" in state and f"{name}.weight" not in self.smoothed:
+                for key in layer.state_dict(prefix=f"{name}.").keys() - {f"{name}.bias"}:
+                    del state[key]
+                state[f"{name}.weight"] = layer.weight
+        return state
+
+    @staticmethod
+    def _refuse_smoothed(keys: Collection[str]) -> None:
+        """A smoothed layer's weight is on a different scale from a LoRA's change, or from another model's weight."""
+        if keys:
+            raise loadquant.LoadquantError(
+                f"ComfyUI's LoRA and merge nodes would give a wrong result, because they ignore the pre_quant_scale of "
+                f"{min(keys)}. Connect LoRA (loadquant) to the loader's loras input, or set its format to bf16",
+                loadquant.ErrorCode.UNSUPPORTED,
+            )
+
+
+def _second_rounding_report(is_merge: bool) -> Report:
+    """ComfyUI rounds a patched weight again, in several places that offer no hook, so all we can do is warn."""
+    card = Card("Model merge" if is_merge else "LoRA", code="patched-after-quantizing", headline="Lowers the quality")
+    remedy = "merge unquantized models" if is_merge else "connect LoRA (loadquant) to a loadquant loader instead"
+    card.warn(
+        "rounded-twice",
+        "This is applied after quantizing, so ComfyUI rounds the model's low-bit layers a second time. To avoid that "
+        f"loss, {remedy}, or choose an 8-bit format.",
+    )
+    return Report([card])
 
 
 def _refuse_weight_hooks(patcher: Any, *_: object) -> None:
     if any(patcher.hook_patches.values()):
         raise loadquant.LoadquantError(
-            "ComfyUI's hook LoRAs cannot patch a quantized model. Use an ordinary LoRA node, or an unquantized model.",
+            "hook LoRAs do not work with a quantized model. Use an ordinary LoRA node, or an unquantized model",
             loadquant.ErrorCode.UNSUPPORTED,
         )
 
 
 def _make_patchable(embedding: Any) -> None:
-    """ComfyUI makes these classes anew for each model, so no other model changes."""
+    """Lets LoRAs patch a quantized embedding. Each model has its own class, so no other model is affected."""
     if hasattr(embedding, "set_weight"):
         return
     # Without these, a patch is added to a temporary copy of the weight and is lost.
@@ -164,7 +193,7 @@ def _make_patchable(embedding: Any) -> None:
     look_up_codes = embedding.forward_comfy_cast_weights
 
     def look_up(self: Any, *arguments: Any, **options: Any) -> Any:
-        # Under dynamic VRAM a patched weight may arrive as floats, which ComfyUI's lookup would take for codes.
+        # Under dynamic VRAM a patched weight may arrive as floats, which ComfyUI's lookup would treat as codes.
         if getattr(self, "weight_lowvram_function", None) is None:
             return look_up_codes(self, *arguments, **options)
         return comfy.ops.manual_cast.Embedding.forward_comfy_cast_weights(self, *arguments, **options)

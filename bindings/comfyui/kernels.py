@@ -1,24 +1,30 @@
-"""Layer shapes on which a release of comfy-kitchen is known to fail. They are read from its source, and never run."""
+"""Finds the layer shapes on which an old comfy-kitchen is known to fail, so that they are never run."""
 
 from __future__ import annotations
 
 import re
 from dataclasses import dataclass
 
-# Later releases have fallbacks, at least from 0.2.44. Whatever else fails is found by running it.
+import torch
+
+from .library import loadquant
+
+# The library knows the limits of this comfy-kitchen under the name of the ComfyUI release that pins it. Later versions
+# have fallbacks, at least from 0.2.44. Any other failure is found by running the shape.
 LAST_WITHOUT_FALLBACKS = (0, 2, 31)
-ROTATION_SIZE = 256
+PINNED_BY = "comfyui-0.33"
 
 
 @dataclass(frozen=True)
 class CudaKernels:
-    """comfy-kitchen's CUDA back end, on one card."""
+    """comfy-kitchen's CUDA backend on one GPU."""
 
     version: str
-    shared_memory: int  # The most bytes that one block may ask for.
+    target: str  # The GPU's architecture, such as "sm_89".
 
-    def fails(self, format: str, width: int) -> bool:
+    def fails(self, format: str, rows: int, width: int) -> bool:
         if format != "w4a8" or tuple(map(int, re.findall(r"\d+", self.version)[:3])) > LAST_WITHOUT_FALLBACKS:
             return False
-        # Its kernel knows one size of rotation, and holds a whole row and some scratch space in F32.
-        return width % ROTATION_SIZE != 0 or 4 * (width + 2048) >= self.shared_memory
+        layer = {"layer.weight": torch.empty(rows, width, dtype=torch.bfloat16, device="meta")}
+        report = loadquant.plan(layer, engine=PINNED_BY, target=self.target, recipe="all-linear", format=format)
+        return "kernel-fails" in report.warning_codes

@@ -18,7 +18,7 @@ CLONE = FOLDER.parents[1] if FOLDER.match("bindings/comfyui") else None
 
 
 def _candidates() -> Iterator[Path]:
-    """Each package's `__init__.py`."""
+    """Yields the `__init__.py` of each package, in order of preference."""
     yield FOLDER / "loadquant" / "__init__.py"
     if CLONE is not None:
         yield CLONE / "bindings" / "python" / "loadquant" / "__init__.py"
@@ -28,7 +28,7 @@ def _candidates() -> Iterator[Path]:
 
 
 def _load(file: Path, private_name: str) -> ModuleType:
-    """Imports it by its own name if that leads to it, so that a program has one copy. Otherwise it hides no other."""
+    """Imports the package as `loadquant` if that name resolves to it, and otherwise under a private name."""
     known = find_spec("loadquant")
     if known is not None and known.origin is not None and Path(known.origin).resolve() == file.resolve():
         return import_module("loadquant")
@@ -44,12 +44,12 @@ def _find() -> tuple[ModuleType | None, str | None]:
     for number, file in enumerate(filter(Path.is_file, dict.fromkeys(_candidates()))):
         try:
             package = _load(file, f"{__package__}.loadquant{number or ''}")
-            # The newest option that the nodes use, since a library from before an update loads too.
-            package.plan({}, target="none", engine="comfyui")
+            # A library from before an update still loads, so this checks for the newest feature that the nodes use.
+            package.plan({}, target="none", engine="comfyui").details()
             if find_spec("loadquant") is None:
                 sys.modules["loadquant"] = package
             return package, None
-        except Exception as cause:  # An older package fails in its own way.
+        except Exception as cause:  # An older package may raise anything.
             causes.append(str(cause.__cause__ or cause))
     return None, _what_to_get(causes[0] if causes else "the loadquant package is not in its folder")
 
@@ -73,7 +73,7 @@ def require() -> None:
 
 
 class _Missing:
-    """Lets the nodes load without the package, so that workflows open and ComfyUI can say what to get."""
+    """Lets the nodes load without the package, so that workflows open and ComfyUI can say what to install."""
 
     def __getattr__(self, name: str) -> NoReturn:
         raise RuntimeError(PROBLEM)

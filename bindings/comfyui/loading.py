@@ -1,4 +1,4 @@
-"""The three kinds of load. Each can be repeated, which is how ComfyUI makes a second copy of a model."""
+"""Loads diffusion models, text encoders and checkpoints. ComfyUI repeats a load to make a second copy of a model."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from .host import ComfyHost
 from .library import FORMATS, loadquant
 from .parts import Part, StateDict
 from .planning import Settings, offer_profile
-from .reporting import Report, whole_report
+from .reporting import Card, Report
 from .sockets import NO_FILE, path_of
 
 Loaded = tuple[Any, ...]  # A loader's outputs, then its report.
 HOST = ComfyHost()
-# What the stock diffusion loader makes of its `weight_dtype`.
+# The model options that ComfyUI's diffusion loader derives from its `weight_dtype` input.
 CASTS: dict[str, dict[str, Any]] = {
     "fp8_e4m3fn": {"dtype": torch.float8_e4m3fn},
     "fp8_e4m3fn_fast": {"dtype": torch.float8_e4m3fn, "fp8_optimizations": True},
@@ -33,12 +33,12 @@ CASTS: dict[str, dict[str, Any]] = {
 
 
 class NothingConverted(Exception):
-    """Behind a stock loader, that loader had better do the work. The argument is the report."""
+    """Tells a proxy loader to let the built-in loader do the work. The argument is the report."""
 
 
 def _require_a_change(parts: Sequence[Part], settings: Settings, report: Report) -> None:
-    # A stock loader would read just one shard.
-    if settings.behind_stock and not any(part.is_converted or is_sharded(part.path) for part in parts):
+    # A built-in loader would read only one shard.
+    if settings.from_switch and not any(part.is_converted or is_sharded(part.path) for part in parts):
         raise NothingConverted(report)
 
 
@@ -46,16 +46,16 @@ def is_sharded(path: Path) -> bool:
     return loadquant.model_files(path).metadata is not None
 
 
-def _whole_report(reports: Sequence[Report], on_loras: Report, settings: Settings) -> Report:
-    report = whole_report(reports)
-    report.extend(on_loras)
-    report.summary += HOST.machine(settings.on_cpu).describe()
+def _whole_report(models: Sequence[Card], others: Sequence[Card], settings: Settings) -> Report:
+    report = Report.of([*models, *others])
+    if report.cards:
+        report.cards[0].extend(HOST.machine(settings.on_cpu).describe())
     return report
 
 
 @contextmanager
 def _explaining_formats() -> Iterator[None]:
-    """ComfyUI raises a bare KeyError at a marker whose format it lacks."""
+    """Explains the bare KeyError that ComfyUI raises for a quantized layer in a format that it does not know."""
     try:
         yield
     except KeyError as cause:
@@ -63,8 +63,7 @@ def _explaining_formats() -> Iterator[None]:
         if not formats:
             raise
         raise loadquant.LoadquantError(
-            f"The file has layers in {formats[0]}, which this ComfyUI does not load. "
-            "Turn requantize on, or update ComfyUI."
+            f"the file is in {formats[0]}, which this ComfyUI cannot load. Turn on requantize, or update ComfyUI"
         ) from cause
 
 
@@ -82,8 +81,8 @@ def _survey(model: Part, settings: Settings) -> survey.LoraTargets:
 
 def _convert_alone(model: Part, settings: Settings, profile_must_fit: bool = True) -> Report:
     offer_profile([model], settings.profile, profile_must_fit)
-    on_loras = _survey(model, settings).attach(settings.loras)
-    return _whole_report([convert(model, settings, HOST)], on_loras, settings)
+    lora_cards = _survey(model, settings).attach(settings.loras)
+    return _whole_report([convert(model, settings, HOST)], lora_cards, settings)
 
 
 def _build_alone(model: Part, disable_dynamic: bool, **options: Any) -> Any:
@@ -108,9 +107,9 @@ class DiffusionLoad:
         if gguf_files.is_gguf(self.path):
             part, notes = gguf_files.diffusion_part(self.path)
         else:
-            part, notes = survey.diffusion_part(self.path, *HOST.read(self.path)), []
+            part, notes = survey.diffusion_part(self.path, *HOST.read(self.path)), Card()
         report = _convert_alone(part, self.settings)
-        report.summary[:0] = notes
+        part.card.extend(notes)
         return part, report
 
     @_explaining_formats()
@@ -119,8 +118,8 @@ class DiffusionLoad:
         _require_a_change([part], self.settings, report)
         cast = CASTS.get(self.settings.weight_dtype, {})
         if cast and part.is_converted:
-            note = f"Note: this takes the place of the loader's weight_dtype, {self.settings.weight_dtype}."
-            report.summary.insert(0, note)
+            note = f"The loader's weight_dtype, {self.settings.weight_dtype}, was ignored."
+            part.card.note("weight-dtype-ignored", note)
         model = _build_alone(part, disable_dynamic, **({} if part.is_converted else cast))
         _adopt(model, self)
         return model, report
@@ -134,22 +133,21 @@ class TextEncoderLoad:
     paths: tuple[Path, ...]
     type: str
     settings: Settings
-    # LTX's checkpoint, which holds the layers behind its text encoder. It is never converted here.
+    # LTX's checkpoint, which contains the layers that follow its text encoder. It is never quantized here.
     checkpoint: Path | None = None
 
     def convert(self) -> tuple[list[Part], Report]:
-        """A part for each of `paths`, then one for the checkpoint; and the report."""
+        """Returns a part for each of `paths` and one for any checkpoint, and the report."""
         parts = [self._read(path) for path in (*self.paths, self.checkpoint) if path is not None]
         encoders, others = parts[: len(self.paths)], parts[len(self.paths) :]
         offer_profile(encoders, self.settings.profile)
         targets = survey.LoraTargets()
         survey.survey_text_encoders(parts, self._build, targets)
-        on_loras = targets.attach(self.settings.loras)
+        lora_cards = targets.attach(self.settings.loras)
+        cards = [convert(part, self.settings, HOST) for part in encoders]
         for part in others:
-            merged_only = convert(part, replace(self.settings, left_because="it is a checkpoint."), HOST)
-            on_loras.extend(replace(merged_only, verdict=""))
-        reports = [convert(part, self.settings, HOST) for part in encoders]
-        return parts, _whole_report(reports, on_loras, self.settings)
+            cards[0].extend(convert(part, replace(self.settings, skip_reason="Only LoRAs are merged into it."), HOST))
+        return parts, _whole_report(cards, lora_cards, self.settings)
 
     @_explaining_formats()
     def load(self, disable_dynamic: bool = False) -> tuple[Any, Report]:
@@ -168,7 +166,7 @@ class TextEncoderLoad:
         return survey.text_encoder_part(path, survey.with_markers(tensors, metadata), metadata)
 
     def _build(self, state_dicts: list[StateDict], **options: Any) -> Any:
-        # The stock loaders have names, such as "sdxl", that mean the default.
+        # The built-in loaders offer some names, such as "sdxl", that mean the default type.
         clip_type = getattr(comfy.sd.CLIPType, self.type.upper(), comfy.sd.CLIPType.STABLE_DIFFUSION)
         return comfy.sd.load_text_encoder_state_dicts(state_dicts, _embeddings(), clip_type, **options)
 
@@ -181,15 +179,15 @@ class CheckpointLoad:
     is_image_only: bool = False
 
     def convert(self) -> tuple[StateDict, dict[str, str], Report]:
-        """The whole checkpoint, its metadata and the report."""
+        """Returns the whole checkpoint, its metadata and the report."""
         model = self._read()
         report = self._convert(model)
         return model.as_loaded(model.tensors)[0], model.metadata, report
 
     def convert_model(self) -> Part:
-        """The diffusion model, with the rest of the checkpoint as it is in the file."""
+        """Converts only the diffusion model, and leaves the rest of the checkpoint unchanged."""
         model = self._read()
-        # The whole load has accepted the profile, which may be of the text encoders alone.
+        # The original load accepted the profile, which may cover only the text encoders.
         _convert_alone(model, self.settings, profile_must_fit=False)
         return model
 
@@ -219,25 +217,25 @@ class CheckpointLoad:
         return survey.diffusion_part(self.path, *HOST.read(self.path), may_be_checkpoint=True)
 
     def _convert(self, model: Part, with_model: bool = True) -> Report:
-        """Converts the model, and the text encoders in its surroundings."""
-        rest = model.surroundings
+        """Converts the diffusion model and the checkpoint's text encoders."""
+        rest = model.other_tensors
         if rest is None or self.is_image_only:
             return _convert_alone(model, self.settings)
         targets = _survey(model, self.settings)
         encoders = take_text_encoders(model, rest, targets)
         offer_profile([model, *encoders], self.settings.profile)
-        on_loras = targets.attach(self.settings.loras)
-        reports = [convert(model, self.settings, HOST)] if with_model else []
+        lora_cards = targets.attach(self.settings.loras)
+        cards = [convert(model, self.settings, HOST)] if with_model else []
         for encoder in encoders:
-            # The recipe and the budget are the diffusion model's.
-            reports.append(convert(encoder, replace(self.settings, recipe="auto", budget=""), HOST))
+            # The recipe and the budget apply only to the diffusion model.
+            cards.append(convert(encoder, replace(self.settings, recipe="auto", budget=""), HOST))
             rest.update(encoder.prefixed())
             model.is_converted |= encoder.is_converted
-        return _whole_report(reports, on_loras, self.settings)
+        return _whole_report(cards, lora_cards, self.settings)
 
     def _build(self, part: Part, disable_dynamic: bool, **outputs: bool) -> tuple[Any, Any, Any, Any]:
-        if part.surroundings is None:
-            # As the stock loader does. This VAE raises an error when it is used.
+        if part.other_tensors is None:
+            # Like the built-in loader, this returns a VAE that raises an error when it is used.
             model, clip, vae, vision = _build_alone(part, disable_dynamic), None, comfy.sd.VAE(sd={}), None
         else:
             model, clip, vae, vision = comfy.sd.load_state_dict_guess_config(
@@ -256,7 +254,7 @@ class CheckpointLoad:
         return model, clip, vae, vision
 
 
-# Each of these takes a loader node's own inputs, which have the same names in the stock loader and in ours.
+# These functions accept a loader node's inputs, which have the same names in the built-in loaders and in ours.
 
 
 def load_diffusion_model(settings: Settings, unet_name: str, weight_dtype: str = "default") -> Loaded:
@@ -265,7 +263,7 @@ def load_diffusion_model(settings: Settings, unet_name: str, weight_dtype: str =
 
 def load_encoders(settings: Settings, type: str = "stable_diffusion", device: str = "default", **names: str) -> Loaded:
     if unknown := [name for name in names if not name.startswith("clip_name")]:
-        raise TypeError(f"the input {unknown[0]} is new to loadquant")
+        raise TypeError(f"loadquant does not know the loader's input {unknown[0]}. Update loadquant")
     paths = tuple(path_of("text_encoders", name) for _, name in sorted(names.items()) if name and name != NO_FILE)
     return TextEncoderLoad(paths, type, replace(settings, on_cpu=device == "cpu")).load()
 

@@ -1,4 +1,4 @@
-"""Keeps ComfyUI's messages out of the log, while it works on something that the user never sees."""
+"""Keeps ComfyUI's messages out of the log while it builds trial models that the user never sees."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 @contextmanager
 def quietly() -> Iterator[list[str]]:
-    """Gives the warnings and errors that this thread would have logged."""
+    """Yields a list of the warnings and errors that this thread would have logged."""
     problems: list[str] = []
     root, thread = logging.getLogger(), threading.get_ident()
 

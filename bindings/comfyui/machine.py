@@ -1,4 +1,4 @@
-"""What the running ComfyUI loads, and how each format has fared on its compute device."""
+"""The formats that the running ComfyUI loads, and how fast each one was on its compute device."""
 
 from __future__ import annotations
 
@@ -9,26 +9,24 @@ import torch
 
 from .library import FORMATS, loadquant
 from .parts import Shape
-from .reporting import Report
+from .reporting import Card
 
 DTYPE_NAMES = {torch.bfloat16: "BF16", torch.float16: "FP16", torch.float32: "FP32"}
-# As in the library, a smaller gain counts as noise.
-LEAST_SPEEDUP = 1.05
 
-Shapes = dict[str, set[Shape]]  # By format.
+Shapes = dict[str, set[Shape]]  # Keyed by format.
 
 
 @dataclass(frozen=True)
 class Machine:
     name: str
-    dtype: torch.dtype  # What ComfyUI computes in.
+    dtype: torch.dtype  # The dtype that ComfyUI computes in.
     timings: Mapping[str, loadquant.Timing]  # One for each format that ComfyUI loads.
-    room: int  # The bytes that ComfyUI would give to weights.
+    weight_memory: int  # The bytes that ComfyUI makes available for weights.
     is_nvidia: bool = False
-    has_kernels: bool = True  # Whether comfy-kitchen's CUDA back end is on.
-    is_timed: bool = True  # If not, the failures in `timings` say nothing about the formats.
-    # Runs layers of these shapes, as a text encoder's or not, and adds to the report. Returns the shapes that fail.
-    try_shapes: Callable[[Shapes, bool, Report], Shapes] = field(default=lambda *_: {}, compare=False)
+    has_kernels: bool = True  # Whether comfy-kitchen's CUDA backend is enabled.
+    is_timed: bool = True  # If False, the speed test could not run, so the failures in `timings` prove nothing.
+    # Runs a layer of each shape and returns the shapes that fail. The flag is True for a text encoder's layers.
+    try_shapes: Callable[[Shapes, bool, Card], Shapes] = field(default=lambda *_: {}, compare=False)
 
     @property
     def working(self) -> dict[str, loadquant.Timing]:
@@ -36,26 +34,35 @@ class Machine:
 
     @property
     def working_in_8_bits(self) -> dict[str, loadquant.Timing]:
-        """Those that `auto` may choose."""
+        """The working formats that `auto` may choose without a budget."""
         names = {name for name, format in FORMATS.items() if format["bits"] == 8 and format["automatic"]}
         return {format: timing for format, timing in self.working.items() if format in names}
 
     @property
     def has_faster(self) -> bool:
-        return any(timing["speed"] >= LEAST_SPEEDUP for timing in self.working_in_8_bits.values())
+        """Whether `auto` would speed up an ordinary layer of a diffusion model."""
+        layer = {"layer.weight": torch.empty(4096, 4096, dtype=torch.bfloat16, device="meta")}
+        report = loadquant.plan(
+            layer, engine="comfyui", recipe="all-linear", target="none", loadable=[*self.timings], measured=self.working
+        )
+        return bool(report["speed"] == "faster")
 
     def failures(self, formats: Collection[str]) -> list[str]:
         failed = ((format, timing.get("failure")) for format, timing in self.timings.items() if format in formats)
-        return [f"{format} does not work on {self.name}: {failure}" for format, failure in failed if failure]
+        return [
+            f"{format} does not work on {self.name}: {failure.rstrip('.')}." for format, failure in failed if failure
+        ]
 
-    def describe(self) -> list[str]:
+    def describe(self) -> Card:
         fastest_first = sorted(self.working.items(), key=lambda item: -item[1]["speed"])
-        figures = ", ".join(
-            f"{format} {timing['speed']:.2f} ({timing['error']:.3f})" for format, timing in fastest_first
-        )
         baseline = DTYPE_NAMES.get(self.dtype, self.dtype)
-        lines = [f"A layer's speed over {baseline} (and its error) on {self.name}: {figures or 'no format works'}."]
-        lines += [f"Not offered: {failure}" for failure in self.failures(self.timings)]
+        card = Card(details=[f"Speed of one test layer on {self.name}, where {baseline} is 1.00x:"])
+        card.details += [f"  {name}: {it['speed']:.2f}x, output error {it['error']:.1%}" for name, it in fastest_first]
+        card.details += [f"  {failure}" for failure in self.failures(self.timings)]
         if self.is_nvidia and not self.has_kernels:
-            lines.append("comfy-kitchen's CUDA kernels are off. They need a torch built for CUDA 13 or later.")
-        return lines
+            card.note(
+                "kernels-off",
+                "ComfyUI's fast kernels for quantized models are turned off. They need a PyTorch that is built for "
+                "CUDA 13 or later.",
+            )
+        return card

@@ -23,13 +23,13 @@ from .library import FORMATS, loadquant
 from .logs import quietly
 from .machine import Machine, Shapes
 from .parts import MARKER, StateDict
-from .reporting import Report
+from .reporting import Card
 
 WORKING_BYTES = 1 << 30
 
 
 def formats() -> list[str]:
-    """Those that this ComfyUI loads."""
+    """Returns the quantized formats that this ComfyUI loads."""
     return [name for name, format in FORMATS.items() if kitchen() and format["marker"] in comfy.quant_ops.QUANT_ALGOS]
 
 
@@ -39,13 +39,13 @@ def machine(device: torch.device) -> Machine:
         timings, is_timed = timings_on(device, dtype), True
     except Exception as cause:  # A named format needs no timings, and the next load tries again.
         logging.debug("loadquant: the timing failed", exc_info=True)
-        failure = f"it could not be tried this time: {_first_line(cause)}"
+        failure = f"it could not be tested this time: {_first_line(cause)}"
         timings, is_timed = {format: {"failure": failure} for format in formats()}, False
     return Machine(
         name=loadquant.integration.device_name(device),
         dtype=dtype,
         timings=timings,
-        room=max(1, int(management.maximum_vram_for_weights(device))),
+        weight_memory=max(1, int(management.maximum_vram_for_weights(device))),
         is_nvidia=device.type == "cuda" and management.is_nvidia(),
         has_kernels="cuda" in _backends(),
         is_timed=is_timed,
@@ -57,20 +57,20 @@ def machine(device: torch.device) -> Machine:
 def timings_on(device: torch.device, dtype: torch.dtype) -> dict[str, loadquant.Timing]:
     path = record_path(device, dtype)
     if not path.exists():
-        logging.info("loadquant: timing each format on %s, once; the result goes to %s", device, path)
+        logging.info(
+            "loadquant: Testing the speed of each format on %s. This happens once, and is saved in %s", device, path
+        )
         management.free_memory(WORKING_BYTES, device)
     with quietly():
         return loadquant.time_formats(formats(), partial(_layer, device, dtype), device, dtype, path)
 
 
-def _try_shapes(
-    device: torch.device, dtype: torch.dtype, shapes: Shapes, is_text_encoder: bool, report: Report
-) -> Shapes:
+def _try_shapes(device: torch.device, dtype: torch.dtype, shapes: Shapes, is_text_encoder: bool, notes: Card) -> Shapes:
     # ComfyUI decodes a text encoder's weights and multiplies them in F32, so other kernels run for it.
     dtype = torch.float32 if is_text_encoder else dtype
     kernels = None if is_text_encoder else _cuda_kernels(device)
     failing = {
-        format: {(rows, width) for rows, width in listed if kernels is not None and kernels.fails(format, width)}
+        format: {(rows, width) for rows, width in listed if kernels is not None and kernels.fails(format, rows, width)}
         for format, listed in shapes.items()
     }
     path = record_path(device, dtype, "encoder-shapes" if is_text_encoder else "shapes")
@@ -89,18 +89,22 @@ def _try_shapes(
                 failing[format].update((rows, width) for rows, width in found)
     except Exception as cause:  # The device may be full. The next load tries again.
         logging.debug("loadquant: the test of the shapes failed", exc_info=True)
-        report.warn(f"the layer shapes could not be tested on {name}: {_first_line(cause)}")
+        notes.warn(
+            "shapes-not-tested",
+            f"loadquant could not check that every layer runs on {name}: {_first_line(cause).rstrip('.')}. "
+            "If sampling fails, try another format.",
+        )
     if runs:
         seconds = time.perf_counter() - start
-        report.summary.append(f"Layer shapes tested on {name}: {runs}, in {seconds:.1f} s. The results are cached.")
+        notes.details.append(f"Layer shapes tested on {name}: {runs}, in {seconds:.1f} s. Later loads skip this.")
     return failing
 
 
 def _cuda_kernels(device: torch.device) -> CudaKernels | None:
     if device.type != "cuda" or "cuda" not in _backends():
         return None
-    shared_memory = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
-    return CudaKernels(metadata.version("comfy-kitchen"), shared_memory)
+    major, minor = torch.cuda.get_device_capability(device)
+    return CudaKernels(metadata.version("comfy-kitchen"), f"sm_{major}{minor}")
 
 
 def _first_line(cause: Exception) -> str:
@@ -108,7 +112,7 @@ def _first_line(cause: Exception) -> str:
 
 
 def record_path(device: torch.device, dtype: torch.dtype, kind: str = "timings") -> Path:
-    # Flags such as --fast and --supports-fp8-compute.
+    # Flags such as --fast and --supports-fp8-compute change which kernels run.
     flags = sorted(map(str, management.args.fast)), management.args.supports_fp8_compute
     folder = Path(folder_paths.get_system_user_directory("loadquant"))
     return loadquant.integration.results_path(
@@ -119,7 +123,7 @@ def record_path(device: torch.device, dtype: torch.dtype, kind: str = "timings")
 def _layer(
     device: torch.device, dtype: torch.dtype, state: StateDict, width: int, is_text_encoder: bool = False
 ) -> Any:
-    """Built as ComfyUI builds a model's layers, for a file with markers or without."""
+    """Builds a linear layer the way ComfyUI builds a model's, from quantized or unquantized tensors."""
     is_marked = "layer" + MARKER in state
     if is_text_encoder:
         operations = comfy.ops.mixed_precision_ops({"mixed_ops": True}, dtype, full_precision_mm=True)
@@ -135,8 +139,8 @@ def _operations(device: torch.device, dtype: torch.dtype, is_marked: bool) -> An
     config = SimpleNamespace(quant_config={"mixed_ops": True} if is_marked else None)
     if device.type != "cpu":
         return comfy.ops.pick_operations(dtype, dtype, load_device=device, model_config=config)
-    # On a machine with an NVIDIA card, ComfyUI's own choice raises when it is asked about the CPU.
-    # There it multiplies only the integer formats.
+    # On a machine with an NVIDIA card, ComfyUI's `pick_operations` raises an error when asked about the CPU.
+    # On the CPU, only the integer formats have quantized matmuls.
     decoded = {name for name, algorithm in comfy.quant_ops.QUANT_ALGOS.items() if algorithm["storage_t"] != torch.int8}
     if is_marked:
         return comfy.ops.mixed_precision_ops(config.quant_config, dtype, disabled=decoded)

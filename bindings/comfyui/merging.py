@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import re
 import sys
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
@@ -13,17 +14,19 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from . import bands
-from .bands import CPU, Product
+from . import bands, wording
+from .bands import CPU, Update
 from .library import FORMATS, loadquant
 from .logs import quietly
 from .parts import Part, Patch, Place, StateDict
-from .reporting import Report
+from .reporting import Card
 
 if TYPE_CHECKING:
     from .host import ComfyHost
 
 Functions = dict[str, Callable[[torch.Tensor], torch.Tensor]]
+# The prefixes that ComfyUI accepts for the keys of a text encoder LoRA. All other keys are for a diffusion model.
+TEXT_ENCODER_KEY = re.compile(r"lora_(prior_)?te\d*_|text_encoder")
 EVERY_MATRIX = {"version": 1, "layers": [{"match": "*"}]}
 
 
@@ -34,9 +37,13 @@ class Lora:
     strength_clip: float
 
 
-def attach(lora: Lora, changes: Mapping[Any, Any], unread: set[str], places: Mapping[str, Place]) -> Report:
-    """Files each result of ComfyUI's `load_lora` under its weight."""
-    name, unmatched, weights = lora.path.name, sorted(unread), set()
+def attach(lora: Lora, changes: Mapping[Any, Any], unread: set[str], places: Mapping[str, Place]) -> Card:
+    """Adds each result of ComfyUI's `load_lora` to the patches of its weight. `unread` has the keys it ignored."""
+    # Keys for the other kind of model are not an error, because another loader merges them.
+    kinds = {place.part.is_text_encoder for place in places.values()}
+    unmatched = sorted(key for key in unread if bool(TEXT_ENCODER_KEY.match(key)) in kinds)
+    has_other_keys = len(unmatched) < len(unread)
+    name, weights = lora.path.name, set()
     for target, change in changes.items():
         fields: list[Any] = [target] if isinstance(target, str) else list(target)
         key, offset, function = fields + [None] * (3 - len(fields))
@@ -49,15 +56,25 @@ def attach(lora: Lora, changes: Mapping[Any, Any], unread: set[str], places: Map
         if strength != 0:
             patch = Patch(name, strength, change, offset or place.rows, function)
             place.part.patches.setdefault(place.key, []).append(patch)
-    report = Report(summary=[f"LoRA {name}: weights matched: {len(weights)}."])
-    if unmatched:
-        report.warn(f"LoRA {name}: unmatched keys: {len(unmatched)}", unmatched)
-    return report
+
+    card = Card("LoRA", name, "lora-merged", f"Merged into {wording.count(len(weights), 'weight')}")
+    own, other = ("text encoder", "diffusion model") if True in kinds else ("diffusion model", "text encoder")
+    if has_other_keys:
+        card.explanation = f"The rest of it is merged by the {other} loader, if you connect it there too."
+    if not weights and has_other_keys and not unmatched:
+        card.code, card.headline, card.is_minor = "lora-for-other-loader", f"Nothing for the {own}", True
+    elif not weights:
+        card.code, card.headline, card.explanation = "lora-not-applied", "Not applied", ""
+        card.warn("lora-mismatch", "This LoRA is for a different model and had no effect.", unmatched)
+    elif unmatched:
+        problem = f"Part of this LoRA ({wording.count(len(unmatched), 'key')}) matches nothing and was skipped."
+        card.warn("lora-partly-applied", f"{problem} It may be for another version of this model.", unmatched)
+    return card
 
 
 @dataclass
 class Merger:
-    """Gives each patched or deferred weight of `part` its final value, once."""
+    """Computes the final value of each patched or deferred weight of `part`, exactly once."""
 
     part: Part
     host: ComfyHost
@@ -66,7 +83,7 @@ class Merger:
     rounded_again: int = 0  # The number of patched weights that were quantized already.
 
     def resize(self) -> None:
-        """Merges the LoRAs that widen a layer. They change the plan and the model, so they go first."""
+        """Merges the LoRAs that widen a layer. They change the plan, so they must be merged first."""
         tensors = self.part.tensors
         for key, patches in list(self.part.patches.items()):
             if any(self.host.resizes(patch, tensors[key], key) for patch in patches):
@@ -74,7 +91,7 @@ class Merger:
                 tensors[key] = self._take(key)(tensors[key].to(torch.float32, copy=True)).to(tensors[key].dtype)
 
     def prepare(self, converted: Collection[str]) -> Functions:
-        """Finishes the quantized weights that are not to be `converted`. Returns the `merge` for all the others."""
+        """Merges into the quantized weights that are not in `converted`. Returns the `merge` option for the rest."""
         tensors, formats = self.part.tensors, self._source_formats()
         by_format: dict[str | None, Functions] = {}
         for key in {**self.part.deferred, **self.part.patches}:
@@ -96,7 +113,7 @@ class Merger:
             self._store(merge)
 
     def _source_formats(self) -> dict[str, str]:
-        """The format of each patched weight that is quantized in the file, if ComfyUI has that format."""
+        """Returns the format of each patched weight that is quantized in the file, if ComfyUI has that format."""
         part, formats = self.part, {}
         for layer in loadquant.plan(part.tensors, metadata=part.metadata, format="bf16").layers if part.patches else ():
             key, format = layer["name"], layer.get("source_format")
@@ -104,8 +121,9 @@ class Merger:
                 continue
             if layer["format"] is None:
                 raise loadquant.LoadquantError(
-                    f"{part.path.name}: the LoRA {part.patches[key][0].lora} cannot be merged into {key}, because its "
-                    "quantized layout cannot be decoded. Use an unquantized model, or a LoRA node behind the loader.",
+                    f"{part.path.name}: the LoRA {part.patches[key][0].lora} cannot be merged into {key}, because the "
+                    "file is quantized in a way that loadquant cannot read. Use an unquantized model, or ComfyUI's "
+                    "Load LoRA node after the loader",
                     loadquant.ErrorCode.UNSUPPORTED,
                 )
             self.rounded_again += 1
@@ -114,7 +132,7 @@ class Merger:
         return formats
 
     def _store(self, merge: Functions, format: str | None = None) -> None:
-        """Merges these weights into `format`, or else into floats, and changes no other."""
+        """Merges these weights and stores them in `format`, or as floats if it is None. No other weight changes."""
         part = self.part
         options: dict[str, Any] = {"recipe": EVERY_MATRIX, "format": format, "target": "none", "checked": True}
         options["profile"] = format and part.profile
@@ -131,9 +149,9 @@ class Merger:
         self.host.check_interrupt()
         if make is not None:
             weight.copy_(make())
-        products = [Product.on(weight, self.host.factors(patch), patch.offset) for patch in patches]
-        if all(products):
-            return bands.add(weight, list(filter(None, products)), self.device) if products else weight
+        updates = [Update.on(weight, self.host.factors(patch), patch.offset) for patch in patches]
+        if all(updates):
+            return bands.add(weight, list(filter(None, updates)), self.device) if updates else weight
         _release_freed_memory()
         if self.device != CPU:
             with suppress(RuntimeError, TypeError):  # The device may be full, or lack an operation or a dtype.
@@ -141,16 +159,16 @@ class Merger:
                 if not failures:
                     return merged
         merged, failures = self._apply(key, weight, patches)
-        # ComfyUI's own node also skips a patch of the wrong shape. But this one fits, and the model would lack it.
+        # ComfyUI's own node also skips a patch of the wrong shape. Running out of memory must not be skipped.
         if cause := next(filter(loadquant.integration.is_out_of_memory, failures), None):
-            raise MemoryError(f"There is not enough memory to merge the LoRA {cause}")
+            raise MemoryError(f"not enough memory to merge the LoRA {cause}")
         self.failures += failures
         return merged
 
     def _apply(self, key: str, weight: torch.Tensor, patches: list[Patch]) -> tuple[torch.Tensor, list[str]]:
         failures = []
         for patch in patches:
-            # A warning is the only sign that ComfyUI gives of a patch that did not apply.
+            # When a patch does not apply, ComfyUI only logs a warning.
             with quietly() as problems:
                 try:
                     weight = self.host.apply(patch, weight, key)
@@ -161,7 +179,7 @@ class Merger:
 
 
 def _is_unscaled_fp8(tensors: StateDict, key: str) -> bool:
-    """Whether the entry was merely cast. Whatever stands beside a weight, except its bias, may be its scale."""
+    """Whether the tensor was only cast to FP8. Any sibling of a weight, except its bias, may be a scale."""
     if not tensors[key].is_floating_point() or tensors[key].itemsize > 1:
         return False
     stem = key.removesuffix("weight")
@@ -170,6 +188,6 @@ def _is_unscaled_fp8(tensors: StateDict, key: str) -> bool:
 
 
 def _release_freed_memory() -> None:
-    """glibc keeps the freed working copies of each merge, as holes between the results. They would double the peak."""
+    """Makes glibc return each merge's freed working copies, which would otherwise double the peak memory."""
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(ctypes.c_size_t(0))

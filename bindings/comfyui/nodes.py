@@ -11,59 +11,73 @@ from typing import Any
 import folder_paths
 import nodes as stock
 
-from . import loading, measuring, recording
+from . import loading, measuring, recording, saving, status, wording
 from .library import FORMATS, loadquant, require
 from .merging import Lora
 from .planning import Settings
-from .saving import save
-from .sockets import NO_FILE, Input, Inputs, gguf_names, model_file, model_names, path_of, shown, socket
+from .sockets import NO_FILE, Input, Inputs, gguf_names, model_file, model_names, path_of, socket
 from .switch import KEEP_INPUT
 
 LORAS = "LOADQUANT_LORAS"
 FLOAT_FORMATS = [name for name, format in FORMATS.items() if format["is_float"] and format["bits"] == 16]
 HIDDEN: dict[str, Input] = {KEEP_INPUT: ("LOADQUANT_REASON", {})}
-REPORT = "What was converted, the size before and after, whether it is faster here, its error, and any warnings."
+REPORT = "The report as text: size, speed, expected quality, warnings, and what happened to each layer."
+
+
+def _format_input() -> Input:
+    formats = sorted(measuring.formats(), key=lambda name: FORMATS[name]["typical_error"])
+    labels = {name: wording.format_label(name) for name in (*formats, *FLOAT_FORMATS)}
+    return socket(
+        ["auto", *labels],
+        "How to store the model. Automatic picks a format that is fast on your GPU and keeps the quality high, and "
+        "leaves a diffusion model alone if none is faster. Smaller formats save more memory but lose more quality.",
+        default="auto",
+        # The page shows these labels, and stores the names. The settings dialog leaves out the float formats.
+        labels={"auto": "Automatic: best for this GPU (auto)", **labels},
+        float_formats=FLOAT_FORMATS,
+    )
 
 
 def _setting_inputs() -> dict[str, Input]:
     return {
-        "format": socket(
-            ["auto", *measuring.formats(), *FLOAT_FORMATS],
-            "auto times each format on this machine, once, and takes the best. Any other that works is obeyed, "
-            "even where it only saves memory. bf16 and f16 decode a quantized file.",
-            default="auto",
-            float_formats=FLOAT_FORMATS,  # The switch's setting leaves these out.
-        ),
+        "format": _format_input(),
         "recipe": socket(
             "STRING",
-            "Which layers to convert. auto detects the model. Or a recipe's name, such as generic or all-linear, "
-            "or the path of a JSON recipe.",
+            "Advanced: which layers to quantize. Leave it on auto to use the right list for your model. It also "
+            "accepts a recipe name, such as generic or all-linear, or the path of a JSON recipe.",
             default="auto",
         ),
         "budget": socket(
             "STRING",
-            "Empty for none. A size such as 12 (GiB) or 12GB, a share such as 40%, or gpu for the memory that ComfyUI "
-            "would give to weights: the most precise formats that fit, down to 4 bits.",
+            "The most memory that the model may use: a number of gigabytes such as 12, a share such as 40%, or gpu "
+            "for whatever fits in your VRAM. You get the best quality that fits. Leave it empty for no limit.",
             default="",
         ),
         "exclude": socket(
-            "STRING", "Layers to leave as they are: patterns with commas between them, such as *.img_mod.*", default=""
+            "STRING",
+            "Advanced: layers to leave unquantized, as patterns separated by commas. For example: *.img_mod.*",
+            default="",
         ),
         "requantize": socket(
-            "BOOLEAN", "Also convert layers that are quantized already. The two losses add up.", default=False
+            "BOOLEAN",
+            "Also convert a file that is already quantized, such as an fp8 download. It then loses quality twice.",
+            default=False,
         ),
         "cache_gb": socket(
             "FLOAT",
-            "Keep results on disk, in models/loadquant_cache, up to this many gigabytes in all. 0 is off.",
+            "Disk space in GB for keeping quantized models, so that they need not be converted again. The files go "
+            "in models/loadquant_cache. 0 turns the cache off.",
             default=0.0,
             min=0.0,
             max=100000.0,
-            step=1.0,
+            step=0.5,
+            round=0.01,
         ),
-        "loras": socket(LORAS, "LoRAs to merge before the weights are rounded, from a LoRA (loadquant) node."),
+        "loras": socket(LORAS, "Connect LoRA (loadquant) here. Merging LoRAs before quantizing gives better quality."),
         "profile": socket(
             [NO_FILE, *folder_paths.get_filename_list(recording.FOLDER)],
-            "A profile of this model, from Record Profile (loadquant). The load is slower, and more accurate.",
+            "A recording made with Record Profile (loadquant) on this model. It improves the quality at the same "
+            "size, especially for the smallest formats, but loading takes longer.",
             default=NO_FILE,
         ),
     }
@@ -74,7 +88,7 @@ def _profile(name: str | None) -> Path | None:
 
 
 def _device_input() -> Input:
-    return socket(["default", "cpu"], "cpu keeps the encoder off the card, as in Load CLIP.", default="default")
+    return socket(["default", "cpu"], "Choose cpu to keep the text encoder out of VRAM.", default="default")
 
 
 class _Loader:
@@ -84,22 +98,23 @@ class _Loader:
 
     @classmethod
     def IS_CHANGED(cls, profile: str | None = None, **_: object) -> int:
-        """A profile keeps its name as runs are added to it."""
+        """Makes ComfyUI load the model again when runs have been added to its profile."""
         path = _profile(profile)
         return 0 if path is None else path.stat().st_mtime_ns
 
     def load(self, loras: Sequence[Lora] | None = None, profile: str | None = None, **inputs: Any) -> dict[str, Any]:
         require()
         given = {field.name: inputs.pop(field.name) for field in fields(Settings) if field.name in inputs}
-        if given.get("format") in FLOAT_FORMATS:  # Decoding a quantized file gives the floats that are wanted.
-            given.pop(KEEP_INPUT, None)
+        reason = inputs.pop(KEEP_INPUT, None)
+        # A float format decodes a quantized file, which is exactly what a node that needs floats requires.
+        given["skip_reason"] = None if given.get("format") in FLOAT_FORMATS else reason
         settings = Settings(loras=tuple(loras or ()), profile=_profile(profile), **given)
         *outputs, report = type(self).LOAD(settings, **inputs)
-        return shown(str(report), *outputs)
+        return status.node_result(report, *outputs)
 
 
 class LoadquantDiffusionLoader(_Loader):
-    DESCRIPTION = "Loads a diffusion model, and quantizes it for this card on the way."
+    DESCRIPTION = "Loads a diffusion model, and quantizes it so that it needs less memory and may run faster."
     LOAD = loading.load_diffusion_model
     RETURN_TYPES = ("MODEL", "STRING")
     RETURN_NAMES = ("MODEL", "report")
@@ -113,7 +128,7 @@ class LoadquantDiffusionLoader(_Loader):
 
 
 class LoadquantTextEncoderLoader(_Loader):
-    DESCRIPTION = "Loads up to four text encoders, and quantizes them on the way. That saves memory, not time."
+    DESCRIPTION = "Loads up to four text encoders, and quantizes them. This saves memory but not time."
     LOAD: Callable[..., loading.Loaded] = loading.load_encoders
     RETURN_TYPES = ("CLIP", "STRING")
     RETURN_NAMES = ("CLIP", "report")
@@ -127,14 +142,14 @@ class LoadquantTextEncoderLoader(_Loader):
         return {
             "required": {
                 "clip_name": model_file("text_encoders", "The text encoder."),
-                "type": socket(list(types), "The model that it is for, as in Load CLIP and DualCLIPLoader."),
+                "type": socket(list(types), "The model family, as in Load CLIP and DualCLIPLoader."),
             },
             "optional": {
                 "clip_name2": socket(further, "The second encoder, for a model that has two.", default=NO_FILE),
                 **_setting_inputs(),
-                # A saved workflow has its values by position, so later inputs go last.
-                "clip_name3": socket(further, "The third, as for SD3. The type then does not matter.", default=NO_FILE),
-                "clip_name4": socket(further, "The fourth, as for HiDream.", default=NO_FILE),
+                # A saved workflow stores its values by position, so new inputs must go last.
+                "clip_name3": socket(further, "The third encoder, as for SD3. type is then ignored.", default=NO_FILE),
+                "clip_name4": socket(further, "The fourth encoder, as for HiDream.", default=NO_FILE),
                 "device": _device_input(),
             },
             "hidden": HIDDEN,
@@ -142,15 +157,15 @@ class LoadquantTextEncoderLoader(_Loader):
 
 
 class LoadquantLtxTextEncoderLoader(LoadquantTextEncoderLoader):
-    DESCRIPTION = "Loads LTX's text encoder, and quantizes it on the way. That saves memory, not time."
+    DESCRIPTION = "Loads LTX's text encoder, and quantizes it. This saves memory but not time."
     LOAD = loading.load_ltx_encoder
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
         return {
             "required": {
-                "text_encoder": model_file("text_encoders", "The Gemma that this LTX was trained with."),
-                "ckpt_name": model_file("checkpoints", "LTX's checkpoint, for the layers behind the encoder."),
+                "text_encoder": model_file("text_encoders", "The Gemma text encoder for this LTX model."),
+                "ckpt_name": model_file("checkpoints", "The LTX checkpoint, which has the encoder's last layers."),
             },
             "optional": {"device": _device_input(), **_setting_inputs()},
             "hidden": HIDDEN,
@@ -162,7 +177,7 @@ class LoadquantCheckpointLoader(_Loader):
     LOAD = loading.load_checkpoint
     RETURN_TYPES = ("MODEL", "CLIP", "VAE", "STRING")
     RETURN_NAMES = ("MODEL", "CLIP", "VAE", "report")
-    OUTPUT_TOOLTIPS = ("The diffusion model.", "The text encoder.", "The VAE, as it is in the file.", REPORT)
+    OUTPUT_TOOLTIPS = ("The diffusion model.", "The text encoder.", "The VAE, unquantized.", REPORT)
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
@@ -175,16 +190,16 @@ class LoadquantImageOnlyCheckpointLoader(LoadquantCheckpointLoader):
     LOAD = loading.load_image_only_checkpoint
     RETURN_TYPES = ("MODEL", "CLIP_VISION", "VAE", "STRING")
     RETURN_NAMES = ("MODEL", "CLIP_VISION", "VAE", "report")
-    OUTPUT_TOOLTIPS = ("The diffusion model.", "The image encoder, as in the file.", "The VAE, as in the file.", REPORT)
+    OUTPUT_TOOLTIPS = ("The diffusion model.", "The image encoder, unquantized.", "The VAE, unquantized.", REPORT)
 
 
 class LoadquantLora:
-    DESCRIPTION = "A LoRA for a loadquant loader, which merges it before the weights are rounded. Chain several."
+    DESCRIPTION = "Merges a LoRA before quantizing, for better quality. Connect it to each loader's loras input."
     CATEGORY = "loadquant"
     FUNCTION = "load"
     RETURN_TYPES = (LORAS,)
     RETURN_NAMES = ("loras",)
-    OUTPUT_TOOLTIPS = ("For the loras input of a loader, or of the next LoRA.",)
+    OUTPUT_TOOLTIPS = ("Connect this to the model's loader and the text encoder's loader, or to another LoRA.",)
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
@@ -192,7 +207,7 @@ class LoadquantLora:
         return {
             "required": {
                 "lora_name": socket(
-                    folder_paths.get_filename_list("loras"), "The LoRA, of any kind that ComfyUI knows."
+                    [NO_FILE, *folder_paths.get_filename_list("loras")], "Any LoRA that ComfyUI supports, or none."
                 ),
                 "strength": socket("FLOAT", "How strongly it changes the diffusion model.", **limits),
             },
@@ -205,12 +220,14 @@ class LoadquantLora:
     def load(
         self, lora_name: str, strength: float, strength_clip: float | None = None, loras: Sequence[Lora] | None = None
     ) -> tuple[tuple[Lora, ...]]:
+        if lora_name == NO_FILE:
+            return (tuple(loras or ()),)
         lora = Lora(path_of("loras", lora_name), strength, strength if strength_clip is None else strength_clip)
         return ((*(loras or ()), lora),)
 
 
 class LoadquantSave:
-    DESCRIPTION = "Saves what a loadquant loader made, LoRAs included, as files that the stock loaders load."
+    DESCRIPTION = "Saves a quantized model, with its LoRAs merged in, as a file for ComfyUI's own loaders."
     CATEGORY = "loadquant"
     FUNCTION = "save"
     RETURN_TYPES = ()
@@ -218,47 +235,48 @@ class LoadquantSave:
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
-        prefix = socket("STRING", "The start of each file's path in the output folder.", default="loadquant/model")
+        tooltip = "The start of the file name. Files go in output/diffusion_models, output/clip or output/checkpoints."
+        prefix = socket("STRING", tooltip, default=saving.DEFAULT_PREFIX)
         return {
             "required": {"filename_prefix": prefix},
             "optional": {
                 "model": socket("MODEL", "From a loadquant loader. Saved for Load Diffusion Model."),
                 "clip": socket(
-                    "CLIP", "From a loadquant loader. Saved for Load CLIP; a checkpoint's as the whole checkpoint."
+                    "CLIP", "From a loadquant loader. A checkpoint loader's clip saves the whole checkpoint."
                 ),
             },
         }
 
+    @classmethod
+    def IS_CHANGED(cls, filename_prefix: str = "", **_: object) -> int:
+        return saving.deletions(filename_prefix)
+
     def save(self, filename_prefix: str, model: object = None, clip: object = None) -> dict[str, Any]:
-        output = folder_paths.get_output_directory()
-        lines = [f"Saved {path.relative_to(output)}" for path in save(os.path.expanduser(filename_prefix), model, clip)]
-        return {"ui": {"text": ["\n".join(lines)]}}
+        require()
+        return {"ui": status.node_result(saving.save(filename_prefix, model, clip))["ui"]}
 
 
 class LoadquantRecord:
-    DESCRIPTION = "Records a profile of the model's activations as you generate, for the profile input of a loader."
+    DESCRIPTION = "Watches the model while you generate, and saves a profile that makes quantizing more accurate."
     CATEGORY = "loadquant"
     FUNCTION = "record"
     RETURN_TYPES = ("MODEL", "CLIP")
-    OUTPUT_TOOLTIPS = ("Each time that it samples, a run is added.", "Each time that it encodes, a run is added.")
+    OUTPUT_TOOLTIPS = ("Connect this to the sampler.", "Connect this to the prompt nodes.")
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
-        name = "The file in models/loadquant_profiles. If it exists, runs are added to it; delete it to start again."
+        name = "The file name in models/loadquant_profiles. New runs are added to it, so use one name for each model."
         return {
             "required": {"name": socket("STRING", name, default="model")},
             "optional": {
-                "model": socket("MODEL", "From any loader, in 16 bits or in 8."),
-                "clip": socket("CLIP", "From any loader. Its text encoders go into the same file."),
+                "model": socket("MODEL", "From any loader, unquantized or in an 8-bit format."),
+                "clip": socket("CLIP", "From any loader. It is recorded in the same file."),
             },
         }
 
     def record(self, name: str, model: object = None, clip: object = None) -> tuple[object, object]:
         require()
         if model is None and clip is None:
-            raise loadquant.LoadquantError("there is nothing to record: connect a model, a clip or both")
+            raise loadquant.LoadquantError("there is nothing to record. Connect a model, a clip or both")
         path = recording.path_for(os.path.expanduser(name.strip()))
-        return (
-            None if model is None else recording.recording_model(model, path),
-            None if clip is None else recording.recording_clip(clip, path),
-        )
+        return recording.Recorder(path).attach(model, clip)

@@ -1,4 +1,4 @@
-"""A file's models as separate state dicts, and where a built model's weights lie in them."""
+"""Represents each model in a file as its own state dict, and maps a built model's weights back to those."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+
+from .reporting import Card
 
 StateDict = dict[str, torch.Tensor]
 Slice = tuple[int, int, int]  # Dimension, start and length, as in ComfyUI's patches.
@@ -35,7 +37,7 @@ class Factors(NamedTuple):
 
 @dataclass
 class Part:
-    """One model of a file. Its keys lack `prefix`."""
+    """One model in a file, such as a checkpoint's diffusion model. Its keys are stored without `prefix`."""
 
     title: str
     path: Path
@@ -43,34 +45,36 @@ class Part:
     metadata: dict[str, str]
     prefix: str = ""
     is_text_encoder: bool = False
-    # What ComfyUI takes a state dict for. It must be the same after the conversion.
+    # Returns the model that ComfyUI detects in a state dict. The conversion must not change the answer.
     detect: Callable[[StateDict], object] = lambda _: None
-    # Weights that ComfyUI would not read a marker for.
+    # Weights that ComfyUI cannot load quantized.
     unquantizable: set[str] = field(default_factory=set)
-    # The rows and the width of each weight that ComfyUI multiplies. An embedding is only looked up.
+    embeddings: set[str] = field(default_factory=set)
+    # The rows and the width of each linear layer's weight.
     shapes: dict[str, Shape] = field(default_factory=dict)
-    # Weights that are made when their turn comes. Until then `tensors` has only their shape and dtype.
+    # Weights that are computed when they are needed. Until then `tensors` has only their shape and dtype.
     deferred: dict[str, Callable[[], torch.Tensor]] = field(default_factory=dict)
     patches: dict[str, list[Patch]] = field(default_factory=dict)
-    # The rest of the checkpoint, if it is one's diffusion model. ComfyUI reads that too, to detect and build the model.
-    surroundings: StateDict | None = None
-    # The loader's profile, if that covers this part; or else why it does not.
+    # For a checkpoint's diffusion model, the rest of the file. ComfyUI reads that too, to detect and build the model.
+    other_tensors: StateDict | None = None
+    # The loader's profile if it covers this part, and otherwise the library's reason for rejecting it.
     profile: Path | None = None
-    profile_misfit: str | None = None
+    profile_error: str | None = None
     is_converted: bool = False
+    card: Card = field(default_factory=Card)  # The report of the conversion.
 
     def prefixed(self) -> StateDict:
         return {self.prefix + key: tensor for key, tensor in self.tensors.items()}
 
     def as_loaded(self, tensors: StateDict) -> tuple[StateDict, str]:
-        """The state dict and the prefix that ComfyUI's loader would work with, if the part held `tensors`."""
-        if self.surroundings is None:
+        """Returns the state dict and prefix that ComfyUI's loader would see if the part contained `tensors`."""
+        if self.other_tensors is None:
             return dict(tensors), ""
-        return {**self.surroundings, **{self.prefix + key: tensor for key, tensor in tensors.items()}}, self.prefix
+        return {**self.other_tensors, **{self.prefix + key: tensor for key, tensor in tensors.items()}}, self.prefix
 
 
 class Place(NamedTuple):
-    """The entry of a part that holds a model's weight, and the rows of it, if ComfyUI splits the entry."""
+    """The tensor of a part that a model's weight comes from, and which rows if ComfyUI splits that tensor."""
 
     part: Part
     key: str
@@ -78,12 +82,12 @@ class Place(NamedTuple):
 
 
 def take(tensors: StateDict, prefix: str) -> StateDict:
-    """Moves the entries under `prefix` to a new state dict, without it."""
+    """Moves the entries under `prefix` to a new state dict, and removes the prefix."""
     return {key.removeprefix(prefix): tensors.pop(key) for key in list(tensors) if key.startswith(prefix)}
 
 
 class WatchedDict(dict[str, Any]):
-    """Remembers which keys were read, taken or asked for."""
+    """Remembers which keys were read, removed or tested for."""
 
     def __init__(self, entries: Mapping[str, Any]) -> None:
         super().__init__(entries)
@@ -111,15 +115,15 @@ class Tracer:
 
     def __init__(self, parts: Iterable[Part]) -> None:
         self._places: dict[int, Place] = {}
-        self._ghosts: list[StateDict] = []
+        self._meta_tensors: list[StateDict] = []
         for part in parts:
-            ghosts = {key: ghost(tensor) for key, tensor in part.tensors.items()}
-            self._places.update({id(tensor): Place(part, key) for key, tensor in ghosts.items()})
-            self._ghosts.append({part.prefix + key: tensor for key, tensor in ghosts.items()})
+            meta_tensors = {key: meta_copy(tensor) for key, tensor in part.tensors.items()}
+            self._places.update({id(tensor): Place(part, key) for key, tensor in meta_tensors.items()})
+            self._meta_tensors.append({part.prefix + key: tensor for key, tensor in meta_tensors.items()})
 
     def state_dicts(self) -> list[StateDict]:
-        """One for each part, with its prefix."""
-        return [dict(ghosts) for ghosts in self._ghosts]
+        """Returns one state dict for each part, with its prefix."""
+        return [dict(meta_tensors) for meta_tensors in self._meta_tensors]
 
     def places(self, renamed: Mapping[str, torch.Tensor], prefix: str = "") -> dict[str, Place]:
         found = {prefix + name: self._place(tensor) for name, tensor in renamed.items()}
@@ -137,8 +141,8 @@ class Tracer:
         return self._places[id(whole)]._replace(rows=(0, start, len(tensor)))
 
 
-def ghost(tensor: torch.Tensor) -> torch.Tensor:
-    """A matrix on the meta device. A vector or a scalar is copied: ComfyUI parses some, and keeps some on the CPU."""
-    # An inference tensor knows neither what it is a view of, nor how often it was written.
+def meta_copy(tensor: torch.Tensor) -> torch.Tensor:
+    """Copies a matrix's shape to the meta device. Vectors and scalars keep their data, because ComfyUI reads some."""
+    # Inference tensors track neither their base tensor nor their version, and the callers need both.
     with torch.inference_mode(False):
         return tensor.clone() if tensor.ndim < 2 else torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

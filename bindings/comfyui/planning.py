@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from . import sizes
+from . import sizes, wording
 from .library import FORMATS, loadquant
 from .machine import Machine, Shapes
 from .merging import Lora
 from .parts import Part
-from .reporting import Report
+from .reporting import Card
 
 
 @dataclass(frozen=True)
@@ -30,35 +30,38 @@ class Settings:
     loras: tuple[Lora, ...] = ()
     profile: Path | None = None
     on_cpu: bool = False
-    # The switch has put us behind a stock loader, so nobody has chosen these settings for this file.
-    behind_stock: bool = False
-    weight_dtype: str = "default"  # That loader's input. It holds if nothing is converted.
-    left_because: str | None = None  # Why nothing is to be converted, such as a node that needs exact weights.
+    # True when a proxy runs in place of a built-in loader, so the user did not choose these settings for this file.
+    from_switch: bool = False
+    weight_dtype: str = "default"  # The built-in loader's input. It applies if nothing is converted.
+    skip_reason: str | None = None  # Why nothing may be converted, such as a node that needs the exact weights.
+    is_for_file: bool = False  # True when the result is saved for ComfyUI's built-in loaders.
 
 
 @dataclass
 class Plan:
     options: dict[str, Any]
     decisions: dict[str, str] = field(default_factory=dict)  # Each converted weight's format.
-    is_quantized: bool = False  # Whether some layers stay because they are quantized already.
-    notes: Report = field(default_factory=Report)
-    left_because: str | None = None  # Why the library is not even to be called.
+    notes: Card = field(default_factory=Card)
+    skipped: tuple[str, str] | None = None  # A code and an explanation, if the library is not to be called at all.
 
-    def leave(self, reason: str) -> None:
-        self.left_because, self.decisions, self.notes = reason, {}, Report()
+    def skip(self, code: str, explanation: str) -> None:
+        self.skipped, self.decisions, self.notes = (code, explanation), {}, Card()
 
 
 def options_for(part: Part, settings: Settings, machine: Machine) -> dict[str, Any]:
     # A comma inside braces belongs to its pattern.
     patterns = re.findall(r"(?:\{[^}]*\}|[^,\s])+", settings.exclude)
     budget = sizes.budget(settings.budget)
-    # ComfyUI loads any layer in floats.
+    # When a built-in loader has loaded a file, ComfyUI's LoRA node silently skips its quantized embeddings.
+    held = dict.fromkeys(part.embeddings if settings.is_for_file else (), "LoRAs would not apply to it")
+    held.update(dict.fromkeys(sorted(part.unquantizable), "this ComfyUI cannot load it quantized"))
+    # ComfyUI can load every layer as floats, so decoding needs no exceptions.
     is_decoding = settings.format in FORMATS and FORMATS[settings.format]["is_float"]
     return {
         "engine": "comfyui",
         "format": settings.format,
         "recipe": os.path.expanduser(settings.recipe.strip()) or "auto",
-        "budget": f"{machine.room}b" if budget == "gpu" else budget,
+        "budget": f"{machine.weight_memory}b" if budget == "gpu" else budget,
         "exclude": patterns or None,
         "requantize": settings.requantize,
         "profile": part.profile and str(part.profile),
@@ -68,12 +71,12 @@ def options_for(part: Part, settings: Settings, machine: Machine) -> dict[str, A
         "measured": machine.working,
         "weight_only": part.is_text_encoder,
         "checked": True,
-        "held": None if is_decoding else dict.fromkeys(part.unquantizable, "this ComfyUI does not load it quantized"),
+        "held": None if is_decoding else held,
     }
 
 
 def offer_profile(parts: Sequence[Part], profile: Path | None, must_fit: bool = True) -> None:
-    """Gives the profile to the parts that it covers. With `must_fit`, it is an error if there are none."""
+    """Assigns the profile to the parts that it covers. With `must_fit`, raises an error if it covers none."""
     if profile is None:
         return
     for part in parts:
@@ -84,53 +87,56 @@ def offer_profile(parts: Sequence[Part], profile: Path | None, must_fit: bool = 
         except loadquant.LoadquantError as refusal:
             if refusal.code != loadquant.ErrorCode.INVALID_OPTIONS:
                 raise
-            part.profile_misfit = str(refusal)
+            part.profile_error = str(refusal)
     if must_fit and all(part.profile is None for part in parts):
-        raise loadquant.LoadquantError(str(parts[0].profile_misfit), loadquant.ErrorCode.INVALID_OPTIONS)
+        raise loadquant.LoadquantError(
+            f"{profile.name}: this profile was recorded on a different model. Choose another profile, or none",
+            loadquant.ErrorCode.INVALID_OPTIONS,
+        ) from loadquant.LoadquantError(str(parts[0].profile_error))
 
 
 def plan_part(part: Part, settings: Settings, machine: Machine) -> Plan:
-    plan = Plan(options_for(part, settings, machine), left_because=settings.left_because)
-    if plan.left_because:
+    plan = Plan(options_for(part, settings, machine))
+    if settings.skip_reason:
+        plan.skip("needs-exact-weights", settings.skip_reason)
         return plan
     report = _decide(part, plan, machine)
-    plan.is_quantized = bool(report.kept_quantized)
-    # A text encoder's own loader always converts. Behind a stock loader, that is to make room for a faster model.
-    has_reason = bool(plan.decisions) and (not settings.behind_stock or machine.has_faster)
+    # The text encoder loader always converts. The switch converts one only to leave more memory for a faster model.
+    has_reason = bool(plan.decisions) and (not settings.from_switch or machine.has_faster)
     if not plan.decisions and _only_loads_plain(part):
-        plan.leave("ComfyUI does not load it quantized.")
-    elif settings.behind_stock and sum(kept["layers"] for kept in report.kept_quantized) >= max(1, len(plan.decisions)):
+        plan.skip("not-supported", "ComfyUI can only run this model unquantized.")
+    elif settings.from_switch and sum(kept["layers"] for kept in report.kept_quantized) >= max(1, len(plan.decisions)):
         _requantize_if_slow(part, plan, machine, report)
     elif settings.format == "auto" and plan.options["budget"] is None and not has_reason:
         _convert_only_to_fit(part, plan, machine)
     if settings.weight_dtype.startswith("fp8") and plan.decisions:
         bytes_if_cast = sum(tensor.numel() for tensor in part.tensors.values())
         if not _gains(_decide(part, plan, machine), bytes_if_cast):
-            plan.leave("it would be neither faster nor smaller than under the loader's weight_dtype.")
+            plan.skip("weight-dtype", "The loader's weight_dtype already makes it as small and as fast.")
 
     formats = set(plan.decisions.values())
-    # The timings are of quantized products, which a text encoder does not use. Its own test has passed.
+    # The timings are of quantized matmuls, which a text encoder does not use. Its shapes have their own test.
     failures = [] if part.is_text_encoder and machine.is_timed else machine.failures(formats)
-    if failures and settings.behind_stock:
-        plan.leave(failures[0])
+    if failures and settings.from_switch:
+        plan.skip("format-fails", "")
+        plan.notes.warn("format-fails", f"{failures[0]} Choose another format in the loadquant settings.")
         return plan
     if failures and machine.is_timed:
         raise loadquant.LoadquantError(
-            f"{part.path.name}: {failures[0]}. Choose auto or another format. "
-            "To make a file for another machine, use the command `loadquant convert`.",
+            f"{part.path.name}: {failures[0]} Choose auto or another format. "
+            "To make a file for another machine, use the command `loadquant convert`",
             loadquant.ErrorCode.UNSUPPORTED,
         )
     for failure in failures:
-        plan.notes.warn(failure)
-    if plan.decisions and part.profile_misfit:
-        plan.notes.warn(f"this part is rounded without the profile: {part.profile_misfit}")
-    if part.is_text_encoder and not formats.isdisjoint(machine.timings):
-        plan.notes.summary.append("ComfyUI multiplies text encoders at full precision.")
+        plan.notes.warn("format-not-tested", failure)
+    if plan.decisions and part.profile_error:
+        text = "The profile has no recording of this model, so it was quantized without calibration."
+        plan.notes.warn("profile-not-used", text, [part.profile_error])
     return plan
 
 
 def _decide(part: Part, plan: Plan, machine: Machine) -> loadquant.Report:
-    """Fills in the decisions for the plan's present options."""
+    """Fills in the decisions for the plan's current options."""
     # A diffusion model never gets a format that has failed its timing.
     usable = machine.working if machine.is_timed and not part.is_text_encoder else machine.timings
 
@@ -156,41 +162,42 @@ def _gains(report: loadquant.Report, bytes_otherwise: int) -> bool:
 
 
 def _requantize_if_slow(part: Part, plan: Plan, machine: Machine, report: loadquant.Report) -> None:
-    """A second rounding adds to the error, so it must gain something."""
+    """Converts an already quantized file only if that makes it faster or smaller, because the errors add up."""
     commonest = report.kept_quantized[0]
-    cause = f"it is {commonest['layout']} already"
+    layout = commonest["layout"]
+    cause = "."
     if commonest["is_fast"]:
-        cause += ", which is fast on this machine"
+        cause = ", which is fast on this machine."
     elif not part.is_text_encoder and all(kept["bits"] == 8 for kept in report.kept_quantized):
         plan.options["requantize"] = True
         if _gains(_decide(part, plan, machine), report.bytes_after):
-            plan.notes.highlight(f"Requantized, since {commonest['layout']} is slow here. The two roundings add up.")
+            text = f"The file was already in {layout}, which is slow on this machine, so it was quantized again."
+            plan.notes.note("slow-source-format", f"{text} An unquantized file gives slightly better quality.")
             return
         fits = plan.options["budget"] is not None and not plan.decisions
-        cause += ", and it fits the budget" if fits else ", and converting it would gain nothing"
-    plan.leave(f"{cause}. Only a loadquant loader with requantize converts it.")
+        cause = ", and fits in your memory budget." if fits else ", and converting it would gain nothing."
+    plan.skip("already-quantized", f"The file is in {layout}{cause} {wording.HOW_TO_REQUANTIZE}")
     if plan.options["budget"] is not None:
-        for warning in report.warnings:
-            plan.notes.warn(warning)
+        wording.add_warnings(plan.notes, report)
 
 
 def _convert_only_to_fit(part: Part, plan: Plan, machine: Machine) -> None:
-    """With no format faster, a conversion is worth its error only if ComfyUI would otherwise swap the weights."""
+    """When no format is faster, converts a model only if ComfyUI would otherwise have to offload its weights."""
     tensors = part.tensors.values()
     stored = sum(tensor.nbytes for tensor in tensors)
     wide_floats = (tensor for tensor in tensors if tensor.is_floating_point() and tensor.itemsize > 1)
     loaded = stored + sum(tensor.numel() * (machine.dtype.itemsize - tensor.itemsize) for tensor in wide_floats)
-    room = f"the {machine.room / 2**30:.1f} GiB that ComfyUI has for weights"
-    if loaded <= machine.room:
+    if loaded <= machine.weight_memory:
         if plan.decisions:
-            plan.leave(f"no format is faster on this machine, and it fits in {room}.")
+            plan.skip("no-format", wording.CAUSES["no-format"])
         return
     before = dict(plan.options)
-    # The library counts stored bytes. Below 8 bits nothing goes unasked.
-    plan.options["budget"] = f"{max(1, min(machine.room, machine.room * stored // loaded))}b"
+    # The library's budget counts stored bytes. Formats below 8 bits are only used when the user asks for them.
+    plan.options["budget"] = f"{max(1, min(machine.weight_memory, machine.weight_memory * stored // loaded))}b"
     plan.options["measured"] = machine.working_in_8_bits
     _decide(part, plan, machine)
     if plan.decisions:
-        plan.notes.highlight(f"No format is faster here. It is converted only because it would not fit in {room}.")
+        memory = f"the {machine.weight_memory / 2**30:.1f} GiB that ComfyUI has for models"
+        plan.notes.note("quantized-to-fit", f"It was quantized only because it would not fit in {memory}.")
     else:
         plan.options = before

@@ -1,8 +1,7 @@
-"""Records a profile while ComfyUI samples or encodes, and finds the profiles that there are."""
+"""Records a calibration profile while ComfyUI samples or encodes, and registers the profiles' folder."""
 
 from __future__ import annotations
 
-import logging
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,13 +12,24 @@ import comfy.patcher_extension
 import folder_paths
 import torch
 
+from . import status
 from .internals import unfused
 from .library import loadquant
+from .reporting import Card, Report
 
 FOLDER, SUFFIX = "loadquant_profiles", ".safetensors"
-# A `loadquant_profiles` entry in extra_model_paths.yaml comes first, and so gets the new ones.
+# A `loadquant_profiles` entry in extra_model_paths.yaml is listed first, so new profiles are written there.
 folder_paths.add_model_folder_path(FOLDER, str(Path(folder_paths.models_dir, FOLDER)))
 folder_paths.folder_names_and_paths[FOLDER][1].add(SUFFIX)
+
+MODEL, CLIP = "diffusion_model.", "text_encoder."
+TITLES = {MODEL: "Profile of the diffusion model", CLIP: "Profile of the text encoder"}
+ADVICE = {
+    MODEL: "Generate a few more images, with different prompts.",
+    CLIP: "Run a few more long prompts. A prompt is only recorded when its text changes.",
+}
+# This only scales the progress bar. The library decides whether a profile has enough.
+ENOUGH_TOKENS = 1024
 
 
 def path_for(name: str) -> Path:
@@ -27,42 +37,98 @@ def path_for(name: str) -> Path:
     stem = name.strip().removesuffix(SUFFIX).replace("\\", "/")
     path = (folder / (stem + SUFFIX)).resolve()
     if not stem or stem.endswith("/") or not path.is_relative_to(folder):
-        raise loadquant.LoadquantError(f"{name!r} is no name for a file in {FOLDER}")
+        raise loadquant.LoadquantError(
+            f"invalid profile name {name!r}. Use a plain name such as flux; the file is saved in models/{FOLDER}"
+        )
     return path
 
 
-def recording_model(model: Any, path: Path) -> Any:
-    def sample(executor: Any, *arguments: Any, **options: Any) -> Any:
-        # Not `model`, since a later node may have made a second copy.
-        with _recording(executor.class_obj.model_patcher.model.diffusion_model, "diffusion_model.", path):
-            return executor(*arguments, **options)
+class Recorder:
+    """Adds each run of one Record Profile node's models to its file, and keeps that node's report up to date."""
 
-    clone = model.clone()
-    clone.add_wrapper_with_key(comfy.patcher_extension.WrappersMP.OUTER_SAMPLE, "loadquant", sample)
-    return clone
+    def __init__(self, path: Path) -> None:
+        self._path, self._existed = path, path.exists()
+        self._cards: dict[str, Card] = {}
+        self._publish = status.publisher()
 
+    def attach(self, model: Any, clip: Any) -> tuple[Any, Any]:
+        """Returns clones that record. Either argument may be None."""
+        model = None if model is None else self._recording_model(model)
+        clip = None if clip is None else self._recording_clip(clip)
+        self._publish(Report([*self._cards.values()]))
+        return model, clip
 
-def recording_clip(clip: Any, path: Path) -> Any:
-    encoder, original = clip.cond_stage_model, clip.patcher.get_model_object("encode_token_weights")
+    def _recording_model(self, model: Any) -> Any:
+        def sample(executor: Any, *arguments: Any, **options: Any) -> Any:
+            # This may not be `model`, because a later node may have made a second copy.
+            with self._recording(executor.class_obj.model_patcher.model.diffusion_model, MODEL):
+                return executor(*arguments, **options)
 
-    def encode(*arguments: Any, **options: Any) -> Any:
-        with _recording(encoder, "text_encoder.", path):
-            return original(*arguments, **options)
+        self._prepare(model.model.diffusion_model, MODEL)
+        clone = model.clone()
+        clone.add_wrapper_with_key(comfy.patcher_extension.WrappersMP.OUTER_SAMPLE, "loadquant", sample)
+        return clone
 
-    clone = clip.clone()
-    clone.patcher.add_object_patch("encode_token_weights", encode)
-    return clone
+    def _recording_clip(self, clip: Any) -> Any:
+        encoder, original = clip.cond_stage_model, clip.patcher.get_model_object("encode_token_weights")
 
+        def encode(*arguments: Any, **options: Any) -> Any:
+            with self._recording(encoder, CLIP):
+                return original(*arguments, **options)
 
-@contextmanager
-def _recording(module: torch.nn.Module, prefix: str, path: Path) -> Iterator[None]:
-    """Adds one run to the file. A run that fails or is cancelled adds nothing."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with loadquant.record(module, add_to=path, prefix=prefix) as profile, unfused():
-        yield
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        profile.save(path)
-    logging.info("loadquant: added a run to %s", path)
-    for warning in caught:
-        logging.warning("loadquant: %s", warning.message)
+        self._prepare(encoder, CLIP)
+        clone = clip.clone()
+        clone.patcher.add_object_patch("encode_token_weights", encode)
+        return clone
+
+    def _prepare(self, module: torch.nn.Module, prefix: str) -> None:
+        """Checks the existing file now, so that the error appears on this node and before any sampling."""
+        self._open(module, prefix)
+        self._cards[prefix] = self._card(prefix, "waiting", "Waiting for a run", "Nothing new has been recorded yet.")
+
+    def _open(self, module: torch.nn.Module, prefix: str) -> Any:
+        try:
+            return loadquant.record(module, add_to=self._path, prefix=prefix)
+        except loadquant.LoadquantError as cause:
+            if cause.code != loadquant.ErrorCode.INVALID_OPTIONS:
+                raise
+            raise loadquant.LoadquantError(
+                f"{self._path.name}: this profile was recorded on a different model. Choose another name", cause.code
+            ) from cause
+
+    @contextmanager
+    def _recording(self, module: torch.nn.Module, prefix: str) -> Iterator[None]:
+        """Adds one run to the file. A run that fails or is cancelled adds nothing."""
+        with self._open(module, prefix) as profile, unfused():
+            yield
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            profile.save(self._path)
+        self._cards[prefix] = card = self._progress(module, prefix)
+        card.details += [str(warning.message) for warning in caught]
+        self._publish(Report([*self._cards.values()]))
+
+    def _progress(self, module: torch.nn.Module, prefix: str) -> Card:
+        # A file may cover several models. A plan for this model's layers makes the library count only their tokens.
+        widths = {name: getattr(layer, "in_features", None) for name, layer in module.named_modules()}
+        layers = {
+            f"{prefix}{name.replace('_orig_mod.', '')}.weight": torch.empty(16, width, device="meta")
+            for name, width in widths.items()
+            if isinstance(width, int)
+        }
+        plan = loadquant.plan(layers, recipe="all-linear", format="int8", target="none", profile=self._path)
+        tokens = plan.profile["tokens"] if plan.profile else 0
+        if tokens == 0 or "too-few-tokens" in plan.warning_codes:
+            card = self._card(prefix, "recording", "Not enough recorded yet", ADVICE[prefix])
+        else:
+            advice = "A few more varied prompts improve it. Then press R, and choose it as a loader's profile."
+            card = self._card(prefix, "recorded", "Enough recorded", advice)
+        card.add_fact("Recorded", f"{tokens:,} tokens", hint=f"At least {ENOUGH_TOKENS:,} are needed.")
+        card.bar = min(1, tokens / ENOUGH_TOKENS)
+        return card
+
+    def _card(self, prefix: str, code: str, headline: str, explanation: str) -> Card:
+        card = Card(TITLES[prefix], self._path.name, code, headline, explanation)
+        if self._existed:
+            card.note("existing-profile", "Runs are added to an existing file. Choose a new name to start again.")
+        return card

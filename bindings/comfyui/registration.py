@@ -1,4 +1,4 @@
-"""Gives ComfyUI the nodes and the switch."""
+"""Registers the nodes, the proxy loaders and the status route with ComfyUI."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from . import nodes, twins
+from . import nodes, proxies, status
 from .comparing import LoadquantCompare
 from .library import PROBLEM
 
@@ -26,16 +26,17 @@ if PROBLEM is not None:
     logging.warning("loadquant: %s", PROBLEM)
     for node in _TITLES:
         node.DESCRIPTION = PROBLEM
-        # No format is listed now. ComfyUI would refuse a saved one before the node could say what is missing.
+        # Without the library no formats are listed, and ComfyUI would reject a saved one before the node could explain.
         node.VALIDATE_INPUTS = staticmethod(lambda format=None: True)
 _HERE = Path(__file__).parent
 _FOLDER = next((folder for folder in (_HERE, *_HERE.parents) if folder.parent.name == "custom_nodes"), _HERE).name
 if re.search(r"[^!-~]", _FOLDER):
     logging.warning(
-        "loadquant: ComfyUI serves no scripts from a folder whose name has a space or a letter beyond ASCII, so the "
-        "settings and verdicts will not show. Rename '%s' to loadquant.",
+        "loadquant: The settings and the sidebar tab will be missing, because ComfyUI does not serve scripts from a "
+        "folder whose name has spaces or non-ASCII letters. Rename '%s' to loadquant.",
         _FOLDER,
     )
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (*_TITLES, *twins.install())}
+status.install()
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (*_TITLES, *proxies.install())}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: title for node, title in _TITLES.items()}

@@ -1,4 +1,4 @@
-"""Reads the sizes that people type into ComfyUI's fields and environment variables."""
+"""Parses the sizes that people type into ComfyUI's fields and environment variables."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+(,\d{3}(?![\d,])|\.| *[kmb])")
 
 
 def budget(typed: str) -> str | None:
-    """The library's spelling of a budget, or None if there is none.
+    """Returns a budget in the library's syntax, or None for no budget.
 
     A bare number gets the only unit in which it is a plausible size: 12 and 12288 are both 12 GiB, as cards are sold.
     """
@@ -25,7 +25,7 @@ def budget(typed: str) -> str | None:
 def gigabytes(typed: str) -> float:
     size = re.fullmatch(rf"({NUMBER}) *(?:([mgt])i?b?)?", _without_commas(typed))
     if size is None:
-        raise ValueError(f"Invalid size {typed!r}. Use a number of gigabytes, such as 40.")
+        raise ValueError(f"invalid cache size {typed!r}. Use a number of gigabytes, such as 40")
     return float(size[1]) * {"m": 1e-3, "t": 1e3}.get(size[2], 1)
 
 

@@ -1,12 +1,10 @@
-"""What the nodes' inputs and outputs are made of."""
+"""Helpers for declaring the nodes' inputs and for finding the files that they name."""
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import folder_paths
 
@@ -20,7 +18,7 @@ def socket(kind: object, tooltip: str, **options: object) -> Input:
 
 
 def model_names(folder: str) -> list[str]:
-    """ComfyUI's list, and the indexes of the sharded models in it."""
+    """Returns ComfyUI's list of files, plus the index files of any sharded models."""
     names: list[str] = folder_paths.get_filename_list(folder)
     indexes = {
         os.path.join(subfolder, index.name)
@@ -32,22 +30,16 @@ def model_names(folder: str) -> list[str]:
 
 
 def gguf_names(folder: str) -> list[str]:
-    """ComfyUI does not list these."""
+    """Returns the GGUF files, which ComfyUI does not list."""
     names = (name for root in folder_paths.get_folder_paths(folder) for name in folder_paths.recursive_search(root)[0])
     return [name for name in names if name.lower().endswith(".gguf")]
 
 
 def model_file(folder: str, tooltip: str, more_names: Sequence[str] = ()) -> Input:
     return socket(
-        sorted({*model_names(folder), *more_names}), f"{tooltip} For a sharded model, its index or any shard."
+        sorted({*model_names(folder), *more_names}), f"{tooltip} If it is split into several files, choose any of them."
     )
 
 
 def path_of(folder: str, name: str) -> Path:
     return Path(folder_paths.get_full_path_or_raise(folder, name))
-
-
-def shown(report: str, *outputs: object) -> dict[str, Any]:
-    """A node's result, with the report on the node, in the log and as the last output."""
-    logging.info("loadquant: %s", report)
-    return {"ui": {"text": [report]}, "result": (*outputs, report)}

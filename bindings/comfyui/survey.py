@@ -1,4 +1,4 @@
-"""Asks ComfyUI what a file holds, how it would load it and which weights a LoRA names, all without weight data."""
+"""Asks ComfyUI what a file contains, how it would be loaded and which weights a LoRA targets, without weight data."""
 
 from __future__ import annotations
 
@@ -17,12 +17,13 @@ import comfy.utils
 import torch
 
 from .fusing import rename_lazily
+from .host import read_file
 from .internals import reads_markers, trace_load, with_all_weights
 from .library import loadquant
 from .logs import quietly
 from .merging import Lora, attach
 from .parts import MARKER, Part, Place, StateDict, Tracer, WatchedDict, take
-from .reporting import Report
+from .reporting import Card
 
 META = torch.device("meta")
 CPU = torch.device("cpu")
@@ -34,7 +35,7 @@ PROBE = "loadquant_probe" + MARKER
 
 @dataclass
 class LoraTargets:
-    """LoRA key -> the model's weight -> the file's entry."""
+    """Maps a LoRA's keys to the model's weights (`key_map`), and those to the file's tensors (`places`)."""
 
     key_map: dict[str, Any] = field(default_factory=dict)
     places: dict[str, Place] = field(default_factory=dict)
@@ -45,24 +46,23 @@ class LoraTargets:
         self.places.update(_model_places(part, config))
 
     def add_text_encoder(self, model: torch.nn.Module, parts: Sequence[Part], places: dict[str, Place]) -> None:
-        """Also notes in each part which weights ComfyUI would not load quantized."""
+        """Also records in each part which weights ComfyUI would not load quantized."""
         _note_unquantizable(model, parts, places)
         comfy.lora.model_lora_keys_clip(with_all_weights(model), self.key_map)
         self.places.update(places)
 
-    def attach(self, loras: Sequence[Lora]) -> Report:
-        report = Report()
+    def attach(self, loras: Sequence[Lora]) -> list[Card]:
+        cards = []
         for lora in loras:
-            loadquant.model_files(lora.path)  # It refuses an unfinished download.
-            tensors = comfy.utils.load_torch_file(str(lora.path), safe_load=True)
-            watched = WatchedDict(comfy.lora_convert.convert_lora(tensors))
+            loadquant.model_files(lora.path)  # This raises an error for an unfinished download.
+            watched = WatchedDict(comfy.lora_convert.convert_lora(read_file(str(lora.path))[0]))
             changes = comfy.lora.load_lora(watched, self.key_map, log_missing=False)
-            report.extend(attach(lora, changes, watched.unread, self.places))
-        return report
+            cards.append(attach(lora, changes, watched.unread, self.places))
+        return cards
 
 
 def survey_diffusion_model(part: Part) -> None:
-    """Notes in `part` which weights ComfyUI would not load quantized, and the shapes of the others."""
+    """Records in `part` which weights ComfyUI would not load quantized, and the shapes of the others."""
     config, model = build_without_data(*part.as_loaded(part.tensors), part.metadata, is_marked=True)
     _note_unquantizable(model, [part], _model_places(part, config))
 
@@ -75,23 +75,25 @@ def _note_unquantizable(model: torch.nn.Module, parts: Sequence[Part], places: d
     for name, place in places.items():
         module = modules.get(name.rpartition(".")[0])
         is_embedding = isinstance(module, torch.nn.Embedding)
-        if place.rows is None and reads_markers(module) and (not is_embedding or loads_int8_tables()):
+        if is_embedding:
+            place.part.embeddings.add(place.key)
+        if place.rows is None and reads_markers(module) and (not is_embedding or loads_int8_embeddings()):
             place.part.unquantizable.discard(place.key)
             if module is not None and hasattr(module, "in_features"):
                 place.part.shapes[place.key] = module.out_features, module.in_features
 
 
 @cache
-def loads_int8_tables() -> bool:
-    """Tries one. A ComfyUI that knows only other formats for a table takes the codes for values, with no error."""
+def loads_int8_embeddings() -> bool:
+    """Tests a small embedding. A ComfyUI without INT8 embeddings silently treats the codes as values."""
     values = torch.linspace(-1, 1, 64).reshape(4, 16)
     state = {"table.weight": values}
     loadquant.quantize_state_dict(state, recipe="all-linear", format="int8-convrot", target="none", backend="cpu")
     try:
-        table = comfy.ops.mixed_precision_ops(compute_dtype=torch.float32).Embedding(4, 16, dtype=torch.float32)
-        torch.nn.ModuleDict({"table": table}).load_state_dict(state, strict=False)
-        return torch.allclose(table(torch.arange(4), out_dtype=torch.float32), values, atol=0.05)
-    except Exception:  # Each version fails in its own way.
+        embedding = comfy.ops.mixed_precision_ops(compute_dtype=torch.float32).Embedding(4, 16, dtype=torch.float32)
+        torch.nn.ModuleDict({"table": embedding}).load_state_dict(state, strict=False)
+        return torch.allclose(embedding(torch.arange(4), out_dtype=torch.float32), values, atol=0.05)
+    except Exception:  # Each version of ComfyUI raises something different.
         return False
 
 
@@ -102,9 +104,9 @@ def model_config(tensors: StateDict, metadata: dict[str, str], prefix: str = "")
 def build_without_data(
     file: StateDict, prefix: str, metadata: dict[str, str], is_marked: bool = False
 ) -> tuple[Any, Any]:
-    """ComfyUI's config and model for the diffusion model in `file`. Building may take entries out of `file`.
+    """Returns ComfyUI's config and model for the diffusion model in `file`, and may remove entries from `file`.
 
-    `is_marked` gives the layers that ComfyUI builds for a file with a marker.
+    With `is_marked`, the model has the layer classes that ComfyUI uses for a quantized file.
     """
     with quietly():
         config = model_config(file, metadata, prefix)
@@ -118,7 +120,7 @@ def build_without_data(
 
 
 def with_markers(tensors: StateDict, metadata: dict[str, str], prefix: str = "") -> StateDict:
-    """Has ComfyUI turn the older ways of marking quantized layers into markers. The header's list is spent."""
+    """Converts the older ways of marking quantized layers to markers, and removes their list from `metadata`."""
     legacy = [key.removesuffix("scaled_fp8") for key in tensors if key.rpartition(".")[2] == "scaled_fp8"]
     if "_quantization_metadata" in metadata:
         markers, _ = comfy.utils.convert_old_quants({}, "", metadata=metadata)
@@ -134,20 +136,23 @@ def with_markers(tensors: StateDict, metadata: dict[str, str], prefix: str = "")
 
 
 def diffusion_part(path: Path, tensors: StateDict, metadata: dict[str, str], may_be_checkpoint: bool = False) -> Part:
-    """The diffusion model under ComfyUI's own names. If it is a checkpoint's, the rest is in its `surroundings`."""
+    """Returns the diffusion model under ComfyUI's own names. The rest of a checkpoint goes into `other_tensors`."""
     prefix = comfy.model_detection.unet_prefix_from_state_dict(tensors)
     own_prefix = prefix if any(key.startswith(prefix) for key in tensors) else ""
     rest = with_markers(tensors, metadata, own_prefix)
     # ComfyUI's checkpoint loader reads a file that fails this test as a diffusion model alone.
     is_checkpoint = may_be_checkpoint and model_config(rest, metadata, prefix) is not None
-    own, surroundings = take(rest, own_prefix), rest if is_checkpoint else None
-    part = Part("Diffusion model", path, own, metadata, own_prefix, surroundings=surroundings)
-    # A copy without the tensors, since a reference to `part` would be a cycle that keeps them alive.
+    own, other_tensors = take(rest, own_prefix), rest if is_checkpoint else None
+    part = Part("Diffusion model", path, own, metadata, own_prefix, other_tensors=other_tensors)
+    # This uses a copy without the tensors, because a reference to `part` would keep them alive.
     part.detect = partial(_detect, replace(part, tensors={}))
     if part.detect(part.tensors) is None:
         _rename_diffusers(part)
     if part.detect(part.tensors) is None:
-        raise loadquant.LoadquantError(f"{path.name}: ComfyUI does not recognise a diffusion model in it")
+        raise loadquant.LoadquantError(
+            f"{path.name}: ComfyUI does not recognise a diffusion model in this file. Check that it is the right kind "
+            "of file for this loader, or update ComfyUI"
+        )
     rest.update(_take_text_encoder(part))
     return part
 
@@ -159,7 +164,7 @@ def _detect(part: Part, tensors: StateDict) -> object:
 
 
 def _take_text_encoder(part: Part) -> StateDict:
-    """SAM3's text encoder lies under the model's prefix. Its keys are those that the model's config sets aside."""
+    """Removes and returns a text encoder that is stored under the diffusion model's prefix, as SAM3's is."""
     file, prefix = part.as_loaded(part.tensors)
     config = model_config(file, part.metadata, prefix)
     inside = [key for key in part.tensors if (part.prefix + key).startswith(tuple(config.text_encoder_key_prefix))]
@@ -186,20 +191,19 @@ def _rename_diffusers(part: Part) -> None:
         return
     if is_quantized:
         raise loadquant.LoadquantError(
-            f"{part.path.name}: it is quantized under diffusers' names, and ComfyUI's renaming would lose the scales"
+            f"{part.path.name}: ComfyUI cannot load a file that was quantized for diffusers. Use the unquantized model"
         )
 
 
 def text_encoder_part(path: Path, tensors: StateDict, metadata: dict[str, str], prefix: str = "") -> Part:
-    title = f"Text encoder {prefix}".rstrip(" .")
-    return Part(title, path, tensors, metadata, prefix, is_text_encoder=True, detect=comfy.sd.detect_te_model)
+    return Part("Text encoder", path, tensors, metadata, prefix, is_text_encoder=True, detect=comfy.sd.detect_te_model)
 
 
 def survey_text_encoders(parts: Sequence[Part], build: Callable[..., Any], targets: LoraTargets) -> None:
     """`build(state_dicts, model_options=)` is ComfyUI's loader, which renames the entries in that list."""
     model, places = _trace_text_encoders(parts, build, marked=parts)
     targets.add_text_encoder(model, parts, places)
-    # ACE-Step's encoders are built by the first file's markers, and that file may end up with none.
+    # ComfyUI builds all ACE-Step encoders according to the first file, and that file may end up unquantized.
     for part in parts:
         if len(parts) > 1 and part.unquantizable != set(part.tensors):
             model, places = _trace_text_encoders(parts, build, marked=[part])
@@ -209,7 +213,7 @@ def survey_text_encoders(parts: Sequence[Part], build: Callable[..., Any], targe
 def _trace_text_encoders(
     parts: Sequence[Part], build: Callable[..., Any], marked: Sequence[Part]
 ) -> tuple[torch.nn.Module, dict[str, Place]]:
-    """The model that ComfyUI builds if the `marked` parts have a marker, and where its weights come from."""
+    """Returns the model that ComfyUI builds if the `marked` parts are quantized, and its weights' sources."""
     tracer = Tracer(parts)
     state_dicts = tracer.state_dicts()
     for part, tensors in zip(parts, state_dicts):
@@ -217,5 +221,5 @@ def _trace_text_encoders(
             tensors[PROBE] = torch.empty(0)
     with quietly():
         clip = build(state_dicts, model_options=dict(WITHOUT_DATA))
-    # Each encoder has its own rule for which file goes where, so they are loaded once more to see who gets what.
+    # Each encoder has its own rule for which file goes where, so a second, traced load finds the mapping.
     return clip.cond_stage_model, tracer.places(trace_load(clip, state_dicts))

@@ -1,6 +1,6 @@
-"""The switch: reads its settings, and rewrites a prompt so that each stock loader's twin runs in its place.
+"""The switch is the setting that quantizes every workflow. This reads it, and rewrites prompts to use proxy loaders.
 
-With the switch on or off, the rewrite also tells our own loaders when the workflow cannot use a quantized model.
+Whether the switch is on or off, the rewrite also tells our own loaders when a workflow cannot use a quantized model.
 """
 
 from __future__ import annotations
@@ -13,13 +13,13 @@ from typing import Any
 from .planning import Settings
 from .sizes import gigabytes
 
-TWIN_PREFIX = "LoadquantBehind"
-# A twin's one input of its own. It holds the switch's values, so that a change of them loads the model again.
+PROXY_PREFIX = "LoadquantBehind"
+# The extra input of a proxy loader. It holds the switch's values, so changing them makes ComfyUI load the model again.
 INPUT = "loadquant"
 # The hidden input of our own loaders. It holds the reason why the model must not be quantized.
 KEEP_INPUT = "left_because"
 OWN_LOADER = re.compile(r"Loadquant(?!Behind)\w+Loader")
-# Each value's variable in the environment, which goes first, and its ComfyUI setting.
+# The environment variable and the ComfyUI setting for each value. The variable takes precedence.
 SOURCES = {
     "format": ("LOADQUANT_ALL", "Loadquant.Format"),
     "budget": ("LOADQUANT_BUDGET", "Loadquant.Budget"),
@@ -27,20 +27,20 @@ SOURCES = {
 }
 OFF = {"", "off", "0", "false", "no", "none", "disabled"}
 ON = {"on", "1", "true", "yes", "enabled"}
-# These nodes read a model's weights to make another model, which the rounding would spoil.
+# These nodes read a model's weights to make another model, which would inherit the rounding error.
 READS_WEIGHTS = re.compile(
     r"(Model|CLIP)(Merge|Save)|(ImageOnly)?CheckpointSave|LoraSave|TrainLora|DiffControlNetLoader"
 )
 # The difference between two related models is often smaller than the rounding error.
 SUBTRACTS_WEIGHTS = re.compile(r"(Model|CLIP)MergeSubtract|LoraSave")
-# ComfyUI's weight hooks raise on a quantized model or text encoder.
+# ComfyUI's weight hooks raise an error on a quantized model or text encoder.
 HOOKS_WEIGHTS = re.compile(r"CreateHook(ModelAs)?Lora")
 
 Prompt = dict[str, Any]
 
 
 def read(environment: Mapping[str, str], saved: Mapping[str, object]) -> dict[str, str] | None:
-    """The switch's values as text, or None if it is off."""
+    """Returns the switch's values as text, or None if it is off."""
     # The quotes of `set NAME="value"` become a part of the value on Windows.
     given = {
         name: environment.get(variable) or saved.get(setting) or "" for name, (variable, setting) in SOURCES.items()
@@ -52,9 +52,14 @@ def read(environment: Mapping[str, str], saved: Mapping[str, object]) -> dict[st
     return {**values, "format": format, "budget": "" if values["budget"] in OFF else values["budget"]}
 
 
+def forced_format(environment: Mapping[str, str]) -> str | None:
+    """Returns the format, or "off", if an environment variable overrides the setting."""
+    return (read(environment, {}) or {"format": "off"})["format"] if environment.get(SOURCES["format"][0]) else None
+
+
 def settings_of(values: Mapping[str, str]) -> Settings:
     cache_gb = 0.0 if values["cache_gb"] in OFF else gigabytes(values["cache_gb"])
-    return Settings(values["format"], budget=values["budget"], cache_gb=cache_gb, behind_stock=True)
+    return Settings(values["format"], budget=values["budget"], cache_gb=cache_gb, from_switch=True)
 
 
 def rewritten(
@@ -63,7 +68,10 @@ def rewritten(
     loaders: Collection[str],
     is_control_lora: Callable[[str], bool] = lambda _: False,
 ) -> Prompt:
-    """Subgraphs are flat by now. Twins, as in the prompt that an image has saved, follow the switch as it is today."""
+    """Replaces the built-in `loaders` with proxies if the switch is on. ComfyUI has already flattened any subgraphs.
+
+    A prompt that was saved in an image may contain proxies already. Those follow the switch's current values.
+    """
     nodes = {id: _as_stock(node, loaders) for id, node in prompt.items() if _is_node(node)}
     if values is None and not any(OWN_LOADER.fullmatch(node["class_type"]) for node in nodes.values()):
         return {**prompt, **nodes}
@@ -72,20 +80,20 @@ def rewritten(
     for id, node in nodes.items():
         if OWN_LOADER.fullmatch(node["class_type"]):
             inputs = {name: value for name, value in node["inputs"].items() if name != KEEP_INPUT}
-            nodes[id] = {**node, "inputs": {**inputs, KEEP_INPUT: f"{unusable[id]}."} if id in unusable else inputs}
+            nodes[id] = {**node, "inputs": {**inputs, KEEP_INPUT: unusable[id]} if id in unusable else inputs}
         elif values is not None and node["class_type"] in loaders:
             inputs = {**node["inputs"], INPUT: json.dumps({**values, "stock_because": exact.get(id)})}
-            nodes[id] = {**node, "class_type": TWIN_PREFIX + node["class_type"], "inputs": inputs}
+            nodes[id] = {**node, "class_type": PROXY_PREFIX + node["class_type"], "inputs": inputs}
     return {**prompt, **nodes}
 
 
 def _is_node(node: object) -> bool:
-    """Anything else is left for ComfyUI to refuse."""
+    """Malformed nodes are passed through, so that ComfyUI reports them."""
     return isinstance(node, dict) and isinstance(node.get("class_type"), str) and isinstance(node.get("inputs"), dict)
 
 
 def _as_stock(node: dict[str, Any], loaders: Collection[str]) -> dict[str, Any]:
-    stock = node["class_type"].removeprefix(TWIN_PREFIX)
+    stock = node["class_type"].removeprefix(PROXY_PREFIX)
     if stock == node["class_type"] or stock not in loaders:
         return node
     return {
@@ -97,16 +105,18 @@ def _as_stock(node: dict[str, Any], loaders: Collection[str]) -> dict[str, Any]:
 
 def _references(nodes: Prompt) -> list[tuple[object, str]]:
     comparisons = (node for node in nodes.values() if node["class_type"] == "LoadquantCompare")
-    return [(node["inputs"].get("reference"), "it is the reference of a comparison") for node in comparisons]
+    return [(node["inputs"].get("reference"), "It is the reference in Compare Models.") for node in comparisons]
 
 
 def _inputs_of(nodes: Prompt, kinds: re.Pattern[str]) -> list[tuple[object, str]]:
     readers = (node for node in nodes.values() if kinds.match(node["class_type"]))
-    return [(link, f"its weights go into {node['class_type']}") for node in readers for link in node["inputs"].values()]
+    return [
+        (link, f"{node['class_type']} needs the exact weights.") for node in readers for link in node["inputs"].values()
+    ]
 
 
 def _upstream(nodes: Prompt, pending: list[tuple[object, str]]) -> dict[str, str]:
-    """Follows each link back to the loaders, and gives every node on the way that link's reason."""
+    """Follows each link back to the loaders, and assigns its reason to every node on the way."""
     reasons: dict[str, str] = {}
     while pending:
         link, reason = pending.pop()
@@ -118,11 +128,11 @@ def _upstream(nodes: Prompt, pending: list[tuple[object, str]]) -> dict[str, str
 
 
 def _read_without_a_link(nodes: Prompt, is_control_lora: Callable[[str], bool]) -> dict[str, str]:
-    """Hooks and Control-LoRAs reach a model by way of the conditioning, so every model that they could reach stays."""
+    """Hooks and Control-LoRAs reach a model through the conditioning, so no model they could reach is quantized."""
     for node in nodes.values():
         if HOOKS_WEIGHTS.match(node["class_type"]):
-            return dict.fromkeys(nodes, f"{node['class_type']} cannot patch quantized weights")
+            return dict.fromkeys(nodes, f"{node['class_type']} does not work with quantized models.")
     names = (node["inputs"].get("control_net_name") for node in nodes.values())
     found = next((name for name in names if isinstance(name, str) and is_control_lora(name)), None)
     models = [id for id, node in nodes.items() if re.search("(UNET|Diffusion|Checkpoint)Loader", node["class_type"])]
-    return {} if found is None else dict.fromkeys(models, f"the Control-LoRA {found} reads its weights")
+    return {} if found is None else dict.fromkeys(models, f"The Control-LoRA {found} needs the exact weights.")

@@ -2,17 +2,14 @@
 
 import logging
 import re
-import sys
 import tempfile
-from pathlib import Path
 
 import made_up_timings
 import pytest
 import startup
 from cpp.toolchain import require
 
-# These tests share some helpers with those of the nodes' logic.
-sys.path.append(str(Path(__file__).parents[1] / "python" / "nodes"))
+# isort: split
 from library_reports import conversions  # noqa: F401
 
 if startup.CHECKOUT:
@@ -53,6 +50,21 @@ def every_key_is_loaded(caplog):
 
 
 @pytest.fixture
+def published(monkeypatch):
+    """Each report that has been sent to the page, in order."""
+    from graph import nodes_module
+    from node_reports import ShownReport
+
+    reports = []
+
+    def publish(report):
+        reports.append(ShownReport(str(report), report.to_json()))
+
+    monkeypatch.setattr(nodes_module("status"), "publisher", lambda **_: publish)
+    return reports
+
+
+@pytest.fixture
 def small_text_encoders(monkeypatch):
     import shrinking
 
@@ -69,9 +81,9 @@ def use_timings(monkeypatch):
     measuring = nodes_module("measuring")
     measured = measuring.machine
 
-    def use(timings, room=1 << 40):
+    def use(timings, weight_memory=1 << 40):
         loaded = timings and {format: timings[format] for format in measuring.formats()}
-        machine = nodes_module("machine").Machine("a made-up card", torch.bfloat16, loaded, room)
+        machine = nodes_module("machine").Machine("a made-up card", torch.bfloat16, loaded, weight_memory)
         monkeypatch.setattr(measuring, "machine", measured if timings is None else lambda _: machine)
 
     use(made_up_timings.NOTHING_FASTER)

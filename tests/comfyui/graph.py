@@ -2,14 +2,17 @@
 
 import sys
 from functools import cache
+from pathlib import Path
 
 import comfy.model_management
 import comfy.quant_ops
+import folder_paths
 import kitchen
 import nodes
 import pytest
 import torch
 from comfy.quant_ops import QuantizedTensor
+from node_reports import shown
 from small_models import TEXT_WIDTH, saved
 from tensors import random_weight
 
@@ -36,7 +39,14 @@ def run(node_name, **inputs):
     node = nodes.NODE_CLASS_MAPPINGS[node_name]()
     with torch.inference_mode():
         outputs = getattr(node, node.FUNCTION)(**inputs)
-    return outputs.get("result") if isinstance(outputs, dict) else getattr(outputs, "args", outputs)
+    if not isinstance(outputs, dict):
+        return getattr(outputs, "args", outputs)
+    if "loadquant_cards" not in outputs["ui"]:
+        return outputs.get("result")
+    # The report takes the place of its text, which is the last output.
+    *others, text = outputs.get("result", outputs["ui"]["text"])
+    assert [text] == outputs["ui"]["text"]
+    return *others, shown(outputs["ui"])
 
 
 def nodes_module(name):
@@ -44,14 +54,14 @@ def nodes_module(name):
     return sys.modules[f"{nodes.NODE_CLASS_MAPPINGS['LoadquantSave'].__module__.rpartition('.')[0]}.{name}"]
 
 
-def behind(loader, format, budget="", **inputs):
+def with_switch(loader, format, budget="", **inputs):
     """Runs a stock loader with the switch on. Returns its outputs and the report."""
     switch = nodes_module("switch")
     values = switch.read({"LOADQUANT_ALL": format, "LOADQUANT_BUDGET": budget}, {})
     (node,) = switch.rewritten({"1": {"class_type": loader, "inputs": inputs}}, values, [loader]).values()
     with torch.inference_mode():
         result = nodes.NODE_CLASS_MAPPINGS[node["class_type"]]().load(**node["inputs"])
-    return result["result"], result["ui"]["loadquant"][0]
+    return result["result"], shown(result["ui"])
 
 
 def load(name, **settings):
@@ -60,6 +70,17 @@ def load(name, **settings):
 
 def stock_load(name):
     return run("UNETLoader", unet_name=name, weight_dtype="default")[0]
+
+
+def save_quantized(folder, prefix, **parts):
+    """Runs the save node. Returns the name under which the stock loader for `folder` lists the new file."""
+    before = set(folder_paths.get_filename_list(folder))
+    (report,) = run("LoadquantSave", filename_prefix=prefix, **parts)
+    folder_paths.filename_list_cache.clear()  # It compares the folders' times, which may be too coarse for a test.
+    (name,) = set(folder_paths.get_filename_list(folder)) - before
+    (card,) = report.cards
+    assert Path(folder_paths.get_full_path(folder, name)) == Path(folder_paths.get_output_directory(), card["file"])
+    return name
 
 
 def loras(name, strength=1.0, **more):

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import startup
 from cpp.toolchain import require
+from node_reports import shown
 from safetensors.torch import save_file
 from small_models import clip_l, flux, t5, vae
 
@@ -84,8 +85,8 @@ def stock_prompt(unet_name="flux1-dev.safetensors"):
     }
 
 
-def verdicts(result):
-    return {id: output["loadquant"][0] for id, output in result["outputs"].items() if "loadquant" in output}
+def reports_of(result):
+    return {id: shown(output) for id, output in result["outputs"].items() if "loadquant_cards" in output}
 
 
 @contextmanager
@@ -131,6 +132,10 @@ def browsing(server):
         page.set_default_timeout(90_000)
         page.route(lambda url: not url.startswith(server), lambda route: route.abort())
         ask(f"{server}/settings", NO_OVERLAYS)
-        page.goto(server)
-        page.wait_for_function("() => window.app?.extensionManager?.workflow?.activeWorkflow")
+        open_page(page, server)
         yield page
+
+
+def open_page(page, server):
+    page.goto(server)
+    page.wait_for_function("() => window.app?.extensionManager?.workflow?.activeWorkflow")

@@ -12,6 +12,9 @@ NODES = Path(__file__).resolve().parents[2] / "bindings" / "comfyui"
 CHECKOUT = os.environ.get("COMFYUI")
 STOCK_LOADER_MODULES = ["nodes_sd3", "nodes_hidream", "nodes_lt_audio", "nodes_video_model"]
 
+# These tests and their scripts share some helpers with the tests of the nodes' logic.
+sys.path.append(str(Path(__file__).parents[1] / "python" / "nodes"))
+
 
 def install(base):
     """Installs the nodes in the base directory `base`. Returns the arguments that make ComfyUI use it."""
@@ -48,8 +51,12 @@ def start_in_this_process(base):
     from comfy import cli_args
 
     cli_args.parser.parse_args(install(base), namespace=cli_args.args)
+    import folder_paths
     import nodes
 
+    # ComfyUI's main.py does this too.
+    for folder in ("checkpoints", "clip", "diffusion_models"):
+        folder_paths.add_model_folder_path(folder, os.path.join(folder_paths.get_output_directory(), folder))
     for name in STOCK_LOADER_MODULES:
         assert asyncio.run(nodes.load_custom_node(f"{CHECKOUT}/comfy_extras/{name}.py", module_parent="comfy_extras"))
     assert asyncio.run(nodes.load_custom_node(str(Path(base, "custom_nodes", "comfyui-loadquant"))))

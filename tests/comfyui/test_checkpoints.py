@@ -11,11 +11,10 @@ import comfy.model_base
 import comfy.sampler_helpers
 import comfy.utils
 import made_up_timings
-import node_phrases as phrases
 import pytest
 import torch
-from graph import behind, encode, loras, nodes_module, quantized_weights, rebuilt, run, stock_load
-from hollow_checkpoints import sam31, sdxl, stable_audio, svd, zero123
+from full_size_checkpoints import sam31, sdxl, stable_audio, svd, zero123
+from graph import encode, loras, nodes_module, quantized_weights, rebuilt, run, stock_load, with_switch
 from small_models import lora, path_of, save, saved, wan
 from sweeps import sampled
 from tensors import assert_same_state
@@ -37,7 +36,7 @@ state_of = cache(lambda build: build())
 
 @pytest.fixture
 def files(monkeypatch, small_text_encoders):
-    """State dicts that stand in for files, by name. Diffusion models are built without data."""
+    """State dicts that mock files, by name. Diffusion models are built without data."""
     files, read = {}, comfy.utils.load_torch_file
 
     def load_torch_file(path, **options):
@@ -55,7 +54,7 @@ def files(monkeypatch, small_text_encoders):
     return files
 
 
-def hollow(files, build):
+def mock_file(files, build):
     name = save("checkpoints", build.__name__, {})
     files[name] = state_of(build)
     return name
@@ -80,14 +79,14 @@ def assert_same_model(model, stock):
 
 @pytest.mark.parametrize("build", sampled(LAYER, [sdxl]))
 def test_outputs_are_those_of_the_stock_loader(files, build, tmp_path):
-    name, layer = hollow(files, build), f"diffusion_model.{LAYER[build]}"
+    name, layer = mock_file(files, build), f"diffusion_model.{LAYER[build]}"
     stock, stock_clip, _ = run("CheckpointLoaderSimple", ckpt_name=name)
     shape = next(value.shape for key, value in files[name].items() if key.endswith(f"{LAYER[build]}.weight"))
     settings = {"format": "int8", "recipe": recipe_for(build, tmp_path)}
     lora_name, _ = lora(f"for-{build.__name__}", layer, shape, 0.01)
     settings["loras"] = loras(lora_name)
     model, clip, _, report = run("LoadquantCheckpointLoader", ckpt_name=name, **settings)
-    (matched,) = (line.replace(lora_name, "") for line in report.splitlines() if lora_name in line)
+    (matched,) = (card["headline"] for card in report.cards if card["file"] == lora_name)
     assert re.findall(r"\d+", matched) == ["1"]
     for patcher in (model, rebuilt(model)):
         assert_same_model(patcher, stock)
@@ -101,27 +100,28 @@ def test_outputs_are_those_of_the_stock_loader(files, build, tmp_path):
 
 @pytest.mark.parametrize("build", sampled([stable_audio, sdxl], [sdxl]))
 def test_a_saved_model_has_what_it_needs_from_the_checkpoint(files, build, tmp_path, monkeypatch, caplog):
-    inputs = {"ckpt_name": hollow(files, build), "format": "int8", "recipe": recipe_for(build, tmp_path)}
+    inputs = {"ckpt_name": mock_file(files, build), "format": "int8", "recipe": recipe_for(build, tmp_path)}
     model, *_ = run("LoadquantCheckpointLoader", **inputs)
-    name = save("diffusion_models", "saved-hollow", {})
+    name = save("diffusion_models", "saved-full-size", {})
 
     def write(folder, _names, state, _metadata):
         files[name] = state
         return folder / name
 
     monkeypatch.setattr(nodes_module("saving"), "write_safetensors", write)
-    run("LoadquantSave", filename_prefix="hollow", model=model)
+    run("LoadquantSave", filename_prefix="full-size", model=model)
     assert not any("embedders" in key for key in files[name])
     with caplog.at_level(logging.ERROR):  # The stock loader reads `v_pred`, and then calls it unexpected.
         assert_same_model(stock_load(name), model)
 
 
 def test_a_control_lora_is_known_and_may_not_copy_a_quantized_unet(files, tmp_path, monkeypatch):
-    name, is_one = save("controlnet", "lora", {"lora_controlnet": torch.zeros(1)}), nodes_module("control_loras").is_one
+    name = save("controlnet", "lora", {"lora_controlnet": torch.zeros(1)})
+    is_one = nodes_module("control_loras").is_control_lora
     assert is_one(name) and not is_one(save("controlnet", "whole", {"a": torch.zeros(1)})) and not is_one("absent")
     (control,) = run("ControlNetLoader", control_net_name=name)
     monkeypatch.setattr(comfy.sampler_helpers, "_prepare_sampling", lambda *_, **__: pytest.fail("it is sampled"))
-    inputs = {"ckpt_name": hollow(files, sdxl), "format": "int8", "recipe": recipe_for(sdxl, tmp_path)}
+    inputs = {"ckpt_name": mock_file(files, sdxl), "format": "int8", "recipe": recipe_for(sdxl, tmp_path)}
     model, *_ = run("LoadquantCheckpointLoader", **inputs)
     text = [[torch.zeros(1, 8, 2048), {"control": control}]]
     sampling = {"seed": 0, "steps": 1, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple"}
@@ -133,19 +133,19 @@ def test_a_control_lora_is_known_and_may_not_copy_a_quantized_unet(files, tmp_pa
 @pytest.mark.slow
 def test_svd_loads_in_four_bits(files):
     only_the_first_blocks = "middle_block.*, output_blocks.*, input_blocks.{4,5,7,8}.*"
-    inputs = {"ckpt_name": hollow(files, svd), "format": "int4-convrot", "exclude": only_the_first_blocks}
+    inputs = {"ckpt_name": mock_file(files, svd), "format": "int4-convrot", "exclude": only_the_first_blocks}
     model, *_ = run("LoadquantCheckpointLoader", **inputs)
     assert type(model.model).__name__ == "SVD_img2vid" and quantized_weights(model.model)
 
 
-def test_each_part_of_sdxl_gets_one_true_verdict(files, tmp_path, use_timings, conversions):
+def test_each_part_of_sdxl_gets_its_own_card(files, tmp_path, use_timings, conversions):
     use_timings(made_up_timings.AMPERE)
-    *_, report = run("LoadquantCheckpointLoader", ckpt_name=hollow(files, sdxl), recipe=recipe_for(sdxl, tmp_path))
+    *_, report = run("LoadquantCheckpointLoader", ckpt_name=mock_file(files, sdxl), recipe=recipe_for(sdxl, tmp_path))
     (conversion,) = conversions
     assert conversion.speed == "faster"
-    verdicts = [line for line in report.partition("\n\n")[0].splitlines() if "sdxl.safetensors" in line]
-    assert [phrases.NOT_LOADED_QUANTIZED in verdict for verdict in verdicts] == [False, True, True]
-    assert "conditioner.embedders.0.transformer" in verdicts[1] and "conditioner.embedders.1.model" in verdicts[2]
+    assert report.outcomes == ["quantized", "not-supported", "not-supported"]
+    _, first, second = (card["file"] for card in report.cards)
+    assert "conditioner.embedders.0.transformer" in first and "conditioner.embedders.1.model" in second
 
 
 @pytest.mark.slow
@@ -155,12 +155,12 @@ def test_an_image_only_checkpoint_gives_its_image_encoder(files, monkeypatch, lo
     monkeypatch.setattr(
         comfy.clip_vision, "load_clipvision_from_sd", lambda state, prefix, _: parts.take(state, prefix)
     )
-    parts, name = nodes_module("parts"), hollow(files, svd)
+    parts, name = nodes_module("parts"), mock_file(files, svd)
     stock, stock_vision, stock_vae = run("ImageOnlyCheckpointLoader", ckpt_name=name)
     if loader == "own":
         model, vision, vae, _ = run("LoadquantImageOnlyCheckpointLoader", ckpt_name=name, format="int8")
     else:
-        (model, vision, vae), _ = behind("ImageOnlyCheckpointLoader", "int8", ckpt_name=name)
+        (model, vision, vae), _ = with_switch("ImageOnlyCheckpointLoader", "int8", ckpt_name=name)
     assert_same_model(model, stock)
     assert quantized_weights(model.model) and stock_vision and type(vae) is type(stock_vae)
     assert_same_state(vision, stock_vision)

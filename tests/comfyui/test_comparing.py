@@ -4,8 +4,7 @@ import math
 
 import pytest
 import torch
-from graph import load, noise, run, stock_load
-from node_phrases import first_line, warnings_in
+from graph import load, nodes_module, noise, run, stock_load
 from small_models import TEXT_WIDTH, flux, save, saved, vae
 
 CONDITIONING = [[noise(1, 8, TEXT_WIDTH), {"pooled_output": noise(1, 64)}]]
@@ -24,18 +23,26 @@ def test_the_results_are_the_samplers_and_the_psnr_is_that_of_the_images():
         assert torch.equal(run("KSampler", model=model, **SAMPLING)[0]["samples"], latent["samples"])
     first, second = (run("VAEDecode", vae=decoder, samples=latent)[0] for latent in latents)
     assert psnr == pytest.approx(-10 * math.log10((first - second).square().mean()))
-    assert f"{psnr:.1f} dB" in report and not warnings_in(report)
+    assert f"{psnr:.1f} dB" in report and not report.warnings
     assert reference_seconds > 0 < candidate_seconds and not candidate.wrappers
 
 
 def test_a_more_accurate_format_has_a_higher_psnr():
     coarse, fine, same = (compare(load(saved(flux), format=format)) for format in ("nvfp4", "int8-convrot", "auto"))
     assert coarse[2] + 10 < fine[2] < same[2] == 100
-    assert "dB" in fine[-1] and "dB" not in same[-1]
+    assert (fine[-1].outcomes, same[-1].outcomes) == (["latents-differ"], ["identical"])
+
+
+@pytest.mark.parametrize(
+    ("psnr", "code"), [(45, "indistinguishable"), (35, "very-similar"), (25, "similar"), (12, "different")]
+)
+def test_images_get_a_judgement_and_a_slower_candidate_is_called_slower(psnr, code):
+    card = nodes_module("comparing")._describe(psnr, True, 1.0, 1.6)
+    assert card.code == code and "1.6" in card.facts[-1]["value"] and card.facts[-1]["tone"] == "bad"
 
 
 def test_a_result_that_is_not_finite_is_named():
     state = flux()
     state["final_layer.linear.bias"][0] = torch.nan
     *_, psnr, _, _, report = compare(stock_load(save("diffusion_models", "nan", state)))
-    assert psnr == 0 and warnings_in(report) == [first_line(report)]
+    assert psnr == 0 and report.warnings == ["invalid-result"]

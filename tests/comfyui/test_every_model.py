@@ -29,7 +29,7 @@ def files(monkeypatch, use_timings):
     files = {}
     use_timings(made_up_timings.BLACKWELL)
     monkeypatch.setattr(loading.HOST, "read", lambda path: tuple(map(dict, files[path.name])))
-    nodes_module("survey").loads_int8_tables()  # Its trial needs data, and its answer is kept for later tests.
+    nodes_module("survey").loads_int8_embeddings()  # Its trial needs data, and its answer is kept for later tests.
     monkeypatch.setattr(loadquant, "quantize_state_dict", without_data.quantize_state_dict)
     monkeypatch.setattr(comfy.sd, "CLIP", without_data.Clip)
     monkeypatch.setattr(comfy.sd, "VAE", without_data.Vae)
@@ -77,10 +77,10 @@ def test_a_converted_model_is_detected_as_before_and_loads_quantized(label, file
 
 
 @pytest.mark.parametrize("label", sampled(encoders.labels(), ["T5_XXL/UMT5"]))
-def test_a_budget_takes_the_token_tables_that_load_quantized(label):
+def test_a_budget_selects_the_embeddings_that_load_quantized(label):
     specimen = specimen_of(label)
     tensors = dict(specimen.tensors)
-    without_data.quantize_state_dict(tensors, format="int8-convrot", target="none", budget="1B")
+    without_data.quantize_state_dict(tensors, format="int8-convrot", target="none", budget="1B", include="*")
     assert faults(specimen, specimen.detect(specimen.tensors), tensors) == []
     # Another version of ComfyUI may load more of them than the catalogue knows.
     loading = trial.token_tables(specimen, trial.quantized_layers(specimen))
@@ -99,7 +99,7 @@ def surveyed(specimen, files):
         load = loading.TextEncoderLoad(tuple(map(Path, files)), route.clip_type.name, conversion.Settings())
     parts = []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(loading, "convert", lambda part, *_: parts.append(part) or loading.Report("surveyed"))
+        patch.setattr(loading, "convert", lambda part, *_: parts.append(part) or loading.Card())
         load.convert()
     return parts[place]
 

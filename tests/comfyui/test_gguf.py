@@ -49,7 +49,7 @@ def test_a_q8_0_file_runs_on_the_int8_kernels(family):
     name = as_gguf(family, "q8_0")
     assert name in nodes.NODE_CLASS_MAPPINGS["LoadquantDiffusionLoader"].INPUT_TYPES()["required"]["unet_name"][0]
     model, report = run("LoadquantDiffusionLoader", unet_name=name, format="int8-convrot")
-    assert "GGUF" in report.splitlines()[1]
+    assert "from-gguf" in report.notes
     assert (
         quantized_weights(model.model).keys()
         == quantized_weights(load(saved(family), format="int8-convrot").model).keys()

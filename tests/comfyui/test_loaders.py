@@ -1,16 +1,13 @@
 """What the loaders give is a working ComfyUI model."""
 
-import shutil
 from functools import partial
 from itertools import product
-from pathlib import Path
 
 import comfy.model_management
 import comfy.ops
 import comfy.quant_ops
 import comfy.text_encoders.llama
 import comfy.utils
-import folder_paths
 import kitchen
 import pytest
 import torch
@@ -27,6 +24,7 @@ from graph import (
     quantized_weights,
     rebuilt,
     run,
+    save_quantized,
     stock_load,
     stock_output,
 )
@@ -38,7 +36,7 @@ from small_models import (
     flux,
     flux_with_diffusers_names,
     h3,
-    path_of,
+    lora,
     random_state,
     save,
     saved,
@@ -57,14 +55,6 @@ def assert_close(actual, expected, format):
     """Rounding errors add in quadrature over a few layers. A wrong layout or scale gives an error near 1."""
     error = relative_error(actual, expected)
     assert 0 < error < 3 * WEIGHT_ERROR[format]
-
-
-def save_into(folder, prefix, **parts):
-    """Runs the save node, and moves its file to where the stock loaders look."""
-    run("LoadquantSave", filename_prefix=prefix, **parts)
-    (file,) = Path(folder_paths.base_path).rglob(f"{prefix}*.safetensors")
-    shutil.move(file, path_of(folder, file.name))
-    return file.name
 
 
 @pytest.mark.parametrize(
@@ -106,7 +96,7 @@ def test_report_says_what_was_converted_and_that_it_is_only_smaller(conversions)
     assert (conversion.converted, conversion.speed) == (LAYERS[wan], "only-smaller")
     assert conversion.error["typical"] == pytest.approx(WEIGHT_ERROR["nvfp4"], rel=0.1)
     assert_shows(report, conversion)
-    assert nodes_module("loading").HOST.machine().describe()[0] in report
+    assert nodes_module("loading").HOST.machine().describe().details[0] in report
 
 
 def test_a_layer_that_the_running_comfyui_loads_only_plain_is_kept(monkeypatch, conversions):
@@ -175,7 +165,7 @@ def test_torch_compile_node_runs():
 def test_saved_model_loads_with_the_stock_loader(format):
     model = load(saved(wan), format=format)
     expected = forward(model)
-    stock = stock_load(save_into("diffusion_models", f"saved-{format}-wan", model=model))
+    stock = stock_load(save_quantized("diffusion_models", f"saved-{format}-wan", model=model))
     assert len(quantized_weights(stock.model)) == LAYERS[wan]
     assert torch.equal(forward(stock), expected)
 
@@ -188,16 +178,25 @@ def test_text_encoder_is_close_to_bf16(small_text_encoders, format):
     assert_close(encode(clip), encode(run("CLIPLoader", clip_name=name, type="mochi")[0]), format)
 
 
-def test_a_budget_takes_a_text_encoders_token_table(small_text_encoders):
+def test_a_budget_takes_a_text_encoders_embedding(small_text_encoders):
     name = saved(t5, "text_encoders")
     clip, report = run("LoadquantTextEncoderLoader", clip_name=name, type="mochi", format="int8", budget="1MB")
     assert "t5xxl.transformer.shared" in quantized_weights(clip.cond_stage_model), report
     assert_close(encode(clip), encode(run("CLIPLoader", clip_name=name, type="mochi")[0]), "int8")
-    (stock,) = run("CLIPLoader", clip_name=save_into("text_encoders", "saved-table", clip=clip), type="mochi")
-    assert torch.equal(encode(stock), encode(clip))
 
 
-def test_a_budget_takes_the_table_before_any_layer_goes_below_8_bits(small_text_encoders, conversions):
+def test_a_saved_text_encoder_keeps_an_embedding_that_the_stock_lora_node_can_patch(small_text_encoders):
+    inputs = {"clip_name": saved(t5, "text_encoders"), "type": "mochi", "format": "int8"}
+    clip, _ = run("LoadquantTextEncoderLoader", **inputs, budget="1MB")
+    assert "t5xxl.transformer.shared" in quantized_weights(clip.cond_stage_model)
+    (stock,) = run("CLIPLoader", clip_name=save_quantized("text_encoders", "saved-embedding", clip=clip), type="mochi")
+    assert len(quantized_weights(stock.cond_stage_model)) >= LAYERS[t5]
+    name, _ = lora("embedding", "text_encoders.t5xxl.transformer.shared", t5()["shared.weight"].shape, 1.0)
+    _, patched = run("LoraLoader", model=None, clip=stock, lora_name=name, strength_model=0, strength_clip=1)
+    assert relative_error(encode(patched), encode(stock)) > 0.5
+
+
+def test_a_budget_selects_the_embedding_before_any_layer_goes_below_8_bits(small_text_encoders, conversions):
     name = saved(t5, "text_encoders")
     eight = loadquant.plan(t5(), format="int8", recipe="t5").bytes_after
     clip, report = run("LoadquantTextEncoderLoader", clip_name=name, type="mochi", budget=f"{int(eight * 0.99)}B")
@@ -215,7 +214,7 @@ def test_a_format_that_this_comfyui_lacks_is_named_and_can_be_requantized():
 
 
 @torch.inference_mode()
-def test_a_table_that_is_also_the_head_gives_the_same_logits():
+def test_an_embedding_that_is_also_the_head_gives_the_same_logits():
     sizes = {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 256, "num_hidden_layers": 1}
     build = partial(comfy.text_encoders.llama.Qwen3_06B, sizes, torch.float32, "cpu")
     source = random_state(build(comfy.ops.manual_cast))
@@ -235,7 +234,7 @@ def test_a_table_that_is_also_the_head_gives_the_same_logits():
 def test_text_encoder_is_rebuilt_and_saved(small_text_encoders):
     clip, _ = run("LoadquantTextEncoderLoader", clip_name=saved(t5, "text_encoders"), type="mochi", format="int8")
     assert_same_state(rebuilt(clip.patcher).model.state_dict(), clip.patcher.model.state_dict())
-    (stock,) = run("CLIPLoader", clip_name=save_into("text_encoders", "saved-t5", clip=clip), type="mochi")
+    (stock,) = run("CLIPLoader", clip_name=save_quantized("text_encoders", "saved-t5", clip=clip), type="mochi")
     assert torch.equal(encode(stock), encode(clip))
 
 

@@ -29,7 +29,7 @@ LAYER, SHAPE = "diffusion_model.blocks.0.ffn.0", (4 * WIDTH, WIDTH)
 WEIGHT_SIZE = WIDTH**-0.5
 
 
-def behind(model, name):
+def patched_by_stock_node(model, name):
     return run("LoraLoaderModelOnly", model=model, lora_name=name, strength_model=1.0)[0]
 
 
@@ -47,8 +47,8 @@ def patched_weight(model):
 def test_stock_lora_node_works_behind_the_loader(format):
     name, _ = lora("strong", LAYER, SHAPE, 2 * WEIGHT_SIZE)
     model, stock = load(saved(wan), format=format), stock_load(saved(wan))
-    plain, effect = forward(model), forward(behind(stock, name)) - stock_output(wan)
-    assert 0.85 < share(forward(behind(model, name)) - plain, effect) < 1.15
+    plain, effect = forward(model), forward(patched_by_stock_node(stock, name)) - stock_output(wan)
+    assert 0.85 < share(forward(patched_by_stock_node(model, name)) - plain, effect) < 1.15
     assert torch.equal(forward(model), plain)
 
 
@@ -59,7 +59,7 @@ def test_small_lora_survives_only_if_merged_first(format):
     model = load(saved(wan), format=format)
     plain = patched_weight(model)
     first = patched_weight(load(saved(wan), format=format, loras=loras(name)))
-    stock = patched_weight(behind(model, name))
+    stock = patched_weight(patched_by_stock_node(model, name))
     rounded = {"blocks.0.ffn.0.weight": (plain + change).float()}
     afterwards = patched_weight(load(save("diffusion_models", "rounded", wan() | rounded), format=format))
     errors = [relative_error(weight, source + change) for weight in (first, stock)]
@@ -69,6 +69,16 @@ def test_small_lora_survives_only_if_merged_first(format):
     assert kept_afterwards < 0.3
     # ComfyUI's own node rounds at random in some formats, which keeps the LoRA on average at the price of more error.
     assert kept_stock < 0.3 or errors[0] < errors[1]
+
+
+@pytest.mark.parametrize(("format", "warnings"), [("nvfp4", ["rounded-twice"]), ("int8", [])])
+def test_a_stock_node_that_rounds_low_bit_layers_again_gets_one_warning(published, format, warnings):
+    name, _ = lora("strong", LAYER, SHAPE, WEIGHT_SIZE)
+    model = load(saved(wan), format=format)
+    for patch in (lambda: patched_by_stock_node(model, name), lambda: ModelMergeSimple().merge(model, model, 0.5)):
+        published.clear()
+        patch()
+        assert [code for report in published for code in report.warnings] == warnings
 
 
 def test_merged_loras_add_up_by_strength():
@@ -94,7 +104,7 @@ FLUX_LAYERS = {
 def test_merged_lora_does_what_the_stock_node_does(source, kind):
     layer, shape = FLUX_LAYERS[kind]
     name, _ = lora("flux", layer, shape, 4 * WEIGHT_SIZE)
-    expected = forward(behind(stock_load(saved(flux)), name))
+    expected = forward(patched_by_stock_node(stock_load(saved(flux)), name))
     merged = forward(load(saved(source), format="int8", loras=loras(name)))
     assert relative_error(merged, expected) < relative_error(stock_output(flux), expected) / 5
 
@@ -123,8 +133,8 @@ def test_stock_nodes_do_not_patch_or_read_a_smoothed_layer_until_it_is_decoded()
         with refused(loadquant.ErrorCode.UNSUPPORTED, LAYER):
             ModelMergeSimple().merge(*pair, 0.5)
     with refused(loadquant.ErrorCode.UNSUPPORTED, LAYER):
-        behind(smoothed, name)
-    assert behind(load(saved(smoothed_wan), format="bf16"), name).patches
+        patched_by_stock_node(smoothed, name)
+    assert patched_by_stock_node(load(saved(smoothed_wan), format="bf16"), name).patches
 
 
 def test_smoothing_factors_are_applied_once_under_a_lora():
@@ -152,7 +162,7 @@ def test_a_model_or_lora_whose_download_has_stopped_is_refused(folder):
 def test_unmatched_keys_are_reported():
     name, _ = lora("foreign", "diffusion_model.no_such_layer", SHAPE, WEIGHT_SIZE)
     model, report = run("LoadquantDiffusionLoader", unet_name=saved(wan), format="fp8", loras=loras(name))
-    assert "no_such_layer" in report
+    assert report.warnings == ["lora-mismatch"] and "no_such_layer" in report
     assert_same_state(model.model.state_dict(), load(saved(wan), format="fp8").model.state_dict())
 
 
@@ -169,7 +179,7 @@ def test_a_merge_gives_the_weight_that_comfyui_computes(kind):
     state = {f"{LAYER}.{leaf}": noise(1, *shape)[0] / 8 + (not shape) for leaf, shape in KINDS[kind](*SHAPE).items()}
     name = save("loras", f"kind-{kind}", state)
     source = save("diffusion_models", "wan-f32", {key: tensor.float() for key, tensor in wan().items()})
-    merged, stock = load(source, loras=loras(name, 1.0)), behind(stock_load(source), name)
+    merged, stock = load(source, loras=loras(name, 1.0)), patched_by_stock_node(stock_load(source), name)
     forward(stock)
     actual, expected = (model.model.get_submodule(LAYER).weight for model in (merged, stock))
     assert relative_error(actual, expected) < 1e-6 < 0.01 < relative_error(expected, wan()["blocks.0.ffn.0.weight"])

@@ -9,7 +9,7 @@ import comfy.ops
 import made_up_timings
 import pytest
 import torch
-from graph import WEIGHT_ERROR, forward, needs_w4a8, nodes_module, quantized_weights, run, stock_output
+from graph import WEIGHT_ERROR, forward, nodes_module, quantized_weights, run, stock_output
 from small_models import TEXT_WIDTH, WIDTH, path_of, saved, t5, wan
 from tensors import chosen, relative_error
 
@@ -39,7 +39,7 @@ def test_every_format_works_and_the_report_shows_it(tmp_path):
     for format, timing in timings.items():
         assert 0.7 * WEIGHT_ERROR[format] < timing["error"] < 0.03 + 2 * WEIGHT_ERROR[format]
         assert re.search(rf"{format}\D+{timing['speed']:.2f}", report)
-    is_faster = any(timings[format]["speed"] >= 1.05 for format in ("mxfp8", "fp8", "int8", "int8-convrot"))
+    is_faster = measuring.machine(CPU).has_faster
     assert bool(quantized_weights(model.model)) == is_faster
     assert relative_error(forward(model), stock_output(wan)) <= (0.04 if is_faster else 0)
     (record,) = tmp_path.glob("timings-*.json")
@@ -142,13 +142,9 @@ def test_a_text_encoders_embedding_is_not_tried_as_a_product(products, small_tex
     assert products and max(rows for _, rows, _ in products) == TEXT_WIDTH
 
 
-@pytest.mark.parametrize("format", ["int8", pytest.param("w4a8", marks=needs_w4a8)])
-def test_a_shape_that_is_known_to_fail_is_never_run(products, monkeypatch, format):
-    # A card with too little shared memory for the MLP's width.
-    kernels = nodes_module("kernels").CudaKernels("0.2.31", 4 * (2 * WIDTH + 2048))
-    if format != "w4a8":
-        kernels = SimpleNamespace(fails=lambda _, width: width > 2 * WIDTH)
+def test_a_shape_that_is_known_to_fail_is_never_run(products, monkeypatch):
+    kernels = SimpleNamespace(fails=lambda _format, _rows, width: width > 2 * WIDTH)
     monkeypatch.setattr(measuring, "_cuda_kernels", lambda _: kernels)
-    model, _ = run("LoadquantDiffusionLoader", unet_name=saved(wan), format=format)
+    model, _ = run("LoadquantDiffusionLoader", unet_name=saved(wan), format="int8")
     assert "ffn.0" in formats_of(model) and "ffn.2" not in formats_of(model)
     assert {width for *_, width in products} == {WIDTH}

@@ -11,8 +11,7 @@ import nodes
 import pytest
 import sentencepiece
 import torch
-from graph import behind, encode, forward, load, quantized_weights, rebuilt, run, stock_output
-from node_phrases import warnings_in
+from graph import encode, forward, load, quantized_weights, rebuilt, run, save_quantized, stock_output, with_switch
 from safetensors.torch import save_file
 from small_models import (
     SHAPES_ONLY,
@@ -42,7 +41,7 @@ def shrink(monkeypatch, model_class, **sizes):
 def assert_all_agree(stock_loader, stock_inputs, own_loader, own_inputs, quantized, encode=encode, blocks=2):
     (stock,) = run(stock_loader, **stock_inputs)
     own, report = run(own_loader, format="int8-convrot", **own_inputs)
-    (switched,), _ = behind(stock_loader, "int8-convrot", **stock_inputs)
+    (switched,), _ = with_switch(stock_loader, "int8-convrot", **stock_inputs)
     assert type(own.cond_stage_model).__name__ == type(stock.cond_stage_model).__name__
     assert {name.partition(".")[0] for name in quantized_weights(own.cond_stage_model)} == quantized, report
     # The errors of random blocks add in quadrature. A wrong layout gives an error near 1.
@@ -132,9 +131,7 @@ def test_ltx_text_encoder_leaves_the_checkpoint_alone(monkeypatch):
     own = assert_all_agree(
         "LTXAVTextEncoderLoader", inputs, "LoadquantLtxTextEncoderLoader", inputs, {"gemma3_12b"}, briefly, blocks=48
     )
-    with torch.inference_mode():
-        lines = nodes.NODE_CLASS_MAPPINGS["LoadquantSave"]().save("ltx-encoder", clip=own)["ui"]["text"][0].splitlines()
-    assert len(lines) == 1 and "gemma" in lines[0]
+    assert "gemma" in save_quantized("text_encoders", "ltx-encoder", clip=own)
 
 
 @pytest.mark.parametrize(("device", "expected"), [("default", "meta"), ("cpu", "cpu")])
@@ -142,7 +139,7 @@ def test_device_cpu_keeps_a_text_encoder_off_the_card(small_text_encoders, monke
     monkeypatch.setattr(comfy.model_management, "text_encoder_device", lambda: torch.device("meta"))
     inputs = {"clip_name": saved(t5, "text_encoders"), "type": "mochi", "device": device}
     own, _ = run("LoadquantTextEncoderLoader", format="int8", **inputs)
-    (switched,), _ = behind("CLIPLoader", "int8", **inputs)
+    (switched,), _ = with_switch("CLIPLoader", "int8", **inputs)
     assert [patcher.load_device.type for patcher in (own.patcher, switched.patcher, rebuilt(own.patcher))] == [
         expected
     ] * 3
@@ -170,7 +167,7 @@ def test_a_sharded_model_loads_from_its_index_or_any_shard(build):
     )
     for name in names:
         assert_same_state(load(name, format="int8").model.state_dict(), expected)
-    (unconverted,), _ = behind("UNETLoader", "auto", unet_name=names[2], weight_dtype="default")
+    (unconverted,), _ = with_switch("UNETLoader", "auto", unet_name=names[2], weight_dtype="default")
     assert torch.equal(forward(unconverted), stock_output(flux))
 
 
@@ -178,14 +175,14 @@ def test_a_sharded_model_that_the_switch_leaves_is_still_whole(caplog):
     names = sharded("diffusion_models", "left shards", flux())
     (stock,) = run("UNETLoader", unet_name=saved(flux), weight_dtype="fp8_e5m2")
     for format in ("auto", "fp9"):
-        (left,), report = behind("UNETLoader", format, unet_name=names[1], weight_dtype="fp8_e5m2")
+        (left,), report = with_switch("UNETLoader", format, unet_name=names[1], weight_dtype="fp8_e5m2")
         assert_same_state(left.model.state_dict(), stock.model.state_dict())
         assert "fp8_e5m2" not in report
-    _, report = behind("UNETLoader", "nvfp4", unet_name=names[1], weight_dtype="fp8_e5m2")
+    _, report = with_switch("UNETLoader", "nvfp4", unet_name=names[1], weight_dtype="fp8_e5m2")
     assert "fp8_e5m2" in report  # The report names the weight_dtype only where a conversion replaces it.
     path_of("diffusion_models", names[2]).unlink()
-    _, report = behind("UNETLoader", "auto", unet_name=names[1], weight_dtype="default")
-    assert "00002-of-00003.safetensors" in warnings_in(report)[0]
+    _, report = with_switch("UNETLoader", "auto", unet_name=names[1], weight_dtype="default")
+    assert report.warnings == ["conversion-failed"] and "00002-of-00003.safetensors" in report
     caplog.clear()
 
 

@@ -1,4 +1,4 @@
-"""Models that a plan must know by name: their layers load plain, misfit a format, or lie outside the usual blocks."""
+"""Models that a plan must know by name, because their layers are unsupported or outside the usual blocks."""
 
 import json
 from pathlib import Path

@@ -13,7 +13,7 @@ import startup
 HERE = Path(__file__).parent
 SAMPLE = [
     "test_loaders.py::test_forward_pass_is_close_to_bf16",
-    "test_loaders.py::test_a_budget_takes_a_text_encoders_token_table",
+    "test_loaders.py::test_a_budget_takes_a_text_encoders_embedding",
     "test_loras.py::test_stock_lora_node_works_behind_the_loader",
     "test_measuring.py::test_every_format_works_and_the_report_shows_it",
     "test_measuring.py::test_a_shape_that_goes_wrong_gets_the_next_format_and_is_tried_once",
@@ -33,11 +33,11 @@ sys.exit(status)
 
 def install(version, folder):
     """A download that is cut short leaves no folder of that name."""
-    draft = folder.with_name(f"{folder.name}.partial")
-    shutil.rmtree(draft, ignore_errors=True)
-    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", draft]
+    temporary = folder.with_name(f"{folder.name}.partial")
+    shutil.rmtree(temporary, ignore_errors=True)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", temporary]
     subprocess.run([*pip, f"comfy-kitchen=={version}"], check=True)
-    draft.rename(folder)
+    temporary.rename(folder)
 
 
 @pytest.mark.slow

@@ -4,12 +4,11 @@ from functools import partial
 from pathlib import Path
 
 import folder_paths
-import node_phrases as phrases
 import nodes
 import pytest
 import torch
 from graph import HAS_W4A8, encode, forward, load, noise, quantized_weights, rebuilt, run, stock_load
-from small_models import TEXT_WIDTH, checkpoint, flux, h3, path_of, saved, t5, wan
+from small_models import TEXT_WIDTH, checkpoint, flux, h3, path_of, save, saved, t5, wan
 from sweeps import sampled
 from tensors import assert_same_state, relative_error
 
@@ -28,10 +27,10 @@ def recording(**models):
     return run("LoadquantRecord", name="test", **models)
 
 
-def sample(model, seed=0, side=8):
+def sample(model, seed=0, side=8, words=16):
     """Two steps of ComfyUI's own sampler. The prompt's tokens lie near a few directions, as real ones do."""
     is_flux = model.model.model_config.unet_config["image_model"] == "flux"
-    context = noise(1, 16, 4) @ noise(4, TEXT_WIDTH if is_flux else 4096)
+    context = noise(1, words, 4) @ noise(4, TEXT_WIDTH if is_flux else 4096)
     prompt = [[context, {"pooled_output": noise(1, 64)}]]
     latent = {"samples": torch.zeros(1, 16, side, side) if is_flux else torch.zeros(1, 16, 1, side, side)}
     settings = {"seed": seed, "steps": 2, "cfg": 1.0, "sampler_name": "euler", "scheduler": "simple"}
@@ -56,12 +55,12 @@ def test_record_load_and_sample(format, conversions):
     sample_large(recorder, seed=2)
     assert tokens() == 2 * first
 
-    guided = load(saved(flux), format=format, profile=PROFILE)
+    calibrated = load(saved(flux), format=format, profile=PROFILE)
     assert is_fully_calibrated(conversions[0])
     plain = load(saved(flux), format=format)
-    errors = [relative_error(sample_large(model, seed=9), expected) for model in (guided, plain)]
+    errors = [relative_error(sample_large(model, seed=9), expected) for model in (calibrated, plain)]
     assert errors[0] < 0.8 * errors[1]
-    assert torch.equal(forward(rebuilt(guided)), forward(guided))
+    assert torch.equal(forward(rebuilt(calibrated)), forward(calibrated))
 
 
 @pytest.mark.parametrize("format", sampled(["int8-convrot", "fp8", "mxfp8"], ["int8-convrot"]))
@@ -105,7 +104,7 @@ def test_a_checkpoint_takes_what_the_profile_has_of_it(small_text_encoders, conv
         conversions.clear()
         loaded, *_, report = run("LoadquantCheckpointLoader", ckpt_name=name, format="nvfp4", profile=PROFILE)
         assert [is_fully_calibrated(conversion) for conversion in conversions] == [has_model, True]
-        assert report.count(phrases.ROUNDED_WITHOUT_PROFILE) == (0 if has_model else 1)
+        assert report.warnings.count("profile-not-used") == (0 if has_model else 1)
         assert_same_state(rebuilt(loaded).model.state_dict(), loaded.model.state_dict())
 
 
@@ -116,6 +115,26 @@ def test_another_models_profile_is_refused_by_the_loader_and_the_recorder():
     with pytest.raises(loadquant.LoadquantError, match=PROFILE) as by_recorder:
         sample(recording(model=stock_load(saved(wan)))[0])
     assert by_loader.value.code == by_recorder.value.code == loadquant.ErrorCode.INVALID_OPTIONS
+
+
+def test_the_recorder_refuses_a_profile_of_another_model_with_the_same_shapes_before_it_samples():
+    sample(recording(model=stock_load(saved(flux)))[0])
+    other = save("diffusion_models", "other-flux", {key: tensor.flip(-1) for key, tensor in flux().items()})
+    with pytest.raises(loadquant.LoadquantError, match=PROFILE):
+        recording(model=stock_load(other))
+
+
+def test_the_recorder_shows_its_progress_and_agrees_with_the_loader_on_what_is_enough(published):
+    recorder, _ = recording(model=stock_load(saved(flux)))
+    assert (published[-1].outcomes, published[-1].notes) == (["waiting"], [])
+    for side, outcome in [(8, "recording"), (48, "recorded")]:
+        sample(recorder, side=side, words=side * side // 4)
+        progress = published[-1]
+        _, report = run("LoadquantDiffusionLoader", unet_name=saved(flux), format="int8", profile=PROFILE)
+        assert progress.outcomes == [outcome] and ("too-few-tokens" in report.warnings) == (outcome == "recording")
+        assert 0 < progress.cards[0]["bar"] <= 1 and (progress.cards[0]["bar"] == 1) == (outcome == "recorded")
+    recording(model=stock_load(saved(flux)))
+    assert published[-1].notes == ["existing-profile"]
 
 
 def test_an_added_run_is_a_miss_in_both_caches(conversions):

@@ -57,7 +57,7 @@ def test_saved_settings_still_apply():
 
 def test_a_prompt_that_was_saved_with_the_switch_on_follows_the_switch():
     prompt, switch = json.loads((SAVED / "prompt.json").read_text()), nodes_module("switch")
-    loaders = list(nodes_module("twins").LOADERS)
+    loaders = list(nodes_module("proxies").LOADERS)
     assert switch.rewritten(prompt, None, loaders) == {name: {"class_type": name, "inputs": {}} for name in prompt}
     switched_on = switch.rewritten(prompt, switch.read({"LOADQUANT_ALL": "fp8"}, {}), loaders)
     assert len(switched_on) == 8

@@ -18,7 +18,19 @@ import pytest
 import torch
 from comfy.ldm.modules.diffusionmodules.openaimodel import UNetModel
 from comfy_extras.nodes_model_merging import CLIPMergeSimple, ModelMergeSimple, ModelSave, ModelSubtract
-from graph import FORMATS, WEIGHT_ERROR, encode, forward, load, loras, nodes_module, quantized_weights, run, stock_load
+from graph import (
+    FORMATS,
+    WEIGHT_ERROR,
+    encode,
+    forward,
+    load,
+    loras,
+    nodes_module,
+    quantized_weights,
+    run,
+    save_quantized,
+    stock_load,
+)
 from refusals import refused
 from small_models import TEXT_WIDTH, WIDTH, checkpoint, lora, random_state, save, saved, t5, wan
 from sweeps import sampled
@@ -27,7 +39,7 @@ from tensors import random_weight, relative_error
 import loadquant
 
 LAYER = "diffusion_model.blocks.0.ffn.0"
-TABLE = "t5xxl.transformer.shared"
+EMBEDDING = "t5xxl.transformer.shared"
 
 
 @cache
@@ -73,7 +85,7 @@ def test_two_text_encoders_are_merged_with_their_embeddings(small_text_encoders)
         return t5() | {"shared.weight": t5()["shared.weight"].flip(0)}
 
     one, other = (load_t5(state, format="int8", budget="1MB") for state in (t5, other_t5))
-    assert TABLE in quantized_weights(one.cond_stage_model)
+    assert EMBEDDING in quantized_weights(one.cond_stage_model)
     with torch.inference_mode():
         (merged,) = CLIPMergeSimple().merge(one, other, 0.0)
     assert relative_error(encode(merged), encode(other)) < 0.05 < 0.5 < relative_error(encode(one), encode(other))
@@ -143,9 +155,7 @@ def test_a_hook_lora_is_refused_on_a_quantized_model():
 def test_a_loader_that_is_told_to_keep_floats_does_so_but_still_saves_a_quantized_file():
     model = load(saved(wan), format="int8", left_because="a node needs it.")
     assert not quantized_weights(model.model)
-    run("LoadquantSave", filename_prefix="kept", model=model)
-    (file,) = Path(folder_paths.get_output_directory()).glob("kept_*")
-    name = save("diffusion_models", "kept", comfy.utils.load_torch_file(str(file)))
+    name = save_quantized("diffusion_models", "kept", model=model)
     assert torch.equal(forward(stock_load(name)), forward(load(saved(wan), format="int8")))
     assert not quantized_weights(load(name, format="bf16", left_because="a node needs it.").model)
 
@@ -153,19 +163,19 @@ def test_a_loader_that_is_told_to_keep_floats_does_so_but_still_saves_a_quantize
 @pytest.mark.slow
 @pytest.mark.parametrize("format", ["int8", "int8-convrot"])
 def test_the_lora_node_patches_a_quantized_embedding(small_text_encoders, format):
-    name, change = lora("embedding", f"text_encoders.{TABLE}", (32128, TEXT_WIDTH), 1.0)
+    name, change = lora("embedding", f"text_encoders.{EMBEDDING}", (32128, TEXT_WIDTH), 1.0)
     clip = load_t5(format=format, budget="1MB")
-    assert TABLE in quantized_weights(clip.cond_stage_model)
+    assert EMBEDDING in quantized_weights(clip.cond_stage_model)
     _, patched = run("LoraLoader", model=None, clip=clip, lora_name=name, strength_model=0, strength_clip=1)
     before = encode(clip)
-    assert relative_error(patched_weight(patched.patcher, TABLE), t5()["shared.weight"] + change) < 0.02
+    assert relative_error(patched_weight(patched.patcher, EMBEDDING), t5()["shared.weight"] + change) < 0.02
     assert relative_error(encode(patched), before) > 0.5
     assert torch.equal(encode(clip), before)
 
 
 def test_an_embedding_that_dynamic_vram_has_patched_is_not_taken_for_codes(small_text_encoders, monkeypatch):
     """Dynamic VRAM needs a GPU. As there, the cast returns the patched weight in floats."""
-    table = load_t5(format="int8", budget="1MB").cond_stage_model.get_submodule(TABLE)
+    table = load_t5(format="int8", budget="1MB").cond_stage_model.get_submodule(EMBEDDING)
     floats, tokens = random_weight(8, TEXT_WIDTH, dtype=torch.float32), torch.arange(8)
     table.weight_lowvram_function = lambda _: floats
     monkeypatch.setattr(comfy.ops, "cast_bias_weight", lambda *_, **__: (floats, None, None))

@@ -1,4 +1,4 @@
-"""Stand-ins for the few steps of a load that need data."""
+"""Mocks of the few steps of a load that need data."""
 
 import inspect
 import math

@@ -1,4 +1,4 @@
-"""Captures the library's reports, which have codes, behind the text that the nodes show."""
+"""Captures the library's reports, from which the nodes make their own."""
 
 import pytest
 
@@ -21,4 +21,6 @@ def conversions(monkeypatch):
 
 
 def assert_shows(text, report):
-    assert [line for line in str(report).splitlines() if line not in text] == []
+    """Checks that the nodes pass on the library's warnings, notes and lists of layers."""
+    layers = report.details().splitlines()[len(str(report).splitlines()) :]
+    assert layers and [line for line in (*report.warnings, *report.notes, *layers) if line not in text] == []

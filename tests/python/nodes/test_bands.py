@@ -2,9 +2,8 @@
 
 import pytest
 import torch
+from mock_host import FIRST, NORM, SECOND, Host, noise, parts, quantized, weights
 from node_package import node_module
-from node_phrases import warnings_in
-from stand_in_host import FIRST, NORM, SECOND, Host, noise, parts, quantized, weights
 from tensors import assert_same_state, relative_error
 
 bands = node_module("bands")
@@ -29,19 +28,19 @@ def test_bands_give_the_whole_product(monkeypatch, device, band_rows):
     expected = weight.clone()
     for offset, change in changes.items():
         (expected.narrow(*offset) if offset else expected).add_(product(change))
-    bands.add(weight, [bands.Product.on(weight, change, offset) for offset, change in changes.items()], device)
+    bands.add(weight, [bands.Update.on(weight, change, offset) for offset, change in changes.items()], device)
     assert relative_error(weight, expected) < 1e-6
 
 
 def test_a_band_that_fails_on_the_device_is_added_once_on_the_cpu():
     weight, change = noise(100, 48), factors(100, 48)
-    bands.add(weight, [bands.Product.on(weight, change, None)], torch.device("meta"))
+    bands.add(weight, [bands.Update.on(weight, change, None)], torch.device("meta"))
     assert relative_error(weight, noise(100, 48) + product(change)) < 1e-6
 
 
 @pytest.mark.parametrize(("shape", "offset"), [((99, 48), None), ((100, 47), None), ((41, 48), (0, 60, 41))])
 def test_factors_of_another_shape_are_left_to_comfyui(shape, offset):
-    assert bands.Product.on(noise(100, 48), factors(*shape), offset) is None
+    assert bands.Update.on(noise(100, 48), factors(*shape), offset) is None
 
 
 def test_kept_f32_weights_do_not_share_the_scratch_memory(load):
@@ -71,4 +70,4 @@ def test_a_merge_that_fails_on_the_device_is_made_on_the_cpu(load, tmp_path, fai
     part, report = load(part={"patches": {NORM: [parts.Patch("style", 1, change)]}}, host=FullDevice(tmp_path))
     expected = weights() | {NORM: (weights()[NORM].float() + change).bfloat16()}
     assert_same_state(part.tensors, quantized(expected, "mxfp8"))
-    assert calls == [NORM, NORM] and not warnings_in(report)
+    assert calls == [NORM, NORM] and not report.warnings

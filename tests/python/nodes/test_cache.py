@@ -16,15 +16,15 @@ from tensors import assert_same_state, quantized, random_weight
 
 import loadquant
 
-module = node_module("cache")
+module, writer = node_module("cache"), node_module("safetensors_writer")
 
 STATE = {"weight": random_weight(100, 50)}
-ROOM_FOR_TWO = 25_000
+SIZE_OF_TWO = 25_000
 
 
 @pytest.fixture
 def cache(tmp_path):
-    return module.Cache(tmp_path / "cache", ROOM_FOR_TWO)
+    return module.Cache(tmp_path / "cache", SIZE_OF_TWO)
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def test_written_file_holds_every_kind_of_tensor_aligned(tmp_path):
         "parameter": torch.nn.Parameter(torch.ones(3)),
     }
     path = tmp_path / "model.safetensors"
-    module.write_safetensors(tmp_path, [path.name], state | {"corner": weight[1:2, 3]}, {"config": "é"})
+    writer.write_safetensors(tmp_path, [path.name], state | {"corner": weight[1:2, 3]}, {"config": "é"})
     assert_same_state(load_file(path), state | {"corner": weight[1, 3:4]})
     with safe_open(path, "pt") as file:
         assert file.metadata() == {"config": "é"}
@@ -103,7 +103,7 @@ def test_written_file_holds_every_kind_of_tensor_aligned(tmp_path):
 def test_writing_copies_no_tensor(tmp_path):
     state = {"weight": torch.zeros(4 << 20)}
     tracemalloc.start()
-    module.write_safetensors(tmp_path, ["model"], state, None)
+    writer.write_safetensors(tmp_path, ["model"], state, None)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < state["weight"].nbytes / 8
@@ -111,7 +111,7 @@ def test_writing_copies_no_tensor(tmp_path):
 
 def test_unstorable_dtype_is_named(tmp_path):
     with pytest.raises(ValueError, match=r"phases.*complex128"):
-        module.write_safetensors(tmp_path, ["model"], {"phases": torch.zeros(1, dtype=torch.complex128)}, None)
+        writer.write_safetensors(tmp_path, ["model"], {"phases": torch.zeros(1, dtype=torch.complex128)}, None)
 
 
 def test_write_that_fails_midway_leaves_nothing(cache, source, caplog):
@@ -122,7 +122,7 @@ def test_write_that_fails_midway_leaves_nothing(cache, source, caplog):
         try:
             assert store(cache, "a") is None
             with pytest.raises(OSError) as failure:
-                module.write_safetensors(source.parent, ["model"], STATE, None)
+                writer.write_safetensors(source.parent, ["model"], STATE, None)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     assert failure.value.errno == errno.EFBIG
@@ -139,7 +139,7 @@ def test_a_write_takes_the_first_free_name(tmp_path, source, monkeypatch, has_ha
         monkeypatch.setattr(os, "link", unsupported)
     before = source.read_bytes()
     (tmp_path / "link").symlink_to("nowhere")
-    written = module.write_safetensors(tmp_path, [source.name, "link", "free"], STATE, None)
+    written = writer.write_safetensors(tmp_path, [source.name, "link", "free"], STATE, None)
     assert_same_state(load_file(written), STATE)
     assert sorted(os.listdir(tmp_path)) == ["free", "link", source.name]
     assert source.read_bytes() == before and (tmp_path / "link").is_symlink()
@@ -148,7 +148,7 @@ def test_a_write_takes_the_first_free_name(tmp_path, source, monkeypatch, has_ha
 
 def test_a_write_that_cannot_fit_is_refused_before_it_starts(tmp_path):
     with pytest.raises(OSError) as failure:
-        module.write_safetensors(tmp_path, ["model"], {"weight": torch.empty(1 << 58, device="meta")}, None)
+        writer.write_safetensors(tmp_path, ["model"], {"weight": torch.empty(1 << 58, device="meta")}, None)
     assert failure.value.errno == errno.ENOSPC and not os.listdir(tmp_path)
 
 
@@ -157,7 +157,7 @@ def test_a_write_removes_what_a_killed_one_has_left(tmp_path):
     old.touch()
     fresh.touch()
     os.utime(old, (0, 0))
-    assert {fresh, module.write_safetensors(tmp_path, ["model"], STATE, None)} == set(tmp_path.iterdir())
+    assert {fresh, writer.write_safetensors(tmp_path, ["model"], STATE, None)} == set(tmp_path.iterdir())
 
 
 def test_an_entry_that_is_the_input_is_not_evicted(cache):
@@ -188,7 +188,7 @@ def test_source_that_has_just_changed_is_read_again(cache, source, reads, monkey
     assert reads == [source, source]
 
 
-def test_damaged_note_of_a_source_changes_no_key(cache, source, settled):
+def test_damaged_record_of_a_source_changes_no_key(cache, source, settled):
     key = cache.key([source], None)
     (note,) = (cache.folder / "sources").iterdir()
     flip_byte_unnoticed(note, 3)
@@ -217,7 +217,7 @@ def test_damaged_entry_is_a_miss_until_stored_again(cache, damage, offset):
 def test_least_recently_used_is_evicted_and_other_files_stay(cache):
     store(cache, "a")
     stranger = cache.folder / "v1-5-pruned.safetensors"
-    stranger.write_bytes(bytes(ROOM_FOR_TWO))
+    stranger.write_bytes(bytes(SIZE_OF_TWO))
     store(cache, "b")
     assert held(cache, "a") == "a"
     store(cache, "c")
@@ -227,13 +227,13 @@ def test_least_recently_used_is_evicted_and_other_files_stay(cache):
 
 def test_entry_over_the_limit_evicts_nothing(cache, caplog):
     store(cache, "a")
-    assert cache.store(cache.key([], "large"), {"weight": torch.zeros(ROOM_FOR_TWO)}, None) is None
+    assert cache.store(cache.key([], "large"), {"weight": torch.zeros(SIZE_OF_TWO)}, None) is None
     assert held(cache, "a") == "a"
-    assert str(ROOM_FOR_TWO) in caplog.text
+    assert str(SIZE_OF_TWO) in caplog.text
 
 
 def test_unusable_folder_is_only_a_miss(source, settled):
-    cache = module.Cache(source / "cache", ROOM_FOR_TWO)
+    cache = module.Cache(source / "cache", SIZE_OF_TWO)
     key = cache.key([source], None)
     assert (cache.store(key, STATE, None), cache.lookup(key)) == (None, None)
 

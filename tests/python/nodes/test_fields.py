@@ -4,8 +4,8 @@ import json
 
 import pytest
 import torch
+from mock_host import BLACKWELL, stored_formats
 from node_package import node_module
-from stand_in_host import BLACKWELL, stored_formats
 
 import loadquant
 

@@ -41,7 +41,7 @@ def clone(tmp_path):
     return clone_into(tmp_path / "clone")
 
 
-def stand_in_cargo(home, script):
+def mock_cargo(home, script):
     """Where rustup puts it, and not on the PATH. .ci/full has install.py call the real one."""
     (home / ".cargo/bin").mkdir(parents=True)
     (home / ".cargo/bin/cargo").write_text(f"#!/bin/sh\nPATH={os.defpath}\n{script}")
@@ -49,7 +49,7 @@ def stand_in_cargo(home, script):
 
 
 def test_the_managers_script_builds_the_library_where_the_nodes_look(clone, library, tmp_path):
-    stand_in_cargo(tmp_path, f"[ -f Cargo.toml ] && install -D -t target/release '{library}'")
+    mock_cargo(tmp_path, f"[ -f Cargo.toml ] && install -D -t target/release '{library}'")
     result = python(clone / "install.py", folder=tmp_path, PATH="")
     assert result.returncode == 0 and ".zip" not in result.stdout
     assert found(tmp_path) == str(clone / "target/release/libloadquant.so")
@@ -57,7 +57,7 @@ def test_the_managers_script_builds_the_library_where_the_nodes_look(clone, libr
 
 
 def test_a_build_that_fails_points_to_the_archive(clone, tmp_path):
-    stand_in_cargo(tmp_path, "exit 101")
+    mock_cargo(tmp_path, "exit 101")
     result = python(clone / "install.py", folder=tmp_path, PATH="")
     assert result.returncode == 101 and ".zip" in result.stdout
 

@@ -3,11 +3,11 @@
 import pytest
 from node_package import node_module
 
-RTX, H100 = 101_376, 232_448
+RTX, H100 = "sm_89", "sm_90"
 
 
 @pytest.mark.parametrize(
-    ("version", "shared_memory", "format", "failing"),
+    ("version", "target", "format", "failing"),
     [
         ("0.2.31", RTX, "w4a8", [640, 2432, 24_576]),
         ("0.2.31+cu130", H100, "w4a8", [640, 2432]),
@@ -16,6 +16,6 @@ RTX, H100 = 101_376, 232_448
         ("0.10.0", RTX, "w4a8", []),
     ],
 )
-def test_the_widths_of_sdxl_sd35_and_flux(version, shared_memory, format, failing):
-    kernels = node_module("kernels").CudaKernels(version, shared_memory)
-    assert [width for width in (640, 1280, 2432, 3072, 15_360, 24_576) if kernels.fails(format, width)] == failing
+def test_the_widths_of_sdxl_sd35_and_flux(version, target, format, failing):
+    kernels = node_module("kernels").CudaKernels(version, target)
+    assert [width for width in (640, 1280, 2432, 3072, 15_360, 24_576) if kernels.fails(format, 1024, width)] == failing

@@ -1,4 +1,4 @@
-"""The ComfyUI nodes' own logic, with a stand-in for the few things that it asks of ComfyUI."""
+"""The ComfyUI nodes' own logic, with a mock of the few things that it asks of ComfyUI."""
 
 import re
 import weakref
@@ -6,13 +6,11 @@ from itertools import product
 from pathlib import Path
 
 import node_package  # noqa: F401
-import node_phrases as phrases
 import pytest
 import torch
 from library_reports import assert_shows
-from node_phrases import warnings_in
+from mock_host import BLACKWELL, FIRST, NORM, SECOND, Host, machine_with, noise, patched, quantized, weights
 from refusals import refused
-from stand_in_host import BLACKWELL, FIRST, NORM, SECOND, Host, machine_with, noise, patched, quantized, weights
 from sweeps import sampled
 from tensors import assert_same_state, decisions, relative_error
 
@@ -23,7 +21,7 @@ from loadquant_nodes.fusing import rename_lazily
 from loadquant_nodes.merging import Lora, attach
 from loadquant_nodes.parts import Part, Patch, Place, Tracer, WatchedDict
 from loadquant_nodes.planning import Settings, options_for
-from loadquant_nodes.reporting import Report, whole_report
+from loadquant_nodes.reporting import Card, Report
 
 
 def test_a_format_that_comfyui_cannot_load_is_refused(load):
@@ -38,7 +36,7 @@ def test_a_format_that_comfyui_cannot_load_is_refused(load):
 def test_a_text_encoder_is_never_called_faster(load, conversions, is_text_encoder, speed):
     _, report = load(part={"is_text_encoder": is_text_encoder}, format="mxfp8")
     assert conversions[0].speed == speed
-    assert (phrases.ENCODERS_AT_FULL_PRECISION in report) == is_text_encoder
+    assert report.facts["Speed"]["tone"] == ("neutral" if is_text_encoder else "good")
 
 
 @pytest.mark.parametrize(("unquantizable", "markers"), [({FIRST}, ["blocks.1.fc.comfy_quant"]), ({FIRST, SECOND}, [])])
@@ -48,10 +46,9 @@ def test_layers_that_comfyui_would_not_load_quantized_stay(load, unquantizable, 
 
 
 @pytest.mark.parametrize("format", ["auto", "int8"])
-def test_an_encoder_that_comfyui_loads_only_plain_gets_one_verdict(load, format):
+def test_an_encoder_that_comfyui_loads_only_plain_is_reported_as_unsupported(load, format):
     part, report = load(part={"is_text_encoder": True, "unquantizable": {FIRST, SECOND}}, format=format)
-    (line,) = report.splitlines()
-    assert "model.safetensors" in line and phrases.NOT_LOADED_QUANTIZED in line
+    assert (report.outcomes, report.warnings, report.cards[0]["file"]) == (["not-supported"], [], "model.safetensors")
     assert_same_state(part.tensors, weights())
 
 
@@ -72,7 +69,7 @@ def test_a_budget_never_takes_a_layer_that_comfyui_would_not_load_quantized(load
     assert "within-budget" in conversions[0].note_codes
 
 
-def test_a_layer_that_misfits_takes_the_next_format(load, conversions):
+def test_a_layer_of_an_unsupported_shape_gets_the_next_format(load, conversions):
     part, _ = load(weights() | {SECOND: noise(256, 264).bfloat16()})
     assert [part.tensors[key].dtype for key in (FIRST, SECOND)] == [torch.float8_e4m3fn, torch.int8]
     assert decisions(conversions[0])[SECOND]["code"] == "fallback"
@@ -84,30 +81,32 @@ def test_an_encoder_that_comfyui_loads_only_plain_is_decoded(load):
     assert sorted(part.tensors) == sorted(weights())
 
 
-def test_the_library_s_sentences_are_kept_and_the_nodes_own_come_before_the_layers(load, monkeypatch):
-    monkeypatch.setattr(loadquant.Report, "__str__", lambda _: "Head.\nSet target to x, or choose y.\n\n  layers")
-    _, report = load(format="int8", part=patched({FIRST: noise(8, 8)}))
-    summary, layers = report.split("\n\n")
-    head, advice, warning, patch = summary.splitlines()
-    assert "model.safetensors" in head and head.endswith("Head.") and advice == "Set target to x, or choose y."
-    assert warnings_in(report) == [warning] and FIRST in patch
-    assert layers == "  layers"
+def test_every_summary_comes_before_any_layer_list_and_minor_models_come_last():
+    cards = [Card("<minor>", is_minor=True), Card("<first>", layers="<layers>"), Card("<second>", details=["<detail>"])]
+    order = re.findall(r"<(\w+)>", str(Report.of(cards)))
+    assert order == ["first", "second", "minor", "first", "layers", "second", "detail"]
 
 
-def test_every_verdict_and_lora_comes_before_any_layer_list():
-    parts = [Report("B: left", is_minor=True), Report("A", ["faster"], layers=["  a"])]
-    report = whole_report([*parts, Report("C", ["smaller"], layers=["  c"])])
-    report.extend(Report(summary=["LoRA"]))
-    summaries = ["A", "faster", "C", "smaller", "B: left", "LoRA"]
-    assert str(report).splitlines() == [*summaries, "", "A", "  a", "", "C", "  c"]
-    assert report.highlights == ["C", "B: left"]
+def test_the_toast_has_the_facts_and_the_warnings_of_the_library_and_the_nodes(load):
+    _, report = load(format="int8")
+    toast = load.report.toast()
+    assert toast["severity"] == "info" and all(it["value"] in str(toast["lines"]) for it in report.facts.values())
+    _, report = load(format="int8", exclude="no-such-layer", part=patched({FIRST: noise(8, 8)}))
+    toast = load.report.toast()
+    assert report.warnings == ["unmatched-pattern", "lora-failed"] and toast["severity"] == "warn"
+    assert all(message["text"] in "".join(toast["lines"]) for message in report.cards[0]["messages"])
 
 
-def test_the_toast_has_the_speed_and_the_warnings_of_the_library_and_the_nodes(load, conversions):
-    load(format="int8")
-    assert load.report.highlights == str(conversions[0]).splitlines()[1:2] and not load.report.has_warning
-    _, text = load(format="int8", exclude="no-such-layer", part=patched({FIRST: noise(8, 8)}))
-    assert load.report.highlights[1:] == warnings_in(text) and len(warnings_in(text)) == 2 and load.report.has_warning
+@pytest.mark.parametrize(
+    ("speed", "figure", "tone"), [(2.0, "2.0", "good"), (0.3, "3.3", "bad"), (1.01, None, "neutral")]
+)
+def test_a_card_has_the_sizes_the_measured_speed_and_the_quality(load, speed, figure, tone):
+    _, report = load(machine=machine_with({"int8": {"speed": speed, "error": 0.03}}), format="int8")
+    facts = report.facts
+    assert re.findall(r"[\d.]+", facts["Size"]["value"]) == ["262.7", "133.7", "51"]
+    assert report.cards[0]["bar"] == pytest.approx(0.51, abs=0.005)
+    assert (re.findall(r"[\d.]+", facts["Speed"]["value"]), facts["Speed"]["tone"]) == ([figure] * bool(figure), tone)
+    assert (facts["Quality"]["value"], facts["Quality"]["tone"]) == ("near-lossless", "good")
 
 
 def test_exclude_is_split_at_commas_outside_braces():
@@ -174,7 +173,7 @@ def test_a_layer_that_is_quantized_already_gets_the_lora(load, stored, requantiz
     loadquant.dequantize_state_dict(source)
     expected = quantized({FIRST: source[FIRST].float() + change}, "mxfp8" if requantize else stored)
     assert_same_state({key: tensor for key, tensor in part.tensors.items() if "0.fc" in key}, expected)
-    assert any(phrases.ROUNDED_AGAIN in warning for warning in warnings_in(report))
+    assert "rounded-twice" in report.warnings
 
 
 def test_fp8_without_scales_gets_the_lora_and_keeps_its_dtype(load):
@@ -253,20 +252,50 @@ def test_patches_find_their_rows_and_strength_and_the_rest_is_reported():
     places = {"qkv": Place(model, "file.qkv"), "k": Place(encoder, "in_proj", (0, 8, 8))}
     file = WatchedDict({"used.up": 1, "used.alpha": 2, "stray.up": 3})
     changes = {("qkv", (0, 4, 4)): file["used.up"], "k": file.get("used.alpha"), "absent.bias": 4}
-    matched, warning, *unmatched = attach(Lora(Path("style"), 0.5, 0.25), changes, file.unread, places).summary
+    card = attach(Lora(Path("style"), 0.5, 0.25), changes, file.unread, places)
     assert model.patches == {"file.qkv": [Patch("style", 0.5, 1, (0, 4, 4))]}
     assert encoder.patches == {"in_proj": [Patch("style", 0.25, 2, (0, 8, 8))]}
-    assert re.findall(r"\d+", matched) == re.findall(r"\d+", warning) == ["2"] and warnings_in(warning)
-    assert [line.strip() for line in unmatched] == ["stray.up", "absent.bias"]
+    assert re.findall(r"\d+", card.headline) == ["2"] and card.details == ["stray.up", "absent.bias"]
+    assert [warning["code"] for warning in card.warnings] == ["lora-partly-applied"]
+
+
+UNET_KEYS = {"lora_unet_a.up", "diffusion_model.a.up", "transformer.a.up"}
+ENCODER_KEYS = {
+    "lora_te_a.up",
+    "lora_te2_a.up",
+    "lora_prior_te_a.up",
+    "text_encoder_2.a.up",
+    "text_encoders.t5xxl.a.up",
+}
+
+
+@pytest.mark.parametrize("is_text_encoder", [False, True])
+@pytest.mark.parametrize(
+    ("matches", "has_own_unread", "code", "warnings"),
+    [
+        (True, False, "lora-merged", []),
+        (True, True, "lora-merged", ["lora-partly-applied"]),
+        (False, False, "lora-for-other-loader", []),
+        (False, True, "lora-not-applied", ["lora-mismatch"]),
+    ],
+)
+def test_a_loader_does_not_warn_of_the_other_loaders_keys(is_text_encoder, matches, has_own_unread, code, warnings):
+    own, other = (ENCODER_KEYS, UNET_KEYS) if is_text_encoder else (UNET_KEYS, ENCODER_KEYS)
+    places = {"fc": Place(Part("", Path(), {}, {}, is_text_encoder=is_text_encoder), "fc")}
+    card = attach(
+        Lora(Path("style"), 1, 1), {"fc": 1} if matches else {}, other | own if has_own_unread else other, places
+    )
+    assert (card.code, [warning["code"] for warning in card.warnings]) == (code, warnings)
+    assert card.details == (sorted(own) if has_own_unread else [])
 
 
 def test_weights_are_traced_through_renames_and_splits():
     part = Part("", Path(), weights(), {}, prefix="model.")
     tracer = Tracer([part])
-    [ghosts] = tracer.state_dicts()
-    first = ghosts["model." + FIRST]
+    [meta_tensors] = tracer.state_dicts()
+    first = meta_tensors["model." + FIRST]
     places = tracer.places(
-        {"renamed": ghosts["model." + NORM], "k": first[64:128], "turned": first.T, "new": first * 2}
+        {"renamed": meta_tensors["model." + NORM], "k": first[64:128], "turned": first.T, "new": first * 2}
     )
     assert {name: place[1:] for name, place in places.items()} == {"renamed": (NORM, None), "k": (FIRST, (0, 64, 64))}
 
@@ -319,5 +348,7 @@ def test_a_cache_hit_repeats_the_measured_error_and_the_warnings(load, conversio
     (conversion,) = conversions
     assert "inaccurate" in conversion.warning_codes and conversion.error["worst_layer"] != FIRST
     assert_shows(first, conversion)
-    assert second == first.replace(phrases.CACHE_STORE, phrases.CACHE_HIT) != first
+    assert (first.notes, second.notes) == (["cache-stored"], ["cache-hit"])
+    assert first.warnings == second.warnings
+    assert first.cards[0] | {"messages": []} == second.cards[0] | {"messages": []}
     assert cold.metadata == warm.metadata == {"config": "{}"}

@@ -33,11 +33,16 @@ def test_values_that_mean_auto(value):
     assert switch.settings_of(switch.read({"LOADQUANT_ALL": value}, {})).format == "auto"
 
 
+@pytest.mark.parametrize(("value", "forced"), [("", None), ("0", "off"), ("1", "auto"), ("FP8", "fp8")])
+def test_the_page_is_told_when_the_environment_overrides_the_setting(value, forced):
+    assert switch.forced_format({"LOADQUANT_ALL": value}) == forced
+
+
 def test_the_environment_goes_before_each_setting():
     saved = {"Loadquant.Format": "fp8", "Loadquant.Budget": "12GiB", "Loadquant.CacheGB": 40}
     assert switch.read({}, {}) is None and switch.read({"LOADQUANT_ALL": "off"}, saved) is None
     settings = switch.settings_of(switch.read({"LOADQUANT_ALL": "nvfp4", "LOADQUANT_BUDGET": ""}, saved))
-    assert (settings.format, settings.budget, settings.cache_gb, settings.behind_stock) == ("nvfp4", "12gib", 40, True)
+    assert (settings.format, settings.budget, settings.cache_gb, settings.from_switch) == ("nvfp4", "12gib", 40, True)
 
 
 @pytest.mark.parametrize(

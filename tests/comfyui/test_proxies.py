@@ -7,23 +7,21 @@ from importlib.resources import files
 import comfy.model_management
 import comfy.utils
 import made_up_timings
-import node_phrases as phrases
 import nodes
 import pytest
 import torch
-from graph import behind, encode, forward, load, nodes_module, quantized_weights, rebuilt, run, stock_load
+from graph import encode, forward, load, loras, nodes_module, quantized_weights, rebuilt, run, stock_load, with_switch
 from library_reports import assert_shows
-from node_phrases import first_line, warnings_in
-from small_models import checkpoint, clip_l, flux, save, saved, t5, wan
+from small_models import checkpoint, clip_l, flux, path_of, save, saved, t5, wan
 from tensors import assert_same_state, relative_error
 
 import loadquant
 
-twins = nodes_module("twins")
+proxies = nodes_module("proxies")
 
 
 def unet(name, format="auto", weight_dtype="default", **more):
-    (model,), report = behind("UNETLoader", format, unet_name=name, weight_dtype=weight_dtype, **more)
+    (model,), report = with_switch("UNETLoader", format, unet_name=name, weight_dtype=weight_dtype, **more)
     return model, report
 
 
@@ -31,12 +29,12 @@ def is_stock(model):
     return model.cached_patcher_init[0].__module__ == "comfy.sd"
 
 
-@pytest.mark.parametrize("loader", twins.LOADERS)
-def test_each_twin_has_the_stock_loaders_inputs_and_outputs(loader):
-    stock, twin = (nodes.NODE_CLASS_MAPPINGS[prefix + loader] for prefix in ("", "LoadquantBehind"))
-    inputs = twin.INPUT_TYPES()
+@pytest.mark.parametrize("loader", proxies.LOADERS)
+def test_each_proxy_has_the_stock_loaders_inputs_and_outputs(loader):
+    stock, proxy = (nodes.NODE_CLASS_MAPPINGS[prefix + loader] for prefix in ("", "LoadquantBehind"))
+    inputs = proxy.INPUT_TYPES()
     del inputs["optional"]["loadquant"]
-    assert inputs == {"optional": {}} | stock.INPUT_TYPES() and tuple(stock.RETURN_TYPES) == twin.RETURN_TYPES
+    assert inputs == {"optional": {}} | stock.INPUT_TYPES() and tuple(stock.RETURN_TYPES) == proxy.RETURN_TYPES
 
 
 def test_the_result_is_that_of_our_own_loader(use_timings):
@@ -44,7 +42,7 @@ def test_the_result_is_that_of_our_own_loader(use_timings):
     model, report = unet(saved(flux))
     expected = forward(load(saved(flux), format="int8-convrot"))
     assert torch.equal(forward(model), expected) and torch.equal(forward(rebuilt(model)), expected)
-    assert "int8-convrot" in first_line(report)
+    assert report.outcomes == ["quantized"]
 
 
 def report_of_a_stock_load(**settings):
@@ -61,21 +59,22 @@ def report_of_a_stock_load(**settings):
 )
 def test_a_model_that_needs_no_conversion_loads_as_stock(conversions, settings, code):
     report = report_of_a_stock_load(**settings)
-    assert phrases.LOADED_AS_STOCK in first_line(report) and code in conversions[0].note_codes
+    assert report.outcomes == [code] and code in conversions[0].note_codes
     assert_shows(report, conversions[0])
 
 
 @pytest.mark.parametrize(("name", "value"), [("format", "fp9"), ("budget", "plenty")])
 def test_with_an_invalid_setting_a_model_loads_as_stock(name, value):
-    (warning,) = warnings_in(report_of_a_stock_load(**{"format": "fp8", name: value}))
-    assert value in warning
+    report = report_of_a_stock_load(**{"format": "fp8", name: value})
+    assert report.warnings == ["conversion-failed"] and value in report
 
 
 def test_a_model_that_we_cannot_convert_loads_as_stock():
     state = wan()
     state["blocks.1.ffn.0.weight"][0, 0] = torch.inf
     model, report = unet(save("diffusion_models", "infinite", state), "int8")
-    assert is_stock(model) and re.search("infinite.safetensors.*blocks.1.ffn.0", warnings_in(report)[0])
+    assert is_stock(model) and report.warnings == ["conversion-failed"]
+    assert re.search("(?s)infinite.safetensors.*blocks.1.ffn.0", report)
 
 
 def test_a_file_that_nobody_loads_fails_as_it_does_in_stock(caplog):
@@ -83,6 +82,28 @@ def test_a_file_that_nobody_loads_fails_as_it_does_in_stock(caplog):
     with pytest.raises(RuntimeError, match=r"(?s)Could not detect model type.*loadquant.*no-model"):
         unet(save("diffusion_models", "no-model", {"x": torch.zeros(1)}), "int8")
     caplog.clear()
+
+
+LOADS_OF_A_FILE = {
+    "model": ("diffusion_models", load),
+    "switch": ("diffusion_models", lambda name: unet(name, "int8")),
+    "encoder": ("text_encoders", lambda name: run("LoadquantTextEncoderLoader", clip_name=name, type="mochi")),
+    "checkpoint": ("checkpoints", lambda name: run("LoadquantCheckpointLoader", ckpt_name=name)),
+    "lora": ("loras", lambda name: load(saved(wan), loras=loras(name))),
+}
+
+
+@pytest.mark.parametrize("length", [0, 20, -100])
+@pytest.mark.parametrize("route", LOADS_OF_A_FILE)
+def test_a_truncated_file_gets_the_commands_message(route, length):
+    folder, load_file = LOADS_OF_A_FILE[route]
+    path = path_of(folder, save(folder, "truncated", {"fc.weight": torch.ones(16, 16)}))
+    path.write_bytes(path.read_bytes()[:length])
+    with pytest.raises(loadquant.LoadquantError) as by_library:
+        loadquant.inspect(path)
+    with pytest.raises(loadquant.LoadquantError, match=path.name) as by_node:
+        load_file(path.name)
+    assert (by_node.value.code, str(by_node.value)) == (loadquant.ErrorCode.INVALID_FILE, str(by_library.value))
 
 
 def test_a_cancel_does_not_start_the_stock_loader(monkeypatch):
@@ -97,7 +118,7 @@ def test_an_fp8_file_is_requantized_only_where_it_is_slow(use_timings):
     name = save("diffusion_models", "flux-in-fp8", state)
     use_timings(made_up_timings.BLACKWELL)
     model, report = unet(name)
-    assert is_stock(model) and phrases.STORED_FORMAT_IS_FAST in report
+    assert is_stock(model) and report.outcomes == ["already-quantized"]
     use_timings(made_up_timings.AMPERE)
     model, report = unet(name)
     assert {layer._layout_cls for layer in quantized_weights(model.model).values()} == {"TensorWiseINT8Layout"}
@@ -107,12 +128,12 @@ def test_an_fp8_file_is_requantized_only_where_it_is_slow(use_timings):
 def test_encoders_and_checkpoints_are_those_of_our_own_loaders(small_text_encoders):
     first, second = saved(clip_l, "text_encoders"), saved(t5, "text_encoders")
     own, _ = run("LoadquantTextEncoderLoader", clip_name=first, clip_name2=second, type="flux", format="int8")
-    (clip,), _ = behind("DualCLIPLoader", "int8", clip_name2=second, clip_name1=first, type="flux", device="cpu")
-    (model, inside, _), _ = behind("CheckpointLoaderSimple", "int8", ckpt_name=saved(checkpoint, "checkpoints"))
+    (clip,), _ = with_switch("DualCLIPLoader", "int8", clip_name2=second, clip_name1=first, type="flux", device="cpu")
+    (model, inside, _), _ = with_switch("CheckpointLoaderSimple", "int8", ckpt_name=saved(checkpoint, "checkpoints"))
     assert torch.equal(encode(clip), encode(own)) and quantized_weights(inside.cond_stage_model)
     assert torch.equal(forward(model), forward(load(saved(flux), format="int8")))
-    (clip,), report = behind("CLIPLoader", "int8", clip_name=first, type="stable_diffusion")
-    assert is_stock(clip.patcher) and phrases.NOT_LOADED_QUANTIZED in first_line(report)
+    (clip,), report = with_switch("CLIPLoader", "int8", clip_name=first, type="stable_diffusion")
+    assert is_stock(clip.patcher) and report.outcomes == ["not-supported"]
 
 
 # What else the templates load. None of these loaders reads scales for a diffusion model or a text encoder.
@@ -140,9 +161,8 @@ def test_the_switch_reaches_every_diffusion_model_and_text_encoder_of_the_offici
             and node["type"] not in subgraphs
             and "Note" not in node["type"]
         }
-        assert loaders <= twins.LOADERS.keys() | ADD_ONS | OTHERS, path.name
-        is_inside = any(node["type"] in twins.LOADERS for node in inner)
-        for name, holds in zip(counts, (loaders, loaders & twins.LOADERS.keys(), is_inside, loaders & ADD_ONS)):
+        assert loaders <= proxies.LOADERS.keys() | ADD_ONS | OTHERS, path.name
+        is_inside = any(node["type"] in proxies.LOADERS for node in inner)
+        for name, holds in zip(counts, (loaders, loaders & proxies.LOADERS.keys(), is_inside, loaders & ADD_ONS)):
             counts[name] += bool(holds)
-    # The figures in docs/comfyui.md.
     assert list(counts.values()) == [261, 252, 172, 14], counts

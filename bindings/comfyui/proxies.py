@@ -1,4 +1,4 @@
-"""A hidden twin of each stock loader, with its inputs and outputs, and the hook that puts them into prompts."""
+"""A hidden proxy for each built-in loader, with the same inputs and outputs, and the hook that swaps them in."""
 
 from __future__ import annotations
 
@@ -8,18 +8,17 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import nodes as stock
 from aiohttp import web
 from server import PromptServer
 
-from . import control_loras, loading, switch
-from .library import require
+from . import control_loras, loading, status, switch, wording
+from .library import PROBLEM, loadquant, require
 from .loading import Loaded, NothingConverted, is_sharded
 from .planning import Settings
-from .reporting import Report
+from .reporting import Card, Report
 from .sockets import Inputs, path_of
 
 # ControlNets and model patches are not here, because ComfyUI ignores their scales.
@@ -33,10 +32,11 @@ LOADERS: dict[str, tuple[tuple[str, ...], Callable[..., Loaded]]] = {
     "CheckpointLoaderSimple": (("MODEL", "CLIP", "VAE"), loading.load_checkpoint),
     "ImageOnlyCheckpointLoader": (("MODEL", "CLIP_VISION", "VAE"), loading.load_image_only_checkpoint),
 }
+TITLES = {"diffusion_models": "Diffusion model", "checkpoints": "Checkpoint", "text_encoders": "Text encoder"}
 
 
-class Twin:
-    DESCRIPTION = "Takes a stock loader's place while loadquant's switch is on. Use the stock loader in workflows."
+class ProxyLoader:
+    DESCRIPTION = "loadquant uses this internally to quantize every workflow. Add ComfyUI's own loader instead."
     CATEGORY = "loadquant"
     FUNCTION = "load"
     DEV_ONLY = True
@@ -48,55 +48,71 @@ class Twin:
         return {**inputs, "optional": {**inputs.get("optional", {}), switch.INPUT: ("LOADQUANT_SWITCH", {})}}
 
     def load(self, **inputs: Any) -> dict[str, Any]:
-        outputs, report = self._convert(json.loads(inputs.pop(switch.INPUT)), inputs)
-        logging.info("loadquant: %s", report)
+        outputs, report, failure = self._convert(json.loads(inputs.pop(switch.INPUT)), inputs)
         if outputs is None:
-            outputs = self._load_as_stock(inputs, report.verdict)
-        toast = {"lines": [report.verdict, *report.highlights], "severity": "warn" if report.has_warning else "info"}
-        return {"ui": {"loadquant": [str(report)], "loadquant_toast": [toast]}, "result": tuple(outputs)}
+            outputs = self._run_built_in_loader(inputs, failure)
+        status.publisher(toast=True)(report)
+        ui = {"loadquant": [str(report)], "loadquant_toast": [report.toast()], "loadquant_cards": report.to_json()}
+        return {"ui": ui, "result": tuple(outputs)}
 
-    def _convert(self, values: dict[str, str], inputs: dict[str, Any]) -> tuple[list[Any] | None, Report]:
-        """The outputs, or None if the stock loader is to make them; and the report."""
-        load, reason, has_failed = LOADERS[self.STOCK][1], values["stock_because"], False
+    def _convert(
+        self, values: dict[str, str], inputs: dict[str, Any]
+    ) -> tuple[list[Any] | None, Report, Exception | None]:
+        """Returns the outputs (None if the built-in loader should make them), the report, and any error of ours."""
+        load, reason, failure = LOADERS[self.STOCK][1], values["stock_because"], None
         if not reason:
             try:
                 require()
                 *outputs, report = load(switch.settings_of(values), **inputs)
-                return outputs, report
+                return outputs, report, None
             except NothingConverted as nothing:
-                (report,) = nothing.args
-                return None, replace(report, verdict=f"Loaded as stock. {report.verdict}")
-            except Exception as cause:  # The workflow ran without us, so it must still run. A cancel is no Exception.
+                return None, nothing.args[0], None
+            except Exception as cause:  # The workflow must still run without us. Cancelling raises no Exception.
                 logging.debug("loadquant: the conversion failed", exc_info=True)
-                reason, has_failed = str(cause) or type(cause).__name__, True
+                reason, failure = "Quantizing failed, so the model was loaded normally.", _detached(cause)
 
-        files = _files(inputs)
+        files, whole_model = _files(inputs), None
         if _has_shards(files):
-            *outputs, report = load(Settings(behind_stock=True, left_because=f"{reason}."), **inputs)
-            return outputs, report
-        prefix, names = "Warning: loaded" if has_failed else "Loaded", ", ".join(name for _, name in files)
-        return None, Report(f"{prefix} as stock: {names}: {reason.rstrip('.')}.", has_warning=has_failed)
+            settings = Settings(from_switch=True, skip_reason=reason)
+            *whole_model, report = load(settings, **inputs)
+        else:
+            title, names = TITLES[files[0][0]], ", ".join(name for _, name in files)
+            report = Report([Card(title, names, "needs-exact-weights", wording.NOT_QUANTIZED, reason)])
+        if failure is not None:
+            report.cards[0].code = "conversion-failed"
+            report.cards[0].warn("conversion-failed", wording.sentence(failure))
+        return whole_model, report, failure
 
-    def _load_as_stock(self, inputs: dict[str, Any], verdict: str) -> Any:
+    def _run_built_in_loader(self, inputs: dict[str, Any], ours: Exception | None) -> Any:
         loader = stock.NODE_CLASS_MAPPINGS[self.STOCK]()
         try:
             result = getattr(loader, loader.FUNCTION)(**inputs)
-        except RuntimeError as failure:
-            # A node that fails shows no verdict, and ours may name the cause, such as a missing shard.
-            failure.args = (f"{failure}\nloadquant: {verdict}",)
+        except Exception as theirs:
+            # A node that fails has no report, and our error may explain the cause, such as a truncated file.
+            if ours is None or PROBLEM is not None:
+                raise
+            if isinstance(ours, loadquant.LoadquantError) and ours.code == loadquant.ErrorCode.INVALID_FILE:
+                raise ours from theirs
+            theirs.args = (f"{theirs}\nloadquant: {ours}",)
             raise
         return getattr(result, "args", result)  # ComfyUI's newer kind of node wraps its outputs.
 
 
+def _detached(error: Exception) -> Exception:
+    """Drops the error's stack frames, which would keep a half-converted model in memory during the next load."""
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
+
+
 def _files(inputs: dict[str, Any]) -> list[tuple[str, str]]:
-    """The folder and the name of each file among a stock loader's inputs."""
+    """Returns the folder and the name of each file among a built-in loader's inputs."""
     folders = {"unet_name": "diffusion_models", "ckpt_name": "checkpoints"}
     names = (name for name in inputs if "name" in name or name == "text_encoder")
     return [(folders.get(name, "text_encoders"), str(inputs[name])) for name in names]
 
 
 def _has_shards(files: list[tuple[str, str]]) -> bool:
-    """Whether the stock loader would read just a part of a model that we can read whole."""
+    """Whether a model is sharded. The built-in loader would read only one of its shards."""
     with suppress(Exception):  # No library, or a shard is missing.
         require()
         return any(is_sharded(path_of(*file)) for file in files)
@@ -104,20 +120,20 @@ def _has_shards(files: list[tuple[str, str]]) -> bool:
 
 
 def install() -> list[type]:
-    """Hooks into the server, if there is one. Returns a twin for each stock loader that gives what we would."""
-    twins = {
-        name: type(switch.TWIN_PREFIX + name, (Twin,), {"STOCK": name, "RETURN_TYPES": outputs})
+    """Hooks into the server, if there is one. Returns a proxy for each built-in loader whose outputs match ours."""
+    proxies = {
+        name: type(switch.PROXY_PREFIX + name, (ProxyLoader,), {"STOCK": name, "RETURN_TYPES": outputs})
         for name, (outputs, _) in LOADERS.items()
         if tuple(getattr(stock.NODE_CLASS_MAPPINGS.get(name), "RETURN_TYPES", ())) == outputs
     }
     server = getattr(PromptServer, "instance", None)
     if server is not None:
-        _hook(server, list(twins))
-    return list(twins.values())
+        _hook(server, list(proxies))
+    return list(proxies.values())
 
 
 def _hook(server: Any, loaders: list[str]) -> None:
-    # A prompt handler is not told whose prompt it is, and settings belong to a user.
+    # Settings are stored per user, but ComfyUI does not tell a prompt handler who sent the prompt.
     request: ContextVar[web.Request] = ContextVar("request")
 
     @web.middleware
@@ -133,7 +149,7 @@ def _hook(server: Any, loaders: list[str]) -> None:
     def rewrite(body: Any) -> Any:
         if isinstance(body, dict) and isinstance(body.get("prompt"), dict):
             values = switch.read(os.environ, saved_settings())
-            body["prompt"] = switch.rewritten(body["prompt"], values, loaders, control_loras.is_one)
+            body["prompt"] = switch.rewritten(body["prompt"], values, loaders, control_loras.is_control_lora)
         return body
 
     server.app.middlewares.append(remember)

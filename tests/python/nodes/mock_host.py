@@ -1,4 +1,4 @@
-"""A stand-in for the few things that the nodes' logic asks of ComfyUI, and a small model to load through it."""
+"""A mock of the few things that the nodes' logic asks of ComfyUI, and a small model to load through it."""
 
 import logging
 from collections import Counter
@@ -14,8 +14,8 @@ import loadquant
 parts = node_module("parts")
 
 
-def machine_with(timings, room=1 << 34):
-    return node_module("machine").Machine("a made-up card", torch.bfloat16, timings, room)
+def machine_with(timings, weight_memory=1 << 34):
+    return node_module("machine").Machine("a made-up card", torch.bfloat16, timings, weight_memory)
 
 
 BLACKWELL = machine_with(made_up_timings.BLACKWELL)

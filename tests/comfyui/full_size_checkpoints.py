@@ -18,7 +18,7 @@ UNET = {
 PREFIX = "model.diffusion_model."
 
 
-def hollow_state(config_class, prefix, beside, **settings):
+def repeated_rows(config_class, prefix, beside, **settings):
     config = config_class({**settings, **config_class.unet_config})
     config.set_inference_dtype(torch.float32, None)
     network = config.get_model(dict(beside), device=torch.device("meta")).diffusion_model
@@ -44,26 +44,26 @@ def conditioner(name):
 
 def stable_audio():
     conditioners = conditioner("seconds_start") | conditioner("seconds_total")
-    return hollow_state(comfy.supported_models.StableAudio, "model.model.", conditioners) | conditioners
+    return repeated_rows(comfy.supported_models.StableAudio, "model.model.", conditioners) | conditioners
 
 
 def zero123():
     projection = under("cc_projection.", random_state(torch.nn.Linear(772, 768)))
-    return hollow_state(comfy.supported_models.Stable_Zero123, PREFIX, projection, **UNET) | projection
+    return repeated_rows(comfy.supported_models.Stable_Zero123, PREFIX, projection, **UNET) | projection
 
 
 def sam31():
     clip = open_clip()
     clip["positional_embedding"] = clip["positional_embedding"][:32]
     encoder = under("detector.backbone.language_backbone.encoder.", clip)
-    return hollow_state(comfy.supported_models.SAM31, "", {}) | encoder
+    return repeated_rows(comfy.supported_models.SAM31, "", {}) | encoder
 
 
 def svd():
     video = {"extra_ff_mix_layer": True, "use_spatial_context": True, "merge_strategy": "learned_with_images"}
     video |= {"merge_factor": 0.0, "video_kernel_size": [3, 1, 1], "num_classes": "sequential"}
     vision = under("conditioner.embedders.0.open_clip.model.visual.", open_clip())
-    return hollow_state(comfy.supported_models.SVD_img2vid, PREFIX, {}, **UNET, **video) | vision
+    return repeated_rows(comfy.supported_models.SVD_img2vid, PREFIX, {}, **UNET, **video) | vision
 
 
 def sdxl():
@@ -72,4 +72,6 @@ def sdxl():
     sizes |= {"transformer_depth_middle": 1, "transformer_depth_output": [0, 0, 0, 1, 1, 1, 1, 1, 1]}
     encoders = under("conditioner.embedders.0.transformer.", clip_l())
     encoders |= under("conditioner.embedders.1.model.", open_clip())
-    return hollow_state(comfy.supported_models.SDXL, PREFIX, {}, **UNET | sizes) | encoders | {"v_pred": torch.empty(0)}
+    return (
+        repeated_rows(comfy.supported_models.SDXL, PREFIX, {}, **UNET | sizes) | encoders | {"v_pred": torch.empty(0)}
+    )

@@ -1,0 +1,58 @@
+// The settings that quantize every workflow.
+import { app } from "../../scripts/app.js";
+import { refresh } from "./status.js";
+
+export const FORMAT_SETTING = "Loadquant.Format";
+// The server supplies the formats that this ComfyUI can load, with the loader's definition.
+export const formats = [
+  { value: "off", text: "Off" },
+  { value: "auto", text: "Automatic" },
+];
+
+// The dialog lists a group's settings from the last to the first.
+const settings = [
+  {
+    id: "Loadquant.CacheGB",
+    name: "Disk cache size in GB",
+    tooltip:
+      "Keeps quantized models in models/loadquant_cache, so that they need not be converted again. Empty or 0 turns " +
+      "the cache off. The environment variable LOADQUANT_CACHE_GB overrides this.",
+    // A number field would drop the point of 1.5 or the comma of 1,5, depending on the browser's language.
+    type: "text",
+    defaultValue: "",
+    attrs: { placeholder: "No cache" },
+  },
+  {
+    id: "Loadquant.Budget",
+    name: "Memory budget for each model",
+    tooltip:
+      "A number of gigabytes such as 12, a share such as 40%, or gpu for whatever fits in your VRAM. Each model is " +
+      "quantized only as much as needed to fit. The environment variable LOADQUANT_BUDGET overrides this.",
+    type: "text",
+    defaultValue: "",
+    attrs: { placeholder: "No limit" },
+  },
+  {
+    id: FORMAT_SETTING,
+    name: "Quantize models as they load",
+    tooltip:
+      "Applies to ComfyUI's own loaders in every workflow. Automatic picks a format that is fast on your GPU and " +
+      "keeps the quality high. The environment variable LOADQUANT_ALL overrides this.",
+    type: "combo",
+    defaultValue: "off",
+    options: () => formats,
+    attrs: { style: "width: 22rem", scrollHeight: "26rem" },
+    onChange: (_, previous) => previous === undefined || refresh(),
+  },
+];
+
+app.registerExtension({
+  name: "loadquant.settings",
+  settings: settings.map((setting) => ({ ...setting, category: ["loadquant", "Every workflow", setting.id] })),
+  beforeRegisterNodeDef(_, definition) {
+    if (definition.name !== "LoadquantDiffusionLoader") return;
+    const [choices, { labels, float_formats }] = definition.input.optional.format;
+    const offered = choices.filter((format) => !float_formats.includes(format));
+    formats.splice(1, Infinity, ...offered.map((value) => ({ value, text: labels[value] })));
+  },
+});

@@ -1,0 +1,142 @@
+"""Describes formats, sizes, speeds and the library's reports in words for people who do not know quantization."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from .library import FORMATS, loadquant
+from .reporting import Card, Tone
+
+NOT_QUANTIZED = "Not quantized"
+ALREADY_QUANTIZED = "Already quantized"
+HOW_TO_REQUANTIZE = "To convert it anyway, use a loadquant loader and turn on requantize."
+QUALITIES: dict[str, tuple[str, Tone]] = {
+    "near-lossless": ("near-lossless", "good"),
+    "high": ("high quality", "good"),
+    "good": ("good quality", "neutral"),
+    "reduced": ("reduced quality", "bad"),
+    "low": ("low quality", "bad"),
+}
+# Why the library converted nothing, by the code of its note.
+CAUSES = {
+    "within-budget": "The model already fits in your memory budget.",
+    "no-format": "No format would make it faster on this machine. To save memory anyway, choose a format yourself.",
+}
+# These replace library warnings whose advice is meant for programmers.
+WARNINGS = {
+    "too-few-tokens": "The profile is too short. Generate a few more images with Record Profile to improve it.",
+    "over-budget": "The model is still larger than your memory budget. It will run, but may be slow if it does not fit "
+    "in VRAM.",
+}
+# Our loaders make a quantized embedding patchable, so this note of the library's is not true for them.
+IRRELEVANT_NOTE = "embedding-ignores-lora"
+
+
+def format_label(name: str) -> str:
+    """A format as a menu shows it, such as "50% size, near-lossless (int8)"."""
+    format = FORMATS[name]
+    if format["is_float"]:
+        return f"Full size, not quantized ({name})"
+    return f"{format['size']:.0%} size, {QUALITIES[format['quality']][0]} ({name})"
+
+
+def size(total_bytes: int) -> str:
+    unit, factor = ("GB", 1e9) if total_bytes >= 1e9 else ("MB", 1e6) if total_bytes >= 1e6 else ("kB", 1e3)
+    return f"{total_bytes / factor:.1f} {unit}"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def sentence(error: object) -> str:
+    """An error message as a sentence. Its first letter is not changed, because it may start with a file name."""
+    return f"{str(error).strip().rstrip('.') or type(error).__name__}."
+
+
+def speed(speedup: float, is_faster: bool) -> tuple[str, Tone]:
+    """Describes a speed relative to the original's. The caller decides how large a gain must be to count."""
+    if is_faster:
+        return f"about {_factor(speedup)} faster", "good"
+    return (f"about {_factor(1 / speedup)} slower", "bad") if 0 < speedup < 0.9 else ("about the same", "neutral")
+
+
+def _factor(ratio: float) -> str:
+    return f"{ratio:.1f}x" if ratio < 10 else f"{ratio:.0f}x"
+
+
+def unchanged_card(code: str, explanation: str, model_bytes: int) -> Card:
+    headline = ALREADY_QUANTIZED if code == "already-quantized" else NOT_QUANTIZED
+    card = Card(code=code, headline=headline, explanation=explanation)
+    card.add_fact("Size", size(model_bytes))
+    return card
+
+
+def conversion_card(report: loadquant.Report, is_text_encoder: bool) -> Card:
+    """Describes the library's report. Only its values and codes are examined, never its text."""
+    card = _converted_card(report, is_text_encoder) if report.converted else _unconverted_card(report)
+    add_warnings(card, report)
+    summary = report["summary"]
+    labels = {"quality": "Quality", "calibration": "Calibrated", "unquantized": "Not quantized"}
+    card.details += [f"{label}: {summary[key]}" for key, label in labels.items() if summary[key]]
+    card.details += [text for code, text in zip(report.note_codes, report.notes) if code != IRRELEVANT_NOTE]
+    if failure := report["work"]["gpu_failure"]:
+        card.details.append(f"The GPU failed during the conversion, so the CPU finished it: {failure}")
+    card.layers = report.details().removeprefix(str(report)).strip()
+    return card
+
+
+def add_warnings(card: Card, report: loadquant.Report) -> None:
+    for code, text in zip(report.warning_codes, report.warnings):
+        card.warn(code, WARNINGS.get(code, text), [text] if code in WARNINGS else [])
+
+
+def _listed(names: Iterable[str]) -> str:
+    *others, last = dict.fromkeys(names)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def _existing_layouts(report: loadquant.Report) -> str:
+    return _listed(kept["layout"] for kept in report.kept_quantized)
+
+
+def _unconverted_card(report: loadquant.Report) -> Card:
+    if report.kept_quantized:
+        can_change = any(layer["code"] == "already-quantized" for layer in report.layers)
+        explanation = f"The file is in {_existing_layouts(report)}. {HOW_TO_REQUANTIZE if can_change else ''}".rstrip()
+        return unchanged_card("already-quantized", explanation, report.bytes_after)
+    code = next((code for code in CAUSES if code in report.note_codes), "nothing-to-convert")
+    return unchanged_card(code, CAUSES.get(code, report["summary"]["result"]), report.bytes_after)
+
+
+def _converted_card(report: loadquant.Report, is_text_encoder: bool) -> Card:
+    formats = _listed(sorted(layer["format"] for layer in report.layers if layer["format"]))
+    share, quality = report.bytes_after / report.bytes_before, report["expected_quality"]
+    sizes = f"{size(report.bytes_before)} -> {size(report.bytes_after)} ({share:.0%})"
+    if quality is None:
+        card = Card(code="dequantized", headline=f"Converted to {formats}")
+        card.add_fact("Size", sizes)
+        return card
+
+    card = Card(code="quantized", headline=f"Quantized to {formats}", bar=min(share, 1))
+    card.add_fact("Size", sizes)
+    is_faster = report["speed"] == "faster"
+    if is_text_encoder:
+        card.add_fact("Speed", "no faster", hint="Quantizing a text encoder only saves memory.")
+    elif report["speedup"] is None:
+        card.add_fact("Speed", "faster" if is_faster else "no faster", "good" if is_faster else "neutral")
+    else:
+        hint = "Timed on one test layer." + ("" if is_faster else " This format only saves memory here.")
+        card.add_fact("Speed", *speed(report["speedup"], is_faster), hint)
+    tone = QUALITIES[quality][1]
+    advice = " A profile or an 8-bit format would improve it." if tone == "bad" and not report.profile else ""
+    is_requantized = any(layer["format"] and "source_format" in layer for layer in report.layers)
+    basis = "Compared with the file, which was already quantized." if is_requantized else "Estimated from the format."
+    card.add_fact("Quality", quality, tone, basis + advice)
+    if report.profile:
+        calibrated, total = report.profile["guided"], report.profile["guided"] + report.profile["lacking"]
+        card.add_fact("Calibrated", f"{'all' if calibrated == total else f'{calibrated} of'} {count(total, 'layer')}")
+    if report.kept_quantized:
+        layers = count(sum(kept["layers"] for kept in report.kept_quantized), "layer")
+        card.note("partly-quantized", f"The file already had {layers} in {_existing_layouts(report)}, which were kept.")
+    return card
