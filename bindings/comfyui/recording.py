@@ -28,8 +28,6 @@ ADVICE = {
     MODEL: "Generate a few more images, with different prompts.",
     CLIP: "Run a few more long prompts. A prompt is only recorded when its text changes.",
 }
-# This only scales the progress bar. The library decides whether a profile has enough.
-ENOUGH_TOKENS = 1024
 
 
 def path_for(name: str) -> Path:
@@ -123,8 +121,9 @@ class Recorder:
         else:
             advice = "A few more varied prompts improve it. Then press R, and choose it as a loader's profile."
             card = self._card(prefix, "recorded", "Enough recorded", advice)
-        card.add_fact("Recorded", f"{tokens:,} tokens", hint=f"At least {ENOUGH_TOKENS:,} are needed.")
-        card.bar = min(1, tokens / ENOUGH_TOKENS)
+        enough = loadquant.integration.ENOUGH_TOKENS
+        card.add_fact("Recorded", f"{tokens:,} tokens", hint=f"At least {enough:,} are needed.")
+        card.bar = min(1, tokens / enough)
         return card
 
     def _card(self, prefix: str, code: str, headline: str, explanation: str) -> Card:

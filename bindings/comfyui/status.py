@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from aiohttp import web
-from comfy_execution.utils import get_executing_context  # type: ignore[import-not-found]
+from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
 from . import runs, switch

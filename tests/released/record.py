@@ -80,7 +80,7 @@ def record_comfyui(folder):
         from graph import nodes_module
 
         # The API prompt that an image keeps when the switch is on.
-        switch, loaders = nodes_module("switch"), list(nodes_module("twins").LOADERS)
+        switch, loaders = nodes_module("switch"), list(nodes_module("proxies").LOADERS)
         prompt = {name: {"class_type": name, "inputs": {}} for name in loaders}
         prompt = switch.rewritten(prompt, switch.read({}, settings), loaders)
         (folder / "prompt.json").write_text(json.dumps(prompt, indent=1) + "\n")

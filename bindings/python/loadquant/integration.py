@@ -2,7 +2,8 @@
 
 from ._errors import is_out_of_memory
 from ._files import draft_file
+from ._torch._recording import ENOUGH_TOKENS
 from ._torch._results import device_name, results_path
 from ._torch._shapes import plan_with_working_shapes
 
-__all__ = ["device_name", "draft_file", "is_out_of_memory", "plan_with_working_shapes", "results_path"]
+__all__ = ["ENOUGH_TOKENS", "device_name", "draft_file", "is_out_of_memory", "plan_with_working_shapes", "results_path"]
