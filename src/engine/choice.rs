@@ -7,10 +7,10 @@ use super::machine::Machine;
 use super::profile;
 use super::pytorch::{self, PyTorch};
 use super::request::{Output, Request, Route, Source};
-use super::serving::Serving;
+use super::serving::{GPT_OSS, Serving};
 use crate::format::Format;
 use crate::kernels::gpu::Probe;
-use crate::model::dialect::{Dialect, Peek};
+use crate::model::dialect::{Cut, Dialect, Peek};
 use crate::model::recipe::{self, Kind, Model, Recipe};
 use crate::model::survey::Survey;
 use crate::options::{EngineName, Options};
@@ -23,7 +23,7 @@ const SERVING: &str = "serving";
 /// The engine for a request.
 pub(crate) fn open<'a>(request: &'a Request<'a>) -> Result<Box<dyn Engine + 'a>> {
     Ok(match request.dialect {
-        Dialect::CompressedTensors | Dialect::Modelopt => Box::new(Serving::new(request)),
+        Dialect::CompressedTensors | Dialect::Modelopt | Dialect::GptOss => Box::new(Serving::new(request)),
         Dialect::Ggml => Box::new(Gguf::new(request)),
         _ if request.named_engine == Some(EngineName::PyTorch) => Box::new(PyTorch::new(request)),
         Dialect::Comfy | Dialect::ComfyLegacy => Box::new(ComfyUi::new(request)?),
@@ -35,8 +35,8 @@ fn dialects_of(engine: EngineName) -> &'static [Dialect] {
     match engine {
         EngineName::ComfyUi(_) => &[Dialect::Comfy, Dialect::ComfyLegacy],
         EngineName::PyTorch => &[Dialect::Comfy],
-        EngineName::Transformers => &[Dialect::CompressedTensors],
-        EngineName::Vllm | EngineName::Sglang => &[Dialect::CompressedTensors, Dialect::Modelopt],
+        EngineName::Transformers => &[Dialect::CompressedTensors, Dialect::GptOss],
+        EngineName::Vllm | EngineName::Sglang => &[Dialect::CompressedTensors, Dialect::Modelopt, Dialect::GptOss],
         EngineName::LlamaCpp | EngineName::StableDiffusionCpp | EngineName::ComfyUiGguf => &[Dialect::Ggml],
     }
 }
@@ -68,7 +68,7 @@ pub(crate) fn request<'a, 'p>(
     let mut request = Request {
         machine: Machine::new(options, !dequantizes && dialect != Dialect::Ggml, probe),
         loadable: options.loadable.clone().or(of_release),
-        model_type: options.model_type.as_deref().or_else(|| options.source_config.as_ref()?["model_type"].as_str()),
+        model_type: model_type(options),
         profile: None,
         table,
         options,
@@ -135,7 +135,23 @@ fn engine_and_dialect(
             None => Dialect::Comfy,
         },
     };
+    let is_open = dialect == Dialect::CompressedTensors && options.dialect.or(recipe.dialect).is_none();
+    let dialect = if is_open && suits_gpt_oss_dialect(table, options, model) { Dialect::GptOss } else { dialect };
     Ok((engine.filter(|&engine| dialects_of(engine).contains(&dialect)), dialect))
+}
+
+fn model_type(options: &Options) -> Option<&str> {
+    options.model_type.as_deref().or_else(|| options.source_config.as_ref()?["model_type"].as_str())
+}
+
+/// Whether the model is gpt-oss with float experts, and the options allow MXFP4. The experts are nearly all of that
+/// model, and no other dialect can store them quantized.
+fn suits_gpt_oss_dialect(table: &Table, options: &Options, model: &Model) -> bool {
+    model_type(options) == Some(GPT_OSS)
+        && options.format.is_none_or(|format| format == Format::Mxfp4)
+        && options.loadable.as_ref().is_none_or(|formats| formats.contains(&Format::Mxfp4))
+        && (options.recipe.is_none() || model.recipe.name == SERVING)
+        && table.infos().any(|info| Cut::restacked(table, info).is_some())
 }
 
 /// Whether a transformers folder is being converted to another such folder. A plan has no output path, so the options

@@ -89,9 +89,8 @@ pub(crate) trait Engine {
         false
     }
 
-    /// Returns the format of a weight in `state`, if the caller has listed the loadable formats and this is not one of
-    /// them.
-    fn unloadable_format(&self, _state: &State) -> Option<Format> {
+    /// Returns the format of an already quantized weight, if the engine cannot load it as it is.
+    fn unloadable_format(&self, _weight: &Weight) -> Option<Format> {
         None
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::reason::Reason;
 use super::request::Request;
-use crate::format::{Element, Family, Format, Packing};
+use crate::format::{Element, Family, Format, Packing, Scheme};
 use crate::model::dialect::{
     self, Convention, Cut, Dialect, Entries, Quantized, Readable, State, Tool, UnsupportedShape,
 };
@@ -110,11 +110,12 @@ impl<'a> Conversion<'a> {
 
     pub fn entries_under(self, request: &Request, key: &str) -> Result<Entries, Reason<'static>> {
         let Self { weight, selection, format } = self;
+        let cut_shape = selection.cut.as_ref().map(|cut| cut.output_shape());
         let layer = dialect::Layer {
             key,
             format,
-            shape: selection.cut.as_ref().map_or(&selection.source.shape[..], |cut| &cut.shape),
-            is_stacked: selection.source.is_stacked && selection.cut.is_none(),
+            shape: cut_shape.as_deref().unwrap_or(&selection.source.shape),
+            is_stacked: selection.source.is_stacked && selection.cut.as_ref().is_none_or(|cut| cut.is_restacked),
             full_precision: self.is_full_precision(),
             input_scale: self.recipe_input_scale(),
             input_range: self.input_range(request),
@@ -145,6 +146,22 @@ impl<'a> Conversion<'a> {
             return Err(Reason::NotInProfile);
         }
         Ok(entries)
+    }
+
+    /// Whether the new format can represent the source's codes and scales exactly.
+    pub fn is_exact(self) -> bool {
+        let Packing { scheme: old, width, .. } = self.selection.source.packing;
+        let (new, is_matrix) = (self.format.scheme(width), !self.selection.source.is_stacked);
+        let gains_row_scales = old.family == Family::Tensor && Scheme { family: Family::Rows, ..old } == new;
+        is_matrix && !self.format.is_float() && (old == new || gains_row_scales)
+    }
+
+    /// Whether a saved module's codes are copied for a serving engine, instead of being rounded again. That is
+    /// impossible if the engine needs one tensor scale for several layers.
+    pub fn keeps_codes(self, request: &Request) -> bool {
+        let shares_scale =
+            || self.format.traits().family.has_tensor_scale() && dialect::scale_group(&self.weight.new_key).is_some();
+        request.route.is_saved_modules && request.dialect.has_config() && self.is_exact() && !shares_scale()
     }
 
     /// Whether the layer's marker tells the engine to leave its activations unquantized.

@@ -17,6 +17,8 @@ pub(crate) struct Route {
     pub source: Source,
     /// None for a table in memory, and for a plan of a file.
     pub output: Option<Output>,
+    /// Whether the source was saved from loadquant's PyTorch modules.
+    pub is_saved_modules: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -38,7 +40,7 @@ pub(crate) enum Output {
 }
 
 impl Route {
-    pub const MEMORY: Self = Self { source: Source::Memory, output: None };
+    pub const MEMORY: Self = Self { source: Source::Memory, output: None, is_saved_modules: false };
 
     pub fn is_in_memory(self) -> bool {
         self.source == Source::Memory
@@ -70,9 +72,19 @@ impl Request<'_> {
     }
 
     /// Whether already quantized layers are converted. This is implied from GGUF to safetensors, because no safetensors
-    /// loader reads ggml's blocks.
+    /// loader reads ggml's blocks, and likewise when saved modules go to another engine.
     pub fn requantizes(&self) -> bool {
-        self.options.requantize || self.model.recipe.requantize || self.leaves_gguf()
+        self.options.requantize || self.model.recipe.requantize || self.leaves_gguf() || self.leaves_modules()
+    }
+
+    /// Whether a model that was saved from loadquant's PyTorch modules is being converted for another engine.
+    pub fn leaves_modules(&self) -> bool {
+        self.route.is_saved_modules && self.named_engine != Some(EngineName::PyTorch)
+    }
+
+    /// Whether the layers of saved modules should keep their formats, because the caller has asked for no other.
+    pub(super) fn prefers_saved_formats(&self) -> bool {
+        self.leaves_modules() && self.format.is_none() && self.options.budget.is_none() && !self.options.requantize
     }
 
     /// Whether the caller has set a recipe. Such a recipe is followed, with a warning, even where the engine is known

@@ -5,7 +5,7 @@ use super::layer::{Conversion, Decision, quantizations};
 use super::reason::Reason;
 use super::request::{Output, Request};
 use super::serving::transformers;
-use crate::model::dialect::{Dialect, Peek, SourceConfig, State, Tool, expert_stack_of, sibling};
+use crate::model::dialect::{Dialect, Peek, SourceConfig, State, Tool, is_one_expert, sibling};
 use crate::model::recipe::{self, Check};
 use crate::options::EngineName;
 use crate::support::error::{Result, bail, error};
@@ -102,9 +102,8 @@ pub(crate) fn warnings(
 /// Rejects or warns about dequantized experts that are not stacked, which transformers replaces with random weights.
 fn about_decoded_experts(request: &Request, decisions: &[Decision]) -> Result<Option<Message>> {
     let model_type =
-        request.model_type.filter(|&name| request.dequantizes() && transformers::splits_stacked_experts(name));
-    let has_experts =
-        || decisions.iter().any(|layer| layer.format.is_some() && expert_stack_of(layer.weight.key).is_some());
+        request.model_type.filter(|&name| request.dequantizes() && transformers::needs_float_experts_stacked(name));
+    let has_experts = || decisions.iter().any(|layer| layer.format.is_some() && is_one_expert(layer.weight.key));
     let Some(model_type) = model_type.filter(|_| has_experts()) else { return Ok(None) };
     let text = format!("transformers loads an unquantized {model_type} only with stacked experts");
     let is_for_transformers = matches!(request.named_engine, None | Some(EngineName::Transformers));
@@ -148,7 +147,8 @@ fn about_the_source(request: &Request, decisions: &[Decision], peek: Peek) -> Ve
     let mut warnings =
         findings.lines(|message, layers| message.code.message(format!("In the input, {layers}: {}.", message.text)));
 
-    let again = quantizations(decisions).filter(|layer| !layer.weight.state.is_plain()).count();
+    let again =
+        quantizations(decisions).filter(|layer| !layer.weight.state.is_plain() && !layer.keeps_codes(request)).count();
     if again > 0 {
         let layers = text::count(again, "layer");
         warnings.push(Code::Requantized.message(format!(

@@ -7,6 +7,7 @@ use serde_json::Value;
 use super::config::{self, CONFIG, Config, MODELOPT_CONFIG};
 use super::gguf;
 use super::incomplete::{self, Gap, Sampling};
+use super::saved_modules::{self, Slice};
 use super::shards::{self, Shards};
 use crate::container::gguf::Pairs;
 use crate::container::model_file::MAX_TENSORS;
@@ -35,6 +36,8 @@ pub(super) struct Checkpoint {
     pub quantization_config: Option<Value>,
     /// All the metadata of a GGUF file.
     pub gguf: Option<Pairs>,
+    /// Whether the model was saved from loadquant's PyTorch modules. The table then has their unpacked tensors.
+    pub is_saved_modules: bool,
 }
 
 impl Checkpoint {
@@ -43,7 +46,22 @@ impl Checkpoint {
         if this.is_folder {
             this.read_config()?;
         }
+        if let Some(slices) = saved_modules::unpack(&this).map_err(|failure| this.locate(failure))? {
+            this.replace_tensors(slices)?;
+            this.is_saved_modules = true;
+        }
         Ok(this)
+    }
+
+    fn replace_tensors(&mut self, slices: Vec<Slice>) -> Result<()> {
+        let place = |slice: &Slice| (self.places[slice.within].0, self.places[slice.within].1 + slice.start as u64);
+        let mut tensors: Vec<_> = slices.into_iter().map(|slice| (place(&slice), slice.info)).collect();
+        tensors.sort_by_key(|&(place, _)| place);
+        let (mut table, places) = (Table::new(), tensors.iter().map(|&(place, _)| place).collect());
+        tensors.into_iter().try_for_each(|(_, info)| table.insert(Tensor::described(info)))?;
+        table.metadata = std::mem::take(&mut self.table.metadata);
+        (self.table, self.places) = (table, places);
+        Ok(())
     }
 
     /// Reads the headers, and no config.
@@ -58,6 +76,7 @@ impl Checkpoint {
             config: None,
             quantization_config: None,
             gguf: None,
+            is_saved_modules: false,
         };
         files.iter().try_for_each(|path| this.add_file(path))?;
         if let Some((path, weight_map)) = index

@@ -180,7 +180,7 @@ fn route_of(input: &Path, checkpoint: &Checkpoint, output: Option<&Path>) -> Rou
         Some(_) if is_whole_folder => Source::TransformersFolder,
         _ => Source::Safetensors,
     };
-    Route { source, output }
+    Route { source, output, is_saved_modules: checkpoint.is_saved_modules }
 }
 
 fn check_worth_writing(
@@ -200,7 +200,8 @@ fn check_worth_writing(
     }
     // Moving unchanged floats between GGUF and safetensors counts as useful work.
     let is_repacked = checkpoint.gguf.is_some() != writes_gguf && options.format.is_some_and(Format::is_float);
-    if !plan.unmatched.is_empty() || !(plan.has_work || is_repacked) {
+    let is_unpacked = checkpoint.is_saved_modules && report.dialect == Dialect::Comfy;
+    if !plan.unmatched.is_empty() || !(plan.has_work || is_repacked || is_unpacked) {
         let reasons = if plan.unmatched.is_empty() { &report.notes } else { &plan.unmatched };
         bail!(Unsupported, "{}: nothing was written. {}", input.display(), reasons.join(" "));
     }

@@ -115,7 +115,7 @@ impl<'a> Destination<'a> {
     /// output must be of that model.
     fn is_earlier_result(&self, folder: &Path, files: &[PathBuf]) -> bool {
         let is_of_input = || files.iter().any(|name| self.input.shares_a_tensor_with(&folder.join(name)));
-        files.contains(&folder::INDEX.into()) && (!self.input.is_folder || is_of_input())
+        files.contains(&folder::index_name(self.input).into()) && (!self.input.is_folder || is_of_input())
     }
 
     /// Lists the files in an existing output folder. Fails on any file that converting this model would not write.
@@ -129,7 +129,8 @@ impl<'a> Destination<'a> {
             let entry =
                 entry.map_err(|cause| error!(Io, "{}: cannot list the folder: {cause}", self.given.display()))?;
             let name = entry.path().strip_prefix(folder).unwrap_or(entry.path());
-            let is_ours = copied.contains(name) || name.to_str().is_some_and(folder::is_written_name);
+            let is_ours =
+                copied.contains(name) || name.to_str().is_some_and(|name| folder::is_written_name(self.input, name));
             match (entry.file_type().is_dir(), is_ours) {
                 (false, true) => files.push(name.to_owned()),
                 (true, false) if copied.iter().any(|file| file.starts_with(name)) => {}

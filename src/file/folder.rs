@@ -2,6 +2,7 @@
 
 use std::io::{self, Write};
 use std::ops::Range;
+use std::path::Path;
 
 use serde_json::json;
 
@@ -13,20 +14,32 @@ use crate::plan::Plan;
 use crate::support::error::{Result, bail};
 use crate::table::TensorInfo;
 
-pub(super) const INDEX: &str = "model.safetensors.index.json";
-const ONLY_SHARD: &str = "model.safetensors";
+/// The names that transformers and diffusers look for, without an extension.
+const TRANSFORMERS_STEM: &str = "model";
+const DIFFUSERS_STEM: &str = "diffusion_pytorch_model";
 const SHARD_BYTES: usize = 5_000_000_000;
 /// The maximum tensors per shard, which keeps the header well under the size that readers accept.
 const SHARD_TENSORS: usize = 200_000;
 
-/// Whether a conversion writes a file of this name, in some dialect or at some size.
-pub(super) fn is_written_name(name: &str) -> bool {
-    [CONFIG, MODELOPT_CONFIG, INDEX, ONLY_SHARD].contains(&name)
-        || split_series(name).is_some_and(|(stem, ..)| stem == "model")
+/// Returns how the names of the output's shards and index start.
+pub(super) fn stem(input: &Checkpoint) -> &'static str {
+    let is_named_so = |path: &Path| path.file_name().is_some_and(|it| it.to_string_lossy().starts_with(DIFFUSERS_STEM));
+    if input.is_saved_modules && input.weight_files().any(is_named_so) { DIFFUSERS_STEM } else { TRANSFORMERS_STEM }
+}
+
+pub(super) fn index_name(input: &Checkpoint) -> String {
+    format!("{}.safetensors.index.json", stem(input))
+}
+
+/// Whether a conversion of `input` writes a file of this name, in some dialect or at some size.
+pub(super) fn is_written_name(input: &Checkpoint, name: &str) -> bool {
+    [CONFIG, MODELOPT_CONFIG, &index_name(input)].contains(&name)
+        || name.strip_suffix(".safetensors") == Some(stem(input))
+        || split_series(name).is_some_and(|(theirs, ..)| theirs == stem(input))
 }
 
 /// Splits tensors into shards of a few gigabytes, at layer boundaries. Returns each shard's name and tensor indices.
-pub(super) fn shards<'a>(tensors: impl Iterator<Item = &'a TensorInfo>) -> Vec<(String, Range<usize>)> {
+pub(super) fn shards<'a>(stem: &str, tensors: impl Iterator<Item = &'a TensorInfo>) -> Vec<(String, Range<usize>)> {
     let tensors: Vec<_> = tensors.collect();
     let (mut shards, mut last, mut filled) = (Vec::new(), 0..0, 0);
     for layer in tensors.chunk_by(|a, b| layer_of(a.name()) == layer_of(b.name())) {
@@ -39,8 +52,8 @@ pub(super) fn shards<'a>(tensors: impl Iterator<Item = &'a TensorInfo>) -> Vec<(
     }
     shards.push(last);
     let name = |number: usize, count: usize| match count {
-        1 => ONLY_SHARD.to_owned(),
-        _ => format!("model-{number:05}-of-{count:05}.safetensors"),
+        1 => format!("{stem}.safetensors"),
+        _ => format!("{stem}-{number:05}-of-{count:05}.safetensors"),
     };
     let count = shards.len();
     (1..).zip(shards).map(|(number, places)| (name(number, count), places)).collect()
@@ -72,6 +85,13 @@ pub(super) fn configs(input: &Checkpoint, plan: &Plan) -> Result<Vec<(&'static s
         );
     };
     if let (None, Some(key)) = (&report.config, &plan.needs_source_config) {
+        if input.is_saved_modules {
+            bail!(
+                Unsupported,
+                "'{key}' would remain quantized, in a layout that no engine loads from a folder. To decode the whole \
+                 model, set the format to bf16 with no include or exclude. For ComfyUI, name a .safetensors output"
+            );
+        }
         bail!(
             Unsupported,
             "'{key}' would remain quantized, and a folder's config cannot describe a partly dequantized \

@@ -12,6 +12,7 @@ mod inspect;
 mod model_files;
 mod output_layout;
 mod output_lock;
+mod saved_modules;
 mod shards;
 mod sidecars;
 mod temp_output;

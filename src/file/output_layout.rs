@@ -90,17 +90,22 @@ impl OutputLayout {
     }
 
     /// Creates a folder's shards, with their headers, and after them their index.
-    pub fn create_shards(&mut self, temp_output: &mut TempOutput, total_size: u64) -> Result<Vec<SharedFile>> {
+    pub fn create_shards(
+        &mut self,
+        input: &Checkpoint,
+        temp_output: &mut TempOutput,
+        total_size: u64,
+    ) -> Result<Vec<SharedFile>> {
         self.metadata.entry("format".to_owned()).or_insert_with(|| "pt".to_owned());
         // Sorting by name puts a layer's scales in the same shard as its weight.
         self.tensors.sort_unstable_keys();
-        let shards = folder::shards(self.tensors.values().map(|tensor| &tensor.info));
+        let shards = folder::shards(folder::stem(input), self.tensors.values().map(|tensor| &tensor.info));
         let mut files = Vec::new();
         for (name, places) in &shards {
             files.push(self.create(temp_output, name, files.len(), places.clone().collect())?);
         }
         let weight_map = self.tensors.values().map(|tensor| (tensor.info.name(), shards[tensor.file].0.as_str()));
-        let index = temp_output.create(Path::new(folder::INDEX), 0)?;
+        let index = temp_output.create(Path::new(&folder::index_name(input)), 0)?;
         index.write_stream(|out| folder::write_index(out, weight_map, total_size))?;
         files.push(index);
         Ok(files)

@@ -10,7 +10,7 @@ use crate::support::error::{Result, bail, error};
 use crate::support::text;
 
 const EXTENSION: &str = ".safetensors";
-const INDEX_ENDING: &str = ".safetensors.index.json";
+pub(super) const INDEX_ENDING: &str = ".safetensors.index.json";
 const PIPELINE_INDEX: &str = "model_index.json";
 
 #[derive(Default)]

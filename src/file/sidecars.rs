@@ -108,7 +108,7 @@ impl Sidecars {
 fn own_files(input: &Checkpoint) -> HashSet<PathBuf> {
     // The directory walk writes a bare name as `./name`, so these paths must too.
     let weights = input.weight_files().map(|path| input.folder.join(relative(input, path)));
-    weights.chain(input.config_files()).chain([input.folder.join(folder::INDEX)]).collect()
+    weights.chain(input.config_files()).chain([input.folder.join(folder::index_name(input))]).collect()
 }
 
 fn relative<'p>(input: &Checkpoint, path: &'p Path) -> &'p Path {
@@ -144,7 +144,7 @@ fn reason_to_leave(input: &Checkpoint, entry: &DirEntry) -> Option<&'static str>
 fn is_of_the_model(input: &Checkpoint, entry: &DirEntry) -> bool {
     let (name, path) = (entry.file_name().to_string_lossy(), entry.path());
     match entry.depth() {
-        1 if folder::is_written_name(&name) || name.contains(".safetensors.index.") => true,
+        1 if folder::is_written_name(input, &name) || name.contains(".safetensors.index.") => true,
         1 => input.shares_a_tensor_with(path),
         // A file with its own config belongs to another model, whatever its tensor names.
         _ => !path.with_file_name(CONFIG).exists() && input.shares_a_tensor_with(path),
@@ -154,6 +154,6 @@ fn is_of_the_model(input: &Checkpoint, entry: &DirEntry) -> bool {
 /// Whether a subfolder holds the same model, such as a training checkpoint or an earlier conversion.
 fn holds_the_same_model(input: &Checkpoint, folder: &Path) -> bool {
     let theirs = Config::read(&folder.join(CONFIG)).ok().flatten();
-    let has_evidence = input.model_type().is_some() || folder.join(folder::INDEX).exists();
+    let has_evidence = input.model_type().is_some() || folder.join(folder::index_name(input)).exists();
     has_evidence && theirs.is_some_and(|config| config.model_type.as_deref() == input.model_type())
 }

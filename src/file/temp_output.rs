@@ -9,8 +9,8 @@ use tempfile::{Builder, TempDir};
 
 use super::config::CONFIG;
 use super::destination::{Destination, follow_links};
-use super::folder::INDEX;
 use super::output_lock::OutputLock;
+use super::shards::INDEX_ENDING;
 use super::shards::parent;
 use crate::support::error::{Result, bail, error};
 use crate::support::shared_file::SharedFile;
@@ -107,7 +107,8 @@ impl<'a> TempOutput<'a> {
         let (result, replaced) = (self.work.path().join(RESULT), self.work.path().join(REPLACED));
         for name in &self.names {
             // The number of shards may have changed. A file with no predecessor gets the index's permissions.
-            let old = if old_files.contains(name) { name } else { Path::new(INDEX) };
+            let index = || old_files.iter().find(|old| old.to_string_lossy().ends_with(INDEX_ENDING));
+            let old = if old_files.contains(name) { name } else { index().unwrap_or(name) };
             copy_permissions(&self.place.join(old), &result.join(name));
         }
         let leaving = old_files.iter().map(|name| (self.place.join(name), replaced.join(name)));

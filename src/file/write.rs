@@ -43,7 +43,7 @@ pub(super) fn write(
     let (mut output_layout, bytes) = (OutputLayout::from_plan(input, plan, steps)?, plan.report().bytes_after);
     let mut temp_output = TempOutput::begin(destination, bytes.saturating_add(sidecars.bytes))?;
     let mut files = if destination.is_folder {
-        output_layout.create_shards(&mut temp_output, bytes)?
+        output_layout.create_shards(input, &mut temp_output, bytes)?
     } else if plan.report().dialect == Dialect::Ggml {
         output_layout.create_gguf(input, &mut temp_output)?
     } else {

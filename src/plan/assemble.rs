@@ -75,7 +75,10 @@ impl<'a> Planner<'a> {
             return step.add_stack(request.table, key, source, cut, targets, encoding, device);
         }
         step.add_job(request.table, key, source, entries, encoding, device)?;
-        step.jobs.last_mut().into_iter().for_each(|job| job.input_stats = layer.input_stats(request).cloned());
+        if let Some(job) = step.jobs.last_mut() {
+            job.keeps_codes = layer.keeps_codes(request);
+            job.input_stats = layer.input_stats(request).cloned();
+        }
         Ok(())
     }
 

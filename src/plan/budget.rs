@@ -54,6 +54,8 @@ struct Member {
 /// The next way to make a group smaller. The order of the fields is the order of preference.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct Move<'a> {
+    /// Whether the recipe allows this move only when no other is left.
+    is_last_resort: bool,
     /// The added damage per byte saved, stored as the bits of a positive float, which sort in the same order as the
     /// float.
     cost: u64,
@@ -201,7 +203,9 @@ impl<'a> Planner<'a> {
                 added += damage(format) - member.format.map_or(0.0, damage);
             }
             let (cost, key) = ((added.max(0.0) / saved).to_bits(), decisions[group[0].index].weight.key);
-            (saved > 0.0).then_some(Move { cost, key, group: (start, start + group.len()), width })
+            let rule = |member: &Member| decisions[member.index].selection.as_ref()?.rule;
+            let is_last_resort = group.iter().filter_map(rule).any(|(_, rule)| rule.last_resort);
+            (saved > 0.0).then_some(Move { is_last_resort, cost, key, group: (start, start + group.len()), width })
         })
     }
 
@@ -215,7 +219,7 @@ impl<'a> Planner<'a> {
 
     /// Returns the weight's size in BF16, if it will be dequantized unless the budget gives it a format.
     fn size_as_floats(&self, weight: &Weight, format: Option<Format>) -> Option<u64> {
-        let layer = weight.state.quantized().filter(|_| self.goes_back_to_floats(weight.state, format))?;
+        let layer = weight.state.quantized().filter(|_| self.goes_back_to_floats(weight, format))?;
         Some(2 * layer.readable.shape.iter().product::<usize>() as u64)
     }
 }

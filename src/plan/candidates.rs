@@ -209,7 +209,7 @@ impl<'a> Planner<'a> {
         if let Some(shape) = selection.matrix().filter(|shape| failing.is_some_and(|shapes| shapes.contains(shape))) {
             return Err(Reason::FailingShape(format, shape));
         }
-        Ok(entries.byte_len() * selection.cut.as_ref().map_or(1, |cut| cut.experts * cut.layers.len()) as u64)
+        Ok(entries.byte_len() * selection.cut.as_ref().map_or(1, |cut| cut.outputs()) as u64)
     }
 }
 

@@ -30,7 +30,7 @@ use std::sync::Arc;
 
 use crate::engine::{self, Route};
 use crate::kernels::gpu::Probe;
-use crate::model::dialect::Peek;
+use crate::model::dialect::{Peek, State};
 use crate::options::{Backend, Budget, Options};
 use crate::support::error::Result;
 use crate::table::Table;
@@ -144,6 +144,7 @@ fn make<'p, T>(
     let found = Found { candidates: &candidates, fit, unmatched: &unmatched, summary, has_work, bytes_after };
     let report = planner.report(&decisions, found);
     let mut kept = decisions.iter().filter(|layer| layer.format.is_none()).map(|layer| &layer.weight);
+    let needs_config = |state: &State| !state.describes_itself() || (route.is_saved_modules && !state.is_plain());
     let mut plan = Plan {
         state: RunState::new(table, &steps, history),
         steps,
@@ -153,7 +154,7 @@ fn make<'p, T>(
         threads: options.thread_count(),
         backend: options.backend,
         unmatched,
-        needs_source_config: kept.find(|weight| !weight.state.describes_itself()).map(|weight| weight.key.to_owned()),
+        needs_source_config: kept.find(|weight| needs_config(weight.state)).map(|weight| weight.key.to_owned()),
         allows_inaccurate: options.allow_inaccurate,
         origin: None,
         report,

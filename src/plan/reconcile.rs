@@ -5,7 +5,7 @@ use std::mem;
 use foldhash::HashMap;
 
 use super::planner::Planner;
-use crate::engine::{Decision, Reason, Selection, quantizations};
+use crate::engine::{Decision, Reason, Selection, Weight, quantizations};
 use crate::format::Format;
 use crate::model::dialect::{self, Convention, Evidence, State};
 use crate::support::error::{Result, error};
@@ -53,12 +53,13 @@ impl<'a> Planner<'a> {
     }
 
     /// Whether a layer that is not converted becomes BF16, because the engine would misread it.
-    pub fn goes_back_to_floats(&self, state: &State, format: Option<Format>) -> bool {
+    pub fn goes_back_to_floats(&self, weight: &Weight, format: Option<Format>) -> bool {
+        let state = weight.state;
         let is_misread = |layer: &dialect::Quantized| {
             matches!(layer.convention, Convention::Tool(_)) || !self.request.can_hold(state, format)
         };
         self.request.requantizes()
-            && (state.quantized().is_some_and(is_misread) || self.engine.unloadable_format(state).is_some())
+            && (state.quantized().is_some_and(is_misread) || self.engine.unloadable_format(weight).is_some())
     }
 
     /// Dequantizes or rejects an unconverted layer that the engine would misread.
@@ -78,8 +79,9 @@ impl<'a> Planner<'a> {
         let writes = quantizes_any || (request.changes_container() && format.is_some());
         // The budget counted this layer as dequantized, even if no layer then had to be quantized.
         let is_counted = request.options.budget.is_some() && format.is_some();
-        let unloadable = self.engine.unloadable_format(state);
-        let is_decoded = (writes || is_counted || unloadable.is_some()) && self.goes_back_to_floats(state, format);
+        let unloadable = self.engine.unloadable_format(&layer.weight);
+        let is_decoded =
+            (writes || is_counted || unloadable.is_some()) && self.goes_back_to_floats(&layer.weight, format);
         if let Some(stored) = state.quantized().filter(|_| is_decoded) {
             let cause = mem::replace(&mut layer.reason, Reason::Selected);
             layer.reason = unloadable.map_or(Reason::Misread(Box::new(cause), request.dialect), Reason::Unloadable);

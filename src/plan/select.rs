@@ -119,7 +119,7 @@ impl<'a> Selector<'a> {
         let mut selection = Selection { rule: Some((index, rule)), ..Selection::without_rule(source) };
         selection.full_precision_in = request.options.full_precision.get(weight.key).copied();
         self.engine.select(weight, &mut selection)?;
-        Ok(Selection { block: self.block(name)?, ..selection })
+        Ok(Selection { block: self.block(name, rule)?, ..selection })
     }
 
     /// Whether a budget may quantize `key` as an embedding. A requested recipe prevents that, unless the model is
@@ -155,11 +155,14 @@ impl<'a> Selector<'a> {
         let mut skip_reason = Reason::NotListed;
         for (index, (rule, (patterns, except))) in self.request.model.recipe.layers.iter().zip(&self.rules).enumerate()
         {
-            if patterns.matches(name) {
+            if patterns.matches(name) && (!rule.last_resort || self.request.options.budget.is_some()) {
                 skip_reason = match check_rule(rule, weight, source) {
                     Err(reason) => reason,
                     Ok(()) if except.matches(name) => Reason::Excepted,
-                    Ok(()) => return Ok((index, rule)),
+                    Ok(()) => match self.block(name, rule) {
+                        Ok(_) => return Ok((index, rule)),
+                        Err(reason) => reason,
+                    },
                 };
             }
         }
@@ -167,11 +170,12 @@ impl<'a> Selector<'a> {
     }
 
     /// Returns the weight's block number and the size of its stack, or a reason if that block is skipped.
-    fn block(&self, name: &str) -> Result<Option<(usize, usize)>, Reason<'a>> {
+    fn block(&self, name: &str, rule: &Rule) -> Result<Option<(usize, usize)>, Reason<'a>> {
         let Some((stack, number, _)) = text::split_block(name) else { return Ok(None) };
         let count = self.stacks.get(stack).copied().unwrap_or(number + 1);
         let (options, recipe) = (self.request.options, &self.request.model.recipe);
-        match (options.keep_first.unwrap_or(recipe.keep_first), options.keep_last.unwrap_or(recipe.keep_last)) {
+        let (first, last) = if rule.last_resort { (0, 0) } else { (recipe.keep_first, recipe.keep_last) };
+        match (options.keep_first.unwrap_or(first), options.keep_last.unwrap_or(last)) {
             (first, _) if number < first => Err(Reason::FirstBlocks(first)),
             (_, last) if count - number <= last => Err(Reason::LastBlocks(last)),
             _ => Ok(Some((number, count))),

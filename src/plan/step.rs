@@ -56,6 +56,8 @@ pub(crate) struct Job {
     pub input_stats: Option<Arc<profile::InputStats>>,
     /// If the source is stacked experts that are split: how they are split, and the index of this job's layer.
     pub piece: Option<Box<(Cut, usize)>>,
+    /// Whether the source's codes and scales are copied, instead of being decoded and encoded.
+    pub keeps_codes: bool,
 }
 
 /// The indices of a stored weight's parts among a step's inputs or outputs.
@@ -213,6 +215,11 @@ impl Step {
             self.add_encoding(layer.clone(), target?, encoding, device)?;
             self.jobs.last_mut().into_iter().for_each(|job| job.piece = Some(Box::new((cut, number))));
         }
+        if let Some(first) = self.jobs.last().filter(|_| cut.is_restacked).cloned() {
+            // All experts write to the same outputs.
+            let job = |expert| Job { piece: Some(Box::new((cut, expert))), ..first.clone() };
+            self.jobs.extend((1..cut.experts).map(job));
+        }
         Ok(())
     }
 
@@ -251,6 +258,7 @@ impl Step {
             encoding,
             input_stats: None,
             piece: None,
+            keeps_codes: false,
         });
         Ok(())
     }

@@ -7,6 +7,7 @@ mod executor;
 pub(crate) mod operand;
 mod overwrite;
 mod owners;
+mod repack;
 mod rewrite;
 mod sample;
 mod self_test;

@@ -3,7 +3,7 @@
 use super::executor::Executor;
 use super::operand::{Data, Factors, Operand, StepData, expert_layers};
 use super::sample::{Calibration, Subject};
-use super::{AmaxScope, Context, Meter, overwrite, sample};
+use super::{AmaxScope, Context, Meter, overwrite, repack, sample};
 use crate::format::{Encoding, ErrorFeedback, Packing, Planes, Role, Scheme};
 use crate::kernels::matrix::storage::{Sink, Source};
 use crate::kernels::matrix::transpose::Transposer;
@@ -63,7 +63,11 @@ fn execute(
 
     let (mut samples, mut transposer) = (Vec::new(), Transposer::new(plan.threads));
     let expert_of = |job: &Job| job.piece.as_deref().map(|(cut, number)| (job.source.codes, number / cut.layers.len()));
-    for jobs in step.jobs.chunk_by(|a, b| expert_of(a) == expert_of(b)) {
+    for jobs in step.jobs.chunk_by(|a, b| (expert_of(a), a.keeps_codes) == (expert_of(b), b.keeps_codes)) {
+        if jobs[0].keeps_codes {
+            jobs.iter().filter(|_| mode == Mode::Encode).try_for_each(|job| repack::run(job, &mut data, meter))?;
+            continue;
+        }
         samples.extend(match jobs[0].piece.as_deref() {
             None => run_jobs(&mut executor, step, jobs, step.shares_amax, &mut data, mode, meter)?,
             Some(&(cut, first)) => {
@@ -75,13 +79,22 @@ fn execute(
                     ..job.clone()
                 };
                 let jobs: Vec<_> = jobs.iter().enumerate().map(own).collect();
-                let mut data = StepData { inputs, outputs: data.outputs.iter_mut().map(Sink::reborrow).collect() };
+                let (share, shares) = if cut.is_restacked { (first, cut.experts) } else { (0, 1) };
+                let outputs = data.outputs.iter_mut().map(|output| share_of(output.reborrow(), share, shares));
+                let mut data = StepData { inputs, outputs: outputs.collect() };
                 let shares_amax = jobs[0].encoding.scheme.family.has_tensor_scale();
                 run_jobs(&mut executor, step, &jobs, shares_amax, &mut data, mode, meter)?
             }
         });
     }
     Ok(Work { samples, ..executor.work(step) })
+}
+
+/// Returns part number `index` of an output that is divided into `count` equal parts.
+fn share_of(mut output: Sink, index: usize, count: usize) -> Sink {
+    let len = output.len() / count;
+    output.take(index * len);
+    output.take(len)
 }
 
 fn run_jobs(

@@ -1,6 +1,7 @@
 """Models whose names, heads or experts a config must take care of, judged by transformers."""
 
 import json
+import re
 from itertools import cycle, product
 
 import pytest
@@ -97,6 +98,58 @@ def test_unquantized_stacked_experts_are_reported():
         report, _ = trial.convert("fp8-channel")
     assert "unsupported-shape" in report.warning_codes
     assert {row["code"] for name, row in decisions(report).items() if name.endswith("_proj")} == {"unsupported-shape"}
+
+
+def test_gpt_oss_gets_the_layout_in_which_it_is_published(command):
+    with trial_for("gpt_oss") as trial:
+        report, folder = trial.convert("auto", dialect=None)
+        assert (report.dialect, report.engines) == ("gpt-oss", ["transformers", "vLLM", "SGLang"])
+        assert list(chosen(report).values()) == ["mxfp4"] * 4 and report.bytes_after < 0.5 * report.bytes_before
+        assert report.bytes_after == sum(tensor.nbytes for tensor in load_file(folder / "model.safetensors").values())
+        assert trial.fault(folder, "mxfp4") is None
+        found = answer("inspect", folder, "--against", trial.folder)
+        assert [0.1 < layer["error"] < 0.13 for layer in found["errors"]] == [True] * 4 and found["warnings"] == []
+
+        # The engines expect all the experts to be quantized.
+        assert trial.convert("auto", dialect=None, budget="90%")[0].converted == 4
+        with refused(ErrorCode.UNSUPPORTED):
+            trial.convert("auto", dialect=None, keep_first=1)
+        with refused(ErrorCode.UNSUPPORTED):
+            trial.convert("auto", dialect="gpt-oss", model_type="llama4")
+
+
+@pytest.mark.parametrize("model_type", ["granitemoe", "qwen3_vl_moe"])
+def test_experts_that_only_the_servers_load_quantized(model_type, command):
+    with trial_for(model_type) as trial:
+        report, folder = trial.convert("fp8-channel", dialect=None)
+        assert report.converted == 8 and trial.fault(folder, "fp8-channel") is None
+
+        report, folder = trial.convert("fp8-channel", engine="vllm")
+        assert (report.converted, report.engines, report.warnings) == (12, ["vLLM", "SGLang"], [])
+        assert trial.fault(folder, "fp8-channel") is not None
+        # The reference is transformers' module, which is `[experts, out, in]` whatever the file has.
+        decoded = loadquant.convert(folder, folder.with_name("floats"), format="f32", engine="vllm")
+        assert decoded.warning_codes == ["experts-not-stacked"]
+        layers = load_file(folder.with_name("floats") / "model.safetensors")
+        for name, module in trial.model.named_modules():
+            for expert in range(3) if name.endswith(".experts") else ():
+                gate, up, down = (layers[f"{name}.{expert}.{it}_proj.weight"] for it in ("gate", "up", "down"))
+                assert relative_error(torch.cat([gate, up]), module.gate_up_proj.data[expert]) < 0.04
+                assert relative_error(down, module.down_proj.data[expert]) < 0.04
+        assert len(answer("inspect", folder, "--against", trial.folder)["errors"]) == 8 + 2 * 3 * 3
+
+        # The servers look up the first expert of a block to learn whether its experts are quantized.
+        report, _ = trial.convert("fp8-channel", engine="vllm", keep_first=1)
+        ignore = [pattern.removeprefix("re:") for pattern in report.config["ignore"]]
+        stacks = [name for name, _ in trial.model.named_modules() if name.endswith(".experts")]
+        assert [any(re.match(it, f"{name}.0.gate_proj") for it in ignore) for name in stacks] == [True, False]
+
+
+def test_sglang_gets_all_of_qwen3_vls_experts_split_or_none():
+    with trial_for("qwen3_vl_moe") as trial:
+        with refused(ErrorCode.UNSUPPORTED, "SGLang"):
+            trial.convert("fp8-channel", engine="sglang", keep_first=1)
+        assert trial.convert("fp8-channel", engine="sglang", budget="99%")[0].converted == 12
 
 
 @pytest.mark.parametrize("model_type", ["llama4_text", "qwen3_5_moe_text"])

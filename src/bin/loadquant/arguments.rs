@@ -145,7 +145,7 @@ pub struct PlanOptions {
     #[arg(long, help_heading = ACCURACY)]
     allow_inaccurate: bool,
 
-    /// How tensors are named and packed: comfy, comfy-legacy, compressed-tensors, modelopt or ggml [default: the engine's]
+    /// How tensors are named and packed: comfy, comfy-legacy, compressed-tensors, modelopt, gpt-oss or ggml [default: the engine's]
     #[arg(long, help_heading = OUTPUT)]
     dialect: Option<String>,
     /// The formats that your software has fast kernels for, if it supports fewer than the target GPU does

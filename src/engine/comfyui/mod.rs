@@ -2,6 +2,7 @@
 
 mod catalogue;
 mod patterns;
+mod shapes;
 mod warnings;
 
 use super::interface::{Engine, Purpose, Speed, Summary};
@@ -11,12 +12,15 @@ use super::reason::{KernelNeed, Reason, Requirement};
 use super::request::Request;
 use crate::format::Format;
 use crate::kernels::gpu::Sm;
-use crate::model::dialect::{self, Convention, Dialect, Entries, Entry, State};
+use crate::model::dialect::{self, Convention, Dialect, Entries, Entry, Quantized, State};
 use crate::model::recipe::Kind;
 use crate::options::{EngineName, Release};
 use crate::support::error::Result;
-pub(crate) use catalogue::{Loading, Models, has_diffusers_names, loads, refuse_diffusers_names, release, version};
-pub(crate) use patterns::Listed;
+pub(crate) use catalogue::{
+    Loading, Models, ShapeRead, has_diffusers_names, loads, refuse_diffusers_names, release, version,
+};
+use patterns::Listed;
+pub(crate) use shapes::ListedShapes;
 pub(crate) use warnings::too_new;
 
 pub(super) struct ComfyUi<'a> {
@@ -24,8 +28,7 @@ pub(super) struct ComfyUi<'a> {
     release: Release,
     /// The models that ComfyUI would detect in the table.
     models: Models,
-    columns_read: Listed<'a>,
-    rows_read: Listed<'a>,
+    shapes: ListedShapes<'a>,
     overflows_fp8: Listed<'a>,
 }
 
@@ -36,8 +39,7 @@ impl<'a> ComfyUi<'a> {
             request,
             release: if let Some(EngineName::ComfyUi(Some(named))) = request.named_engine { named } else { release() },
             models: if request.dequantizes() { Models::default() } else { Models::find(&request.survey.names()) },
-            columns_read: Listed::new(model, |recipe| &recipe.columns_read, protects_all)?,
-            rows_read: Listed::new(model, |recipe| &recipe.rows_read, protects_all)?,
+            shapes: ListedShapes::new(model, protects_all)?,
             overflows_fp8: Listed::new(model, |recipe| &recipe.fp8_full_precision, false)?,
         })
     }
@@ -106,6 +108,26 @@ impl<'a> ComfyUi<'a> {
         })
     }
 
+    fn shape_read(&self, weight: &Weight) -> ShapeRead {
+        ShapeRead::of(&weight.new_key, &self.models, Some(&self.shapes))
+    }
+
+    /// Whether ComfyUI correctly loads and runs a saved module's weight without any change.
+    fn runs_as_saved(&self, weight: &Weight) -> bool {
+        let Some((layer, format)) = weight.state.quantized().and_then(|it| Some((it, it.format()?))) else {
+            return false;
+        };
+        let (request, source) = (self.request, &layer.readable);
+        let conversion = Conversion { weight, selection: &Selection::without_rule(source.clone()), format };
+        let in_release = request.loadable.is_none() && self.release.formats().any(|loaded| loaded == format);
+        (in_release || request.lists(format))
+            && request.allows(format)
+            && self.loading(&weight.new_key) != Loading::Plain
+            && !self.shape_read(weight).changed_by(&source.packing).any()
+            && !self.clips(conversion)
+            && !self.unmet_need(conversion).is_some_and(|need| need.raises)
+    }
+
     /// A legacy file has one flag, so if one layer needs full precision, all get it.
     fn flags_all_layers(&self, decisions: &[Decision]) -> bool {
         self.is_legacy() && quantizations(decisions).any(Conversion::is_full_precision)
@@ -125,6 +147,12 @@ impl Engine for ComfyUi<'_> {
     fn select(&self, weight: &Weight, selection: &mut Selection) -> Result<(), Reason<'static>> {
         if !self.request.obeys_recipe() && self.loading(&weight.new_key) == Loading::Plain {
             return Err(Reason::ScalesIgnored);
+        }
+        if let Some(format) = weight.state.quantized().and_then(Quantized::format)
+            && self.request.prefers_saved_formats()
+            && self.runs_as_saved(weight)
+        {
+            return Err(Reason::HasFormat(format));
         }
         // A detected recipe may call for FP8. The user has not chosen that, so it must not clip the activations.
         let is_implied = !self.request.obeys_recipe() && self.request.options.format.is_none();
@@ -159,11 +187,9 @@ impl Engine for ComfyUi<'_> {
     }
 
     fn check_tensors(&self, layer: Conversion, entries: &Entries) -> Result<(), Reason<'static>> {
-        let key = &layer.weight.new_key;
-        let (is_packed, is_padded) = (layer.format.bits() < 8, entries.packing.stored_rows() != entries.packing.rows);
-        let columns_are_read = || self.models.shape_read(key).columns || self.columns_read.has(key);
-        let rows_are_read = || self.models.shape_read(key).rows || self.rows_read.has(key);
-        if ((is_packed || is_padded) && columns_are_read()) || (is_padded && rows_are_read()) {
+        let (read, packing) = (self.shape_read(layer.weight), &entries.packing);
+        // Recipes promise that a layer in `columns_read` is not padded either.
+        if read.changed_by(packing).any() || (read.columns && packing.stored_rows() != packing.rows) {
             return Err(Reason::ShapeIsRead(layer.format));
         }
         Ok(())
@@ -182,8 +208,12 @@ impl Engine for ComfyUi<'_> {
         loses_scales && !self.request.obeys_recipe() && !self.request.dequantizes()
     }
 
-    fn unloadable_format(&self, state: &State) -> Option<Format> {
-        let layer = state.quantized().filter(|_| self.request.loadable.is_some() && !self.request.dequantizes())?;
+    fn unloadable_format(&self, weight: &Weight) -> Option<Format> {
+        let layer = weight.state.quantized().filter(|_| !self.request.dequantizes())?;
+        if self.request.leaves_modules() {
+            return layer.format().filter(|_| !self.runs_as_saved(weight));
+        }
+        self.request.loadable.as_ref()?;
         let marked = layer.marked_format()?;
         let is_listed = [Some(marked), layer.format()].into_iter().flatten().any(|format| self.request.lists(format));
         (!is_listed).then_some(marked)
@@ -206,7 +236,7 @@ impl Engine for ComfyUi<'_> {
             let has_fp8 = request.machine.software_allows(Format::Fp8);
             warnings.extend(warnings::about_clipping(decisions, |layer| has_fp8 && self.clips(layer)));
         }
-        warnings.extend(warnings::about_kept_layers(decisions, |state| self.unloadable_format(state).is_some()));
+        warnings.extend(warnings::about_kept_layers(decisions, |weight| self.unloadable_format(weight).is_some()));
         let notes = [
             warnings::all_scales_ignored(request, decisions),
             warnings::about_embeddings(decisions),

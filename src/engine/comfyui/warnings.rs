@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use super::catalogue::{Loading, release, version};
-use crate::engine::layer::{Conversion, Decision, quantizations};
+use crate::engine::layer::{Conversion, Decision, Weight, quantizations};
 use crate::engine::reason::Reason;
 use crate::engine::request::Request;
 use crate::format::Format;
-use crate::model::dialect::{Convention, State};
+use crate::model::dialect::Convention;
 use crate::options::Release;
 use crate::support::message::{Code, Message};
 use crate::support::text::{Findings, name_layers};
@@ -59,11 +59,11 @@ pub(super) fn about_clipping(decisions: &[Decision], clips: impl Fn(Conversion) 
 }
 
 /// Warns about already quantized layers whose layout ComfyUI cannot read.
-pub(super) fn about_kept_layers(decisions: &[Decision], is_unloadable: impl Fn(&State) -> bool) -> Vec<Message> {
+pub(super) fn about_kept_layers(decisions: &[Decision], is_unloadable: impl Fn(&Weight) -> bool) -> Vec<Message> {
     let mut findings = Findings::default();
     for Decision { weight, .. } in decisions.iter().filter(|layer| layer.format.is_none()) {
         let Some(layer) = weight.state.quantized() else { continue };
-        if is_unloadable(weight.state) {
+        if is_unloadable(weight) {
             findings
                 .extend([((Code::UnloadableFormat, format!("{layer}, which this loader cannot load")), weight.key)]);
         } else if matches!(layer.convention, Convention::Tool(_)) {

@@ -1,7 +1,7 @@
 //! Builds the `quantization_config` for a serving engine. The config declares exactly the quantized layers, and never
 //! replaces an existing config that says something different.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use serde_json::Value;
 
 use super::transformers::Renames;
@@ -85,8 +85,11 @@ pub(super) fn config(request: &Request, decisions: &[Decision], declared: Declar
     let mut names = LayerNames::default();
     let matrices = decisions.iter().map(|layer| (&*layer.weight.new_key, ends_quantized(request, layer)));
     // An engine may load a convolution, or stacked experts named `.weight`, as a linear layer, so these are listed too.
-    let is_deep =
-        |info: &&crate::table::TensorInfo| info.shape().len() == 3 && request.survey.state(info.name()).is_plain();
+    let stacks = quantizations(decisions).filter(|layer| layer.selection.cut.is_some());
+    let split: HashSet<&str> = stacks.map(|layer| layer.weight.key).collect();
+    let is_deep = |info: &&crate::table::TensorInfo| {
+        info.shape().len() == 3 && request.survey.state(info.name()).is_plain() && !split.contains(info.name())
+    };
     let others = request.table.infos().filter(is_deep).map(|info| (info.name(), false));
     for (key, is_quantized) in matrices.chain(others.filter(|(key, _)| key.ends_with(".weight"))) {
         let is_bias = key.ends_with("bias");

@@ -25,6 +25,8 @@ pub(super) struct Server {
     name: Text,
     version: Text,
     loads: Vec<Support>,
+    /// The model types for which the server misreads separate experts once it has seen stacked ones.
+    needs_all_experts_split: Vec<Text>,
     /// In the modelopt dialect, the server assumes that a layer is unquantized if its name contains one of these.
     float_in_modelopt: Vec<Text>,
 }
@@ -80,7 +82,7 @@ impl<'a> Served<'a> {
         for (key, is_quantized) in layers {
             quantized.extend(is_quantized.then_some(key));
             match dialect::expert_stack_of(key) {
-                Some(_) if !is_quantized && !key.ends_with(".weight") => has_stacked_float_experts = true,
+                Some(_) if !is_quantized && !dialect::is_one_expert(key) => has_stacked_float_experts = true,
                 Some(_) => experts.add(is_quantized),
                 None => {}
             }
@@ -131,7 +133,7 @@ pub(super) enum Incompatibility<'a> {
 impl Loader {
     /// Returns the loaders that can read `dialect`.
     pub fn all(dialect: Dialect) -> impl Iterator<Item = Self> {
-        let transformers = (dialect == Dialect::CompressedTensors).then_some(Self::Transformers);
+        let transformers = (dialect != Dialect::Modelopt).then_some(Self::Transformers);
         transformers.into_iter().chain(SERVERS.iter().map(Self::Server))
     }
 
@@ -149,6 +151,11 @@ impl Loader {
     /// Returns the known reason, if any, why this loader cannot load `model` in `format`.
     pub fn incompatibility<'a>(self, model: &'a Served, format: Format) -> Option<Incompatibility<'a>> {
         match self {
+            // The engines do not read from this dialect's config which experts are quantized.
+            _ if model.dialect == Dialect::GptOss && model.has_stacked_float_experts => {
+                Some(Incompatibility::FloatExperts)
+            }
+            Self::Transformers if model.dialect == Dialect::GptOss => None,
             Self::Transformers => transformers_incompatibility(model, format),
             Self::Server(server) => server.incompatibility(model, format),
         }
@@ -174,7 +181,10 @@ fn transformers_incompatibility<'a>(model: &'a Served, format: Format) -> Option
         if model.has_stacked_float_experts {
             return Some(Incompatibility::FloatExperts);
         }
-    } else if model.has_quantized_experts && !transformers::merges_experts(format, true) {
+    } else if model.has_quantized_experts
+        && (model.model_type.is_some_and(transformers::loads_only_float_stacks)
+            || !transformers::merges_experts(format, true))
+    {
         return Some(Incompatibility::QuantizedExperts);
     } else if model.has_float_experts && !transformers::merges_experts(format, false) {
         return Some(Incompatibility::FloatExperts);
@@ -194,8 +204,12 @@ impl Server {
         let is_skipped = |key: &&&str| self.float_in_modelopt.iter().any(|word| key.contains(word));
         let skipped = (model.dialect == Dialect::Modelopt).then(|| model.quantized.iter().find(is_skipped)).flatten();
         let least = Sm(support.least_sm);
+        let mixes_experts = model.has_quantized_experts
+            && model.has_stacked_float_experts
+            && model.model_type.is_some_and(|model_type| self.needs_all_experts_split.contains(&model_type));
         (model.has_quantized_experts && !support.experts)
             .then_some(Incompatibility::QuantizedExperts)
+            .or(mixes_experts.then_some(Incompatibility::FloatExperts))
             .or(model.mixed_group.as_deref().map(Incompatibility::MixedGroup))
             .or(skipped.copied().map(Incompatibility::AssumedUnquantized))
             .or(model.sm.is_some_and(|sm| sm < least).then_some(Incompatibility::NeedsSm(least)))

@@ -10,10 +10,10 @@ use super::layer::{Conversion, Decision, Layer, Selection, Weight, quantizations
 use super::reason::Reason;
 use super::request::{Output, Request};
 use crate::format::Format;
-use crate::model::dialect::{self, Cut, Dialect};
+use crate::model::dialect::{self, Cut, Dialect, UnsupportedShape};
 use crate::options::EngineName;
 use crate::support::error::{Result, bail};
-use crate::support::message::Code;
+use crate::support::message::{Code, Message};
 use loaders::{Loader, Served};
 pub(super) use summary::first_transposed_layer;
 use transformers::Renames;
@@ -21,6 +21,9 @@ use transformers::Renames;
 /// The formats that `auto` may choose. Per-tensor and block FP8 are omitted because `fp8-channel` is at least as
 /// accurate and loads wherever they do.
 pub(super) const FORMATS: &[Format] = &[Format::Mxfp8, Format::Fp8Channel, Format::Int8, Format::Nvfp4, Format::Mxfp4];
+
+/// The `model_type` that has a dialect of its own.
+pub(super) const GPT_OSS: &str = "gpt_oss";
 
 pub(super) struct Serving<'a> {
     request: &'a Request<'a>,
@@ -33,6 +36,46 @@ impl<'a> Serving<'a> {
         let is_wanted = |loader: &Loader| request.named_engine.is_none_or(|named| named == loader.engine());
         Self { request, loaders: Loader::all(request.dialect).filter(is_wanted).collect() }
     }
+
+    /// Returns how the stacked experts `key` are encoded, if all the target engines load them quantized.
+    fn cut(&self, key: &str) -> Option<Cut> {
+        let (Request { table, named_engine, .. }, model_type) = (self.request, self.request.model_type?);
+        let is_for_server = matches!(named_engine, Some(EngineName::Vllm | EngineName::Sglang));
+        let is_split = transformers::loads_experts_one_by_one(model_type)
+            || (is_for_server && transformers::loads_only_float_stacks(model_type));
+        match self.request.dialect {
+            Dialect::GptOss => Cut::restacked(table, table.info(key)?),
+            _ => Cut::of(table, table.info(key)?).filter(|_| is_split),
+        }
+    }
+
+    /// Says how to quantize the experts, if other options would.
+    fn advice_on_experts(&self, decisions: &[Decision]) -> Option<Message> {
+        let is_skipped = |layer: &Decision| {
+            matches!(layer.reason.cause(), Reason::UnsupportedShape(_, UnsupportedShape::StackedExperts))
+        };
+        let text = match self.request.model_type.filter(|_| decisions.iter().any(is_skipped))? {
+            GPT_OSS => "To quantize gpt-oss's experts instead of its attention, use mxfp4 in the gpt-oss dialect.",
+            name if transformers::loads_only_float_stacks(name) => {
+                "transformers cannot load this model's experts quantized. To quantize them, set the engine to vllm \
+                 or sglang."
+            }
+            _ => return None,
+        };
+        Some(Code::UnsupportedShape.message(text))
+    }
+}
+
+/// Returns the one of `formats` that stores some of the quantized `layers` exactly, and is narrower than none of them.
+fn saved_format(layers: &[Layer], formats: &[Format]) -> Option<Format> {
+    formats.iter().copied().find(|&format| {
+        let quantized = layers.iter().filter(|layer| !layer.weight.state.is_plain());
+        let mut all = quantized.filter_map(|layer| {
+            Some(Conversion { weight: &layer.weight, selection: layer.selection.as_ref().ok()?, format })
+        });
+        all.clone().any(Conversion::is_exact)
+            && all.all(|it| it.selection.source.packing.scheme.bits() <= format.bits())
+    })
 }
 
 impl Engine for Serving<'_> {
@@ -49,6 +92,9 @@ impl Engine for Serving<'_> {
                  model",
                 recipe.name
             );
+        }
+        if dialect == Dialect::GptOss && self.request.model_type != Some(GPT_OSS) {
+            bail!(Unsupported, "the {dialect} dialect is only for the model_type {GPT_OSS}. Remove the dialect option");
         }
         let is_refused = !self.request.dequantizes() && !self.request.obeys_recipe();
         if let Some(cause) = is_refused.then(|| summary::transposition(self.request)).flatten() {
@@ -67,11 +113,11 @@ impl Engine for Serving<'_> {
         if may_be_rebuilt && request.model_type.and_then(Renames::of).is_some_and(|it| it.rebuilds(&weight.new_key)) {
             return Err(Reason::RebuiltOnLoad);
         }
-        if selection.source.is_stacked
-            && weight.state.is_plain()
-            && request.model_type.is_some_and(transformers::loads_experts_one_by_one)
-        {
-            selection.cut = request.table.info(weight.key).and_then(|info| Cut::of(request.table, info)).map(Box::new);
+        if selection.source.is_stacked && weight.state.is_plain() {
+            selection.cut = self.cut(weight.key).map(Box::new);
+        }
+        if request.dialect == Dialect::GptOss && selection.cut.is_none() {
+            return Err(Reason::Held("engines load gpt-oss's MXFP4 experts only if its other layers are unquantized"));
         }
         Ok(())
     }
@@ -84,11 +130,14 @@ impl Engine for Serving<'_> {
         // Ignore excluded layers and the GPU's age here. The summary reports those problems, whatever the format.
         let model = Served { mixed_group: None, quantized: Vec::new(), sm: None, ..model };
         let mut formats = self.request.allowed(FORMATS);
-        // MXFP8 is worth having only where it is native.
-        formats.retain(|&it| it != Format::Mxfp8 || self.request.machine.is_native(it) || self.request.lists(it));
         // On most GPUs, vLLM and SGLang have no 8-bit ModelOpt format in common, so only the first loader decides.
         let deciding = if self.request.dialect == Dialect::Modelopt { &self.loaders[..1] } else { &self.loaders };
         formats.retain(|&format| model.is_loaded_by(deciding, format));
+        if let Some(format) = saved_format(layers, &formats).filter(|_| self.request.prefers_saved_formats()) {
+            return vec![format];
+        }
+        // MXFP8 is worth having only where it is native.
+        formats.retain(|&it| it != Format::Mxfp8 || self.request.machine.is_native(it) || self.request.lists(it));
         formats
     }
 
@@ -104,6 +153,7 @@ impl Engine for Serving<'_> {
         let has_experts = quantizations(decisions).any(|layer| dialect::expert_stack_of(layer.weight.key).is_some());
         let has_stacked_experts = quantizations(decisions).any(|layer| layer.selection.cut.is_some());
         let model = Served {
+            has_quantized_experts: has_stacked_experts,
             has_float_experts: has_experts,
             has_stacked_float_experts: has_stacked_experts,
             ..Served::of(self.request, [].into_iter())
@@ -134,6 +184,7 @@ impl Engine for Serving<'_> {
             let text = format!("Activations are not quantized, so {format} only saves memory.");
             summary.notes.push(Code::WeightOnly.message(text));
         }
+        summary.notes.extend(self.advice_on_experts(decisions));
         if request.route.output == Some(Output::Safetensors) {
             summary.warnings.push(Code::ConfigNotWritten.message(
                 "No engine can load this file on its own, because config.json also needs a quantization_config. Use \

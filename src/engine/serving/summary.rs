@@ -142,7 +142,8 @@ fn untested(model: &Served) -> Option<Message> {
     }
     let is_covered = |key: &str| {
         let layer = key.strip_suffix(".weight").unwrap_or(key);
-        Place::of(layer).is_some() && transformers::has_tested(dialect::last_part(layer))
+        let is_stack = dialect::expert_stack_of(key).is_some() && !dialect::is_one_expert(key);
+        is_stack || (Place::of(layer).is_some() && transformers::has_tested(dialect::last_part(layer)))
     };
     let layers = text::name_layers(model.quantized.iter().copied().filter(|key| !is_covered(key)))?;
     Some(

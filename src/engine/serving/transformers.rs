@@ -56,13 +56,25 @@ static RENAMES: Lazy<Vec<Renames>> =
 /// The models whose stacked experts all three engines can load quantized, but only as one layer per expert.
 const SPLIT_INTO_EXPERTS: [&str; 4] = ["llama4", "llama4_text", "qwen3_5_moe", "qwen3_5_moe_text"];
 
+/// The models whose experts vLLM and SGLang load in the same way, but transformers loads only as float stacks.
+const ONLY_FLOAT_STACKS: [&str; 2] = ["granitemoe", "qwen3_vl_moe"];
+
 pub(crate) fn loads_experts_one_by_one(model_type: &str) -> bool {
     SPLIT_INTO_EXPERTS.contains(&model_type)
 }
 
+pub(super) fn loads_only_float_stacks(model_type: &str) -> bool {
+    ONLY_FLOAT_STACKS.contains(&model_type)
+}
+
+/// Whether transformers cannot load an unquantized model that stores each expert separately.
+pub(crate) fn needs_float_experts_stacked(model_type: &str) -> bool {
+    splits_stacked_experts(model_type) || loads_only_float_stacks(model_type)
+}
+
 /// Whether transformers uses one linear layer per expert when there is a quantization config, and stacked experts
 /// otherwise.
-pub(crate) fn splits_stacked_experts(model_type: &str) -> bool {
+pub(super) fn splits_stacked_experts(model_type: &str) -> bool {
     model_type.starts_with("llama4")
 }
 

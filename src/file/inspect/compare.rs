@@ -8,6 +8,7 @@ use serde::Serialize;
 use super::Surveyed;
 use super::decode::{self, Opened};
 use crate::format::accuracy::{Accuracy, ErrorHistogram};
+use crate::kernels::matrix::Input;
 use crate::model::dialect::{Fault, Readable, State};
 use crate::model::recipe;
 use crate::run::Meter;
@@ -43,17 +44,20 @@ impl Comparison<'_> {
         &mut self,
         key: &str,
         state: &State,
-        sides: &[Opened; 2],
+        [ours, theirs]: &[Opened; 2],
         rows: usize,
         meter: &mut Meter,
     ) -> Result<()> {
-        let accuracy = accuracy(key, sides, rows, meter)?;
+        self.record(key, state, differences(key, ours.bands(rows), theirs.bands(rows), meter)?.accuracy());
+        Ok(())
+    }
+
+    pub fn record(&mut self, key: &str, state: &State, accuracy: Accuracy) {
         if !state.is_plain() {
             let error = if accuracy.error.is_nan() { f64::INFINITY } else { accuracy.error };
             self.errors.push(LayerError { name: key.to_owned(), format: state.label(), error });
         }
         self.faults.extend(judge(accuracy, state.is_plain()).map(|message| Fault::new(key, message)));
-        Ok(())
     }
 }
 
@@ -167,16 +171,21 @@ fn aligned(mut ours: Readable, mut theirs: Readable) -> Option<(Readable, Readab
     (is_similar && padding < ours.packing.layout.row_multiple).then_some((ours, theirs))
 }
 
-/// Measures how much the first `rows` rows of each matrix differ from the source's.
-fn accuracy(key: &str, [ours, theirs]: &[Opened; 2], rows: usize, meter: &mut Meter) -> Result<Accuracy> {
+/// Measures how much the file's bands differ from the source's.
+pub(super) fn differences<'a>(
+    key: &str,
+    ours: impl Iterator<Item = Input<'a>>,
+    theirs: impl Iterator<Item = Input<'a>>,
+    meter: &mut Meter,
+) -> Result<ErrorHistogram> {
     let all = Mutex::new(ErrorHistogram::default());
-    let pairs = ours.bands(rows).zip(theirs.bands(rows)).map(Into::into).collect();
+    let pairs = ours.zip(theirs).map(Into::into).collect();
     decode::for_each(pairs, &mut |bytes| meter.advance(key, bytes), |[decoded, original]| {
         let mut tally = ErrorHistogram::default();
         tally.add(original, decoded);
         lock(&all).merge(&tally);
     })?;
-    Ok(lock(&all).accuracy())
+    Ok(std::mem::take(&mut *lock(&all)))
 }
 
 /// Whether a tensor that we cannot decode is byte-identical to the source's.

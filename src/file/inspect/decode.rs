@@ -58,10 +58,17 @@ impl<'a> Opened<'a> {
 
     /// Returns the first `rows` rows of each expert, split into bands.
     pub fn bands(&self, rows: usize) -> impl Iterator<Item = Input<'_>> {
-        self.factors.matrices(&self.parts, &self.operands).into_iter().flat_map(move |matrix| {
-            Input { packing: matrix.packing.with_rows(rows), ..matrix }.bands(matrix.band_rows(1 << 18))
-        })
+        self.factors.matrices(&self.parts, &self.operands).into_iter().flat_map(move |matrix| bands_of(matrix, rows))
     }
+
+    /// Like [`Self::bands`], for one expert.
+    pub fn expert_bands(&self, expert: usize, rows: usize) -> impl Iterator<Item = Input<'_>> {
+        bands_of(self.factors.matrices(&self.parts, &self.operands)[expert], rows)
+    }
+}
+
+fn bands_of(matrix: Input<'_>, rows: usize) -> impl Iterator<Item = Input<'_>> {
+    Input { packing: matrix.packing.with_rows(rows), ..matrix }.bands(matrix.band_rows(1 << 18))
 }
 
 /// Decodes each group of equally shaped bands and passes the values to `visit`. Only the first band of a group counts

@@ -1,10 +1,11 @@
-//! Compares a source's stacked experts with the separate layers that a conversion split them into.
+//! Compares a source's stacked experts with the separate layers, or the transposed stack, that a conversion made.
 
 use super::Surveyed;
-use super::compare::Comparison;
+use super::compare::{Comparison, differences};
 use super::decode::{self, Opened};
+use crate::format::accuracy::ErrorHistogram;
 use crate::kernels::matrix::transpose::Transposer;
-use crate::model::dialect::{Cut, Fault};
+use crate::model::dialect::{self, Cut, Fault};
 use crate::options::Options;
 use crate::run::Meter;
 use crate::run::operand::expert_layers;
@@ -21,6 +22,22 @@ pub(super) fn compare<'a>(
     for stacked in source.table.infos().filter(|info| info.shape().len() == 3 && file.table.get(info.name()).is_none())
     {
         let is_plain = source_survey.state(stacked.name()).is_plain() && stacked.elements() > 0;
+        if let Some(cut) = Cut::restacked(&source.table, stacked).filter(|_| is_plain)
+            && let Some((key, ours)) = dialect::read_gpt_oss(&file.table, stacked.name())
+            && ours.shape[..] == cut.output_shape()
+        {
+            let (opened, operands) = (Opened::new(file, key, &ours)?, source.operands(std::slice::from_ref(stacked))?);
+            let mut tally = ErrorHistogram::default();
+            for expert in 0..cut.experts {
+                for layer in expert_layers(&operands[0], cut, expert, |part| part.to_vec(), &mut transposer)? {
+                    let (theirs, rows) = (Opened::of_floats(layer, cut.shape)?, cut.shape[0]);
+                    tally.merge(&differences(key, opened.expert_bands(expert, rows), theirs.bands(rows), meter)?);
+                }
+            }
+            found.record(key, survey.state(key), tally.accuracy());
+            found.matched.insert(stacked.name());
+            found.cut_out.insert(key);
+        }
         let Some(cut) = Cut::of(&source.table, stacked).filter(|_| is_plain) else { continue };
         let keys: Vec<_> = cut.keys(stacked.name()).collect();
         if keys.iter().all(|key| names.get("", key).is_none()) {

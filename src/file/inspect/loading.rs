@@ -1,7 +1,7 @@
 //! Predicts from a file's names and shapes whether it will load correctly.
 
 use super::Surveyed;
-use crate::engine::comfyui::{self, Listed, Loading, Models};
+use crate::engine::comfyui::{self, ListedShapes, Loading, Models, ShapeRead};
 use crate::engine::kitchen;
 use crate::model::dialect::{self, Convention, Dialect, Evidence, Fault, Quantized, State, Tool};
 use crate::model::recipe;
@@ -11,17 +11,29 @@ use crate::support::text::Findings;
 
 enum Finding {
     Fault(Message),
+    /// The text has `{layers}` in place of the layers' names.
     Warning(Message),
 }
 
-/// Returns the faults and the warnings.
-pub(super) fn check((file, survey): Surveyed) -> Result<(Vec<Fault>, Vec<Message>)> {
+/// Returns the faults and the warnings. `is_compared` says whether a weight has been compared with its source.
+pub(super) fn check(
+    (file, survey): Surveyed,
+    is_compared: impl Fn(&str) -> bool,
+) -> Result<(Vec<Fault>, Vec<Message>)> {
     let names = survey.names();
     let model = recipe::identify(&names, None)?;
-    let columns_read = model.family.as_ref().map(|_| Listed::new(&model, |recipe| &recipe.columns_read, false));
-    let comfyui = Comfyui { models: Models::find(&names), columns_read: columns_read.transpose()? };
+    // The generic recipe's patterns are only precautions, so they cannot prove a fault.
+    let shapes = model.family.as_ref().map(|_| ListedShapes::new(&model, false));
+    let comfyui = Comfyui { models: Models::find(&names), shapes: shapes.transpose()? };
     let (mut faults, mut warnings) = (survey.faults.clone(), Findings::default());
-    for (info, state) in survey.layers() {
+    // Saved modules are loaded by loadquant itself, so ComfyUI's limits do not apply to them.
+    let is_for_comfyui = |state: &State| !file.is_saved_modules && state.dialect().is_some_and(Dialect::is_comfy);
+    faults.retain(|fault| !(file.is_saved_modules && fault.code == Code::EngineCannotLoad));
+    let is_checked = |key: &str, state: &State| match state {
+        State::Quantized(_) => !file.is_saved_modules,
+        _ => !is_compared(key),
+    };
+    for (info, state) in survey.layers().filter(|(info, state)| is_checked(info.name(), state)) {
         if state.is_recorded_ggml() && file.gguf.is_none() {
             let message =
                 "this weight is in a GGUF format, which loads only from a GGUF file. Convert the source again";
@@ -34,7 +46,7 @@ pub(super) fn check((file, survey): Surveyed) -> Result<(Vec<Fault>, Vec<Message
             None => {}
         }
     }
-    if let Some((first, _)) = survey.layers().find(|(_, state)| state.dialect().is_some_and(Dialect::is_comfy)) {
+    if let Some((first, _)) = survey.layers().find(|(_, state)| is_for_comfyui(state)) {
         if let (None, Err(refusal)) = (comfyui.models.diffusion_model(), comfyui::refuse_diffusers_names(&names)) {
             faults.push(Fault::new(first.name(), Code::DiffusersNames.message(refusal)));
         }
@@ -48,13 +60,13 @@ pub(super) fn check((file, survey): Surveyed) -> Result<(Vec<Fault>, Vec<Message
             ));
         }
     }
-    Ok((faults, warnings.lines(|message, layers| message.code.message(format!("{layers}: {}", message.text)))))
+    Ok((faults, warnings.lines(|message, layers| message.code.message(message.text.replacen("{layers}", &layers, 1)))))
 }
 
 struct Comfyui<'a> {
     models: Models,
-    /// The recipe's `columns_read` patterns, if the model's family was detected.
-    columns_read: Option<Listed<'a>>,
+    /// The recipe's patterns, if the model's family was detected.
+    shapes: Option<ListedShapes<'a>>,
 }
 
 impl Comfyui<'_> {
@@ -62,9 +74,9 @@ impl Comfyui<'_> {
         let version = comfyui::version();
         Some(match state {
             State::Plain => return None,
-            State::Unexplained(evidence @ Evidence::BesideMarked(_)) => {
-                Finding::Warning(Code::UnknownLayout.message(format!("{evidence}. It was not checked.")))
-            }
+            State::Unexplained(evidence @ Evidence::BesideMarked(_)) => Finding::Warning(
+                Code::UnknownLayout.message(format!("The values of {{layers}} were not checked, because {evidence}.")),
+            ),
             State::Unexplained(evidence) => Finding::Fault(Code::UnknownLayout.message(evidence)),
             State::Foreign(Tool::Marker(name)) if !comfyui::loads(name) && dialect::format_named(name).is_none() => {
                 Finding::Fault(
@@ -73,14 +85,13 @@ impl Comfyui<'_> {
                     )),
                 )
             }
-            State::Foreign(tool) => Finding::Warning(
-                Code::ForeignFormat
-                    .message(format!("loadquant cannot decode the format ({tool}), so the values were not checked.")),
-            ),
+            State::Foreign(tool) => Finding::Warning(Code::ForeignFormat.message(format!(
+                "The values of {{layers}} were not checked, because loadquant cannot decode {tool}."
+            ))),
             State::Quantized(layer) if matches!(layer.convention, Convention::Tool(_)) => {
                 Finding::Warning(Code::ScalesIgnored.message(format!(
-                    "ComfyUI ignores the scales of {layer}, so its output would be wrong. Convert the \
-                         file with --requantize."
+                    "The file has {{layers}} in {layer}. ComfyUI ignores the scales of that layout, so its output \
+                     would be wrong. Convert the file with --requantize."
                 )))
             }
             State::Quantized(layer) if layer.dialect().is_some_and(Dialect::is_comfy) => {
@@ -92,9 +103,8 @@ impl Comfyui<'_> {
 
     fn about_marked(&self, key: &str, layer: &Quantized) -> Option<Finding> {
         let (version, format, packing) = (comfyui::version(), layer.marked_format()?, layer.readable.packing);
-        let (loading, read) = (self.models.loading(key), self.models.shape_read(key));
-        let is_packed = format.bits() < 8 && (read.columns || self.columns_read.as_ref().is_some_and(|it| it.has(key)));
-        let is_padded = read.rows && packing.stored_rows() != packing.rows;
+        let loading = self.models.loading(key);
+        let changed = ShapeRead::of(key, &self.models, self.shapes.as_ref()).changed_by(&packing);
         let uses_kernel = !layer.is_full_precision() && !self.models.is_in_text_encoder(key);
         let raises = kitchen::unmet_need(format, [packing.rows, packing.width], || false)
             .filter(|need| need.raises && uses_kernel);
@@ -104,26 +114,32 @@ impl Comfyui<'_> {
                 "ComfyUI {version} cannot load this layer quantized, and ignores its scales. Use the \
                      source model"
             )))
-        } else if is_packed {
+        } else if changed.columns {
             Finding::Fault(Code::ShapeChanged.message(
                 "packing changed this weight's width, which ComfyUI reads to detect the model. Convert \
                      the source again",
             ))
-        } else if is_padded {
+        } else if changed.rows {
             Finding::Fault(Code::ShapeChanged.message(
                 "padding changed this weight's height, which ComfyUI reads to detect the model. Convert \
                      the source again",
             ))
         } else if let Some(need) = raises {
-            let message =
-                Code::KernelFails.message(format!("{need}, so on a GPU ComfyUI's INT8 kernel raises an error"));
-            if loading == Loading::Quantized { Finding::Fault(message) } else { Finding::Warning(message) }
-        } else if let Some(message) = comfyui::too_new(format) {
-            Finding::Warning(message)
+            let (code, effect) = (Code::KernelFails, "ComfyUI's INT8 kernel raises an error");
+            if loading == Loading::Quantized {
+                Finding::Fault(code.message(format!("{need}, so on a GPU {effect}")))
+            } else {
+                Finding::Warning(code.message(format!(
+                    "On a GPU, {effect} for {{layers}}, because {need}. Convert the source again, and exclude such \
+                     layers."
+                )))
+            }
+        } else if let Some(Message { code, text }) = comfyui::too_new(format) {
+            Finding::Warning(code.message(format!("The file has {{layers}} in {format}. {text}")))
         } else if loading == Loading::UnknownModel {
             Finding::Warning(Code::UnknownModel.message(format!(
-                "ComfyUI {version} does not recognize this model, so loadquant could not check that \
-                         it loads."
+                "ComfyUI {version} does not recognize this model, so it may not read the scales of {{layers}}. \
+                 Compare the model's output with the original's."
             )))
         } else {
             return None;

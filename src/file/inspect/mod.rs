@@ -10,10 +10,11 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 
+use foldhash::HashSet;
 use serde::Serialize;
 
 use super::checkpoint::Checkpoint;
-use super::incomplete::Sampling;
+use super::incomplete::{Gap, Sampling};
 use crate::model::dialect::Fault;
 use crate::model::profile::{self, Profile};
 use crate::model::survey::Survey;
@@ -93,15 +94,15 @@ pub fn inspect_file(input: &Path, against: Option<&Path>, hooks: &mut dyn Hooks)
 
     let model = (&file, &survey);
     let mut meter = Meter { hooks, done: 0, total: if source.is_some() { 2 * bytes } else { bytes } };
-    let (mut faults, warnings) = loading::check(model)?;
-    if let Some(gap) = file.find_gap(Sampling::Dense)? {
-        faults.insert(0, gap.into_fault());
-    }
-    faults.extend(values::faults(model, source.is_some(), &mut meter)?);
+    let mut of_values = values::faults(model, source.is_some(), &mut meter)?;
     let errors = match &source {
-        Some(source) => compare(model, (source, &survey_of(source)?), &mut faults, &mut meter)?,
+        Some(source) => compare(model, (source, &survey_of(source)?), &mut of_values, &mut meter)?,
         None => Vec::new(),
     };
+    let compared: HashSet<&str> = errors.iter().map(|layer| layer.name.as_str()).collect();
+    let (of_loading, warnings) = loading::check(model, |key| compared.contains(key))?;
+    let gap = file.find_gap(Sampling::Dense)?.map(Gap::into_fault);
+    let faults = gap.into_iter().chain(of_loading).chain(of_values).collect();
     let (warning_codes, warnings) = message::split(warnings);
     Ok(Inspection { tensors, bytes, formats, dtypes, faults, warnings, warning_codes, errors, profile: None })
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Dialect, LayerNames, patterns};
+use super::{Dialect, LayerNames, gpt_oss, patterns};
 use crate::format::Format;
 
 /// ModelOpt's `quant_algo` for each format. A format's first entry is the one written, unless the model is calibrated.
@@ -88,6 +88,9 @@ impl Declared {
 
     /// The whole config. `cache_scheme` is its `kv_cache_scheme`.
     pub fn config(self, names: &LayerNames, cache_scheme: Option<Value>) -> Value {
+        if self.dialect == Dialect::GptOss {
+            return gpt_oss::config();
+        }
         let group =
             json!({"targets": ["Linear"], "weights": weights(self.format), "input_activations": self.activations()});
         let mut config = if self.dialect == Dialect::Modelopt {

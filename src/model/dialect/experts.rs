@@ -1,6 +1,6 @@
 //! Splits 3-D stacked expert weights into the 2-D layers that engines can load quantized.
 
-use super::fused::EXPERT_LAYERS;
+use super::fused::{EXPERT_LAYERS, GRANITE_STACKS, usual_name};
 use super::{last_part, layer_of, sibling};
 use crate::table::{Table, TensorInfo};
 
@@ -17,15 +17,21 @@ pub(crate) struct Cut {
     pub shape: [usize; 2],
     /// Whether an expert is stored as `[in, out]`.
     pub is_transposed: bool,
+    /// Whether the encoded experts are written as one stack again, under the source's name.
+    pub is_restacked: bool,
 }
 
 impl Cut {
     /// Returns the split for `experts.gate_up_proj` or `experts.down_proj`. The two shapes together show whether the
     /// tensors are transposed.
     pub fn of(table: &Table, stacked: &TensorInfo) -> Option<Self> {
-        let key = stacked.name();
-        let shape_of = |name| <[usize; 3]>::try_from(table.info(&sibling(key, name))?.shape()).ok();
-        let (gate_up, down) = (shape_of("gate_up_proj")?, shape_of("down_proj")?);
+        let key = &*usual_name(stacked.name());
+        let shape_of = |(of_granite, usual)| {
+            let info = table.info(&sibling(key, usual));
+            let info = info.or_else(|| table.info(&[layer_of(layer_of(key)), of_granite].concat()))?;
+            <[usize; 3]>::try_from(info.shape()).ok()
+        };
+        let (gate_up, down) = (shape_of(GRANITE_STACKS[0])?, shape_of(GRANITE_STACKS[1])?);
         let (experts, is_transposed, hidden, inner) = match down {
             [experts, hidden, inner] if gate_up == [experts, 2 * inner, hidden] => (experts, false, hidden, inner),
             [experts, inner, hidden] if gate_up == [experts, hidden, 2 * inner] => (experts, true, hidden, inner),
@@ -38,13 +44,37 @@ impl Cut {
         };
         let has_bias = table.get(&format!("{key}_bias")).is_some();
         let is_stacked = last_part(layer_of(key)) == "experts" && (1..=MAX_EXPERTS).contains(&experts) && !has_bias;
-        is_stacked.then_some(Self { experts, layers, shape, is_transposed })
+        is_stacked.then_some(Self { experts, layers, shape, is_transposed, is_restacked: false })
+    }
+
+    /// Returns the split for gpt-oss's `[experts, in, out]`. Its gate and up columns alternate, so they are one layer.
+    pub fn restacked(table: &Table, stacked: &TensorInfo) -> Option<Self> {
+        let &[experts @ 1..=MAX_EXPERTS, width, rows] = stacked.shape() else { return None };
+        let layers: &[&str] = match last_part(stacked.name()) {
+            "gate_up_proj" => &["gate_up_proj"],
+            "down_proj" => &["down_proj"],
+            _ => return None,
+        };
+        let cut = Self { experts, layers, shape: [rows, width], is_transposed: true, is_restacked: true };
+        (table.info(&format!("{}_bias", stacked.name()))?.shape() == [experts, rows]).then_some(cut)
+    }
+
+    /// Returns the number of weights that are written.
+    pub fn outputs(self) -> usize {
+        if self.is_restacked { 1 } else { self.experts * self.layers.len() }
+    }
+
+    /// Returns the shape of each weight that is written.
+    pub fn output_shape(self) -> Vec<usize> {
+        self.is_restacked.then_some(self.experts).into_iter().chain(self.shape).collect()
     }
 
     /// Returns the keys of the weights that the stacked tensor `key` is split into, expert by expert.
     pub fn keys(self, key: &str) -> impl Iterator<Item = String> {
-        let of_expert =
-            move |expert| self.layers.iter().map(move |layer| sibling(key, &format!("{expert}.{layer}.weight")));
-        (0..self.experts).flat_map(of_expert)
+        let key = usual_name(key);
+        (0..self.outputs()).map(move |number| {
+            let (expert, layer) = (number / self.layers.len(), self.layers[number % self.layers.len()]);
+            if self.is_restacked { key.to_string() } else { sibling(&key, &format!("{expert}.{layer}.weight")) }
+        })
     }
 }

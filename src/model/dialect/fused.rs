@@ -1,6 +1,8 @@
 //! The layers that serving engines fuse into one matrix, or into one stack of experts. The lists come from the model
 //! code of vLLM and SGLang.
 
+use std::borrow::Cow;
+
 use super::{last_part, layer_of, sibling};
 
 struct Group {
@@ -83,7 +85,28 @@ pub(super) fn is_fused_name(word: &str) -> bool {
 /// The experts that `key` belongs to: `mlp.experts` for `mlp.experts.3.w1.weight` and for `mlp.experts.down_proj`.
 pub(crate) fn expert_stack_of(key: &str) -> Option<&str> {
     let is_stacked = || last_part(layer_of(key)) == "experts" && !key.ends_with("bias");
-    split_expert(key).map(|(stacked, _)| stacked).or_else(|| is_stacked().then(|| layer_of(key)))
+    let of_granite = || granite_stack(key).map(|(module, _)| module);
+    split_expert(key).map(|(stacked, _)| stacked).or_else(|| is_stacked().then(|| layer_of(key))).or_else(of_granite)
+}
+
+/// Whether `key` belongs to a single expert, as `mlp.experts.3.w1.weight` does.
+pub(crate) fn is_one_expert(key: &str) -> bool {
+    split_expert(key).is_some()
+}
+
+/// Granite's names for its stacked experts, and the usual ones.
+pub(super) const GRANITE_STACKS: [(&str, &str); 2] =
+    [(".input_linear.weight", "gate_up_proj"), (".output_linear.weight", "down_proj")];
+
+/// If `key` is one of Granite's stacks, returns its module and its usual name.
+fn granite_stack(key: &str) -> Option<(&str, &'static str)> {
+    let split = |&(ending, usual)| Some((key.strip_suffix::<&str>(ending).filter(|it| it.ends_with("moe"))?, usual));
+    GRANITE_STACKS.iter().find_map(split)
+}
+
+/// Returns the name that engines give to the tensor `key`. It differs only for Granite's stacked experts.
+pub(super) fn usual_name(key: &str) -> Cow<'_, str> {
+    granite_stack(key).map_or(key.into(), |(module, name)| format!("{module}.experts.{name}").into())
 }
 
 /// Splits a name around the expert's number: `mlp.experts.3.w1` gives `mlp.experts` and `w1`.

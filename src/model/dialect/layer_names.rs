@@ -5,7 +5,7 @@
 
 use indexmap::IndexSet;
 
-use super::fused::{EXPERT_LAYERS, fused_names, split_expert};
+use super::fused::{EXPERT_LAYERS, fused_names, split_expert, usual_name};
 use super::{last_part, layer_of, sibling};
 
 /// A placeholder for any expert's number in a name. No real key contains it.
@@ -27,6 +27,7 @@ impl LayerNames {
     /// only some experts, which no pattern can express.
     #[must_use]
     pub fn add(&mut self, key: &str, is_quantized: bool) -> bool {
+        let key = &*usual_name(key);
         let (own, other) = match is_quantized {
             true => (&mut self.quantized, &self.float),
             false => (&mut self.float, &self.quantized),

@@ -10,6 +10,7 @@ mod experts;
 mod float_scales;
 mod fused;
 mod ggml;
+mod gpt_oss;
 mod layer_names;
 mod markers;
 mod patterns;
@@ -29,8 +30,9 @@ pub(crate) use engine::{LAYOUTS_KEY, declared_layouts, layouts_text, read as rea
 pub(crate) use engine_config::{Declared, modelopt_file};
 pub(crate) use experts::Cut;
 pub(crate) use float_scales::Reach;
-pub(crate) use fused::{expert_stack_of, fused_group, scale_group};
+pub(crate) use fused::{expert_stack_of, fused_group, is_one_expert, scale_group};
 pub(crate) use ggml::{Record, is_ggml_blocks};
+pub(crate) use gpt_oss::read as read_gpt_oss;
 pub(crate) use layer_names::{LayerNames, Place};
 pub(crate) use markers::Markers;
 pub(crate) use source_config::SourceConfig;
@@ -49,6 +51,8 @@ named_enum! {
         Modelopt = "modelopt",
         /// ggml's blocks, in memory or in a GGUF file.
         Ggml = "ggml",
+        /// gpt-oss's experts as OpenAI publishes them, for vLLM, SGLang and transformers.
+        GptOss = "gpt-oss",
     }
 }
 
@@ -61,12 +65,13 @@ impl Dialect {
             Self::ComfyLegacy => &[Fp8],
             Self::CompressedTensors | Self::Modelopt => &[Fp8Channel, Fp8Block, Mxfp8, Nvfp4, Mxfp4, Int8],
             Self::Ggml => ggml::FORMATS,
+            Self::GptOss => &[Mxfp4],
         }
     }
 
     /// Whether it has a layout for `format` that needs a calibrated scale for each layer's input.
     pub(crate) fn has_with_input_scale(self, format: Format) -> bool {
-        self.has_config() && matches!(format, Format::Fp8 | Format::Nvfp4)
+        matches!(self, Self::CompressedTensors | Self::Modelopt) && matches!(format, Format::Fp8 | Format::Nvfp4)
     }
 
     pub(crate) fn is_comfy(self) -> bool {
@@ -75,7 +80,7 @@ impl Dialect {
 
     /// Whether this dialect's engines need a `quantization_config`.
     pub(crate) fn has_config(self) -> bool {
-        matches!(self, Self::CompressedTensors | Self::Modelopt)
+        matches!(self, Self::CompressedTensors | Self::Modelopt | Self::GptOss)
     }
 
     /// Whether this dialect's engines also quantize activations, and so multiply the quantized values directly.
@@ -85,7 +90,7 @@ impl Dialect {
             Self::CompressedTensors | Self::Modelopt => {
                 !Declared { dialect: self, format, needs_input_scale }.activations().is_null()
             }
-            Self::Ggml => false,
+            Self::Ggml | Self::GptOss => false,
         }
     }
 
@@ -94,7 +99,7 @@ impl Dialect {
         match self {
             Self::Comfy => Some("input_scale"),
             Self::ComfyLegacy => Some("scale_input"),
-            Self::CompressedTensors | Self::Modelopt | Self::Ggml => None,
+            Self::CompressedTensors | Self::Modelopt | Self::Ggml | Self::GptOss => None,
         }
     }
 
@@ -124,7 +129,8 @@ impl Dialect {
         }
         layer.require_width(layer.format.traits().width_multiple)?;
         let is_ggml_stack = self == Self::Ggml && layer.is_stacked;
-        if !self.is_comfy() && !is_ggml_stack && (layer.shape.len() != 2 || !layer.key.ends_with(".weight")) {
+        let has_own_check = self.is_comfy() || self == Self::GptOss;
+        if !has_own_check && !is_ggml_stack && (layer.shape.len() != 2 || !layer.key.ends_with(".weight")) {
             return Err(if layer.is_stacked && self.has_config() {
                 UnsupportedShape::StackedExperts
             } else {
@@ -136,6 +142,7 @@ impl Dialect {
             Self::ComfyLegacy => comfy::legacy_entries(layer),
             Self::CompressedTensors | Self::Modelopt => engine::entries(self, layer),
             Self::Ggml => ggml::entries(layer),
+            Self::GptOss => gpt_oss::entries(layer),
         }
     }
 }
@@ -232,6 +239,8 @@ pub(crate) enum UnsupportedShape {
     /// Stacked experts that engines are not known to load once split into separate layers.
     StackedExperts,
     RotatedExperts,
+    /// The dialect supports only stacked experts.
+    NotExperts,
     /// Stacked experts, or a parameter that is not a layer's weight.
     NotLegacyLayer,
     /// A source in ggml's blocks that cross row boundaries.
@@ -247,10 +256,9 @@ impl UnsupportedShape {
             Self::Height { height, multiple } => format!("its height, {height}, is not divisible by {multiple}"),
             Self::NotMatrixIn(dialect) => format!("the {dialect} dialect supports only 2-D weights"),
             Self::NotLinear => format!("only linear layers support {format}; this tensor can only use fp8"),
-            Self::StackedExperts => {
-                "the engines are not known to load quantized stacked experts for this model_type".into()
-            }
+            Self::StackedExperts => "not every target engine loads this model's stacked experts in this format".into(),
             Self::RotatedExperts => "ComfyUI computes rotated stacked experts incorrectly".into(),
+            Self::NotExperts => "the gpt-oss dialect supports only stacked experts".into(),
             Self::NotLegacyLayer => {
                 "the comfy-legacy dialect does not support stacked experts or bare parameters".into()
             }

@@ -59,7 +59,8 @@ pub(crate) fn is_lora(table: &Table) -> bool {
 /// one of the recipe's rules matches a key.
 fn shortest_prefix(names: &Names, recipe: &Recipe, scope: &str) -> Result<String> {
     const MAX_PARTS: usize = 8;
-    let rules = recipe.compile_rules()?;
+    let rules = recipe.compile_rules()?.into_iter().zip(&recipe.layers);
+    let rules: Vec<_> = rules.filter(|(_, rule)| !rule.last_resort).map(|(matchers, _)| matchers).collect();
     for parts in 0..=MAX_PARTS {
         let prefix_of = |name: &'_ str| {
             let name = name.strip_prefix(scope)?;

@@ -79,6 +79,9 @@ pub(crate) struct Rule {
     pub format: Option<Format>,
     /// The format of this rule's layers, if the other layers get fewer bits.
     pub at_least: Option<Format>,
+    /// Whether only a budget quantizes these layers, once no other layer can shrink. The recipe's `keep_first` and
+    /// `keep_last` do not apply to them.
+    pub last_resort: bool,
     /// Whether to select keys that do not end in `.weight`.
     pub bare: bool,
     /// Selects only layers whose marker names this format.

@@ -53,6 +53,21 @@ def test_plan_explains_every_matrix():
     assert codes == {"selected": 180, "first-blocks": 8, "last-blocks": 12, "not-in-recipe": len(rows) - 200}
 
 
+def test_a_budget_takes_the_other_layers_last():
+    state = manifests.load("minimax_h3").state_dict()
+    usual = dict.fromkeys(linears(range(2, 47)), "nvfp4")
+    floor = loadquant.plan(state, format="nvfp4", **BLACKWELL).bytes_after
+    assert chosen(loadquant.plan(state, budget=floor, **BLACKWELL)) == usual
+    beyond = chosen(loadquant.plan(state, budget=floor - 1, **BLACKWELL))
+    assert [beyond[name] for name in beyond.keys() - usual.keys()] == ["mxfp8"]
+
+    report = loadquant.plan(state, budget="20GB", **BLACKWELL)
+    modulation = {f"blocks.{block}.adaln_proj.linear.weight" for block in range(50)}
+    assert set(chosen(report)) == linears(range(50)) | linears(range(2), "token_refiner.") | modulation
+    assert report.bytes_after <= 20e9
+    assert not linears([0]) & set(chosen(loadquant.plan(state, budget="20GB", keep_first=1, **BLACKWELL)))
+
+
 def test_plan_of_the_pruned_model():
     report = loadquant.plan(manifests.load("minimax_h3_pruned").state_dict(), **BLACKWELL)
     assert set(chosen(report)) == linears(range(2, 47))
