@@ -62,10 +62,10 @@ pub fn formats() -> FormatTable {
 
 impl fmt::Display for FormatTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:<14}{:>14}{:>14}  {:<15}Layouts", "Format", "Size vs. BF16", "Weight error", "Quality")?;
+        write!(f, "{:<14}{:>14}{:>14}  {:<15}Dialects", "Format", "Size vs. BF16", "Weight error", "Quality")?;
         self.0.iter().try_for_each(|row| {
-            let (size, error, layouts) = (100.0 * row.size, 100.0 * row.typical_error, text::list(&row.dialects));
-            write!(f, "\n{:<14}{size:>13.0}%{error:>13.1}%  {:<15}{layouts}", row.name, row.quality)
+            let (size, error, dialects) = (100.0 * row.size, 100.0 * row.typical_error, text::list(&row.dialects));
+            write!(f, "\n{:<14}{size:>13.0}%{error:>13.1}%  {:<15}{dialects}", row.name, row.quality)
         })
     }
 }

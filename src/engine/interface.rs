@@ -36,6 +36,11 @@ pub(crate) trait Engine {
     /// first.
     fn formats(&self, layers: &[Layer]) -> Vec<Format>;
 
+    /// Whether the engine loads this model in `format`, given that its dialect has the format.
+    fn loads(&self, _format: Format) -> bool {
+        true
+    }
+
     fn purpose(&self) -> Purpose;
 
     /// Returns the formats to try for a layer that cannot use the requested `format`.

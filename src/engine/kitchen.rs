@@ -54,18 +54,18 @@ pub(super) fn unmet_need_of(request: &Request, layer: Conversion) -> Option<Kern
 }
 
 /// Decides whether a layer with an unmet `need` can still use `format`. A kernel that raises an error rules out even a
-/// requested format (`is_named`), unless `is_obeyed` is set.
+/// requested format (`is_named`), unless `is_forced` is set.
 pub(super) fn check_need(
     format: Format,
     need: Option<KernelNeed>,
     is_named: bool,
-    is_obeyed: bool,
+    is_forced: bool,
 ) -> Result<Option<Reason<'static>>, Reason<'static>> {
     // A grouped format is used even when slow, because it is chosen for its size and the alternatives are far less
     // accurate.
     let is_too_slow = !is_named && format.traits().family.grouped().is_none();
     match need {
-        Some(need) if is_too_slow || (need.raises && !(is_named && is_obeyed)) => Err(Reason::NoKernel(format, need)),
+        Some(need) if is_too_slow || (need.raises && !(is_named && is_forced)) => Err(Reason::NoKernel(format, need)),
         need => Ok(need.filter(|_| is_named).map(|need| Reason::NoKernel(format, need))),
     }
 }
@@ -86,14 +86,15 @@ pub(super) fn warnings(
         needs.extend(need.map(|need| ((layer.format, need), layer.weight.key)));
     }
     needs.lines(|&(format, need), layers| {
-        let effect = if need.raises { "will fail on" } else { "will be slow on" };
-        let advice = if request.format.is_some() {
-            "Exclude such layers, or set the format to auto"
+        let cause = Reason::NoKernel(format, need);
+        if need.raises {
+            let advice = if request.format.is_some() { ", or set the format to auto" } else { "" };
+            Code::KernelFails
+                .message(format!("On a GPU, {user} will fail on {layers}: {cause}. Exclude such layers{advice}."))
         } else {
-            "Exclude such layers if you have enough memory"
-        };
-        let code = if need.raises { Code::KernelFails } else { Code::SlowKernel };
-        code.message(format!("On a GPU, {user} {effect} {layers}: {}. {advice}.", Reason::NoKernel(format, need)))
+            Code::SlowKernel
+                .message(format!("On a GPU, {layers} will only save memory, and may run slower than before: {cause}."))
+        }
     })
 }
 

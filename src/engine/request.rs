@@ -152,10 +152,12 @@ impl Request<'_> {
     }
 
     /// Refuses a name such as `int4`, and lists the nearest formats that the `engines` load.
-    pub fn check_format_name(&self, engines: &[EngineName]) -> Result<()> {
+    pub fn check_format_name(&self, engines: &[EngineName], loads: impl Fn(Format) -> bool) -> Result<()> {
         let Some(name) = &self.options.unknown_format else { return Ok(()) };
-        let introduction = format!("For {}, use one of", text::list(engines.iter().map(|engine| engine.title())));
-        bail!(InvalidOptions, "{}", format::unknown_name(name, &introduction, self.writable_formats()))
+        let introduction =
+            format!("For {}, these are", text::list_with_and(engines.iter().map(|engine| engine.title())));
+        let formats = self.writable_formats().into_iter().filter(|&format| loads(format)).collect();
+        bail!(InvalidOptions, "{}", format::unknown_name(name, &introduction, formats))
     }
 
     /// The quantized formats that can be written for this request.
@@ -181,11 +183,15 @@ impl Request<'_> {
         } else if format.is_ggml() {
             (format!("{format} is a GGUF format"), Some("Write a .gguf file"))
         } else if Dialect::Comfy.formats().contains(&format) {
-            let remedy = if is_guessed { "Write a .safetensors file" } else { "Set the engine to comfyui or pytorch" };
-            (format!("{format} is a ComfyUI format, which the {} layout cannot hold", self.dialect), Some(remedy))
+            let remedy = match self.options.dialect {
+                Some(_) => "Set the dialect to comfy",
+                None if is_guessed || self.route.output == Some(Output::Gguf) => "Write a .safetensors file",
+                None => "Set the engine to comfyui or pytorch",
+            };
+            (format!("{format} is a ComfyUI format, which the {} dialect cannot hold", self.dialect), Some(remedy))
         } else {
             (
-                format!("{format} is a format of serving engines, which the {} layout cannot hold", self.dialect),
+                format!("{format} is a format of serving engines, which the {} dialect cannot hold", self.dialect),
                 Some("Set the engine to transformers, vllm or sglang"),
             )
         };

@@ -69,7 +69,8 @@ pub unsafe extern "C" fn lq_report_details(report: *const lq_report) -> *const c
 /// - "warnings" and "notes". Show the warnings to your user, because they say what may not load or compute as expected.
 ///   The texts may change between releases, so programs should read "warning_codes", "note_codes" and "code".
 /// - "layers": {"name", "format", "reason", "code"} for each matrix. "format" is null if the matrix is unchanged.
-/// - "expected_quality": "near-lossless", "high", "good", "reduced" or "low".
+/// - "faster_format": if the result is slower, a format of the same bit width that is at least twice as fast.
+/// - "expected_quality": "near-lossless", "high", "medium", "reduced" or "low".
 /// - "speedup": how many times as fast the quantized layers run, if the option `measured` is set.
 /// - "kept": the unquantized bytes, by reason code.
 /// - "kept_quantized": {"layout", "bits", "layers", "is_fast"} for each layout of the layers that are skipped because

@@ -45,6 +45,12 @@ pub(super) fn find(input: &Path) -> Result<Shards> {
         Err(no_weights(parent(input), &list(parent(input))?))
     } else if input.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json")) {
         from_index(input)
+    } else if input.is_relative() && input.iter().count() == 2 && !parent(input).exists() && !input.exists() {
+        bail!(
+            Io,
+            "{}: there is no such file or folder. If it is a model on Hugging Face, download it first",
+            input.display()
+        )
     } else {
         Ok(Shards { files: vec![input.to_owned()], ..Shards::default() })
     }

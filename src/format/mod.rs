@@ -196,7 +196,7 @@ impl FromStr for Format {
         let is_it = |row: &&Traits| [row.name].iter().chain(row.aliases).any(|known| text::fold(known) == folded);
         match TABLE.iter().find(is_it) {
             Some(row) => Ok(row.format),
-            None => bail!(InvalidOptions, "{}", unknown_name(name, "There are", Self::all().collect())),
+            None => bail!(InvalidOptions, "{}", unknown_name(name, "These formats are", Self::all().collect())),
         }
     }
 }
@@ -218,11 +218,14 @@ pub(crate) fn unknown_name(name: &str, introduction: &str, choices: Vec<Format>)
     let mut nearest: Vec<_> = choices.into_iter().filter(|format| format.bits() == bits).collect();
     nearest.sort_by(|a, b| a.traits().typical_error.total_cmp(&b.traits().typical_error));
     let start: String = name.chars().take(80).collect();
-    let mix = match nearest.contains(&Format::Q4K) && text::fold(name).starts_with("q4k") {
-        true => ". For a mix like llama.cpp's Q4_K_M, use the recipe llama-cpp-mixed",
-        false => "",
-    };
-    format!("unknown format '{start}'. {introduction} these {bits}-bit formats: {}{mix}", text::list(nearest))
+    let is_gguf_name = start.to_lowercase().trim_start_matches('i').starts_with('q');
+    let mut message = format!("unknown format '{start}'. {introduction} nearest in size: {}", text::list(&nearest));
+    if is_gguf_name && nearest.iter().any(|format| format.is_ggml()) {
+        message += ". For a mix of types in a language model, like llama.cpp's Q4_K_M, use the recipe llama-cpp-mixed";
+    } else if is_gguf_name {
+        message += ". For a GGUF type, write a .gguf file";
+    }
+    message
 }
 
 text::serde_as_text!(Format);

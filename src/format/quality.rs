@@ -11,7 +11,7 @@ named_enum! {
         /// As in FP8 and at 6 bits.
         High = "high",
         /// As at 5 bits.
-        Good = "good",
+        Medium = "medium",
         /// As in the better 4-bit formats.
         Reduced = "reduced",
         /// As in the coarser 4-bit formats and at 3 bits.
@@ -25,19 +25,20 @@ impl Quality {
         match error {
             ..0.012 => Self::NearLossless,
             ..0.03 => Self::High,
-            ..0.06 => Self::Good,
+            ..0.06 => Self::Medium,
             ..0.1 => Self::Reduced,
             _ => Self::Low,
         }
     }
 
-    pub(crate) fn description(self) -> &'static str {
+    /// Completes "The output should be ... the original".
+    pub(crate) fn comparison(self) -> &'static str {
         match self {
-            Self::NearLossless => "practically the same as the original",
-            Self::High => "very close to the original",
-            Self::Good => "slightly below the original",
-            Self::Reduced => "noticeably below the original",
-            Self::Low => "well below the original",
+            Self::NearLossless => "practically the same as",
+            Self::High => "very close to",
+            Self::Medium => "slightly worse than",
+            Self::Reduced => "noticeably worse than",
+            Self::Low => "much worse than",
         }
     }
 }

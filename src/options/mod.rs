@@ -121,6 +121,10 @@ impl Options {
             // A position in this rewritten text would mean nothing to the caller.
             let without_position = |cause: String| cause.split(" at line 1 column ").next().unwrap_or("").to_owned();
             let loadable = given.remove("loadable").map(|names| Loadable::read(&names)).transpose();
+            let is_a_size = |name: &str| name.parse::<Budget>().is_ok_and(|budget| budget != Budget::Gpu);
+            if let Some(size) = given.get("format").and_then(Value::as_str).filter(|name| is_a_size(name)) {
+                return Err(format!("format: '{size}' is a size, not a format. Pass it as the budget"));
+            }
             let is_only_a_width = |name: &&str| format::bits_in_name(name).is_some() && name.parse::<Format>().is_err();
             let unknown_format = given.get("format").and_then(Value::as_str).filter(is_only_a_width).map(str::to_owned);
             given.retain(|key, _| key != "format" || unknown_format.is_none());
@@ -134,7 +138,15 @@ impl Options {
                 None => options,
             })
         };
-        parse().map_err(|cause: String| error!(InvalidOptions, "options: {cause}"))
+        parse().map_err(|cause: String| match cause.split_once(": ") {
+            _ if cause.starts_with("unknown key 'bits'") || cause.starts_with("unknown key 'load_in_") => {
+                error!(InvalidOptions, "there is no option for the number of bits. Use format, or budget")
+            }
+            _ if cause.starts_with("unknown key") => error!(InvalidOptions, "{}", cause.replacen("key", "option", 1)),
+            // The option's name need not be repeated if the message has it already.
+            Some((option, message)) if message.contains(option) => error!(InvalidOptions, "{message}"),
+            _ => error!(InvalidOptions, "invalid options: {cause}"),
+        })
     }
 
     pub(crate) fn thread_count(&self) -> usize {

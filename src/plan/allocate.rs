@@ -17,6 +17,8 @@ pub(super) struct Allocation<'a> {
     pub format: Option<Format>,
     /// Whether the budget is met, if there is one.
     pub fit: Option<Fit>,
+    /// If all layers share a format: the next wider one, which missed the budget, and the size that it would need.
+    pub wider: Option<(Format, u64)>,
 }
 
 impl<'a> Planner<'a> {
@@ -28,7 +30,7 @@ impl<'a> Planner<'a> {
         budget: Option<u64>,
     ) -> Result<Allocation<'a>> {
         let decisions = layers.into_iter().map(|layer| self.undecided(layer, candidates)).collect();
-        let mut result = Allocation { decisions, format: None, fit: None };
+        let mut result = Allocation { decisions, format: None, fit: None, wider: None };
         let count = candidates.widths.len().max(1);
         let Some(limit) = budget.filter(|_| !self.engine.mixes_formats()) else {
             self.attempt(&mut result, candidates, 0..count, None, budget)?;
@@ -43,6 +45,7 @@ impl<'a> Planner<'a> {
             self.attempt(&mut result, candidates, width..width + 1, kept, budget)?;
             let Some(Fit::Over { smallest, .. }) = result.fit else { return Ok(result) };
             misses.push((smallest, width));
+            result.wider = result.format.map(|format| (format, smallest));
         }
         // `result` holds the last attempt, which is usually also the closest. Otherwise the closest is repeated.
         if let Some(&(_, width)) = misses.iter().min().filter(|&nearest| Some(nearest) != misses.last()) {

@@ -7,10 +7,10 @@ use super::candidates::Candidates;
 use super::planner::Planner;
 use super::profiling;
 use super::report::{KeptQuantized, LayerReport, Report, ReportSummary, SpeedBasis, Work};
-use crate::engine::{Conversion, Decision, Purpose, Reason, Speed, Summary, quantizations};
+use crate::engine::{Conversion, Decision, Purpose, Reason, Summary, quantizations};
 use crate::format::{Format, Quality};
 use crate::kernels::cuda;
-use crate::options::{Backend, EngineName, is_faster};
+use crate::options::{Backend, EngineName};
 use crate::support::message::{self, Code, Message};
 use crate::support::text;
 
@@ -35,6 +35,8 @@ pub(super) fn rows(decisions: Vec<Decision>) -> Vec<LayerReport> {
 pub(super) struct Found<'a> {
     pub candidates: &'a Candidates,
     pub fit: Option<Fit>,
+    /// The next wider format, if it missed the budget, and the size that it would need.
+    pub wider: Option<(Format, u64)>,
     /// A message for each `include` or `exclude` pattern that matched nothing.
     pub unmatched: &'a [String],
     pub summary: Summary,
@@ -66,10 +68,12 @@ impl Planner<'_> {
         let loads_it = |engine: &&EngineName| summary.loaded_by.iter().any(|name| name.parse().ok() == Some(**engine));
         let none_loads_it = !engines.iter().any(|engine| loads_it(&engine));
         let titles = engines.iter().filter(|engine| none_loads_it || loads_it(engine)).map(|engine| engine.title());
+        let speedup = summary.speed.and_then(|speed| self.speedup(decisions, speed));
+        let expected_error = self.expected_error(decisions);
         Report {
             summary: ReportSummary::default(),
             engine: text::list(&engines),
-            engine_title: text::list(titles),
+            engine_title: text::list_with_and(titles),
             recipe: request.model.recipe.name.clone(),
             prefix: request.model.prefix.clone(),
             dialect: request.dialect,
@@ -88,8 +92,11 @@ impl Planner<'_> {
             bytes_before: request.table.byte_len().saturating_sub(request.options.decoded_bytes),
             bytes_after,
             speed: summary.speed,
-            speedup: summary.speed.and_then(|speed| self.speedup(decisions, speed)),
-            expected_quality: expected_quality(decisions),
+            speedup,
+            faster_format: speedup.and_then(|speedup| self.faster_format(decisions, speedup)),
+            expected_error,
+            expected_quality: expected_error.map(Quality::of_error),
+            has_decoded_layers: request.options.decoded_bytes > 0,
             error: None,
             profile,
             notes,
@@ -102,20 +109,6 @@ impl Planner<'_> {
             work: Work::default(),
             layers: Vec::new(),
         }
-    }
-
-    /// How many times as fast the quantized layers run together, by the caller's measurements.
-    fn speedup(&self, decisions: &[Decision], speed: Speed) -> Option<f64> {
-        let measured = self.request.options.measured.as_ref().filter(|_| self.engine.purpose() == Purpose::Speed)?;
-        let (mut before, mut after) = (0.0, 0.0);
-        for layer in quantizations(decisions).filter(|layer| layer.selection.matrix().is_some()) {
-            // A layer that is multiplied in floats does not use the kernel that was timed.
-            let speed = if layer.is_full_precision() { 1.0 } else { measured.get(&layer.format)?.speed };
-            before += layer.selection.values() as f64;
-            after += layer.selection.values() as f64 / speed;
-        }
-        // Drop a speedup that contradicts the engine, which knows whether most layers can use their kernel.
-        Some(before / after).filter(|&speedup| speedup.is_finite() && is_faster(speedup) == (speed == Speed::Faster))
     }
 
     /// Counts by layout the selected layers that are skipped because they are already quantized. The most common layout
@@ -152,14 +145,15 @@ impl Planner<'_> {
         if is_selected && found.candidates.widths.is_empty() && quantizations(decisions).next().is_none() {
             notes.push(Code::NoFormat.message(self.no_format()));
         } else if !(found.has_work || (request.changes_container() && request.dequantizes())) {
-            notes.push(Code::NothingToConvert.message(nothing_to_convert(decisions)));
+            notes.push(Code::NothingToConvert.message(self.nothing_to_convert(decisions)));
             notes.extend(self.recipe_mismatch(decisions));
         }
         if !request.obeys_recipe() && request.model.recipe.name == "generic" {
-            notes.push(
-                Code::GenericRecipe
-                    .message("No built-in recipe matches this model, so the conservative generic one is used."),
-            );
+            let advice =
+                if is_selected { "" } else { " To quantize every linear layer, set the recipe to all-linear." };
+            notes.push(Code::GenericRecipe.message(format!(
+                "No built-in recipe matches this model, so only large layers in its repeated blocks are quantized.{advice}"
+            )));
         }
         if let Some(Fit::Within { budget }) = found.fit {
             let mut text = format!(
@@ -170,8 +164,17 @@ impl Planner<'_> {
             if let outside @ 1.. = request.table.byte_len().saturating_sub(self.source_size()) {
                 text += &format!(", not counting {} of other tensors, such as a VAE", text::size(outside));
             }
+            if let Some((format, size)) = found.wider {
+                text += &format!(". The more accurate {format} would need a budget of {}", text::size(size));
+            }
             notes.push(Code::WithinBudget.message(text + "."));
         }
+        if request.options.decoded_bytes > 0 {
+            notes.push(Code::Requantized.message(
+                "Layers that were quantized in the input were dequantized for merging. They keep the error that they had.",
+            ));
+        }
+        notes.extend(self.about_fallbacks(decisions));
         let converted = || decisions.iter().filter_map(Decision::conversion);
         let needs_cpu = |layer: Conversion| {
             let source = layer.selection.source.packing;
@@ -194,6 +197,20 @@ impl Planner<'_> {
         notes
     }
 
+    /// Explains why some layers do not get the format that was named, which the first line of the report shows.
+    fn about_fallbacks(&self, decisions: &[Decision]) -> Option<Message> {
+        let mut fallbacks = decisions.iter().filter_map(|layer| match &layer.reason {
+            Reason::Fallback(cause) if self.request.format.is_some() => Some((layer.weight.key, cause)),
+            _ => None,
+        });
+        let (key, cause) = fallbacks.next()?;
+        let layers = text::count(1 + fallbacks.count(), "layer");
+        Some(
+            Code::UnsupportedShape
+                .message(format!("Another format is used for {layers}. For example, '{key}': {cause}.")),
+        )
+    }
+
     /// Returns a note if the requested recipe matches no weight.
     fn recipe_mismatch(&self, decisions: &[Decision]) -> Option<Message> {
         let (recipe, key) = (&self.request.model.recipe, decisions.last()?.weight.key);
@@ -213,7 +230,10 @@ impl Planner<'_> {
         let (options, machine) = (self.request.options, &self.request.machine);
         let is_for_speed =
             self.engine.purpose() == Purpose::Speed && options.budget.is_none_or(|_| options.measured.is_none());
-        let save_memory = "To save memory anyway, choose a format or a budget.";
+        let save_memory = match options.budget {
+            Some(_) => "To save memory anyway, choose a format.",
+            None => "To save memory anyway, choose a format or a budget.",
+        };
         match (machine.sm, &machine.no_gpu_reason) {
             _ if options.measured.is_some() && is_for_speed => {
                 format!("No format is faster on this machine. {save_memory}")
@@ -246,26 +266,22 @@ impl Planner<'_> {
             }
         }
     }
-}
 
-/// Rates the root mean square of the formats' typical errors, over all the layers that could have been quantized.
-fn expected_quality(decisions: &[Decision]) -> Option<Quality> {
-    let squared_error =
-        |layer: Conversion| layer.selection.values() as f64 * layer.format.traits().typical_error.powi(2);
-    let total = quantizations(decisions).map(squared_error).reduce(|a, b| a + b)?;
-    let values: f64 = decisions.iter().filter_map(|layer| Some(layer.selection.as_ref()?.values() as f64)).sum();
-    Some(Quality::of_error((total / values).sqrt()))
-}
-
-/// Explains why no layer is converted, by listing the most common reasons.
-fn nothing_to_convert(decisions: &[Decision]) -> String {
-    let mut counts: IndexMap<String, usize> = IndexMap::new();
-    decisions.iter().for_each(|layer| *counts.entry(layer.reason.to_string()).or_default() += 1);
-    counts.sort_by(|_, a, _, b| b.cmp(a));
-    let reasons: Vec<_> =
-        counts.iter().take(4).map(|(reason, &count)| format!("{}: {reason}", text::count(count, "layer"))).collect();
-    format!(
-        "There is nothing to convert ({}).",
-        if reasons.is_empty() { "the model has no matrices".to_owned() } else { reasons.join("; ") }
-    )
+    /// Explains why no layer is converted, by listing the most common reasons.
+    fn nothing_to_convert(&self, decisions: &[Decision]) -> String {
+        if self.request.dequantizes() && decisions.iter().all(|layer| layer.weight.state.is_plain()) {
+            return "A float format only dequantizes, and the input has no quantized layers.".to_owned();
+        }
+        let mut counts: IndexMap<String, usize> = IndexMap::new();
+        decisions.iter().for_each(|layer| *counts.entry(layer.reason.to_string()).or_default() += 1);
+        counts.sort_by(|_, a, _, b| b.cmp(a));
+        let reasons: Vec<_> = counts
+            .iter()
+            .take(4)
+            .map(|(reason, &count)| format!("{}: {reason}", text::count(count, "layer")))
+            .collect();
+        let reasons =
+            if reasons.is_empty() { "no unquantized layers were found".to_owned() } else { reasons.join("; ") };
+        format!("There is nothing to convert ({reasons}).")
+    }
 }

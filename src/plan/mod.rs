@@ -13,6 +13,7 @@ mod edits;
 mod explain;
 mod history;
 mod kept;
+mod outlook;
 mod planner;
 mod profiling;
 mod reconcile;
@@ -113,7 +114,7 @@ fn make<'p, T>(
 ) -> Result<(Plan, T)> {
     let request = engine::request(table, peek, options, route, probe)?;
     let engine = engine::open(&request)?;
-    request.check_format_name(&engine.names())?;
+    request.check_format_name(&engine.names(), |format| engine.loads(format))?;
     engine::source::check(&request)?;
     engine.check_input()?;
 
@@ -123,7 +124,7 @@ fn make<'p, T>(
     // If no format is available there may be no GPU to query, and the report explains that instead.
     let budget = options.budget.filter(|&budget| budget != Budget::Gpu || !candidates.widths.is_empty());
     let budget = budget.map(|budget| planner.budget_in_bytes(budget, probe)).transpose()?;
-    let Allocation { decisions, format, fit } = planner.allocate(layers, &candidates, budget)?;
+    let Allocation { decisions, format, fit, wider } = planner.allocate(layers, &candidates, budget)?;
     let decisions = planner.reconcile(decisions, format)?;
     let mut summary = engine.summary(&decisions)?;
     summary.warnings.extend(engine::source::warnings(&request, &decisions, summary.config.is_some(), peek)?);
@@ -141,7 +142,7 @@ fn make<'p, T>(
         (simulation.steps > 0, simulation.bytes, simulation.tensors, simulation.source_bytes);
     drop(simulation);
 
-    let found = Found { candidates: &candidates, fit, unmatched: &unmatched, summary, has_work, bytes_after };
+    let found = Found { candidates: &candidates, fit, wider, unmatched: &unmatched, summary, has_work, bytes_after };
     let report = planner.report(&decisions, found);
     let mut kept = decisions.iter().filter(|layer| layer.format.is_none()).map(|layer| &layer.weight);
     let needs_config = |state: &State| !state.describes_itself() || (route.is_saved_modules && !state.is_plain());

@@ -23,7 +23,10 @@ impl Planner<'_> {
             advice.push("set requantize");
         }
         let narrowest = quantizations(decisions).next().and(candidates.widths.last()).map(|formats| formats[0]);
-        if narrowest.is_some() && self.engine.names().len() > 1 && !self.engine.mixes_formats() {
+        if narrowest.is_some_and(|format| format.bits() > 4)
+            && self.engine.names().len() > 1
+            && !self.engine.mixes_formats()
+        {
             advice.push("set the engine to the one that you will use");
         }
         if narrowest.is_some_and(|format| format.bits() > 4)
@@ -33,13 +36,13 @@ impl Planner<'_> {
             advice.push("set the format to auto");
         }
         if narrowest == Some(Format::W4a8) && request.allows(Format::Int4Convrot) {
-            advice.push("use int4-convrot (10% smaller than w4a8, but far less accurate)");
+            advice.push("use int4-convrot (11% smaller than w4a8, but far less accurate)");
         }
         if narrowest.is_some_and(|format| format.bits() > 3) && request.lists(Format::W3a8) {
             advice.push("use w3a8 (twice the error of w4a8)");
         }
         Some(Code::OverBudget.message(format!(
-            "The model does not fit the budget of {}. The smallest result is {} ({smallest} bytes), which is {} too \
+            "The model does not fit the budget of {}. The smallest result is {}, which is {} too \
              large.{}",
             text::size(budget),
             text::size(smallest),

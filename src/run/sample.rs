@@ -22,7 +22,7 @@ use crate::support::memory::Scratch;
 const SHARE: usize = 4096;
 const MAX_SAMPLED: usize = 1 << 14;
 const FIRST_PLACES: usize = 4;
-const MIN_TALLIED: usize = 128;
+const MIN_COMPARED: usize = 128;
 /// A layer that seems to be all zeros or too inaccurate is checked with a second sample of this many rows.
 const ROWS_TO_CONFIRM: usize = 32;
 /// The number of rows on which a calibrated layer's errors are measured.
@@ -130,7 +130,7 @@ fn calibrated_accuracy(
     encode_rows: EncodeRows,
 ) -> Option<(Accuracy, OutputError)> {
     let (Calibration { feedback, moment }, bands) = (calibration, rows.div_ceil(BAND));
-    let (mut tally, mut signal, mut noise) = (ErrorHistogram::default(), 0.0, [0.0; 2]);
+    let (mut histogram, mut signal, mut noise) = (ErrorHistogram::default(), 0.0, [0.0; 2]);
     // Another band is tried only if one is blank.
     for band in (0..bands).cycle().skip((bands - 1) / 2).take(bands) {
         for (noise, feedback) in noise.iter_mut().zip([None, Some(feedback)]) {
@@ -139,12 +139,12 @@ fn calibrated_accuracy(
                     *noise += moment.output_energy(decoded.iter().zip(source).map(|(decoded, value)| decoded - value));
                     if feedback.is_some() {
                         signal += moment.output_energy(source.iter().copied());
-                        tally.add(source, decoded);
+                        histogram.add(source, decoded);
                     }
                 }
             })?;
         }
-        if let Some(accuracy) = tally.accuracy_unless_blank(limits) {
+        if let Some(accuracy) = histogram.accuracy_unless_blank(limits) {
             let [plain, calibrated] =
                 noise.map(|noise| if signal > 0.0 { (noise / signal).sqrt() as f32 } else { 0.0 });
             return Some((accuracy, OutputError { plain, guided: calibrated }));
@@ -161,16 +161,16 @@ fn plain_accuracy(
     // Each position is checked separately, because the norm of the others would hide the loss of a part with tiny
     // values.
     let (mut all, mut is_suspect) = (ErrorHistogram::default(), false);
-    // Tallying is the slow part, so each place tallies a different part of a wide row.
-    let parts = (width / MIN_TALLIED).clamp(1, first_sample(packing).count().max(1));
+    // Comparing values is the slow part, so each position compares a different part of a wide row.
+    let parts = (width / MIN_COMPARED).clamp(1, first_sample(packing).count().max(1));
     for (place, rows) in first_sample(packing).enumerate() {
-        let mut tally = ErrorHistogram::default();
+        let mut histogram = ErrorHistogram::default();
         encode_rows(rows, None, &mut |source, decoded| {
             let len = source.len() / parts;
-            tally.add(&source[place % parts * len..][..len], &decoded[place % parts * len..]);
+            histogram.add(&source[place % parts * len..][..len], &decoded[place % parts * len..]);
         })?;
-        is_suspect |= tally.accuracy_unless_blank(limits).is_some_and(|accuracy| accuracy.is_inaccurate);
-        all.merge(&tally);
+        is_suspect |= histogram.accuracy_unless_blank(limits).is_some_and(|accuracy| accuracy.is_inaccurate);
+        all.merge(&histogram);
     }
     if let Some(accuracy) = all.accuracy_unless_blank(limits).filter(|accuracy| !is_suspect && !accuracy.is_inaccurate)
     {
@@ -181,9 +181,9 @@ fn plain_accuracy(
     for rows in spread(packing, ROWS_TO_CONFIRM, ROWS_TO_CONFIRM) {
         encode_rows(rows, None, &mut |source, decoded| {
             for (source, decoded) in source.chunks(width).zip(decoded.chunks(width)) {
-                let mut tally = ErrorHistogram::default();
-                tally.add(source, decoded);
-                of_rows.extend(tally.accuracy_unless_blank(limits));
+                let mut histogram = ErrorHistogram::default();
+                histogram.add(source, decoded);
+                of_rows.extend(histogram.accuracy_unless_blank(limits));
             }
         })?;
     }

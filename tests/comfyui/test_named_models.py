@@ -76,6 +76,11 @@ def test_image_and_audio_encoders_stay_in_floats(build):
     assert report.converted == 0 and "scales-ignored" in report.note_codes
 
 
+def test_a_clip_file_with_both_towers_stays_in_floats():
+    text_tower = {key: value.to("meta") for key, value in small_models.clip_l().items()}
+    assert loadquant.plan(text_tower | clip_vision().state_dict(), target="sm_89").converted == 0
+
+
 def test_a_text_encoder_with_a_vision_tower_is_converted():
     assert "vision_model.encoder.layers.22.layer_norm1.weight" in tensors_of("GEMMA_3_4B_VISION")
     assert "model.layers.5.mlp.up_proj.weight" in chosen(plan("GEMMA_3_4B_VISION", format="fp8"))

@@ -63,7 +63,8 @@ def quantize_state_dict(
     After any exception, `sd` is still loadable with some layers converted, and a second call converts the rest.
     """
     if not isinstance(sd, MutableMapping):
-        raise LoadquantError(f"the state dict must be a mutable mapping, not {type(sd).__name__}")
+        advice = ". For a torch module, use quantize_model" if hasattr(sd, "state_dict") else ""
+        raise LoadquantError(f"the state dict must be a mutable mapping, not {type(sd).__name__}{advice}")
     if metadata is not None and not isinstance(metadata, MutableMapping):
         raise LoadquantError(f"metadata must be a mutable mapping, not {type(metadata).__name__}")
     check_callable(progress=progress, reduce_amax=reduce_amax, transform=transform)

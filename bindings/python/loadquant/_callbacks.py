@@ -28,6 +28,11 @@ def check_callable(**callbacks: object) -> None:
             raise LoadquantError(f"{name} must be callable, not {type(callback).__name__}")
 
 
+def _has_native_handler(number: int) -> bool:
+    """`signal.getsignal` does not see a handler that C code has installed, such as faulthandler's."""
+    return bool(ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))(number))
+
+
 class CallbackGuard:
     """Defers the effect of `signals`, and the first exception raised in `run`, until the `with` block ends.
 
@@ -49,7 +54,7 @@ class CallbackGuard:
         if threading.current_thread() is threading.main_thread():
             for number in self._signals:
                 handler = signal.getsignal(number)
-                if callable(handler) or handler == signal.SIG_DFL:
+                if callable(handler) or (handler == signal.SIG_DFL and not _has_native_handler(number)):
                     self._handlers[number] = handler
                     signal.signal(number, self._on_signal)
         return self

@@ -6,6 +6,7 @@ made for the state dict as it would be after those steps, so it treats them like
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import ExitStack
 from ctypes import c_void_p
@@ -158,7 +159,7 @@ class Decoder:
 
 
 def _size(table: Mapping[str, Any]) -> int:
-    return sum(value.nbytes for value in table.values() if view_of(value) is not None)
+    return sum(math.prod(value.shape) * value.itemsize for value in table.values() if view_of(value) is not None)
 
 
 def _decoding_options(options: Mapping[str, object]) -> bytes:

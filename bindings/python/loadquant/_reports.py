@@ -54,7 +54,7 @@ class FormatInfo(TypedDict):
         is_float: True for the unquantized formats, such as bf16.
         size: The size of a weight relative to BF16.
         typical_error: The relative L2 error on trained weights.
-        quality: "near-lossless", "high", "good", "reduced" or "low".
+        quality: "near-lossless", "high", "medium", "reduced" or "low".
         width_multiple: A layer's input width must be a multiple of this.
         dialects: The storage conventions that support the format.
         marker: The format's name in ComfyUI, or None.
@@ -163,7 +163,7 @@ class Report(Answer):
         converted: The number of converted layers.
         bytes_before, bytes_after: The total size of the tensors.
         speedup: How many times as fast the quantized layers run (below 1 is slower), or None if they were not timed.
-        expected_quality: "near-lossless", "high", "good", "reduced" or "low", or None if nothing is quantized.
+        expected_quality: "near-lossless", "high", "medium", "reduced" or "low", or None if nothing is quantized.
         error: The measured error of the weights, or None until a layer has been quantized.
         layers: The format chosen for each weight, and the reason.
         warnings, notes: Messages for the user. `warning_codes` and `note_codes` hold a stable code for each.
@@ -172,6 +172,7 @@ class Report(Answer):
     _details: bytes | None = None  # A report that an earlier release pickled has only its text.
     summary: ReportSummary
     speedup: float | None
+    faster_format: str | None
     expected_quality: str | None
     converted: int
     engine: str

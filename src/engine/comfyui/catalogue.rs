@@ -192,7 +192,9 @@ impl Facts {
         };
         let name = key.strip_suffix(".weight").unwrap_or(key);
         let pattern = without_numbers(name);
-        if self.is_all_plain || lists(&self.plain, name) || lists(&self.plain, &pattern) {
+        // A file may hold more than the model that was detected, such as CLIP's vision tower beside its text encoder.
+        // If that model has no layer that loads quantized, its companions are assumed to have none either.
+        if self.is_all_plain || self.quantized.is_empty() || lists(&self.plain, name) || lists(&self.plain, &pattern) {
             return Some(Loading::Plain);
         }
         lists(&self.quantized, &pattern).then_some(Loading::Quantized)

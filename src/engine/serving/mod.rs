@@ -141,6 +141,10 @@ impl Engine for Serving<'_> {
         formats
     }
 
+    fn loads(&self, format: Format) -> bool {
+        Served { sm: None, ..Served::of(self.request, std::iter::empty()) }.is_loaded_by(&self.loaders, format)
+    }
+
     fn purpose(&self) -> Purpose {
         Purpose::SpeedOrSize
     }

@@ -5,7 +5,7 @@ use super::loaders::{Incompatibility, Loader, Served};
 use super::transformers::{self, Architecture};
 use crate::engine::interface::Summary;
 use crate::engine::layer::Decision;
-use crate::engine::request::Request;
+use crate::engine::request::{Output, Request};
 use crate::format::Format;
 use crate::model::dialect::{self, Dialect, Place};
 use crate::support::error::{Result, bail};
@@ -36,9 +36,13 @@ pub(super) fn of(request: &Request, wanted: &[Loader], decisions: &[Decision], f
         .iter()
         .map(|&(loader, incompatibility)| describe(loader, incompatibility, &model, format))
         .collect();
-    let mut note = match loaded_by.is_empty() {
-        true => "No engine is known to load the result.".to_owned(),
-        false => format!("The result can be loaded by {}.", text::list(&loaded_by)),
+    let (untested, names) = (untested(&model), text::list_with_and(&loaded_by));
+    let mut note = if loaded_by.is_empty() {
+        "No engine is known to load the result.".to_owned()
+    } else if untested.is_some() || request.route.output == Some(Output::Safetensors) {
+        format!("This format and dialect are supported by {names}.")
+    } else {
+        format!("The result can be loaded by {names}.")
     };
     let common: Vec<_> = request.dialect.formats().iter().filter(|&&it| model.is_loaded_by(wanted, it)).collect();
     if !causes.is_empty() && !common.is_empty() && wanted.len() > 1 {
@@ -54,7 +58,7 @@ pub(super) fn of(request: &Request, wanted: &[Loader], decisions: &[Decision], f
         bail!(Unsupported, "the result would not load: {}. {advice}", causes.join(". "));
     }
     let mut warnings: Vec<_> = as_warnings(&causes);
-    warnings.extend(untested(&model));
+    warnings.extend(untested);
     let loaded_by = loaded_by.iter().map(|loader| loader.name().to_owned()).collect();
     Ok(Summary { loaded_by, warnings, notes: vec![Code::Engines.message(note)], ..Summary::default() })
 }

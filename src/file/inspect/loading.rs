@@ -3,6 +3,7 @@
 use super::Surveyed;
 use crate::engine::comfyui::{self, ListedShapes, Loading, Models, ShapeRead};
 use crate::engine::kitchen;
+use crate::file::config::CONFIG;
 use crate::model::dialect::{self, Convention, Dialect, Evidence, Fault, Quantized, State, Tool};
 use crate::model::recipe;
 use crate::support::error::Result;
@@ -59,6 +60,13 @@ pub(super) fn check(
                 ),
             ));
         }
+    }
+    let needs_config = |state: &State| state.quantized().is_some() && state.dialect().is_some_and(Dialect::has_config);
+    let lacks_config = file.is_folder && file.config.is_some() && file.quantization_config.is_none();
+    if lacks_config && !file.is_saved_modules && survey.layers().any(|(_, state)| needs_config(state)) {
+        let text = "the weights are quantized, but this file has no quantization_config, so engines would misread them. \
+                    Use the config.json that was written with the weights";
+        faults.push(Fault::new(CONFIG, Code::ConfigNotWritten.message(text)));
     }
     Ok((faults, warnings.lines(|message, layers| message.code.message(message.text.replacen("{layers}", &layers, 1)))))
 }

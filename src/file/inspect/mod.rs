@@ -15,6 +15,7 @@ use serde::Serialize;
 
 use super::checkpoint::Checkpoint;
 use super::incomplete::{Gap, Sampling};
+use crate::format::Format;
 use crate::model::dialect::Fault;
 use crate::model::profile::{self, Profile};
 use crate::model::survey::Survey;
@@ -148,11 +149,17 @@ impl fmt::Display for Inspection {
             None => text::count(self.formats.values().sum(), "quantized layer"),
         });
         lines.extend(self.formats.iter().map(|(format, layers)| format!("  {format:<14}{layers:>8}")));
-        if !self.errors.is_empty() {
-            lines.push("Difference from the source (relative L2 error), worst first".to_owned());
-            lines.extend(
-                self.errors.iter().map(|layer| format!("  {:.4}  {:<14}{}", layer.error, layer.format, layer.name)),
-            );
+        if let Some(median) = self.errors.get(self.errors.len() / 2) {
+            const SHOWN: usize = 5;
+            let usual = median.format.parse::<Format>().ok().filter(|format| !format.is_float());
+            let usual = usual.map(|it| format!(" ({} is usual for {it})", text::percent(it.traits().typical_error)));
+            lines.push(format!(
+                "A typical layer differs from the source by {}{}. The largest differences:",
+                text::percent(median.error),
+                usual.unwrap_or_default()
+            ));
+            let shown = self.errors.iter().take(if f.alternate() { usize::MAX } else { SHOWN });
+            lines.extend(shown.map(|it| format!("  {:>6}  {:<14}{}", text::percent(it.error), it.format, it.name)));
         }
         f.write_str(&lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n"))
     }

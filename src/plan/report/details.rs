@@ -8,7 +8,7 @@ use crate::support::text;
 impl Report {
     /// Returns three paragraphs of lines: the recipe, the decision on each layer, and the measured errors.
     pub(super) fn details(&self) -> [Vec<String>; 3] {
-        let mut general = vec![format!("Recipe: {}. Layout: {}.", self.recipe, self.dialect)];
+        let mut general = vec![format!("Recipe: {}. Dialect: {}.", self.recipe, self.dialect)];
         general.extend(self.error.iter().map(|error| {
             format!("The largest weight error is {}, in {}.", text::percent(error.worst), error.worst_layer)
         }));

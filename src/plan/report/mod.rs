@@ -58,6 +58,13 @@ pub struct Report {
     pub speed: Option<Speed>,
     /// How many times as fast the quantized layers are expected to run, if the option `measured` shows that.
     pub speedup: Option<f64>,
+    /// If the result is slower than the input: a format of the same bit width that was measured as at least twice as fast.
+    pub faster_format: Option<Format>,
+    #[serde(skip)]
+    pub(crate) expected_error: Option<f64>,
+    /// Whether the caller has dequantized layers, so that their error in the input is unknown.
+    #[serde(skip)]
+    pub(crate) has_decoded_layers: bool,
     /// The quality to expect from the formats that were chosen; none if no layer is quantized.
     pub expected_quality: Option<Quality>,
     /// The error of the layers that have been quantized; none in a plan that has not run.
@@ -234,6 +241,15 @@ impl Report {
             ))
         });
         self.insert_warnings(0, warnings);
+        // The quality was rated from the formats' typical errors. A measured error that is far larger overrides that.
+        if let (Some(expected), Some(error)) = (self.expected_error, &self.error) {
+            let has_inaccurate_layer = work.samples.iter().any(|sample| sample.accuracy.is_inaccurate);
+            if has_inaccurate_layer {
+                self.expected_quality = Some(Quality::Low);
+            } else if error.typical > 2.0 * self.usual_error() {
+                self.expected_quality = Some(Quality::of_error(expected.max(error.typical)));
+            }
+        }
         let errors: IndexMap<_, _> =
             work.samples.iter().filter_map(|sample| Some((&*sample.layer, sample.output_error?))).collect();
         self.layers.iter_mut().for_each(|layer| layer.output_error = errors.get(layer.name.as_str()).copied());

@@ -1,6 +1,7 @@
 //! The text of a report: the result first, then its speed, quality and warnings.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use indexmap::IndexMap;
@@ -32,14 +33,26 @@ pub struct ReportSummary {
 impl Report {
     /// Writes the summary. It is called again whenever the fields that it describes have changed.
     pub(crate) fn summarize(&mut self) {
-        let formats = self.layers.iter().filter_map(|layer| layer.format).filter(|format| !format.is_float()).collect();
+        let quantizes = self.expected_quality.is_some();
         self.summary = ReportSummary {
-            result: self.result(&formats),
+            result: self.result(),
             speed: self.speed.map(|speed| self.describe_speed(speed)),
-            quality: self.expected_quality.map(|quality| self.describe_quality(quality, &formats)),
-            calibration: self.profile.as_ref().filter(|_| !formats.is_empty()).map(|it| self.describe_calibration(it)),
-            unquantized: self.describe_unquantized().filter(|_| !formats.is_empty()),
+            quality: self.expected_quality.map(|quality| self.describe_quality(quality)),
+            calibration: self.profile.as_ref().filter(|_| quantizes).map(|it| self.describe_calibration(it)),
+            unquantized: self.describe_unquantized().filter(|_| quantizes),
         };
+    }
+
+    /// Returns the number of layers that get each format.
+    fn layers_by_format(&self) -> BTreeMap<Format, usize> {
+        let mut counts = BTreeMap::new();
+        self.layers.iter().filter_map(|layer| layer.format).for_each(|format| *counts.entry(format).or_default() += 1);
+        counts
+    }
+
+    /// Returns the largest typical error of the formats that layers get.
+    pub(super) fn usual_error(&self) -> f64 {
+        self.layers_by_format().keys().map(|format| format.traits().typical_error).fold(0.0, f64::max)
     }
 
     /// Returns the index of the note that explains why no layer is converted.
@@ -49,24 +62,31 @@ impl Report {
         causes.into_iter().find_map(place_of).filter(|_| self.converted == 0)
     }
 
-    fn result(&self, formats: &BTreeSet<Format>) -> String {
+    fn result(&self) -> String {
         let (engine, before, after) = (&self.engine_title, text::size(self.bytes_before), text::size(self.bytes_after));
         let has_run = self.work.cpu_layers + self.work.gpu_layers > 0;
         let mut line = if self.converted == 0 {
             let size = if self.bytes_before == self.bytes_after { before } else { format!("{before} -> {after}") };
-            let cause = self.cause_of_no_change().map(|place| format!(" {}", self.notes[place])).unwrap_or_default();
-            let outcome = if self.kept_quantized.is_empty() { "Not quantized" } else { "Not converted" };
-            format!("{outcome} for {engine} ({size}).{cause}")
+            let cause = self.cause_of_no_change().map_or("The tensors keep their dtypes.", |place| &self.notes[place]);
+            let was_quantized = self.has_decoded_layers
+                || !self.kept_quantized.is_empty()
+                || self.layers.iter().any(|layer| layer.source_format.is_some());
+            format!("{} ({size}, for {engine}). {cause}", if was_quantized { "Not converted" } else { "Not quantized" })
         } else {
-            let (verb, formats) = if formats.is_empty() {
-                let floats: BTreeSet<_> = self.layers.iter().filter_map(|layer| layer.format).collect();
-                (if has_run { "Converted" } else { "Would convert" }, text::list(floats))
-            } else {
-                (if has_run { "Quantized" } else { "Would quantize" }, text::list(formats))
+            let mut counts = Vec::from_iter(self.layers_by_format());
+            counts.sort_by_key(|&(_, count)| Reverse(count));
+            let verb = match (counts.iter().any(|(format, _)| format.is_float()), has_run) {
+                (true, true) => "Converted",
+                (true, false) => "Would convert",
+                (false, true) => "Quantized",
+                (false, false) => "Would quantize",
             };
-            let (layers, share) =
-                (text::count(self.converted, "layer"), self.bytes_after as f64 / self.bytes_before as f64);
-            format!("{verb} {layers} to {formats} for {engine}: {before} -> {after} ({:.0}%).", 100.0 * share)
+            let part = |(index, &(format, count)): (usize, &(Format, usize))| {
+                format!("{} to {format}", if index == 0 { text::count(count, "layer") } else { count.to_string() })
+            };
+            let layers = text::list_with_and(counts.iter().enumerate().map(part));
+            let share = 100.0 * self.bytes_after as f64 / self.bytes_before.max(1) as f64;
+            format!("{verb} {layers}, for {engine}: {before} -> {after} ({share:.0}%).")
         };
         if !self.kept_quantized.is_empty() {
             let layers = text::count(self.kept_quantized.iter().map(|kept| kept.layers).sum(), "layer");
@@ -81,39 +101,47 @@ impl Report {
 
     fn describe_speed(&self, speed: Speed) -> String {
         const HOW: &str = "One test layer was timed on this machine.";
-        let target = self.target.as_deref().unwrap_or("a machine without an NVIDIA GPU");
-        match (self.speed_basis, speed, self.speedup) {
-            (SpeedBasis::Unknown, ..) => "It depends on the engine and the GPU.".to_owned(),
-            (_, Speed::Faster, Some(speedup)) => format!("The quantized layers run about {speedup:.1}x faster. {HOW}"),
-            (_, _, Some(speedup @ 0.001..0.9)) => {
-                format!("The quantized layers run about {:.1}x slower, so this only saves memory. {HOW}", 1.0 / speedup)
+        let factor = |factor: f64| format!("{factor:.*}x", usize::from(factor < 10.0));
+        match (self.speed_basis, speed, self.speedup, &self.target) {
+            (SpeedBasis::Unknown, ..) => "Not estimated, because it depends on the engine's back end.".to_owned(),
+            (_, Speed::Faster, Some(speedup), _) => {
+                format!("The quantized layers run about {} faster. {HOW}", factor(speedup))
             }
-            (_, _, Some(_)) => format!("About the same as before, so this only saves memory. {HOW}"),
-            (SpeedBasis::Measured, Speed::Faster, None) => format!("Faster. {HOW}"),
-            (SpeedBasis::Target, Speed::Faster, None) => format!("Expected to be faster: {target} has kernels for it."),
-            (SpeedBasis::Measured, Speed::OnlySmaller, None) => {
-                "No faster on this machine; it only saves memory.".to_owned()
+            (_, _, Some(speedup @ 0.001..0.9), _) => {
+                let advice = self.faster_format.map(|format| format!(" The format {format} would be faster here."));
+                format!(
+                    "The quantized layers run about {} slower. {HOW}{}",
+                    factor(1.0 / speedup),
+                    advice.unwrap_or_default()
+                )
             }
-            (SpeedBasis::Target, Speed::OnlySmaller, None) => format!("No faster on {target}; it only saves memory."),
+            (_, _, Some(_), _) => format!("About the same as before, so this only saves memory. {HOW}"),
+            (SpeedBasis::Measured, Speed::Faster, ..) => format!("Faster. {HOW}"),
+            (SpeedBasis::Measured, ..) => "No faster on this machine; it only saves memory.".to_owned(),
+            (_, Speed::Faster, _, Some(target)) => format!("Expected to be faster: {target} has kernels for it."),
+            (_, _, _, Some(target)) => format!("No faster on {target}; it only saves memory."),
+            (_, _, _, None) => {
+                "Unknown without an NVIDIA GPU. Set target to the GPU that will run the model.".to_owned()
+            }
         }
     }
 
-    fn describe_quality(&self, quality: Quality, formats: &BTreeSet<Format>) -> String {
-        let mut line = format!("Expected to be {}.", quality.description());
-        let usual = formats.iter().map(|format| format.traits().typical_error).fold(0.0, f64::max);
+    fn describe_quality(&self, quality: Quality) -> String {
+        let was_quantized = self.layers.iter().any(|layer| layer.format.is_some() && layer.source_format.is_some());
+        let reference = if self.has_decoded_layers { "the quantized input's" } else { "the original's" };
+        let mut line = format!("Rated {quality}: the output should be {} {reference}.", quality.comparison());
         if let Some(error) = &self.error {
-            let widths: BTreeSet<_> = formats.iter().map(|format| format.bits()).collect();
-            let bits = match (widths.first(), widths.last()) {
-                (Some(least), Some(most)) if least < most => format!("{least} to {most}"),
-                _ => text::list(widths),
-            };
-            let judgement = if error.typical <= 2.0 * usual { "normal" } else { "more than usual" };
+            let formats = self.layers_by_format().into_keys().filter(|format| !format.is_float());
+            let widths: BTreeSet<_> = formats.map(Format::bits).collect();
+            let judgement = if error.typical <= 2.0 * self.usual_error() { "normal" } else { "more than usual" };
             line += &format!(
-                " The weights differ by {}, which is {judgement} for {bits} bits.",
-                text::percent(error.typical)
+                " The weights differ {}by {}, which is {judgement} for {}.",
+                if was_quantized { "from the quantized input " } else { "" },
+                text::percent(error.typical),
+                if widths.len() == 1 { format!("{} bits", text::list(widths)) } else { "these formats".to_owned() }
             );
         }
-        if matches!(quality, Quality::Reduced | Quality::Low) && self.profile.is_none() {
+        if matches!(quality, Quality::Reduced | Quality::Low) && self.profile.is_none() && !was_quantized {
             line += " Calibrating with a profile would improve it.";
         }
         line

@@ -15,7 +15,10 @@ pub(crate) const MAX_JSON_BYTES: usize = 100_000_000;
 pub(crate) fn parse_json<T: DeserializeOwned>(text: &str) -> Result<T, String> {
     let mut parser = serde_json::Deserializer::from_str(text);
     let value = serde_path_to_error::deserialize(&mut parser).map_err(|failure| {
-        let message = failure.inner().to_string();
+        let plain_types = [("u64", "a whole number"), ("usize", "a whole number"), ("a sequence", "a list")];
+        let message = plain_types.iter().fold(failure.inner().to_string(), |message, (rust, plain)| {
+            message.replace(&format!("expected {rust}"), &format!("expected {plain}"))
+        });
         // serde words it as: unknown field `a`, expected one of `b`, `c`
         let quoted: Vec<_> = message.split('`').skip(1).step_by(2).collect();
         match quoted.split_first() {

@@ -16,6 +16,15 @@ pub(crate) fn percent(share: f64) -> String {
     format!("{:.*}%", if share < 0.001 { 2 } else { 1 }, 100.0 * share)
 }
 
+/// Joins names as in a sentence: "a, b and c".
+pub(crate) fn list_with_and(items: impl IntoIterator<Item: ToString>) -> String {
+    let mut items: Vec<_> = items.into_iter().map(|item| item.to_string()).collect();
+    match items.pop() {
+        Some(last) if !items.is_empty() => format!("{} and {last}", items.join(", ")),
+        last => last.unwrap_or_default(),
+    }
+}
+
 /// Joins names for a message.
 pub(crate) fn list(items: impl IntoIterator<Item: ToString>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")

@@ -295,6 +295,12 @@ def test_the_report_has_the_size_before_decoding():
     assert (report.bytes_before, report.bytes_after) == (before, sum(value.nbytes for value in state.values()))
 
 
+def test_a_sparse_tensor_does_not_stop_a_merge():
+    state = converted(model(), format="int8") | {"mask": torch.eye(4).to_sparse()}
+    report = loadquant.quantize_state_dict(state, recipe="all-linear", format="int8", merge=adding())
+    assert report.converted and "requantized" in report.note_codes
+
+
 def test_a_percentage_is_of_the_size_before_decoding():
     source = converted(model(), format="int8")
     state = converted(source, budget="80%", target="sm_120", merge=adding())

@@ -78,6 +78,16 @@ assert signal.getsignal({stop:d}) is handler
     assert sorted(tmp_path.iterdir()) == [source, out] and (snapshot(tmp_path) == before) == (status != 0)
 
 
+def test_python_keeps_a_handler_that_native_code_installed(source, out):
+    code = """
+import faulthandler, signal, sys, loadquant
+faulthandler.register(signal.SIGTERM)
+loadquant.convert(*sys.argv[1:], True, format="fp8", recipe="all-linear", target="none")
+signal.raise_signal(signal.SIGTERM)
+"""
+    assert subprocess.run([sys.executable, "-c", code, source, out], check=False, capture_output=True).returncode == 0
+
+
 def test_nohup_outlasts_the_terminal(source, out):
     with paused_convert(source, out, "--overwrite", launcher=["nohup"]) as process:
         process.send_signal(signal.SIGHUP)

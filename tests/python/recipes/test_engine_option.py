@@ -102,6 +102,24 @@ def test_a_folders_name_is_not_given_to_a_file(dense, tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_inspect_finds_a_config_that_lacks_the_quantization(dense, tmp_path):
+    loadquant.convert(dense, tmp_path / "out", format="int8")
+    assert loadquant.inspect(tmp_path / "out").faults == []
+    (tmp_path / "out/config.json").write_text((dense / "config.json").read_text())
+    assert [fault["code"] for fault in loadquant.inspect(tmp_path / "out").faults] == ["config-not-written"]
+
+
+def test_a_server_budget_says_what_the_wider_format_needs(dense):
+    wide, narrow = (loadquant.plan(dense, engine="vllm", target="sm_89", **it) for it in [{}, {"budget": "45%"}])
+    assert_mentions(narrow.notes[narrow.note_codes.index("within-budget")], f"{wide.bytes_after / 1e6:.1f} MB")
+
+
+def test_the_first_line_names_only_the_engines_that_load_the_result(dense):
+    report = loadquant.plan(dense, dialect="modelopt", format="mxfp8", target="sm_120")
+    assert report.engines and len(report.engines) < len(report.engine.split(", "))
+    assert [name for name in ["vLLM", "SGLang"] if name in report.summary["result"]] == report.engines
+
+
 def test_one_file_for_a_server_says_that_it_lacks_the_config(dense, tmp_path):
     report = loadquant.convert(dense, tmp_path / "out.safetensors", engine="vllm", format="int8")
     assert report.warning_codes == ["config-not-written"]

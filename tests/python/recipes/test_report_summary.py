@@ -3,7 +3,7 @@
 import pytest
 import torch
 from checkpoints import run, save
-from refusals import assert_mentions
+from refusals import assert_mentions, refused
 from tensors import random_weight
 
 import loadquant
@@ -61,7 +61,38 @@ def test_the_expected_quality_falls_with_the_budget():
     qualities = [
         loadquant.plan(model(), engine="pytorch", target="sm_86", budget=it).expected_quality for it in budgets
     ]
-    assert qualities == ["near-lossless", "high", "good", "reduced"]
+    assert qualities == ["near-lossless", "high", "medium", "reduced"]
+
+
+def test_the_quality_counts_the_error_of_a_quantized_input():
+    state = model()
+    loadquant.quantize_state_dict(state, format="w4a8")
+    assert loadquant.plan(state, format="int8", requantize=True).expected_quality == "reduced"
+
+
+@pytest.mark.parametrize(("outlier", "quality"), [(1, "near-lossless"), (50, "medium"), (1e4, "low")])
+def test_the_quality_follows_a_measured_error_that_is_unusual(outlier, quality):
+    state = model()
+    for weight in state.values():
+        weight[:, 0] = outlier * weight.std()
+    assert loadquant.quantize_state_dict(state, format="int8", allow_inaccurate=True).expected_quality == quality
+
+
+def test_the_first_line_counts_the_layers_of_each_format():
+    state = model() | {"blocks.4.fc.weight": random_weight(256, 288)}
+    report = loadquant.plan(state, format="q4_k")
+    assert "4 layers to q4_k and 1 to q4_0" in report.summary["result"] and "unsupported-shape" in report.note_codes
+
+
+@pytest.mark.parametrize(("speed", "expected"), [(0.8, "mxfp8"), (0.06, None)])
+def test_a_slow_result_names_a_format_that_is_much_faster(speed, expected):
+    measured = {"int8-convrot": {"speed": 0.04, "error": 0.01}, "mxfp8": {"speed": speed, "error": 0.04}}
+    assert loadquant.plan(model(), measured=measured, budget="60%").faster_format == expected
+
+
+def test_a_size_given_as_the_format_points_to_the_budget():
+    with refused(loadquant.ErrorCode.INVALID_OPTIONS, "8GB", "budget"):
+        loadquant.plan(model(), format="8GB")
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -91,11 +122,16 @@ def test_unsupported_shapes_are_a_warning_only_if_they_matter(rows, is_warned):
 @pytest.mark.parametrize("name", ["int4", "fp4", "NF4", "4bit", "Q4_K_M", "w4a4"])
 @pytest.mark.parametrize(
     ("engine", "expected"),
-    [("comfyui", {"w4a8", "nvfp4", "int4-convrot"}), ("comfyui-0.18", {"nvfp4"}), ("vllm", {"nvfp4", "mxfp4"})],
+    [
+        ("comfyui", {"w4a8", "nvfp4", "int4-convrot"}),
+        ("comfyui-0.18", {"nvfp4"}),
+        ("vllm", {"nvfp4", "mxfp4"}),
+        ("sglang", {"nvfp4"}),
+    ],
 )
 def test_a_name_that_gives_only_a_width_lists_the_engines_formats(name, engine, expected):
     with pytest.raises(loadquant.LoadquantError) as caught:
         loadquant.plan(model(), format=name, engine=engine)
     assert caught.value.code == loadquant.ErrorCode.INVALID_OPTIONS
     assert_mentions(str(caught.value), name)
-    assert set(str(caught.value).rpartition(": ")[2].split(", ")) == expected
+    assert set(str(caught.value).rpartition(": ")[2].partition(". ")[0].split(", ")) == expected

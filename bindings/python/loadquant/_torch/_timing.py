@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
 from collections.abc import Iterable
@@ -29,6 +30,8 @@ EARLY_EXIT_SLOWDOWN = 10
 CHECKED_TOKENS = 256
 # If the unquantized layer is later this many times faster, the device was busy when the formats were timed.
 RETEST_SPEEDUP = 1.3
+# A test takes seconds. Python shows only warnings by default, and without one the first load would seem to hang.
+_LOG = logging.getLogger("loadquant.timing")
 
 
 @torch.inference_mode()
@@ -54,6 +57,7 @@ def time_formats(
                 else:
                     results.confirm(format)
             if timing is None:
+                _LOG.warning("loadquant: testing the speed of %s on this machine. The result is saved.", format)
                 # This raises if an earlier format has broken the device, so that the later ones are not blamed.
                 _seconds(bench().plain, bench().inputs, 1)
                 timing = results.run(format, partial(bench().time, format, generates), bench().rate)
