@@ -86,7 +86,7 @@ class Recorder:
 
     def _open(self, module: torch.nn.Module, prefix: str) -> Any:
         try:
-            return loadquant.record(module, add_to=self._path, prefix=prefix)
+            return loadquant.record(module, add_to=self._path, prefix=prefix, convolutions=False)
         except loadquant.LoadquantError as cause:
             if cause.code != loadquant.ErrorCode.INVALID_OPTIONS:
                 raise

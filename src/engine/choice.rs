@@ -57,7 +57,8 @@ pub(crate) fn request<'a, 'p>(
     if options.recipe.is_none() && dequantizes {
         // Dequantizing needs no model-specific rules, and their checks must not make it fail.
         (model.recipe, model.prefix) = (Recipe::load("all-linear")?, String::new());
-    } else if let Some(name) = default_recipe(table, named_engine, dialect, &model).filter(|_| options.recipe.is_none())
+    } else if let Some(name) =
+        default_recipe(table, options, named_engine, dialect, &model).filter(|_| options.recipe.is_none())
     {
         model = recipe::identify(&survey.names(), Some(name))?;
     }
@@ -95,9 +96,15 @@ fn is_diffusion(model: &Model) -> bool {
 
 /// Returns the recipe that replaces the detected one, if any. A text encoder's recipe selects only the layers that
 /// ComfyUI uses, which excludes the decoder.
-fn default_recipe(table: &Table, engine: Option<EngineName>, dialect: Dialect, model: &Model) -> Option<&'static str> {
+fn default_recipe(
+    table: &Table,
+    options: &Options,
+    engine: Option<EngineName>,
+    dialect: Dialect,
+    model: &Model,
+) -> Option<&'static str> {
     match engine {
-        Some(EngineName::PyTorch) if !pytorch::has_blocks(table) => Some("all-linear"),
+        Some(EngineName::PyTorch) if !pytorch::has_blocks(table, options) => Some("all-linear"),
         _ if is_diffusion(model) => None,
         Some(EngineName::PyTorch) => model.family.as_ref().map(|_| SERVING),
         _ => dialect.has_config().then_some(SERVING),

@@ -4,12 +4,14 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::layer::{Conversion, Decision, Layer, Selection, Weight, quantizations};
+use super::modules::View;
 use super::reason::Reason;
 use crate::format::Format;
 use crate::model::dialect::{Entries, Entry, State};
-use crate::options::EngineName;
+use crate::options::{EngineName, LayerKind};
 use crate::support::error::Result;
 use crate::support::message::Message;
+use crate::table::TensorInfo;
 
 /// An engine, created for one request. The methods are listed in the order in which the planner calls them.
 pub(crate) trait Engine {
@@ -21,15 +23,24 @@ pub(crate) trait Engine {
         Ok(())
     }
 
+    /// Returns how the engine uses a weight, unless it is an ordinary linear layer's.
+    fn view(&self, _info: &TensorInfo) -> Option<View> {
+        None
+    }
+
     /// Adds engine-specific details to a weight that the recipe selects, or returns why it cannot be quantized.
     fn select(&self, _weight: &Weight, _selection: &mut Selection) -> Result<(), Reason<'static>> {
         Ok(())
     }
 
-    /// Returns the formats, best first, in which the engine loads the embedding `key`. The list is empty for other
-    /// weights.
-    fn embedding_formats(&self, _key: &str) -> Vec<Format> {
-        Vec::new()
+    /// Returns a layer's kind, if a budget may quantize the layer although no rule selects it.
+    fn kind_for_budget(&self, _key: &str, _selection: &Selection) -> Option<LayerKind> {
+        None
+    }
+
+    /// Returns a layer's own formats, best first, if it does not use the `shared` ones of the current bit width.
+    fn own_formats(&self, _key: &str, _selection: &Selection, _shared: &[Format]) -> Option<Vec<Format>> {
+        None
     }
 
     /// Returns the formats that `auto` may choose for these layers. Among formats of equal bit width, the better comes
@@ -61,6 +72,11 @@ pub(crate) trait Engine {
     /// Returns an error if the engine cannot load a layer that is stored as `entries`.
     fn check_tensors(&self, _conversion: Conversion, _entries: &Entries) -> Result<(), Reason<'static>> {
         Ok(())
+    }
+
+    /// Returns the bytes that a layer stored as `entries` takes from a budget.
+    fn layer_size(&self, entries: &Entries) -> u64 {
+        entries.byte_len()
     }
 
     /// Returns an error if the engine's kernel rules out the format. A requested format (`is_named`) may pass with a

@@ -5,7 +5,7 @@ use super::layer::{Conversion, Decision, quantizations};
 use super::reason::{KernelNeed, Reason, Requirement};
 use super::request::Request;
 use crate::format::{Element, Family, Format};
-use crate::model::dialect::sibling;
+use crate::model::dialect::{Entries, UnsupportedShape, sibling};
 use crate::support::message::{Code, Message};
 use crate::support::text::{self, Findings};
 
@@ -51,6 +51,12 @@ pub(crate) fn unmet_need(
 pub(super) fn unmet_need_of(request: &Request, layer: Conversion) -> Option<KernelNeed> {
     let has_bias = || request.table.get(&sibling(&layer.weight.new_key, "bias")).is_some();
     unmet_need(layer.format, layer.selection.matrix()?, has_bias).filter(|_| !layer.is_full_precision())
+}
+
+/// ComfyUI multiplies rotated stacked experts incorrectly. Only loadquant's own modules support them.
+pub(super) fn refuse_rotated_experts(layer: Conversion, entries: &Entries) -> Result<(), Reason<'static>> {
+    let is_wrong = layer.selection.source.is_stacked && entries.packing.scheme.rotation > 1;
+    if is_wrong { Err(Reason::UnsupportedShape(layer.format, UnsupportedShape::RotatedExperts)) } else { Ok(()) }
 }
 
 /// Decides whether a layer with an unmet `need` can still use `format`. A kernel that raises an error rules out even a

@@ -13,6 +13,7 @@ use crate::model::dialect::{
 use crate::model::profile::InputStats;
 use crate::model::recipe::Rule;
 use crate::model::survey;
+use crate::options::LayerKind;
 
 /// A matrix, or another tensor that the plan may convert.
 pub(crate) struct Weight<'a> {
@@ -25,16 +26,16 @@ pub(crate) struct Weight<'a> {
 /// How a weight is selected for conversion.
 pub(crate) struct Selection<'a> {
     pub source: Readable,
-    /// The recipe's rule and its index; none for an embedding, or a layer that is only dequantized.
+    /// The recipe's rule and its index; none for a layer that only a budget selects, or that is dequantized.
     pub rule: Option<(usize, &'a Rule)>,
     /// The number of the weight's block, and the number of blocks in that stack.
     pub block: Option<(usize, usize)>,
     pub overflows_fp8: bool,
     /// The format, if any, in which the caller wants this layer's activations left unquantized.
     pub full_precision_in: Option<Format>,
-    /// Whether this is an embedding that no rule selects. Embeddings have their own formats, and only a budget
-    /// quantizes them.
-    pub is_embedding: bool,
+    pub kind: LayerKind,
+    /// Whether quantizing the layer costs a feature of the engine, so that a budget should take the others first.
+    pub has_drawback: bool,
     /// How to split stacked experts into one layer per expert, if the engine needs that.
     pub cut: Option<Box<Cut>>,
 }
@@ -47,7 +48,8 @@ impl Selection<'_> {
             block: None,
             overflows_fp8: false,
             full_precision_in: None,
-            is_embedding: false,
+            kind: LayerKind::Linear,
+            has_drawback: false,
             cut: None,
         }
     }
@@ -58,7 +60,7 @@ impl Selection<'_> {
 
     /// Returns the rows and width of the matrix that a kernel multiplies, or `None` if there is no matmul.
     pub fn matrix(&self) -> Option<[usize; 2]> {
-        self.source.shape[usize::from(self.source.is_stacked)..].try_into().ok().filter(|_| !self.is_embedding)
+        self.source.shape[usize::from(self.source.is_stacked)..].try_into().ok().filter(|_| self.kind.uses_kernel())
     }
 }
 
@@ -177,17 +179,19 @@ impl<'a> Conversion<'a> {
     /// Whether a profile should have data for this layer. An embedding has none, even if a llama.cpp recipe selects it
     /// by a rule.
     pub fn has_inputs(self) -> bool {
-        !self.selection.is_embedding && !self.weight.key.ends_with("token_embd.weight")
+        self.selection.kind != LayerKind::Embedding && !self.weight.key.ends_with("token_embd.weight")
     }
 
-    /// Returns the profile's statistics of the layer's inputs. An embedding has none, even if it is tied to the output
-    /// head.
+    /// Returns the profile's statistics of the layer's inputs. Those of a tied embedding are its head's.
     pub fn input_stats<'r>(self, request: &'r Request) -> Option<&'r Arc<InputStats>> {
-        let is_layer = !self.selection.is_embedding && !self.format.is_float();
-        let stats = request.profile.as_ref().filter(|_| is_layer)?.entry(&self.weight.new_key)?;
+        let is_layer = self.selection.kind != LayerKind::Embedding && !self.format.is_float();
+        let profile = request.profile.as_ref().filter(|_| is_layer)?;
+        let of_alias = || request.aliases(self.weight.key).iter().find_map(|key| profile.entry(key));
+        let stats = profile.entry(&self.weight.new_key).or_else(of_alias)?;
+        let calibrates_experts = self.format.is_ggml() || self.selection.kind == LayerKind::Experts;
         let fits = match self.selection.source.shape[..] {
             [_, width] => stats.fits(1, width),
-            [experts, _, width] => self.format.is_ggml() && stats.fits(experts, width),
+            [experts, _, width] => calibrates_experts && stats.fits(experts, width),
             _ => false,
         };
         fits.then_some(stats)
@@ -197,7 +201,9 @@ impl<'a> Conversion<'a> {
     pub fn input_range(self, request: &Request) -> Option<f32> {
         let needs_scale =
             request.needs_input_scale(self.format) || (self.format == Format::Fp8 && request.dialect.is_comfy());
-        self.input_stats(request).filter(|_| needs_scale).and_then(|stats| stats.reach())
+        self.input_stats(request)
+            .filter(|_| needs_scale && !self.selection.source.is_stacked)
+            .and_then(|stats| stats.reach())
     }
 
     pub fn recipe_input_scale(self) -> Option<f32> {

@@ -8,6 +8,7 @@ mod interface;
 pub(crate) mod kitchen;
 mod layer;
 mod machine;
+mod modules;
 mod profile;
 mod pytorch;
 mod reason;

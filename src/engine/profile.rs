@@ -3,12 +3,12 @@
 use foldhash::HashSet;
 
 use super::gguf;
+use super::modules::Modules;
 use super::request::Request;
 use crate::format::{Element, Format};
 use crate::model::dialect::{Dialect, Peek, State};
 use crate::model::profile::{self, FINGERPRINT, Matched, Profile};
 use crate::support::error::{Result, bail};
-use crate::table::TensorInfo;
 
 pub(super) fn open(request: &Request, peek: Peek) -> Result<Option<Matched>> {
     check_quantize_activations(request)?;
@@ -18,18 +18,24 @@ pub(super) fn open(request: &Request, peek: Peek) -> Result<Option<Matched>> {
     if gguf::has_llama_cpp_names(table) {
         profile.rename(gguf::llama_cpp_name);
     }
-    let matrix = |info: &TensorInfo| {
+    let (modules, mut matrices) = (Modules::new(request), Vec::new());
+    for info in table.infos().filter(|info| info.name().starts_with(prefix) && survey.stands_alone(info.name())) {
+        let view = modules.view(info);
         let shape = match survey.state(info.name()) {
-            State::Plain => info.shape(),
+            State::Plain => view.as_ref().map_or(info.shape(), |view| &view.shape),
             State::Quantized(layer) => &layer.readable.shape,
-            State::Foreign(_) | State::Unexplained(_) => return None,
+            State::Foreign(_) | State::Unexplained(_) => continue,
         };
-        let (&[_, width] | &[_, _, width]) = shape else { return None };
-        let experts = if shape.len() == 3 { shape[0] } else { 1 };
-        let is_layer = survey.stands_alone(info.name()) && (shape.len() == 2 || profile.is_diagonal());
-        is_layer.then(|| (profile::unwrapped(&survey.model_key(info.name())), [experts, width]))
-    };
-    let matrices: Vec<_> = table.infos().filter(|info| info.name().starts_with(prefix)).filter_map(matrix).collect();
+        let sizes = match *shape {
+            [_, width] => [1, width],
+            [experts, _, width] if view.is_some() || profile.is_diagonal() => [experts, width],
+            _ => continue,
+        };
+        let key = survey.model_key(info.name());
+        let suffix = if view.is_some() && !key.ends_with(".weight") { ".weight" } else { "" };
+        matrices.push((profile::unwrapped(&key) + suffix, sizes));
+        matrices.extend(request.aliases(info.name()).iter().map(|alias| (profile::unwrapped(alias), sizes)));
+    }
     let first_values = |key: &str| {
         let info = table.info(key).filter(|info| info.elements() >= FINGERPRINT)?;
         // The first FP8 codes of a row share their scale, if they have one.

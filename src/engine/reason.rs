@@ -39,6 +39,7 @@ pub(crate) enum Reason<'a> {
     Dropped,
     OutsidePrefix(&'a str),
     NotListed,
+    NeedsBudget,
     Excepted,
     Bare,
     Dimensions(usize),
@@ -122,6 +123,7 @@ impl Reason<'_> {
             Self::Dropped => "dropped",
             Self::OutsidePrefix(_) => "outside-prefix",
             Self::NotListed => "not-in-recipe",
+            Self::NeedsBudget => "needs-budget",
             Self::Excepted => "skipped-by-recipe",
             Self::Bare => "not-a-layer",
             Self::Dimensions(_) => "not-a-matrix",
@@ -153,6 +155,7 @@ impl Reason<'_> {
             Self::NotListed | Self::Excepted | Self::Bare | Self::NotMarked { .. } => {
                 "embeddings, output heads and other layers that the recipe skips"
             }
+            Self::NeedsBudget => "embeddings and convolutions, which only a budget quantizes",
             Self::FirstBlocks(_) | Self::LastBlocks(_) => "the first and last blocks",
             Self::Dimensions(_) => "convolutions, norms and biases",
             Self::FewElements(_) | Self::OneSideUnder(_) | Self::BothSidesUnder(_) => "small layers",
@@ -222,6 +225,7 @@ impl fmt::Display for Reason<'_> {
             Self::Dropped => f.write_str("removed by the recipe"),
             Self::OutsidePrefix(prefix) => write!(f, "outside the model's prefix, {prefix}"),
             Self::NotListed => f.write_str("not selected by the recipe"),
+            Self::NeedsBudget => f.write_str("embeddings and convolutions are quantized only to fit a budget"),
             Self::Excepted => f.write_str("excluded by the recipe"),
             Self::Bare => f.write_str("a standalone parameter, not a layer's weight"),
             Self::Dimensions(count) => write!(f, "the tensor has {}", text::count(*count, "dimension")),

@@ -1,12 +1,14 @@
 //! The read-only inputs of planning: everything that is known before any layer's format is decided.
 
+use std::collections::BTreeMap;
+
 use super::machine::Machine;
 use crate::format::{self, Format};
 use crate::model::dialect::{Dialect, State};
 use crate::model::profile::Matched;
 use crate::model::recipe::Model;
 use crate::model::survey::Survey;
-use crate::options::{EngineName, Options};
+use crate::options::{EngineName, Module, Options};
 use crate::support::error::{Result, bail};
 use crate::support::text;
 use crate::table::Table;
@@ -96,6 +98,16 @@ impl Request<'_> {
     /// Returns `key` without the model's prefix, or `None` if it is outside the model.
     pub fn relative<'k>(&self, key: &'k str) -> Option<&'k str> {
         key.strip_prefix(self.model.prefix.as_str())
+    }
+
+    /// The option `modules`, if it applies to the engine.
+    pub(super) fn module_list(&self) -> Option<&BTreeMap<String, Module>> {
+        self.options.modules.as_ref().filter(|_| self.named_engine == Some(EngineName::PyTorch))
+    }
+
+    /// Returns the keys of the weights that are tied to `key`.
+    pub fn aliases(&self, key: &str) -> &[String] {
+        self.module_list().and_then(|modules| modules.get(key)).map_or(&[], |module| &module.aliases)
     }
 
     /// Whether a safetensors model is being converted to GGUF.

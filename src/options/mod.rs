@@ -2,6 +2,7 @@
 
 mod budget;
 mod engine;
+mod module;
 mod release;
 
 use std::collections::BTreeMap;
@@ -20,6 +21,7 @@ use crate::support::memory::Device;
 use crate::support::text::{self, named_enum};
 pub use budget::Budget;
 pub use engine::EngineName;
+pub use module::{LayerKind, Module};
 pub use release::Release;
 
 /// The options of a plan. `None` leaves the choice to the recipe or the machine.
@@ -97,6 +99,9 @@ pub struct Options {
     pub decoded_bytes: u64,
     /// Maps the exact key of each weight that must not be quantized to the reason to show in the report.
     pub held: BTreeMap<String, String>,
+    /// For the `pytorch` engine: the result goes into loadquant's own modules. Maps a weight's exact key to its layer,
+    /// unless that is an ordinary linear one.
+    pub modules: Option<BTreeMap<String, Module>>,
     /// The caller has checked each layer against its own loader, and excludes those that cannot be loaded quantized.
     /// The built-in knowledge of the engine's models then skips no layer, and an unknown model causes no warning.
     pub checked: bool,

@@ -156,11 +156,10 @@ impl<'a> Planner<'a> {
         {
             return Err(Reason::NeedsAtLeast(least));
         }
-        let own = match rule_format.or(at_least.filter(is_too_narrow)) {
-            _ if selection.is_embedding => Some(self.engine.embedding_formats(&layer.weight.new_key)),
-            format => format.map(|format| self.with_fallbacks(format)),
-        };
-        let is_named = !selection.is_embedding && (own.is_some() || self.request.format.is_some());
+        let of_rule = rule_format.or(at_least.filter(is_too_narrow)).map(|format| self.with_fallbacks(format));
+        let is_of_rule = of_rule.is_some();
+        let own = of_rule.or_else(|| self.engine.own_formats(&layer.weight.new_key, selection, shared));
+        let is_named = is_of_rule || (own.is_none() && self.request.format.is_some());
 
         let mut first_cause = None;
         for &format in own.as_deref().unwrap_or(shared) {
@@ -209,7 +208,7 @@ impl<'a> Planner<'a> {
         if let Some(shape) = selection.matrix().filter(|shape| failing.is_some_and(|shapes| shapes.contains(shape))) {
             return Err(Reason::FailingShape(format, shape));
         }
-        Ok(entries.byte_len() * selection.cut.as_ref().map_or(1, |cut| cut.outputs()) as u64)
+        Ok(self.engine.layer_size(&entries) * selection.cut.as_ref().map_or(1, |cut| cut.outputs()) as u64)
     }
 }
 

@@ -3,6 +3,10 @@
 
 use crate::engine::Selection;
 use crate::format::Format;
+use crate::options::LayerKind;
+
+/// An embedding with fewer rows than this usually holds positions, which affect every token.
+const LARGE_VOCABULARY: usize = 1 << 14;
 
 /// `rules` is the number of the recipe's rules.
 pub(super) fn estimate(selection: &Selection, format: Format, rules: usize) -> f64 {
@@ -11,10 +15,22 @@ pub(super) fn estimate(selection: &Selection, format: Format, rules: usize) -> f
     selection.values() as f64 * squared_error * sensitivity(selection, rules)
 }
 
-/// Returns a factor from 1 to 2. A recipe lists the least sensitive layers first, and the ends of a stack are more
-/// sensitive than its middle.
+/// Returns how much an error in this layer matters. Layers that a rule selects get a factor from 1 to 2: a recipe lists
+/// the least sensitive layers first, and the ends of a stack are more sensitive than its middle.
 fn sensitivity(selection: &Selection, rules: usize) -> f64 {
     let from_middle =
         selection.block.map_or(0.999, |(number, count)| (2 * number + 1).abs_diff(count) as f64 / count as f64);
-    1.0 + selection.rule.map_or(1.0, |(index, _)| (index as f64 + from_middle) / rules as f64)
+    match (selection.kind, selection.rule) {
+        // An error in the head goes straight into the logits.
+        (LayerKind::Head | LayerKind::TiedEmbedding, _) => 8.0,
+        (_, Some((index, _))) => 1.0 + (index as f64 + from_middle) / rules as f64,
+        // Each row of a large vocabulary affects few tokens.
+        (LayerKind::Embedding, None) if selection.source.shape[0] >= LARGE_VOCABULARY && !selection.has_drawback => {
+            0.25
+        }
+        (LayerKind::Embedding | LayerKind::Experts, None) => 2.0,
+        (LayerKind::Convolution, None) => 4.0,
+        // A recipe skips the layers that are small or known to be sensitive.
+        (LayerKind::Linear, None) => 8.0,
+    }
 }

@@ -68,7 +68,8 @@ impl Planner<'_> {
         let loads_it = |engine: &&EngineName| summary.loaded_by.iter().any(|name| name.parse().ok() == Some(**engine));
         let none_loads_it = !engines.iter().any(|engine| loads_it(&engine));
         let titles = engines.iter().filter(|engine| none_loads_it || loads_it(engine)).map(|engine| engine.title());
-        let speedup = summary.speed.and_then(|speed| self.speedup(decisions, speed));
+        let speedup =
+            summary.speed.filter(|_| !summary.speed_is_unknown).and_then(|speed| self.speedup(decisions, speed));
         let expected_error = self.expected_error(decisions);
         Report {
             summary: ReportSummary::default(),

@@ -4,9 +4,10 @@ use foldhash::{HashMap, HashMapExt};
 
 use super::planner::Planner;
 use crate::engine::{Engine, Layer, Purpose, Reason, Request, Selection, Weight};
-use crate::format::Element;
+use crate::format::{Element, Packing};
 use crate::model::dialect::{Evidence, Readable, State, rows_and_width};
 use crate::model::recipe::{Matcher, Rule, Take};
+use crate::options::LayerKind;
 use crate::support::error::{Result, error};
 use crate::support::text;
 use crate::table::TensorInfo;
@@ -20,18 +21,21 @@ pub(super) fn select<'a>(planner: &Planner<'a>) -> Result<(Vec<Layer<'a>>, Vec<S
     let mut selected = Vec::with_capacity(request.table.len());
     for info in request.table.infos().filter(|info| request.survey.stands_alone(info.name())) {
         let key = info.name();
-        let weight = Weight { key, new_key: planner.new_key(key), state: request.survey.state(key) };
-        let mut selection = if planner.is_dropped(key) { Err(Reason::Dropped) } else { selector.select(info, &weight) };
+        let mut weight = Weight { key, new_key: planner.new_key(key), state: request.survey.state(key) };
+        let mut selection =
+            if planner.is_dropped(key) { Err(Reason::Dropped) } else { selector.select(info, &mut weight) };
         let is_stacked = info.shape().len() == 3 && (!weight.state.is_plain() || key.contains("expert"));
         // Between safetensors and GGUF, the output cannot store the input's layouts, so even a quantized norm needs a
         // decision.
         let can_be_unchanged =
             weight.state.is_understood() && (weight.state.is_plain() || !request.changes_container());
-        if selection.is_err() && info.shape().len() != 2 && !is_stacked && can_be_unchanged {
+        let is_for_budget = matches!(selection, Err(Reason::NeedsBudget));
+        if selection.is_err() && info.shape().len() != 2 && !is_stacked && !is_for_budget && can_be_unchanged {
             continue;
         }
-        let is_included = include.matches(&weight.new_key) || include.patterns.is_empty();
-        if exclude.matches(&weight.new_key) {
+        let names = || [&*weight.new_key].into_iter().chain(request.aliases(key).iter().map(String::as_str));
+        let is_included = include.matches(names()) || include.patterns.is_empty();
+        if exclude.matches(names()) {
             selection = selection.and(Err(Reason::Excluded));
         } else if !is_included {
             selection = selection.and(Err(Reason::NotIncluded));
@@ -61,8 +65,8 @@ impl<'a> Filter<'a> {
         Ok(Self { option, patterns, matcher: Matcher::anywhere(patterns)?, matched: vec![false; patterns.len()] })
     }
 
-    fn matches(&mut self, key: &str) -> bool {
-        let matching = self.matcher.matching(key);
+    fn matches<'k>(&mut self, keys: impl Iterator<Item = &'k str>) -> bool {
+        let matching: Vec<_> = keys.flat_map(|key| self.matcher.matching(key)).collect();
         matching.iter().for_each(|&index| self.matched[index] = true);
         !matching.is_empty()
     }
@@ -97,40 +101,65 @@ impl<'a> Selector<'a> {
         Ok(Self { request, engine, rules: request.model.recipe.compile_rules()?, stacks })
     }
 
-    fn select(&self, info: &TensorInfo, weight: &Weight<'a>) -> Result<Selection<'a>, Reason<'a>> {
-        let (request, key) = (self.request, &*weight.new_key);
+    fn select(&self, info: &TensorInfo, weight: &mut Weight<'a>) -> Result<Selection<'a>, Reason<'a>> {
+        let request = self.request;
         if let Some(reason) = request.options.held.get(weight.key) {
             return Err(Reason::Held(reason));
         }
-        let mut source = self.source(info, weight.state)?;
+        let mut selection = Selection::without_rule(self.source(info, weight.state)?);
         if request.dequantizes() {
-            return Ok(Selection::without_rule(source));
+            return Ok(selection);
         }
-        let name = request.relative(key).ok_or(Reason::OutsidePrefix(&request.model.prefix))?;
-        let (index, rule) = match self.rule(name, weight, &source) {
-            Err(skip_reason) if self.is_embedding(key, &source, &skip_reason) => {
-                return Ok(Selection { is_embedding: true, ..Selection::without_rule(source) });
+        if let Some(view) = self.engine.view(info).filter(|_| weight.state.is_plain()) {
+            let (rows, width) = rows_and_width(&view.shape);
+            let source = Readable::new(Packing { rows, width, ..selection.source.packing }, &view.shape);
+            let is_stacked = view.kind == LayerKind::Experts && view.shape.len() == 3;
+            (selection.kind, selection.source) = (view.kind, if is_stacked { source.into_stacked() } else { source });
+            if !weight.new_key.ends_with(".weight") {
+                weight.new_key += ".weight";
             }
-            selection => selection?,
-        };
-        if rule.take == Take::Experts && !source.is_stacked {
-            source = source.into_stacked();
         }
-        let mut selection = Selection { rule: Some((index, rule)), ..Selection::without_rule(source) };
+        let key = &*weight.new_key;
+        let name = request.relative(key).ok_or(Reason::OutsidePrefix(&request.model.prefix))?;
+        let rule = if selection.kind.needs_budget() {
+            Err(Reason::NeedsBudget)
+        } else {
+            self.rule(name, weight, &selection.source)
+        };
+        match rule {
+            Ok((index, rule)) => {
+                if rule.take == Take::Experts && !selection.source.is_stacked {
+                    selection.source = selection.source.into_stacked();
+                }
+                selection.rule = Some((index, rule));
+            }
+            Err(skip_reason) => selection.kind = self.kind_for_budget(key, &selection, skip_reason)?,
+        }
         selection.full_precision_in = request.options.full_precision.get(weight.key).copied();
         self.engine.select(weight, &mut selection)?;
-        Ok(Selection { block: self.block(name, rule)?, ..selection })
+        Ok(Selection { block: self.block(name, selection.rule)?, ..selection })
     }
 
-    /// Whether a budget may quantize `key` as an embedding. A requested recipe prevents that, unless the model is
-    /// quantized only for size and the recipe does not mention `key`.
-    fn is_embedding(&self, key: &str, source: &Readable, skip_reason: &Reason) -> bool {
+    /// Returns the kind of a layer that no rule selects, if a budget may quantize it. A requested recipe prevents that,
+    /// unless the model is quantized only for size and the recipe does not mention `key`.
+    fn kind_for_budget(
+        &self,
+        key: &str,
+        selection: &Selection,
+        skip_reason: Reason<'a>,
+    ) -> Result<LayerKind, Reason<'a>> {
         let is_open = !self.request.obeys_recipe()
             || (self.engine.purpose() == Purpose::Size && matches!(skip_reason, Reason::NotListed));
-        self.request.options.budget.is_some()
-            && is_open
-            && source.shape.len() == 2
-            && !self.engine.embedding_formats(key).is_empty()
+        let has_budget = self.request.options.budget.is_some();
+        match skip_reason {
+            Reason::NeedsBudget if !is_open => Err(Reason::NotListed),
+            Reason::NeedsBudget => {
+                let kind = self.engine.kind_for_budget(key, selection).ok_or(Reason::NotListed)?;
+                if has_budget { Ok(kind) } else { Err(skip_reason) }
+            }
+            _ if is_open && has_budget => self.engine.kind_for_budget(key, selection).ok_or(skip_reason),
+            _ => Err(skip_reason),
+        }
     }
 
     /// Returns how to read a weight, or why its dtype or layout prevents converting it.
@@ -159,7 +188,7 @@ impl<'a> Selector<'a> {
                 skip_reason = match check_rule(rule, weight, source) {
                     Err(reason) => reason,
                     Ok(()) if except.matches(name) => Reason::Excepted,
-                    Ok(()) => match self.block(name, rule) {
+                    Ok(()) => match self.block(name, Some((index, rule))) {
                         Ok(_) => return Ok((index, rule)),
                         Err(reason) => reason,
                     },
@@ -170,11 +199,12 @@ impl<'a> Selector<'a> {
     }
 
     /// Returns the weight's block number and the size of its stack, or a reason if that block is skipped.
-    fn block(&self, name: &str, rule: &Rule) -> Result<Option<(usize, usize)>, Reason<'a>> {
+    fn block(&self, name: &str, rule: Option<(usize, &Rule)>) -> Result<Option<(usize, usize)>, Reason<'a>> {
         let Some((stack, number, _)) = text::split_block(name) else { return Ok(None) };
         let count = self.stacks.get(stack).copied().unwrap_or(number + 1);
         let (options, recipe) = (self.request.options, &self.request.model.recipe);
-        let (first, last) = if rule.last_resort { (0, 0) } else { (recipe.keep_first, recipe.keep_last) };
+        let (first, last) =
+            if rule.is_some_and(|(_, rule)| rule.last_resort) { (0, 0) } else { (recipe.keep_first, recipe.keep_last) };
         match (options.keep_first.unwrap_or(first), options.keep_last.unwrap_or(last)) {
             (first, _) if number < first => Err(Reason::FirstBlocks(first)),
             (_, last) if count - number <= last => Err(Reason::LastBlocks(last)),

@@ -69,8 +69,10 @@ impl Planner<'_> {
         let is_default = !self.request.obeys_recipe() && self.request.options.budget.is_none();
         (is_default && share > MAX_UNQUANTIZED && quantizations(decisions).next().is_some()).then(|| {
             let share = 100.0 * share;
+            let budget_helps = decisions.iter().any(|layer| matches!(layer.reason, Reason::NeedsBudget));
+            let advice = if budget_helps { " Set a budget to also quantize embeddings and convolutions." } else { "" };
             Code::MostlyUnquantized
-                .message(format!("{share:.0}% of the model stays unquantized, so little memory is saved."))
+                .message(format!("{share:.0}% of the model stays unquantized, so little memory is saved.{advice}"))
         })
     }
 

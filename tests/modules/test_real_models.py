@@ -40,7 +40,9 @@ def check_each_layer(kind, folder, format, count, inputs, **sizes):
     source = kind.from_pretrained(folder, dtype=torch.float32, **sizes)
     model = kind.from_pretrained(folder, dtype=torch.float32, quantization_config=LoadquantConfig(format), **sizes)
     layers, errors = quantized_layers(model), []
-    assert len(layers) == model.loadquant_report.converted == count and not model.loadquant_report.warnings
+    assert len(layers) == model.loadquant_report.converted == count
+    # With only two blocks, SmolLM2 is mostly its embedding.
+    assert model.loadquant_report.warning_codes == (["mostly-unquantized"] if "num_hidden_layers" in sizes else [])
     for name, layer in layers.items():
         source.get_submodule(name).register_forward_hook(
             lambda _, given, output, layer=layer: errors.append(relative_error(layer(*given), output))

@@ -89,12 +89,11 @@ def test_a_model_with_nothing_converted_is_saved_as_a_float_one(llama, tmp_path)
 
 
 @pytest.mark.parametrize("options", [{}, {"budget": "50%"}, {"format": "int8"}])
-def test_gpt2_gets_the_true_cause_and_no_format_is_timed(options, tmp_path, monkeypatch):
+def test_a_model_with_no_layer_to_convert_gets_the_true_cause_and_no_format_is_timed(options, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    config = transformers.GPT2Config(n_embd=256, n_layer=1, n_head=4, vocab_size=64, tie_word_embeddings=False)
-    report = loadquant.quantize_model(transformers.GPT2LMHeadModel(config), **options)
+    report = loadquant.quantize_model(torch.nn.LSTM(256, 256), **options)
     assert report.converted == 0 and "no-format" not in report.note_codes
-    assert "Conv1D" in report.notes[report.note_codes.index("nothing-to-convert")]
+    assert "LSTM" in report.notes[report.note_codes.index("nothing-to-convert")]
     assert not any(tmp_path.iterdir())
 
 

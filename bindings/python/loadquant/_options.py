@@ -51,6 +51,7 @@ class Options(TypedDict, total=False):
         full_precision: Maps a weight's key to a format in which that layer's activations are not quantized.
         decoded_bytes: The bytes that you have added by dequantizing layers before the call.
         held: Maps the key of each weight that must not be quantized to the reason.
+        modules: Describes the layers of a torch module. `quantize_model` and `LoadquantConfig` set it.
         checked: True if you have already excluded every layer that your loader cannot load quantized.
     """
 
@@ -78,6 +79,7 @@ class Options(TypedDict, total=False):
     weight_only: bool | None
     checked: bool | None
     held: Mapping[str, str] | None
+    modules: Mapping[str, Mapping[str, object]] | None
     threads: int | None
     source_config: Mapping[str, Any] | None
     model_type: str | None

@@ -9,6 +9,9 @@ from typing import Any, TypedDict, TypeVar
 
 from . import _ffi
 
+# The library's threshold for a profile. Its own count may be for another model in the same file.
+ENOUGH_TOKENS = 1024
+
 
 class OutputError(TypedDict):
     """The expected relative L2 error of a layer's output, without calibration (`plain`) and with it (`guided`)."""

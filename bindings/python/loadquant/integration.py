@@ -2,7 +2,7 @@
 
 from ._errors import is_out_of_memory
 from ._files import draft_file
-from ._torch._recording import ENOUGH_TOKENS
+from ._reports import ENOUGH_TOKENS
 from ._torch._results import device_name, results_path
 from ._torch._shapes import plan_with_working_shapes
 

@@ -14,7 +14,7 @@ use crate::format::Format;
 use crate::kernels::gpu::Sm;
 use crate::model::dialect::{self, Convention, Dialect, Entries, Entry, Quantized, State};
 use crate::model::recipe::Kind;
-use crate::options::{EngineName, Release};
+use crate::options::{EngineName, LayerKind, Release};
 use crate::support::error::Result;
 pub(crate) use catalogue::{
     Loading, Models, ShapeRead, has_diffusers_names, loads, refuse_diffusers_names, release, version,
@@ -128,6 +128,17 @@ impl<'a> ComfyUi<'a> {
             && !self.unmet_need(conversion).is_some_and(|need| need.raises)
     }
 
+    /// Returns the formats, best first, in which ComfyUI loads the embedding `key`. Other weights have none.
+    fn embedding_formats(&self, key: &str) -> Vec<Format> {
+        // ComfyUI's LoRA node silently skips a quantized embedding. So the caller must either have its own loader, or
+        // request the embedding with `include`.
+        let is_wanted = self.request.options.checked || !self.request.options.include.is_empty();
+        let is_loaded = is_wanted && self.release.loads_int8_embeddings() && self.models.is_embedding(key);
+        let works =
+            |&format: &Format| is_loaded && self.request.allows(format) && !self.request.machine.has_failed(format);
+        [Format::Int8Convrot, Format::Int8].into_iter().filter(works).collect()
+    }
+
     /// A legacy file has one flag, so if one layer needs full precision, all get it.
     fn flags_all_layers(&self, decisions: &[Decision]) -> bool {
         self.is_legacy() && quantizations(decisions).any(Conversion::is_full_precision)
@@ -145,6 +156,10 @@ impl Engine for ComfyUi<'_> {
     }
 
     fn select(&self, weight: &Weight, selection: &mut Selection) -> Result<(), Reason<'static>> {
+        if selection.kind == LayerKind::Embedding {
+            selection.has_drawback = true;
+            return Ok(());
+        }
         if !self.request.obeys_recipe() && self.loading(&weight.new_key) == Loading::Plain {
             return Err(Reason::ScalesIgnored);
         }
@@ -162,14 +177,12 @@ impl Engine for ComfyUi<'_> {
         Ok(())
     }
 
-    fn embedding_formats(&self, key: &str) -> Vec<Format> {
-        // ComfyUI's LoRA node silently skips a quantized embedding. So the caller must either have its own loader, or
-        // request the embedding with `include`.
-        let is_wanted = self.request.options.checked || !self.request.options.include.is_empty();
-        let is_loaded = is_wanted && self.release.loads_int8_embeddings() && self.models.is_embedding(key);
-        let works =
-            |&format: &Format| is_loaded && self.request.allows(format) && !self.request.machine.has_failed(format);
-        [Format::Int8Convrot, Format::Int8].into_iter().filter(works).collect()
+    fn kind_for_budget(&self, key: &str, selection: &Selection) -> Option<LayerKind> {
+        (selection.source.shape.len() == 2 && !self.embedding_formats(key).is_empty()).then_some(LayerKind::Embedding)
+    }
+
+    fn own_formats(&self, key: &str, selection: &Selection, _: &[Format]) -> Option<Vec<Format>> {
+        (selection.kind == LayerKind::Embedding).then(|| self.embedding_formats(key))
     }
 
     fn formats(&self, _: &[Layer]) -> Vec<Format> {
@@ -187,6 +200,7 @@ impl Engine for ComfyUi<'_> {
     }
 
     fn check_tensors(&self, layer: Conversion, entries: &Entries) -> Result<(), Reason<'static>> {
+        kitchen::refuse_rotated_experts(layer, entries)?;
         let (read, packing) = (self.shape_read(layer.weight), &entries.packing);
         // Recipes promise that a layer in `columns_read` is not padded either.
         if read.changed_by(packing).any() || (read.columns && packing.stored_rows() != packing.rows) {

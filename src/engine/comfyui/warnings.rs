@@ -8,6 +8,7 @@ use crate::engine::reason::Reason;
 use crate::engine::request::Request;
 use crate::format::Format;
 use crate::model::dialect::Convention;
+use crate::options::LayerKind;
 use crate::options::Release;
 use crate::support::message::{Code, Message};
 use crate::support::text::{Findings, name_layers};
@@ -31,7 +32,7 @@ pub(super) fn about_new_formats(request: &Request, decisions: &[Decision]) -> Ve
 /// Warns about layers that ComfyUI is known to load incorrectly, or is not known to load.
 pub(super) fn about_loading(decisions: &[Decision], loading: impl Fn(&str) -> Loading) -> Vec<Message> {
     let (version, mut findings) = (version(), Findings::default());
-    for layer in quantizations(decisions).filter(|layer| !layer.selection.is_embedding) {
+    for layer in quantizations(decisions).filter(|layer| layer.selection.kind != LayerKind::Embedding) {
         let loading = loading(&layer.weight.new_key);
         findings.extend((loading != Loading::Quantized).then_some((loading, layer.weight.key)));
     }
@@ -89,7 +90,7 @@ pub(super) fn all_scales_ignored(request: &Request, decisions: &[Decision]) -> O
 }
 
 pub(super) fn about_embeddings(decisions: &[Decision]) -> Option<Message> {
-    let key = quantizations(decisions).find(|layer| layer.selection.is_embedding)?.weight.key;
+    let key = quantizations(decisions).find(|layer| layer.selection.kind == LayerKind::Embedding)?.weight.key;
     Some(Code::EmbeddingIgnoresLora.message(format!(
         "ComfyUI's LoRA node skips the quantized embedding '{key}'. If a LoRA changes it, merge that LoRA first or \
          exclude the embedding."

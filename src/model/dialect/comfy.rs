@@ -63,9 +63,6 @@ pub(super) fn entries(layer: &Layer) -> Result<Entries, UnsupportedShape> {
     let Layer { key, format, .. } = *layer;
     let packing = layer.packing(layout(format));
     let experts = &layer.shape[..usize::from(layer.is_stacked)];
-    if layer.is_stacked && packing.scheme.rotation > 1 {
-        return Err(UnsupportedShape::RotatedExperts);
-    }
     let is_matrix = layer.shape.len() == 2 + experts.len() && key.ends_with(".weight");
     if !is_matrix && packing.scheme.family != Family::Tensor {
         return Err(UnsupportedShape::NotLinear);
@@ -84,6 +81,7 @@ pub(super) fn entries(layer: &Layer) -> Result<Entries, UnsupportedShape> {
         };
         let key = [key, suffix(packing.scheme.family, role)].concat();
         let constant = grouped.filter(|_| role == Role::Codebook).map(Grouped::codebook);
+        let constant = constant.map(|codebook| codebook.repeat(experts.iter().product()));
         entries.side_planes.push((role, Entry { constant, ..Entry::new(key, plane.dtype, stacked(shape)) }));
     }
 

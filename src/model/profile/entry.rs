@@ -32,15 +32,20 @@ const PRIOR_TOKENS: f32 = 64.0;
 /// From this many tokens on, the noise is left out. In flan-t5-base it helps little beyond half as many.
 const TOKENS_WITHOUT_PRIOR: u64 = 512;
 
+/// An expert with fewer tokens than this is not calibrated, because so few say nothing about the other tokens it will get.
+const MIN_EXPERT_TOKENS: u64 = 128;
+
 pub(crate) struct InputStats {
     file: Arc<SharedFile>,
-    /// The energy of each column. An importance matrix has only this, and concatenates its experts.
+    /// The energy of each column, with stacked experts concatenated. An importance matrix has only this.
     energy: Stored,
     directions: Option<Stored>,
     rotated_directions: Option<Stored>,
     amax: Option<f32>,
-    /// The number of recorded tokens, or 0 if it is unknown.
+    /// The number of recorded tokens, or 0 if it is unknown. For stacked experts it is the mean.
     pub tokens: u64,
+    /// The number of tokens that each expert saw. It is empty unless the entry is a recording of stacked experts.
+    expert_tokens: Vec<u64>,
     /// Whether a few outlier tokens dominate the statistics. Calibrating for those few would harm the model.
     pub has_outlier_tokens: bool,
 }
@@ -56,18 +61,22 @@ impl InputStats {
         let part = |kind: &str| stored.get(&format!("{kind}/{key}")).cloned();
         let energy = stored[&format!("energy/{key}")].clone();
         let required = |kind: &str| part(kind).ok_or_else(|| energy.fault(format!("has no matching {kind} tensor")));
-        if !matches!(energy.0.shape(), [1..=MAX_WIDTH]) {
-            return Err(energy.fault(format!("must be a vector of 1 to {MAX_WIDTH} values")));
-        }
         let (amax, tokens) = (required("amax")?, required("tokens")?);
+        let experts = tokens.0.elements();
+        let most = MAX_WIDTH.saturating_mul(experts.max(1)).min(MAX_COLUMNS);
+        if !matches!(*energy.0.shape(), [columns] if (1..=most).contains(&columns)) {
+            return Err(energy.fault(format!("must be a vector of 1 to {most} values")));
+        }
         let largest = if amax.0.elements() == 1 { amax.floats(file)?[0] } else { -1.0 };
         if !(0.0..f32::MAX / MARGIN).contains(&largest) {
             return Err(amax.fault("must be one non-negative number"));
         }
-        let is_one_integer = tokens.0.dtype() == Dtype::I64 && tokens.0.elements() == 1;
-        let count: i64 = if is_one_integer { bytemuck::pod_read_unaligned(&tokens.bytes(file)?) } else { 0 };
-        if count <= 0 {
-            return Err(tokens.fault("must be one positive I64"));
+        let is_valid = tokens.0.dtype() == Dtype::I64 && energy.0.elements().is_multiple_of(experts);
+        let bytes = if is_valid { tokens.bytes(file)? } else { Vec::new() };
+        let counts: Vec<u64> = bytes.as_chunks::<8>().0.iter().map(|&bytes| u64::from_le_bytes(bytes)).collect();
+        let count = counts.iter().copied().max().unwrap_or(0);
+        if !(1..=i64::MAX as u64).contains(&count) {
+            return Err(tokens.fault("must be one positive I64, or one I64 for each expert"));
         }
         let (directions, rotated_directions) = (Some(required("directions")?), part("rotated_directions"));
         let mut entry = Self {
@@ -76,7 +85,8 @@ impl InputStats {
             directions,
             rotated_directions,
             amax: Some(largest),
-            tokens: count as u64,
+            tokens: counts.iter().copied().fold(0, u64::saturating_add).div_ceil(experts as u64),
+            expert_tokens: if experts > 1 { counts } else { Vec::new() },
             has_outlier_tokens: false,
         };
         let energy = entry.read_energy()?;
@@ -107,6 +117,7 @@ impl InputStats {
             rotated_directions: None,
             amax: None,
             tokens,
+            expert_tokens: Vec::new(),
             has_outlier_tokens: false,
         };
         entry.read_energy()?;
@@ -119,7 +130,12 @@ impl InputStats {
     }
 
     pub fn fits(&self, experts: usize, width: usize) -> bool {
-        self.columns() == experts * width && width <= MAX_WIDTH && (experts == 1 || self.directions.is_none())
+        let has_these_experts = self.directions.is_none() || experts == self.expert_tokens.len().max(1);
+        self.columns() == experts * width && width <= MAX_WIDTH && has_these_experts
+    }
+
+    pub fn is_stacked(&self) -> bool {
+        !self.expert_tokens.is_empty()
     }
 
     /// Returns the largest magnitude that a scale for this input must cover.
@@ -129,16 +145,24 @@ impl InputStats {
 
     /// The moment of each expert's inputs, for a format that rotates or for one that does not.
     pub fn moments(&self, width: usize, is_rotated: bool) -> Result<Vec<Moment>> {
+        let uncalibrated = || Moment::diagonal(&vec![1.0; width]);
         if self.has_outlier_tokens {
-            return Ok(vec![Moment::diagonal(&vec![1.0; width])]);
+            return Ok((0..self.columns() / width).map(|_| uncalibrated()).collect());
         }
         let read = || {
             let mut energy = self.read_energy()?;
             Ok(match self.rotated_directions.as_ref().filter(|_| is_rotated).or(self.directions.as_ref()) {
                 Some(set) => {
                     let mut directions = self.read_directions(set)?;
-                    shrink_towards_white_noise(&mut energy, &mut directions, self.tokens);
-                    vec![Moment::new(&energy, directions, self.tokens)]
+                    let counts = if self.is_stacked() { &self.expert_tokens[..] } else { &[self.tokens] };
+                    let moment = |((energy, directions), &tokens): ((&mut [f32], &mut [[f32; RANK]]), &u64)| {
+                        if self.is_stacked() && tokens < MIN_EXPERT_TOKENS {
+                            return uncalibrated();
+                        }
+                        shrink_towards_white_noise(energy, directions, tokens);
+                        Moment::new(energy, directions.to_vec(), tokens)
+                    };
+                    energy.chunks_mut(width).zip(directions.chunks_mut(width)).zip(counts).map(moment).collect()
                 }
                 None => energy.chunks(width).map(Moment::diagonal).collect(),
             })

@@ -94,7 +94,9 @@ impl Profile {
             unmatched.retain(|(key, _)| !found.contains_key(key));
         }
         // The profile and the model may each be a subset of the other, but unrelated models share a few names too.
-        if found.is_empty() || 2 * found.len() < self.layers().min(matrices.len()) {
+        // Stacked experts are not counted, because a checkpoint may store them one by one.
+        let layers = self.entries.values().filter(|entry| !entry.is_stacked()).count();
+        if found.is_empty() || 2 * found.len() < layers.min(matrices.len()) {
             let (count, missing) = (found.len(), left.keys().min().unwrap_or(&""));
             return Err(self.wrong_model(match count {
                 0 => format!(

@@ -158,7 +158,7 @@ impl Profile {
         self.fingerprints = self.fingerprints.drain(..).map(|(key, values)| (renamed(key), values)).collect();
     }
 
-    /// Whether this is an importance matrix. Only importance matrices have entries for stacked experts.
+    /// Whether this is an importance matrix.
     pub fn is_diagonal(&self) -> bool {
         self.entries.values().all(|entry| entry.reach().is_none())
     }

@@ -209,7 +209,7 @@ def test_too_few_tokens_is_a_warning(inputs, path):
 
 
 def test_what_cannot_be_recorded_or_saved(path):
-    for model in ({}, torch.nn.Conv2d(1, 1, 1)):
+    for model in ({}, torch.nn.LayerNorm(1)):
         with refused(ErrorCode.INVALID_ARGUMENT, type(model).__name__):
             loadquant.record(model)
     with refused(ErrorCode.INVALID_ARGUMENT):

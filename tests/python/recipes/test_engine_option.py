@@ -140,9 +140,9 @@ def test_experts_that_one_engine_misloads_need_another_to_be_named(mixture, form
     assert loadquant.plan(mixture, format=format, engine="vllm").warnings == []
 
 
-def test_a_plan_for_pytorch_leaves_the_experts_as_from_pretrained_does(mixture):
+def test_a_plan_for_pytorch_quantizes_the_experts_as_from_pretrained_does(mixture):
     converted = chosen(loadquant.plan(mixture, engine="pytorch", format="w4a8"))
-    assert len(converted) == 12 and not any("experts" in name for name in converted)
+    assert len(converted) == 30 and sum("experts" in name for name in converted) == 18
 
 
 @pytest.mark.parametrize(
@@ -150,7 +150,7 @@ def test_a_plan_for_pytorch_leaves_the_experts_as_from_pretrained_does(mixture):
     [
         ("vllm", [{"fp8-channel"}, {"nvfp4"}]),
         (None, [{"fp8-channel"}, {"nvfp4"}]),
-        ("pytorch", [{"int8-convrot"}, {"w5a8", "w6a8"}]),
+        ("pytorch", [{"int8-convrot"}, {"int8-convrot", "w5a8", "w6a8"}]),
     ],
 )
 def test_an_engine_and_a_budget_are_enough(dense, engine, formats):

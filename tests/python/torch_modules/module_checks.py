@@ -23,3 +23,7 @@ def quick_timing(tmp_path_factory):
         patch.setattr(_timing, "SIDES", (256,))
         patch.setattr(_timing, "SECONDS_EACH", 0)
         yield
+
+
+def held_bytes(model):
+    return sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))

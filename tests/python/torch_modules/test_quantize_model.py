@@ -102,8 +102,8 @@ def test_the_tree_says_what_is_a_linear_layer():
     assert list(quantized_layers(model)) == ["plain"] and report.converted == 1
     assert model["second"].weight is model["first"].weight and model["twice"] is model["plain"]
     rows = decisions(report)
-    assert {rows[f"{name}.weight"]["code"] for name in ["first", "view", "viewed", "table", "own"]} == {"held"}
-    assert "Embedding" in rows["table.weight"]["reason"] and "Scaled" in rows["own.weight"]["reason"]
+    assert {rows[f"{name}.weight"]["code"] for name in ["first", "view", "viewed", "own"]} == {"held"}
+    assert rows["table.weight"]["code"] == "needs-budget" and "Scaled" in rows["own.weight"]["reason"]
     assert report.warning_codes == ["mostly-unquantized"] and "ComfyUI" not in str(report)
 
 

@@ -27,7 +27,7 @@ def quantize_model(
     progress: ProgressCallback | None = None,
     **options: Unpack[Options],
 ) -> Report:
-    """Quantizes the linear layers of a torch module in place, one at a time, and returns a report.
+    """Quantizes the layers of a torch module in place, one at a time, and returns a report.
 
     The model is called as before. This requires torch and comfy-kitchen. To avoid loading the whole unquantized model
     first, use `LoadquantConfig`.
@@ -58,16 +58,19 @@ def quantize_model(
     return Conversion(model, {"recipe": recipe, "format": format, **options}, progress).finish()
 
 
-def record(model: torch.nn.Module, *, add_to: Path | None = None, prefix: str = "") -> Profile:
+def record(
+    model: torch.nn.Module, *, add_to: Path | None = None, prefix: str = "", convolutions: bool = True
+) -> Profile:
     """Returns a context manager that records calibration data, called a profile, while you run `model`.
 
-    A profile holds statistics of each linear layer's inputs, and reduces the quantization error. Pass the returned
+    A profile holds statistics of each layer's inputs, and reduces the quantization error. Pass the returned
     object as the `profile` option, or call its `save(path)`. This requires torch, numpy and safetensors.
 
     Args:
         model: A torch module.
         add_to: The path of an existing profile to extend.
         prefix: Prepended to each key, so that one file can hold several models.
+        convolutions: Set to false to save time and memory if convolutions will not be quantized.
 
     Example:
         with loadquant.record(model) as profile:
@@ -76,7 +79,7 @@ def record(model: torch.nn.Module, *, add_to: Path | None = None, prefix: str = 
     """
     from ._recording import Profile
 
-    return Profile(model, add_to, prefix)
+    return Profile(model, add_to, prefix, convolutions)
 
 
 def time_formats(

@@ -15,6 +15,7 @@ from ._extra import require_version
 from ._loading import Loading, loader_variables, missing_layer_error, quantized_layers, saved_layer
 from ._saved import METHOD
 from ._stored_codes import StoredTensors
+from ._ties import resolve_ties
 
 CONFIG_BASE = QuantizationConfigMixin
 
@@ -30,6 +31,7 @@ class Quantizer(Loading, HfQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
         require_version("transformers", transformers.__version__)
+        state_dict = {} if checkpoint_files else _transformers.given_state_dict(loader_variables())
         if not self.pre_quantized:
             stored = StoredTensors()
             stored.expect(model)
@@ -37,8 +39,18 @@ class Quantizer(Loading, HfQuantizer):
                 self.check_download(checkpoint_files)
                 stored.check_files(checkpoint_files)
             else:
-                stored.check_state_dict(_transformers.given_state_dict(loader_variables()))
-        self.begin(model, _transformers.float32_keys(model), dict(model.all_tied_weights_keys))
+                stored.check_state_dict(state_dict)
+        # Only a budget quantizes tied weights, so an ordinary load need not compare them.
+        is_tie_quantized = self.pre_quantized or self.quantization_config.options.get("budget") is not None
+        doubtful = resolve_ties(model, checkpoint_files or (), state_dict) if is_tie_quantized else ()
+        ties = dict(model.all_tied_weights_keys)
+        self.begin(model, _transformers.float32_keys(model), ties, doubtful)
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *more: Any, **named: Any) -> Any:
+        """A saved model has its modules' own layout, so none of its tensors may be transposed, split or merged."""
+        if self.pre_quantized:
+            return [conversion for conversion in weight_conversions if not hasattr(conversion, "operations")]
+        return super().update_weight_conversions(weight_conversions, *more, **named)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         if self.failure is not None:
@@ -83,7 +95,8 @@ class _Convert:
                         conversion.convert(key, value[0] if isinstance(value, list) else value)
                 except Exception as failure:
                     self.quantizer.failure = failure
-                given["missing_keys"].discard(key)
-            else:
+            elif conversion is None or not conversion.converted_with(key):
                 rest[key] = value
+                continue
+            given["missing_keys"].difference_update([key, *conversion.converted_with(key)])
         return rest

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -38,6 +39,13 @@ _REQUIRED_CUDA = 13
 # The kernels of these formats need an input that is quantized to the same format; the others quantize it themselves.
 # Each value is the maximum magnitude after the per-tensor scale, or None if the format has no such scale.
 _INPUT_MAXIMUMS = {"float8_e4m3fn": 448.0, "nvfp4": 448.0 * 6, "mxfp8": None}
+# These formats store their block scales in tiles of 128 rows, under the given name.
+_SWIZZLED_SCALES = {"nvfp4": "block_scale", "mxfp8": "scale"}
+# The INT8 matmul of a GPU requires the number of rows to be a multiple of this.
+_ROW_MULTIPLE = 4
+
+# One matrix: its `codes` and its scales, under comfy-kitchen's names.
+Parts = dict[str, torch.Tensor]
 
 
 class KitchenLayout(Layout):
@@ -59,8 +67,8 @@ class KitchenLayout(Layout):
             strides = tuple(math.prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
             self._views.append((names[name], dtype, sizes, strides, offset // dtype.itemsize))
 
-    def parts(self, packed: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Returns views of the `codes` and the scales, under comfy-kitchen's names.
+    def parts(self, packed: torch.Tensor) -> Parts:
+        """Returns views of the parts. Those of stacked experts have a leading dimension for the expert.
 
         The views are not cached, because they would keep the memory of an offloaded layer alive.
         """
@@ -71,12 +79,12 @@ class KitchenLayout(Layout):
             parts[name] = typed.as_strided(sizes, strides, start // dtype.itemsize + offset)
         return parts
 
-    def wrap(self, packed: torch.Tensor, dtype: torch.dtype) -> Any:
-        """Returns a comfy-kitchen `QuantizedTensor` that shares the memory of `packed`."""
-        parts = self.parts(packed)
-        codes, params = parts.pop("codes"), kitchen.get_layout_class(self.class_name).Params
-        settings = {"orig_dtype": dtype, "orig_shape": self.shape, **self.settings}
-        return kitchen.QuantizedTensor(codes, self.class_name, params(**parts, **settings))
+    def wrap(self, parts: Parts, dtype: torch.dtype, rows: int) -> Any:
+        """Returns a comfy-kitchen `QuantizedTensor` that shares the memory of `parts`."""
+        scales = {name: part for name, part in parts.items() if name != "codes"}
+        params = kitchen.get_layout_class(self.class_name).Params
+        settings = {"orig_dtype": dtype, "orig_shape": (rows, self.width), **self.settings}
+        return kitchen.QuantizedTensor(parts["codes"], self.class_name, params(**scales, **settings))
 
 
 @cache
@@ -87,35 +95,53 @@ def layout_of(text: str) -> KitchenLayout:
         raise LoadquantError(f"cannot read the layout of a saved layer: {cause!r}", ErrorCode.INVALID_FILE) from None
 
 
-def multiply(rows: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
-    return _MATMULS.get(layout.class_name, _float_matmul)(rows, packed, bias, layout)
+def expert_of(parts: Parts, expert: int) -> Parts:
+    """Returns one expert's matrix. A part is copied if a GPU's kernel could not read it at its address."""
+    own = {name: part[expert] for name, part in parts.items()}
+    return {name: part.clone() if part.data_ptr() % 16 else part for name, part in own.items()}
 
 
-def _int8_matmul(rows: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
-    parts = layout.parts(packed)
+def _map_rows(parts: Parts, select: Callable[[torch.Tensor], torch.Tensor]) -> Parts:
+    """Applies `select` to each part that has an entry for each row."""
+    return {name: part if name == "codebook" or part.ndim == 0 else select(part) for name, part in parts.items()}
+
+
+def multiply(rows: torch.Tensor, parts: Parts, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
+    matmul = _MATMULS.get(layout.class_name, _float_matmul)
+    extra = layout.rows % _ROW_MULTIPLE
+    if not extra or matmul not in (_int8_matmul, _grouped_matmul):
+        return matmul(rows, parts, bias, layout)
+    # Many vocabularies have such a size. The last rows are dequantized, and the kernel multiplies the others.
+    split = layout.rows - extra
+    outputs = [rows @ decoded(layout, _map_rows(parts, lambda part: part[split:].clone()), rows.dtype, extra).T]
+    if split:
+        outputs.insert(0, matmul(rows, _map_rows(parts, lambda part: part[:split]), None, layout))
+    return torch.cat(outputs, dim=-1) if bias is None else torch.cat(outputs, dim=-1).add_(bias)
+
+
+def _int8_matmul(rows: torch.Tensor, parts: Parts, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
     return comfy_kitchen.int8_linear(rows, parts["codes"], parts["scale"], bias, rows.dtype, **layout.settings)
 
 
-def _grouped_matmul(rows: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
-    parts = layout.parts(packed)
+def _grouped_matmul(rows: torch.Tensor, parts: Parts, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
     weight = parts["codes"], parts["scale"], parts["s_channel"], parts.get("codebook")
     return comfy_kitchen.w4a8_int8_linear(rows, *weight, bias=bias, out_dtype=rows.dtype, **layout.settings)
 
 
-def _int4_matmul(rows: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
+def _int4_matmul(rows: torch.Tensor, parts: Parts, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
     if rows.dtype == torch.float16 and not (rows.is_cuda and comfy_kitchen.registry.is_available("cuda")):
         rows = rows.float()  # The fallback kernel overflows float16 before it applies the weight's scale.
-    parts = layout.parts(packed)
     return comfy_kitchen.convrot_w4a4_linear(rows, parts["codes"], parts["scale"], bias, **layout.settings)
 
 
-def _float_matmul(rows: torch.Tensor, packed: torch.Tensor, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
+def _float_matmul(rows: torch.Tensor, parts: Parts, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
     if layout.format not in _INPUT_MAXIMUMS or not is_native(layout, rows.device):
-        return torch.nn.functional.linear(rows, decoded(layout, packed, rows.dtype), bias)
+        return torch.nn.functional.linear(rows, decoded(layout, parts, rows.dtype, layout.rows), bias)
     if rows.dtype == torch.float16:  # For unsupported shapes, comfy-kitchen dequantizes in the input's dtype.
         rows, bias = rows.bfloat16(), None if bias is None else bias.bfloat16()
     matrix = _quantized(rows.view(-1, rows.shape[-1]), layout)
-    return torch.nn.functional.linear(matrix, layout.wrap(packed, rows.dtype), bias).reshape(*rows.shape[:-1], -1)
+    weight = layout.wrap(parts, rows.dtype, layout.rows)
+    return torch.nn.functional.linear(matrix, weight, bias).reshape(*rows.shape[:-1], -1)
 
 
 _MATMULS = {
@@ -125,17 +151,37 @@ _MATMULS = {
 }
 
 
-def decoded(layout: KitchenLayout, packed: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+def decoded_rows(layout: KitchenLayout, parts: Parts, indices: torch.Tensor) -> torch.Tensor:
+    """Dequantizes only the rows at `indices`, to float32."""
+    count, swizzled = len(indices), _SWIZZLED_SCALES.get(layout.format)
+    if swizzled:
+        indices = torch.nn.functional.pad(indices, (0, -count % 128))
+
+    def gather(part: torch.Tensor) -> torch.Tensor:
+        plain = part.view(torch.uint8) if part.element_size() == 1 else part  # Few operators support FP8.
+        return plain[: layout.rows].index_select(0, indices).view(part.dtype)
+
+    chosen = _map_rows({name: part for name, part in parts.items() if name != swizzled}, gather)
+    if swizzled:
+        # Within a tile of 128 rows by 4 scales, the order is row % 32, then row // 32, then the scale.
+        scales = parts[swizzled]
+        tiles = scales.view(torch.uint8).view(len(scales) // 128, -1, 32, 4, 4)
+        rows = tiles[indices // 128, :, indices % 32, indices % 128 // 32]
+        tiles = rows.view(len(indices) // 128, 4, 32, -1, 4).permute(0, 3, 2, 1, 4)
+        chosen[swizzled] = tiles.reshape(len(indices), -1).view(scales.dtype)
+    return decoded(layout, chosen, torch.float32, count)
+
+
+def decoded(layout: KitchenLayout, parts: Parts, dtype: torch.dtype, rows: int) -> torch.Tensor:
     # comfy-kitchen may cast a scale to the dtype that it decodes to, and a small scale underflows F16.
-    weight: torch.Tensor = _dequantize(layout, packed, torch.float32 if dtype == torch.float16 else dtype)
+    weight: torch.Tensor = _dequantize(layout, parts, torch.float32 if dtype == torch.float16 else dtype, rows)
     return weight if weight.dtype is dtype else weight.to(dtype)
 
 
-def _dequantize(layout: KitchenLayout, packed: torch.Tensor, dtype: torch.dtype) -> Any:
+def _dequantize(layout: KitchenLayout, parts: Parts, dtype: torch.dtype, rows: int) -> Any:
     """Formats that may be decoded in every forward call avoid `wrap`, because a `QuantizedTensor` is slow to build."""
     if layout.class_name in _MATMULS:
-        return layout.wrap(packed, dtype).dequantize()
-    parts = layout.parts(packed)
+        return layout.wrap(parts, dtype, rows).dequantize()
     if layout.format == "nvfp4":
         weight = comfy_kitchen.dequantize_nvfp4(parts["codes"], parts["scale"], parts["block_scale"], dtype)
     elif layout.format == "mxfp8":
@@ -143,7 +189,7 @@ def _dequantize(layout: KitchenLayout, packed: torch.Tensor, dtype: torch.dtype)
     else:
         weight = comfy_kitchen.dequantize_per_tensor_fp8(parts["codes"], parts["scale"], dtype)
     # The block formats are stored with padding.
-    return weight if weight.shape == layout.shape else weight[: layout.shape[0], : layout.shape[1]]
+    return weight if weight.shape == (rows, layout.width) else weight[:rows, : layout.width]
 
 
 @cache

@@ -37,11 +37,11 @@ def is_part(key: str) -> bool:
     return key.rpartition(".")[2].startswith("weight")
 
 
-def describe(parts: Mapping[str, torch.Tensor], marker: torch.Tensor, shape: tuple[int, ...]) -> str:
-    """Returns the JSON that describes a `Layout`. This text is stored in saved models."""
+def describe(parts: Mapping[str, torch.Tensor], marker: torch.Tensor, shape: tuple[int, ...], **view: object) -> str:
+    """Returns the JSON that describes a `Layout`. Saved models store this text; see docs/modules.md."""
     listed = [[key.rpartition(".")[2], str(it.dtype).removeprefix("torch."), it.shape] for key, it in parts.items()]
     fields = json.loads(bytes(marker.tolist()))
-    return json.dumps({"version": VERSION, "shape": shape, "marker": fields, "parts": listed})
+    return json.dumps({"version": VERSION, "shape": shape, "marker": fields, "parts": listed, **view})
 
 
 class Layout:
@@ -52,7 +52,11 @@ class Layout:
         if fields["version"] != VERSION:
             raise ValueError(f"layout version {fields['version']} is not supported. Upgrade loadquant")
         self.marker: dict[str, Any] = fields["marker"]
-        self.shape: tuple[int, ...] = tuple(fields["shape"])
+        self.shape: tuple[int, ...] = tuple(fields["shape"])  # [out, in], or [experts, out, in].
+        self.rows, self.width = self.shape[-2:]
+        # The module's own weight is these values, transposed if this flag is set, and then reshaped.
+        self.is_transposed = bool(fields.get("transposed"))
+        self.weight_shape: tuple[int, ...] = tuple(fields.get("weight_shape", self.shape))
         self.byte_len = 0
         # Each part's name, dtype, shape and offset in bytes.
         self.stored_parts: list[tuple[str, torch.dtype, list[int], int]] = []

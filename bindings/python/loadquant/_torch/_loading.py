@@ -12,9 +12,9 @@ import torch
 from .._api import model_files
 from .._errors import ErrorCode, LoadquantError
 from . import _saved
-from ._linear import QuantizedLinear
 from ._model import Conversion
 from ._module_tree import LoadHints
+from ._quantized import QuantizedModule
 
 
 class Loading:
@@ -37,7 +37,13 @@ class Loading:
             )
         self.devices = [torch.device(device) for device in device_map.values()]
 
-    def begin(self, model: torch.nn.Module, in_float32: Collection[str], ties: Mapping[str, str]) -> None:
+    def begin(
+        self,
+        model: torch.nn.Module,
+        in_float32: Collection[str],
+        ties: Mapping[str, str],
+        doubtful_ties: Collection[str] = (),
+    ) -> None:
         config = self.quantization_config
         if self.pre_quantized and config.saved is None:
             raise LoadquantError(
@@ -48,12 +54,14 @@ class Loading:
                 "this quantization_config belongs to a model that is already quantized. Create a new LoadquantConfig"
             )
         if self.pre_quantized:
-            _saved.rebuild(model, config.saved, in_float32)
+            _saved.rebuild(model, config.saved, in_float32, ties)
             # Before loading onto a GPU, both libraries look up each key of the state dict as a parameter or a buffer.
             for layer in quantized_layers(model):
                 layer._buffers["weight"] = None
             return
-        self.conversion = Conversion(model, config.options, hints=LoadHints(in_float32, ties, self.devices))
+        self.conversion = Conversion(
+            model, config.options, hints=LoadHints(in_float32, ties, self.devices, doubtful_ties)
+        )
 
     def check_download(self, paths: Iterable[object]) -> None:
         """Raises if a download is incomplete. Both libraries would load its zeros as weights."""
@@ -116,15 +124,15 @@ def _replace_inference_tensors(model: torch.nn.Module) -> None:
             setattr(module, name, replaced[old])
 
 
-def quantized_layers(model: torch.nn.Module) -> list[QuantizedLinear]:
-    return [layer for layer in model.modules() if isinstance(layer, QuantizedLinear)]
+def quantized_layers(model: torch.nn.Module) -> list[QuantizedModule]:
+    return [layer for layer in model.modules() if isinstance(layer, QuantizedModule)]
 
 
-def saved_layer(model: torch.nn.Module, key: str) -> QuantizedLinear | None:
+def saved_layer(model: torch.nn.Module, key: str) -> QuantizedModule | None:
     """Returns the quantized layer whose `weight` has this key, or None."""
     name, _, own = key.rpartition(".")
     layer = model.get_submodule(name) if own == "weight" else None
-    return layer if isinstance(layer, QuantizedLinear) else None
+    return layer if isinstance(layer, QuantizedModule) else None
 
 
 def missing_layer_error(key: str) -> LoadquantError:

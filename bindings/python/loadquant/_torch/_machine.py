@@ -17,6 +17,7 @@ from ._linear import QuantizedLinear
 from ._module_tree import ModuleTree
 from ._results import results_path
 from ._shapes import plan_with_working_shapes, try_shapes
+from ._slots import DECODED_KINDS
 from ._timing import time_formats
 
 
@@ -30,9 +31,9 @@ def with_test_results(options: Mapping[str, Any], tree: ModuleTree) -> dict[str,
     if not any(layer["format"] or layer["code"] == "no-format" for layer in layers):
         return untested
 
-    linears = {key: linear for key, linear in tree.linears.items() if linear.weight.is_floating_point()}
-    device = _compute_device([*tree.hints.devices, *(linear.weight.device for linear in linears.values())])
-    dtype = max((linear.weight for linear in linears.values()), key=torch.numel).dtype
+    weights = [slot.weight for slot in tree.slots.values() if slot.weight.is_floating_point()]
+    device = _compute_device([*tree.hints.devices, *(weight.device for weight in weights)])
+    dtype = max(weights, key=torch.numel).dtype
     make_layer = partial(_layer, device, dtype)
     names = sorted({layer["format"] for layer in layers if layer["format"]})
     is_auto = options.get("format") in (None, "auto")
@@ -54,7 +55,7 @@ def with_test_results(options: Mapping[str, Any], tree: ModuleTree) -> dict[str,
         return try_shapes(shapes, make_layer, device, dtype, record_path(device, dtype, "shapes"))
 
     tested = {**options, "measured": {name: timing for name, timing in timings.items() if "failure" not in timing}}
-    shapes = {key: linear.weight.shape for key, linear in linears.items()}
+    shapes = {key: slot.shape[-2:] for key, slot in tree.slots.items() if tree.kind(key) not in DECODED_KINDS}
     plan_with_working_shapes(lambda: plan(tree.table(), **tested), tested, shapes, find_failing)
     return tested
 

@@ -1,4 +1,4 @@
-"""Quantizes a torch module's linear layers according to one plan, each as soon as its weight is available."""
+"""Quantizes a torch module's layers according to one plan, each as soon as its weight is available."""
 
 from __future__ import annotations
 
@@ -19,8 +19,9 @@ from .._steps import Step, check_readable, run_together, steps_of
 from .._table import planned, revised
 from .._tensors import framework_of
 from . import _layout, _machine, _saved, _transformers
-from ._linear import QuantizedLinear
+from ._layers import quantize_slot
 from ._module_tree import LoadHints, ModuleTree
+from ._ties import Ties
 
 # Options that are fixed for a torch module: the only allowed value besides "auto", and advice for the error message.
 _FIXED_OPTIONS = {
@@ -64,30 +65,39 @@ class Conversion:
         check_options(options)
         self._tree, self._progress = ModuleTree(model, options.get("held") or {}, hints or LoadHints()), progress
         options = {**options, "engine": "pytorch", "checked": True, "held": self._tree.held}
+        options["modules"] = self._tree.modules()
+        self._ties = Ties(model)
+        self._converted: set[str] = set()
         self._options = _machine.with_test_results(options, self._tree)
         self._current_plan = ExitStack()
         self._plan = self._current_plan.enter_context(planned(self._tree.table(), None, encode(self._options)))
         report = ask(Report, "lq_plan_report", self._plan)
         self._steps = _steps_by_key(self._plan)
         for key, step in self._steps.items():
-            if key not in self._tree.linears or step.renamed or not step.outputs[-1].name.endswith(".comfy_quant"):
+            if key not in self._tree.slots or step.renamed or not step.outputs[-1].name.endswith(".comfy_quant"):
                 cause = (
                     "this recipe removes, renames, casts or adds tensors, which a torch module does not allow. "
                     "Use another recipe, such as all-linear"
                 )
                 raise LoadquantError(f"recipe {report.recipe}: {cause}", ErrorCode.INVALID_RECIPE)
 
-    def is_pending(self, key: str) -> bool:
-        return key in self._steps
+    def is_pending(self, name: str) -> bool:
+        """Returns whether the weight with this key in the state dict is still to be quantized."""
+        return self._tree.keys.get(name) in self._steps
 
-    def bytes_per_value(self, key: str) -> float:
+    def converted_with(self, name: str) -> list[str]:
+        """If the weight `name` has been quantized, returns the keys of all the weights that share its data."""
+        key = self._tree.keys.get(name)
+        return [name, key, *self._tree.tied[key]] if key is not None and key in self._converted else []
+
+    def bytes_per_value(self, name: str) -> float:
         """Returns the quantized size per weight value, so that a device map can use the model's real size."""
-        weight = self._tree.linears[key].weight
-        return sum(part.nbytes for part in self._parts(key).values()) / weight.numel()
+        key = self._tree.keys[name]
+        return sum(part.nbytes for part in self._parts(key).values()) / self._tree.slots[key].weight.numel()
 
     def _parts(self, key: str) -> dict[str, torch.Tensor]:
         """Returns meta tensors with the shapes and dtypes of the quantized layer's parts."""
-        framework = framework_of(self._tree.linears[key].weight)
+        framework = framework_of(self._tree.slots[key].weight)
         assert framework is not None
         return {
             output.name: torch.empty(output.shape, dtype=framework.output_dtype(output), device="meta")
@@ -96,11 +106,12 @@ class Conversion:
         }
 
     @torch.inference_mode(False)  # This keeps the model trainable, and lets it load another state dict.
-    def convert(self, key: str, weight: torch.Tensor, device: object = None) -> None:
+    def convert(self, name: str, weight: torch.Tensor, device: object = None) -> None:
         """Quantizes one layer, and puts it on `device` or else on the device of `weight`.
 
         The layer is left unquantized if every format would be too inaccurate.
         """
+        key = self._tree.keys[name]
         while key in self._steps:
             try:
                 return self._encode(key, weight, device)
@@ -110,39 +121,44 @@ class Conversion:
             with self._current_plan.pop_all():
                 self._plan = self._current_plan.enter_context(revised(self._plan))
             self._steps = _steps_by_key(self._plan)
-        linear = self._tree.linears[key]
-        if weight is not linear.weight:
-            values = weight.detach().to(weight.device if device is None else device, linear.weight.dtype)  # type: ignore[call-overload]
-            linear.weight = torch.nn.Parameter(values, linear.weight.requires_grad)
-            _transformers.mark_loaded(linear.weight)
+        slot = self._tree.tied[key].get(name, self._tree.slots[key])
+        if weight is not slot.weight:
+            values = weight.detach().to(weight.device if device is None else device, slot.weight.dtype)  # type: ignore[call-overload]
+            setattr(slot.module, slot.name, torch.nn.Parameter(values, slot.weight.requires_grad))
+            _transformers.mark_loaded(slot.weight)
 
     def _encode(self, key: str, weight: torch.Tensor, device: object) -> None:
-        step, linear = self._steps[key], self._tree.linears[key]
-        if weight.shape != linear.weight.shape:
-            cause = f"the weight has shape {list(weight.shape)}, but the model expects {list(linear.weight.shape)}"
+        step, slot = self._steps[key], self._tree.slots[key]
+        if weight.shape != slot.weight.shape:
+            cause = f"the weight has shape {list(weight.shape)}, but the model expects {list(slot.weight.shape)}"
             raise tensor_error(key, cause, ErrorCode.INVALID_TENSOR)
         planned_for = f"cuda:{step.outputs[0].ordinal}" if step.outputs[0].device == DEVICE_CUDA else "cpu"
-        source = weight.detach().to(planned_for, linear.weight.dtype)
+        source = weight.detach().to(planned_for, slot.weight.dtype)
         framework = check_readable(key, source)
         parts = self._parts(key)
         packed, views = _layout.allocate(parts, planned_for)
-        marker: Any = run_together([step], [source], framework, self._progress, into=views)[0][-1]
-        layout = _layout.describe(parts, marker, tuple(weight.shape))
-        QuantizedLinear.convert_in_place(linear, key, layout, packed.to(weight.device if device is None else device))  # type: ignore[call-overload]
+        marker: Any = run_together([step], [slot.as_matrix(source)], framework, self._progress, into=views)[0][-1]
+        layout = _layout.describe(parts, marker, slot.shape, **slot.layout_fields())
+        layer = quantize_slot(slot, key, layout, packed.to(weight.device if device is None else device))  # type: ignore[call-overload]
+        for name, other in self._tree.tied[key].items():
+            quantize_slot(other, name, layout, layer.packed)
+        self._ties.update(layer)
+        self._converted.add(key)
         del self._steps[key]
 
     def finish(self) -> Report:
         """Quantizes the remaining layers from their current weights, and returns the report."""
         with self._current_plan:
             for key in self._steps:
-                if self._tree.linears[key].weight.is_meta:
+                if self._tree.slots[key].weight.is_meta:
                     raise tensor_error(
                         key, "a meta tensor has no data. Quantize the model after loading it and before offloading it"
                     )
             try:
                 while self._steps:  # A revised plan may have other layers.
                     key = next(iter(self._steps))
-                    self.convert(key, self._tree.linears[key].weight)
+                    slot = self._tree.slots[key]
+                    self.convert(key if slot.name == "weight" else key.removesuffix(".weight"), slot.weight)
             finally:
                 _saved.store_config(self._tree.model)
             return ask(Report, "lq_plan_report", self._plan)
@@ -150,8 +166,6 @@ class Conversion:
     def check_profile(self) -> None:
         """Checks that the profile matches the model. This was impossible while the model was on the meta device."""
         if self._options.get("profile") is not None:
-            shapes = {
-                key: torch.empty(linear.weight.shape, device="meta") for key, linear in self._tree.linears.items()
-            }
+            shapes = {key: torch.empty(slot.shape, device="meta") for key, slot in self._tree.slots.items()}
             loaded = {key: tensor for key, tensor in self._tree.table().items() if not key.endswith(".packed")}
             plan({**loaded, **shapes}, **self._options)

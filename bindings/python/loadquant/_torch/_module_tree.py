@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from . import _diffusers, _peft, _transformers
-from ._linear import QuantizedLinear
+from ._quantized import QuantizedModule
+from ._slots import Slot, slots_of, why_not_quantized
 
 # torch.compile and PEFT add these to a name.
 _WRAPPERS = {"_orig_mod", _peft.WRAPPED_LAYER}
+_HEADS = ("lm_head.weight", "embed_out.weight")
+_TIED = "the weight is tied to another one"
 
 
 def plain_name(name: str) -> str:
@@ -31,42 +33,85 @@ class LoadHints:
     in_float32: Collection[str] = ()  # The keys of the weights that will be loaded in float32.
     ties: Mapping[str, str] = field(default_factory=dict)  # Maps each tied weight to its source.
     devices: Sequence[torch.device] = ()  # The devices that the model will be loaded on.
+    doubtful_ties: Collection[
+        str
+    ] = ()  # The tied weights that the loader may untie, because the file has two versions.
 
 
 class ModuleTree:
+    """A module's weights under the keys that the library sees. Those of stacked experts get the suffix `.weight`."""
+
     def __init__(self, model: torch.nn.Module, held: Mapping[str, str], hints: LoadHints) -> None:
         _diffusers.refuse_offloaded_groups(model)
         self.model, self.hints = model, hints
-        self.linears: dict[str, torch.nn.Linear] = {}
+        self.slots: dict[str, Slot] = {}  # The weights that can be quantized. Tied weights appear once.
+        self.tied: dict[str, dict[str, Slot]] = {}  # The other owners of a weight in `slots`.
+        self.keys: dict[str, str] = {}  # Maps the state dict's key of each of those weights to its key in `slots`.
         self.held = {
-            **dict.fromkeys([*hints.ties, *hints.ties.values()], "the weight is tied to another one"),
+            **dict.fromkeys(hints.doubtful_ties, _TIED),
             **dict.fromkeys(hints.in_float32, "the model keeps the weight in float32"),
             **held,
         }
-        tensors = self._tensors()
-        owners = Counter(_identity(tensor) for _, tensor in tensors.values())
-        rescaled = _transformers.rescaled_suffixes(model)
+        found = {(slot.module, slot.name): slot for module in model.modules() for slot in slots_of(module)}
+        wrapped = {module for name, module in model.named_modules() if name.endswith(_peft.WRAPPED_LAYER)}
+        tensors, rescaled = self._tensors(), _transformers.rescaled_suffixes(model)
+        groups: dict[Hashable, dict[str, Slot | None]] = {}
         for key, (module, tensor) in tensors.items():
-            if type(module) is QuantizedLinear or torch.nn.parameter.is_lazy(tensor) or tensor.ndim < 2:
+            if isinstance(module, QuantizedModule) or torch.nn.parameter.is_lazy(tensor) or tensor.ndim < 2:
                 continue
-            if type(module) is not torch.nn.Linear or tensor is not module.weight:
-                self.held[key] = f"the module is {type(module).__name__}, not torch.nn.Linear"
+            slot = found.get((module, key.rpartition(".")[2]))
+            if slot is None:
+                self.held[key] = why_not_quantized(module)
             elif type(tensor) is not torch.nn.Parameter or tensor.layout is not torch.strided:
                 self.held[key] = f"the weight is a {type(tensor).__name__}, not a plain dense parameter"
-            elif owners[_identity(tensor)] > 1:
-                self.held[key] = "the weight is tied to another one"
             elif _peft.TRAINED_COPIES.intersection(key.split(".")):
                 self.held[key] = "PEFT trains a copy of the layer"
             elif key.endswith(rescaled):
                 self.held[key] = "the model rescales the weight in place at run time"
-            elif key not in self.held:
-                self.linears[key] = module
+            elif slot.kind == "experts" and module in wrapped:
+                self.held[key] = "PEFT adds an adapter to the weight itself"
+            source = tensors.get(hints.ties.get(key, key), (module, tensor))[1]
+            groups.setdefault(_identity(source), {})[key] = None if key in self.held else slot
+        for group in groups.values():
+            slots = {key: slot for key, slot in group.items() if slot is not None}
+            if len(slots) == len(group) and (len(slots) == 1 or self._can_share(slots, wrapped)):
+                self._add(slots)
+            else:
+                self.held |= dict.fromkeys(slots, _TIED)
+
+    def _can_share(self, slots: Mapping[str, Slot], wrapped: Collection[torch.nn.Module]) -> bool:
+        """Returns whether tied layers can share one quantized weight, as an embedding and its output head can."""
+        kinds = {slot.kind for slot in slots.values()}
+        parameters = {id(slot.weight) for key, slot in slots.items() if self.hints.ties.get(key, key) == key}
+        is_plain = not any(slot.is_transposed or slot.module in wrapped for slot in slots.values())
+        return kinds - {"linear"} == {"embedding"} and len(parameters) == 1 and is_plain
+
+    def _add(self, slots: dict[str, Slot]) -> None:
+        first = min(slots, key=lambda key: (self.hints.ties.get(key, key) != key, slots[key].kind != "embedding"))
+        key = first if slots[first].name == "weight" else f"{first}.weight"
+        self.keys |= dict.fromkeys(slots, key)
+        self.slots[key], self.tied[key] = slots.pop(first), slots
+
+    def kind(self, key: str) -> str:
+        """Returns the library's name for the kind of layer."""
+        if any(slot.kind == "linear" for slot in self.tied[key].values()):
+            return "tied-embedding"
+        is_head = self.slots[key].kind == "linear" and ".".join(key.split(".")[-2:]) in _HEADS
+        return "head" if is_head else self.slots[key].kind
+
+    def modules(self) -> dict[str, dict[str, object]]:
+        """Returns the option `modules`."""
+        kinds = {key: self.kind(key) for key in self.slots}
+        return {key: {"kind": kind, "aliases": list(self.tied[key])} for key, kind in kinds.items() if kind != "linear"}
 
     def table(self) -> dict[str, torch.Tensor]:
         """Returns the tensors to plan with. Tied weights appear once."""
         distinct: dict[int, tuple[str, torch.Tensor]] = {}
         for key, (_, tensor) in self._tensors().items():
-            if self.hints.ties.get(key, key) == key:
+            if key in self.keys:
+                shown = self.slots[self.keys[key]].for_planning(tensor)
+                distinct.setdefault(id(self.slots[self.keys[key]]), (self.keys[key], shown))
+            elif self.hints.ties.get(key, key) == key:
                 distinct.setdefault(id(tensor), (key, tensor))
         return {key: self._as_planned(key, tensor) for key, tensor in distinct.values()}
 

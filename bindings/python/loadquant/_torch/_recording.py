@@ -1,26 +1,62 @@
-"""Records the inputs of a torch module's linear layers."""
+"""Records the inputs of a torch module's layers."""
 
 from __future__ import annotations
 
+import math
 import threading
 import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median_high
-from typing import Any
+from types import MethodType
+from typing import Any, Union
 
 import torch
 
 from .. import _options
 from .._api import plan
 from .._errors import ErrorCode, LoadquantError
-from . import _profile_file, _profile_saving
+from .._reports import ENOUGH_TOKENS
+from . import _profile_file, _profile_saving, _routing
 from ._profile_saving import Snapshot
-from ._sketch import Entry, Sums
+from ._sketch import Entry, ExpertSums, Sums
+from ._slots import CONVOLUTIONS, is_conv1d
 
 FINGERPRINT_LENGTH, MAX_FINGERPRINTS, COLUMNS_PER_FINGERPRINT = 32, 32, 256
 FLOATS = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
-ENOUGH_TOKENS = 1024  # The library's threshold. Its own count may be for another model in the same file.
+MAX_PATCHES = 4096  # The number of a convolution's positions that are sampled in each call.
+
+# A layer, or a module and the name of its stacked experts.
+Site = Union[torch.nn.Module, tuple[torch.nn.Module, str]]
+
+
+def _input_width(module: Any, convolutions: bool) -> int | None:
+    """Returns the number of inputs that each output of a layer has, or None if the layer is not recorded."""
+    if isinstance(module, CONVOLUTIONS):
+        is_matmul = convolutions and module.groups == 1 and not module.transposed
+        return module.in_channels * math.prod(module.kernel_size) if is_matmul else None
+    # Quantized layers have all sorts of classes, but they keep this attribute.
+    width = module.nx if is_conv1d(module) else getattr(module, "in_features", None)
+    return width if isinstance(width, int) else None
+
+
+def _patches(layer: Any, inputs: torch.Tensor) -> torch.Tensor | None:
+    """Returns a sample of the patches that a convolution multiplies by its flattened weight, one in each row."""
+    axes = len(layer.kernel_size)
+    inputs = inputs if inputs.ndim == axes + 2 else inputs[None]
+    if inputs.ndim != axes + 2 or inputs.shape[1] != layer.in_channels:
+        return None
+    spans = [dilation * (size - 1) + 1 for size, dilation in zip(layer.kernel_size, layer.dilation)]
+    padding = [span // 2 for span in spans] if isinstance(layer.padding, str) else layer.padding
+    # A causal convolution pads its input itself, so the input may be shorter than the kernel.
+    sides = [(max(pad, span - size - pad), pad) for pad, span, size in zip(padding, spans, inputs.shape[2:])]
+    windows = torch.nn.functional.pad(inputs, [side for pair in reversed(sides) for side in pair])
+    for axis, (span, stride, dilation) in enumerate(zip(spans, layer.stride, layer.dilation)):
+        windows = windows.unfold(2 + axis, span, stride)[..., ::dilation]
+    windows = windows.movedim(1, axes + 1)  # The batch and the position, then the channel and the kernel.
+    positions = windows.shape[: axes + 1]
+    chosen = torch.randperm(math.prod(positions), generator=torch.Generator().manual_seed(0), device="cpu")
+    return windows[torch.unravel_index(chosen[:MAX_PATCHES], positions)].flatten(1)
 
 
 class Profile:
@@ -30,21 +66,30 @@ class Profile:
     wherever a profile's path is accepted. A copy or a pickle holds the data recorded so far, without the model.
     """
 
-    def __init__(self, model: torch.nn.Module, add_to: _options.Path | None, prefix: str) -> None:
+    def __init__(self, model: torch.nn.Module, add_to: _options.Path | None, prefix: str, convolutions: bool) -> None:
         if not isinstance(model, torch.nn.Module):
             raise LoadquantError(
                 f"record expects a torch module, not {type(model).__name__}. "
                 "For a pipeline, pass a component such as pipe.transformer"
             )
         self._model, self._prefix = model, prefix
-        self._layers: dict[torch.nn.Module, list[str]] = {}
+        self._layers: dict[Site, list[str]] = {}
+        self._widths: dict[torch.nn.Module, int] = {}
+        self._mixtures: dict[torch.nn.Module, _routing.Mixture] = {}
         for name, module in model.named_modules(remove_duplicate=False):
-            # Quantized layers have all sorts of classes, but they keep this attribute.
-            if isinstance(getattr(module, "in_features", None), int):
-                self._layers.setdefault(module, []).append(self._key(f"{name}.weight" if name else "weight"))
+            stem = f"{name}." if name else ""
+            if (mixture := _routing.mixture_of(module)) is not None:
+                self._mixtures[module] = mixture
+                for stack in mixture.stacks:
+                    path = f"{mixture.holder}.{stack}".strip(".").removesuffix("weight").rstrip(".")
+                    key = self._key(f"{stem}{path}.weight" if path else f"{stem}weight")
+                    self._layers.setdefault((module.get_submodule(mixture.holder), stack), []).append(key)
+            elif (width := _input_width(module, convolutions)) is not None:
+                self._widths[module] = width
+                self._layers.setdefault(module, []).append(self._key(f"{stem}weight"))
         if not self._layers:
             raise LoadquantError(f"this {type(model).__name__} has no linear layers to record")
-        self._sums: dict[torch.nn.Module, Sums] = {}
+        self._sums: dict[Site, Any] = {}  # Each value is a `Sums` or an `ExpertSums`.
         self._non_finite: set[str] = set()
         self._undo: ExitStack | None = None
         self._lock = threading.Lock()
@@ -66,8 +111,10 @@ class Profile:
             # Code that is compiled already would not call the hooks.
             if hasattr(torch.compiler, "set_stance"):
                 undo.enter_context(torch.compiler.set_stance("force_eager"))
-            for module in self._layers:
+            for module in self._widths:
                 undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
+            for module, mixture in self._mixtures.items():
+                self._observe_mixture(module, mixture, undo)
             self._undo = undo.pop_all()
         return self
 
@@ -108,7 +155,7 @@ class Profile:
             _profile_saving.write(path, _profile_file.serialize(contents))
         # The file has these runs now, so the next save must not add them again.
         self._earlier, self._snapshot = contents, None
-        self._sums = {module: Sums(len(sums.squares)) for module, sums in self._sums.items()}
+        self._sums = {module: sums.emptied() for module, sums in self._sums.items()}
         return contents
 
     def _contents(self) -> _profile_file.Contents:
@@ -133,12 +180,11 @@ class Profile:
             sums.flush()
             for key in self._layers[module]:
                 entry = entries.get(key)
-                # Layers with the same input, such as q, k and v, have equal sums and share an entry.
-                identity = id(entry), sums.tokens, sums.squares.numpy().tobytes(), sums.sketch[0].numpy().tobytes()
+                identity = id(entry), sums.identity()  # Layers with the same input share an entry.
                 entries[key] = distinct[identity] = distinct.get(identity) or sums.entry(entry)
         fingerprints = earlier.fingerprints
         if not any(key.startswith(self._prefix) for key in fingerprints):
-            fingerprints = {**fingerprints, **self._fingerprints(sum(len(sums.squares) for sums in recorded.values()))}
+            fingerprints = {**fingerprints, **self._fingerprints(sum(sums.width for sums in recorded.values()))}
         return _profile_file.Contents(entries, fingerprints, earlier.is_limited)
 
     def _warn(self, saved: _profile_file.Contents) -> None:
@@ -149,7 +195,9 @@ class Profile:
             )
             warnings.warn(message, stacklevel=3)
         keys = (self._layers[module][0] for module in self._sums)
-        tokens = median_high(int(saved.entries[key].tokens) for key in keys if key in saved.entries)
+        tokens = median_high(
+            int(saved.entries[key].tokens.double().mean().ceil()) for key in keys if key in saved.entries
+        )
         if tokens < ENOUGH_TOKENS:
             warnings.warn(
                 f"The profile of {self._prefix.rstrip('.') or 'this model'} has only {tokens} tokens for a typical "
@@ -169,21 +217,52 @@ class Profile:
             return
         with self._lock, torch.no_grad(), torch.autocast(inputs.device.type, enabled=False):
             self._snapshot = None
+            if isinstance(module, CONVOLUTIONS) and (inputs := _patches(module, inputs.detach())) is None:
+                return
             for part in inputs.unbind() if inputs.is_nested else [inputs]:
-                if part.ndim == 0 or part.shape[-1] != module.in_features:
+                if part.ndim == 0 or part.shape[-1] != self._widths[module]:
                     return
                 if module not in self._sums:
                     self._sums[module] = Sums(part.shape[-1])
                 if not self._sums[module].add(part.detach().reshape(-1, part.shape[-1])):
                     self._non_finite.add(self._layers[module][0])
 
+    def _observe_mixture(self, module: torch.nn.Module, mixture: _routing.Mixture, undo: ExitStack) -> None:
+        """Runs the experts through loadquant's forward pass while recording, because no hook sees each one's inputs."""
+
+        def project(holder: torch.nn.Module, stack: str, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+            site = holder, stack
+            if site in self._layers and not rows.is_meta:
+                with self._lock, torch.no_grad(), torch.autocast(rows.device.type, enabled=False):
+                    self._snapshot = None
+                    if site not in self._sums:
+                        self._sums[site] = ExpertSums(len(counts), rows.shape[-1])
+                    if not self._sums[site].add(rows.detach(), counts.tolist()):
+                        self._non_finite.add(self._layers[site][0])
+            return mixture.project(holder, stack, rows, counts)
+
+        def forward(own: torch.nn.Module, *args: Any, **kwargs: Any) -> torch.Tensor:
+            return mixture.forward(own, project, *args, **kwargs)
+
+        # accelerate's hook must stay outside, because it loads offloaded weights.
+        attributes = vars(module)
+        name = "_old_forward" if "_old_forward" in attributes else "forward"
+        if name in attributes:
+            undo.callback(attributes.update, {name: attributes[name]})
+        else:
+            undo.callback(attributes.pop, name, None)
+        attributes[name] = MethodType(forward, module)
+
     def _first_rows(self) -> dict[str, torch.Tensor]:
         """Returns the first row of each floating-point vector or matrix that is wide enough for a fingerprint."""
+        # The library sees the weight of a Conv1D transposed.
+        transposed = {id(module._parameters.get("weight")) for module in self._widths if is_conv1d(module)}
         return {
             self._key(name): tensor.detach()[: 1 if tensor.ndim == 2 else None].to("cpu", torch.float32, copy=True)
             for name, tensor in self._model.named_parameters()
             if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.dtype in FLOATS and not tensor.is_meta
             if tensor.ndim in (1, 2) and tensor.shape[-1] >= FINGERPRINT_LENGTH and tensor.numel() > 0
+            if id(tensor) not in transposed
         }
 
     def _fingerprints(self, columns: int) -> dict[str, torch.Tensor]:
@@ -204,14 +283,14 @@ class Profile:
         earlier = _profile_file.read(path)
         if not any(key.startswith(self._prefix) for key in earlier.entries):
             return earlier
-        widths: dict[str, Any] = {key: module.in_features for module, keys in self._layers.items() for key in keys}
-        if widths.keys().isdisjoint(earlier.entries):
-            cause = (
-                f"the profile has none of this model's layers, such as '{next(iter(widths))}'. Check add_to and prefix"
-            )
+        widths = {key: width for module, width in self._widths.items() for key in self._layers[module]}
+        own = [key for keys in self._layers.values() for key in keys]
+        if not any(key in earlier.entries for key in own):
+            cause = f"the profile has none of this model's layers, such as '{own[0]}'. Check add_to and prefix"
             raise LoadquantError(f"{path}: {cause}", ErrorCode.INVALID_OPTIONS)
         # The library does the check, on a stub model in which only the fingerprinted weights have values.
         stub = {key: torch.zeros(1, width, device="cpu") for key, width in widths.items()}
         stub.update({key: row for key, row in self._first_rows().items() if key in earlier.fingerprints})
-        plan(stub, recipe="all-linear", format="int8", target="none", profile=path)
+        if widths:
+            plan(stub, recipe="all-linear", format="int8", target="none", profile=path)
         return earlier

@@ -11,8 +11,11 @@ import torch
 from .._errors import ErrorCode, LoadquantError
 from . import _transformers
 from ._kitchen import layout_of
-from ._linear import QuantizedLinear
+from ._layers import quantize_slot
 from ._module_tree import plain_name
+from ._quantized import QuantizedModule
+from ._slots import slots_of
+from ._ties import Ties
 
 METHOD = "loadquant"
 
@@ -21,14 +24,14 @@ def config_of(model: torch.nn.Module) -> dict[str, Any]:
     """Returns a config that lists each layout once, with the layers that use it."""
     layers: dict[str, list[str]] = {}
     for name, module in model.named_modules():
-        if isinstance(module, QuantizedLinear):
+        if isinstance(module, QuantizedModule) and not module.is_tied_copy:
             layers.setdefault(module.layout, []).append(plain_name(name))
     return {"quant_method": METHOD, "layouts": [{"layout": text, "layers": names} for text, names in layers.items()]}
 
 
 def store_config(module: Any) -> None:
     """Stores the quantization config in each outermost diffusers or transformers model inside `module`."""
-    if not any(isinstance(inner, QuantizedLinear) for inner in module.modules()):
+    if not any(isinstance(inner, QuantizedModule) for inner in module.modules()):
         return
     if _is_instance(module, "transformers", "PreTrainedModel"):
         _transformers.set_quantization_config(module, config_of(module))
@@ -43,25 +46,38 @@ def _is_instance(module: object, package: str, name: str) -> bool:
     return package in sys.modules and isinstance(module, getattr(sys.modules[package], name))
 
 
-def rebuild(model: torch.nn.Module, config: Mapping[str, Any], in_float32: Collection[str]) -> None:
-    """Recreates the saved quantized layers in a model on the meta device."""
-    modules = dict(model.named_modules())
+def rebuild(
+    model: torch.nn.Module, config: Mapping[str, Any], in_float32: Collection[str], ties: Mapping[str, str]
+) -> None:
+    """Recreates the saved quantized layers in a model on the meta device. `ties` maps a tied weight to its source."""
+    modules, tied_weights = dict(model.named_modules()), Ties(model)
+    names = {module: name for name, module in modules.items()}
+    # Stacked experts become a layer under the name of their parameter.
+    slots = {
+        f"{names[slot.module]}.{slot.name}".removesuffix(".weight"): slot
+        for module in names
+        for slot in slots_of(module)
+    }
     # transformers can load a checkpoint with a head into a model without one, and the reverse.
-    base = f"{getattr(model, 'base_model_prefix', '')}."
+    base, known = f"{getattr(model, 'base_model_prefix', '')}.", {*modules, *slots}
     for group in config["layouts"]:
         layout = layout_of(group["layout"])
         for saved in group["layers"]:
-            name = next((name for name in (saved, saved.removeprefix(base), base + saved) if name in modules), None)
+            name = next((name for name in (saved, saved.removeprefix(base), base + saved) if name in known), None)
             if name is None:
                 continue  # The loader itself reports unexpected keys.
-            linear = modules[name]
-            if type(linear) is not torch.nn.Linear or tuple(linear.weight.shape) != layout.shape:
-                cause = (
-                    f"the quantization_config expects a linear layer of shape {list(layout.shape)}, "
-                    f"but the model has {linear}"
-                )
-                raise LoadquantError(f"{name}: {cause}", ErrorCode.INVALID_FILE, f"{name}.weight")
-            if f"{name}.weight" in in_float32:
-                linear.float()  # T5 casts a layer's input to the dtype of its weight, and overflows in F16.
-            packed = torch.empty(layout.byte_len, dtype=torch.int8, device="meta")
-            QuantizedLinear.convert_in_place(linear, f"{name}.weight", group["layout"], packed)
+            packed: torch.Tensor = torch.empty(layout.byte_len, dtype=torch.int8, device="meta")
+            copies = [key.removesuffix(".weight") for key, source in ties.items() if source == f"{name}.weight"]
+            for owner in (name, *copies):
+                slot, key = slots.get(owner), f"{owner}.weight"
+                if slot is None or (slot.shape, slot.is_transposed) != (layout.shape, layout.is_transposed):
+                    cause = (
+                        f"the quantization_config expects a weight of shape {list(layout.weight_shape)}, "
+                        f"but the model has {modules.get(owner, 'another')}"
+                    )
+                    raise LoadquantError(f"{owner}: {cause}", ErrorCode.INVALID_FILE, key)
+                if key in in_float32:
+                    slot.module.float()  # T5 casts a layer's input to the dtype of its weight, and overflows in F16.
+                layer = quantize_slot(slot, key, group["layout"], packed)
+                packed = layer.packed
+            tied_weights.update(layer)

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 GPU_CALLS = (1, 160)
 # Integer matmul is slow on a CPU, so a test uses only enough tokens for this many outputs, and at least two.
 CPU_OUTPUTS = 128
+# A taller layer, such as an output head, is tested with about this many rows, so that the test needs little memory.
+MAX_ROWS = 32_768
 
 
 def try_shapes(
@@ -97,6 +99,7 @@ def _try_shape(
 
     from ._test_layer import TestLayer
 
+    rows = min(rows, MAX_ROWS + rows % 256)
     calls = (max(2, CPU_OUTPUTS // rows),) if torch.device(device).type == "cpu" else GPU_CALLS
 
     def run(layer: Layer) -> torch.Tensor:

@@ -7,6 +7,7 @@ is enough to find its principal directions (the Nystrom method), and sketches ca
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ import torch
 
 RANK = 32
 SKETCH_WIDTH = 256
+EXPERT_SKETCH_WIDTH = 64  # A model has thousands of experts, and each sees few tokens.
 TOKENS_AT_ONCE = 4096  # Limits the size of the float32 copy.
 # A prompt's first token can be thousands of times larger than the rest. It would dominate the sums, and calibration
 # would favor it over all other tokens. A token above this multiple of the typical norm is an outlier, and is scaled
@@ -38,21 +40,28 @@ class Entry(NamedTuple):
 
 
 @lru_cache(maxsize=16)
-def _signs(width: int) -> torch.Tensor:
+def _signs(width: int, sketch_width: int) -> torch.Tensor:
     seeded = torch.Generator().manual_seed(0)
-    return torch.randint(2, (width, SKETCH_WIDTH), generator=seeded, dtype=torch.int8, device="cpu") * 2 - 1
+    return torch.randint(2, (width, sketch_width), generator=seeded, dtype=torch.int8, device="cpu") * 2 - 1
 
 
 class Sums:
     """Running sums for one layer. They are kept on the CPU to leave GPU memory for the model."""
 
-    def __init__(self, width: int) -> None:
-        self.tokens, self.amax = 0, 0.0
+    def __init__(self, width: int, sketch_width: int = SKETCH_WIDTH) -> None:
+        self.width, self.tokens, self.amax = width, 0, 0.0
         self.squares = torch.zeros(width, dtype=torch.float64, device="cpu")
         self._ordinary_squares = self.squares  # Without the outlier tokens.
-        self.sketch = torch.zeros(width, SKETCH_WIDTH, dtype=torch.float32, device="cpu")
+        self.sketch = torch.zeros(width, sketch_width, dtype=torch.float32, device="cpu")
         self._waiting = torch.zeros(0, width, dtype=torch.float32, device="cpu")
         self._limit = self._reduced_size = 0.0
+
+    def emptied(self) -> Sums:
+        return Sums(*self.sketch.shape)
+
+    def identity(self) -> Hashable:
+        """Returns a value that is equal for layers with the same input, such as q, k and v."""
+        return self.tokens, self.squares.numpy().tobytes(), self.sketch[0].numpy().tobytes()
 
     def add(self, tokens: torch.Tensor) -> bool:
         """Adds tokens, computing on their device. Returns False if any were skipped because they were not finite."""
@@ -89,7 +98,7 @@ class Sums:
         is_outlier = norms > self._limit
         tokens = tokens * torch.where(is_outlier, self._reduced_size / norms, 1)
         squares = tokens.square()
-        signs = _signs(len(self.squares)).to(tokens.device).float()
+        signs = _signs(*self.sketch.shape).to(tokens.device).float()
         # Not in place: the sums may have been made in another inference mode.
         self.squares = self.squares + squares.sum(0).cpu()
         self._ordinary_squares = self._ordinary_squares + squares.masked_fill_(is_outlier, 0).sum(0).cpu()
@@ -116,7 +125,7 @@ class Sums:
         plain = _principal_directions(factors[0] * (unit * emphasis)) / emphasis
         rotated = _principal_directions(factors[1]) * unit
         return Entry(
-            (squares / tokens).float(),
+            (squares / max(1, tokens)).float(),
             _clamp_row_norms(plain).half(),
             _clamp_row_norms(rotated).half(),
             torch.tensor(amax, dtype=torch.float32, device="cpu"),
@@ -135,12 +144,51 @@ class Sums:
     def _factor(self) -> torch.Tensor:
         """Returns a matrix `B` such that `B @ B.T` approximates `H`."""
         sketch = self.sketch.double()
-        core = _signs(len(sketch)).double().T @ sketch
+        core = _signs(*sketch.shape).double().T @ sketch
         values, vectors = torch.linalg.eigh((core + core.T) / 2)
         # Smaller eigenvalues are float32 rounding noise.
         kept = values > 1e-6 * values[-1].abs()
         factor: torch.Tensor = sketch @ (vectors[:, kept] * values[kept].rsqrt())
         return factor
+
+
+class ExpertSums:
+    """Running sums for each expert of a stack. Their entries are concatenated."""
+
+    def __init__(self, experts: int, width: int) -> None:
+        self.width = width
+        self._experts = [Sums(width, EXPERT_SKETCH_WIDTH) for _ in range(experts)]
+
+    @property
+    def tokens(self) -> int:
+        return sum(sums.tokens for sums in self._experts)
+
+    def emptied(self) -> ExpertSums:
+        return ExpertSums(len(self._experts), self.width)
+
+    def identity(self) -> Hashable:
+        return tuple(sums.identity() for sums in self._experts)
+
+    def add(self, tokens: torch.Tensor, counts: Sequence[int]) -> bool:
+        """Adds the next `counts[e]` tokens to expert `e`."""
+        shares = zip(self._experts, torch.split(tokens[: sum(counts)], list(counts)))
+        return all([sums.add(own) for sums, own in shares if len(own)])
+
+    def flush(self) -> None:
+        for sums in self._experts:
+            sums.flush()
+
+    def entry(self, earlier: Entry | None = None) -> Entry:
+        def share(expert: int) -> Entry | None:
+            if earlier is None:
+                return None
+            columns = slice(expert * self.width, (expert + 1) * self.width)
+            return Entry(*(part[columns] for part in earlier[:3]), earlier.amax, earlier.tokens[expert])  # type: ignore[call-arg]
+
+        energy, plain, rotated, amax, tokens = zip(*(it.entry(share(index)) for index, it in enumerate(self._experts)))
+        return Entry(
+            torch.cat(energy), torch.cat(plain), torch.cat(rotated), torch.stack(amax).max(), torch.stack(tokens)
+        )
 
 
 def _limit_and_reduced_size(norms: torch.Tensor) -> tuple[float, float]:

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import copy
 import re
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
 # RWKV rescales these in place whenever it changes between training and inference.
 _RESCALED_BY_RWKV = ("attention.output.weight", "feed_forward.value.weight")
+_EXPERTS_IMPLEMENTATION = "loadquant"
 
 
 def mark_loaded(tensor: torch.Tensor) -> None:
@@ -35,6 +38,19 @@ def given_state_dict(loader_variables: Mapping[str, Any]) -> Mapping[str, object
 def rescaled_suffixes(model: torch.nn.Module) -> tuple[str, ...]:
     """Returns the key suffixes of the weights that the model modifies in place at run time."""
     return _RESCALED_BY_RWKV if any(hasattr(type(module), "_rescale_layers") for module in model.modules()) else ()
+
+
+def register_experts(forward: Callable[..., torch.Tensor]) -> None:
+    """Adds an implementation to transformers' interface for experts, if any model has imported that."""
+    if (moe := sys.modules.get("transformers.integrations.moe")) is not None:
+        moe.ALL_EXPERTS_FUNCTIONS.register(_EXPERTS_IMPLEMENTATION, forward)
+
+
+def use_own_experts(module: Any, forward: Callable[..., torch.Tensor]) -> None:
+    """Makes one module use `forward`. It gets its own config, so unquantized experts keep their implementation."""
+    register_experts(forward)
+    module.config = copy.copy(module.config)
+    module.config._experts_implementation_internal = _EXPERTS_IMPLEMENTATION
 
 
 def set_quantization_config(model: Any, config: Mapping[str, Any]) -> None:
