@@ -32,7 +32,7 @@
  *   target      the GPU that will run the model: "auto" (this machine's), "none", or a compute
  *               capability such as "sm_86" (RTX 30), "sm_89" (RTX 40) or "sm_120" (RTX 50)
  *   dialect     how tensors are named and packed: "comfy", "comfy-legacy", "compressed-tensors",
- *               "modelopt", "ggml"
+ *               "modelopt", "gpt-oss", "ggml"
  *   scales      "search" (default; lower error below 8 bits) or "absmax" (no search)
  *   profile     the path of a calibration profile (docs/profiles.md) or a llama.cpp imatrix. It
  *               enables calibrated rounding, which runs on the CPU, and provides the input scales
@@ -60,6 +60,7 @@
  *   decoded_bytes  the bytes that you have added by dequantizing layers before the call. The report's
  *               first size, and a percentage budget, leave them out
  *   held        {key: reason} for weights that must not be quantized; the report shows the reason
+ *   modules     {key: {"kind", "aliases"}}, with which the Python package describes a torch module
  *   checked     true if you have checked each layer against your loader, and exclude those that it
  *               cannot load quantized; otherwise the built-in knowledge of the engine decides
  *   threads     the number of CPU threads; all cores by default
@@ -692,7 +693,8 @@ const char *lq_report_details(const struct lq_report *report);
  * - "warnings" and "notes". Show the warnings to your user, because they say what may not load or compute as expected.
  *   The texts may change between releases, so programs should read "warning_codes", "note_codes" and "code".
  * - "layers": {"name", "format", "reason", "code"} for each matrix. "format" is null if the matrix is unchanged.
- * - "expected_quality": "near-lossless", "high", "good", "reduced" or "low".
+ * - "faster_format": if the result is slower, a format of the same bit width that is at least twice as fast.
+ * - "expected_quality": "near-lossless", "high", "medium", "reduced" or "low".
  * - "speedup": how many times as fast the quantized layers run, if the option `measured` is set.
  * - "kept": the unquantized bytes, by reason code.
  * - "kept_quantized": {"layout", "bits", "layers", "is_fast"} for each layout of the layers that are skipped because

@@ -11,7 +11,7 @@ from rows import Mismatch
 
 import loadquant
 from loadquant._options import encode
-from loadquant._steps import rehearse, steps_of
+from loadquant._steps import dry_run, steps_of
 from loadquant._table import planned
 
 RECIPE = {
@@ -57,7 +57,7 @@ def staging_kept(gpu: Gpu) -> Iterator[None]:
     tensors = Model({"kept.weight": random_weight(8, 256)}).uploaded(gpu).tensors
     with planned(tensors, {}, encode({"recipe": RECIPE, "format": "fp8", "target": "sm_120"})) as plan:
         steps = steps_of(plan)
-        steps[0].run(list(tensors.values()), rehearse(steps, tensors)[0])
+        steps[0].run(list(tensors.values()), dry_run(steps, tensors)[0])
         yield
 
 

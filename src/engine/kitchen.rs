@@ -28,7 +28,8 @@ pub(crate) fn unmet_need(
     [height, width]: [usize; 2],
     has_bias: impl Fn() -> bool,
 ) -> Option<KernelNeed> {
-    // Padded rows do not match an unpadded bias.
+    // Some formats pad the rows to the multiple that the kernel needs. That only helps a layer without a bias, because the
+    // bias is not padded.
     let unless_padded = |multiple| if height.is_multiple_of(multiple) || has_bias() { multiple } else { 1 };
     // Each need is a side, a multiple, and whether the kernel raises without it.
     let needs = match (format.traits().family, format.traits().element) {
@@ -104,8 +105,8 @@ pub(super) fn warnings(
     })
 }
 
-/// Notes how many layers keep full-precision activations. `slows_all` means that this forces all other layers to as
-/// well.
+/// Notes how many layers keep full-precision activations. `slows_all` is true if the dialect then applies full
+/// precision to every layer.
 pub(super) fn full_precision_note(decisions: &[Decision], slows_all: bool) -> Option<Message> {
     let count = quantizations(decisions).filter(|layer| layer.is_full_precision()).count();
     let (layers, slowed) =

@@ -17,8 +17,8 @@ pub(crate) enum Reason<'a> {
     /// A fallback format is used, because the preferred one is ruled out for the inner reason.
     Fallback(Box<Reason<'a>>),
     /// The requested format is used in spite of the inner reason.
-    Despite(Box<Reason<'a>>),
-    Lowered,
+    Forced(Box<Reason<'a>>),
+    ForBudget,
     SharesMarker,
     /// The layer would be skipped for the inner reason, but is dequantized because the loader would misread it.
     Misread(Box<Reason<'a>>, Dialect),
@@ -40,8 +40,8 @@ pub(crate) enum Reason<'a> {
     OutsidePrefix(&'a str),
     NotListed,
     NeedsBudget,
-    Excepted,
-    Bare,
+    SkippedByRecipe,
+    NotALayer,
     Dimensions(usize),
     NotMarked {
         wanted: &'a str,
@@ -105,8 +105,8 @@ impl Reason<'_> {
             Self::Selected => "selected",
             Self::Decoded(_) => "dequantized",
             Self::Fallback(_) => "fallback",
-            Self::Despite(_) => "forced",
-            Self::Lowered => "lowered-for-budget",
+            Self::Forced(_) => "forced",
+            Self::ForBudget => "lowered-for-budget",
             Self::SharesMarker => "shares-marker",
             Self::Misread(..) => "unreadable-layout",
             Self::Unloadable(_) => "unloadable-format",
@@ -124,8 +124,8 @@ impl Reason<'_> {
             Self::OutsidePrefix(_) => "outside-prefix",
             Self::NotListed => "not-in-recipe",
             Self::NeedsBudget => "needs-budget",
-            Self::Excepted => "skipped-by-recipe",
-            Self::Bare => "not-a-layer",
+            Self::SkippedByRecipe => "skipped-by-recipe",
+            Self::NotALayer => "not-a-layer",
             Self::Dimensions(_) => "not-a-matrix",
             Self::NotMarked { .. } => "not-marked",
             Self::FewElements(_) | Self::OneSideUnder(_) | Self::BothSidesUnder(_) => "too-small",
@@ -152,7 +152,7 @@ impl Reason<'_> {
     /// Describes the layers that are not quantized for this reason, for a report's summary.
     pub fn kept_layers(&self) -> &'static str {
         match self.cause() {
-            Self::NotListed | Self::Excepted | Self::Bare | Self::NotMarked { .. } => {
+            Self::NotListed | Self::SkippedByRecipe | Self::NotALayer | Self::NotMarked { .. } => {
                 "embeddings, output heads and other layers that the recipe skips"
             }
             Self::NeedsBudget => "embeddings and convolutions, which only a budget quantizes",
@@ -175,7 +175,7 @@ impl Reason<'_> {
     /// The code of the reason that led to this one, if there is one.
     pub fn underlying_code(&self) -> Option<&'static str> {
         match self.cause() {
-            Self::Fallback(cause) | Self::Despite(cause) | Self::Misread(cause, _) => Some(cause.code()),
+            Self::Fallback(cause) | Self::Forced(cause) | Self::Misread(cause, _) => Some(cause.code()),
             _ => None,
         }
     }
@@ -202,8 +202,8 @@ impl fmt::Display for Reason<'_> {
             Self::Selected => f.write_str("selected by the recipe"),
             Self::Decoded(state) => write!(f, "decoded from {}", state.label()),
             Self::Fallback(cause) => write!(f, "{cause}, so the next best format is used"),
-            Self::Despite(cause) => write!(f, "the format was requested, although {cause}"),
-            Self::Lowered => f.write_str("quantized to fit the budget"),
+            Self::Forced(cause) => write!(f, "the format was requested, although {cause}"),
+            Self::ForBudget => f.write_str("quantized to fit the budget"),
             Self::SharesMarker => f.write_str("the tensor shares its quantization marker with one that is converted"),
             Self::Misread(cause, dialect) => {
                 write!(f, "{cause}, and a {dialect} loader cannot read its current layout")
@@ -226,8 +226,8 @@ impl fmt::Display for Reason<'_> {
             Self::OutsidePrefix(prefix) => write!(f, "outside the model's prefix, {prefix}"),
             Self::NotListed => f.write_str("not selected by the recipe"),
             Self::NeedsBudget => f.write_str("embeddings and convolutions are quantized only to fit a budget"),
-            Self::Excepted => f.write_str("excluded by the recipe"),
-            Self::Bare => f.write_str("a standalone parameter, not a layer's weight"),
+            Self::SkippedByRecipe => f.write_str("excluded by the recipe"),
+            Self::NotALayer => f.write_str("a standalone parameter, not a layer's weight"),
             Self::Dimensions(count) => write!(f, "the tensor has {}", text::count(*count, "dimension")),
             Self::NotMarked { wanted, marked: Some(marked) } => {
                 write!(f, "marked as {marked}, but the recipe selects {wanted}")

@@ -122,7 +122,7 @@ fn about_the_source(request: &Request, decisions: &[Decision], peek: Peek) -> Ve
     for decision in decisions {
         let message = match (decision.weight.state, decision.conversion()) {
             (State::Foreign(_) | State::Unexplained(_), _) if matches!(decision.reason, Reason::Dropped) => None,
-            // These blocks are in the output's own layout, and were written by an earlier call.
+            // ggml blocks need no warning when the output is for ggml too. An earlier call has usually written them.
             (State::Foreign(Tool::Ggml), _) if request.dialect == Dialect::Ggml => None,
             (State::Foreign(tool), _) => Some(
                 Code::ForeignFormat.message(format!("loadquant cannot decode {tool}, so the data is left unchanged")),

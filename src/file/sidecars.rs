@@ -118,7 +118,8 @@ fn relative<'p>(input: &Checkpoint, path: &'p Path) -> &'p Path {
 fn reason_to_leave(input: &Checkpoint, entry: &DirEntry) -> Option<&'static str> {
     let (name, is_top) = (entry.file_name().to_string_lossy(), entry.depth() == 1);
     let is_export = entry.path().extension().is_some_and(|extension| EXPORTS.iter().any(|known| extension == *known));
-    // Components such as a sentence encoder's last layer use these names too, but in a subfolder.
+    // A file with such a name in a subfolder is a separate component, such as a sentence encoder's last layer, and not
+    // another copy of the model.
     let is_whole_model =
         WEIGHTS_NAMES.iter().any(|start| name.starts_with(start)) && (is_top || name.starts_with("consolidated"));
     Some(if name.starts_with('.') {

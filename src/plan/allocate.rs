@@ -31,7 +31,7 @@ impl<'a> Planner<'a> {
     ) -> Result<Allocation<'a>> {
         let decisions = layers.into_iter().map(|layer| self.undecided(layer, candidates)).collect();
         let mut result = Allocation { decisions, format: None, fit: None, wider: None };
-        let count = candidates.widths.len().max(1);
+        let count = candidates.tiers.len().max(1);
         let Some(limit) = budget.filter(|_| !self.engine.mixes_formats()) else {
             self.attempt(&mut result, candidates, 0..count, None, budget)?;
             return Ok(result);
@@ -39,36 +39,36 @@ impl<'a> Planner<'a> {
         // All layers share one format: the widest that meets the budget, or else the one that comes closest.
         let source_fits = self.source_size() <= limit;
         let existing = self.existing_format(&result.decisions, source_fits || !self.request.requantizes());
-        let only = candidates.widths.iter().position(|formats| Some(formats[0]) == existing);
+        let only = candidates.tiers.iter().position(|formats| Some(formats[0]) == existing);
         let (kept, mut misses) = (existing.filter(|_| source_fits), Vec::new());
-        for width in only.map_or(0..count, |width| width..width + 1) {
-            self.attempt(&mut result, candidates, width..width + 1, kept, budget)?;
+        for tier in only.map_or(0..count, |tier| tier..tier + 1) {
+            self.attempt(&mut result, candidates, tier..tier + 1, kept, budget)?;
             let Some(Fit::Over { smallest, .. }) = result.fit else { return Ok(result) };
-            misses.push((smallest, width));
+            misses.push((smallest, tier));
             result.wider = result.format.map(|format| (format, smallest));
         }
         // `result` holds the last attempt, which is usually also the closest. Otherwise the closest is repeated.
-        if let Some(&(_, width)) = misses.iter().min().filter(|&nearest| Some(nearest) != misses.last()) {
-            self.attempt(&mut result, candidates, width..width + 1, kept, budget)?;
+        if let Some(&(_, tier)) = misses.iter().min().filter(|&nearest| Some(nearest) != misses.last()) {
+            self.attempt(&mut result, candidates, tier..tier + 1, kept, budget)?;
         }
         Ok(result)
     }
 
-    /// Allocates formats from the candidate lists in `widths`. `kept` is the format of a quantized source that already
+    /// Allocates formats from the candidate lists in `tiers`. `kept` is the format of a quantized source that already
     /// fits the budget.
     fn attempt(
         &self,
         result: &mut Allocation<'a>,
         candidates: &Candidates,
-        widths: Range<usize>,
+        tiers: Range<usize>,
         kept: Option<Format>,
         budget: Option<u64>,
     ) -> Result<()> {
-        result.format = kept.or(candidates.of_width(widths.start).first().copied());
-        let sizes = self.assign(&mut result.decisions, candidates, widths.start);
+        result.format = kept.or(candidates.tier(tiers.start).first().copied());
+        let sizes = self.assign(&mut result.decisions, candidates, tiers.start);
         self.keep_groups_whole(&mut result.decisions)?;
         result.fit =
-            budget.map(|budget| self.fit(&mut result.decisions, sizes, candidates, widths, result.format, budget));
+            budget.map(|budget| self.fit(&mut result.decisions, sizes, candidates, tiers, result.format, budget));
         Ok(())
     }
 
@@ -91,7 +91,7 @@ impl<'a> Planner<'a> {
         };
         if layer.weight.state.quantized().is_some() && !self.request.requantizes() && !self.request.dequantizes() {
             // `requantize` is advised only for a layer that does not have its format already.
-            layer.reason = match self.choose(&layer, candidates, candidates.widths.len().saturating_sub(1)) {
+            layer.reason = match self.choose(&layer, candidates, candidates.tiers.len().saturating_sub(1)) {
                 Err(reason @ Reason::HasFormat(_)) => reason,
                 _ => Reason::Stored(layer.weight.state),
             };
@@ -100,10 +100,10 @@ impl<'a> Planner<'a> {
         layer
     }
 
-    /// Assigns each layer a format from candidate list number `width`, and returns the layers' resulting sizes.
-    fn assign(&self, decisions: &mut [Decision<'a>], candidates: &Candidates, width: usize) -> Vec<u64> {
+    /// Assigns each layer a format from tier number `tier`, and returns the layers' resulting sizes.
+    fn assign(&self, decisions: &mut [Decision<'a>], candidates: &Candidates, tier: usize) -> Vec<u64> {
         let assign =
-            |layer: &mut Decision<'a>| match layer.selection.as_ref().map(|_| self.choose(layer, candidates, width)) {
+            |layer: &mut Decision<'a>| match layer.selection.as_ref().map(|_| self.choose(layer, candidates, tier)) {
                 Some(Ok(Choice { format, bytes, reason })) => {
                     (layer.format, layer.reason) = (Some(format), reason);
                     bytes

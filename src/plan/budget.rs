@@ -62,7 +62,7 @@ struct Move<'a> {
     key: &'a str,
     /// The start and the end of the group among the members.
     group: (usize, usize),
-    width: usize,
+    tier: usize,
 }
 
 impl<'a> Planner<'a> {
@@ -97,25 +97,25 @@ impl<'a> Planner<'a> {
     /// fits or cannot shrink further. Every budget makes the same sequence of moves, so a tighter one never gives a
     /// larger model.
     ///
-    /// On entry, `decisions` have formats from the first list in `widths`, with the given `sizes`. Already quantized
+    /// On entry, `decisions` have formats from the first list in `tiers`, with the given `sizes`. Already quantized
     /// layers that are left unchanged must be compatible with `format`.
     pub fn fit(
         &self,
         decisions: &mut [Decision<'a>],
         sizes: Vec<u64>,
         candidates: &Candidates,
-        widths: Range<usize>,
+        tiers: Range<usize>,
         format: Option<Format>,
         budget: u64,
     ) -> Fit {
-        let (mut members, mut size) = self.start(decisions, sizes, format, widths.len() > 1);
+        let (mut members, mut size) = self.start(decisions, sizes, format, tiers.len() > 1);
         let (mut moves, mut start) = (BinaryHeap::new(), 0);
         for group in members.chunk_by_mut(|a, b| a.group == b.group) {
-            moves.extend(self.next_move(decisions, group, start, candidates, widths.clone(), true).map(Reverse));
+            moves.extend(self.next_move(decisions, group, start, candidates, tiers.clone(), true).map(Reverse));
             start += group.len();
         }
         while size.bytes() > budget
-            && let Some(Reverse(Move { group: (start, end), width, .. })) = moves.pop()
+            && let Some(Reverse(Move { group: (start, end), tier, .. })) = moves.pop()
         {
             let group = &mut members[start..end];
             for member in &mut *group {
@@ -123,15 +123,14 @@ impl<'a> Planner<'a> {
                 size.replace(member.bytes, bytes);
                 (member.format, member.bytes) = (Some(format), bytes);
             }
-            moves
-                .extend(self.next_move(decisions, group, start, candidates, width + 1..widths.end, false).map(Reverse));
+            moves.extend(self.next_move(decisions, group, start, candidates, tier + 1..tiers.end, false).map(Reverse));
         }
 
         members.iter().for_each(|member| decisions[member.index].format = member.format);
         let smallest = size.bytes();
         for layer in decisions {
             if layer.format.is_some() {
-                layer.reason = Reason::Lowered;
+                layer.reason = Reason::ForBudget;
             } else if smallest > budget && matches!(layer.reason, Reason::WithinBudget) {
                 layer.reason = Reason::NoSmaller;
             }
@@ -146,7 +145,7 @@ impl<'a> Planner<'a> {
         decisions: &mut [Decision<'a>],
         sizes: Vec<u64>,
         format: Option<Format>,
-        has_more_widths: bool,
+        has_more_tiers: bool,
     ) -> (Vec<Member>, Size) {
         let flag = self.engine.flag(decisions).filter(|flag| self.request.table.get(&flag.key).is_none());
         let added = self.attached_bytes() + flag.and_then(|flag| flag.constant).map_or(0, |bytes| bytes.len() as u64);
@@ -167,7 +166,7 @@ impl<'a> Planner<'a> {
             if next.is_some() {
                 layer.reason = Reason::WithinBudget;
             }
-            let may_move = next.is_some() || (has_more_widths && layer.selection.is_some());
+            let may_move = next.is_some() || (has_more_tiers && layer.selection.is_some());
             if may_move && !self.history.is_done(layer.weight.key) {
                 let name = is_all_or_none.then(String::new).or_else(|| self.engine.fused_group(&layer.weight.new_key));
                 let group = name.map_or(index, |name| *firsts.entry(name).or_insert(index));
@@ -178,24 +177,24 @@ impl<'a> Planner<'a> {
         (members, size)
     }
 
-    /// Finds the first of `widths` that makes `group` smaller, and sets each member's `next`. `has_first` means that
-    /// `next` is already set for the first width.
+    /// Finds the first of `tiers` that makes `group` smaller, and sets each member's `next`. `has_first` means that
+    /// `next` is already set for the first tier.
     fn next_move(
         &self,
         decisions: &[Decision<'a>],
         group: &mut [Member],
         start: usize,
         candidates: &Candidates,
-        widths: Range<usize>,
+        tiers: Range<usize>,
         has_first: bool,
     ) -> Option<Move<'a>> {
-        let (first, rules) = (widths.start, self.request.model.recipe.layers.len());
-        widths.into_iter().find_map(|width| {
+        let (first, rules) = (tiers.start, self.request.model.recipe.layers.len());
+        tiers.into_iter().find_map(|tier| {
             let (mut saved, mut added) = (0.0, 0.0);
             for member in &mut *group {
                 let layer = &decisions[member.index];
-                if width > first || !has_first {
-                    member.next = self.choose(layer, candidates, width).ok().map(|it| (it.format, it.bytes));
+                if tier > first || !has_first {
+                    member.next = self.choose(layer, candidates, tier).ok().map(|it| (it.format, it.bytes));
                 }
                 let (Some(selection), Some((format, bytes))) = (&layer.selection, member.next) else { continue };
                 let damage = |format| damage::estimate(selection, format, rules);
@@ -205,7 +204,7 @@ impl<'a> Planner<'a> {
             let (cost, key) = ((added.max(0.0) / saved).to_bits(), decisions[group[0].index].weight.key);
             let rule = |member: &Member| decisions[member.index].selection.as_ref()?.rule;
             let is_last_resort = group.iter().filter_map(rule).any(|(_, rule)| rule.last_resort);
-            (saved > 0.0).then_some(Move { is_last_resort, cost, key, group: (start, start + group.len()), width })
+            (saved > 0.0).then_some(Move { is_last_resort, cost, key, group: (start, start + group.len()), tier })
         })
     }
 

@@ -11,9 +11,9 @@ use crate::options::{self, Budget, Measurement};
 const NEARLY_AS_FAST: f64 = 0.9;
 
 pub(super) struct Candidates {
-    /// One list per bit width, widest first. A layer gets the first format in a list that supports it. There are
-    /// several lists only under a budget, and none if no format is suitable.
-    pub widths: Vec<Vec<Format>>,
+    /// A tier is the list of formats of one bit width, and the widest tier is first. A layer gets the first format in a
+    /// tier that supports it. There are several tiers only under a budget, and none if no format is suitable.
+    pub tiers: Vec<Vec<Format>>,
     /// The formats that the report may suggest for a layer that cannot use the requested one.
     alternatives: Vec<Format>,
 }
@@ -27,8 +27,8 @@ pub(super) struct Choice<'a> {
 }
 
 impl Candidates {
-    pub fn of_width(&self, index: usize) -> &[Format] {
-        self.widths.get(index).map_or(&[], Vec::as_slice)
+    pub fn tier(&self, index: usize) -> &[Format] {
+        self.tiers.get(index).map_or(&[], Vec::as_slice)
     }
 }
 
@@ -39,22 +39,22 @@ impl<'a> Planner<'a> {
             let mut alternatives = self.engine.formats(&[]);
             alternatives.retain(|&other| other.bits() == 8 && other != format && !request.machine.has_failed(other));
             alternatives.sort_by_key(|&other| !is_integer(other));
-            return Candidates { widths: vec![self.with_fallbacks(format)], alternatives };
+            return Candidates { tiers: vec![self.with_fallbacks(format)], alternatives };
         }
         let (formats, purpose) = (self.engine.formats(layers), self.engine.purpose());
-        let mut widths = self.by_width(&formats, purpose);
+        let mut tiers = self.in_tiers(&formats, purpose);
         let has_budget =
             request.options.budget.is_some_and(|budget| budget != Budget::Gpu || request.machine.sm.is_some());
-        if widths.is_empty() && has_budget {
-            // No format has a kernel on the target, but a budget asks only for a size.
-            widths = self.by_width(&formats, Purpose::Size);
+        if tiers.is_empty() && has_budget {
+            // No format is fast on the target. A budget must still be met, so rank the formats for size instead.
+            tiers = self.in_tiers(&formats, Purpose::Size);
         }
         // A recipe that lists its formats describes a fixed conversion, unless the caller lists other loadable formats.
         let is_fixed = !request.model.recipe.formats.is_empty() && request.options.loadable.is_none() && !has_budget;
         if is_fixed || !self.engine.mixes_formats() {
-            widths.iter_mut().for_each(|formats| formats.truncate(1));
+            tiers.iter_mut().for_each(|formats| formats.truncate(1));
         }
-        Candidates { widths, alternatives: Vec::new() }
+        Candidates { tiers, alternatives: Vec::new() }
     }
 
     fn with_fallbacks(&self, format: Format) -> Vec<Format> {
@@ -65,18 +65,18 @@ impl<'a> Planner<'a> {
             .collect()
     }
 
-    fn by_width(&self, formats: &[Format], purpose: Purpose) -> Vec<Vec<Format>> {
+    fn in_tiers(&self, formats: &[Format], purpose: Purpose) -> Vec<Vec<Format>> {
         // Each bit removed doubles the error, so narrower formats are used only under a budget or if there is no other.
         let widest = formats.iter().map(|format| format.bits()).max().unwrap_or(0);
         let narrowest = if self.request.options.budget.is_some() { 1 } else { widest };
-        let of_width = |bits| {
+        let tier = |bits| {
             let formats = formats.iter().copied().filter(|format| format.bits() == bits).collect();
             match &self.request.options.measured {
                 Some(measured) => self.ranked_by_measurement(formats, purpose, measured),
                 None => self.ranked_by_target(formats, purpose),
             }
         };
-        (narrowest..=widest).rev().map(of_width).filter(|formats| !formats.is_empty()).collect()
+        (narrowest..=widest).rev().map(tier).filter(|formats| !formats.is_empty()).collect()
     }
 
     fn ranked_by_target(&self, mut formats: Vec<Format>, purpose: Purpose) -> Vec<Format> {
@@ -84,9 +84,8 @@ impl<'a> Planner<'a> {
         match purpose {
             Purpose::Speed => formats.retain(has_kernel),
             Purpose::SpeedOrSize => formats.sort_by_key(|format| !has_kernel(format)),
-            // Below 8 bits, a GPU dequantizes faster if it has kernels for the format. That preference is used only for
-            // weight-only models, because others may later run on a GPU that also rounds a float format's activations
-            // to 4 bits.
+            // A weight-only model prefers a format that the target has kernels for, because those dequantize faster.
+            // Any other model prefers the integer formats: on a newer GPU, NVFP4 would round its activations to 4 bits.
             Purpose::Size
                 if self.engine.purpose() == Purpose::Size && formats.iter().any(|format| format.bits() < 8) =>
             {
@@ -140,15 +139,10 @@ impl<'a> Planner<'a> {
         formats
     }
 
-    /// Chooses a selected layer's format from candidate list number `width`, or returns why none is possible.
-    pub fn choose(
-        &self,
-        layer: &Decision<'a>,
-        candidates: &Candidates,
-        width: usize,
-    ) -> Result<Choice<'a>, Reason<'a>> {
+    /// Chooses a selected layer's format from tier number `tier`, or returns why none is possible.
+    pub fn choose(&self, layer: &Decision<'a>, candidates: &Candidates, tier: usize) -> Result<Choice<'a>, Reason<'a>> {
         let selection = layer.selection.as_ref().ok_or(Reason::NotListed)?;
-        let shared = candidates.of_width(width);
+        let shared = candidates.tier(tier);
         let (rule_format, at_least) = selection.rule.map_or((None, None), |(_, rule)| (rule.format, rule.at_least));
         let is_too_narrow = |least: &Format| shared.first().is_some_and(|format| format.bits() < least.bits());
         if let Some(least) = at_least.filter(|_| rule_format.is_none())
@@ -172,7 +166,7 @@ impl<'a> Planner<'a> {
                 Ok((bytes, caveat)) => {
                     let reason = match (first_cause, caveat) {
                         (Some(cause), _) => Reason::Fallback(Box::new(cause)),
-                        (None, Some(caveat)) => Reason::Despite(Box::new(caveat)),
+                        (None, Some(caveat)) => Reason::Forced(Box::new(caveat)),
                         (None, None) if layer.weight.state.is_plain() => Reason::Selected,
                         (None, None) => Reason::Decoded(layer.weight.state),
                     };
@@ -187,7 +181,7 @@ impl<'a> Planner<'a> {
         let fits = |conversion: &Conversion| {
             self.size_of(*conversion).is_ok() && self.engine.check_kernel(*conversion, false).is_ok()
         };
-        // Whether another format would be accurate is not known.
+        // Suggest no alternative for an inaccurate layer, because another format might be just as inaccurate.
         let alternatives = candidates.alternatives.iter().filter(|_| !matches!(cause, Reason::Inaccurate(..)));
         Err(match alternatives.filter_map(|&format| layer.to(format)).find(fits) {
             Some(alternative) => Reason::WithAlternative(Box::new(cause), alternative.format),

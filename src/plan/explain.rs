@@ -143,7 +143,7 @@ impl Planner<'_> {
             // The engine's note already explains why nothing is converted.
             return notes;
         }
-        if is_selected && found.candidates.widths.is_empty() && quantizations(decisions).next().is_none() {
+        if is_selected && found.candidates.tiers.is_empty() && quantizations(decisions).next().is_none() {
             notes.push(Code::NoFormat.message(self.no_format()));
         } else if !(found.has_work || (request.changes_container() && request.dequantizes())) {
             notes.push(Code::NothingToConvert.message(self.nothing_to_convert(decisions)));
@@ -166,7 +166,7 @@ impl Planner<'_> {
                 text += &format!(", not counting {} of other tensors, such as a VAE", text::size(outside));
             }
             if let Some((format, size)) = found.wider {
-                text += &format!(". The more accurate {format} would need a budget of {}", text::size(size));
+                text += &format!(". The more accurate {format} would need {} ({size} bytes)", text::size(size));
             }
             notes.push(Code::WithinBudget.message(text + "."));
         }

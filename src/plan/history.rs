@@ -51,8 +51,8 @@ impl History {
         *self.finalized.get(key)?
     }
 
-    /// Returns what remains to be done of `step`. A finished rename step may have gained a layer that is no longer
-    /// quantized.
+    /// Returns what remains to be done of `step`. If a revised plan leaves a layer unquantized, that layer's key may
+    /// still need renaming, even though the step that renames keys has already run.
     pub(super) fn remainder(&self, step: Step) -> Option<Step> {
         if !self.steps_done.contains(&step.name) {
             return Some(step);

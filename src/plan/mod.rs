@@ -122,7 +122,7 @@ fn make<'p, T>(
     let (layers, unmatched) = select::select(&planner)?;
     let candidates = planner.candidates(&layers);
     // If no format is available there may be no GPU to query, and the report explains that instead.
-    let budget = options.budget.filter(|&budget| budget != Budget::Gpu || !candidates.widths.is_empty());
+    let budget = options.budget.filter(|&budget| budget != Budget::Gpu || !candidates.tiers.is_empty());
     let budget = budget.map(|budget| planner.budget_in_bytes(budget, probe)).transpose()?;
     let Allocation { decisions, format, fit, wider } = planner.allocate(layers, &candidates, budget)?;
     let decisions = planner.reconcile(decisions, format)?;

@@ -77,7 +77,8 @@ impl<'a> Planner<'a> {
         }
         // Between safetensors and GGUF, the output file must be able to store the layer even if nothing is quantized.
         let writes = quantizes_any || (request.changes_container() && format.is_some());
-        // The budget counted this layer as dequantized, even if no layer then had to be quantized.
+        // A budget assumes that this layer gets dequantized. Do so even if the budget then quantized nothing, so that
+        // the size is as planned.
         let is_counted = request.options.budget.is_some() && format.is_some();
         let unloadable = self.engine.unloadable_format(&layer.weight);
         let is_decoded =

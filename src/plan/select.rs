@@ -187,7 +187,7 @@ impl<'a> Selector<'a> {
             if patterns.matches(name) && (!rule.last_resort || self.request.options.budget.is_some()) {
                 skip_reason = match check_rule(rule, weight, source) {
                     Err(reason) => reason,
-                    Ok(()) if except.matches(name) => Reason::Excepted,
+                    Ok(()) if except.matches(name) => Reason::SkippedByRecipe,
                     Ok(()) => match self.block(name, Some((index, rule))) {
                         Ok(_) => return Ok((index, rule)),
                         Err(reason) => reason,
@@ -227,7 +227,7 @@ fn check_rule<'a>(rule: &'a Rule, weight: &Weight, source: &Readable) -> Result<
     };
     let marked = quantized.and_then(|layer| layer.marker_name());
     Err(match rule.marked.as_deref() {
-        _ if !rule.bare && !weight.new_key.ends_with(".weight") => Reason::Bare,
+        _ if !rule.bare && !weight.new_key.ends_with(".weight") => Reason::NotALayer,
         _ if !dimensions_fit || shape.len() < rule.min_dimensions => Reason::Dimensions(shape.len()),
         Some(wanted) if marked != Some(wanted) => Reason::NotMarked { wanted, marked },
         _ if shape.iter().product::<usize>() < rule.min_elements => Reason::FewElements(rule.min_elements),

@@ -22,7 +22,7 @@ impl Planner<'_> {
         if !request.requantizes() && request.survey.quantized().next().is_some() {
             advice.push("set requantize");
         }
-        let narrowest = quantizations(decisions).next().and(candidates.widths.last()).map(|formats| formats[0]);
+        let narrowest = quantizations(decisions).next().and(candidates.tiers.last()).map(|formats| formats[0]);
         if narrowest.is_some_and(|format| format.bits() > 4)
             && self.engine.names().len() > 1
             && !self.engine.mixes_formats()
@@ -42,7 +42,7 @@ impl Planner<'_> {
             advice.push("use w3a8 (twice the error of w4a8)");
         }
         Some(Code::OverBudget.message(format!(
-            "The model does not fit the budget of {}. The smallest result is {}, which is {} too \
+            "The model does not fit the budget of {}. The smallest result is {} ({smallest} bytes), which is {} too \
              large.{}",
             text::size(budget),
             text::size(smallest),

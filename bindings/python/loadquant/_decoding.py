@@ -17,7 +17,7 @@ from ._errors import ErrorCode, LoadquantError, tensor_error
 from ._merge import MergeFunction
 from ._options import encode
 from ._reports import Layer, Report, ask
-from ._steps import ABSENT, Edit, Step, apply, check_readable, commit, converted_by, rehearse, steps_of
+from ._steps import ABSENT, Edit, Step, apply, check_readable, commit, converted_by, dry_run, steps_of
 from ._table import planned, view_of
 from ._tensors import holds_floats
 
@@ -57,12 +57,12 @@ class Decoder:
         table, metadata = dict(self.state_dict), dict(self.metadata)
         # Move the markers from the header into tensors. Otherwise the header would be wrong for decoded layers.
         header_steps = [step for step in steps if step.metadata and not step.inputs]
-        for step, framework in zip(header_steps, rehearse(header_steps, table)):
+        for step, framework in zip(header_steps, dry_run(header_steps, table)):
             changes = step.changes(table, step.run([], framework))
             self._first_edits += [(self.state_dict, changes), (self.metadata, step.metadata)]
             apply(table, changes)
             apply(metadata, step.metadata)
-        rehearse(wanted, table)
+        dry_run(wanted, table)
         for step in wanted:
             self._adopt(step)
             self._note_input_scale(layers[step.inputs[0]], table)

@@ -14,7 +14,7 @@ from ._errors import ErrorCode, LoadquantError, tensor_error
 from ._merge import MergeFunction, Scratch, merged, store
 from ._options import encode
 from ._reports import Report, ask
-from ._steps import ABSENT, Step, commit, converted_by, rehearse, run_together, steps_of
+from ._steps import ABSENT, Step, commit, converted_by, dry_run, run_together, steps_of
 from ._table import planned, revised, view_of
 from ._tensors import Framework, holds_floats
 
@@ -38,7 +38,7 @@ class Rewrite:
             current = plans.enter_context(ExitStack())
             plan = current.enter_context(planned(table, metadata, encode(options)))
             steps = steps_of(plan)
-            frameworks = rehearse(steps, table)
+            frameworks = dry_run(steps, table)
             del table  # The table may be a copy, which would keep every source tensor alive.
             decoder.check_config(plan)
 
@@ -48,7 +48,7 @@ class Rewrite:
                 with current.pop_all():
                     plan = current.enter_context(revised(plan))
                 steps = steps_of(plan)
-                frameworks = rehearse(steps, decoder.preview(self.state_dict))
+                frameworks = dry_run(steps, decoder.preview(self.state_dict))
             report = ask(Report, "lq_plan_report", plan)
             decoder.finish(committed, report)
             return report

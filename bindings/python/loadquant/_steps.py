@@ -126,7 +126,7 @@ def apply(mapping: MutableMapping[str, Any], changes: Mapping[str, object]) -> N
             mapping[key] = value
 
 
-def rehearse(steps: Sequence[Step], state_dict: Mapping[str, Any]) -> list[Framework]:
+def dry_run(steps: Sequence[Step], state_dict: Mapping[str, Any]) -> list[Framework]:
     """Does a dry run that raises predictable errors early. Returns the framework to use for each step's outputs."""
     if not steps:
         return []

@@ -34,7 +34,8 @@ pub(super) struct Slot {
 #[derive(Clone, Copy)]
 enum Place {
     Direct(u64),
-    /// At this offset in its direction's part of the device buffer, and in that direction's pinned buffer.
+    /// Copied through staging memory. The offset applies both to the input or output area of the device buffer and to
+    /// the matching pinned buffer.
     Staged(usize),
 }
 
@@ -138,8 +139,8 @@ impl Slot {
         Ok(Self { primary: primary.clone(), own_stream, device: None, inbound: None, outbound: None })
     }
 
-    /// Grows the device buffer and the outbound pinned buffer, and returns the former's address and the latter. The
-    /// slot's holder has already waited for its queue, so the old buffers are idle.
+    /// Grows the device buffer and the outbound pinned buffer. Returns the device address and the pinned buffer.
+    /// Freeing the old buffers is safe, because the caller has already waited for the slot's queue.
     pub fn reserve(&mut self, device_len: usize, pinned_len: usize) -> Result<(u64, &mut Pinned)> {
         let kept = self.device.take().filter(|buffer| buffer.len >= device_len);
         let device =

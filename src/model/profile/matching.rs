@@ -18,7 +18,7 @@ const MIN_CORRELATION: f64 = 0.7;
 /// A model's towers may each have another prefix in its file than in memory.
 const MAX_TOWERS: usize = 4;
 
-/// A weight that might be a layer's: its [`unwrapped`] key, its number of experts or 1, and its width.
+/// A tensor that a profile entry could describe: its [`unwrapped`] key, its number of experts or 1, and its width.
 type Matrix = (String, [usize; 2]);
 
 /// A prefix of the profile's keys, and the corresponding prefix of the table's keys.
@@ -120,8 +120,8 @@ impl Profile {
         Ok(Matched { entries: found, is_confirmed, is_importance_matrix: self.is_diagonal() })
     }
 
-    /// Returns the prefixes that match the most layers, and whether fingerprints confirm them. After the first tower,
-    /// the remaining layers may be unrelated, so matching names and widths are not enough evidence.
+    /// Returns the prefixes that match the most layers, and whether fingerprints confirm them. A profile may cover several
+    /// sub-models (towers). Once one has matched, a further match needs more evidence than equal names and widths.
     fn best_prefixes<'k>(
         &self,
         left: &Left<'k>,
@@ -236,7 +236,7 @@ fn votes<'k>(left: &Left<'k>, unmatched: &[&'k Matrix], needs_block: bool) -> Ha
     votes
 }
 
-/// The number in which a prefix ends.
+/// Returns the block number at the end of a prefix, such as 3 for `layers.3.`.
 fn block_of(prefix: &str) -> Option<usize> {
     prefix.rsplit('.').nth(1)?.parse().ok()
 }

@@ -18,7 +18,8 @@ const MIN_BLOCKS: usize = 4;
 /// The logarithms of the two ratios correlate by 0.97 in SmolLM2 and in its base model, and by 0.12 in SmolLM.
 const SIMILAR: f64 = 0.7;
 const DIFFERENT: f64 = 0.4;
-/// Norms that hardly vary give a low correlation too. But they leave the logarithms closer together than this.
+/// A norm whose weights hardly vary also gives a low correlation, which proves nothing. So a mismatch counts only if the
+/// logarithms differ by at least this much.
 const MIN_SPREAD: f64 = 0.3;
 
 type Entries = HashMap<String, Arc<InputStats>>;

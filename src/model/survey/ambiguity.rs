@@ -11,7 +11,7 @@ use crate::table::{Table, TensorInfo};
 /// Except in T5's embeddings, no trained matrix has most of its values above this, while FP8 codes reach 448.
 const LARGEST_TYPICAL_WEIGHT: f32 = 4.0;
 const T5_POSITIONS: &str = "relative_attention_bias";
-/// Tools do not scale a smaller bare parameter.
+/// Other tools do not quantize a parameter that is not named `weight` unless it has at least this many elements.
 const MIN_SCALED_ELEMENTS: usize = 1 << 16;
 /// One scale serves at least this many codes.
 const MIN_CODES_PER_SCALE: usize = 16;
@@ -55,7 +55,7 @@ fn has_a_scales_name(name: &str) -> bool {
     is_quantizers_name(name) || is_weight_scale(name) || name.ends_with("scales") || name.ends_with("scale_inv")
 }
 
-/// Looks for evidence against the states of a table's weights.
+/// Looks for signs that a weight is not what its names and dtype suggest, such as a scale that nothing accounts for.
 pub(super) struct Checker<'a, 'r> {
     table: &'a Table<'a>,
     peek: Peek<'r>,
@@ -145,8 +145,8 @@ impl<'a, 'r> Checker<'a, 'r> {
             && self.sample(info).into_iter().any(|value| element.decode(element.encode(value)) != value)
     }
 
-    /// Detects a missing codebook. Codebook levels end at 1, so their scales go up to 127. With such scales, nearly all
-    /// integer levels would clip.
+    /// Detects a missing codebook. A codebook's values lie between -1 and 1, so its block scales go up to 127. Scales
+    /// that large would overflow INT8 if the codes were plain integers, so they show that there was a codebook.
     fn has_lost_its_codebook(&self, Quantized { readable, .. }: &Quantized) -> bool {
         let may_have_had_one =
             readable.packing.scheme.family.grouped().is_some_and(|form| form.bits == 4 && !form.has_codebook);
@@ -178,7 +178,7 @@ impl<'a, 'r> Checker<'a, 'r> {
     }
 }
 
-/// Whether a tensor beside a weight says more about its codes, by its name.
+/// Whether a tensor's name suggests that it holds quantization data, such as scales, for the weight next to it.
 fn is_about_codes(name: &str) -> bool {
     is_quantizers_name(name) || is_weight_scale(name) || (name.starts_with("weight_") && !name.contains('.'))
 }

@@ -115,7 +115,7 @@ def test_a_server_budget_says_what_the_wider_format_needs(dense):
 
 
 def test_the_first_line_names_only_the_engines_that_load_the_result(dense):
-    report = loadquant.plan(dense, dialect="modelopt", format="mxfp8", target="sm_120")
+    report = loadquant.plan(dense, dialect="modelopt", format="fp8-channel", target="sm_120")
     assert report.engines and len(report.engines) < len(report.engine.split(", "))
     assert [name for name in ["vLLM", "SGLang"] if name in report.summary["result"]] == report.engines
 

@@ -23,7 +23,7 @@ TOKENS_AT_ONCE = 4096  # Limits the size of the float32 copy.
 SIZE_LIMIT = 8.0
 # Outliers are scaled down further until they have this share of the other tokens' energy. Short prompts have many.
 OUTLIER_SHARE = 0.25
-# The maximum extra weight, when choosing directions, of a column that only outlier tokens use.
+# When directions are chosen, a column that only outlier tokens use is weighted up by at most this factor.
 MAX_EMPHASIS = 100.0
 MIN_BATCH_TOKENS = 64  # Smaller batches are buffered, because they do not show the typical norm.
 MAX_NORM = 1e15  # Below this, no sum overflows F32.
@@ -202,7 +202,7 @@ def _limit_and_reduced_size(norms: torch.Tensor) -> tuple[float, float]:
 
 
 def _principal_directions(factor: torch.Tensor) -> torch.Tensor:
-    """Returns the matrix with RANK columns that best approximates `factor @ factor.T` in the same way."""
+    """Returns the matrix `best` with RANK columns for which `best @ best.T` is closest to `factor @ factor.T`."""
     _, vectors = torch.linalg.eigh(factor.T @ factor)
     best = factor @ vectors.flip(1)[:, :RANK]
     return torch.nn.functional.pad(best, (0, RANK - best.shape[1]))

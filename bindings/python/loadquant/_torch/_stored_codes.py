@@ -25,7 +25,7 @@ class StoredTensors:
         self._own_names: set[str] = set()
 
     def expect(self, model: torch.nn.Module) -> None:
-        """A scale that the model itself has is not dropped."""
+        """Records the model's own tensor names, so that a scale which the model loads is not reported as dropped."""
         self._own_names = {key.rpartition(".")[2] for key in model.state_dict()}
 
     def __contains__(self, key: str) -> bool:
