@@ -112,6 +112,14 @@ impl<'a> Conversion<'a> {
 
     pub fn entries_under(self, request: &Request, key: &str) -> Result<Entries, Reason<'static>> {
         let Self { weight, selection, format } = self;
+        if let Some(view) = &selection.source.view {
+            let unsupported = Reason::UnsupportedShape(format, UnsupportedShape::ModuleView);
+            let floats = request.dialect.entries(&dialect::Layer::plain(key, format, &view.shape)).ok();
+            let mut entries = floats.filter(|_| format.is_float()).ok_or(unsupported)?;
+            let Packing { rows, width, .. } = selection.source.packing;
+            entries.packing = Packing { rows, width, ..entries.packing };
+            return Ok(entries);
+        }
         let cut_shape = selection.cut.as_ref().map(|cut| cut.output_shape());
         let layer = dialect::Layer {
             key,
@@ -153,7 +161,7 @@ impl<'a> Conversion<'a> {
     /// Whether the new format can represent the source's codes and scales exactly.
     pub fn is_exact(self) -> bool {
         let Packing { scheme: old, width, .. } = self.selection.source.packing;
-        let (new, is_matrix) = (self.format.scheme(width), !self.selection.source.is_stacked);
+        let (new, is_matrix) = (self.format.scheme(width), self.selection.source.view.is_none());
         let gains_row_scales = old.family == Family::Tensor && Scheme { family: Family::Rows, ..old } == new;
         is_matrix && !self.format.is_float() && (old == new || gains_row_scales)
     }

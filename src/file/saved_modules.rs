@@ -2,7 +2,7 @@
 //!
 //! Each quantized layer is saved as two tensors: `packed` has all its parts, and `weight` has the JSON that describes
 //! them (see `_torch/_layout.py`). The parts and the marker are those of the `comfy` dialect, so the file can be read as
-//! if it stored them as separate tensors.
+//! if it stored them as separate tensors. A layer that is not a plain matrix also keeps its JSON, for the survey.
 
 use foldhash::HashSet;
 use safetensors::Dtype;
@@ -11,7 +11,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::checkpoint::Checkpoint;
-use crate::model::dialect::{MARKER, last_part, sibling};
+use crate::model::dialect::{MARKER, MODULE_LAYOUT, last_part, sibling};
 use crate::support::error::{Result, error};
 use crate::table::TensorInfo;
 
@@ -26,13 +26,16 @@ const MAX_LAYOUT_BYTES: usize = 1 << 16;
 #[serde(deny_unknown_fields)]
 struct Layout<'a> {
     version: u64,
-    /// The marker and the parts determine the shape too.
-    #[serde(rename = "shape")]
-    _shape: Vec<usize>,
+    shape: Vec<usize>,
     #[serde(borrow)]
     marker: &'a RawValue,
     /// Each part's name, torch dtype and shape.
     parts: Vec<(&'a str, &'a str, Vec<usize>)>,
+    #[serde(default)]
+    transposed: bool,
+    weight_shape: Option<Vec<usize>>,
+    #[serde(default)]
+    bare: bool,
 }
 
 /// A tensor that is stored inside another, starting at byte `start` of it.
@@ -99,6 +102,10 @@ fn unpack_layer(key: &str, text: &[u8], packed: &TensorInfo, places: [usize; 2])
     let marker = layout.marker.get();
     let info = TensorInfo::new(sibling(key, MARKER), Dtype::U8, [marker.len()])?;
     let mut slices = vec![Slice { info, within: places[0], start: marker.as_ptr().addr() - text.as_ptr().addr() }];
+    if layout.transposed || layout.bare || layout.weight_shape.is_some() || layout.shape.len() != 2 {
+        let info = TensorInfo::new(sibling(key, MODULE_LAYOUT), Dtype::U8, [text.len()])?;
+        slices.push(Slice { info, within: places[0], start: 0 });
+    }
     let mut start = 0usize;
     for (name, dtype, shape) in layout.parts {
         let known = dtype_named(dtype).filter(|_| name.starts_with("weight") && !name.contains('.'));

@@ -77,6 +77,7 @@ impl<'a> Planner<'a> {
         step.add_job(request.table, key, source, entries, encoding, device)?;
         if let Some(job) = step.jobs.last_mut() {
             job.keeps_codes = layer.keeps_codes(request);
+            job.transposes = source.view.as_ref().is_some_and(|view| view.is_transposed);
             job.input_stats = layer.input_stats(request).cloned();
         }
         Ok(())

@@ -58,8 +58,9 @@ impl<'a> Planner<'a> {
         let is_misread = |layer: &dialect::Quantized| {
             matches!(layer.convention, Convention::Tool(_)) || !self.request.can_hold(state, format)
         };
-        self.request.requantizes()
-            && (state.quantized().is_some_and(is_misread) || self.engine.unloadable_format(weight).is_some())
+        let is_unloadable =
+            || state.quantized().is_some_and(is_misread) || self.engine.unloadable_format(weight).is_some();
+        state.has_module_view() || (self.request.requantizes() && is_unloadable())
     }
 
     /// Dequantizes or rejects an unconverted layer that the engine would misread.
@@ -81,8 +82,8 @@ impl<'a> Planner<'a> {
         // the size is as planned.
         let is_counted = request.options.budget.is_some() && format.is_some();
         let unloadable = self.engine.unloadable_format(&layer.weight);
-        let is_decoded =
-            (writes || is_counted || unloadable.is_some()) && self.goes_back_to_floats(&layer.weight, format);
+        let is_decoded = (writes || is_counted || unloadable.is_some() || state.has_module_view())
+            && self.goes_back_to_floats(&layer.weight, format);
         if let Some(stored) = state.quantized().filter(|_| is_decoded) {
             let cause = mem::replace(&mut layer.reason, Reason::Selected);
             layer.reason = unloadable.map_or(Reason::Misread(Box::new(cause), request.dialect), Reason::Unloadable);

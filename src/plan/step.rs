@@ -58,6 +58,8 @@ pub(crate) struct Job {
     pub piece: Option<Box<(Cut, usize)>>,
     /// Whether the source's codes and scales are copied, instead of being decoded and encoded.
     pub keeps_codes: bool,
+    /// Whether each decoded matrix is written transposed. The source must then be on the host.
+    pub transposes: bool,
 }
 
 /// The indices of a stored weight's parts among a step's inputs or outputs.
@@ -259,6 +261,7 @@ impl Step {
             input_stats: None,
             piece: None,
             keeps_codes: false,
+            transposes: false,
         });
         Ok(())
     }

@@ -240,5 +240,23 @@ fn encode(
     }
     let inputs = factors.matrices(&job.source, &data.inputs);
     let mut tasks: Vec<_> = inputs.into_iter().zip(outputs).map(|(input, output)| Task { input, output }).collect();
+    if job.transposes {
+        return tasks.into_iter().try_for_each(|task| decode_transposed(executor, staging, task, tick));
+    }
     executor.encode(&mut tasks, tick)
+}
+
+/// Runs a task whose output is floats, and writes the transpose of its result.
+fn decode_transposed(
+    executor: &mut Executor,
+    staging: &mut Scratch,
+    Task { input, mut output }: Task,
+    tick: crate::kernels::matrix::workers::Tick,
+) -> Result<()> {
+    let (sink, Packing { scheme, rows, .. }) = (std::mem::take(&mut output.planes[Role::Codes]), output.packing);
+    let floats = staging.bytes(sink.len())?;
+    let planes = Planes::default().with(Role::Codes, Sink::Bytes(floats));
+    executor.encode(&mut [Task { input, output: Output { planes, ..output } }], tick)?;
+    let mut transposer = Transposer::new(executor.plan.threads);
+    sink.write(transposer.transposed(Source::of_bytes(floats), rows, scheme.element.bytes(1), |part| part.to_vec())?)
 }

@@ -110,7 +110,12 @@ def random_state(case):
 SAMPLE = [*product(CASES, ["auto"]), ("gpt-oss", "nvfp4"), ("gpt-oss", "mxfp8")]
 
 
-@pytest.mark.parametrize(("recipe", "format"), sampled(product(CASES, ["auto", *COMFY_FORMATS]), SAMPLE))
+# ComfyUI computes rotated stacked experts incorrectly, so loadquant does not write them.
+ROTATED = set(product(["gpt-oss"], ["int8-convrot", "int4-convrot", "w4a8"]))
+ALL = [case for case in product(CASES, ["auto", *COMFY_FORMATS]) if case not in ROTATED]
+
+
+@pytest.mark.parametrize(("recipe", "format"), sampled(ALL, SAMPLE))
 def test_the_quantized_model_runs(recipe, format):
     case = CASES[recipe]
     state = random_state(case)
@@ -118,8 +123,7 @@ def test_the_quantized_model_runs(recipe, format):
     loadable = {"loadable": ["int8-convrot", "int8"]} if format == "auto" else {}
     report = loadquant.quantize_state_dict(state, format=format, target="sm_86", **loadable, **case.options)
     assert report.recipe == recipe
-    is_rotated_stack = recipe == "gpt-oss" and format in ("int8-convrot", "int4-convrot", "w4a8")
-    assert is_rotated_stack or all(any(part in name for name in chosen(report)) for part in case.layers)
+    assert all(any(part in name for name in chosen(report)) for part in case.layers)
     weight_error = max(row["typical_error"] for row in loadquant.formats() if row["name"] in chosen(report).values())
     # Each layer adds an independent error for its weight, and may add another for its input.
     assert 0 < relative_error(output_of(case, state), expected) < (2 * report.converted) ** 0.5 * weight_error

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from itertools import product
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,8 @@ import torch
 from checkpoints import answer
 from refusals import refused
 from safetensors.torch import load_file, save_file
-from tensors import assert_same_bytes, assert_same_state, chosen
+from sweeps import sampled
+from tensors import assert_same_bytes, assert_same_state, chosen, relative_error
 
 import loadquant
 from loadquant import ErrorCode
@@ -17,6 +20,8 @@ from transformers_catalogue.small_models import SPECIMENS
 from transformers_catalogue.trial import quietly, trial_of
 
 RELEASED = Path(__file__).parents[1] / "released/0.2.0/modules"
+# These have Conv1D, each layout of experts, convolutions, tied embeddings, and tensors that are renamed on loading.
+KINDS = ["gpt2", "gpt_oss", "mixtral", "granitemoe", "qwen3_vl_moe", "whisper", "vit", "llava"]
 NO_GPU = {"target": "none"}
 
 
@@ -163,3 +168,53 @@ def test_an_unknown_or_damaged_layout_is_refused(damage, code, tmp_path):
     save_file(state, folder / "model.safetensors")
     with refused(ErrorCode.UNSUPPORTED):
         loadquant.convert(folder, tmp_path / "out", format="bf16")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "format"),
+    sampled(
+        product(KINDS, ["int8", "nvfp4", "w4a8"]),
+        [("gpt2", "int8"), ("gpt_oss", "w4a8"), ("mixtral", "nvfp4"), ("granitemoe", "int8"), ("vit", "int8")],
+    ),
+)
+def test_every_kind_of_layer_is_checked_and_decoded(model_type, format, command, tmp_path):
+    with trial_for(model_type) as trial:
+        model = saved(trial, format, tmp_path / "saved", budget="1B")
+        found = answer("inspect", tmp_path / "saved", "--against", trial.folder)
+    assert len(found["errors"]) == model.loadquant_report.converted and found["warnings"] == []
+    assert all(0 < layer["error"] < 0.12 for layer in found["errors"])
+
+    loadquant.convert(tmp_path / "saved", tmp_path / "floats", format="bf16")
+    with quietly():
+        decoded, keys = type(model).from_pretrained(tmp_path / "floats", output_loading_info=True)
+    assert not any(keys.values())
+    # comfy-kitchen decodes in BF16, so it rounds more than once.
+    modules = dict(model.named_modules())
+    for name, weight in decoded.named_parameters():
+        # A quantized stack is a module with the name of its parameter.
+        theirs = modules[name].weight if name in modules else attrgetter(name)(model)
+        assert not weight.any() or relative_error(weight.data, theirs.data) < 0.01, name
+
+
+def test_saved_experts_and_embeddings_reach_only_an_engine_that_loads_them(tmp_path):
+    with trial_for("granitemoe") as trial:
+        saved(trial, "int8", tmp_path / "saved", budget="1B")
+        with pytest.raises(loadquant.LoadquantError) as caught:
+            loadquant.convert(tmp_path / "saved", tmp_path / "out", engine="vllm", **NO_GPU)
+        assert caught.value.code == ErrorCode.UNSUPPORTED
+        report = loadquant.convert(tmp_path / "saved", tmp_path / "out", engine="transformers", **NO_GPU)
+        assert list(chosen(report).values()).count("int8") == 8
+        assert trial.fault(tmp_path / "out", "int8") is None
+
+
+def test_renamed_layers_are_still_checked(command, tmp_path):
+    with trial_for("mixtral") as trial:
+        saved(trial, "int8", tmp_path / "saved", exclude="layers.0")
+        assert answer("inspect", tmp_path / "saved", "--against", trial.folder)["warnings"] == []
+        state = {name: tensor.clone() for name, tensor in weights(trial.folder).items()}
+        for block in range(2):
+            state[f"model.layers.{block}.block_sparse_moe.experts.2.w2.weight"].neg_()
+        save_file(state | {"extra.weight": torch.ones(3)}, trial.folder / "model.safetensors")
+        found = answer("inspect", tmp_path / "saved", "--against", trial.folder, status=1)
+    assert [fault["code"] for fault in found["faults"]] == ["differs-from-source"] * 2
+    assert found["warning_codes"] == ["not-in-source"]

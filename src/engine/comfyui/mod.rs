@@ -122,7 +122,13 @@ impl<'a> ComfyUi<'a> {
         let in_release = request.loadable.is_none() && self.release.formats().any(|loaded| loaded == format);
         (in_release || request.lists(format))
             && request.allows(format)
-            && self.loading(&weight.new_key) != Loading::Plain
+            && source.view.is_none()
+            && match self.loading(&weight.new_key) {
+                Loading::Quantized => true,
+                Loading::Plain => false,
+                // A saved embedding looks like a linear layer, so only its name can tell.
+                _ => !dialect::is_embedding(weight.key) && !["emb", "wpe"].iter().any(|it| weight.key.contains(it)),
+            }
             && !self.shape_read(weight).changed_by(&source.packing).any()
             && !self.clips(conversion)
             && !self.unmet_need(conversion).is_some_and(|need| need.raises)
@@ -253,6 +259,7 @@ impl Engine for ComfyUi<'_> {
         warnings.extend(warnings::about_kept_layers(decisions, |weight| self.unloadable_format(weight).is_some()));
         let notes = [
             warnings::all_scales_ignored(request, decisions),
+            warnings::about_saved_layers(request, decisions),
             warnings::about_embeddings(decisions),
             kitchen::full_precision_note(decisions, flags_all),
         ];

@@ -89,6 +89,13 @@ pub(super) fn all_scales_ignored(request: &Request, decisions: &[Decision]) -> O
     })
 }
 
+pub(super) fn about_saved_layers(request: &Request, decisions: &[Decision]) -> Option<Message> {
+    let is_kept =
+        |layer: &&Decision| request.leaves_modules() && layer.format.is_none() && !layer.weight.state.is_plain();
+    let layers = name_layers(decisions.iter().filter(is_kept).map(|layer| layer.weight.key))?;
+    Some(Code::Engines.message(format!("The result has {layers} in ComfyUI's layout, with exactly the saved values.")))
+}
+
 pub(super) fn about_embeddings(decisions: &[Decision]) -> Option<Message> {
     let key = quantizations(decisions).find(|layer| layer.selection.kind == LayerKind::Embedding)?.weight.key;
     Some(Code::EmbeddingIgnoresLora.message(format!(

@@ -12,7 +12,7 @@ use super::request::{Output, Request};
 use crate::format::Format;
 use crate::model::dialect::{self, Cut, Dialect, UnsupportedShape};
 use crate::options::EngineName;
-use crate::support::error::{Result, bail};
+use crate::support::error::{Result, bail, error};
 use crate::support::message::{Code, Message};
 use loaders::{Loader, Served};
 pub(super) use summary::first_transposed_layer;
@@ -47,6 +47,15 @@ impl<'a> Serving<'a> {
             Dialect::GptOss => Cut::restacked(table, table.info(key)?),
             _ => Cut::of(table, table.info(key)?).filter(|_| is_split),
         }
+    }
+
+    /// Returns a tensor of saved modules that is not stored as in the model's published checkpoint.
+    fn rearranged_by_transformers(&self) -> Option<&str> {
+        let (request, renames) = (self.request, self.request.model_type.and_then(Renames::of));
+        let is_stack = |key: &str| dialect::expert_stack_of(key).is_some() && !dialect::is_one_expert(key);
+        let is_changed =
+            |key: &&str| is_stack(&request.survey.model_key(key)) || renames.is_some_and(|it| it.makes(key));
+        request.table.names().filter(|_| request.route.is_saved_modules).find(is_changed)
     }
 
     /// Says how to quantize the experts, if other options would.
@@ -95,6 +104,12 @@ impl Engine for Serving<'_> {
         }
         if dialect == Dialect::GptOss && self.request.model_type != Some(GPT_OSS) {
             bail!(Unsupported, "the {dialect} dialect is only for the model_type {GPT_OSS}. Remove the dialect option");
+        }
+        let is_for_server = !self.request.dequantizes() && self.request.named_engine != Some(EngineName::Transformers);
+        if let Some(key) = is_for_server.then(|| self.rearranged_by_transformers()).flatten() {
+            let cause = "transformers stacked or renamed this tensor before it was saved, so vLLM and SGLang may not \
+                         find it. Convert the original model, or set the engine to transformers";
+            return Err(error!(Unsupported, "{cause}").in_tensor(key));
         }
         let is_refused = !self.request.dequantizes() && !self.request.obeys_recipe();
         if let Some(cause) = is_refused.then(|| summary::transposition(self.request)).flatten() {

@@ -5,7 +5,7 @@ use once_cell::sync::Lazy;
 use serde::Deserialize;
 
 use crate::format::Format;
-use crate::model::dialect::Place;
+use crate::model::dialect::{Place, layer_of};
 
 type Text = &'static str;
 
@@ -118,6 +118,14 @@ impl Renames {
     /// Whether the tensor `key` is split, joined or rearranged on loading, which would lose its scales.
     pub fn rebuilds(&self, key: &str) -> bool {
         Place::of(key).is_some_and(|place| self.rebuilt_keys.contains(&[place.stack, place.rest]))
+    }
+
+    /// Whether `key` is the name that a renamed or rebuilt weight gets on loading.
+    pub fn makes(&self, key: &str) -> bool {
+        Place::of(key).is_some_and(|Place { stack, rest, .. }| {
+            self.rebuilt_modules.contains(&[stack, rest])
+                || self.layers.iter().any(|names| names[2..] == [stack, layer_of(rest)])
+        })
     }
 
     /// If the tensor `key` is rebuilt on loading, returns the keys of all the rebuilt weights in its block.

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::Surveyed;
 use super::decode::{self, Opened};
+use super::renamed::{self, Renames};
 use crate::format::accuracy::{Accuracy, ErrorHistogram};
 use crate::kernels::matrix::Input;
 use crate::model::dialect::{Fault, Readable, State};
@@ -34,7 +35,7 @@ pub(super) struct Comparison<'a> {
     pub faults: Vec<Fault>,
     /// The source's tensors that the file has.
     pub matched: HashSet<&'a str>,
-    /// The file's weights that have already been compared with a slice of the source's stacked experts.
+    /// The file's weights that have already been compared with a source that is arranged differently.
     pub cut_out: HashSet<&'a str>,
 }
 
@@ -69,12 +70,14 @@ pub(super) fn compare<'a>(
     meter: &mut Meter,
 ) -> Result<Vec<LayerError>> {
     let ((file, survey), source_names, mut found) = (model, source.1.stored_names(), Comparison::default());
-    super::experts::compare(model, source, &mut found, meter)?;
+    let renames = if file.is_saved_modules { renamed::find(model, source)? } else { Renames::default() };
+    let source_key = |key: &'a str| renames.get(key).map_or_else(|| survey.model_key(key), |it| it.clone().into());
+    super::experts::compare(model, source, &source_key, &mut found, meter)?;
     let not_in_source = || Some(Code::NotInSource.message("the source has no weight with this name and shape"));
     let cut_out = std::mem::take(&mut found.cut_out);
     for info in file.table.infos().filter(|info| survey.stands_alone(info.name()) && !cut_out.contains(info.name())) {
         let (key, state) = (info.name(), survey.state(info.name()));
-        let original = counterpart(&source_names, &survey.model_key(key));
+        let original = counterpart(&source_names, &source_key(key));
         found.matched.extend(original.map(TensorInfo::name));
         let theirs = original.and_then(|original| decode::readable(original, source.1.state(original.name())));
         let fault = match (decode::readable(info, state), original, theirs) {

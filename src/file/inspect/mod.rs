@@ -4,6 +4,7 @@ mod compare;
 mod decode;
 mod experts;
 mod loading;
+mod renamed;
 mod values;
 
 use std::collections::BTreeMap;
@@ -101,7 +102,17 @@ pub fn inspect_file(input: &Path, against: Option<&Path>, hooks: &mut dyn Hooks)
         None => Vec::new(),
     };
     let compared: HashSet<&str> = errors.iter().map(|layer| layer.name.as_str()).collect();
-    let (of_loading, warnings) = loading::check(model, |key| compared.contains(key))?;
+    let (of_loading, mut warnings) = loading::check(model, |key| compared.contains(key))?;
+    if file.is_saved_modules {
+        let is_unmatched = |fault: &mut Fault| matches!(fault.code, Code::NotInSource | Code::MissingTensor);
+        let unmatched: Vec<_> = of_values.extract_if(.., is_unmatched).collect();
+        warnings.extend(text::name_layers(unmatched.iter().map(|fault| fault.name.as_str())).map(|names| {
+            Code::NotInSource.message(format!(
+                "The comparison left out {names}, which only the file or only the source has. This is normal if \
+                 transformers splits, joins or drops such tensors as it loads the model."
+            ))
+        }));
+    }
     let gap = file.find_gap(Sampling::Dense)?.map(Gap::into_fault);
     let faults = gap.into_iter().chain(of_loading).chain(of_values).collect();
     let (warning_codes, warnings) = message::split(warnings);

@@ -2,9 +2,9 @@
 
 use safetensors::Dtype;
 
-use super::Readable;
 use super::comfy::suffix;
 use super::markers::Marker;
+use super::{MODULE_LAYOUT, Readable, sibling};
 use crate::format::family::grouped::GROUP;
 use crate::format::{Element, Family, Format, Grouped, Layout, Packing, Role, Scheme};
 use crate::support::message::Code;
@@ -19,7 +19,9 @@ pub(super) fn read(
     fault: &mut dyn FnMut(Code, &str),
 ) -> Option<Readable> {
     // Only later ComfyUI versions have grouped stacked experts, so there is no reference to check a decoder against.
-    if weight.shape().len() > 2 || marker.field("num_experts").is_some() {
+    // Saved modules are an exception, because loadquant wrote them.
+    let is_saved_module = table.get(&sibling(weight.name(), MODULE_LAYOUT)).is_some();
+    if !is_saved_module && (weight.shape().len() > 2 || marker.field("num_experts").is_some()) {
         return None;
     }
     if table.info(&format!("{}_correction", weight.name())).is_some() {
@@ -60,12 +62,13 @@ fn describe(table: &Table, weight: &TensorInfo, named: Format, marker: &Marker) 
 
     // The width, and therefore the bits per code, can be derived only from the number of groups.
     let group_scales = require(Role::BlockScale)?;
-    let (&[rows @ (1..), row_bytes @ (1..)], Dtype::I8) = (weight.shape(), weight.dtype()) else {
+    let (experts, matrix) = weight.shape().split_at(usize::from(weight.shape().len() == 3));
+    let (&[rows @ (1..), row_bytes @ (1..)], Dtype::I8, 1..) = (matrix, weight.dtype(), weight.elements()) else {
         return Err(unsupported(Role::Codes, weight));
     };
     let (groups, scale) = match (group_scales.shape(), group_scales.dtype()) {
-        (&[_, groups @ (1..)], Dtype::F8_E4M3 | Dtype::U8) => (groups, Element::E4m3),
-        (&[_, groups @ (1..)], Dtype::F32) => (groups, Element::F32),
+        (&[.., _, groups @ (1..)], Dtype::F8_E4M3 | Dtype::U8) => (groups, Element::E4m3),
+        (&[.., _, groups @ (1..)], Dtype::F32) => (groups, Element::F32),
         _ => return Err(unsupported(Role::BlockScale, group_scales)),
     };
     let size = u16::try_from(marker.count("group_size", GROUP)).unwrap_or(0);
@@ -91,13 +94,14 @@ fn describe(table: &Table, weight: &TensorInfo, named: Format, marker: &Marker) 
     let family = Family::Grouped(Grouped { size, scale, has_codebook, ..written });
     let scheme = Scheme { element: Element::I8, family, rotation: marker.rotation(width)? };
     let packing = Packing { scheme, layout: Layout::PLAIN, rows, width };
-    let mut readable = Readable::new(packing, &[rows, width]);
+    let mut readable =
+        Readable { is_stacked: !experts.is_empty(), ..Readable::new(packing, &[experts, &[rows, width]].concat()) };
     for (role, plane) in packing.side_planes() {
         let info = require(role)?;
-        let is_right = match role {
-            Role::BlockScale => info.shape() == plane.shape,
-            _ => info.dtype() == plane.dtype && info.shape() == [plane.shape[0] * plane.shape[1]],
-        };
+        let is_right = info.shape().strip_prefix(experts).is_some_and(|shape| match role {
+            Role::BlockScale => shape == plane.shape,
+            _ => info.dtype() == plane.dtype && shape == [plane.shape[0] * plane.shape[1]],
+        });
         if !is_right {
             return Err(unsupported(role, info));
         }

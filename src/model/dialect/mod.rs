@@ -13,6 +13,7 @@ mod ggml;
 mod gpt_oss;
 mod layer_names;
 mod markers;
+mod module_view;
 mod patterns;
 mod source_config;
 mod stored;
@@ -35,6 +36,7 @@ pub(crate) use ggml::{Record, is_ggml_blocks};
 pub(crate) use gpt_oss::read as read_gpt_oss;
 pub(crate) use layer_names::{LayerNames, Place};
 pub(crate) use markers::Markers;
+pub(crate) use module_view::{MODULE_LAYOUT, ModuleView};
 pub(crate) use source_config::SourceConfig;
 pub(crate) use stored::{Convention, Evidence, Fault, Peek, Quantized, Readable, State, Tool};
 
@@ -245,6 +247,8 @@ pub(crate) enum UnsupportedShape {
     NotLegacyLayer,
     /// A source in ggml's blocks that cross row boundaries.
     Reshaped,
+    /// A saved module whose weight is not the stored matrix.
+    ModuleView,
 }
 
 impl UnsupportedShape {
@@ -262,6 +266,7 @@ impl UnsupportedShape {
             Self::NotLegacyLayer => {
                 "the comfy-legacy dialect does not support stacked experts or bare parameters".into()
             }
+            Self::ModuleView => "it is not a plain linear layer, so it can only be dequantized".into(),
             Self::Reshaped => "its blocks cross row boundaries, so it can only be dequantized".into(),
         }
     }

@@ -5,7 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::comfy::{MARKER, marker_name};
-use super::{Dialect, rows_and_width, sibling};
+use super::{Dialect, ModuleView, rows_and_width, sibling};
 use crate::format::{Element, Format, Layout, Packing, Role, Scheme};
 use crate::support::error::{Error, Result, error};
 use crate::support::message::{Code, Message};
@@ -35,6 +35,11 @@ impl State {
 
     pub fn is_plain(&self) -> bool {
         matches!(self, Self::Plain)
+    }
+
+    /// Whether it is a saved module that only loadquant's own classes can use while it is quantized.
+    pub fn has_module_view(&self) -> bool {
+        self.quantized().is_some_and(|layer| layer.readable.view.is_some())
     }
 
     pub fn is_understood(&self) -> bool {
@@ -93,13 +98,23 @@ pub(crate) struct Readable {
     /// One factor for each column of each expert, or one for all.
     pub column_scales: Option<Box<str>>,
     pub reciprocal: bool,
+    /// Set if this is a saved module whose own weight has another shape or key.
+    pub view: Option<Box<ModuleView>>,
 }
 
 impl Readable {
     /// One matrix, whose scales are still to be added.
     pub fn new(packing: Packing, shape: &[usize]) -> Self {
         let shape = shape.into();
-        Self { packing, shape, is_stacked: false, side_planes: Vec::new(), column_scales: None, reciprocal: false }
+        Self {
+            packing,
+            shape,
+            is_stacked: false,
+            side_planes: Vec::new(),
+            column_scales: None,
+            reciprocal: false,
+            view: None,
+        }
     }
 
     /// Values with no scale: floats, or FP8 that was merely cast.

@@ -52,6 +52,7 @@ impl<'a> Survey<'a> {
         let flags = table.infos().filter(|info| last_part(info.name()) == LEGACY_FLAG);
         let reader = Reader {
             table,
+            peek,
             checker: Checker::new(table, peek, !layouts.is_empty()),
             markers: &markers,
             flags: flags.map(|flag| (&flag.name()[..flag.name().len() - LEGACY_FLAG.len()], flag)).collect(),
@@ -185,7 +186,9 @@ impl<'a> Survey<'a> {
 
     /// The key that the model has for the stored weight `key`: `fc.weight` for `fc.weight_packed`.
     pub fn model_key(&self, key: &'a str) -> Cow<'a, str> {
+        let view = self.state(key).quantized().and_then(|layer| layer.readable.view.as_ref());
         match self.states.contains_key(key).then(|| module::layer_of_weight(key)).flatten() {
+            Some(layer) if view.is_some_and(|view| view.is_bare) => layer.to_owned().into(),
             Some(layer) if last_part(key) != "weight" => weight_of(layer).into(),
             _ => key.into(),
         }

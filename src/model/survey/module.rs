@@ -4,7 +4,7 @@ use foldhash::{HashMap, HashMapExt, HashSet};
 use safetensors::Dtype;
 
 use crate::format::Element;
-use crate::model::dialect::{LEGACY_FLAG, MARKER, last_part, layer_of};
+use crate::model::dialect::{LEGACY_FLAG, MARKER, MODULE_LAYOUT, last_part, layer_of};
 use crate::table::{Table, TensorInfo};
 
 /// What the tools call the tensor that holds a layer's values or codes.
@@ -49,7 +49,9 @@ impl Purpose {
                 Self::Independent
             }
             MARKER | LEGACY_FLAG => Self::Record,
-            _ if INPUT_SCALES.contains(&name) || [PRE_QUANT_SCALE, "weight_shape"].contains(&name) => Self::Calibration,
+            _ if INPUT_SCALES.contains(&name) || [PRE_QUANT_SCALE, "weight_shape", MODULE_LAYOUT].contains(&name) => {
+                Self::Calibration
+            }
             _ if ["scale", "zero_point", "zeros", "absmax"].iter().any(has) && !has(&"shift") => Self::Scale,
             _ => Self::Other,
         }

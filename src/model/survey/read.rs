@@ -7,8 +7,8 @@ use super::module::{Module, Purpose, holds_codes, is_quantizers_name};
 use super::tools;
 use crate::format::{Element, Format};
 use crate::model::dialect::{
-    self, Convention, Dialect, Evidence, Fault, LEGACY_FLAG, Markers, Quantized, Readable, SourceConfig, State, Tool,
-    layer_of,
+    self, Convention, Dialect, Evidence, Fault, LEGACY_FLAG, MODULE_LAYOUT, Markers, ModuleView, Peek, Quantized,
+    Readable, SourceConfig, State, Tool, layer_of,
 };
 use crate::support::message::Code;
 use crate::table::{Table, TensorInfo};
@@ -18,6 +18,7 @@ pub(super) type Weights<'a> = Vec<(&'a TensorInfo, State)>;
 
 pub(super) struct Reader<'a, 'r> {
     pub table: &'a Table<'a>,
+    pub peek: Peek<'r>,
     pub checker: Checker<'a, 'r>,
     pub markers: &'r Markers,
     /// The legacy flags, by the prefix that each governs.
@@ -74,7 +75,13 @@ impl Reader<'_, '_> {
         let is_fp8 = Element::of_fp8(info.dtype()).is_some();
         let accepts_marker = name == "weight" || (is_fp8 && info.shape().len() >= 2);
         if let Some(marker) = self.markers.0.get(layer_of(key)).filter(|_| accepts_marker) {
-            return dialect::read_marked(self.table, info, marker, &mut fault);
+            let mut state = dialect::read_marked(self.table, info, marker, &mut fault)?;
+            if let (State::Quantized(layer), Some(layout)) = (&mut state, module.get(MODULE_LAYOUT)) {
+                let text = (self.peek)(layout.name(), 0, layout.byte_len()).map_err(|failure| failure.to_string())?;
+                let view = ModuleView::parse(&text, &layer.readable.shape);
+                layer.readable.view = Some(Box::new(view.ok_or("its saved layout does not match its tensors")?));
+            }
+            return Ok(state);
         }
         let is_float = Element::of_float(info.dtype()).is_some();
         if name == "weight" && module.has_data("scale_weight") {
