@@ -39,7 +39,7 @@ def convert(part: Part, settings: Settings, host: ComfyHost) -> Card:
         card = _run_with_cache(part, settings, plan, merger, host)
     else:
         card = _run(part, plan, merger, host)
-    card.title, card.file = part.title, part.path.name
+    card.title, card.file = part.title, host.name_of(part.path)
     if part.is_text_encoder and part.prefix:  # A checkpoint may contain several encoders.
         card.file += f": {part.prefix.rstrip('.')}"
     card.extend(plan.notes)
@@ -54,7 +54,7 @@ def _run(part: Part, plan: Plan, merger: Merger, host: ComfyHost) -> Card:
         part.tensors, metadata=part.metadata, progress=host.progress_bar(), merge=merge, **plan.options
     )
     _check_detection(part, before)
-    card = wording.conversion_card(report, part.is_text_encoder)
+    card = wording.conversion_card(report, part.is_text_encoder, plan.options)
     _add_merge_warnings(card, merger)
     return card
 

@@ -34,7 +34,8 @@ def rename_lazily(part: Part, rename: Callable[[StateDict], StateDict]) -> None:
         groups.setdefault(re.sub(r"(\.\d+\.).*\.", r"\1", key, count=1), []).append(key)
     part.tensors = {name: sources[key] for name, key in moved.items()}
     for keys in groups.values():
-        # Tagging this group with a dtype that no file uses shows which results are computed from it.
+        # This finds the renamed tensors that are computed from this group. The group is cast to complex128, which no
+        # model file uses, so every result that has that dtype must have come from the group.
         tagged = rename({**meta_tensors, **{key: meta_tensors[key].to(torch.complex128) for key in keys}})
         for name in (name for name, tensor in tagged.items() if tensor.dtype == torch.complex128):
             part.tensors[name] = torch.zeros((), dtype=renamed[name].dtype).expand(renamed[name].shape)

@@ -14,7 +14,7 @@ import comfy.weight_adapter
 import folder_paths
 import torch
 
-from . import measuring
+from . import measuring, sockets
 from .library import loadquant
 from .machine import Machine
 from .parts import Factors, Patch, StateDict
@@ -32,6 +32,9 @@ class ComfyHost:
         if "loadquant_cache" in folder_paths.folder_names_and_paths:
             return Path(folder_paths.get_folder_paths("loadquant_cache")[0])
         return Path(folder_paths.models_dir) / "loadquant_cache"
+
+    def name_of(self, path: Path) -> str:
+        return sockets.name_of(path)
 
     def read(self, path: Path) -> tuple[StateDict, dict[str, str]]:
         """Reads a whole model, given its file, any of its shards or their index."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from . import wording
 from .library import FORMATS, loadquant
 from .parts import Shape
 from .reporting import Card
@@ -56,8 +57,10 @@ class Machine:
     def describe(self) -> Card:
         fastest_first = sorted(self.working.items(), key=lambda item: -item[1]["speed"])
         baseline = DTYPE_NAMES.get(self.dtype, self.dtype)
-        card = Card(details=[f"Speed of one test layer on {self.name}, where {baseline} is 1.00x:"])
-        card.details += [f"  {name}: {it['speed']:.2f}x, output error {it['error']:.1%}" for name, it in fastest_first]
+        card = Card(details=[f"Each format on {self.name}, compared with {baseline} on one test layer:"])
+        for name, timing in fastest_first:
+            speed, _ = wording.speed(timing["speed"], is_faster=timing["speed"] > 1.05)
+            card.details.append(f"  {name}: {speed}, {timing['error']:.1%} error")
         card.details += [f"  {failure}" for failure in self.failures(self.timings)]
         if self.is_nvidia and not self.has_kernels:
             card.note(

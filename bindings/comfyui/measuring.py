@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-import time
+from collections.abc import Iterator
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
@@ -17,6 +17,7 @@ import comfyui_version
 import folder_paths
 import torch
 
+from . import status
 from .internals import kitchen
 from .kernels import CudaKernels
 from .library import FORMATS, loadquant
@@ -42,7 +43,7 @@ def machine(device: torch.device) -> Machine:
         failure = f"it could not be tested this time: {_first_line(cause)}"
         timings, is_timed = {format: {"failure": failure} for format in formats()}, False
     return Machine(
-        name=loadquant.integration.device_name(device),
+        name=_name(device),
         dtype=dtype,
         timings=timings,
         weight_memory=max(1, int(management.maximum_vram_for_weights(device))),
@@ -57,12 +58,27 @@ def machine(device: torch.device) -> Machine:
 def timings_on(device: torch.device, dtype: torch.dtype) -> dict[str, loadquant.Timing]:
     path = record_path(device, dtype)
     if not path.exists():
-        logging.info(
-            "loadquant: Testing the speed of each format on %s. This happens once, and is saved in %s", device, path
-        )
         management.free_memory(WORKING_BYTES, device)
-    with quietly():
-        return loadquant.time_formats(formats(), partial(_layer, device, dtype), device, dtype, path)
+    names, step = formats(), ""
+
+    def each_format() -> Iterator[str]:
+        nonlocal step
+        for number, format in enumerate(names, 1):
+            management.throw_exception_if_processing_interrupted()
+            step = f"Testing formats on this machine, once: {number} of {len(names)} ({format})"
+            yield format
+
+    # A format with a stored result needs no layer, so only real tests are announced.
+    def make_layer(state: StateDict, width: int) -> Any:
+        announce(step)
+        return _layer(device, dtype, state, width)
+
+    with status.activity(toast=True) as announce, quietly():
+        return loadquant.time_formats(each_format(), make_layer, device, dtype, path)
+
+
+def _name(device: torch.device) -> str:
+    return "the CPU" if device.type == "cpu" else loadquant.integration.device_name(device)
 
 
 def _try_shapes(device: torch.device, dtype: torch.dtype, shapes: Shapes, is_text_encoder: bool, notes: Card) -> Shapes:
@@ -74,29 +90,24 @@ def _try_shapes(device: torch.device, dtype: torch.dtype, shapes: Shapes, is_tex
         for format, listed in shapes.items()
     }
     path = record_path(device, dtype, "encoder-shapes" if is_text_encoder else "shapes")
-    start, runs, name = time.perf_counter(), 0, loadquant.integration.device_name(device)
 
     def make_layer(state: StateDict, width: int) -> Any:
-        nonlocal runs
-        runs += 1
+        announce("Checking that this model's layers run on this machine, once")
         management.free_memory(WORKING_BYTES, device)
         return _layer(device, dtype, state, width, is_text_encoder)
 
     unknown = {format: listed - failing[format] for format, listed in shapes.items()}
     try:
-        with quietly():
+        with status.activity() as announce, quietly():
             for format, found in loadquant.try_shapes(unknown, make_layer, device, dtype, path).items():
                 failing[format].update((rows, width) for rows, width in found)
     except Exception as cause:  # The device may be full. The next load tries again.
         logging.debug("loadquant: the test of the shapes failed", exc_info=True)
         notes.warn(
             "shapes-not-tested",
-            f"loadquant could not check that every layer runs on {name}: {_first_line(cause).rstrip('.')}. "
+            f"loadquant could not check that every layer runs on {_name(device)}: {_first_line(cause).rstrip('.')}. "
             "If sampling fails, try another format.",
         )
-    if runs:
-        seconds = time.perf_counter() - start
-        notes.details.append(f"Layer shapes tested on {name}: {runs}, in {seconds:.1f} s. Later loads skip this.")
     return failing
 
 

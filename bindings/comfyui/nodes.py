@@ -26,14 +26,14 @@ REPORT = "The report as text: size, speed, expected quality, warnings, and what 
 
 def _format_input() -> Input:
     formats = sorted(measuring.formats(), key=lambda name: FORMATS[name]["typical_error"])
-    labels = {name: wording.format_label(name) for name in (*formats, *FLOAT_FORMATS)}
+    labels = wording.format_labels([*formats, *FLOAT_FORMATS])
     return socket(
         ["auto", *labels],
-        "How to store the model. Automatic picks a format that is fast on your GPU and keeps the quality high, and "
-        "leaves a diffusion model alone if none is faster. Smaller formats save more memory but lose more quality.",
+        "How to store the model. Automatic picks a format that is fast on this machine and keeps the quality high, "
+        "and leaves a diffusion model alone if none is faster. Smaller formats save more memory but lose more quality.",
         default="auto",
         # The page shows these labels, and stores the names. The settings dialog leaves out the float formats.
-        labels={"auto": "Automatic: best for this GPU (auto)", **labels},
+        labels={"auto": "Automatic: best for this machine (auto)", **labels},
         float_formats=FLOAT_FORMATS,
     )
 
@@ -49,8 +49,9 @@ def _setting_inputs() -> dict[str, Input]:
         ),
         "budget": socket(
             "STRING",
-            "The most memory that the model may use: a number of gigabytes such as 12, a share such as 40%, or gpu "
-            "for whatever fits in your VRAM. You get the best quality that fits. Leave it empty for no limit.",
+            "The most memory that the model may use: a size in GiB such as 12, a share such as 40%, or gpu for "
+            "whatever fits in your VRAM. A model is quantized only as much as needed to fit, even if you choose a "
+            "format. Leave it empty for no limit.",
             default="",
         ),
         "exclude": socket(

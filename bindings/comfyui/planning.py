@@ -101,13 +101,15 @@ def plan_part(part: Part, settings: Settings, machine: Machine) -> Plan:
         plan.skip("needs-exact-weights", settings.skip_reason)
         return plan
     report = _decide(part, plan, machine)
-    # The text encoder loader always converts. The switch converts one only to leave more memory for a faster model.
-    has_reason = bool(plan.decisions) and (not settings.from_switch or machine.has_faster)
+    # A format that is not faster can still be planned, as for a text encoder, where quantizing only saves memory.
+    # Our own loaders accept such a plan. The setting for every workflow accepts it only if some format is faster on
+    # this machine, because the memory saved then goes to a faster diffusion model.
+    is_worth_converting = bool(plan.decisions) and (not settings.from_switch or machine.has_faster)
     if not plan.decisions and _only_loads_plain(part):
         plan.skip("not-supported", "ComfyUI can only run this model unquantized.")
     elif settings.from_switch and sum(kept["layers"] for kept in report.kept_quantized) >= max(1, len(plan.decisions)):
         _requantize_if_slow(part, plan, machine, report)
-    elif settings.format == "auto" and plan.options["budget"] is None and not has_reason:
+    elif settings.format == "auto" and plan.options["budget"] is None and not is_worth_converting:
         _convert_only_to_fit(part, plan, machine)
     if settings.weight_dtype.startswith("fp8") and plan.decisions:
         bytes_if_cast = sum(tensor.numel() for tensor in part.tensors.values())
@@ -189,7 +191,7 @@ def _convert_only_to_fit(part: Part, plan: Plan, machine: Machine) -> None:
     loaded = stored + sum(tensor.numel() * (machine.dtype.itemsize - tensor.itemsize) for tensor in wide_floats)
     if loaded <= machine.weight_memory:
         if plan.decisions:
-            plan.skip("no-format", wording.CAUSES["no-format"])
+            plan.skip("no-format", wording.NO_FORMAT)
         return
     before = dict(plan.options)
     # The library's budget counts stored bytes. Formats below 8 bits are only used when the user asks for them.

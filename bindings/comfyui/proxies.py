@@ -19,7 +19,7 @@ from .library import PROBLEM, loadquant, require
 from .loading import Loaded, NothingConverted, is_sharded
 from .planning import Settings
 from .reporting import Card, Report
-from .sockets import Inputs, path_of
+from .sockets import Inputs, path_of, without_model_folders
 
 # ControlNets and model patches are not here, because ComfyUI ignores their scales.
 LOADERS: dict[str, tuple[tuple[str, ...], Callable[..., Loaded]]] = {
@@ -48,7 +48,16 @@ class ProxyLoader:
         return {**inputs, "optional": {**inputs.get("optional", {}), switch.INPUT: ("LOADQUANT_SWITCH", {})}}
 
     def load(self, **inputs: Any) -> dict[str, Any]:
-        outputs, report, failure = self._convert(json.loads(inputs.pop(switch.INPUT)), inputs)
+        values = json.loads(inputs.pop(switch.INPUT))
+        problems = switch.problems(values, os.environ)
+        is_blocked = not values["stock_because"] and bool(problems.keys() - {"cache_gb"})
+        if is_blocked:
+            values["stock_because"] = "A loadquant setting is not valid, so the model was loaded normally."
+        outputs, report, failure = self._convert(values, inputs)
+        if is_blocked:
+            report.cards[0].code = "invalid-setting"
+        for problem in problems.values():
+            report.cards[0].warn("invalid-setting", problem)
         if outputs is None:
             outputs = self._run_built_in_loader(inputs, failure)
         status.publisher(toast=True)(report)
@@ -80,7 +89,7 @@ class ProxyLoader:
             report = Report([Card(title, names, "needs-exact-weights", wording.NOT_QUANTIZED, reason)])
         if failure is not None:
             report.cards[0].code = "conversion-failed"
-            report.cards[0].warn("conversion-failed", wording.sentence(failure))
+            report.cards[0].warn("conversion-failed", without_model_folders(wording.sentence(failure)))
         return whole_model, report, failure
 
     def _run_built_in_loader(self, inputs: dict[str, Any], ours: Exception | None) -> Any:

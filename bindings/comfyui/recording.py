@@ -16,6 +16,7 @@ from . import status
 from .internals import unfused
 from .library import loadquant
 from .reporting import Card, Report
+from .sockets import name_of
 
 FOLDER, SUFFIX = "loadquant_profiles", ".safetensors"
 # A `loadquant_profiles` entry in extra_model_paths.yaml is listed first, so new profiles are written there.
@@ -127,7 +128,7 @@ class Recorder:
         return card
 
     def _card(self, prefix: str, code: str, headline: str, explanation: str) -> Card:
-        card = Card(TITLES[prefix], self._path.name, code, headline, explanation)
+        card = Card(TITLES[prefix], name_of(self._path), code, headline, explanation)
         if self._existed:
             card.note("existing-profile", "Runs are added to an existing file. Choose a new name to start again.")
         return card

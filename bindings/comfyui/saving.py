@@ -6,6 +6,7 @@ The load is repeated, because a built model no longer has the file's names, dtyp
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 import folder_paths
 
-from . import internals, wording
+from . import internals, status, wording
 from .library import loadquant
 from .loading import CheckpointLoad, DiffusionLoad, TextEncoderLoad
 from .parts import Part, StateDict, WatchedDict
@@ -27,9 +28,9 @@ DEFAULT_PREFIX = "loadquant/model"
 # The folders inside the output folder that ComfyUI's loaders list, each with the name of its loader.
 LOADERS = {"diffusion_models": "Load Diffusion Model", "clip": "Load CLIP", "checkpoints": "Load Checkpoint"}
 
-# The files that were last saved under each prefix, and how often such files have gone missing.
-_saved: dict[str, list[Path]] = {}
-_deletions: dict[str, int] = {}
+# The files that each node last saved, and how often they have gone missing. A key is a node's key and its prefix.
+_saved: dict[tuple[str | None, str], list[Path]] = {}
+_deletions: Counter[tuple[str | None, str]] = Counter()
 
 
 class File(NamedTuple):
@@ -41,11 +42,12 @@ class File(NamedTuple):
 
 
 def deletions(filename_prefix: str) -> int:
-    """A number that changes when a saved file is moved or deleted, so that ComfyUI runs the node again."""
-    if not all(path.exists() for path in _saved.get(filename_prefix, ())):
-        del _saved[filename_prefix]
-        _deletions[filename_prefix] = _deletions.get(filename_prefix, 0) + 1
-    return _deletions.get(filename_prefix, 0)
+    """Returns a number that changes when a file of the current node is gone, so that ComfyUI runs the node again."""
+    key = status.node_key(), filename_prefix
+    if not all(path.exists() for path in _saved.get(key, ())):
+        del _saved[key]
+        _deletions[key] += 1
+    return _deletions[key]
 
 
 def save(filename_prefix: str, model: Any, clip: Any) -> Report:
@@ -65,7 +67,7 @@ def save(filename_prefix: str, model: Any, clip: Any) -> Report:
             names = (f"{name}_{number:05}_.safetensors" for number in count(counter))
             paths.append(write_safetensors(Path(folder), names, file.tensors, file.metadata))
             cards.append(_describe(file, paths[-1].relative_to(output)))
-    _saved[filename_prefix] = paths
+    _saved[status.node_key(), filename_prefix] = paths
     return Report(cards, note_if_skipped="An earlier run saved this file. Nothing has changed, so no copy was written.")
 
 
@@ -89,7 +91,8 @@ def _listed_prefix(prefix: Path, folder: str, output: Path) -> Path:
 
 def _describe(file: File, path: Path) -> Card:
     converted = file.card
-    card = replace(converted, title="Saved file", file=path.as_posix(), is_minor=False, messages=converted.warnings)
+    card = replace(converted, title="Saved file", file=path.as_posix(), is_minor=False)
+    card.messages = [warning for warning in converted.warnings if warning["code"] != wording.MUCH_SLOWER]
     card.facts = [fact for fact in converted.facts if fact["label"] != "Speed"]
     card.explanation = f"Press R to refresh the lists, then choose it in {LOADERS[file.folder]}."
     if converted.code in ("quantized", "already-quantized"):

@@ -22,11 +22,20 @@ def budget(typed: str) -> str | None:
     return text + ("gib" if float(text) < 1e3 else "mib" if float(text) < 1e6 else "b")
 
 
-def gigabytes(typed: str) -> float:
-    size = re.fullmatch(rf"({NUMBER}) *(?:([mgt])i?b?)?", _without_commas(typed))
+def describe_budget(budget: str) -> str:
+    """Returns a budget in the library's syntax as a person would write it, such as "12 GiB"."""
+    size = re.fullmatch(rf"({NUMBER}) *([kmgt]?i?b?)", budget)
     if size is None:
-        raise ValueError(f"invalid cache size {typed!r}. Use a number of gigabytes, such as 40")
-    return float(size[1]) * {"m": 1e-3, "t": 1e3}.get(size[2], 1)
+        return budget
+    if size[2] == "b" and float(size[1]) >= 1e8:
+        return f"{float(size[1]) / 1e9:.1f} GB"
+    return f"{size[1]} {size[2].upper().replace('I', 'i')}"
+
+
+def gigabytes(typed: str) -> float | None:
+    """Returns None if the text is not a size."""
+    size = re.fullmatch(rf"({NUMBER}) *(?:([mgt])i?b?)?", _without_commas(typed))
+    return None if size is None else float(size[1]) * {"m": 1e-3, "t": 1e3}.get(size[2], 1)
 
 
 def _without_commas(typed: str) -> str:

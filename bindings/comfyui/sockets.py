@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import folder_paths
 Input = tuple[object, dict[str, object]]
 Inputs = dict[str, dict[str, Input]]
 NO_FILE = "none"
+MODEL_FOLDERS = ("diffusion_models", "text_encoders", "checkpoints", "loras", "loadquant_profiles")
 
 
 def socket(kind: object, tooltip: str, **options: object) -> Input:
@@ -43,3 +45,16 @@ def model_file(folder: str, tooltip: str, more_names: Sequence[str] = ()) -> Inp
 
 def path_of(folder: str, name: str) -> Path:
     return Path(folder_paths.get_full_path_or_raise(folder, name))
+
+
+def name_of(path: Path) -> str:
+    """Returns a file's name as ComfyUI's lists show it, which includes any subfolder."""
+    name = without_model_folders(str(path))
+    return path.name if name == str(path) else name
+
+
+def without_model_folders(text: str) -> str:
+    """Shortens the path of each model in `text` to the name that ComfyUI's lists show."""
+    roots = {os.path.join(Path(root), "") for folder in MODEL_FOLDERS for root in folder_paths.get_folder_paths(folder)}
+    longest_first = "|".join(map(re.escape, sorted(roots, key=len, reverse=True)))
+    return re.sub(rf"(?<![\w/\\])(?:{longest_first})", "", text)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from aiohttp import web
@@ -14,20 +15,50 @@ from server import PromptServer
 from . import runs, switch
 from .library import PROBLEM
 from .reporting import Report
+from .sockets import without_model_folders
 
 EVENT = "loadquant.report"
 
 _reports = runs.Reports()
+_activity: str | None = None  # What a slow step is doing now.
+
+
+def node_key() -> str | None:
+    """Identifies the node that is running now by its signature, which covers its inputs and all that feeds them."""
+    server, context = getattr(PromptServer, "instance", None), get_executing_context()
+    if server is None or context is None:
+        return None
+    for job in server.prompt_queue.get_current_queue_volatile()[0]:
+        if job[1] == context.prompt_id and context.node_id in job[2]:
+            return runs.signatures(job[2], [context.node_id])[context.node_id]
+    return str(context.node_id)  # A node that another node has generated is not in the prompt.
+
+
+@contextmanager
+def activity(toast: bool = False) -> Iterator[Callable[[str], None]]:
+    """Yields a function that says what a slow step is doing, in the log and in the tab, until the block ends."""
+
+    def announce(text: str | None) -> None:
+        global _activity
+        previous, _activity = _activity, text
+        if text == previous:
+            return
+        if text is not None:
+            # Unlike the root logger, a named logger is not silenced by `quietly`.
+            logging.getLogger(__name__).info("loadquant: %s", text)
+        if (server := getattr(PromptServer, "instance", None)) is not None:
+            first = {"lines": [text], "severity": "info"} if toast and previous is None else None
+            server.send_sync(EVENT, {"toast": first}, server.client_id)
+
+    try:
+        yield announce
+    finally:
+        announce(None)
 
 
 def publisher(toast: bool = False) -> Callable[[Report], None]:
     """Returns a function that publishes reports for the node that is running now. It may be called in later runs."""
-    server, signature = getattr(PromptServer, "instance", None), None
-    if server is not None and (context := get_executing_context()) is not None:
-        for job in server.prompt_queue.get_current_queue_volatile()[0]:
-            # A node that another node has generated is not in the prompt.
-            if job[1] == context.prompt_id and context.node_id in job[2]:
-                signature = runs.signatures(job[2], [context.node_id])[context.node_id]
+    server, signature = getattr(PromptServer, "instance", None), node_key()
 
     def publish(report: Report) -> None:
         has_warning = any(card.warnings for card in report.cards)
@@ -46,6 +77,13 @@ def node_result(report: Report, *outputs: object) -> dict[str, Any]:
     return {"ui": {"text": [str(report)], "loadquant_cards": report.to_json()}, "result": (*outputs, str(report))}
 
 
+def _describe(job: runs.Job, status: dict[str, Any] | None) -> dict[str, Any]:
+    run = _reports.describe(job, status)
+    if run["failure"]:
+        run["failure"]["message"] = without_model_folders(run["failure"]["message"])
+    return run
+
+
 def install() -> None:
     server = getattr(PromptServer, "instance", None)
     if server is None:
@@ -60,9 +98,11 @@ def install() -> None:
         own = next((it for it in jobs if workflow and runs.workflow_id(it[0]) == workflow), None)
         return web.json_response(
             {
-                "latest_run": _reports.describe(*jobs[0]) if jobs else None,
-                "workflow_run": own and _reports.describe(*own),
-                "forced_format": switch.forced_format(os.environ),
+                "latest_run": _describe(*jobs[0]) if jobs else None,
+                "workflow_run": own and _describe(*own),
+                "activity": _activity,
+                # The page sends its settings, because ComfyUI may not have stored a change yet.
+                "settings": switch.describe(os.environ, request.query),
                 "problem": PROBLEM,
             }
         )

@@ -24,12 +24,14 @@ from .logs import quietly
 from .merging import Lora, attach
 from .parts import MARKER, Part, Place, StateDict, Tracer, WatchedDict, take
 from .reporting import Card
+from .sockets import name_of
 
 META = torch.device("meta")
 CPU = torch.device("cpu")
 # The options that build a text encoder without data.
 WITHOUT_DATA = {"initial_device": META, "load_device": CPU, "offload_device": CPU}
-# One marker makes ComfyUI build an encoder from layers that can be quantized, if it has such a version of it.
+# ComfyUI builds a text encoder from layers that accept quantized weights only if the file has a quantization marker.
+# Adding this dummy marker to a trial build therefore shows which of the encoder's layers could be loaded quantized.
 PROBE = "loadquant_probe" + MARKER
 
 
@@ -57,7 +59,7 @@ class LoraTargets:
             loadquant.model_files(lora.path)  # This raises an error for an unfinished download.
             watched = WatchedDict(comfy.lora_convert.convert_lora(read_file(str(lora.path))[0]))
             changes = comfy.lora.load_lora(watched, self.key_map, log_missing=False)
-            cards.append(attach(lora, changes, watched.unread, self.places))
+            cards.append(replace(attach(lora, changes, watched.unread, self.places), file=name_of(lora.path)))
         return cards
 
 

@@ -10,8 +10,9 @@ import re
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from . import sizes
+from .library import PROBLEM, loadquant
 from .planning import Settings
-from .sizes import gigabytes
 
 PROXY_PREFIX = "LoadquantBehind"
 # The extra input of a proxy loader. It holds the switch's values, so changing them makes ComfyUI load the model again.
@@ -41,25 +42,64 @@ Prompt = dict[str, Any]
 
 def read(environment: Mapping[str, str], saved: Mapping[str, object]) -> dict[str, str] | None:
     """Returns the switch's values as text, or None if it is off."""
-    # The quotes of `set NAME="value"` become a part of the value on Windows.
-    given = {
-        name: environment.get(variable) or saved.get(setting) or "" for name, (variable, setting) in SOURCES.items()
-    }
-    values = {name: str(value).strip(" \t\r\n\"'").lower() for name, value in given.items()}
-    if values["format"] in OFF:
-        return None
-    format = "auto" if values["format"] in ON else values["format"]
-    return {**values, "format": format, "budget": "" if values["budget"] in OFF else values["budget"]}
+    values = _values(environment, saved)
+    return values if values["format"] else None
 
 
-def forced_format(environment: Mapping[str, str]) -> str | None:
-    """Returns the format, or "off", if an environment variable overrides the setting."""
-    return (read(environment, {}) or {"format": "off"})["format"] if environment.get(SOURCES["format"][0]) else None
+def _values(environment: Mapping[str, str], saved: Mapping[str, object]) -> dict[str, str]:
+    """Returns each value as text, which is empty if that setting is off."""
+    values = {}
+    for name, (variable, setting) in SOURCES.items():
+        # The quotes of `set NAME="value"` become a part of the value on Windows.
+        value = str(environment.get(variable) or saved.get(setting) or "").strip(" \t\r\n\"'").lower()
+        values[name] = "" if value in OFF else value
+    return {**values, "format": "auto"} if values["format"] in ON else values
 
 
 def settings_of(values: Mapping[str, str]) -> Settings:
-    cache_gb = 0.0 if values["cache_gb"] in OFF else gigabytes(values["cache_gb"])
+    """An invalid cache size turns the cache off. `problems` reports it."""
+    cache_gb = sizes.gigabytes(values["cache_gb"]) or 0.0
     return Settings(values["format"], budget=values["budget"], cache_gb=cache_gb, from_switch=True)
+
+
+def problems(values: Mapping[str, str], environment: Mapping[str, str]) -> dict[str, str]:
+    """Returns a message for each invalid value, which says what happens and where to correct it."""
+    found = {}
+    if values["format"] and _is_refused(format=values["format"]):
+        found["format"] = "format", "nothing is quantized", "auto, off or a format such as fp8"
+    if values["budget"] != "gpu" and _is_refused(budget=sizes.budget(values["budget"])):
+        found["budget"] = "memory budget", "nothing is quantized", "a size such as 12, a share such as 40%, or gpu"
+    if values["cache_gb"] and sizes.gigabytes(values["cache_gb"]) is None:
+        found["cache_gb"] = "disk cache size", "the cache is off", "a number of gigabytes, such as 40"
+    messages = {}
+    for name, (noun, effect, valid) in found.items():
+        variable = SOURCES[name][0]
+        place = f"the environment variable {variable}" if environment.get(variable) else "it in the loadquant tab"
+        messages[name] = f"The {noun} {values[name]!r} is not valid, so {effect}. Set {place} to {valid}."
+    return messages
+
+
+def _is_refused(**options: Any) -> bool:
+    if PROBLEM is None:
+        try:
+            loadquant.plan({}, target="none", **options)
+        except loadquant.LoadquantError as refusal:
+            return bool(refusal.code == loadquant.ErrorCode.INVALID_OPTIONS)
+    return False
+
+
+def describe(environment: Mapping[str, str], saved: Mapping[str, object]) -> dict[str, dict[str, str | None]]:
+    """Returns what the sidebar tab shows for each setting: its value, any variable that overrides it, and any error."""
+    values = _values(environment, saved)
+    invalid = problems(values, environment)
+    return {
+        setting: {
+            "value": values[name],
+            "variable": variable if environment.get(variable) else None,
+            "problem": invalid.get(name),
+        }
+        for name, (variable, setting) in SOURCES.items()
+    }
 
 
 def rewritten(

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 from .library import FORMATS, loadquant
 from .reporting import Card, Tone
+from .sizes import describe_budget
 
 NOT_QUANTIZED = "Not quantized"
 ALREADY_QUANTIZED = "Already quantized"
 HOW_TO_REQUANTIZE = "To convert it anyway, use a loadquant loader and turn on requantize."
+HOW_TO_IMPROVE = "To improve it, choose a larger format or use the Record Profile (loadquant) node."
 QUALITIES: dict[str, tuple[str, Tone]] = {
     "near-lossless": ("near-lossless", "good"),
     "high": ("high quality", "good"),
-    "good": ("good quality", "neutral"),
+    "medium": ("medium quality", "neutral"),
     "reduced": ("reduced quality", "bad"),
     "low": ("low quality", "bad"),
 }
-# Why the library converted nothing, by the code of its note.
-CAUSES = {
-    "within-budget": "The model already fits in your memory budget.",
-    "no-format": "No format would make it faster on this machine. To save memory anyway, choose a format yourself.",
-}
+NO_FORMAT = "No format would make it faster on this machine. To save memory anyway, choose a format yourself."
+# A speed below this share of the original's gets a warning with this code.
+MUCH_SLOWER_SPEED = 0.5
+MUCH_SLOWER = "much-slower"
 # These replace library warnings whose advice is meant for programmers.
 WARNINGS = {
     "too-few-tokens": "The profile is too short. Generate a few more images with Record Profile to improve it.",
@@ -32,12 +34,20 @@ WARNINGS = {
 IRRELEVANT_NOTE = "embedding-ignores-lora"
 
 
-def format_label(name: str) -> str:
-    """A format as a menu shows it, such as "50% size, near-lossless (int8)"."""
-    format = FORMATS[name]
-    if format["is_float"]:
-        return f"Full size, not quantized ({name})"
-    return f"{format['size']:.0%} size, {QUALITIES[format['quality']][0]} ({name})"
+def format_labels(names: Iterable[str]) -> dict[str, str]:
+    """Returns a menu's labels, such as "50% size, high quality (fp8)". Pass the most accurate format first."""
+    labels: dict[str, str] = {}
+    first_with: dict[str, str] = {}
+    for name in names:
+        format = FORMATS[name]
+        if format["is_float"]:
+            text = "Full size, not quantized"
+        else:
+            text = f"{format['size']:.0%} size, {QUALITIES[format['quality']][0]}"
+            if (first := first_with.setdefault(text, name)) != name:
+                text = f"Like {first}, slightly less accurate"
+        labels[name] = f"{text} ({name})"
+    return labels
 
 
 def size(total_bytes: int) -> str:
@@ -58,7 +68,7 @@ def speed(speedup: float, is_faster: bool) -> tuple[str, Tone]:
     """Describes a speed relative to the original's. The caller decides how large a gain must be to count."""
     if is_faster:
         return f"about {_factor(speedup)} faster", "good"
-    return (f"about {_factor(1 / speedup)} slower", "bad") if 0 < speedup < 0.9 else ("about the same", "neutral")
+    return (f"about {_factor(1 / speedup)} slower", "bad") if 0 < speedup < 0.9 else ("about as fast", "neutral")
 
 
 def _factor(ratio: float) -> str:
@@ -72,9 +82,11 @@ def unchanged_card(code: str, explanation: str, model_bytes: int) -> Card:
     return card
 
 
-def conversion_card(report: loadquant.Report, is_text_encoder: bool) -> Card:
+def conversion_card(report: loadquant.Report, is_text_encoder: bool, options: Mapping[str, Any]) -> Card:
     """Describes the library's report. Only its values and codes are examined, never its text."""
-    card = _converted_card(report, is_text_encoder) if report.converted else _unconverted_card(report)
+    card = _converted_card(report, is_text_encoder) if report.converted else _unconverted_card(report, options)
+    if card.code == "quantized" and not is_text_encoder and (report["speedup"] or 1) < MUCH_SLOWER_SPEED:
+        card.warn(MUCH_SLOWER, f"This format is much slower on this machine. {_speed_advice(report)}")
     add_warnings(card, report)
     summary = report["summary"]
     labels = {"quality": "Quality", "calibration": "Calibrated", "unquantized": "Not quantized"}
@@ -84,6 +96,12 @@ def conversion_card(report: loadquant.Report, is_text_encoder: bool) -> Card:
         card.details.append(f"The GPU failed during the conversion, so the CPU finished it: {failure}")
     card.layers = report.details().removeprefix(str(report)).strip()
     return card
+
+
+def _speed_advice(report: loadquant.Report) -> str:
+    if faster := report.to_dict().get("faster_format"):
+        return f"Choose {faster} as the format instead. It is about the same size, and at least twice as fast here."
+    return "Use it only if you need the memory. Otherwise choose Automatic, with no memory budget."
 
 
 def add_warnings(card: Card, report: loadquant.Report) -> None:
@@ -100,13 +118,19 @@ def _existing_layouts(report: loadquant.Report) -> str:
     return _listed(kept["layout"] for kept in report.kept_quantized)
 
 
-def _unconverted_card(report: loadquant.Report) -> Card:
+def _unconverted_card(report: loadquant.Report, options: Mapping[str, Any]) -> Card:
     if report.kept_quantized:
         can_change = any(layer["code"] == "already-quantized" for layer in report.layers)
         explanation = f"The file is in {_existing_layouts(report)}. {HOW_TO_REQUANTIZE if can_change else ''}".rstrip()
         return unchanged_card("already-quantized", explanation, report.bytes_after)
-    code = next((code for code in CAUSES if code in report.note_codes), "nothing-to-convert")
-    return unchanged_card(code, CAUSES.get(code, report["summary"]["result"]), report.bytes_after)
+    if "within-budget" in report.note_codes:
+        explanation = f"The model already fits your {describe_budget(options['budget'])} budget."
+        if options["format"] != "auto":
+            explanation += f" Clear the budget to always use {options['format']}."
+        return unchanged_card("within-budget", explanation, report.bytes_after)
+    if "no-format" in report.note_codes:
+        return unchanged_card("no-format", NO_FORMAT, report.bytes_after)
+    return unchanged_card("nothing-to-convert", report["summary"]["result"], report.bytes_after)
 
 
 def _converted_card(report: loadquant.Report, is_text_encoder: bool) -> Card:
@@ -129,7 +153,7 @@ def _converted_card(report: loadquant.Report, is_text_encoder: bool) -> Card:
         hint = "Timed on one test layer." + ("" if is_faster else " This format only saves memory here.")
         card.add_fact("Speed", *speed(report["speedup"], is_faster), hint)
     tone = QUALITIES[quality][1]
-    advice = " A profile or an 8-bit format would improve it." if tone == "bad" and not report.profile else ""
+    advice = f" {HOW_TO_IMPROVE}" if tone == "bad" and not report.profile else ""
     is_requantized = any(layer["format"] and "source_format" in layer for layer in report.layers)
     basis = "Compared with the file, which was already quantized." if is_requantized else "Estimated from the format."
     card.add_fact("Quality", quality, tone, basis + advice)

@@ -38,7 +38,7 @@ def test_every_format_works_and_the_report_shows_it(tmp_path):
     assert list(timings) == measuring.formats() and len(timings) >= 7
     for format, timing in timings.items():
         assert 0.7 * WEIGHT_ERROR[format] < timing["error"] < 0.03 + 2 * WEIGHT_ERROR[format]
-        assert re.search(rf"{format}\D+{timing['speed']:.2f}", report)
+        assert re.search(rf"{format}: .*{timing['error']:.1%}", report)
     is_faster = measuring.machine(CPU).has_faster
     assert bool(quantized_weights(model.model)) == is_faster
     assert relative_error(forward(model), stock_output(wan)) <= (0.04 if is_faster else 0)
@@ -54,6 +54,17 @@ def test_it_runs_once_for_each_version_of_the_software(monkeypatch):
     measuring.timings_on.cache_clear()
     monkeypatch.setattr(measuring.comfyui_version, "__version__", "99.0.0")
     assert not measuring.machine(CPU).working
+
+
+def test_each_format_is_announced_while_it_is_tested_and_only_the_first_time(monkeypatch, caplog):
+    status, layer, shown = nodes_module("status"), measuring._layer, []
+    monkeypatch.setattr(measuring, "_layer", lambda *arguments: shown.append(status._activity) or layer(*arguments))
+    measuring.machine(CPU)
+    steps, total = list(dict.fromkeys(shown)), len(measuring.formats())
+    assert [re.findall(r"\d+", step)[:2] for step in steps] == [[str(n + 1), str(total)] for n in range(total)]
+    measuring.timings_on.cache_clear()
+    measuring.machine(CPU)
+    assert [caplog.text.count(step) for step in steps] == [1] * total and status._activity is None
 
 
 def test_a_named_format_loads_although_the_test_runs_out_of_memory(monkeypatch):

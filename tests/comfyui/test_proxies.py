@@ -66,7 +66,7 @@ def test_a_model_that_needs_no_conversion_loads_as_stock(conversions, settings, 
 @pytest.mark.parametrize(("name", "value"), [("format", "fp9"), ("budget", "plenty")])
 def test_with_an_invalid_setting_a_model_loads_as_stock(name, value):
     report = report_of_a_stock_load(**{"format": "fp8", name: value})
-    assert report.warnings == ["conversion-failed"] and value in report
+    assert report.warnings == ["invalid-setting"] and value in report
 
 
 def test_a_model_that_we_cannot_convert_loads_as_stock():
@@ -166,3 +166,10 @@ def test_the_switch_reaches_every_diffusion_model_and_text_encoder_of_the_offici
         for name, holds in zip(counts, (loaders, loaders & proxies.LOADERS.keys(), is_inside, loaders & ADD_ONS)):
             counts[name] += bool(holds)
     assert list(counts.values()) == [261, 252, 172, 14], counts
+
+
+@pytest.mark.parametrize(("budget", "outcome", "problems"), [("", "quantized", 1), ("lots", "invalid-setting", 2)])
+def test_an_invalid_cache_size_turns_off_only_the_cache_and_every_invalid_value_is_reported(budget, outcome, problems):
+    _, report = with_switch("UNETLoader", "fp8", budget, "-5", unet_name=saved(wan), weight_dtype="default")
+    assert (report.outcomes, report.warnings.count("invalid-setting")) == ([outcome], problems)
+    assert "cache-stored" not in report.notes

@@ -116,6 +116,17 @@ def test_before_the_first_run_the_sidebar_explains_itself_and_turns_loadquant_on
     expect_stored(page, server, "Loadquant.Format", "auto")
 
 
+def test_the_sidebar_stores_what_is_typed_and_flags_an_invalid_value_at_once(server, page, tmp_path):
+    show_sidebar(page)
+    for setting, invalid in [("Loadquant.Budget", "lots"), ("Loadquant.CacheGB", "-5")]:
+        field = page.locator(f".loadquant-panel [name='{setting}']")
+        for typed in (invalid, "12", ""):
+            field.fill(typed)
+            expect_stored(page, server, setting, typed)
+            expect(page.locator(".lq-setting-hints [data-code=invalid-setting]")).to_have_count(int(typed == invalid))
+            expect(field).to_have_value(typed)
+
+
 def test_the_switch_quantizes_an_api_prompt_and_without_it_nothing_differs(server, base):
     def run(format, prompt=None):
         switch(server, format)
@@ -185,7 +196,8 @@ def test_the_template_applies_a_whole_lora_and_its_reports_survive_reruns_tabs_r
     encoders = ["quantized", "not-supported", "lora-merged"]
     expect_latest_run(page, server, ["failed", *encoders], ["failed", "failed", *encoders])
     assert "truncated.safetensors" in error
-    expect(page.locator(".lq-card-failed")).to_contain_text([error] * 3)
+    expect(page.locator(".lq-card-failed")).to_contain_text([error[error.index("truncated.safetensors") :]] * 3)
+    expect(page.locator(".loadquant-panel")).not_to_contain_text(str(base))
     page.evaluate(SHOW_ALL)
     page.screenshot(path=tmp_path / "failure.png")
 
@@ -231,7 +243,7 @@ def test_the_switch_reports_on_an_official_template_in_a_toast_and_after_a_secon
     facts = [fact for report in reports.values() for fact in report.facts.values() if fact["label"] == "Size"]
     for fact in facts:
         expect(page.locator(".loadquant-panel")).to_contain_text(fact["value"].replace("->", "→"))
-    expect(page.locator(".loadquant-panel pre:visible")).to_have_count(0)
+    expect(page.locator(".loadquant-panel .lq-line:visible")).to_have_count(0)
     page.screenshot(path=tmp_path / "sidebar.png", animations="disabled")
 
 
@@ -296,6 +308,30 @@ def test_recording_saving_and_a_stock_lora_node_report_to_the_page_in_every_run(
     assert [name for name in listed if name.startswith("loadquant")] == ["loadquant/model_00001_.safetensors"]
 
 
+def test_two_save_nodes_with_one_prefix_each_replace_their_own_deleted_file(server, base, page):
+    folder = base / "models" / "diffusion_models"
+    prompt = {}
+    for name in ("a", "b"):
+        (folder / name).mkdir()
+        shutil.copy(folder / "flux1-dev.safetensors", folder / name / "model.safetensors")
+        prompt[name] = node("LoadquantDiffusionLoader", unet_name=f"{name}/model.safetensors", format="fp8")
+        prompt[f"save {name}"] = node("LoadquantSave", filename_prefix="twice", model=[name, 0])
+
+    def files_by_node():
+        execute(server, prompt)
+        return {it["id"]: it["cards"][0]["file"] for it in ask(f"{server}/loadquant/status")["latest_run"]["nodes"]}
+
+    for deleted in ("save a", "save b"):
+        (base / "output" / files_by_node()[deleted]).unlink()
+        written = {base / "output" / file for id, file in files_by_node().items() if id.startswith("save")}
+        assert len(written) == 2 and written == set((base / "output").rglob("twice_*"))
+    # The sidebar groups the cards by kind, and tells the two files apart.
+    show_sidebar(page)
+    expect_latest_run(page, server, ["quantized", "quantized", "saved", "saved"])
+    shown = page.locator(".loadquant-panel .lq-file").all_inner_texts()
+    assert sorted(shown[:2]) == ["a/model.safetensors", "b/model.safetensors"]
+
+
 def test_with_no_library_the_server_starts_and_says_what_to_get(tmp_path):
     clone = clone_into(tmp_path / "custom_nodes" / "ComfyUI-loadquant")
     advice = f"comfyui-loadquant-{loadquant.__version__}.zip", str(clone / "install.py")
@@ -307,7 +343,7 @@ def test_with_no_library_the_server_starts_and_says_what_to_get(tmp_path):
         error = execute(server, own, status="error")["status"]["messages"][-1][1]["exception_message"]
         description = ask(f"{server}/object_info/LoadquantLora")["LoadquantLora"]["description"]
         status = ask(f"{server}/loadquant/status")
-    assert report.warnings == ["conversion-failed"] and status["forced_format"] == "auto"
+    assert report.warnings == ["conversion-failed"] and status["settings"]["Loadquant.Format"]["value"] == "auto"
     assert all(words in text for words in advice for text in (report, error, description, status["problem"]))
 
 

@@ -9,8 +9,11 @@ export function element(tag, className, ...children) {
   return made;
 }
 
+// An indented line is an item of a list.
 function fold(label, text) {
-  return text && element("details", "", element("summary", "", label), element("pre", "", text));
+  const lines = text.split("\n").filter((line) => line.trim());
+  const rows = lines.map((line) => element("div", line.startsWith(" ") ? "lq-item" : "lq-line", line.trim()));
+  return rows.length > 0 && element("details", "", element("summary", "", label), ...rows);
 }
 
 function bar(share) {
@@ -28,7 +31,7 @@ function facts(card) {
   return rows.length > 0 && element("dl", "", ...rows);
 }
 
-function message({ code, text, is_warning }) {
+export function drawMessage({ code, text, is_warning }) {
   const icon = element("i", is_warning ? "pi pi-exclamation-triangle" : "pi pi-info-circle");
   const made = element("div", is_warning ? "lq-warning" : "lq-note", icon, element("span", "", text));
   made.dataset.code = code;
@@ -37,7 +40,8 @@ function message({ code, text, is_warning }) {
 
 export function drawCard(card) {
   const warnings = card.messages.filter((it) => it.is_warning);
-  const tone = warnings.length > 0 ? "bad" : GOOD_OUTCOMES.has(card.code) ? "good" : "neutral";
+  const isGood = GOOD_OUTCOMES.has(card.code) && card.facts.every((fact) => fact.tone !== "bad");
+  const tone = warnings.length > 0 ? "bad" : isGood ? "good" : "neutral";
   const made = element(
     "section",
     `lq-card lq-card-${tone}`,
@@ -46,8 +50,8 @@ export function drawCard(card) {
     element("div", "lq-headline", card.headline),
     card.explanation && element("div", "", card.explanation),
     facts(card),
-    ...warnings.map(message),
-    ...card.messages.filter((it) => !it.is_warning).map(message),
+    ...warnings.map(drawMessage),
+    ...card.messages.filter((it) => !it.is_warning).map(drawMessage),
     fold("Details", card.details.join("\n")),
     fold("Layers", card.layers),
   );

@@ -1,8 +1,7 @@
 // The settings that quantize every workflow.
 import { app } from "../../scripts/app.js";
-import { refresh } from "./status.js";
+import { SETTINGS, refresh } from "./status.js";
 
-export const FORMAT_SETTING = "Loadquant.Format";
 // The server supplies the formats that this ComfyUI can load, with the loader's definition.
 export const formats = [
   { value: "off", text: "Off" },
@@ -12,7 +11,7 @@ export const formats = [
 // The dialog lists a group's settings from the last to the first.
 const settings = [
   {
-    id: "Loadquant.CacheGB",
+    id: SETTINGS.cache,
     name: "Disk cache size in GB",
     tooltip:
       "Keeps quantized models in models/loadquant_cache, so that they need not be converted again. Empty or 0 turns " +
@@ -23,32 +22,36 @@ const settings = [
     attrs: { placeholder: "No cache" },
   },
   {
-    id: "Loadquant.Budget",
-    name: "Memory budget for each model",
+    id: SETTINGS.budget,
+    name: "Memory budget for each model in GiB",
     tooltip:
-      "A number of gigabytes such as 12, a share such as 40%, or gpu for whatever fits in your VRAM. Each model is " +
-      "quantized only as much as needed to fit. The environment variable LOADQUANT_BUDGET overrides this.",
+      "A size such as 12, a share such as 40%, or gpu for whatever fits in your VRAM. Each model is quantized only " +
+      "as much as needed to fit, even if you choose a format. The environment variable LOADQUANT_BUDGET overrides this.",
     type: "text",
     defaultValue: "",
     attrs: { placeholder: "No limit" },
   },
   {
-    id: FORMAT_SETTING,
+    id: SETTINGS.format,
     name: "Quantize models as they load",
     tooltip:
-      "Applies to ComfyUI's own loaders in every workflow. Automatic picks a format that is fast on your GPU and " +
+      "Applies to ComfyUI's own loaders in every workflow. Automatic picks a format that is fast on this machine and " +
       "keeps the quality high. The environment variable LOADQUANT_ALL overrides this.",
     type: "combo",
     defaultValue: "off",
     options: () => formats,
     attrs: { style: "width: 22rem", scrollHeight: "26rem" },
-    onChange: (_, previous) => previous === undefined || refresh(),
   },
 ];
 
 app.registerExtension({
   name: "loadquant.settings",
-  settings: settings.map((setting) => ({ ...setting, category: ["loadquant", "Every workflow", setting.id] })),
+  settings: settings.map((setting) => ({
+    ...setting,
+    category: ["loadquant", "Every workflow", setting.id],
+    // ComfyUI calls this once at startup, and then just before it applies each new value.
+    onChange: (_, previous) => void (previous === undefined || setTimeout(refresh)),
+  })),
   beforeRegisterNodeDef(_, definition) {
     if (definition.name !== "LoadquantDiffusionLoader") return;
     const [choices, { labels, float_formats }] = definition.input.optional.format;

@@ -1,49 +1,86 @@
 // The sidebar tab. It shows the setting, and what happened to each model in the latest run.
 import { app } from "../../scripts/app.js";
-import { drawCard, drawFailure, drawProblem, element, update } from "./cards.js";
-import { FORMAT_SETTING, formats } from "./settings.js";
-import { onStatus, refresh } from "./status.js";
+import { drawCard, drawFailure, drawMessage, drawProblem, element, update } from "./cards.js";
+import { formats } from "./settings.js";
+import { SETTINGS, onStatus, refresh } from "./status.js";
 
 const INTRODUCTION =
   "loadquant shrinks models while they load, so that they need less VRAM. On many GPUs they also run faster. " +
   "Your model files are not changed.";
 const STATES = { running: "Running now", finished: "Last run", failed: "Last run", cancelled: "Last run (cancelled)" };
+// Cards with these titles come first, in this order.
+const ORDER = ["Diffusion model", "Checkpoint", "Text encoder"];
 
-const introduction = element("p", "lq-introduction", INTRODUCTION);
-const [setting, results] = [element("div", "lq-setting"), element("div", "lq-results")];
-const panel = element("div", "loadquant-panel loadquant", element("h2", "", "loadquant"), introduction, setting, results);
-
-function drawSetting(format, isForced) {
-  const menu = element("select", "", ...formats.map(({ text, value }) => new Option(text, value)));
-  if (!formats.some(({ value }) => value === format)) menu.append(new Option(format, format));
-  Object.assign(menu, { value: format, disabled: isForced });
-  menu.onchange = () => app.extensionManager.setting.set(FORMAT_SETTING, menu.value);
-  const hint = isForced
-    ? "This is set by the environment variable LOADQUANT_ALL."
-    : format === "off"
-      ? "To turn it on, choose Automatic here, then run any workflow."
-      : "Applies to every workflow. Settings has a memory budget and a disk cache.";
-  return [element("label", "", "Quantize models as they load", menu), element("div", "lq-hint", hint)];
+// The controls are made once, so that an update does not interrupt typing.
+const controls = {
+  [SETTINGS.format]: element("select", ""),
+  [SETTINGS.budget]: Object.assign(element("input", ""), { placeholder: "No limit" }),
+  [SETTINGS.cache]: Object.assign(element("input", ""), { placeholder: "No cache" }),
+};
+for (const [id, control] of Object.entries(controls)) {
+  control.name = id;
+  control.oninput = () => app.extensionManager.setting.set(id, control.value);
 }
 
-function drawResults(run, problem, workflow) {
+const introduction = element("p", "lq-introduction", INTRODUCTION);
+const [hints, results] = [element("div", "lq-setting-hints"), element("div", "lq-results")];
+const form = element(
+  "div",
+  "lq-settings",
+  element("label", "", "Quantize models as they load", controls[SETTINGS.format]),
+  element("label", "", "Memory budget (GiB)", controls[SETTINGS.budget]),
+  element("label", "", "Disk cache (GB)", controls[SETTINGS.cache]),
+);
+const panel = element("div", "loadquant-panel loadquant", element("h2", "", "loadquant"));
+panel.append(introduction, form, hints, results);
+
+function updateControls(settings) {
+  const format = settings[SETTINGS.format].value || "off";
+  const isListed = formats.some(({ value }) => value === format);
+  const choices = isListed ? formats : [...formats, { text: format, value: format }];
+  update(controls[SETTINGS.format], choices, () => choices.map(({ text, value }) => new Option(text, value)));
+  for (const [id, { value, variable, problem }] of Object.entries(settings)) {
+    const control = controls[id];
+    if (id === SETTINGS.format) control.value = format;
+    else if (control !== document.activeElement) control.value = variable ? value : app.extensionManager.setting.get(id);
+    control.disabled = variable !== null;
+    control.ariaInvalid = String(problem !== null);
+  }
+}
+
+function drawHints(settings) {
+  const [format, budget, all] = [settings[SETTINGS.format], settings[SETTINGS.budget], Object.values(settings)];
+  const lines = [
+    format.value && "Applies to every workflow.",
+    format.value && budget.value && !budget.problem && "Each model is quantized only as much as the budget requires.",
+    !format.value && !format.variable && "To turn it on, choose Automatic here, then run any workflow.",
+    ...all.map(({ variable }) => variable && `The environment variable ${variable} overrides its setting.`),
+  ];
+  return [
+    element("div", "lq-hint", lines.filter(Boolean).join(" ")),
+    ...all.map(({ problem }) => problem && drawMessage({ code: "invalid-setting", text: problem, is_warning: true })),
+  ];
+}
+
+function drawResults(run, problem, activity) {
+  const rank = ({ title }) => (ORDER.includes(title) ? ORDER.indexOf(title) : ORDER.length);
   const cards = run?.nodes.flatMap((node) => node.cards) ?? [];
-  cards.sort((a, b) => a.is_minor - b.is_minor);
-  const origin = run?.workflow === workflow ? "" : run?.workflow ? ", in another workflow" : ", through the API";
+  cards.sort((a, b) => a.is_minor - b.is_minor || rank(a) - rank(b));
   const isUnused = run?.state === "finished" && cards.length === 0;
   return [
     problem && drawProblem("no-library", "loadquant is not fully installed", problem),
-    run && element("h3", "", STATES[run.state] + origin),
+    run && element("h3", "", STATES[run.state] + (run.workflow ? "" : ", through the API")),
+    activity && element("p", "lq-activity", element("i", "pi pi-spin pi-spinner"), " ", activity),
     drawFailure(run),
     ...cards.map(drawCard),
     isUnused && element("p", "lq-unused", "loadquant did not load any model in this run."),
   ];
 }
 
-onStatus(({ latest_run: run, forced_format: forced, problem }) => {
-  const [format, workflow] = [forced ?? app.extensionManager.setting.get(FORMAT_SETTING), app.graph?.id];
-  update(setting, [format, forced, formats], () => drawSetting(format, forced !== null));
-  update(results, [run, problem, workflow], () => drawResults(run, problem, workflow));
+onStatus(({ latest_run: run, settings, problem, activity }) => {
+  updateControls(settings);
+  update(hints, settings, () => drawHints(settings));
+  update(results, [run, problem, activity], () => drawResults(run, problem, activity));
   introduction.hidden = run?.nodes.length > 0;
   results.dataset.state = run?.state ?? "none";
 });

@@ -2,6 +2,8 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
+export const SETTINGS = { format: "Loadquant.Format", budget: "Loadquant.Budget", cache: "Loadquant.CacheGB" };
+
 const listeners = [];
 let latestRequest = 0;
 
@@ -11,9 +13,10 @@ export function onStatus(listener) {
 
 export async function refresh() {
   const request = ++latestRequest;
-  const workflow = app.graph?.id ?? "";
+  const query = new URLSearchParams({ workflow: app.graph?.id ?? "" });
+  for (const id of Object.values(SETTINGS)) query.set(id, app.extensionManager.setting.get(id) ?? "");
   try {
-    const response = await api.fetchApi(`/loadquant/status?workflow=${encodeURIComponent(workflow)}`);
+    const response = await api.fetchApi(`/loadquant/status?${query}`);
     const status = await response.json();
     // Answers can arrive out of order.
     if (request === latestRequest) listeners.forEach((listener) => listener(status));

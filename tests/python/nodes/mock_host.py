@@ -37,6 +37,9 @@ class Host:
     def cache_folder(self):
         return self.folder / "cache"
 
+    def name_of(self, path):
+        return path.name
+
     def read(self, path):
         with safe_open(path, "pt") as file:
             return load_file(path), file.metadata() or {}

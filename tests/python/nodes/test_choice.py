@@ -82,7 +82,7 @@ def test_the_report_has_the_timings_fastest_first_and_the_failures():
     lines = machine.describe().details
     first, failures = " ".join(lines[:-2]), lines[-2:]
     assert machine.name in first and "BF16" in first and "mxfp8" not in first
-    assert re.search(r"int8\D+1\.35\D+3\.0%\D+int8-convrot\D+1\.30\D+1\.1%", first)
+    assert re.search(r"int8\D+1\.4x\D+3\.0%\D+int8-convrot\D+1\.3x\D+1\.1%", first)
     for format, line in zip(["mxfp8", "nvfp4"], failures, strict=True):
         assert format in line and made_up.RDNA_3[format]["failure"] in line
 

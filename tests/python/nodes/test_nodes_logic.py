@@ -22,6 +22,7 @@ from loadquant_nodes.merging import Lora, attach
 from loadquant_nodes.parts import Part, Patch, Place, Tracer, WatchedDict
 from loadquant_nodes.planning import Settings, options_for
 from loadquant_nodes.reporting import Card, Report
+from loadquant_nodes.wording import format_labels
 
 
 def test_a_format_that_comfyui_cannot_load_is_refused(load):
@@ -107,6 +108,26 @@ def test_a_card_has_the_sizes_the_measured_speed_and_the_quality(load, speed, fi
     assert report.cards[0]["bar"] == pytest.approx(0.51, abs=0.005)
     assert (re.findall(r"[\d.]+", facts["Speed"]["value"]), facts["Speed"]["tone"]) == ([figure] * bool(figure), tone)
     assert (facts["Quality"]["value"], facts["Quality"]["tone"]) == ("near-lossless", "good")
+
+
+@pytest.mark.parametrize(("speed", "is_text_encoder", "warns"), [(0.04, False, 1), (0.8, False, 0), (0.04, True, 0)])
+def test_a_much_slower_format_is_a_warning(load, speed, is_text_encoder, warns):
+    machine = machine_with({"int8": {"speed": speed, "error": 0.03}})
+    _, report = load(machine=machine, budget="60%", part={"is_text_encoder": is_text_encoder})
+    assert (report.outcomes, report.warnings) == (["quantized"], ["much-slower"] * warns)
+
+
+@pytest.mark.parametrize(
+    ("typed", "shown"), [("12", "12 GiB"), ("500mb", "500 MB"), ("100%", "100%"), ("gpu", "17.2 GB")]
+)
+def test_a_model_that_fits_is_reported_with_the_budget_and_the_unused_format(load, typed, shown):
+    (card,) = load(format="nvfp4", budget=typed)[1].cards
+    assert card["code"] == "within-budget" and shown in card["explanation"] and "nvfp4" in card["explanation"]
+
+
+def test_no_two_quantized_formats_in_a_menu_have_the_same_description():
+    labels = format_labels(["int8-convrot", "int8", "fp8", "mxfp8", "w4a8", "nvfp4", "int4-convrot"])
+    assert len({label.removesuffix(f"({name})") for name, label in labels.items()}) == 7
 
 
 def test_exclude_is_split_at_commas_outside_braces():

@@ -33,9 +33,27 @@ def test_values_that_mean_auto(value):
     assert switch.settings_of(switch.read({"LOADQUANT_ALL": value}, {})).format == "auto"
 
 
-@pytest.mark.parametrize(("value", "forced"), [("", None), ("0", "off"), ("1", "auto"), ("FP8", "fp8")])
-def test_the_page_is_told_when_the_environment_overrides_the_setting(value, forced):
-    assert switch.forced_format({"LOADQUANT_ALL": value}) == forced
+@pytest.mark.parametrize(("value", "shown"), [("", "int8"), ("0", ""), ("1", "auto"), ("FP8", "fp8")])
+def test_the_page_is_told_when_the_environment_overrides_the_setting(value, shown):
+    described = switch.describe({"LOADQUANT_ALL": value}, {"Loadquant.Format": "int8"})["Loadquant.Format"]
+    assert described == {"value": shown, "variable": "LOADQUANT_ALL" if value else None, "problem": None}
+
+
+@pytest.mark.parametrize(
+    ("name", "valid", "invalid"),
+    [
+        ("format", ["auto", "off", "fp8", "q8_0"], ["fp9"]),
+        ("budget", ["", "0", "12", "8,5", "40%", "500MB", "gpu"], ["lots", "-5", "150%"]),
+        ("cache_gb", ["", "off", "40", "1,5"], ["lots", "-5"]),
+    ],
+)
+def test_an_invalid_value_is_flagged_with_its_source_even_while_the_switch_is_off(name, valid, invalid):
+    variable, setting = switch.SOURCES[name]
+    for typed in (*valid, *invalid):
+        described = switch.describe({}, {setting: typed})
+        assert [id for id in described if described[id]["problem"]] == [setting] * (typed in invalid), typed
+    assert variable not in described[setting]["problem"]
+    assert variable in switch.describe({variable: invalid[0]}, {})[setting]["problem"]
 
 
 def test_the_environment_goes_before_each_setting():
@@ -58,17 +76,13 @@ def test_the_environment_goes_before_each_setting():
         ("500MB", 0.5),
         ("1TB", 1000),
         (".5", 0.5),
-        ("lots", None),
-        ("-1", None),
+        ("lots", 0),
+        ("-1", 0),
     ],
 )
 def test_cache_sizes(typed, size):
     values = switch.read({"LOADQUANT_ALL": "1", "LOADQUANT_CACHE_GB": typed}, {})
-    if size is None:
-        with pytest.raises(ValueError, match=typed):
-            switch.settings_of(values)
-    else:
-        assert switch.settings_of(values).cache_gb == size
+    assert switch.settings_of(values).cache_gb == size
 
 
 @pytest.mark.parametrize("hook", ["CreateHookLora", "CreateHookModelAsLoraModelOnly"])
