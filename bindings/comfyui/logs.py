@@ -30,3 +30,14 @@ def quietly() -> Iterator[list[str]]:
     finally:
         root.removeFilter(is_shown)
         root.setLevel(level)
+
+
+@contextmanager
+def silenced(name: str) -> Iterator[None]:
+    """Disables a named logger, which `quietly` does not affect."""
+    logger = logging.getLogger(name)
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        yield
+    finally:
+        logger.disabled = was_disabled

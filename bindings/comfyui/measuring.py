@@ -21,7 +21,7 @@ from . import status
 from .internals import kitchen
 from .kernels import CudaKernels
 from .library import FORMATS, loadquant
-from .logs import quietly
+from .logs import quietly, silenced
 from .machine import Machine, Shapes
 from .parts import MARKER, StateDict
 from .reporting import Card
@@ -73,7 +73,8 @@ def timings_on(device: torch.device, dtype: torch.dtype) -> dict[str, loadquant.
         announce(step)
         return _layer(device, dtype, state, width)
 
-    with status.activity(toast=True) as announce, quietly():
+    # The package would log each test too, but without the count.
+    with status.activity(toast=True) as announce, quietly(), silenced("loadquant.timing"):
         return loadquant.time_formats(each_format(), make_layer, device, dtype, path)
 
 

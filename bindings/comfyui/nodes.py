@@ -33,7 +33,7 @@ def _format_input() -> Input:
         "and leaves a diffusion model alone if none is faster. Smaller formats save more memory but lose more quality.",
         default="auto",
         # The page shows these labels, and stores the names. The settings dialog leaves out the float formats.
-        labels={"auto": "Automatic: best for this machine (auto)", **labels},
+        labels={"auto": "Automatic: best for this machine", **labels},
         float_formats=FLOAT_FORMATS,
     )
 

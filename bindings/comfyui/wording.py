@@ -99,7 +99,7 @@ def conversion_card(report: loadquant.Report, is_text_encoder: bool, options: Ma
 
 
 def _speed_advice(report: loadquant.Report) -> str:
-    if faster := report.to_dict().get("faster_format"):
+    if faster := report["faster_format"]:
         return f"Choose {faster} as the format instead. It is about the same size, and at least twice as fast here."
     return "Use it only if you need the memory. Otherwise choose Automatic, with no memory budget."
 

@@ -40,7 +40,7 @@ const settings = [
     type: "combo",
     defaultValue: "off",
     options: () => formats,
-    attrs: { style: "width: 22rem", scrollHeight: "26rem" },
+    attrs: { style: "width: 24rem", scrollHeight: "26rem" },
   },
 ];
 

@@ -117,6 +117,12 @@ def test_a_much_slower_format_is_a_warning(load, speed, is_text_encoder, warns):
     assert (report.outcomes, report.warnings) == (["quantized"], ["much-slower"] * warns)
 
 
+def test_the_warning_names_a_faster_format_of_the_same_size(load):
+    machine = machine_with({"int8": {"speed": 0.04, "error": 0.02}, "mxfp8": {"speed": 0.9, "error": 0.03}})
+    (warning,) = load(machine=machine, format="int8")[1].cards[0]["messages"]
+    assert warning["code"] == "much-slower" and "mxfp8" in warning["text"]
+
+
 @pytest.mark.parametrize(
     ("typed", "shown"), [("12", "12 GiB"), ("500mb", "500 MB"), ("100%", "100%"), ("gpu", "17.2 GB")]
 )
