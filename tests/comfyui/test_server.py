@@ -327,7 +327,7 @@ def test_two_save_nodes_with_one_prefix_each_replace_their_own_deleted_file(serv
         assert len(written) == 2 and written == set((base / "output").rglob("twice_*"))
     # The sidebar groups the cards by kind, and tells the two files apart.
     show_sidebar(page)
-    expect_latest_run(page, server, ["quantized", "quantized", "saved", "saved"])
+    expect_cards(page, ".loadquant-panel", ["quantized", "quantized", "saved", "saved"])
     shown = page.locator(".loadquant-panel .lq-file").all_inner_texts()
     assert sorted(shown[:2]) == ["a/model.safetensors", "b/model.safetensors"]
 
