@@ -1,9 +1,10 @@
-"""Stacked experts, `Conv1D` and tied embeddings in small transformers models."""
+"""Stacked experts, `Conv1D`, tied embeddings and convolutions in small transformers and diffusers models."""
 
 import copy
 import pickle
 
 import accelerate
+import diffusers
 import peft
 import pytest
 import torch
@@ -13,7 +14,7 @@ from tensors import relative_error
 from torch_modules.module_checks import ERRORS, held_bytes, quantized_layers
 
 import loadquant
-from loadquant import LoadquantConfig
+from loadquant import ErrorCode, LoadquantConfig, LoadquantError
 from loadquant._torch import _kitchen
 from transformers_catalogue.small_models import LATENT_ATTENTION, Specimen
 
@@ -60,7 +61,9 @@ def expert_outputs(model):
     return calls
 
 
-@pytest.mark.parametrize("name", [*sampled(MIXTURES, list(MIXTURES)[:6]), "GPT2LMHeadModel"])
+@pytest.mark.parametrize(
+    "name", [*sampled(MIXTURES, ["MixtralForCausalLM", "GptOssForCausalLM", "JetMoeForCausalLM"]), "GPT2LMHeadModel"]
+)
 @torch.no_grad()
 def test_each_layout_loads_runs_saves_and_offloads(name, tmp_path):
     build(name, num_hidden_layers=1 + name.startswith(("Nemotron", "Longcat"))).save_pretrained(tmp_path / "source")
@@ -81,8 +84,8 @@ def test_each_layout_loads_runs_saves_and_offloads(name, tmp_path):
     model.save_pretrained(tmp_path / "saved")
     again, keys = load(tmp_path / "saved", output_loading_info=True)
     assert not any(keys.values()) and held_bytes(again) == held_bytes(model) == held_bytes(source)
-    # Even unquantized, these two models read weights outside the forward pass that loads them.
-    is_whole = not name.startswith(("Llama4", "JetMoe"))
+    # Even unquantized, these models read weights outside the forward pass that loads them.
+    is_whole = not name.startswith(("Llama4", "JetMoe", "Longcat"))
     for part in [model] if is_whole else [model.get_submodule(names[module]) for module, *_ in calls]:
         accelerate.cpu_offload(part, "cpu")
     for same in [source, again, pickle.loads(pickle.dumps(source)), model]:
@@ -150,6 +153,42 @@ def test_a_lora_trains(name, targets):
     model.tie_weights()
 
 
+EXPERT_ADAPTERS = {
+    "MixtralForCausalLM": {"target_modules": ["w1", "w2", "w3"]},
+    "GptOssForCausalLM": {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]},
+    "Llama4ForCausalLM": {"target_modules": ["down_proj"], "target_parameters": ["experts.gate_up_proj"]},
+    "JetMoeForCausalLM": {"target_modules": [], "target_parameters": ["input_linear.weight"]},
+}
+
+
+@pytest.mark.parametrize("name", sampled(EXPERT_ADAPTERS, ["MixtralForCausalLM", "Llama4ForCausalLM"]))
+def test_a_lora_on_the_experts_does_what_it_does_unquantized(name, tmp_path):
+    source = build(name, num_hidden_layers=1)
+    model, unadapted = copy.deepcopy(source), source(IDS).logits.detach()
+    adapted = peft.get_peft_model(
+        source, peft.LoraConfig(**EXPERT_ADAPTERS[name], init_lora_weights=False, lora_alpha=32)
+    )
+    adapted.save_pretrained(tmp_path)
+    expected = adapted(IDS).logits
+    loadquant.quantize_model(model, **SMALLEST)
+    in_transformers = copy.deepcopy(model)
+    in_transformers.load_adapter(tmp_path)
+    model = peft.PeftModel.from_pretrained(model, tmp_path, is_trainable=True)
+    for output in [in_transformers(IDS).logits, model(IDS).logits]:
+        assert (
+            relative_error(output.detach(), expected.detach()) < 0.04 < relative_error(unadapted, expected.detach()) / 3
+        )
+
+    def gradient(module):
+        trained = [it for _, it in sorted(module.named_parameters()) if it.requires_grad]
+        return torch.cat([it.flatten() for it in torch.autograd.grad(module(IDS, labels=IDS).loss, trained)])
+
+    assert relative_error(gradient(model), gradient(adapted)) < 0.1
+    with pytest.raises(LoadquantError) as refusal:
+        model.merge_and_unload()
+    assert refusal.value.code == ErrorCode.UNSUPPORTED
+
+
 @torch.no_grad()
 def test_a_tie_survives_saving_with_or_without_the_head(tmp_path):
     build("LlamaForCausalLM", tie_word_embeddings=True, num_hidden_layers=1).model.save_pretrained(tmp_path / "source")
@@ -210,7 +249,9 @@ def test_each_expert_is_calibrated_on_its_own_inputs(tmp_path):
     assert max(ratios[:2]) < 0.6 and ratios[2:] == pytest.approx([1, 1, 1], abs=0.001)
 
 
-@pytest.mark.parametrize("name", ["GPT2LMHeadModel", "JetMoeForCausalLM", "DbrxForCausalLM", "Llama4ForCausalLM"])
+@pytest.mark.parametrize(
+    "name", sampled(["GPT2LMHeadModel", *list(MIXTURES)[:6]], ["GPT2LMHeadModel", "DbrxForCausalLM"])
+)
 @pytest.mark.parametrize("is_quantized", [False, True])
 @torch.no_grad()
 def test_a_profile_covers_every_layer_that_has_inputs(name, is_quantized):
@@ -223,3 +264,21 @@ def test_a_profile_covers_every_layer_that_has_inputs(name, is_quantized):
         assert relative_error(recorded(IDS).logits, expected) < 1e-4
     report = loadquant.quantize_model(model, **SMALLEST, profile=profile)
     assert report.profile["lacking"] == 0 and report.profile["guided"] >= report.converted - 1
+
+
+@torch.no_grad()
+def test_a_unet_fits_its_budget_is_saved_and_is_offloaded(tmp_path):
+    torch.manual_seed(0)
+    blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2, "layers_per_block": 1}
+    source, inputs = diffusers.UNet2DModel(8, block_out_channels=[64, 64], **blocks), (torch.randn(1, 3, 8, 8), 5)
+    source.save_pretrained(tmp_path / "source")
+    options = {"budget": "35%", "target": "none"}
+    model = type(source).from_pretrained(tmp_path / "source", quantization_config=LoadquantConfig(**options))
+    output, share = model(*inputs).sample, held_bytes(model) / held_bytes(source)
+    assert share <= 0.35 and 0 < relative_error(output, source(*inputs).sample) < 0.03
+    planned = loadquant.plan(tmp_path / "source", engine="pytorch", **options)
+    assert planned.bytes_after == model.loadquant_report.bytes_after
+    model.save_pretrained(tmp_path / "saved")
+    model.enable_group_offload(torch.device("cpu"), offload_type="leaf_level", offload_to_disk_path=str(tmp_path))
+    for same in [model, type(source).from_pretrained(tmp_path / "saved")]:
+        assert torch.equal(same(*inputs).sample, output)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from . import _matmul, _routing, _transformers
+from . import _matmul, _peft, _peft_experts, _routing, _transformers
 from ._classes import change_class, combined
 from ._kitchen import layout_of
 from ._linear import QuantizedLinear, QuantizedMatmul
@@ -26,6 +27,7 @@ class QuantizedExperts(QuantizedModule):
     """One matrix for each expert. This module takes the place, and the name, of the stacked parameter."""
 
     _is_hf_initialized = True  # transformers would otherwise try to initialize this like the parameter.
+    loras: Sequence[_peft_experts.Factors] = ()  # PEFT sets these for the duration of a call.
 
     def multiply(self, inputs: torch.Tensor, expert_size: Any) -> torch.Tensor:
         """Multiplies the next `expert_size[e]` rows of `inputs` by expert `e`. Any remaining rows give zeros."""
@@ -34,6 +36,8 @@ class QuantizedExperts(QuantizedModule):
             inputs = inputs.to(torch.get_autocast_dtype(kind))
         counts = expert_size if isinstance(expert_size, torch.Tensor) else torch.tensor(expert_size, device="cpu")
         outputs: torch.Tensor = _matmul.experts(inputs, self.packed, counts, self.layout, False)
+        for factors in self.loras:
+            outputs = outputs + _peft_experts.update(inputs, counts, factors)
         return outputs
 
     def forward(self, inputs: torch.Tensor, expert_size: Any) -> torch.Tensor:
@@ -52,7 +56,9 @@ class QuantizedExperts(QuantizedModule):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        _transformers.register_experts(_run_mixture)  # This process may not have quantized a model itself.
+        # This process may not have quantized a model itself.
+        _transformers.register_experts(_run_mixture)
+        _peft_experts.install()
 
 
 def _run_mixture(module: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -91,6 +97,8 @@ def quantize_slot(slot: Slot, key: str, layout: str, packed: torch.Tensor) -> Qu
     new.convert_in_place(module, key, layout, packed)
     if slot.kind == "experts":
         module.shape = torch.Size(layout_of(layout).weight_shape)
+        _peft_experts.install()
+        _peft.install_checks()
     if module is not slot.module:
         _take_over_forward(slot.host)
         delattr(slot.module, slot.name)

@@ -1,4 +1,4 @@
-"""All uses of PEFT's internals: its module names, and its methods that fuse an adapter.
+"""PEFT's module names, and its methods that fuse an adapter.
 
 PEFT and diffusers fuse one layer at a time, and offer no hook before the first. Their methods are therefore wrapped
 with a check that rejects quantized layers before any layer has changed.
@@ -40,6 +40,14 @@ def install_checks() -> None:
             setattr(kind, name, _checked(method))
 
 
+def quantized_stack(holder: torch.nn.Module, name: str) -> Any:
+    """Returns the quantized experts that have replaced the parameter `name` of `holder`, or None."""
+    stack = holder if name == "weight" else holder._modules.get(name)
+    # JetMoE's stack is the `weight` of a module that was converted in place, so that module's parent does not hold it.
+    is_in_place = hasattr(stack, "original_class")
+    return stack if hasattr(type(stack), "loras") and is_in_place == (name == "weight") else None
+
+
 def _checked(method: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(method)
     def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +68,8 @@ def _refuse_quantized(models: Iterable[object], adapters: Collection[str] | None
         layers: Iterable[Any] = model.modules() if isinstance(model, torch.nn.Module) else ()
         for layer in layers:
             if isinstance(layer, sys.modules[_PEFT].BaseTunerLayer):
-                weight = getattr(layer.get_base_layer(), "weight", None)
+                base = layer.get_base_layer()
+                weight = getattr(quantized_stack(base, getattr(layer, "parameter_name", "")) or base, "weight", None)
                 if isinstance(weight, ReadOnlyWeight) and _has_any(layer, adapters or layer.active_adapters):
                     raise _fuse_error(weight.key)
 
