@@ -7,7 +7,7 @@ import pytest
 import torch
 from sweeps import sampled
 from tensors import relative_error
-from torch_modules.module_checks import ERRORS, quantized_layers
+from torch_modules.module_checks import ERRORS, held_bytes, quantized_layers
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 import loadquant
@@ -91,6 +91,19 @@ def test_flan_t5_in_each_format(flan_t5_folder, format):
         assert divergence(logits, expected) < FLAN_T5_DIVERGENCES[format]
     else:
         assert torch.equal(logits.argmax(-1), expected.argmax(-1))
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_a_budget_keeps_flan_t5s_head_apart_from_its_embedding(flan_t5_folder):
+    """The config declares a tie, but the checkpoint has a head of its own."""
+    inputs, sizes = flan_t5_inputs(flan_t5_folder), {"num_layers": 1, "num_decoder_layers": 1, "dtype": torch.float32}
+    source = AutoModelForSeq2SeqLM.from_pretrained(flan_t5_folder, **sizes)
+    config = LoadquantConfig(budget="27%", target="none")
+    model = AutoModelForSeq2SeqLM.from_pretrained(flan_t5_folder, quantization_config=config, **sizes)
+    assert model.shared.packed is model.decoder.embed_tokens.packed is not model.lm_head.packed
+    assert held_bytes(model) <= 0.27 * held_bytes(source)
+    assert relative_error(model(**inputs).logits, source(**inputs).logits) < 0.03
 
 
 @pytest.mark.sweep

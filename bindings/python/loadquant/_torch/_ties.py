@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zipfile
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -22,7 +23,9 @@ class Ties:
         inner: Any
         for inner in model.modules():
             if hasattr(type(inner), "get_expanded_tied_weights_keys"):
-                own, nested = inner.get_expanded_tied_weights_keys(), dict(getattr(inner, "all_tied_weights_keys", {}))
+                own, nested = {}, dict(getattr(inner, "all_tied_weights_keys", {}))
+                with suppress(ValueError):  # A model's patterns no longer match a layer that PEFT has wrapped.
+                    own = inner.get_expanded_tied_weights_keys()
                 self._records += [(inner, "_tied_weights_keys", own), (inner, "all_tied_weights_keys", nested)]
                 self._layers.update(_layer(inner, key) for pair in (*own.items(), *nested.items()) for key in pair)
 
