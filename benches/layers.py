@@ -56,7 +56,8 @@ def speech_logits(model: Any, repository: str, count: int) -> Any:
     """The audio is a rising tone with noise, and the decoder reads text."""
     seconds = torch.arange(5 * 16_000) / 16_000
     audio = torch.sin(2000 * seconds**2) + 0.1 * torch.randn(len(seconds), generator=torch.Generator().manual_seed(0))
-    features = transformers.WhisperFeatureExtractor()(audio.numpy(), sampling_rate=16_000, return_tensors="pt")
+    extractor = transformers.WhisperFeatureExtractor()  # type: ignore[no-untyped-call]
+    features = extractor(audio.numpy(), sampling_rate=16_000, return_tensors="pt")
     return model(features.input_features, decoder_input_ids=token_ids(repository, min(count, 448))[:1]).logits
 
 

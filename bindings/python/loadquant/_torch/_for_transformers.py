@@ -50,7 +50,7 @@ class Quantizer(Loading, HfQuantizer):
         """A saved model has its modules' own layout, so none of its tensors may be transposed, split or merged."""
         if self.pre_quantized:
             return [conversion for conversion in weight_conversions if not hasattr(conversion, "operations")]
-        return super().update_weight_conversions(weight_conversions, *more, **named)
+        return super().update_weight_conversions(weight_conversions, *more, **named)  # type: ignore[no-untyped-call]
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         if self.failure is not None:

@@ -15,7 +15,7 @@ from ._quantized import QuantizedModule
 from ._slots import Slot
 
 
-class QuantizedEmbedding(QuantizedModule, torch.nn.Embedding):  # type: ignore[misc]
+class QuantizedEmbedding(QuantizedModule, torch.nn.Embedding):  # type: ignore[override]
     """An embedding that dequantizes only the rows that it looks up."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
@@ -114,5 +114,6 @@ def _take_over_forward(host: Any) -> None:
     if _routing.has_interface(host):
         _transformers.use_own_experts(host, _run_mixture)
     else:
-        host.original_class = original = type(host)
+        original: Any = type(host)
+        host.original_class = original
         change_class(host, combined(original.__name__, RoutedExperts, original))

@@ -35,7 +35,7 @@ class QuantizedMatmul(QuantizedModule):
             input = input.to(torch.get_autocast_dtype(kind))
         own: dict[str, Any] = self._parameters
         packed = own["packed"] if "packed" in own else self.packed  # noqa: SIM401 (That would evaluate both.)
-        bias = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
+        bias: Any = own["bias"] if "bias" in own else self.bias  # noqa: SIM401
         if bias is not None and bias.dtype != input.dtype:
             bias = bias.to(input.dtype)
         return _matmul.linear(input, packed, bias, self.layout)
@@ -50,5 +50,5 @@ class QuantizedMatmul(QuantizedModule):
         return torch.nested.as_nested_tensor(list(outputs))
 
 
-class QuantizedLinear(QuantizedMatmul, torch.nn.Linear):  # type: ignore[misc]
+class QuantizedLinear(QuantizedMatmul, torch.nn.Linear):  # type: ignore[override]
     """A quantized `torch.nn.Linear`."""

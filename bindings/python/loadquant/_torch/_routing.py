@@ -28,7 +28,7 @@ class Mixture:
 
     def as_matrices(self, stack: str, weight: torch.Tensor) -> torch.Tensor:
         """Returns a view of an unquantized stack as [experts, out, in]."""
-        weight = weight if self.experts is None else weight.unflatten(0, (self.experts, -1))
+        weight = weight if self.experts is None else torch.unflatten(weight, 0, (self.experts, -1))
         return weight.mT if self.stacks[stack] else weight
 
     def project(self, holder: Any, stack: str, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
