@@ -6,6 +6,7 @@ use super::reason::{KernelNeed, Reason, Requirement};
 use super::request::Request;
 use crate::format::{Element, Family, Format};
 use crate::model::dialect::{Entries, UnsupportedShape, sibling};
+use crate::options::Target;
 use crate::support::message::{Code, Message};
 use crate::support::text::{self, Findings};
 
@@ -85,7 +86,8 @@ pub(super) fn warnings(
     unmet_need: impl Fn(Conversion) -> Option<KernelNeed>,
 ) -> Vec<Message> {
     // Without a target, the result may run on any GPU.
-    let is_for_any_card = request.machine.sm.is_none() && request.options.measured.is_none();
+    let runs_without_gpu = request.options.checked && request.options.target == Some(Target::None);
+    let is_for_any_card = request.machine.sm.is_none() && request.options.measured.is_none() && !runs_without_gpu;
     let mut needs = Findings::default();
     for layer in quantizations(decisions) {
         let need =

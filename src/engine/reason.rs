@@ -157,7 +157,8 @@ impl Reason<'_> {
             }
             Self::NeedsBudget => "embeddings and convolutions, which only a budget quantizes",
             Self::FirstBlocks(_) | Self::LastBlocks(_) => "the first and last blocks",
-            Self::Dimensions(_) => "convolutions, norms and biases",
+            Self::Dimensions(..2) => "norms and biases",
+            Self::Dimensions(_) => "convolutions and other tensors with more than two dimensions",
             Self::FewElements(_) | Self::OneSideUnder(_) | Self::BothSidesUnder(_) => "small layers",
             Self::OutsidePrefix(_) => "other models in the same file, such as a VAE",
             Self::Excluded | Self::NotIncluded => "layers that you excluded",

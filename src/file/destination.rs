@@ -80,7 +80,7 @@ impl<'a> Destination<'a> {
         }
         let is_free = self.is_folder && old_files.is_empty();
         if !is_free && !self.overwrite {
-            bail!(Io, "{shown}: the output already exists. Pass --overwrite to replace it");
+            bail!(Io, "{shown}: the output already exists. To replace it, set the option overwrite (--overwrite)");
         }
         if !self.is_folder && !names_a_file(&real) && !is_empty(&real) && header::open(&real, 0).is_err() {
             bail!(

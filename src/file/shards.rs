@@ -48,7 +48,7 @@ pub(super) fn find(input: &Path) -> Result<Shards> {
     } else if input.is_relative() && input.iter().count() == 2 && !parent(input).exists() && !input.exists() {
         bail!(
             Io,
-            "{}: there is no such file or folder. If it is a model on Hugging Face, download it first",
+            "{}: there is no such file or folder. If it is a model on Hugging Face, download it first with: hf download NAME --local-dir FOLDER",
             input.display()
         )
     } else {

@@ -121,7 +121,11 @@ impl Options {
     /// Parses a JSON object. An unknown key is an error, and null selects the default.
     pub fn from_json(json: &str) -> Result<Self> {
         let parse = || {
-            let mut given: Map<String, Value> = text::parse_json(if json.trim().is_empty() { "{}" } else { json })?;
+            let mut given: Map<String, Value> = match json.trim() {
+                "" => Map::new(),
+                object if object.starts_with('{') => text::parse_json(object)?,
+                _ => return Err(r#"expected a JSON object, such as {"format":"int8"}"#.to_owned()),
+            };
             given.retain(|_, value| !value.is_null());
             // A position in this rewritten text would mean nothing to the caller.
             let without_position = |cause: String| cause.split(" at line 1 column ").next().unwrap_or("").to_owned();
@@ -265,16 +269,33 @@ pub enum Target {
     Sm(Sm),
 }
 
+/// The compute capabilities of common GPUs, by the start of their folded names. Workstation cards such as the RTX 4000
+/// and 5000 are not in the same generations as the GeForce series, so those are listed by model.
+#[rustfmt::skip]
+const CARDS: &[(&str, u32)] = &[
+    ("a100", 80), ("l40", 89), ("h100", 90), ("h200", 90), ("b200", 100),
+    ("rtx206", 75), ("rtx207", 75), ("rtx208", 75),
+    ("rtx305", 86), ("rtx306", 86), ("rtx307", 86), ("rtx308", 86), ("rtx309", 86),
+    ("rtx406", 89), ("rtx407", 89), ("rtx408", 89), ("rtx409", 89),
+    ("rtx506", 120), ("rtx507", 120), ("rtx508", 120), ("rtx509", 120),
+];
+
 impl FromStr for Target {
     type Err = Error;
 
     fn from_str(given: &str) -> Result<Self> {
-        match text::fold(given).as_str() {
-            "none" | "cpu" => Ok(Self::None),
-            _ => given
-                .parse()
-                .map(Self::Sm)
-                .map_err(|cause| error!(InvalidOptions, "{cause}. Run `loadquant probe` to see this machine's")),
+        let name = text::fold(given);
+        let model = name.trim_start_matches("nvidia").trim_start_matches("geforce");
+        let card = CARDS.iter().find(|(start, _)| model.starts_with(start) && !model.starts_with("a1000"));
+        match (name.as_str(), card) {
+            ("none" | "cpu", _) => Ok(Self::None),
+            (_, Some(&(_, sm))) => Ok(Self::Sm(Sm(sm))),
+            _ => given.parse().map(Self::Sm).map_err(|cause| {
+                error!(
+                    InvalidOptions,
+                    "{cause}. A name such as H100 or RTX 4090 also works, and `loadquant probe` shows this machine's"
+                )
+            }),
         }
     }
 }

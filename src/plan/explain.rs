@@ -153,7 +153,7 @@ impl Planner<'_> {
             let advice =
                 if is_selected { "" } else { " To quantize every linear layer, set the recipe to all-linear." };
             notes.push(Code::GenericRecipe.message(format!(
-                "No built-in recipe matches this model, so only large layers in its repeated blocks are quantized.{advice}"
+                "No built-in recipe matches this model, so the generic one is used. It selects the large layers in repeated blocks.{advice}"
             )));
         }
         if let Some(Fit::Within { budget }) = found.fit {

@@ -31,7 +31,11 @@ impl Planner<'_> {
 
             let reason = layer.map_or(&Reason::Dimensions(0), |layer| &layer.reason);
             let is_in_model = self.request.relative(info.name()).is_some();
-            let cause = if is_in_model { reason.kept_layers() } else { Reason::OutsidePrefix("").kept_layers() };
+            let cause = match (is_in_model, layer) {
+                (false, _) => Reason::OutsidePrefix("").kept_layers(),
+                (true, None) => Reason::Dimensions(info.shape().len()).kept_layers(),
+                (true, Some(_)) => reason.kept_layers(),
+            };
             add(kept.by_code.entry(reason.code()).or_default());
             add(by_cause.entry(cause).or_default());
             let is_wanted = matches!(

@@ -32,10 +32,19 @@ impl Planner<'_> {
 
     /// Returns the root mean square of the formats' typical errors, if any layer gets quantized.
     ///
-    /// The mean covers the layers that could be quantized, so that a large embedding does not flatter the result. A
-    /// layer that was quantized in the input keeps that error too.
+    /// The mean covers the layers that could be quantized. It is taken with and without the embeddings, and the larger
+    /// counts, so that a large 8-bit embedding does not flatter the result. A layer that was quantized in the input
+    /// keeps that error too.
     pub fn expected_error(&self, decisions: &[Decision]) -> Option<f64> {
         quantizations(decisions).next()?;
+        let is_embedding = |layer: &&Decision| layer.to(Format::Bf16).is_some_and(|it| !it.has_inputs());
+        Some(
+            self.mean_error(decisions.iter())
+                .max(self.mean_error(decisions.iter().filter(|layer| !is_embedding(layer)))),
+        )
+    }
+
+    fn mean_error<'d>(&self, decisions: impl Iterator<Item = &'d Decision<'d>>) -> f64 {
         let squared = |format: Option<Format>| format.map_or(0.0, |format| format.traits().typical_error.powi(2));
         let (mut total, mut all_values) = (0.0, 0.0);
         for layer in decisions {
@@ -51,6 +60,6 @@ impl Planner<'_> {
             total += values as f64 * (squared(layer.format) + squared(stored.and_then(|stored| stored.format())));
             all_values += values as f64;
         }
-        Some((total / all_values).sqrt())
+        (total / f64::max(all_values, 1.0)).sqrt()
     }
 }

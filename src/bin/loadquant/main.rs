@@ -8,12 +8,14 @@ mod weights;
 
 use std::fmt::Display;
 use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::Instant;
 
 use clap::Parser;
 use loadquant::{Context, Error, ErrorKind, Result};
 use serde::Serialize;
+use walkdir::WalkDir;
 
 use arguments::{Arguments, Command};
 use progress::Display as ProgressDisplay;
@@ -47,7 +49,7 @@ fn run(Arguments { command, json, verbose }: Arguments) -> Result<ExitCode> {
             print(&report, style)?;
             if !json {
                 let (size, seconds) =
-                    (bytesize::ByteSize(report.bytes_after).display().si(), start.elapsed().as_secs_f64());
+                    (bytesize::ByteSize(size_on_disk(&output)).display().si(), start.elapsed().as_secs_f64());
                 say(format_args!("Wrote {}: {size} in {seconds:.1} s.", output.display()))?;
             }
         }
@@ -60,6 +62,12 @@ fn run(Arguments { command, json, verbose }: Arguments) -> Result<ExitCode> {
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// Returns the size of a file, or of all the files in a folder. Unlike a report, this includes headers and tokenizers.
+fn size_on_disk(path: &Path) -> u64 {
+    let entries = WalkDir::new(path).into_iter().filter_map(|entry| entry.ok()?.metadata().ok());
+    entries.filter(|entry| entry.is_file()).map(|entry| entry.len()).sum()
 }
 
 #[derive(Clone, Copy)]

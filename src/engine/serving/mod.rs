@@ -53,8 +53,11 @@ impl<'a> Serving<'a> {
     fn rearranged_by_transformers(&self) -> Option<&str> {
         let (request, renames) = (self.request, self.request.model_type.and_then(Renames::of));
         let is_stack = |key: &str| dialect::expert_stack_of(key).is_some() && !dialect::is_one_expert(key);
-        let is_changed =
-            |key: &&str| is_stack(&request.survey.model_key(key)) || renames.is_some_and(|it| it.makes(key));
+        // GPT-NeoX's checkpoints call the head `embed_out`. The table of renames covers only the layers in blocks.
+        let is_renamed_head = |key: &str| request.model_type == Some("gpt_neox") && key == "lm_head.weight";
+        let is_changed = |key: &&str| {
+            is_renamed_head(key) || is_stack(&request.survey.model_key(key)) || renames.is_some_and(|it| it.makes(key))
+        };
         request.table.names().filter(|_| request.route.is_saved_modules).find(is_changed)
     }
 

@@ -90,6 +90,25 @@ def test_a_slow_result_names_a_format_that_is_much_faster(speed, expected):
     assert loadquant.plan(model(), measured=measured, budget="60%").faster_format == expected
 
 
+def test_a_large_8_bit_embedding_does_not_flatter_the_quality():
+    state = {"token_embd.weight": random_weight(4096, 256), "blk.0.attn_q.weight": random_weight(256, 256)}
+    assert loadquant.plan(state, recipe="llama-cpp", format="q4_k").expected_quality == "reduced"
+
+
+@pytest.mark.parametrize(
+    ("card", "sm"),
+    [("H100", "sm_90"), ("a100-80gb", "sm_80"), ("NVIDIA GeForce RTX 4070 Ti", "sm_89"), ("rtx5090", "sm_120")],
+)
+def test_a_target_may_be_a_common_card(card, sm):
+    assert loadquant.plan(model(), target=card).target == sm
+
+
+@pytest.mark.parametrize("card", ["RTX 4000", "RTX 5000", "A1000"])
+def test_a_workstation_card_is_not_taken_for_another(card):
+    with refused(loadquant.ErrorCode.INVALID_OPTIONS):
+        loadquant.plan(model(), target=card)
+
+
 def test_a_size_given_as_the_format_points_to_the_budget():
     with refused(loadquant.ErrorCode.INVALID_OPTIONS, "8GB", "budget"):
         loadquant.plan(model(), format="8GB")
