@@ -50,7 +50,7 @@ def quantizers(profile: Path) -> list[Quantizer]:
         return lambda: transformers.QuantoConfig(weights=weights)
 
     def bitsandbytes(**options: Any) -> Callable[[], Any]:
-        return lambda: transformers.BitsAndBytesConfig(**options)
+        return lambda: transformers.BitsAndBytesConfig(**options)  # type: ignore[no-untyped-call]
 
     def sdnq(dtype: str) -> Callable[[], Any]:
         return lambda: import_module("sdnq").SDNQConfig(weights_dtype=dtype)

@@ -209,7 +209,7 @@ def test_saved_experts_and_embeddings_reach_only_an_engine_that_loads_them(tmp_p
 
 def test_a_renamed_head_does_not_reach_vllm(tmp_path):
     with trial_for("gpt_neox") as trial:
-        saved(trial, "int8", tmp_path / "saved")
+        saved(trial, "int8", tmp_path / "saved", recipe="serving")
         with pytest.raises(loadquant.LoadquantError) as caught:
             loadquant.convert(tmp_path / "saved", tmp_path / "out", engine="vllm", **NO_GPU)
         assert (caught.value.code, caught.value.tensor) == (ErrorCode.UNSUPPORTED, "lm_head.weight")

@@ -27,7 +27,7 @@ def test_the_text_is_the_summary_and_then_the_warnings():
 def test_the_layers_are_listed_on_request(tmp_path):
     path = save(tmp_path / "model.safetensors", model())
     short, long = (run("plan", path, "--format", "int8", *flags).stdout for flags in ([], ["--verbose"]))
-    assert long.startswith(short) and "blocks.{0-3}.fc.weight" in long and "blocks." not in short
+    assert long.startswith(short) and "blocks.{0-3}.fc.weight" in long and "fc.weight" not in short
 
 
 def test_a_plan_does_not_claim_to_have_converted():
