@@ -87,7 +87,7 @@ def _describe(psnr: float, has_images: bool, reference_seconds: float, candidate
         card.warn(card.code, "One result is blank or contains NaNs. Try another format, or check the model file.")
     elif psnr == EQUAL:
         card.code, card.headline = "identical", "The results are identical"
-        card.explanation = "If you expected a difference, check that the candidate was quantized."
+        card.explanation = "If the candidate was not quantized, set format on its loadquant loader node."
     elif has_images:
         _, card.code, card.headline, tone = next(row for row in JUDGEMENTS if psnr >= row[0])
         card.add_fact("Similarity", f"{psnr:.1f} dB", tone, "PSNR. Above 40 dB, differences are hard to see.")

@@ -39,6 +39,8 @@ def convert(part: Part, settings: Settings, host: ComfyHost) -> Card:
         card = _run_with_cache(part, settings, plan, merger, host)
     else:
         card = _run(part, plan, merger, host)
+    if card.code == "no-format":
+        card.explanation += f" {wording.how_to_choose_format(settings.from_switch)}"
     card.title, card.file = part.title, host.name_of(part.path)
     if part.is_text_encoder and part.prefix:  # A checkpoint may contain several encoders.
         card.file += f": {part.prefix.rstrip('.')}"

@@ -47,10 +47,10 @@ def is_sharded(path: Path) -> bool:
 
 
 def _whole_report(models: Sequence[Card], others: Sequence[Card], settings: Settings) -> Report:
-    report = Report.of([*models, *others])
-    if report.cards:
-        report.cards[0].extend(HOST.machine(settings.on_cpu).describe())
-    return report
+    """Adds this machine's timings to the first model, which is the diffusion model."""
+    if models:
+        models[0].extend(HOST.machine(settings.on_cpu).describe())
+    return Report.of([*models, *others])
 
 
 @contextmanager
@@ -147,7 +147,8 @@ class TextEncoderLoad:
         cards = [convert(part, self.settings, HOST) for part in encoders]
         for part in others:
             cards[0].extend(convert(part, replace(self.settings, skip_reason="Only LoRAs are merged into it."), HOST))
-        return parts, _whole_report(cards, lora_cards, self.settings)
+        # The timings are left out because they are of quantized matmuls, which a text encoder does not use.
+        return parts, Report.of([*cards, *lora_cards])
 
     @_explaining_formats()
     def load(self, disable_dynamic: bool = False) -> tuple[Any, Report]:

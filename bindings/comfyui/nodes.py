@@ -26,7 +26,7 @@ REPORT = "The report as text: size, speed, expected quality, warnings, and what 
 
 def _format_input() -> Input:
     formats = sorted(measuring.formats(), key=lambda name: FORMATS[name]["typical_error"])
-    labels = wording.format_labels([*formats, *FLOAT_FORMATS])
+    labels = {name: wording.format_label(name) for name in [*formats, *FLOAT_FORMATS]}
     return socket(
         ["auto", *labels],
         "How to store the model. Automatic picks a format that is fast on this machine and keeps the quality high, "

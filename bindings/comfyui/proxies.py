@@ -102,7 +102,9 @@ class ProxyLoader:
                 raise
             if isinstance(ours, loadquant.LoadquantError) and ours.code == loadquant.ErrorCode.INVALID_FILE:
                 raise ours from theirs
-            theirs.args = (f"{theirs}\nloadquant: {ours}",)
+            # Our load calls ComfyUI too, so it often fails with the same error.
+            if (first_line := str(ours).strip().partition("\n")[0]) not in str(theirs):
+                theirs.args = (f"{theirs}\nloadquant: {first_line}",)
             raise
         return getattr(result, "args", result)  # ComfyUI's newer kind of node wraps its outputs.
 

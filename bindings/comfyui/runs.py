@@ -21,13 +21,16 @@ Prompt = Mapping[str, Any]
 Job = Sequence[Any]
 
 
+def _is_link(prompt: Prompt, value: object) -> bool:
+    return isinstance(value, list) and len(value) == 2 and isinstance(value[0], str) and value[0] in prompt
+
+
 def signatures(prompt: Prompt, node_ids: Iterable[str]) -> dict[str, str]:
     """Hashes the type and inputs of these nodes and of all the nodes that feed them. Sources come first."""
     found: dict[str, str] = {}
 
     def resolve(value: object) -> object:
-        is_link = isinstance(value, list) and len(value) == 2 and isinstance(value[0], str) and value[0] in prompt
-        return [visit(value[0]), value[1]] if isinstance(value, list) and is_link else value
+        return [visit(value[0]), value[1]] if isinstance(value, list) and _is_link(prompt, value) else value
 
     def visit(id: str) -> str:
         if id not in found:
@@ -77,11 +80,16 @@ class Reports:
             used = {id: signature for id, signature in used.items() if id in reached}
         is_complete = status is not None and not stop
         cards = {id: self._cards(signature, prompt_id, is_complete) for id, signature in used.items()}
+        roles = _comparison_roles(prompt, used)
         return {
             "state": "running" if status is None else "failed" if error else "cancelled" if stop else "finished",
             "workflow": workflow_id(job),
             "failure": error and _failure(prompt, error),
-            "nodes": [{"id": id, "type": prompt[id]["class_type"], "cards": cards[id]} for id in used if cards[id]],
+            "nodes": [
+                {"id": id, "type": prompt[id]["class_type"], "role": roles.get(id), "cards": cards[id]}
+                for id in used
+                if cards[id]
+            ],
         }
 
     def _cards(self, signature: str, prompt_id: str, is_complete: bool) -> list[dict[str, Any]]:
@@ -95,6 +103,16 @@ class Reports:
             for card in cards:
                 card["messages"].append(Message(code="not-repeated", text=report.note_if_skipped, is_warning=False))
         return cards
+
+
+def _comparison_roles(prompt: Prompt, node_ids: Iterable[str]) -> dict[str, str]:
+    """Returns "reference" or "candidate" for each node that feeds only that input of Compare Models."""
+    comparisons = [prompt[id]["inputs"] for id in node_ids if prompt[id]["class_type"] == "LoadquantCompare"]
+    references, candidates = (
+        signatures(prompt, [inputs[role][0] for inputs in comparisons if _is_link(prompt, inputs.get(role))]).keys()
+        for role in ("reference", "candidate")
+    )
+    return {id: "reference" if id in references else "candidate" for id in references ^ candidates}
 
 
 def _failure(prompt: Prompt, error: Mapping[str, Any]) -> dict[str, str]:

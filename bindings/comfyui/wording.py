@@ -20,7 +20,7 @@ QUALITIES: dict[str, tuple[str, Tone]] = {
     "reduced": ("reduced quality", "bad"),
     "low": ("low quality", "bad"),
 }
-NO_FORMAT = "No format would make it faster on this machine. To save memory anyway, choose a format yourself."
+NO_FORMAT = "No format would make it faster on this machine."
 # A speed below this share of the original's gets a warning with this code.
 MUCH_SLOWER_SPEED = 0.5
 MUCH_SLOWER = "much-slower"
@@ -34,20 +34,18 @@ WARNINGS = {
 IRRELEVANT_NOTE = "embedding-ignores-lora"
 
 
-def format_labels(names: Iterable[str]) -> dict[str, str]:
-    """Returns a menu's labels, such as "50% size, high quality (fp8)". Pass the most accurate format first."""
-    labels: dict[str, str] = {}
-    first_with: dict[str, str] = {}
-    for name in names:
-        format = FORMATS[name]
-        if format["is_float"]:
-            text = "Full size, not quantized"
-        else:
-            text = f"{format['size']:.0%} size, {QUALITIES[format['quality']][0]}"
-            if (first := first_with.setdefault(text, name)) != name:
-                text = f"Like {first}, slightly less accurate"
-        labels[name] = f"{text} ({name})"
-    return labels
+def format_label(name: str) -> str:
+    """Returns a format's label in a menu, such as "50% size, high quality (fp8)"."""
+    format = FORMATS[name]
+    if format["is_float"]:
+        return f"Full size, not quantized ({name})"
+    return f"{format['size']:.0%} size, {QUALITIES[format['quality']][0]} ({name})"
+
+
+def how_to_choose_format(from_switch: bool) -> str:
+    if from_switch:
+        return "To save memory anyway, choose a format in the loadquant tab."
+    return "To save memory anyway, set format on the loader node. The tab's settings do not apply to that node."
 
 
 def size(total_bytes: int) -> str:

@@ -271,3 +271,10 @@ def test_interrupt_stops_the_load_and_the_next_one_works(monkeypatch):
         load(saved(flux), format="fp8")
     assert 0 <= max(seen) < 0.5
     assert len(quantized_weights(load(saved(flux), format="fp8").model)) == LAYERS[flux]
+
+
+def test_a_text_encoders_report_has_no_timings(small_text_encoders):
+    names = {"clip_name": saved(t5, "text_encoders"), "clip_name2": saved(clip_l, "text_encoders")}
+    _, report = run("LoadquantTextEncoderLoader", **names, type="flux", format="fp8")
+    assert report.outcomes == ["quantized", "not-supported"]
+    assert not set(nodes_module("loading").HOST.machine().describe().details) & set(report.cards[0]["details"])

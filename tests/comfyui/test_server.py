@@ -266,6 +266,7 @@ def test_names_stay_text_and_a_run_without_loadquant_clears_the_sidebar(server, 
 def test_the_comparison_shows_two_labelled_images_and_a_judgement(server, base, page, tmp_path):
     switch(server, "fp8")
     open_workflow(page, json.loads((ROOT / "example_workflows" / "compare.json").read_text()), "comparison")
+    show_sidebar(page)
     page.evaluate(SET_WIDGET, ["LoadquantDiffusionLoader", "format", "int8-convrot"])
     use_small_images(page)
     result = queue(page, server)
@@ -276,8 +277,25 @@ def test_the_comparison_shows_two_labelled_images_and_a_judgement(server, base, 
     page.evaluate(SHOW_ALL)
     on_nodes = ["quantized", "indistinguishable"]
     expect_latest_run(page, server, ["needs-exact-weights", *FLUX_OUTCOMES[1:], *on_nodes], on_nodes)
+    expect(page.locator(".loadquant-panel .lq-card").first).to_have_attribute("data-code", "indistinguishable")
+    for code, role in [("needs-exact-weights", "reference"), ("quantized", "candidate")]:
+        expect(page.locator(f".loadquant-panel [data-code={code}] .lq-title").first).to_contain_text(role)
     page.wait_for_function("app.graph.findNodesByType('LoadquantCompare')[0].imgs?.length === 2")
     page.screenshot(path=tmp_path / "comparison.png", animations="disabled")
+
+
+def test_a_long_error_from_comfyui_is_shown_once_and_folded(server, base, page, tmp_path):
+    state, layer = flux(), "double_blocks.0.img_attn.proj.bias"
+    state[layer] = state[layer][:8].clone()
+    save_file(state, base / "models" / "diffusion_models" / "mismatched.safetensors")
+    switch(server, "fp8")
+    show_sidebar(page)
+    result = execute(server, stock_prompt("mismatched.safetensors"), status="error")
+    assert result["status"]["messages"][-1][1]["exception_message"].count(layer) == 1
+    lines = page.locator(".loadquant-panel .lq-card-failed").get_by_text(layer)
+    expect(lines).to_have_count(1, timeout=15_000)
+    expect(lines).to_be_hidden()
+    page.screenshot(path=tmp_path / "long-error.png", animations="disabled")
 
 
 def test_recording_saving_and_a_stock_lora_node_report_to_the_page_in_every_run(server, base, page, tmp_path):

@@ -59,14 +59,20 @@ export function drawCard(card) {
   return made;
 }
 
-export function drawProblem(code, headline, text) {
-  const made = element("section", "lq-card lq-card-failed", element("div", "lq-headline", headline), text);
+export function drawProblem(code, headline, ...content) {
+  const made = element("section", "lq-card lq-card-failed", element("div", "lq-headline", headline), ...content);
   made.dataset.code = code;
   return made;
 }
 
+// An error can have a line for every tensor, so only its first line and loadquant's explanation are shown unfolded.
 export function drawFailure(run) {
-  return run?.failure && drawProblem("failed", `The run failed in ${run.failure.node}`, run.failure.message);
+  if (!run?.failure) return null;
+  const [first, ...rest] = run.failure.message.split("\n");
+  const isOurs = (line) => line.startsWith("loadquant: ");
+  const text = [first, ...rest.filter(isOurs)].join("\n");
+  const details = fold("Details", rest.filter((line) => !isOurs(line)).join("\n"));
+  return drawProblem("failed", `The run failed in ${run.failure.node}`, text, details);
 }
 
 const drawn = new WeakMap();

@@ -9,7 +9,7 @@ const INTRODUCTION =
   "Your model files are not changed.";
 const STATES = { running: "Running now", finished: "Last run", failed: "Last run", cancelled: "Last run (cancelled)" };
 // Cards with these titles come first, in this order.
-const ORDER = ["Diffusion model", "Checkpoint", "Text encoder"];
+const ORDER = ["Comparison", "Diffusion model", "Checkpoint", "Text encoder"];
 
 // The controls are made once, so that an update does not interrupt typing.
 const controls = {
@@ -51,7 +51,8 @@ function updateControls(settings) {
 function drawHints(settings) {
   const [format, budget, all] = [settings[SETTINGS.format], settings[SETTINGS.budget], Object.values(settings)];
   const lines = [
-    format.value && "Applies to every workflow.",
+    format.value &&
+      "Applies to ComfyUI's own loaders in every workflow. loadquant's loader nodes have their own settings.",
     format.value && budget.value && !budget.problem && "Each model is quantized only as much as the budget requires.",
     !format.value && !format.variable && "To turn it on, choose Automatic here, then run any workflow.",
     ...all.map(({ variable }) => variable && `The environment variable ${variable} overrides its setting.`),
@@ -62,9 +63,14 @@ function drawHints(settings) {
   ];
 }
 
+// A comparison's two models usually come from the same file. The text encoder is shared, so it has no role.
+function titleWithRole({ title, role }) {
+  return role && title !== "Text encoder" ? `${title} (${role})` : title;
+}
+
 function drawResults(run, problem, activity) {
   const rank = ({ title }) => (ORDER.includes(title) ? ORDER.indexOf(title) : ORDER.length);
-  const cards = run?.nodes.flatMap((node) => node.cards) ?? [];
+  const cards = run?.nodes.flatMap(({ cards, role }) => cards.map((card) => ({ ...card, role }))) ?? [];
   cards.sort((a, b) => a.is_minor - b.is_minor || rank(a) - rank(b));
   const isUnused = run?.state === "finished" && cards.length === 0;
   return [
@@ -72,7 +78,7 @@ function drawResults(run, problem, activity) {
     run && element("h3", "", STATES[run.state] + (run.workflow ? "" : ", through the API")),
     activity && element("p", "lq-activity", element("i", "pi pi-spin pi-spinner"), " ", activity),
     drawFailure(run),
-    ...cards.map(drawCard),
+    ...cards.map((card) => drawCard({ ...card, title: titleWithRole(card) })),
     isUnused && element("p", "lq-unused", "loadquant did not load any model in this run."),
   ];
 }

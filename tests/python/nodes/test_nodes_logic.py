@@ -22,7 +22,7 @@ from loadquant_nodes.merging import Lora, attach
 from loadquant_nodes.parts import Part, Patch, Place, Tracer, WatchedDict
 from loadquant_nodes.planning import Settings, options_for
 from loadquant_nodes.reporting import Card, Report
-from loadquant_nodes.wording import format_labels
+from loadquant_nodes.wording import format_label
 
 
 def test_a_format_that_comfyui_cannot_load_is_refused(load):
@@ -131,9 +131,19 @@ def test_a_model_that_fits_is_reported_with_the_budget_and_the_unused_format(loa
     assert card["code"] == "within-budget" and shown in card["explanation"] and "nvfp4" in card["explanation"]
 
 
-def test_no_two_quantized_formats_in_a_menu_have_the_same_description():
-    labels = format_labels(["int8-convrot", "int8", "fp8", "mxfp8", "w4a8", "nvfp4", "int4-convrot"])
-    assert len({label.removesuffix(f"({name})") for name, label in labels.items()}) == 7
+@pytest.mark.parametrize(
+    ("name", "size", "quality"),
+    [("int8", "50%", "near-lossless"), ("w4a8", "28%", "reduced"), ("nvfp4", "28%", "reduced")],
+)
+def test_a_menu_label_has_the_size_the_quality_and_the_name(name, size, quality):
+    assert all(value in format_label(name) for value in (name, size, quality))
+
+
+@pytest.mark.parametrize("is_text_encoder", [False, True])
+def test_the_advice_to_choose_a_format_depends_on_the_kind_of_loader(load, is_text_encoder):
+    machine, part = machine_with({}), {"is_text_encoder": is_text_encoder}
+    own, proxy = (load(machine=machine, part=part, from_switch=is_proxy)[1].cards[0] for is_proxy in (False, True))
+    assert own["code"] == proxy["code"] == "no-format" and own["explanation"] != proxy["explanation"]
 
 
 def test_exclude_is_split_at_commas_outside_braces():

@@ -62,6 +62,20 @@ def test_a_cancelled_run_is_no_failure_and_a_running_one_has_its_reports(reports
     assert (run["state"], run["workflow"], len(run["nodes"])) == ("running", "tab", 2)
 
 
+def test_a_node_that_feeds_only_one_side_of_a_comparison_has_that_role():
+    loaders = {id: {"class_type": id, "inputs": {"file": ["shared", 0]}} for id in ("stock", "ours")}
+    comparison = loaders | {
+        "shared": {"class_type": "String", "inputs": {}},
+        "lora": {"class_type": "Lora", "inputs": {"model": ["ours", 0]}},
+        "out": {"class_type": "LoadquantCompare", "inputs": {"reference": ["stock", 0], "candidate": ["lora", 0]}},
+    }
+    reports = runs.Reports()
+    for signature in runs.signatures(comparison, ["out"]).values():
+        reports.store(signature, "first", reporting.Report([reporting.Card()]))
+    roles = {node["id"]: node["role"] for node in reports.describe(job(comparison), status())["nodes"]}
+    assert roles == {"shared": None, "stock": "reference", "ours": "candidate", "lora": "candidate", "out": None}
+
+
 def test_a_report_that_is_in_use_outlives_newer_ones(reports, monkeypatch):
     monkeypatch.setattr(runs, "MAX_REPORTS", 3)
     for number in range(5):
