@@ -42,9 +42,9 @@ class Quantizer(Loading, HfQuantizer):
                 stored.check_state_dict(state_dict)
         # Only a budget quantizes tied weights, so an ordinary load need not compare them.
         is_tie_quantized = self.pre_quantized or self.quantization_config.options.get("budget") is not None
-        doubtful = resolve_ties(model, checkpoint_files or (), state_dict) if is_tie_quantized else ()
+        ambiguous = resolve_ties(model, checkpoint_files or (), state_dict) if is_tie_quantized else ()
         ties = dict(model.all_tied_weights_keys)
-        self.begin(model, _transformers.float32_keys(model), ties, doubtful)
+        self.begin(model, _transformers.float32_keys(model), ties, ambiguous)
 
     def update_weight_conversions(self, weight_conversions: list[Any], *more: Any, **named: Any) -> Any:
         """A saved model has its modules' own layout, so none of its tensors may be transposed, split or merged."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from . import _matmul, _peft, _peft_experts, _routing, _transformers
+from . import _matmul, _peft, _peft_embeddings, _peft_experts, _routing, _transformers
 from ._classes import change_class, combined
 from ._kitchen import layout_of
 from ._linear import QuantizedLinear, QuantizedMatmul
@@ -99,6 +99,8 @@ def quantize_slot(slot: Slot, key: str, layout: str, packed: torch.Tensor) -> Qu
         module.shape = torch.Size(layout_of(layout).weight_shape)
         _peft_experts.install()
         _peft.install_checks()
+    elif slot.kind == "embedding":
+        _peft_embeddings.import_and_install()
     if module is not slot.module:
         _take_over_forward(slot.host)
         delattr(slot.module, slot.name)

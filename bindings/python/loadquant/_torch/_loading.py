@@ -42,7 +42,7 @@ class Loading:
         model: torch.nn.Module,
         in_float32: Collection[str],
         ties: Mapping[str, str],
-        doubtful_ties: Collection[str] = (),
+        ambiguous_ties: Collection[str] = (),
     ) -> None:
         config = self.quantization_config
         if self.pre_quantized and config.saved is None:
@@ -60,7 +60,7 @@ class Loading:
                 layer._buffers["weight"] = None
             return
         self.conversion = Conversion(
-            model, config.options, hints=LoadHints(in_float32, ties, self.devices, doubtful_ties)
+            model, config.options, hints=LoadHints(in_float32, ties, self.devices, ambiguous_ties)
         )
 
     def check_download(self, paths: Iterable[object]) -> None:

@@ -33,9 +33,8 @@ class LoadHints:
     in_float32: Collection[str] = ()  # The keys of the weights that will be loaded in float32.
     ties: Mapping[str, str] = field(default_factory=dict)  # Maps each tied weight to its source.
     devices: Sequence[torch.device] = ()  # The devices that the model will be loaded on.
-    doubtful_ties: Collection[
-        str
-    ] = ()  # The tied weights that the loader may untie, because the file has two versions.
+    # The tied weights that the loader may untie, because the file has two versions.
+    ambiguous_ties: Collection[str] = ()
 
 
 class ModuleTree:
@@ -48,7 +47,7 @@ class ModuleTree:
         self.tied: dict[str, dict[str, Slot]] = {}  # The other owners of a weight in `slots`.
         self.keys: dict[str, str] = {}  # Maps the state dict's key of each of those weights to its key in `slots`.
         self.held = {
-            **dict.fromkeys(hints.doubtful_ties, _TIED),
+            **dict.fromkeys(hints.ambiguous_ties, _TIED),
             **dict.fromkeys(hints.in_float32, "the model keeps the weight in float32"),
             **held,
         }

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .._errors import ErrorCode, tensor_error
-from . import _matmul, _peft, _transformers
+from . import _matmul, _peft, _peft_embeddings, _transformers
 from ._classes import change_class
 from ._kitchen import layout_of
 from ._layout import ALIGNMENT
@@ -29,6 +29,13 @@ class QuantizedModule(torch.nn.Module):
     weight_dtype: torch.dtype
     packed: torch.nn.Parameter
     is_tied_copy = False  # Whether transformers saves this weight under another layer's name.
+    is_loading_adapter = False  # While this is set, the state dict has the weight's values, as an adapter does.
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """Calling the class creates an unquantized layer. PEFT does so to create the factors of a LoRA."""
+        if not (args or kwargs):  # Copying and unpickling pass no arguments.
+            return super().__new__(cls)
+        return next(base for base in cls.__mro__ if not issubclass(base, QuantizedModule))(*args, **kwargs)
 
     @classmethod
     def convert_in_place(cls, module: Any, key: str, layout: str, packed: torch.Tensor) -> None:
@@ -42,6 +49,7 @@ class QuantizedModule(torch.nn.Module):
         if not packed.is_meta:
             _transformers.mark_loaded(module.packed)
         _peft.install_checks()
+        _peft_embeddings.install()
 
     @property
     def weight(self) -> torch.Tensor:
@@ -50,6 +58,7 @@ class QuantizedModule(torch.nn.Module):
             decoded: torch.Tensor = _matmul.decode(packed, layout, dtype)
             return decoded
         _peft.install_checks()  # PEFT reads the weight when it adds an adapter.
+        _peft_embeddings.install()
         like = torch.empty(layout_of(layout).weight_shape, dtype=dtype, device="meta")
         weight: ReadOnlyWeight = ReadOnlyWeight(
             self.key, like, packed.device, partial(_matmul.decode, packed, layout, dtype)
@@ -60,12 +69,19 @@ class QuantizedModule(torch.nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
             super().__setattr__(name, value)
-        # transformers assigns the layout when it loads a saved model.
-        elif isinstance(value, torch.Tensor) and value.dtype == torch.uint8:
-            self.check_layout(value)
-        # PEFT reassigns a layer's own weight.
-        elif not (isinstance(value, ReadOnlyWeight) and value.source is self.packed):
+        elif isinstance(value, ReadOnlyWeight) and value.source is self.packed:
+            pass  # PEFT reassigns a layer's own weight.
+        # transformers assigns the stored `weight` when it loads a saved model or an adapter.
+        elif isinstance(value, torch.Tensor) and (value.dtype == torch.uint8 or self.is_loading_adapter):
+            self._check_stored_weight(value)
+        else:
             raise read_only_error(self.key)
+
+    def _check_stored_weight(self, stored: torch.Tensor) -> None:
+        if self.is_loading_adapter and stored.ndim > 1:
+            _peft_embeddings.check_unchanged(self, stored)
+        else:
+            self.check_layout(stored)
 
     def check_layout(self, stored: torch.Tensor) -> None:
         # diffusers may have cast it to floats.
@@ -94,12 +110,14 @@ class QuantizedModule(torch.nn.Module):
         return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if not self.is_tied_copy:
+        if self.is_loading_adapter:
+            destination[f"{prefix}weight"] = self.weight
+        elif not self.is_tied_copy:
             destination[f"{prefix}weight"] = self._layout_tensor()
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any, **more: Any) -> None:
         if f"{prefix}weight" in state_dict:
-            self.check_layout(state_dict[f"{prefix}weight"])
+            self._check_stored_weight(state_dict[f"{prefix}weight"])
         others = {key: value for key, value in state_dict.items() if key != f"{prefix}weight"}
         super()._load_from_state_dict(others, prefix, *rest, **more)

@@ -2,6 +2,9 @@
 
 Each one sorts the tokens by expert, and multiplies them through a `project` function. That works on quantized and
 unquantized stacks alike, because a budget may quantize only some, and it lets a recording see each expert's inputs.
+
+A row whose id is the number of experts, or higher, belongs to no expert. Such rows are sorted last, are in no expert's
+count, and add nothing to the result.
 """
 
 from __future__ import annotations
@@ -32,11 +35,15 @@ class Mixture:
         return weight.mT if self.stacks[stack] else weight
 
     def project(self, holder: Any, stack: str, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
+        """Implements `Project` for a quantized or unquantized stack."""
+        # A stack named `weight` is quantized by converting its holder in place.
         if stack == "weight" and hasattr(holder, "packed"):
             return holder.multiply(rows, counts)  # type: ignore[no-any-return]
         weight = getattr(holder, stack)
+        # Any other quantized stack is a module that has replaced the parameter.
         if isinstance(weight, torch.nn.Module):
             return weight(rows, counts)  # type: ignore[no-any-return]
+        # An unquantized stack is still a parameter.
         sizes, matrices = counts.tolist(), self.as_matrices(stack, weight)
         *shares, rest = torch.split(rows, [*sizes, rows.shape[0] - sum(sizes)])
         outputs = [torch.nn.functional.linear(own, matrix) for own, matrix in zip(shares, matrices.unbind())]
@@ -68,10 +75,10 @@ def mixture_of(module: Any) -> Mixture | None:
     return None
 
 
-def _sorted_by_expert(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Returns the sorted ids, their original positions, and each expert's count. The id `experts` means none."""
+def _sorted_by_expert(ids: torch.Tensor, experts: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Returns the order that sorts the rows by expert, and each expert's count."""
     ids, order = ids.reshape(-1).clamp(max=experts).long().sort(stable=True)
-    return ids, order, ids.new_zeros(experts + 1).scatter_add(0, ids, torch.ones_like(ids))[:experts]
+    return order, ids.new_zeros(experts + 1).scatter_add(0, ids, torch.ones_like(ids))[:experts]
 
 
 def _weighted_sum(
@@ -87,12 +94,14 @@ def _standard(
     module: Any, project: Project, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
     experts, has_gate = module.down_proj.shape[0], getattr(module, "has_gate", True)
-    ids, order, counts = _sorted_by_expert(top_k_index, experts)
-    is_routed, ids = ids < experts, ids.clamp(max=experts - 1)
+    order, counts = _sorted_by_expert(top_k_index, experts)
+    ids = top_k_index.reshape(-1)[order].long()
+    # Biases and norms need a valid index even for a row without an expert. That row is zeroed at the end.
+    has_expert, index = ids < experts, ids.clamp(max=experts - 1)
 
     def linear(stack: str, rows: torch.Tensor) -> torch.Tensor:
         outputs = project(module, stack, rows, counts)
-        return outputs + getattr(module, f"{stack}_bias")[ids] if getattr(module, "has_bias", False) else outputs
+        return outputs + getattr(module, f"{stack}_bias")[index] if getattr(module, "has_bias", False) else outputs
 
     rows = hidden_states.flatten(0, -2)[order // top_k_index.shape[-1]]
     if not has_gate:
@@ -104,14 +113,14 @@ def _standard(
         rows = module.act_fn(gate) * up
     rows = linear("down_proj", rows)
     if getattr(module, "has_post_expert_norm", False):
-        rows = module._apply_post_expert_norm(rows, ids)
-    return _weighted_sum(rows * is_routed[:, None], order, top_k_weights, hidden_states)
+        rows = module._apply_post_expert_norm(rows, index)
+    return _weighted_sum(rows * has_expert[:, None], order, top_k_weights, hidden_states)
 
 
 def _dbrx(
     module: Any, project: Project, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
 ) -> torch.Tensor:
-    mlp, (_, order, counts) = module.mlp, _sorted_by_expert(top_k_index, module.num_experts)
+    mlp, (order, counts) = module.mlp, _sorted_by_expert(top_k_index, module.num_experts)
     rows = hidden_states.flatten(0, -2)[order // top_k_index.shape[-1]]
     rows = mlp.activation_fn(project(mlp, "w1", rows, counts)) * project(mlp, "v1", rows, counts)
     return _weighted_sum(project(mlp, "w2", rows, counts), order, top_k_weights, hidden_states)
@@ -121,7 +130,7 @@ def _llama4(module: Any, project: Project, hidden_states: torch.Tensor) -> torch
     """Llama 4 passes every token to every expert, as zeros where the router did not choose that expert."""
     experts, rows = module.num_experts, hidden_states.reshape(-1, module.hidden_size)
     owners = torch.arange(experts, device=rows.device).repeat_interleave(rows.shape[0] // experts)
-    _, order, counts = _sorted_by_expert(torch.where(rows.ne(0).any(1), owners, experts), experts)
+    order, counts = _sorted_by_expert(torch.where(rows.ne(0).any(1), owners, experts), experts)
     gate, up = project(module, "gate_up_proj", rows[order], counts).chunk(2, dim=-1)
     outputs = project(module, "down_proj", up * module.act_fn(gate), counts)
     return torch.empty_like(outputs).index_copy(0, order, outputs)

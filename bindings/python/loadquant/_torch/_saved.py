@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
+from functools import wraps
 from typing import Any
 
 import torch
 
 from .._errors import ErrorCode, LoadquantError
-from . import _transformers
+from . import _diffusers, _transformers
 from ._kitchen import layout_of
 from ._layers import quantize_slot
 from ._module_tree import plain_name
 from ._quantized import QuantizedModule
 from ._slots import slots_of
-from ._ties import Ties
+from ._ties import Ties, untie_replaced
 
 METHOD = "loadquant"
 
@@ -33,6 +34,7 @@ def store_config(module: Any) -> None:
     """Stores the quantization config in each outermost diffusers or transformers model inside `module`."""
     if not any(isinstance(inner, QuantizedModule) for inner in module.modules()):
         return
+    _refresh_on_save()
     if _is_instance(module, "transformers", "PreTrainedModel"):
         _transformers.set_quantization_config(module, config_of(module))
     elif _is_instance(module, "diffusers", "ModelMixin"):
@@ -40,6 +42,35 @@ def store_config(module: Any) -> None:
     else:
         for child in module.children():
             store_config(child)
+
+
+def _refresh_on_save() -> None:
+    """Wraps `save_pretrained`, because a layer may be replaced before then, as `resize_token_embeddings` does."""
+    for module, name in (
+        ("transformers.modeling_utils", "PreTrainedModel"),
+        ("diffusers.models.modeling_utils", "ModelMixin"),
+    ):
+        owner = getattr(sys.modules.get(module), name, None)
+        if owner is not None and not hasattr(owner.save_pretrained, "refreshed_by_loadquant"):
+            owner.save_pretrained = _refreshing(owner.save_pretrained)
+
+
+def _refreshing(save: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(save)
+    def wrapped(model: Any, *args: Any, **kwargs: Any) -> Any:
+        config = getattr(model.config, "quantization_config", None)
+        method = config.get("quant_method") if isinstance(config, Mapping) else getattr(config, "quant_method", None)
+        if any(isinstance(layer, QuantizedModule) for layer in model.modules()):
+            untie_replaced(model)
+            store_config(model)
+        elif method == METHOD and _is_instance(model, "transformers", "PreTrainedModel"):
+            del model.config.quantization_config
+        elif method == METHOD:
+            _diffusers.remove_quantization_config(model)
+        return save(model, *args, **kwargs)
+
+    vars(wrapped)["refreshed_by_loadquant"] = True
+    return wrapped
 
 
 def _is_instance(module: object, package: str, name: str) -> bool:
@@ -50,6 +81,7 @@ def rebuild(
     model: torch.nn.Module, config: Mapping[str, Any], in_float32: Collection[str], ties: Mapping[str, str]
 ) -> None:
     """Recreates the saved quantized layers in a model on the meta device. `ties` maps a tied weight to its source."""
+    _refresh_on_save()
     modules, tied_weights = dict(model.named_modules()), Ties(model)
     names = {module: name for name, module in modules.items()}
     # Stacked experts become a layer under the name of their parameter.

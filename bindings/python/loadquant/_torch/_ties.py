@@ -31,19 +31,45 @@ class Ties:
 
     def update(self, layer: torch.nn.Module) -> None:
         """Call this when `layer`, and all the layers that share its weight, have been quantized."""
-        for model, attribute, ties in self._records if layer in self._layers else ():
-            # This attribute holds regular expressions, which must still match after PEFT has wrapped a layer.
-            packed = rf"({WRAPPED_LAYER}\W)?packed" if attribute == "_tied_weights_keys" else "packed"
-            current = {}
-            for target, source in ties.items():
-                copy, original = _layer(model, target), _layer(model, source)
-                if not (isinstance(copy, QuantizedModule) or isinstance(original, QuantizedModule)):
-                    current[target] = source
-                elif getattr(copy, "packed", None) is getattr(original, "packed", None):
-                    current[target.removesuffix("weight") + packed] = source.removesuffix("weight") + packed
-                    vars(copy)["is_tied_copy"] = copy is not original
-            if current != ties:
-                setattr(model, attribute, current)
+        if layer in self._layers:
+            for model, attribute, ties in self._records:
+                _mark_copies(model, ties)
+                _rename_ties(model, attribute, ties)
+
+
+def _mark_copies(model: torch.nn.Module, ties: Mapping[str, str]) -> None:
+    for target, source in ties.items():
+        copy, original = _layer(model, target), _layer(model, source)
+        if _share_packed(copy, original):
+            vars(copy)["is_tied_copy"] = copy is not original
+
+
+def _rename_ties(model: torch.nn.Module, attribute: str, ties: Mapping[str, str]) -> None:
+    """Ties `packed` instead of `weight` for quantized layers, and drops the ties that quantizing has broken."""
+    # This attribute holds regular expressions, which must still match after PEFT has wrapped a layer.
+    packed = rf"({WRAPPED_LAYER}\W)?packed" if attribute == "_tied_weights_keys" else "packed"
+    current = {}
+    for target, source in ties.items():
+        copy, original = _layer(model, target), _layer(model, source)
+        if _share_packed(copy, original):
+            current[target.removesuffix("weight") + packed] = source.removesuffix("weight") + packed
+        elif not (isinstance(copy, QuantizedModule) or isinstance(original, QuantizedModule)):
+            current[target] = source
+    if current != ties:
+        setattr(model, attribute, current)
+
+
+def _share_packed(first: object, second: object) -> bool:
+    return isinstance(first, QuantizedModule) and first.packed is getattr(second, "packed", None)
+
+
+def untie_replaced(model: torch.nn.Module) -> None:
+    """Makes each tied layer save its own weight if the layer that it was tied to has been replaced."""
+    layers = [layer for layer in model.modules() if isinstance(layer, QuantizedModule)]
+    saved = {id(layer.packed) for layer in layers if not layer.is_tied_copy}
+    for layer in layers:
+        if id(layer.packed) not in saved:
+            layer.is_tied_copy = False
 
 
 def _layer(model: torch.nn.Module, key: str) -> torch.nn.Module | None:
@@ -61,7 +87,7 @@ def resolve_ties(model: Any, files: Iterable[object], state_dict: Mapping[str, A
     """
     ties = {target: source for target, source in model.all_tied_weights_keys.items() if target.endswith(".weight")}
     stored = _read({_ending(key) for pair in ties.items() for key in pair}, files, state_dict) if ties else {}
-    doubtful = set()
+    ambiguous = set()
     for target, source in ties.items():
         copies, originals = (
             [it for key, it in stored.items() if _ending(key) == _ending(own)] for own in (target, source)
@@ -71,8 +97,8 @@ def resolve_ties(model: Any, files: Iterable[object], state_dict: Mapping[str, A
         if target in stored and originals and not is_equal:
             del model.all_tied_weights_keys[target]
         elif not is_equal and not is_quantized:
-            doubtful.add(target)
-    return doubtful
+            ambiguous.add(target)
+    return ambiguous
 
 
 def _ending(key: str) -> tuple[str, ...]:
