@@ -179,7 +179,7 @@ def test_a_lora_trains_and_is_not_merged(llama):
 
 def test_a_layer_that_peft_trains_in_full_is_skipped_or_refused(llama):
     config = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["down_proj"])
-    with pytest.raises(RuntimeError, match="floating point dtype can require gradients"):
+    with refused(ErrorCode.UNSUPPORTED, tensor="model.layers.0.mlp.down_proj.weight"):
         peft.get_peft_model(load(llama), config)
     model = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(llama), config)
     assert loadquant.quantize_model(model, format="int8", recipe="all-linear").converted == 12
