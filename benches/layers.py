@@ -6,6 +6,7 @@ Each row is one `from_pretrained`, in a process of its own. A quantizer that is 
 from __future__ import annotations
 
 import argparse
+import ctypes
 import multiprocessing
 import pydoc_data.topics
 import re
@@ -105,6 +106,8 @@ def anonymous_bytes() -> int:
 
 @contextmanager
 def sampled_memory() -> Iterator[list[int]]:
+    # Memory that was freed before the fork would otherwise be reused without being counted.
+    ctypes.CDLL(None).malloc_trim(0)
     samples, done = [anonymous_bytes()], threading.Event()
 
     def watch() -> None:

@@ -130,7 +130,7 @@ def measure(quantizer: Quantizer, reference: Reference, rounds: int) -> list[str
         cells = [f"{held_bytes(model) / 1e6:.0f} MB", f"{reference.divergence(model):.3f}"]
     del model
     times = [timed_load(quantizer, reference.folder)[1:] for _ in range(rounds)]
-    return cells + [f"{statistics.median(column):.1f} s" for column in zip(*times)]
+    return cells + [f"{statistics.median(column):.2f} s" for column in zip(*times)]
 
 
 def main() -> None:
