@@ -76,7 +76,7 @@ impl<'a> Planner<'a> {
              the folder that has its config.json, or pass source_config";
             return Err(error!(Unsupported, "{advice}").in_tensor(key));
         }
-        // Between safetensors and GGUF, the output file must be able to store the layer even if nothing is quantized.
+        // If the output is another kind of file, it must be able to store the layer even if nothing is quantized.
         let writes = quantizes_any || (request.changes_container() && format.is_some());
         // A budget assumes that this layer gets dequantized. Do so even if the budget then quantized nothing, so that
         // the size is as planned.

@@ -25,7 +25,7 @@ pub(super) fn select<'a>(planner: &Planner<'a>) -> Result<(Vec<Layer<'a>>, Vec<S
         let mut selection =
             if planner.is_dropped(key) { Err(Reason::Dropped) } else { selector.select(info, &mut weight) };
         let is_stacked = info.shape().len() == 3 && (!weight.state.is_plain() || key.contains("expert"));
-        // Between safetensors and GGUF, the output cannot store the input's layouts, so even a quantized norm needs a
+        // If the output is another kind of file, it cannot store the input's layouts, so even a quantized norm needs a
         // decision.
         let can_be_unchanged =
             weight.state.is_understood() && (weight.state.is_plain() || !request.changes_container());

@@ -103,6 +103,18 @@ def write_llama(folder):
     (folder / "config.json").write_text(json.dumps({"model_type": "llama", "architectures": ["LlamaForCausalLM"]}))
 
 
+def write_saved_llama(source, folder, format):
+    """Writes the same files as `save_pretrained`, without importing transformers."""
+    mlp = torch.nn.ModuleDict(
+        {f"{name}_proj": torch.nn.Linear(256, 256, bias=False) for name in ["gate", "up", "down"]}
+    )
+    module = nested(mlp, "model.layers.0.mlp").bfloat16()
+    module.load_state_dict(load_file(source / "model.safetensors"))
+    loadquant.quantize_model(module, format=format, target="none")
+    shutil.copytree(source, folder)
+    save(folder / "model.safetensors", module.state_dict())
+
+
 def write_gguf_sources(folder):
     flux = {f"double_blocks.0.img_attn.{name}.weight": random_weight(256, 256) for name in ["qkv", "proj"]}
     flux |= {"double_blocks.0.img_attn.norm.key_norm.scale": torch.ones(128), "img_in.weight": random_weight(256, 64)}
@@ -146,6 +158,9 @@ def runnable_lines(block):
 
 @each_block("sh", where=runnable_lines)
 def test_shell(block, folder):
+    if "SmolLM2-w4a8" in block.code:
+        for format in ["w4a8", "int8"]:
+            write_saved_llama(folder / "SmolLM2-135M-Instruct", folder / f"SmolLM2-{format}", format)
     for line in runnable_lines(block):
         # Nothing else is started unseen: a line that installs something must not run by accident.
         assert re.match(r"(\w+=\S+ )*(loadquant|python tests/cuda/stand_in\.py) ", line), f"not in NOT_RUN: {line}"
