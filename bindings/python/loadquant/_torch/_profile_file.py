@@ -16,7 +16,7 @@ from .._errors import ErrorCode, LoadquantError
 from ._sketch import Entry
 
 VERSION, SHARED, CHECKSUM = "loadquant.profile", "loadquant.profile.shared", "loadquant.profile.crc32"
-LIMITED = "loadquant.profile.limited"
+LIMITED, SENSITIVITY = "loadquant.profile.limited", "loadquant.profile.sensitivity"
 MAX_HEADER = 100_000_000  # As in the safetensors format.
 
 
@@ -27,6 +27,7 @@ class Contents:
     entries: dict[str, Entry] = field(default_factory=dict)
     fingerprints: dict[str, torch.Tensor] = field(default_factory=dict)
     is_limited: bool = True  # Whether outlier tokens were scaled down in all entries.
+    sensitivity: dict[str, float] = field(default_factory=dict)
 
 
 def is_profile(path: Path) -> bool:
@@ -57,7 +58,9 @@ def read(path: Path) -> Contents:
     entries = {key: Entry(*(kinds[kind][key] for kind in Entry._fields)) for key in kinds["energy"]}
     for key, owner in sorted(json.loads(metadata.get(SHARED, "{}")).items()):
         entries.setdefault(key, entries[owner])
-    return Contents(entries, kinds["landmark"], metadata.get(LIMITED) == "1")
+    return Contents(
+        entries, kinds["landmark"], metadata.get(LIMITED) == "1", json.loads(metadata.get(SENSITIVITY, "{}"))
+    )
 
 
 def serialize(contents: Contents) -> bytes:
@@ -74,4 +77,6 @@ def serialize(contents: Contents) -> bytes:
     for name in sorted(tensors):
         checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
     metadata = {VERSION: "1", SHARED: shared_text, CHECKSUM: str(checksum)}
+    if contents.sensitivity:
+        metadata[SENSITIVITY] = json.dumps(contents.sensitivity, allow_nan=False)
     return save(tensors, {**metadata, LIMITED: "1"} if contents.is_limited else metadata)

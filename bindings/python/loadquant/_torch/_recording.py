@@ -8,8 +8,7 @@ import warnings
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median_high
-from types import MethodType
-from typing import Any, Union
+from typing import Any
 
 import torch
 
@@ -17,27 +16,16 @@ from .. import _options
 from .._api import plan
 from .._errors import ErrorCode, LoadquantError
 from .._reports import ENOUGH_TOKENS
-from . import _profile_file, _profile_saving, _routing
+from . import _profile_file, _profile_saving
 from ._profile_saving import Snapshot
+from ._routing import Mixture
+from ._sites import Site, Sites
 from ._sketch import Entry, ExpertSums, Sums
 from ._slots import CONVOLUTIONS, is_conv1d
 
 FINGERPRINT_LENGTH, MAX_FINGERPRINTS, COLUMNS_PER_FINGERPRINT = 32, 32, 256
 FLOATS = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
 MAX_PATCHES = 4096  # The number of a convolution's positions that are sampled in each call.
-
-# A layer, or a module and the name of its stacked experts.
-Site = Union[torch.nn.Module, tuple[torch.nn.Module, str]]
-
-
-def _input_width(module: Any, convolutions: bool) -> int | None:
-    """Returns the number of inputs that each output of a layer has, or None if the layer is not recorded."""
-    if isinstance(module, CONVOLUTIONS):
-        is_matmul = convolutions and module.groups == 1 and not module.transposed
-        return module.in_channels * math.prod(module.kernel_size) if is_matmul else None
-    # Quantized layers have all sorts of classes, but they keep this attribute.
-    width = module.nx if is_conv1d(module) else getattr(module, "in_features", None)
-    return width if isinstance(width, int) else None
 
 
 def _patches(layer: Any, inputs: torch.Tensor) -> torch.Tensor | None:
@@ -72,23 +60,8 @@ class Profile:
                 f"record expects a torch module, not {type(model).__name__}. "
                 "For a pipeline, pass a component such as pipe.transformer"
             )
-        self._model, self._prefix = model, prefix
-        self._layers: dict[Site, list[str]] = {}
-        self._widths: dict[torch.nn.Module, int] = {}
-        self._mixtures: dict[torch.nn.Module, _routing.Mixture] = {}
-        for name, module in model.named_modules(remove_duplicate=False):
-            stem = f"{name}." if name else ""
-            if (mixture := _routing.mixture_of(module)) is not None:
-                self._mixtures[module] = mixture
-                for stack in mixture.stacks:
-                    path = f"{mixture.holder}.{stack}".strip(".").removesuffix("weight").rstrip(".")
-                    key = self._key(f"{stem}{path}.weight" if path else f"{stem}weight")
-                    self._layers.setdefault((module.get_submodule(mixture.holder), stack), []).append(key)
-            elif (width := _input_width(module, convolutions)) is not None:
-                self._widths[module] = width
-                self._layers.setdefault(module, []).append(self._key(f"{stem}weight"))
-        if not self._layers:
-            raise LoadquantError(f"this {type(model).__name__} has no linear layers to record")
+        self._model, self._sites = model, Sites(model, prefix, convolutions)
+        self._is_paused = False
         self._sums: dict[Site, Any] = {}  # Each value is a `Sums` or an `ExpertSums`.
         self._non_finite: set[str] = set()
         self._undo: ExitStack | None = None
@@ -107,14 +80,14 @@ class Profile:
         def hook(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             self._observe(module, next(iter((*args, *kwargs.values())), None))
 
+        def project(mixture: Mixture, holder: Any, stack: str, rows: torch.Tensor, counts: torch.Tensor) -> Any:
+            self._observe_experts((holder, stack), rows, counts)
+            return mixture.project(holder, stack, rows, counts)
+
         with ExitStack() as undo:
-            # Code that is compiled already would not call the hooks.
-            if hasattr(torch.compiler, "set_stance"):
-                undo.enter_context(torch.compiler.set_stance("force_eager"))
-            for module in self._widths:
+            self._sites.observe(project, undo)
+            for module in self._sites.widths:
                 undo.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-            for module, mixture in self._mixtures.items():
-                self._observe_mixture(module, mixture, undo)
             self._undo = undo.pop_all()
         return self
 
@@ -136,6 +109,10 @@ class Profile:
                 contents = self._contents()
                 _profile_saving.write(path, _profile_file.serialize(contents))
         self._warn(contents)
+
+    def _pause(self, is_paused: bool) -> None:
+        """Stops or resumes recording inside the `with` block."""
+        self._is_paused = is_paused
 
     def __fspath__(self) -> str:
         """Returns the path of a temporary file that exists until more is recorded or this object is freed."""
@@ -170,7 +147,9 @@ class Profile:
 
     def _merged(self, earlier: _profile_file.Contents) -> _profile_file.Contents:
         """Returns the earlier entries combined with the new runs."""
-        if not any(sums.tokens or self._layers[module][0] in earlier.entries for module, sums in self._sums.items()):
+        if not any(
+            sums.tokens or self._sites.keys[module][0] in earlier.entries for module, sums in self._sums.items()
+        ):
             cause = "Every input had NaN or infinity" if self._non_finite else "Run the model inside the with block"
             raise LoadquantError(f"nothing was recorded. {cause}")
         recorded = {module: sums for module, sums in self._sums.items() if sums.tokens}
@@ -178,14 +157,14 @@ class Profile:
         distinct: dict[object, Entry] = {}
         for module, sums in recorded.items():
             sums.flush()
-            for key in self._layers[module]:
+            for key in self._sites.keys[module]:
                 entry = entries.get(key)
                 identity = id(entry), sums.identity()  # Layers with the same input share an entry.
                 entries[key] = distinct[identity] = distinct.get(identity) or sums.entry(entry)
         fingerprints = earlier.fingerprints
-        if not any(key.startswith(self._prefix) for key in fingerprints):
+        if not any(key.startswith(self._sites.prefix) for key in fingerprints):
             fingerprints = {**fingerprints, **self._fingerprints(sum(sums.width for sums in recorded.values()))}
-        return _profile_file.Contents(entries, fingerprints, earlier.is_limited)
+        return _profile_file.Contents(entries, fingerprints, earlier.is_limited, earlier.sensitivity)
 
     def _warn(self, saved: _profile_file.Contents) -> None:
         if self._non_finite:
@@ -194,71 +173,54 @@ class Profile:
                 f"{min(self._non_finite)}. The profile is usable, but check that the model works in this dtype."
             )
             warnings.warn(message, stacklevel=3)
-        keys = (self._layers[module][0] for module in self._sums)
+        keys = (self._sites.keys[module][0] for module in self._sums)
         tokens = median_high(
             int(saved.entries[key].tokens.double().mean().ceil()) for key in keys if key in saved.entries
         )
         if tokens < ENOUGH_TOKENS:
+            name = self._sites.prefix.rstrip(".") or "this model"
             warnings.warn(
-                f"The profile of {self._prefix.rstrip('.') or 'this model'} has only {tokens} tokens for a typical "
+                f"The profile of {name} has only {tokens} tokens for a typical "
                 f"layer, so calibration may be poor. Record more inputs to reach at least {ENOUGH_TOKENS}.",
                 stacklevel=3,
             )
-
-    def _key(self, name: str) -> str:
-        """Returns the profile key, which is the same whether or not the module is compiled."""
-        return self._prefix + name.replace("_orig_mod.", "")
 
     def _observe(self, module: torch.nn.Module, inputs: object) -> None:
         if not isinstance(inputs, torch.Tensor) or inputs.is_meta or not inputs.is_floating_point():
             return
         # A deep copy of the model has the hook too.
-        if module not in self._layers or inputs.numel() == 0:
+        if module not in self._sites.keys or inputs.numel() == 0 or self._is_paused:
             return
         with self._lock, torch.no_grad(), torch.autocast(inputs.device.type, enabled=False):
             self._snapshot = None
             if isinstance(module, CONVOLUTIONS) and (inputs := _patches(module, inputs.detach())) is None:
                 return
             for part in inputs.unbind() if inputs.is_nested else [inputs]:
-                if part.ndim == 0 or part.shape[-1] != self._widths[module]:
+                if part.ndim == 0 or part.shape[-1] != self._sites.widths[module]:
                     return
                 if module not in self._sums:
                     self._sums[module] = Sums(part.shape[-1])
                 if not self._sums[module].add(part.detach().reshape(-1, part.shape[-1])):
-                    self._non_finite.add(self._layers[module][0])
+                    self._non_finite.add(self._sites.keys[module][0])
 
-    def _observe_mixture(self, module: torch.nn.Module, mixture: _routing.Mixture, undo: ExitStack) -> None:
-        """Runs the experts through loadquant's forward pass while recording, because no hook sees each one's inputs."""
-
-        def project(holder: torch.nn.Module, stack: str, rows: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
-            site = holder, stack
-            if site in self._layers and not rows.is_meta:
-                with self._lock, torch.no_grad(), torch.autocast(rows.device.type, enabled=False):
-                    self._snapshot = None
-                    if site not in self._sums:
-                        self._sums[site] = ExpertSums(len(counts), rows.shape[-1])
-                    if not self._sums[site].add(rows.detach(), counts.tolist()):
-                        self._non_finite.add(self._layers[site][0])
-            return mixture.project(holder, stack, rows, counts)
-
-        def forward(own: torch.nn.Module, *args: Any, **kwargs: Any) -> torch.Tensor:
-            return mixture.forward(own, project, *args, **kwargs)
-
-        # accelerate's hook must stay outside, because it loads offloaded weights.
-        attributes = vars(module)
-        name = "_old_forward" if "_old_forward" in attributes else "forward"
-        if name in attributes:
-            undo.callback(attributes.update, {name: attributes[name]})
-        else:
-            undo.callback(attributes.pop, name, None)
-        attributes[name] = MethodType(forward, module)
+    def _observe_experts(self, site: Site, rows: torch.Tensor, counts: torch.Tensor) -> None:
+        if site not in self._sites.keys or rows.is_meta or self._is_paused:
+            return
+        with self._lock, torch.no_grad(), torch.autocast(rows.device.type, enabled=False):
+            self._snapshot = None
+            if site not in self._sums:
+                self._sums[site] = ExpertSums(len(counts), rows.shape[-1])
+            if not self._sums[site].add(rows.detach(), counts.tolist()):
+                self._non_finite.add(self._sites.keys[site][0])
 
     def _first_rows(self) -> dict[str, torch.Tensor]:
         """Returns the first row of each floating-point vector or matrix that is wide enough for a fingerprint."""
         # The library sees the weight of a Conv1D transposed.
-        transposed = {id(module._parameters.get("weight")) for module in self._widths if is_conv1d(module)}
+        transposed = {id(module._parameters.get("weight")) for module in self._sites.widths if is_conv1d(module)}
         return {
-            self._key(name): tensor.detach()[: 1 if tensor.ndim == 2 else None].to("cpu", torch.float32, copy=True)
+            self._sites.key(name): tensor.detach()[: 1 if tensor.ndim == 2 else None].to(
+                "cpu", torch.float32, copy=True
+            )
             for name, tensor in self._model.named_parameters()
             if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.dtype in FLOATS and not tensor.is_meta
             if tensor.ndim in (1, 2) and tensor.shape[-1] >= FINGERPRINT_LENGTH and tensor.numel() > 0
@@ -281,10 +243,10 @@ class Profile:
     def _read_earlier(self, path: Path) -> _profile_file.Contents:
         """Reads a profile, and checks that its entries under this prefix belong to this model."""
         earlier = _profile_file.read(path)
-        if not any(key.startswith(self._prefix) for key in earlier.entries):
+        if not any(key.startswith(self._sites.prefix) for key in earlier.entries):
             return earlier
-        widths = {key: width for module, width in self._widths.items() for key in self._layers[module]}
-        own = [key for keys in self._layers.values() for key in keys]
+        widths = {key: width for module, width in self._sites.widths.items() for key in self._sites.keys[module]}
+        own = [key for keys in self._sites.keys.values() for key in keys]
         if not any(key in earlier.entries for key in own):
             cause = f"the profile has none of this model's layers, such as '{own[0]}'. Check add_to and prefix"
             raise LoadquantError(f"{path}: {cause}", ErrorCode.INVALID_OPTIONS)
