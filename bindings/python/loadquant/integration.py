@@ -1,9 +1,59 @@
 """Internal helpers that the ComfyUI nodes use. They are not public, and may change in any release."""
 
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
 from ._errors import is_out_of_memory
 from ._files import draft_file
 from ._reports import ENOUGH_TOKENS
 from ._torch._results import device_name, results_path
 from ._torch._shapes import plan_with_working_shapes
 
-__all__ = ["ENOUGH_TOKENS", "device_name", "draft_file", "is_out_of_memory", "plan_with_working_shapes", "results_path"]
+if TYPE_CHECKING:
+    import torch
+
+    from ._torch._recording import Profile
+    from ._torch._sampling import Activation, RecordedRun, RunSampler
+
+__all__ = [
+    "ENOUGH_TOKENS",
+    "RecordedRun",
+    "RunSampler",
+    "device_name",
+    "draft_file",
+    "fused_call",
+    "is_out_of_memory",
+    "limit_device_memory",
+    "plan_with_working_shapes",
+    "results_path",
+]
+
+
+def __getattr__(name: str) -> object:
+    """Imports the classes that need torch when they are first used."""
+    if name in ("RecordedRun", "RunSampler"):
+        from ._torch import _sampling
+
+        return getattr(_sampling, name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def limit_device_memory(profile: Profile, spare_memory: Callable[[torch.device], int]) -> None:
+    """Makes a recording keep at most `spare_memory(device)` bytes on a device, and the rest on the host."""
+    profile._sums.spare_memory = spare_memory
+
+
+@contextmanager
+def fused_call(
+    recorder: Profile | RunSampler, layer: torch.nn.Module, inputs: torch.Tensor, activation: Activation
+) -> Iterator[None]:
+    """Records `layer(activation(inputs))` exactly once, whether or not the block's kernel bypasses the layer's hooks."""
+    recorder._observe(layer, inputs, activation)
+    recorder._pause(True)
+    try:
+        yield
+    finally:
+        recorder._pause(False)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 import warnings
 from contextlib import ExitStack
@@ -17,14 +16,15 @@ from .._api import plan
 from .._errors import ErrorCode, LoadquantError
 from .._reports import ENOUGH_TOKENS
 from . import _profile_file, _profile_saving
+from ._fingerprints import choose_fingerprints, first_rows
+from ._layer_sums import LayerSums, combine
 from ._profile_saving import Snapshot
 from ._routing import Mixture
+from ._sampling import Activation, sample_rows
 from ._sites import Site, Sites
-from ._sketch import Entry, ExpertSums, Sums
-from ._slots import CONVOLUTIONS, is_conv1d
+from ._sketch import ExpertSums, Sums
+from ._slots import CONVOLUTIONS
 
-FINGERPRINT_LENGTH, MAX_FINGERPRINTS, COLUMNS_PER_FINGERPRINT = 32, 32, 256
-FLOATS = torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2
 MAX_PATCHES = 4096  # The number of a convolution's positions that are sampled in each call.
 
 
@@ -42,9 +42,7 @@ def _patches(layer: Any, inputs: torch.Tensor) -> torch.Tensor | None:
     for axis, (span, stride, dilation) in enumerate(zip(spans, layer.stride, layer.dilation)):
         windows = windows.unfold(2 + axis, span, stride)[..., ::dilation]
     windows = windows.movedim(1, axes + 1)  # The batch and the position, then the channel and the kernel.
-    positions = windows.shape[: axes + 1]
-    chosen = torch.randperm(math.prod(positions), generator=torch.Generator().manual_seed(0), device="cpu")
-    return windows[torch.unravel_index(chosen[:MAX_PATCHES], positions)].flatten(1)
+    return sample_rows(windows, axes + 1, MAX_PATCHES)
 
 
 class Profile:
@@ -62,7 +60,7 @@ class Profile:
             )
         self._model, self._sites = model, Sites(model, prefix, convolutions)
         self._is_paused = False
-        self._sums: dict[Site, Any] = {}  # Each value is a `Sums` or an `ExpertSums`.
+        self._sums = LayerSums()
         self._non_finite: set[str] = set()
         self._undo: ExitStack | None = None
         self._lock = threading.Lock()
@@ -95,6 +93,8 @@ class Profile:
         if self._undo is not None:
             self._undo.close()
         self._undo = None
+        with self._lock:
+            self._sums.move_to_host()
 
     def save(self, path: _options.Path) -> None:
         """Saves everything recorded so far, replacing any profile at `path`. Warns if there are too few tokens.
@@ -132,7 +132,7 @@ class Profile:
             _profile_saving.write(path, _profile_file.serialize(contents))
         # The file has these runs now, so the next save must not add them again.
         self._earlier, self._snapshot = contents, None
-        self._sums = {module: sums.emptied() for module, sums in self._sums.items()}
+        self._sums.empty()
         return contents
 
     def _contents(self) -> _profile_file.Contents:
@@ -147,23 +147,17 @@ class Profile:
 
     def _merged(self, earlier: _profile_file.Contents) -> _profile_file.Contents:
         """Returns the earlier entries combined with the new runs."""
-        if not any(
-            sums.tokens or self._sites.keys[module][0] in earlier.entries for module, sums in self._sums.items()
-        ):
+        layers = [(self._sites.keys[site], sums) for site, sums in self._sums.by_site.items()]
+        entries, non_finite = combine(earlier.entries, layers)
+        self._non_finite |= non_finite
+        recorded = [sums for keys, sums in layers if keys[0] in entries]
+        if not recorded:
             cause = "Every input had NaN or infinity" if self._non_finite else "Run the model inside the with block"
             raise LoadquantError(f"nothing was recorded. {cause}")
-        recorded = {module: sums for module, sums in self._sums.items() if sums.tokens}
-        entries = dict(earlier.entries)
-        distinct: dict[object, Entry] = {}
-        for module, sums in recorded.items():
-            sums.flush()
-            for key in self._sites.keys[module]:
-                entry = entries.get(key)
-                identity = id(entry), sums.identity()  # Layers with the same input share an entry.
-                entries[key] = distinct[identity] = distinct.get(identity) or sums.entry(entry)
         fingerprints = earlier.fingerprints
         if not any(key.startswith(self._sites.prefix) for key in fingerprints):
-            fingerprints = {**fingerprints, **self._fingerprints(sum(sums.width for sums in recorded.values()))}
+            columns = sum(sums.width for sums in recorded)
+            fingerprints = {**fingerprints, **choose_fingerprints(self._model, self._sites, columns)}
         return _profile_file.Contents(entries, fingerprints, earlier.is_limited, earlier.sensitivity)
 
     def _warn(self, saved: _profile_file.Contents) -> None:
@@ -173,7 +167,7 @@ class Profile:
                 f"{min(self._non_finite)}. The profile is usable, but check that the model works in this dtype."
             )
             warnings.warn(message, stacklevel=3)
-        keys = (self._sites.keys[module][0] for module in self._sums)
+        keys = (self._sites.keys[module][0] for module in self._sums.by_site)
         tokens = median_high(
             int(saved.entries[key].tokens.double().mean().ceil()) for key in keys if key in saved.entries
         )
@@ -185,7 +179,8 @@ class Profile:
                 stacklevel=3,
             )
 
-    def _observe(self, module: torch.nn.Module, inputs: object) -> None:
+    def _observe(self, module: torch.nn.Module, inputs: object, activation: Activation | None = None) -> None:
+        """Records a layer's inputs. If a kernel applies an activation function first, it is passed here too."""
         if not isinstance(inputs, torch.Tensor) or inputs.is_meta or not inputs.is_floating_point():
             return
         # A deep copy of the model has the hook too.
@@ -193,52 +188,23 @@ class Profile:
             return
         with self._lock, torch.no_grad(), torch.autocast(inputs.device.type, enabled=False):
             self._snapshot = None
+            inputs = inputs if activation is None else activation(inputs)
             if isinstance(module, CONVOLUTIONS) and (inputs := _patches(module, inputs.detach())) is None:
                 return
+            width, key = self._sites.widths[module], self._sites.keys[module][0]
             for part in inputs.unbind() if inputs.is_nested else [inputs]:
-                if part.ndim == 0 or part.shape[-1] != self._sites.widths[module]:
-                    return
-                if module not in self._sums:
-                    self._sums[module] = Sums(part.shape[-1])
-                if not self._sums[module].add(part.detach().reshape(-1, part.shape[-1])):
-                    self._non_finite.add(self._sites.keys[module][0])
+                if part.ndim > 0 and part.shape[-1] == width:
+                    self._sums.add(module, key, Sums(width), part, lambda sums, it: sums.plus(it.reshape(-1, width)))
 
     def _observe_experts(self, site: Site, rows: torch.Tensor, counts: torch.Tensor) -> None:
         if site not in self._sites.keys or rows.is_meta or self._is_paused:
             return
         with self._lock, torch.no_grad(), torch.autocast(rows.device.type, enabled=False):
             self._snapshot = None
-            if site not in self._sums:
-                self._sums[site] = ExpertSums(len(counts), rows.shape[-1])
-            if not self._sums[site].add(rows.detach(), counts.tolist()):
-                self._non_finite.add(self._sites.keys[site][0])
-
-    def _first_rows(self) -> dict[str, torch.Tensor]:
-        """Returns the first row of each floating-point vector or matrix that is wide enough for a fingerprint."""
-        # The library sees the weight of a Conv1D transposed.
-        transposed = {id(module._parameters.get("weight")) for module in self._sites.widths if is_conv1d(module)}
-        return {
-            self._sites.key(name): tensor.detach()[: 1 if tensor.ndim == 2 else None].to(
-                "cpu", torch.float32, copy=True
+            empty = ExpertSums.empty(len(counts), rows.shape[-1])
+            self._sums.add(
+                site, self._sites.keys[site][0], empty, rows, lambda sums, it: sums.plus(it, counts.tolist())
             )
-            for name, tensor in self._model.named_parameters()
-            if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.dtype in FLOATS and not tensor.is_meta
-            if tensor.ndim in (1, 2) and tensor.shape[-1] >= FINGERPRINT_LENGTH and tensor.numel() > 0
-            if id(tensor) not in transposed
-        }
-
-    def _fingerprints(self, columns: int) -> dict[str, torch.Tensor]:
-        """Samples weights that identify the model. Prefers vectors, which quantizers and most LoRAs leave unchanged."""
-        starts = {key: row[..., :FINGERPRINT_LENGTH] for key, row in self._first_rows().items()}
-        # Skip nearly constant values: in a BF16 copy of the model, rounding would hide their differences.
-        varied = {
-            key: start
-            for key, start in starts.items()
-            if start.isfinite().all() and len(set(start.bfloat16().flatten().tolist())) >= 8
-        }
-        keys = [key for key, start in varied.items() if start.ndim == 1] or list(varied)
-        count = min(MAX_FINGERPRINTS, max(1, columns // COLUMNS_PER_FINGERPRINT))
-        return {key: varied[key].flatten().clone() for key in keys[:: max(1, len(keys) // count)][:count]}
 
     def _read_earlier(self, path: Path) -> _profile_file.Contents:
         """Reads a profile, and checks that its entries under this prefix belong to this model."""
@@ -252,7 +218,8 @@ class Profile:
             raise LoadquantError(f"{path}: {cause}", ErrorCode.INVALID_OPTIONS)
         # The library does the check, on a stub model in which only the fingerprinted weights have values.
         stub = {key: torch.zeros(1, width, device="cpu") for key, width in widths.items()}
-        stub.update({key: row for key, row in self._first_rows().items() if key in earlier.fingerprints})
+        rows = first_rows(self._model, self._sites)
+        stub.update({key: row for key, row in rows.items() if key in earlier.fingerprints})
         if widths:
             plan(stub, recipe="all-linear", format="int8", target="none", profile=path)
         return earlier
