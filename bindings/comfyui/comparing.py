@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
-from . import status, wording
+from . import learning, status, wording
 from .reporting import Card, Report, Tone
 from .sockets import Inputs, socket
 
@@ -129,6 +129,7 @@ def _sample(model: Any, sampling: dict[str, Any]) -> tuple[dict[str, Any], float
         return executor(guider, sigmas, options, step, *rest)
 
     clone = model.clone()
+    learning.detach(clone)  # Recording would add to the time.
     clone.add_wrapper_with_key(comfy.patcher_extension.WrappersMP.SAMPLER_SAMPLE, "loadquant_compare", timed)
     (latent,) = stock.KSampler().sample(clone, **sampling)
     if not spans:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import json
 import logging
 import os
+from contextlib import nullcontext
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from . import wording
 from .cache import Cache
+from .learned import Model, identify
 from .library import loadquant
 from .merging import Merger
 from .parts import Part
@@ -29,6 +31,24 @@ def convert(part: Part, settings: Settings, host: ComfyHost) -> Card:
     merger = Merger(part, host, host.device(settings.on_cpu))
     has_patches = bool(part.patches)
     merger.resize()
+    if settings.learned is None or settings.profile is not None or settings.skip_reason:
+        return _convert(part, settings, merger, has_patches, host)
+    # No other LoRA has been merged yet, so all LoRAs of a model share its profile.
+    id, store, notes = identify(part), host.learned_profiles(), Card()
+    with store.offered(id, part, notes) if id in settings.learned else nullcontext():
+        card = _convert(part, settings, merger, has_patches, host)
+        version = part.profile and store.version(id)
+    if card.code == "quantized" and part.module:
+        part.learning = [Model(id, card.title, card.file, part.is_text_encoder, part.module, version)]
+        if part.profile:
+            wording.describe_as_learned(card)
+    elif not card.is_minor:
+        card.note("not-learning", "Learning applies only to the models that loadquant quantizes.")
+    card.extend(notes)
+    return card
+
+
+def _convert(part: Part, settings: Settings, merger: Merger, has_patches: bool, host: ComfyHost) -> Card:
     plan = plan_part(part, settings, host.machine(settings.on_cpu))
     if plan.skipped is not None:
         merger.finish()

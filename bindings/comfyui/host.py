@@ -11,10 +11,10 @@ import comfy.lora
 import comfy.model_management
 import comfy.utils
 import comfy.weight_adapter
-import folder_paths
 import torch
 
-from . import measuring, sockets
+from . import measuring, sockets, status
+from .learned import Store
 from .library import loadquant
 from .machine import Machine
 from .parts import Factors, Patch, StateDict
@@ -28,10 +28,10 @@ class ComfyHost:
         return measuring.machine(self.device(on_cpu))
 
     def cache_folder(self) -> Path:
-        """A `loadquant_cache` entry in extra_model_paths.yaml overrides the default."""
-        if "loadquant_cache" in folder_paths.folder_names_and_paths:
-            return Path(folder_paths.get_folder_paths("loadquant_cache")[0])
-        return Path(folder_paths.models_dir) / "loadquant_cache"
+        return sockets.own_folder("loadquant_cache")
+
+    def learned_profiles(self) -> Store:
+        return status.learned_profiles()
 
     def name_of(self, path: Path) -> str:
         return sockets.name_of(path)

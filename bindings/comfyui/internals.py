@@ -62,14 +62,25 @@ def trace_load(clip: Any, state_dicts: list[StateDict]) -> StateDict:
     return received
 
 
-def unfused() -> AbstractContextManager[object]:
-    """Stops ComfyUI from fusing an MLP's activation into an INT8 kernel, which would bypass the layer's hooks."""
-
-    def one_after_the_other(linear: Any, inputs: torch.Tensor, input_act: str) -> Any:
-        return linear(comfy.ops.INPUT_ACT_EAGER[input_act](inputs))
-
+def watching_fused_layers(recorder: Any) -> AbstractContextManager[object]:
+    """Shows a recorder the layers whose hooks ComfyUI bypasses, by fusing an MLP's activation into an INT8 kernel."""
     # An older ComfyUI has no such function, and nothing that calls it.
-    return mock.patch.object(comfy.ops, "linear_input_act", one_after_the_other, create=True)
+    fused: Any = getattr(comfy.ops, "linear_input_act", None)
+
+    def watched(linear: Any, inputs: torch.Tensor, input_act: str, *arguments: Any, **options: Any) -> Any:
+        with loadquant.integration.fused_call(
+            recorder, linear, inputs, lambda x: comfy.ops.INPUT_ACT_EAGER[input_act](x)
+        ):
+            return fused(linear, inputs, input_act, *arguments, **options)
+
+    return mock.patch.object(comfy.ops, "linear_input_act", watched, create=True)
+
+
+def is_compiled(patcher: Any) -> bool:
+    """Whether TorchCompile, or another pack's node that patches in compiled modules, applies to this model."""
+    modules = *patcher.object_patches.values(), *patcher.model.modules()
+    is_patched = any(hasattr(it, "_orig_mod") or getattr(it, "_compiled_call_impl", None) for it in modules)
+    return is_patched or "torch_compile_kwargs" in patcher.model_options
 
 
 def original_load(patcher: Any) -> object:

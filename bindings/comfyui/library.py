@@ -44,7 +44,8 @@ def _find() -> tuple[ModuleType | None, str | None]:
     for number, file in enumerate(filter(Path.is_file, dict.fromkeys(_candidates()))):
         try:
             package = _load(file, f"{__package__}.loadquant{number or ''}")
-            # A library from before an update still loads, so this checks for the newest feature that the nodes use.
+            # A library from before an update still loads, so this checks for the newest features that the nodes use.
+            _ = package.integration.fused_call
             package.plan({}, target="none", engine="comfyui").details()
             if find_spec("loadquant") is None:
                 sys.modules["loadquant"] = package

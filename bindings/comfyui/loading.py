@@ -12,7 +12,7 @@ import comfy.sd
 import folder_paths
 import torch
 
-from . import control_loras, gguf_files, internals, survey
+from . import control_loras, gguf_files, internals, learning, survey
 from .checkpoint import take_text_encoders
 from .conversion import convert
 from .host import ComfyHost
@@ -122,6 +122,7 @@ class DiffusionLoad:
             part.card.note("weight-dtype-ignored", note)
         model = _build_alone(part, disable_dynamic, **({} if part.is_converted else cast))
         _adopt(model, self)
+        learning.attach(part.learning, model)
         return model, report
 
     def patcher(self, disable_dynamic: bool = False) -> Any:
@@ -157,6 +158,7 @@ class TextEncoderLoad:
         options = {"load_device": survey.CPU, "offload_device": survey.CPU} if self.settings.on_cpu else {}
         clip = self._build([part.tensors for part in parts], model_options=options, disable_dynamic=disable_dynamic)
         internals.adopt(clip.patcher, TextEncoderLoad.patcher, self)
+        learning.attach([model for part in parts for model in part.learning], clip=clip)
         return clip, report
 
     def patcher(self, disable_dynamic: bool = False) -> Any:
@@ -199,6 +201,7 @@ class CheckpointLoad:
         _require_a_change([part], self.settings, report)
         outputs = {"output_clip": False, "output_clipvision": True} if self.is_image_only else {}
         model, clip, vae, vision = self._build(part, disable_dynamic, **outputs)
+        learning.attach(part.learning, model, clip)
         return model, vision if self.is_image_only else clip, vae, report
 
     def patcher(self, disable_dynamic: bool = False) -> Any:
@@ -232,6 +235,7 @@ class CheckpointLoad:
             cards.append(convert(encoder, replace(self.settings, recipe="auto", budget=""), HOST))
             rest.update(encoder.prefixed())
             model.is_converted |= encoder.is_converted
+            model.learning += encoder.learning
         return _whole_report(cards, lora_cards, self.settings)
 
     def _build(self, part: Part, disable_dynamic: bool, **outputs: bool) -> tuple[Any, Any, Any, Any]:

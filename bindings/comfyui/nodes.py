@@ -16,11 +16,11 @@ from .library import FORMATS, loadquant, require
 from .merging import Lora
 from .planning import Settings
 from .sockets import NO_FILE, Input, Inputs, gguf_names, model_file, model_names, path_of, socket
-from .switch import KEEP_INPUT
+from .switch import KEEP_INPUT, LEARN_INPUT
 
 LORAS = "LOADQUANT_LORAS"
 FLOAT_FORMATS = [name for name, format in FORMATS.items() if format["is_float"] and format["bits"] == 16]
-HIDDEN: dict[str, Input] = {KEEP_INPUT: ("LOADQUANT_REASON", {})}
+HIDDEN: dict[str, Input] = {KEEP_INPUT: ("LOADQUANT_REASON", {}), LEARN_INPUT: ("LOADQUANT_LEARN", {})}
 REPORT = "The report as text: size, speed, expected quality, warnings, and what happened to each layer."
 
 
@@ -78,7 +78,8 @@ def _setting_inputs() -> dict[str, Input]:
         "profile": socket(
             [NO_FILE, *folder_paths.get_filename_list(recording.FOLDER)],
             "A recording made with Record Profile (loadquant) on this model. It improves the quality at the same "
-            "size, especially for the smallest formats, but loading takes longer.",
+            "size, especially for the smallest formats, but loading takes longer. It takes the place of anything "
+            "that was learned from your generations.",
             default=NO_FILE,
         ),
     }
@@ -99,9 +100,9 @@ class _Loader:
 
     @classmethod
     def IS_CHANGED(cls, profile: str | None = None, **_: object) -> int:
-        """Makes ComfyUI load the model again when runs have been added to its profile."""
+        """Makes ComfyUI load the model again when runs have been added to its profile, or a learned one is gone."""
         path = _profile(profile)
-        return 0 if path is None else path.stat().st_mtime_ns
+        return status.reloads() if path is None else path.stat().st_mtime_ns
 
     def load(self, loras: Sequence[Lora] | None = None, profile: str | None = None, **inputs: Any) -> dict[str, Any]:
         require()
@@ -109,6 +110,7 @@ class _Loader:
         reason = inputs.pop(KEEP_INPUT, None)
         # A float format decodes a quantized file, which is exactly what a node that needs floats requires.
         given["skip_reason"] = None if given.get("format") in FLOAT_FORMATS else reason
+        given["learned"] = status.learned_profiles().finished() if inputs.pop(LEARN_INPUT, False) else None
         settings = Settings(loras=tuple(loras or ()), profile=_profile(profile), **given)
         *outputs, report = type(self).LOAD(settings, **inputs)
         return status.node_result(report, *outputs)

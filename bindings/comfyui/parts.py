@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from .reporting import Card
+
+if TYPE_CHECKING:
+    from .learned import Model
 
 StateDict = dict[str, torch.Tensor]
 Slice = tuple[int, int, int]  # Dimension, start and length, as in ComfyUI's patches.
@@ -60,6 +63,9 @@ class Part:
     # The loader's profile if it covers this part, and otherwise the library's reason for rejecting it.
     profile: Path | None = None
     profile_error: str | None = None
+    module: str = ""  # Its name inside ComfyUI's model, such as t5xxl.
+    # What learning applies to after the conversion: this part, and a checkpoint's text encoders.
+    learning: list[Model] = field(default_factory=list)
     is_converted: bool = False
     card: Card = field(default_factory=Card)  # The report of the conversion.
 

@@ -29,6 +29,9 @@ class Settings:
     cache_gb: float = 0.0
     loras: tuple[Lora, ...] = ()
     profile: Path | None = None
+    # None unless learning is on. Then it has the ids of the profiles that were finished when the loader ran, so that a
+    # second copy of the model equals the first.
+    learned: frozenset[str] | None = None
     on_cpu: bool = False
     # True when a proxy runs in place of a built-in loader, so the user did not choose these settings for this file.
     from_switch: bool = False

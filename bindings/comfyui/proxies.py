@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import nodes as stock
@@ -47,10 +48,14 @@ class ProxyLoader:
         inputs: Inputs = stock.NODE_CLASS_MAPPINGS[cls.STOCK].INPUT_TYPES()
         return {**inputs, "optional": {**inputs.get("optional", {}), switch.INPUT: ("LOADQUANT_SWITCH", {})}}
 
+    @classmethod
+    def IS_CHANGED(cls, **_: object) -> int:
+        return status.reloads()
+
     def load(self, **inputs: Any) -> dict[str, Any]:
         values = json.loads(inputs.pop(switch.INPUT))
         problems = switch.problems(values, os.environ)
-        is_blocked = not values["stock_because"] and bool(problems.keys() - {"cache_gb"})
+        is_blocked = not values["stock_because"] and bool(problems.keys() - {"cache_gb", "learn"})
         if is_blocked:
             values["stock_because"] = "A loadquant setting is not valid, so the model was loaded normally."
         outputs, report, failure = self._convert(values, inputs)
@@ -72,7 +77,8 @@ class ProxyLoader:
         if not reason:
             try:
                 require()
-                *outputs, report = load(switch.settings_of(values), **inputs)
+                learned = status.learned_profiles().finished() if values["learn"] == "on" else None
+                *outputs, report = load(replace(switch.settings_of(values), learned=learned), **inputs)
                 return outputs, report, None
             except NothingConverted as nothing:
                 return None, nothing.args[0], None
@@ -159,8 +165,9 @@ def _hook(server: Any, loaders: list[str]) -> None:
 
     def rewrite(body: Any) -> Any:
         if isinstance(body, dict) and isinstance(body.get("prompt"), dict):
-            values = switch.read(os.environ, saved_settings())
-            body["prompt"] = switch.rewritten(body["prompt"], values, loaders, control_loras.is_control_lora)
+            saved = saved_settings()
+            values, learns = switch.read(os.environ, saved), switch.is_learning(os.environ, saved)
+            body["prompt"] = switch.rewritten(body["prompt"], values, loaders, control_loras.is_control_lora, learns)
         return body
 
     server.app.middlewares.append(remember)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import comfy.model_management
 import comfy.patcher_extension
+import comfy.sampler_helpers
 import folder_paths
 import torch
 
 from . import status
-from .internals import unfused
+from .internals import watching_fused_layers
 from .library import loadquant
 from .reporting import Card, Report
 from .sockets import name_of
@@ -42,6 +44,20 @@ def path_for(name: str) -> Path:
     return path
 
 
+def spare_memory(guider: Any = None, noise: Any = None, share: float = 1) -> Callable[[torch.device], int]:
+    """Returns a function that tells how much of a device's memory a recording may use without affecting the run."""
+    needed = 0
+    if guider is not None:
+        # ComfyUI batches the prompts only if 1.5 times its estimate is free, and batching can change the image.
+        needed = 1.5 * comfy.sampler_helpers.estimate_memory(guider.model_patcher, noise.shape, guider.conds)[0]
+
+    def spare(device: torch.device) -> int:
+        free = comfy.model_management.get_free_memory(device) - comfy.model_management.minimum_inference_memory()
+        return max(0, int(share * (free - needed)))
+
+    return spare
+
+
 class Recorder:
     """Adds each run of one Record Profile node's models to its file, and keeps that node's report up to date."""
 
@@ -58,10 +74,11 @@ class Recorder:
         return model, clip
 
     def _recording_model(self, model: Any) -> Any:
-        def sample(executor: Any, *arguments: Any, **options: Any) -> Any:
+        def sample(executor: Any, noise: torch.Tensor, *arguments: Any, **options: Any) -> Any:
+            guider = executor.class_obj
             # This may not be `model`, because a later node may have made a second copy.
-            with self._recording(executor.class_obj.model_patcher.model.diffusion_model, MODEL):
-                return executor(*arguments, **options)
+            with self._recording(guider.model_patcher.model.diffusion_model, MODEL, spare_memory(guider, noise)):
+                return executor(noise, *arguments, **options)
 
         self._prepare(model.model.diffusion_model, MODEL)
         clone = model.clone()
@@ -72,7 +89,7 @@ class Recorder:
         encoder, original = clip.cond_stage_model, clip.patcher.get_model_object("encode_token_weights")
 
         def encode(*arguments: Any, **options: Any) -> Any:
-            with self._recording(encoder, CLIP):
+            with self._recording(encoder, CLIP, spare_memory()):
                 return original(*arguments, **options)
 
         self._prepare(encoder, CLIP)
@@ -96,9 +113,10 @@ class Recorder:
             ) from cause
 
     @contextmanager
-    def _recording(self, module: torch.nn.Module, prefix: str) -> Iterator[None]:
+    def _recording(self, module: torch.nn.Module, prefix: str, spare: Callable[[torch.device], int]) -> Iterator[None]:
         """Adds one run to the file. A run that fails or is cancelled adds nothing."""
-        with self._open(module, prefix) as profile, unfused():
+        with self._open(module, prefix) as profile, watching_fused_layers(profile):
+            loadquant.integration.limit_device_memory(profile, spare)
             yield
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

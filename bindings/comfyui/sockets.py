@@ -47,6 +47,13 @@ def path_of(folder: str, name: str) -> Path:
     return Path(folder_paths.get_full_path_or_raise(folder, name))
 
 
+def own_folder(name: str) -> Path:
+    """Returns a folder in `models`, unless an entry of this name in extra_model_paths.yaml moves it."""
+    if name in folder_paths.folder_names_and_paths:
+        return Path(folder_paths.get_folder_paths(name)[0])
+    return Path(folder_paths.models_dir) / name
+
+
 def name_of(path: Path) -> str:
     """Returns a file's name as ComfyUI's lists show it, which includes any subfolder."""
     name = without_model_folders(str(path))

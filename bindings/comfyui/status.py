@@ -1,7 +1,11 @@
-"""Delivers the nodes' reports to the log and to the page, and serves them again at /loadquant/status."""
+"""Delivers the nodes' reports to the log and to the page, and serves them again at /loadquant/status.
+
+The page also gets the progress of learning there, and can forget a learned profile at /loadquant/forget.
+"""
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import os
 from collections.abc import Callable, Iterator
@@ -13,14 +17,33 @@ from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
 from . import runs, switch
+from .learned import Store
+from .learner import Learner
 from .library import PROBLEM
 from .reporting import Report
-from .sockets import without_model_folders
+from .sockets import own_folder, without_model_folders
 
 EVENT = "loadquant.report"
 
 _reports = runs.Reports()
 _activity: str | None = None  # What a slow step is doing now.
+
+
+def learned_profiles() -> Store:
+    return Store(own_folder("loadquant_learned"))
+
+
+def _refresh_pages() -> None:
+    if (server := getattr(PromptServer, "instance", None)) is not None:
+        server.send_sync(EVENT, {"toast": None})
+
+
+LEARNER = Learner(learned_profiles, _refresh_pages)
+
+
+def reloads() -> int:
+    """Returns the running loader's answer to IS_CHANGED."""
+    return LEARNER.reloads(node_key())
 
 
 def node_key() -> str | None:
@@ -84,6 +107,18 @@ def _describe(job: runs.Job, status: dict[str, Any] | None) -> dict[str, Any]:
     return run
 
 
+async def _forget(request: web.Request) -> web.Response:
+    try:
+        await asyncio.to_thread(LEARNER.forget, (await request.json())["id"])
+    except (ValueError, LookupError, TypeError):
+        return web.Response(status=400, text="Send a JSON object with the id of a learned profile.")
+    except TimeoutError:
+        return web.Response(status=409, text="The profile is in use. Try again when its model has loaded.")
+    except OSError as cause:
+        return web.Response(status=500, text=f"The profile could not be deleted: {cause}")
+    return web.json_response({})
+
+
 def install() -> None:
     server = getattr(PromptServer, "instance", None)
     if server is None:
@@ -103,8 +138,10 @@ def install() -> None:
                 "activity": _activity,
                 # The page sends its settings, because ComfyUI may not have stored a change yet.
                 "settings": switch.describe(os.environ, request.query),
+                "learning": LEARNER.describe(),
                 "problem": PROBLEM,
             }
         )
 
     server.routes.get("/loadquant/status")(status)
+    server.routes.post("/loadquant/forget")(_forget)

@@ -83,6 +83,7 @@ def _note_unquantizable(model: torch.nn.Module, parts: Sequence[Part], places: d
             place.part.unquantizable.discard(place.key)
             if module is not None and hasattr(module, "in_features"):
                 place.part.shapes[place.key] = module.out_features, module.in_features
+                place.part.module = name.partition(".")[0]
 
 
 @cache

@@ -1,6 +1,7 @@
 """The switch is the setting that quantizes every workflow. This reads it, and rewrites prompts to use proxy loaders.
 
-Whether the switch is on or off, the rewrite also tells our own loaders when a workflow cannot use a quantized model.
+Whether the switch is on or off, the rewrite also tells our own loaders when a workflow cannot use a quantized model,
+and whether to learn from the generations.
 """
 
 from __future__ import annotations
@@ -19,12 +20,15 @@ PROXY_PREFIX = "LoadquantBehind"
 INPUT = "loadquant"
 # The hidden input of our own loaders. It holds the reason why the model must not be quantized.
 KEEP_INPUT = "left_because"
+# Another hidden input of our own loaders. It is there while learning is on.
+LEARN_INPUT = "learn"
 OWN_LOADER = re.compile(r"Loadquant(?!Behind)\w+Loader")
 # The environment variable and the ComfyUI setting for each value. The variable takes precedence.
 SOURCES = {
     "format": ("LOADQUANT_ALL", "Loadquant.Format"),
     "budget": ("LOADQUANT_BUDGET", "Loadquant.Budget"),
     "cache_gb": ("LOADQUANT_CACHE_GB", "Loadquant.CacheGB"),
+    "learn": ("LOADQUANT_LEARN", "Loadquant.Learn"),
 }
 OFF = {"", "off", "0", "false", "no", "none", "disabled"}
 ON = {"on", "1", "true", "yes", "enabled"}
@@ -46,6 +50,10 @@ def read(environment: Mapping[str, str], saved: Mapping[str, object]) -> dict[st
     return values if values["format"] else None
 
 
+def is_learning(environment: Mapping[str, str], saved: Mapping[str, object]) -> bool:
+    return _values(environment, saved)["learn"] == "on"
+
+
 def _values(environment: Mapping[str, str], saved: Mapping[str, object]) -> dict[str, str]:
     """Returns each value as text, which is empty if that setting is off."""
     values = {}
@@ -53,7 +61,9 @@ def _values(environment: Mapping[str, str], saved: Mapping[str, object]) -> dict
         # The quotes of `set NAME="value"` become a part of the value on Windows.
         value = str(environment.get(variable) or saved.get(setting) or "").strip(" \t\r\n\"'").lower()
         values[name] = "" if value in OFF else value
-    return {**values, "format": "auto"} if values["format"] in ON else values
+    for name, meaning in (("format", "auto"), ("learn", "on")):
+        values[name] = meaning if values[name] in ON else values[name]
+    return values
 
 
 def settings_of(values: Mapping[str, str]) -> Settings:
@@ -71,6 +81,8 @@ def problems(values: Mapping[str, str], environment: Mapping[str, str]) -> dict[
         found["budget"] = "memory budget", "nothing is quantized", "a size such as 12, a share such as 40%, or gpu"
     if values["cache_gb"] and sizes.gigabytes(values["cache_gb"]) is None:
         found["cache_gb"] = "disk cache size", "the cache is off", "a number of gigabytes, such as 40"
+    if values["learn"] not in ("", "on"):
+        found["learn"] = "learning setting", "nothing is learned", "on or off"
     messages = {}
     for name, (noun, effect, valid) in found.items():
         variable = SOURCES[name][0]
@@ -107,6 +119,7 @@ def rewritten(
     values: Mapping[str, str] | None,
     loaders: Collection[str],
     is_control_lora: Callable[[str], bool] = lambda _: False,
+    learns: bool = False,
 ) -> Prompt:
     """Replaces the built-in `loaders` with proxies if the switch is on. ComfyUI has already flattened any subgraphs.
 
@@ -119,12 +132,19 @@ def rewritten(
     exact = unusable | _upstream(nodes, [*_references(nodes), *_inputs_of(nodes, READS_WEIGHTS)])
     for id, node in nodes.items():
         if OWN_LOADER.fullmatch(node["class_type"]):
-            inputs = {name: value for name, value in node["inputs"].items() if name != KEEP_INPUT}
-            nodes[id] = {**node, "inputs": {**inputs, KEEP_INPUT: unusable[id]} if id in unusable else inputs}
+            inputs = {name: value for name, value in node["inputs"].items() if name not in (KEEP_INPUT, LEARN_INPUT)}
+            inputs |= {KEEP_INPUT: unusable[id]} if id in unusable else {}
+            inputs |= {LEARN_INPUT: True} if learns else {}
+            nodes[id] = _with_inputs(node, inputs)
         elif values is not None and node["class_type"] in loaders:
             inputs = {**node["inputs"], INPUT: json.dumps({**values, "stock_because": exact.get(id)})}
-            nodes[id] = {**node, "class_type": PROXY_PREFIX + node["class_type"], "inputs": inputs}
+            nodes[id] = {**_with_inputs(node, inputs), "class_type": PROXY_PREFIX + node["class_type"]}
     return {**prompt, **nodes}
+
+
+def _with_inputs(node: dict[str, Any], inputs: dict[str, Any]) -> dict[str, Any]:
+    """A prompt from an image has the loader's old answer to IS_CHANGED, and ComfyUI would not ask it again."""
+    return {**{key: value for key, value in node.items() if key != "is_changed"}, "inputs": inputs}
 
 
 def _is_node(node: object) -> bool:

@@ -12,7 +12,7 @@ from .sizes import describe_budget
 NOT_QUANTIZED = "Not quantized"
 ALREADY_QUANTIZED = "Already quantized"
 HOW_TO_REQUANTIZE = "To convert it anyway, use a loadquant loader and turn on requantize."
-HOW_TO_IMPROVE = "To improve it, choose a larger format or use the Record Profile (loadquant) node."
+HOW_TO_IMPROVE = "To improve it, choose a larger format, or calibrate it with Learn from my generations."
 QUALITIES: dict[str, tuple[str, Tone]] = {
     "near-lossless": ("near-lossless", "good"),
     "high": ("high quality", "good"),
@@ -94,6 +94,13 @@ def conversion_card(report: loadquant.Report, is_text_encoder: bool, options: Ma
         card.details.append(f"The GPU failed during the conversion, so the CPU finished it: {failure}")
     card.layers = report.details().removeprefix(str(report)).strip()
     return card
+
+
+def describe_as_learned(card: Card) -> None:
+    """Adapts the card of a model that was calibrated with a learned profile."""
+    card.note("learned-profile", "It was calibrated with what was learned from your generations.")
+    # Learning has stopped, so the user cannot follow this warning's advice.
+    card.messages = [message for message in card.messages if message["code"] != "too-few-tokens"]
 
 
 def _speed_advice(report: loadquant.Report) -> str:

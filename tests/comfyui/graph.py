@@ -54,10 +54,11 @@ def nodes_module(name):
     return sys.modules[f"{nodes.NODE_CLASS_MAPPINGS['LoadquantSave'].__module__.rpartition('.')[0]}.{name}"]
 
 
-def with_switch(loader, format, budget="", cache_gb="", **inputs):
+def with_switch(loader, format, budget="", cache_gb="", learn="", **inputs):
     """Runs a stock loader with the switch on. Returns its outputs and the report."""
     switch = nodes_module("switch")
-    values = switch.read({"LOADQUANT_ALL": format, "LOADQUANT_BUDGET": budget, "LOADQUANT_CACHE_GB": cache_gb}, {})
+    variables = {"ALL": format, "BUDGET": budget, "CACHE_GB": cache_gb, "LEARN": learn}
+    values = switch.read({f"LOADQUANT_{name}": value for name, value in variables.items()}, {})
     (node,) = switch.rewritten({"1": {"class_type": loader, "inputs": inputs}}, values, [loader]).values()
     with torch.inference_mode():
         result = nodes.NODE_CLASS_MAPPINGS[node["class_type"]]().load(**node["inputs"])

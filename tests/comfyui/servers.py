@@ -37,6 +37,9 @@ NO_OVERLAYS = {
     "Comfy.Minimap.Visible": False,
     "Comfy.VersionCompatibility.DisableWarnings": True,
 }
+SET_WIDGET = """([type, name, value]) => {
+    app.graph.findNodesByType(type)[0].widgets.find(widget => widget.name === name).value = value
+}"""
 CHROMIUM_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
@@ -139,3 +142,23 @@ def browsing(server):
 def open_page(page, server):
     page.goto(server)
     page.wait_for_function("() => window.app?.extensionManager?.workflow?.activeWorkflow")
+
+
+def show_sidebar(page, is_shown=True):
+    page.evaluate(
+        "id => { app.extensionManager.sidebarTab.activeSidebarTabId = id }", "loadquant" if is_shown else None
+    )
+
+
+def queue(page, server, status="success"):
+    with page.expect_response("**/api/prompt") as queued:
+        page.evaluate("app.queuePrompt(0)")
+    return finished(server, queued.value.json()["prompt_id"], status)
+
+
+def expect_stored(page, server, setting, value):
+    def is_stored():
+        page.wait_for_timeout(1)  # Playwright holds back the page's requests until one of its functions is called.
+        return ask(f"{server}/settings/{setting}") == value
+
+    wait_for(is_stored, seconds=20)

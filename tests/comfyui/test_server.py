@@ -14,7 +14,21 @@ from clones import ROOT, clone_into
 from PIL import Image
 from playwright.sync_api import expect
 from safetensors.torch import save_file
-from servers import ask, browsing, execute, finished, node, open_page, reports_of, serving, stock_prompt, wait_for
+from servers import (
+    SET_WIDGET,
+    ask,
+    browsing,
+    execute,
+    expect_stored,
+    node,
+    open_page,
+    queue,
+    reports_of,
+    serving,
+    show_sidebar,
+    stock_prompt,
+    wait_for,
+)
 from small_models import TEXT_WIDTH, WIDTH, flux
 from tensors import random_weight
 
@@ -28,9 +42,6 @@ WORKFLOW = json.loads((ROOT / "example_workflows" / "flux_schnell.json").read_te
 FLUX_OUTCOMES = ["quantized", "quantized", "not-supported"]
 TEMPLATE = files("comfyui_workflow_templates_json") / "templates" / "flux_dev_full_text_to_image.json"
 MARKUP = "<img src=x onerror=window.injected=1>"
-SET_WIDGET = """([type, name, value]) => {
-    app.graph.findNodesByType(type)[0].widgets.find(widget => widget.name === name).value = value
-}"""
 SHOW_ALL = "app.canvas.ds.scale = 1; app.canvas.ds.offset = [70, 80]; app.canvas.setDirty(true, true)"
 
 
@@ -67,26 +78,6 @@ def open_workflow(page, workflow, name):
 def use_small_images(page):
     for side in ("width", "height"):
         page.evaluate(SET_WIDGET, ["EmptySD3LatentImage", side, 64])
-
-
-def show_sidebar(page, is_shown=True):
-    page.evaluate(
-        "id => { app.extensionManager.sidebarTab.activeSidebarTabId = id }", "loadquant" if is_shown else None
-    )
-
-
-def queue(page, server, status="success"):
-    with page.expect_response("**/api/prompt") as queued:
-        page.evaluate("app.queuePrompt(0)")
-    return finished(server, queued.value.json()["prompt_id"], status)
-
-
-def expect_stored(page, server, setting, value):
-    def is_stored():
-        page.wait_for_timeout(1)  # Playwright holds back the page's requests until one of its functions is called.
-        return ask(f"{server}/settings/{setting}") == value
-
-    wait_for(is_stored, seconds=20)
 
 
 def expect_cards(page, container, codes):

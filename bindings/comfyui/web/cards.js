@@ -16,7 +16,7 @@ function fold(label, text) {
   return rows.length > 0 && element("details", "", element("summary", "", label), ...rows);
 }
 
-function bar(share) {
+export function bar(share) {
   const fill = element("div", "");
   fill.style.width = `${100 * share}%`;
   return element("div", "lq-bar", fill);

@@ -11,6 +11,15 @@ export const formats = [
 // The dialog lists a group's settings from the last to the first.
 const settings = [
   {
+    id: SETTINGS.learn,
+    name: "Learn from my generations",
+    tooltip:
+      "Watches a few runs of each model that loadquant quantizes, and then stops. From its next load, the model is " +
+      "more accurate at the same size. The environment variable LOADQUANT_LEARN overrides this.",
+    type: "boolean",
+    defaultValue: false,
+  },
+  {
     id: SETTINGS.cache,
     name: "Disk cache size in GB",
     tooltip:

@@ -1,6 +1,7 @@
 // The sidebar tab. It shows the setting, and what happened to each model in the latest run.
 import { app } from "../../scripts/app.js";
 import { drawCard, drawFailure, drawMessage, drawProblem, element, update } from "./cards.js";
+import { drawProfiles } from "./learning.js";
 import { formats } from "./settings.js";
 import { SETTINGS, onStatus, refresh } from "./status.js";
 
@@ -16,14 +17,17 @@ const controls = {
   [SETTINGS.format]: element("select", ""),
   [SETTINGS.budget]: Object.assign(element("input", ""), { placeholder: "No limit" }),
   [SETTINGS.cache]: Object.assign(element("input", ""), { placeholder: "No cache" }),
+  [SETTINGS.learn]: Object.assign(element("input", ""), { type: "checkbox" }),
 };
 for (const [id, control] of Object.entries(controls)) {
   control.name = id;
-  control.oninput = () => app.extensionManager.setting.set(id, control.value);
+  control.oninput = () => app.extensionManager.setting.set(id, id === SETTINGS.learn ? control.checked : control.value);
 }
 
 const introduction = element("p", "lq-introduction", INTRODUCTION);
-const [hints, results] = [element("div", "lq-setting-hints"), element("div", "lq-results")];
+const [hints, profiles, results] = ["lq-setting-hints", "lq-profiles", "lq-results"].map((name) => element("div", name));
+const learningHint = element("div", "lq-hint lq-learning-hint");
+const learning = element("label", "lq-learning", controls[SETTINGS.learn], "Learn from my generations");
 const form = element(
   "div",
   "lq-settings",
@@ -32,7 +36,7 @@ const form = element(
   element("label", "", "Disk cache (GB)", controls[SETTINGS.cache]),
 );
 const panel = element("div", "loadquant-panel loadquant", element("h2", "", "loadquant"));
-panel.append(introduction, form, hints, results);
+panel.append(introduction, form, hints, learning, learningHint, profiles, results);
 
 function updateControls(settings) {
   const format = settings[SETTINGS.format].value || "off";
@@ -42,6 +46,7 @@ function updateControls(settings) {
   for (const [id, { value, variable, problem }] of Object.entries(settings)) {
     const control = controls[id];
     if (id === SETTINGS.format) control.value = format;
+    else if (id === SETTINGS.learn) control.checked = value === "on";
     else if (control !== document.activeElement) control.value = variable ? value : app.extensionManager.setting.get(id);
     control.disabled = variable !== null;
     control.ariaInvalid = String(problem !== null);
@@ -61,6 +66,16 @@ function drawHints(settings) {
     element("div", "lq-hint", lines.filter(Boolean).join(" ")),
     ...all.map(({ problem }) => problem && drawMessage({ code: "invalid-setting", text: problem, is_warning: true })),
   ];
+}
+
+// Returns a code and a text.
+function describeLearning(settings, profiles) {
+  if (settings[SETTINGS.learn].value !== "on") {
+    return ["off", "Watches a few runs of each quantized model, and then makes it more accurate at the same size."];
+  }
+  if (profiles.some((profile) => profile.is_loaded)) return ["active", ""];
+  if (settings[SETTINGS.format].value) return ["waiting", "Run any workflow. Each model that is quantized appears here."];
+  return ["not-quantizing", "Only quantized models learn. Turn on quantizing above, or use a loadquant loader node."];
 }
 
 // A comparison's two models usually come from the same file. The text encoder is shared, so it has no role.
@@ -83,9 +98,12 @@ function drawResults(run, problem, activity) {
   ];
 }
 
-onStatus(({ latest_run: run, settings, problem, activity }) => {
+onStatus(({ latest_run: run, settings, problem, activity, learning }) => {
   updateControls(settings);
   update(hints, settings, () => drawHints(settings));
+  const [code, text] = describeLearning(settings, learning);
+  [learningHint.dataset.code, learningHint.textContent] = [code, text];
+  update(profiles, [learning, code], () => drawProfiles(learning, code !== "off"));
   update(results, [run, problem, activity], () => drawResults(run, problem, activity));
   introduction.hidden = run?.nodes.length > 0;
   results.dataset.state = run?.state ?? "none";

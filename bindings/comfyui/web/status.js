@@ -2,7 +2,12 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
-export const SETTINGS = { format: "Loadquant.Format", budget: "Loadquant.Budget", cache: "Loadquant.CacheGB" };
+export const SETTINGS = {
+  format: "Loadquant.Format",
+  budget: "Loadquant.Budget",
+  cache: "Loadquant.CacheGB",
+  learn: "Loadquant.Learn",
+};
 
 const listeners = [];
 let latestRequest = 0;

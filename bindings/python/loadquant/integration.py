@@ -50,7 +50,7 @@ def limit_device_memory(profile: Profile, spare_memory: Callable[[torch.device],
 def fused_call(
     recorder: Profile | RunSampler, layer: torch.nn.Module, inputs: torch.Tensor, activation: Activation
 ) -> Iterator[None]:
-    """Records `layer(activation(inputs))` exactly once, whether or not the block's kernel bypasses the layer's hooks."""
+    """Records `layer(activation(inputs))` exactly once, even if the block's kernel bypasses the layer's hooks."""
     recorder._observe(layer, inputs, activation)
     recorder._pause(True)
     try:

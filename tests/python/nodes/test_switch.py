@@ -45,6 +45,7 @@ def test_the_page_is_told_when_the_environment_overrides_the_setting(value, show
         ("format", ["auto", "off", "fp8", "q8_0"], ["fp9"]),
         ("budget", ["", "0", "12", "8,5", "40%", "500MB", "gpu"], ["lots", "-5", "150%"]),
         ("cache_gb", ["", "off", "40", "1,5"], ["lots", "-5"]),
+        ("learn", ["", "off", "on", "1", True, False], ["sometimes"]),
     ],
 )
 def test_an_invalid_value_is_flagged_with_its_source_even_while_the_switch_is_off(name, valid, invalid):
@@ -138,6 +139,16 @@ def test_our_own_loaders_are_told_only_of_nodes_that_cannot_use_a_quantized_mode
     assert [id for id in told if switch.KEEP_INPUT in told[id]["inputs"]] == left
     del told["9"]
     assert switch.rewritten(told, values, LOADERS) == prompt
+
+
+def test_learning_reaches_our_own_loaders_without_the_switch_and_follows_the_current_setting():
+    assert not switch.is_learning({}, {}) and switch.is_learning({}, {"Loadquant.Learn": True})
+    assert not switch.is_learning({"LOADQUANT_LEARN": "0"}, {"Loadquant.Learn": True})
+    prompt = PROMPT | {"5:1": node("LoadquantDiffusionLoader")}
+    told = switch.rewritten(prompt, None, LOADERS, learns=True)
+    assert [id for id in told if told[id] != prompt[id]] == ["5:1"] and told["5:1"]["inputs"][switch.LEARN_INPUT]
+    told["5:1"]["is_changed"] = [0]  # ComfyUI adds this to the prompt that it saves in an image.
+    assert switch.rewritten(told, None, LOADERS) == prompt
 
 
 def test_a_malformed_prompt_is_left_for_comfyui_to_refuse():

@@ -114,7 +114,7 @@ class RunSampler:
 
     def _observe(self, module: torch.nn.Module, inputs: object, activation: Activation | None = None) -> None:
         """Records a layer's inputs. If a kernel applies an activation function first, it is passed here too."""
-        if self.failure or self._is_paused or module not in self._sites.widths:
+        if torch.compiler.is_compiling() or self.failure or self._is_paused or module not in self._sites.widths:
             return
         if not isinstance(inputs, torch.Tensor) or not inputs.is_floating_point() or inputs.is_nested:
             return
