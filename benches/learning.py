@@ -137,7 +137,7 @@ def images(profile: Path) -> None:
                     image = subject.scheduler.step(subject.model(image, step).sample, step, image).prev_sample
             save(sampler, profile)
             if (runs := number + 1) in (1, rule.RUNS // 2, rule.RUNS):
-                profiles[f"Learning, {runs} of {rule.RUNS} runs"] = shutil.copy(profile, profile.with_name(str(runs)))
+                profiles[f"Learning, {runs} of {rule.RUNS} runs"] = Path(shutil.copy(profile, f"{profile}.{runs}"))
     whole = profiles["Every token of 2 runs in F32"] = subject.record(profile.with_name("whole"))
     print_header("Recorded", f"PSNR in `{FORMAT}`")
     for label, used in profiles.items():
@@ -170,7 +170,7 @@ def prompts(profile: Path) -> None:
             progress = progress.plus(prompt, int((ids > 0).sum()))
             if (runs := len(progress.prompts)) in (4, rule.MIN_PROMPTS) or progress.is_finished:
                 label = f"Learning, {runs} prompts with {progress.tokens} tokens"
-                profiles[label] = shutil.copy(profile, profile.with_name(str(runs)))
+                profiles[label] = Path(shutil.copy(profile, f"{profile}.{runs}"))
     profiles["1,024 tokens of other text in F32"] = subject.record(profile.with_name("whole"))
     print_header("Recorded", f"Squared error in `{FORMAT}`")
     for label, used in profiles.items():

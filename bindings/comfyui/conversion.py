@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from . import wording
 from .cache import Cache
-from .learned import Model, identify
+from .learned import CalibrationFailed, Model, identify
 from .library import loadquant
 from .merging import Merger
 from .parts import Part
@@ -36,8 +36,13 @@ def convert(part: Part, settings: Settings, host: ComfyHost) -> Card:
     # No other LoRA has been merged yet, so all LoRAs of a model share its profile.
     id, store, notes = identify(part), host.learned_profiles(), Card()
     with store.offered(id, part, notes) if id in settings.learned else nullcontext():
-        card = _convert(part, settings, merger, has_patches, host)
-        version = part.profile and store.version(id)
+        try:
+            card = _convert(part, settings, merger, has_patches, host)
+        except Exception as cause:
+            if part.profile is None:
+                raise
+            raise CalibrationFailed(id, wording.sentence(cause)) from cause
+        version = store.version(id) if part.profile else None
     if card.code == "quantized" and part.module:
         part.learning = [Model(id, card.title, card.file, part.is_text_encoder, part.module, version)]
         if part.profile:

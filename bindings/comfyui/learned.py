@@ -49,6 +49,15 @@ class Stored(NamedTuple):
     progress: Progress
 
 
+class CalibrationFailed(Exception):
+    """A conversion with a learned profile has failed. The arguments are the profile's id and the error's text."""
+
+
+def warn_not_used(card: Card, cause: str) -> None:
+    text = "The learned profile could not be used. Forget it in the loadquant tab to learn again."
+    card.warn("learned-not-used", text, [cause])
+
+
 def identify(part: Part) -> str:
     """Hashes every tensor's name, type and shape, and a sample of its values. Reading them all would take minutes."""
     hashed = hashlib.sha256()
@@ -144,10 +153,10 @@ class Store:
             if _is_damaged(path):
                 with suppress(OSError):
                     self._delete(id)
+            if self.read(id) is None:
                 notes.warn("learned-damaged", "The learned profile was damaged, so learning starts again.")
             else:
-                text = "The learned profile could not be used. Forget it in the loadquant tab to learn again."
-                notes.warn("learned-not-used", text, [str(refusal.__cause__ or refusal)])
+                warn_not_used(notes, str(refusal.__cause__ or refusal))
 
     def _delete(self, id: str) -> None:
         for suffix in (".safetensors", ".json"):

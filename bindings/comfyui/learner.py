@@ -34,7 +34,7 @@ class _Loaded:
     unsaved: list[tuple[str, int]] = field(default_factory=list)  # Each run's prompt and tokens.
     skipped: tuple[str, str] | None = None  # A code and the reason why the last run was not recorded.
     failure: str | None = None  # It stops the recording until the model is loaded again.
-    is_forgotten: bool = False  # It is then not listed until its next run.
+    is_forgotten: bool = False  # The page says so until the model's next run.
 
 
 class Learner:
@@ -107,10 +107,10 @@ class Learner:
 
     def forget(self, id: str) -> None:
         """Deletes a profile, and any runs that are waiting to be added to it. Raises as `Store.forget` does."""
-        # The saver's thread finishes the run that it is writing, skips the others, and then deletes.
         with self._lock:
             if id in self._loaded:
                 self._loaded[id] = _Loaded(self._loaded[id].model, is_forgotten=True)
+        # The saver's thread finishes the run that it is writing, skips the others, and then deletes.
         self._saver.submit(self._store().forget, id).result()
         self._on_change()
 
@@ -123,16 +123,17 @@ class Learner:
         stored = {model.id: (model, progress) for model, progress in self._store().all()}
         with self._lock:
             for id, loaded in self._loaded.items():
-                if id in stored or not loaded.is_forgotten:
-                    progress = stored[id][1] if id in stored else Progress(loaded.model.is_text_encoder)
-                    stored[id] = loaded.model, progress
+                stored[id] = loaded.model, stored[id][1] if id in stored else Progress(loaded.model.is_text_encoder)
             ordered = sorted(stored.values(), key=lambda it: (it[0].is_text_encoder, it[0].file))
             return [self._describe(model, progress) for model, progress in ordered]
 
     def _describe(self, model: Model, progress: Progress) -> dict[str, Any]:
         loaded, runs = self._loaded.get(model.id), len(progress.prompts)
         card = Card(model.title, model.file, bar=progress.share)
-        if not progress.is_finished:
+        if loaded and loaded.is_forgotten and runs == 0:
+            card.code, card.headline = "forgotten", "Forgotten"
+            card.explanation = "From the next run, the model is not calibrated, and learning starts again."
+        elif not progress.is_finished:
             done = wording.count(runs, "prompt") if model.is_text_encoder else f"{runs} of {RUNS} runs"
             card.code, card.headline = "learning", f"Learning: {done}"
             card.explanation = f"Keep generating, with {'new' if model.is_text_encoder else 'varied'} prompts."

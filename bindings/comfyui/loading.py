@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -16,6 +16,7 @@ from . import control_loras, gguf_files, internals, learning, survey
 from .checkpoint import take_text_encoders
 from .conversion import convert
 from .host import ComfyHost
+from .learned import CalibrationFailed, warn_not_used
 from .library import FORMATS, loadquant
 from .parts import Part, StateDict
 from .planning import Settings, offer_profile
@@ -257,6 +258,21 @@ class CheckpointLoad:
         if getattr(vae, "patcher", None) is not None:
             internals.adopt(vae.patcher, CheckpointLoad.vae_patcher, self)
         return model, clip, vae, vision
+
+
+def run_loader(load: Callable[..., Loaded], settings: Settings, learns: bool, inputs: dict[str, Any]) -> Loaded:
+    """Calls one of the functions below. If a learned profile makes it fail, calls it again without that profile."""
+    learned, notes = HOST.learned_profiles().finished() if learns else None, Card()
+    while True:
+        try:
+            *outputs, report = load(replace(settings, learned=learned), **inputs)
+        except CalibrationFailed as failure:
+            id, cause = failure.args
+            learned = learned and learned - {id}
+            warn_not_used(notes, cause)
+        else:
+            report.cards[0].extend(notes)
+            return *outputs, report
 
 
 # These functions accept a loader node's inputs, which have the same names in the built-in loaders and in ours.

@@ -110,9 +110,9 @@ class _Loader:
         reason = inputs.pop(KEEP_INPUT, None)
         # A float format decodes a quantized file, which is exactly what a node that needs floats requires.
         given["skip_reason"] = None if given.get("format") in FLOAT_FORMATS else reason
-        given["learned"] = status.learned_profiles().finished() if inputs.pop(LEARN_INPUT, False) else None
+        learns = inputs.pop(LEARN_INPUT, False)
         settings = Settings(loras=tuple(loras or ()), profile=_profile(profile), **given)
-        *outputs, report = type(self).LOAD(settings, **inputs)
+        *outputs, report = loading.run_loader(type(self).LOAD, settings, learns, inputs)
         return status.node_result(report, *outputs)
 
 

@@ -8,7 +8,6 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import nodes as stock
@@ -77,8 +76,8 @@ class ProxyLoader:
         if not reason:
             try:
                 require()
-                learned = status.learned_profiles().finished() if values["learn"] == "on" else None
-                *outputs, report = load(replace(switch.settings_of(values), learned=learned), **inputs)
+                learns = values["learn"] == "on"
+                *outputs, report = loading.run_loader(load, switch.settings_of(values), learns, inputs)
                 return outputs, report, None
             except NothingConverted as nothing:
                 return None, nothing.args[0], None

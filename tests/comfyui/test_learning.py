@@ -167,7 +167,7 @@ def test_forgetting_reloads_only_a_calibrated_model_and_learning_starts_again(on
             learning_load()
         status.LEARNER.forget(the_profile(folder).stem)
         assert status.reloads() == status.reloads() == before + is_in_use
-        assert states() == [] and [path.suffix for path in folder.iterdir()] in ([], [".lock"])
+        assert states() == [("forgotten", 0)] and [path.suffix for path in folder.iterdir()] in ([], [".lock"])
     assert not is_calibrated(learning_load()[1])
 
 
@@ -226,6 +226,23 @@ def test_a_damaged_profile_is_learned_again(damage, one_run, folder):
     assert (report.outcomes, report.warnings, states()) == (["quantized"], ["learned-damaged"], [("learning", 0)])
     sample(model, steps=1)
     assert is_calibrated(learning_load()[1])
+
+
+def test_a_model_that_cannot_be_calibrated_still_loads(one_run, monkeypatch):
+    model, _ = learning_load(format="int8")
+    sample(model, steps=1)
+    library = nodes_module("library").loadquant
+    quantize = library.quantize_state_dict
+
+    def without_memory_for_a_profile(tensors, **options):
+        if options.get("profile"):
+            tensors.clear()
+            raise MemoryError
+        return quantize(tensors, **options)
+
+    monkeypatch.setattr(library, "quantize_state_dict", without_memory_for_a_profile)
+    again, report = learning_load(format="int8")
+    assert report.warnings == ["learned-not-used"] and torch.equal(forward(again), forward(model))
 
 
 @pytest.mark.parametrize("suffix", [".json", ".safetensors"])

@@ -88,7 +88,7 @@ def test_turn_it_on_generate_restart_and_see_the_calibrated_load(library, tmp_pa
             with pytest.raises(urllib.error.HTTPError, match="400"):
                 ask(f"{server}/loadquant/forget", body)
         page.locator(".lq-profile [name=forget]").first.click()
-        expect_profiles(page, ("calibrated", 8))
+        expect_profiles(page, ("forgotten", 0), ("calibrated", 8))
         assert len([*(tmp_path / "models" / "loadquant_learned").glob("*.safetensors")]) == 1
         take_screenshots(page, tmp_path / "forgotten")
         assert generate(page, server, SUBJECTS[0]) == [False]

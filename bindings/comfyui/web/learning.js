@@ -33,13 +33,14 @@ function drawProfile(profile, isOn) {
   const reload = button(
     "reload",
     "Reload models",
-    "Unloads all models, so that the next run loads this one calibrated. The same seed then gives a slightly different image.",
+    "Unloads all models, so that the next run loads this one calibrated. Images then change slightly.",
     "/free",
     { unload_models: true, free_memory: true },
     "The next run loads its models again.",
   );
-  const tone = messages.some((it) => it.is_warning) ? "bad" : code === "learning" ? "neutral" : "good";
-  const explanation = !isOn ? "Not used while learning is off." : profile.is_saving ? "Saving a run…" : profile.explanation;
+  const tone = messages.some((it) => it.is_warning) ? "bad" : ["learned", "calibrated"].includes(code) ? "good" : "neutral";
+  const progress = profile.is_saving ? "Saving a run…" : profile.explanation;
+  const explanation = isOn ? progress : "Not used while learning is off.";
   const made = element(
     "section",
     `lq-profile lq-card-${tone}`,
@@ -65,5 +66,6 @@ export function drawProfiles(profiles, isOn) {
   const [current, others] = [true, false].map((wanted) => profiles.filter((it) => (isOn && it.is_loaded) === wanted));
   const stored = others.filter((it) => it.runs > 0);
   const label = `${current.length > 0 ? "Other learned" : "Learned"} profiles (${stored.length})`;
-  return [...current.map(draw), stored.length > 0 && element("details", "", element("summary", "", label), ...stored.map(draw))];
+  const fold = stored.length > 0 && element("details", "", element("summary", "", label), ...stored.map(draw));
+  return [...current.map(draw), fold];
 }

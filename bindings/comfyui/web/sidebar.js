@@ -25,9 +25,9 @@ for (const [id, control] of Object.entries(controls)) {
 }
 
 const introduction = element("p", "lq-introduction", INTRODUCTION);
-const [hints, profiles, results] = ["lq-setting-hints", "lq-profiles", "lq-results"].map((name) => element("div", name));
-const learningHint = element("div", "lq-hint lq-learning-hint");
-const learning = element("label", "lq-learning", controls[SETTINGS.learn], "Learn from my generations");
+const [hints, results] = [element("div", "lq-setting-hints"), element("div", "lq-results")];
+const [learningHint, profiles] = [element("div", "lq-hint lq-learning-hint"), element("div", "lq-profiles")];
+const checkbox = element("label", "lq-learning", controls[SETTINGS.learn], "Learn from my generations");
 const form = element(
   "div",
   "lq-settings",
@@ -36,7 +36,7 @@ const form = element(
   element("label", "", "Disk cache (GB)", controls[SETTINGS.cache]),
 );
 const panel = element("div", "loadquant-panel loadquant", element("h2", "", "loadquant"));
-panel.append(introduction, form, hints, learning, learningHint, profiles, results);
+panel.append(introduction, form, hints, checkbox, learningHint, profiles, results);
 
 function updateControls(settings) {
   const format = settings[SETTINGS.format].value || "off";
@@ -74,7 +74,7 @@ function describeLearning(settings, profiles) {
     return ["off", "Watches a few runs of each quantized model, and then makes it more accurate at the same size."];
   }
   if (profiles.some((profile) => profile.is_loaded)) return ["active", ""];
-  if (settings[SETTINGS.format].value) return ["waiting", "Run any workflow. Each model that is quantized appears here."];
+  if (settings[SETTINGS.format].value) return ["waiting", "Run any workflow. Each quantized model appears here."];
   return ["not-quantizing", "Only quantized models learn. Turn on quantizing above, or use a loadquant loader node."];
 }
 

@@ -85,7 +85,8 @@ def test_few_runs_wait_to_be_saved_and_forgetting_drops_them(tmp_path):
     assert ours.begin(MODEL, "another") is None and ours.describe()[0]["is_saving"]
     threading.Timer(0.05, release.set).start()
     ours.forget(MODEL.id)
-    assert ours.describe() == [] and ours.begin(MODEL, "another") == 0
+    assert [(it["code"], it["runs"]) for it in ours.describe()] == [("forgotten", 0)]
+    assert ours.begin(MODEL, "another") == 0
 
 
 def test_a_model_that_computes_only_nan_is_not_recorded_for_ever(tmp_path):
