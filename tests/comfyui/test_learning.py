@@ -254,6 +254,17 @@ def test_damage_half_way_starts_the_count_again(suffix, folder):
     assert states() == [("learning", 1)] and _profile_file.read(the_profile(folder)).entries
 
 
+def test_a_recording_leaves_comfyui_the_memory_that_it_expects_to_need(monkeypatch):
+    recording, limits = nodes_module("recording"), []
+    spare_memory = recording.spare_memory
+    monkeypatch.setattr(recording, "spare_memory", lambda *run: limits.append(spare_memory(*run)) or limits[-1])
+    sample(learning_load(format="int8")[0], steps=1)
+    reserved = comfy.model_management.minimum_inference_memory()
+    for free, (least, most) in [(reserved, (0, 0)), (reserved + 1e9, (1e8, 1e9 - 1e5))]:
+        monkeypatch.setattr(comfy.model_management, "get_free_memory", lambda _, free=free: free)
+        assert least <= limits[0](torch.device("cuda")) <= most
+
+
 def test_a_compiled_model_is_not_recorded():
     model, _ = learning_load()
     model.model_options["torch_compile_kwargs"] = {}

@@ -51,6 +51,9 @@ def fused_call(
     recorder: Profile | RunSampler, layer: torch.nn.Module, inputs: torch.Tensor, activation: Activation
 ) -> Iterator[None]:
     """Records `layer(activation(inputs))` exactly once, even if the block's kernel bypasses the layer's hooks."""
+    if layer not in recorder._sites.widths:  # It may be running on another GPU's thread, which must not pause ours.
+        yield
+        return
     recorder._observe(layer, inputs, activation)
     recorder._pause(True)
     try:

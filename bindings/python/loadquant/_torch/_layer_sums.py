@@ -109,7 +109,6 @@ class LayerSums:
         self._free_bytes, self._used_bytes, self._latest = {}, {}, None
 
 
-@torch.autocast("cpu", enabled=False)
 def combine(
     earlier: Mapping[str, Entry], layers: Iterable[tuple[Sequence[str], Sums | ExpertSums]]
 ) -> tuple[dict[str, Entry], set[str]]:
@@ -119,12 +118,13 @@ def combine(
     """
     entries, non_finite = dict(earlier), set()
     distinct: dict[object, Entry] = {}
-    for keys, unflushed in layers:
-        sums = unflushed.flushed()
-        if sums.tokens < sums.offered:
-            non_finite.add(keys[0])
-        for key in keys if sums.tokens else ():
-            entry = earlier.get(key)
-            identity = id(entry), sums.identity()  # Layers with the same input share an entry.
-            entries[key] = distinct[identity] = distinct.get(identity) or sums.entry(entry)
+    with torch.autocast("cpu", enabled=False):
+        for keys, unflushed in layers:
+            sums = unflushed.flushed()
+            if sums.tokens < sums.offered:
+                non_finite.add(keys[0])
+            for key in keys if sums.tokens else ():
+                entry = earlier.get(key)
+                identity = id(entry), sums.identity()  # Layers with the same input share an entry.
+                entries[key] = distinct[identity] = distinct.get(identity) or sums.entry(entry)
     return entries, non_finite
