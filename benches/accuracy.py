@@ -48,14 +48,18 @@ def converted(report: loadquant.Report) -> list[str]:
 
 
 def round_trip(weights: Weights, format: str, scales: str = "search", **options: Any) -> Weights:
-    """Quantizes the layers that the model's recipe selects, and returns them as their engine decodes them."""
+    """Quantizes the layers that the model's recipe selects, and returns them as their engine decodes them.
+
+    The result also has the `pre_quant_scale` of each smoothed layer.
+    """
     state = dict(weights)
     dialect = "comfy" if format in COMFY else "compressed-tensors"
     # Without `checked`, T5-base would not be quantized, because ComfyUI cannot load it that way.
     options |= {"format": format, "scales": scales, "dialect": dialect, "target": "none", "checked": True}
     report = loadquant.quantize_state_dict(state, **options)
     if dialect == "comfy":
-        return {f"{layer}.weight": kitchen.decode(state, layer) for layer in converted(report)}
+        factors = {key: tensor for key, tensor in state.items() if key.endswith(".pre_quant_scale")}
+        return {f"{layer}.weight": kitchen.decode(state, layer) for layer in converted(report)} | factors
     decode = engines.decode_compressed_tensors
     return {f"{layer}.weight": decode(state, layer, report.config) for layer in converted(report)}
 

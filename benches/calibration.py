@@ -6,9 +6,10 @@ Prints the tables of docs/accuracy.md, which describes the method.
 from __future__ import annotations
 
 import argparse
+import copy
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -22,29 +23,56 @@ from subjects import RECORDED_TOKENS, Diffusion, Encoder, Language, Subject
 import loadquant
 
 MAIN_FORMATS = ["w4a8", "nvfp4"]
-# The format to which each format's kernel rounds a layer's input.
-ACTIVATIONS = {"nvfp4": "nvfp4", "w4a8": "int8-convrot", "int8-convrot": "int8-convrot"}
+RECORDINGS = 3
+SMOOTHED_FORMATS = ["int8", "int8-convrot", "w4a8", "nvfp4", "int4-convrot"]
+SUBJECTS: dict[str, Callable[[], Subject]] = {"language": Language, "encoder": Encoder, "diffusion": Diffusion}
+
+
+def rounded_by_kitchen(inputs: torch.Tensor, format: str) -> torch.Tensor:
+    rounded: torch.Tensor = kitchen.decode(kitchen.encode("x", inputs.flatten(0, -2), format), "x")
+    return rounded.view_as(inputs)
+
+
+def rounded_to_nvfp4(inputs: torch.Tensor) -> torch.Tensor:
+    """Gives the values of comfy-kitchen's encoder and decoder, which are too slow on a CPU for an image's inputs."""
+    blocks = inputs.reshape(-1, 16).clone()
+    tensor_scale = torch.maximum(blocks.max(), -blocks.min()) / (448 * 6)
+    for part in blocks.split(4096):
+        codes = (part.abs().amax(1, keepdim=True) / 6 / tensor_scale).clamp_(max=448).to(torch.float8_e4m3fn)
+        scales = (codes.float() * tensor_scale).clamp_(min=1e-30)
+        # E2M1 has steps of 0.5 up to 2, and from there on of half the value's power of two.
+        exponents = part.div_(scales).clamp_(-6, 6).view(torch.int32) & 0x7F800000
+        steps = exponents.view(torch.float32).clamp_(min=1).mul_(0.5)
+        part.div_(steps).round_().mul_(steps).mul_(scales)
+    return blocks.view_as(inputs)
 
 
 @contextmanager
-def converted(subject: Subject, format: str, profile: Path | None, rounds_inputs: bool = False) -> Iterator[None]:
-    def forward(layer: torch.nn.Module, inputs: torch.Tensor) -> torch.Tensor:
-        rounded = kitchen.decode(kitchen.encode("x", inputs.flatten(0, -2), ACTIVATIONS[format]), "x")
-        return torch.nn.Linear.forward(layer, rounded.view_as(inputs))  # type: ignore[arg-type]
+def converted(
+    subject: Subject, format: str, profile: Path | None, rounds_inputs: bool = False, smooth: bool = False
+) -> Iterator[None]:
+    def forward(layer: torch.nn.Module, factors: torch.Tensor | None, inputs: torch.Tensor) -> torch.Tensor:
+        inputs = inputs if factors is None else inputs * factors
+        if rounds_inputs:
+            inputs = rounded_to_nvfp4(inputs) if format == "nvfp4" else rounded_by_kitchen(inputs, "int8-convrot")
+        return torch.nn.Linear.forward(layer, inputs)  # type: ignore[arg-type]
 
-    decoded = round_trip(subject.weights, format, profile=profile, **subject.options)
+    decoded = round_trip(subject.weights, format, profile=profile, smooth=smooth, **subject.options)
+    names = [key.removesuffix(".weight") for key in decoded if key.endswith(".weight")]
     subject.load(decoded)
-    layers = [subject.model.get_submodule(key.removesuffix(".weight")) for key in decoded if rounds_inputs]
-    for layer in layers:
-        layer.forward = partial(forward, layer)
+    layers = {name: subject.model.get_submodule(name) for name in names}
+    for name, layer in layers.items():
+        layer.forward = partial(forward, layer, decoded.get(f"{name}.pre_quant_scale"))
     yield
-    for layer in layers:
+    for layer in layers.values():
         del layer.forward
     subject.load({})
 
 
-def score(subject: Subject, format: str, profile: Path | None, rounds_inputs: bool = False) -> float:
-    with converted(subject, format, profile, rounds_inputs):
+def score(
+    subject: Subject, format: str, profile: Path | None, rounds_inputs: bool = False, smooth: bool = False
+) -> float:
+    with converted(subject, format, profile, rounds_inputs, smooth):
         return subject.score()
 
 
@@ -94,6 +122,37 @@ def recordings(profile: Path) -> None:
     row("The base model, before its fine-tuning")
 
 
+def smoothing(profile: Path, subjects: list[str]) -> None:
+    """NVFP4 with its inputs rounded to 4 bits, as a GPU that has the format multiplies it."""
+    sample = torch.randn(64, 64, generator=torch.Generator().manual_seed(0)) ** 3
+    assert torch.equal(rounded_to_nvfp4(sample), rounded_by_kitchen(sample, "nvfp4"))
+    print_header("Model", "No profile", "With a profile", "And smoothing")
+    for name in subjects:
+        subject = SUBJECTS[name]()
+        # A score varies with the way that the roundings happen to fall, so several recordings are tried.
+        scores: dict[bool, list[str]] = {False: [], True: []}
+        for subject.recording in range(RECORDINGS):
+            subject.record(profile)
+            for smooth, found in scores.items():
+                found.append(f"{score(subject, 'nvfp4', profile, True, smooth):.3g}")
+        print_row(subject.name, f"{score(subject, 'nvfp4', None, True):.3g}", *map(", ".join, scores.values()))
+
+
+def modules(profile: Path, subjects: list[str]) -> None:
+    """loadquant's own modules with comfy-kitchen's CPU kernels. These round the inputs, except in `nvfp4`."""
+    print_header("Model", "Format", "With a profile", "And smoothing")
+    for name in subjects:
+        subject = SUBJECTS[name]()
+        original, options = subject.model, {"profile": subject.record(profile), "target": "none", **subject.options}
+        for format in SMOOTHED_FORMATS:
+            scores = []
+            for smooth in (False, True):
+                subject.model = copy.deepcopy(original)
+                loadquant.quantize_model(subject.model, format=format, smooth=smooth, **options)
+                scores.append(f"{subject.score():.3g}")
+            print_row(subject.name, f"`{format}`", *scores)
+
+
 def images(profile: Path, picture: Path | None = None) -> None:
     subject = Diffusion()
     subject.record(profile)
@@ -120,11 +179,16 @@ def draw(rows: dict[str, torch.Tensor], side: int = 64, margin: int = 130) -> Im
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (language, encoder, recordings, images)}
+    all_tables: list[Callable[..., None]] = [language, encoder, recordings, smoothing, modules, images]
+    tables = {table.__name__: table for table in all_tables}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=list(tables), default=list(tables))
     parser.add_argument("--picture", type=Path, help="where to save the images")
+    parser.add_argument(
+        "--subjects", nargs="+", choices=list(SUBJECTS), default=list(SUBJECTS), help="for smoothing and modules"
+    )
     arguments = parser.parse_args()
+    tables |= {name: partial(tables[name], subjects=arguments.subjects) for name in ("smoothing", "modules")}
     tables["images"] = partial(images, picture=arguments.picture)
     warnings.filterwarnings("ignore", message=".*tokens")  # One recording is too short on purpose.
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:

@@ -20,12 +20,15 @@ RECORDED_TOKENS = 1024
 STEPS = 10
 
 
-def recorded_windows(folder: Path, tokens: int) -> torch.Tensor:
-    """Returns equal shares of four pages of Python's documentation. None of them is used for scoring."""
+def recorded_windows(folder: Path, tokens: int, recording: int = 0) -> torch.Tensor:
+    """Returns equal shares of four pages of Python's documentation. None of them is used for scoring.
+
+    Each `recording` gets the next part of the pages.
+    """
     tokenizer: Any = AutoTokenizer.from_pretrained(folder)
     texts = [" ".join(pydoc_data.topics.topics[topic].split())[:10_000] for topic in RECORDED_TOPICS]
     share = tokens // len(texts)
-    ids = [tokenizer(text, verbose=False).input_ids[:share] for text in texts]
+    ids = [tokenizer(text, verbose=False).input_ids[recording * share :][:share] for text in texts]
     return torch.tensor(ids).reshape(-1, 1, min(share, WINDOW))
 
 
@@ -36,6 +39,7 @@ class Subject(ABC):
     model: Any
     weights: Weights
     options: dict[str, Any]
+    recording = 0  # Each number gives other inputs to record.
 
     @abstractmethod
     def run_for_recording(self, tokens: int) -> None: ...
@@ -63,7 +67,7 @@ class Language(Subject):
         self.model, self.weights = self.reference.model, self.reference.weights
 
     def run_for_recording(self, tokens: int) -> None:
-        for window in recorded_windows(self.reference.folder, tokens):
+        for window in recorded_windows(self.reference.folder, tokens, self.recording):
             self.model.model(window)
 
     def score(self) -> float:
@@ -84,7 +88,7 @@ class Encoder(Subject):
         return torch.cat([self.model(window).last_hidden_state for window in self.windows])
 
     def run_for_recording(self, tokens: int) -> None:
-        for window in recorded_windows(self.folder, tokens):
+        for window in recorded_windows(self.folder, tokens, self.recording):
             self.model(window)
 
     def score(self) -> float:
@@ -128,7 +132,7 @@ class Diffusion(Subject):
         return (images / 2 + 0.5).clamp(0, 1)
 
     def run_for_recording(self, tokens: int) -> None:
-        self.sample(2, seed=0)
+        self.sample(2, seed=2 * self.recording)  # The scored images have an odd seed.
 
     def score(self) -> float:
         self.latest = self.sample(8, seed=1)

@@ -39,6 +39,8 @@
  *               of "fp8", which serving engines require. A plan keeps the file open
  *   quantize_activations   true to make a serving engine quantize the activations of "nvfp4"
  *               layers to 4 bits; it needs a profile
+ *   smooth      true to give ComfyUI's "nvfp4" layers a "pre_quant_scale" from the profile. The
+ *               loader must then apply it to the inputs, and divide a LoRA's change by it
  *   backend     where the conversion runs: "auto", "cpu", "cuda"; the result is the same on each
  *   device      the device for the results, such as "cpu" or "cuda:0"; by default the source's
  *   requantize  true to also convert layers that are already quantized
@@ -700,8 +702,9 @@ const char *lq_report_details(const struct lq_report *report);
  * - "kept_quantized": {"layout", "bits", "layers", "is_fast"} for each layout of the layers that are skipped because
  *   they are already quantized.
  * - "error": the relative L2 error of the converted layers, as {"typical", "worst", "worst_layer"}.
- * - "profile": the number of calibrated ("guided") and uncalibrated ("lacking") layers, and of recorded "tokens". Each
- *   calibrated layer has an "output_error": its expected error without ("plain") and with ("guided") calibration.
+ * - "profile": the number of calibrated ("guided"), uncalibrated ("lacking") and "smoothed" layers, and of recorded
+ *   "tokens". Each calibrated layer has an "output_error": its expected error without ("plain") and with ("guided")
+ *   calibration.
  * - "config" and "engines": for a serving engine, the quantization_config and the engines that can load the result.
  * - "left_out": after `lq_convert_file`, {"name", "reason"} for each input file that was not copied to the output.
  */

@@ -1,16 +1,16 @@
 """Every use of ComfyUI's private API: what the nodes replace in its objects, and the internal names that they read.
 
-Check this file first when a new release of ComfyUI breaks the nodes.
+Check this file and `smoothing` first when a new release of ComfyUI breaks the nodes.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 from unittest import mock
 
 import comfy.ops
@@ -23,6 +23,7 @@ from . import status
 from .library import FORMATS, loadquant
 from .parts import StateDict
 from .reporting import Card, Report
+from .smoothing import FACTORS, Factors, OnRealWeight
 
 KEY = "loadquant"
 LOW_BIT_MARKERS = {format["marker"] for format in FORMATS.values() if format["marker"] and format["bits"] < 8}
@@ -31,6 +32,11 @@ LOW_BIT_MARKERS = {format["marker"] for format in FORMATS.values() if format["ma
 def kitchen() -> Any:
     """Returns the comfy-kitchen module that ComfyUI has imported, or None."""
     return getattr(comfy.quant_ops, "ck", None)
+
+
+def applies_smoothing() -> bool:
+    """Whether this ComfyUI loads and applies the smoothing factors of an NVFP4 layer."""
+    return FACTORS in comfy.quant_ops.QUANT_ALGOS.get("nvfp4", {}).get("parameters", ())
 
 
 def reads_markers(module: torch.nn.Module | None) -> bool:
@@ -99,10 +105,13 @@ def adopt(patcher: Any, reload: Callable[..., Any], load: object) -> None:
     for kind in {type(layer) for layer in layers.values() if isinstance(layer, torch.nn.Embedding)}:
         _make_patchable(kind)
     if layers:
-        smoothed = {f"{name}.weight" for name, layer in layers.items() if hasattr(layer, "pre_quant_scale")}
+        stored = {f"{name}.weight": getattr(layer, FACTORS, None) for name, layer in layers.items()}
+        smoothed = {key: Factors(factors) for key, factors in stored.items() if factors is not None}
         markers = {f"{name}.weight": getattr(layer, "quant_format", None) for name, layer in layers.items()}
         low_bit = {key for key, marker in markers.items() if marker in LOW_BIT_MARKERS}
-        override = partial(_override_methods, smoothed, low_bit)
+        # A load for a file smooths nothing, so its factors are the source file's own.
+        may_save = hasattr(load, "settings") and load.settings.is_for_file
+        override = partial(_override_methods, smoothed, low_bit, may_save)
         override(patcher)
         patcher.add_callback_with_key(CallbacksMP.ON_CLONE, KEY, lambda _, clone: override(clone))
         patcher.add_callback_with_key(CallbacksMP.ON_REGISTER_ALL_HOOK_PATCHES, KEY, _refuse_weight_hooks)
@@ -113,32 +122,38 @@ def _quantized_layers(model: torch.nn.Module) -> dict[str, Any]:
     return {name: module for name, module in modules if isinstance(getattr(module, "weight", None), QuantizedTensor)}
 
 
-def _override_methods(smoothed: set[str], low_bit: set[str], patcher: Any) -> None:
+def _override_methods(smoothed: dict[str, Factors], low_bit: set[str], may_save: bool, patcher: Any) -> None:
     methods = _PatcherMethods(weakref.ref(patcher), smoothed, low_bit)
     patcher.model_state_dict = methods.model_state_dict
     patcher.add_patches = methods.add_patches
     patcher.get_key_patches = methods.get_key_patches
+    patcher.add_weight_wrapper = methods.add_weight_wrapper
+    if smoothed and not may_save:
+        patcher.model_state_dict_for_saving = _refuse_saving
 
 
 @dataclass
 class _PatcherMethods:
-    """The replacements for three methods of one ModelPatcher."""
+    """The replacements for the methods of one ModelPatcher."""
 
     # A strong reference would be a cycle, and would keep the model in memory after ComfyUI has dropped it.
     reference: weakref.ref[Any]
-    smoothed: set[str]  # The keys of the weights that have a `pre_quant_scale`.
+    smoothed: dict[str, Factors]  # By the weight's key.
     low_bit: set[str]  # The keys of the weights with fewer than 8 bits.
     has_warned: bool = False  # A merge node calls `add_patches` once for each weight.
 
     def get_key_patches(self, filter_prefix: str | None = None) -> Any:
         patcher: Any = self.reference()
-        self._refuse_smoothed({key for key in self.smoothed if key.startswith(filter_prefix or "")})
-        return type(patcher).get_key_patches(patcher, filter_prefix)
+        found = type(patcher).get_key_patches(patcher, filter_prefix)
+        for key in found.keys() & self.smoothed.keys():
+            weight, *patches = found[key]
+            self.smoothed[key].end_with_real_weight(patches)
+            found[key] = [weight, *patches]
+        return found
 
     def add_patches(self, patches: dict[Any, Any], strength_patch: float = 1.0, strength_model: float = 1.0) -> Any:
         patcher: Any = self.reference()
         keys = {key if isinstance(key, str) else key[0] for key in patches}
-        self._refuse_smoothed(keys & self.smoothed)
         # A LoRA at strength -1 passes the same strengths, but only a merge passes lists as patches.
         is_merge = any(isinstance(patch, list) for patch in patches.values())
         if is_merge and strength_patch == -strength_model != 0:
@@ -150,28 +165,44 @@ class _PatcherMethods:
         if not self.has_warned and not keys.isdisjoint(self.low_bit):
             self.has_warned = True
             status.publisher(toast=True)(_second_rounding_report(is_merge))
-        return type(patcher).add_patches(patcher, patches, strength_patch, strength_model)
+        smoothed = keys & self.smoothed.keys()
+        for key in smoothed:
+            self.smoothed[key].end_with_real_weight(patcher.patches.setdefault(key, []))
+        try:
+            return type(patcher).add_patches(patcher, patches, strength_patch, strength_model)
+        finally:
+            for key in smoothed:
+                self.smoothed[key].end_with_stored_weight(patcher.patches[key])
+
+    def add_weight_wrapper(self, name: str, function: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        patcher: Any = self.reference()
+        wrapper = OnRealWeight(function, self.smoothed[name]) if name in self.smoothed else function
+        type(patcher).add_weight_wrapper(patcher, name, wrapper)
 
     def model_state_dict(self, *arguments: Any, **options: Any) -> StateDict:
         """Returns a single tensor for each quantized weight, which decodes itself when it is used."""
         patcher: Any = self.reference()
         state: StateDict = type(patcher).model_state_dict(patcher, *arguments, **options)
         for name, layer in _quantized_layers(patcher.model).items():
-            if f"{name}.weight" in state and f"{name}.weight" not in self.smoothed:
-                for key in layer.state_dict(prefix=f"{name}.").keys() - {f"{name}.bias"}:
-                    del state[key]
-                state[f"{name}.weight"] = layer.weight
+            if (key := f"{name}.weight") in state:
+                for part in layer.state_dict(prefix=f"{name}.").keys() - {f"{name}.bias"}:
+                    del state[part]
+                state[key] = _real_weight(key, layer.weight, self.smoothed.get(key))
         return state
 
-    @staticmethod
-    def _refuse_smoothed(keys: Collection[str]) -> None:
-        """A smoothed layer's weight is on a different scale from a LoRA's change, or from another model's weight."""
-        if keys:
-            raise loadquant.LoadquantError(
-                f"ComfyUI's LoRA and merge nodes would give a wrong result, because they ignore the pre_quant_scale of "
-                f"{min(keys)}. Connect LoRA (loadquant) to the loader's loras input, or set its format to bf16",
-                loadquant.ErrorCode.UNSUPPORTED,
-            )
+
+def _real_weight(key: str, weight: Any, factors: Factors | None) -> Any:
+    if factors is None:
+        return weight
+    return loadquant.integration.lazy_weight(key, weight, lambda: factors.real_weight(weight.dequantize()))
+
+
+def _refuse_saving(*_: object, **__: object) -> NoReturn:
+    raise loadquant.LoadquantError(
+        "this model has smoothed layers, on which a LoRA would go wrong once ComfyUI's own loader has loaded the file. "
+        "Save it with loadquant's node instead",
+        loadquant.ErrorCode.UNSUPPORTED,
+    )
 
 
 def _second_rounding_report(is_merge: bool) -> Report:

@@ -26,6 +26,7 @@ class Machine:
     is_nvidia: bool = False
     has_kernels: bool = True  # Whether comfy-kitchen's CUDA backend is enabled.
     is_timed: bool = True  # If False, the speed test could not run, so the failures in `timings` prove nothing.
+    applies_smoothing: bool = True  # Whether ComfyUI multiplies an NVFP4 layer's input by its `pre_quant_scale`.
     # Runs a layer of each shape and returns the shapes that fail. The flag is True for a text encoder's layers.
     try_shapes: Callable[[Shapes, bool, Card], Shapes] = field(default=lambda *_: {}, compare=False)
 

@@ -18,7 +18,7 @@ import folder_paths
 import torch
 
 from . import status
-from .internals import kitchen
+from .internals import applies_smoothing, kitchen
 from .kernels import CudaKernels
 from .library import FORMATS, loadquant
 from .logs import quietly, silenced
@@ -50,6 +50,7 @@ def machine(device: torch.device) -> Machine:
         is_nvidia=device.type == "cuda" and management.is_nvidia(),
         has_kernels="cuda" in _backends(),
         is_timed=is_timed,
+        applies_smoothing=applies_smoothing(),
         try_shapes=partial(_try_shapes, device, dtype),
     )
 

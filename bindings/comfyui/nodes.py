@@ -16,11 +16,15 @@ from .library import FORMATS, loadquant, require
 from .merging import Lora
 from .planning import Settings
 from .sockets import NO_FILE, Input, Inputs, gguf_names, model_file, model_names, path_of, socket
-from .switch import KEEP_INPUT, LEARN_INPUT
+from .switch import FILE_INPUT, KEEP_INPUT, LEARN_INPUT
 
 LORAS = "LOADQUANT_LORAS"
 FLOAT_FORMATS = [name for name, format in FORMATS.items() if format["is_float"] and format["bits"] == 16]
-HIDDEN: dict[str, Input] = {KEEP_INPUT: ("LOADQUANT_REASON", {}), LEARN_INPUT: ("LOADQUANT_LEARN", {})}
+HIDDEN: dict[str, Input] = {
+    KEEP_INPUT: ("LOADQUANT_REASON", {}),
+    LEARN_INPUT: ("LOADQUANT_LEARN", {}),
+    FILE_INPUT: ("LOADQUANT_FLAG", {}),
+}
 REPORT = "The report as text: size, speed, expected quality, warnings, and what happened to each layer."
 
 
@@ -239,6 +243,10 @@ class LoadquantSave:
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
         tooltip = "The start of the file name. Files go in output/diffusion_models, output/clip or output/checkpoints."
+        smooth = (
+            "With a profile, makes nvfp4 more accurate. LoRAs are then correct only behind a loadquant loader, and "
+            "wrong behind ComfyUI's own."
+        )
         prefix = socket("STRING", tooltip, default=saving.DEFAULT_PREFIX)
         return {
             "required": {"filename_prefix": prefix},
@@ -247,6 +255,7 @@ class LoadquantSave:
                 "clip": socket(
                     "CLIP", "From a loadquant loader. A checkpoint loader's clip saves the whole checkpoint."
                 ),
+                "smooth": socket("BOOLEAN", smooth, default=False),
             },
         }
 
@@ -254,9 +263,11 @@ class LoadquantSave:
     def IS_CHANGED(cls, filename_prefix: str = "", **_: object) -> int:
         return saving.deletions(filename_prefix)
 
-    def save(self, filename_prefix: str, model: object = None, clip: object = None) -> dict[str, Any]:
+    def save(
+        self, filename_prefix: str, model: object = None, clip: object = None, smooth: bool = False
+    ) -> dict[str, Any]:
         require()
-        return {"ui": status.node_result(saving.save(filename_prefix, model, clip))["ui"]}
+        return {"ui": status.node_result(saving.save(filename_prefix, model, clip, smooth))["ui"]}
 
 
 class LoadquantRecord:

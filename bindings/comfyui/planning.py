@@ -38,6 +38,7 @@ class Settings:
     weight_dtype: str = "default"  # The built-in loader's input. It applies if nothing is converted.
     skip_reason: str | None = None  # Why nothing may be converted, such as a node that needs the exact weights.
     is_for_file: bool = False  # True when the result is saved for ComfyUI's built-in loaders.
+    smooths_file: bool = False  # True when such a file is smoothed, although LoRAs then need our loaders.
 
 
 @dataclass
@@ -58,6 +59,8 @@ def options_for(part: Part, settings: Settings, machine: Machine) -> dict[str, A
     # When a built-in loader has loaded a file, ComfyUI's LoRA node silently skips its quantized embeddings.
     held = dict.fromkeys(part.embeddings if settings.is_for_file else (), "LoRAs would not apply to it")
     held.update(dict.fromkeys(sorted(part.unquantizable), "this ComfyUI cannot load it quantized"))
+    # Our loaders make LoRAs correct on a smoothed layer. With None the library does not smooth, and says why.
+    smooth = True if settings.smooths_file or not settings.is_for_file else None
     # ComfyUI can load every layer as floats, so decoding needs no exceptions.
     is_decoding = settings.format in FORMATS and FORMATS[settings.format]["is_float"]
     return {
@@ -68,6 +71,7 @@ def options_for(part: Part, settings: Settings, machine: Machine) -> dict[str, A
         "exclude": patterns or None,
         "requantize": settings.requantize,
         "profile": part.profile and str(part.profile),
+        "smooth": part.profile and machine.applies_smoothing and smooth,
         "target": "none",
         "backend": "auto" if machine.is_nvidia else "cpu",
         "loadable": list(machine.timings),

@@ -50,9 +50,9 @@ def deletions(filename_prefix: str) -> int:
     return _deletions[key]
 
 
-def save(filename_prefix: str, model: Any, clip: Any) -> Report:
+def save(filename_prefix: str, model: Any, clip: Any, smooth: bool = False) -> Report:
     patchers = {"model": model, "clip": None if clip is None else clip.patcher}
-    loads = {name: _load_of(patcher, name) for name, patcher in patchers.items() if patcher is not None}
+    loads = {name: _load_of(patcher, name, smooth) for name, patcher in patchers.items() if patcher is not None}
     if not loads:
         raise loadquant.LoadquantError("there is nothing to save. Connect a model, a clip or both")
     if "clip" in loads and loads.get("model") == loads["clip"]:
@@ -108,7 +108,7 @@ def _describe(file: File, path: Path) -> Card:
     return card
 
 
-def _load_of(patcher: Any, name: str) -> Load:
+def _load_of(patcher: Any, name: str, smooth: bool) -> Load:
     load = internals.original_load(patcher)
     if not isinstance(load, Load):
         raise loadquant.LoadquantError(
@@ -122,7 +122,8 @@ def _load_of(patcher: Any, name: str) -> Load:
         )
     # The file is quantized even if another node of the workflow needs the loader's own output unquantized.
     skip_reason = load.settings.skip_reason if load.settings.from_switch else None
-    return replace(load, settings=replace(load.settings, skip_reason=skip_reason, is_for_file=True))
+    settings = replace(load.settings, skip_reason=skip_reason, is_for_file=True, smooths_file=smooth)
+    return replace(load, settings=settings)
 
 
 def _files(load: Load, output_name: str) -> Iterator[File]:

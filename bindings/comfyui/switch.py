@@ -22,6 +22,9 @@ INPUT = "loadquant"
 KEEP_INPUT = "left_because"
 # Another hidden input of our own loaders. It is there while learning is on.
 LEARN_INPUT = "learn"
+# A third one, named after its field of `Settings`. It is there if a built-in node saves the result.
+FILE_INPUT = "is_for_file"
+HIDDEN_INPUTS = (KEEP_INPUT, LEARN_INPUT, FILE_INPUT)
 OWN_LOADER = re.compile(r"Loadquant(?!Behind)\w+Loader")
 # The environment variable and the ComfyUI setting for each value. The variable takes precedence.
 SOURCES = {
@@ -36,6 +39,7 @@ ON = {"on", "1", "true", "yes", "enabled"}
 READS_WEIGHTS = re.compile(
     r"(Model|CLIP)(Merge|Save)|(ImageOnly)?CheckpointSave|LoraSave|TrainLora|DiffControlNetLoader"
 )
+SAVES_WEIGHTS = re.compile(r"(Model|CLIP)Save|(ImageOnly)?CheckpointSave")
 # The difference between two related models is often smaller than the rounding error.
 SUBTRACTS_WEIGHTS = re.compile(r"(Model|CLIP)MergeSubtract|LoraSave")
 # ComfyUI's weight hooks raise an error on a quantized model or text encoder.
@@ -130,11 +134,13 @@ def rewritten(
         return {**prompt, **nodes}
     unusable = _read_without_a_link(nodes, is_control_lora) | _upstream(nodes, _inputs_of(nodes, SUBTRACTS_WEIGHTS))
     exact = unusable | _upstream(nodes, [*_references(nodes), *_inputs_of(nodes, READS_WEIGHTS)])
+    saved = _upstream(nodes, _inputs_of(nodes, SAVES_WEIGHTS))
     for id, node in nodes.items():
         if OWN_LOADER.fullmatch(node["class_type"]):
-            inputs = {name: value for name, value in node["inputs"].items() if name not in (KEEP_INPUT, LEARN_INPUT)}
+            inputs = {name: value for name, value in node["inputs"].items() if name not in HIDDEN_INPUTS}
             inputs |= {KEEP_INPUT: unusable[id]} if id in unusable else {}
             inputs |= {LEARN_INPUT: True} if learns else {}
+            inputs |= {FILE_INPUT: True} if id in saved else {}
             nodes[id] = _with_inputs(node, inputs)
         elif values is not None and node["class_type"] in loaders:
             inputs = {**node["inputs"], INPUT: json.dumps({**values, "stock_because": exact.get(id)})}

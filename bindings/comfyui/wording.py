@@ -30,8 +30,8 @@ WARNINGS = {
     "over-budget": "The model is still larger than your memory budget. It will run, but may be slow if it does not fit "
     "in VRAM.",
 }
-# Our loaders make a quantized embedding patchable, so this note of the library's is not true for them.
-IRRELEVANT_NOTE = "embedding-ignores-lora"
+# Our loaders make a quantized embedding patchable, and turn smoothing on without being asked.
+IRRELEVANT_NOTES = ("embedding-ignores-lora", "not-smoothed")
 
 
 def format_label(name: str) -> str:
@@ -89,7 +89,7 @@ def conversion_card(report: loadquant.Report, is_text_encoder: bool, options: Ma
     summary = report["summary"]
     labels = {"quality": "Quality", "calibration": "Calibrated", "unquantized": "Not quantized"}
     card.details += [f"{label}: {summary[key]}" for key, label in labels.items() if summary[key]]
-    card.details += [text for code, text in zip(report.note_codes, report.notes) if code != IRRELEVANT_NOTE]
+    card.details += [text for code, text in zip(report.note_codes, report.notes) if code not in IRRELEVANT_NOTES]
     if failure := report["work"]["gpu_failure"]:
         card.details.append(f"The GPU failed during the conversion, so the CPU finished it: {failure}")
     card.layers = report.details().removeprefix(str(report)).strip()

@@ -69,6 +69,11 @@ pub(crate) trait Engine {
         true
     }
 
+    /// Returns `None` unless the engine would apply smoothing factors to this layer's inputs.
+    fn smoothing(&self, _conversion: Conversion) -> Option<SmoothingSupport> {
+        None
+    }
+
     /// Returns an error if the engine cannot load a layer that is stored as `entries`.
     fn check_tensors(&self, _conversion: Conversion, _entries: &Entries) -> Result<(), Reason<'static>> {
         Ok(())
@@ -138,6 +143,14 @@ pub(crate) enum Purpose {
     SpeedOrSize,
     /// No format is expected to be faster.
     Size,
+}
+
+/// When a layer is smoothed for an engine that applies the factors.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum SmoothingSupport {
+    ByDefault,
+    /// Only with the option `smooth`, for this reason.
+    OnRequest(&'static str),
 }
 
 /// An engine's assessment of a plan.

@@ -146,6 +146,7 @@ impl<'a> Conversion<'a> {
         let same_numbers = source.format() == Some(format) && same_family && is_marked_so;
         let gains_input_scale = layer.input_range.is_some() && self.input_scale(request).is_none();
         if same_numbers
+            && !self.has_saved_factors(request)
             && !gains_input_scale
             && source.family != Family::Unscaled
             && weight.state.dialect() == Some(request.dialect)
@@ -171,7 +172,13 @@ impl<'a> Conversion<'a> {
     pub fn keeps_codes(self, request: &Request) -> bool {
         let shares_scale =
             || self.format.traits().family.has_tensor_scale() && dialect::scale_group(&self.weight.new_key).is_some();
-        request.route.is_saved_modules && request.dialect.has_config() && self.is_exact() && !shares_scale()
+        let is_exact = self.is_exact() && !self.has_saved_factors(request);
+        request.route.is_saved_modules && request.dialect.has_config() && is_exact && !shares_scale()
+    }
+
+    /// Whether the source is a saved module with smoothing factors, and is being converted for another engine.
+    pub fn has_saved_factors(self, request: &Request) -> bool {
+        request.leaves_modules() && survey::pre_quant_scale(request.table, self.weight.key).is_some()
     }
 
     /// Whether the layer's marker tells the engine to leave its activations unquantized.

@@ -20,7 +20,7 @@ pub(crate) mod source;
 pub(crate) use choice::{open, request};
 pub use format_table::{FormatTable, formats};
 pub use interface::Speed;
-pub(crate) use interface::{Engine, Purpose, Summary};
+pub(crate) use interface::{Engine, Purpose, SmoothingSupport, Summary};
 pub(crate) use layer::{Conversion, Decision, Layer, Selection, Weight, quantizations};
 pub(crate) use reason::Reason;
 pub(crate) use records::{Changes, Records};

@@ -1,6 +1,6 @@
 //! loadquant's own PyTorch modules, which multiply with comfy-kitchen.
 
-use super::interface::{Engine, Purpose, Speed, Summary};
+use super::interface::{Engine, Purpose, SmoothingSupport, Speed, Summary};
 use super::kitchen;
 use super::layer::{Conversion, Decision, Layer, Selection, Weight, quantizations};
 use super::modules::{Modules, View};
@@ -126,6 +126,13 @@ impl Engine for PyTorch<'_> {
         if self.request.options.weight_only { Purpose::Size } else { Purpose::Speed }
     }
 
+    fn smoothing(&self, layer: Conversion) -> Option<SmoothingSupport> {
+        // Another program that calls the kernels would ignore the factors. A head is left out, because PEFT compares it
+        // with an adapter's copy within the format's usual error.
+        let applies = matches!(layer.selection.kind, LayerKind::Linear | LayerKind::Convolution);
+        (applies && self.modules.are_known()).then_some(SmoothingSupport::ByDefault)
+    }
+
     fn check_tensors(&self, layer: Conversion, entries: &Entries) -> Result<(), Reason<'static>> {
         if self.modules.are_known() { Ok(()) } else { kitchen::refuse_rotated_experts(layer, entries) }
     }
@@ -133,6 +140,7 @@ impl Engine for PyTorch<'_> {
     fn layer_size(&self, entries: &Entries) -> u64 {
         // Both the report's size, which has the marker, and the module's, which has padding, must fit the budget.
         let planes = entries.side_planes.iter().map(|(_, entry)| entry).chain([&entries.codes]);
+        let planes = planes.chain(&entries.smoothing_factors);
         let size = |entry: &dialect::Entry| entry.shape.iter().product::<usize>() * entry.dtype.bitsize() / 8;
         let padded = planes.map(|entry| size(entry).next_multiple_of(ALIGNMENT) as u64).sum();
         entries.byte_len().max(if self.modules.are_known() { padded } else { 0 })

@@ -76,8 +76,9 @@ pub unsafe extern "C" fn lq_report_details(report: *const lq_report) -> *const c
 /// - "kept_quantized": {"layout", "bits", "layers", "is_fast"} for each layout of the layers that are skipped because
 ///   they are already quantized.
 /// - "error": the relative L2 error of the converted layers, as {"typical", "worst", "worst_layer"}.
-/// - "profile": the number of calibrated ("guided") and uncalibrated ("lacking") layers, and of recorded "tokens". Each
-///   calibrated layer has an "output_error": its expected error without ("plain") and with ("guided") calibration.
+/// - "profile": the number of calibrated ("guided"), uncalibrated ("lacking") and "smoothed" layers, and of recorded
+///   "tokens". Each calibrated layer has an "output_error": its expected error without ("plain") and with ("guided")
+///   calibration.
 /// - "config" and "engines": for a serving engine, the quantization_config and the engines that can load the result.
 /// - "left_out": after `lq_convert_file`, {"name", "reason"} for each input file that was not copied to the output.
 #[unsafe(no_mangle)]

@@ -11,7 +11,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::checkpoint::Checkpoint;
-use crate::model::dialect::{MARKER, MODULE_LAYOUT, last_part, sibling};
+use crate::model::dialect::{MARKER, MODULE_LAYOUT, PRE_QUANT_SCALE, last_part, sibling};
 use crate::support::error::{Result, error};
 use crate::table::TensorInfo;
 
@@ -108,7 +108,8 @@ fn unpack_layer(key: &str, text: &[u8], packed: &TensorInfo, places: [usize; 2])
     }
     let mut start = 0usize;
     for (name, dtype, shape) in layout.parts {
-        let known = dtype_named(dtype).filter(|_| name.starts_with("weight") && !name.contains('.'));
+        let is_known = name == PRE_QUANT_SCALE || (name.starts_with("weight") && !name.contains('.'));
+        let known = dtype_named(dtype).filter(|_| is_known);
         let info =
             TensorInfo::new(sibling(key, name), known.ok_or_else(|| unknown(format!("{name}: {dtype}")))?, shape)?;
         let len = info.byte_len().checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX);
@@ -128,6 +129,7 @@ fn dtype_named(torch_name: &str) -> Option<Dtype> {
         "float8_e4m3fn" => Dtype::F8_E4M3,
         "float8_e5m2" => Dtype::F8_E5M2,
         "float8_e8m0fnu" => Dtype::F8_E8M0,
+        "float16" => Dtype::F16,
         "float32" => Dtype::F32,
         _ => return None,
     })

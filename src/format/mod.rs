@@ -14,6 +14,7 @@ pub(crate) mod reference;
 pub(crate) mod rotate;
 mod scheme;
 pub(crate) mod search;
+pub(crate) mod smoothing;
 
 use std::fmt;
 use std::str::FromStr;

@@ -64,6 +64,25 @@ impl Moment {
         diagonal + along.iter().map(|&sum| f64::from(sum).powi(2)).sum::<f64>()
     }
 
+    /// Returns each column's mean square, and the part of it that the directions do not explain.
+    pub fn columns(&self) -> impl Iterator<Item = (f32, f32)> {
+        let directions = self.directions.iter().chain(std::iter::repeat(&[0.0; RANK]));
+        self.rest.iter().zip(directions).map(|(&rest, direction)| (rest + Self::share(direction), rest))
+    }
+
+    /// Returns the moment of the inputs after each column is multiplied by its factor. The inputs must not be all zeros.
+    pub fn scaled(&self, factors: &[f32]) -> Self {
+        let energy: Vec<_> =
+            self.columns().zip(factors).map(|((energy, _), factor)| energy * factor * factor).collect();
+        let unit = mean(&energy).sqrt();
+        let factors = || factors.iter().map(|factor| factor / unit);
+        Self {
+            rest: self.rest.iter().zip(factors()).map(|(rest, factor)| rest * factor * factor).collect(),
+            directions: self.directions.iter().zip(factors()).map(|(row, factor)| row.map(|it| it * factor)).collect(),
+            tokens: self.tokens,
+        }
+    }
+
     /// Returns a copy with a larger diagonal, because real inputs will differ from the calibration inputs.
     fn damped(&self) -> Self {
         let damping = DAMPING + DAMPING_FOR_ONE_TOKEN / self.tokens as f32;

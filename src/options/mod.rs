@@ -56,6 +56,9 @@ pub struct Options {
     pub profile: Option<PathBuf>,
     /// Makes a serving engine quantize the activations of `nvfp4` layers to 4 bits too, with scales from the profile.
     pub quantize_activations: bool,
+    /// Whether layers get smoothing factors from the profile, where the engine applies them. By default only
+    /// loadquant's own PyTorch modules do, because ComfyUI's LoRA nodes ignore the factors.
+    pub smooth: Option<bool>,
     /// The checkpoint layout: how a quantized layer's tensors are named and packed.
     #[serde(deserialize_with = "auto_or")]
     pub dialect: Option<Dialect>,

@@ -44,6 +44,11 @@ impl Release {
         self < Self(0, 38)
     }
 
+    /// ComfyUI 0.30 is the oldest release that was seen to apply the `pre_quant_scale` of an NVFP4 layer.
+    pub(crate) fn applies_smoothing(self) -> bool {
+        self >= Self(0, 30)
+    }
+
     /// ComfyUI 0.30 is the oldest release that was seen to load INT8 embeddings.
     pub(crate) fn loads_int8_embeddings(self) -> bool {
         self >= Self(0, 30)

@@ -67,7 +67,7 @@ impl<'a> Planner<'a> {
     fn add_layer(&self, step: &mut Step, layer: Conversion) -> Result<()> {
         let (request, key, source) = (self.request, layer.weight.key, &layer.selection.source);
         let unsupported = |_| error!(Internal, "a chosen format does not fit");
-        let entries = layer.entries(request).map_err(unsupported)?;
+        let entries = self.entries(layer).map_err(unsupported)?;
         let (encoding, device) = (self.encoding(layer, &entries), request.options.device);
         step.shares_amax |= step.jobs.is_empty() && self.engine.scale_group(layer).is_some();
         if let Some(&cut) = layer.selection.cut.as_deref() {
@@ -79,6 +79,7 @@ impl<'a> Planner<'a> {
             job.keeps_codes = layer.keeps_codes(request);
             job.transposes = source.view.as_ref().is_some_and(|view| view.is_transposed);
             job.input_stats = layer.input_stats(request).cloned();
+            job.rounds_inputs = layer.selection.kind.uses_kernel();
         }
         Ok(())
     }

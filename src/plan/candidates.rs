@@ -192,7 +192,7 @@ impl<'a> Planner<'a> {
     /// The size of a converted layer, unless the engine, the machine or an earlier attempt has ruled its format out.
     pub fn size_of(&self, conversion: Conversion) -> Result<u64, Reason<'static>> {
         let Conversion { weight, selection, format } = conversion;
-        let entries = conversion.entries(self.request)?;
+        let entries = self.entries(conversion)?;
         self.engine.check_tensors(conversion, &entries)?;
         if let Some(inaccuracy) = self.history.inaccuracy(weight.key, entries.packing.scheme) {
             let other = (*inaccuracy.layer != *weight.key).then(|| inaccuracy.layer.clone());

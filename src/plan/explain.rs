@@ -47,7 +47,7 @@ pub(super) struct Found<'a> {
 impl Planner<'_> {
     /// Builds the report, except for its rows.
     pub fn report(&self, decisions: &[Decision], mut found: Found) -> Report {
-        let (request, profile) = (self.request, profiling::describe(self.request, decisions));
+        let (request, profile) = (self.request, profiling::describe(self, decisions));
         let kept = self.kept_in_floats(decisions);
         let mut warnings = Vec::from_iter(self.about_the_budget(decisions, found.candidates, found.fit));
         warnings.extend(found.unmatched.iter().map(|text| Code::UnmatchedPattern.message(text)));
@@ -195,6 +195,7 @@ impl Planner<'_> {
             notes.push(Code::InputScalesDropped.message(text));
         }
         notes.extend(profiling::note(request));
+        notes.extend(self.about_smoothing(decisions));
         notes
     }
 

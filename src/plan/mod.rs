@@ -22,6 +22,7 @@ mod revision;
 mod run_state;
 mod select;
 mod simulation;
+mod smoothing;
 mod step;
 #[cfg(test)]
 mod tests;

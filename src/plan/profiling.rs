@@ -1,17 +1,20 @@
 //! The parts of a report that concern the calibration profile.
 
+use super::planner::Planner;
 use super::report::ProfileUse;
 use crate::engine::{Decision, Reason, Request, quantizations};
 use crate::model::profile;
 use crate::support::message::{Code, Message};
 use crate::support::text::name_layers;
 
-pub(super) fn describe(request: &Request, decisions: &[Decision]) -> Option<ProfileUse> {
+pub(super) fn describe(planner: &Planner, decisions: &[Decision]) -> Option<ProfileUse> {
+    let request = planner.request;
     request.profile.as_ref()?;
     let calibrated = || quantizations(decisions).filter_map(|layer| layer.input_stats(request));
     Some(ProfileUse {
         guided: calibrated().count(),
         lacking: lacking(request, decisions).count(),
+        smoothed: quantizations(decisions).filter(|&layer| planner.smooths(layer)).count(),
         tokens: profile::median_tokens(calibrated()),
     })
 }

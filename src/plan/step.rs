@@ -54,6 +54,10 @@ pub(crate) struct Job {
     pub encoding: Encoding,
     /// The profile's statistics for calibrated rounding.
     pub input_stats: Option<Arc<profile::InputStats>>,
+    /// The index of the output that receives the smoothing factors, if the layer has them.
+    pub smoothing_factors: Option<usize>,
+    /// Whether the engine may round the layer's inputs too, which smoothing takes into account.
+    pub rounds_inputs: bool,
     /// If the source is stacked experts that are split: how they are split, and the index of this job's layer.
     pub piece: Option<Box<(Cut, usize)>>,
     /// Whether the source's codes and scales are copied, instead of being decoded and encoded.
@@ -238,6 +242,7 @@ impl Step {
         self.outputs[codes].info.share_name(&self.inputs[parts.codes]);
         let add = |(role, entry)| Ok((role, self.add_output(entry, device)?));
         let side_planes = target.side_planes.into_iter().map(add).collect::<Result<_>>()?;
+        let smoothing_factors = target.smoothing_factors.map(|entry| self.add_output(entry, device)).transpose()?;
         // Stacked experts in one module share a marker. Markers are stored on the host, where the engine reads them.
         let is_new = |new: &Entry| self.outputs().all(|output| output.name() != new.key);
         if let Some(marker) = target.marker.filter(is_new) {
@@ -259,6 +264,8 @@ impl Step {
             }),
             encoding,
             input_stats: None,
+            smoothing_factors,
+            rounds_inputs: false,
             piece: None,
             keeps_codes: false,
             transposes: false,

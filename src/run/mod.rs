@@ -11,6 +11,7 @@ mod repack;
 mod rewrite;
 mod sample;
 mod self_test;
+mod smoothing;
 pub(crate) mod step;
 
 use crate::support::error::Result;

@@ -8,11 +8,10 @@ use std::ops::Range;
 use super::executor::Executor;
 use crate::format::accuracy::{Accuracy, ErrorHistogram, Limits};
 use crate::format::layout::BAND;
-use crate::format::{Encoding, ErrorFeedback, Layout, Moment, Packing};
+use crate::format::{Encoding, ErrorFeedback, Layout, Moment, Packing, Scheme};
 use crate::kernels::cpu::host::BandReader;
 use crate::kernels::cpu::{Kernels, Run};
 use crate::kernels::matrix::Input;
-use crate::plan::Job;
 use crate::plan::report::OutputError;
 use crate::support::error::Result;
 use crate::support::float_mode::with_ieee_floats;
@@ -45,6 +44,22 @@ pub(super) struct Subject<'a> {
     pub row_amax: Option<&'a [f32]>,
 }
 
+impl<'a> Subject<'a> {
+    /// `amax` is the matrix's largest magnitude, which a tensor scale needs.
+    pub fn new(input: Input<'a>, mut encoding: Encoding, amax: f32) -> Self {
+        if encoding.scheme.family.has_tensor_scale() {
+            encoding.tensor_scale = with_ieee_floats(|| encoding.scale_for(amax));
+        }
+        Self { input, encoding, row_amax: None }
+    }
+}
+
+/// What a smoothed subject was before smoothing, and the factors that turn its values back into those.
+pub(super) struct Unsmoothed<'a> {
+    pub subject: Subject<'a>,
+    pub factors: &'a [f32],
+}
+
 /// The error feedback for calibrated rounding, and the input moment with which the result is evaluated.
 pub(super) struct Calibration {
     pub feedback: ErrorFeedback,
@@ -52,14 +67,13 @@ pub(super) struct Calibration {
 }
 
 impl Calibration {
-    /// Returns one calibration per matrix of the job, or none if the job is not calibrated.
-    pub fn of(job: &Job) -> Result<Vec<Self>> {
-        let (Some(stats), Encoding { scheme, width, .. }) = (&job.input_stats, job.encoding) else {
-            return Ok(Vec::new());
-        };
-        let calibrated =
-            |moment| Self { feedback: with_ieee_floats(|| Kernels::best().feedback(&moment, scheme)), moment };
-        Ok(stats.moments(width, scheme.rotation > 1)?.into_iter().map(calibrated).collect())
+    /// `moment` is that of the layer's inputs, before any `smoothing` factors multiply them.
+    pub fn new(moment: Moment, scheme: Scheme, smoothing: Option<&[f32]>) -> Self {
+        let feedback = with_ieee_floats(|| {
+            let smoothed = smoothing.map(|factors| moment.scaled(factors));
+            Kernels::best().feedback(smoothed.as_ref().unwrap_or(&moment), scheme)
+        });
+        Self { feedback, moment }
     }
 }
 
@@ -90,11 +104,17 @@ pub(super) fn first_rows<'a>(input: Input<'a>, encoding: &Encoding) -> impl Iter
     runs.into_iter().flatten().map(move |rows| input.rows(rows.start, rows.len()))
 }
 
+/// Whether `subject` passes the accuracy check.
+pub(super) fn is_accurate(executor: &Executor, subject: &Subject) -> bool {
+    measure(executor, subject, None, None).is_none_or(|(accuracy, _)| !accuracy.is_inaccurate)
+}
+
 /// The accuracy that `subject` will have, if it is sampled.
 pub(super) fn measure(
     executor: &Executor,
     subject: &Subject,
     calibration: Option<&Calibration>,
+    unsmoothed: Option<&Unsmoothed>,
 ) -> Option<(Accuracy, Option<OutputError>)> {
     let Subject { input, encoding, .. } = subject;
     if !is_sampled(input, encoding) {
@@ -102,15 +122,26 @@ pub(super) fn measure(
     }
     // Errors are ignored here, because the real encoding will hit and report the same ones.
     let mut sampler = Sampler::default();
-    let mut encode_rows = |rows: Range<usize>, feedback: Option<&ErrorFeedback>, visit: Compare| {
+    let mut encode = |subject: &Subject, rows: Range<usize>, feedback: Option<&ErrorFeedback>, visit: Compare| {
         let row_amax = subject.row_amax.map(|amax| &amax[rows.start..]);
-        let part = Subject { input: input.rows(rows.start, rows.len()), row_amax, ..*subject };
+        let part = Subject { input: subject.input.rows(rows.start, rows.len()), row_amax, ..*subject };
         with_ieee_floats(|| sampler.compare(executor, &part, feedback, visit)).ok()
     };
     // Calibrated rounding moves values on purpose, so only plain rounding shows whether an outlier makes the layer too
     // inaccurate.
     let limits = Limits::of(encoding.scheme);
-    let plain = plain_accuracy(input.packing, limits, &mut encode_rows)?;
+    let plain = plain_accuracy(input.packing, limits, &mut |rows, _, visit| encode(subject, rows, None, visit))?;
+    // The report compares with the source's own values, and with a conversion that has no profile.
+    let mut encode_rows = |rows, feedback: Option<&ErrorFeedback>, visit: Compare| match (unsmoothed, feedback) {
+        (None, _) => encode(subject, rows, feedback, visit),
+        (Some(unsmoothed), None) => encode(&unsmoothed.subject, rows, None, visit),
+        (Some(Unsmoothed { factors, .. }), Some(_)) => encode(subject, rows, feedback, &mut |source, decoded| {
+            let restored = |values: &[f32]| {
+                Vec::from_iter(values.iter().zip(factors.iter().cycle()).map(|(value, by)| value * by))
+            };
+            visit(&restored(source), &restored(decoded));
+        }),
+    };
     match calibration.and_then(|calibration| calibrated_accuracy(input.packing, limits, calibration, &mut encode_rows))
     {
         Some((calibrated, output_error)) if !plain.is_inaccurate => {

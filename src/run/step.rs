@@ -2,7 +2,8 @@
 
 use super::executor::Executor;
 use super::operand::{Data, Factors, Operand, StepData, expert_layers};
-use super::sample::{Calibration, Subject};
+use super::sample::{Calibration, Subject, Unsmoothed};
+use super::smoothing::Smoothing;
 use super::{AmaxScope, Context, Meter, overwrite, repack, sample};
 use crate::format::{Encoding, ErrorFeedback, Packing, Planes, Role, Scheme};
 use crate::kernels::matrix::storage::{Sink, Source};
@@ -17,8 +18,40 @@ use crate::support::memory::Scratch;
 /// The values that a job computes before encoding.
 pub(super) struct Prepared {
     pub factors: Factors,
+    pub smoothing: Option<Smoothing>,
     pub amax: Vec<f32>,
+    /// One for each matrix, or none if the job is not calibrated.
     pub calibration: Vec<Calibration>,
+}
+
+impl Prepared {
+    fn new(executor: &mut Executor, job: &Job, inputs: &[Operand], meter: &mut Meter) -> Result<Self> {
+        let factors = Factors::read(&job.source, inputs, |source| executor.read(source))?;
+        let Encoding { scheme, width, .. } = job.encoding;
+        let moments = job.input_stats.as_ref().map_or(Ok(Vec::new()), |it| it.moments(width, scheme.rotation > 1))?;
+        let smoothing = match job.smoothing_factors.and(moments.first()) {
+            Some(moment) => {
+                let (source, mut tick) = (factors.matrices(&job.source, inputs)[0], |_| meter.advance(&job.name, 0));
+                Smoothing::choose(executor, source, job.encoding, moment, job.rounds_inputs, &mut tick)?
+            }
+            None => None,
+        };
+        let calibrate = |moment| Calibration::new(moment, scheme, smoothing.as_ref().map(|it| &it.factors[..]));
+        let calibration = moments.into_iter().map(calibrate).collect();
+        let prepared = Self { factors, smoothing, amax: Vec::new(), calibration };
+        let amax = find_amax(executor, job, inputs, &prepared.matrices(job, inputs), meter)?;
+        Ok(Self { amax, ..prepared })
+    }
+
+    /// Returns the matrices to encode, which are smoothed as they are read.
+    fn matrices<'a>(&'a self, job: &Job, inputs: &'a [Operand]) -> Vec<Input<'a>> {
+        let smoothed = |source: Input<'a>| Input { column_scales: self.smoothed().or(source.column_scales), ..source };
+        self.factors.matrices(&job.source, inputs).into_iter().map(smoothed).collect()
+    }
+
+    fn smoothed(&self) -> Option<&[f32]> {
+        self.smoothing.as_ref().map(|smoothing| &smoothing.column_scales[..])
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -109,13 +142,12 @@ fn run_jobs(
     let (mut prepared, mut staging) = (Vec::new(), Scratch::default());
     for job in jobs {
         let mut prepare = || -> Result<Prepared> {
-            let factors = Factors::read(&job.source, &data.inputs, |source| executor.read(source))?;
-            let amax = find_amax(executor, job, &data.inputs, &factors, meter)?;
+            let prepared = Prepared::new(executor, job, &data.inputs, meter)?;
             if data.overwrites(job) {
-                let matrix = factors.matrices(&job.source, &data.inputs)[0];
+                let matrix = prepared.matrices(job, &data.inputs)[0];
                 overwrite::reserve(executor, &mut staging, &matrix, &job.target.packing, job.input_stats.is_some())?;
             }
-            Ok(Prepared { factors, amax, calibration: Calibration::of(job)? })
+            Ok(prepared)
         };
         prepared.push(prepare().map_err(|failure| failure.in_tensor(&job.name))?);
     }
@@ -147,16 +179,20 @@ fn run_jobs(
 }
 
 pub(super) fn sample_of(executor: &Executor, job: &Job, prepared: &Prepared, inputs: &[Operand]) -> Option<Sample> {
-    let (matrices, amax) = (prepared.factors.matrices(&job.source, inputs), &prepared.amax[..]);
+    let (matrices, amax) = (prepared.matrices(job, inputs), &prepared.amax[..]);
     let subject = if job.encoding.scheme.family.has_tensor_scale() {
         // If an expert has an outlier, it is the one with the largest amax.
         let (&input, &amax) = matrices.iter().zip(amax).max_by_key(|(_, amax)| amax.to_bits())?;
-        let encoding = Encoding { tensor_scale: with_ieee_floats(|| job.encoding.scale_for(amax)), ..job.encoding };
-        Subject { input, encoding, row_amax: None }
+        Subject::new(input, job.encoding, amax)
     } else {
         Subject { input: matrices[0], encoding: job.encoding, row_amax: Some(amax).filter(|amax| !amax.is_empty()) }
     };
-    let (accuracy, output_error) = sample::measure(executor, &subject, prepared.calibration.first())?;
+    let unsmoothed = prepared.smoothing.as_ref().map(|smoothing| Unsmoothed {
+        subject: Subject::new(prepared.factors.matrices(&job.source, inputs)[0], job.encoding, smoothing.source_amax),
+        factors: &smoothing.factors,
+    });
+    let (accuracy, output_error) =
+        sample::measure(executor, &subject, prepared.calibration.first(), unsmoothed.as_ref())?;
     Some(Sample { layer: job.name.clone(), accuracy, output_error })
 }
 
@@ -165,7 +201,7 @@ fn find_amax(
     executor: &mut Executor,
     job: &Job,
     inputs: &[Operand],
-    factors: &Factors,
+    matrices: &[Input],
     meter: &mut Meter,
 ) -> Result<Vec<f32>> {
     let scheme = job.encoding.scheme;
@@ -175,8 +211,7 @@ fn find_amax(
     if !is_used && !overwrites {
         return Ok(Vec::new());
     }
-    let mut amax =
-        executor.amax(&factors.matrices(&job.source, inputs), per_row, &mut |_| meter.advance(&job.name, 0))?;
+    let mut amax = executor.amax(matrices, per_row, &mut |_| meter.advance(&job.name, 0))?;
     if is_used && meter.hooks.reduces_amax() {
         // A rank with a NaN still joins the collective, so that all fail and none hangs.
         amax.iter_mut().filter(|amax| amax.is_nan()).for_each(|amax| *amax = f32::INFINITY);
@@ -208,13 +243,16 @@ fn encode(
     staging: &mut Scratch,
     job: &Job,
     data: &mut StepData,
-    Prepared { factors, amax, calibration }: &Prepared,
+    prepared @ Prepared { smoothing, amax, calibration, .. }: &Prepared,
     tick: crate::kernels::matrix::workers::Tick,
 ) -> Result<()> {
     let packing = job.target.packing;
     let has_tensor_scale = packing.scheme.family.has_tensor_scale();
     if let Some(index) = job.target.place_of(Role::TensorScale) {
         executor.write(data.outputs[index].reborrow(), &stored_scales(job, amax))?;
+    }
+    if let Some(index) = job.smoothing_factors {
+        executor.write(data.outputs[index].reborrow(), &Smoothing::stored(smoothing.as_ref(), packing.width))?;
     }
 
     let mut sinks = Planes::from_fn(|role| match job.target.place_of(role) {
@@ -234,11 +272,11 @@ fn encode(
         let packing = Packing { scheme: Scheme::plain(*element), ..job.source.packing };
         let placeholder = Source { len: packing.lens()[Role::Codes], ..Source::default() };
         let planes = Planes::default().with(Role::Codes, placeholder);
-        let input = Input { packing, planes, tensor_scale: 1.0, column_scales: None };
+        let input = Input { packing, planes, tensor_scale: 1.0, column_scales: prepared.smoothed() };
         let mut tasks: Vec<_> = outputs.map(|output| Task { input, output }).collect();
         return overwrite::encode_in_place(executor, staging, buffer, &mut tasks, tick);
     }
-    let inputs = factors.matrices(&job.source, &data.inputs);
+    let inputs = prepared.matrices(job, &data.inputs);
     let mut tasks: Vec<_> = inputs.into_iter().zip(outputs).map(|(input, output)| Task { input, output }).collect();
     if job.transposes {
         return tasks.into_iter().try_for_each(|task| decode_transposed(executor, staging, task, tick));

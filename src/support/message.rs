@@ -82,6 +82,12 @@ pub enum Code {
     ProfileUnconfirmed,
     /// The profile cannot be read.
     InvalidProfile,
+    /// The option `smooth` would make the result more accurate, but has a drawback in this engine.
+    SmoothingAvailable,
+    /// The option `smooth` is on, but applies to no layer.
+    NotSmoothed,
+    /// A saved model's smoothing factors were multiplied into its weights, so its codes were not copied.
+    SmoothingRemoved,
 
     // What the input holds.
     /// The input is one shard of a larger model.

@@ -18,7 +18,6 @@ from graph import (
     stock_load,
     stock_output,
 )
-from refusals import refused
 from small_models import TEXT_WIDTH, WIDTH, flux, flux_with_diffusers_names, lora, path_of, save, saved, t5, wan
 from sweeps import sampled
 from tensors import assert_same_state, relative_error
@@ -126,25 +125,17 @@ def smoothed_wan():
     return state | {f"{stem}.pre_quant_scale": torch.full((WIDTH,), 2.0)}
 
 
-def test_stock_nodes_do_not_patch_or_read_a_smoothed_layer_until_it_is_decoded():
-    name, _ = lora("smoothed", LAYER, SHAPE, WEIGHT_SIZE)
-    smoothed, plain = load(saved(smoothed_wan)).clone(), stock_load(saved(wan))
-    for pair in (smoothed, plain), (plain, smoothed):
-        with refused(loadquant.ErrorCode.UNSUPPORTED, LAYER):
-            ModelMergeSimple().merge(*pair, 0.5)
-    with refused(loadquant.ErrorCode.UNSUPPORTED, LAYER):
-        patched_by_stock_node(smoothed, name)
-    assert patched_by_stock_node(load(saved(smoothed_wan), format="bf16"), name).patches
-
-
-def test_smoothing_factors_are_applied_once_under_a_lora():
+@pytest.mark.parametrize("is_merged", [True, False])
+def test_the_smoothing_factors_of_a_file_are_applied_once_under_a_lora(is_merged):
     name, change = lora("smoothed", LAYER, SHAPE, WEIGHT_SIZE)
     intended = 2 * wan()["blocks.0.ffn.0.weight"].float() + change
-    model = load(saved(smoothed_wan), loras=loras(name))
+    file = saved(smoothed_wan)
+    model = load(file, loras=loras(name)) if is_merged else patched_by_stock_node(load(file), name)
     forward(model)
     layer, inputs = model.model.get_submodule(LAYER), noise(8, WIDTH)
     with torch.inference_mode():
-        assert relative_error(layer(inputs) - layer.bias, inputs @ intended.T) < 2 * WEIGHT_ERROR["nvfp4"]
+        error = relative_error(layer(inputs) - layer.bias, inputs @ intended.T)
+    assert error < (2 if is_merged else 3) * WEIGHT_ERROR["nvfp4"]
 
 
 @pytest.mark.parametrize("folder", ["diffusion_models", "loras"])

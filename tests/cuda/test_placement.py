@@ -229,13 +229,14 @@ def test_wrong_placement_is_refused():
 @isolated
 def test_the_cpu_converts_calibrated_layers(format):
     state = layers({"calibrated": weight(300, 256), "strided": weight(256, 40).T, "lacking": weight(64, 256)})
-    parts = {"energy": np.ones(256, np.float32), "directions": weight(256, 32, dtype=np.float32, scale=0.1)}
+    parts = {"energy": np.tile(np.float32([1, 0.01]), 128), "directions": weight(256, 32, dtype=np.float32, scale=0.1)}
     parts |= {"amax": np.ones(1, np.float32), "tokens": np.array([4096])}
     with TemporaryDirectory() as folder:
         profile = os.path.join(folder, "profile.safetensors")
         entries = {f"{kind}/{name}.weight": part for kind, part in parts.items() for name in ("calibrated", "strided")}
         save_file(entries, profile, {"loadquant.profile": "1"})
-        expected = on_cpu(state, format=format, profile=profile)
+        expected = on_cpu(state, format=format, profile=profile, smooth=True)
+        assert format != "nvfp4" or expected["calibrated.pre_quant_scale"].min() < 1
         assert expected["calibrated.weight"].tobytes() != on_cpu(state, format=format)["calibrated.weight"].tobytes()
         with Driver() as driver:
             for tensors, options in [
@@ -243,7 +244,7 @@ def test_the_cpu_converts_calibrated_layers(format):
                 (state, {"backend": "cuda"}),
                 (state, {"device": "cuda:0"}),
             ]:
-                result, _, report = converted(tensors, format=format, profile=profile, **options)
+                result, _, report = converted(tensors, format=format, profile=profile, smooth=True, **options)
                 assert_same(result, expected, format)
                 assert (report.work["cpu_layers"], report.work["gpu_layers"]) == (2, 1)
 

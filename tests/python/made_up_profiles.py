@@ -6,6 +6,8 @@ import torch
 from safetensors.torch import save_file
 from tensors import random_weight, relative_error
 
+LIMITED = {"loadquant.profile.limited": "1"}
+
 
 @cache
 def inputs_for(width, tokens=2048, seed=0):
@@ -17,6 +19,11 @@ def inputs_for(width, tokens=2048, seed=0):
     sizes = random_weight(width, dtype=torch.float32, scale=0.5, seed=101).exp()
     draws = random_weight(tokens, 12 + width, dtype=torch.float32, scale=1, seed=200 + seed)
     return (draws[:, :12] @ mixing + draws[:, 12:]) * sizes
+
+
+def uneven_inputs(width, seed=0):
+    """One column in each block of 16 is far larger than the others. Their profile needs the metadata `LIMITED`."""
+    return inputs_for(width, seed=seed) * torch.tensor([30.0] + [1.0] * 15).repeat(width // 16)
 
 
 def entry_of(inputs):

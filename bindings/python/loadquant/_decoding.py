@@ -153,7 +153,9 @@ class Decoder:
         for name, (format, input_scale) in self._input_scales.items():
             stem = name.removesuffix("weight")
             is_marked = stem + "comfy_quant" in self.state_dict
-            if is_marked and formats.get(name) == format and stem + "input_scale" not in self.state_dict:
+            # The old scale was measured on inputs that were not smoothed.
+            is_scaled = any(stem + leaf in self.state_dict for leaf in ("input_scale", "pre_quant_scale"))
+            if is_marked and formats.get(name) == format and not is_scaled:
                 changes[stem + "input_scale"] = input_scale
         commit((self.state_dict, changes))
 

@@ -36,6 +36,8 @@ class Options(TypedDict, total=False):
         dialect: How quantized tensors are named and packed. `engine` implies it.
         scales: "search" (the default, with lower error below 8 bits) or "absmax".
         quantize_activations: Have the engine round the activations of "nvfp4" to 4 bits. Requires a profile.
+        smooth: Whether a profile also smooths the layers. The default is on for torch modules, and off for ComfyUI,
+            whose own LoRA nodes give a wrong result on a smoothed layer.
         backend: Where to quantize: "auto", "cpu" or "cuda". The result is the same.
         device: Where to put the results, such as "cuda:0". The default is the device of each source tensor.
         threads: The number of CPU threads. The default is all cores.
@@ -61,6 +63,7 @@ class Options(TypedDict, total=False):
     scales: str | None
     profile: Path | None
     quantize_activations: bool | None
+    smooth: bool | None
     backend: str | None
     device: object
     requantize: bool | None

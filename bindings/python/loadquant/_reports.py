@@ -21,10 +21,11 @@ class OutputError(TypedDict):
 
 
 class ProfileUse(TypedDict):
-    """The numbers of layers that a profile covers (`guided`) and misses (`lacking`), and a typical layer's tokens."""
+    """How many layers a profile covers (`guided`), misses (`lacking`) and smooths, and a typical layer's tokens."""
 
     guided: int
     lacking: int
+    smoothed: int
     tokens: int
 
 

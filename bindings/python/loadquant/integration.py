@@ -26,6 +26,7 @@ __all__ = [
     "draft_file",
     "fused_call",
     "is_out_of_memory",
+    "lazy_weight",
     "limit_device_memory",
     "plan_with_working_shapes",
     "results_path",
@@ -39,6 +40,15 @@ def __getattr__(name: str) -> object:
 
         return getattr(_sampling, name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def lazy_weight(key: str, like: torch.Tensor, decode: Callable[[], torch.Tensor]) -> torch.Tensor:
+    """Returns a read-only tensor with the shape, dtype and device of `like`. Each use of it calls `decode`."""
+    import torch
+
+    from ._torch._read_only import ReadOnlyWeight
+
+    return ReadOnlyWeight(key, torch.empty(like.shape, dtype=like.dtype, device="meta"), like.device, decode)
 
 
 def limit_device_memory(profile: Profile, spare_memory: Callable[[torch.device], int]) -> None:

@@ -141,6 +141,11 @@ pub struct PlanOptions {
     /// Make a serving engine quantize the activations of nvfp4 layers to 4 bits too (needs --profile)
     #[arg(long, help_heading = ACCURACY)]
     quantize_activations: bool,
+    /// Smooth ComfyUI's nvfp4 layers, which makes them more accurate (needs --profile). LoRAs then work only behind
+    /// loadquant's loaders. --smooth=false turns smoothing off for the pytorch engine
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
+    #[arg(help_heading = ACCURACY)]
+    smooth: Option<bool>,
     /// Quantize a layer even if its error is too large, and accept a file that looks like an unfinished download
     #[arg(long, help_heading = ACCURACY)]
     allow_inaccurate: bool,

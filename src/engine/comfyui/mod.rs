@@ -5,7 +5,7 @@ mod patterns;
 mod shapes;
 mod warnings;
 
-use super::interface::{Engine, Purpose, Speed, Summary};
+use super::interface::{Engine, Purpose, SmoothingSupport, Speed, Summary};
 use super::kitchen;
 use super::layer::{Conversion, Decision, Layer, Selection, Weight, quantizations};
 use super::reason::{KernelNeed, Reason, Requirement};
@@ -123,6 +123,8 @@ impl<'a> ComfyUi<'a> {
         (in_release || request.lists(format))
             && request.allows(format)
             && source.view.is_none()
+            && (!conversion.has_saved_factors(request)
+                || (request.options.smooth == Some(true) && self.smoothing(conversion).is_some()))
             && match self.loading(&weight.new_key) {
                 Loading::Quantized => true,
                 Loading::Plain => false,
@@ -203,6 +205,15 @@ impl Engine for ComfyUi<'_> {
     fn purpose(&self) -> Purpose {
         let is_decoded = self.request.options.weight_only || self.request.model.recipe.kind == Kind::TextEncoder;
         if is_decoded { Purpose::Size } else { Purpose::Speed }
+    }
+
+    fn smoothing(&self, layer: Conversion) -> Option<SmoothingSupport> {
+        const DRAWBACK: &str = "ComfyUI's own LoRA and merge nodes give a wrong result on a smoothed layer";
+        // Text generation multiplies by the head's weight directly, without the layer's forward pass.
+        let is_head = layer.weight.new_key.contains("lm_head");
+        let is_linear = layer.selection.kind == LayerKind::Linear && !is_head;
+        let applies = layer.format == Format::Nvfp4 && is_linear && self.release.applies_smoothing();
+        applies.then_some(SmoothingSupport::OnRequest(DRAWBACK))
     }
 
     fn check_tensors(&self, layer: Conversion, entries: &Entries) -> Result<(), Reason<'static>> {

@@ -10,6 +10,7 @@ use crate::kernels::matrix::storage::Origin;
 use crate::kernels::matrix::workers::{self, Tick};
 use crate::kernels::matrix::{Input, Output, Task};
 use crate::support::error::{Result, bail};
+use crate::support::float_mode::with_ieee_floats;
 use crate::support::lock::lock;
 use crate::support::memory::{Scratch, zeroed};
 
@@ -44,12 +45,18 @@ struct Converter {
     staged: Scratch,
 }
 
+/// The sum of the squares, and the largest magnitude, in each column of a matrix.
+pub(crate) struct Columns<Sum> {
+    pub squares: Vec<Sum>,
+    pub amax: Vec<f32>,
+}
+
 /// The converters that no thread is using.
 #[derive(Default)]
 pub(crate) struct Converters(Mutex<Vec<Converter>>);
 
 impl Host {
-    /// Allocates all the scratch memory that encoding `input`, which is plain floats in memory,
+    /// Allocates all the scratch memory that encoding `input`, which is floats in memory,
     /// as `target` will need.
     pub fn reserve(&self, converters: &Converters, input: &Input, target: &Packing, is_calibrated: bool) -> Result<()> {
         let band_rows = input.band_rows(BAND_ELEMENTS).min(target.rows);
@@ -60,6 +67,9 @@ impl Host {
         for converter in converters.iter_mut() {
             // Even an empty buffer allocates on its first use.
             converter.reader.scales.bytes(0)?;
+            if !input.is_plain() {
+                converter.reader.values.floats(chunk_rows(input, together) * target.width)?;
+            }
             converter.scales.bytes(scale_lens(&target.with_rows(band_rows)).total())?;
             converter.scratch.floats(Run::scratch_len(target.scheme, target.width, is_calibrated))?;
             if target.layout.placement == Placement::Inline {
@@ -87,6 +97,36 @@ impl Host {
             Ok(0)
         })?;
         Ok(if per_row { rows } else { rows.chunks(inputs[0].packing.rows).map(magnitude::amax).collect() })
+    }
+
+    /// Measures each column of `input`. The bands are added up in order, so the threads do not affect the result.
+    pub fn columns(&self, input: &Input, tick: Tick) -> Result<Columns<f64>> {
+        let (width, threads) = (input.packing.width, self.threads_for(input, 1)?);
+        let bands: Vec<_> = input.bands(input.band_rows(BAND_ELEMENTS)).collect();
+        let blank = |_| Ok(Columns::<f32> { squares: zeroed(width)?, amax: zeroed(width)? });
+        let mut of_bands = bands.iter().map(blank).collect::<Result<Vec<_>>>()?;
+        let tasks = bands.into_iter().zip(&mut of_bands).collect();
+        workers::for_each(threads, tasks, tick, |(reader, row): &mut (BandReader, Scratch), (band, columns)| {
+            let row = row.floats(width)?;
+            reader.for_each_chunk(self.kernels, &band, 1, |_, values| {
+                for stored in values.chunks(width) {
+                    self.kernels.widen(stored, row);
+                    for ((sum, amax), value) in columns.squares.iter_mut().zip(&mut columns.amax).zip(&*row) {
+                        (*sum, *amax) = (*sum + value * value, amax.max(value.abs()));
+                    }
+                }
+                Ok(())
+            })?;
+            Ok(0)
+        })?;
+        let mut all = Columns { squares: vec![0.0; width], amax: vec![0.0_f32; width] };
+        with_ieee_floats(|| {
+            for band in &of_bands {
+                all.squares.iter_mut().zip(&band.squares).for_each(|(sum, &more)| *sum += f64::from(more));
+                all.amax.iter_mut().zip(&band.amax).for_each(|(amax, &other)| *amax = amax.max(other));
+            }
+        });
+        Ok(all)
     }
 
     pub fn encode(&self, converters: &Converters, tasks: &mut [Task], tick: Tick) -> Result<()> {

@@ -8,6 +8,8 @@ use crate::format::{Family, Format, Grouped, Layout, Nibbles, Placement, Role};
 
 pub(crate) const MARKER: &str = "comfy_quant";
 pub(crate) const LEGACY_FLAG: &str = "scaled_fp8";
+/// The smoothing factors of a layer's input columns.
+pub(crate) const PRE_QUANT_SCALE: &str = "pre_quant_scale";
 /// The metadata key whose markers override the marker tensors in ComfyUI.
 pub(crate) const HEADER_MARKERS: &str = "_quantization_metadata";
 

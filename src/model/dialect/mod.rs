@@ -20,12 +20,15 @@ mod stored;
 
 use safetensors::Dtype;
 
+use crate::format::smoothing::FACTOR_TYPE;
 use crate::format::{Element, Format, Layout, Packing, Role};
 use crate::support::error::Result;
 use crate::support::float_mode::with_ieee_floats;
 use crate::support::text::named_enum;
 use crate::table::TensorInfo;
-pub(crate) use comfy::{HEADER_MARKERS, LEGACY_FLAG, MARKER, format_named, legacy_flag, marker_entry, marker_name};
+pub(crate) use comfy::{
+    HEADER_MARKERS, LEGACY_FLAG, MARKER, PRE_QUANT_SCALE, format_named, legacy_flag, marker_entry, marker_name,
+};
 pub(crate) use comfy_read::{is_embedding, read_legacy, read_marked, read_unmarked};
 pub(crate) use engine::{LAYOUTS_KEY, declared_layouts, layouts_text, read as read_engine};
 pub(crate) use engine_config::{Declared, modelopt_file};
@@ -311,6 +314,8 @@ pub(crate) struct Entries {
     /// Whether the tensor scale is stored as a divisor.
     pub reciprocal: bool,
     pub marker: Option<Entry>,
+    /// The factors by which the engine multiplies the input's columns.
+    pub smoothing_factors: Option<Entry>,
     pub input_scale: Option<Entry>,
     /// Whether the loader reads that scale on the host, as it does a marker.
     pub input_scale_is_on_host: bool,
@@ -324,9 +329,15 @@ impl Entries {
             side_planes: Vec::new(),
             reciprocal: false,
             marker: None,
+            smoothing_factors: None,
             input_scale: None,
             input_scale_is_on_host: false,
         }
+    }
+
+    pub fn with_smoothing(self) -> Self {
+        let factors = Entry::new(sibling(&self.codes.key, PRE_QUANT_SCALE), FACTOR_TYPE.dtype(), [self.packing.width]);
+        Self { smoothing_factors: Some(factors), ..self }
     }
 
     pub fn byte_len(&self) -> u64 {
@@ -335,6 +346,7 @@ impl Entries {
             .iter()
             .map(|(_, entry)| entry)
             .chain(&self.marker)
+            .chain(&self.smoothing_factors)
             .chain(&self.input_scale)
             .chain([&self.codes]);
         all.map(|entry| (entry.shape.iter().product::<usize>() * entry.dtype.bitsize() / 8) as u64).sum()

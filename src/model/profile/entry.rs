@@ -138,6 +138,11 @@ impl InputStats {
         !self.expert_tokens.is_empty()
     }
 
+    /// Whether the statistics are fit for smoothing. In an importance matrix, a few outlier tokens may dominate a column.
+    pub fn allows_smoothing(&self) -> bool {
+        self.directions.is_some() && !self.has_outlier_tokens
+    }
+
     /// Returns the largest magnitude that a scale for this input must cover.
     pub fn reach(&self) -> Option<f32> {
         self.amax.map(|amax| amax * MARGIN)

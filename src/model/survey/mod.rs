@@ -227,9 +227,9 @@ fn with_decoded_shapes(table: &Table) -> Result<Option<Table<'static>>> {
     Ok(Some(decoded))
 }
 
-/// AWQ's factors for the columns of the weight `key`, if it has them.
+/// The smoothing factors for the columns of the weight `key`, if it has them.
 pub(crate) fn pre_quant_scale<'t>(table: &'t Table, key: &str) -> Option<&'t TensorInfo> {
-    table.info(&dialect::sibling(&weight_of(module::layer_of_weight(key)?), module::PRE_QUANT_SCALE))
+    table.info(&dialect::sibling(&weight_of(module::layer_of_weight(key)?), dialect::PRE_QUANT_SCALE))
 }
 
 /// Whether `key` is a calibrated scale of a layer's input.

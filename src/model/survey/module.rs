@@ -4,7 +4,7 @@ use foldhash::{HashMap, HashMapExt, HashSet};
 use safetensors::Dtype;
 
 use crate::format::Element;
-use crate::model::dialect::{LEGACY_FLAG, MARKER, MODULE_LAYOUT, last_part, layer_of};
+use crate::model::dialect::{LEGACY_FLAG, MARKER, MODULE_LAYOUT, PRE_QUANT_SCALE, last_part, layer_of};
 use crate::table::{Table, TensorInfo};
 
 /// What the tools call the tensor that holds a layer's values or codes.
@@ -13,9 +13,6 @@ const WEIGHTS: [&str; 7] =
 
 /// A calibrated scale of a layer's input, under each tool's name.
 pub(super) const INPUT_SCALES: [&str; 4] = ["input_scale", "scale_input", "input_global_scale", "activation_scale"];
-
-/// AWQ's factors for a layer's input columns.
-pub(super) const PRE_QUANT_SCALE: &str = "pre_quant_scale";
 
 /// Tensors that remain valid regardless of the weight's format.
 const INDEPENDENT: [&str; 7] =

@@ -149,6 +149,8 @@ pub struct ProfileUse {
     pub guided: usize,
     /// The number of layers that are not calibrated, because the profile has no data for them.
     pub lacking: usize,
+    /// The number of layers that have smoothing factors.
+    pub smoothed: usize,
     /// The number of tokens recorded for a typical calibrated layer, or 0 if the profile does not say.
     pub tokens: u64,
 }

@@ -147,7 +147,10 @@ impl Report {
         line
     }
 
-    fn describe_calibration(&self, &ProfileUse { guided: calibrated, lacking, tokens }: &ProfileUse) -> String {
+    fn describe_calibration(
+        &self,
+        &ProfileUse { guided: calibrated, lacking, smoothed, tokens }: &ProfileUse,
+    ) -> String {
         let layers = match (calibrated, lacking) {
             (0, _) => return "None, because the profile has no data for these layers.".to_owned(),
             (2.., 0) => format!("All {calibrated} layers"),
@@ -155,6 +158,9 @@ impl Report {
         };
         let mut line =
             if tokens == 0 { format!("{layers}.") } else { format!("{layers}, from {tokens} recorded tokens.") };
+        if smoothed > 0 {
+            line += &format!(" Smoothing is used in {}.", text::count(smoothed, "layer"));
+        }
         let errors = || self.layers.iter().filter_map(|layer| layer.output_error);
         let (plain, calibrated) = (median(errors().map(|it| it.plain)), median(errors().map(|it| it.guided)));
         if let Some((plain, calibrated)) = plain.zip(calibrated) {

@@ -137,6 +137,8 @@ def test_our_own_loaders_are_told_only_of_nodes_that_cannot_use_a_quantized_mode
     prompt = PROMPT | {"5:1": node("LoadquantDiffusionLoader"), "2": node("LoadquantTextEncoderLoader")}
     told = switch.rewritten(prompt | {"9": reader}, values, LOADERS, lambda name: "LoRA" in name)
     assert [id for id in told if switch.KEEP_INPUT in told[id]["inputs"]] == left
+    saved = [id for id in told if switch.FILE_INPUT in told[id]["inputs"]]
+    assert saved == (["5:1"] if reader["class_type"] == "ModelSave" else [])
     del told["9"]
     assert switch.rewritten(told, values, LOADERS) == prompt
 

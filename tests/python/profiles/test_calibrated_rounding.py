@@ -185,7 +185,7 @@ def test_the_command_reports_each_layer(profile, command, tmp_path):
     flags = ["--recipe", "all-linear", "--format", "w4a8", "--profile", profile, "--overwrite"]
     call = [command, "convert", *files, *flags]
     report = json.loads(subprocess.check_output([*call, "--json"]))
-    assert report["profile"] == {"guided": 1, "lacking": 0, "tokens": 2048}
+    assert report["profile"] == {"guided": 1, "lacking": 0, "smoothed": 0, "tokens": 2048}
     text, errors = subprocess.check_output([*call, "--verbose"], text=True), report["layers"][0]["output_error"]
     row = ["{plain:.4f}".format(**errors), "{guided:.4f}".format(**errors), "layer.weight"]
     assert row in [line.split() for line in text.splitlines()] and "2048" in text

@@ -46,7 +46,7 @@ def path(tmp_path):
 def test_any_prefix_gives_the_same_bytes(recorded, stored, path):
     expected, _ = converted(model(), profile_for(path, model()))
     state, report = converted(model(stored), profile_for(path, model(recorded)))
-    assert report.profile == {"guided": 6, "lacking": 0, "tokens": 2048}
+    assert report.profile == {"guided": 6, "lacking": 0, "smoothed": 0, "tokens": 2048}
     assert_same_state({key.removeprefix(stored): tensor for key, tensor in state.items()}, expected)
 
 

@@ -57,7 +57,7 @@ def test_it_holds_the_inputs_statistics_once_in_160_bytes_a_column(path):
     assert (ours - theirs).norm() < 0.05 * theirs.norm()
     assert path.stat().st_size < 160 * WIDTH
     report = loadquant.plan(Model().state_dict(), recipe=ANY_MATRIX, format="nvfp4", profile=path)
-    assert report.profile == {"guided": 2, "lacking": 1, "tokens": 5000}
+    assert report.profile == {"guided": 2, "lacking": 1, "smoothed": 0, "tokens": 5000}
 
 
 def test_runs_add_up_in_memory_and_in_a_file(path):

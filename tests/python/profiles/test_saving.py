@@ -146,4 +146,4 @@ def test_the_object_serves_in_from_pretrained(tmp_path):
     config = loadquant.LoadquantConfig("int8", recipe="all-linear", profile=profile)
     for each in (config, pickle.loads(pickle.dumps(config))):
         loaded = transformers.LlamaModel.from_pretrained(tmp_path, quantization_config=each)
-        assert loaded.loadquant_report.profile == {"guided": 7, "lacking": 0, "tokens": 64}
+        assert loaded.loadquant_report.profile == {"guided": 7, "lacking": 0, "smoothed": 7, "tokens": 64}

@@ -13,7 +13,7 @@ from comfy_kitchen import tensor as kitchen
 
 from .._api import probe
 from .._errors import ErrorCode, LoadquantError
-from ._layout import Layout
+from ._layout import FACTORS, Layout
 
 # Maps the format in a layer's marker to comfy-kitchen's layout class.
 _CLASSES = {
@@ -44,7 +44,7 @@ _SWIZZLED_SCALES = {"nvfp4": "block_scale", "mxfp8": "scale"}
 # The INT8 matmul of a GPU requires the number of rows to be a multiple of this.
 _ROW_MULTIPLE = 4
 
-# One matrix: its `codes` and its scales, under comfy-kitchen's names.
+# One matrix: its `codes` and its scales, under comfy-kitchen's names, and any smoothing factors.
 Parts = dict[str, torch.Tensor]
 
 
@@ -58,7 +58,7 @@ class KitchenLayout(Layout):
         self.settings = {key: value for key, value in self.marker.items() if key in _MARKER_FIELDS}
         # Each part's name, dtype, shape, strides and offset in elements.
         self._views: list[tuple[str, torch.dtype, list[int], tuple[int, ...], int]] = []
-        names = {"weight": "codes", **(_NVFP4_FIELDS if self.format == "nvfp4" else _FIELDS)}
+        names = {"weight": "codes", FACTORS: FACTORS, **(_NVFP4_FIELDS if self.format == "nvfp4" else _FIELDS)}
         for name, dtype, sizes, offset in self.stored_parts:
             if names[name] == "scale" and self.format == "mxfp8":
                 dtype = torch.float8_e8m0fnu
@@ -103,10 +103,22 @@ def expert_of(parts: Parts, expert: int) -> Parts:
 
 def _map_rows(parts: Parts, select: Callable[[torch.Tensor], torch.Tensor]) -> Parts:
     """Applies `select` to each part that has an entry for each row."""
-    return {name: part if name == "codebook" or part.ndim == 0 else select(part) for name, part in parts.items()}
+    return {
+        name: part if name in ("codebook", FACTORS) or part.ndim == 0 else select(part) for name, part in parts.items()
+    }
+
+
+def _without_factors(parts: Parts) -> tuple[Parts, torch.Tensor | None]:
+    """Returns the parts that comfy-kitchen knows, and the smoothing factors if there are any."""
+    if FACTORS not in parts:
+        return parts, None
+    return {name: part for name, part in parts.items() if name != FACTORS}, parts[FACTORS]
 
 
 def multiply(rows: torch.Tensor, parts: Parts, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
+    parts, factors = _without_factors(parts)
+    if factors is not None:
+        rows = rows * factors.to(rows.dtype)
     matmul = _MATMULS.get(layout.class_name, _float_matmul)
     extra = layout.rows % _ROW_MULTIPLE
     if not extra or matmul not in (_int8_matmul, _grouped_matmul):
@@ -173,8 +185,11 @@ def decoded_rows(layout: KitchenLayout, parts: Parts, indices: torch.Tensor) -> 
 
 
 def decoded(layout: KitchenLayout, parts: Parts, dtype: torch.dtype, rows: int) -> torch.Tensor:
+    parts, factors = _without_factors(parts)
     # comfy-kitchen may cast a scale to the dtype that it decodes to, and a small scale underflows F16.
     weight: torch.Tensor = _dequantize(layout, parts, torch.float32 if dtype == torch.float16 else dtype, rows)
+    if factors is not None:
+        weight = weight * factors.to(weight.dtype)
     return weight if weight.dtype is dtype else weight.to(dtype)
 
 

@@ -15,6 +15,8 @@ import torch
 VERSION = 1
 # Each part starts at a multiple of this, as a GPU's kernels expect of a tensor.
 ALIGNMENT = 256
+# The part with a smoothed layer's factors. The weight is the stored matrix with each column multiplied by its factor.
+FACTORS = "pre_quant_scale"
 
 
 def allocate(parts: Mapping[str, torch.Tensor], device: object) -> tuple[torch.Tensor, dict[str, torch.Tensor]]:
@@ -34,7 +36,8 @@ def _padded(size: int) -> int:
 
 def is_part(key: str) -> bool:
     """Returns whether a tensor is packed. The marker and input scale are not: inputs are scaled dynamically."""
-    return key.rpartition(".")[2].startswith("weight")
+    name = key.rpartition(".")[2]
+    return name.startswith("weight") or name == FACTORS
 
 
 def describe(parts: Mapping[str, torch.Tensor], marker: torch.Tensor, shape: tuple[int, ...], **view: object) -> str:

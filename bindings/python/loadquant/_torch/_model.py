@@ -52,6 +52,10 @@ def _steps_by_key(handle: c_void_p) -> dict[str, Step]:
     return {step.inputs[0] if step.inputs else "": step for step in steps_of(handle)}
 
 
+def _marker_index(step: Step) -> int | None:
+    return next((index for index, it in enumerate(step.outputs) if it.name.endswith(".comfy_quant")), None)
+
+
 class Conversion:
     """The quantization of one module. The module may be on the meta device, and receive its weights one by one."""
 
@@ -74,7 +78,7 @@ class Conversion:
         report = ask(Report, "lq_plan_report", self._plan)
         self._steps = _steps_by_key(self._plan)
         for key, step in self._steps.items():
-            if key not in self._tree.slots or step.renamed or not step.outputs[-1].name.endswith(".comfy_quant"):
+            if key not in self._tree.slots or step.renamed or _marker_index(step) is None:
                 cause = (
                     "this recipe removes, renames, casts or adds tensors, which a torch module does not allow. "
                     "Use another recipe, such as all-linear"
@@ -137,7 +141,8 @@ class Conversion:
         framework = check_readable(key, source)
         parts = self._parts(key)
         packed, views = _layout.allocate(parts, planned_for)
-        marker: Any = run_together([step], [slot.as_matrix(source)], framework, self._progress, into=views)[0][-1]
+        outputs: Any = run_together([step], [slot.as_matrix(source)], framework, self._progress, into=views)[0]
+        marker = outputs[_marker_index(step)]
         layout = _layout.describe(parts, marker, slot.shape, **slot.layout_fields())
         layer = quantize_slot(slot, key, layout, packed.to(weight.device if device is None else device))  # type: ignore[call-overload]
         for name, other in self._tree.tied[key].items():
