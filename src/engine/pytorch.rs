@@ -9,7 +9,7 @@ use super::request::Request;
 use crate::format::Format;
 use crate::model::dialect::{self, Entries};
 use crate::options::{EngineName, LayerKind, Options};
-use crate::support::error::Result;
+use crate::support::error::{Result, bail};
 use crate::support::message::{Code, Message};
 use crate::support::text;
 use crate::table::{Table, TensorInfo};
@@ -91,6 +91,20 @@ fn about_decoded_layers(decisions: &[Decision]) -> Option<Message> {
 impl Engine for PyTorch<'_> {
     fn names(&self) -> Vec<EngineName> {
         vec![EngineName::PyTorch]
+    }
+
+    fn check_input(&self) -> Result<()> {
+        // The output has ComfyUI's layout, in which a loader would ignore the factors of most formats.
+        let (request, route) = (self.request, self.request.route);
+        let is_unpacked = route.is_saved_modules && route.output.is_some() && !request.dequantizes();
+        if is_unpacked && request.table.names().any(|key| dialect::last_part(key) == dialect::PRE_QUANT_SCALE) {
+            bail!(
+                Unsupported,
+                "the saved model has smoothed layers, which from_pretrained loads as they are. To convert it for another \
+                 program, set the engine to that program"
+            );
+        }
+        Ok(())
     }
 
     fn view(&self, info: &TensorInfo) -> Option<View> {

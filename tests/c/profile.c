@@ -17,7 +17,7 @@ static void write_profile(FILE *file) {
     const uint64_t header_len = sizeof HEADER - 1, tokens = 4096;
     float amax = 30, energy[WIDTH], direction[WIDTH];
     for (int column = 0; column < WIDTH; column++) {
-        energy[column] = 1 + column % 7;
+        energy[column] = 1 + column % 7 + 40 * (column % 16 == 0); /* Smoothing gains on such columns. */
         direction[column] = (column % 19 - 9) / 10.0f;
     }
     CHECK(fwrite(&header_len, 8, 1, file) && fwrite(HEADER, header_len, 1, file) && fwrite(&tokens, 8, 1, file));
@@ -28,7 +28,8 @@ static void write_profile(FILE *file) {
 static lq_table *calibrated(lq_context *context, lq_entry *weight, size_t kind, const char *profile, int threads) {
     char options[512];
     snprintf(options, sizeof options,
-             "{\"recipe\": \"all-linear\", \"dialect\": \"%s\", \"format\": \"%s\", \"profile\": \"%s\", \"threads\": %d}",
+             "{\"recipe\": \"all-linear\", \"dialect\": \"%s\", \"format\": \"%s\", \"profile\": \"%s\", \"threads\": %d,"
+             "\"smooth\": true}",
              LAYOUTS[kind].dialect, LAYOUTS[kind].format, profile, threads);
     lq_table *table = new_table(weight, 1);
     lq_report *report;

@@ -163,6 +163,27 @@ def test_a_profile_of_another_model_is_refused(llama, tmp_path):
         load(other, "nvfp4", profile=profile)
 
 
+@torch.no_grad()
+def test_a_smoothed_model_takes_a_lora_and_is_saved_and_decoded(llama, tmp_path):
+    source = AutoModelForCausalLM.from_pretrained(llama)
+    with loadquant.record(source) as profile:
+        source(torch.arange(1024)[None] % 256)
+    profile.save(tmp_path / "profile.safetensors")
+    model = load(llama, "int8", profile=tmp_path / "profile.safetensors")
+    assert model.loadquant_report.profile["smoothed"] == 14
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(AutoModelForCausalLM.from_pretrained(tmp_path / "saved")(IDS).logits, model(IDS).logits)
+    assert loadquant.inspect(tmp_path / "saved", against=llama).faults == []
+    loadquant.convert(tmp_path / "saved", tmp_path / "decoded", format="bf16")
+
+    logits = []
+    for base in (source, model, AutoModelForCausalLM.from_pretrained(tmp_path / "decoded")):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules=["down_proj"], init_lora_weights=False)
+        logits.append(peft.get_peft_model(base, config)(IDS).logits.float())
+    assert all((other - logits[0]).norm() < 0.04 * logits[0].norm() for other in logits[1:])
+
+
 def test_a_lora_trains_and_is_not_merged(llama):
     model = peft.get_peft_model(load(llama), peft.LoraConfig(target_modules=["q_proj", "down_proj"]))
     optimizer, losses = torch.optim.Adam([it for it in model.parameters() if it.requires_grad], lr=0.003), []

@@ -144,8 +144,8 @@ def test_fingerprints_tell_another_training_from_a_fine_tune(path):
     profile_for(path, model(), changes=fingerprint(model()))
     assert_refused(model(seed=7), path, ErrorCode.INVALID_OPTIONS, NORM)
     tuned = {key: tensor + random_weight(*tensor.shape, scale=0.03, seed=9) for key, tensor in model().items()}
-    assert converted(tuned, path)[1].notes == []
-    assert converted(tuned, profile_for(path, model()))[1].note_codes == ["profile-unconfirmed"]
+    assert converted(tuned, path)[1].note_codes == ["smoothing-available"]
+    assert "profile-unconfirmed" in converted(tuned, profile_for(path, model()))[1].note_codes
 
 
 def spoiled(value, *shape):

@@ -6,6 +6,7 @@ import pickle
 import pytest
 import torch
 from made_up_profiles import LIMITED, uneven_inputs, write_profile
+from refusals import refused
 from tensors import random_weight, relative_error
 from two_paths import read, save
 
@@ -96,6 +97,12 @@ def test_a_convolution_is_smoothed_inside_its_weight(tmp_path):
     assert errors[1] < errors[0]
     loadquant.convert(save(result.state_dict(), tmp_path / "saved.safetensors"), tmp_path / "out", format="f32")
     assert relative_error(read(tmp_path / "out")[0]["conv.weight"], result.conv.weight.clone()) < 1e-5
+
+
+def test_saved_factors_are_not_copied_to_a_file_whose_loader_is_unknown(profile, tmp_path):
+    saved = save(quantized(profile, "int8").state_dict(), tmp_path / "saved.safetensors")
+    with refused(loadquant.ErrorCode.UNSUPPORTED):
+        loadquant.convert(saved, tmp_path / "out.safetensors", engine="pytorch")
 
 
 @pytest.mark.parametrize(
