@@ -1,4 +1,4 @@
-"""Draws the benchmark's rates as one SVG chart."""
+"""Draws the benchmarks' results as SVG charts."""
 
 from pathlib import Path
 
@@ -24,5 +24,28 @@ def draw(path: Path, rates: dict[str, dict[str, float]], clone: float, title: st
     axes.set(ylabel="GB/s of BF16 input", title=title)
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=len(quantizers) + 1, frameon=False)
+    save(figure, path)
+
+
+def draw_divergence(path: Path, points: dict[str, list[tuple[float, float]]]) -> None:
+    """`points` holds each quantizer's sizes in MB and KL divergences. loadquant's are joined, as it meets any size."""
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    axes, markers = figure.subplots(), iter("s^vDP")
+    for slot, (name, own) in enumerate(points.items()):
+        sizes, divergences = zip(*sorted(own))
+        if name.startswith("loadquant"):
+            axes.plot(sizes, divergences, "o-" if "calibrated" in name else "o--", color=COLOURS[0], label=name)
+        else:
+            axes.plot(sizes, divergences, next(markers), color=[*COLOURS[1:], "black"][slot % len(COLOURS)], label=name)
+    axes.set(xlabel="Memory in MB (269 in BF16)", ylabel="KL divergence (lower is better)", yscale="log")
+    axes.set_title("SmolLM2-135M-Instruct")
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.grid(alpha=0.3)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside right center", frameon=False)
+    save(figure, path)
+
+
+def save(figure: Figure, path: Path) -> None:
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "loadquant"}):
         figure.savefig(path, format="svg", metadata={"Date": None, "Creator": None})

@@ -1,17 +1,20 @@
 """Compares loadquant with other quantizers on SmolLM2-135M-Instruct, each through transformers' `from_pretrained`.
 
-Prints the table of README.md. docs/accuracy.md describes the method. A quantizer that is not installed is skipped.
+Prints the table of README.md, and draws its chart. docs/accuracy.md describes the method. A quantizer that is not
+installed is skipped.
 """
 
 from __future__ import annotations
 
 import argparse
 import gc
+import os
 import statistics
 import sys
 import tempfile
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -21,22 +24,47 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from accuracy import Reference, print_header, print_row
-from subjects import RECORDED_TOKENS, recorded_windows
+from chart import draw_divergence
+from subjects import recorded_windows
 
 import loadquant
+
+BUDGETS = ["140MB", "120MB", "100MB", "85MB"]
+GPTQ_TOKENS = 4096
 
 
 class Quantizer(NamedTuple):
     """`config` makes the `quantization_config`. It is only called if `package` can be imported."""
 
-    label: str
+    name: str
+    setting: str
     package: str
     config: Callable[[], Any]
+    # Quantizes the model in the first folder and saves it in the second, if the quantizer does not work while loading.
+    convert: Callable[[Path, Path], None] | None = None
 
 
-def quantizers(profile: Path) -> list[Quantizer]:
-    def ours(format: str, **options: Any) -> Callable[[], Any]:
-        return lambda: loadquant.LoadquantConfig(format, **options)
+def convert_with_gptq(source: Path, output: Path) -> None:
+    """INT4 in groups of 64, because the usual 128 does not divide this model's width."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 64}
+    groups = {"linear": {"targets": ["Linear"], "weights": weights}}
+    recipe = import_module("llmcompressor.modifiers.quantization").GPTQModifier(
+        config_groups=groups, ignore=["lm_head"]
+    )
+    batches: Any = [
+        {"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in recorded_windows(source, GPTQ_TOKENS)
+    ]
+    loader = torch.utils.data.DataLoader(batches, batch_size=None)
+    import_module("llmcompressor").oneshot(model=model, dataset=loader, recipe=recipe)
+    model.to(torch.bfloat16).save_pretrained(output, save_compressed=True)
+
+
+def quantizers() -> list[Quantizer]:
+    def ours(**options: Any) -> Quantizer:
+        name = "loadquant, calibrated" if "calibration" in options else "loadquant"
+        setting = options.get("format") or f"budget {options['budget']}"
+        return Quantizer(name, setting, "loadquant", lambda: loadquant.LoadquantConfig(**options))
 
     def torchao_int8() -> Any:
         return transformers.TorchAoConfig(import_module("torchao.quantization").Int8WeightOnlyConfig())
@@ -57,18 +85,19 @@ def quantizers(profile: Path) -> list[Quantizer]:
 
     nf4 = bitsandbytes(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16)
     return [
-        Quantizer("None (BF16)", "transformers", lambda: None),
-        Quantizer("**loadquant** `int8-convrot`", "loadquant", ours("int8-convrot")),
-        Quantizer("torchao INT8", "torchao", torchao_int8),
-        Quantizer("quanto INT8", "optimum.quanto", quanto("int8")),
-        Quantizer("bitsandbytes INT8", "bitsandbytes", bitsandbytes(load_in_8bit=True)),
-        Quantizer("SDNQ INT8", "sdnq", sdnq("int8")),
-        Quantizer("**loadquant** `w4a8`", "loadquant", ours("w4a8")),
-        Quantizer("**loadquant** `w4a8` with a profile", "loadquant", ours("w4a8", profile=profile)),
-        Quantizer("torchao INT4", "torchao", torchao_int4),
-        Quantizer("quanto INT4", "optimum.quanto", quanto("int4")),
-        Quantizer("bitsandbytes NF4", "bitsandbytes", nf4),
-        Quantizer("SDNQ UINT4", "sdnq", sdnq("uint4")),
+        Quantizer("None", "BF16", "transformers", lambda: None),
+        ours(format="int8-convrot"),
+        *(ours(budget=budget) for budget in BUDGETS),
+        *(ours(budget=budget, calibration="auto") for budget in BUDGETS),
+        Quantizer("torchao", "INT8", "torchao", torchao_int8),
+        Quantizer("torchao", "INT4", "torchao", torchao_int4),
+        Quantizer("quanto", "INT8", "optimum.quanto", quanto("int8")),
+        Quantizer("quanto", "INT4", "optimum.quanto", quanto("int4")),
+        Quantizer("bitsandbytes", "INT8", "bitsandbytes", bitsandbytes(load_in_8bit=True)),
+        Quantizer("bitsandbytes", "NF4", "bitsandbytes", nf4),
+        Quantizer("SDNQ", "INT8", "sdnq", sdnq("int8")),
+        Quantizer("SDNQ", "UINT4", "sdnq", sdnq("uint4")),
+        Quantizer("llm-compressor", "GPTQ INT4", "llmcompressor", lambda: None, convert_with_gptq),
     ]
 
 
@@ -111,50 +140,64 @@ def fast_matmuls() -> Iterator[None]:
         yield
 
 
-def timed_load(quantizer: Quantizer, folder: Path) -> tuple[Any, float, float]:
-    """Returns the model, the seconds until it was ready, and the seconds until it had computed one token."""
+def timed_load(quantizer: Quantizer, folder: Path) -> tuple[Any, float]:
     gc.collect()
     start = time.perf_counter()
-    model = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.bfloat16, device_map="cpu", quantization_config=quantizer.config()
-    )
-    ready = time.perf_counter()
-    assert model(torch.tensor([[1]])).logits.isfinite().all()
-    return model, ready - start, time.perf_counter() - start
+    # Passing None would make transformers ignore a saved model's own config.
+    options = {} if (config := quantizer.config()) is None else {"quantization_config": config}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16, device_map="cpu", **options)
+    return model, time.perf_counter() - start
 
 
-def measure(quantizer: Quantizer, reference: Reference, rounds: int) -> list[str]:
-    # The first load is not timed, because it includes imports, compiling and loadquant's tests of the machine.
-    model = timed_load(quantizer, reference.folder)[0]
+class Result(NamedTuple):
+    megabytes: float
+    divergence: float
+    load_seconds: float
+    calibration_seconds: float | None
+
+
+def measure(quantizer: Quantizer, reference: Reference, rounds: int, temporary: Path) -> Result:
+    folder, start = reference.folder, time.perf_counter()
+    if quantizer.convert is not None:
+        quantizer.convert(reference.folder, folder := temporary / "converted")
+    model = timed_load(quantizer, folder)[0]
+    first, size = time.perf_counter() - start, held_bytes(model)
     with fast_matmuls():
-        cells = [f"{held_bytes(model) / 1e6:.0f} MB", f"{reference.divergence(model):.3f}"]
+        divergence = reference.divergence(model)
     del model
-    times = [timed_load(quantizer, reference.folder)[1:] for _ in range(rounds)]
-    return cells + [f"{statistics.median(column):.2f} s" for column in zip(*times)]
+    # The first load of any other quantizer is not reported. It includes imports and loadquant's tests of the machine.
+    is_calibrated = quantizer.convert is not None or "calibrated" in quantizer.name
+    seconds = statistics.median(timed_load(quantizer, folder)[1] for _ in range(rounds))
+    return Result(size / 1e6, divergence, seconds, first if is_calibrated else None)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="timed loads of each; the median counts")
-    parser.add_argument("--only", default="", metavar="TEXT", help="measure only the rows whose label has this text")
+    parser.add_argument(
+        "--only", default="", metavar="TEXT", help="measure only the quantizers whose name has this text"
+    )
+    parser.add_argument("--chart", type=Path, help="where to write an SVG chart of divergence against size")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    points: dict[str, list[tuple[float, float]]] = defaultdict(list)
     with torch.no_grad(), tempfile.TemporaryDirectory() as temporary:
-        reference, profile = Reference(), Path(temporary, "profile.safetensors")
-        chosen = [quantizer for quantizer in quantizers(profile) if arguments.only in quantizer.label]
-        if any("profile" in quantizer.label for quantizer in chosen):
-            with loadquant.record(reference.model) as recording:
-                for window in recorded_windows(reference.folder, RECORDED_TOKENS):
-                    reference.model.model(window)
-            recording.save(profile)
-        print_header("Quantizer", "Memory", "KL divergence", "Load time", "To the first token")
-        for quantizer in chosen:
+        os.environ["XDG_CACHE_HOME"] = temporary  # The first calibrated load must find no profile.
+        reference = Reference()
+        print_header("Quantizer", "Setting", "Memory", "KL divergence", "Load time", "First time")
+        for quantizer in (quantizer for quantizer in quantizers() if arguments.only in quantizer.name):
             try:
                 import_module(quantizer.package)
             except ImportError as error:
-                print(f"Skipped {quantizer.label}: {error}", file=sys.stderr)
-            else:
-                print_row(quantizer.label, *measure(quantizer, reference, arguments.rounds))
+                print(f"Skipped {quantizer.name}: {error}", file=sys.stderr)
+                continue
+            size, divergence, seconds, first = measure(quantizer, reference, arguments.rounds, Path(temporary))
+            times = f"{seconds:.1f} s", "" if first is None else f"{first:.0f} s"
+            print_row(quantizer.name, quantizer.setting, f"{size:.0f} MB", divergence, *times)
+            if quantizer.name != "None":
+                points[quantizer.name].append((size, divergence))
+    if arguments.chart:
+        draw_divergence(arguments.chart, points)
 
 
 if __name__ == "__main__":

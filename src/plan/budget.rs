@@ -7,7 +7,7 @@ use std::ops::Range;
 use foldhash::HashMap;
 
 use super::candidates::Candidates;
-use super::damage;
+use super::damage::Sensitivities;
 use super::planner::Planner;
 use crate::engine::{Decision, Reason, Weight};
 use crate::format::Format;
@@ -49,6 +49,40 @@ struct Member {
     /// The layer's current format, and the next narrower format with its size.
     format: Option<Format>,
     next: Option<(Format, u64)>,
+}
+
+/// What the member at `place` was before its group moved to `tier`.
+struct Earlier {
+    place: usize,
+    group: usize,
+    tier: usize,
+    format: Option<Format>,
+    bytes: u64,
+}
+
+/// Undoes moves, latest first, until one does not fit. The group that moved last keeps its format.
+fn undo_needless_moves(history: &[Earlier], members: &mut [Member], size: &mut Size, budget: u64) {
+    let last_group = history.last().map(|earlier| earlier.group);
+    let moves = history.chunk_by(|a, b| (a.group, a.tier) == (b.group, b.tier));
+    for changes in moves.rev().filter(|changes| Some(changes[0].group) != last_group) {
+        let now: u64 = changes.iter().map(|earlier| members[earlier.place].bytes).sum();
+        let before: u64 = changes.iter().map(|earlier| earlier.bytes).sum();
+        if size.bytes().saturating_add(before).saturating_sub(now) > budget {
+            return;
+        }
+        size.replace(now, before);
+        for earlier in changes {
+            (members[earlier.place].format, members[earlier.place].bytes) = (earlier.format, earlier.bytes);
+        }
+    }
+}
+
+/// What every move of one allocation is chosen from.
+#[derive(Clone, Copy)]
+struct Choices<'c, 'a> {
+    decisions: &'c [Decision<'a>],
+    candidates: &'c Candidates,
+    sensitivities: &'c Sensitivities,
 }
 
 /// The next way to make a group smaller. The order of the fields is the order of preference.
@@ -94,7 +128,8 @@ impl<'a> Planner<'a> {
     }
 
     /// Starting from the source, repeatedly makes the move that adds the least damage per byte saved, until the model
-    /// fits or cannot shrink further. Every budget makes the same sequence of moves, so a tighter one never gives a
+    /// fits or cannot shrink further. If the last move saves more than was needed, the moves before it are undone for as
+    /// long as the model still fits. Every budget makes the same sequence of moves, so a tighter one never gives a
     /// larger model.
     ///
     /// On entry, `decisions` have formats from the first list in `tiers`, with the given `sizes`. Already quantized
@@ -109,21 +144,29 @@ impl<'a> Planner<'a> {
         budget: u64,
     ) -> Fit {
         let (mut members, mut size) = self.start(decisions, sizes, format, tiers.len() > 1);
+        let sensitivities = Sensitivities::new(self.request, decisions);
+        let choices = Choices { decisions, candidates, sensitivities: &sensitivities };
         let (mut moves, mut start) = (BinaryHeap::new(), 0);
         for group in members.chunk_by_mut(|a, b| a.group == b.group) {
-            moves.extend(self.next_move(decisions, group, start, candidates, tiers.clone(), true).map(Reverse));
+            moves.extend(self.next_move(choices, group, start, tiers.clone(), true).map(Reverse));
             start += group.len();
         }
+        let (mut history, mut may_undo) = (Vec::new(), false);
         while size.bytes() > budget
-            && let Some(Reverse(Move { group: (start, end), tier, .. })) = moves.pop()
+            && let Some(Reverse(Move { group: (start, end), tier, is_last_resort, .. })) = moves.pop()
         {
             let group = &mut members[start..end];
-            for member in &mut *group {
+            for (place, member) in (start..).zip(&mut *group) {
                 let Some((format, bytes)) = member.next else { continue };
+                history.push(Earlier { place, group: start, tier, format: member.format, bytes: member.bytes });
                 size.replace(member.bytes, bytes);
                 (member.format, member.bytes) = (Some(format), bytes);
             }
-            moves.extend(self.next_move(decisions, group, start, candidates, tier + 1..tiers.end, false).map(Reverse));
+            may_undo = !is_last_resort;
+            moves.extend(self.next_move(choices, group, start, tier + 1..tiers.end, false).map(Reverse));
+        }
+        if may_undo {
+            undo_needless_moves(&history, &mut members, &mut size, budget);
         }
 
         members.iter().for_each(|member| decisions[member.index].format = member.format);
@@ -181,14 +224,13 @@ impl<'a> Planner<'a> {
     /// `next` is already set for the first tier.
     fn next_move(
         &self,
-        decisions: &[Decision<'a>],
+        Choices { decisions, candidates, sensitivities }: Choices<'_, 'a>,
         group: &mut [Member],
         start: usize,
-        candidates: &Candidates,
         tiers: Range<usize>,
         has_first: bool,
     ) -> Option<Move<'a>> {
-        let (first, rules) = (tiers.start, self.request.model.recipe.layers.len());
+        let first = tiers.start;
         tiers.into_iter().find_map(|tier| {
             let (mut saved, mut added) = (0.0, 0.0);
             for member in &mut *group {
@@ -196,8 +238,8 @@ impl<'a> Planner<'a> {
                 if tier > first || !has_first {
                     member.next = self.choose(layer, candidates, tier).ok().map(|it| (it.format, it.bytes));
                 }
-                let (Some(selection), Some((format, bytes))) = (&layer.selection, member.next) else { continue };
-                let damage = |format| damage::estimate(selection, format, rules);
+                let Some((format, bytes)) = member.next else { continue };
+                let damage = |format| sensitivities.damage(member.index, format);
                 saved += member.bytes as f64 - bytes as f64;
                 added += damage(format) - member.format.map_or(0.0, damage);
             }

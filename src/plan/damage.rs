@@ -1,23 +1,77 @@
 //! Estimates how much accuracy the model loses when one layer gets a format. Only ratios between estimates are
 //! meaningful.
+//!
+//! The damage is the format's squared error times the layer's sensitivity. There are three sources for the sensitivity:
+//! a measurement in the profile, a local estimate from the profile's statistics of the layer's inputs, and a prior.
 
-use crate::engine::Selection;
+use crate::engine::{Decision, Request, Selection};
 use crate::format::Format;
 use crate::options::LayerKind;
 
 /// An embedding with fewer rows than this usually holds positions, which affect every token.
 const LARGE_VOCABULARY: usize = 1 << 14;
 
-/// `rules` is the number of the recipe's rules.
-pub(super) fn estimate(selection: &Selection, format: Format, rules: usize) -> f64 {
-    // Each bit less doubles the error, and the divergence grows with its square. INT4 has one scale for a whole row.
-    let squared_error = 0.25f64.powi(format.bits() as i32) * if format == Format::Int4Convrot { 3.0 } else { 1.0 };
-    selection.values() as f64 * squared_error * sensitivity(selection, rules)
+/// The sensitivity of each layer of a plan.
+pub(super) struct Sensitivities {
+    values: Vec<f64>,
+    is_calibrated: bool,
 }
 
-/// Returns how much an error in this layer matters. Layers that a rule selects get a factor from 1 to 2: a recipe lists
-/// the least sensitive layers first, and the ends of a stack are more sensitive than its middle.
-fn sensitivity(selection: &Selection, rules: usize) -> f64 {
+impl Sensitivities {
+    pub fn new(request: &Request, decisions: &[Decision]) -> Self {
+        let rules = request.model.recipe.layers.len();
+        let prior = |layer: &Decision| layer.selection.as_ref().map_or(0.0, |it| it.values() as f64 * prior(it, rules));
+        let mut values: Vec<_> = decisions.iter().map(prior).collect();
+        let Some(profile) = &request.profile else { return Self { values, is_calibrated: false } };
+
+        let remaining_error = |layer: &Decision| Some(layer.to(Format::Int8)?.input_stats(request)?.remaining_error);
+        let measured = |layer: &Decision| {
+            let sensitivity = profile.sensitivity(&layer.weight.new_key).filter(|_| layer.selection.is_some())?;
+            Some(sensitivity * remaining_error(layer).unwrap_or(1.0))
+        };
+        // The local estimate is the relative error of the layer's own output. It cannot tell how far that error
+        // reaches, so it is averaged with the prior, and it says nothing about a head.
+        let local = |(layer, prior): (&Decision, &f64)| {
+            let is_head = matches!(layer.selection.as_ref()?.kind, LayerKind::Head | LayerKind::TiedEmbedding);
+            let p: f64 = std::env::var("LQ_P").map_or(0.5, |it| it.parse().unwrap());
+            Some(remaining_error(layer).filter(|_| !is_head)?.powf(p) * prior.powf(1.0 - p))
+        };
+        let mut estimates: Vec<_> = decisions.iter().map(measured).collect();
+        if estimates.iter().all(Option::is_none) {
+            estimates = decisions.iter().zip(&values).map(local).collect();
+            let h: f64 = std::env::var("LQ_H").map_or(1.0, |it| it.parse().unwrap());
+            for (layer, value) in decisions.iter().zip(&mut values) {
+                if layer.selection.as_ref().is_some_and(|it| matches!(it.kind, LayerKind::Head | LayerKind::TiedEmbedding)) {
+                    *value *= if h > 0.0 { h } else { remaining_error(layer).unwrap_or(1.0) };
+                }
+            }
+        }
+        replace_priors(&mut values, &estimates);
+        Self { values, is_calibrated: true }
+    }
+
+    /// Returns the damage of giving `format` to the decision at `index`.
+    pub fn damage(&self, index: usize, format: Format) -> f64 {
+        // Each bit less doubles the error, and the divergence grows with its square. INT4 has one scale for a whole row.
+        let by_bits = 0.25f64.powi(format.bits() as i32) * if format == Format::Int4Convrot { 3.0 } else { 1.0 };
+        self.values[index] * if self.is_calibrated { format.traits().typical_error.powi(2) } else { by_bits }
+    }
+}
+
+/// Replaces each prior for which there is an estimate. The estimates are scaled to the same geometric mean as the priors
+/// that they replace, so that the other layers, such as those that never ran, remain comparable.
+fn replace_priors(priors: &mut [f64], estimates: &[Option<f64>]) {
+    let is_usable = |prior: f64, estimate: f64| prior > 0.0 && estimate > 0.0;
+    let pairs = priors.iter_mut().zip(estimates).filter_map(|(prior, &estimate)| Some((prior, estimate?)));
+    let pairs: Vec<_> = pairs.filter(|(prior, estimate)| is_usable(**prior, *estimate)).collect();
+    let mean = pairs.iter().map(|(prior, estimate)| (**prior / estimate).ln()).sum::<f64>() / pairs.len() as f64;
+    pairs.into_iter().for_each(|(prior, estimate)| *prior = estimate * mean.exp());
+}
+
+/// Returns how much an error in one of this layer's values matters. Layers that a rule selects get a factor from 1 to 2:
+/// a recipe lists the least sensitive layers first, and the ends of a stack are more sensitive than its middle. `rules`
+/// is the number of the recipe's rules.
+fn prior(selection: &Selection, rules: usize) -> f64 {
     let from_middle =
         selection.block.map_or(0.999, |(number, count)| (2 * number + 1).abs_diff(count) as f64 / count as f64);
     match (selection.kind, selection.rule) {

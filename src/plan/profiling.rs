@@ -57,6 +57,10 @@ pub(super) fn warnings(request: &Request, decisions: &[Decision], used: Option<&
 
 pub(super) fn note(request: &Request) -> Option<Message> {
     let words = "The profile matches by layer names and sizes only; its weight fingerprints could not be checked.";
+    // A model that is still to be loaded has no values yet, and its loader checks the profile when it has them.
+    if request.options.checked && request.table.tensors().any(|tensor| tensor.require_data().is_err()) {
+        return None;
+    }
     // For an importance matrix it is a warning.
     let unconfirmed = request.profile.as_ref().filter(|matched| !matched.is_confirmed && !matched.is_importance_matrix);
     unconfirmed.map(|_| Code::ProfileUnconfirmed.message(words))

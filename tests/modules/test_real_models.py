@@ -129,3 +129,17 @@ def test_smollm_generates_with_a_profile_and_without(smollm_folder, root, tmp_pa
         assert "Paris" in tokenizer.decode(model.generate(**prompt, max_new_tokens=8, do_sample=False)[0])
         divergences.append(divergence(model(scored).logits, expected))
     assert divergences[1] < 0.8 * divergences[0]
+
+
+@pytest.mark.sweep
+@torch.no_grad()
+def test_smollm_calibrates_itself(smollm_folder, root):
+    text = " ".join((root / "LICENSE-APACHE").read_text().split())[:4000]
+    ids = AutoTokenizer.from_pretrained(smollm_folder)(text, return_tensors="pt").input_ids[:, :512].view(2, -1)
+    expected = AutoModelForCausalLM.from_pretrained(smollm_folder, dtype=torch.float32)(ids).logits
+    for budget, limit in [(120_000_000, 0.009), (100_000_000, 0.024)]:
+        config = LoadquantConfig(budget=budget, calibration="auto", target="none")
+        model = AutoModelForCausalLM.from_pretrained(smollm_folder, quantization_config=config)
+        assert held_bytes(model) <= budget
+        measured = divergence(torch.nn.Module.float(model)(ids).logits, expected)
+        assert measured < limit and 0.5 < model.loadquant_report.quality["value"] / measured < 2

@@ -27,7 +27,7 @@ from ._api import (
 )
 from ._errors import ErrorCode, LoadquantError
 from ._options import Options
-from ._reports import Answer, FormatInfo, Layer, MeasuredError, Report, ReportSummary, Timing
+from ._reports import Answer, FormatInfo, Layer, MeasuredError, Quality, Report, ReportSummary, Timing
 from ._torch._api import quantize_model, record, time_formats
 from ._torch._extra import require_torch_extra as _require_torch_extra
 from ._torch._gguf import Gguf, read_gguf
@@ -47,6 +47,7 @@ __all__ = [
     "LoadquantError",
     "MeasuredError",
     "Options",
+    "Quality",
     "Report",
     "ReportSummary",
     "Timing",

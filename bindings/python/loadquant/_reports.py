@@ -102,6 +102,17 @@ class MeasuredError(TypedDict):
     worst_layer: str
 
 
+class Quality(TypedDict):
+    """The change of a model's output on inputs that calibration did not use. Lower is better, and 0 is no change.
+
+    `metric` is "kl" for a language model: the mean KL divergence of its predictions, in nats. For any other model it is
+    "relative-error": the relative L2 error of its output.
+    """
+
+    metric: str
+    value: float
+
+
 class ReportSummary(TypedDict):
     """The sentences at the start of a report's text. Their wording may change between releases."""
 
@@ -168,6 +179,7 @@ class Report(Answer):
         bytes_before, bytes_after: The total size of the tensors.
         speedup: How many times as fast the quantized layers run (below 1 is slower), or None if they were not timed.
         expected_quality: "near-lossless", "high", "medium", "reduced" or "low", or None if nothing is quantized.
+        quality: With the `calibration` argument, the measured change of the model's output. Otherwise None.
         error: The measured error of the weights, or None until a layer has been quantized.
         layers: The format chosen for each weight, and the reason.
         warnings, notes: Messages for the user. `warning_codes` and `note_codes` hold a stable code for each.
@@ -203,6 +215,18 @@ class Report(Answer):
     def details(self) -> str:
         """Returns the summary, followed by the layers grouped by format and reason."""
         return (self._details or self._text).decode()
+
+    @property
+    def quality(self) -> Quality | None:
+        return self._fields.get("quality")
+
+    def _set_quality(self, quality: Quality, sentence: str) -> None:
+        """Replaces the library's estimate in the text with a measurement."""
+        estimate = str(self.summary["quality"]).encode()
+        self._text = self._text.replace(estimate, sentence.encode())
+        self._details = self._details and self._details.replace(estimate, sentence.encode())
+        self._fields.update(quality=quality, summary={**self.summary, "quality": sentence})
+        self._json = json.dumps(self._fields).encode()
 
     @property
     def config(self) -> dict[str, Any] | None:

@@ -48,6 +48,8 @@ pub(crate) struct InputStats {
     expert_tokens: Vec<u64>,
     /// Whether a few outlier tokens dominate the statistics. Calibrating for those few would harm the model.
     pub has_outlier_tokens: bool,
+    /// About how much of the squared error of the layer's output is left by calibrated rounding, from 0 to 1.
+    pub remaining_error: f64,
 }
 
 impl InputStats {
@@ -88,6 +90,7 @@ impl InputStats {
             tokens: counts.iter().copied().fold(0, u64::saturating_add).div_ceil(experts as u64),
             expert_tokens: if experts > 1 { counts } else { Vec::new() },
             has_outlier_tokens: false,
+            remaining_error: 1.0,
         };
         let energy = entry.read_energy()?;
         // The largest value alone adds this much to its column's energy, which even F16 can hold.
@@ -99,10 +102,14 @@ impl InputStats {
         if has_energy && largest == 0.0 {
             return Err(incomplete(format_args!("'{}'", amax.0.name())));
         }
-        entry.has_outlier_tokens = !is_limited && has_outlier_tokens(energy, largest);
-        (entry.directions.iter())
-            .chain(&entry.rotated_directions)
-            .try_for_each(|set| entry.read_directions(set).map(drop))?;
+        entry.has_outlier_tokens = !is_limited && has_outlier_tokens(energy.clone(), largest);
+        // The last set is the one for the rotated formats, which a budget prefers.
+        for set in entry.directions.iter().chain(&entry.rotated_directions) {
+            let directions = entry.read_directions(set)?;
+            if !entry.has_outlier_tokens {
+                entry.remaining_error = remaining_error(&energy, &directions);
+            }
+        }
         Ok(entry)
     }
 
@@ -119,6 +126,7 @@ impl InputStats {
             tokens,
             expert_tokens: Vec::new(),
             has_outlier_tokens: false,
+            remaining_error: 1.0,
         };
         entry.read_energy()?;
         Ok(entry)
@@ -216,6 +224,15 @@ fn shrink_towards_white_noise(energy: &mut [f32], directions: &mut [[f32; RANK]]
         let factor = if *energy > 0.0 { (recorded / *energy).sqrt() } else { 0.0 };
         direction.iter_mut().for_each(|part| *part *= factor);
     }
+}
+
+/// Calibrated rounding cancels most of the error along the directions, and none of the rest.
+fn remaining_error(energy: &[f32], directions: &[[f32; RANK]]) -> f64 {
+    const LEFT_ALONG_DIRECTIONS: f64 = 0.1;
+    let total: f64 = energy.iter().copied().map(f64::from).sum();
+    let explained = |(energy, direction)| f64::from(energy * Moment::share(direction).min(1.0));
+    let along: f64 = energy.iter().zip(directions).map(explained).sum();
+    if total > 0.0 { 1.0 - (1.0 - LEFT_ALONG_DIRECTIONS) * along / total } else { 1.0 }
 }
 
 fn has_outlier_tokens(mut energy: Vec<f32>, amax: f32) -> bool {

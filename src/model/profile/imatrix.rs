@@ -33,6 +33,7 @@ pub(super) fn open(path: &Path) -> Result<Option<Profile>> {
         entries: entries.map_err(|failure| failure.within(path.display()))?,
         file,
         fingerprints: Vec::new(),
+        sensitivity: Vec::new(),
     }))
 }
 

@@ -57,6 +57,7 @@ pub(crate) fn unwrapped(key: &str) -> String {
 /// A profile's entries under the table's keys.
 pub(crate) struct Matched {
     entries: HashMap<String, Arc<InputStats>>,
+    sensitivity: HashMap<String, f64>,
     /// Whether the model's values confirm that the profile was recorded on this model.
     pub is_confirmed: bool,
     pub is_importance_matrix: bool,
@@ -67,6 +68,11 @@ impl Matched {
     pub fn entry(&self, key: &str) -> Option<&Arc<InputStats>> {
         self.entries.get(&unwrapped(key))
     }
+
+    /// The measured sensitivity of the table's weight `key`.
+    pub fn sensitivity(&self, key: &str) -> Option<f64> {
+        self.sensitivity.get(&unwrapped(key)).copied()
+    }
 }
 
 impl Profile {
@@ -74,12 +80,16 @@ impl Profile {
         let mut left: IndexMap<&str, &Arc<InputStats>> =
             self.entries.iter().map(|(key, entry)| (&**key, entry)).collect();
         let (mut unmatched, mut found): (Vec<_>, _) = (matrices.iter().collect(), HashMap::default());
-        let mut is_confirmed = false;
+        let (mut is_confirmed, mut sensitivity) = (false, HashMap::default());
         for tower in 0..MAX_TOWERS {
             let Some((prefixes, is_similar)) = self.best_prefixes(&left, &unmatched, first_values, tower == 0)? else {
                 break;
             };
             is_confirmed |= is_similar;
+            for (own, value) in &self.sensitivity {
+                let Some(name) = own.strip_prefix(prefixes.own) else { continue };
+                sensitivity.entry([prefixes.table, name].concat()).or_insert(*value);
+            }
             for ((key, [experts, width]), own) in pairs(prefixes, &left, &unmatched) {
                 // A model and its compiled copy share a key, so the entry may already have been removed from `left`.
                 let entry = &self.entries[own];
@@ -117,7 +127,7 @@ impl Profile {
             }
             is_confirmed = similarity == Similarity::Similar;
         }
-        Ok(Matched { entries: found, is_confirmed, is_importance_matrix: self.is_diagonal() })
+        Ok(Matched { entries: found, sensitivity, is_confirmed, is_importance_matrix: self.is_diagonal() })
     }
 
     /// Returns the prefixes that match the most layers, and whether fingerprints confirm them. A profile may cover several

@@ -8,6 +8,7 @@ mod imatrix;
 mod matching;
 mod norms;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
@@ -31,6 +32,7 @@ const VERSION: &str = "1";
 const SHARED_KEY: &str = "loadquant.profile.shared";
 const CHECKSUM_KEY: &str = "loadquant.profile.crc32";
 const LIMITED_KEY: &str = "loadquant.profile.limited";
+const SENSITIVITY_KEY: &str = "loadquant.profile.sensitivity";
 
 /// With fewer tokens than this, calibrated rounding gains noticeably less than it could.
 const ENOUGH_TOKENS: u64 = 1024;
@@ -43,6 +45,8 @@ pub(crate) struct Profile {
     entries: IndexMap<String, Arc<InputStats>>,
     /// The first values of some of the model's own tensors, by their keys.
     fingerprints: Vec<(String, Vec<f32>)>,
+    /// How much the model's output changes for a relative error in a weight, by that weight's key. It may be empty.
+    sensitivity: Vec<(String, f64)>,
 }
 
 /// A tensor of the file, and its position.
@@ -148,7 +152,7 @@ impl Profile {
         }
         add_shared(&mut entries, &metadata)?;
         let entries = entries.into_iter().map(|(key, entry)| (unwrapped(&key), entry)).collect();
-        Ok(Self { file, entries, fingerprints })
+        Ok(Self { file, entries, fingerprints, sensitivity: read_sensitivity(&metadata)? })
     }
 
     /// Renames the layers and fingerprints for which `other_name` returns another program's name.
@@ -156,6 +160,7 @@ impl Profile {
         let renamed = |key: String| other_name(&key).unwrap_or(key);
         self.entries = self.entries.drain(..).map(|(key, entry)| (renamed(key), entry)).collect();
         self.fingerprints = self.fingerprints.drain(..).map(|(key, values)| (renamed(key), values)).collect();
+        self.sensitivity = self.sensitivity.drain(..).map(|(key, value)| (renamed(key), value)).collect();
     }
 
     /// Whether this is an importance matrix.
@@ -182,6 +187,17 @@ fn add_shared(entries: &mut IndexMap<String, Arc<InputStats>>, metadata: &Metada
         entries.entry(key).or_insert(entry);
     }
     Ok(())
+}
+
+fn read_sensitivity(metadata: &Metadata) -> Result<Vec<(String, f64)>> {
+    let damaged = |cause: String| error!(InvalidFile, "the profile is damaged: {SENSITIVITY_KEY}: {cause}");
+    let Some(json) = metadata.get(SENSITIVITY_KEY) else { return Ok(Vec::new()) };
+    let values: BTreeMap<String, f64> = text::parse_json(json).map_err(damaged)?;
+    let checked = |(key, value): (String, f64)| match (0.0..=f64::from(f32::MAX)).contains(&value) {
+        true => Ok((unwrapped(&key), value)),
+        false => Err(damaged(format!("'{key}' is negative or too large"))),
+    };
+    values.into_iter().map(checked).collect()
 }
 
 fn check_sum<'s>(file: &SharedFile, metadata: &Metadata, by_name: impl Iterator<Item = &'s Stored>) -> Result<()> {

@@ -37,6 +37,7 @@ NOT_RUN = {
     r"python scripts/comfyui_catalogue ": "needs a ComfyUI checkout; tests/comfyui runs it",
     r"python scripts/transformers_catalogue ": "rewrites the library's data; tests/serving runs its parts",
     r"python scripts/engine_matchers ": "needs the engines' source",
+    r"python -m loadquant calibrate ": "takes a minute; tests/modules runs it on a small model",
     r"hf download |git clone ": "downloads; the tests put small models under the same names",
     r"vllm serve |python llama\.cpp/|llama-cli ": "runs another project's program",
     r"cc quantize\.c ": "test_compiled builds and runs this example",
@@ -212,6 +213,7 @@ def names(block, folder, monkeypatch, tmp_path_factory, request):
         # The blocks share the cache of timings.
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "docs-cache"))
         collect_module_reports(monkeypatch, reports)
+        monkeypatch.setattr("loadquant._torch._calibration._language.SAMPLED_TOKENS", 12)
     dist = torch.distributed
     if "dist." in block.code:
         monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
@@ -247,6 +249,8 @@ def test_python(block, names, capsys):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)  # `from_pretrained` repeats a report's warnings.
         exec(compile("\n" * block.line + block.code, block.page, "exec"), names)
+    if "calibration=" in block.code:
+        del reports[0]  # Calibration has a load of its own, which is not quantized if it fits.
     assert reports and all(report.converted for report in reports)
     assert not any("over-budget" in report.warning_codes for report in reports)
     if shown := shown_after(block):

@@ -27,5 +27,5 @@ def imports_of(module):
 
 def test_there_is_no_import_cycle():
     imports = {module: set(imports_of(module)) for module in FILES}
-    assert "loadquant._torch._model" in imports["loadquant._torch._api"]  # That import is inside a function.
+    assert "loadquant._torch._in_place" in imports["loadquant._torch._api"]  # That import is inside a function.
     TopologicalSorter(imports).prepare()

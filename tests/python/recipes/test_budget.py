@@ -196,7 +196,9 @@ def test_an_embedding_goes_to_int8_before_any_layer_goes_below(model):
     state_dict, table = manifests.load(model).state_dict(), TABLES[model]
     eight = loadquant.plan(state_dict, target="sm_86", loadable=NEWEST)
     assert table not in chosen(eight)
-    report = loadquant.plan(state_dict, target="sm_86", loadable=NEWEST, budget=eight.bytes_after - 1, checked=True)
+    # The embedding saves a byte for each value, less four for each row's scale and a few for its marker.
+    budget = eight.bytes_after - state_dict[table].numel() + 4 * len(state_dict[table]) + 1000
+    report = loadquant.plan(state_dict, target="sm_86", loadable=NEWEST, budget=budget, checked=True)
     assert chosen(report) == chosen(eight) | {table: "int8-convrot"}
     assert report.warnings == []
 
@@ -303,3 +305,13 @@ def test_a_budget_is_met_where_no_format_has_a_kernel(target, share, narrowest):
 def test_a_parameter_count_is_not_taken_for_bytes(budget):
     with refused(ErrorCode.INVALID_OPTIONS, budget):
         loadquant.plan(SHORT_WAN, target="sm_86", budget=budget)
+
+
+def test_a_large_last_step_gives_its_spare_room_back():
+    sides = {f"blocks.{block}.fc.weight": 256 for block in range(1, 9)} | {"blocks.0.fc.weight": 2048}
+    state = {key: torch.empty(rows, 256, dtype=torch.bfloat16, device="meta") for key, rows in sides.items()}
+    budgets = range(1_100_000, 2_100_000, 30_000)
+    options = {"recipe": "all-linear", "format": "int8", "target": "none"}
+    sizes = [loadquant.plan(state, budget=budget, **options).bytes_after for budget in budgets]
+    assert sizes == sorted(sizes)
+    assert all(budget - 256 * 256 < size <= budget for budget, size in zip(budgets, sizes))

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any, Union
 
 from .._callbacks import ProgressCallback, check_callable
-from .._errors import LoadquantError
 from .._options import Options, Path, Recipe
 from .._reports import Report, Timing
 from ._extra import require_torch_extra
 
 if TYPE_CHECKING:
     import torch
+    from diffusers.pipelines.pipeline_utils import DiffusionPipeline
     from typing_extensions import Unpack
 
     from ._recording import Profile
     from ._timing import MakeLayer
 
+Calibration = Union[str, Iterable[Any], Callable[..., object], None]
+
 
 def quantize_model(
-    model: torch.nn.Module,
+    model: torch.nn.Module | DiffusionPipeline,
     *,
     recipe: Recipe | None = "auto",
     format: str | None = "auto",
+    calibration: Calibration = None,
     progress: ProgressCallback | None = None,
     **options: Unpack[Options],
 ) -> Report:
@@ -33,9 +36,12 @@ def quantize_model(
     first, use `LoadquantConfig`.
 
     Args:
-        model: A torch module. For a diffusers pipeline, pass a component such as `pipe.transformer`.
+        model: A torch module, or a diffusers pipeline. Each denoiser and text encoder of a pipeline is quantized, and
+            gets its report in `loadquant_report`. The denoiser's is returned.
         recipe: Selects the layers. "auto" detects the model. Also accepts a name from `recipes()`, a path or a dict.
         format: A name from `formats()`. "auto" tests the candidates on this machine and chooses one.
+        calibration: Runs the model first, which makes the result more accurate and measures its quality. It is "auto"
+            for built-in inputs, a list of texts, prompts or batches, or a function that is given the model and runs it.
         progress: Called as `progress(bytes_done, bytes_total, name)` during the conversion.
         **options: See `Options`.
 
@@ -45,17 +51,10 @@ def quantize_model(
     After any exception, the model still runs with some layers converted, and a second call converts the rest.
     """
     require_torch_extra("quantize_model")
-    import torch
+    from ._in_place import quantize
 
-    from ._model import Conversion
-
-    if not isinstance(model, torch.nn.Module):
-        raise LoadquantError(
-            f"quantize_model expects a torch module, not {type(model).__name__}. "
-            "For a pipeline, pass a component such as pipe.transformer"
-        )
     check_callable(progress=progress)
-    return Conversion(model, {"recipe": recipe, "format": format, **options}, progress).finish()
+    return quantize(model, {"recipe": recipe, "format": format, **options}, calibration, progress)
 
 
 def record(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Collection, Mapping
 from enum import Enum
@@ -11,13 +12,18 @@ from typing import TYPE_CHECKING, Any
 
 from .._errors import ErrorCode, LoadquantError
 from .._options import Options, Recipe
+from ._api import Calibration
 from ._diffusers import PipelineConfig
 from ._extra import upgrade_advice
-from ._model import check_options
+from ._loading import PipelineCalibration
+from ._model import calibration_inputs, check_options
 from ._saved import METHOD
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
+
+    from ._calibration._cache import Calibrated
+    from ._calibration._inputs import Inputs
 
 
 def _libraries() -> list[ModuleType]:
@@ -53,7 +59,7 @@ class LoadquantConfig(PipelineConfig, *(library.CONFIG_BASE for library in _LIBR
     The whole unquantized model is never in memory. Each loaded model has its report in `model.loadquant_report`.
 
     Args:
-        format, recipe, **options: As in `quantize_model`.
+        format, recipe, calibration, **options: As in `quantize_model`.
         components: The components of a diffusers pipeline to quantize. The default is its denoisers and text encoders.
 
     Example:
@@ -61,19 +67,32 @@ class LoadquantConfig(PipelineConfig, *(library.CONFIG_BASE for library in _LIBR
         print(model.loadquant_report)
     """
 
+    calibration: Inputs | None = None
+    calibrated: Calibrated | None = None  # For a pipeline's component, the result of calibrating the pipeline.
+
     def __init__(
         self,
         format: str | None = "auto",
         *,
         recipe: Recipe | None = "auto",
+        calibration: Calibration = None,
         components: str | Collection[str] | None = None,
         **options: Unpack[Options],
     ) -> None:
         self.options = {"format": format, "recipe": recipe, **options}
         check_options(self.options)
+        self.calibration = calibration_inputs(calibration, self.options)
+        self._pipeline = PipelineCalibration()
         self.quant_method = _Method.LOADQUANT
         self.components_to_quantize = [components] if isinstance(components, str) else components
         self.saved: Mapping[str, Any] | None = None  # The config of a model that was saved quantized.
+
+    def for_component(self, name: str) -> LoadquantConfig:
+        if self.calibration is None:
+            return self
+        own = copy.copy(self)
+        own.calibration, own.calibrated = None, self._pipeline.results(self).get(name)
+        return own
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any], **_: object) -> LoadquantConfig:
@@ -96,7 +115,8 @@ class LoadquantConfig(PipelineConfig, *(library.CONFIG_BASE for library in _LIBR
     to_diff_dict = to_dict
 
     def __repr__(self) -> str:
-        return f"LoadquantConfig({', '.join(f'{name}={value!r}' for name, value in self.options.items())})"
+        shown = self.options if self.calibration is None else {**self.options, "calibration": self.calibration}
+        return f"LoadquantConfig({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
 
 for _library in _LIBRARIES:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+import sys
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -25,9 +28,81 @@ class PipelineConfig:
     components_to_quantize: Collection[str] | None
 
     def _resolve_quant_config(self, is_diffusers: bool, module_name: str) -> PipelineConfig | None:
-        named = self.components_to_quantize
-        is_selected = module_name.startswith(_USUAL_COMPONENTS) if named is None else module_name in named
-        return self if is_selected else None
+        return self.for_component(module_name) if is_selected(module_name, self.components_to_quantize) else None
+
+    def for_component(self, name: str) -> PipelineConfig:
+        return self
+
+
+def is_selected(component: str, named: Collection[str] | None = None) -> bool:
+    return component.startswith(_USUAL_COMPONENTS) if named is None else component in named
+
+
+def is_pipeline(value: object) -> bool:
+    return "diffusers" in sys.modules and isinstance(value, sys.modules["diffusers"].DiffusionPipeline)
+
+
+def is_model(value: object) -> bool:
+    return "diffusers" in sys.modules and isinstance(value, sys.modules["diffusers"].ModelMixin)
+
+
+def models_of(pipeline: Any) -> dict[str, torch.nn.Module]:
+    return {name: part for name, part in pipeline.components.items() if isinstance(part, torch.nn.Module)}
+
+
+def text_encoders(pipeline: Any) -> list[tuple[Any, Any]]:
+    """Returns each text encoder with its tokenizer."""
+    encoders = {name: part for name, part in models_of(pipeline).items() if name.startswith("text_encoder")}
+    pairs = [
+        (part, getattr(pipeline, name.replace("text_encoder", "tokenizer"), None)) for name, part in encoders.items()
+    ]
+    return [(encoder, tokenizer) for encoder, tokenizer in pairs if hasattr(tokenizer, "model_max_length")]
+
+
+@contextmanager
+def without_progress_bar(pipeline: Any) -> Iterator[None]:
+    before = getattr(pipeline, "_progress_bar_config", {})
+    pipeline.set_progress_bar_config(disable=True)
+    try:
+        yield
+    finally:
+        pipeline.set_progress_bar_config(**before)
+
+
+def _dtype_argument(variables: Mapping[str, Any]) -> object:
+    """Newer versions of diffusers have both names, and merge them into one."""
+    return variables.get("dtype") or variables.get("torch_dtype")
+
+
+def model_arguments(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the arguments that repeat a model's `from_pretrained`, given that method's local variables."""
+    of_hub = "cache_dir", "proxies", "local_files_only", "token", "revision", "subfolder"
+    names = *of_hub, "variant", "use_safetensors", "device_map", "max_memory"
+    return {
+        **{name: variables[name] for name in names},
+        **variables["kwargs"],
+        "torch_dtype": _dtype_argument(variables),
+    }
+
+
+def pipeline_arguments(variables: Mapping[str, Any]) -> tuple[Path, dict[str, Any]]:
+    """Returns the folder and the arguments that repeat a pipeline's `from_pretrained` on the CPU."""
+    omitted = "quantization_config", "device_map", "max_memory", "offload_folder", "force_download"
+    given = variables["kwargs_copied"]
+    return Path(variables["cached_folder"]), {name: value for name, value in given.items() if name not in omitted}
+
+
+def pipeline_load_marker(variables: Mapping[str, Any]) -> object:
+    """Returns an object that is the same for all the components of one load."""
+    return variables["init_dict"]
+
+
+def component_source(folder: Any, name: str, module: Any, options: Mapping[str, Any]) -> tuple[Path, dict[str, Any]]:
+    """Returns the folder and the arguments that load one component of a pipeline again."""
+    path = Path(folder, name) if Path(folder, name).is_dir() else Path(folder)
+    variant = options.get("variant")
+    has_variant = variant is not None and any(variant in file.name for file in path.iterdir())
+    return path, {"variant": variant if has_variant else None, "torch_dtype": module.dtype}
 
 
 def float32_keys(model: Any) -> set[str]:

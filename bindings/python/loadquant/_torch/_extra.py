@@ -10,7 +10,11 @@ OLDEST = {"transformers": "5.4", "diffusers": "0.35"}
 
 
 def require_torch_extra(what: str) -> None:
-    missing = [name.replace("_", "-") for name in ("torch", "comfy_kitchen") if util.find_spec(name) is None]
+    require_packages(what, "torch", "comfy_kitchen")
+
+
+def require_packages(what: str, *names: str) -> None:
+    missing = [name.replace("_", "-") for name in names if util.find_spec(name) is None]
     if missing:
         raise LoadquantError(
             f"{what} requires packages that are not installed. Run: pip install {' '.join(missing)}",

@@ -36,8 +36,10 @@ class Quantizer(Loading, DiffusersQuantizer):
 
     def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
         if not self._has_started:
-            self.check_download(_diffusers.source_files(loader_variables()))
+            files = _diffusers.source_files(loader_variables())
+            self.check_download(files)
             self.begin(model, _diffusers.float32_keys(model), {})
+            self.calibrate(model, files, _diffusers.model_arguments)
             self._stored.expect(model)
             self._has_started = True
 

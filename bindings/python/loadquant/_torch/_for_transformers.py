@@ -28,6 +28,7 @@ def register(config_class: type) -> None:
 class Quantizer(Loading, HfQuantizer):
     # The first error is kept and raised later. transformers would only log it, and then raise one without the cause.
     failure: Exception | None = None
+    _before_calibration: tuple[Any, Any] | None = None
 
     def _process_model_before_weight_loading(self, model: Any, checkpoint_files: Any = None, **_: Any) -> None:
         require_version("transformers", transformers.__version__)
@@ -45,9 +46,14 @@ class Quantizer(Loading, HfQuantizer):
         ambiguous = resolve_ties(model, checkpoint_files or (), state_dict) if is_tie_quantized else ()
         ties = dict(model.all_tied_weights_keys)
         self.begin(model, _transformers.float32_keys(model), ties, ambiguous)
+        self._before_calibration = model, checkpoint_files or ()
 
     def update_weight_conversions(self, weight_conversions: list[Any], *more: Any, **named: Any) -> Any:
         """A saved model has its modules' own layout, so none of its tensors may be transposed, split or merged."""
+        # This is the first call after the model is built. Until now, new tensors were created on the meta device.
+        if (waiting := self._before_calibration) is not None:
+            self._before_calibration = None
+            self.calibrate(*waiting, _transformers.model_arguments)
         if self.pre_quantized:
             return [conversion for conversion in weight_conversions if not hasattr(conversion, "operations")]
         return super().update_weight_conversions(weight_conversions, *more, **named)  # type: ignore[no-untyped-call]

@@ -5,16 +5,20 @@ from __future__ import annotations
 import inspect
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .._api import model_files
 from .._errors import ErrorCode, LoadquantError
-from . import _saved
+from . import _diffusers, _saved
 from ._model import Conversion
 from ._module_tree import LoadHints
 from ._quantized import QuantizedModule
+
+if TYPE_CHECKING:
+    from ._calibration._cache import Calibrated
 
 
 class Loading:
@@ -24,6 +28,7 @@ class Loading:
     pre_quantized: bool
     remove_quantization_config: Callable[[Any], None]
     conversion: Conversion | None = None
+    calibrated: Calibrated | None = None
     devices: Sequence[torch.device] = ()
 
     def validate_environment(self, *_: object, device_map: object = None, **__: object) -> None:
@@ -59,9 +64,37 @@ class Loading:
             for layer in quantized_layers(model):
                 layer._buffers["weight"] = None
             return
-        self.conversion = Conversion(
-            model, config.options, hints=LoadHints(in_float32, ties, self.devices, ambiguous_ties)
-        )
+        self._hints, self.calibrated = LoadHints(in_float32, ties, self.devices, ambiguous_ties), config.calibrated
+        self._plan(model)
+
+    def _plan(self, model: torch.nn.Module) -> None:
+        profile = {} if self.calibrated is None else {"profile": self.calibrated.profile}
+        self.conversion = Conversion(model, {**self.quantization_config.options, **profile}, hints=self._hints)
+
+    def calibrate(self, model: Any, files: Sequence[Any], arguments: Callable[[Mapping[str, Any]], Any]) -> None:
+        """Calibrates on a separate load of `files` if the config asks for that, and plans again.
+
+        `arguments` returns the keyword arguments of that load, given the local variables of this one.
+        """
+        config = self.quantization_config
+        if config.calibration is None or self.calibrated or not (self.conversion and self.conversion.has_work()):
+            return
+        from ._calibration import _cache, _source
+
+        variables = loader_variables()
+        name = variables.get("pretrained_model_name_or_path")
+        if name is None:
+            raise LoadquantError(
+                "calibration loads the model twice, so it needs from_pretrained with a name or a folder. "
+                "Load the model unquantized, and call quantize_model with calibration instead",
+                ErrorCode.INVALID_OPTIONS,
+            )
+        config.calibration.check(model)
+        contents = [type(model).__name__, _cache.settings_of(model.config), model.dtype, [*map(Path, files)]]
+        source = _source.Source(type(model).from_pretrained, name, arguments(variables), contents)
+        self.conversion.discard()
+        self.calibrated = _source.calibrate(source, config.calibration, config)[_source.MODEL]
+        self._plan(model)
 
     def check_download(self, paths: Iterable[object]) -> None:
         """Raises if a download is incomplete. Both libraries would load its zeros as weights."""
@@ -76,7 +109,7 @@ class Loading:
         return self.conversion is not None and self.conversion.is_pending(key)
 
     def end(self, model: Any) -> None:
-        _replace_inference_tensors(model)
+        replace_inference_tensors(model)
         conversion, self.conversion = self.conversion, None
         if conversion is None:
             for layer in quantized_layers(model):
@@ -84,6 +117,11 @@ class Loading:
             return
         conversion.check_profile()
         model.loadquant_report = report = conversion.finish()
+        if self.calibrated is not None:
+            from ._calibration._reporting import add_quality
+
+            add_quality(report, model, self.calibrated, self.quantization_config.options)
+            self.calibrated = None
         if not report.converted:
             self.remove_quantization_config(model)  # Nothing was quantized, so save it as an ordinary model.
         # from_pretrained does not return the report, so the caller would not see these.
@@ -99,6 +137,27 @@ class Loading:
         return True
 
 
+class PipelineCalibration:
+    """Calibrates a whole pipeline when its first component is about to load, and keeps the results for the others."""
+
+    def __init__(self) -> None:
+        self._load: object = None
+        self._results: dict[str, Calibrated] = {}
+
+    def __reduce__(self) -> tuple[type[PipelineCalibration], tuple[()]]:
+        return PipelineCalibration, ()
+
+    def results(self, config: Any) -> dict[str, Calibrated]:
+        from ._calibration import _source
+
+        variables = loader_variables()
+        if self._load is not _diffusers.pipeline_load_marker(variables):
+            source = _source.pipeline_source(variables["cls"], *_diffusers.pipeline_arguments(variables))
+            self._results = _source.calibrate(source, config.calibration, config)
+            self._load = _diffusers.pipeline_load_marker(variables)
+        return self._results
+
+
 def loader_variables() -> Mapping[str, Any]:
     """Returns the locals of the library's loading method, which does not pass all of its sources to the quantizer."""
     frame = inspect.currentframe()
@@ -108,7 +167,7 @@ def loader_variables() -> Mapping[str, Any]:
 
 
 @torch.inference_mode(False)
-def _replace_inference_tensors(model: torch.nn.Module) -> None:
+def replace_inference_tensors(model: torch.nn.Module) -> None:
     """Lets a model that was loaded in inference mode run with gradients. Preserves tied weights and copies no data."""
     replaced: dict[torch.Tensor, torch.Tensor] = {}
     for module in model.modules():

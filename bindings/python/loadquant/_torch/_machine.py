@@ -32,7 +32,7 @@ def with_test_results(options: Mapping[str, Any], tree: ModuleTree) -> dict[str,
         return untested
 
     weights = [slot.weight for slot in tree.slots.values() if slot.weight.is_floating_point()]
-    device = _compute_device([*tree.hints.devices, *(weight.device for weight in weights)])
+    device = compute_device([*tree.hints.devices, *(weight.device for weight in weights)])
     dtype = max(weights, key=torch.numel).dtype
     make_layer = partial(_layer, device, dtype)
     names = sorted({layer["format"] for layer in layers if layer["format"]})
@@ -63,11 +63,14 @@ def with_test_results(options: Mapping[str, Any], tree: ModuleTree) -> dict[str,
 def record_path(device: torch.device, dtype: torch.dtype, kind: str = "timings") -> Path:
     if device.type == "cuda":
         _kitchen.choose_back_end()
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "loadquant")
-    return results_path(folder, kind, device, dtype, _kitchen.back_ends())
+    return results_path(cache_folder(), kind, device, dtype, _kitchen.back_ends())
 
 
-def _compute_device(devices: Iterable[torch.device]) -> torch.device:
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "loadquant")
+
+
+def compute_device(devices: Iterable[torch.device]) -> torch.device:
     """Guesses where the model will run. If it is on the CPU and there is a GPU, it is usually moved there next."""
     own = next((device for device in devices if device.type not in ("cpu", "meta")), None)
     return own or torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")

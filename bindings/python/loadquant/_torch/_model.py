@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from contextlib import ExitStack
 from ctypes import c_void_p
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -19,9 +19,13 @@ from .._steps import Step, check_readable, run_together, steps_of
 from .._table import planned, revised
 from .._tensors import framework_of
 from . import _layout, _machine, _saved, _transformers
+from ._extra import require_packages
 from ._layers import quantize_slot
 from ._module_tree import LoadHints, ModuleTree
 from ._ties import Ties
+
+if TYPE_CHECKING:
+    from ._calibration._inputs import Inputs
 
 # Options that are fixed for a torch module: the only allowed value besides "auto", and advice for the error message.
 _FIXED_OPTIONS = {
@@ -46,6 +50,18 @@ def check_options(options: Mapping[str, Any]) -> None:
     # The library checks the options when it plans. A recipe and a profile can only be checked against a model.
     without_model: dict[str, Any] = {**options, "engine": "pytorch", "recipe": None, "profile": None}
     plan({}, **without_model)
+
+
+def calibration_inputs(calibration: object, options: Mapping[str, Any]) -> Inputs | None:
+    """Validates the argument `calibration`. The packages that calibration needs are only imported if it is set."""
+    if calibration is None or calibration is False:
+        return None
+    if options.get("profile") is not None:
+        raise LoadquantError("pass either calibration or profile, not both", ErrorCode.INVALID_OPTIONS)
+    require_packages("calibration", "numpy", "psutil", "safetensors", "tqdm")
+    from ._calibration._inputs import Inputs
+
+    return Inputs(calibration)
 
 
 def _steps_by_key(handle: c_void_p) -> dict[str, Step]:
@@ -84,6 +100,9 @@ class Conversion:
                     "Use another recipe, such as all-linear"
                 )
                 raise LoadquantError(f"recipe {report.recipe}: {cause}", ErrorCode.INVALID_RECIPE)
+
+    def has_work(self) -> bool:
+        return bool(self._steps)
 
     def is_pending(self, name: str) -> bool:
         """Returns whether the weight with this key in the state dict is still to be quantized."""
@@ -167,6 +186,9 @@ class Conversion:
             finally:
                 _saved.store_config(self._tree.model)
             return ask(Report, "lq_plan_report", self._plan)
+
+    def discard(self) -> None:
+        self._current_plan.close()
 
     def check_profile(self) -> None:
         """Checks that the profile matches the model. This was impossible while the model was on the meta device."""

@@ -35,6 +35,12 @@ def _writing(path: Path) -> Iterator[None]:
         raise LoadquantError(f"{path}: cannot write the profile: {cause}", ErrorCode.IO) from cause
 
 
+def check_writable(path: Path) -> None:
+    """Raises now for a path that `write` would refuse."""
+    with _writing(path), draft_file(path.parent) as temporary:
+        temporary.touch()
+
+
 def is_empty(path: Path) -> bool:
     """Returns whether the file is missing or empty."""
     return not os.path.lexists(path) or (path.is_file() and path.stat().st_size == 0)

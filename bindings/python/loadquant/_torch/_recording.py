@@ -110,6 +110,9 @@ class Profile:
                 _profile_saving.write(path, _profile_file.serialize(contents))
         self._warn(contents)
 
+    def _has_tokens(self) -> bool:
+        return bool(self._sums.by_site)
+
     def _pause(self, is_paused: bool) -> None:
         """Stops or resumes recording inside the `with` block."""
         self._is_paused = is_paused

@@ -44,7 +44,7 @@ def _amax(inputs: torch.Tensor, activation: Activation | None) -> torch.Tensor:
     """Returns the largest magnitude in the finite tokens. An input scale must cover those outside the sample too."""
     if activation is not None:
         # The kernel never stores the whole result, so there may be no memory for it.
-        parts = inputs.flatten(0, -2).split(TOKENS_AT_ONCE)
+        parts = torch.split(inputs.flatten(0, -2), TOKENS_AT_ONCE)
         return torch.stack([_amax(activation(part), None) for part in parts]).amax()
     magnitudes = torch.maximum(inputs.amax(-1), -inputs.amin(-1)).float()
     return torch.where(magnitudes < MAX_NORM, magnitudes, 0).amax()

@@ -35,6 +35,28 @@ def given_state_dict(loader_variables: Mapping[str, Any]) -> Mapping[str, object
     return loader_variables["state_dict"] or {}
 
 
+def model_arguments(variables: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the arguments that repeat a `from_pretrained`, given that method's local variables."""
+    config = copy.deepcopy(variables["config"])
+    del config.quantization_config
+    names = (
+        "dtype",
+        "variant",
+        "use_safetensors",
+        "weights_only",
+        "key_mapping",
+        "trust_remote_code",
+        "device_map",
+        "max_memory",
+    )
+    arguments = {
+        **variables["download_kwargs"],
+        **variables["model_kwargs"],
+        **{name: variables[name] for name in names},
+    }
+    return {**arguments, "config": config, "force_download": False}
+
+
 def rescaled_suffixes(model: torch.nn.Module) -> tuple[str, ...]:
     """Returns the key suffixes of the weights that the model modifies in place at run time."""
     return _RESCALED_BY_RWKV if any(hasattr(type(module), "_rescale_layers") for module in model.modules()) else ()

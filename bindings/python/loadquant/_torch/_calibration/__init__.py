@@ -1,0 +1,1 @@
+"""Calibrates a model from one argument: runs it, records a profile, and measures the quantized result."""

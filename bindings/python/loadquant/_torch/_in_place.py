@@ -1,0 +1,65 @@
+"""Quantizes a model or a pipeline that is already loaded, with calibration if the caller asks for it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .._callbacks import ProgressCallback
+from .._errors import LoadquantError
+from .._reports import Report
+from . import _diffusers
+from ._loading import replace_inference_tensors
+from ._model import Conversion, calibration_inputs, check_options
+
+if TYPE_CHECKING:
+    from ._calibration._cache import Calibrated
+
+
+def quantize(
+    subject: Any, options: Mapping[str, Any], calibration: object, progress: ProgressCallback | None
+) -> Report:
+    check_options(options)
+    inputs, parts = calibration_inputs(calibration, options), _parts(subject)
+    calibrated: dict[str, Calibrated] = {}
+    if inputs is not None and (pending := {name: part for name, part in parts.items() if _has_work(part, options)}):
+        from ._calibration._in_memory import calibrate
+
+        for part in pending.values():
+            replace_inference_tensors(part)  # Sensitivity needs gradients.
+        calibrated = calibrate(subject, pending, inputs)
+    reports = {name: _convert(part, options, calibrated.get(name), progress) for name, part in parts.items()}
+    if _diffusers.is_pipeline(subject):
+        for name, part in parts.items():
+            part.loadquant_report = reports[name]  # type: ignore[assignment]
+    return reports[min(reports, key=lambda name: name.startswith("text_encoder"))]
+
+
+def _parts(subject: Any) -> dict[str, torch.nn.Module]:
+    if isinstance(subject, torch.nn.Module):
+        return {"model": subject}
+    models = _diffusers.models_of(subject) if _diffusers.is_pipeline(subject) else {}
+    if parts := {name: part for name, part in models.items() if _diffusers.is_selected(name)}:
+        return parts
+    raise LoadquantError(f"quantize_model expects a torch module or a diffusers pipeline, not {type(subject).__name__}")
+
+
+def _has_work(model: torch.nn.Module, options: Mapping[str, Any]) -> bool:
+    """Also raises for any invalid option, before the time for calibration is spent."""
+    conversion = Conversion(model, options)
+    conversion.discard()
+    return conversion.has_work()
+
+
+def _convert(
+    model: torch.nn.Module, options: Mapping[str, Any], calibrated: Calibrated | None, progress: ProgressCallback | None
+) -> Report:
+    if calibrated is None:
+        return Conversion(model, options, progress).finish()
+    from ._calibration._reporting import add_quality
+
+    report = Conversion(model, {**options, "profile": calibrated.profile}, progress).finish()
+    add_quality(report, model, calibrated, options)
+    return report
