@@ -10,6 +10,9 @@ use crate::options::LayerKind;
 
 /// An embedding with fewer rows than this usually holds positions, which affect every token.
 const LARGE_VOCABULARY: usize = 1 << 14;
+/// The local estimate is the relative squared error of a layer's own output. It cannot tell how far that error reaches,
+/// so it is only this part of a geometric mean with the prior. A larger part makes SmolLM2 worse at some sizes.
+const LOCAL_WEIGHT: f64 = 0.25;
 
 /// The sensitivity of each layer of a plan.
 pub(super) struct Sensitivities {
@@ -29,20 +32,16 @@ impl Sensitivities {
             let sensitivity = profile.sensitivity(&layer.weight.new_key).filter(|_| layer.selection.is_some())?;
             Some(sensitivity * remaining_error(layer).unwrap_or(1.0))
         };
-        // The local estimate is the relative error of the layer's own output. It cannot tell how far that error
-        // reaches, so it is averaged with the prior, and it says nothing about a head.
-        let local = |(layer, prior): (&Decision, &f64)| {
-            let is_head = matches!(layer.selection.as_ref()?.kind, LayerKind::Head | LayerKind::TiedEmbedding);
-            let p: f64 = std::env::var("LQ_P").map_or(0.5, |it| it.parse().unwrap());
-            Some(remaining_error(layer).filter(|_| !is_head)?.powf(p) * prior.powf(1.0 - p))
-        };
         let mut estimates: Vec<_> = decisions.iter().map(measured).collect();
         if estimates.iter().all(Option::is_none) {
-            estimates = decisions.iter().zip(&values).map(local).collect();
-            let h: f64 = std::env::var("LQ_H").map_or(1.0, |it| it.parse().unwrap());
-            for (layer, value) in decisions.iter().zip(&mut values) {
-                if layer.selection.as_ref().is_some_and(|it| matches!(it.kind, LayerKind::Head | LayerKind::TiedEmbedding)) {
-                    *value *= if h > 0.0 { h } else { remaining_error(layer).unwrap_or(1.0) };
+            for ((layer, prior), estimate) in decisions.iter().zip(&mut values).zip(&mut estimates) {
+                let Some((selection, remaining)) = layer.selection.as_ref().zip(remaining_error(layer)) else {
+                    continue;
+                };
+                match selection.kind {
+                    // A head's prior is high because nothing dampens its error, but calibrated rounding does.
+                    LayerKind::Head | LayerKind::TiedEmbedding => *prior *= remaining,
+                    _ => *estimate = Some(remaining.powf(LOCAL_WEIGHT) * prior.powf(1.0 - LOCAL_WEIGHT)),
                 }
             }
         }
