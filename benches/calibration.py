@@ -37,7 +37,7 @@ def rounded_to_nvfp4(inputs: torch.Tensor) -> torch.Tensor:
     """Gives the values of comfy-kitchen's encoder and decoder, which are too slow on a CPU for an image's inputs."""
     blocks = inputs.reshape(-1, 16).clone()
     tensor_scale = torch.maximum(blocks.max(), -blocks.min()) / (448 * 6)
-    for part in blocks.split(4096):
+    for part in torch.split(blocks, 4096):
         codes = (part.abs().amax(1, keepdim=True) / 6 / tensor_scale).clamp_(max=448).to(torch.float8_e4m3fn)
         scales = (codes.float() * tensor_scale).clamp_(min=1e-30)
         # E2M1 has steps of 0.5 up to 2, and from there on of half the value's power of two.

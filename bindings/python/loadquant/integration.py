@@ -48,7 +48,9 @@ def lazy_weight(key: str, like: torch.Tensor, decode: Callable[[], torch.Tensor]
 
     from ._torch._read_only import ReadOnlyWeight
 
-    return ReadOnlyWeight(key, torch.empty(like.shape, dtype=like.dtype, device="meta"), like.device, decode)
+    on_meta = torch.empty(like.shape, dtype=like.dtype, device="meta")
+    weight: torch.Tensor = ReadOnlyWeight(key, on_meta, like.device, decode)
+    return weight
 
 
 def limit_device_memory(profile: Profile, spare_memory: Callable[[torch.device], int]) -> None:
