@@ -20,7 +20,7 @@ for module in pkgutil.walk_packages(loadquant.__path__, "loadquant."):
         if "_native" not in module.name:
             importlib.import_module(module.name)
     except ModuleNotFoundError as error:
-        assert error.name in ("comfy_kitchen", "diffusers", "safetensors", "transformers"), error
+        assert error.name in ("comfy_kitchen", "diffusers", "psutil", "safetensors", "tqdm", "transformers"), error
 
 def make_layer(state, width):
     if state["layer.weight"].dtype == torch.int8:
@@ -54,6 +54,13 @@ for source, run in [llama, (FLUX.build(), FLUX.run)]:
     assert 0 < (run(model) - run(source)).norm() < 0.03 * run(source).norm()
     model.save_pretrained(f"{folder}-saved")
     assert torch.equal(run(source.from_pretrained(f"{folder}-saved", device_map="cpu:0")), run(model))
+    calibrated = LoadquantConfig("int8", target="none", calibration=lambda model: [run(model) for _ in range(2)])
+    assert 0 < source.from_pretrained(folder, quantization_config=calibrated).loadquant_report.quality["value"] < 0.03
+blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
+unet = diffusers.UNet2DModel(8, block_out_channels=(64, 64), **blocks)
+diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(folder := f"{sys.argv[1]}/pipeline")
+calibrated = LoadquantConfig(budget="40%", target="none", calibration=[{"num_inference_steps": 1}] * 2)
+assert diffusers.DDPMPipeline.from_pretrained(folder, quantization_config=calibrated).unet.loadquant_report.quality
 print(transformers.__version__, diffusers.__version__)
 """
 
@@ -76,7 +83,8 @@ def test_the_oldest_python(root):
     assert f'requires-python = ">={version}"' in (root / "pyproject.toml").read_text()
 
 
-def test_the_oldest_transformers_and_diffusers(root, tmp_path):
+def test_the_oldest_transformers_and_diffusers(root, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     paths = installed("OLDEST_LIBRARIES", root / "target" / "oldest-libraries"), Path(__file__).parent
     versions = output(sys.executable, WITH_OLDEST_LIBRARIES, tmp_path, import_paths=paths)
     assert versions == [f"{OLDEST['transformers']}.0", f"{OLDEST['diffusers']}.0"]
