@@ -56,12 +56,23 @@ for source, run in [llama, (FLUX.build(), FLUX.run)]:
     assert torch.equal(run(source.from_pretrained(f"{folder}-saved", device_map="cpu:0")), run(model))
     calibrated = LoadquantConfig("int8", target="none", calibration=lambda model: [run(model) for _ in range(2)])
     assert 0 < source.from_pretrained(folder, quantization_config=calibrated).loadquant_report.quality["value"] < 0.03
+print(transformers.__version__, diffusers.__version__)
+"""
+
+# diffusers 0.35 cannot import its pipelines with transformers 5.
+WITH_OLDEST_PIPELINE = """
+import sys
+
+sys.modules["torchao"] = sys.modules["kernels"] = sys.modules["transformers"] = sys.modules["peft"] = None
+import diffusers
+from loadquant import LoadquantConfig
+
 blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
 unet = diffusers.UNet2DModel(8, block_out_channels=(64, 64), **blocks)
 diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler()).save_pretrained(folder := f"{sys.argv[1]}/pipeline")
 calibrated = LoadquantConfig(budget="40%", target="none", calibration=[{"num_inference_steps": 1}] * 2)
-assert diffusers.DDPMPipeline.from_pretrained(folder, quantization_config=calibrated).unet.loadquant_report.quality
-print(transformers.__version__, diffusers.__version__)
+pipeline = diffusers.DDPMPipeline.from_pretrained(folder, quantization_config=calibrated)
+print(pipeline.unet.loadquant_report.quality["metric"])
 """
 
 
@@ -88,3 +99,4 @@ def test_the_oldest_transformers_and_diffusers(root, tmp_path, monkeypatch):
     paths = installed("OLDEST_LIBRARIES", root / "target" / "oldest-libraries"), Path(__file__).parent
     versions = output(sys.executable, WITH_OLDEST_LIBRARIES, tmp_path, import_paths=paths)
     assert versions == [f"{OLDEST['transformers']}.0", f"{OLDEST['diffusers']}.0"]
+    assert output(sys.executable, WITH_OLDEST_PIPELINE, tmp_path, import_paths=paths) == ["relative-error"]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -39,11 +38,16 @@ def is_selected(component: str, named: Collection[str] | None = None) -> bool:
 
 
 def is_pipeline(value: object) -> bool:
-    return "diffusers" in sys.modules and isinstance(value, sys.modules["diffusers"].DiffusionPipeline)
+    return _has_base(value, "DiffusionPipeline")
 
 
 def is_model(value: object) -> bool:
-    return "diffusers" in sys.modules and isinstance(value, sys.modules["diffusers"].ModelMixin)
+    return _has_base(value, "ModelMixin")
+
+
+def _has_base(value: object, name: str) -> bool:
+    """Compares names, because looking up the class would import much of diffusers."""
+    return any(base.__name__ == name and base.__module__.startswith("diffusers.") for base in type(value).__mro__)
 
 
 def models_of(pipeline: Any) -> dict[str, torch.nn.Module]:

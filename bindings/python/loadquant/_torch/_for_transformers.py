@@ -48,12 +48,22 @@ class Quantizer(Loading, HfQuantizer):
         self.begin(model, _transformers.float32_keys(model), ties, ambiguous)
         self._before_calibration = model, checkpoint_files or ()
 
-    def update_weight_conversions(self, weight_conversions: list[Any], *more: Any, **named: Any) -> Any:
-        """A saved model has its modules' own layout, so none of its tensors may be transposed, split or merged."""
-        # This is the first call after the model is built. Until now, new tensors were created on the meta device.
+    def _calibrate_once(self) -> None:
+        """Calibration cannot start while the model is being built, because new tensors go to the meta device then.
+
+        The first call after that is one of the next two methods, depending on the version of transformers.
+        """
         if (waiting := self._before_calibration) is not None:
             self._before_calibration = None
             self.calibrate(*waiting, _transformers.model_arguments)
+
+    def get_weight_conversions(self) -> Any:
+        self._calibrate_once()
+        return super().get_weight_conversions()  # type: ignore[no-untyped-call]
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *more: Any, **named: Any) -> Any:
+        """A saved model has its modules' own layout, so none of its tensors may be transposed, split or merged."""
+        self._calibrate_once()
         if self.pre_quantized:
             return [conversion for conversion in weight_conversions if not hasattr(conversion, "operations")]
         return super().update_weight_conversions(weight_conversions, *more, **named)  # type: ignore[no-untyped-call]
