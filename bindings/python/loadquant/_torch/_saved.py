@@ -74,7 +74,7 @@ def _refreshing(save: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _is_instance(module: object, package: str, name: str) -> bool:
-    return package in sys.modules and isinstance(module, getattr(sys.modules[package], name))
+    return isinstance(module, getattr(sys.modules.get(package), name, ()))
 
 
 def rebuild(
