@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, NoReturn
 from unittest import mock
 
+import comfy.model_management
 import comfy.ops
 import comfy.quant_ops
 import torch
@@ -87,6 +88,17 @@ def is_compiled(patcher: Any) -> bool:
     modules = *patcher.object_patches.values(), *patcher.model.modules()
     is_patched = any(hasattr(it, "_orig_mod") or getattr(it, "_compiled_call_impl", None) for it in modules)
     return is_patched or "torch_compile_kwargs" in patcher.model_options
+
+
+def is_merged(model: torch.nn.Module) -> bool:
+    """Whether `model` is loaded with another model's weights merged into it."""
+    patchers = (loaded.model for loaded in comfy.model_management.current_loaded_models)
+    return any(has_merge(patcher) for patcher in patchers if patcher is not None and patcher.model is model)
+
+
+def has_merge(patcher: Any) -> bool:
+    """Only a merge has lists as its patches."""
+    return any(isinstance(patch[1], list) for patches in patcher.patches.values() for patch in patches)
 
 
 def original_load(patcher: Any) -> object:

@@ -13,7 +13,7 @@ import torch
 from comfy.patcher_extension import WrappersMP
 
 from . import progress, recording, status
-from .internals import is_compiled, watching_fused_layers
+from .internals import has_merge, is_compiled, is_merged, watching_fused_layers
 from .learned import Model
 from .library import loadquant
 
@@ -98,7 +98,8 @@ def _sample(
 ) -> Any:
     learner, guider, run = status.LEARNER, executor.class_obj, None
     with learner.guarded(model):
-        if learner.is_learning(model):
+        # A merge is another model, so its runs must not go into this one's profile.
+        if learner.is_learning(model) and not has_merge(guider.model_patcher):
             prompt = progress.digest(guider.original_conds.get("positive", guider.original_conds))
             # Recording would need uncompiled steps, and those give a slightly different image.
             if (number := learner.begin(model, prompt, is_compiled(guider.model_patcher))) is not None:
@@ -135,7 +136,8 @@ def _encode(models: Sequence[Model], encoders: torch.nn.Module, tokens: object, 
     with ExitStack() as stack:
         for model in models:
             with learner.guarded(model):
-                if learner.is_learning(model) and learner.begin(model, prompt := progress.digest(tokens)) is not None:
+                is_wanted = learner.is_learning(model) and not is_merged(encoders)
+                if is_wanted and learner.begin(model, prompt := progress.digest(tokens)) is not None:
                     # The encoders share the spare memory.
                     spare = recording.spare_memory(share=1 / len(models))
                     module = encoders.get_submodule(model.module)

@@ -12,6 +12,7 @@ import pytest
 import torch
 from comfy.nested_tensor import NestedTensor
 from comfy.patcher_extension import WrappersMP
+from comfy_extras.nodes_model_merging import CLIPMergeSimple, ModelMergeSimple
 from graph import encode, forward, load, loras, nodes_module, noise, rebuilt, run, stock_load, with_switch
 from small_models import TEXT_WIDTH, WIDTH, checkpoint, flux, h3, lora, path_of, save, saved, t5
 from tensors import random_weight, relative_error
@@ -263,6 +264,15 @@ def test_a_recording_leaves_comfyui_the_memory_that_it_expects_to_need(monkeypat
     for free, (least, most) in [(reserved, (0, 0)), (reserved + 1e9, (1e8, 1e9 - 1e5))]:
         monkeypatch.setattr(comfy.model_management, "get_free_memory", lambda _, free=free: free)
         assert least <= limits[0](torch.device("cuda")) <= most
+
+
+def test_a_merge_is_not_recorded(one_run, folder, small_text_encoders):
+    model, _ = learning_load()
+    sample(ModelMergeSimple().merge(model, stock_load(saved(flux)), 0.5)[0])
+    inputs = {"clip_name": saved(t5, "text_encoders"), "type": "mochi"}
+    clip, _ = run("LoadquantTextEncoderLoader", format="nvfp4", learn=True, **inputs)
+    encode(CLIPMergeSimple().merge(clip, run("CLIPLoader", **inputs)[0], 0.5)[0])
+    assert states() == [("learning", 0)] * 2 and not list(folder.glob("*.safetensors"))
 
 
 def test_a_compiled_model_is_not_recorded():

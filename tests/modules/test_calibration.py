@@ -1,6 +1,7 @@
 """The argument `calibration`, on small transformers and diffusers models."""
 
 import copy
+import pickle
 import shutil
 import string
 import sys
@@ -113,18 +114,19 @@ def test_a_second_load_skips_the_work_and_a_fresh_one_repeats_it_exactly(llama, 
 def test_other_weights_inputs_or_damage_miss_the_cache(llama, tmp_path):
     tuned = shutil.copytree(llama, tmp_path / "tuned")
     state = load_file(llama / "model.safetensors")
-    state["model.layers.1.mlp.up_proj.weight"] = state["model.layers.1.mlp.up_proj.weight"] * 1.1
+    state["model.norm.weight"] = state["model.norm.weight"].index_fill(0, torch.tensor(200), 3)
     save_file(state, tuned / "model.safetensors")
     with spy(_source, "record") as recording:
         four_bits = load(llama, calibration=["one text", "another"]).loadquant_report.quality
         eight_bits = load(llama, "int8", calibration=["one text", "another"]).loadquant_report.quality
         assert recording.call_count == 1 and eight_bits["value"] < four_bits["value"] / 4
-        for path in (tmp_path / "cache").rglob("profile.safetensors"):
-            path.write_bytes(path.read_bytes()[:-100])
-        assert load(llama, calibration=["one text", "another"]).loadquant_report.quality == four_bits
+        for name in ("profile.safetensors", "held-back.bin"):
+            path = next((tmp_path / "cache").rglob(name))
+            path.write_bytes(path.read_bytes()[:-100] + bytes(range(100)))
+            assert load(llama, calibration=["one text", "another"]).loadquant_report.quality == four_bits
         load(llama, calibration=["one text", "a third"])
         load(tuned, calibration=["one text", "another"])
-        assert recording.call_count == 4
+        assert recording.call_count == 5
 
 
 def test_a_cache_that_cannot_be_written_is_not_needed(llama, tmp_path):
@@ -162,6 +164,33 @@ def test_a_function_may_generate(llama):
 
     report = load(llama, calibration=run).loadquant_report
     assert report.profile["tokens"] == 3 * 32 + 4 and report.quality["metric"] == "kl"
+
+
+def test_token_ids_give_the_same_result_in_any_container(llama):
+    expected = load(llama, calibration=IDS.split(1))
+    for batches in (list(IDS.numpy()), IDS.tolist(), [{"input_ids": ids} for ids in IDS.tolist()]):
+        assert same_weights(load(llama, calibration=batches), expected)
+
+
+def test_a_model_keeps_none_of_its_inputs(llama):
+    assert b"a private text" not in pickle.dumps(load(llama, calibration=["a private text", "another"]))
+    assert pickle.dumps(load(llama, calibration=lambda model: model(IDS)))
+
+
+def test_no_quality_is_reported_without_the_original(llama):
+    partly = AutoModelForCausalLM.from_pretrained(llama)
+    quantize(partly, include="*.mlp.*")
+    assert quantize(partly, calibration=IDS.split(1)).quality is None
+    with_new_head = load(llama, loader=transformers.AutoModelForSequenceClassification, calibration=IDS.split(1))
+    assert with_new_head.loadquant_report.profile["guided"] == 14 and with_new_head.loadquant_report.quality is None
+
+
+def test_an_encoder_and_decoder_are_measured_together_or_not_at_all():
+    sizes = {"vocab_size": 128, "d_model": 256, "d_ff": 256, "num_layers": 1, "num_heads": 4}
+    model = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes, decoder_start_token_id=0))
+    batches = [{"input_ids": ids, "labels": ids} for ids in IDS.split(1)]
+    assert quantize(copy.deepcopy(model), include="encoder.*", calibration=batches).quality["value"] > 0
+    assert quantize(model, calibration=lambda: [model.generate(IDS, max_new_tokens=2) for _ in "ab"]).quality is None
 
 
 def test_nothing_is_calibrated_if_nothing_is_quantized(llama):
@@ -236,7 +265,9 @@ def test_stacked_experts_get_a_sensitivity(tmp_path, monkeypatch):
     assert sum("experts" in key for key in sensitivity) == 4 and "model.embed_tokens.weight" in sensitivity
 
 
-@pytest.mark.parametrize("value", ["profile.safetensors", [], [" "], ["text", IDS], [1, 2], 5, range(10**9)])
+@pytest.mark.parametrize(
+    "value", ["profile.safetensors", [], [" "], ["text", IDS], [1, 2], [[{"role": "user"}]], 5, range(10**9)]
+)
 def test_a_wrong_argument_is_refused_at_once(value):
     with refused(ErrorCode.INVALID_OPTIONS):
         LoadquantConfig(calibration=value)
@@ -295,6 +326,19 @@ def test_a_pipeline_is_calibrated_once_as_a_whole(pipeline_folder, monkeypatch, 
         first, second = (getattr(pipeline, name).loadquant_report for pipeline in pipelines)
         assert first.profile["guided"] == first.converted > 0 and first.quality == second.quality
         assert 0 < first.quality["value"] < 0.2
+
+
+def test_a_pipelines_text_encoder_finds_its_tokenizer(pipeline_folder):
+    config = LoadquantConfig("int8", target="none", calibration="auto")
+    for folder, subfolder in [(pipeline_folder, "text_encoder"), (pipeline_folder / "text_encoder", "")]:
+        model = transformers.CLIPTextModel.from_pretrained(folder, subfolder=subfolder, quantization_config=config)
+        assert 0 < model.loadquant_report.quality["value"] < 0.03
+
+
+def test_a_pipeline_that_fits_its_budget_does_not_run(pipeline_folder):
+    options = {"loader": diffusers.DiffusionPipeline, "calibration": lambda: pytest.fail("it ran")}
+    with pytest.warns(UserWarning):
+        assert not quantized_layers(load(pipeline_folder, budget="1GB", **options).unet)
 
 
 @pytest.mark.slow

@@ -1,12 +1,14 @@
 """`loadquant.record`."""
 
 import copy
+import os
 
 import kitchen
 import pytest
 import torch
 from made_up_profiles import entry_of, inputs_for, output_error
 from refusals import refused
+from safetensors.torch import load_file
 from tensors import ANY_MATRIX, assert_same_state, quantized, random_weight
 from two_paths import read, save
 
@@ -220,3 +222,13 @@ def test_what_cannot_be_recorded_or_saved(path):
     assert list(read(path)[0]) == ["weight"]
     with refused(ErrorCode.INVALID_ARGUMENT):
         error_with(loadquant.record(Model(NARROW)))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_inputs_that_are_mostly_zero_padding(seed):
+    torch.manual_seed(seed)
+    model = torch.nn.Sequential(torch.nn.Linear(256, 16))
+    inputs = torch.randn(256, 256) * (torch.rand(256, 1) < 0.1)
+    with loadquant.record(model) as profile:
+        model(inputs)
+    assert torch.allclose(load_file(os.fspath(profile))["energy/0.weight"], inputs.square().mean(0), rtol=1e-3)

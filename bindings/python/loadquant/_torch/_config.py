@@ -90,9 +90,14 @@ class LoadquantConfig(PipelineConfig, *(library.CONFIG_BASE for library in _LIBR
     def for_component(self, name: str) -> LoadquantConfig:
         if self.calibration is None:
             return self
-        own = copy.copy(self)
-        own.calibration, own.calibrated = None, self._pipeline.results(self).get(name)
+        own = self.without_calibration()
+        own.calibrated = self._pipeline.result(self, name)
         return own
+
+    def without_calibration(self) -> LoadquantConfig:
+        plain = copy.copy(self)
+        plain.calibration, plain.calibrated, plain._pipeline = None, None, PipelineCalibration()
+        return plain
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any], **_: object) -> LoadquantConfig:

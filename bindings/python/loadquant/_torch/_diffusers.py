@@ -63,6 +63,12 @@ def text_encoders(pipeline: Any) -> list[tuple[Any, Any]]:
     return [(encoder, tokenizer) for encoder, tokenizer in pairs if hasattr(tokenizer, "model_max_length")]
 
 
+def offload_all(subject: Any) -> None:
+    """Frees the GPU, if `subject` is a pipeline that offloads its models. Otherwise the last one to run stays there."""
+    if is_pipeline(subject):
+        subject.maybe_free_model_hooks()
+
+
 @contextmanager
 def without_progress_bar(pipeline: Any) -> Iterator[None]:
     before = getattr(pipeline, "_progress_bar_config", {})
@@ -81,7 +87,7 @@ def _dtype_argument(variables: Mapping[str, Any]) -> object:
 def model_arguments(variables: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the arguments that repeat a model's `from_pretrained`, given that method's local variables."""
     of_hub = "cache_dir", "proxies", "local_files_only", "token", "revision", "subfolder"
-    names = *of_hub, "variant", "use_safetensors", "device_map", "max_memory"
+    names = *of_hub, "variant", "use_safetensors", "ignore_mismatched_sizes", "device_map", "max_memory"
     return {
         **{name: variables[name] for name in names},
         **variables["kwargs"],

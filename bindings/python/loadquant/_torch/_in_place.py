@@ -11,8 +11,8 @@ from .._callbacks import ProgressCallback
 from .._errors import LoadquantError
 from .._reports import Report
 from . import _diffusers
-from ._loading import replace_inference_tensors
-from ._model import Conversion, calibration_inputs, check_options
+from ._loading import replace_inference_tensors, warn_not_calibrated
+from ._model import Conversion, calibration_inputs, check_options, has_work
 
 if TYPE_CHECKING:
     from ._calibration._cache import Calibrated
@@ -24,12 +24,14 @@ def quantize(
     check_options(options)
     inputs, parts = calibration_inputs(calibration, options), _parts(subject)
     calibrated: dict[str, Calibrated] = {}
-    if inputs is not None and (pending := {name: part for name, part in parts.items() if _has_work(part, options)}):
+    if inputs is not None and (pending := {name: part for name, part in parts.items() if has_work(part, options)}):
         from ._calibration._in_memory import calibrate
 
         for part in pending.values():
             replace_inference_tensors(part)  # Sensitivity needs gradients.
         calibrated = calibrate(subject, pending, inputs)
+        for name in pending.keys() - calibrated.keys():
+            warn_not_calibrated(name)
     reports = {name: _convert(part, options, calibrated.get(name), progress) for name, part in parts.items()}
     if _diffusers.is_pipeline(subject):
         for name, part in parts.items():
@@ -44,13 +46,6 @@ def _parts(subject: Any) -> dict[str, torch.nn.Module]:
     if parts := {name: part for name, part in models.items() if _diffusers.is_selected(name)}:
         return parts
     raise LoadquantError(f"quantize_model expects a torch module or a diffusers pipeline, not {type(subject).__name__}")
-
-
-def _has_work(model: torch.nn.Module, options: Mapping[str, Any]) -> bool:
-    """Also raises for any invalid option, before the time for calibration is spent."""
-    conversion = Conversion(model, options)
-    conversion.discard()
-    return conversion.has_work()
 
 
 def _convert(

@@ -93,7 +93,7 @@ class Loading:
         contents = [type(model).__name__, _cache.settings_of(model.config), model.dtype, [*map(Path, files)]]
         source = _source.Source(type(model).from_pretrained, name, arguments(variables), contents)
         self.conversion.discard()
-        self.calibrated = _source.calibrate(source, config.calibration, config)[_source.MODEL]
+        self.calibrated = _source.calibrate(source, config.calibration, config).get(_source.MODEL)
         self._plan(model)
 
     def check_download(self, paths: Iterable[object]) -> None:
@@ -121,7 +121,8 @@ class Loading:
             from ._calibration._reporting import add_quality
 
             add_quality(report, model, self.calibrated, self.quantization_config.options)
-            self.calibrated = None
+        # The model keeps this quantizer, which must not keep the caller's inputs.
+        self.quantization_config, self.calibrated = self.quantization_config.without_calibration(), None
         if not report.converted:
             self.remove_quantization_config(model)  # Nothing was quantized, so save it as an ordinary model.
         # from_pretrained does not return the report, so the caller would not see these.
@@ -147,7 +148,7 @@ class PipelineCalibration:
     def __reduce__(self) -> tuple[type[PipelineCalibration], tuple[()]]:
         return PipelineCalibration, ()
 
-    def results(self, config: Any) -> dict[str, Calibrated]:
+    def result(self, config: Any, name: str) -> Calibrated | None:
         from ._calibration import _source
 
         variables = loader_variables()
@@ -155,7 +156,13 @@ class PipelineCalibration:
             source = _source.pipeline_source(variables["cls"], *_diffusers.pipeline_arguments(variables))
             self._results = _source.calibrate(source, config.calibration, config)
             self._load = _diffusers.pipeline_load_marker(variables)
-        return self._results
+        if self._results and name not in self._results:
+            warn_not_calibrated(name)
+        return self._results.get(name)
+
+
+def warn_not_calibrated(component: str) -> None:
+    warnings.warn(f"{component} never ran during calibration, so it is quantized without it.", stacklevel=2)
 
 
 def loader_variables() -> Mapping[str, Any]:

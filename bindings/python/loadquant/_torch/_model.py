@@ -196,3 +196,10 @@ class Conversion:
             shapes = {key: torch.empty(slot.shape, device="meta") for key, slot in self._tree.slots.items()}
             loaded = {key: tensor for key, tensor in self._tree.table().items() if not key.endswith(".packed")}
             plan({**loaded, **shapes}, **self._options)
+
+
+def has_work(model: torch.nn.Module, options: Mapping[str, Any]) -> bool:
+    """Returns whether any layer would be quantized. It raises for an invalid option."""
+    conversion = Conversion(model, options)
+    conversion.discard()
+    return conversion.has_work()

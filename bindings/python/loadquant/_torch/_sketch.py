@@ -309,8 +309,9 @@ def _emphasis(squares: torch.Tensor, ordinary_squares: torch.Tensor) -> torch.Te
 
 def _principal_directions(factor: torch.Tensor) -> torch.Tensor:
     """Returns the matrix `best` with RANK columns for which `best @ best.T` is closest to `factor @ factor.T`."""
-    _, vectors = torch.linalg.eigh(factor.T @ factor)
-    best = factor @ vectors.flip(1)[:, :RANK]
+    # In F32 the solver may not converge if many eigenvalues are zero, as they are with padding.
+    _, vectors = torch.linalg.eigh((factor.T @ factor).double())
+    best = factor @ vectors.flip(1)[:, :RANK].to(factor.dtype)
     return torch.nn.functional.pad(best, (0, RANK - best.shape[1]))
 
 

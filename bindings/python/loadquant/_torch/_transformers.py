@@ -45,6 +45,7 @@ def model_arguments(variables: Mapping[str, Any]) -> dict[str, Any]:
         "use_safetensors",
         "weights_only",
         "key_mapping",
+        "ignore_mismatched_sizes",
         "trust_remote_code",
         "device_map",
         "max_memory",

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import hashlib
+import io
 import json
 import os
 import pickle
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from torch.utils._pytree import tree_leaves
 
 from ... import _ffi
@@ -22,8 +25,9 @@ from .. import _profile_file, _profile_saving
 from .._machine import cache_folder
 from ._quality import Expected
 
-# Reading a whole model would take as long as loading it, so its contents are sampled at this many places.
-PLACES, BYTES_PER_PLACE = 1024, 1024
+# Reading a whole model would take as long as loading it, so each weight is sampled at this many places.
+PLACES, VALUES_PER_PLACE = 16, 256
+HELD_BACK = "held-back.bin"  # The SHA-256 of the rest of the file, followed by the output of `torch.save`.
 
 
 def digest(*facts: object) -> str:
@@ -35,20 +39,19 @@ def digest(*facts: object) -> str:
 
 
 def _as_bytes(value: object) -> Iterable[bytes]:
-    if isinstance(value, Path):
-        size = value.stat().st_size
-        yield str(size).encode()
-        with value.open("rb", buffering=0) as file:
-            for offset in range(0, size, max(BYTES_PER_PLACE, size // PLACES)):
-                file.seek(offset)
-                yield file.read(BYTES_PER_PLACE)
+    if isinstance(value, Path) and value.suffix == ".safetensors":
+        with safe_open(value, "pt") as tensors:
+            for name in sorted(tensors.keys()):
+                yield from _sample(name, tensors.get_tensor(name))
+    elif isinstance(value, Path):
+        with value.open("rb") as file:
+            yield from iter(partial(file.read, 1 << 24), b"")
     elif isinstance(value, torch.nn.Module):
         yield settings_of(getattr(value, "config", None)).encode()
         yield from (_behavior_of(module).encode() for module in value.modules())
         for name, tensor in value.state_dict().items():
             if isinstance(tensor, torch.Tensor) and not tensor.is_meta:
-                # An odd stride reaches every column of a matrix.
-                yield from _as_bytes([name, tensor.shape, tensor.flatten()[:: tensor.numel() // PLACES | 1]])
+                yield from _sample(name, tensor)
     elif isinstance(value, torch.Tensor):
         yield f"{value.dtype} {tuple(value.shape)}".encode()
         yield value.detach().to("cpu", copy=True).contiguous().view(-1).view(torch.uint8).numpy().tobytes()
@@ -60,6 +63,13 @@ def _as_bytes(value: object) -> Iterable[bytes]:
         yield repr(value).encode()
     else:
         raise UnknownContents
+
+
+def _sample(name: str, tensor: torch.Tensor) -> Iterable[bytes]:
+    values = tensor.flatten()
+    if len(values) > PLACES * VALUES_PER_PLACE:
+        values = values.unfold(0, VALUES_PER_PLACE, (len(values) - VALUES_PER_PLACE) // (PLACES - 1))
+    return _as_bytes([name, tensor.shape, values])
 
 
 def _behavior_of(module: torch.nn.Module) -> str:
@@ -113,13 +123,16 @@ def load(key: str | None) -> dict[str, Calibrated] | None:
     if key is None:
         return None
     try:
-        stored = torch.load(_folder(key) / "held-back.pt", weights_only=True)
+        data = (_folder(key) / HELD_BACK).read_bytes()
+        if hashlib.sha256(data[32:]).digest() != data[:32]:
+            return None
+        stored = torch.load(io.BytesIO(data[32:]), weights_only=True)
         found = {}
         for name, expected in stored.items():
             path = _folder(key) / name / "profile.safetensors"
             _profile_file.read(path)
             found[name] = Calibrated(path, expected, path.parent)
-    except (OSError, RuntimeError, EOFError, AttributeError, pickle.UnpicklingError, LoadquantError):
+    except (OSError, pickle.UnpicklingError, LoadquantError):
         return None
     return found
 
@@ -130,7 +143,7 @@ def store(
     """Stores the results if it can, and returns them."""
     files = {name: _profile_file.serialize(profile) for name, profile in profiles.items()}
     if key is not None:
-        with suppress(OSError, RuntimeError):
+        with suppress(OSError):
             # Only the owner may read the folder, because it has some of the caller's inputs.
             _folder(key).mkdir(0o700, parents=True, exist_ok=True)
             for name, data in files.items():
@@ -141,8 +154,9 @@ def store(
                     draft.write_bytes(data)
                     draft.replace(_folder(key) / name / "profile.safetensors")
             with draft_file(_folder(key)) as draft:  # This file is last, because it marks the entry as complete.
-                torch.save(dict(expected), draft)
-                draft.replace(_folder(key) / "held-back.pt")
+                torch.save(dict(expected), buffer := io.BytesIO())
+                draft.write_bytes(hashlib.sha256(buffer.getvalue()).digest() + buffer.getvalue())
+                draft.replace(_folder(key) / HELD_BACK)
     return load(key) or {
         name: Calibrated(_profile_saving.Snapshot(data), expected[name]) for name, data in files.items()
     }

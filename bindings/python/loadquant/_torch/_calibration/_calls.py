@@ -10,8 +10,6 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 _PLAIN = (torch.Tensor, bool, int, float, str, type(None))
-# Repeating a call needs no loss, and should give the logits of all tokens.
-_DROPPED = ("labels", "logits_to_keep")
 
 
 class Call(NamedTuple):
@@ -30,9 +28,10 @@ class Call(NamedTuple):
 @torch.inference_mode(False)
 def copy_call(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call | None:
     """Returns a copy on the CPU, or None if the call depends on an object such as a filled key-value cache."""
-    kwargs = {name: value for name, value in kwargs.items() if name not in _DROPPED and not _is_empty_cache(value)}
-    if "encoder_outputs" in kwargs and hasattr(kwargs["encoder_outputs"], "to_tuple"):
-        kwargs["encoder_outputs"] = kwargs["encoder_outputs"].to_tuple()
+    # Without `logits_to_keep`, the call gives the logits of all tokens.
+    kwargs = {name: it for name, it in kwargs.items() if name != "logits_to_keep" and not _is_empty_cache(it)}
+    if kwargs.get("encoder_outputs") is not None:  # Repeating the call would leave out the encoder.
+        return None
     if not all(isinstance(leaf, _PLAIN) for leaf in tree_leaves((args, kwargs))):
         return None
     return Call(*tree_map_only(torch.Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), (args, kwargs)))
@@ -65,6 +64,6 @@ def main_output(output: Any, call: Call) -> torch.Tensor:
     found = next(floats, None)
     if found is None:
         raise TypeError(f"the model's output, a {type(output).__name__}, has no floating-point tensor")
-    mask = None if "decoder_input_ids" in call.kwargs else call.kwargs.get("attention_mask")
+    mask = None if hasattr(output, "encoder_last_hidden_state") else call.kwargs.get("attention_mask")
     is_padded = isinstance(mask, torch.Tensor) and found.ndim == 3 and mask.shape == found.shape[:2]
     return found[mask.to(found.device) != 0] if mask is not None and is_padded else found

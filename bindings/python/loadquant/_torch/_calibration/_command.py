@@ -21,12 +21,16 @@ def write_profile(model: str, output: str, texts: list[str] | None, dtype: str |
     _profile_saving.check_writable(path)
     config = LoadquantConfig(calibration="auto" if texts is None else texts)
     assert config.calibration is not None
+    config.calibration.advice = "Record its profile in Python instead, with loadquant.record"
     name = str(Path(model).expanduser()) if model.startswith("~") else model
     try:
         source = _source_of(name, getattr(torch, dtype) if dtype else None)
         recorded, _ = record_source(source, config.calibration, config, measures=False)
     except (OSError, SafetensorError) as cause:
-        raise LoadquantError(f"{model}: cannot load the model: {cause}", ErrorCode.IO) from cause
+        what = (
+            "cannot load the model" if Path(name).is_dir() else "there is no such folder, and it cannot be downloaded"
+        )
+        raise LoadquantError(f"{model}: {what}: {cause}", ErrorCode.IO) from cause
     merged = _profile_file.Contents()
     for part, own in ((part, it.profile) for part, it in recorded.items()):
         prefix = "" if part == MODEL else f"{part}."

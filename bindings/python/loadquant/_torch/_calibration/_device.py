@@ -75,7 +75,9 @@ def evaluating(models: Iterable[torch.nn.Module]) -> Iterator[None]:
         for module in (module for model in models for module in model.modules() if module.training):
             undo.callback(setattr, module, "training", True)
             module.training = False
-        gpus = sorted({parameter.device.index for parameter in parameters if parameter.is_cuda})
+        gpus = [parameter.device.index for parameter in parameters if parameter.is_cuda]
+        if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+            gpus = sorted({*gpus, torch.cuda.current_device()})  # An offloaded model runs there.
         undo.enter_context(torch.random.fork_rng(gpus))
         for generator in (torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)):
             generator.manual_seed(0)

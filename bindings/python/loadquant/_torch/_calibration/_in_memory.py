@@ -9,12 +9,13 @@ from typing import Any
 import torch
 
 from .. import _diffusers
+from .._quantized import QuantizedModule
 from . import _cache, _language
 from ._cache import Calibrated
 from ._device import on_accelerator
 from ._inputs import Inputs
-from ._recording import record
-from ._source import expected_outputs, key_of
+from ._recording import expected_outputs, record
+from ._source import key_of
 
 
 def calibrate(subject: Any, parts: Mapping[str, torch.nn.Module], inputs: Inputs) -> dict[str, Calibrated]:
@@ -25,7 +26,15 @@ def calibrate(subject: Any, parts: Mapping[str, torch.nn.Module], inputs: Inputs
     if (cached := _cache.load(key)) is not None:
         return cached
     name = getattr(getattr(subject, "config", None), "name_or_path", "")
-    with on_accelerator(modules.values()):
+    # The caller's function may pass tensors of its own, so the model must stay where it is.
+    with on_accelerator(modules.values() if inputs.function is None else ()):
         recorded = record(subject, parts, inputs, partial(_language.load_tokenizer, name))
-        expected = {name: expected_outputs(parts[name], it) for name, it in recorded.items()}
+        expected = {
+            name: expected_outputs(subject, parts[name], it) if _is_original(parts[name]) else []
+            for name, it in recorded.items()
+        }
     return _cache.store(key, {name: it.profile for name, it in recorded.items()}, expected)
+
+
+def _is_original(model: torch.nn.Module) -> bool:
+    return not any(isinstance(module, QuantizedModule) for module in model.modules())

@@ -9,7 +9,9 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
+import numpy
 import torch
+from torch.utils._pytree import tree_map, tree_map_only
 
 from ..._errors import ErrorCode, LoadquantError
 from .. import _diffusers
@@ -42,10 +44,12 @@ class Runs:
 class Inputs:
     """A validated `calibration` argument: a function, a list of items, or neither for "auto"."""
 
+    advice = HOW_TO_PASS  # What an error suggests if the model needs other inputs.
+
     def __init__(self, value: object) -> None:
         self.function: Callable[..., object] | None = None
         self.items: list[Any] | None = None
-        if isinstance(value, (torch.Tensor, Mapping)):
+        if isinstance(value, (torch.Tensor, numpy.ndarray, Mapping)):
             self.items = [value]
         elif isinstance(value, Iterable) and not isinstance(value, (str, bytes, torch.nn.Module)):
             self.items = list(islice(value, MAX_ITEMS + 1))
@@ -74,7 +78,7 @@ class Inputs:
         what = 'calibration="auto" has no built-in inputs' if self.items is None else "texts cannot be the inputs"
         advice = ". For a part of a diffusers pipeline, you can instead calibrate the whole pipeline"
         raise _invalid(
-            f"{what} for a {type(subject).__name__}. {HOW_TO_PASS}{advice if _diffusers.is_model(subject) else ''}"
+            f"{what} for a {type(subject).__name__}. {self.advice}{advice if _diffusers.is_model(subject) else ''}"
         )
 
     def runs(self, subject: Any, tokenizer: _language.FindTokenizer, progress: Progress) -> Runs:
@@ -120,18 +124,35 @@ def _check_items(items: Sequence[object]) -> None:
     if len(items) > MAX_ITEMS:
         raise _invalid(f"calibration has more than {MAX_ITEMS} items. A few dozen are enough, so pass a sample")
     for index, item in enumerate(items):
-        if not isinstance(item, (str, torch.Tensor, Mapping, tuple, list)):
+        if not isinstance(item, (str, torch.Tensor, numpy.ndarray, Mapping, tuple, list)):
             raise _invalid(f"calibration[{index}] is a {type(item).__name__}, not a text, a tensor, a tuple or a dict")
+        message = item[0] if isinstance(item, list) and item else item
+        if isinstance(message, Mapping) and "role" in message:
+            raise _invalid(f"calibration[{index}] is a chat. Pass the text that apply_chat_template makes of it")
         if isinstance(item, str) != isinstance(items[0], str):
             raise _invalid(f"calibration mixes texts and batches, at item {index}. Pass only one kind")
 
 
 def _batch_call(model: torch.nn.Module, batch: Any) -> Call:
+    reads_text = _language.reads_text(model)
+
+    def is_array(value: object) -> bool:
+        return isinstance(value, numpy.ndarray) or (reads_text and _is_integers(value))
+
     if isinstance(batch, Mapping):
-        return Call((), dict(batch))
-    if not isinstance(batch, torch.Tensor):
-        return Call(tuple(batch), {})
-    return Call((batch[None] if batch.ndim == 1 and _language.reads_text(model) else batch,), {})
+        call = Call((), dict(batch))
+    else:
+        call = Call(tuple(batch) if isinstance(batch, (tuple, list)) and not is_array(batch) else (batch,), {})
+    call = tree_map(lambda it: torch.tensor(it, device="cpu") if is_array(it) else it, call, is_leaf=is_array)
+    ids = call.kwargs.get("input_ids", next(iter(call.args), None))
+    is_one_text = reads_text and isinstance(ids, torch.Tensor) and ids.ndim == 1
+    batched: Call = tree_map_only(torch.Tensor, lambda tensor: tensor[None], call) if is_one_text else call
+    return batched
+
+
+def _is_integers(value: object) -> bool:
+    """Returns whether `value` is a list of integers, or a list of such lists."""
+    return isinstance(value, list) and bool(value) and (isinstance(value[0], int) or _is_integers(value[0]))
 
 
 def _split(runs: Sequence[Run]) -> Runs:

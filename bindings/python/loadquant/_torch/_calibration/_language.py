@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,6 +28,11 @@ class NoTokenizer(LoadquantError):
 def load_tokenizer(name: object, **options: Any) -> Any:
     from transformers import AutoTokenizer
 
+    # A pipeline's text encoder has its tokenizer in a neighboring folder.
+    own = Path(str(name), options.get("subfolder") or "")
+    if own.name.startswith("text_encoder") and not (own / "tokenizer_config.json").exists():
+        neighbor = own.name.replace("text_encoder", "tokenizer")
+        name, options = own.parent.as_posix(), {**options, "subfolder": neighbor}
     advice = "Tokenize some texts yourself, and pass the batches as calibration=[...]"
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, **options)
@@ -117,6 +123,7 @@ def _sample(model: Any, prompts: torch.Tensor, progress: Callable[[Iterable[Any]
         min_new_tokens=count,
         max_new_tokens=count,
         max_length=None,
+        stop_strings=None,
         pad_token_id=0,
         use_cache=True,
         return_dict_in_generate=False,

@@ -37,7 +37,7 @@ class Expected(TypedDict):
 
 
 @torch.no_grad()
-def expected_outputs(model: torch.nn.Module, calls: Iterable[Call]) -> list[Expected]:
+def summarize_outputs(model: torch.nn.Module, calls: Iterable[Call]) -> list[Expected]:
     found: list[Expected] = []
     for call in calls:
         values, tokens = _compared_values(model, call), None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,12 +12,13 @@ import torch
 from tqdm.auto import tqdm
 
 from ..._errors import ErrorCode, LoadquantError
+from .. import _diffusers
 from .._profile_file import Contents
 from .._recording import Profile
-from . import _sensitivity
+from . import _quality, _sensitivity
 from ._calls import Call, CallSample, copy_call
 from ._device import evaluating
-from ._inputs import HELD_BACK_SHARE, HOW_TO_PASS, MAX_HELD_BACK, Inputs, Run
+from ._inputs import HELD_BACK_SHARE, MAX_HELD_BACK, Inputs, Run
 from ._language import FindTokenizer
 
 GRADIENT_CALLS = 8
@@ -77,7 +78,7 @@ def record(
                     part.is_held_back = index >= len(runs.recorded)
                     part.profile._pause(part.is_held_back)
                 run() if runs.is_opaque else _run_input(run, subject, inputs)
-        found = {name: _finish(part) for name, part in parts.items() if part.has_run()}
+        found = {name: _finish(subject, part) for name, part in parts.items() if part.has_run()}
     if not found:
         cause = "its inputs had NaN or infinite values, or calibration did not run it"
         raise LoadquantError(
@@ -93,14 +94,26 @@ def _run_input(run: Run, subject: Any, inputs: Inputs) -> None:
         if isinstance(cause, (LoadquantError, torch.OutOfMemoryError)):
             raise
         source = "the built-in calibration inputs" if inputs.items is None else "a calibration input"
-        message = f"this {type(subject).__name__} failed on {source}: {str(cause).rstrip('.')}. {HOW_TO_PASS}"
+        message = f"this {type(subject).__name__} failed on {source}: {str(cause).rstrip('.')}. {inputs.advice}"
         raise LoadquantError(message, ErrorCode.INVALID_OPTIONS) from cause
 
 
-def _finish(part: _Part) -> Recorded:
+def _finish(subject: Any, part: _Part) -> Recorded:
+    _diffusers.offload_all(subject)
     profile = part.profile._contents()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # A model may warn about being run with gradients.
         calls = progress(part.recorded.calls, "measuring sensitivity")
         profile.sensitivity = _sensitivity.measure(part.module, calls)
     return Recorded(profile, part.held_back.calls)
+
+
+def expected_outputs(subject: Any, model: torch.nn.Module, recorded: Recorded) -> list[_quality.Expected]:
+    """Returns the outputs of `model`, which is `subject` or a part of it, on the held-back calls.
+
+    It returns none if the calls cannot be repeated on their own, or if their output cannot be compared.
+    """
+    _diffusers.offload_all(subject)
+    with evaluating([model]), suppress(Exception):
+        return _quality.summarize_outputs(model, progress(recorded.held_back, "running held-back inputs"))
+    return []

@@ -40,7 +40,7 @@ def measure(model: torch.nn.Module, calls: Iterable[Call]) -> dict[str, float]:
             except Exception:  # The model may lack memory, or have an operation without a gradient.
                 break
             count += 1
-    by_weight: dict[int, float] = defaultdict(float)
+    by_weight: dict[Site | int, float] = defaultdict(float)
     for site, total in gradients.totals.items():
         by_weight[_weight_identity(site)] += total / count
     found = {key: by_weight[_weight_identity(site)] for site, keys in gradients.keys.items() for key in keys}
@@ -54,11 +54,11 @@ def _squared_norms(tokens: torch.Tensor) -> torch.Tensor:
     return squares.clamp(max=SIZE_LIMIT**2 * sizes.kthvalue(1 + len(sizes) // 4).values) if len(sizes) else squares
 
 
-def _weight_identity(site: Site) -> int:
+def _weight_identity(site: Site) -> Site | int:
     """Tied layers have one weight, whose errors add up."""
     own = {} if isinstance(site, tuple) else site._parameters
     weight = own.get("packed", own.get("weight"))
-    return id(site if weight is None else weight)
+    return site if weight is None else id(weight)
 
 
 class _Gradients:

@@ -14,13 +14,15 @@ from typing import Any
 
 import torch
 
+from ..._errors import ErrorCode, LoadquantError
 from .. import _diffusers
 from .._machine import compute_device
+from .._model import has_work
 from . import _cache, _language, _quality
 from ._cache import Calibrated
-from ._device import evaluating, memory_limits, on_accelerator
+from ._device import memory_limits, on_accelerator
 from ._inputs import Inputs
-from ._recording import Recorded, progress, record
+from ._recording import Recorded, expected_outputs, record
 
 MODEL = "model"  # The name of the only part of a model that is not a pipeline.
 MIN_BUDGET = 100_000  # The library takes a smaller number for a mistake.
@@ -72,7 +74,7 @@ def calibrate(source: Source, inputs: Inputs, config: Any) -> dict[str, Calibrat
     if (cached := _cache.load(key)) is not None:
         return cached
     recorded, expected = record_source(source, inputs, config)
-    return _cache.store(key, {name: it.profile for name, it in recorded.items()}, expected)
+    return _cache.store(key if recorded else None, {name: it.profile for name, it in recorded.items()}, expected)
 
 
 def record_source(
@@ -80,42 +82,49 @@ def record_source(
 ) -> tuple[dict[str, Recorded], dict[str, list[_quality.Expected]]]:
     """Records on a load that is quantized only as far as is needed to fit in the free memory."""
     device, limits = compute_device([]), memory_limits(*map(source.options.get, ("device_map", "max_memory")))
-    options = {name: config.options[name] for name in _MACHINE_OPTIONS if name in config.options}
-    first_config = type(config)(
-        budget=_first_budget(source, limits), components=config.components_to_quantize, **options
-    )
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The warnings of this load would be mistaken for those of the real one.
-        subject = source.load(source.name, **source.options, quantization_config=first_config)
-    is_pipeline = source.is_pipeline
-    modules = _diffusers.models_of(subject) if is_pipeline else {MODEL: subject}
+    subject, is_complete = _first_load(source, config, _first_budget(source, limits))
+    modules = _diffusers.models_of(subject) if source.is_pipeline else {MODEL: subject}
     parts: dict[str, Any] = {name: module for name, module in modules.items() if hasattr(module, "loadquant_report")}
-    expected, originals = {}, {}
+    if not parts:
+        message = f"{source.name}: there is no unquantized model to calibrate. Use the original model"
+        raise LoadquantError(message, ErrorCode.INVALID_OPTIONS)
+    if measures and not any(it.loadquant_report.converted or has_work(it, config.options) for it in parts.values()):
+        return {}, {}
+    expected: dict[str, list[_quality.Expected]] = {name: [] for name in parts}
+    originals = {}
     with ExitStack() as undo:
-        # A pipeline may have parts that belong to the caller.
-        undo.enter_context(on_accelerator(modules.values(), restores=is_pipeline))
-        if is_pipeline and device.type != "cpu" and subject.device.type == "cpu":
+        # The caller's function may pass tensors of its own to a model, so that must stay where the caller loads it.
+        if source.is_pipeline or inputs.function is None:
+            # A pipeline may have parts that belong to the caller.
+            undo.enter_context(on_accelerator(modules.values(), restores=source.is_pipeline))
+        if source.is_pipeline and device.type != "cpu" and subject.device.type == "cpu":
             undo.callback(subject.remove_all_hooks)
             subject.enable_model_cpu_offload(device=device)
         recorded = record(subject, parts, inputs, source.tokenizer)
-        for name in recorded if measures else ():
+        for name in recorded if measures and is_complete else ():
             if parts[name].loadquant_report.converted:
                 originals[name] = _original_loader(source, name, parts[name])
             else:
-                expected[name] = expected_outputs(parts[name], recorded[name])
+                expected[name] = expected_outputs(subject, parts[name], recorded[name])
     del subject, modules, parts
     _release_memory()
     for name, load in originals.items():
         expected[name] = _expected_when_offloaded(load, recorded[name], limits)
         _release_memory()
-    return recorded, expected
+    return recorded, {name: expected[name] for name in recorded}
 
 
-def expected_outputs(model: torch.nn.Module, recorded: Recorded) -> list[_quality.Expected]:
-    """Returns nothing if the model has no output that can be compared."""
-    with evaluating([model]), suppress(TypeError):
-        return _quality.expected_outputs(model, progress(recorded.held_back, "running held-back inputs"))
-    return []
+def _first_load(source: Source, config: Any, budget: int) -> tuple[Any, bool]:
+    """Also returns whether the files have all the weights. Any others are random, and differ between two loads."""
+    options = {name: config.options[name] for name in _MACHINE_OPTIONS if name in config.options}
+    first_config = type(config)(budget=budget, components=config.components_to_quantize, **options)
+    load = partial(source.load, source.name, **source.options, quantization_config=first_config)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The warnings of this load would be mistaken for those of the real one.
+        if source.is_pipeline:
+            return load(), True
+        model, keys = load(output_loading_info=True)
+    return model, not (keys["missing_keys"] or keys["mismatched_keys"])
 
 
 def _first_budget(source: Source, limits: Mapping[Any, int]) -> int:
@@ -140,7 +149,8 @@ def _expected_when_offloaded(
     # This needs accelerate, and a model that supports it. Without it only the report's measurement is lost.
     with tempfile.TemporaryDirectory(prefix="loadquant-") as folder, suppress(ImportError, ValueError, OSError):
         if recorded.held_back:
-            return expected_outputs(load(device_map="auto", max_memory=dict(limits), offload_folder=folder), recorded)
+            model = load(device_map="auto", max_memory=dict(limits), offload_folder=folder)
+            return expected_outputs(model, model, recorded)
     return []
 
 
