@@ -95,7 +95,7 @@ def config_for(setting: str, subject: Subject) -> Any:
         return library.BitsAndBytesConfig(**options)
     # Naming the target skips the tests of the machine, which only the first load on it runs.
     if setting[0].isdigit():
-        return loadquant.LoadquantConfig(budget=setting, target="none")
+        return loadquant.LoadquantConfig(budget=package, calibration=kind or None, target="none")
     return loadquant.LoadquantConfig(setting, target="none")
 
 
@@ -174,7 +174,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=list(SUBJECTS), help=f"any of: {', '.join(SUBJECTS)}")
     parser.add_argument("--tokens", type=int, default=512, help="the length of each of the two texts")
-    parser.add_argument("--settings", nargs="+", help="budgets or formats to measure instead of the usual rows")
+    parser.add_argument(
+        "--settings", nargs="+", help='budgets or formats instead of the usual rows. "100MB auto" is calibrated'
+    )
     arguments = parser.parse_args()
     # A forked process cannot use its parent's threads, so the parent must start none.
     threads = torch.get_num_threads()
