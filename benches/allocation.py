@@ -114,9 +114,7 @@ def main() -> None:
     parser.add_argument("--bits", nargs="*", type=float, default=[5, 5.75, 6.5], help="the mean bits of all parameters")
     parser.add_argument("--tokens", type=int, default=SCORED_TOKENS, help="the length of each of the four texts")
     parser.add_argument("--profiles", type=Path, help="a folder in which the profiles are kept for the next run")
-    parser.add_argument("--formats", nargs="+", help="the only formats that a budget may use")
     arguments = parser.parse_args()
-    OPTIONS["loadable"] = arguments.formats
     warnings.simplefilter("ignore")
     print_header("Model", "Bits", "By position", "Local estimate", "Gradients")
     with tempfile.TemporaryDirectory() as temporary:

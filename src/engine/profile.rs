@@ -44,7 +44,8 @@ pub(super) fn open(request: &Request, peek: Peek) -> Result<Option<Matched>> {
         // With few levels, the differences are mostly rounding.
         (values.iter().map(|value| value.to_bits()).collect::<HashSet<_>>().len() >= 8).then_some(values)
     };
-    profile.find_in(&matrices, &first_values).map(Some)
+    let held = matrices.iter().filter(|(key, _)| request.options.held.contains_key(key)).count();
+    profile.find_in(&matrices, held, &first_values).map(Some)
 }
 
 fn check_quantize_activations(request: &Request) -> Result<()> {

@@ -263,6 +263,10 @@ def test_stacked_experts_get_a_sensitivity(tmp_path, monkeypatch):
     main()
     sensitivity = _profile_file.read(tmp_path / "profile").sensitivity
     assert sum("experts" in key for key in sensitivity) == 4 and "model.embed_tokens.weight" in sensitivity
+    # The routers are in no profile. They must not make it look like another model's when few other layers are left.
+    model, options = AutoModelForCausalLM.from_pretrained(folder), {"profile": tmp_path / "profile", "budget": "1%"}
+    quantize(model, exclude="*.1.self_attn.o_proj.*", **options)
+    assert quantize(model, **options).profile["guided"] == 1
 
 
 @pytest.mark.parametrize(

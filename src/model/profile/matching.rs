@@ -76,7 +76,8 @@ impl Matched {
 }
 
 impl Profile {
-    pub fn find_in(&self, matrices: &[Matrix], first_values: FirstValues) -> Result<Matched> {
+    /// `held` is how many of `matrices` cannot be quantized, such as routers. The profile is not expected to have those.
+    pub fn find_in(&self, matrices: &[Matrix], held: usize, first_values: FirstValues) -> Result<Matched> {
         let mut left: IndexMap<&str, &Arc<InputStats>> =
             self.entries.iter().map(|(key, entry)| (&**key, entry)).collect();
         let (mut unmatched, mut found): (Vec<_>, _) = (matrices.iter().collect(), HashMap::default());
@@ -106,7 +107,7 @@ impl Profile {
         // The profile and the model may each be a subset of the other, but unrelated models share a few names too.
         // Stacked experts are not counted, because a checkpoint may store them one by one.
         let layers = self.entries.values().filter(|entry| !entry.is_stacked()).count();
-        if found.is_empty() || 2 * found.len() < layers.min(matrices.len()) {
+        if found.is_empty() || 2 * found.len() < layers.min(matrices.len() - held) {
             let (count, missing) = (found.len(), left.keys().min().unwrap_or(&""));
             return Err(self.wrong_model(match count {
                 0 => format!(
