@@ -15,6 +15,7 @@ from ._texts import PASSAGES
 
 # A language model continues this many tokens of each built-in passage, until the text has the second length.
 PROMPT_TOKENS, SAMPLED_TOKENS = 8, 96
+TOP_TOKENS = 50  # Each token is sampled from this many. Among all of them, a small model drifts into nonsense.
 TEXTS_PER_CALL = 2
 MAX_WINDOW = 512  # A longer text is cut into several inputs.
 
@@ -106,18 +107,21 @@ def _sample(model: Any, prompts: torch.Tensor, progress: Callable[[Iterable[Any]
     count = _longest_input(model, SAMPLED_TOKENS) - (1 if _has_decoder(model) else prompts.shape[1])
     steps: Iterator[Any] = iter(progress(range(count), "sampling text"))
 
-    def advance(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    def choose(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        """Leaves one token for `generate` to pick. Its own sampling draws a random number for the whole vocabulary."""
         next(steps, None)
-        return scores
+        likely, tokens = scores.topk(min(TOP_TOKENS, scores.shape[1]))
+        chosen = tokens.gather(1, torch.multinomial(likely.softmax(1), 1))
+        return torch.full_like(scores, -torch.inf).scatter_(1, chosen, 0)
 
     sampled: torch.Tensor = model.generate(
         prompts.to(model.device),
         attention_mask=torch.ones_like(prompts, device=model.device),
-        do_sample=True,
+        do_sample=False,
         num_beams=1,
         num_return_sequences=1,
         temperature=1.0,
-        top_k=50,
+        top_k=None,
         top_p=1.0,
         repetition_penalty=1.0,
         min_new_tokens=count,
@@ -127,7 +131,7 @@ def _sample(model: Any, prompts: torch.Tensor, progress: Callable[[Iterable[Any]
         pad_token_id=0,
         use_cache=True,
         return_dict_in_generate=False,
-        logits_processor=[advance],
+        logits_processor=[choose],
     )
     next(steps, None)  # This closes the progress bar.
     return sampled.cpu()

@@ -10,17 +10,23 @@ from torch.overrides import TorchFunctionMode
 
 SHORT_FLOATS = torch.bfloat16, torch.float16
 VALUES_AT_ONCE = 1 << 20  # A weight is widened in parts that fit in the cache.
-_OTHER_PRODUCTS = {torch.addmm, functional.conv1d, functional.conv2d, functional.conv3d}
+_PRODUCTS = {torch.addmm, functional.linear, functional.scaled_dot_product_attention}
+_PRODUCTS |= {functional.conv1d, functional.conv2d, functional.conv3d}
 
 
 class ProductsInFloat32(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_product = function is functional.linear or function in _OTHER_PRODUCTS
-        if not is_product or kwargs or not all(map(_is_short_float_on_cpu, args[:2])):
-            return function(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        is_product = function in _PRODUCTS and len(args) > 1 and "out" not in kwargs
+        if not is_product or not all(map(_is_short_float_on_cpu, args[:2])):
+            return function(*args, **kwargs)
         if function is functional.linear and args[1].ndim == 2:
-            return _Linear.apply(*[*args, None][:3])
-        return function(*(it.float() if isinstance(it, torch.Tensor) else it for it in args)).to(args[0].dtype)
+            return _Linear.apply(*[*args, kwargs.get("bias")][:3])
+        return function(*map(_widen, args), **{name: _widen(it) for name, it in kwargs.items()}).to(args[0].dtype)
+
+
+def _widen(value: object) -> object:
+    return value.float() if isinstance(value, torch.Tensor) and value.dtype in SHORT_FLOATS else value
 
 
 def _is_short_float_on_cpu(tensor: torch.Tensor) -> bool:
