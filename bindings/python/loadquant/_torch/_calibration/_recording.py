@@ -77,7 +77,7 @@ def record(
                 for part in parts.values():
                     part.is_held_back = index >= len(runs.recorded)
                     part.profile._pause(part.is_held_back)
-                run() if runs.is_opaque else _run_input(run, subject, inputs)
+                _run_input(run, subject, inputs)
         found = {name: _finish(subject, part) for name, part in parts.items() if part.has_run()}
     if not found:
         cause = "its inputs had NaN or infinite values, or calibration did not run it"
@@ -88,10 +88,11 @@ def record(
 
 
 def _run_input(run: Run, subject: Any, inputs: Inputs) -> None:
+    """Explains the failure of an input. An error in the caller's own function is passed on as it is."""
     try:
         run()
     except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as cause:
-        if isinstance(cause, (LoadquantError, torch.OutOfMemoryError)):
+        if inputs.function is not None or isinstance(cause, (LoadquantError, torch.OutOfMemoryError)):
             raise
         source = "the built-in calibration inputs" if inputs.items is None else "a calibration input"
         message = f"this {type(subject).__name__} failed on {source}: {str(cause).rstrip('.')}. {inputs.advice}"
