@@ -33,7 +33,7 @@ NOT_RUN = {
     r"scripts/install\b": "installs; tests/cpp runs it into a folder of its own",
     r"(\S*/)?(pip|pipx|uv|cargo) |(\S*/)?python3? -m pip ": "installs or builds",
     r"sudo apt-get |micromamba create ": "installs what the tests need; .ci/run does the same",
-    r"(\S*/)?(python3? )?benches/|loadquant bench\b": "a benchmark",
+    r"(\w+=\S+ )?(\S*/)?(python3? )?benches/|loadquant bench\b": "a benchmark",
     r"python scripts/comfyui_catalogue ": "needs a ComfyUI checkout; tests/comfyui runs it",
     r"python scripts/transformers_catalogue ": "rewrites the library's data; tests/serving runs its parts",
     r"python scripts/engine_matchers ": "needs the engines' source",
