@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -25,12 +25,10 @@ class PipelineConfig:
     """A mixin for the quantization config. A pipeline calls it to decide which components to quantize."""
 
     components_to_quantize: Collection[str] | None
+    for_component: Callable[[str], PipelineConfig]
 
     def _resolve_quant_config(self, is_diffusers: bool, module_name: str) -> PipelineConfig | None:
         return self.for_component(module_name) if is_selected(module_name, self.components_to_quantize) else None
-
-    def for_component(self, name: str) -> PipelineConfig:
-        return self
 
 
 def is_selected(component: str, named: Collection[str] | None = None) -> bool:

@@ -12,7 +12,7 @@ from .._errors import LoadquantError
 from .._reports import Report
 from . import _diffusers
 from ._loading import replace_inference_tensors, warn_not_calibrated
-from ._model import Conversion, calibration_inputs, check_options, has_work
+from ._model import Conversion, calibration_inputs, has_work
 
 if TYPE_CHECKING:
     from ._calibration._cache import Calibrated
@@ -21,7 +21,6 @@ if TYPE_CHECKING:
 def quantize(
     subject: Any, options: Mapping[str, Any], calibration: object, progress: ProgressCallback | None
 ) -> Report:
-    check_options(options)
     inputs, parts = calibration_inputs(calibration, options), _parts(subject)
     calibrated: dict[str, Calibrated] = {}
     if inputs is not None and (pending := {name: part for name, part in parts.items() if has_work(part, options)}):

@@ -77,7 +77,7 @@ class Loading:
         `arguments` returns the keyword arguments of that load, given the local variables of this one.
         """
         config = self.quantization_config
-        if config.calibration is None or self.calibrated or not (self.conversion and self.conversion.has_work()):
+        if config.calibration is None or not (self.conversion and self.conversion.has_work()):
             return
         from ._calibration import _cache, _source
 

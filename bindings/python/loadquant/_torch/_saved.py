@@ -37,7 +37,7 @@ def store_config(module: Any) -> None:
     _refresh_on_save()
     if _is_instance(module, "transformers", "PreTrainedModel"):
         _transformers.set_quantization_config(module, config_of(module))
-    elif _is_instance(module, "diffusers", "ModelMixin"):
+    elif _diffusers.is_model(module):
         module.register_to_config(quantization_config=config_of(module))
     else:
         for child in module.children():

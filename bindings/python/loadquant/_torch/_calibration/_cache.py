@@ -18,6 +18,7 @@ from safetensors import safe_open
 from torch.utils._pytree import tree_leaves
 
 from ... import _ffi
+from ..._api import inspect
 from ..._errors import LoadquantError
 from ..._files import draft_file
 from ..._reports import Quality
@@ -130,7 +131,8 @@ def load(key: str | None) -> dict[str, Calibrated] | None:
         found = {}
         for name, expected in stored.items():
             path = _folder(key) / name / "profile.safetensors"
-            _profile_file.read(path)
+            if "profile" not in inspect(path):
+                return None
             found[name] = Calibrated(path, expected, path.parent)
     except (OSError, pickle.UnpicklingError, LoadquantError):
         return None

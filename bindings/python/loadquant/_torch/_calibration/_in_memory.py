@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import _diffusers
-from .._quantized import QuantizedModule
+from .._loading import quantized_layers
 from . import _cache, _language
 from ._cache import Calibrated
 from ._device import on_accelerator
@@ -29,12 +29,9 @@ def calibrate(subject: Any, parts: Mapping[str, torch.nn.Module], inputs: Inputs
     # The caller's function may pass tensors of its own, so the model must stay where it is.
     with on_accelerator(modules.values() if inputs.function is None else ()):
         recorded = record(subject, parts, inputs, partial(_language.load_tokenizer, name))
+        # A model that is partly quantized already is not the original that the report compares with.
         expected = {
-            name: expected_outputs(subject, parts[name], it) if _is_original(parts[name]) else []
+            name: [] if quantized_layers(parts[name]) else expected_outputs(subject, parts[name], it)
             for name, it in recorded.items()
         }
     return _cache.store(key, {name: it.profile for name, it in recorded.items()}, expected)
-
-
-def _is_original(model: torch.nn.Module) -> bool:
-    return not any(isinstance(module, QuantizedModule) for module in model.modules())

@@ -30,15 +30,12 @@ HOW_TO_PASS = (
 )
 
 Run = Callable[[], object]
-Progress = Callable[[Iterable[Any], str], Iterable[Any]]
 
 
 @dataclass
 class Runs:
     recorded: Sequence[Run]
     held_back: Sequence[Run] = field(default_factory=list)
-    # Whether `recorded` is the caller's function. Some of its calls of the model are then held back instead.
-    is_opaque: bool = False
 
 
 class Inputs:
@@ -81,11 +78,11 @@ class Inputs:
             f"{what} for a {type(subject).__name__}. {self.advice}{advice if _diffusers.is_model(subject) else ''}"
         )
 
-    def runs(self, subject: Any, tokenizer: _language.FindTokenizer, progress: Progress) -> Runs:
+    def runs(self, subject: Any, tokenizer: _language.FindTokenizer, progress: _language.Progress) -> Runs:
         self.check(subject)
         if self.function is not None:
             takes_model = bool(inspect.signature(self.function).parameters)
-            return Runs([partial(self.function, subject) if takes_model else self.function], is_opaque=True)
+            return Runs([partial(self.function, subject) if takes_model else self.function])
         if _diffusers.is_pipeline(subject):
             return self._pipeline_runs(subject)
         if self.items is None:

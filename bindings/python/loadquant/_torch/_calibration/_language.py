@@ -20,6 +20,7 @@ TEXTS_PER_CALL = 2
 MAX_WINDOW = 512  # A longer text is cut into several inputs.
 
 FindTokenizer = Callable[[], Any]
+Progress = Callable[[Iterable[Any], str], Iterable[Any]]
 
 
 class NoTokenizer(LoadquantError):
@@ -59,9 +60,7 @@ def _has_decoder(model: Any) -> bool:
     return "decoder_input_ids" in inspect.signature(model.forward).parameters
 
 
-def built_in_calls(
-    model: Any, find_tokenizer: FindTokenizer, progress: Callable[[Iterable[Any], str], Iterable[Any]]
-) -> list[Call]:
+def built_in_calls(model: Any, find_tokenizer: FindTokenizer, progress: Progress) -> list[Call]:
     if not generates_text(model):
         return text_calls(model, find_tokenizer(), PASSAGES)
     try:
@@ -102,7 +101,7 @@ def _call(model: Any, ids: torch.Tensor, decoder_ids: torch.Tensor | None = None
     return Call((), arguments)
 
 
-def _sample(model: Any, prompts: torch.Tensor, progress: Callable[[Iterable[Any], str], Iterable[Any]]) -> torch.Tensor:
+def _sample(model: Any, prompts: torch.Tensor, progress: Progress) -> torch.Tensor:
     """Samples varied text, whatever the model's generation config prefers."""
     count = _longest_input(model, SAMPLED_TOKENS) - (1 if _has_decoder(model) else prompts.shape[1])
     steps: Iterator[Any] = iter(progress(range(count), "sampling text"))

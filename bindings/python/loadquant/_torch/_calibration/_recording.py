@@ -38,10 +38,10 @@ def progress(items: Iterable[Any], step: str) -> Iterable[Any]:
 class _Part:
     """The recording of one module."""
 
-    def __init__(self, module: torch.nn.Module, is_opaque: bool) -> None:
+    def __init__(self, module: torch.nn.Module, is_run_by_function: bool) -> None:
         self.module, self.profile = module, Profile(module, None, "", True)
         self.recorded, self.held_back = CallSample(GRADIENT_CALLS), CallSample(MAX_HELD_BACK)
-        self.is_held_back, self._is_opaque, self._calls = False, is_opaque, 0
+        self.is_held_back, self._is_run_by_function, self._calls = False, is_run_by_function, 0
 
     def observe(self, undo: ExitStack) -> None:
         # Closures keep this object out of any copy of the model.
@@ -50,14 +50,11 @@ class _Part:
         undo.enter_context(self.module.register_forward_hook(lambda *_: self.profile._pause(self.is_held_back)))
         undo.enter_context(self.profile)
 
-    def has_run(self) -> bool:
-        return self.profile._has_tokens()
-
     def _begin_call(self, call: Call | None) -> None:
         is_held_back = self.is_held_back
         if call is not None:
             # The number of a function's calls is not known in advance, so some are held back along the way.
-            is_held_back |= self._is_opaque and self._calls % HELD_BACK_SHARE == 1
+            is_held_back |= self._is_run_by_function and self._calls % HELD_BACK_SHARE == 1
             self._calls += 1
             (self.held_back if is_held_back else self.recorded).add(call)
         self.profile._pause(is_held_back)
@@ -69,7 +66,7 @@ def record(
     """Returns the recording of each of `modules`, which are `subject` or its parts. One that never ran is left out."""
     with evaluating(modules.values()):
         runs = inputs.runs(subject, tokenizer, progress)
-        parts = {name: _Part(module, runs.is_opaque) for name, module in modules.items()}
+        parts = {name: _Part(module, inputs.function is not None) for name, module in modules.items()}
         with ExitStack() as undo:
             for part in parts.values():
                 part.observe(undo)
@@ -78,7 +75,7 @@ def record(
                     part.is_held_back = index >= len(runs.recorded)
                     part.profile._pause(part.is_held_back)
                 _run_input(run, subject, inputs)
-        found = {name: _finish(subject, part) for name, part in parts.items() if part.has_run()}
+        found = {name: _finish(subject, part) for name, part in parts.items() if part.profile._has_tokens()}
     if not found:
         cause = "its inputs had NaN or infinite values, or calibration did not run it"
         raise LoadquantError(

@@ -64,7 +64,7 @@ def pipeline_source(pipeline_class: Any, folder: Path, options: Mapping[str, Any
 def key_of(contents: object, inputs: Inputs) -> str | None:
     """Returns the cache's key, or None if the result must not be cached."""
     with suppress(_cache.UnknownContents):
-        return _cache.digest(contents, inputs.items, inputs.function)
+        return _cache.digest(inputs.function, inputs.items, contents)  # A function ends this before any file is read.
     return None
 
 
