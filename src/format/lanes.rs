@@ -14,6 +14,8 @@ pub(crate) trait Lanes:
     fn max(self, other: Self) -> Self;
     fn if_less(self, other: Self, then: Self, otherwise: Self) -> Self;
     fn masked(self, bits: u32) -> Self;
+    /// Returns the entry that the lowest four bits select. Adding [`ROUNDER`] puts an integer there.
+    fn look_up(self, table: &[f32; 16]) -> Self;
 
     #[inline(always)]
     fn abs(self) -> Self {
@@ -77,5 +79,9 @@ impl Lanes for f32 {
 
     fn masked(self, bits: u32) -> Self {
         Self::from_bits(self.to_bits() & bits)
+    }
+
+    fn look_up(self, table: &[f32; 16]) -> Self {
+        table[self.to_bits() as usize % 16]
     }
 }

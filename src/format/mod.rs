@@ -84,6 +84,20 @@ pub enum Format {
     Q4_0,
     /// Dequantizes to F32.
     F32,
+    /// ggml's 5-bit integers, with a scale and an offset per 32 values.
+    Q5_1,
+    /// ggml's 5-bit integers, with a scale per 32 values.
+    Q5_0,
+    /// ggml's 4-bit integers, with a scale and an offset per 32 values.
+    Q4_1,
+    /// ggml's 4-bit codes for unevenly spaced levels, with a scale per 32 values.
+    Iq4Nl,
+    /// As `Iq4Nl`, with 6-bit scales in blocks of 256 values.
+    Iq4Xs,
+    /// ggml's 3-bit K-quant, with a scale per 16 values.
+    Q3K,
+    /// ggml's 2-bit K-quant, with a scale and an offset per 16 values.
+    Q2K,
 }
 
 /// One row of the format table.
@@ -130,11 +144,18 @@ const TABLE: &[Traits] = &{
         grouped(F::W6a8,    "w6a8",         0.0200, 6, 32, &["w6a8-int8"]),
         grouped(F::W5a8,    "w5a8",         0.0400, 5, 64, &["w5a8-int8"]),
         grouped(F::W3a8,    "w3a8",         0.1450, 3, 64, &["w3a8-int8"]),
-        ggml(F::Q8_0,       "q8_0",         0.0054, BlockType::Q8_0, 32),
-        ggml(F::Q6K,        "q6_k",         0.0170, BlockType::Q6K,  256),
-        ggml(F::Q5K,        "q5_k",         0.0350, BlockType::Q5K,  256),
-        ggml(F::Q4K,        "q4_k",         0.0700, BlockType::Q4K,  256),
-        ggml(F::Q4_0,       "q4_0",         0.0820, BlockType::Q4_0, 32),
+        ggml(F::Q8_0,       "q8_0",         0.0054, BlockType::Q8_0,  32),
+        ggml(F::Q6K,        "q6_k",         0.0170, BlockType::Q6K,   256),
+        ggml(F::Q5_1,       "q5_1",         0.0350, BlockType::Q5_1,  32),
+        ggml(F::Q5K,        "q5_k",         0.0350, BlockType::Q5K,   256),
+        ggml(F::Q5_0,       "q5_0",         0.0410, BlockType::Q5_0,  32),
+        ggml(F::Q4_1,       "q4_1",         0.0720, BlockType::Q4_1,  32),
+        ggml(F::Q4K,        "q4_k",         0.0700, BlockType::Q4K,   256),
+        ggml(F::Iq4Nl,      "iq4_nl",       0.0740, BlockType::Iq4Nl, 32),
+        ggml(F::Q4_0,       "q4_0",         0.0820, BlockType::Q4_0,  32),
+        ggml(F::Iq4Xs,      "iq4_xs",       0.0750, BlockType::Iq4Xs, 256),
+        ggml(F::Q3K,        "q3_k",         0.1470, BlockType::Q3K,   256),
+        ggml(F::Q2K,        "q2_k",         0.2620, BlockType::Q2K,   256),
         row(F::Bf16,        "bf16",         0.0000, E::Bf16, S::Unscaled, false, 1,   &["bfloat16"]),
         row(F::F16,         "f16",          0.0000, E::F16,  S::Unscaled, false, 1,   &["fp16", "float16", "half"]),
         row(F::F32,         "f32",          0.0000, E::F32,  S::Unscaled, false, 1,   &["fp32", "float32"]),

@@ -14,7 +14,7 @@ named_enum! {
         Medium = "medium",
         /// As in the better 4-bit formats.
         Reduced = "reduced",
-        /// As in the coarser 4-bit formats and at 3 bits.
+        /// As in the coarser 4-bit formats and below.
         Low = "low",
     }
 }

@@ -16,6 +16,8 @@ from tensors import relative_error
 import loadquant
 
 WEIGHT_ERROR = {"q8_0": 0.0054, "q6_k": 0.017, "q5_k": 0.035, "q4_k": 0.07, "q4_0": 0.082}
+WEIGHT_ERROR |= {"q5_1": 0.035, "q5_0": 0.041, "q4_1": 0.072, "iq4_nl": 0.074, "iq4_xs": 0.075, "q3_k": 0.147}
+WEIGHT_ERROR |= {"q2_k": 0.26}
 
 
 @cache

@@ -22,8 +22,8 @@ ROOT = Path(__file__).resolve().parents[2]
 LIBRARY = Path(os.environ.get("GGML_PREFIX", ROOT / "target" / "ggml"), "lib", "libggml-base.so")
 PROGRAMS = Path(os.environ.get("LLAMA_PREFIX", ROOT / "target" / "llama"), "bin")
 Type = gguf.GGMLQuantizationType
-WRITTEN = ["q8_0", "q6_k", "q5_k", "q4_k", "q4_0"]
-DECODED = [*WRITTEN, "q5_1", "q5_0", "q4_1", "q3_k", "q2_k", "iq4_nl", "iq4_xs", "mxfp4", "nvfp4"]
+WRITTEN = ["q8_0", "q6_k", "q5_k", "q4_k", "q4_0", "q5_1", "q5_0", "q4_1", "iq4_nl", "iq4_xs", "q3_k", "q2_k"]
+DECODED = [*WRITTEN, "mxfp4", "nvfp4"]
 POINTER, INT64 = ctypes.c_void_p, ctypes.c_int64
 
 

@@ -14,7 +14,11 @@ const QUANTIZATION_VERSION: u32 = 2;
 /// The longest tensor name that any loader accepts.
 const MAX_NAME_BYTES: usize = 127;
 /// Maps a file's most common `ggml_type` to llama.cpp's `general.file_type`.
-const FILE_TYPES: [(u32, u32); 9] = [(0, 0), (1, 1), (30, 32), (2, 2), (8, 7), (12, 14), (13, 16), (14, 18), (39, 38)];
+#[rustfmt::skip]
+const FILE_TYPES: [(u32, u32); 16] = [
+    (0, 0), (1, 1), (30, 32), (2, 2), (3, 3), (6, 8), (7, 9), (8, 7),
+    (10, 21), (11, 11), (12, 14), (13, 16), (14, 18), (20, 25), (23, 30), (39, 38),
+];
 
 /// A tensor, and the type of its blocks if it has any.
 pub(crate) type Description<'a> = (&'a TensorInfo, Option<BlockSize>);

@@ -122,6 +122,11 @@ impl Vector for Avx2 {
         fn round_to_int(self) -> Self { Self(_mm256_cvtps_epi32(self.floats())) }
         fn truncate_to_int(self) -> Self { Self(_mm256_cvttps_epi32(self.floats())) }
         fn int_to_float(self) -> Self { Self::of(_mm256_cvtepi32_ps(self.0)) }
+        fn look_up(self, table: &[f32; 16]) -> Self {
+            let [low, high] = cast(*table);
+            let (low, high) = (_mm256_permutevar8x32_ps(low, self.0), _mm256_permutevar8x32_ps(high, self.0));
+            Self::of(_mm256_blendv_ps(low, high, self.shift_left(28).floats()))
+        }
 
         fn swap<const DISTANCE: usize>(self) -> Self {
             Self(match DISTANCE {

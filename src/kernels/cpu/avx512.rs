@@ -34,5 +34,8 @@ impl Lanes for Sixteen {
             Self(_mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(self.0, other.0), otherwise.0, then.0))
         }
         fn masked(self, bits: u32) -> Self { Self(_mm512_and_ps(self.0, _mm512_set1_ps(f32::from_bits(bits)))) }
+        fn look_up(self, table: &[f32; 16]) -> Self {
+            Self(_mm512_permutexvar_ps(_mm512_castps_si512(self.0), bytemuck::cast(*table)))
+        }
     }
 }

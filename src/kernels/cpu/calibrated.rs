@@ -77,11 +77,11 @@ pub(super) fn encode_ggml<V: Vector>(
 ) -> Result<(), NonFinite> {
     let Run { encoding, values, scratch, planes: Planes([blocks, ..]), .. } = run;
     let row_bytes = blocks.len() / (values.len() / encoding.width);
-    let grid = grids::Ggml { block_type, range: block_type.level_range(), row_bytes, blocks: RefCell::new(blocks) };
+    let grid = grids::Ggml { block_type, levels: block_type.levels(), row_bytes, blocks: RefCell::new(blocks) };
     Work { encoding, feedback, values, scratch, block_scales: &mut [] }.round::<V, BLOCK>(
         &grid,
         #[inline(always)]
-        |row, _, levels| block_type.write_row_levels(levels, &mut grid.blocks.borrow_mut()[row * row_bytes..]),
+        |row, _, codes| block_type.write_row_codes(codes, &mut grid.blocks.borrow_mut()[row * row_bytes..]),
     )
 }
 

@@ -89,12 +89,17 @@ fn encode_ggml<V: Vector>(block_type: BlockType, mut run: Run) -> Result<(), Non
     match block_type {
         Q8_0 => apart!(for_source!(run.values.element, ggml::encode_q8_0(run))),
         Q4_0 => searched!(Q4_0, 32),
+        Q4_1 => searched!(Q4_1, 32),
+        Q5_0 => searched!(Q5_0, 32),
+        Q5_1 => searched!(Q5_1, 32),
+        Iq4Nl => searched!(Iq4Nl, 32),
+        Q2K => searched!(Q2K, 256),
+        Q3K => searched!(Q3K, 256),
         Q4K => searched!(Q4K, 256),
         Q5K => searched!(Q5K, 256),
         Q6K => searched!(Q6K, 256),
-        Q4_1 | Q5_0 | Q5_1 | Q2K | Q3K | Iq4Nl | Iq4Xs | Mxfp4 | Nvfp4 => {
-            unreachable!("{block_type:?} is only decoded")
-        }
+        Iq4Xs => searched!(Iq4Xs, 256),
+        Mxfp4 | Nvfp4 => unreachable!("{block_type:?} is encoded by its own family"),
     }
 }
 

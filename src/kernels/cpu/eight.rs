@@ -53,6 +53,11 @@ impl<V: Vector> Lanes for Eight<V> {
     fn masked(self, bits: u32) -> Self {
         Self(self.0.and(V::splat_bits(bits)))
     }
+
+    #[inline(always)]
+    fn look_up(self, table: &[f32; 16]) -> Self {
+        Self(self.0.look_up(table))
+    }
 }
 
 impl<V: Vector> InEights<V> for Eight<V> {

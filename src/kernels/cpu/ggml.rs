@@ -6,7 +6,7 @@ use super::codes::{F32, Float, code_of, for_source, prefetch, round};
 use super::eight::Eight;
 use super::vector::{InEights, Vector, lanes, transpose};
 use crate::format::element::HALF;
-use crate::format::family::ggml::search::{self, Equal};
+use crate::format::family::ggml::search::{self, Equal, MULTIPLES};
 use crate::format::lanes::Lanes;
 use crate::format::{BlockType, Element, NonFinite, Planes, Role, magnitude};
 
@@ -16,17 +16,16 @@ pub(super) fn encode_searched<V: Vector, L: InEights<V>, const SIZE: usize>(
     block_type: BlockType,
     run: Run,
 ) -> Result<(), NonFinite> {
-    let Run { encoding, values, feedback, planes: Planes([codes, ..]), .. } = run;
+    let Run { encoding, values, feedback, planes: Planes([out, ..]), .. } = run;
     let (block_bytes, lanes) = (block_type.size().bytes, 8 * L::EIGHTS);
-    let ([mut columns, mut weights], mut levels) = ([[L::of(0.0); SIZE]; 2], [[0; SIZE]; 8]);
-    for (number, (batch, blocks)) in values.chunks(lanes * SIZE).zip(codes.chunks_mut(lanes * block_bytes)).enumerate()
-    {
+    let ([mut columns, mut weights], mut codes) = ([[L::of(0.0); SIZE]; 2], [[0; SIZE]; 8]);
+    for (number, (batch, blocks)) in values.chunks(lanes * SIZE).zip(out.chunks_mut(lanes * block_bytes)).enumerate() {
         prefetch::<V>(batch.bytes, batch.bytes.len());
         for eight in 0..L::EIGHTS {
             // Missing blocks repeat the last.
             let starts = std::array::from_fn(|lane| ((8 * eight + lane) * SIZE).min(batch.len() - SIZE));
             let amax = for_source!(batch.element, load_columns(batch.bytes, starts, &mut columns, eight));
-            NonFinite::check_below(amax, BlockType::LIMIT)?;
+            NonFinite::check_below(amax, block_type.largest_value())?;
             if let Some(feedback) = feedback {
                 let starts = starts.map(|start| (lanes * SIZE * number + start) % encoding.width);
                 load_columns::<V, F32>(bytemuck::cast_slice(&feedback.importance), starts, &mut weights, eight);
@@ -37,8 +36,8 @@ pub(super) fn encode_searched<V: Vector, L: InEights<V>, const SIZE: usize>(
             Some(_) => search::quantize(block_type, encoding.search, &mut columns, &weights[..]),
         };
         for (eight, blocks) in blocks.chunks_mut(8 * block_bytes).enumerate() {
-            store_levels(&mut columns, eight, &mut levels);
-            let (mut units, mut multiples) = ([[0; 8]; 2], [[0; 8]; 16]);
+            store_codes(&mut columns, eight, &mut codes);
+            let (mut units, mut multiples) = ([[0; 8]; 2], [[0; 8]; MULTIPLES]);
             for (bits, unit) in units.iter_mut().zip(&mut scales.units) {
                 let unit = unit.eights()[eight].add(V::splat(0.0));
                 *bits = code_of(HALF, unit.abs()).or(unit.shift_right(31).shift_left(15)).to_bits();
@@ -46,9 +45,9 @@ pub(super) fn encode_searched<V: Vector, L: InEights<V>, const SIZE: usize>(
             for (bits, multiple) in multiples.iter_mut().zip(&mut scales.multiples) {
                 *bits = multiple.eights()[eight].truncate_to_int().to_bits();
             }
-            for (lane, (block, levels)) in blocks.chunks_exact_mut(block_bytes).zip(&levels).enumerate() {
+            for (lane, (block, codes)) in blocks.chunks_exact_mut(block_bytes).zip(&codes).enumerate() {
                 block_type.write_scales(|which| units[which][lane] as u16, |which| multiples[which][lane] as u8, block);
-                block_type.write_levels(levels, block);
+                block_type.write_codes(codes, block);
             }
         }
     }
@@ -76,20 +75,20 @@ fn load_columns<V: Vector, F: Float>(
     magnitude::amax(&maxima.to_floats())
 }
 
-/// Turns the levels in each of eight lanes into a run of signed bytes.
+/// Turns the codes in each of eight lanes into a run of signed bytes.
 #[inline(always)]
-fn store_levels<V: Vector, const SIZE: usize>(
+fn store_codes<V: Vector, const SIZE: usize>(
     columns: &mut [impl InEights<V>; SIZE],
     eight: usize,
-    levels: &mut [[u8; SIZE]; 8],
+    codes: &mut [[u8; SIZE]; 8],
 ) {
     for (part, columns) in columns.as_chunks_mut::<32>().0.iter_mut().enumerate() {
         let words = lanes!(word in 8 => {
             let bytes = lanes!(i in 4 => columns[4 * word + i].eights()[eight].truncate_to_int().and(V::splat_bits(0xff)));
             bytes[0].or(bytes[1].shift_left(8)).or(bytes[2].shift_left(16)).or(bytes[3].shift_left(24))
         });
-        for (levels, bytes) in levels.iter_mut().zip(&transpose(words)) {
-            levels[32 * part..][..32].copy_from_slice(&bytes.to_bytes());
+        for (codes, bytes) in codes.iter_mut().zip(&transpose(words)) {
+            codes[32 * part..][..32].copy_from_slice(&bytes.to_bytes());
         }
     }
 }
@@ -101,7 +100,7 @@ pub(super) fn encode_q8_0<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite
     // As in `blocks`, the scales of several batches are found side by side.
     const BATCHES: usize = 8;
     let Run { encoding, values, planes: Planes([codes, ..]), .. } = run;
-    let (batch_bytes, (lowest, top)) = (8 * 32 * F::SIZE, BlockType::Q8_0.level_range());
+    let (batch_bytes, lowest) = (8 * 32 * F::SIZE, BlockType::Q8_0.levels().lowest());
     let (batches, odd_blocks) = codes.as_chunks_mut::<{ 8 * BLOCK_BYTES }>();
     let (whole, rest) = values.bytes.split_at(batches.len() * batch_bytes);
     let mut overall = V::splat_bits(0);
@@ -109,7 +108,7 @@ pub(super) fn encode_q8_0<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite
         let (mut steps, mut inverses) = ([[0; 8]; BATCHES], [[0.0; 8]; BATCHES]);
         for ((values, steps), inverses) in values.chunks_exact(batch_bytes).zip(&mut steps).zip(&mut inverses) {
             let amax = block_amax::<V, F>(values, 32);
-            let step = amax.div(V::splat(top));
+            let step = amax.div(V::splat(-lowest));
             overall = overall.max_bits(amax);
             (*steps, *inverses) =
                 (code_of(HALF, step).to_bits(), Eight(round(HALF, step)).inverse_or_zero().0.to_floats());

@@ -10,7 +10,7 @@ use super::grouped;
 use super::scales::{e4m3, e8m0, mx_byte, nearby_code, one_less};
 use super::vector::{Vector, lanes, transpose};
 use crate::format::element::{E2M1, E4M3, E5M2};
-use crate::format::family::ggml::search::Line;
+use crate::format::family::ggml::levels::{LevelSet, Line};
 use crate::format::family::grouped::{BINS, BINS_PER_CODE, GROUP, Roundings, Tables};
 use crate::format::family::mx::CALIBRATED_REACH;
 use crate::format::family::nv::CALIBRATED_SEARCH;
@@ -175,11 +175,11 @@ impl Grid<GROUP> for Grouped {
     }
 }
 
-/// Rows of ggml blocks whose scales are already stored. `RefCell` is needed because the levels of finished rows are
+/// Rows of ggml blocks whose scales are already stored. `RefCell` is needed because the codes of finished rows are
 /// written while the grid still reads the scales of other rows.
 pub(super) struct Ggml<'a> {
     pub block_type: BlockType,
-    pub range: (f32, f32),
+    pub levels: LevelSet,
     pub row_bytes: usize,
     pub blocks: RefCell<&'a mut [u8]>,
 }
@@ -200,8 +200,8 @@ impl<const BLOCK: usize> Grid<BLOCK> for Ggml<'_> {
     #[inline(always)]
     fn round<V: Vector>(&self, scale: &Scale<V>, value: V) -> (V, V) {
         let line = Line { step: Eight(scale.step), offset: Eight(scale.byte), inverse: Eight(scale.inverse) };
-        let level = line.nearest(Eight(value), self.range);
-        (level.0.truncate_to_int().and(V::splat_bits(0xff)), line.value(level).0)
+        let (code, level) = line.nearest(Eight(value), self.levels);
+        (code.0.truncate_to_int().and(V::splat_bits(0xff)), line.value(level).0)
     }
 }
 

@@ -81,6 +81,12 @@ impl Vector for Neon {
         fn round_to_int(self) -> Self { both!(vcvtnq_s32_f32, self) }
         fn truncate_to_int(self) -> Self { both!(vcvtq_s32_f32, self) }
         fn int_to_float(self) -> Self { both!(vcvtq_f32_s32, self) }
+        fn look_up(self, table: &[f32; 16]) -> Self {
+            let [a, b, c, d] = cast(*table);
+            // Each byte of a lane needs the offset of the same byte of its entry.
+            let first = both!(vmulq_u32, self.and(Self::splat_bits(15)), Self::splat_bits(0x0404_0404));
+            both!(|offsets| vqtbl4q_u8(uint8x16x4_t(a, b, c, d), offsets), first.add_bits(Self::splat_bits(0x0302_0100)))
+        }
 
         fn swap<const DISTANCE: usize>(self) -> Self {
             match DISTANCE {

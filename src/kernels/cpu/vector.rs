@@ -65,6 +65,8 @@ pub(super) trait Vector: Copy {
     fn round_to_int(self) -> Self;
     fn truncate_to_int(self) -> Self;
     fn int_to_float(self) -> Self;
+    /// The entry that each lane's lowest four bits select.
+    fn look_up(self, table: &[f32; 16]) -> Self;
 
     /// Lane `i` becomes lane `i ^ DISTANCE`, for a distance of 1, 2 or 4.
     fn swap<const DISTANCE: usize>(self) -> Self;

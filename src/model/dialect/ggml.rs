@@ -12,8 +12,10 @@ use crate::table::{Metadata, Table, TensorInfo};
 
 const RECORD_PREFIX: &str = "loadquant.ggml.";
 
-pub(super) const FORMATS: &[Format] =
-    &[Format::Q8_0, Format::Q6K, Format::Q5K, Format::Q4K, Format::Q4_0, Format::Nvfp4, Format::Mxfp4];
+pub(super) const FORMATS: &[Format] = {
+    use Format::*;
+    &[Q8_0, Q6K, Q5_1, Q5K, Q5_0, Q4_1, Q4K, Iq4Nl, Q4_0, Iq4Xs, Q3K, Q2K, Nvfp4, Mxfp4]
+};
 
 pub(super) fn entries(layer: &Layer) -> Result<Entries, UnsupportedShape> {
     let placement = if layer.format.is_ggml() { Placement::Plain } else { Placement::Inline };

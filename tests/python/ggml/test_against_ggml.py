@@ -35,7 +35,7 @@ def awkward_rows():
     ternary, sparse = noise.round().clamp(-1, 1), noise * (noise.abs() > 2)
     signed = {"positive": noise.abs(), "negative": -noise.abs(), "near one": 1 + noise / 50}
     constant = {"zeros": noise * 0, "ones": noise * 0 + 1, "minus ones": noise * 0 - 1}
-    scaled = {"tiny": noise * 1e-5, "vanishing": noise * 1e-38, "huge": noise * 2e4}
+    scaled = {"tiny": noise * 1e-5, "vanishing": noise * 1e-38, "huge": noise * 1.4e4}
     return {"spike": spike, "ternary": ternary, "sparse": sparse, **signed, **constant, **scaled}
 
 

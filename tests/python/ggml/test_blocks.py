@@ -13,6 +13,7 @@ from loadquant import ErrorCode
 RECORD = "loadquant.ggml.layer.weight"
 # The relative error on normally distributed weights, rounded up.
 ERRORS = {"q8_0": 0.0055, "q6_k": 0.0175, "q5_k": 0.036, "q4_k": 0.072, "q4_0": 0.084, "mxfp4": 0.115, "nvfp4": 0.084}
+ERRORS |= {"q5_1": 0.035, "q5_0": 0.042, "q4_1": 0.072, "iq4_nl": 0.075, "iq4_xs": 0.076, "q3_k": 0.148, "q2_k": 0.265}
 
 
 @pytest.mark.parametrize("format", WRITTEN)
@@ -28,7 +29,7 @@ def test_a_plan_lq_encode_and_any_number_of_threads_agree(format):
     plain, searched = (
         relative_error(numpy_dequantize(format, it), weight) for it in (absmax, our_blocks(format, weight))
     )
-    assert (plain == searched) if format == "q8_0" else (1.025 < plain / searched < 1.18)
+    assert (plain == searched) if format == "q8_0" else (1.025 < plain / searched < (1.3 if format == "q2_k" else 1.18))
 
 
 @pytest.mark.parametrize("format", WRITTEN)
@@ -38,6 +39,15 @@ def test_what_no_scale_can_hold_is_an_error(format, value):
     weight[8, 255] = value
     with refused(ErrorCode.NON_FINITE, tensor="layer.weight"):
         quantized(weight, format)
+
+
+@pytest.mark.parametrize("format", ["q5_1", "q4_1"])
+def test_a_block_minimum_must_fit_f16(format):
+    weight = random_weight(2, 32, dtype=torch.float32, scale=2e4).clamp(-65000, 65000)
+    weight[:, :2] = torch.tensor([-65000.0, 65000.0])
+    assert relative_error(numpy_dequantize(format, our_blocks(format, weight)), weight) < 0.13
+    with refused(ErrorCode.NON_FINITE):
+        our_blocks(format, 1.1 * weight)
 
 
 @pytest.mark.parametrize("name", DECODED)

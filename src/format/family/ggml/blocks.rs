@@ -53,8 +53,31 @@ impl BlockType {
     #[inline(always)]
     pub fn write_scales(self, unit: impl Fn(usize) -> u16, multiple: impl Fn(usize) -> u8, block: &mut [u8]) {
         let half = |which: usize| unit(which).to_le_bytes();
+        // A signed 6-bit multiple has a bias of 32, and is split. A byte holds parts of runs that are `stride` apart.
+        let biased = |run: usize| multiple(run).wrapping_add(32);
+        let nibbles = |run: usize, stride: usize| biased(run) & 15 | biased(run + stride) << 4;
+        let top_bits =
+            |run: usize, stride: usize| (0..4).fold(0, |byte, i| byte | biased(run + i * stride) >> 4 << (2 * i));
         match self {
-            Self::Q4_0 | Self::Q8_0 => block[..2].copy_from_slice(&half(0)),
+            Self::Q4_0 | Self::Q5_0 | Self::Q8_0 | Self::Iq4Nl => block[..2].copy_from_slice(&half(0)),
+            // These store the minimum, which is the offset with the opposite sign.
+            Self::Q4_1 | Self::Q5_1 => {
+                block[..4].copy_from_slice([half(0), (unit(1) ^ 0x8000).to_le_bytes()].as_flattened());
+            }
+            Self::Q2K => {
+                (0..16).for_each(|run| block[run] = multiple(run) | multiple(16 + run) << 4);
+                block[80..].copy_from_slice([half(0), half(1)].as_flattened());
+            }
+            Self::Q3K => {
+                (0..8).for_each(|run| block[96 + run] = nibbles(run, 8));
+                (0..4).for_each(|run| block[104 + run] = top_bits(run, 4));
+                block[108..].copy_from_slice(&half(0));
+            }
+            Self::Iq4Xs => {
+                block[..2].copy_from_slice(&half(0));
+                (0..2).for_each(|byte| block[2 + byte] = top_bits(4 * byte, 1));
+                (0..4).for_each(|byte| block[4 + byte] = nibbles(2 * byte, 1));
+            }
             Self::Q4K | Self::Q5K => {
                 block[..4].copy_from_slice([half(0), half(1)].as_flattened());
                 for run in 0..4 {
@@ -67,7 +90,7 @@ impl BlockType {
                 (0..16).for_each(|run| block[192 + run] = multiple(run));
                 block[208..].copy_from_slice(&half(0));
             }
-            _ => unreachable!("{self:?} is only decoded"),
+            Self::Mxfp4 | Self::Nvfp4 => unreachable!("{self:?} is encoded by its own family"),
         }
     }
 
@@ -87,14 +110,14 @@ impl BlockType {
         }
     }
 
-    /// `levels` are signed bytes.
+    /// `codes` are signed bytes that lack the type's bias.
     #[inline(always)]
-    pub fn write_levels(self, levels: &[u8], block: &mut [u8]) {
-        let Levels::Biased(bias) = self.row().levels else { unreachable!("{self:?} is only decoded") };
-        let ((low, high), levels) = (self.row().planes, &levels[..self.size().values]);
-        low.write(levels, bias, 0, block);
+    pub fn write_codes(self, codes: &[u8], block: &mut [u8]) {
+        let bias = if let Levels::Biased(bias) = self.row().levels { bias } else { 0 };
+        let ((low, high), codes) = (self.row().planes, &codes[..self.size().values]);
+        low.write(codes, bias, 0, block);
         if let Some(high) = high {
-            high.write(levels, bias, low.bits, block);
+            high.write(codes, bias, low.bits, block);
         }
     }
 }
@@ -114,13 +137,22 @@ impl BitPlane {
     }
 
     #[inline(always)]
-    fn write(self, levels: &[u8], bias: u8, place: usize, block: &mut [u8]) {
+    fn write(self, codes: &[u8], bias: u8, place: usize, block: &mut [u8]) {
         let Self { start, bits, group } = self;
-        for (bytes, levels) in block[start..].chunks_exact_mut(group).zip(levels.chunks_exact(group * 8 / bits)) {
+        if (bits, group) == (1, 1) {
+            for (byte, codes) in block[start..].iter_mut().zip(codes.as_chunks::<8>().0) {
+                // The product gathers the lowest bit of each of eight bytes in its top byte.
+                let ones =
+                    u64::from_le_bytes(codes.map(|code| code.wrapping_add(bias))) >> place & 0x0101_0101_0101_0101;
+                *byte = (ones.wrapping_mul(0x0102_0408_1020_4080) >> 56) as u8;
+            }
+            return;
+        }
+        for (bytes, codes) in block[start..].chunks_exact_mut(group).zip(codes.chunks_exact(group * 8 / bits)) {
             bytes.fill(0);
-            for (number, levels) in levels.chunks_exact(group).enumerate() {
-                for (byte, level) in bytes.iter_mut().zip(levels) {
-                    *byte |= (level.wrapping_add(bias) >> place & u8::MAX >> (8 - bits)) << (number * bits);
+            for (number, codes) in codes.chunks_exact(group).enumerate() {
+                for (byte, code) in bytes.iter_mut().zip(codes) {
+                    *byte |= (code.wrapping_add(bias) >> place & u8::MAX >> (8 - bits)) << (number * bits);
                 }
             }
         }

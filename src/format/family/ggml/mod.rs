@@ -1,6 +1,7 @@
 //! ggml's block types. Each block contains its own scales, so the codes are the only plane.
 
 mod blocks;
+pub(crate) mod levels;
 pub(crate) mod search;
 mod types;
 
@@ -10,7 +11,8 @@ use super::{Codec, Rows};
 use crate::format::element::HALF;
 use crate::format::{Element, Encoding, ErrorFeedback, Planes, Role};
 pub(crate) use blocks::LARGEST_BLOCK;
-use search::{Equal, Line};
+use levels::Line;
+use search::Equal;
 use types::with_constant_type;
 pub(crate) use types::{BlockSize, BlockType};
 
@@ -29,7 +31,7 @@ impl Codec for BlockType {
             // Adding zero drops the sign of a zero.
             let unit = |which: usize| HALF.encode(scales.units[which] + 0.0) as u16;
             self.write_scales(unit, |which| scales.multiples[which] as i32 as u8, block);
-            self.write_levels(&values.iter().map(|&level| level as i32 as u8).collect::<Vec<_>>(), block);
+            self.write_codes(&values.iter().map(|&code| code as i32 as u8).collect::<Vec<_>>(), block);
         }
         if let Some(feedback) = rows.feedback.filter(|feedback| feedback.carries_errors()) {
             let blocks = codes.chunks_mut(self.row_bytes(encoding.scheme.element, encoding.width));
@@ -57,14 +59,11 @@ impl Codec for BlockType {
     }
 
     fn limit(&self, _element: Element) -> f32 {
-        Self::LIMIT
+        self.largest_value()
     }
 }
 
 impl BlockType {
-    /// Below this magnitude, every scale fits F16.
-    pub const LIMIT: f32 = 131_072.0;
-
     /// Always inlined, so that back ends can compile it for wider vectors. `tensor_scale` is 1 except for NVFP4.
     #[inline(always)]
     pub fn decode_blocks(self, blocks: &[u8], tensor_scale: f32, values: &mut [f32]) {
@@ -91,21 +90,22 @@ impl BlockType {
     }
 
     #[inline(always)]
-    pub fn write_row_levels(self, levels: &[u8], row: &mut [u8]) {
-        for (levels, block) in levels.chunks_exact(self.size().values).zip(row.chunks_exact_mut(self.size().bytes)) {
-            self.write_levels(levels, block);
+    pub fn write_row_codes(self, codes: &[u8], row: &mut [u8]) {
+        for (codes, block) in codes.chunks_exact(self.size().values).zip(row.chunks_exact_mut(self.size().bytes)) {
+            self.write_codes(codes, block);
         }
     }
 
     /// Rounds a row again with error feedback, keeping the scales that are already stored.
     fn round_again(self, feedback: &ErrorFeedback, values: &[f32], row: &mut [u8]) {
-        let mut levels = vec![0; values.len()];
+        let mut codes = vec![0; values.len()];
         let round = |(step, offset), column: usize, value| {
-            let (line, range) = (Line::<f32>::new(step, offset), self.level_range());
-            levels[column] = line.nearest(value, range) as i32 as u8;
-            line.value(line.nearest(value, range))
+            let line = Line::<f32>::new(step, offset);
+            let (code, level) = line.nearest(value, self.levels());
+            codes[column] = code as i32 as u8;
+            line.value(level)
         };
         feedback.round_row(values, |block, _| self.step_and_offset_in_row(row, block.start), round);
-        self.write_row_levels(&levels, row);
+        self.write_row_codes(&codes, row);
     }
 }

@@ -1,5 +1,7 @@
 //! The table of ggml's block types.
 
+use super::levels::{self, LevelSet};
+
 /// The types that are decoded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum BlockType {
@@ -56,7 +58,7 @@ pub(super) struct Row {
     pub levels: Levels,
 }
 
-const IQ4: Levels = Levels::Table(&[-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]);
+const IQ4: Levels = Levels::Table(&levels::IQ4);
 const TWICE_E2M1: Levels = Levels::Table(&[0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]);
 
 const fn size(number: u32, name: &'static str, values: usize, bytes: usize) -> BlockSize {
@@ -152,14 +154,35 @@ impl BlockType {
         low.bits + high.map_or(0, |high| high.bits)
     }
 
-    /// Returns the minimum and maximum level that the encoder writes.
+    /// Returns the number of runs in a block.
     #[inline(always)]
-    pub fn level_range(self) -> (f32, f32) {
+    pub(super) fn runs(self) -> usize {
+        self.size().values / self.row().run
+    }
+
+    #[inline(always)]
+    pub(super) fn has_offsets(self) -> bool {
+        matches!(self, Self::Q4_1 | Self::Q5_1 | Self::Q2K | Self::Q4K | Self::Q5K)
+    }
+
+    /// Returns the levels that the encoder writes.
+    #[inline(always)]
+    pub fn levels(self) -> LevelSet {
         match self.row().levels {
             // -128 is excluded because some of ggml's matmul kernels negate levels.
-            Levels::Biased(_) if self == Self::Q8_0 => (-127.0, 127.0),
-            Levels::Biased(bias) => (-f32::from(bias), ((1 << self.bits()) - 1 - i32::from(bias)) as f32),
-            Levels::Table(_) => unreachable!("no type with a table is encoded"),
+            Levels::Biased(_) if self == Self::Q8_0 => LevelSet::Integers(-127.0, 127.0),
+            Levels::Biased(bias) => {
+                LevelSet::Integers(-f32::from(bias), ((1 << self.bits()) - 1 - i32::from(bias)) as f32)
+            }
+            Levels::Table(_) if matches!(self, Self::Iq4Nl | Self::Iq4Xs) => LevelSet::Iq4,
+            Levels::Table(_) => unreachable!("{self:?} is encoded by its own family"),
         }
+    }
+
+    /// Below this magnitude, every scale fits F16.
+    #[inline(always)]
+    pub fn largest_value(self) -> f32 {
+        // These two store a block's minimum itself.
+        if matches!(self, Self::Q4_1 | Self::Q5_1) { 65_504.0 } else { 131_072.0 }
     }
 }
