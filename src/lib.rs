@@ -42,7 +42,9 @@ pub use kernels::cuda::probe;
 pub use kernels::gpu::{Gpu, Probe, Sm};
 pub use model::dialect::Dialect;
 pub use model::recipe::{RecipeJson, RecipeList, recipe_json, recipes};
-pub use options::{Backend, Budget, EngineName, LayerKind, Measurement, Module, Options, Release, Scales, Target};
+pub use options::{
+    Backend, Budget, EngineName, LayerKind, Measurement, Module, Options, Preset, Release, Scales, Target,
+};
 pub use plan::report::{
     KeptQuantized, LayerReport, LeftOut, MeasuredError, OutputError, ProfileUse, Report, ReportSummary, Work,
 };

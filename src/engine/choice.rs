@@ -137,11 +137,18 @@ fn engine_and_dialect(
         None if route.source == Source::Gguf && route.output.is_none() && has_llama_cpp_names(table) => Dialect::Ggml,
         None => match recipe.dialect {
             Some(dialect) => dialect,
-            None if formats.any(Format::is_ggml) => Dialect::Ggml,
+            None if formats.any(Format::is_ggml) || options.preset().is_some() => Dialect::Ggml,
             None if is_for_serving(options, route, model) => Dialect::CompressedTensors,
             None => Dialect::Comfy,
         },
     };
+    if let Some(preset) = options.preset().filter(|_| dialect != Dialect::Ggml) {
+        bail!(
+            Unsupported,
+            "{preset} is a mix of GGUF types, which the {dialect} dialect cannot hold. Write a .gguf file, or set the \
+             budget to a size such as 30%"
+        );
+    }
     let is_open = dialect == Dialect::CompressedTensors && options.dialect.or(recipe.dialect).is_none();
     let dialect = if is_open && suits_gpt_oss_dialect(table, options, model) { Dialect::GptOss } else { dialect };
     Ok((engine.filter(|&engine| dialects_of(engine).contains(&dialect)), dialect))

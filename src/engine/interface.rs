@@ -8,7 +8,7 @@ use super::modules::View;
 use super::reason::Reason;
 use crate::format::Format;
 use crate::model::dialect::{Entries, Entry, State};
-use crate::options::{EngineName, LayerKind};
+use crate::options::{EngineName, LayerKind, Preset};
 use crate::support::error::Result;
 use crate::support::message::Message;
 use crate::table::TensorInfo;
@@ -57,6 +57,17 @@ pub(crate) trait Engine {
     /// Returns the formats to try for a layer that cannot use the requested `format`.
     fn fallbacks(&self, _format: Format) -> &[Format] {
         &[]
+    }
+
+    /// Returns the formats that a layer may have in `preset`, each with its probability.
+    fn formats_in_preset(&self, _preset: Preset, _key: &str) -> Vec<(Format, f64)> {
+        Vec::new()
+    }
+
+    /// Returns how much a layer's error usually matters, if the engine's names tell its role. An engine answers for all
+    /// of a model's layers, or for none.
+    fn typical_sensitivity(&self, _key: &str, _selection: &Selection) -> Option<f64> {
+        None
     }
 
     /// Whether one model may have layers in several formats.

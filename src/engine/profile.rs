@@ -15,8 +15,9 @@ pub(super) fn open(request: &Request, peek: Peek) -> Result<Option<Matched>> {
     let Some(path) = &request.options.profile else { return Ok(None) };
     let (table, survey, prefix) = (request.table, &request.survey, &request.model.prefix);
     let mut profile = Profile::open(path)?;
-    if gguf::has_llama_cpp_names(table) {
-        profile.rename(gguf::llama_cpp_name);
+    let has_llama_cpp_names = gguf::has_llama_cpp_names(table);
+    if has_llama_cpp_names {
+        profile.rename(|key| gguf::llama_cpp_names(table, key));
     }
     let (modules, mut matrices) = (Modules::new(request), Vec::new());
     for info in table.infos().filter(|info| info.name().starts_with(prefix) && survey.stands_alone(info.name())) {
@@ -28,7 +29,7 @@ pub(super) fn open(request: &Request, peek: Peek) -> Result<Option<Matched>> {
         };
         let sizes = match *shape {
             [_, width] => [1, width],
-            [experts, _, width] if view.is_some() || profile.is_diagonal() => [experts, width],
+            [experts, _, width] if view.is_some() || has_llama_cpp_names || profile.is_diagonal() => [experts, width],
             _ => continue,
         };
         let key = survey.model_key(info.name());

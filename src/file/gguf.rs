@@ -12,6 +12,7 @@ use crate::container::gguf::{self, Description, Pairs};
 use crate::container::model_file::open_regular;
 use crate::container::safetensors_header::Header;
 use crate::model::dialect::{self, Record};
+use crate::options::Preset;
 use crate::support::error::{Result, bail, error};
 use crate::support::shared_file::SharedFile;
 use crate::support::text;
@@ -46,6 +47,7 @@ pub(super) fn header<'a>(
     of_input: Option<&Pairs>,
     tensors: impl Iterator<Item = &'a TensorInfo>,
     metadata: &Metadata,
+    preset: Option<Preset>,
 ) -> Result<(Vec<u8>, u64)> {
     let mut pairs = of_input.cloned().unwrap_or_default();
     // Readers look for the architecture first.
@@ -58,7 +60,10 @@ pub(super) fn header<'a>(
         Ok((info, record.map(|record| record.size)))
     };
     let alignment = pairs.alignment();
-    Ok((gguf::header(&tensors.map(describe).collect::<Result<Vec<_>>>()?, pairs)?, alignment))
+    Ok((
+        gguf::header(&tensors.map(describe).collect::<Result<Vec<_>>>()?, pairs, preset.map(Preset::file_type))?,
+        alignment,
+    ))
 }
 
 /// The locations of a GGUF file's tensors, for a loader that memory-maps the file.

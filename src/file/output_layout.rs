@@ -10,6 +10,7 @@ use super::temp_output::TempOutput;
 use super::{folder, gguf};
 use crate::container::safetensors_header as header;
 use crate::kernels::matrix::storage::Sink;
+use crate::options::Preset;
 use crate::plan::{Plan, Replay};
 use crate::support::error::Result;
 use crate::support::shared_file::SharedFile;
@@ -73,9 +74,18 @@ impl OutputLayout {
     }
 
     /// Creates the one output file as a GGUF file, with its header.
-    pub fn create_gguf(&mut self, input: &Checkpoint, temp_output: &mut TempOutput) -> Result<Vec<SharedFile>> {
-        let (header, alignment) =
-            gguf::header(input.gguf.as_ref(), self.tensors.values().map(|tensor| &tensor.info), &self.metadata)?;
+    pub fn create_gguf(
+        &mut self,
+        input: &Checkpoint,
+        preset: Option<Preset>,
+        temp_output: &mut TempOutput,
+    ) -> Result<Vec<SharedFile>> {
+        let (header, alignment) = gguf::header(
+            input.gguf.as_ref(),
+            self.tensors.values().map(|tensor| &tensor.info),
+            &self.metadata,
+            preset,
+        )?;
         let mut end = header.len() as u64;
         for tensor in self.tensors.values_mut() {
             tensor.offset = end.next_multiple_of(alignment);

@@ -45,7 +45,7 @@ pub(super) fn write(
     let mut files = if destination.is_folder {
         output_layout.create_shards(input, &mut temp_output, bytes)?
     } else if plan.report().dialect == Dialect::Ggml {
-        output_layout.create_gguf(input, &mut temp_output)?
+        output_layout.create_gguf(input, plan.preset, &mut temp_output)?
     } else {
         output_layout.create_file(&mut temp_output)?
     };

@@ -243,7 +243,8 @@ pub(crate) fn unknown_name(name: &str, introduction: &str, choices: Vec<Format>)
     let is_gguf_name = start.to_lowercase().trim_start_matches('i').starts_with('q');
     let mut message = format!("unknown format '{start}'. {introduction} nearest in size: {}", text::list(&nearest));
     if is_gguf_name && nearest.iter().any(|format| format.is_ggml()) {
-        message += ". For a mix of types in a language model, like llama.cpp's Q4_K_M, use the recipe llama-cpp-mixed";
+        message += ". The mixes Q5_K_M, Q5_K_S, Q4_K_M, Q4_K_S, Q3_K_L, Q3_K_M, Q3_K_S and Q2_K_S are accepted by the \
+                    option format";
     } else if is_gguf_name {
         message += ". For a GGUF type, write a .gguf file";
     }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use super::Preset;
 use crate::support::error::{Error, Result, bail};
 use crate::support::text::{self, serde_as_text};
 
@@ -16,6 +17,8 @@ pub enum Budget {
     Gpu,
     /// A share of the source's size, in millionths.
     Share(u32),
+    /// The size of one of llama.cpp's mixes. It implies the ggml dialect.
+    Preset(Preset),
 }
 
 impl FromStr for Budget {
@@ -24,6 +27,9 @@ impl FromStr for Budget {
     fn from_str(given: &str) -> Result<Self> {
         if text::fold(given) == "gpu" {
             return Ok(Self::Gpu);
+        }
+        if let Ok(preset) = given.parse() {
+            return Ok(Self::Preset(preset));
         }
         if let Some(percent) = given.trim().strip_suffix('%') {
             return match percent.trim().parse::<f64>() {
@@ -64,7 +70,10 @@ impl FromStr for Budget {
         match bytes {
             Some(bytes) if bytes > 0 => Ok(Self::Bytes(bytes)),
             _ => {
-                bail!(InvalidOptions, "invalid budget '{given}'. Use a size such as 12GB, a share such as 40%, or gpu")
+                bail!(
+                    InvalidOptions,
+                    "invalid budget '{given}'. Use a size such as 12GB, a share such as 40%, gpu, or a GGUF mix such as Q4_K_M"
+                )
             }
         }
     }
@@ -74,6 +83,7 @@ impl fmt::Display for Budget {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Bytes(bytes) => write!(f, "{bytes}B"),
+            Self::Preset(preset) => preset.fmt(f),
             Self::Gpu => f.write_str("gpu"),
             Self::Share(millionths) => write!(f, "{}%", f64::from(*millionths) / 1e4),
         }

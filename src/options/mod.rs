@@ -3,6 +3,7 @@
 mod budget;
 mod engine;
 mod module;
+mod preset;
 mod release;
 
 use std::collections::BTreeMap;
@@ -22,6 +23,7 @@ use crate::support::text::{self, named_enum};
 pub use budget::Budget;
 pub use engine::EngineName;
 pub use module::{LayerKind, Module};
+pub use preset::Preset;
 pub use release::Release;
 
 /// The options of a plan. `None` leaves the choice to the recipe or the machine.
@@ -133,7 +135,16 @@ impl Options {
             // A position in this rewritten text would mean nothing to the caller.
             let without_position = |cause: String| cause.split(" at line 1 column ").next().unwrap_or("").to_owned();
             let loadable = given.remove("loadable").map(|names| Loadable::read(&names)).transpose();
-            let is_a_size = |name: &str| name.parse::<Budget>().is_ok_and(|budget| budget != Budget::Gpu);
+            let is_a_preset = |name: &&str| name.parse::<Preset>().is_ok() && name.parse::<Format>().is_err();
+            if let Some(preset) = given.get("format").and_then(Value::as_str).filter(is_a_preset).map(str::to_owned) {
+                given.remove("format");
+                if given.insert("budget".to_owned(), preset.as_str().into()).is_some() {
+                    return Err(format!("format: '{preset}' already sets the size. Remove the budget, or the format"));
+                }
+            }
+            let is_a_size = |name: &str| {
+                name.parse::<Budget>().is_ok_and(|budget| !matches!(budget, Budget::Gpu | Budget::Preset(_)))
+            };
             if let Some(size) = given.get("format").and_then(Value::as_str).filter(|name| is_a_size(name)) {
                 return Err(format!("format: '{size}' is a size, not a format. Pass it as the budget"));
             }
@@ -159,6 +170,10 @@ impl Options {
             Some((option, message)) if message.contains(option) => error!(InvalidOptions, "{message}"),
             _ => error!(InvalidOptions, "invalid options: {cause}"),
         })
+    }
+
+    pub(crate) fn preset(&self) -> Option<Preset> {
+        if let Some(Budget::Preset(preset)) = self.budget { Some(preset) } else { None }
     }
 
     pub(crate) fn thread_count(&self) -> usize {

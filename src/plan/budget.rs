@@ -9,10 +9,10 @@ use foldhash::HashMap;
 use super::candidates::Candidates;
 use super::damage::Sensitivities;
 use super::planner::Planner;
-use crate::engine::{Decision, Reason, Weight};
+use crate::engine::{Conversion, Decision, Layer, Reason, Weight};
 use crate::format::Format;
 use crate::kernels::gpu::Probe;
-use crate::options::Budget;
+use crate::options::{Budget, Preset};
 use crate::support::error::{Result, error};
 use crate::table::TensorInfo;
 
@@ -100,7 +100,12 @@ struct Move<'a> {
 }
 
 impl<'a> Planner<'a> {
-    pub fn budget_in_bytes<'p>(&self, budget: Budget, probe: &dyn Fn() -> &'p Probe) -> Result<u64> {
+    pub fn budget_in_bytes<'p>(
+        &self,
+        budget: Budget,
+        layers: &[Layer<'a>],
+        probe: &dyn Fn() -> &'p Probe,
+    ) -> Result<u64> {
         const MIN_FREE_BYTES: u64 = 2 << 30;
         match budget {
             Budget::Bytes(bytes) => Ok(bytes),
@@ -108,6 +113,7 @@ impl<'a> Planner<'a> {
                 let original = self.source_size().saturating_sub(self.request.options.decoded_bytes);
                 Ok((u128::from(original) * u128::from(millionths) / 1_000_000) as u64)
             }
+            Budget::Preset(preset) => Ok(self.size_in_preset(preset, layers)),
             Budget::Gpu => {
                 let no_gpu =
                     || error!(InvalidOptions, "the budget is gpu, but no GPU was found. Use a size such as 12GB");
@@ -116,6 +122,24 @@ impl<'a> Planner<'a> {
                 Ok(memory.saturating_sub((memory / 5).max(MIN_FREE_BYTES)))
             }
         }
+    }
+
+    /// Returns the model's expected size if its selected layers had the formats of `preset`.
+    fn size_in_preset(&self, preset: Preset, layers: &[Layer<'a>]) -> u64 {
+        let mut total: f64 = self.model_tensors().map(|info| self.size_after_edits(info) as f64).sum();
+        for Layer { weight, selection } in layers {
+            let Ok(selection) = selection else { continue };
+            let stored = self.stored_size(weight);
+            let size = |format| match self.entries(Conversion { weight, selection, format }) {
+                Ok(entries) => Some(self.engine.layer_size(&entries)),
+                Err(reason) => matches!(reason, Reason::HasFormat(_)).then_some(stored),
+            };
+            for (format, share) in self.engine.formats_in_preset(preset, weight.key) {
+                let mut formats = [format].into_iter().chain(self.engine.fallbacks(format).iter().copied());
+                total += share * (formats.find_map(size).unwrap_or(stored) as f64 - stored as f64);
+            }
+        }
+        total.ceil() as u64
     }
 
     /// A budget is for the tensors under the model's prefix.
@@ -144,7 +168,7 @@ impl<'a> Planner<'a> {
         budget: u64,
     ) -> Fit {
         let (mut members, mut size) = self.start(decisions, sizes, format, tiers.len() > 1);
-        let sensitivities = Sensitivities::new(self.request, decisions);
+        let sensitivities = Sensitivities::new(self, decisions);
         let choices = Choices { decisions, candidates, sensitivities: &sensitivities };
         let (mut moves, mut start) = (BinaryHeap::new(), 0);
         for group in members.chunk_by_mut(|a, b| a.group == b.group) {

@@ -4,7 +4,8 @@
 //! The damage is the format's squared error times the layer's sensitivity. There are three sources for the sensitivity:
 //! a measurement in the profile, a local estimate from the profile's statistics of the layer's inputs, and a prior.
 
-use crate::engine::{Decision, Request, Selection};
+use super::planner::Planner;
+use crate::engine::{Decision, Selection};
 use crate::format::Format;
 use crate::options::LayerKind;
 
@@ -17,15 +18,19 @@ const LOCAL_WEIGHT: f64 = 0.25;
 /// The sensitivity of each layer of a plan.
 pub(super) struct Sensitivities {
     values: Vec<f64>,
-    is_calibrated: bool,
+    /// Whether the values come from measurements. If not, small differences between formats' errors are ignored.
+    is_measured: bool,
 }
 
 impl Sensitivities {
-    pub fn new(request: &Request, decisions: &[Decision]) -> Self {
+    pub fn new(&Planner { request, engine, .. }: &Planner, decisions: &[Decision]) -> Self {
         let rules = request.model.recipe.layers.len();
+        let typical = |layer: &Decision| engine.typical_sensitivity(layer.weight.key, layer.selection.as_ref()?);
         let prior = |layer: &Decision| layer.selection.as_ref().map_or(0.0, |it| it.values() as f64 * prior(it, rules));
-        let mut values: Vec<_> = decisions.iter().map(prior).collect();
-        let Some(profile) = &request.profile else { return Self { values, is_calibrated: false } };
+        let mut values: Vec<_> = decisions.iter().map(|layer| typical(layer).unwrap_or_else(|| prior(layer))).collect();
+        let Some(profile) = &request.profile else {
+            return Self { values, is_measured: decisions.iter().any(|layer| typical(layer).is_some()) };
+        };
 
         let remaining_error = |layer: &Decision| Some(layer.to(Format::Int8)?.input_stats(request)?.remaining_error);
         let measured = |layer: &Decision| {
@@ -46,14 +51,14 @@ impl Sensitivities {
             }
         }
         replace_priors(&mut values, &estimates);
-        Self { values, is_calibrated: true }
+        Self { values, is_measured: true }
     }
 
     /// Returns the damage of giving `format` to the decision at `index`.
     pub fn damage(&self, index: usize, format: Format) -> f64 {
         // Each bit less doubles the error, and the divergence grows with its square. INT4 has one scale for a whole row.
         let by_bits = 0.25f64.powi(format.bits() as i32) * if format == Format::Int4Convrot { 3.0 } else { 1.0 };
-        self.values[index] * if self.is_calibrated { format.traits().typical_error.powi(2) } else { by_bits }
+        self.values[index] * if self.is_measured { format.traits().typical_error.powi(2) } else { by_bits }
     }
 }
 

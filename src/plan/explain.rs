@@ -157,8 +157,9 @@ impl Planner<'_> {
             )));
         }
         if let Some(Fit::Within { budget }) = found.fit {
+            let limit = request.options.preset().map_or("your budget".to_owned(), |it| format!("{it}'s usual size"));
             let mut text = format!(
-                "The model {}fits your budget of {}",
+                "The model {}fits {limit} of {}",
                 if found.has_work { "" } else { "already " },
                 text::size(budget)
             );

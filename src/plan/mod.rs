@@ -33,7 +33,7 @@ use std::sync::Arc;
 use crate::engine::{self, Route};
 use crate::kernels::gpu::Probe;
 use crate::model::dialect::{Peek, State};
-use crate::options::{Backend, Budget, Options};
+use crate::options::{Backend, Budget, Options, Preset};
 use crate::support::error::Result;
 use crate::table::Table;
 use allocate::Allocation;
@@ -60,6 +60,7 @@ pub struct Plan {
     pub(crate) source_bytes: u64,
     pub(crate) threads: usize,
     pub(crate) backend: Option<Backend>,
+    pub(crate) preset: Option<Preset>,
     /// A message for each `include` or `exclude` pattern that matched nothing.
     pub(crate) unmatched: Vec<String>,
     /// An unchanged quantized weight, if any, that only the source's config can describe.
@@ -124,7 +125,7 @@ fn make<'p, T>(
     let candidates = planner.candidates(&layers);
     // If no format is available there may be no GPU to query, and the report explains that instead.
     let budget = options.budget.filter(|&budget| budget != Budget::Gpu || !candidates.tiers.is_empty());
-    let budget = budget.map(|budget| planner.budget_in_bytes(budget, probe)).transpose()?;
+    let budget = budget.map(|budget| planner.budget_in_bytes(budget, &layers, probe)).transpose()?;
     let Allocation { decisions, format, fit, wider } = planner.allocate(layers, &candidates, budget)?;
     let decisions = planner.reconcile(decisions, format)?;
     let mut summary = engine.summary(&decisions)?;
@@ -155,6 +156,7 @@ fn make<'p, T>(
         source_bytes,
         threads: options.thread_count(),
         backend: options.backend,
+        preset: options.preset(),
         unmatched,
         needs_source_config: kept.find(|weight| needs_config(weight.state)).map(|weight| weight.key.to_owned()),
         allows_inaccurate: options.allow_inaccurate,

@@ -1,7 +1,6 @@
 """The real ggml, llama.cpp and the gguf package, which judge our blocks and files; and `lq_encode` from Python."""
 
 import ctypes
-import json
 import math
 import os
 import re
@@ -13,7 +12,6 @@ from pathlib import Path
 import gguf
 import numpy as np
 import torch
-from safetensors.torch import load_file
 
 from loadquant import _ffi
 from loadquant._reports import Answer, ask
@@ -150,40 +148,6 @@ def shapes_after_ggml(path, shapes):
     os.truncate(path, path.write_bytes(header) + 32 + offset)
     contents = ask(Answer, "lq_gguf_contents", bytes(path))
     return {tensor["name"]: tuple(tensor["shape"]) for tensor in contents["tensors"]}
-
-
-def write_smollm(folder, path):
-    """SmolLM2 in BF16, as llama.cpp's own converter would write it."""
-    config, tokenizer = (json.loads((folder / name).read_text()) for name in ("config.json", "tokenizer.json"))
-    names, tensors = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]), {}
-    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    for key, weight in load_file(folder / "model.safetensors").items():
-        if count := heads.get(key.split(".")[-2]):
-            weight = weight.reshape(count, 2, -1, weight.shape[1]).transpose(1, 2).reshape(weight.shape)
-        tensors[names.get_name(key, try_suffixes=[".weight"])] = weight.float() if weight.ndim == 1 else weight
-
-    def describe(writer):
-        writer.add_block_count(config["num_hidden_layers"])
-        writer.add_context_length(config["max_position_embeddings"])
-        writer.add_embedding_length(config["hidden_size"])
-        writer.add_feed_forward_length(config["intermediate_size"])
-        writer.add_head_count(heads["q_proj"])
-        writer.add_head_count_kv(heads["k_proj"])
-        writer.add_rope_freq_base(config["rope_theta"])
-        writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-        writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre("smollm")
-        vocabulary, special = tokenizer["model"]["vocab"], {token["id"] for token in tokenizer["added_tokens"]}
-        writer.add_token_list(sorted(vocabulary, key=vocabulary.get))
-        writer.add_token_types([3 if number in special else 1 for number in range(len(vocabulary))])
-        writer.add_token_merges(
-            [pair if isinstance(pair, str) else " ".join(pair) for pair in tokenizer["model"]["merges"]]
-        )
-        writer.add_bos_token_id(config["bos_token_id"])
-        writer.add_eos_token_id(config["eos_token_id"])
-        writer.add_add_bos_token(False)
-
-    return write_gguf(path, tensors, "llama", describe)
 
 
 def llama(program, *arguments):

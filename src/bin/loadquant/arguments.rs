@@ -22,7 +22,7 @@ Examples:
   $ loadquant convert model-folder quantized-folder --engine vllm
 
   # Quantize a GGUF file for llama.cpp, calibrated with an importance matrix
-  $ loadquant convert model-bf16.gguf model-q4_k.gguf --format q4_k --profile imatrix.gguf";
+  $ loadquant convert model-bf16.gguf model-Q4_K_M.gguf --format Q4_K_M --profile imatrix.gguf";
 
 const HELP_TEMPLATE: &str = "{about}\n\n{usage-heading} {usage}\n\n{before-help}{all-args}{after-help}";
 const LAYERS: &str = "Choosing layers";
@@ -104,7 +104,7 @@ pub struct PlanOptions {
     /// Quantize just enough to fit: a size such as 12GB, a share of the original such as 40%, or gpu for this machine's GPU
     #[arg(long, value_name = "SIZE")]
     budget: Option<String>,
-    /// The format to write, such as fp8, int8-convrot, nvfp4, w4a8 or q4_k; bf16, f16 or f32 dequantizes.
+    /// The format to write, such as fp8, int8-convrot, nvfp4, w4a8, q8_0 or Q4_K_M; bf16, f16 or f32 dequantizes.
     /// `loadquant formats` lists them all [default: the best for the target GPU; q8_0 for a .gguf file]
     #[arg(long)]
     format: Option<String>,

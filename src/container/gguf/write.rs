@@ -23,8 +23,9 @@ const FILE_TYPES: [(u32, u32); 16] = [
 /// A tensor, and the type of its blocks if it has any.
 pub(crate) type Description<'a> = (&'a TensorInfo, Option<BlockSize>);
 
-/// Returns the header, without padding. The tensors must follow in the given order, each padded to the alignment.
-pub(crate) fn header(tensors: &[Description], mut pairs: Pairs) -> Result<Vec<u8>> {
+/// Returns the header, without padding. The tensors must follow in the given order, each padded to the alignment. The
+/// default `file_type` is that of the most common type.
+pub(crate) fn header(tensors: &[Description], mut pairs: Pairs, file_type: Option<u32>) -> Result<Vec<u8>> {
     let (mut listed, mut offset, mut values_by_type) = (Vec::new(), 0u64, HashMap::<u32, usize>::default());
     for &(info, blocks) in tensors {
         let (number, shape) = type_and_shape(info, blocks).map_err(|failure| failure.in_tensor(info.name()))?;
@@ -38,7 +39,8 @@ pub(crate) fn header(tensors: &[Description], mut pairs: Pairs) -> Result<Vec<u8
     }
     pairs.set_count(super::QUANTIZATION_VERSION, QUANTIZATION_VERSION);
     let most_common = values_by_type.into_iter().max_by_key(|&(number, values)| (values, number));
-    if let Some(&(_, file_type)) = FILE_TYPES.iter().find(|(number, _)| Some(*number) == most_common.map(|it| it.0)) {
+    let of_most_common = FILE_TYPES.iter().find(|(number, _)| Some(*number) == most_common.map(|it| it.0));
+    if let Some(file_type) = file_type.or(of_most_common.map(|it| it.1)) {
         pairs.set_count("general.file_type", file_type);
     }
 

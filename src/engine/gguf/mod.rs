@@ -1,32 +1,45 @@
 //! The GGUF engines: llama.cpp, stable-diffusion.cpp and ComfyUI-GGUF. A model that comes from a GGUF file already has
 //! the names and shapes that its loader expects, and keeps them.
 
+mod llama_cpp;
 mod loaders;
+mod presets;
 
 use super::comfyui::{self, Models};
 use super::interface::{Engine, Purpose, Speed, Summary};
-use super::layer::{Decision, Layer, quantizations};
+use super::layer::{Decision, Layer, Selection, Weight, quantizations};
+use super::reason::Reason;
 use super::request::Request;
 use crate::container::gguf::ARCHITECTURE;
 use crate::format::Format;
 use crate::model::recipe::Kind;
-use crate::options::EngineName;
+use crate::options::{EngineName, Preset};
 use crate::support::error::{Result, bail};
 use crate::support::message::Code;
-pub(crate) use loaders::{has_llama_cpp_names, llama_cpp_name};
+use llama_cpp::Role;
+pub(crate) use llama_cpp::{has_llama_cpp_names, llama_cpp_names};
 
-/// The formats that `auto` may choose. Every ggml backend supports them.
-pub(super) const FORMATS: &[Format] = &[Format::Q8_0, Format::Q6K, Format::Q5K, Format::Q4K, Format::Q4_0];
+/// The formats that `auto` may choose. The second row is for layers whose width the K-quants do not support.
+#[rustfmt::skip]
+pub(super) const FORMATS: &[Format] = &[
+    Format::Q8_0, Format::Q6K, Format::Q5K, Format::Q4K, Format::Q3K, Format::Q2K,
+    Format::Q5_1, Format::Q5_0, Format::Iq4Nl,
+];
 
 pub(super) struct Gguf<'a> {
     request: &'a Request<'a>,
     /// The models that ComfyUI would detect in the table.
     models: Models,
+    has_llama_cpp_names: bool,
 }
 
 impl<'a> Gguf<'a> {
     pub fn new(request: &'a Request<'a>) -> Self {
-        Self { request, models: Models::find(&request.survey.names()) }
+        Self {
+            request,
+            models: Models::find(&request.survey.names()),
+            has_llama_cpp_names: has_llama_cpp_names(request.table),
+        }
     }
 
     /// Whether the output is a new GGUF file that ComfyUI-GGUF must be able to load.
@@ -43,7 +56,7 @@ impl Engine for Gguf<'_> {
     fn names(&self) -> Vec<EngineName> {
         match self.request.named_engine {
             Some(named) => vec![named],
-            None if has_llama_cpp_names(self.request.table) => vec![EngineName::LlamaCpp],
+            None if self.has_llama_cpp_names => vec![EngineName::LlamaCpp],
             None if self.request.route.is_in_memory() || self.architecture().is_none() => {
                 vec![EngineName::StableDiffusionCpp]
             }
@@ -89,13 +102,27 @@ impl Engine for Gguf<'_> {
         Ok(())
     }
 
+    fn select(&self, weight: &Weight, selection: &mut Selection) -> Result<(), Reason<'static>> {
+        selection.kind = llama_cpp::kind(self.request.table, weight.key).unwrap_or(selection.kind);
+        Ok(())
+    }
+
+    /// No 6-bit type has small blocks. Q5_1 takes 6 bits with its scales, so narrow layers get it instead.
+    fn own_formats(&self, _: &str, _: &Selection, shared: &[Format]) -> Option<Vec<Format>> {
+        (self.request.format.is_none() && shared == [Format::Q6K])
+            .then(|| self.request.allowed(&[Format::Q6K, Format::Q5_1]))
+    }
+
     fn formats(&self, _: &[Layer]) -> Vec<Format> {
-        let (request, usual) = (self.request, self.request.allowed(FORMATS));
-        if usual.is_empty() && request.route.is_in_memory() {
-            request.allowed(request.dialect.formats())
-        } else {
-            usual
+        let (request, mut formats) = (self.request, self.request.allowed(FORMATS));
+        let is_listed = |format: &Format| request.lists(*format) && !FORMATS.contains(format);
+        let listed = request.dialect.formats().iter().copied().filter(is_listed);
+        let takes_any = formats.is_empty() && request.route.is_in_memory();
+        formats.extend(listed.filter(|format| format.is_ggml() || takes_any));
+        if formats.contains(&Format::Q6K) {
+            formats.retain(|&format| format != Format::Q5_1);
         }
+        formats
     }
 
     fn purpose(&self) -> Purpose {
@@ -104,10 +131,20 @@ impl Engine for Gguf<'_> {
 
     fn fallbacks(&self, format: Format) -> &[Format] {
         match format {
-            Format::Q4K => &[Format::Q4_0, Format::Q8_0],
-            Format::Q5K | Format::Q6K => &[Format::Q8_0],
+            Format::Q6K => &[Format::Q8_0],
+            Format::Q5K => &[Format::Q5_1, Format::Q8_0],
+            Format::Q4K => &[Format::Q5_0, Format::Q4_0, Format::Q8_0],
+            Format::Iq4Xs | Format::Q3K | Format::Q2K => &[Format::Iq4Nl, Format::Q4_0, Format::Q8_0],
             _ => &[],
         }
+    }
+
+    fn formats_in_preset(&self, preset: Preset, key: &str) -> Vec<(Format, f64)> {
+        presets::types(preset, self.has_llama_cpp_names.then(|| Role::of(self.request.table, key)))
+    }
+
+    fn typical_sensitivity(&self, key: &str, selection: &Selection) -> Option<f64> {
+        self.has_llama_cpp_names.then(|| llama_cpp::typical_sensitivity(self.request.table, key, selection))
     }
 
     fn stored_format(&self, key: &str, shape: &[usize], format: Format) -> Format {

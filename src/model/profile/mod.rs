@@ -10,6 +10,7 @@ mod norms;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::iter::repeat;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -155,12 +156,21 @@ impl Profile {
         Ok(Self { file, entries, fingerprints, sensitivity: read_sensitivity(&metadata)? })
     }
 
-    /// Renames the layers and fingerprints for which `other_name` returns another program's name.
-    pub fn rename(&mut self, other_name: impl Fn(&str) -> Option<String>) {
-        let renamed = |key: String| other_name(&key).unwrap_or(key);
-        self.entries = self.entries.drain(..).map(|(key, entry)| (renamed(key), entry)).collect();
-        self.fingerprints = self.fingerprints.drain(..).map(|(key, values)| (renamed(key), values)).collect();
-        self.sensitivity = self.sensitivity.drain(..).map(|(key, value)| (renamed(key), value)).collect();
+    /// Renames the layers and fingerprints for which `other_names` returns another program's names. That program may
+    /// split a weight by rows, and each part then gets an equal share of the sensitivity.
+    pub fn rename(&mut self, other_names: impl Fn(&str) -> Vec<String>) {
+        let names =
+            |key: String| Some(other_names(&key)).filter(|names| !names.is_empty()).unwrap_or_else(|| vec![key]);
+        let (entries, fingerprints) = (self.entries.drain(..), self.fingerprints.drain(..));
+        let entries = entries.flat_map(|(key, entry)| names(key).into_iter().zip(repeat(entry))).collect();
+        let fingerprints = fingerprints.flat_map(|(key, values)| names(key).into_iter().zip(repeat(values))).collect();
+        let shares = |(key, value): (String, f64)| {
+            let names = names(key);
+            let share = value / names.len() as f64;
+            names.into_iter().zip(repeat(share))
+        };
+        let sensitivity = self.sensitivity.drain(..).flat_map(shares).collect();
+        (self.entries, self.fingerprints, self.sensitivity) = (entries, fingerprints, sensitivity);
     }
 
     /// Whether this is an importance matrix.

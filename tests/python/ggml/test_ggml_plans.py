@@ -11,7 +11,7 @@ from loadquant import ErrorCode
 
 def test_an_unsupported_shape_gets_the_next_type():
     state = {f"{width}.weight": random_weight(8, width) for width in (256, 96, 48)}
-    for format, next_type in {"q4_k": "q4_0", "q5_k": "q8_0", "q6_k": "q8_0"}.items():
+    for format, next_type in {"q3_k": "iq4_nl", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0"}.items():
         report = loadquant.plan(state, recipe="all-linear", format=format)
         assert chosen(report) == {"256.weight": format, "96.weight": next_type}
         reasons = [(layer["code"], layer.get("cause")) for layer in report.layers]
@@ -66,7 +66,7 @@ def test_going_back_to_floats_ignores_the_rules_formats():
         ("int8", {"format": "q4_k", "dialect": "ggml"}, ErrorCode.UNSUPPORTED, ["int8", "ggml"]),
         ("int8", {"format": "mxfp8", "dialect": "compressed-tensors"}, ErrorCode.UNSUPPORTED, ["compressed-tensors"]),
         ("bf16", {}, ErrorCode.INVALID_RECIPE, []),
-        ("Q4_K_M", {}, ErrorCode.INVALID_RECIPE, ["Q4_K_M", "llama-cpp-mixed"]),
+        ("Q4_K_M", {}, ErrorCode.INVALID_RECIPE, ["Q4_K_M", "q4_k"]),
     ],
 )
 def test_a_rules_format_must_suit_the_dialect(own, options, code, named):

@@ -43,7 +43,7 @@ def describe(writer):
 def test_gguf_to_gguf_keeps_all_else_whole(tmp_path, format):
     kept = {"norm.weight": torch.ones(7), "ids": torch.arange(5).int(), "five": torch.ones(1, 2, 1, 3, 3).half()}
     kept |= {
-        "old.weight": ("q3_k", random_blocks("q3_k", WEIGHT.shape)),
+        "old.weight": ("mxfp4", random_blocks("mxfp4", WEIGHT.shape)),
         "odd.weight": ("iq2_xxs", empty_blocks("iq2_xxs", (2, 256))),
     }
     source = write_gguf(tmp_path / "in.gguf", {"a.weight": WEIGHT.bfloat16(), **kept}, "own", describe)
@@ -57,7 +57,7 @@ def test_gguf_to_gguf_keeps_all_else_whole(tmp_path, format):
     assert torch.equal(after["a.weight"][1], numpy_dequantize(format, our_blocks(format, WEIGHT.bfloat16())))
     assert list(fields.items())[: len(old_fields)] == list(old_fields.items())
     inspection = loadquant.inspect(tmp_path / "out.GGUF", against=source)
-    assert inspection["faults"] == [] and inspection["formats"] == {format: 1, "q3_k": 1, "iq2_xxs": 1}
+    assert inspection["faults"] == [] and inspection["formats"] == {format: 1, "mxfp4": 1, "iq2_xxs": 1}
 
 
 def test_the_size_of_every_type_is_that_of_the_gguf_package(tmp_path):

@@ -4,6 +4,7 @@ import pydoc_data.topics
 
 import pytest
 import real_ggml
+from gguf_models import write_model
 from real_ggml import llama
 from tensors import chosen
 
@@ -17,7 +18,7 @@ REQUANTIZE = {"format": "Q4_K", "requantize": True, "overwrite": True}
 def eight_bits(smollm_folder, tmp_path_factory):
     real_ggml.require(real_ggml.PROGRAMS / "llama-completion")
     folder = tmp_path_factory.mktemp("smollm")
-    source, model = real_ggml.write_smollm(smollm_folder, folder / "bf16.gguf"), folder / "q8_0.gguf"
+    source, model = write_model(smollm_folder, folder / "bf16.gguf"), folder / "q8_0.gguf"
     assert loadquant.plan(source).converted == loadquant.convert(source, model).converted == 211
     source.unlink()
     return model
@@ -58,5 +59,5 @@ def test_both_of_llama_cpps_imatrix_formats_are_read_alike(eight_bits, imatrix, 
 @pytest.mark.slow
 def test_llama_cpp_generates_from_what_is_requantized_with_its_imatrix(eight_bits, imatrix, tmp_path):
     report = loadquant.convert(eight_bits, tmp_path / "out.gguf", profile=imatrix, **REQUANTIZE)
-    assert set(chosen(report).values()) == {"q4_k", "q4_0"}
+    assert set(chosen(report).values()) == {"q4_k", "q5_0"}
     assert "Paris" in completion(tmp_path / "out.gguf")

@@ -81,7 +81,7 @@ def test_the_quality_follows_a_measured_error_that_is_unusual(outlier, quality):
 def test_the_first_line_counts_the_layers_of_each_format():
     state = model() | {"blocks.4.fc.weight": random_weight(256, 288)}
     report = loadquant.plan(state, format="q4_k")
-    assert "4 layers to q4_k and 1 to q4_0" in report.summary["result"] and "unsupported-shape" in report.note_codes
+    assert "4 layers to q4_k and 1 to q5_0" in report.summary["result"] and "unsupported-shape" in report.note_codes
 
 
 @pytest.mark.parametrize(("speed", "expected"), [(0.8, "mxfp8"), (0.06, None)])
@@ -138,7 +138,7 @@ def test_unsupported_shapes_are_a_warning_only_if_they_matter(rows, is_warned):
     assert ("unsupported-shape" in report.warning_codes) == is_warned
 
 
-@pytest.mark.parametrize("name", ["int4", "fp4", "NF4", "4bit", "Q4_K_M", "w4a4"])
+@pytest.mark.parametrize("name", ["int4", "fp4", "NF4", "4bit", "Q4_K_XL", "w4a4"])
 @pytest.mark.parametrize(
     ("engine", "expected"),
     [
