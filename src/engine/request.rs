@@ -8,7 +8,7 @@ use crate::model::dialect::{Dialect, State};
 use crate::model::profile::Matched;
 use crate::model::recipe::Model;
 use crate::model::survey::Survey;
-use crate::options::{EngineName, Module, Options};
+use crate::options::{EngineName, LayerKind, Module, Options};
 use crate::support::error::{Result, bail};
 use crate::support::text;
 use crate::table::Table;
@@ -93,6 +93,18 @@ impl Request<'_> {
     /// to fail.
     pub fn obeys_recipe(&self) -> bool {
         self.options.recipe.is_some()
+    }
+
+    /// Whether a budget may give a layer fewer bits than the `at_least` of a detected recipe. A head needs a measured
+    /// sensitivity for that, because heads differ widely: GPT-2's is about fifty times as sensitive as SmolLM2's.
+    pub fn budget_overrides_minimum(&self, key: &str, kind: LayerKind) -> bool {
+        let is_measured = || self.profile.as_ref().is_some_and(|profile| profile.sensitivity(key).is_some());
+        let is_known = match kind {
+            LayerKind::Embedding => true,
+            LayerKind::Head | LayerKind::TiedEmbedding => is_measured(),
+            _ => false,
+        };
+        is_known && self.options.budget.is_some() && self.format.is_none() && !self.obeys_recipe()
     }
 
     /// Returns `key` without the model's prefix, or `None` if it is outside the model.

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::planner::Planner;
 use crate::engine::{Conversion, Decision, Layer, Purpose, Reason};
 use crate::format::{Element, Format};
-use crate::options::{self, Budget, LayerKind, Measurement};
+use crate::options::{self, Budget, Measurement};
 
 /// Measured formats that are this close to the fastest count as equally fast, and the most accurate of them wins.
 const NEARLY_AS_FAST: f64 = 0.9;
@@ -144,10 +144,7 @@ impl<'a> Planner<'a> {
         let selection = layer.selection.as_ref().ok_or(Reason::NotListed)?;
         let shared = candidates.tier(tier);
         let (rule_format, at_least) = selection.rule.map_or((None, None), |(_, rule)| (rule.format, rule.at_least));
-        // A budget weighs the head and the embeddings like any other layer, unless the caller has asked for the rule.
-        let is_weighed =
-            self.request.options.budget.is_some() && self.request.format.is_none() && !self.request.obeys_recipe();
-        let at_least = at_least.filter(|_| !is_weighed || selection.kind == LayerKind::Linear);
+        let at_least = at_least.filter(|_| !self.request.budget_overrides_minimum(layer.weight.key, selection.kind));
         let is_too_narrow = |least: &Format| shared.first().is_some_and(|format| format.bits() < least.bits());
         if let Some(least) = at_least.filter(|_| rule_format.is_none())
             && (!self.request.allows(least) || (is_too_narrow(&least) && !self.engine.mixes_formats()))

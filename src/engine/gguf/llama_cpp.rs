@@ -108,13 +108,13 @@ impl Role {
 }
 
 /// Returns a layer's typical sensitivity. The figures are rounded from measurements of SmolLM2 and Granite, in which it
-/// depends on a layer's role and position, and hardly on its size.
+/// depends on a layer's role and position, and hardly on its size. The head's is doubled, because some models have a far higher one.
 pub(super) fn typical_sensitivity(table: &Table, key: &str, selection: &Selection) -> f64 {
     const MEASURED_BLOCKS: f64 = 30.0;
     let role = Role::of(table, key);
     let in_the_middle = match role {
         _ if selection.kind == LayerKind::Embedding => return 0.5,
-        Role::Head | Role::Embedding => return 7.0,
+        Role::Head | Role::Embedding => return 15.0,
         Role::QueryOrKey | Role::AttentionOutput => 0.04,
         Role::Value => 0.15,
         Role::Down | Role::Other => 0.08,

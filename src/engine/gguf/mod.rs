@@ -108,9 +108,12 @@ impl Engine for Gguf<'_> {
     }
 
     /// No 6-bit type has small blocks. Q5_1 takes 6 bits with its scales, so narrow layers get it instead.
-    fn own_formats(&self, _: &str, _: &Selection, shared: &[Format]) -> Option<Vec<Format>> {
-        (self.request.format.is_none() && shared == [Format::Q6K])
-            .then(|| self.request.allowed(&[Format::Q6K, Format::Q5_1]))
+    fn own_formats(&self, key: &str, selection: &Selection, shared: &[Format]) -> Option<Vec<Format>> {
+        let request = self.request;
+        let has_minimum = selection.rule.is_some_and(|(_, rule)| rule.at_least.is_some())
+            && !request.budget_overrides_minimum(key, selection.kind);
+        let applies = request.format.is_none() && shared == [Format::Q6K] && !has_minimum;
+        applies.then(|| request.allowed(&[Format::Q6K, Format::Q5_1]))
     }
 
     fn formats(&self, _: &[Layer]) -> Vec<Format> {

@@ -94,6 +94,13 @@ def test_a_budget_favours_the_roles_that_are_usually_sensitive():
     assert got["blk.31.ffn_down"] > got["blk.15.ffn_down"]
 
 
+@pytest.mark.parametrize(("width", "least"), [(256, "q6_k"), (320, "q8_0")])
+def test_an_unmeasured_head_keeps_six_bits(width, least):
+    """With fewer, GPT-2's divergence is ten times that of llama.cpp's file."""
+    for is_tied, head in [(False, "output.weight"), (True, "token_embd.weight")]:
+        assert chosen(loadquant.plan(model(width, 2, is_tied), engine="llama.cpp", budget="1B"))[head] == least
+
+
 def test_narrow_layers_use_each_of_their_types_as_a_budget_falls():
     state = model(width=320, blocks=2)
     plans = [loadquant.plan(state, engine="llama.cpp", budget=f"{share}%") for share in range(56, 24, -1)]
