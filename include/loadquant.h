@@ -1,10 +1,11 @@
 /* loadquant: quantizes a model's state dict in place while it loads.
  * SPDX-License-Identifier: MIT OR Apache-2.0
  *
- * Describe your tensors as lq_entry and make a table with lq_table_new. Then either
- *   - call lq_quantize, which rewrites the table, and read it back with lq_table_find; or
+ * Describe your tensors as lq_entry and make a table with lq_table_new, or open a file with
+ * lq_table_open. Then either
+ *   - call lq_quantize, which rewrites the table, and read it back with lq_table_weight; or
  *   - call lq_plan_new, and lq_run_step for each step, into buffers of your own.
- * To encode one matrix, with no table or plan, call lq_encode.
+ * To encode or decode one matrix, with no table or plan, call lq_encode or lq_decode.
  *
  * Conventions
  *   - A call that can fail returns 0 or an LQ_ERROR_ number. If its last argument is not null,
@@ -118,7 +119,7 @@
 #define LQ_ENTRY_OVERWRITE 1
 
 /**
- * Set by loadquant: the table allocated the data, and frees it. Ignored in entries passed in.
+ * Set by loadquant: the table allocated or mapped the data, and frees it. Ignored in entries passed in.
  */
 #define LQ_ENTRY_TABLE_OWNED 2
 
@@ -171,7 +172,7 @@ typedef int32_t lq_status;
 typedef uint32_t lq_dtype;
 
 /**
- * Describes a matrix and how to encode it. Zero the struct, set `struct_size`, and fill in the fields that you need.
+ * Describes a matrix and how it is encoded. Zero the struct, set `struct_size`, and fill in the fields that you need.
  */
 typedef struct lq_encoding {
   /**
@@ -189,7 +190,7 @@ typedef struct lq_encoding {
   size_t rows;
   size_t width;
   /**
-   * `LQ_DTYPE_BF16`, `LQ_DTYPE_F16` or `LQ_DTYPE_F32`.
+   * The type of the unquantized values: `LQ_DTYPE_BF16`, `LQ_DTYPE_F16` or `LQ_DTYPE_F32`.
    */
   lq_dtype dtype;
   /**
@@ -369,6 +370,46 @@ typedef struct lq_step {
 } lq_step;
 
 /**
+ * One of the model's tensors as a loader needs to know it, whether or not it is quantized. Later releases may add
+ * fields at the end.
+ */
+typedef struct lq_weight {
+  /**
+   * The model's own name for it. That is the name of its codes, except that `x.weight_packed` is `x.weight`.
+   */
+  const char *name;
+  /**
+   * "bf16", "f16" or "f32"; a ggml type in lower case; or a format that is stored exactly as `lq_encode` stores it.
+   * Null for anything else, such as integers or another tool's layout.
+   */
+  const char *format;
+  /**
+   * The dialect of a quantized `format`, and otherwise null.
+   */
+  const char *dialect;
+  /**
+   * A few words on how it is stored, for messages. Never null.
+   */
+  const char *layout;
+  /**
+   * `ndim` sizes of the decoded values, outermost first. For a layout that loadquant cannot decode, other than ggml's
+   * types, it is the stored shape.
+   */
+  const int64_t *shape;
+  uint32_t ndim;
+  /**
+   * The `ggml_type` of the codes, or -1 if ggml has no such type.
+   */
+  int32_t ggml_type;
+  /**
+   * The entries that store it, indexed by the `LQ_PART_` numbers, with null for a part that it does not have. The
+   * codes are never null. Stacked experts lie one after another in each part.
+   */
+  const struct lq_entry *const *parts;
+  size_t part_count;
+} lq_weight;
+
+/**
  * Success.
  */
 #define LQ_OK 0
@@ -522,6 +563,18 @@ lq_status lq_encode(const struct lq_encoding *encoding,
                     struct lq_error **error);
 
 /**
+ * The inverse of `lq_encode`: decodes `parts` into the row-major matrix at `values` (host memory, any alignment), whose
+ * type is `encoding->dtype`. Flags and importance have no effect. `parts` is as for `lq_encode`, but is only read. In the
+ * ggml dialect an omitted tensor scale is 1, as in ggml's own NVFP4. `values` must not overlap anything else. A value
+ * that is not finite in that type is an error, and after a failure `values` is unspecified.
+ */
+lq_status lq_decode(const struct lq_encoding *encoding,
+                    const struct lq_buffer *parts,
+                    size_t part_count,
+                    void *values,
+                    struct lq_error **error);
+
+/**
  * The status that the failed call returned.
  */
 lq_status lq_error_code(const struct lq_error *error);
@@ -584,9 +637,10 @@ lq_status lq_model_files(const char *input,
                          struct lq_error **error);
 
 /**
- * Reads the header of a GGUF file, for a loader that memory-maps it. The JSON is {"tensors", "metadata"}. Each tensor
- * has a "name", "dtype", "shape" and "offset". Quantized tensors have the dtype U8, and also a "decoded_shape". A
- * table with these tensors and this metadata can be planned and converted.
+ * Reads the header of a GGUF file, for a loader that maps it without `lq_table_open`. The JSON is {"tensors",
+ * "other_parts", "metadata"}. Each tensor has a "name", "dtype", "shape" and "offset". Quantized tensors have the dtype
+ * U8, and also a "decoded_shape". If the model is split, "other_parts" has the "path" and the "tensors" of each of its
+ * other files. A table with all these tensors and this metadata can be planned and converted.
  */
 lq_status lq_gguf_contents(const char *input,
                            struct lq_report **report,
@@ -754,7 +808,19 @@ lq_status lq_table_new(const struct lq_entry *entries,
                        struct lq_error **error);
 
 /**
- * Frees a table, and the data that it allocated. Your own data is left alone.
+ * Makes a table of the model at `input`: a safetensors or GGUF file, any shard or part of a model, a shard index, or a
+ * folder. The files are mapped read-only, and must not change while the table uses them. The entries have
+ * `LQ_ENTRY_TABLE_OWNED`, and their data is valid until they leave the table.
+ *
+ * The table has the files' metadata. GGUF's numbers, booleans and arrays are written as JSON. A folder's config gives
+ * the defaults of the options source_config and model_type.
+ */
+lq_status lq_table_open(const char *input,
+                        struct lq_table **table,
+                        struct lq_error **error);
+
+/**
+ * Frees a table, and the data that it allocated or mapped. Your own data is left alone.
  */
 void lq_table_free(struct lq_table *table);
 
@@ -800,6 +866,25 @@ lq_status lq_quantize(const struct lq_context *context,
                       const struct lq_hooks *hooks,
                       struct lq_report **report,
                       struct lq_error **error);
+
+/**
+ * Sets `weight` to the table's weight at `index`, or to null past the end. It is valid until the table changes.
+ *
+ * Every entry is a weight, a part of one, or a marker. So a tensor that applies to a layer's input, such as
+ * `pre_quant_scale`, is listed as a weight of its own. A damaged quantized layer is an error.
+ */
+lq_status lq_table_weight(const struct lq_table *table,
+                          size_t index,
+                          const struct lq_weight **weight,
+                          struct lq_error **error);
+
+/**
+ * Like `lq_table_weight`, for the weight called `name`. It sets `weight` to null if there is none.
+ */
+lq_status lq_table_find_weight(const struct lq_table *table,
+                               const char *name,
+                               const struct lq_weight **weight,
+                               struct lq_error **error);
 
 #ifdef __cplusplus
 }  // extern "C"

@@ -213,11 +213,42 @@ private:
     detail::Handle<lq_report> handle_;
 };
 
+/// A copy of an `lq_weight`: one of the model's tensors, with its format and the entries that store it.
+struct Weight {
+    std::string name;
+    /// Each is empty where `lq_weight` has null.
+    std::string format, dialect;
+    /// A few words on how it is stored, for messages.
+    std::string layout;
+    /// The shape of the decoded values.
+    std::vector<int64_t> shape;
+    /// The `ggml_type` of the codes, or -1.
+    int32_t ggml_type = -1;
+    /// By their `LQ_PART_` numbers. A part that it does not have is empty, with null data.
+    std::vector<Entry> parts;
+
+    static Weight of(const lq_weight &weight) {
+        auto text = [](const char *given) { return std::string(given ? given : ""); };
+        Weight result{weight.name,   text(weight.format), text(weight.dialect),
+                      weight.layout, {weight.shape, weight.shape + weight.ndim},
+                      weight.ggml_type, std::vector<Entry>(weight.part_count)};
+        for (size_t part = 0; part < weight.part_count; part++)
+            if (weight.parts[part]) result.parts[part] = Entry::of(*weight.parts[part]);
+        return result;
+    }
+
+    /// The quantized codes, or the values themselves.
+    const Entry &codes() const { return parts.at(LQ_PART_CODES); }
+};
+
 /// A state dict. It copies names and shapes, and borrows data. Its entries are valid until it changes.
 class Table {
 public:
     explicit Table(const std::vector<Entry> &entries) : Table(detail::views(entries).data(), entries.size()) {}
     Table(const lq_entry *entries, size_t count) : handle_(detail::make<lq_table>(lq_table_new, entries, count)) {}
+
+    /// Maps a safetensors or GGUF file, any shard or part of a model, a shard index, or a folder. The path is UTF-8.
+    static Table open(const std::string &input) { return Table(detail::make<lq_table>(lq_table_open, input.c_str())); }
 
     size_t size() const noexcept { return lq_table_count(get()); }
 
@@ -234,6 +265,23 @@ public:
     lq_entry at(const std::string &name) const {
         if (const lq_entry *entry = find(name)) return *entry;
         throw Error(LQ_ERROR_INVALID_ARGUMENT, "tensor '" + name + "': it is not in the table", name);
+    }
+
+    /// The entries grouped into the model's weights. Their data is valid until the table changes.
+    std::vector<Weight> weights() const {
+        std::vector<Weight> result;
+        for (const lq_weight *next = nullptr;; result.push_back(Weight::of(*next))) {
+            detail::call(lq_table_weight, get(), result.size(), &next);
+            if (!next) return result;
+        }
+    }
+
+    /// The weight called `name`, or an `Error`.
+    Weight weight(const std::string &name) const {
+        const lq_weight *found = nullptr;
+        detail::call(lq_table_find_weight, get(), name.c_str(), &found);
+        if (found) return Weight::of(*found);
+        throw Error(LQ_ERROR_INVALID_ARGUMENT, "tensor '" + name + "': the table has no such weight", name);
     }
 
     /// Sets one key, or deletes it with `std::nullopt`. Pass in all of your file's metadata before you plan.
@@ -254,6 +302,9 @@ public:
     const lq_table *get() const noexcept { return handle_.get(); }
 
 private:
+    // A template, so that `Table({})` still means an empty list of entries.
+    template <class Raw> explicit Table(detail::Handle<Raw> handle) noexcept : handle_(std::move(handle)) {}
+
     detail::Handle<lq_table> handle_;
 };
 
@@ -379,6 +430,12 @@ inline std::vector<lq_buffer> encode_sizes(lq_encoding encoding) {
 inline void encode(lq_encoding encoding, const void *values, const std::vector<lq_buffer> &parts) {
     encoding.struct_size = sizeof encoding;
     detail::call(lq_encode, &encoding, values, parts.data(), parts.size());
+}
+
+/// The inverse of `encode`: fills `values`, whose type is `encoding.dtype`.
+inline void decode(lq_encoding encoding, const std::vector<lq_buffer> &parts, void *values) {
+    encoding.struct_size = sizeof encoding;
+    detail::call(lq_decode, &encoding, parts.data(), parts.size(), values);
 }
 
 /// Lists the GPUs. A missing driver is not an error.

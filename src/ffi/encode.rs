@@ -1,4 +1,4 @@
-//! Encoding one matrix, for a caller that has its own rules and threads.
+//! Encoding and decoding one matrix, for a caller that has its own rules and threads.
 
 use std::ffi::{c_char, c_void};
 use std::ops::Range;
@@ -16,10 +16,14 @@ pub const LQ_PART_TENSOR_SCALE: usize = 3;
 pub const LQ_PART_CODEBOOK: usize = 4;
 pub const LQ_PART_COUNT: usize = 5;
 
+// Callers size their arrays by this number, so `lq_encode_sizes` can never write more. A format with more parts needs a
+// new call that takes a count, as `lq_encode` and `lq_decode` do.
+const _: () = assert!(PARTS == LQ_PART_COUNT);
+
 /// Do not search for scales, as with the option `scales` set to "absmax".
 pub const LQ_ENCODE_ABSMAX: u32 = 1;
 
-/// Describes a matrix and how to encode it. Zero the struct, set `struct_size`, and fill in the fields that you need.
+/// Describes a matrix and how it is encoded. Zero the struct, set `struct_size`, and fill in the fields that you need.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct lq_encoding {
@@ -31,7 +35,7 @@ pub struct lq_encoding {
     pub dialect: *const c_char,
     pub rows: usize,
     pub width: usize,
-    /// `LQ_DTYPE_BF16`, `LQ_DTYPE_F16` or `LQ_DTYPE_F32`.
+    /// The type of the unquantized values: `LQ_DTYPE_BF16`, `LQ_DTYPE_F16` or `LQ_DTYPE_F32`.
     pub dtype: lq_dtype,
     /// `LQ_ENCODE_` bits.
     pub flags: u32,
@@ -71,6 +75,10 @@ unsafe fn import<'a>(encoding: *const lq_encoding) -> Result<Encoder<'a>> {
 
 fn span<T>(items: &[T]) -> Range<usize> {
     items.as_ptr_range().start.addr()..items.as_ptr_range().end.addr()
+}
+
+fn overlap(a: &Range<usize>, b: &Range<usize>) -> bool {
+    a.start.max(b.start) < a.end.min(b.end)
 }
 
 /// Sets `byte_len` in each of the `LQ_PART_COUNT` `parts`, to 0 if the format does not have that part. `data` is not
@@ -115,7 +123,7 @@ pub unsafe extern "C" fn lq_encode(
             let mut parts: [&mut [u8]; PARTS] = Default::default();
             for (place, buffer) in given.iter().enumerate().take(PARTS).filter(|&(place, _)| lens[place] > 0) {
                 let own = buffer.data.addr()..buffer.data.addr().saturating_add(buffer.byte_len.min(lens[place]));
-                if taken.iter().any(|other| own.start.max(other.start) < own.end.min(other.end)) {
+                if taken.iter().any(|other| overlap(&own, other)) {
                     bail!(
                         InvalidArgument,
                         "part {place} overlaps the values, the importance, the list or another part"
@@ -128,6 +136,43 @@ pub unsafe extern "C" fn lq_encode(
                 taken.push(own);
             }
             encoder.encode(values, &mut parts)
+        })
+    }
+}
+
+/// The inverse of `lq_encode`: decodes `parts` into the row-major matrix at `values` (host memory, any alignment), whose
+/// type is `encoding->dtype`. Flags and importance have no effect. `parts` is as for `lq_encode`, but is only read. In the
+/// ggml dialect an omitted tensor scale is 1, as in ggml's own NVFP4. `values` must not overlap anything else. A value
+/// that is not finite in that type is an error, and after a failure `values` is unspecified.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_decode(
+    encoding: *const lq_encoding,
+    parts: *const lq_buffer,
+    part_count: usize,
+    values: *mut c_void,
+    error: *mut *mut lq_error,
+) -> lq_status {
+    // SAFETY: the header's conventions cover every pointer. The values are borrowed once they are known to overlap nothing.
+    unsafe {
+        guard(error, || {
+            let mut encoder = import(encoding)?;
+            encoder.importance = None;
+            let (given, lens, [rows, width]) =
+                (array(parts, part_count, "parts")?, encoder.part_lens()?, encoder.shape);
+            let read = |(buffer, len): (&lq_buffer, usize)| {
+                array(buffer.data.cast_const().cast::<u8>(), buffer.byte_len.min(len), "a part's data")
+            };
+            let parts = given.iter().zip(lens).map(read).collect::<Result<Vec<_>>>()?;
+            let len = rows * width * (encoder.dtype.bitsize() / 8);
+            let own = values.addr()..values.addr().saturating_add(len);
+            if parts.iter().map(|part| span(part)).chain([span(given)]).any(|other| overlap(&own, &other)) {
+                bail!(InvalidArgument, "the values overlap a part or the list of parts");
+            }
+            let values = match len {
+                0 => &mut [],
+                _ => std::slice::from_raw_parts_mut(non_null(values, "values")?.cast().as_ptr(), len),
+            };
+            encoder.decode(&parts, values)
         })
     }
 }

@@ -85,9 +85,10 @@ pub unsafe extern "C" fn lq_model_files(
     }
 }
 
-/// Reads the header of a GGUF file, for a loader that memory-maps it. The JSON is {"tensors", "metadata"}. Each tensor
-/// has a "name", "dtype", "shape" and "offset". Quantized tensors have the dtype U8, and also a "decoded_shape". A
-/// table with these tensors and this metadata can be planned and converted.
+/// Reads the header of a GGUF file, for a loader that maps it without `lq_table_open`. The JSON is {"tensors",
+/// "other_parts", "metadata"}. Each tensor has a "name", "dtype", "shape" and "offset". Quantized tensors have the dtype
+/// U8, and also a "decoded_shape". If the model is split, "other_parts" has the "path" and the "tensors" of each of its
+/// other files. A table with all these tensors and this metadata can be planned and converted.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_gguf_contents(
     input: *const c_char,

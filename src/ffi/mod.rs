@@ -12,6 +12,7 @@ mod plan;
 mod report;
 mod table;
 mod types;
+mod weight;
 
 use std::ffi::{CStr, CString, c_char};
 use std::ptr::NonNull;
@@ -19,7 +20,7 @@ use std::ptr::NonNull;
 use crate::options::Options;
 use crate::run::Context;
 use crate::support::error::{Result, bail, error};
-pub use {encode::*, error::*, file::*, plan::*, report::*, table::*, types::*};
+pub use {encode::*, error::*, file::*, plan::*, report::*, table::*, types::*, weight::*};
 
 /// Caches expensive resources, such as CUDA modules and pinned buffers, and creates them on first use. Several threads
 /// may use one context at once.

@@ -83,7 +83,7 @@ pub unsafe extern "C" fn lq_plan_new(
     unsafe {
         guard_new(plan, "plan", error, || {
             let (context, table) = (required(context, "context")?, required(table, "table")?);
-            let plan = context.0.plan(&table.table, &parse_options(options)?)?;
+            let plan = context.0.plan(&table.table, &table.surroundings.fill(parse_options(options)?))?;
             Ok(lq_plan::new(plan, Work::default()))
         })
     }

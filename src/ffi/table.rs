@@ -1,34 +1,44 @@
 //! The table, and the call that rewrites it.
 
 use std::ffi::{CString, c_char};
+use std::path::Path;
 use std::ptr::null;
 
 use once_cell::sync::OnceCell;
 
 use super::entry::{Exported, import_all};
 use super::hooks::CHooks;
+use super::weight::Weights;
 use super::*;
+use crate::file::Surroundings;
 use crate::table::Table;
 
 /// A state dict: named tensors, and the metadata of their file's header. It copies names and
 /// shapes, and borrows data.
 pub struct lq_table {
     pub(super) table: Table<'static>,
+    pub(super) surroundings: Surroundings,
     exported: OnceCell<Contents>,
 }
 
 /// The table in C's terms, made when it is first read after a change.
-struct Contents {
+pub(super) struct Contents {
     entries: Vec<Exported>,
     metadata: Vec<(CString, CString)>,
+    pub weights: OnceCell<Weights>,
 }
 
 impl lq_table {
-    fn contents(&self) -> &Contents {
+    pub(super) fn contents(&self) -> &Contents {
         self.exported.get_or_init(|| Contents {
             entries: self.table.tensors().map(Exported::new).collect(),
             metadata: self.table.metadata.iter().map(|(key, value)| (c_string(key), c_string(value))).collect(),
+            weights: OnceCell::new(),
         })
+    }
+
+    pub(super) fn entry(&self, index: usize) -> Option<&lq_entry> {
+        Some(&self.contents().entries.get(index)?.entry)
     }
 }
 
@@ -48,12 +58,33 @@ pub unsafe extern "C" fn lq_table_new(
             for tensor in import_all(array(entries, count, "entries")?, false)? {
                 table.insert(tensor)?;
             }
-            Ok(lq_table { table, exported: OnceCell::new() })
+            Ok(lq_table { table, surroundings: Surroundings::default(), exported: OnceCell::new() })
         })
     }
 }
 
-/// Frees a table, and the data that it allocated. Your own data is left alone.
+/// Makes a table of the model at `input`: a safetensors or GGUF file, any shard or part of a model, a shard index, or a
+/// folder. The files are mapped read-only, and must not change while the table uses them. The entries have
+/// `LQ_ENTRY_TABLE_OWNED`, and their data is valid until they leave the table.
+///
+/// The table has the files' metadata. GGUF's numbers, booleans and arrays are written as JSON. A folder's config gives
+/// the defaults of the options source_config and model_type.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_table_open(
+    input: *const c_char,
+    table: *mut *mut lq_table,
+    error: *mut *mut lq_error,
+) -> lq_status {
+    // SAFETY: the header's conventions cover every pointer.
+    unsafe {
+        guard_new(table, "table", error, || {
+            let (table, surroundings) = crate::file::map_model(Path::new(string(input, "input")?))?;
+            Ok(lq_table { table, surroundings, exported: OnceCell::new() })
+        })
+    }
+}
+
+/// Frees a table, and the data that it allocated or mapped. Your own data is left alone.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_table_free(table: *mut lq_table) {
     // SAFETY: it is null, or came from `lq_table_new` and is freed once.
@@ -73,7 +104,7 @@ pub unsafe extern "C" fn lq_table_count(table: *const lq_table) -> usize {
 pub unsafe extern "C" fn lq_table_entry(table: *const lq_table, index: usize) -> *const lq_entry {
     // SAFETY: it is null or a live table.
     let table = unsafe { table.as_ref() };
-    guard_or(null(), || Some(&raw const table?.contents().entries.get(index)?.entry))
+    guard_or(null(), || table?.entry(index).map(std::ptr::from_ref))
 }
 
 /// The entry called `name`, or null. It is valid until the table changes.
@@ -137,7 +168,7 @@ pub unsafe extern "C" fn lq_quantize(
     unsafe {
         guard_optional(report, error, || {
             let (context, table) = (required(context, "context")?, required_mut(table, "table")?);
-            let (options, mut hooks) = (parse_options(options)?, CHooks::new(hooks)?);
+            let (options, mut hooks) = (table.surroundings.fill(parse_options(options)?), CHooks::new(hooks)?);
             table.exported.take();
             context.0.quantize(&mut table.table, &options, &mut hooks).map(lq_report::of_plan)
         })

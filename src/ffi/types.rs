@@ -70,7 +70,7 @@ pub const LQ_DEVICE_CUDA: u32 = 1;
 /// other entry overlaps. If it is overwritten, it keeps its pointer and is not released. If that is impossible (padding
 /// makes the result larger, or the source is quantized), the entry is replaced and released like any other.
 pub const LQ_ENTRY_OVERWRITE: u32 = 1;
-/// Set by loadquant: the table allocated the data, and frees it. Ignored in entries passed in.
+/// Set by loadquant: the table allocated or mapped the data, and frees it. Ignored in entries passed in.
 pub const LQ_ENTRY_TABLE_OWNED: u32 = 2;
 
 /// One tensor. Zero the fields that you do not need.

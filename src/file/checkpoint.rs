@@ -15,6 +15,7 @@ use crate::container::safetensors_header as header;
 use crate::format::Element;
 use crate::kernels::matrix::storage::{Origin, Source};
 use crate::model::dialect::HEADER_MARKERS;
+use crate::options::Options;
 use crate::run::operand::{Data, Operand};
 use crate::support::error::{Error, Result, bail, error};
 use crate::support::message::{Code, Message};
@@ -40,9 +41,30 @@ pub(super) struct Checkpoint {
     pub is_saved_modules: bool,
 }
 
+/// What a model's folder says about it, beyond its tensors. Each field is the default for the option of that name.
+#[derive(Default)]
+pub(crate) struct Surroundings {
+    pub source_config: Option<Value>,
+    model_type: Option<String>,
+    folder: Option<PathBuf>,
+}
+
+impl Surroundings {
+    pub fn fill(&self, mut options: Options) -> Options {
+        options.source_config = options.source_config.or_else(|| self.source_config.clone());
+        options.model_type = options.model_type.or_else(|| self.model_type.clone());
+        options.folder = options.folder.or_else(|| self.folder.clone());
+        options
+    }
+}
+
 impl Checkpoint {
     pub fn open(input: &Path) -> Result<Self> {
-        let mut this = Self::of_shards(input, shards::find(input)?)?;
+        Self::with_config(input, shards::find(input)?)
+    }
+
+    pub fn with_config(input: &Path, shards: Shards) -> Result<Self> {
+        let mut this = Self::of_shards(input, shards)?;
         if this.is_folder {
             this.read_config()?;
         }
@@ -124,13 +146,17 @@ impl Checkpoint {
     }
 
     fn add_file(&mut self, path: &Path) -> Result<()> {
-        let (file, header) = if self.index.is_none() && gguf::is_gguf_file(path) {
-            let (file, header, pairs) = gguf::open(path)?;
-            self.gguf = Some(pairs);
-            (file, header)
-        } else {
-            header::open(path, self.files.len())?
-        };
+        if self.index.is_some() || !gguf::is_gguf_file(path) {
+            let (file, header) = header::open(path, self.files.len())?;
+            return self.add_header(file, header);
+        }
+        let (parts, pairs) = gguf::open(path)?;
+        self.gguf = Some(pairs);
+        parts.into_iter().try_for_each(|(file, header)| self.add_header(file, header))
+    }
+
+    fn add_header(&mut self, file: SharedFile, header: header::Header) -> Result<()> {
+        let path = file.path.clone();
         self.files.push(file);
         if self.table.len() + header.tensors.len() > MAX_TENSORS {
             bail!(InvalidFile, "{}: the model has more tensors than the limit of {MAX_TENSORS}", path.display());
@@ -159,6 +185,14 @@ impl Checkpoint {
 
     pub fn model_type(&self) -> Option<&str> {
         self.config.as_ref()?.model_type.as_deref()
+    }
+
+    pub fn surroundings(&self) -> Surroundings {
+        Surroundings {
+            source_config: self.quantization_config.clone(),
+            model_type: self.model_type().map(str::to_owned),
+            folder: Some(self.folder.clone()),
+        }
     }
 
     /// Returns the paths of the shards and their index.

@@ -144,10 +144,7 @@ impl Context {
                 "the device option applies only to tensors in memory. To convert a file, set backend instead"
             );
         }
-        let mut options = options.clone();
-        options.source_config = options.source_config.or_else(|| input.quantization_config.clone());
-        options.model_type = options.model_type.or_else(|| input.model_type().map(str::to_owned));
-        options.folder.get_or_insert_with(|| input.folder.clone());
+        let options = input.surroundings().fill(options.clone());
         let peek = |name: &str, start, len| input.peek(name, start, len);
         let probe = once_cell::unsync::Lazy::new(|| self.probed_for(None));
         plan::for_file(&input.table, &peek, &options, history, &|| &probe, route, run)

@@ -2,7 +2,7 @@
 //! string values become the metadata.
 
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use safetensors::Dtype;
 use serde::Serialize;
@@ -28,18 +28,21 @@ pub(super) fn is_gguf_file(path: &Path) -> bool {
     has_gguf_extension(path) || (!super::destination::names_a_file(path) && has_magic())
 }
 
-pub(super) fn open(path: &Path) -> Result<(SharedFile, Header, Pairs)> {
-    let (file, mut header) = gguf::open(path)?;
+/// Opens a whole model, given its only file or any of its parts. The first header has all the metadata.
+pub(super) fn open(path: &Path) -> Result<(Vec<(SharedFile, Header)>, Pairs)> {
+    let (files, mut header) = gguf::open_model(path)?;
     super::gguf_shapes::restore(&mut header)?;
     let gguf::Header { tensors, pairs } = header;
     let texts = pairs.texts().filter(|(key, _)| !dialect::is_reserved(key));
     let mut metadata: Metadata = texts.map(|(key, text)| (key.to_owned(), text.to_owned())).collect();
-    let mut placed = Vec::with_capacity(tensors.len());
-    for gguf::Stored { info, offset, blocks } in tensors {
+    let empty = || Header { tensors: Vec::new(), metadata: Metadata::new() };
+    let mut parts: Vec<_> = files.into_iter().map(|file| (file, empty())).collect();
+    for gguf::Stored { info, file, offset, blocks } in tensors {
         metadata.extend(blocks.map(|(size, shape)| (Record::key(info.name()), Record { size, shape }.text(&info))));
-        placed.push((info, offset));
+        parts[file].1.tensors.push((info, offset));
     }
-    Ok((file, Header { tensors: placed, metadata }, pairs))
+    parts[0].1.metadata = metadata;
+    Ok((parts, pairs))
 }
 
 /// Returns the header for `tensors`, and their alignment. The input's key-value pairs keep their values and order.
@@ -70,11 +73,23 @@ pub(super) fn header<'a>(
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct GgufContents {
-    /// The tensors, in file order.
+    /// The tensors of the file that was named, in file order.
     pub tensors: Vec<GgufTensor>,
-    /// The file's string values, and the type of each quantized tensor. A table of these tensors needs this metadata to
+    /// The model's other files, in order, if it is split.
+    pub other_parts: Vec<GgufPart>,
+    /// The model's string values, and the type of each quantized tensor. A table of these tensors needs this metadata to
     /// be converted.
     pub metadata: Metadata,
+}
+
+/// One file of a split model.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct GgufPart {
+    /// The file's path.
+    pub path: PathBuf,
+    /// Its tensors, in file order.
+    pub tensors: Vec<GgufTensor>,
 }
 
 /// One tensor of a GGUF file.
@@ -93,27 +108,37 @@ pub struct GgufTensor {
     pub decoded_shape: Option<Vec<usize>>,
 }
 
-/// Reads and checks the header of a GGUF file.
+/// Reads and checks the header of a GGUF file, and of the other parts if the model is split.
 pub fn gguf_contents(path: &Path) -> Result<GgufContents> {
-    let (file, Header { tensors, metadata }, _) = open(path)?;
-    let mut names = foldhash::HashSet::default();
-    if let Some((twice, _)) = tensors.iter().find(|(info, _)| !names.insert(info.name())) {
-        bail!(InvalidFile, "{}: the file contains the tensor '{}' twice", path.display(), twice.name());
-    }
-    let placed: Vec<_> = tensors.iter().map(|(info, offset)| (info, *offset)).collect();
-    incomplete::find_gap(&file, &placed, Sampling::Sparse)?.map(Gap::into_error).map_or(Ok(()), Err)?;
-    let describe = |(info, offset): &(TensorInfo, u64)| GgufTensor {
+    let (mut parts, _) = open(path)?;
+    let metadata = std::mem::take(&mut parts[0].1.metadata);
+    let describe = |&(info, offset): &(&TensorInfo, u64)| GgufTensor {
         name: info.name().to_owned(),
         dtype: info.dtype(),
         shape: info.shape().to_vec(),
-        offset: *offset,
+        offset,
         decoded_shape: Record::of(&metadata, info).and_then(Result::ok).map(|record| record.shape),
     };
-    Ok(GgufContents { tensors: tensors.iter().map(describe).collect(), metadata })
+    let (mut names, mut tensors, mut other_parts) = (foldhash::HashSet::default(), Vec::new(), Vec::new());
+    for (file, header) in &parts {
+        if let Some((twice, _)) = header.tensors.iter().find(|(info, _)| !names.insert(info.name())) {
+            bail!(InvalidFile, "{}: the model contains the tensor '{}' twice", file.path.display(), twice.name());
+        }
+        let placed: Vec<_> = header.tensors.iter().map(|(info, offset)| (info, *offset)).collect();
+        incomplete::find_gap(file, &placed, Sampling::Sparse)?.map(Gap::into_error).map_or(Ok(()), Err)?;
+        let described = placed.iter().map(describe).collect();
+        if file.path == path {
+            tensors = described;
+        } else {
+            other_parts.push(GgufPart { path: file.path.clone(), tensors: described });
+        }
+    }
+    Ok(GgufContents { tensors, other_parts, metadata })
 }
 
 impl fmt::Display for GgufContents {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&text::count(self.tensors.len(), "tensor"))
+        let in_other_parts: usize = self.other_parts.iter().map(|part| part.tensors.len()).sum();
+        f.write_str(&text::count(self.tensors.len() + in_other_parts, "tensor"))
     }
 }

@@ -9,6 +9,7 @@ mod gguf;
 mod gguf_shapes;
 mod incomplete;
 mod inspect;
+mod mapped;
 mod model_files;
 mod output_layout;
 mod output_lock;
@@ -18,6 +19,8 @@ mod sidecars;
 mod temp_output;
 mod write;
 
-pub use gguf::{GgufContents, GgufTensor, gguf_contents};
+pub(crate) use checkpoint::Surroundings;
+pub use gguf::{GgufContents, GgufPart, GgufTensor, gguf_contents};
 pub use inspect::{Inspection, inspect_file};
+pub(crate) use mapped::map_model;
 pub use model_files::{ModelFiles, model_files};

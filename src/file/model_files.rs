@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::checkpoint::Checkpoint;
 use super::shards;
+use crate::container::gguf;
 use crate::support::error::{Result, printable};
 use crate::table::Metadata;
 
@@ -27,6 +28,11 @@ pub fn model_files(input: &Path) -> Result<ModelFiles> {
     let shards = shards::with_siblings(input)?;
     let files = shards.files.clone();
     let checkpoint = Checkpoint::of_shards(input, shards);
+    if files == [input] && gguf::is_part(input) {
+        let checkpoint = checkpoint?.complete()?;
+        let files = checkpoint.weight_files().map(Path::to_owned).collect();
+        return Ok(ModelFiles { files, metadata: Some(checkpoint.table.metadata) });
+    }
     if files == [input] {
         // The caller's own reader may know a kind of file that we cannot open.
         checkpoint.ok().map(Checkpoint::complete).transpose()?;

@@ -27,10 +27,7 @@ impl Context {
 
     /// Decides what to convert, from names, shapes, dtypes and markers. It changes nothing.
     pub fn plan(&self, table: &Table, options: &Options) -> Result<Plan> {
-        let peek = |name: &str, start: usize, len: usize| {
-            let tensor = table.get(name).ok_or_else(|| error!(Internal, "'{name}' is not in the table"))?;
-            self.read_small(Source::of_tensor(tensor)?.slice(start, len))
-        };
+        let peek = |name: &str, start, len| self.peek(table, name, start, len);
         let probe = Lazy::new(|| self.probed_for_table(table, options));
         plan::for_memory(table, &peek, options, &|| &probe)
     }
@@ -63,8 +60,10 @@ impl Context {
         self.probe.get_or_init(cuda::probe)
     }
 
-    /// Reads a small tensor, such as a marker, from any device.
-    fn read_small(&self, source: Source) -> Result<Vec<u8>> {
+    /// Reads a few bytes of a tensor, such as a marker, from any device.
+    pub(super) fn peek(&self, table: &Table, name: &str, start: usize, len: usize) -> Result<Vec<u8>> {
+        let tensor = table.get(name).ok_or_else(|| error!(Internal, "'{name}' is not in the table"))?;
+        let source = Source::of_tensor(tensor)?.slice(start, len);
         match source.device() {
             Device::Cuda(ordinal) => self.gpus.get(ordinal)?.download(source, None),
             Device::Cpu => source.to_vec(),

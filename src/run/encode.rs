@@ -1,8 +1,10 @@
-//! Encodes a single matrix into the caller's buffers, without a table or a plan.
+//! Encodes or decodes a single matrix in the caller's buffers, without a table or a plan.
 
 use safetensors::Dtype;
 
-use crate::format::{Element, Encoding, Format, Layout, Moment, Packing, Planes, Role, Scheme};
+use crate::format::{
+    BlockSize, Element, Encoding, Family, Format, Layout, Moment, Packing, Placement, Planes, Role, Scheme,
+};
 use crate::kernels::cpu::Kernels;
 use crate::kernels::cpu::host::{Converters, Host};
 use crate::kernels::matrix::storage::{Sink, Source};
@@ -15,7 +17,7 @@ use crate::support::float_mode::with_ieee_floats;
 /// The number of [`Encoder::part_lens`].
 pub const PARTS: usize = Role::ALL.len();
 
-/// The settings for encoding one matrix on the CPU. The result is the same as with a plan.
+/// The settings for encoding or decoding one matrix on the CPU. The result is the same as with a plan.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Encoder<'a> {
@@ -50,22 +52,18 @@ impl Encoder<'_> {
     /// Encodes row-major `values`. Each of `parts` must be at least as long as [`Self::part_lens`] says. Trailing empty
     /// parts may be omitted.
     pub fn encode(&self, values: &[u8], parts: &mut [&mut [u8]]) -> Result<()> {
-        let ((packing, is_reciprocal), [rows, width]) = (self.target()?, self.shape);
-        let source = Packing { scheme: Scheme::plain(self.element()?), layout: Layout::PLAIN, rows, width };
-        if values.len() != rows * source.row_bytes() {
-            bail!(InvalidArgument, "the values have {} bytes, and need {}", values.len(), rows * source.row_bytes());
-        }
+        let ((packing, is_reciprocal), source) = (self.target()?, self.floats(values)?);
         let (mut sinks, mut parts) = (Planes::<Sink>::default(), parts.iter_mut());
         for (role, len) in Role::ALL.into_iter().zip(packing.all_lens().0) {
             let part = parts.next().map_or(&mut [][..], |part| part);
             let too_short = || error!(InvalidArgument, "part {} needs {len} bytes", role as usize);
             sinks[role] = Sink::Bytes(part.get_mut(..len).ok_or_else(too_short)?);
         }
-        if rows == 0 {
+        if packing.rows == 0 {
             return Ok(());
         }
 
-        let host = Host { kernels: Kernels::best(), threads: self.threads.max(1) };
+        let host = self.host();
         let planes = Planes::default().with(Role::Codes, Source::of_bytes(values));
         let input = Input { packing: source, planes, tensor_scale: 1.0, column_scales: None };
         let mut encoding = Encoding {
@@ -87,6 +85,59 @@ impl Encoder<'_> {
         });
         let output = Output { packing, encoding, planes: sinks, row_amax: None, feedback: feedback.as_ref() };
         host.encode(&Converters::default(), &mut [Task { input, output }], &mut |_| Ok(()))
+    }
+
+    /// The inverse of [`Self::encode`]: fills row-major `values`, which are of [`Self::dtype`]. In the ggml dialect the
+    /// tensor scale may be omitted, because ggml's own NVFP4 has none.
+    pub fn decode(&self, parts: &[&[u8]], values: &mut [u8]) -> Result<()> {
+        let ((stored, is_reciprocal), floats) = (self.target()?, self.floats(values)?);
+        let (mut planes, mut tensor_scale) = (Planes::<Source>::default(), 1.0);
+        for (role, len) in Role::ALL.into_iter().zip(stored.all_lens().0).filter(|&(_, len)| len > 0) {
+            let part = parts.get(role as usize).copied().unwrap_or_default();
+            let part = match part.get(..len) {
+                Some(part) => part,
+                None if role == Role::TensorScale && part.is_empty() && is_inline(&stored) => continue,
+                None => bail!(InvalidArgument, "part {} needs {len} bytes", role as usize),
+            };
+            match role {
+                Role::TensorScale => tensor_scale = Element::F32.read(part, 0, false),
+                _ => planes[role] = Source::of_bytes(part),
+            }
+        }
+        if stored.rows == 0 {
+            return Ok(());
+        }
+        if is_reciprocal {
+            tensor_scale = with_ieee_floats(|| tensor_scale.recip());
+        }
+        let input = Input { packing: self.as_decoded(stored), planes, tensor_scale, column_scales: None };
+        let planes = Planes::default().with(Role::Codes, Sink::Bytes(values));
+        let output =
+            Output { packing: floats, encoding: Encoding::of(&floats), planes, row_amax: None, feedback: None };
+        self.host().encode(&Converters::default(), &mut [Task { input, output }], &mut |_| Ok(()))
+    }
+
+    /// MXFP4 and NVFP4 with their scales among the codes are decoded as ggml's block types of the same name.
+    fn as_decoded(&self, stored: Packing) -> Packing {
+        let size = BlockSize::all().find(|size| is_inline(&stored) && size.name == self.format.name());
+        size.and_then(BlockSize::decodable).map_or(stored, |block_type| {
+            let scheme = Scheme { element: Element::I8, family: Family::Ggml(block_type), rotation: 1 };
+            Packing { scheme, layout: Layout::PLAIN, ..stored }
+        })
+    }
+
+    fn host(&self) -> Host {
+        Host { kernels: Kernels::best(), threads: self.threads.max(1) }
+    }
+
+    /// The unquantized matrix, which `values` must hold exactly.
+    fn floats(&self, values: &[u8]) -> Result<Packing> {
+        let [rows, width] = self.shape;
+        let floats = Packing { scheme: Scheme::plain(self.element()?), layout: Layout::PLAIN, rows, width };
+        if values.len() != rows * floats.row_bytes() {
+            bail!(InvalidArgument, "the values have {} bytes, and need {}", values.len(), rows * floats.row_bytes());
+        }
+        Ok(floats)
     }
 
     fn element(&self) -> Result<Element> {
@@ -117,13 +168,16 @@ impl Encoder<'_> {
     }
 
     fn checked_importance(&self) -> Result<Option<&[f32]>> {
-        let is_sound =
-            |all: &[f32]| all.len() == self.shape[1] && all.iter().all(|value| (0.0..=f32::MAX).contains(value));
-        match self.importance {
-            Some(all) if !is_sound(all) => {
-                bail!(InvalidArgument, "the importance must be {} finite values, none of them negative", self.shape[1])
-            }
-            importance => Ok(importance.filter(|_| !self.format.is_float())),
+        let Some(all) = self.importance else { return Ok(None) };
+        // An engine calls this for every few rows, so the loop has no early exit and can be vectorized.
+        let check = |is_sound, value: &f32| is_sound & (0.0 <= *value) & (*value <= f32::MAX);
+        if !all.iter().fold(all.len() == self.shape[1], check) {
+            bail!(InvalidArgument, "the importance must be {} finite values, none of them negative", self.shape[1]);
         }
+        Ok(Some(all).filter(|_| !self.format.is_float()))
     }
+}
+
+fn is_inline(packing: &Packing) -> bool {
+    packing.layout.placement == Placement::Inline
 }

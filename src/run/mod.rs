@@ -13,12 +13,14 @@ mod sample;
 mod self_test;
 mod smoothing;
 pub(crate) mod step;
+mod weights;
 
 use crate::support::error::Result;
 use crate::support::memory::Stream;
 use crate::table::{Tensor, TensorInfo};
 pub use context::Context;
 pub use encode::{Encoder, PARTS};
+pub(crate) use weights::Weight;
 
 /// How far the work has come.
 #[derive(Clone, Copy, Debug)]

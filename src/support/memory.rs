@@ -6,8 +6,10 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use crate::support::error::{Error, Result, bail, error};
+use crate::support::shared_file::SharedFile;
 
 /// The device that holds a tensor's data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -141,6 +143,25 @@ impl<'a> Region<'a> {
         // SAFETY: guaranteed by the constructor's contract, and `&mut self`.
         (self.device == Device::Cpu && self.writable)
             .then(|| unsafe { std::slice::from_raw_parts_mut(start, self.len) })
+    }
+}
+
+/// A file that is mapped read-only, for as long as this or any of its regions lives.
+pub(crate) struct Mapping(Arc<memmap2::Mmap>);
+
+impl Mapping {
+    pub fn of(file: &SharedFile) -> Result<Self> {
+        // SAFETY: the only caller is `lq_table_open`, whose own caller promises that the file does not change.
+        let mapped = file.with_file(|file| unsafe { memmap2::Mmap::map(file) });
+        Ok(Self(Arc::new(mapped.map_err(|cause| error!(Io, "{}: cannot map the file: {cause}", file.path.display()))?)))
+    }
+
+    pub fn region(&self, offset: usize, len: usize) -> Result<Region<'static>> {
+        let bytes = self.0.get(offset..offset.saturating_add(len));
+        let address = bytes.ok_or_else(|| error!(Io, "the file shrank while it was being read"))?.as_ptr();
+        // SAFETY: the bytes lie in the mapping, which the region keeps alive and never writes to.
+        let region = unsafe { Region::owning(self.0.clone(), address.expose_provenance(), len, Device::Cpu) };
+        Ok(Region { writable: false, ..region })
     }
 }
 

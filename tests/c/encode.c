@@ -49,7 +49,7 @@ static void misuse_is_refused(lq_entry weight) {
     } while (0)
     WITH(encoding.struct_size = 8, LQ_ERROR_INVALID_ARGUMENT, "struct_size");
     WITH(encoding.format = NULL, LQ_ERROR_INVALID_ARGUMENT, "format");
-    WITH(encoding.format = "q3_k", LQ_ERROR_INVALID_OPTIONS, "q3_k");
+    WITH(encoding.format = "iq2_xxs", LQ_ERROR_INVALID_OPTIONS, "iq2_xxs");
     WITH(encoding.format = "int8", LQ_ERROR_INVALID_ARGUMENT, NULL);
     WITH(encoding.dialect = "comfy", LQ_ERROR_UNSUPPORTED, "comfy");
     WITH(encoding.width = 128, LQ_ERROR_UNSUPPORTED, "256");

@@ -147,7 +147,11 @@ static void one_matrix_is_encoded_alone(const Entry &weight) {
     CHECK(thrown_by<Error>([&] { encode(encoding, weight.data, parts); }).code() == LQ_ERROR_INVALID_ARGUMENT);
     parts[LQ_PART_CODES].data = blocks.data();
     encode(encoding, weight.data, parts);
-    CHECK(blocks != Bytes(blocks.size()));
+    std::vector<uint16_t> values(64 * 256);
+    decode(encoding, parts, values.data());
+    // The magnitudes span a factor of 16, so half a step of q8_0 is up to 17 units in BF16's last place.
+    const auto *source = static_cast<const uint16_t *>(weight.data);
+    for (size_t i = 0; i < values.size(); i++) CHECK(abs(values[i] - source[i]) <= 17);
 }
 
 static void dlpack_views_quantize_like_copies(const Context &context, const Entry &weight) {

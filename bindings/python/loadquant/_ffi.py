@@ -144,6 +144,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "lq_gguf_contents": (_status, c_char_p, _out, _out),
     "lq_encode_sizes": (_status, POINTER(Encoding), POINTER(Buffer), _out),
     "lq_encode": (_status, POINTER(Encoding), c_void_p, POINTER(Buffer), c_size_t, _out),
+    "lq_decode": (_status, POINTER(Encoding), POINTER(Buffer), c_size_t, c_void_p, _out),
     "lq_plan_new": (_status, _handle, _handle, c_char_p, _out, _out),
     "lq_plan_revise": (_status, _handle, _handle, _out, _out),
     "lq_plan_free": (None, _handle),

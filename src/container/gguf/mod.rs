@@ -1,6 +1,8 @@
 //! GGUF headers. Existing crates are not used because they neither limit sizes nor preserve metadata byte for byte.
 
 mod read;
+mod split;
+mod values;
 mod write;
 
 use indexmap::IndexMap;
@@ -8,7 +10,7 @@ use safetensors::Dtype;
 
 use crate::format::BlockSize;
 use crate::table::TensorInfo;
-pub(crate) use read::open;
+pub(crate) use split::{is_part, open_model};
 pub(crate) use write::{Description, header};
 
 pub(crate) const MAGIC: &[u8; 4] = b"GGUF";
@@ -43,7 +45,9 @@ pub(crate) struct Header {
 pub(crate) struct Stored {
     /// A quantized tensor is described as U8, with the bytes per row as its last dimension.
     pub info: TensorInfo,
-    /// The offset of the data in the file.
+    /// The index of the file that has the data, which is 0 unless the model is split.
+    pub file: usize,
+    /// The offset of the data in that file.
     pub offset: u64,
     /// The block type and logical shape, if the tensor is quantized.
     pub blocks: Option<(BlockSize, Vec<usize>)>,
@@ -69,7 +73,9 @@ impl Pairs {
 
     pub fn count(&self, key: &str) -> Option<u32> {
         let short = || Some(u16::from_le_bytes(self.bytes(key, U16)?.try_into().ok()?).into());
-        self.bytes(key, U32).and_then(|bytes| Some(u32::from_le_bytes(bytes.try_into().ok()?))).or_else(short)
+        let signed = || i32::from_le_bytes(self.bytes(key, I32)?.try_into().ok()?).try_into().ok();
+        let unsigned = self.bytes(key, U32).and_then(|bytes| Some(u32::from_le_bytes(bytes.try_into().ok()?)));
+        unsigned.or_else(short).or_else(signed)
     }
 
     /// Returns the true shape of a tensor that ComfyUI-GGUF's converter has reshaped into rows of 256.
@@ -101,4 +107,9 @@ impl Pairs {
 /// Returns whether readers expect a number at `key`, in which case it must not be set to a string.
 pub(crate) fn is_numeric(key: &str) -> bool {
     [ALIGNMENT, "general.file_type", QUANTIZATION_VERSION].contains(&key) || key.starts_with("split.")
+}
+
+/// Returns the `ggml_type` ID of an unquantized type.
+pub(crate) fn plain_type(dtype: Dtype) -> Option<u32> {
+    PLAIN_TYPES.iter().find(|&&(_, known)| known == dtype).map(|&(number, _)| number)
 }

@@ -22,8 +22,9 @@ const MAX_DEPTH: usize = 8;
 /// The size of each value type in bytes. For strings and arrays, this is the minimum size.
 const VALUE_BYTES: [u64; 13] = [1, 1, 2, 2, 4, 4, 4, 1, 8, 12, 8, 8, 8];
 
-pub(crate) fn open(path: &Path) -> Result<(SharedFile, Header)> {
-    let (file, file_len, start) = open_regular(path, 0)?;
+/// Opens a model's `number`th file. For a later part of a split model, `of_model` is the metadata of the first part.
+pub(super) fn open(path: &Path, number: usize, of_model: Option<&Pairs>) -> Result<(SharedFile, Header)> {
+    let (file, file_len, start) = open_regular(path, number)?;
     let read = || {
         if !start.starts_with(MAGIC) {
             let is_safetensors = start.get(8) == Some(&b'{');
@@ -34,7 +35,7 @@ pub(crate) fn open(path: &Path) -> Result<(SharedFile, Header)> {
         // On Windows, a read at a position moves the cursor.
         let own = file.with_file(File::try_clone).and_then(|mut own| own.rewind().map(|()| own));
         let bytes = BufReader::new(own.map_err(|cause| error!(Io, "cannot read the file: {cause}"))?);
-        Reader { bytes, position: 0, file_len }.header()
+        Reader { bytes, position: 0, file_len, number }.header(of_model)
     };
     let header = read().map_err(|failure| failure.within(path.display()))?;
     Ok((file, header))
@@ -44,10 +45,11 @@ struct Reader {
     bytes: BufReader<File>,
     position: u64,
     file_len: u64,
+    number: usize,
 }
 
 impl Reader {
-    fn header(mut self) -> Result<Header> {
+    fn header(mut self, of_model: Option<&Pairs>) -> Result<Header> {
         self.fixed::<4>()?;
         match self.u32()? {
             2 | 3 => {}
@@ -63,7 +65,8 @@ impl Reader {
             }
         }
         let pairs = self.pairs(pair_count)?;
-        let mut tensors = (0..tensor_count).map(|_| self.tensor(&pairs)).collect::<Result<Vec<_>>>()?;
+        let mut tensors =
+            (0..tensor_count).map(|_| self.tensor(of_model.unwrap_or(&pairs))).collect::<Result<Vec<_>>>()?;
         let data_start = self.position.next_multiple_of(pairs.alignment());
         tensors.iter_mut().for_each(|tensor| tensor.offset = tensor.offset.saturating_add(data_start));
         tensors.sort_by_key(|tensor| tensor.offset);
@@ -88,9 +91,6 @@ impl Reader {
         if pairs.0.contains_key(ALIGNMENT) && !pairs.count(ALIGNMENT).is_some_and(is_valid) {
             bail!(InvalidFile, "{ALIGNMENT} must be a power of two up to {MAX_ALIGNMENT}");
         }
-        if let Some(parts) = pairs.count("split.count").filter(|&parts| parts > 1) {
-            bail!(Unsupported, "this model is split into {parts} files. Join them with `llama-gguf-split --merge`");
-        }
         Ok(pairs)
     }
 
@@ -114,7 +114,7 @@ impl Reader {
     }
 
     fn tensor(&mut self, pairs: &Pairs) -> Result<Stored> {
-        let name = self.name()?;
+        let (name, file) = (self.name()?, self.number);
         let mut read = || {
             let dimensions = self.u32()?;
             if dimensions as usize > MAX_DIMENSIONS {
@@ -129,7 +129,7 @@ impl Reader {
                 bail!(InvalidFile, "shape {shape:?} does not match comfy.gguf.orig_shape {own_shape:?}");
             }
             if let Some(&(_, dtype)) = PLAIN_TYPES.iter().find(|&&(known, _)| known == number) {
-                return Ok(Stored { info: TensorInfo::new(&name, dtype, own_shape)?, offset, blocks: None });
+                return Ok(Stored { info: TensorInfo::new(&name, dtype, own_shape)?, file, offset, blocks: None });
             }
             let Some(size) = BlockSize::all().find(|size| size.number == number) else {
                 bail!(Unsupported, "unknown ggml type {number}. loadquant can neither convert nor copy it");
@@ -138,7 +138,12 @@ impl Reader {
                 Some(width) if width.is_multiple_of(size.values) => *width = *width / size.values * size.bytes,
                 _ => bail!(InvalidFile, "the rows of shape {shape:?} are not whole {} blocks", size.name),
             }
-            Ok(Stored { info: TensorInfo::new(&name, Dtype::U8, shape)?, offset, blocks: Some((size, own_shape)) })
+            Ok(Stored {
+                info: TensorInfo::new(&name, Dtype::U8, shape)?,
+                file,
+                offset,
+                blocks: Some((size, own_shape)),
+            })
         };
         read().map_err(|failure| failure.in_tensor(&name))
     }

@@ -41,7 +41,10 @@ pub(super) fn open(path: &Path) -> Result<Option<Profile>> {
 type Sums = (String, Stored, u64);
 
 fn from_gguf(path: &Path) -> Result<(SharedFile, Vec<Sums>)> {
-    let (file, header) = gguf::open(path)?;
+    let (files, header) = gguf::open_model(path)?;
+    let Ok([file]) = <[_; 1]>::try_from(files) else {
+        bail!(InvalidFile, "{}: this is a part of a split model, not an importance matrix", path.display());
+    };
     let tensors: HashMap<_, _> =
         header.tensors.iter().map(|it| (it.info.name(), Stored(it.info.clone(), it.offset))).collect();
     let (mut all, mut blank) = (Vec::new(), Vec::new());

@@ -267,7 +267,7 @@ DAMAGED = {
     "deep arrays": (header([pair("I" + "IQ" * 99, 9, *[9, 1] * 99)]), INVALID, None, ["own.key"]),
     "repeated key": (header([pair("II", 4, 1)] * 2), INVALID, None, ["own.key"]),
     "zero alignment": (header([pair("II", 4, 0, key=b"general.alignment")]), INVALID, None, ["general.alignment"]),
-    "split": (header([pair("IH", 2, 3, key=b"split.count")]), UNSUPPORTED, None, ["llama-gguf-split --merge"]),
+    "unnumbered part": (header([pair("IH", 2, 3, key=b"split.count")]), INVALID, None, ["split.no"]),
     "overflow": (header(tensors=[tensor([1 << 40, 1 << 40])]), ErrorCode.INVALID_TENSOR, "fc1", []),
     "too many dimensions": (header(tensors=[text(b"fc1") + b"\xff" * 4]), INVALID, "fc1", [2**32 - 1]),
     "partial block": (header(tensors=[tensor([32, 8], kind=12)]), INVALID, "fc1", ["q4_k"]),

@@ -61,3 +61,10 @@ def test_llama_cpp_generates_from_what_is_requantized_with_its_imatrix(eight_bit
     report = loadquant.convert(eight_bits, tmp_path / "out.gguf", profile=imatrix, **REQUANTIZE)
     assert set(chosen(report).values()) == {"q4_k", "q5_0"}
     assert "Paris" in completion(tmp_path / "out.gguf")
+
+
+@pytest.mark.slow
+def test_llama_cpp_generates_from_what_is_converted_from_a_split_model(eight_bits, tmp_path):
+    llama("gguf-split", "--split-max-tensors", 100, eight_bits, tmp_path / "part")
+    loadquant.convert(tmp_path / "part-00001-of-00003.gguf", tmp_path / "out.gguf", include="blk.9.*", **REQUANTIZE)
+    assert "Paris" in completion(tmp_path / "out.gguf")

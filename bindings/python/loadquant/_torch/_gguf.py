@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import mmap
-from typing import TYPE_CHECKING, NamedTuple
+import os
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _ffi
 from .._options import Path
@@ -24,18 +25,26 @@ class Gguf(NamedTuple):
 
 
 def read_gguf(path: Path) -> Gguf:
-    """Memory-maps a GGUF file as torch tensors. This requires torch.
+    """Memory-maps a GGUF file, or all the parts of a split model, as torch tensors. This requires torch.
 
     You can pass the result's `tensors` and `metadata` to `quantize_state_dict` or `dequantize_state_dict`.
     """
-    import torch
-
     path = _ffi.expand_path(path, "the input")
     contents = ask(Answer, "lq_gguf_contents", _ffi.c_path(path, "the input"))
+    files = {os.fspath(path): contents["tensors"], **{it["path"]: it["tensors"] for it in contents["other_parts"]}}
+    gguf = Gguf({}, contents["metadata"], {})
+    # The names of a split model's parts differ only in their zero-padded numbers.
+    for file in sorted(files, key=os.path.basename):
+        _add_tensors(gguf, file, files[file])
+    return gguf
+
+
+def _add_tensors(gguf: Gguf, path: str, tensors: list[dict[str, Any]]) -> None:
+    import torch
+
     with open(path, "rb") as file:
         mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-    gguf = Gguf({}, contents["metadata"], {})
-    for stored in contents["tensors"]:
+    for stored in tensors:
         dtype, count = getattr(torch, DTYPE_NAMES[_ffi.DTYPES[stored["dtype"]]]), math.prod(stored["shape"])
         if count == 0:
             flat = torch.empty(0, dtype=dtype, device="cpu")
@@ -44,4 +53,3 @@ def read_gguf(path: Path) -> Gguf:
         gguf.tensors[stored["name"]] = flat.reshape(stored["shape"])
         if stored["decoded_shape"] is not None:
             gguf.decoded_shapes[stored["name"]] = tuple(stored["decoded_shape"])
-    return gguf
