@@ -51,7 +51,7 @@ install_from_conda() {
 
 # Installs what the C, C++ and ggml tests need. If that fails, those tests are reported as skipped.
 install_native_tools() {
-    install_debian_packages cmake make g++ pkg-config nlohmann-json3-dev libdlpack-dev ||
+    install_debian_packages cmake make g++ pkg-config libdlpack-dev ||
         echo "The C++ tools could not be installed with apt-get, so some tests may be skipped." >&2
     # llama.cpp's programs need its dependencies, and those must stay out of the C++ example's link.
     install_from_conda ggml include/ggml.h --no-deps llama.cpp=9222 &&

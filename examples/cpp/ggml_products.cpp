@@ -1,28 +1,27 @@
-// Quantizes a checkpoint into ggml's blocks, and runs ggml's matmul on them. For each converted weight, it prints the
-// relative error of the result against the same matmul in F32.
+// Opens a safetensors or GGUF model, quantizes it into ggml's blocks, and runs ggml's matmul on them. For each converted
+// weight, it prints the relative error of the result against the same matmul in F32.
 #include <ggml-cpp.h>
 #include <ggml-cpu.h>
 
 #include <algorithm>
 #include <cmath>
 #include <iostream>
+#include <loadquant.hpp>
 #include <random>
-
-#include "checkpoint.hpp"
 
 constexpr int64_t TOKENS = 4;
 
 // ggml lists the width first. It multiplies straight from `data`, with no copy.
-static ggml_tensor *borrow(ggml_context *arena, ggml_type type, int64_t rows, int64_t width, const void *data) {
+static ggml_tensor *borrow(ggml_context *arena, int32_t type, int64_t rows, int64_t width, const void *data) {
     ggml_set_no_alloc(arena, true);
-    ggml_tensor *tensor = ggml_new_tensor_2d(arena, type, width, rows);
+    ggml_tensor *tensor = ggml_new_tensor_2d(arena, static_cast<ggml_type>(type), width, rows);
     ggml_set_no_alloc(arena, false);
     tensor->data = const_cast<void *>(data);
     return tensor;
 }
 
-static double product_error(const loadquant::Entry &source, const loadquant::Table &table, ggml_type type) {
-    const int64_t rows = source.shape[0], width = source.shape[1];
+static double product_error(const loadquant::Weight &source, const loadquant::Weight &result) {
+    const int64_t rows = result.shape[0], width = result.shape[1];
     const size_t floats = rows * width + 4 * TOKENS * (rows + width);
     const ggml_context_ptr owner(ggml_init({floats * sizeof(float) + (1 << 20), nullptr, false}));
     ggml_context *arena = owner.get();
@@ -32,19 +31,12 @@ static double product_error(const loadquant::Entry &source, const loadquant::Tab
     std::normal_distribution<float> normal;
     std::generate_n(ggml_get_data_f32(input), width * TOKENS, [&] { return normal(random); });
 
-    const lq_entry blocks = table.at(source.name);
-    ggml_tensor *weight = borrow(arena, type, rows, width, blocks.data);
-    if (ggml_nbytes(weight) != blocks.byte_len) throw std::runtime_error(source.name + ": ggml expects another size");
-    ggml_tensor *product = ggml_mul_mat(arena, weight, input);
-    if (type == GGML_TYPE_NVFP4) {
-        // ggml's NVFP4 blocks have no tensor scale, so it multiplies the product.
-        const lq_entry scale = table.at(source.name.substr(0, source.name.rfind('.')) + ".scale");
-        product = ggml_mul(arena, product, borrow(arena, GGML_TYPE_F32, 1, 1, scale.data));
-    }
+    ggml_tensor *product = ggml_mul_mat(arena, borrow(arena, result.ggml_type, rows, width, result.codes().data), input);
+    // ggml's NVFP4 blocks have no tensor scale, so it multiplies the product.
+    if (const void *scale = result.parts[LQ_PART_TENSOR_SCALE].data)
+        product = ggml_mul(arena, product, borrow(arena, GGML_TYPE_F32, 1, 1, scale));
 
-    const std::map<lq_dtype, ggml_type> float_types = {
-        {LQ_DTYPE_BF16, GGML_TYPE_BF16}, {LQ_DTYPE_F16, GGML_TYPE_F16}, {LQ_DTYPE_F32, GGML_TYPE_F32}};
-    ggml_tensor *original = borrow(arena, float_types.at(source.dtype), rows, width, source.data);
+    ggml_tensor *original = borrow(arena, source.ggml_type, rows, width, source.codes().data);
     ggml_tensor *exact = ggml_mul_mat(arena, ggml_cast(arena, original, GGML_TYPE_F32), input);
 
     ggml_cgraph *graph = ggml_new_graph(arena);
@@ -63,22 +55,21 @@ static double product_error(const loadquant::Entry &source, const loadquant::Tab
 }
 
 int main(int argc, char **argv) try {
-    const std::string format = argc == 3 ? argv[2] : "";
-    if (format != "nvfp4" && format != "mxfp4") {
-        std::cerr << "usage: ggml_products MODEL.safetensors nvfp4|mxfp4\n";
+    if (argc != 3) {
+        std::cerr << "usage: ggml_products MODEL FORMAT, such as q4_k or nvfp4\n";
         return 2;
     }
-    const Checkpoint checkpoint(argv[1]);
-    loadquant::Table table(checkpoint.entries);
-    for (const auto &[key, value] : checkpoint.metadata) table.set_metadata(key, value);
+    // An engine needs only one table. The second keeps the original weights for the comparison.
+    loadquant::Table table = loadquant::Table::open(argv[1]);
+    const loadquant::Table originals = loadquant::Table::open(argv[1]);
+    const std::string options = R"({"dialect": "ggml", "target": "none", "format": ")" + std::string(argv[2]) + "\"}";
+    std::cerr << loadquant::Context().quantize(table, options).text() << '\n';
 
-    const nlohmann::json options = {{"dialect", "ggml"}, {"format", format}, {"target", "none"}};
-    std::cerr << loadquant::Context().quantize(table, options.dump()).text() << '\n';
-
-    const ggml_type type = format == "nvfp4" ? GGML_TYPE_NVFP4 : GGML_TYPE_MXFP4;
-    for (const loadquant::Entry &source : checkpoint.entries)
-        if (table.at(source.name).dtype == LQ_DTYPE_U8)
-            std::cout << source.name << ' ' << product_error(source, table, type) << '\n';
+    for (const loadquant::Weight &source : originals.weights()) {
+        const loadquant::Weight result = table.weight(source.name);
+        if (result.format != source.format && result.shape.size() == 2)
+            std::cout << source.name << ' ' << product_error(source, result) << '\n';
+    }
 } catch (const std::exception &error) {
     std::cerr << "ggml_products: " << error.what() << '\n';
     return 1;

@@ -9,26 +9,11 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from toolchain import CC, CXX, FIRST_EXAMPLE_SIZES, SANITIZERS, WARNINGS, attempt, numbers_in, require, run, shared
+from toolchain import CC, CXX, FIRST_EXAMPLE_SIZES, SANITIZERS, WARNINGS, attempt, numbers_in, require, run
 
 import loadquant
-from loadquant import ErrorCode
 
 WRAPPER = Path(__file__).with_name("wrapper.cpp")
-CHUNK_ERRORS = Path(__file__).with_name("chunk_errors.cpp")
-
-
-@pytest.fixture(scope="module")
-def prefix(root, library, tmp_path_factory):
-    stage = tmp_path_factory.mktemp("stage")
-    run(root / "scripts/install", "/opt/loadquant", DESTDIR=stage, LOADQUANT_LIBRARY=library)
-    return (stage / "opt/loadquant").rename(stage / "moved")
-
-
-@pytest.fixture(scope="module")
-def cmake():
-    require(shutil.which("cmake"), "cmake")
-    return "cmake"
 
 
 @pytest.fixture(scope="module")
@@ -42,16 +27,8 @@ def has_header(name):
 
 
 @pytest.fixture(scope="module")
-def ggml(root):
-    folder = Path(os.environ.get("GGML_PREFIX", root / "target/ggml")).resolve()
-    require((folder / "include/ggml.h").exists(), f"ggml in {folder}, or in GGML_PREFIX; see docs/cpp.md")
-    return folder
-
-
-@pytest.fixture(scope="module")
 def examples(root, prefix, cmake, ggml, tmp_path_factory):
     """The ggml example, by how it is linked."""
-    require(has_header("nlohmann/json_fwd.hpp"), "nlohmann-json3-dev")
     source = shutil.copytree(root / "examples/cpp", tmp_path_factory.mktemp("example") / "source")
     build = source.with_name("build")
     settings = [f"-DCMAKE_PREFIX_PATH={prefix};{ggml}", f"-DCMAKE_CXX_FLAGS={' '.join(WARNINGS)} -fsanitize=address"]
@@ -79,27 +56,6 @@ def test_ggml_multiplies_a_real_model(examples, smollm_folder, format, expected)
     assert len(errors) == 30 * 7
     assert statistics.mean(errors) == pytest.approx(expected, rel=0.05)
     assert max(errors) < 1.3 * expected
-
-
-@pytest.mark.slow
-def test_lq_encode_stands_in_for_ggml_quantize_chunk(examples):
-    rows = [line.split() for line in run(examples["static"].with_name("ggml_encoders")).splitlines()]
-    assert [name for name, theirs, ours in rows if float(ours) < float(theirs)] == [
-        "q8_0",
-        "q6_K",
-        "q5_K",
-        "q4_K",
-        "q4_0",
-    ]
-    assert rows[-1][0] == "q3_K" and rows[-1][1] == rows[-1][2]
-
-
-@pytest.mark.slow
-def test_quantize_chunk_reports_what_it_cannot_encode(root, library, ggml, tmp_path):
-    headers = [f"-I{root / 'include'}", f"-I{root / 'examples/cpp'}", "-isystem", ggml / "include"]
-    libraries = [*shared(library), *shared(ggml / "lib/libggml-base.so")]
-    run(CXX, "-std=c++17", *WARNINGS, *headers, CHUNK_ERRORS, "-o", tmp_path / "errors", *libraries)
-    assert numbers_in(run(tmp_path / "errors")) == [0, 0, ErrorCode.UNSUPPORTED, *[ErrorCode.NON_FINITE] * 3]
 
 
 @pytest.mark.slow

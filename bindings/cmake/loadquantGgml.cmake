@@ -1,0 +1,34 @@
+# Makes an unchanged ggml engine use loadquant's encoders. Configure the engine with
+#   -DCMAKE_PROJECT_INCLUDE=PREFIX/lib/cmake/loadquant/loadquantGgml.cmake
+# For an engine other than llama.cpp and stable-diffusion.cpp, also set LOADQUANT_GGML_TARGETS to the targets that call
+# ggml_quantize_chunk. loadquant is linked statically, so the engine needs no new library when it runs.
+include_guard(GLOBAL)
+if(CMAKE_VERSION VERSION_LESS 3.19)
+  message(FATAL_ERROR "loadquantGgml.cmake needs CMake 3.19. With an older one, link the target loadquant::ggml")
+endif()
+
+cmake_policy(PUSH)
+# This allows linking to a target of another directory.
+cmake_policy(SET CMP0079 NEW)
+function(_loadquant_link_ggml_targets)
+  set(targets ${LOADQUANT_GGML_TARGETS})
+  if(NOT targets)
+    foreach(known llama stable-diffusion)
+      if(TARGET ${known})
+        list(APPEND targets ${known})
+      endif()
+    endforeach()
+  endif()
+  if(NOT targets)
+    message(FATAL_ERROR "loadquant: set LOADQUANT_GGML_TARGETS to the targets that call ggml_quantize_chunk")
+  endif()
+  include("${CMAKE_CURRENT_FUNCTION_LIST_DIR}/loadquantConfig.cmake")
+  foreach(target ${targets})
+    target_link_libraries(${target} PRIVATE loadquant::ggml_static)
+    message(STATUS "loadquant replaces ggml_quantize_chunk in ${target}")
+  endforeach()
+endfunction()
+cmake_policy(POP)
+
+# The engine's targets exist only once its top directory has been read.
+cmake_language(DEFER DIRECTORY "${CMAKE_SOURCE_DIR}" CALL _loadquant_link_ggml_targets)
