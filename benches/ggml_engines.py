@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import math
 import os
 import re
 import resource
@@ -90,7 +91,7 @@ def compare(measure: Callable[[str], Cost], rounds: int) -> list[str]:
 
 
 def random_weight(shape: Sequence[int], gain: float = 1) -> torch.Tensor:
-    return (torch.randn(*shape) * gain / np.sqrt(np.prod(shape[1:]))).bfloat16()
+    return (torch.randn(*shape) * gain / math.sqrt(math.prod(shape[1:]))).bfloat16()
 
 
 def write_llama(folder: Path) -> tuple[Weights, Weights]:

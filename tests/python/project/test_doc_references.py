@@ -10,7 +10,7 @@ import loadquant
 
 LINKED_PAGES = [*PAGES, ROOT / "CHANGELOG.md", *ROOT.glob("benches/*/*.md")]
 OPTIONS_PAGE = (ROOT / "docs/options.md").read_text()
-SOURCE_SUFFIXES = {".rs", ".py", ".js", ".h", ".hpp", ".toml"}
+SOURCE_SUFFIXES = {".rs", ".py", ".js", ".c", ".h", ".hpp", ".toml"}
 
 
 def prose_of(page):

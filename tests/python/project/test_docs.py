@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import real_ggml
 import torch
 from checkpoints import answer, save
 from cpp.toolchain import CC, CXX, FIRST_EXAMPLE_SIZES, numbers_in, require, run, shared
 from doc_pages import PAGES
 from made_up_profiles import profile_for
-from real_ggml import write_gguf
 from safetensors.torch import load_file
 from tensors import random_weight
 
@@ -40,6 +40,7 @@ NOT_RUN = {
     r"python -m loadquant calibrate ": "takes a minute; tests/modules runs it on a small model",
     r"hf download |git clone ": "downloads; the tests put small models under the same names",
     r"vllm serve |python llama\.cpp/|llama-cli ": "runs another project's program",
+    r"cmake -S llama\.cpp ": "builds another project; benches/ggml_engines.py does, and tests/cpp uses a small engine",
     r"cc quantize\.c ": "test_compiled builds and runs this example",
     r"cmake .*target/example|target/example/": "tests/cpp builds and runs this example",
 }
@@ -122,9 +123,9 @@ def write_gguf_sources(folder):
     save(folder / "flux.safetensors", flux)
     loadquant.convert(folder / "flux.safetensors", folder / "flux-Q8_0.gguf")
     llama = {f"blk.0.{name}.weight": random_weight(256, 256) for name in ["attn_q", "ffn_down"]}
-    write_gguf(folder / "model-bf16.gguf", llama, "llama")
+    real_ggml.write_gguf(folder / "model-bf16.gguf", llama, "llama")
     sums = {f"{key}.in_sum2": torch.ones(1, 256) for key in llama}
-    write_gguf(folder / "imatrix.gguf", sums | {f"{key}.counts": torch.ones(1, 1) for key in llama})
+    real_ggml.write_gguf(folder / "imatrix.gguf", sums | {f"{key}.counts": torch.ones(1, 1) for key in llama})
 
 
 @pytest.fixture(scope="module")
@@ -292,12 +293,13 @@ def surrounded(block):
 
 @each_block("c", "cpp")
 def test_compiled(block, library, tmp_path):
+    save(tmp_path / "model.safetensors", {"a.weight": random_weight(8, 256)})
     source = tmp_path / f"example.{block.language}"
     source.write_text(surrounded(block))
     compiler = [CC, "-std=c11"] if block.language == "c" else [CXX, "-std=c++17"]
     flags = ["-Wall", "-Werror", "-fsanitize=address", "-I", ROOT / "include", "-I", ROOT / "tests/c"]
     run(*compiler, *flags, source, "-o", tmp_path / "example", *shared(library))
-    run(tmp_path / "example")
+    run(tmp_path / "example", cwd=tmp_path)
 
 
 @each_block("rust")
@@ -316,6 +318,10 @@ def test_cmake(block, library, tmp_path):
     run(ROOT / "scripts/install", tmp_path / "prefix", LOADQUANT_LIBRARY=library)
     shutil.copy(ROOT / "examples/first.c", tmp_path)
     start = "cmake_minimum_required(VERSION 3.19)\nproject(engine C)\nadd_executable(engine first.c)\n"
+    if "loadquant::ggml" in block.code:
+        require(real_ggml.LIBRARY.exists(), real_ggml.LIBRARY)
+        start += f"include_directories({real_ggml.LIBRARY.parents[1]}/include prefix/include)\n"
+        start += f"target_link_libraries(engine PRIVATE {real_ggml.LIBRARY})\n"
     (tmp_path / "CMakeLists.txt").write_text(start + block.code)
     run("cmake", "-S", tmp_path, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={tmp_path / 'prefix'}")
     run("cmake", "--build", tmp_path / "build")
