@@ -54,7 +54,7 @@ fn blocks(percent: u64, mixes_formats: bool) -> Vec<Option<Format>> {
     let planner = Planner::new(&request, &engine, &history).unwrap();
     let (layers, _) = select::select(&planner).unwrap();
     let candidates = planner.candidates(&layers);
-    let budget = planner.budget_in_bytes(options.budget.unwrap(), &probe).unwrap();
+    let budget = planner.budget_in_bytes(options.budget.unwrap(), &[], &probe).unwrap();
     let decisions = planner.allocate(layers, &candidates, Some(budget)).unwrap().decisions;
     assert!(decisions.chunks(2).all(|fused| fused[0].format == fused[1].format));
     decisions.iter().step_by(2).map(|layer| layer.format).collect()
