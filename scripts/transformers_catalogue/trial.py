@@ -24,6 +24,7 @@ WEIGHT_ERRORS = {
     "fp8-block": 0.04,
     "mxfp8": 0.04,
     "nvfp4": 0.12,
+    "w4a16": 0.12,
     "mxfp4": 0.15,
     "int8": 0.02,
     "fp8": 0.04,
@@ -58,6 +59,12 @@ class Trial:
         if format == "fp8":
             options["profile"] = self.even_profile()
         return loadquant.convert(self.folder, output, overwrite=True, format=format, **options), output
+
+    def budget_between_8_and_4_bits(self, share: float, engine: str) -> int:
+        """Returns the budget that saves `share` of what 4 bits would save over 8."""
+        options: dict[str, Any] = {"engine": engine, "recipe": "serving", "target": "none"}
+        wide, narrow = (loadquant.plan(self.folder, format=it, **options).bytes_after for it in ["int8", "nvfp4"])
+        return int(wide - share * (wide - narrow))
 
     def even_profile(self) -> Path:
         """A profile that covers every matrix in the file with uniform inputs, so it only conveys their magnitude."""

@@ -34,7 +34,12 @@ struct Row {
 
 fn relative_size(format: Format) -> f64 {
     const SIDE: usize = 4096;
-    let packing = Packing { scheme: format.scheme(SIDE), layout: Layout::PLAIN, rows: SIDE, width: SIDE };
+    let packing = Packing {
+        scheme: format.scheme(SIDE),
+        layout: Layout::row_major(format.traits().family),
+        rows: SIDE,
+        width: SIDE,
+    };
     packing.lens().total() as f64 / (2 * SIDE * SIDE) as f64
 }
 

@@ -70,9 +70,20 @@ pub(crate) trait Engine {
         None
     }
 
-    /// Whether one model may have layers in several formats.
+    /// Whether each layer may have any format, whatever the others have.
     fn mixes_formats(&self) -> bool {
         true
+    }
+
+    /// For an engine that does not mix formats freely: whether a budget may still use all of `formats`, which are one
+    /// for each bit width, widest first.
+    fn mixes_bit_widths(&self, _decisions: &[Decision], _formats: &[Format]) -> bool {
+        false
+    }
+
+    /// Returns the name of the group of layers that must have the same format as `key`, in a model that has several.
+    fn format_group(&self, key: &str) -> Option<String> {
+        self.fused_group(key)
     }
 
     /// Whether a budget may leave some of these layers unquantized while the others are in `format`.

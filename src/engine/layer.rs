@@ -204,6 +204,9 @@ impl<'a> Conversion<'a> {
         let of_alias = || request.aliases(self.weight.key).iter().find_map(|key| profile.entry(key));
         let stats = profile.entry(&self.weight.new_key).or_else(of_alias)?;
         let calibrates_experts = self.format.is_ggml() || self.selection.kind == LayerKind::Experts;
+        if let Some(cut) = &self.selection.cut {
+            return (stats.is_stacked() && stats.fits(cut.experts, cut.shape[1])).then_some(stats);
+        }
         let fits = match self.selection.source.shape[..] {
             [_, width] => stats.fits(1, width),
             [experts, _, width] => calibrates_experts && stats.fits(experts, width),

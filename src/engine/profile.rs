@@ -46,7 +46,14 @@ pub(super) fn open(request: &Request, peek: Peek) -> Result<Option<Matched>> {
         (values.iter().map(|value| value.to_bits()).collect::<HashSet<_>>().len() >= 8).then_some(values)
     };
     let held = matrices.iter().filter(|(key, _)| request.options.held.contains_key(key)).count();
-    profile.find_in(&matrices, held, &first_values).map(Some)
+    let mut matched = profile.find_in(&matrices, held, &first_values)?;
+    for info in table.infos().filter(|info| request.dialect.has_config() && survey.stands_alone(info.name())) {
+        let shape = survey.state(info.name()).quantized().map_or(info.shape(), |layer| &layer.readable.shape);
+        if let [_, .., width] = *shape {
+            matched.add_experts(&survey.model_key(info.name()), width);
+        }
+    }
+    Ok(Some(matched))
 }
 
 fn check_quantize_activations(request: &Request) -> Result<()> {

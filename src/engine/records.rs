@@ -1,5 +1,7 @@
 //! Keeps the markers, flags and metadata that describe each layer's format correct during a conversion.
 
+use std::collections::BTreeSet;
+
 use foldhash::HashMap;
 use indexmap::IndexMap;
 
@@ -39,14 +41,15 @@ impl<'a> Records<'a> {
         let records = request.survey.quantized().filter_map(|(key, layer)| layer.shared_record(key));
         records.for_each(|record| *users.entry(record).or_default() += 1);
 
-        let format = quantizations(decisions).next().map(|layer| layer.format);
-        let new = format.filter(|_| request.dialect.has_config()).map(|format| (request.dialect, format));
+        let written = quantizations(decisions).filter(|_| request.dialect.has_config());
+        let formats: BTreeSet<_> = written.map(|layer| layer.format).collect();
+        let new: Vec<_> = formats.into_iter().map(|format| (request.dialect, format)).collect();
         let stays = |(dialect, _): &&(Dialect, Format)| {
             let may_be_in_it =
                 |state: &State| state.dialect().map_or(!state.is_understood(), |theirs| theirs == *dialect);
             decisions.iter().any(|layer| layer.format.is_none() && may_be_in_it(layer.weight.state))
         };
-        let old = || request.survey.layouts.iter().filter(|&&layout| Some(layout) != new);
+        let old = || request.survey.layouts.iter().filter(|layout| !new.contains(layout));
         Self {
             request,
             users,

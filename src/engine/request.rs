@@ -136,12 +136,12 @@ impl Request<'_> {
         self.enters_gguf() || self.leaves_gguf()
     }
 
-    /// Whether the output's dialect and file type can store a weight in `state` alongside layers in `format`.
-    pub fn can_hold(&self, state: &State, format: Option<Format>) -> bool {
+    /// Whether the output's dialect and file type can store a weight in `state` alongside layers in `formats`.
+    pub fn can_hold(&self, state: &State, formats: &[Format]) -> bool {
         match self.route.source {
             _ if self.enters_gguf() => state.is_plain() || state.is_recorded_ggml(),
             Source::Gguf => self.dialect == Dialect::Ggml || !state.is_recorded_ggml(),
-            _ => self.dialect.can_hold(state, format),
+            _ => self.dialect.can_hold(state, formats),
         }
     }
 
@@ -213,6 +213,11 @@ impl Request<'_> {
                 None => "Set the engine to comfyui or pytorch",
             };
             (format!("{format} is a ComfyUI format, which the {} dialect cannot hold", self.dialect), Some(remedy))
+        } else if self.dialect.has_config() && Dialect::CompressedTensors.formats().contains(&format) {
+            (
+                format!("the {} dialect cannot hold {format}", self.dialect),
+                Some("Set the dialect to compressed-tensors"),
+            )
         } else {
             (
                 format!("{format} is a format of serving engines, which the {} dialect cannot hold", self.dialect),

@@ -17,9 +17,9 @@ const LARGEST_WEIGHT: f32 = 1e15;
 
 /// The precomputed factors for calibrated rounding of one layer.
 pub(crate) struct ErrorFeedback {
-    /// The column blocks, in rounding order. Empty for ggml's types if only the diagonal of `H` is known.
+    /// The column blocks, in rounding order. Empty if there is an `importance`, and only the diagonal of `H` is known.
     pub blocks: Vec<Block>,
-    /// For ggml's types: how much each column's error counts in the search for the scales.
+    /// For ggml's types and W4A16: how much each column's error counts in the search for the scales.
     pub importance: Vec<f32>,
 }
 

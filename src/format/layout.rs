@@ -35,13 +35,18 @@ pub(crate) struct Layout {
     pub placement: Placement,
     /// Zero rows are added to the codes up to a multiple of this, which divides [`BAND`].
     pub row_multiple: usize,
-    /// The type of row and tile scales. Only F32 is written.
+    /// The type of the float scales of rows and blocks.
     pub float_scales: Element,
 }
 
 impl Layout {
     pub const PLAIN: Self =
         Self { nibbles: Nibbles::EvenLow, placement: Placement::Plain, row_multiple: 1, float_scales: Element::F32 };
+
+    /// Returns the plain layout, with float scales of the type that `family` stores.
+    pub fn row_major(family: Family) -> Self {
+        Self { float_scales: family.codec().float_scales(), ..Self::PLAIN }
+    }
 }
 
 /// Describes a stored matrix: its scheme, layout and size.
@@ -120,6 +125,13 @@ impl Packing {
 
     /// Moves a codec's scales to their stored places, and zeroes the padding.
     pub fn place(&self, role: Role, plain: &[u8], stored: &mut [u8]) {
+        if role.is_banded() && self.layout.float_scales == Element::Bf16 {
+            // The scales are BF16 values already, so their upper halves are enough.
+            for (half, &[_, _, low, high]) in stored.as_chunks_mut().0.iter_mut().zip(plain.as_chunks().0) {
+                *half = [low, high];
+            }
+            return;
+        }
         if (role, self.layout.placement) != (Role::BlockScale, Placement::Swizzled) {
             return stored.copy_from_slice(plain);
         }

@@ -25,6 +25,7 @@ pub(crate) use element::Element;
 pub(crate) use family::Family;
 pub(crate) use family::ggml::{BlockSize, BlockType};
 pub(crate) use family::grouped::Grouped;
+pub(crate) use family::int_groups::IntGroups;
 pub(crate) use family::mx::MX_BLOCK;
 pub(crate) use family::nv::NV_BLOCK;
 pub(crate) use family::tiles::TILE;
@@ -98,6 +99,8 @@ pub enum Format {
     Q3K,
     /// ggml's 2-bit K-quant, with a scale and an offset per 16 values.
     Q2K,
+    /// 4-bit integers with a scale per 64 values, as serving engines load GPTQ and AWQ models.
+    W4a16,
 }
 
 /// One row of the format table.
@@ -119,6 +122,7 @@ pub(crate) struct Traits {
 #[rustfmt::skip]
 const TABLE: &[Traits] = &{
     use {Element as E, Format as F, Family as S};
+    const INT_GROUPS: S = S::IntGroups(IntGroups::WRITTEN);
     #[expect(clippy::too_many_arguments, reason = "each argument is a column of the table")]
     const fn row(format: F, name: &'static str, error: f64, element: E, family: S, rotated: bool, width_multiple: usize, aliases: &'static [&'static str]) -> Traits {
         Traits { format, name, typical_error: error, aliases, element, family, rotated, width_multiple }
@@ -137,6 +141,7 @@ const TABLE: &[Traits] = &{
         row(F::Mxfp8,       "mxfp8",        0.0270, E::E4m3, S::Mx,       false, 32,  &[]),
         row(F::Mxfp4,       "mxfp4",        0.1130, E::E2m1, S::Mx,       false, 32,  &[]),
         row(F::Nvfp4,       "nvfp4",        0.0810, E::E2m1, S::Nv,       false, 16,  &[]),
+        row(F::W4a16,       "w4a16",        0.1000, E::I4,   INT_GROUPS,  false, 64,  &[]),
         row(F::Int8,        "int8",         0.0085, E::I8,   S::Rows,     false, 1,   &["int8-tensorwise"]),
         row(F::Int8Convrot, "int8-convrot", 0.0077, E::I8,   S::Rows,     true,  16,  &[]),
         row(F::Int4Convrot, "int4-convrot", 0.1130, E::I4,   S::Rows,     true,  64,  &["convrot-w4a4"]),
@@ -223,17 +228,25 @@ impl FromStr for Format {
     }
 }
 
-/// The bit width that a name such as `int4`, `Q4_K_M` or `8bit` mentions.
+/// The bit width that a name such as `int4`, `Q4_K_M` or `8bit` mentions, or that one such as `gptq` implies.
 pub(crate) fn bits_in_name(name: &str) -> Option<usize> {
-    let digits = name.split(|letter: char| !letter.is_ascii_digit()).find(|digits| !digits.is_empty())?;
-    digits.parse().ok().filter(|bits| (1..=8).contains(bits))
+    let digits = name.split(|letter: char| !letter.is_ascii_digit()).find(|digits| !digits.is_empty());
+    let mentioned = digits.and_then(|digits| digits.parse().ok()).filter(|bits| (1..=8).contains(bits));
+    mentioned.or(names_int4_method(name).then_some(4))
+}
+
+/// Whether a name such as `int4`, `gptq` or `AWQ-4bit` asks for what serving engines call W4A16.
+fn names_int4_method(name: &str) -> bool {
+    let folded = text::fold(name);
+    ["int4", "gptq", "awq", "w4a16", "marlin"].iter().any(|word| folded.contains(word))
 }
 
 /// Builds the error for an unknown format: `introduction`, then the `choices` closest to `name` in bit width.
 pub(crate) fn unknown_name(name: &str, introduction: &str, choices: Vec<Format>) -> String {
     let widths = choices.iter().map(|format| format.bits());
-    let Some(bits) =
-        bits_in_name(name).and_then(|wanted| widths.min_by_key(|bits| (bits.abs_diff(wanted), usize::MAX - bits)))
+    let is_int4_method = names_int4_method(name);
+    let wanted = bits_in_name(name);
+    let Some(bits) = wanted.and_then(|wanted| widths.min_by_key(|bits| (bits.abs_diff(wanted), usize::MAX - bits)))
     else {
         return text::unknown("format", name, &choices.iter().map(|format| format.name()).collect::<Vec<_>>());
     };
@@ -247,6 +260,12 @@ pub(crate) fn unknown_name(name: &str, introduction: &str, choices: Vec<Format>)
                     option format";
     } else if is_gguf_name {
         message += ". For a GGUF type, write a .gguf file";
+    } else if is_int4_method && nearest.contains(&Format::W4a16) {
+        message +=
+            ". w4a16 is INT4 in groups, as GPTQ and AWQ models are served. Add a profile for GPTQ-style rounding";
+    } else if is_int4_method {
+        message +=
+            ". For INT4 as GPTQ and AWQ models are served, use w4a16 with the engine transformers, vllm or sglang";
     }
     message
 }

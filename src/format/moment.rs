@@ -130,7 +130,7 @@ impl ErrorFeedback {
     /// Always inlined, so that back ends can compile it for wider vectors. The result is bit-identical.
     #[inline(always)]
     pub fn new(moment: &Moment, scheme: Scheme) -> Self {
-        if scheme.family.is_ggml() && moment.directions.is_empty() {
+        if scheme.family.searches_by_importance() && moment.directions.is_empty() {
             return Self { blocks: Vec::new(), importance: importance(moment.rest.clone()) };
         }
         let mut moment = moment.damped();
@@ -145,9 +145,8 @@ impl ErrorFeedback {
             blocks.push(Block::new(&moment, columns, &mut residual_cost));
         }
         blocks.reverse();
-        // Only ggml's searches weigh the columns beforehand.
         let mut costs = Vec::new();
-        if scheme.family.is_ggml() {
+        if scheme.family.searches_by_importance() {
             costs.resize(moment.rest.len(), 0.0);
             for block in &blocks {
                 block.columns.iter().for_each(|column| costs[block.start + column.offset] = column.cost);

@@ -17,7 +17,7 @@ impl Sm {
     /// Whether tensor cores multiply `format` at full speed. An unknown newer SM counts as Blackwell.
     pub fn is_native(self, format: Format) -> bool {
         match format.traits().element {
-            _ if format.is_ggml() => false,
+            _ if format.is_ggml() || format == Format::W4a16 => false,
             // SM 103 has only a slow legacy path for integers.
             Element::I8 => self.0 >= 75 && self.0 != 103,
             // From SM 90 on, INT4 is widened to INT8 for each matmul.

@@ -13,11 +13,11 @@ use crate::support::error::{Result, error};
 
 pub(super) struct Allocation<'a> {
     pub decisions: Vec<Decision<'a>>,
-    /// The preferred format, which each layer tries first.
-    pub format: Option<Format>,
+    /// The preferred format, which each layer tries first, or one for each bit width if the engine mixes only those.
+    pub formats: Vec<Format>,
     /// Whether the budget is met, if there is one.
     pub fit: Option<Fit>,
-    /// If all layers share a format: the next wider one, which missed the budget, and the size that it would need.
+    /// Unless formats mix freely: a wider format that missed the budget, and the size that it would need.
     pub wider: Option<(Format, u64)>,
 }
 
@@ -30,22 +30,37 @@ impl<'a> Planner<'a> {
         budget: Option<u64>,
     ) -> Result<Allocation<'a>> {
         let decisions = layers.into_iter().map(|layer| self.undecided(layer, candidates)).collect();
-        let mut result = Allocation { decisions, format: None, fit: None, wider: None };
+        let mut result = Allocation { decisions, formats: Vec::new(), fit: None, wider: None };
         let count = candidates.tiers.len().max(1);
         let Some(limit) = budget.filter(|_| !self.engine.mixes_formats()) else {
             self.attempt(&mut result, candidates, 0..count, None, budget)?;
             return Ok(result);
         };
-        // All layers share one format: the widest that meets the budget, or else the one that comes closest.
         let source_fits = self.source_size() <= limit;
-        let existing = self.existing_format(&result.decisions, source_fits || !self.request.requantizes());
-        let only = candidates.tiers.iter().position(|formats| Some(formats[0]) == existing);
-        let (kept, mut misses) = (existing.filter(|_| source_fits), Vec::new());
+        let existing = self.existing_formats(&result.decisions, source_fits || !self.request.requantizes());
+        let shared: Vec<_> = candidates.tiers.iter().map(|formats| formats[0]).collect();
+        if count > 1 && self.engine.mixes_bit_widths(&result.decisions, &shared) {
+            // The widest format alone is faster than a mix, so the others are used only if it misses the budget.
+            if existing.iter().all(|&format| format == shared[0]) {
+                self.attempt(&mut result, candidates, 0..1, None, budget)?;
+            }
+            match result.fit {
+                Some(Fit::Within { .. }) => return Ok(result),
+                Some(Fit::Over { smallest, .. }) => result.wider = Some((shared[0], smallest)),
+                None => {}
+            }
+            self.attempt(&mut result, candidates, 0..count, Some(shared), budget)?;
+            return Ok(result);
+        }
+        // All layers share one format: the widest that meets the budget, or else the one that comes closest.
+        let existing = existing.first().copied();
+        let only = shared.iter().position(|&format| Some(format) == existing);
+        let (kept, mut misses) = (existing.filter(|_| source_fits).map(|format| vec![format]), Vec::new());
         for tier in only.map_or(0..count, |tier| tier..tier + 1) {
-            self.attempt(&mut result, candidates, tier..tier + 1, kept, budget)?;
+            self.attempt(&mut result, candidates, tier..tier + 1, kept.clone(), budget)?;
             let Some(Fit::Over { smallest, .. }) = result.fit else { return Ok(result) };
             misses.push((smallest, tier));
-            result.wider = result.format.map(|format| (format, smallest));
+            result.wider = result.formats.first().map(|&format| (format, smallest));
         }
         // `result` holds the last attempt, which is usually also the closest. Otherwise the closest is repeated.
         if let Some(&(_, tier)) = misses.iter().min().filter(|&nearest| Some(nearest) != misses.last()) {
@@ -54,32 +69,34 @@ impl<'a> Planner<'a> {
         Ok(result)
     }
 
-    /// Allocates formats from the candidate lists in `tiers`. `kept` is the format of a quantized source that already
-    /// fits the budget.
+    /// Allocates formats from the candidate lists in `tiers`. `kept` are the formats in which quantized layers of the
+    /// source may remain, if those are not just the first tier's.
     fn attempt(
         &self,
         result: &mut Allocation<'a>,
         candidates: &Candidates,
         tiers: Range<usize>,
-        kept: Option<Format>,
+        kept: Option<Vec<Format>>,
         budget: Option<u64>,
     ) -> Result<()> {
-        result.format = kept.or(candidates.tier(tiers.start).first().copied());
+        result.formats = kept.unwrap_or_else(|| Vec::from_iter(candidates.tier(tiers.start).first().copied()));
         let sizes = self.assign(&mut result.decisions, candidates, tiers.start);
         self.keep_groups_whole(&mut result.decisions)?;
         result.fit =
-            budget.map(|budget| self.fit(&mut result.decisions, sizes, candidates, tiers, result.format, budget));
+            budget.map(|budget| self.fit(&mut result.decisions, sizes, candidates, tiers, &result.formats, budget));
         Ok(())
     }
 
-    /// Returns the format of layers that an earlier plan has converted or, if `keeps_source`, of the source's quantized
+    /// Returns the formats of layers that an earlier plan has converted or, if `keeps_source`, of the source's quantized
     /// layers.
-    fn existing_format(&self, decisions: &[Decision], keeps_source: bool) -> Option<Format> {
-        decisions.iter().find_map(|layer| {
-            let stored =
-                layer.weight.state.quantized().filter(|it| keeps_source && it.dialect() == Some(self.request.dialect));
-            self.history.format_of(layer.weight.key).filter(|format| !format.is_float()).or_else(|| stored?.format())
-        })
+    fn existing_formats(&self, decisions: &[Decision], keeps_source: bool) -> Vec<Format> {
+        decisions.iter().filter_map(|layer| self.existing_format(layer, keeps_source)).collect()
+    }
+
+    pub fn existing_format(&self, layer: &Decision, keeps_source: bool) -> Option<Format> {
+        let stored =
+            layer.weight.state.quantized().filter(|it| keeps_source && it.dialect() == Some(self.request.dialect));
+        self.history.format_of(layer.weight.key).filter(|format| !format.is_float()).or_else(|| stored?.format())
     }
 
     /// Creates a layer's initial decision. An already quantized layer is deselected, unless it is to be converted

@@ -1,6 +1,7 @@
 //! Turns the decisions on layers into steps, each of which leaves the table loadable.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use foldhash::{HashMap, HashMapExt};
 
@@ -72,7 +73,15 @@ impl<'a> Planner<'a> {
         step.shares_amax |= step.jobs.is_empty() && self.engine.scale_group(layer).is_some();
         if let Some(&cut) = layer.selection.cut.as_deref() {
             let targets = cut.keys(key).map(|key| layer.entries_under(request, &key).map_err(unsupported));
-            return step.add_stack(request.table, key, source, cut, targets, encoding, device);
+            let first = step.jobs.len();
+            step.add_stack(request.table, key, source, cut, targets, encoding, device)?;
+            if let Some(stats) = layer.input_stats(request) {
+                for (expert, jobs) in step.jobs[first..].chunks_mut(cut.layers.len()).enumerate() {
+                    let stats = stats.of_expert(expert).map(Arc::new);
+                    jobs.iter_mut().for_each(|job| job.input_stats.clone_from(&stats));
+                }
+            }
+            return Ok(());
         }
         step.add_job(request.table, key, source, entries, encoding, device)?;
         if let Some(job) = step.jobs.last_mut() {

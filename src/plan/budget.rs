@@ -157,17 +157,17 @@ impl<'a> Planner<'a> {
     /// larger model.
     ///
     /// On entry, `decisions` have formats from the first list in `tiers`, with the given `sizes`. Already quantized
-    /// layers that are left unchanged must be compatible with `format`.
+    /// layers that are left unchanged must be compatible with `formats`.
     pub fn fit(
         &self,
         decisions: &mut [Decision<'a>],
         sizes: Vec<u64>,
         candidates: &Candidates,
         tiers: Range<usize>,
-        format: Option<Format>,
+        formats: &[Format],
         budget: u64,
     ) -> Fit {
-        let (mut members, mut size) = self.start(decisions, sizes, format, tiers.len() > 1);
+        let (mut members, mut size) = self.start(decisions, sizes, formats, tiers.len() > 1);
         let sensitivities = Sensitivities::new(self, decisions);
         let choices = Choices { decisions, candidates, sensitivities: &sensitivities };
         let (mut moves, mut start) = (BinaryHeap::new(), 0);
@@ -211,7 +211,7 @@ impl<'a> Planner<'a> {
         &self,
         decisions: &mut [Decision<'a>],
         sizes: Vec<u64>,
-        format: Option<Format>,
+        formats: &[Format],
         has_more_tiers: bool,
     ) -> (Vec<Member>, Size) {
         let flag = self.engine.flag(decisions).filter(|flag| self.request.table.get(&flag.key).is_none());
@@ -219,24 +219,41 @@ impl<'a> Planner<'a> {
         let edited = self.model_tensors().map(|info| self.size_after_edits(info)).fold(added, u64::saturating_add);
         let mut size = Size { source: self.source_size(), edited, is_changed: false };
 
-        let is_all_or_none = format.is_some_and(|format| !self.engine.loads_partly_quantized(decisions, format));
+        let is_all_or_none =
+            formats.first().is_some_and(|&format| !self.engine.loads_partly_quantized(decisions, format));
+        let group_of = |layer: &Decision| match has_more_tiers {
+            _ if is_all_or_none => Some(String::new()),
+            true => self.engine.format_group(&layer.weight.new_key),
+            false => self.engine.fused_group(&layer.weight.new_key),
+        };
+        // Where a group must agree, a layer whose format can no longer change decides for the others.
+        let groups_agree = has_more_tiers && !self.engine.mixes_formats();
+        let settled = |layer: &Decision| {
+            let format = self.existing_format(layer, layer.selection.is_none())?;
+            Some((group_of(layer)?, format))
+        };
+        let settled: HashMap<_, _> = decisions.iter().filter(|_| groups_agree).filter_map(settled).collect();
         let (mut members, mut firsts) = (Vec::with_capacity(decisions.len()), HashMap::default());
         for (index, (layer, bytes)) in decisions.iter_mut().zip(sizes).enumerate() {
             let next = layer.format.map(|format| (format, bytes));
             // An earlier plan's conversions cannot be undone, so the other layers must make up for an inaccurate one.
             layer.format =
                 self.history.format_of(layer.weight.key).filter(|it| !it.is_float() && layer.selection.is_some());
+            let of_group = (!settled.is_empty()).then(|| settled.get(&group_of(layer)?).copied()).flatten();
+            layer.format =
+                layer.format.or(of_group.filter(|&it| layer.to(it).is_some_and(|it| self.size_of(it).is_ok())));
             let (stored, converted) =
                 (self.stored_size(&layer.weight), layer.conversion().and_then(|it| self.size_of(it).ok()));
-            let changed = converted.or_else(|| self.size_as_floats(&layer.weight, format));
+            let changed = converted.or_else(|| self.size_as_floats(&layer.weight, formats));
             changed.into_iter().for_each(|bytes| size.replace(stored, bytes));
             if next.is_some() {
                 layer.reason = Reason::WithinBudget;
             }
-            let may_move = next.is_some() || (has_more_tiers && layer.selection.is_some());
-            if may_move && !self.history.is_done(layer.weight.key) {
-                let name = is_all_or_none.then(String::new).or_else(|| self.engine.fused_group(&layer.weight.new_key));
-                let group = name.map_or(index, |name| *firsts.entry(name).or_insert(index));
+            // A layer that the first tier has left in floats may be fused with others that cannot be quantized.
+            let may_skip_tier = has_more_tiers && (!groups_agree || matches!(layer.reason, Reason::HasFormat(_)));
+            let may_move = next.is_some() || (may_skip_tier && layer.selection.is_some());
+            if may_move && of_group.is_none() && !self.history.is_done(layer.weight.key) {
+                let group = group_of(layer).map_or(index, |name| *firsts.entry(name).or_insert(index));
                 members.push(Member { index, group, bytes: changed.unwrap_or(stored), format: None, next });
             }
         }
@@ -260,7 +277,12 @@ impl<'a> Planner<'a> {
             for member in &mut *group {
                 let layer = &decisions[member.index];
                 if tier > first || !has_first {
-                    member.next = self.choose(layer, candidates, tier).ok().map(|it| (it.format, it.bytes));
+                    member.next = match self.choose(layer, candidates, tier) {
+                        Ok(choice) => Some((choice.format, choice.bytes)),
+                        Err(reason) if self.engine.mixes_formats() || matches!(reason, Reason::HasFormat(_)) => None,
+                        // The whole group keeps its format, because its members must agree.
+                        Err(_) => return None,
+                    };
                 }
                 let Some((format, bytes)) = member.next else { continue };
                 let damage = |format| sensitivities.damage(member.index, format);
@@ -283,8 +305,8 @@ impl<'a> Planner<'a> {
     }
 
     /// Returns the weight's size in BF16, if it will be dequantized unless the budget gives it a format.
-    fn size_as_floats(&self, weight: &Weight, format: Option<Format>) -> Option<u64> {
-        let layer = weight.state.quantized().filter(|_| self.goes_back_to_floats(weight, format))?;
+    fn size_as_floats(&self, weight: &Weight, formats: &[Format]) -> Option<u64> {
+        let layer = weight.state.quantized().filter(|_| self.goes_back_to_floats(weight, formats))?;
         Some(2 * layer.readable.shape.iter().product::<usize>() as u64)
     }
 }

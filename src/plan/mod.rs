@@ -126,8 +126,8 @@ fn make<'p, T>(
     // If no format is available there may be no GPU to query, and the report explains that instead.
     let budget = options.budget.filter(|&budget| budget != Budget::Gpu || !candidates.tiers.is_empty());
     let budget = budget.map(|budget| planner.budget_in_bytes(budget, &layers, probe)).transpose()?;
-    let Allocation { decisions, format, fit, wider } = planner.allocate(layers, &candidates, budget)?;
-    let decisions = planner.reconcile(decisions, format)?;
+    let Allocation { decisions, formats, fit, wider } = planner.allocate(layers, &candidates, budget)?;
+    let decisions = planner.reconcile(decisions, &formats)?;
     let mut summary = engine.summary(&decisions)?;
     summary.warnings.extend(engine::source::warnings(&request, &decisions, summary.config.is_some(), peek)?);
 

@@ -11,18 +11,18 @@ use crate::model::dialect::{self, Convention, Evidence, State};
 use crate::support::error::{Result, error};
 
 impl<'a> Planner<'a> {
-    /// `format` is the preferred format, which each layer tries first.
-    pub fn reconcile(&self, mut decisions: Vec<Decision<'a>>, format: Option<Format>) -> Result<Vec<Decision<'a>>> {
+    /// `formats` are the preferred formats, which the layers try first.
+    pub fn reconcile(&self, mut decisions: Vec<Decision<'a>>, formats: &[Format]) -> Result<Vec<Decision<'a>>> {
         let converted = decisions.iter().filter(|layer| self.request.changes_marker(layer.weight.state));
-        let formats: HashMap<_, _> =
+        let of_groups: HashMap<_, _> =
             converted.filter_map(|layer| Some((self.marker_group(layer)?, layer.format?))).collect();
         let quantizes_any = quantizations(&decisions).next().is_some();
         for layer in decisions.iter_mut().filter(|layer| layer.format.is_none()) {
-            if let Some(&format) = self.marker_group(layer).and_then(|group| formats.get(&group)) {
+            if let Some(&format) = self.marker_group(layer).and_then(|group| of_groups.get(&group)) {
                 self.follow_group(layer, format)?;
             }
             if layer.format.is_none() {
-                self.reconcile_unconverted(layer, format, quantizes_any)?;
+                self.reconcile_unconverted(layer, formats, quantizes_any)?;
             }
         }
         Ok(decisions)
@@ -53,10 +53,10 @@ impl<'a> Planner<'a> {
     }
 
     /// Whether a layer that is not converted becomes BF16, because the engine would misread it.
-    pub fn goes_back_to_floats(&self, weight: &Weight, format: Option<Format>) -> bool {
+    pub fn goes_back_to_floats(&self, weight: &Weight, formats: &[Format]) -> bool {
         let state = weight.state;
         let is_misread = |layer: &dialect::Quantized| {
-            matches!(layer.convention, Convention::Tool(_)) || !self.request.can_hold(state, format)
+            matches!(layer.convention, Convention::Tool(_)) || !self.request.can_hold(state, formats)
         };
         let is_unloadable =
             || state.quantized().is_some_and(is_misread) || self.engine.unloadable_format(weight).is_some();
@@ -64,12 +64,7 @@ impl<'a> Planner<'a> {
     }
 
     /// Dequantizes or rejects an unconverted layer that the engine would misread.
-    fn reconcile_unconverted(
-        &self,
-        layer: &mut Decision<'a>,
-        format: Option<Format>,
-        quantizes_any: bool,
-    ) -> Result<()> {
+    fn reconcile_unconverted(&self, layer: &mut Decision<'a>, formats: &[Format], quantizes_any: bool) -> Result<()> {
         let (request, key, state) = (self.request, layer.weight.key, layer.weight.state);
         if matches!(state, State::Unexplained(Evidence::NoConfig)) && (request.requantizes() || request.dequantizes()) {
             let advice = "it is quantized, but no marker or config gives its layout, and the shapes alone are ambiguous. Convert \
@@ -77,19 +72,19 @@ impl<'a> Planner<'a> {
             return Err(error!(Unsupported, "{advice}").in_tensor(key));
         }
         // If the output is another kind of file, it must be able to store the layer even if nothing is quantized.
-        let writes = quantizes_any || (request.changes_container() && format.is_some());
+        let writes = quantizes_any || (request.changes_container() && !formats.is_empty());
         // A budget assumes that this layer gets dequantized. Do so even if the budget then quantized nothing, so that
         // the size is as planned.
-        let is_counted = request.options.budget.is_some() && format.is_some();
+        let is_counted = request.options.budget.is_some() && !formats.is_empty();
         let unloadable = self.engine.unloadable_format(&layer.weight);
         let is_decoded = (writes || is_counted || unloadable.is_some() || state.has_module_view())
-            && self.goes_back_to_floats(&layer.weight, format);
+            && self.goes_back_to_floats(&layer.weight, formats);
         if let Some(stored) = state.quantized().filter(|_| is_decoded) {
             let cause = mem::replace(&mut layer.reason, Reason::Selected);
             layer.reason = unloadable.map_or(Reason::Misread(Box::new(cause), request.dialect), Reason::Unloadable);
             layer.format = Some(self.engine.stored_format(&layer.weight.new_key, &stored.readable.shape, Format::Bf16));
             layer.selection = Some(Selection::without_rule(stored.readable.clone()));
-        } else if writes && (!request.can_hold(state, format) || self.engine.misreads(state)) {
+        } else if writes && (!request.can_hold(state, formats) || self.engine.misreads(state)) {
             let advice = match state.is_understood() {
                 true if request.dequantizes() => "Do not exclude it",
                 true => "Set requantize to convert it",

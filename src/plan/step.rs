@@ -248,6 +248,7 @@ impl Step {
         if let Some(marker) = target.marker.filter(is_new) {
             self.add_output(marker, Device::Cpu)?;
         }
+        target.shape.map(|shape| self.add_output(shape, device)).transpose()?;
         if let Some(scale) = target.input_scale {
             self.add_output(scale, if target.input_scale_is_on_host { Device::Cpu } else { device })?;
         }

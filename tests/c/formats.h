@@ -28,6 +28,7 @@ static const layout LAYOUTS[] = {
     {"compressed-tensors", "fp8-block"},
     {"compressed-tensors", "mxfp8"},
     {"compressed-tensors", "nvfp4"},
+    {"compressed-tensors", "w4a16"},
     {"compressed-tensors", "mxfp4"},
     {"compressed-tensors", "int8"},
     {"modelopt", "fp8-channel"},

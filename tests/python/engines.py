@@ -16,7 +16,9 @@ import loadquant
 DIALECTS = ["compressed-tensors", "modelopt"]
 # The relative weight error of each format on real or Gaussian weights, with a margin. A wrong layout gives about 1.
 ERROR_LIMITS = {"fp8-channel": 0.03, "fp8-block": 0.03, "mxfp8": 0.03, "nvfp4": 0.1, "mxfp4": 0.13, "int8": 0.02}
+# The formats of both dialects.
 FORMATS = list(ERROR_LIMITS)
+ERROR_LIMITS["w4a16"] = 0.12
 # One block, whose every matrix is whole 128 x 128 tiles.
 LLAMA_CONFIG = {
     "architectures": ["LlamaForCausalLM"],

@@ -9,7 +9,7 @@ from sweeps import sampled
 import loadquant
 from transformers_catalogue import names, sweep
 from transformers_catalogue.small_models import SPECIMENS
-from transformers_catalogue.trial import FORMATS, trial_of
+from transformers_catalogue.trial import FORMATS, WEIGHT_ERRORS, trial_of
 
 ROOT = Path(__file__).resolve().parents[2]
 FACTS = json.loads((ROOT / "src/engine/serving/transformers.json").read_text())
@@ -34,6 +34,19 @@ def outcome(trial, format, **options):
     return fault is None
 
 
+def check_a_budget_with_two_formats(trial):
+    counts = []
+    # All experts change format together, so a mixture may need the tighter budget to get both formats.
+    for share in [0.25, 0.7]:
+        budget = trial.budget_between_8_and_4_bits(share, "transformers")
+        report, folder = trial.convert("auto", engine="transformers", budget=budget)
+        formats = {layer["format"] for layer in report.layers} - {None}
+        assert trial.fault(folder, max(formats, key=WEIGHT_ERRORS.get)) is None
+        counts.append(len(formats))
+    # Llama 4 loads only with all its experts quantized, so a budget gives it one format.
+    assert max(counts) == (1 if trial.specimen.model_type.startswith("llama4") else 2)
+
+
 @pytest.mark.parametrize("model_type", sampled(SPECIMEN_OF, ["t5", "mixtral"]))
 def test_no_model_is_silently_wrong(model_type):
     specimen, facts = SPECIMEN_OF[model_type], FACTS["architectures"][model_type]
@@ -42,6 +55,8 @@ def test_no_model_is_silently_wrong(model_type):
         assert sweep.quantized_layers(trial) == facts["layers"]
         # Now float layers lie among quantized ones of the same name.
         outcome(trial, "fp8-channel", keep_first=1)
+        if not {"fp8-channel", "w4a16"} & set(facts["fails"]):
+            check_a_budget_with_two_formats(trial)
         if sweep.has_experts(facts):
             outcome(trial, "int8", exclude="experts")
         listed = next((row for row in RENAMES if model_type in row["model_types"]), {})

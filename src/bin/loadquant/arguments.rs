@@ -104,7 +104,8 @@ pub struct PlanOptions {
     /// Quantize just enough to fit: a size such as 12GB, a share of the original such as 40%, or gpu for this machine's GPU
     #[arg(long, value_name = "SIZE")]
     budget: Option<String>,
-    /// The format to write, such as fp8, int8-convrot, nvfp4, w4a8, q8_0 or Q4_K_M; bf16, f16 or f32 dequantizes.
+    /// The format to write, such as fp8, int8-convrot, nvfp4, w4a8, w4a16, q8_0 or Q4_K_M; bf16, f16 or f32
+    /// dequantizes.
     /// `loadquant formats` lists them all [default: the best for the target GPU; q8_0 for a .gguf file]
     #[arg(long)]
     format: Option<String>,

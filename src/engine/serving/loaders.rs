@@ -1,7 +1,8 @@
 //! Determines which of transformers, vLLM and SGLang can load a quantized model.
 //!
-//! The data on transformers comes from running it. The data on vLLM and SGLang, in `engines.json`, comes from reading
-//! their source. `scripts/engine_matchers` lists the tested models that they do not support.
+//! The data on transformers comes from running it. The data on vLLM and SGLang is in `engines.json`.
+//! `tests/vllm_loader` checks vLLM's against its loader. SGLang's, and the GPUs that each needs, come from reading
+//! their source.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -25,6 +26,8 @@ pub(super) struct Server {
     name: Text,
     version: Text,
     loads: Vec<Support>,
+    /// For each model type, the formats in which the server cannot load it, although it loads other models so.
+    fails: HashMap<Text, Vec<Format>>,
     /// The model types for which the server misreads separate experts once it has seen stacked ones.
     needs_all_experts_split: Vec<Text>,
     /// In the modelopt dialect, the server assumes that a layer is unquantized if its name contains one of these.
@@ -46,6 +49,7 @@ static LACKING: Lazy<HashMap<Text, Vec<Text>>> =
     Lazy::new(|| serde_json::from_str(include_str!("engines_lack.json")).expect("the built-in lists are valid"));
 
 /// The properties of a converted model that determine whether an engine can load it.
+#[derive(Clone)]
 pub(super) struct Served<'a> {
     pub dialect: Dialect,
     pub model_type: Option<&'a str>,
@@ -56,6 +60,8 @@ pub(super) struct Served<'a> {
     /// Whether there are unquantized experts as 2-D layers, and as 3-D stacks.
     pub has_float_experts: bool,
     pub has_stacked_float_experts: bool,
+    /// Whether the experts of some blocks have another format than those of others.
+    pub has_mixed_experts: bool,
     /// Layers that the servers fuse, and of which only some are quantized.
     pub mixed_group: Option<String>,
 }
@@ -98,6 +104,7 @@ impl<'a> Served<'a> {
             has_quantized_experts: experts.quantized,
             has_float_experts: experts.floats,
             has_stacked_float_experts,
+            has_mixed_experts: false,
             mixed_group: groups.into_iter().find(|(_, seen)| seen.floats && seen.quantized).map(|(group, _)| group),
         }
     }
@@ -124,6 +131,7 @@ pub(super) enum Incompatibility<'a> {
     FormatOfModel,
     QuantizedExperts,
     FloatExperts,
+    MixedExperts,
     MixedGroup(&'a str),
     AssumedUnquantized(&'a str),
     Rebuilt(&'a str),
@@ -181,6 +189,8 @@ fn transformers_incompatibility<'a>(model: &'a Served, format: Format) -> Option
         if model.has_stacked_float_experts {
             return Some(Incompatibility::FloatExperts);
         }
+    } else if model.has_mixed_experts {
+        return Some(Incompatibility::MixedExperts);
     } else if model.has_quantized_experts
         && (model.model_type.is_some_and(transformers::loads_only_float_stacks)
             || !transformers::merges_experts(format, true))
@@ -201,6 +211,9 @@ impl Server {
         let Some(support) = self.loads.iter().find(|row| (row.dialect, row.format) == (model.dialect, format)) else {
             return Some(Incompatibility::Format);
         };
+        if model.model_type.and_then(|model_type| self.fails.get(model_type)).is_some_and(|it| it.contains(&format)) {
+            return Some(Incompatibility::FormatOfModel);
+        }
         let is_skipped = |key: &&&str| self.float_in_modelopt.iter().any(|word| key.contains(word));
         let skipped = (model.dialect == Dialect::Modelopt).then(|| model.quantized.iter().find(is_skipped)).flatten();
         let least = Sm(support.least_sm);

@@ -9,8 +9,8 @@ use super::interface::{Engine, Purpose, Speed, Summary};
 use super::layer::{Conversion, Decision, Layer, Selection, Weight, quantizations};
 use super::reason::Reason;
 use super::request::{Output, Request};
-use crate::format::Format;
-use crate::model::dialect::{self, Cut, Dialect, UnsupportedShape};
+use crate::format::{Format, TILE};
+use crate::model::dialect::{self, Cut, Dialect, Entries, UnsupportedShape};
 use crate::options::EngineName;
 use crate::support::error::{Result, bail, error};
 use crate::support::message::{Code, Message};
@@ -20,7 +20,8 @@ use transformers::Renames;
 
 /// The formats that `auto` may choose. Per-tensor and block FP8 are omitted because `fp8-channel` is at least as
 /// accurate and loads wherever they do.
-pub(super) const FORMATS: &[Format] = &[Format::Mxfp8, Format::Fp8Channel, Format::Int8, Format::Nvfp4, Format::Mxfp4];
+pub(super) const FORMATS: &[Format] =
+    &[Format::Mxfp8, Format::Fp8Channel, Format::Int8, Format::Nvfp4, Format::W4a16, Format::Mxfp4];
 
 /// The `model_type` that has a dialect of its own.
 pub(super) const GPT_OSS: &str = "gpt_oss";
@@ -59,6 +60,22 @@ impl<'a> Serving<'a> {
             is_renamed_head(key) || is_stack(&request.survey.model_key(key)) || renames.is_some_and(|it| it.makes(key))
         };
         request.table.names().filter(|_| request.route.is_saved_modules).find(is_changed)
+    }
+
+    /// Whether the engines load the model if only some of `layers` get `format`.
+    fn loads_partly<'l>(&self, layers: impl Iterator<Item = Conversion<'l>>, format: Format) -> bool {
+        let (mut has_experts, mut has_stacked_experts) = (false, false);
+        for layer in layers.filter(|layer| !layer.selection.source.is_stacked || layer.selection.cut.is_some()) {
+            has_experts |= dialect::expert_stack_of(layer.weight.key).is_some();
+            has_stacked_experts |= layer.selection.cut.is_some();
+        }
+        let model = Served {
+            has_quantized_experts: has_stacked_experts,
+            has_float_experts: has_experts,
+            has_stacked_float_experts: has_stacked_experts,
+            ..Served::of(self.request, [].into_iter())
+        };
+        !has_experts || model.is_loaded_by(&self.loaders, format)
     }
 
     /// Says how to quantize the experts, if other options would.
@@ -100,8 +117,8 @@ impl Engine for Serving<'_> {
         if !self.request.dequantizes() && recipe.formats_of_rules().next().is_some() {
             bail!(
                 Unsupported,
-                "recipe {} sets formats for individual layers, but the {dialect} dialect allows only one format per \
-                 model",
+                "recipe {} sets formats for individual layers, which the {dialect} dialect does not support. \
+                 Use one format, or a budget",
                 recipe.name
             );
         }
@@ -171,16 +188,35 @@ impl Engine for Serving<'_> {
         false
     }
 
+    fn mixes_bit_widths(&self, decisions: &[Decision], formats: &[Format]) -> bool {
+        self.request.dialect == Dialect::CompressedTensors
+            && self.loads_partly(decisions.iter().filter_map(|layer| layer.to(formats[0])), formats[0])
+            && config::can_keep_source(self.request, formats)
+    }
+
+    fn format_group(&self, key: &str) -> Option<String> {
+        let is_for_transformers = self.loaders.iter().any(|loader| matches!(loader, Loader::Transformers));
+        match dialect::expert_stack_of(key) {
+            // transformers decodes the experts of all blocks in one format.
+            Some(_) if is_for_transformers => Some("experts".to_owned()),
+            Some(stack) => Some(stack.to_owned()),
+            None => dialect::scale_group(key),
+        }
+    }
+
     fn loads_partly_quantized(&self, decisions: &[Decision], format: Format) -> bool {
-        let has_experts = quantizations(decisions).any(|layer| dialect::expert_stack_of(layer.weight.key).is_some());
-        let has_stacked_experts = quantizations(decisions).any(|layer| layer.selection.cut.is_some());
-        let model = Served {
-            has_quantized_experts: has_stacked_experts,
-            has_float_experts: has_experts,
-            has_stacked_float_experts: has_stacked_experts,
-            ..Served::of(self.request, [].into_iter())
-        };
-        !has_experts || model.is_loaded_by(&self.loaders, format)
+        self.loads_partly(quantizations(decisions), format)
+    }
+
+    fn check_tensors(&self, layer: Conversion, entries: &Entries) -> Result<(), Reason<'static>> {
+        // A tile cannot hold rows of two fused layers, so the servers refuse a partial tile anywhere but at the end.
+        let height = entries.packing.rows;
+        let is_for_server = self.loaders.iter().any(|loader| matches!(loader, Loader::Server(_)));
+        let straddles = || !height.is_multiple_of(TILE) && dialect::is_followed_when_fused(&layer.weight.new_key);
+        if layer.format == Format::Fp8Block && is_for_server && straddles() {
+            return Err(Reason::UnsupportedShape(layer.format, UnsupportedShape::Height { height, multiple: TILE }));
+        }
+        Ok(())
     }
 
     fn fused_group(&self, key: &str) -> Option<String> {
@@ -193,16 +229,21 @@ impl Engine for Serving<'_> {
 
     fn summary(&self, decisions: &[Decision]) -> Result<Summary> {
         let request = self.request;
-        let Some(declared) = config::served_layout(request, decisions) else { return Ok(Summary::default()) };
-        if quantizations(decisions).next().is_none() {
-            return Ok(Summary { config: Some(config::config(request, decisions, declared)?), ..Summary::default() });
+        let layouts = config::served_layouts(request, decisions);
+        if layouts.is_empty() {
+            return Ok(Summary::default());
         }
-        config::check_source(request, decisions, declared)?;
+        if quantizations(decisions).next().is_none() {
+            return Ok(Summary { config: Some(config::config(request, decisions, &layouts)?), ..Summary::default() });
+        }
+        config::check_source(request, decisions, &layouts)?;
         config::check_scales(request, decisions)?;
-        let config = config::config(request, decisions, declared)?;
-        let (format, mut summary) = (declared.format, summary::of(request, &self.loaders, decisions, declared.format)?);
-        let quantizes_activations = request.dialect.quantizes_activations(format, declared.needs_input_scale);
-        if !quantizes_activations {
+        let config = config::config(request, decisions, &layouts)?;
+        let formats: Vec<_> = layouts.iter().map(|layout| layout.format).collect();
+        let mut summary = summary::of(request, &self.loaders, decisions, &formats)?;
+        let quantizes_activations =
+            |format| request.dialect.quantizes_activations(format, request.needs_input_scale(format));
+        for format in formats.into_iter().filter(|&format| !quantizes_activations(format)) {
             let text = format!("Activations are not quantized, so {format} only saves memory.");
             summary.notes.push(Code::WeightOnly.message(text));
         }
@@ -213,7 +254,7 @@ impl Engine for Serving<'_> {
                  a folder as the output to get both, or copy \"config\" from the JSON report.",
             ));
         }
-        let speed = Speed::of(decisions, |_| quantizes_activations && request.machine.is_native(format));
+        let speed = Speed::of(decisions, |it| quantizes_activations(it.format) && request.machine.is_native(it.format));
         Ok(Summary { speed, config: Some(config), ..summary })
     }
 }

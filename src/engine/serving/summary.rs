@@ -1,6 +1,8 @@
 //! Reports which engines can load the result, and rejects a result that the intended engines cannot load.
 
-use super::config::ends_quantized;
+use std::collections::BTreeSet;
+
+use super::config::{ends_quantized, layout_of};
 use super::loaders::{Incompatibility, Loader, Served};
 use super::transformers::{self, Architecture};
 use crate::engine::interface::Summary;
@@ -12,8 +14,8 @@ use crate::support::error::{Result, bail};
 use crate::support::message::{Code, Message};
 use crate::support::text;
 
-/// `wanted` are the loaders that the result is meant for.
-pub(super) fn of(request: &Request, wanted: &[Loader], decisions: &[Decision], format: Format) -> Result<Summary> {
+/// `wanted` are the loaders that the result is meant for. The first of `formats` is the one that targets `Linear`.
+pub(super) fn of(request: &Request, wanted: &[Loader], decisions: &[Decision], formats: &[Format]) -> Result<Summary> {
     let as_warning =
         |cause: &String| Code::EngineCannotLoad.message(format!("The result will not load in every engine: {cause}."));
     let as_warnings = |causes: &[String]| causes.iter().map(as_warning).collect();
@@ -24,17 +26,28 @@ pub(super) fn of(request: &Request, wanted: &[Loader], decisions: &[Decision], f
     }
     let model =
         Served::of(request, decisions.iter().map(|layer| (&*layer.weight.new_key, ends_quantized(request, layer))));
-    let loaded_by: Vec<_> =
-        Loader::all(request.dialect).filter(|it| it.incompatibility(&model, format).is_none()).collect();
-    let mut incompatibilities: Vec<_> =
-        wanted.iter().filter_map(|&it| Some((it, it.incompatibility(&model, format)?))).collect();
-    let is_refused = is_refused(request, wanted.len(), &incompatibilities);
+    let experts = decisions.iter().filter(|layer| dialect::expert_stack_of(layer.weight.key).is_some());
+    let of_experts: BTreeSet<_> = experts.filter_map(|layer| Some(layout_of(request, layer)?.format)).collect();
+    // Each format is judged by the experts that it governs.
+    let part_in = |format: Format| Served {
+        has_quantized_experts: model.has_quantized_experts && (format == formats[0] || of_experts.contains(&format)),
+        has_float_experts: model.has_float_experts && format == formats[0],
+        has_mixed_experts: of_experts.len() > 1,
+        ..model.clone()
+    };
+    let parts: Vec<_> = formats.iter().map(|&format| (format, part_in(format))).collect();
+    let problem = |loader: Loader| {
+        let all = parts.iter().filter_map(|(format, part)| Some((loader.incompatibility(part, *format)?, *format)));
+        all.min_by_key(|(incompatibility, _)| matches!(incompatibility, Incompatibility::NeedsSm(_)))
+    };
+    let loaded_by: Vec<_> = Loader::all(request.dialect).filter(|&loader| problem(loader).is_none()).collect();
+    let problems: Vec<_> = wanted.iter().filter_map(|&loader| Some((loader, problem(loader)?))).collect();
+    let is_refused = is_refused(request, wanted.len(), &Vec::from_iter(problems.iter().map(|(_, (it, _))| *it)));
     // When several engines are wanted, one that does not support the architecture is simply ignored.
-    incompatibilities
-        .retain(|&(_, incompatibility)| incompatibility != Incompatibility::NoSuchModel || wanted.len() == 1);
-    let causes: Vec<_> = incompatibilities
-        .iter()
-        .map(|&(loader, incompatibility)| describe(loader, incompatibility, &model, format))
+    let causes: Vec<_> = problems
+        .into_iter()
+        .filter(|&(_, (incompatibility, _))| incompatibility != Incompatibility::NoSuchModel || wanted.len() == 1)
+        .map(|(loader, (incompatibility, format))| describe(loader, incompatibility, &model, format))
         .collect();
     let (untested, names) = (untested(&model), text::list_with_and(&loaded_by));
     let mut note = if loaded_by.is_empty() {
@@ -65,10 +78,9 @@ pub(super) fn of(request: &Request, wanted: &[Loader], decisions: &[Decision], f
 
 /// Whether these incompatibilities are serious enough to reject the conversion. `wanted` is the number of wanted
 /// loaders.
-fn is_refused(request: &Request, wanted: usize, incompatibilities: &[(Loader, Incompatibility)]) -> bool {
+fn is_refused(request: &Request, wanted: usize, incompatibilities: &[Incompatibility]) -> bool {
     // A GPU that is too old does not count, because the result may be meant for another GPU than the target.
-    let on_any_gpu =
-        || incompatibilities.iter().map(|&(_, it)| it).filter(|it| !matches!(it, Incompatibility::NeedsSm(_)));
+    let on_any_gpu = || incompatibilities.iter().copied().filter(|it| !matches!(it, Incompatibility::NeedsSm(_)));
     match request.named_engine {
         // TensorRT-LLM also reads this dialect, and we do not know what it supports.
         None if request.dialect == Dialect::Modelopt => false,
@@ -114,6 +126,7 @@ fn describe(engine: Loader, incompatibility: Incompatibility, model: &Served, fo
         Incompatibility::FormatOfModel => format!("{fails} {name} in {format}"),
         Incompatibility::QuantizedExperts => format!("{fails} experts in {format}"),
         Incompatibility::FloatExperts => format!("{fails} {name} in {format} if any experts are unquantized"),
+        Incompatibility::MixedExperts => format!("{fails} experts in more than one format"),
         Incompatibility::MixedGroup(group) => format!("fuses {group}, so all or none of them must be quantized"),
         Incompatibility::AssumedUnquantized(key) => {
             format!("assumes that '{key}' is unquantized in this dialect, so exclude that part of the model")

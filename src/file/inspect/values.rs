@@ -7,7 +7,8 @@ use safetensors::Dtype;
 use super::Surveyed;
 use super::decode::{self, Opened};
 use crate::file::checkpoint::Checkpoint;
-use crate::format::{Element, Role};
+use crate::format::family::int_groups;
+use crate::format::{Element, Family, Role};
 use crate::model::dialect::{Fault, Readable};
 use crate::model::survey;
 use crate::run::Meter;
@@ -121,7 +122,8 @@ fn has_codes_under((file, _): Surveyed, key: &str, layer: &Readable, scale: &Ten
     let (matrix_len, per_expert) =
         (file.source(key)?.len / layer.experts(), (scale.elements() / layer.experts()).max(1));
     let (expert, index) = (index / per_expert, index % per_expert);
-    if !codec.has_zero_code() {
+    let is_biased = matches!(layer.packing.scheme.family, Family::IntGroups(_));
+    if !codec.has_zero_code() && !is_biased {
         return has_group_scales_under(file, layer, scale, index);
     }
     let (start, len) = match codec.values_under_scale(layer.packing.width, index) {
@@ -130,6 +132,9 @@ fn has_codes_under((file, _): Surveyed, key: &str, layer: &Readable, scale: &Ten
         None => (0, matrix_len),
     };
     let codes = file.peek(key, expert * matrix_len + start, len.min(PIECE))?;
+    if is_biased {
+        return Ok(codes.iter().any(|&pair| pair != 0x11 * int_groups::BIAS));
+    }
     Ok((0..codes.len() * 8 / element.bits()).any(|at| element.read(&codes, at, false) != 0.0))
 }
 

@@ -2,6 +2,7 @@
 
 pub(crate) mod ggml;
 pub(crate) mod grouped;
+pub(crate) mod int_groups;
 pub(crate) mod mx;
 pub(crate) mod nv;
 pub(crate) mod rows;
@@ -25,6 +26,7 @@ pub(crate) enum Family {
     Tiles,
     Mx,
     Nv,
+    IntGroups(int_groups::IntGroups),
     Grouped(grouped::Grouped),
     Ggml(ggml::BlockType),
 }
@@ -38,6 +40,7 @@ impl Family {
             Self::Tiles => &tiles::TileScaled,
             Self::Mx => &mx::Mx,
             Self::Nv => &nv::Nv,
+            Self::IntGroups(groups) => groups,
             Self::Grouped(grouped) => grouped,
             Self::Ggml(block_type) => block_type,
         }
@@ -45,6 +48,11 @@ impl Family {
 
     pub fn is_ggml(self) -> bool {
         matches!(self, Self::Ggml(_))
+    }
+
+    /// Whether the scale search weighs the columns by [`ErrorFeedback::importance`], before any value is rounded.
+    pub fn searches_by_importance(self) -> bool {
+        matches!(self, Self::Ggml(_) | Self::IntGroups(_))
     }
 
     pub fn grouped(self) -> Option<grouped::Grouped> {
@@ -89,6 +97,11 @@ pub(crate) trait Codec {
 
     fn codes_dtype(&self, element: Element) -> Dtype {
         element.dtype()
+    }
+
+    /// The type in which float scales for rows or blocks are stored. The encoder chooses values that it holds exactly.
+    fn float_scales(&self) -> Element {
+        Element::F32
     }
 
     /// The bytes of one row in the plane of the codes.

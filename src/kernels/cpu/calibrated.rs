@@ -6,10 +6,10 @@
 use std::cell::RefCell;
 use std::marker::PhantomData;
 
-use super::codes::{Code, for_source};
+use super::codes::{Code, I4, for_source};
 use super::grids::{self, Grid, Scale, Site};
 use super::vector::{Tall, VECTORS, Vector, add_product, lanes, transpose};
-use super::{Floats, Run, grouped, rows};
+use super::{Floats, Run, grouped, int_groups, rows};
 use crate::format::family::grouped::{Roundings, Tables};
 use crate::format::family::tiles::tile_scale;
 use crate::format::feedback::{BLOCK, Block, Column, RANK};
@@ -83,6 +83,16 @@ pub(super) fn encode_ggml<V: Vector>(
         #[inline(always)]
         |row, _, codes| block_type.write_row_codes(codes, &mut grid.blocks.borrow_mut()[row * row_bytes..]),
     )
+}
+
+/// Rounds again with error feedback, keeping the scales that the plain kernel wrote.
+#[inline(always)]
+pub(super) fn encode_int_groups<V: Vector>(feedback: &ErrorFeedback, run: Run) -> Result<(), NonFinite> {
+    let Run { encoding, values, scratch, planes: Planes([codes, scales, ..]), .. } = run;
+    let (grid, even_low) =
+        (int_groups::Scaled { scales, width: encoding.width }, Encoding { even_high: false, ..*encoding });
+    Work { encoding, feedback, values, scratch, block_scales: &mut [] }
+        .round::<V, BLOCK>(&grid, store::<I4>(&even_low, codes))
 }
 
 /// Stores rows of 8-bit or 4-bit codes.

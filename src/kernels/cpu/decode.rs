@@ -44,6 +44,10 @@ pub(super) fn decode<V: Vector>(encoding: &Encoding, planes: Planes<&[u8]>, valu
                 let scales = &blocks[row * width / NV_BLOCK..];
                 decode_runs(encoding, codes, values, NV_BLOCK, |run| tensor_scale * e4m3[usize::from(scales[run])][0]);
             }
+            Family::IntGroups(groups) => V::apart(
+                #[inline(always)]
+                || groups.decode_groups(codes, &blocks[Element::F32.bytes(row * width / groups.size())..], values),
+            ),
             Family::Grouped(form) => {
                 let first = row * width / usize::from(form.size);
                 let group_scale = |group: usize| match form.scale {

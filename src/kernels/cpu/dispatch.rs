@@ -11,7 +11,7 @@ use half::{bf16, f16};
 use super::codes::{self, Float, for_source};
 use super::eight::Eight;
 use super::vector::Vector;
-use super::{Floats, Run, blocks, calibrated, ggml, grids, grouped, rows};
+use super::{Floats, Run, blocks, calibrated, ggml, grids, grouped, int_groups, rows};
 use crate::format::feedback::BLOCK;
 use crate::format::{
     BlockType, Element, Encoding, ErrorFeedback, Family, MX_BLOCK, NV_BLOCK, NonFinite, Planes, Scheme,
@@ -58,7 +58,7 @@ pub(super) fn encode<V: Vector>(mut run: Run) -> Result<(), NonFinite> {
     }
     // Some families choose their scales with plain rounding. Calibrated rounding then runs with those scales fixed.
     let is_plain_first = match run.encoding.scheme.family {
-        Family::Rows | Family::Tiles | Family::Ggml(_) => true,
+        Family::Rows | Family::Tiles | Family::IntGroups(_) | Family::Ggml(_) => true,
         Family::Unscaled | Family::Tensor | Family::Mx | Family::Nv | Family::Grouped(_) => feedback.is_none(),
     };
     if is_plain_first {
@@ -104,6 +104,16 @@ fn encode_ggml<V: Vector>(block_type: BlockType, mut run: Run) -> Result<(), Non
 }
 
 #[inline(always)]
+fn encode_int_groups<V: Vector>(mut run: Run) -> Result<(), NonFinite> {
+    let own = Run { scratch: &mut [], planes: run.planes.reborrow(), ..run };
+    let outcome = V::apart_in_wider_lanes(
+        #[inline(always)]
+        || int_groups::encode::<V, V::Wider>(own),
+    );
+    outcome.unwrap_or_else(|| apart!(int_groups::encode::<V, Eight<V>>(run)))
+}
+
+#[inline(always)]
 fn encode_calibrated<V: Vector>(feedback: &ErrorFeedback, run: Run) -> Result<(), NonFinite> {
     let (encoding, scheme) = (run.encoding, run.encoding.scheme);
     match scheme.family {
@@ -118,6 +128,7 @@ fn encode_calibrated<V: Vector>(feedback: &ErrorFeedback, run: Run) -> Result<()
         Family::Nv => {
             apart!(with more registers, calibrated::encode_blocks::<V, _, NV_BLOCK>(grids::Nv(*encoding), feedback, run))
         }
+        Family::IntGroups(_) => apart!(calibrated::encode_int_groups::<V>(feedback, run)),
         Family::Grouped(form) => apart!(with more registers, calibrated::encode_grouped::<V>(form, feedback, run)),
         Family::Ggml(block_type) => apart!(calibrated::encode_ggml::<V>(block_type, feedback, run)),
     }
@@ -136,6 +147,7 @@ fn encode_from<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite> {
         Family::Tiles => for_code!(scheme, E4m3 => apart!(rows::encode_tiles::<V, F, C>(run))),
         Family::Mx => for_code!(scheme, E4m3 | E2m1 => apart!(blocks::encode_mx::<V, F, C>(run))),
         Family::Nv => apart!(with more registers, blocks::encode_nv::<V, F>(run)),
+        Family::IntGroups(_) => encode_int_groups::<V>(run),
         Family::Grouped(form) => apart!(grouped::encode::<V, F>(form, run)),
         Family::Ggml(block_type) => encode_ggml::<V>(block_type, run),
     }

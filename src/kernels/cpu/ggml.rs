@@ -56,7 +56,7 @@ pub(super) fn encode_searched<V: Vector, L: InEights<V>, const SIZE: usize>(
 
 /// Loads the block at each of `starts` into one of eight lanes, and returns the largest magnitude.
 #[inline(always)]
-fn load_columns<V: Vector, F: Float>(
+pub(super) fn load_columns<V: Vector, F: Float>(
     bytes: &[u8],
     starts: [usize; 8],
     columns: &mut [impl InEights<V>],

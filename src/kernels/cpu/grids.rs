@@ -30,8 +30,8 @@ pub(super) struct Site<'a, V> {
 pub(super) struct Scale<V> {
     /// The stored scale byte, for families that have one per block. For ggml's types, this holds the offset instead.
     pub byte: V,
-    step: V,
-    inverse: V,
+    pub step: V,
+    pub inverse: V,
 }
 
 impl<V: Vector> Scale<V> {

@@ -20,6 +20,7 @@ mod ggml;
 mod grids;
 mod grouped;
 pub(crate) mod host;
+mod int_groups;
 mod rotation;
 mod rows;
 mod scales;

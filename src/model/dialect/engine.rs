@@ -3,8 +3,10 @@
 
 use safetensors::Dtype;
 
-use super::{Convention, Dialect, Entries, Entry, Layer, Quantized, Readable, SourceConfig, UnsupportedShape, sibling};
-use crate::format::{Element, Family, Format, Layout, Plane, Role, TILE};
+use super::{
+    Convention, Dialect, Entries, Entry, Layer, Quantized, Readable, SourceConfig, UnsupportedShape, last_part, sibling,
+};
+use crate::format::{Element, Family, Format, IntGroups, Layout, Packing, Plane, Role, Scheme, TILE};
 use crate::support::float_mode::with_ieee_floats;
 use crate::table::{Metadata, Table, TensorInfo};
 
@@ -13,12 +15,13 @@ use crate::table::{Metadata, Table, TensorInfo};
 pub(crate) const LAYOUTS_KEY: &str = "loadquant.layouts";
 
 pub(super) fn entries(dialect: Dialect, layer: &Layer) -> Result<Entries, UnsupportedShape> {
-    let packing = layer.packing(Layout::PLAIN);
+    let packing = layer.packing(Layout::row_major(layer.format.traits().family));
     let is_modelopt = dialect == Dialect::Modelopt;
     let named = |name, dtype, shape: &[usize]| Entry::new(sibling(layer.key, name), dtype, shape);
     let element = packing.scheme.element;
     let codes = if element.bits() == 4 && !is_modelopt { "weight_packed" } else { "weight" };
-    let mut entries = Entries::new(packing, named(codes, element.dtype(), &[packing.rows, packing.row_bytes()]));
+    let Plane { dtype, shape } = packing.planes()[Role::Codes].expect("every format has codes");
+    let mut entries = Entries::new(packing, named(codes, dtype, &shape));
 
     let family = packing.scheme.family;
     if family == Family::Tiles && is_modelopt && !packing.rows.is_multiple_of(TILE) {
@@ -37,6 +40,10 @@ pub(super) fn entries(dialect: Dialect, layer: &Layer) -> Result<Entries, Unsupp
         };
         entries.side_planes.push((role, named(name, dtype, shape)));
     }
+    if layer.format == Format::W4a16 {
+        let sizes = [packing.rows, packing.width].map(|size| (size as i64).to_le_bytes());
+        entries.shape = Some(Entry { constant: Some(sizes.concat()), ..named("weight_shape", Dtype::I64, &[2]) });
+    }
     entries.input_scale = layer.calibrated_scale().map(|scale| match (is_modelopt, entries.reciprocal) {
         (true, _) => Entry::scalar(sibling(layer.key, "input_scale"), scale),
         (false, true) => Entry::floats(sibling(layer.key, "input_global_scale"), &[with_ieee_floats(|| scale.recip())]),
@@ -48,6 +55,9 @@ pub(super) fn entries(dialect: Dialect, layer: &Layer) -> Result<Entries, Unsupp
 /// Recognises `weight` if its layer has exactly the tensors that we would write for this dialect and format.
 pub(crate) fn read(table: &Table, weight: &TensorInfo, dialect: Dialect, format: Format) -> Option<Quantized> {
     let &[rows, stored_width] = weight.shape() else { return None };
+    if format == Format::W4a16 {
+        return read_int_groups(table, weight).filter(|_| dialect == Dialect::CompressedTensors);
+    }
     let shape = [rows, stored_width * 8 / format.bits()];
     let key = &sibling(weight.name(), "weight");
     let layer = Layer::plain(key, format, &shape);
@@ -69,6 +79,29 @@ pub(crate) fn read(table: &Table, weight: &TensorInfo, dialect: Dialect, format:
     let side_planes = expected.side_planes.into_iter().map(|(role, entry)| (role, entry.key.into())).collect();
     let readable = Readable { side_planes, reciprocal: expected.reciprocal, ..Readable::new(expected.packing, &shape) };
     Some(Quantized { readable, convention: Convention::Engine(dialect) })
+}
+
+/// Recognises symmetric INT4 in groups of any size, which the shape of the scales gives.
+fn read_int_groups(table: &Table, weight: &TensorInfo) -> Option<Quantized> {
+    const CODES_PER_WORD: usize = 8;
+    let beside = |name| table.info(&sibling(weight.name(), name));
+    let scales = beside("weight_scale")?;
+    let (&[rows, words], &[scale_rows, groups]) = (weight.shape(), scales.shape()) else {
+        return None;
+    };
+    let is_packed = last_part(weight.name()) == "weight_packed" && weight.dtype() == Dtype::I32;
+    let fits = weight.elements() > 0 && scale_rows == rows && words.is_multiple_of(groups);
+    // A config may have asymmetric layers beside the symmetric ones. Only those have zero points.
+    if !is_packed || !fits || beside("weight_zero_point").is_some() {
+        return None;
+    }
+    let width = words * CODES_PER_WORD;
+    let family = Family::IntGroups(IntGroups((width / groups).try_into().ok()?));
+    let layout = Layout { float_scales: Element::of_float(scales.dtype())?, ..Layout::PLAIN };
+    let packing = Packing { scheme: Scheme { family, ..Format::W4a16.scheme(width) }, layout, rows, width };
+    let mut readable = Readable::new(packing, &[rows, width]);
+    readable.add_plane(Role::BlockScale, scales.name());
+    Some(Quantized { readable, convention: Convention::Engine(Dialect::CompressedTensors) })
 }
 
 /// The layouts that the metadata records, and then those that the config declares.

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Dialect, LayerNames, gpt_oss, patterns};
-use crate::format::Format;
+use crate::format::{Format, IntGroups};
 
 /// ModelOpt's `quant_algo` for each format. A format's first entry is the one written, unless the model is calibrated.
 pub(super) const ALGORITHMS: [(Format, &str); 11] = [
@@ -24,7 +24,7 @@ pub(super) const ALGORITHMS: [(Format, &str); 11] = [
 /// calibration, activations are either scaled at run time or not quantized.
 fn scheme(format: Format) -> (&'static str, Value, Value) {
     let arguments = |strategy: &str, dynamic: bool, extra: Value| {
-        let kind = if format == Format::Int8 { "int" } else { "float" };
+        let kind = if matches!(format, Format::Int8 | Format::W4a16) { "int" } else { "float" };
         let mut all = json!({"num_bits": format.bits(), "type": kind, "symmetric": true, "dynamic": dynamic, "strategy": strategy});
         extra.as_object().into_iter().flatten().for_each(|(key, value)| all[key] = value.clone());
         all
@@ -44,6 +44,9 @@ fn scheme(format: Format) -> (&'static str, Value, Value) {
             let blocks = json!({"group_size": 16, "scale_dtype": "torch.float8_e4m3fn"});
             ("nvfp4-pack-quantized", arguments("tensor_group", false, blocks), Value::Null)
         }
+        Format::W4a16 => {
+            ("pack-quantized", arguments("group", false, json!({"group_size": IntGroups::WRITTEN.0})), Value::Null)
+        }
         Format::Fp8 => ("float-quantized", arguments("tensor", false, Value::Null), Value::Null),
         // No serving engine's dialect has the remaining formats.
         _ => ("", Value::Null, Value::Null),
@@ -54,8 +57,8 @@ pub(super) fn weights(format: Format) -> Value {
     scheme(format).1
 }
 
-/// What a config says of the quantized layers.
-#[derive(Clone, Copy)]
+/// What a config says of the layers in one format.
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Declared {
     pub dialect: Dialect,
     pub format: Format,
@@ -86,13 +89,17 @@ impl Declared {
         }
     }
 
-    /// The whole config. `cache_scheme` is its `kv_cache_scheme`.
-    pub fn config(self, names: &LayerNames, cache_scheme: Option<Value>) -> Value {
+    fn group(self, targets: &[impl serde::Serialize]) -> Value {
+        json!({"targets": targets, "weights": weights(self.format), "input_activations": self.activations()})
+    }
+
+    /// The whole config, in which quantized layers have this format unless `others` name them. Only compressed-tensors
+    /// has `others`. `cache_scheme` is the `kv_cache_scheme`.
+    pub fn config(self, names: &LayerNames, others: &[(Self, LayerNames)], cache_scheme: Option<Value>) -> Value {
         if self.dialect == Dialect::GptOss {
             return gpt_oss::config();
         }
-        let group =
-            json!({"targets": ["Linear"], "weights": weights(self.format), "input_activations": self.activations()});
+        let group = self.group(&["Linear"]);
         let mut config = if self.dialect == Dialect::Modelopt {
             let producer = json!({"name": "modelopt", "version": concat!("loadquant-", env!("CARGO_PKG_VERSION"))});
             json!({
@@ -105,6 +112,15 @@ impl Declared {
                 "ignore": patterns::ignore(names), "config_groups": {"group_0": group},
             })
         };
+        for (number, (other, names)) in (1..).zip(others) {
+            let mut group = other.group(&patterns::targets(names));
+            group["format"] = scheme(other.format).0.into();
+            config["config_groups"][format!("group_{number}")] = group;
+        }
+        if !others.is_empty() {
+            config["config_groups"]["group_0"]["format"] = scheme(self.format).0.into();
+            config["format"] = "mixed-precision".into();
+        }
         if let Some(scheme) = cache_scheme {
             config["kv_cache_scheme"] = scheme;
         }

@@ -1,11 +1,39 @@
 //! Splits 3-D stacked expert weights into the 2-D layers that engines can load quantized.
 
-use super::fused::{EXPERT_LAYERS, GRANITE_STACKS, usual_name};
-use super::{last_part, layer_of, sibling};
+use super::fused::{EXPERT_LAYERS, GRANITE_STACKS, expert_stack_of, split_expert, usual_name};
+use super::{Place, last_part, layer_of, sibling};
 use crate::table::{Table, TensorInfo};
 
 /// Several times as many as any model has.
 const MAX_EXPERTS: usize = 4096;
+
+/// A weight of one expert, or of all of a block's experts, whatever the model calls it.
+pub(crate) struct ExpertLayer {
+    /// The block, and the usual name of the stacked tensor that holds such layers: `layers.3.gate_up_proj`.
+    pub stack: String,
+    /// `None` if the weight is the whole stack.
+    pub expert: Option<usize>,
+    /// How many such layers each expert has in the stack.
+    pub layers: usize,
+}
+
+impl ExpertLayer {
+    pub fn of(key: &str) -> Option<Self> {
+        let key = &*usual_name(key);
+        let (module, block) = (expert_stack_of(key)?, &key[..key.len() - Place::of(key)?.rest.len()]);
+        let (expert, name) = match split_expert(key) {
+            Some((_, rest)) => (Some(key[module.len() + 1..].split('.').next()?.parse().ok()?), layer_of(rest)),
+            None => (None, last_part(key)),
+        };
+        let (stack, layers) = match name {
+            "gate_up_proj" => ("gate_up_proj", 1),
+            "gate_proj" | "up_proj" | "w1" | "w3" => ("gate_up_proj", 2),
+            "down_proj" | "w2" => ("down_proj", 1),
+            _ => return None,
+        };
+        Some(Self { stack: [block, stack].concat(), expert, layers })
+    }
+}
 
 /// How a stacked tensor is split into its experts' layers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -27,13 +27,14 @@ const BESIDE_ATTENTION: [&str; 10] = [
     "output_gate_proj",
 ];
 
-const GROUPS: [Group; 16] = [
+const GROUPS: [Group; 17] = [
     ATTENTION,
     Group { members: &["gate_proj", "up_proj"], names: &["gate_up_proj"] },
     Group { members: &["w1", "w3"], names: &["gate_up_proj", "w13"] },
     Group { members: &["q_a_proj", "kv_a_proj_with_mqa"], names: &["fused_qkv_a_proj", "fused_qkv_a_proj_with_mqa"] },
     Group { members: &["query", "key", "value"], names: &["qkv_proj"] },
     Group { members: &["q", "k", "v"], names: &["qkv", "qkv_proj"] },
+    Group { members: &["q_lin", "k_lin", "v_lin"], names: &["qkv_proj"] },
     Group { members: &["wq", "wk", "wv"], names: &["qkv_proj", "merged_qkv"] },
     Group { members: &["query_net", "key_net", "value_net"], names: &["qkv_proj", "kv_proj"] },
     Group { members: &["key_proj", "value_proj"], names: &["kv_proj"] },
@@ -64,6 +65,12 @@ pub(crate) fn fused_group(key: &str) -> Option<String> {
         Some(stacked) => Some(stacked.to_owned()),
         None => Some(sibling(layer, &group_of(layer)?.members.join("+"))),
     }
+}
+
+/// Whether an engine appends the rows of another layer to those of the weight `key`.
+pub(crate) fn is_followed_when_fused(key: &str) -> bool {
+    let layer = layer_of(key);
+    group_of(layer).is_some_and(|group| group.members.last() != Some(&last_part(layer)))
 }
 
 /// Returns a name shared by all weights that some engine gives the same tensor scale as `key`.

@@ -16,6 +16,8 @@ pub(super) const HEAD: &str = "lm_head";
 pub(super) type NameSet = IndexSet<String, foldhash::fast::RandomState>;
 
 /// The names of the quantized and unquantized layers. No name is in both sets.
+///
+/// For the targets of a config group, `float` has the group's layers instead, and `quantized` those of other groups.
 #[derive(Default)]
 pub(crate) struct LayerNames {
     pub(super) quantized: NameSet,
@@ -54,6 +56,13 @@ impl LayerNames {
         }
     }
 
+    /// Adds a tied head, which is a linear layer to an engine, though the file does not hold it.
+    pub fn add_tied_head(&mut self) {
+        if self.quantized.iter().all(|name| last_part(name) != HEAD) {
+            self.float.insert(HEAD.to_owned());
+        }
+    }
+
     /// Adds the aliases of each layer. `renamed` returns transformers' name for a layer within a block.
     pub fn with_aliases(mut self, renamed: impl Fn(&str, &str) -> Option<(&'static str, &'static str)>) -> Self {
         // DeepSeek's multi-token prediction module is an extra block of the stack. SGLang calls it `model.decoder`.
@@ -74,10 +83,6 @@ impl LayerNames {
             };
             names.iter().flat_map(of).flatten().filter(|alias| !taken.contains(alias)).collect()
         };
-        // A tied head is a linear layer to an engine, though the file does not hold it.
-        if self.quantized.iter().all(|name| last_part(name) != HEAD) {
-            self.float.insert(HEAD.to_owned());
-        }
         let more = aliases(&self.quantized, &self.float);
         self.quantized.extend(more);
         let more = aliases(&self.float, &self.quantized);
@@ -127,6 +132,12 @@ impl<'a> Place<'a> {
             Some(Self { tower: &name[..dot - stack.len()], stack, number, rest })
         };
         name.match_indices('.').filter_map(at).take(MAX_LEVELS)
+    }
+
+    /// Moves the last part of the tower into the stack's name, which tells `encoder.layers` from `decoder.layers`.
+    pub(super) fn with_parent(self, name: &'a str) -> Option<Self> {
+        let start = self.tower.len() - last_part(self.tower.strip_suffix('.')?).len() - 1;
+        Some(Self { tower: &name[..start], stack: &name[start..self.tower.len() + self.stack.len()], ..self })
     }
 
     /// The end of `rest` that says which layer it is.

@@ -32,9 +32,9 @@ pub(crate) use comfy::{
 pub(crate) use comfy_read::{is_embedding, read_legacy, read_marked, read_unmarked};
 pub(crate) use engine::{LAYOUTS_KEY, declared_layouts, layouts_text, read as read_engine};
 pub(crate) use engine_config::{Declared, modelopt_file};
-pub(crate) use experts::Cut;
+pub(crate) use experts::{Cut, ExpertLayer};
 pub(crate) use float_scales::Reach;
-pub(crate) use fused::{expert_stack_of, fused_group, is_one_expert, scale_group};
+pub(crate) use fused::{expert_stack_of, fused_group, is_followed_when_fused, is_one_expert, scale_group};
 pub(crate) use ggml::{Record, is_ggml_blocks};
 pub(crate) use gpt_oss::read as read_gpt_oss;
 pub(crate) use layer_names::{LayerNames, Place};
@@ -68,7 +68,8 @@ impl Dialect {
         match self {
             Self::Comfy => &comfy::FORMATS,
             Self::ComfyLegacy => &[Fp8],
-            Self::CompressedTensors | Self::Modelopt => &[Fp8Channel, Fp8Block, Mxfp8, Nvfp4, Mxfp4, Int8],
+            Self::CompressedTensors => &[Fp8Channel, Fp8Block, Mxfp8, Nvfp4, W4a16, Mxfp4, Int8],
+            Self::Modelopt => &[Fp8Channel, Fp8Block, Mxfp8, Nvfp4, Mxfp4, Int8],
             Self::Ggml => ggml::FORMATS,
             Self::GptOss => &[Mxfp4],
         }
@@ -108,13 +109,15 @@ impl Dialect {
         }
     }
 
-    /// Whether the engine still reads a weight in `state` correctly after other layers are written in `format`.
-    pub(crate) fn can_hold(self, state: &State, format: Option<Format>) -> bool {
+    /// Whether the engine still reads a weight in `state` correctly after other layers are written in `formats`.
+    pub(crate) fn can_hold(self, state: &State, formats: &[Format]) -> bool {
         match (state, state.dialect()) {
             (State::Plain, _) => true,
             (State::Quantized(_), Some(Self::Ggml)) => self == Self::Ggml,
             (_, Some(theirs)) if self.is_comfy() => theirs.is_comfy() || theirs == Self::Ggml,
-            (State::Quantized(layer), Some(theirs)) => theirs == self && layer.format() == format,
+            (State::Quantized(layer), Some(theirs)) => {
+                theirs == self && layer.format().is_some_and(|it| formats.contains(&it))
+            }
             (State::Quantized(layer), None) => match layer.convention {
                 // An earlier call may have written these, if the caller did not keep the metadata that records layouts.
                 Convention::Unmarked(_) => true,
@@ -319,6 +322,8 @@ pub(crate) struct Entries {
     pub input_scale: Option<Entry>,
     /// Whether the loader reads that scale on the host, as it does a marker.
     pub input_scale_is_on_host: bool,
+    /// The shape of the values, for a loader that needs it to unpack the codes.
+    pub shape: Option<Entry>,
 }
 
 impl Entries {
@@ -332,6 +337,7 @@ impl Entries {
             smoothing_factors: None,
             input_scale: None,
             input_scale_is_on_host: false,
+            shape: None,
         }
     }
 
@@ -348,6 +354,7 @@ impl Entries {
             .chain(&self.marker)
             .chain(&self.smoothing_factors)
             .chain(&self.input_scale)
+            .chain(&self.shape)
             .chain([&self.codes]);
         all.map(|entry| (entry.shape.iter().product::<usize>() * entry.dtype.bitsize() / 8) as u64).sum()
     }

@@ -3,6 +3,7 @@
 //! A config targets the class `Linear`, because engines rename layers freely, leave some unnamed, and sometimes look
 //! for exactly that target. The ignore list therefore carries all the information. Each pattern is as loose as
 //! possible, so that it still matches an unquantized layer after renaming, and is checked to match no quantized layer.
+//! A second format gets a group that targets its layers by the same kind of patterns, which take precedence over a class.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -55,6 +56,24 @@ fn everything_else(names: &LayerNames) -> String {
 
 /// compressed-tensors' `ignore`.
 pub(super) fn ignore(names: &LayerNames) -> Vec<String> {
+    let mut patterns = regexes(names);
+    patterns.insert(everything_else(names));
+    // Some readers look for the head by its plain name.
+    patterns
+        .extend(names.float.get(HEAD).filter(|_| !names.quantized.iter().any(|name| name.ends_with(HEAD))).cloned());
+    patterns.into_iter().collect()
+}
+
+/// The `targets` of a config group.
+pub(super) fn targets(names: &LayerNames) -> Vec<String> {
+    // transformers takes any group with this word in a target for that of the stacked experts, even for shared experts.
+    let word = if names.float.iter().any(|name| name.contains(ANY_EXPERT)) { "experts" } else { "expert[s]" };
+    regexes(names).iter().map(|pattern| pattern.replace("experts", word)).collect()
+}
+
+/// Matches the float layers. The result is sorted, since the order of a table changes as it is converted, and the
+/// config should not.
+fn regexes(names: &LayerNames) -> BTreeSet<String> {
     let (mut in_blocks, mut others) = (HashMap::<_, BTreeSet<_>>::default(), BTreeSet::new());
     let mut whole_blocks: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
     for_each_float(names, true, |_, pattern| match pattern {
@@ -65,12 +84,8 @@ pub(super) fn ignore(names: &LayerNames) -> Vec<String> {
         Pattern::Exact(name) => drop(others.insert(format!("re:{}$", regex(name)))),
     });
     let whole = |(stack, numbers)| format!(r"re:{ANY_PARTS}{}\.({})\..*", regex(stack), numbers_regex(&numbers));
-    others.insert(everything_else(names));
-    // Some readers look for the head by its plain name.
-    others.extend(names.float.get(HEAD).filter(|_| !names.quantized.iter().any(|name| name.ends_with(HEAD))).cloned());
-    // Sorted, since the order of a table changes as it is converted, and the config should not.
     others.extend(whole_blocks.into_iter().map(whole).chain(ending_regexes(&in_blocks)));
-    others.into_iter().collect()
+    others
 }
 
 /// Returns ModelOpt's `exclude_modules`, as globs. ModelOpt has no targets, so every other layer counts as quantized.
@@ -106,34 +121,41 @@ fn for_each_float<'a>(names: &'a LayerNames, may_be_loose: bool, mut visit: impl
     let taken = Lazy::new(|| names.quantized.iter().flat_map(|name| patterns_matching(name)).collect::<HashSet<_>>());
     for name in &names.float {
         let place = Place::of(name);
-        if let Some(first) = name.split('.').find(is_foreign) {
-            // An engine may rename one component of a tower's name, but is unlikely to rename all of them.
-            let of_tower = place.into_iter().flat_map(|place| place.tower.split('.')).filter(is_foreign);
-            // A fused layer may have a different parent than its parts.
-            let fused = Some(last_part(name)).filter(|word| is_fused_name(word) && is_foreign(word));
-            of_tower.chain([first]).chain(fused).for_each(|word| visit(name, Pattern::Word(word)));
-            continue;
-        }
-        let in_block = |text, is_loose| {
-            place.map(|Place { stack, number, .. }| Pattern::InBlock(Ending { stack, text, is_loose }, number))
+        let in_block = || {
+            let nested = place.and_then(|place| place.with_parent(name)).filter(|_| may_be_loose);
+            let choices = place.into_iter().chain(nested).flat_map(|place @ Place { stack, number, rest, .. }| {
+                let ending = |text, is_loose| Pattern::InBlock(Ending { stack, text, is_loose }, number);
+                let [leaf, whole] = [place.leaf(), rest].map(|text| may_be_loose.then(|| ending(text, true)));
+                [Some(Pattern::Block(stack, number)), leaf, whole, Some(ending(rest, false))]
+            });
+            choices.flatten().find(|pattern| !taken.contains(pattern))
         };
-        let choices = [
-            place.map(|place| Pattern::Block(place.stack, place.number)),
-            place.filter(|_| may_be_loose).and_then(|place| in_block(place.leaf(), true)),
-            place.and_then(|place| in_block(place.rest, false)),
-            Some(Pattern::Unwrapped(unwrapped(name))),
-        ];
-        let free = choices.into_iter().flatten().find(|pattern| !taken.contains(pattern));
-        visit(name, free.unwrap_or(Pattern::Exact(name)));
+        let Some(first) = name.split('.').find(is_foreign) else {
+            let unwrapped = || Some(Pattern::Unwrapped(unwrapped(name))).filter(|pattern| !taken.contains(pattern));
+            visit(name, in_block().or_else(unwrapped).unwrap_or(Pattern::Exact(name)));
+            continue;
+        };
+        // An engine may rename one component of a tower's name, but is unlikely to rename all of them.
+        let of_tower = place.into_iter().flat_map(|place| place.tower.split('.')).filter(is_foreign);
+        // A fused layer may have a different parent than its parts.
+        let fused = Some(last_part(name)).filter(|word| is_fused_name(word) && is_foreign(word));
+        of_tower.chain([first]).chain(fused).for_each(|word| visit(name, Pattern::Word(word)));
+        // It may also rename a layer's parent within a block, as vLLM does with LFM2's `conv`.
+        let is_parent =
+            place.is_some_and(|place| place.rest.split_once('.').is_some_and(|(parent, _)| parent == first));
+        (may_be_loose && is_parent).then(in_block).flatten().into_iter().for_each(|pattern| visit(name, pattern));
     }
 }
 
 /// Returns every pattern, except `Word`, that could be chosen for another layer and would also match this one.
 fn patterns_matching(name: &str) -> impl Iterator<Item = Pattern<'_>> {
-    let in_blocks = Place::all(name).flat_map(|place @ Place { stack, number, rest, .. }| {
-        let endings = [(last_part(rest), true), (last_two_parts(rest), true), (place.leaf(), true), (rest, false)];
-        let in_block = endings.map(|(text, is_loose)| Pattern::InBlock(Ending { stack, text, is_loose }, number));
-        in_block.into_iter().chain([Pattern::Block(stack, number)])
+    const MAX_PARTS: usize = 16;
+    let places = Place::all(name).flat_map(|place| [Some(place), place.with_parent(name)]).flatten();
+    let in_blocks = places.flat_map(|place @ Place { stack, number, rest, .. }| {
+        let suffixes = rest.rmatch_indices('.').take(MAX_PARTS).map(|(dot, _)| &rest[dot + 1..]);
+        let endings = suffixes.chain([place.leaf(), rest]).map(|text| (text, true)).chain([(rest, false)]);
+        let in_block = endings.map(move |(text, is_loose)| Pattern::InBlock(Ending { stack, text, is_loose }, number));
+        in_block.chain([Pattern::Block(stack, number)])
     });
     in_blocks.chain([Pattern::Unwrapped(unwrapped(name))])
 }
@@ -192,6 +214,7 @@ mod tests {
         for (layers, is_quantized) in [(quantized, true), (float, false)] {
             layers.iter().for_each(|layer| assert!(names.add(&format!("{layer}.weight"), is_quantized)));
         }
+        names.add_tied_head();
         names.with_aliases(|_, _| None)
     }
 
@@ -214,6 +237,13 @@ mod tests {
         let names = names(&["model.layers.0.mlp.fc2"], &["model.vision.encoder.layers.0.mlp.fc2"]);
         assert_eq!(everything_else(&names), r"re:(?!(.*\.)?(layers\.(0))(\.|$)).+");
         assert_eq!(ignored_by_name(&names), [r"re:(.*\.)?encoder(\..*)?$", r"re:(.*\.)?vision(\..*)?$"]);
+    }
+
+    #[test]
+    fn a_block_is_told_from_its_namesake_by_its_tower() {
+        let quantized = ["model.encoder.layers.0.fc1", "model.decoder.layers.0.fc2"];
+        let names = names(&quantized, &["model.decoder.layers.0.fc1"]);
+        assert_eq!(ignored_by_name(&names), [r"re:(.*\.)?decoder\.layers\.(0)\.(.*\.)?(fc1|fc13)$"]);
     }
 
     #[test]

@@ -46,23 +46,24 @@ impl<'a> SourceConfig<'a> {
         !self.0[key].is_null() && self.0[key] != json!({})
     }
 
-    /// Whether this config describes its quantized layers exactly as `declared` would.
-    pub fn is(self, declared: Declared) -> bool {
-        let Declared { dialect, format, .. } = declared;
-        let is_similar = |ours: &Value, theirs: &Value| {
-            let keys = ["num_bits", "type", "strategy", "dynamic", "group_size"];
-            keys.iter().all(|&key| ours[key] == theirs[key] || (key == "group_size" && ours[key].is_null()))
-        };
-        let is_ours = |group: &Value| {
-            is_similar(&weights(format), &group["weights"])
-                && is_similar(&declared.activations(), &group["input_activations"])
-                && group["output_activations"].is_null()
-        };
-        match self.dialect().filter(|&theirs| theirs == dialect) {
+    /// Whether this config describes all its quantized layers exactly as one of `declared` would.
+    pub fn is(self, declared: &[Declared]) -> bool {
+        declared.iter().all(|&it| self.agrees_with(it))
+            && (self.dialect() == Some(Dialect::Modelopt)
+                || self.groups().all(|group| declared.iter().any(|&it| is_group_of(group, it))))
+    }
+
+    /// Whether this config describes its layers in the format of `declared` exactly as that would.
+    pub fn agrees_with(self, declared: Declared) -> bool {
+        match self.dialect().filter(|&theirs| theirs == declared.dialect) {
             Some(Dialect::Modelopt) => {
                 self.0["quant_algo"].as_str().zip(declared.algorithm()).is_some_and(|(a, b)| a.eq_ignore_ascii_case(b))
             }
-            Some(_) => self.0["config_groups"].as_object().is_none_or(|groups| groups.values().all(is_ours)),
+            Some(_) => {
+                let of_this_width = || self.groups().filter(|it| it["weights"]["num_bits"] == declared.format.bits());
+                (self.groups().next().is_none() || of_this_width().next().is_some())
+                    && of_this_width().all(|group| is_group_of(group, declared))
+            }
             None => false,
         }
     }
@@ -96,6 +97,22 @@ impl<'a> SourceConfig<'a> {
         }
     }
 
+    /// Whether some layers are symmetric INT4 packed into words, and none is packed at another bit width. The shapes
+    /// do not tell the bit widths apart.
+    fn packs_only_int4(self) -> bool {
+        let is_packed = |group: &&Value| match group["format"].as_str().or(self.0["format"].as_str()) {
+            Some("mixed-precision") => group["weights"]["type"] == "int",
+            format => format == Some("pack-quantized"),
+        };
+        let packed = || self.groups().filter(is_packed).map(|group| &group["weights"]);
+        packed().all(|weights| weights["num_bits"] == 4 && weights["type"] == "int")
+            && packed().any(|weights| weights["symmetric"] == true)
+    }
+
+    fn groups(self) -> impl Iterator<Item = &'a Value> {
+        self.0["config_groups"].as_object().into_iter().flat_map(|groups| groups.values())
+    }
+
     /// Returns the declared layouts that we can decode.
     pub(super) fn layouts(self) -> Vec<(Dialect, Format)> {
         let config = self.0;
@@ -109,13 +126,29 @@ impl<'a> SourceConfig<'a> {
             let keys = ["num_bits", "type", "symmetric", "strategy", "group_size", "block_structure"];
             for &format in Dialect::CompressedTensors.formats().iter().chain(&[Format::Fp8]) {
                 let ours = weights(format);
-                if members("config_groups")
-                    .any(|group| keys.iter().all(|key| ours[key].is_null() || ours[key] == group["weights"][key]))
-                {
+                let is_ours =
+                    |group: &Value| keys.iter().all(|key| ours[key].is_null() || ours[key] == group["weights"][key]);
+                let is_declared = match format {
+                    Format::W4a16 => self.packs_only_int4(),
+                    _ => self.groups().any(is_ours),
+                };
+                if is_declared {
                     layouts.push((Dialect::CompressedTensors, format));
                 }
             }
         }
         layouts
     }
+}
+
+fn is_group_of(group: &Value, declared: Declared) -> bool {
+    let is_similar = |ours: &Value, theirs: &Value| {
+        let keys = ["num_bits", "type", "strategy", "dynamic", "group_size"];
+        keys.iter().all(|&key| ours[key] == theirs[key] || (key == "group_size" && ours[key].is_null()))
+    };
+    let ours = weights(declared.format);
+    is_similar(&ours, &group["weights"])
+        && group["weights"]["symmetric"] != false
+        && is_similar(&declared.activations(), &group["input_activations"])
+        && group["output_activations"].is_null()
 }

@@ -146,6 +146,21 @@ impl InputStats {
         !self.expert_tokens.is_empty()
     }
 
+    /// Returns the statistics of one of the stacked experts. They have no amax, because only the stack's was recorded.
+    pub fn of_expert(&self, expert: usize) -> Option<Self> {
+        let (tokens, experts) = (*self.expert_tokens.get(expert)?, self.expert_tokens.len());
+        let part = |all: &Stored| all.part(expert, experts);
+        Some(Self {
+            file: self.file.clone(),
+            energy: part(&self.energy)?,
+            directions: self.directions.as_ref().and_then(part),
+            rotated_directions: None,
+            amax: None,
+            expert_tokens: vec![tokens],
+            ..*self
+        })
+    }
+
     /// Whether the statistics are fit for smoothing. In an importance matrix, a few outlier tokens may dominate a column.
     pub fn allows_smoothing(&self) -> bool {
         self.directions.is_some() && !self.has_outlier_tokens

@@ -8,6 +8,7 @@ use indexmap::IndexMap;
 
 use super::norms::{self, FirstValues, Similarity, correlation};
 use super::{InputStats, Profile};
+use crate::model::dialect::ExpertLayer;
 use crate::support::error::{Error, Result, error};
 use crate::support::text::{self, splits};
 
@@ -58,6 +59,8 @@ pub(crate) fn unwrapped(key: &str) -> String {
 pub(crate) struct Matched {
     entries: HashMap<String, Arc<InputStats>>,
     sensitivity: HashMap<String, f64>,
+    /// The entries of stacked experts with their sensitivity, by [`ExpertLayer::stack`].
+    stacks: HashMap<String, (Arc<InputStats>, Option<f64>)>,
     /// Whether the model's values confirm that the profile was recorded on this model.
     pub is_confirmed: bool,
     pub is_importance_matrix: bool,
@@ -73,6 +76,21 @@ impl Matched {
     pub fn sensitivity(&self, key: &str) -> Option<f64> {
         self.sensitivity.get(&unwrapped(key)).copied()
     }
+
+    /// Gives the weight `key` its part of the entry for its block's stacked experts. A model stacks its experts as it
+    /// loads, and may rename them, so a profile does not have them under the keys of the checkpoint.
+    pub fn add_experts(&mut self, key: &str, width: usize) {
+        let Some(ExpertLayer { stack, expert, layers }) = ExpertLayer::of(key) else { return };
+        let Some((all, sensitivity)) = self.stacks.get(&stack).filter(|_| !self.entries.contains_key(key)) else {
+            return;
+        };
+        let (entry, parts) = match expert {
+            Some(expert) => (all.of_expert(expert).map(Arc::new), layers * all.columns() / width.max(1)),
+            None => (Some(all.clone()), 1),
+        };
+        self.entries.extend(entry.map(|entry| (key.to_owned(), entry)));
+        self.sensitivity.extend(sensitivity.map(|of_stack| (key.to_owned(), of_stack / parts as f64)));
+    }
 }
 
 impl Profile {
@@ -82,6 +100,7 @@ impl Profile {
             self.entries.iter().map(|(key, entry)| (&**key, entry)).collect();
         let (mut unmatched, mut found): (Vec<_>, _) = (matrices.iter().collect(), HashMap::default());
         let (mut is_confirmed, mut sensitivity) = (false, HashMap::default());
+        let mut stacks = HashMap::default();
         for tower in 0..MAX_TOWERS {
             let Some((prefixes, is_similar)) = self.best_prefixes(&left, &unmatched, first_values, tower == 0)? else {
                 break;
@@ -90,6 +109,14 @@ impl Profile {
             for (own, value) in &self.sensitivity {
                 let Some(name) = own.strip_prefix(prefixes.own) else { continue };
                 sensitivity.entry([prefixes.table, name].concat()).or_insert(*value);
+            }
+            for (own, entry) in self.entries.iter().filter(|(_, entry)| entry.is_stacked()) {
+                let Some(key) = own.strip_prefix(prefixes.own).map(|name| [prefixes.table, name].concat()) else {
+                    continue;
+                };
+                if let Some(layer) = ExpertLayer::of(key.trim_end_matches(".weight")) {
+                    stacks.entry(layer.stack).or_insert((entry.clone(), sensitivity.get(&key).copied()));
+                }
             }
             for ((key, [experts, width]), own) in pairs(prefixes, &left, &unmatched) {
                 // A model and its compiled copy share a key, so the entry may already have been removed from `left`.
@@ -128,7 +155,7 @@ impl Profile {
             }
             is_confirmed = similarity == Similarity::Similar;
         }
-        Ok(Matched { entries: found, sensitivity, is_confirmed, is_importance_matrix: self.is_diagonal() })
+        Ok(Matched { entries: found, sensitivity, stacks, is_confirmed, is_importance_matrix: self.is_diagonal() })
     }
 
     /// Returns the prefixes that match the most layers, and whether fingerprints confirm them. A profile may cover several

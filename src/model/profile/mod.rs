@@ -61,6 +61,15 @@ impl Stored {
         Ok(bytes)
     }
 
+    /// Returns part number `index` of a tensor whose rows are divided into `count` equal parts.
+    fn part(&self, index: usize, count: usize) -> Option<Self> {
+        let mut shape = self.0.shape().to_vec();
+        *shape.first_mut()? /= count;
+        let info = TensorInfo::new(self.0.name(), self.0.dtype(), shape).ok()?;
+        let offset = (index * info.byte_len()) as u64;
+        Some(Self(info, self.1 + offset))
+    }
+
     fn floats(&self, file: &SharedFile) -> Result<Vec<f32>> {
         let element = Element::of_float(self.0.dtype()).ok_or_else(|| self.fault("must be F32, F16 or BF16"))?;
         let (kernels, bytes, mut values) = (Kernels::best(), self.bytes(file)?, zeroed(self.0.elements())?);

@@ -26,7 +26,7 @@ pytestmark = pytest.mark.integration
 DIALECT = "compressed-tensors"
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [*FORMATS, "w4a16"])
 def test_transformers_runs_our_folder_and_it_is_read_back(tmp_path, format):
     source, weights = save_llama(tmp_path / "source"), llama_state()
     loadquant.convert(source, tmp_path / "ours", format=format, dialect=DIALECT, target="none")
@@ -41,7 +41,7 @@ def test_transformers_runs_our_folder_and_it_is_read_back(tmp_path, format):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("format", sampled(FORMATS, ["nvfp4", "fp8-block"]))
+@pytest.mark.parametrize("format", sampled([*FORMATS, "w4a16"], ["nvfp4", "fp8-block"]))
 def test_transformers_generates_from_a_real_model(smollm_folder, command, tmp_path, format):
     from transformers import AutoTokenizer
 
@@ -87,7 +87,9 @@ def compressed_by_the_package(preset, folder):
     compressor.update_config(folder)
 
 
-@pytest.mark.parametrize("preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8", "NVFP4", "NVFP4A16", "MXFP4", "W8A8"])
+@pytest.mark.parametrize(
+    "preset", ["FP8", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8", "NVFP4", "NVFP4A16", "MXFP4", "W8A8", "W4A16"]
+)
 def test_the_packages_own_output_is_read(tmp_path, preset):
     compressed_by_the_package(preset, tmp_path / "theirs")
     assert_read_back(tmp_path / "theirs", DIALECT, tmp_path / "plain")

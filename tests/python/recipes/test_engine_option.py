@@ -148,8 +148,8 @@ def test_a_plan_for_pytorch_quantizes_the_experts_as_from_pretrained_does(mixtur
 @pytest.mark.parametrize(
     ("engine", "formats"),
     [
-        ("vllm", [{"fp8-channel"}, {"nvfp4"}]),
-        (None, [{"fp8-channel"}, {"nvfp4"}]),
+        ("vllm", [{"fp8-channel"}, {"fp8-channel", "nvfp4"}]),
+        (None, [{"fp8-channel"}, {"fp8-channel", "nvfp4"}]),
         ("pytorch", [{"int8-convrot"}, {"int8-convrot", "w5a8", "w6a8"}]),
     ],
 )

@@ -144,8 +144,8 @@ def test_unsupported_shapes_are_a_warning_only_if_they_matter(rows, is_warned):
     [
         ("comfyui", {"w4a8", "nvfp4", "int4-convrot"}),
         ("comfyui-0.18", {"nvfp4"}),
-        ("vllm", {"nvfp4", "mxfp4"}),
-        ("sglang", {"nvfp4"}),
+        ("vllm", {"nvfp4", "w4a16", "mxfp4"}),
+        ("sglang", {"nvfp4", "w4a16"}),
     ],
 )
 def test_a_name_that_gives_only_a_width_lists_the_engines_formats(name, engine, expected):
