@@ -59,6 +59,15 @@ install_native_tools() {
         echo "ggml could not be installed with micromamba, so its tests will be skipped." >&2
 }
 
+# Installs vLLM into target/vllm, without its GPU libraries. It uses the torch of .venv, and brings its other packages.
+install_vllm() {
+    local lists=(tests/vllm_loader/requirements.txt tests/vllm_loader/excluded.txt)
+    cat "${lists[@]}" | cmp -s - target/vllm/installed.txt && return
+    rm -rf target/vllm
+    .venv/bin/uv pip install --quiet --python .venv --target target/vllm -r "${lists[0]}" --excludes "${lists[1]}"
+    cat "${lists[@]}" >target/vllm/installed.txt
+}
+
 install_rust_component() {
     cargo "$1" --version >/dev/null 2>&1 || rustup component add "$2"
 }
@@ -103,6 +112,10 @@ run_pytest() {
 
 run_pytest_in_parallel() {
     OMP_NUM_THREADS=1 run_pytest --quiet --numprocesses auto --maxprocesses 8 --dist worksteal "$@"
+}
+
+run_vllm_tests() {
+    PYTHONPATH="$PWD/target/vllm" run_pytest_in_parallel tests/vllm_loader
 }
 
 # stage NAME COMMAND...: runs a command under a heading, and prints its time.
