@@ -26,7 +26,7 @@ WINDOW, WINDOWS_PER_TEXT = 512, 2
 SCORED_TOKENS = 256  # Of each window.
 GROUPED = ["w6a8", "w5a8", "w4a8", "w3a8"]
 COMFY = ["int8-convrot", "int8", "fp8", "mxfp8", "fp8-e5m2", *GROUPED[:3], "nvfp4", "int4-convrot", "w3a8"]
-ENGINE = ["fp8-channel", "mxfp8", "int8", "nvfp4", "mxfp4"]
+ENGINE = ["fp8-channel", "mxfp8", "int8", "nvfp4", "w4a16", "mxfp4"]
 SEARCHED = ["nvfp4", "int4-convrot", *GROUPED]
 
 # The engines' decoders are the ones that the tests use.

@@ -17,6 +17,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,11 +45,11 @@ class Quantizer(NamedTuple):
     convert: Callable[[Path, Path], None] | None = None
 
 
-def convert_with_gptq(source: Path, output: Path) -> None:
+def convert_with_gptq(source: Path, output: Path, **options: str) -> None:
     """INT4 in groups of 64, because the usual 128 does not divide this model's width."""
     model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 64}
-    groups = {"linear": {"targets": ["Linear"], "weights": weights}}
+    groups = {"linear": {"targets": ["Linear"], "weights": weights | options}}
     recipe = import_module("llmcompressor.modifiers.quantization").GPTQModifier(
         config_groups=groups, ignore=["lm_head"]
     )
@@ -58,6 +59,30 @@ def convert_with_gptq(source: Path, output: Path) -> None:
     loader = torch.utils.data.DataLoader(batches, batch_size=None)
     import_module("llmcompressor").oneshot(model=model, dataset=loader, recipe=recipe)
     model.to(torch.bfloat16).save_pretrained(output, save_compressed=True)
+
+
+def convert_to_w4a16(source: Path, output: Path, calibrated: bool = False) -> None:
+    """Writes the layout of `convert_with_gptq`, and calibrates on the same tokens."""
+    profile = output.with_name("profile.safetensors") if calibrated else None
+    if profile is not None:
+        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+        with loadquant.record(model) as recording:
+            for window in recorded_windows(source, GPTQ_TOKENS):
+                model.model(window)
+        recording.save(profile)
+    loadquant.convert(source, output, format="w4a16", profile=profile)
+
+
+def int4_quantizers() -> list[Quantizer]:
+    def row(name: str, setting: str, package: str, convert: Callable[[Path, Path], None]) -> Quantizer:
+        return Quantizer(name, setting, package, lambda: None, convert)
+
+    return [
+        row("loadquant", "w4a16", "loadquant", convert_to_w4a16),
+        row("loadquant, calibrated", "w4a16", "loadquant", partial(convert_to_w4a16, calibrated=True)),
+        row("llm-compressor", "GPTQ", "llmcompressor", convert_with_gptq),
+        row("llm-compressor", "GPTQ, MSE observer", "llmcompressor", partial(convert_with_gptq, observer="mse")),
+    ]
 
 
 def quantizers() -> list[Quantizer]:
@@ -159,7 +184,7 @@ class Result(NamedTuple):
 def measure(quantizer: Quantizer, reference: Reference, rounds: int, temporary: Path) -> Result:
     folder, start = reference.folder, time.perf_counter()
     if quantizer.convert is not None:
-        quantizer.convert(reference.folder, folder := temporary / "converted")
+        quantizer.convert(reference.folder, folder := Path(tempfile.mkdtemp(dir=temporary), "converted"))
     model = timed_load(quantizer, folder)[0]
     first, size = time.perf_counter() - start, held_bytes(model)
     with fast_matmuls():
@@ -177,6 +202,7 @@ def main() -> None:
     parser.add_argument(
         "--only", default="", metavar="TEXT", help="measure only the quantizers whose name has this text"
     )
+    parser.add_argument("--int4", action="store_true", help="compare w4a16 folders with GPTQ's, in the same layout")
     parser.add_argument("--chart", type=Path, help="where to write an SVG chart of divergence against size")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
@@ -185,7 +211,8 @@ def main() -> None:
         os.environ["XDG_CACHE_HOME"] = temporary  # The first calibrated load must find no profile.
         reference = Reference()
         print_header("Quantizer", "Setting", "Memory", "KL divergence", "Load time", "First time")
-        for quantizer in (quantizer for quantizer in quantizers() if arguments.only in quantizer.name):
+        listed = int4_quantizers() if arguments.int4 else quantizers()
+        for quantizer in (quantizer for quantizer in listed if arguments.only in quantizer.name):
             try:
                 import_module(quantizer.package)
             except ImportError as error:
