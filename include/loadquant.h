@@ -27,8 +27,9 @@
  *   recipe      "auto", a built-in name (see lq_recipes), a path, or a recipe object
  *   format      "auto", "fp8", "fp8-e5m2", "mxfp8", "nvfp4", "int8", "int8-convrot",
  *               "int4-convrot", "w6a8", "w5a8", "w4a8", "w3a8";
- *               "fp8-channel", "fp8-block", "mxfp4" for transformers, vLLM and SGLang;
- *               "q8_0", "q6_k", "q5_k", "q4_k", "q4_0", which imply the ggml dialect;
+ *               "fp8-channel", "fp8-block", "mxfp4", "w4a16" for transformers, vLLM and SGLang;
+ *               "q8_0", "q6_k", "q5_k", "q4_k", "q3_k", "q2_k", "q5_1", "q5_0", "q4_1", "q4_0",
+ *               "iq4_nl", "iq4_xs" and mixes such as "Q4_K_M", which imply the ggml dialect;
  *               "bf16", "f16" or "f32" to dequantize; lq_formats lists them all
  *   target      the GPU that will run the model: "auto" (this machine's), "none", or a compute
  *               capability such as "sm_86" (RTX 30), "sm_89" (RTX 40) or "sm_120" (RTX 50)
