@@ -638,10 +638,17 @@ lq_status lq_model_files(const char *input,
                          struct lq_error **error);
 
 /**
+ * Like `lq_gguf_contents`, for a model that may be split. The JSON is {"parts", "metadata"}, and each part has a "path"
+ * and "tensors".
+ */
+lq_status lq_gguf_parts(const char *input,
+                        struct lq_report **report,
+                        struct lq_error **error);
+
+/**
  * Reads the header of a GGUF file, for a loader that maps it without `lq_table_open`. The JSON is {"tensors",
- * "other_parts", "metadata"}. Each tensor has a "name", "dtype", "shape" and "offset". Quantized tensors have the dtype
- * U8, and also a "decoded_shape". If the model is split, "other_parts" has the "path" and the "tensors" of each of its
- * other files. A table with all these tensors and this metadata can be planned and converted.
+ * "metadata"}. Each tensor has a "name", "dtype", "shape" and "offset". Quantized tensors have the dtype U8, and also a
+ * "decoded_shape". A table with these tensors and this metadata can be planned and converted. A split model is refused.
  */
 lq_status lq_gguf_contents(const char *input,
                            struct lq_report **report,

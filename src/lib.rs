@@ -35,7 +35,10 @@ mod support;
 mod table;
 
 pub use engine::{FormatTable, Speed, formats};
-pub use file::{GgufContents, GgufPart, GgufTensor, Inspection, ModelFiles, gguf_contents, inspect_file, model_files};
+pub use file::{
+    GgufContents, GgufPart, GgufParts, GgufTensor, Inspection, ModelFiles, gguf_contents, gguf_parts, inspect_file,
+    model_files,
+};
 pub use format::{Format, Quality};
 pub use kernels::cpu::cpu_kernels;
 pub use kernels::cuda::probe;

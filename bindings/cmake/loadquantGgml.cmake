@@ -7,9 +7,6 @@ if(CMAKE_VERSION VERSION_LESS 3.19)
   message(FATAL_ERROR "loadquantGgml.cmake needs CMake 3.19. With an older one, link the target loadquant::ggml")
 endif()
 
-cmake_policy(PUSH)
-# This allows linking to a target of another directory.
-cmake_policy(SET CMP0079 NEW)
 function(_loadquant_link_ggml_targets)
   set(targets ${LOADQUANT_GGML_TARGETS})
   if(NOT targets)
@@ -24,11 +21,15 @@ function(_loadquant_link_ggml_targets)
   endif()
   include("${CMAKE_CURRENT_FUNCTION_LIST_DIR}/loadquantConfig.cmake")
   foreach(target ${targets})
-    target_link_libraries(${target} PRIVATE loadquant::ggml_static)
+    # This is a private link. target_link_libraries would fail on a target that uses its form with no keywords.
+    set_property(TARGET ${target} APPEND PROPERTY LINK_LIBRARIES loadquant::ggml_static)
+    get_target_property(kind ${target} TYPE)
+    if(kind MATCHES "STATIC|OBJECT")
+      set_property(TARGET ${target} APPEND PROPERTY INTERFACE_LINK_LIBRARIES $<LINK_ONLY:loadquant::ggml_static>)
+    endif()
     message(STATUS "loadquant replaces ggml_quantize_chunk in ${target}")
   endforeach()
 endfunction()
-cmake_policy(POP)
 
 # The engine's targets exist only once its top directory has been read.
 cmake_language(DEFER DIRECTORY "${CMAKE_SOURCE_DIR}" CALL _loadquant_link_ggml_targets)

@@ -183,6 +183,8 @@ pub(crate) struct Summary {
     pub speed_is_unknown: bool,
     /// The `quantization_config` that the engine needs.
     pub config: Option<Value>,
+    /// The `dtype` that the model's config needs, if the source's would not run.
+    pub dtype: Option<&'static str>,
     /// The programs that load a result with that config.
     pub loaded_by: Vec<String>,
     pub warnings: Vec<Message>,

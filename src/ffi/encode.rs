@@ -63,7 +63,8 @@ unsafe fn import<'a>(encoding: *const lq_encoding) -> Result<Encoder<'a>> {
         }
         let format = string(given.format, "format")?.parse()?;
         let mut encoder = Encoder::new(format, dtype_of(given.dtype)?, [given.rows, given.width]);
-        encoder.dialect = optional_string(given.dialect, "dialect")?.map(str::parse).transpose()?;
+        encoder.dialect =
+            optional_string(given.dialect, "dialect")?.filter(|name| !name.is_empty()).map(str::parse).transpose()?;
         encoder.scales = if given.flags & LQ_ENCODE_ABSMAX != 0 { Scales::Absmax } else { Scales::Search };
         encoder.threads = given.threads;
         if !given.importance.is_null() {

@@ -85,10 +85,25 @@ pub unsafe extern "C" fn lq_model_files(
     }
 }
 
+/// Like `lq_gguf_contents`, for a model that may be split. The JSON is {"parts", "metadata"}, and each part has a "path"
+/// and "tensors".
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn lq_gguf_parts(
+    input: *const c_char,
+    report: *mut *mut lq_report,
+    error: *mut *mut lq_error,
+) -> lq_status {
+    // SAFETY: the header's conventions cover every pointer.
+    unsafe {
+        guard_new(report, "report", error, || {
+            crate::file::gguf_parts(Path::new(string(input, "input")?)).map(lq_report::new)
+        })
+    }
+}
+
 /// Reads the header of a GGUF file, for a loader that maps it without `lq_table_open`. The JSON is {"tensors",
-/// "other_parts", "metadata"}. Each tensor has a "name", "dtype", "shape" and "offset". Quantized tensors have the dtype
-/// U8, and also a "decoded_shape". If the model is split, "other_parts" has the "path" and the "tensors" of each of its
-/// other files. A table with all these tensors and this metadata can be planned and converted.
+/// "metadata"}. Each tensor has a "name", "dtype", "shape" and "offset". Quantized tensors have the dtype U8, and also a
+/// "decoded_shape". A table with these tensors and this metadata can be planned and converted. A split model is refused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn lq_gguf_contents(
     input: *const c_char,

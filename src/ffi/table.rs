@@ -170,7 +170,13 @@ pub unsafe extern "C" fn lq_quantize(
             let (context, table) = (required(context, "context")?, required_mut(table, "table")?);
             let (options, mut hooks) = (table.surroundings.fill(parse_options(options)?), CHooks::new(hooks)?);
             table.exported.take();
-            context.0.quantize(&mut table.table, &options, &mut hooks).map(lq_report::of_plan)
+            let report = context.0.quantize(&mut table.table, &options, &mut hooks)?;
+            // The config of an opened folder must go on describing the table.
+            if let Some(old) = table.surroundings.source_config.take() {
+                let kept = || (!context.0.is_plain(&table.table)).then_some(old);
+                table.surroundings.source_config = report.config.clone().or_else(kept);
+            }
+            Ok(lq_report::of_plan(report))
         })
     }
 }

@@ -1,4 +1,4 @@
-//! A model's `config.json`. Everything except `quantization_config` is written back verbatim.
+//! A model's `config.json`. Everything except `quantization_config` and the dtype is written back verbatim.
 
 use std::path::Path;
 
@@ -46,11 +46,16 @@ impl Config {
         Ok(read_with(path, parse)?.flatten())
     }
 
-    /// Returns the config's text with its `quantization_config` replaced by `quantization`, or removed.
-    pub fn with(&self, quantization: Option<&Value>) -> String {
+    /// Returns the config's text with its `quantization_config` replaced by `quantization`, or removed, and with
+    /// `dtype` if there is one.
+    pub fn with(&self, quantization: Option<&Value>, dtype: Option<&str>) -> String {
         let (mut members, mut text_members) = (self.members.clone(), self.text_members.clone());
         if text_members.shift_remove(QUANTIZATION).is_some() {
             members.insert(TEXT_CONFIG.to_owned(), object_of(&text_members, "  "));
+        }
+        if let Some(dtype) = dtype.map(|dtype| Value::from(dtype).to_string()) {
+            // transformers 4 has the longer name.
+            members.extend(["dtype", "torch_dtype"].map(|key| (key.to_owned(), dtype.clone())));
         }
         match quantization {
             Some(config) => members.insert(QUANTIZATION.to_owned(), format!("{config:#}").replace('\n', "\n  ")),

@@ -98,7 +98,7 @@ pub(super) fn configs(input: &Checkpoint, plan: &Plan) -> Result<Vec<(&'static s
                  model. Remove include and exclude, or name a .safetensors output"
         );
     }
-    let mut files = vec![(CONFIG, config.with(report.config.as_ref()))];
+    let mut files = vec![(CONFIG, config.with(report.config.as_ref(), plan.dtype))];
     if let Some(quantization) = report.config.as_ref().filter(|_| report.dialect == Dialect::Modelopt) {
         files.push((MODELOPT_CONFIG, format!("{:#}\n", modelopt_file(quantization))));
     }

@@ -73,16 +73,24 @@ pub(super) fn header<'a>(
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct GgufContents {
-    /// The tensors of the file that was named, in file order.
+    /// The tensors, in file order.
     pub tensors: Vec<GgufTensor>,
-    /// The model's other files, in order, if it is split.
-    pub other_parts: Vec<GgufPart>,
     /// The model's string values, and the type of each quantized tensor. A table of these tensors needs this metadata to
     /// be converted.
     pub metadata: Metadata,
 }
 
-/// One file of a split model.
+/// Like [`GgufContents`], for a model that may be split into several files.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct GgufParts {
+    /// The files, in order.
+    pub parts: Vec<GgufPart>,
+    /// As in [`GgufContents`].
+    pub metadata: Metadata,
+}
+
+/// One file of a model.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct GgufPart {
@@ -108,8 +116,22 @@ pub struct GgufTensor {
     pub decoded_shape: Option<Vec<usize>>,
 }
 
-/// Reads and checks the header of a GGUF file, and of the other parts if the model is split.
+/// Reads and checks the header of a GGUF file that holds a whole model.
 pub fn gguf_contents(path: &Path) -> Result<GgufContents> {
+    let GgufParts { parts, metadata } = gguf_parts(path)?;
+    match <[GgufPart; 1]>::try_from(parts) {
+        Ok([GgufPart { tensors, .. }]) => Ok(GgufContents { tensors, metadata }),
+        Err(parts) => bail!(
+            Unsupported,
+            "{}: the model is split into {} files. Read it with lq_gguf_parts or lq_table_open",
+            path.display(),
+            parts.len()
+        ),
+    }
+}
+
+/// Reads and checks the header of a GGUF file, and those of the other parts if the model is split.
+pub fn gguf_parts(path: &Path) -> Result<GgufParts> {
     let (mut parts, _) = open(path)?;
     let metadata = std::mem::take(&mut parts[0].1.metadata);
     let describe = |&(info, offset): &(&TensorInfo, u64)| GgufTensor {
@@ -119,26 +141,26 @@ pub fn gguf_contents(path: &Path) -> Result<GgufContents> {
         offset,
         decoded_shape: Record::of(&metadata, info).and_then(Result::ok).map(|record| record.shape),
     };
-    let (mut names, mut tensors, mut other_parts) = (foldhash::HashSet::default(), Vec::new(), Vec::new());
+    let (mut names, mut described) = (foldhash::HashSet::default(), Vec::new());
     for (file, header) in &parts {
         if let Some((twice, _)) = header.tensors.iter().find(|(info, _)| !names.insert(info.name())) {
             bail!(InvalidFile, "{}: the model contains the tensor '{}' twice", file.path.display(), twice.name());
         }
         let placed: Vec<_> = header.tensors.iter().map(|(info, offset)| (info, *offset)).collect();
         incomplete::find_gap(file, &placed, Sampling::Sparse)?.map(Gap::into_error).map_or(Ok(()), Err)?;
-        let described = placed.iter().map(describe).collect();
-        if file.path == path {
-            tensors = described;
-        } else {
-            other_parts.push(GgufPart { path: file.path.clone(), tensors: described });
-        }
+        described.push(GgufPart { path: file.path.clone(), tensors: placed.iter().map(describe).collect() });
     }
-    Ok(GgufContents { tensors, other_parts, metadata })
+    Ok(GgufParts { parts: described, metadata })
 }
 
 impl fmt::Display for GgufContents {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let in_other_parts: usize = self.other_parts.iter().map(|part| part.tensors.len()).sum();
-        f.write_str(&text::count(self.tensors.len() + in_other_parts, "tensor"))
+        f.write_str(&text::count(self.tensors.len(), "tensor"))
+    }
+}
+
+impl fmt::Display for GgufParts {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&text::count(self.parts.iter().map(|part| part.tensors.len()).sum(), "tensor"))
     }
 }

@@ -20,7 +20,7 @@ mod temp_output;
 mod write;
 
 pub(crate) use checkpoint::Surroundings;
-pub use gguf::{GgufContents, GgufPart, GgufTensor, gguf_contents};
+pub use gguf::{GgufContents, GgufPart, GgufParts, GgufTensor, gguf_contents, gguf_parts};
 pub use inspect::{Inspection, inspect_file};
 pub(crate) use mapped::map_model;
 pub use model_files::{ModelFiles, model_files};

@@ -128,7 +128,8 @@ impl<'a> Planner<'a> {
     fn size_in_preset(&self, preset: Preset, layers: &[Layer<'a>]) -> u64 {
         let mut total: f64 = self.model_tensors().map(|info| self.size_after_edits(info) as f64).sum();
         for Layer { weight, selection } in layers {
-            let Ok(selection) = selection else { continue };
+            let may_change = weight.state.is_plain() || self.request.requantizes();
+            let (Ok(selection), true) = (selection, may_change) else { continue };
             let stored = self.stored_size(weight);
             let size = |format| match self.entries(Conversion { weight, selection, format }) {
                 Ok(entries) => Some(self.engine.layer_size(&entries)),

@@ -65,6 +65,13 @@ impl<'a> Planner<'a> {
             .collect()
     }
 
+    /// Returns `least`, or else the narrowest wider format that is allowed, if a layer may have its own format.
+    fn at_least(&self, least: Format) -> Option<Format> {
+        let wider =
+            || self.engine.formats(&[]).into_iter().filter(|it| it.bits() >= least.bits()).min_by_key(|it| it.bits());
+        Some(least).filter(|&least| self.request.allows(least)).or_else(wider).filter(|_| self.engine.mixes_formats())
+    }
+
     fn in_tiers(&self, formats: &[Format], purpose: Purpose) -> Vec<Vec<Format>> {
         // Each bit removed doubles the error, so narrower formats are used only under a budget or if there is no other.
         let widest = formats.iter().map(|format| format.bits()).max().unwrap_or(0);
@@ -146,12 +153,11 @@ impl<'a> Planner<'a> {
         let (rule_format, at_least) = selection.rule.map_or((None, None), |(_, rule)| (rule.format, rule.at_least));
         let at_least = at_least.filter(|_| !self.request.budget_overrides_minimum(layer.weight.key, selection.kind));
         let is_too_narrow = |least: &Format| shared.first().is_some_and(|format| format.bits() < least.bits());
-        if let Some(least) = at_least.filter(|_| rule_format.is_none())
-            && (!self.request.allows(least) || (is_too_narrow(&least) && !self.engine.mixes_formats()))
-        {
-            return Err(Reason::NeedsAtLeast(least));
-        }
-        let of_rule = rule_format.or(at_least.filter(is_too_narrow)).map(|format| self.with_fallbacks(format));
+        let of_rule = match (rule_format, at_least.filter(is_too_narrow)) {
+            (None, Some(least)) => Some(self.at_least(least).ok_or(Reason::NeedsAtLeast(least))?),
+            _ => rule_format,
+        };
+        let of_rule = of_rule.map(|format| self.with_fallbacks(format));
         let is_of_rule = of_rule.is_some();
         let own = of_rule.or_else(|| self.engine.own_formats(&layer.weight.new_key, selection, shared));
         let is_named = is_of_rule || (own.is_none() && self.request.format.is_some());

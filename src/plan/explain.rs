@@ -156,10 +156,9 @@ impl Planner<'_> {
                 "No built-in recipe matches this model, so the generic one is used. It selects the large layers in repeated blocks.{advice}"
             )));
         }
-        if let Some(Fit::Within { budget }) = found.fit {
-            let limit = request.options.preset().map_or("your budget".to_owned(), |it| format!("{it}'s usual size"));
+        if let Some(Fit::Within { budget }) = found.fit.filter(|_| request.options.preset().is_none()) {
             let mut text = format!(
-                "The model {}fits {limit} of {}",
+                "The model {}fits your budget of {}",
                 if found.has_work { "" } else { "already " },
                 text::size(budget)
             );

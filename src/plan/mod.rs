@@ -61,6 +61,8 @@ pub struct Plan {
     pub(crate) threads: usize,
     pub(crate) backend: Option<Backend>,
     pub(crate) preset: Option<Preset>,
+    /// The `dtype` that the result's config needs, if not the source's.
+    pub(crate) dtype: Option<&'static str>,
     /// A message for each `include` or `exclude` pattern that matched nothing.
     pub(crate) unmatched: Vec<String>,
     /// An unchanged quantized weight, if any, that only the source's config can describe.
@@ -144,6 +146,7 @@ fn make<'p, T>(
         (simulation.steps > 0, simulation.bytes, simulation.tensors, simulation.source_bytes);
     drop(simulation);
 
+    let dtype = summary.dtype;
     let found = Found { candidates: &candidates, fit, wider, unmatched: &unmatched, summary, has_work, bytes_after };
     let report = planner.report(&decisions, found);
     let mut kept = decisions.iter().filter(|layer| layer.format.is_none()).map(|layer| &layer.weight);
@@ -157,6 +160,7 @@ fn make<'p, T>(
         threads: options.thread_count(),
         backend: options.backend,
         preset: options.preset(),
+        dtype,
         unmatched,
         needs_source_config: kept.find(|weight| needs_config(weight.state)).map(|weight| weight.key.to_owned()),
         allows_inaccurate: options.allow_inaccurate,

@@ -6,7 +6,7 @@ use serde_json::Value;
 use super::Context;
 use crate::container::gguf;
 use crate::format::{Element, Format, Planes, Role};
-use crate::model::dialect::{Dialect, Layer, Quantized, Record};
+use crate::model::dialect::{Dialect, Layer, Quantized, Record, sibling};
 use crate::model::survey::Survey;
 use crate::support::error::Result;
 use crate::table::{Table, TensorInfo};
@@ -27,6 +27,12 @@ pub(crate) struct Weight {
 }
 
 impl Context {
+    /// Whether every tensor of the table is known to be unquantized.
+    pub(crate) fn is_plain(&self, table: &Table) -> bool {
+        let survey = Survey::of(table, &|name, start, len| self.peek(table, name, start, len), None);
+        survey.is_ok_and(|survey| table.names().all(|key| survey.state(key).is_plain()))
+    }
+
     /// Lists every tensor as a weight, except markers and the scales of the weights that can be decoded.
     pub(crate) fn weights(&self, table: &Table, source_config: Option<&Value>) -> Result<Vec<Weight>> {
         let survey = Survey::of(table, &|name, start, len| self.peek(table, name, start, len), source_config)?;
@@ -38,6 +44,7 @@ impl Context {
             let markers = layer.shared_record(key);
             let planes = layer.readable.side_planes.iter().map(|(_, key)| &**key);
             hidden.extend(planes.chain(markers.as_deref()).filter_map(|key| table.position(key)));
+            hidden.extend(table.position(&sibling(key, "weight_shape")));
         }
         let listed = table.infos().enumerate().filter(|(position, _)| !hidden.contains(position));
         Ok(listed.map(|(position, info)| describe(table, &survey, position, info)).collect())

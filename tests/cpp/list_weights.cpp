@@ -6,7 +6,7 @@ int main(int argc, char **argv) try {
     loadquant::Table table = loadquant::Table::open(argv[1]);
     loadquant::Hooks hooks;
     hooks.release = [](const lq_entry &) { throw std::logic_error("mapped data is not the caller's to free"); };
-    if (argc > 2) loadquant::Context().quantize(table, argv[2], hooks);
+    for (int index = 2; index < argc; index++) loadquant::Context().quantize(table, argv[index], hooks);
     for (const loadquant::Weight &weight : table.weights()) {
         const auto *bytes = static_cast<const unsigned char *>(weight.codes().data);
         uint64_t sum = 0;

@@ -30,7 +30,7 @@ PROJECT = """cmake_minimum_required(VERSION 3.14)
 project(engine {language})
 add_library(engine SHARED {source})
 target_include_directories(engine PRIVATE {ggml}/include)
-target_link_libraries(engine PRIVATE {ggml}/lib/libggml-base.so)
+target_link_libraries(engine {ggml}/lib/libggml-base.so)
 """
 OURS = [row["name"] for row in loadquant.formats() if "ggml" in row["dialects"] and row["name"] != "nvfp4"]
 WEIGHT = random_weight(24, 512, dtype=torch.float32)
@@ -57,7 +57,7 @@ def build(cmake, ggml, folder, *arguments):
 
 @pytest.fixture(scope="module")
 def engine(cmake, prefix, ggml, tmp_path_factory):
-    lines = "find_package(loadquant REQUIRED)\ntarget_link_libraries(engine PRIVATE loadquant::ggml)\n"
+    lines = "find_package(loadquant REQUIRED)\ntarget_link_libraries(engine loadquant::ggml)\n"
     return build(cmake, ggml, tmp_path_factory.mktemp("engine"), "C", lines, f"-DCMAKE_PREFIX_PATH={prefix}")
 
 

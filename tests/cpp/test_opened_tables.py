@@ -87,6 +87,9 @@ def test_a_folders_config_explains_its_weights(program, tmp_path):
     assert opened(program, out)[0] == {key: ("mxfp4", -1, byte_sum(state[f"{key}_packed"]), 24, 256)}
     format, _, _, *shape = opened(program, out, format="f32")[0][key]
     assert (format, shape) == ("f32", [24, 256])
+    # The config follows the table through its conversions.
+    printed = run(program, out, '{"format": "f32"}', '{"format": "w4a16", "engine": "vllm"}')
+    assert [line.split("\t")[1:3] for line in printed.splitlines() if line.startswith("weight")] == [[key, "w4a16"]]
 
 
 def test_a_bad_file_is_named(program, tmp_path):

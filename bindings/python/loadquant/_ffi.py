@@ -142,6 +142,7 @@ FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "lq_inspect_file": (_status, c_char_p, c_char_p, _hooks, _out, _out),
     "lq_model_files": (_status, c_char_p, _out, _out),
     "lq_gguf_contents": (_status, c_char_p, _out, _out),
+    "lq_gguf_parts": (_status, c_char_p, _out, _out),
     "lq_encode_sizes": (_status, POINTER(Encoding), POINTER(Buffer), _out),
     "lq_encode": (_status, POINTER(Encoding), c_void_p, POINTER(Buffer), c_size_t, _out),
     "lq_decode": (_status, POINTER(Encoding), POINTER(Buffer), c_size_t, c_void_p, _out),

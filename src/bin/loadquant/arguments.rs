@@ -101,7 +101,8 @@ pub struct PlanOptions {
     /// sglang, llama.cpp, stable-diffusion.cpp or comfyui-gguf [default: guessed from the input and the output]
     #[arg(long)]
     engine: Option<String>,
-    /// Quantize just enough to fit: a size such as 12GB, a share of the original such as 40%, or gpu for this machine's GPU
+    /// Quantize just enough to fit: a size such as 12GB, a share of the original such as 40%, gpu for this machine's GPU,
+    /// or the size of a GGUF mix such as Q4_K_M
     #[arg(long, value_name = "SIZE")]
     budget: Option<String>,
     /// The format to write, such as fp8, int8-convrot, nvfp4, w4a8, w4a16, q8_0 or Q4_K_M; bf16, f16 or f32

@@ -13,11 +13,11 @@ const VERSION: u32 = 3;
 const QUANTIZATION_VERSION: u32 = 2;
 /// The longest tensor name that any loader accepts.
 const MAX_NAME_BYTES: usize = 127;
-/// Maps a file's most common `ggml_type` to llama.cpp's `general.file_type`.
+/// Maps the name of a file's most common type to llama.cpp's `general.file_type`. A K-quant counts as its smallest mix.
 #[rustfmt::skip]
-const FILE_TYPES: [(u32, u32); 16] = [
-    (0, 0), (1, 1), (30, 32), (2, 2), (3, 3), (6, 8), (7, 9), (8, 7),
-    (10, 21), (11, 11), (12, 14), (13, 16), (14, 18), (20, 25), (23, 30), (39, 38),
+const FILE_TYPES: [(&str, u32); 16] = [
+    ("f32", 0), ("f16", 1), ("bf16", 32), ("q4_0", 2), ("q4_1", 3), ("q5_0", 8), ("q5_1", 9), ("q8_0", 7),
+    ("q2_k", 21), ("q3_k", 11), ("q4_k", 14), ("q5_k", 16), ("q6_k", 18), ("iq4_nl", 25), ("iq4_xs", 30), ("mxfp4", 38),
 ];
 
 /// A tensor, and the type of its blocks if it has any.
@@ -26,10 +26,11 @@ pub(crate) type Description<'a> = (&'a TensorInfo, Option<BlockSize>);
 /// Returns the header, without padding. The tensors must follow in the given order, each padded to the alignment. The
 /// default `file_type` is that of the most common type.
 pub(crate) fn header(tensors: &[Description], mut pairs: Pairs, file_type: Option<u32>) -> Result<Vec<u8>> {
-    let (mut listed, mut offset, mut values_by_type) = (Vec::new(), 0u64, HashMap::<u32, usize>::default());
+    let (mut listed, mut offset, mut values_by_type) = (Vec::new(), 0u64, HashMap::<String, usize>::default());
     for &(info, blocks) in tensors {
         let (number, shape) = type_and_shape(info, blocks).map_err(|failure| failure.in_tensor(info.name()))?;
-        *values_by_type.entry(number).or_default() += shape.iter().product::<usize>();
+        let name = blocks.map_or_else(|| info.dtype().to_string().to_lowercase(), |size| size.name.to_owned());
+        *values_by_type.entry(name).or_default() += shape.iter().product::<usize>();
         push_text(&mut listed, info.name());
         listed.extend((shape.len() as u32).to_le_bytes());
         listed.extend(shape.iter().rev().flat_map(|&size| (size as u64).to_le_bytes()));
@@ -38,8 +39,8 @@ pub(crate) fn header(tensors: &[Description], mut pairs: Pairs, file_type: Optio
         offset += (info.byte_len() as u64).next_multiple_of(pairs.alignment());
     }
     pairs.set_count(super::QUANTIZATION_VERSION, QUANTIZATION_VERSION);
-    let most_common = values_by_type.into_iter().max_by_key(|&(number, values)| (values, number));
-    let of_most_common = FILE_TYPES.iter().find(|(number, _)| Some(*number) == most_common.map(|it| it.0));
+    let most_common = values_by_type.iter().max_by_key(|&(name, values)| (values, name));
+    let of_most_common = FILE_TYPES.iter().find(|(name, _)| most_common.is_some_and(|it| it.0 == name));
     if let Some(file_type) = file_type.or(of_most_common.map(|it| it.1)) {
         pairs.set_count("general.file_type", file_type);
     }

@@ -69,8 +69,11 @@ fn head(table: &Table) -> &'static str {
 
 /// Returns the kind of the head or of an embedding.
 pub(super) fn kind(table: &Table, key: &str) -> Option<LayerKind> {
-    // An encoder has no head, and lacks this norm too.
-    let is_tied = || head(table) == EMBEDDING && table.get("output_norm.weight").is_some();
+    // BERT's kind and T5's encoder have no head.
+    let has = |key| table.get(key).is_some();
+    let is_encoder =
+        || has("blk.0.attn_output_norm.weight") || (has("enc.output_norm.weight") && !has("dec.output_norm.weight"));
+    let is_tied = || head(table) == EMBEDDING && !is_encoder();
     match key {
         HEAD => Some(LayerKind::Head),
         EMBEDDING if is_tied() => Some(LayerKind::TiedEmbedding),

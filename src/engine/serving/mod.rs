@@ -9,7 +9,7 @@ use super::interface::{Engine, Purpose, Speed, Summary};
 use super::layer::{Conversion, Decision, Layer, Selection, Weight, quantizations};
 use super::reason::Reason;
 use super::request::{Output, Request};
-use crate::format::{Format, TILE};
+use crate::format::{Element, Format, TILE};
 use crate::model::dialect::{self, Cut, Dialect, Entries, UnsupportedShape};
 use crate::options::EngineName;
 use crate::support::error::{Result, bail, error};
@@ -36,6 +36,10 @@ impl<'a> Serving<'a> {
     pub fn new(request: &'a Request<'a>) -> Self {
         let is_wanted = |loader: &Loader| request.named_engine.is_none_or(|named| named == loader.engine());
         Self { request, loaders: Loader::all(request.dialect).filter(is_wanted).collect() }
+    }
+
+    fn is_for_transformers(&self) -> bool {
+        self.loaders.iter().any(|loader| matches!(loader, Loader::Transformers))
     }
 
     /// Returns how the stacked experts `key` are encoded, if all the target engines load them quantized.
@@ -195,10 +199,9 @@ impl Engine for Serving<'_> {
     }
 
     fn format_group(&self, key: &str) -> Option<String> {
-        let is_for_transformers = self.loaders.iter().any(|loader| matches!(loader, Loader::Transformers));
         match dialect::expert_stack_of(key) {
             // transformers decodes the experts of all blocks in one format.
-            Some(_) if is_for_transformers => Some("experts".to_owned()),
+            Some(_) if self.is_for_transformers() => Some("experts".to_owned()),
             Some(stack) => Some(stack.to_owned()),
             None => dialect::scale_group(key),
         }
@@ -241,6 +244,18 @@ impl Engine for Serving<'_> {
         let config = config::config(request, decisions, &layouts)?;
         let formats: Vec<_> = layouts.iter().map(|layout| layout.format).collect();
         let mut summary = summary::of(request, &self.loaders, decisions, &formats)?;
+        let is_bf16_only = |format: &&Format| matches!(format, Format::Nvfp4 | Format::Mxfp4 | Format::Mxfp8);
+        let is_other_float = |layer: Conversion| {
+            layer.weight.state.is_plain() && layer.selection.source.packing.scheme.element != Element::Bf16
+        };
+        let is_affected = request.dialect == Dialect::CompressedTensors && self.is_for_transformers();
+        if let Some(format) =
+            formats.iter().find(is_bf16_only).filter(|_| is_affected && quantizations(decisions).any(is_other_float))
+        {
+            summary.dtype = Some("bfloat16");
+            let text = format!("transformers runs {format} only in bfloat16, so that is now the model's dtype.");
+            summary.notes.push(Code::Engines.message(text));
+        }
         let quantizes_activations =
             |format| request.dialect.quantizes_activations(format, request.needs_input_scale(format));
         for format in formats.into_iter().filter(|&format| !quantizes_activations(format)) {

@@ -56,6 +56,11 @@ def test_awkward_values_fare_about_as_in_ggml(format, name):
     assert ours <= factor * theirs + 1e-6 * float(weight.double().square().sum())
 
 
+def test_q2_k_holds_ternary_weights_under_an_imatrix():
+    weight, importance = awkward_rows()["ternary"], random_weight(512, dtype=torch.float32, scale=1).exp()
+    assert squared_error("q2_k", our_blocks("q2_k", weight, importance), weight) < 1e-3 * float(weight.square().sum())
+
+
 @pytest.mark.parametrize("name", DECODED)
 def test_any_bytes_decode_as_in_ggml(name):
     blocks = random_blocks(name, (3, 100, 768), dequantize)

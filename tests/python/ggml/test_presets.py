@@ -101,6 +101,35 @@ def test_an_unmeasured_head_keeps_six_bits(width, least):
         assert chosen(loadquant.plan(model(width, 2, is_tied), engine="llama.cpp", budget="1B"))[head] == least
 
 
+@pytest.mark.parametrize(
+    ("norms", "has_head"),
+    [
+        ([], True),
+        (["token_embd_norm"], True),
+        (["enc.output_norm", "dec.output_norm"], True),
+        (["enc.output_norm"], False),
+        (["token_embd_norm", "blk.0.attn_output_norm"], False),
+    ],
+)
+def test_an_embedding_is_also_the_head_unless_the_model_is_an_encoder(norms, has_head):
+    state = model(blocks=1, is_tied=True) | {f"{name}.weight": torch.ones(256) for name in norms}
+    del state["output_norm.weight"]
+    formats = chosen(loadquant.plan(state, engine="llama.cpp", budget="1B"))
+    assert formats["token_embd.weight"] == ("q6_k" if has_head else "q2_k")
+
+
+@pytest.mark.parametrize("format", ["Q4_K_M", "q8_0", "q4_0"])
+def test_a_head_gets_a_wider_type_if_q6_k_is_not_loadable(format):
+    assert chosen(loadquant.plan(model(blocks=2), format=format, loadable=["q8_0", "q4_0"]))["output.weight"] == "q8_0"
+
+
+def test_layers_that_are_already_quantized_do_not_squeeze_the_others():
+    state, metadata = model(), {}
+    loadquant.quantize_state_dict(state, format="q8_0", include="ffn_*", metadata=metadata)
+    formats = chosen(loadquant.plan(state, format="Q4_K_M", metadata=metadata))
+    assert formats["blk.15.attn_q.weight"] == "q4_k" and "blk.15.ffn_up.weight" not in formats
+
+
 def test_narrow_layers_use_each_of_their_types_as_a_budget_falls():
     state = model(width=320, blocks=2)
     plans = [loadquant.plan(state, engine="llama.cpp", budget=f"{share}%") for share in range(56, 24, -1)]

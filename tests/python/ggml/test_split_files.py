@@ -13,6 +13,7 @@ from tensors import assert_same_state, random_weight
 
 import loadquant
 from loadquant import ErrorCode
+from loadquant._reports import Answer, ask
 
 pytestmark = pytest.mark.integration
 OPTIONS = {"recipe": "all-linear", "format": "q8_0", "overwrite": True}
@@ -81,6 +82,11 @@ def test_the_keys_that_merging_leaves_are_dropped(whole, parts, tmp_path):
     llama("gguf-split", "--merge", parts[0], tmp_path / "merged.gguf")
     assert "split.count" in read_gguf(tmp_path / "merged.gguf")[1]
     assert_reads_as(tmp_path / "merged.gguf", whole, tmp_path)
+
+
+def test_the_call_for_one_file_does_not_return_part_of_a_model(parts):
+    with refused(ErrorCode.UNSUPPORTED, "lq_gguf_parts"):
+        ask(Answer, "lq_gguf_contents", bytes(parts[0]))
 
 
 def assert_refused(path, *named, tensor=None):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import mmap
-import os
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .. import _ffi
@@ -30,12 +29,10 @@ def read_gguf(path: Path) -> Gguf:
     You can pass the result's `tensors` and `metadata` to `quantize_state_dict` or `dequantize_state_dict`.
     """
     path = _ffi.expand_path(path, "the input")
-    contents = ask(Answer, "lq_gguf_contents", _ffi.c_path(path, "the input"))
-    files = {os.fspath(path): contents["tensors"], **{it["path"]: it["tensors"] for it in contents["other_parts"]}}
+    contents = ask(Answer, "lq_gguf_parts", _ffi.c_path(path, "the input"))
     gguf = Gguf({}, contents["metadata"], {})
-    # The names of a split model's parts differ only in their zero-padded numbers.
-    for file in sorted(files, key=os.path.basename):
-        _add_tensors(gguf, file, files[file])
+    for part in contents["parts"]:
+        _add_tensors(gguf, part["path"], part["tensors"])
     return gguf
 
 
