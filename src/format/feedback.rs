@@ -26,9 +26,10 @@ pub(crate) struct ErrorFeedback {
 pub(crate) struct Block {
     /// The index of the block's first column.
     pub start: usize,
-    /// The columns in rounding order. `position` always means an index into this list.
+    /// The columns in rounding order, which is their own order unless the block compensates. `position` always means an index into this list.
     pub columns: Vec<Column>,
-    /// The matrices behind `for_residual`, `directions` and `for_errors`, stored contiguously for prefetching.
+    /// The matrices behind `directions`, `for_residual` and `for_errors`, stored contiguously for prefetching. A block that
+    /// does not compensate has only the first.
     pub factors: Vec<f32>,
 }
 
@@ -60,11 +61,16 @@ impl ErrorFeedback {
         let mut residual = [0.0; RANK];
         for block in &self.blocks {
             let source: Vec<_> = block.columns.iter().map(|column| row[block.start + column.offset]).collect();
-            let shifts = source.iter().zip(block.for_residual().chunks(RANK));
-            let expected: Vec<_> = shifts.map(|(&value, factors)| add_products(value, factors, &residual)).collect();
+            let mut expected = source.clone();
+            if block.compensates() {
+                for (value, factors) in expected.iter_mut().zip(block.for_residual().chunks(RANK)) {
+                    *value = add_products(*value, factors, &residual);
+                }
+            }
             let (scale, mut from_expected, mut from_source) = (choose(block, &expected), Vec::new(), Vec::new());
             for (position, column) in block.columns.iter().enumerate() {
-                let value = add_products(expected[position], block.for_errors(position), &from_expected);
+                let factors = if block.compensates() { block.for_errors(position) } else { &[] };
+                let value = add_products(expected[position], factors, &from_expected);
                 let decoded = round(scale, block.start + column.offset, value);
                 from_expected.push(decoded - expected[position]);
                 from_source.push(decoded - source[position]);
@@ -81,16 +87,22 @@ fn add_products(start: f32, factors: &[f32], values: &[f32]) -> f32 {
 }
 
 impl Block {
+    /// Whether the block's values are shifted to cancel earlier errors. Otherwise they only add their own to the residual.
+    #[inline]
+    pub fn compensates(&self) -> bool {
+        self.factors.len() > self.columns.len() * RANK
+    }
+
     /// Returns the matrix `[position, direction]` that maps the residual at the start of the block to value shifts.
     #[inline]
     pub fn for_residual(&self) -> &[f32] {
-        &self.factors[..self.columns.len() * RANK]
+        &self.factors[self.columns.len() * RANK..2 * self.columns.len() * RANK]
     }
 
     /// Returns the matrix `[direction, position]` that maps rounding errors to the residual.
     #[inline]
     pub fn directions(&self) -> &[f32] {
-        &self.factors[self.columns.len() * RANK..2 * self.columns.len() * RANK]
+        &self.factors[..self.columns.len() * RANK]
     }
 
     /// Returns the factors that map the errors at earlier positions to a further shift at `position`.

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 
 use super::family::ggml::LARGEST_BLOCK;
 use super::feedback::{BLOCK, Block, Column, ErrorFeedback, RANK};
-use super::rotate::rotate;
+use super::rotate::rotate_each;
 use super::{Family, MX_BLOCK, Scheme};
 
 /// The fraction of a column's energy (mean square) added to the diagonal. The second term is divided by the token
@@ -16,9 +16,16 @@ const DAMPING_FOR_ONE_TOKEN: f32 = 16.0;
 /// enough to distort its block's scale.
 const FLOOR: f32 = 0.1;
 
+/// A column's *leverage* is the share of its cost that comes from the directions. It is also how much the column can do
+/// to cancel the errors of others. A block compensates only if its mean leverage is above this constant divided by the
+/// square root of the width. That adds about 1% to the squared error, and most of a wide layer's blocks need less work.
+const MIN_LEVERAGE: f64 = 1.8;
+
 /// The second moment of a layer's inputs, `diag(rest) + directions · directions'`, over their mean square.
 pub(crate) struct Moment {
     rest: Vec<f32>,
+    /// The whole diagonal: each column's mean square.
+    energy: Vec<f32>,
     /// Empty if only the diagonal is known.
     directions: Vec<[f32; RANK]>,
     tokens: u64,
@@ -27,94 +34,98 @@ pub(crate) struct Moment {
 impl Moment {
     /// Builds the moment from each column's mean square and its direction components, normalized by the column's RMS.
     pub fn new(energy: &[f32], mut directions: Vec<[f32; RANK]>, tokens: u64) -> Self {
-        let mut rest = Self::diagonal(energy).rest;
-        for (energy, direction) in rest.iter_mut().zip(&mut directions) {
-            let root = energy.sqrt();
-            *energy *= (1.0 - Self::share(direction)).max(0.0);
+        let Self { mut rest, mut energy, .. } = Self::diagonal(energy);
+        for ((rest, energy), direction) in rest.iter_mut().zip(&mut energy).zip(&mut directions) {
+            let (root, share) = (energy.sqrt(), Self::share(direction));
+            (*rest, *energy) = (*energy * (1.0 - share).max(0.0), *energy * share.max(1.0));
             direction.iter_mut().for_each(|part| *part *= root);
         }
-        Self { rest, directions, tokens }
+        Self { rest, energy, directions, tokens }
     }
 
     /// Builds a diagonal moment from each column's mean square, in any unit.
     pub fn diagonal(energy: &[f32]) -> Self {
         let unit = mean(energy);
         // All-zero inputs carry no information, and result in plain rounding.
-        let rest = energy.iter().map(|energy| if unit > 0.0 { energy / unit } else { 0.0 }).collect();
-        Self { rest, directions: Vec::new(), tokens: u64::MAX }
+        let rest: Vec<_> = energy.iter().map(|energy| if unit > 0.0 { energy / unit } else { 0.0 }).collect();
+        Self { energy: rest.clone(), rest, directions: Vec::new(), tokens: u64::MAX }
     }
 
     /// Returns the squared norm of a column's direction components. Eight accumulators let this vectorize.
+    #[inline(always)]
     pub fn share(direction: &[f32; RANK]) -> f32 {
         let mut sums = [0.0; 8];
         for parts in direction.as_chunks::<8>().0 {
             sums.iter_mut().zip(parts).for_each(|(sum, part)| *sum += part * part);
         }
-        sums.iter().sum()
+        ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]))
     }
 
-    /// Returns the mean square of the output that the weights in `row` produce.
-    pub fn output_energy(&self, row: impl Iterator<Item = f32>) -> f64 {
-        let (mut diagonal, mut along) = (0.0, [0.0; RANK]);
-        let directions = self.directions.iter().chain(std::iter::repeat(&[0.0; RANK]));
-        for ((value, &rest), direction) in row.zip(&self.rest).zip(directions) {
-            diagonal += f64::from(rest) * f64::from(value).powi(2);
-            along = std::array::from_fn(|number| along[number] + value * direction[number]);
+    /// Returns the summed mean squares of the outputs that the weights in `rows` produce.
+    #[inline(always)]
+    pub fn output_energy(&self, rows: &[f32]) -> f64 {
+        // The directions of this many columns stay in the cache for all rows.
+        const COLUMNS: usize = 64;
+        let width = self.rest.len();
+        let (mut diagonal, mut along) = ([0.0; COLUMNS], vec![[0.0; RANK]; rows.len() / width]);
+        for (start, rest) in (0..).step_by(COLUMNS).zip(self.rest.chunks(COLUMNS)) {
+            for (row, along) in rows.chunks(width).zip(&mut along) {
+                let (values, mut sums) = (&row[start..][..rest.len()], *along);
+                for ((sum, &value), &rest) in diagonal.iter_mut().zip(values).zip(rest) {
+                    *sum += f64::from(rest) * f64::from(value).powi(2);
+                }
+                for (value, direction) in values.iter().zip(self.directions.get(start..).unwrap_or_default()) {
+                    sums.iter_mut().zip(direction).for_each(|(sum, part)| *sum += value * part);
+                }
+                *along = sums;
+            }
         }
-        diagonal + along.iter().map(|&sum| f64::from(sum).powi(2)).sum::<f64>()
+        diagonal.iter().sum::<f64>() + along.as_flattened().iter().map(|&sum| f64::from(sum).powi(2)).sum::<f64>()
     }
 
     /// Returns each column's mean square, and the part of it that the directions do not explain.
     pub fn columns(&self) -> impl Iterator<Item = (f32, f32)> {
-        let directions = self.directions.iter().chain(std::iter::repeat(&[0.0; RANK]));
-        self.rest.iter().zip(directions).map(|(&rest, direction)| (rest + Self::share(direction), rest))
+        self.energy.iter().copied().zip(self.rest.iter().copied())
     }
 
     /// Returns the moment of the inputs after each column is multiplied by its factor. The inputs must not be all zeros.
     pub fn scaled(&self, factors: &[f32]) -> Self {
-        let energy: Vec<_> =
-            self.columns().zip(factors).map(|((energy, _), factor)| energy * factor * factor).collect();
+        let energy: Vec<_> = self.energy.iter().zip(factors).map(|(energy, factor)| energy * factor * factor).collect();
         let unit = mean(&energy).sqrt();
         let factors = || factors.iter().map(|factor| factor / unit);
+        let squared = |values: &[f32]| values.iter().zip(factors()).map(|(value, by)| value * by * by).collect();
         Self {
-            rest: self.rest.iter().zip(factors()).map(|(rest, factor)| rest * factor * factor).collect(),
+            rest: squared(&self.rest),
+            energy: squared(&self.energy),
             directions: self.directions.iter().zip(factors()).map(|(row, factor)| row.map(|it| it * factor)).collect(),
             tokens: self.tokens,
         }
     }
 
-    /// Returns a copy with a larger diagonal, because real inputs will differ from the calibration inputs.
-    fn damped(&self) -> Self {
+    /// Returns a copy with a larger diagonal, because real inputs will differ from the calibration inputs. If `rotation`
+    /// is above 1, it is the moment of the rotated inputs.
+    #[inline(always)]
+    fn damped_and_rotated(&self, rotation: usize) -> Self {
         let damping = DAMPING + DAMPING_FOR_ONE_TOKEN / self.tokens as f32;
-        let mut damped = Self { rest: self.rest.clone(), directions: self.directions.clone(), ..*self };
-        damped.directions.resize(self.rest.len(), [0.0; RANK]);
-        damped.rest = self.rest.iter().zip(damped.energy()).map(|(rest, energy)| rest + damping * energy).collect();
-        let floor = (FLOOR * mean(&damped.rest)).max(1e-6);
-        damped.rest.iter_mut().for_each(|rest| *rest += floor);
-        damped
-    }
-
-    fn energy(&self) -> impl Iterator<Item = f32> {
-        self.rest.iter().zip(&self.directions).map(|(rest, direction)| rest + Self::share(direction))
-    }
-
-    /// The moment of the rotated inputs. A rotation spreads the diagonal evenly over its run.
-    fn rotated(mut self, size: usize) -> Self {
-        let mut run = vec![0.0; size];
-        for (rest, directions) in self.rest.chunks_mut(size).zip(self.directions.chunks_mut(size)) {
-            rest.fill(mean(rest));
-            for number in 0..RANK {
-                run.iter_mut().zip(&*directions).for_each(|(value, direction)| *value = direction[number]);
-                rotate(&mut run, size);
-                run.iter().zip(&mut *directions).for_each(|(value, direction)| direction[number] = *value);
+        let mut rest: Vec<_> = self.columns().map(|(energy, rest)| rest + damping * energy).collect();
+        let floor = (FLOOR * mean(&rest)).max(1e-6);
+        rest.iter_mut().for_each(|rest| *rest += floor);
+        let mut directions = self.directions.clone();
+        directions.resize(rest.len(), [0.0; RANK]);
+        if rotation > 1 {
+            // A rotation spreads the diagonal evenly over its run.
+            for (rest, directions) in rest.chunks_mut(rotation).zip(directions.chunks_mut(rotation)) {
+                rest.fill(mean(rest));
+                rotate_each(directions, rotation);
             }
         }
-        self
+        let energy = rest.iter().zip(&directions).map(|(rest, direction)| rest + Self::share(direction)).collect();
+        Self { rest, energy, directions, tokens: self.tokens }
     }
 
     /// Returns the columns in rounding order, by block. High-energy columns go first, while many remain to compensate.
     fn order(&self, size: usize) -> Vec<Vec<usize>> {
-        let (energy, all): (Vec<_>, Vec<_>) = self.energy().zip(0..).unzip();
+        let (energy, all) = (&self.energy, Vec::from_iter(0..self.energy.len()));
         let mut blocks: Vec<_> = all.chunks(size).map(<[usize]>::to_vec).collect();
         blocks.iter_mut().for_each(|block| block.sort_by(|&a, &b| energy[b].total_cmp(&energy[a])));
         blocks.sort_by_cached_key(|block| Reverse(block.iter().map(|&column| energy[column]).sum::<f32>().to_bits()));
@@ -122,8 +133,14 @@ impl Moment {
     }
 }
 
+#[inline(always)]
 fn mean(values: &[f32]) -> f32 {
-    (values.iter().map(|&value| f64::from(value)).sum::<f64>() / values.len() as f64) as f32
+    // Eight running sums let this vectorize.
+    let mut sums = [0.0; 8];
+    let (eights, rest) = values.as_chunks::<8>();
+    eights.iter().for_each(|eight| (0..8).for_each(|lane| sums[lane] += f64::from(eight[lane])));
+    let total = sums.into_iter().chain(rest.iter().copied().map(f64::from)).sum::<f64>();
+    (total / values.len() as f64) as f32
 }
 
 impl ErrorFeedback {
@@ -133,13 +150,9 @@ impl ErrorFeedback {
         if scheme.family.searches_by_importance() && moment.directions.is_empty() {
             return Self { blocks: Vec::new(), importance: importance(moment.rest.clone()) };
         }
-        let mut moment = moment.damped();
-        if scheme.rotation > 1 {
-            moment = moment.rotated(scheme.rotation);
-        }
+        let moment = moment.damped_and_rotated(scheme.rotation);
         let order = moment.order(if scheme.family == Family::Mx { MX_BLOCK } else { BLOCK });
-        // Nothing can compensate for the residual after the last column, so its cost matrix is the identity.
-        let mut residual_cost = std::array::from_fn(|row| std::array::from_fn(|column| f64::from(row == column)));
+        let mut residual_cost = ResidualCost::after_last_column();
         let mut blocks = Vec::with_capacity(order.len());
         for columns in order.iter().rev() {
             blocks.push(Block::new(&moment, columns, &mut residual_cost));
@@ -157,6 +170,7 @@ impl ErrorFeedback {
 }
 
 /// Normalizes each block's costs to a mean of 1, since only ratios matter. The floor keeps least squares stable.
+#[inline(always)]
 fn importance(mut costs: Vec<f32>) -> Vec<f32> {
     for block in costs.chunks_mut(LARGEST_BLOCK) {
         let unit = mean(block);
@@ -167,60 +181,96 @@ fn importance(mut costs: Vec<f32>) -> Vec<f32> {
 
 type Wide = [f64; RANK];
 
-impl Block {
-    /// A residual `z` costs `z' residual_cost z`. The matrix is updated from its value after this block to that before
-    /// it.
+/// A residual `z` costs `z' M z`, where `M` is `matrix` plus the outer product of the two `pending` vectors.
+#[derive(Clone)]
+#[repr(align(64))]
+struct ResidualCost {
+    matrix: [Wide; RANK],
+    pending: [Wide; 2],
+}
+
+impl ResidualCost {
+    /// Nothing can compensate for the residual after the last column, so its cost matrix is the identity.
+    fn after_last_column() -> Self {
+        let matrix = std::array::from_fn(|row| std::array::from_fn(|column| f64::from(row == column)));
+        Self { matrix, pending: [[0.0; RANK]; 2] }
+    }
+
+    /// Returns `M direction`. It adds the pending product to the matrix in the same pass.
     #[inline(always)]
-    fn new(moment: &Moment, columns: &[usize], residual_cost: &mut [Wide; RANK]) -> Self {
+    fn times(&mut self, direction: &Wide) -> Wide {
+        let (mut product, [left, right]) = ([0.0; RANK], self.pending);
+        for ((row, &factor), &part) in self.matrix.iter_mut().zip(&left).zip(direction) {
+            let mut updated = *row;
+            add_multiple(&mut updated, &right, factor);
+            add_multiple(&mut product, &updated, part);
+            *row = updated;
+        }
+        product
+    }
+}
+
+impl Block {
+    /// `residual_cost` is updated from its value after this block to that before it.
+    #[inline(always)]
+    fn new(moment: &Moment, columns: &[usize], residual_cost: &mut ResidualCost) -> Self {
         let start = columns.iter().copied().min().unwrap_or(0);
         let directions: Vec<Wide> = columns.iter().map(|&column| moment.directions[column].map(f64::from)).collect();
         // Compute each column's cost, and its best shift for the residual at that column.
-        let (mut costs, mut shifts) = (vec![0.0; columns.len()], vec![[0.0; RANK]; columns.len()]);
-        for (position, direction) in directions.iter().enumerate().rev() {
-            let mut pull = [0.0; RANK];
-            for (row, &part) in residual_cost.iter().zip(direction) {
-                add_multiple(&mut pull, row, part);
-            }
-            costs[position] = f64::from(moment.rest[columns[position]]) + dot(direction, &pull);
-            add_multiple(&mut shifts[position], &pull, -costs[position].recip());
-            let shift = shifts[position];
-            for (row, part) in residual_cost.iter_mut().zip(pull) {
-                add_multiple(row, &shift, part);
+        let (count, mut updated, mut leverage) = (columns.len(), residual_cost.clone(), 0.0);
+        let (mut described, mut shifts) = (Vec::with_capacity(count), vec![[0.0; RANK]; count]);
+        for ((direction, &column), shift) in directions.iter().zip(columns).zip(&mut shifts).rev() {
+            let pull = updated.times(direction);
+            let along = dot(direction, &pull);
+            let cost = f64::from(moment.rest[column]) + along;
+            add_multiple(shift, &pull, -cost.recip());
+            (updated.pending, leverage) = ([pull, *shift], leverage + along / cost);
+            described.push(Column { offset: column - start, cost: cost as f32 });
+        }
+        described.reverse();
+        let compensates = leverage / count as f64 > MIN_LEVERAGE / (moment.rest.len() as f64).sqrt();
+        if !compensates {
+            described.sort_by_key(|column| column.offset);
+        }
+        let mut factors =
+            vec![0.0; count * RANK + if compensates { count * RANK + count * (count - 1) / 2 } else { 0 }];
+        let (transposed, rest) = factors.split_at_mut(count * RANK);
+        for (position, column) in described.iter().enumerate() {
+            for (number, &part) in moment.directions[start + column.offset].iter().enumerate() {
+                transposed[number * count + position] = part;
             }
         }
+        if !compensates {
+            return Self { start, columns: described, factors };
+        }
+        *residual_cost = updated;
         // The residual at a column is the one at the start of the block, plus the earlier columns' shifts and errors.
-        let count = columns.len();
-        let mut factors = vec![0.0; 2 * count * RANK + count * (count - 1) / 2];
-        let (for_residual, rest) = factors.split_at_mut(count * RANK);
-        let (transposed, mut for_errors) = rest.split_at_mut(count * RANK);
+        let (for_residual, mut for_errors) = rest.split_at_mut(count * RANK);
         for position in 0..count {
-            let own = shifts[position];
+            let (own, mut total) = (shifts[position], shifts[position]);
             for (earlier, factor) in for_errors.split_off_mut(..position).into_iter().flatten().enumerate() {
-                let (share, shift) = (dot(&own, &directions[earlier]), shifts[earlier]);
-                add_multiple(&mut shifts[position], &shift, share);
+                let share = dot(&own, &directions[earlier]);
+                add_multiple(&mut total, &shifts[earlier], share);
                 *factor = share as f32;
             }
-            for number in 0..RANK {
-                for_residual[position * RANK + number] = shifts[position][number] as f32;
-                transposed[number * count + position] = directions[position][number] as f32;
-            }
+            shifts[position] = total;
+            for_residual[position * RANK..].iter_mut().zip(total).for_each(|(factor, shift)| *factor = shift as f32);
         }
-        let column = |(column, cost): (&usize, f64)| Column { offset: column - start, cost: cost as f32 };
-        Self { start, columns: columns.iter().zip(costs).map(column).collect(), factors }
+        Self { start, columns: described, factors }
     }
 }
 
 #[inline(always)]
 fn add_multiple(sums: &mut Wide, values: &Wide, factor: f64) {
-    sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += value * factor);
+    sums.iter_mut().zip(values).for_each(|(sum, value)| *sum = value.mul_add(factor, *sum));
 }
 
-/// Four running sums, which the compiler may keep in one vector.
+/// Eight running sums, which the compiler may keep in vectors.
 #[inline(always)]
 fn dot(a: &Wide, b: &Wide) -> f64 {
-    let mut sums = [0.0; 4];
-    for (a, b) in a.as_chunks::<4>().0.iter().zip(b.as_chunks::<4>().0) {
-        (0..4).for_each(|lane| sums[lane] += a[lane] * b[lane]);
+    let mut sums = [0.0; 8];
+    for (a, b) in a.as_chunks::<8>().0.iter().zip(b.as_chunks::<8>().0) {
+        (0..8).for_each(|lane| sums[lane] = a[lane].mul_add(b[lane], sums[lane]));
     }
-    sums.iter().sum()
+    ((sums[0] + sums[4]) + (sums[2] + sums[6])) + ((sums[1] + sums[5]) + (sums[3] + sums[7]))
 }

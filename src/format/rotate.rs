@@ -17,18 +17,26 @@ pub(crate) fn normaliser(size: usize) -> f32 {
 
 /// Rotates each run of `size` values. Every back end adds in exactly this order.
 pub(crate) fn rotate(values: &mut [f32], size: usize) {
+    rotate_each::<1>(values.as_chunks_mut().0, size);
+}
+
+/// Rotates `COUNT` interleaved rows.
+#[inline(always)]
+pub(super) fn rotate_each<const COUNT: usize>(columns: &mut [[f32; COUNT]], size: usize) {
     let mut stride = 1;
     while stride < size {
-        for run in values.chunks_exact_mut(4 * stride) {
+        for run in columns.chunks_exact_mut(4 * stride) {
             for first in 0..stride {
                 let x = [0, 1, 2, 3].map(|i| run[first + i * stride]);
                 for i in 0..4 {
-                    run[first + i * stride] = (x[i] + x[i ^ 1]) + (x[i ^ 2] - x[i ^ 3]);
+                    for (row, value) in run[first + i * stride].iter_mut().enumerate() {
+                        *value = (x[i][row] + x[i ^ 1][row]) + (x[i ^ 2][row] - x[i ^ 3][row]);
+                    }
                 }
             }
         }
         stride *= 4;
     }
     let normaliser = normaliser(size);
-    values.iter_mut().for_each(|value| *value *= normaliser);
+    columns.as_flattened_mut().iter_mut().for_each(|value| *value *= normaliser);
 }

@@ -29,16 +29,16 @@ pub(super) fn e2m1_error(block: &[f32], scale: f32) -> f32 {
 /// product nearly always rounds to the nearest E2M1 value, which is accurate enough to compare scales.
 pub(crate) const E2M1_ROUNDER: f32 = (1 << 22) as f32;
 
-/// Returns the weighted error of an E2M1 block under calibrated rounding.
-pub(super) fn e2m1_cost(block: &Block, expected: &[f32], scale: f32) -> f32 {
-    let in_steps = block.columns.iter().zip(expected).fold(0.0, |sum, (column, value)| {
+/// Returns the squared error of E2M1 values, in units of the scale squared. For calibrated rounding, it is weighted by
+/// the costs of the `block`'s columns.
+pub(super) fn e2m1_cost(block: Option<&Block>, values: &[f32], scale: f32) -> f32 {
+    values.iter().enumerate().fold(0.0, |sum, (position, value)| {
         let scaled = value.abs() * inverse(scale);
         let reachable = scaled.min(Element::E2m1.largest());
         let binade = reachable.max(1.0);
         let error = scaled - binade.mul_add(-E2M1_ROUNDER, binade.mul_add(E2M1_ROUNDER, reachable));
-        (error * column.cost).mul_add(error, sum)
-    });
-    in_steps * scale * scale
+        block.map_or(error, |block| error * block.columns[position].cost).mul_add(error, sum)
+    })
 }
 
 /// Adds the upper half to the lower until one value is left. The count is a power of two up to 32.

@@ -11,7 +11,7 @@ use crate::format::layout::BAND;
 use crate::format::{Encoding, ErrorFeedback, Layout, Moment, Packing, Scheme};
 use crate::kernels::cpu::host::BandReader;
 use crate::kernels::cpu::{Kernels, Run};
-use crate::kernels::matrix::Input;
+use crate::kernels::matrix::{Input, workers};
 use crate::plan::report::OutputError;
 use crate::support::error::Result;
 use crate::support::float_mode::with_ieee_floats;
@@ -67,13 +67,23 @@ pub(super) struct Calibration {
 }
 
 impl Calibration {
-    /// `moment` is that of the layer's inputs, before any `smoothing` factors multiply them.
-    pub fn new(moment: Moment, scheme: Scheme, smoothing: Option<&[f32]>) -> Self {
-        let feedback = with_ieee_floats(|| {
+    /// Prepares each expert's calibration. The `moments` are those of the inputs before any `smoothing` factors multiply
+    /// them.
+    pub fn of_each(
+        threads: usize,
+        moments: Vec<Moment>,
+        scheme: Scheme,
+        smoothing: Option<&[f32]>,
+    ) -> Result<Vec<Self>> {
+        let mut all: Vec<_> = moments.iter().map(|_| None).collect();
+        let tasks = moments.into_iter().zip(&mut all).collect();
+        workers::for_each(threads, tasks, &mut |_| Ok(()), |(): &mut (), (moment, out)| {
             let smoothed = smoothing.map(|factors| moment.scaled(factors));
-            Kernels::best().feedback(smoothed.as_ref().unwrap_or(&moment), scheme)
-        });
-        Self { feedback, moment }
+            let feedback = Kernels::best().feedback(smoothed.as_ref().unwrap_or(&moment), scheme);
+            *out = Some(Self { feedback, moment });
+            Ok(0)
+        })?;
+        Ok(all.into_iter().flatten().collect())
     }
 }
 
@@ -155,7 +165,7 @@ pub(super) fn measure(
 type EncodeRows<'a> = &'a mut dyn FnMut(Range<usize>, Option<&ErrorFeedback>, Compare) -> Option<()>;
 
 fn calibrated_accuracy(
-    Packing { rows, width, .. }: Packing,
+    Packing { rows, .. }: Packing,
     limits: Limits,
     calibration: &Calibration,
     encode_rows: EncodeRows,
@@ -166,12 +176,11 @@ fn calibrated_accuracy(
     for band in (0..bands).cycle().skip((bands - 1) / 2).take(bands) {
         for (noise, feedback) in noise.iter_mut().zip([None, Some(feedback)]) {
             encode_rows(band * BAND..rows.min(band * BAND + CALIBRATED_ROWS), feedback, &mut |source, decoded| {
-                for (source, decoded) in source.chunks(width).zip(decoded.chunks(width)) {
-                    *noise += moment.output_energy(decoded.iter().zip(source).map(|(decoded, value)| decoded - value));
-                    if feedback.is_some() {
-                        signal += moment.output_energy(source.iter().copied());
-                        histogram.add(source, decoded);
-                    }
+                let errors: Vec<_> = decoded.iter().zip(source).map(|(decoded, value)| decoded - value).collect();
+                *noise += Kernels::best().output_energy(moment, &errors);
+                if feedback.is_some() {
+                    signal += Kernels::best().output_energy(moment, source);
+                    histogram.add(source, decoded);
                 }
             })?;
         }
@@ -254,11 +263,7 @@ impl Sampler {
                     values,
                     row_amax,
                     feedback,
-                    scratch: if feedback.is_some() {
-                        self.workspace.floats(Run::scratch_len(encoding.scheme, width, true))?
-                    } else {
-                        &mut decoded[..width]
-                    },
+                    scratch: self.workspace.floats(Run::scratch_len(encoding.scheme, width, feedback.is_some()))?,
                     planes: planes.reborrow(),
                 })?;
                 kernels.decode(encoding, planes.freeze(), decoded);

@@ -36,8 +36,8 @@ impl Prepared {
             }
             None => None,
         };
-        let calibrate = |moment| Calibration::new(moment, scheme, smoothing.as_ref().map(|it| &it.factors[..]));
-        let calibration = moments.into_iter().map(calibrate).collect();
+        let factors_of_inputs = smoothing.as_ref().map(|it| &it.factors[..]);
+        let calibration = Calibration::of_each(executor.host.threads, moments, scheme, factors_of_inputs)?;
         let prepared = Self { factors, smoothing, amax: Vec::new(), calibration };
         let amax = find_amax(executor, job, inputs, &prepared.matrices(job, inputs), meter)?;
         Ok(Self { amax, ..prepared })

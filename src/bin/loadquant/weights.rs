@@ -28,14 +28,16 @@ pub fn random(dtype: Dtype, count: usize) -> Vec<u8> {
     bytes
 }
 
-/// Returns the bytes of a profile for [`BLOCK`]. Its values are arbitrary, because they do not affect the speed.
+/// Returns the bytes of a profile for [`BLOCK`]. As in real profiles, the directions explain about a third of the energy.
 pub fn profile() -> Result<Vec<u8>, SafeTensorError> {
     const RANK: usize = 32;
     let mut tensors = Vec::new();
     for (name, _, width) in BLOCK {
+        let longer = |bytes: &[u8; 2]| f16::from_f32(5.0 * f16::from_le_bytes(*bytes).to_f32()).to_le_bytes();
+        let directions = random(Dtype::F16, width * RANK).as_chunks().0.iter().flat_map(longer).collect();
         let parts = [
             ("energy", Dtype::F32, vec![width], 1f32.to_le_bytes().repeat(width)),
-            ("directions", Dtype::F16, vec![width, RANK], random(Dtype::F16, width * RANK)),
+            ("directions", Dtype::F16, vec![width, RANK], directions),
             ("amax", Dtype::F32, vec![], 1f32.to_le_bytes().to_vec()),
             ("tokens", Dtype::I64, vec![], 4096i64.to_le_bytes().to_vec()),
         ];

@@ -27,7 +27,7 @@ impl Codec for Mx {
             let row_amax: Vec<_> = rows.values.chunks_exact(encoding.width).map(amax).collect();
             return write_calibrated(encoding, feedback, rows.values, codes, |row, block, expected| {
                 let amax = amax(expected).min(CALIBRATED_REACH * row_amax[row]);
-                let byte = mx_scale(encoding, amax, |scale| e2m1_cost(block, expected, scale));
+                let byte = mx_scale(encoding, amax, |scale| e2m1_cost(Some(block), expected, scale) * scale * scale);
                 scales[(row * encoding.width + block.start) / MX_BLOCK] = byte;
                 decode_e8m0(byte)
             });

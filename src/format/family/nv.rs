@@ -6,16 +6,14 @@ use super::{Codec, Rows, read_scaled, write_calibrated, write_run};
 use crate::format::element::{E2M1, E4M3};
 use crate::format::feedback::Block;
 use crate::format::magnitude::amax;
-use crate::format::search::{e2m1_cost, e2m1_error, least_error};
+use crate::format::search::{e2m1_cost, least_error};
 use crate::format::{Element, Encoding, Plane, Planes, Role};
 
 pub(crate) const NV_BLOCK: usize = 16;
 
-/// The offsets from its absmax code at which the search tries a block's scale.
-pub(crate) const NV_SEARCH: [i32; 8] = [-2, -1, 1, 2, 3, 4, 5, 6];
-
-/// The calibrated search tries only the offsets that win most often. The others would cut squared error by 1 to 3%.
-pub(crate) const CALIBRATED_SEARCH: [i32; 5] = [-1, 1, 4, 5, 6];
+/// The best scales map a block's amax close to one of E2M1's two largest values, 6 and 4. Each entry is a multiple of the
+/// absmax scale, and the offsets from its code that the search tries. All other codes would cut the error by 0.15%.
+pub(crate) const NV_TRIALS: [(f32, [i32; 3]); 2] = [(1.0, [0, -1, 1]), (1.46, [0, -1, 1])];
 
 pub(super) struct Nv;
 
@@ -52,23 +50,37 @@ impl Codec for Nv {
     }
 }
 
+/// The scale that maps a block's amax to E2M1's largest value, before it is rounded to E4M3.
+fn absmax_scale(encoding: &Encoding, values: &[f32]) -> f32 {
+    amax(values) / E2M1.largest / encoding.tensor_scale
+}
+
 /// The E4M3 code of an NVFP4 block's scale.
-fn nv_scale(encoding: &Encoding, block: &[f32]) -> u32 {
-    let code = E4M3.encode(amax(block) / E2M1.largest / encoding.tensor_scale);
-    if !encoding.search {
-        return code;
+fn nv_scale(encoding: &Encoding, values: &[f32]) -> u32 {
+    let absmax_scale = absmax_scale(encoding, values);
+    if encoding.search && absmax_scale > 0.0 {
+        searched_scale(encoding, None, values)
+    } else {
+        E4M3.encode(absmax_scale)
     }
-    let nearby = NV_SEARCH.iter().map(|&offset| code.wrapping_add_signed(offset));
-    let error = |code| e2m1_error(block, encoding.tensor_scale * E4M3.decode(code));
-    least_error(code, nearby.filter(|code| (1..=126).contains(code)), error)
 }
 
 /// Returns the scale code for calibrated rounding. The code is never zero, because feedback may still shift the values.
 fn calibrated_scale(encoding: &Encoding, block: &Block, expected: &[f32]) -> u32 {
-    let code = E4M3.encode(amax(expected) / E2M1.largest / encoding.tensor_scale).max(1);
-    let nearby = CALIBRATED_SEARCH
-        .iter()
-        .filter(|_| encoding.search)
-        .map(|&offset| code.saturating_add_signed(offset).clamp(1, 126));
-    least_error(code, nearby, |code| e2m1_cost(block, expected, encoding.tensor_scale * E4M3.decode(code)))
+    match encoding.search {
+        true => searched_scale(encoding, Some(block), expected),
+        false => E4M3.encode(absmax_scale(encoding, expected)).max(1),
+    }
+}
+
+fn searched_scale(encoding: &Encoding, block: Option<&Block>, values: &[f32]) -> u32 {
+    let codes = NV_TRIALS.map(|(multiple, offsets)| {
+        let centre = E4M3.encode(absmax_scale(encoding, values) * multiple);
+        offsets.map(|offset| centre.saturating_add_signed(offset).clamp(1, 126))
+    });
+    let cost = |code| {
+        let factor = E4M3.decode(code);
+        e2m1_cost(block, values, encoding.tensor_scale * factor) * factor * factor
+    };
+    least_error(codes[0][0], codes.as_flattened()[1..].iter().copied(), cost)
 }

@@ -9,8 +9,16 @@ use crate::format::magnitude::amax;
 use crate::format::search::{least_error, squared_error, sum_by_halves};
 use crate::format::{Element, Encoding, Plane, Planes, Role};
 
-/// The multiples of its absmax scale that INT4's search tries for a row.
+/// The multiples of its absmax scale that INT4's search may choose for a row.
 pub(crate) const INT4_SEARCH: [f32; 11] = [1.0, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.65, 0.6, 0.55, 0.5];
+
+/// The search first tries these indices into [`INT4_SEARCH`].
+pub(crate) const INT4_FIRST_TRIALS: [usize; 4] = [0, 3, 6, 9];
+
+/// Returns the indices that it then tries beside the `best` of those.
+pub(crate) fn int4_second_trials(best: usize) -> [usize; 2] {
+    if best == 0 { [1, 2] } else { [best - 1, best + 1] }
+}
 
 pub(super) struct RowScaled;
 
@@ -49,7 +57,10 @@ fn row_scale(encoding: &Encoding, row: &[f32], amax: f32) -> f32 {
     if !encoding.search || encoding.scheme.element != Element::I4 {
         return scale;
     }
-    least_error(scale, INT4_SEARCH[1..].iter().map(|multiple| scale * multiple), |scale| row_error(row, scale))
+    let error = |index: usize| row_error(row, scale * INT4_SEARCH[index]);
+    let [first, others @ ..] = INT4_FIRST_TRIALS;
+    let best = least_error(first, others, error);
+    scale * INT4_SEARCH[least_error(best, int4_second_trials(best), error)]
 }
 
 /// The squared error of an INT4 row. Runs of 8 are added in turn to 32 running sums, an order

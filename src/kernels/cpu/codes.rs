@@ -1,18 +1,26 @@
-//! Loading floats and storing codes, 32 at a time.
+//! Loading floats and storing codes.
 
-use super::vector::{Vector, lanes};
+use super::vector::{MAX_LANES, Vector, lanes};
 use crate::format::Element;
 use crate::format::element::{E4M3, E5M2, Minifloat};
 
 /// How far ahead of a plain stream of loads or stores a kernel prefetches, in bytes.
 pub(super) const AHEAD: usize = 2048;
 
-/// Prefetches `bytes.len()` bytes, starting `distance` bytes after the start of `bytes`.
+/// Prefetches `bytes.len()` bytes, starting `distance` bytes after the start of `bytes`. The sum may wrap around.
 #[inline(always)]
 pub(super) fn prefetch<V: Vector>(bytes: &[u8], distance: usize) {
     for line in 0..bytes.len().div_ceil(64) {
-        V::prefetch(bytes.as_ptr().wrapping_add(distance + 64 * line));
+        V::prefetch(bytes.as_ptr().wrapping_add(distance).wrapping_add(64 * line));
     }
+}
+
+/// The end of a row, filled up with zeros.
+#[inline(always)]
+pub(super) fn padded<const LEN: usize>(rest: &[u8]) -> [u8; LEN] {
+    let mut run = [0; LEN];
+    run[..rest.len()].copy_from_slice(rest);
+    run
 }
 
 /// A type of source float.
@@ -20,21 +28,21 @@ pub(super) trait Float {
     const ELEMENT: Element;
     const SIZE: usize = Self::ELEMENT.bytes(1);
 
-    /// The `index`-th eight values of `bytes`.
+    /// The `index`-th vector of values of `bytes`.
     fn load<V: Vector>(bytes: &[u8], index: usize) -> V;
 
-    /// Loads the first sixteen values, split into even and odd indices.
+    /// Loads the first two vectors of values, split into even and odd indices.
     #[inline(always)]
     fn load_split<V: Vector>(bytes: &[u8]) -> (V, V) {
         if Self::ELEMENT == Element::Bf16 {
-            let pairs = V::load(&bytes.as_chunks().0[0]);
+            let pairs = V::load(bytes);
             return (pairs.shift_left(16), pairs.and(V::splat_bits(0xffff_0000)));
         }
-        let (low, high) = V::pair_up::<4>(Self::load(bytes, 0), Self::load(bytes, 1));
+        let (low, high) = V::unzip_fours(Self::load(bytes, 0), Self::load(bytes, 1));
         V::pair_up::<1>(low, high)
     }
 
-    /// Folds 32 more bytes into running maxima of magnitudes, without widening them.
+    /// Folds another vector of bytes into running maxima of magnitudes, without widening them.
     #[inline(always)]
     fn max_raw<V: Vector>(maxima: V, raw: V) -> V {
         if Self::SIZE == 2 {
@@ -56,11 +64,11 @@ pub(super) trait Float {
         match Self::ELEMENT {
             Element::Bf16 => maxima.and(V::splat_bits(0xffff_0000)),
             Element::F16 => {
-                let (bits, mut halves) = (maxima.to_bits(), [0u16; 8]);
-                for lane in 0..8 {
-                    halves[lane] = (bits[lane] >> 16) as u16;
+                let mut halves = [0u16; MAX_LANES];
+                for (half, bits) in halves.iter_mut().zip(maxima.bits()) {
+                    *half = (bits >> 16) as u16;
                 }
-                V::widen_f16(&bytemuck::cast(halves))
+                V::widen_f16(bytemuck::cast_slice(&halves))
             }
             _ => maxima,
         }
@@ -68,7 +76,7 @@ pub(super) trait Float {
 }
 
 macro_rules! float {
-    ($name:ident, $load:ident, $bytes:literal) => {
+    ($name:ident, $load:ident) => {
         pub(super) struct $name;
 
         impl Float for $name {
@@ -76,15 +84,15 @@ macro_rules! float {
 
             #[inline(always)]
             fn load<V: Vector>(bytes: &[u8], index: usize) -> V {
-                V::$load(&bytes.as_chunks::<$bytes>().0[index])
+                V::$load(&bytes[index * V::LANES * Self::SIZE..])
             }
         }
     };
 }
 
-float!(Bf16, widen_bf16, 16);
-float!(F16, widen_f16, 16);
-float!(F32, load, 32);
+float!(Bf16, widen_bf16);
+float!(F16, widen_f16);
+float!(F32, load);
 
 /// Calls a kernel with the type of `$element` as its second type argument.
 macro_rules! for_source {
@@ -102,10 +110,14 @@ pub(super) use for_source;
 /// A code type. Using a type instead of a value lets each kernel be specialized at compile time.
 pub(super) trait Code {
     const ELEMENT: Element;
-    /// The bytes of 32 codes.
-    const RUN_BYTES: usize = Self::ELEMENT.bytes(32);
 
-    /// Rounds 32 scaled values and stores their codes.
+    /// The bytes that [`Self::store`] writes.
+    #[inline(always)]
+    fn run_bytes<V: Vector>() -> usize {
+        Self::ELEMENT.bytes(4 * V::LANES)
+    }
+
+    /// Rounds four vectors of scaled values and stores their codes.
     #[inline(always)]
     fn store<V: Vector>(scaled: [V; 4], even_high: bool, out: &mut [u8]) {
         let codes = match Self::ELEMENT {
@@ -122,10 +134,10 @@ pub(super) trait Code {
             }
         };
         prefetch::<V>(out, AHEAD);
-        if Self::RUN_BYTES == 32 {
-            out.copy_from_slice(&codes.to_bytes());
+        if Self::ELEMENT.bits() == 8 {
+            out.copy_from_slice(bytemuck::bytes_of(&codes))
         } else {
-            out.copy_from_slice(&codes.join_nibbles(even_high));
+            codes.store_nibbles(even_high, out)
         }
     }
 }
@@ -170,7 +182,7 @@ pub(super) fn code_of<V: Vector>(float: Minifloat, magnitude: V) -> V {
     code.add_bits(V::splat_bits(first_binade.wrapping_neg())).and(V::splat_bits(float.sign - 1))
 }
 
-/// The sign of each of 32 values, in the top bit of a byte: narrowing with saturation keeps it.
+/// The sign of each value, in the top bit of a byte: narrowing with saturation keeps it.
 #[inline(always)]
 fn signs<V: Vector>(scaled: [V; 4]) -> V {
     V::narrow(scaled).and(V::splat_bits(0x8080_8080))
@@ -193,4 +205,18 @@ fn e2m1_codes<V: Vector>(scaled: [V; 4]) -> V {
         steep.min_halves(m.add(V::splat(2.0 * UNIT + 8.0)).min_halves(V::splat_bits(7)))
     });
     V::narrow(codes).or(signs(scaled).shift_right(4))
+}
+
+/// Joins each two codes, of a byte each, into a byte. Only their low four bits count.
+#[inline(always)]
+pub(super) fn pack_nibbles<V: Vector>(codes: &[u8], even_high: bool, out: &mut [u8]) {
+    let (runs, low_bits) = (codes.chunks_exact(4 * V::LANES), V::splat_bits(0x0f0f_0f0f));
+    let (out, rest) = out[..codes.len() / 2].split_at_mut(runs.len() * 2 * V::LANES);
+    for (byte, &[even, odd]) in rest.iter_mut().zip(runs.remainder().as_chunks().0) {
+        *byte = if even_high { even << 4 | odd & 15 } else { even & 15 | odd << 4 };
+    }
+    for (run, out) in runs.zip(out.chunks_exact_mut(2 * V::LANES)) {
+        prefetch::<V>(out, AHEAD);
+        V::load(run).and(low_bits).store_nibbles(even_high, out);
+    }
 }

@@ -9,7 +9,6 @@ use half::slice::{HalfBitsSliceExt, HalfFloatSliceExt};
 use half::{bf16, f16};
 
 use super::codes::{self, Float, for_source};
-use super::eight::Eight;
 use super::vector::Vector;
 use super::{Floats, Run, blocks, calibrated, ggml, grids, grouped, int_groups, rows};
 use crate::format::feedback::BLOCK;
@@ -18,12 +17,6 @@ use crate::format::{
 };
 
 macro_rules! apart {
-    (with more registers, $kernel:expr) => {
-        V::apart_with_more_registers(
-            #[inline(always)]
-            || $kernel,
-        )
-    };
     ($kernel:expr) => {
         V::apart(
             #[inline(always)]
@@ -62,8 +55,7 @@ pub(super) fn encode<V: Vector>(mut run: Run) -> Result<(), NonFinite> {
         Family::Unscaled | Family::Tensor | Family::Mx | Family::Nv | Family::Grouped(_) => feedback.is_none(),
     };
     if is_plain_first {
-        let scratch = &mut run.scratch[..Run::scratch_len(run.encoding.scheme, width, false)];
-        let plain = Run { scratch, planes: run.planes.reborrow(), ..run };
+        let plain = Run { scratch: run.scratch, planes: run.planes.reborrow(), ..run };
         for_source!(plain.values.element, encode_from(plain))?;
     }
     feedback.filter(|feedback| feedback.carries_errors()).map_or(
@@ -74,16 +66,11 @@ pub(super) fn encode<V: Vector>(mut run: Run) -> Result<(), NonFinite> {
 }
 
 #[inline(always)]
-fn encode_ggml<V: Vector>(block_type: BlockType, mut run: Run) -> Result<(), NonFinite> {
+fn encode_ggml<V: Vector>(block_type: BlockType, run: Run) -> Result<(), NonFinite> {
     macro_rules! searched {
-        ($block_type:expr, $size:literal) => {{
-            let own = Run { scratch: &mut [], planes: run.planes.reborrow(), ..run };
-            let outcome = V::apart_in_wider_lanes(
-                #[inline(always)]
-                || ggml::encode_searched::<V, V::Wider, $size>($block_type, own),
-            );
-            outcome.unwrap_or_else(|| apart!(ggml::encode_searched::<V, Eight<V>, $size>($block_type, run)))
-        }};
+        ($block_type:expr, $size:literal) => {
+            apart!(ggml::encode_searched::<V, $size>($block_type, run))
+        };
     }
     use BlockType::*;
     match block_type {
@@ -104,16 +91,6 @@ fn encode_ggml<V: Vector>(block_type: BlockType, mut run: Run) -> Result<(), Non
 }
 
 #[inline(always)]
-fn encode_int_groups<V: Vector>(mut run: Run) -> Result<(), NonFinite> {
-    let own = Run { scratch: &mut [], planes: run.planes.reborrow(), ..run };
-    let outcome = V::apart_in_wider_lanes(
-        #[inline(always)]
-        || int_groups::encode::<V, V::Wider>(own),
-    );
-    outcome.unwrap_or_else(|| apart!(int_groups::encode::<V, Eight<V>>(run)))
-}
-
-#[inline(always)]
 fn encode_calibrated<V: Vector>(feedback: &ErrorFeedback, run: Run) -> Result<(), NonFinite> {
     let (encoding, scheme) = (run.encoding, run.encoding.scheme);
     match scheme.family {
@@ -126,10 +103,10 @@ fn encode_calibrated<V: Vector>(feedback: &ErrorFeedback, run: Run) -> Result<()
             apart!(calibrated::encode_blocks::<V, _, MX_BLOCK>(grid, feedback, run))
         }),
         Family::Nv => {
-            apart!(with more registers, calibrated::encode_blocks::<V, _, NV_BLOCK>(grids::Nv(*encoding), feedback, run))
+            apart!(calibrated::encode_blocks::<V, _, NV_BLOCK>(grids::Nv(*encoding), feedback, run))
         }
         Family::IntGroups(_) => apart!(calibrated::encode_int_groups::<V>(feedback, run)),
-        Family::Grouped(form) => apart!(with more registers, calibrated::encode_grouped::<V>(form, feedback, run)),
+        Family::Grouped(form) => apart!(calibrated::encode_grouped::<V>(form, feedback, run)),
         Family::Ggml(block_type) => apart!(calibrated::encode_ggml::<V>(block_type, feedback, run)),
     }
 }
@@ -141,13 +118,13 @@ fn encode_from<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite> {
         Family::Unscaled => apart!(cast::<V, F>(run)),
         Family::Tensor => for_code!(scheme, E4m3 | E5m2 => apart!(rows::encode_tensor::<V, F, C>(run))),
         Family::Rows if scheme.rotation > 1 => {
-            for_code!(scheme, I8 | I4 => apart!(with more registers, rows::encode_rotated::<V, F, C>(run)))
+            for_code!(scheme, I8 | I4 => apart!(rows::encode_rotated::<V, F, C>(run)))
         }
         Family::Rows => for_code!(scheme, I8 | E4m3 => apart!(rows::encode_rows::<V, F, C>(run))),
         Family::Tiles => for_code!(scheme, E4m3 => apart!(rows::encode_tiles::<V, F, C>(run))),
         Family::Mx => for_code!(scheme, E4m3 | E2m1 => apart!(blocks::encode_mx::<V, F, C>(run))),
-        Family::Nv => apart!(with more registers, blocks::encode_nv::<V, F>(run)),
-        Family::IntGroups(_) => encode_int_groups::<V>(run),
+        Family::Nv => apart!(blocks::encode_nv::<V, F>(run)),
+        Family::IntGroups(_) => apart!(int_groups::encode::<V>(run)),
         Family::Grouped(form) => apart!(grouped::encode::<V, F>(form, run)),
         Family::Ggml(block_type) => encode_ggml::<V>(block_type, run),
     }
@@ -156,9 +133,9 @@ fn encode_from<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite> {
 /// Roughly how many bytes of `source` one thread converts in a second.
 pub(crate) fn thread_rate(source: Scheme, Encoding { scheme, search, .. }: &Encoding) -> f64 {
     match scheme.element {
-        Element::E2m1 | Element::I4 if *search => 1.4e9,
+        Element::E2m1 | Element::I4 if *search => 2e9,
         _ if !source.is_float() => 1e9,
-        _ if scheme.family.grouped().is_some() => 1.5e9,
+        _ if scheme.family.grouped().is_some() => 2e9,
         _ if scheme.rotation > 1 || scheme.family.has_tensor_scale() => 5e9,
         _ => 8e9,
     }

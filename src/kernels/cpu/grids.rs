@@ -5,25 +5,33 @@ use std::cell::RefCell;
 use std::marker::PhantomData;
 
 use super::codes::{Code, E2m1, I8, code_of, round};
-use super::eight::Eight;
-use super::grouped;
-use super::scales::{e4m3, e8m0, mx_byte, nearby_code, one_less};
-use super::vector::{Vector, lanes, transpose};
+use super::grouped::{self, bin_of, offset_of};
+use super::lanewise::Lanewise;
+use super::scales::{e4m3, e8m0, inverse, mx_byte, nearby_code, one_less};
+use super::search::{NvTrials, e2m1_costs};
+use super::vector::{MAX_LANES, Vector, lanes};
 use crate::format::element::{E2M1, E4M3, E5M2};
 use crate::format::family::ggml::levels::{LevelSet, Line};
-use crate::format::family::grouped::{BINS, BINS_PER_CODE, GROUP, Roundings, Tables};
+use crate::format::family::grouped::{BINS, BINS_PER_CODE, GROUP, Levels, Tables};
 use crate::format::family::mx::CALIBRATED_REACH;
-use crate::format::family::nv::CALIBRATED_SEARCH;
 use crate::format::feedback::Column;
-use crate::format::search::E2M1_ROUNDER;
-use crate::format::{BlockType, Element, Encoding};
+use crate::format::{self, BlockType, Element, Encoding, NV_BLOCK};
 
-/// One block of eight rows.
-pub(super) struct Site<'a, V> {
+/// The vectors that are processed together. Each column depends on the previous one, and this many independent vectors
+/// hide that latency.
+pub(super) const VECTORS: usize = 4;
+
+/// A value for each of the rows that are rounded together.
+pub(super) type Tall<V> = [V; VECTORS];
+
+/// One block of a vector's rows.
+#[derive(Clone, Copy)]
+pub(super) struct Site<'a, V, const BLOCK: usize> {
     pub first_row: usize,
     pub first_column: usize,
-    pub row_amax: V,
-    pub columns: &'a [Column],
+    /// What [`Grid::of_row`] has returned for each row.
+    pub of_row: V,
+    pub columns: &'a [Column; BLOCK],
 }
 
 #[derive(Clone, Copy)]
@@ -32,25 +40,39 @@ pub(super) struct Scale<V> {
     pub byte: V,
     pub step: V,
     pub inverse: V,
+    /// For the grouped formats: the group's own scale, and `Levels::inverse` of it.
+    of_group: [V; 2],
 }
 
 impl<V: Vector> Scale<V> {
     #[inline(always)]
     pub fn new(byte: V, step: V) -> Self {
-        Self { byte, step, inverse: inverse(step) }
+        Self { byte, step, inverse: inverse(step), of_group: [step; 2] }
     }
-}
-
-/// The vector form of `feedback::inverse`.
-#[inline(always)]
-fn inverse<V: Vector>(scale: V) -> V {
-    V::splat(1.0).div(scale).min_bits(V::splat(f32::MAX))
 }
 
 pub(super) trait Grid<const BLOCK: usize> {
     type Code: Code;
 
-    fn choose<V: Vector>(&self, site: Site<V>, expected: &[V; BLOCK]) -> Scale<V>;
+    /// Returns what the grid needs to know about a row with this amax.
+    fn of_row(&self, amax: f32) -> f32 {
+        amax
+    }
+
+    fn choose<V: Vector>(&self, site: Site<V, BLOCK>, expected: &[V; BLOCK]) -> Scale<V>;
+
+    #[inline(always)]
+    fn choose_all<V: Vector>(
+        &self,
+        sites: [Site<V, BLOCK>; VECTORS],
+        expected: &[Tall<V>; BLOCK],
+    ) -> [Scale<V>; VECTORS] {
+        let mut scales = [Scale::new(V::splat(1.0), V::splat(1.0)); VECTORS];
+        for (part, (scale, site)) in scales.iter_mut().zip(sites).enumerate() {
+            *scale = self.choose(site, &lanes!(i in BLOCK => expected[i][part]));
+        }
+        scales
+    }
 
     /// Returns the code and its decoded value.
     #[inline(always)]
@@ -80,9 +102,9 @@ impl<C: Code, ScaleAt: Fn(usize, usize) -> f32, const BLOCK: usize> Grid<BLOCK> 
     type Code = C;
 
     #[inline(always)]
-    fn choose<V: Vector>(&self, site: Site<V>, _: &[V; BLOCK]) -> Scale<V> {
-        let steps = std::array::from_fn(|lane| (self.scale_at)(site.first_row + lane, site.first_column));
-        Scale::new(V::splat_bits(0), V::of_floats(&steps))
+    fn choose<V: Vector>(&self, site: Site<V, BLOCK>, _: &[V; BLOCK]) -> Scale<V> {
+        let steps = V::from_fn(|lane| (self.scale_at)(site.first_row + lane, site.first_column).to_bits());
+        Scale::new(V::splat_bits(0), steps)
     }
 }
 
@@ -95,12 +117,14 @@ impl<C: Code, const BLOCK: usize> Grid<BLOCK> for Mx<C> {
     type Code = C;
 
     #[inline(always)]
-    fn choose<V: Vector>(&self, site: Site<V>, expected: &[V; BLOCK]) -> Scale<V> {
+    fn choose<V: Vector>(&self, site: Site<V, BLOCK>, expected: &[V; BLOCK]) -> Scale<V> {
         let (magnitudes, amax) = magnitudes(expected);
-        let mut byte = mx_byte::<V, C>(amax.min_bits(site.row_amax.mul(V::splat(CALIBRATED_REACH))));
+        let mut byte = mx_byte::<V, C>(amax.min_bits(site.of_row.mul(V::splat(CALIBRATED_REACH))));
         if C::ELEMENT == Element::E2m1 && self.search {
             let lower = one_less(byte);
-            let [own, of_lower] = e2m1_costs(site.columns, &magnitudes, [e8m0(byte), e8m0(lower)]);
+            let scales = [e8m0(byte), e8m0(lower)];
+            let costs = e2m1_costs(Some(site.columns), &magnitudes, lanes!(i in 2 => inverse(scales[i])));
+            let [own, of_lower] = lanes!(i in 2 => costs[i].mul(scales[i]).mul(scales[i]));
             byte = of_lower.less_than(own).select(lower, byte);
         }
         Scale::new(byte, e8m0(byte))
@@ -109,69 +133,104 @@ impl<C: Code, const BLOCK: usize> Grid<BLOCK> for Mx<C> {
 
 pub(super) struct Nv(pub Encoding);
 
-impl<const BLOCK: usize> Grid<BLOCK> for Nv {
+impl Grid<NV_BLOCK> for Nv {
     type Code = E2m1;
 
+    /// Returns the absmax scale.
     #[inline(always)]
-    fn choose<V: Vector>(&self, site: Site<V>, expected: &[V; BLOCK]) -> Scale<V> {
-        let ((magnitudes, amax), tensor_scale) = (magnitudes(expected), V::splat(self.0.tensor_scale));
-        let first = nearby_code(code_of(E4M3, amax.div(V::splat(E2M1.largest)).div(tensor_scale)), 0);
-        let (mut best, mut least) = (first, V::splat(f32::INFINITY));
-        if self.0.search {
-            let all = lanes!(i in 1 + CALIBRATED_SEARCH.len() => if i == 0 { first } else { nearby_code(first, CALIBRATED_SEARCH[i - 1]) });
-            for codes in all.as_chunks::<3>().0 {
-                let costs = e2m1_costs(site.columns, &magnitudes, lanes!(i in 3 => tensor_scale.mul(e4m3(codes[i]))));
-                for (&code, cost) in codes.iter().zip(costs) {
-                    let is_better = cost.less_than(least);
-                    (best, least) = (is_better.select(code, best), is_better.select(cost, least));
-                }
+    fn choose<V: Vector>(&self, _: Site<V, NV_BLOCK>, expected: &[V; NV_BLOCK]) -> Scale<V> {
+        self.scale(nearby_code(code_of(E4M3, self.absmax_scale(expected)), 0))
+    }
+
+    /// Each stage is a separate loop, so that the CPU can overlap the vectors' long dependency chains.
+    #[inline(always)]
+    fn choose_all<V: Vector>(
+        &self,
+        sites: [Site<V, NV_BLOCK>; VECTORS],
+        expected: &[Tall<V>; NV_BLOCK],
+    ) -> [Scale<V>; VECTORS] {
+        let (mut scales, tensor_scale) = ([self.scale(V::splat_bits(1)); VECTORS], V::splat(self.0.tensor_scale));
+        if !self.0.search {
+            for (part, scale) in scales.iter_mut().enumerate() {
+                *scale = self.choose(sites[part], &lanes!(i in NV_BLOCK => expected[i][part]));
             }
+            return scales;
         }
-        Scale::new(best, tensor_scale.mul(e4m3(best)))
+        let absmax_scales = lanes!(part in VECTORS => self.absmax_scale(&lanes!(i in NV_BLOCK => expected[i][part])));
+        let mut trials = [NvTrials::new(absmax_scales[0], tensor_scale); VECTORS];
+        for (trials, &absmax_scale) in trials.iter_mut().zip(&absmax_scales).skip(1) {
+            *trials = NvTrials::new(absmax_scale, tensor_scale);
+        }
+        for (part, (scale, trials)) in scales.iter_mut().zip(&trials).enumerate() {
+            *scale =
+                self.scale(trials.best(Some(sites[part].columns), &lanes!(i in NV_BLOCK => expected[i][part].abs())));
+        }
+        scales
+    }
+}
+
+impl Nv {
+    #[inline(always)]
+    fn absmax_scale<V: Vector>(&self, values: &[V; NV_BLOCK]) -> V {
+        magnitudes(values).1.div(V::splat(E2M1.largest)).div(V::splat(self.0.tensor_scale))
+    }
+
+    #[inline(always)]
+    fn scale<V: Vector>(&self, code: V) -> Scale<V> {
+        Scale::new(code, V::splat(self.0.tensor_scale).mul(e4m3(code)))
     }
 }
 
 pub(super) struct Grouped {
     pub encoding: Encoding,
+    pub form: format::Grouped,
     pub tables: &'static Tables,
-    pub roundings: &'static Roundings,
+    pub levels: Levels,
 }
 
 impl Grid<GROUP> for Grouped {
     type Code = I8;
 
+    fn of_row(&self, amax: f32) -> f32 {
+        self.encoding.scale_for(amax)
+    }
+
     #[inline(always)]
-    fn choose<V: Vector>(&self, site: Site<V>, expected: &[V; GROUP]) -> Scale<V> {
-        let mut row_scales = site.row_amax.to_floats();
-        row_scales.iter_mut().for_each(|amax| *amax = self.encoding.scale_for(*amax));
-        let step = V::of_floats(&row_scales);
+    fn choose<V: Vector>(&self, site: Site<V, GROUP>, expected: &[V; GROUP]) -> Scale<V> {
+        let (step, mut largest) = (site.of_row, V::splat_bits(0));
         let inverse = V::splat(BINS_PER_CODE).div(step);
-        let [low, high] =
-            [lanes!(i in 8 => bin_of(expected[i], inverse)), lanes!(i in 8 => bin_of(expected[8 + i], inverse))];
-        let mut bytes = bin_of(magnitudes(expected).1, inverse).to_bits();
-        for (byte, (low, high)) in bytes.iter_mut().zip(transpose(low).iter().zip(&transpose(high))) {
-            let largest = *byte as usize % BINS;
-            *byte = u32::from(match self.encoding.search {
-                true => grouped::search(
-                    self.tables,
-                    &bytemuck::cast([low.to_bits(), high.to_bits()]),
-                    self.tables.first_candidate[largest],
-                ),
-                false => self.tables.absmax[largest],
-            });
-        }
-        Scale { byte: V::of_bits(bytes), step, inverse }
+        let offsets = lanes!(i in GROUP => {
+            let bin = bin_of(expected[i], inverse);
+            largest = largest.max_bits(bin);
+            offset_of(bin)
+        });
+        // `black_box` forces the indices through memory, which is much faster than extracting them from lanes.
+        let (offsets, largest) = std::hint::black_box((&offsets, &largest));
+        let byte = V::from_fn(
+            #[inline(always)]
+            |lane| {
+                let largest = largest.bits()[lane] as usize % BINS;
+                u32::from(match self.encoding.search {
+                    true => grouped::search::<V>(
+                        self.tables,
+                        |i| offsets[i].bits()[lane],
+                        self.tables.first_candidate[largest],
+                    ),
+                    false => self.tables.absmax[largest],
+                })
+            },
+        );
+        Scale { byte, step, inverse, of_group: [e4m3(byte), self.levels.inverse(Lanewise(e4m3(byte))).0] }
     }
 
     #[inline(always)]
     fn round<V: Vector>(&self, scale: &Scale<V>, value: V) -> (V, V) {
-        let places = scale.byte.shift_left(BINS.ilog2()).or(bin_of(value, scale.inverse)).to_bits();
-        // `black_box` forces the indices through memory, which is much faster than the compiler's lane extraction.
-        let (places, table) = (std::hint::black_box(&places), &self.roundings.0);
-        let found = V::of_bits(std::array::from_fn(|lane| table[usize::from(places[lane] as u16)]));
-        let sign = value.and(V::splat_bits(1 << 31));
-        let code = V::splat(1.0).or(sign).less_than(V::splat(0.0)).select(found.shift_right(8), found);
-        (code.and(V::splat_bits(0xff)), found.and(V::splat_bits(0xffff_0000)).mul(scale.step).or(sign))
+        let (bins, sign) = (Lanewise(value.abs().mul(scale.inverse)), value.and(V::splat_bits(1 << 31)));
+        let (index, level) = self.levels.nearest(bins, Lanewise(scale.of_group[0]), Lanewise(scale.of_group[1]));
+        let positive = index.0.and(V::splat_bits(0xff)).or(V::splat_bits(self.form.middle().into()));
+        let negative = V::splat_bits(self.form.mirror().into()).sub_halves(positive);
+        let code = V::splat(1.0).or(sign).less_than(V::splat(0.0)).select(negative, positive);
+        (code, level.0.mul(scale.step).or(sign))
     }
 }
 
@@ -188,27 +247,21 @@ impl<const BLOCK: usize> Grid<BLOCK> for Ggml<'_> {
     type Code = I8;
 
     #[inline(always)]
-    fn choose<V: Vector>(&self, site: Site<V>, _: &[V; BLOCK]) -> Scale<V> {
-        let (blocks, mut steps, mut offsets) = (self.blocks.borrow(), [0.0; 8], [0.0; 8]);
-        for (lane, row) in blocks.chunks(self.row_bytes).skip(site.first_row).take(8).enumerate() {
+    fn choose<V: Vector>(&self, site: Site<V, BLOCK>, _: &[V; BLOCK]) -> Scale<V> {
+        let (blocks, mut steps, mut offsets) = (self.blocks.borrow(), [0.0; MAX_LANES], [0.0; MAX_LANES]);
+        for (lane, row) in blocks.chunks(self.row_bytes).skip(site.first_row).take(V::LANES).enumerate() {
             (steps[lane], offsets[lane]) = self.block_type.step_and_offset_in_row(row, site.first_column);
         }
-        let line = Line::new(Eight(V::of_floats(&steps)), Eight(V::of_floats(&offsets)));
-        Scale { byte: line.offset.0, step: line.step.0, inverse: line.inverse.0 }
+        let line = Line::new(Lanewise(V::of_floats(&steps)), Lanewise(V::of_floats(&offsets)));
+        Scale { byte: line.offset.0, step: line.step.0, inverse: line.inverse.0, of_group: [line.step.0; 2] }
     }
 
     #[inline(always)]
     fn round<V: Vector>(&self, scale: &Scale<V>, value: V) -> (V, V) {
-        let line = Line { step: Eight(scale.step), offset: Eight(scale.byte), inverse: Eight(scale.inverse) };
-        let (code, level) = line.nearest(Eight(value), self.levels);
+        let line = Line { step: Lanewise(scale.step), offset: Lanewise(scale.byte), inverse: Lanewise(scale.inverse) };
+        let (code, level) = line.nearest(Lanewise(value), self.levels);
         (code.0.truncate_to_int().and(V::splat_bits(0xff)), line.value(level).0)
     }
-}
-
-/// Returns each value's bin. Feedback can shift a value far beyond its row's amax, so it is clamped first.
-#[inline(always)]
-fn bin_of<V: Vector>(value: V, bins_per_unit: V) -> V {
-    value.abs().mul(bins_per_unit).min_bits(V::splat((BINS - 1) as f32)).truncate_to_int()
 }
 
 /// Returns the magnitudes of `values`, and their maximum.
@@ -220,25 +273,4 @@ fn magnitudes<V: Vector, const BLOCK: usize>(values: &[V; BLOCK]) -> ([V; BLOCK]
         values[i].abs()
     });
     (magnitudes, amax)
-}
-
-/// The vector form of `search::e2m1_cost`. Evaluating several scales at once hides the latency of each sum.
-#[inline(always)]
-fn e2m1_costs<V: Vector, const BLOCK: usize, const SCALES: usize>(
-    columns: &[Column],
-    magnitudes: &[V; BLOCK],
-    scales: [V; SCALES],
-) -> [V; SCALES] {
-    let inverses = lanes!(i in SCALES => inverse(scales[i]));
-    let mut sums = [V::splat(0.0); SCALES];
-    for (column, magnitude) in columns.iter().zip(magnitudes) {
-        sums = lanes!(i in SCALES => {
-            let scaled = magnitude.mul(inverses[i]);
-            let reachable = scaled.min_bits(V::splat(E2M1.largest));
-            let binade = reachable.max_bits(V::splat(1.0));
-            let error = scaled.sub(binade.mul_add(V::splat(-E2M1_ROUNDER), binade.mul_add(V::splat(E2M1_ROUNDER), reachable)));
-            error.mul(V::splat(column.cost)).mul_add(error, sums[i])
-        });
-    }
-    lanes!(i in SCALES => sums[i].mul(scales[i]).mul(scales[i]))
 }

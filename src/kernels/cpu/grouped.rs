@@ -1,98 +1,145 @@
 //! The grouped formats. The search adds up rows of a table, so most of the work is on 16-bit integers.
 
 use super::Run;
-use super::codes::{F32, Float};
+use super::blocks::block_amax;
+use super::codes::{F32, Float, pack_nibbles};
 use super::rotation::load_rotated;
-use super::vector::{Vector, lanes};
-use crate::format::family::grouped::{BINS, BINS_PER_CODE, BitPlane, CANDIDATES, GROUP, Tables};
+use super::vector::{MAX_LANES, Vector, lanes};
+use crate::format::family::grouped::{BINS, BINS_PER_CODE, BitPlane, CANDIDATES, GROUP, SCALES, Tables};
 use crate::format::lanes::ROUNDER;
 use crate::format::{Grouped, NonFinite, Planes};
 
 /// The values that pass through each stage together. Short loops let the CPU overlap many groups.
-const STRETCH: usize = 256;
+pub(super) const STRETCH: usize = MAX_LANES * GROUP;
 
 #[inline(always)]
 pub(super) fn encode<V: Vector, F: Float>(form: Grouped, run: Run) -> Result<(), NonFinite> {
-    let Run {
-        encoding, values, scratch: rotated, planes: Planes([codes, group_scales, row_scales, _, codebook]), ..
-    } = run;
-    let (width, tables) = (encoding.width, Tables::of(form));
+    let Run { encoding, values, scratch, planes: Planes([codes, group_scales, row_scales, _, codebook]), .. } = run;
+    let (width, rotated) = (encoding.width, &mut scratch[..encoding.width.next_multiple_of(STRETCH)]);
     form.write_codebook(codebook);
+    rotated[width..].fill(0.0);
     let codes = codes.chunks_exact_mut(width * usize::from(form.bits) / 8);
     let scales = group_scales.chunks_exact_mut(width / GROUP).zip(row_scales.chunks_exact_mut(4));
-    let (mut bins, mut unpacked) = ([[0; GROUP]; STRETCH / GROUP], [0; STRETCH]);
     for ((row, codes), (group_scales, row_scale)) in values.bytes.chunks_exact(width * F::SIZE).zip(codes).zip(scales) {
-        let amax = load_rotated::<V, F, true>(row, encoding.scheme.rotation, rotated, |_, _| ());
+        let amax = load_rotated::<V, F, true>(row, encoding.scheme.rotation, &mut rotated[..width], |_, _| ());
         let scale = encoding.scale_for(NonFinite::check(amax)?);
         row_scale.copy_from_slice(&scale.to_le_bytes());
-
-        let stretches = rotated.chunks(STRETCH).zip(group_scales.chunks_mut(STRETCH / GROUP));
-        for (start, (values, scales)) in (0..).step_by(STRETCH).zip(stretches) {
-            find_bins::<V>(tables, values, BINS_PER_CODE / scale, encoding.search, &mut bins, scales);
-            if encoding.search {
-                scales.iter_mut().zip(&bins).for_each(|(scale, bins)| *scale = search(tables, bins, *scale));
-            }
-            for ((out, bins), &scale) in unpacked.as_chunks_mut::<GROUP>().0.iter_mut().zip(&bins).zip(&*scales) {
-                let nearest = &tables.nearest[usize::from(scale) % 128];
-                out.iter_mut().zip(bins).for_each(|(code, &bin)| *code = nearest[bin as usize % BINS]);
-            }
-            let mirror = form.mirror();
-            for (code, value) in unpacked.iter_mut().zip(values) {
-                *code = if value.is_sign_negative() { mirror - *code } else { *code };
-            }
-            pack_codes(form, &unpacked[..values.len()], start, width, codes);
-        }
+        encode_row::<V>(form, encoding.search, rotated, BINS_PER_CODE / scale, group_scales, codes);
     }
     Ok(())
 }
 
+/// Encodes a rotated row that is filled up to whole stretches. It is compiled only once.
+#[inline(always)]
+fn encode_row<V: Vector>(
+    form: Grouped,
+    is_search: bool,
+    row: &[f32],
+    bins_per_unit: f32,
+    scales: &mut [u8],
+    codes: &mut [u8],
+) {
+    V::apart(
+        #[inline(always)]
+        || {
+            let (width, tables, factor) = (GROUP * scales.len(), Tables::of(form), V::splat(bins_per_unit));
+            let scale_of = if is_search { &tables.first_candidate } else { &tables.absmax };
+            let (mut offsets, mut chosen, mut unpacked) =
+                ([[0; GROUP]; STRETCH / GROUP], [0; STRETCH / GROUP], [0; STRETCH]);
+            let stretches = row.as_chunks::<STRETCH>().0.iter().zip(scales.chunks_mut(STRETCH / GROUP));
+            for (start, (values, scales)) in (0..).step_by(STRETCH).zip(stretches) {
+                for (batch, chosen) in values.chunks_exact(V::LANES * GROUP).zip(chosen.chunks_exact_mut(V::LANES)) {
+                    let largest = bin_of(block_amax::<V, F32>(bytemuck::cast_slice(batch), GROUP), factor);
+                    chosen
+                        .iter_mut()
+                        .zip(largest.bits())
+                        .for_each(|(scale, &bin)| *scale = scale_of[bin as usize % BINS]);
+                }
+                let mut coarse_bins = [V::splat_bits(0); STRETCH / 32];
+                let runs =
+                    values.chunks_exact(4 * V::LANES).zip(offsets.as_flattened_mut().chunks_exact_mut(4 * V::LANES));
+                for ((run, offsets), coarse) in runs.zip(&mut coarse_bins) {
+                    let bins = lanes!(i in 4 => bin_of(V::of_floats(&run[V::LANES * i..]), factor));
+                    offsets.copy_from_slice(bytemuck::cast_slice(&lanes!(i in 4 => offset_of(bins[i]))));
+                    *coarse = V::narrow(
+                        lanes!(i in 4 => bins[i].shift_right(1).add_bits(V::splat_bits(128u32.wrapping_neg()))),
+                    );
+                }
+                if is_search {
+                    // `black_box` forces the offsets through memory, which is much faster than extracting them from lanes.
+                    for (scale, offsets) in chosen[..scales.len()].iter_mut().zip(std::hint::black_box(&offsets)) {
+                        *scale = search::<V>(tables, |i| offsets[i], *scale);
+                    }
+                }
+                scales.copy_from_slice(&chosen[..scales.len()]);
+                let runs = values.chunks_exact(4 * V::LANES).zip(unpacked.chunks_exact_mut(4 * V::LANES));
+                for ((run, out), (&coarse, scales)) in
+                    runs.zip(coarse_bins.iter().zip(chosen.chunks_exact(V::LANES / 4)))
+                {
+                    let positive = nearest_codes(form, tables, coarse, scales);
+                    let negative = V::splat_bits(u32::from(form.mirror()) * 0x0101_0101).sub_halves(positive);
+                    let is_negative =
+                        V::splat_bits(0).greater_bytes(V::narrow(lanes!(i in 4 => V::of_floats(&run[V::LANES * i..]))));
+                    let codes = positive.sub_halves(positive.and(is_negative)).or(negative.and(is_negative));
+                    out.copy_from_slice(bytemuck::bytes_of(&codes));
+                }
+                pack_codes::<V>(form, &unpacked[..GROUP * scales.len()], start, width, codes);
+            }
+        },
+    );
+}
+
+/// Returns each value's bin. Feedback can shift a value far beyond its row's amax, so it is clamped first.
+#[inline(always)]
+pub(super) fn bin_of<V: Vector>(value: V, bins_per_unit: V) -> V {
+    value.abs().mul(bins_per_unit).min_bits(V::splat((BINS - 1) as f32)).truncate_to_int()
+}
+
+/// Returns the start of each bin's row in `Tables::errors`.
+#[inline(always)]
+pub(super) fn offset_of<V: Vector>(bin: V) -> V {
+    bin.shift_left((SCALES + 1).ilog2()).sub_halves(bin)
+}
+
+/// Returns the best scale among the candidates from `first`. The compiler sums all candidates in one instruction.
+#[inline(always)]
+pub(super) fn search<V: Vector>(tables: &Tables, offset: impl Fn(usize) -> u32, first: u8) -> u8 {
+    let (errors, mut sums) = (&tables.errors[usize::from(first) % 128..], [0u16; CANDIDATES]);
+    for index in 0..GROUP {
+        let errors = &errors[usize::from(offset(index) as u16)..][..CANDIDATES];
+        sums.iter_mut().zip(errors).for_each(|(sum, &error)| *sum = sum.saturating_add(error));
+    }
+    first + V::index_of_least(sums)
+}
+
+/// Finds the codes of magnitudes by a binary search of `Tables::thresholds`. Each four holds one group, a byte for each
+/// value.
+#[inline(always)]
+fn nearest_codes<V: Vector>(form: Grouped, tables: &Tables, coarse_bins: V, scales: &[u8]) -> V {
+    let table = |group: usize, half: usize| bytemuck::cast(tables.thresholds[usize::from(scales[group]) % 128][half]);
+    let (ones, upper_levels) = (V::splat_bits(0x0101_0101), V::of_fours(|group| table(group, 0)));
+    let mut node = ones;
+    for _ in 1..form.bits.min(5) {
+        node = node.add_bits(node).or(coarse_bins.greater_bytes(node.look_up_bytes(upper_levels)).and(ones));
+    }
+    if form.bits == 6 {
+        let threshold = node.and(V::splat_bits(0x0f0f_0f0f)).look_up_bytes(V::of_fours(|group| table(group, 1)));
+        node = node.add_bits(node).or(coarse_bins.greater_bytes(threshold).and(ones));
+    }
+    node
+}
+
 /// Packs codes of a byte each into a row of `width`, from column `start` on.
 #[inline(always)]
-pub(super) fn pack_codes(form: Grouped, unpacked: &[u8], start: usize, width: usize, row: &mut [u8]) {
+pub(super) fn pack_codes<V: Vector>(form: Grouped, unpacked: &[u8], start: usize, width: usize, row: &mut [u8]) {
     for plane in form.bit_planes() {
         let out = &mut row[plane.start(width) + start * plane.bits / 8..];
         match plane.bits {
             1 => pack::<1>(unpacked, plane, out),
             2 => pack::<2>(unpacked, plane, out),
-            _ => pack::<4>(unpacked, plane, out),
+            _ => pack_nibbles::<V>(unpacked, false, out),
         }
     }
-}
-
-/// Finds each value's bin, and each group's absmax scale or, for a search, its first candidate.
-#[inline(always)]
-fn find_bins<V: Vector>(
-    tables: &Tables,
-    values: &[f32],
-    bins_per_unit: f32,
-    search: bool,
-    bins: &mut [[u32; GROUP]],
-    scales: &mut [u8],
-) {
-    let (factor, last) = (V::splat(bins_per_unit), V::splat_bits(BINS as u32 - 1));
-    let scale_of = if search { &tables.first_candidate } else { &tables.absmax };
-    for ((group, bins), scale) in values.as_chunks::<GROUP>().0.iter().zip(bins).zip(scales) {
-        let group = bytemuck::cast_slice(group);
-        let [low, high] = lanes!(i in 2 => F32::load::<V>(group, i).abs().mul(factor).truncate_to_int().min_bits(last));
-        *bins = bytemuck::cast([low.to_bits(), high.to_bits()]);
-        let eight = low.max_bits(high);
-        let four = eight.max_bits(eight.swap::<4>());
-        let two = four.max_bits(four.swap::<2>());
-        *scale = scale_of[two.max_bits(two.swap::<1>()).to_bits()[0] as usize % BINS];
-    }
-}
-
-/// Returns the best scale among the candidates from `first`. The compiler sums all candidates in one instruction.
-#[inline(always)]
-pub(super) fn search(tables: &Tables, bins: &[u32; GROUP], first: u8) -> u8 {
-    let mut sums = [0u16; CANDIDATES];
-    for &bin in bins {
-        let errors = &tables.errors[bin as usize % BINS][usize::from(first) % 128..][..CANDIDATES];
-        sums.iter_mut().zip(errors).for_each(|(sum, &error)| *sum = sum.saturating_add(error));
-    }
-    // Packing the index into the low bits makes `min` return it too, and the earlier candidate wins a tie.
-    let least = (0..).zip(sums).map(|(index, sum)| u32::from(sum) * CANDIDATES as u32 + index).min();
-    first + (least.unwrap_or(0) % CANDIDATES as u32) as u8
 }
 
 /// The low `bits` bits of each run of `stride` bits.

@@ -13,14 +13,15 @@ mod avx512;
 mod blocks;
 mod calibrated;
 mod codes;
+mod columns;
 mod decode;
 mod dispatch;
-mod eight;
 mod ggml;
 mod grids;
 mod grouped;
 pub(crate) mod host;
 mod int_groups;
+mod lanewise;
 mod rotation;
 mod rows;
 mod scales;
@@ -33,6 +34,7 @@ mod vector;
 use once_cell::sync::Lazy;
 
 use crate::format::{Element, Encoding, ErrorFeedback, Moment, NonFinite, Planes, Role, Scheme, magnitude, reference};
+use crate::support::text::is_switched_on;
 pub(crate) use dispatch::thread_rate;
 
 /// Little-endian BF16, F16 or F32 values, at any alignment.
@@ -73,26 +75,12 @@ impl Run<'_> {
     pub fn scratch_len(scheme: Scheme, width: usize, is_calibrated: bool) -> usize {
         match is_calibrated {
             true => calibrated::scratch_len(width),
-            false if scheme.rotation > 1 => width,
+            false if scheme.rotation > 1 => width.next_multiple_of(grouped::STRETCH),
             false => 0,
         }
     }
 
-    /// Splits off the blocks of `size` values that do not fill a vector's eight lanes.
-    fn split_off_odd_blocks(&mut self, size: usize) -> Self {
-        let kept = self.planes[Role::BlockScale].len() / 8 * 8;
-        let bytes = self.values.bytes.split_off(self.values.element.bytes(kept * size)..).unwrap_or_default();
-        let mut planes = Planes::default();
-        for (role, len) in [(Role::Codes, self.encoding.scheme.element.bytes(kept * size)), (Role::BlockScale, kept)] {
-            planes[role] = self.planes[role].split_off_mut(len..).unwrap_or_default();
-        }
-        Self { values: Floats { bytes, ..self.values }, scratch: &mut [], planes, ..*self }
-    }
-
     fn encode_by_reference(self) -> Result<(), NonFinite> {
-        if self.values.bytes.is_empty() {
-            return Ok(());
-        }
         reference::encode(self.encoding, self.values.to_vec(), self.row_amax, self.feedback, self.planes)
     }
 }
@@ -102,7 +90,7 @@ macro_rules! entry_points {
     ($vector:ty, $features:literal) => {
         #[inline(never)]
         #[target_feature(enable = $features)]
-        fn apart<Output>(kernel: impl FnOnce() -> Output) -> Output {
+        pub(super) fn apart<Output>(kernel: impl FnOnce() -> Output) -> Output {
             kernel()
         }
 
@@ -114,14 +102,6 @@ macro_rules! entry_points {
         #[target_feature(enable = $features)]
         pub(super) fn encode(run: crate::kernels::cpu::Run) -> Result<(), crate::format::NonFinite> {
             crate::kernels::cpu::dispatch::encode::<$vector>(run)
-        }
-
-        #[target_feature(enable = $features)]
-        pub(super) fn feedback(
-            moment: &crate::format::Moment,
-            scheme: crate::format::Scheme,
-        ) -> crate::format::ErrorFeedback {
-            crate::format::ErrorFeedback::new(moment, scheme)
         }
 
         #[target_feature(enable = $features)]
@@ -137,45 +117,91 @@ macro_rules! entry_points {
 
 use entry_points;
 
-/// The vector kernels, where this CPU can run them, or else the scalar reference.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum InstructionSet {
+    Scalar,
+    /// AVX2 or NEON.
+    Native,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+/// The vector kernels of an instruction set that this CPU has, or else the scalar reference.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Kernels {
-    vector: bool,
+pub(crate) struct Kernels(InstructionSet);
+
+/// Calls an entry point, or evaluates `$scalar`.
+macro_rules! call {
+    ($kernels:expr, $entry:ident($($argument:expr),*), $scalar:expr) => {
+        match $kernels.0 {
+            InstructionSet::Scalar => $scalar,
+            // SAFETY: `Kernels::available` has checked that the CPU has the instructions.
+            InstructionSet::Native => unsafe { native::$entry($($argument),*) },
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: as above.
+            InstructionSet::Avx512 => unsafe { avx512::$entry($($argument),*) },
+        }
+    };
 }
 
 impl Kernels {
-    /// `LOADQUANT_SCALAR=1` forces the reference, to check another back end against it.
+    /// Lists the kernels that this CPU can run, from the slowest to the fastest.
+    fn available() -> Vec<Self> {
+        let mut sets = vec![InstructionSet::Scalar];
+        sets.extend(native::is_available().then_some(InstructionSet::Native));
+        #[cfg(target_arch = "x86_64")]
+        sets.extend(avx512::is_available().then_some(InstructionSet::Avx512));
+        sets.into_iter().map(Self).collect()
+    }
+
+    /// `LOADQUANT_SCALAR=1` and `LOADQUANT_NO_AVX512=1` force slower kernels, to check or measure them.
     pub fn best() -> Self {
-        static IS_FORCED: Lazy<bool> = Lazy::new(|| crate::support::text::is_switched_on("LOADQUANT_SCALAR"));
-        Self { vector: native::is_available() && !*IS_FORCED }
+        static BEST: Lazy<Kernels> = Lazy::new(|| {
+            let is_allowed = |kernels: &Kernels| match kernels.0 {
+                InstructionSet::Scalar => true,
+                _ if is_switched_on("LOADQUANT_SCALAR") => false,
+                set => set == InstructionSet::Native || !is_switched_on("LOADQUANT_NO_AVX512"),
+            };
+            Kernels::available().into_iter().rfind(is_allowed).unwrap_or(Kernels(InstructionSet::Scalar))
+        });
+        *BEST
     }
 
     /// Returns the largest magnitude. Infinities and NaNs propagate.
     pub fn amax(self, values: Floats) -> f32 {
-        // SAFETY: `vector` is set only where the CPU has the instructions.
-        if self.vector { unsafe { native::amax(values) } } else { magnitude::amax(&values.to_vec()) }
+        call!(self, amax(values), magnitude::amax(&values.to_vec()))
     }
 
     /// See [`reference::encode`]. Tiled formats must be passed one band at a time. Formats with a tensor scale must be
     /// passed finite values.
     pub fn encode(self, run: Run) -> Result<(), NonFinite> {
-        // SAFETY: `vector` is set only where the CPU has the instructions.
-        if self.vector { unsafe { native::encode(run) } } else { run.encode_by_reference() }
+        call!(self, encode(run), run.encode_by_reference())
+    }
+
+    /// Runs scalar code that the compiler vectorizes for this instruction set. Mark the closure `#[inline(always)]`.
+    #[inline(always)]
+    fn vectorized<Output>(self, work: impl FnOnce() -> Output) -> Output {
+        call!(self, apart(work), work())
     }
 
     pub fn feedback(self, moment: &Moment, scheme: Scheme) -> ErrorFeedback {
-        // SAFETY: `vector` is set only where the CPU has the instructions.
-        if self.vector { unsafe { native::feedback(moment, scheme) } } else { ErrorFeedback::new(moment, scheme) }
+        self.vectorized(
+            #[inline(always)]
+            || ErrorFeedback::new(moment, scheme),
+        )
+    }
+
+    /// See [`Moment::output_energy`].
+    pub fn output_energy(self, moment: &Moment, rows: &[f32]) -> f64 {
+        self.vectorized(
+            #[inline(always)]
+            || moment.output_energy(rows),
+        )
     }
 
     /// See [`reference::decode`].
     pub fn decode(self, encoding: &Encoding, planes: Planes<&[u8]>, values: &mut [f32]) {
-        if self.vector {
-            // SAFETY: `vector` is set only where the CPU has the instructions.
-            unsafe { native::decode(encoding, planes, values) }
-        } else {
-            reference::decode(encoding, planes, values);
-        }
+        call!(self, decode(encoding, planes, values), reference::decode(encoding, planes, values));
     }
 
     /// Turns plain floats into F32.
@@ -187,5 +213,10 @@ impl Kernels {
 
 /// The instruction set that the CPU kernels use on this machine.
 pub fn cpu_kernels() -> &'static str {
-    if Kernels::best().vector { native::NAME } else { "scalar" }
+    match Kernels::best().0 {
+        InstructionSet::Scalar => "scalar",
+        InstructionSet::Native => native::NAME,
+        #[cfg(target_arch = "x86_64")]
+        InstructionSet::Avx512 => avx512::NAME,
+    }
 }

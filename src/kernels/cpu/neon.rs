@@ -2,9 +2,9 @@
 
 use std::arch::aarch64::*;
 
-use bytemuck::cast;
+use bytemuck::{Pod, Zeroable, cast};
 
-use super::vector::{Vector, methods};
+use super::vector::{Vector, first, methods};
 
 pub(super) const NAME: &str = "NEON";
 
@@ -14,7 +14,8 @@ pub(super) fn is_available() -> bool {
 
 super::entry_points!(Neon, "neon");
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
 struct Neon(uint32x4_t, uint32x4_t);
 
 /// Applies an intrinsic to both halves, reinterpreted as the types that it takes.
@@ -25,7 +26,7 @@ macro_rules! both {
 }
 
 impl Vector for Neon {
-    type Wider = super::eight::Eight<Self>;
+    const LANES: usize = 8;
 
     #[inline(always)]
     fn apart<Output>(kernel: impl FnOnce() -> Output) -> Output {
@@ -35,25 +36,23 @@ impl Vector for Neon {
 
     methods! {
         fn splat_bits(bits: u32) -> Self { Self(vdupq_n_u32(bits), vdupq_n_u32(bits)) }
-        fn load(bytes: &[u8; 32]) -> Self {
-            let [low, high] = cast(*bytes);
-            Self(low, high)
-        }
-        fn widen_bf16(bytes: &[u8; 16]) -> Self {
-            let halves: uint16x8_t = cast(*bytes);
+        fn of_fours(part: impl Fn(usize) -> [u8; 16]) -> Self { Self(cast(part(0)), cast(part(1))) }
+        fn of_eights(part: impl Fn(usize) -> [u8; 32]) -> Self { cast(part(0)) }
+        fn widen_f16_eights(part: impl Fn(usize) -> [u8; 16]) -> Self { Self::widen_f16(&part(0)) }
+        fn widen_bf16(bytes: &[u8]) -> Self {
+            let halves: uint16x8_t = cast(first::<16>(bytes));
             Self(vshll_n_u16::<16>(vget_low_u16(halves)), vshll_high_n_u16::<16>(halves))
         }
-        fn widen_f16(bytes: &[u8; 16]) -> Self {
+        fn widen_f16(bytes: &[u8]) -> Self {
             // The instructions are in every AArch64 CPU; their intrinsics need a newer compiler.
             let (halves, low, high): (uint16x8_t, _, _);
-            halves = cast(*bytes);
+            halves = cast(first::<16>(bytes));
             std::arch::asm!(
                 "fcvtl {low:v}.4s, {halves:v}.4h", "fcvtl2 {high:v}.4s, {halves:v}.8h",
                 halves = in(vreg) halves, low = out(vreg) low, high = lateout(vreg) high, options(pure, nomem, nostack),
             );
             Self(low, high)
         }
-        fn to_bits(self) -> [u32; 8] { cast([self.0, self.1]) }
 
         fn add(self, other: Self) -> Self { both!(vaddq_f32, self, other) }
         fn sub(self, other: Self) -> Self { both!(vsubq_f32, self, other) }
@@ -74,10 +73,10 @@ impl Vector for Neon {
         fn max_halves(self, other: Self) -> Self { both!(vmaxq_u16, self, other) }
         fn sub_halves(self, other: Self) -> Self { both!(vsubq_s16, self, other) }
         fn greater_halves(self, other: Self) -> Self { both!(vcgtq_s16, self, other) }
+        fn greater_bytes(self, other: Self) -> Self { both!(vcgtq_s8, self, other) }
         fn shift_left(self, count: u32) -> Self { both!(vshlq_u32, self, Self::splat_bits(count)) }
         fn shift_right(self, count: u32) -> Self { both!(vshlq_u32, self, Self::splat_bits(count.wrapping_neg())) }
         fn select(self, chosen: Self, other: Self) -> Self { both!(vbslq_u32, self, chosen, other) }
-        fn all(self) -> bool { vminvq_u32(vandq_u32(self.0, self.1)) != 0 }
         fn round_to_int(self) -> Self { both!(vcvtnq_s32_f32, self) }
         fn truncate_to_int(self) -> Self { both!(vcvtq_s32_f32, self) }
         fn int_to_float(self) -> Self { both!(vcvtq_f32_s32, self) }
@@ -87,6 +86,7 @@ impl Vector for Neon {
             let first = both!(vmulq_u32, self.and(Self::splat_bits(15)), Self::splat_bits(0x0404_0404));
             both!(|offsets| vqtbl4q_u8(uint8x16x4_t(a, b, c, d), offsets), first.add_bits(Self::splat_bits(0x0302_0100)))
         }
+        fn look_up_bytes(self, tables: Self) -> Self { both!(vqtbl1q_u8, tables, self) }
 
         fn swap<const DISTANCE: usize>(self) -> Self {
             match DISTANCE {
@@ -103,6 +103,8 @@ impl Vector for Neon {
             }
         }
         fn zip(a: Self, b: Self) -> (Self, Self) { (both!(vzip1q_u32, a, b), both!(vzip2q_u32, a, b)) }
+        fn zip_fours(a: Self, b: Self) -> (Self, Self) { Self::pair_up::<4>(a, b) }
+        fn unzip_fours(a: Self, b: Self) -> (Self, Self) { Self::pair_up::<4>(a, b) }
         fn narrow(vectors: [Self; 4]) -> Self {
             let [a, b, c, d] = vectors.map(|vector| vqmovn_high_s32(vqmovn_s32(cast(vector.0)), cast(vector.1)));
             Self(cast(vqmovn_high_s16(vqmovn_s16(a), b)), cast(vqmovn_high_s16(vqmovn_s16(c), d)))
@@ -111,13 +113,23 @@ impl Vector for Neon {
             let [a, b] = vectors.map(|vector| vqmovn_high_s16(vqmovn_s16(cast(vector.0)), cast(vector.1)));
             Self(cast(a), cast(b))
         }
-        fn low_bytes(self) -> [u8; 8] { cast(vmovn_u16(vmovn_high_u32(vmovn_u32(self.0), self.1))) }
-        fn join_nibbles(self, even_high: bool) -> [u8; 16] {
+        fn store_low_bytes(self, out: &mut [u8]) {
+            out.copy_from_slice(&cast::<_, [u8; 8]>(vmovn_u16(vmovn_high_u32(vmovn_u32(self.0), self.1))));
+        }
+        fn store_nibbles(self, even_high: bool, out: &mut [u8]) {
             let (even, odd) = (vuzp1q_u8(cast(self.0), cast(self.1)), vuzp2q_u8(cast(self.0), cast(self.1)));
-            cast(if even_high { vsliq_n_u8::<4>(odd, even) } else { vsliq_n_u8::<4>(even, odd) })
+            let bytes = if even_high { vsliq_n_u8::<4>(odd, even) } else { vsliq_n_u8::<4>(even, odd) };
+            out.copy_from_slice(&cast::<_, [u8; 16]>(bytes));
+        }
+        fn index_of_least(values: [u16; 8]) -> u8 {
+            let is_other = vcgtq_u16(cast(values), vdupq_n_u16(vminvq_u16(cast(values))));
+            vminvq_u16(vorrq_u16(is_other, cast([0u16, 1, 2, 3, 4, 5, 6, 7]))) as u8
         }
         fn prefetch(address: *const u8) {
             std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        }
+        fn prefetch_for_later(address: *const u8) {
+            std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
         }
     }
 }

@@ -1,6 +1,6 @@
 //! ConvRot's rotation, in the reference's order of additions.
 
-use super::codes::{F32, Float, prefetch};
+use super::codes::{F32, Float, padded, prefetch};
 use super::vector::{Vector, lanes};
 use crate::format::magnitude;
 use crate::format::rotate::{self, normaliser};
@@ -29,34 +29,64 @@ pub(super) fn load_rotated<V: Vector, F: Float, const SIGNED_ZEROS: bool>(
         };
     }
     match rotation {
-        16 => in_runs_of!(16),
+        16 => maxima = rotate_sixteens::<V, F>(row, out),
         64 => in_runs_of!(64),
         256 => in_runs_of!(256),
         _ => unreachable!("no format rotates runs of {rotation} values"),
     }
-    magnitude::amax(&maxima.to_floats())
+    magnitude::amax(maxima.floats())
+}
+
+/// Widens up to 256 values into `out`, and rotates them if `rotation` is above 1.
+#[inline(always)]
+pub(super) fn load_part<V: Vector, F: Float>(values: &[u8], rotation: usize, out: &mut [f32]) {
+    macro_rules! in_runs_of {
+        ($size:literal) => {
+            for (run, out) in values.chunks_exact($size * F::SIZE).zip(out.as_chunks_mut::<$size>().0) {
+                rotate_run::<V, F, $size, true>(run, out, 0, &mut |_, _| ());
+            }
+        };
+    }
+    match rotation {
+        16 => drop(rotate_sixteens::<V, F>(values, out)),
+        64 => in_runs_of!(64),
+        256 => in_runs_of!(256),
+        _ => {
+            super::rows::widen::<V, F>(values, out);
+            rotate::rotate(out, rotation);
+        }
+    }
 }
 
 /// The vector form of [`rotate::rotate`].
 #[inline(always)]
 pub(super) fn rotate<V: Vector>(values: &mut [f32], rotation: usize) {
-    macro_rules! in_runs_of {
-        ($size:literal) => {
-            for run in values.as_chunks_mut::<$size>().0 {
-                rotate_run::<V, F32, $size, true>(bytemuck::cast_slice(&{ *run }), run, 0, &mut |_, _| ());
-            }
-        };
-    }
-    match rotation {
-        1 => {}
-        16 => in_runs_of!(16),
-        64 => in_runs_of!(64),
-        256 => in_runs_of!(256),
-        _ => rotate::rotate(values, rotation),
+    if rotation > 1 {
+        let mut copy = [0.0; 256];
+        for part in values.chunks_mut(copy.len()) {
+            copy[..part.len()].copy_from_slice(part);
+            load_part::<V, F32>(bytemuck::cast_slice(&copy[..part.len()]), rotation, part);
+        }
     }
 }
 
-/// Returns the largest magnitude in each lane of the result.
+/// Rotates runs of 16, and returns the largest magnitude in each lane of the result.
+#[inline(always)]
+fn rotate_sixteens<V: Vector, F: Float>(values: &[u8], out: &mut [f32]) -> V {
+    let mut maxima = V::splat_bits(0);
+    for (run, out) in values.chunks(2 * V::LANES * F::SIZE).zip(out.chunks_mut(2 * V::LANES)) {
+        let is_whole = out.len() == 2 * V::LANES;
+        let sums = if is_whole { sixteen::<V, F, true>(run) } else { sixteen::<V, F, true>(&padded::<128>(run)) };
+        for (out, sums) in out.chunks_exact_mut(V::LANES).zip(sums) {
+            let values = sums.mul(V::splat(normaliser(16)));
+            out.copy_from_slice(values.floats());
+            maxima = maxima.max_bits(values.abs());
+        }
+    }
+    maxima
+}
+
+/// Rotates a run of 64 or 256 values, and returns the largest magnitude in each lane of the result.
 #[inline(always)]
 fn rotate_run<V: Vector, F: Float, const SIZE: usize, const SIGNED_ZEROS: bool>(
     run: &[u8],
@@ -64,57 +94,54 @@ fn rotate_run<V: Vector, F: Float, const SIZE: usize, const SIGNED_ZEROS: bool>(
     start: usize,
     take: &mut impl FnMut(usize, &[f32; 64]),
 ) -> V {
-    let (out, mut maxima) = (out.as_chunks_mut::<8>().0, V::splat_bits(0));
+    let mut maxima = V::splat_bits(0);
     macro_rules! finish {
-        ($place:expr, $sums:expr) => {{
+        ($column:expr, $sums:expr) => {{
             let values = $sums.mul(V::splat(normaliser(SIZE)));
-            (out[$place], maxima) = (values.to_floats(), maxima.max_bits(values.abs()));
+            out[$column..][..V::LANES].copy_from_slice(values.floats());
+            maxima = maxima.max_bits(values.abs());
         }};
     }
-    if SIZE == 16 {
-        for (place, sums) in sixteen::<V, F, SIGNED_ZEROS>(run).into_iter().enumerate() {
-            finish!(place, sums);
-        }
-        return maxima;
-    }
     // Sixty-four values fit in registers.
+    let per_sixteen = 16 / V::LANES;
     for (quarter, values) in run.chunks_exact(64 * F::SIZE).enumerate() {
-        take(start + 64 * quarter, bytemuck::cast_ref(&out.as_chunks::<8>().0[quarter]));
-        let mut parts = [[maxima; 2]; 4];
-        for (part, values) in parts.iter_mut().zip(values.chunks_exact(16 * F::SIZE)) {
-            *part = sixteen::<V, F, SIGNED_ZEROS>(values);
+        take(start + 64 * quarter, &out.as_chunks().0[quarter]);
+        let mut pairs = [[maxima; 2]; 4];
+        for (pair, values) in pairs.iter_mut().zip(values.chunks_exact(2 * V::LANES * F::SIZE)) {
+            *pair = sixteen::<V, F, SIGNED_ZEROS>(values);
         }
-        #[expect(clippy::needless_range_loop, reason = "it indexes each of the four parts")]
-        for half in 0..2 {
-            for (part, sums) in butterflies::<V, SIGNED_ZEROS>(lanes!(i in 4 => parts[i][half])).into_iter().enumerate()
-            {
-                let place = 8 * quarter + 2 * part + half;
-                if SIZE == 64 { finish!(place, sums) } else { out[place] = sums.to_floats() }
+        for first in 0..per_sixteen {
+            let parts = lanes!(i in 4 => pairs.as_flattened()[first + per_sixteen * i]);
+            for (part, sums) in butterflies::<V, SIGNED_ZEROS>(parts).into_iter().enumerate() {
+                let column = 64 * quarter + 16 * part + V::LANES * first;
+                if SIZE == 64 {
+                    finish!(column, sums)
+                } else {
+                    out[column..][..V::LANES].copy_from_slice(sums.floats())
+                }
             }
         }
     }
     if SIZE == 256 {
-        for first in 0..8 {
-            for (quarter, sums) in butterflies::<V, SIGNED_ZEROS>(lanes!(i in 4 => V::of_floats(&out[first + 8 * i])))
-                .into_iter()
-                .enumerate()
-            {
-                finish!(first + 8 * quarter, sums);
+        for first in 0..64 / V::LANES {
+            let parts = lanes!(i in 4 => V::of_floats(&out[V::LANES * first + 64 * i..]));
+            for (quarter, sums) in butterflies::<V, SIGNED_ZEROS>(parts).into_iter().enumerate() {
+                finish!(V::LANES * first + 64 * quarter, sums);
             }
         }
     }
     maxima
 }
 
-/// Applies the first two stages, whose strides of 1 and 4 fit within two vectors.
+/// Applies the first two stages, whose strides are 1 and 4, to two vectors of values.
 #[inline(always)]
 fn sixteen<V: Vector, F: Float, const SIGNED_ZEROS: bool>(values: &[u8]) -> [V; 2] {
     let (even, odd) = F::load_split::<V>(values);
     let (even, odd) = across::<V, 1, SIGNED_ZEROS>(even, odd);
-    // Values 0 to 3 and 8 to 11 go in the first vector, and the others in the second.
+    // Of each sixteen, values 0 to 3 and 8 to 11 go in the first vector, and the others in the second.
     let (first, second) = V::zip(even, odd);
     let (first, second) = across::<V, 4, SIGNED_ZEROS>(first, second);
-    V::pair_up::<4>(first, second).into()
+    V::zip_fours(first, second).into()
 }
 
 /// A stage where one lane of `a` and `b` has two of four values, and the lane `DISTANCE` away has the other two.

@@ -1,35 +1,30 @@
 //! The formats whose float scale spans a tensor, a row or a tile.
 
 use super::Run;
-use super::codes::{AHEAD, Code, F32, Float, prefetch};
+use super::codes::{AHEAD, Code, F32, Float, padded, prefetch};
 use super::rotation::load_rotated;
 use super::search::search_int4;
-use super::vector::{Vector, lanes};
+use super::vector::{MAX_LANES, Vector, lanes};
 use crate::format::{Element, Encoding, NonFinite, Planes, TILE, magnitude};
+
+/// The bytes of four of the widest vectors.
+const LONGEST_RUN: usize = 16 * MAX_LANES;
 
 /// Returns the largest magnitude. Infinities and NaNs propagate.
 #[inline(always)]
 pub(super) fn amax<V: Vector, F: Float>(values: &[u8]) -> f32 {
-    let (runs, rest) = values.as_chunks::<128>();
-    let mut maxima = [V::splat_bits(0); 4];
+    let runs = values.chunks_exact(16 * V::LANES);
+    let (rest, mut maxima) = (runs.remainder(), [V::splat_bits(0); 4]);
     for run in runs {
         prefetch::<V>(run, AHEAD);
-        maxima = lanes!(i in 4 => F::max_raw(maxima[i], V::load(&run.as_chunks().0[i])));
+        maxima = lanes!(i in 4 => F::max_raw(maxima[i], V::load(&run[4 * V::LANES * i..])));
     }
     if !rest.is_empty() {
-        let run = padded(rest);
-        maxima = lanes!(i in 4 => F::max_raw(maxima[i], V::load(&run.as_chunks().0[i])));
+        let run = padded::<LONGEST_RUN>(rest);
+        maxima = lanes!(i in 4 => F::max_raw(maxima[i], V::load(&run[4 * V::LANES * i..])));
     }
     let all = F::max_raw(F::max_raw(maxima[0], maxima[1]), F::max_raw(maxima[2], maxima[3]));
-    magnitude::amax(&F::widen_settled(F::settle(all)).to_floats())
-}
-
-/// The end of a row, filled up with zeros.
-#[inline(always)]
-fn padded(rest: &[u8]) -> [u8; 128] {
-    let mut run = [0; 128];
-    run[..rest.len()].copy_from_slice(rest);
-    run
+    magnitude::amax(F::widen_settled(F::settle(all)).floats())
 }
 
 /// Encodes values that share one scale, while prefetching from `next`.
@@ -42,17 +37,20 @@ fn encode_run<V: Vector, F: Float, C: Code>(
     next: Option<*const u8>,
 ) {
     let (scale, even_high) = (V::splat(scale), encoding.even_high);
-    let (mut runs, mut outs) = (values.chunks_exact(32 * F::SIZE), codes.chunks_exact_mut(C::RUN_BYTES));
+    let (mut runs, mut outs) =
+        (values.chunks_exact(4 * V::LANES * F::SIZE), codes.chunks_exact_mut(C::run_bytes::<V>()));
     for (index, (run, out)) in (&mut runs).zip(&mut outs).enumerate() {
         if let Some(next) = next {
-            V::prefetch(next.wrapping_add(64 * index));
+            for line in 0..V::LANES / 8 {
+                V::prefetch(next.wrapping_add(8 * V::LANES * index + 64 * line));
+            }
         }
         C::store(lanes!(i in 4 => F::load::<V>(run, i).div(scale)), even_high, out);
     }
     let rest = outs.into_remainder();
     if !rest.is_empty() {
-        let (run, mut out) = (padded(runs.remainder()), [0; 32]);
-        C::store(lanes!(i in 4 => F::load::<V>(&run, i).div(scale)), even_high, &mut out[..C::RUN_BYTES]);
+        let (run, mut out) = (padded::<LONGEST_RUN>(runs.remainder()), [0; 4 * MAX_LANES]);
+        C::store(lanes!(i in 4 => F::load::<V>(&run, i).div(scale)), even_high, &mut out[..C::run_bytes::<V>()]);
         rest.copy_from_slice(&out[..rest.len()]);
     }
 }
@@ -85,7 +83,7 @@ pub(super) fn encode_rows<V: Vector, F: Float, C: Code>(run: Run) -> Result<(), 
 #[inline(always)]
 pub(super) fn encode_rotated<V: Vector, F: Float, C: Code>(run: Run) -> Result<(), NonFinite> {
     let Run { encoding, values, scratch: rotated, planes: Planes([codes, _, scales, ..]), .. } = run;
-    let (rotation, even_high) = (encoding.scheme.rotation, encoding.even_high);
+    let (rotation, even_high, rotated) = (encoding.scheme.rotation, encoding.even_high, &mut rotated[..encoding.width]);
     let rows = values.bytes.chunks_exact(encoding.width * F::SIZE);
     let rows = rows.zip(codes.chunks_exact_mut(C::ELEMENT.bytes(encoding.width))).zip(scales.as_chunks_mut::<4>().0);
     let (mut waiting, last): (Option<(V, &mut [u8])>, _) = (None, rows.len().saturating_sub(1));
@@ -97,9 +95,10 @@ pub(super) fn encode_rotated<V: Vector, F: Float, C: Code>(run: Run) -> Result<(
             #[inline(always)]
             |start, old| {
                 let Some((scale, codes)) = &mut waiting else { return };
-                let outs = codes[C::ELEMENT.bytes(start)..][..2 * C::RUN_BYTES].chunks_exact_mut(C::RUN_BYTES);
-                for (run, out) in old.as_chunks::<32>().0.iter().zip(outs) {
-                    C::store(lanes!(i in 4 => V::of_floats(&run.as_chunks().0[i]).div(*scale)), even_high, out);
+                let outs =
+                    codes[C::ELEMENT.bytes(start)..][..C::ELEMENT.bytes(64)].chunks_exact_mut(C::run_bytes::<V>());
+                for (run, out) in old.chunks_exact(4 * V::LANES).zip(outs) {
+                    C::store(lanes!(i in 4 => V::of_floats(&run[V::LANES * i..]).div(*scale)), even_high, out);
                 }
             },
         );
@@ -136,10 +135,10 @@ pub(super) fn encode_tiles<V: Vector, F: Float, C: Code>(run: Run) -> Result<(),
 
 #[inline(always)]
 pub(super) fn widen<V: Vector, F: Float>(values: &[u8], out: &mut [f32]) {
-    let (runs, rest) = out.as_chunks_mut::<8>();
-    let done = 8 * runs.len();
-    for (run, out) in values.chunks_exact(8 * F::SIZE).zip(runs) {
-        *out = F::load::<V>(run, 0).to_floats();
+    let done = out.len() / V::LANES * V::LANES;
+    let (runs, rest) = out.split_at_mut(done);
+    for (run, out) in values.chunks_exact(V::LANES * F::SIZE).zip(runs.chunks_exact_mut(V::LANES)) {
+        out.copy_from_slice(F::load::<V>(run, 0).floats());
     }
     for (index, out) in (done..).zip(rest) {
         *out = F::ELEMENT.read(values, index, false);

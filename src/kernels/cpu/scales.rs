@@ -40,3 +40,9 @@ pub(super) fn e4m3<V: Vector>(codes: V) -> V {
     let least_normal = V::splat(1.0 / 64.0);
     normal.less_than(least_normal).select(normal.add(normal).sub(least_normal), normal)
 }
+
+/// The vector form of `feedback::inverse`.
+#[inline(always)]
+pub(super) fn inverse<V: Vector>(scale: V) -> V {
+    V::splat(1.0).div(scale).min_bits(V::splat(f32::MAX))
+}

@@ -1,21 +1,16 @@
-//! The searches for the scales of NVFP4 and INT4.
-//!
-//! Each search first estimates every candidate's error with fused operations and no division. Estimates differ from the
-//! reference only by rounding, so a clear winner matches the reference. Near-ties are recomputed exactly.
+//! The searches for the scales of NVFP4, MXFP4 and INT4.
 
-use super::codes::{F32, Float, round};
-use super::scales::{e4m3, nearby_code};
-use super::vector::{SUM, Vector, fold, lanes};
-use crate::format::element::E2M1;
-use crate::format::family::nv::NV_SEARCH;
-use crate::format::family::rows::INT4_SEARCH;
+use super::codes::{code_of, padded, round};
+use super::scales::{e4m3, inverse, nearby_code};
+use super::vector::{SUM, Vector, first, fold, lanes};
+use crate::format::Element;
+use crate::format::element::{E2M1, E4M3};
+use crate::format::family::nv::NV_TRIALS;
+use crate::format::family::rows::{INT4_FIRST_TRIALS, INT4_SEARCH, int4_second_trials};
+use crate::format::feedback::Column;
 use crate::format::search::{E2M1_ROUNDER, sum_by_halves};
-use crate::format::{Element, NV_BLOCK};
 
-/// With a scale in this range, no square overflows and no significant square underflows.
-const SAFE_SCALES: std::ops::Range<f32> = 1e-15..1e12;
-
-/// The squared error of each of eight E2M1 blocks under its scale, summed by halves.
+/// The squared error of each lane's E2M1 block under its scale, summed by halves.
 #[inline(always)]
 pub(super) fn block_errors<V: Vector, const BLOCK: usize>(columns: &[V; BLOCK], scale: V) -> V {
     let mut sums = lanes!(i in BLOCK => {
@@ -32,119 +27,112 @@ pub(super) fn block_errors<V: Vector, const BLOCK: usize>(columns: &[V; BLOCK], 
     sums[0]
 }
 
-/// The scale code with the least error for each of eight blocks, near its absmax code `first`.
+/// The vector form of `search::e2m1_cost`, given the scales' inverses. Evaluating several scales at once hides the latency of each sum.
 #[inline(always)]
-pub(super) fn search_nv<V: Vector>(columns: &[V; NV_BLOCK], first: V, tensor_scale: f32) -> V {
-    if SAFE_SCALES.contains(&tensor_scale)
-        && let Some(winners) = clear_nv_winners(columns, first, V::splat(tensor_scale))
-    {
-        return winners;
-    }
-    let tensor_scale = V::splat(tensor_scale);
-    let (mut best, mut least) = (first, block_errors(columns, tensor_scale.mul(e4m3(first))));
-    for offset in NV_SEARCH {
-        // Out of range, a candidate repeats an earlier one, and so cannot win.
-        let candidate = nearby_code(first, offset);
-        let error = block_errors(columns, tensor_scale.mul(e4m3(candidate)));
-        let is_better = error.less_than(least);
-        (best, least) = (is_better.select(candidate, best), is_better.select(error, least));
-    }
-    best
-}
-
-/// The winners, if each of the eight blocks has a clear one.
-#[inline(always)]
-fn clear_nv_winners<V: Vector>(columns: &[V; NV_BLOCK], first: V, tensor_scale: V) -> Option<V> {
-    // In units of the scale, a value's estimated error is off by at most 2^-19. With the rounding of the sums, a
-    // block's error `E` is off by less than 2^-16 (E + scale²), and no candidate scale exceeds 1.75 times the first.
-    // The margin covers two such errors.
-    const MARGIN: f32 = 1.0 / 8192.0;
-    const CANDIDATES: usize = NV_SEARCH.len() + 1;
-    const LAST_CODE: f32 = 448.0;
-    // The candidates are the codes from `lowest` on. Those below 8 are subnormal, and too far apart for `estimates`.
-    // The last may have saturated, under a tensor scale that a hook has lowered.
-    let code = first.int_to_float();
-    if !V::splat(9.0).less_than(code).and(code.less_than(V::splat(126.0))).all() {
-        return None;
-    }
-    let lowest = first.add_bits(V::splat_bits(NV_SEARCH[0] as u32));
-    let factors =
-        lanes!(i in CANDIDATES => lowest.shift_left(20).add_bits(V::splat_bits((120 << 23) + ((i as u32) << 20))));
-
-    let inverses = lanes!(i in CANDIDATES => V::splat(1.0).div(tensor_scale.mul(factors[i])));
-    let threes = inverses.as_chunks::<3>().0;
-    // Only scales below the first can clip values to E2M1's maximum.
-    let sums = [
-        estimates::<V, 2>(columns, threes[0]),
-        estimates::<V, 0>(columns, threes[1]),
-        estimates::<V, 0>(columns, threes[2]),
-    ];
-
-    let (mut best, mut second) = (V::splat(f32::INFINITY), V::splat(f32::INFINITY));
-    for (number, (sum, &factor)) in sums.as_flattened().iter().zip(&factors).enumerate() {
-        let error = V::splat(LAST_CODE).less_than(factor).select(V::splat(f32::MAX), sum.mul(factor.mul(factor)));
-        // Packing the candidate's index into the low bits makes `min_bits` return it too.
-        let error = error.and(V::splat_bits(!0xf)).or(V::splat_bits(number as u32));
-        (best, second) = (best.min_bits(error), second.min_bits(best.max_bits(error)));
-    }
-    let first_factor = factors[NV_SEARCH[0].unsigned_abs() as usize];
-    let is_clear = first_factor.mul_add(first_factor, best).mul_add(V::splat(MARGIN), best).less_than(second);
-    is_clear.all().then_some(lowest.add_bits(best.and(V::splat_bits(0xf))))
-}
-
-/// The blocks' squared errors under three neighbouring scales, each in units of its own square.
-///
-/// A quotient is rounded by adding a power of two whose ULP is E2M1's step. The step changes at 2 and at 4, but within
-/// an eighth of those points either step gives the same result, so the middle scale's step works for all three.
-#[inline(always)]
-fn estimates<V: Vector, const CLIPPED: usize>(columns: &[V; NV_BLOCK], inverses: [V; 3]) -> [V; 3] {
-    let (mut sums, to_rounder) = ([V::splat(0.0); 3], inverses[1].mul(V::splat(E2M1_ROUNDER)));
-    for &magnitude in columns {
-        let rounder = magnitude.mul(to_rounder).and(V::splat_bits(0x7f80_0000)).max_bits(V::splat(E2M1_ROUNDER));
-        sums = lanes!(i in 3 => {
-            let nearest = magnitude.mul_add(inverses[i], rounder).sub(rounder);
-            let nearest = if i < CLIPPED { nearest.min_bits(V::splat(E2M1.largest)) } else { nearest };
-            let error = magnitude.mul_sub(inverses[i], nearest);
-            error.mul_add(error, sums[i])
+pub(super) fn e2m1_costs<V: Vector, const BLOCK: usize, const SCALES: usize>(
+    columns: Option<&[Column; BLOCK]>,
+    magnitudes: &[V; BLOCK],
+    inverses: [V; SCALES],
+) -> [V; SCALES] {
+    let mut sums = [V::splat(0.0); SCALES];
+    for (position, magnitude) in magnitudes.iter().enumerate() {
+        sums = lanes!(i in SCALES => {
+            let scaled = magnitude.mul(inverses[i]);
+            let reachable = scaled.min_bits(V::splat(E2M1.largest));
+            let binade = reachable.max_bits(V::splat(1.0));
+            let error = scaled.sub(binade.mul_add(V::splat(-E2M1_ROUNDER), binade.mul_add(V::splat(E2M1_ROUNDER), reachable)));
+            match columns {
+                Some(columns) => error.mul(V::splat(columns[position].cost)).mul_add(error, sums[i]),
+                None => error.mul_add(error, sums[i]),
+            }
         });
     }
     sums
 }
 
+/// The vector form of `nv::searched_scale`: two groups of scale codes, with their values and the inverses of their scales.
+#[derive(Clone, Copy)]
+pub(super) struct NvTrials<V>([[[V; 3]; 3]; 2]);
+
+impl<V: Vector> NvTrials<V> {
+    #[inline(always)]
+    pub fn new(absmax_scale: V, tensor_scale: V) -> Self {
+        let mut groups = [[[absmax_scale; 3]; 3]; 2];
+        for (group, (multiple, offsets)) in groups.iter_mut().zip(NV_TRIALS) {
+            let centre = code_of(E4M3, absmax_scale.mul(V::splat(multiple)));
+            let codes = lanes!(i in 3 => nearby_code(centre, offsets[i]));
+            let factors = lanes!(i in 3 => e4m3(codes[i]));
+            *group = [codes, factors, lanes!(i in 3 => inverse(tensor_scale.mul(factors[i])))];
+        }
+        Self(groups)
+    }
+
+    #[inline(always)]
+    pub fn best(&self, columns: Option<&[Column; 16]>, magnitudes: &[V; 16]) -> V {
+        let (mut best, mut least) = (self.0[0][0][0], V::splat(f32::INFINITY));
+        for [codes, factors, inverses] in &self.0 {
+            let costs = e2m1_costs(columns, magnitudes, *inverses);
+            for i in 0..3 {
+                let cost = costs[i].mul(factors[i]).mul(factors[i]);
+                let is_better = cost.less_than(least);
+                (best, least) = (is_better.select(codes[i], best), is_better.select(cost, least));
+            }
+        }
+        best
+    }
+}
+
 /// Adding and subtracting 2^23 rounds a small magnitude to an integer.
 const INTEGER_ROUNDER: f32 = 8_388_608.0;
+/// With a scale in this range, no square overflows and no significant square underflows.
+const SAFE_SCALES: std::ops::Range<f32> = 1e-15..1e12;
+
+/// An index into `INT4_SEARCH`, and the estimate of its error.
+type Trial = (usize, f32);
 
 /// The multiple of `absmax_scale` with the least squared error over a rotated F32 row.
+///
+/// It first estimates the errors with fused operations and no division. Estimates differ from the reference only by
+/// rounding, so a clear winner matches the reference. Near-ties are recomputed exactly.
 #[inline(always)]
 pub(super) fn search_int4<V: Vector>(row: &[u8], absmax_scale: f32) -> f32 {
-    let mut estimates = [0.0; INT4_SEARCH.len()];
-    if SAFE_SCALES.contains(&absmax_scale) {
-        estimate_int4::<V, 6>(row, absmax_scale, &INT4_SEARCH[..6], &mut estimates[..6]);
-        estimate_int4::<V, 5>(row, absmax_scale, &INT4_SEARCH[6..], &mut estimates[6..]);
-    }
+    let first = best_int4::<V>(row, absmax_scale, &estimate_int4::<V, 4>(row, absmax_scale, INT4_FIRST_TRIALS));
+    let [a, b] = estimate_int4::<V, 2>(row, absmax_scale, int4_second_trials(first.0));
+    absmax_scale * INT4_SEARCH[best_int4::<V>(row, absmax_scale, &[first, a, b]).0]
+}
+
+#[inline(always)]
+fn best_int4<V: Vector>(row: &[u8], absmax_scale: f32, trials: &[Trial]) -> Trial {
     // A value's estimated error is off by at most 2^-18 steps, so the row's error `E` is off by 2^-18 (E + count). Each
     // addition in a lane, here and in the reference, may add 2^-24 E. `reach` covers two such errors.
-    let (count, least) = ((row.len() / 4) as f32, estimates.into_iter().fold(f32::INFINITY, f32::min));
+    let (count, least) = ((row.len() / 4) as f32, trials.iter().map(|trial| trial.1).fold(f32::INFINITY, f32::min));
     let reach = least + (least + count) / 65536.0 + least * count * f32::EPSILON / 4.0;
-    let is_clear = estimates.iter().filter(|&&estimate| estimate <= reach).count() == 1;
-
-    let mut best = (absmax_scale, f32::INFINITY);
-    for (multiple, _) in INT4_SEARCH.into_iter().zip(estimates).filter(|&(_, estimate)| estimate <= reach) {
-        let error = if is_clear { 0.0 } else { int4_error::<V>(row, absmax_scale * multiple) };
+    let close = trials.iter().filter(|trial| trial.1 <= reach);
+    let (is_clear, mut best) = (close.clone().count() == 1, (trials[0], f32::INFINITY));
+    for &trial in close {
+        let error = if is_clear { 0.0 } else { int4_error::<V>(row, absmax_scale * INT4_SEARCH[trial.0]) };
         if error < best.1 {
-            best = (absmax_scale * multiple, error);
+            best = (trial, error);
         }
     }
     best.0
 }
 
-/// The row's squared error under each of `COUNT` multiples, in units of `absmax_scale` squared.
+/// Estimates the row's squared errors, in units of `absmax_scale` squared. They are all zero if that is not safe.
 #[inline(always)]
-fn estimate_int4<V: Vector, const COUNT: usize>(row: &[u8], absmax_scale: f32, multiples: &[f32], out: &mut [f32]) {
+fn estimate_int4<V: Vector, const COUNT: usize>(
+    row: &[u8],
+    absmax_scale: f32,
+    indices: [usize; COUNT],
+) -> [Trial; COUNT] {
+    let mut trials = indices.map(|index| (index, 0.0));
+    if !SAFE_SCALES.contains(&absmax_scale) {
+        return trials;
+    }
     let (rounder, largest) = (V::splat(INTEGER_ROUNDER), V::splat(INTEGER_ROUNDER + Element::I4.largest()));
-    let inverses = lanes!(i in COUNT => V::splat(1.0 / (absmax_scale * multiples[i])));
+    let inverses = lanes!(i in COUNT => V::splat(1.0 / (absmax_scale * INT4_SEARCH[indices[i]])));
     let mut sums = [V::splat(0.0); COUNT];
-    for values in row.as_chunks::<32>().0 {
+    for values in row.chunks_exact(4 * V::LANES) {
         let magnitude = V::load(values).abs();
         sums = lanes!(i in COUNT => {
             let nearest = magnitude.mul_add(inverses[i], rounder).min_bits(largest).sub(rounder);
@@ -152,22 +140,30 @@ fn estimate_int4<V: Vector, const COUNT: usize>(row: &[u8], absmax_scale: f32, m
             error.mul_add(error, sums[i])
         });
     }
-    for ((out, sums), multiple) in out.iter_mut().zip(sums).zip(multiples) {
-        *out = sums.to_floats().iter().sum::<f32>() * multiple * multiple;
+    for ((index, estimate), sums) in trials.iter_mut().zip(sums) {
+        *estimate = sums.floats().iter().sum::<f32>() * INT4_SEARCH[*index] * INT4_SEARCH[*index];
     }
+    trials
 }
 
 /// The reference's `row_error`.
 #[inline(always)]
 fn int4_error<V: Vector>(row: &[u8], scale: f32) -> f32 {
-    let (rounder, largest, scale) = (V::splat(INTEGER_ROUNDER), V::splat(Element::I4.largest()), V::splat(scale));
-    let mut sums = [V::splat_bits(0); 4];
-    for (index, run) in row.as_chunks::<256>().0.iter().enumerate() {
-        sums[index % 4] = sums[index % 4].add(fold::<V, SUM>(lanes!(i in 8 => {
-            let magnitude = F32::load::<V>(run, i).abs();
-            let error = magnitude.sub(magnitude.div(scale).min_bits(largest).add(rounder).sub(rounder).mul(scale));
-            error.mul(error)
-        })));
-    }
-    sum_by_halves(sums[0].add(sums[2]).add(sums[1].add(sums[3])).to_floats().into_iter())
+    V::apart(
+        #[inline(always)]
+        || {
+            let (rounder, largest, scale) =
+                (V::splat(INTEGER_ROUNDER), V::splat(Element::I4.largest()), V::splat(scale));
+            let mut sums = [V::splat_bits(0); 4];
+            for (index, runs) in row.chunks(32 * V::LANES).enumerate() {
+                let (runs, sums) = (padded::<512>(runs), &mut sums[index % (32 / V::LANES)]);
+                *sums = sums.add(fold::<V, SUM>(lanes!(i in 8 => {
+                    let magnitude = V::of_eights(|eight| first(&runs[32 * (8 * eight + i)..])).abs();
+                    let error = magnitude.sub(magnitude.div(scale).min_bits(largest).add(rounder).sub(rounder).mul(scale));
+                    error.mul(error)
+                })));
+            }
+            sum_by_halves(bytemuck::cast_slice(&sums)[..32].iter().copied())
+        },
+    )
 }

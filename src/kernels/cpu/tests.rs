@@ -6,7 +6,7 @@ use proptest::test_runner::RngSeed;
 use super::*;
 use crate::format::{Format, Layout, Packing};
 
-const SCALAR: Kernels = Kernels { vector: false };
+const SCALAR: Kernels = Kernels(InstructionSet::Scalar);
 const SOURCES: [Element; 3] = [Element::Bf16, Element::F16, Element::F32];
 
 /// Debug builds run only the first third of the cases, to keep the edit-test cycle short.
@@ -15,20 +15,20 @@ fn config(seed: u64, cases: u32) -> ProptestConfig {
     ProptestConfig { rng_seed: RngSeed::Fixed(seed), failure_persistence: None, ..ProptestConfig::with_cases(cases) }
 }
 
-/// Encodes and decodes with the vector and scalar kernels, in every format that fits, and compares all bytes.
+/// Encodes and decodes with every instruction set's kernels, in every format that fits, and compares all bytes.
 fn assert_same(element: Element, values: &[f32], width: usize) {
     assert_same_under(None, element, values, width);
 }
 
 fn assert_same_under(moment: Option<&Moment>, element: Element, values: &[f32], width: usize) {
-    let vector = Kernels::best();
-    assert!(vector.vector, "this CPU lacks the vector instructions that the test is for");
+    let all = Kernels::available();
+    assert!(all.len() > 1, "this CPU lacks the vector instructions that the test is for");
     // Offset the data by one byte, so that nothing is aligned.
     let mut bytes = vec![0; 1 + element.bytes(values.len())];
     values.iter().enumerate().for_each(|(i, &value)| element.write(&mut bytes[1..], i, false, element.encode(value)));
     let source = Floats { element, bytes: &bytes[1..] };
     let amax = SCALAR.amax(source);
-    assert_eq!(vector.amax(source).to_bits(), amax.to_bits());
+    assert!(all.iter().all(|kernels| kernels.amax(source).to_bits() == amax.to_bits()));
 
     for format in Format::all().filter(|format| width.is_multiple_of(format.traits().width_multiple)) {
         let scheme = format.scheme(width);
@@ -41,7 +41,7 @@ fn assert_same_under(moment: Option<&Moment>, element: Element, values: &[f32], 
                 encoding.tensor_scale = encoding.scale_for(amax);
             }
             let lens = Packing { scheme, layout: Layout::PLAIN, rows: values.len() / width, width }.lens();
-            let [ours, reference] = [vector, SCALAR].map(|kernels| {
+            let result = |kernels: Kernels| {
                 let feedback = moment.filter(|_| !format.is_float()).map(|moment| kernels.feedback(moment, scheme));
                 let (mut bytes, feedback) = (vec![0xff; lens.total()], feedback.as_ref());
                 let scratch = &mut vec![f32::NAN; Run::scratch_len(scheme, width, feedback.is_some())];
@@ -53,9 +53,15 @@ fn assert_same_under(moment: Option<&Moment>, element: Element, values: &[f32], 
                 kernels.decode(&encoding, lens.carve(&mut bytes).freeze(), &mut decoded);
                 let bits = |value: &f32| if value.is_nan() { u32::MAX } else { value.to_bits() };
                 Some((bytes, decoded.iter().map(bits).collect::<Vec<_>>()))
-            });
-            assert!(ours == reference, "{format} from {element:?}, width {width}, variant {variant}");
-            assert!(amax.is_finite() || ours.is_none(), "{format} accepted a non-finite value");
+            };
+            let reference = result(SCALAR);
+            for &kernels in &all[1..] {
+                assert!(
+                    result(kernels) == reference,
+                    "{kernels:?}: {format} from {element:?}, width {width}, variant {variant}"
+                );
+            }
+            assert!(amax.is_finite() || reference.is_none(), "{format} accepted a non-finite value");
         }
     }
 }
@@ -157,7 +163,7 @@ fn the_nvfp4_search_under_a_tensor_scale_that_is_too_small() {
     let mut encoding = Encoding { search: true, ..Encoding::new(scheme, 4096) };
     encoding.tensor_scale = encoding.scale_for(0.25);
     let lens = Packing { scheme, layout: Layout::PLAIN, rows: 1, width: 4096 }.lens();
-    let [ours, reference] = [Kernels::best(), SCALAR].map(|kernels| {
+    let encode = |kernels: Kernels| {
         let (mut bytes, values) =
             (vec![0; lens.total()], Floats { element: Element::F32, bytes: bytemuck::cast_slice(&values) });
         let planes = lens.carve(&mut bytes);
@@ -165,6 +171,6 @@ fn the_nvfp4_search_under_a_tensor_scale_that_is_too_small() {
             .encode(Run { encoding: &encoding, values, row_amax: None, feedback: None, scratch: &mut [], planes })
             .unwrap();
         bytes
-    });
-    assert!(ours == reference);
+    };
+    assert!(Kernels::available().into_iter().all(|kernels| encode(kernels) == encode(SCALAR)));
 }

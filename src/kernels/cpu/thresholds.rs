@@ -1,47 +1,52 @@
 //! Encodes NVFP4 from 16-bit floats by comparing their bits with thresholds. This needs no division, and a whole block
-//! fits in one vector.
+//! fits in eight lanes.
 
 use super::codes::{AHEAD, Float, prefetch};
+use super::columns::store_words;
 use super::scales::{e4m3, one_less};
-use super::vector::{Vector, lanes, transpose};
+use super::vector::{Vector, lanes};
 use crate::format::Element;
 
 /// The midpoints between E2M1's magnitudes.
 const MIDPOINTS: [f32; 7] = [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0];
 
-/// For each E4M3 code of a scale, the largest magnitude that gets each E2M1 code, in both halves of a word.
-pub(super) struct Thresholds([[u32; 8]; 128]);
+/// For each E4M3 code of a scale, the largest magnitude that gets each E2M1 code. They are stored twice, once for each
+/// half of a block.
+pub(super) struct Thresholds([[u16; 16]; 128]);
 
 impl Thresholds {
-    pub const UNSET: Self = Self([[0; 8]; 128]);
+    pub const UNSET: Self = Self([[0; 16]; 128]);
 
     #[inline(always)]
     pub fn set<V: Vector, F: Float>(&mut self, tensor_scale: f32) {
-        for (first, rows) in (0..).step_by(8).zip(self.0.as_chunks_mut::<8>().0) {
-            let scales =
-                V::splat(tensor_scale).mul(e4m3(V::of_bits([0, 1, 2, 3, 4, 5, 6, 7]).add_bits(V::splat_bits(first))));
+        for (first, rows) in (0..).step_by(V::LANES).zip(self.0.chunks_exact_mut(V::LANES)) {
+            let scales = V::splat(tensor_scale).mul(e4m3(V::from_fn(|lane| first + lane as u32)));
             let columns = lanes!(code in 8 => largest_with_code::<V, F>(code.min(6), scales));
-            for (row, thresholds) in rows.iter_mut().zip(transpose(columns)) {
-                *row = thresholds.or(thresholds.shift_left(16)).to_bits();
-            }
+            let words = lanes!(i in 8 => columns[2 * i % 8].or(columns[(2 * i + 1) % 8].shift_left(16)));
+            store_words(words, bytemuck::cast_slice_mut(rows), 32);
         }
     }
 
-    /// Encodes two blocks under their scales' codes.
+    /// Encodes two vectors of blocks under their scales' codes, by a binary search.
     #[inline(always)]
-    pub fn encode<V: Vector>(&self, blocks: &[u8; 64], scales: [u8; 2], even_high: bool, out: &mut [u8; 16]) {
+    pub fn encode<V: Vector>(&self, blocks: &[u8], scales: &[u8], even_high: bool, out: &mut [u8]) {
         let codes = lanes!(i in 2 => {
-            let (raw, thresholds) = (V::load(&blocks.as_chunks().0[i]), &self.0[usize::from(scales[i]) % 128]);
-            let magnitudes = raw.and(V::splat_bits(0x7fff_7fff));
-            let mut codes = raw.shift_right(12).and(V::splat_bits(0x0008_0008));
-            for &threshold in &thresholds[..MIDPOINTS.len()] {
-                // The comparison gives -1 where the threshold is passed.
-                codes = codes.sub_halves(magnitudes.greater_halves(V::splat_bits(threshold)));
+            let raw = V::load(&blocks[4 * V::LANES * i..]);
+            let of_block = |eight: usize| bytemuck::cast(self.0[usize::from(scales[V::LANES / 8 * i + eight]) % 128]);
+            let (magnitudes, thresholds) = (raw.and(V::splat_bits(0x7fff_7fff)), V::of_eights(of_block));
+            // Both bytes of a 16-bit lane hold the offset of the least threshold that it may still be below.
+            let mut offsets = V::splat_bits(0);
+            for (bit, middle) in [(0x0808_0808, 0x0706_0706), (0x0404_0404, 0x0302_0302)] {
+                let threshold = offsets.or(V::splat_bits(middle)).look_up_bytes(thresholds);
+                offsets = offsets.or(magnitudes.greater_halves(threshold).and(V::splat_bits(bit)));
             }
-            codes
+            let is_above = magnitudes.greater_halves(offsets.or(V::splat_bits(0x0100_0100)).look_up_bytes(thresholds));
+            let even_codes = offsets.shift_right(1).and(V::splat_bits(0x0006_0006));
+            // The comparison gives -1 where the threshold is passed.
+            even_codes.or(raw.shift_right(12).and(V::splat_bits(0x0008_0008))).sub_halves(is_above)
         });
         prefetch::<V>(out, AHEAD);
-        *out = V::narrow_halves(codes).join_nibbles(even_high);
+        V::narrow_halves(codes).store_nibbles(even_high, out);
     }
 }
 

@@ -1,33 +1,25 @@
 //! The few vector operations that the kernels need.
 
-use crate::format::lanes::Lanes;
+use bytemuck::Pod;
 
-/// The vectors processed together in calibrated rounding. Each column depends on the previous one, and this many
-/// independent vectors hide that latency.
-pub(super) const VECTORS: usize = 4;
+/// The lanes of the widest vector.
+pub(super) const MAX_LANES: usize = 16;
 
-/// A value for each of the rows that are rounded together.
-pub(super) type Tall<V> = [V; VECTORS];
-
-/// Lanes that are filled and read eight at a time.
-pub(super) trait InEights<V>: Lanes {
-    const EIGHTS: usize;
-    fn eights(&mut self) -> &mut [V];
-}
-
-/// Eight 32-bit lanes, seen as floats or as bits.
+/// Eight or sixteen 32-bit lanes, seen as floats or as bits. A *four* or an *eight* is an aligned run of that many lanes.
 ///
 /// An implementation is private to its instruction set's file, whose entry points are the only
 /// code that names it. That is why its methods can be safe.
-pub(super) trait Vector: Copy {
-    /// More lanes, which only some CPUs with this instruction set have.
-    type Wider: InEights<Self>;
+pub(super) trait Vector: Pod {
+    const LANES: usize;
 
     fn splat_bits(bits: u32) -> Self;
-    fn load(bytes: &[u8; 32]) -> Self;
-    fn widen_bf16(bytes: &[u8; 16]) -> Self;
-    fn widen_f16(bytes: &[u8; 16]) -> Self;
-    fn to_bits(self) -> [u32; 8];
+    /// `of_fours`, `of_eights` and `widen_f16_eights` call `part` with the number of each four or eight.
+    fn of_fours(part: impl Fn(usize) -> [u8; 16]) -> Self;
+    fn of_eights(part: impl Fn(usize) -> [u8; 32]) -> Self;
+    fn widen_f16_eights(part: impl Fn(usize) -> [u8; 16]) -> Self;
+    /// Like every load, these read from the start of `bytes`.
+    fn widen_bf16(bytes: &[u8]) -> Self;
+    fn widen_f16(bytes: &[u8]) -> Self;
 
     fn add(self, other: Self) -> Self;
     fn sub(self, other: Self) -> Self;
@@ -49,64 +41,55 @@ pub(super) trait Vector: Copy {
     /// `min_bits` and `max_bits` compare as integers. For magnitudes this matches float order, with NaN greatest.
     fn min_bits(self, other: Self) -> Self;
     fn max_bits(self, other: Self) -> Self;
-    /// `min_halves` and `max_halves` operate on sixteen unsigned 16-bit lanes.
+    /// `min_halves` and `max_halves` operate on unsigned 16-bit lanes.
     fn min_halves(self, other: Self) -> Self;
     fn max_halves(self, other: Self) -> Self;
     /// `sub_halves` and `greater_halves` operate on signed 16-bit lanes. The comparison returns all ones or zero.
     fn sub_halves(self, other: Self) -> Self;
     fn greater_halves(self, other: Self) -> Self;
+    /// Compares signed bytes.
+    fn greater_bytes(self, other: Self) -> Self;
     fn shift_left(self, count: u32) -> Self;
     fn shift_right(self, count: u32) -> Self;
     /// `chosen` where this mask is all ones, and `other` where it is zero.
     fn select(self, chosen: Self, other: Self) -> Self;
-    /// Whether this mask is all ones in every lane.
-    fn all(self) -> bool;
     /// The nearest integer, ties to even.
     fn round_to_int(self) -> Self;
     fn truncate_to_int(self) -> Self;
     fn int_to_float(self) -> Self;
     /// The entry that each lane's lowest four bits select.
     fn look_up(self, table: &[f32; 16]) -> Self;
+    /// Replaces each byte, which is below 16, with that byte of the same four in `tables`.
+    fn look_up_bytes(self, tables: Self) -> Self;
 
     /// Lane `i` becomes lane `i ^ DISTANCE`, for a distance of 1, 2 or 4.
     fn swap<const DISTANCE: usize>(self) -> Self;
     /// Two vectors that between them hold all lanes of `a` and `b`, such that each lane of
     /// the second comes from `DISTANCE` lanes after that of the first: one stage of [`transpose`].
     fn pair_up<const DISTANCE: usize>(a: Self, b: Self) -> (Self, Self);
-    /// Interleaves `a` and `b` within each 128-bit half. Returns the low lanes and the high lanes.
+    /// Interleaves `a` and `b` within each four. Returns the low lanes and the high lanes.
     fn zip(a: Self, b: Self) -> (Self, Self);
-    /// Narrows 32 signed lanes to bytes, in order, with saturation.
+    /// Interleaves the fours of `a` and `b`. Returns the first half of the result, and the second.
+    fn zip_fours(a: Self, b: Self) -> (Self, Self);
+    /// The inverse of [`Self::zip_fours`].
+    fn unzip_fours(a: Self, b: Self) -> (Self, Self);
+    /// Narrows signed lanes to bytes, in order, with saturation.
     fn narrow(vectors: [Self; 4]) -> Self;
-    /// Narrows 32 signed 16-bit lanes to bytes, in order, with saturation.
+    /// Narrows signed 16-bit lanes to bytes, in order, with saturation.
     fn narrow_halves(vectors: [Self; 2]) -> Self;
-    /// The lanes, all below 256, as bytes.
-    fn low_bytes(self) -> [u8; 8];
-    /// Joins each two bytes of `self`, all below 16, into one.
-    fn join_nibbles(self, even_high: bool) -> [u8; 16];
+    /// Fills `out` with the lanes, which are all below 256.
+    fn store_low_bytes(self, out: &mut [u8]);
+    /// Fills `out` by joining each two bytes, which are all below 16, into one.
+    fn store_nibbles(self, even_high: bool, out: &mut [u8]);
+    /// The index of the first minimum.
+    fn index_of_least(values: [u16; 8]) -> u8;
     /// Hints that the cache line at `address` is read soon. The address may be anywhere.
     fn prefetch(address: *const u8);
+    /// Like [`Self::prefetch`], but only into the second-level cache.
+    fn prefetch_for_later(address: *const u8);
     /// Runs a kernel in a separate function, so that it does not compete with other kernels for registers. Mark the
     /// closure `#[inline(always)]`, or it will not be compiled for the instruction set.
     fn apart<Output>(kernel: impl FnOnce() -> Output) -> Output;
-
-    /// Like [`Self::apart`], but also compiles the kernel for CPUs with more vector registers.
-    #[inline(always)]
-    fn apart_with_more_registers<Output>(kernel: impl FnOnce() -> Output) -> Output {
-        Self::apart(kernel)
-    }
-
-    /// Like [`Self::apart`], for a kernel that uses [`Self::Wider`]. Returns `None` if the CPU does not support that
-    /// type.
-    #[inline(always)]
-    fn apart_in_wider_lanes<Output>(_kernel: impl FnOnce() -> Output) -> Option<Output> {
-        None
-    }
-
-    /// See [`add_products()`]. The number of sums is a multiple of eight.
-    #[inline(always)]
-    fn add_products<const TERMS: usize>(sums: &mut [Tall<Self>], factors: &[f32], values: &[Tall<Self>; TERMS]) {
-        add_products(sums, factors, values);
-    }
 
     #[inline(always)]
     fn splat(value: f32) -> Self {
@@ -114,13 +97,23 @@ pub(super) trait Vector: Copy {
     }
 
     #[inline(always)]
-    fn of_floats(values: &[f32; 8]) -> Self {
-        Self::load(bytemuck::cast_ref(values))
+    fn load(bytes: &[u8]) -> Self {
+        bytemuck::pod_read_unaligned(&bytes[..size_of::<Self>()])
     }
 
     #[inline(always)]
-    fn of_bits(bits: [u32; 8]) -> Self {
-        Self::load(&bytemuck::cast(bits))
+    fn of_floats(values: &[f32]) -> Self {
+        Self::load(bytemuck::cast_slice(values))
+    }
+
+    /// Builds a vector from the bits of each lane, one at a time.
+    #[inline(always)]
+    fn from_fn(mut lane: impl FnMut(usize) -> u32) -> Self {
+        let mut bits = [0; MAX_LANES];
+        for (index, bits) in bits[..Self::LANES].iter_mut().enumerate() {
+            *bits = lane(index);
+        }
+        Self::load(bytemuck::cast_slice(&bits))
     }
 
     #[inline(always)]
@@ -129,14 +122,20 @@ pub(super) trait Vector: Copy {
     }
 
     #[inline(always)]
-    fn to_floats(self) -> [f32; 8] {
-        bytemuck::cast(self.to_bits())
+    fn floats(&self) -> &[f32] {
+        bytemuck::cast_slice(std::slice::from_ref(self))
     }
 
     #[inline(always)]
-    fn to_bytes(self) -> [u8; 32] {
-        bytemuck::cast(self.to_bits())
+    fn bits(&self) -> &[u32] {
+        bytemuck::cast_slice(std::slice::from_ref(self))
     }
+}
+
+/// Copies the first `COUNT` bytes.
+#[inline(always)]
+pub(super) fn first<const COUNT: usize>(bytes: &[u8]) -> [u8; COUNT] {
+    bytes.as_chunks().0[0]
 }
 
 /// Builds an array from an expression of its index. A closure would do, but it would not inherit
@@ -157,9 +156,7 @@ macro_rules! methods {
         #[inline(always)]
         #[allow(unused_unsafe)]
         fn $name $(<const $distance: usize>)? ($($argument)*) $(-> $result)? {
-            // SAFETY: the CPU has been checked: by the callers of the entry points, which alone name the native vector,
-            // or by `apart_in_wider_lanes`, outside which nothing computes with `Wider`. Every load reads exactly the
-            // array that it is given.
+            // SAFETY: only the entry points name a vector type, and their callers have checked the CPU.
             unsafe { $body }
         }
     )*};
@@ -172,7 +169,7 @@ pub(super) const SUM: u8 = 0;
 pub(super) const MAX_BITS: u8 = 1;
 pub(super) const MAX_HALVES: u8 = 2;
 
-/// Reduces eight vectors at once: lane `i` of the result joins all of vector `i`, by halves as in
+/// Reduces eight vectors at once. In each eight, lane `i` of the result joins the lanes of vector `i`, by halves as in
 /// `search::sum_by_halves`.
 #[inline(always)]
 pub(super) fn fold<V: Vector, const JOIN: u8>(vectors: [V; 8]) -> V {
@@ -189,7 +186,7 @@ pub(super) fn fold<V: Vector, const JOIN: u8>(vectors: [V; 8]) -> V {
     merge::<V, JOIN>(V::pair_up::<1>(twos[0], twos[1]))
 }
 
-/// Lane `j` of vector `i` becomes lane `i` of vector `j`.
+/// In each eight, lane `j` of vector `i` becomes lane `i` of vector `j`.
 #[inline(always)]
 pub(super) fn transpose<V: Vector>(rows: [V; 8]) -> [V; 8] {
     let (mut halves, mut quarters, mut columns) = (rows, rows, rows);
@@ -203,30 +200,4 @@ pub(super) fn transpose<V: Vector>(rows: [V; 8]) -> [V; 8] {
         (columns[i], columns[i + 1]) = V::pair_up::<1>(quarters[i], quarters[i + 1]);
     }
     columns
-}
-
-#[inline(always)]
-pub(super) fn add_product<V: Vector>(sums: &mut Tall<V>, factor: f32, values: &Tall<V>) {
-    *sums = lanes!(i in VECTORS => V::splat(factor).mul_add(values[i], sums[i]));
-}
-
-/// Computes `sums += factors * values` as a matmul, adding terms in order. This dominates calibrated rounding.
-#[inline(always)]
-pub(super) fn add_products<V: Vector, const TERMS: usize>(
-    sums: &mut [Tall<V>],
-    factors: &[f32],
-    values: &[Tall<V>; TERMS],
-) {
-    // Two sums are eight vectors, which is enough for the CPU to issue two FMAs per cycle.
-    for (sums, [a, b]) in sums.as_chunks_mut().0.iter_mut().zip(factors.as_chunks::<TERMS>().0.as_chunks().0) {
-        let [mut first, mut second] = *sums;
-        // Unrolling by four reduces loop overhead.
-        for four in 0..TERMS / 4 {
-            for term in (0..4).map(|step| 4 * four + step) {
-                add_product(&mut first, a[term], &values[term]);
-                add_product(&mut second, b[term], &values[term]);
-            }
-        }
-        *sums = [first, second];
-    }
 }

@@ -103,12 +103,11 @@ impl InputStats {
             return Err(incomplete(format_args!("'{}'", amax.0.name())));
         }
         entry.has_outlier_tokens = !is_limited && has_outlier_tokens(energy.clone(), largest);
-        // The last set is the one for the rotated formats, which a budget prefers.
-        for set in entry.directions.iter().chain(&entry.rotated_directions) {
-            let directions = entry.read_directions(set)?;
-            if !entry.has_outlier_tokens {
-                entry.remaining_error = remaining_error(&energy, &directions);
-            }
+        // Both sets are checked. The last is the one for the rotated formats, which a budget prefers.
+        let mut sets = entry.directions.iter().chain(&entry.rotated_directions);
+        let directions = sets.try_fold(Vec::new(), |_, set| entry.read_directions(set))?;
+        if !entry.has_outlier_tokens {
+            entry.remaining_error = remaining_error(&energy, &directions);
         }
         Ok(entry)
     }
@@ -212,10 +211,11 @@ impl InputStats {
             [width, rank @ 1..=RANK] if width == self.columns() => rank,
             _ => return Err(set.fault(format!("must have {} rows, and 1 to {RANK} columns", self.columns()))),
         };
-        let mut directions = vec![[0.0; RANK]; self.columns()];
-        for (padded, row) in directions.iter_mut().zip(set.floats(&self.file)?.chunks(rank)) {
-            padded[..rank].copy_from_slice(row);
-        }
+        let padded = |row: &[f32]| std::array::from_fn(|number| row.get(number).copied().unwrap_or(0.0));
+        let directions: Vec<[f32; RANK]> = match set.floats(&self.file)? {
+            floats if rank == RANK && floats.capacity() == floats.len() => bytemuck::cast_vec(floats),
+            floats => floats.chunks(rank).map(padded).collect(),
+        };
         if directions.iter().any(|row| Moment::share(row) > LARGEST_SHARE) {
             return Err(set.fault("has a row that is longer than 1"));
         }

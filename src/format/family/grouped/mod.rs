@@ -1,5 +1,6 @@
 //! ComfyUI's W3A8 to W6A8: a few bits pick a level, which its group's scale turns into an INT8 ConvRot code.
 
+mod levels;
 mod tables;
 
 use safetensors::Dtype;
@@ -8,7 +9,8 @@ use super::{Codec, Rows};
 use crate::format::feedback::Block;
 use crate::format::magnitude::amax;
 use crate::format::{Element, Encoding, Plane, Planes, Role};
-pub(crate) use tables::{BINS, BINS_PER_CODE, CANDIDATES, Roundings, Tables};
+pub(crate) use levels::Levels;
+pub(crate) use tables::{BINS, BINS_PER_CODE, CANDIDATES, SCALES, Tables};
 
 /// The group size that loadquant writes: the number of values that share a scale.
 pub(crate) const GROUP: usize = 16;
@@ -128,41 +130,42 @@ impl Codec for Grouped {
 
     fn encode(&self, encoding: &Encoding, rows: Rows, planes: Planes<&mut [u8]>) {
         let Planes([codes, group_scales, row_scales, _, codebook]) = planes;
-        let (width, tables) = (encoding.width, Tables::of(*self));
+        let (width, tables, levels) = (encoding.width, Tables::of(*self), Levels::of(*self));
         self.write_codebook(codebook);
         codes.fill(0);
         let outs = codes.chunks_exact_mut(width * usize::from(self.bits) / 8);
         for (row, (values, codes)) in rows.values.chunks_exact(width).zip(outs).enumerate() {
             let row_scale = encoding.scale_for(amax(values));
             Element::F32.write(row_scales, row, false, row_scale.to_bits());
-            let bin_of = |value: f32| ((value.abs() * (BINS_PER_CODE / row_scale)) as usize).min(BINS - 1);
+            let in_bins = |value: f32| value.abs() * (BINS_PER_CODE / row_scale);
+            let bin_of = |value: f32| (in_bins(value) as usize).min(BINS - 1);
             let mut choose = |start: usize, values: &[f32]| {
                 let scale = group_scale(tables, std::array::from_fn(|i| bin_of(values[i])), encoding.search);
                 group_scales[(row * width + start) / GROUP] = scale as u8;
                 scale
             };
-            let mut round = |scale: usize, column: usize, value: f32| {
-                let code = tables.nearest[scale][bin_of(value)];
+            let mut write = |column: usize, value: f32, code: u8| {
                 self.write_code(
                     codes,
                     width,
                     column,
                     if value.is_sign_negative() { self.mirror() - code } else { code },
                 );
-                code
             };
             if let Some(feedback) = rows.feedback {
-                let decoded = |scale, column, value: f32| {
-                    let level = self.level(codebook, round(scale, column, value));
-                    (int8_code(level, Element::E4m3.decode(scale as u32)) * row_scale).copysign(value)
+                let round = |scale: usize, column, value: f32| {
+                    let scale = Element::E4m3.decode(scale as u32);
+                    let (index, level) = levels.nearest(in_bins(value), scale, levels.inverse(scale));
+                    write(column, value, self.middle() + index.to_bits() as u8);
+                    (level * row_scale).copysign(value)
                 };
-                feedback.round_row(values, |block: &Block, expected| choose(block.start, expected), decoded);
+                feedback.round_row(values, |block: &Block, expected| choose(block.start, expected), round);
                 continue;
             }
             for (start, values) in (0..).step_by(GROUP).zip(values.chunks_exact(GROUP)) {
                 let scale = choose(start, values);
                 for (column, &value) in (start..).zip(values) {
-                    round(scale, column, value);
+                    write(column, value, tables.nearest[scale][bin_of(value)]);
                 }
             }
         }
@@ -193,7 +196,8 @@ fn group_scale(tables: &Tables, bins: [usize; GROUP], search: bool) -> usize {
     if !search {
         return tables.absmax[largest].into();
     }
-    let error = |&scale: &usize| bins.iter().fold(0u16, |sum, &bin| sum.saturating_add(tables.errors[bin][scale]));
+    let error =
+        |&scale: &usize| bins.iter().fold(0u16, |sum, &bin| sum.saturating_add(tables.errors[bin * SCALES + scale]));
     let first = usize::from(tables.first_candidate[largest]);
     (first..first + CANDIDATES).min_by_key(error).unwrap_or(first)
 }

@@ -19,20 +19,25 @@ pub(crate) const CANDIDATES: usize = 8;
 const CANDIDATES_BELOW: usize = 3;
 /// The code of the largest finite scale. Code 0, which is zero, is not used.
 const LAST_SCALE: usize = 126;
+/// The length of a bin's row of errors. It is odd, so that the rows do not all map to the same few cache sets.
+pub(crate) const SCALES: usize = LAST_SCALE + 1;
 
 /// Scales are E4M3 codes. `kernels/grouped.cuh` mirrors this struct.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub(crate) struct Tables {
-    /// Indexed by bin and scale: half the squared distance to the nearest level, in bins, minus a constant. Rows are
-    /// padded so that the same column of different rows does not map to the same few cache sets.
-    pub errors: [[u16; 136]; BINS],
+    /// Indexed by `bin * SCALES + scale`: half the squared distance to the nearest level, in bins, minus a constant. It
+    /// is padded, so that a kernel needs no bounds check for a 16-bit offset.
+    pub errors: [u16; (1 << 16) + 256],
     /// Indexed by scale and bin: the code of the nearest level.
     pub nearest: [[u8; BINS]; 128],
     /// Indexed by a group's largest bin: the smallest scale whose top level reaches that bin.
     pub absmax: [u8; BINS],
     /// Indexed by a group's largest bin: the first scale that the search tries.
     pub first_candidate: [u8; BINS],
+    /// Indexed by scale: `nearest` as a binary search tree. Node 1 is the root, the children of node `n` are `2n` and
+    /// `2n + 1`, and a leaf's number is a code. A node holds the last `bin / 2 - 128` that goes to its first child.
+    pub thresholds: [[[i8; 16]; 2]; 128],
 }
 
 impl Tables {
@@ -54,7 +59,14 @@ impl Tables {
                 // A bin's centre is half a bin further on, and (d + 1/2)^2 is d (d + 1) + 1/4.
                 let error = |level: i32| (bin as i32 - level) * (bin as i32 - level + 1) / 2;
                 let (least, code) = levels.iter().map(|&(level, code)| (error(level), code)).min().unwrap_or_default();
-                (tables.errors[bin][scale], tables.nearest[scale][bin]) = (least.try_into().unwrap_or(u16::MAX), code);
+                (tables.errors[bin * SCALES + scale], tables.nearest[scale][bin]) =
+                    (least.try_into().unwrap_or(u16::MAX), code);
+            }
+            for node in 1..grouped.middle() {
+                let second_child = 2 * node + 1;
+                let its_first_code = second_child << (grouped.middle().ilog2() - second_child.ilog2());
+                let bins_below = tables.nearest[scale].partition_point(|&code| code < its_first_code);
+                tables.thresholds[scale].as_flattened_mut()[usize::from(node)] = (bins_below as i32 / 2 - 129) as i8;
             }
         }
         let mut scale = 1;
@@ -67,29 +79,5 @@ impl Tables {
                 scale.saturating_sub(CANDIDATES_BELOW).clamp(1, LAST_SCALE + 1 - CANDIDATES) as u8;
         }
         tables
-    }
-}
-
-/// The lookup table for calibrated rounding, indexed by `scale * BINS + bin`. Byte 0 of an entry is the nearest level's
-/// code, byte 1 is the opposite level's code, and the upper half is the decoded value as float bits.
-#[repr(transparent)]
-#[derive(Clone, Copy, Zeroable)]
-pub(crate) struct Roundings(pub [u32; 128 * BINS]);
-
-impl Roundings {
-    pub fn of(grouped: Grouped) -> &'static Self {
-        static BY_BITS: [OnceCell<Box<Roundings>>; 8] = [const { OnceCell::new() }; 8];
-        BY_BITS[usize::from(grouped.bits)].get_or_init(|| with_ieee_floats(|| Self::new(grouped)))
-    }
-
-    fn new(grouped: Grouped) -> Box<Self> {
-        let (mut roundings, codebook) = (bytemuck::zeroed_box::<Self>(), grouped.codebook());
-        for scale in 1..=LAST_SCALE {
-            for (rounding, code) in roundings.0[scale * BINS..].iter_mut().zip(Tables::of(grouped).nearest[scale]) {
-                let level = int8_code(grouped.level(&codebook, code), E4M3.decode(scale as u32));
-                *rounding = level.to_bits() | u32::from(grouped.mirror() - code) << 8 | u32::from(code);
-            }
-        }
-        roundings
     }
 }

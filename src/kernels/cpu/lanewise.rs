@@ -2,15 +2,15 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::vector::{InEights, Vector};
+use super::vector::Vector;
 use crate::format::lanes::Lanes;
 
 #[derive(Clone, Copy)]
-pub(super) struct Eight<V>(pub V);
+pub(super) struct Lanewise<V>(pub V);
 
 macro_rules! operators {
     ($($operator:ident $method:ident),*) => {$(
-        impl<V: Vector> $operator for Eight<V> {
+        impl<V: Vector> $operator for Lanewise<V> {
             type Output = Self;
 
             #[inline(always)]
@@ -23,7 +23,7 @@ macro_rules! operators {
 
 operators!(Add add, Sub sub, Mul mul, Div div);
 
-impl<V: Vector> Lanes for Eight<V> {
+impl<V: Vector> Lanes for Lanewise<V> {
     #[inline(always)]
     fn of(value: f32) -> Self {
         Self(V::splat(value))
@@ -57,14 +57,5 @@ impl<V: Vector> Lanes for Eight<V> {
     #[inline(always)]
     fn look_up(self, table: &[f32; 16]) -> Self {
         Self(self.0.look_up(table))
-    }
-}
-
-impl<V: Vector> InEights<V> for Eight<V> {
-    const EIGHTS: usize = 1;
-
-    #[inline(always)]
-    fn eights(&mut self) -> &mut [V] {
-        std::slice::from_mut(&mut self.0)
     }
 }
