@@ -112,6 +112,9 @@ impl Vector for Avx2 {
             let bytes = _mm256_packs_epi16(_mm256_packs_epi32(a.0, b.0), _mm256_packs_epi32(c.0, d.0));
             Self(_mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)))
         }
+        fn narrow_to_halves(vectors: [Self; 2]) -> Self {
+            Self(_mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi32(vectors[0].0, vectors[1].0)))
+        }
         fn narrow_halves(vectors: [Self; 2]) -> Self {
             Self(_mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packs_epi16(vectors[0].0, vectors[1].0)))
         }

@@ -113,6 +113,9 @@ impl Vector for Avx512 {
             let bytes = _mm512_packs_epi16(_mm512_packs_epi32(a.0, b.0), _mm512_packs_epi32(c.0, d.0));
             Self(_mm512_permutexvar_epi32(_mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15), bytes))
         }
+        fn narrow_to_halves(vectors: [Self; 2]) -> Self {
+            Self(_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), _mm512_packs_epi32(vectors[0].0, vectors[1].0)))
+        }
         fn narrow_halves(vectors: [Self; 2]) -> Self {
             Self(_mm512_permutexvar_epi64(_mm512_setr_epi64(0, 2, 4, 6, 1, 3, 5, 7), _mm512_packs_epi16(vectors[0].0, vectors[1].0)))
         }

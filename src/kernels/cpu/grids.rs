@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use std::marker::PhantomData;
 
 use super::codes::{Code, E2m1, I8, code_of, round};
-use super::grouped::{self, bin_of, offset_of};
+use super::grouped::{choose_scale, offsets_of};
 use super::lanewise::Lanewise;
 use super::scales::{e4m3, e8m0, inverse, mx_byte, nearby_code, one_less};
 use super::search::{NvTrials, e2m1_costs};
@@ -199,25 +199,23 @@ impl Grid<GROUP> for Grouped {
     fn choose<V: Vector>(&self, site: Site<V, GROUP>, expected: &[V; GROUP]) -> Scale<V> {
         let (step, mut largest) = (site.of_row, V::splat_bits(0));
         let inverse = V::splat(BINS_PER_CODE).div(step);
-        let offsets = lanes!(i in GROUP => {
-            let bin = bin_of(expected[i], inverse);
-            largest = largest.max_bits(bin);
-            offset_of(bin)
+        let offsets = lanes!(pair in GROUP / 2 => {
+            // Feedback can shift a value far beyond its row's amax, so it is clamped.
+            let [a, b] = lanes!(i in 2 => {
+                expected[2 * pair + i].abs().mul(inverse).min_bits(V::splat((BINS - 1) as f32)).truncate_to_int()
+            });
+            let bins = a.or(b.shift_left(16));
+            largest = largest.max_halves(bins);
+            offsets_of(bins)
         });
+        let largest = largest.max_halves(largest.shift_right(16));
         // `black_box` forces the indices through memory, which is much faster than extracting them from lanes.
         let (offsets, largest) = std::hint::black_box((&offsets, &largest));
         let byte = V::from_fn(
             #[inline(always)]
             |lane| {
-                let largest = largest.bits()[lane] as usize % BINS;
-                u32::from(match self.encoding.search {
-                    true => grouped::search::<V>(
-                        self.tables,
-                        |i| offsets[i].bits()[lane],
-                        self.tables.first_candidate[largest],
-                    ),
-                    false => self.tables.absmax[largest],
-                })
+                choose_scale::<V>(self.tables, self.encoding.search, largest.bits()[lane], |i| offsets[i].bits()[lane])
+                    .into()
             },
         );
         Scale { byte, step, inverse, of_group: [e4m3(byte), self.levels.inverse(Lanewise(e4m3(byte))).0] }

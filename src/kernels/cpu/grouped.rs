@@ -1,10 +1,9 @@
 //! The grouped formats. The search adds up rows of a table, so most of the work is on 16-bit integers.
 
 use super::Run;
-use super::blocks::block_amax;
-use super::codes::{F32, Float, pack_nibbles};
+use super::codes::{Float, pack_nibbles};
 use super::rotation::load_rotated;
-use super::vector::{MAX_LANES, Vector, lanes};
+use super::vector::{MAX_HALVES, MAX_LANES, Vector, fold, lanes};
 use crate::format::family::grouped::{BINS, BINS_PER_CODE, BitPlane, CANDIDATES, GROUP, SCALES, Tables};
 use crate::format::lanes::ROUNDER;
 use crate::format::{Grouped, NonFinite, Planes};
@@ -43,39 +42,42 @@ fn encode_row<V: Vector>(
         #[inline(always)]
         || {
             let (width, tables, factor) = (GROUP * scales.len(), Tables::of(form), V::splat(bins_per_unit));
-            let scale_of = if is_search { &tables.first_candidate } else { &tables.absmax };
-            let (mut offsets, mut chosen, mut unpacked) =
-                ([[0; GROUP]; STRETCH / GROUP], [0; STRETCH / GROUP], [0; STRETCH]);
+            let (mut bins, mut chosen, mut unpacked) =
+                ([[0u32; GROUP / 2]; STRETCH / GROUP], [0; STRETCH / GROUP], [0; STRETCH]);
+            let (mut offsets, mut largest) = (bins, [0; STRETCH / GROUP]);
             let stretches = row.as_chunks::<STRETCH>().0.iter().zip(scales.chunks_mut(STRETCH / GROUP));
             for (start, (values, scales)) in (0..).step_by(STRETCH).zip(stretches) {
-                for (batch, chosen) in values.chunks_exact(V::LANES * GROUP).zip(chosen.chunks_exact_mut(V::LANES)) {
-                    let largest = bin_of(block_amax::<V, F32>(bytemuck::cast_slice(batch), GROUP), factor);
-                    chosen
-                        .iter_mut()
-                        .zip(largest.bits())
-                        .for_each(|(scale, &bin)| *scale = scale_of[bin as usize % BINS]);
-                }
-                let mut coarse_bins = [V::splat_bits(0); STRETCH / 32];
-                let runs =
-                    values.chunks_exact(4 * V::LANES).zip(offsets.as_flattened_mut().chunks_exact_mut(4 * V::LANES));
-                for ((run, offsets), coarse) in runs.zip(&mut coarse_bins) {
-                    let bins = lanes!(i in 4 => bin_of(V::of_floats(&run[V::LANES * i..]), factor));
-                    offsets.copy_from_slice(bytemuck::cast_slice(&lanes!(i in 4 => offset_of(bins[i]))));
-                    *coarse = V::narrow(
-                        lanes!(i in 4 => bins[i].shift_right(1).add_bits(V::splat_bits(128u32.wrapping_neg()))),
+                let outs = bins
+                    .as_flattened_mut()
+                    .chunks_exact_mut(V::LANES)
+                    .zip(offsets.as_flattened_mut().chunks_exact_mut(V::LANES));
+                for (run, (bins, offsets)) in values.chunks_exact(2 * V::LANES).zip(outs) {
+                    let found = V::narrow_to_halves(
+                        lanes!(i in 2 => V::of_floats(&run[V::LANES * i..]).abs().mul(factor).truncate_to_int()),
                     );
+                    let found = found.min_halves(V::splat_bits((BINS as u32 - 1) * 0x0001_0001));
+                    bins.copy_from_slice(found.bits());
+                    offsets.copy_from_slice(offsets_of(found).bits());
                 }
-                if is_search {
-                    // `black_box` forces the offsets through memory, which is much faster than extracting them from lanes.
-                    for (scale, offsets) in chosen[..scales.len()].iter_mut().zip(std::hint::black_box(&offsets)) {
-                        *scale = search::<V>(tables, |i| offsets[i], *scale);
-                    }
+                for (bins, largest) in bins.chunks_exact(V::LANES).zip(largest.chunks_exact_mut(V::LANES)) {
+                    let maxima = fold::<V, MAX_HALVES>(
+                        lanes!(i in 8 => V::of_eights(|eight| bytemuck::cast(bins[8 * eight + i]))),
+                    );
+                    largest.copy_from_slice(maxima.max_halves(maxima.shift_right(16)).bits());
+                }
+                // `black_box` forces the indices through memory, which is much faster than extracting them from lanes.
+                let (offsets, largest) = std::hint::black_box((&offsets, &largest));
+                for ((scale, offsets), &largest) in chosen[..scales.len()].iter_mut().zip(offsets).zip(largest) {
+                    *scale = choose_scale::<V>(tables, is_search, largest, |i| offsets[i]);
                 }
                 scales.copy_from_slice(&chosen[..scales.len()]);
                 let runs = values.chunks_exact(4 * V::LANES).zip(unpacked.chunks_exact_mut(4 * V::LANES));
-                for ((run, out), (&coarse, scales)) in
-                    runs.zip(coarse_bins.iter().zip(chosen.chunks_exact(V::LANES / 4)))
-                {
+                let bins = bytemuck::cast_slice::<_, u8>(&bins).chunks_exact(8 * V::LANES);
+                for ((run, out), (bins, scales)) in runs.zip(bins.zip(chosen.chunks_exact(V::LANES / 4))) {
+                    let coarse = V::narrow_halves(lanes!(i in 2 => {
+                        let halved = V::load(&bins[4 * V::LANES * i..]).shift_right(1).and(V::splat_bits(0x00ff_00ff));
+                        halved.sub_halves(V::splat_bits(0x0080_0080))
+                    }));
                     let positive = nearest_codes(form, tables, coarse, scales);
                     let negative = V::splat_bits(u32::from(form.mirror()) * 0x0101_0101).sub_halves(positive);
                     let is_negative =
@@ -89,25 +91,32 @@ fn encode_row<V: Vector>(
     );
 }
 
-/// Returns each value's bin. Feedback can shift a value far beyond its row's amax, so it is clamped first.
+/// Returns the start of each bin's row in `Tables::errors`. Bins and offsets have 16 bits.
 #[inline(always)]
-pub(super) fn bin_of<V: Vector>(value: V, bins_per_unit: V) -> V {
-    value.abs().mul(bins_per_unit).min_bits(V::splat((BINS - 1) as f32)).truncate_to_int()
+pub(super) fn offsets_of<V: Vector>(bins: V) -> V {
+    bins.shift_left((SCALES + 1).ilog2()).sub_halves(bins)
 }
 
-/// Returns the start of each bin's row in `Tables::errors`.
+/// Returns a group's scale, given its `largest` bin. `offsets` returns those of two values. The compiler sums the errors
+/// of all candidates in one instruction.
 #[inline(always)]
-pub(super) fn offset_of<V: Vector>(bin: V) -> V {
-    bin.shift_left((SCALES + 1).ilog2()).sub_halves(bin)
-}
-
-/// Returns the best scale among the candidates from `first`. The compiler sums all candidates in one instruction.
-#[inline(always)]
-pub(super) fn search<V: Vector>(tables: &Tables, offset: impl Fn(usize) -> u32, first: u8) -> u8 {
+pub(super) fn choose_scale<V: Vector>(
+    tables: &Tables,
+    is_search: bool,
+    largest: u32,
+    offsets: impl Fn(usize) -> u32,
+) -> u8 {
+    if !is_search {
+        return tables.absmax[largest as usize % BINS];
+    }
+    let first = tables.first_candidate[largest as usize % BINS];
     let (errors, mut sums) = (&tables.errors[usize::from(first) % 128..], [0u16; CANDIDATES]);
-    for index in 0..GROUP {
-        let errors = &errors[usize::from(offset(index) as u16)..][..CANDIDATES];
-        sums.iter_mut().zip(errors).for_each(|(sum, &error)| *sum = sum.saturating_add(error));
+    for index in 0..GROUP / 2 {
+        let both = offsets(index);
+        for offset in [both as u16, (both >> 16) as u16] {
+            let errors = &errors[usize::from(offset)..][..CANDIDATES];
+            sums.iter_mut().zip(errors).for_each(|(sum, &error)| *sum = sum.saturating_add(error));
+        }
     }
     first + V::index_of_least(sums)
 }

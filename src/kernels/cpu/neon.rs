@@ -109,6 +109,10 @@ impl Vector for Neon {
             let [a, b, c, d] = vectors.map(|vector| vqmovn_high_s32(vqmovn_s32(cast(vector.0)), cast(vector.1)));
             Self(cast(vqmovn_high_s16(vqmovn_s16(a), b)), cast(vqmovn_high_s16(vqmovn_s16(c), d)))
         }
+        fn narrow_to_halves(vectors: [Self; 2]) -> Self {
+            let [a, b] = vectors.map(|vector| vqmovn_high_s32(vqmovn_s32(cast(vector.0)), cast(vector.1)));
+            Self(cast(a), cast(b))
+        }
         fn narrow_halves(vectors: [Self; 2]) -> Self {
             let [a, b] = vectors.map(|vector| vqmovn_high_s16(vqmovn_s16(cast(vector.0)), cast(vector.1)));
             Self(cast(a), cast(b))

@@ -1,6 +1,6 @@
 //! ConvRot's rotation, in the reference's order of additions.
 
-use super::codes::{F32, Float, padded, prefetch};
+use super::codes::{AHEAD, F32, Float, padded, prefetch};
 use super::vector::{Vector, lanes};
 use crate::format::magnitude;
 use crate::format::rotate::{self, normaliser};
@@ -22,8 +22,6 @@ pub(super) fn load_rotated<V: Vector, F: Float, const SIGNED_ZEROS: bool>(
         ($size:literal) => {
             for (index, (run, out)) in row.chunks_exact($size * F::SIZE).zip(out.as_chunks_mut::<$size>().0).enumerate()
             {
-                // While a row is worked on in the cache, the next one streams in.
-                prefetch::<V>(run, row.len());
                 maxima = maxima.max_bits(rotate_run::<V, F, $size, SIGNED_ZEROS>(run, out, index * $size, &mut take));
             }
         };
@@ -75,6 +73,7 @@ pub(super) fn rotate<V: Vector>(values: &mut [f32], rotation: usize) {
 fn rotate_sixteens<V: Vector, F: Float>(values: &[u8], out: &mut [f32]) -> V {
     let mut maxima = V::splat_bits(0);
     for (run, out) in values.chunks(2 * V::LANES * F::SIZE).zip(out.chunks_mut(2 * V::LANES)) {
+        prefetch::<V>(run, AHEAD);
         let is_whole = out.len() == 2 * V::LANES;
         let sums = if is_whole { sixteen::<V, F, true>(run) } else { sixteen::<V, F, true>(&padded::<128>(run)) };
         for (out, sums) in out.chunks_exact_mut(V::LANES).zip(sums) {
@@ -105,6 +104,7 @@ fn rotate_run<V: Vector, F: Float, const SIZE: usize, const SIGNED_ZEROS: bool>(
     // Sixty-four values fit in registers.
     let per_sixteen = 16 / V::LANES;
     for (quarter, values) in run.chunks_exact(64 * F::SIZE).enumerate() {
+        prefetch::<V>(values, AHEAD);
         take(start + 64 * quarter, &out.as_chunks().0[quarter]);
         let mut pairs = [[maxima; 2]; 4];
         for (pair, values) in pairs.iter_mut().zip(values.chunks_exact(2 * V::LANES * F::SIZE)) {

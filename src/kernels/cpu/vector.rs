@@ -75,6 +75,8 @@ pub(super) trait Vector: Pod {
     fn unzip_fours(a: Self, b: Self) -> (Self, Self);
     /// Narrows signed lanes to bytes, in order, with saturation.
     fn narrow(vectors: [Self; 4]) -> Self;
+    /// Narrows signed lanes to 16 bits, in order, with saturation.
+    fn narrow_to_halves(vectors: [Self; 2]) -> Self;
     /// Narrows signed 16-bit lanes to bytes, in order, with saturation.
     fn narrow_halves(vectors: [Self; 2]) -> Self;
     /// Fills `out` with the lanes, which are all below 256.

@@ -139,22 +139,25 @@ impl BitPlane {
     #[inline(always)]
     fn write(self, codes: &[u8], bias: u8, place: usize, block: &mut [u8]) {
         let Self { start, bits, group } = self;
-        if (bits, group) == (1, 1) {
-            for (byte, codes) in block[start..].iter_mut().zip(codes.as_chunks::<8>().0) {
-                // The product gathers the lowest bit of each of eight bytes in its top byte.
-                let ones =
-                    u64::from_le_bytes(codes.map(|code| code.wrapping_add(bias))) >> place & 0x0101_0101_0101_0101;
-                *byte = (ones.wrapping_mul(0x0102_0408_1020_4080) >> 56) as u8;
+        // Eight codes are handled at once, as the bytes of a word.
+        const ONES: u64 = 0x0101_0101_0101_0101;
+        let field = |eight: [u8; 8]| {
+            let word = u64::from_le_bytes(eight);
+            let biased = ((word & (0x7f * ONES)) + u64::from(bias) * ONES) ^ word & (0x80 * ONES);
+            biased >> place & (u64::from(u8::MAX >> (8 - bits)) * ONES)
+        };
+        let codes = codes.as_chunks::<8>().0;
+        if group == 1 {
+            // The product gathers the lowest bit of each byte in its top byte.
+            for (byte, &eight) in block[start..].iter_mut().zip(codes) {
+                *byte = (field(eight).wrapping_mul(0x0102_0408_1020_4080) >> 56) as u8;
             }
             return;
         }
-        for (bytes, codes) in block[start..].chunks_exact_mut(group).zip(codes.chunks_exact(group * 8 / bits)) {
-            bytes.fill(0);
-            for (number, codes) in codes.chunks_exact(group).enumerate() {
-                for (byte, code) in bytes.iter_mut().zip(codes) {
-                    *byte |= (code.wrapping_add(bias) >> place & u8::MAX >> (8 - bits)) << (number * bits);
-                }
-            }
+        let (words, fields) = (group / 8, 8 / bits);
+        for (index, bytes) in block[start..].as_chunks_mut().0[..codes.len() / fields].iter_mut().enumerate() {
+            let first = index / words * words * fields + index % words;
+            *bytes = (0..fields).fold(0, |word, i| word | field(codes[first + i * words]) << (i * bits)).to_le_bytes();
         }
     }
 }
