@@ -20,7 +20,7 @@ KERNELS: dict[str, tuple[int, list[int]]] = {
     "fp8": (32, []),
     "mxfp8": (32, []),
     "nvfp4": (64, []),
-    "nvfp4_search": (32, [9, 9]),
+    "nvfp4_search": (32, [6, 6]),
     "int8": (32, []),
     "int8_convrot": (32, []),
     "int4_convrot": (32, []),

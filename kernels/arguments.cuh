@@ -76,23 +76,3 @@ INLINE u32 mx_byte(u32 element, u32 amax) {
 
 // Dividing by a power of two is multiplying by its inverse, exactly.
 INLINE float mx_inverse(u32 byte) { return float_of((254 - byte) << 23); }
-
-// NVFP4's search: returns the scale code in [first - 2, first + 6] with the lowest `error_of(code)`. Ties go to the
-// absmax code `first`, then to the lowest code. Out-of-range candidates are clamped.
-template <class Error>
-INLINE u32 best_nv_code(u32 first, Error error_of) {
-    u32 best = first;
-    float lowest = float_of(INFINITY_BITS);
-#pragma unroll 1
-    for (int offset = -2; offset <= 6; ++offset) {
-        const u32 code = min(max(int(first) + offset, first > 0 ? 1 : 0), 126);
-        const float error = error_of(code);
-        if (error < lowest || (error == lowest && offset == 0)) lowest = error, best = code;
-    }
-    return best;
-}
-
-constexpr u32 INT4_TRIALS = 11;
-
-// `INT4_SEARCH`: 1, 0.95, and so on down to 0.5.
-INLINE float int4_multiple(u32 trial) { return float(20 - trial) / 20.0f; }

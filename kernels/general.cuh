@@ -4,6 +4,7 @@
 
 #include "grouped.cuh"
 #include "matrix.cuh"
+#include "search.cuh"
 
 INLINE u64 first_warp() { return (u64(blockIdx.x) * blockDim.x + threadIdx.x) / 32; }
 INLINE u64 warp_count() { return u64(gridDim.x) * blockDim.x / 32; }
@@ -83,9 +84,14 @@ INLINE void general_mxfp4(const Arguments& a) { general_mx<E2M1>(a); }
 INLINE void general_nvfp4(const Arguments& a) {
     const float whole_scale = tensor_scale(a);
     for_each_segment(a, [&](u64 row, u64 column, const Eight& values) {
-        u32 code = E4m3::encode(float_of(most_over(amax_of(values), 2)) / 6.0f / whole_scale);
-        const auto error_of = [&](u32 tried) { return squared_error<E2M1, 2>(values, whole_scale * E4m3::decode(tried)); };
-        if (a.search) code = best_nv_code(code, error_of);
+        const float amax = float_of(most_over(amax_of(values), 2));
+        u32 code = E4m3::encode(amax / 6.0f / whole_scale);
+        if (a.search) {
+            // The search adds a block's errors in order, so the block's first lane does it alone.
+            Eight high;
+            EACH(j) high.x[j] = exchange(values.x[j], 1);
+            code = most_over(lane() % 2 ? 0 : searched_nv_code(values, high, amax, whole_scale), 2);
+        }
         if (column < a.width && column % 16 == 0) *block_scale(a.target, row, column / 16) = u8(code);
         store_as<E2M1>(a, row, column, divided(values, whole_scale * E4m3::decode(code)));
     });
@@ -113,14 +119,14 @@ INLINE void general_rows(const Arguments& a) {
     for (u64 row = first_warp(); row < a.rows; row += warp_count()) {
         float scale = absmax_row_scale(a, row);
         if (a.target.element == I4 && a.search) {
-            const float first = scale;
-            float errors[INT4_TRIALS] = {}, lowest = float_of(INFINITY_BITS);
-            pass_over_row(a, row, [&](u64, const Eight& values) {
-                UNROLLED(i, INT4_TRIALS) errors[i] += squared_error<I4, 1>(values, first * int4_multiple(i));
+            scale = searched_int4_scale(scale, [&](float first, float second) {
+                float2 errors = {};
+                pass_over_row(a, row, [&](u64, const Eight& values) {
+                    errors.x += squared_error<I4, 1>(values, first);
+                    errors.y += squared_error<I4, 1>(values, second);
+                });
+                return float2{sum_over(errors.x, 32), sum_over(errors.y, 32)};
             });
-            UNROLLED(i, INT4_TRIALS) {
-                if (const float error = sum_over(errors[i], 32); error < lowest) lowest = error, scale = first * int4_multiple(i);
-            }
         }
         if (lane() == 0) reinterpret_cast<float*>(a.target.row_scales)[row] = scale;
         pass_over_row(a, row, [&](u64 column, const Eight& values) {

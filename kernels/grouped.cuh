@@ -3,14 +3,16 @@
 
 #include "matrix.cuh"
 
-constexpr u32 BINS = 512, CANDIDATES = 8;
+constexpr u32 BINS = 512, SCALES = 127, CANDIDATES = 8;
 constexpr float BINS_PER_CODE = 4.0f;
 
 // This struct mirrors src/format/family/grouped/tables.rs.
 struct Tables {
-    unsigned short errors[BINS][136];
+    unsigned short errors[(1 << 16) + 256];
     u8 nearest[128][BINS];
     u8 absmax[BINS], first_candidate[BINS];
+    // Only the CPU uses these.
+    signed char thresholds[128][32];
 };
 
 // The E4M3 code of a group's scale. All lanes must call it.
@@ -24,7 +26,7 @@ INLINE u32 group_scale(const Tables& tables, const u32 (&bins)[8], bool search) 
 #pragma unroll
     for (u32 index = 0; index < CANDIDATES; ++index) {
         u32 sum = 0;
-        EACH(j) sum += tables.errors[bins[j]][first + index];
+        EACH(j) sum += tables.errors[u64(bins[j] * SCALES + first) + index];
         // Packing the index into the low bits makes the minimum carry it too, and the earlier candidate wins a tie.
         best = least(best, least(sum + exchange(sum, 1), 0xffff) * CANDIDATES + index);
     }

@@ -95,25 +95,17 @@ INLINE u32 pack_e2m1(const Eight& scaled) {
     return word;
 }
 
-// Returns the nearest E2M1 value to a magnitude, by adding a power of two whose ULP is E2M1's step there.
-INLINE float round_e2m1(float magnitude) {
-    const float reachable = fminf(magnitude, 6.0f), binade = fmaxf(float_of(bits_of(reachable) & INFINITY_BITS), 1.0f);
-    return __fmaf_rn(binade, -4194304.0f, __fmaf_rn(binade, 4194304.0f, reachable));
-}
-
 INLINE float round_i4(float magnitude) { return (fminf(magnitude, 7.0f) + INTEGER_ROUNDER) - INTEGER_ROUNDER; }
 
 INLINE u32 in_nibble_order(u32 word, u32 even_high) {
     return (word << 4 * even_high & 0xf0f0f0f0) | (word >> 4 * even_high & 0x0f0f0f0f);
 }
 
-// The squared errors of eight values, given their quotients by `scale`.
-template <u32 ELEMENT>
-INLINE Eight squared_errors(const Eight& values, const Eight& quotients, float scale) {
+// The squared errors of eight INT4 values, given their quotients by `scale`.
+INLINE Eight squared_i4_errors(const Eight& values, const Eight& quotients, float scale) {
     Eight errors;
     EACH(j) {
-        const float magnitude = fabsf(quotients.x[j]);
-        const float error = fabsf(values.x[j]) - (ELEMENT == I4 ? round_i4(magnitude) : round_e2m1(magnitude)) * scale;
+        const float error = fabsf(values.x[j]) - round_i4(fabsf(quotients.x[j])) * scale;
         errors.x[j] = error * error;
     }
     return errors;

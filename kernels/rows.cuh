@@ -4,7 +4,7 @@
 
 #include "arguments.cuh"
 #include "grouped.cuh"
-#include "quick.cuh"
+#include "search.cuh"
 
 constexpr u32 PARTS = 4;
 // The maximum threads per block. Search kernels need more registers per thread.
@@ -54,25 +54,26 @@ INLINE void store_row_scale(const Arguments& a, float scale) {
 INLINE float search_int4(const Arguments& a, const RowShare& row) {
     __shared__ float of_eights[PARTS * SEARCH_THREADS];
     const float lift = lift_for(row.scale);
-    float best = row.scale, lowest = float_of(INFINITY_BITS);
+    return searched_int4_scale(row.scale, [&](float first, float second) {
+        float2 errors = {};
 #pragma unroll 1
-    for (u32 trial = 0; trial < INT4_TRIALS; ++trial) {
-        const float scale = row.scale * int4_multiple(trial);
-        const Divisor divisor(scale * lift);
-        UNROLLED(i, PARTS) {
-            const Eight quotients = divisor.divide<2>(times(row.parts[i], lift));
-            of_eights[column_of(i) / 8] = sum_of(squared_errors<I4>(row.parts[i], quotients, scale));
+        for (u32 trial = 0; trial < 2; ++trial) {
+            const float scale = trial == 0 ? first : second;
+            const Divisor divisor(scale * lift);
+            UNROLLED(i, PARTS) {
+                const Eight quotients = divisor.divide<2>(times(row.parts[i], lift));
+                of_eights[column_of(i) / 8] = sum_of(squared_i4_errors(row.parts[i], quotients, scale));
+            }
+            __syncthreads();
+            // Every warp computes the full sum, which avoids broadcasting the result.
+            float error = 0.0f;
+#pragma unroll 1
+            for (u32 index = lane(); index < u32(a.width) / 8; index += 32) error += of_eights[index];
+            errors = {errors.y, sum_over(error, 32)};
+            __syncthreads();
         }
-        __syncthreads();
-        // Every warp computes the full sum, which avoids broadcasting the result.
-        float error = 0.0f;
-#pragma unroll 1
-        for (u32 index = lane(); index < u32(a.width) / 8; index += 32) error += of_eights[index];
-        error = sum_over(error, 32);
-        __syncthreads();
-        if (error < lowest) lowest = error, best = scale;
-    }
-    return best;
+        return errors;
+    });
 }
 
 template <u32 SOURCE, u32 ELEMENT, bool ROTATES, bool SEARCH = false>

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "arguments.cuh"
-#include "quick.cuh"
+#include "search.cuh"
 
 constexpr u32 RUN_THREADS = 128;
 
@@ -98,14 +98,6 @@ INLINE void tuned_mxfp8(const Arguments& a) {
     report_if_beyond(a, overall, mx_limit(E4M3));
 }
 
-INLINE float nv_error(const Run& run, const Run& lifted, float scale, float lift) {
-    const Divisor divisor(scale * lift);
-    Eight errors = squared_errors<E2M1>(run.low, divisor.divide<1>(lifted.low), scale);
-    const Eight more = squared_errors<E2M1>(run.high, divisor.divide<1>(lifted.high), scale);
-    EACH(j) errors.x[j] += more.x[j];
-    return sum_of(errors);
-}
-
 template <u32 SOURCE, bool SEARCH>
 INLINE void tuned_nv(const Arguments& a) {
     const Runs<SOURCE, SEARCH ? 2 : 4> runs(a, blockIdx.x);
@@ -113,8 +105,8 @@ INLINE void tuned_nv(const Arguments& a) {
     const Divisor by_whole_scale(whole_scale * lift);
     runs.each([&](u32 index, const Run& run) {
         const Run lifted = times(run, lift);
-        u32 code = e4m3_code(by_whole_scale.divide<2>(run.finite_amax() / 6.0f * lift));
-        if (SEARCH) code = best_nv_code(code, [&](u32 tried) { return nv_error(run, lifted, whole_scale * e4m3_value(tried), lift); });
+        const u32 code = SEARCH ? searched_nv_code(run.low, run.high, run.finite_amax(), whole_scale)
+                                : e4m3_code(by_whole_scale.divide<2>(run.finite_amax() / 6.0f * lift));
         scale_of_block(a, index) = u8(code);
         const float scale = whole_scale * e4m3_value(code);
         const Divisor divisor(scale * lift);

@@ -52,7 +52,7 @@ def test_instructions_a_value_on_sm_90():
     newest, portable = (COUNTING["counts"](ROOT / "kernels" / f"{name}.ptx") for name in ("sm_89", "portable"))
     print(newest, portable)
     assert 4 < newest["mxfp8"] <= 12 and 4 < newest["fp8"] <= 12
-    assert newest["amax"] + newest["nvfp4"] <= 24 and 9 * 8 < newest["amax"] + newest["nvfp4_search"] <= 150
+    assert newest["amax"] + newest["nvfp4"] <= 24 and 6 * 7 < newest["amax"] + newest["nvfp4_search"] <= 85
     assert portable["int8_convrot"] <= 33
 
 
