@@ -1,4 +1,4 @@
-"""Counts the machine instructions that each tuned kernel spends on a BF16 value, on SM 90. It needs no GPU.
+"""Counts the machine instructions that each tuned or calibrated kernel spends on a value, on SM 90. It needs no GPU.
 
     python benches/gpu_instructions.py
 
@@ -6,6 +6,7 @@ A count is of all that a thread has before its last exit, with both sides of eac
 takes. Only the subroutines of a division with extreme operands are left out. NVIDIA's tools go under target/.
 """
 
+import math
 import re
 import subprocess
 import sys
@@ -14,7 +15,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 TOOLS = {"ptxas": "nvidia-cuda-nvcc-cu12==12.9.86", "nvdisasm": "nvidia-cuda-nvdisasm==13.5.76"}
-# The values of a thread, and how often each of its loops runs. The amax counts for one turn of its loop.
+# The values of a thread, and how often each of its loops runs, in the order in which they end. The amax counts for one
+# turn of its loop.
 KERNELS: dict[str, tuple[int, list[int]]] = {
     "amax": (64, [1]),
     "fp8": (32, []),
@@ -24,6 +26,16 @@ KERNELS: dict[str, tuple[int, list[int]]] = {
     "int8": (32, []),
     "int8_convrot": (32, []),
     "int4_convrot": (32, []),
+    # For rows of 4,096 values. The loops find the expected values, search if they do, compensate, update the residual,
+    # and go through the blocks.
+    "calibrated_int8": (1024, [4, 4, 2, 256]),
+    "calibrated_int8 without compensation": (1024, [0, 0, 2, 256]),
+    "calibrated_mxfp8": (1024, [4, 4, 4, 128]),
+    "calibrated_mxfp8 without compensation": (1024, [0, 0, 4, 128]),
+    "calibrated_nvfp4": (1024, [4, 2, 4, 2, 256]),
+    "calibrated_nvfp4 without compensation": (1024, [0, 2, 0, 2, 256]),
+    "calibrated_grouped": (1024, [4, 4, 2, 256]),
+    "calibrated_grouped without compensation": (1024, [0, 0, 2, 256]),
 }
 
 
@@ -54,17 +66,21 @@ def instructions(code: str, turns: list[int]) -> int:
             steps.append(step)
     end = max(place for place, step in enumerate(steps) if "EXIT" in step) + 1
     jumps = ((place, re.search(r"BRA.*\((\.L_x_\d+)\)", step)) for place, step in enumerate(steps[:end]))
-    loops = [place + 1 - labels[jump[1]] for place, jump in jumps if jump and labels[jump[1]] <= place]
+    loops = [range(labels[jump[1]], place + 1) for place, jump in jumps if jump and labels[jump[1]] <= place]
     if len(loops) != len(turns):
         raise ValueError(f"the kernel has {len(loops)} loops, which is not what its count assumes")
-    return end + sum(length * (count - 1) for length, count in zip(loops, turns))
+    return sum(math.prod(count for loop, count in zip(loops, turns) if place in loop) for place in range(end))
 
 
 def counts(ptx: Path) -> dict[str, float]:
     """For each of `KERNELS` that the file has."""
-    codes = dict(re.findall(r"^\.text\.bf16_(\w+):$(.*?)(?=^//-----|\Z)", disassembly(ptx), re.MULTILINE | re.DOTALL))
+    codes = dict(
+        re.findall(r"^\.text\.(?:bf16_)?(\w+):$(.*?)(?=^//-----|\Z)", disassembly(ptx), re.MULTILINE | re.DOTALL)
+    )
     return {
-        name: instructions(codes[name], turns) / values for name, (values, turns) in KERNELS.items() if name in codes
+        name: instructions(code, turns) / values
+        for name, (values, turns) in KERNELS.items()
+        if (code := codes.get(name.split()[0]))
     }
 
 

@@ -37,7 +37,7 @@
  *               "modelopt", "gpt-oss", "ggml"
  *   scales      "search" (default; lower error below 8 bits) or "absmax" (no search)
  *   profile     the path of a calibration profile (docs/profiles.md) or a llama.cpp imatrix. It
- *               enables calibrated rounding, which runs on the CPU, and provides the input scales
+ *               enables calibrated rounding, and provides the input scales
  *               of "fp8", which serving engines require. A plan keeps the file open
  *   quantize_activations   true to make a serving engine quantize the activations of "nvfp4"
  *               layers to 4 bits; it needs a profile

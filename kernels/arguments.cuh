@@ -21,12 +21,16 @@ struct Matrix {
 };
 
 struct Tables;
+struct Feedback;
 
 struct Arguments {
     Matrix source, target;
     const float* column_scales;
     const float* row_amax;
     const Tables* tables;
+    // For calibrated rounding: its factors, and room for the rotated values in F32, followed by each row's amax.
+    const Feedback* feedback;
+    float* widened;
     // The bits of the tensor's amax, or of each row's. Encoders write here only to report a non-finite value.
     u32* amax;
     // If not null, the kernel computes the target's tensor scale from `*amax` and stores it here.
@@ -40,10 +44,10 @@ struct Arguments {
     u32 search, per_row, stores_reciprocal;
     // `Grouped::mirror` of the target.
     u32 mirror;
-    // Whether the source is plain BF16 or F16, in rows that are a whole number of 16-byte loads.
+    // Whether the source is BF16 or F16, in rows that are a whole number of 16-byte loads.
     u32 is_dense, padding;
 };
-static_assert(sizeof(Arguments) == 288, "src/kernels/cuda/arguments.rs asserts the same size");
+static_assert(sizeof(Arguments) == 304, "src/kernels/cuda/arguments.rs asserts the same size");
 
 INLINE void report_if_beyond(const Arguments& a, u32 amax, u32 limit) {
     if (amax >= limit) atomicMax(a.amax, INFINITY_BITS);

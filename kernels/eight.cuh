@@ -30,6 +30,22 @@ INLINE Eight unpack(uint4 words) {
     return values;
 }
 
+// These move COUNT floats, four at a time. The address is aligned to 16 bytes.
+template <u32 COUNT>
+INLINE void load_floats(float (&values)[COUNT], const float* from) {
+    UNROLLED(i, COUNT / 4) {
+        const float4 four = reinterpret_cast<const float4*>(from)[i];
+        values[4 * i] = four.x, values[4 * i + 1] = four.y, values[4 * i + 2] = four.z, values[4 * i + 3] = four.w;
+    }
+}
+
+template <u32 COUNT>
+INLINE void store_floats(float* to, const float (&values)[COUNT]) {
+    UNROLLED(i, COUNT / 4) {
+        reinterpret_cast<float4*>(to)[i] = {values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]};
+    }
+}
+
 INLINE Eight times(Eight values, float factor) {
     EACH(j) values.x[j] *= factor;
     return values;
@@ -46,6 +62,8 @@ INLINE u32 most_over(u32 value, u32 lanes) {
     for (u32 distance = lanes / 2; distance > 0; distance /= 2) value = most(value, exchange(value, distance));
     return value;
 }
+
+INLINE u32 least_over(u32 value, u32 lanes) { return ~most_over(~value, lanes); }
 
 // `sum_by_halves`, within a thread and over a warp.
 INLINE float sum_of(const Eight& e) { return ((e.x[0] + e.x[4]) + (e.x[2] + e.x[6])) + ((e.x[1] + e.x[5]) + (e.x[3] + e.x[7])); }

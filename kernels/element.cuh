@@ -18,6 +18,7 @@ INLINE u32 bits_of(float value) { return __float_as_uint(value); }
 INLINE float float_of(u32 bits) { return __uint_as_float(bits); }
 // As integers, magnitudes order like floats, with a NaN above all.
 INLINE u32 magnitude_of(float value) { return bits_of(value) & ~SIGN; }
+INLINE float with_sign_of(float value, float magnitude) { return float_of(bits_of(magnitude) | (bits_of(value) & SIGN)); }
 INLINE u32 least(u32 a, u32 b) { return a < b ? a : b; }
 INLINE u32 most(u32 a, u32 b) { return a > b ? a : b; }
 
@@ -35,6 +36,13 @@ struct Minifloat {
         const u32 rounder = (binade + 23 - MANTISSA) << 23;
         const u32 steps = bits_of(float_of(magnitude) + float_of(rounder)) - rounder;
         return (((binade - FIRST_BINADE) << MANTISSA) + steps) | (bits_of(value) & SIGN ? SIGN_BIT : 0);
+    }
+
+    // `decode(encode(value))`, in fewer steps.
+    static INLINE float nearest(float value) {
+        const u32 magnitude = least(magnitude_of(value), bits_of(float(LARGEST)));
+        const float rounder = float_of((most(magnitude >> 23, FIRST_BINADE) + 23 - MANTISSA) << 23);
+        return with_sign_of(value, float_of(magnitude) + rounder - rounder);
     }
 
     // Codes beyond the largest finite value decode to NaN.

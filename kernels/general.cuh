@@ -146,6 +146,21 @@ INLINE void general_grouped(const Arguments& a) {
     }
 }
 
+// The pass before calibrated rounding, which visits a row's blocks in another order and so cannot rotate them itself.
+INLINE void general_widen(const Arguments& a) {
+    for (u64 row = first_warp(); row < a.rows; row += warp_count()) {
+        u32 amax = 0;
+        pass_over_row(a, row, [&](u64 column, const Eight& values) {
+            amax = most(amax, amax_of(values));
+            if (column < a.width) store_floats(a.widened + row * a.width + column, values.x);
+        });
+        amax = most_over(amax, 32);
+        // `ErrorFeedback::check_amax`.
+        report_if_beyond(a, amax, bits_of(1e15f));
+        if (lane() == 0) a.widened[a.rows * a.width + row] = float_of(amax);
+    }
+}
+
 // Each warp processes two adjacent tiles, one per half-warp.
 INLINE void general_tiles(const Arguments& a) {
     const u64 per_band = (a.width + SEGMENT - 1) / SEGMENT, bands = (a.rows + TILE_SIZE - 1) / TILE_SIZE;

@@ -20,6 +20,7 @@ TUNED(nvfp4_search, RUN_THREADS)
 #if !HAS_E4M3
 
 #include "general.cuh"
+#include "rounders.cuh"
 #include "rows.cuh"
 
 TUNED(int8, ROW_THREADS)
@@ -40,6 +41,15 @@ GENERAL(nvfp4)
 GENERAL(rows)
 GENERAL(grouped)
 GENERAL(tiles)
+GENERAL(widen)
+
+#define CALIBRATED(name, Rounder) \
+    KERNEL __launch_bounds__(CALIBRATED_THREADS, 4) calibrated_##name(const Arguments a) { round_rows<Rounder>(a); }
+
+CALIBRATED(int8, Int8Rounder)
+CALIBRATED(mxfp8, Mxfp8Rounder)
+CALIBRATED(nvfp4, Nvfp4Rounder)
+CALIBRATED(grouped, GroupedRounder)
 
 KERNEL gather(const __grid_constant__ Gather g) { gather_range(g); }
 

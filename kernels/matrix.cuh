@@ -96,15 +96,19 @@ __device__ __noinline__ Eight load_any(const Arguments& a, u64 row, u64 column) 
 INLINE Eight load(const Arguments& a, u64 row, u64 column) {
     if (!a.is_dense) return load_any(a, row, column);
     const uint4 words = fetch_dense(a.source.codes + row * a.source.row_bytes, column, a.width);
-    return a.source.element == BF16 ? unpack<BF16>(words) : unpack<F16>(words);
+    Eight values = a.source.element == BF16 ? unpack<BF16>(words) : unpack<F16>(words);
+    if (a.column_scales && column < a.width) {
+        float factors[8];
+        load_floats(factors, a.column_scales + column);
+        EACH(j) values.x[j] *= factors[j];
+    }
+    return values;
 }
 
-// Rounds eight scaled values to ELEMENT, and stores their codes. All lanes must call it.
+// Stores eight codes of ELEMENT. All lanes must call it.
 template <u32 ELEMENT>
-INLINE void store_as(const Arguments& a, u64 row, u64 column, const Eight& scaled) {
+INLINE void store_codes(const Arguments& a, u64 row, u64 column, const u32 (&c)[8]) {
     const Matrix& m = a.target;
-    u32 c[8];
-    EACH(j) c[j] = encode(ELEMENT, scaled.x[j]);
     u8* codes = m.codes + row * m.row_bytes;
     if (element_bits(ELEMENT) == 4) {
         u32 word = 0;
@@ -133,6 +137,14 @@ INLINE void store_as(const Arguments& a, u64 row, u64 column, const Eight& scale
         *reinterpret_cast<uint4*>(codes + 2 * column) =
             uint4{c[0] | c[1] << 16, c[2] | c[3] << 16, c[4] | c[5] << 16, c[6] | c[7] << 16};
     }
+}
+
+// Rounds eight scaled values to ELEMENT, and stores their codes. All lanes must call it.
+template <u32 ELEMENT>
+INLINE void store_as(const Arguments& a, u64 row, u64 column, const Eight& scaled) {
+    u32 codes[8];
+    EACH(j) codes[j] = encode(ELEMENT, scaled.x[j]);
+    store_codes<ELEMENT>(a, row, column, codes);
 }
 
 // Divides by `scale`. A scale of zero marks a block whose codes are all zero.

@@ -12,18 +12,22 @@ INLINE float e2m1_error(float value, float inverse) {
     return scaled - __fmaf_rn(binade, -4194304.0f, __fmaf_rn(binade, 4194304.0f, reachable));
 }
 
-// A scale code that NVFP4's search tries.
-INLINE u32 nv_candidate(float centre, int offset) { return min(max(int(e4m3_code(centre)) + offset, 1), 126); }
+constexpr u32 NV_TRIALS = 6;
 
-// Returns the E4M3 code of a block's scale, from among `NV_TRIALS`. The earlier candidate wins a tie.
+// The scale code of one of `NV_TRIALS`.
+INLINE u32 nv_candidate(float absmax_scale, u32 trial) {
+    const u32 place = trial < 3 ? trial : trial - 3, centre = e4m3_code(absmax_scale * (trial < 3 ? 1.0f : 1.46f));
+    return min(max(int(centre) + (place == 1 ? -1 : int(place / 2)), 1), 126);
+}
+
+// Returns the E4M3 code of a block's scale. The earlier candidate wins a tie.
 INLINE u32 searched_nv_code(const Eight& low, const Eight& high, float amax, float whole_scale) {
     const float absmax_scale = amax / 6.0f / whole_scale;
     u32 best = 0;
     float lowest = 0.0f;
 #pragma unroll 1
-    for (u32 trial = 0; trial < 6; ++trial) {
-        const u32 place = trial < 3 ? trial : trial - 3;
-        const u32 code = nv_candidate(absmax_scale * (trial < 3 ? 1.0f : 1.46f), place == 1 ? -1 : place / 2);
+    for (u32 trial = 0; trial < NV_TRIALS; ++trial) {
+        const u32 code = nv_candidate(absmax_scale, trial);
         const float factor = e4m3_value(code), inverse = inverse_of(whole_scale * factor);
         float sum = 0.0f;
         UNROLLED(j, 16) {

@@ -53,11 +53,19 @@ impl Job {
     pub fn is_self_contained(&self) -> bool {
         let source = &self.source;
         let is_plain = source.packing.scheme.is_float() && source.side_planes.is_empty();
-        is_plain && source.column_scales.is_empty() && self.has_gpu_kernel() && self.piece.is_none()
+        is_plain
+            && source.column_scales.is_empty()
+            && self.input_stats.is_none()
+            && self.has_gpu_kernel()
+            && self.piece.is_none()
     }
 
-    /// Whether a GPU kernel can run this job. Calibrated rounding has no GPU kernel.
+    /// Whether a GPU kernel can run this job.
     pub fn has_gpu_kernel(&self) -> bool {
-        self.input_stats.is_none() && cuda::has_kernel(self.source.packing.scheme, Some(self.encoding.scheme))
+        let source = self.source.packing.scheme;
+        match self.input_stats {
+            Some(_) => cuda::has_calibrated_kernel(source, &self.target.packing),
+            None => cuda::has_kernel(source, Some(self.encoding.scheme)),
+        }
     }
 }

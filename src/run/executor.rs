@@ -24,6 +24,10 @@ use crate::support::memory::{Device, Stream, zeroed};
 const PCIE_RATE: f64 = 8e9;
 const START_SECONDS: f64 = 0.5;
 const STEP_SECONDS: f64 = 2e-4;
+/// The same for calibrated rounding: the input bytes per second of one CPU thread, and the seconds that each column of a
+/// matrix takes on a GPU however few its rows, because its factors are uploaded and the columns are rounded in turn.
+const CALIBRATED_THREAD_RATE: f64 = 0.8e9;
+const CALIBRATED_COLUMN_SECONDS: f64 = 2e-7;
 
 pub(crate) struct Executor<'a> {
     pub host: Host,
@@ -102,11 +106,7 @@ impl<'a> Executor<'a> {
 
     /// Returns the GPU, if there is one and its kernels for `operation` have passed their self-test.
     pub fn trusted_gpu(&mut self, input: &Input, operation: Operation) -> Result<Option<Arc<Card>>> {
-        let target = match operation {
-            Operation::Amax { .. } => None,
-            Operation::Encode { packing, .. } => Some(packing.scheme),
-        };
-        let has_kernel = !self.avoids_kernels && cuda::has_kernel(input.packing.scheme, target);
+        let has_kernel = !self.avoids_kernels && operation.has_kernel(input.packing.scheme);
         let Some(gpu) = self.gpu.clone().filter(|_| has_kernel) else { return Ok(None) };
         let test = SelfTest { host: self.host, converters: &self.converters, card: &gpu, pass: self.pass() };
         let failure = match test.wrong_kernel(input, operation) {
@@ -167,26 +167,33 @@ impl<'a> Executor<'a> {
 
     pub fn encode(&mut self, tasks: &mut [Task], tick: Tick) -> Result<()> {
         let (mut reported, Task { input, output }) = (0, &tasks[0]);
-        // The GPU has no kernel for calibrated rounding.
-        let trusted = if output.feedback.is_none() { self.trusted_gpu(input, Operation::of(output))? } else { None };
-        if let Some(gpu) = trusted {
+        let operation = Operation::of(output);
+        if let Some(gpu) = self.trusted_gpu(input, operation)? {
             let mut counting = |bytes| {
                 reported += bytes;
                 tick(bytes)
             };
             match gpu.encode(tasks, self.pass(), &mut counting) {
                 Ok(()) => return Ok(()),
+                // Calibrated rounding needs scratch memory on the GPU, which a model that barely fits may not leave.
+                Err(failure)
+                    if operation.is_calibrated() && failure.kind() == ErrorKind::OutOfMemory && !self.is_optional =>
+                {
+                    (self.avoids_kernels, self.failure) = (true, Some(failure.to_string()));
+                }
                 Err(failure) => self.fall_back(failure)?,
             }
-        } else if self.gpu.is_some() {
-            return tasks.iter_mut().try_for_each(|task| self.encode_via_host(task, tick));
         }
         // What the GPU did before it failed is done again, but not counted again.
-        self.host.encode(&self.converters, tasks, &mut |bytes| {
+        let mut tick = |bytes: usize| {
             let repeated = bytes.min(reported);
             reported -= repeated;
             tick(bytes - repeated)
-        })
+        };
+        match self.stream {
+            Some(_) => tasks.iter_mut().try_for_each(|task| self.encode_via_host(task, &mut tick)),
+            None => self.host.encode(&self.converters, tasks, &mut tick),
+        }
     }
 
     /// Encodes on the CPU, downloading inputs from the GPU and uploading outputs to it as needed.
@@ -231,8 +238,15 @@ fn gpu_addresses(data: &StepData) -> Vec<(u32, usize)> {
 /// Whether sending a step's host tensors to a GPU is likely to be faster than the CPU. The driver is loaded only if so.
 fn gpu_is_worthwhile(context: &Context, plan: &Plan, step: &Step) -> bool {
     let bytes = step.source_bytes() as f64;
-    let cpu_rate = thread_rate(step.jobs[0].source.packing.scheme, &step.jobs[0].encoding) * plan.threads as f64;
-    let saving = bytes / cpu_rate - bytes / PCIE_RATE - STEP_SECONDS;
+    let job = &step.jobs[0];
+    let (mut thread_rate, mut gpu_seconds) =
+        (thread_rate(job.source.packing.scheme, &job.encoding), bytes / PCIE_RATE + STEP_SECONDS);
+    if job.input_stats.is_some() {
+        let columns: usize = step.jobs.iter().map(|job| job.target.experts * job.encoding.width).sum();
+        thread_rate = thread_rate.min(CALIBRATED_THREAD_RATE);
+        gpu_seconds += columns as f64 * CALIBRATED_COLUMN_SECONDS;
+    }
+    let saving = bytes / (thread_rate * plan.threads as f64) - gpu_seconds;
     let saving_to_come = saving / bytes * (plan.source_bytes - step.bytes_before) as f64;
     let started = context.gpus.started();
     let is_started = || !started.is_empty() && cuda::current_device().is_ok_and(|ordinal| started.contains(&ordinal));

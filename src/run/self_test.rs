@@ -3,8 +3,9 @@
 //! This is needed because the driver compiles the kernels for each GPU, and some drivers only emulate NVIDIA's.
 
 use super::operand::Fetched;
+use crate::format::feedback::{BLOCK, Block, Column, RANK};
 use crate::format::layout::BAND;
-use crate::format::{Element, Encoding, Packing, Planes, Role};
+use crate::format::{Element, Encoding, ErrorFeedback, Family, MX_BLOCK, Packing, Planes, Role};
 use crate::kernels::cpu::host::{Converters, Host};
 use crate::kernels::cuda::{Card, Kernel, Operation, Pass};
 use crate::kernels::matrix::storage::{Origin, Sink, Source};
@@ -36,7 +37,7 @@ impl SelfTest<'_> {
         let (name, kind) = (Kernel::of(input, operation).name, |packing: Packing| (packing.scheme, packing.layout));
         let target = match operation {
             Operation::Amax { per_row } => (None, per_row),
-            Operation::Encode { packing, encoding, has_row_amax } => {
+            Operation::Encode { packing, encoding, has_row_amax, .. } => {
                 (Some((kind(packing), encoding.search)), has_row_amax)
             }
         };
@@ -71,7 +72,7 @@ impl SelfTest<'_> {
                 let found = self.card.amax(&[sample], per_row, pass, &mut |_| Ok(()))?;
                 return Ok(found.iter().zip(host_amax(per_row)?).all(is_same));
             }
-            Operation::Encode { packing, encoding, has_row_amax } => {
+            Operation::Encode { packing, encoding, has_row_amax, .. } => {
                 (packing.with_rows(sample.packing.rows), encoding, has_row_amax)
             }
         };
@@ -81,6 +82,7 @@ impl SelfTest<'_> {
             false => 1.0,
         };
         let lens = Planes::from_fn(|role: Role| if role.is_banded() { packing.lens()[role] } else { 0 });
+        let feedback = operation.is_calibrated().then(|| made_up_feedback(&packing));
         let encoded_by = |encode: &dyn Fn(&mut [Task]) -> Result<()>| -> Result<Vec<u8>> {
             let mut bytes = zeroed(lens.total())?;
             let output = Output {
@@ -88,7 +90,7 @@ impl SelfTest<'_> {
                 encoding: Encoding { tensor_scale, ..encoding },
                 planes: Planes(lens.carve(&mut bytes).0.map(Sink::Bytes)),
                 row_amax: has_row_amax.then_some(&amax[..]),
-                feedback: None,
+                feedback: feedback.as_ref(),
             };
             encode(&mut [Task { input: sample, output }])?;
             Ok(bytes)
@@ -107,8 +109,7 @@ impl SelfTest<'_> {
 fn awkward_values(element: Element, count: usize) -> Result<Vec<u8>> {
     let mut bytes = zeroed(element.bytes(count))?;
     for index in 0..count {
-        let hash = (index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let noise = (hash ^ hash >> 29).wrapping_mul(hash | 1).cast_signed() as f32 / i64::MAX as f32;
+        let noise = noise_at(index);
         let value = match index / 64 % 13 {
             3 => noise * 0.0,
             6 => noise * 1e-38,
@@ -119,4 +120,27 @@ fn awkward_values(element: Element, count: usize) -> Result<Vec<u8>> {
         element.write(&mut bytes, index, false, element.encode(value));
     }
     Ok(bytes)
+}
+
+/// Returns factors that use every part of a kernel, which a layer's own may not: the blocks are in reverse order, and
+/// two in three of them compensate, with their columns shuffled.
+fn made_up_feedback(packing: &Packing) -> ErrorFeedback {
+    let size = if packing.scheme.family == Family::Mx { MX_BLOCK } else { BLOCK };
+    let block = |number: usize| {
+        let (start, compensates) = (number * size, number % 3 != 1);
+        let column = |position: usize| Column {
+            offset: if compensates { (5 * position + number) % size } else { position },
+            cost: 1.5 + noise_at(start + position),
+        };
+        let len = size * RANK + if compensates { size * RANK + size * (size - 1) / 2 } else { 0 };
+        let factors = (0..len).map(|index| noise_at(start + index) / 16.0).collect();
+        Block { start, columns: (0..size).map(column).collect(), factors }
+    };
+    ErrorFeedback { blocks: (0..packing.width / size).rev().map(block).collect(), importance: Vec::new() }
+}
+
+/// A pseudo-random value from -1 to 1.
+fn noise_at(index: usize) -> f32 {
+    let hash = (index as u64 + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+    (hash ^ hash >> 29).wrapping_mul(hash | 1).cast_signed() as f32 / i64::MAX as f32
 }

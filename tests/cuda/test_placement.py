@@ -2,7 +2,6 @@
 
 import os
 from concurrent.futures import ThreadPoolExecutor
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import pytest
@@ -23,8 +22,6 @@ from rig import (
     take_log,
     weight,
 )
-from safetensors.numpy import save_file
-from sweeps import sampled
 
 from loadquant import ErrorCode, LoadquantError
 
@@ -223,30 +220,6 @@ def test_wrong_placement_is_refused():
                 converted({"a.weight": tensor}, format="fp8", **options)
             assert (caught.value.code, caught.value.tensor) == (code, "a.weight"), caught.value
         converted({"a.weight": resident}, format="fp8")
-
-
-@pytest.mark.parametrize("format", sampled([*FORMATS, "w4a8"], ["nvfp4"]))
-@isolated
-def test_the_cpu_converts_calibrated_layers(format):
-    state = layers({"calibrated": weight(300, 256), "strided": weight(256, 40).T, "lacking": weight(64, 256)})
-    parts = {"energy": np.tile(np.float32([1, 0.01]), 128), "directions": weight(256, 32, dtype=np.float32, scale=0.1)}
-    parts |= {"amax": np.ones(1, np.float32), "tokens": np.array([4096])}
-    with TemporaryDirectory() as folder:
-        profile = os.path.join(folder, "profile.safetensors")
-        entries = {f"{kind}/{name}.weight": part for kind, part in parts.items() for name in ("calibrated", "strided")}
-        save_file(entries, profile, {"loadquant.profile": "1"})
-        expected = on_cpu(state, format=format, profile=profile, smooth=True)
-        assert format != "nvfp4" or expected["calibrated.pre_quant_scale"].min() < 1
-        assert expected["calibrated.weight"].tobytes() != on_cpu(state, format=format)["calibrated.weight"].tobytes()
-        with Driver() as driver:
-            for tensors, options in [
-                (driver.upload_all(state), {}),
-                (state, {"backend": "cuda"}),
-                (state, {"device": "cuda:0"}),
-            ]:
-                result, _, report = converted(tensors, format=format, profile=profile, smooth=True, **options)
-                assert_same(result, expected, format)
-                assert (report.work["cpu_layers"], report.work["gpu_layers"]) == (2, 1)
 
 
 @pytest.mark.parametrize("format", ["q8_0", "q4_k"])

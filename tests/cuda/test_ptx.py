@@ -54,6 +54,9 @@ def test_instructions_a_value_on_sm_90():
     assert 4 < newest["mxfp8"] <= 12 and 4 < newest["fp8"] <= 12
     assert newest["amax"] + newest["nvfp4"] <= 24 and 6 * 7 < newest["amax"] + newest["nvfp4_search"] <= 85
     assert portable["int8_convrot"] <= 33
+    # The two products with the 32 directions take 64 multiply-adds.
+    for name, limit in {"int8": 210, "mxfp8": 260, "nvfp4": 400, "grouped": 360}.items():
+        assert 64 < portable[f"calibrated_{name}"] <= limit
 
 
 def test_a_loop_that_the_count_does_not_expect_is_an_error():

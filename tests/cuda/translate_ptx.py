@@ -96,6 +96,8 @@ def instruction(opcode, operands):
         return f"goto {target[1:]};"
     if opcode in ("ret", "bar.sync"):
         return "return;" if name == "ret" else "barrier();"
+    if opcode == "bar.warp.sync":
+        return f"shuffle(0, 0, 31, {bits(target)});"
     if opcode == "call.uni":
         return f"{sources[0]}({target.strip('()')}, {sources[1].strip('()')});"
     if opcode == "shfl.sync.bfly.b32":
@@ -117,6 +119,8 @@ def instruction(opcode, operands):
         (comparison, _), (left, right) = parts, (read(source, kind) for source in sources)
         is_unordered = kind == "f32" and comparison == "ne"  # C++'s is true for a NaN, and PTX's false.
         assert not is_unordered, opcode
+        if comparison == "geu":  # This is true for a NaN.
+            return write(target, "pred", f"!({left} < {right})")
         return write(target, "pred", f"{left} {COMPARISONS[comparison]} {right}")
     if name == "selp":
         return write(target, kind, f"{bits(sources[2])} ? {read(sources[0], kind)} : {read(sources[1], kind)}")
@@ -136,7 +140,7 @@ def statement(text):
         return f"{kind} {', '.join(f'{match[2]}{number}' for number in range(int(match[3])))};"
     if match := re.fullmatch(PARAMETER, text):
         return f"alignas(16) char {match[2]}[{int(match[1]) // 8 * int(match[3] or 1)}];"
-    if text.startswith((".pragma", ".reg .b32 temp_param_reg")):
+    if text.startswith((".pragma", ".shared", ".reg .b32 temp_param_reg")):
         return ""
     negation, guard, opcode, operands = re.fullmatch(r"(?:@(!?)%(\w+) )?(\S+) ?(.*)", text).groups()
     code = instruction(opcode, re.findall(r"\{[^}]*\}|\([^)]*\)|[^,\s]+", operands))

@@ -57,6 +57,8 @@ pub(super) struct Arguments {
     pub column_scales: u64,
     pub row_amax: u64,
     pub tables: u64,
+    pub feedback: u64,
+    pub widened: u64,
     pub amax: u64,
     pub stored_scale: u64,
     pub rows: u64,
@@ -73,7 +75,7 @@ pub(super) struct Arguments {
     pub padding: u32,
 }
 
-const _: () = assert!(size_of::<Arguments>() == 288, "kernels/arguments.cuh asserts the same size");
+const _: () = assert!(size_of::<Arguments>() == 304, "kernels/arguments.cuh asserts the same size");
 
 #[repr(C)]
 pub(super) struct Gather {

@@ -1,5 +1,6 @@
 //! Picks the kernel for a job, and its grid. The names and sizes are those of `kernels/loadquant.cu`.
 
+use crate::format::feedback::BLOCK;
 use crate::format::{Element, Encoding, Family, Packing, Placement, Scheme};
 use crate::kernels::matrix::{Input, Output};
 
@@ -16,6 +17,8 @@ const ROW_SHARE: usize = 32;
 /// The maximum threads per row. Search kernels need more registers, so they use fewer threads.
 const ROW_THREADS: usize = 1024;
 const SEARCH_THREADS: usize = 512;
+/// The threads that share a row in calibrated rounding. See `calibrated.cuh`.
+const ROW_LANES: usize = 4;
 
 pub(crate) struct Kernel {
     pub name: String,
@@ -28,18 +31,51 @@ pub(crate) struct Kernel {
 #[derive(Clone, Copy)]
 pub(crate) enum Operation {
     Amax { per_row: bool },
-    Encode { packing: Packing, encoding: Encoding, has_row_amax: bool },
+    Encode { packing: Packing, encoding: Encoding, has_row_amax: bool, is_calibrated: bool },
 }
 
 impl Operation {
     pub fn of(output: &Output) -> Self {
-        Self::Encode { packing: output.packing, encoding: output.encoding, has_row_amax: output.row_amax.is_some() }
+        Self::Encode {
+            packing: output.packing,
+            encoding: output.encoding,
+            has_row_amax: output.row_amax.is_some(),
+            is_calibrated: output.feedback.is_some(),
+        }
+    }
+
+    pub fn is_calibrated(self) -> bool {
+        matches!(self, Self::Encode { is_calibrated: true, .. })
+    }
+
+    /// Returns whether there are kernels that do this to a matrix of the scheme `source`.
+    pub fn has_kernel(self, source: Scheme) -> bool {
+        match self {
+            Self::Amax { .. } => has_kernel(source, None),
+            Self::Encode { packing, is_calibrated: false, .. } => has_kernel(source, Some(packing.scheme)),
+            Self::Encode { packing, is_calibrated: true, .. } => has_calibrated_kernel(source, &packing),
+        }
     }
 }
 
 /// Returns whether CUDA kernels can read `source` and write `target`. Other conversions run on the CPU.
 pub(crate) fn has_kernel(source: Scheme, target: Option<Scheme>) -> bool {
     Support::of(source.family).is_some() && target.is_none_or(|target| general_kernel(target).is_some())
+}
+
+/// Like [`has_kernel`], for calibrated rounding.
+pub(crate) fn has_calibrated_kernel(source: Scheme, target: &Packing) -> bool {
+    has_kernel(source, None) && calibrated_kernel(target.scheme).is_some() && target.width.is_multiple_of(BLOCK)
+}
+
+fn calibrated_kernel(target: Scheme) -> Option<&'static str> {
+    match (target.family, target.element) {
+        (Family::Rows, Element::I8) => Some("calibrated_int8"),
+        (Family::Mx, Element::E4m3) => Some("calibrated_mxfp8"),
+        (Family::Nv, Element::E2m1) => Some("calibrated_nvfp4"),
+        (Family::Grouped(_), Element::I8) => Some("calibrated_grouped"),
+        _ => None,
+    }
 }
 
 /// How the kernels in `general.cuh` support a family. They can read all of its element types.
@@ -73,6 +109,11 @@ fn general_kernel(target: Scheme) -> Option<&'static str> {
 
 impl Kernel {
     pub fn of(input: &Input, operation: Operation) -> Self {
+        if let Operation::Encode { packing, is_calibrated: true, .. } = operation {
+            let name = calibrated_kernel(packing.scheme).expect("the caller checked `has_kernel`").to_owned();
+            let blocks = (packing.rows * ROW_LANES).div_ceil(THREADS) as u32;
+            return Self { name, blocks, threads: THREADS as u32, is_in_every_ptx: false };
+        }
         Self::tuned(input, operation).unwrap_or_else(|| {
             let name = match operation {
                 Operation::Amax { .. } => "amax",
@@ -82,6 +123,11 @@ impl Kernel {
             };
             Self::looping(format!("any_{name}"), input.packing.rows * input.packing.width.div_ceil(256))
         })
+    }
+
+    /// The kernel that prepares the values for calibrated rounding.
+    pub(super) fn widen(input: &Input) -> Self {
+        Self::looping("any_widen".to_owned(), input.packing.rows)
     }
 
     pub(super) fn gather(len: usize) -> Self {
@@ -95,7 +141,7 @@ impl Kernel {
 
     fn tuned(input: &Input, operation: Operation) -> Option<Self> {
         let Packing { scheme: source, rows, width, .. } = input.packing;
-        if !is_dense(input) || width > MAX_PER_LAUNCH / 128 {
+        if !is_dense(input) || !input.is_plain() || width > MAX_PER_LAUNCH / 128 {
             return None;
         }
         let named = |name: &str| format!("{}_{name}", if source.element == Element::Bf16 { "bf16" } else { "f16" });
@@ -112,7 +158,7 @@ impl Kernel {
         };
         let (packing, Encoding { scheme, search, top, .. }, has_row_amax) = match operation {
             Operation::Amax { per_row } => return in_runs("amax", 4, MAX_BLOCKS / 4).filter(|_| !per_row),
-            Operation::Encode { packing, encoding, has_row_amax } => (packing, encoding, has_row_amax),
+            Operation::Encode { packing, encoding, has_row_amax, .. } => (packing, encoding, has_row_amax),
         };
         // With a `top` below 1, a scale could be infinite.
         if packing.layout.placement == Placement::Inline || has_row_amax || top < 1.0 {
@@ -134,7 +180,7 @@ impl Kernel {
     }
 }
 
-/// Returns whether `input` is plain BF16 or F16, with rows that are a multiple of 16 bytes.
+/// Returns whether `input` is BF16 or F16, with rows that are a multiple of 16 bytes.
 pub(super) fn is_dense(input: &Input) -> bool {
-    input.is_plain() && input.packing.scheme.element.bits() == 16 && input.packing.width.is_multiple_of(8)
+    input.packing.scheme.element.bits() == 16 && input.packing.width.is_multiple_of(8)
 }

@@ -21,6 +21,9 @@ pub(super) struct Addresses {
     pub column_scales: u64,
     pub row_amax: u64,
     pub tables: u64,
+    pub feedback: u64,
+    /// Scratch memory of [`scratch_len`] bytes.
+    pub scratch: u64,
     /// Must be zeroed beforehand or, if `stored_scale` is set, hold the result of the amax kernel.
     pub amax: u64,
     pub stored_scale: Option<StoredScale>,
@@ -46,6 +49,8 @@ pub(super) unsafe fn queue(
         column_scales: at.column_scales,
         row_amax: at.row_amax,
         tables: at.tables,
+        feedback: at.feedback,
+        widened: at.scratch,
         amax: at.amax,
         stored_scale: at.stored_scale.map_or(0, |scale| scale.address),
         stores_reciprocal: at.stored_scale.is_some_and(|scale| scale.is_reciprocal).into(),
@@ -67,8 +72,16 @@ pub(super) unsafe fn queue(
             unsafe { clear_padding(queue, &packing, at.target) }?;
         }
     }
+    let first = operation.is_calibrated().then(|| Kernel::widen(input));
+    let mut kernels = first.into_iter().chain([Kernel::of(input, operation)]);
     // SAFETY: guaranteed by the caller.
-    unsafe { modules.launch(queue, &Kernel::of(input, operation), arguments) }
+    kernels.try_for_each(|kernel| unsafe { modules.launch(queue, &kernel, arguments) })
+}
+
+/// Returns the bytes of GPU memory that the kernels need for themselves. Calibrated rounding keeps each value, and each
+/// row's amax, in F32.
+pub(super) fn scratch_len(input: &Input, operation: Operation) -> usize {
+    if operation.is_calibrated() { 4 * input.packing.rows * (input.packing.width + 1) } else { 0 }
 }
 
 /// Returns the byte strides between block scales that are 1, 32 and 128 rows apart, and 4 blocks apart.

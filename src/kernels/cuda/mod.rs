@@ -3,6 +3,7 @@
 mod arguments;
 mod batch;
 mod driver;
+mod feedback;
 mod kernel;
 mod launch;
 mod modules;
@@ -23,7 +24,7 @@ use crate::support::memory::{Region, Stream, zeroed};
 use crate::table::TensorInfo;
 use arguments::Gather;
 pub(crate) use batch::{Batch, Resident};
-pub(crate) use kernel::{Kernel, MAX_PER_LAUNCH, Operation, has_kernel};
+pub(crate) use kernel::{Kernel, MAX_PER_LAUNCH, Operation, has_calibrated_kernel, has_kernel};
 pub(crate) use launch::StoredScale;
 use modules::Modules;
 pub(crate) use probe::current_device;

@@ -6,7 +6,7 @@ use super::kernel::MAX_PER_LAUNCH;
 use super::launch::{direct_sinks, direct_sources};
 use super::resources::Queue;
 use super::slot::{Band, Slot};
-use super::{Card, Pass};
+use super::{Card, Pass, feedback};
 use crate::format::{NonFinite, Role, magnitude};
 use crate::kernels::matrix::workers::Tick;
 use crate::kernels::matrix::{Input, Task};
@@ -16,6 +16,8 @@ use crate::support::memory::Device;
 
 /// One band is copied in while another is encoded and a third is copied out.
 const SLOTS: usize = 3;
+/// The number of experts whose error feedback is packed at once, which limits the host memory for the copies.
+const PACKED_TOGETHER: usize = 16;
 
 /// Locked for a whole pass, which bounds memory use regardless of the number of calling threads.
 pub(super) type Ring = Mutex<Vec<Slot>>;
@@ -29,6 +31,12 @@ fn staged_values(input: &Input) -> usize {
     (input.packing.rows * input.packing.width / 8).clamp(2 << 20, 16 << 20)
 }
 
+/// Returns the number of values per band of calibrated rounding. A thread block works through whole rows, so a band needs
+/// many rows to fill the GPU. But a slot must have room for its values in F32, beside any that are staged.
+fn calibrated_values(is_direct: bool) -> usize {
+    if is_direct { 24 << 20 } else { 12 << 20 }
+}
+
 impl Card {
     /// The amax of each input or, with `per_row`, of each of their rows.
     pub fn amax(&self, inputs: &[Input], per_row: bool, pass: Pass, tick: Tick) -> Result<Vec<f32>> {
@@ -40,9 +48,21 @@ impl Card {
     }
 
     pub fn encode(&self, tasks: &mut [Task], pass: Pass, tick: Tick) -> Result<()> {
-        let values = if tasks.iter().all(is_direct) { MAX_PER_LAUNCH } else { staged_values(&tasks[0].input) };
-        let bands = tasks.iter_mut().flat_map(|task| task.bands(values));
-        NonFinite::check(magnitude::amax(&self.run_bands(bands.map(Band::for_encoding), pass, tick)?))?;
+        let values = match (tasks[0].output.feedback, tasks.iter().all(is_direct)) {
+            (Some(_), is_direct) => calibrated_values(is_direct),
+            (None, true) => MAX_PER_LAUNCH,
+            (None, false) => staged_values(&tasks[0].input),
+        };
+        let pack = |Task { output, .. }: &Task| {
+            output.feedback.map_or(Ok(Vec::new()), |factors| feedback::pack(factors, output.packing.scheme))
+        };
+        let together = if tasks[0].output.feedback.is_some() { PACKED_TOGETHER } else { tasks.len() };
+        for tasks in tasks.chunks_mut(together) {
+            let packed = tasks.iter().map(pack).collect::<Result<Vec<_>>>()?;
+            let bands = (tasks.iter_mut().zip(&packed))
+                .flat_map(|(task, feedback)| task.bands(values).map(|band| Band::for_encoding(band, feedback)));
+            NonFinite::check(magnitude::amax(&self.run_bands(bands, pass, tick)?))?;
+        }
         Ok(())
     }
 

@@ -62,8 +62,8 @@ pub(super) struct Band<'a> {
     pub input: Input<'a>,
     operation: Operation,
     planes: Planes<(Source<'a>, Place)>,
-    /// The column scales, each row's amax, and the tables.
-    extras: [(Source<'a>, Place); 3],
+    /// The column scales, each row's amax, the tables, and the packed error feedback.
+    extras: [(Source<'a>, Place); 4],
     sinks: Planes<(Sink<'a>, Place)>,
     /// The size of the amax values, which are at the start of the outbound buffer.
     amax_len: usize,
@@ -74,19 +74,23 @@ pub(super) struct Band<'a> {
 impl<'a> Band<'a> {
     pub fn for_amax(input: Input<'a>, per_row: bool) -> Self {
         let amax_len = if per_row { 4 * input.packing.rows } else { 4 };
-        Self::new(input, Operation::Amax { per_row }, [&[], &[]], Planes::default(), amax_len)
+        Self::new(input, Operation::Amax { per_row }, [&[]; 3], Planes::default(), amax_len)
     }
 
-    pub fn for_encoding(Task { input, output }: Task<'a>) -> Self {
+    pub fn for_encoding(Task { input, output }: Task<'a>, feedback: &'a [u32]) -> Self {
         let operation = Operation::of(&output);
-        let extras = [bytemuck::cast_slice(output.row_amax.unwrap_or(&[])), tables_of(&output.packing)];
+        let extras = [
+            bytemuck::cast_slice(output.row_amax.unwrap_or(&[])),
+            tables_of(&output.packing),
+            bytemuck::cast_slice(feedback),
+        ];
         Self::new(input, operation, extras, output.planes, 4)
     }
 
     fn new(
         input: Input<'a>,
         operation: Operation,
-        extras: [&'a [u8]; 2],
+        extras: [&'a [u8]; 3],
         sinks: Planes<Sink<'a>>,
         amax_len: usize,
     ) -> Self {
@@ -95,7 +99,7 @@ impl<'a> Band<'a> {
             |source: Source<'a>| (source, inbound.place(direct_source(&source), source.len, source.device()));
         let planes = Planes(input.planes.0.map(&mut place));
         let column_scales = bytemuck::cast_slice(input.column_scales.unwrap_or(&[]));
-        let extras = [column_scales, extras[0], extras[1]].map(Source::of_bytes).map(place);
+        let extras = [column_scales, extras[0], extras[1], extras[2]].map(Source::of_bytes).map(place);
         outbound.place(None, amax_len, Device::Cpu);
         let sinks = Planes(sinks.0.map(|sink| {
             let place = outbound.place(direct_sink(&sink), sink.len(), sink.device());
@@ -190,19 +194,23 @@ impl Slot {
     /// slot is reused, and before the band's memory is released.
     pub unsafe fn submit(&mut self, modules: &Modules, queue: &Queue, band: &Band) -> Result<()> {
         let _current = self.primary.enter()?;
-        let (inputs, _) = self.reserve(band.inbound.device_len + band.outbound.device_len, band.outbound.pinned_len)?;
+        let staged_len = band.inbound.device_len + band.outbound.device_len;
+        let device_len = staged_len + launch::scratch_len(&band.input, band.operation);
+        let (inputs, _) = self.reserve(device_len, band.outbound.pinned_len)?;
         let outputs = inputs + band.inbound.device_len as u64;
         let address = |base: u64, place: Place| match place {
             Place::Direct(address) => address,
             Place::Staged(offset) => base + offset as u64,
         };
-        let [column_scales, row_amax, tables] = band.extras.map(|(_, place)| address(inputs, place));
+        let [column_scales, row_amax, tables, feedback] = band.extras.map(|(_, place)| address(inputs, place));
         let at = Addresses {
             source: Planes::from_fn(|role: Role| address(inputs, band.planes[role].1)),
             target: Planes::from_fn(|role: Role| address(outputs, band.sinks[role].1)),
             column_scales,
             row_amax,
             tables,
+            feedback,
+            scratch: inputs + staged_len as u64,
             amax: outputs,
             stored_scale: None,
         };

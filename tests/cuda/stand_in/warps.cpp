@@ -22,7 +22,7 @@ bool corrupts_stores;
 
 namespace {
 
-constexpr u32 LANES = 32, MAX_THREADS = 1024, STACK_WORDS = 4096, SHARED_BYTES = 48 << 10;
+constexpr u32 LANES = 32, MAX_THREADS = 1024, STACK_WORDS = 4096, SHARED_BYTES = 128 << 10;
 
 // Where a lane has stopped.
 enum Stop { SHUFFLE, BARRIER, END };
@@ -45,6 +45,7 @@ struct {
     alignas(16) void* stacks[MAX_THREADS][STACK_WORDS + 40];
 } block;
 
+// This has the arrays of all kernels.
 alignas(16) char shared_memory[SHARED_BYTES];
 struct { u32 start, len; } shared_arrays[16];
 u32 shared_count, shared_used;

@@ -46,6 +46,11 @@ impl Levels {
         let (halves, middle) = (bins * L::of(2.0 / BINS_PER_CODE), low + high);
         (halves.if_less(middle, lower, lower + L::of(1.0)), halves.if_less(middle, low, high))
     }
+
+    /// Returns the numerator of [`Self::inverse`], and the intercept and upper limit of the index, for the CUDA kernel.
+    pub fn constants(&self) -> [f32; 3] {
+        [self.slope / BINS_PER_CODE, self.intercept, self.last_pair]
+    }
 }
 
 #[cfg(test)]
