@@ -60,7 +60,7 @@ def test_launches_are_strict():
 
         def launch(codes, threads=128):
             # `Arguments` for one row of 16 BF16 values, and their amax.
-            arguments = struct.pack("Q192xQ8xQQ56x", codes, memory + 48, 1, 16)
+            arguments = struct.pack("Q208xQ8xQQ56x", codes, memory + 48, 1, 16)
             return kernel, 1, 1, 1, threads, 1, 1, 0, None, (c_char_p * 1)(arguments), None
 
         refused(1, "cuLaunchKernel", *launch(memory, threads=256))
