@@ -4,12 +4,13 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import torch
 from device import Gpu
-from models import Model, random_weight, staging_kept
+from models import Model, profile_of, random_weight, staging_kept
 from peers import compiled_torch
 from rows import Row, Status
 
@@ -26,10 +27,11 @@ class Case(NamedTuple):
     over_copy: float | None = None
     # Whether it is also timed from the host, and against torch.compile.
     is_compared: bool = False
+    profile: Path | None = None
 
     @property
     def name(self) -> str:
-        return self.format + " search" * (self.scales == "search")
+        return self.format + " search" * (self.scales == "search") + " calibrated" * (self.profile is not None)
 
 
 CASES = [
@@ -41,6 +43,9 @@ CASES = [
     Case("nvfp4", "search", reads=2),
     *(Case(format, "search") for format in ["int4-convrot", "w6a8", "w5a8", "w4a8", "w3a8"]),
 ]
+# The cases for which `backend=auto` may send host tensors to a GPU.
+SLOW_ON_CPU = [Case("nvfp4", "search"), Case("w4a8", "search")]
+CALIBRATED = [Case("int8-convrot"), Case("mxfp8"), *SLOW_ON_CPU]
 
 
 class Timing(NamedTuple):
@@ -78,7 +83,7 @@ def queued_seconds(gpu: Gpu, work: Callable[[], object]) -> float:
     return statistics.median(seconds_of(gpu, repeat)) / repeats
 
 
-def time_conversion(gpu: Gpu, model: Model, case: Case, device: str | None = None) -> Timing:
+def time_conversion(gpu: Gpu, model: Model, case: Case, device: str | None = None, backend: str = "cuda") -> Timing:
     call = _ffi.call
     in_library: list[float] = []
 
@@ -90,7 +95,7 @@ def time_conversion(gpu: Gpu, model: Model, case: Case, device: str | None = Non
 
     def convert() -> Model:
         in_library.append(0.0)
-        return model.convert("cuda", format=case.format, scales=case.scales, device=device)
+        return model.convert(backend, format=case.format, scales=case.scales, device=device, profile=case.profile)
 
     with mock.patch.object(_ffi, "call", timed_call):
         whole = seconds_of(gpu, convert)
@@ -113,6 +118,15 @@ def ratio_row(gpu: Gpu, name: str, timing: Timing, yardstick: float, target: flo
         if gpu.is_real:
             status = "passed" if ratio >= target else "missed"
     return Row(name, status, detail, figures)
+
+
+def rate_rows(gpu: Gpu, host: Model, resident: Model, case: Case) -> Iterator[Row]:
+    """The source bytes a second on each route, from which the estimates of `backend=auto` can be corrected."""
+    for route, model, backend in [("resident", resident, "cuda"), ("host", host, "cuda"), ("on the CPU", host, "cpu")]:
+        timing = time_conversion(gpu, model, case, backend=backend)
+        rate, from_python = (byte_count(host) / seconds for seconds in timing)
+        detail = f"{rate / 1e9:.1f} GB/s ({timing.library * 1e3:.2f} ms; from Python {from_python / 1e9:.1f} GB/s)"
+        yield Row(f"{case.name} {route}", "measured", detail, {"bytes_per_second": rate, "from_python": from_python})
 
 
 def limits(gpu: Gpu, weight: torch.Tensor) -> tuple[float, float]:
@@ -146,6 +160,10 @@ def measure(gpu: Gpu) -> Iterator[Row]:
         for route, device, target in [("host", None, OVER_UPLOAD), ("host to GPU", "cuda:0", None)]:
             timing = time_conversion(gpu, host, case, device)
             yield ratio_row(gpu, f"{case.name} {route} / pinned upload", timing, size / upload_rate, target)
+
+    with profile_of(host) as profile:
+        for case in [*SLOW_ON_CPU, *(case._replace(profile=profile) for case in CALIBRATED)]:
+            yield from rate_rows(gpu, host, resident, case)
 
     # Last, because compiling is what may run out of time.
     for case in compared:

@@ -16,6 +16,8 @@ class Gpu:
     """GPU 0. Tensors are contiguous, and work is queued on the current stream."""
 
     is_real = True
+    # Where torch runs a model.
+    torch_device = "cuda:0"
 
     def __init__(self) -> None:
         if not torch.cuda.is_available():

@@ -1,8 +1,11 @@
 """State dicts to convert, and how to compare the results."""
 
+import json
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -63,6 +66,35 @@ def staging_kept(gpu: Gpu) -> Iterator[None]:
 
 def random_weight(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
     return torch.empty(shape, dtype=dtype).normal_(std=0.02)
+
+
+def save(path: Path, tensors: dict[str, torch.Tensor], metadata: dict[str, str]) -> None:
+    """Writes a safetensors file. Most checks need only torch, so this does not use that package."""
+    names = {torch.bfloat16: "BF16", torch.float32: "F32", torch.int64: "I64"}
+    entries: dict[str, object] = {"__metadata__": metadata}
+    data = bytearray()
+    for name, tensor in tensors.items():
+        offsets = [len(data), len(data) + tensor.nbytes]
+        entries[name] = {"dtype": names[tensor.dtype], "shape": tensor.shape, "data_offsets": offsets}
+        data += bytes(as_bytes(tensor).tolist())
+    header = json.dumps(entries).encode()
+    path.write_bytes(len(header).to_bytes(8, "little") + header + data)
+
+
+@contextmanager
+def profile_of(model: Model) -> Iterator[Path]:
+    """A made-up profile. Half of a layer's inputs are correlated, so that some blocks compensate and others do not."""
+    entries = {}
+    for key, weight in model.tensors.items():
+        experts, width = len(weight) if weight.ndim == 3 else 1, weight.shape[-1]
+        directions = torch.randn(experts, width, 32) / 10
+        directions[:, width // 2 :] /= 10
+        entries[f"directions/{key}"] = directions.view(-1, 32)
+        entries[f"energy/{key}"] = torch.randn(experts * width).exp()
+        entries[f"amax/{key}"], entries[f"tokens/{key}"] = torch.ones(1), torch.full([experts], 4096)
+    with tempfile.TemporaryDirectory() as folder:
+        save(path := Path(folder, "profile.safetensors"), entries, {"loadquant.profile": "1"})
+        yield path
 
 
 def require_equal(gpu: Gpu, actual: Model, expected: Model, is_resident: bool) -> None:

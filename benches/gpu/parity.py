@@ -12,9 +12,10 @@ from unittest import mock
 
 import torch
 from device import Gpu, as_bytes
-from models import Model, random_weight, require_equal
+from models import RECIPE, Model, random_weight, require_equal, save
 from rows import Mismatch, Row, attempt
 
+import loadquant
 from loadquant import ErrorCode, LoadquantError, _tensors
 
 ENGINE_FORMATS = ["fp8-channel", "fp8-block", "mxfp8", "nvfp4", "mxfp4", "int8"]
@@ -120,13 +121,23 @@ def refuses_non_finite(gpu: Gpu, format: str) -> None:
                 raise Mismatch(f"a weight with {value} was converted")
 
 
+def compare_accuracy_check(gpu: Gpu) -> None:
+    """One outlier sets the scale of a whole tensor, so `nvfp4` would round the rest of that layer to zero."""
+    source = Model({f"{name}.weight": random_weight(64, 256) for name in ["before", "outlier", "after"]})
+    source.tensors["outlier.weight"][-1, -1] = 1e7
+    expected, resident = Model(dict(source.tensors)), source.uploaded(gpu)
+    for model, backend in [(expected, "cpu"), (resident, "cuda")]:
+        options: dict[str, Any] = {"recipe": RECIPE, "format": "nvfp4", "target": "sm_120", "backend": backend}
+        report = loadquant.quantize_state_dict(model.tensors, **options)
+        if "inaccurate" not in report["warning_codes"] or model.tensors["after.weight"].dtype != torch.uint8:
+            raise Mismatch(f"backend {backend} was to refuse one layer, and to convert the others:\n{report}")
+    require_equal(gpu, resident, expected, is_resident=True)
+
+
 def compare_command() -> None:
-    weight = random_weight(33, 256)
-    entry = {"dtype": "BF16", "shape": weight.shape, "data_offsets": [0, weight.nbytes]}
-    header = json.dumps({"layer.weight": entry}).encode()
     with tempfile.TemporaryDirectory() as folder:
         source, on_cpu, on_gpu = (Path(folder, f"{name}.safetensors") for name in ["source", "cpu", "cuda"])
-        source.write_bytes(len(header).to_bytes(8, "little") + header + bytes(as_bytes(weight).tolist()))
+        save(source, {"layer.weight": random_weight(33, 256)}, {})
         for output in [on_cpu, on_gpu]:
             options = ["--json", "--recipe", "all-linear", "--format", "nvfp4", "--backend", output.stem]
             command = [os.environ["LOADQUANT_COMMAND"], "convert", str(source), str(output), *options]
@@ -157,6 +168,7 @@ def run(gpu: Gpu) -> Iterator[Row]:
         yield from tensor_rows(gpu, not gpu.is_real, list(FORMATS))
     for format in FORMATS["comfy"]:
         yield attempt(f"{format} refuses NaN and infinity", refuses_non_finite, gpu, format)
+    yield attempt("the accuracy check", compare_accuracy_check, gpu)
     yield attempt("the command", compare_command)
 
 

@@ -20,6 +20,8 @@ from pathlib import Path
 from typing import Any
 
 import benchmark
+import calibrated
+import inference
 import large
 import parity
 import products
@@ -35,15 +37,17 @@ import loadquant
 
 FOLDER = Path(__file__).resolve().parent
 Check = Callable[[Gpu], Iterator[Row]]
-# Each check's seconds, which add up to less than 8 minutes. What one leaves over goes to the next.
+# Each check's share of the time. What one leaves over goes to the next.
 CHECKS: dict[str, tuple[Check, int]] = {
-    "streams": (streams.run, 30),
-    "parity": (parity.run, 110),
-    "products": (products.run, 20),
-    "large": (large.run, 70),
-    "benchmark": (benchmark.run, 110),
-    "settings": (settings.run, 50),
-    "sanitizer": (sanitizer.run, 70),
+    "streams": (streams.run, 3),
+    "parity": (parity.run, 11),
+    "calibrated": (calibrated.run, 9),
+    "products": (products.run, 2),
+    "large": (large.run, 7),
+    "benchmark": (benchmark.run, 20),
+    "inference": (inference.run, 34),
+    "settings": (settings.run, 6),
+    "sanitizer": (sanitizer.run, 8),
 }
 EXIT_STATUS = {"passed": 0, "measured": 0, "failed": 1, "skipped": 3, "missed": 4}
 
@@ -101,10 +105,10 @@ def as_line(row: Row) -> str:
     return f"  {row.status:<9}{row.name:<46} {row.detail.strip()}".rstrip().replace("\n", "\n" + " " * 11)
 
 
-def run_checks(names: list[str], stand_in: bool, out: Path) -> int:
+def run_checks(names: list[str], stand_in: bool, out: Path, minutes: float) -> int:
     out.mkdir(parents=True, exist_ok=True)
     results: dict[str, Any] = {"stand_in": stand_in, "status": "unfinished", "checks": {}}
-    stretch = sum(seconds for _, seconds in CHECKS.values()) / sum(CHECKS[name][1] for name in names)
+    stretch = 60 * minutes / sum(CHECKS[name][1] for name in names)
     schedule = {"machine": (describe_machine, 15.0)} | {
         name: (CHECKS[name][0], CHECKS[name][1] * stretch) for name in names
     }
@@ -146,6 +150,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("results"), help="the folder for results.json and results.txt")
     parser.add_argument("--only", nargs="+", choices=list(CHECKS), default=list(CHECKS), help="the checks to run")
+    parser.add_argument("--minutes", type=float, default=18, help="the time that the checks share")
     parser.add_argument("--stand-in", action="store_true", help="use the stand-in driver on LD_LIBRARY_PATH")
     parser.add_argument("--inner", choices=list(settings.INNER), help=argparse.SUPPRESS)
     arguments = parser.parse_args()
@@ -157,7 +162,7 @@ def main() -> int:
         os.chmod(os.environ["LOADQUANT_COMMAND"], 0o755)  # Some ways of copying a folder lose the mode.
     if arguments.inner:
         return run_inner(arguments.inner, arguments.stand_in)
-    return run_checks(arguments.only, arguments.stand_in, arguments.out)
+    return run_checks(arguments.only, arguments.stand_in, arguments.out, arguments.minutes)
 
 
 if __name__ == "__main__":

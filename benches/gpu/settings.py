@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import calibrated
 import parity
 from device import Gpu
 from models import Model, random_weight
@@ -45,6 +46,7 @@ def small_parity(gpu: Gpu) -> Iterator[Row]:
     if "cudaMallocAsync" in os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") and not gpu.uses_malloc_async():
         yield Row("allocator", "skipped", "torch has not taken that allocator")
     yield from parity.run_small(gpu)
+    yield from calibrated.run_small(gpu)
 
 
 def first_uses(gpu: Gpu) -> Iterator[Row]:

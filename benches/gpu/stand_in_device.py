@@ -46,6 +46,7 @@ class TorchWithGpu:
 
 class StandIn(Gpu):
     is_real = False
+    torch_device = "cpu"
 
     def __init__(self) -> None:
         self._driver = ctypes.CDLL("libcuda.so.1")

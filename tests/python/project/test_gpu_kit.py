@@ -56,7 +56,9 @@ def test_every_check_passes(kit, driver, tmp_path):
     (tmp_path / "compute-sanitizer").chmod(0o755)
     status, statuses, checks = run_kit(kit, driver, tmp_path, PATH=f"{tmp_path}:{os.defpath}")
 
-    passed = dict.fromkeys(["streams", "parity", "products", "large", "settings", "sanitizer"], "passed")
+    passed = dict.fromkeys(
+        ["streams", "parity", "calibrated", "products", "large", "inference", "settings", "sanitizer"], "passed"
+    )
     assert (status, statuses) == (0, {**passed, "machine": "measured", "benchmark": "measured"})
     rows = checks["benchmark"]["rows"]
     assert all(MOCK_FIGURES_LABEL in row["detail"] for row in rows)
