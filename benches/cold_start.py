@@ -31,11 +31,15 @@ WIDE = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 
 
 
 def cases() -> list[Quantizer]:
-    def ours(format: str) -> Quantizer:
-        return Quantizer("loadquant", format, "loadquant", lambda: loadquant.LoadquantConfig(format=format))
+    def ours(setting: str, **options: Any) -> Quantizer:
+        return Quantizer("loadquant", setting, "loadquant", lambda: loadquant.LoadquantConfig(**options))
 
-    plain, *others = [it for it in quantizers() if it.setting in ("BF16", "INT4", "NF4", "UINT4")]
-    return [plain, ours("w4a8"), ours("nvfp4"), *(it for it in others if it.name != "quanto")]
+    plain, *others = [
+        it for it in quantizers() if it.setting in ("BF16", "INT4", "NF4", "UINT4") and it.name != "quanto"
+    ]
+    # The other quantizers leave stacked experts in BF16.
+    like_the_others = ours("`w4a8`, without the experts", format="w4a8", exclude="experts")
+    return [plain, ours("`w4a8`", format="w4a8"), ours("`nvfp4`", format="nvfp4"), like_the_others, *others]
 
 
 def write_wide_model(folder: Path) -> Path:
@@ -48,13 +52,13 @@ def write_wide_model(folder: Path) -> Path:
     return folder
 
 
-def cold_load(index: int, folder: Path) -> tuple[float, float]:
-    """Returns the seconds and the model's bytes. It raises if the loaded model does not run."""
+def cold_load(index: int, folder: Path, is_run: bool) -> tuple[float, float]:
+    """Returns the seconds and the model's bytes. With `is_run`, it then checks that the model runs."""
     quantizer, weights = cases()[index], folder / "model.safetensors"
     transformers.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     import_module(quantizer.package)
     quantizer.config()
-    touch_free_memory(weights.stat().st_size)
+    touch_free_memory(2 * weights.stat().st_size)
     evict(weights)
     start = time.perf_counter()
     model = timed_load(quantizer, folder)[0]
@@ -63,7 +67,7 @@ def cold_load(index: int, folder: Path) -> tuple[float, float]:
         torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())[:: mmap.PAGESIZE].sum()
     seconds, size = time.perf_counter() - start, held_bytes(model)
     with torch.no_grad(), fast_matmuls():
-        if not model(torch.tensor([[1]])).logits.isfinite().all():
+        if is_run and not model(torch.tensor([[1]])).logits.isfinite().all():
             raise RuntimeError(f"{quantizer.name}'s model gives a NaN or an infinity")
     return seconds, size
 
@@ -74,10 +78,12 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path.cwd(), help="on the disk to measure; left as it was")
     parser.add_argument("--only", default="", metavar="TEXT", help="measure only the quantizers with this in the name")
     arguments = parser.parse_args()
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["cold_start", "transformers.modeling_utils"])
     print_header("Quantizer", "Granite", "Memory", "Wide model", "Memory")
     with (
         tempfile.TemporaryDirectory(prefix="loadquant-bench-", dir=arguments.folder) as temporary,
-        multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool,
+        processes.Pool(1, maxtasksperchild=1) as pool,
     ):
         folders = download(GRANITE), write_wide_model(Path(temporary))
         for index, quantizer in enumerate(cases()):
@@ -86,7 +92,7 @@ def main() -> None:
                 continue
             cells = []
             for folder in folders:
-                results = [pool.apply(cold_load, (index, folder)) for _ in range(arguments.rounds)]
+                results = [pool.apply(cold_load, (index, folder, number == 0)) for number in range(arguments.rounds)]
                 seconds, size = map(statistics.median, zip(*results))
                 cells += [f"{seconds:.1f} s", f"{size / 1e6:.0f} MB"]
             print_row(f"{quantizer.name} {quantizer.setting}", *cells)

@@ -29,7 +29,8 @@ FORMATS = {
 }
 # These have no kernel to check.
 CPU_FORMATS = {
-    "ggml": ["q8_0", "q6_k", "q5_k", "q5_1", "q5_0", "q4_k", "q4_1", "q4_0", "iq4_nl", "iq4_xs", "q3_k", "q2_k"]
+    "compressed-tensors": ["w4a16"],
+    "ggml": ["q8_0", "q6_k", "q5_k", "q5_1", "q5_0", "q4_k", "q4_1", "q4_0", "iq4_nl", "iq4_xs", "q3_k", "q2_k"],
 }
 SEARCHED = {"nvfp4", "mxfp4", "int4-convrot", *GROUPED_FORMATS}
 DTYPES = {"bf16": torch.bfloat16, "f16": torch.float16, "f32": torch.float32}

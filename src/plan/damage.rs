@@ -32,7 +32,8 @@ impl Sensitivities {
             return Self { values, is_measured: decisions.iter().any(|layer| typical(layer).is_some()) };
         };
 
-        let remaining_error = |layer: &Decision| Some(layer.to(Format::Int8)?.input_stats(request)?.remaining_error);
+        let remaining_error =
+            |layer: &Decision| Some(layer.to(Format::Int8)?.input_stats(request)?.findings.remaining_error);
         let measured = |layer: &Decision| {
             let sensitivity = profile.sensitivity(&layer.weight.new_key).filter(|_| layer.selection.is_some())?;
             Some(sensitivity * remaining_error(layer).unwrap_or(1.0))

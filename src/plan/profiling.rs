@@ -39,8 +39,8 @@ pub(super) fn warnings(request: &Request, decisions: &[Decision], used: Option<&
             format!("The profile has no input scale for {layers}. Such layers are not quantized."),
         );
     }
-    let with_outliers =
-        quantizations(decisions).filter(|layer| layer.input_stats(request).is_some_and(|it| it.has_outlier_tokens));
+    let with_outliers = quantizations(decisions)
+        .filter(|layer| layer.input_stats(request).is_some_and(|it| it.findings.has_outlier_tokens));
     if let Some(layers) = name_layers(with_outliers.map(|layer| layer.weight.key)) {
         let cause =
             format!("A few outlier tokens dominate the profile of {layers}, so rounding is not calibrated there");

@@ -19,6 +19,8 @@ pub(super) struct Smoothing {
     pub column_scales: Vec<f32>,
     /// The largest magnitude of the weight before it is smoothed.
     pub source_amax: f32,
+    /// The exact largest magnitude after smoothing. It is not known if the source has column scales of its own.
+    pub amax: Option<f32>,
 }
 
 impl Smoothing {
@@ -44,7 +46,9 @@ impl Smoothing {
                 // Smoothing must not make a layer fail the accuracy check, so a weaker candidate is taken instead.
                 let is_safe =
                     amax < LARGEST_WEIGHT && sample::is_accurate(executor, &Subject::new(input, encoding, amax));
-                is_safe.then(|| Self { factors, column_scales, source_amax: magnitude::amax(&columns.amax) })
+                let exact = Vec::from_iter(columns.amax.iter().zip(&column_scales).map(|(amax, scale)| amax * scale));
+                let amax = source.column_scales.is_none().then(|| magnitude::amax(&exact));
+                is_safe.then(|| Self { factors, column_scales, source_amax: magnitude::amax(&columns.amax), amax })
             })
         }))
     }

@@ -39,7 +39,7 @@ impl Prepared {
         let factors_of_inputs = smoothing.as_ref().map(|it| &it.factors[..]);
         let calibration = Calibration::of_each(executor.host.threads, moments, scheme, factors_of_inputs)?;
         let prepared = Self { factors, smoothing, amax: Vec::new(), calibration };
-        let amax = find_amax(executor, job, inputs, &prepared.matrices(job, inputs), meter)?;
+        let amax = find_amax(executor, job, inputs, &prepared, meter)?;
         Ok(Self { amax, ..prepared })
     }
 
@@ -201,7 +201,7 @@ fn find_amax(
     executor: &mut Executor,
     job: &Job,
     inputs: &[Operand],
-    matrices: &[Input],
+    prepared: &Prepared,
     meter: &mut Meter,
 ) -> Result<Vec<f32>> {
     let scheme = job.encoding.scheme;
@@ -211,7 +211,10 @@ fn find_amax(
     if !is_used && !overwrites {
         return Ok(Vec::new());
     }
-    let mut amax = executor.amax(matrices, per_row, &mut |_| meter.advance(&job.name, 0))?;
+    let mut amax = match prepared.smoothing.as_ref().and_then(|smoothing| smoothing.amax).filter(|_| !per_row) {
+        Some(known) => vec![known],
+        None => executor.amax(&prepared.matrices(job, inputs), per_row, &mut |_| meter.advance(&job.name, 0))?,
+    };
     if is_used && meter.hooks.reduces_amax() {
         // A rank with a NaN still joins the collective, so that all fail and none hangs.
         amax.iter_mut().filter(|amax| amax.is_nan()).for_each(|amax| *amax = f32::INFINITY);

@@ -111,9 +111,14 @@ impl Host {
             reader.for_each_chunk(self.kernels, &band, 1, |_, values| {
                 for stored in values.chunks(width) {
                     self.kernels.widen(stored, row);
-                    for ((sum, amax), value) in columns.squares.iter_mut().zip(&mut columns.amax).zip(&*row) {
-                        (*sum, *amax) = (*sum + value * value, amax.max(value.abs()));
-                    }
+                    self.kernels.vectorized(
+                        #[inline(always)]
+                        || {
+                            for ((sum, amax), value) in columns.squares.iter_mut().zip(&mut columns.amax).zip(&*row) {
+                                (*sum, *amax) = (*sum + value * value, amax.max(value.abs()));
+                            }
+                        },
+                    );
                 }
                 Ok(())
             })?;
@@ -207,10 +212,20 @@ impl BandReader {
             let values = self.values.floats(rows * packing.width)?;
             let spans = packing.unplaced().spans(first, rows).with(Role::Codes, 0..0);
             let planes = Planes::from_fn(|role| &scales[role][spans[role].clone()]);
-            kernels.decode(&encoding, planes.with(Role::Codes, bytes), values);
+            let (element, is_float) = (packing.scheme.element, packing.scheme.is_float());
+            if !is_float || band.column_scales.is_none() {
+                kernels.decode(&encoding, planes.with(Role::Codes, bytes), values);
+            }
             if let Some(factors) = band.column_scales {
-                for row in values.chunks_exact_mut(packing.width) {
-                    row.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor);
+                for (row, bytes) in values.chunks_exact_mut(packing.width).zip(bytes.chunks(row_bytes)) {
+                    // Floats are widened a row at a time, so that the row is still in the cache for its factors.
+                    if is_float {
+                        kernels.widen(Floats { element, bytes }, row);
+                    }
+                    kernels.vectorized(
+                        #[inline(always)]
+                        || row.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor),
+                    );
                 }
             }
             visit(first, Floats { element: Element::F32, bytes: bytemuck::cast_slice(values) })?;

@@ -138,6 +138,7 @@ pub(super) fn widen<V: Vector, F: Float>(values: &[u8], out: &mut [f32]) {
     let done = out.len() / V::LANES * V::LANES;
     let (runs, rest) = out.split_at_mut(done);
     for (run, out) in values.chunks_exact(V::LANES * F::SIZE).zip(runs.chunks_exact_mut(V::LANES)) {
+        prefetch::<V>(run, AHEAD);
         out.copy_from_slice(F::load::<V>(run, 0).floats());
     }
     for (index, out) in (done..).zip(rest) {

@@ -46,19 +46,33 @@ pub(crate) struct InputStats {
     pub tokens: u64,
     /// The number of tokens that each expert saw. It is empty unless the entry is a recording of stacked experts.
     expert_tokens: Vec<u64>,
+    pub findings: Findings,
+}
+
+/// What checking an entry's values has shown.
+#[derive(Clone, Copy)]
+pub(crate) struct Findings {
     /// Whether a few outlier tokens dominate the statistics. Calibrating for those few would harm the model.
     pub has_outlier_tokens: bool,
     /// About how much of the squared error of the layer's output is left by calibrated rounding, from 0 to 1.
     pub remaining_error: f64,
 }
 
+impl Default for Findings {
+    fn default() -> Self {
+        Self { has_outlier_tokens: false, remaining_error: 1.0 }
+    }
+}
+
 impl InputStats {
-    /// Reads the entry `key`. `is_limited` means that the recorder capped the magnitude of each token.
+    /// Reads the entry `key`. `is_limited` means that the recorder capped the magnitude of each token. Its values
+    /// are checked unless the result is `known`.
     pub(super) fn read(
         file: &Arc<SharedFile>,
         stored: &IndexMap<String, Stored>,
         key: &str,
         is_limited: bool,
+        known: Option<Findings>,
     ) -> Result<Self> {
         let part = |kind: &str| stored.get(&format!("{kind}/{key}")).cloned();
         let energy = stored[&format!("energy/{key}")].clone();
@@ -89,9 +103,11 @@ impl InputStats {
             amax: Some(largest),
             tokens: counts.iter().copied().fold(0, u64::saturating_add).div_ceil(experts as u64),
             expert_tokens: if experts > 1 { counts } else { Vec::new() },
-            has_outlier_tokens: false,
-            remaining_error: 1.0,
+            findings: known.unwrap_or_default(),
         };
+        if known.is_some() {
+            return Ok(entry);
+        }
         let energy = entry.read_energy()?;
         // The largest value alone adds this much to its column's energy, which even F16 can hold.
         let needs_energy = largest * largest / count as f32 > 1e-6;
@@ -102,12 +118,12 @@ impl InputStats {
         if has_energy && largest == 0.0 {
             return Err(incomplete(format_args!("'{}'", amax.0.name())));
         }
-        entry.has_outlier_tokens = !is_limited && has_outlier_tokens(energy.clone(), largest);
+        entry.findings.has_outlier_tokens = !is_limited && has_outlier_tokens(energy.clone(), largest);
         // Both sets are checked. The last is the one for the rotated formats, which a budget prefers.
         let mut sets = entry.directions.iter().chain(&entry.rotated_directions);
         let directions = sets.try_fold(Vec::new(), |_, set| entry.read_directions(set))?;
-        if !entry.has_outlier_tokens {
-            entry.remaining_error = remaining_error(&energy, &directions);
+        if !entry.findings.has_outlier_tokens {
+            entry.findings.remaining_error = remaining_error(&energy, &directions);
         }
         Ok(entry)
     }
@@ -124,8 +140,7 @@ impl InputStats {
             amax: None,
             tokens,
             expert_tokens: Vec::new(),
-            has_outlier_tokens: false,
-            remaining_error: 1.0,
+            findings: Findings::default(),
         };
         entry.read_energy()?;
         Ok(entry)
@@ -162,7 +177,7 @@ impl InputStats {
 
     /// Whether the statistics are fit for smoothing. In an importance matrix, a few outlier tokens may dominate a column.
     pub fn allows_smoothing(&self) -> bool {
-        self.directions.is_some() && !self.has_outlier_tokens
+        self.directions.is_some() && !self.findings.has_outlier_tokens
     }
 
     /// Returns the largest magnitude that a scale for this input must cover.
@@ -173,7 +188,7 @@ impl InputStats {
     /// The moment of each expert's inputs, for a format that rotates or for one that does not.
     pub fn moments(&self, width: usize, is_rotated: bool) -> Result<Vec<Moment>> {
         let uncalibrated = || Moment::diagonal(&vec![1.0; width]);
-        if self.has_outlier_tokens {
+        if self.findings.has_outlier_tokens {
             return Ok((0..self.columns() / width).map(|_| uncalibrated()).collect());
         }
         let read = || {

@@ -1,8 +1,9 @@
 //! A profile holds recorded statistics of each layer's inputs. `docs/profiles.md` defines the file.
 //!
-//! The whole file is validated when it is opened. Each layer's statistics are read again when needed, so that memory
+//! The whole file is validated when it is first opened. Each layer's statistics are read again when needed, so that memory
 //! use does not grow with the model.
 
+mod checked;
 mod entry;
 mod imatrix;
 mod matching;
@@ -141,14 +142,20 @@ impl Profile {
             }
         }
         stored.sort_keys();
-        check_sum(&file, &metadata, stored.values())?;
+        let version = checked::Version::of(&file, &metadata);
+        let known = version.as_ref().and_then(checked::Version::findings);
+        if known.is_none() {
+            check_sum(&file, &metadata, stored.values())?;
+        }
 
         let is_limited = metadata.get(LIMITED_KEY).is_some_and(|value| value == "1");
         let (mut entries, mut fingerprints) = (IndexMap::new(), Vec::new());
         for (name, tensor) in &stored {
             match name.split_once('/') {
                 Some(("energy", key)) => {
-                    drop(entries.insert(key.to_owned(), Arc::new(InputStats::read(&file, &stored, key, is_limited)?)))
+                    let findings = known.as_ref().and_then(|known| known.get(key).copied());
+                    entries
+                        .insert(key.to_owned(), Arc::new(InputStats::read(&file, &stored, key, is_limited, findings)?));
                 }
                 Some(("landmark", key)) if tensor.0.shape() == [FINGERPRINT] => {
                     fingerprints.push((unwrapped(key), tensor.floats(&file)?));
@@ -159,6 +166,9 @@ impl Profile {
         }
         if entries.is_empty() {
             bail!(InvalidFile, "the profile has no layers. Run the model while recording");
+        }
+        if let Some(version) = version {
+            version.remember(entries.iter().map(|(key, entry)| (key.clone(), entry.findings)).collect());
         }
         add_shared(&mut entries, &metadata)?;
         let entries = entries.into_iter().map(|(key, entry)| (unwrapped(&key), entry)).collect();

@@ -154,10 +154,17 @@ impl BitPlane {
             }
             return;
         }
-        let (words, fields) = (group / 8, 8 / bits);
-        for (index, bytes) in block[start..].as_chunks_mut().0[..codes.len() / fields].iter_mut().enumerate() {
-            let first = index / words * words * fields + index % words;
-            *bytes = (0..fields).fold(0, |word, i| word | field(codes[first + i * words]) << (i * bits)).to_le_bytes();
+        let words = group / 8;
+        for (out, codes) in
+            block[start..].as_chunks_mut().0.chunks_exact_mut(words).zip(codes.chunks_exact(words * 8 / bits))
+        {
+            let mut joined = [0; 8];
+            for (number, codes) in codes.chunks_exact(words).enumerate() {
+                for (word, &eight) in joined.iter_mut().zip(codes) {
+                    *word |= field(eight) << (number * bits);
+                }
+            }
+            out.iter_mut().zip(joined).for_each(|(bytes, word)| *bytes = word.to_le_bytes());
         }
     }
 }
