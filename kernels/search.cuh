@@ -16,7 +16,7 @@ constexpr u32 NV_TRIALS = 6;
 
 // The scale code of one of `NV_TRIALS`.
 INLINE u32 nv_candidate(float absmax_scale, u32 trial) {
-    const u32 place = trial < 3 ? trial : trial - 3, centre = e4m3_code(absmax_scale * (trial < 3 ? 1.0f : 1.46f));
+    const u32 place = trial < 3 ? trial : trial - 3, centre = e4m3_code(absmax_scale * (trial < 3 ? 0.97f : 1.46f));
     return min(max(int(centre) + (place == 1 ? -1 : int(place / 2)), 1), 126);
 }
 

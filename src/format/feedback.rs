@@ -87,6 +87,11 @@ fn add_products(start: f32, factors: &[f32], values: &[f32]) -> f32 {
 }
 
 impl Block {
+    /// Returns the length of `factors` for `count` columns.
+    pub fn factors_len(count: usize, compensates: bool) -> usize {
+        count * RANK + if compensates { count * RANK + count * (count - 1) / 2 } else { 0 }
+    }
+
     /// Whether the block's values are shifted to cancel earlier errors. Otherwise they only add their own to the residual.
     #[inline]
     pub fn compensates(&self) -> bool {

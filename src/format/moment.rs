@@ -16,10 +16,9 @@ const DAMPING_FOR_ONE_TOKEN: f32 = 16.0;
 /// enough to distort its block's scale.
 const FLOOR: f32 = 0.1;
 
-/// A column's *leverage* is the share of its cost that comes from the directions. It is also how much the column can do
-/// to cancel the errors of others. A block compensates only if its mean leverage is above this constant divided by the
-/// square root of the width. That adds about 1% to the squared error, and most of a wide layer's blocks need less work.
-const MIN_LEVERAGE: f64 = 1.8;
+/// A block does not compensate if the errors that it then leaves along the directions cost less than this share of its
+/// other errors. Most of a wide layer's blocks qualify, and need half the work.
+const NEGLIGIBLE: f64 = 0.025;
 
 /// The second moment of a layer's inputs, `diag(rest) + directions · directions'`, over their mean square.
 pub(crate) struct Moment {
@@ -32,6 +31,9 @@ pub(crate) struct Moment {
 }
 
 impl Moment {
+    /// A shorter recording is mixed with white noise. In flan-t5-base that helps little beyond half as many tokens.
+    pub const TOKENS_WITHOUT_PRIOR: u64 = 512;
+
     /// Builds the moment from each column's mean square and its direction components, normalized by the column's RMS.
     pub fn new(energy: &[f32], mut directions: Vec<[f32; RANK]>, tokens: u64) -> Self {
         let Self { mut rest, mut energy, .. } = Self::diagonal(energy);
@@ -150,12 +152,14 @@ impl ErrorFeedback {
         if scheme.family.searches_by_importance() && moment.directions.is_empty() {
             return Self { blocks: Vec::new(), importance: importance(moment.rest.clone()) };
         }
+        // In a short recording, all of `rest` may be the added noise.
+        let usual_rest = if moment.tokens < Moment::TOKENS_WITHOUT_PRIOR { 0.0 } else { mean(&moment.rest) };
         let moment = moment.damped_and_rotated(scheme.rotation);
         let order = moment.order(if scheme.family == Family::Mx { MX_BLOCK } else { BLOCK });
         let mut residual_cost = ResidualCost::after_last_column();
         let mut blocks = Vec::with_capacity(order.len());
         for columns in order.iter().rev() {
-            blocks.push(Block::new(&moment, columns, &mut residual_cost));
+            blocks.push(Block::new(&moment, columns, usual_rest, &mut residual_cost));
         }
         blocks.reverse();
         let mut costs = Vec::new();
@@ -182,7 +186,6 @@ fn importance(mut costs: Vec<f32>) -> Vec<f32> {
 type Wide = [f64; RANK];
 
 /// A residual `z` costs `z' M z`, where `M` is `matrix` plus the outer product of the two `pending` vectors.
-#[derive(Clone)]
 #[repr(align(64))]
 struct ResidualCost {
     matrix: [Wide; RANK],
@@ -199,7 +202,7 @@ impl ResidualCost {
     /// Returns `M direction`. It adds the pending product to the matrix in the same pass.
     #[inline(always)]
     fn times(&mut self, direction: &Wide) -> Wide {
-        let (mut product, [left, right]) = ([0.0; RANK], self.pending);
+        let (mut product, [left, right]) = ([0.0; RANK], std::mem::take(&mut self.pending));
         for ((row, &factor), &part) in self.matrix.iter_mut().zip(&left).zip(direction) {
             let mut updated = *row;
             add_multiple(&mut updated, &right, factor);
@@ -211,41 +214,56 @@ impl ResidualCost {
 }
 
 impl Block {
-    /// `residual_cost` is updated from its value after this block to that before it.
+    /// `residual_cost` is updated from its value after this block to that before it. `usual_rest` is the mean of the
+    /// recorded `rest`, before damping.
     #[inline(always)]
-    fn new(moment: &Moment, columns: &[usize], residual_cost: &mut ResidualCost) -> Self {
-        let start = columns.iter().copied().min().unwrap_or(0);
+    fn new(moment: &Moment, columns: &[usize], usual_rest: f32, residual_cost: &mut ResidualCost) -> Self {
+        let (start, count) = (columns.iter().copied().min().unwrap_or(0), columns.len());
+        // If the directions explain nearly all of the inputs, the real cost of the other errors is far below the damped.
+        let rest: f32 = columns.iter().map(|&column| moment.rest[column]).sum();
+        let (mut allowance, mut described) =
+            (NEGLIGIBLE * f64::from(rest.min(count as f32 * usual_rest)), Vec::with_capacity(count));
+        for offset in 0..count {
+            let direction = moment.directions[start + offset].map(f64::from);
+            let along = dot(&direction, &residual_cost.times(&direction));
+            allowance -= along;
+            if allowance < 0.0 {
+                return Self::compensating(moment, start, columns, residual_cost);
+            }
+            described.push(Column { offset, cost: moment.rest[start + offset] + along as f32 });
+        }
+        Self::with_directions(moment, start, described, false)
+    }
+
+    /// Fills in the block's directions. Its other factors are zero.
+    #[inline(always)]
+    fn with_directions(moment: &Moment, start: usize, columns: Vec<Column>, compensates: bool) -> Self {
+        let mut factors = vec![0.0; Self::factors_len(columns.len(), compensates)];
+        for (position, column) in columns.iter().enumerate() {
+            for (number, &part) in moment.directions[start + column.offset].iter().enumerate() {
+                factors[number * columns.len() + position] = part;
+            }
+        }
+        Self { start, columns, factors }
+    }
+
+    #[inline(always)]
+    fn compensating(moment: &Moment, start: usize, columns: &[usize], residual_cost: &mut ResidualCost) -> Self {
+        let count = columns.len();
         let directions: Vec<Wide> = columns.iter().map(|&column| moment.directions[column].map(f64::from)).collect();
         // Compute each column's cost, and its best shift for the residual at that column.
-        let (count, mut updated, mut leverage) = (columns.len(), residual_cost.clone(), 0.0);
         let (mut described, mut shifts) = (Vec::with_capacity(count), vec![[0.0; RANK]; count]);
         for ((direction, &column), shift) in directions.iter().zip(columns).zip(&mut shifts).rev() {
-            let pull = updated.times(direction);
-            let along = dot(direction, &pull);
-            let cost = f64::from(moment.rest[column]) + along;
+            let pull = residual_cost.times(direction);
+            let cost = f64::from(moment.rest[column]) + dot(direction, &pull);
             add_multiple(shift, &pull, -cost.recip());
-            (updated.pending, leverage) = ([pull, *shift], leverage + along / cost);
+            residual_cost.pending = [pull, *shift];
             described.push(Column { offset: column - start, cost: cost as f32 });
         }
         described.reverse();
-        let compensates = leverage / count as f64 > MIN_LEVERAGE / (moment.rest.len() as f64).sqrt();
-        if !compensates {
-            described.sort_by_key(|column| column.offset);
-        }
-        let mut factors =
-            vec![0.0; count * RANK + if compensates { count * RANK + count * (count - 1) / 2 } else { 0 }];
-        let (transposed, rest) = factors.split_at_mut(count * RANK);
-        for (position, column) in described.iter().enumerate() {
-            for (number, &part) in moment.directions[start + column.offset].iter().enumerate() {
-                transposed[number * count + position] = part;
-            }
-        }
-        if !compensates {
-            return Self { start, columns: described, factors };
-        }
-        *residual_cost = updated;
+        let mut block = Self::with_directions(moment, start, described, true);
         // The residual at a column is the one at the start of the block, plus the earlier columns' shifts and errors.
-        let (for_residual, mut for_errors) = rest.split_at_mut(count * RANK);
+        let (for_residual, mut for_errors) = block.factors[count * RANK..].split_at_mut(count * RANK);
         for position in 0..count {
             let (own, mut total) = (shifts[position], shifts[position]);
             for (earlier, factor) in for_errors.split_off_mut(..position).into_iter().flatten().enumerate() {
@@ -256,7 +274,7 @@ impl Block {
             shifts[position] = total;
             for_residual[position * RANK..].iter_mut().zip(total).for_each(|(factor, shift)| *factor = shift as f32);
         }
-        Self { start, columns: described, factors }
+        block
     }
 }
 

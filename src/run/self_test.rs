@@ -3,7 +3,7 @@
 //! This is needed because the driver compiles the kernels for each GPU, and some drivers only emulate NVIDIA's.
 
 use super::operand::Fetched;
-use crate::format::feedback::{BLOCK, Block, Column, RANK};
+use crate::format::feedback::{BLOCK, Block, Column};
 use crate::format::layout::BAND;
 use crate::format::{Element, Encoding, ErrorFeedback, Family, MX_BLOCK, Packing, Planes, Role};
 use crate::kernels::cpu::host::{Converters, Host};
@@ -132,8 +132,7 @@ fn made_up_feedback(packing: &Packing) -> ErrorFeedback {
             offset: if compensates { (5 * position + number) % size } else { position },
             cost: 1.5 + noise_at(start + position),
         };
-        let len = size * RANK + if compensates { size * RANK + size * (size - 1) / 2 } else { 0 };
-        let factors = (0..len).map(|index| noise_at(start + index) / 16.0).collect();
+        let factors = (0..Block::factors_len(size, compensates)).map(|index| noise_at(start + index) / 16.0).collect();
         Block { start, columns: (0..size).map(column).collect(), factors }
     };
     ErrorFeedback { blocks: (0..packing.width / size).rev().map(block).collect(), importance: Vec::new() }

@@ -1,7 +1,7 @@
 //! Remembers what was learned from the last profile that passed its checks. A load makes several plans, and each would
 //! otherwise read the whole file.
 
-use std::path::PathBuf;
+use std::fs;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -21,7 +21,8 @@ pub(super) type AllFindings = HashMap<String, Findings>;
 /// One state of a file. The metadata includes the checksum of the data.
 #[derive(PartialEq)]
 pub(super) struct Version {
-    path: PathBuf,
+    /// It changes whenever the file is replaced, even by one with the same time of modification.
+    identity: Identity,
     len: u64,
     modified: SystemTime,
     metadata: Metadata,
@@ -32,11 +33,11 @@ static LAST: Mutex<Option<(Version, Arc<AllFindings>)>> = Mutex::new(None);
 impl Version {
     /// Returns `None` if a change of the file could go unnoticed.
     pub fn of(file: &SharedFile, metadata: &Metadata) -> Option<Self> {
-        let status = file.with_file(std::fs::File::metadata).ok()?;
+        let status = file.with_file(fs::File::metadata).ok()?;
         let modified =
             status.modified().ok().filter(|time| time.elapsed().is_ok_and(|age| age > TIMESTAMP_RESOLUTION))?;
         metadata.contains_key(super::CHECKSUM_KEY).then(|| Self {
-            path: file.path.clone(),
+            identity: identity(&status),
             len: status.len(),
             modified,
             metadata: metadata.clone(),
@@ -50,4 +51,20 @@ impl Version {
     pub fn remember(self, findings: AllFindings) {
         *lock(&LAST) = Some((self, Arc::new(findings)));
     }
+}
+
+#[cfg(unix)]
+type Identity = [i128; 4];
+#[cfg(not(unix))]
+type Identity = Option<SystemTime>;
+
+#[cfg(unix)]
+fn identity(status: &fs::Metadata) -> Identity {
+    use std::os::unix::fs::MetadataExt;
+    [status.dev().into(), status.ino().into(), status.ctime().into(), status.ctime_nsec().into()]
+}
+
+#[cfg(not(unix))]
+fn identity(status: &fs::Metadata) -> Identity {
+    status.created().ok()
 }

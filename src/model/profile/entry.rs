@@ -29,8 +29,6 @@ const OUTLIER_RATIO: f32 = 8.0;
 const CONCENTRATED: f32 = 16.0;
 /// A very short recording is weighed against this many tokens of white noise.
 const PRIOR_TOKENS: f32 = 64.0;
-/// From this many tokens on, the noise is left out. In flan-t5-base it helps little beyond half as many.
-const TOKENS_WITHOUT_PRIOR: u64 = 512;
 
 /// An expert with fewer tokens than this is not calibrated, because so few say nothing about the other tokens it will get.
 const MIN_EXPERT_TOKENS: u64 = 128;
@@ -241,10 +239,10 @@ impl InputStats {
 /// A few tokens leave some columns almost unused that other inputs do use, and the rounding would push its errors into
 /// those columns. So the second moment is mixed with a multiple of the identity, whose share falls as tokens are added.
 fn shrink_towards_white_noise(energy: &mut [f32], directions: &mut [[f32; RANK]], tokens: u64) {
-    if tokens >= TOKENS_WITHOUT_PRIOR {
+    if tokens >= Moment::TOKENS_WITHOUT_PRIOR {
         return;
     }
-    let prior = PRIOR_TOKENS * (1.0 - tokens as f32 / TOKENS_WITHOUT_PRIOR as f32);
+    let prior = PRIOR_TOKENS * (1.0 - tokens as f32 / Moment::TOKENS_WITHOUT_PRIOR as f32);
     let share = prior / (prior + tokens as f32);
     let mean = (energy.iter().copied().map(f64::from).sum::<f64>() / energy.len() as f64) as f32;
     for (energy, direction) in energy.iter_mut().zip(directions) {

@@ -33,6 +33,12 @@ def test_no_block_is_worse_and_the_whole_is_better(weights, format, block, targe
     assert (totals[1] / totals[0]).sqrt() <= target
 
 
+def test_nvfp4_tries_the_scales_that_uniform_weights_need():
+    source = torch.rand(64, 1024, generator=torch.Generator().manual_seed(0)).sub(0.5).bfloat16()
+    # Trying every nearby scale gives 0.0884.
+    assert (squared_errors(source, "nvfp4", "search").sum() / source.double().square().sum()).sqrt() < 0.0892
+
+
 @pytest.mark.parametrize("format", ["nvfp4", "int4-convrot"])
 def test_search_is_the_default(format):
     source = random_weight(32, 256)

@@ -1,6 +1,7 @@
 """A profile is matched under any prefix, and refused before any work if it is damaged or of another model."""
 
 import json
+import os
 
 import pytest
 import torch
@@ -212,6 +213,23 @@ def test_a_download_whose_second_half_is_zeros(path):
     data = profile_for(path, model()).read_bytes()
     path.write_bytes(data[: len(data) // 2].ljust(len(data), b"\0"))
     assert_refused(model(), path, ErrorCode.INVALID_FILE, f"energy/{FIRST}")
+
+
+def test_a_profile_that_was_checked_is_checked_again_once_it_changes(path):
+    layers = torch.nn.Sequential(torch.nn.Linear(64, 64))
+    with loadquant.record(layers) as profile:
+        layers(inputs_for(64))
+    profile.save(path)
+    # The checks of a file that was just written are never remembered.
+    os.utime(path, (1e9, 1e9))
+    state = layers.state_dict()
+    assert_same_state(converted(state, path)[0], converted(state, path)[0])
+    data = path.read_bytes()
+    damaged = path.with_name("damaged")
+    damaged.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    os.utime(damaged, (1e9, 1e9))
+    damaged.replace(path)
+    assert_refused(state, path, ErrorCode.INVALID_FILE, "checksum")
 
 
 def test_too_few_tokens_is_a_warning(path):
