@@ -20,6 +20,8 @@ function(_loadquant_link_ggml_targets)
     message(FATAL_ERROR "loadquant: set LOADQUANT_GGML_TARGETS to the targets that call ggml_quantize_chunk")
   endif()
   include("${CMAKE_CURRENT_FUNCTION_LIST_DIR}/loadquantConfig.cmake")
+  # The targets may be in directories that have already been read, and would not see the imported ones.
+  set_target_properties(loadquant::ggml_static loadquant::static PROPERTIES IMPORTED_GLOBAL TRUE)
   foreach(target ${targets})
     # This is a private link. target_link_libraries would fail on a target that uses its form with no keywords.
     set_property(TARGET ${target} APPEND PROPERTY LINK_LIBRARIES loadquant::ggml_static)

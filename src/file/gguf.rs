@@ -75,8 +75,8 @@ pub(super) fn header<'a>(
 pub struct GgufContents {
     /// The tensors, in file order.
     pub tensors: Vec<GgufTensor>,
-    /// The model's string values, and the type of each quantized tensor. A table of these tensors needs this metadata to
-    /// be converted.
+    /// The model's string values, and the type of each quantized tensor. A table of these tensors needs this metadata
+    /// to be converted.
     pub metadata: Metadata,
 }
 

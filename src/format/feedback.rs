@@ -26,10 +26,11 @@ pub(crate) struct ErrorFeedback {
 pub(crate) struct Block {
     /// The index of the block's first column.
     pub start: usize,
-    /// The columns in rounding order, which is their own order unless the block compensates. `position` always means an index into this list.
+    /// The columns in rounding order, which is their own order unless the block compensates. `position` always means an
+    /// index into this list.
     pub columns: Vec<Column>,
-    /// The matrices behind `directions`, `for_residual` and `for_errors`, stored contiguously for prefetching. A block that
-    /// does not compensate has only the first.
+    /// The matrices behind `directions`, `for_residual` and `for_errors`, stored contiguously for prefetching. A block
+    /// that does not compensate has only the first.
     pub factors: Vec<f32>,
 }
 
@@ -92,7 +93,8 @@ impl Block {
         count * RANK + if compensates { count * RANK + count * (count - 1) / 2 } else { 0 }
     }
 
-    /// Whether the block's values are shifted to cancel earlier errors. Otherwise they only add their own to the residual.
+    /// Whether the block's values are shifted to cancel earlier errors. Otherwise they only add their own to the
+    /// residual.
     #[inline]
     pub fn compensates(&self) -> bool {
         self.factors.len() > self.columns.len() * RANK

@@ -90,7 +90,8 @@ impl Moment {
         self.energy.iter().copied().zip(self.rest.iter().copied())
     }
 
-    /// Returns the moment of the inputs after each column is multiplied by its factor. The inputs must not be all zeros.
+    /// Returns the moment of the inputs after each column is multiplied by its factor. The inputs must not be all
+    /// zeros.
     pub fn scaled(&self, factors: &[f32]) -> Self {
         let energy: Vec<_> = self.energy.iter().zip(factors).map(|(energy, factor)| energy * factor * factor).collect();
         let unit = mean(&energy).sqrt();
@@ -104,8 +105,8 @@ impl Moment {
         }
     }
 
-    /// Returns a copy with a larger diagonal, because real inputs will differ from the calibration inputs. If `rotation`
-    /// is above 1, it is the moment of the rotated inputs.
+    /// Returns a copy with a larger diagonal, because real inputs will differ from the calibration inputs. If
+    /// `rotation` is above 1, it is the moment of the rotated inputs.
     #[inline(always)]
     fn damped_and_rotated(&self, rotation: usize) -> Self {
         let damping = DAMPING + DAMPING_FOR_ONE_TOKEN / self.tokens as f32;
@@ -219,7 +220,8 @@ impl Block {
     #[inline(always)]
     fn new(moment: &Moment, columns: &[usize], usual_rest: f32, residual_cost: &mut ResidualCost) -> Self {
         let (start, count) = (columns.iter().copied().min().unwrap_or(0), columns.len());
-        // If the directions explain nearly all of the inputs, the real cost of the other errors is far below the damped.
+        // If the directions explain nearly all of the inputs, the real cost of the other errors is far below the
+        // damped.
         let rest: f32 = columns.iter().map(|&column| moment.rest[column]).sum();
         let (mut allowance, mut described) =
             (NEGLIGIBLE * f64::from(rest.min(count as f32 * usual_rest)), Vec::with_capacity(count));

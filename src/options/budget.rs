@@ -39,7 +39,8 @@ impl FromStr for Budget {
                 }
             };
         }
-        // "12B" usually means a model with 12 billion parameters. "1B" is accepted, as a way to ask for the smallest plan.
+        // "12B" usually means a model with 12 billion parameters. "1B" is accepted, as a way to ask for the smallest
+        // plan.
         let in_bytes = given.trim().strip_suffix(['B', 'b']).and_then(|number| number.trim().parse::<f64>().ok());
         if let Some(number) = in_bytes.filter(|&number| number > 1.0 && number < 1000.0) {
             bail!(

@@ -87,8 +87,8 @@ impl<'a> Planner<'a> {
         Ok(())
     }
 
-    /// Returns the formats of layers that an earlier plan has converted or, if `keeps_source`, of the source's quantized
-    /// layers.
+    /// Returns the formats of layers that an earlier plan has converted or, if `keeps_source`, of the source's
+    /// quantized layers.
     fn existing_formats(&self, decisions: &[Decision], keeps_source: bool) -> Vec<Format> {
         decisions.iter().filter_map(|layer| self.existing_format(layer, keeps_source)).collect()
     }

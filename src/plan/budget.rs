@@ -153,8 +153,8 @@ impl<'a> Planner<'a> {
     }
 
     /// Starting from the source, repeatedly makes the move that adds the least damage per byte saved, until the model
-    /// fits or cannot shrink further. If the last move saves more than was needed, the moves before it are undone for as
-    /// long as the model still fits. Every budget makes the same sequence of moves, so a tighter one never gives a
+    /// fits or cannot shrink further. If the last move saves more than was needed, the moves before it are undone for
+    /// as long as the model still fits. Every budget makes the same sequence of moves, so a tighter one never gives a
     /// larger model.
     ///
     /// On entry, `decisions` have formats from the first list in `tiers`, with the given `sizes`. Already quantized

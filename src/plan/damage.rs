@@ -57,14 +57,15 @@ impl Sensitivities {
 
     /// Returns the damage of giving `format` to the decision at `index`.
     pub fn damage(&self, index: usize, format: Format) -> f64 {
-        // Each bit less doubles the error, and the divergence grows with its square. INT4 has one scale for a whole row.
+        // Each bit less doubles the error, and the divergence grows with its square. INT4 has one scale for a whole
+        // row.
         let by_bits = 0.25f64.powi(format.bits() as i32) * if format == Format::Int4Convrot { 3.0 } else { 1.0 };
         self.values[index] * if self.is_measured { format.traits().typical_error.powi(2) } else { by_bits }
     }
 }
 
-/// Replaces each prior for which there is an estimate. The estimates are scaled to the same geometric mean as the priors
-/// that they replace, so that the other layers, such as those that never ran, remain comparable.
+/// Replaces each prior for which there is an estimate. The estimates are scaled to the same geometric mean as the
+/// priors that they replace, so that the other layers, such as those that never ran, remain comparable.
 fn replace_priors(priors: &mut [f64], estimates: &[Option<f64>]) {
     let is_usable = |prior: f64, estimate: f64| prior > 0.0 && estimate > 0.0;
     let pairs = priors.iter_mut().zip(estimates).filter_map(|(prior, &estimate)| Some((prior, estimate?)));
@@ -73,9 +74,9 @@ fn replace_priors(priors: &mut [f64], estimates: &[Option<f64>]) {
     pairs.into_iter().for_each(|(prior, estimate)| *prior = estimate * mean.exp());
 }
 
-/// Returns how much an error in one of this layer's values matters. Layers that a rule selects get a factor from 1 to 2:
-/// a recipe lists the least sensitive layers first, and the ends of a stack are more sensitive than its middle. `rules`
-/// is the number of the recipe's rules.
+/// Returns how much an error in one of this layer's values matters. Layers that a rule selects get a factor from 1 to
+/// 2: a recipe lists the least sensitive layers first, and the ends of a stack are more sensitive than its middle.
+/// `rules` is the number of the recipe's rules.
 fn prior(selection: &Selection, rules: usize) -> f64 {
     let from_middle =
         selection.block.map_or(0.999, |(number, count)| (2 * number + 1).abs_diff(count) as f64 / count as f64);

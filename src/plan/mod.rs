@@ -1,7 +1,7 @@
 //! Planning: turns tensor names, shapes, markers, a recipe and a target into steps, reasons and byte counts.
 //!
-//! The phases are `select` → `candidates` → `allocate` → `reconcile` → `assemble`, and `explain` puts the decisions into
-//! words. They ask the [`Engine`](crate::engine::Engine) about everything that depends on who loads the result.
+//! The phases are `select` → `candidates` → `allocate` → `reconcile` → `assemble`, and `explain` puts the decisions
+//! into words. They ask the [`Engine`](crate::engine::Engine) about everything that depends on who loads the result.
 
 mod allocate;
 mod assemble;

@@ -24,8 +24,8 @@ use crate::support::memory::{Device, Stream, zeroed};
 const PCIE_RATE: f64 = 8e9;
 const START_SECONDS: f64 = 0.5;
 const STEP_SECONDS: f64 = 2e-4;
-/// The same for calibrated rounding: the input bytes per second of one CPU thread, and the seconds that each column of a
-/// matrix takes on a GPU however few its rows, because its factors are uploaded and the columns are rounded in turn.
+/// The same for calibrated rounding: the input bytes per second of one CPU thread, and the seconds that each column of
+/// a matrix takes on a GPU however few its rows, because its factors are uploaded and the columns are rounded in turn.
 const CALIBRATED_THREAD_RATE: f64 = 0.8e9;
 const CALIBRATED_COLUMN_SECONDS: f64 = 2e-7;
 

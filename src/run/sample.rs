@@ -67,8 +67,8 @@ pub(super) struct Calibration {
 }
 
 impl Calibration {
-    /// Prepares each expert's calibration. The `moments` are those of the inputs before any `smoothing` factors multiply
-    /// them.
+    /// Prepares each expert's calibration. The `moments` are those of the inputs before any `smoothing` factors
+    /// multiply them.
     pub fn of_each(
         threads: usize,
         moments: Vec<Moment>,

@@ -81,8 +81,8 @@ fn describe<'a>(table: &Table, survey: &Survey<'a>, position: usize, info: &'a T
     weight
 }
 
-/// Other tools write variants, such as another rotation or scales in BF16. A loader that went by the name of the nearest
-/// format would compute wrong values from those, so they get no name.
+/// Other tools write variants, such as another rotation or scales in BF16. A loader that went by the name of the
+/// nearest format would compute wrong values from those, so they get no name.
 fn exact_format(layer: &Quantized) -> Option<(Format, Dialect)> {
     let (format, dialect, stored) = (layer.format()?, layer.dialect()?, &layer.readable);
     let is_written = dialect.formats().contains(&format) || dialect.has_with_input_scale(format);

@@ -28,7 +28,10 @@ size_t quantize(int type, const float *source, void *result, int64_t start, int6
 """
 PROJECT = """cmake_minimum_required(VERSION 3.14)
 project(engine {language})
-add_library(engine SHARED {source})
+add_subdirectory(src)
+"""
+LIBRARY = """add_library(engine SHARED {source})
+set_target_properties(engine PROPERTIES LIBRARY_OUTPUT_DIRECTORY ..)
 target_include_directories(engine PRIVATE {ggml}/include)
 target_link_libraries(engine {ggml}/lib/libggml-base.so)
 """
@@ -39,8 +42,10 @@ IMATRIX = random_weight(512, dtype=torch.float32, scale=1, seed=1).square()
 
 def configure(cmake, ggml, folder, language, more_lines, *settings):
     source = {"C": "engine.c", "CXX": "engine.cpp"}[language]
-    (folder / source).write_text(ENGINE)
-    (folder / "CMakeLists.txt").write_text(PROJECT.format(language=language, source=source, ggml=ggml) + more_lines)
+    (folder / "src").mkdir(exist_ok=True)
+    (folder / "src" / source).write_text(ENGINE)
+    (folder / "src/CMakeLists.txt").write_text(LIBRARY.format(source=source, ggml=ggml) + more_lines)
+    (folder / "CMakeLists.txt").write_text(PROJECT.format(language=language))
     flags = f"-DCMAKE_{language}_FLAGS={' '.join(WARNINGS)} -O2 -ffinite-math-only"
     return attempt(cmake, "-S", folder, "-B", folder / "build", flags, *settings)
 

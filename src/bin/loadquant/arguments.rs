@@ -97,12 +97,12 @@ pub enum Command {
 // The values are passed to the library as text, so that they mean the same here as in Python and C.
 #[derive(Args, Serialize)]
 pub struct PlanOptions {
-    /// The program that will load the result: comfyui (or a release, such as comfyui-0.38), pytorch, transformers, vllm,
-    /// sglang, llama.cpp, stable-diffusion.cpp or comfyui-gguf [default: guessed from the input and the output]
+    /// The program that will load the result: comfyui (or a release, such as comfyui-0.38), pytorch, transformers,
+    /// vllm, sglang, llama.cpp, stable-diffusion.cpp or comfyui-gguf [default: guessed from the input and the output]
     #[arg(long)]
     engine: Option<String>,
-    /// Quantize just enough to fit: a size such as 12GB, a share of the original such as 40%, gpu for this machine's GPU,
-    /// or the size of a GGUF mix such as Q4_K_M
+    /// Quantize just enough to fit: a size such as 12GB, a share of the original such as 40%, gpu for this machine's
+    /// GPU, or the size of a GGUF mix such as Q4_K_M
     #[arg(long, value_name = "SIZE")]
     budget: Option<String>,
     /// The format to write, such as fp8, int8-convrot, nvfp4, w4a8, w4a16, q8_0 or Q4_K_M; bf16, f16 or f32
@@ -152,7 +152,8 @@ pub struct PlanOptions {
     #[arg(long, help_heading = ACCURACY)]
     allow_inaccurate: bool,
 
-    /// How tensors are named and packed: comfy, comfy-legacy, compressed-tensors, modelopt, gpt-oss or ggml [default: the engine's]
+    /// How tensors are named and packed: comfy, comfy-legacy, compressed-tensors, modelopt, gpt-oss or ggml [default:
+    /// the engine's]
     #[arg(long, help_heading = OUTPUT)]
     dialect: Option<String>,
     /// The formats that your software has fast kernels for, if it supports fewer than the target GPU does

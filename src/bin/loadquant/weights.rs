@@ -28,7 +28,8 @@ pub fn random(dtype: Dtype, count: usize) -> Vec<u8> {
     bytes
 }
 
-/// Returns the bytes of a profile for [`BLOCK`]. As in real profiles, the directions explain about a third of the energy.
+/// Returns the bytes of a profile for [`BLOCK`]. As in real profiles, the directions explain about a third of the
+/// energy.
 pub fn profile() -> Result<Vec<u8>, SafeTensorError> {
     const RANK: usize = 32;
     let mut tensors = Vec::new();

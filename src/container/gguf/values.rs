@@ -19,7 +19,8 @@ fn take<const LEN: usize>(bytes: &mut &[u8]) -> Option<[u8; LEN]> {
     bytes.split_off(..LEN)?.try_into().ok()
 }
 
-/// The reader has already limited the depth of arrays. Text is appended directly, since a tree of a vocabulary is large.
+/// The reader has already limited the depth of arrays. Text is appended directly, since a tree of a vocabulary is
+/// large.
 fn write_value(value_type: u32, bytes: &mut &[u8], json: &mut String) -> Option<()> {
     let value: Value = match value_type {
         0 => u8::from_le_bytes(take(bytes)?).into(),

@@ -111,7 +111,8 @@ impl Role {
 }
 
 /// Returns a layer's typical sensitivity. The figures are rounded from measurements of SmolLM2 and Granite, in which it
-/// depends on a layer's role and position, and hardly on its size. The head's is doubled, because some models have a far higher one.
+/// depends on a layer's role and position, and hardly on its size. The head's is doubled, because some models have a
+/// far higher one.
 pub(super) fn typical_sensitivity(table: &Table, key: &str, selection: &Selection) -> f64 {
     const MEASURED_BLOCKS: f64 = 30.0;
     let role = Role::of(table, key);

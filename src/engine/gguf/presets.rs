@@ -1,5 +1,5 @@
-//! The sizes of llama.cpp's mixes. Each mix has a main type, and gives a wider one to some layers of some roles. Only the
-//! share of those layers matters here, because the budget chooses the layers itself.
+//! The sizes of llama.cpp's mixes. Each mix has a main type, and gives a wider one to some layers of some roles. Only
+//! the share of those layers matters here, because the budget chooses the layers itself.
 
 use super::llama_cpp::Role;
 use crate::format::Format::{self, Q2K, Q3K, Q4K, Q5K, Q6K};

@@ -11,8 +11,9 @@ use crate::format::{Element, Encoding, Plane, Planes, Role};
 
 pub(crate) const NV_BLOCK: usize = 16;
 
-/// The best scales map a block's amax close to one of E2M1's two largest values, 6 and 4. Each entry is a multiple of the
-/// absmax scale, and the offsets from its code that the search tries. All other codes would cut the error by 0.1% on trained weights, and by 0.4% on uniform ones.
+/// The best scales map a block's amax close to one of E2M1's two largest values, 6 and 4. Each entry is a multiple of
+/// the absmax scale, and the offsets from its code that the search tries. All other codes would cut the error by 0.1%
+/// on trained weights, and by 0.4% on uniform ones.
 pub(crate) const NV_TRIALS: [(f32, [i32; 3]); 2] = [(0.97, [0, -1, 1]), (1.46, [0, -1, 1])];
 
 pub(super) struct Nv;

@@ -97,8 +97,8 @@ pub(super) fn offsets_of<V: Vector>(bins: V) -> V {
     bins.shift_left((SCALES + 1).ilog2()).sub_halves(bins)
 }
 
-/// Returns a group's scale, given its `largest` bin. `offsets` returns those of two values. The compiler sums the errors
-/// of all candidates in one instruction.
+/// Returns a group's scale, given its `largest` bin. `offsets` returns those of two values. The compiler sums the
+/// errors of all candidates in one instruction.
 #[inline(always)]
 pub(super) fn choose_scale<V: Vector>(
     tables: &Tables,

@@ -27,7 +27,8 @@ pub(super) fn block_errors<V: Vector, const BLOCK: usize>(columns: &[V; BLOCK], 
     sums[0]
 }
 
-/// The vector form of `search::e2m1_cost`, given the scales' inverses. Evaluating several scales at once hides the latency of each sum.
+/// The vector form of `search::e2m1_cost`, given the scales' inverses. Evaluating several scales at once hides the
+/// latency of each sum.
 #[inline(always)]
 pub(super) fn e2m1_costs<V: Vector, const BLOCK: usize, const SCALES: usize>(
     columns: Option<&[Column; BLOCK]>,
@@ -50,7 +51,8 @@ pub(super) fn e2m1_costs<V: Vector, const BLOCK: usize, const SCALES: usize>(
     sums
 }
 
-/// The vector form of `nv::searched_scale`: two groups of scale codes, with their values and the inverses of their scales.
+/// The vector form of `nv::searched_scale`: two groups of scale codes, with their values and the inverses of their
+/// scales.
 #[derive(Clone, Copy)]
 pub(super) struct NvTrials<V>([[[V; 3]; 3]; 2]);
 

@@ -5,7 +5,8 @@ use bytemuck::Pod;
 /// The lanes of the widest vector.
 pub(super) const MAX_LANES: usize = 16;
 
-/// Eight or sixteen 32-bit lanes, seen as floats or as bits. A *four* or an *eight* is an aligned run of that many lanes.
+/// Eight or sixteen 32-bit lanes, seen as floats or as bits. A *four* or an *eight* is an aligned run of that many
+/// lanes.
 ///
 /// An implementation is private to its instruction set's file, whose entry points are the only
 /// code that names it. That is why its methods can be safe.

@@ -117,7 +117,8 @@ impl Card {
                 let (buffer, first) = (Buffer::new(&self.primary, source.len)?, (span.start + strides.origin) as u64);
                 let gather =
                     Gather::new(first, &tensor.info, &strides.steps, source.offset, source.len, buffer.address());
-                // SAFETY: the kernel reads a validated tensor and fills `buffer`, which outlives the wait, as does `bytes`.
+                // SAFETY: the kernel reads a validated tensor and fills `buffer`, which outlives the wait, as does
+                // `bytes`.
                 self.wait_after(queue_stream, |queue| unsafe {
                     self.modules.launch(queue, &Kernel::gather(source.len), gather)?;
                     queue.download(&mut bytes, buffer.address())

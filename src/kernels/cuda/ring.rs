@@ -31,8 +31,8 @@ fn staged_values(input: &Input) -> usize {
     (input.packing.rows * input.packing.width / 8).clamp(2 << 20, 16 << 20)
 }
 
-/// Returns the number of values per band of calibrated rounding. A thread block works through whole rows, so a band needs
-/// many rows to fill the GPU. But a slot must have room for its values in F32, beside any that are staged.
+/// Returns the number of values per band of calibrated rounding. A thread block works through whole rows, so a band
+/// needs many rows to fill the GPU. But a slot must have room for its values in F32, beside any that are staged.
 fn calibrated_values(is_direct: bool) -> usize {
     if is_direct { 24 << 20 } else { 12 << 20 }
 }

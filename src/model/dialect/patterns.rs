@@ -3,7 +3,8 @@
 //! A config targets the class `Linear`, because engines rename layers freely, leave some unnamed, and sometimes look
 //! for exactly that target. The ignore list therefore carries all the information. Each pattern is as loose as
 //! possible, so that it still matches an unquantized layer after renaming, and is checked to match no quantized layer.
-//! A second format gets a group that targets its layers by the same kind of patterns, which take precedence over a class.
+//! A second format gets a group that targets its layers by the same kind of patterns, which take precedence over a
+//! class.
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -30,7 +30,8 @@ const CONCENTRATED: f32 = 16.0;
 /// A very short recording is weighed against this many tokens of white noise.
 const PRIOR_TOKENS: f32 = 64.0;
 
-/// An expert with fewer tokens than this is not calibrated, because so few say nothing about the other tokens it will get.
+/// An expert with fewer tokens than this is not calibrated, because so few say nothing about the other tokens it will
+/// get.
 const MIN_EXPERT_TOKENS: u64 = 128;
 
 pub(crate) struct InputStats {
@@ -173,7 +174,8 @@ impl InputStats {
         })
     }
 
-    /// Whether the statistics are fit for smoothing. In an importance matrix, a few outlier tokens may dominate a column.
+    /// Whether the statistics are fit for smoothing. In an importance matrix, a few outlier tokens may dominate a
+    /// column.
     pub fn allows_smoothing(&self) -> bool {
         self.directions.is_some() && !self.findings.has_outlier_tokens
     }

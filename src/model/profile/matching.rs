@@ -94,7 +94,8 @@ impl Matched {
 }
 
 impl Profile {
-    /// `held` is how many of `matrices` cannot be quantized, such as routers. The profile is not expected to have those.
+    /// `held` is how many of `matrices` cannot be quantized, such as routers. The profile is not expected to have
+    /// those.
     pub fn find_in(&self, matrices: &[Matrix], held: usize, first_values: FirstValues) -> Result<Matched> {
         let mut left: IndexMap<&str, &Arc<InputStats>> =
             self.entries.iter().map(|(key, entry)| (&**key, entry)).collect();
@@ -158,8 +159,9 @@ impl Profile {
         Ok(Matched { entries: found, sensitivity, stacks, is_confirmed, is_importance_matrix: self.is_diagonal() })
     }
 
-    /// Returns the prefixes that match the most layers, and whether fingerprints confirm them. A profile may cover several
-    /// sub-models (towers). Once one has matched, a further match needs more evidence than equal names and widths.
+    /// Returns the prefixes that match the most layers, and whether fingerprints confirm them. A profile may cover
+    /// several sub-models (towers). Once one has matched, a further match needs more evidence than equal names and
+    /// widths.
     fn best_prefixes<'k>(
         &self,
         left: &Left<'k>,

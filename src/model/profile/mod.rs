@@ -1,7 +1,7 @@
 //! A profile holds recorded statistics of each layer's inputs. `docs/profiles.md` defines the file.
 //!
-//! The whole file is validated when it is first opened. Each layer's statistics are read again when needed, so that memory
-//! use does not grow with the model.
+//! The whole file is validated when it is first opened. Each layer's statistics are read again when needed, so that
+//! memory use does not grow with the model.
 
 mod checked;
 mod entry;

@@ -1,4 +1,5 @@
-//! Finds the nearest level by arithmetic. Calibrated rounding has one row in each lane, so it cannot use a group's tables.
+//! Finds the nearest level by arithmetic. Calibrated rounding has one row in each lane, so it cannot use a group's
+//! tables.
 
 use super::{BINS_PER_CODE, Grouped, magnitudes};
 use crate::format::lanes::{Lanes, ROUNDER};
@@ -32,7 +33,8 @@ impl Levels {
         L::of(self.slope / BINS_PER_CODE) / scale
     }
 
-    /// For a magnitude in bins, returns the nearest level's index plus [`ROUNDER`], and the INT8 code that it decodes to.
+    /// For a magnitude in bins, returns the nearest level's index plus [`ROUNDER`], and the INT8 code that it decodes
+    /// to.
     #[inline(always)]
     pub fn nearest<L: Lanes>(&self, bins: L, scale: L, inverse: L) -> (L, L) {
         let rounder = L::of(ROUNDER);

@@ -4,8 +4,8 @@ use super::{BlockType, Line, Scales, Weights, ends, errors};
 use crate::format::element::HALF;
 use crate::format::lanes::{Lanes, ROUNDER};
 
-/// Returns each trial's margins: the steps by which a run may extend below its levels and above them. They were chosen on
-/// the weights of language models. A weighted error has more local minima, so it gets more trials.
+/// Returns each trial's margins: the steps by which a run may extend below its levels and above them. They were chosen
+/// on the weights of language models. A weighted error has more local minima, so it gets more trials.
 #[rustfmt::skip]
 #[inline(always)]
 fn trials(block_type: BlockType, is_weighted: bool) -> &'static [[(f32, f32); 3]] {

@@ -6,8 +6,8 @@ use crate::format::lanes::Lanes;
 /// The offsets that Q6_K tries from a run's absmax multiple.
 const Q6_K_NUDGES: [f32; 9] = [0.0, -2.0, -1.0, 1.0, 2.0, 3.0, 4.0, 5.0, 6.0];
 
-/// Returns the points, on the scale of the levels, to which the trials map a run's value of the greatest magnitude. They
-/// were chosen on the weights of language models. A weighted error has more local minima, so it gets more trials.
+/// Returns the points, on the scale of the levels, to which the trials map a run's value of the greatest magnitude.
+/// They were chosen on the weights of language models. A weighted error has more local minima, so it gets more trials.
 #[inline(always)]
 fn trials(block_type: BlockType, is_weighted: bool) -> &'static [[f32; 3]] {
     let (all, unweighted): (&[[f32; 3]], _) = match block_type {
