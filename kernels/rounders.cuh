@@ -76,7 +76,7 @@ struct Nvfp4Rounder : ScaledRounder<E2M1> {
         const float absmax_scale = block_amax(expected) / 6.0f / a.target.tensor_scale;
         store_floats(shared.expected + 4 * quarter(), expected);
         __syncwarp();
-        const u32 code = a.search ? searched_code(absmax_scale, block, shared) : nv_candidate(absmax_scale, 0);
+        const u32 code = a.search ? searched_code(absmax_scale, block, shared) : most(e4m3_code(absmax_scale), 1);
         scale = a.target.tensor_scale * e4m3_value(code), inverse = inverse_of(scale);
         if (quarter() == 0) *block_scale(a.target, row, start / SIZE) = u8(code);
     }
@@ -90,7 +90,7 @@ struct Nvfp4Rounder : ScaledRounder<E2M1> {
 #pragma unroll 1
         for (u32 turn = 0; turn < 2; ++turn) {
             const u32 trial = least(2 * quarter() + turn, NV_TRIALS - 1), code = nv_candidate(absmax_scale, trial);
-            const float factor = e4m3_value(code), tried = inverse_of(a.target.tensor_scale * factor);
+            const float factor = e4m3_value(code), tried = inverse_of(a.target.tensor_scale * NV_NUDGE * factor);
             float sum = 0.0f;
             UNROLLED(i, SIZE) {
                 const float error = e2m1_error(values[i], tried);

@@ -13,6 +13,8 @@ INLINE float e2m1_error(float value, float inverse) {
 }
 
 constexpr u32 NV_TRIALS = 6;
+// See `NV_NUDGE` in src/format/family/nv.rs.
+constexpr float NV_NUDGE = 1.0f - 0x1p-20f;
 
 // The scale code of one of `NV_TRIALS`.
 INLINE u32 nv_candidate(float absmax_scale, u32 trial) {
@@ -28,7 +30,7 @@ INLINE u32 searched_nv_code(const Eight& low, const Eight& high, float amax, flo
 #pragma unroll 1
     for (u32 trial = 0; trial < NV_TRIALS; ++trial) {
         const u32 code = nv_candidate(absmax_scale, trial);
-        const float factor = e4m3_value(code), inverse = inverse_of(whole_scale * factor);
+        const float factor = e4m3_value(code), inverse = inverse_of(whole_scale * NV_NUDGE * factor);
         float sum = 0.0f;
         UNROLLED(j, 16) {
             const float error = e2m1_error(j < 8 ? low.x[j] : high.x[j - 8], inverse);

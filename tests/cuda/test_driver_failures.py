@@ -102,7 +102,7 @@ def test_auto_uses_a_gpu_only_where_it_pays():
 
 @isolated
 def test_auto_starts_a_gpu_for_a_large_model():
-    state = layers({f"l{index:04}": array for index, array in enumerate([weight(512, 1024)] * 1500)})
+    state = layers({f"l{index:04}": array for index, array in enumerate([weight(512, 1024)] * 2200)})
     with Table(state) as table, pytest.raises(LoadquantError) as caught:
         table.quantize(**SLOW_ON_CPU, progress=lambda now: int(now.bytes_done > 0))
     assert caught.value.code == ErrorCode.CANCELLED and count("retains") == 1
@@ -190,7 +190,7 @@ def test_each_call_can_fail(case, stride):
 @isolated
 def test_auto_finishes_on_the_cpu_whichever_call_fails(stride):
     del os.environ["LOADQUANT_SCALAR"]
-    state = SMALL | layers({"b.stack": weight(4, 48, 1024)})
+    state = SMALL | layers({"b.stack": weight(4, 64, 1024)})
     with Table(state) as table:
         started(table)
         expected = on_cpu(table.read(), table.metadata(), **SLOW_ON_CPU)

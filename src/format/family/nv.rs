@@ -15,6 +15,9 @@ pub(crate) const NV_BLOCK: usize = 16;
 /// the absmax scale, and the offsets from its code that the search tries. All other codes would cut the error by 0.1%
 /// on trained weights, and by 0.4% on uniform ones.
 pub(crate) const NV_TRIALS: [(f32, [i32; 3]); 2] = [(0.97, [0, -1, 1]), (1.46, [0, -1, 1])];
+/// The search's rounding is wrong for a quotient within a few ULPs below 2 or 4, and weights that were quantized before
+/// can land there. So it tries each scale times this factor, which moves their quotients just above.
+pub(crate) const NV_NUDGE: f32 = 1.0 - 1.0 / (1 << 20) as f32;
 
 pub(super) struct Nv;
 
@@ -81,7 +84,7 @@ fn searched_scale(encoding: &Encoding, block: Option<&Block>, values: &[f32]) ->
     });
     let cost = |code| {
         let factor = E4M3.decode(code);
-        e2m1_cost(block, values, encoding.tensor_scale * factor) * factor * factor
+        e2m1_cost(block, values, encoding.tensor_scale * NV_NUDGE * factor) * factor * factor
     };
     least_error(codes[0][0], codes.as_flattened()[1..].iter().copied(), cost)
 }

@@ -133,9 +133,9 @@ fn encode_from<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite> {
 /// Roughly how many bytes of `source` one thread converts in a second.
 pub(crate) fn thread_rate(source: Scheme, Encoding { scheme, search, .. }: &Encoding) -> f64 {
     match scheme.element {
-        Element::E2m1 | Element::I4 if *search => 2e9,
+        Element::E2m1 | Element::I4 if *search => 1.8e9,
         _ if !source.is_float() => 1e9,
-        _ if scheme.family.grouped().is_some() => 2e9,
+        _ if scheme.family.grouped().is_some() => 1.8e9,
         _ if scheme.rotation > 1 || scheme.family.has_tensor_scale() => 5e9,
         _ => 8e9,
     }

@@ -5,7 +5,7 @@ use super::scales::{e4m3, inverse, nearby_code};
 use super::vector::{SUM, Vector, first, fold, lanes};
 use crate::format::Element;
 use crate::format::element::{E2M1, E4M3};
-use crate::format::family::nv::NV_TRIALS;
+use crate::format::family::nv::{NV_NUDGE, NV_TRIALS};
 use crate::format::family::rows::{INT4_FIRST_TRIALS, INT4_SEARCH, int4_second_trials};
 use crate::format::feedback::Column;
 use crate::format::search::{E2M1_ROUNDER, sum_by_halves};
@@ -64,7 +64,7 @@ impl<V: Vector> NvTrials<V> {
             let centre = code_of(E4M3, absmax_scale.mul(V::splat(multiple)));
             let codes = lanes!(i in 3 => nearby_code(centre, offsets[i]));
             let factors = lanes!(i in 3 => e4m3(codes[i]));
-            *group = [codes, factors, lanes!(i in 3 => inverse(tensor_scale.mul(factors[i])))];
+            *group = [codes, factors, lanes!(i in 3 => inverse(tensor_scale.mul(V::splat(NV_NUDGE)).mul(factors[i])))];
         }
         Self(groups)
     }

@@ -50,7 +50,7 @@ def test_smoothing_lowers_the_error_and_the_report_describes_the_real_weight(pro
     assert factors.max() == 1 and 1 / 64 <= factors.min() < 0.5
 
     errors, inputs = decisions(report)["layer.weight"]["output_error"], uneven_inputs(WIDTH)
-    assert errors["plain"] == decisions(before)["layer.weight"]["output_error"]["plain"]
+    assert errors["plain"] == pytest.approx(decisions(before)["layer.weight"]["output_error"]["plain"], rel=1e-6)
     measured = relative_error(inputs @ real_weight(smoothed).T, inputs @ WEIGHT.float().T)
     assert errors["guided"] == pytest.approx(measured, rel=0.2)
     assert report.error["typical"] == pytest.approx(relative_error(real_weight(smoothed), WEIGHT), rel=0.1)

@@ -67,5 +67,5 @@ def test_every_environment_variable_is_listed_once():
     readers = r"environ\.get\(|environ\[|getenv\(|env::var\(|env::var_os\(|is_switched_on\("
     # The nodes pair each of their variables with a ComfyUI setting.
     pairs = re.findall(rf'(?:{readers})"(\w+)"|"(LOADQUANT_\w+)", "Loadquant\.', source)
-    listed = re.findall(r"^\| `([A-Z_]+)` \|", OPTIONS_PAGE, flags=re.MULTILINE)
+    listed = re.findall(r"^\| `([A-Z0-9_]+)` \|", OPTIONS_PAGE, flags=re.MULTILINE)
     assert sorted(listed) == sorted({"".join(pair) for pair in pairs})

@@ -113,7 +113,7 @@ def test_a_tighter_budget_is_met_and_never_gives_a_larger_model():
 
 @pytest.mark.parametrize("format", ["int8-convrot", "w4a8", "nvfp4"])
 def test_a_tied_head_shares_its_embeddings_bytes(format):
-    model, inputs = language_model(), torch.randn(3, 256)
+    model, inputs = language_model(), torch.randn(32, 256)
     expected = model["lm_head"](inputs).detach()
     assert smallest(model, format).converted == 3
     assert model["lm_head"].packed is model["embed"].packed
