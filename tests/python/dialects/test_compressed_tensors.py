@@ -50,9 +50,9 @@ def test_transformers_generates_from_a_real_model(smollm_folder, command, tmp_pa
     state, _ = read_folder(folder)
 
     model, tokenizer = load_exactly(folder), AutoTokenizer.from_pretrained(folder)
-    prompt = tokenizer("Monday, Tuesday, Wednesday,", return_tensors="pt")
+    prompt = tokenizer("1, 2, 3, 4, 5, 6,", return_tensors="pt")
     tokens = model.generate(**prompt, max_new_tokens=2, do_sample=False)
-    assert tokenizer.decode(tokens[0, -2:]) in (" Thursday,", " and Thursday")
+    assert tokenizer.decode(tokens[0, -2:]) == " 7"
 
     # Only down_proj has a width that 128 divides.
     layers = [layer for layer in projections(state) if f"{layer}.weight_scale" in state]
