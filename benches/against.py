@@ -23,7 +23,9 @@ def bench(command: Path, *options: str) -> dict[tuple[str, str, str, int], Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path, help="the other build's loadquant command")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument(
+        "--rounds", type=int, default=21, help="with fewer, even a build's ratio to itself is off by 5%%"
+    )
     parser.add_argument("--formats", nargs="+", help="by default, all that the other build has")
     parser.add_argument("--calibrated", action="store_true", help="measure calibrated rounding")
     parser.add_argument("--whole", action="store_true", help="use all of each matrix's rows, not an eighth")

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from accuracy import SMOLLM, download, kitchen, print_header, print_row, round_trip
@@ -153,6 +154,31 @@ def modules(profile: Path, subjects: list[str]) -> None:
             print_row(subject.name, f"`{format}`", *scores)
 
 
+def svdquant(profile: Path, subjects: list[str]) -> None:
+    """The formats that round both sides to 4 bits, in loadquant's own modules with comfy-kitchen's CPU kernels."""
+    variants: dict[str, dict[str, Any]] = {
+        "`int4-convrot`": {"format": "int4-convrot", "smooth": False},
+        "`int4-convrot`, smoothed": {"format": "int4-convrot"},
+        "`svdquant`": {"format": "svdquant"},
+    }
+    print_header("Model", "Format", "Bits per weight", "Score of each recording")
+    for name in subjects:
+        subject = SUBJECTS[name]()
+        original = subject.model
+        profiles = []
+        for subject.recording in range(RECORDINGS):
+            profiles.append(subject.record(profile.with_name(f"{subject.recording}.safetensors")))
+        for label, options in variants.items():
+            scores = []
+            for used in profiles:
+                subject.model = copy.deepcopy(original)
+                loadquant.quantize_model(subject.model, profile=used, target="none", **options, **subject.options)
+                scores.append(f"{subject.score():.3g}")
+            layers = [layer for layer in subject.model.modules() if hasattr(layer, "packed")]
+            bits = 8 * sum(it.packed.numel() for it in layers) / sum(it.in_features * it.out_features for it in layers)
+            print_row(subject.name, label, f"{bits:.2f}", ", ".join(scores))
+
+
 def images(profile: Path, picture: Path | None = None) -> None:
     subject = Diffusion()
     subject.record(profile)
@@ -179,16 +205,22 @@ def draw(rows: dict[str, torch.Tensor], side: int = 64, margin: int = 130) -> Im
 
 
 def main() -> None:
-    all_tables: list[Callable[..., None]] = [language, encoder, recordings, smoothing, modules, images]
+    all_tables: list[Callable[..., None]] = [language, encoder, recordings, smoothing, modules, svdquant, images]
     tables = {table.__name__: table for table in all_tables}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=list(tables), default=list(tables))
     parser.add_argument("--picture", type=Path, help="where to save the images")
     parser.add_argument(
-        "--subjects", nargs="+", choices=list(SUBJECTS), default=list(SUBJECTS), help="for smoothing and modules"
+        "--subjects",
+        nargs="+",
+        choices=list(SUBJECTS),
+        default=list(SUBJECTS),
+        help="for smoothing, modules and svdquant",
     )
     arguments = parser.parse_args()
-    tables |= {name: partial(tables[name], subjects=arguments.subjects) for name in ("smoothing", "modules")}
+    tables |= {
+        name: partial(tables[name], subjects=arguments.subjects) for name in ("smoothing", "modules", "svdquant")
+    }
     tables["images"] = partial(images, picture=arguments.picture)
     warnings.filterwarnings("ignore", message=".*tokens")  # One recording is too short on purpose.
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:

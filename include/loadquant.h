@@ -26,7 +26,7 @@
  *               dialect, recipe and loadable
  *   recipe      "auto", a built-in name (see lq_recipes), a path, or a recipe object
  *   format      "auto", "fp8", "fp8-e5m2", "mxfp8", "nvfp4", "int8", "int8-convrot",
- *               "int4-convrot", "w6a8", "w5a8", "w4a8", "w3a8";
+ *               "int4-convrot", "w6a8", "w5a8", "w4a8", "w3a8"; "svdquant", which needs a profile;
  *               "fp8-channel", "fp8-block", "mxfp4", "w4a16" for transformers, vLLM and SGLang;
  *               "q8_0", "q6_k", "q5_k", "q4_k", "q3_k", "q2_k", "q5_1", "q5_0", "q4_1", "q4_0",
  *               "iq4_nl", "iq4_xs" and mixes such as "Q4_K_M", which imply the ggml dialect;
@@ -43,6 +43,7 @@
  *               layers to 4 bits; it needs a profile
  *   smooth      true to give ComfyUI's "nvfp4" layers a "pre_quant_scale" from the profile. The
  *               loader must then apply it to the inputs, and divide a LoRA's change by it
+ *   rank        the rank of the 16-bit branch of "svdquant", from 1 to 256; by default 32
  *   backend     where the conversion runs: "auto", "cpu", "cuda"; the result is the same on each
  *   device      the device for the results, such as "cpu" or "cuda:0"; by default the source's
  *   requantize  true to also convert layers that are already quantized
@@ -96,6 +97,15 @@
 #define LQ_PART_CODEBOOK 4
 
 #define LQ_PART_COUNT 5
+
+/**
+ * Only an `lq_weight` in "svdquant" has these parts. Its `part_count` is then larger than `LQ_PART_COUNT`.
+ */
+#define LQ_PART_SMOOTH_FACTOR 5
+
+#define LQ_PART_PROJ_DOWN 6
+
+#define LQ_PART_PROJ_UP 7
 
 /**
  * Do not search for scales, as with the option `scales` set to "absmax".
@@ -380,7 +390,7 @@ typedef struct lq_weight {
    */
   const char *name;
   /**
-   * "bf16", "f16" or "f32"; a ggml type in lower case; or a format that is stored exactly as `lq_encode` stores it.
+   * "bf16", "f16" or "f32"; a ggml type in lower case; or a format that is stored exactly as loadquant stores it.
    * Null for anything else, such as integers or another tool's layout.
    */
   const char *format;

@@ -1,6 +1,6 @@
 """Every use of ComfyUI's private API: what the nodes replace in its objects, and the internal names that they read.
 
-Check this file and `smoothing` first when a new release of ComfyUI breaks the nodes.
+Check this file, `smoothing` and `svdquant` first when a new release of ComfyUI breaks the nodes.
 """
 
 from __future__ import annotations

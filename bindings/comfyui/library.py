@@ -45,7 +45,7 @@ def _find() -> tuple[ModuleType | None, str | None]:
         try:
             package = _load(file, f"{__package__}.loadquant{number or ''}")
             # A library from before an update still loads, so this checks for the newest features that the nodes use.
-            _ = package.integration.fused_call
+            _ = package.integration.fused_call, package.formats()[0]["needs_profile"]
             package.plan({}, target="none", engine="comfyui").details()
             if find_spec("loadquant") is None:
                 sys.modules["loadquant"] = package

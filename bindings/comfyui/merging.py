@@ -128,7 +128,8 @@ class Merger:
                 )
             self.rounded_again += 1
             if format is not None and FORMATS[format]["marker"]:
-                formats[key] = format
+                # Without a profile the layer cannot return to such a format, and 8 bits add almost no error.
+                formats[key] = "int8-convrot" if FORMATS[format]["needs_profile"] and not part.profile else format
         return formats
 
     def _store(self, merge: Functions, format: str | None = None) -> None:

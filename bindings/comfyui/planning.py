@@ -107,6 +107,8 @@ def plan_part(part: Part, settings: Settings, machine: Machine) -> Plan:
     if settings.skip_reason:
         plan.skip("needs-exact-weights", settings.skip_reason)
         return plan
+    if loadquant.integration.needs_profile(settings.format):
+        _replace_svdquant(part, settings, plan, machine)
     report = _decide(part, plan, machine)
     # A format that is not faster can still be planned, as for a text encoder, where quantizing only saves memory.
     # Our own loaders accept such a plan. The setting for every workflow accepts it only if some format is faster on
@@ -138,10 +140,32 @@ def plan_part(part: Part, settings: Settings, machine: Machine) -> Plan:
         )
     for failure in failures:
         plan.notes.warn("format-not-tested", failure)
+    if settings.is_for_file and "svdquant" in formats:
+        text = "ComfyUI loads this file only if loadquant's nodes are installed, because it is in svdquant."
+        plan.notes.warn("needs-loadquant-nodes", text)
     if plan.decisions and part.profile_error:
         text = "The profile has no recording of this model, so it was quantized without calibration."
         plan.notes.warn("profile-not-used", text, [part.profile_error])
     return plan
+
+
+def _replace_svdquant(part: Part, settings: Settings, plan: Plan, machine: Machine) -> None:
+    """Uses another format for a part that cannot have svdquant yet, or that would gain nothing from it."""
+    can_wait = settings.from_switch or (settings.learned is not None and settings.profile is None)
+    # Without a profile the library refuses the format, unless the file has it already.
+    if not part.is_text_encoder and (part.profile or not can_wait):
+        return
+    other = next((name for name in ("w4a8", "int8-convrot") if name in machine.working), "auto")
+    plan.options["format"], wanted = other, settings.format
+    if part.is_text_encoder:
+        plan.notes.note("other-format", f"A text encoder would be no faster in {wanted}, so {other} was used.")
+    elif settings.learned is not None:
+        plan.notes.note(
+            "other-format", f"The format is {other} until learning has finished, because {wanted} needs a profile."
+        )
+    else:
+        text = f"The format is {other}, because {wanted} needs a profile. Turn on Learn from my generations to get one."
+        plan.notes.warn("other-format", text)
 
 
 def _decide(part: Part, plan: Plan, machine: Machine) -> loadquant.Report:

@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from . import nodes, proxies, status
+from . import nodes, proxies, status, svdquant
 from .comparing import LoadquantCompare
 from .library import PROBLEM
 
@@ -38,5 +38,6 @@ if re.search(r"[^!-~]", _FOLDER):
     )
 
 status.install()
+svdquant.install()
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in (*_TITLES, *proxies.install())}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: title for node, title in _TITLES.items()}

@@ -39,7 +39,8 @@ def format_label(name: str) -> str:
     format = FORMATS[name]
     if format["is_float"]:
         return f"Full size, not quantized ({name})"
-    return f"{format['size']:.0%} size, {QUALITIES[format['quality']][0]} ({name})"
+    need = ", needs a profile" if format["needs_profile"] else ""
+    return f"{format['size']:.0%} size, {QUALITIES[format['quality']][0]}{need} ({name})"
 
 
 def how_to_choose_format(from_switch: bool) -> str:

@@ -5,6 +5,7 @@ use std::fmt;
 use serde::Serialize;
 
 use super::{gguf, kitchen, serving};
+use crate::format::family::svdquant::{DEFAULT_RANK, FLOATS};
 use crate::format::{Format, Layout, Packing, Quality};
 use crate::model::dialect::{self, Dialect};
 use crate::support::text;
@@ -30,6 +31,7 @@ struct Row {
     marker: Option<&'static str>,
     /// Whether `auto` or a budget may choose it.
     automatic: bool,
+    needs_profile: bool,
 }
 
 fn relative_size(format: Format) -> f64 {
@@ -40,7 +42,8 @@ fn relative_size(format: Format) -> f64 {
         rows: SIDE,
         width: SIDE,
     };
-    packing.lens().total() as f64 / (2 * SIDE * SIDE) as f64
+    let branch = if packing.scheme.family.has_branch() { FLOATS.bytes(SIDE * (2 * DEFAULT_RANK + 1)) } else { 0 };
+    (packing.lens().total() + branch) as f64 / (2 * SIDE * SIDE) as f64
 }
 
 /// Lists the formats.
@@ -61,6 +64,7 @@ pub fn formats() -> FormatTable {
             .collect(),
         marker: Some(dialect::marker_name(format)).filter(|name| !name.is_empty()),
         automatic: [kitchen::FORMATS, serving::FORMATS, gguf::FORMATS].concat().contains(&format),
+        needs_profile: format.needs_profile(),
     };
     FormatTable(Format::all().map(row).collect())
 }

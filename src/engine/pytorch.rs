@@ -153,10 +153,7 @@ impl Engine for PyTorch<'_> {
 
     fn layer_size(&self, entries: &Entries) -> u64 {
         // Both the report's size, which has the marker, and the module's, which has padding, must fit the budget.
-        let planes = entries.side_planes.iter().map(|(_, entry)| entry).chain([&entries.codes]);
-        let planes = planes.chain(&entries.smoothing_factors);
-        let size = |entry: &dialect::Entry| entry.shape.iter().product::<usize>() * entry.dtype.bitsize() / 8;
-        let padded = planes.map(|entry| size(entry).next_multiple_of(ALIGNMENT) as u64).sum();
+        let padded = entries.parts().map(|entry| entry.byte_len().next_multiple_of(ALIGNMENT) as u64).sum();
         entries.byte_len().max(if self.modules.are_known() { padded } else { 0 })
     }
 

@@ -64,6 +64,8 @@ pub(crate) enum Reason<'a> {
     NeedsAtLeast(Format),
     FusedWithKeptLayer,
     NotInProfile,
+    /// The format needs a recording of the layer's inputs.
+    NotRecorded(Format),
     ShapeIsRead(Format),
     NoKernel(Format, KernelNeed),
     FailingShape(Format, [usize; 2]),
@@ -142,6 +144,7 @@ impl Reason<'_> {
             Self::NeedsAtLeast(_) => "needs-wider-format",
             Self::FusedWithKeptLayer => "fused-with-kept-layer",
             Self::NotInProfile | Self::WouldClip => "no-input-scale",
+            Self::NotRecorded(_) => "not-recorded",
             Self::Inaccurate(..) => "inaccurate",
             Self::ShapeIsRead(_) => "shape-changed",
             Self::NoKernel(..) | Self::FailingShape(..) => "no-kernel",
@@ -166,7 +169,7 @@ impl Reason<'_> {
             Self::ScalesIgnored | Self::RebuiltOnLoad | Self::Held(_) | Self::ShapeIsRead(_) => {
                 "layers that the engine cannot load quantized"
             }
-            Self::NotInProfile | Self::WouldClip => "layers that the profile lacks",
+            Self::NotInProfile | Self::NotRecorded(_) | Self::WouldClip => "layers that the profile lacks",
             Self::Inaccurate(..) => "layers that would lose too much accuracy",
             reason if reason.is_about_shape() => "layers whose shape the format does not support",
             _ => "other layers",
@@ -254,6 +257,9 @@ impl fmt::Display for Reason<'_> {
             }
             Self::FusedWithKeptLayer => f.write_str("the engine fuses the layer with one that cannot be quantized"),
             Self::NotInProfile => f.write_str("the format needs an input scale, which the profile does not have"),
+            Self::NotRecorded(format) => {
+                write!(f, "{format} needs a recording of the layer's inputs, which the profile lacks")
+            }
             Self::ShapeIsRead(format) => {
                 write!(f, "ComfyUI detects the model from this tensor's shape, which {format} would change")
             }

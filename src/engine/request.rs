@@ -96,7 +96,7 @@ impl Request<'_> {
     }
 
     /// Whether a budget may give a layer fewer bits than the `at_least` of a detected recipe. A head needs a measured
-    /// sensitivity for that, because heads differ widely: GPT-2's is about fifty times as sensitive as SmolLM2's.
+    /// sensitivity for that, because heads differ widely: GPT-2's is far more sensitive than SmolLM2's.
     pub fn budget_overrides_minimum(&self, key: &str, kind: LayerKind) -> bool {
         let is_measured = || self.profile.as_ref().is_some_and(|profile| profile.sensitivity(key).is_some());
         let is_known = match kind {
@@ -201,7 +201,9 @@ impl Request<'_> {
             && self.options.dialect.is_none();
         let (problem, remedy) = if self.dialect_has(format) {
             let engine = self.named_engine.map_or("this loader".to_owned(), EngineName::title);
-            (format!("{engine} cannot load {format}"), None)
+            let is_for_our_nodes = format == Format::Svdquant && self.options.loadable.is_none();
+            let remedy = "To write a file that needs loadquant's nodes, leave out the engine";
+            (format!("{engine} cannot load {format}"), is_for_our_nodes.then_some(remedy))
         } else if self.dialect.has_with_input_scale(format) {
             (format!("in a {} folder, {format} needs input scales", self.dialect), Some("Pass a calibration profile"))
         } else if format.is_ggml() {

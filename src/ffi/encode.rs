@@ -15,6 +15,10 @@ pub const LQ_PART_ROW_SCALES: usize = 2;
 pub const LQ_PART_TENSOR_SCALE: usize = 3;
 pub const LQ_PART_CODEBOOK: usize = 4;
 pub const LQ_PART_COUNT: usize = 5;
+/// Only an `lq_weight` in "svdquant" has these parts. Its `part_count` is then larger than `LQ_PART_COUNT`.
+pub const LQ_PART_SMOOTH_FACTOR: usize = 5;
+pub const LQ_PART_PROJ_DOWN: usize = 6;
+pub const LQ_PART_PROJ_UP: usize = 7;
 
 // Callers size their arrays by this number, so `lq_encode_sizes` can never write more. A format with more parts needs a
 // new call that takes a count, as `lq_encode` and `lq_decode` do.

@@ -14,7 +14,7 @@ use crate::run::Weight;
 pub struct lq_weight {
     /// The model's own name for it. That is the name of its codes, except that `x.weight_packed` is `x.weight`.
     pub name: *const c_char,
-    /// "bf16", "f16" or "f32"; a ggml type in lower case; or a format that is stored exactly as `lq_encode` stores it.
+    /// "bf16", "f16" or "f32"; a ggml type in lower case; or a format that is stored exactly as loadquant stores it.
     /// Null for anything else, such as integers or another tool's layout.
     pub format: *const c_char,
     /// The dialect of a quantized `format`, and otherwise null.
@@ -51,7 +51,7 @@ impl ExportedWeight {
         let shape: Vec<_> = weight.shape.iter().map(|&size| size as i64).collect();
         let entry =
             |position: &Option<usize>| position.and_then(|it| table.entry(it)).map_or(null(), std::ptr::from_ref);
-        let parts: Vec<_> = weight.parts.0.iter().map(entry).collect();
+        let parts: Vec<_> = weight.parts.0.iter().chain(&weight.branch).map(entry).collect();
         let weight = lq_weight {
             name,
             format,

@@ -129,6 +129,7 @@ fn dtype_named(torch_name: &str) -> Option<Dtype> {
         "float8_e4m3fn" => Dtype::F8_E4M3,
         "float8_e5m2" => Dtype::F8_E5M2,
         "float8_e8m0fnu" => Dtype::F8_E8M0,
+        "bfloat16" => Dtype::BF16,
         "float16" => Dtype::F16,
         "float32" => Dtype::F32,
         _ => return None,

@@ -29,7 +29,7 @@ impl Limits {
             (8, Element::E5m2) | (5, _) => (0.15, 0.3),
             // INT8 usually has a lower error, but that error grows with each row's largest value.
             (6.., _) => (0.08, 0.2),
-            (4, Element::I4) if scheme.family == Family::Rows => (0.4, 0.4),
+            (4, Element::I4) if matches!(scheme.family, Family::Rows | Family::Svdquant) => (0.4, 0.4),
             (4, _) => (0.25, 0.3),
             (3, _) => (0.45, 0.45),
             _ => (0.6, 0.6),

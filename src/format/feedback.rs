@@ -6,7 +6,7 @@
 //!
 //! Reordering any sum would change the output bytes.
 
-use super::NonFinite;
+use super::{Family, MX_BLOCK, NonFinite, Scheme};
 
 /// The number of low-rank directions.
 pub(crate) const RANK: usize = 32;
@@ -42,6 +42,11 @@ pub(crate) struct Column {
 }
 
 impl ErrorFeedback {
+    /// Returns the number of columns that are rounded together.
+    pub fn block_size(scheme: Scheme) -> usize {
+        if scheme.family == Family::Mx { MX_BLOCK } else { BLOCK }
+    }
+
     /// Returns whether columns compensate for each other's errors.
     pub fn carries_errors(&self) -> bool {
         !self.blocks.is_empty()

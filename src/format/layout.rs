@@ -7,7 +7,7 @@ use safetensors::Dtype;
 use super::{Element, Encoding, Family, Plane, Planes, Role, Scheme};
 
 /// A *band* is a slice of a matrix that starts at a multiple of this many rows, and is the unit of work. In every
-/// layout, a band's codes and scales are contiguous, so a band can be treated as a matrix of its own.
+/// layout that the kernels see, a band's codes and scales are contiguous, so a band can be treated as a matrix of its own.
 pub(crate) const BAND: usize = 128;
 
 /// The order of 4-bit codes. The numbers are shared with the CUDA kernels.
@@ -26,6 +26,8 @@ pub(crate) enum Placement {
     Swizzled = 1,
     /// Before their codes, as in ggml, where a byte pairs the two halves of a block.
     Inline = 2,
+    /// Column-major, in a tensor of their own. A step transposes them as a whole, so the kernels see them row-major.
+    Transposed = 3,
 }
 
 /// The layout descriptor.
@@ -95,6 +97,7 @@ impl Packing {
                 shape: [plane.shape[0].next_multiple_of(BAND), plane.shape[1].next_multiple_of(4)],
                 ..plane
             }),
+            Placement::Transposed => Some(Plane { shape: [plane.shape[1], plane.shape[0]], ..plane }),
             Placement::Inline => None,
         });
         let dtype = self.scheme.family.codec().codes_dtype(self.scheme.element);

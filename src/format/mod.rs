@@ -101,6 +101,8 @@ pub enum Format {
     Q2K,
     /// 4-bit integers with a scale per 64 values, as serving engines load GPTQ and AWQ models.
     W4a16,
+    /// Smoothed 4-bit integers with a scale per 64 values, plus a 16-bit low-rank branch. It needs a profile.
+    Svdquant,
 }
 
 /// One row of the format table.
@@ -145,6 +147,7 @@ const TABLE: &[Traits] = &{
         row(F::Int8,        "int8",         0.0085, E::I8,   S::Rows,     false, 1,   &["int8-tensorwise"]),
         row(F::Int8Convrot, "int8-convrot", 0.0077, E::I8,   S::Rows,     true,  16,  &[]),
         row(F::Int4Convrot, "int4-convrot", 0.1130, E::I4,   S::Rows,     true,  64,  &["convrot-w4a4"]),
+        row(F::Svdquant,    "svdquant",     0.0950, E::I4,   S::Svdquant, false, 64,  &["svdquant-w4a4"]),
         grouped(F::W4a8,    "w4a8",         0.0710, 4, 16, &["asym-w4a8-int8", "w4a8-int8"]),
         grouped(F::W6a8,    "w6a8",         0.0200, 6, 32, &["w6a8-int8"]),
         grouped(F::W5a8,    "w5a8",         0.0400, 5, 64, &["w5a8-int8"]),
@@ -186,6 +189,11 @@ impl Format {
     /// Whether this format dequantizes.
     pub fn is_float(self) -> bool {
         self.traits().family == Family::Unscaled
+    }
+
+    /// Whether a layer can get this format only if a profile has recorded its inputs.
+    pub fn needs_profile(self) -> bool {
+        self.traits().family.has_branch()
     }
 
     /// Returns whether this is a ggml block type, which no other dialect supports.

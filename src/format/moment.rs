@@ -3,10 +3,10 @@
 
 use std::cmp::Reverse;
 
+use super::Scheme;
 use super::family::ggml::LARGEST_BLOCK;
-use super::feedback::{BLOCK, Block, Column, ErrorFeedback, RANK};
+use super::feedback::{Block, Column, ErrorFeedback, RANK};
 use super::rotate::rotate_each;
-use super::{Family, MX_BLOCK, Scheme};
 
 /// The fraction of a column's energy (mean square) added to the diagonal. The second term is divided by the token
 /// count.
@@ -156,7 +156,7 @@ impl ErrorFeedback {
         // In a short recording, all of `rest` may be the added noise.
         let usual_rest = if moment.tokens < Moment::TOKENS_WITHOUT_PRIOR { 0.0 } else { mean(&moment.rest) };
         let moment = moment.damped_and_rotated(scheme.rotation);
-        let order = moment.order(if scheme.family == Family::Mx { MX_BLOCK } else { BLOCK });
+        let order = moment.order(Self::block_size(scheme));
         let mut residual_cost = ResidualCost::after_last_column();
         let mut blocks = Vec::with_capacity(order.len());
         for columns in order.iter().rev() {
@@ -221,7 +221,7 @@ impl Block {
     fn new(moment: &Moment, columns: &[usize], usual_rest: f32, residual_cost: &mut ResidualCost) -> Self {
         let (start, count) = (columns.iter().copied().min().unwrap_or(0), columns.len());
         // If the directions explain nearly all of the inputs, the real cost of the other errors is far below the
-        // damped.
+        // damped cost.
         let rest: f32 = columns.iter().map(|&column| moment.rest[column]).sum();
         let (mut allowance, mut described) =
             (NEGLIGIBLE * f64::from(rest.min(count as f32 * usual_rest)), Vec::with_capacity(count));

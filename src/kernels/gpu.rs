@@ -18,6 +18,8 @@ impl Sm {
     pub fn is_native(self, format: Format) -> bool {
         match format.traits().element {
             _ if format.is_ggml() || format == Format::W4a16 => false,
+            // comfy-kitchen's kernel starts at SM 80.
+            _ if format == Format::Svdquant && self.0 < 80 => false,
             // SM 103 has only a slow legacy path for integers.
             Element::I8 => self.0 >= 75 && self.0 != 103,
             // From SM 90 on, INT4 is widened to INT8 for each matmul.

@@ -138,7 +138,7 @@ impl<'a> Planner<'a> {
     fn keep_groups_whole(&self, decisions: &mut [Decision<'a>]) -> Result<()> {
         let is_unsupported = |layer: &&Decision| match layer.reason.cause() {
             Reason::UnsupportedShape(..) | Reason::NotInProfile | Reason::FailingShape(..) => true,
-            Reason::Inaccurate(..) | Reason::RebuiltOnLoad => true,
+            Reason::Inaccurate(..) | Reason::NotRecorded(_) | Reason::RebuiltOnLoad => true,
             Reason::OneSideUnder(_) => !self.request.obeys_recipe(),
             _ => false,
         };

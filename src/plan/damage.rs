@@ -26,10 +26,12 @@ impl Sensitivities {
     pub fn new(&Planner { request, engine, .. }: &Planner, decisions: &[Decision]) -> Self {
         let rules = request.model.recipe.layers.len();
         let typical = |layer: &Decision| engine.typical_sensitivity(layer.weight.key, layer.selection.as_ref()?);
+        let typical: Vec<_> = decisions.iter().map(typical).collect();
         let prior = |layer: &Decision| layer.selection.as_ref().map_or(0.0, |it| it.values() as f64 * prior(it, rules));
-        let mut values: Vec<_> = decisions.iter().map(|layer| typical(layer).unwrap_or_else(|| prior(layer))).collect();
+        let mut values: Vec<_> =
+            decisions.iter().zip(&typical).map(|(layer, typical)| typical.unwrap_or_else(|| prior(layer))).collect();
         let Some(profile) = &request.profile else {
-            return Self { values, is_measured: decisions.iter().any(|layer| typical(layer).is_some()) };
+            return Self { values, is_measured: typical.iter().any(Option::is_some) };
         };
 
         let remaining_error =

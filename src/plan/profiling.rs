@@ -4,8 +4,25 @@ use super::planner::Planner;
 use super::report::ProfileUse;
 use crate::engine::{Decision, Reason, Request, quantizations};
 use crate::model::profile;
+use crate::support::error::{Result, bail};
 use crate::support::message::{Code, Message};
 use crate::support::text::name_layers;
+
+/// Refuses a format that needs a profile if there is none, or if it is of no use for any layer.
+pub(super) fn check_required(request: &Request, decisions: &[Decision]) -> Result<()> {
+    let wanted =
+        |layer: &Decision| if let Reason::NotRecorded(format) = layer.reason.cause() { Some(*format) } else { None };
+    let Some(format) = decisions.iter().find_map(wanted) else { return Ok(()) };
+    const HOW: &str =
+        "Record one with `python -m loadquant calibrate`, loadquant.record or ComfyUI's Record Profile node";
+    match &request.profile {
+        None => bail!(InvalidOptions, "{format} needs a profile of the model's inputs. {HOW}, or use w4a8"),
+        Some(profile) if profile.is_importance_matrix => {
+            bail!(InvalidOptions, "{format} needs a full profile, and an importance matrix is not enough. {HOW}")
+        }
+        Some(_) => Ok(()),
+    }
+}
 
 pub(super) fn describe(planner: &Planner, decisions: &[Decision]) -> Option<ProfileUse> {
     let request = planner.request;
@@ -14,7 +31,7 @@ pub(super) fn describe(planner: &Planner, decisions: &[Decision]) -> Option<Prof
     Some(ProfileUse {
         guided: calibrated().count(),
         lacking: lacking(request, decisions).count(),
-        smoothed: quantizations(decisions).filter(|&layer| planner.smooths(layer)).count(),
+        smoothed: quantizations(decisions).filter(|&layer| planner.is_smoothed(layer)).count(),
         tokens: profile::median_tokens(calibrated()),
     })
 }
@@ -37,6 +54,15 @@ pub(super) fn warnings(request: &Request, decisions: &[Decision], used: Option<&
         warn(
             Code::NoInputScale,
             format!("The profile has no input scale for {layers}. Such layers are not quantized."),
+        );
+    }
+    let kept = decisions.iter().filter(|layer| matches!(layer.reason.cause(), Reason::NotRecorded(_)));
+    if let Some(layers) = name_layers(kept.map(|layer| layer.weight.key)) {
+        warn(
+            Code::NotInProfile,
+            format!(
+                "The format needs a recording, and the profile has no usable one for {layers}. Such layers are not quantized."
+            ),
         );
     }
     let with_outliers = quantizations(decisions)

@@ -14,7 +14,12 @@ impl Planner<'_> {
         Ok(if self.smooths(layer) { entries.with_smoothing() } else { entries })
     }
 
-    pub fn smooths(&self, layer: Conversion) -> bool {
+    /// Whether the layer is smoothed, either with separate factors or as a part of its format.
+    pub fn is_smoothed(&self, layer: Conversion) -> bool {
+        self.smooths(layer) || layer.format.traits().family.has_branch()
+    }
+
+    fn smooths(&self, layer: Conversion) -> bool {
         let is_wanted = |support| self.request.options.smooth.unwrap_or(support == SmoothingSupport::ByDefault);
         self.smoothing_support(layer).is_some_and(is_wanted)
     }
@@ -40,7 +45,8 @@ impl Planner<'_> {
                 "Turn on the option smooth for a more accurate result. It is off by default, because {drawback}."
             )));
         }
-        if request.options.smooth == Some(true) && layers().next().is_some() && !layers().any(|it| self.smooths(it)) {
+        if request.options.smooth == Some(true) && layers().next().is_some() && !layers().any(|it| self.is_smoothed(it))
+        {
             notes.push(Code::NotSmoothed.message(
                 "No layer is smoothed. Smoothing needs a recorded profile, and a format for which the engine applies \
                  the factors.",

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use foldhash::HashSet;
 
 use crate::engine::Changes;
+use crate::format::family::svdquant::Branch;
 use crate::format::{Element, Encoding, Packing, Role};
 use crate::model::dialect::{Cut, Entries, Entry, Readable};
 use crate::model::profile;
@@ -74,6 +75,8 @@ pub(crate) struct Parts {
     pub experts: usize,
     pub codes: usize,
     pub side_planes: Vec<(Role, usize)>,
+    /// The rank of the branch, if there is one, and the indices of its tensors.
+    pub branch: Option<(usize, Branch<usize>)>,
     /// The inputs whose factors are folded into the columns.
     pub column_scales: Vec<usize>,
     pub reciprocal: bool,
@@ -177,12 +180,20 @@ impl Step {
         let mut add = |key: &str| self.add_input(table, key);
         let codes = add(key)?;
         let side_planes = source.side_planes.iter().map(|(role, key)| Ok((*role, add(key)?))).collect::<Result<_>>()?;
+        let branch = match source.branch.as_deref() {
+            Some([smooth, down, up]) => {
+                let rank = table.info(up).map_or(0, |info| info.elements() / source.packing.rows);
+                Some((rank, [add(smooth)?, add(down)?, add(up)?]))
+            }
+            None => None,
+        };
         let column_scales = source.column_scales.as_deref().into_iter().chain(factors.map(TensorInfo::name));
         Ok(Parts {
             packing: source.packing,
             experts: source.experts(),
             codes,
             side_planes,
+            branch,
             column_scales: column_scales.map(add).collect::<Result<_>>()?,
             reciprocal: source.reciprocal,
         })
@@ -242,6 +253,11 @@ impl Step {
         self.outputs[codes].info.share_name(&self.inputs[parts.codes]);
         let add = |(role, entry)| Ok((role, self.add_output(entry, device)?));
         let side_planes = target.side_planes.into_iter().map(add).collect::<Result<_>>()?;
+        let mut add = |entry| self.add_output(entry, device);
+        let branch = match target.branch {
+            Some([smooth, down, up]) => Some((up.shape[1], [add(smooth)?, add(down)?, add(up)?])),
+            None => None,
+        };
         let smoothing_factors = target.smoothing_factors.map(|entry| self.add_output(entry, device)).transpose()?;
         // Stacked experts in one module share a marker. Markers are stored on the host, where the engine reads them.
         let is_new = |new: &Entry| self.outputs().all(|output| output.name() != new.key);
@@ -260,6 +276,7 @@ impl Step {
                 experts,
                 codes,
                 side_planes,
+                branch,
                 column_scales: Vec::new(),
                 reciprocal: target.reciprocal,
             }),

@@ -76,8 +76,13 @@ pub(super) fn run(
     for one in &queued {
         let (executor, inputs) = (&mut executors[one.step], &data[one.step].inputs);
         executor.downloaded.extend(one.sampled.iter().map(|&range| (batch.wanted[range].0, wanted[range].clone())));
-        let prepared =
-            Prepared { factors: Factors::none(), smoothing: None, amax: amax_of(one), calibration: Vec::new() };
+        let prepared = Prepared {
+            factors: Factors::none(),
+            smoothing: None,
+            decomposition: None,
+            amax: amax_of(one),
+            calibration: Vec::new(),
+        };
         let sample = step::sample_of(executor, one.job, &prepared, inputs);
         accuracy = accuracy.and(plan.check_accuracy(&steps[one.step], sample.as_slice()));
         work.samples.extend(sample);

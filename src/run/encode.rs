@@ -65,7 +65,7 @@ impl Encoder<'_> {
 
         let host = self.host();
         let planes = Planes::default().with(Role::Codes, Source::of_bytes(values));
-        let input = Input { packing: source, planes, tensor_scale: 1.0, column_scales: None };
+        let input = Input::new(source, planes);
         let mut encoding = Encoding {
             search: self.scales == Scales::Search,
             ..Encoding::between(source.scheme, &packing, is_reciprocal)
@@ -110,7 +110,7 @@ impl Encoder<'_> {
         if is_reciprocal {
             tensor_scale = with_ieee_floats(|| tensor_scale.recip());
         }
-        let input = Input { packing: self.as_decoded(stored), planes, tensor_scale, column_scales: None };
+        let input = Input { tensor_scale, ..Input::new(self.as_decoded(stored), planes) };
         let planes = Planes::default().with(Role::Codes, Sink::Bytes(values));
         let output =
             Output { packing: floats, encoding: Encoding::of(&floats), planes, row_amax: None, feedback: None };
@@ -152,6 +152,9 @@ impl Encoder<'_> {
         self.element()?;
         if width == 0 || rows.max(1).checked_mul(width).is_none_or(|count| count > LARGEST_MATRIX) {
             bail!(InvalidArgument, "a matrix cannot have {rows} rows of {width} values");
+        }
+        if format.needs_profile() {
+            bail!(Unsupported, "{format} needs a profile and has a branch, so it is converted only as part of a table");
         }
         let has_it = |dialect: &Dialect| {
             format.is_float() || dialect.formats().contains(&format) || dialect.has_with_input_scale(format)

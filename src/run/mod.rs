@@ -13,6 +13,7 @@ mod sample;
 mod self_test;
 mod smoothing;
 pub(crate) mod step;
+mod svdquant;
 mod weights;
 
 use crate::support::error::Result;

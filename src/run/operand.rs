@@ -1,9 +1,10 @@
 //! Reads a weight's stored tensors as matrices.
 
-use crate::format::{Element, Planes, Role};
+use crate::format::{Element, Placement, Planes, Role};
 use crate::kernels::matrix::Input;
+use crate::kernels::matrix::low_rank::LowRank;
 use crate::kernels::matrix::storage::{Sink, Source};
-use crate::kernels::matrix::transpose::Transposer;
+use crate::kernels::matrix::transpose::{Transposer, transposed};
 use crate::model::dialect::Cut;
 use crate::plan::{Job, Parts};
 use crate::support::error::Result;
@@ -48,16 +49,40 @@ impl Operand<'_> {
     }
 }
 
+/// SVDQuant's branch, multiplied by its smoothing factors. With the residual, it adds up to the smoothed weight.
+pub(super) struct ScaledBranch {
+    rank: usize,
+    up: Vec<f32>,
+    down: Vec<f32>,
+}
+
+impl ScaledBranch {
+    /// The arguments are the three tensors as they are stored.
+    pub fn new(smooth: &[f32], down: &[f32], up: Vec<f32>) -> Self {
+        let rank = down.len() / smooth.len();
+        let mut down = transposed(down, rank);
+        down.iter_mut().zip(smooth.iter().cycle()).for_each(|(value, factor)| *value *= factor);
+        Self { rank, up, down }
+    }
+
+    pub fn product(&self) -> LowRank<'_> {
+        LowRank { rank: self.rank, up: &self.up, down: &self.down }
+    }
+}
+
 /// The small float inputs of a job, on the host.
 pub(crate) struct Factors {
     tensor_scales: Vec<f32>,
     column_scales: Option<Vec<f32>>,
+    branch: Option<ScaledBranch>,
+    /// The block scales in row-major order, if they are stored transposed.
+    block_scales: Option<Vec<f32>>,
 }
 
 impl Factors {
     /// Returns the factors of an unquantized weight.
     pub fn none() -> Self {
-        Self { tensor_scales: vec![1.0], column_scales: None }
+        Self { tensor_scales: vec![1.0], column_scales: None, branch: None, block_scales: None }
     }
 
     pub fn read(weight: &Parts, inputs: &[Operand], mut read: impl FnMut(Source) -> Result<Vec<u8>>) -> Result<Self> {
@@ -68,7 +93,18 @@ impl Factors {
         if weight.reciprocal {
             with_ieee_floats(|| tensor_scales.iter_mut().for_each(|scale| *scale = scale.recip()));
         }
-        let mut column_scales = None;
+        let (mut column_scales, mut branch, mut block_scales) = (None, None, None);
+        if let Some((_, [smooth, down, up])) = weight.branch {
+            let (smooth, down, up) = (floats(smooth)?, floats(down)?, floats(up)?);
+            with_ieee_floats(|| {
+                branch = Some(ScaledBranch::new(&smooth, &down, up));
+                column_scales = Some(smooth.iter().map(|factor| factor.recip()).collect());
+            });
+        }
+        let is_transposed = weight.packing.layout.placement == Placement::Transposed;
+        if let Some(index) = weight.place_of(Role::BlockScale).filter(|_| is_transposed) {
+            block_scales = Some(transposed(&floats(index)?, weight.packing.rows));
+        }
         for &index in &weight.column_scales {
             // A single factor, or a single row of factors, is broadcast.
             let factors = floats(index)?;
@@ -77,7 +113,7 @@ impl Factors {
                 all.iter_mut().zip(factors.iter().cycle()).for_each(|(scale, factor)| *scale *= factor)
             });
         }
-        Ok(Self { tensor_scales, column_scales })
+        Ok(Self { tensor_scales, column_scales, branch, block_scales })
     }
 
     /// Returns the weight as one matrix, or as one per expert.
@@ -85,8 +121,10 @@ impl Factors {
         let weight = &inputs[parts.codes];
         let whole =
             Planes::from_fn(|role| parts.place_of(role).map_or_else(Source::default, |index| inputs[index].source()));
-        let whole = whole.with(Role::TensorScale, Source::default());
-        let mut packing = parts.packing;
+        let (mut whole, mut packing) = (whole.with(Role::TensorScale, Source::default()), parts.packing);
+        if let Some(scales) = &self.block_scales {
+            (whole[Role::BlockScale], packing) = (Source::of_bytes(bytemuck::cast_slice(scales)), packing.unplaced());
+        }
         packing.scheme.element = weight.float.unwrap_or(packing.scheme.element);
         let matrix = |expert: usize| {
             let share = |all: Source<'a>| all.slice(all.len / parts.experts * expert, all.len / parts.experts);
@@ -95,6 +133,8 @@ impl Factors {
                 planes: Planes(whole.0.map(share)),
                 tensor_scale: self.tensor_scales[expert % self.tensor_scales.len()],
                 column_scales: self.column_scales.as_ref().map(|all| &all[expert * packing.width..][..packing.width]),
+                added: self.branch.as_ref().map(ScaledBranch::product),
+                subtracted: None,
             }
         };
         (0..parts.experts).map(matrix).collect()

@@ -217,6 +217,7 @@ fn can_overwrite(job: &Job, weight: &Tensor, codes: &TensorInfo) -> bool {
         && on_host
         && job.piece.is_none()
         && job.source.column_scales.is_empty()
+        && job.target.branch.is_none()
         && codes.byte_len() <= weight.info.byte_len()
 }
 

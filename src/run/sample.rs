@@ -268,6 +268,11 @@ impl Sampler {
                 })?;
                 kernels.decode(encoding, planes.freeze(), decoded);
                 kernels.widen(values, source);
+                // The branch is stored as it is, so it belongs to both sides.
+                if let Some(branch) = part.subtracted.map(|branch| branch.skip_rows(first)) {
+                    branch.add_to(source, 1.0);
+                    branch.add_to(decoded, 1.0);
+                }
                 visit(source, decoded);
                 Ok(())
             },

@@ -3,9 +3,9 @@
 //! This is needed because the driver compiles the kernels for each GPU, and some drivers only emulate NVIDIA's.
 
 use super::operand::Fetched;
-use crate::format::feedback::{BLOCK, Block, Column};
+use crate::format::feedback::{Block, Column};
 use crate::format::layout::BAND;
-use crate::format::{Element, Encoding, ErrorFeedback, Family, MX_BLOCK, Packing, Planes, Role};
+use crate::format::{Element, Encoding, ErrorFeedback, Packing, Planes, Role};
 use crate::kernels::cpu::host::{Converters, Host};
 use crate::kernels::cuda::{Card, Kernel, Operation, Pass};
 use crate::kernels::matrix::storage::{Origin, Sink, Source};
@@ -125,7 +125,7 @@ fn awkward_values(element: Element, count: usize) -> Result<Vec<u8>> {
 /// Returns factors that use every part of a kernel, which a layer's own may not: the blocks are in reverse order, and
 /// two in three of them compensate, with their columns shuffled.
 fn made_up_feedback(packing: &Packing) -> ErrorFeedback {
-    let size = if packing.scheme.family == Family::Mx { MX_BLOCK } else { BLOCK };
+    let size = ErrorFeedback::block_size(packing.scheme);
     let block = |number: usize| {
         let (start, compensates) = (number * size, number % 3 != 1);
         let column = |position: usize| Column {

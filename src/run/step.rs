@@ -4,10 +4,12 @@ use super::executor::Executor;
 use super::operand::{Data, Factors, Operand, StepData, expert_layers};
 use super::sample::{Calibration, Subject, Unsmoothed};
 use super::smoothing::Smoothing;
+use super::svdquant::Decomposition;
 use super::{AmaxScope, Context, Meter, overwrite, repack, sample};
-use crate::format::{Encoding, ErrorFeedback, Packing, Planes, Role, Scheme};
+use crate::format::{Encoding, ErrorFeedback, Packing, Placement, Planes, Role, Scheme};
 use crate::kernels::matrix::storage::{Sink, Source};
-use crate::kernels::matrix::transpose::Transposer;
+use crate::kernels::matrix::transpose::{Transposer, transposed};
+use crate::kernels::matrix::workers::Tick;
 use crate::kernels::matrix::{Input, Output, Task, take_matrix};
 use crate::plan::report::{Sample, Work};
 use crate::plan::{Job, Parts, Plan, Step};
@@ -19,6 +21,7 @@ use crate::support::memory::Scratch;
 pub(super) struct Prepared {
     pub factors: Factors,
     pub smoothing: Option<Smoothing>,
+    pub decomposition: Option<Decomposition>,
     pub amax: Vec<f32>,
     /// One for each matrix, or none if the job is not calibrated.
     pub calibration: Vec<Calibration>,
@@ -29,23 +32,28 @@ impl Prepared {
         let factors = Factors::read(&job.source, inputs, |source| executor.read(source))?;
         let Encoding { scheme, width, .. } = job.encoding;
         let moments = job.input_stats.as_ref().map_or(Ok(Vec::new()), |it| it.moments(width, scheme.rotation > 1))?;
-        let smoothing = match job.smoothing_factors.and(moments.first()) {
-            Some(moment) => {
-                let (source, mut tick) = (factors.matrices(&job.source, inputs)[0], |_| meter.advance(&job.name, 0));
-                Smoothing::choose(executor, source, job.encoding, moment, job.rounds_inputs, &mut tick)?
+        let (source, mut tick) = (|| factors.matrices(&job.source, inputs)[0], |_| meter.advance(&job.name, 0));
+        let (decomposition, smoothing) = match (moments.first(), job.target.branch) {
+            (Some(moment), Some((rank, _))) => {
+                Some(Decomposition::new(executor, source(), scheme, rank, moment, &mut tick)?).unzip()
             }
-            None => None,
+            (Some(moment), None) if job.smoothing_factors.is_some() => {
+                (None, Smoothing::choose(executor, source(), job.encoding, moment, job.rounds_inputs, &mut tick)?)
+            }
+            _ => (None, None),
         };
         let factors_of_inputs = smoothing.as_ref().map(|it| &it.factors[..]);
         let calibration = Calibration::of_each(executor.host.threads, moments, scheme, factors_of_inputs)?;
-        let prepared = Self { factors, smoothing, amax: Vec::new(), calibration };
+        let prepared = Self { factors, smoothing, decomposition, amax: Vec::new(), calibration };
         let amax = find_amax(executor, job, inputs, &prepared, meter)?;
         Ok(Self { amax, ..prepared })
     }
 
-    /// Returns the matrices to encode, which are smoothed as they are read.
+    /// Returns the matrices to encode, which are smoothed, and lose their branch, as they are read.
     fn matrices<'a>(&'a self, job: &Job, inputs: &'a [Operand]) -> Vec<Input<'a>> {
-        let smoothed = |source: Input<'a>| Input { column_scales: self.smoothed().or(source.column_scales), ..source };
+        let subtracted = self.decomposition.as_ref().map(|decomposition| decomposition.branch.product());
+        let smoothed =
+            |source: Input<'a>| Input { column_scales: self.smoothed().or(source.column_scales), subtracted, ..source };
         self.factors.matrices(&job.source, inputs).into_iter().map(smoothed).collect()
     }
 
@@ -246,8 +254,8 @@ fn encode(
     staging: &mut Scratch,
     job: &Job,
     data: &mut StepData,
-    prepared @ Prepared { smoothing, amax, calibration, .. }: &Prepared,
-    tick: crate::kernels::matrix::workers::Tick,
+    prepared @ Prepared { smoothing, decomposition, amax, calibration, .. }: &Prepared,
+    tick: Tick,
 ) -> Result<()> {
     let packing = job.target.packing;
     let has_tensor_scale = packing.scheme.family.has_tensor_scale();
@@ -256,6 +264,12 @@ fn encode(
     }
     if let Some(index) = job.smoothing_factors {
         executor.write(data.outputs[index].reborrow(), &Smoothing::stored(smoothing.as_ref(), packing.width))?;
+    }
+
+    if let Some(((_, places), decomposition)) = job.target.branch.zip(decomposition.as_ref()) {
+        for (index, bytes) in places.into_iter().zip(decomposition.stored()) {
+            executor.write(data.outputs[index].reborrow(), &bytes)?;
+        }
     }
 
     let mut sinks = Planes::from_fn(|role| match job.target.place_of(role) {
@@ -275,7 +289,7 @@ fn encode(
         let packing = Packing { scheme: Scheme::plain(*element), ..job.source.packing };
         let placeholder = Source { len: packing.lens()[Role::Codes], ..Source::default() };
         let planes = Planes::default().with(Role::Codes, placeholder);
-        let input = Input { packing, planes, tensor_scale: 1.0, column_scales: prepared.smoothed() };
+        let input = Input { column_scales: prepared.smoothed(), ..Input::new(packing, planes) };
         let mut tasks: Vec<_> = outputs.map(|output| Task { input, output }).collect();
         return overwrite::encode_in_place(executor, staging, buffer, &mut tasks, tick);
     }
@@ -284,7 +298,26 @@ fn encode(
     if job.transposes {
         return tasks.into_iter().try_for_each(|task| decode_transposed(executor, staging, task, tick));
     }
+    if packing.layout.placement == Placement::Transposed {
+        return tasks.into_iter().try_for_each(|task| encode_with_transposed_scales(executor, staging, task, tick));
+    }
     executor.encode(&mut tasks, tick)
+}
+
+/// Runs a task whose 16-bit block scales are stored column-major.
+fn encode_with_transposed_scales(
+    executor: &mut Executor,
+    staging: &mut Scratch,
+    Task { input, mut output }: Task,
+    tick: Tick,
+) -> Result<()> {
+    let sink = std::mem::take(&mut output.planes[Role::BlockScale]);
+    let (scales, mut packing) = (staging.bytes(sink.len())?, output.packing);
+    packing.layout.placement = Placement::Plain;
+    let planes = Planes::default().with(Role::Codes, output.planes[Role::Codes].reborrow());
+    let planes = planes.with(Role::BlockScale, Sink::Bytes(scales));
+    executor.encode(&mut [Task { input, output: Output { packing, planes, ..output } }], tick)?;
+    executor.write(sink, transposed(scales.as_chunks::<2>().0, packing.blocks_per_row()).as_flattened())
 }
 
 /// Runs a task whose output is floats, and writes the transpose of its result.
@@ -292,7 +325,7 @@ fn decode_transposed(
     executor: &mut Executor,
     staging: &mut Scratch,
     Task { input, mut output }: Task,
-    tick: crate::kernels::matrix::workers::Tick,
+    tick: Tick,
 ) -> Result<()> {
     let (sink, Packing { scheme, rows, .. }) = (std::mem::take(&mut output.planes[Role::Codes]), output.packing);
     let floats = staging.bytes(sink.len())?;

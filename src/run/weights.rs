@@ -24,6 +24,8 @@ pub(crate) struct Weight {
     pub shape: Vec<usize>,
     /// The position in the table of each plane's tensor.
     pub parts: Planes<Option<usize>>,
+    /// The same for the branch. It is empty if there is none.
+    pub branch: Vec<Option<usize>>,
 }
 
 impl Context {
@@ -42,7 +44,7 @@ impl Context {
         let mut hidden = HashSet::default();
         for (key, layer) in survey.quantized() {
             let markers = layer.shared_record(key);
-            let planes = layer.readable.side_planes.iter().map(|(_, key)| &**key);
+            let planes = layer.readable.side_planes.iter().map(|(_, key)| &**key).chain(layer.readable.branch_keys());
             hidden.extend(planes.chain(markers.as_deref()).filter_map(|key| table.position(key)));
             hidden.extend(table.position(&sibling(key, "weight_shape")));
         }
@@ -61,6 +63,7 @@ fn describe<'a>(table: &Table, survey: &Survey<'a>, position: usize, info: &'a T
         ggml_type: None,
         shape: info.shape().to_vec(),
         parts: Planes::default().with(Role::Codes, Some(position)),
+        branch: Vec::new(),
     };
     if state.is_plain() {
         let is_it =
@@ -73,6 +76,7 @@ fn describe<'a>(table: &Table, survey: &Survey<'a>, position: usize, info: &'a T
         weight.shape = layer.readable.shape.to_vec();
         (weight.format, weight.dialect) = exact_format(layer).map(|(format, dialect)| (format.name(), dialect)).unzip();
         layer.readable.side_planes.iter().for_each(|(role, key)| weight.parts[*role] = table.position(key));
+        weight.branch = layer.readable.branch_keys().map(|key| table.position(key)).collect();
     }
     if let Some(Ok(Record { size, shape })) = Record::of(&table.metadata, info) {
         (weight.format, weight.dialect) = (Some(size.name), Some(Dialect::Ggml));
@@ -90,6 +94,7 @@ fn exact_format(layer: &Quantized) -> Option<(Format, Dialect)> {
         return None;
     }
     let shape = [stored.packing.rows, stored.packing.width];
-    let ours = dialect.entries(&Layer::plain("layer.weight", format, &shape)).ok()?;
+    // The rank has no effect on the packing.
+    let ours = dialect.entries(&Layer { rank: 1, ..Layer::plain("layer.weight", format, &shape) }).ok()?;
     (ours.packing == stored.packing && ours.reciprocal == stored.reciprocal).then_some((format, dialect))
 }

@@ -28,6 +28,8 @@ pub enum Code {
     MostlyUnquantized,
     /// Some layers are multiplied at full precision, so they are no faster.
     FullPrecision,
+    /// A less accurate format was measured to be much faster on this machine.
+    FasterFormat,
     /// The CPU converts some layers although the GPU was requested.
     CpuOnly,
     /// An outlier has destroyed the precision of a layer's other values.
@@ -52,6 +54,8 @@ pub enum Code {
     ShapeChanged,
     /// The result needs a newer version of ComfyUI.
     NeedsNewerComfyui,
+    /// ComfyUI loads the result only if loadquant's nodes are installed.
+    NeedsLoadquantNodes,
     /// The GPU kernel raises an error on these layers.
     KernelFails,
     /// The engine has no fast kernel for these layers.
@@ -70,7 +74,7 @@ pub enum Code {
     QuantizedLora,
 
     // Profiles.
-    /// The profile lacks some layers, so they are rounded without it.
+    /// The profile lacks some layers, so they are rounded without it, or not quantized if the format needs it.
     NotInProfile,
     /// The profile lacks an input scale that the format needs, so the layers are not quantized.
     NoInputScale,

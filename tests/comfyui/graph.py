@@ -29,6 +29,7 @@ WEIGHT_ERROR = {
     "w5a8": 0.0397,
     "w4a8": 0.0708,
     "w3a8": 0.1448,
+    "svdquant": 0.0600,  # On small layers, of which its branch holds much.
 }
 HAS_W4A8 = "asym_w4a8_int8" in comfy.quant_ops.QUANT_ALGOS
 needs_w4a8 = pytest.mark.skipif(not HAS_W4A8, reason="needs ComfyUI 0.31 or later, which no package index has")

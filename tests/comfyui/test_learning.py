@@ -123,6 +123,21 @@ def test_recording_changes_no_image_and_sees_the_layers_that_comfyui_fuses(one_r
     assert conversions[-1].profile["guided"] == conversions[-1].converted > 0
 
 
+def test_the_switch_changes_to_svdquant_once_it_has_learned(one_run):
+    def load_flux():
+        (model,), report = with_switch(
+            "UNETLoader", "svdquant", learn="1", unet_name=saved(flux), weight_dtype="default"
+        )
+        return model, report, model.model.get_submodule("diffusion_model.double_blocks.0.img_attn.proj").quant_format
+
+    model, report, format = load_flux()
+    assert format != "svdquant_w4a4" and "other-format" in report.notes
+    expected = sample(model)
+    model, report, format = load_flux()
+    assert format == "svdquant_w4a4" and is_calibrated(report) and "other-format" not in report.notes
+    assert relative_error(sample(model), expected) < 0.2
+
+
 def test_a_profile_follows_the_contents_of_a_model(one_run):
     sample(learning_load(original := save("diffusion_models", "learned-flux", flux()))[0], steps=1)
     shutil.move(path_of("diffusion_models", original), path_of("diffusion_models", "renamed-flux.safetensors"))

@@ -7,6 +7,7 @@ import pytest
 import real_ggml
 import torch
 from checkpoints import save
+from made_up_profiles import profile_for
 from real_ggml import Type, empty_blocks, our_blocks, write_gguf
 from safetensors.torch import load_file
 from tensors import random_weight
@@ -90,6 +91,14 @@ def test_a_folders_config_explains_its_weights(program, tmp_path):
     # The config follows the table through its conversions.
     printed = run(program, out, '{"format": "f32"}', '{"format": "w4a16", "engine": "vllm"}')
     assert [line.split("\t")[1:3] for line in printed.splitlines() if line.startswith("weight")] == [[key, "w4a16"]]
+
+
+def test_an_svdquant_layer_is_one_weight(program, tmp_path):
+    state = {"a.weight": random_weight(256, 256)}
+    options = {"recipe": "all-linear", "format": "svdquant", "profile": str(profile_for(tmp_path / "profile", state))}
+    save(path := tmp_path / "model.safetensors", state)
+    loadquant.quantize_state_dict(state, **options)
+    assert opened(program, path, **options)[0] == {"a.weight": ("svdquant", -1, byte_sum(state["a.weight"]), 256, 256)}
 
 
 def test_a_bad_file_is_named(program, tmp_path):

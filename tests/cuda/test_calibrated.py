@@ -102,6 +102,17 @@ def test_smoothed_layers_experts_and_quantized_sources():
 
 
 @isolated
+def test_the_cpu_encodes_and_decodes_svdquant_for_tensors_on_the_gpu():
+    state = layers({"a": weight(130, 256)})
+    with profile_of(state) as profile:
+        expected = on_cpu(state, format="svdquant", profile=profile)
+        assert "a.weight_proj_up" in expected
+        assert_same(converted(state, resident=True, format="svdquant", profile=profile)[0], expected)
+    assert_same(converted(expected, resident=True, format="bf16")[0], on_cpu(expected, format="bf16"))
+    assert kernels_used() == set()
+
+
+@isolated
 def test_amax_from_other_ranks():
     def raise_the_first(_user, _name, _scope, amax, _count):
         amax[0] *= 3

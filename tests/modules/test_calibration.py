@@ -93,6 +93,18 @@ def test_auto_reduces_the_error_and_the_report_measures_it(llama):
     assert load(llama).loadquant_report.quality is None
 
 
+def test_svdquant_is_calibrated_while_loading_and_is_saved(llama, tmp_path):
+    original, model = AutoModelForCausalLM.from_pretrained(llama), load(llama, "svdquant", calibration="auto", rank=16)
+    assert set(chosen(model.loadquant_report).values()) == {"svdquant"} and model.loadquant_report.converted == 14
+    assert divergence(model, original) < divergence(load(llama, "int4-convrot", calibration="auto"), original)
+    quantize(original, format="svdquant", calibration="auto", rank=16)
+    assert same_weights(original, model)
+    model.save_pretrained(tmp_path / "saved")
+    assert divergence(AutoModelForCausalLM.from_pretrained(tmp_path / "saved"), model) == 0
+    with refused(ErrorCode.INVALID_OPTIONS, "svdquant", "profile"):
+        load(llama, "svdquant")
+
+
 def test_the_quality_is_the_divergence_on_inputs_that_were_not_recorded(llama):
     original, model = AutoModelForCausalLM.from_pretrained(llama), load(llama, calibration=IDS.split(1))
     assert model.loadquant_report.profile["tokens"] == 3 * 32

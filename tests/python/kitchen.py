@@ -125,11 +125,24 @@ def decode_matrix(fields, codes, scale, scale_2=None):
     raise ValueError(f"{format} is not a comfy marker")
 
 
+def svdquant_tensor(state, layer):
+    """An SVDQuant weight as comfy-kitchen's own tensor, which multiplies in F32."""
+    codes, fields = state[f"{layer}.weight"], ["scale", "smooth_factor", "proj_down", "proj_up"]
+    params = ck.tensor.TensorCoreSVDQuantW4A4Layout.Params(
+        orig_dtype=torch.float32,
+        orig_shape=(len(codes), 2 * codes.shape[1]),
+        **{name: state[f"{layer}.weight_{name}"].float() for name in fields},
+    )
+    return ck.tensor.QuantizedTensor(codes, "TensorCoreSVDQuantW4A4Layout", params)
+
+
 def decode(state, layer):
     """A layer or a stack of experts in F32, read by its marker, without the padding rows that the marker declares."""
     fields = marker(state, layer)
     if fields["format"] in GROUPED.values():
         return decode_grouped(state, layer)
+    if fields["format"] == "svdquant_w4a4":
+        return svdquant_tensor(state, layer).dequantize()
     fields |= fields.get("params", {})
     names = [f"{layer}.{suffix}" for suffix in ("weight", "weight_scale", "weight_scale_2")]
     parts = [state[name] for name in names if name in state]

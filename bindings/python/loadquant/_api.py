@@ -185,10 +185,20 @@ def formats() -> list[FormatInfo]:
     return cast("list[FormatInfo]", ask(Answer, "lq_formats").to_dict())
 
 
+def _format_named(name: object) -> FormatInfo | None:
+    given = str(name).strip().lower().replace("_", "-")
+    return next((it for it in formats() if given in (it["name"], *it["aliases"])), None)
+
+
 def float_format(name: object) -> str | None:
     """Returns the name of the unquantized format with this name or alias, or None."""
-    given = str(name).strip().lower()
-    return next((it["name"] for it in formats() if it["is_float"] and given in (it["name"], *it["aliases"])), None)
+    format = _format_named(name)
+    return format["name"] if format and format["is_float"] else None
+
+
+def needs_profile(name: object) -> bool:
+    format = _format_named(name)
+    return format is not None and format["needs_profile"]
 
 
 @overload

@@ -38,6 +38,7 @@ class Options(TypedDict, total=False):
         quantize_activations: Have the engine round the activations of "nvfp4" to 4 bits. Requires a profile.
         smooth: Whether a profile also smooths the layers. The default is on for torch modules, and off for ComfyUI,
             whose own LoRA nodes give a wrong result on a smoothed layer.
+        rank: The rank of the 16-bit branch of "svdquant", from 1 to 256. The default is 32.
         backend: Where to quantize: "auto", "cpu" or "cuda". The result is the same.
         device: Where to put the results, such as "cuda:0". The default is the device of each source tensor.
         threads: The number of CPU threads. The default is all cores.
@@ -64,6 +65,7 @@ class Options(TypedDict, total=False):
     profile: Path | None
     quantize_activations: bool | None
     smooth: bool | None
+    rank: int | None
     backend: str | None
     device: object
     requantize: bool | None

@@ -63,6 +63,7 @@ class FormatInfo(TypedDict):
         dialects: The storage conventions that support the format.
         marker: The format's name in ComfyUI, or None.
         automatic: Whether "auto" or a budget can choose the format.
+        needs_profile: Whether the format can only be used with a profile.
     """
 
     name: str
@@ -76,6 +77,7 @@ class FormatInfo(TypedDict):
     dialects: list[str]
     marker: str | None
     automatic: bool
+    needs_profile: bool
 
 
 class LeftOut(TypedDict):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
+from ._api import needs_profile
 from ._errors import is_out_of_memory
 from ._files import draft_file
 from ._reports import ENOUGH_TOKENS
@@ -15,6 +16,7 @@ from ._torch._shapes import plan_with_working_shapes
 if TYPE_CHECKING:
     import torch
 
+    from ._torch import _svdquant as svdquant
     from ._torch._recording import Profile
     from ._torch._sampling import Activation, RecordedRun, RunSampler
 
@@ -28,13 +30,19 @@ __all__ = [
     "is_out_of_memory",
     "lazy_weight",
     "limit_device_memory",
+    "needs_profile",
     "plan_with_working_shapes",
     "results_path",
+    "svdquant",
 ]
 
 
 def __getattr__(name: str) -> object:
-    """Imports the classes that need torch when they are first used."""
+    """Imports the names that need torch when they are first used."""
+    if name == "svdquant":
+        from ._torch import _svdquant
+
+        return _svdquant
     if name in ("RecordedRun", "RunSampler"):
         from ._torch import _sampling
 

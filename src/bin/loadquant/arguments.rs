@@ -148,6 +148,9 @@ pub struct PlanOptions {
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "BOOL")]
     #[arg(help_heading = ACCURACY)]
     smooth: Option<bool>,
+    /// The rank of svdquant's 16-bit branch, from 1 to 256. A higher one is more accurate and larger [default: 32]
+    #[arg(long, value_name = "N", help_heading = ACCURACY)]
+    rank: Option<String>,
     /// Quantize a layer even if its error is too large, and accept a file that looks like an unfinished download
     #[arg(long, help_heading = ACCURACY)]
     allow_inaccurate: bool,

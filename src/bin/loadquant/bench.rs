@@ -53,8 +53,14 @@ struct Row {
 
 pub fn run(settings: &Settings) -> Result<Results> {
     let threads = settings.threads.or(std::thread::available_parallelism().ok()).map_or(1, usize::from);
-    let is_chosen =
-        |format: &Format| !format.is_float() && (settings.formats.is_empty() || settings.formats.contains(format));
+    let is_chosen = |format: &Format| match settings.formats[..] {
+        _ if format.is_float() => false,
+        [] => settings.calibrated || !format.needs_profile(),
+        _ => settings.formats.contains(format),
+    };
+    if let Some(format) = settings.formats.iter().find(|format| format.needs_profile() && !settings.calibrated) {
+        return Err(Error::new(ErrorKind::InvalidOptions, format!("{format} needs a profile. Add --calibrated")));
+    }
     let mut results = Results { threads, cpu: loadquant::cpu_kernels(), memcpy: 0.0, formats: Vec::new() };
     let profile =
         settings.calibrated.then(temporary_profile).transpose().map_err(|cause| Error::new(ErrorKind::Io, cause))?;

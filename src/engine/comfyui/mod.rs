@@ -120,7 +120,7 @@ impl<'a> ComfyUi<'a> {
         let (request, source) = (self.request, &layer.readable);
         let conversion = Conversion { weight, selection: &Selection::without_rule(source.clone()), format };
         let in_release = request.loadable.is_none() && self.release.formats().any(|loaded| loaded == format);
-        (in_release || request.lists(format))
+        (in_release || request.lists(format) || request.format == Some(format))
             && request.allows(format)
             && source.view.is_none()
             && (!conversion.has_saved_factors(request)

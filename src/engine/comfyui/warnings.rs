@@ -13,8 +13,12 @@ use crate::options::Release;
 use crate::support::message::{Code, Message};
 use crate::support::text::{Findings, name_layers};
 
-/// Returns a warning if `format` is too new for the version of ComfyUI in the catalogue.
+/// Returns a warning if the version of ComfyUI in the catalogue does not load `format`.
 pub(crate) fn too_new(format: Format) -> Option<Message> {
+    if format == Format::Svdquant {
+        let text = "ComfyUI loads svdquant only if loadquant's nodes are installed. Without them it refuses the file.";
+        return Some(Code::NeedsLoadquantNodes.message(text));
+    }
     let text = match Release::first_with(format) {
         Some(first) if first <= release() => return None,
         Some(first) => format!("The format {format} needs ComfyUI {first} or later."),
@@ -25,7 +29,9 @@ pub(crate) fn too_new(format: Format) -> Option<Message> {
 
 /// Warns about formats that are too new, unless the caller has listed them as loadable.
 pub(super) fn about_new_formats(request: &Request, decisions: &[Decision]) -> Vec<Message> {
-    let formats: BTreeSet<_> = quantizations(decisions).map(|layer| layer.format).collect();
+    let kept = decisions.iter().filter(|layer| request.leaves_modules() && layer.format.is_none());
+    let saved = kept.filter_map(|layer| layer.weight.state.quantized()?.marked_format());
+    let formats: BTreeSet<_> = quantizations(decisions).map(|layer| layer.format).chain(saved).collect();
     formats.into_iter().filter(|&format| !request.lists(format)).filter_map(too_new).collect()
 }
 

@@ -69,7 +69,7 @@ fn head(table: &Table) -> &'static str {
 
 /// Returns the kind of the head or of an embedding.
 pub(super) fn kind(table: &Table, key: &str) -> Option<LayerKind> {
-    // BERT's kind and T5's encoder have no head.
+    // Encoders such as BERT's and T5's have no output head, so their embedding is not tied to one.
     let has = |key| table.get(key).is_some();
     let is_encoder =
         || has("blk.0.attn_output_norm.weight") || (has("enc.output_norm.weight") && !has("dec.output_norm.weight"));

@@ -49,6 +49,7 @@ impl<'a> Opened<'a> {
             experts: 1,
             codes: 0,
             side_planes: Vec::new(),
+            branch: None,
             column_scales: Vec::new(),
             reciprocal: false,
         };

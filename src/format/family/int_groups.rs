@@ -17,7 +17,7 @@ use crate::format::{Element, Encoding, Plane, Planes, Role};
 /// divides widths such as 576 and 2880, or the shards of a narrow expert.
 pub(crate) const INT_GROUP: usize = 64;
 /// Below this magnitude every scale fits F16, to which an engine may convert it.
-pub(crate) const LIMIT: f32 = 131_072.0;
+const LIMIT: f32 = 131_072.0;
 /// The code of zero.
 pub(crate) const BIAS: u8 = 8;
 
@@ -74,7 +74,7 @@ impl Codec for IntGroups {
     }
 
     fn decode(&self, _encoding: &Encoding, planes: Planes<&[u8]>, values: &mut [f32]) {
-        self.decode_groups(planes[Role::Codes], planes[Role::BlockScale], values);
+        self.decode_groups(planes[Role::Codes], 0, planes[Role::BlockScale], values);
     }
 
     fn codes_dtype(&self, _element: Element) -> Dtype {
@@ -100,13 +100,15 @@ impl Codec for IntGroups {
 }
 
 impl IntGroups {
-    /// Always inlined, so that back ends can compile it for wider vectors. `scales` are F32.
+    /// Always inlined, so that back ends can compile it for wider vectors. `scales` are F32, and `flipped` are
+    /// the bits that must be inverted in each byte to get biased codes.
     #[inline(always)]
-    pub fn decode_groups(self, codes: &[u8], scales: &[u8], values: &mut [f32]) {
+    pub fn decode_groups(self, codes: &[u8], flipped: u8, scales: &[u8], values: &mut [f32]) {
         let groups = values.chunks_exact_mut(self.size()).zip(codes.chunks_exact(self.size() / 2));
         for ((values, codes), &scale) in groups.zip(scales.as_chunks().0) {
             let scale = f32::from_le_bytes(scale);
             for (pair, code) in values.as_chunks_mut::<2>().0.iter_mut().zip(codes) {
+                let code = code ^ flipped;
                 pair[0] = (f32::from(code & 0xf) - f32::from(BIAS)) * scale;
                 pair[1] = (f32::from(code >> 4) - f32::from(BIAS)) * scale;
             }

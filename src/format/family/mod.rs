@@ -6,6 +6,7 @@ pub(crate) mod int_groups;
 pub(crate) mod mx;
 pub(crate) mod nv;
 pub(crate) mod rows;
+pub(crate) mod svdquant;
 mod tensor;
 pub(crate) mod tiles;
 mod unscaled;
@@ -27,6 +28,7 @@ pub(crate) enum Family {
     Mx,
     Nv,
     IntGroups(int_groups::IntGroups),
+    Svdquant,
     Grouped(grouped::Grouped),
     Ggml(ggml::BlockType),
 }
@@ -41,6 +43,7 @@ impl Family {
             Self::Mx => &mx::Mx,
             Self::Nv => &nv::Nv,
             Self::IntGroups(groups) => groups,
+            Self::Svdquant => &svdquant::Residual,
             Self::Grouped(grouped) => grouped,
             Self::Ggml(block_type) => block_type,
         }
@@ -52,7 +55,12 @@ impl Family {
 
     /// Whether the scale search weighs the columns by [`ErrorFeedback::importance`], before any value is rounded.
     pub fn searches_by_importance(self) -> bool {
-        matches!(self, Self::Ggml(_) | Self::IntGroups(_))
+        matches!(self, Self::Ggml(_) | Self::IntGroups(_) | Self::Svdquant)
+    }
+
+    /// Whether the codes are only a residual, which is stored with a [`svdquant::Branch`].
+    pub fn has_branch(self) -> bool {
+        self == Self::Svdquant
     }
 
     pub fn grouped(self) -> Option<grouped::Grouped> {

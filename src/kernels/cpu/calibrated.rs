@@ -173,7 +173,11 @@ impl Work<'_> {
             let (codes, stride) = (bytemuck::cast_slice_mut(codes), width.next_multiple_of(32));
             for (part, of_rows) in of_rows.iter().enumerate().take(count.div_ceil(V::LANES)) {
                 for (start, columns) in (0..).step_by(32).zip(tiles.chunks(32)) {
-                    let words = lanes!(word in 8 => columns[(4 * word / SIZE * SIZE + word % (SIZE / 4)) .min(columns.len() - 1)][part]);
+                    let words = lanes!(word in 8 => {
+                        let (tile, place) = (word / (SIZE / 4), word % (SIZE / 4));
+                        // A row may end after 16 of these 32 columns. The words past its end are never read.
+                        columns[(tile * SIZE + place).min(columns.len() - 1)][part]
+                    });
                     store_words(words, &mut codes[start..], stride);
                 }
                 for (lane, &of_row) in of_rows.floats().iter().enumerate().take(count - V::LANES * part) {

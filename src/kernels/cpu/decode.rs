@@ -6,8 +6,9 @@ use super::codes::for_source;
 use super::vector::Vector;
 use super::{grouped, rows};
 use crate::format::element::decode_e8m0;
+use crate::format::family::svdquant::SIGN_BITS;
 use crate::format::family::tiles::tile_scale;
-use crate::format::{Element, Encoding, Family, MX_BLOCK, NV_BLOCK, Planes, Role, TILE};
+use crate::format::{Element, Encoding, Family, IntGroups, MX_BLOCK, NV_BLOCK, Planes, Role, TILE};
 
 /// The values of each byte's two nibbles, low nibble first. For 8-bit codes only the first value is used.
 type ByteValues = [[f32; 2]; 256];
@@ -44,10 +45,8 @@ pub(super) fn decode<V: Vector>(encoding: &Encoding, planes: Planes<&[u8]>, valu
                 let scales = &blocks[row * width / NV_BLOCK..];
                 decode_runs(encoding, codes, values, NV_BLOCK, |run| tensor_scale * e4m3[usize::from(scales[run])][0]);
             }
-            Family::IntGroups(groups) => V::apart(
-                #[inline(always)]
-                || groups.decode_groups(codes, &blocks[Element::F32.bytes(row * width / groups.size())..], values),
-            ),
+            Family::IntGroups(groups) => decode_groups::<V>(groups, row, codes, 0, blocks, values),
+            Family::Svdquant => decode_groups::<V>(IntGroups::WRITTEN, row, codes, SIGN_BITS, blocks, values),
             Family::Grouped(form) => {
                 let first = row * width / usize::from(form.size);
                 let group_scale = |group: usize| match form.scale {
@@ -63,6 +62,22 @@ pub(super) fn decode<V: Vector>(encoding: &Encoding, planes: Planes<&[u8]>, valu
         }
         super::rotation::rotate::<V>(values, scheme.rotation);
     }
+}
+
+#[inline(always)]
+fn decode_groups<V: Vector>(
+    groups: IntGroups,
+    row: usize,
+    codes: &[u8],
+    flipped: u8,
+    scales: &[u8],
+    values: &mut [f32],
+) {
+    let scales = &scales[Element::F32.bytes(row * values.len() / groups.size())..];
+    V::apart(
+        #[inline(always)]
+        || groups.decode_groups(codes, flipped, scales, values),
+    )
 }
 
 /// Decodes a row in which each run of `len` values has a scale.

@@ -11,9 +11,10 @@ use half::{bf16, f16};
 use super::codes::{self, Float, for_source};
 use super::vector::Vector;
 use super::{Floats, Run, blocks, calibrated, ggml, grids, grouped, int_groups, rows};
+use crate::format::family::svdquant;
 use crate::format::feedback::BLOCK;
 use crate::format::{
-    BlockType, Element, Encoding, ErrorFeedback, Family, MX_BLOCK, NV_BLOCK, NonFinite, Planes, Scheme,
+    BlockType, Element, Encoding, ErrorFeedback, Family, MX_BLOCK, NV_BLOCK, NonFinite, Planes, Role, Scheme,
 };
 
 macro_rules! apart {
@@ -51,18 +52,20 @@ pub(super) fn encode<V: Vector>(mut run: Run) -> Result<(), NonFinite> {
     }
     // Some families choose their scales with plain rounding. Calibrated rounding then runs with those scales fixed.
     let is_plain_first = match run.encoding.scheme.family {
-        Family::Rows | Family::Tiles | Family::IntGroups(_) | Family::Ggml(_) => true,
+        Family::Rows | Family::Tiles | Family::IntGroups(_) | Family::Svdquant | Family::Ggml(_) => true,
         Family::Unscaled | Family::Tensor | Family::Mx | Family::Nv | Family::Grouped(_) => feedback.is_none(),
     };
     if is_plain_first {
         let plain = Run { scratch: run.scratch, planes: run.planes.reborrow(), ..run };
         for_source!(plain.values.element, encode_from(plain))?;
     }
-    feedback.filter(|feedback| feedback.carries_errors()).map_or(
-        Ok(()),
-        #[inline(always)]
-        |feedback| encode_calibrated::<V>(feedback, run),
-    )
+    if let Some(feedback) = feedback.filter(|feedback| feedback.carries_errors()) {
+        encode_calibrated::<V>(feedback, Run { scratch: run.scratch, planes: run.planes.reborrow(), ..run })?;
+    }
+    if run.encoding.scheme.family == Family::Svdquant {
+        svdquant::flip_signs(run.planes[Role::Codes]);
+    }
+    Ok(())
 }
 
 #[inline(always)]
@@ -105,7 +108,7 @@ fn encode_calibrated<V: Vector>(feedback: &ErrorFeedback, run: Run) -> Result<()
         Family::Nv => {
             apart!(calibrated::encode_blocks::<V, _, NV_BLOCK>(grids::Nv(*encoding), feedback, run))
         }
-        Family::IntGroups(_) => apart!(calibrated::encode_int_groups::<V>(feedback, run)),
+        Family::IntGroups(_) | Family::Svdquant => apart!(calibrated::encode_int_groups::<V>(feedback, run)),
         Family::Grouped(form) => apart!(calibrated::encode_grouped::<V>(form, feedback, run)),
         Family::Ggml(block_type) => apart!(calibrated::encode_ggml::<V>(block_type, feedback, run)),
     }
@@ -124,7 +127,7 @@ fn encode_from<V: Vector, F: Float>(run: Run) -> Result<(), NonFinite> {
         Family::Tiles => for_code!(scheme, E4m3 => apart!(rows::encode_tiles::<V, F, C>(run))),
         Family::Mx => for_code!(scheme, E4m3 | E2m1 => apart!(blocks::encode_mx::<V, F, C>(run))),
         Family::Nv => apart!(blocks::encode_nv::<V, F>(run)),
-        Family::IntGroups(_) => apart!(int_groups::encode::<V>(run)),
+        Family::IntGroups(_) | Family::Svdquant => apart!(int_groups::encode::<V>(run)),
         Family::Grouped(form) => apart!(grouped::encode::<V, F>(form, run)),
         Family::Ggml(block_type) => encode_ggml::<V>(block_type, run),
     }

@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use crate::format::layout::BAND;
 use crate::format::{Element, Encoding, ErrorFeedback, Packing, Placement, Planes, Role, magnitude};
 use crate::kernels::cpu::{Floats, Kernels, Run, calibrated};
+use crate::kernels::matrix::low_rank::LowRank;
 use crate::kernels::matrix::storage::Origin;
 use crate::kernels::matrix::workers::{self, Tick};
 use crate::kernels::matrix::{Input, Output, Task};
@@ -173,7 +174,8 @@ fn rows_together(packing: &Packing, is_calibrated: bool) -> usize {
 
 /// The rows in a chunk of `input`, for a visitor that needs `together` of them at once.
 fn chunk_rows(input: &Input, together: usize) -> usize {
-    match together.max(rows_together(&input.packing, false)) {
+    let for_products = if input.added.or(input.subtracted).is_some() { LowRank::ROWS_TOGETHER } else { 1 };
+    match together.max(rows_together(&input.packing, false)).max(for_products) {
         1 => (CHUNK_ELEMENTS / input.packing.width).max(1),
         rows => rows,
     }
@@ -216,6 +218,9 @@ impl BandReader {
             if !is_float || band.column_scales.is_none() {
                 kernels.decode(&encoding, planes.with(Role::Codes, bytes), values);
             }
+            if let Some(added) = band.added {
+                added.skip_rows(first).add_to(values, 1.0);
+            }
             if let Some(factors) = band.column_scales {
                 for (row, bytes) in values.chunks_exact_mut(packing.width).zip(bytes.chunks(row_bytes)) {
                     // Floats are widened a row at a time, so that the row is still in the cache for its factors.
@@ -227,6 +232,9 @@ impl BandReader {
                         || row.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor),
                     );
                 }
+            }
+            if let Some(subtracted) = band.subtracted {
+                subtracted.skip_rows(first).add_to(values, -1.0);
             }
             visit(first, Floats { element: Element::F32, bytes: bytemuck::cast_slice(values) })?;
         }

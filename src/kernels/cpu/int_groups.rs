@@ -1,4 +1,4 @@
-//! W4A16. The scale search runs the reference implementation, with one group per lane.
+//! W4A16, and the residual of SVDQuant. The scale search runs the reference implementation, with one group per lane.
 
 use super::Run;
 use super::codes::I4;
@@ -7,7 +7,7 @@ use super::grids::{Grid, Scale, Site};
 use super::lanewise::Lanewise;
 use super::vector::{MAX_LANES, Vector, lanes};
 use crate::format::family::ggml::search::Equal;
-use crate::format::family::int_groups::{BIAS, INT_GROUP, LIMIT, choose_scale, nearest_level};
+use crate::format::family::int_groups::{BIAS, INT_GROUP, choose_scale, nearest_level};
 use crate::format::lanes::Lanes;
 use crate::format::{Element, NonFinite, Planes};
 
@@ -19,9 +19,10 @@ pub(super) fn encode<V: Vector>(run: Run) -> Result<(), NonFinite> {
     let Run { encoding, values, feedback, planes: Planes([codes, scales, ..]), .. } = run;
     let ([mut columns, mut weights], mut packed) =
         ([[Lanewise::<V>::of(0.0); INT_GROUP]; 2], [0; MAX_LANES * GROUP_BYTES]);
+    let limit = encoding.scheme.family.codec().limit(Element::I4);
     let outputs = codes.chunks_mut(V::LANES * GROUP_BYTES).zip(scales.chunks_mut(size_of::<V>()));
     for (number, (batch, (codes, scales))) in values.chunks(V::LANES * INT_GROUP).zip(outputs).enumerate() {
-        NonFinite::check_below(columns::load_blocks(batch, &mut columns), LIMIT)?;
+        NonFinite::check_below(columns::load_blocks(batch, &mut columns), limit)?;
         let scale = match feedback {
             None => choose_scale(encoding.search, &columns, Equal),
             Some(feedback) => {

@@ -97,7 +97,7 @@ impl Support {
             Family::Mx => (4, &[(E4m3, "mxfp8"), (E2m1, "mxfp4")]),
             Family::Nv => (5, &[(E2m1, "nvfp4")]),
             Family::Grouped(_) => (6, &[(I8, "grouped")]),
-            Family::IntGroups(_) | Family::Ggml(_) => return None,
+            Family::IntGroups(_) | Family::Svdquant | Family::Ggml(_) => return None,
         };
         Some(Self { number, encoders })
     }

@@ -1,5 +1,6 @@
 //! Types that both back ends share: input and output matrices, and their bands of rows.
 
+pub(crate) mod low_rank;
 pub(crate) mod storage;
 pub(crate) mod transpose;
 pub(crate) mod workers;
@@ -7,9 +8,10 @@ pub(crate) mod workers;
 use crate::format::layout::BAND;
 use crate::format::{Encoding, ErrorFeedback, Packing, Planes, Role};
 use crate::support::memory::Device;
+use low_rank::LowRank;
 use storage::{Sink, Source};
 
-/// A stored matrix, of floats or quantized.
+/// A stored matrix, of floats or quantized. Its values are `(decoded + added) * column_scales - subtracted`.
 #[derive(Clone, Copy)]
 pub(crate) struct Input<'a> {
     pub packing: Packing,
@@ -17,9 +19,17 @@ pub(crate) struct Input<'a> {
     pub tensor_scale: f32,
     /// Factors to fold into each column.
     pub column_scales: Option<&'a [f32]>,
+    /// The branches of an SVDQuant source and of an SVDQuant target. Both come with column scales, and no GPU kernel
+    /// reads or writes that format.
+    pub added: Option<LowRank<'a>>,
+    pub subtracted: Option<LowRank<'a>>,
 }
 
-impl Input<'_> {
+impl<'a> Input<'a> {
+    pub fn new(packing: Packing, planes: Planes<Source<'a>>) -> Self {
+        Self { packing, planes, tensor_scale: 1.0, column_scales: None, added: None, subtracted: None }
+    }
+
     /// Whether the stored bytes are the values, with nothing to decode.
     pub fn is_plain(&self) -> bool {
         self.packing.scheme.is_float() && self.column_scales.is_none()
@@ -48,7 +58,8 @@ impl Input<'_> {
     pub fn rows(self, first: usize, count: usize) -> Self {
         let spans = self.packing.spans(first, count);
         let planes = Planes::from_fn(|role| self.planes[role].slice(spans[role].start, spans[role].len()));
-        Self { packing: self.packing.with_rows(count), planes, ..self }
+        let [added, subtracted] = [self.added, self.subtracted].map(|term| term.map(|term| term.skip_rows(first)));
+        Self { packing: self.packing.with_rows(count), planes, added, subtracted, ..self }
     }
 }
 

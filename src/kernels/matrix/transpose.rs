@@ -10,6 +10,11 @@ const TILE: usize = 32;
 /// The number of source rows that are read, and split among threads, at a time.
 const ROWS_AT_ONCE: usize = 16 * TILE;
 
+/// Returns the transpose of a small matrix with `columns` columns, such as a plane of scales.
+pub(crate) fn transposed<T: Copy>(values: &[T], columns: usize) -> Vec<T> {
+    (0..columns).flat_map(|column| values[column..].iter().step_by(columns).copied()).collect()
+}
+
 pub(crate) struct Transposer {
     threads: usize,
     band: Scratch,

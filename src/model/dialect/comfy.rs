@@ -3,6 +3,7 @@
 use once_cell::sync::Lazy;
 use safetensors::Dtype;
 
+use super::comfy_svdquant::branch_entries;
 use super::{Entries, Entry, Layer, UnsupportedShape, sibling};
 use crate::format::{Family, Format, Grouped, Layout, Nibbles, Placement, Role};
 
@@ -26,6 +27,7 @@ const MARKER_NAMES: &[(Format, &str)] = &[
     (Format::W6a8, "w6a8_int8"),
     (Format::W5a8, "w5a8_int8"),
     (Format::W3a8, "w3a8_int8"),
+    (Format::Svdquant, "svdquant_w4a4"),
 ];
 
 /// The formats that a marker can name.
@@ -45,6 +47,7 @@ pub(super) fn layout(format: Format) -> Layout {
     match format {
         Format::Mxfp8 => Layout { row_multiple: 32, ..swizzled },
         Format::Nvfp4 => Layout { row_multiple: 16, nibbles: Nibbles::EvenHigh, ..swizzled },
+        Format::Svdquant => Layout { placement: Placement::Transposed, ..Layout::row_major(Family::Svdquant) },
         _ => Layout::PLAIN,
     }
 }
@@ -86,6 +89,8 @@ pub(super) fn entries(layer: &Layer) -> Result<Entries, UnsupportedShape> {
         let constant = constant.map(|codebook| codebook.repeat(experts.iter().product()));
         entries.side_planes.push((role, Entry { constant, ..Entry::new(key, plane.dtype, stacked(shape)) }));
     }
+
+    entries.branch = packing.scheme.family.has_branch().then(|| branch_entries(layer, &packing)).transpose()?;
 
     // Spaced as Python's json.dumps does, so that the bytes equal those that ComfyUI saves.
     let mut marker = String::with_capacity(32);

@@ -5,10 +5,12 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::comfy::{self, HEADER_MARKERS};
-use super::comfy_grouped;
 use super::markers::Marker;
 use super::stored::Marking;
-use super::{Convention, Quantized, Reach, Readable, State, Tool, layer_of, rows_and_width, sibling};
+use super::{
+    Convention, Quantized, Reach, Readable, State, Tool, comfy_grouped, comfy_svdquant, layer_of, rows_and_width,
+    sibling,
+};
 use crate::format::{Element, Family, Format, Packing, Role, Scheme};
 use crate::support::message::Code;
 use crate::table::{Table, TensorInfo};
@@ -49,6 +51,11 @@ pub(crate) fn read_marked(
             return Ok(State::Foreign(Tool::Marker(name.to_owned())));
         };
         (readable, false)
+    } else if format == Format::Svdquant {
+        let Some(readable) = comfy_svdquant::read(table, weight, marker) else {
+            return Ok(State::Foreign(Tool::Marker(name.to_owned())));
+        };
+        (readable?, false)
     } else {
         let scale = scale_of(table, key)
             .ok_or_else(|| format!("its marker says {name}, but its scale '{key}_scale' is missing"))?;
@@ -70,7 +77,7 @@ pub(crate) fn read_marked(
                  Requantize this layer",
         );
     }
-    if matches!(family, Family::Mx | Family::Nv | Family::Grouped(_)) && is_embedding(key) {
+    if matches!(family, Family::Mx | Family::Nv | Family::Grouped(_) | Family::Svdquant) && is_embedding(key) {
         fault(
             Code::EngineCannotLoad,
             "this embedding is in a block format, which ComfyUI refuses or loads as garbage. Dequantize \

@@ -4,6 +4,7 @@
 mod comfy;
 mod comfy_grouped;
 mod comfy_read;
+mod comfy_svdquant;
 mod engine;
 mod engine_config;
 mod experts;
@@ -20,6 +21,7 @@ mod stored;
 
 use safetensors::Dtype;
 
+use crate::format::family::svdquant::{Branch, DEFAULT_RANK};
 use crate::format::smoothing::FACTOR_TYPE;
 use crate::format::{Element, Format, Layout, Packing, Role};
 use crate::support::error::Result;
@@ -188,12 +190,23 @@ pub(crate) struct Layer<'a> {
     pub input_scale: Option<f32>,
     /// The largest input magnitude that the calibrated input scale must cover, if the layer gets one.
     pub input_range: Option<f32>,
+    /// The rank of the branch, if the format has one.
+    pub rank: usize,
 }
 
 impl<'a> Layer<'a> {
     /// A single matrix with nothing special about it.
     pub fn plain(key: &'a str, format: Format, shape: &'a [usize]) -> Self {
-        Self { key, format, shape, is_stacked: false, full_precision: false, input_scale: None, input_range: None }
+        Self {
+            key,
+            format,
+            shape,
+            is_stacked: false,
+            full_precision: false,
+            input_scale: None,
+            input_range: None,
+            rank: DEFAULT_RANK,
+        }
     }
 
     /// Returns the calibrated input scale. For NVFP4 it is divided by the largest E2M1 value too, because block scales
@@ -247,6 +260,10 @@ pub(crate) enum UnsupportedShape {
     /// Stacked experts that engines are not known to load once split into separate layers.
     StackedExperts,
     RotatedExperts,
+    /// The format is made for one layer's inputs, so it does not suit experts, embeddings, convolutions or tied weights.
+    NotOrdinaryLinear,
+    /// A branch of this rank would leave the layer no smaller than it is in 16 bits.
+    TooSmallForRank(usize),
     /// The dialect supports only stacked experts.
     NotExperts,
     /// Stacked experts, or a parameter that is not a layer's weight.
@@ -268,6 +285,8 @@ impl UnsupportedShape {
             Self::NotLinear => format!("only linear layers support {format}; this tensor can only use fp8"),
             Self::StackedExperts => "not every target engine loads this model's stacked experts in this format".into(),
             Self::RotatedExperts => "ComfyUI computes rotated stacked experts incorrectly".into(),
+            Self::NotOrdinaryLinear => format!("{format} supports only linear layers that share no weight"),
+            Self::TooSmallForRank(rank) => format!("it is so small that {format} at rank {rank} would save nothing"),
             Self::NotExperts => "the gpt-oss dialect supports only stacked experts".into(),
             Self::NotLegacyLayer => {
                 "the comfy-legacy dialect does not support stacked experts or bare parameters".into()
@@ -304,6 +323,10 @@ impl Entry {
         Self { shape: Vec::new(), ..Self::floats(key, &[value]) }
     }
 
+    pub fn byte_len(&self) -> usize {
+        self.shape.iter().product::<usize>() * self.dtype.bitsize() / 8
+    }
+
     fn matches(&self, info: &TensorInfo) -> bool {
         info.dtype() == self.dtype && info.shape() == self.shape
     }
@@ -314,6 +337,7 @@ pub(crate) struct Entries {
     pub packing: Packing,
     pub codes: Entry,
     pub side_planes: Vec<(Role, Entry)>,
+    pub branch: Option<Branch<Entry>>,
     /// Whether the tensor scale is stored as a divisor.
     pub reciprocal: bool,
     pub marker: Option<Entry>,
@@ -332,6 +356,7 @@ impl Entries {
             packing,
             codes,
             side_planes: Vec::new(),
+            branch: None,
             reciprocal: false,
             marker: None,
             smoothing_factors: None,
@@ -346,16 +371,14 @@ impl Entries {
         Self { smoothing_factors: Some(factors), ..self }
     }
 
+    /// Returns the tensors from which the weight is decoded.
+    pub fn parts(&self) -> impl Iterator<Item = &Entry> {
+        let planes = self.side_planes.iter().map(|(_, entry)| entry).chain([&self.codes]);
+        planes.chain(self.branch.iter().flatten()).chain(&self.smoothing_factors)
+    }
+
     pub fn byte_len(&self) -> u64 {
-        let all = self
-            .side_planes
-            .iter()
-            .map(|(_, entry)| entry)
-            .chain(&self.marker)
-            .chain(&self.smoothing_factors)
-            .chain(&self.input_scale)
-            .chain(&self.shape)
-            .chain([&self.codes]);
-        all.map(|entry| (entry.shape.iter().product::<usize>() * entry.dtype.bitsize() / 8) as u64).sum()
+        let all = self.parts().chain(&self.marker).chain(&self.input_scale).chain(&self.shape);
+        all.map(|entry| entry.byte_len() as u64).sum()
     }
 }

@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::comfy::{MARKER, marker_name};
 use super::{Dialect, ModuleView, rows_and_width, sibling};
+use crate::format::family::svdquant::Branch;
 use crate::format::{Element, Format, Layout, Packing, Role, Scheme};
 use crate::support::error::{Error, Result, error};
 use crate::support::message::{Code, Message};
@@ -95,6 +96,8 @@ pub(crate) struct Readable {
     pub is_stacked: bool,
     /// The key of each plane beside the codes.
     pub side_planes: Vec<(Role, Box<str>)>,
+    /// The keys of its branch, if it has one.
+    pub branch: Option<Box<Branch<Box<str>>>>,
     /// One factor for each column of each expert, or one for all.
     pub column_scales: Option<Box<str>>,
     pub reciprocal: bool,
@@ -111,6 +114,7 @@ impl Readable {
             shape,
             is_stacked: false,
             side_planes: Vec::new(),
+            branch: None,
             column_scales: None,
             reciprocal: false,
             view: None,
@@ -150,6 +154,10 @@ impl Readable {
     /// The keys of all its scales, and of its codebook.
     pub fn scale_keys(&self) -> impl Iterator<Item = &str> {
         self.side_planes.iter().map(|(_, key)| key).chain(&self.column_scales).map(|key| &**key)
+    }
+
+    pub fn branch_keys(&self) -> impl Iterator<Item = &str> {
+        self.branch.iter().flat_map(|keys| keys.iter().map(|key| &**key))
     }
 }
 

@@ -1,4 +1,4 @@
-"""`lq_decode`, for every format and dialect that the library lists. The gguf package judges ggml's types."""
+"""`lq_decode`, for every format and dialect that needs no profile. The gguf package judges ggml's types."""
 
 import pytest
 import torch
@@ -8,7 +8,7 @@ from tensors import random_weight, relative_error
 import loadquant
 from loadquant import _ffi
 
-FORMATS = {row["name"]: row for row in loadquant.formats()}
+FORMATS = {row["name"]: row for row in loadquant.formats() if not row["needs_profile"]}
 
 
 def decode(format, parts, shape, dtype=torch.float32, **options):

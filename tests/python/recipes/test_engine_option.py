@@ -6,6 +6,7 @@ import manifests
 import pytest
 import torch
 from checkpoints import refusal, run
+from made_up_profiles import profile_for
 from refusals import assert_mentions, refused
 from safetensors.torch import save_file
 from tensors import chosen, random_weight
@@ -238,13 +239,16 @@ def test_the_old_w4a8_kernel_gets_no_row_that_exceeds_its_shared_memory(engine, 
     assert ("w4a8" not in {format for name, format in formats.items() if state[name].shape[1] == 24576}) == avoided
 
 
-def test_the_table_of_formats_says_what_a_plan_accepts():
+def test_the_table_of_formats_says_what_a_plan_accepts(tmp_path):
     state = {"fc.weight": random_weight(256, 256)}
     for row in loadquant.formats():
         assert row["is_float"] == (row["bits"] > 8) == (row["dialects"] == [])
         assert (row["marker"] is not None) == ("comfy" in row["dialects"])
         for name in [] if row["is_float"] else [row["name"], *row["aliases"]]:
-            report = loadquant.plan(state, recipe="all-linear", format=name, dialect=row["dialects"][0])
+            profile = profile_for(tmp_path / "profile", state) if row["needs_profile"] else None
+            report = loadquant.plan(
+                state, recipe="all-linear", format=name, dialect=row["dialects"][0], profile=profile
+            )
             assert chosen(report) == {"fc.weight": row["name"]}
 
 

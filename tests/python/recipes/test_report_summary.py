@@ -114,7 +114,7 @@ def test_a_size_given_as_the_format_points_to_the_budget():
         loadquant.plan(model(), format="8GB")
 
 
-@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("format", [name for name, row in FORMATS.items() if not row["needs_profile"]])
 def test_the_table_has_the_true_size_and_error(format):
     row, state = FORMATS[format], {"blocks.0.fc.weight": torch.randn(128, 4096, generator=torch.manual_seed(0))}
     report = loadquant.quantize_state_dict(state, format=format, dialect=row["dialects"][0], recipe="all-linear")

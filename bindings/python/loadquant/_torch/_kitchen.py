@@ -1,4 +1,4 @@
-"""All uses of comfy-kitchen: its class and kernel for each layout, and the choice of its backend."""
+"""comfy-kitchen's class and kernel for each layout, and the choice of its backend."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from comfy_kitchen import tensor as kitchen
 
 from .._api import probe
 from .._errors import ErrorCode, LoadquantError
+from . import _svdquant
 from ._layout import FACTORS, Layout
 
 # Maps the format in a layer's marker to comfy-kitchen's layout class.
@@ -23,10 +24,12 @@ _CLASSES = {
     "nvfp4": "TensorCoreNVFP4Layout",
     "int8_tensorwise": "TensorWiseINT8Layout",
     "convrot_w4a4": "TensorCoreConvRotW4A4Layout",
+    "svdquant_w4a4": "TensorCoreSVDQuantW4A4Layout",
     **dict.fromkeys(["w6a8_int8", "w5a8_int8", "asym_w4a8_int8", "w3a8_int8"], "AsymW4A8Int8Layout"),
 }
 # Maps the name of a stored tensor to its field in the layout class's `Params`.
 _FIELDS = {
+    **{f"weight_{name}": name for name in _svdquant.FIELDS},
     "weight_scale": "scale",
     "weight_s_rel": "scale",
     "weight_s_channel": "s_channel",
@@ -160,6 +163,7 @@ _MATMULS = {
     "TensorWiseINT8Layout": _int8_matmul,
     "AsymW4A8Int8Layout": _grouped_matmul,
     "TensorCoreConvRotW4A4Layout": _int4_matmul,
+    "TensorCoreSVDQuantW4A4Layout": lambda rows, parts, bias, _: _svdquant.multiply(rows, parts, bias),
 }
 
 
@@ -195,6 +199,8 @@ def decoded(layout: KitchenLayout, parts: Parts, dtype: torch.dtype, rows: int) 
 
 def _dequantize(layout: KitchenLayout, parts: Parts, dtype: torch.dtype, rows: int) -> Any:
     """Formats that may be decoded in every forward call avoid `wrap`, because a `QuantizedTensor` is slow to build."""
+    if layout.format == "svdquant_w4a4":
+        return _svdquant.dequantize(parts, dtype)
     if layout.class_name in _MATMULS:
         return layout.wrap(parts, dtype, rows).dequantize()
     if layout.format == "nvfp4":

@@ -13,7 +13,7 @@ import torch
 from .._api import model_files
 from .._errors import ErrorCode, LoadquantError
 from . import _diffusers, _saved
-from ._model import Conversion
+from ._model import Conversion, before_calibration
 from ._module_tree import LoadHints
 from ._quantized import QuantizedModule
 
@@ -65,11 +65,15 @@ class Loading:
                 layer._buffers["weight"] = None
             return
         self._hints, self.calibrated = LoadHints(in_float32, ties, self.devices, ambiguous_ties), config.calibrated
-        self._plan(model)
+        self._plan(model, will_calibrate=config.calibration is not None)
 
-    def _plan(self, model: torch.nn.Module) -> None:
-        profile = {} if self.calibrated is None else {"profile": self.calibrated.profile}
-        self.conversion = Conversion(model, {**self.quantization_config.options, **profile}, hints=self._hints)
+    def _plan(self, model: torch.nn.Module, will_calibrate: bool = False) -> None:
+        options: Mapping[str, Any] = self.quantization_config.options
+        if self.calibrated is not None:
+            options = {**options, "profile": self.calibrated.profile}
+        elif will_calibrate:
+            options = before_calibration(options)
+        self.conversion = Conversion(model, options, hints=self._hints)
 
     def calibrate(self, model: Any, files: Sequence[Any], arguments: Callable[[Mapping[str, Any]], Any]) -> None:
         """Calibrates on a separate load of `files` if the config asks for that, and plans again.

@@ -39,6 +39,9 @@ def with_test_results(options: Mapping[str, Any], tree: ModuleTree) -> dict[str,
     is_auto = options.get("format") in (None, "auto")
     if is_auto:
         names += _candidates(has_budget=options.get("budget") is not None)
+    # The report mentions svdquant if it is much faster than w4a8, which only a GPU's kernel can make it.
+    if "w4a8" in names and device.type == "cuda":
+        names.append("svdquant")
     generates = is_auto and _generates_text(tree.model)
     path = record_path(device, dtype, "generation" if generates else "timings")
     timings = time_formats(names, make_layer, device, dtype, path, generates)

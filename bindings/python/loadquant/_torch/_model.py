@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._api import float_format, plan
+from .._api import float_format, needs_profile, plan
 from .._callbacks import ProgressCallback
 from .._errors import ErrorCode, LoadquantError, tensor_error
 from .._ffi import DEVICE_CUDA
@@ -198,8 +198,16 @@ class Conversion:
             plan({**loaded, **shapes}, **self._options)
 
 
+def before_calibration(options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns options that can be planned without a profile, and that select the same layers or a few more."""
+    check_options(options)
+    if not needs_profile(options.get("format")):
+        return options
+    return {**options, "format": "int4-convrot", "rank": None, "target": "none"}
+
+
 def has_work(model: torch.nn.Module, options: Mapping[str, Any]) -> bool:
-    """Returns whether any layer would be quantized. It raises for an invalid option."""
-    conversion = Conversion(model, options)
+    """Returns whether any layer would be quantized once it is calibrated. It raises for an invalid option."""
+    conversion = Conversion(model, before_calibration(options))
     conversion.discard()
     return conversion.has_work()

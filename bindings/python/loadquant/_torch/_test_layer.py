@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import torch
 
-from .._api import quantize_state_dict
+from .._api import needs_profile, quantize_state_dict
 from .._errors import is_out_of_memory
 from .._reports import Timing
+
+if TYPE_CHECKING:
+    from ._recording import Profile
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 MakeLayer = Callable[[dict[str, torch.Tensor], int], Layer]
 
 # The weight repeats this many random rows, which is far quicker than drawing them all. No tile size divides it.
 DISTINCT_ROWS = 251
+RECORDED_TOKENS = 512
 
 
 class TestLayer:
@@ -31,14 +36,16 @@ class TestLayer:
         order = torch.arange(rows, device="cpu") % DISTINCT_ROWS
         self.width = width
         self.state = {"layer.weight": distinct[order], "layer.bias": bias}
-        self.tokens = noise(tokens, width)
-        self.tokens[:, ::128] *= 6
+        self.channels = torch.where(torch.arange(width, device="cpu") % 128 == 0, 6.0, 1.0).float()
+        self.tokens = noise(tokens, width) * self.channels
         self.expected = (self.tokens @ distinct.float().T)[:, order] + bias
 
     def check(self, format: str, make_layer: MakeLayer, run: Callable[[Layer], torch.Tensor]) -> Timing:
         """Returns the layer's `error` in `format`, or its `failure`. `run` must return the output for `self.tokens`."""
-        state = dict(self.state)
-        report = quantize_state_dict(state, recipe="all-linear", format=format, target="none", backend="cpu")
+        state, profile = dict(self.state), self._record() if needs_profile(format) else None
+        report = quantize_state_dict(
+            state, recipe="all-linear", format=format, profile=profile, target="none", backend="cpu"
+        )
         try:
             output = run(make_layer(state, self.width)).float().cpu()
             error = float((output - self.expected).norm() / self.expected.norm())
@@ -52,3 +59,15 @@ class TestLayer:
         if not error <= limit:
             return {"failure": f"the test layer's output is wrong (error {error:.2f}, limit {limit:.2f})"}
         return {"error": round(error, 4)}
+
+    def _record(self) -> Profile:
+        """Records inputs like `self.tokens`. The weight's first row is enough for the profile to match the layer."""
+        from ._recording import Profile
+
+        layer = torch.nn.Linear(self.width, 1, bias=False, device="meta")
+        layer.weight = torch.nn.Parameter(self.state["layer.weight"][:1].float(), requires_grad=False)
+        generator = torch.Generator().manual_seed(1)
+        tokens = torch.randn(RECORDED_TOKENS, self.width, generator=generator, dtype=torch.float32, device="cpu")
+        with Profile(torch.nn.ModuleDict({"layer": layer}), None, "", False) as profile:
+            layer(tokens * self.channels)
+        return profile
