@@ -66,6 +66,7 @@
  *               first size, and a percentage budget, leave them out
  *   held        {key: reason} for weights that must not be quantized; the report shows the reason
  *   modules     {key: {"kind", "aliases"}}, with which the Python package describes a torch module
+ *   profile_pending   true to plan "svdquant" before its profile is recorded; such a plan cannot run
  *   checked     true if you have checked each layer against your loader, and exclude those that it
  *               cannot load quantized; otherwise the built-in knowledge of the engine decides
  *   threads     the number of CPU threads; all cores by default
@@ -539,7 +540,7 @@ extern "C" {
 #endif // __cplusplus
 
 /**
- * The library's version, such as "0.2.0".
+ * The library's version, such as "0.3.0".
  */
 const char *lq_version(void);
 

@@ -27,7 +27,7 @@ TEXT = (
 )
 # The most by which the output may differ from that of the decoded weights, for each format in which the inputs are
 # rounded too. A wrong layout or scale gives about 1.
-LIMITS = {"int8-convrot": 0.15, "w4a8": 0.15, "mxfp8": 0.25, "nvfp4": 0.6}
+LIMITS = {"int8-convrot": 0.15, "w4a8": 0.15, "mxfp8": 0.25, "nvfp4": 0.6, "svdquant": 0.6}
 
 
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
@@ -78,7 +78,8 @@ class Subject:
         config = loadquant.LoadquantConfig(format, backend="cuda", target=target, **options)
         model, seconds = self.load(quantization_config=config)
         report = model.loadquant_report
-        if not report.converted or report.work["cpu_layers"] or report.work["gpu_failure"]:
+        # svdquant has no GPU encoder.
+        if not report.converted or (report.work["cpu_layers"] and format != "svdquant") or report.work["gpu_failure"]:
             raise Mismatch(f"the GPU was to convert the layers, but the work was {report.work}:\n{report}")
         output = self.output_of(model)
         from_decoded = relative_error(output, self.output_of(self.with_weights_of(model)))
@@ -116,6 +117,7 @@ def packed_model_rows(gpu: Gpu) -> Iterator[Row]:
     tokenizer: Any = transformers.AutoTokenizer.from_pretrained(PACKED_MODEL)
     subject = Subject(gpu, PACKED_MODEL, tokenizer(TEXT, return_tensors="pt").input_ids)
     yield from subject.rows("model", FORMATS if gpu.is_real else ["w4a8"], "auto")
+    yield attempt("model svdquant calibrated", subject.check, "svdquant", {"calibration": "auto"})
 
 
 def run(gpu: Gpu) -> Iterator[Row]:

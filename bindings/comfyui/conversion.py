@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING
 
 from . import wording
 from .cache import Cache
-from .learned import CalibrationFailed, Model, identify
+from .learned import CalibrationFailed, identify
 from .library import loadquant
 from .merging import Merger
-from .parts import Part
+from .parts import Model, Part
 from .planning import Plan, Settings, plan_part
 from .reporting import Card
 

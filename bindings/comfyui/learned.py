@@ -11,7 +11,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ import torch
 from filelock import FileLock
 
 from .library import loadquant
-from .parts import Part
+from .parts import Model, Part
 from .planning import offer_profile
 from .progress import Progress
 from .reporting import Card
@@ -30,18 +30,6 @@ ID = re.compile(r"[0-9a-f]{32}")
 SAMPLED_VALUES, SAMPLED_BLOCKS, BLOCK_BYTES = 1024, 256, 4096
 # Saving waits for another process's conversion, but a person is waiting for a load or for the Forget button.
 LONG_WAIT_SECONDS, SHORT_WAIT_SECONDS = 600, 2
-
-
-@dataclass(frozen=True)
-class Model:
-    """A quantized model that learning applies to."""
-
-    id: str
-    title: str
-    file: str
-    is_text_encoder: bool
-    module: str = ""  # Its name inside ComfyUI's model, such as t5xxl.
-    profile_version: int | None = None  # Which learned profile it was loaded with, if any.
 
 
 class Stored(NamedTuple):

@@ -15,8 +15,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import wording
-from .learned import Model, Store
+from .learned import Store
 from .library import loadquant
+from .parts import Model
 from .progress import RUNS, Progress
 from .reporting import Card
 

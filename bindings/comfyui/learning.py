@@ -14,8 +14,8 @@ from comfy.patcher_extension import WrappersMP
 
 from . import progress, recording, status
 from .internals import has_merge, is_compiled, is_merged, watching_fused_layers
-from .learned import Model
 from .library import loadquant
+from .parts import Model
 
 KEY = "loadquant_learning"
 

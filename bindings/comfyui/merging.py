@@ -104,7 +104,10 @@ class Merger:
                 by_format.setdefault(format, {})[key] = self._take(key)
         others = by_format.pop(None, {})
         for format, merge in by_format.items():
-            self._store(merge, format)
+            # An SVDQuant layer keeps its rank.
+            ranks = {key: tensors[f"{key}_proj_up"].shape[1] if format == "svdquant" else None for key in merge}
+            for rank in set(ranks.values()):
+                self._store({key: merge[key] for key in merge if ranks[key] == rank}, format, rank)
         return others
 
     def finish(self) -> None:
@@ -132,11 +135,11 @@ class Merger:
                 formats[key] = "int8-convrot" if FORMATS[format]["needs_profile"] and not part.profile else format
         return formats
 
-    def _store(self, merge: Functions, format: str | None = None) -> None:
+    def _store(self, merge: Functions, format: str | None = None, rank: int | None = None) -> None:
         """Merges these weights and stores them in `format`, or as floats if it is None. No other weight changes."""
         part = self.part
         options: dict[str, Any] = {"recipe": EVERY_MATRIX, "format": format, "target": "none", "checked": True}
-        options["profile"] = format and part.profile
+        options |= {"profile": format and part.profile, "rank": rank}
         options["held"] = dict.fromkeys(part.tensors.keys() - merge.keys(), "no LoRA changes it")
         loadquant.quantize_state_dict(part.tensors, metadata=part.metadata, merge=merge, **options)
 

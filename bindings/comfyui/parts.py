@@ -5,14 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from .reporting import Card
-
-if TYPE_CHECKING:
-    from .learned import Model
 
 StateDict = dict[str, torch.Tensor]
 Slice = tuple[int, int, int]  # Dimension, start and length, as in ComfyUI's patches.
@@ -36,6 +33,18 @@ class Factors(NamedTuple):
     up: torch.Tensor
     down: torch.Tensor
     scale: float
+
+
+@dataclass(frozen=True)
+class Model:
+    """A quantized model that learning applies to."""
+
+    id: str
+    title: str
+    file: str
+    is_text_encoder: bool
+    module: str = ""  # Its name inside ComfyUI's model, such as t5xxl.
+    profile_version: int | None = None  # Which learned profile it was loaded with, if any.
 
 
 @dataclass

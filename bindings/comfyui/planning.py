@@ -152,7 +152,7 @@ def plan_part(part: Part, settings: Settings, machine: Machine) -> Plan:
 def _replace_svdquant(part: Part, settings: Settings, plan: Plan, machine: Machine) -> None:
     """Uses another format for a part that cannot have svdquant yet, or that would gain nothing from it."""
     can_wait = settings.from_switch or (settings.learned is not None and settings.profile is None)
-    # Without a profile the library refuses the format, unless the file has it already.
+    # Keep svdquant if there is a profile, or if the user chose it in a loader and should see the library's error.
     if not part.is_text_encoder and (part.profile or not can_wait):
         return
     other = next((name for name in ("w4a8", "int8-convrot") if name in machine.working), "auto")

@@ -40,7 +40,7 @@ class Facts:
         with quietly():
             quantized = trial.quantized_layers(specimen)
             plain = set(trial.matrices(specimen.tensors)) - quantized
-            return cls(quantized, plain, trial.token_tables(specimen, quantized), *recognition.shapes_read(specimen))
+            return cls(quantized, plain, trial.embeddings(specimen, quantized), *recognition.shapes_read(specimen))
 
     def add(self, other: Facts) -> None:
         for name, keys in vars(other).items():

@@ -46,7 +46,7 @@ def quantized_layers(specimen: Specimen) -> set[str]:
     return {key for key, is_quantized in load_all_marked(specimen).items() if is_quantized}
 
 
-def token_tables(specimen: Specimen, keys: Iterable[str]) -> set[str]:
+def embeddings(specimen: Specimen, keys: Iterable[str]) -> set[str]:
     """Returns the `keys` that are a text encoder's embeddings. Some diffusion linear layers have similar names."""
     return set(filter(TOKEN_TABLE.search, keys)) if specimen.kind == "text-encoder" else set()
 

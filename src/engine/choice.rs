@@ -87,12 +87,7 @@ pub(crate) fn request<'a, 'p>(
             .try_for_each(|it| request.check_format(it))?;
         request.profile = profile::open(&request, peek)?;
     }
-    let recipe = &request.model.recipe;
-    let mut named = format.into_iter().chain(recipe.formats_of_rules()).chain(recipe.formats.iter().copied());
-    if options.rank.is_some() && !named.any(|format| format.traits().family.has_branch()) {
-        bail!(InvalidOptions, "the option rank applies only to the format svdquant");
-    }
-    drop(named);
+    request.check_rank()?;
     Ok(request)
 }
 

@@ -1,12 +1,13 @@
 //! The requirements of comfy-kitchen's kernels, taken from its source. ComfyUI and our PyTorch modules use these
 //! kernels.
 
+use super::interface::Purpose;
 use super::layer::{Conversion, Decision, quantizations};
 use super::reason::{KernelNeed, Reason, Requirement};
 use super::request::Request;
 use crate::format::{Element, Family, Format};
 use crate::model::dialect::{Entries, UnsupportedShape, sibling};
-use crate::options::Target;
+use crate::options::{Target, is_faster};
 use crate::support::message::{Code, Message};
 use crate::support::text::{self, Findings};
 
@@ -115,4 +116,21 @@ pub(super) fn full_precision_note(decisions: &[Decision], slows_all: bool) -> Op
         (text::count(count, "layer"), if slows_all { "in this dialect no layer runs" } else { "these do not run" });
     let text = format!("The input or the recipe requires full-precision matmuls in {layers}, so {slowed} faster.");
     (count > 0).then(|| Code::FullPrecision.message(text))
+}
+
+/// Mentions SVDQuant if it was measured to be well ahead of the W4A8 that the plan uses. `auto` never chooses it, because
+/// it also rounds the inputs to 4 bits.
+pub(super) fn svdquant_note(request: &Request, decisions: &[Decision], purpose: Purpose) -> Option<Message> {
+    const WELL_AHEAD: f64 = 1.4;
+    let measured = request.options.measured.as_ref().filter(|_| purpose == Purpose::Speed)?;
+    let (speed, planned) = (measured.get(&Format::Svdquant)?.speed, measured.get(&Format::W4a8)?.speed);
+    let applies =
+        quantizations(decisions).any(|layer| layer.format == Format::W4a8) && request.allows(Format::Svdquant);
+    (applies && is_faster(speed) && planned > 0.0 && speed >= WELL_AHEAD * planned).then(|| {
+        Code::FasterFormat.message(format!(
+            "The format svdquant runs about {:.1}x as fast as w4a8 on this machine, at a similar size. It needs a \
+             profile, and is less accurate, because it also rounds each layer's inputs to 4 bits.",
+            speed / planned
+        ))
+    })
 }

@@ -6,7 +6,6 @@ use std::sync::Arc;
 
 use super::reason::Reason;
 use super::request::Request;
-use crate::format::family::svdquant::{DEFAULT_RANK, MAX_RANK};
 use crate::format::{Element, Family, Format, Packing, Scheme};
 use crate::model::dialect::{
     self, Convention, Cut, Dialect, Entries, Quantized, Readable, State, Tool, UnsupportedShape,
@@ -130,7 +129,7 @@ impl<'a> Conversion<'a> {
             full_precision: self.is_full_precision(),
             input_scale: self.recipe_input_scale(),
             input_range: self.input_range(request),
-            rank: request.options.rank.map_or(DEFAULT_RANK, |rank| rank.clamp(1, MAX_RANK)),
+            rank: request.rank(),
         };
         let mut entries =
             request.dialect.entries(&layer).map_err(|unsupported| Reason::UnsupportedShape(format, unsupported))?;
@@ -156,13 +155,16 @@ impl<'a> Conversion<'a> {
             return Err(Reason::HasFormat(format));
         }
         if request.needs_input_scale(format) && layer.input_range.is_none() {
-            return Err(Reason::NotInProfile);
+            return Err(Reason::NoInputScale);
         }
         if format.needs_profile() {
             if selection.kind != LayerKind::Linear || !request.aliases(weight.key).is_empty() {
                 return Err(Reason::UnsupportedShape(format, UnsupportedShape::NotOrdinaryLinear));
             }
-            self.input_stats(request).filter(|stats| stats.allows_smoothing()).ok_or(Reason::NotRecorded(format))?;
+            let is_pending = request.options.profile_pending && request.profile.is_none();
+            if !is_pending && !self.input_stats(request).is_some_and(|stats| stats.allows_smoothing()) {
+                return Err(Reason::NotRecorded(format));
+            }
         }
         Ok(entries)
     }

@@ -22,8 +22,6 @@ const STATE_SPACE_WEIGHTS: [&str; 2] = [".x_proj.weight", ".dt_proj.weight"];
 /// convolution, save next to nothing and are the most sensitive.
 const MIN_SIDE: usize = 32;
 const MIN_VALUES: usize = 1 << 13;
-/// A module pads each of its tensors to a multiple of this many bytes.
-const ALIGNMENT: usize = 256;
 
 pub(super) struct PyTorch<'a> {
     request: &'a Request<'a>,
@@ -153,7 +151,8 @@ impl Engine for PyTorch<'_> {
 
     fn layer_size(&self, entries: &Entries) -> u64 {
         // Both the report's size, which has the marker, and the module's, which has padding, must fit the budget.
-        let padded = entries.parts().map(|entry| entry.byte_len().next_multiple_of(ALIGNMENT) as u64).sum();
+        let padded =
+            entries.parts().map(|entry| entry.byte_len().next_multiple_of(dialect::PART_ALIGNMENT) as u64).sum();
         entries.byte_len().max(if self.modules.are_known() { padded } else { 0 })
     }
 
@@ -175,7 +174,11 @@ impl Engine for PyTorch<'_> {
         let speed = Speed::of(decisions, is_faster);
         // Experts run one kernel each, which may or may not beat transformers' single grouped matmul.
         let has_experts = quantizations(decisions).any(|layer| layer.selection.kind == LayerKind::Experts);
-        let notes = [kitchen::full_precision_note(decisions, false), about_decoded_layers(decisions)];
+        let notes = [
+            kitchen::full_precision_note(decisions, false),
+            about_decoded_layers(decisions),
+            kitchen::svdquant_note(self.request, decisions, self.purpose()),
+        ];
         Ok(Summary {
             speed,
             speed_is_unknown: has_experts && speed == Some(Speed::Faster),

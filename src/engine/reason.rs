@@ -63,7 +63,7 @@ pub(crate) enum Reason<'a> {
     UnsupportedShape(Format, UnsupportedShape),
     NeedsAtLeast(Format),
     FusedWithKeptLayer,
-    NotInProfile,
+    NoInputScale,
     /// The format needs a recording of the layer's inputs.
     NotRecorded(Format),
     ShapeIsRead(Format),
@@ -143,7 +143,7 @@ impl Reason<'_> {
             Self::UnsupportedShape(..) => "unsupported-shape",
             Self::NeedsAtLeast(_) => "needs-wider-format",
             Self::FusedWithKeptLayer => "fused-with-kept-layer",
-            Self::NotInProfile | Self::WouldClip => "no-input-scale",
+            Self::NoInputScale | Self::WouldClip => "no-input-scale",
             Self::NotRecorded(_) => "not-recorded",
             Self::Inaccurate(..) => "inaccurate",
             Self::ShapeIsRead(_) => "shape-changed",
@@ -169,7 +169,7 @@ impl Reason<'_> {
             Self::ScalesIgnored | Self::RebuiltOnLoad | Self::Held(_) | Self::ShapeIsRead(_) => {
                 "layers that the engine cannot load quantized"
             }
-            Self::NotInProfile | Self::NotRecorded(_) | Self::WouldClip => "layers that the profile lacks",
+            Self::NoInputScale | Self::NotRecorded(_) | Self::WouldClip => "layers that the profile lacks",
             Self::Inaccurate(..) => "layers that would lose too much accuracy",
             reason if reason.is_about_shape() => "layers whose shape the format does not support",
             _ => "other layers",
@@ -256,7 +256,7 @@ impl fmt::Display for Reason<'_> {
                 write!(f, "the recipe requires {format} or wider, which is not available here")
             }
             Self::FusedWithKeptLayer => f.write_str("the engine fuses the layer with one that cannot be quantized"),
-            Self::NotInProfile => f.write_str("the format needs an input scale, which the profile does not have"),
+            Self::NoInputScale => f.write_str("the format needs an input scale, which the profile does not have"),
             Self::NotRecorded(format) => {
                 write!(f, "{format} needs a recording of the layer's inputs, which the profile lacks")
             }

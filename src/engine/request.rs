@@ -3,12 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::machine::Machine;
+use crate::format::family::svdquant::{DEFAULT_RANK, MAX_RANK};
 use crate::format::{self, Format};
 use crate::model::dialect::{Dialect, State};
 use crate::model::profile::Matched;
 use crate::model::recipe::Model;
 use crate::model::survey::Survey;
-use crate::options::{EngineName, LayerKind, Module, Options};
+use crate::options::{EngineName, LayerKind, Module, Options, Release};
 use crate::support::error::{Result, bail};
 use crate::support::text;
 use crate::table::Table;
@@ -191,6 +192,23 @@ impl Request<'_> {
         Format::all().filter(|&format| !format.is_float() && self.allows(format) && fits_the_file(format)).collect()
     }
 
+    /// The rank of the branch, in a format that has one.
+    pub fn rank(&self) -> usize {
+        self.options.rank.unwrap_or(DEFAULT_RANK)
+    }
+
+    pub(super) fn check_rank(&self) -> Result<()> {
+        let (Some(rank), recipe) = (self.options.rank, &self.model.recipe) else { return Ok(()) };
+        if !(1..=MAX_RANK).contains(&rank) {
+            bail!(InvalidOptions, "the rank must be from 1 to {MAX_RANK}, not {rank}");
+        }
+        let mut named = self.format.into_iter().chain(recipe.formats_of_rules()).chain(recipe.formats.iter().copied());
+        if !named.any(|format| format.traits().family.has_branch()) {
+            bail!(InvalidOptions, "the option rank applies only to the format svdquant");
+        }
+        Ok(())
+    }
+
     /// Refuses a named format that is not allowed.
     pub(super) fn check_format(&self, format: Format) -> Result<()> {
         if self.allows(format) {
@@ -201,7 +219,7 @@ impl Request<'_> {
             && self.options.dialect.is_none();
         let (problem, remedy) = if self.dialect_has(format) {
             let engine = self.named_engine.map_or("this loader".to_owned(), EngineName::title);
-            let is_for_our_nodes = format == Format::Svdquant && self.options.loadable.is_none();
+            let is_for_our_nodes = Release::needs_our_nodes(format) && self.options.loadable.is_none();
             let remedy = "To write a file that needs loadquant's nodes, leave out the engine";
             (format!("{engine} cannot load {format}"), is_for_our_nodes.then_some(remedy))
         } else if self.dialect.has_with_input_scale(format) {

@@ -26,7 +26,7 @@ pub use {encode::*, error::*, file::*, plan::*, report::*, table::*, types::*, w
 /// may use one context at once.
 pub struct lq_context(Context);
 
-/// The library's version, such as "0.2.0".
+/// The library's version, such as "0.3.0".
 #[unsafe(no_mangle)]
 pub extern "C" fn lq_version() -> *const c_char {
     concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()

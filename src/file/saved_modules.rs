@@ -11,15 +11,13 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 
 use super::checkpoint::Checkpoint;
-use crate::model::dialect::{MARKER, MODULE_LAYOUT, PRE_QUANT_SCALE, last_part, sibling};
+use crate::model::dialect::{MARKER, MODULE_LAYOUT, PART_ALIGNMENT, PRE_QUANT_SCALE, last_part, sibling};
 use crate::support::error::{Result, error};
 use crate::table::TensorInfo;
 
 const METHOD: &str = "loadquant";
 const VERSION: u64 = 1;
 const PACKED: &str = "packed";
-/// Each part starts at a multiple of this many bytes.
-const ALIGNMENT: usize = 256;
 const MAX_LAYOUT_BYTES: usize = 1 << 16;
 
 #[derive(Deserialize)]
@@ -112,7 +110,7 @@ fn unpack_layer(key: &str, text: &[u8], packed: &TensorInfo, places: [usize; 2])
         let known = dtype_named(dtype).filter(|_| is_known);
         let info =
             TensorInfo::new(sibling(key, name), known.ok_or_else(|| unknown(format!("{name}: {dtype}")))?, shape)?;
-        let len = info.byte_len().checked_next_multiple_of(ALIGNMENT).unwrap_or(usize::MAX);
+        let len = info.byte_len().checked_next_multiple_of(PART_ALIGNMENT).unwrap_or(usize::MAX);
         slices.push(Slice { info, within: places[1], start });
         start = start.saturating_add(len);
     }

@@ -26,8 +26,6 @@ pub(crate) enum Placement {
     Swizzled = 1,
     /// Before their codes, as in ggml, where a byte pairs the two halves of a block.
     Inline = 2,
-    /// Column-major, in a tensor of their own. A step transposes them as a whole, so the kernels see them row-major.
-    Transposed = 3,
 }
 
 /// The layout descriptor.
@@ -39,11 +37,18 @@ pub(crate) struct Layout {
     pub row_multiple: usize,
     /// The type of the float scales of rows and blocks.
     pub float_scales: Element,
+    /// Whether plain block scales are column-major. A step transposes them as a whole, so no kernel sees this set.
+    pub transposes_scales: bool,
 }
 
 impl Layout {
-    pub const PLAIN: Self =
-        Self { nibbles: Nibbles::EvenLow, placement: Placement::Plain, row_multiple: 1, float_scales: Element::F32 };
+    pub const PLAIN: Self = Self {
+        nibbles: Nibbles::EvenLow,
+        placement: Placement::Plain,
+        row_multiple: 1,
+        float_scales: Element::F32,
+        transposes_scales: false,
+    };
 
     /// Returns the plain layout, with float scales of the type that `family` stores.
     pub fn row_major(family: Family) -> Self {
@@ -92,12 +97,14 @@ impl Packing {
             }
         }
         planes[Role::BlockScale] = planes[Role::BlockScale].and_then(|plane| match self.layout.placement {
+            Placement::Plain if self.layout.transposes_scales => {
+                Some(Plane { shape: [plane.shape[1], plane.shape[0]], ..plane })
+            }
             Placement::Plain => Some(plane),
             Placement::Swizzled => Some(Plane {
                 shape: [plane.shape[0].next_multiple_of(BAND), plane.shape[1].next_multiple_of(4)],
                 ..plane
             }),
-            Placement::Transposed => Some(Plane { shape: [plane.shape[1], plane.shape[0]], ..plane }),
             Placement::Inline => None,
         });
         let dtype = self.scheme.family.codec().codes_dtype(self.scheme.element);

@@ -150,7 +150,7 @@ impl ErrorFeedback {
     /// Always inlined, so that back ends can compile it for wider vectors. The result is bit-identical.
     #[inline(always)]
     pub fn new(moment: &Moment, scheme: Scheme) -> Self {
-        if scheme.family.searches_by_importance() && moment.directions.is_empty() {
+        if scheme.family.codec().searches_by_importance() && moment.directions.is_empty() {
             return Self { blocks: Vec::new(), importance: importance(moment.rest.clone()) };
         }
         // In a short recording, all of `rest` may be the added noise.
@@ -164,7 +164,7 @@ impl ErrorFeedback {
         }
         blocks.reverse();
         let mut costs = Vec::new();
-        if scheme.family.searches_by_importance() {
+        if scheme.family.codec().searches_by_importance() {
             costs.resize(moment.rest.len(), 0.0);
             for block in &blocks {
                 block.columns.iter().for_each(|column| costs[block.start + column.offset] = column.cost);

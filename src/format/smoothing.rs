@@ -71,10 +71,13 @@ fn input_noise(scheme: Scheme) -> f64 {
     if scheme.family.grouped().is_some() { 1.0 / f64::from(1 << (2 * (8 - scheme.bits()))) } else { 1.0 }
 }
 
+pub(super) fn median(values: &[f64]) -> f64 {
+    *values.to_vec().select_nth_unstable_by(values.len() / 2, f64::total_cmp).1
+}
+
 /// Raises each column's mean square a little, so that none is zero unless all are.
 pub(super) fn with_floor(mut values: Vec<f64>) -> Vec<f64> {
-    let median = *values.clone().select_nth_unstable_by(values.len() / 2, f64::total_cmp).1;
-    let floor = MEDIAN_FLOOR * median + MEAN_FLOOR * values.iter().sum::<f64>() / values.len() as f64;
+    let floor = MEDIAN_FLOOR * median(&values) + MEAN_FLOOR * values.iter().sum::<f64>() / values.len() as f64;
     values.iter_mut().for_each(|value| *value += floor);
     values
 }

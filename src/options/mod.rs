@@ -14,7 +14,6 @@ use std::str::FromStr;
 use serde::{Deserialize, Deserializer};
 use serde_json::{Map, Value};
 
-use crate::format::family::svdquant::MAX_RANK;
 use crate::format::{self, Format};
 use crate::kernels::gpu::Sm;
 use crate::model::dialect::Dialect;
@@ -57,13 +56,15 @@ pub struct Options {
     /// A calibration profile of the model's activations. It enables calibrated rounding and provides FP8's input
     /// scales.
     pub profile: Option<PathBuf>,
+    /// Plan a format that needs a profile, although none has been recorded yet. Such a plan cannot run.
+    pub profile_pending: bool,
     /// Makes a serving engine quantize the activations of `nvfp4` layers to 4 bits too, with scales from the profile.
     pub quantize_activations: bool,
     /// Whether layers get smoothing factors from the profile, where the engine applies them. By default only
     /// loadquant's own PyTorch modules do, because ComfyUI's LoRA nodes ignore the factors.
     pub smooth: Option<bool>,
     /// The rank of the 16-bit branch of `svdquant`, from 1 to 256; by default 32.
-    #[serde(deserialize_with = "rank")]
+    #[serde(deserialize_with = "auto_or")]
     pub rank: Option<usize>,
     /// The checkpoint layout: how a quantized layer's tensors are named and packed.
     #[serde(deserialize_with = "auto_or")]
@@ -193,13 +194,6 @@ fn auto_or<'de, D: Deserializer<'de>, T: FromStr<Err: fmt::Display>>(from: D) ->
         given if text::fold(&given) == "auto" => Ok(None),
         given => given.parse().map(Some).map_err(serde::de::Error::custom),
     }
-}
-
-fn rank<'de, D: Deserializer<'de>>(from: D) -> Result<Option<usize>, D::Error> {
-    let given = text::any_as_text(from)?;
-    let rank = given.trim().parse().ok().filter(|rank| (1..=MAX_RANK).contains(rank));
-    let message = || format!("the rank must be a whole number from 1 to {MAX_RANK}, not {given}");
-    rank.map(Some).ok_or_else(|| serde::de::Error::custom(message()))
 }
 
 /// The option `loadable` as it is written: formats and a release, in a list or with commas between them.

@@ -29,6 +29,11 @@ impl Release {
         FIRST_RELEASES.into_iter().find(|&(known, _)| known == format).map(|(_, first)| first)
     }
 
+    /// Whether no release loads `format` by itself, but all do with loadquant's nodes.
+    pub(crate) fn needs_our_nodes(format: Format) -> bool {
+        format == Format::Svdquant
+    }
+
     /// Whether `text` is meant to name a release, and not a format.
     pub(crate) fn is_named_by(text: &str) -> bool {
         let text = text.trim().to_lowercase();

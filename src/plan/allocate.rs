@@ -137,7 +137,7 @@ impl<'a> Planner<'a> {
     /// Leaves a layer unquantized if the engine fuses it with one that cannot use the format.
     fn keep_groups_whole(&self, decisions: &mut [Decision<'a>]) -> Result<()> {
         let is_unsupported = |layer: &&Decision| match layer.reason.cause() {
-            Reason::UnsupportedShape(..) | Reason::NotInProfile | Reason::FailingShape(..) => true,
+            Reason::UnsupportedShape(..) | Reason::NoInputScale | Reason::FailingShape(..) => true,
             Reason::Inaccurate(..) | Reason::NotRecorded(_) | Reason::RebuiltOnLoad => true,
             Reason::OneSideUnder(_) => !self.request.obeys_recipe(),
             _ => false,

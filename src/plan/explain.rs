@@ -194,7 +194,6 @@ impl Planner<'_> {
             let text = format!("Input scales that do not apply to the new format are dropped: {keys}.");
             notes.push(Code::InputScalesDropped.message(text));
         }
-        notes.extend(self.about_svdquant(decisions));
         notes.extend(profiling::note(request));
         notes.extend(self.about_smoothing(decisions));
         notes

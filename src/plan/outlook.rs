@@ -4,7 +4,6 @@ use super::planner::Planner;
 use crate::engine::{Decision, Purpose, Reason, Speed, quantizations};
 use crate::format::Format;
 use crate::options::is_faster;
-use crate::support::message::{Code, Message};
 
 impl Planner<'_> {
     /// How many times as fast the quantized layers run together, by the caller's measurements.
@@ -29,23 +28,6 @@ impl Planner<'_> {
             format.bits() == bits && measured.get(format).is_some_and(|result| result.speed >= 2.0 * speedup)
         });
         faster.min_by(|a, b| a.traits().typical_error.total_cmp(&b.traits().typical_error)).filter(|_| speedup < 0.9)
-    }
-
-    /// Mentions SVDQuant if it was measured to be well ahead of the W4A8 that the plan uses. `auto` never chooses it,
-    /// because it also rounds the inputs to 4 bits.
-    pub fn about_svdquant(&self, decisions: &[Decision]) -> Option<Message> {
-        const WELL_AHEAD: f64 = 1.4;
-        let measured = self.request.options.measured.as_ref().filter(|_| self.engine.purpose() == Purpose::Speed)?;
-        let (speed, planned) = (measured.get(&Format::Svdquant)?.speed, measured.get(&Format::W4a8)?.speed);
-        let applies =
-            quantizations(decisions).any(|layer| layer.format == Format::W4a8) && self.request.allows(Format::Svdquant);
-        (applies && is_faster(speed) && planned > 0.0 && speed >= WELL_AHEAD * planned).then(|| {
-            Code::FasterFormat.message(format!(
-                "The format svdquant runs about {:.1}x as fast as w4a8 on this machine, at a similar size. It needs a \
-                 profile, and is less accurate, because it also rounds each layer's inputs to 4 bits.",
-                speed / planned
-            ))
-        })
     }
 
     /// Returns the root mean square of the formats' typical errors, if any layer gets quantized.

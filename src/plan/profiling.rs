@@ -8,7 +8,7 @@ use crate::support::error::{Result, bail};
 use crate::support::message::{Code, Message};
 use crate::support::text::name_layers;
 
-/// Refuses a format that needs a profile if there is none, or if it is of no use for any layer.
+/// Refuses a format that needs a profile if there is none, or if it is only an importance matrix.
 pub(super) fn check_required(request: &Request, decisions: &[Decision]) -> Result<()> {
     let wanted =
         |layer: &Decision| if let Reason::NotRecorded(format) = layer.reason.cause() { Some(*format) } else { None };
@@ -49,7 +49,7 @@ pub(super) fn warnings(request: &Request, decisions: &[Decision], used: Option<&
     if let Some(layers) = name_layers(lacking(request, decisions)) {
         warn(Code::NotInProfile, format!("The profile has no data for {layers}, so rounding is not calibrated there."));
     }
-    let kept = decisions.iter().filter(|layer| matches!(layer.reason.cause(), Reason::NotInProfile));
+    let kept = decisions.iter().filter(|layer| matches!(layer.reason.cause(), Reason::NoInputScale));
     if let Some(layers) = name_layers(kept.map(|layer| layer.weight.key)) {
         warn(
             Code::NoInputScale,

@@ -11,15 +11,15 @@ impl Planner<'_> {
     /// Returns the tensors that are stored for a layer, including its smoothing factors.
     pub fn entries(&self, layer: Conversion) -> Result<Entries, Reason<'static>> {
         let entries = layer.entries(self.request)?;
-        Ok(if self.smooths(layer) { entries.with_smoothing() } else { entries })
+        Ok(if self.has_separate_factors(layer) { entries.with_smoothing() } else { entries })
     }
 
     /// Whether the layer is smoothed, either with separate factors or as a part of its format.
     pub fn is_smoothed(&self, layer: Conversion) -> bool {
-        self.smooths(layer) || layer.format.traits().family.has_branch()
+        self.has_separate_factors(layer) || layer.format.traits().family.has_branch()
     }
 
-    fn smooths(&self, layer: Conversion) -> bool {
+    fn has_separate_factors(&self, layer: Conversion) -> bool {
         let is_wanted = |support| self.request.options.smooth.unwrap_or(support == SmoothingSupport::ByDefault);
         self.smoothing_support(layer).is_some_and(is_wanted)
     }

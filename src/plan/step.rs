@@ -55,6 +55,8 @@ pub(crate) struct Job {
     pub encoding: Encoding,
     /// The profile's statistics for calibrated rounding.
     pub input_stats: Option<Arc<profile::InputStats>>,
+    /// The rank of the target's branch, if it has one.
+    pub rank: Option<usize>,
     /// The index of the output that receives the smoothing factors, if the layer has them.
     pub smoothing_factors: Option<usize>,
     /// Whether the engine may round the layer's inputs too, which smoothing takes into account.
@@ -75,8 +77,7 @@ pub(crate) struct Parts {
     pub experts: usize,
     pub codes: usize,
     pub side_planes: Vec<(Role, usize)>,
-    /// The rank of the branch, if there is one, and the indices of its tensors.
-    pub branch: Option<(usize, Branch<usize>)>,
+    pub branch: Option<Branch<usize>>,
     /// The inputs whose factors are folded into the columns.
     pub column_scales: Vec<usize>,
     pub reciprocal: bool,
@@ -181,10 +182,7 @@ impl Step {
         let codes = add(key)?;
         let side_planes = source.side_planes.iter().map(|(role, key)| Ok((*role, add(key)?))).collect::<Result<_>>()?;
         let branch = match source.branch.as_deref() {
-            Some([smooth, down, up]) => {
-                let rank = table.info(up).map_or(0, |info| info.elements() / source.packing.rows);
-                Some((rank, [add(smooth)?, add(down)?, add(up)?]))
-            }
+            Some([smooth, down, up]) => Some([add(smooth)?, add(down)?, add(up)?]),
             None => None,
         };
         let column_scales = source.column_scales.as_deref().into_iter().chain(factors.map(TensorInfo::name));
@@ -254,8 +252,9 @@ impl Step {
         let add = |(role, entry)| Ok((role, self.add_output(entry, device)?));
         let side_planes = target.side_planes.into_iter().map(add).collect::<Result<_>>()?;
         let mut add = |entry| self.add_output(entry, device);
+        let rank = target.branch.as_ref().map(|[.., up]| up.shape[1]);
         let branch = match target.branch {
-            Some([smooth, down, up]) => Some((up.shape[1], [add(smooth)?, add(down)?, add(up)?])),
+            Some([smooth, down, up]) => Some([add(smooth)?, add(down)?, add(up)?]),
             None => None,
         };
         let smoothing_factors = target.smoothing_factors.map(|entry| self.add_output(entry, device)).transpose()?;
@@ -282,6 +281,7 @@ impl Step {
             }),
             encoding,
             input_stats: None,
+            rank,
             smoothing_factors,
             rounds_inputs: false,
             piece: None,

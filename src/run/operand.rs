@@ -1,8 +1,8 @@
 //! Reads a weight's stored tensors as matrices.
 
-use crate::format::{Element, Placement, Planes, Role};
+use crate::format::{Element, Planes, Role};
 use crate::kernels::matrix::Input;
-use crate::kernels::matrix::low_rank::LowRank;
+use crate::kernels::matrix::low_rank::ScaledBranch;
 use crate::kernels::matrix::storage::{Sink, Source};
 use crate::kernels::matrix::transpose::{Transposer, transposed};
 use crate::model::dialect::Cut;
@@ -49,27 +49,6 @@ impl Operand<'_> {
     }
 }
 
-/// SVDQuant's branch, multiplied by its smoothing factors. With the residual, it adds up to the smoothed weight.
-pub(super) struct ScaledBranch {
-    rank: usize,
-    up: Vec<f32>,
-    down: Vec<f32>,
-}
-
-impl ScaledBranch {
-    /// The arguments are the three tensors as they are stored.
-    pub fn new(smooth: &[f32], down: &[f32], up: Vec<f32>) -> Self {
-        let rank = down.len() / smooth.len();
-        let mut down = transposed(down, rank);
-        down.iter_mut().zip(smooth.iter().cycle()).for_each(|(value, factor)| *value *= factor);
-        Self { rank, up, down }
-    }
-
-    pub fn product(&self) -> LowRank<'_> {
-        LowRank { rank: self.rank, up: &self.up, down: &self.down }
-    }
-}
-
 /// The small float inputs of a job, on the host.
 pub(crate) struct Factors {
     tensor_scales: Vec<f32>,
@@ -94,15 +73,14 @@ impl Factors {
             with_ieee_floats(|| tensor_scales.iter_mut().for_each(|scale| *scale = scale.recip()));
         }
         let (mut column_scales, mut branch, mut block_scales) = (None, None, None);
-        if let Some((_, [smooth, down, up])) = weight.branch {
+        if let Some([smooth, down, up]) = weight.branch {
             let (smooth, down, up) = (floats(smooth)?, floats(down)?, floats(up)?);
             with_ieee_floats(|| {
                 branch = Some(ScaledBranch::new(&smooth, &down, up));
                 column_scales = Some(smooth.iter().map(|factor| factor.recip()).collect());
             });
         }
-        let is_transposed = weight.packing.layout.placement == Placement::Transposed;
-        if let Some(index) = weight.place_of(Role::BlockScale).filter(|_| is_transposed) {
+        if let Some(index) = weight.place_of(Role::BlockScale).filter(|_| weight.packing.layout.transposes_scales) {
             block_scales = Some(transposed(&floats(index)?, weight.packing.rows));
         }
         for &index in &weight.column_scales {

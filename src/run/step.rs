@@ -6,14 +6,14 @@ use super::sample::{Calibration, Subject, Unsmoothed};
 use super::smoothing::Smoothing;
 use super::svdquant::Decomposition;
 use super::{AmaxScope, Context, Meter, overwrite, repack, sample};
-use crate::format::{Encoding, ErrorFeedback, Packing, Placement, Planes, Role, Scheme};
+use crate::format::{Encoding, ErrorFeedback, Packing, Planes, Role, Scheme};
 use crate::kernels::matrix::storage::{Sink, Source};
 use crate::kernels::matrix::transpose::{Transposer, transposed};
 use crate::kernels::matrix::workers::Tick;
 use crate::kernels::matrix::{Input, Output, Task, take_matrix};
 use crate::plan::report::{Sample, Work};
 use crate::plan::{Job, Parts, Plan, Step};
-use crate::support::error::Result;
+use crate::support::error::{Result, bail};
 use crate::support::float_mode::with_ieee_floats;
 use crate::support::memory::Scratch;
 
@@ -33,12 +33,15 @@ impl Prepared {
         let Encoding { scheme, width, .. } = job.encoding;
         let moments = job.input_stats.as_ref().map_or(Ok(Vec::new()), |it| it.moments(width, scheme.rotation > 1))?;
         let (source, mut tick) = (|| factors.matrices(&job.source, inputs)[0], |_| meter.advance(&job.name, 0));
-        let (decomposition, smoothing) = match (moments.first(), job.target.branch) {
-            (Some(moment), Some((rank, _))) => {
+        let (decomposition, smoothing) = match (moments.first(), job.rank) {
+            (Some(moment), Some(rank)) => {
                 Some(Decomposition::new(executor, source(), scheme, rank, moment, &mut tick)?).unzip()
             }
             (Some(moment), None) if job.smoothing_factors.is_some() => {
                 (None, Smoothing::choose(executor, source(), job.encoding, moment, job.rounds_inputs, &mut tick)?)
+            }
+            (None, Some(_)) => {
+                bail!(InvalidOptions, "this plan was made with profile_pending. Plan again with the profile")
             }
             _ => (None, None),
         };
@@ -266,7 +269,7 @@ fn encode(
         executor.write(data.outputs[index].reborrow(), &Smoothing::stored(smoothing.as_ref(), packing.width))?;
     }
 
-    if let Some(((_, places), decomposition)) = job.target.branch.zip(decomposition.as_ref()) {
+    if let Some((places, decomposition)) = job.target.branch.zip(decomposition.as_ref()) {
         for (index, bytes) in places.into_iter().zip(decomposition.stored()) {
             executor.write(data.outputs[index].reborrow(), &bytes)?;
         }
@@ -298,7 +301,7 @@ fn encode(
     if job.transposes {
         return tasks.into_iter().try_for_each(|task| decode_transposed(executor, staging, task, tick));
     }
-    if packing.layout.placement == Placement::Transposed {
+    if packing.layout.transposes_scales {
         return tasks.into_iter().try_for_each(|task| encode_with_transposed_scales(executor, staging, task, tick));
     }
     executor.encode(&mut tasks, tick)
@@ -313,7 +316,7 @@ fn encode_with_transposed_scales(
 ) -> Result<()> {
     let sink = std::mem::take(&mut output.planes[Role::BlockScale]);
     let (scales, mut packing) = (staging.bytes(sink.len())?, output.packing);
-    packing.layout.placement = Placement::Plain;
+    packing.layout.transposes_scales = false;
     let planes = Planes::default().with(Role::Codes, output.planes[Role::Codes].reborrow());
     let planes = planes.with(Role::BlockScale, Sink::Bytes(scales));
     executor.encode(&mut [Task { input, output: Output { packing, planes, ..output } }], tick)?;

@@ -7,13 +7,13 @@
 use nalgebra::{DMatrix, DMatrixView};
 
 use super::executor::Executor;
-use super::operand::ScaledBranch;
 use super::smoothing::Smoothing;
 use crate::format::family::svdquant::{self, Branch, FLOATS};
 use crate::format::layout::BAND;
 use crate::format::{Moment, Scheme};
 use crate::kernels::cpu::host::{BandReader, Host};
 use crate::kernels::matrix::Input;
+use crate::kernels::matrix::low_rank::ScaledBranch;
 use crate::kernels::matrix::workers::{self, Tick};
 use crate::support::error::Result;
 use crate::support::float_mode::with_ieee_floats;

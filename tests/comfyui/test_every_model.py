@@ -83,8 +83,8 @@ def test_a_budget_selects_the_embeddings_that_load_quantized(label):
     without_data.quantize_state_dict(tensors, format="int8-convrot", target="none", budget="1B", include="*")
     assert faults(specimen, specimen.detect(specimen.tensors), tensors) == []
     # Another version of ComfyUI may load more of them than the catalogue knows.
-    loading = trial.token_tables(specimen, trial.quantized_layers(specimen))
-    assert bool(trial.token_tables(specimen, marked_weights(tensors))) == bool(loading)
+    loading = trial.embeddings(specimen, trial.quantized_layers(specimen))
+    assert bool(trial.embeddings(specimen, marked_weights(tensors))) == bool(loading)
 
 
 def surveyed(specimen, files):

@@ -165,6 +165,14 @@ def test_a_saved_file_needs_the_nodes_and_says_so(monkeypatch):
         stock_load(file)
 
 
+def test_a_lora_keeps_the_rank_of_a_file(profile):
+    state, (name, change) = wan(), a_lora()
+    loadquant.quantize_state_dict(state, format="svdquant", profile=profile, rank=48)
+    model = load(save("diffusion_models", "rank-48", state), loras=loras(name), profile=PROFILE)
+    assert {weight.params.proj_up.shape[1] for weight in quantized_weights(model.model).values()} == {48}
+    assert error(model, source() + change) < 0.04
+
+
 def test_another_tools_variant_is_refused(profile):
     state, layer = wan(), LAYER.removeprefix("diffusion_model.")
     loadquant.quantize_state_dict(state, format="svdquant", profile=profile)

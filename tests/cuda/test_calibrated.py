@@ -107,8 +107,9 @@ def test_the_cpu_encodes_and_decodes_svdquant_for_tensors_on_the_gpu():
     with profile_of(state) as profile:
         expected = on_cpu(state, format="svdquant", profile=profile)
         assert "a.weight_proj_up" in expected
-        assert_same(converted(state, resident=True, format="svdquant", profile=profile)[0], expected)
-    assert_same(converted(expected, resident=True, format="bf16")[0], on_cpu(expected, format="bf16"))
+        with Driver() as driver:
+            assert_same(converted(driver.upload_all(state), format="svdquant", profile=profile)[0], expected)
+            assert_same(converted(driver.upload_all(expected), format="bf16")[0], on_cpu(expected, format="bf16"))
     assert kernels_used() == set()
 
 

@@ -101,6 +101,8 @@ def test_svdquant_is_calibrated_while_loading_and_is_saved(llama, tmp_path):
     assert same_weights(original, model)
     model.save_pretrained(tmp_path / "saved")
     assert divergence(AutoModelForCausalLM.from_pretrained(tmp_path / "saved"), model) == 0
+    recipe = {"version": 1, "format": "svdquant", "layers": [{"match": "*_proj.weight"}]}
+    assert same_weights(load(llama, "auto", recipe=recipe, calibration="auto", rank=16), model)
     with refused(ErrorCode.INVALID_OPTIONS, "svdquant", "profile"):
         load(llama, "svdquant")
 

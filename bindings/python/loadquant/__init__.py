@@ -36,7 +36,7 @@ from ._torch._shapes import try_shapes
 if TYPE_CHECKING:
     from ._torch._config import LoadquantConfig as LoadquantConfig
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Answer",

@@ -55,6 +55,7 @@ class Options(TypedDict, total=False):
         decoded_bytes: The bytes that you have added by dequantizing layers before the call.
         held: Maps the key of each weight that must not be quantized to the reason.
         modules: Describes the layers of a torch module. `quantize_model` and `LoadquantConfig` set it.
+        profile_pending: True to plan a format that needs a profile before you have recorded one.
         checked: True if you have already excluded every layer that your loader cannot load quantized.
     """
 
@@ -82,6 +83,7 @@ class Options(TypedDict, total=False):
     full_precision: Mapping[str, str] | None
     decoded_bytes: int | None
     weight_only: bool | None
+    profile_pending: bool | None
     checked: bool | None
     held: Mapping[str, str] | None
     modules: Mapping[str, Mapping[str, object]] | None

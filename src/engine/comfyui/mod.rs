@@ -21,7 +21,7 @@ pub(crate) use catalogue::{
 };
 use patterns::Listed;
 pub(crate) use shapes::ListedShapes;
-pub(crate) use warnings::too_new;
+pub(crate) use warnings::about_format;
 
 pub(super) struct ComfyUi<'a> {
     request: &'a Request<'a>,
@@ -273,6 +273,7 @@ impl Engine for ComfyUi<'_> {
             warnings::about_saved_layers(request, decisions),
             warnings::about_embeddings(decisions),
             kitchen::full_precision_note(decisions, flags_all),
+            kitchen::svdquant_note(request, decisions, self.purpose()),
         ];
         let is_faster = |layer: Conversion| {
             !flags_all

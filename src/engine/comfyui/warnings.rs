@@ -14,9 +14,11 @@ use crate::support::message::{Code, Message};
 use crate::support::text::{Findings, name_layers};
 
 /// Returns a warning if the version of ComfyUI in the catalogue does not load `format`.
-pub(crate) fn too_new(format: Format) -> Option<Message> {
-    if format == Format::Svdquant {
-        let text = "ComfyUI loads svdquant only if loadquant's nodes are installed. Without them it refuses the file.";
+pub(crate) fn about_format(format: Format) -> Option<Message> {
+    if Release::needs_our_nodes(format) {
+        let text = format!(
+            "ComfyUI loads {format} only if loadquant's nodes are installed. Without them it refuses the file."
+        );
         return Some(Code::NeedsLoadquantNodes.message(text));
     }
     let text = match Release::first_with(format) {
@@ -32,7 +34,7 @@ pub(super) fn about_new_formats(request: &Request, decisions: &[Decision]) -> Ve
     let kept = decisions.iter().filter(|layer| request.leaves_modules() && layer.format.is_none());
     let saved = kept.filter_map(|layer| layer.weight.state.quantized()?.marked_format());
     let formats: BTreeSet<_> = quantizations(decisions).map(|layer| layer.format).chain(saved).collect();
-    formats.into_iter().filter(|&format| !request.lists(format)).filter_map(too_new).collect()
+    formats.into_iter().filter(|&format| !request.lists(format)).filter_map(about_format).collect()
 }
 
 /// Warns about layers that ComfyUI is known to load incorrectly, or is not known to load.

@@ -142,7 +142,7 @@ impl Comfyui<'_> {
                      layers."
                 )))
             }
-        } else if let Some(Message { code, text }) = comfyui::too_new(format) {
+        } else if let Some(Message { code, text }) = comfyui::about_format(format) {
             Finding::Warning(code.message(format!("The file has {{layers}} in {format}. {text}")))
         } else if loading == Loading::UnknownModel {
             Finding::Warning(Code::UnknownModel.message(format!(

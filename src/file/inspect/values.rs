@@ -8,7 +8,7 @@ use super::Surveyed;
 use super::decode::{self, Opened};
 use crate::file::checkpoint::Checkpoint;
 use crate::format::family::int_groups;
-use crate::format::{Element, Family, Placement, Role};
+use crate::format::{Element, Family, Role};
 use crate::model::dialect::{Fault, Readable};
 use crate::model::survey;
 use crate::run::Meter;
@@ -123,8 +123,7 @@ fn has_codes_under((file, _): Surveyed, key: &str, layer: &Readable, scale: &Ten
         (file.source(key)?.len / layer.experts(), (scale.elements() / layer.experts()).max(1));
     let (expert, index) = (index / per_expert, index % per_expert);
     let (rows, groups) = (layer.packing.rows, layer.packing.blocks_per_row());
-    let is_transposed = layer.packing.layout.placement == Placement::Transposed;
-    let index = if is_transposed { index % rows * groups + index / rows } else { index };
+    let index = if layer.packing.layout.transposes_scales { index % rows * groups + index / rows } else { index };
     let is_biased = matches!(layer.packing.scheme.family, Family::IntGroups(_));
     if !codec.has_zero_code() && !is_biased {
         return has_group_scales_under(file, layer, scale, index);

@@ -86,6 +86,10 @@ impl Codec for IntGroups {
         Element::Bf16
     }
 
+    fn searches_by_importance(&self) -> bool {
+        true
+    }
+
     fn limit(&self, _element: Element) -> f32 {
         LIMIT
     }

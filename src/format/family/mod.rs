@@ -53,11 +53,6 @@ impl Family {
         matches!(self, Self::Ggml(_))
     }
 
-    /// Whether the scale search weighs the columns by [`ErrorFeedback::importance`], before any value is rounded.
-    pub fn searches_by_importance(self) -> bool {
-        matches!(self, Self::Ggml(_) | Self::IntGroups(_) | Self::Svdquant)
-    }
-
     /// Whether the codes are only a residual, which is stored with a [`svdquant::Branch`].
     pub fn has_branch(self) -> bool {
         self == Self::Svdquant
@@ -134,6 +129,11 @@ pub(crate) trait Codec {
 
     /// Whether [`Rows::amax`] is used.
     fn takes_row_amax(&self) -> bool {
+        false
+    }
+
+    /// Whether the scale search weighs the columns by [`ErrorFeedback::importance`], before any value is rounded.
+    fn searches_by_importance(&self) -> bool {
         false
     }
 

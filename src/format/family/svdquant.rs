@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use super::int_groups::{BIAS, IntGroups};
 use super::{Codec, Rows};
-use crate::format::smoothing::with_floor;
+use crate::format::smoothing::{median, with_floor};
 use crate::format::{Element, Encoding, Plane, Planes, Role};
 
 pub(crate) const DEFAULT_RANK: usize = 32;
@@ -40,7 +40,7 @@ pub(crate) fn smoothing(residual_energy: Vec<f64>, input_energy: Vec<f64>) -> Ve
     if !factors.iter().all(|factor| factor.is_normal()) {
         return vec![1.0; factors.len()];
     }
-    let median = *factors.clone().select_nth_unstable_by(factors.len() / 2, f64::total_cmp).1;
+    let median = median(&factors);
     factors.iter().map(|factor| stored((factor / median).clamp(MAX_RATIO.recip(), MAX_RATIO) as f32)).collect()
 }
 
@@ -67,6 +67,10 @@ impl Codec for Residual {
 
     fn float_scales(&self) -> Element {
         FLOATS
+    }
+
+    fn searches_by_importance(&self) -> bool {
+        true
     }
 
     /// Below this, the squares in the scale search do not overflow.

@@ -174,7 +174,7 @@ fn rows_together(packing: &Packing, is_calibrated: bool) -> usize {
 
 /// The rows in a chunk of `input`, for a visitor that needs `together` of them at once.
 fn chunk_rows(input: &Input, together: usize) -> usize {
-    let for_products = if input.added.or(input.subtracted).is_some() { LowRank::ROWS_TOGETHER } else { 1 };
+    let for_products = if input.has_low_rank() { LowRank::ROWS_TOGETHER } else { 1 };
     match together.max(rows_together(&input.packing, false)).max(for_products) {
         1 => (CHUNK_ELEMENTS / input.packing.width).max(1),
         rows => rows,

@@ -90,7 +90,6 @@ fn scale_steps(packing: &Packing) -> [u32; 4] {
     let steps = match packing.layout.placement {
         Placement::Swizzled => [16, 4, 512 * blocks.div_ceil(4), 512],
         Placement::Plain | Placement::Inline => [blocks, 32 * blocks, 128 * blocks, 4],
-        Placement::Transposed => unreachable!("a step transposes such scales itself"),
     };
     steps.map(|step| step as u32)
 }

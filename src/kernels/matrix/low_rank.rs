@@ -2,6 +2,8 @@
 
 use nalgebra::{DMatrixView, DMatrixViewMut};
 
+use super::transpose::transposed;
+
 /// The product of two row-major factors.
 #[derive(Clone, Copy)]
 pub(crate) struct LowRank<'a> {
@@ -31,5 +33,26 @@ impl LowRank<'_> {
         let down = DMatrixView::from_slice(down, width, rank);
         let up = DMatrixView::from_slice(up, rank, rows);
         DMatrixViewMut::from_slice(values, width, rows).gemm(sign, &down, &up, 1.0);
+    }
+}
+
+/// SVDQuant's branch, multiplied by its smoothing factors. With the residual, it adds up to the smoothed weight.
+pub(crate) struct ScaledBranch {
+    rank: usize,
+    up: Vec<f32>,
+    down: Vec<f32>,
+}
+
+impl ScaledBranch {
+    /// The arguments are the three tensors as they are stored.
+    pub fn new(smooth: &[f32], down: &[f32], up: Vec<f32>) -> Self {
+        let rank = down.len() / smooth.len();
+        let mut down = transposed(down, rank);
+        down.iter_mut().zip(smooth.iter().cycle()).for_each(|(value, factor)| *value *= factor);
+        Self { rank, up, down }
+    }
+
+    pub fn product(&self) -> LowRank<'_> {
+        LowRank { rank: self.rank, up: &self.up, down: &self.down }
     }
 }

@@ -19,8 +19,7 @@ pub(crate) struct Input<'a> {
     pub tensor_scale: f32,
     /// Factors to fold into each column.
     pub column_scales: Option<&'a [f32]>,
-    /// The branches of an SVDQuant source and of an SVDQuant target. Both come with column scales, and no GPU kernel
-    /// reads or writes that format.
+    /// The branches of an SVDQuant source and of an SVDQuant target. No GPU kernel reads or writes that format.
     pub added: Option<LowRank<'a>>,
     pub subtracted: Option<LowRank<'a>>,
 }
@@ -32,7 +31,11 @@ impl<'a> Input<'a> {
 
     /// Whether the stored bytes are the values, with nothing to decode.
     pub fn is_plain(&self) -> bool {
-        self.packing.scheme.is_float() && self.column_scales.is_none()
+        self.packing.scheme.is_float() && self.column_scales.is_none() && !self.has_low_rank()
+    }
+
+    pub fn has_low_rank(&self) -> bool {
+        self.added.or(self.subtracted).is_some()
     }
 
     pub fn is_on_gpu(&self) -> bool {

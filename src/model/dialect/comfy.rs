@@ -47,7 +47,7 @@ pub(super) fn layout(format: Format) -> Layout {
     match format {
         Format::Mxfp8 => Layout { row_multiple: 32, ..swizzled },
         Format::Nvfp4 => Layout { row_multiple: 16, nibbles: Nibbles::EvenHigh, ..swizzled },
-        Format::Svdquant => Layout { placement: Placement::Transposed, ..Layout::row_major(Family::Svdquant) },
+        Format::Svdquant => Layout { transposes_scales: true, ..Layout::row_major(Family::Svdquant) },
         _ => Layout::PLAIN,
     }
 }

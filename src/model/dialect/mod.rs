@@ -41,7 +41,7 @@ pub(crate) use ggml::{Record, is_ggml_blocks};
 pub(crate) use gpt_oss::read as read_gpt_oss;
 pub(crate) use layer_names::{LayerNames, Place};
 pub(crate) use markers::Markers;
-pub(crate) use module_view::{MODULE_LAYOUT, ModuleView};
+pub(crate) use module_view::{MODULE_LAYOUT, ModuleView, PART_ALIGNMENT};
 pub(crate) use source_config::SourceConfig;
 pub(crate) use stored::{Convention, Evidence, Fault, Peek, Quantized, Readable, State, Tool};
 

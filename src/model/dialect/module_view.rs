@@ -4,6 +4,8 @@ use serde::Deserialize;
 
 /// The tensor in which a file's table keeps the saved layout of such a module.
 pub(crate) const MODULE_LAYOUT: &str = "module_layout";
+/// A module pads each of a layer's parts to a multiple of this many bytes.
+pub(crate) const PART_ALIGNMENT: usize = 256;
 
 /// The module's weight is the stored matrices, transposed if that flag is set, and then reshaped.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -159,6 +159,11 @@ impl Readable {
     pub fn branch_keys(&self) -> impl Iterator<Item = &str> {
         self.branch.iter().flat_map(|keys| keys.iter().map(|key| &**key))
     }
+
+    /// The keys of all its tensors except the codes.
+    pub fn part_keys(&self) -> impl Iterator<Item = &str> {
+        self.scale_keys().chain(self.branch_keys())
+    }
 }
 
 /// A quantized weight that we understand.

@@ -154,7 +154,7 @@ pub(super) fn companions<'m>(
     state: &State,
 ) -> impl Iterator<Item = &'m TensorInfo> {
     let layer = state.quantized();
-    let scales = layer.into_iter().flat_map(|layer| layer.readable.scale_keys().chain(layer.readable.branch_keys()));
+    let scales = layer.into_iter().flat_map(|layer| layer.readable.part_keys());
     let scales = scales.filter_map(|key| module.get(key[module.name.len()..].trim_start_matches('.')));
     let is_weight = module.purpose_of(info) == Purpose::Weight;
     let unused: &[&str] = match layer.map(|layer| &layer.convention) {

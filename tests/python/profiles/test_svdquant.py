@@ -128,6 +128,13 @@ def test_it_needs_a_profile(options):
         encode("svdquant", WEIGHT)
 
 
+def test_a_plan_can_be_made_before_the_profile_but_does_not_run(options):
+    pending = options | {"profile": None, "profile_pending": True}
+    assert loadquant.plan({KEY: WEIGHT}, **pending).bytes_after == loadquant.plan({KEY: WEIGHT}, **options).bytes_after
+    with refused(ErrorCode.INVALID_OPTIONS, "profile_pending", tensor=KEY):
+        quantized(pending)
+
+
 def test_layers_that_cannot_have_it_are_left_unquantized(options, tmp_path):
     shapes = {"a": (256, 256), "b": (256, 256), "c": (256, 256), "narrow": (256, 96), "small": (32, 256)}
     state = {f"{name}.weight": random_weight(*shape) for name, shape in shapes.items()}

@@ -13,7 +13,7 @@ import torch
 from .._api import model_files
 from .._errors import ErrorCode, LoadquantError
 from . import _diffusers, _saved
-from ._model import Conversion, before_calibration
+from ._model import Conversion
 from ._module_tree import LoadHints
 from ._quantized import QuantizedModule
 
@@ -72,7 +72,7 @@ class Loading:
         if self.calibrated is not None:
             options = {**options, "profile": self.calibrated.profile}
         elif will_calibrate:
-            options = before_calibration(options)
+            options = {**options, "profile_pending": True}
         self.conversion = Conversion(model, options, hints=self._hints)
 
     def calibrate(self, model: Any, files: Sequence[Any], arguments: Callable[[Mapping[str, Any]], Any]) -> None:

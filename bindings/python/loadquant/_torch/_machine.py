@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Mapping
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -39,8 +40,9 @@ def with_test_results(options: Mapping[str, Any], tree: ModuleTree) -> dict[str,
     is_auto = options.get("format") in (None, "auto")
     if is_auto:
         names += _candidates(has_budget=options.get("budget") is not None)
-    # The report mentions svdquant if it is much faster than w4a8, which only a GPU's kernel can make it.
-    if "w4a8" in names and device.type == "cuda":
+    # The report mentions svdquant if it is much faster than w4a8, which only a GPU's kernel can make it. Its test
+    # records a profile, which needs two optional packages.
+    if "w4a8" in names and device.type == "cuda" and find_spec("numpy") and find_spec("safetensors"):
         names.append("svdquant")
     generates = is_auto and _generates_text(tree.model)
     path = record_path(device, dtype, "generation" if generates else "timings")

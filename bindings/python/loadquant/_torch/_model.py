@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._api import float_format, needs_profile, plan
+from .._api import float_format, plan
 from .._callbacks import ProgressCallback
 from .._errors import ErrorCode, LoadquantError, tensor_error
 from .._ffi import DEVICE_CUDA
@@ -49,6 +49,8 @@ def check_options(options: Mapping[str, Any]) -> None:
         )
     # The library checks the options when it plans. A recipe and a profile can only be checked against a model.
     without_model: dict[str, Any] = {**options, "engine": "pytorch", "recipe": None, "profile": None}
+    if options.get("recipe") not in (None, "auto"):
+        without_model["rank"] = None  # The recipe may name the format that the rank is for.
     plan({}, **without_model)
 
 
@@ -198,16 +200,8 @@ class Conversion:
             plan({**loaded, **shapes}, **self._options)
 
 
-def before_calibration(options: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Returns options that can be planned without a profile, and that select the same layers or a few more."""
-    check_options(options)
-    if not needs_profile(options.get("format")):
-        return options
-    return {**options, "format": "int4-convrot", "rank": None, "target": "none"}
-
-
 def has_work(model: torch.nn.Module, options: Mapping[str, Any]) -> bool:
-    """Returns whether any layer would be quantized once it is calibrated. It raises for an invalid option."""
-    conversion = Conversion(model, before_calibration(options))
+    """Returns whether any layer would be quantized. It raises for an invalid option."""
+    conversion = Conversion(model, options)
     conversion.discard()
     return conversion.has_work()

@@ -6,6 +6,7 @@ The weight is `residual / smooth_factor + proj_up @ proj_down.T`. The residual h
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
 
 import comfy_kitchen
@@ -14,6 +15,10 @@ import torch
 # The tensors besides the codes, under the names of comfy-kitchen's `Params`. A state dict puts `weight_` before each.
 FIELDS = ("scale", "smooth_factor", "proj_down", "proj_up")
 _GROUP, _LOWEST, _HIGHEST = 64, -8, 7
+
+# comfy-kitchen would keep a set of GPU buffers for every shape and token count, and never free them. A set that was
+# made in inference mode also cannot be written outside it. torch's allocator reuses the memory anyway.
+os.environ.setdefault("COMFY_KITCHEN_SVDQUANT_REUSE_WORKSPACE", "0")
 
 Parts = Mapping[str, torch.Tensor]  # The fields, and `codes`.
 

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
 from .._api import needs_profile, quantize_state_dict
 from .._errors import is_out_of_memory
 from .._reports import Timing
-
-if TYPE_CHECKING:
-    from ._recording import Profile
+from ._extra import require_packages
 
 Layer = Callable[[torch.Tensor], torch.Tensor]
 MakeLayer = Callable[[dict[str, torch.Tensor], int], Layer]
@@ -42,10 +40,8 @@ class TestLayer:
 
     def check(self, format: str, make_layer: MakeLayer, run: Callable[[Layer], torch.Tensor]) -> Timing:
         """Returns the layer's `error` in `format`, or its `failure`. `run` must return the output for `self.tokens`."""
-        state, profile = dict(self.state), self._record() if needs_profile(format) else None
-        report = quantize_state_dict(
-            state, recipe="all-linear", format=format, profile=profile, target="none", backend="cpu"
-        )
+        state, options = dict(self.state), self._svdquant_options() if needs_profile(format) else {}
+        report = quantize_state_dict(state, recipe="all-linear", format=format, target="none", backend="cpu", **options)
         try:
             output = run(make_layer(state, self.width)).float().cpu()
             error = float((output - self.expected).norm() / self.expected.norm())
@@ -60,8 +56,9 @@ class TestLayer:
             return {"failure": f"the test layer's output is wrong (error {error:.2f}, limit {limit:.2f})"}
         return {"error": round(error, 4)}
 
-    def _record(self) -> Profile:
+    def _svdquant_options(self) -> dict[str, Any]:
         """Records inputs like `self.tokens`. The weight's first row is enough for the profile to match the layer."""
+        require_packages("svdquant", "numpy", "safetensors")
         from ._recording import Profile
 
         layer = torch.nn.Linear(self.width, 1, bias=False, device="meta")
@@ -70,4 +67,5 @@ class TestLayer:
         tokens = torch.randn(RECORDED_TOKENS, self.width, generator=generator, dtype=torch.float32, device="cpu")
         with Profile(torch.nn.ModuleDict({"layer": layer}), None, "", False) as profile:
             layer(tokens * self.channels)
-        return profile
+        # At the default rank, a small layer would be left unquantized.
+        return {"profile": profile, "rank": None if min(self.state["layer.weight"].shape) >= 128 else 1}

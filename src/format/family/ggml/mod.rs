@@ -58,6 +58,10 @@ impl Codec for BlockType {
         width / self.size().values * self.size().bytes
     }
 
+    fn searches_by_importance(&self) -> bool {
+        true
+    }
+
     fn limit(&self, _element: Element) -> f32 {
         self.largest_value()
     }
