@@ -63,6 +63,12 @@ def every_specimen(full_depth: bool = False) -> list[Specimen]:
     return [*diffusion.specimens(full_depth), *encoders.specimens()]
 
 
+def own_algorithms() -> list[str]:
+    """The formats that ComfyUI loads by itself. loadquant's nodes add one, if they are loaded in this process."""
+    listed = comfy.quant_ops.QUANT_ALGOS.items()
+    return sorted(name for name, it in listed if not it["comfy_tensor_layout"].startswith("Loadquant"))
+
+
 def derive(specimens: Sequence[Specimen]) -> Json:
     models: list[Json] = []
     family_of: dict[Specimen, str] = {}
@@ -85,7 +91,7 @@ def derive(specimens: Sequence[Specimen]) -> Json:
     models = [add_ons.controlnet(), *models, *add_ons.others()]
     families[add_ons.FAMILY] = {"is_all_plain": True}
 
-    algorithms = sorted(comfy.quant_ops.QUANT_ALGOS)
+    algorithms = own_algorithms()
     whole = {"version": comfyui_version.__version__, "algorithms": algorithms, "models": models, "families": families}
     catalogue: Json = json.loads(json.dumps(whole))
     for specimen in specimens:

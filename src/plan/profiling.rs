@@ -61,7 +61,7 @@ pub(super) fn warnings(request: &Request, decisions: &[Decision], used: Option<&
         warn(
             Code::NotInProfile,
             format!(
-                "The format needs a recording, and the profile has no usable one for {layers}. Such layers are not quantized."
+                "The profile has no usable data for {layers}, which this format needs. Such layers are not quantized."
             ),
         );
     }

@@ -88,7 +88,7 @@ impl Planner<'_> {
         let bytes = all().map(size).fold(0, u64::saturating_add);
         (bytes >= bytes_after / 100).then(|| {
             Code::UnsupportedShape.message(format!(
-                "The format does not support the shape of {} ({}), so that much stays unquantized. For example, '{}': {}.",
+                "The format does not support the shape of {} ({}), which stays unquantized. For example, '{}': {}.",
                 text::count(all().count(), "layer"),
                 text::size(bytes),
                 largest.weight.key,

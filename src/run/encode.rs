@@ -154,7 +154,11 @@ impl Encoder<'_> {
             bail!(InvalidArgument, "a matrix cannot have {rows} rows of {width} values");
         }
         if format.needs_profile() {
-            bail!(Unsupported, "{format} needs a profile and has a branch, so it is converted only as part of a table");
+            bail!(
+                Unsupported,
+                "{format} needs a profile and extra tensors, so it cannot be encoded or decoded as a single matrix. \
+                 Convert a table instead"
+            );
         }
         let has_it = |dialect: &Dialect| {
             format.is_float() || dialect.formats().contains(&format) || dialect.has_with_input_scale(format)

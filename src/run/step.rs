@@ -41,7 +41,10 @@ impl Prepared {
                 (None, Smoothing::choose(executor, source(), job.encoding, moment, job.rounds_inputs, &mut tick)?)
             }
             (None, Some(_)) => {
-                bail!(InvalidOptions, "this plan was made with profile_pending. Plan again with the profile")
+                bail!(
+                    InvalidOptions,
+                    "this plan cannot run, because it was made with profile_pending. Plan again with the profile"
+                )
             }
             _ => (None, None),
         };

@@ -3,7 +3,6 @@
 import json
 from pathlib import Path
 
-import comfy.quant_ops
 import comfyui_version
 import pytest
 import startup
@@ -25,7 +24,7 @@ if THEIRS >= OURS:
 def test_no_model_or_format_is_missing():
     """Another release may have dropped one, so only one direction holds for every version."""
     assert sorted((diffusion.names() | encoders.names()) - KNOWN) == [], ADVICE
-    assert sorted(comfy.quant_ops.QUANT_ALGOS.keys() - set(CATALOGUE["algorithms"])) == [], ADVICE
+    assert sorted(set(catalogue.own_algorithms()) - set(CATALOGUE["algorithms"])) == [], ADVICE
 
 
 @pytest.mark.sweep

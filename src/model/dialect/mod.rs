@@ -286,7 +286,7 @@ impl UnsupportedShape {
             Self::StackedExperts => "not every target engine loads this model's stacked experts in this format".into(),
             Self::RotatedExperts => "ComfyUI computes rotated stacked experts incorrectly".into(),
             Self::NotOrdinaryLinear => format!("{format} supports only linear layers that share no weight"),
-            Self::TooSmallForRank(rank) => format!("it is so small that {format} at rank {rank} would save nothing"),
+            Self::TooSmallForRank(rank) => format!("the layer is too small for {format} at rank {rank} to save memory"),
             Self::NotExperts => "the gpt-oss dialect supports only stacked experts".into(),
             Self::NotLegacyLayer => {
                 "the comfy-legacy dialect does not support stacked experts or bare parameters".into()

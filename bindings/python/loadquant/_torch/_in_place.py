@@ -23,16 +23,15 @@ def quantize(
 ) -> Report:
     inputs, parts = calibration_inputs(calibration, options), _parts(subject)
     calibrated: dict[str, Calibrated] = {}
-    once_calibrated = {**options, "profile_pending": True}
-    pending = {name: part for name, part in parts.items() if inputs is not None and has_work(part, once_calibrated)}
-    if inputs is not None and pending:
+    if inputs is not None and (pending := {name: part for name, part in parts.items() if has_work(part, options)}):
         from ._calibration._in_memory import calibrate
 
         for part in pending.values():
             replace_inference_tensors(part)  # Sensitivity needs gradients.
         calibrated = calibrate(subject, pending, inputs)
         for name in pending.keys() - calibrated.keys():
-            has_work(parts[name], options)  # If the format needs a profile, this raises before any part has changed.
+            # If the format needs a profile, this raises before any part has changed.
+            Conversion(parts[name], options).discard()
             warn_not_calibrated(name)
     reports = {name: _convert(part, options, calibrated.get(name), progress) for name, part in parts.items()}
     if _diffusers.is_pipeline(subject):

@@ -201,7 +201,7 @@ class Conversion:
 
 
 def has_work(model: torch.nn.Module, options: Mapping[str, Any]) -> bool:
-    """Returns whether any layer would be quantized. It raises for an invalid option."""
-    conversion = Conversion(model, options)
+    """Returns whether any layer would be quantized once the model is calibrated. It raises for an invalid option."""
+    conversion = Conversion(model, {**options, "profile_pending": True})
     conversion.discard()
     return conversion.has_work()
