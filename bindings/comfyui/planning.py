@@ -160,11 +160,8 @@ def _replace_svdquant(part: Part, settings: Settings, plan: Plan, machine: Machi
     if part.is_text_encoder:
         plan.notes.note("other-format", f"A text encoder would be no faster in {wanted}, so {other} was used.")
     elif settings.learned is not None:
-        plan.notes.note(
-            "other-format",
-            f"The format is {other} for now, because {wanted} needs a profile. It changes at the first load after "
-            "learning has finished.",
-        )
+        text = f"The format is {other} for now, because {wanted} needs a profile."
+        plan.notes.note("other-format", f"{text} It changes at the first load after learning has finished.")
     else:
         text = f"The format is {other}, because {wanted} needs a profile. Turn on Learn from my generations to get one."
         plan.notes.warn("other-format", text)
