@@ -140,6 +140,7 @@ def _override_methods(smoothed: dict[str, Factors], low_bit: set[str], may_save:
     patcher.add_patches = methods.add_patches
     patcher.get_key_patches = methods.get_key_patches
     patcher.add_weight_wrapper = methods.add_weight_wrapper
+    patcher.unpatch_model = methods.unpatch_model
     if smoothed and not may_save:
         patcher.model_state_dict_for_saving = _refuse_saving
 
@@ -190,6 +191,12 @@ class _PatcherMethods:
         patcher: Any = self.reference()
         wrapper = OnRealWeight(function, self.smoothed[name]) if name in self.smoothed else function
         type(patcher).add_weight_wrapper(patcher, name, wrapper)
+
+    def unpatch_model(self, *arguments: Any, **options: Any) -> Any:
+        """Unload Models calls this outside inference mode, which would make later LoRAs fail on quantized weights."""
+        patcher: Any = self.reference()
+        with torch.inference_mode():
+            return type(patcher).unpatch_model(patcher, *arguments, **options)
 
     def model_state_dict(self, *arguments: Any, **options: Any) -> StateDict:
         """Returns a single tensor for each quantized weight, which decodes itself when it is used."""

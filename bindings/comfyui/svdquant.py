@@ -54,17 +54,26 @@ def _load(
     *rest: Any,
     **options: Any,
 ) -> None:
-    """Assembles an SVDQuant weight, and lets ComfyUI load it as it would an unquantized one."""
+    """Assembles an SVDQuant weight, and lets ComfyUI load the rest of its layer."""
     stored = state.get(prefix + "comfy_quant")
     marker = {} if stored is None else json.loads(stored.numpy().tobytes())
     if marker.get("format") != format:
         return load(module, super_load, state, prefix, *rest, **options)
-    fields = {name: state.pop(f"{prefix}weight_{name}", None) for name in loadquant.integration.svdquant.FIELDS}
-    _check(prefix, marker, module._orig_shape, {"codes": state.get(prefix + "weight"), **fields})
-    settings = {"orig_dtype": module.factory_kwargs["dtype"], "orig_shape": module._orig_shape}
+    parts: dict[str, Any] = {"codes": state.get(prefix + "weight")}
+    parts |= {name: state.pop(f"{prefix}weight_{name}", None) for name in loadquant.integration.svdquant.FIELDS}
+    _check(prefix, marker, module._orig_shape, parts)
+    # ComfyUI would dequantize the real weight when it moves it to the device, so it gets an empty one.
+    state[prefix + "weight"] = torch.empty(0)
     del state[prefix + "comfy_quant"]
-    state[prefix + "weight"] = QuantizedTensor(state[prefix + "weight"], LAYOUT, params(**fields, **settings))
     load(module, super_load, state, prefix, *rest, **options)
+    placed = {name: part.to(device=module.factory_kwargs["device"]) for name, part in parts.items()}
+    codes, settings = (
+        placed.pop("codes"),
+        {"orig_dtype": module.factory_kwargs["dtype"], "orig_shape": module._orig_shape},
+    )
+    module.weight = torch.nn.Parameter(
+        QuantizedTensor(codes, LAYOUT, params(**placed, **settings)), requires_grad=False
+    )
     module.quant_format, module.layout_type = format, LAYOUT
     module._full_precision_mm_config = bool(marker.get("full_precision_matrix_mult"))
     module._full_precision_mm = module._full_precision_mm or module._full_precision_mm_config

@@ -146,7 +146,11 @@ impl<'a> Conversion<'a> {
         let is_marked_so = marked.is_none_or(|marked| marked.bits() == format.bits());
         let same_numbers = source.format() == Some(format) && same_family && is_marked_so;
         let gains_input_scale = layer.input_range.is_some() && self.input_scale(request).is_none();
+        let stored_rank =
+            selection.source.branch.as_ref().and_then(|keys| request.table.info(&keys[2])?.shape().last());
+        let changes_rank = stored_rank.zip(request.options.rank).is_some_and(|(&stored, wanted)| stored != wanted);
         if same_numbers
+            && !changes_rank
             && !self.has_saved_factors(request)
             && !gains_input_scale
             && source.family != Family::Unscaled

@@ -1,5 +1,6 @@
 """SVDQuant in ComfyUI, which loads it only because the nodes are installed."""
 
+import comfy.model_management
 import comfy.ops
 import comfy.quant_ops
 import kitchen
@@ -19,7 +20,7 @@ from graph import (
 )
 from made_up_profiles import LIMITED, entry_of, uneven_inputs, write_entries
 from refusals import refused
-from small_models import TEXT_WIDTH, WIDTH, flux, lora, path_of, save, saved, t5, wan
+from small_models import TEXT_WIDTH, WIDTH, checkpoint, flux, lora, path_of, save, saved, t5, wan
 from tensors import relative_error
 
 import loadquant
@@ -103,6 +104,36 @@ def test_a_layer_uses_comfy_kitchens_kernel(mode, profile):
     if inputs.requires_grad:
         output.sum().backward()
         assert relative_error(inputs.grad[0], kitchen.decode(state, "blocks.0.ffn.0").sum(0)) < 1e-4
+
+
+@pytest.mark.parametrize("device", [None, torch.device("cpu")])
+@torch.inference_mode()
+def test_a_layer_stays_quantized_when_it_is_loaded_onto_a_device(profile, device):
+    """The checkpoint and text encoder loaders name a device, and the diffusion loader does not."""
+    state = {"blocks.0.ffn.0.weight": source()}
+    loadquant.quantize_state_dict(state, recipe="all-linear", format="svdquant", profile=profile)
+    layer = comfy.ops.mixed_precision_ops().Linear(WIDTH, 4 * WIDTH, bias=False, device=device)
+    layer.load_state_dict({key.removeprefix("blocks.0.ffn.0."): part for key, part in state.items()})
+    assert quantized_weights(layer) and torch.equal(layer.weight._qdata, state["blocks.0.ffn.0.weight"])
+
+
+@pytest.mark.slow
+def test_a_checkpoint_samples_as_its_diffusion_model_does(small_text_encoders):
+    sample(run("LoadquantRecord", model=stock_load(saved(flux)), name="svdquant-checkpoint")[0], seed=1)
+    settings = {"format": "svdquant", "profile": "svdquant-checkpoint.safetensors"}
+    model, clip, *_ = run("LoadquantCheckpointLoader", ckpt_name=saved(checkpoint, "checkpoints"), **settings)
+    assert formats_of(model) == {MARKER} and quantized_weights(clip.cond_stage_model)
+    assert torch.equal(sample(model), sample(load(saved(flux), **settings)))
+    path_of("loadquant_profiles", settings["profile"]).unlink()
+
+
+@pytest.mark.parametrize("format", ["svdquant", "int8-convrot"])
+def test_a_lora_node_works_after_unload_models(format):
+    with torch.inference_mode():
+        model, (name, change) = load(saved(wan), format=format, profile=PROFILE), a_lora()
+    forward(model)
+    comfy.model_management.unload_all_models()  # The server calls this outside inference mode.
+    assert error(with_lora(model, name), source() + change) < 0.1
 
 
 def test_the_cache_gives_the_same_model():

@@ -367,6 +367,13 @@ def test_quantize_model_takes_a_pipeline_and_prompts(pipeline_folder):
     assert pipeline.text_encoder.loadquant_report.profile["tokens"] == 4 * 64 and not quantized_layers(pipeline.vae)
 
 
+def test_svdquant_names_a_component_that_never_ran_and_changes_nothing(pipeline_folder):
+    pipeline = diffusers.DiffusionPipeline.from_pretrained(pipeline_folder)
+    with refused(ErrorCode.INVALID_OPTIONS, "unet", "svdquant"):
+        quantize(pipeline, format="svdquant", rank=4, calibration=lambda it: it.text_encoder(IDS[:, :8] % 50))
+    assert not quantized_layers(pipeline.text_encoder)
+
+
 def test_a_diffusers_model_takes_batches(tmp_path):
     torch.manual_seed(0)
     FLUX[0](**FLUX[1]).save_pretrained(tmp_path / "flux")

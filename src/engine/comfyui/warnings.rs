@@ -29,11 +29,11 @@ pub(crate) fn about_format(format: Format) -> Option<Message> {
     Some(Code::NeedsNewerComfyui.message(text))
 }
 
-/// Warns about formats that are too new, unless the caller has listed them as loadable.
+/// Warns about the result's formats that ComfyUI does not load, unless the caller has listed them as loadable.
 pub(super) fn about_new_formats(request: &Request, decisions: &[Decision]) -> Vec<Message> {
-    let kept = decisions.iter().filter(|layer| request.leaves_modules() && layer.format.is_none());
-    let saved = kept.filter_map(|layer| layer.weight.state.quantized()?.marked_format());
-    let formats: BTreeSet<_> = quantizations(decisions).map(|layer| layer.format).chain(saved).collect();
+    let unchanged = decisions.iter().filter(|layer| layer.format.is_none());
+    let kept = unchanged.filter_map(|layer| layer.weight.state.quantized()?.marked_format());
+    let formats: BTreeSet<_> = quantizations(decisions).map(|layer| layer.format).chain(kept).collect();
     formats.into_iter().filter(|&format| !request.lists(format)).filter_map(about_format).collect()
 }
 

@@ -166,6 +166,18 @@ def test_requantizing_equals_decoding_first(options, source):
     assert relative_error(decoded(state), expected) < 0.02
 
 
+def test_requantizing_changes_only_another_rank(options):
+    for rank, expected in (None, 16), (16, 16), (48, 48):
+        state = quantized(options, rank=16)
+        report = loadquant.quantize_state_dict(state, requantize=True, rank=rank, **options)
+        assert (state[f"{KEY}_proj_up"].shape[1], report.converted) == (expected, expected != 16)
+
+
+def test_a_result_that_keeps_such_a_layer_needs_the_nodes_too(options):
+    state = quantized(options) | {"other.weight": WEIGHT}
+    assert "needs-loadquant-nodes" in loadquant.plan(state, recipe="all-linear", format="int8").warning_codes
+
+
 def test_a_merge_changes_the_whole_weight(options):
     state, change = quantized(options), random_weight(ROWS, WIDTH, dtype=torch.float32, seed=4)
     expected = decoded(state) + change

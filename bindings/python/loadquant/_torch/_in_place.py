@@ -30,9 +30,9 @@ def quantize(
             replace_inference_tensors(part)  # Sensitivity needs gradients.
         calibrated = calibrate(subject, pending, inputs)
         for name in pending.keys() - calibrated.keys():
-            # If the format needs a profile, this raises before any part has changed.
+            warn_not_calibrated(name, options)
+            # A recipe may also name a format that needs a profile. This then raises before any part has changed.
             Conversion(parts[name], options).discard()
-            warn_not_calibrated(name)
     reports = {name: _convert(part, options, calibrated.get(name), progress) for name, part in parts.items()}
     if _diffusers.is_pipeline(subject):
         for name, part in parts.items():

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .._api import model_files
+from .._api import model_files, needs_profile
 from .._errors import ErrorCode, LoadquantError
 from . import _diffusers, _saved
 from ._model import Conversion
@@ -161,11 +161,18 @@ class PipelineCalibration:
             self._results = _source.calibrate(source, config.calibration, config)
             self._load = _diffusers.pipeline_load_marker(variables)
         if self._results and name not in self._results:
-            warn_not_calibrated(name)
+            warn_not_calibrated(name, config.options)
         return self._results.get(name)
 
 
-def warn_not_calibrated(component: str) -> None:
+def warn_not_calibrated(component: str, options: Mapping[str, Any]) -> None:
+    """Raises instead if the format cannot do without a profile."""
+    if needs_profile(options.get("format")):
+        raise LoadquantError(
+            f"{component} never ran during calibration, and {options['format']} needs a recording of its inputs. "
+            "Run it too, or leave it out: pass components to LoadquantConfig, or give quantize_model only the denoiser",
+            ErrorCode.INVALID_OPTIONS,
+        )
     warnings.warn(f"{component} never ran during calibration, so it is quantized without it.", stacklevel=2)
 
 
