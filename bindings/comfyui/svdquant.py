@@ -35,6 +35,7 @@ def install() -> None:
         return
     layout = type(LAYOUT, (_Layout, base), {})
     tensors.register_layout_class(LAYOUT, layout)
+    handlers: dict[Any, Callable[..., Any]]
     handlers = {ATEN.linear: _linear, ATEN.t: _transpose, ATEN.mm: _mm, ATEN.addmm: _addmm}
     for operator, handler in handlers.items():
         tensors.register_layout_op(operator.default, layout)(partial(_dispatch, operator.default, handler))

@@ -149,6 +149,10 @@ def _int4_matmul(rows: torch.Tensor, parts: Parts, bias: torch.Tensor | None, la
     return comfy_kitchen.convrot_w4a4_linear(rows, parts["codes"], parts["scale"], bias, **layout.settings)
 
 
+def _svdquant_matmul(rows: torch.Tensor, parts: Parts, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
+    return _svdquant.multiply(rows, parts, bias)
+
+
 def _float_matmul(rows: torch.Tensor, parts: Parts, bias: torch.Tensor | None, layout: KitchenLayout) -> Any:
     if layout.format not in _INPUT_MAXIMUMS or not is_native(layout, rows.device):
         return torch.nn.functional.linear(rows, decoded(layout, parts, rows.dtype, layout.rows), bias)
@@ -163,7 +167,7 @@ _MATMULS = {
     "TensorWiseINT8Layout": _int8_matmul,
     "AsymW4A8Int8Layout": _grouped_matmul,
     "TensorCoreConvRotW4A4Layout": _int4_matmul,
-    "TensorCoreSVDQuantW4A4Layout": lambda rows, parts, bias, _: _svdquant.multiply(rows, parts, bias),
+    "TensorCoreSVDQuantW4A4Layout": _svdquant_matmul,
 }
 
 
