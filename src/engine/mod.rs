@@ -22,6 +22,7 @@ pub use format_table::{FormatTable, formats};
 pub use interface::Speed;
 pub(crate) use interface::{Engine, Purpose, SmoothingSupport, Summary};
 pub(crate) use layer::{Conversion, Decision, Layer, Selection, Weight, quantizations};
+pub(crate) use profile::check_profile_is_given;
 pub(crate) use reason::Reason;
 pub(crate) use records::{Changes, Records};
 pub(crate) use request::{Output, Request, Route, Source};

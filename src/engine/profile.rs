@@ -3,7 +3,9 @@
 use foldhash::HashSet;
 
 use super::gguf;
+use super::layer::Decision;
 use super::modules::Modules;
+use super::reason::Reason;
 use super::request::Request;
 use crate::format::{Element, Format};
 use crate::model::dialect::{Dialect, Peek, State};
@@ -54,6 +56,22 @@ pub(super) fn open(request: &Request, peek: Peek) -> Result<Option<Matched>> {
         }
     }
     Ok(Some(matched))
+}
+
+/// Refuses a format that needs a profile if there is none, or if it is only an importance matrix.
+pub(crate) fn check_profile_is_given(request: &Request, decisions: &[Decision]) -> Result<()> {
+    let wanted =
+        |layer: &Decision| if let Reason::NotRecorded(format) = layer.reason.cause() { Some(*format) } else { None };
+    let Some(format) = decisions.iter().find_map(wanted) else { return Ok(()) };
+    const HOW: &str =
+        "Record one with `python -m loadquant calibrate`, loadquant.record or ComfyUI's Record Profile node";
+    match &request.profile {
+        None => bail!(InvalidOptions, "{format} needs a profile of the model's inputs. {HOW}, or use w4a8"),
+        Some(profile) if profile.is_importance_matrix => {
+            bail!(InvalidOptions, "{format} needs a full profile, and an importance matrix is not enough. {HOW}")
+        }
+        Some(_) => Ok(()),
+    }
 }
 
 fn check_quantize_activations(request: &Request) -> Result<()> {

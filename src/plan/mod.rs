@@ -129,7 +129,7 @@ fn make<'p, T>(
     let budget = options.budget.filter(|&budget| budget != Budget::Gpu || !candidates.tiers.is_empty());
     let budget = budget.map(|budget| planner.budget_in_bytes(budget, &layers, probe)).transpose()?;
     let Allocation { decisions, formats, fit, wider } = planner.allocate(layers, &candidates, budget)?;
-    profiling::check_required(&request, &decisions)?;
+    engine::check_profile_is_given(&request, &decisions)?;
     let decisions = planner.reconcile(decisions, &formats)?;
     let mut summary = engine.summary(&decisions)?;
     summary.warnings.extend(engine::source::warnings(&request, &decisions, summary.config.is_some(), peek)?);

@@ -4,25 +4,8 @@ use super::planner::Planner;
 use super::report::ProfileUse;
 use crate::engine::{Decision, Reason, Request, quantizations};
 use crate::model::profile;
-use crate::support::error::{Result, bail};
 use crate::support::message::{Code, Message};
 use crate::support::text::name_layers;
-
-/// Refuses a format that needs a profile if there is none, or if it is only an importance matrix.
-pub(super) fn check_required(request: &Request, decisions: &[Decision]) -> Result<()> {
-    let wanted =
-        |layer: &Decision| if let Reason::NotRecorded(format) = layer.reason.cause() { Some(*format) } else { None };
-    let Some(format) = decisions.iter().find_map(wanted) else { return Ok(()) };
-    const HOW: &str =
-        "Record one with `python -m loadquant calibrate`, loadquant.record or ComfyUI's Record Profile node";
-    match &request.profile {
-        None => bail!(InvalidOptions, "{format} needs a profile of the model's inputs. {HOW}, or use w4a8"),
-        Some(profile) if profile.is_importance_matrix => {
-            bail!(InvalidOptions, "{format} needs a full profile, and an importance matrix is not enough. {HOW}")
-        }
-        Some(_) => Ok(()),
-    }
-}
 
 pub(super) fn describe(planner: &Planner, decisions: &[Decision]) -> Option<ProfileUse> {
     let request = planner.request;
