@@ -17,7 +17,7 @@ SAMPLE = [
     "test_loras.py::test_stock_lora_node_works_behind_the_loader",
     "test_measuring.py::test_every_format_works_and_the_report_shows_it",
     "test_measuring.py::test_a_shape_that_goes_wrong_gets_the_next_format_and_is_tried_once",
-    "test_svdquant.py::test_loras_are_right_in_the_loader_and_behind_it",
+    "test_svdquant_layers.py::test_loras_are_right_in_the_loader_and_behind_it",
     "test_stock_nodes.py::test_two_models_are_merged",
     "test_stock_nodes.py::test_a_diff_controlnet_adds_its_difference_to_the_weights",
 ]
