@@ -14,10 +14,11 @@ import torch
 from .specimen import Specimen, StateDict, empty
 
 MARKER = ".comfy_quant"
-COMPANIONS = "comfy_quant", "weight_scale", "weight_scale_2", "weight_s_rel", "weight_s_channel", "weight_codebook"
+COMPANIONS = ["comfy_quant", "weight_scale", "weight_scale_2", "weight_s_rel", "weight_s_channel", "weight_codebook"]
+COMPANIONS += ["weight_smooth_factor", "weight_proj_down", "weight_proj_up"]
 FP8_MARKER = torch.tensor(list(json.dumps({"format": "float8_e4m3fn"}).encode()), dtype=torch.uint8)
 # Position embeddings are omitted: they are small, and some models read their weights directly.
-TOKEN_TABLE = re.compile(r"(^|\.)(embed_tokens\w*|token_embedding|word_embeddings|shared)\.weight$")
+EMBEDDING = re.compile(r"(^|\.)(embed_tokens\w*|token_embedding|word_embeddings|shared)\.weight$")
 
 
 def matrices(tensors: StateDict) -> list[str]:
@@ -48,7 +49,7 @@ def quantized_layers(specimen: Specimen) -> set[str]:
 
 def embeddings(specimen: Specimen, keys: Iterable[str]) -> set[str]:
     """Returns the `keys` that are a text encoder's embeddings. Some diffusion linear layers have similar names."""
-    return set(filter(TOKEN_TABLE.search, keys)) if specimen.kind == "text-encoder" else set()
+    return set(filter(EMBEDDING.search, keys)) if specimen.kind == "text-encoder" else set()
 
 
 class Watch:
@@ -77,7 +78,7 @@ class Watch:
         is_complete = all(given.get(prefix + leaf) is self._stored.get(stem + leaf) for leaf in COMPANIONS)
         # Any other layer would copy the codes as if they were values, and meta tensors are slow to copy.
         reads_markers = any(kind.__qualname__.startswith("mixed_precision_ops.") for kind in type(layer).__mro__)
-        is_table = self._with_tables and reads_markers and TOKEN_TABLE.search(key)
+        is_table = self._with_tables and reads_markers and EMBEDDING.search(key)
         if (hasattr(layer, "_orig_shape") or is_table) and is_complete and stem + "comfy_quant" in self._stored:
             load(
                 {prefix + leaf: given[prefix + leaf] for leaf in ("weight", *COMPANIONS) if prefix + leaf in given},

@@ -76,6 +76,15 @@ def test_a_converted_model_is_detected_as_before_and_loads_quantized(label, file
     assert converted["fp8"] or not savings.block_linears(specimen, set()) or not trial.quantized_layers(specimen)
 
 
+@pytest.mark.parametrize("label", sampled(LABELS, ["WAN21_T2V"]))
+def test_svdquant_layers_load_with_their_branch(label):
+    specimen = specimen_of(label)
+    tensors = dict(specimen.tensors)
+    report = without_data.quantize_state_dict(tensors, format="svdquant", profile_pending=True, target="sm_86")
+    assert faults(specimen, specimen.detect(specimen.tensors), tensors) == []
+    assert report.converted or not loadquant.plan(specimen.tensors, format="int4-convrot", target="sm_86").converted
+
+
 @pytest.mark.parametrize("label", sampled(encoders.labels(), ["T5_XXL/UMT5"]))
 def test_a_budget_selects_the_embeddings_that_load_quantized(label):
     specimen = specimen_of(label)

@@ -5,6 +5,7 @@ import math
 from functools import cache
 
 import comfy.model_base
+import kitchen
 import torch
 
 import loadquant
@@ -40,6 +41,8 @@ def quantize_state_dict(tensors, *, metadata=None, progress=None, transform=None
 @cache
 def marker(format, width):
     """ComfyUI parses a marker, so it is taken from a small layer that is really converted, and rotated alike."""
+    if format == "svdquant":  # Converting a layer would need a profile.
+        return kitchen.marker_tensor({"format": "svdquant_w4a4"})
     tensors = {"blocks.0.fc.weight": torch.ones(256, width, dtype=torch.bfloat16)}
     quantize_with_data(tensors, recipe="all-linear", format=format, target="sm_120", backend="cpu")
     return tensors["blocks.0.fc" + MARKER]

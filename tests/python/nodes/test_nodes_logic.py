@@ -8,6 +8,7 @@ from pathlib import Path
 import node_package  # noqa: F401
 import pytest
 import torch
+from kitchen import ALL_FORMATS
 from library_reports import assert_shows
 from mock_host import BLACKWELL, FIRST, NORM, SECOND, Host, machine_with, noise, patched, quantized, weights
 from refusals import refused
@@ -200,7 +201,7 @@ def test_one_f32_copy_lives_at_a_time(load, tmp_path):
 @pytest.mark.parametrize(
     ("stored", "requantize"),
     sampled(
-        product(BLACKWELL.timings, [False, True]),
+        product(ALL_FORMATS, [False, True]),
         [*product(["fp8", "nvfp4", "int8", "int8-convrot", "w4a8"], [False]), ("int8-convrot", True)],
     ),
 )
