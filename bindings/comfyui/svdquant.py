@@ -68,13 +68,9 @@ def _load(
     del state[prefix + "comfy_quant"]
     load(module, super_load, state, prefix, *rest, **options)
     placed = {name: part.to(device=module.factory_kwargs["device"]) for name, part in parts.items()}
-    codes, settings = (
-        placed.pop("codes"),
-        {"orig_dtype": module.factory_kwargs["dtype"], "orig_shape": module._orig_shape},
-    )
-    module.weight = torch.nn.Parameter(
-        QuantizedTensor(codes, LAYOUT, params(**placed, **settings)), requires_grad=False
-    )
+    codes = placed.pop("codes")
+    settings = params(**placed, orig_dtype=module.factory_kwargs["dtype"], orig_shape=module._orig_shape)
+    module.weight = torch.nn.Parameter(QuantizedTensor(codes, LAYOUT, settings), requires_grad=False)
     module.quant_format, module.layout_type = format, LAYOUT
     module._full_precision_mm_config = bool(marker.get("full_precision_matrix_mult"))
     module._full_precision_mm = module._full_precision_mm or module._full_precision_mm_config

@@ -6,16 +6,15 @@ import comfy.quant_ops
 import pytest
 import torch
 from comfy_extras.nodes_model_merging import ModelMergeSimple, ModelSave
-from graph import forward, load, loras, nodes_module, quantized_weights, run, save_quantized, stock_load
-from made_up_profiles import LIMITED, entry_of, uneven_inputs, write_entries
+from graph import forward, load, loras, nodes_module, quantized_weights, save_quantized, stock_load
 from made_up_timings import NOTHING_FASTER
 from refusals import refused
-from small_models import WIDTH, lora, path_of, saved, wan
+from small_models import WIDTH, lora, saved, wan
 from tensors import relative_error
+from uneven_layer import LAYER, SHAPE, error, source, temporary_profile, with_lora
 
 import loadquant
 
-LAYER, SHAPE = "diffusion_model.blocks.0.ffn.0", (4 * WIDTH, WIDTH)
 KEY, PROFILE = f"{LAYER}.weight", "smoothing.safetensors"
 # A LoRA that ignored the factors would have an error of over 0.3.
 LIMIT = 0.25
@@ -23,13 +22,8 @@ LIMIT = 0.25
 
 @pytest.fixture(scope="module", autouse=True)
 def profile():
-    path = path_of("loadquant_profiles", PROFILE)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    widths = {key: weight.shape[1] for key, weight in wan().items() if weight.ndim == 2 and "blocks" in key}
-    entries = {width: entry_of(uneven_inputs(width)) for width in set(widths.values())}
-    write_entries(path, {key: entries[width] for key, width in widths.items()}, metadata=LIMITED)
-    yield
-    path.unlink()
+    with temporary_profile(PROFILE) as path:
+        yield path
 
 
 def smoothed(**settings):
@@ -38,23 +32,6 @@ def smoothed(**settings):
 
 def has_factors(model):
     return hasattr(model.model.get_submodule(LAYER), "pre_quant_scale")
-
-
-def source():
-    return wan()["blocks.0.ffn.0.weight"].float()
-
-
-@torch.inference_mode()
-def error(model, weight, is_loaded=False):
-    """The error of the layer's output, by ComfyUI's own forward pass."""
-    if not is_loaded:
-        forward(model)
-    layer, tokens = model.model.get_submodule(LAYER), uneven_inputs(WIDTH, seed=1)[:64]
-    return relative_error(layer(tokens) - layer.bias, tokens @ weight.float().T)
-
-
-def with_lora(model, name, strength=1.0):
-    return run("LoraLoaderModelOnly", model=model, lora_name=name, strength_model=strength)[0]
 
 
 def test_a_loader_smooths_and_the_cache_keeps_the_factors():

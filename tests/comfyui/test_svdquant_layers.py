@@ -18,27 +18,21 @@ from graph import (
     stock_load,
     with_switch,
 )
-from made_up_profiles import LIMITED, entry_of, uneven_inputs, write_entries
 from refusals import refused
 from small_models import TEXT_WIDTH, WIDTH, checkpoint, flux, lora, path_of, save, saved, t5, wan
 from tensors import relative_error
+from uneven_layer import LAYER, SHAPE, TOKENS, error, source, temporary_profile, with_lora
 
 import loadquant
 
 MARKER = "svdquant_w4a4"
-LAYER, SHAPE, PROFILE = "diffusion_model.blocks.0.ffn.0", (4 * WIDTH, WIDTH), "svdquant.safetensors"
-TOKENS = uneven_inputs(WIDTH, seed=1)[:64]
+PROFILE = "svdquant.safetensors"
 
 
 @pytest.fixture(scope="module", autouse=True)
 def profile():
-    path = path_of("loadquant_profiles", PROFILE)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    widths = {key: weight.shape[1] for key, weight in wan().items() if weight.ndim == 2 and "blocks" in key}
-    entries = {width: entry_of(uneven_inputs(width)) for width in set(widths.values())}
-    write_entries(path, {key: entries[width] for key, width in widths.items()}, metadata=LIMITED)
-    yield path
-    path.unlink()
+    with temporary_profile(PROFILE) as path:
+        yield path
 
 
 def svdquant(**settings):
@@ -47,23 +41,6 @@ def svdquant(**settings):
 
 def formats_of(model):
     return {model.model.get_submodule(name).quant_format for name in quantized_weights(model.model)}
-
-
-def source():
-    return wan()["blocks.0.ffn.0.weight"].float()
-
-
-@torch.inference_mode()
-def error(model, weight, is_loaded=False):
-    """The error of one layer's output, by ComfyUI's own forward pass."""
-    if not is_loaded:
-        forward(model)
-    layer = model.model.get_submodule(LAYER)
-    return relative_error(layer(TOKENS) - layer.bias, TOKENS @ weight.T)
-
-
-def with_lora(model, name):
-    return run("LoraLoaderModelOnly", model=model, lora_name=name, strength_model=1.0)[0]
 
 
 def a_lora():
